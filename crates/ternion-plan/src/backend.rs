@@ -1,0 +1,107 @@
+//! What a back end must offer: memory, the basic ops, and an ordered queue of work.
+
+use std::time::Duration;
+
+use crate::{BackendKind, Matrix, Op, Result, RowClass, Sizes, Value, Weight};
+
+/// Every value starts at a multiple of this many bytes into its buffer, and buffers are aligned likewise.
+pub const ALIGNMENT: u64 = 256;
+
+/// A device, as users see it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceInfo {
+    /// Its back end.
+    pub kind: BackendKind,
+    /// Its index among that back end's devices.
+    pub ordinal: usize,
+    /// Its product name.
+    pub name: String,
+    /// All of its memory.
+    pub memory_bytes: u64,
+}
+
+/// A place in device memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address {
+    /// What [`Backend::allocate`] returned.
+    pub buffer: usize,
+    /// Bytes from its start.
+    pub offset: u64,
+}
+
+/// Ops with their values placed, ready to compile.
+pub struct Program<'a> {
+    /// The ops in order. The back end has named a kernel for each.
+    pub ops: &'a [Op],
+    /// The class that they were chosen for.
+    pub class: RowClass,
+    /// The largest sizes that it may run with, which each value has room for.
+    pub capacity: Sizes,
+    /// Where each value lies, by id. Those that the ops do not touch may have no place.
+    pub addresses: &'a [Option<Address>],
+}
+
+impl Program<'_> {
+    /// Where an operand of one of the ops lies.
+    pub fn address(&self, value: Value) -> Address {
+        self.addresses[value.id].expect("every operand is placed")
+    }
+}
+
+/// One device. Writes, runs and reads take effect in the order that they are called.
+pub trait Backend: Send {
+    /// The device.
+    fn info(&self) -> &DeviceInfo;
+
+    /// The bytes that could be allocated now.
+    fn available_memory(&self) -> Result<u64>;
+
+    /// The most memory that has been in use at once.
+    fn peak_memory(&self) -> u64;
+
+    /// Whether [`Self::run`] returns before the work is done, so that it pays to queue a step ahead.
+    fn runs_ahead(&self) -> bool;
+
+    /// The name of the kernel that would run `op` on this class of rows, or `None` to decline it.
+    fn kernel(&self, op: &Op, class: RowClass) -> Option<String>;
+
+    /// The bytes that `weight` takes in this back end's packing.
+    fn packed_bytes(&self, weight: Weight) -> u64;
+
+    /// Packs a plan's matrices, whose indices are their [`Weight::id`].
+    fn load(&mut self, matrices: &[Matrix]) -> Result<()>;
+
+    /// Allocates a buffer whose contents are unspecified. It may be empty.
+    fn allocate(&mut self, bytes: u64) -> Result<usize>;
+
+    /// Frees every matrix, buffer and program.
+    fn clear(&mut self) -> Result<()>;
+
+    /// Copies `bytes` to the device. The caller may reuse them at once.
+    fn write(&mut self, to: Address, bytes: &[u8]) -> Result<()>;
+
+    /// Queues a copy to the host, and returns a ticket for [`Self::finish_read`].
+    fn start_read(&mut self, from: Address, bytes: usize) -> Result<usize>;
+
+    /// Waits for that copy, and for nothing queued after it. `out` has the length that was asked for.
+    fn finish_read(&mut self, ticket: usize, out: &mut [u8]) -> Result<()>;
+
+    /// Prepares `program` for replay, and returns its handle.
+    fn compile(&mut self, program: &Program<'_>) -> Result<usize>;
+
+    /// Queues a compiled program. `sizes` fits its class and capacity, or has no rows at all.
+    fn run(&mut self, program: usize, sizes: Sizes) -> Result<()>;
+
+    /// Runs a program to its end, one op at a time, and returns how long each took.
+    fn run_timed(&mut self, program: usize, sizes: Sizes) -> Result<Vec<Duration>>;
+
+    /// Measures how many bytes a second the device reads from its memory. Matrices may be loaded, and the
+    /// measurement adds little to [`Self::peak_memory`].
+    fn read_bandwidth(&mut self) -> Result<f64>;
+
+    /// Copies from the device, and waits.
+    fn read(&mut self, from: Address, out: &mut [u8]) -> Result<()> {
+        let ticket = self.start_read(from, out.len())?;
+        self.finish_read(ticket, out)
+    }
+}

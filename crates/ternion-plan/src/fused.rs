@@ -1,0 +1,67 @@
+//! The fused ops by name, so that users can switch them off.
+
+use std::str::FromStr;
+
+/// A family of fused ops.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FusedOp {
+    /// Products over ternary weights.
+    Bitlinear,
+    /// Products over dense weights.
+    Linear,
+    /// The gated activation.
+    Gate,
+    /// A residual add and the norm after it.
+    AddRmsNorm,
+    /// RoPE and the cache append.
+    RopeAppend,
+    /// Tiled and split attention.
+    Attention,
+    /// Choosing a token.
+    Sample,
+}
+
+impl FusedOp {
+    const NAMED: [(&str, Self); 7] = [
+        ("bitlinear", Self::Bitlinear),
+        ("linear", Self::Linear),
+        ("gate", Self::Gate),
+        ("add_rms_norm", Self::AddRmsNorm),
+        ("rope_append", Self::RopeAppend),
+        ("attention", Self::Attention),
+        ("sample", Self::Sample),
+    ];
+}
+
+/// The fused ops that must take their fallback. It parses from a list with commas, or `all`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct NoFuse(u32);
+
+impl NoFuse {
+    /// Only basic ops run.
+    pub const ALL: Self = Self(u32::MAX);
+
+    /// Whether `op` is switched off.
+    pub fn contains(self, op: FusedOp) -> bool {
+        self.0 & (1 << op as u32) != 0
+    }
+}
+
+impl FromStr for NoFuse {
+    type Err = String;
+
+    fn from_str(list: &str) -> Result<Self, String> {
+        list.split(',').map(str::trim).filter(|name| !name.is_empty()).try_fold(Self(0), |set, name| {
+            // `plan` and `verify` print the op's full name, so that is accepted too.
+            let short = if name == "bitlinear_matmul" { "bitlinear" } else { name };
+            match FusedOp::NAMED.iter().find(|(known, _)| *known == short) {
+                Some(&(_, op)) => Ok(Self(set.0 | 1 << op as u32)),
+                None if name == "all" => Ok(Self::ALL),
+                None => {
+                    let known = FusedOp::NAMED.map(|(known, _)| known).join(", ");
+                    Err(format!("`{name}` is not a fused op; choose from {known}, or all"))
+                }
+            }
+        })
+    }
+}

@@ -1,0 +1,73 @@
+//! The values and matrices that a plan's ops refer to.
+
+use crate::{DType, Matrix, Rows, Value, Weight};
+
+/// How long a value's contents matter.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Role {
+    /// From the op that writes it to its last reader in the same program.
+    Scratch,
+    /// Beyond a program: the host or another program touches it.
+    Kept,
+    /// For good: these numbers are written at load.
+    Constant(Vec<f32>),
+}
+
+/// Declares values and matrices, and hands out their ids.
+#[derive(Clone, Default)]
+pub struct Graph {
+    values: Vec<(Value, Role)>,
+    matrices: Vec<Matrix>,
+}
+
+impl Graph {
+    /// Declares a value.
+    pub fn value(&mut self, role: Role, rows: Rows, width: usize, dtype: DType) -> Value {
+        let value = Value { id: self.values.len(), rows, width, dtype };
+        self.values.push((value, role));
+        value
+    }
+
+    /// Declares an `F32` scratch value with the rows of `like`.
+    pub fn scratch(&mut self, like: Value, width: usize) -> Value {
+        self.value(Role::Scratch, like.rows, width, DType::F32)
+    }
+
+    /// Declares a constant vector.
+    pub fn constant(&mut self, numbers: Vec<f32>) -> Value {
+        let width = numbers.len();
+        self.value(Role::Constant(numbers), Rows::One, width, DType::F32)
+    }
+
+    /// Declares a matrix.
+    pub fn weight(&mut self, matrix: Matrix) -> Weight {
+        let weight = Weight { id: self.matrices.len(), rows: matrix.rows, cols: matrix.cols, layout: matrix.layout };
+        self.matrices.push(matrix);
+        weight
+    }
+
+    /// Makes `value` outlive the program that writes it.
+    pub fn keep(&mut self, value: Value) {
+        self.values[value.id].1 = Role::Kept;
+    }
+
+    /// Whether only the ops of one program see `value`.
+    pub fn is_scratch(&self, value: Value) -> bool {
+        self.values[value.id].1 == Role::Scratch
+    }
+
+    /// Every value, by id.
+    pub fn values(&self) -> &[(Value, Role)] {
+        &self.values
+    }
+
+    /// Every matrix, by id.
+    pub fn matrices(&self) -> &[Matrix] {
+        &self.matrices
+    }
+
+    /// The handle of every matrix.
+    pub fn weights(&self) -> impl Iterator<Item = Weight> {
+        self.matrices.iter().enumerate().map(|(id, m)| Weight { id, rows: m.rows, cols: m.cols, layout: m.layout })
+    }
+}

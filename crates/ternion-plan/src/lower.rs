@@ -1,0 +1,43 @@
+//! Lowering: from the ops that a model recorded to the kernels that one back end will run.
+
+use crate::fallback::fallback;
+use crate::fusion::fuse;
+use crate::{Backend, Error, Graph, NoFuse, Op, Result, RowClass};
+
+/// An op and the kernel chosen for it.
+#[derive(Clone, Debug)]
+pub struct Lowered {
+    /// The op.
+    pub op: Op,
+    /// The back end's name for its kernel.
+    pub kernel: String,
+    /// The name of the fused op whose fallback this is part of.
+    pub fallback_of: Option<&'static str>,
+}
+
+/// Fuses `ops`, and replaces each fused op that is switched off or declined with its fallback.
+pub fn lower(
+    graph: &mut Graph,
+    ops: &[Op],
+    class: RowClass,
+    backend: &dyn Backend,
+    no_fuse: NoFuse,
+) -> Result<Vec<Lowered>> {
+    let kernel = |op: &Op| match op.fused() {
+        Some(family) if no_fuse.contains(family) => None,
+        Some(_) | None => backend.kernel(op, class),
+    };
+    let mut lowered = Vec::new();
+    for op in fuse(graph, ops, class, no_fuse, |op| kernel(op).is_some()) {
+        if let Some(kernel) = kernel(&op) {
+            lowered.push(Lowered { op, kernel, fallback_of: None });
+            continue;
+        }
+        for basic in fallback(graph, &op) {
+            let unsupported = || Error::Unsupported { op: basic.to_string(), backend: backend.info().kind };
+            let kernel = kernel(&basic).ok_or_else(unsupported)?;
+            lowered.push(Lowered { op: basic, kernel, fallback_of: Some(op.name()) });
+        }
+    }
+    Ok(lowered)
+}

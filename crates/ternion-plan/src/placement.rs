@@ -1,0 +1,40 @@
+//! Places a program's scratch values in one buffer, reusing the room of those that are no longer read.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use crate::{ALIGNMENT, Graph, Op, Sizes};
+
+/// Where the scratch values of one program lie.
+pub struct Placement {
+    /// Each value's offset, by id.
+    pub offsets: HashMap<usize, u64>,
+    /// The size of the buffer.
+    pub bytes: u64,
+}
+
+/// Gives each scratch value the lowest offset that is free from its writer to its last reader.
+pub fn place<'a>(graph: &Graph, ops: impl Iterator<Item = &'a Op>, capacity: Sizes) -> Placement {
+    let operands: Vec<_> = ops.map(Op::operands).collect();
+    let mut last_use = HashMap::new();
+    for (index, op) in operands.iter().enumerate() {
+        last_use.extend(op.reads.iter().chain(&op.writes).map(|value| (value.id, index)));
+    }
+    let mut placement = Placement { offsets: HashMap::new(), bytes: 0 };
+    // Sorted by offset.
+    let mut live: Vec<(Range<u64>, usize)> = Vec::new();
+    for (index, op) in operands.iter().enumerate() {
+        for &value in op.writes.iter().filter(|&&value| graph.is_scratch(value)) {
+            let bytes = capacity.bytes(value).next_multiple_of(ALIGNMENT);
+            let (mut start, mut slot) = (0, 0);
+            while let Some((taken, _)) = live.get(slot).filter(|(taken, _)| taken.start < start + bytes) {
+                (start, slot) = (taken.end, slot + 1);
+            }
+            live.insert(slot, (start..start + bytes, value.id));
+            placement.offsets.insert(value.id, start);
+            placement.bytes = placement.bytes.max(start + bytes);
+        }
+        live.retain(|(_, id)| last_use[id] > index);
+    }
+    placement
+}

@@ -1,0 +1,299 @@
+//! The scalar reference: what each op means, accumulated in f64. It shares no code with the fallbacks.
+
+use std::collections::HashMap;
+
+use half::f16;
+
+use crate::{
+    Activation, Attention, BLOCK_TOKENS, Batch, Cache, FROM_SAMPLED, Finish, Incoming, InputPrecision, Layout, Linear,
+    Matrix, NO_TOKEN, Norm, Op, Operator, Result, SamplingRow, Value, Weight,
+};
+
+/// Values by id, and the matrices, as numbers.
+pub struct Reference {
+    values: HashMap<usize, Vec<f64>>,
+    matrices: Vec<Vec<f64>>,
+}
+
+impl Reference {
+    /// Unpacks `matrices`.
+    pub fn new(matrices: &[Matrix]) -> Result<Self> {
+        Ok(Self { values: HashMap::new(), matrices: matrices.iter().map(unpack).collect::<Result<_>>()? })
+    }
+
+    /// Sets an input.
+    pub fn set(&mut self, value: Value, numbers: Vec<f64>) {
+        self.values.insert(value.id, numbers);
+    }
+
+    /// An input, or what an op wrote.
+    pub fn get(&self, value: Value) -> &[f64] {
+        &self.values[&value.id]
+    }
+
+    /// Runs `op` on as many rows as its inputs have.
+    pub fn run(&mut self, op: &Op) {
+        match *op {
+            Op::Embed { table, tokens, sampled, out } => self.set(out, self.embed(table, tokens, sampled)),
+            Op::Gather { x, indices, out } => {
+                self.set(out, self.per_row(indices, |_, index| self.row(x, index[0] as usize).to_vec()));
+            }
+            Op::Binary { operator, a, b, out } => self.set(out, self.binary(operator, a, b)),
+            Op::Activate { activation, x, out } => {
+                self.set(out, self.get(x).iter().map(|&x| activate(activation, x)).collect());
+            }
+            Op::RmsNorm { x, norm, out } => self.set(out, self.per_row(x, |_, row| self.norm(row, norm))),
+            Op::Quantize { x, codes, steps } => {
+                self.set(codes, self.per_row(x, |_, row| quantize(row).0));
+                self.set(steps, self.per_row(x, |_, row| vec![quantize(row).1]));
+            }
+            Op::MatMul { x, weight, out } => self.set(out, self.per_row(x, |_, row| self.product(row, weight))),
+            Op::Rotations { positions, frequencies, out } => self.set(out, self.rotations(positions, frequencies)),
+            Op::Rope { x, rotations, out } => self.set(out, self.rope(x, rotations)),
+            Op::Append { x, store, head_dim, batch } => self.append(self.get(x).to_vec(), store, head_dim, batch),
+            Op::PlainAttention(attention) | Op::Attention { attention, incoming: None } => {
+                self.set(attention.out, self.attend(self.get(attention.q), &attention));
+            }
+            Op::ArgMax { x, out } => self.set(out, self.per_row(x, |_, row| vec![argmax(row).into()])),
+            Op::Filter { logits, settings, out } => {
+                self.set(out, self.per_row(logits, |r, row| filter(row, self.settings(settings, r))));
+            }
+            Op::AddGumbel { x, settings, out } => {
+                self.set(out, self.per_row(x, |r, row| add_gumbel(row, self.settings(settings, r))));
+            }
+            Op::LogProb { logits, targets, out } => {
+                self.set(out, self.per_row(logits, |r, row| vec![row[self.index(targets, r)] - log_sum_exp(row)]));
+            }
+            Op::Linear(ref linear) => self.linear(linear),
+            Op::Gate { activation, gate, up, out } => self.set(out, gated(activation, self.get(gate), self.get(up))),
+            Op::AddRmsNorm { a, b, norm, sum, out } => {
+                self.set(sum, added(self.get(a), self.get(b)));
+                self.set(out, self.per_row(sum, |_, row| self.norm(row, norm)));
+            }
+            Op::RopeAppend { q, incoming, cache, batch, out } => {
+                self.receive(incoming, cache, batch);
+                self.set(out, self.rope(q, incoming.rotations));
+            }
+            Op::Attention { attention, incoming: Some(incoming) } => {
+                self.receive(incoming, attention.cache, attention.batch);
+                self.set(attention.out, self.attend(&self.rope(attention.q, incoming.rotations), &attention));
+            }
+            Op::Sample { logits, settings, out } => {
+                let sample = |row: &[f64], settings| argmax(&add_gumbel(&filter(row, settings), settings));
+                self.set(out, self.per_row(logits, |r, row| vec![sample(row, self.settings(settings, r)).into()]));
+            }
+        }
+    }
+
+    fn row(&self, value: Value, row: usize) -> &[f64] {
+        &self.get(value)[row * value.width..][..value.width]
+    }
+
+    fn index(&self, value: Value, at: usize) -> usize {
+        self.get(value)[at] as usize
+    }
+
+    fn per_row(&self, value: Value, each: impl Fn(usize, &[f64]) -> Vec<f64>) -> Vec<f64> {
+        self.get(value).chunks(value.width).enumerate().flat_map(|(index, row)| each(index, row)).collect()
+    }
+
+    fn settings(&self, settings: Value, row: usize) -> SamplingRow {
+        bytemuck::pod_read_unaligned(&settings.dtype.encode(self.row(settings, row)))
+    }
+
+    fn embed(&self, table: Weight, tokens: Value, sampled: Value) -> Vec<f64> {
+        self.per_row(tokens, |_, token| {
+            let token = token[0] as usize;
+            let token = token.checked_sub(FROM_SAMPLED as usize).map_or(token, |row| self.index(sampled, row));
+            self.matrices[table.id].chunks(table.cols).nth(token).map_or(vec![0.0; table.cols], <[f64]>::to_vec)
+        })
+    }
+
+    fn binary(&self, operator: Operator, a: Value, b: Value) -> Vec<f64> {
+        self.per_row(a, |r, row| {
+            let b = self.row(b, if b.rows == a.rows { r } else { 0 });
+            let apply = |(a, b): (&f64, &f64)| match operator {
+                Operator::Add => a + b,
+                Operator::Mul => a * b,
+            };
+            row.iter().zip(b.iter().cycle()).map(apply).collect()
+        })
+    }
+
+    fn norm(&self, x: &[f64], norm: Norm) -> Vec<f64> {
+        let root = (dot(x, x) / x.len() as f64 + f64::from(norm.eps)).sqrt();
+        x.iter().zip(self.get(norm.weight)).map(|(x, weight)| x / root * weight).collect()
+    }
+
+    fn product(&self, x: &[f64], weight: Weight) -> Vec<f64> {
+        self.matrices[weight.id].chunks(weight.cols).map(|row| dot(x, row)).collect()
+    }
+
+    fn linear(&mut self, linear: &Linear) {
+        let input = self.per_row(linear.x, |_, row| {
+            let row = linear.norm.map_or(row.to_vec(), |norm| self.norm(row, norm));
+            match linear.precision {
+                InputPrecision::Float => row,
+                InputPrecision::Int8 => {
+                    let (codes, step) = quantize(&row);
+                    codes.iter().map(|code| code * step).collect()
+                }
+            }
+        });
+        let mut products: Vec<Vec<f64>> = Vec::new();
+        for segment in &linear.segments {
+            let bias = segment.bias.map_or(vec![0.0; segment.weight.rows], |bias| self.get(bias).to_vec());
+            let rows = input.chunks(linear.x.width);
+            products.push(rows.flat_map(|row| added(&self.product(row, segment.weight), &bias)).collect());
+        }
+        match linear.finish {
+            Finish::Store(ref outs) => outs.iter().zip(products).for_each(|(&out, product)| self.set(out, product)),
+            Finish::Gate { activation, out } => self.set(out, gated(activation, &products[0], &products[1])),
+            Finish::Residual { residual, out } => self.set(out, added(self.get(residual), &products[0])),
+        }
+    }
+
+    fn rotations(&self, positions: Value, frequencies: Value) -> Vec<f64> {
+        self.per_row(positions, |_, position| {
+            let angles = self.get(frequencies).iter().map(|&f| f64::from(position[0] as f32 * f as f32));
+            angles.clone().map(f64::cos).chain(angles.map(f64::sin)).collect()
+        })
+    }
+
+    fn rope(&self, x: Value, rotations: Value) -> Vec<f64> {
+        let half = rotations.width / 2;
+        self.per_row(x, |token, row| {
+            let (cos, sin) = self.row(rotations, token).split_at(half);
+            let rotate = |at: usize| match (at / half % 2, at % half) {
+                (0, i) => row[at] * cos[i] - row[at + half] * sin[i],
+                (_, i) => row[at] * cos[i] + row[at - half] * sin[i],
+            };
+            (0..row.len()).map(rotate).collect()
+        })
+    }
+
+    /// The index in `store` of head 0 of `position`, in the sequence that `token` belongs to.
+    fn slot(&self, store: Value, head_dim: usize, batch: Batch, token: usize, position: usize) -> usize {
+        let block = self.index(batch.tables, self.index(batch.table_starts, token) + position / BLOCK_TOKENS);
+        block * store.width + position % BLOCK_TOKENS * head_dim
+    }
+
+    fn append(&mut self, x: Vec<f64>, store: Value, head_dim: usize, batch: Batch) {
+        let mut contents = self.get(store).to_vec();
+        for (token, row) in x.chunks(store.width / BLOCK_TOKENS).enumerate() {
+            let slot = self.slot(store, head_dim, batch, token, self.index(batch.positions, token));
+            for (at, x) in row.iter().enumerate() {
+                let stored = f16::from_f64(x.clamp(f16::MIN.into(), f16::MAX.into()));
+                contents[slot + at / head_dim * BLOCK_TOKENS * head_dim + at % head_dim] = stored.into();
+            }
+        }
+        self.set(store, contents);
+    }
+
+    fn receive(&mut self, incoming: Incoming, cache: Cache, batch: Batch) {
+        self.append(self.rope(incoming.k, incoming.rotations), cache.keys, cache.head_dim, batch);
+        self.append(self.get(incoming.v).to_vec(), cache.values, cache.head_dim, batch);
+    }
+
+    fn attend(&self, q: &[f64], attention: &Attention) -> Vec<f64> {
+        let (Cache { keys, values, heads, head_dim }, batch) = (attention.cache, attention.batch);
+        let (all_keys, all_values) = (self.get(keys), self.get(values));
+        let mut out = vec![0.0; q.len()];
+        for (index, (q, out)) in q.chunks(head_dim).zip(out.chunks_mut(head_dim)).enumerate() {
+            let (token, head) = (index / attention.heads(), index % attention.heads());
+            let head_start = head / (attention.heads() / heads) * BLOCK_TOKENS * head_dim;
+            let positions = 0..=self.index(batch.positions, token);
+            let slots: Vec<_> = positions.map(|p| self.slot(keys, head_dim, batch, token, p) + head_start).collect();
+            let scores: Vec<_> = slots.iter().map(|&at| dot(q, &all_keys[at..]) * f64::from(attention.scale)).collect();
+            let total = log_sum_exp(&scores);
+            for (&at, score) in slots.iter().zip(scores) {
+                let share = (score - total).exp();
+                out.iter_mut().zip(&all_values[at..]).for_each(|(out, value)| *out += share * value);
+            }
+        }
+        out
+    }
+}
+
+fn unpack(matrix: &Matrix) -> Result<Vec<f64>> {
+    let bytes = matrix.read()?;
+    Ok(match matrix.layout {
+        Layout::Dense(dtype) => dtype.decode(&bytes),
+        Layout::Ternary(scale) => {
+            let multiplier = if scale.inverted { 1.0 / f64::from(scale.value) } else { scale.value.into() };
+            // Each shift holds the next quarter of the rows.
+            let codes = [0, 2, 4, 6].into_iter().flat_map(|shift| bytes.iter().map(move |byte| (byte >> shift) & 3));
+            codes.take(matrix.rows * matrix.cols).map(|code| (f64::from(code) - 1.0) * multiplier).collect()
+        }
+    })
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+fn added(a: &[f64], b: &[f64]) -> Vec<f64> {
+    a.iter().zip(b).map(|(a, b)| a + b).collect()
+}
+
+fn largest(x: &[f64]) -> f64 {
+    x.iter().copied().fold(f64::NEG_INFINITY, f64::max)
+}
+
+fn log_sum_exp(x: &[f64]) -> f64 {
+    let top = largest(x);
+    top + x.iter().map(|x| (x - top).exp()).sum::<f64>().ln()
+}
+
+fn activate(activation: Activation, x: f64) -> f64 {
+    match activation {
+        Activation::Silu => x / (1.0 + (-x).exp()),
+        Activation::Relu2 => x.max(0.0).powi(2),
+    }
+}
+
+fn gated(activation: Activation, gate: &[f64], up: &[f64]) -> Vec<f64> {
+    gate.iter().zip(up).map(|(&gate, up)| activate(activation, gate) * up).collect()
+}
+
+fn quantize(x: &[f64]) -> (Vec<f64>, f64) {
+    let scale = 127.0 / x.iter().fold(1e-5f32, |top, &x| top.max(x.abs() as f32));
+    (x.iter().map(|&x| (x as f32 * scale).round_ties_even().into()).collect(), 1.0 / f64::from(scale))
+}
+
+fn argmax(x: &[f64]) -> u32 {
+    let top = largest(x);
+    let sound = top.is_finite() && !x.iter().any(|x| x.is_nan());
+    x.iter().position(|&x| sound && x == top).map_or(NO_TOKEN, |index| index as u32)
+}
+
+fn filter(logits: &[f64], settings: SamplingRow) -> Vec<f64> {
+    if settings.temperature == 0.0 {
+        return logits.to_vec();
+    }
+    if argmax(logits) == NO_TOKEN {
+        return vec![f64::NAN; logits.len()];
+    }
+    let top = largest(logits);
+    let scaled = |logit: f64| (logit - top) / f64::from(settings.temperature);
+    let mut kept = logits.to_vec();
+    kept.sort_by(|a, b| b.total_cmp(a));
+    if let Some(&least) = (settings.top_k as usize).checked_sub(1).and_then(|last| kept.get(last)) {
+        kept.retain(|&logit| logit >= least);
+    }
+    let wanted = f64::from(settings.top_p) * kept.iter().map(|&logit| scaled(logit).exp()).sum::<f64>();
+    let (mut above, mut least) = (0.0, top);
+    for &logit in &kept {
+        let share = scaled(logit).exp();
+        if (settings.top_p < 1.0 && above >= wanted) || share < settings.min_p.into() {
+            break;
+        }
+        (above, least) = (above + share, logit);
+    }
+    logits.iter().map(|&logit| if logit >= least { scaled(logit) } else { f64::NEG_INFINITY }).collect()
+}
+
+fn add_gumbel(x: &[f64], settings: SamplingRow) -> Vec<f64> {
+    let noise = |token| -(-(-f64::from(settings.uniform(token))).ln_1p()).ln();
+    x.iter().zip(0..).map(|(&x, token)| if settings.temperature == 0.0 { x } else { x + noise(token) }).collect()
+}

@@ -1,0 +1,141 @@
+//! The operands of ops: values, whose row count is known only when a step runs, and weights.
+
+use crate::{DType, Layout};
+
+/// Tokens in one block of the paged KV cache.
+pub const BLOCK_TOKENS: usize = 32;
+
+/// What a value has one row for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rows {
+    /// Each token of the step.
+    Tokens,
+    /// Each sequence of the step.
+    Sequences,
+    /// Each token whose logits are wanted.
+    Outputs,
+    /// Each block of the KV cache.
+    Blocks,
+    /// Each entry of the step's block tables.
+    TableEntries,
+    /// Nothing: it is a vector.
+    One,
+}
+
+/// A row-major tensor with no padding between rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Value {
+    /// Its index in the plan.
+    pub id: usize,
+    /// What its rows stand for.
+    pub rows: Rows,
+    /// Elements in a row.
+    pub width: usize,
+    /// The type of each.
+    pub dtype: DType,
+}
+
+impl Value {
+    /// Bytes in a row.
+    pub fn row_bytes(self) -> usize {
+        self.width * self.dtype.size()
+    }
+}
+
+/// A matrix that the back end holds in a packing of its own.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Weight {
+    /// Its index in the plan.
+    pub id: usize,
+    /// Outputs.
+    pub rows: usize,
+    /// Inputs.
+    pub cols: usize,
+    /// The layout at its source.
+    pub layout: Layout,
+}
+
+impl Weight {
+    /// Its size at its source.
+    pub fn bytes(self) -> u64 {
+        self.layout.bytes(self.rows, self.cols)
+    }
+
+    /// What sums over its stored elements are multiplied by.
+    pub fn multiplier(self) -> f32 {
+        match self.layout {
+            Layout::Dense(_) => 1.0,
+            Layout::Ternary(scale) => scale.multiplier(),
+        }
+    }
+}
+
+/// The run-time sizes of a step, or the most that they may be.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Sizes {
+    /// Tokens, over all sequences.
+    pub tokens: usize,
+    /// Sequences that have a token in the step.
+    pub sequences: usize,
+    /// Tokens whose logits are wanted.
+    pub outputs: usize,
+    /// Blocks in the KV cache. The same in every step.
+    pub blocks: usize,
+    /// Room in the block tables. The same in every step.
+    pub table_entries: usize,
+}
+
+impl Sizes {
+    /// How many rows `value` has.
+    pub fn rows(&self, value: Value) -> usize {
+        match value.rows {
+            Rows::Tokens => self.tokens,
+            Rows::Sequences => self.sequences,
+            Rows::Outputs => self.outputs,
+            Rows::Blocks => self.blocks,
+            Rows::TableEntries => self.table_entries,
+            Rows::One => 1,
+        }
+    }
+
+    /// How many bytes `value` takes.
+    pub fn bytes(&self, value: Value) -> u64 {
+        self.rows(value) as u64 * value.row_bytes() as u64
+    }
+}
+
+/// How many rows a program runs on. Merges and kernels are chosen for each class.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum RowClass {
+    /// Decode of one sequence: bound by latency and by reading the weights.
+    One,
+    /// Up to [`RowClass::FEW`] rows: still bound by reading the weights.
+    Few,
+    /// Prefill and large batches: bound by arithmetic.
+    Many,
+}
+
+impl RowClass {
+    /// The most rows that count as few.
+    pub const FEW: usize = 8;
+    /// Every class, from the fewest rows.
+    pub const ALL: [Self; 3] = [Self::One, Self::Few, Self::Many];
+
+    /// The class of `rows` rows.
+    pub fn of(rows: usize) -> Self {
+        match rows {
+            0 | 1 => Self::One,
+            2..=Self::FEW => Self::Few,
+            _ => Self::Many,
+        }
+    }
+
+    /// The fewest rows in the class.
+    pub fn least(self) -> usize {
+        match self {
+            Self::One => 1,
+            Self::Few => 2,
+            Self::Many => Self::FEW + 1,
+        }
+    }
+}

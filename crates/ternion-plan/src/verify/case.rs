@@ -1,0 +1,122 @@
+//! One case: an op, its inputs, and how close the outputs must be.
+
+use std::sync::Arc;
+
+use super::random::Random;
+use crate::{DType, Graph, Layout, Matrix, Norm, Op, Role, RowClass, Rows, Sizes, Value, Weight};
+
+/// Tolerances are shares of the largest expected magnitude in the output's row. Integers must be exact.
+pub mod tolerance {
+    /// Sums of up to some 20,000 f32 terms, each rounded by 2^-24, and library functions good to a few units.
+    pub const F32: f64 = 2e-5;
+    /// A result or an operand is rounded to f16: by 2^-11, and a few such errors add up.
+    pub const F16: f64 = 2e-3;
+    /// A product's input is rounded to bf16, by 2^-9, and the gate multiplies up to three such products.
+    pub const BF16: f64 = 1.2e-2;
+}
+
+/// An op with concrete inputs.
+pub struct Case {
+    /// What sets it apart from the op's other cases.
+    pub label: String,
+    /// The op under test.
+    pub op: Op,
+    /// Its operands.
+    pub graph: Graph,
+    /// The step's sizes.
+    pub sizes: Sizes,
+    pub(super) inputs: Vec<(Value, Vec<f64>)>,
+    pub(super) tolerance: f64,
+    /// The first output, where it is known without the reference.
+    pub(super) known: Option<Vec<f64>>,
+}
+
+impl Case {
+    /// The class of the step.
+    pub fn class(&self) -> RowClass {
+        RowClass::of(self.sizes.tokens)
+    }
+}
+
+/// A case while its operands are being declared.
+pub struct Draft {
+    pub random: Random,
+    pub sizes: Sizes,
+    pub tolerance: f64,
+    pub known: Option<Vec<f64>>,
+    label: String,
+    graph: Graph,
+    inputs: Vec<(Value, Vec<f64>)>,
+}
+
+impl Draft {
+    pub fn new(label: impl Into<String>, rows: usize) -> Self {
+        let label = format!("{}, {rows} rows", label.into());
+        Self {
+            random: Random::seeded_by(&label),
+            sizes: Sizes { tokens: rows, outputs: rows, ..Sizes::default() },
+            tolerance: tolerance::F32,
+            known: None,
+            label,
+            graph: Graph::default(),
+            inputs: Vec::new(),
+        }
+    }
+
+    pub fn finish(self, op: Op) -> Case {
+        let Self { label, graph, sizes, inputs, tolerance, known, .. } = self;
+        Case { label, op, graph, sizes, inputs, tolerance, known }
+    }
+
+    /// An input holding `numbers`, rounded to `dtype`.
+    pub fn given(&mut self, rows: Rows, width: usize, dtype: DType, numbers: &[f64]) -> Value {
+        let value = self.graph.value(Role::Kept, rows, width, dtype);
+        assert_eq!(numbers.len(), self.sizes.rows(value) * width, "{}", self.label);
+        self.inputs.push((value, dtype.decode(&dtype.encode(numbers))));
+        value
+    }
+
+    pub fn indices(&mut self, rows: Rows, width: usize, indices: &[usize]) -> Value {
+        let numbers: Vec<f64> = indices.iter().map(|&index| index as f64).collect();
+        self.given(rows, width, DType::U32, &numbers)
+    }
+
+    /// A row of numbers within `limit` for each token.
+    pub fn input(&mut self, width: usize, dtype: DType, limit: f64) -> Value {
+        let numbers = self.random.numbers(self.sizes.tokens * width, limit);
+        self.given(Rows::Tokens, width, dtype, &numbers)
+    }
+
+    pub fn vector(&mut self, width: usize) -> Value {
+        let numbers = self.random.numbers(width, 2.0);
+        self.given(Rows::One, width, DType::F32, &numbers)
+    }
+
+    pub fn norm(&mut self, width: usize) -> Norm {
+        // Large enough that leaving it out would show.
+        Norm { weight: self.vector(width), eps: 1e-2 }
+    }
+
+    pub fn typed_output(&mut self, rows: Rows, width: usize, dtype: DType) -> Value {
+        self.graph.value(Role::Kept, rows, width, dtype)
+    }
+
+    pub fn output(&mut self, width: usize) -> Value {
+        self.typed_output(Rows::Tokens, width, DType::F32)
+    }
+
+    pub fn packed(&mut self, rows: usize, cols: usize, layout: Layout, bytes: Vec<u8>) -> Weight {
+        self.graph.weight(Matrix { rows, cols, layout, data: Arc::new(bytes) })
+    }
+
+    pub fn matrix(&mut self, rows: usize, cols: usize, layout: Layout) -> Weight {
+        let bytes = match layout {
+            Layout::Dense(dtype) => dtype.encode(&self.random.numbers(rows * cols, 2.0 / (cols as f64).sqrt())),
+            Layout::Ternary(_) => {
+                let mut byte = || (0..4).fold(0, |byte, _| byte << 2 | self.random.below(3) as u8);
+                (0..layout.bytes(rows, cols)).map(|_| byte()).collect()
+            }
+        };
+        self.packed(rows, cols, layout, bytes)
+    }
+}

@@ -1,0 +1,115 @@
+//! Cases for the paged cache: appending to it, and attending over it.
+
+use super::PAST_GRID;
+use crate::verify::case::{Case, Draft, tolerance};
+use crate::{Attention, BLOCK_TOKENS, Batch, Cache, DType, Incoming, Op, Rows, Value};
+
+/// Query heads, key heads, and the elements of each.
+type Heads = (usize, usize, usize);
+
+/// For each sequence, its cached tokens and its tokens in the step.
+type Step<'a> = &'a [(usize, usize)];
+
+pub fn cases() -> Vec<Case> {
+    let decode_batch: Vec<_> = (0..21).map(|sequence| (sequence * 13 % 90, 1)).collect();
+    let short_sequences = vec![(0, 30); PAST_GRID / 30];
+    let steps: [(Heads, Step<'_>); 19] = [
+        ((2, 1, 64), &[]),
+        ((4, 2, 128), &[(0, 1)]),
+        ((20, 5, 128), &[(600, 1)]),
+        ((9, 3, 64), &[(31, 1)]),
+        ((7, 1, 64), &[(32, 1)]),
+        ((2, 2, 80), &[(97, 1)]),
+        ((8, 1, 256), &[(70, 1)]),
+        ((3, 3, 6), &[(45, 1)]),
+        ((2, 1, 32), &[(9000, 1)]),
+        ((4, 2, 128), &[(0, 5)]),
+        ((6, 2, 64), &[(300, 1), (0, 2), (62, 4)]),
+        ((4, 2, 128), &[(0, 150)]),
+        ((9, 3, 64), &[(75, 37)]),
+        ((2, 1, 96), &[(200, 70), (33, 1), (0, 65), (5, 3)]),
+        ((2, 2, 256), &[(10, 40)]),
+        ((3, 1, 100), &[(20, 19)]),
+        ((2, 1, 32), &[(1500, 12)]),
+        ((8, 2, 64), &decode_batch),
+        ((1, 1, 16), &short_sequences),
+    ];
+    let mut cases = Vec::new();
+    for (heads, step) in steps {
+        let (mut d, cache, batch) = paged(heads, step, false);
+        let x = saturating(&mut d, cache);
+        cases.push(d.finish(Op::Append { x, store: cache.values, head_dim: cache.head_dim, batch }));
+
+        let (mut d, cache, batch) = paged(heads, step, false);
+        let (q, out) = (d.input(heads.0 * heads.2, DType::F32, 2.0), d.output(heads.0 * heads.2));
+        let incoming = Incoming { v: saturating(&mut d, cache), ..new_heads(&mut d, cache) };
+        cases.push(d.finish(Op::RopeAppend { q, incoming, cache, batch, out }));
+
+        let (d, attention) = attending(heads, step, true);
+        cases.push(d.finish(Op::PlainAttention(attention)));
+        let (d, attention) = attending(heads, step, true);
+        cases.push(d.finish(Op::Attention { attention, incoming: None }));
+        if let [(_, 1)] = step {
+            let (mut d, attention) = attending(heads, step, false);
+            let incoming = Some(new_heads(&mut d, attention.cache));
+            cases.push(d.finish(Op::Attention { attention, incoming }));
+        }
+    }
+    cases
+}
+
+/// A cache of shuffled blocks, with NaN in every slot that holds no token.
+fn paged((heads, kv_heads, head_dim): Heads, step: Step<'_>, appended: bool) -> (Draft, Cache, Batch) {
+    let shown = &step[..step.len().min(4)];
+    let label = format!("{heads}/{kv_heads} heads of {head_dim}, {} sequences {shown:?}", step.len());
+    let mut d = Draft::new(label, step.iter().map(|&(_, new)| new).sum());
+    let entries: usize = step.iter().map(|(cached, new)| (cached + new).div_ceil(BLOCK_TOKENS)).sum();
+    (d.sizes.sequences, d.sizes.blocks, d.sizes.table_entries) = (step.len(), entries + 2, entries);
+    let tables = &d.random.permutation(d.sizes.blocks)[..entries];
+
+    let width = kv_heads * BLOCK_TOKENS * head_dim;
+    let mut stores = [(); 2].map(|()| vec![f64::NAN; d.sizes.blocks * width]);
+    let (mut positions, mut table_starts, mut spans, mut table_start) = (vec![], vec![], vec![], 0);
+    for &(cached, new) in step {
+        spans.extend([positions.len(), new]);
+        positions.extend(cached..cached + new);
+        table_starts.resize(positions.len(), table_start);
+        for position in 0..if appended { cached + new } else { cached } {
+            let slot = tables[table_start + position / BLOCK_TOKENS] * width + position % BLOCK_TOKENS * head_dim;
+            for (store, head) in (0..2).flat_map(|store| (0..kv_heads).map(move |head| (store, head))) {
+                let at = slot + head * BLOCK_TOKENS * head_dim;
+                stores[store][at..][..head_dim].copy_from_slice(&d.random.numbers(head_dim, 2.0));
+            }
+        }
+        table_start += (cached + new).div_ceil(BLOCK_TOKENS);
+    }
+    let [keys, values] = stores.map(|store| d.given(Rows::Blocks, width, DType::F16, &store));
+    let batch = Batch {
+        positions: d.indices(Rows::Tokens, 1, &positions),
+        table_starts: d.indices(Rows::Tokens, 1, &table_starts),
+        spans: d.indices(Rows::Sequences, 2, &spans),
+        tables: d.indices(Rows::TableEntries, 1, tables),
+    };
+    (d, Cache { keys, values, heads: kv_heads, head_dim }, batch)
+}
+
+fn attending(heads: Heads, step: Step<'_>, appended: bool) -> (Draft, Attention) {
+    let (mut d, cache, batch) = paged(heads, step, appended);
+    d.tolerance = tolerance::F16;
+    let (q, out) = (d.input(heads.0 * heads.2, DType::F32, 2.0), d.output(heads.0 * heads.2));
+    // Not the usual scale, so that a kernel cannot assume it.
+    (d, Attention { q, cache, batch, scale: 1.3 / (heads.2 as f32).sqrt(), out })
+}
+
+fn new_heads(d: &mut Draft, cache: Cache) -> Incoming {
+    let [k, v] = [(); 2].map(|()| d.input(cache.heads * cache.head_dim, DType::F32, 2.0));
+    Incoming { k, v, rotations: d.input(cache.head_dim, DType::F32, 1.0) }
+}
+
+/// Heads of which some elements lie beyond the range of f16.
+fn saturating(d: &mut Draft, cache: Cache) -> Value {
+    let width = cache.heads * cache.head_dim;
+    let mut numbers = d.random.numbers(d.sizes.tokens * width, 2.0);
+    numbers.iter_mut().step_by(7).for_each(|number| *number *= 1e5);
+    d.given(Rows::Tokens, width, DType::F32, &numbers)
+}

@@ -1,0 +1,179 @@
+//! Cases for products over dense and ternary weights.
+
+use super::PAST_GRID;
+use crate::verify::case::{Case, Draft, tolerance};
+use crate::{Activation, DType, Finish, InputPrecision, Layout, Linear, Norm, Op, Rows, Segment, TernaryScale, Value};
+
+const MULTIPLYING: Layout = Layout::Ternary(TernaryScale { value: 0.03, inverted: false });
+const DIVIDING: Layout = Layout::Ternary(TernaryScale { value: 23.0, inverted: true });
+
+/// Rows, inputs and outputs: empty, ragged in every way, wider than a kernel keeps on chip, and tall.
+const SHAPES: [(usize, usize, usize); 11] = [
+    (0, 64, 8),
+    (1, 5, 7),
+    (1, 2560, 328),
+    (1, 20_011, 21),
+    (1, 16, 270_000),
+    (3, 777, 130),
+    (8, 6912, 36),
+    (9, 131, 67),
+    (37, 1280, 200),
+    (131, 577, 259),
+    (PAST_GRID, 12, 9),
+];
+
+/// What is merged around the products.
+#[derive(Clone, Copy, Debug)]
+enum Merged {
+    Nothing,
+    NormAndThreeSegments,
+    NormAndGate(Activation),
+    NormAndResidual,
+    Residual,
+}
+
+pub fn cases() -> Vec<Case> {
+    let dense = DType::FLOATS.map(|dtype| (Layout::Dense(dtype), InputPrecision::Float));
+    let ternary =
+        [(MULTIPLYING, InputPrecision::Int8), (DIVIDING, InputPrecision::Int8), (DIVIDING, InputPrecision::Float)];
+    let mut cases: Vec<Case> = DType::FLOATS.into_iter().map(known_bitlinear).collect();
+    cases.extend([1, 4, 40].map(largest_sums));
+    for (kind, (layout, precision)) in dense.into_iter().chain(ternary).enumerate() {
+        for (index, shape) in SHAPES.into_iter().enumerate() {
+            // Every kind of weight meets every input type in every row class.
+            let dtype = DType::FLOATS[(kind + index) % 3];
+            cases.push(linear(shape, dtype, layout, precision, Merged::Nothing));
+            cases.push(matmul(shape, if precision == InputPrecision::Int8 { DType::I8 } else { dtype }, layout));
+        }
+        cases.push(linear((5, 96, 40), DType::FLOATS[(kind + 1) % 3], layout, precision, Merged::Nothing));
+        cases.push(matmul((2, 70, 19), DType::I8, layout));
+        for shape in [(1, 1100, 150), (6, 300, 45), (70, 520, 141)] {
+            let gate = Merged::NormAndGate(if kind % 2 == 0 { Activation::Silu } else { Activation::Relu2 });
+            for merged in [Merged::NormAndThreeSegments, gate, Merged::NormAndResidual, Merged::Residual] {
+                cases.push(linear(shape, DType::F32, layout, precision, merged));
+            }
+        }
+    }
+    cases
+}
+
+fn plain(d: &mut Draft, x: Value, segment: Segment, precision: InputPrecision) -> Op {
+    let finish = Finish::Store(vec![d.output(segment.weight.rows)]);
+    Op::Linear(Linear { x, norm: None, precision, segments: vec![segment], finish })
+}
+
+fn known_bitlinear(dtype: DType) -> Case {
+    let mut d = Draft::new(format!("the known case, {dtype}"), 1);
+    d.known = Some(vec![-4.0, -4.0, 8.0, 6.0]);
+    d.tolerance = 0.0;
+    let x = d.given(Rows::Tokens, 4, dtype, &[1.0, 2.0, 3.0, 4.0]);
+    let layout = Layout::Ternary(TernaryScale { value: 2.0, inverted: false });
+    let weight = d.packed(4, 4, layout, vec![134, 137, 100, 97]);
+    let op = plain(&mut d, x, Segment { weight, bias: None }, InputPrecision::Float);
+    d.finish(op)
+}
+
+/// Every code is ±127 and every weight of a row is alike, so a narrow accumulator overflows. The sums are exact.
+fn largest_sums(rows: usize) -> Case {
+    const COLS: usize = 8192;
+    let mut d = Draft::new("the largest integer sums", rows);
+    d.tolerance = 0.0;
+    let numbers: Vec<f64> = (0..rows).flat_map(|row| [if row % 2 == 0 { 127.0 } else { -127.0 }; COLS]).collect();
+    let x = d.given(Rows::Tokens, COLS, DType::F32, &numbers);
+    let layout = Layout::Ternary(TernaryScale { value: 1.0, inverted: false });
+    let bytes = [0b10_10_10_10, 0b00_00_00_00, 0b11_11_11_11, 0b11_10_01_00].map(|byte| [byte; COLS]).concat();
+    let weight = d.packed(16, COLS, layout, bytes);
+    let op = plain(&mut d, x, Segment { weight, bias: None }, InputPrecision::Int8);
+    d.finish(op)
+}
+
+/// An input that no permitted rounding changes: whole codes times a power of two, which differs between rows.
+/// So the tolerance stays that of f32, whatever the weights' type.
+fn exact_input(d: &mut Draft, cols: usize, dtype: DType) -> Value {
+    let mut numbers = Vec::new();
+    for row in 0..d.sizes.tokens {
+        let step = match dtype {
+            DType::I8 => 1.0,
+            // Beyond the range of f16, as squared ReLU's outputs are.
+            DType::F32 | DType::BF16 if row % 4 == 2 => 4096.0,
+            DType::F32 | DType::BF16 | DType::F16 | DType::U32 => 0.5f64.powi(3 + row as i32 % 4),
+        };
+        numbers.extend(codes(d, cols).iter().map(|code| code * step));
+    }
+    d.given(Rows::Tokens, cols, dtype, &numbers)
+}
+
+fn codes(d: &mut Draft, cols: usize) -> Vec<f64> {
+    let mut codes: Vec<f64> = (0..cols).map(|_| d.random.below(253) as f64 - 126.0).collect();
+    codes[d.random.below(cols)] = if d.random.below(2) == 0 { 127.0 } else { -127.0 };
+    codes
+}
+
+/// An input and a norm whose output lies well away from the ties of int8 rounding, where f32 and f64 could differ.
+fn normed_input(d: &mut Draft, cols: usize) -> (Value, Norm) {
+    let weights: Vec<f64> = d.random.numbers(cols, 1.0).iter().map(|w| w + 0.5f64.copysign(*w)).collect();
+    let mut numbers = Vec::new();
+    for _ in 0..d.sizes.tokens {
+        let step = d.random.between(0.002, 0.05);
+        for (code, weight) in codes(d, cols).into_iter().zip(&weights) {
+            let jitter = if code.abs() == 127.0 { 0.0 } else { d.random.between(-0.4, 0.4) };
+            numbers.push((code + jitter) * step / weight);
+        }
+    }
+    let x = d.given(Rows::Tokens, cols, DType::F32, &numbers);
+    (x, Norm { weight: d.given(Rows::One, cols, DType::F32, &weights), eps: 1e-2 })
+}
+
+fn matmul((rows, cols, outs): (usize, usize, usize), dtype: DType, layout: Layout) -> Case {
+    let mut d = Draft::new(format!("{dtype} by {layout:?}, {cols} to {outs}"), rows);
+    let (x, weight, out) = (exact_input(&mut d, cols, dtype), d.matrix(outs, cols, layout), d.output(outs));
+    d.finish(Op::MatMul { x, weight, out })
+}
+
+fn linear(
+    shape: (usize, usize, usize),
+    dtype: DType,
+    layout: Layout,
+    precision: InputPrecision,
+    merged: Merged,
+) -> Case {
+    let (rows, cols, outs) = shape;
+    let mut d = Draft::new(format!("{dtype} as {precision:?} by {layout:?}, {cols} to {outs}, {merged:?}"), rows);
+    let (x, norm) = match merged {
+        Merged::Nothing | Merged::Residual => (exact_input(&mut d, cols, dtype), None),
+        Merged::NormAndThreeSegments | Merged::NormAndGate(_) | Merged::NormAndResidual => {
+            if layout == Layout::Dense(DType::F16) {
+                d.tolerance = tolerance::F16;
+            } else if layout == Layout::Dense(DType::BF16) {
+                d.tolerance = tolerance::BF16;
+            }
+            let (x, norm) = normed_input(&mut d, cols);
+            (x, Some(norm))
+        }
+    };
+    // Each segment's outputs, and whether it has a bias.
+    let (parts, finish) = match merged {
+        Merged::Nothing => (vec![(outs, false)], Finish::Store(vec![d.output(outs)])),
+        Merged::NormAndThreeSegments => {
+            let parts = vec![(outs, true), (outs / 3, false), (outs / 2 + 1, true)];
+            let finish = Finish::Store(parts.iter().map(|&(width, _)| d.output(width)).collect());
+            (parts, finish)
+        }
+        Merged::NormAndGate(activation) => {
+            (vec![(outs, rows != 1), (outs, true)], Finish::Gate { activation, out: d.output(outs) })
+        }
+        Merged::NormAndResidual | Merged::Residual => {
+            let residual = d.input(outs, DType::F32, 3.0);
+            (vec![(outs, norm.is_none())], Finish::Residual { residual, out: d.output(outs) })
+        }
+    };
+    let mut segments = Vec::new();
+    for ((width, biased), factor) in parts.into_iter().zip([1.0, 1.5, 0.6]) {
+        let layout = match layout {
+            Layout::Dense(_) => layout,
+            Layout::Ternary(scale) => Layout::Ternary(TernaryScale { value: scale.value * factor, ..scale }),
+        };
+        segments.push(Segment { weight: d.matrix(width, cols, layout), bias: biased.then(|| d.vector(width)) });
+    }
+    d.finish(Op::Linear(Linear { x, norm, precision, segments, finish }))
+}

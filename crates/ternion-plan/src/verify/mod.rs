@@ -1,0 +1,21 @@
+//! The one table of cases that holds every kernel and every fallback to the reference, on any back end.
+
+mod case;
+mod cases;
+mod random;
+mod run;
+
+pub use case::Case;
+pub use cases::table;
+pub use run::{Form, Outcome, check};
+
+use crate::Backend;
+
+/// Checks the cases of the ops that `wanted` picks by name, and reports each as it finishes.
+pub fn verify(backend: &mut dyn Backend, wanted: impl Fn(&str) -> bool, mut report: impl FnMut(&Case, Form, Outcome)) {
+    for case in table().iter().filter(|case| wanted(case.op.name())) {
+        for (form, outcome) in check(backend, case) {
+            report(case, form, outcome);
+        }
+    }
+}

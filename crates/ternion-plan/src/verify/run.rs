@@ -1,0 +1,151 @@
+//! Runs a case on a back end, with poisoned outputs between guard bytes, and compares with the reference.
+
+use std::fmt;
+
+use super::Case;
+use crate::reference::Reference;
+use crate::{ALIGNMENT, Address, Backend, DType, Error, NoFuse, Op, Program, Result, Value, lower};
+
+/// Reads as a NaN in every float type, and as an index past any table.
+const POISON: [u8; 2] = [0xc1, 0x7f];
+const GUARD_BYTES: usize = 4 * ALIGNMENT as usize;
+
+/// How an op is run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// On the back end's kernel for it.
+    Kernel,
+    /// As its fallback.
+    Fallback,
+}
+
+impl fmt::Display for Form {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Kernel => "kernel",
+            Self::Fallback => "fallback",
+        })
+    }
+}
+
+/// The result of one form of one case.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// Every output was right, and nothing else was written.
+    Passed,
+    /// The back end has no kernel for this fused op.
+    Skipped,
+    /// What was wrong.
+    Failed(String),
+}
+
+/// Checks the kernel for the case's op and, if it is fused, its fallback.
+pub fn check(backend: &mut dyn Backend, case: &Case) -> Vec<(Form, Outcome)> {
+    let forms: &[Form] = if case.op.fused().is_some() { &[Form::Kernel, Form::Fallback] } else { &[Form::Kernel] };
+    let reference = expect(case);
+    let mut outcome = |form| {
+        let declined = case.op.fused().is_some() && backend.kernel(&case.op, case.class()).is_none();
+        match &reference {
+            Err(error) => Outcome::Failed(error.to_string()),
+            Ok(_) if form == Form::Kernel && declined => Outcome::Skipped,
+            Ok(reference) => match run(backend, case, form, reference).and(backend.clear()) {
+                Ok(()) => Outcome::Passed,
+                Err(error) => Outcome::Failed(error.to_string()),
+            },
+        }
+    };
+    forms.iter().map(|&form| (form, outcome(form))).collect()
+}
+
+fn expect(case: &Case) -> Result<Reference> {
+    let mut reference = Reference::new(case.graph.matrices())?;
+    case.inputs.iter().for_each(|(value, numbers)| reference.set(*value, numbers.clone()));
+    reference.run(&case.op);
+    let first = case.op.operands().writes[0];
+    match &case.known {
+        Some(known) if known != reference.get(first) => {
+            Err(Error::Invalid(format!("the reference gives {:?}, not {known:?}", reference.get(first))))
+        }
+        Some(_) | None => Ok(reference),
+    }
+}
+
+fn run(backend: &mut dyn Backend, case: &Case, form: Form, reference: &Reference) -> Result<()> {
+    let no_fuse = match form {
+        Form::Kernel => NoFuse::default(),
+        Form::Fallback => NoFuse::ALL,
+    };
+    let mut graph = case.graph.clone();
+    let lowered = lower(&mut graph, std::slice::from_ref(&case.op), case.class(), backend, no_fuse)?;
+    let ops: Vec<Op> = lowered.into_iter().map(|step| step.op).collect();
+    backend.load(graph.matrices())?;
+
+    let mut images = Vec::new();
+    let mut addresses = Vec::new();
+    for &(value, _) in graph.values() {
+        let bytes = case.sizes.bytes(value) as usize;
+        let mut image = POISON.repeat(GUARD_BYTES + bytes.div_ceil(2));
+        if let Some((_, numbers)) = case.inputs.iter().find(|(input, _)| *input == value) {
+            image[GUARD_BYTES..][..bytes].copy_from_slice(&value.dtype.encode(numbers));
+        }
+        let buffer = backend.allocate(image.len() as u64)?;
+        backend.write(Address { buffer, offset: 0 }, &image)?;
+        addresses.push(Some(Address { buffer, offset: GUARD_BYTES as u64 }));
+        images.push((value, buffer, image));
+    }
+    let program = Program { ops: &ops, class: case.class(), capacity: case.sizes, addresses: &addresses };
+    let program = backend.compile(&program)?;
+
+    let outputs = case.op.operands().writes;
+    let mut first_results = Vec::new();
+    // The second run is a replay, which shows state left behind and results that depend on timing.
+    for replay in [false, true] {
+        backend.run(program, case.sizes)?;
+        let mut results = Vec::new();
+        for (value, buffer, before) in &images {
+            let (start, mut after) = (Address { buffer: *buffer, offset: 0 }, vec![0; before.len()]);
+            backend.read(start, &mut after)?;
+            backend.write(start, before)?;
+            let inside = GUARD_BYTES..GUARD_BYTES + case.sizes.bytes(*value) as usize;
+            if after[..inside.start] != before[..inside.start] || after[inside.end..] != before[inside.end..] {
+                return Err(Error::Device(format!("wrote outside value {}", value.id)));
+            }
+            if outputs.contains(value) {
+                if !replay {
+                    compare(*value, &value.dtype.decode(&after[inside]), reference.get(*value), case.tolerance)?;
+                }
+                results.push(after);
+            } else if !graph.is_scratch(*value) && after != *before {
+                return Err(Error::Device(format!("changed its input, value {}", value.id)));
+            }
+        }
+        if replay && results != first_results {
+            return Err(Error::Device("a replay gave other bits".into()));
+        }
+        first_results = results;
+    }
+    Ok(())
+}
+
+fn compare(value: Value, got: &[f64], expected: &[f64], tolerance: f64) -> Result<()> {
+    assert_eq!(got.len(), expected.len(), "the reference fills the whole output");
+    for (row, (got, expected)) in got.chunks(value.width).zip(expected.chunks(value.width)).enumerate() {
+        let largest = expected.iter().filter(|x| x.is_finite()).fold(0.0, |top: f64, x| top.max(x.abs()));
+        let allowed = |expected: f64| match value.dtype {
+            DType::I8 | DType::U32 => 0.0,
+            DType::F32 => tolerance * largest,
+            // A stored element may round the other way. Cache rows hold many tokens, so `largest` would be too lax.
+            DType::F16 => expected.abs().max(0.01) / 1024.0,
+            DType::BF16 => expected.abs().max(0.01) / 128.0,
+        };
+        let agrees = |got: f64, expected: f64| {
+            let close = expected.is_finite() && (got - expected).abs() <= allowed(expected);
+            close || got == expected || (got.is_nan() && expected.is_nan())
+        };
+        if let Some(column) = got.iter().zip(expected).position(|(&got, &expected)| !agrees(got, expected)) {
+            let (id, got, expected) = (value.id, got[column], expected[column]);
+            return Err(Error::Device(format!("value {id}, row {row}, column {column}: {got}, expected {expected}")));
+        }
+    }
+    Ok(())
+}
