@@ -1,1 +1,26 @@
-//! Internal to Ternion.
+//! Model files in, named weights and one configuration type out.
+//!
+//! [`locate`] turns a folder or a hub name into a folder, and [`Checkpoint::open`] reads it. Keys, defaults and tensor
+//! names mean what they mean to transformers.
+//!
+//! This crate is internal to Ternion, and its API may change in any release.
+
+mod checkpoint;
+mod config;
+mod error;
+mod file;
+mod generation;
+mod hub;
+mod json;
+mod random;
+mod shards;
+mod tensor;
+mod text_files;
+
+pub use checkpoint::Checkpoint;
+pub use config::{Architecture, ModelConfig, Rope, RopeScaling};
+pub use error::{Error, Result};
+pub use generation::GenerationDefaults;
+pub use hub::{Progress, locate};
+pub use random::{RandomFormat, RandomWeights};
+pub use text_files::TextFiles;

@@ -1,0 +1,72 @@
+//! The files of a checkpoint: their names, and the checks that every one of them needs.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek};
+use std::path::Path;
+
+use crate::{Error, Result};
+
+pub const CONFIG: &str = "config.json";
+pub const GENERATION_CONFIG: &str = "generation_config.json";
+pub const TOKENIZER: &str = "tokenizer.json";
+pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
+pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub const WEIGHTS: &str = "model.safetensors";
+pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+
+/// The files that are read if they exist.
+pub const OPTIONAL: [&str; 4] = [GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, CHAT_TEMPLATE];
+
+const LFS_SIGNATURE: &[u8] = b"version https://git-lfs";
+const MAX_TEXT_BYTES: u64 = 64 << 20;
+
+/// A dangling link counts, so that it is reported and not taken for an optional file that was left out.
+pub fn is_listed(path: &Path) -> bool {
+    path.symlink_metadata().is_ok()
+}
+
+/// Opens a regular file that holds its real contents, and gives its length.
+pub fn open(path: &Path) -> Result<(File, u64)> {
+    let metadata = match fs::metadata(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(Error::file(path, "the file is missing")),
+        other => other.map_err(Error::io(path))?,
+    };
+    if !metadata.is_file() {
+        return Err(Error::file(path, "this is not a file"));
+    }
+    let mut file = File::open(path).map_err(Error::io(path))?;
+    let mut start = Vec::new();
+    (&file).take(64).read_to_end(&mut start).and_then(|_| file.rewind()).map_err(Error::io(path))?;
+    if start.starts_with(LFS_SIGNATURE) {
+        return Err(Error::file(path, "this is a Git LFS pointer, not the file itself; run `git lfs pull`"));
+    }
+    Ok((file, metadata.len()))
+}
+
+/// Reads UTF-8, without a byte-order mark.
+pub fn read_text(path: &Path) -> Result<String> {
+    let (file, len) = open(path)?;
+    if len > MAX_TEXT_BYTES {
+        return Err(Error::file(path, format_args!("the file is larger than {} MiB", MAX_TEXT_BYTES >> 20)));
+    }
+    match io::read_to_string(file) {
+        Ok(text) => Ok(text.trim_start_matches('\u{feff}').to_owned()),
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+            Err(Error::file(path, "this is not UTF-8 text; save it as UTF-8"))
+        }
+        Err(error) => Err(Error::io(path)(error)),
+    }
+}
+
+/// The error for a path that should be a checkpoint's folder and is not.
+pub fn not_a_folder(path: &Path) -> Error {
+    let problem = if !path.exists() {
+        "no such folder exists"
+    } else if path.extension().is_some_and(|extension| extension == "gguf") {
+        "GGUF files are not supported yet; give a folder with config.json and safetensors weights"
+    } else {
+        "this is a file; give the folder that holds config.json and the weights"
+    };
+    Error::file(path, problem)
+}

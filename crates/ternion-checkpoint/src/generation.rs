@@ -1,0 +1,64 @@
+//! How a checkpoint's authors want it sampled and stopped.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::json::Object;
+use crate::{Architecture, Result, file};
+
+const STOP_KEY: &str = "eos_token_id";
+
+/// The settings to use where a request gives none.
+#[derive(Clone, Debug, PartialEq)]
+pub struct GenerationDefaults {
+    /// The tokens that end a reply, from both `config.json` and `generation_config.json`, in ascending order.
+    pub stop_tokens: Vec<u32>,
+    /// 0, which is greedy, unless the checkpoint sets `do_sample`.
+    pub temperature: f32,
+    /// How many of the likeliest tokens to keep; 0 keeps all. Transformers' default is 50.
+    pub top_k: u32,
+    /// The probability mass to keep; 1 keeps all.
+    pub top_p: f32,
+    /// The least probability to keep, relative to the likeliest token's; 0 keeps all.
+    pub min_p: f32,
+}
+
+impl GenerationDefaults {
+    pub(crate) fn read(folder: &Path, config: &Object, architecture: Architecture) -> Result<Self> {
+        let generation = Object::read_optional(&folder.join(file::GENERATION_CONFIG))?;
+        // Older checkpoints keep these settings in config.json.
+        let settings = generation.as_ref().unwrap_or(config);
+
+        let mut stop_tokens = [stop_tokens(config)?, stop_tokens(settings)?].concat();
+        if generation.is_none() && !config.mentions(STOP_KEY) {
+            stop_tokens.push(match architecture {
+                Architecture::Llama => 2,
+                Architecture::BitNet => 128_001,
+            });
+        }
+        stop_tokens.sort_unstable();
+        stop_tokens.dedup();
+
+        let temperature = match settings.flag("do_sample")? {
+            Some(true) => settings.number("temperature", 0.0..=1e6)?.unwrap_or(1.0),
+            Some(false) | None => 0.0,
+        };
+        Ok(Self {
+            stop_tokens,
+            temperature: temperature as f32,
+            top_k: settings.integer("top_k", 0..=u32::MAX as usize)?.unwrap_or(50) as u32,
+            top_p: settings.number("top_p", 0.0..=1.0)?.unwrap_or(1.0) as f32,
+            min_p: settings.number("min_p", 0.0..=1.0)?.unwrap_or(0.0) as f32,
+        })
+    }
+}
+
+fn stop_tokens(json: &Object) -> Result<Vec<u32>> {
+    let id = |value: &Value| u32::try_from(value.as_u64()?).ok();
+    let ids = json.typed(STOP_KEY, "a token id or a list of them", |value| match value.as_array() {
+        Some(list) => list.iter().map(id).collect(),
+        None => Some(vec![id(value)?]),
+    })?;
+    Ok(ids.unwrap_or_default())
+}

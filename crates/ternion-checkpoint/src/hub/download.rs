@@ -1,0 +1,91 @@
+//! Moving one file from the hub to the disk, across broken connections and interrupted runs.
+
+use std::fs::{self, File};
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::path::Path;
+use std::thread;
+use std::time::Duration;
+
+use super::client::{Client, RemoteFile};
+use super::{Progress, cache};
+use crate::{Error, Result};
+
+/// The pause after each attempt in a row that got no further. One more such attempt ends the download.
+const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(900)];
+
+/// Makes `blob` hold all of `remote`, or else leaves what arrived beside it. The caller holds the blob's lock.
+pub fn download(client: &Client, remote: &RemoteFile, blob: &Path, progress: &mut dyn Progress) -> Result<()> {
+    if fs::metadata(blob).is_ok_and(|blob| blob.len() == remote.len) {
+        return Ok(());
+    }
+    let path = blob.with_added_extension("incomplete");
+    let file = cache::create(&path, |path| File::options().create(true).truncate(false).write(true).open(path))?;
+    let left = file.metadata().map_err(Error::io(&path))?.len();
+    let mut partial = Partial { file, path: &path, len: 0 };
+    partial.cut_to(if left <= remote.len { left } else { 0 })?;
+
+    progress.start(&remote.name, remote.len, partial.len);
+    let result = partial.complete(client, remote, progress);
+    progress.finish();
+    result?;
+    // Otherwise a power cut could leave a blob with the final name and only part of the contents.
+    partial.file.sync_all().map_err(Error::io(&path))?;
+    drop(partial);
+    fs::rename(&path, blob).map_err(Error::io(blob))
+}
+
+/// The first `len` bytes of a file.
+struct Partial<'a> {
+    file: File,
+    path: &'a Path,
+    len: u64,
+}
+
+impl Partial<'_> {
+    fn complete(&mut self, client: &Client, remote: &RemoteFile, progress: &mut dyn Progress) -> Result<()> {
+        let mut furthest = self.len;
+        let mut pauses = RETRY_PAUSES.iter();
+        while self.len < remote.len {
+            match self.extend(client, remote, progress) {
+                Err(Error::Download { .. }) if self.len > furthest => {
+                    furthest = self.len;
+                    pauses = RETRY_PAUSES.iter();
+                }
+                Err(error @ Error::Download { .. }) => thread::sleep(*pauses.next().ok_or(error)?),
+                other => other?,
+            }
+        }
+        Ok(())
+    }
+
+    /// One request for the rest.
+    fn extend(&mut self, client: &Client, remote: &RemoteFile, progress: &mut dyn Progress) -> Result<()> {
+        let (start, mut body) = client.read(remote, self.len)?;
+        self.cut_to(start)?;
+        let mut buffer = vec![0; 1 << 17];
+        loop {
+            let read = match body.read(&mut buffer) {
+                Ok(0) if self.len == remote.len => return Ok(()),
+                Ok(0) => Err("the connection closed".to_owned()),
+                other => other.map_err(|error| error.to_string()),
+            };
+            let read = read.map_err(|cause| {
+                let reason = format!("{cause} after {} of {} bytes; run again to resume", self.len, remote.len);
+                client.error(&remote.name, reason)
+            })?;
+            if self.len + read as u64 > remote.len {
+                self.cut_to(0)?;
+                return Err(client.error(&remote.name, format!("more than the stated {} bytes arrived", remote.len)));
+            }
+            self.file.write_all(&buffer[..read]).map_err(Error::io(self.path))?;
+            self.len += read as u64;
+            progress.advance(self.len);
+        }
+    }
+
+    fn cut_to(&mut self, len: u64) -> Result<()> {
+        self.file.set_len(len).and_then(|()| self.file.seek(SeekFrom::Start(len))).map_err(Error::io(self.path))?;
+        self.len = len;
+        Ok(())
+    }
+}

@@ -1,0 +1,111 @@
+//! Typed access to the JSON files of a checkpoint, with errors that name the file and the key.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+
+use fancy_regex::{Captures, Regex};
+use serde_json::{Map, Value};
+
+use crate::{Error, Result, file};
+
+/// A JSON object, and where it came from. The typed getters treat a null like an absent key.
+pub struct Object {
+    path: PathBuf,
+    /// The keys that lead here from the top of the file, each followed by a dot.
+    prefix: String,
+    entries: Map<String, Value>,
+}
+
+impl Object {
+    pub fn read(path: &Path) -> Result<Self> {
+        let text = file::read_text(path)?;
+        match serde_json::from_str(&text).or_else(|_| serde_json::from_str(&wrap_non_finite(&text))) {
+            Ok(Value::Object(entries)) => Ok(Self { path: path.into(), prefix: String::new(), entries }),
+            Ok(_) => Err(Error::file(path, "the file must hold a JSON object")),
+            Err(error) => Err(Error::file(path, format_args!("this is not valid UTF-8 JSON: {error}"))),
+        }
+    }
+
+    pub fn read_optional(path: &Path) -> Result<Option<Self>> {
+        file::is_listed(path).then(|| Self::read(path)).transpose()
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.entries.keys().map(String::as_str)
+    }
+
+    /// Whether the key is there at all, even as a null.
+    pub fn mentions(&self, key: &str) -> bool {
+        self.entries.contains_key(key)
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.entries.get(key).filter(|value| !value.is_null())
+    }
+
+    /// `problem` continues a sentence that starts with the key.
+    pub fn error(&self, key: &str, problem: impl Display) -> Error {
+        Error::file(&self.path, format_args!("`{}{key}` {problem}", self.prefix))
+    }
+
+    pub fn missing(&self, key: &str) -> Error {
+        self.error(key, "is missing")
+    }
+
+    /// The value as `convert` reads it. If it declines, the error says what was `expected`.
+    pub fn typed<'a, T>(
+        &'a self,
+        key: &str,
+        expected: impl Display,
+        convert: impl FnOnce(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let Some(value) = self.get(key) else { return Ok(None) };
+        convert(value).map(Some).ok_or_else(|| {
+            let found = value.to_string();
+            let ellipsis = if found.chars().count() > 60 { "..." } else { "" };
+            self.error(key, format_args!("must be {expected}, but is {found:.60}{ellipsis}"))
+        })
+    }
+
+    pub fn flag(&self, key: &str) -> Result<Option<bool>> {
+        self.typed(key, "true or false", Value::as_bool)
+    }
+
+    pub fn string(&self, key: &str) -> Result<Option<&str>> {
+        self.typed(key, "a string", Value::as_str)
+    }
+
+    pub fn strings(&self, key: &str) -> Result<Option<Vec<&str>>> {
+        self.typed(key, "a list of strings", |value| value.as_array()?.iter().map(Value::as_str).collect())
+    }
+
+    pub fn integer(&self, key: &str, range: RangeInclusive<usize>) -> Result<Option<usize>> {
+        self.typed(key, format_args!("a whole number from {} to {}", range.start(), range.end()), |value| {
+            usize::try_from(value.as_u64()?).ok().filter(|integer| range.contains(integer))
+        })
+    }
+
+    pub fn number(&self, key: &str, range: RangeInclusive<f64>) -> Result<Option<f64>> {
+        self.typed(key, format_args!("a number from {:?} to {:?}", range.start(), range.end()), |value| {
+            value.as_f64().filter(|number| range.contains(number))
+        })
+    }
+
+    pub fn object(&self, key: &str) -> Result<Option<Self>> {
+        self.typed(key, "an object", |value| {
+            let entries = value.as_object()?.clone();
+            Some(Self { path: self.path.clone(), prefix: format!("{}{key}.", self.prefix), entries })
+        })
+    }
+}
+
+/// Transformers 4 writes infinities as bare words, which are not JSON. This gives them the spelling of version 5.
+fn wrap_non_finite(text: &str) -> String {
+    let string_or_word = Regex::new(r#""(?:[^"\\]|\\.)*"|(-?Infinity|NaN)"#).expect("the pattern is valid");
+    let wrap = |found: &Captures| match found.get(1) {
+        Some(word) => format!(r#"{{"__float__":"{}"}}"#, word.as_str()),
+        None => found[0].to_owned(),
+    };
+    string_or_word.replace_all(text, wrap).into_owned()
+}
