@@ -1,1 +1,15 @@
-//! Internal to Ternion.
+//! Text to tokens and back: tokenizers, chat templates and streamed output.
+//!
+//! This crate is internal to Ternion, and its API may change in any release.
+
+mod disguise;
+mod error;
+mod stream;
+mod template;
+mod tojson;
+mod tokenizer;
+
+pub use error::{Error, Result};
+pub use stream::TextStream;
+pub use template::{ChatTemplate, Message};
+pub use tokenizer::Tokenizer;

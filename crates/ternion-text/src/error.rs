@@ -1,0 +1,28 @@
+//! What can go wrong between text and tokens.
+
+use std::path::PathBuf;
+
+/// A result whose failure is a tokenizer's or a template's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure to load a tokenizer or a template, or to apply one.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// `tokenizer.json` is missing or malformed.
+    #[error("{}: {problem}", path.display())]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// The fault and, where there is one, the remedy.
+        problem: String,
+    },
+    /// The tokenizer could not encode or decode its input.
+    #[error("the tokenizer failed: {0}")]
+    Tokenizer(String),
+    /// The chat template is malformed, uses something unknown, or ran too long.
+    #[error("the chat template failed: {0}")]
+    Template(String),
+    /// The chat template refused the messages, for instance because of their roles or order.
+    #[error("the chat template refused the conversation: {0}")]
+    Conversation(String),
+}
