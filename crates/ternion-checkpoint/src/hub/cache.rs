@@ -80,9 +80,6 @@ impl Cache {
     /// Makes a blob appear in a snapshot. The caller holds the blob's lock.
     pub fn link(&self, commit: &str, name: &str, etag: &str) -> Result<()> {
         create(&self.snapshot(commit).join(name), |link| {
-            if link.is_file() {
-                return Ok(());
-            }
             if link.is_symlink() {
                 fs::remove_file(link)?;
             }

@@ -92,7 +92,7 @@ impl<'a> Client<'a> {
             200..=399 => {}
             _ => return Err(self.error(name, format!("the hub answered {}", response.status()))),
         }
-        // A large file is stored elsewhere, and the `linked` headers describe it where the plain ones describe the link.
+        // A large file is stored elsewhere. The `linked` headers describe it, and the plain ones only the redirect.
         let either = |linked, plain| header(&response, linked).or_else(|| header(&response, plain));
         let etag = either("x-linked-etag", "etag").map(|etag| etag.trim_start_matches("W/").trim_matches('"'));
         let etag = etag.filter(|etag| !etag.is_empty() && !etag.starts_with('.') && etag.bytes().all(is_unreserved));

@@ -4,6 +4,8 @@ mod cache;
 mod client;
 mod download;
 mod settings;
+#[cfg(test)]
+mod tests;
 
 use std::path::{Path, PathBuf};
 
@@ -96,8 +98,11 @@ fn update(model: &str, client: &Client, cache: &Cache, hurry: bool, progress: &m
             return Ok(false);
         };
         let _lock = cache.lock(&remote.etag)?;
-        download::download(client, &remote, &cache.blob(&remote.etag), progress)?;
-        cache.link(&commit, name, &remote.etag)?;
+        // Another process may have done the work while this one waited.
+        if !folder.join(name).is_file() {
+            download::download(client, &remote, &cache.blob(&remote.etag), progress)?;
+            cache.link(&commit, name, &remote.etag)?;
+        }
         Ok(true)
     })?;
     // Last, so that an interrupted update leaves the previous revision in use.

@@ -1,0 +1,153 @@
+//! A hub on loopback with one model, which keeps its weights on a second server as the real one does.
+
+use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread;
+
+pub const MODEL: &str = "owner/name";
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub to_storage: bool,
+    pub method: String,
+    pub path: String,
+    pub authorization: Option<String>,
+    pub first_byte: usize,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Fault {
+    #[default]
+    None,
+    /// The hub closes each connection without a word.
+    Down,
+    /// The hub keeps each connection open and says nothing.
+    Silent,
+    Gated,
+    /// Storage never sends the bytes from this offset on.
+    BreaksAt(usize),
+    /// Storage sends at most this many bytes to a request.
+    BreaksEvery(usize),
+    IgnoresRange,
+    SendsExtra,
+    HostileEtag,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub commit: String,
+    pub files: BTreeMap<String, Vec<u8>>,
+    pub fault: Fault,
+    pub requests: Vec<Request>,
+    storage: String,
+    held: Vec<TcpStream>,
+}
+
+pub struct Hub {
+    pub endpoint: String,
+    state: Arc<Mutex<State>>,
+}
+
+pub fn etag(contents: &[u8]) -> String {
+    format!("{:x}", BuildHasherDefault::<DefaultHasher>::default().hash_one(contents))
+}
+
+impl Hub {
+    pub fn start() -> Self {
+        let state = Arc::default();
+        let hub = Self { endpoint: serve(&state, false), state };
+        hub.state().storage = serve(&hub.state, true);
+        hub
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+}
+
+fn serve(state: &Arc<Mutex<State>>, to_storage: bool) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = format!("http://{}", listener.local_addr().unwrap());
+    let state = state.clone();
+    thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            let request = read_request(&stream, to_storage);
+            let mut state = state.lock().unwrap();
+            state.requests.push(request.clone());
+            if state.fault == Fault::Silent {
+                state.held.push(stream);
+            } else if state.fault != Fault::Down {
+                let (head, body) = state.respond(&request);
+                let body = if request.method == "HEAD" { &[][..] } else { &body };
+                let head = format!("HTTP/1.1 {}\r\nconnection: close\r\n\r\n", head.replace('\n', "\r\n"));
+                // The client is free to hang up first.
+                let _ = stream.write_all(&[head.as_bytes(), body].concat());
+            }
+        }
+    });
+    address
+}
+
+fn read_request(stream: &TcpStream, to_storage: bool) -> Request {
+    let lines: Vec<_> =
+        BufReader::new(stream).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+    let header = |start: &str| lines.iter().find_map(|line| line.strip_prefix(start));
+    let words: Vec<_> = lines[0].split(' ').collect();
+    Request {
+        to_storage,
+        method: words[0].into(),
+        path: words[1].replace("%20", " "),
+        authorization: header("authorization: ").map(Into::into),
+        first_byte: header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap()),
+    }
+}
+
+impl State {
+    /// The status line with the headers, and the body.
+    fn respond(&self, request: &Request) -> (String, Vec<u8>) {
+        let empty = |head: String| (head + "\ncontent-length: 0", Vec::new());
+        if request.to_storage {
+            return self.stored(&self.files[&request.path[1..]], request.first_byte);
+        }
+        if let Some(name) = request.path.strip_prefix("/small/") {
+            let file = &self.files[name];
+            return (format!("200 OK\netag: W/\"{}\"\ncontent-length: {}", etag(file), file.len()), file.clone());
+        }
+        if self.fault == Fault::Gated {
+            return empty("401 Unauthorized\nx-error-code: GatedRepo".into());
+        }
+        let Some(rest) = request.path.strip_prefix(&format!("/{MODEL}/resolve/")) else {
+            return empty("401 Unauthorized\nx-error-code: RepoNotFound".into());
+        };
+        let name = rest.split_once('/').unwrap().1;
+        let (commit, escaped) = (format!("x-repo-commit: {}", self.commit), name.replace(' ', "%20"));
+        empty(match self.files.get(name) {
+            None => format!("404 Not Found\n{commit}"),
+            Some(file) if name.ends_with(".safetensors") => {
+                let etag = if self.fault == Fault::HostileEtag { "../../escaped".into() } else { etag(file) };
+                let linked = format!("x-linked-etag: \"{etag}\"\nx-linked-size: {}", file.len());
+                format!("302 Found\n{commit}\n{linked}\nlocation: {}/{escaped}", self.storage)
+            }
+            Some(_) => format!("307 Temporary Redirect\n{commit}\nlocation: /small/{escaped}"),
+        })
+    }
+
+    fn stored(&self, file: &[u8], first_byte: usize) -> (String, Vec<u8>) {
+        let len = file.len();
+        let (start, end) = match self.fault {
+            Fault::BreaksAt(offset) => (first_byte, offset),
+            Fault::BreaksEvery(count) => (first_byte, len.min(first_byte + count)),
+            Fault::IgnoresRange => (0, len),
+            Fault::SendsExtra => return ("200 OK".into(), [file, b"extra"].concat()),
+            Fault::None | Fault::Down | Fault::Silent | Fault::Gated | Fault::HostileEtag => (first_byte, len),
+        };
+        let status = match start {
+            0 => "200 OK".into(),
+            _ => format!("206 Partial Content\ncontent-range: bytes {start}-{}/{len}", len - 1),
+        };
+        (format!("{status}\ncontent-length: {}", len - start), file[start..end].into())
+    }
+}

@@ -1,0 +1,263 @@
+//! The hub client against a mock hub.
+
+mod mock;
+
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{fs, mem, thread};
+
+use mock::{Fault, Hub, MODEL, Request, etag};
+use tempfile::TempDir;
+
+use super::{Progress, Settings, fetch, is_hub_name};
+use crate::Result;
+use crate::file::{CONFIG, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS, WEIGHTS_INDEX};
+
+/// Each download's file, its length, and the first and last counts.
+#[derive(Default)]
+struct Recorder {
+    downloads: Vec<(String, u64, u64, u64)>,
+    finished: usize,
+}
+
+impl Progress for Recorder {
+    fn start(&mut self, file: &str, total: u64, done: u64) {
+        self.downloads.push((file.into(), total, done, done));
+    }
+
+    fn advance(&mut self, done: u64) {
+        self.downloads.last_mut().unwrap().3 = done;
+    }
+
+    fn finish(&mut self) {
+        self.finished += 1;
+    }
+}
+
+struct Setup {
+    hub: Hub,
+    settings: Settings,
+    cache: TempDir,
+}
+
+fn weights() -> Vec<u8> {
+    (0..1000).map(|index| (index % 251) as u8).collect()
+}
+
+impl Setup {
+    fn new() -> Self {
+        let (hub, cache) = (Hub::start(), TempDir::new().unwrap());
+        let settings = Settings {
+            endpoint: hub.endpoint.clone(),
+            token: Some("secret".into()),
+            cache: cache.path().into(),
+            offline: false,
+            timeout: Duration::from_secs(60),
+            proxy: None,
+        };
+        hub.state().commit = "c0ffee".into();
+        let setup = Self { hub, settings, cache };
+        setup.put(CONFIG, r#"{"model_type": "llama"}"#).put(TOKENIZER, "{}").put(TOKENIZER_CONFIG, "{ }");
+        setup.put(WEIGHTS, weights()).put("README.md", "unneeded");
+        setup
+    }
+
+    fn put(&self, name: &str, contents: impl Into<Vec<u8>>) -> &Self {
+        self.hub.state().files.insert(name.into(), contents.into());
+        self
+    }
+
+    fn without(&self, name: &str) -> &Self {
+        self.hub.state().files.remove(name);
+        self
+    }
+
+    fn fault(&self, fault: Fault) -> &Self {
+        self.hub.state().fault = fault;
+        self
+    }
+
+    fn fetch(&self) -> Result<PathBuf> {
+        fetch(MODEL, &self.settings, &mut Recorder::default())
+    }
+
+    #[track_caller]
+    fn fails_with(&self, part: &str) {
+        let message = self.fetch().unwrap_err().to_string();
+        assert!(message.contains(part), "expected `{part}` in: {message}");
+    }
+
+    /// Those since the last call.
+    fn requests(&self) -> Vec<Request> {
+        mem::take(&mut self.hub.state().requests)
+    }
+
+    /// Where each request to storage since the last call started.
+    fn transfers(&self) -> Vec<usize> {
+        self.requests().iter().filter(|request| request.to_storage).map(|request| request.first_byte).collect()
+    }
+}
+
+#[test]
+fn a_download_has_the_standard_layout() {
+    let setup = Setup::new();
+    let mut progress = Recorder::default();
+    let folder = fetch(MODEL, &setup.settings, &mut progress).unwrap();
+
+    let root = setup.cache.path().join("models--owner--name");
+    assert_eq!(folder, root.join("snapshots/c0ffee"));
+    assert_eq!(fs::read_to_string(root.join("refs/main")).unwrap(), "c0ffee");
+    assert_eq!(fs::read(folder.join(WEIGHTS)).unwrap(), weights());
+    assert!(root.join(".no_exist/c0ffee/chat_template.jinja").is_file());
+    for (name, contents) in [(WEIGHTS, weights()), (TOKENIZER, b"{}".to_vec())].into_iter().filter(|_| cfg!(unix)) {
+        let target = fs::read_link(folder.join(name)).unwrap();
+        assert_eq!(target, PathBuf::from("../../blobs").join(etag(&contents)));
+    }
+    let expected = [(CONFIG, 23), (TOKENIZER, 2), (TOKENIZER_CONFIG, 3), (WEIGHTS, 1000)];
+    assert_eq!(progress.downloads, expected.map(|(name, len)| (name.to_owned(), len, 0, len)));
+    assert_eq!(progress.finished, 4);
+}
+
+#[test]
+fn the_token_goes_to_the_hub_alone() {
+    let setup = Setup::new();
+    setup.fetch().unwrap();
+    let (storage, hub): (Vec<_>, Vec<_>) = setup.requests().into_iter().partition(|request| request.to_storage);
+    assert!(hub.iter().all(|request| request.authorization.as_deref() == Some("Bearer secret")));
+    assert_eq!(storage.iter().map(|request| &request.authorization).collect::<Vec<_>>(), [&None]);
+}
+
+#[test]
+fn a_warm_start_makes_one_request_and_does_not_need_it() {
+    let mut setup = Setup::new();
+    let folder = setup.fetch().unwrap();
+    setup.requests();
+    for fault in [Fault::None, Fault::Down, Fault::Gated] {
+        assert_eq!(setup.fault(fault).fetch().unwrap(), folder);
+        assert_eq!(setup.requests().len(), 1);
+    }
+    setup.settings.timeout = Duration::from_millis(50);
+    assert_eq!(setup.fault(Fault::Silent).fetch().unwrap(), folder);
+}
+
+#[test]
+fn offline_uses_only_a_complete_copy() {
+    let mut setup = Setup::new();
+    let folder = setup.fetch().unwrap();
+    setup.requests();
+    setup.settings.offline = true;
+    assert_eq!(setup.fetch().unwrap(), folder);
+    fs::remove_file(folder.join(WEIGHTS)).unwrap();
+    setup.fails_with("HF_HUB_OFFLINE");
+    assert!(setup.requests().is_empty());
+}
+
+#[test]
+fn a_new_revision_replaces_the_old_only_when_whole() {
+    let setup = Setup::new();
+    let old = setup.fetch().unwrap();
+    setup.hub.state().commit = "beef".into();
+    assert_eq!(setup.put(WEIGHTS, [7; 500]).fault(Fault::BreaksAt(100)).fetch().unwrap(), old);
+    let new = setup.fault(Fault::None).fetch().unwrap();
+    assert!(new.ends_with("snapshots/beef"));
+    assert_eq!(fs::read(new.join(WEIGHTS)).unwrap(), [7; 500]);
+}
+
+#[test]
+fn a_broken_connection_is_resumed() {
+    let setup = Setup::new();
+    let folder = setup.fault(Fault::BreaksEvery(200)).fetch().unwrap();
+    assert_eq!(fs::read(folder.join(WEIGHTS)).unwrap(), weights());
+    assert_eq!(setup.transfers(), [0, 200, 400, 600, 800]);
+}
+
+#[test]
+fn the_next_run_resumes_or_starts_again() {
+    for fault in [Fault::None, Fault::IgnoresRange] {
+        let setup = Setup::new();
+        setup.fault(Fault::BreaksAt(300)).fails_with("after 300 of 1000 bytes");
+        setup.fault(fault).requests();
+        let mut progress = Recorder::default();
+        let folder = fetch(MODEL, &setup.settings, &mut progress).unwrap();
+        assert_eq!(fs::read(folder.join(WEIGHTS)).unwrap(), weights());
+        assert_eq!(progress.downloads, [(WEIGHTS.to_owned(), 1000, 300, 1000)]);
+        assert_eq!(setup.transfers(), [300]);
+    }
+}
+
+#[test]
+fn simultaneous_downloads_share_one_transfer() {
+    let setup = Setup::new();
+    thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| assert_eq!(fs::read(setup.fetch().unwrap().join(WEIGHTS)).unwrap(), weights()));
+        }
+    });
+    assert_eq!(setup.transfers(), [0]);
+}
+
+#[test]
+fn shards_come_from_the_index() {
+    let index = |name| format!(r#"{{"weight_map": {{"a": "part 1.safetensors", "b": "{name}"}}}}"#);
+    let setup = Setup::new();
+    setup.without(WEIGHTS).put(WEIGHTS_INDEX, index("more/2.safetensors")).put("part 1.safetensors", "one");
+    let folder = setup.put("more/2.safetensors", "two").fetch().unwrap();
+    assert_eq!(fs::read(folder.join("part 1.safetensors")).unwrap(), b"one");
+    assert_eq!(fs::read(folder.join("more/2.safetensors")).unwrap(), b"two");
+    Setup::new().without(WEIGHTS).put(WEIGHTS_INDEX, index("../2.safetensors")).fails_with("inside the model's folder");
+}
+
+#[test]
+fn an_unsupported_model_is_refused_before_its_weights() {
+    let setup = Setup::new();
+    setup.put(CONFIG, r#"{"model_type": "gpt2"}"#).fails_with("`gpt2`");
+    assert!(setup.requests().iter().all(|request| request.path.ends_with(CONFIG)));
+}
+
+#[test]
+fn failures_name_their_cause() {
+    Setup::new().without(CONFIG).fails_with("GGUF");
+    Setup::new().without(TOKENIZER).fails_with(TOKENIZER);
+    Setup::new().without(WEIGHTS).fails_with("no safetensors weights");
+    Setup::new().fault(Fault::Gated).fails_with("gated");
+    Setup::new().fault(Fault::Down).fails_with("cannot be reached");
+    Setup::new().fault(Fault::HostileEtag).fails_with("no usable ETag");
+    Setup::new().fault(Fault::SendsExtra).fails_with("more than the stated 1000 bytes");
+}
+
+#[test]
+fn a_mistyped_folder_gets_both_explanations_and_leaves_no_trace() {
+    let setup = Setup::new();
+    let message = fetch("models/stroy", &setup.settings, &mut Recorder::default()).unwrap_err().to_string();
+    assert!(message.contains("no folder `models/stroy` exists") && message.contains("has no such model"), "{message}");
+    assert_eq!(fs::read_dir(setup.cache.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn hub_names_have_two_plain_parts() {
+    assert!(is_hub_name("microsoft/bitnet-b1.58-2B-4T"));
+    for name in ["", "name", "a/b/c", "./b", "../b", "/a", "a/", "a--b/c", "a/b?c", "a/b c", "~/b"] {
+        assert!(!is_hub_name(name), "{name}");
+    }
+}
+
+#[test]
+fn settings_follow_the_variables() {
+    let home = TempDir::new().unwrap();
+    let read = |variables: &[(&str, &str)]| {
+        let lookup = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.into());
+        Settings::from_variables(lookup, Some(home.path().into()))
+    };
+    let plain = read(&[("HF_TOKEN", ""), ("HF_HUB_OFFLINE", "0")]).unwrap();
+    assert_eq!((plain.endpoint.as_str(), plain.token, plain.offline), ("https://huggingface.co", None, false));
+    assert_eq!(plain.cache, home.path().join(".cache/huggingface/hub"));
+
+    fs::write(home.path().join("token"), "stored\n").unwrap();
+    let moved = read(&[("HF_HOME", "~"), ("HF_HUB_OFFLINE", "TRUE"), ("HF_ENDPOINT", "http://mirror/")]).unwrap();
+    assert_eq!((moved.cache, moved.token.unwrap()), (home.path().join("hub"), "stored".into()));
+    assert_eq!((moved.endpoint.as_str(), moved.offline), ("http://mirror", true));
+
+    let direct = read(&[("HF_HOME", "~"), ("HF_HUB_CACHE", "elsewhere"), ("HF_TOKEN", "given")]).unwrap();
+    assert_eq!((direct.cache, direct.token.unwrap()), ("elsewhere".into(), "given".into()));
+    assert!(read(&[("HF_ENDPOINT", "mirror")]).is_err() && read(&[("HF_HUB_DOWNLOAD_TIMEOUT", "soon")]).is_err());
+}

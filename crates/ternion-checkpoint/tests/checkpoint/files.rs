@@ -1,0 +1,104 @@
+//! Files that are sharded, damaged, absent or of the wrong kind.
+
+use std::fs;
+
+use serde_json::json;
+use ternion_checkpoint::{Checkpoint, Progress, locate};
+use ternion_plan::{DType, WeightSource};
+
+use crate::fixture::{Folder, floats, refused, safetensors};
+
+const INDEX: &str = "model.safetensors.index.json";
+
+fn shard(name: &str, value: f64) -> Vec<u8> {
+    safetensors(&[floats(name, DType::F32, &[1], &[value])])
+}
+
+fn sharded() -> Folder {
+    let folder = Folder::empty();
+    folder.remove("model.safetensors").write("1.safetensors", shard("a", 1.5)).write("2.safetensors", shard("b", 2.5));
+    folder.json(INDEX, json!({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}));
+    folder
+}
+
+#[test]
+fn shards_are_read_together() {
+    let checkpoint = sharded().open().unwrap();
+    assert_eq!([checkpoint.vector("a", 1).unwrap(), checkpoint.vector("b", 1).unwrap()], [[1.5], [2.5]]);
+}
+
+#[test]
+fn a_damaged_shard_is_named_at_open() {
+    let folder = sharded();
+    let whole = shard("b", 2.5);
+    for len in 0..whole.len() {
+        refused(folder.write("2.safetensors", &whole[..len]).open(), &["2.safetensors", "truncated"]);
+    }
+    refused(folder.write("2.safetensors", [&whole[..], b"x"].concat()).open(), &["2.safetensors", "header describes"]);
+    refused(folder.write("2.safetensors", "<html>Not found").open(), &["2.safetensors", "not a safetensors file"]);
+    let misshapen = safetensors(&[floats("b", DType::F32, &[usize::MAX, 3], &[1.0])]);
+    refused(folder.write("2.safetensors", misshapen).open(), &["2.safetensors", "malformed"]);
+    refused(folder.write("2.safetensors", shard("a", 9.0)).open(), &["2.safetensors", "`a` is also in another"]);
+    refused(folder.remove("2.safetensors").open(), &["2.safetensors", "missing"]);
+}
+
+#[test]
+fn an_index_cannot_leave_its_folder() {
+    for name in ["../1.safetensors", "/1.safetensors", "a/../../b", "..\\1.safetensors", "C:1.safetensors", ""] {
+        refused(sharded().json(INDEX, json!({"weight_map": {"a": name}})).open(), &[INDEX, "inside the model's"]);
+    }
+}
+
+#[test]
+fn a_file_cut_short_after_open_is_an_error() {
+    let folder = sharded();
+    let checkpoint = folder.open().unwrap();
+    folder.write("1.safetensors", "");
+    refused(checkpoint.vector("a", 1), &["1.safetensors", "`a` cannot be read"]);
+}
+
+#[test]
+fn any_file_may_be_an_lfs_pointer() {
+    let names = "config.json generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json \
+                 chat_template.jinja model.safetensors model.safetensors.index.json 2.safetensors";
+    for name in names.split(' ') {
+        let pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n";
+        refused(sharded().write(name, pointer).open(), &[name, "git lfs pull"]);
+    }
+}
+
+#[test]
+fn missing_files_and_other_formats_are_explained() {
+    for name in ["config.json", "tokenizer.json", "model.safetensors"] {
+        refused(Folder::empty().remove(name).open(), &[name]);
+    }
+    for (name, remedy) in [("pytorch_model.bin", "convert"), ("q4.gguf", "GGUF"), ("part-1.safetensors", INDEX)] {
+        let folder = Folder::empty();
+        refused(folder.remove("model.safetensors").write(name, "x").open(), &[name, remedy]);
+        refused(folder.remove("config.json").open(), &[name, remedy]);
+    }
+    refused(Folder::empty().remove("tokenizer.json").write("tokenizer.model", "x").open(), &["tokenizer.model"]);
+
+    let folder = Folder::empty();
+    fs::create_dir(folder.path("generation_config.json")).unwrap();
+    refused(folder.open(), &["generation_config.json", "not a file"]);
+    refused(Checkpoint::open(&folder.path("config.json")), &["give the folder"]);
+    refused(Checkpoint::open(&folder.path("absent")), &["absent", "no such folder"]);
+}
+
+#[test]
+fn paths_are_located_without_the_hub() {
+    struct Unused;
+    impl Progress for Unused {
+        fn start(&mut self, _: &str, _: u64, _: u64) {}
+        fn advance(&mut self, _: u64) {}
+        fn finish(&mut self) {}
+    }
+    let folder = Folder::empty();
+    folder.write("q4.gguf", "x");
+    let locate = |name| locate(folder.path(name).to_str().unwrap(), &mut Unused);
+    assert_eq!(locate("").unwrap(), folder.root());
+    refused(locate("model.safetensors"), &["give the folder"]);
+    refused(locate("q4.gguf"), &["GGUF"]);
+    refused(locate("absent"), &["no folder", "`owner/name`"]);
+}
