@@ -44,6 +44,8 @@ impl ChatTemplate {
         environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson);
+        // Templates ask this of `tools`, and MiniJinja, unlike Python, can iterate over none.
+        environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", strftime_now);
         for (name, token) in special_tokens {
@@ -55,8 +57,8 @@ impl ChatTemplate {
 
     /// The prompt for the reply that follows `messages`.
     ///
-    /// The ids are those of transformers' `apply_chat_template`, except that a special token spelled inside a message is
-    /// encoded as ordinary text.
+    /// The ids are those of transformers' `apply_chat_template`, except that a special token spelled inside a message
+    /// is encoded as ordinary text.
     pub fn encode(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>> {
         let is_named = |token: &str| self.special_tokens.iter().any(|named| named == token);
         let controls = tokenizer.added_tokens().filter(|&(token, special)| special || is_named(token));
@@ -76,7 +78,7 @@ impl ChatTemplate {
     }
 }
 
-/// Jinja reads every line ending as `\n`. A `generation` block marks text for training and prints as a `with` block does.
+/// Jinja reads every line ending as `\n`. A `generation` block only marks text for training, so `with` stands in.
 fn prepare(source: &str) -> String {
     let generation_tag = Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("the pattern is valid");
     generation_tag.replace_all(source, "${1}with${2}").replace("\r\n", "\n").replace('\r', "\n")

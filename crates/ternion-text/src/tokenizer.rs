@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::{fmt, fs, io};
 
+use serde::de::IgnoredAny;
 use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
 
 use crate::{Error, Result};
@@ -23,8 +24,11 @@ impl Tokenizer {
         if json.starts_with("version https://git-lfs") {
             return Err(error("this is a Git LFS pointer, not the file itself; run `git lfs pull`".into()));
         }
-        let mut inner: tokenizers::Tokenizer = (json.trim_start_matches('\u{feff}').parse())
-            .map_err(|cause| error(format!("this is not a valid tokenizer: {cause}")))?;
+        let json = json.trim_start_matches('\u{feff}');
+        // `tokenizers` panics on some syntax errors, so it is given only well-formed JSON.
+        serde_json::from_str::<IgnoredAny>(json).map_err(|cause| error(format!("this is not valid JSON: {cause}")))?;
+        let mut inner: tokenizers::Tokenizer =
+            json.parse().map_err(|cause| error(format!("this is not a valid tokenizer: {cause}")))?;
         inner.with_padding(None).with_truncation(None).map_err(failure)?;
         Ok(Self { inner })
     }
