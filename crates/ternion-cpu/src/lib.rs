@@ -1,1 +1,20 @@
-//! Internal to Ternion.
+//! Internal to Ternion, with no stable interface: use the `ternion` crate.
+//!
+//! The CPU back end. Kernels are written once over vectors of 16 lanes, compiled for each [`Isa`], and run on one
+//! pool of persistent threads. This crate knows no model.
+
+mod backend;
+mod disjoint;
+mod frame;
+mod host;
+mod isa;
+mod kernels;
+mod pool;
+mod region;
+mod simd;
+mod weights;
+mod workspace;
+
+pub use backend::CpuBackend;
+pub use host::device_info;
+pub use isa::Isa;

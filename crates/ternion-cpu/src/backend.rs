@@ -1,0 +1,201 @@
+//! The back end: buffers, programs, and a queue that is always empty because each call finishes its work.
+
+use std::time::{Duration, Instant};
+
+use ternion_plan::{
+    Address, Backend, BackendKind, DeviceInfo, Error, Matrix, Op, Program, Result, RowClass, Sizes, Weight,
+};
+
+use crate::frame::{Frame, Places, bounds};
+use crate::kernels::{self, Context};
+use crate::pool::Pool;
+use crate::region::{Pages, Region};
+use crate::simd::{Target, with_simd};
+use crate::weights::{Shape, Weights};
+use crate::workspace::Workspace;
+use crate::{Isa, host};
+
+/// The shared scratch to start with, which is enough to decode.
+const WORKSPACE_BYTES: usize = 16 << 20;
+
+struct Compiled {
+    ops: Vec<Op>,
+    places: Places,
+}
+
+/// A copy to the host, whose room is reused once it has been collected.
+#[derive(Default)]
+struct Ticket {
+    bytes: Vec<u8>,
+    pending: bool,
+}
+
+/// The host processor.
+pub struct CpuBackend {
+    info: DeviceInfo,
+    isa: Isa,
+    target: Target,
+    pool: Pool,
+    workspace: Workspace,
+    weights: Weights,
+    buffers: Vec<Region>,
+    programs: Vec<Compiled>,
+    tickets: Vec<Ticket>,
+}
+
+impl CpuBackend {
+    /// Starts the threads: by default, one for each core that this process may use, running [`Isa::best`].
+    pub fn new(threads: Option<usize>, isa: Option<Isa>) -> Result<Self> {
+        let isa = isa.unwrap_or_else(Isa::best);
+        let target = Target::detect(isa).ok_or_else(|| Error::Unavailable {
+            backend: BackendKind::Cpu,
+            reason: format!("this processor lacks {isa}; the best that it has is {}", Isa::best()),
+        })?;
+        Ok(Self {
+            info: host::device_info(),
+            isa,
+            target,
+            pool: Pool::new(threads.unwrap_or_else(|| host::default_threads().min(Pool::MAX_THREADS)))?,
+            workspace: Workspace::with_capacity(WORKSPACE_BYTES)?,
+            weights: Weights::none()?,
+            buffers: Vec::new(),
+            programs: Vec::new(),
+            tickets: Vec::new(),
+        })
+    }
+
+    /// How many threads share the work, the caller's included.
+    pub fn threads(&self) -> usize {
+        self.pool.threads()
+    }
+
+    /// The instruction set in use.
+    pub fn isa(&self) -> Isa {
+        self.isa
+    }
+
+    fn run_ops(&mut self, program: usize, sizes: Sizes, mut after_each: impl FnMut()) -> Result<()> {
+        let Self { target, pool, workspace, weights, buffers, programs, .. } = self;
+        let compiled = programs.get(program).ok_or_else(|| Error::Invalid(format!("there is no program {program}")))?;
+        let counts = |it: Sizes| [it.tokens, it.sequences, it.outputs, it.blocks, it.table_entries];
+        let capacity = compiled.places.capacity;
+        if counts(sizes).into_iter().zip(counts(capacity)).any(|(count, most)| count > most) {
+            return Err(Error::Invalid(format!("a step of {sizes:?} exceeds its program's {capacity:?}")));
+        }
+        for op in &compiled.ops {
+            let frame = &Frame::new(buffers, &compiled.places, sizes);
+            with_simd!(*target, simd => kernels::run(Context { simd, pool, workspace, weights, frame }, op))?;
+            after_each();
+        }
+        Ok(())
+    }
+}
+
+impl Backend for CpuBackend {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn available_memory(&self) -> Result<u64> {
+        Ok(host::available_bytes())
+    }
+
+    fn peak_memory(&self) -> u64 {
+        host::peak_resident_bytes().unwrap_or(0)
+    }
+
+    fn runs_ahead(&self) -> bool {
+        false
+    }
+
+    fn kernel(&self, op: &Op, class: RowClass) -> Option<String> {
+        Some(format!("{}.{}", kernels::name(op, class)?, self.isa))
+    }
+
+    fn packed_bytes(&self, weight: Weight) -> u64 {
+        Shape::new(weight.layout, weight.rows, weight.cols).map_or(weight.bytes(), Shape::bytes)
+    }
+
+    fn load(&mut self, matrices: &[Matrix]) -> Result<()> {
+        // Any earlier matrices go first, so that the two sets are never resident together.
+        self.weights = Weights::none()?;
+        self.weights = Weights::load(&mut self.pool, matrices, host::available_bytes())?;
+        Ok(())
+    }
+
+    fn allocate(&mut self, bytes: u64) -> Result<usize> {
+        self.buffers.push(Region::new(bytes, Pages::Small)?);
+        Ok(self.buffers.len() - 1)
+    }
+
+    fn clear(&mut self) -> Result<()> {
+        self.buffers.clear();
+        self.programs.clear();
+        self.tickets.clear();
+        self.weights = Weights::none()?;
+        Ok(())
+    }
+
+    fn write(&mut self, to: Address, bytes: &[u8]) -> Result<()> {
+        let range = bounds(&self.buffers, to, bytes.len())?;
+        self.buffers[to.buffer][range].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn start_read(&mut self, from: Address, bytes: usize) -> Result<usize> {
+        let range = bounds(&self.buffers, from, bytes)?;
+        let index = self.tickets.iter().position(|ticket| !ticket.pending).unwrap_or_else(|| {
+            self.tickets.push(Ticket::default());
+            self.tickets.len() - 1
+        });
+        let ticket = &mut self.tickets[index];
+        ticket.bytes.clear();
+        ticket.bytes.try_reserve(bytes).map_err(|_| Error::OutOfMemory(format!("cannot copy {bytes} bytes")))?;
+        ticket.bytes.extend_from_slice(&self.buffers[from.buffer][range]);
+        ticket.pending = true;
+        Ok(index)
+    }
+
+    fn finish_read(&mut self, ticket: usize, out: &mut [u8]) -> Result<()> {
+        let read = self.tickets.get_mut(ticket).filter(|read| read.pending && read.bytes.len() == out.len());
+        let read = read.ok_or_else(|| Error::Invalid(format!("no read of {} bytes has ticket {ticket}", out.len())))?;
+        out.copy_from_slice(&read.bytes);
+        read.pending = false;
+        Ok(())
+    }
+
+    fn read(&mut self, from: Address, out: &mut [u8]) -> Result<()> {
+        let range = bounds(&self.buffers, from, out.len())?;
+        out.copy_from_slice(&self.buffers[from.buffer][range]);
+        Ok(())
+    }
+
+    fn compile(&mut self, program: &Program<'_>) -> Result<usize> {
+        let places = Places { addresses: program.addresses.to_vec(), capacity: program.capacity };
+        for operands in program.ops.iter().map(Op::operands) {
+            for &value in operands.reads.iter().chain(&operands.writes) {
+                places.locate(&self.buffers, value, program.capacity)?;
+            }
+            operands.weights.iter().try_for_each(|&weight| self.weights.get(weight).map(drop))?;
+        }
+        self.programs.push(Compiled { ops: program.ops.to_vec(), places });
+        Ok(self.programs.len() - 1)
+    }
+
+    fn run(&mut self, program: usize, sizes: Sizes) -> Result<()> {
+        self.run_ops(program, sizes, || {})
+    }
+
+    fn run_timed(&mut self, program: usize, sizes: Sizes) -> Result<Vec<Duration>> {
+        let (mut times, mut start) = (Vec::new(), Instant::now());
+        self.run_ops(program, sizes, || {
+            times.push(start.elapsed());
+            start = Instant::now();
+        })?;
+        Ok(times)
+    }
+
+    fn read_bandwidth(&mut self) -> Result<f64> {
+        with_simd!(self.target, simd => kernels::read_bandwidth(simd, &mut self.pool, self.weights.lines()))
+    }
+}

@@ -1,0 +1,50 @@
+//! What the operating system says about the processor and its memory.
+
+#[cfg_attr(target_os = "linux", path = "linux.rs")]
+#[cfg_attr(all(unix, not(target_os = "linux")), path = "unix.rs")]
+#[cfg_attr(windows, path = "windows.rs")]
+mod os;
+
+use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+use ternion_plan::{BackendKind, DeviceInfo};
+
+pub use os::peak_resident_bytes;
+
+/// Memory in bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Memory {
+    total: u64,
+    available: u64,
+}
+
+/// The processor, and the memory that this process is allowed. It starts no threads.
+pub fn device_info() -> DeviceInfo {
+    let system = System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
+    let brand = system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|brand| !brand.is_empty());
+    let name = brand.map_or_else(|| format!("{} processor", std::env::consts::ARCH), str::to_owned);
+    DeviceInfo { kind: BackendKind::Cpu, ordinal: 0, name, memory_bytes: memory().total }
+}
+
+/// The bytes that could be touched now without swapping or passing a container's limit.
+pub fn available_bytes() -> u64 {
+    memory().available
+}
+
+/// One thread for each core that this process may use. Two on one core would share its vector units and its caches.
+pub fn default_threads() -> usize {
+    // This heeds the affinity mask and a container's quota.
+    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    os::physical_cores().map_or(allowed, |cores| cores.clamp(1, allowed))
+}
+
+fn memory() -> Memory {
+    let system =
+        System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
+    let machine = Memory { total: system.total_memory(), available: system.available_memory() };
+    #[cfg(target_os = "linux")]
+    let machine = os::memory_limits().into_iter().fold(machine, |least, limit| Memory {
+        total: least.total.min(limit.total),
+        available: least.available.min(limit.available),
+    });
+    machine
+}

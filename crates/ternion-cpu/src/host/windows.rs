@@ -1,0 +1,17 @@
+//! Windows.
+
+use windows_sys::Win32::System::ProcessStatus::{K32GetProcessMemoryInfo, PROCESS_MEMORY_COUNTERS};
+use windows_sys::Win32::System::Threading::GetCurrentProcess;
+
+pub fn physical_cores() -> Option<usize> {
+    sysinfo::System::physical_core_count()
+}
+
+/// The most memory that this process has had resident.
+pub fn peak_resident_bytes() -> Option<u64> {
+    let mut counters = PROCESS_MEMORY_COUNTERS::default();
+    let size = size_of_val(&counters) as u32;
+    // SAFETY: the handle of the current process is always valid, and `counters` has the size that is passed.
+    let succeeded = unsafe { K32GetProcessMemoryInfo(GetCurrentProcess(), &mut counters, size) } != 0;
+    succeeded.then_some(counters.PeakWorkingSetSize as u64)
+}

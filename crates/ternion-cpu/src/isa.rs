@@ -1,0 +1,60 @@
+//! The instruction sets that the kernels are compiled for.
+
+use std::fmt;
+use std::str::FromStr;
+
+use ternion_plan::Error;
+
+use crate::simd::Target;
+
+/// A set of vector instructions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Isa {
+    /// AVX-512 (F, BW, DQ and VL) with VNNI: Cascade Lake, Zen 4 and later.
+    Avx512Vnni,
+    /// AVX2 with FMA and F16C: Haswell, Zen and later.
+    Avx2,
+    /// Plain Rust, which the compiler vectorizes for the build's target.
+    Portable,
+}
+
+impl Isa {
+    /// Every set, from the fastest.
+    pub const ALL: [Self; 3] = [Self::Avx512Vnni, Self::Avx2, Self::Portable];
+
+    /// The name that it is parsed from, and that ends its kernels' names.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Avx512Vnni => "avx512-vnni",
+            Self::Avx2 => "avx2",
+            Self::Portable => "portable",
+        }
+    }
+
+    /// Whether this processor has it.
+    pub fn is_available(self) -> bool {
+        Target::detect(self).is_some()
+    }
+
+    /// The fastest that this processor has.
+    pub fn best() -> Self {
+        Self::ALL.into_iter().find(|isa| isa.is_available()).unwrap_or(Self::Portable)
+    }
+}
+
+impl fmt::Display for Isa {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl FromStr for Isa {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        Self::ALL.into_iter().find(|isa| isa.name() == name).ok_or_else(|| {
+            let known = Self::ALL.map(Self::name).join(", ");
+            Error::Invalid(format!("unknown instruction set `{name}`; choose one of {known}"))
+        })
+    }
+}

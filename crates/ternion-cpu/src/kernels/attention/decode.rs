@@ -1,0 +1,256 @@
+//! Attention for single tokens, which is bound by reading the cache.
+//!
+//! A token's context is cut into *splits*, whose number depends on its length alone. A task takes one split of one key
+//! head, with the lanes along the head, and a second pass merges the splits' partial results.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
+use half::f16;
+use ternion_plan::{BLOCK_TOKENS, Result};
+
+use super::{Problem, is_tiled};
+use crate::disjoint::Disjoint;
+use crate::kernels::row::row;
+use crate::pool::Pool;
+use crate::simd::{LANES, Line, Simd, VectorMath, prefetch, vectorized};
+use crate::workspace::Workspace;
+
+const MIN_SPLIT_BLOCKS: usize = 4;
+const MAX_SPLITS: usize = 16;
+/// The most query heads whose sums fit in registers. A larger group revisits each block while it is in cache.
+const HEADS_AT_ONCE: usize = 4;
+
+type Halves = [f16; LANES];
+
+/// A token, and its place among the splits of all tokens.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Query {
+    token: usize,
+    first_split: usize,
+    splits: usize,
+}
+
+/// A head's running softmax. In a partial result it follows the weighted sum of values.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Tally {
+    /// The largest score so far, to which the weights are relative.
+    top: f32,
+    total_weight: f32,
+    padding: [f32; LANES - 2],
+}
+
+pub fn attend<S: Simd>(s: S, pool: &mut Pool, workspace: &mut Workspace, problem: &Problem<'_>) -> Result<()> {
+    let &Problem { paging, kv_heads, group, .. } = problem;
+    let tokens =
+        || paging.spans().filter(|&(_, count)| !is_tiled(count)).flat_map(|(first, count)| first..first + count);
+    let splits_of = |token| paging.table(token).len().div_ceil(MIN_SPLIT_BLOCKS).min(MAX_SPLITS);
+    let (tasks, dim) = (tokens().map(splits_of).sum::<usize>() * kv_heads, problem.padded_dim());
+    let partial_lines = group * (dim / LANES + 1);
+    let lens = [tokens().count() * size_of::<Query>() / 4, tasks * partial_lines * LANES];
+    let [queries, partials] = workspace.slices(lens)?;
+    let (queries, partials): (&mut [Query], &mut [Line]) = (cast_slice_mut(queries), cast_slice_mut(partials));
+    let mut first_split = 0;
+    for (query, token) in queries.iter_mut().zip(tokens()) {
+        *query = Query { token, first_split, splits: splits_of(token) };
+        first_split += query.splits;
+    }
+
+    // Tasks, and their partial results, are ordered by token, then key head, then split.
+    let parts = Disjoint::new(partials);
+    pool.run_with_scratch(tasks, [group * dim, BLOCK_TOKENS * dim], |task, [q, staging]| {
+        let query = queries[queries.partition_point(|query| query.first_split * kv_heads <= task) - 1];
+        let (index, blocks) = (task - query.first_split * kv_heads, paging.table(query.token).len());
+        let (kv_head, split) = (index / query.splits, index % query.splits);
+        let blocks = blocks * split / query.splits..blocks * (split + 1) / query.splits;
+        // SAFETY: each task has its own partial result.
+        let partial = unsafe { parts.part(task * partial_lines, partial_lines) };
+        attend_split(s, problem, (query.token, kv_head), blocks, q, cast_slice_mut(staging), partial);
+    })?;
+    pool.run(queries.len(), |index| {
+        let Query { token, first_split, splits } = queries[index];
+        for head in 0..kv_heads * group {
+            let first = (first_split * kv_heads + head / group * splits) * partial_lines;
+            let partials = &partials[first..][..splits * partial_lines];
+            // SAFETY: each token is one task.
+            merge(s, partials.chunks(partial_lines), (group, head % group), unsafe { problem.out(token, head) });
+        }
+    });
+    Ok(())
+}
+
+/// Leaves in `partial` the weighted sums of the group's heads, followed by their tallies.
+fn attend_split<S: Simd>(
+    s: S,
+    problem: &Problem<'_>,
+    (token, kv_head): (usize, usize),
+    blocks: Range<usize>,
+    q: &mut [f32],
+    staging: &mut [f16],
+    partial: &mut [Line],
+) {
+    let (&Problem { paging, group, head_dim, .. }, dim) = (problem, problem.padded_dim());
+    for (member, q) in q.chunks_mut(dim).enumerate() {
+        vectorized!(s, {
+            problem.q.get(s, token, kv_head * group + member, q);
+            q[head_dim..].fill(0.0);
+            q.iter_mut().for_each(|q| *q *= problem.scale);
+        });
+    }
+    let (q, vectors, table) = (cast_slice::<_, Line>(q), dim / LANES, paging.table(token));
+    let (sums, tallies) = partial.split_at_mut(group * vectors);
+    let tallies: &mut [Tally] = cast_slice_mut(tallies);
+    sums.fill(Line::ZERO);
+    tallies.fill(Tally { top: f32::MIN, ..Tally::zeroed() });
+    for index in blocks {
+        let len = BLOCK_TOKENS.min(paging.position(token) + 1 - index * BLOCK_TOKENS) * head_dim;
+        let [mut keys, mut values] = problem.block(table[index], kv_head).map(|block| &block[..len]);
+        if dim != head_dim {
+            let (padded_keys, padded_values) = staging.split_at_mut(BLOCK_TOKENS * dim);
+            (keys, values) = (pad(keys, head_dim, padded_keys), pad(values, head_dim, padded_values));
+        }
+        let next = problem.block(table[(index + 1).min(table.len() - 1)], kv_head).map(|block| block.as_ptr().cast());
+        let block = Block { keys: cast_slice(keys), values: cast_slice(values), vectors, next };
+        let heads = q.chunks(HEADS_AT_ONCE * vectors).zip(sums.chunks_mut(HEADS_AT_ONCE * vectors));
+        for ((q, sums), tallies) in heads.zip(tallies.chunks_mut(HEADS_AT_ONCE)) {
+            match tallies.len() {
+                1 => block.absorb::<S, 1>(s, q, sums, tallies),
+                2 => block.absorb::<S, 2>(s, q, sums, tallies),
+                3 => block.absorb::<S, 3>(s, q, sums, tallies),
+                _ => block.absorb::<S, HEADS_AT_ONCE>(s, q, sums, tallies),
+            }
+        }
+    }
+}
+
+/// Copies heads to `staging`, each followed by zeros up to a whole vector.
+fn pad<'a>(heads: &[f16], head_dim: usize, staging: &'a mut [f16]) -> &'a [f16] {
+    let dim = head_dim.next_multiple_of(LANES);
+    for (head, padded) in heads.chunks(head_dim).zip(staging.chunks_mut(dim)) {
+        padded[..head_dim].copy_from_slice(head);
+        padded[head_dim..].fill(f16::ZERO);
+    }
+    &staging[..heads.len() / head_dim * dim]
+}
+
+/// The filled slots of one head of one block.
+#[derive(Clone, Copy)]
+struct Block<'a> {
+    keys: &'a [Halves],
+    values: &'a [Halves],
+    /// The vectors in a head.
+    vectors: usize,
+    /// The keys and values to prefetch. Blocks are scattered, so the hardware cannot guess them.
+    next: [*const Halves; 2],
+}
+
+#[expect(clippy::needless_range_loop, reason = "the indices name registers once the loops are unrolled")]
+impl Block<'_> {
+    /// Adds the block to the running results of `H` query heads.
+    fn absorb<S: Simd, const H: usize>(self, s: S, q: &[Line], sums: &mut [Line], tallies: &mut [Tally]) {
+        vectorized!(s, {
+            let (mut weights, mut decays) = (self.scores::<S, H>(s, q), [0.0; H]);
+            for h in 0..H {
+                let [low, high]: [S::Floats; 2] = cast(weights[h]);
+                let top = s.largest(s.max(low, s.max(high, s.splat(tallies[h].top))));
+                let [low, high] = [s.exp(low - s.splat(top)), s.exp(high - s.splat(top))];
+                decays[h] = cast::<_, [f32; LANES]>(s.exp(s.splat(tallies[h].top - top)))[0];
+                tallies[h].total_weight = tallies[h].total_weight * decays[h] + s.sum(low + high);
+                (tallies[h].top, weights[h]) = (top, cast([low, high]));
+            }
+            let paired = if S::ROOMY || H <= 2 { self.vectors / 2 * 2 } else { 0 };
+            for first in (0..paired).step_by(2) {
+                self.add_values::<S, H, 2>(s, first, &weights, decays, sums);
+            }
+            for first in paired..self.vectors {
+                self.add_values::<S, H, 1>(s, first, &weights, decays, sums);
+            }
+        })
+    }
+
+    /// Each head's score for each slot, and minus infinity for the empty ones.
+    #[inline(always)]
+    fn scores<S: Simd, const H: usize>(self, s: S, q: &[Line]) -> [[f32; BLOCK_TOKENS]; H] {
+        let mut heads = [q; H];
+        for h in 0..H {
+            heads[h] = row(q, self.vectors, h);
+        }
+        let mut scores = [[f32::NEG_INFINITY; BLOCK_TOKENS]; H];
+        for (slot, key) in (0..BLOCK_TOKENS).zip(self.keys.chunks_exact(self.vectors)) {
+            let mut products = [s.zero(); HEADS_AT_ONCE];
+            for at in 0..self.vectors {
+                // Two vectors make a line, so keys and values take turns.
+                prefetch(self.next[at % 2].wrapping_add(slot * self.vectors + at));
+                let key = s.widen_f16(&key[at]);
+                for h in 0..H {
+                    products[h] = s.mul_add(key, cast(heads[h][at]), products[h]);
+                }
+            }
+            let totals = s.sums(products);
+            for h in 0..H {
+                scores[h][slot] = totals[h];
+            }
+        }
+        scores
+    }
+
+    /// Updates `V` vectors of each head's sum, from `first`.
+    #[inline(always)]
+    fn add_values<S: Simd, const H: usize, const V: usize>(
+        self,
+        s: S,
+        first: usize,
+        weights: &[[f32; BLOCK_TOKENS]; H],
+        decays: [f32; H],
+        sums: &mut [Line],
+    ) {
+        let mut running = [[s.zero(); V]; H];
+        for h in 0..H {
+            for v in 0..V {
+                running[h][v] = s.splat(decays[h]) * cast(sums[h * self.vectors + first + v]);
+            }
+        }
+        for (slot, value) in (0..BLOCK_TOKENS).zip(self.values.chunks_exact(self.vectors)) {
+            for v in 0..V {
+                let value = s.widen_f16(&value[first + v]);
+                for h in 0..H {
+                    running[h][v] = s.mul_add(value, s.splat(weights[h][slot]), running[h][v]);
+                }
+            }
+        }
+        for h in 0..H {
+            for v in 0..V {
+                sums[h * self.vectors + first + v] = cast(running[h][v]);
+            }
+        }
+    }
+}
+
+/// Combines the splits' results for one member of a group.
+fn merge<'a, S: Simd>(
+    s: S,
+    partials: impl Iterator<Item = &'a [Line]> + Clone,
+    (group, member): (usize, usize),
+    out: &mut [f32],
+) {
+    let vectors = out.len().div_ceil(LANES);
+    vectorized!(s, {
+        let (mut tops, mut totals) = ([f32::NEG_INFINITY; MAX_SPLITS], [0.0; MAX_SPLITS]);
+        for (split, partial) in partials.clone().enumerate() {
+            let tally: Tally = cast(partial[group * vectors + member]);
+            (tops[split], totals[split]) = (tally.top, tally.total_weight);
+        }
+        let tops: S::Floats = cast(tops);
+        let decays = s.exp(tops - s.splat(s.largest(tops)));
+        let shares: [f32; MAX_SPLITS] = cast(decays / s.splat(s.sum(decays * cast(totals))));
+        for (at, out) in out.chunks_mut(LANES).enumerate() {
+            let mut sum = s.zero();
+            for (partial, &share) in partials.clone().zip(&shares) {
+                sum = s.mul_add(cast(partial[member * vectors + at]), s.splat(share), sum);
+            }
+            s.store(sum, out);
+        }
+    })
+}

@@ -1,0 +1,126 @@
+//! Products with many tokens, which are bound by arithmetic.
+//!
+//! A task owns a block of tokens by a block of panels, whose sums stay in the second-level cache. Slab by slab, it
+//! decodes a *strip* of `P` panels into the first-level cache, and runs all of its tokens over that, a tile at a time.
+
+use std::ops::Range;
+
+use bytemuck::{cast, cast_slice_mut};
+use ternion_plan::Result;
+
+use super::format::{Decoded, Format, Math};
+use super::input::{Input, SLAB_STEPS, Slab};
+use super::output::Outputs;
+use super::tile;
+use crate::pool::Pool;
+use crate::simd::{LANES, Line, Simd, prefetch, vectorized};
+use crate::weights::{PANEL_GROUP, Packed};
+
+/// With one panel the sums take 12 of AVX2's 16 registers, and with four, 24 of AVX-512's 32.
+const TILE_TOKENS: usize = 6;
+/// Enough that decoding a strip costs about a hundredth of using it.
+const BLOCK_TOKENS: usize = 44 * TILE_TOKENS;
+/// Blocks shrink until each thread has this many, so that the last to finish keeps the others waiting little.
+const TASKS_PER_THREAD: usize = 16;
+
+/// One slab of `P` panels, decoded.
+type Strip<const P: usize> = [[Line; SLAB_STEPS]; P];
+
+pub fn multiply<S: Simd, F: Format>(s: S, pool: &mut Pool, input: &Input<'_>, outputs: &Outputs<'_>) -> Result<()> {
+    if S::ROOMY { blocked::<S, F, 4>(s, pool, input, outputs) } else { blocked::<S, F, 1>(s, pool, input, outputs) }
+}
+
+fn blocked<S: Simd, F: Format, const P: usize>(
+    s: S,
+    pool: &mut Pool,
+    input: &Input<'_>,
+    outputs: &Outputs<'_>,
+) -> Result<()> {
+    let block_tokens = input.tokens().div_ceil(input.tokens().div_ceil(BLOCK_TOKENS)).next_multiple_of(TILE_TOKENS);
+    let token_blocks = input.tokens().div_ceil(block_tokens);
+    let plenty = |panels| token_blocks * outputs.groups(panels) >= TASKS_PER_THREAD * pool.threads();
+    let block_panels = if plenty(2 * PANEL_GROUP) { 2 * PANEL_GROUP } else { PANEL_GROUP };
+    let (groups, sums_len) = (outputs.groups(block_panels), block_tokens * block_panels * LANES);
+    let scratch = [size_of::<Strip<P>>() / 4, sums_len, sums_len];
+    pool.run_with_scratch(token_blocks * groups, scratch, |task, [strip, first_sums, second_sums]| {
+        let (first_token, (output, group)) = (task / groups * block_tokens, outputs.group(block_panels, task % groups));
+        let tokens = first_token..input.tokens().min(first_token + block_tokens);
+        let panels = group * block_panels..output.shape().panels().min((group + 1) * block_panels);
+        let strip = &mut cast_slice_mut::<_, Strip<P>>(strip)[0];
+        let mut sums = [first_sums, second_sums].map(cast_slice_mut::<_, [Line; P]>);
+        for (factor, sums) in output.factors().iter().zip(&mut sums) {
+            sum::<S, F, P>(s, input, &factor.matrix, tokens.clone(), panels.clone(), strip, sums);
+        }
+        vectorized!(s, {
+            for (t, token) in tokens.clone().enumerate() {
+                for (p, panel) in panels.clone().enumerate() {
+                    let at = p / P * tokens.len() + t;
+                    let (token, sums) = ((token, input.scalings[token]), [&sums[0][at][p % P], &sums[1][at][p % P]]);
+                    // SAFETY: each token and panel is in one task's block.
+                    unsafe { output.finish::<S, F::Math>(s, token, panel, sums) };
+                }
+            }
+        });
+    })
+}
+
+/// Fills `sums`, which is indexed by strip and then by token.
+fn sum<S: Simd, F: Format, const P: usize>(
+    s: S,
+    input: &Input<'_>,
+    matrix: &Packed<'_>,
+    tokens: Range<usize>,
+    panels: Range<usize>,
+    strip: &mut Strip<P>,
+    sums: &mut [[Line; P]],
+) {
+    let sums = &mut sums[..panels.len() / P * tokens.len()];
+    for (sums, scaling) in sums.iter_mut().zip(input.scalings[tokens.clone()].iter().cycle()) {
+        *sums = [Line([scaling.start; _]); P];
+    }
+    let (panel_lines, slab_lines) = (matrix.shape.panel_lines(), SLAB_STEPS / F::STEPS);
+    for (slab, start) in (0..panel_lines).step_by(slab_lines).enumerate() {
+        let (lines, x) = (start..panel_lines.min(start + slab_lines), &input.slab(slab)[tokens.clone()]);
+        for (first, sums) in panels.clone().step_by(P).zip(sums.chunks_mut(tokens.len())) {
+            for (panel, decoded) in (first..).zip(strip.iter_mut()) {
+                decode::<S, F>(s, &matrix.panel(panel)[lines.clone()], decoded);
+            }
+            let decoded = strip.each_ref().map(|panel| &panel[..lines.len() * F::STEPS]);
+            sweep::<S, F::Math, P>(s, decoded, x, tile::run_steps(matrix), sums);
+        }
+    }
+}
+
+fn decode<S: Simd, F: Format>(s: S, lines: &[Line], decoded: &mut [Line; SLAB_STEPS]) {
+    vectorized!(s, {
+        for (line, decoded) in lines.iter().zip(decoded.chunks_exact_mut(F::STEPS)) {
+            prefetch(std::ptr::from_ref(line).wrapping_add(lines.len()));
+            for (step, decoded) in decoded.iter_mut().enumerate() {
+                *decoded = cast(F::decode(s, line, step));
+            }
+        }
+    })
+}
+
+/// Runs every token over one strip.
+fn sweep<S: Simd, M: Math, const P: usize>(s: S, strip: [&[Line]; P], x: &[Slab], run: usize, sums: &mut [[Line; P]]) {
+    let ((x, x_left), (sums, sums_left)) = (x.as_chunks::<TILE_TOKENS>(), sums.as_chunks_mut());
+    tiles::<S, M, P, _>(s, strip, x, run, sums);
+    let ((x, x_left), (sums, sums_left)) = (x_left.as_chunks::<2>(), sums_left.as_chunks_mut());
+    tiles::<S, M, P, _>(s, strip, x, run, sums);
+    tiles::<S, M, P, 1>(s, strip, x_left.as_chunks().0, run, sums_left.as_chunks_mut().0);
+}
+
+fn tiles<S: Simd, M: Math, const P: usize, const T: usize>(
+    s: S,
+    strip: [&[Line]; P],
+    x: &[[Slab; T]],
+    run_steps: usize,
+    sums: &mut [[[Line; P]; T]],
+) {
+    vectorized!(s, {
+        for (x, sums) in x.iter().zip(sums) {
+            tile::accumulate::<S, Decoded<M>, P, T, 0>(s, strip, x, run_steps, sums);
+        }
+    })
+}

@@ -1,0 +1,110 @@
+//! A product's prologue: widens, normalizes and quantizes each token, and lays the tokens out for the tiles.
+
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use ternion_plan::Result;
+
+use super::format::Math;
+use crate::disjoint::Disjoint;
+use crate::kernels::row::{Normalizer, Numbers, quantize, row};
+use crate::pool::{Pool, rows_per_task};
+use crate::simd::{Simd, vectorized};
+use crate::workspace::Workspace;
+
+/// The steps in a slab: the longest run that [`Simd::dot`] allows for codes up to 2.
+pub const SLAB_STEPS: usize = 64;
+
+/// One token's words for a slab of consecutive columns.
+pub type Slab = [u32; SLAB_STEPS];
+
+/// A product's input as the plan holds it.
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    pub numbers: Numbers<'a>,
+    pub tokens: usize,
+    pub width: usize,
+    pub norm: Option<Normalizer<'a>>,
+    pub quantize: bool,
+}
+
+/// What turns a token's raw sums into products.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Scaling {
+    /// The bits that its sums start from. For integers this is minus the sum of its codes, which cancels the one
+    /// that is added to every weight.
+    pub start: u32,
+    /// What one unit of its input stands for.
+    pub step: f32,
+}
+
+/// The prepared input, padded with zeros to whole slabs.
+pub struct Input<'a> {
+    /// Indexed by slab and then by token, so that a tile's tokens are adjacent.
+    slabs: &'a [Slab],
+    pub scalings: &'a [Scaling],
+}
+
+impl<'a> Input<'a> {
+    pub fn prepare<S: Simd, M: Math>(
+        s: S,
+        pool: &mut Pool,
+        workspace: &'a mut Workspace,
+        source: Source<'_>,
+    ) -> Result<Self> {
+        let Source { tokens, width, .. } = source;
+        let words = if M::INTEGER { width.div_ceil(4) } else { width }.next_multiple_of(SLAB_STEPS);
+        let [slabs, scalings] = workspace.slices([tokens * words, tokens * 2])?;
+        let (slabs, scalings): (&mut [Slab], &mut [Scaling]) = (cast_slice_mut(slabs), cast_slice_mut(scalings));
+        let (slabs_out, scalings_out, batch) = (Disjoint::new(slabs), Disjoint::new(scalings), rows_per_task(width));
+        pool.run_with_scratch(tokens.div_ceil(batch), [width.max(words), words], |task, [floats, codes]| {
+            for token in task * batch..tokens.min((task + 1) * batch) {
+                let scaling = source.convert::<S, M>(s, token, floats, cast_slice_mut(codes));
+                let converted: &[Slab] = cast_slice(if M::INTEGER { codes } else { floats });
+                // SAFETY: each token belongs to one task.
+                unsafe {
+                    scalings_out.part(token, 1)[0] = scaling;
+                    for (index, slab) in converted.iter().enumerate() {
+                        slabs_out.part(index * tokens + token, 1)[0] = *slab;
+                    }
+                }
+            }
+        })?;
+        Ok(Self { slabs, scalings })
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.scalings.len()
+    }
+
+    /// Every token's part of one slab.
+    #[inline(always)]
+    pub fn slab(&self, index: usize) -> &'a [Slab] {
+        row(self.slabs, self.tokens(), index)
+    }
+}
+
+impl Source<'_> {
+    /// Leaves a token in `codes` for integer arithmetic, and otherwise in `floats`.
+    fn convert<S: Simd, M: Math>(self, s: S, token: usize, floats: &mut [f32], codes: &mut [i8]) -> Scaling {
+        let ((floats, float_padding), (codes, code_padding)) =
+            (floats.split_at_mut(self.width), codes.split_at_mut(self.width));
+        self.numbers.widen(s, token, floats);
+        if let Some(norm) = self.norm {
+            norm.apply(s, floats);
+        }
+        let step = if self.quantize { quantize(s, floats, codes) } else { 1.0 };
+        if !M::INTEGER {
+            if self.quantize {
+                Numbers::I8(codes).widen(s, 0, floats);
+            }
+            float_padding.fill(0.0);
+            return Scaling { start: 0, step };
+        }
+        if let (Numbers::I8(given), false) = (self.numbers, self.quantize) {
+            codes.copy_from_slice(row(given, self.width, token));
+        }
+        code_padding.fill(0);
+        let start = vectorized!(s, codes.iter().fold(0u32, |sum, &code| sum.wrapping_sub(code as u32)));
+        Scaling { start, step }
+    }
+}

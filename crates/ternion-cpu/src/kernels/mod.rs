@@ -1,0 +1,86 @@
+//! The kernels, and the choice of one for each op.
+//!
+//! No kernel's arithmetic depends on how its tasks fall to threads, so every thread count gives the same bits.
+
+mod attention;
+mod bandwidth;
+mod elementwise;
+mod linear;
+mod lookup;
+mod norm;
+mod paging;
+mod rope;
+mod row;
+mod sampling;
+
+use ternion_plan::{DType, InputPrecision, Op, Result, RowClass};
+
+pub use bandwidth::read_bandwidth;
+
+use crate::frame::Frame;
+use crate::pool::Pool;
+use crate::simd::Simd;
+use crate::weights::Weights;
+use crate::workspace::Workspace;
+
+/// What a kernel runs with.
+pub struct Context<'a, S> {
+    pub simd: S,
+    pub pool: &'a mut Pool,
+    /// Scratch that all threads see.
+    pub workspace: &'a mut Workspace,
+    pub weights: &'a Weights,
+    pub frame: &'a Frame<'a>,
+}
+
+/// The kernel's name, without its instruction set.
+pub fn name(op: &Op, class: RowClass) -> Option<String> {
+    Some(match op {
+        Op::Linear(it) => linear::name(it.layout(), it.precision == InputPrecision::Int8, class)?,
+        Op::MatMul { x, weight, .. } => linear::name(weight.layout, x.dtype == DType::I8, class)?,
+        Op::PlainAttention(_) | Op::Attention { .. } => attention::name(class).to_owned(),
+        Op::Embed { .. }
+        | Op::Gather { .. }
+        | Op::Binary { .. }
+        | Op::Activate { .. }
+        | Op::RmsNorm { .. }
+        | Op::Quantize { .. }
+        | Op::Rotations { .. }
+        | Op::Rope { .. }
+        | Op::Append { .. }
+        | Op::ArgMax { .. }
+        | Op::Filter { .. }
+        | Op::AddGumbel { .. }
+        | Op::LogProb { .. }
+        | Op::Gate { .. }
+        | Op::AddRmsNorm { .. }
+        | Op::RopeAppend { .. }
+        | Op::Sample { .. } => op.name().to_owned(),
+    })
+}
+
+pub fn run<S: Simd>(cx: Context<'_, S>, op: &Op) -> Result<()> {
+    match *op {
+        Op::Embed { table, tokens, sampled, out } => lookup::embed(cx, table, tokens, sampled, out),
+        Op::Gather { x, indices, out } => lookup::gather(cx, x, indices, out),
+        Op::Binary { operator, a, b, out } => elementwise::binary(cx, operator, a, b, out),
+        Op::Activate { activation, x, out } => elementwise::gate(cx, activation, x, None, out),
+        Op::Gate { activation, gate, up, out } => elementwise::gate(cx, activation, gate, Some(up), out),
+        Op::RmsNorm { x, norm, out } => norm::rms_norm(cx, x, norm, out),
+        Op::AddRmsNorm { a, b, norm, sum, out } => norm::add_rms_norm(cx, [a, b], norm, sum, out),
+        Op::Quantize { x, codes, steps } => norm::quantize(cx, x, codes, steps),
+        Op::MatMul { x, weight, out } => linear::matmul(cx, x, weight, out),
+        Op::Linear(ref it) => linear::linear(cx, it),
+        Op::Rotations { positions, frequencies, out } => rope::rotations(cx, positions, frequencies, out),
+        Op::Rope { x, rotations, out } => rope::rope(cx, x, rotations, out),
+        Op::Append { x, store, head_dim, batch } => rope::append(cx, x, store, head_dim, batch),
+        Op::RopeAppend { q, incoming, cache, batch, out } => rope::rope_append(cx, q, incoming, cache, batch, out),
+        Op::PlainAttention(it) => attention::attend(cx, it, None),
+        Op::Attention { attention, incoming } => attention::attend(cx, attention, incoming),
+        Op::ArgMax { x, out } => sampling::argmax(cx, x, out),
+        Op::Filter { logits, settings, out } => sampling::filter(cx, logits, settings, out),
+        Op::AddGumbel { x, settings, out } => sampling::add_gumbel(cx, x, settings, out),
+        Op::LogProb { logits, targets, out } => sampling::log_prob(cx, logits, targets, out),
+        Op::Sample { logits, settings, out } => sampling::sample(cx, logits, settings, out),
+    }
+}

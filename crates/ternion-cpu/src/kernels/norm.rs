@@ -1,0 +1,51 @@
+//! The ops that rescale each row: norms, and quantization to int8.
+
+use ternion_plan::{Norm, Result, Value};
+
+use super::Context;
+use super::row::{self, Normalizer, Numbers, row};
+use crate::disjoint::Disjoint;
+use crate::pool::rows_per_task;
+use crate::simd::{LANES, Simd, VectorMath, vectorized};
+
+pub fn rms_norm<S: Simd>(cx: Context<'_, S>, x: Value, norm: Norm, out: Value) -> Result<()> {
+    let (s, width) = (cx.simd, x.width);
+    let (x, norm) = (Numbers::read(cx.frame, x)?, Normalizer::read(cx.frame, norm)?);
+    cx.pool.for_rows(cx.frame.write(out)?, width, width, |index, out| {
+        x.widen(s, index, out);
+        norm.apply(s, out);
+    });
+    Ok(())
+}
+
+pub fn add_rms_norm<S: Simd>(cx: Context<'_, S>, [a, b]: [Value; 2], norm: Norm, sum: Value, out: Value) -> Result<()> {
+    let (s, width, norm) = (cx.simd, a.width, Normalizer::read(cx.frame, norm)?);
+    let (a, b, sums) = (cx.frame.read(a)?, cx.frame.read(b)?, Disjoint::new(cx.frame.write(sum)?));
+    cx.pool.for_rows(cx.frame.write(out)?, width, width, |index, out| {
+        // SAFETY: each row is visited once.
+        let (a, b, sum) = (row(a, width, index), row(b, width, index), unsafe { sums.part(index * width, width) });
+        vectorized!(s, {
+            for at in (0..width).step_by(LANES) {
+                let total = s.load(&a[at..]) + s.load(&b[at..]);
+                s.store(total, &mut sum[at..]);
+                s.store(total, &mut out[at..]);
+            }
+            norm.apply(s, out);
+        });
+    });
+    Ok(())
+}
+
+pub fn quantize<S: Simd>(cx: Context<'_, S>, x: Value, codes: Value, steps: Value) -> Result<()> {
+    let (s, width, rows, batch) = (cx.simd, x.width, cx.frame.rows(x), rows_per_task(x.width));
+    let x = Numbers::read(cx.frame, x)?;
+    let (codes, steps) = (Disjoint::new(cx.frame.write(codes)?), Disjoint::new(cx.frame.write(steps)?));
+    cx.pool.run_with_scratch(rows.div_ceil(batch), [width], |task, [floats]| {
+        for index in task * batch..rows.min((task + 1) * batch) {
+            // SAFETY: each row belongs to one task.
+            let (codes, step) = unsafe { (codes.part(index * width, width), steps.part(index, 1)) };
+            x.widen(s, index, floats);
+            step[0] = row::quantize(s, floats, codes);
+        }
+    })
+}

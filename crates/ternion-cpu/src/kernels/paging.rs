@@ -1,0 +1,66 @@
+//! Where a step's tokens lie in the paged cache.
+
+use ternion_plan::{BLOCK_TOKENS, Batch, Error, Result, Value};
+
+use super::lookup::check_indices;
+use crate::frame::Frame;
+
+/// A [`Batch`] whose every index has been checked.
+#[derive(Clone, Copy)]
+pub struct Paging<'a> {
+    positions: &'a [u32],
+    table_starts: &'a [u32],
+    spans: &'a [[u32; 2]],
+    tables: &'a [u32],
+}
+
+impl<'a> Paging<'a> {
+    /// `store` is either half of the cache.
+    pub fn read(frame: &Frame<'a>, batch: Batch, store: Value) -> Result<Self> {
+        let (positions, table_starts) = (frame.read::<u32>(batch.positions)?, frame.read(batch.table_starts)?);
+        let paging =
+            Self { positions, table_starts, spans: frame.read(batch.spans)?, tables: frame.read(batch.tables)? };
+        let untiled =
+            || Error::Invalid(format!("the spans do not cover the step's {} tokens in order", positions.len()));
+        let mut covered = 0;
+        for (first, count) in paging.spans() {
+            if first != covered || count > positions.len() - first {
+                return Err(untiled());
+            }
+            covered += count;
+            let follows = |token| paging.position(token) == paging.position(token - 1) + 1;
+            if !(first + 1..covered).all(|token| follows(token) && table_starts[token] == table_starts[first]) {
+                return Err(Error::Invalid(format!("the span at token {first} is not one run of one sequence")));
+            }
+            let last = paging.position(covered - 1);
+            let table = paging.tables.get(table_starts[first] as usize..).and_then(|it| it.get(..=last / BLOCK_TOKENS));
+            let table = table.ok_or_else(|| Error::Invalid(format!("position {last} lies past the block tables")))?;
+            check_indices("cache block", table.iter().copied(), frame.rows(store))?;
+        }
+        if covered == positions.len() { Ok(paging) } else { Err(untiled()) }
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.positions.len()
+    }
+
+    /// The first token and the token count of each sequence that has any.
+    pub fn spans(&self) -> impl Iterator<Item = (usize, usize)> + use<'a> {
+        self.spans.iter().map(|&[first, count]| (first as usize, count as usize)).filter(|&(_, count)| count > 0)
+    }
+
+    pub fn position(&self, token: usize) -> usize {
+        self.positions[token] as usize
+    }
+
+    /// The blocks of the token's sequence, up to the one that holds the token.
+    pub fn table(&self, token: usize) -> &'a [u32] {
+        &self.tables[self.table_starts[token] as usize..][..=self.position(token) / BLOCK_TOKENS]
+    }
+
+    /// The block that holds the token, and its slot there.
+    pub fn slot(&self, token: usize) -> (usize, usize) {
+        let position = self.position(token);
+        (self.table(token)[position / BLOCK_TOKENS] as usize, position % BLOCK_TOKENS)
+    }
+}

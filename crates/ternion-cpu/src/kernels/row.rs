@@ -1,0 +1,112 @@
+//! Arithmetic on one row, which several kernels share.
+
+use bytemuck::cast_slice;
+use half::{bf16, f16};
+use ternion_plan::{Activation, DType, Error, Norm, Result, Value};
+
+use crate::frame::Frame;
+use crate::simd::{LANES, Simd, VectorMath, padded, store_lanes, vectorized};
+
+/// Row `index` of a matrix.
+#[inline(always)]
+pub fn row<T>(matrix: &[T], width: usize, index: usize) -> &[T] {
+    &matrix[index * width..][..width]
+}
+
+/// A value of any numeric type.
+#[derive(Clone, Copy)]
+pub enum Numbers<'a> {
+    F32(&'a [f32]),
+    F16(&'a [f16]),
+    Bf16(&'a [bf16]),
+    I8(&'a [i8]),
+}
+
+impl<'a> Numbers<'a> {
+    pub fn read(frame: &Frame<'a>, value: Value) -> Result<Self> {
+        let bytes: &[u8] = frame.read(value)?;
+        match value.dtype {
+            DType::F32 => Ok(Self::F32(cast_slice(bytes))),
+            DType::F16 => Ok(Self::F16(cast_slice(bytes))),
+            DType::BF16 => Ok(Self::Bf16(cast_slice(bytes))),
+            DType::I8 => Ok(Self::I8(cast_slice(bytes))),
+            DType::U32 => Err(Error::Invalid(format!("value {} holds indices where numbers are needed", value.id))),
+        }
+    }
+
+    /// Converts row `index`, which is as wide as `out`.
+    pub fn widen<S: Simd>(self, s: S, index: usize, out: &mut [f32]) {
+        let width = out.len();
+        match self {
+            Self::F32(x) => out.copy_from_slice(row(x, width, index)),
+            Self::F16(x) => widen_f16(s, row(x, width, index), out),
+            Self::Bf16(x) => out.iter_mut().zip(row(x, width, index)).for_each(|(out, x)| *out = x.to_f32()),
+            Self::I8(x) => out.iter_mut().zip(row(x, width, index)).for_each(|(out, &x)| *out = x.into()),
+        }
+    }
+}
+
+pub fn widen_f16<S: Simd>(s: S, x: &[f16], out: &mut [f32]) {
+    vectorized!(s, {
+        for (x, out) in x.chunks(LANES).zip(out.chunks_mut(LANES)) {
+            s.store(s.widen_f16(&padded(x, f16::ZERO)), out);
+        }
+    })
+}
+
+/// A [`Norm`] with its weights at hand.
+#[derive(Clone, Copy)]
+pub struct Normalizer<'a> {
+    weight: &'a [f32],
+    eps: f32,
+}
+
+impl<'a> Normalizer<'a> {
+    pub fn read(frame: &Frame<'a>, norm: Norm) -> Result<Self> {
+        Ok(Self { weight: frame.read(norm.weight)?, eps: norm.eps })
+    }
+
+    pub fn apply<S: Simd>(self, s: S, x: &mut [f32]) {
+        vectorized!(s, {
+            let mut squares = s.zero();
+            for x in x.chunks(LANES) {
+                let x = s.load(x);
+                squares = s.mul_add(x, x, squares);
+            }
+            let scale = s.splat((s.sum(squares) / x.len() as f32 + self.eps).sqrt().recip());
+            for (x, weight) in x.chunks_mut(LANES).zip(self.weight.chunks(LANES)) {
+                s.store(s.load(x) * scale * s.load(weight), x);
+            }
+        })
+    }
+}
+
+/// Does [`ternion_plan::Op::Quantize`] to one row, and returns its step.
+pub fn quantize<S: Simd>(s: S, x: &[f32], codes: &mut [i8]) -> f32 {
+    vectorized!(s, {
+        let mut top = s.splat(1e-5);
+        for x in x.chunks(LANES) {
+            top = s.max(s.abs(s.load(x)), top);
+        }
+        let scale = 127.0 / s.largest(top);
+        for (x, codes) in x.chunks(LANES).zip(codes.chunks_mut(LANES)) {
+            store_lanes(s.narrow_i8(s.load(x) * s.splat(scale)), codes);
+        }
+        scale.recip()
+    })
+}
+
+#[inline(always)]
+pub fn activate<S: Simd>(s: S, activation: Activation, x: S::Floats) -> S::Floats {
+    match activation {
+        Activation::Silu => {
+            // Of `e^x` and `e^-x`, this is the one that cannot overflow.
+            let small = s.exp(s.zero() - s.abs(x));
+            s.if_less(x, s.zero(), x * small, x) / (s.splat(1.0) + small)
+        }
+        Activation::Relu2 => {
+            let positive = s.max(s.zero(), x);
+            positive * positive
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! AVX2, FMA and F16C. A vector is a pair of registers.
+
+use std::arch::x86_64::*;
+use std::ops::{Add, Div, Mul, Sub};
+
+use bytemuck::{Pod, Zeroable, cast};
+use half::f16;
+
+use super::{LANES, Line, Simd};
+
+#[derive(Clone, Copy)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        let found =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        found.then_some(Self(()))
+    }
+}
+
+/// Calls intrinsics that take no pointers.
+macro_rules! avx2 {
+    ($body:expr) => {
+        // SAFETY: other modules can name this one's types only through an `Avx2`, which proves the features.
+        unsafe { $body }
+    };
+}
+
+/// Applies an intrinsic to each half of its arguments.
+macro_rules! halves {
+    ($intrinsic:expr, $($x:expr),+) => {
+        avx2!([$intrinsic($($x[0]),+), $intrinsic($($x[1]),+)])
+    };
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Floats([__m256; 2]);
+
+macro_rules! operator {
+    ($trait:ident, $method:ident, $intrinsic:ident) => {
+        impl $trait for Floats {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self(halves!($intrinsic, self.0, other.0))
+            }
+        }
+    };
+}
+operator!(Add, add, _mm256_add_ps);
+operator!(Sub, sub, _mm256_sub_ps);
+operator!(Mul, mul, _mm256_mul_ps);
+operator!(Div, div, _mm256_div_ps);
+
+type Words = [__m256i; 2];
+
+impl Simd for Avx2 {
+    const ROOMY: bool = false;
+
+    type Floats = Floats;
+    type Words = Words;
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn enabled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        avx2!(enabled(work))
+    }
+
+    #[inline(always)]
+    fn splat(self, x: f32) -> Floats {
+        Floats([avx2!(_mm256_set1_ps(x)); 2])
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats {
+        Floats(halves!(_mm256_fmadd_ps, a.0, b.0, c.0))
+    }
+
+    #[inline(always)]
+    fn max(self, a: Floats, b: Floats) -> Floats {
+        Floats(halves!(_mm256_max_ps, a.0, b.0))
+    }
+
+    #[inline(always)]
+    fn min(self, a: Floats, b: Floats) -> Floats {
+        Floats(halves!(_mm256_min_ps, a.0, b.0))
+    }
+
+    #[inline(always)]
+    fn if_less(self, a: Floats, b: Floats, then: Floats, otherwise: Floats) -> Floats {
+        let less = halves!(_mm256_cmp_ps::<_CMP_LT_OQ>, a.0, b.0);
+        Floats(halves!(_mm256_blendv_ps, otherwise.0, then.0, less))
+    }
+
+    #[inline(always)]
+    fn at_least(self, a: Floats, b: Floats) -> u16 {
+        let holds = halves!(_mm256_cmp_ps::<_CMP_GE_OQ>, a.0, b.0);
+        let [low, high] = halves!(_mm256_movemask_ps, holds);
+        (low | high << 8) as u16
+    }
+
+    #[inline(always)]
+    fn sums(self, [a, b, c, d]: [Floats; 4]) -> [f32; 4] {
+        let [a, b] = halves!(_mm256_add_ps, [a.0[0], b.0[0]], [a.0[1], b.0[1]]);
+        let [c, d] = halves!(_mm256_add_ps, [c.0[0], d.0[0]], [c.0[1], d.0[1]]);
+        let both = avx2!(_mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d)));
+        cast(avx2!(_mm_add_ps(_mm256_castps256_ps128(both), _mm256_extractf128_ps::<1>(both))))
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, x: &[f16; LANES]) -> Floats {
+        let x: [__m128i; 2] = cast(*x);
+        Floats(halves!(_mm256_cvtph_ps, x))
+    }
+
+    #[inline(always)]
+    fn narrow_f16(self, x: Floats) -> [f16; LANES] {
+        cast(halves!(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>, x.0))
+    }
+
+    #[inline(always)]
+    fn narrow_i8(self, x: Floats) -> [i8; LANES] {
+        let [low, high] = halves!(_mm256_cvtps_epi32, x.0);
+        // Packing works within 128 bits, which leaves the groups of four in the order 0, 2, 1, 3.
+        let shorts = avx2!(_mm256_packs_epi32(low, high));
+        let bytes = avx2!(_mm_packs_epi16(_mm256_castsi256_si128(shorts), _mm256_extracti128_si256::<1>(shorts)));
+        cast(avx2!(_mm_shuffle_epi32::<0b11_01_10_00>(bytes)))
+    }
+
+    #[inline(always)]
+    fn to_floats(self, x: Words) -> Floats {
+        Floats(halves!(_mm256_cvtepi32_ps, x))
+    }
+
+    #[inline(always)]
+    fn shift_left(self, x: Words, bits: u32) -> Words {
+        halves!(_mm256_sllv_epi32, x, [_mm256_set1_epi32(bits as i32); 2])
+    }
+
+    #[inline(always)]
+    fn shift_right(self, x: Words, bits: u32) -> Words {
+        halves!(_mm256_srlv_epi32, x, [_mm256_set1_epi32(bits as i32); 2])
+    }
+
+    #[inline(always)]
+    fn and(self, x: Words, mask: u32) -> Words {
+        halves!(_mm256_and_si256, x, [_mm256_set1_epi32(mask as i32); 2])
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: [f32; 4], x: Words) -> Floats {
+        let table: [__m256; 2] = cast([table; 4]);
+        Floats(halves!(_mm256_permutevar_ps, table, x))
+    }
+
+    #[inline(always)]
+    fn begin_dots(self, _: &Line) -> Words {
+        Words::zeroed()
+    }
+
+    #[inline(always)]
+    fn dot(self, run: Words, codes: Words, x: u32) -> Words {
+        let pairs = halves!(_mm256_maddubs_epi16, codes, [_mm256_set1_epi32(x as i32); 2]);
+        halves!(_mm256_add_epi16, run, pairs)
+    }
+
+    #[inline(always)]
+    fn end_dots(self, run: Words, sums: &mut Line) {
+        let (widened, before) = (halves!(_mm256_madd_epi16, run, [_mm256_set1_epi16(1); 2]), cast::<_, Words>(*sums));
+        *sums = cast(halves!(_mm256_add_epi32, before, widened));
+    }
+}

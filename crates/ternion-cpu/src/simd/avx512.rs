@@ -1,0 +1,166 @@
+//! AVX-512 with VNNI. A vector is one register.
+
+use std::arch::x86_64::*;
+use std::ops::{Add, Div, Mul, Sub};
+
+use bytemuck::{Pod, Zeroable, cast};
+use half::f16;
+
+use super::{LANES, Line, Simd};
+
+#[derive(Clone, Copy)]
+pub struct Avx512(());
+
+impl Avx512 {
+    pub fn detect() -> Option<Self> {
+        let found = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        found.then_some(Self(()))
+    }
+}
+
+/// Calls intrinsics that take no pointers.
+macro_rules! avx512 {
+    ($body:expr) => {
+        // SAFETY: other modules can name this one's types only through an `Avx512`, which proves the features.
+        unsafe { $body }
+    };
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Floats(__m512);
+
+macro_rules! operator {
+    ($trait:ident, $method:ident, $intrinsic:ident) => {
+        impl $trait for Floats {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self(avx512!($intrinsic(self.0, other.0)))
+            }
+        }
+    };
+}
+operator!(Add, add, _mm512_add_ps);
+operator!(Sub, sub, _mm512_sub_ps);
+operator!(Mul, mul, _mm512_mul_ps);
+operator!(Div, div, _mm512_div_ps);
+
+impl Simd for Avx512 {
+    const ROOMY: bool = true;
+
+    type Floats = Floats;
+    type Words = __m512i;
+
+    #[inline(always)]
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn enabled<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        avx512!(enabled(work))
+    }
+
+    #[inline(always)]
+    fn splat(self, x: f32) -> Floats {
+        Floats(avx512!(_mm512_set1_ps(x)))
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats {
+        Floats(avx512!(_mm512_fmadd_ps(a.0, b.0, c.0)))
+    }
+
+    #[inline(always)]
+    fn max(self, a: Floats, b: Floats) -> Floats {
+        Floats(avx512!(_mm512_max_ps(a.0, b.0)))
+    }
+
+    #[inline(always)]
+    fn min(self, a: Floats, b: Floats) -> Floats {
+        Floats(avx512!(_mm512_min_ps(a.0, b.0)))
+    }
+
+    #[inline(always)]
+    fn if_less(self, a: Floats, b: Floats, then: Floats, otherwise: Floats) -> Floats {
+        Floats(avx512!(_mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(a.0, b.0), otherwise.0, then.0)))
+    }
+
+    #[inline(always)]
+    fn at_least(self, a: Floats, b: Floats) -> u16 {
+        avx512!(_mm512_cmp_ps_mask::<_CMP_GE_OQ>(a.0, b.0))
+    }
+
+    #[inline(always)]
+    fn sums(self, [a, b, c, d]: [Floats; 4]) -> [f32; 4] {
+        cast(avx512!({
+            // Transposes while adding, until each 128 bits hold a partial sum of each vector.
+            let ab = _mm512_add_ps(_mm512_unpacklo_ps(a.0, b.0), _mm512_unpackhi_ps(a.0, b.0));
+            let cd = _mm512_add_ps(_mm512_unpacklo_ps(c.0, d.0), _mm512_unpackhi_ps(c.0, d.0));
+            let four =
+                _mm512_add_ps(_mm512_shuffle_ps::<0b01_00_01_00>(ab, cd), _mm512_shuffle_ps::<0b11_10_11_10>(ab, cd));
+            let two = _mm256_add_ps(_mm512_castps512_ps256(four), _mm512_extractf32x8_ps::<1>(four));
+            _mm_add_ps(_mm256_castps256_ps128(two), _mm256_extractf128_ps::<1>(two))
+        }))
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, x: &[f16; LANES]) -> Floats {
+        Floats(avx512!(_mm512_cvtph_ps(cast(*x))))
+    }
+
+    #[inline(always)]
+    fn narrow_f16(self, x: Floats) -> [f16; LANES] {
+        cast(avx512!(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x.0)))
+    }
+
+    #[inline(always)]
+    fn narrow_i8(self, x: Floats) -> [i8; LANES] {
+        cast(avx512!(_mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x.0))))
+    }
+
+    #[inline(always)]
+    fn to_floats(self, x: __m512i) -> Floats {
+        Floats(avx512!(_mm512_cvtepi32_ps(x)))
+    }
+
+    #[inline(always)]
+    fn shift_left(self, x: __m512i, bits: u32) -> __m512i {
+        avx512!(_mm512_sllv_epi32(x, _mm512_set1_epi32(bits as i32)))
+    }
+
+    #[inline(always)]
+    fn shift_right(self, x: __m512i, bits: u32) -> __m512i {
+        avx512!(_mm512_srlv_epi32(x, _mm512_set1_epi32(bits as i32)))
+    }
+
+    #[inline(always)]
+    fn and(self, x: __m512i, mask: u32) -> __m512i {
+        avx512!(_mm512_and_si512(x, _mm512_set1_epi32(mask as i32)))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: [f32; 4], x: __m512i) -> Floats {
+        Floats(avx512!(_mm512_permutevar_ps(cast([table; 4]), x)))
+    }
+
+    #[inline(always)]
+    fn begin_dots(self, sums: &Line) -> __m512i {
+        cast(*sums)
+    }
+
+    #[inline(always)]
+    fn dot(self, run: __m512i, codes: __m512i, x: u32) -> __m512i {
+        avx512!(_mm512_dpbusd_epi32(run, codes, _mm512_set1_epi32(x as i32)))
+    }
+
+    #[inline(always)]
+    fn end_dots(self, run: __m512i, sums: &mut Line) {
+        *sums = cast(run);
+    }
+}

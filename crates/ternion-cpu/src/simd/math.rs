@@ -1,0 +1,101 @@
+//! What follows from the operations of a [`Simd`].
+
+use bytemuck::{Pod, cast};
+
+use super::{LANES, Simd};
+
+/// Loads, stores, reductions and elementary functions.
+pub trait VectorMath: Simd {
+    #[inline(always)]
+    fn zero(self) -> Self::Floats {
+        self.splat(0.0)
+    }
+
+    /// The first lanes of `x`, followed by `fill` if it is short.
+    #[inline(always)]
+    fn load_or(self, x: &[f32], fill: f32) -> Self::Floats {
+        cast(padded(x, fill))
+    }
+
+    /// The first lanes of `x`, followed by zeros if it is short.
+    #[inline(always)]
+    fn load(self, x: &[f32]) -> Self::Floats {
+        self.load_or(x, 0.0)
+    }
+
+    /// Stores as many lanes as `out` has room for.
+    #[inline(always)]
+    fn store(self, x: Self::Floats, out: &mut [f32]) {
+        store_lanes(cast(x), out);
+    }
+
+    #[inline(always)]
+    fn sum(self, x: Self::Floats) -> f32 {
+        self.sums([x; 4])[0]
+    }
+
+    /// The largest lane. None may be NaN.
+    #[inline(always)]
+    fn largest(self, x: Self::Floats) -> f32 {
+        let mut lanes: [f32; LANES] = cast(x);
+        for half in [8, 4, 2, 1] {
+            for lane in 0..half {
+                lanes[lane] = if lanes[lane] > lanes[lane + half] { lanes[lane] } else { lanes[lane + half] };
+            }
+        }
+        lanes[0]
+    }
+
+    #[inline(always)]
+    fn abs(self, x: Self::Floats) -> Self::Floats {
+        cast(self.and(cast(x), u32::MAX >> 1))
+    }
+
+    /// `e^x`, to about two units in the last place. It is zero below -87, and stops growing at 88.
+    #[inline(always)]
+    fn exp(self, x: Self::Floats) -> Self::Floats {
+        // Adding 1.5 * 2^23 leaves a rounded integer in the low bits, and 127 more makes that a biased exponent.
+        const ROUNDER: f32 = 12_582_912.0 + 127.0;
+        // The first part has few enough bits that its product with any exponent is exact.
+        const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
+        let floor = self.splat(-87.0);
+        let clamped = self.min(self.splat(88.0), self.max(floor, x));
+        let rounded = self.mul_add(clamped, self.splat(std::f32::consts::LOG2_E), self.splat(ROUNDER));
+        let exponent = rounded - self.splat(ROUNDER);
+        let rest = self.mul_add(exponent, self.splat(-LN_2[0]), clamped);
+        let rest = self.mul_add(exponent, self.splat(-LN_2[1]), rest);
+        let mut series = self.splat(1.0 / 720.0);
+        for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+            series = self.mul_add(series, rest, self.splat(coefficient));
+        }
+        let power_of_two: Self::Floats = cast(self.shift_left(cast(rounded), 23));
+        self.if_less(x, floor, self.zero(), series * power_of_two)
+    }
+}
+
+impl<S: Simd> VectorMath for S {}
+
+/// The first lanes of `x`, followed by `fill` if it is short.
+#[inline(always)]
+pub fn padded<T: Pod>(x: &[T], fill: T) -> [T; LANES] {
+    match x.first_chunk() {
+        Some(&whole) => whole,
+        None => {
+            let mut lanes = [fill; LANES];
+            // A loop of fixed length needs no call to `memcpy`, around which the caller's vectors would be spilled.
+            for (lane, slot) in lanes.iter_mut().enumerate() {
+                *slot = x.get(lane).copied().unwrap_or(fill);
+            }
+            lanes
+        }
+    }
+}
+
+/// Stores as many lanes as `out` has room for.
+#[inline(always)]
+pub fn store_lanes<T: Pod>(lanes: [T; LANES], out: &mut [T]) {
+    match out.first_chunk_mut() {
+        Some(whole) => *whole = lanes,
+        None => out.copy_from_slice(&lanes[..out.len()]),
+    }
+}

@@ -1,0 +1,149 @@
+//! Vectors of 16 lanes, which is one cache line, on every instruction set.
+//!
+//! The binary is built for a baseline processor, so an intrinsic is inlined only into code that is itself inlined into
+//! [`Simd::enter`]. Kernels therefore wrap their loops in [`vectorized!`], mark their helpers `#[inline(always)]`, and
+//! keep vector operations out of closures and iterator adapters.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod math;
+mod portable;
+
+use std::ops::{Add, Div, Mul, Sub};
+
+use bytemuck::{Pod, Zeroable};
+use half::f16;
+
+pub use math::{VectorMath, padded, store_lanes};
+
+use crate::Isa;
+
+/// The 32-bit lanes in a vector.
+pub const LANES: usize = 16;
+
+/// A vector in memory, filling one cache line.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub struct Line(pub [u32; LANES]);
+
+impl Line {
+    pub const ZERO: Self = Self([0; LANES]);
+}
+
+/// An instruction set. A value of the type proves that the processor has it.
+pub trait Simd: Copy + Send + Sync {
+    /// Whether 32 vectors fit in registers. If not, kernels count on 8.
+    const ROOMY: bool;
+
+    /// `f32` lanes.
+    type Floats: Pod
+        + Add<Output = Self::Floats>
+        + Sub<Output = Self::Floats>
+        + Mul<Output = Self::Floats>
+        + Div<Output = Self::Floats>;
+    /// 32-bit integer lanes.
+    type Words: Pod;
+
+    /// Runs `work` with the instruction set enabled. Use [`vectorized!`].
+    fn enter<R>(self, work: impl FnOnce() -> R) -> R;
+
+    fn splat(self, x: f32) -> Self::Floats;
+    /// `a * b + c`, rounded once where the hardware can.
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// `b` if either is NaN.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `b` if either is NaN.
+    fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `if a < b { then } else { otherwise }` in each lane.
+    fn if_less(self, a: Self::Floats, b: Self::Floats, then: Self::Floats, otherwise: Self::Floats) -> Self::Floats;
+    /// Bit `i` is set if lane `i` has `a >= b`.
+    fn at_least(self, a: Self::Floats, b: Self::Floats) -> u16;
+    /// The sum of the lanes of each of four vectors.
+    fn sums(self, x: [Self::Floats; 4]) -> [f32; 4];
+
+    fn widen_f16(self, x: &[f16; LANES]) -> Self::Floats;
+    /// Rounds to nearest, with ties to even.
+    fn narrow_f16(self, x: Self::Floats) -> [f16; LANES];
+    /// Rounds to nearest, with ties to even. The lanes must be in range.
+    fn narrow_i8(self, x: Self::Floats) -> [i8; LANES];
+    /// Converts signed integers.
+    fn to_floats(self, x: Self::Words) -> Self::Floats;
+
+    fn shift_left(self, x: Self::Words, bits: u32) -> Self::Words;
+    fn shift_right(self, x: Self::Words, bits: u32) -> Self::Words;
+    fn and(self, x: Self::Words, mask: u32) -> Self::Words;
+    /// The entries of `table` that each lane's two lowest bits pick.
+    fn look_up(self, table: [f32; 4], x: Self::Words) -> Self::Floats;
+
+    /// Starts a run of [`Self::dot`] that will be added to `sums`.
+    fn begin_dots(self, sums: &Line) -> Self::Words;
+    /// Adds to each lane the dot product of its four unsigned bytes in `codes` with the four signed bytes of `x`.
+    /// A run may keep each half of a lane in 16 bits, so its length times its largest code must not exceed 128.
+    fn dot(self, run: Self::Words, codes: Self::Words, x: u32) -> Self::Words;
+    /// Ends the run, leaving the totals in `sums`.
+    fn end_dots(self, run: Self::Words, sums: &mut Line);
+}
+
+/// Evaluates a block with the instructions of a [`Simd`] enabled.
+macro_rules! vectorized {
+    ($simd:expr, $body:expr) => {
+        $simd.enter(
+            #[inline(always)]
+            move || $body,
+        )
+    };
+}
+pub(crate) use vectorized;
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy)]
+pub enum Target {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    Portable(portable::Portable),
+}
+
+impl Target {
+    pub fn detect(isa: Isa) -> Option<Self> {
+        match isa {
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512Vnni => avx512::Avx512::detect().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx2 => avx2::Avx2::detect().map(Self::Avx2),
+            #[cfg(not(target_arch = "x86_64"))]
+            Isa::Avx512Vnni | Isa::Avx2 => None,
+            Isa::Portable => Some(Self::Portable(portable::Portable)),
+        }
+    }
+}
+
+/// Evaluates an expression with a name bound to a [`Target`]'s [`Simd`].
+macro_rules! with_simd {
+    ($target:expr, $simd:ident => $body:expr) => {
+        match $target {
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Target::Avx512($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::simd::Target::Avx2($simd) => $body,
+            $crate::simd::Target::Portable($simd) => $body,
+        }
+    };
+}
+pub(crate) use with_simd;
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

@@ -1,0 +1,42 @@
+//! Holds every kernel and every fallback to the reference, on each instruction set.
+
+use std::io::Write;
+
+use ternion_cpu::{CpuBackend, Isa};
+use ternion_plan::verify::{Outcome, verify};
+
+fn passes_every_case(isa: Isa) {
+    if !isa.is_available() {
+        // The test harness would capture `eprintln!`.
+        let _ = writeln!(std::io::stderr(), "skipped the {isa} kernels: this processor lacks those instructions");
+        return;
+    }
+    let mut backend = CpuBackend::new(Some(3), Some(isa)).unwrap();
+    let (mut passed, mut faults) = (0, Vec::new());
+    verify(
+        &mut backend,
+        |_| true,
+        |case, form, outcome| match outcome {
+            Outcome::Passed => passed += 1,
+            Outcome::Skipped | Outcome::Failed(_) => {
+                faults.push(format!("{} ({form}), {}: {outcome:?}", case.op.name(), case.label));
+            }
+        },
+    );
+    assert!(passed > 0 && faults.is_empty(), "{passed} passed, and these did not:\n{}", faults.join("\n"));
+}
+
+#[test]
+fn avx512_vnni() {
+    passes_every_case(Isa::Avx512Vnni);
+}
+
+#[test]
+fn avx2() {
+    passes_every_case(Isa::Avx2);
+}
+
+#[test]
+fn portable() {
+    passes_every_case(Isa::Portable);
+}
