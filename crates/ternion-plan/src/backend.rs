@@ -86,6 +86,11 @@ pub trait Backend: Send {
     /// Waits for that copy, and for nothing queued after it. `out` has the length that was asked for.
     fn finish_read(&mut self, ticket: usize, out: &mut [u8]) -> Result<()>;
 
+    /// Hears of ops that programs are about to use, so that their kernels can be compiled all at once.
+    fn anticipate(&mut self, _ops: &[(&Op, RowClass)]) -> Result<()> {
+        Ok(())
+    }
+
     /// Prepares `program` for replay, and returns its handle.
     fn compile(&mut self, program: &Program<'_>) -> Result<usize>;
 

@@ -14,6 +14,7 @@ mod fusion;
 mod graph;
 mod kind;
 mod lower;
+mod once;
 mod op;
 mod operands;
 mod placement;
@@ -27,10 +28,12 @@ pub use backend::{ALIGNMENT, Address, Backend, DeviceInfo, Program};
 pub use builder::{Builder, Layer, Plan, Ports, Stage};
 pub use dtype::DType;
 pub use error::{Error, Result};
+pub use fallback::fallback;
 pub use fused::{FusedOp, NoFuse};
 pub use graph::{Graph, Role};
 pub use kind::BackendKind;
 pub use lower::{Lowered, lower};
+pub use once::run_once;
 pub use op::{
     Activation, Attention, Batch, Cache, FROM_SAMPLED, Finish, Incoming, Linear, Norm, Op, Operator, Segment,
 };

@@ -9,7 +9,15 @@ pub use case::Case;
 pub use cases::table;
 pub use run::{Form, Outcome, check};
 
-use crate::Backend;
+use crate::{Backend, Op, Result, fallback};
+
+/// Lets the back end compile the kernels of all of `cases` at once.
+pub fn anticipate(backend: &mut dyn Backend, cases: &[Case]) -> Result<()> {
+    let forms = |case: &Case| [fallback(&mut case.graph.clone(), &case.op), vec![case.op.clone()]].concat();
+    let forms: Vec<Vec<Op>> = cases.iter().map(forms).collect();
+    let ops = cases.iter().zip(&forms).flat_map(|(case, ops)| ops.iter().map(|op| (op, case.class())));
+    backend.anticipate(&ops.collect::<Vec<_>>())
+}
 
 /// Checks the cases of the ops that `wanted` picks by name, and reports each as it finishes.
 pub fn verify(backend: &mut dyn Backend, wanted: impl Fn(&str) -> bool, mut report: impl FnMut(&Case, Form, Outcome)) {

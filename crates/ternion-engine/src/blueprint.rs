@@ -1,0 +1,165 @@
+//! A plan fitted to a back end and a memory budget, before anything is allocated.
+
+use ternion_plan::{
+    ALIGNMENT, BLOCK_TOKENS, Backend, Lowered, NoFuse, Op, Placement, Plan, Role, RowClass, Rows, Sizes, Stage, lower,
+    place,
+};
+
+use crate::{Error, Result};
+
+/// Logits are computed for at most this many rows at once when scoring, since each row is as wide as the vocabulary.
+const SCORED_ROWS: usize = 64;
+/// Left to the driver, the kernels' workspaces and the rest of the process, when no budget is given.
+const HEADROOM_BYTES: u64 = 256 << 20;
+
+/// What a loaded model must be able to do.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// The longest sequence that the model allows.
+    pub model_context: usize,
+    /// The longest sequence wanted. By default it is the model's, or as much of that as fits.
+    pub context: Option<usize>,
+    /// Sequences that run together.
+    pub sequences: usize,
+    /// Tokens in one step. Longer prompts are prefilled in chunks.
+    pub step_tokens: usize,
+    /// The memory budget in bytes. By default it is what the device has free.
+    pub max_memory: Option<u64>,
+    /// The fused ops that must take their fallback.
+    pub no_fuse: NoFuse,
+}
+
+impl Limits {
+    /// Enough rows to keep a device's multipliers busy.
+    pub const STEP_TOKENS: usize = 512;
+}
+
+/// The bytes that a model needs on its device.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    /// Matrices and vectors.
+    pub weights: u64,
+    /// Activations, logits and step inputs.
+    pub working: u64,
+    /// Keys and values, with every sequence at full length.
+    pub cache: u64,
+}
+
+impl Memory {
+    /// All of it.
+    pub fn total(&self) -> u64 {
+        self.weights + self.working + self.cache
+    }
+}
+
+/// `bytes` as users read it, such as `1178 MB`.
+pub fn megabytes(bytes: u64) -> String {
+    format!("{} MB", bytes.div_ceil(1_000_000))
+}
+
+/// One stage of the plan, lowered for one class of rows.
+pub struct Routine {
+    /// The stage.
+    pub stage: Stage,
+    /// The class.
+    pub class: RowClass,
+    /// Its ops and their kernels.
+    pub steps: Vec<Lowered>,
+    pub(crate) scratch: Placement,
+}
+
+/// Everything that is decided about a model before it is loaded.
+pub struct Blueprint {
+    /// Each stage for each class of rows that it can meet.
+    pub routines: Vec<Routine>,
+    /// The longest sequence.
+    pub context: usize,
+    /// The memory needed.
+    pub memory: Memory,
+    /// The keys and values of one token, over all layers.
+    pub cache_bytes_per_token: u64,
+    pub(crate) plan: Plan,
+    pub(crate) capacity: Sizes,
+}
+
+impl Blueprint {
+    /// Chooses kernels and sizes the cache. Refuses what `backend` cannot run, and what does not fit.
+    pub fn new(mut plan: Plan, backend: &dyn Backend, limits: Limits) -> Result<Self> {
+        let wanted = limits.context.unwrap_or(limits.model_context);
+        if !(2..=limits.model_context).contains(&wanted) {
+            let most = limits.model_context;
+            return Err(Error::Request(format!("a context of {wanted} tokens is outside this model's 2 to {most}")));
+        }
+        let tokens = limits.step_tokens.min(wanted * limits.sequences).max(limits.sequences);
+        let outputs = limits.sequences.max(SCORED_ROWS.min(tokens));
+        let mut capacity = Sizes { tokens, sequences: limits.sequences, outputs, blocks: 0, table_entries: 0 };
+
+        let mut routines = Vec::new();
+        for (stage, ops) in Stage::ALL.into_iter().zip(&plan.stages) {
+            let rows = if stage == Stage::Body { tokens } else { outputs };
+            for class in RowClass::ALL.into_iter().filter(|class| class.least() <= rows) {
+                let steps = lower(&mut plan.graph, ops, class, backend, limits.no_fuse)?;
+                let scratch = place(&plan.graph, steps.iter().map(|step| &step.op), capacity);
+                routines.push(Routine { stage, class, steps, scratch });
+            }
+        }
+
+        let mut memory = Memory {
+            weights: plan.graph.weights().map(|weight| backend.packed_bytes(weight)).sum(),
+            working: routines.iter().map(|routine| routine.scratch.bytes).max().unwrap_or(0),
+            cache: 0,
+        };
+        let mut block_bytes = 0;
+        for (value, role) in plan.graph.values() {
+            let bytes = capacity.bytes(*value).next_multiple_of(ALIGNMENT);
+            match role {
+                Role::Scratch => {}
+                Role::Constant(_) => memory.weights += bytes,
+                Role::Kept if matches!(value.rows, Rows::Blocks | Rows::TableEntries) => {
+                    block_bytes += value.row_bytes() as u64;
+                }
+                Role::Kept => memory.working += bytes,
+            }
+        }
+
+        let context = fit_context(wanted, memory.total(), block_bytes, backend, &limits)?;
+        capacity.blocks = context.div_ceil(BLOCK_TOKENS) * limits.sequences;
+        capacity.table_entries = capacity.blocks;
+        memory.cache = capacity.blocks as u64 * block_bytes;
+        Ok(Self { routines, context, memory, cache_bytes_per_token: block_bytes / BLOCK_TOKENS as u64, plan, capacity })
+    }
+
+    /// The bytes of matrices that a step of this class multiplies by.
+    pub fn weight_bytes_read(&self, class: RowClass, backend: &dyn Backend) -> u64 {
+        let steps = self.routines.iter().filter(|routine| routine.class == class).flat_map(|routine| &routine.steps);
+        let products = steps.filter(|step| !matches!(step.op, Op::Embed { .. }));
+        products.flat_map(|step| step.op.operands().weights).map(|weight| backend.packed_bytes(weight)).sum()
+    }
+}
+
+/// The context to run with, given the bytes needed besides the cache and for each of its blocks.
+fn fit_context(wanted: usize, fixed: u64, block_bytes: u64, backend: &dyn Backend, limits: &Limits) -> Result<usize> {
+    let free = backend.available_memory()?;
+    let (budget, limit) = match limits.max_memory {
+        Some(budget) if budget <= free => (budget, "--max-memory allows"),
+        Some(_) | None => (free.saturating_sub(HEADROOM_BYTES), "the device can spare"),
+    };
+    let bytes_per_block = block_bytes * limits.sequences as u64;
+    let fitting = (budget.saturating_sub(fixed) / bytes_per_block) as usize * BLOCK_TOKENS;
+    if fitting >= wanted {
+        return Ok(wanted);
+    }
+    let budget = megabytes(budget);
+    if fitting > 0 && limits.context.is_none() {
+        tracing::warn!("the context is shrunk from {wanted} to {fitting} tokens, to fit the {budget} that {limit}");
+        return Ok(fitting);
+    }
+    let (context, remedy) = match fitting {
+        0 => (wanted.min(BLOCK_TOKENS), "use a smaller model, or a device with more memory".to_owned()),
+        _ => (wanted, format!("a --ctx-size of {fitting} would fit")),
+    };
+    let needed = megabytes(fixed + context.div_ceil(BLOCK_TOKENS) as u64 * bytes_per_block);
+    let message =
+        format!("the model needs {needed} of memory with a context of {context}, and {limit} {budget}; {remedy}");
+    Err(ternion_plan::Error::OutOfMemory(message).into())
+}

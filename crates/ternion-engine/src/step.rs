@@ -1,0 +1,43 @@
+//! One step as the device sees it: a flat list of tokens from any number of sequences.
+
+use ternion_plan::SamplingRow;
+
+/// The contents of a plan's input ports. It is cleared and refilled, so that decode allocates nothing.
+#[derive(Debug, Default)]
+pub struct Step {
+    pub tokens: Vec<u32>,
+    pub positions: Vec<u32>,
+    pub table_starts: Vec<u32>,
+    pub spans: Vec<[u32; 2]>,
+    pub tables: Vec<u32>,
+    pub output_rows: Vec<u32>,
+    pub settings: Vec<SamplingRow>,
+}
+
+impl Step {
+    pub fn clear(&mut self) {
+        self.tokens.clear();
+        self.positions.clear();
+        self.table_starts.clear();
+        self.spans.clear();
+        self.tables.clear();
+        self.output_rows.clear();
+        self.settings.clear();
+    }
+
+    /// Adds a sequence's `tokens`, the first of which is at `position`. `blocks` covers the last.
+    pub fn push(&mut self, tokens: &[u32], position: usize, blocks: &[u32]) {
+        self.spans.push([self.tokens.len() as u32, tokens.len() as u32]);
+        self.tokens.extend(tokens);
+        self.positions.extend((position as u32..).take(tokens.len()));
+        self.table_starts.resize(self.tokens.len(), self.tables.len() as u32);
+        self.tables.extend(blocks);
+    }
+
+    /// Asks for a token to be sampled after the one last added, and returns its output row.
+    pub fn sample_last(&mut self, settings: SamplingRow) -> u32 {
+        self.output_rows.push(self.tokens.len() as u32 - 1);
+        self.settings.push(settings);
+        self.settings.len() as u32 - 1
+    }
+}

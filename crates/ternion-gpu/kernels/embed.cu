@@ -1,0 +1,20 @@
+// Looks up tokens in an embedding table. Defines: WEIGHT, FROM_SAMPLED.
+
+template <class T> DEVICE float element(const T* row, u32 col) {
+    if constexpr (same_type<T, ternary>) {
+        return (float)(row[col / 16].codes >> (col % 4 * 8 + col % 16 / 4 * 2) & 3) - 1.0f;
+    } else {
+        return to_float(row[col]);
+    }
+}
+
+KERNEL(256) embed(const char* table, const u32* tokens, const u32* sampled, float* out, u32 rows, u32 width,
+                  u32 vocabulary, u32 row_bytes, float scale) {
+    wait_for_inputs();
+    FOR_EACH_ELEMENT(at, (u64)rows * width) {
+        u32 token = tokens[at / width];
+        if (token & FROM_SAMPLED) token = sampled[token - FROM_SAMPLED];
+        const WEIGHT* row = (const WEIGHT*)(table + (u64)token * row_bytes);
+        out[at] = token < vocabulary ? element(row, at % width) * scale : 0.0f;
+    }
+}

@@ -1,0 +1,103 @@
+// Ternary weights times int8 activations, for one token or a few. A warp takes ROWS rows, and a lane every 32nd word
+// of each. The weights are loaded into registers before the kernel waits, so they arrive while the kernel before it
+// still runs. Defines: INPUT, ROWS, WARPS, HELD_WORDS, and PREPARED: whether `prepare_input` has quantized the
+// tokens. If not, there is one token, and every block quantizes it for itself.
+
+constexpr u32 THREADS = WARPS * WARP;
+constexpr u32 WORDS = PADDED_COLS / 16;
+constexpr u32 STEPS = div_ceil(WORDS, WARP);
+constexpr u32 HELD_STEPS = least_of(STEPS, HELD_WORDS / (ROWS * MATRICES));
+
+struct StepWeights { u32 words[MATRICES][ROWS]; };
+
+DEVICE StepWeights load_step(const Tile& tile, u32 word) {
+    StepWeights step = {};
+    UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) {
+        const u32* first = (const u32*)tile.of[matrix].weights + (u64)tile.first_row * WORDS + word;
+        UNROLL for (u32 row = 0; row < ROWS; row++) {
+            if (word < WORDS && tile.first_row + row < tile.rows) step.words[matrix][row] = load_weights(first + row * WORDS);
+        }
+    }
+    return step;
+}
+
+DEVICE int dot16(u32 weights, uint4 codes, int sum) {
+    sum = dot4(weights & 0x03030303, codes.x, sum);
+    sum = dot4(weights >> 2 & 0x03030303, codes.y, sum);
+    sum = dot4(weights >> 4 & 0x03030303, codes.z, sum);
+    return dot4(weights >> 6 & 0x03030303, codes.w, sum);
+}
+
+// The tile's sums for one token. Lane r gets those of row r.
+DEVICE PerMatrix multiply(const Tile& tile, const StepWeights (&held)[HELD_STEPS], const uint4* codes) {
+    u32 lane = threadIdx.x % WARP;
+    int sums[MATRICES][ROWS] = {}, code_sum = 0;
+    auto accumulate = [&](const StepWeights& weights, u32 word) {
+        if (word >= WORDS) return;
+        uint4 x = codes[word];
+        code_sum = dot16(0x55555555, x, code_sum);
+        UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) {
+            UNROLL for (u32 row = 0; row < ROWS; row++) sums[matrix][row] = dot16(weights.words[matrix][row], x, sums[matrix][row]);
+        }
+    };
+    UNROLL for (u32 step = 0; step < HELD_STEPS; step++) accumulate(held[step], step * WARP + lane);
+    _Pragma("unroll 4") for (u32 step = HELD_STEPS; step < STEPS; step++) {
+        accumulate(load_step(tile, step * WARP + lane), step * WARP + lane);
+    }
+    PerMatrix mine = {};
+    UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) {
+        UNROLL for (u32 row = 0; row < ROWS; row++) {
+            int sum = warp_sum(sums[matrix][row] - code_sum);
+            if (lane == row) mine.at[matrix] = sum;
+        }
+    }
+    return mine;
+}
+
+// Two blocks must fit on a multiprocessor, or the next kernel could not start early.
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
+ternary_gemv(Product product, const INPUT* x, const float* norm, const Prepared* prepared, u32 tokens, float eps) {
+    u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+    Tile tile = locate<ROWS>(product, blockIdx.x * WARPS + warp);
+    u32 my_row = lane < ROWS ? tile.first_row + lane : tile.rows;
+    StepWeights held[HELD_STEPS];
+    UNROLL for (u32 step = 0; step < HELD_STEPS; step++) held[step] = load_step(tile, step * WARP + lane);
+
+#if PREPARED
+    wait_for_inputs();
+    for (u64 token = blockIdx.y; token < tokens; token += gridDim.y) {
+        PerMatrix addends = load_addends(tile, token, my_row);
+        float step = prepared[token].step;
+        store(tile, token, my_row, multiply(tile, held, (const uint4*)x + token * WORDS), step, addends);
+    }
+#else
+    constexpr u32 QUADS = div_ceil(PADDED_COLS / 4, THREADS);
+    __shared__ uint4 codes[WORDS];
+    __shared__ RowStatistics of_warp[WARPS];
+    Quad quads[QUADS];
+    UNROLL for (u32 i = 0; i < QUADS; i++) quads[i] = load_norm(norm, 4 * (i * THREADS + threadIdx.x));
+    wait_for_inputs();
+
+    RowStatistics statistics = {};
+    UNROLL for (u32 i = 0; i < QUADS; i++) {
+        quads[i] = statistics.weigh(load_pack<4, COLS>(x, 4 * (i * THREADS + threadIdx.x)), quads[i]);
+    }
+    PerMatrix addends = load_addends(tile, 0, my_row);
+    statistics = {warp_reduce(statistics.squares, Sum()), warp_reduce(statistics.largest, Max())};
+    if (lane == 0) of_warp[warp] = statistics;
+    __syncthreads();
+    statistics = {};
+    UNROLL for (u32 other = 0; other < WARPS; other++) {
+        statistics = {statistics.squares + of_warp[other].squares, fmaxf(statistics.largest, of_warp[other].largest)};
+    }
+
+    float inverse_root = statistics.inverse_root(eps);
+    float scale = int8_scale(statistics.largest * inverse_root) * inverse_root;
+    UNROLL for (u32 i = 0; i < QUADS; i++) {
+        u32 quad = i * THREADS + threadIdx.x;
+        if (quad < PADDED_COLS / 4) ((u32*)codes)[quad] = quantize_quad(quads[i], scale);
+    }
+    __syncthreads();
+    store(tile, 0, my_row, multiply(tile, held, codes), inverse_root / scale, addends);
+#endif
+}

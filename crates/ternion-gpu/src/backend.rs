@@ -1,0 +1,198 @@
+//! The back end: memory, modules and programs on one GPU.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use ternion_plan::{
+    ALIGNMENT, Address, Backend, DeviceInfo, Error, Matrix, Op, Program, Result, RowClass, Sizes, Weight,
+};
+
+use crate::cache::DiskCache;
+use crate::compiler::Compiler;
+use crate::cuda::{Context, DeviceMemory, Module};
+use crate::launch::{Arg, Launch};
+use crate::packing;
+use crate::parallel::in_parallel;
+use crate::program::{Bound, Compiled};
+use crate::select::{self, Selector};
+use crate::source::Source;
+use crate::transfer::Transfers;
+
+/// One GPU.
+pub struct GpuBackend {
+    context: Arc<Context>,
+    compiler: Compiler,
+    programs: Vec<Compiled>,
+    modules: HashMap<Source, Module>,
+    transfers: Transfers,
+    buffers: Vec<DeviceMemory>,
+    /// The device pointer of each matrix.
+    weights: Vec<u64>,
+    peak_memory: u64,
+}
+
+impl GpuBackend {
+    /// Opens an NVIDIA GPU.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        let (context, nvrtc) = Context::open(ordinal)?;
+        Ok(Self {
+            compiler: Compiler::new(nvrtc, context.target, DiskCache::standard())?,
+            programs: Vec::new(),
+            modules: HashMap::new(),
+            transfers: Transfers::new(&context)?,
+            buffers: Vec::new(),
+            weights: Vec::new(),
+            peak_memory: 0,
+            context,
+        })
+    }
+
+    fn select(&self, op: &Op, class: RowClass, capacity: Sizes) -> Option<Vec<Launch>> {
+        Selector { target: self.context.target, class, capacity }.launches(op)
+    }
+
+    fn load_modules<'a>(&mut self, launches: impl Iterator<Item = &'a Launch>) -> Result<()> {
+        let sources = launches.map(|launch| &launch.source).filter(|source| !self.modules.contains_key(source));
+        let sources = sources.collect::<HashSet<_>>().into_iter().collect();
+        self.compiler.compile_all(sources, |(source, binary)| {
+            // SAFETY: the binary is the compiler's output, fresh or checked against its checksum.
+            self.modules.insert(source.clone(), unsafe { Module::load(&self.context, &binary) }?);
+            Ok(())
+        })
+    }
+
+    fn bind(&self, mut launch: Launch, pointer: impl Fn(Arg) -> Result<Arg>) -> Result<Bound> {
+        launch.args = launch.args.into_iter().map(pointer).collect::<Result<_>>()?;
+        Ok(Bound { function: self.modules[&launch.source].function(launch.entry, launch.shared_bytes)?, launch })
+    }
+}
+
+impl Backend for GpuBackend {
+    fn info(&self) -> &DeviceInfo {
+        &self.context.info
+    }
+
+    fn available_memory(&self) -> Result<u64> {
+        self.context.free_memory()
+    }
+
+    fn peak_memory(&self) -> u64 {
+        self.peak_memory
+    }
+
+    fn runs_ahead(&self) -> bool {
+        true
+    }
+
+    fn kernel(&self, op: &Op, class: RowClass) -> Option<String> {
+        let launches = self.select(op, class, Sizes::default())?;
+        Some(launches.iter().map(|launch| launch.entry).collect::<Vec<_>>().join("+"))
+    }
+
+    fn packed_bytes(&self, weight: Weight) -> u64 {
+        weight.rows as u64 * packing::row_bytes(weight.layout, weight.cols) as u64
+    }
+
+    fn load(&mut self, matrices: &[Matrix]) -> Result<()> {
+        let (mut offsets, mut end) = (Vec::new(), 0);
+        for matrix in matrices {
+            offsets.push(end);
+            end += (matrix.rows as u64 * packing::row_bytes(matrix.layout, matrix.cols) as u64)
+                .next_multiple_of(ALIGNMENT);
+        }
+        let buffer = self.allocate(end)?;
+        let memory = &self.buffers[buffer];
+        self.weights = offsets.iter().map(|&offset| memory.pointer(offset, 0)).collect::<Result<_>>()?;
+        let jobs = matrices
+            .iter()
+            .zip(offsets)
+            .flat_map(|(matrix, at)| packing::slabs(matrix).map(move |slab| (matrix, at, slab)));
+        in_parallel(
+            jobs.collect(),
+            |(matrix, start, slab)| Ok((start, packing::pack(matrix, slab)?)),
+            |(start, pieces)| {
+                pieces.iter().try_for_each(|(offset, bytes)| self.transfers.write(memory, start + offset, bytes))
+            },
+        )
+    }
+
+    fn allocate(&mut self, bytes: u64) -> Result<usize> {
+        self.buffers.push(DeviceMemory::new(&self.context, bytes)?);
+        self.peak_memory = self.peak_memory.max(self.buffers.iter().map(|buffer| buffer.bytes).sum());
+        Ok(self.buffers.len() - 1)
+    }
+
+    fn clear(&mut self) -> Result<()> {
+        self.programs.clear();
+        self.buffers.clear();
+        self.weights.clear();
+        self.context.synchronize()
+    }
+
+    fn write(&mut self, to: Address, bytes: &[u8]) -> Result<()> {
+        self.transfers.write(&self.buffers[to.buffer], to.offset, bytes)
+    }
+
+    fn start_read(&mut self, from: Address, bytes: usize) -> Result<usize> {
+        self.transfers.start_read(&self.buffers[from.buffer], from.offset, bytes)
+    }
+
+    fn finish_read(&mut self, ticket: usize, out: &mut [u8]) -> Result<()> {
+        self.transfers.finish_read(ticket, out)
+    }
+
+    fn anticipate(&mut self, ops: &[(&Op, RowClass)]) -> Result<()> {
+        let launches: Vec<_> = ops.iter().filter_map(|(op, class)| self.select(op, *class, Sizes::default())).collect();
+        self.load_modules(launches.iter().flatten())
+    }
+
+    fn compile(&mut self, program: &Program<'_>) -> Result<usize> {
+        let select = |op: &Op| {
+            let launches = self.select(op, program.class, program.capacity);
+            launches.ok_or_else(|| Error::Unsupported { op: op.to_string(), backend: self.info().kind })
+        };
+        let ops = program.ops.iter().map(select).collect::<Result<Vec<_>>>()?;
+        self.load_modules(ops.iter().flatten())?;
+
+        let counters = [0; select::COUNTERS * size_of::<u32>()];
+        let workspace_bytes = ops.iter().flatten().map(|launch| launch.workspace_bytes).max().unwrap_or(0);
+        let own = self.allocate(counters.len() as u64 + workspace_bytes)?;
+        self.write(Address { buffer: own, offset: 0 }, &counters)?;
+        let pointer = |arg: Arg| match arg {
+            Arg::Value(value) => {
+                let Address { buffer, offset } = program.address(value);
+                self.buffers[buffer].pointer(offset, program.capacity.bytes(value)).map(Arg::Wide)
+            }
+            Arg::Weight(weight) => Ok(Arg::Wide(self.weights[weight.id])),
+            Arg::Counters => self.buffers[own].pointer(0, 0).map(Arg::Wide),
+            Arg::Workspace(offset) => self.buffers[own].pointer(counters.len() as u64 + offset, 0).map(Arg::Wide),
+            Arg::Wide(_) | Arg::Word(_) | Arg::Float(_) | Arg::RowsOf(_) | Arg::Sequences => Ok(arg),
+        };
+        let bind = |launches: Vec<Launch>| launches.into_iter().map(|launch| self.bind(launch, pointer)).collect();
+        let ops = ops.into_iter().map(bind).collect::<Result<_>>()?;
+        self.programs.push(Compiled::new(ops, program.class));
+        Ok(self.programs.len() - 1)
+    }
+
+    fn run(&mut self, program: usize, sizes: Sizes) -> Result<()> {
+        self.programs[program].run(&self.context, sizes)
+    }
+
+    fn run_timed(&mut self, program: usize, sizes: Sizes) -> Result<Vec<Duration>> {
+        self.programs[program].run_timed(&self.context, sizes)
+    }
+
+    fn read_bandwidth(&mut self) -> Result<f64> {
+        // Far beyond any L2, unless memory is short.
+        let memory = DeviceMemory::new(&self.context, (self.available_memory()? / 2).min(2 << 30))?;
+        let launch = select::read_all(self.context.target, memory.pointer(0, memory.bytes)?, memory.bytes);
+        self.load_modules([&launch].into_iter())?;
+        let program = Compiled::new(vec![vec![self.bind(launch, Ok)?]], RowClass::Many);
+        let mut best = Duration::MAX;
+        for _ in 0..5 {
+            best = best.min(program.run_timed(&self.context, Sizes::default())?[0]);
+        }
+        Ok(memory.bytes as f64 / best.as_secs_f64())
+    }
+}

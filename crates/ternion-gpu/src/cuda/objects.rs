@@ -1,0 +1,208 @@
+//! The driver's objects, each freed when it is dropped.
+
+use std::ffi::CString;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ternion_plan::{Error, Result};
+
+use super::Context;
+use super::api::{self, Api, Handle, call};
+
+/// A handle, and the function that frees it.
+struct Owned<T: Copy> {
+    context: Arc<Context>,
+    handle: T,
+    free: unsafe extern "C" fn(T) -> i32,
+}
+
+impl<T: Copy + Default> Owned<T> {
+    fn new(
+        context: &Arc<Context>,
+        free: fn(&Api) -> unsafe extern "C" fn(T) -> i32,
+        create: impl FnOnce(&Api, &mut T) -> Result<()>,
+    ) -> Result<Self> {
+        let (api, mut handle) = (context.bind()?, T::default());
+        create(api, &mut handle)?;
+        Ok(Self { context: context.clone(), handle, free: free(api) })
+    }
+}
+
+impl<T: Copy> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // Queued work may still use the object. If the wait fails the context is dead, and runs nothing more.
+        let _ = self.context.synchronize();
+        // SAFETY: `free` goes with the call that made the handle, and this is its only owner.
+        unsafe { (self.free)(self.handle) };
+    }
+}
+
+pub struct DeviceMemory {
+    pointer: Owned<u64>,
+    pub bytes: u64,
+}
+
+impl DeviceMemory {
+    pub fn new(context: &Arc<Context>, bytes: u64) -> Result<Self> {
+        // SAFETY: the pointer is to a live handle.
+        let create =
+            |api: &Api, pointer: &mut u64| unsafe { call!(api, cuMemAlloc_v2(pointer, bytes.max(1) as usize)) };
+        Ok(Self { pointer: Owned::new(context, |api| api.cuMemFree_v2, create)?, bytes })
+    }
+
+    /// The device pointer to `length` bytes at `offset`, if they lie within the allocation.
+    pub fn pointer(&self, offset: u64, length: u64) -> Result<u64> {
+        match offset.checked_add(length) {
+            Some(end) if end <= self.bytes => Ok(self.pointer.handle + offset),
+            Some(_) | None => {
+                Err(Error::Invalid(format!("{length} bytes at {offset} lie outside a buffer of {}", self.bytes)))
+            }
+        }
+    }
+}
+
+/// Host memory that the GPU copies to and from on its own. Its contents are reached only once that is done.
+pub struct PinnedMemory {
+    pointer: Owned<usize>,
+    copied: Event,
+    pub bytes: usize,
+}
+
+impl PinnedMemory {
+    pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
+        // SAFETY: the pointer is to a live handle.
+        let create = |api: &Api, pointer: &mut usize| unsafe { call!(api, cuMemAllocHost_v2(pointer, bytes.max(1))) };
+        let memory = Self {
+            pointer: Owned::new(context, |api| api.cuMemFreeHost, create)?,
+            copied: Event::new(context, false)?,
+            bytes,
+        };
+        // SAFETY: the allocation has this many bytes, and nothing else refers to it yet.
+        unsafe { memory.start().write_bytes(0, bytes) };
+        Ok(memory)
+    }
+
+    /// Waits for the last copy.
+    pub fn contents(&mut self) -> Result<&mut [u8]> {
+        self.copied.wait()?;
+        // SAFETY: the bytes are initialized, the GPU is done with them, and the borrow bars another copy.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.start(), self.bytes) })
+    }
+
+    /// Queues a copy of the first `length` bytes to the device.
+    pub fn upload(&mut self, to: &DeviceMemory, offset: u64, length: usize) -> Result<()> {
+        assert!(length <= self.bytes);
+        let (context, to) = (&self.pointer.context, to.pointer(offset, length as u64)?);
+        let api = context.bind()?;
+        // SAFETY: both ranges were checked, and both allocations wait for the stream before they are freed.
+        unsafe { call!(api, cuMemcpyHtoDAsync_v2(to, self.start().cast(), length, context.stream)) }?;
+        self.copied.record()
+    }
+
+    /// Queues a copy from the device to the first `length` bytes.
+    pub fn download(&mut self, from: &DeviceMemory, offset: u64, length: usize) -> Result<()> {
+        assert!(length <= self.bytes);
+        let (context, from) = (&self.pointer.context, from.pointer(offset, length as u64)?);
+        let api = context.bind()?;
+        // SAFETY: as in `upload`.
+        unsafe { call!(api, cuMemcpyDtoHAsync_v2(self.start().cast(), from, length, context.stream)) }?;
+        self.copied.record()
+    }
+
+    fn start(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.pointer.handle)
+    }
+}
+
+/// A point in the stream.
+pub struct Event(Owned<Handle>);
+
+impl Event {
+    pub fn new(context: &Arc<Context>, timed: bool) -> Result<Self> {
+        let flags = if timed { 0 } else { api::EVENT_DISABLE_TIMING };
+        // SAFETY: the pointer is to a live handle.
+        let create = |api: &Api, event: &mut Handle| unsafe { call!(api, cuEventCreate(event, flags)) };
+        Owned::new(context, |api| api.cuEventDestroy_v2, create).map(Self)
+    }
+
+    pub fn record(&self) -> Result<()> {
+        let api = self.0.context.bind()?;
+        // SAFETY: the event and the stream are live.
+        unsafe { call!(api, cuEventRecord(self.0.handle, self.0.context.stream)) }
+    }
+
+    /// Returns at once if it was never recorded.
+    pub fn wait(&self) -> Result<()> {
+        let api = self.0.context.bind()?;
+        // SAFETY: the event is live.
+        unsafe { call!(api, cuEventSynchronize(self.0.handle)) }
+    }
+
+    /// Waits for this event, and gives the device's time from an earlier one. Both are timed.
+    pub fn since(&self, earlier: &Self) -> Result<Duration> {
+        self.wait()?;
+        let (api, mut milliseconds) = (self.0.context.bind()?, 0.0);
+        // SAFETY: the events and the float are live.
+        unsafe { call!(api, cuEventElapsedTime(&mut milliseconds, earlier.0.handle, self.0.handle)) }?;
+        Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
+    }
+}
+
+/// Loaded machine code.
+pub struct Module(Owned<Handle>);
+
+/// A kernel, valid while its module is loaded.
+#[derive(Clone, Copy)]
+pub struct Function(pub(super) Handle);
+
+impl Module {
+    /// # Safety
+    /// `binary` must be whole, as the compiler gave it: the driver is not told its length.
+    pub unsafe fn load(context: &Arc<Context>, binary: &[u8]) -> Result<Self> {
+        // SAFETY: the handle is live, and the caller vouches for the image.
+        let create =
+            |api: &Api, module: &mut Handle| unsafe { call!(api, cuModuleLoadData(module, binary.as_ptr().cast())) };
+        Owned::new(context, |api| api.cuModuleUnload, create).map(Self)
+    }
+
+    /// The kernel `entry`, allowed `shared_bytes` of dynamic shared memory.
+    pub fn function(&self, entry: &str, shared_bytes: usize) -> Result<Function> {
+        let (api, entry, mut function) = (self.0.context.bind()?, CString::new(entry).expect("names have no NUL"), 0);
+        // SAFETY: the module, the name and the handle are live.
+        unsafe {
+            call!(api, cuModuleGetFunction(&mut function, self.0.handle, entry.as_ptr()))?;
+            if shared_bytes > 0 {
+                call!(api, cuFuncSetAttribute(function, api::FUNCTION_MAX_DYNAMIC_SHARED_BYTES, shared_bytes as i32))?;
+            }
+        }
+        Ok(Function(function))
+    }
+}
+
+/// Recorded launches.
+pub struct Graph(Owned<Handle>);
+
+impl Graph {
+    /// Records what `launch` queues, without running it.
+    pub fn record(context: &Arc<Context>, launch: impl FnOnce() -> Result<()>) -> Result<Self> {
+        let capture = |api: &Api, graph: &mut Handle| {
+            // SAFETY: the stream is live.
+            unsafe { call!(api, cuStreamBeginCapture_v2(context.stream, api::CAPTURE_THREAD_LOCAL)) }?;
+            let launched = launch();
+            // SAFETY: the stream and the handle are live. The capture must end even if a launch failed.
+            launched.and(unsafe { call!(api, cuStreamEndCapture(context.stream, graph)) })
+        };
+        let graph = Owned::new(context, |api| api.cuGraphDestroy, capture)?;
+        // SAFETY: the graph and the handle are live.
+        let create = |api: &Api, runnable: &mut Handle| unsafe {
+            call!(api, cuGraphInstantiateWithFlags(runnable, graph.handle, 0))
+        };
+        Owned::new(context, |api| api.cuGraphExecDestroy, create).map(Self)
+    }
+
+    pub fn replay(&self) -> Result<()> {
+        let api = self.0.context.bind()?;
+        // SAFETY: the graph and the stream are live.
+        unsafe { call!(api, cuGraphLaunch(self.0.handle, self.0.context.stream)) }
+    }
+}

@@ -1,0 +1,136 @@
+//! One kernel launch, described without a device.
+
+use ternion_plan::{Error, Result, Sizes, Value, Weight};
+
+use crate::source::Source;
+
+/// The most blocks along a grid's second axis. Kernels that loop over their work use it for the first too.
+pub const GRID_AXIS_LIMIT: usize = 65_535;
+
+/// A kernel's parameter, or a field of one.
+#[derive(Clone, Copy, Debug)]
+pub enum Arg {
+    /// A pointer to a value.
+    Value(Value),
+    /// A pointer to a packed matrix.
+    Weight(Weight),
+    /// A pointer this far into memory that the op's launches share, and that the next op reuses.
+    Workspace(u64),
+    /// A pointer to words that are zero between launches, one for each of `select::COUNTERS` blocks.
+    Counters,
+    /// A 64-bit number, or a null pointer.
+    Wide(u64),
+    Word(u32),
+    Float(f32),
+    /// A word: the rows that this value has in the step.
+    RowsOf(Value),
+    /// A word: the sequences in the step.
+    Sequences,
+}
+
+impl Arg {
+    pub const NULL: Self = Self::Wide(0);
+}
+
+impl From<Value> for Arg {
+    fn from(value: Value) -> Self {
+        Self::Value(value)
+    }
+}
+
+impl From<Option<Value>> for Arg {
+    fn from(value: Option<Value>) -> Self {
+        value.map_or(Self::NULL, Self::Value)
+    }
+}
+
+impl From<usize> for Arg {
+    fn from(count: usize) -> Self {
+        Self::Word(count.try_into().expect("ops with wider operands are declined"))
+    }
+}
+
+impl From<f32> for Arg {
+    fn from(number: f32) -> Self {
+        Self::Float(number)
+    }
+}
+
+/// A list of [`Arg`]s.
+macro_rules! args {
+    ($($arg:expr),* $(,)?) => { vec![$($crate::launch::Arg::from($arg)),*] };
+}
+pub(crate) use args;
+
+type Grid = Box<dyn Fn(&Sizes) -> [usize; 2] + Send>;
+
+/// A kernel, its arguments, and its grid for any step.
+pub struct Launch {
+    pub source: Source,
+    pub entry: &'static str,
+    pub threads: usize,
+    /// Dynamic shared memory.
+    pub shared_bytes: usize,
+    /// How much of [`Arg::Workspace`] it uses.
+    pub workspace_bytes: u64,
+    pub args: Vec<Arg>,
+    grid: Grid,
+}
+
+impl Launch {
+    /// A step for which `grid` is empty does not launch the kernel.
+    pub fn new(
+        source: Source,
+        entry: &'static str,
+        threads: usize,
+        args: Vec<Arg>,
+        grid: impl Fn(&Sizes) -> [usize; 2] + Send + 'static,
+    ) -> Self {
+        Self { source, entry, threads, shared_bytes: 0, workspace_bytes: 0, args, grid: Box::new(grid) }
+    }
+
+    /// For a kernel that uses `FOR_EACH_ROW` over the rows of `value`.
+    pub fn per_row(source: Source, entry: &'static str, threads: usize, value: Value, args: Vec<Arg>) -> Self {
+        Self::new(source, entry, threads, args, move |sizes| [sizes.rows(value).min(GRID_AXIS_LIMIT), 1])
+    }
+
+    /// For a kernel that uses `FOR_EACH_ELEMENT` over `value`.
+    pub fn per_element(source: Source, entry: &'static str, value: Value, args: Vec<Arg>) -> Self {
+        const THREADS: usize = 256;
+        let blocks = move |sizes: &Sizes| (sizes.rows(value) * value.width).div_ceil(THREADS).min(GRID_AXIS_LIMIT);
+        Self::new(source, entry, THREADS, args, move |sizes| [blocks(sizes), 1])
+    }
+
+    /// The grid for a step, or `None` if there is nothing to do. The limits are the tighter of CUDA's and HIP's, which
+    /// may drop a launch beyond them without a word.
+    pub fn grid(&self, sizes: &Sizes) -> Result<Option<[u32; 2]>> {
+        let [x, y] = (self.grid)(sizes);
+        if x == 0 || y == 0 {
+            return Ok(None);
+        }
+        if y > GRID_AXIS_LIMIT || x.saturating_mul(y).saturating_mul(self.threads) > u32::MAX as usize {
+            let Self { entry, threads, .. } = self;
+            return Err(Error::Device(format!(
+                "{entry} needs {x} by {y} blocks of {threads} threads, which is past the grid limits"
+            )));
+        }
+        Ok(Some([x as u32, y as u32]))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn empty_grids_are_skipped_and_oversized_ones_refused() {
+        let grid = |blocks: [usize; 2]| {
+            Launch::new(Source::new(&[]), "k", 256, vec![], move |_| blocks).grid(&Sizes::default())
+        };
+        assert_eq!(grid([0, 4]).unwrap(), None);
+        assert_eq!(grid([4, 0]).unwrap(), None);
+        assert_eq!(grid([(1 << 24) - 1, 1]).unwrap(), Some([(1 << 24) - 1, 1]));
+        assert_eq!(grid([1, 65_535]).unwrap(), Some([1, 65_535]));
+        assert!(grid([1 << 24, 1]).is_err() && grid([1, 65_536]).is_err() && grid([1 << 12, 1 << 12]).is_err());
+    }
+}

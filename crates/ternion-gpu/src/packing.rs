@@ -1,0 +1,95 @@
+//! Matrices as the kernels read them: row after row, each padded with zero bits to a multiple of [`COLUMN_MULTIPLE`]
+//! columns. `prelude.cuh` gives the order of the codes in a ternary word.
+
+use std::ops::Range;
+
+use ternion_plan::{Layout, Matrix, Result};
+
+/// One stage of the tensor-core product.
+pub const COLUMN_MULTIPLE: usize = 128;
+/// About how much of a matrix is held in host memory at once, by each thread.
+const SLAB_BYTES: usize = 2 << 20;
+
+pub fn padded(cols: usize) -> usize {
+    cols.next_multiple_of(COLUMN_MULTIPLE)
+}
+
+pub fn row_bytes(layout: Layout, cols: usize) -> usize {
+    match layout {
+        Layout::Dense(dtype) => padded(cols) * dtype.size(),
+        Layout::Ternary(_) => padded(cols) / 4,
+    }
+}
+
+/// Ranges of the rows that the matrix has at its source, which together cover it.
+pub fn slabs(matrix: &Matrix) -> impl Iterator<Item = Range<usize>> {
+    let source_row_bytes = matrix.layout.bytes(1, matrix.cols) as usize;
+    let rows = matrix.layout.bytes(matrix.rows, matrix.cols) as usize / source_row_bytes;
+    let step = SLAB_BYTES.div_ceil(source_row_bytes);
+    (0..rows).step_by(step).map(move |first| first..rows.min(first + step))
+}
+
+/// Reads one slab, and gives its packed pieces with their offsets in the matrix.
+pub fn pack(matrix: &Matrix, slab: Range<usize>) -> Result<Vec<(u64, Vec<u8>)>> {
+    let (source_row_bytes, row_bytes) =
+        (matrix.layout.bytes(1, matrix.cols) as usize, row_bytes(matrix.layout, matrix.cols));
+    let mut source = vec![0; slab.len() * source_row_bytes];
+    matrix.data.read_at(slab.start as u64 * source_row_bytes as u64, &mut source)?;
+    let piece = |first_row: usize, pack_row: &dyn Fn(&[u8], &mut [u8])| {
+        let mut packed = vec![0; slab.len().min(matrix.rows.saturating_sub(first_row)) * row_bytes];
+        source.chunks(source_row_bytes).zip(packed.chunks_mut(row_bytes)).for_each(|(from, to)| pack_row(from, to));
+        (first_row as u64 * row_bytes as u64, packed)
+    };
+    Ok(match matrix.layout {
+        Layout::Dense(_) => vec![piece(slab.start, &|from, to| to[..from.len()].copy_from_slice(from))],
+        Layout::Ternary(_) => (0..4)
+            .map(|quarter| {
+                piece(quarter * matrix.rows.div_ceil(4) + slab.start, &|from, to| pack_codes(from, 2 * quarter, to))
+            })
+            .collect(),
+    })
+}
+
+/// Gathers the codes at `shift` of each source byte into words.
+fn pack_codes(source: &[u8], shift: usize, packed: &mut [u8]) {
+    let word = |bytes: &[u8; 16]| {
+        let quads = bytes.as_chunks().0.iter().map(|&quad| u32::from_le_bytes(quad) >> shift & 0x0303_0303);
+        quads.rev().fold(0, |word, quad| word << 2 | quad).to_le_bytes()
+    };
+    let ((whole, rest), words) = (source.as_chunks(), packed.as_chunks_mut().0);
+    whole.iter().zip(&mut *words).for_each(|(from, to)| *to = word(from));
+    if !rest.is_empty() {
+        words[whole.len()] = word(&std::array::from_fn(|at| rest.get(at).copied().unwrap_or(0)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use ternion_plan::TernaryScale;
+
+    use super::*;
+
+    #[test]
+    fn every_ternary_code_lands_where_the_kernels_read_it() {
+        let (rows, cols) = (4 * 700 - 1, 4099);
+        let source: Vec<u8> = (0..700 * cols as u32).map(|at| (at.wrapping_mul(2_654_435_761) >> 13) as u8).collect();
+        let layout = Layout::Ternary(TernaryScale { value: 1.0, inverted: false });
+        let matrix = Matrix { rows, cols, layout, data: Arc::new(source.clone()) };
+        let stride = row_bytes(layout, cols);
+        let mut packed = vec![0xff; rows * stride];
+        assert!(slabs(&matrix).count() > 1);
+        for (offset, bytes) in slabs(&matrix).flat_map(|slab| pack(&matrix, slab).unwrap()) {
+            packed[offset as usize..][..bytes.len()].copy_from_slice(&bytes);
+        }
+        for (row, col) in (0..rows).flat_map(|row| (0..padded(cols)).map(move |col| (row, col))) {
+            let expected = if col < cols { source[row % 700 * cols + col] >> (2 * (row / 700)) & 3 } else { 0 };
+            assert_eq!(
+                packed[row * stride + col / 16 * 4 + col % 4] >> (col % 16 / 4 * 2) & 3,
+                expected,
+                "{row}, {col}"
+            );
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! A compiled program: its launches with their pointers filled in, and the graphs recorded from them.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ternion_plan::{Result, RowClass, Sizes};
+
+use crate::cuda::{Context, Event, Function, Geometry, Graph};
+use crate::launch::{Arg, Launch};
+
+/// Recording a graph costs several plain runs, so it is kept for the sizes that recur, and there is a limit to those.
+const MOST_GRAPHS: usize = 64;
+
+/// A launch whose pointers are all [`Arg::Wide`], and its loaded kernel.
+pub struct Bound {
+    pub launch: Launch,
+    pub function: Function,
+}
+
+pub struct Compiled {
+    /// The launches of each op.
+    ops: Vec<Vec<Bound>>,
+    class: RowClass,
+    graphs: HashMap<Sizes, Graph>,
+}
+
+impl Compiled {
+    pub fn new(ops: Vec<Vec<Bound>>, class: RowClass) -> Self {
+        Self { ops, class, graphs: HashMap::new() }
+    }
+
+    pub fn run(&mut self, context: &Arc<Context>, sizes: Sizes) -> Result<()> {
+        let launch_all = || launch(context, self.ops.iter().flatten(), &sizes);
+        let recurs = self.class != RowClass::Many || sizes.tokens == sizes.sequences;
+        let has_room = self.graphs.len() < MOST_GRAPHS;
+        match self.graphs.entry(sizes) {
+            Entry::Occupied(graph) => graph.get().replay(),
+            Entry::Vacant(slot) if recurs && has_room => slot.insert(Graph::record(context, launch_all)?).replay(),
+            Entry::Vacant(_) => launch_all(),
+        }
+    }
+
+    pub fn run_timed(&self, context: &Arc<Context>, sizes: Sizes) -> Result<Vec<Duration>> {
+        let marks = (0..=self.ops.len()).map(|_| Event::new(context, true)).collect::<Result<Vec<_>>>()?;
+        marks[0].record()?;
+        for (launches, mark) in self.ops.iter().zip(&marks[1..]) {
+            launch(context, launches.iter(), &sizes)?;
+            mark.record()?;
+        }
+        marks.windows(2).map(|pair| pair[1].since(&pair[0])).collect()
+    }
+}
+
+/// The one place where kernels are launched. The first waits for all earlier work, and kernels rely on that to read
+/// what earlier steps wrote before they call `wait_for_inputs`.
+fn launch<'a>(context: &Context, launches: impl Iterator<Item = &'a Bound>, sizes: &Sizes) -> Result<()> {
+    let (mut parameters, mut overlaps) = (Vec::new(), false);
+    for Bound { launch, function } in launches {
+        let Some(grid) = launch.grid(sizes)? else { continue };
+        parameters.clear();
+        for arg in &launch.args {
+            let bytes: &[u8] = match *arg {
+                Arg::Wide(number) => &number.to_le_bytes(),
+                Arg::Word(word) => &word.to_le_bytes(),
+                Arg::Float(number) => &number.to_le_bytes(),
+                Arg::RowsOf(value) => &(sizes.rows(value) as u32).to_le_bytes(),
+                Arg::Sequences => &(sizes.sequences as u32).to_le_bytes(),
+                Arg::Value(_) | Arg::Weight(_) | Arg::Workspace(_) | Arg::Counters => {
+                    unreachable!("pointers are bound")
+                }
+            };
+            parameters.resize(parameters.len().next_multiple_of(bytes.len()), 0);
+            parameters.extend_from_slice(bytes);
+        }
+        let geometry =
+            Geometry { grid, threads: launch.threads as u32, shared_bytes: launch.shared_bytes as u32, overlaps };
+        // SAFETY: `select` lists each kernel's arguments in its order, they are naturally aligned as in C, and the back
+        // end keeps its modules for as long as its programs.
+        unsafe { context.launch(*function, &geometry, &parameters) }?;
+        overlaps = context.target.has_dependent_launch();
+    }
+    Ok(())
+}

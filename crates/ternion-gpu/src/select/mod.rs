@@ -1,0 +1,129 @@
+//! Which kernels run an op, and how. No source depends on a step's sizes, so a new prompt length compiles nothing.
+
+mod attention;
+mod product;
+#[cfg(test)]
+mod tests;
+
+use ternion_plan::{
+    Activation, DType, FROM_SAMPLED, Layout, NO_TOKEN, Norm, Op, Operator, RowClass, Rows, Sizes, Value,
+};
+
+pub use self::attention::COUNTERS;
+use crate::launch::{Arg, Launch, args};
+use crate::packing;
+use crate::source::{Source, kernel_file};
+use crate::target::Target;
+
+const WARP: usize = 32;
+/// Kernels index within a row, and count a matrix's rows, in 32 bits.
+const WIDEST: usize = 1 << 30;
+
+pub fn tune(name: &str, default: usize) -> usize {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap())
+}
+
+/// What a choice depends on, besides the op.
+pub struct Selector {
+    pub target: Target,
+    pub class: RowClass,
+    /// It sizes the workspace, and nothing else.
+    pub capacity: Sizes,
+}
+
+impl Selector {
+    /// The launches that run `op`, or `None` to decline it.
+    pub fn launches(&self, op: &Op) -> Option<Vec<Launch>> {
+        let operands = op.operands();
+        if operands.reads.iter().chain(&operands.writes).any(|value| value.width > WIDEST) {
+            return None;
+        }
+        let launch = match *op {
+            Op::Linear(ref linear) => return self.linear(linear),
+            Op::MatMul { x, weight, out } => return self.matmul(x, weight, out),
+            Op::Attention { attention, incoming } => return self.attention(&attention, incoming),
+            Op::PlainAttention(attention) => attention::plain(&attention),
+            Op::Rotations { positions, frequencies, out } => attention::rotations(positions, frequencies, out),
+            Op::Rope { x, rotations, out } => attention::rope(x, rotations, out),
+            Op::Append { x, store, head_dim, batch } => attention::append(x, store, head_dim, batch),
+            Op::RopeAppend { q, incoming, cache, batch, out } => attention::rope_append(q, incoming, cache, batch, out),
+            Op::Embed { table, tokens, sampled, out } => {
+                let source = Source::new(&[kernel_file!("embed.cu")]).define("WEIGHT", table.layout);
+                let row_bytes = packing::row_bytes(table.layout, table.cols);
+                let shape = args![Arg::RowsOf(out), out.width, table.rows, row_bytes, table.multiplier()];
+                let args = [args![Arg::Weight(table), tokens, sampled, out], shape].concat();
+                Launch::per_element(source.define("FROM_SAMPLED", format!("{FROM_SAMPLED}u")), "embed", out, args)
+            }
+            Op::Gather { x, indices, out } => {
+                elementwise("gather", None, out, args![x, indices, out, Arg::RowsOf(out), out.width])
+            }
+            Op::Binary { operator, a, b, out } => {
+                let strides = [if b.rows == Rows::One { 0 } else { b.width }, usize::from(b.width > 1)];
+                let multiply = usize::from(operator == Operator::Mul);
+                let args = args![a, b, out, Arg::RowsOf(out), out.width, strides[0], strides[1], multiply];
+                elementwise("binary", None, out, args)
+            }
+            Op::Activate { activation, x, out } => gate(activation, x, None, out),
+            Op::Gate { activation, gate: x, up, out } => gate(activation, x, Some(up), out),
+            Op::RmsNorm { x, norm, out } => rms_norm(x, None, norm, out),
+            Op::AddRmsNorm { a, b, norm, sum, out } => rms_norm(a, Some((b, sum)), norm, out),
+            Op::Quantize { x, codes, steps } => rowwise("quantize", x, args![x, codes, steps, Arg::RowsOf(x), x.width]),
+            Op::ArgMax { x, out } => over_logits("sample", x, None, out),
+            Op::Sample { logits, settings, out } => over_logits("sample", logits, Some(settings), out),
+            Op::Filter { logits, settings, out } => over_logits("filter", logits, Some(settings), out),
+            Op::AddGumbel { x, settings, out } => over_logits("add_gumbel", x, Some(settings), out),
+            Op::LogProb { logits, targets, out } => over_logits("log_prob", logits, Some(targets), out),
+        };
+        Some(vec![launch])
+    }
+}
+
+/// Reads `bytes` at `pointer`, and may overwrite the first word.
+pub fn read_all(target: Target, pointer: u64, bytes: u64) -> Launch {
+    let args = vec![Arg::Wide(pointer), Arg::Wide(pointer), Arg::Wide(bytes / 16)];
+    Launch::new(Source::new(&[kernel_file!("bandwidth.cu")]), "read_all", 512, args, move |_| {
+        [16 * target.multiprocessors, 1]
+    })
+}
+
+/// The enumerator in `prelude.cuh`. A kernel that applies none takes any.
+fn activation_name(activation: Option<Activation>) -> &'static str {
+    match activation {
+        Some(Activation::Silu) | None => "Silu",
+        Some(Activation::Relu2) => "Relu2",
+    }
+}
+
+/// The type that tensor cores multiply weights of this layout with.
+fn narrow_input(layout: Layout) -> Option<DType> {
+    match layout {
+        Layout::Ternary(_) => Some(DType::I8),
+        Layout::Dense(dtype @ (DType::F16 | DType::BF16)) => Some(dtype),
+        Layout::Dense(DType::F32 | DType::I8 | DType::U32) => None,
+    }
+}
+
+fn elementwise(entry: &'static str, activation: Option<Activation>, out: Value, args: Vec<Arg>) -> Launch {
+    let source = Source::new(&[kernel_file!("elementwise.cu")]).define("ACTIVATION", activation_name(activation));
+    Launch::per_element(source, entry, out, args)
+}
+
+fn gate(activation: Activation, x: Value, up: Option<Value>, out: Value) -> Launch {
+    elementwise("activation", Some(activation), out, args![x, up, out, Arg::RowsOf(out), out.width])
+}
+
+fn rowwise(entry: &'static str, x: Value, args: Vec<Arg>) -> Launch {
+    let source = Source::new(&[kernel_file!("norm.cu")]).define("INPUT", x.dtype);
+    Launch::per_row(source, entry, x.width.next_multiple_of(WARP).min(512), x, args)
+}
+
+/// `added` is the other term, and where the sum goes.
+fn rms_norm(x: Value, added: Option<(Value, Value)>, norm: Norm, out: Value) -> Launch {
+    let (b, sum) = added.unzip();
+    rowwise("rms_norm", x, args![x, b, norm.weight, sum, out, Arg::RowsOf(x), x.width, norm.eps])
+}
+
+fn over_logits(entry: &'static str, logits: Value, per_row: Option<Value>, out: Value) -> Launch {
+    let source = Source::new(&[kernel_file!("sampling.cu")]).define("NO_TOKEN", format!("{NO_TOKEN}u"));
+    Launch::per_row(source, entry, 1024, logits, args![logits, per_row, out, Arg::RowsOf(logits), logits.width])
+}

@@ -1,0 +1,45 @@
+//! Kernel source: files from `kernels/`, specialized by definitions.
+
+use std::fmt::{Display, Write};
+
+/// A file's name and text.
+pub type File = (&'static str, &'static str);
+
+/// The [`File`] of this name in `kernels/`.
+macro_rules! kernel_file {
+    ($name:literal) => {
+        ($name, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels/", $name)))
+    };
+}
+pub(crate) use kernel_file;
+
+/// One translation unit. Equal sources share a compiled module.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Source {
+    /// Headers first. The prelude is implied.
+    files: Vec<File>,
+    definitions: String,
+}
+
+impl Source {
+    pub fn new(files: &[File]) -> Self {
+        Self { files: files.to_vec(), definitions: String::new() }
+    }
+
+    #[must_use]
+    pub fn define(mut self, name: &str, value: impl Display) -> Self {
+        writeln!(self.definitions, "#define {name} {value}").expect("a string takes any text");
+        self
+    }
+
+    /// The name of the last file.
+    pub fn name(&self) -> &'static str {
+        self.files.last().map_or("", |(name, _)| name)
+    }
+
+    /// All that the compiler sees.
+    pub fn text(&self) -> String {
+        let files = [kernel_file!("prelude.cuh")].into_iter().chain(self.files.iter().copied());
+        files.fold(self.definitions.clone(), |text, (name, file)| text + &format!("#line 1 \"{name}\"\n{file}"))
+    }
+}

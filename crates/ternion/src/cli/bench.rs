@@ -1,0 +1,151 @@
+//! `ternion bench`
+
+use std::io::Write;
+use std::time::Instant;
+
+use serde_json::{Value, json};
+use ternion_engine::{Blueprint, Engine, Event, Finish, Request, Timing, megabytes};
+use ternion_plan::{Backend, RowClass, SamplingRow};
+
+use super::options::{LoadOptions, WeightOptions, count_up_to};
+use super::{Failure, Outcome};
+use crate::{Device, Error, Result};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    weights: WeightOptions,
+    #[command(flatten)]
+    work: Workload,
+    /// Timed runs, after one short warm-up; the median is reported
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = count_up_to(1000))]
+    runs: usize,
+    /// Also time each kernel, in one more run
+    #[arg(long)]
+    profile: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    load: LoadOptions,
+}
+
+#[derive(Clone, Copy, clap::Args)]
+struct Workload {
+    /// Prompt tokens in each sequence
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = count_up_to(1 << 24))]
+    prompt: usize,
+    /// Tokens to decode for each sequence
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = count_up_to(1 << 24))]
+    tokens: usize,
+    /// Sequences that run together
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count_up_to(1024))]
+    batch: usize,
+}
+
+pub fn run(args: Args, out: &mut impl Write) -> Outcome {
+    let work = args.work;
+    // Prefill samples one token before the decoded ones.
+    let length = work.prompt + 1 + work.tokens;
+    if let Some(context) = args.load.ctx_size.filter(|&context| context < length) {
+        return Err(Failure::Usage(format!(
+            "--prompt and --tokens need a context of {length}, and --ctx-size is {context}"
+        )));
+    }
+    let mut builder = args.weights.builder(&args.load).context_size(args.load.ctx_size.unwrap_or(length));
+    let backend = builder.open_device()?;
+    let device = Device(backend.info().clone());
+    let (config, weights) = args.weights.open(&mut builder)?;
+    let blueprint = builder.blueprint(&config, &*weights, &*backend, work.batch)?;
+    let bytes_per_token = work.bytes_per_token(&blueprint, &*backend);
+    let mut engine = Engine::load(backend, blueprint).map_err(Error::engine)?;
+
+    let vocabulary = config.vocab_size;
+    Workload { prompt: work.prompt.min(32), tokens: work.tokens.min(2), ..work }.time(&mut engine, vocabulary)?;
+    let runs = (0..args.runs).map(|_| work.time(&mut engine, vocabulary)).collect::<Result<Vec<_>>>()?;
+    let [prefill, decode] = [0, 1].map(|phase| median(runs.iter().map(|speeds| speeds[phase]).collect()));
+    let timings = args.profile.then(|| engine.profile(|engine| work.time(engine, vocabulary).map(drop))).transpose()?;
+    let peak_memory = engine.backend().peak_memory();
+    let bandwidth = engine.backend().read_bandwidth().map_err(Error::plan)? / 1e9;
+
+    if args.json {
+        let mut result = json!({
+            "device": device.to_string(),
+            "device_name": device.name(),
+            "prefill_tok_s": prefill,
+            "decode_tok_s": decode,
+            "bytes_per_token": bytes_per_token,
+            "read_gb_s": bandwidth,
+            "peak_memory_bytes": peak_memory,
+        });
+        if let Some(timings) = timings {
+            result["profile"] = timings.iter().map(timing_json).collect();
+        }
+        return Ok(writeln!(out, "{result}")?);
+    }
+    let achieved = decode * bytes_per_token as f64 / 1e9;
+    writeln!(out, "device   {device} ({})", device.name())?;
+    writeln!(out, "prefill  {prefill:.1} tokens/s ({} x {} tokens)", work.batch, work.prompt)?;
+    writeln!(out, "decode   {decode:.1} tokens/s ({} x {} tokens)", work.batch, work.tokens)?;
+    writeln!(out, "reads    {} a token: {achieved:.1} of {bandwidth:.1} GB/s", megabytes(bytes_per_token))?;
+    writeln!(out, "memory   {} at its peak", megabytes(peak_memory))?;
+    timings.map_or(Ok(()), |timings| write_profile(out, timings))
+}
+
+impl Workload {
+    /// Prefill and decode speeds by the wall clock, in tokens a second over the whole batch.
+    fn time(self, engine: &mut Engine, vocabulary: usize) -> Result<[f64; 2]> {
+        let started = Instant::now();
+        for sequence in 0..self.batch {
+            let token = |position: usize| ((sequence * self.prompt + position + 1) * 7919 % vocabulary) as u32;
+            let (prompt, sampling) = ((0..self.prompt).map(token).collect(), SamplingRow::default());
+            let request = Request { prompt, max_tokens: 1 + self.tokens, sampling, stop_tokens: Vec::new() };
+            engine.submit(request).map_err(Error::engine)?;
+        }
+        // Prompts go before decode, so the first `batch` events are the sequences' first tokens.
+        let mut events = Vec::with_capacity(self.batch * (self.tokens + 2));
+        while events.len() < self.batch {
+            engine.step(&mut events).map_err(Error::engine)?;
+        }
+        let prefilled = Instant::now();
+        while !engine.is_idle() {
+            engine.step(&mut events).map_err(Error::engine)?;
+        }
+        let (prefill, decode) = ((prefilled - started).as_secs_f64(), prefilled.elapsed().as_secs_f64());
+        if events.iter().any(|event| matches!(event, Event::Finished(_, Finish::Fault))) {
+            return Err(Error::engine(ternion_engine::Error::NotFinite));
+        }
+        Ok([(self.batch * self.prompt) as f64 / prefill, (self.batch * self.tokens) as f64 / decode])
+    }
+
+    /// A decode step's weights, shared by the batch, and one sequence's cache at its mean length.
+    fn bytes_per_token(self, blueprint: &Blueprint, backend: &dyn Backend) -> u64 {
+        let weights = blueprint.weight_bytes_read(RowClass::of(self.batch), backend);
+        weights / self.batch as u64 + blueprint.cache_bytes_per_token * (self.prompt + self.tokens / 2) as u64
+    }
+}
+
+fn median(mut numbers: Vec<f64>) -> f64 {
+    numbers.sort_by(f64::total_cmp);
+    f64::midpoint(numbers[(numbers.len() - 1) / 2], numbers[numbers.len() / 2])
+}
+
+fn rows(timing: &Timing) -> String {
+    format!("{:?}", timing.class).to_lowercase()
+}
+
+fn timing_json(timing: &Timing) -> Value {
+    let Timing { op, kernel, calls, total, .. } = timing;
+    json!({"rows": rows(timing), "op": op, "kernel": kernel, "calls": calls, "seconds": total.as_secs_f64()})
+}
+
+fn write_profile(out: &mut impl Write, mut timings: Vec<Timing>) -> Outcome {
+    timings.sort_by_key(|timing| (timing.class as u8, std::cmp::Reverse(timing.total)));
+    writeln!(out, "\nrows   total ms   calls    µs each  kernel")?;
+    for timing in &timings {
+        let Timing { op, kernel, calls, total, .. } = timing;
+        let (milliseconds, each) = (total.as_secs_f64() * 1e3, total.as_secs_f64() * 1e6 / *calls as f64);
+        writeln!(out, "{:4} {milliseconds:10.2} {calls:7} {each:10.1}  {kernel:26} {op}", rows(timing))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,96 @@
+//! The command line. This module is public only so that the binary can reach it, and is not part of the API.
+
+mod bench;
+mod devices;
+mod generate;
+mod options;
+mod plan;
+mod score;
+mod terminal;
+mod verify;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Runs ternary and dense language models on CPUs and GPUs.
+#[derive(Parser)]
+#[command(
+    name = "ternion",
+    version,
+    after_help = "Example:\n  ternion generate -m HuggingFaceTB/SmolLM2-135M-Instruct -p \"Why is the sky blue?\""
+)]
+struct Cli {
+    /// Print diagnostics, starting with the back end and device
+    #[arg(short, long, global = true)]
+    verbose: bool,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Answer or continue a prompt
+    Generate(generate::Args),
+    /// Measure how probable a model finds a text
+    Score(score::Args),
+    /// Measure prefill and decode speed
+    Bench(bench::Args),
+    /// List each back end's devices, or why it is unavailable
+    Devices(devices::Args),
+    /// Print the memory that a model needs, and the kernel for each step
+    Plan(plan::Args),
+    /// Check every op on a device against the scalar reference
+    Verify(verify::Args),
+}
+
+/// Why a command did not succeed.
+enum Failure {
+    /// The arguments are wrong, whatever the model.
+    Usage(String),
+    Failed(String),
+    /// Nobody reads the output any more, as after `| head`.
+    OutputClosed,
+}
+
+type Outcome<T = ()> = Result<T, Failure>;
+
+impl From<crate::Error> for Failure {
+    fn from(error: crate::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+/// Commands read files with errors of their own, so a bare one comes from writing the results.
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        match error.kind() == io::ErrorKind::BrokenPipe {
+            true => Self::OutputClosed,
+            false => Self::Failed(format!("cannot write to standard output: {error}")),
+        }
+    }
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    terminal::log_to_stderr(cli.verbose);
+    let out = &mut io::stdout().lock();
+    let outcome = match cli.command {
+        None => devices::welcome(out),
+        Some(Command::Generate(args)) => generate::run(args, out),
+        Some(Command::Score(args)) => score::run(args, out),
+        Some(Command::Bench(args)) => bench::run(args, out),
+        Some(Command::Devices(args)) => devices::run(args, out),
+        Some(Command::Plan(args)) => plan::run(args, out),
+        Some(Command::Verify(args)) => verify::run(args, out),
+    };
+    let (status, message) = match outcome.and_then(|()| Ok(out.flush()?)) {
+        Ok(()) | Err(Failure::OutputClosed) => return ExitCode::SUCCESS,
+        Err(Failure::Failed(message)) => (1, message),
+        Err(Failure::Usage(message)) => (2, message),
+    };
+    terminal::note(format_args!("error: {message}"));
+    ExitCode::from(status)
+}

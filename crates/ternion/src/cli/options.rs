@@ -1,0 +1,123 @@
+//! Options that several commands share.
+
+use std::path::Path;
+
+use clap::ValueEnum;
+use clap::builder::RangedU64ValueParser;
+use ternion_checkpoint::{ModelConfig, RandomFormat, RandomWeights};
+use ternion_plan::{NoFuse, WeightSource};
+
+use super::{Failure, Outcome, terminal};
+use crate::{DeviceChoice, Error, Model, ModelBuilder};
+
+/// Parses a count from 1 to `most`.
+pub fn count_up_to(most: u32) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=u64::from(most))
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Device options")]
+pub struct DeviceOptions {
+    /// auto, cpu, cuda, rocm, metal or vulkan, with an optional index as in cuda:1
+    #[arg(long, env = "TERNION_DEVICE", default_value = "auto")]
+    pub device: DeviceChoice,
+    /// CPU threads [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = count_up_to(1024))]
+    pub threads: Option<usize>,
+}
+
+#[derive(clap::Args)]
+pub struct LoadOptions {
+    #[command(flatten)]
+    target: DeviceOptions,
+    /// Use the fallback for these fused ops, such as bitlinear,attention, or for all
+    #[arg(long, value_name = "LIST", value_parser = fused_ops)]
+    no_fuse: Vec<String>,
+    /// Context limit per sequence, in tokens [default: the model's, shrunk to fit memory]
+    #[arg(long, value_name = "N", value_parser = count_up_to(u32::MAX))]
+    pub ctx_size: Option<usize>,
+    /// Memory budget, such as 8GB or 512MiB [default: what the device has free]
+    #[arg(long, value_name = "SIZE", value_parser = byte_count)]
+    max_memory: Option<u64>,
+}
+
+impl LoadOptions {
+    pub fn builder(&self, model: &str) -> ModelBuilder {
+        let builder = Model::builder(model).device(self.target.device).no_fuse(self.no_fuse.join(","));
+        let builder = with(builder, self.target.threads, ModelBuilder::threads);
+        let builder = with(builder, self.ctx_size, ModelBuilder::context_size);
+        with(builder, self.max_memory, ModelBuilder::max_memory).on_download(terminal::download_bars())
+    }
+}
+
+/// Calls a builder's setter if the option was given.
+pub fn with<B, T>(builder: B, option: Option<T>, set: impl FnOnce(B, T) -> B) -> B {
+    match option {
+        Some(value) => set(builder, value),
+        None => builder,
+    }
+}
+
+/// A checkpoint, or random weights in a model's shape.
+#[derive(clap::Args)]
+pub struct WeightOptions {
+    /// A folder, or a hub name such as owner/name
+    #[arg(short, long, required_unless_present = "random", conflicts_with_all = ["random", "weights", "head"])]
+    model: Option<String>,
+    /// Use random weights in this shape: bitnet-2b, llama-1b, llama-8b, or the path of a config.json
+    #[arg(long, value_name = "SHAPE")]
+    random: Option<String>,
+    /// The format of the random projections [default: ternary for BitNet, else bf16]
+    #[arg(long, value_name = "FORMAT")]
+    weights: Option<Format>,
+    /// The format of the random embedding and head [default: bf16]
+    #[arg(long, value_name = "FORMAT")]
+    head: Option<Format>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Ternary,
+    Bf16,
+}
+
+impl From<Format> for RandomFormat {
+    fn from(format: Format) -> Self {
+        match format {
+            Format::Ternary => Self::Ternary,
+            Format::Bf16 => Self::Bf16,
+        }
+    }
+}
+
+impl WeightOptions {
+    pub fn builder(&self, load: &LoadOptions) -> ModelBuilder {
+        load.builder(self.model.as_deref().unwrap_or_default())
+    }
+
+    pub fn open(&self, builder: &mut ModelBuilder) -> Outcome<(ModelConfig, Box<dyn WeightSource>)> {
+        let Some(shape) = &self.random else {
+            let checkpoint = builder.open_checkpoint()?;
+            return Ok((checkpoint.config.clone(), Box::new(checkpoint)));
+        };
+        let config = match ModelConfig::preset(shape) {
+            Some(config) => config,
+            None if Path::new(shape).exists() => ModelConfig::read(Path::new(shape)).map_err(Error::model)?,
+            None => {
+                let shapes = ModelConfig::PRESETS.join(", ");
+                return Err(Failure::Usage(format!("`{shape}` is neither a file nor one of the shapes {shapes}")));
+            }
+        };
+        let ternary = matches!(config.architecture, ternion_checkpoint::Architecture::BitNet);
+        let body = self.weights.unwrap_or(if ternary { Format::Ternary } else { Format::Bf16 });
+        Ok((config, Box::new(RandomWeights::new(body.into(), self.head.unwrap_or(Format::Bf16).into()))))
+    }
+}
+
+fn fused_ops(list: &str) -> Result<String, String> {
+    list.parse::<NoFuse>().map(|_| list.to_owned())
+}
+
+fn byte_count(text: &str) -> Result<u64, String> {
+    text.parse::<bytesize::ByteSize>().map(|size| size.as_u64()).map_err(|_| "give a size such as 8GB or 512MiB".into())
+}

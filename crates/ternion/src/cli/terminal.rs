@@ -1,0 +1,84 @@
+//! Standard input and standard error: text coming in, and notices and progress going out.
+
+use std::fmt;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::Path;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::fmt::format::Writer;
+use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::registry::LookupSpan;
+
+use super::{Failure, Outcome};
+use crate::Download;
+
+/// Tokenizing takes about a hundred times a text's size in memory.
+const MAX_TEXT_BYTES: u64 = 32 << 20;
+
+/// Reads UTF-8 text from a file, or from standard input if `path` is `-`. A byte-order mark and Windows line ends
+/// are how an editor saved the text, not part of it.
+pub fn read_text(path: &Path) -> Outcome<String> {
+    let from_stdin = path == Path::new("-");
+    let name = if from_stdin { "standard input".into() } else { path.display().to_string() };
+    let unreadable = |why: &dyn fmt::Display| Failure::Failed(format!("cannot read {name}: {why}"));
+    let source: Box<dyn Read> = match from_stdin {
+        true => Box::new(io::stdin()),
+        false => Box::new(File::open(path).map_err(|why| unreadable(&why))?),
+    };
+    let mut bytes = Vec::new();
+    source.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes).map_err(|why| unreadable(&why))?;
+    if bytes.len() as u64 > MAX_TEXT_BYTES {
+        return Err(unreadable(&format_args!("it is over the limit of {} MiB", MAX_TEXT_BYTES >> 20)));
+    }
+    // UTF-16 with no mark is valid UTF-8, full of NULs.
+    let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
+    let text = text.ok_or_else(|| unreadable(&"it is not UTF-8 text; save it as UTF-8"))?;
+    Ok(text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n"))
+}
+
+/// Writes a line to standard error. If that is closed, there is nowhere left to say so.
+pub fn note(line: fmt::Arguments<'_>) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// Draws a bar for each file, or prints a line where standard error is no terminal.
+pub fn download_bars() -> impl FnMut(&Download) + Send {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
+    let style = style.expect("the template is well formed");
+    let mut bar = ProgressBar::hidden();
+    move |download| {
+        if bar.message() != download.file {
+            bar = ProgressBar::new(download.total).with_style(style.clone()).with_message(download.file.clone());
+            if bar.is_hidden() {
+                note(format_args!("downloading {} ({})", download.file, indicatif::DecimalBytes(download.total)));
+            }
+        }
+        bar.set_position(download.done);
+        if download.done >= download.total {
+            bar.finish_and_clear();
+        }
+    }
+}
+
+/// Prints the library's warnings and, if `verbose`, its diagnostics.
+pub fn log_to_stderr(verbose: bool) {
+    let filter = Targets::new().with_target("ternion", if verbose { Level::DEBUG } else { Level::WARN });
+    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false).event_format(Plain);
+    tracing_subscriber::registry().with(lines).with(filter).init();
+}
+
+struct Plain;
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for Plain {
+    fn format_event(&self, context: &FmtContext<'_, S, N>, mut line: Writer<'_>, event: &Event<'_>) -> fmt::Result {
+        if *event.metadata().level() <= Level::WARN {
+            line.write_str("warning: ")?;
+        }
+        context.format_fields(line.by_ref(), event)?;
+        writeln!(line)
+    }
+}

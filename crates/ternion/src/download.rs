@@ -1,0 +1,38 @@
+//! Progress reports while a model is fetched from the hub.
+
+/// How far one file's download has come.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Download {
+    /// The file's name in the model.
+    pub file: String,
+    /// Bytes on disk so far.
+    pub done: u64,
+    /// The file's size. The download is complete when `done` reaches it.
+    pub total: u64,
+}
+
+type Listener = Box<dyn FnMut(&Download) + Send>;
+
+/// Passes the hub client's progress to the user's listener, if there is one.
+#[derive(Default)]
+pub(crate) struct Reporter {
+    pub listener: Option<Listener>,
+    current: Download,
+}
+
+impl ternion_checkpoint::Progress for Reporter {
+    fn start(&mut self, file: &str, total: u64, done: u64) {
+        self.current = Download { file: file.to_owned(), done, total };
+        self.advance(done);
+    }
+
+    fn advance(&mut self, done: u64) {
+        self.current.done = done;
+        if let Some(listener) = &mut self.listener {
+            listener(&self.current);
+        }
+    }
+
+    fn finish(&mut self) {}
+}

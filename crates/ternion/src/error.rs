@@ -1,0 +1,74 @@
+//! The one error type.
+
+use std::fmt;
+
+/// A result whose failure is Ternion's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A failure. Its text names the cause and, where there is one, the remedy.
+#[derive(Debug)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+}
+
+/// Where the cause of an [`Error`] lies.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// In an argument, an option or the prompt.
+    InvalidInput,
+    /// In the model: its files cannot be had, are damaged, or are of a kind that Ternion does not run.
+    Model,
+    /// In the device: it is unavailable, cannot run the model, or failed.
+    Device,
+    /// The model does not fit in memory.
+    OutOfMemory,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl ToString) -> Self {
+        Self { kind, message: message.to_string() }
+    }
+
+    pub(crate) fn invalid(message: impl ToString) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    pub(crate) fn model(message: impl ToString) -> Self {
+        Self::new(ErrorKind::Model, message)
+    }
+
+    // These two are not `From`, which would put the internal crates' types into the public interface.
+    pub(crate) fn plan(error: ternion_plan::Error) -> Self {
+        use ternion_plan::Error::{Device, Invalid, OutOfMemory, Unavailable, Unsupported, Weights};
+        let kind = match error {
+            Weights(_) => ErrorKind::Model,
+            Invalid(_) => ErrorKind::InvalidInput,
+            Unsupported { .. } | Unavailable { .. } | Device(_) => ErrorKind::Device,
+            OutOfMemory(_) => ErrorKind::OutOfMemory,
+        };
+        Self::new(kind, error)
+    }
+
+    pub(crate) fn engine(error: ternion_engine::Error) -> Self {
+        match error {
+            ternion_engine::Error::Request(message) => Self::invalid(message),
+            ternion_engine::Error::NotFinite => Self::model(error),
+            ternion_engine::Error::Plan(error) => Self::plan(error),
+        }
+    }
+
+    /// Where the cause lies.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,116 @@
+//! Loading a model: the options, and the steps from a name to a running engine.
+
+use ternion_checkpoint::{Checkpoint, ModelConfig};
+use ternion_engine::{Blueprint, Engine, Limits, megabytes};
+use ternion_plan::{Backend, WeightSource};
+use ternion_text::Tokenizer;
+
+use crate::download::Reporter;
+use crate::{DeviceChoice, Download, Error, Model, Result, routing};
+
+/// Options for loading a [`Model`].
+#[must_use]
+pub struct ModelBuilder {
+    name: String,
+    device: DeviceChoice,
+    no_fuse: String,
+    context: Option<usize>,
+    max_memory: Option<u64>,
+    threads: Option<usize>,
+    reporter: Reporter,
+}
+
+impl ModelBuilder {
+    pub(crate) fn new(name: String) -> Self {
+        Self {
+            name,
+            device: DeviceChoice::Auto,
+            no_fuse: String::new(),
+            context: None,
+            max_memory: None,
+            threads: None,
+            reporter: Reporter::default(),
+        }
+    }
+
+    /// The device to run on. The default is [`DeviceChoice::Auto`].
+    pub fn device(mut self, device: impl Into<DeviceChoice>) -> Self {
+        self.device = device.into();
+        self
+    }
+
+    /// Fused ops that must take their fallback: names with commas between, such as `bitlinear,sample`, or `all`.
+    pub fn no_fuse(mut self, list: impl Into<String>) -> Self {
+        self.no_fuse = list.into();
+        self
+    }
+
+    /// The longest sequence in tokens, prompt and output together. The default is the model's, shrunk to fit memory.
+    pub fn context_size(mut self, tokens: usize) -> Self {
+        self.context = Some(tokens);
+        self
+    }
+
+    /// The most device memory to use. The default is what is free.
+    pub fn max_memory(mut self, bytes: u64) -> Self {
+        self.max_memory = Some(bytes);
+        self
+    }
+
+    /// CPU threads. The default is one for each core that the process may use.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.threads = Some(threads);
+        self
+    }
+
+    /// Calls `listener` as files arrive from the hub.
+    pub fn on_download(mut self, listener: impl FnMut(&Download) + Send + 'static) -> Self {
+        self.reporter.listener = Some(Box::new(listener));
+        self
+    }
+
+    /// Opens the device, fetches the model if need be, and loads it.
+    pub fn load(mut self) -> Result<Model> {
+        let backend = self.open_device()?;
+        let checkpoint = self.open_checkpoint()?;
+        let tokenizer = Tokenizer::open(&checkpoint.text.tokenizer).map_err(Error::model)?;
+        let blueprint = self.blueprint(&checkpoint.config, &checkpoint, &*backend, 1)?;
+        let engine = Engine::load(backend, blueprint).map_err(Error::engine)?;
+        Ok(Model::new(engine, tokenizer, checkpoint.text, checkpoint.generation))
+    }
+
+    pub(crate) fn open_device(&self) -> Result<Box<dyn Backend>> {
+        routing::resolve(self.device, self.threads)
+    }
+
+    pub(crate) fn open_checkpoint(&mut self) -> Result<Checkpoint> {
+        let folder = ternion_checkpoint::locate(&self.name, &mut self.reporter).map_err(Error::model)?;
+        tracing::info!("model files in {}", folder.display());
+        Checkpoint::open(&folder).map_err(Error::model)
+    }
+
+    pub(crate) fn blueprint(
+        &self,
+        config: &ModelConfig,
+        weights: &dyn WeightSource,
+        backend: &dyn Backend,
+        sequences: usize,
+    ) -> Result<Blueprint> {
+        let limits = Limits {
+            model_context: config.context,
+            context: self.context,
+            sequences,
+            step_tokens: Limits::STEP_TOKENS,
+            max_memory: self.max_memory,
+            no_fuse: self.no_fuse.parse().map_err(Error::invalid)?,
+        };
+        let plan = ternion_models::record(config, weights).map_err(Error::plan)?;
+        let blueprint = Blueprint::new(plan, backend, limits).map_err(Error::engine)?;
+        tracing::info!("{} of memory, with a context of {}", megabytes(blueprint.memory.total()), blueprint.context);
+        let steps = blueprint.routines.iter().flat_map(|routine| &routine.steps);
+        for op in steps.filter_map(|step| step.fallback_of).collect::<std::collections::BTreeSet<_>>() {
+            tracing::info!("{op} takes its fallback");
+        }
+        Ok(blueprint)
+    }
+}

@@ -1,0 +1,5 @@
+//! The `ternion` command.
+
+fn main() -> std::process::ExitCode {
+    ternion::cli::main()
+}
