@@ -59,6 +59,7 @@ type Words = [__m256i; 2];
 
 impl Simd for Avx2 {
     const ROOMY: bool = false;
+    const HAS_DOT_PRODUCT: bool = false;
 
     type Floats = Floats;
     type Words = Words;
@@ -157,6 +158,16 @@ impl Simd for Avx2 {
     fn look_up(self, table: [f32; 4], x: Words) -> Floats {
         let table: [__m256; 2] = cast([table; 4]);
         Floats(halves!(_mm256_permutevar_ps, table, x))
+    }
+
+    #[inline(always)]
+    fn add_shorts(self, a: Words, b: Words) -> Words {
+        halves!(_mm256_add_epi16, a, b)
+    }
+
+    #[inline(always)]
+    fn sub_shorts(self, a: Words, b: Words) -> Words {
+        halves!(_mm256_sub_epi16, a, b)
     }
 
     #[inline(always)]

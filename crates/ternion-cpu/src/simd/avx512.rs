@@ -53,6 +53,7 @@ operator!(Div, div, _mm512_div_ps);
 
 impl Simd for Avx512 {
     const ROOMY: bool = true;
+    const HAS_DOT_PRODUCT: bool = true;
 
     type Floats = Floats;
     type Words = __m512i;
@@ -147,6 +148,16 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn look_up(self, table: [f32; 4], x: __m512i) -> Floats {
         Floats(avx512!(_mm512_permutevar_ps(cast([table; 4]), x)))
+    }
+
+    #[inline(always)]
+    fn add_shorts(self, a: __m512i, b: __m512i) -> __m512i {
+        avx512!(_mm512_add_epi16(a, b))
+    }
+
+    #[inline(always)]
+    fn sub_shorts(self, a: __m512i, b: __m512i) -> __m512i {
+        avx512!(_mm512_sub_epi16(a, b))
     }
 
     #[inline(always)]

@@ -78,15 +78,19 @@ impl<S: Simd> VectorMath for S {}
 /// The first lanes of `x`, followed by `fill` if it is short.
 #[inline(always)]
 pub fn padded<T: Pod>(x: &[T], fill: T) -> [T; LANES] {
-    match x.first_chunk() {
-        Some(&whole) => whole,
+    #[cold]
+    #[inline(never)]
+    fn short<T: Pod>(x: &[T], fill: T) -> [T; LANES] {
+        let mut lanes = [fill; LANES];
+        lanes[..x.len()].copy_from_slice(x);
+        lanes
+    }
+    let tail;
+    *match x.first_chunk() {
+        Some(whole) => whole,
         None => {
-            let mut lanes = [fill; LANES];
-            // A loop of fixed length needs no call to `memcpy`, around which the caller's vectors would be spilled.
-            for (lane, slot) in lanes.iter_mut().enumerate() {
-                *slot = x.get(lane).copied().unwrap_or(fill);
-            }
-            lanes
+            tail = short(x, fill);
+            &tail
         }
     }
 }
@@ -94,8 +98,13 @@ pub fn padded<T: Pod>(x: &[T], fill: T) -> [T; LANES] {
 /// Stores as many lanes as `out` has room for.
 #[inline(always)]
 pub fn store_lanes<T: Pod>(lanes: [T; LANES], out: &mut [T]) {
+    #[cold]
+    #[inline(never)]
+    fn short<T: Pod>(lanes: [T; LANES], out: &mut [T]) {
+        out.copy_from_slice(&lanes[..out.len()]);
+    }
     match out.first_chunk_mut() {
         Some(whole) => *whole = lanes,
-        None => out.copy_from_slice(&lanes[..out.len()]),
+        None => short(lanes, out),
     }
 }

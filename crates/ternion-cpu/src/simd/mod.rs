@@ -36,6 +36,8 @@ impl Line {
 pub trait Simd: Copy + Send + Sync {
     /// Whether 32 vectors fit in registers. If not, kernels count on 8.
     const ROOMY: bool;
+    /// Whether [`Self::dot`] is one instruction.
+    const HAS_DOT_PRODUCT: bool;
 
     /// `f32` lanes.
     type Floats: Pod
@@ -76,6 +78,11 @@ pub trait Simd: Copy + Send + Sync {
     fn and(self, x: Self::Words, mask: u32) -> Self::Words;
     /// The entries of `table` that each lane's two lowest bits pick.
     fn look_up(self, table: [f32; 4], x: Self::Words) -> Self::Floats;
+
+    /// Adds the 16-bit halves of the lanes, wrapping.
+    fn add_shorts(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    /// Subtracts the 16-bit halves of the lanes, wrapping.
+    fn sub_shorts(self, a: Self::Words, b: Self::Words) -> Self::Words;
 
     /// Starts a run of [`Self::dot`] that will be added to `sums`.
     fn begin_dots(self, sums: &Line) -> Self::Words;

@@ -47,6 +47,7 @@ type Shorts = [i16; 2 * LANES];
 
 impl Simd for Portable {
     const ROOMY: bool = false;
+    const HAS_DOT_PRODUCT: bool = false;
 
     type Floats = Floats;
     type Words = Words;
@@ -146,6 +147,18 @@ impl Simd for Portable {
     #[inline(always)]
     fn look_up(self, table: [f32; 4], x: Words) -> Floats {
         Floats(lanes!(i => table[x[i] as usize & 3]))
+    }
+
+    #[inline(always)]
+    fn add_shorts(self, a: Words, b: Words) -> Words {
+        let (a, b): (Shorts, Shorts) = (cast(a), cast(b));
+        cast::<Shorts, _>(lanes!(i => a[i].wrapping_add(b[i])))
+    }
+
+    #[inline(always)]
+    fn sub_shorts(self, a: Words, b: Words) -> Words {
+        let (a, b): (Shorts, Shorts) = (cast(a), cast(b));
+        cast::<Shorts, _>(lanes!(i => a[i].wrapping_sub(b[i])))
     }
 
     #[inline(always)]

@@ -9,6 +9,7 @@ mod gemm;
 mod gemv;
 mod input;
 mod output;
+mod tabled;
 mod tile;
 
 use std::slice;
@@ -17,7 +18,7 @@ use ternion_plan::{DType, Error, Finish, InputPrecision, Layout, Linear, Result,
 
 pub use gemv::PREFETCH_LINES;
 
-use self::format::{Bf16, F16, F32, Format, TernaryByFloat, TernaryByInt8};
+use self::format::{Bf16, F16, F32, Format, Math, TernaryByFloat, TernaryByInt8};
 use self::input::{Input, Source};
 use self::output::{Merge, Outputs};
 use super::Context;
@@ -84,6 +85,9 @@ fn multiply_as<S: Simd, F: Format>(cx: Context<'_, S>, source: Source<'_>, outpu
         RowClass::One | RowClass::Few => {
             gemv::multiply::<S, F>(cx.simd, cx.pool, input, outputs);
             Ok(())
+        }
+        RowClass::Many if F::Math::INTEGER && tabled::pays::<S>(cx.pool.threads(), source.tokens, outputs) => {
+            tabled::multiply(cx.simd, cx.pool, input, outputs)
         }
         RowClass::Many => gemm::multiply::<S, F>(cx.simd, cx.pool, input, outputs),
     }

@@ -125,6 +125,10 @@ impl<'a> Outputs<'a> {
         self.iter().next().expect("there is an output").shape()
     }
 
+    pub fn has_spare_code(&self) -> bool {
+        self.iter().flat_map(Output::factors).any(|factor| factor.matrix.has_spare_code)
+    }
+
     /// How many groups of up to `panels` panels the outputs make.
     pub fn groups(&self, panels: usize) -> usize {
         self.iter().map(|output| output.shape().panels().div_ceil(panels)).sum()
