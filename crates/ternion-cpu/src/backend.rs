@@ -109,7 +109,8 @@ impl Backend for CpuBackend {
     }
 
     fn kernel(&self, op: &Op, class: RowClass) -> Option<String> {
-        Some(format!("{}.{}", kernels::name(op, class)?, self.isa))
+        let name = with_simd!(self.target, simd => kernels::name(simd, op, class))?;
+        Some(format!("{name}.{}", self.isa))
     }
 
     fn packed_bytes(&self, weight: Weight) -> u64 {

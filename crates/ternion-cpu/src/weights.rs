@@ -42,7 +42,7 @@ pub enum Encoding {
 
 impl Encoding {
     /// `None` for a dense matrix of integers.
-    pub fn of(layout: Layout) -> Option<Self> {
+    fn of(layout: Layout) -> Option<Self> {
         match layout {
             Layout::Dense(DType::F32) => Some(Self::F32),
             Layout::Dense(DType::F16) => Some(Self::F16),
@@ -160,11 +160,13 @@ impl Weights {
         let mut first_line = 0;
         for (matrix, shape) in matrices.iter().zip(shapes) {
             let lines = &mut cast_slice_mut(&mut weights.region)[first_line..][..shape.lines()];
-            let mut has_spare_code = false;
+            let (mut has_spare_code, by_column) = (false, |lane, col| col * LANES + lane);
             match shape.encoding {
                 _ if lines.is_empty() => {}
-                Encoding::F32 => pack_dense::<u32>(pool, matrix, lines, |lane, col| col * LANES + lane)?,
-                Encoding::F16 => pack_dense::<u16>(pool, matrix, lines, |lane, col| col * LANES + lane)?,
+                Encoding::F32 => pack_dense::<u32>(pool, matrix, lines, by_column)?,
+                // Pairs of columns move as words, unless the rows end in half of one.
+                Encoding::Bf16 if shape.cols.is_multiple_of(2) => pack_dense::<u32>(pool, matrix, lines, by_column)?,
+                Encoding::F16 => pack_dense::<u16>(pool, matrix, lines, by_column)?,
                 Encoding::Bf16 => {
                     pack_dense::<u16>(pool, matrix, lines, |lane, col| (col / 2 * LANES + lane) * 2 + col % 2)?;
                 }
@@ -217,7 +219,7 @@ fn pack_dense<T: Pod + Send>(
 ) -> Result<()> {
     /// Few enough that their lines stay in the first-level cache while each lane is filled.
     const COLUMNS_AT_ONCE: usize = 128;
-    let cols = matrix.cols;
+    let cols = matrix.layout.bytes(1, matrix.cols) as usize / size_of::<T>();
     let panel_len = LANES * cols.next_multiple_of(4 / size_of::<T>());
     let packed = Disjoint::new(cast_slice_mut::<_, T>(lines));
     for_slices(pool, matrix, matrix.rows, |first_row, bytes| {

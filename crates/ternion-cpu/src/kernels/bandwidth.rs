@@ -23,7 +23,7 @@ pub fn read_bandwidth<S: Simd>(s: S, pool: &mut Pool, weights: &[Line]) -> Resul
     stand_in.fill(1);
     let lines = if weights.is_empty() { cast_slice_mut(&mut stand_in) } else { weights };
     // Processors differ in how many streams keep their prefetchers busiest.
-    let rates = [rate::<S, 1>, rate::<S, 2>, rate::<S, 4>].map(|rate| rate(s, pool, lines));
+    let rates = [rate::<S, 2>, rate::<S, 4>, rate::<S, 8>].map(|rate| rate(s, pool, lines));
     Ok(rates.into_iter().fold(0.0, f64::max))
 }
 

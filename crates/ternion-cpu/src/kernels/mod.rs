@@ -2,6 +2,8 @@
 //!
 //! No kernel's arithmetic depends on how its tasks fall to threads, so every thread count gives the same bits.
 
+#![allow(clippy::needless_range_loop, reason = "in a tile, the indices name registers once the loops are unrolled")]
+
 mod attention;
 mod bandwidth;
 mod elementwise;
@@ -34,10 +36,10 @@ pub struct Context<'a, S> {
 }
 
 /// The kernel's name, without its instruction set.
-pub fn name(op: &Op, class: RowClass) -> Option<String> {
+pub fn name<S: Simd>(_: S, op: &Op, class: RowClass) -> Option<String> {
     Some(match op {
-        Op::Linear(it) => linear::name(it.layout(), it.precision == InputPrecision::Int8, class)?,
-        Op::MatMul { x, weight, .. } => linear::name(weight.layout, x.dtype == DType::I8, class)?,
+        Op::Linear(it) => linear::name::<S>(it.segments.first()?.weight, it.precision == InputPrecision::Int8, class)?,
+        Op::MatMul { x, weight, .. } => linear::name::<S>(*weight, x.dtype == DType::I8, class)?,
         Op::PlainAttention(_) | Op::Attention { .. } => attention::name(class).to_owned(),
         Op::Embed { .. }
         | Op::Gather { .. }

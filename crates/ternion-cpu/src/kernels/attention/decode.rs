@@ -111,8 +111,9 @@ fn attend_split<S: Simd>(
             let (padded_keys, padded_values) = staging.split_at_mut(BLOCK_TOKENS * dim);
             (keys, values) = (pad(keys, head_dim, padded_keys), pad(values, head_dim, padded_values));
         }
-        let next = problem.block(table[(index + 1).min(table.len() - 1)], kv_head).map(|block| block.as_ptr().cast());
-        let block = Block { keys: cast_slice(keys), values: cast_slice(values), vectors, next };
+        let [next_keys, next_values] =
+            problem.block(table[(index + 1).min(table.len() - 1)], kv_head).map(|block| block.as_ptr().cast());
+        let block = Block { keys: cast_slice(keys), values: cast_slice(values), vectors, next_keys, next_values };
         let heads = q.chunks(HEADS_AT_ONCE * vectors).zip(sums.chunks_mut(HEADS_AT_ONCE * vectors));
         for ((q, sums), tallies) in heads.zip(tallies.chunks_mut(HEADS_AT_ONCE)) {
             match tallies.len() {
@@ -142,11 +143,11 @@ struct Block<'a> {
     values: &'a [Halves],
     /// The vectors in a head.
     vectors: usize,
-    /// The keys and values to prefetch. Blocks are scattered, so the hardware cannot guess them.
-    next: [*const Halves; 2],
+    /// To be prefetched, a vector for each that is read. Blocks are scattered, so the hardware cannot guess them.
+    next_keys: *const Halves,
+    next_values: *const Halves,
 }
 
-#[expect(clippy::needless_range_loop, reason = "the indices name registers once the loops are unrolled")]
 impl Block<'_> {
     /// Adds the block to the running results of `H` query heads.
     fn absorb<S: Simd, const H: usize>(self, s: S, q: &[Line], sums: &mut [Line], tallies: &mut [Tally]) {
@@ -181,8 +182,7 @@ impl Block<'_> {
         for (slot, key) in (0..BLOCK_TOKENS).zip(self.keys.chunks_exact(self.vectors)) {
             let mut products = [s.zero(); HEADS_AT_ONCE];
             for at in 0..self.vectors {
-                // Two vectors make a line, so keys and values take turns.
-                prefetch(self.next[at % 2].wrapping_add(slot * self.vectors + at));
+                prefetch(self.next_keys.wrapping_add(slot * self.vectors + at));
                 let key = s.widen_f16(&key[at]);
                 for h in 0..H {
                     products[h] = s.mul_add(key, cast(heads[h][at]), products[h]);
@@ -214,6 +214,7 @@ impl Block<'_> {
         }
         for (slot, value) in (0..BLOCK_TOKENS).zip(self.values.chunks_exact(self.vectors)) {
             for v in 0..V {
+                prefetch(self.next_values.wrapping_add(first * BLOCK_TOKENS + slot * V + v));
                 let value = s.widen_f16(&value[first + v]);
                 for h in 0..H {
                     running[h][v] = s.mul_add(value, s.splat(weights[h][slot]), running[h][v]);

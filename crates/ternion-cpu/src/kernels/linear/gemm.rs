@@ -11,7 +11,7 @@ use ternion_plan::Result;
 use super::format::{Decoded, Format, Math};
 use super::input::{Input, SLAB_STEPS, Slab};
 use super::output::Outputs;
-use super::tile;
+use super::tile::{self, Streamed};
 use crate::pool::Pool;
 use crate::simd::{LANES, Line, Simd, prefetch, vectorized};
 use crate::weights::{PANEL_GROUP, Packed};
@@ -120,7 +120,7 @@ fn tiles<S: Simd, M: Math, const P: usize, const T: usize>(
 ) {
     vectorized!(s, {
         for (x, sums) in x.iter().zip(sums) {
-            tile::accumulate::<S, Decoded<M>, P, T, 0>(s, strip, x, run_steps, sums);
+            tile::accumulate::<S, Decoded<M>, P, T>(s, strip, x, Streamed::Tokens, run_steps, sums);
         }
     })
 }

@@ -8,42 +8,45 @@ use ternion_plan::RowClass;
 use super::format::Format;
 use super::input::{Input, SLAB_STEPS};
 use super::output::{MAX_FACTORS, Output, Outputs};
-use super::tile;
+use super::tile::{self, Streamed};
 use crate::pool::Pool;
 use crate::simd::{Line, Simd, vectorized};
 use crate::weights::Packed;
 
-/// How far ahead of its reads a stream is prefetched.
-pub const PREFETCH_LINES: usize = 32;
 /// The least that a task reads, so that claiming it costs little.
 const TASK_LINES: usize = 256;
-/// The most tokens in one pass. Any others take a second, over panels that are then in cache.
-const PASS_TOKENS: usize = 4;
 
+/// Uses as many streams as the registers allow, up to four: one alone reads a quarter slower.
 pub fn multiply<S: Simd, F: Format>(s: S, pool: &mut Pool, input: &Input<'_>, outputs: &Outputs<'_>) {
-    match (S::ROOMY, input.tokens()) {
-        (true, _) => stream::<S, F, 4>(s, pool, input, outputs),
-        (false, 1) => stream::<S, F, 2>(s, pool, input, outputs),
-        (false, _) => stream::<S, F, 1>(s, pool, input, outputs),
-    }
+    const { assert!(RowClass::FEW <= 8, "two passes of four tokens must cover a step") };
+    let stream = match input.tokens() {
+        1 => stream::<S, F, 4, 1>,
+        2 if S::ROOMY => stream::<S, F, 4, 2>,
+        2 => stream::<S, F, 2, 2>,
+        3 | 5 | 6 if S::ROOMY => stream::<S, F, 4, 3>,
+        3 | 5 | 6 => stream::<S, F, 1, 3>,
+        _ if S::ROOMY => stream::<S, F, 4, 4>,
+        _ => stream::<S, F, 1, 4>,
+    };
+    stream(s, pool, input, outputs);
 }
 
-fn stream<S: Simd, F: Format, const P: usize>(s: S, pool: &mut Pool, input: &Input<'_>, outputs: &Outputs<'_>) {
+/// Takes the first `T` tokens and, if there are more, the last `T` while the panels are still in cache.
+fn stream<S: Simd, F: Format, const P: usize, const T: usize>(
+    s: S,
+    pool: &mut Pool,
+    input: &Input<'_>,
+    outputs: &Outputs<'_>,
+) {
     let (groups, batch) = (outputs.groups(P), TASK_LINES.div_ceil((P * outputs.shape().panel_lines()).max(1)));
+    let firsts = &[0, input.tokens() - T][..input.tokens().div_ceil(T)];
     pool.run(groups.div_ceil(batch), |task| {
         for group in task * batch..groups.min((task + 1) * batch) {
             let (output, index) = outputs.group(P, group);
             let panels: [usize; P] = std::array::from_fn(|part| part * (output.shape().panels() / P) + index);
-            for first in (0..input.tokens()).step_by(PASS_TOKENS) {
-                const { assert!(RowClass::FEW <= 2 * PASS_TOKENS) };
-                let pass = match input.tokens() - first {
-                    1 => pass::<S, F, P, 1>,
-                    2 => pass::<S, F, P, 2>,
-                    3 => pass::<S, F, P, 3>,
-                    _ => pass::<S, F, P, PASS_TOKENS>,
-                };
+            for &first in firsts {
                 // SAFETY: each panel is in one group, and each group in one task.
-                unsafe { pass(s, input, first, output, panels) };
+                unsafe { pass::<S, F, P, T>(s, input, first, output, panels) };
             }
         }
     });
@@ -90,6 +93,7 @@ fn sum<S: Simd, F: Format, const P: usize, const T: usize>(
     let (panels, run_steps) = (panels.map(|panel| matrix.panel(panel)), tile::run_steps(matrix));
     for (slab, line) in (0..panels[0].len()).step_by(SLAB_STEPS / F::STEPS).enumerate() {
         let tokens = input.slab(slab)[first..].first_chunk().expect("the pass's tokens are in the step");
-        tile::accumulate::<S, F, P, T, PREFETCH_LINES>(s, panels.map(|panel| &panel[line..]), tokens, run_steps, sums);
+        let lines = panels.map(|panel| &panel[line..]);
+        tile::accumulate::<S, F, P, T>(s, lines, tokens, Streamed::Weights, run_steps, sums);
     }
 }

@@ -1,22 +1,22 @@
 //! Products with packed matrices, and the ops merged around them.
 //!
 //! [`input`] prepares the activations once. [`gemv`] or [`gemm`] then drives one register [`tile`] over the weights,
-//! which a [`format`] decodes, and [`output`] finishes each sum. An output adds up its columns in the same order on
-//! either path, so a token's result does not depend on what else is in its step.
+//! which a [`mod@format`] decodes, unless [`lut`] is faster. [`output`] finishes each sum. Integer sums are exact and
+//! float sums take their columns in order, so a token's result does not depend on what else is in its step.
 
 mod format;
 mod gemm;
 mod gemv;
 mod input;
+mod lut;
 mod output;
-mod tabled;
 mod tile;
 
 use std::slice;
 
-use ternion_plan::{DType, Error, Finish, InputPrecision, Layout, Linear, Result, RowClass, Segment, Value, Weight};
+use ternion_plan::{DType, Error, Finish, InputPrecision, Linear, Result, RowClass, Segment, Value, Weight};
 
-pub use gemv::PREFETCH_LINES;
+pub use tile::PREFETCH_LINES;
 
 use self::format::{Bf16, F16, F32, Format, Math, TernaryByFloat, TernaryByInt8};
 use self::input::{Input, Source};
@@ -24,10 +24,12 @@ use self::output::{Merge, Outputs};
 use super::Context;
 use super::row::{Normalizer, Numbers};
 use crate::simd::Simd;
-use crate::weights::Encoding;
+use crate::weights::{Encoding, Shape};
 
-pub fn name(layout: Layout, int8: bool, class: RowClass) -> Option<String> {
-    let weights = match Encoding::of(layout)? {
+/// The kernel for a full step of the class. A short step may run `gemm` where this says `lut`.
+pub fn name<S: Simd>(weight: Weight, int8: bool, class: RowClass) -> Option<String> {
+    let shape = Shape::new(weight.layout, weight.rows, weight.cols).ok()?;
+    let weights = match shape.encoding {
         Encoding::F32 => "f32",
         Encoding::F16 => "f16",
         Encoding::Bf16 => "bf16",
@@ -36,6 +38,7 @@ pub fn name(layout: Layout, int8: bool, class: RowClass) -> Option<String> {
     };
     Some(match class {
         RowClass::One | RowClass::Few => format!("{weights}_gemv"),
+        RowClass::Many if int8 && lut::suits::<S>(shape) => format!("{weights}_lut"),
         RowClass::Many => format!("{weights}_gemm"),
     })
 }
@@ -86,8 +89,8 @@ fn multiply_as<S: Simd, F: Format>(cx: Context<'_, S>, source: Source<'_>, outpu
             gemv::multiply::<S, F>(cx.simd, cx.pool, input, outputs);
             Ok(())
         }
-        RowClass::Many if F::Math::INTEGER && tabled::pays::<S>(cx.pool.threads(), source.tokens, outputs) => {
-            tabled::multiply(cx.simd, cx.pool, input, outputs)
+        RowClass::Many if F::Math::INTEGER && lut::pays::<S>(cx.pool.threads(), source.tokens, outputs) => {
+            lut::multiply(cx.simd, cx.pool, input, outputs)
         }
         RowClass::Many => gemm::multiply::<S, F>(cx.simd, cx.pool, input, outputs),
     }

@@ -1,4 +1,4 @@
-//! The inner loop of every product: `P` panels by `T` tokens, with the sums in registers.
+//! The inner loop of a product: `P` panels by `T` tokens, with the sums in registers.
 
 use bytemuck::Zeroable;
 
@@ -7,23 +7,33 @@ use super::input::{SLAB_STEPS, Slab};
 use crate::simd::{Line, Simd, prefetch};
 use crate::weights::Packed;
 
+/// How far ahead of its reads a stream of weights is prefetched. Four streams then have about as many lines in flight
+/// as a core can.
+pub const PREFETCH_LINES: usize = 10;
+
+/// The operand that comes from far away, and so is prefetched.
+#[derive(Clone, Copy)]
+pub enum Streamed {
+    Weights,
+    Tokens,
+}
+
 /// The most steps that may be summed before [`Math::end`].
 pub fn run_steps(matrix: &Packed<'_>) -> usize {
     if matrix.has_spare_code { SLAB_STEPS / 2 } else { SLAB_STEPS }
 }
 
-/// Adds the products over one slab to `sums`. `panels` holds each panel's lines for that slab.
-/// Unless `AHEAD` is zero, each panel is prefetched that many lines in advance.
+/// Adds the products over one slab to `sums`. Each of `panels` starts at that slab.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "the indices name registers once the loops are unrolled")]
-pub fn accumulate<S: Simd, F: Format, const P: usize, const T: usize, const AHEAD: usize>(
+pub fn accumulate<S: Simd, F: Format, const P: usize, const T: usize>(
     s: S,
     mut panels: [&[Line]; P],
     tokens: &[Slab; T],
+    streamed: Streamed,
     run_steps: usize,
     sums: &mut [[Line; P]; T],
 ) {
-    // Bounding the lengths here removes every check from the loop.
+    // Bounding the lengths here removes the checks from the loop.
     let lines = panels[0].len().min(SLAB_STEPS / F::STEPS);
     for panel in &mut panels {
         *panel = &panel[..lines];
@@ -38,19 +48,14 @@ pub fn accumulate<S: Simd, F: Format, const P: usize, const T: usize, const AHEA
             }
         }
         for line in start..end {
-            for p in 0..if AHEAD > 0 { P } else { 0 } {
-                prefetch(panels[p].as_ptr().wrapping_add(line + AHEAD));
-            }
-            for step in 0..F::STEPS {
-                let mut weights = [S::Words::zeroed(); P];
-                for p in 0..P {
-                    weights[p] = F::decode(s, &panels[p][line], step);
+            add_line::<S, F, P, T>(s, &panels, tokens, line, &mut runs);
+            match streamed {
+                Streamed::Weights => {
+                    panels.iter().for_each(|panel| prefetch(panel.as_ptr().wrapping_add(line + PREFETCH_LINES)));
                 }
-                for t in 0..T {
-                    let x = tokens[t][line * F::STEPS + step];
-                    for p in 0..P {
-                        runs[t][p] = F::Math::step(s, runs[t][p], weights[p], x);
-                    }
+                // Over a whole slab, this covers the next tile's tokens.
+                Streamed::Tokens => {
+                    prefetch(tokens.as_ptr_range().end.cast::<[u32; T]>().wrapping_add(line * F::STEPS))
                 }
             }
         }
@@ -60,5 +65,36 @@ pub fn accumulate<S: Simd, F: Format, const P: usize, const T: usize, const AHEA
             }
         }
         start = end;
+    }
+}
+
+#[inline(always)]
+fn add_line<S: Simd, F: Format, const P: usize, const T: usize>(
+    s: S,
+    panels: &[&[Line]; P],
+    tokens: &[Slab; T],
+    line: usize,
+    runs: &mut [[S::Words; P]; T],
+) {
+    if T == 1 {
+        // Finishing one panel before the next keeps fewer registers live.
+        for p in 0..P {
+            for step in 0..F::STEPS {
+                let (weights, x) = (F::decode(s, &panels[p][line], step), tokens[0][line * F::STEPS + step]);
+                runs[0][p] = F::Math::step(s, runs[0][p], weights, x);
+            }
+        }
+        return;
+    }
+    for step in 0..F::STEPS {
+        let mut weights = [S::Words::zeroed(); P];
+        for p in 0..P {
+            weights[p] = F::decode(s, &panels[p][line], step);
+        }
+        for t in 0..T {
+            for p in 0..P {
+                runs[t][p] = F::Math::step(s, runs[t][p], weights[p], tokens[t][line * F::STEPS + step]);
+            }
+        }
     }
 }

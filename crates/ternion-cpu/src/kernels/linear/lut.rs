@@ -14,7 +14,7 @@ use super::input::{Input, SLAB_STEPS, Scaling, Slab};
 use super::output::{Output, Outputs};
 use crate::pool::Pool;
 use crate::simd::{LANES, Line, Simd, prefetch, vectorized};
-use crate::weights::{PANEL_GROUP, Packed};
+use crate::weights::{Encoding, PANEL_GROUP, Packed, Shape};
 
 const BLOCK_TOKENS: usize = 2 * LANES;
 /// With fewer panels in a task, building the tables costs more than they save.
@@ -40,12 +40,15 @@ type Shorts = [i16; BLOCK_TOKENS];
 #[repr(C)]
 struct Totals([[i32; BLOCK_TOKENS]; LANES]);
 
+pub fn suits<S: Simd>(shape: Shape) -> bool {
+    !S::HAS_DOT_PRODUCT && shape.encoding == Encoding::Ternary && shape.panels() >= MIN_PANELS
+}
+
 /// Whether this kernel would beat [`super::gemm`], which it does by about half when its blocks are full.
 pub fn pays<S: Simd>(threads: usize, tokens: usize, outputs: &Outputs<'_>) -> bool {
     let blocks = tokens.div_ceil(BLOCK_TOKENS);
-    !S::HAS_DOT_PRODUCT
+    suits::<S>(outputs.shape())
         && 4 * tokens >= 3 * blocks * BLOCK_TOKENS
-        && outputs.shape().panels() >= MIN_PANELS
         && blocks * outputs.groups(MIN_PANELS) >= threads
         && !outputs.has_spare_code()
 }
