@@ -15,6 +15,8 @@ mod simd;
 mod weights;
 mod workspace;
 
+const _: () = assert!(cfg!(target_endian = "little"), "the weight packing assumes little-endian words");
+
 pub use backend::CpuBackend;
 pub use host::device_info;
 pub use isa::Isa;
