@@ -73,9 +73,9 @@ impl Engine {
         Ok(self.scheduler.submit(request))
     }
 
-    /// Drops a request, which then has no more events.
-    pub fn cancel(&mut self, id: SequenceId) {
-        self.scheduler.remove(id);
+    /// Drops every request.
+    pub fn cancel_all(&mut self) {
+        self.scheduler.remove_all();
     }
 
     /// Advances the requests by a step, and adds what came of it to `events`.

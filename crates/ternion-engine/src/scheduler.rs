@@ -105,6 +105,10 @@ impl Scheduler {
         }
     }
 
+    pub fn remove_all(&mut self) {
+        *self = Self { submitted: self.submitted, ..Self::new(self.capacity) };
+    }
+
     /// Forms the next step, and lists the owner of each of its output rows. At most one step may be in flight.
     pub fn schedule(&mut self, step: &mut Step, owners: &mut Vec<SequenceId>) {
         step.clear();

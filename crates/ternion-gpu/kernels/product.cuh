@@ -34,11 +34,15 @@ template <u32 TILE_ROWS> DEVICE Tile locate(const Product& product, u32 index) {
     Tile tile;
     UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) tile.of[matrix] = product.segments[matrix];
     if constexpr (FINISH == Store) {
-        UNROLL for (u32 next = 1; next < 3; next++) {
-            u32 tiles = div_ceil(tile.of[0].rows, TILE_ROWS);
-            if (index < tiles) break;
-            index -= tiles;
-            tile.of[0] = product.segments[next];
+        // Field by field, since choosing between whole segments would copy the parameters to local memory.
+        Segment& chosen = tile.of[0];
+        UNROLL for (u32 later = 1; later < 3; later++) {
+            u32 tiles = div_ceil(chosen.rows, TILE_ROWS);
+            bool beyond = index >= tiles;
+            [[maybe_unused]] const Segment& next = product.segments[later];
+            index -= beyond ? tiles : 0;
+            chosen = {beyond ? next.weights : chosen.weights, beyond ? next.bias : chosen.bias, beyond ? next.out : chosen.out,
+                      beyond ? next.scale : chosen.scale, beyond ? next.rows : chosen.rows};
         }
     }
     tile.residual = product.residual;

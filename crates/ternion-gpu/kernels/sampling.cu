@@ -1,7 +1,15 @@
 // From logits to tokens and scores. A block takes a row, and nothing is sorted. Defines: NO_TOKEN.
 
 constexpr u32 THREADS = 1024;
-#define FOR_EACH_TOKEN(token, count) _Pragma("unroll 8") for (u32 token = threadIdx.x; token < (count); token += THREADS)
+
+// Visits this thread's share of a row. One block has to hide the whole latency of L2, so many loads go at once.
+template <u32 LOADS, class Visit> DEVICE void for_each_logit(const float* logits, u32 vocabulary, Visit visit) {
+    for (u32 first = threadIdx.x; first < vocabulary; first += LOADS * THREADS) {
+        float loaded[LOADS];
+        UNROLL for (u32 i = 0; i < LOADS; i++) loaded[i] = logits[least_of(first + i * THREADS, vocabulary - 1)];
+        UNROLL for (u32 i = 0; i < LOADS; i++) if (first + i * THREADS < vocabulary) visit(first + i * THREADS, loaded[i]);
+    }
+}
 
 struct Settings {
     float temperature;
@@ -40,18 +48,22 @@ struct Best {
 };
 
 // The first token with the largest score, or NO_TOKEN if any score is NaN or the largest is infinite.
-template <class Score> DEVICE Best best_of(u32 vocabulary, Score score) {
+template <u32 LOADS, class Score> DEVICE Best best_of(const float* logits, u32 vocabulary, Score score) {
     Best mine = {MINUS_INFINITY, NO_TOKEN};
     bool has_nan = false;
-    FOR_EACH_TOKEN(token, vocabulary) {
-        float value = score(token);
+    for_each_logit<LOADS>(logits, vocabulary, [&](u32 token, float logit) {
+        float value = score(token, logit);
         has_nan |= value != value;
         if (value > mine.value) mine = {value, token};
-    }
+    });
     u64 ranked = (u64)key_of(has_nan ? -MINUS_INFINITY : mine.value) << 32 | ~mine.token;
     ranked = block_reduce(ranked, 0ull, [](u64 a, u64 b) { return a > b ? a : b; });
     float value = float_of(ranked >> 32);
     return {value, isinf(value) ? NO_TOKEN : ~(u32)ranked};
+}
+
+DEVICE Best largest_of(const float* logits, u32 vocabulary) {
+    return best_of<32>(logits, vocabulary, [](u32, float logit) { return logit; });
 }
 
 // The least logit for which the larger ones weigh less than `wanted(total weight)`, which is from one to that total.
@@ -66,13 +78,13 @@ template <class Weight, class Wanted> DEVICE float least_kept(const float* logit
         for (u32 at = threadIdx.x; at < 256 * WARP; at += THREADS) histogram[at / WARP][at % WARP] = 0;
         if (digit < 256) carries[digit] = 0;
         __syncthreads();
-        FOR_EACH_TOKEN(token, vocabulary) {
-            u32 key = key_of(logits[token]) >> shift;
-            if (key >> 8 != prefix) continue;
+        for_each_logit<8>(logits, vocabulary, [&](u32, float logit) {
+            u32 key = key_of(logit) >> shift;
+            if (key >> 8 != prefix) return;
             // Each lane has its own column, since most logits share their first byte.
-            u32 added = weight(logits[token]);
+            u32 added = weight(logit);
             if (added && atomicAdd(&histogram[key & 255][threadIdx.x % WARP], added) > ~added) atomicAdd(&carries[key & 255], 1u);
-        }
+        });
         __syncthreads();
         if (digit < 256) {
             u64 sum = (u64)carries[digit] << 32;
@@ -131,11 +143,11 @@ KERNEL(THREADS) sample(const float* all_logits, const Settings* all_settings, u3
     FOR_EACH_ROW(row, rows) {
         const float* logits = all_logits + row * vocabulary;
         Settings settings = all_settings ? all_settings[row] : Settings{};
-        Best best = best_of(vocabulary, [&](u32 token) { return logits[token]; });
+        Best best = largest_of(logits, vocabulary);
         if (settings.temperature != 0.0f && best.token != NO_TOKEN) {
             Kept kept(logits, vocabulary, settings, best.value);
-            best = best_of(vocabulary, [&](u32 token) {
-                float scaled = kept.scaled(logits[token]);
+            best = best_of<8>(logits, vocabulary, [&](u32 token, float logit) {
+                float scaled = kept.scaled(logit);
                 // The noise spans less than 26, so a token further behind than that cannot win.
                 return scaled < -26.0f ? MINUS_INFINITY : scaled + gumbel(settings, token);
             });
@@ -150,13 +162,14 @@ KERNEL(THREADS) filter(const float* all_logits, const Settings* all_settings, fl
         const float* logits = all_logits + row * vocabulary;
         float* out = all_out + row * vocabulary;
         Settings settings = all_settings[row];
-        Best best = best_of(vocabulary, [&](u32 token) { return logits[token]; });
+        Best best = largest_of(logits, vocabulary);
         if (settings.temperature == 0.0f || best.token == NO_TOKEN) {
-            FOR_EACH_TOKEN(token, vocabulary) out[token] = settings.temperature == 0.0f ? logits[token] : QUIET_NAN;
+            bool greedy = settings.temperature == 0.0f;
+            for_each_logit<8>(logits, vocabulary, [&](u32 token, float logit) { out[token] = greedy ? logit : QUIET_NAN; });
             continue;
         }
         Kept kept(logits, vocabulary, settings, best.value);
-        FOR_EACH_TOKEN(token, vocabulary) out[token] = kept.scaled(logits[token]);
+        for_each_logit<8>(logits, vocabulary, [&](u32 token, float logit) { out[token] = kept.scaled(logit); });
     }
 }
 
@@ -175,8 +188,8 @@ KERNEL(THREADS) log_prob(const float* all_logits, const u32* targets, float* out
     wait_for_inputs();
     FOR_EACH_ROW(row, rows) {
         const float* logits = all_logits + row * vocabulary;
-        float largest = best_of(vocabulary, [&](u32 token) { return logits[token]; }).value, total = 0.0f;
-        FOR_EACH_TOKEN(token, vocabulary) total += expf(logits[token] - largest);
+        float largest = largest_of(logits, vocabulary).value, total = 0.0f;
+        for_each_logit<8>(logits, vocabulary, [&](u32, float logit) { total += expf(logit - largest); });
         total = block_reduce(total, 0.0f, Sum());
         if (threadIdx.x == 0) out[row] = logits[targets[row]] - largest - logf(total);
     }

@@ -1,12 +1,13 @@
 // Ternary weights times int8 activations, for one token or a few. A warp takes ROWS rows, and a lane every 32nd word
 // of each. The weights are loaded into registers before the kernel waits, so they arrive while the kernel before it
-// still runs. Defines: INPUT, ROWS, WARPS, HELD_WORDS, and PREPARED: whether `prepare_input` has quantized the
+// still runs. Defines: INPUT, ROWS, WARPS, and PREPARED: whether `prepare_input` has quantized the
 // tokens. If not, there is one token, and every block quantizes it for itself.
 
 constexpr u32 THREADS = WARPS * WARP;
 constexpr u32 WORDS = PADDED_COLS / 16;
 constexpr u32 STEPS = div_ceil(WORDS, WARP);
-constexpr u32 HELD_STEPS = least_of(STEPS, HELD_WORDS / (ROWS * MATRICES));
+// Up to 40 words a lane are loaded ahead, and the rest of a wider row as it is needed.
+constexpr u32 HELD_STEPS = least_of(STEPS, 40 / (ROWS * MATRICES));
 
 struct StepWeights { u32 words[MATRICES][ROWS]; };
 
@@ -54,9 +55,7 @@ DEVICE PerMatrix multiply(const Tile& tile, const StepWeights (&held)[HELD_STEPS
     return mine;
 }
 
-// Two blocks must fit on a multiprocessor, or the next kernel could not start early.
-extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
-ternary_gemv(Product product, const INPUT* x, const float* norm, const Prepared* prepared, u32 tokens, float eps) {
+KERNEL(THREADS) ternary_gemv(Product product, const INPUT* x, const float* norm, const Prepared* prepared, u32 tokens, float eps) {
     u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     Tile tile = locate<ROWS>(product, blockIdx.x * WARPS + warp);
     u32 my_row = lane < ROWS ? tile.first_row + lane : tile.rows;

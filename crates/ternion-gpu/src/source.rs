@@ -37,6 +37,13 @@ impl Source {
         self.files.last().map_or("", |(name, _)| name)
     }
 
+    /// Such as `COLS=2560 NORM=true`.
+    #[cfg(test)]
+    pub fn definitions(&self) -> String {
+        let assignments = self.definitions.lines().map(|line| line["#define ".len()..].replace(' ', "="));
+        assignments.collect::<Vec<_>>().join(" ")
+    }
+
     /// All that the compiler sees.
     pub fn text(&self) -> String {
         let files = [kernel_file!("prelude.cuh")].into_iter().chain(self.files.iter().copied());

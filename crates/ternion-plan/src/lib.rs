@@ -32,7 +32,7 @@ pub use fallback::fallback;
 pub use fused::{FusedOp, NoFuse};
 pub use graph::{Graph, Role};
 pub use kind::BackendKind;
-pub use lower::{Lowered, lower};
+pub use lower::{Lowered, lower, lower_for};
 pub use once::run_once;
 pub use op::{
     Activation, Attention, Batch, Cache, FROM_SAMPLED, Finish, Incoming, Linear, Norm, Op, Operator, Segment,

@@ -2,7 +2,7 @@
 
 use crate::fallback::fallback;
 use crate::fusion::fuse;
-use crate::{Backend, Error, Graph, NoFuse, Op, Result, RowClass};
+use crate::{Backend, BackendKind, Error, Graph, NoFuse, Op, Result, RowClass};
 
 /// An op and the kernel chosen for it.
 #[derive(Clone, Debug)]
@@ -23,9 +23,21 @@ pub fn lower(
     backend: &dyn Backend,
     no_fuse: NoFuse,
 ) -> Result<Vec<Lowered>> {
+    lower_for(graph, ops, class, backend.info().kind, |op| backend.kernel(op, class), no_fuse)
+}
+
+/// Like [`lower`], with no device at hand: `offered` stands for [`Backend::kernel`].
+pub fn lower_for(
+    graph: &mut Graph,
+    ops: &[Op],
+    class: RowClass,
+    backend: BackendKind,
+    offered: impl Fn(&Op) -> Option<String>,
+    no_fuse: NoFuse,
+) -> Result<Vec<Lowered>> {
     let kernel = |op: &Op| match op.fused() {
         Some(family) if no_fuse.contains(family) => None,
-        Some(_) | None => backend.kernel(op, class),
+        Some(_) | None => offered(op),
     };
     let mut lowered = Vec::new();
     for op in fuse(graph, ops, class, no_fuse, |op| kernel(op).is_some()) {
@@ -34,7 +46,7 @@ pub fn lower(
             continue;
         }
         for basic in fallback(graph, &op) {
-            let unsupported = || Error::Unsupported { op: basic.to_string(), backend: backend.info().kind };
+            let unsupported = || Error::Unsupported { op: basic.to_string(), backend };
             let kernel = kernel(&basic).ok_or_else(unsupported)?;
             lowered.push(Lowered { op: basic, kernel, fallback_of: Some(op.name()) });
         }

@@ -179,6 +179,7 @@ pub enum Op {
     RmsNorm { x: Value, norm: Norm, out: Value },
     /// With `s = 127 / max(max|x|, 1e-5)` for each row, `codes` (`I8`) are `x * s` rounded with ties to even, and
     /// `steps` (one in each row) is `1 / s`. `x` is of any float type. Both `s` and `x * s` are computed in `F32`.
+    /// Codes cannot hold a NaN, so a row that has one gets a NaN step.
     Quantize { x: Value, codes: Value, steps: Value },
     /// `x` (of any float type, or `I8`) times the transpose of `weight`, scale included.
     MatMul { x: Value, weight: Weight, out: Value },

@@ -248,7 +248,7 @@ fn log_sum_exp(x: &[f64]) -> f64 {
 fn activate(activation: Activation, x: f64) -> f64 {
     match activation {
         Activation::Silu => x / (1.0 + (-x).exp()),
-        Activation::Relu2 => x.max(0.0).powi(2),
+        Activation::Relu2 => x.clamp(0.0, f64::INFINITY).powi(2),
     }
 }
 
@@ -258,7 +258,8 @@ fn gated(activation: Activation, gate: &[f64], up: &[f64]) -> Vec<f64> {
 
 fn quantize(x: &[f64]) -> (Vec<f64>, f64) {
     let scale = 127.0 / x.iter().fold(1e-5f32, |top, &x| top.max(x.abs() as f32));
-    (x.iter().map(|&x| (x as f32 * scale).round_ties_even().into()).collect(), 1.0 / f64::from(scale))
+    let step = if x.iter().any(|x| x.is_nan()) { f64::NAN } else { 1.0 / f64::from(scale) };
+    (x.iter().map(|&x| (x as f32 * scale).round_ties_even().into()).collect(), step)
 }
 
 fn argmax(x: &[f64]) -> u32 {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::fmt;
 
-use ternion_engine::{Engine, Event, Finish, SequenceId};
+use ternion_engine::{Engine, Event, Finish};
 use ternion_text::{TextStream, Tokenizer};
 
 use crate::{Error, Result};
@@ -32,7 +32,6 @@ impl fmt::Display for FinishReason {
 pub struct Generation<'a> {
     engine: &'a mut Engine,
     tokenizer: &'a Tokenizer,
-    id: SequenceId,
     events: VecDeque<Event>,
     stream: TextStream,
     prompt: Vec<u32>,
@@ -50,9 +49,9 @@ impl<'a> Generation<'a> {
     ) -> Result<Self> {
         let prompt = request.prompt.clone();
         let stream = TextStream::new(if continues_prompt { &prompt } else { &[] });
-        let id = engine.submit(request).map_err(Error::engine)?;
+        engine.submit(request).map_err(Error::engine)?;
         let (events, tokens) = (VecDeque::new(), Vec::new());
-        Ok(Self { engine, tokenizer, id, events, stream, prompt, tokens, finish_reason: None, failed: false })
+        Ok(Self { engine, tokenizer, events, stream, prompt, tokens, finish_reason: None, failed: false })
     }
 
     /// The prompt's token ids.
@@ -98,11 +97,5 @@ impl Iterator for Generation<'_> {
             return None;
         }
         Some(self.advance().inspect_err(|_| self.failed = true))
-    }
-}
-
-impl Drop for Generation<'_> {
-    fn drop(&mut self) {
-        self.engine.cancel(self.id);
     }
 }

@@ -12,6 +12,7 @@ const MAX_BYTES_PER_TOKEN: usize = 64;
 
 /// A language model, loaded on a device.
 pub struct Model {
+    /// It runs only while a `Generation` borrows it. Each new job drops what an abandoned one left.
     engine: Engine,
     device: Device,
     tokenizer: Tokenizer,
@@ -50,13 +51,14 @@ impl Model {
         self.engine.context()
     }
 
-    /// Starts a generation. Its work is done as it is iterated over, and dropping it cancels the rest.
+    /// Starts a generation. Its work is done as it is iterated over, so dropping it skips the rest.
     pub fn generate(&mut self, request: &Request) -> Result<Generation<'_>> {
         let sampling = request.sampling(&self.defaults)?;
         let (prompt, continues_prompt) = self.encode(request)?;
         let max_tokens = request.max_tokens.unwrap_or(usize::MAX);
         let work =
             ternion_engine::Request { prompt, max_tokens, sampling, stop_tokens: self.defaults.stop_tokens.clone() };
+        self.engine.cancel_all();
         Generation::start(&mut self.engine, &self.tokenizer, work, continues_prompt)
     }
 
@@ -69,6 +71,7 @@ impl Model {
     /// Like [`Self::score`], with at most `chunk` tokens in a step. One uses the decode kernels.
     pub fn score_in_chunks(&mut self, text: &str, chunk: usize) -> Result<Score> {
         let tokens = self.tokenizer.encode(text).map_err(Error::model)?;
+        self.engine.cancel_all();
         let scores = self.engine.score(&tokens, chunk).map_err(Error::engine)?;
         Ok(Score { tokens, logprobs: scores.logprobs, top_tokens: scores.top_tokens })
     }

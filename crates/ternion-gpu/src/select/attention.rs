@@ -2,7 +2,7 @@
 
 use ternion_plan::{Attention, BLOCK_TOKENS, Batch, Cache, Incoming, RowClass, Sizes, Value};
 
-use super::{Selector, WARP, tune};
+use super::{Selector, WARP};
 use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
 use crate::source::{File, Source, kernel_file};
 
@@ -31,20 +31,21 @@ impl Selector {
     fn split(&self, attention: &Attention, incoming: Option<Incoming>, applies: fn(&Sizes) -> bool) -> Launch {
         let Attention { q, cache, batch, scale, out } = *attention;
         let heads = attention.heads();
-        let warps = tune("A_WARPS", 8);
-        let most = if self.class == RowClass::One { tune("A_GROUP", 4) } else { 4 };
+        const WARPS: usize = 8;
+        // One token is bound by latency, so its heads are spread wider. More tokens are bound by reading the cache.
+        let most = if self.class == RowClass::One { 2 } else { 4 };
         let group = (1..=most).rev().find(|&group| (heads / cache.heads).is_multiple_of(group)).unwrap_or(1);
         let source = source(cache.head_dim, &[kernel_file!("attention_split.cu")])
             .define("GROUP", group)
-            .define("WARPS", warps)
-            .define("KEYS", tune("A_KEYS", 4))
+            .define("WARPS", WARPS)
+            .define("KEYS", 4)
             .define("INCOMING", incoming.is_some());
         let new = args![incoming.map(|new| new.k), incoming.map(|new| new.v), incoming.map(|new| new.rotations)];
         let rest = args![cache.keys, cache.values, out, Arg::Workspace(0), Arg::Counters, heads, cache.heads, scale];
-        let per_multiprocessor = if self.class == RowClass::One { tune("A_PER", 1) } else { 4 };
+        let per_multiprocessor = if self.class == RowClass::One { 1 } else { 4 };
         let most_blocks = COUNTERS.min(per_multiprocessor * self.target.multiprocessors);
         let args = [batch_args(Some(batch)), args![q], new, rest].concat();
-        let mut launch = Launch::new(source, "attention_split", warps * WARP, args, move |sizes| {
+        let mut launch = Launch::new(source, "attention_split", WARPS * WARP, args, move |sizes| {
             let groups = if applies(sizes) { sizes.tokens * heads / group } else { 0 };
             [groups, (most_blocks / groups.max(1)).max(1)]
         });

@@ -5,9 +5,7 @@ mod product;
 #[cfg(test)]
 mod tests;
 
-use ternion_plan::{
-    Activation, DType, FROM_SAMPLED, Layout, NO_TOKEN, Norm, Op, Operator, RowClass, Rows, Sizes, Value,
-};
+use ternion_plan::{Activation, FROM_SAMPLED, NO_TOKEN, Norm, Op, Operator, RowClass, Rows, Sizes, Value};
 
 pub use self::attention::COUNTERS;
 use crate::launch::{Arg, Launch, args};
@@ -18,10 +16,6 @@ use crate::target::Target;
 const WARP: usize = 32;
 /// Kernels index within a row, and count a matrix's rows, in 32 bits.
 const WIDEST: usize = 1 << 30;
-
-pub fn tune(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |text| text.parse().unwrap())
-}
 
 /// What a choice depends on, besides the op.
 pub struct Selector {
@@ -91,15 +85,6 @@ fn activation_name(activation: Option<Activation>) -> &'static str {
     match activation {
         Some(Activation::Silu) | None => "Silu",
         Some(Activation::Relu2) => "Relu2",
-    }
-}
-
-/// The type that tensor cores multiply weights of this layout with.
-fn narrow_input(layout: Layout) -> Option<DType> {
-    match layout {
-        Layout::Ternary(_) => Some(DType::I8),
-        Layout::Dense(dtype @ (DType::F16 | DType::BF16)) => Some(dtype),
-        Layout::Dense(DType::F32 | DType::I8 | DType::U32) => None,
     }
 }
 

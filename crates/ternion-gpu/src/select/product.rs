@@ -2,7 +2,7 @@
 
 use ternion_plan::{ALIGNMENT, DType, Finish, InputPrecision, Layout, Linear, RowClass, Segment, Value, Weight};
 
-use super::{Selector, WARP, activation_name, narrow_input, tune};
+use super::{Selector, WARP, activation_name};
 use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
 use crate::packing::{COLUMN_MULTIPLE, padded};
 use crate::source::{File, Source, kernel_file};
@@ -20,6 +20,10 @@ struct Tiling {
     token_warps: usize,
     stages: usize,
 }
+
+const TALL: Tiling = Tiling { row_fragments: 4, token_fragments: 4, row_warps: 2, token_warps: 2, stages: 3 };
+/// The same tile over twice the warps, for products that give a multiprocessor only a block or two.
+const SHORT: Tiling = Tiling { row_fragments: 2, token_fragments: 4, row_warps: 4, token_warps: 2, stages: 4 };
 
 impl Selector {
     pub(super) fn matmul(&self, x: Value, weight: Weight, out: Value) -> Option<Vec<Launch>> {
@@ -67,22 +71,20 @@ impl Selector {
 
     /// Aims at one block on each multiprocessor, since every block repeats the quantization.
     fn ternary_gemv(&self, linear: &Linear, prepared: bool) -> Launch {
-        let most_warps = tune("T_WARPS", 16);
+        const MOST_WARPS: usize = 16;
         let x = linear.x;
         let warps_for = |rows| tiles(linear, rows).div_ceil(self.target.multiprocessors);
-        let rows = [1, 2].into_iter().find(|&rows| warps_for(rows) <= most_warps).unwrap_or(4);
+        let rows = [1, 2].into_iter().find(|&rows| warps_for(rows) <= MOST_WARPS).unwrap_or(4);
         // A thread holds at most 24 inputs.
         let least_warps = if prepared { 1 } else { x.width.div_ceil(24 * WARP) };
-        let warps = warps_for(rows).min(most_warps).max(least_warps).max(4);
+        let warps = warps_for(rows).min(MOST_WARPS).max(least_warps).max(4);
 
         let source = source(x, &linear.finish, &[kernel_file!("input_row.cuh"), kernel_file!("ternary_gemv.cu")])
             .define("NORM", linear.norm.is_some() && !prepared)
             .define("INPUT", if prepared { DType::I8 } else { x.dtype })
             .define("PREPARED", u8::from(prepared))
             .define("ROWS", rows)
-            .define("WARPS", warps)
-            .define("MIN_BLOCKS", tune("T_MINB", 2))
-            .define("HELD_WORDS", 40);
+            .define("WARPS", warps);
         let input = if prepared { Arg::Workspace(self.narrow_offset(linear)) } else { x.into() };
         let rest = args![input, norm_weight(linear), Arg::Workspace(0), Arg::RowsOf(x), eps(linear)];
         let blocks = tiles(linear, rows).div_ceil(warps);
@@ -95,9 +97,10 @@ impl Selector {
         const WARPS: usize = 4;
         let (x, tokens) = (linear.x, if self.class == RowClass::One { 1 } else { 4 });
         // More rows to a warp share more of the input's loads, while there are warps enough to fill the device.
-        let fills_device = |rows: &usize| tiles(linear, *rows) >= tune("F_FILL", 12) * self.target.multiprocessors;
+        let fills_device = |rows: &usize| tiles(linear, *rows) >= 12 * self.target.multiprocessors;
         let rows = [4 / matrices(linear), 2].into_iter().find(fills_device).unwrap_or(1);
-        let batch = (tune("F_BATCH", 8) / (rows * matrices(linear))).min(x.width.div_ceil(8 * WARP)).min(8 / tokens);
+        // Eight loads of weights in flight for each lane.
+        let batch = (8 / (rows * matrices(linear))).min(x.width.div_ceil(8 * WARP)).min(8 / tokens);
 
         let source = source(x, &linear.finish, &[kernel_file!("float_gemv.cu")])
             .define("NORM", linear.norm.is_some())
@@ -118,16 +121,8 @@ impl Selector {
     fn gemm(&self, linear: &Linear) -> Launch {
         let x = linear.x;
         let is_tall = tiles(linear, 128 / matrices(linear)) >= self.target.multiprocessors / 2;
-        let code = if is_tall { tune("G_TALL", 44223) } else { tune("G_SHORT", 24224) };
-        let digit = |place: u32| code / 10usize.pow(place) % 10;
-        let tiling = Tiling {
-            row_fragments: digit(4),
-            token_fragments: digit(3),
-            row_warps: digit(2),
-            token_warps: digit(1),
-            stages: digit(0),
-        };
-        let Tiling { row_fragments, token_fragments, row_warps, token_warps, stages } = tiling;
+        let Tiling { row_fragments, token_fragments, row_warps, token_warps, stages } =
+            if is_tall { TALL } else { SHORT };
         let (slots, tile_tokens) = (16 * row_fragments * row_warps, 8 * token_fragments * token_warps);
 
         let source = source(x, &linear.finish, &[kernel_file!("tensor_core.cuh"), kernel_file!("gemm.cu")])
@@ -146,7 +141,10 @@ impl Selector {
             [product(linear), rest].concat(),
             move |sizes| [row_tiles * sizes.rows(x).div_ceil(tile_tokens), 1],
         );
-        let slot_bytes = if narrow_input(linear.layout()) == Some(DType::I8) { 32 } else { 128 };
+        let slot_bytes = match linear.layout() {
+            Layout::Ternary(_) => 32,
+            Layout::Dense(_) => 128,
+        };
         launch.shared_bytes = stages * (128 * tile_tokens + slot_bytes * slots);
         launch
     }

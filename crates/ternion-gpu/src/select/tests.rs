@@ -2,7 +2,11 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use ternion_plan::{Finish, InputPrecision, Linear, Segment, TernaryScale, Weight, fallback, verify};
+use ternion_checkpoint::{ModelConfig, RandomFormat, RandomWeights};
+use ternion_plan::{
+    BackendKind, DType, Finish, InputPrecision, Layout, Linear, NoFuse, Segment, TernaryScale, Weight, fallback,
+    lower_for, verify,
+};
 
 use super::*;
 use crate::cache::{DiskCache, Key};
@@ -25,6 +29,39 @@ fn table_launches(target: Target) -> Vec<(Launch, Sizes)> {
         }
     }
     all
+}
+
+/// The distinct launches of two real models, each with a line that describes it.
+fn model_launches(target: Target, class: RowClass) -> Vec<(String, Launch)> {
+    let mut all: Vec<(String, Launch)> = Vec::new();
+    for (name, format) in [("bitnet-2b", RandomFormat::Ternary), ("llama-1b", RandomFormat::Bf16)] {
+        let weights = RandomWeights::new(format, RandomFormat::Bf16);
+        let mut plan = ternion_models::record(&ModelConfig::preset(name).unwrap(), &weights).unwrap();
+        let selector = Selector { target, class, capacity: Sizes::default() };
+        let offered = |op: &Op| selector.launches(op).map(|_| String::new());
+        let steps =
+            lower_for(&mut plan.graph, &plan.stages.concat(), class, BackendKind::Cuda, offered, NoFuse::default());
+        for step in steps.unwrap() {
+            for launch in selector.launches(&step.op).unwrap() {
+                let line = format!("{name} {class:?}: {}: {} {}", step.op, launch.entry, launch.source.definitions());
+                if all.iter().all(|(seen, _)| *seen != line) {
+                    all.push((line, launch));
+                }
+            }
+        }
+    }
+    all
+}
+
+/// `UPDATE_EXPECT=1 cargo test` accepts a change.
+#[test]
+fn each_target_chooses_the_kernels_of_its_snapshot() {
+    for target in [TURING, HOPPER] {
+        let launches = RowClass::ALL.into_iter().flat_map(|class| model_launches(target, class));
+        let lines: String = launches.map(|(line, _)| line + "\n").collect();
+        let path = format!("{}/tests/snapshots/{}.txt", env!("CARGO_MANIFEST_DIR"), target.architecture());
+        expect_test::expect_file![path].assert_eq(&lines);
+    }
 }
 
 #[test]

@@ -111,6 +111,10 @@ fn run(backend: &mut dyn Backend, case: &Case, form: Form, reference: &Reference
                 return Err(Error::Device(format!("wrote outside value {}", value.id)));
             }
             if outputs.contains(value) {
+                // Poison would otherwise pass where every expected element is NaN.
+                if !inside.is_empty() && after == *before && case.inputs.iter().all(|(input, _)| input != value) {
+                    return Err(Error::Device(format!("left value {} unwritten", value.id)));
+                }
                 if !replay {
                     compare(*value, &value.dtype.decode(&after[inside]), reference.get(*value), case.tolerance)?;
                 }

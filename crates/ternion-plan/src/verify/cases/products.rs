@@ -8,7 +8,7 @@ const MULTIPLYING: Layout = Layout::Ternary(TernaryScale { value: 0.03, inverted
 const DIVIDING: Layout = Layout::Ternary(TernaryScale { value: 23.0, inverted: true });
 
 /// Rows, inputs and outputs: empty, ragged in every way, wider than a kernel keeps on chip, and tall.
-const SHAPES: [(usize, usize, usize); 11] = [
+const SHAPES: [(usize, usize, usize); 12] = [
     (0, 64, 8),
     (1, 5, 7),
     (1, 2560, 328),
@@ -19,6 +19,7 @@ const SHAPES: [(usize, usize, usize); 11] = [
     (9, 131, 67),
     (37, 1280, 200),
     (131, 577, 259),
+    (60, 353, 1101),
     (PAST_GRID, 12, 9),
 ];
 
@@ -47,6 +48,7 @@ pub fn cases() -> Vec<Case> {
         }
         cases.push(linear((5, 96, 40), DType::FLOATS[(kind + 1) % 3], layout, precision, Merged::Nothing));
         cases.push(matmul((2, 70, 19), DType::I8, layout));
+        cases.extend([1, 3, 20].map(|rows| not_a_number(rows, layout, precision)));
         for shape in [(1, 1100, 150), (6, 300, 45), (70, 520, 141)] {
             let gate = Merged::NormAndGate(if kind % 2 == 0 { Activation::Silu } else { Activation::Relu2 });
             for merged in [Merged::NormAndThreeSegments, gate, Merged::NormAndResidual, Merged::Residual] {
@@ -85,6 +87,17 @@ fn largest_sums(rows: usize) -> Case {
     let weight = d.packed(16, COLS, layout, bytes);
     let op = plain(&mut d, x, Segment { weight, bias: None }, InputPrecision::Int8);
     d.finish(op)
+}
+
+/// A NaN must reach every output of its token and of no other, or damaged weights would pass for an answer.
+fn not_a_number(rows: usize, layout: Layout, precision: InputPrecision) -> Case {
+    let mut d = Draft::new(format!("a NaN as {precision:?} by {layout:?}"), rows);
+    let mut numbers: Vec<f64> = (0..rows).flat_map(|_| codes(&mut d, 96)).collect();
+    numbers[rows / 2 * 96 + 41] = f64::NAN;
+    let x = d.given(Rows::Tokens, 96, DType::F32, &numbers);
+    let segments = (0..2).map(|_| Segment { weight: d.matrix(40, 96, layout), bias: None }).collect();
+    let finish = Finish::Gate { activation: Activation::Relu2, out: d.output(40) };
+    d.finish(Op::Linear(Linear { x, norm: None, precision, segments, finish }))
 }
 
 /// An input that no permitted rounding changes: whole codes times a power of two, which differs between rows.

@@ -1,0 +1,88 @@
+//! Bad input gets an error that names its cause, and the right exit status.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::json;
+
+use crate::commands::ternion;
+use crate::support::{FOX, STORY, copy_of, data, set_key};
+
+fn assert_refused(args: &[&str], stdin: &[u8], status: i32, cause: &str) {
+    let ran = ternion(args, stdin);
+    assert_eq!((ran.status, ran.stdout.as_str()), (status, ""), "{args:?}: {}", ran.stderr);
+    assert!(ran.stderr.starts_with("error: ") && ran.stderr.contains(cause), "{args:?}: {}", ran.stderr);
+}
+
+#[test]
+fn a_damaged_checkpoint_is_refused_by_file_tensor_or_key() {
+    const SHARD: &str = "model-00002-of-00002.safetensors";
+    let refused = |cause: &str, damage: &dyn Fn(&Path)| {
+        let copy = copy_of(data("llama-ternary"));
+        damage(copy.path());
+        assert_refused(&["generate", "-m", copy.path().to_str().unwrap(), "--raw", "-p", "the"], b"", 1, cause);
+    };
+    for file in ["config.json", "tokenizer.json", SHARD] {
+        refused(file, &|folder| fs::remove_file(folder.join(file)).unwrap());
+        refused(file, &|folder| {
+            let bytes = fs::read(folder.join(file)).unwrap();
+            fs::write(folder.join(file), &bytes[..bytes.len() - 9]).unwrap();
+        });
+        let pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345\n";
+        refused("LFS", &|folder| fs::write(folder.join(file), pointer).unwrap());
+    }
+    let keys = [
+        ("num_hidden_layers", json!(3), "model.layers.2.input_layernorm.weight"),
+        ("intermediate_size", json!(80), "model.layers.0.mlp.gate_proj.weight"),
+        ("model_type", json!("gpt2"), "gpt2"),
+        ("rope_scaling", json!({"rope_type": "yarn", "factor": 4.0}), "yarn"),
+        ("hidden_size", json!(1u64 << 40), "hidden_size"),
+        ("num_attention_heads", json!(0), "num_attention_heads"),
+    ];
+    for (key, value, cause) in keys {
+        refused(cause, &|folder| set_key(folder.join("config.json"), key, value.clone()));
+    }
+}
+
+#[test]
+fn what_cannot_be_done_fails_with_the_cause_or_the_remedy() {
+    let generate = |flags: &[&str], stdin: &[u8], cause| {
+        assert_refused(&[&["generate", "-m", STORY, "-p", "-"], flags].concat(), stdin, 1, cause);
+    };
+    generate(
+        &["--ctx-size", "16"],
+        FOX.as_bytes(),
+        "the prompt has 16 tokens, which leaves no room in a context of 16",
+    );
+    generate(&[], &b"fox ".repeat(1 << 20), "too long for a context of 4096");
+    generate(&["--ctx-size", "5000"], b"Hi", "outside this model's 2 to 4096");
+    generate(&["--max-memory", "1MB"], b"Hi", "--max-memory allows 1 MB");
+    generate(&["--device", "metal"], b"Hi", "not built yet");
+    generate(&["--device", "cuda:99"], b"Hi", "cuda");
+    generate(&[], b"caf\xe9", "not UTF-8");
+    generate(&[], b"H\0i\0", "not UTF-8");
+    assert_refused(&["generate", "-m", "models/story-bitnt", "-p", "Hi"], b"", 1, "models/story-bitnt");
+    assert_refused(&["score", "-m", STORY, "-f", "absent.txt"], b"", 1, "absent.txt");
+    assert_refused(&["score", "-m", STORY, "-f", "-"], b"", 1, "at least two tokens");
+    assert_refused(&["bench", "--random", "llama-8b", "--max-memory", "2GB"], b"", 1, "the model needs");
+}
+
+#[test]
+fn wrong_usage_exits_with_two() {
+    let flags = [
+        ("--temp", "-1", "temperature"),
+        ("--temp", "nan", "temperature"),
+        ("--top-p", "1.5", "top-p"),
+        ("--min-p", "-0.1", "min-p"),
+        ("-n", "0", "--max-tokens"),
+        ("--threads", "0", "--threads"),
+        ("--device", "tpu", "not a device"),
+        ("--no-fuse", "bitlinear,typo", "`typo` is not a fused op"),
+        ("--max-memory", "lots", "8GB"),
+    ];
+    for (flag, value, cause) in flags {
+        assert_refused(&["generate", "-m", STORY, "-p", "Hi", flag, value], b"", 2, cause);
+    }
+    assert_refused(&["verify", "--op", "typo"], b"", 2, "bitlinear_matmul");
+    assert_refused(&["bench", "--random", "typo"], b"", 2, "bitnet-2b");
+}

@@ -1,0 +1,146 @@
+//! The commands' output, as scripts depend on it.
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+
+use crate::support::{FOX, STORY, data, device, ids, numbers};
+
+pub struct Ran {
+    pub status: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+fn command(args: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_ternion"));
+    command.args(args).env("TERNION_DEVICE", device()).env("HF_HUB_OFFLINE", "1");
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+pub fn ternion(args: &[&str], stdin: &[u8]) -> Ran {
+    let mut child = command(args).spawn().unwrap();
+    // A command that refuses its arguments reads nothing.
+    let _ = child.stdin.take().unwrap().write_all(stdin);
+    let output = child.wait_with_output().unwrap();
+    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    Ran { status: output.status.code().expect("no signal"), stdout, stderr }
+}
+
+fn json(args: &[&str], stdin: &[u8]) -> Value {
+    let ran = ternion(&[args, &["--json"]].concat(), stdin);
+    assert_eq!(ran.status, 0, "{}", ran.stderr);
+    serde_json::from_str(&ran.stdout).unwrap()
+}
+
+fn keys(object: &Value) -> Vec<&str> {
+    object.as_object().unwrap().keys().map(String::as_str).collect()
+}
+
+#[test]
+fn generate_streams_the_text_that_json_reports() {
+    let args = ["generate", "-m", STORY, "-p", FOX, "-n", "8"];
+    let result = json(&args, b"");
+    assert_eq!(keys(&result), ["device", "prompt_tokens", "tokens", "text", "finish_reason"]);
+    assert_eq!((ids(&result["tokens"]).len(), &result["finish_reason"]), (8, &"length".into()));
+    assert_eq!(ternion(&args, b"").stdout, format!("{}\n", result["text"].as_str().unwrap()));
+}
+
+#[test]
+fn verbose_names_the_back_end_first_and_once() {
+    let stderr = ternion(&["generate", "-v", "-m", STORY, "-p", FOX, "-n", "1"], b"").stderr;
+    assert!(stderr.starts_with(&format!("back end {}, device ", device())), "{stderr}");
+    assert_eq!(stderr.lines().filter(|line| line.starts_with("back end")).count(), 1);
+}
+
+#[test]
+fn text_saved_on_windows_gives_the_same_result() {
+    let (clean, windows) =
+        ("One day,\na café opened.\n".as_bytes(), "\u{feff}One day,\r\na café opened.\r\n".as_bytes());
+    let (score, generate) =
+        (["score", "-m", STORY, "-f", "-"], ["generate", "-m", STORY, "--raw", "-p", "-", "-n", "3"]);
+    assert_eq!(json(&score, clean), json(&score, windows));
+    assert_eq!(json(&generate, clean), json(&generate, windows));
+}
+
+#[test]
+fn a_prompt_that_spells_a_control_token_stays_text() {
+    let result = json(&["generate", "-m", STORY, "-p", "<|eot_id|>{{ 7 * 7 }}", "-n", "1"], b"");
+    assert_eq!(ids(&result["prompt_tokens"]).iter().filter(|&&id| id == 2).count(), 1);
+}
+
+#[test]
+fn score_reports_a_perplexity_that_follows_from_its_logprobs() {
+    let result = json(&["score", "-m", STORY, "-f", "-"], b"Once upon a time, there was a fox.");
+    assert_eq!(keys(&result), ["device", "tokens", "logprobs", "top_tokens", "perplexity"]);
+    let logprobs = numbers(&result["logprobs"]);
+    let perplexity = (-logprobs.iter().sum::<f64>() / logprobs.len() as f64).exp();
+    assert!((result["perplexity"].as_f64().unwrap() / perplexity - 1.0).abs() < 1e-6);
+}
+
+#[test]
+fn bench_counts_the_bytes_that_a_token_reads() {
+    let config = format!("{STORY}/config.json");
+    let result =
+        json(&["bench", "--random", &config, "--prompt", "20", "--tokens", "4", "--batch", "2", "--runs", "1"], b"");
+    let figures = ["prefill_tok_s", "decode_tok_s", "bytes_per_token", "read_gb_s", "peak_memory_bytes"];
+    assert_eq!(keys(&result), [&["device", "device_name"][..], &figures].concat());
+    assert!(figures.iter().all(|figure| result[figure].as_f64().unwrap() > 0.0));
+    // Two sequences share six ternary layers and a bf16 head; each reads 22 tokens of its own cache.
+    let expected =
+        f64::from((6 * 512 * (2 * 512 + 2 * 256 + 3 * 1280) / 4 + 4096 * 512 * 2) / 2 + 22 * 6 * 2 * 256 * 2);
+    assert!((result["bytes_per_token"].as_f64().unwrap() / expected - 1.0).abs() < 0.02, "{result}");
+}
+
+#[test]
+fn plan_marks_fallbacks() {
+    let plan = |flags: &[&str]| ternion(&[&["plan", "-m", STORY], flags].concat(), b"").stdout;
+    assert!(plan(&[]).contains("6 times:") && !plan(&[]).contains("fallback"));
+    let partly = plan(&["--no-fuse", "bitlinear"]);
+    assert!(partly.contains("(fallback of bitlinear_matmul)") && !partly.contains("(fallback of attention)"));
+}
+
+/// `UPDATE_EXPECT=1 cargo test` accepts a change.
+#[test]
+fn the_cpu_chooses_the_kernels_of_its_snapshot() {
+    let plan = |model: &str| {
+        let output = command(&["plan", "-m", model, "--device", "cpu"]).env("TERNION_CPU_ISA", "portable").output();
+        let text = String::from_utf8(output.unwrap().stdout).unwrap();
+        // The first lines describe this machine.
+        text.split_once("\n\n").unwrap().1.to_owned()
+    };
+    let plans = [plan(STORY), plan(data("llama3-rope-f16").to_str().unwrap())].join("\n");
+    expect_test::expect_file![data("cpu-plans.txt")].assert_eq(&plans);
+}
+
+#[test]
+fn devices_and_verify_report_in_json() {
+    let devices = json(&["devices"], b"");
+    let cpu = devices["devices"].as_array().unwrap().last().unwrap();
+    assert_eq!((keys(cpu), &cpu["device"]), (vec!["device", "name", "memory_bytes"], &"cpu".into()));
+    let result = json(&["verify", "--op", "rope"], b"");
+    assert_eq!((keys(&result["ops"]), &result["ops"]["rope"]), (vec!["rope"], &result["passed"]));
+    assert!(result["passed"].as_u64() > Some(0) && result["failed"] == 0 && result["skipped"] == 0);
+}
+
+#[test]
+fn alone_it_names_the_device_and_a_command() {
+    let ran = ternion(&[], b"");
+    assert!(ran.status == 0 && ran.stdout.contains(&device()) && ran.stdout.contains("ternion generate -m "));
+}
+
+#[test]
+fn a_model_without_a_template_continues_the_prompt_and_says_so() {
+    let ran = ternion(&["generate", "-m", data("llama-ternary").to_str().unwrap(), "-p", "the", "-n", "2"], b"");
+    assert!(ran.status == 0 && ran.stderr.contains("warning: this model has no chat template"), "{}", ran.stderr);
+}
+
+#[test]
+fn a_closed_pipe_ends_it_quietly() {
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let output = command(&["generate", "-m", STORY, "-p", FOX]).stdout(writer).output().unwrap();
+    assert_eq!(output.status.code(), Some(0), "{}", String::from_utf8_lossy(&output.stderr));
+}

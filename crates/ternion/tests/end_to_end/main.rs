@@ -1,0 +1,10 @@
+//! Whole models through the library and the command line. These run on the CPU, or on `TERNION_TEST_DEVICE`.
+
+#[cfg(feature = "cli")]
+mod bad_input;
+#[cfg(feature = "cli")]
+mod commands;
+mod library;
+mod reference;
+mod routing;
+mod support;

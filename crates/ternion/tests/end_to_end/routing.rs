@@ -1,0 +1,153 @@
+//! Fallbacks and refusals, on a back end that offers less than the CPU does; and that the case table can fail.
+
+use std::time::Duration;
+
+use ternion::{BackendKind, ErrorKind, Model};
+use ternion_checkpoint::Checkpoint;
+use ternion_cpu::CpuBackend;
+use ternion_engine::{Blueprint, Engine, Limits};
+use ternion_plan::verify::{self, Form, Outcome};
+use ternion_plan::{Address, Backend, DeviceInfo, Matrix, NoFuse, Op, Program, Result, RowClass, Sizes, Stage, Weight};
+
+use crate::support::{STORY, data, ids, json, mean_error, numbers};
+
+/// The CPU under another kind's name, with only some of its kernels.
+struct Limited {
+    cpu: CpuBackend,
+    info: DeviceInfo,
+    offers: fn(&Op) -> bool,
+    executes: bool,
+}
+
+impl Limited {
+    fn new(offers: fn(&Op) -> bool) -> Self {
+        let cpu = CpuBackend::new(Some(2), None).unwrap();
+        Self {
+            info: DeviceInfo { kind: ternion_plan::BackendKind::Vulkan, ..cpu.info().clone() },
+            cpu,
+            offers,
+            executes: true,
+        }
+    }
+}
+
+impl Backend for Limited {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+    fn kernel(&self, op: &Op, class: RowClass) -> Option<String> {
+        self.cpu.kernel(op, class).filter(|_| (self.offers)(op))
+    }
+    fn compile(&mut self, program: &Program<'_>) -> Result<usize> {
+        assert!(program.ops.iter().all(self.offers), "a declined op was compiled");
+        self.cpu.compile(program)
+    }
+    fn run(&mut self, program: usize, sizes: Sizes) -> Result<()> {
+        if self.executes { self.cpu.run(program, sizes) } else { Ok(()) }
+    }
+    fn runs_ahead(&self) -> bool {
+        true
+    }
+    fn available_memory(&self) -> Result<u64> {
+        self.cpu.available_memory()
+    }
+    fn peak_memory(&self) -> u64 {
+        self.cpu.peak_memory()
+    }
+    fn packed_bytes(&self, weight: Weight) -> u64 {
+        self.cpu.packed_bytes(weight)
+    }
+    fn load(&mut self, matrices: &[Matrix]) -> Result<()> {
+        self.cpu.load(matrices)
+    }
+    fn allocate(&mut self, bytes: u64) -> Result<usize> {
+        self.cpu.allocate(bytes)
+    }
+    fn clear(&mut self) -> Result<()> {
+        self.cpu.clear()
+    }
+    fn write(&mut self, to: Address, bytes: &[u8]) -> Result<()> {
+        self.cpu.write(to, bytes)
+    }
+    fn start_read(&mut self, from: Address, bytes: usize) -> Result<usize> {
+        self.cpu.start_read(from, bytes)
+    }
+    fn finish_read(&mut self, ticket: usize, out: &mut [u8]) -> Result<()> {
+        self.cpu.finish_read(ticket, out)
+    }
+    fn run_timed(&mut self, program: usize, sizes: Sizes) -> Result<Vec<Duration>> {
+        self.cpu.run_timed(program, sizes)
+    }
+    fn read_bandwidth(&mut self) -> Result<f64> {
+        self.cpu.read_bandwidth()
+    }
+}
+
+fn blueprint(backend: &dyn Backend, no_fuse: NoFuse) -> ternion_engine::Result<Blueprint> {
+    let checkpoint = Checkpoint::open(STORY.as_ref()).unwrap();
+    let limits =
+        Limits { model_context: 512, context: None, sequences: 1, step_tokens: 100, max_memory: None, no_fuse };
+    Blueprint::new(ternion_models::record(&checkpoint.config, &checkpoint).unwrap(), backend, limits)
+}
+
+/// The ops of one layer in decode, given that two come before the six layers.
+fn decode_layer(blueprint: &Blueprint) -> Vec<&'static str> {
+    let body = blueprint.routines.iter().find(|routine| (routine.stage, routine.class) == (Stage::Body, RowClass::One));
+    let layers = &body.unwrap().steps[2..];
+    layers.chunks(layers.len() / 6).nth(2).unwrap().iter().map(|step| step.op.name()).collect()
+}
+
+#[test]
+fn a_back_end_with_only_the_basic_ops_gives_the_references_answers() {
+    let backend = Limited::new(|op| op.fused().is_none());
+    let blueprint = blueprint(&backend, NoFuse::default()).unwrap();
+    let steps = || blueprint.routines.iter().flat_map(|routine| &routine.steps);
+    for fused in ["bitlinear_matmul", "linear", "gate", "rope_append", "attention", "sample"] {
+        assert!(steps().any(|step| step.fallback_of == Some(fused)), "{fused}");
+    }
+    let expected = &json(data("story-bitnet.json"))["score"];
+    let scores = Engine::load(Box::new(backend), blueprint).unwrap().score(&ids(&expected["tokens"]), 512).unwrap();
+    assert!(mean_error(&scores.logprobs, &numbers(&expected["logprobs"])) <= expected["tolerance"].as_f64().unwrap());
+}
+
+#[test]
+fn a_missing_basic_op_is_refused_at_load_with_its_name_and_the_back_ends() {
+    let backend = Limited::new(|op| op.fused().is_none() && op.name() != "plain_attention");
+    let refusal = blueprint(&backend, NoFuse::default()).err().unwrap().to_string();
+    assert!(refusal.starts_with("the vulkan back end cannot run `plain_attention f32[512]"), "{refusal}");
+}
+
+#[test]
+fn a_decode_layer_takes_five_kernels_and_a_declined_merge_stays_apart() {
+    const PRODUCT: &str = "bitlinear_matmul";
+    let whole = blueprint(&Limited::new(|_| true), NoFuse::default()).unwrap();
+    assert_eq!(decode_layer(&whole), [PRODUCT, "attention", PRODUCT, PRODUCT, PRODUCT]);
+
+    let unmerged = Limited::new(|op| op.to_string().split(' ').next() == Some(op.name()));
+    let layer = decode_layer(&blueprint(&unmerged, NoFuse::default()).unwrap());
+    assert_eq!(layer[..6], ["add_rms_norm", PRODUCT, "rope_append", "attention", "rms_norm", PRODUCT]);
+    assert_eq!(layer[6..], ["add_rms_norm", PRODUCT, "gate", "rms_norm", PRODUCT]);
+}
+
+#[test]
+fn kinds_that_are_not_built_say_so() {
+    for kind in [BackendKind::Rocm, BackendKind::Metal, BackendKind::Vulkan] {
+        let refusal = Model::builder(STORY).device(kind).load().err().unwrap();
+        assert_eq!(refusal.kind(), ErrorKind::Device);
+        assert!(refusal.to_string().starts_with(&format!("{kind} is unavailable: this back end is not built yet")));
+    }
+    assert_eq!(Model::builder(STORY).device(BackendKind::Cpu).load().unwrap().device().kind(), BackendKind::Cpu);
+}
+
+#[test]
+fn the_case_table_fails_a_back_end_that_writes_nothing_and_counts_declined_kernels_as_skipped() {
+    let mut idle = Limited { executes: false, ..Limited::new(|op| op.fused().is_none()) };
+    for case in verify::table().iter().filter(|case| (1..10).contains(&case.sizes.tokens)) {
+        for (form, outcome) in verify::check(&mut idle, case) {
+            let declined = form == Form::Kernel && case.op.fused().is_some();
+            let as_expected =
+                if declined { outcome == Outcome::Skipped } else { matches!(outcome, Outcome::Failed(_)) };
+            assert!(as_expected, "{} {form} ({}): {outcome:?}", case.op.name(), case.label);
+        }
+    }
+}
