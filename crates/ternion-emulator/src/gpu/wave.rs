@@ -1,0 +1,120 @@
+//! The state of one wave. A 64-lane wave is kept as two halves of 32 lanes.
+
+use std::sync::Arc;
+
+use super::memory::MemoryMap;
+
+/// One vector register of one half.
+pub type Lanes = [u32; 32];
+
+/// A NaN as f32, and in both halves as f16 and bf16. As an index it is far out of bounds.
+pub const POISON: u32 = 0x7fdb_7fdb;
+
+// Scalar registers, numbered as in the encoding. A mask has one register for each half.
+pub const VCC: usize = 106;
+pub const M0: usize = 125;
+pub const EXEC: usize = 126;
+/// Two registers beyond the hardware's, which take what is written to `null`.
+pub const DISCARD: usize = 128;
+
+pub const VGPRS: usize = 256;
+/// A vector register beyond the hardware's, which holds an operand after DPP has moved it between lanes.
+pub const SHUFFLED: usize = VGPRS;
+
+#[repr(C, align(64))]
+pub struct Wave {
+    pub vgprs: [[Lanes; VGPRS + 1]; 2],
+    pub sgprs: [u32; DISCARD + 2],
+    pub scc: bool,
+    pub halves: usize,
+    /// Where it goes on from.
+    pub pc: u64,
+    /// Each lane's private memory in turn.
+    pub scratch: Vec<u32>,
+    /// The workgroup's, on loan while this wave runs.
+    pub lds: Vec<u32>,
+    pub lds_bytes: u64,
+    pub memory: Arc<MemoryMap>,
+}
+
+impl Wave {
+    pub fn new() -> Box<Self> {
+        Box::new(Self {
+            vgprs: [[[POISON; 32]; VGPRS + 1]; 2],
+            sgprs: [POISON; DISCARD + 2],
+            scc: false,
+            halves: 1,
+            pc: 0,
+            scratch: Vec::new(),
+            lds: Vec::new(),
+            lds_bytes: 0,
+            memory: Arc::default(),
+        })
+    }
+
+    /// Wipes out what an earlier wave left.
+    pub fn poison(&mut self, halves: usize, vgprs: usize, scratch_bytes_per_lane: usize) {
+        self.halves = halves;
+        self.vgprs[..halves].iter_mut().for_each(|half| half[..vgprs].as_flattened_mut().fill(POISON));
+        self.sgprs.fill(POISON);
+        self.scratch.clear();
+        self.scratch.resize(scratch_bytes_per_lane.div_ceil(4) * 32 * halves, POISON);
+    }
+
+    #[inline(always)]
+    pub fn exec(&self, half: usize) -> u32 {
+        self.sgprs[EXEC + half]
+    }
+
+    #[inline(always)]
+    pub fn pair(&self, register: usize) -> u64 {
+        u64::from(self.sgprs[register]) | u64::from(self.sgprs[register + 1]) << 32
+    }
+
+    #[inline(always)]
+    pub fn set_pair(&mut self, register: usize, value: u64) {
+        (self.sgprs[register], self.sgprs[register + 1]) = (value as u32, (value >> 32) as u32);
+    }
+
+    /// A bit for each of the wave's lanes.
+    #[inline(always)]
+    pub fn mask(&self, register: usize) -> u64 {
+        if self.halves == 2 { self.pair(register) } else { self.sgprs[register].into() }
+    }
+
+    /// Writes the active lanes.
+    #[inline(always)]
+    pub fn write(&mut self, half: usize, register: usize, values: &Lanes) {
+        let exec = self.exec(half);
+        let old = &mut self.vgprs[half][register];
+        *old = if exec == u32::MAX { *values } else { select(exec, values, old) };
+    }
+}
+
+/// Like `array::from_fn`, but certain to be inlined into code that is compiled for AVX2.
+#[inline(always)]
+pub fn each_lane<T: Copy + Default>(value: impl Fn(usize) -> T) -> [T; 32] {
+    let mut values = [T::default(); 32];
+    for (lane, slot) in values.iter_mut().enumerate() {
+        *slot = value(lane);
+    }
+    values
+}
+
+#[inline(always)]
+pub fn select(mask: u32, if_set: &Lanes, if_clear: &Lanes) -> Lanes {
+    each_lane(|lane| {
+        let chosen = (mask >> lane & 1).wrapping_neg();
+        if_set[lane] & chosen | if_clear[lane] & !chosen
+    })
+}
+
+/// The lanes whose bits are set, in order.
+#[inline(always)]
+pub fn lanes_of(mut mask: u32) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lane = (mask != 0).then_some(mask.trailing_zeros() as usize % 32);
+        mask &= mask.wrapping_sub(1);
+        lane
+    })
+}

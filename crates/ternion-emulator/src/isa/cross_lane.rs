@@ -1,0 +1,172 @@
+//! Instructions that move values between lanes. Only `v_permlane64` and the scalar ones cross from half to half.
+
+use super::syntax::{Statement, integer};
+use super::uniform::Scalar;
+use super::value::Kind;
+use super::{Action, action};
+use crate::gpu::wave::{EXEC, Lanes, Wave, each_lane, lanes_of, select};
+
+pub fn decode(name: &str, s: &mut Statement) -> Option<Action> {
+    match name {
+        "v_readlane_b32" => read_lane(s),
+        "v_readfirstlane_b32" => read_first_lane(s),
+        "v_writelane_b32" => write_lane(s),
+        "v_swap_b32" => swap(s),
+        "v_permlane16_b32" => permute_rows(s, 0),
+        "v_permlanex16_b32" => permute_rows(s, 16),
+        "v_permlane64_b32" => swap_halves(s),
+        "ds_bpermute_b32" => pull(s),
+        "ds_permute_b32" => push(s),
+        "ds_swizzle_b32" => swizzle(s),
+        _ => None,
+    }
+}
+
+/// Each lane gets the value of the lane `from` names, modulo 32, or zero if that one is not `readable`.
+#[inline(always)]
+pub fn gather(values: &Lanes, from: &Lanes, readable: u32) -> Lanes {
+    let values = select(readable, values, &[0; 32]);
+    each_lane(|lane| values[from[lane] as usize % 32])
+}
+
+/// The lanes whose source is `readable`.
+#[inline(always)]
+pub fn with_source(from: &Lanes, readable: u32) -> u32 {
+    (0..32).fold(0, |mask, lane| mask | (readable >> (from[lane] % 32) & 1) << lane)
+}
+
+fn read_lane(s: &mut Statement) -> Option<Action> {
+    let (destination, source, lane) = (s.scalar_destination()?, s.vgpr()?, Scalar::take(s, Kind::Bits32)?);
+    action(move |wave| {
+        let lane = lane.read::<u32>(wave) as usize % (32 * wave.halves);
+        wave.sgprs[destination] = wave.vgprs[lane / 32][source][lane % 32];
+        Ok(())
+    })
+}
+
+fn read_first_lane(s: &mut Statement) -> Option<Action> {
+    let (destination, source) = (s.scalar_destination()?, s.vgpr()?);
+    action(move |wave| {
+        let lane = wave.mask(EXEC).trailing_zeros() as usize % 64;
+        wave.sgprs[destination] = wave.vgprs[lane / 32][source][lane % 32];
+        Ok(())
+    })
+}
+
+fn write_lane(s: &mut Statement) -> Option<Action> {
+    let (destination, value, lane) = (s.vgpr()?, Scalar::take(s, Kind::Bits32)?, Scalar::take(s, Kind::Bits32)?);
+    action(move |wave| {
+        let lane = lane.read::<u32>(wave) as usize % (32 * wave.halves);
+        wave.vgprs[lane / 32][destination][lane % 32] = value.read(wave);
+        Ok(())
+    })
+}
+
+fn swap(s: &mut Statement) -> Option<Action> {
+    let (a, b) = (s.vgpr()?, s.vgpr()?);
+    action(move |wave| {
+        for half in 0..wave.halves {
+            let (old_a, old_b) = (wave.vgprs[half][a], wave.vgprs[half][b]);
+            wave.write(half, a, &old_b);
+            wave.write(half, b, &old_a);
+        }
+        Ok(())
+    })
+}
+
+/// Two scalars hold a lane of the row, or of the other row, for each of a row's 16 lanes.
+fn permute_rows(s: &mut Statement, other_row: u32) -> Option<Action> {
+    let (destination, source) = (s.vgpr()?, s.vgpr()?);
+    let selectors = [Scalar::take(s, Kind::Bits32)?, Scalar::take(s, Kind::Bits32)?];
+    let [fetches_inactive, zeroes_missing, ..] = s.bits_or("op_sel", false);
+    action(move |wave| {
+        let selectors = selectors.map(|selector| selector.read::<u32>(wave));
+        let from = each_lane(|lane| (lane as u32 & 16 ^ other_row) | selectors[lane / 8 % 2] >> (lane % 8 * 4) & 15);
+        for half in 0..wave.halves {
+            let readable = if fetches_inactive { u32::MAX } else { wave.exec(half) };
+            let written = if zeroes_missing { u32::MAX } else { with_source(&from, readable) };
+            let registers = &wave.vgprs[half];
+            let values = select(written, &gather(&registers[source], &from, readable), &registers[destination]);
+            wave.write(half, destination, &values);
+        }
+        Ok(())
+    })
+}
+
+/// Does nothing in a wave of 32.
+fn swap_halves(s: &mut Statement) -> Option<Action> {
+    let (destination, source) = (s.vgpr()?, s.vgpr()?);
+    action(move |wave| {
+        if wave.halves == 2 {
+            let (low, high) = (wave.vgprs[0][source], wave.vgprs[1][source]);
+            wave.write(0, destination, &high);
+            wave.write(1, destination, &low);
+        }
+        Ok(())
+    })
+}
+
+/// The lanes that byte addresses name.
+#[inline(always)]
+fn addressed_lanes(wave: &Wave, half: usize, address: usize, offset: u32) -> Lanes {
+    let addresses = &wave.vgprs[half][address];
+    each_lane(|lane| addresses[lane].wrapping_add(offset) / 4 % 32)
+}
+
+fn pull(s: &mut Statement) -> Option<Action> {
+    let (destination, address, source, offset) = (s.vgpr()?, s.vgpr()?, s.vgpr()?, s.number_or("offset", 0)? as u32);
+    action(
+        #[inline(always)]
+        move |wave| {
+            for half in 0..wave.halves {
+                let from = addressed_lanes(wave, half, address, offset);
+                wave.write(half, destination, &gather(&wave.vgprs[half][source], &from, wave.exec(half)));
+            }
+            Ok(())
+        },
+    )
+}
+
+fn push(s: &mut Statement) -> Option<Action> {
+    let (destination, address, source, offset) = (s.vgpr()?, s.vgpr()?, s.vgpr()?, s.number_or("offset", 0)? as u32);
+    action(move |wave| {
+        for half in 0..wave.halves {
+            let (to, mut values) = (addressed_lanes(wave, half, address, offset), [0; 32]);
+            lanes_of(wave.exec(half)).for_each(|lane| values[to[lane] as usize] = wave.vgprs[half][source][lane]);
+            wave.write(half, destination, &values);
+        }
+        Ok(())
+    })
+}
+
+fn swizzle(s: &mut Statement) -> Option<Action> {
+    let (destination, source) = (s.vgpr()?, s.vgpr()?);
+    let from = s.modifier("offset").map_or(Some([0; 32]), |pattern| swizzle_pattern(&pattern))?;
+    action(
+        #[inline(always)]
+        move |wave| {
+            for half in 0..wave.halves {
+                wave.write(half, destination, &gather(&wave.vgprs[half][source], &from, wave.exec(half)));
+            }
+            Ok(())
+        },
+    )
+}
+
+fn swizzle_pattern(text: &str) -> Option<Lanes> {
+    let (mode, arguments) = text.strip_prefix("swizzle(")?.strip_suffix(')')?.split_once(',')?;
+    let numbers: Vec<u32> = arguments.split(',').filter_map(|number| Some(integer(number)? as u32)).collect();
+    let bits_that_are = |codes: &str| {
+        arguments.trim_matches('"').chars().fold(0, |bits, code| bits << 1 | u32::from(codes.contains(code)))
+    };
+    let (kept, flipped) = match (mode, numbers.as_slice()) {
+        ("QUAD_PERM", [_, _, _, _]) => return Some(each_lane(|lane| lane as u32 & !3 | numbers[lane % 4])),
+        ("SWAP", &[size]) => (31, size),
+        ("REVERSE", &[size]) => (31, size - 1),
+        ("BROADCAST", &[size, lane]) => (32 - size, lane),
+        // For each bit of the lane's number: set it to 0 or 1, preserve it, or invert it.
+        ("BITMASK_PERM", []) => (bits_that_are("pi"), bits_that_are("1i")),
+        _ => return None,
+    };
+    Some(each_lane(|lane| lane as u32 & kept ^ flipped))
+}

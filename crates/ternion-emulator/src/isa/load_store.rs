@@ -1,0 +1,201 @@
+//! Loads and stores. A race between workgroups is a race between host threads, and is the kernel's own.
+
+use super::address::{Address, Pointers, Space};
+use super::syntax::Statement;
+use super::uniform::Scalar;
+use super::value::Kind;
+use super::{Action, Shared, action};
+use crate::gpu::wave::{Wave, each_lane, lanes_of};
+
+pub fn decode(name: &str, s: &mut Statement) -> Option<Action> {
+    if let Some(bits) = name.strip_prefix("s_load_b") {
+        return scalar_load(s, bits.parse::<usize>().ok()? / 32);
+    }
+    let (space, operation) = Space::of(name)?;
+    // The 16-bit forms keep the register's other half.
+    let low = |old: u32, half: u16| old & !0xffff | u32::from(half);
+    let high = |old: u32, half: u16| old & 0xffff | u32::from(half) << 16;
+    match operation {
+        "load_u8" => load_part(s, space, |_, byte: u8| byte.into()),
+        "load_i8" => load_part(s, space, |_, byte: i8| byte as u32),
+        "load_u16" => load_part(s, space, |_, half: u16| half.into()),
+        "load_i16" => load_part(s, space, |_, half: i16| half as u32),
+        "load_d16_u8" | "load_u8_d16" => load_part(s, space, move |old, byte: u8| low(old, byte.into())),
+        "load_d16_i8" | "load_i8_d16" => load_part(s, space, move |old, byte: i8| low(old, byte as u16)),
+        "load_d16_b16" | "load_u16_d16" => load_part(s, space, low),
+        "load_d16_hi_u8" | "load_u8_d16_hi" => load_part(s, space, move |old, byte: u8| high(old, byte.into())),
+        "load_d16_hi_i8" | "load_i8_d16_hi" => load_part(s, space, move |old, byte: i8| high(old, byte as u16)),
+        "load_d16_hi_b16" | "load_u16_d16_hi" => load_part(s, space, high),
+        "load_b32" => load::<1>(s, space),
+        "load_b64" => load::<2>(s, space),
+        "load_b96" => load::<3>(s, space),
+        "load_b128" => load::<4>(s, space),
+        "load_2addr_b32" => load_two::<1>(s, 4),
+        "load_2addr_b64" => load_two::<2>(s, 8),
+        "load_2addr_stride64_b32" => load_two::<1>(s, 4 * 64),
+        "load_2addr_stride64_b64" => load_two::<2>(s, 8 * 64),
+        "store_b8" => store(s, space, |[word]| word as u8),
+        "store_b16" => store(s, space, |[word]| word as u16),
+        "store_d16_hi_b8" | "store_b8_d16_hi" => store(s, space, |[word]| (word >> 16) as u8),
+        "store_d16_hi_b16" | "store_b16_d16_hi" => store(s, space, |[word]| (word >> 16) as u16),
+        "store_b32" => store(s, space, |words: [u32; 1]| words),
+        "store_b64" => store(s, space, |words: [u32; 2]| words),
+        "store_b96" => store(s, space, |words: [u32; 3]| words),
+        "store_b128" => store(s, space, |words: [u32; 4]| words),
+        "store_2addr_b32" => store_two::<1>(s, 4),
+        "store_2addr_b64" => store_two::<2>(s, 8),
+        "store_2addr_stride64_b32" => store_two::<1>(s, 4 * 64),
+        "store_2addr_stride64_b64" => store_two::<2>(s, 8 * 64),
+        _ => None,
+    }
+}
+
+fn scalar_load(s: &mut Statement, words: usize) -> Option<Action> {
+    let (destination, base) = (s.operand()?.sgpr()?, s.operand()?.sgpr()?);
+    let is_register = s.operands.front()?.sgpr().is_some();
+    let (index, offset) = (Scalar::take(s, Kind::Bits32)?, s.number_or("offset", 0)?);
+    for cache_policy in ["glc", "dlc"] {
+        s.flag(cache_policy);
+    }
+    action(move |wave| {
+        let index = if is_register { index.read::<u32>(wave).into() } else { i64::from(index.read::<i32>(wave)) };
+        let (address, bytes) = (wave.pair(base).wrapping_add_signed(index + offset), 4 * words as u64);
+        if address % 4 != 0 {
+            return Err(format!("{address:#x} is not a multiple of 4, and the hardware would round it down").into());
+        }
+        // The compiler widens a load of 1 or 2 bytes to a word, and one of 3 aligned words to 4.
+        let slack = if words == 4 && address % 16 == 0 { 4 } else { 3 };
+        if wave.memory.find(address, bytes - slack).is_err() {
+            wave.memory.find(address, bytes)?;
+        }
+        for (word, register) in wave.sgprs[destination..][..words].iter_mut().enumerate() {
+            // SAFETY: the bytes are in an allocation, but for slack that alignment keeps in the same page.
+            *register = unsafe { (address as *const u32).add(word).read_volatile() };
+        }
+        Ok(())
+    })
+}
+
+/// An action that runs `body` for each half with an active lane.
+pub fn for_active_halves(body: impl Fn(&mut Wave, usize) -> Result<(), super::Fault> + Shared) -> Option<Action> {
+    action(
+        #[inline(always)]
+        move |wave| {
+            for half in 0..wave.halves {
+                if wave.exec(half) != 0 {
+                    body(wave, half)?;
+                }
+            }
+            Ok(())
+        },
+    )
+}
+
+fn load_operands(s: &mut Statement, space: Space) -> Option<(usize, Address)> {
+    let (destination, vector) = (s.vgpr()?, s.operand()?);
+    Some((destination, Address::take(s, space, vector)?))
+}
+
+/// `merge` takes what the register held and what was loaded.
+fn load_part<T>(s: &mut Statement, space: Space, merge: impl Fn(u32, T) -> u32 + Shared) -> Option<Action> {
+    let (destination, address) = load_operands(s, space)?;
+    for_active_halves(
+        #[inline(always)]
+        move |wave, half| {
+            let pointers = address.resolve(wave, half, size_of::<T>() as u64)?;
+            let old = &wave.vgprs[half][destination];
+            // SAFETY: the pointers are valid for a `T`, which is an integer.
+            let values = each_lane(|lane| merge(old[lane], unsafe { (pointers[lane] as *const T).read_unaligned() }));
+            wave.write(half, destination, &values);
+            Ok(())
+        },
+    )
+}
+
+/// # Safety
+/// Every pointer is valid for `WORDS` words.
+#[inline(always)]
+unsafe fn read_words<const WORDS: usize>(wave: &mut Wave, half: usize, destination: usize, pointers: &Pointers) {
+    // SAFETY: the caller's promise.
+    let loaded = pointers.map(|pointer| unsafe { (pointer as *const [u32; WORDS]).read_unaligned() });
+    for (word, register) in (destination..destination + WORDS).enumerate() {
+        wave.write(half, register, &each_lane(|lane| loaded[lane][word]));
+    }
+}
+
+fn load<const WORDS: usize>(s: &mut Statement, space: Space) -> Option<Action> {
+    let (destination, address) = load_operands(s, space)?;
+    for_active_halves(
+        #[inline(always)]
+        move |wave, half| {
+            let pointers = address.resolve(wave, half, 4 * WORDS as u64)?;
+            // SAFETY: they were resolved for that size.
+            unsafe { read_words::<WORDS>(wave, half, destination, &pointers) };
+            Ok(())
+        },
+    )
+}
+
+/// The two addresses of an LDS instruction whose offsets count in `unit` bytes.
+fn two_addresses(s: &mut Statement, base: Address, unit: i64) -> Option<[Address; 2]> {
+    let offsets = [s.number_or("offset0", 0)?, s.number_or("offset1", 0)?];
+    Some(offsets.map(|offset| base.moved_by(offset * unit)))
+}
+
+fn load_two<const WORDS: usize>(s: &mut Statement, unit: i64) -> Option<Action> {
+    let (destination, base) = load_operands(s, Space::Lds)?;
+    let [first, second] = two_addresses(s, base, unit)?;
+    for_active_halves(
+        #[inline(always)]
+        move |wave, half| {
+            // Both come first, since the address may be among the destinations.
+            let first = first.resolve(wave, half, 4 * WORDS as u64)?;
+            let second = second.resolve(wave, half, 4 * WORDS as u64)?;
+            // SAFETY: they were resolved for that size.
+            unsafe {
+                read_words::<WORDS>(wave, half, destination, &first);
+                read_words::<WORDS>(wave, half, destination + WORDS, &second);
+            }
+            Ok(())
+        },
+    )
+}
+
+/// `part` takes a lane's registers to what is stored.
+fn store_at<const WORDS: usize, T>(
+    address: Address,
+    source: usize,
+    part: impl Fn([u32; WORDS]) -> T + Shared,
+) -> Option<Action> {
+    for_active_halves(
+        #[inline(always)]
+        move |wave, half| {
+            let pointers = address.resolve(wave, half, size_of::<T>() as u64)?;
+            let registers = &wave.vgprs[half][source..][..WORDS];
+            for lane in lanes_of(wave.exec(half)) {
+                let value = part(std::array::from_fn(|word| registers[word][lane]));
+                // SAFETY: the pointers are valid for a `T`.
+                unsafe { (pointers[lane] as *mut T).write_unaligned(value) };
+            }
+            Ok(())
+        },
+    )
+}
+
+fn store<const WORDS: usize, T>(
+    s: &mut Statement,
+    space: Space,
+    part: impl Fn([u32; WORDS]) -> T + Shared,
+) -> Option<Action> {
+    let (vector, source) = (s.operand()?, s.vgpr()?);
+    store_at(Address::take(s, space, vector)?, source, part)
+}
+
+fn store_two<const WORDS: usize>(s: &mut Statement, unit: i64) -> Option<Action> {
+    let (vector, sources) = (s.operand()?, [s.vgpr()?, s.vgpr()?]);
+    let base = Address::take(s, Space::Lds, vector)?;
+    let addresses = two_addresses(s, base, unit)?;
+    let [first, second] = [0, 1].map(|index| store_at(addresses[index], sources[index], |words: [u32; WORDS]| words));
+    let (first, second) = (first?, second?);
+    action(move |wave| first(wave).and_then(|()| second(wave)))
+}
