@@ -138,3 +138,67 @@ impl Dispatch<'_> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::gpu::program::Program;
+
+    /// Runs workgroups of 128 that each end by storing v2 to their own words, and returns those and the faults.
+    fn run(halves: usize, items: u32, words: usize, assembly: &str) -> (Vec<u32>, Vec<String>) {
+        let store = "v_lshl_add_u32 v1, s2, 7, v0\nv_lshlrev_b32_e32 v1, 2, v1\nglobal_store_b32 v1, v2, s[0:1]";
+        let program = Program::from_assembly(&format!("{assembly}\n{store}"));
+        let preloaded = vec![(0, Preloaded::ArgumentAddress), (2, Preloaded::WorkgroupId(0))];
+        let kernel = Kernel { name: "example".into(), entry: 0, halves, vgprs: 8, preloaded, program };
+        let mut output = vec![0; words];
+        let start = output.as_mut_ptr() as u64;
+        let packet = DispatchPacket {
+            header: 0,
+            workgroup: [128, 1, 1],
+            grid: [items, 1, 1],
+            scratch_bytes: 4,
+            lds_bytes: 512,
+            kernel_descriptor: 0,
+            arguments: start,
+        };
+        // SAFETY: `output` is left alone until the dispatch is over.
+        let memory = Arc::new(unsafe { MemoryMap::new(Some(start..start + 4 * words as u64), Vec::new()) });
+        let faults = Mutex::new(Vec::new());
+        Dispatch { kernel: &kernel, packet: &packet, id: 0, memory }.run(|fault| faults.lock().unwrap().push(fault));
+        (output, faults.into_inner().unwrap())
+    }
+
+    #[test]
+    fn waves_see_each_others_writes_only_after_a_barrier() {
+        let reverse = "v_lshlrev_b32_e32 v1, 2, v0
+                       ds_store_b32 v1, v0
+                       s_barrier
+                       v_sub_nc_u32_e32 v1, 0x1fc, v1
+                       ds_load_b32 v2, v1";
+        for halves in [1, 2] {
+            assert_eq!(run(halves, 512, 512, reverse).0, (0..512).map(|item| 127 - item % 128).collect::<Vec<_>>());
+            let (racy, _) = run(halves, 256, 256, &reverse.replace("s_barrier", "s_nop 0"));
+            assert_eq!([racy[0], racy[127], racy[128], racy[255]], [POISON, 0, 127, POISON]);
+        }
+    }
+
+    #[test]
+    fn nothing_is_left_over_from_an_earlier_workgroup() {
+        for read_then_write in [
+            "v_mov_b32_e32 v2, v7\nv_mov_b32_e32 v7, 0",
+            "v_mov_b32_e32 v2, s9\ns_mov_b32 s9, 0",
+            "v_lshlrev_b32_e32 v1, 2, v0\nds_load_b32 v2, v1\nds_store_b32 v1, v0",
+            "scratch_load_b32 v2, off, off\nscratch_store_b32 off, v0, off",
+        ] {
+            assert_eq!(run(2, 1 << 16, 1 << 16, read_then_write), (vec![POISON; 1 << 16], vec![]));
+        }
+    }
+
+    #[test]
+    fn a_fault_names_its_place_and_a_short_workgroup_has_no_spare_lanes() {
+        assert_eq!(run(1, 170, 170, "v_mov_b32_e32 v2, 1"), (vec![1; 170], vec![]));
+        let (_, faults) = run(1, 170, 169, "v_mov_b32_e32 v2, 1");
+        let place = "kernel example, workgroup [1, 0, 0], wave 1, at 0xc (offset 0xc), `global_store_b32";
+        assert!(faults.len() == 1 && faults[0].starts_with(place), "{faults:?}");
+    }
+}

@@ -96,3 +96,12 @@ impl Program {
         format!("at {address:#x} (offset {:#x}), `{text}`: {problem}", address - self.code.start)
     }
 }
+
+#[cfg(test)]
+impl Program {
+    /// Lines of four bytes each from address 0, followed by `s_endpgm`.
+    pub fn from_assembly(assembly: &str) -> Self {
+        let lines: Vec<String> = assembly.lines().map(str::trim).chain(["s_endpgm"]).map(String::from).collect();
+        Self::new(0..4 * lines.len() as u64, move |address| Some((lines[address as usize / 4].clone(), 4)))
+    }
+}
