@@ -96,6 +96,10 @@ impl Backend for CpuBackend {
         &self.info
     }
 
+    fn details(&self) -> Vec<(&'static str, String)> {
+        vec![("target", self.isa.to_string()), ("threads", self.threads().to_string())]
+    }
+
     fn available_memory(&self) -> Result<u64> {
         Ok(host::available_bytes())
     }

@@ -113,9 +113,9 @@ impl Pool {
         work: impl Fn(usize, &mut [T]) + Sync,
     ) {
         let rows = out.len().checked_div(width).unwrap_or(0);
-        let (out, batch) = (Disjoint::new(out), rows_per_task(cost));
-        self.run(rows.div_ceil(batch), |task| {
-            for row in task * batch..rows.min((task + 1) * batch) {
+        let (out, (tasks, rows_of)) = (Disjoint::new(out), row_tasks(rows, cost));
+        self.run(tasks, |task| {
+            for row in rows_of(task) {
                 // SAFETY: each row belongs to one task.
                 work(row, unsafe { out.part(row * width, width) });
             }
@@ -126,6 +126,12 @@ impl Pool {
 /// How many rows, of `cost` elements each, to put in one task.
 pub fn rows_per_task(cost: usize) -> usize {
     GRAIN.div_ceil(cost.max(1))
+}
+
+/// Shares out `rows` rows of `cost` elements each: how many tasks, and the rows of each.
+pub fn row_tasks(rows: usize, cost: usize) -> (usize, impl Fn(usize) -> std::ops::Range<usize> + Copy) {
+    let batch = rows_per_task(cost);
+    (rows.div_ceil(batch), move |task| task * batch..rows.min((task + 1) * batch))
 }
 
 impl Crew {

@@ -1,5 +1,5 @@
-// Prefill attention on tensor cores, with a running softmax. A block takes one head of TILE_TOKENS tokens of one
-// sequence, 16 to a warp, and walks their context TILE_KEYS at a time. Scores are in base two.
+// Prefill attention on tensor cores, with a running softmax. A warp takes 16 of its block's tokens, and
+// walks their context TILE_KEYS at a time. Scores are in base two.
 // Defines: TILE_TOKENS, TILE_KEYS. HEAD_DIM is a multiple of 16.
 
 constexpr u32 THREADS = TILE_TOKENS / 16 * WARP;
@@ -23,20 +23,9 @@ KERNEL(THREADS) attention_tiled(Batch batch, const float* q, const f16* keys, co
     Stage* stages = (Stage*)shared;
     wait_for_inputs();
 
-    // Sequence s owns the tiles from first_token / TILE_TOKENS + s on, which is enough for it and needs no prefix sum.
-    // Later tiles see more keys, so they start first.
-    u32 tile = (gridDim.x - 1 - blockIdx.x) / heads, head = blockIdx.x % heads, kv_head = head / (heads / kv_heads);
-    u32 sequence = 0;
-    for (u32 beyond = sequences; beyond - sequence > 1;) {
-        u32 middle = (sequence + beyond) / 2;
-        (batch.spans[middle].x / TILE_TOKENS + middle <= tile ? sequence : beyond) = middle;
-    }
-    uint2 span = batch.spans[sequence];
-    u32 skipped = (tile - span.x / TILE_TOKENS - sequence) * TILE_TOKENS;
-    if (skipped >= span.y) return;
-    u32 first_token = span.x + skipped, tokens = least_of(TILE_TOKENS, span.y - skipped);
-    u32 first_position = batch.positions[first_token], length = first_position + tokens;
-    const u32* table = batch.table_of(first_token);
+    const PrefillTile tile = locate_prefill(batch, sequences, heads, kv_heads);
+    if (tile.tokens == 0) return;
+    u32 length = tile.first_position + tile.tokens;
 
     auto fetch = [&](u32 step) {
         Stage& stage = stages[step % 2];
@@ -44,7 +33,7 @@ KERNEL(THREADS) attention_tiled(Batch batch, const float* q, const f16* keys, co
             u32 row = (first + threadIdx.x) / CHUNKS, chunk = (first + threadIdx.x) % CHUNKS;
             if (row >= TILE_KEYS) break;
             u32 position = step * TILE_KEYS + row;
-            u64 at = slot_of(table, least_of(position, length - 1), kv_head, kv_heads) + 8 * chunk;
+            u64 at = slot_of(tile.table, least_of(position, length - 1), tile.kv_head, kv_heads) + 8 * chunk;
             start_copy(&stage.keys[row][chunk], keys + at, position < length);
             start_copy(&stage.values[row][chunk], values + at, position < length);
         }
@@ -54,11 +43,11 @@ KERNEL(THREADS) attention_tiled(Batch batch, const float* q, const f16* keys, co
 
     // This lane has parts of two of the tile's tokens: `upper` and the one eight after it.
     u32 lane = threadIdx.x % WARP, t = lane % 4, warp_token = threadIdx.x / WARP * 16, upper = warp_token + lane / 4;
-    auto start_of = [&](u32 token) { return ((u64)(first_token + token) * heads + head) * HEAD_DIM + 2 * t; };
+    auto start_of = [&](u32 token) { return ((u64)(tile.first_token + token) * heads + tile.head) * HEAD_DIM + 2 * t; };
     u32 query[HEAD_DIM / 16][4];
     UNROLL for (u32 i = 0; i < HEAD_DIM / 4; i++) {
         u32 token = upper + i % 2 * 8;
-        float2 pair = token < tokens ? *(const float2*)(q + start_of(token) + i / 2 * 8) : float2{0.0f, 0.0f};
+        float2 pair = token < tile.tokens ? *(const float2*)(q + start_of(token) + i / 2 * 8) : float2{0.0f, 0.0f};
         f16 low = saturate_to_f16(pair.x * (scale * LOG2_E)), high = saturate_to_f16(pair.y * (scale * LOG2_E));
         query[i / 4][i % 4] = low.bits | (u32)high.bits << 16;
     }
@@ -70,7 +59,7 @@ KERNEL(THREADS) attention_tiled(Batch batch, const float* q, const f16* keys, co
         if ((step + 1) * TILE_KEYS < length) fetch(step + 1);
         const Stage& stage = stages[step % 2];
         u32 first_key = step * TILE_KEYS;
-        if (first_key >= first_position + warp_token + 16) continue;
+        if (first_key >= tile.first_position + warp_token + 16) continue;
 
         float scores[TILE_KEYS / 8][4] = {};
         UNROLL for (u32 d = 0; d < HEAD_DIM / 16; d++) {
@@ -80,10 +69,10 @@ KERNEL(THREADS) attention_tiled(Batch batch, const float* q, const f16* keys, co
                 mma<f16>(scores[2 * n + 1], query[d][0], query[d][1], query[d][2], query[d][3], b.z, b.w);
             }
         }
-        if (first_key + TILE_KEYS > first_position + warp_token) {
+        if (first_key + TILE_KEYS > tile.first_position + warp_token) {
             UNROLL for (u32 i = 0; i < TILE_KEYS / 2; i++) {
                 u32 key = first_key + i / 4 * 8 + 2 * t + i % 2;
-                if (key > first_position + upper + i / 2 % 2 * 8) scores[i / 4][i % 4] = MINUS_INFINITY;
+                if (key > tile.first_position + upper + i / 2 % 2 * 8) scores[i / 4][i % 4] = MINUS_INFINITY;
             }
         }
 
@@ -115,7 +104,7 @@ KERNEL(THREADS) attention_tiled(Batch batch, const float* q, const f16* keys, co
 
     UNROLL for (u32 half = 0; half < 2; half++) {
         float inverse = 1.0f / warp_reduce<4>(total[half], Sum());
-        if (upper + 8 * half >= tokens) continue;
+        if (upper + 8 * half >= tile.tokens) continue;
         UNROLL for (u32 d = 0; d < HEAD_DIM / 8; d++) {
             *(float2*)(out + start_of(upper + 8 * half) + 8 * d) = {sums[d][2 * half] * inverse, sums[d][2 * half + 1] * inverse};
         }

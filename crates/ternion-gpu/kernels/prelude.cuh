@@ -1,22 +1,5 @@
-// Starts every kernel. It hides what differs between NVRTC and hipRTC, and includes nothing.
-//
-// A "warp" here is 32 consecutive lanes: a whole wave on most GPUs, and half of a 64-lane one.
+// What all kernels share: loops over the grid, conversions, wide loads and reductions.
 
-typedef signed char i8;
-typedef unsigned short u16;
-typedef unsigned int u32;
-typedef unsigned long long u64;
-
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
-typedef float f32;
-// Sixteen two-bit codes, each a weight plus one. Column 4s + b is in byte b at shift 2s, so one shift and mask gives
-// four consecutive columns as bytes.
-struct ternary { u32 codes; };
-
-#define DEVICE static __device__ __forceinline__
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
-#define UNROLL _Pragma("unroll")
 #define MINUS_INFINITY __uint_as_float(0xff800000u)
 #define QUIET_NAN __uint_as_float(0x7fc00000u)
 
@@ -25,67 +8,11 @@ struct ternary { u32 codes; };
 #define FOR_EACH_ELEMENT(at, count) \
     for (u64 at = (u64)blockIdx.x * blockDim.x + threadIdx.x; at < (count); at += (u64)gridDim.x * blockDim.x)
 
-constexpr u32 WARP = 32;
 constexpr float F16_MAX = 65504.0f;
 constexpr float LOG2_E = 1.4426950408889634f;
 
-template <class A, class B> constexpr bool same_type = false;
-template <class A> constexpr bool same_type<A, A> = true;
-
-static __device__ constexpr u32 div_ceil(u32 a, u32 b) { return (a + b - 1) / b; }
-static __device__ constexpr u32 least_of(u32 a, u32 b) { return a < b ? a : b; }
-
-#ifdef __HIP__
-
-template <class T> DEVICE T from_lane_xor(T value, u32 mask) { return __shfl_xor(value, mask, WARP); }
-DEVICE float to_float(f16 x) { return __builtin_bit_cast(_Float16, x.bits); }
-DEVICE f16 round_to_f16(float x) { return {__builtin_bit_cast(u16, (_Float16)x)}; }
-DEVICE int dot4(u32 unsigned_bytes, u32 signed_bytes, int sum) {
-    UNROLL for (u32 shift = 0; shift < 32; shift += 8) sum += (int)(unsigned_bytes >> shift & 255) * (i8)(signed_bytes >> shift);
-    return sum;
-}
-template <class T> DEVICE T load_weights(const T* at) { return *at; }
-
-#else
-
-template <class T> DEVICE T from_lane_xor(T value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
-DEVICE float to_float(f16 x) {
-    float wide;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
-    return wide;
-}
-DEVICE f16 round_to_f16(float x) {
-    f16 narrow;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
-    return narrow;
-}
-DEVICE int dot4(u32 unsigned_bytes, u32 signed_bytes, int sum) {
-    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(unsigned_bytes), "r"(signed_bytes));
-    return sum;
-}
-// Weights are read once, so they skip L1. Being volatile keeps the loads ahead of wait_for_inputs.
-DEVICE u32 load_weights(const u32* at) {
-    u32 word;
-    asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(word) : "l"(at));
-    return word;
-}
-DEVICE uint4 load_weights(const uint4* at) {
-    uint4 words;
-    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w) : "l"(at));
-    return words;
-}
-
-#endif
-
-// With dependent launch a kernel starts while earlier ones still run. Every kernel calls this before it reads what
-// they write, and before it writes anything. For the same reason no activation pointer is __restrict__.
-DEVICE void wait_for_inputs() {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;");
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
+static constexpr u32 div_ceil(u32 a, u32 b) { return (a + b - 1) / b; }
+static constexpr u32 least_of(u32 a, u32 b) { return a < b ? a : b; }
 
 DEVICE float to_float(float x) { return x; }
 DEVICE float to_float(i8 x) { return x; }
@@ -94,6 +21,12 @@ DEVICE float to_float(bf16 x) { return __uint_as_float((u32)x.bits << 16); }
 DEVICE bf16 round_to_bf16(float x) {
     u32 bits = __float_as_uint(x);
     return {(u16)(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+}
+
+template <class T> DEVICE T round_to(float x) {
+    if constexpr (same_type<T, f16>) return round_to_f16(x);
+    else if constexpr (same_type<T, bf16>) return round_to_bf16(x);
+    else return x;
 }
 
 // A NaN stays one, so that damaged weights are noticed.

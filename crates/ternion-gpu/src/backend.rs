@@ -9,35 +9,47 @@ use ternion_plan::{
 };
 
 use crate::cache::DiskCache;
-use crate::compiler::Compiler;
-use crate::cuda::{Context, DeviceMemory, Module};
+use crate::compiler::{Compiler, Toolchain};
+use crate::driver::{Context, DeviceMemory, Module};
 use crate::launch::{Arg, Launch};
-use crate::packing;
 use crate::parallel::in_parallel;
 use crate::program::{Bound, Compiled};
 use crate::select::{self, Selector};
+use crate::self_check::Rejection;
 use crate::source::Source;
 use crate::transfer::Transfers;
+use crate::{cuda, packing, rocm};
 
 /// One GPU.
 pub struct GpuBackend {
     context: Arc<Context>,
-    compiler: Compiler,
+    pub(crate) compiler: Compiler,
+    /// The kernels that failed the self-check.
+    pub(crate) rejections: Vec<Rejection>,
     programs: Vec<Compiled>,
     modules: HashMap<Source, Module>,
     transfers: Transfers,
     buffers: Vec<DeviceMemory>,
     /// The device pointer of each matrix.
     weights: Vec<u64>,
-    peak_memory: u64,
+    pub(crate) peak_memory: u64,
 }
 
 impl GpuBackend {
     /// Opens an NVIDIA GPU.
     pub fn cuda(ordinal: usize) -> Result<Self> {
-        let (context, nvrtc) = Context::open(ordinal)?;
+        Self::new(cuda::open(ordinal)?)
+    }
+
+    /// Opens an AMD GPU. Its kernels have never met one, so [`Self::self_check`] should come before any use of them.
+    pub fn rocm(ordinal: usize) -> Result<Self> {
+        Self::new(rocm::open(ordinal)?)
+    }
+
+    fn new((context, toolchain): (Arc<Context>, Toolchain)) -> Result<Self> {
         Ok(Self {
-            compiler: Compiler::new(nvrtc, context.target, DiskCache::standard())?,
+            compiler: Compiler { toolchain, cache: DiskCache::standard() },
+            rejections: Vec::new(),
             programs: Vec::new(),
             modules: HashMap::new(),
             transfers: Transfers::new(&context)?,
@@ -48,8 +60,12 @@ impl GpuBackend {
         })
     }
 
-    fn select(&self, op: &Op, class: RowClass, capacity: Sizes) -> Option<Vec<Launch>> {
-        Selector { target: self.context.target, class, capacity }.launches(op)
+    /// The best launches that have not been rejected: with matrix instructions, or else without.
+    pub(crate) fn select(&self, op: &Op, class: RowClass, capacity: Sizes) -> Option<Vec<Launch>> {
+        let best = Selector::new(self.context.target, class, capacity);
+        let plain = Selector { matrix_units: None, ..best };
+        let mut choices = [best, plain].into_iter().filter_map(|selector| selector.launches(op));
+        choices.find(|launches| !self.rejections.iter().any(|rejection| rejection.covers(op, launches)))
     }
 
     fn load_modules<'a>(&mut self, launches: impl Iterator<Item = &'a Launch>) -> Result<()> {
@@ -73,6 +89,11 @@ impl Backend for GpuBackend {
         &self.context.info
     }
 
+    fn details(&self) -> Vec<(&'static str, String)> {
+        let Toolchain { target, compiler, .. } = &self.compiler.toolchain;
+        vec![("target", target.clone()), ("driver", self.context.driver.clone()), ("compiler", compiler.clone())]
+    }
+
     fn available_memory(&self) -> Result<u64> {
         self.context.free_memory()
     }
@@ -86,8 +107,7 @@ impl Backend for GpuBackend {
     }
 
     fn kernel(&self, op: &Op, class: RowClass) -> Option<String> {
-        let launches = self.select(op, class, Sizes::default())?;
-        Some(launches.iter().map(|launch| launch.entry).collect::<Vec<_>>().join("+"))
+        Some(select::kernel_name(&self.select(op, class, Sizes::default())?))
     }
 
     fn packed_bytes(&self, weight: Weight) -> u64 {

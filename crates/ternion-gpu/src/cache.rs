@@ -1,4 +1,4 @@
-//! Compiled kernels on disk. The cache is disposable: whatever is wrong with an entry, the kernel is compiled again.
+//! Compiled kernels and self-check results on disk. It is disposable: whatever is wrong with an entry, it is made again.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -6,6 +6,8 @@ use std::sync::Once;
 
 use sha2::{Digest, Sha256};
 use ternion_plan::Result;
+
+use crate::bindings::setting;
 
 /// Overrides the platform's cache folder.
 const FOLDER_VARIABLE: &str = "TERNION_CACHE_DIR";
@@ -42,15 +44,15 @@ impl DiskCache {
     }
 
     pub fn standard() -> Self {
-        let chosen = std::env::var_os(FOLDER_VARIABLE).filter(|folder| !folder.is_empty()).map(PathBuf::from);
+        let chosen = setting(FOLDER_VARIABLE).map(PathBuf::from);
         Self::in_folder(
             chosen.or_else(|| Some(dirs::cache_dir()?.join("ternion"))).map(|folder| folder.join("kernels")),
         )
     }
 
-    /// The binary stored under `key`, or else what `compile` gives, which is then stored.
-    pub fn get_or_compile(&self, key: Key, compile: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
-        let Some(folder) = &self.folder else { return compile() };
+    /// The bytes stored under `key`, or else what `make` gives, which is then stored.
+    pub fn get_or_make(&self, key: Key, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
+        let Some(folder) = &self.folder else { return make() };
         let path = folder.join(key.0.map(|byte| format!("{byte:02x}")).concat());
         if let Ok(entry) = std::fs::read(&path)
             && let Some((checksum, binary)) = entry.split_first_chunk()
@@ -58,7 +60,7 @@ impl DiskCache {
         {
             return Ok(binary.to_vec());
         }
-        let binary = compile()?;
+        let binary = make()?;
         let store = || -> io::Result<()> {
             std::fs::create_dir_all(folder)?;
             let mut file = tempfile::NamedTempFile::new_in(folder)?;
@@ -102,7 +104,7 @@ mod tests {
         let (cache, compilations) = (DiskCache::in_folder(Some(folder.path().into())), Cell::new(0));
         let fetch = || {
             let compile = || Ok(b"machine code".to_vec()).inspect(|_| compilations.update(|count| count + 1));
-            assert_eq!(cache.get_or_compile(key("a"), compile).unwrap(), b"machine code");
+            assert_eq!(cache.get_or_make(key("a"), compile).unwrap(), b"machine code");
             compilations.take()
         };
         assert_eq!([fetch(), fetch()], [1, 0]);
@@ -122,6 +124,6 @@ mod tests {
     fn a_folder_that_cannot_be_written_only_costs_time() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let cache = DiskCache::in_folder(Some(file.path().join("kernels")));
-        assert_eq!(cache.get_or_compile(key("a"), || Ok(vec![7])).unwrap(), [7]);
+        assert_eq!(cache.get_or_make(key("a"), || Ok(vec![7])).unwrap(), [7]);
     }
 }

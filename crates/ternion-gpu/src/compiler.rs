@@ -1,43 +1,47 @@
 //! From sources to machine code: through the disk cache, on all cores.
 
+use std::sync::Arc;
+
 use ternion_plan::Result;
 
 use crate::cache::{DiskCache, Key};
-use crate::cuda::Nvrtc;
 use crate::parallel::in_parallel;
-use crate::source::Source;
-use crate::target::Target;
+use crate::rtc::Rtc;
+use crate::source::{File, Source};
+
+/// A compiler, set up for a target that it knows.
+pub struct Toolchain {
+    pub rtc: Arc<Rtc>,
+    pub options: Vec<String>,
+    /// The header that hides this vendor's language and instructions.
+    pub platform: File,
+    /// Such as `sm_90`, or `gfx1151 wave32`.
+    pub target: String,
+    /// Its name and version.
+    pub compiler: String,
+}
 
 pub struct Compiler {
-    nvrtc: Nvrtc,
-    options: Vec<String>,
-    cache: DiskCache,
+    pub toolchain: Toolchain,
+    pub cache: DiskCache,
 }
 
 impl Compiler {
-    pub fn new(nvrtc: Nvrtc, target: Target, cache: DiskCache) -> Result<Self> {
-        nvrtc.require_support(target)?;
-        Ok(Self { nvrtc, options: options(target), cache })
-    }
-
     /// Passes each source and its machine code to `take`, in no particular order.
     pub fn compile_all(&self, sources: Vec<&Source>, take: impl FnMut((&Source, Vec<u8>)) -> Result<()>) -> Result<()> {
         in_parallel(sources, |source| Ok((source, self.compile(source)?)), take)
     }
 
+    /// The key of whatever this toolchain makes of `text`.
+    pub fn key(&self, text: &str) -> Key {
+        Key::new(text, &self.toolchain.options, &self.toolchain.compiler)
+    }
+
     fn compile(&self, source: &Source) -> Result<Vec<u8>> {
-        let text = source.text();
-        self.cache.get_or_compile(Key::new(&text, &self.options, self.nvrtc.version()), || {
+        let text = source.text(self.toolchain.platform);
+        self.cache.get_or_make(self.key(&text), || {
             tracing::debug!("compiling {}", source.name());
-            self.nvrtc.compile(source.name(), &text, &self.options)
+            self.toolchain.rtc.compile(source.name(), &text, &self.toolchain.options)
         })
     }
-}
-
-pub fn options(target: Target) -> Vec<String> {
-    vec![
-        format!("--gpu-architecture={}", target.architecture()),
-        "--std=c++17".into(),
-        "--device-as-default-execution-space".into(),
-    ]
 }

@@ -1,5 +1,5 @@
 //! Matrices as the kernels read them: row after row, each padded with zero bits to a multiple of [`COLUMN_MULTIPLE`]
-//! columns. `prelude.cuh` gives the order of the codes in a ternary word.
+//! columns. `types.cuh` gives the order of the codes in a ternary word.
 
 use std::ops::Range;
 

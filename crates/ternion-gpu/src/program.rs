@@ -5,9 +5,9 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ternion_plan::{Result, RowClass, Sizes};
+use ternion_plan::{Error, Result, RowClass, Sizes};
 
-use crate::cuda::{Context, Event, Function, Geometry, Graph};
+use crate::driver::{Context, Event, Function, Geometry, Graph};
 use crate::launch::{Arg, Launch};
 
 /// Recording a graph costs several plain runs, so it is kept for the sizes that recur, and there is a limit to those.
@@ -65,8 +65,8 @@ fn launch<'a>(context: &Context, launches: impl Iterator<Item = &'a Bound>, size
                 Arg::Wide(number) => &number.to_le_bytes(),
                 Arg::Word(word) => &word.to_le_bytes(),
                 Arg::Float(number) => &number.to_le_bytes(),
-                Arg::RowsOf(value) => &(sizes.rows(value) as u32).to_le_bytes(),
-                Arg::Sequences => &(sizes.sequences as u32).to_le_bytes(),
+                Arg::RowsOf(value) => &row_count(sizes.rows(value))?.to_le_bytes(),
+                Arg::Sequences => &row_count(sizes.sequences)?.to_le_bytes(),
                 Arg::Value(_) | Arg::Weight(_) | Arg::Workspace(_) | Arg::Counters => {
                     unreachable!("pointers are bound")
                 }
@@ -82,4 +82,9 @@ fn launch<'a>(context: &Context, launches: impl Iterator<Item = &'a Bound>, size
         overlaps = context.target.has_dependent_launch();
     }
     Ok(())
+}
+
+/// Kernels take it as a word, and compute offsets from it in 64 bits.
+fn row_count(rows: usize) -> Result<u32> {
+    rows.try_into().map_err(|_| Error::Invalid(format!("a GPU takes fewer than 2^32 rows at once, not {rows}")))
 }

@@ -16,7 +16,7 @@ pub(crate) use kernel_file;
 /// One translation unit. Equal sources share a compiled module.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Source {
-    /// Headers first. The prelude is implied.
+    /// Headers first. The types, the vendor's header and the prelude are implied.
     files: Vec<File>,
     definitions: String,
 }
@@ -45,8 +45,9 @@ impl Source {
     }
 
     /// All that the compiler sees.
-    pub fn text(&self) -> String {
-        let files = [kernel_file!("prelude.cuh")].into_iter().chain(self.files.iter().copied());
+    pub fn text(&self, platform: File) -> String {
+        let implied = [kernel_file!("types.cuh"), platform, kernel_file!("prelude.cuh")];
+        let files = implied.into_iter().chain(self.files.iter().copied());
         files.fold(self.definitions.clone(), |text, (name, file)| text + &format!("#line 1 \"{name}\"\n{file}"))
     }
 }

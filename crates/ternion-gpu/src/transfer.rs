@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ternion_plan::{Error, Result};
 
-use crate::cuda::{Context, DeviceMemory, PinnedMemory};
+use crate::driver::{Context, DeviceMemory, PinnedMemory};
 
 const UPLOAD_SLOTS: usize = 4;
 const UPLOAD_SLOT_BYTES: usize = 1 << 20;

@@ -53,6 +53,9 @@ pub trait Backend: Send {
     /// The device.
     fn info(&self) -> &DeviceInfo;
 
+    /// What else a bug report needs, by name: such as the versions of the driver and the compiler.
+    fn details(&self) -> Vec<(&'static str, String)>;
+
     /// The bytes that could be allocated now.
     fn available_memory(&self) -> Result<u64>;
 

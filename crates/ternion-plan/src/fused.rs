@@ -19,10 +19,18 @@ pub enum FusedOp {
     Attention,
     /// Choosing a token.
     Sample,
+    /// Layer normalization.
+    LayerNorm,
+    /// RMS normalization, alone or merged into a product.
+    RmsNorm,
+    /// The gradients of layer normalization.
+    LayerNormVjp,
+    /// The gradients of RMS normalization.
+    RmsNormVjp,
 }
 
 impl FusedOp {
-    const NAMED: [(&str, Self); 7] = [
+    const NAMED: [(&str, Self); 11] = [
         ("bitlinear", Self::Bitlinear),
         ("linear", Self::Linear),
         ("gate", Self::Gate),
@@ -30,6 +38,10 @@ impl FusedOp {
         ("rope_append", Self::RopeAppend),
         ("attention", Self::Attention),
         ("sample", Self::Sample),
+        ("layer_norm", Self::LayerNorm),
+        ("rms_norm", Self::RmsNorm),
+        ("layer_norm_vjp", Self::LayerNormVjp),
+        ("rms_norm_vjp", Self::RmsNormVjp),
     ];
 }
 

@@ -33,7 +33,7 @@ fn merge(first: &Op, second: &Op, class: RowClass, no_fuse: NoFuse, private: imp
     let same_shape = |a: Value, b: Value| (a.rows, a.width) == (b.rows, b.width);
     match (first, second) {
         (&Op::RmsNorm { x, norm, out }, Op::Linear(linear))
-            if linear.x == out && linear.norm.is_none() && private(out) =>
+            if linear.x == out && linear.norm.is_none() && private(out) && !no_fuse.contains(FusedOp::RmsNorm) =>
         {
             Some(Op::Linear(Linear { x, norm: Some(norm), ..linear.clone() }))
         }

@@ -14,6 +14,7 @@ mod fusion;
 mod graph;
 mod kind;
 mod lower;
+mod norm;
 mod once;
 mod op;
 mod operands;
@@ -33,6 +34,7 @@ pub use fused::{FusedOp, NoFuse};
 pub use graph::{Graph, Role};
 pub use kind::BackendKind;
 pub use lower::{Lowered, lower, lower_for};
+pub use norm::{NormInput, NormKind, NormVjp};
 pub use once::run_once;
 pub use op::{
     Activation, Attention, Batch, Cache, FROM_SAMPLED, Finish, Incoming, Linear, Norm, Op, Operator, Segment,

@@ -2,17 +2,19 @@
 
 use crate::{Address, Backend, Graph, NoFuse, Op, Program, Result, RowClass, Sizes, Value, lower};
 
-/// Runs `op`, or its fallback, on `rows` tokens and returns the bytes of `output`. The back end is left empty.
+/// Runs `op`, or its fallback, on `rows` tokens and returns the bytes of each value that it writes. The back end is
+/// left empty.
 pub fn run_once(
     backend: &mut dyn Backend,
     mut graph: Graph,
-    op: Op,
+    op: &Op,
+    no_fuse: NoFuse,
     rows: usize,
     inputs: &[(Value, &[u8])],
-    output: Value,
-) -> Result<Vec<u8>> {
+) -> Result<Vec<Vec<u8>>> {
     let (class, sizes) = (RowClass::of(rows), Sizes { tokens: rows, ..Sizes::default() });
-    let ops: Vec<Op> = lower(&mut graph, &[op], class, backend, NoFuse::default())?.into_iter().map(|s| s.op).collect();
+    let lowered = lower(&mut graph, std::slice::from_ref(op), class, backend, no_fuse)?;
+    let ops: Vec<Op> = lowered.into_iter().map(|step| step.op).collect();
     let mut run = || {
         backend.load(graph.matrices())?;
         let allocate =
@@ -22,10 +24,13 @@ pub fn run_once(
         inputs.iter().try_for_each(|&(value, bytes)| backend.write(program.address(value), bytes))?;
         let handle = backend.compile(&program)?;
         backend.run(handle, sizes)?;
-        let mut bytes = vec![0; sizes.bytes(output) as usize];
-        backend.read(program.address(output), &mut bytes)?;
-        Ok(bytes)
+        let read = |output: Value| {
+            let mut bytes = vec![0; sizes.bytes(output) as usize];
+            backend.read(program.address(output), &mut bytes).map(|()| bytes)
+        };
+        op.operands().writes.into_iter().map(read).collect()
     };
-    let result = run();
-    backend.clear().and(result)
+    let result: Result<_> = run();
+    let cleared = backend.clear();
+    result.and_then(|outputs| cleared.map(|()| outputs))
 }

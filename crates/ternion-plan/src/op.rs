@@ -1,10 +1,10 @@
 //! The ops. Every back end has the basic ones; each fused one has a fallback written in them.
 //!
-//! Values are `F32` unless a field says otherwise, and an output never shares memory with an input of its op.
+//! Values are `F32` and an output shares no memory with an input of its op, unless a field says otherwise.
 
 use std::fmt;
 
-use crate::{FusedOp, InputPrecision, Layout, Value, Weight};
+use crate::{FusedOp, InputPrecision, Layout, NormInput, NormKind, NormVjp, Value, Weight};
 
 /// Set in a step's token id to say that the other bits are a row of the previous step's sampled tokens.
 pub const FROM_SAMPLED: u32 = 1 << 31;
@@ -23,6 +23,8 @@ pub enum Activation {
 pub enum Operator {
     /// `a + b`.
     Add,
+    /// `a - b`.
+    Sub,
     /// `a * b`.
     Mul,
 }
@@ -175,6 +177,14 @@ pub enum Op {
     Binary { operator: Operator, a: Value, b: Value, out: Value },
     /// Elementwise.
     Activate { activation: Activation, x: Value, out: Value },
+    /// Rounds to nearest, from any float type to any other.
+    Cast { x: Value, out: Value },
+    /// `1 / sqrt(x + eps)`, elementwise.
+    InverseRoot { x: Value, eps: f32, out: Value },
+    /// `out` has one element in each row.
+    RowMean { x: Value, out: Value },
+    /// The sum of all rows, which is zero if there are none. `out` is a vector of any float type.
+    ColumnSum { x: Value, out: Value },
     /// `x` is of any float type.
     RmsNorm { x: Value, norm: Norm, out: Value },
     /// With `s = 127 / max(max|x|, 1e-5)` for each row, `codes` (`I8`) are `x * s` rounded with ties to even, and
@@ -215,6 +225,10 @@ pub enum Op {
     Attention { attention: Attention, incoming: Option<Incoming> },
     /// Fused: [`Op::Filter`], [`Op::AddGumbel`] and [`Op::ArgMax`].
     Sample { logits: Value, settings: Value, out: Value },
+    /// Fused: the normalized rows, times the weight, plus the vector `bias`. All are of any float type.
+    Normalize { input: NormInput, bias: Option<Value>, out: Value },
+    /// Fused: see [`NormVjp`].
+    NormVjp(NormVjp),
 }
 
 impl Op {
@@ -224,8 +238,13 @@ impl Op {
             Self::Embed { .. } => "embed",
             Self::Gather { .. } => "gather",
             Self::Binary { operator: Operator::Add, .. } => "add",
+            Self::Binary { operator: Operator::Sub, .. } => "sub",
             Self::Binary { operator: Operator::Mul, .. } => "mul",
             Self::Activate { .. } => "activate",
+            Self::Cast { .. } => "cast",
+            Self::InverseRoot { .. } => "inverse_root",
+            Self::RowMean { .. } => "row_mean",
+            Self::ColumnSum { .. } => "column_sum",
             Self::RmsNorm { .. } => "rms_norm",
             Self::Quantize { .. } => "quantize",
             Self::MatMul { .. } => "matmul",
@@ -246,6 +265,14 @@ impl Op {
             Self::RopeAppend { .. } => "rope_append",
             Self::Attention { .. } => "attention",
             Self::Sample { .. } => "sample",
+            Self::Normalize { input, .. } => match input.kind {
+                NormKind::Layer => "layer_norm",
+                NormKind::Rms => "rms_norm",
+            },
+            Self::NormVjp(vjp) => match vjp.input.kind {
+                NormKind::Layer => "layer_norm_vjp",
+                NormKind::Rms => "rms_norm_vjp",
+            },
         }
     }
 
@@ -261,10 +288,22 @@ impl Op {
             Self::RopeAppend { .. } => Some(FusedOp::RopeAppend),
             Self::Attention { .. } => Some(FusedOp::Attention),
             Self::Sample { .. } => Some(FusedOp::Sample),
+            Self::Normalize { input, .. } => Some(match input.kind {
+                NormKind::Layer => FusedOp::LayerNorm,
+                NormKind::Rms => FusedOp::RmsNorm,
+            }),
+            Self::NormVjp(vjp) => Some(match vjp.input.kind {
+                NormKind::Layer => FusedOp::LayerNormVjp,
+                NormKind::Rms => FusedOp::RmsNormVjp,
+            }),
             Self::Embed { .. }
             | Self::Gather { .. }
             | Self::Binary { .. }
             | Self::Activate { .. }
+            | Self::Cast { .. }
+            | Self::InverseRoot { .. }
+            | Self::RowMean { .. }
+            | Self::ColumnSum { .. }
             | Self::RmsNorm { .. }
             | Self::Quantize { .. }
             | Self::MatMul { .. }

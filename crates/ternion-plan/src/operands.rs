@@ -1,6 +1,6 @@
 //! What each op reads and writes.
 
-use crate::{Attention, Batch, Finish, Incoming, Linear, Op, Value, Weight};
+use crate::{Attention, Batch, Finish, Incoming, Linear, NormVjp, Op, Value, Weight};
 
 /// Everything that an op touches.
 pub struct Operands {
@@ -53,6 +53,10 @@ fn of(reads: &[Value], writes: &[Value]) -> Operands {
     Operands { reads: reads.to_vec(), writes: writes.to_vec(), weights: Vec::new() }
 }
 
+fn present(values: [Option<Value>; 3]) -> Vec<Value> {
+    values.into_iter().flatten().collect()
+}
+
 impl Op {
     /// Everything that the op touches.
     pub fn operands(&self) -> Operands {
@@ -61,7 +65,12 @@ impl Op {
                 Operands { weights: vec![table], ..of(&[tokens, sampled], &[out]) }
             }
             Self::MatMul { x, weight, out } => Operands { weights: vec![weight], ..of(&[x], &[out]) },
-            Self::Activate { x, out, .. } | Self::ArgMax { x, out } => of(&[x], &[out]),
+            Self::Activate { x, out, .. }
+            | Self::Cast { x, out }
+            | Self::InverseRoot { x, out, .. }
+            | Self::RowMean { x, out }
+            | Self::ColumnSum { x, out }
+            | Self::ArgMax { x, out } => of(&[x], &[out]),
             Self::Gather { x: a, indices: b, out }
             | Self::Binary { a, b, out, .. }
             | Self::Rotations { positions: a, frequencies: b, out }
@@ -81,6 +90,10 @@ impl Op {
             Self::PlainAttention(attention) => attention.operands(None),
             Self::Attention { attention, incoming } => attention.operands(incoming),
             Self::Linear(ref linear) => linear.operands(),
+            Self::Normalize { input, bias, out } => of(&present([Some(input.x), input.weight, bias]), &[out]),
+            Self::NormVjp(NormVjp { input, grad, dx, dweight, dbias }) => {
+                of(&present([Some(input.x), Some(grad), input.weight]), &present([Some(dx), dweight, dbias]))
+            }
         }
     }
 }

@@ -6,6 +6,7 @@ use ternion_plan::{Backend, WeightSource};
 use ternion_text::Tokenizer;
 
 use crate::download::Reporter;
+use crate::routing::SelfCheck;
 use crate::{DeviceChoice, Download, Error, Model, Result, routing};
 
 /// Options for loading a [`Model`].
@@ -80,7 +81,7 @@ impl ModelBuilder {
     }
 
     pub(crate) fn open_device(&self) -> Result<Box<dyn Backend>> {
-        routing::resolve(self.device, self.threads)
+        routing::resolve(self.device, self.threads, SelfCheck::Run)
     }
 
     pub(crate) fn open_checkpoint(&mut self) -> Result<Checkpoint> {

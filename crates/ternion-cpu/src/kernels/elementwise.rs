@@ -3,7 +3,8 @@
 use ternion_plan::{Activation, Operator, Result, Value};
 
 use super::Context;
-use super::row::{activate, row};
+use super::row::{FloatRows, Numbers, activate, row};
+use crate::pool::row_tasks;
 use crate::simd::{LANES, Simd, VectorMath, vectorized};
 
 pub fn binary<S: Simd>(cx: Context<'_, S>, operator: Operator, a: Value, b: Value, out: Value) -> Result<()> {
@@ -16,6 +17,7 @@ pub fn binary<S: Simd>(cx: Context<'_, S>, operator: Operator, a: Value, b: Valu
                 let (a, b) = (s.load(&a[at..]), if let &[only] = b { s.splat(only) } else { s.load(&b[at..]) });
                 let result = match operator {
                     Operator::Add => a + b,
+                    Operator::Sub => a - b,
                     Operator::Mul => a * b,
                 };
                 s.store(result, &mut out[at..]);
@@ -43,6 +45,26 @@ pub fn gate<S: Simd>(
                 s.store(if let Some(up) = up { active * s.load(&up[at..]) } else { active }, &mut out[at..]);
             }
         });
+    });
+    Ok(())
+}
+
+pub fn cast<S: Simd>(cx: Context<'_, S>, x: Value, out: Value) -> Result<()> {
+    let (s, width, (tasks, rows_of)) = (cx.simd, x.width, row_tasks(cx.frame.rows(x), x.width));
+    let (x, out) = (Numbers::read(cx.frame, x)?, FloatRows::write(cx.frame, out)?);
+    cx.pool.run_with_scratch(tasks, [width], |task, [floats]| {
+        for index in rows_of(task) {
+            x.widen(s, index, floats);
+            // SAFETY: each row belongs to one task.
+            unsafe { out.row(index) }.store(s, floats);
+        }
+    })
+}
+
+pub fn inverse_root<S: Simd>(cx: Context<'_, S>, x: Value, eps: f32, out: Value) -> Result<()> {
+    let (width, x) = (x.width, cx.frame.read::<f32>(x)?);
+    cx.pool.for_rows(cx.frame.write::<f32>(out)?, width, width, |index, out| {
+        out.iter_mut().zip(row(x, width, index)).for_each(|(out, x)| *out = (x + eps).sqrt().recip());
     });
     Ok(())
 }

@@ -10,7 +10,9 @@ mod elementwise;
 mod linear;
 mod lookup;
 mod norm;
+mod normalize;
 mod paging;
+mod reduce;
 mod rope;
 mod row;
 mod sampling;
@@ -45,6 +47,10 @@ pub fn name<S: Simd>(_: S, op: &Op, class: RowClass) -> Option<String> {
         | Op::Gather { .. }
         | Op::Binary { .. }
         | Op::Activate { .. }
+        | Op::Cast { .. }
+        | Op::InverseRoot { .. }
+        | Op::RowMean { .. }
+        | Op::ColumnSum { .. }
         | Op::RmsNorm { .. }
         | Op::Quantize { .. }
         | Op::Rotations { .. }
@@ -58,6 +64,8 @@ pub fn name<S: Simd>(_: S, op: &Op, class: RowClass) -> Option<String> {
         | Op::AddRmsNorm { .. }
         | Op::RopeAppend { .. }
         | Op::Sample { .. } => op.name().to_owned(),
+        Op::Normalize { .. } => "normalize".to_owned(),
+        Op::NormVjp(_) => "norm_vjp".to_owned(),
     })
 }
 
@@ -68,6 +76,12 @@ pub fn run<S: Simd>(cx: Context<'_, S>, op: &Op) -> Result<()> {
         Op::Binary { operator, a, b, out } => elementwise::binary(cx, operator, a, b, out),
         Op::Activate { activation, x, out } => elementwise::gate(cx, activation, x, None, out),
         Op::Gate { activation, gate, up, out } => elementwise::gate(cx, activation, gate, Some(up), out),
+        Op::Cast { x, out } => elementwise::cast(cx, x, out),
+        Op::InverseRoot { x, eps, out } => elementwise::inverse_root(cx, x, eps, out),
+        Op::RowMean { x, out } => reduce::row_mean(cx, x, out),
+        Op::ColumnSum { x, out } => reduce::column_sum(cx, x, out),
+        Op::Normalize { input, bias, out } => normalize::normalize(cx, input, bias, out),
+        Op::NormVjp(vjp) => normalize::norm_vjp(cx, vjp),
         Op::RmsNorm { x, norm, out } => norm::rms_norm(cx, x, norm, out),
         Op::AddRmsNorm { a, b, norm, sum, out } => norm::add_rms_norm(cx, [a, b], norm, sum, out),
         Op::Quantize { x, codes, steps } => norm::quantize(cx, x, codes, steps),

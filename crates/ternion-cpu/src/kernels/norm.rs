@@ -5,7 +5,7 @@ use ternion_plan::{Norm, Result, Value};
 use super::Context;
 use super::row::{self, Normalizer, Numbers, row};
 use crate::disjoint::Disjoint;
-use crate::pool::rows_per_task;
+use crate::pool::row_tasks;
 use crate::simd::{LANES, Simd, VectorMath, vectorized};
 
 pub fn rms_norm<S: Simd>(cx: Context<'_, S>, x: Value, norm: Norm, out: Value) -> Result<()> {
@@ -37,11 +37,11 @@ pub fn add_rms_norm<S: Simd>(cx: Context<'_, S>, [a, b]: [Value; 2], norm: Norm,
 }
 
 pub fn quantize<S: Simd>(cx: Context<'_, S>, x: Value, codes: Value, steps: Value) -> Result<()> {
-    let (s, width, rows, batch) = (cx.simd, x.width, cx.frame.rows(x), rows_per_task(x.width));
+    let (s, width, (tasks, rows_of)) = (cx.simd, x.width, row_tasks(cx.frame.rows(x), x.width));
     let x = Numbers::read(cx.frame, x)?;
     let (codes, steps) = (Disjoint::new(cx.frame.write(codes)?), Disjoint::new(cx.frame.write(steps)?));
-    cx.pool.run_with_scratch(rows.div_ceil(batch), [width], |task, [floats]| {
-        for index in task * batch..rows.min((task + 1) * batch) {
+    cx.pool.run_with_scratch(tasks, [width], |task, [floats]| {
+        for index in rows_of(task) {
             // SAFETY: each row belongs to one task.
             let (codes, step) = unsafe { (codes.part(index * width, width), steps.part(index, 1)) };
             x.widen(s, index, floats);

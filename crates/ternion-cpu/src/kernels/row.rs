@@ -1,9 +1,10 @@
 //! Arithmetic on one row, which several kernels share.
 
-use bytemuck::cast_slice;
+use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 use ternion_plan::{Activation, DType, Error, Norm, Result, Value};
 
+use crate::disjoint::Disjoint;
 use crate::frame::Frame;
 use crate::simd::{LANES, Simd, VectorMath, padded, store_lanes, vectorized};
 
@@ -43,6 +44,68 @@ impl<'a> Numbers<'a> {
             Self::Bf16(x) => out.iter_mut().zip(row(x, width, index)).for_each(|(out, x)| *out = x.to_f32()),
             Self::I8(x) => out.iter_mut().zip(row(x, width, index)).for_each(|(out, &x)| *out = x.into()),
         }
+    }
+}
+
+/// An output of any float type, whose rows several threads write.
+pub struct FloatRows<'a> {
+    bytes: Disjoint<'a, u8>,
+    value: Value,
+}
+
+/// One row of [`FloatRows`].
+pub enum FloatRow<'a> {
+    F32(&'a mut [f32]),
+    F16(&'a mut [f16]),
+    Bf16(&'a mut [bf16]),
+}
+
+impl<'a> FloatRows<'a> {
+    pub fn write(frame: &Frame<'a>, value: Value) -> Result<Self> {
+        if !DType::FLOATS.contains(&value.dtype) {
+            return Err(Error::Invalid(format!("value {} holds {} where floats are written", value.id, value.dtype)));
+        }
+        Ok(Self { bytes: Disjoint::new(frame.write(value)?), value })
+    }
+
+    /// # Safety
+    /// No other loan of this row may be in use at the same time.
+    pub unsafe fn row(&self, index: usize) -> FloatRow<'_> {
+        // SAFETY: the caller's promise.
+        let bytes = unsafe { self.bytes.part(index * self.value.row_bytes(), self.value.row_bytes()) };
+        match self.value.dtype {
+            DType::F32 => FloatRow::F32(cast_slice_mut(bytes)),
+            DType::F16 => FloatRow::F16(cast_slice_mut(bytes)),
+            DType::BF16 => FloatRow::Bf16(cast_slice_mut(bytes)),
+            DType::I8 | DType::U32 => unreachable!("`write` takes only floats"),
+        }
+    }
+}
+
+impl FloatRow<'_> {
+    /// What it holds now.
+    pub fn numbers(&self) -> Numbers<'_> {
+        match self {
+            Self::F32(x) => Numbers::F32(x),
+            Self::F16(x) => Numbers::F16(x),
+            Self::Bf16(x) => Numbers::Bf16(x),
+        }
+    }
+
+    /// Rounds `x` into it.
+    pub fn store<S: Simd>(self, s: S, x: &[f32]) {
+        vectorized!(
+            s,
+            match self {
+                Self::F32(out) => out.copy_from_slice(x),
+                Self::F16(out) => {
+                    for (x, out) in x.chunks(LANES).zip(out.chunks_mut(LANES)) {
+                        store_lanes(s.narrow_f16(s.load(x)), out);
+                    }
+                }
+                Self::Bf16(out) => out.iter_mut().zip(x).for_each(|(out, &x)| *out = bf16::from_f32(x)),
+            }
+        )
     }
 }
 

@@ -1,34 +1,31 @@
 //! NVIDIA's driver and compiler, both loaded at run time.
 
-mod api;
-mod context;
+mod device;
 mod nvrtc;
-mod objects;
 
-pub use context::{Context, Geometry, devices};
-pub use nvrtc::Nvrtc;
-pub use objects::{DeviceMemory, Event, Function, Graph, Module, PinnedMemory};
+use std::sync::Arc;
 
-/// Declares a struct of C functions that are looked up in a library, which it keeps loaded.
-macro_rules! bindings {
-    ($name:ident { $(fn $function:ident($($parameter:ty),*);)* }) => {
-        #[expect(non_snake_case, reason = "these are the library's names")]
-        pub struct $name {
-            $(pub $function: unsafe extern "C" fn($($parameter),*) -> i32,)*
-            _library: libloading::Library,
-        }
+use ternion_plan::{DeviceInfo, Result};
 
-        impl $name {
-            /// # Safety
-            /// `path` must be the library whose functions are declared here.
-            pub unsafe fn open(path: &std::path::Path) -> Result<Self, libloading::Error> {
-                // SAFETY: the caller vouches for the library, and so for its initializers and these signatures.
-                unsafe {
-                    let library = libloading::Library::new(path.as_os_str())?;
-                    Ok(Self { $($function: *library.get(stringify!($function))?,)* _library: library })
-                }
-            }
-        }
-    };
+use self::device::{CudaDevice, Driver};
+pub use self::nvrtc::Nvrtc;
+use crate::compiler::Toolchain;
+use crate::driver::Context;
+
+/// The NVIDIA GPUs, if kernels can be compiled for them.
+pub fn devices() -> Result<Vec<DeviceInfo>> {
+    let api = &Driver::get()?.api;
+    Nvrtc::find(api.version()?)?;
+    api.devices()
 }
-use bindings;
+
+pub fn open(ordinal: usize) -> Result<(Arc<Context>, Toolchain)> {
+    let driver = Driver::get()?;
+    let (number, info) = driver.api.describe(ordinal)?;
+    let version = driver.api.version()?;
+    let device = CudaDevice::retain(driver, number)?;
+    let (capability, target) = device.target()?;
+    let toolchain = Nvrtc::find(version)?.toolchain(capability)?;
+    let version = format!("CUDA {}.{}", version / 1000, version % 1000 / 10);
+    Ok((Context::new(device, info, target, version)?, toolchain))
+}

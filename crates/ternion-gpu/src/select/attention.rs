@@ -5,6 +5,7 @@ use ternion_plan::{Attention, BLOCK_TOKENS, Batch, Cache, Incoming, RowClass, Si
 use super::{Selector, WARP};
 use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
 use crate::source::{File, Source, kernel_file};
+use crate::target::MatrixUnits;
 
 /// A context is split only while that gives at most this many blocks, each group of which needs a counter.
 pub const COUNTERS: usize = 1024;
@@ -17,13 +18,12 @@ impl Selector {
         if head_dim > WIDEST_HEAD || (incoming.is_some() && self.class != RowClass::One) {
             return None;
         }
-        if self.class != RowClass::Many || !self.target.has_tensor_cores() || !head_dim.is_multiple_of(16) {
-            return Some(vec![self.split(attention, incoming, |_| true)]);
-        }
+        let units = self.matrix_units.filter(|&units| self.class == RowClass::Many && has_tiles(units, head_dim));
+        let Some(units) = units else { return Some(vec![self.split(attention, incoming, |_| true)]) };
         // A tile belongs to one sequence, so a batch that is mostly decode would leave the tiles nearly empty.
         let mostly_decode = |sizes: &Sizes| sizes.tokens < 2 * sizes.sequences;
         Some(vec![
-            self.tiled(attention, move |sizes| !mostly_decode(sizes)),
+            tiled(attention, units, move |sizes| !mostly_decode(sizes)),
             self.split(attention, None, mostly_decode),
         ])
     }
@@ -53,23 +53,40 @@ impl Selector {
         launch.workspace_bytes = (most_blocks * group * (cache.head_dim + 2) * size_of::<f32>()) as u64;
         launch
     }
+}
 
-    fn tiled(&self, attention: &Attention, applies: impl Fn(&Sizes) -> bool + Send + 'static) -> Launch {
-        const TILE_TOKENS: usize = 64;
-        let Attention { q, cache, batch, scale, out } = *attention;
-        // Wide heads leave fewer registers for the scores.
-        let (heads, tile_keys) = (attention.heads(), if cache.head_dim > 128 { 32 } else { 64 });
-        let source = source(cache.head_dim, &[kernel_file!("tensor_core.cuh"), kernel_file!("attention_tiled.cu")]);
-        let source = source.define("TILE_TOKENS", TILE_TOKENS).define("TILE_KEYS", tile_keys);
-        let rest = args![q, cache.keys, cache.values, out, Arg::Sequences, heads, cache.heads, scale];
-        let args = [batch_args(Some(batch)), rest].concat();
-        let mut launch = Launch::new(source, "attention_tiled", TILE_TOKENS / 16 * WARP, args, move |sizes| {
-            [if applies(sizes) { (sizes.tokens / TILE_TOKENS + sizes.sequences) * heads } else { 0 }, 1]
-        });
-        // Two stages, each of keys and values.
-        launch.shared_bytes = 4 * tile_keys * (cache.head_dim + 8) * size_of::<u16>();
-        launch
-    }
+/// `units` takes heads this wide.
+fn tiled(attention: &Attention, units: MatrixUnits, applies: impl Fn(&Sizes) -> bool + Send + 'static) -> Launch {
+    const TILE_TOKENS: usize = 64;
+    let Attention { q, cache, batch, scale, out } = *attention;
+    let (entry, files, tile_keys, shared_bytes) = match units {
+        MatrixUnits::TensorCores => {
+            // Wide heads leave fewer registers for the scores.
+            let keys = if cache.head_dim > 128 { 32 } else { 64 };
+            // Two stages, each of keys and values.
+            let bytes = 4 * keys * (cache.head_dim + 8) * size_of::<u16>();
+            ("attention_tiled", [kernel_file!("tensor_core.cuh"), kernel_file!("attention_tiled.cu")], keys, bytes)
+        }
+        MatrixUnits::Wmma => ("attention_wmma", [kernel_file!("wmma.cuh"), kernel_file!("attention_wmma.cu")], 32, 0),
+    };
+    let source = source(cache.head_dim, &[kernel_file!("prefill.cuh"), files[0], files[1]]);
+    let (heads, source) = (attention.heads(), source.define("TILE_TOKENS", TILE_TOKENS).define("TILE_KEYS", tile_keys));
+    let rest = args![q, cache.keys, cache.values, out, Arg::Sequences, heads, cache.heads, scale];
+    let args = [batch_args(Some(batch)), rest].concat();
+    let mut launch = Launch::new(source, entry, TILE_TOKENS / 16 * WARP, args, move |sizes| {
+        [if applies(sizes) { (sizes.tokens / TILE_TOKENS + sizes.sequences) * heads } else { 0 }, 1]
+    });
+    launch.shared_bytes = shared_bytes;
+    launch
+}
+
+/// Whether the tiled kernel takes heads of this width. Its queries and sums stay in registers.
+fn has_tiles(units: MatrixUnits, head_dim: usize) -> bool {
+    let widest = match units {
+        MatrixUnits::TensorCores => WIDEST_HEAD,
+        MatrixUnits::Wmma => 128,
+    };
+    head_dim <= widest && head_dim.is_multiple_of(16)
 }
 
 pub fn plain(attention: &Attention) -> Launch {

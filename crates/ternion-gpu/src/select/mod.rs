@@ -1,9 +1,8 @@
 //! Which kernels run an op, and how. No source depends on a step's sizes, so a new prompt length compiles nothing.
 
 mod attention;
+mod norm;
 mod product;
-#[cfg(test)]
-mod tests;
 
 use ternion_plan::{Activation, FROM_SAMPLED, NO_TOKEN, Norm, Op, Operator, RowClass, Rows, Sizes, Value};
 
@@ -11,7 +10,7 @@ pub use self::attention::COUNTERS;
 use crate::launch::{Arg, Launch, args};
 use crate::packing;
 use crate::source::{Source, kernel_file};
-use crate::target::Target;
+use crate::target::{MatrixUnits, Target};
 
 const WARP: usize = 32;
 /// Kernels index within a row, and count a matrix's rows, in 32 bits.
@@ -20,12 +19,18 @@ const WIDEST: usize = 1 << 30;
 /// What a choice depends on, besides the op.
 pub struct Selector {
     pub target: Target,
+    /// The target's, unless they are to be avoided.
+    pub matrix_units: Option<MatrixUnits>,
     pub class: RowClass,
-    /// It sizes the workspace, and nothing else.
+    /// It sizes the workspace and the grids that fill it, and has no say in which kernels run.
     pub capacity: Sizes,
 }
 
 impl Selector {
+    pub fn new(target: Target, class: RowClass, capacity: Sizes) -> Self {
+        Self { target, matrix_units: target.matrix_units(), class, capacity }
+    }
+
     /// The launches that run `op`, or `None` to decline it.
     pub fn launches(&self, op: &Op) -> Option<Vec<Launch>> {
         let operands = op.operands();
@@ -53,12 +58,29 @@ impl Selector {
             }
             Op::Binary { operator, a, b, out } => {
                 let strides = [if b.rows == Rows::One { 0 } else { b.width }, usize::from(b.width > 1)];
-                let multiply = usize::from(operator == Operator::Mul);
-                let args = args![a, b, out, Arg::RowsOf(out), out.width, strides[0], strides[1], multiply];
+                // As `elementwise.cu` numbers them.
+                let operator = match operator {
+                    Operator::Add => 0,
+                    Operator::Sub => 1,
+                    Operator::Mul => 2,
+                };
+                let args = args![a, b, out, Arg::RowsOf(out), out.width, strides[0], strides[1], operator];
                 elementwise("binary", None, out, args)
             }
             Op::Activate { activation, x, out } => gate(activation, x, None, out),
             Op::Gate { activation, gate: x, up, out } => gate(activation, x, Some(up), out),
+            Op::Cast { x, out } => {
+                let source =
+                    Source::new(&[kernel_file!("cast.cu")]).define("INPUT", x.dtype).define("OUTPUT", out.dtype);
+                Launch::per_element(source, "cast", out, args![x, out, Arg::RowsOf(out), out.width])
+            }
+            Op::InverseRoot { x, eps, out } => {
+                elementwise("inverse_root", None, out, args![x, out, Arg::RowsOf(out), out.width, eps])
+            }
+            Op::RowMean { x, out } => self.row_mean(x, out),
+            Op::ColumnSum { x, out } => return Some(self.column_sum(x, out)),
+            Op::Normalize { input, bias, out } => self.normalize(input, bias, out),
+            Op::NormVjp(vjp) => return Some(self.norm_vjp(vjp)),
             Op::RmsNorm { x, norm, out } => rms_norm(x, None, norm, out),
             Op::AddRmsNorm { a, b, norm, sum, out } => rms_norm(a, Some((b, sum)), norm, out),
             Op::Quantize { x, codes, steps } => rowwise("quantize", x, args![x, codes, steps, Arg::RowsOf(x), x.width]),
@@ -70,6 +92,13 @@ impl Selector {
         };
         Some(vec![launch])
     }
+}
+
+/// What `plan` calls the kernels of one op.
+pub fn kernel_name(launches: &[Launch]) -> String {
+    let mut entries: Vec<_> = launches.iter().map(|launch| launch.entry).collect();
+    entries.dedup();
+    entries.join("+")
 }
 
 /// Reads `bytes` at `pointer`, and may overwrite the first word.

@@ -6,6 +6,7 @@ use super::{Selector, WARP, activation_name};
 use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
 use crate::packing::{COLUMN_MULTIPLE, padded};
 use crate::source::{File, Source, kernel_file};
+use crate::target::MatrixUnits;
 
 /// Up to here a block of `ternary_gemv` can hold a token in registers while it quantizes it.
 const WIDEST_SELF_QUANTIZED: usize = 12_288;
@@ -32,11 +33,11 @@ impl Selector {
     }
 
     pub(super) fn linear(&self, linear: &Linear) -> Option<Vec<Launch>> {
-        let on_tensor_cores = self.class == RowClass::Many && self.target.has_tensor_cores();
+        let matrix_units = self.matrix_units.filter(|_| self.class == RowClass::Many);
         Some(match (linear.layout(), linear.precision) {
             (Layout::Ternary(_), InputPrecision::Int8) => {
-                if on_tensor_cores {
-                    vec![self.prepare_input(linear, DType::I8), self.gemm(linear)]
+                if let Some(units) = matrix_units {
+                    self.tiled_product(linear, DType::I8, units)
                 } else if self.class == RowClass::One && linear.x.width <= WIDEST_SELF_QUANTIZED {
                     vec![self.ternary_gemv(linear, false)]
                 } else {
@@ -44,9 +45,8 @@ impl Selector {
                 }
             }
             (Layout::Dense(_), InputPrecision::Int8) => return None,
-            (Layout::Dense(dtype @ (DType::F16 | DType::BF16)), InputPrecision::Float) if on_tensor_cores => {
-                vec![self.prepare_input(linear, dtype), self.gemm(linear)]
-            }
+            (Layout::Dense(dtype @ (DType::F16 | DType::BF16)), InputPrecision::Float) => matrix_units
+                .map_or_else(|| vec![self.float_gemv(linear)], |units| self.tiled_product(linear, dtype, units)),
             (Layout::Dense(_) | Layout::Ternary(_), InputPrecision::Float) => vec![self.float_gemv(linear)],
         })
     }
@@ -112,10 +112,17 @@ impl Selector {
             .define("BATCH", batch);
         let args = [product(linear), args![x, norm_weight(linear), Arg::RowsOf(x), eps(linear)]].concat();
         let blocks = tiles(linear, rows).div_ceil(WARPS);
-        let most_token_tiles = (u32::MAX as usize / (blocks * WARPS * WARP)).clamp(1, GRID_AXIS_LIMIT);
         Launch::new(source, "float_gemv", WARPS * WARP, args, move |sizes| {
-            [blocks, sizes.rows(x).div_ceil(tokens).min(most_token_tiles)]
+            [blocks, sizes.rows(x).div_ceil(tokens).min(GRID_AXIS_LIMIT)]
         })
+    }
+
+    fn tiled_product(&self, linear: &Linear, narrow: DType, units: MatrixUnits) -> Vec<Launch> {
+        let gemm = match units {
+            MatrixUnits::TensorCores => self.gemm(linear),
+            MatrixUnits::Wmma => self.gemm_wmma(linear),
+        };
+        vec![self.prepare_input(linear, narrow), gemm]
     }
 
     fn gemm(&self, linear: &Linear) -> Launch {
@@ -132,21 +139,37 @@ impl Selector {
             .define("ROW_WARPS", row_warps)
             .define("TOKEN_WARPS", token_warps)
             .define("STAGES", stages);
-        let rest = args![Arg::Workspace(self.narrow_offset(linear)), Arg::Workspace(0), Arg::RowsOf(x)];
-        let row_tiles = tiles(linear, slots / matrices(linear));
-        let mut launch = Launch::new(
-            source,
-            "gemm",
-            row_warps * token_warps * WARP,
-            [product(linear), rest].concat(),
-            move |sizes| [row_tiles * sizes.rows(x).div_ceil(tile_tokens), 1],
-        );
+        let mut launch = self.over_tiles(source, "gemm", row_warps * token_warps, linear, [slots, tile_tokens]);
         let slot_bytes = match linear.layout() {
             Layout::Ternary(_) => 32,
             Layout::Dense(_) => 128,
         };
         launch.shared_bytes = stages * (128 * tile_tokens + slot_bytes * slots);
         launch
+    }
+
+    fn gemm_wmma(&self, linear: &Linear) -> Launch {
+        const WARPS: usize = 4;
+        const TILE_TOKENS: usize = 64;
+        let source = source(linear.x, &linear.finish, &[kernel_file!("wmma.cuh"), kernel_file!("gemm_wmma.cu")]);
+        let source = source.define("WEIGHT", linear.layout()).define("WARPS", WARPS).define("TILE_TOKENS", TILE_TOKENS);
+        self.over_tiles(source, "gemm_wmma", WARPS, linear, [32 * WARPS, TILE_TOKENS])
+    }
+
+    /// A block for each tile of so many weight rows, counted over all matrices, by so many tokens.
+    fn over_tiles(
+        &self,
+        source: Source,
+        entry: &'static str,
+        warps: usize,
+        linear: &Linear,
+        tile: [usize; 2],
+    ) -> Launch {
+        let (x, row_tiles) = (linear.x, tiles(linear, tile[0] / matrices(linear)));
+        let rest = args![Arg::Workspace(self.narrow_offset(linear)), Arg::Workspace(0), Arg::RowsOf(x)];
+        Launch::new(source, entry, warps * WARP, [product(linear), rest].concat(), move |sizes| {
+            [row_tiles * sizes.rows(x).div_ceil(tile[1]), 1]
+        })
     }
 }
 

@@ -27,6 +27,8 @@ pub struct Case {
     pub sizes: Sizes,
     pub(super) inputs: Vec<(Value, Vec<f64>)>,
     pub(super) tolerance: f64,
+    /// Where an output is a difference that may cancel: the size of its terms. Errors follow that, not the result.
+    pub(super) terms: f64,
     /// The first output, where it is known without the reference.
     pub(super) known: Option<Vec<f64>>,
 }
@@ -43,6 +45,7 @@ pub struct Draft {
     pub random: Random,
     pub sizes: Sizes,
     pub tolerance: f64,
+    pub terms: f64,
     pub known: Option<Vec<f64>>,
     label: String,
     graph: Graph,
@@ -56,6 +59,7 @@ impl Draft {
             random: Random::seeded_by(&label),
             sizes: Sizes { tokens: rows, outputs: rows, ..Sizes::default() },
             tolerance: tolerance::F32,
+            terms: 0.0,
             known: None,
             label,
             graph: Graph::default(),
@@ -64,8 +68,8 @@ impl Draft {
     }
 
     pub fn finish(self, op: Op) -> Case {
-        let Self { label, graph, sizes, inputs, tolerance, known, .. } = self;
-        Case { label, op, graph, sizes, inputs, tolerance, known }
+        let Self { label, graph, sizes, inputs, tolerance, terms, known, .. } = self;
+        Case { label, op, graph, sizes, inputs, tolerance, terms, known }
     }
 
     /// An input holding `numbers`, rounded to `dtype`.
@@ -87,9 +91,13 @@ impl Draft {
         self.given(Rows::Tokens, width, dtype, &numbers)
     }
 
-    pub fn vector(&mut self, width: usize) -> Value {
+    pub fn typed_vector(&mut self, width: usize, dtype: DType) -> Value {
         let numbers = self.random.numbers(width, 2.0);
-        self.given(Rows::One, width, DType::F32, &numbers)
+        self.given(Rows::One, width, dtype, &numbers)
+    }
+
+    pub fn vector(&mut self, width: usize) -> Value {
+        self.typed_vector(width, DType::F32)
     }
 
     pub fn norm(&mut self, width: usize) -> Norm {

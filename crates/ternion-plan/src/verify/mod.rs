@@ -6,8 +6,8 @@ mod random;
 mod run;
 
 pub use case::Case;
-pub use cases::table;
-pub use run::{Form, Outcome, check};
+pub use cases::{large_table, quick_table, table};
+pub use run::{Form, Outcome, check, check_kernel};
 
 use crate::{Backend, Op, Result, fallback};
 

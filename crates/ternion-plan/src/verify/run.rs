@@ -43,18 +43,24 @@ pub enum Outcome {
 pub fn check(backend: &mut dyn Backend, case: &Case) -> Vec<(Form, Outcome)> {
     let forms: &[Form] = if case.op.fused().is_some() { &[Form::Kernel, Form::Fallback] } else { &[Form::Kernel] };
     let reference = expect(case);
-    let mut outcome = |form| {
-        let declined = case.op.fused().is_some() && backend.kernel(&case.op, case.class()).is_none();
-        match &reference {
+    forms.iter().map(|&form| (form, outcome(backend, case, form, &reference))).collect()
+}
+
+/// Checks the kernel for the case's op, and not its fallback.
+pub fn check_kernel(backend: &mut dyn Backend, case: &Case) -> Outcome {
+    outcome(backend, case, Form::Kernel, &expect(case))
+}
+
+fn outcome(backend: &mut dyn Backend, case: &Case, form: Form, reference: &Result<Reference>) -> Outcome {
+    let declined = case.op.fused().is_some() && backend.kernel(&case.op, case.class()).is_none();
+    match reference {
+        Err(error) => Outcome::Failed(error.to_string()),
+        Ok(_) if form == Form::Kernel && declined => Outcome::Skipped,
+        Ok(reference) => match run(backend, case, form, reference).and(backend.clear()) {
+            Ok(()) => Outcome::Passed,
             Err(error) => Outcome::Failed(error.to_string()),
-            Ok(_) if form == Form::Kernel && declined => Outcome::Skipped,
-            Ok(reference) => match run(backend, case, form, reference).and(backend.clear()) {
-                Ok(()) => Outcome::Passed,
-                Err(error) => Outcome::Failed(error.to_string()),
-            },
-        }
-    };
-    forms.iter().map(|&form| (form, outcome(form))).collect()
+        },
+    }
 }
 
 fn expect(case: &Case) -> Result<Reference> {
@@ -116,7 +122,7 @@ fn run(backend: &mut dyn Backend, case: &Case, form: Form, reference: &Reference
                     return Err(Error::Device(format!("left value {} unwritten", value.id)));
                 }
                 if !replay {
-                    compare(*value, &value.dtype.decode(&after[inside]), reference.get(*value), case.tolerance)?;
+                    compare(*value, &value.dtype.decode(&after[inside]), reference.get(*value), case)?;
                 }
                 results.push(after);
             } else if !graph.is_scratch(*value) && after != *before {
@@ -131,16 +137,17 @@ fn run(backend: &mut dyn Backend, case: &Case, form: Form, reference: &Reference
     Ok(())
 }
 
-fn compare(value: Value, got: &[f64], expected: &[f64], tolerance: f64) -> Result<()> {
+fn compare(value: Value, got: &[f64], expected: &[f64], case: &Case) -> Result<()> {
     assert_eq!(got.len(), expected.len(), "the reference fills the whole output");
+    let cancellation = case.tolerance * case.terms;
     for (row, (got, expected)) in got.chunks(value.width).zip(expected.chunks(value.width)).enumerate() {
         let largest = expected.iter().filter(|x| x.is_finite()).fold(0.0, |top: f64, x| top.max(x.abs()));
         let allowed = |expected: f64| match value.dtype {
             DType::I8 | DType::U32 => 0.0,
-            DType::F32 => tolerance * largest,
+            DType::F32 => (case.tolerance * largest).max(cancellation),
             // A stored element may round the other way. Cache rows hold many tokens, so `largest` would be too lax.
-            DType::F16 => expected.abs().max(0.01) / 1024.0,
-            DType::BF16 => expected.abs().max(0.01) / 128.0,
+            DType::F16 => (expected.abs().max(0.01) / 1024.0).max(cancellation),
+            DType::BF16 => (expected.abs().max(0.01) / 128.0).max(cancellation),
         };
         let agrees = |got: f64, expected: f64| {
             let close = expected.is_finite() && (got - expected).abs() <= allowed(expected);

@@ -7,6 +7,7 @@ use serde_json::json;
 use ternion_engine::megabytes;
 
 use super::{Failure, Outcome};
+use crate::routing::SelfCheck;
 use crate::{BackendKind, Device, DeviceChoice, Error, routing};
 
 #[derive(clap::Args)]
@@ -44,7 +45,7 @@ pub fn welcome(out: &mut impl Write) -> Outcome {
     const BUNDLED: &str = "models/story-bitnet";
     let named = std::env::var("TERNION_DEVICE").ok().map(|name| name.parse::<DeviceChoice>()).transpose();
     let choice = named.map_err(|why: Error| Failure::Usage(format!("TERNION_DEVICE: {why}")))?.unwrap_or_default();
-    let device = Device(routing::resolve(choice, Some(1))?.info().clone());
+    let device = Device(routing::resolve(choice, Some(1), SelfCheck::Skip)?.info().clone());
     let (model, prompt) = match Path::new(BUNDLED).is_dir() {
         true => (BUNDLED, "Tell me a story about a brave fox."),
         false => ("HuggingFaceTB/SmolLM2-135M-Instruct", "Why is the sky blue?"),

@@ -1,21 +1,27 @@
 //! `ternion verify`
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::io::Write;
 
 use indicatif::ProgressBar;
 use serde_json::json;
+use ternion_engine::megabytes;
 use ternion_plan::verify;
 
 use super::options::DeviceOptions;
 use super::{Failure, Outcome, terminal};
-use crate::{Device, Error, routing};
+use crate::routing::SelfCheck;
+use crate::{Device, routing};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Check only this op, or those whose names start so; may be repeated
     #[arg(long = "op", value_name = "NAME", value_delimiter = ',')]
     ops: Vec<String>,
+    /// Check cases of more than 2^24 rows in place of the usual ones; needs about 12 GB
+    #[arg(long)]
+    large: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -24,7 +30,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {
-    let mut cases = verify::table();
+    let mut cases = if args.large { verify::large_table() } else { verify::table() };
     let known: BTreeSet<&str> = cases.iter().map(|case| case.op.name()).collect();
     // A full name picks that op alone, so that `add` does not bring `add_rms_norm`.
     let picks = |asked: &str, name: &str| if known.contains(asked) { name == asked } else { name.starts_with(asked) };
@@ -36,20 +42,23 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     }
     cases.retain(|case| args.ops.is_empty() || args.ops.iter().any(|asked| picks(asked, case.op.name())));
 
-    let mut backend = routing::resolve(args.target.device, args.target.threads)?;
-    verify::anticipate(&mut *backend, &cases).map_err(Error::plan)?;
-    let (mut passes, mut failed, mut skipped) = (BTreeMap::<&str, usize>::new(), 0, 0);
+    let mut backend = routing::resolve(args.target.device, args.target.threads, SelfCheck::Skip)?;
+    if let Err(why) = verify::anticipate(&mut *backend, &cases) {
+        // Each case then compiles for itself, so that the report shows which of them this touches.
+        tracing::info!("{why}");
+    }
+    let mut ops = BTreeMap::<&str, Tally>::new();
     let bar = ProgressBar::new(cases.len() as u64);
     for case in bar.wrap_iter(cases.iter()) {
-        let passes = passes.entry(case.op.name()).or_default();
+        let tally = ops.entry(case.op.name()).or_default();
         for (form, outcome) in verify::check(&mut *backend, case) {
             let (count, verdict, why) = match &outcome {
                 verify::Outcome::Passed => {
-                    *passes += 1;
+                    tally.passed += 1;
                     continue;
                 }
-                verify::Outcome::Skipped => (&mut skipped, "skipped", "the back end has no such kernel"),
-                verify::Outcome::Failed(why) => (&mut failed, "FAILED", why.as_str()),
+                verify::Outcome::Skipped => (&mut tally.skipped, "skipped", "the back end has no such kernel"),
+                verify::Outcome::Failed(why) => (&mut tally.failed, "FAILED", why.as_str()),
             };
             *count += 1;
             bar.suspend(|| terminal::note(format_args!("{verdict} {} {form} ({}): {why}", case.op.name(), case.label)));
@@ -57,16 +66,70 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     }
     bar.finish_and_clear();
 
-    let (device, passed) = (Device(backend.info().clone()).to_string(), passes.values().sum::<usize>());
-    let report = match args.json {
-        true => {
-            json!({"device": device, "passed": passed, "failed": failed, "skipped": skipped, "ops": passes}).to_string()
+    let report = Report { device: Device(backend.info().clone()), details: backend.details(), ops };
+    let written = if args.json { writeln!(out, "{}", report.json()) } else { write!(out, "{report}") };
+    match report.total().failed {
+        0 => Ok(written?),
+        failed => Err(Failure::Failed(format!("{failed} cases failed on {}", report.device))),
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    passed: usize,
+    failed: usize,
+    skipped: usize,
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} passed, {} failed, {} skipped", self.passed, self.failed, self.skipped)
+    }
+}
+
+struct Report {
+    device: Device,
+    details: Vec<(&'static str, String)>,
+    ops: BTreeMap<&'static str, Tally>,
+}
+
+impl Report {
+    fn total(&self) -> Tally {
+        let sum = |count: fn(&Tally) -> usize| self.ops.values().map(count).sum();
+        Tally { passed: sum(|it| it.passed), failed: sum(|it| it.failed), skipped: sum(|it| it.skipped) }
+    }
+
+    /// What a bug report needs to know besides the device and the results.
+    fn environment(&self) -> impl Iterator<Item = (&'static str, String)> {
+        let build = format!("{} on {} {}", env!("CARGO_PKG_VERSION"), std::env::consts::ARCH, std::env::consts::OS);
+        self.details.iter().cloned().chain([("ternion", build)])
+    }
+
+    fn json(&self) -> serde_json::Value {
+        let Tally { passed, failed, skipped } = self.total();
+        json!({
+            "device": self.device.to_string(),
+            "device_name": self.device.name(),
+            "passed": passed,
+            "failed": failed,
+            "skipped": skipped,
+            "ops": self.ops.iter().map(|(op, tally)| (op, tally.passed)).collect::<BTreeMap<_, _>>(),
+            "environment": self.environment().collect::<BTreeMap<_, _>>(),
+        })
+    }
+}
+
+/// Ends with a paragraph to paste into a bug report.
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.ops.iter().try_for_each(|(op, tally)| writeln!(f, "{op:18} {tally}"))?;
+        let device = &self.device;
+        writeln!(f, "\ndevice    {device} ({}, {})", device.name(), megabytes(device.memory_bytes()))?;
+        self.environment().try_for_each(|(name, detail)| writeln!(f, "{name:9} {detail}"))?;
+        let failing: Vec<_> = self.ops.iter().filter(|(_, tally)| tally.failed > 0).map(|(op, _)| *op).collect();
+        if !failing.is_empty() {
+            writeln!(f, "failing   {}", failing.join(", "))?;
         }
-        false => {
-            let lines: String = passes.iter().map(|(op, count)| format!("{op:18} {count:4} passed\n")).collect();
-            format!("{lines}{device}: {passed} passed, {failed} failed, {skipped} skipped")
-        }
-    };
-    let written = writeln!(out, "{report}");
-    if failed > 0 { Err(Failure::Failed(format!("{failed} cases failed on {device}"))) } else { Ok(written?) }
+        writeln!(f, "results   {}", self.total())
+    }
 }

@@ -126,6 +126,18 @@ fn devices_and_verify_report_in_json() {
 }
 
 #[test]
+fn verify_ends_with_a_report_to_paste() {
+    let ran = ternion(&["verify", "--op", "gather"], b"");
+    let report: Vec<_> = ran.stdout.split("\n\n").nth(1).unwrap().lines().collect();
+    assert!(
+        report[0].starts_with(&format!("device    {}", device())) && report[1].starts_with("target "),
+        "{report:?}"
+    );
+    assert!(report[report.len() - 2].starts_with(concat!("ternion   ", env!("CARGO_PKG_VERSION"))), "{report:?}");
+    assert_eq!(report[report.len() - 1], "results   6 passed, 0 failed, 0 skipped");
+}
+
+#[test]
 fn alone_it_names_the_device_and_a_command() {
     let ran = ternion(&[], b"");
     assert!(ran.status == 0 && ran.stdout.contains(&device()) && ran.stdout.contains("ternion generate -m "));

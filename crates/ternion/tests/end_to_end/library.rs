@@ -1,10 +1,9 @@
 //! What the library promises, apart from matching the reference.
 
 use serde_json::json;
-use ternion::ops::{BitLinear, DType, Ops, Tensor};
-use ternion::{DeviceChoice, ErrorKind, FinishReason, Model, Request};
+use ternion::{ErrorKind, FinishReason, Model, Request};
 
-use crate::support::{FOX, STORY, builder, copy_of, data, device, mean_error, set_key};
+use crate::support::{FOX, STORY, builder, copy_of, data, mean_error, set_key};
 
 fn run(model: &mut Model, request: &Request) -> (Vec<u32>, FinishReason) {
     let mut generation = model.generate(request).unwrap();
@@ -123,22 +122,4 @@ fn weights_that_are_not_numbers_fail_the_request() {
         let outcome = builder(&copy).load().and_then(|mut model| model.generate(&Request::raw("the"))?.next().unwrap());
         assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Model, "{name}");
     }
-}
-
-#[test]
-fn bitlinear_matmul_multiplies_or_divides_by_its_scale_in_every_input_type() {
-    let mut ops = Ops::new(device().parse::<DeviceChoice>().unwrap()).unwrap();
-    let layer = BitLinear::new(vec![134, 137, 100, 97], 4, 4, 2.0).unwrap();
-    let x = Tensor::new(&[1.0, 2.0, 3.0, 4.0, 0.4, 0.0, 127.0, 0.0], &[2, 1, 4]).unwrap();
-    for dtype in [DType::F32, DType::F16, DType::BF16] {
-        let mut product = |layer: &BitLinear| ops.bitlinear_matmul(&x.to_dtype(dtype), layer).unwrap();
-        assert_eq!(product(&layer).shape(), [2, 1, 4]);
-        assert_eq!(product(&layer).to_vec()[..4], [-4.0, -4.0, 8.0, 6.0]);
-        assert_eq!(product(&layer.clone().invert_weight_scales(true)).to_vec()[..4], [-1.0, -1.0, 2.0, 1.5]);
-        // Quantized, the 0.4 rounds to nothing.
-        assert_eq!(product(&layer.clone().int8_activations(true)).to_vec()[4..], [-254.0, 0.0, 254.0, 0.0]);
-    }
-    assert_eq!(ops.bitlinear_matmul(&Tensor::new(&[], &[0, 4]).unwrap(), &layer).unwrap().shape(), [0, 4]);
-    let refusal = ops.bitlinear_matmul(&Tensor::new(&[1.0; 3], &[3]).unwrap(), &layer).unwrap_err();
-    assert_eq!(refusal.to_string(), "the layer takes 4 inputs, and x has shape [3]");
 }

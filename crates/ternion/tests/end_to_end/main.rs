@@ -5,6 +5,7 @@ mod bad_input;
 #[cfg(feature = "cli")]
 mod commands;
 mod library;
+mod ops;
 mod reference;
 mod routing;
 mod support;

@@ -35,6 +35,9 @@ impl Backend for Limited {
     fn info(&self) -> &DeviceInfo {
         &self.info
     }
+    fn details(&self) -> Vec<(&'static str, String)> {
+        self.cpu.details()
+    }
     fn kernel(&self, op: &Op, class: RowClass) -> Option<String> {
         self.cpu.kernel(op, class).filter(|_| (self.offers)(op))
     }
@@ -131,7 +134,7 @@ fn a_decode_layer_takes_five_kernels_and_a_declined_merge_stays_apart() {
 
 #[test]
 fn kinds_that_are_not_built_say_so() {
-    for kind in [BackendKind::Rocm, BackendKind::Metal, BackendKind::Vulkan] {
+    for kind in [BackendKind::Metal, BackendKind::Vulkan] {
         let refusal = Model::builder(STORY).device(kind).load().err().unwrap();
         assert_eq!(refusal.kind(), ErrorKind::Device);
         assert!(refusal.to_string().starts_with(&format!("{kind} is unavailable: this back end is not built yet")));

@@ -34,8 +34,16 @@ pub fn cases() -> Vec<Case> {
         ((8, 2, 64), &decode_batch),
         ((1, 1, 16), &short_sequences),
     ];
+    of_steps(&steps)
+}
+
+pub fn quick() -> Vec<Case> {
+    of_steps(&[((2, 1, 64), &[(300, 1)]), ((2, 1, 64), &[(21, 40), (3, 2)])])
+}
+
+fn of_steps(steps: &[(Heads, Step<'_>)]) -> Vec<Case> {
     let mut cases = Vec::new();
-    for (heads, step) in steps {
+    for &(heads, step) in steps {
         let (mut d, cache, batch) = paged(heads, step, false);
         let x = saturating(&mut d, cache);
         cases.push(d.finish(Op::Append { x, store: cache.values, head_dim: cache.head_dim, batch }));

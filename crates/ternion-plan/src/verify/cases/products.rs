@@ -59,6 +59,19 @@ pub fn cases() -> Vec<Case> {
     cases
 }
 
+pub fn quick() -> Vec<Case> {
+    let dense = [DType::F16, DType::BF16].map(|dtype| (Layout::Dense(dtype), InputPrecision::Float, DType::F32));
+    let mut cases = Vec::new();
+    for (layout, precision, basic_input) in dense.into_iter().chain([(DIVIDING, InputPrecision::Int8, DType::I8)]) {
+        for shape in [1, 3, 20].map(|rows| (rows, 200, 40)) {
+            cases.push(linear(shape, DType::F32, layout, precision, Merged::NormAndGate(Activation::Relu2)));
+            cases.push(matmul(shape, basic_input, layout));
+        }
+    }
+    cases.push(linear((3, 200, 40), DType::F32, DIVIDING, InputPrecision::Float, Merged::Nothing));
+    cases
+}
+
 fn plain(d: &mut Draft, x: Value, segment: Segment, precision: InputPrecision) -> Op {
     let finish = Finish::Store(vec![d.output(segment.weight.rows)]);
     Op::Linear(Linear { x, norm: None, precision, segments: vec![segment], finish })

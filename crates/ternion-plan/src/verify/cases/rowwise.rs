@@ -7,16 +7,27 @@ use crate::{Activation, DType, FROM_SAMPLED, Layout, NO_TOKEN, Op, Operator, Row
 /// Rows and widths.
 const SHAPES: [(usize, usize); 6] = [(0, 16), (1, 1), (1, 2560), (5, 37), (19, 4099), (PAST_GRID, 3)];
 
+/// Rows, heads, and the elements of each.
+const HEADS: [(usize, usize, usize); 5] = [(0, 2, 8), (1, 20, 128), (7, 3, 6), (40, 2, 80), (PAST_GRID, 1, 4)];
+
 pub fn cases() -> Vec<Case> {
+    of_shapes(&SHAPES, &HEADS)
+}
+
+pub fn quick() -> Vec<Case> {
+    of_shapes(&[(3, 77)], &[(3, 2, 64)])
+}
+
+fn of_shapes(shapes: &[(usize, usize)], heads: &[(usize, usize, usize)]) -> Vec<Case> {
     let mut cases = vec![quantize_edges()];
-    for (rows, width) in SHAPES {
+    for &(rows, width) in shapes {
         let draft = |label: &str| Draft::new(format!("{label}width {width}"), rows);
         let ternary = Layout::Ternary(TernaryScale { value: 4.0, inverted: true });
         for layout in DType::FLOATS.map(Layout::Dense).into_iter().chain([ternary]) {
             cases.push(embed(draft(&format!("{layout}, ")), width, layout));
         }
         cases.push(gather(draft(""), width));
-        for operator in [Operator::Add, Operator::Mul] {
+        for operator in [Operator::Add, Operator::Sub, Operator::Mul] {
             cases.push(binary(draft(""), operator, width, (Rows::Tokens, width)));
             cases.push(binary(draft("a vector, "), operator, width, (Rows::One, width)));
             cases.push(binary(draft("a column, "), operator, width, (Rows::Tokens, 1)));
@@ -39,13 +50,20 @@ pub fn cases() -> Vec<Case> {
             let (x, steps) = (d.input(width, dtype, 50.0), d.output(1));
             let codes = d.typed_output(Rows::Tokens, width, DType::I8);
             cases.push(d.finish(Op::Quantize { x, codes, steps }));
+            for (from, to) in
+                [(dtype, DType::F32), (DType::F32, dtype)].into_iter().skip(usize::from(dtype == DType::F32))
+            {
+                let mut d = draft(&format!("{from} to {to}, "));
+                let (x, out) = (d.input(width, from, 3.0), d.typed_output(Rows::Tokens, width, to));
+                cases.push(d.finish(Op::Cast { x, out }));
+            }
         }
         let mut d = draft("");
         let (a, b, norm) = (d.input(width, DType::F32, 3.0), d.input(width, DType::F32, 1.0), d.norm(width));
         let (sum, out) = (d.output(width), d.output(width));
         cases.push(d.finish(Op::AddRmsNorm { a, b, norm, sum, out }));
     }
-    for (rows, heads, head_dim) in [(0, 2, 8), (1, 20, 128), (7, 3, 6), (40, 2, 80), (PAST_GRID, 1, 4)] {
+    for &(rows, heads, head_dim) in heads {
         let draft = || Draft::new(format!("{heads} heads of {head_dim}"), rows);
         cases.push(rotations(draft(), head_dim));
         let mut d = draft();

@@ -20,8 +20,16 @@ const SETTINGS: [(f32, u32, f32, f32); 11] = [
 ];
 
 pub fn cases() -> Vec<Case> {
+    of_shapes(&[(0, 9), (1, 1), (1, 128_256), (5, 49_153), (66, 1001), (PAST_GRID, 2)])
+}
+
+pub fn quick() -> Vec<Case> {
+    of_shapes(&[(3, 1500)])
+}
+
+fn of_shapes(shapes: &[(usize, usize)]) -> Vec<Case> {
     let mut cases = Vec::new();
-    for (rows, vocabulary) in [(0, 9), (1, 1), (1, 128_256), (5, 49_153), (66, 1001), (PAST_GRID, 2)] {
+    for &(rows, vocabulary) in shapes {
         let draft = |faulty| {
             let mut d = Draft::new(format!("{vocabulary} tokens"), rows);
             let logits = logits(&mut d, vocabulary, faulty);

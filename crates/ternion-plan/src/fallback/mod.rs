@@ -1,5 +1,7 @@
 //! Each fused op, written once in basic ops.
 
+mod norms;
+
 use crate::{
     Activation, Attention, Batch, Cache, DType, Finish, Graph, Incoming, InputPrecision, Linear, Op, Operator, Role,
     Value,
@@ -41,10 +43,16 @@ impl Writer<'_> {
                 self.ops.push(Op::AddGumbel { x: kept, settings, out: noisy });
                 self.ops.push(Op::ArgMax { x: noisy, out });
             }
+            Op::Normalize { input, bias, out } => self.normalize(input, bias, out),
+            Op::NormVjp(vjp) => self.norm_vjp(vjp),
             Op::Embed { .. }
             | Op::Gather { .. }
             | Op::Binary { .. }
             | Op::Activate { .. }
+            | Op::Cast { .. }
+            | Op::InverseRoot { .. }
+            | Op::RowMean { .. }
+            | Op::ColumnSum { .. }
             | Op::RmsNorm { .. }
             | Op::Quantize { .. }
             | Op::MatMul { .. }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use ternion_plan::{Error, Result};
 
 use super::Context;
-use super::api::{self, Api, Handle, call};
+use super::api::{self, Api, Functions, Handle, call};
 
 /// A handle, and the function that frees it.
 struct Owned<T: Copy> {
@@ -19,21 +19,22 @@ struct Owned<T: Copy> {
 impl<T: Copy + Default> Owned<T> {
     fn new(
         context: &Arc<Context>,
-        free: fn(&Api) -> unsafe extern "C" fn(T) -> i32,
+        free: fn(&Functions) -> unsafe extern "C" fn(T) -> i32,
         create: impl FnOnce(&Api, &mut T) -> Result<()>,
     ) -> Result<Self> {
         let (api, mut handle) = (context.bind()?, T::default());
         create(api, &mut handle)?;
-        Ok(Self { context: context.clone(), handle, free: free(api) })
+        Ok(Self { context: context.clone(), handle, free: free(&api.functions) })
     }
 }
 
 impl<T: Copy> Drop for Owned<T> {
     fn drop(&mut self) {
-        // Queued work may still use the object. If the wait fails the context is dead, and runs nothing more.
-        let _ = self.context.synchronize();
-        // SAFETY: `free` goes with the call that made the handle, and this is its only owner.
-        unsafe { (self.free)(self.handle) };
+        // Queued work may still use the object. If the wait fails, that work may never end, so the object is left.
+        if self.context.synchronize().is_ok() {
+            // SAFETY: `free` goes with the call that made the handle, and this is its only owner.
+            unsafe { (self.free)(self.handle) };
+        }
     }
 }
 
@@ -45,9 +46,8 @@ pub struct DeviceMemory {
 impl DeviceMemory {
     pub fn new(context: &Arc<Context>, bytes: u64) -> Result<Self> {
         // SAFETY: the pointer is to a live handle.
-        let create =
-            |api: &Api, pointer: &mut u64| unsafe { call!(api, cuMemAlloc_v2(pointer, bytes.max(1) as usize)) };
-        Ok(Self { pointer: Owned::new(context, |api| api.cuMemFree_v2, create)?, bytes })
+        let create = |api: &Api, pointer: &mut u64| unsafe { call!(api, allocate(pointer, bytes.max(1) as usize)) };
+        Ok(Self { pointer: Owned::new(context, |api| api.free, create)?, bytes })
     }
 
     /// The device pointer to `length` bytes at `offset`, if they lie within the allocation.
@@ -71,9 +71,9 @@ pub struct PinnedMemory {
 impl PinnedMemory {
     pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
         // SAFETY: the pointer is to a live handle.
-        let create = |api: &Api, pointer: &mut usize| unsafe { call!(api, cuMemAllocHost_v2(pointer, bytes.max(1))) };
+        let create = |api: &Api, pointer: &mut usize| unsafe { call!(api, allocate_pinned(pointer, bytes.max(1), 0)) };
         let memory = Self {
-            pointer: Owned::new(context, |api| api.cuMemFreeHost, create)?,
+            pointer: Owned::new(context, |api| api.free_pinned, create)?,
             copied: Event::new(context, false)?,
             bytes,
         };
@@ -95,7 +95,7 @@ impl PinnedMemory {
         let (context, to) = (&self.pointer.context, to.pointer(offset, length as u64)?);
         let api = context.bind()?;
         // SAFETY: both ranges were checked, and both allocations wait for the stream before they are freed.
-        unsafe { call!(api, cuMemcpyHtoDAsync_v2(to, self.start().cast(), length, context.stream)) }?;
+        unsafe { call!(api, upload(to, self.start().cast(), length, context.stream)) }?;
         self.copied.record()
     }
 
@@ -105,7 +105,7 @@ impl PinnedMemory {
         let (context, from) = (&self.pointer.context, from.pointer(offset, length as u64)?);
         let api = context.bind()?;
         // SAFETY: as in `upload`.
-        unsafe { call!(api, cuMemcpyDtoHAsync_v2(self.start().cast(), from, length, context.stream)) }?;
+        unsafe { call!(api, download(self.start().cast(), from, length, context.stream)) }?;
         self.copied.record()
     }
 
@@ -121,21 +121,23 @@ impl Event {
     pub fn new(context: &Arc<Context>, timed: bool) -> Result<Self> {
         let flags = if timed { 0 } else { api::EVENT_DISABLE_TIMING };
         // SAFETY: the pointer is to a live handle.
-        let create = |api: &Api, event: &mut Handle| unsafe { call!(api, cuEventCreate(event, flags)) };
-        Owned::new(context, |api| api.cuEventDestroy_v2, create).map(Self)
+        let create = |api: &Api, event: &mut Handle| unsafe { call!(api, create_event(event, flags)) };
+        Owned::new(context, |api| api.destroy_event, create).map(Self)
     }
 
     pub fn record(&self) -> Result<()> {
         let api = self.0.context.bind()?;
         // SAFETY: the event and the stream are live.
-        unsafe { call!(api, cuEventRecord(self.0.handle, self.0.context.stream)) }
+        unsafe { call!(api, record_event(self.0.handle, self.0.context.stream)) }
     }
 
     /// Returns at once if it was never recorded.
     pub fn wait(&self) -> Result<()> {
         let api = self.0.context.bind()?;
         // SAFETY: the event is live.
-        unsafe { call!(api, cuEventSynchronize(self.0.handle)) }
+        self.0.context.poll(|| unsafe { (api.functions.query_event)(self.0.handle) })?;
+        // SAFETY: likewise.
+        unsafe { call!(api, wait_for_event(self.0.handle)) }
     }
 
     /// Waits for this event, and gives the device's time from an earlier one. Both are timed.
@@ -143,7 +145,7 @@ impl Event {
         self.wait()?;
         let (api, mut milliseconds) = (self.0.context.bind()?, 0.0);
         // SAFETY: the events and the float are live.
-        unsafe { call!(api, cuEventElapsedTime(&mut milliseconds, earlier.0.handle, self.0.handle)) }?;
+        unsafe { call!(api, elapsed_time(&mut milliseconds, earlier.0.handle, self.0.handle)) }?;
         Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
     }
 }
@@ -153,7 +155,7 @@ pub struct Module(Owned<Handle>);
 
 /// A kernel, valid while its module is loaded.
 #[derive(Clone, Copy)]
-pub struct Function(pub(super) Handle);
+pub struct Function(pub Handle);
 
 impl Module {
     /// # Safety
@@ -161,19 +163,17 @@ impl Module {
     pub unsafe fn load(context: &Arc<Context>, binary: &[u8]) -> Result<Self> {
         // SAFETY: the handle is live, and the caller vouches for the image.
         let create =
-            |api: &Api, module: &mut Handle| unsafe { call!(api, cuModuleLoadData(module, binary.as_ptr().cast())) };
-        Owned::new(context, |api| api.cuModuleUnload, create).map(Self)
+            |api: &Api, module: &mut Handle| unsafe { call!(api, load_module(module, binary.as_ptr().cast())) };
+        Owned::new(context, |api| api.unload_module, create).map(Self)
     }
 
     /// The kernel `entry`, allowed `shared_bytes` of dynamic shared memory.
     pub fn function(&self, entry: &str, shared_bytes: usize) -> Result<Function> {
         let (api, entry, mut function) = (self.0.context.bind()?, CString::new(entry).expect("names have no NUL"), 0);
         // SAFETY: the module, the name and the handle are live.
-        unsafe {
-            call!(api, cuModuleGetFunction(&mut function, self.0.handle, entry.as_ptr()))?;
-            if shared_bytes > 0 {
-                call!(api, cuFuncSetAttribute(function, api::FUNCTION_MAX_DYNAMIC_SHARED_BYTES, shared_bytes as i32))?;
-            }
+        unsafe { call!(api, get_function(&mut function, self.0.handle, entry.as_ptr())) }?;
+        if shared_bytes > 0 {
+            self.0.context.device.allow_shared(Function(function), shared_bytes)?;
         }
         Ok(Function(function))
     }
@@ -185,24 +185,26 @@ pub struct Graph(Owned<Handle>);
 impl Graph {
     /// Records what `launch` queues, without running it.
     pub fn record(context: &Arc<Context>, launch: impl FnOnce() -> Result<()>) -> Result<Self> {
+        let mut launched = Ok(());
         let capture = |api: &Api, graph: &mut Handle| {
             // SAFETY: the stream is live.
-            unsafe { call!(api, cuStreamBeginCapture_v2(context.stream, api::CAPTURE_THREAD_LOCAL)) }?;
-            let launched = launch();
+            unsafe { call!(api, begin_capture(context.stream, api::CAPTURE_THREAD_LOCAL)) }?;
+            launched = launch();
             // SAFETY: the stream and the handle are live. The capture must end even if a launch failed.
-            launched.and(unsafe { call!(api, cuStreamEndCapture(context.stream, graph)) })
+            unsafe { call!(api, end_capture(context.stream, graph)) }
         };
-        let graph = Owned::new(context, |api| api.cuGraphDestroy, capture)?;
+        let graph = Owned::new(context, |api| api.destroy_graph, capture);
+        // HIP ends a capture well after it has refused a launch, and that graph would run without the kernel.
+        let graph = launched.and(graph)?;
         // SAFETY: the graph and the handle are live.
-        let create = |api: &Api, runnable: &mut Handle| unsafe {
-            call!(api, cuGraphInstantiateWithFlags(runnable, graph.handle, 0))
-        };
-        Owned::new(context, |api| api.cuGraphExecDestroy, create).map(Self)
+        let create =
+            |api: &Api, runnable: &mut Handle| unsafe { call!(api, instantiate_graph(runnable, graph.handle, 0)) };
+        Owned::new(context, |api| api.destroy_runnable_graph, create).map(Self)
     }
 
     pub fn replay(&self) -> Result<()> {
         let api = self.0.context.bind()?;
         // SAFETY: the graph and the stream are live.
-        unsafe { call!(api, cuGraphLaunch(self.0.handle, self.0.context.stream)) }
+        unsafe { call!(api, launch_graph(self.0.handle, self.0.context.stream)) }
     }
 }

@@ -1,5 +1,7 @@
 //! The scalar reference: what each op means, accumulated in f64. It shares no code with the fallbacks.
 
+mod norms;
+
 use std::collections::HashMap;
 
 use half::f16;
@@ -42,6 +44,14 @@ impl Reference {
             Op::Activate { activation, x, out } => {
                 self.set(out, self.get(x).iter().map(|&x| activate(activation, x)).collect());
             }
+            Op::Cast { x, out } => self.set(out, self.get(x).to_vec()),
+            Op::InverseRoot { x, eps, out } => {
+                self.set(out, self.get(x).iter().map(|x| 1.0 / (x + f64::from(eps)).sqrt()).collect());
+            }
+            Op::RowMean { x, out } => self.set(out, self.per_row(x, |_, row| vec![norms::mean(row)])),
+            Op::ColumnSum { x, out } => self.set(out, norms::column_sums(self.get(x), x.width)),
+            Op::Normalize { input, bias, out } => self.set(out, self.normalize(input, bias)),
+            Op::NormVjp(vjp) => self.norm_vjp(vjp),
             Op::RmsNorm { x, norm, out } => self.set(out, self.per_row(x, |_, row| self.norm(row, norm))),
             Op::Quantize { x, codes, steps } => {
                 self.set(codes, self.per_row(x, |_, row| quantize(row).0));
@@ -114,6 +124,7 @@ impl Reference {
             let b = self.row(b, if b.rows == a.rows { r } else { 0 });
             let apply = |(a, b): (&f64, &f64)| match operator {
                 Operator::Add => a + b,
+                Operator::Sub => a - b,
                 Operator::Mul => a * b,
             };
             row.iter().zip(b.iter().cycle()).map(apply).collect()

@@ -1,0 +1,39 @@
+// NVIDIA's side of what `hip.cuh` also defines.
+
+template <class T> DEVICE T from_lane_xor(T value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
+DEVICE float to_float(f16 x) {
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+    return wide;
+}
+DEVICE f16 round_to_f16(float x) {
+    f16 narrow;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
+    return narrow;
+}
+// Each of `small_bytes` is from 0 to 127.
+DEVICE int dot4(u32 small_bytes, u32 signed_bytes, int sum) {
+    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(small_bytes), "r"(signed_bytes));
+    return sum;
+}
+// Weights are read once, so they skip L1. Being volatile keeps the loads ahead of wait_for_inputs.
+DEVICE u32 load_weights(const u32* at) {
+    u32 word;
+    asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(word) : "l"(at));
+    return word;
+}
+DEVICE uint4 load_weights(const uint4* at) {
+    uint4 words;
+    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w) : "l"(at));
+    return words;
+}
+
+// With dependent launch a kernel starts while earlier ones still run. Every kernel calls this before it reads what
+// they write, and before it writes anything. For the same reason no activation pointer is __restrict__.
+DEVICE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}

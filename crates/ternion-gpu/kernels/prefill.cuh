@@ -1,0 +1,26 @@
+// How the tiled attention kernels share out a step. A block takes one head of up to TILE_TOKENS tokens of one sequence.
+
+struct PrefillTile {
+    u32 head, kv_head;
+    // A block with no tokens has nothing to do, and its other fields mean nothing.
+    u32 first_token, tokens;
+    u32 first_position;
+    const u32* table;
+};
+
+// Sequence s owns the tiles from first_token / TILE_TOKENS + s on, which is enough for it and needs no prefix sum.
+// Later tiles see more keys, so they start first.
+DEVICE PrefillTile locate_prefill(const Batch& batch, u32 sequences, u32 heads, u32 kv_heads) {
+    u32 tile = (gridDim.x - 1 - blockIdx.x) / heads, head = blockIdx.x % heads, sequence = 0;
+    for (u32 beyond = sequences; beyond - sequence > 1;) {
+        u32 middle = (sequence + beyond) / 2;
+        bool reached = batch.spans[middle].x / TILE_TOKENS + middle <= tile;
+        sequence = reached ? middle : sequence;
+        beyond = reached ? beyond : middle;
+    }
+    uint2 span = batch.spans[sequence];
+    u32 skipped = (tile - span.x / TILE_TOKENS - sequence) * TILE_TOKENS, first_token = span.x + skipped;
+    if (skipped >= span.y) return {};
+    return {head, head / (heads / kv_heads), first_token, least_of(TILE_TOKENS, span.y - skipped),
+            batch.positions[first_token], batch.table_of(first_token)};
+}

@@ -1,0 +1,9 @@
+// The mean of each row.
+
+KERNEL(THREADS) row_mean(const float* x, float* out, u32 rows) {
+    wait_for_inputs();
+    FOR_EACH_TEAM_ROW(row, rows) {
+        float mean = Row<float>(x + row * COLS, row < rows).mean();
+        if (row < rows && threadIdx.x % TEAM == 0) out[row] = mean;
+    }
+}

@@ -1,0 +1,65 @@
+//! Binds C libraries that are found at run time.
+
+use std::path::{Path, PathBuf};
+
+/// Declares a struct of C functions that return a status. It keeps their library loaded. With `for vendor`, a function
+/// has one name for each vendor.
+macro_rules! bindings {
+    ($name:ident { $(fn $function:ident($($parameter:ty),*);)* }) => {
+        $crate::bindings::bindings!(@declare $name { $(fn $function($($parameter),*) = stringify!($function);)* } ());
+    };
+    ($name:ident for $vendor:ident { $(fn $function:ident($($parameter:ty),*) as $cuda:literal | $rocm:literal;)* }) => {
+        $crate::bindings::bindings!(
+            @declare $name { $(fn $function($($parameter),*) = $vendor.pick($cuda, $rocm);)* } ($vendor)
+        );
+    };
+    (@declare $name:ident { $(fn $function:ident($($parameter:ty),*) = $symbol:expr;)* } ($($vendor:ident)?)) => {
+        #[allow(non_snake_case, reason = "these may be the library's names")]
+        pub struct $name {
+            $(pub $function: unsafe extern "C" fn($($parameter),*) -> i32,)*
+            _library: libloading::Library,
+        }
+
+        impl $name {
+            /// # Safety
+            /// `path` must be the library whose functions are declared here.
+            pub unsafe fn open(
+                path: &std::path::Path,
+                $($vendor: $crate::target::Vendor)?
+            ) -> Result<Self, libloading::Error> {
+                // SAFETY: the caller vouches for the library, and so for its initializers and these signatures.
+                unsafe {
+                    let library = libloading::Library::new(path.as_os_str())?;
+                    Ok(Self { $($function: *library.get($symbol)?,)* _library: library })
+                }
+            }
+        }
+    };
+}
+pub(crate) use bindings;
+
+/// The entries of `folder` whose names contain `part`, in order.
+pub fn entries(folder: &Path, part: &str) -> Vec<PathBuf> {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    let mut paths: Vec<_> =
+        entries.filter(|entry| entry.file_name().to_string_lossy().contains(part)).map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
+}
+
+/// The package folders of each Python on `PATH`, and of the user.
+pub fn python_packages() -> impl Iterator<Item = PathBuf> {
+    let search_path = std::env::var_os("PATH").unwrap_or_default();
+    let prefixes: Vec<_> =
+        std::env::split_paths(&search_path).filter_map(|bin| Some(bin.parent()?.to_owned())).collect();
+    let prefixes = prefixes.into_iter().filter(|prefix| prefix.is_absolute());
+    let prefixes = prefixes.chain(dirs::home_dir().map(|home| home.join(".local")));
+    let pythons =
+        prefixes.flat_map(|prefix| [entries(&prefix.join("lib"), "python3"), vec![prefix.join("Lib")]].concat());
+    pythons.flat_map(|python| entries(&python, "-packages"))
+}
+
+/// The value of an environment variable, unless it is empty.
+pub fn setting(variable: &str) -> Option<std::ffi::OsString> {
+    std::env::var_os(variable).filter(|value| !value.is_empty())
+}

@@ -1,0 +1,158 @@
+//! What is particular to CUDA's driver: primary contexts, attributes and dependent launch.
+
+use std::ffi::c_void;
+use std::path::Path;
+use std::ptr::null_mut;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use ternion_plan::{BackendKind, Error, Result};
+
+use crate::bindings::bindings;
+use crate::driver::{Api, Device, Function, Geometry, Handle, call};
+use crate::target::{Family, Target, Vendor};
+
+const MULTIPROCESSOR_COUNT: i32 = 16;
+const COMPUTE_CAPABILITY_MAJOR: i32 = 75;
+const COMPUTE_CAPABILITY_MINOR: i32 = 76;
+const MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: i32 = 97;
+const FUNCTION_MAX_DYNAMIC_SHARED_BYTES: i32 = 8;
+const LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION: u32 = 6;
+const PARAMETER_END: usize = 0;
+const PARAMETER_BUFFER_POINTER: usize = 1;
+const PARAMETER_BUFFER_SIZE: usize = 2;
+
+/// Dependent launches can be recorded in graphs from CUDA 12.3 on.
+const OLDEST_VERSION: i32 = 12_030;
+const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+
+#[repr(C)]
+pub struct LaunchAttribute {
+    id: u32,
+    value: [u64; 8],
+}
+
+#[repr(C)]
+pub struct LaunchConfig {
+    grid: [u32; 3],
+    block: [u32; 3],
+    shared_bytes: u32,
+    stream: Handle,
+    attributes: *const LaunchAttribute,
+    attribute_count: u32,
+}
+
+bindings!(Cuda {
+    fn cuDeviceGetAttribute(*mut i32, i32, i32);
+    fn cuDevicePrimaryCtxRetain(*mut Handle, i32);
+    fn cuDevicePrimaryCtxRelease_v2(i32);
+    fn cuCtxSetCurrent(Handle);
+    fn cuFuncSetAttribute(Handle, i32, i32);
+    fn cuLaunchKernelEx(*const LaunchConfig, Handle, *mut *mut c_void, *const usize);
+});
+
+pub struct Driver {
+    pub api: Api,
+    cuda: Cuda,
+}
+
+impl Driver {
+    /// The initialized driver. [`Error::Unavailable`] means that the machine has no NVIDIA GPU to speak of.
+    pub fn get() -> Result<&'static Self> {
+        static DRIVER: OnceLock<Result<Driver, libloading::Error>> = OnceLock::new();
+        let too_old = || Error::Device("cuda: NVIDIA's driver is too old; install 545 or later".into());
+        let path = Path::new(LIBRARY);
+        // SAFETY: this is the name of NVIDIA's driver library.
+        let open = || unsafe { Ok(Self { api: Api::open(path, Vendor::Nvidia)?, cuda: Cuda::open(path)? }) };
+        let driver = DRIVER.get_or_init(open).as_ref().map_err(|why| {
+            if matches!(why, libloading::Error::DlSym { .. } | libloading::Error::GetProcAddress { .. }) {
+                return too_old();
+            }
+            let reason = format!("{LIBRARY} cannot be loaded; install NVIDIA's driver, or use --device cpu");
+            Error::Unavailable { backend: BackendKind::Cuda, reason }
+        })?;
+        driver.api.init()?;
+        if driver.api.version()? < OLDEST_VERSION { Err(too_old()) } else { Ok(driver) }
+    }
+}
+
+/// A device, with its primary context retained.
+pub struct CudaDevice {
+    driver: &'static Driver,
+    number: i32,
+    context: Handle,
+}
+
+impl CudaDevice {
+    pub fn retain(driver: &'static Driver, number: i32) -> Result<Self> {
+        let (Driver { api, cuda }, mut context) = (driver, 0);
+        // SAFETY: the pointer is to a live handle.
+        unsafe { call!(api, cuda.cuDevicePrimaryCtxRetain(&mut context, number)) }?;
+        Ok(Self { driver, number, context })
+    }
+
+    /// Its compute capability, and its model.
+    pub fn target(&self) -> Result<(u32, Target)> {
+        let Driver { api, cuda } = self.driver;
+        let attribute = |which| {
+            let mut value = 0;
+            // SAFETY: the pointer is to a live integer.
+            unsafe { call!(api, cuda.cuDeviceGetAttribute(&mut value, which, self.number)) }.map(|()| value as usize)
+        };
+        let capability = (10 * attribute(COMPUTE_CAPABILITY_MAJOR)? + attribute(COMPUTE_CAPABILITY_MINOR)?) as u32;
+        let target = Target {
+            family: Family::Nvidia { capability },
+            multiprocessors: attribute(MULTIPROCESSOR_COUNT)?,
+            shared_bytes: attribute(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+        };
+        Ok((capability, target))
+    }
+}
+
+impl Device for CudaDevice {
+    fn api(&self) -> &'static Api {
+        &self.driver.api
+    }
+
+    fn make_current(&self) -> Result<()> {
+        let Driver { api, cuda } = self.driver;
+        // SAFETY: the context is retained for as long as `self` lives.
+        unsafe { call!(api, cuda.cuCtxSetCurrent(self.context)) }
+    }
+
+    /// This driver ends every wait with an error after a fault.
+    fn patience(&self) -> Option<(Duration, &'static str)> {
+        None
+    }
+
+    fn allow_shared(&self, function: Function, bytes: usize) -> Result<()> {
+        let Driver { api, cuda } = self.driver;
+        // SAFETY: the function's module is loaded.
+        unsafe { call!(api, cuda.cuFuncSetAttribute(function.0, FUNCTION_MAX_DYNAMIC_SHARED_BYTES, bytes as i32)) }
+    }
+
+    unsafe fn launch(&self, function: Function, geometry: &Geometry, parameters: &[u8], stream: Handle) -> Result<()> {
+        let Driver { api, cuda } = self.driver;
+        let overlap = LaunchAttribute { id: LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION, value: [1, 0, 0, 0, 0, 0, 0, 0] };
+        let config = LaunchConfig {
+            grid: [geometry.grid[0], geometry.grid[1], 1],
+            block: [geometry.threads, 1, 1],
+            shared_bytes: geometry.shared_bytes,
+            stream,
+            attributes: &overlap,
+            attribute_count: geometry.overlaps.into(),
+        };
+        let size = parameters.len();
+        let (buffer, size) = (parameters.as_ptr().expose_provenance(), (&raw const size).expose_provenance());
+        let extra = [PARAMETER_BUFFER_POINTER, buffer, PARAMETER_BUFFER_SIZE, size, PARAMETER_END];
+        // SAFETY: everything pointed to outlives the call, which copies it. The rest is the caller's promise.
+        unsafe { call!(api, cuda.cuLaunchKernelEx(&config, function.0, null_mut(), extra.as_ptr())) }
+    }
+}
+
+impl Drop for CudaDevice {
+    fn drop(&mut self) {
+        // SAFETY: it was retained in `retain`, and the `Context` that used it is gone.
+        unsafe { (self.driver.cuda.cuDevicePrimaryCtxRelease_v2)(self.number) };
+    }
+}

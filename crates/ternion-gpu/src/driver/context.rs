@@ -1,0 +1,128 @@
+//! A GPU and the one stream that all work on it goes through.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use ternion_plan::{DeviceInfo, Error, Result};
+
+use super::Function;
+use super::api::{self, Api, Handle, call};
+use crate::target::Target;
+
+/// The shape of a launch.
+pub struct Geometry {
+    pub grid: [u32; 2],
+    pub threads: u32,
+    pub shared_bytes: u32,
+    /// Whether it may start while the kernel before it still runs.
+    pub overlaps: bool,
+}
+
+/// What the two drivers do differently.
+pub trait Device: Send + Sync {
+    fn api(&self) -> &'static Api;
+
+    /// Directs the calling thread's driver calls to this device.
+    fn make_current(&self) -> Result<()>;
+
+    /// For a driver that may wait for ever on a GPU that has faulted: how long to wait, and the setting for that.
+    fn patience(&self) -> Option<(Duration, &'static str)>;
+
+    /// Lets a kernel of a loaded module have this much dynamic shared memory.
+    fn allow_shared(&self, function: Function, bytes: usize) -> Result<()>;
+
+    /// # Safety
+    /// As for [`Context::launch`], and the stream is this device's, which is current.
+    unsafe fn launch(&self, function: Function, geometry: &Geometry, parameters: &[u8], stream: Handle) -> Result<()>;
+}
+
+/// Every driver object holds on to its context.
+pub struct Context {
+    pub info: DeviceInfo,
+    pub target: Target,
+    /// The driver's name and version.
+    pub driver: String,
+    pub(super) stream: Handle,
+    pub(super) device: Box<dyn Device>,
+    /// A wait ran out of time. The driver is not called again, since even freeing memory would wait for the GPU.
+    hung: AtomicBool,
+}
+
+impl Context {
+    pub fn new(device: impl Device + 'static, info: DeviceInfo, target: Target, driver: String) -> Result<Arc<Self>> {
+        let mut stream = 0;
+        device.make_current()?;
+        // SAFETY: the pointer is to a live handle.
+        unsafe { call!(device.api(), create_stream(&mut stream, api::STREAM_NON_BLOCKING)) }?;
+        Ok(Arc::new(Self { info, target, driver, stream, device: Box::new(device), hung: AtomicBool::new(false) }))
+    }
+
+    /// The driver, with this context current on the calling thread.
+    pub(super) fn bind(&self) -> Result<&'static Api> {
+        match self.device.patience() {
+            Some((patience, setting)) if self.hung.load(Ordering::Relaxed) => Err(Error::Device(format!(
+                "{}: the GPU did not finish its work within {} s, and may have faulted; {setting} sets that limit",
+                self.info.kind,
+                patience.as_secs_f64()
+            ))),
+            Some(_) | None => self.device.make_current().map(|()| self.device.api()),
+        }
+    }
+
+    /// What the driver can still allocate. On an APU that is neither the firmware's carve-out nor free host memory.
+    pub fn free_memory(&self) -> Result<u64> {
+        let (api, mut free, mut total) = (self.bind()?, 0, 0);
+        // SAFETY: the pointers are to live integers.
+        unsafe { call!(api, free_memory(&mut free, &mut total)) }.map(|()| free as u64)
+    }
+
+    /// Waits for everything that has been queued.
+    pub fn synchronize(&self) -> Result<()> {
+        let api = self.bind()?;
+        // SAFETY: the stream lives as long as `self`.
+        self.poll(|| unsafe { (api.functions.query_stream)(self.stream) })?;
+        // SAFETY: likewise.
+        unsafe { call!(api, wait_for_stream(self.stream)) }
+    }
+
+    /// Comes before each blocking wait. If the device's patience is bounded, it asks until the work is done or has
+    /// failed, so that the wait returns at once.
+    pub(super) fn poll(&self, query: impl Fn() -> i32) -> Result<()> {
+        let Some((patience, _)) = self.device.patience() else { return Ok(()) };
+        let start = Instant::now();
+        while query() == api::NOT_READY {
+            let waited = start.elapsed();
+            if waited > patience {
+                self.hung.store(true, Ordering::Relaxed);
+                return self.bind().map(drop);
+            }
+            // A sleep overshoots by some 60 µs, so short waits only yield. Longer ones lose at most about 3%.
+            match waited < Duration::from_millis(2) {
+                true => thread::yield_now(),
+                false => thread::sleep((waited / 64).min(Duration::from_millis(1))),
+            }
+        }
+        Ok(())
+    }
+
+    /// Queues a kernel.
+    ///
+    /// # Safety
+    /// `parameters` must be laid out as the kernel declares them, and `function`'s module must still be loaded.
+    pub unsafe fn launch(&self, function: Function, geometry: &Geometry, parameters: &[u8]) -> Result<()> {
+        self.bind()?;
+        // SAFETY: the caller's promise, and the device has just been made current.
+        unsafe { self.device.launch(function, geometry, parameters, self.stream) }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        if let Ok(api) = self.bind() {
+            // SAFETY: it was made in `new`, and every object that used it held this context, so it is gone.
+            unsafe { (api.functions.destroy_stream)(self.stream) };
+        }
+    }
+}

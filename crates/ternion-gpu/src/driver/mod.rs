@@ -1,0 +1,10 @@
+//! What CUDA's driver and HIP have in common: memory, a stream, events, modules and graphs.
+
+mod api;
+mod context;
+mod objects;
+
+pub(crate) use api::call;
+pub use api::{Api, Handle};
+pub use context::{Context, Device, Geometry};
+pub use objects::{DeviceMemory, Event, Function, Graph, Module, PinnedMemory};

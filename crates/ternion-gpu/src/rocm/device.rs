@@ -1,0 +1,128 @@
+//! What is particular to HIP: device properties, launches, and waits that must end.
+
+use std::ffi::CStr;
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use ternion_plan::{Error, Result};
+
+use super::Hip;
+use crate::bindings::setting;
+use crate::driver::{Api, Device, Function, Geometry, Handle, call};
+use crate::target::{Family, Target};
+
+/// Compiles for 64-lane waves on a GPU that prefers 32.
+const WAVE_VARIABLE: &str = "TERNION_ROCM_WAVE";
+/// The seconds after which a GPU that has not finished is given up.
+const TIMEOUT_VARIABLE: &str = "TERNION_ROCM_TIMEOUT";
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
+
+const PARAMETER_BUFFER_POINTER: usize = 1;
+const PARAMETER_BUFFER_SIZE: usize = 2;
+const PARAMETER_END: usize = 3;
+
+/// `hipDeviceProp_tR0600`, with the fields that are not needed left as bytes.
+#[repr(C)]
+struct Properties {
+    _identity_and_memory: [u8; 296],
+    shared_bytes: usize,
+    _registers: i32,
+    wave: u32,
+    _limits: [u8; 76],
+    multiprocessors: u32,
+    _features: [u8; 768],
+    target_name: [u8; 256],
+    _rest: [u8; 56],
+}
+const _: () = assert!(size_of::<Properties>() == 1472 && std::mem::offset_of!(Properties, target_name) == 1160);
+
+pub struct HipDevice {
+    hip: &'static Hip,
+    number: i32,
+    timeout: Duration,
+}
+
+impl HipDevice {
+    pub fn new(hip: &'static Hip, number: i32) -> Result<Self> {
+        let seconds = |text: &str| Duration::try_from_secs_f64(text.parse().ok()?).ok().filter(|time| !time.is_zero());
+        let timeout = parsed(TIMEOUT_VARIABLE, "a number of seconds above zero", seconds)?;
+        Ok(Self { hip, number, timeout: timeout.unwrap_or(DEFAULT_TIMEOUT) })
+    }
+
+    /// Its name for the compiler, and its model.
+    pub fn target(&self) -> Result<(String, Target)> {
+        let Hip { api, runtime, .. } = self.hip;
+        // SAFETY: any bytes are valid `Properties`, which has the size and alignment that the runtime expects.
+        let properties = unsafe {
+            let mut properties: Properties = std::mem::zeroed();
+            call!(api, runtime.hipGetDevicePropertiesR0600((&raw mut properties).cast(), self.number))?;
+            properties
+        };
+        let name = CStr::from_bytes_until_nul(&properties.target_name).unwrap_or_default().to_string_lossy();
+        let generation = generation(&name)
+            .ok_or_else(|| Error::Device(format!("rocm: HIP calls this GPU `{name}`, which is not a known kind")))?;
+        let possible = |text: &str| text.parse().ok().filter(|&wave| wave == 64 || wave == properties.wave);
+        let wave = parsed(WAVE_VARIABLE, "64, or 32 on a GPU that has such waves", possible)?;
+        let target = Target {
+            family: Family::Amd { generation, wave: wave.unwrap_or(properties.wave) },
+            multiprocessors: properties.multiprocessors.max(1) as usize,
+            shared_bytes: properties.shared_bytes,
+        };
+        Ok((name.into_owned(), target))
+    }
+}
+
+/// In `gfx90a:xnack-` or `gfx1151`, the digits before the last two.
+fn generation(name: &str) -> Option<u32> {
+    let number = name.split(':').next()?.strip_prefix("gfx")?;
+    number.get(..number.len().checked_sub(2)?)?.parse().ok()
+}
+
+fn parsed<T>(variable: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
+    let Some(text) = setting(variable) else { return Ok(None) };
+    let refusal = || Error::Invalid(format!("{variable} is `{}`, and must be {expected}", text.display()));
+    parse(text.to_string_lossy().trim()).map(Some).ok_or_else(refusal)
+}
+
+impl Device for HipDevice {
+    fn api(&self) -> &'static Api {
+        &self.hip.api
+    }
+
+    fn make_current(&self) -> Result<()> {
+        let Hip { api, runtime, .. } = self.hip;
+        // SAFETY: it takes no pointer.
+        unsafe { call!(api, runtime.hipSetDevice(self.number)) }
+    }
+
+    fn patience(&self) -> Option<(Duration, &'static str)> {
+        Some((self.timeout, TIMEOUT_VARIABLE))
+    }
+
+    /// Any kernel may have all of the LDS.
+    fn allow_shared(&self, _: Function, _: usize) -> Result<()> {
+        Ok(())
+    }
+
+    unsafe fn launch(&self, function: Function, geometry: &Geometry, parameters: &[u8], stream: Handle) -> Result<()> {
+        let Hip { api, runtime, .. } = self.hip;
+        let Geometry { grid: [x, y], threads, shared_bytes, .. } = *geometry;
+        let size = parameters.len();
+        let (buffer, size) = (parameters.as_ptr().expose_provenance(), (&raw const size).expose_provenance());
+        let extra = [PARAMETER_BUFFER_POINTER, buffer, PARAMETER_BUFFER_SIZE, size, PARAMETER_END];
+        let (kernel, extra) = (function.0, extra.as_ptr());
+        // SAFETY: everything pointed to outlives the call, which copies it. The rest is the caller's promise.
+        unsafe {
+            call!(
+                api,
+                runtime.hipModuleLaunchKernel(kernel, x, y, 1, threads, 1, 1, shared_bytes, stream, null_mut(), extra)
+            )
+        }
+    }
+}
+
+#[test]
+fn a_targets_name_gives_its_generation() {
+    let names = ["gfx1151", "gfx1201", "gfx942:sramecc+:xnack-", "gfx90a", "gfx", "gfx11", "sm_90", ""];
+    assert_eq!(names.map(generation), [Some(11), Some(12), Some(9), Some(9), None, None, None, None]);
+}

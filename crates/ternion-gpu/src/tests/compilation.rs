@@ -1,0 +1,100 @@
+//! Compiles the kernels with the vendors' real compilers, which need no GPU.
+
+use std::collections::{BTreeSet, HashSet};
+
+use ternion_plan::{RowClass, verify};
+
+use super::{AMPERE, GFX942, GFX1100, GFX1151, GFX1201, HOPPER, amd, case_launches, model_launches};
+use crate::cache::DiskCache;
+use crate::compiler::{Compiler, Toolchain};
+use crate::cuda::Nvrtc;
+use crate::rocm::Hip;
+use crate::select::read_all;
+use crate::source::Source;
+use crate::target::Target;
+
+const NVIDIA_ONLY: [&str; 2] = ["attention_tiled.cu", "gemm.cu"];
+const WMMA_ONLY: [&str; 2] = ["attention_wmma.cu", "gemm_wmma.cu"];
+
+/// Compiles what `cases` and two real models need, which must draw on every kernel file but those `absent`.
+fn compile(toolchain: Toolchain, target: Target, cases: Vec<verify::Case>, absent: &[&str]) -> Vec<(Source, Vec<u8>)> {
+    let of_cases = case_launches(target, cases).into_iter().map(|(launch, _)| launch);
+    let of_models = RowClass::ALL.into_iter().flat_map(|class| model_launches(target, class)).map(|(_, launch)| launch);
+    let sources: HashSet<Source> =
+        of_cases.chain(of_models).chain([read_all(target, 0, 0)]).map(|launch| launch.source).collect();
+    let (compiler, mut compiled) = (Compiler { toolchain, cache: DiskCache::standard() }, Vec::new());
+    let take = |(source, binary): (&Source, Vec<u8>)| {
+        assert!(binary.starts_with(b"\x7fELF"), "{}", source.name());
+        compiled.push((source.clone(), binary));
+        Ok(())
+    };
+    compiler.compile_all(sources.iter().collect(), take).unwrap();
+
+    let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels")).unwrap();
+    let files = folder.map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let files: BTreeSet<String> = files.filter(|name| name.ends_with(".cu") && !absent.contains(&&**name)).collect();
+    assert_eq!(compiled.iter().map(|(source, _)| source.name().to_owned()).collect::<BTreeSet<_>>(), files);
+    println!("{} specializations compiled for {}", compiled.len(), compiler.toolchain.target);
+    compiled
+}
+
+/// Whether a kernel in an AMD code object spills registers or has a stack. Its metadata is MessagePack, in which a
+/// zero byte after a key is the number zero.
+fn spills(code: &[u8]) -> bool {
+    [".vgpr_spill_count", ".sgpr_spill_count", ".private_segment_fixed_size"].into_iter().any(|key| {
+        let entries = code.windows(key.len() + 1).filter(|entry| entry.starts_with(key.as_bytes()));
+        entries.map(|entry| entry[key.len()]).max().expect("the metadata has this key") != 0
+    })
+}
+
+fn compiles_and_no_models_kernel_spills(name: &str, target: Target, absent: &[&str]) {
+    let toolchain = Hip::get().unwrap().toolchain(name, target.family).unwrap();
+    let compiled = compile(toolchain, target, verify::quick_table(), absent);
+    let launches = RowClass::ALL.into_iter().flat_map(|class| model_launches(target, class));
+    let code = |source: &Source| &compiled.iter().find(|(compiled, _)| compiled == source).unwrap().1;
+    let spilling: Vec<_> = launches.filter(|(_, launch)| spills(code(&launch.source))).map(|(line, _)| line).collect();
+    assert!(spilling.is_empty(), "these spill on {name}:\n{}", spilling.join("\n"));
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn nvrtc_compiles_every_kernel_for_sm_80_and_sm_90() {
+    for (capability, target) in [(90, HOPPER), (80, AMPERE)] {
+        let toolchain = Nvrtc::find(13_000).unwrap().toolchain(capability).unwrap();
+        compile(toolchain, target, verify::table(), &WMMA_ONLY);
+    }
+}
+
+#[test]
+#[ignore = "needs HIP"]
+fn hiprtc_compiles_every_kernel_for_gfx11() {
+    compiles_and_no_models_kernel_spills("gfx1151", GFX1151, &NVIDIA_ONLY);
+    compiles_and_no_models_kernel_spills("gfx1100", GFX1100, &NVIDIA_ONLY);
+}
+
+#[test]
+#[ignore = "needs HIP"]
+fn hiprtc_compiles_every_kernel_for_gfx1201_and_gfx942() {
+    compiles_and_no_models_kernel_spills("gfx1201", GFX1201, &NVIDIA_ONLY);
+    compiles_and_no_models_kernel_spills("gfx942:sramecc+:xnack-", GFX942, &[NVIDIA_ONLY, WMMA_ONLY].concat());
+}
+
+#[test]
+#[ignore = "needs HIP"]
+fn hiprtc_reports_the_spills_of_a_kernel_that_is_denied_registers() {
+    let Toolchain { rtc, options, platform, .. } = Hip::get().unwrap().toolchain("gfx1151", GFX1151.family).unwrap();
+    let mut launches = model_launches(GFX1151, RowClass::One).into_iter().map(|(_, launch)| launch);
+    let text = launches.find(|launch| launch.entry == "attention_split").unwrap().source.text(platform);
+    let starved =
+        text.replace("KERNEL(THREADS) attention", "KERNEL(THREADS) __attribute__((amdgpu_num_vgpr(24))) attention");
+    assert_eq!([text, starved].map(|text| spills(&rtc.compile("k.cu", &text, &options).unwrap())), [false, true]);
+}
+
+#[test]
+#[ignore = "needs HIP"]
+fn hiprtc_is_never_asked_for_a_target_that_it_does_not_know() {
+    for (name, generation) in [("gfx1999", 19), ("gfx9fe:xnack-", 9), ("gfx803", 8)] {
+        let refusal = Hip::get().unwrap().toolchain(name, amd(generation, 64, 1).family).err().unwrap().to_string();
+        assert!(refusal.contains(name.split(':').next().unwrap()), "{refusal}");
+    }
+}

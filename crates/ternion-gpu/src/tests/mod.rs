@@ -1,0 +1,68 @@
+//! Targets and launches that the tests share.
+
+mod compilation;
+mod hip_runtime;
+mod selection;
+
+use ternion_checkpoint::{ModelConfig, RandomFormat, RandomWeights};
+use ternion_plan::verify::Case;
+use ternion_plan::{BackendKind, NoFuse, Op, RowClass, Sizes, fallback, lower_for};
+
+use crate::launch::Launch;
+use crate::select::Selector;
+use crate::target::{Family, Target};
+
+const fn nvidia(capability: u32, multiprocessors: usize, shared_kib: usize) -> Target {
+    Target { family: Family::Nvidia { capability }, multiprocessors, shared_bytes: shared_kib << 10 }
+}
+
+const fn amd(generation: u32, wave: u32, multiprocessors: usize) -> Target {
+    Target { family: Family::Amd { generation, wave }, multiprocessors, shared_bytes: 64 << 10 }
+}
+
+const TURING: Target = nvidia(75, 40, 64);
+const AMPERE: Target = nvidia(80, 108, 163);
+const ADA: Target = nvidia(89, 24, 99);
+const HOPPER: Target = nvidia(90, 132, 227);
+const GFX1151: Target = amd(11, 32, 20);
+const GFX1100: Target = amd(11, 32, 48);
+const GFX1201: Target = amd(12, 32, 32);
+const GFX942: Target = amd(9, 64, 304);
+
+/// The launches of these cases and of their fallbacks, each with its step.
+fn case_launches(target: Target, cases: Vec<Case>) -> Vec<(Launch, Sizes)> {
+    let mut all = Vec::new();
+    for mut case in cases {
+        let selector = Selector::new(target, case.class(), case.sizes);
+        for op in fallback(&mut case.graph, &case.op).iter().chain([&case.op]) {
+            let launches = selector.launches(op).unwrap_or_else(|| panic!("{op} is declined ({})", case.label));
+            all.extend(launches.into_iter().map(|launch| (launch, case.sizes)));
+        }
+    }
+    all
+}
+
+/// The distinct launches of two real models, each with a line that describes it.
+fn model_launches(target: Target, class: RowClass) -> Vec<(String, Launch)> {
+    let mut all: Vec<(String, Launch)> = Vec::new();
+    let kind = match target.family {
+        Family::Nvidia { .. } => BackendKind::Cuda,
+        Family::Amd { .. } => BackendKind::Rocm,
+    };
+    for (name, format) in [("bitnet-2b", RandomFormat::Ternary), ("llama-1b", RandomFormat::Bf16)] {
+        let weights = RandomWeights::new(format, RandomFormat::Bf16);
+        let mut plan = ternion_models::record(&ModelConfig::preset(name).unwrap(), &weights).unwrap();
+        let selector = Selector::new(target, class, Sizes::default());
+        let offered = |op: &Op| selector.launches(op).map(|_| String::new());
+        let steps = lower_for(&mut plan.graph, &plan.stages.concat(), class, kind, offered, NoFuse::default());
+        for step in steps.unwrap() {
+            for launch in selector.launches(&step.op).unwrap() {
+                let line = format!("{name} {class:?}: {}: {} {}", step.op, launch.entry, launch.source.definitions());
+                if all.iter().all(|(seen, _)| *seen != line) {
+                    all.push((line, launch));
+                }
+            }
+        }
+    }
+    all
+}

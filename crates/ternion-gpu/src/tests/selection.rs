@@ -1,0 +1,99 @@
+//! What can be checked about the choice of kernels with no GPU and no compiler.
+
+use std::collections::{BTreeSet, HashSet};
+
+use ternion_plan::{
+    DType, Finish, InputPrecision, Layout, Linear, Norm, NormInput, NormKind, NormVjp, Op, RowClass, Rows, Segment,
+    Sizes, TernaryScale, Value, Weight, verify,
+};
+
+use super::{ADA, GFX942, GFX1151, HOPPER, TURING, case_launches, model_launches};
+use crate::cache::Key;
+use crate::select::{Selector, kernel_name};
+use crate::source::kernel_file;
+
+/// `UPDATE_EXPECT=1 cargo test` accepts a change.
+#[test]
+fn each_target_chooses_the_kernels_of_its_snapshot() {
+    for (name, target) in [("sm_75", TURING), ("sm_90", HOPPER), ("gfx1151", GFX1151), ("gfx942", GFX942)] {
+        let launches = RowClass::ALL.into_iter().flat_map(|class| model_launches(target, class));
+        let lines: String = launches.map(|(line, _)| line + "\n").collect();
+        let path = format!("{}/tests/snapshots/{name}.txt", env!("CARGO_MANIFEST_DIR"));
+        expect_test::expect_file![path].assert_eq(&lines);
+    }
+}
+
+#[test]
+fn every_case_has_kernels_that_stay_within_the_limits() {
+    for target in [TURING, ADA, HOPPER, GFX1151, GFX942] {
+        for (launch, sizes) in case_launches(target, verify::table()) {
+            launch.grid(&sizes).unwrap();
+            assert!(launch.threads <= 1024 && launch.threads.is_multiple_of(32), "{}", launch.entry);
+            assert!(launch.shared_bytes <= target.shared_bytes, "{} on {target:?}", launch.entry);
+        }
+    }
+}
+
+#[test]
+fn changing_any_inputs_dtype_changes_the_cache_key() {
+    let value = |id, dtype| Value { id, rows: Rows::Tokens, width: 256, dtype };
+    let (out, norm) = (value(1, DType::F32), Norm { weight: value(2, DType::F32), eps: 1e-5 });
+    let ternary = Layout::Ternary(TernaryScale { value: 1.0, inverted: false });
+    let weights = DType::FLOATS.map(Layout::Dense).into_iter().chain([ternary]).map(|layout| Weight {
+        id: 0,
+        rows: 256,
+        cols: 256,
+        layout,
+    });
+    let linear = |x, weight, precision| {
+        let (segments, finish) = (vec![Segment { weight, bias: None }], Finish::Store(vec![out]));
+        Op::Linear(Linear { x, norm: Some(norm), precision, segments, finish })
+    };
+    // Within a family the ops differ only in the types of their inputs. All other inputs have one possible type.
+    let mut families: [Vec<Op>; 8] = Default::default();
+    for weight in weights {
+        families[0].push(Op::Embed { table: weight, tokens: value(0, DType::U32), sampled: value(3, DType::U32), out });
+        families[1].push(Op::MatMul { x: value(0, DType::I8), weight, out });
+        for x in DType::FLOATS.map(|dtype| value(0, dtype)) {
+            families[1].push(Op::MatMul { x, weight, out });
+            families[2].push(linear(x, weight, InputPrecision::Float));
+            if weight.layout == ternary {
+                families[3].push(linear(x, weight, InputPrecision::Int8));
+                families[4].push(Op::RmsNorm { x, norm, out });
+                families[5].push(Op::Quantize { x, codes: value(3, DType::I8), steps: out });
+            }
+        }
+    }
+    for types in 0..27 {
+        let [x, weight, other] = [1, 3, 9].map(|place| value(place, DType::FLOATS[types / place % 3]));
+        let input = NormInput { kind: NormKind::Layer, x, weight: Some(weight), eps: 1e-5 };
+        families[6].push(Op::Normalize { input, bias: Some(other), out });
+        families[7].push(Op::NormVjp(NormVjp { input, grad: other, dx: out, dweight: None, dbias: None }));
+    }
+    for (class, family) in
+        RowClass::ALL.into_iter().flat_map(|class| families.iter().map(move |family| (class, family)))
+    {
+        let mut seen = HashSet::new();
+        for op in family {
+            let launches = Selector::new(HOPPER, class, Sizes::default()).launches(op).unwrap();
+            let keys: Vec<Key> = launches
+                .iter()
+                .map(|launch| Key::new(&launch.source.text(kernel_file!("cuda.cuh")), &[], "13.0"))
+                .collect();
+            assert!(seen.insert(keys), "{op} for {class:?} has the keys of other types");
+        }
+    }
+}
+
+#[test]
+fn the_self_check_meets_every_kernel_that_an_op_can_be_given() {
+    let choices = |target, cases: &[verify::Case]| -> BTreeSet<(&str, String)> {
+        let kernel = |case: &verify::Case| Selector::new(target, case.class(), case.sizes).launches(&case.op).unwrap();
+        cases.iter().map(|case| (case.op.name(), kernel_name(&kernel(case)))).collect()
+    };
+    let (all, quick) = (verify::table(), verify::quick_table());
+    for target in [GFX1151, GFX942] {
+        let (all, quick) = (choices(target, &all), choices(target, &quick));
+        assert!(quick.is_superset(&all), "it misses {:?}", Vec::from_iter(all.difference(&quick)));
+    }
+}
