@@ -1,6 +1,7 @@
-//! Watches HIP's calls to ROCr, for what the driver is never told: exact sizes, and when memory is unpinned.
+//! Watches HIP's calls to ROCr, for what the driver is never told: exact sizes, pinning, and busy waits.
 
 use std::ffi::{CStr, c_int, c_void};
+use std::sync::LazyLock;
 
 use super::allocations::allocations;
 use crate::gpu::wave::POISON;
@@ -53,4 +54,21 @@ unsafe extern "C" fn hsa_amd_memory_unlock(address: u64) -> u32 {
     allocations().unpin(address);
     // SAFETY: this is the real function's signature, and the caller keeps its contract.
     unsafe { function::<unsafe extern "C" fn(u64) -> u32>(ROCR, c"hsa_amd_memory_unlock")(address) }
+}
+
+/// Turns a busy wait into a sleep, since the core that it would spin on is one of the device's.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn hsa_signal_wait_scacquire(
+    signal: u64,
+    condition: u32,
+    value: i64,
+    timeout: u64,
+    _how: u32,
+) -> i64 {
+    const BLOCKED: u32 = 0;
+    type Wait = unsafe extern "C" fn(u64, u32, i64, u64, u32) -> i64;
+    // SAFETY: this is the real function's signature.
+    static REAL: LazyLock<Wait> = LazyLock::new(|| unsafe { function(ROCR, c"hsa_signal_wait_scacquire") });
+    // SAFETY: the caller keeps its contract, and the last argument is only a hint.
+    unsafe { REAL(signal, condition, value, timeout, BLOCKED) }
 }

@@ -34,7 +34,9 @@ pub struct Kernel {
 
 impl Kernel {
     pub fn load(memory: &MemoryMap, descriptor: u64) -> Result<Self, String> {
-        let code = memory.find(descriptor, 64).map_err(|miss| format!("a kernel's descriptor is missing: {miss}"))?;
+        let Some(code) = memory.find(descriptor, 64).cloned() else {
+            return Err(format!("a kernel's descriptor is missing: {}", memory.describe_miss(descriptor, 64)));
+        };
         // SAFETY: the map vouches for the range, and the runtime leaves a code object alone once it is loaded. The
         // driver drops the kernel when that memory is freed.
         let image = unsafe { std::slice::from_raw_parts(code.start as *const u8, (code.end - code.start) as usize) };

@@ -29,14 +29,13 @@ impl MemoryMap {
     }
 
     /// The allocation that holds all the bytes.
-    pub fn find(&self, address: u64, bytes: u64) -> Result<Range<u64>, String> {
+    pub fn find(&self, address: u64, bytes: u64) -> Option<&Range<u64>> {
         let holds = |range: &&Range<u64>| range.start <= address && address.saturating_add(bytes) <= range.end;
-        let found = self.at_or_below(address).filter(holds).or_else(|| self.pinned.iter().find(holds));
-        found.cloned().ok_or_else(|| self.describe_miss(address, bytes))
+        self.at_or_below(address).filter(holds).or_else(|| self.pinned.iter().find(holds))
     }
 
     #[cold]
-    fn describe_miss(&self, address: u64, bytes: u64) -> String {
+    pub fn describe_miss(&self, address: u64, bytes: u64) -> String {
         let miss = format!("{bytes} bytes at {address:#x} are outside every live allocation");
         let distance = |range: &&Range<u64>| address.abs_diff(address.clamp(range.start, range.end));
         let Some(nearest) = self.allocations.iter().min_by_key(distance) else { return miss };

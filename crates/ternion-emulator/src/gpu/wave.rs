@@ -1,5 +1,6 @@
 //! The state of one wave. A 64-lane wave is kept as two halves of 32 lanes.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::memory::MemoryMap;
@@ -35,6 +36,8 @@ pub struct Wave {
     pub lds: Vec<u32>,
     pub lds_bytes: u64,
     pub memory: Arc<MemoryMap>,
+    /// The allocation that it touched last, which spares most searches.
+    pub recent: Range<u64>,
 }
 
 impl Wave {
@@ -49,12 +52,14 @@ impl Wave {
             lds: Vec::new(),
             lds_bytes: 0,
             memory: Arc::default(),
+            recent: 0..0,
         })
     }
 
     /// Wipes out what an earlier wave left.
     pub fn poison(&mut self, halves: usize, vgprs: usize, scratch_bytes_per_lane: usize) {
         self.halves = halves;
+        self.recent = 0..0;
         self.vgprs[..halves].iter_mut().for_each(|half| half[..vgprs].as_flattened_mut().fill(POISON));
         self.sgprs.fill(POISON);
         self.scratch.clear();
@@ -82,6 +87,13 @@ impl Wave {
         if self.halves == 2 { self.pair(register) } else { self.sgprs[register].into() }
     }
 
+    /// Whether one allocation holds all the bytes.
+    #[inline(always)]
+    pub fn can_reach(&mut self, address: u64, bytes: u64) -> bool {
+        (self.recent.start <= address && address.saturating_add(bytes) <= self.recent.end)
+            || self.memory.find(address, bytes).map(|found| self.recent = found.clone()).is_some()
+    }
+
     /// Writes the active lanes.
     #[inline(always)]
     pub fn write(&mut self, half: usize, register: usize, values: &Lanes) {
@@ -93,8 +105,8 @@ impl Wave {
 
 /// Like `array::from_fn`, but certain to be inlined into code that is compiled for AVX2.
 #[inline(always)]
-pub fn each_lane<T: Copy + Default>(value: impl Fn(usize) -> T) -> [T; 32] {
-    let mut values = [T::default(); 32];
+pub fn each_lane<T: Copy + Default, const LANES: usize>(value: impl Fn(usize) -> T) -> [T; LANES] {
+    let mut values = [T::default(); LANES];
     for (lane, slot) in values.iter_mut().enumerate() {
         *slot = value(lane);
     }

@@ -3,7 +3,7 @@
 use super::Fault;
 use super::syntax::{Operand, Place, Statement};
 use crate::gpu::memory::{APERTURE_BYTES, LDS_APERTURE, SCRATCH_APERTURE};
-use crate::gpu::wave::{Wave, each_lane, lanes_of};
+use crate::gpu::wave::{Lanes, Wave, each_lane, lanes_of, select};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Space {
@@ -55,51 +55,72 @@ impl Address {
 
     /// For a half with an active lane. Every pointer is valid for `bytes`: inactive lanes get an active lane's.
     #[inline(always)]
-    pub fn resolve(&self, wave: &mut Wave, half: usize, bytes: u64) -> Result<Pointers, Fault> {
-        let exec = wave.exec(half);
-        let mut addresses = self.addresses(wave, half);
-        let first = addresses[exec.trailing_zeros() as usize % 32];
-        if exec != u32::MAX {
-            addresses = each_lane(|lane| if exec >> lane & 1 == 1 { addresses[lane] } else { first });
-        }
-        // Nearly always, one range holds them all.
-        let (range, base) = match self.space {
-            Space::Lds => (0..wave.lds_bytes, wave.lds.as_mut_ptr() as u64),
-            Space::Global | Space::Flat if first < LDS_APERTURE => (wave.memory.find(first, bytes).unwrap_or(0..0), 0),
-            Space::Global | Space::Flat | Space::Scratch => (0..0, 0),
-        };
-        // An address is in range if neither its distance from the start nor that from the last place is negative.
-        let last = range.end.wrapping_sub(bytes);
-        let signs = addresses.iter().fold(0, |signs, at| signs | at.wrapping_sub(range.start) | last.wrapping_sub(*at));
-        if (signs | last) >> 63 == 0 {
-            return Ok(each_lane(|lane| base + addresses[lane]));
-        }
-        self.resolve_each(wave, half, &addresses, bytes)
+    pub fn resolve(&self, wave: &mut Wave, half: usize, bytes: u64, pointers: &mut Pointers) -> Result<(), Fault> {
+        // SAFETY: addresses are resolved only by actions, and there are none without AVX2.
+        unsafe { self.resolve_together(wave, half, bytes, pointers) }
     }
 
+    #[target_feature(enable = "avx2,bmi1")]
+    #[inline(never)]
+    fn resolve_together(&self, wave: &mut Wave, half: usize, bytes: u64, pointers: &mut Pointers) -> Result<(), Fault> {
+        let exec = wave.exec(half);
+        let first = exec.trailing_zeros() as usize % 32;
+        let (base, low, high) = self.parts(wave, half);
+        let low = select(exec, &low, &[low[first]; 32]);
+        let differing = select(exec, &each_lane(|lane| high[lane] ^ high[first]), &[0; 32]);
+        let base = base.wrapping_add(u64::from(high[first]) << 32);
+
+        // Nearly always the lanes differ only in their low words, and one range holds them all.
+        let (least, most) = low.iter().fold((u32::MAX, 0), |(least, most), &at| (least.min(at), most.max(at)));
+        let (start, span) = (base.wrapping_add(least.into()), u64::from(most - least) + bytes);
+        let base = match self.space {
+            Space::Lds if start + span <= wave.lds_bytes => wave.lds.as_mut_ptr() as u64,
+            Space::Global | Space::Flat
+                if differing.iter().fold(0, |any, bits| any | bits) == 0 && wave.can_reach(start, span) =>
+            {
+                base
+            }
+            Space::Global | Space::Flat | Space::Lds | Space::Scratch => {
+                return self.resolve_each(wave, half, bytes, pointers);
+            }
+        };
+        *pointers = each_lane(|lane| base.wrapping_add(low[lane].into()));
+        Ok(())
+    }
+
+    /// What all lanes have in common, and the low and high words that each adds to it.
     #[inline(always)]
-    fn addresses(&self, wave: &Wave, half: usize) -> [u64; 32] {
+    fn parts<'a>(&self, wave: &'a Wave, half: usize) -> (u64, Lanes, &'a Lanes) {
         let word = |index| self.vector.map_or(&[0; 32], |register| &wave.vgprs[half][register + index]);
         let low = word(0);
-        if matches!(self.space, Space::Lds | Space::Scratch) {
-            let base = self.scalar.map_or(0, |register| wave.sgprs[register]).wrapping_add(self.offset as u32);
-            return each_lane(|lane| base.wrapping_add(low[lane]).into());
-        }
-        let (base, high) = self.scalar.map_or_else(|| (0, word(1)), |register| (wave.pair(register), &[0; 32]));
-        let base = base.wrapping_add_signed(self.offset);
-        each_lane(|lane| base.wrapping_add(u64::from(low[lane]) | u64::from(high[lane]) << 32))
+        // The sum wraps at 32 bits in LDS and scratch, so there it is done here.
+        let (base, added, high) = match (self.space, self.scalar) {
+            (Space::Lds | Space::Scratch, None) => (0, self.offset as u32, &[0; 32]),
+            (Space::Lds | Space::Scratch, Some(register)) => {
+                (0, wave.sgprs[register].wrapping_add(self.offset as u32), &[0; 32])
+            }
+            (Space::Global | Space::Flat, None) => (self.offset as u64, 0, word(1)),
+            (Space::Global | Space::Flat, Some(register)) => {
+                (wave.pair(register).wrapping_add_signed(self.offset), 0, &[0; 32])
+            }
+        };
+        (base, each_lane(|lane| low[lane].wrapping_add(added)), high)
     }
 
     #[inline(never)]
-    fn resolve_each(&self, wave: &mut Wave, half: usize, addresses: &[u64; 32], bytes: u64) -> Result<Pointers, Fault> {
-        let mut pointers = None;
-        for lane in lanes_of(wave.exec(half)) {
-            let number = 32 * half + lane;
-            let pointer = locate(wave, self.space, number, addresses[lane], bytes)
-                .map_err(|miss| format!("in lane {number}, {miss}"))?;
-            pointers.get_or_insert([pointer; 32])[lane] = pointer;
+    fn resolve_each(&self, wave: &mut Wave, half: usize, bytes: u64, pointers: &mut Pointers) -> Result<(), Fault> {
+        let (base, low, &high) = self.parts(wave, half);
+        for (count, lane) in lanes_of(wave.exec(half)).enumerate() {
+            let (number, address) =
+                (32 * half + lane, base.wrapping_add(u64::from(low[lane]) | u64::from(high[lane]) << 32));
+            let pointer =
+                locate(wave, self.space, number, address, bytes).map_err(|miss| format!("in lane {number}, {miss}"))?;
+            if count == 0 {
+                pointers.fill(pointer);
+            }
+            pointers[lane] = pointer;
         }
-        Ok(pointers.expect("a lane is active"))
+        Ok(())
     }
 }
 
@@ -112,7 +133,8 @@ fn locate(wave: &mut Wave, space: Space, lane: usize, address: u64, bytes: u64) 
     match space {
         Space::Flat if address - offset == LDS_APERTURE => locate(wave, Space::Lds, lane, offset, bytes),
         Space::Flat if address - offset == SCRATCH_APERTURE => locate(wave, Space::Scratch, lane, offset, bytes),
-        Space::Global | Space::Flat => wave.memory.find(address, bytes).map(|_| address),
+        Space::Global | Space::Flat if wave.can_reach(address, bytes) => Ok(address),
+        Space::Global | Space::Flat => Err(wave.memory.describe_miss(address, bytes)),
         Space::Lds => within("LDS", wave.lds.as_mut_ptr(), wave.lds_bytes),
         Space::Scratch => {
             let words = wave.scratch.len() / (32 * wave.halves);

@@ -71,7 +71,8 @@ impl Form {
         };
         let address = Address::take(s, self.space, vector)?;
         for_active_halves(move |wave, half| {
-            let pointers = address.resolve(wave, half, 4 * words as u64)?;
+            let pointers = &mut [0; 32];
+            address.resolve(wave, half, 4 * words as u64, pointers)?;
             for lane in lanes_of(wave.exec(half)) {
                 let (registers, pointer) = (&mut wave.vgprs[half], pointers[lane]);
                 if pointer % (4 * words as u64) != 0 {

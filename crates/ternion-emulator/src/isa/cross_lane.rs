@@ -1,5 +1,6 @@
 //! Instructions that move values between lanes. Only `v_permlane64` and the scalar ones cross from half to half.
 
+use super::simd::permute;
 use super::syntax::{Statement, integer};
 use super::uniform::Scalar;
 use super::value::Kind;
@@ -25,13 +26,15 @@ pub fn decode(name: &str, s: &mut Statement) -> Option<Action> {
 /// Each lane gets the value of the lane `from` names, modulo 32, or zero if that one is not `readable`.
 #[inline(always)]
 pub fn gather(values: &Lanes, from: &Lanes, readable: u32) -> Lanes {
-    let values = select(readable, values, &[0; 32]);
-    each_lane(|lane| values[from[lane] as usize % 32])
+    permute(&select(readable, values, &[0; 32]), from)
 }
 
 /// The lanes whose source is `readable`.
 #[inline(always)]
 pub fn with_source(from: &Lanes, readable: u32) -> u32 {
+    if readable == u32::MAX {
+        return u32::MAX;
+    }
     (0..32).fold(0, |mask, lane| mask | (readable >> (from[lane] % 32) & 1) << lane)
 }
 
@@ -79,18 +82,21 @@ fn permute_rows(s: &mut Statement, other_row: u32) -> Option<Action> {
     let (destination, source) = (s.vgpr()?, s.vgpr()?);
     let selectors = [Scalar::take(s, Kind::Bits32)?, Scalar::take(s, Kind::Bits32)?];
     let [fetches_inactive, zeroes_missing, ..] = s.bits_or("op_sel", false);
-    action(move |wave| {
-        let selectors = selectors.map(|selector| selector.read::<u32>(wave));
-        let from = each_lane(|lane| (lane as u32 & 16 ^ other_row) | selectors[lane / 8 % 2] >> (lane % 8 * 4) & 15);
-        for half in 0..wave.halves {
-            let readable = if fetches_inactive { u32::MAX } else { wave.exec(half) };
-            let written = if zeroes_missing { u32::MAX } else { with_source(&from, readable) };
-            let registers = &wave.vgprs[half];
-            let values = select(written, &gather(&registers[source], &from, readable), &registers[destination]);
-            wave.write(half, destination, &values);
-        }
-        Ok(())
-    })
+    action(
+        #[inline(always)]
+        move |wave| {
+            let selectors = select(0xff00_ff00, &[selectors[1].read(wave); 32], &[selectors[0].read(wave); 32]);
+            let from = each_lane(|lane| (lane as u32 & 16 ^ other_row) | selectors[lane] >> (lane % 8 * 4) & 15);
+            for half in 0..wave.halves {
+                let readable = if fetches_inactive { u32::MAX } else { wave.exec(half) };
+                let written = if zeroes_missing { u32::MAX } else { with_source(&from, readable) };
+                let registers = &wave.vgprs[half];
+                let values = select(written, &gather(&registers[source], &from, readable), &registers[destination]);
+                wave.write(half, destination, &values);
+            }
+            Ok(())
+        },
+    )
 }
 
 /// Does nothing in a wave of 32.

@@ -1,6 +1,7 @@
 //! Loads and stores. A race between workgroups is a race between host threads, and is the kernel's own.
 
 use super::address::{Address, Pointers, Space};
+use super::simd::load_quads;
 use super::syntax::Statement;
 use super::uniform::Scalar;
 use super::value::Kind;
@@ -65,8 +66,8 @@ fn scalar_load(s: &mut Statement, words: usize) -> Option<Action> {
         }
         // The compiler widens a load of 1 or 2 bytes to a word, and one of 3 aligned words to 4.
         let slack = if words == 4 && address % 16 == 0 { 4 } else { 3 };
-        if wave.memory.find(address, bytes - slack).is_err() {
-            wave.memory.find(address, bytes)?;
+        if !wave.can_reach(address, bytes - slack) {
+            return Err(wave.memory.describe_miss(address, bytes).into());
         }
         for (word, register) in wave.sgprs[destination..][..words].iter_mut().enumerate() {
             // SAFETY: the bytes are in an allocation, but for slack that alignment keeps in the same page.
@@ -102,7 +103,8 @@ fn load_part<T>(s: &mut Statement, space: Space, merge: impl Fn(u32, T) -> u32 +
     for_active_halves(
         #[inline(always)]
         move |wave, half| {
-            let pointers = address.resolve(wave, half, size_of::<T>() as u64)?;
+            let pointers = &mut [0; 32];
+            address.resolve(wave, half, size_of::<T>() as u64, pointers)?;
             let old = &wave.vgprs[half][destination];
             // SAFETY: the pointers are valid for a `T`, which is an integer.
             let values = each_lane(|lane| merge(old[lane], unsafe { (pointers[lane] as *const T).read_unaligned() }));
@@ -116,10 +118,17 @@ fn load_part<T>(s: &mut Statement, space: Space, merge: impl Fn(u32, T) -> u32 +
 /// Every pointer is valid for `WORDS` words.
 #[inline(always)]
 unsafe fn read_words<const WORDS: usize>(wave: &mut Wave, half: usize, destination: usize, pointers: &Pointers) {
-    // SAFETY: the caller's promise.
-    let loaded = pointers.map(|pointer| unsafe { (pointer as *const [u32; WORDS]).read_unaligned() });
-    for (word, register) in (destination..destination + WORDS).enumerate() {
-        wave.write(half, register, &each_lane(|lane| loaded[lane][word]));
+    if WORDS == 4 {
+        // SAFETY: the caller's promise.
+        for (word, values) in unsafe { load_quads(pointers) }.iter().enumerate() {
+            wave.write(half, destination + word, values);
+        }
+        return;
+    }
+    for word in 0..WORDS {
+        // SAFETY: the caller's promise.
+        let values = each_lane(|lane| unsafe { (pointers[lane] as *const u32).add(word).read_unaligned() });
+        wave.write(half, destination + word, &values);
     }
 }
 
@@ -128,9 +137,10 @@ fn load<const WORDS: usize>(s: &mut Statement, space: Space) -> Option<Action> {
     for_active_halves(
         #[inline(always)]
         move |wave, half| {
-            let pointers = address.resolve(wave, half, 4 * WORDS as u64)?;
+            let pointers = &mut [0; 32];
+            address.resolve(wave, half, 4 * WORDS as u64, pointers)?;
             // SAFETY: they were resolved for that size.
-            unsafe { read_words::<WORDS>(wave, half, destination, &pointers) };
+            unsafe { read_words::<WORDS>(wave, half, destination, pointers) };
             Ok(())
         },
     )
@@ -149,12 +159,13 @@ fn load_two<const WORDS: usize>(s: &mut Statement, unit: i64) -> Option<Action> 
         #[inline(always)]
         move |wave, half| {
             // Both come first, since the address may be among the destinations.
-            let first = first.resolve(wave, half, 4 * WORDS as u64)?;
-            let second = second.resolve(wave, half, 4 * WORDS as u64)?;
+            let pointers = &mut [[0; 32]; 2];
+            first.resolve(wave, half, 4 * WORDS as u64, &mut pointers[0])?;
+            second.resolve(wave, half, 4 * WORDS as u64, &mut pointers[1])?;
             // SAFETY: they were resolved for that size.
             unsafe {
-                read_words::<WORDS>(wave, half, destination, &first);
-                read_words::<WORDS>(wave, half, destination + WORDS, &second);
+                read_words::<WORDS>(wave, half, destination, &pointers[0]);
+                read_words::<WORDS>(wave, half, destination + WORDS, &pointers[1]);
             }
             Ok(())
         },
@@ -170,7 +181,8 @@ fn store_at<const WORDS: usize, T>(
     for_active_halves(
         #[inline(always)]
         move |wave, half| {
-            let pointers = address.resolve(wave, half, size_of::<T>() as u64)?;
+            let pointers = &mut [0; 32];
+            address.resolve(wave, half, size_of::<T>() as u64, pointers)?;
             let registers = &wave.vgprs[half][source..][..WORDS];
             for lane in lanes_of(wave.exec(half)) {
                 let value = part(std::array::from_fn(|word| registers[word][lane]));

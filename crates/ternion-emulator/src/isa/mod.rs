@@ -16,6 +16,7 @@ mod lanewise;
 mod load_store;
 mod matrix;
 mod scalar;
+mod simd;
 mod source;
 mod syntax;
 #[cfg(test)]
@@ -132,7 +133,7 @@ fn dual_issue(first: Statement, second: Statement) -> Option<Action> {
 
 /// Compiles `body`, with all that is inlined into it, for AVX2. Loops over lanes then take four steps.
 fn action(body: impl Fn(&mut Wave) -> Result<(), Fault> + Shared) -> Option<Action> {
-    #[target_feature(enable = "avx2,fma,bmi1,bmi2,lzcnt,popcnt")]
+    #[target_feature(enable = "avx2,fma,f16c,bmi1,bmi2,lzcnt,popcnt")]
     fn vectorized(body: impl Fn(&mut Wave) -> Result<(), Fault> + Shared) -> Action {
         // Only a closure that is written here has the features.
         Box::new(move |wave| body(wave))
@@ -144,7 +145,8 @@ fn action(body: impl Fn(&mut Wave) -> Result<(), Fault> + Shared) -> Option<Acti
 
 fn require_features() {
     use std::arch::is_x86_feature_detected as has;
-    if !(has!("avx2") && has!("fma") && has!("bmi1") && has!("bmi2") && has!("lzcnt") && has!("popcnt")) {
-        stop("the emulator needs a processor with AVX2, FMA and BMI2");
+    if !(has!("avx2") && has!("fma") && has!("f16c") && has!("bmi1") && has!("bmi2") && has!("lzcnt") && has!("popcnt"))
+    {
+        stop("the emulator needs a processor with AVX2, FMA, F16C and BMI2");
     }
 }
