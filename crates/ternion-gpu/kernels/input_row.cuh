@@ -12,9 +12,10 @@ struct RowStatistics {
         Quad weighted;
         UNROLL for (u32 i = 0; i < 4; i++) {
             float wide = to_float(x.at[i]);
-            // Without a norm this only carries a NaN on, which the largest magnitude would drop.
-            squares += wide * (NORM ? wide : 0.0f);
             weighted.at[i] = NORM ? wide * weights.at[i] : wide;
+            if (NORM) squares += wide * wide;
+            // This only carries on a NaN, of the input or of the weight, which the largest magnitude would drop.
+            squares += weighted.at[i] * 0.0f;
             largest = fmaxf(largest, fabsf(weighted.at[i]));
         }
         return weighted;

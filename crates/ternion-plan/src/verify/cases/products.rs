@@ -49,6 +49,7 @@ pub fn cases() -> Vec<Case> {
         cases.push(linear((5, 96, 40), DType::FLOATS[(kind + 1) % 3], layout, precision, Merged::Nothing));
         cases.push(matmul((2, 70, 19), DType::I8, layout));
         cases.extend([1, 3, 20].map(|rows| not_a_number(rows, layout, precision)));
+        cases.extend([1, 3, 20].map(|rows| not_a_number_in_norm(rows, layout, precision)));
         for shape in [(1, 1100, 150), (6, 300, 45), (70, 520, 141)] {
             let gate = Merged::NormAndGate(if kind % 2 == 0 { Activation::Silu } else { Activation::Relu2 });
             for merged in [Merged::NormAndThreeSegments, gate, Merged::NormAndResidual, Merged::Residual] {
@@ -111,6 +112,17 @@ fn not_a_number(rows: usize, layout: Layout, precision: InputPrecision) -> Case 
     let segments = (0..2).map(|_| Segment { weight: d.matrix(40, 96, layout), bias: None }).collect();
     let finish = Finish::Gate { activation: Activation::Relu2, out: d.output(40) };
     d.finish(Op::Linear(Linear { x, norm: None, precision, segments, finish }))
+}
+
+/// A NaN in the norm's weight must reach every output.
+fn not_a_number_in_norm(rows: usize, layout: Layout, precision: InputPrecision) -> Case {
+    let mut d = Draft::new(format!("a NaN in the norm, as {precision:?} by {layout:?}"), rows);
+    let mut weights = d.random.numbers(96, 2.0);
+    weights[41] = f64::NAN;
+    let norm = Some(Norm { weight: d.given(Rows::One, 96, DType::F32, &weights), eps: 1e-2 });
+    let (x, segment) = (d.input(96, DType::F32, 3.0), Segment { weight: d.matrix(40, 96, layout), bias: None });
+    let finish = Finish::Store(vec![d.output(40)]);
+    d.finish(Op::Linear(Linear { x, norm, precision, segments: vec![segment], finish }))
 }
 
 /// An input that no permitted rounding changes: whole codes times a power of two, which differs between rows.
