@@ -124,8 +124,8 @@ impl Hip {
     fn knows(&self, processor: &str) -> Result<bool> {
         let mut count = 0;
         // SAFETY: the pointer is to a live integer.
-        self.rtc
-            .check("counting the compiler's targets", unsafe { (self.comgr.amd_comgr_get_isa_count)(&mut count) })?;
+        let status = unsafe { (self.comgr.amd_comgr_get_isa_count)(&mut count) };
+        self.rtc.check("counting the compiler's targets", status)?;
         for index in 0..count {
             let mut name = std::ptr::null();
             // SAFETY: on success the library points `name` at a static C string.

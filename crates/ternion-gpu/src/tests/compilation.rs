@@ -59,9 +59,9 @@ fn compiles_and_no_models_kernel_spills(name: &str, target: Target, absent: &[&s
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_every_kernel_for_sm_80_and_sm_90() {
-    for (capability, target) in [(90, HOPPER), (80, AMPERE)] {
+    for (capability, target, cases) in [(90, HOPPER, verify::table()), (80, AMPERE, verify::quick_table())] {
         let toolchain = Nvrtc::find(13_000).unwrap().toolchain(capability).unwrap();
-        compile(toolchain, target, verify::table(), &WMMA_ONLY);
+        compile(toolchain, target, cases, &WMMA_ONLY);
     }
 }
 

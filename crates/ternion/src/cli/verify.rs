@@ -19,6 +19,9 @@ pub struct Args {
     /// Check only this op, or those whose names start so; may be repeated
     #[arg(long = "op", value_name = "NAME", value_delimiter = ',')]
     ops: Vec<String>,
+    /// Check one small case of each kernel in place of the usual ones
+    #[arg(long, conflicts_with = "large")]
+    quick: bool,
     /// Check cases of more than 2^24 rows in place of the usual ones; needs about 12 GB
     #[arg(long)]
     large: bool,
@@ -30,7 +33,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {
-    let mut cases = if args.large { verify::large_table() } else { verify::table() };
+    let mut cases = match (args.quick, args.large) {
+        (true, _) => verify::quick_table(),
+        (_, true) => verify::large_table(),
+        (false, false) => verify::table(),
+    };
     let known: BTreeSet<&str> = cases.iter().map(|case| case.op.name()).collect();
     // A full name picks that op alone, so that `add` does not bring `add_rms_norm`.
     let picks = |asked: &str, name: &str| if known.contains(asked) { name == asked } else { name.starts_with(asked) };
