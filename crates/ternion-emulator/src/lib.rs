@@ -13,6 +13,7 @@
 //! | `TERNION_EMULATOR_TARGET` | `gfx1151` (the default) or `gfx1100`; with execution off, `gfx1201` or `gfx942` too |
 //! | `TERNION_EMULATOR_EXECUTE=0` | Kernels complete without executing, but for the runtime's own on gfx11 |
 //! | `TERNION_EMULATOR_SKIP=a,b` | The same, for the kernels with these names only |
+//! | `TERNION_EMULATOR_TRACE=1` | Prints each executed dispatch, with the time that the host took over it |
 //!
 //! It does not model timing, caches, `s_waitcnt`, hazards, or rounding and denormal modes other than HIP's default.
 //! Waves of a workgroup take turns from barrier to barrier. Transcendental functions and WMMA sums are rounded as on
@@ -28,3 +29,4 @@ mod gpu;
 mod isa;
 mod process;
 mod settings;
+mod simd;

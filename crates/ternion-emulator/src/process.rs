@@ -7,9 +7,14 @@ use std::io::Write;
 /// Far from the statuses that programs choose for themselves.
 const STOP_STATUS: i32 = 97;
 
+/// A line on standard error, in one write so that threads do not mix theirs.
+pub fn note(message: impl Display) {
+    let _ = std::io::stderr().write_all(format!("ternion-emulator: {message}\n").as_bytes());
+}
+
 /// Ends the process. Exit handlers are skipped, since the runtime's would wait for the queue that stopped.
 pub fn stop(reason: impl Display) -> ! {
-    let _ = std::io::stderr().write_all(format!("ternion-emulator: {reason}\n").as_bytes());
+    note(reason);
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(STOP_STATUS) }
 }

@@ -26,6 +26,7 @@ impl Target {
 
 pub struct Settings {
     pub target: &'static Target,
+    pub trace: bool,
     execute: bool,
     skipped: Vec<String>,
 }
@@ -40,16 +41,17 @@ impl Settings {
         let Some(target) = TARGETS.iter().find(|target| target.name == name) else {
             return Err(format!("TERNION_EMULATOR_TARGET is {name}, not one of {:?}", TARGETS.map(|known| known.name)));
         };
-        let execute = match variable("TERNION_EMULATOR_EXECUTE").as_deref() {
-            None | Some("1") => true,
-            Some("0") => false,
-            Some(other) => return Err(format!("TERNION_EMULATOR_EXECUTE is {other}, not 0 or 1")),
+        let switch = |name, default| match variable(name).as_deref() {
+            None => Ok(default),
+            Some(digit @ ("0" | "1")) => Ok(digit == "1"),
+            Some(other) => Err(format!("{name} is {other}, not 0 or 1")),
         };
+        let (execute, trace) = (switch("TERNION_EMULATOR_EXECUTE", true)?, switch("TERNION_EMULATOR_TRACE", false)?);
         if execute && !target.is_interpreted() {
             return Err(format!("{name} code cannot be executed: set TERNION_EMULATOR_EXECUTE=0"));
         }
         let skipped = variable("TERNION_EMULATOR_SKIP").unwrap_or_default().split(',').map(String::from).collect();
-        Ok(Self { target, execute, skipped })
+        Ok(Self { target, trace, execute, skipped })
     }
 
     /// Whether one of the application's kernels is executed.

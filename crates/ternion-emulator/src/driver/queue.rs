@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::allocations::allocations;
 use super::{clock, events};
 use crate::gpu::dispatch::{Dispatch, DispatchPacket};
-use crate::process::stop;
+use crate::process::{note, stop};
 use crate::settings::SETTINGS;
 
 const PACKET_BYTES: u64 = 64;
@@ -153,7 +153,11 @@ fn dispatch(packet: &DispatchPacket, id: u64) {
     }
     let kernel = allocations().kernel(packet.kernel_descriptor).unwrap_or_else(|reason| stop(reason));
     if kernel.belongs_to_runtime() || SETTINGS.executes(&kernel.name) {
-        let memory = allocations().map();
+        let (memory, start) = (allocations().map(), Instant::now());
         Dispatch { kernel: &kernel, packet, id, memory }.run(|reason| stop(reason));
+        if SETTINGS.trace {
+            let (microseconds, grid) = (start.elapsed().as_micros(), packet.grid);
+            note(format_args!("{microseconds} us for {grid:?} work-items of {}", kernel.name));
+        }
     }
 }

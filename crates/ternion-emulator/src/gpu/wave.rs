@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::memory::MemoryMap;
+use crate::simd::select;
 
 /// One vector register of one half.
 pub type Lanes = [u32; 32];
@@ -99,7 +100,11 @@ impl Wave {
     pub fn write(&mut self, half: usize, register: usize, values: &Lanes) {
         let exec = self.exec(half);
         let old = &mut self.vgprs[half][register];
-        *old = if exec == u32::MAX { *values } else { select(exec, values, old) };
+        if exec == u32::MAX {
+            *old = *values;
+        } else {
+            *old = select(exec, values, old);
+        }
     }
 }
 
@@ -111,14 +116,6 @@ pub fn each_lane<T: Copy + Default, const LANES: usize>(value: impl Fn(usize) ->
         *slot = value(lane);
     }
     values
-}
-
-#[inline(always)]
-pub fn select(mask: u32, if_set: &Lanes, if_clear: &Lanes) -> Lanes {
-    each_lane(|lane| {
-        let chosen = (mask >> lane & 1).wrapping_neg();
-        if_set[lane] & chosen | if_clear[lane] & !chosen
-    })
 }
 
 /// The lanes whose bits are set, in order.

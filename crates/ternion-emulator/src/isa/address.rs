@@ -3,7 +3,8 @@
 use super::Fault;
 use super::syntax::{Operand, Place, Statement};
 use crate::gpu::memory::{APERTURE_BYTES, LDS_APERTURE, SCRATCH_APERTURE};
-use crate::gpu::wave::{Lanes, Wave, each_lane, lanes_of, select};
+use crate::gpu::wave::{Lanes, Wave, each_lane, lanes_of};
+use crate::simd::{bounds, select, sign_mask};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Space {
@@ -65,21 +66,19 @@ impl Address {
     fn resolve_together(&self, wave: &mut Wave, half: usize, bytes: u64, pointers: &mut Pointers) -> Result<(), Fault> {
         let exec = wave.exec(half);
         let first = exec.trailing_zeros() as usize % 32;
-        let (base, low, high) = self.parts(wave, half);
-        let low = select(exec, &low, &[low[first]; 32]);
-        let differing = select(exec, &each_lane(|lane| high[lane] ^ high[first]), &[0; 32]);
+        let (base, mut low, high) = self.parts(wave, half);
         let base = base.wrapping_add(u64::from(high[first]) << 32);
+        if exec != u32::MAX {
+            low = select(exec, &low, &[low[first]; 32]);
+        }
+        let (least, most) = bounds(&low);
+        let differing = exec & sign_mask(&each_lane(|lane| u32::from(high[lane] != high[first]).wrapping_neg()));
 
         // Nearly always the lanes differ only in their low words, and one range holds them all.
-        let (least, most) = low.iter().fold((u32::MAX, 0), |(least, most), &at| (least.min(at), most.max(at)));
         let (start, span) = (base.wrapping_add(least.into()), u64::from(most - least) + bytes);
         let base = match self.space {
             Space::Lds if start + span <= wave.lds_bytes => wave.lds.as_mut_ptr() as u64,
-            Space::Global | Space::Flat
-                if differing.iter().fold(0, |any, bits| any | bits) == 0 && wave.can_reach(start, span) =>
-            {
-                base
-            }
+            Space::Global | Space::Flat if differing == 0 && wave.can_reach(start, span) => base,
             Space::Global | Space::Flat | Space::Lds | Space::Scratch => {
                 return self.resolve_each(wave, half, bytes, pointers);
             }

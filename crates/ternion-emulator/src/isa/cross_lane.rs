@@ -1,11 +1,11 @@
 //! Instructions that move values between lanes. Only `v_permlane64` and the scalar ones cross from half to half.
 
-use super::simd::permute;
 use super::syntax::{Statement, integer};
 use super::uniform::Scalar;
 use super::value::Kind;
 use super::{Action, action};
-use crate::gpu::wave::{EXEC, Lanes, Wave, each_lane, lanes_of, select};
+use crate::gpu::wave::{EXEC, Lanes, Wave, each_lane, lanes_of};
+use crate::simd::{permute, select};
 
 pub fn decode(name: &str, s: &mut Statement) -> Option<Action> {
     match name {
@@ -26,7 +26,13 @@ pub fn decode(name: &str, s: &mut Statement) -> Option<Action> {
 /// Each lane gets the value of the lane `from` names, modulo 32, or zero if that one is not `readable`.
 #[inline(always)]
 pub fn gather(values: &Lanes, from: &Lanes, readable: u32) -> Lanes {
-    permute(&select(readable, values, &[0; 32]), from)
+    permute(&only(readable, values), from)
+}
+
+/// Zeroes the lanes that are not in `mask`.
+#[inline(always)]
+pub fn only(mask: u32, values: &Lanes) -> Lanes {
+    if mask == u32::MAX { *values } else { select(mask, values, &[0; 32]) }
 }
 
 /// The lanes whose source is `readable`.
@@ -67,14 +73,17 @@ fn write_lane(s: &mut Statement) -> Option<Action> {
 
 fn swap(s: &mut Statement) -> Option<Action> {
     let (a, b) = (s.vgpr()?, s.vgpr()?);
-    action(move |wave| {
-        for half in 0..wave.halves {
-            let (old_a, old_b) = (wave.vgprs[half][a], wave.vgprs[half][b]);
-            wave.write(half, a, &old_b);
-            wave.write(half, b, &old_a);
-        }
-        Ok(())
-    })
+    action(
+        #[inline(always)]
+        move |wave| {
+            for half in 0..wave.halves {
+                let (old_a, old_b) = (wave.vgprs[half][a], wave.vgprs[half][b]);
+                wave.write(half, a, &old_b);
+                wave.write(half, b, &old_a);
+            }
+            Ok(())
+        },
+    )
 }
 
 /// Two scalars hold a lane of the row, or of the other row, for each of a row's 16 lanes.
@@ -102,14 +111,17 @@ fn permute_rows(s: &mut Statement, other_row: u32) -> Option<Action> {
 /// Does nothing in a wave of 32.
 fn swap_halves(s: &mut Statement) -> Option<Action> {
     let (destination, source) = (s.vgpr()?, s.vgpr()?);
-    action(move |wave| {
-        if wave.halves == 2 {
-            let (low, high) = (wave.vgprs[0][source], wave.vgprs[1][source]);
-            wave.write(0, destination, &high);
-            wave.write(1, destination, &low);
-        }
-        Ok(())
-    })
+    action(
+        #[inline(always)]
+        move |wave| {
+            if wave.halves == 2 {
+                let (low, high) = (wave.vgprs[0][source], wave.vgprs[1][source]);
+                wave.write(0, destination, &high);
+                wave.write(1, destination, &low);
+            }
+            Ok(())
+        },
+    )
 }
 
 /// The lanes that byte addresses name.
@@ -135,14 +147,17 @@ fn pull(s: &mut Statement) -> Option<Action> {
 
 fn push(s: &mut Statement) -> Option<Action> {
     let (destination, address, source, offset) = (s.vgpr()?, s.vgpr()?, s.vgpr()?, s.number_or("offset", 0)? as u32);
-    action(move |wave| {
-        for half in 0..wave.halves {
-            let (to, mut values) = (addressed_lanes(wave, half, address, offset), [0; 32]);
-            lanes_of(wave.exec(half)).for_each(|lane| values[to[lane] as usize] = wave.vgprs[half][source][lane]);
-            wave.write(half, destination, &values);
-        }
-        Ok(())
-    })
+    action(
+        #[inline(always)]
+        move |wave| {
+            for half in 0..wave.halves {
+                let (to, mut values) = (addressed_lanes(wave, half, address, offset), [0; 32]);
+                lanes_of(wave.exec(half)).for_each(|lane| values[to[lane] as usize] = wave.vgprs[half][source][lane]);
+                wave.write(half, destination, &values);
+            }
+            Ok(())
+        },
+    )
 }
 
 fn swizzle(s: &mut Statement) -> Option<Action> {

@@ -1,9 +1,9 @@
 //! Data-parallel primitives: modifiers with which a vector instruction takes its first source from other lanes.
 
-use super::cross_lane::{gather, with_source};
+use super::cross_lane::{gather, only, with_source};
 use super::syntax::{Place, Statement, integer};
 use super::{Action, action};
-use crate::gpu::wave::{EXEC, Lanes, SHUFFLED, each_lane, select};
+use crate::gpu::wave::{EXEC, Lanes, SHUFFLED, each_lane};
 
 pub struct Dpp {
     source: usize,
@@ -76,7 +76,7 @@ impl Dpp {
                 for half in 0..wave.halves {
                     let readable = if self.fetches_inactive { u32::MAX } else { wave.exec(half) };
                     let values = gather(&wave.vgprs[half][self.source], &self.from, readable);
-                    wave.vgprs[half][SHUFFLED] = select(self.in_row, &values, &[0; 32]);
+                    wave.vgprs[half][SHUFFLED] = only(self.in_row, &values);
                     wave.sgprs[EXEC + half] &= self.enabled[half];
                     if !self.zeroes_missing {
                         wave.sgprs[EXEC + half] &= self.in_row & with_source(&self.from, readable);

@@ -8,6 +8,7 @@ use super::syntax::{Place, Statement};
 use super::value::{Kind, Value};
 use super::{Action, Shared, action};
 use crate::gpu::wave::{Lanes, Wave, each_lane};
+use crate::simd::sign_mask;
 
 /// What a lane gives: a value, its bit of a mask, or a value and a carry.
 pub trait Output: 'static {
@@ -147,14 +148,14 @@ pub fn quaternary<A: Value, B: Value, C: Value, D: Value, R: Output>(
                 let b = Input::read::<B>(&operands.sources[1], wave, half, spare_b);
                 let c = Input::read::<C>(&operands.sources[2], wave, half, spare_c);
                 let d = Input::read::<D>(&operands.sources[3], wave, half, spare_d);
-                let (mut low, mut high, mut bits) = ([0; 32], [0; 32], 0);
+                let (mut low, mut high, mut bits) = ([0; 32], [0; 32], [0; 32]);
                 for lane in 0..32 {
                     let (value, bit) = function(a.at(lane), b.at(lane), c.at(lane), d.at(lane)).split();
                     (low[lane], high[lane]) = (value as u32, (value >> 32) as u32);
-                    bits |= u32::from(bit) << lane;
+                    bits[lane] = u32::from(bit).wrapping_neg();
                 }
                 if R::HAS_MASK {
-                    *mask = bits & wave.exec(half);
+                    *mask = sign_mask(&bits) & wave.exec(half);
                 }
                 operands.write::<R>(wave, half, low, &high);
             }

@@ -1,12 +1,12 @@
 //! Loads and stores. A race between workgroups is a race between host threads, and is the kernel's own.
 
 use super::address::{Address, Pointers, Space};
-use super::simd::load_quads;
 use super::syntax::Statement;
 use super::uniform::Scalar;
 use super::value::Kind;
 use super::{Action, Shared, action};
 use crate::gpu::wave::{Wave, each_lane, lanes_of};
+use crate::simd::load_quads;
 
 pub fn decode(name: &str, s: &mut Statement) -> Option<Action> {
     if let Some(bits) = name.strip_prefix("s_load_b") {

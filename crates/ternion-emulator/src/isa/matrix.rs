@@ -7,12 +7,12 @@ use std::mem::MaybeUninit;
 
 use super::float::to_i32;
 use super::integer::element;
-use super::simd::{Matrix, multiply, widen_all};
 use super::source::Source;
 use super::syntax::Statement;
 use super::value::Kind;
 use super::{Action, Fault, Shared, action};
 use crate::gpu::wave::{Wave, each_lane};
+use crate::simd::{Matrix, multiply, widen_all};
 
 pub fn decode(name: &str, s: &mut Statement) -> Option<Action> {
     let add_float = |c: u32, product: f32| (f32::from_bits(c) + product).to_bits();

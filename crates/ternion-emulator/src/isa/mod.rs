@@ -16,7 +16,6 @@ mod lanewise;
 mod load_store;
 mod matrix;
 mod scalar;
-mod simd;
 mod source;
 mod syntax;
 #[cfg(test)]

@@ -8,6 +8,21 @@ use bytemuck::{cast, cast_ref};
 
 use crate::gpu::wave::Lanes;
 
+/// Each lane gets one of its two values, by its bit of `mask`.
+#[inline(always)]
+pub fn select(mask: u32, if_set: &Lanes, if_clear: &Lanes) -> Lanes {
+    const TO_SIGN: [i32; 8] = [31, 30, 29, 28, 27, 26, 25, 24];
+    let (if_set, mut result): ([__m256; 4], [__m256; 4]) = (cast(*if_set), cast(*if_clear));
+    for (part, eight) in result.iter_mut().enumerate() {
+        // SAFETY: the processor has AVX2.
+        unsafe {
+            let signs = _mm256_sllv_epi32(_mm256_set1_epi32((mask >> (8 * part)) as i32), cast(TO_SIGN));
+            *eight = _mm256_blendv_ps(*eight, if_set[part], cast(signs));
+        }
+    }
+    cast(result)
+}
+
 /// Each lane gets the value of the lane that `from` names, modulo 32.
 #[inline(always)]
 pub fn permute(values: &Lanes, from: &Lanes) -> Lanes {
@@ -86,4 +101,34 @@ pub unsafe fn load_quads(pointers: &[u64; 32]) -> [Lanes; 4] {
         }
         cast(registers)
     }
+}
+
+/// The least and the greatest of the lanes.
+#[inline(always)]
+pub fn bounds(values: &Lanes) -> (u32, u32) {
+    let [a, b, c, d]: [__m256i; 4] = cast(*values);
+    // SAFETY: the processor has AVX2.
+    unsafe {
+        let least = _mm256_min_epu32(_mm256_min_epu32(a, b), _mm256_min_epu32(c, d));
+        let most = _mm256_max_epu32(_mm256_max_epu32(a, b), _mm256_max_epu32(c, d));
+        // The greatest is the complement of the least complement, so both finish together, 128 bits each.
+        let most = _mm256_xor_si256(most, _mm256_set1_epi32(-1));
+        let (low, high) =
+            (_mm256_permute2x128_si256::<0x20>(least, most), _mm256_permute2x128_si256::<0x31>(least, most));
+        let fours = _mm256_min_epu32(low, high);
+        let twos = _mm256_min_epu32(fours, _mm256_shuffle_epi32::<0b01_00_11_10>(fours));
+        let ones: [u32; 8] = cast(_mm256_min_epu32(twos, _mm256_shuffle_epi32::<0b10_11_00_01>(twos)));
+        (ones[0], !ones[4])
+    }
+}
+
+/// A mask of the lanes' highest bits.
+#[inline(always)]
+pub fn sign_mask(values: &Lanes) -> u32 {
+    let mut mask = 0;
+    for (part, eight) in cast::<_, [__m256; 4]>(*values).into_iter().enumerate() {
+        // SAFETY: the processor has AVX.
+        mask |= (unsafe { _mm256_movemask_ps(eight) } as u32) << (8 * part);
+    }
+    mask
 }
