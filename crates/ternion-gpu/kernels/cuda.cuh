@@ -1,5 +1,8 @@
 // NVIDIA's side of what `hip.cuh` also defines.
 
+// NVIDIA's compiler needs no such help.
+template <class T> DEVICE void pin(T&) {}
+
 template <class T> DEVICE T from_lane_xor(T value, u32 mask) { return __shfl_xor_sync(~0u, value, mask); }
 DEVICE float to_float(f16 x) {
     float wide;

@@ -58,6 +58,9 @@ DEVICE float __fmul_rn(float a, float b) {
     return a * b;
 }
 
+// What `word` comes from is not moved past this point, and what comes from it is not moved before.
+template <class T> DEVICE void pin(T& word) { asm volatile("" : "+v"(word)); }
+
 // `mask` is a power of two below WARP, and known once the caller's loop is unrolled. Unlike a shuffle, DPP and
 // permlane take no trip through the LDS.
 DEVICE int word_from_lane_xor(int word, u32 mask) {
@@ -72,7 +75,7 @@ DEVICE int word_from_lane_xor(int word, u32 mask) {
     if (mask == 8) return DPP(0x168);
     word = __builtin_amdgcn_permlanex16(word, word, 0x76543210, 0xfedcba98, false, false);
     // LLVM 19 would sink the exchange into a later branch that the other lanes do not take.
-    asm volatile("" : "+v"(word));
+    pin(word);
     return word;
 #endif
 #undef DPP

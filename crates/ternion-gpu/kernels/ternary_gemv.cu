@@ -65,6 +65,8 @@ KERNEL(THREADS) ternary_gemv(Product product, const INPUT* x, const float* norm,
 #if PREPARED
     wait_for_inputs();
     for (u64 token = blockIdx.y; token < tokens; token += gridDim.y) {
+        // Unpacked once for all the tokens, the weights would need four times the registers.
+        UNROLL for (StepWeights& step : held) UNROLL for (auto& rows : step.words) UNROLL for (u32& word : rows) pin(word);
         PerMatrix addends = load_addends(tile, token, my_row);
         float step = prepared[token].step;
         store(tile, token, my_row, multiply(tile, held, (const uint4*)x + token * WORDS), step, addends);
