@@ -97,6 +97,7 @@ fn a_norm_refuses_operands_that_do_not_fit_and_names_them() {
         (ops.rms_norm(&x, None, f32::NAN).err(), "eps is NaN"),
         (ops.rms_norm(&x, None, -1.0).err(), "eps is -1"),
         (ops.rms_norm(&tensor(&[], &[2, 0]), None, 0.1).err(), "x has shape [2, 0]"),
+        (ops.rms_norm(&tensor(&[], &[0, usize::MAX]), None, 0.1).err(), "x has shape [0, "),
         (ops.no_fuse("norm").err(), "`norm` is not a fused op"),
     ];
     for (refusal, start) in refusals.map(|(refusal, start)| (refusal.unwrap(), start)) {
