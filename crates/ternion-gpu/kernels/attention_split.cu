@@ -173,6 +173,7 @@ KERNEL(THREADS) attention_split(Batch batch, const float* q, const float* k, con
     }
     if (splits == 1) return;
 
+    finish_stores();
     __syncthreads();  // The block's part is written, and the first fence publishes all of it.
     if (threadIdx.x == 0) {
         __threadfence();

@@ -32,6 +32,9 @@ DEVICE uint4 load_weights(const uint4* at) {
     return words;
 }
 
+// One thread's fence after a barrier covers the stores of the whole block.
+DEVICE void finish_stores() {}
+
 // With dependent launch a kernel starts while earlier ones still run. Every kernel calls this before it reads what
 // they write, and before it writes anything. For the same reason no activation pointer is __restrict__.
 DEVICE void wait_for_inputs() {

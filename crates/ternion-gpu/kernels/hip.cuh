@@ -106,5 +106,8 @@ DEVICE int dot4(u32 small_bytes, u32 signed_bytes, int sum) {
 
 template <class T> DEVICE T load_weights(const T* at) { return *at; }
 
+// A wave's fence waits only for its own stores, and a barrier does not wait until they reach the shared cache.
+DEVICE void finish_stores() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent"); }
+
 // HIP starts a kernel only when the one before it has finished.
 DEVICE void wait_for_inputs() {}

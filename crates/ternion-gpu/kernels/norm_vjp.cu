@@ -1,6 +1,7 @@
-// The gradients of `normalize`, in one pass over memory. Each team also sums the parameters' gradients over its own
-// rows, and `column_sum` then adds up the teams, so no atomics are needed. A thread writes only the elements of `dx`
-// whose `grad` it has read, so the two may be one buffer. Defines: INPUT, WEIGHT, GRADIENT, OUTPUT.
+// The gradients of `normalize`, in one pass over memory if a row fits in its team's registers. Each team also sums the
+// parameters' gradients over its own rows, and `column_sum` then adds up the teams, so no atomics are needed. A thread
+// writes only the elements of `dx` whose `grad` it has read, so the two may be one buffer.
+// Defines: INPUT, WEIGHT, GRADIENT, OUTPUT.
 
 // This thread's share of a team's row of sums. The rows are 4 * QUADS * TEAM floats apart, and `all` may be null.
 struct TeamSums {

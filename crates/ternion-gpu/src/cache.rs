@@ -27,6 +27,10 @@ impl Key {
         Self(hash.finalize().into())
     }
 
+    fn file_name(&self) -> String {
+        self.0.map(|byte| format!("{byte:02x}")).concat()
+    }
+
     /// Starts an entry. It covers the key, so an entry under another's name is damaged too.
     fn checksum(&self, binary: &[u8]) -> [u8; 32] {
         Sha256::new().chain_update(self.0).chain_update(binary).finalize().into()
@@ -52,20 +56,22 @@ impl DiskCache {
 
     /// The bytes stored under `key`, or else what `make` gives, which is then stored.
     pub fn get_or_make(&self, key: Key, make: impl FnOnce() -> Result<Vec<u8>>) -> Result<Vec<u8>> {
-        let Some(folder) = &self.folder else { return make() };
-        let path = folder.join(key.0.map(|byte| format!("{byte:02x}")).concat());
-        if let Ok(entry) = std::fs::read(&path)
-            && let Some((checksum, binary)) = entry.split_first_chunk()
-            && *checksum == key.checksum(binary)
-        {
-            return Ok(binary.to_vec());
-        }
-        let binary = make()?;
+        self.get(key).map_or_else(|| make().inspect(|bytes| self.put(key, bytes)), Ok)
+    }
+
+    pub fn get(&self, key: Key) -> Option<Vec<u8>> {
+        let entry = std::fs::read(self.folder.as_ref()?.join(key.file_name())).ok()?;
+        let (checksum, bytes) = entry.split_first_chunk()?;
+        (*checksum == key.checksum(bytes)).then(|| bytes.to_vec())
+    }
+
+    pub fn put(&self, key: Key, bytes: &[u8]) {
+        let Some(folder) = &self.folder else { return };
         let store = || -> io::Result<()> {
             std::fs::create_dir_all(folder)?;
             let mut file = tempfile::NamedTempFile::new_in(folder)?;
-            file.write_all(&[&key.checksum(&binary)[..], &binary].concat())?;
-            Ok(file.persist(&path).map(drop)?)
+            file.write_all(&[&key.checksum(bytes)[..], bytes].concat())?;
+            Ok(file.persist(folder.join(key.file_name())).map(drop)?)
         };
         if let Err(why) = store() {
             self.warning.call_once(|| {
@@ -75,7 +81,6 @@ impl DiskCache {
                 );
             });
         }
-        Ok(binary)
     }
 }
 

@@ -26,4 +26,5 @@ mod transfer;
 
 pub use backend::GpuBackend;
 pub use cuda::devices as cuda_devices;
+pub use driver::any_gpu_hung;
 pub use rocm::devices as rocm_devices;

@@ -1,6 +1,6 @@
 //! The check of a GPU's kernels on its first use. One that fails gives way to a plainer kernel, or to its op's fallback.
 
-use ternion_plan::verify::{self, Case, Outcome};
+use ternion_plan::verify::{self, Case, Fault};
 use ternion_plan::{Backend, Error, Op, Result};
 
 use crate::GpuBackend;
@@ -21,19 +21,28 @@ impl Rejection {
     }
 }
 
+#[derive(PartialEq)]
+enum Verdict {
+    Lasting,
+    /// Some kernel could not be run, perhaps only for want of memory or disk space.
+    ForNow,
+}
+
 impl GpuBackend {
     /// Holds each kind of kernel to the reference on a small case, or recalls having done so. It is an error, and is
     /// not remembered, if a basic op is left with no kernel.
     pub fn self_check(&mut self) -> Result<()> {
         let cases = verify::quick_table();
+        let (cache, key) = (DiskCache::standard(), self.self_check_key(&cases));
         // An entry has a line for each rejection: the op, a space, and the kernel.
-        let entry = DiskCache::standard().get_or_make(self.self_check_key(&cases), || {
-            self.reject_failures(&cases)?;
-            Ok(self.rejections.iter().flat_map(|it| format!("{} {}\n", it.op, it.kernel).into_bytes()).collect())
-        })?;
-        let entry = String::from_utf8_lossy(&entry);
-        let lines = entry.lines().filter_map(|line| line.split_once(' '));
-        self.rejections = lines.map(|(op, kernel)| Rejection { op: op.into(), kernel: kernel.into() }).collect();
+        if let Some(entry) = cache.get(key) {
+            let entry = String::from_utf8_lossy(&entry);
+            let lines = entry.lines().filter_map(|line| line.split_once(' '));
+            self.rejections = lines.map(|(op, kernel)| Rejection { op: op.into(), kernel: kernel.into() }).collect();
+        } else if self.reject_failures(&cases)? == Verdict::Lasting {
+            let lines: Vec<_> = self.rejections.iter().map(|it| format!("{} {}", it.op, it.kernel)).collect();
+            cache.put(key, lines.join("\n").as_bytes());
+        }
         for Rejection { op, kernel } in &self.rejections {
             tracing::warn!(
                 "the kernel {kernel} failed its self-check on this GPU, so {op} takes a slower path; {}",
@@ -53,11 +62,16 @@ impl GpuBackend {
         self.compiler.key(&text)
     }
 
-    fn reject_failures(&mut self, cases: &[Case]) -> Result<()> {
+    fn reject_failures(&mut self, cases: &[Case]) -> Result<Verdict> {
         tracing::warn!("checking the kernels against the reference, since this GPU is used for the first time");
+        let mut verdict = Verdict::Lasting;
         for case in cases {
             while let Some(kernel) = self.kernel(&case.op, case.class()) {
-                let Outcome::Failed(why) = verify::check_kernel(self, case) else { break };
+                let Err(why) = verify::check_kernel(self, case) else { break };
+                match why {
+                    Fault::Wrong(_) => {}
+                    Fault::NotRun(_) => verdict = Verdict::ForNow,
+                }
                 let op = case.op.name();
                 tracing::info!("{kernel} fails {op} ({}): {why}", case.label);
                 self.rejections.push(Rejection { op: op.into(), kernel: kernel.clone() });
@@ -70,7 +84,7 @@ impl GpuBackend {
                 }
             }
         }
-        Ok(())
+        Ok(verdict)
     }
 
     fn request_for_report(&self) -> String {

@@ -11,6 +11,14 @@ use super::Function;
 use super::api::{self, Api, Handle, call};
 use crate::target::Target;
 
+static ANY_HUNG: AtomicBool = AtomicBool::new(false);
+
+/// Whether a GPU was given up with work unfinished. Its runtime's exit handlers may then wait for ever, or free what
+/// that work still uses.
+pub fn any_gpu_hung() -> bool {
+    ANY_HUNG.load(Ordering::Relaxed)
+}
+
 /// The shape of a launch.
 pub struct Geometry {
     pub grid: [u32; 2],
@@ -96,6 +104,7 @@ impl Context {
             let waited = start.elapsed();
             if waited > patience {
                 self.hung.store(true, Ordering::Relaxed);
+                ANY_HUNG.store(true, Ordering::Relaxed);
                 return self.bind().map(drop);
             }
             // A sleep overshoots by some 60 µs, so short waits only yield. Longer ones lose at most about 3%.

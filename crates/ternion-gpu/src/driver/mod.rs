@@ -6,5 +6,5 @@ mod objects;
 
 pub(crate) use api::call;
 pub use api::{Api, Handle};
-pub use context::{Context, Device, Geometry};
+pub use context::{Context, Device, Geometry, any_gpu_hung};
 pub use objects::{DeviceMemory, Event, Function, Graph, Module, PinnedMemory};

@@ -2,6 +2,8 @@
 
 use std::env;
 use std::ffi::{CStr, c_char, c_void};
+use std::fs::File;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
@@ -16,8 +18,8 @@ use crate::target::{Family, Vendor};
 
 /// Names the folder of the libraries, in place of the search.
 const FOLDER_VARIABLE: &str = "TERNION_HIP";
-/// The layout of the device properties is known from 6.2 on.
-const OLDEST_VERSION: i32 = 60_200_000;
+/// Before 6.3, hipRTC cannot leave out its own header.
+const OLDEST_VERSION: i32 = 60_300_000;
 /// The kernel driver's node, which a machine has only with an AMD GPU.
 const DRIVER_NODE: &str = "/dev/kfd";
 
@@ -55,6 +57,20 @@ impl Hip {
         })
     }
 
+    /// Starts the runtime. A GPU that the kernel's driver has and HIP does not see is worth more than `Unavailable`.
+    pub fn init(&self) -> Result<()> {
+        let outcome = self.api.init();
+        let Err(Error::Unavailable { .. }) = outcome else { return outcome };
+        Err(Error::Device(match File::options().read(true).write(true).open(DRIVER_NODE) {
+            Err(why) if why.kind() == ErrorKind::NotFound => return outcome,
+            Err(why) => format!("rocm: cannot open {DRIVER_NODE}: {why}; only the `render` group may use AMD GPUs"),
+            Ok(_) => format!(
+                "rocm: HIP {} sees no GPU; it may be too old for this one, or HIP_VISIBLE_DEVICES may hide it",
+                self.version
+            ),
+        }))
+    }
+
     fn find() -> Result<Self, String> {
         if !cfg!(target_os = "linux") {
             return Err("this back end needs Linux".into());
@@ -68,7 +84,7 @@ impl Hip {
             return Err(match chosen {
                 Some(folder) => format!("{FOLDER_VARIABLE} is {}, and HIP 6 or 7 is not there", folder.display()),
                 None => format!(
-                    "HIP was not found; install ROCm 6.2 or later, or set {FOLDER_VARIABLE} to the folder of libamdhip64"
+                    "HIP was not found; install ROCm 6.3 or later, or set {FOLDER_VARIABLE} to the folder of libamdhip64"
                 ),
             });
         };
@@ -91,7 +107,7 @@ impl Hip {
         let number = api.version().map_err(|why| why.to_string())?;
         let version = format!("{}.{}.{}", number / 10_000_000, number / 100_000 % 100, number % 100_000);
         if number < OLDEST_VERSION {
-            return Err(format!("HIP {version} in {} is too old; install ROCm 6.2 or later", folder.display()));
+            return Err(format!("HIP {version} in {} is too old; install ROCm 6.3 or later", folder.display()));
         }
         Ok(Self { api, runtime, version, rtc, comgr })
     }

@@ -14,14 +14,14 @@ use crate::driver::Context;
 
 /// The AMD GPUs.
 pub fn devices() -> Result<Vec<DeviceInfo>> {
-    let api = &Hip::get()?.api;
-    api.init()?;
-    api.devices()
+    let hip = Hip::get()?;
+    hip.init()?;
+    hip.api.devices()
 }
 
 pub fn open(ordinal: usize) -> Result<(Arc<Context>, Toolchain)> {
     let hip = Hip::get()?;
-    hip.api.init()?;
+    hip.init()?;
     let (number, mut info) = hip.api.describe(ordinal)?;
     let device = HipDevice::new(hip, number)?;
     let (name, target) = device.target()?;

@@ -1,7 +1,6 @@
 //! Launch limits, against AMD's real runtime. These need an AMD GPU, or `tools/on-emulated-amd`.
 
-use ternion_plan::verify::{self, Outcome};
-use ternion_plan::{Result, Sizes};
+use ternion_plan::{Backend, Result, Sizes, verify};
 
 use crate::cache::DiskCache;
 use crate::compiler::Compiler;
@@ -44,5 +43,7 @@ fn our_grid_limit_is_the_runtimes_and_a_refused_launch_leaves_no_graph() {
 fn more_rows_than_the_runtime_has_blocks_for_are_all_computed() {
     let case = verify::large_table().swap_remove(0);
     assert!(case.sizes.tokens > 1 << 24);
-    assert_eq!(verify::check_kernel(&mut GpuBackend::rocm(0).unwrap(), &case), Outcome::Passed);
+    let mut backend = GpuBackend::rocm(0).unwrap();
+    assert!(backend.kernel(&case.op, case.class()).is_some());
+    verify::check_kernel(&mut backend, &case).unwrap();
 }

@@ -7,7 +7,7 @@ mod run;
 
 pub use case::Case;
 pub use cases::{large_table, quick_table, table};
-pub use run::{Form, Outcome, check, check_kernel};
+pub use run::{Fault, Form, Outcome, check, check_kernel};
 
 use crate::{Backend, Op, Result, fallback};
 

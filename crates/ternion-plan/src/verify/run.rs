@@ -39,6 +39,17 @@ pub enum Outcome {
     Failed(String),
 }
 
+/// Why a case did not pass.
+#[derive(Debug, thiserror::Error)]
+pub enum Fault {
+    /// It ran, and its results are wrong.
+    #[error("{0}")]
+    Wrong(String),
+    /// It could not be run, which may say nothing about the kernel.
+    #[error(transparent)]
+    NotRun(#[from] Error),
+}
+
 /// Checks the kernel for the case's op and, if it is fused, its fallback.
 pub fn check(backend: &mut dyn Backend, case: &Case) -> Vec<(Form, Outcome)> {
     let forms: &[Form] = if case.op.fused().is_some() { &[Form::Kernel, Form::Fallback] } else { &[Form::Kernel] };
@@ -46,9 +57,9 @@ pub fn check(backend: &mut dyn Backend, case: &Case) -> Vec<(Form, Outcome)> {
     forms.iter().map(|&form| (form, outcome(backend, case, form, &reference))).collect()
 }
 
-/// Checks the kernel for the case's op, and not its fallback.
-pub fn check_kernel(backend: &mut dyn Backend, case: &Case) -> Outcome {
-    outcome(backend, case, Form::Kernel, &expect(case))
+/// Checks the kernel for the case's op, which the back end must have, and not its fallback.
+pub fn check_kernel(backend: &mut dyn Backend, case: &Case) -> Result<(), Fault> {
+    run_and_clear(backend, case, Form::Kernel, &expect(case)?)
 }
 
 fn outcome(backend: &mut dyn Backend, case: &Case, form: Form, reference: &Result<Reference>) -> Outcome {
@@ -56,7 +67,7 @@ fn outcome(backend: &mut dyn Backend, case: &Case, form: Form, reference: &Resul
     match reference {
         Err(error) => Outcome::Failed(error.to_string()),
         Ok(_) if form == Form::Kernel && declined => Outcome::Skipped,
-        Ok(reference) => match run(backend, case, form, reference).and(backend.clear()) {
+        Ok(reference) => match run_and_clear(backend, case, form, reference) {
             Ok(()) => Outcome::Passed,
             Err(error) => Outcome::Failed(error.to_string()),
         },
@@ -76,7 +87,11 @@ fn expect(case: &Case) -> Result<Reference> {
     }
 }
 
-fn run(backend: &mut dyn Backend, case: &Case, form: Form, reference: &Reference) -> Result<()> {
+fn run_and_clear(backend: &mut dyn Backend, case: &Case, form: Form, reference: &Reference) -> Result<(), Fault> {
+    run(backend, case, form, reference).and(backend.clear().map_err(Fault::NotRun))
+}
+
+fn run(backend: &mut dyn Backend, case: &Case, form: Form, reference: &Reference) -> Result<(), Fault> {
     let no_fuse = match form {
         Form::Kernel => NoFuse::default(),
         Form::Fallback => NoFuse::ALL,
@@ -114,30 +129,30 @@ fn run(backend: &mut dyn Backend, case: &Case, form: Form, reference: &Reference
             backend.write(start, before)?;
             let inside = GUARD_BYTES..GUARD_BYTES + case.sizes.bytes(*value) as usize;
             if after[..inside.start] != before[..inside.start] || after[inside.end..] != before[inside.end..] {
-                return Err(Error::Device(format!("wrote outside value {}", value.id)));
+                return Err(Fault::Wrong(format!("wrote outside value {}", value.id)));
             }
             if outputs.contains(value) {
                 // Poison would otherwise pass where every expected element is NaN.
                 if !inside.is_empty() && after == *before && case.inputs.iter().all(|(input, _)| input != value) {
-                    return Err(Error::Device(format!("left value {} unwritten", value.id)));
+                    return Err(Fault::Wrong(format!("left value {} unwritten", value.id)));
                 }
                 if !replay {
                     compare(*value, &value.dtype.decode(&after[inside]), reference.get(*value), case)?;
                 }
                 results.push(after);
             } else if !graph.is_scratch(*value) && after != *before {
-                return Err(Error::Device(format!("changed its input, value {}", value.id)));
+                return Err(Fault::Wrong(format!("changed its input, value {}", value.id)));
             }
         }
         if replay && results != first_results {
-            return Err(Error::Device("a replay gave other bits".into()));
+            return Err(Fault::Wrong("a replay gave other bits".into()));
         }
         first_results = results;
     }
     Ok(())
 }
 
-fn compare(value: Value, got: &[f64], expected: &[f64], case: &Case) -> Result<()> {
+fn compare(value: Value, got: &[f64], expected: &[f64], case: &Case) -> Result<(), Fault> {
     assert_eq!(got.len(), expected.len(), "the reference fills the whole output");
     let cancellation = case.tolerance * case.terms;
     for (row, (got, expected)) in got.chunks(value.width).zip(expected.chunks(value.width)).enumerate() {
@@ -155,7 +170,7 @@ fn compare(value: Value, got: &[f64], expected: &[f64], case: &Case) -> Result<(
         };
         if let Some(column) = got.iter().zip(expected).position(|(&got, &expected)| !agrees(got, expected)) {
             let (id, got, expected) = (value.id, got[column], expected[column]);
-            return Err(Error::Device(format!("value {id}, row {row}, column {column}: {got}, expected {expected}")));
+            return Err(Fault::Wrong(format!("value {id}, row {row}, column {column}: {got}, expected {expected}")));
         }
     }
     Ok(())

@@ -86,11 +86,26 @@ pub fn main() -> ExitCode {
         Some(Command::Plan(args)) => plan::run(args, out),
         Some(Command::Verify(args)) => verify::run(args, out),
     };
-    let (status, message) = match outcome.and_then(|()| Ok(out.flush()?)) {
-        Ok(()) | Err(Failure::OutputClosed) => return ExitCode::SUCCESS,
+    let flushed = out.flush().map_err(Failure::from);
+    let status = report(outcome.and(flushed));
+    if ternion_gpu::any_gpu_hung() {
+        _exit(status.into());
+    }
+    ExitCode::from(status)
+}
+
+// SAFETY: this is the C library's signature. It ends the process at once, with no exit handlers.
+unsafe extern "C" {
+    safe fn _exit(status: std::ffi::c_int) -> !;
+}
+
+/// Prints the error, if any, and gives the exit status.
+fn report(outcome: Outcome) -> u8 {
+    let (status, message) = match outcome {
+        Ok(()) | Err(Failure::OutputClosed) => return 0,
         Err(Failure::Failed(message)) => (1, message),
         Err(Failure::Usage(message)) => (2, message),
     };
     terminal::note(format_args!("error: {message}"));
-    ExitCode::from(status)
+    status
 }
