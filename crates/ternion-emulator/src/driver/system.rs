@@ -78,6 +78,13 @@ unsafe extern "C" fn open(path: *const c_char, flags: c_int, mode: libc::mode_t)
     }
 }
 
+/// Rust's standard library opens files by this name.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn open64(path: *const c_char, flags: c_int, mode: libc::mode_t) -> c_int {
+    // SAFETY: the caller keeps the contract of `open64`, which on x86-64 is that of `open`.
+    unsafe { open(path, flags, mode) }
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn fopen(path: *const c_char, mode: *const c_char) -> *mut libc::FILE {
     // SAFETY: the caller keeps the contract of `fopen`, which is also that of `fopen64`.
