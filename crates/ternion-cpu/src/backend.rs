@@ -64,16 +64,6 @@ impl CpuBackend {
         })
     }
 
-    /// How many threads share the work, the caller's included.
-    pub fn threads(&self) -> usize {
-        self.pool.threads()
-    }
-
-    /// The instruction set in use.
-    pub fn isa(&self) -> Isa {
-        self.isa
-    }
-
     fn run_ops(&mut self, program: usize, sizes: Sizes, mut after_each: impl FnMut()) -> Result<()> {
         let Self { target, pool, workspace, weights, buffers, programs, .. } = self;
         let compiled = programs.get(program).ok_or_else(|| Error::Invalid(format!("there is no program {program}")))?;
@@ -97,7 +87,7 @@ impl Backend for CpuBackend {
     }
 
     fn details(&self) -> Vec<(&'static str, String)> {
-        vec![("target", self.isa.to_string()), ("threads", self.threads().to_string())]
+        vec![("target", self.isa.to_string()), ("threads", self.pool.threads().to_string())]
     }
 
     fn available_memory(&self) -> Result<u64> {

@@ -39,17 +39,16 @@ pub struct Executor {
 impl Executor {
     pub fn load(mut backend: Box<dyn Backend>, blueprint: Blueprint) -> Result<Self> {
         let Blueprint { plan, routines, capacity, .. } = blueprint;
-        let (graph, ports, batch) = (&plan.graph, plan.ports, plan.ports.batch);
+        let (graph, ports) = (&plan.graph, plan.ports);
         let ops = routines.iter().flat_map(|routine| routine.steps.iter().map(|step| (&step.op, routine.class)));
         backend.anticipate(&ops.collect::<Vec<_>>())?;
         backend.load(graph.matrices())?;
 
-        // The step's inputs come first and in this order, so that one copy carries them all.
-        let inputs = [ports.output_rows, ports.settings, ports.tokens, batch.positions, batch.table_starts];
-        let inputs = inputs.into_iter().chain([batch.spans, batch.tables]);
+        // The step's inputs come first and in their order, so that one copy carries them all.
+        let inputs = Step::default().inputs(ports).map(|(port, _)| port);
         let lasting = graph.values().iter().filter(|(_, role)| *role != Role::Scratch).map(|&(value, _)| value);
         let (mut offsets, mut end) = (vec![None; graph.values().len()], 0);
-        for value in inputs.chain(lasting) {
+        for value in inputs.into_iter().chain(lasting) {
             if offsets[value.id].is_none() {
                 offsets[value.id] = Some(end);
                 end += capacity.bytes(value).next_multiple_of(ALIGNMENT);
@@ -80,23 +79,13 @@ impl Executor {
 
     /// Queues the body and, if the step has output rows, the head.
     pub fn forward(&mut self, step: &Step) -> Result<()> {
-        let (ports, batch) = (self.ports, self.ports.batch);
-        let inputs: [(Value, &[u8]); 7] = [
-            (ports.output_rows, cast_slice(&step.output_rows)),
-            (ports.settings, cast_slice(&step.settings)),
-            (ports.tokens, cast_slice(&step.tokens)),
-            (batch.positions, cast_slice(&step.positions)),
-            (batch.table_starts, cast_slice(&step.table_starts)),
-            (batch.spans, cast_slice(&step.spans)),
-            (batch.tables, cast_slice(&step.tables)),
-        ];
         self.staging.clear();
-        for (value, bytes) in inputs {
+        for (value, bytes) in step.inputs(self.ports) {
             assert!(bytes.len() as u64 <= self.capacity.bytes(value), "a step stays within the capacity");
             self.staging.resize(self.address(value).offset as usize, 0);
             self.staging.extend_from_slice(bytes);
         }
-        self.backend.write(self.address(ports.output_rows), &self.staging)?;
+        self.backend.write(self.address(self.ports.output_rows), &self.staging)?;
         // The body does not depend on the outputs, so leaving them out lets more steps share a recording.
         self.sizes = Sizes { tokens: step.tokens.len(), sequences: step.spans.len(), outputs: 0, ..self.capacity };
         self.run(Stage::Body)?;

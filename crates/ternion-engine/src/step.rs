@@ -1,6 +1,7 @@
 //! One step as the device sees it: a flat list of tokens from any number of sequences.
 
-use ternion_plan::SamplingRow;
+use bytemuck::cast_slice;
+use ternion_plan::{Ports, SamplingRow, Value};
 
 /// The contents of a plan's input ports. It is cleared and refilled, so that decode allocates nothing.
 #[derive(Debug, Default)]
@@ -15,6 +16,19 @@ pub struct Step {
 }
 
 impl Step {
+    /// Each input port and its bytes, in the order that they lie in on the device.
+    pub fn inputs(&self, ports: Ports) -> [(Value, &[u8]); 7] {
+        [
+            (ports.output_rows, cast_slice(&self.output_rows)),
+            (ports.settings, cast_slice(&self.settings)),
+            (ports.tokens, cast_slice(&self.tokens)),
+            (ports.batch.positions, cast_slice(&self.positions)),
+            (ports.batch.table_starts, cast_slice(&self.table_starts)),
+            (ports.batch.spans, cast_slice(&self.spans)),
+            (ports.batch.tables, cast_slice(&self.tables)),
+        ]
+    }
+
     pub fn clear(&mut self) {
         self.tokens.clear();
         self.positions.clear();

@@ -32,12 +32,9 @@ KERNEL(THREADS) prepare_input(const INPUT* x, const float* norm, char* narrow, P
                 code_sum = dot4(0x01010101, codes, code_sum);
                 *(u32*)to = codes;
             } else {
-                Pack<u16, 4> halves;
-                UNROLL for (u32 i = 0; i < 4; i++) {
-                    float scaled = weighted.at[i] * scale;
-                    halves.at[i] = same_type<NARROW, f16> ? round_to_f16(scaled).bits : round_to_bf16(scaled).bits;
-                }
-                *(Pack<u16, 4>*)to = halves;
+                Pack<NARROW, 4> halves;
+                UNROLL for (u32 i = 0; i < 4; i++) halves.at[i] = round_to<NARROW>(weighted.at[i] * scale);
+                *(Pack<NARROW, 4>*)to = halves;
             }
         }
         if constexpr (same_type<NARROW, i8>) code_sum = block_reduce(code_sum, 0, Sum());

@@ -4,7 +4,7 @@ use ternion_plan::verify::{self, Case, Fault};
 use ternion_plan::{Backend, Error, Op, Result};
 
 use crate::GpuBackend;
-use crate::cache::{DiskCache, Key};
+use crate::cache::Key;
 use crate::launch::Launch;
 
 /// A kernel that gave a wrong answer for an op, or none.
@@ -33,15 +33,15 @@ impl GpuBackend {
     /// not remembered, if a basic op is left with no kernel.
     pub fn self_check(&mut self) -> Result<()> {
         let cases = verify::quick_table();
-        let (cache, key) = (DiskCache::standard(), self.self_check_key(&cases));
+        let key = self.self_check_key(&cases);
         // An entry has a line for each rejection: the op, a space, and the kernel.
-        if let Some(entry) = cache.get(key) {
+        if let Some(entry) = self.compiler.cache.get(key) {
             let entry = String::from_utf8_lossy(&entry);
             let lines = entry.lines().filter_map(|line| line.split_once(' '));
             self.rejections = lines.map(|(op, kernel)| Rejection { op: op.into(), kernel: kernel.into() }).collect();
         } else if self.reject_failures(&cases)? == Verdict::Lasting {
             let lines: Vec<_> = self.rejections.iter().map(|it| format!("{} {}", it.op, it.kernel)).collect();
-            cache.put(key, lines.join("\n").as_bytes());
+            self.compiler.cache.put(key, lines.join("\n").as_bytes());
         }
         for Rejection { op, kernel } in &self.rejections {
             tracing::warn!(

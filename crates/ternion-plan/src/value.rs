@@ -36,6 +36,9 @@ pub struct Value {
 }
 
 impl Value {
+    /// The most elements in a row, since kernels index within one in 32 bits.
+    pub const MAX_WIDTH: usize = 1 << 30;
+
     /// Bytes in a row.
     pub fn row_bytes(self) -> usize {
         self.width * self.dtype.size()

@@ -4,10 +4,10 @@ use ternion_plan::{NormInput, NormKind, NormVjp, Result, Value};
 
 use super::Context;
 use super::reduce::{ColumnSums, Slices, mean};
-use super::row::{FloatRows, Numbers};
+use super::row::{FloatRows, Numbers, mean_product};
 use crate::frame::Frame;
 use crate::pool::row_tasks;
-use crate::simd::{LANES, Simd, VectorMath, vectorized};
+use crate::simd::{Simd, vectorized};
 
 pub fn normalize<S: Simd>(cx: Context<'_, S>, input: NormInput, bias: Option<Value>, out: Value) -> Result<()> {
     let (s, width, (tasks, rows_of)) = (cx.simd, out.width, row_tasks(cx.frame.rows(out), out.width));
@@ -99,13 +99,4 @@ fn offset<S: Simd>(s: S, kind: NormKind, row: &[f32]) -> f32 {
         NormKind::Layer => mean(s, row),
         NormKind::Rms => 0.0,
     }
-}
-
-#[inline(always)]
-fn mean_product<S: Simd>(s: S, a: &[f32], b: &[f32]) -> f32 {
-    let mut sums = s.zero();
-    for (a, b) in a.chunks(LANES).zip(b.chunks(LANES)) {
-        sums = s.mul_add(s.load(a), s.load(b), sums);
-    }
-    s.sum(sums) / a.len() as f32
 }

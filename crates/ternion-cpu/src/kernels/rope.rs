@@ -8,7 +8,7 @@ use super::paging::Paging;
 use super::row::row;
 use crate::disjoint::Disjoint;
 use crate::frame::Frame;
-use crate::pool::{Pool, rows_per_task};
+use crate::pool::{Pool, row_tasks};
 use crate::simd::{LANES, Simd, VectorMath, store_lanes, vectorized};
 
 pub fn rotations<S>(cx: Context<'_, S>, positions: Value, frequencies: Value, out: Value) -> Result<()> {
@@ -105,13 +105,13 @@ impl<'a> Heads<'a> {
     /// Tasks take heads and not tokens, because two tokens may name the same slot.
     fn append<S: Simd>(self, s: S, pool: &mut Pool, paging: Paging<'_>, store: &mut [f16]) -> Result<()> {
         let Self { heads, head_dim, .. } = self;
-        let (store, batch) = (&Disjoint::new(store), rows_per_task(paging.tokens() * head_dim));
-        pool.run_with_scratch(heads.div_ceil(batch), [head_dim], |task, [floats]| {
+        let (store, (tasks, heads_of)) = (&Disjoint::new(store), row_tasks(heads, paging.tokens() * head_dim));
+        pool.run_with_scratch(tasks, [head_dim], |task, [floats]| {
             vectorized!(s, {
                 let (least, most) = (s.splat(f16::MIN.to_f32_const()), s.splat(f16::MAX.to_f32_const()));
                 for token in 0..paging.tokens() {
                     let (block, slot) = paging.slot(token);
-                    for head in task * batch..heads.min((task + 1) * batch) {
+                    for head in heads_of(task) {
                         let start = ((block * heads + head) * BLOCK_TOKENS + slot) * head_dim;
                         // SAFETY: each head, in every block, belongs to one task.
                         let out = unsafe { store.part(start, head_dim) };

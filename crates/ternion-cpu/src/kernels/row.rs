@@ -117,6 +117,15 @@ pub fn widen_f16<S: Simd>(s: S, x: &[f16], out: &mut [f32]) {
     })
 }
 
+#[inline(always)]
+pub fn mean_product<S: Simd>(s: S, a: &[f32], b: &[f32]) -> f32 {
+    let mut sums = s.zero();
+    for (a, b) in a.chunks(LANES).zip(b.chunks(LANES)) {
+        sums = s.mul_add(s.load(a), s.load(b), sums);
+    }
+    s.sum(sums) / a.len() as f32
+}
+
 /// A [`Norm`] with its weights at hand.
 #[derive(Clone, Copy)]
 pub struct Normalizer<'a> {
@@ -131,12 +140,7 @@ impl<'a> Normalizer<'a> {
 
     pub fn apply<S: Simd>(self, s: S, x: &mut [f32]) {
         vectorized!(s, {
-            let mut squares = s.zero();
-            for x in x.chunks(LANES) {
-                let x = s.load(x);
-                squares = s.mul_add(x, x, squares);
-            }
-            let scale = s.splat((s.sum(squares) / x.len() as f32 + self.eps).sqrt().recip());
+            let scale = s.splat((mean_product(s, x, x) + self.eps).sqrt().recip());
             for (x, weight) in x.chunks_mut(LANES).zip(self.weight.chunks(LANES)) {
                 s.store(s.load(x) * scale * s.load(weight), x);
             }

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use ternion_cpu::{CpuBackend, Isa};
-use ternion_plan::verify::{Outcome, verify};
+use ternion_plan::verify::{Outcome, check, table};
 
 fn passes_every_case(isa: Isa) {
     if !isa.is_available() {
@@ -13,16 +13,16 @@ fn passes_every_case(isa: Isa) {
     }
     let mut backend = CpuBackend::new(Some(3), Some(isa)).unwrap();
     let (mut passed, mut faults) = (0, Vec::new());
-    verify(
-        &mut backend,
-        |_| true,
-        |case, form, outcome| match outcome {
-            Outcome::Passed => passed += 1,
-            Outcome::Skipped | Outcome::Failed(_) => {
-                faults.push(format!("{} ({form}), {}: {outcome:?}", case.op.name(), case.label));
+    for case in table() {
+        for (form, outcome) in check(&mut backend, &case) {
+            match outcome {
+                Outcome::Passed => passed += 1,
+                Outcome::Skipped | Outcome::Failed(_) => {
+                    faults.push(format!("{} ({form}), {}: {outcome:?}", case.op.name(), case.label));
+                }
             }
-        },
-    );
+        }
+    }
     assert!(passed > 0 && faults.is_empty(), "{passed} passed, and these did not:\n{}", faults.join("\n"));
 }
 

@@ -13,8 +13,6 @@ use crate::source::{Source, kernel_file};
 use crate::target::{MatrixUnits, Target};
 
 const WARP: usize = 32;
-/// Kernels index within a row, and count a matrix's rows, in 32 bits.
-const WIDEST: usize = 1 << 30;
 
 /// What a choice depends on, besides the op.
 pub struct Selector {
@@ -34,7 +32,7 @@ impl Selector {
     /// The launches that run `op`, or `None` to decline it.
     pub fn launches(&self, op: &Op) -> Option<Vec<Launch>> {
         let operands = op.operands();
-        if operands.reads.iter().chain(&operands.writes).any(|value| value.width > WIDEST) {
+        if operands.reads.iter().chain(&operands.writes).any(|value| value.width > Value::MAX_WIDTH) {
             return None;
         }
         let launch = match *op {

@@ -18,12 +18,3 @@ pub fn anticipate(backend: &mut dyn Backend, cases: &[Case]) -> Result<()> {
     let ops = cases.iter().zip(&forms).flat_map(|(case, ops)| ops.iter().map(|op| (op, case.class())));
     backend.anticipate(&ops.collect::<Vec<_>>())
 }
-
-/// Checks the cases of the ops that `wanted` picks by name, and reports each as it finishes.
-pub fn verify(backend: &mut dyn Backend, wanted: impl Fn(&str) -> bool, mut report: impl FnMut(&Case, Form, Outcome)) {
-    for case in table().iter().filter(|case| wanted(case.op.name())) {
-        for (form, outcome) in check(backend, case) {
-            report(case, form, outcome);
-        }
-    }
-}

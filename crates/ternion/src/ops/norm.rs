@@ -1,12 +1,9 @@
 //! Layer and RMS normalization, and their vector-Jacobian products.
 
-use ternion_plan::{NormInput, NormKind, NormVjp, Op, Rows};
+use ternion_plan::{NormInput, NormKind, NormVjp, Op, Rows, Value};
 
 use super::{Call, Ops, Tensor};
 use crate::{Error, Result};
-
-/// Kernels count a row's elements in 32 bits.
-const MAX_WIDTH: usize = 1 << 30;
 
 /// The gradients of a norm's inputs. Each has the shape and the type of the input that it belongs to.
 #[derive(Clone, Debug)]
@@ -36,7 +33,7 @@ impl<'a> Norm<'a> {
         if x.width() == 0 {
             return Err(Error::invalid(format!("x has shape {:?}, so its rows have nothing to normalize", x.shape)));
         }
-        if x.width() > MAX_WIDTH {
+        if x.width() > Value::MAX_WIDTH {
             return Err(Error::invalid(format!("x has shape {:?}, and a row may have up to 2^30 elements", x.shape)));
         }
         if !(eps >= 0.0 && eps.is_finite()) {

@@ -6,7 +6,7 @@ use ternion_plan::Result;
 use super::format::Math;
 use crate::disjoint::Disjoint;
 use crate::kernels::row::{Normalizer, Numbers, quantize, row};
-use crate::pool::{Pool, rows_per_task};
+use crate::pool::{Pool, row_tasks};
 use crate::simd::{Simd, vectorized};
 use crate::workspace::Workspace;
 
@@ -55,9 +55,10 @@ impl<'a> Input<'a> {
         let words = if M::INTEGER { width.div_ceil(4) } else { width }.next_multiple_of(SLAB_STEPS);
         let [slabs, scalings] = workspace.slices([tokens * words, tokens * 2])?;
         let (slabs, scalings): (&mut [Slab], &mut [Scaling]) = (cast_slice_mut(slabs), cast_slice_mut(scalings));
-        let (slabs_out, scalings_out, batch) = (Disjoint::new(slabs), Disjoint::new(scalings), rows_per_task(width));
-        pool.run_with_scratch(tokens.div_ceil(batch), [width.max(words), words], |task, [floats, codes]| {
-            for token in task * batch..tokens.min((task + 1) * batch) {
+        let (slabs_out, scalings_out) = (Disjoint::new(slabs), Disjoint::new(scalings));
+        let (tasks, tokens_of) = row_tasks(tokens, width);
+        pool.run_with_scratch(tasks, [width.max(words), words], |task, [floats, codes]| {
+            for token in tokens_of(task) {
                 let scaling = source.convert::<S, M>(s, token, floats, cast_slice_mut(codes));
                 let converted: &[Slab] = cast_slice(if M::INTEGER { codes } else { floats });
                 // SAFETY: each token belongs to one task.

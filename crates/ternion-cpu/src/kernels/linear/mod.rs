@@ -12,8 +12,6 @@ mod lut;
 mod output;
 mod tile;
 
-use std::slice;
-
 use ternion_plan::{DType, Error, Finish, InputPrecision, Linear, Result, RowClass, Segment, Value, Weight};
 
 pub use tile::PREFETCH_LINES;
@@ -51,12 +49,12 @@ pub fn matmul<S: Simd>(cx: Context<'_, S>, x: Value, weight: Weight, out: Value)
 }
 
 pub fn linear<S: Simd>(cx: Context<'_, S>, linear: &Linear) -> Result<()> {
-    let (outs, merge) = match &linear.finish {
-        Finish::Store(outs) => (&outs[..], Merge::Nothing),
-        Finish::Gate { activation, out } => (slice::from_ref(out), Merge::Gate(*activation)),
-        Finish::Residual { residual, out } => (slice::from_ref(out), Merge::Residual(cx.frame.read(*residual)?)),
+    let merge = match linear.finish {
+        Finish::Store(_) => Merge::Nothing,
+        Finish::Gate { activation, .. } => Merge::Gate(activation),
+        Finish::Residual { residual, .. } => Merge::Residual(cx.frame.read(residual)?),
     };
-    let outputs = Outputs::new(&cx, &linear.segments, outs, merge)?;
+    let outputs = Outputs::new(&cx, &linear.segments, linear.outputs(), merge)?;
     let source = Source {
         numbers: Numbers::read(cx.frame, linear.x)?,
         tokens: cx.frame.rows(linear.x),
