@@ -84,7 +84,7 @@ impl Checkpoint {
         }
         let layout = Layout::Dense(tensor.expect_float()?);
         tensor.expect_shape(&[rows, cols])?;
-        Ok(Matrix { rows, cols, layout, data: tensor.clone() })
+        Ok(Matrix { experts: 1, rows, cols, layout, data: tensor.clone() })
     }
 
     fn packed(&self, module: &str, rows: usize, cols: usize, class: LinearClass) -> Result<Matrix> {
@@ -95,7 +95,7 @@ impl Checkpoint {
             return Err(tensor.error(problem));
         }
         tensor.expect_shape(&[rows.div_ceil(4), cols])?;
-        Ok(Matrix { rows, cols, layout: Layout::Ternary(self.scale(module, class)?), data: tensor.clone() })
+        Ok(Matrix { experts: 1, rows, cols, layout: Layout::Ternary(self.scale(module, class)?), data: tensor.clone() })
     }
 
     fn scale(&self, module: &str, class: LinearClass) -> Result<TernaryScale> {

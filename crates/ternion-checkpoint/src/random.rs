@@ -67,7 +67,7 @@ fn matrix(format: RandomFormat, name: &str, rows: usize, cols: usize) -> Matrix 
             (Layout::Dense(DType::BF16), Arc::new(Generated { stream, shape }))
         }
     };
-    Matrix { rows, cols, layout, data }
+    Matrix { experts: 1, rows, cols, layout, data }
 }
 
 /// Numbers within 0.1 of `centre`.

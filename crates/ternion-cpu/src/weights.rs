@@ -47,7 +47,7 @@ impl Encoding {
             Layout::Dense(DType::F32) => Some(Self::F32),
             Layout::Dense(DType::F16) => Some(Self::F16),
             Layout::Dense(DType::BF16) => Some(Self::Bf16),
-            Layout::Dense(DType::I8 | DType::U32) => None,
+            Layout::Dense(DType::I8 | DType::U32) | Layout::Affine(_) => None,
             Layout::Ternary(_) => Some(Self::Ternary),
         }
     }

@@ -92,7 +92,7 @@ impl Blueprint {
         }
         let tokens = limits.step_tokens.min(wanted * limits.sequences).max(limits.sequences);
         let outputs = limits.sequences.max(SCORED_ROWS.min(tokens));
-        let mut capacity = Sizes { tokens, sequences: limits.sequences, outputs, blocks: 0, table_entries: 0 };
+        let mut capacity = Sizes { tokens, sequences: limits.sequences, outputs, ..Sizes::default() };
 
         let mut routines = Vec::new();
         for (stage, ops) in Stage::ALL.into_iter().zip(&plan.stages) {

@@ -17,7 +17,7 @@ struct Segment {
 };
 
 struct Product {
-    Segment segments[3];
+    Segment segments[4];
     const float* residual;
 };
 
@@ -36,7 +36,7 @@ template <u32 TILE_ROWS> DEVICE Tile locate(const Product& product, u32 index) {
     if constexpr (FINISH == Store) {
         // Field by field, since choosing between whole segments would copy the parameters to local memory.
         Segment& chosen = tile.of[0];
-        UNROLL for (u32 later = 1; later < 3; later++) {
+        UNROLL for (u32 later = 1; later < 4; later++) {
             u32 tiles = div_ceil(chosen.rows, TILE_ROWS);
             bool beyond = index >= tiles;
             [[maybe_unused]] const Segment& next = product.segments[later];

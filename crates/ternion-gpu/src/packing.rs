@@ -17,6 +17,7 @@ pub fn padded(cols: usize) -> usize {
 pub fn row_bytes(layout: Layout, cols: usize) -> usize {
     match layout {
         Layout::Dense(dtype) => padded(cols) * dtype.size(),
+        Layout::Affine(_) => layout.bytes(1, padded(cols)) as usize,
         Layout::Ternary(_) => padded(cols) / 4,
     }
 }
@@ -41,7 +42,9 @@ pub fn pack(matrix: &Matrix, slab: Range<usize>) -> Result<Vec<(u64, Vec<u8>)>> 
         (first_row as u64 * row_bytes as u64, packed)
     };
     Ok(match matrix.layout {
-        Layout::Dense(_) => vec![piece(slab.start, &|from, to| to[..from.len()].copy_from_slice(from))],
+        Layout::Dense(_) | Layout::Affine(_) => {
+            vec![piece(slab.start, &|from, to| to[..from.len()].copy_from_slice(from))]
+        }
         Layout::Ternary(_) => (0..4)
             .map(|quarter| {
                 piece(quarter * matrix.rows.div_ceil(4) + slab.start, &|from, to| pack_codes(from, 2 * quarter, to))
@@ -76,7 +79,7 @@ mod tests {
         let (rows, cols) = (4 * 700 - 1, 4099);
         let source: Vec<u8> = (0..700 * cols as u32).map(|at| (at.wrapping_mul(2_654_435_761) >> 13) as u8).collect();
         let layout = Layout::Ternary(TernaryScale { value: 1.0, inverted: false });
-        let matrix = Matrix { rows, cols, layout, data: Arc::new(source.clone()) };
+        let matrix = Matrix { experts: 1, rows, cols, layout, data: Arc::new(source.clone()) };
         let stride = row_bytes(layout, cols);
         let mut packed = vec![0xff; rows * stride];
         assert!(slabs(&matrix).count() > 1);

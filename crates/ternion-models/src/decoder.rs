@@ -1,7 +1,7 @@
 //! What decoder-only transformers share: the embedding, the head, and the parts that their layers are made of.
 
 use ternion_checkpoint::ModelConfig;
-use ternion_plan::{Builder, Layer, Plan, Result, Value, WeightSource};
+use ternion_plan::{Attending, Builder, Layer, Plan, Result, Value, WeightSource};
 
 use crate::rope;
 
@@ -21,9 +21,9 @@ impl<'a> Decoder<'a> {
         layer: fn(&mut Decoder<'_>, Value) -> Result<Value>,
     ) -> Result<Plan> {
         let mut plan = Builder::default();
-        let table = plan.table(weights.embedding("model.embed_tokens", config.vocab_size, config.hidden_size)?);
+        let table = plan.matrix(weights.embedding("model.embed_tokens", config.vocab_size, config.hidden_size)?);
         let mut x = plan.embed(table);
-        let rotations = plan.rotations(rope::frequencies(&config.rope, config.head_dim));
+        let rotations = plan.rotations(rope::frequencies(&config.rope, config.head_dim), 1.0);
 
         let mut net = Self { config, weights, plan, rotations, prefix: String::new() };
         for index in 0..config.layers {
@@ -57,7 +57,8 @@ impl<'a> Decoder<'a> {
         let k = self.load("self_attn.k_proj", x, kv_heads * head_dim, attention_bias)?;
         let v = self.load("self_attn.v_proj", x, kv_heads * head_dim, attention_bias)?;
         let qkv = self.plan.project(x, [q, k, v]);
-        Ok(self.plan.attention(qkv, self.rotations, (head_dim as f32).sqrt().recip()))
+        let (scale, rotations) = ((head_dim as f32).sqrt().recip(), Some(self.rotations));
+        Ok(self.plan.attention(qkv, Attending { head_dim, scale, window: None, norms: None, rotations }))
     }
 
     pub fn attention_output(&mut self, x: Value) -> Result<Value> {
@@ -85,6 +86,6 @@ impl<'a> Decoder<'a> {
 
     fn load(&mut self, module: &str, input: Value, outputs: usize, biased: bool) -> Result<Layer> {
         let projection = self.weights.projection(&format!("{}{module}", self.prefix), outputs, input.width, biased)?;
-        Ok(self.plan.layer(projection))
+        Ok(self.plan.layer(projection, 1.0))
     }
 }

@@ -1,63 +1,12 @@
-//! The builder, on which a model records its forward pass once, and the plan that results.
+//! The builder, on which a model records its forward pass once.
 
 use std::mem::take;
 
 use crate::{
-    Activation, Attention, BLOCK_TOKENS, Batch, Cache, DType, Finish, Graph, Incoming, InputPrecision, Layout, Linear,
-    Matrix, Norm, Op, Operator, Projection, Role, Rows, SamplingRow, Segment, Value, Weight,
+    Activation, Attention, BLOCK_TOKENS, Batch, Cache, Convolution, DType, Finish, Graph, Incoming, InputPrecision,
+    Linear, Matrix, Moe, Norm, Op, Operator, Plan, Ports, Projection, Role, Routing, Rows, Rule, SamplingRow, Scan,
+    ScanShape, Segment, SharedExpert, State, Value, Weight,
 };
-
-/// The parts of a plan that are submitted separately.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
-    /// From tokens to hidden states, filling the cache.
-    Body,
-    /// From the hidden states of the output rows to their logits.
-    Head,
-    /// From logits to tokens.
-    Sample,
-    /// From logits to the log-probabilities of given tokens, and the best guesses.
-    Score,
-}
-
-impl Stage {
-    /// Every stage, in order.
-    pub const ALL: [Self; 4] = [Self::Body, Self::Head, Self::Sample, Self::Score];
-}
-
-/// The values through which the host talks to a plan.
-#[derive(Clone, Copy)]
-pub struct Ports {
-    /// In: the step's token ids.
-    pub tokens: Value,
-    /// In: where they lie.
-    pub batch: Batch,
-    /// In: the tokens of the step whose logits are wanted.
-    pub output_rows: Value,
-    /// In: a [`SamplingRow`] for each output.
-    pub settings: Value,
-    /// In: the token to score for each output.
-    pub targets: Value,
-    /// Out: each output's sampled token.
-    pub sampled: Value,
-    /// Out: each target's log-probability.
-    pub logprobs: Value,
-    /// Out: each output's most probable token.
-    pub top_tokens: Value,
-}
-
-/// A model's forward pass, for any device and any batch.
-#[derive(Clone)]
-pub struct Plan {
-    /// Its operands.
-    pub graph: Graph,
-    /// Its inputs and outputs.
-    pub ports: Ports,
-    /// The ops of each of [`Stage::ALL`].
-    pub stages: [Vec<Op>; 4],
-    /// The width of the logits.
-    pub vocabulary: usize,
-}
 
 /// Records ops. Operands that do not fit together are a bug in the model's definition, and panic.
 pub struct Builder {
@@ -81,10 +30,40 @@ impl Layer {
     }
 
     fn shares_kernel_with(&self, other: &Self) -> bool {
-        let layouts = (self.segment.weight.layout, other.segment.weight.layout);
-        let alike = layouts.0 == layouts.1 || matches!(layouts, (Layout::Ternary(_), Layout::Ternary(_)));
-        alike && self.precision == other.precision
+        self.segment.weight.layout.is_like(other.segment.weight.layout) && self.precision == other.precision
     }
+}
+
+/// How one layer attends. See [`Attention`] and [`Incoming`].
+#[derive(Clone, Copy)]
+pub struct Attending {
+    /// Elements in a head.
+    pub head_dim: usize,
+    /// Multiplies the scores.
+    pub scale: f32,
+    /// The positions that a token sees, its own included.
+    pub window: Option<usize>,
+    /// For each head of the queries, and of the keys.
+    pub norms: Option<[Norm; 2]>,
+    /// From [`Builder::rotations`], and no wider than a head.
+    pub rotations: Option<Value>,
+}
+
+/// One layer's routed experts, from [`Builder::matrix`]. See [`Moe`].
+#[derive(Clone, Copy)]
+pub struct Experts {
+    /// The products that are activated.
+    pub gate: Weight,
+    /// The products that those multiply.
+    pub up: Weight,
+    /// The products back to the stream.
+    pub down: Weight,
+    /// The gate's nonlinearity.
+    pub activation: Activation,
+    /// How many a token takes.
+    pub per_token: usize,
+    /// Whether their shares add up to one.
+    pub renormalize: bool,
 }
 
 impl Default for Builder {
@@ -99,6 +78,7 @@ impl Default for Builder {
                 spans: words(Rows::Sequences, 2),
                 tables: words(Rows::TableEntries, 1),
             },
+            slots: words(Rows::Sequences, 2),
             output_rows: words(Rows::Outputs, 1),
             settings: words(Rows::Outputs, SamplingRow::WORDS),
             targets: words(Rows::Outputs, 1),
@@ -111,16 +91,21 @@ impl Default for Builder {
 }
 
 impl Builder {
-    /// Adds an embedding table to the plan.
-    pub fn table(&mut self, matrix: Matrix) -> Weight {
+    /// Adds a vector to the plan.
+    pub fn vector(&mut self, numbers: Vec<f32>) -> Value {
+        self.graph.constant(numbers)
+    }
+
+    /// Adds an embedding table, or a stack of experts, to the plan.
+    pub fn matrix(&mut self, matrix: Matrix) -> Weight {
         self.graph.weight(matrix)
     }
 
-    /// Adds a projection to the plan.
-    pub fn layer(&mut self, projection: Projection) -> Layer {
-        let bias = projection.bias.map(|bias| self.graph.constant(bias));
+    /// Adds a projection to the plan, with its result multiplied by `factor`.
+    pub fn layer(&mut self, projection: Projection, factor: f32) -> Layer {
+        let bias = projection.bias.map(|bias| self.vector(bias.iter().map(|element| element * factor).collect()));
         Layer {
-            segment: Segment { weight: self.graph.weight(projection.matrix), bias },
+            segment: Segment { weight: self.graph.weight(projection.matrix).scaled(factor), bias },
             precision: projection.precision,
         }
     }
@@ -136,15 +121,15 @@ impl Builder {
         self.record(tokens, table.cols, |out| Op::Embed { table, tokens, sampled, out })
     }
 
-    /// The cosines and sines of the step's positions at these frequencies, in radians a position.
-    pub fn rotations(&mut self, frequencies: Vec<f32>) -> Value {
+    /// The cosines and sines of the step's positions at these frequencies, in radians a position, times `magnitude`.
+    pub fn rotations(&mut self, frequencies: Vec<f32>, magnitude: f32) -> Value {
         let (positions, frequencies) = (self.ports.batch.positions, self.graph.constant(frequencies));
-        self.record(positions, 2 * frequencies.width, |out| Op::Rotations { positions, frequencies, out })
+        self.record(positions, 2 * frequencies.width, |out| Op::Rotations { positions, frequencies, magnitude, out })
     }
 
-    /// `x`, normalized.
+    /// `x`, normalized: head by head, if the weight is narrower.
     pub fn rms_norm(&mut self, x: Value, norm: Norm) -> Value {
-        assert_eq!(x.width, norm.weight.width);
+        assert!(x.width.is_multiple_of(norm.weight.width));
         self.record(x, x.width, |out| Op::RmsNorm { x, norm, out })
     }
 
@@ -173,19 +158,56 @@ impl Builder {
         outs
     }
 
-    /// Causal attention with RoPE, over a cache of its own. A head is as wide as `rotations`.
-    pub fn attention(&mut self, [q, k, v]: [Value; 3], rotations: Value, scale: f32) -> Value {
-        let (batch, head_dim) = (self.ports.batch, rotations.width);
+    /// Causal attention, over a cache of its own.
+    pub fn attention(&mut self, [q, k, v]: [Value; 3], how: Attending) -> Value {
+        let (batch, Attending { head_dim, scale, window, norms, rotations }) = (self.ports.batch, how);
         assert!(k.width == v.width && k.width.is_multiple_of(head_dim) && q.width.is_multiple_of(k.width));
+        assert!(window != Some(0) && rotations.is_none_or(|rotations| rotations.width <= head_dim));
+        assert!(norms.iter().flatten().all(|norm| norm.weight.width == head_dim));
         let [keys, values] =
             [(); 2].map(|()| self.graph.value(Role::Kept, Rows::Blocks, BLOCK_TOKENS * k.width, DType::F16));
         let (cache, incoming) =
-            (Cache { keys, values, heads: k.width / head_dim, head_dim }, Incoming { k, v, rotations });
+            (Cache { keys, values, heads: k.width / head_dim, head_dim }, Incoming { k, v, norms, rotations });
         let q = self.record(q, q.width, |out| Op::RopeAppend { q, incoming, cache, batch, out });
         self.record(q, q.width, |out| Op::Attention {
-            attention: Attention { q, cache, batch, scale, out },
+            attention: Attention { q, cache, batch, scale, window, out },
             incoming: None,
         })
+    }
+
+    /// The mixture of the experts that `logits` ranks highest for each token of `x`.
+    pub fn moe(&mut self, x: Value, logits: Value, experts: Experts, shared: Option<SharedExpert>) -> Value {
+        let Experts { gate, up, down, activation, per_token, renormalize } = experts;
+        assert!([gate, up, down].iter().all(|weight| weight.experts == logits.width));
+        assert!([gate, up].iter().all(|weight| (weight.rows, weight.cols) == (down.cols, x.width)));
+        assert!(
+            logits.width <= Routing::MAX_EXPERTS && (1..=logits.width.min(Routing::MAX_CHOSEN)).contains(&per_token)
+        );
+        let chosen = self.graph.value(Role::Scratch, x.rows, per_token, DType::U32);
+        let [shares, hidden, products] = [1, gate.rows, down.rows].map(|each| self.graph.scratch(x, per_token * each));
+        let (routing, norm, residual) = (Routing { logits, renormalize, chosen, shares }, None, None);
+        self.record(x, down.rows, |out| {
+            Op::Moe(Moe { x, norm, routing, gate, up, down, activation, shared, residual, hidden, products, out })
+        })
+    }
+
+    /// SiLU of a causal convolution of each channel, with a state of its own. `weights` is `[channel][tap]`.
+    pub fn convolve(&mut self, x: Value, weights: &[f32], bias: Option<Vec<f32>>) -> Value {
+        let taps = weights.len() / x.width;
+        assert!(taps >= 2 && weights.len() == taps * x.width);
+        let by_tap = (0..taps).flat_map(|tap| weights.iter().skip(tap).step_by(taps).copied());
+        let (weights, bias) = (self.vector(by_tap.collect()), bias.map(|bias| self.vector(bias)));
+        let state = self.state((taps - 1) * x.width);
+        self.record(x, x.width, |out| Op::Convolution(Convolution { x, weights, bias, state, out }))
+    }
+
+    /// A [`Scan`] with a state of its own. `step_bias` and `rates` come from [`Self::vector`].
+    pub fn scan(&mut self, shape: ScanShape, rule: Rule, [x, steps, step_bias, rates]: [Value; 4]) -> Value {
+        let ScanShape { heads, key_heads, key_dim, value_dim } = shape;
+        assert!(x.width == shape.input_width() && heads.is_multiple_of(key_heads) && key_dim <= ScanShape::MAX_KEY_DIM);
+        assert!([steps, step_bias, rates].iter().all(|value| value.width == heads));
+        let state = self.state(heads * value_dim * key_dim);
+        self.record(x, heads * value_dim, |out| Op::Scan(Scan { shape, rule, x, steps, step_bias, rates, state, out }))
     }
 
     /// Ends the body, and gives the rows of `x` whose logits are wanted.
@@ -205,6 +227,11 @@ impl Builder {
         let score = vec![Op::LogProb { logits, targets, out: logprobs }, Op::ArgMax { x: logits, out: top_tokens }];
         let stages = [self.body, self.ops, sample, score];
         Plan { graph: self.graph, ports: self.ports, stages, vocabulary: logits.width }
+    }
+
+    fn state(&mut self, width: usize) -> State {
+        let store = self.graph.value(Role::Kept, Rows::Slots, width, DType::F32);
+        State { store, spans: self.ports.batch.spans, slots: self.ports.slots }
     }
 
     fn record(&mut self, rows_of: Value, width: usize, op: impl FnOnce(Value) -> Op) -> Value {

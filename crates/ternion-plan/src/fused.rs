@@ -9,6 +9,16 @@ pub enum FusedOp {
     Bitlinear,
     /// Products over dense weights.
     Linear,
+    /// Products over affine weights.
+    QuantizedLinear,
+    /// A mixture of experts.
+    Moe,
+    /// The causal convolution and its activation.
+    Convolution,
+    /// Mamba2's scan.
+    SelectiveScan,
+    /// The gated delta rule.
+    GatedDelta,
     /// The gated activation.
     Gate,
     /// A residual add and the norm after it.
@@ -30,9 +40,14 @@ pub enum FusedOp {
 }
 
 impl FusedOp {
-    const NAMED: [(&str, Self); 11] = [
+    const NAMED: [(&str, Self); 16] = [
         ("bitlinear", Self::Bitlinear),
         ("linear", Self::Linear),
+        ("quantized_linear", Self::QuantizedLinear),
+        ("moe", Self::Moe),
+        ("convolution", Self::Convolution),
+        ("selective_scan", Self::SelectiveScan),
+        ("gated_delta", Self::GatedDelta),
         ("gate", Self::Gate),
         ("add_rms_norm", Self::AddRmsNorm),
         ("rope_append", Self::RopeAppend),

@@ -2,10 +2,14 @@
 
 use std::collections::HashMap;
 
-use crate::{Attention, Finish, FusedOp, Graph, Linear, NoFuse, Op, Operator, RowClass, Value};
+use crate::{Attention, Finish, FusedOp, Graph, Linear, Moe, NoFuse, Norm, Op, Operator, RowClass, Value};
 
 /// Merges each op into the one before it wherever a rule applies and `accepts` agrees.
 pub fn fuse(graph: &Graph, ops: &[Op], class: RowClass, no_fuse: NoFuse, accepts: impl Fn(&Op) -> bool) -> Vec<Op> {
+    let mut ops = ops.to_vec();
+    if class == RowClass::One && !no_fuse.contains(FusedOp::RmsNorm) {
+        spread_norms(graph, &mut ops, &accepts);
+    }
     let mut readers = HashMap::new();
     for value in ops.iter().flat_map(|op| op.operands().reads) {
         *readers.entry(value.id).or_insert(0) += 1;
@@ -15,15 +19,49 @@ pub fn fuse(graph: &Graph, ops: &[Op], class: RowClass, no_fuse: NoFuse, accepts
     let mut fused: Vec<Op> = Vec::new();
     for op in ops {
         if let Some(last) = fused.last_mut()
-            && let Some(merged) = merge(last, op, class, no_fuse, private)
+            && let Some(merged) = merge(last, &op, class, no_fuse, private)
             && accepts(&merged)
         {
             *last = merged;
         } else {
-            fused.push(op.clone());
+            fused.push(op);
         }
     }
     fused
+}
+
+/// Moves a norm that several ops read into each of them. For one row, repeating it costs less than a stage of its own.
+fn spread_norms(graph: &Graph, ops: &mut Vec<Op>, accepts: impl Fn(&Op) -> bool) {
+    let mut readers: HashMap<usize, Vec<usize>> = HashMap::new();
+    for (index, op) in ops.iter().enumerate() {
+        op.operands().reads.iter().for_each(|value| readers.entry(value.id).or_default().push(index));
+    }
+    let mut kept = vec![true; ops.len()];
+    for index in 0..ops.len() {
+        let Op::RmsNorm { x, norm, out } = ops[index] else { continue };
+        let Some(readers) = readers.get(&out.id).filter(|them| them.len() > 1 && graph.is_scratch(out)) else {
+            continue;
+        };
+        let merged = readers.iter().map(|&reader| with_norm(&ops[reader], x, norm, out).filter(&accepts));
+        if let Some(merged) = merged.collect::<Option<Vec<Op>>>() {
+            readers.iter().zip(merged).for_each(|(&reader, op)| ops[reader] = op);
+            kept[index] = false;
+        }
+    }
+    let mut kept = kept.into_iter();
+    ops.retain(|_| kept.next() == Some(true));
+}
+
+/// `op` as it would be if it made `normed`, its input, from `x` itself.
+fn with_norm(op: &Op, x: Value, norm: Norm, normed: Value) -> Option<Op> {
+    let merged = match (op, Some(norm).filter(|norm| norm.weight.width == x.width)) {
+        (Op::Linear(it), norm @ Some(_)) if (it.x, it.norm) == (normed, None) => {
+            Op::Linear(Linear { x, norm, ..it.clone() })
+        }
+        (&Op::Moe(it), norm @ Some(_)) if (it.x, it.norm) == (normed, None) => Op::Moe(Moe { x, norm, ..it }),
+        _ => return None,
+    };
+    (!merged.operands().reads.contains(&normed)).then_some(merged)
 }
 
 fn merge(first: &Op, second: &Op, class: RowClass, no_fuse: NoFuse, private: impl Fn(Value) -> bool) -> Option<Op> {
@@ -32,10 +70,8 @@ fn merge(first: &Op, second: &Op, class: RowClass, no_fuse: NoFuse, private: imp
     };
     let same_shape = |a: Value, b: Value| (a.rows, a.width) == (b.rows, b.width);
     match (first, second) {
-        (&Op::RmsNorm { x, norm, out }, Op::Linear(linear))
-            if linear.x == out && linear.norm.is_none() && private(out) && !no_fuse.contains(FusedOp::RmsNorm) =>
-        {
-            Some(Op::Linear(Linear { x, norm: Some(norm), ..linear.clone() }))
+        (&Op::RmsNorm { x, norm, out }, _) if private(out) && !no_fuse.contains(FusedOp::RmsNorm) => {
+            with_norm(second, x, norm, out)
         }
         (Op::Linear(linear), &Op::Gate { activation, gate, up, out })
             if stores(linear, &[gate, up]) && !no_fuse.contains(FusedOp::Gate) =>
@@ -47,8 +83,13 @@ fn merge(first: &Op, second: &Op, class: RowClass, no_fuse: NoFuse, private: imp
         {
             Some(Op::Linear(Linear { finish: Finish::Residual { residual: a, out }, ..linear.clone() }))
         }
+        (&Op::Moe(moe), &Op::Binary { operator: Operator::Add, a, b, out })
+            if (moe.out, moe.residual) == (b, None) && private(b) && same_shape(a, b) =>
+        {
+            Some(Op::Moe(Moe { residual: Some(a), out, ..moe }))
+        }
         (&Op::Binary { operator: Operator::Add, a, b, out: sum }, &Op::RmsNorm { x, norm, out })
-            if x == sum && same_shape(a, b) =>
+            if x == sum && same_shape(a, b) && norm.weight.width == x.width =>
         {
             Some(Op::AddRmsNorm { a, b, norm, sum, out })
         }

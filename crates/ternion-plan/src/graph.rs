@@ -41,7 +41,7 @@ impl Graph {
 
     /// Declares a matrix.
     pub fn weight(&mut self, matrix: Matrix) -> Weight {
-        let weight = Weight { id: self.matrices.len(), rows: matrix.rows, cols: matrix.cols, layout: matrix.layout };
+        let weight = handle(self.matrices.len(), &matrix);
         self.matrices.push(matrix);
         weight
     }
@@ -68,6 +68,10 @@ impl Graph {
 
     /// The handle of every matrix.
     pub fn weights(&self) -> impl Iterator<Item = Weight> {
-        self.matrices.iter().enumerate().map(|(id, m)| Weight { id, rows: m.rows, cols: m.cols, layout: m.layout })
+        self.matrices.iter().enumerate().map(|(id, matrix)| handle(id, matrix))
     }
+}
+
+fn handle(id: usize, &Matrix { experts, rows, cols, layout, .. }: &Matrix) -> Weight {
+    Weight { id, experts, rows, cols, layout, scale: 1.0 }
 }

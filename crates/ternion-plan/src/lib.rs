@@ -14,19 +14,19 @@ mod fusion;
 mod graph;
 mod kind;
 mod lower;
-mod norm;
 mod once;
 mod op;
-mod operands;
 mod placement;
+mod plan;
 pub mod reference;
 mod sampling;
+mod source;
 mod value;
 pub mod verify;
 mod weights;
 
 pub use backend::{ALIGNMENT, Address, Backend, DeviceInfo, Program};
-pub use builder::{Builder, Layer, Plan, Ports, Stage};
+pub use builder::{Attending, Builder, Experts, Layer};
 pub use dtype::DType;
 pub use error::{Error, Result};
 pub use fallback::fallback;
@@ -34,13 +34,14 @@ pub use fused::{FusedOp, NoFuse};
 pub use graph::{Graph, Role};
 pub use kind::BackendKind;
 pub use lower::{Lowered, lower, lower_for};
-pub use norm::{NormInput, NormKind, NormVjp};
 pub use once::run_once;
 pub use op::{
-    Activation, Attention, Batch, Cache, FROM_SAMPLED, Finish, Incoming, Linear, Norm, Op, Operator, Segment,
+    Activation, Attention, Batch, Cache, Convolution, FROM_SAMPLED, Finish, Incoming, Linear, Moe, NO_SLOT, Norm,
+    NormInput, NormKind, NormVjp, Op, Operands, Operator, Routing, Rule, Scan, ScanShape, Segment, SharedExpert, State,
 };
-pub use operands::Operands;
 pub use placement::{Placement, place};
+pub use plan::{Plan, Ports, Stage};
 pub use sampling::{NO_TOKEN, SamplingRow};
+pub use source::{Projection, WeightSource};
 pub use value::{BLOCK_TOKENS, RowClass, Rows, Sizes, Value, Weight};
-pub use weights::{ByteSource, InputPrecision, Layout, Matrix, Projection, TernaryScale, WeightSource};
+pub use weights::{Affine, ByteSource, InputPrecision, Layout, Matrix, TernaryScale};

@@ -18,13 +18,13 @@ pub fn place<'a>(graph: &Graph, ops: impl Iterator<Item = &'a Op>, capacity: Siz
     let operands: Vec<_> = ops.map(Op::operands).collect();
     let mut last_use = HashMap::new();
     for (index, op) in operands.iter().enumerate() {
-        last_use.extend(op.reads.iter().chain(&op.writes).map(|value| (value.id, index)));
+        last_use.extend(op.reads.iter().chain(&op.writes).chain(&op.room).map(|value| (value.id, index)));
     }
     let mut placement = Placement { offsets: HashMap::new(), bytes: 0 };
     // Sorted by offset.
     let mut live: Vec<(Range<u64>, usize)> = Vec::new();
     for (index, op) in operands.iter().enumerate() {
-        for &value in op.writes.iter().filter(|&&value| graph.is_scratch(value)) {
+        for &value in op.writes.iter().chain(&op.room).filter(|&&value| graph.is_scratch(value)) {
             let bytes = capacity.bytes(value).next_multiple_of(ALIGNMENT);
             let (mut start, mut slot) = (0, 0);
             while let Some((taken, _)) = live.get(slot).filter(|(taken, _)| taken.start < start + bytes) {

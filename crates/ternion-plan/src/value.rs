@@ -18,6 +18,8 @@ pub enum Rows {
     Blocks,
     /// Each entry of the step's block tables.
     TableEntries,
+    /// Each copy of a recurrent state.
+    Slots,
     /// Nothing: it is a vector.
     One,
 }
@@ -50,25 +52,35 @@ impl Value {
 pub struct Weight {
     /// Its index in the plan.
     pub id: usize,
-    /// Outputs.
+    /// The matrices in the stack. Only the ops that choose among experts take more than one.
+    pub experts: usize,
+    /// Outputs, of each.
     pub rows: usize,
     /// Inputs.
     pub cols: usize,
     /// The layout at its source.
     pub layout: Layout,
+    /// Multiplies every weight in this use of the matrix.
+    pub scale: f32,
 }
 
 impl Weight {
     /// Its size at its source.
     pub fn bytes(self) -> u64 {
-        self.layout.bytes(self.rows, self.cols)
+        self.experts as u64 * self.layout.bytes(self.rows, self.cols)
+    }
+
+    /// The same matrix times `factor`, which costs a kernel nothing.
+    #[must_use]
+    pub fn scaled(self, factor: f32) -> Self {
+        Self { scale: self.scale * factor, ..self }
     }
 
     /// What sums over its stored elements are multiplied by.
     pub fn multiplier(self) -> f32 {
         match self.layout {
-            Layout::Dense(_) => 1.0,
-            Layout::Ternary(scale) => scale.multiplier(),
+            Layout::Dense(_) | Layout::Affine(_) => self.scale,
+            Layout::Ternary(scale) => self.scale * scale.multiplier(),
         }
     }
 }
@@ -86,6 +98,8 @@ pub struct Sizes {
     pub blocks: usize,
     /// Room in the block tables. The same in every step.
     pub table_entries: usize,
+    /// Copies of each recurrent state. The same in every step.
+    pub slots: usize,
 }
 
 impl Sizes {
@@ -97,6 +111,7 @@ impl Sizes {
             Rows::Outputs => self.outputs,
             Rows::Blocks => self.blocks,
             Rows::TableEntries => self.table_entries,
+            Rows::Slots => self.slots,
             Rows::One => 1,
         }
     }

@@ -31,6 +31,40 @@ pub enum Layout {
     /// With `R = ceil(rows / 4)`, weight `(r, c)` is in byte `(r % R) * cols + c`, at shift `2 * (r / R)`.
     /// The unused code 3 reads as 2, as it does in the format's reference.
     Ternary(TernaryScale),
+    /// Unsigned codes, each standing for `scale * code + bias`. Each row is its codes, as one little-endian stream of
+    /// bits, then its groups' scales, and then their biases.
+    Affine(Affine),
+}
+
+/// The format of grouped codes. The columns are a multiple of `group`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Affine {
+    /// In a code: one of [`Self::BITS`].
+    pub bits: usize,
+    /// The columns that share a scale and a bias: one of [`Self::GROUPS`].
+    pub group: usize,
+    /// The float type of the scales and biases.
+    pub scales: DType,
+}
+
+impl Affine {
+    /// The widths that a code may have.
+    pub const BITS: [usize; 6] = [2, 3, 4, 5, 6, 8];
+    /// The sizes that a group may have.
+    pub const GROUPS: [usize; 3] = [32, 64, 128];
+
+    /// The bytes of a row's codes, of its scales, and of its biases.
+    pub fn row_parts(self, cols: usize) -> [usize; 3] {
+        let scales = cols / self.group * self.scales.size();
+        [cols * self.bits / 8, scales, scales]
+    }
+
+    /// A row's codes, scales and biases.
+    pub fn split_row(self, row: &[u8], cols: usize) -> [&[u8]; 3] {
+        let (codes, rest) = row.split_at(self.row_parts(cols)[0]);
+        let (scales, biases) = rest.split_at(rest.len() / 2);
+        [codes, scales, biases]
+    }
 }
 
 /// The one scale of a ternary matrix.
@@ -55,7 +89,13 @@ impl Layout {
         match self {
             Self::Dense(dtype) => rows as u64 * cols as u64 * dtype.size() as u64,
             Self::Ternary(_) => rows.div_ceil(4) as u64 * cols as u64,
+            Self::Affine(affine) => rows as u64 * affine.row_parts(cols).iter().sum::<usize>() as u64,
         }
+    }
+
+    /// Whether one kernel reads both: they differ in no more than a whole matrix's scale.
+    pub fn is_like(self, other: Self) -> bool {
+        self == other || matches!((self, other), (Self::Ternary(_), Self::Ternary(_)))
     }
 }
 
@@ -64,27 +104,35 @@ impl fmt::Display for Layout {
         match self {
             Self::Dense(dtype) => dtype.fmt(f),
             Self::Ternary(_) => f.write_str("ternary"),
+            Self::Affine(Affine { bits, group, .. }) => write!(f, "{bits}bit/{group}"),
         }
     }
 }
 
-/// A weight matrix with one row per output and one column per input.
+/// A weight matrix with one row per output and one column per input, or a stack of them.
 #[derive(Clone)]
 pub struct Matrix {
-    /// Outputs.
+    /// The matrices in the stack, which is one unless they are experts. Experts are never ternary.
+    pub experts: usize,
+    /// Outputs, of each.
     pub rows: usize,
     /// Inputs.
     pub cols: usize,
     /// The meaning of `data`.
     pub layout: Layout,
-    /// `layout.bytes(rows, cols)` bytes.
+    /// `layout.bytes(rows, cols)` bytes for each expert in turn.
     pub data: Arc<dyn ByteSource>,
 }
 
 impl Matrix {
+    /// A single matrix.
+    pub fn new(rows: usize, cols: usize, layout: Layout, data: Arc<dyn ByteSource>) -> Self {
+        Self { experts: 1, rows, cols, layout, data }
+    }
+
     /// Reads all of the matrix's bytes.
     pub fn read(&self) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; self.layout.bytes(self.rows, self.cols) as usize];
+        let mut bytes = vec![0; self.experts * self.layout.bytes(self.rows, self.cols) as usize];
         self.data.read_at(0, &mut bytes)?;
         Ok(bytes)
     }
@@ -93,31 +141,9 @@ impl Matrix {
 /// What a product does to its input first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InputPrecision {
-    /// Nothing, except that a back end may round it to the precision of 16-bit weights.
+    /// Nothing, except that a back end may round it to the precision of 16-bit weights. Over affine weights it may
+    /// round both sides to `F16`, or the input to int8 with a scale for every 32 columns.
     Float,
     /// Quantizes each row to int8, as BitNet was trained. See [`crate::Op::Quantize`].
     Int8,
-}
-
-/// A linear layer as a checkpoint holds it.
-#[derive(Clone)]
-pub struct Projection {
-    /// The weights.
-    pub matrix: Matrix,
-    /// Added to the product, after the matrix's scale.
-    pub bias: Option<Vec<f32>>,
-    /// How the layer was trained to see its input.
-    pub precision: InputPrecision,
-}
-
-/// Named weights. A model asks with the shape that it expects, and a mismatch is an error that names the tensor.
-pub trait WeightSource {
-    /// The linear layer `module` (such as `model.layers.0.mlp.up_proj`), with its bias if `biased`.
-    fn projection(&self, module: &str, rows: usize, cols: usize, biased: bool) -> Result<Projection>;
-
-    /// The embedding table `module` (such as `model.embed_tokens`), one row per token.
-    fn embedding(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix>;
-
-    /// The one-dimensional tensor `name` (such as `model.norm.weight`).
-    fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>>;
 }

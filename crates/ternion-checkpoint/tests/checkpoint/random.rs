@@ -8,6 +8,7 @@ fn values(matrix: &Matrix) -> Vec<f64> {
     let bytes = matrix.read().unwrap();
     match matrix.layout {
         Layout::Dense(dtype) => dtype.decode(&bytes),
+        Layout::Affine(_) => panic!("no random matrix is affine"),
         Layout::Ternary(scale) => {
             let codes = bytes.iter().flat_map(|byte| [0, 2, 4, 6].map(|shift| (byte >> shift) & 3));
             codes.map(|code| [-1.0, 0.0, 1.0][usize::from(code)] * f64::from(scale.multiplier())).collect()

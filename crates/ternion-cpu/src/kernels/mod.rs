@@ -65,6 +65,14 @@ pub fn name<S: Simd>(_: S, op: &Op, class: RowClass) -> Option<String> {
         | Op::RopeAppend { .. }
         | Op::Sample { .. } => op.name().to_owned(),
         Op::Normalize { .. } => "normalize".to_owned(),
+        Op::IndexedMatMul { .. }
+        | Op::Route(_)
+        | Op::WeightedSum { .. }
+        | Op::PlainConvolution(_)
+        | Op::PlainScan(_)
+        | Op::Moe(_)
+        | Op::Convolution(_)
+        | Op::Scan(_) => return None,
         Op::NormVjp(_) => "norm_vjp".to_owned(),
     })
 }
@@ -87,12 +95,20 @@ pub fn run<S: Simd>(cx: Context<'_, S>, op: &Op) -> Result<()> {
         Op::Quantize { x, codes, steps } => norm::quantize(cx, x, codes, steps),
         Op::MatMul { x, weight, out } => linear::matmul(cx, x, weight, out),
         Op::Linear(ref it) => linear::linear(cx, it),
-        Op::Rotations { positions, frequencies, out } => rope::rotations(cx, positions, frequencies, out),
-        Op::Rope { x, rotations, out } => rope::rope(cx, x, rotations, out),
+        Op::Rotations { positions, frequencies, out, .. } => rope::rotations(cx, positions, frequencies, out),
+        Op::Rope { x, rotations, out, .. } => rope::rope(cx, x, rotations, out),
         Op::Append { x, store, head_dim, batch } => rope::append(cx, x, store, head_dim, batch),
         Op::RopeAppend { q, incoming, cache, batch, out } => rope::rope_append(cx, q, incoming, cache, batch, out),
         Op::PlainAttention(it) => attention::attend(cx, it, None),
         Op::Attention { attention, incoming } => attention::attend(cx, attention, incoming),
+        Op::IndexedMatMul { .. }
+        | Op::Route(_)
+        | Op::WeightedSum { .. }
+        | Op::PlainConvolution(_)
+        | Op::PlainScan(_)
+        | Op::Moe(_)
+        | Op::Convolution(_)
+        | Op::Scan(_) => unreachable!("declined"),
         Op::ArgMax { x, out } => sampling::argmax(cx, x, out),
         Op::Filter { logits, settings, out } => sampling::filter(cx, logits, settings, out),
         Op::AddGumbel { x, settings, out } => sampling::add_gumbel(cx, x, settings, out),

@@ -44,7 +44,8 @@ pub fn rope_append<S: Simd>(
 ) -> Result<()> {
     let paging = Paging::read(cx.frame, batch, cache.keys)?;
     receive(&mut cx, incoming, cache, paging)?;
-    rope(cx, q, incoming.rotations, out)
+    Heads::read(cx.frame, q, cache.head_dim, incoming.rotations)?.copy(cx.simd, cx.pool, cx.frame.write(out)?);
+    Ok(())
 }
 
 /// Appends the step's keys and values, and returns the two halves of the cache.
@@ -55,8 +56,7 @@ pub fn receive<'a, S: Simd>(
     paging: Paging<'_>,
 ) -> Result<[&'a [f16]; 2]> {
     let (keys, values) = (cx.frame.write(cache.keys)?, cx.frame.write(cache.values)?);
-    Heads::read(cx.frame, incoming.k, cache.head_dim, Some(incoming.rotations))?
-        .append(cx.simd, cx.pool, paging, keys)?;
+    Heads::read(cx.frame, incoming.k, cache.head_dim, incoming.rotations)?.append(cx.simd, cx.pool, paging, keys)?;
     Heads::read(cx.frame, incoming.v, cache.head_dim, None)?.append(cx.simd, cx.pool, paging, values)?;
     Ok([keys, values])
 }

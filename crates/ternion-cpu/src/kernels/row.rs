@@ -172,6 +172,10 @@ pub fn activate<S: Simd>(s: S, activation: Activation, x: S::Floats) -> S::Float
             let small = s.exp(s.zero() - s.abs(x));
             s.if_less(x, s.zero(), x * small, x) / (s.splat(1.0) + small)
         }
+        Activation::Sigmoid => {
+            let small = s.exp(s.zero() - s.abs(x));
+            s.if_less(x, s.zero(), small, s.splat(1.0)) / (s.splat(1.0) + small)
+        }
         Activation::Relu2 => {
             let positive = s.max(s.zero(), x);
             positive * positive

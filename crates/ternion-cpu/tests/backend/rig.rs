@@ -59,13 +59,13 @@ impl Rig {
     }
 
     pub fn packed(&mut self, rows: usize, cols: usize, layout: Layout, bytes: Vec<u8>) -> Weight {
-        self.graph.weight(Matrix { rows, cols, layout, data: Arc::new(bytes) })
+        self.graph.weight(Matrix { experts: 1, rows, cols, layout, data: Arc::new(bytes) })
     }
 
     pub fn matrix(&mut self, rows: usize, cols: usize, layout: Layout) -> Weight {
         let bytes = match layout {
             Layout::Dense(dtype) => self.numbers(rows * cols, dtype),
-            Layout::Ternary(_) => {
+            Layout::Ternary(_) | Layout::Affine(_) => {
                 let byte = |_| (0..4).fold(0, |byte, _| byte << 2 | self.below(3) as u8);
                 (0..layout.bytes(rows, cols)).map(byte).collect()
             }
@@ -86,7 +86,7 @@ impl Rig {
             tables: self.indices(Rows::TableEntries, 1, &Vec::from_iter((0..blocks as u32).rev())),
         };
         let (q, out) = (self.random(Rows::Tokens, 3 * heads * head_dim, DType::F32), self.output(3 * heads * head_dim));
-        Attention { q, cache: Cache { keys, values, heads, head_dim }, batch, scale: 0.3, out }
+        Attention { q, cache: Cache { keys, values, heads, head_dim }, batch, scale: 0.3, window: None, out }
     }
 
     /// Runs `op` on the first `tokens` tokens, and returns the words of its first output.

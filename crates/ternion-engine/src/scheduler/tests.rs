@@ -57,7 +57,7 @@ fn batched_sequences_give_what_each_gives_alone_and_blocks_are_conserved() {
         let (sequences, runs_ahead) = (1 + below(4), seed % 2 == 0);
         let blocks = sequences * CONTEXT / BLOCK_TOKENS;
         let tokens = sequences + below(50);
-        let capacity = Sizes { tokens, sequences, outputs: sequences, blocks, table_entries: blocks };
+        let capacity = Sizes { tokens, sequences, outputs: sequences, blocks, table_entries: blocks, slots: 0 };
         let (mut scheduler, mut device, mut step) = (Scheduler::new(capacity), Device::default(), Step::default());
         let (mut live, mut in_flight, mut finished) = (HashMap::new(), Vec::new(), 0);
 
@@ -107,7 +107,8 @@ fn batched_sequences_give_what_each_gives_alone_and_blocks_are_conserved() {
 
 #[test]
 fn logits_without_an_answer_end_the_sequence_with_a_fault() {
-    let mut scheduler = Scheduler::new(Sizes { tokens: 8, sequences: 1, outputs: 1, blocks: 1, table_entries: 1 });
+    let mut scheduler =
+        Scheduler::new(Sizes { tokens: 8, sequences: 1, outputs: 1, blocks: 1, table_entries: 1, slots: 0 });
     let request = Request { prompt: vec![1], max_tokens: 5, sampling: SamplingRow::default(), stop_tokens: vec![] };
     let (id, mut events) = (scheduler.submit(request), Vec::new());
     scheduler.schedule(&mut Step::default(), &mut Vec::new());

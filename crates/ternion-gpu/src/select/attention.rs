@@ -29,7 +29,7 @@ impl Selector {
     }
 
     fn split(&self, attention: &Attention, incoming: Option<Incoming>, applies: fn(&Sizes) -> bool) -> Launch {
-        let Attention { q, cache, batch, scale, out } = *attention;
+        let Attention { q, cache, batch, scale, out, .. } = *attention;
         let heads = attention.heads();
         const WARPS: usize = 8;
         // One token is bound by latency, so its heads are spread wider. More tokens are bound by reading the cache.
@@ -40,7 +40,7 @@ impl Selector {
             .define("WARPS", WARPS)
             .define("KEYS", 4)
             .define("INCOMING", incoming.is_some());
-        let new = args![incoming.map(|new| new.k), incoming.map(|new| new.v), incoming.map(|new| new.rotations)];
+        let new = args![incoming.map(|new| new.k), incoming.map(|new| new.v), incoming.and_then(|new| new.rotations)];
         let rest = args![cache.keys, cache.values, out, Arg::Workspace(0), Arg::Counters, heads, cache.heads, scale];
         let per_multiprocessor = if self.class == RowClass::One { 1 } else { 4 };
         let most_blocks = COUNTERS.min(per_multiprocessor * self.target.multiprocessors);
@@ -58,7 +58,7 @@ impl Selector {
 /// `units` takes heads this wide.
 fn tiled(attention: &Attention, units: MatrixUnits, applies: impl Fn(&Sizes) -> bool + Send + 'static) -> Launch {
     const TILE_TOKENS: usize = 64;
-    let Attention { q, cache, batch, scale, out } = *attention;
+    let Attention { q, cache, batch, scale, out, .. } = *attention;
     let (entry, files, tile_keys, shared_bytes) = match units {
         MatrixUnits::TensorCores => {
             // Wide heads leave fewer registers for the scores.
@@ -90,7 +90,7 @@ fn has_tiles(units: MatrixUnits, head_dim: usize) -> bool {
 }
 
 pub fn plain(attention: &Attention) -> Launch {
-    let Attention { q, cache, batch, scale, out } = *attention;
+    let Attention { q, cache, batch, scale, out, .. } = *attention;
     let (heads, source) = (attention.heads(), source(cache.head_dim, &[kernel_file!("attention_plain.cu")]));
     let rest = args![q, cache.keys, cache.values, out, Arg::RowsOf(q), heads, cache.heads, scale];
     Launch::new(source, "attention_plain", WARP, [batch_args(Some(batch)), rest].concat(), move |sizes| {
@@ -113,7 +113,7 @@ pub fn append(x: Value, store: Value, head_dim: usize, batch: Batch) -> Launch {
 
 pub fn rope_append(q: Value, incoming: Incoming, cache: Cache, batch: Batch, out: Value) -> Launch {
     let moves = [(q, out), (incoming.k, cache.keys), (incoming.v, cache.values)];
-    move_heads(cache.head_dim, Some(batch), Some(incoming.rotations), moves.map(Some))
+    move_heads(cache.head_dim, Some(batch), incoming.rotations, moves.map(Some))
 }
 
 /// `moves` has the source and destination of the queries, the keys and the values.

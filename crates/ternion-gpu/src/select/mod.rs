@@ -40,8 +40,8 @@ impl Selector {
             Op::MatMul { x, weight, out } => return self.matmul(x, weight, out),
             Op::Attention { attention, incoming } => return self.attention(&attention, incoming),
             Op::PlainAttention(attention) => attention::plain(&attention),
-            Op::Rotations { positions, frequencies, out } => attention::rotations(positions, frequencies, out),
-            Op::Rope { x, rotations, out } => attention::rope(x, rotations, out),
+            Op::Rotations { positions, frequencies, out, .. } => attention::rotations(positions, frequencies, out),
+            Op::Rope { x, rotations, out, .. } => attention::rope(x, rotations, out),
             Op::Append { x, store, head_dim, batch } => attention::append(x, store, head_dim, batch),
             Op::RopeAppend { q, incoming, cache, batch, out } => attention::rope_append(q, incoming, cache, batch, out),
             Op::Embed { table, tokens, sampled, out } => {
@@ -75,6 +75,14 @@ impl Selector {
             Op::InverseRoot { x, eps, out } => {
                 elementwise("inverse_root", None, out, args![x, out, Arg::RowsOf(out), out.width, eps])
             }
+            Op::IndexedMatMul { .. }
+            | Op::Route(_)
+            | Op::WeightedSum { .. }
+            | Op::PlainConvolution(_)
+            | Op::PlainScan(_)
+            | Op::Moe(_)
+            | Op::Convolution(_)
+            | Op::Scan(_) => return None,
             Op::RowMean { x, out } => self.row_mean(x, out),
             Op::ColumnSum { x, out } => return Some(self.column_sum(x, out)),
             Op::Normalize { input, bias, out } => self.normalize(input, bias, out),
@@ -112,6 +120,7 @@ fn activation_name(activation: Option<Activation>) -> &'static str {
     match activation {
         Some(Activation::Silu) | None => "Silu",
         Some(Activation::Relu2) => "Relu2",
+        Some(Activation::Sigmoid) => "Sigmoid",
     }
 }
 

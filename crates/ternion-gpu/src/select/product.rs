@@ -44,7 +44,7 @@ impl Selector {
                     vec![self.prepare_input(linear, DType::I8), self.ternary_gemv(linear, true)]
                 }
             }
-            (Layout::Dense(_), InputPrecision::Int8) => return None,
+            (Layout::Dense(_), InputPrecision::Int8) | (Layout::Affine(_), _) => return None,
             (Layout::Dense(dtype @ (DType::F16 | DType::BF16)), InputPrecision::Float) => matrix_units
                 .map_or_else(|| vec![self.float_gemv(linear)], |units| self.tiled_product(linear, dtype, units)),
             (Layout::Dense(_) | Layout::Ternary(_), InputPrecision::Float) => vec![self.float_gemv(linear)],
@@ -142,7 +142,7 @@ impl Selector {
         let mut launch = self.over_tiles(source, "gemm", row_warps * token_warps, linear, [slots, tile_tokens]);
         let slot_bytes = match linear.layout() {
             Layout::Ternary(_) => 32,
-            Layout::Dense(_) => 128,
+            Layout::Dense(_) | Layout::Affine(_) => 128,
         };
         launch.shared_bytes = stages * (128 * tile_tokens + slot_bytes * slots);
         launch

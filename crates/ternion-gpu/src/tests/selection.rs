@@ -41,6 +41,8 @@ fn changing_any_inputs_dtype_changes_the_cache_key() {
     let ternary = Layout::Ternary(TernaryScale { value: 1.0, inverted: false });
     let weights = DType::FLOATS.map(Layout::Dense).into_iter().chain([ternary]).map(|layout| Weight {
         id: 0,
+        experts: 1,
+        scale: 1.0,
         rows: 256,
         cols: 256,
         layout,

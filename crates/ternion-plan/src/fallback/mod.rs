@@ -1,10 +1,11 @@
 //! Each fused op, written once in basic ops.
 
+mod experts;
 mod norms;
 
 use crate::{
-    Activation, Attention, Batch, Cache, DType, Finish, Graph, Incoming, InputPrecision, Linear, Op, Operator, Role,
-    Value,
+    Activation, Attention, Batch, Cache, Convolution, DType, Finish, Graph, Incoming, InputPrecision, Linear, Norm, Op,
+    Operator, Role, Value,
 };
 
 /// The basic ops that do the work of `op`, with their temporaries declared in `graph`. A basic op gives itself.
@@ -37,6 +38,12 @@ impl Writer<'_> {
                 }
                 self.ops.push(Op::PlainAttention(Attention { q, ..attention }));
             }
+            Op::Moe(moe) => self.moe(moe),
+            Op::Convolution(it) => {
+                let x = self.record(it.x, it.x.width, |out| Op::PlainConvolution(Convolution { out, ..it }));
+                self.ops.push(Op::Activate { activation: Activation::Silu, x, out: it.out });
+            }
+            Op::Scan(scan) => self.ops.push(Op::PlainScan(scan)),
             Op::Sample { logits, settings, out } => {
                 let (kept, noisy) = (self.like(logits), self.like(logits));
                 self.ops.push(Op::Filter { logits, settings, out: kept });
@@ -56,10 +63,15 @@ impl Writer<'_> {
             | Op::RmsNorm { .. }
             | Op::Quantize { .. }
             | Op::MatMul { .. }
+            | Op::IndexedMatMul { .. }
+            | Op::Route(_)
+            | Op::WeightedSum { .. }
             | Op::Rotations { .. }
             | Op::Rope { .. }
             | Op::Append { .. }
             | Op::PlainAttention(_)
+            | Op::PlainConvolution(_)
+            | Op::PlainScan(_)
             | Op::ArgMax { .. }
             | Op::Filter { .. }
             | Op::AddGumbel { .. }
@@ -72,11 +84,7 @@ impl Writer<'_> {
     }
 
     fn linear(&mut self, linear: &Linear) {
-        let mut x = linear.x;
-        if let Some(norm) = linear.norm {
-            x = self.like(x);
-            self.ops.push(Op::RmsNorm { x: linear.x, norm, out: x });
-        }
+        let mut x = self.normed(linear.x, linear.norm);
         let steps = match linear.precision {
             InputPrecision::Float => None,
             InputPrecision::Int8 => {
@@ -119,11 +127,27 @@ impl Writer<'_> {
     }
 
     fn rope_append(&mut self, q: Value, incoming: Incoming, cache: Cache, batch: Batch, out: Value) {
-        let Incoming { k, v, rotations } = incoming;
-        let (rotated, head_dim) = (self.like(k), cache.head_dim);
-        self.ops.push(Op::Rope { x: q, rotations, out });
-        self.ops.push(Op::Rope { x: k, rotations, out: rotated });
-        self.ops.push(Op::Append { x: rotated, store: cache.keys, head_dim, batch });
+        let (Incoming { k, v, norms, rotations }, head_dim) = (incoming, cache.head_dim);
+        let keys = self.like(k);
+        for (which, (x, out)) in [(q, out), (k, keys)].into_iter().enumerate() {
+            let x = self.normed(x, norms.map(|norms| norms[which]));
+            self.ops.push(rotations.map_or(Op::Cast { x, out }, |rotations| Op::Rope { x, rotations, head_dim, out }));
+        }
+        self.ops.push(Op::Append { x: keys, store: cache.keys, head_dim, batch });
         self.ops.push(Op::Append { x: v, store: cache.values, head_dim, batch });
+    }
+
+    fn normed(&mut self, x: Value, norm: Option<Norm>) -> Value {
+        norm.map_or(x, |norm| self.record(x, x.width, |out| Op::RmsNorm { x, norm, out }))
+    }
+
+    fn binary(&mut self, operator: Operator, a: Value, b: Value) -> Value {
+        self.record(a, a.width, |out| Op::Binary { operator, a, b, out })
+    }
+
+    fn record(&mut self, rows_of: Value, width: usize, op: impl FnOnce(Value) -> Op) -> Value {
+        let out = self.graph.scratch(rows_of, width);
+        self.ops.push(op(out));
+        out
     }
 }

@@ -61,17 +61,7 @@ impl Writer<'_> {
         if x.dtype == DType::F32 { x } else { self.record(x, x.width, |out| Op::Cast { x, out }) }
     }
 
-    fn binary(&mut self, operator: Operator, a: Value, b: Value) -> Value {
-        self.record(a, a.width, |out| Op::Binary { operator, a, b, out })
-    }
-
     fn row_mean(&mut self, x: Value) -> Value {
         self.record(x, 1, |out| Op::RowMean { x, out })
-    }
-
-    fn record(&mut self, rows_of: Value, width: usize, op: impl FnOnce(Value) -> Op) -> Value {
-        let out = self.graph.scratch(rows_of, width);
-        self.ops.push(op(out));
-        out
     }
 }

@@ -1,14 +1,15 @@
 //! The scalar reference: what each op means, accumulated in f64. It shares no code with the fallbacks.
 
+mod attention;
+mod experts;
 mod norms;
+mod recurrent;
 
 use std::collections::HashMap;
 
-use half::f16;
-
 use crate::{
-    Activation, Attention, BLOCK_TOKENS, Batch, Cache, FROM_SAMPLED, Finish, Incoming, InputPrecision, Layout, Linear,
-    Matrix, NO_TOKEN, Norm, Op, Operator, Result, SamplingRow, Value, Weight,
+    Activation, Affine, FROM_SAMPLED, Finish, InputPrecision, Layout, Linear, Matrix, NO_TOKEN, Norm, Op, Operator,
+    Result, SamplingRow, Value, Weight,
 };
 
 /// Values by id, and the matrices, as numbers.
@@ -52,14 +53,25 @@ impl Reference {
             Op::ColumnSum { x, out } => self.set(out, norms::column_sums(self.get(x), x.width)),
             Op::Normalize { input, bias, out } => self.set(out, self.normalize(input, bias)),
             Op::NormVjp(vjp) => self.norm_vjp(vjp),
-            Op::RmsNorm { x, norm, out } => self.set(out, self.per_row(x, |_, row| self.norm(row, norm))),
+            Op::RmsNorm { x, norm, out } => self.set(out, self.normed(x, Some(norm))),
             Op::Quantize { x, codes, steps } => {
                 self.set(codes, self.per_row(x, |_, row| quantize(row).0));
                 self.set(steps, self.per_row(x, |_, row| vec![quantize(row).1]));
             }
-            Op::MatMul { x, weight, out } => self.set(out, self.per_row(x, |_, row| self.product(row, weight))),
-            Op::Rotations { positions, frequencies, out } => self.set(out, self.rotations(positions, frequencies)),
-            Op::Rope { x, rotations, out } => self.set(out, self.rope(x, rotations)),
+            Op::MatMul { x, weight, out } => self.set(out, self.per_row(x, |_, row| self.product(row, weight, 0))),
+            Op::IndexedMatMul { x, weight, chosen, out } => self.set(out, self.indexed_products(x, weight, chosen)),
+            Op::Route(routing) => self.route(routing),
+            Op::WeightedSum { x, shares, out } => self.set(out, self.weighted_sums(x, shares)),
+            Op::Moe(moe) => self.set(moe.out, self.mixture(&moe)),
+            Op::PlainConvolution(it) => self.convolve(&it, |x| x),
+            Op::Convolution(it) => self.convolve(&it, |x| activate(Activation::Silu, x)),
+            Op::PlainScan(scan) | Op::Scan(scan) => self.scan(&scan),
+            Op::Rotations { positions, frequencies, magnitude, out } => {
+                self.set(out, self.rotations(positions, frequencies, magnitude));
+            }
+            Op::Rope { x, rotations, head_dim, out } => {
+                self.set(out, self.rope(x, self.get(x).to_vec(), rotations, head_dim));
+            }
             Op::Append { x, store, head_dim, batch } => self.append(self.get(x).to_vec(), store, head_dim, batch),
             Op::PlainAttention(attention) | Op::Attention { attention, incoming: None } => {
                 self.set(attention.out, self.attend(self.get(attention.q), &attention));
@@ -78,15 +90,15 @@ impl Reference {
             Op::Gate { activation, gate, up, out } => self.set(out, gated(activation, self.get(gate), self.get(up))),
             Op::AddRmsNorm { a, b, norm, sum, out } => {
                 self.set(sum, added(self.get(a), self.get(b)));
-                self.set(out, self.per_row(sum, |_, row| self.norm(row, norm)));
+                self.set(out, self.normed(sum, Some(norm)));
             }
             Op::RopeAppend { q, incoming, cache, batch, out } => {
-                self.receive(incoming, cache, batch);
-                self.set(out, self.rope(q, incoming.rotations));
+                let q = self.receive(q, incoming, cache, batch);
+                self.set(out, q);
             }
             Op::Attention { attention, incoming: Some(incoming) } => {
-                self.receive(incoming, attention.cache, attention.batch);
-                self.set(attention.out, self.attend(&self.rope(attention.q, incoming.rotations), &attention));
+                let q = self.receive(attention.q, incoming, attention.cache, attention.batch);
+                self.set(attention.out, self.attend(&q, &attention));
             }
             Op::Sample { logits, settings, out } => {
                 let sample = |row: &[f64], settings| argmax(&add_gumbel(&filter(row, settings), settings));
@@ -115,7 +127,8 @@ impl Reference {
         self.per_row(tokens, |_, token| {
             let token = token[0] as usize;
             let token = token.checked_sub(FROM_SAMPLED as usize).map_or(token, |row| self.index(sampled, row));
-            self.matrices[table.id].chunks(table.cols).nth(token).map_or(vec![0.0; table.cols], <[f64]>::to_vec)
+            let row = self.matrices[table.id].chunks(table.cols).nth(token);
+            row.map_or(vec![0.0; table.cols], |row| row.iter().map(|x| x * f64::from(table.scale)).collect())
         })
     }
 
@@ -131,98 +144,40 @@ impl Reference {
         })
     }
 
-    fn norm(&self, x: &[f64], norm: Norm) -> Vec<f64> {
-        let root = (dot(x, x) / x.len() as f64 + f64::from(norm.eps)).sqrt();
-        x.iter().zip(self.get(norm.weight)).map(|(x, weight)| x / root * weight).collect()
+    fn normed(&self, x: Value, norm: Option<Norm>) -> Vec<f64> {
+        let Some(norm) = norm else { return self.get(x).to_vec() };
+        let normed = |head: &[f64]| -> Vec<f64> {
+            let root = (dot(head, head) / head.len() as f64 + f64::from(norm.eps)).sqrt();
+            head.iter().zip(self.get(norm.weight)).map(|(x, weight)| x / root * weight).collect()
+        };
+        self.get(x).chunks(norm.weight.width).flat_map(normed).collect()
     }
 
-    fn product(&self, x: &[f64], weight: Weight) -> Vec<f64> {
-        self.matrices[weight.id].chunks(weight.cols).map(|row| dot(x, row)).collect()
+    fn product(&self, x: &[f64], weight: Weight, expert: usize) -> Vec<f64> {
+        let rows = self.matrices[weight.id].chunks(weight.cols).skip(expert * weight.rows).take(weight.rows);
+        rows.map(|row| dot(x, row) * f64::from(weight.scale)).collect()
     }
 
     fn linear(&mut self, linear: &Linear) {
-        let input = self.per_row(linear.x, |_, row| {
-            let row = linear.norm.map_or(row.to_vec(), |norm| self.norm(row, norm));
-            match linear.precision {
-                InputPrecision::Float => row,
-                InputPrecision::Int8 => {
-                    let (codes, step) = quantize(&row);
-                    codes.iter().map(|code| code * step).collect()
-                }
-            }
-        });
+        let mut input = self.normed(linear.x, linear.norm);
+        match linear.precision {
+            InputPrecision::Float => {}
+            InputPrecision::Int8 => input.chunks_mut(linear.x.width).for_each(|row| {
+                let (codes, step) = quantize(row);
+                row.iter_mut().zip(codes).for_each(|(x, code)| *x = code * step);
+            }),
+        }
         let mut products: Vec<Vec<f64>> = Vec::new();
         for segment in &linear.segments {
             let bias = segment.bias.map_or(vec![0.0; segment.weight.rows], |bias| self.get(bias).to_vec());
             let rows = input.chunks(linear.x.width);
-            products.push(rows.flat_map(|row| added(&self.product(row, segment.weight), &bias)).collect());
+            products.push(rows.flat_map(|row| added(&self.product(row, segment.weight, 0), &bias)).collect());
         }
         match linear.finish {
             Finish::Store(ref outs) => outs.iter().zip(products).for_each(|(&out, product)| self.set(out, product)),
             Finish::Gate { activation, out } => self.set(out, gated(activation, &products[0], &products[1])),
             Finish::Residual { residual, out } => self.set(out, added(self.get(residual), &products[0])),
         }
-    }
-
-    fn rotations(&self, positions: Value, frequencies: Value) -> Vec<f64> {
-        self.per_row(positions, |_, position| {
-            let angles = self.get(frequencies).iter().map(|&f| f64::from(position[0] as f32 * f as f32));
-            angles.clone().map(f64::cos).chain(angles.map(f64::sin)).collect()
-        })
-    }
-
-    fn rope(&self, x: Value, rotations: Value) -> Vec<f64> {
-        let half = rotations.width / 2;
-        self.per_row(x, |token, row| {
-            let (cos, sin) = self.row(rotations, token).split_at(half);
-            let rotate = |at: usize| match (at / half % 2, at % half) {
-                (0, i) => row[at] * cos[i] - row[at + half] * sin[i],
-                (_, i) => row[at] * cos[i] + row[at - half] * sin[i],
-            };
-            (0..row.len()).map(rotate).collect()
-        })
-    }
-
-    /// The index in `store` of head 0 of `position`, in the sequence that `token` belongs to.
-    fn slot(&self, store: Value, head_dim: usize, batch: Batch, token: usize, position: usize) -> usize {
-        let block = self.index(batch.tables, self.index(batch.table_starts, token) + position / BLOCK_TOKENS);
-        block * store.width + position % BLOCK_TOKENS * head_dim
-    }
-
-    fn append(&mut self, x: Vec<f64>, store: Value, head_dim: usize, batch: Batch) {
-        let mut contents = self.get(store).to_vec();
-        for (token, row) in x.chunks(store.width / BLOCK_TOKENS).enumerate() {
-            let slot = self.slot(store, head_dim, batch, token, self.index(batch.positions, token));
-            for (at, x) in row.iter().enumerate() {
-                let stored = f16::from_f64(x.clamp(f16::MIN.into(), f16::MAX.into()));
-                contents[slot + at / head_dim * BLOCK_TOKENS * head_dim + at % head_dim] = stored.into();
-            }
-        }
-        self.set(store, contents);
-    }
-
-    fn receive(&mut self, incoming: Incoming, cache: Cache, batch: Batch) {
-        self.append(self.rope(incoming.k, incoming.rotations), cache.keys, cache.head_dim, batch);
-        self.append(self.get(incoming.v).to_vec(), cache.values, cache.head_dim, batch);
-    }
-
-    fn attend(&self, q: &[f64], attention: &Attention) -> Vec<f64> {
-        let (Cache { keys, values, heads, head_dim }, batch) = (attention.cache, attention.batch);
-        let (all_keys, all_values) = (self.get(keys), self.get(values));
-        let mut out = vec![0.0; q.len()];
-        for (index, (q, out)) in q.chunks(head_dim).zip(out.chunks_mut(head_dim)).enumerate() {
-            let (token, head) = (index / attention.heads(), index % attention.heads());
-            let head_start = head / (attention.heads() / heads) * BLOCK_TOKENS * head_dim;
-            let positions = 0..=self.index(batch.positions, token);
-            let slots: Vec<_> = positions.map(|p| self.slot(keys, head_dim, batch, token, p) + head_start).collect();
-            let scores: Vec<_> = slots.iter().map(|&at| dot(q, &all_keys[at..]) * f64::from(attention.scale)).collect();
-            let total = log_sum_exp(&scores);
-            for (&at, score) in slots.iter().zip(scores) {
-                let share = (score - total).exp();
-                out.iter_mut().zip(&all_values[at..]).for_each(|(out, value)| *out += share * value);
-            }
-        }
-        out
     }
 }
 
@@ -236,7 +191,19 @@ fn unpack(matrix: &Matrix) -> Result<Vec<f64>> {
             let codes = [0, 2, 4, 6].into_iter().flat_map(|shift| bytes.iter().map(move |byte| (byte >> shift) & 3));
             codes.take(matrix.rows * matrix.cols).map(|code| (f64::from(code) - 1.0) * multiplier).collect()
         }
+        Layout::Affine(affine) => {
+            let rows = bytes.chunks(matrix.layout.bytes(1, matrix.cols) as usize);
+            rows.flat_map(|row| unpack_affine(affine, row, matrix.cols)).collect()
+        }
     })
+}
+
+fn unpack_affine(affine: Affine, row: &[u8], cols: usize) -> Vec<f64> {
+    let [codes, scales, biases] = affine.split_row(row, cols);
+    let [scales, biases] = [scales, biases].map(|bytes| affine.scales.decode(bytes));
+    let bit = |at: usize| codes[at / 8] >> (at % 8) & 1;
+    let code = |col: usize| (0..affine.bits).map(|place| bit(col * affine.bits + place) << place).sum::<u8>();
+    (0..cols).map(|col| scales[col / affine.group] * f64::from(code(col)) + biases[col / affine.group]).collect()
 }
 
 fn dot(a: &[f64], b: &[f64]) -> f64 {
@@ -260,6 +227,7 @@ fn activate(activation: Activation, x: f64) -> f64 {
     match activation {
         Activation::Silu => x / (1.0 + (-x).exp()),
         Activation::Relu2 => x.clamp(0.0, f64::INFINITY).powi(2),
+        Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::random::Random;
-use crate::{DType, Graph, Layout, Matrix, Norm, Op, Role, RowClass, Rows, Sizes, Value, Weight};
+use crate::{Affine, DType, Graph, Layout, Matrix, Norm, Op, Role, RowClass, Rows, Sizes, Value, Weight};
 
 /// Tolerances are shares of the largest expected magnitude in the output's row. Integers must be exact.
 pub mod tolerance {
@@ -13,6 +13,9 @@ pub mod tolerance {
     pub const F16: f64 = 2e-3;
     /// A product's input is rounded to bf16, by 2^-9, and the gate multiplies up to three such products.
     pub const BF16: f64 = 1.2e-2;
+    /// A product's input is rounded to int8, by up to 1/254 of the largest of 32 elements. That is about 1% of the
+    /// typical element of a gate's output, and the worst of many sums is off by 1.2% of the largest.
+    pub const INT8: f64 = 2e-2;
 }
 
 /// An op with concrete inputs.
@@ -72,6 +75,14 @@ impl Draft {
         Case { label, op, graph, sizes, inputs, tolerance, terms, known }
     }
 
+    /// Affine weights may be rounded to f16 as they are used. Others are used exactly.
+    pub fn allow_rounding_of(&mut self, layout: Layout) {
+        match layout {
+            Layout::Dense(_) | Layout::Ternary(_) => {}
+            Layout::Affine(_) => self.tolerance = tolerance::F16,
+        }
+    }
+
     /// An input holding `numbers`, rounded to `dtype`.
     pub fn given(&mut self, rows: Rows, width: usize, dtype: DType, numbers: &[f64]) -> Value {
         let value = self.graph.value(Role::Kept, rows, width, dtype);
@@ -113,18 +124,40 @@ impl Draft {
         self.typed_output(Rows::Tokens, width, DType::F32)
     }
 
+    /// Room for an op to work in.
+    pub fn room(&mut self, width: usize, dtype: DType) -> Value {
+        self.graph.value(Role::Scratch, Rows::Tokens, width, dtype)
+    }
+
     pub fn packed(&mut self, rows: usize, cols: usize, layout: Layout, bytes: Vec<u8>) -> Weight {
-        self.graph.weight(Matrix { rows, cols, layout, data: Arc::new(bytes) })
+        self.graph.weight(Matrix::new(rows, cols, layout, Arc::new(bytes)))
     }
 
     pub fn matrix(&mut self, rows: usize, cols: usize, layout: Layout) -> Weight {
+        self.stack(1, rows, cols, layout)
+    }
+
+    pub fn stack(&mut self, experts: usize, rows: usize, cols: usize, layout: Layout) -> Weight {
+        let limit = 2.0 / (cols as f64).sqrt();
         let bytes = match layout {
-            Layout::Dense(dtype) => dtype.encode(&self.random.numbers(rows * cols, 2.0 / (cols as f64).sqrt())),
+            Layout::Dense(dtype) => dtype.encode(&self.random.numbers(experts * rows * cols, limit)),
             Layout::Ternary(_) => {
                 let mut byte = || (0..4).fold(0, |byte, _| byte << 2 | self.random.below(3) as u8);
                 (0..layout.bytes(rows, cols)).map(|_| byte()).collect()
             }
+            Layout::Affine(affine) => (0..experts * rows).flat_map(|_| self.affine_row(affine, cols, limit)).collect(),
         };
-        self.packed(rows, cols, layout, bytes)
+        self.graph.weight(Matrix { experts, rows, cols, layout, data: Arc::new(bytes) })
+    }
+
+    /// Each group has a range of its own, off centre, and half of the scales are negative.
+    fn affine_row(&mut self, affine: Affine, cols: usize, limit: f64) -> Vec<u8> {
+        let codes: Vec<u8> = (0..affine.row_parts(cols)[0]).map(|_| self.random.bits() as u8).collect();
+        let mut group = || {
+            let first = limit * self.random.between(0.3, 1.0) * [1.0, -1.0][self.random.below(2)];
+            (-first * self.random.between(1.6, 2.4) / f64::from((1 << affine.bits) - 1), first)
+        };
+        let (scales, biases): (Vec<f64>, Vec<f64>) = (0..cols / affine.group).map(|_| group()).unzip();
+        [codes, affine.scales.encode(&scales), affine.scales.encode(&biases)].concat()
     }
 }

@@ -52,7 +52,7 @@ impl Ops {
         let mut call = Call::default();
         let (input, out) = (call.input(Rows::Tokens, x), call.value(Rows::Tokens, layer.outputs, DType::F32));
         let (layout, data) = (Layout::Ternary(layer.scale), layer.packed.clone());
-        let weight = call.graph.weight(Matrix { rows: layer.outputs, cols: layer.inputs, layout, data });
+        let weight = call.graph.weight(Matrix { experts: 1, rows: layer.outputs, cols: layer.inputs, layout, data });
         let (segments, finish) = (vec![Segment { weight, bias: None }], Finish::Store(vec![out]));
         let op = Op::Linear(Linear { x: input, norm: None, precision: layer.precision, segments, finish });
         let bytes = self.run(call, &op, x)?.remove(0);

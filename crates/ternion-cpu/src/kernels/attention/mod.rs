@@ -67,14 +67,14 @@ fn is_tiled(tokens: usize) -> bool {
 }
 
 pub fn attend<S: Simd>(mut cx: Context<'_, S>, attention: Attention, incoming: Option<Incoming>) -> Result<()> {
-    let Attention { q, cache, batch, scale, out } = attention;
+    let Attention { q, cache, batch, scale, out, .. } = attention;
     let paging = Paging::read(cx.frame, batch, cache.keys)?;
     let [keys, values] = match incoming {
         Some(incoming) => receive(&mut cx, incoming, cache, paging)?,
         None => [cx.frame.read(cache.keys)?, cx.frame.read(cache.values)?],
     };
     let problem = Problem {
-        q: Heads::read(cx.frame, q, cache.head_dim, incoming.map(|incoming| incoming.rotations))?,
+        q: Heads::read(cx.frame, q, cache.head_dim, incoming.and_then(|incoming| incoming.rotations))?,
         keys,
         values,
         paging,

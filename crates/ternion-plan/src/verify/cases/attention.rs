@@ -2,13 +2,23 @@
 
 use super::PAST_GRID;
 use crate::verify::case::{Case, Draft, tolerance};
-use crate::{Attention, BLOCK_TOKENS, Batch, Cache, DType, Incoming, Op, Rows, Value};
+use crate::{Attention, BLOCK_TOKENS, Batch, Cache, DType, Incoming, Norm, Op, Rows, Value};
 
 /// Query heads, key heads, and the elements of each.
 type Heads = (usize, usize, usize);
 
 /// For each sequence, its cached tokens and its tokens in the step.
 type Step<'a> = &'a [(usize, usize)];
+
+/// What sets a model's attention apart.
+#[derive(Clone, Copy, Debug)]
+struct Variant {
+    /// Whether the queries and keys have norms.
+    normed: bool,
+    /// The elements of a head that are rotated.
+    rotated: usize,
+    window: Option<usize>,
+}
 
 pub fn cases() -> Vec<Case> {
     let decode_batch: Vec<_> = (0..21).map(|sequence| (sequence * 13 % 90, 1)).collect();
@@ -34,42 +44,60 @@ pub fn cases() -> Vec<Case> {
         ((8, 2, 64), &decode_batch),
         ((1, 1, 16), &short_sequences),
     ];
-    of_steps(&steps)
+    let variants: [(Heads, Step<'_>, Variant); 12] = [
+        ((8, 2, 128), &[(600, 1)], Variant { normed: true, rotated: 128, window: None }),
+        ((4, 1, 256), &[(70, 1)], Variant { normed: true, rotated: 64, window: None }),
+        ((3, 3, 6), &[(45, 1)], Variant { normed: true, rotated: 2, window: Some(1) }),
+        ((4, 2, 64), &[(1300, 1)], Variant { normed: false, rotated: 0, window: Some(700) }),
+        ((4, 2, 64), &[(20, 1)], Variant { normed: true, rotated: 0, window: Some(21) }),
+        ((4, 2, 80), &[(21, 1)], Variant { normed: false, rotated: 20, window: Some(21) }),
+        ((6, 2, 64), &[(300, 1), (0, 2), (62, 4)], Variant { normed: true, rotated: 16, window: Some(40) }),
+        ((4, 2, 128), &[(0, 150)], Variant { normed: true, rotated: 128, window: Some(5) }),
+        ((2, 1, 64), &[(400, 140), (33, 1), (0, 70)], Variant { normed: false, rotated: 0, window: Some(130) }),
+        ((2, 2, 256), &[(50, 40)], Variant { normed: true, rotated: 64, window: Some(32) }),
+        ((3, 1, 100), &[(20, 19)], Variant { normed: true, rotated: 50, window: Some(4096) }),
+        ((8, 2, 64), &decode_batch, Variant { normed: true, rotated: 64, window: Some(33) }),
+    ];
+    let usual = steps.map(|(heads, step)| (heads, step, Variant { normed: false, rotated: heads.2, window: None }));
+    usual.into_iter().chain(variants).flat_map(|(heads, step, variant)| of_step(heads, step, variant)).collect()
 }
 
 pub fn quick() -> Vec<Case> {
-    of_steps(&[((2, 1, 64), &[(300, 1)]), ((2, 1, 64), &[(21, 40), (3, 2)])])
+    let variant = Variant { normed: true, rotated: 32, window: Some(280) };
+    [&[(300, 1)][..], &[(21, 40), (3, 2)]].iter().flat_map(|step| of_step((2, 1, 64), step, variant)).collect()
 }
 
-fn of_steps(steps: &[(Heads, Step<'_>)]) -> Vec<Case> {
-    let mut cases = Vec::new();
-    for &(heads, step) in steps {
-        let (mut d, cache, batch) = paged(heads, step, false);
-        let x = saturating(&mut d, cache);
-        cases.push(d.finish(Op::Append { x, store: cache.values, head_dim: cache.head_dim, batch }));
+fn of_step(heads: Heads, step: Step<'_>, variant: Variant) -> Vec<Case> {
+    let (mut d, cache, batch) = paged(heads, step, variant, false);
+    let x = saturating(&mut d, cache);
+    let mut cases = vec![d.finish(Op::Append { x, store: cache.values, head_dim: cache.head_dim, batch })];
 
-        let (mut d, cache, batch) = paged(heads, step, false);
-        let (q, out) = (d.input(heads.0 * heads.2, DType::F32, 2.0), d.output(heads.0 * heads.2));
-        let incoming = Incoming { v: saturating(&mut d, cache), ..new_heads(&mut d, cache) };
-        cases.push(d.finish(Op::RopeAppend { q, incoming, cache, batch, out }));
+    let (mut d, cache, batch) = paged(heads, step, variant, false);
+    let (q, out) = (d.input(heads.0 * heads.2, DType::F32, 2.0), d.output(heads.0 * heads.2));
+    let incoming = Incoming { v: saturating(&mut d, cache), ..new_heads(&mut d, cache, variant) };
+    cases.push(d.finish(Op::RopeAppend { q, incoming, cache, batch, out }));
 
-        let (d, attention) = attending(heads, step, true);
-        cases.push(d.finish(Op::PlainAttention(attention)));
-        let (d, attention) = attending(heads, step, true);
-        cases.push(d.finish(Op::Attention { attention, incoming: None }));
-        if let [(_, 1)] = step {
-            let (mut d, attention) = attending(heads, step, false);
-            let incoming = Some(new_heads(&mut d, attention.cache));
-            cases.push(d.finish(Op::Attention { attention, incoming }));
-        }
+    let (d, attention) = attending(heads, step, variant, true);
+    cases.push(d.finish(Op::PlainAttention(attention)));
+    let (d, attention) = attending(heads, step, variant, true);
+    cases.push(d.finish(Op::Attention { attention, incoming: None }));
+    if let [(_, 1)] = step {
+        let (mut d, attention) = attending(heads, step, variant, false);
+        let incoming = Some(new_heads(&mut d, attention.cache, variant));
+        cases.push(d.finish(Op::Attention { attention, incoming }));
     }
     cases
 }
 
 /// A cache of shuffled blocks, with NaN in every slot that holds no token.
-fn paged((heads, kv_heads, head_dim): Heads, step: Step<'_>, appended: bool) -> (Draft, Cache, Batch) {
+fn paged(
+    (heads, kv_heads, head_dim): Heads,
+    step: Step<'_>,
+    variant: Variant,
+    appended: bool,
+) -> (Draft, Cache, Batch) {
     let shown = &step[..step.len().min(4)];
-    let label = format!("{heads}/{kv_heads} heads of {head_dim}, {} sequences {shown:?}", step.len());
+    let label = format!("{heads}/{kv_heads} heads of {head_dim}, {} sequences {shown:?}, {variant:?}", step.len());
     let mut d = Draft::new(label, step.iter().map(|&(_, new)| new).sum());
     let entries: usize = step.iter().map(|(cached, new)| (cached + new).div_ceil(BLOCK_TOKENS)).sum();
     (d.sizes.sequences, d.sizes.blocks, d.sizes.table_entries) = (step.len(), entries + 2, entries);
@@ -101,17 +129,18 @@ fn paged((heads, kv_heads, head_dim): Heads, step: Step<'_>, appended: bool) -> 
     (d, Cache { keys, values, heads: kv_heads, head_dim }, batch)
 }
 
-fn attending(heads: Heads, step: Step<'_>, appended: bool) -> (Draft, Attention) {
-    let (mut d, cache, batch) = paged(heads, step, appended);
+fn attending(heads: Heads, step: Step<'_>, variant: Variant, appended: bool) -> (Draft, Attention) {
+    let (mut d, cache, batch) = paged(heads, step, variant, appended);
     d.tolerance = tolerance::F16;
     let (q, out) = (d.input(heads.0 * heads.2, DType::F32, 2.0), d.output(heads.0 * heads.2));
     // Not the usual scale, so that a kernel cannot assume it.
-    (d, Attention { q, cache, batch, scale: 1.3 / (heads.2 as f32).sqrt(), out })
+    (d, Attention { q, cache, batch, scale: 1.3 / (heads.2 as f32).sqrt(), window: variant.window, out })
 }
 
-fn new_heads(d: &mut Draft, cache: Cache) -> Incoming {
+fn new_heads(d: &mut Draft, cache: Cache, variant: Variant) -> Incoming {
     let [k, v] = [(); 2].map(|()| d.input(cache.heads * cache.head_dim, DType::F32, 2.0));
-    Incoming { k, v, rotations: d.input(cache.head_dim, DType::F32, 1.0) }
+    let norms = variant.normed.then(|| [d.norm(cache.head_dim), Norm { eps: 0.05, ..d.norm(cache.head_dim) }]);
+    Incoming { k, v, norms, rotations: (variant.rotated > 0).then(|| d.input(variant.rotated, DType::F32, 1.0)) }
 }
 
 /// Heads of which some elements lie beyond the range of f16.

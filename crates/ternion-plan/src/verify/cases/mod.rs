@@ -1,25 +1,60 @@
 //! The table, by family of ops.
 
 mod attention;
+mod experts;
+mod inputs;
 mod norms;
 mod products;
+mod recurrent;
 mod rowwise;
 mod sampling;
 
 use super::Case;
+use crate::{Affine, DType, Layout};
 
 /// More rows than a GPU grid may have along its second or third axis.
 const PAST_GRID: usize = 66_000;
 
+/// The commonest of the affine layouts.
+const FOUR_BITS: Layout = Layout::Affine(Affine { bits: 4, group: 64, scales: DType::BF16 });
+
+/// Every bit width with every group size. The types of the scales take turns, so that each meets all of both.
+fn affine_layouts() -> impl Iterator<Item = Layout> {
+    (0..Affine::BITS.len() * Affine::GROUPS.len()).map(|index| {
+        let (width, size) = (index / Affine::GROUPS.len(), index % Affine::GROUPS.len());
+        Layout::Affine(Affine {
+            bits: Affine::BITS[width],
+            group: Affine::GROUPS[size],
+            scales: DType::FLOATS[(width + size) % 3],
+        })
+    })
+}
+
 /// Every case of ordinary size.
 pub fn table() -> Vec<Case> {
-    let families = [rowwise::cases, norms::cases, products::cases, attention::cases, sampling::cases];
+    let families = [
+        rowwise::cases,
+        norms::cases,
+        products::cases,
+        experts::cases,
+        attention::cases,
+        recurrent::cases,
+        sampling::cases,
+    ];
     families.iter().flat_map(|cases| cases()).collect()
 }
 
 /// A few small cases, which still reach every op in each class of rows that may have its own kernel.
 pub fn quick_table() -> Vec<Case> {
-    let families = [rowwise::quick, norms::quick, products::quick, attention::quick, sampling::quick];
+    let families = [
+        rowwise::quick,
+        norms::quick,
+        products::quick,
+        experts::quick,
+        attention::quick,
+        recurrent::quick,
+        sampling::quick,
+    ];
     families.iter().flat_map(|cases| cases()).collect()
 }
 

@@ -1,6 +1,7 @@
-//! Cases for products over dense and ternary weights.
+//! Cases for products with one matrix, or with several that share an input.
 
-use super::PAST_GRID;
+use super::inputs::{codes, exact_input, normed_input};
+use super::{FOUR_BITS, PAST_GRID, affine_layouts};
 use crate::verify::case::{Case, Draft, tolerance};
 use crate::{Activation, DType, Finish, InputPrecision, Layout, Linear, Norm, Op, Rows, Segment, TernaryScale, Value};
 
@@ -27,7 +28,7 @@ const SHAPES: [(usize, usize, usize); 12] = [
 #[derive(Clone, Copy, Debug)]
 enum Merged {
     Nothing,
-    NormAndThreeSegments,
+    NormAndFourSegments,
     NormAndGate(Activation),
     NormAndResidual,
     Residual,
@@ -52,24 +53,50 @@ pub fn cases() -> Vec<Case> {
         cases.extend([1, 3, 20].map(|rows| not_a_number_in_norm(rows, layout, precision)));
         for shape in [(1, 1100, 150), (6, 300, 45), (70, 520, 141)] {
             let gate = Merged::NormAndGate(if kind % 2 == 0 { Activation::Silu } else { Activation::Relu2 });
-            for merged in [Merged::NormAndThreeSegments, gate, Merged::NormAndResidual, Merged::Residual] {
+            for merged in [Merged::NormAndFourSegments, gate, Merged::NormAndResidual, Merged::Residual] {
                 cases.push(linear(shape, DType::F32, layout, precision, merged));
             }
         }
+    }
+    cases.extend(affine_cases());
+    cases
+}
+
+fn affine_cases() -> Vec<Case> {
+    let of = |shape, dtype, layout, merged| linear(shape, dtype, layout, InputPrecision::Float, merged);
+    let mut cases = Vec::new();
+    for (index, layout) in affine_layouts().enumerate() {
+        let shapes = [(1, 1152, 70), (5, 384, 37), (21, 640, 131)];
+        cases.extend(shapes.map(|shape| of(shape, DType::FLOATS[index % 3], layout, Merged::Nothing)));
+    }
+    let layouts = [FOUR_BITS, affine_layouts().nth(3).expect("there are more")];
+    // The second has groups of 32, so its rows can end anywhere within a kernel's step.
+    for (index, (rows, cols, outs)) in SHAPES.into_iter().chain([(1, 120_000, 5)]).enumerate() {
+        let (layout, multiple) = [(layouts[0], 64), (layouts[1], 32)][index % 2];
+        let shape = (rows, cols.next_multiple_of(multiple), outs);
+        cases.extend([of(shape, DType::F32, layout, Merged::Nothing), matmul(shape, DType::F32, layout)]);
+    }
+    for (shape, layout) in [(1, 1088, 150), (6, 320, 45), (70, 576, 141)].into_iter().zip(layouts.into_iter().cycle()) {
+        let gate = Merged::NormAndGate(Activation::Silu);
+        let merges = [Merged::NormAndFourSegments, gate, Merged::NormAndResidual, Merged::Residual];
+        cases.extend(merges.map(|merged| of(shape, DType::F32, layout, merged)));
+        cases.extend([not_a_number, not_a_number_in_norm].map(|case| case(shape.0, layouts[1], InputPrecision::Float)));
     }
     cases
 }
 
 pub fn quick() -> Vec<Case> {
     let dense = [DType::F16, DType::BF16].map(|dtype| (Layout::Dense(dtype), InputPrecision::Float, DType::F32));
+    let packed = [(DIVIDING, InputPrecision::Int8, DType::I8), (FOUR_BITS, InputPrecision::Float, DType::F32)];
     let mut cases = Vec::new();
-    for (layout, precision, basic_input) in dense.into_iter().chain([(DIVIDING, InputPrecision::Int8, DType::I8)]) {
-        for shape in [1, 3, 20].map(|rows| (rows, 200, 40)) {
+    for (layout, precision, basic_input) in dense.into_iter().chain(packed) {
+        for shape in [1, 3, 20].map(|rows| (rows, 192, 40)) {
             cases.push(linear(shape, DType::F32, layout, precision, Merged::NormAndGate(Activation::Relu2)));
             cases.push(matmul(shape, basic_input, layout));
         }
     }
     cases.push(linear((3, 200, 40), DType::F32, DIVIDING, InputPrecision::Float, Merged::Nothing));
+    cases.push(linear((1, 120_000, 2), DType::F32, FOUR_BITS, InputPrecision::Float, Merged::Nothing));
     cases
 }
 
@@ -106,7 +133,8 @@ fn largest_sums(rows: usize) -> Case {
 /// A NaN must reach every output of its token and of no other, or damaged weights would pass for an answer.
 fn not_a_number(rows: usize, layout: Layout, precision: InputPrecision) -> Case {
     let mut d = Draft::new(format!("a NaN as {precision:?} by {layout:?}"), rows);
-    let mut numbers: Vec<f64> = (0..rows).flat_map(|_| codes(&mut d, 96)).collect();
+    d.allow_rounding_of(layout);
+    let mut numbers: Vec<f64> = (0..rows).flat_map(|_| codes(&mut d, 96, layout)).collect();
     numbers[rows / 2 * 96 + 41] = f64::NAN;
     let x = d.given(Rows::Tokens, 96, DType::F32, &numbers);
     let segments = (0..2).map(|_| Segment { weight: d.matrix(40, 96, layout), bias: None }).collect();
@@ -125,46 +153,10 @@ fn not_a_number_in_norm(rows: usize, layout: Layout, precision: InputPrecision) 
     d.finish(Op::Linear(Linear { x, norm, precision, segments: vec![segment], finish }))
 }
 
-/// An input that no permitted rounding changes: whole codes times a power of two, which differs between rows.
-/// So the tolerance stays that of f32, whatever the weights' type.
-fn exact_input(d: &mut Draft, cols: usize, dtype: DType) -> Value {
-    let mut numbers = Vec::new();
-    for row in 0..d.sizes.tokens {
-        let step = match dtype {
-            DType::I8 => 1.0,
-            // Beyond the range of f16, as squared ReLU's outputs are.
-            DType::F32 | DType::BF16 if row % 4 == 2 => 4096.0,
-            DType::F32 | DType::BF16 | DType::F16 | DType::U32 => 0.5f64.powi(3 + row as i32 % 4),
-        };
-        numbers.extend(codes(d, cols).iter().map(|code| code * step));
-    }
-    d.given(Rows::Tokens, cols, dtype, &numbers)
-}
-
-fn codes(d: &mut Draft, cols: usize) -> Vec<f64> {
-    let mut codes: Vec<f64> = (0..cols).map(|_| d.random.below(253) as f64 - 126.0).collect();
-    codes[d.random.below(cols)] = if d.random.below(2) == 0 { 127.0 } else { -127.0 };
-    codes
-}
-
-/// An input and a norm whose output lies well away from the ties of int8 rounding, where f32 and f64 could differ.
-fn normed_input(d: &mut Draft, cols: usize) -> (Value, Norm) {
-    let weights: Vec<f64> = d.random.numbers(cols, 1.0).iter().map(|w| w + 0.5f64.copysign(*w)).collect();
-    let mut numbers = Vec::new();
-    for _ in 0..d.sizes.tokens {
-        let step = d.random.between(0.002, 0.05);
-        for (code, weight) in codes(d, cols).into_iter().zip(&weights) {
-            let jitter = if code.abs() == 127.0 { 0.0 } else { d.random.between(-0.4, 0.4) };
-            numbers.push((code + jitter) * step / weight);
-        }
-    }
-    let x = d.given(Rows::Tokens, cols, DType::F32, &numbers);
-    (x, Norm { weight: d.given(Rows::One, cols, DType::F32, &weights), eps: 1e-2 })
-}
-
 fn matmul((rows, cols, outs): (usize, usize, usize), dtype: DType, layout: Layout) -> Case {
     let mut d = Draft::new(format!("{dtype} by {layout:?}, {cols} to {outs}"), rows);
-    let (x, weight, out) = (exact_input(&mut d, cols, dtype), d.matrix(outs, cols, layout), d.output(outs));
+    d.allow_rounding_of(layout);
+    let (x, weight, out) = (exact_input(&mut d, cols, dtype, layout), d.matrix(outs, cols, layout), d.output(outs));
     d.finish(Op::MatMul { x, weight, out })
 }
 
@@ -177,23 +169,24 @@ fn linear(
 ) -> Case {
     let (rows, cols, outs) = shape;
     let mut d = Draft::new(format!("{dtype} as {precision:?} by {layout:?}, {cols} to {outs}, {merged:?}"), rows);
+    d.allow_rounding_of(layout);
     let (x, norm) = match merged {
-        Merged::Nothing | Merged::Residual => (exact_input(&mut d, cols, dtype), None),
-        Merged::NormAndThreeSegments | Merged::NormAndGate(_) | Merged::NormAndResidual => {
+        Merged::Nothing | Merged::Residual => (exact_input(&mut d, cols, dtype, layout), None),
+        Merged::NormAndFourSegments | Merged::NormAndGate(_) | Merged::NormAndResidual => {
             if layout == Layout::Dense(DType::F16) {
                 d.tolerance = tolerance::F16;
             } else if layout == Layout::Dense(DType::BF16) {
                 d.tolerance = tolerance::BF16;
             }
-            let (x, norm) = normed_input(&mut d, cols);
+            let (x, norm) = normed_input(&mut d, cols, layout);
             (x, Some(norm))
         }
     };
     // Each segment's outputs, and whether it has a bias.
     let (parts, finish) = match merged {
         Merged::Nothing => (vec![(outs, false)], Finish::Store(vec![d.output(outs)])),
-        Merged::NormAndThreeSegments => {
-            let parts = vec![(outs, true), (outs / 3, false), (outs / 2 + 1, true)];
+        Merged::NormAndFourSegments => {
+            let parts = vec![(outs, true), (outs / 3, false), (outs / 2 + 1, true), (3, false)];
             let finish = Finish::Store(parts.iter().map(|&(width, _)| d.output(width)).collect());
             (parts, finish)
         }
@@ -206,12 +199,15 @@ fn linear(
         }
     };
     let mut segments = Vec::new();
-    for ((width, biased), factor) in parts.into_iter().zip([1.0, 1.5, 0.6]) {
+    for ((width, biased), factor) in parts.into_iter().zip([1.0, 1.5, 0.6, 0.8]) {
         let layout = match layout {
-            Layout::Dense(_) => layout,
+            Layout::Dense(_) | Layout::Affine(_) => layout,
             Layout::Ternary(scale) => Layout::Ternary(TernaryScale { value: scale.value * factor, ..scale }),
         };
-        segments.push(Segment { weight: d.matrix(width, cols, layout), bias: biased.then(|| d.vector(width)) });
+        segments.push(Segment {
+            weight: d.matrix(width, cols, layout).scaled(0.3 + factor),
+            bias: biased.then(|| d.vector(width)),
+        });
     }
     d.finish(Op::Linear(Linear { x, norm, precision, segments, finish }))
 }

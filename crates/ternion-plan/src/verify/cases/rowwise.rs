@@ -1,6 +1,6 @@
 //! Cases for the ops that treat each row alone: lookups, arithmetic, norms and rotations.
 
-use super::PAST_GRID;
+use super::{PAST_GRID, affine_layouts};
 use crate::verify::case::{Case, Draft};
 use crate::{Activation, DType, FROM_SAMPLED, Layout, NO_TOKEN, Op, Operator, Rows, TernaryScale};
 
@@ -11,7 +11,8 @@ const SHAPES: [(usize, usize); 6] = [(0, 16), (1, 1), (1, 2560), (5, 37), (19, 4
 const HEADS: [(usize, usize, usize); 5] = [(0, 2, 8), (1, 20, 128), (7, 3, 6), (40, 2, 80), (PAST_GRID, 1, 4)];
 
 pub fn cases() -> Vec<Case> {
-    of_shapes(&SHAPES, &HEADS)
+    let affine = affine_layouts().map(|layout| embed(Draft::new(format!("{layout:?}"), 7), 384, layout));
+    of_shapes(&SHAPES, &HEADS).into_iter().chain(affine).collect()
 }
 
 pub fn quick() -> Vec<Case> {
@@ -32,7 +33,7 @@ fn of_shapes(shapes: &[(usize, usize)], heads: &[(usize, usize, usize)]) -> Vec<
             cases.push(binary(draft("a vector, "), operator, width, (Rows::One, width)));
             cases.push(binary(draft("a column, "), operator, width, (Rows::Tokens, 1)));
         }
-        for activation in [Activation::Silu, Activation::Relu2] {
+        for activation in [Activation::Silu, Activation::Relu2, Activation::Sigmoid] {
             // Far enough out that exp overflows.
             let limit = if width > 4096 { 120.0 } else { 6.0 };
             let mut d = draft(&format!("{activation:?}, "));
@@ -66,10 +67,15 @@ fn of_shapes(shapes: &[(usize, usize)], heads: &[(usize, usize, usize)]) -> Vec<
     for &(rows, heads, head_dim) in heads {
         let draft = || Draft::new(format!("{heads} heads of {head_dim}"), rows);
         cases.push(rotations(draft(), head_dim));
+        for rotated in [head_dim, head_dim.div_ceil(8) * 2] {
+            let mut d = Draft::new(format!("{rotated} of {heads} heads of {head_dim}"), rows);
+            let (x, rotations) = (d.input(heads * head_dim, DType::F32, 3.0), d.input(rotated, DType::F32, 1.0));
+            let out = d.output(x.width);
+            cases.push(d.finish(Op::Rope { x, rotations, head_dim, out }));
+        }
         let mut d = draft();
-        let (x, rotations) = (d.input(heads * head_dim, DType::F32, 3.0), d.input(head_dim, DType::F32, 1.0));
-        let out = d.output(x.width);
-        cases.push(d.finish(Op::Rope { x, rotations, out }));
+        let (x, norm, out) = (d.input(heads * head_dim, DType::F32, 3.0), d.norm(head_dim), d.output(heads * head_dim));
+        cases.push(d.finish(Op::RmsNorm { x, norm, out }));
     }
     cases
 }
@@ -85,7 +91,7 @@ fn embed(mut d: Draft, width: usize, layout: Layout) -> Case {
     };
     let tokens: Vec<usize> = (0..d.sizes.tokens).map(&mut token).collect();
     let (tokens, sampled) = (d.indices(Rows::Tokens, 1, &tokens), d.indices(Rows::Outputs, 1, &earlier));
-    let (table, out) = (d.matrix(VOCABULARY, width, layout), d.output(width));
+    let (table, out) = (d.matrix(VOCABULARY, width, layout).scaled(1.5), d.output(width));
     d.finish(Op::Embed { table, tokens, sampled, out })
 }
 
@@ -120,5 +126,5 @@ fn rotations(mut d: Draft, head_dim: usize) -> Case {
     let frequencies: Vec<f64> = (0..head_dim / 2).map(|i| 5e5f64.powf(-2.0 * i as f64 / head_dim as f64)).collect();
     let positions = d.indices(Rows::Tokens, 1, &positions);
     let (frequencies, out) = (d.given(Rows::One, head_dim / 2, DType::F32, &frequencies), d.output(head_dim));
-    d.finish(Op::Rotations { positions, frequencies, out })
+    d.finish(Op::Rotations { positions, frequencies, magnitude: 1.25, out })
 }

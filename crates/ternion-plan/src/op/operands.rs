@@ -1,6 +1,6 @@
 //! What each op reads and writes.
 
-use crate::{Attention, Batch, Finish, Incoming, Linear, NormVjp, Op, Value, Weight};
+use crate::{Attention, Batch, Finish, Incoming, Linear, Moe, NormVjp, Op, Routing, Rule, Scan, State, Value, Weight};
 
 /// Everything that an op touches.
 pub struct Operands {
@@ -8,6 +8,8 @@ pub struct Operands {
     pub reads: Vec<Value>,
     /// The values written, caches included.
     pub writes: Vec<Value>,
+    /// Room that it may work in, and leave with any contents.
+    pub room: Vec<Value>,
     /// The matrices read.
     pub weights: Vec<Weight>,
 }
@@ -19,8 +21,42 @@ impl Batch {
 }
 
 impl Incoming {
-    fn values(self) -> [Value; 3] {
-        [self.k, self.v, self.rotations]
+    fn values(self) -> Vec<Value> {
+        let norms = self.norms.into_iter().flatten().map(|norm| norm.weight);
+        [self.k, self.v].into_iter().chain(self.rotations).chain(norms).collect()
+    }
+}
+
+impl State {
+    fn operands(self, reads: &[Value], out: Value) -> Operands {
+        of(&[reads, &[self.store, self.spans, self.slots]].concat(), &[out, self.store])
+    }
+}
+
+impl Scan {
+    fn operands(&self) -> Operands {
+        let (Rule::Selective { skip: of_rule, .. } | Rule::GatedDelta { beta: of_rule }) = self.rule;
+        self.state.operands(&[self.x, self.steps, self.step_bias, self.rates, of_rule], self.out)
+    }
+}
+
+impl Moe {
+    fn operands(&self) -> Operands {
+        let Routing { logits, chosen, shares, .. } = self.routing;
+        let (shared, its_gate) = (self.shared.map(|it| it.product), self.shared.and_then(|it| it.gate));
+        Operands {
+            reads: present([
+                Some(self.x),
+                Some(logits),
+                self.norm.map(|it| it.weight),
+                shared,
+                its_gate,
+                self.residual,
+            ]),
+            writes: vec![self.out],
+            room: vec![chosen, shares, self.hidden, self.products],
+            weights: vec![self.gate, self.up, self.down],
+        }
     }
 }
 
@@ -50,10 +86,10 @@ impl Linear {
 }
 
 fn of(reads: &[Value], writes: &[Value]) -> Operands {
-    Operands { reads: reads.to_vec(), writes: writes.to_vec(), weights: Vec::new() }
+    Operands { reads: reads.to_vec(), writes: writes.to_vec(), room: Vec::new(), weights: Vec::new() }
 }
 
-fn present(values: [Option<Value>; 3]) -> Vec<Value> {
+fn present<const N: usize>(values: [Option<Value>; N]) -> Vec<Value> {
     values.into_iter().flatten().collect()
 }
 
@@ -65,6 +101,15 @@ impl Op {
                 Operands { weights: vec![table], ..of(&[tokens, sampled], &[out]) }
             }
             Self::MatMul { x, weight, out } => Operands { weights: vec![weight], ..of(&[x], &[out]) },
+            Self::IndexedMatMul { x, weight, chosen, out } => {
+                Operands { weights: vec![weight], ..of(&[x, chosen], &[out]) }
+            }
+            Self::Route(Routing { logits, chosen, shares, .. }) => of(&[logits], &[chosen, shares]),
+            Self::Moe(ref moe) => moe.operands(),
+            Self::PlainConvolution(it) | Self::Convolution(it) => {
+                it.state.operands(&present([Some(it.x), Some(it.weights), it.bias]), it.out)
+            }
+            Self::PlainScan(scan) | Self::Scan(scan) => scan.operands(),
             Self::Activate { x, out, .. }
             | Self::Cast { x, out }
             | Self::InverseRoot { x, out, .. }
@@ -73,8 +118,9 @@ impl Op {
             | Self::ArgMax { x, out } => of(&[x], &[out]),
             Self::Gather { x: a, indices: b, out }
             | Self::Binary { a, b, out, .. }
-            | Self::Rotations { positions: a, frequencies: b, out }
-            | Self::Rope { x: a, rotations: b, out }
+            | Self::Rotations { positions: a, frequencies: b, out, .. }
+            | Self::Rope { x: a, rotations: b, out, .. }
+            | Self::WeightedSum { x: a, shares: b, out }
             | Self::Filter { logits: a, settings: b, out }
             | Self::AddGumbel { x: a, settings: b, out }
             | Self::LogProb { logits: a, targets: b, out }

@@ -1,6 +1,15 @@
-//! The operands of the norms that take any float types, and of their gradients.
+//! The operands of the norms, and of their gradients.
 
 use crate::Value;
+
+/// `x / sqrt(mean(x²) + eps) * weight`, along each row.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Norm {
+    /// A vector as wide as `x`, or as one of its heads where the op allows that.
+    pub weight: Value,
+    /// Keeps a row of zeros finite.
+    pub eps: f32,
+}
 
 /// What a row is divided by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

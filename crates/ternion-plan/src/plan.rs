@@ -1,0 +1,57 @@
+//! A model's forward pass as data, and the values through which the host talks to it.
+
+use crate::{Batch, Graph, Op, Value};
+
+/// The parts of a plan that are submitted separately.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// From tokens to hidden states, filling the cache.
+    Body,
+    /// From the hidden states of the output rows to their logits.
+    Head,
+    /// From logits to tokens.
+    Sample,
+    /// From logits to the log-probabilities of given tokens, and the best guesses.
+    Score,
+}
+
+impl Stage {
+    /// Every stage, in order.
+    pub const ALL: [Self; 4] = [Self::Body, Self::Head, Self::Sample, Self::Score];
+}
+
+/// The values through which the host talks to a plan.
+#[derive(Clone, Copy)]
+pub struct Ports {
+    /// In: the step's token ids.
+    pub tokens: Value,
+    /// In: where they lie.
+    pub batch: Batch,
+    /// In: the slots of each sequence's recurrent state. See [`crate::State`].
+    pub slots: Value,
+    /// In: the tokens of the step whose logits are wanted.
+    pub output_rows: Value,
+    /// In: a [`crate::SamplingRow`] for each output.
+    pub settings: Value,
+    /// In: the token to score for each output.
+    pub targets: Value,
+    /// Out: each output's sampled token.
+    pub sampled: Value,
+    /// Out: each target's log-probability.
+    pub logprobs: Value,
+    /// Out: each output's most probable token.
+    pub top_tokens: Value,
+}
+
+/// A model's forward pass, for any device and any batch.
+#[derive(Clone)]
+pub struct Plan {
+    /// Its operands.
+    pub graph: Graph,
+    /// Its inputs and outputs.
+    pub ports: Ports,
+    /// The ops of each of [`Stage::ALL`].
+    pub stages: [Vec<Op>; 4],
+    /// The width of the logits.
+    pub vocabulary: usize,
+}

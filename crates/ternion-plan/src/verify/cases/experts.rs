@@ -1,0 +1,194 @@
+//! Cases for routing, for products with chosen experts, and for whole mixtures.
+
+use super::inputs::{codes, exact_input, normed_input};
+use super::{FOUR_BITS, PAST_GRID, affine_layouts};
+use crate::DType::{BF16, F16, F32, U32};
+use crate::verify::case::{Case, Draft, tolerance};
+use crate::{Activation, Layout, Moe, Op, Routing, Rows, SharedExpert, Value};
+
+#[derive(Clone, Copy, Debug)]
+struct Shape {
+    tokens: usize,
+    experts: usize,
+    chosen: usize,
+    /// Of the stream.
+    width: usize,
+    /// Of an expert's hidden layer.
+    inner: usize,
+}
+
+const fn shape(tokens: usize, [experts, chosen]: [usize; 2], [width, inner]: [usize; 2]) -> Shape {
+    Shape { tokens, experts, chosen, width, inner }
+}
+
+/// Every class of rows. Some experts get no token, and some get more than a kernel's tile holds.
+const SHAPES: [Shape; 9] = [
+    shape(0, [4, 2], [64, 64]),
+    shape(1, [12, 4], [256, 128]),
+    shape(1, [70, 9], [128, 192]),
+    shape(1, [3, 1], [1088, 320]),
+    shape(3, [8, 2], [192, 64]),
+    shape(8, [5, 5], [64, 128]),
+    shape(9, [40, 3], [128, 64]),
+    shape(150, [6, 2], [192, 320]),
+    shape(40, [130, 8], [64, 64]),
+];
+
+/// What is merged around the experts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Merged {
+    Nothing,
+    Shared,
+    NormGatedSharedAndResidual,
+    NormAndResidual,
+}
+
+pub fn cases() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (tokens, experts, chosen) in [(0, 8, 2), (1, 1, 1), (1, 128, 8), (13, 60, 4), (30, 1024, 32), (PAST_GRID, 3, 2)]
+    {
+        cases.extend([false, true].map(|renormalize| route(shape(tokens, [experts, chosen], [0; 2]), renormalize)));
+        cases.push(weighted_sum(tokens, chosen, if tokens == PAST_GRID { 3 } else { 301 }));
+    }
+    let merges = [Merged::NormAndResidual, Merged::Nothing, Merged::NormGatedSharedAndResidual, Merged::Shared];
+    for (kind, layout) in [FOUR_BITS, Layout::Dense(BF16), Layout::Dense(F32)].into_iter().enumerate() {
+        for (index, shape) in SHAPES.into_iter().enumerate() {
+            cases.extend([indexed(shape, layout, index % 2 == 0), mixture(shape, layout, merges[(kind + index) % 4])]);
+        }
+        cases.extend([1, 4, 20].map(|tokens| not_a_number(shape(tokens, [5, 2], [64, 64]), layout)));
+    }
+    for (tokens, merged) in [1, 6, 45].into_iter().flat_map(|tokens| [(tokens, merges[2]), (tokens, merges[3])]) {
+        let ragged = shape(tokens, [7, 3], [77, 45]);
+        cases.extend([
+            mixture(ragged, Layout::Dense(F16), merged),
+            indexed(ragged, Layout::Dense(F16), merged == merges[2]),
+        ]);
+    }
+    // One layout for each bit width.
+    for (layout, tokens) in affine_layouts().step_by(3).flat_map(|layout| [(layout, 1), (layout, 17)]) {
+        cases.push(mixture(shape(tokens, [4, 2], [96, 160]), layout, merges[2]));
+    }
+    // The chosen experts' inputs together are wider than a kernel keeps on chip.
+    cases.push(mixture(shape(1, [8, 8], [64, 15_360]), FOUR_BITS, merges[0]));
+    let tall = shape(PAST_GRID, [3, 2], [5, 3]);
+    cases.extend([mixture(tall, Layout::Dense(F32), Merged::Shared), indexed(tall, Layout::Dense(BF16), true)]);
+    cases
+}
+
+pub fn quick() -> Vec<Case> {
+    let mut cases = vec![route(shape(3, [40, 4], [0; 2]), true), weighted_sum(3, 2, 77)];
+    for (layout, tokens) in
+        [FOUR_BITS, Layout::Dense(BF16), Layout::Dense(F32)].into_iter().flat_map(|it| [1, 3, 20].map(|n| (it, n)))
+    {
+        let shape = shape(tokens, [3, 2], [64, 64]);
+        cases.extend([indexed(shape, layout, false), mixture(shape, layout, Merged::NormGatedSharedAndResidual)]);
+    }
+    cases
+}
+
+/// Low experts are favoured. Some rows have ties, or experts that are ruled out.
+fn logits(d: &mut Draft, experts: usize) -> Vec<f64> {
+    let mut numbers = Vec::new();
+    for row in 0..d.sizes.tokens {
+        let offset = d.random.between(-100.0, 100.0);
+        let mut logits = d.random.numbers(experts, 2.0);
+        logits
+            .iter_mut()
+            .enumerate()
+            .for_each(|(expert, logit)| *logit += offset - 2.0 * expert as f64 / experts as f64);
+        match row % 5 {
+            1 => logits.iter_mut().for_each(|logit| *logit = (*logit - offset).round()),
+            3 => logits.iter_mut().skip(1).for_each(|logit| *logit = f64::NEG_INFINITY),
+            _ => {}
+        }
+        numbers.extend(logits);
+    }
+    numbers
+}
+
+fn route(Shape { tokens, experts, chosen, .. }: Shape, renormalize: bool) -> Case {
+    let mut d = Draft::new(format!("{chosen} of {experts}, renormalized: {renormalize}"), tokens);
+    let mut numbers = logits(&mut d, experts);
+    numbers.iter_mut().skip(7 * experts).step_by(11 * experts + 1).for_each(|logit| *logit = f64::NAN);
+    let logits = d.given(Rows::Tokens, experts, F32, &numbers);
+    let (chosen, shares) = (d.typed_output(Rows::Tokens, chosen, U32), d.output(chosen));
+    d.finish(Op::Route(Routing { logits, renormalize, chosen, shares }))
+}
+
+fn weighted_sum(tokens: usize, parts: usize, width: usize) -> Case {
+    let mut d = Draft::new(format!("{parts} parts of {width}"), tokens);
+    d.terms = 1.0;
+    let (x, shares, out) = (d.input(parts * width, F32, 3.0), d.input(parts, F32, 1.0), d.output(width));
+    d.finish(Op::WeightedSum { x, shares, out })
+}
+
+fn indexed(shape: Shape, layout: Layout, one_input: bool) -> Case {
+    let Shape { tokens, experts, chosen, width, inner } = shape;
+    let mut d = Draft::new(format!("{shape:?} by {layout:?}, one input: {one_input}"), tokens);
+    d.allow_rounding_of(layout);
+    let x = exact_input(&mut d, if one_input { width } else { chosen * width }, F32, layout);
+    let picks: Vec<usize> = (0..tokens).flat_map(|_| d.random.permutation(experts).into_iter().take(chosen)).collect();
+    let (weight, out) = (d.stack(experts, inner, width, layout).scaled(0.75), d.output(chosen * inner));
+    let chosen = d.indices(Rows::Tokens, chosen, &picks);
+    d.finish(Op::IndexedMatMul { x, weight, chosen, out })
+}
+
+fn mixture(shape: Shape, layout: Layout, merged: Merged) -> Case {
+    let mut d = Draft::new(format!("{shape:?} by {layout:?}, {merged:?}"), shape.tokens);
+    let normed = matches!(merged, Merged::NormAndResidual | Merged::NormGatedSharedAndResidual);
+    let (x, norm) = if normed {
+        let (x, norm) = normed_input(&mut d, shape.width, layout);
+        (x, Some(norm))
+    } else {
+        let numbers = small_codes(&mut d, shape, layout);
+        (d.given(Rows::Tokens, shape.width, F32, &numbers), None)
+    };
+    // The addends are no larger than the experts' sum, which they would otherwise hide.
+    let addend = |d: &mut Draft| d.input(shape.width, F32, 0.2);
+    let shared = matches!(merged, Merged::Shared | Merged::NormGatedSharedAndResidual)
+        .then(|| SharedExpert { product: addend(&mut d), gate: normed.then(|| d.input(1, F32, 3.0)) });
+    let residual = normed.then(|| addend(&mut d));
+    let moe = bare(&mut d, shape, layout, x, merged != Merged::Shared);
+    d.finish(Op::Moe(Moe { norm, shared, residual, ..moe }))
+}
+
+/// A NaN must reach every output of its token, and of no other that shares an expert with it.
+fn not_a_number(shape: Shape, layout: Layout) -> Case {
+    let mut d = Draft::new(format!("a NaN, {shape:?} by {layout:?}"), shape.tokens);
+    let mut numbers = small_codes(&mut d, shape, layout);
+    numbers[shape.tokens / 2 * shape.width + 41] = f64::NAN;
+    let x = d.given(Rows::Tokens, shape.width, F32, &numbers);
+    let moe = bare(&mut d, shape, layout, x, true);
+    d.finish(Op::Moe(moe))
+}
+
+fn small_codes(d: &mut Draft, shape: Shape, layout: Layout) -> Vec<f64> {
+    (0..shape.tokens).flat_map(|_| codes(d, shape.width, layout)).map(|code| code / 64.0).collect()
+}
+
+fn bare(d: &mut Draft, shape: Shape, layout: Layout, x: Value, renormalize: bool) -> Moe {
+    let Shape { experts, chosen, width, inner, .. } = shape;
+    // The input of `down` is whatever the gate makes it, so the rounding that is allowed shows.
+    d.tolerance = match layout {
+        Layout::Affine(_) => tolerance::INT8,
+        Layout::Dense(BF16) => tolerance::BF16,
+        Layout::Dense(F16) => tolerance::F16,
+        Layout::Dense(_) | Layout::Ternary(_) => tolerance::F32,
+    };
+    let logits = logits(d, experts);
+    let logits = d.given(Rows::Tokens, experts, F32, &logits);
+    Moe {
+        x,
+        norm: None,
+        routing: Routing { logits, renormalize, chosen: d.room(chosen, U32), shares: d.room(chosen, F32) },
+        gate: d.stack(experts, inner, width, layout),
+        up: d.stack(experts, inner, width, layout).scaled(1.5),
+        down: d.stack(experts, width, inner, layout).scaled(0.75),
+        activation: Activation::Silu,
+        shared: None,
+        residual: None,
+        hidden: d.room(chosen * inner, F32),
+        products: d.room(chosen * width, F32),
+        out: d.output(width),
+    }
+}

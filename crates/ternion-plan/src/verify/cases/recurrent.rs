@@ -1,0 +1,97 @@
+//! Cases for the convolution and the scans.
+
+use super::PAST_GRID;
+use crate::DType::F32;
+use crate::verify::case::{Case, Draft};
+use crate::{Convolution, NO_SLOT, Op, Rows, Rule, Scan, ScanShape, State};
+
+/// The tokens of each sequence in a step.
+type Step<'a> = &'a [usize];
+
+const fn heads(heads: usize, key_heads: usize, key_dim: usize, value_dim: usize) -> ScanShape {
+    ScanShape { heads, key_heads, key_dim, value_dim }
+}
+
+pub fn cases() -> Vec<Case> {
+    let many_sequences = vec![1; PAST_GRID];
+    // A step, the channels and taps of a convolution, and the heads of a scan.
+    let steps: [(Step<'_>, [usize; 2], ScanShape); 13] = [
+        (&[], [8, 4], heads(2, 1, 16, 8)),
+        (&[1], [3328, 4], heads(6, 1, 128, 64)),
+        (&[1], [5, 2], heads(3, 3, 7, 5)),
+        (&[1], [70, 9], heads(1, 1, 1024, 3)),
+        (&[2], [130, 4], heads(4, 2, 64, 64)),
+        (&[1, 3, 1, 2], [333, 4], heads(4, 2, 128, 128)),
+        (&[1; 19], [64, 3], heads(2, 1, 32, 24)),
+        (&[150], [576, 4], heads(4, 2, 128, 40)),
+        (&[33, 1, 2, 64, 17], [301, 4], heads(6, 2, 64, 64)),
+        (&[21, 9, 4], [37, 6], heads(3, 1, 100, 13)),
+        (&[40], [1, 2], heads(2, 2, 256, 17)),
+        (&[19, 3], [96, 4], heads(1, 1, 600, 4)),
+        (&many_sequences, [2, 2], heads(1, 1, 2, 1)),
+    ];
+    steps.into_iter().flat_map(|(step, convolved, shape)| of_step(step, convolved, shape)).collect()
+}
+
+pub fn quick() -> Vec<Case> {
+    [&[1][..], &[21, 2]].iter().flat_map(|step| of_step(step, [40, 4], heads(2, 1, 32, 8))).collect()
+}
+
+fn of_step(step: Step<'_>, [channels, taps]: [usize; 2], shape: ScanShape) -> Vec<Case> {
+    let mut cases = Vec::new();
+    for op in [Op::PlainConvolution, Op::Convolution] {
+        let (mut d, state) = stateful(format!("{channels} channels of {taps} taps"), step, (taps - 1) * channels);
+        let (x, weights, out) = (d.input(channels, F32, 2.0), d.vector(taps * channels), d.output(channels));
+        let bias = (channels % 3 != 0).then(|| d.vector(channels));
+        cases.push(d.finish(op(Convolution { x, weights, bias, state, out })));
+    }
+    for op in [Op::PlainScan, Op::Scan] {
+        cases.extend([false, true].map(|delta| scan(op, step, shape, delta)));
+    }
+    cases
+}
+
+fn scan(op: fn(Scan) -> Op, step: Step<'_>, shape: ScanShape, delta: bool) -> Case {
+    let ScanShape { heads, key_dim, value_dim, .. } = shape;
+    let (mut d, state) = stateful(format!("{shape:?}, delta rule: {delta}"), step, heads * value_dim * key_dim);
+    let rule = match delta {
+        true => Rule::GatedDelta { beta: d.input(heads, F32, 3.0) },
+        false => Rule::Selective { skip: d.vector(heads), step_limits: [0.02, 3.0] },
+    };
+    let mut numbers = d.random.numbers(d.sizes.tokens * shape.input_width(), 2.0);
+    // Some tokens are so small that leaving out the keys' eps would show.
+    numbers.chunks_mut(shape.input_width()).skip(2).step_by(9).flatten().for_each(|number| *number *= 1e-4);
+    let x = d.given(Rows::Tokens, shape.input_width(), F32, &numbers);
+    let mut numbers = d.random.numbers(d.sizes.tokens * heads, 4.0);
+    // Far enough out that exp overflows.
+    numbers.iter_mut().skip(5).step_by(61).for_each(|number| *number *= 40.0);
+    let steps = d.given(Rows::Tokens, heads, F32, &numbers);
+    // From heads that remember for a hundred tokens to those that forget in one.
+    let rates: Vec<f64> =
+        (0..heads).map(|head| -0.01 * 5f64.powi(head as i32 % 4) * d.random.between(1.0, 2.0)).collect();
+    let (step_bias, rates, out) =
+        (d.vector(heads), d.given(Rows::One, heads, F32, &rates), d.output(heads * value_dim));
+    d.finish(op(Scan { shape, rule, x, steps, step_bias, rates, state, out }))
+}
+
+/// Sequences take turns to go on in place, to start afresh, and to move. Every slot that is not read holds NaN.
+fn stateful(label: String, step: Step<'_>, width: usize) -> (Draft, State) {
+    let shown = &step[..step.len().min(5)];
+    let mut d = Draft::new(format!("{label}, {} sequences {shown:?}", step.len()), step.iter().sum());
+    d.terms = 1.0;
+    (d.sizes.sequences, d.sizes.slots) = (step.len(), 2 * step.len() + 1);
+    let (free, mut store) = (d.random.permutation(d.sizes.slots), vec![f64::NAN; d.sizes.slots * width]);
+    let (mut spans, mut slots, mut first) = (Vec::new(), Vec::new(), 0);
+    for (sequence, (&tokens, pair)) in step.iter().zip(free.chunks(2)).enumerate() {
+        let source = [Some(pair[0]), None, Some(pair[1])][sequence % 3];
+        if let Some(source) = source {
+            store[source * width..][..width].copy_from_slice(&d.random.numbers(width, 1.0));
+        }
+        spans.extend([first, tokens]);
+        slots.extend([source.unwrap_or(NO_SLOT as usize), pair[0]]);
+        first += tokens;
+    }
+    let [spans, slots] = [spans, slots].map(|pairs| d.indices(Rows::Sequences, 2, &pairs));
+    let store = d.given(Rows::Slots, width, F32, &store);
+    (d, State { store, spans, slots })
+}
