@@ -1,7 +1,7 @@
 //! A plan fitted to a back end and a memory budget, before anything is allocated.
 
 use ternion_plan::{
-    ALIGNMENT, BLOCK_TOKENS, Backend, Lowered, NoFuse, Op, Placement, Plan, Role, RowClass, Rows, Sizes, Stage, lower,
+    ALIGNMENT, BLOCK_TOKENS, Backend, Lowered, NoFuse, Placement, Plan, Role, RowClass, Rows, Sizes, Stage, lower,
     place,
 };
 
@@ -43,12 +43,14 @@ pub struct Memory {
     pub working: u64,
     /// Keys and values, with every sequence at full length.
     pub cache: u64,
+    /// The recurrent state of every sequence, which does not grow with its length.
+    pub states: u64,
 }
 
 impl Memory {
     /// All of it.
     pub fn total(&self) -> u64 {
-        self.weights + self.working + self.cache
+        self.weights + self.working + self.cache + self.states
     }
 }
 
@@ -76,8 +78,6 @@ pub struct Blueprint {
     pub context: usize,
     /// The memory needed.
     pub memory: Memory,
-    /// The keys and values of one token, over all layers.
-    pub cache_bytes_per_token: u64,
     pub(crate) plan: Plan,
     pub(crate) capacity: Sizes,
 }
@@ -90,9 +90,10 @@ impl Blueprint {
             let most = limits.model_context;
             return Err(Error::Request(format!("a context of {wanted} tokens is outside this model's 2 to {most}")));
         }
-        let tokens = limits.step_tokens.min(wanted * limits.sequences).max(limits.sequences);
-        let outputs = limits.sequences.max(SCORED_ROWS.min(tokens));
-        let mut capacity = Sizes { tokens, sequences: limits.sequences, outputs, ..Sizes::default() };
+        let sequences = limits.sequences;
+        let tokens = limits.step_tokens.min(wanted.saturating_mul(sequences)).max(sequences);
+        let outputs = sequences.max(SCORED_ROWS.min(tokens));
+        let mut capacity = Sizes { tokens, sequences, outputs, slots: sequences, ..Sizes::default() };
 
         let mut routines = Vec::new();
         for (stage, ops) in Stage::ALL.into_iter().zip(&plan.stages) {
@@ -108,6 +109,7 @@ impl Blueprint {
             weights: plan.graph.weights().map(|weight| backend.packed_bytes(weight)).sum(),
             working: routines.iter().map(|routine| routine.scratch.bytes).max().unwrap_or(0),
             cache: 0,
+            states: 0,
         };
         let mut block_bytes = 0;
         for (value, role) in plan.graph.values() {
@@ -115,25 +117,24 @@ impl Blueprint {
             match role {
                 Role::Scratch => {}
                 Role::Constant(_) => memory.weights += bytes,
-                Role::Kept if matches!(value.rows, Rows::Blocks | Rows::TableEntries) => {
-                    block_bytes += value.row_bytes() as u64;
-                }
-                Role::Kept => memory.working += bytes,
+                Role::Kept => match value.rows {
+                    Rows::Blocks => block_bytes += value.row_bytes() as u64,
+                    Rows::Slots => memory.states += bytes,
+                    Rows::TableEntries => {}
+                    Rows::Tokens | Rows::Sequences | Rows::Outputs | Rows::One => memory.working += bytes,
+                },
             }
+        }
+        let attends = block_bytes > 0;
+        if attends {
+            block_bytes += plan.ports.batch.tables.row_bytes() as u64;
         }
 
         let context = fit_context(wanted, memory.total(), block_bytes, backend, &limits)?;
-        capacity.blocks = context.div_ceil(BLOCK_TOKENS) * limits.sequences;
+        capacity.blocks = if attends { context.div_ceil(BLOCK_TOKENS) * sequences } else { 0 };
         capacity.table_entries = capacity.blocks;
         memory.cache = capacity.blocks as u64 * block_bytes;
-        Ok(Self { routines, context, memory, cache_bytes_per_token: block_bytes / BLOCK_TOKENS as u64, plan, capacity })
-    }
-
-    /// The bytes of matrices that a step of this class multiplies by.
-    pub fn weight_bytes_read(&self, class: RowClass, backend: &dyn Backend) -> u64 {
-        let steps = self.routines.iter().filter(|routine| routine.class == class).flat_map(|routine| &routine.steps);
-        let products = steps.filter(|step| !matches!(step.op, Op::Embed { .. }));
-        products.flat_map(|step| step.op.operands().weights).map(|weight| backend.packed_bytes(weight)).sum()
+        Ok(Self { routines, context, memory, plan, capacity })
     }
 }
 
@@ -145,7 +146,9 @@ fn fit_context(wanted: usize, fixed: u64, block_bytes: u64, backend: &dyn Backen
         Some(_) | None => (free.saturating_sub(HEADROOM_BYTES), "the device can spare"),
     };
     let bytes_per_block = block_bytes * limits.sequences as u64;
-    let fitting = (budget.saturating_sub(fixed) / bytes_per_block) as usize * BLOCK_TOKENS;
+    // With no cache, any context fits if the rest does.
+    let blocks = budget.checked_sub(fixed).map_or(0, |spare| spare.checked_div(bytes_per_block).unwrap_or(u64::MAX));
+    let fitting = (blocks as usize).saturating_mul(BLOCK_TOKENS);
     if fitting >= wanted {
         return Ok(wanted);
     }
@@ -159,7 +162,7 @@ fn fit_context(wanted: usize, fixed: u64, block_bytes: u64, backend: &dyn Backen
         _ => (wanted, format!("a --ctx-size of {fitting} would fit")),
     };
     let needed = megabytes(fixed + context.div_ceil(BLOCK_TOKENS) as u64 * bytes_per_block);
-    let message =
-        format!("the model needs {needed} of memory with a context of {context}, and {limit} {budget}; {remedy}");
+    let at_context = if block_bytes == 0 { String::new() } else { format!(" with a context of {context}") };
+    let message = format!("the model needs {needed} of memory{at_context}, and {limit} {budget}; {remedy}");
     Err(ternion_plan::Error::OutOfMemory(message).into())
 }

@@ -98,7 +98,7 @@ impl Engine {
 
     /// Scores each token after the first, `chunk` tokens a step. No request may be running.
     pub fn score(&mut self, tokens: &[u32], chunk: usize) -> Result<Scores> {
-        assert!(self.is_idle(), "scoring uses the cache blocks of a sequence");
+        assert!(self.is_idle(), "scoring uses the cache blocks and the state slot of a sequence");
         self.check_ids(tokens)?;
         score::score(&mut self.executor, self.context, tokens, chunk)
     }

@@ -9,6 +9,7 @@ mod executor;
 mod scheduler;
 mod score;
 mod step;
+mod traffic;
 
 pub use blueprint::{Blueprint, Limits, Memory, Routine, megabytes};
 pub use engine::Engine;

@@ -1,10 +1,11 @@
-//! Decides which tokens run next and which cache blocks they use. It is integer bookkeeping, and sees no device.
+//! Decides which tokens run next and which cache blocks and state slots they use. It is integer bookkeeping, and sees
+//! no device.
 //!
 //! The pool has room for every running sequence at full length, so none is ever preempted. Prompts go before decode.
 
 use std::collections::VecDeque;
 
-use ternion_plan::{BLOCK_TOKENS, FROM_SAMPLED, NO_TOKEN, SamplingRow, Sizes};
+use ternion_plan::{BLOCK_TOKENS, FROM_SAMPLED, NO_SLOT, NO_TOKEN, SamplingRow, Sizes};
 
 use crate::step::Step;
 
@@ -49,6 +50,8 @@ struct Sequence {
     id: SequenceId,
     request: Request,
     blocks: Vec<u32>,
+    /// Where its recurrent state lies, once it runs.
+    slot: u32,
     /// Tokens that have been put into steps.
     fed: usize,
     /// Tokens that the host has seen sampled.
@@ -68,10 +71,16 @@ impl Sequence {
     }
 }
 
+/// The blocks that a sequence of this many tokens holds. A model with no attention has no cache, and needs none.
+pub fn blocks_for(tokens: usize, capacity: Sizes) -> usize {
+    if capacity.blocks == 0 { 0 } else { tokens.div_ceil(BLOCK_TOKENS) }
+}
+
 pub struct Scheduler {
     capacity: Sizes,
     /// The most recently freed block is last, so that memory already touched is used first.
     free_blocks: Vec<u32>,
+    free_slots: Vec<u32>,
     waiting: VecDeque<Sequence>,
     running: Vec<Sequence>,
     submitted: u64,
@@ -79,8 +88,8 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub fn new(capacity: Sizes) -> Self {
-        let free_blocks = (0..capacity.blocks as u32).rev().collect();
-        Self { capacity, free_blocks, waiting: VecDeque::new(), running: Vec::new(), submitted: 0 }
+        let [free_blocks, free_slots] = [capacity.blocks, capacity.slots].map(|all| (0..all as u32).rev().collect());
+        Self { capacity, free_blocks, free_slots, waiting: VecDeque::new(), running: Vec::new(), submitted: 0 }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -91,17 +100,18 @@ impl Scheduler {
     pub fn submit(&mut self, request: Request) -> SequenceId {
         self.submitted += 1;
         let id = SequenceId(self.submitted);
-        let blocks = Vec::with_capacity((request.prompt.len() + request.max_tokens).div_ceil(BLOCK_TOKENS));
-        self.waiting.push_back(Sequence { id, request, blocks, fed: 0, generated: 0, next: NO_TOKEN });
+        let blocks = Vec::with_capacity(blocks_for(request.prompt.len() + request.max_tokens, self.capacity));
+        self.waiting.push_back(Sequence { id, request, blocks, slot: NO_SLOT, fed: 0, generated: 0, next: NO_TOKEN });
         id
     }
 
-    /// Forgets a sequence. A device works in order, so a step in flight is done with its blocks before a later step
-    /// writes to them.
+    /// Forgets a sequence. A device works in order, so a step in flight is done with its blocks and its slot before a
+    /// later step writes to them.
     pub fn remove(&mut self, id: SequenceId) {
         self.waiting.retain(|sequence| sequence.id != id);
         for sequence in self.running.extract_if(.., |sequence| sequence.id == id) {
             self.free_blocks.extend(sequence.blocks.iter().rev());
+            self.free_slots.push(sequence.slot);
         }
     }
 
@@ -114,7 +124,10 @@ impl Scheduler {
         step.clear();
         owners.clear();
         let admitted = self.waiting.len().min(self.capacity.sequences - self.running.len());
-        self.running.extend(self.waiting.drain(..admitted));
+        for sequence in self.waiting.drain(..admitted) {
+            let slot = self.free_slots.pop().expect("there is a slot for every running sequence");
+            self.running.push(Sequence { slot, ..sequence });
+        }
 
         let prefilling = self.running.iter().any(|sequence| !sequence.prompt_left().is_empty());
         for sequence in &mut self.running {
@@ -125,11 +138,11 @@ impl Scheduler {
             if count == 0 {
                 continue;
             }
-            while sequence.blocks.len() * BLOCK_TOKENS < sequence.fed + count {
+            while sequence.blocks.len() < blocks_for(sequence.fed + count, self.capacity) {
                 sequence.blocks.push(self.free_blocks.pop().expect("the pool holds every sequence at full length"));
             }
             let tokens = if prefilling { &sequence.prompt_left()[..count] } else { &[sequence.next] };
-            step.push(tokens, sequence.fed, &sequence.blocks);
+            step.push(tokens, sequence.fed, &sequence.blocks, sequence.slot);
             sequence.fed += count;
             if sequence.prompt_left().is_empty() {
                 let settings = SamplingRow { position: sequence.fed as u32, ..sequence.request.sampling };

@@ -1,8 +1,9 @@
 //! Teacher-forced scoring of a text.
 
-use ternion_plan::{BLOCK_TOKENS, NO_TOKEN};
+use ternion_plan::NO_TOKEN;
 
 use crate::executor::Executor;
+use crate::scheduler::blocks_for;
 use crate::step::Step;
 use crate::{Error, Result};
 
@@ -23,8 +24,9 @@ pub fn score(executor: &mut Executor, context: usize, tokens: &[u32], chunk: usi
     if chunk == 0 {
         return Err(Error::Request("a chunk needs at least one token".into()));
     }
-    let (chunk, slice) = (chunk.min(executor.capacity.tokens), executor.capacity.outputs);
-    let blocks: Vec<u32> = (0..context.div_ceil(BLOCK_TOKENS) as u32).collect();
+    let capacity = executor.capacity;
+    let (chunk, slice) = (chunk.min(capacity.tokens), capacity.outputs);
+    let (blocks, slot): (Vec<u32>, _) = ((0..blocks_for(context, capacity) as u32).collect(), 0);
     let (mut scores, mut step) = (Scores::default(), Step::default());
     while scores.logprobs.len() < inputs.len() {
         let window_start = scores.logprobs.len().saturating_sub(context / 2);
@@ -32,11 +34,8 @@ pub fn score(executor: &mut Executor, context: usize, tokens: &[u32], chunk: usi
         for start in (window_start..window_end).step_by(chunk) {
             let end = window_end.min(start + chunk);
             step.clear();
-            step.push(
-                &inputs[start..end],
-                start - window_start,
-                &blocks[..(end - window_start).div_ceil(BLOCK_TOKENS)],
-            );
+            let blocks = &blocks[..blocks_for(end - window_start, capacity)];
+            step.push(&inputs[start..end], start - window_start, blocks, slot);
             executor.forward(&step)?;
             for first in (scores.logprobs.len()..end).step_by(slice) {
                 let targets = &tokens[first + 1..=end.min(first + slice)];

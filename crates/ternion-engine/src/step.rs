@@ -1,7 +1,7 @@
 //! One step as the device sees it: a flat list of tokens from any number of sequences.
 
 use bytemuck::cast_slice;
-use ternion_plan::{Ports, SamplingRow, Value};
+use ternion_plan::{NO_SLOT, Ports, SamplingRow, Value};
 
 /// The contents of a plan's input ports. It is cleared and refilled, so that decode allocates nothing.
 #[derive(Debug, Default)]
@@ -10,6 +10,7 @@ pub struct Step {
     pub positions: Vec<u32>,
     pub table_starts: Vec<u32>,
     pub spans: Vec<[u32; 2]>,
+    pub slots: Vec<[u32; 2]>,
     pub tables: Vec<u32>,
     pub output_rows: Vec<u32>,
     pub settings: Vec<SamplingRow>,
@@ -17,7 +18,7 @@ pub struct Step {
 
 impl Step {
     /// Each input port and its bytes, in the order that they lie in on the device.
-    pub fn inputs(&self, ports: Ports) -> [(Value, &[u8]); 7] {
+    pub fn inputs(&self, ports: Ports) -> [(Value, &[u8]); 8] {
         [
             (ports.output_rows, cast_slice(&self.output_rows)),
             (ports.settings, cast_slice(&self.settings)),
@@ -25,6 +26,7 @@ impl Step {
             (ports.batch.positions, cast_slice(&self.positions)),
             (ports.batch.table_starts, cast_slice(&self.table_starts)),
             (ports.batch.spans, cast_slice(&self.spans)),
+            (ports.slots, cast_slice(&self.slots)),
             (ports.batch.tables, cast_slice(&self.tables)),
         ]
     }
@@ -34,14 +36,17 @@ impl Step {
         self.positions.clear();
         self.table_starts.clear();
         self.spans.clear();
+        self.slots.clear();
         self.tables.clear();
         self.output_rows.clear();
         self.settings.clear();
     }
 
-    /// Adds a sequence's `tokens`, the first of which is at `position`. `blocks` covers the last.
-    pub fn push(&mut self, tokens: &[u32], position: usize, blocks: &[u32]) {
+    /// Adds a sequence's `tokens`, the first of which is at `position`. `blocks` covers the last, and the recurrent
+    /// state advances in place in `slot`.
+    pub fn push(&mut self, tokens: &[u32], position: usize, blocks: &[u32], slot: u32) {
         self.spans.push([self.tokens.len() as u32, tokens.len() as u32]);
+        self.slots.push([if position == 0 { NO_SLOT } else { slot }, slot]);
         self.tokens.extend(tokens);
         self.positions.extend((position as u32..).take(tokens.len()));
         self.table_starts.resize(self.tokens.len(), self.tables.len() as u32);

@@ -80,7 +80,7 @@ impl Model {
     fn encode(&self, request: &Request) -> Result<(Vec<u32>, bool)> {
         let (Prompt::Raw(text) | Prompt::Chat(text)) = &request.prompt;
         let (bytes, context) = (text.len() + request.system.as_ref().map_or(0, String::len), self.context_size());
-        if bytes > context * MAX_BYTES_PER_TOKEN {
+        if bytes > context.saturating_mul(MAX_BYTES_PER_TOKEN) {
             return Err(Error::invalid(format!(
                 "a prompt of {bytes} bytes is too long for a context of {context} tokens"
             )));

@@ -1,4 +1,5 @@
-//! Drives the scheduler against a pretend device whose next token is a hash of everything in the sequence's cache.
+//! Drives the scheduler against a pretend device whose next token is a hash of the sequence so far, which it
+//! keeps both in cache blocks and as a recurrent state.
 
 use std::collections::HashMap;
 
@@ -6,15 +7,16 @@ use super::*;
 
 const CONTEXT: usize = 3 * BLOCK_TOKENS;
 const STOP: u32 = 0;
+const VOCABULARY: u32 = 40;
 
-fn next_token(history: impl Iterator<Item = u32>) -> u32 {
-    history.fold(17u32, |hash, token| (hash ^ token).wrapping_mul(0x0100_0193).rotate_left(7)) % 40
+fn absorb(state: u32, token: u32) -> u32 {
+    (state ^ token).wrapping_add(17).wrapping_mul(0x0100_0193).rotate_left(7)
 }
 
 fn alone(request: &Request) -> (Vec<u32>, Finish) {
     let mut tokens = Vec::new();
     while tokens.len() < request.max_tokens {
-        match next_token(request.prompt.iter().chain(&tokens).copied()) {
+        match request.prompt.iter().chain(&tokens).copied().fold(0, absorb) % VOCABULARY {
             STOP => return (tokens, Finish::Stop),
             token => tokens.push(token),
         }
@@ -22,48 +24,82 @@ fn alone(request: &Request) -> (Vec<u32>, Finish) {
     (tokens, Finish::Length)
 }
 
+fn has_each_once<'a>(indices: impl Iterator<Item = &'a u32>, count: usize) -> bool {
+    let mut indices: Vec<u32> = indices.copied().collect();
+    indices.sort_unstable();
+    indices.into_iter().eq(0..count as u32)
+}
+
 #[derive(Default)]
 struct Device {
+    attends: bool,
     cache: HashMap<(u32, usize), u32>,
+    states: HashMap<u32, u32>,
     sampled: Vec<u32>,
 }
 
 impl Device {
     fn run(&mut self, step: &Step) -> Vec<u32> {
-        let slot = |row: usize, position: usize| {
+        let resolve = |&token: &u32| token.checked_sub(FROM_SAMPLED).map_or(token, |row| self.sampled[row as usize]);
+        let tokens: Vec<u32> = step.tokens.iter().map(resolve).collect();
+        let hashes = self.recur(step, &tokens);
+        if self.attends {
+            assert_eq!(self.attend(step, &tokens), hashes);
+        } else {
+            assert_eq!(step.tables, []);
+        }
+        self.sampled = step.output_rows.iter().map(|&row| hashes[row as usize] % VOCABULARY).collect();
+        self.sampled.clone()
+    }
+
+    /// The hash up to each token, from the states.
+    fn recur(&mut self, step: &Step, tokens: &[u32]) -> Vec<u32> {
+        let mut hashes = Vec::new();
+        for (&[first, count], &[source, destination]) in step.spans.iter().zip(&step.slots) {
+            let mut state = if source == NO_SLOT { 0 } else { self.states[&source] };
+            for &token in &tokens[first as usize..][..count as usize] {
+                state = absorb(state, token);
+                hashes.push(state);
+            }
+            self.states.insert(destination, state);
+        }
+        hashes
+    }
+
+    /// The hash up to each token, from the cache.
+    fn attend(&mut self, step: &Step, tokens: &[u32]) -> Vec<u32> {
+        let place = |row: usize, position: usize| {
             (step.tables[step.table_starts[row] as usize + position / BLOCK_TOKENS], position % BLOCK_TOKENS)
         };
-        for (row, &token) in step.tokens.iter().enumerate() {
-            let token = token.checked_sub(FROM_SAMPLED).map_or(token, |row| self.sampled[row as usize]);
-            self.cache.insert(slot(row, step.positions[row] as usize), token);
+        for (row, &token) in tokens.iter().enumerate() {
+            self.cache.insert(place(row, step.positions[row] as usize), token);
         }
-        let sample = |&row: &u32| {
-            let positions = 0..=step.positions[row as usize] as usize;
-            next_token(positions.map(|position| self.cache[&slot(row as usize, position)]))
+        let hash = |row: usize| {
+            (0..=step.positions[row] as usize).map(|position| self.cache[&place(row, position)]).fold(0, absorb)
         };
-        self.sampled = step.output_rows.iter().map(sample).collect();
-        self.sampled.clone()
+        (0..tokens.len()).map(hash).collect()
     }
 }
 
 #[test]
-fn batched_sequences_give_what_each_gives_alone_and_blocks_are_conserved() {
+fn batched_sequences_give_what_each_gives_alone_and_blocks_and_slots_are_conserved() {
     for seed in 1..200u64 {
         let mut state = seed;
         let mut below = |bound: usize| {
             state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
             (state >> 33) as usize % bound
         };
-        let (sequences, runs_ahead) = (1 + below(4), seed % 2 == 0);
-        let blocks = sequences * CONTEXT / BLOCK_TOKENS;
+        let (sequences, runs_ahead, attends) = (1 + below(4), seed % 2 == 0, seed % 3 != 0);
+        let blocks = if attends { sequences * CONTEXT / BLOCK_TOKENS } else { 0 };
         let tokens = sequences + below(50);
-        let capacity = Sizes { tokens, sequences, outputs: sequences, blocks, table_entries: blocks, slots: 0 };
-        let (mut scheduler, mut device, mut step) = (Scheduler::new(capacity), Device::default(), Step::default());
+        let capacity = Sizes { tokens, sequences, outputs: sequences, blocks, table_entries: blocks, slots: sequences };
+        let (mut scheduler, mut device, mut step) =
+            (Scheduler::new(capacity), Device { attends, ..Device::default() }, Step::default());
         let (mut live, mut in_flight, mut finished) = (HashMap::new(), Vec::new(), 0);
 
         for turn in 0.. {
             if turn < 60 && (turn == 59 || below(5) == 0) {
-                let prompt: Vec<u32> = (0..1 + below(60)).map(|_| below(40) as u32).collect();
+                let prompt: Vec<u32> = (0..1 + below(60)).map(|_| below(VOCABULARY as usize) as u32).collect();
                 let max_tokens = 1 + below(CONTEXT - prompt.len());
                 let request = Request { prompt, max_tokens, sampling: SamplingRow::default(), stop_tokens: vec![STOP] };
                 live.insert(scheduler.submit(request.clone()), (alone(&request), Vec::new()));
@@ -93,9 +129,9 @@ fn batched_sequences_give_what_each_gives_alone_and_blocks_are_conserved() {
                 }
             }
             let held = scheduler.running.iter().flat_map(|sequence| &sequence.blocks);
-            let mut all: Vec<u32> = held.chain(&scheduler.free_blocks).copied().collect();
-            all.sort_unstable();
-            assert_eq!(all, (0..blocks as u32).collect::<Vec<_>>(), "seed {seed}");
+            assert!(has_each_once(held.chain(&scheduler.free_blocks), blocks), "seed {seed}");
+            let held = scheduler.running.iter().map(|sequence| &sequence.slot);
+            assert!(has_each_once(held.chain(&scheduler.free_slots), capacity.slots), "seed {seed}");
             if turn >= 60 && scheduler.is_idle() {
                 break;
             }
@@ -108,7 +144,7 @@ fn batched_sequences_give_what_each_gives_alone_and_blocks_are_conserved() {
 #[test]
 fn logits_without_an_answer_end_the_sequence_with_a_fault() {
     let mut scheduler =
-        Scheduler::new(Sizes { tokens: 8, sequences: 1, outputs: 1, blocks: 1, table_entries: 1, slots: 0 });
+        Scheduler::new(Sizes { tokens: 8, sequences: 1, outputs: 1, blocks: 1, table_entries: 1, slots: 1 });
     let request = Request { prompt: vec![1], max_tokens: 5, sampling: SamplingRow::default(), stop_tokens: vec![] };
     let (id, mut events) = (scheduler.submit(request), Vec::new());
     scheduler.schedule(&mut Step::default(), &mut Vec::new());

@@ -4,8 +4,8 @@ use std::io::Write;
 use std::time::Instant;
 
 use serde_json::{Value, json};
-use ternion_engine::{Blueprint, Engine, Event, Finish, Request, Timing, megabytes};
-use ternion_plan::{Backend, RowClass, SamplingRow};
+use ternion_engine::{Engine, Event, Finish, Request, Timing, megabytes};
+use ternion_plan::SamplingRow;
 
 use super::options::{LoadOptions, WeightOptions, count_up_to};
 use super::{Failure, Outcome};
@@ -57,7 +57,7 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let device = Device(backend.info().clone());
     let (config, weights) = args.weights.open(&mut builder)?;
     let blueprint = builder.blueprint(&config, &*weights, &*backend, work.batch)?;
-    let bytes_per_token = work.bytes_per_token(&blueprint, &*backend);
+    let bytes_per_token = blueprint.bytes_per_token(&*backend, work.batch, work.prompt + 1..=work.prompt + work.tokens);
     let mut engine = Engine::load(backend, blueprint).map_err(Error::engine)?;
 
     let vocabulary = config.vocab_size;
@@ -116,12 +116,6 @@ impl Workload {
             return Err(Error::engine(ternion_engine::Error::NotFinite));
         }
         Ok([(self.batch * self.prompt) as f64 / prefill, (self.batch * self.tokens) as f64 / decode])
-    }
-
-    /// A decode step's weights, shared by the batch, and one sequence's cache at its mean length.
-    fn bytes_per_token(self, blueprint: &Blueprint, backend: &dyn Backend) -> u64 {
-        let weights = blueprint.weight_bytes_read(RowClass::of(self.batch), backend);
-        weights / self.batch as u64 + blueprint.cache_bytes_per_token * (self.prompt + self.tokens / 2) as u64
     }
 }
 

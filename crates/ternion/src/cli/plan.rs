@@ -1,9 +1,9 @@
 //! `ternion plan`
 
-use std::io::Write;
+use std::io::{self, Write};
 
 use serde_json::json;
-use ternion_engine::{Blueprint, Routine, megabytes};
+use ternion_engine::{Blueprint, Memory, Routine, megabytes};
 use ternion_plan::Lowered;
 
 use super::Outcome;
@@ -39,23 +39,31 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
             "memory_bytes": memory.total(),
             "weight_bytes": memory.weights,
             "cache_bytes": memory.cache,
+            "state_bytes": memory.states,
             "programs": routines.iter().map(program).collect::<Vec<_>>(),
         });
         return Ok(writeln!(out, "{result}")?);
     }
-    let [total, weights, cache, working] =
-        [memory.total(), memory.weights, memory.cache, memory.working].map(megabytes);
     writeln!(out, "device  {device} ({})", device.name())?;
-    writeln!(
-        out,
-        "memory  {total}: {weights} of weights, {cache} of cache for {context} tokens, {working} to work in"
-    )?;
+    writeln!(out, "memory  {}: {}", megabytes(memory.total()), uses(memory, context))?;
     for routine in &routines {
         let (stage, rows) = names(routine);
         writeln!(out, "\n{stage}, rows: {rows}")?;
-        write_folded(out, &routine.steps.iter().map(line).collect::<Vec<_>>())?;
+        write_folded(out, &routine.steps.iter().map(line).collect::<Vec<_>>(), 2)?;
     }
     Ok(())
+}
+
+/// What the memory goes to, leaving out what the model lacks.
+fn uses(memory: Memory, context: usize) -> String {
+    let uses = [
+        (memory.weights, "of weights"),
+        (memory.cache, &format!("of cache for {context} tokens")),
+        (memory.states, "of recurrent state"),
+        (memory.working, "to work in"),
+    ];
+    let present = uses.iter().filter(|(bytes, _)| *bytes > 0);
+    present.map(|(bytes, purpose)| format!("{} {purpose}", megabytes(*bytes))).collect::<Vec<_>>().join(", ")
 }
 
 fn names(routine: &Routine) -> (String, String) {
@@ -67,20 +75,34 @@ fn line(step: &Lowered) -> String {
     format!("{:28} {}{fallback}", step.kernel, step.op)
 }
 
-/// Writes a run of lines that repeats, as layers do, only once.
-fn write_folded(out: &mut impl Write, mut lines: &[String]) -> Outcome {
-    const LONGEST_LAYER: usize = 100;
-    while !lines.is_empty() {
+/// Writes a run of lines that repeats, as layers do, only once. A hybrid model has such runs within a run.
+fn write_folded(out: &mut impl Write, mut lines: &[String], indent: usize) -> io::Result<()> {
+    while let Some(first) = lines.first() {
         let repeats = |length: usize| lines.chunks(length).take_while(|run| *run == &lines[..length]).count();
-        let runs = (1..=LONGEST_LAYER.min(lines.len())).map(|length| (length, repeats(length)));
-        let (length, times) = runs.rev().max_by_key(|(length, times)| length * (times - 1)).expect("a line is left");
-        if times > 1 {
-            writeln!(out, "  {times} times:")?;
-        }
-        for line in &lines[..length] {
-            writeln!(out, "{}{line}", if times > 1 { "    " } else { "  " })?;
-        }
+        let runs = (1..=lines.len() / 2).map(|length| (length, repeats(length))).filter(|&(_, times)| times > 1);
+        let Some((length, times)) = runs.rev().max_by_key(|(length, times)| length * (times - 1)) else {
+            writeln!(out, "{:indent$}{first}", "")?;
+            lines = &lines[1..];
+            continue;
+        };
+        writeln!(out, "{:indent$}{times} times:", "")?;
+        write_folded(out, &lines[..length], indent + 2)?;
         lines = &lines[length * times..];
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn layers_are_folded_within_a_long_period() {
+        let period = ["mn".repeat(60), "an".into(), "mn".repeat(4)].concat();
+        let lines: Vec<String> = format!("e{}h", period.repeat(3)).chars().map(String::from).collect();
+        let mut out = Vec::new();
+        write_folded(&mut out, &lines, 0).unwrap();
+        let expected = "e\n3 times:\n  60 times:\n    m\n    n\n  a\n  4 times:\n    n\n    m\n  n\nh\n";
+        assert_eq!(String::from_utf8(out).unwrap(), expected);
+    }
 }
