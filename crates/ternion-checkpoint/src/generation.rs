@@ -32,10 +32,7 @@ impl GenerationDefaults {
 
         let mut stop_tokens = [stop_tokens(config)?, stop_tokens(settings)?].concat();
         if generation.is_none() && !config.mentions(STOP_KEY) {
-            stop_tokens.push(match architecture {
-                Architecture::Llama => 2,
-                Architecture::BitNet => 128_001,
-            });
+            stop_tokens.extend(architecture.default_stop_token());
         }
         stop_tokens.sort_unstable();
         stop_tokens.dedup();

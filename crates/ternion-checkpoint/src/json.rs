@@ -10,6 +10,7 @@ use serde_json::{Map, Value};
 use crate::{Error, Result, file};
 
 /// A JSON object, and where it came from. The typed getters treat a null like an absent key.
+#[derive(Clone)]
 pub struct Object {
     path: PathBuf,
     /// The keys that lead here from the top of the file, each followed by a dot.
@@ -25,6 +26,19 @@ impl Object {
             Ok(_) => Err(Error::file(path, "the file must hold a JSON object")),
             Err(error) => Err(Error::file(path, format_args!("this is not valid UTF-8 JSON: {error}"))),
         }
+    }
+
+    /// An object that comes from no file. Errors call it `name`.
+    pub fn literal(name: &str, value: &Value) -> Self {
+        Self { path: name.into(), prefix: String::new(), entries: Map::new() }.with_defaults(value)
+    }
+
+    /// Adds the entries of `defaults` whose keys are absent. A null stays a null, as it does in Python.
+    pub fn with_defaults(mut self, defaults: &Value) -> Self {
+        for (key, value) in defaults.as_object().into_iter().flatten() {
+            self.entries.entry(key).or_insert_with(|| value.clone());
+        }
+        self
     }
 
     pub fn read_optional(path: &Path) -> Result<Option<Self>> {
@@ -72,6 +86,11 @@ impl Object {
         self.typed(key, "true or false", Value::as_bool)
     }
 
+    /// Whether the flag is there and true.
+    pub fn is_set(&self, key: &str) -> Result<bool> {
+        Ok(self.flag(key)? == Some(true))
+    }
+
     pub fn string(&self, key: &str) -> Result<Option<&str>> {
         self.typed(key, "a string", Value::as_str)
     }
@@ -84,6 +103,11 @@ impl Object {
         self.typed(key, format_args!("a whole number from {} to {}", range.start(), range.end()), |value| {
             usize::try_from(value.as_u64()?).ok().filter(|integer| range.contains(integer))
         })
+    }
+
+    /// A whole number from 1 to `most`, which must be there.
+    pub fn size(&self, key: &str, most: usize) -> Result<usize> {
+        self.integer(key, 1..=most)?.ok_or_else(|| self.missing(key))
     }
 
     pub fn number(&self, key: &str, range: RangeInclusive<f64>) -> Result<Option<f64>> {

@@ -12,15 +12,23 @@ mod file;
 mod generation;
 mod hub;
 mod json;
+mod lazy;
+mod quantize;
 mod random;
+mod rows;
 mod shards;
 mod tensor;
 mod text_files;
 
 pub use checkpoint::Checkpoint;
-pub use config::{Architecture, ModelConfig, Rope, RopeScaling};
+pub use config::{
+    Architecture, AttentionConfig, ExpertsConfig, LayerConfig, Mixer, ModelConfig, Multipliers, RecurrenceConfig, Rope,
+    RopeScaling, Yarn,
+};
 pub use error::{Error, Result};
 pub use generation::GenerationDefaults;
 pub use hub::{Progress, locate};
+pub use quantize::{Bits, Quantizer};
 pub use random::{RandomFormat, RandomWeights};
+pub use rows::select_rows;
 pub use text_files::TextFiles;

@@ -2,13 +2,23 @@
 
 use std::sync::Arc;
 
-use ternion_plan::{ByteSource, DType, InputPrecision, Layout, Matrix, Projection, Result, TernaryScale, WeightSource};
+use ternion_plan::{
+    Affine, ByteSource, DType, Error, InputPrecision, Layout, Matrix, Projection, Result, TernaryScale, WeightSource,
+};
+
+use crate::{Bits, lazy, quantize};
+
+/// Random attention averages its tokens, and random recurrences do too. At full strength that makes the tokens alike
+/// after some layers, and routers then send them all to the same experts.
+const MIXER_GAIN: f32 = 0.125;
 
 /// The layout of a random matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RandomFormat {
     /// Packed ternary, with int8 inputs.
     Ternary,
+    /// What [`crate::Quantizer`] makes of bf16.
+    Affine(Bits),
     /// Dense bf16.
     Bf16,
 }
@@ -32,33 +42,64 @@ impl WeightSource for RandomWeights {
         let format = if module == "lm_head" { self.head } else { self.body };
         let precision = match format {
             RandomFormat::Ternary => InputPrecision::Int8,
-            RandomFormat::Bf16 => InputPrecision::Float,
+            RandomFormat::Affine(_) | RandomFormat::Bf16 => InputPrecision::Float,
         };
-        let bias = biased.then(|| near(0.0, &format!("{module}.bias"), rows));
-        Ok(Projection { matrix: matrix(format, module, rows, cols), bias, precision })
+        let gain = if module.ends_with(".o_proj") || module.ends_with(".out_proj") { MIXER_GAIN } else { 1.0 };
+        let bias = biased.then(|| near(0.0, &format!("{module}.bias"), rows).iter().map(|bias| gain * bias).collect());
+        Ok(Projection { matrix: matrix(format, module, rows, cols, gain), bias, precision })
     }
 
     fn embedding(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {
-        Ok(matrix(self.head, module, rows, cols))
+        Ok(matrix(self.head, module, rows, cols, 1.0))
+    }
+
+    fn router(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {
+        let format = match self.body {
+            RandomFormat::Affine(_) => RandomFormat::Affine(Bits::Eight),
+            RandomFormat::Ternary | RandomFormat::Bf16 => RandomFormat::Bf16,
+        };
+        Ok(matrix(format, module, rows, cols, 1.0))
+    }
+
+    fn feed_forward(&self, block: &str, hidden: usize, inner: usize, biased: bool) -> Result<[Projection; 3]> {
+        let part = |part, rows, cols| self.projection(&format!("{block}.{part}"), rows, cols, biased);
+        Ok([part("gate_proj", inner, hidden)?, part("up_proj", inner, hidden)?, part("down_proj", hidden, inner)?])
+    }
+
+    fn experts(&self, block: &str, count: usize, hidden: usize, inner: usize) -> Result<[Matrix; 3]> {
+        if self.body == RandomFormat::Ternary {
+            return Err(Error::Invalid("experts cannot be ternary; choose 4bit, 8bit or bf16 weights".into()));
+        }
+        // A generator has no end, so a stack only reads further.
+        let parts = self.feed_forward(&format!("{block}.experts"), hidden, inner, false)?;
+        Ok(parts.map(|part| Matrix { experts: count, ..part.matrix }))
+    }
+
+    fn convolution(&self, module: &str, channels: usize, taps: usize) -> Result<Vec<f32>> {
+        Ok(near(0.0, module, channels * taps).iter().map(|weight| 10.0 * weight).collect())
     }
 
     fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
-        Ok(near(1.0, name, len))
+        Ok(near(if name.ends_with(".bias") { 0.0 } else { 1.0 }, name, len))
     }
 }
 
-/// A matrix whose weights have a root mean square of about `1 / sqrt(cols)`.
-fn matrix(format: RandomFormat, name: &str, rows: usize, cols: usize) -> Matrix {
+/// A matrix whose weights have a root mean square of about `gain / sqrt(cols)`.
+fn matrix(format: RandomFormat, name: &str, rows: usize, cols: usize, gain: f32) -> Matrix {
     let stream = Stream::named(name);
-    let target = (cols.max(1) as f32).sqrt().recip();
-    let (layout, data): (_, Arc<dyn ByteSource>) = match format {
-        RandomFormat::Ternary => {
+    let target = gain / (cols.max(1) as f32).sqrt();
+    let (layout, data): (_, Arc<dyn ByteSource>) = match (format, quantize::group_for(cols)) {
+        (RandomFormat::Ternary, _) => {
             // Code 3 loses its high bit, which leaves half of the weights at zero.
             let shape = |bits: u64| bits & !((bits << 1) & 0xaaaa_aaaa_aaaa_aaaa);
             let scale = TernaryScale { value: target * std::f32::consts::SQRT_2, inverted: false };
             (Layout::Ternary(scale), Arc::new(Generated { stream, shape }))
         }
-        RandomFormat::Bf16 => {
+        (RandomFormat::Affine(bits), Some(group)) => {
+            let affine = Affine { bits: bits as usize, group, scales: DType::BF16 };
+            (Layout::Affine(affine), affine_rows(stream, affine, cols, target))
+        }
+        (RandomFormat::Bf16, _) | (RandomFormat::Affine(_), None) => {
             // Only signs and mantissas are random, so no weight is a denormal or a NaN.
             const MANTISSA_RMS: f32 = 1.53;
             const EVERY_LANE: u64 = 0x0001_0001_0001_0001;
@@ -67,7 +108,21 @@ fn matrix(format: RandomFormat, name: &str, rows: usize, cols: usize) -> Matrix 
             (Layout::Dense(DType::BF16), Arc::new(Generated { stream, shape }))
         }
     };
-    Matrix { experts: 1, rows, cols, layout, data }
+    Matrix::new(rows, cols, layout, data)
+}
+
+/// Uniform codes. The scale is a power of two, so that the bias that centres them is exact in bf16.
+fn affine_rows(stream: Stream, affine: Affine, cols: usize, target: f32) -> Arc<dyn ByteSource> {
+    let levels = f64::from(1 << affine.bits);
+    let scale = (f64::from(target) * 12f64.sqrt() / levels).log2().round().exp2();
+    let [scales, biases] = [scale, -scale * (levels - 1.0) / 2.0].map(|number| vec![number; cols / affine.group]);
+    let tail = affine.scales.encode(&[scales, biases].concat());
+    let (codes, row_bytes) = (Generated { stream, shape: |bits| bits }, affine.row_parts(cols).iter().sum());
+    lazy::by_rows(row_bytes, move |first, out| {
+        codes.read_at(first * row_bytes as u64, out)?;
+        out.chunks_mut(row_bytes).for_each(|row| row[row_bytes - tail.len()..].copy_from_slice(&tail));
+        Ok(())
+    })
 }
 
 /// Numbers within 0.1 of `centre`.

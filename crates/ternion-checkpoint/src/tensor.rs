@@ -28,7 +28,7 @@ struct Shard {
 
 /// A named range of a file, with its type and shape.
 pub struct Tensor {
-    name: String,
+    pub name: String,
     pub dtype: Dtype,
     pub shape: Vec<usize>,
     shard: Arc<Shard>,

@@ -6,13 +6,17 @@ use ternion_plan::{Result, Value};
 use crate::decoder::Decoder;
 
 pub fn layer(net: &mut Decoder<'_>, x: Value) -> Result<Value> {
-    let h = net.rms_norm("input_layernorm", x)?;
-    let h = net.attend(h)?;
-    let h = net.attention_output(h)?;
-    let x = net.add(x, h);
+    let x = net.residual("input_layernorm", x, attention)?;
+    net.residual("post_attention_layernorm", x, feed_forward)
+}
 
-    let h = net.rms_norm("post_attention_layernorm", x)?;
-    let h = net.gate_and_up(h)?;
-    let h = net.down(h)?;
-    Ok(net.add(x, h))
+pub fn attention(net: &mut Decoder<'_>, x: Value) -> Result<Value> {
+    let biased = net.config.attention.bias;
+    let qkv = net.query_key_value(x, biased)?;
+    let h = net.attend(qkv, None);
+    net.project_to_stream("self_attn.o_proj", h, biased)
+}
+
+pub fn feed_forward(net: &mut Decoder<'_>, x: Value) -> Result<Value> {
+    net.feed_forward("mlp", x, net.config.intermediate_size)
 }

@@ -139,6 +139,12 @@ impl Builder {
         self.record(a, a.width, |out| Op::Binary { operator: Operator::Add, a, b, out })
     }
 
+    /// Each row of `x` times `weights`, from [`Self::vector`].
+    pub fn weigh(&mut self, x: Value, weights: Value) -> Value {
+        assert_eq!((weights.rows, weights.width), (Rows::One, x.width));
+        self.record(x, x.width, |out| Op::Binary { operator: Operator::Mul, a: x, b: weights, out })
+    }
+
     /// `activation(gate) * up`.
     pub fn gate(&mut self, activation: Activation, gate: Value, up: Value) -> Value {
         assert_eq!((gate.rows, gate.width), (up.rows, up.width));

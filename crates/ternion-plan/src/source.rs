@@ -21,6 +21,18 @@ pub trait WeightSource {
     /// The embedding table `module` (such as `model.embed_tokens`), one row per token.
     fn embedding(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix>;
 
-    /// The one-dimensional tensor `name` (such as `model.norm.weight`).
+    /// The linear layer `module`, whose outputs choose or weigh experts.
+    fn router(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix>;
+
+    /// The gate, up and down projections of `block` (such as `model.layers.0.mlp`), however they are stored.
+    fn feed_forward(&self, block: &str, hidden: usize, inner: usize, biased: bool) -> Result<[Projection; 3]>;
+
+    /// The gate, up and down stacks of the `count` experts in `block`, however they are stored.
+    fn experts(&self, block: &str, count: usize, hidden: usize, inner: usize) -> Result<[Matrix; 3]>;
+
+    /// The weights of the convolution `module`, as `[channel][tap]`.
+    fn convolution(&self, module: &str, channels: usize, taps: usize) -> Result<Vec<f32>>;
+
+    /// The one-dimensional tensor `name` (such as `model.norm.weight`). A norm's is what it multiplies by.
     fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>>;
 }

@@ -33,7 +33,7 @@ pub use device::{BackendKind, Device, DeviceChoice};
 pub use download::Download;
 pub use error::{Error, ErrorKind, Result};
 pub use generation::{FinishReason, Generation};
-pub use load::ModelBuilder;
+pub use load::{ModelBuilder, Quantization};
 pub use model::Model;
 pub use request::Request;
 pub use score::Score;

@@ -1,13 +1,23 @@
 //! Loading a model: the options, and the steps from a name to a running engine.
 
-use ternion_checkpoint::{Checkpoint, ModelConfig};
+use ternion_checkpoint::{Bits, Checkpoint, ModelConfig, Quantizer};
 use ternion_engine::{Blueprint, Engine, Limits, megabytes};
-use ternion_plan::{Backend, WeightSource};
+use ternion_plan::{Backend, NoFuse, Plan, WeightSource};
 use ternion_text::Tokenizer;
 
 use crate::download::Reporter;
 use crate::routing::SelfCheck;
 use crate::{DeviceChoice, Download, Error, Model, Result, routing};
+
+/// A format that float weights can be given while they load: MLX's affine codes, in groups of 64.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Quantization {
+    /// Four bits a weight, and eight in the routers of experts.
+    FourBit,
+    /// Eight bits a weight.
+    EightBit,
+}
 
 /// Options for loading a [`Model`].
 #[must_use]
@@ -15,6 +25,7 @@ pub struct ModelBuilder {
     name: String,
     device: DeviceChoice,
     no_fuse: String,
+    quantization: Option<Quantization>,
     context: Option<usize>,
     max_memory: Option<u64>,
     threads: Option<usize>,
@@ -27,6 +38,7 @@ impl ModelBuilder {
             name,
             device: DeviceChoice::Auto,
             no_fuse: String::new(),
+            quantization: None,
             context: None,
             max_memory: None,
             threads: None,
@@ -41,8 +53,15 @@ impl ModelBuilder {
     }
 
     /// Fused ops that must take their fallback: names with commas between, such as `bitlinear,sample`, or `all`.
+    /// `TERNION_FUSED_MOE=0` in the environment adds `moe`.
     pub fn no_fuse(mut self, list: impl Into<String>) -> Self {
         self.no_fuse = list.into();
+        self
+    }
+
+    /// Quantizes float matrices while they are read. Those that are quantized already stay as they are, with a warning.
+    pub fn quantize(mut self, format: Quantization) -> Self {
+        self.quantization = Some(format);
         self
     }
 
@@ -103,9 +122,9 @@ impl ModelBuilder {
             sequences,
             step_tokens: Limits::STEP_TOKENS,
             max_memory: self.max_memory,
-            no_fuse: self.no_fuse.parse().map_err(Error::invalid)?,
+            no_fuse: self.unfused_ops()?,
         };
-        let plan = ternion_models::record(config, weights).map_err(Error::plan)?;
+        let plan = self.record(config, weights).map_err(Error::plan)?;
         let blueprint = Blueprint::new(plan, backend, limits).map_err(Error::engine)?;
         tracing::info!("{} of memory, with a context of {}", megabytes(blueprint.memory.total()), blueprint.context);
         let steps = blueprint.routines.iter().flat_map(|routine| &routine.steps);
@@ -113,5 +132,23 @@ impl ModelBuilder {
             tracing::info!("{op} takes its fallback");
         }
         Ok(blueprint)
+    }
+
+    fn unfused_ops(&self) -> Result<NoFuse> {
+        let more = match std::env::var_os("TERNION_FUSED_MOE").unwrap_or_default().to_string_lossy().trim() {
+            "0" => "moe",
+            "1" | "" => "",
+            other => return Err(Error::invalid(format!("TERNION_FUSED_MOE must be 0 or 1, but is `{other}`"))),
+        };
+        format!("{},{more}", self.no_fuse).parse().map_err(Error::invalid)
+    }
+
+    fn record(&self, config: &ModelConfig, weights: &dyn WeightSource) -> ternion_plan::Result<Plan> {
+        let quantizer = match self.quantization {
+            None => return ternion_models::record(config, weights),
+            Some(Quantization::FourBit) => Quantizer::new(weights, Bits::Four),
+            Some(Quantization::EightBit) => Quantizer::new(weights, Bits::Eight),
+        };
+        ternion_models::record(config, &quantizer).inspect(|_| quantizer.report())
     }
 }

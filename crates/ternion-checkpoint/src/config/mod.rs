@@ -1,15 +1,31 @@
 //! The shape of a model, from its `config.json`.
 
+mod architecture;
+mod attention;
+mod experts;
+mod mixers;
+mod mlx;
 mod presets;
 mod quantization;
+mod recurrence;
 mod rope;
+mod ternary;
 
+use std::ops::RangeInclusive;
 use std::path::Path;
 
+use serde_json::json;
 use ternion_plan::Activation;
 
-pub(crate) use quantization::{LinearClass, Ternary};
-pub use rope::{Rope, RopeScaling};
+pub use architecture::Architecture;
+pub use attention::AttentionConfig;
+pub use experts::ExpertsConfig;
+pub use mixers::Mixer;
+pub(crate) use mlx::{Mlx, Packing};
+pub(crate) use quantization::Quantization;
+pub use recurrence::RecurrenceConfig;
+pub use rope::{Rope, RopeScaling, Yarn};
+pub(crate) use ternary::{LinearClass, Ternary};
 
 use crate::Result;
 use crate::json::Object;
@@ -22,17 +38,9 @@ const MAX_LAYERS: usize = 1 << 10;
 const MAX_HEADS: usize = 1 << 10;
 const MAX_HEAD_DIM: usize = 1 << 10;
 const MAX_CONTEXT: usize = 1 << 24;
+const MULTIPLIER: RangeInclusive<f64> = 1e-6..=1e6;
 
-/// The graph that the weights belong to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Architecture {
-    /// `model_type` `llama`.
-    Llama,
-    /// `model_type` `bitnet`: Llama with a norm before each block's last projection.
-    BitNet,
-}
-
-/// Everything about a model but its weights.
+/// Everything about a model but its weights. The shape of a block that no layer has is left at zero.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ModelConfig {
     /// The graph.
@@ -41,30 +49,48 @@ pub struct ModelConfig {
     pub vocab_size: usize,
     /// The width of the residual stream.
     pub hidden_size: usize,
-    /// The inner width of a feed-forward block.
+    /// The inner width of the feed-forward block, in a layer without experts.
     pub intermediate_size: usize,
-    /// Decoder layers.
-    pub layers: usize,
-    /// Query heads: a multiple of `kv_heads`.
-    pub heads: usize,
-    /// Key and value heads.
-    pub kv_heads: usize,
-    /// The width of one head, which is even. `heads * head_dim` need not be `hidden_size`.
-    pub head_dim: usize,
-    /// The longest sequence, in tokens (`max_position_embeddings`).
+    /// The decoder layers, in order.
+    pub layers: Vec<LayerConfig>,
+    /// The shape of attention.
+    pub attention: AttentionConfig,
+    /// The shape of Mamba2 or the gated delta rule.
+    pub recurrence: RecurrenceConfig,
+    /// The shape of the mixture of experts.
+    pub experts: ExpertsConfig,
+    /// The longest sequence, in tokens: `max_position_embeddings`, or what YaRN extends it to.
     pub context: usize,
     /// Added to the mean square in every norm.
     pub rms_norm_eps: f32,
     /// The nonlinearity of the feed-forward gate.
     pub activation: Activation,
-    /// The position encoding.
-    pub rope: Rope,
+    /// Granite's constant factors.
+    pub multipliers: Multipliers,
     /// Whether the embedding is also the head.
     pub tied_head: bool,
-    /// Whether all four attention projections have biases.
-    pub attention_bias: bool,
     /// Whether all three feed-forward projections have biases.
     pub mlp_bias: bool,
+}
+
+/// What differs from one layer to the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LayerConfig {
+    /// How it sees earlier tokens.
+    pub mixer: Mixer,
+    /// Whether its feed-forward block is a mixture of experts.
+    pub sparse: bool,
+}
+
+/// Constant factors, which are 1 outside the Granite family.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Multipliers {
+    /// Of the embeddings.
+    pub embedding: f32,
+    /// Of what each block adds to the residual stream.
+    pub residual: f32,
+    /// Of the logits: the reciprocal of `logits_scaling`.
+    pub logits: f32,
 }
 
 impl ModelConfig {
@@ -73,85 +99,93 @@ impl ModelConfig {
         Ok(Self::parse(&Object::read(path)?)?.0)
     }
 
-    /// Also gives the format of the projections, if they are ternary.
-    pub(crate) fn parse(json: &Object) -> Result<(Self, Option<Ternary>)> {
-        let architecture = architecture(json)?;
-        let ternary = Ternary::parse(json)?;
-        let default = Self::class_defaults(architecture);
-        let size = |key, max, default| json.integer(key, 1..=max).map(|size| size.unwrap_or(default));
+    /// Also gives the formats of the weights.
+    pub(crate) fn parse(file: &Object) -> Result<(Self, Quantization)> {
+        use Architecture::{Granite, GraniteMoeHybrid, Llama, Mamba2};
+        let architecture = Architecture::parse(file)?;
+        let json = &architecture.complete(text_part(file)?);
+        let quantization = Quantization::parse(json, architecture)?;
+        refuse_unsupported(json)?;
 
-        let hidden_size = size("hidden_size", MAX_HIDDEN_SIZE, default.hidden_size)?;
-        let heads = size("num_attention_heads", MAX_HEADS, default.heads)?;
-        let default_kv_heads = match architecture {
-            Architecture::BitNet if !json.mentions("num_key_value_heads") => default.kv_heads,
-            Architecture::BitNet | Architecture::Llama => heads,
-        };
-        let kv_heads = size("num_key_value_heads", MAX_HEADS, default_kv_heads)?;
-        if !heads.is_multiple_of(kv_heads) {
-            let problem = format_args!("is {heads}, which is not a multiple of `num_key_value_heads` ({kv_heads})");
-            return Err(json.error("num_attention_heads", problem));
-        }
-        let context = size("max_position_embeddings", MAX_CONTEXT, default.context)?;
+        let hidden_size = json.size("hidden_size", MAX_HIDDEN_SIZE)?;
+        let context = json.size("max_position_embeddings", MAX_CONTEXT)?;
+        let layers = json.size("num_hidden_layers", MAX_LAYERS)?;
+        let mixers = mixers::parse(json, architecture, layers)?;
+        let experts = ExpertsConfig::parse(json, architecture)?;
+        let sparse = experts.placement(json, architecture, layers)?;
+
+        let attends = mixers.iter().any(|&mixer| mixer != Mixer::Recurrence);
+        let recurs = mixers.contains(&Mixer::Recurrence);
+        let attention = if_used(attends, || AttentionConfig::parse(json, architecture, hidden_size, context))?;
+        let dense_key = if architecture == GraniteMoeHybrid { "shared_intermediate_size" } else { "intermediate_size" };
+        let has_dense = architecture != Mamba2 && sparse.contains(&false);
+        let eps_key = if architecture == Mamba2 { "layer_norm_epsilon" } else { "rms_norm_eps" };
 
         let config = Self {
             architecture,
-            vocab_size: size("vocab_size", MAX_VOCAB_SIZE, default.vocab_size)?,
+            vocab_size: json.size("vocab_size", MAX_VOCAB_SIZE)?,
             hidden_size,
-            intermediate_size: size("intermediate_size", MAX_INTERMEDIATE_SIZE, default.intermediate_size)?,
-            layers: size("num_hidden_layers", MAX_LAYERS, default.layers)?,
-            heads,
-            kv_heads,
-            head_dim: head_dim(json, hidden_size, heads)?,
-            context,
-            rms_norm_eps: json.number("rms_norm_eps", 1e-30..=1.0)?.map_or(default.rms_norm_eps, |eps| eps as f32),
-            activation: activation(json)?.unwrap_or(default.activation),
-            rope: Rope::parse(json, default.rope.theta, context)?,
-            tied_head: json.flag("tie_word_embeddings")?.unwrap_or(default.tied_head),
-            attention_bias: json.flag("attention_bias")?.unwrap_or(default.attention_bias),
-            mlp_bias: match architecture {
-                Architecture::Llama => json.flag("mlp_bias")?.unwrap_or(default.mlp_bias),
-                Architecture::BitNet => false,
-            },
+            intermediate_size: if_used(has_dense, || json.size(dense_key, MAX_INTERMEDIATE_SIZE))?,
+            layers: mixers.into_iter().zip(sparse).map(|(mixer, sparse)| LayerConfig { mixer, sparse }).collect(),
+            attention,
+            recurrence: if_used(recurs, || RecurrenceConfig::parse(json, architecture, hidden_size))?,
+            experts,
+            context: context.max(attention.rope.and_then(|rope| rope.extended_context()).unwrap_or(0)),
+            rms_norm_eps: json.number(eps_key, 1e-30..=1.0)?.ok_or_else(|| json.missing(eps_key))? as f32,
+            activation: activation(json, recurs)?,
+            multipliers: multipliers(json, architecture)?,
+            tied_head: json.is_set("tie_word_embeddings")? || file.is_set("tie_word_embeddings")?,
+            mlp_bias: matches!(architecture, Granite | Llama) && json.is_set("mlp_bias")?,
         };
-        Ok((config, ternary))
+        Ok((config, quantization))
     }
 }
 
-fn architecture(json: &Object) -> Result<Architecture> {
-    match json.string("model_type")?.ok_or_else(|| json.missing("model_type"))? {
-        "bitnet" => Ok(Architecture::BitNet),
-        // These call themselves Llama, but have extra norms and weights that are ternarized as they are used.
-        "llama" if json.strings("architectures")?.is_some_and(|names| names.contains(&"BitnetForCausalLM")) => {
-            Err(json.error("architectures", "names BitnetForCausalLM (the 1bitLLM models), which is not supported yet"))
-        }
-        "llama" => Ok(Architecture::Llama),
-        other => Err(json.error("model_type", format_args!("is `{other}`; only `bitnet` and `llama` are supported"))),
-    }
+/// The language model's keys. One that also sees images nests them, but for a few that describe the whole.
+pub(crate) fn text_part(file: &Object) -> Result<Object> {
+    let Some(text) = file.object("text_config")? else { return Ok(file.clone()) };
+    let shared = ["quantization", "quantization_config", "eos_token_id"];
+    Ok(shared.into_iter().fold(text, |text, key| text.with_defaults(&json!({key: file.get(key)}))))
 }
 
-fn head_dim(json: &Object, hidden_size: usize, heads: usize) -> Result<usize> {
-    let (head_dim, origin) = match json.integer("head_dim", 2..=MAX_HEAD_DIM)? {
-        Some(head_dim) => (head_dim, ""),
-        None if hidden_size.is_multiple_of(heads) => (hidden_size / heads, " (`hidden_size` / `num_attention_heads`)"),
-        None => {
-            let problem = format_args!("is {hidden_size}, which is not a multiple of `num_attention_heads` ({heads})");
-            return Err(json.error("hidden_size", problem));
-        }
-    };
-    if !head_dim.is_multiple_of(2) || head_dim > MAX_HEAD_DIM {
-        let problem = format_args!("must be even and at most {MAX_HEAD_DIM}, but is {head_dim}{origin}");
-        return Err(json.error("head_dim", problem));
-    }
-    Ok(head_dim)
+fn if_used<T: Default>(used: bool, parse: impl FnOnce() -> Result<T>) -> Result<T> {
+    if used { parse() } else { Ok(T::default()) }
 }
 
-fn activation(json: &Object) -> Result<Option<Activation>> {
+/// Keys that would change the arithmetic, unless they have their usual values.
+fn refuse_unsupported(json: &Object) -> Result<()> {
+    let usual = [
+        ("attn_output_gate", json!(true)),
+        ("is_causal", json!(true)),
+        ("normalization_function", json!("rmsnorm")),
+        ("per_layer_config", json!({})),
+        ("rope_traditional", json!(false)),
+    ];
+    usual.iter().try_for_each(|(key, usual)| {
+        let expected = format_args!("{usual} (nothing else is supported)");
+        json.typed(key, expected, |value| (value == usual).then_some(())).map(drop)
+    })
+}
+
+fn activation(json: &Object, recurs: bool) -> Result<Activation> {
     match json.string("hidden_act")? {
-        None => Ok(None),
-        Some("silu" | "swish") => Ok(Some(Activation::Silu)),
-        Some("relu2") => Ok(Some(Activation::Relu2)),
+        None | Some("silu" | "swish") => Ok(Activation::Silu),
+        Some("relu2") if !recurs => Ok(Activation::Relu2),
         Some(other) => {
-            Err(json.error("hidden_act", format_args!("is `{other}`; only `silu` and `relu2` are supported")))
+            let problem = format_args!("is `{other}`; only `silu` is supported, and `relu2` if no layer is recurrent");
+            Err(json.error("hidden_act", problem))
         }
     }
+}
+
+fn multipliers(json: &Object, architecture: Architecture) -> Result<Multipliers> {
+    let factor = |key| {
+        let factor = if_used(architecture.is_granite(), || json.number(key, MULTIPLIER));
+        factor.map(|factor| factor.unwrap_or(1.0) as f32)
+    };
+    Ok(Multipliers {
+        embedding: factor("embedding_multiplier")?,
+        residual: factor("residual_multiplier")?,
+        logits: factor("logits_scaling")?.recip(),
+    })
 }

@@ -1,91 +1,35 @@
-//! Configurations known without a file: published shapes, for benchmarks, and the values of absent keys.
+//! Published shapes that are known without a file, for benchmarks.
 
-use ternion_plan::Activation;
+use serde_json::json;
 
-use super::{Architecture, ModelConfig, Rope, RopeScaling};
-
-const LLAMA_DEFAULTS: ModelConfig = ModelConfig {
-    architecture: Architecture::Llama,
-    vocab_size: 32_000,
-    hidden_size: 4096,
-    intermediate_size: 11_008,
-    layers: 32,
-    heads: 32,
-    kv_heads: 32,
-    head_dim: 128,
-    context: 2048,
-    rms_norm_eps: 1e-6,
-    activation: Activation::Silu,
-    rope: Rope { theta: 1e4, scaling: RopeScaling::None },
-    tied_head: false,
-    attention_bias: false,
-    mlp_bias: false,
-};
-
-const BITNET_DEFAULTS: ModelConfig = ModelConfig {
-    architecture: Architecture::BitNet,
-    vocab_size: 128_256,
-    hidden_size: 2560,
-    intermediate_size: 6912,
-    layers: 30,
-    heads: 20,
-    kv_heads: 5,
-    head_dim: 128,
-    context: 2048,
-    rms_norm_eps: 1e-5,
-    activation: Activation::Relu2,
-    rope: Rope { theta: 5e5, scaling: RopeScaling::None },
-    tied_head: false,
-    attention_bias: false,
-    mlp_bias: false,
-};
-
-const BITNET_2B: ModelConfig = ModelConfig { context: 4096, tied_head: true, ..BITNET_DEFAULTS };
-
-const LLAMA_8B: ModelConfig = ModelConfig {
-    vocab_size: 128_256,
-    intermediate_size: 14_336,
-    kv_heads: 8,
-    context: 131_072,
-    rms_norm_eps: 1e-5,
-    rope: llama3_rope(8.0),
-    ..LLAMA_DEFAULTS
-};
-
-const LLAMA_1B: ModelConfig = ModelConfig {
-    hidden_size: 2048,
-    intermediate_size: 8192,
-    layers: 16,
-    head_dim: 64,
-    rope: llama3_rope(32.0),
-    tied_head: true,
-    ..LLAMA_8B
-};
-
-const fn llama3_rope(factor: f64) -> Rope {
-    let scaling = RopeScaling::Llama3 { factor, low_freq_factor: 1.0, high_freq_factor: 4.0, original_context: 8192 };
-    Rope { theta: 5e5, scaling }
-}
+use super::ModelConfig;
+use crate::json::Object;
 
 impl ModelConfig {
     /// The names that [`Self::preset`] knows.
-    pub const PRESETS: &[&str] = &["bitnet-2b", "llama-1b", "llama-8b"];
+    pub const PRESETS: &[&str] = &["bitnet-2b", "llama-1b", "llama-8b", "qwen3-30b-a3b"];
 
-    /// The shape of BitNet b1.58 2B4T, Llama 3.2 1B or Llama 3.1 8B.
+    /// The shape of BitNet b1.58 2B4T, Llama 3.2 1B, Llama 3.1 8B or Qwen3-30B-A3B.
     pub fn preset(name: &str) -> Option<Self> {
-        match name {
-            "bitnet-2b" => Some(BITNET_2B),
-            "llama-1b" => Some(LLAMA_1B),
-            "llama-8b" => Some(LLAMA_8B),
-            _ => None,
-        }
-    }
-
-    /// What transformers assumes for the keys that a `config.json` leaves out.
-    pub(super) fn class_defaults(architecture: Architecture) -> Self {
-        match architecture {
-            Architecture::Llama => LLAMA_DEFAULTS,
-            Architecture::BitNet => BITNET_DEFAULTS,
-        }
+        let llama3 = |factor: f64| {
+            let scaling = json!({"rope_type": "llama3", "factor": factor, "low_freq_factor": 1, "high_freq_factor": 4,
+                "original_max_position_embeddings": 8192});
+            json!({"model_type": "llama", "vocab_size": 128_256, "intermediate_size": 14_336, "num_key_value_heads": 8,
+                "max_position_embeddings": 131_072, "rms_norm_eps": 1e-5, "rope_theta": 5e5, "rope_scaling": scaling})
+        };
+        let keys = |keys| Object::literal(name, &keys);
+        let json = match name {
+            "bitnet-2b" => {
+                keys(json!({"model_type": "bitnet", "max_position_embeddings": 4096, "tie_word_embeddings": true}))
+            }
+            "llama-1b" => keys(json!({"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16,
+                "tie_word_embeddings": true}))
+            .with_defaults(&llama3(32.0)),
+            "llama-8b" => keys(llama3(8.0)),
+            "qwen3-30b-a3b" => keys(json!({"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128,
+                "max_position_embeddings": 40_960, "norm_topk_prob": true, "rope_theta": 1e6})),
+            _ => return None,
+        };
+        Some(Self::parse(&json).expect("every preset is valid").0)
     }
 }

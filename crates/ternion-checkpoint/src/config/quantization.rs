@@ -1,81 +1,39 @@
-//! `quantization_config`: which projections are ternary, and what their scales mean.
+//! The blocks of `config.json` that say how weights are packed.
 
-use fancy_regex::Regex;
+use serde_json::json;
 
+use super::{Architecture, Mlx, Ternary};
 use crate::Result;
 use crate::json::Object;
 
-/// The format of a checkpoint whose `quant_method` is `bitnet`.
-pub struct Ternary {
-    pub class: LinearClass,
-    unconverted: Vec<ModulePattern>,
+/// The packed formats that a checkpoint declares. MLX's BitNet has both: ternary layers and an affine embedding.
+pub struct Quantization {
+    pub ternary: Option<Ternary>,
+    pub mlx: Option<Mlx>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum LinearClass {
-    /// `product / weight_scale + bias`.
-    BitLinear,
-    /// `(product + bias) * weight_scale`.
-    AutoBitLinear,
-}
+impl Quantization {
+    /// Every other format is refused.
+    pub(super) fn parse(config: &Object, architecture: Architecture) -> Result<Self> {
+        let block = config.object("quantization_config")?;
+        let method = block.as_ref().map(|block| block.string("quant_method")).transpose()?.flatten();
+        // MLX writes `quantization`, and mirrors it with no method.
+        let mirror = block.clone().filter(|block| method.is_none() && block.mentions("bits"));
+        let mlx = config.object("quantization")?.or(mirror).map(|block| Mlx::parse(&block)).transpose()?;
 
-impl Ternary {
-    /// `None` for a float checkpoint. Every other format is refused.
-    pub fn parse(config: &Object) -> Result<Option<Self>> {
-        if config.get("quantization").is_some_and(|block| block.get("bits").is_some()) {
-            return Err(config.error("quantization", "marks an MLX checkpoint, which is not supported yet"));
-        }
-        let Some(json) = config.object("quantization_config")? else { return Ok(None) };
-        let method = json.string("quant_method")?.ok_or_else(|| json.missing("quant_method"))?;
-        if method != "bitnet" {
-            let problem = format_args!("is `{method}`; only `bitnet` (ternary) and float weights are supported");
-            return Err(json.error("quant_method", problem));
-        }
-        let class = json.typed("linear_class", "`bitlinear` or `autobitlinear`", |value| match value.as_str()? {
-            "bitlinear" => Some(LinearClass::BitLinear),
-            "autobitlinear" => Some(LinearClass::AutoBitLinear),
+        let ternary = match (&block, method) {
+            (Some(block), Some("bitnet")) => Some(Ternary::parse(block)?),
+            (Some(block), None) if mlx.is_none() => return Err(block.missing("quant_method")),
+            (Some(block), Some(other)) if mlx.is_none() => {
+                let problem = format_args!("is `{other}`; only float, `bitnet` and MLX affine weights are supported");
+                return Err(block.error("quant_method", problem));
+            }
+            // The mirror replaces BitNet's own block, and mlx-lm then always multiplies by the scales.
+            _ if mlx.is_some() && architecture == Architecture::BitNet => {
+                Some(Ternary::parse(&Object::literal("", &json!({"linear_class": "autobitlinear"})))?)
+            }
             _ => None,
-        })?;
-        let class = class.unwrap_or(LinearClass::BitLinear);
-        let mode = json.typed("quantization_mode", "`offline` or `online`", |value| {
-            value.as_str().filter(|mode| matches!(*mode, "offline" | "online"))
-        })?;
-        // `bitlinear` is packed whatever the mode says.
-        if mode == Some("online") && class == LinearClass::AutoBitLinear {
-            let problem = "is `online`, which is not supported yet; use the model's packed (`offline`) release";
-            return Err(json.error("quantization_mode", problem));
-        }
-        if json.flag("use_rms_norm")? == Some(true) {
-            return Err(json.error("use_rms_norm", "is true; a norm inside each projection is not supported yet"));
-        }
-
-        let key = "modules_to_not_convert";
-        let compile = |entry: &str| {
-            ModulePattern::new(entry).ok_or_else(|| json.error(key, format_args!("has a malformed pattern, `{entry}`")))
         };
-        let entries = json.strings(key)?.unwrap_or_else(|| vec!["lm_head"]);
-        Ok(Some(Self { class, unconverted: entries.into_iter().map(compile).collect::<Result<_>>()? }))
-    }
-
-    /// Whether the linear layer `module` is ternary.
-    pub fn converts(&self, module: &str) -> bool {
-        !self.unconverted.iter().any(|pattern| pattern.matches(module))
-    }
-}
-
-/// An entry is a module's suffix, or a regular expression for its leading components.
-struct ModulePattern {
-    suffix: String,
-    leading: Regex,
-}
-
-impl ModulePattern {
-    fn new(entry: &str) -> Option<Self> {
-        Some(Self { suffix: entry.into(), leading: Regex::new(&format!("^(?:{entry})$")).ok()? })
-    }
-
-    fn matches(&self, module: &str) -> bool {
-        let mut ends = module.match_indices('.').flat_map(|(dot, _)| [dot, dot + 1]).chain([module.len()]);
-        module.ends_with(&self.suffix) || ends.any(|end| self.leading.is_match(&module[..end]).unwrap_or(false))
+        Ok(Self { ternary, mlx })
     }
 }

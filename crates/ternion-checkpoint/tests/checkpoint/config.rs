@@ -18,8 +18,9 @@ fn llama3(factor: f64) -> Value {
 #[test]
 fn absent_keys_take_the_defaults_of_their_class() {
     let summary = |c: ModelConfig| {
-        let sizes = [c.vocab_size, c.hidden_size, c.intermediate_size, c.layers, c.heads, c.kv_heads, c.context];
-        (c.architecture, sizes, c.rms_norm_eps, c.activation, c.rope.theta, c.tied_head)
+        let a = c.attention;
+        let sizes = [c.vocab_size, c.hidden_size, c.intermediate_size, c.layers.len(), a.heads, a.kv_heads, c.context];
+        (c.architecture, sizes, c.rms_norm_eps, c.activation, a.rope.unwrap().theta, c.tied_head)
     };
     assert_eq!(
         summary(read(json!({})).unwrap()),
@@ -33,7 +34,7 @@ fn absent_keys_take_the_defaults_of_their_class() {
 
 #[test]
 fn heads_are_derived_unless_given() {
-    let heads = |keys| read(keys).map(|config| (config.kv_heads, config.head_dim)).unwrap();
+    let heads = |keys| read(keys).map(|config| (config.attention.kv_heads, config.attention.head_dim)).unwrap();
     assert_eq!(heads(json!({"num_attention_heads": 16})), (16, 256));
     assert_eq!(heads(json!({"head_dim": null, "num_key_value_heads": null})), (32, 128));
     assert_eq!(heads(json!({"head_dim": 80, "num_key_value_heads": 4})), (4, 80));
@@ -45,15 +46,16 @@ fn heads_are_derived_unless_given() {
 fn only_llama_has_feed_forward_biases() {
     for (model_type, mlp_bias) in [("llama", true), ("bitnet", false)] {
         let config = read(json!({"model_type": model_type, "attention_bias": true, "mlp_bias": true})).unwrap();
-        assert_eq!((config.attention_bias, config.mlp_bias), (true, mlp_bias));
+        assert_eq!((config.attention.bias, config.mlp_bias), (true, mlp_bias));
     }
 }
 
 #[test]
 fn rope_is_read_in_either_spelling() {
-    let rope = |keys| read(keys).unwrap().rope;
-    let plain = |theta| Rope { theta, scaling: RopeScaling::None };
+    let rope = |keys| read(keys).unwrap().attention.rope.unwrap();
+    let plain = |theta| Rope { width: 128, theta, scaling: RopeScaling::None };
     let scaled = |theta, original_context| Rope {
+        width: 128,
         theta,
         scaling: RopeScaling::Llama3 { factor: 8.0, low_freq_factor: 1.0, high_freq_factor: 4.0, original_context },
     };
@@ -70,13 +72,17 @@ fn rope_is_read_in_either_spelling() {
 fn presets_have_the_published_parameter_counts() {
     let count = |name: &&str| {
         let c = ModelConfig::preset(name).unwrap();
-        let projections = 2 * (c.heads + c.kv_heads) * c.head_dim + 3 * c.intermediate_size;
+        let (a, e) = (c.attention, c.experts);
+        let projections =
+            2 * (a.heads + a.kv_heads) * a.head_dim + 3 * c.intermediate_size + e.count * (3 * e.width + 1);
+        let head_norms = usize::from(c.architecture == Architecture::Qwen3Moe) * 2 * a.head_dim;
         let sub_norms = usize::from(c.architecture == Architecture::BitNet) * (c.hidden_size + c.intermediate_size);
         let tables = if c.tied_head { 1 } else { 2 };
-        c.layers * ((projections + 2) * c.hidden_size + sub_norms) + (tables * c.vocab_size + 1) * c.hidden_size
+        c.layers.len() * ((projections + 2) * c.hidden_size + sub_norms + head_norms)
+            + (tables * c.vocab_size + 1) * c.hidden_size
     };
     let counts: Vec<_> = ModelConfig::PRESETS.iter().map(count).collect();
-    assert_eq!(counts, [2_412_820_480, 1_235_814_400, 8_030_261_248]);
+    assert_eq!(counts, [2_412_820_480, 1_235_814_400, 8_030_261_248, 30_532_122_624]);
     assert_eq!(ModelConfig::preset("llama-2b"), None);
 }
 
@@ -98,7 +104,7 @@ fn what_cannot_run_is_refused_by_name() {
         json!({"quantization_config": block})
     };
     for (keys, message) in [
-        (json!({"model_type": "qwen3"}), "`model_type` is `qwen3`"),
+        (json!({"model_type": "gpt2"}), "`model_type` is `gpt2`"),
         (json!({"model_type": null}), "`model_type` is missing"),
         (json!({"architectures": ["BitnetForCausalLM"]}), "1bitLLM"),
         (json!({"num_key_value_heads": 5}), "not a multiple of `num_key_value_heads` (5)"),
@@ -110,10 +116,10 @@ fn what_cannot_run_is_refused_by_name() {
         (json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor` must be 1"),
         (json!({"rope_parameters": {"partial_rotary_factor": 0.5}}), "`rope_parameters.partial_rotary_factor`"),
         (json!({"rope_parameters": {"full_attention": {}}}), "`rope_parameters.full_attention`"),
-        (json!({"rope_scaling": {"type": "yarn"}}), "`rope_scaling.type` is `yarn`"),
+        (json!({"rope_scaling": {"type": "dynamic"}}), "`rope_scaling.type` is `dynamic`"),
         (json!({"rope_scaling": {"rope_type": "llama3"}}), "`rope_scaling.low_freq_factor` is missing"),
         (json!({"rope_scaling": llama3(0.0)}), "`rope_scaling.factor` must be"),
-        (json!({"quantization": {"bits": 4, "group_size": 64}}), "MLX"),
+        (json!({"quantization": {"bits": 4, "mode": "mxfp4"}}), "`quantization.mode` is `mxfp4`"),
         (ternary("quant_method", json!("awq")), "`quantization_config.quant_method` is `awq`"),
         (ternary("quantization_mode", json!("online")), "is `online`"),
         (ternary("use_rms_norm", json!(true)), "use_rms_norm"),

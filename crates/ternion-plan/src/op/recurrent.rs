@@ -40,7 +40,7 @@ impl Convolution {
 }
 
 /// The heads of a [`Scan`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ScanShape {
     /// Heads of values, each with a state of its own.
     pub heads: usize,

@@ -4,11 +4,11 @@ use std::path::Path;
 
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
-use ternion_checkpoint::{ModelConfig, RandomFormat, RandomWeights};
+use ternion_checkpoint::{Bits, ModelConfig, RandomFormat, RandomWeights};
 use ternion_plan::{NoFuse, WeightSource};
 
 use super::{Failure, Outcome, terminal};
-use crate::{DeviceChoice, Error, Model, ModelBuilder};
+use crate::{DeviceChoice, Error, Model, ModelBuilder, Quantization};
 
 /// Parses a count from 1 to `most`.
 pub fn count_up_to(most: u32) -> RangedU64ValueParser<usize> {
@@ -33,6 +33,9 @@ pub struct LoadOptions {
     /// Use the fallback for these fused ops, such as bitlinear,attention, or for all
     #[arg(long, value_name = "LIST", value_parser = fused_ops)]
     no_fuse: Vec<String>,
+    /// Quantize float weights while loading
+    #[arg(long, value_name = "FORMAT")]
+    quantize: Option<Width>,
     /// Context limit per sequence, in tokens [default: the model's, shrunk to fit memory]
     #[arg(long, value_name = "N", value_parser = count_up_to(u32::MAX))]
     pub ctx_size: Option<usize>,
@@ -41,10 +44,28 @@ pub struct LoadOptions {
     max_memory: Option<u64>,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Width {
+    #[value(name = "4bit")]
+    Four,
+    #[value(name = "8bit")]
+    Eight,
+}
+
+impl From<Width> for Quantization {
+    fn from(width: Width) -> Self {
+        match width {
+            Width::Four => Self::FourBit,
+            Width::Eight => Self::EightBit,
+        }
+    }
+}
+
 impl LoadOptions {
     pub fn builder(&self, model: &str) -> ModelBuilder {
         let builder = Model::builder(model).device(self.target.device).no_fuse(self.no_fuse.join(","));
         let builder = with(builder, self.target.threads, ModelBuilder::threads);
+        let builder = with(builder, self.quantize.map(Into::into), ModelBuilder::quantize);
         let builder = with(builder, self.ctx_size, ModelBuilder::context_size);
         with(builder, self.max_memory, ModelBuilder::max_memory).on_download(terminal::download_bars())
     }
@@ -64,7 +85,7 @@ pub struct WeightOptions {
     /// A folder, or a hub name such as owner/name
     #[arg(short, long, required_unless_present = "random", conflicts_with_all = ["random", "weights", "head"])]
     model: Option<String>,
-    /// Use random weights in this shape: bitnet-2b, llama-1b, llama-8b, or the path of a config.json
+    /// Use random weights in this shape: bitnet-2b, llama-1b, llama-8b, qwen3-30b-a3b, or the path of a config.json
     #[arg(long, value_name = "SHAPE")]
     random: Option<String>,
     /// The format of the random projections [default: ternary for BitNet, else bf16]
@@ -78,6 +99,10 @@ pub struct WeightOptions {
 #[derive(Clone, Copy, ValueEnum)]
 enum Format {
     Ternary,
+    #[value(name = "4bit")]
+    FourBit,
+    #[value(name = "8bit")]
+    EightBit,
     Bf16,
 }
 
@@ -85,6 +110,8 @@ impl From<Format> for RandomFormat {
     fn from(format: Format) -> Self {
         match format {
             Format::Ternary => Self::Ternary,
+            Format::FourBit => Self::Affine(Bits::Four),
+            Format::EightBit => Self::Affine(Bits::Eight),
             Format::Bf16 => Self::Bf16,
         }
     }

@@ -1,0 +1,189 @@
+//! A folder of model files, as a source of named weights.
+
+mod affine;
+mod feed_forward;
+mod names;
+mod ternary;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use safetensors::Dtype;
+use ternion_plan::{ByteSource, InputPrecision, Layout, Matrix, Projection, WeightSource};
+
+use crate::config::{self, Quantization};
+use crate::json::Object;
+use crate::{GenerationDefaults, ModelConfig, Result, TextFiles, file, shards};
+use names::Tensors;
+
+const EMBEDDING: &str = "model.embed_tokens";
+const HEAD: &str = "lm_head";
+
+/// A safetensors checkpoint in a layout that transformers or mlx-lm saves.
+pub struct Checkpoint {
+    /// The shape of the model.
+    pub config: ModelConfig,
+    /// How to sample and when to stop, unless a request says otherwise.
+    pub generation: GenerationDefaults,
+    /// The tokenizer and the chat template.
+    pub text: TextFiles,
+    quantization: Quantization,
+    tensors: Tensors,
+    /// Whether norms are stored as their weights less one.
+    centred_norms: bool,
+}
+
+/// A matrix or a stack of them, as a model expects it.
+#[derive(Clone, Copy)]
+struct Shape {
+    experts: Option<usize>,
+    rows: usize,
+    cols: usize,
+}
+
+impl Shape {
+    fn new(rows: usize, cols: usize) -> Self {
+        Self { experts: None, rows, cols }
+    }
+
+    fn dimensions(self) -> Vec<usize> {
+        self.experts.into_iter().chain([self.rows, self.cols]).collect()
+    }
+
+    fn matrix(self, layout: Layout, data: Arc<dyn ByteSource>) -> Matrix {
+        Matrix { experts: self.experts.unwrap_or(1), rows: self.rows, cols: self.cols, layout, data }
+    }
+}
+
+impl Checkpoint {
+    /// Reads the configuration and every shard's header. The weights stay on disk until a back end asks for them.
+    pub fn open(folder: &Path) -> Result<Self> {
+        if !folder.is_dir() {
+            return Err(file::not_a_folder(folder));
+        }
+        let config_file = folder.join(file::CONFIG);
+        if !file::is_listed(&config_file)
+            && let Some(error) = shards::other_weights(folder)
+        {
+            return Err(error);
+        }
+        let json = Object::read(&config_file)?;
+        let (mut config, quantization) = ModelConfig::parse(&json)?;
+        let tensors = Tensors::read(folder, config.architecture)?;
+        config.tied_head = config.tied_head && !has_own_head(&tensors)?;
+        Ok(Self {
+            generation: GenerationDefaults::read(folder, &config::text_part(&json)?, config.architecture)?,
+            text: TextFiles::read(folder)?,
+            centred_norms: config.architecture.has_delta_rule() && !is_converted_by_mlx(&tensors),
+            config,
+            quantization,
+            tensors,
+        })
+    }
+
+    fn linear(&self, module: &str, rows: usize, cols: usize, biased: bool) -> Result<Projection> {
+        let is_affine = || self.tensors.has(&format!("{module}.scales"));
+        if let Some(ternary) = self.quantization.ternary.as_ref().filter(|it| it.converts(module) && !is_affine()) {
+            return self.ternary(module, [rows, cols], biased, ternary.class);
+        }
+        let matrix = self.matrix(module, Shape::new(rows, cols))?;
+        Ok(Projection { matrix, bias: self.bias(module, rows, biased)?, precision: InputPrecision::Float })
+    }
+
+    /// A module's weights, in floats or affine codes.
+    fn matrix(&self, module: &str, shape: Shape) -> Result<Matrix> {
+        self.affine(module, shape)?.map_or_else(|| self.dense(&format!("{module}.weight"), shape), Ok)
+    }
+
+    fn dense(&self, name: &str, shape: Shape) -> Result<Matrix> {
+        let tensor = self.tensors.require(name)?;
+        if matches!(tensor.dtype, Dtype::U8 | Dtype::U32) {
+            return Err(tensor.error("is packed, but config.json has no `quantization_config` that covers it"));
+        }
+        let layout = Layout::Dense(tensor.expect_float()?);
+        tensor.expect_shape(&shape.dimensions())?;
+        Ok(shape.matrix(layout, tensor.clone()))
+    }
+
+    fn bias(&self, module: &str, len: usize, biased: bool) -> Result<Option<Vec<f32>>> {
+        biased.then(|| self.floats(&format!("{module}.bias"), &[len])).transpose()
+    }
+
+    fn floats(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        let tensor = self.tensors.require(name)?;
+        tensor.expect_shape(shape)?;
+        tensor.read_floats()
+    }
+}
+
+/// As in transformers, a stored head that differs from the embedding overrules the configuration.
+fn has_own_head(tensors: &Tensors) -> Result<bool> {
+    for part in ["weight", "scales", "biases"] {
+        if let [Some(head), Some(embedding)] = [HEAD, EMBEDDING].map(|module| tensors.find(&format!("{module}.{part}")))
+            && !head.equals(embedding)?
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// mlx-lm adds the one to centred norms as it converts them, and only its other changes show that it has.
+fn is_converted_by_mlx(tensors: &Tensors) -> bool {
+    tensors.iter().any(|tensor| {
+        tensor.name.contains(".switch_mlp.") || tensor.name.ends_with(".conv1d.weight") && tensor.shape.ends_with(&[1])
+    })
+}
+
+impl WeightSource for Checkpoint {
+    fn projection(&self, module: &str, rows: usize, cols: usize, biased: bool) -> ternion_plan::Result<Projection> {
+        Ok(self.linear(module, rows, cols, biased)?)
+    }
+
+    fn embedding(&self, module: &str, rows: usize, cols: usize) -> ternion_plan::Result<Matrix> {
+        // A tied table may be stored under either name.
+        let is_stored = |module| self.tensors.has(&format!("{module}.weight"));
+        let module = if self.config.tied_head && !is_stored(module) && is_stored(HEAD) { HEAD } else { module };
+        Ok(self.matrix(module, Shape::new(rows, cols))?)
+    }
+
+    fn router(&self, module: &str, rows: usize, cols: usize) -> ternion_plan::Result<Matrix> {
+        Ok(self.matrix(module, Shape::new(rows, cols))?)
+    }
+
+    fn feed_forward(
+        &self,
+        block: &str,
+        hidden: usize,
+        inner: usize,
+        biased: bool,
+    ) -> ternion_plan::Result<[Projection; 3]> {
+        Ok(self.dense_block(block, hidden, inner, biased)?)
+    }
+
+    fn experts(&self, block: &str, count: usize, hidden: usize, inner: usize) -> ternion_plan::Result<[Matrix; 3]> {
+        Ok(self.expert_stacks(block, count, hidden, inner)?)
+    }
+
+    fn convolution(&self, module: &str, channels: usize, taps: usize) -> ternion_plan::Result<Vec<f32>> {
+        // PyTorch and MLX put the axis of length one in different places, which moves no element.
+        let name = format!("{module}.weight");
+        let is_mlx = self.tensors.require(&name)?.shape.ends_with(&[1]);
+        Ok(self.floats(&name, &if is_mlx { [channels, taps, 1] } else { [channels, 1, taps] })?)
+    }
+
+    fn vector(&self, name: &str, len: usize) -> ternion_plan::Result<Vec<f32>> {
+        let mut numbers = self.floats(name, &[len])?;
+        if self.centred_norms && name.ends_with("norm.weight") && !name.contains(".linear_attn.") {
+            numbers.iter_mut().for_each(|number| *number += 1.0);
+        }
+        Ok(numbers)
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Checkpoint").field("config", &self.config).finish_non_exhaustive()
+    }
+}

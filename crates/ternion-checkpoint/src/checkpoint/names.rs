@@ -1,0 +1,71 @@
+//! Tensors by the names that models ask for, whichever program saved them.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::tensor::Tensor;
+use crate::{Architecture, Error, Result, shards};
+
+/// The start of a name, and what a checkpoint has in its place. The first that fits applies.
+type Prefixes = &'static [(&'static str, &'static str)];
+
+const MAMBA: Prefixes =
+    &[("model.embed_tokens.", "backbone.embeddings."), ("model.norm.", "backbone.norm_f."), ("model.", "backbone.")];
+/// A language model beside a vision tower, as transformers saves it, as mlx-lm does, and without its head.
+const NESTED: [Prefixes; 3] = [
+    &[("model.", "model.language_model.")],
+    &[("model.", "language_model.model."), ("lm_head.", "language_model.lm_head.")],
+    &[("model.", "language_model.")],
+];
+/// Parts of names that were spelled otherwise before or since.
+const RESPELLED: [(&str, &str); 3] =
+    [(".block_sparse_moe.", ".mlp."), (".router.layer.", ".router."), (".embeddings.", ".embedding.")];
+
+pub struct Tensors {
+    folder: PathBuf,
+    stored: HashMap<String, Arc<Tensor>>,
+    prefixes: Prefixes,
+}
+
+impl Tensors {
+    pub fn read(folder: &Path, architecture: Architecture) -> Result<Self> {
+        let stored = shards::read_headers(folder)?;
+        let is_used = |prefixes: &Prefixes| stored.keys().any(|name| name.starts_with(prefixes[0].1));
+        let prefixes = match architecture == Architecture::Mamba2 {
+            true => MAMBA,
+            false => NESTED.into_iter().find(is_used).unwrap_or_default(),
+        };
+        Ok(Self { folder: folder.into(), stored, prefixes })
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Tensor>> {
+        self.stored.values()
+    }
+
+    pub fn find(&self, name: &str) -> Option<&Arc<Tensor>> {
+        // A model saved without its head lacks the first component.
+        let get = |name: &str| {
+            let headless = || name.strip_prefix("model.").or_else(|| name.strip_prefix("backbone."));
+            self.stored.get(name).or_else(|| self.stored.get(headless()?))
+        };
+        let name = self.spell(name);
+        get(&name).or_else(|| RESPELLED.iter().find_map(|(usual, other)| get(&name.replace(usual, other))))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.find(name).is_some()
+    }
+
+    pub fn require(&self, name: &str) -> Result<&Arc<Tensor>> {
+        self.find(name).ok_or_else(|| {
+            let name = self.spell(name);
+            Error::file(&self.folder, format_args!("tensor `{name}` is missing; do the weights match config.json?"))
+        })
+    }
+
+    fn spell(&self, name: &str) -> String {
+        let replace = |&(asked, stored): &(&str, &str)| Some(format!("{stored}{}", name.strip_prefix(asked)?));
+        self.prefixes.iter().find_map(replace).unwrap_or_else(|| name.into())
+    }
+}

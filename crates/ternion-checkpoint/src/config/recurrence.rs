@@ -1,0 +1,91 @@
+//! The shape of Mamba2 and gated-delta layers.
+
+use serde_json::Value;
+use ternion_plan::ScanShape;
+
+use super::{Architecture, MAX_HEAD_DIM, MAX_HEADS};
+use crate::Result;
+use crate::json::Object;
+
+const MAX_TAPS: usize = 8;
+const MAX_CHANNELS: usize = 1 << 16;
+
+/// What a model's recurrent layers share.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct RecurrenceConfig {
+    /// The heads. Mamba2's groups are the key heads, and its state size is their width.
+    pub shape: ScanShape,
+    /// The tokens that the convolution sees.
+    pub taps: usize,
+    /// Whether the convolution has a bias.
+    pub convolution_bias: bool,
+    /// Whether the projections have biases.
+    pub bias: bool,
+    /// The least and the greatest time step.
+    pub step_limits: [f32; 2],
+}
+
+impl RecurrenceConfig {
+    pub(super) fn parse(json: &Object, architecture: Architecture, hidden_size: usize) -> Result<Self> {
+        if architecture.has_delta_rule() {
+            let keys =
+                ["linear_num_value_heads", "linear_num_key_heads", "linear_key_head_dim", "linear_conv_kernel_dim"];
+            return Self::with_shape(json, keys, json.size("linear_value_head_dim", MAX_HEAD_DIM)?);
+        }
+        let (keys, [expand_key, head_dim_key, convolution_bias_key, bias_key]) =
+            match architecture == Architecture::Mamba2 {
+                true => (
+                    ["num_heads", "n_groups", "state_size", "conv_kernel"],
+                    ["expand", "head_dim", "use_conv_bias", "use_bias"],
+                ),
+                false => (
+                    ["mamba_n_heads", "mamba_n_groups", "mamba_d_state", "mamba_d_conv"],
+                    ["mamba_expand", "mamba_d_head", "mamba_conv_bias", "mamba_proj_bias"],
+                ),
+            };
+        let (heads, inner) = (json.size(keys[0], MAX_HEADS)?, json.size(expand_key, 64)? * hidden_size);
+        let head_dim = match json.get(head_dim_key).is_some_and(|value| value == "auto") {
+            true => (inner / heads).min(MAX_HEAD_DIM),
+            false => json.size(head_dim_key, MAX_HEAD_DIM)?,
+        };
+        if heads * head_dim != inner {
+            let problem =
+                format_args!("is {heads}, but heads of {head_dim} must fill `{expand_key}` * `hidden_size` ({inner})");
+            return Err(json.error(keys[0], problem));
+        }
+        Ok(Self {
+            convolution_bias: json.is_set(convolution_bias_key)?,
+            bias: json.is_set(bias_key)?,
+            step_limits: step_limits(json)?.unwrap_or([0.0, f32::INFINITY]),
+            ..Self::with_shape(json, keys, head_dim)?
+        })
+    }
+
+    fn with_shape(
+        json: &Object,
+        [heads_key, key_heads_key, key_dim_key, taps_key]: [&str; 4],
+        value_dim: usize,
+    ) -> Result<Self> {
+        let (heads, key_heads) = (json.size(heads_key, MAX_HEADS)?, json.size(key_heads_key, MAX_HEADS)?);
+        if !heads.is_multiple_of(key_heads) {
+            let problem = format_args!("is {heads}, which is not a multiple of `{key_heads_key}` ({key_heads})");
+            return Err(json.error(heads_key, problem));
+        }
+        let shape = ScanShape { heads, key_heads, key_dim: json.size(key_dim_key, ScanShape::MAX_KEY_DIM)?, value_dim };
+        if shape.input_width() > MAX_CHANNELS {
+            let problem = format_args!("and `{key_heads_key}` give the convolution more than {MAX_CHANNELS} channels");
+            return Err(json.error(heads_key, problem));
+        }
+        let taps = json.integer(taps_key, 2..=MAX_TAPS)?.ok_or_else(|| json.missing(taps_key))?;
+        Ok(Self { shape, taps, ..Self::default() })
+    }
+}
+
+fn step_limits(json: &Object) -> Result<Option<[f32; 2]>> {
+    let number = |value: &Value| value.as_f64().or_else(|| value.get("__float__")?.as_str()?.parse().ok());
+    json.typed("time_step_limit", "a least and a greatest step", |value| {
+        let [least, greatest] = value.as_array()?.as_slice() else { return None };
+        let [least, greatest] = [number(least)? as f32, number(greatest)? as f32];
+        (least <= greatest && least < f32::INFINITY && greatest >= 0.0).then_some([least.max(0.0), greatest])
+    })
+}
