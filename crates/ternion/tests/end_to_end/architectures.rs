@@ -1,0 +1,124 @@
+//! A tiny checkpoint of each architecture, against what transformers or mlx-lm gave in f32.
+
+use std::path::Path;
+
+use serde_json::json;
+use ternion::{ModelBuilder, Quantization};
+
+use crate::support::{builder, copy_of, data, device, json, mean_error, numbers, set_key};
+
+/// The mean error in a log-probability that rounding explains. Float models round their cache to f16 (2^-11).
+const FLOAT: f64 = 0.002;
+/// A GPU's prefill also rounds each product's input to bf16 (2^-8).
+const FLOAT_ON_A_GPU: f64 = 0.025;
+/// Each affine product's input may be rounded to int8, by up to 1/254 of the largest of 32 elements.
+const AFFINE: f64 = 0.03;
+
+fn tolerance(name: &str) -> f64 {
+    match (name.starts_with("mlx-"), device() == "cpu") {
+        (true, _) => AFFINE,
+        (false, true) => FLOAT,
+        (false, false) => FLOAT_ON_A_GPU,
+    }
+}
+
+/// The log-probabilities of the text of the fixture `name`.
+fn score(model: ModelBuilder, name: &str, chunks: &[usize]) -> Vec<Vec<f32>> {
+    let (mut model, expected) = (model.context_size(512).load().unwrap(), json(data(name).join("expected.json")));
+    let text = expected["text"].as_str().unwrap();
+    chunks.iter().map(|&chunk| model.score_in_chunks(text, chunk).unwrap().logprobs).collect()
+}
+
+fn error(logprobs: &[f32], name: &str) -> f64 {
+    mean_error(logprobs, &numbers(&json(data(name).join("expected.json"))["logprobs"]))
+}
+
+fn assert_scores_as_expected(folder: &Path, name: &str) {
+    let chunks = [512, 7, 1];
+    for no_fuse in ["", "all"] {
+        for (chunk, logprobs) in chunks.iter().zip(score(builder(folder).no_fuse(no_fuse), name, &chunks)) {
+            let error = error(&logprobs, name);
+            println!("{name}: {error:.5} in chunks of {chunk}, with `{no_fuse}` unfused");
+            assert!(error <= tolerance(name), "{name} differs by more than {}", tolerance(name));
+        }
+    }
+}
+
+macro_rules! fixtures {
+    ($($test:ident: $name:literal,)*) => {$(
+        #[test]
+        fn $test() {
+            assert_scores_as_expected(&data($name), $name);
+        }
+    )*};
+}
+
+fixtures! {
+    granite: "granite",
+    granite_moe: "granitemoe",
+    granite_hybrid: "granitehybrid",
+    granite_hybrid_moe: "granitehybrid-moe",
+    mamba2: "mamba2",
+    mistral: "mistral",
+    mixtral: "mixtral",
+    qwen2: "qwen2",
+    qwen2_moe: "qwen2-moe",
+    qwen3: "qwen3",
+    qwen3_moe: "qwen3-moe",
+    qwen3_next: "qwen3-next",
+    qwen3_5_beside_a_vision_tower: "qwen3.5-vision",
+    qwen3_5_moe: "qwen3.5-moe",
+    mlx_with_every_width_and_group: "mlx-mixed",
+    mlx_granite_moe: "mlx-granitemoe",
+    mlx_granite_hybrid: "mlx-granitehybrid",
+    mlx_granite_hybrid_moe: "mlx-granitehybrid-moe",
+    mlx_mamba2: "mlx-mamba2",
+    mlx_mixtral: "mlx-mixtral",
+    mlx_qwen2_moe: "mlx-qwen2-moe",
+    mlx_qwen3: "mlx-qwen3",
+    mlx_qwen3_moe: "mlx-qwen3-moe",
+    mlx_qwen3_next: "mlx-qwen3-next",
+    mlx_qwen3_5: "mlx-qwen3.5-vision",
+    mlx_qwen3_5_moe: "mlx-qwen3.5-moe",
+}
+
+#[test]
+fn a_small_change_in_a_formula_is_far_outside_every_tolerance() {
+    let yarn = json!({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "truncate": false});
+    for (name, key, value) in [
+        ("mistral", "sliding_window", json!(21)),
+        ("qwen2", "max_window_layers", json!(2)),
+        ("qwen2", "rope_scaling", json!({"type": "linear", "factor": 2.4})),
+        ("qwen3", "rope_scaling", yarn),
+        ("qwen2-moe", "norm_topk_prob", json!(true)),
+        ("mixtral", "num_experts_per_tok", json!(3)),
+        ("granite", "attention_multiplier", json!(0.25)),
+        ("granitemoe", "residual_multiplier", json!(0.5)),
+        ("granitehybrid-moe", "position_embedding_type", json!("rope")),
+        ("mamba2", "time_step_limit", json!([0.0, 0.9])),
+        ("qwen3-next", "partial_rotary_factor", json!(0.5)),
+    ] {
+        let copy = copy_of(data(name));
+        set_key(copy.path().join("config.json"), key, value);
+        let error = error(&score(builder(copy.path()), name, &[512])[0], name);
+        println!("{name}: {error:.5} with another `{key}`");
+        assert!(error > 2.0 * FLOAT_ON_A_GPU, "{name} hardly depends on `{key}`");
+    }
+}
+
+#[test]
+fn modules_that_the_config_does_not_list_have_the_packing_of_their_shapes() {
+    for name in ["mlx-mixed", "mlx-qwen3-moe"] {
+        let copy = copy_of(data(name));
+        set_key(copy.path().join("config.json"), "quantization", json!({"bits": 4, "group_size": 64}));
+        assert_eq!(score(builder(copy.path()), name, &[512]), score(builder(data(name)), name, &[512]));
+    }
+}
+
+#[test]
+fn quantizing_while_loading_gives_the_model_that_mlx_lm_converts() {
+    for (name, format) in [("qwen3-moe", Quantization::FourBit), ("qwen3", Quantization::EightBit)] {
+        let converted = score(builder(data(&format!("mlx-{name}"))), name, &[512, 1]);
+        assert_eq!(score(builder(data(name)).quantize(format), name, &[512, 1]), converted, "{name}");
+    }
+}
