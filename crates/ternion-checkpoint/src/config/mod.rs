@@ -104,7 +104,8 @@ impl ModelConfig {
         use Architecture::{Granite, GraniteMoeHybrid, Llama, Mamba2};
         let architecture = Architecture::parse(file)?;
         let json = &architecture.complete(text_part(file)?);
-        let quantization = Quantization::parse(json, architecture)?;
+        let is_declared_outside = file.get("quantization").or(file.get("quantization_config")).is_some();
+        let quantization = Quantization::parse(if is_declared_outside { file } else { json }, architecture)?;
         refuse_unsupported(json)?;
 
         let hidden_size = json.size("hidden_size", MAX_HIDDEN_SIZE)?;
@@ -141,11 +142,10 @@ impl ModelConfig {
     }
 }
 
-/// The language model's keys. One that also sees images nests them, but for a few that describe the whole.
+/// The language model's keys. One that also sees images nests them.
 pub(crate) fn text_part(file: &Object) -> Result<Object> {
     let Some(text) = file.object("text_config")? else { return Ok(file.clone()) };
-    let shared = ["quantization", "quantization_config", "eos_token_id"];
-    Ok(shared.into_iter().fold(text, |text, key| text.with_defaults(&json!({key: file.get(key)}))))
+    Ok(text.with_defaults(&json!({"eos_token_id": file.get("eos_token_id")})))
 }
 
 fn if_used<T: Default>(used: bool, parse: impl FnOnce() -> Result<T>) -> Result<T> {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use ternion_checkpoint::{Checkpoint, Result};
-use ternion_plan::DType;
+use ternion_plan::{DType, Matrix, reference};
 
 pub struct Tensor {
     name: String,
@@ -73,6 +73,22 @@ impl Folder {
 
     pub fn open(&self) -> Result<Checkpoint> {
         Checkpoint::open(self.root())
+    }
+}
+
+/// Every weight, row after row.
+pub fn values(matrix: &Matrix) -> Vec<f64> {
+    reference::unpack(matrix).unwrap()
+}
+
+/// Asserts that reads of any length, from any offset, give what reading the whole does.
+#[track_caller]
+pub fn assert_slices_agree(matrix: &Matrix) {
+    let whole = matrix.read().unwrap();
+    for (offset, len) in (0..whole.len()).flat_map(|offset| [0, 1, 7, 8, 29, 300].map(|len| (offset, len))) {
+        let mut slice = vec![0xff; len.min(whole.len() - offset)];
+        matrix.data.read_at(offset as u64, &mut slice).unwrap();
+        assert_eq!(slice, whole[offset..][..slice.len()]);
     }
 }
 

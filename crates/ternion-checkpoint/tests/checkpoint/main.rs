@@ -1,8 +1,10 @@
 //! Checkpoints, good and bad, written to temporary folders and read back.
 
+mod architectures;
 mod config;
 mod files;
 mod fixture;
+mod packed;
 mod random;
 mod settings;
 mod weights;

@@ -1,29 +1,23 @@
 //! Generated weights.
 
-use ternion_checkpoint::RandomFormat::{Bf16, Ternary};
-use ternion_checkpoint::RandomWeights;
-use ternion_plan::{DType, InputPrecision, Layout, Matrix, WeightSource};
+use std::collections::HashSet;
 
-fn values(matrix: &Matrix) -> Vec<f64> {
-    let bytes = matrix.read().unwrap();
-    match matrix.layout {
-        Layout::Dense(dtype) => dtype.decode(&bytes),
-        Layout::Affine(_) => panic!("no random matrix is affine"),
-        Layout::Ternary(scale) => {
-            let codes = bytes.iter().flat_map(|byte| [0, 2, 4, 6].map(|shift| (byte >> shift) & 3));
-            codes.map(|code| [-1.0, 0.0, 1.0][usize::from(code)] * f64::from(scale.multiplier())).collect()
-        }
-    }
-}
+use ternion_checkpoint::RandomFormat::{Affine, Bf16, Ternary};
+use ternion_checkpoint::{Bits, RandomFormat, RandomWeights};
+use ternion_plan::{DType, InputPrecision, Layout, WeightSource};
+
+use crate::fixture::{assert_slices_agree, values};
+
+const FORMATS: [RandomFormat; 4] = [Ternary, Affine(Bits::Four), Affine(Bits::Eight), Bf16];
 
 #[test]
 fn products_keep_the_size_of_their_inputs() {
-    for (format, cols) in [(Ternary, 64), (Ternary, 6912), (Bf16, 64), (Bf16, 2560), (Bf16, 14336)] {
+    for (format, cols) in FORMATS.into_iter().flat_map(|format| [72, 96, 2560, 14336].map(|cols| (format, cols))) {
         let values = values(&RandomWeights::new(format, format).projection("up", 64, cols, false).unwrap().matrix);
         let gain = (values.iter().map(|value| value * value).sum::<f64>() / 64.0).sqrt();
         assert!((0.7..1.45).contains(&gain), "{format:?} with {cols} columns has gain {gain}");
         assert!((values.iter().sum::<f64>() / 8.0).abs() < 5.0, "the weights are centred");
-        assert!(values.iter().all(|value| *value == 0.0 || value.abs() > 1e-3));
+        assert!(values.iter().all(|value| *value == 0.0 || value.abs() > 1e-5));
     }
     let norm = RandomWeights::new(Bf16, Bf16).vector("norm", 100).unwrap();
     assert!(norm.len() == 100 && norm.iter().all(|value| (0.89..1.11).contains(value)));
@@ -31,14 +25,19 @@ fn products_keep_the_size_of_their_inputs() {
 
 #[test]
 fn any_slice_agrees_with_the_whole() {
-    for format in [Ternary, Bf16] {
-        let matrix = RandomWeights::new(format, format).embedding("table", 8, 32).unwrap();
-        let whole = matrix.read().unwrap();
-        for (offset, len) in (0..20).flat_map(|offset| (0..30).map(move |len| (offset, len))) {
-            let mut slice = vec![0xff; len];
-            matrix.data.read_at(offset as u64, &mut slice).unwrap();
-            assert_eq!(slice, whole[offset..][..len]);
-        }
+    for format in FORMATS {
+        assert_slices_agree(&RandomWeights::new(format, format).embedding("table", 8, 32).unwrap());
+    }
+}
+
+#[test]
+fn no_two_rows_of_experts_are_alike() {
+    for format in [Affine(Bits::Four), Bf16] {
+        let stacks =
+            ["0.mlp", "1.mlp"].map(|block| RandomWeights::new(format, Bf16).experts(block, 5, 64, 64).unwrap());
+        let bytes: Vec<u8> = stacks.iter().flatten().flat_map(|stack| stack.read().unwrap()).collect();
+        let rows: HashSet<_> = bytes.chunks(stacks[0][0].layout.bytes(1, 64) as usize).collect();
+        assert_eq!(rows.len(), 2 * 3 * 5 * 64);
     }
 }
 

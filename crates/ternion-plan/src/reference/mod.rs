@@ -181,7 +181,8 @@ impl Reference {
     }
 }
 
-fn unpack(matrix: &Matrix) -> Result<Vec<f64>> {
+/// Every weight of `matrix`, row after row.
+pub fn unpack(matrix: &Matrix) -> Result<Vec<f64>> {
     let bytes = matrix.read()?;
     Ok(match matrix.layout {
         Layout::Dense(dtype) => dtype.decode(&bytes),

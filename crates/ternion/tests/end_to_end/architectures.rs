@@ -4,7 +4,10 @@ use std::path::Path;
 
 use serde_json::json;
 use ternion::{ModelBuilder, Quantization};
+use ternion_checkpoint::Checkpoint;
+use ternion_text::Tokenizer;
 
+use crate::interpreter::interpret;
 use crate::support::{builder, copy_of, data, device, json, mean_error, numbers, set_key};
 
 /// The mean error in a log-probability that rounding explains. Float models round their cache to f16 (2^-11).
@@ -33,10 +36,21 @@ fn error(logprobs: &[f32], name: &str) -> f64 {
     mean_error(logprobs, &numbers(&json(data(name).join("expected.json"))["logprobs"]))
 }
 
-fn assert_scores_as_expected(folder: &Path, name: &str) {
+/// The same, with no kernel and no rounding but the cache's.
+fn interpreted_score(folder: &Path, name: &str) -> Vec<f32> {
+    let (checkpoint, expected) = (Checkpoint::open(folder).unwrap(), json(data(name).join("expected.json")));
+    let tokens = Tokenizer::open(&checkpoint.text.tokenizer).unwrap().encode(expected["text"].as_str().unwrap());
+    let (plan, values) = interpret(&checkpoint.config, &checkpoint, &tokens.unwrap());
+    values.get(plan.ports.logprobs).iter().map(|&logprob| logprob as f32).collect()
+}
+
+fn assert_scores_as_expected(name: &str) {
+    let interpreted = error(&interpreted_score(&data(name), name), name);
+    println!("{name}: {interpreted:.5} on the scalar reference");
+    assert!(interpreted <= FLOAT, "{name} is wrong before any kernel runs");
     let chunks = [512, 7, 1];
     for no_fuse in ["", "all"] {
-        for (chunk, logprobs) in chunks.iter().zip(score(builder(folder).no_fuse(no_fuse), name, &chunks)) {
+        for (chunk, logprobs) in chunks.iter().zip(score(builder(data(name)).no_fuse(no_fuse), name, &chunks)) {
             let error = error(&logprobs, name);
             println!("{name}: {error:.5} in chunks of {chunk}, with `{no_fuse}` unfused");
             assert!(error <= tolerance(name), "{name} differs by more than {}", tolerance(name));
@@ -48,7 +62,7 @@ macro_rules! fixtures {
     ($($test:ident: $name:literal,)*) => {$(
         #[test]
         fn $test() {
-            assert_scores_as_expected(&data($name), $name);
+            assert_scores_as_expected($name);
         }
     )*};
 }
@@ -100,7 +114,7 @@ fn a_small_change_in_a_formula_is_far_outside_every_tolerance() {
     ] {
         let copy = copy_of(data(name));
         set_key(copy.path().join("config.json"), key, value);
-        let error = error(&score(builder(copy.path()), name, &[512])[0], name);
+        let error = error(&interpreted_score(copy.path(), name), name);
         println!("{name}: {error:.5} with another `{key}`");
         assert!(error > 2.0 * FLOAT_ON_A_GPU, "{name} hardly depends on `{key}`");
     }

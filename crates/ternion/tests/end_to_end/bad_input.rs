@@ -45,6 +45,46 @@ fn a_damaged_checkpoint_is_refused_by_file_tensor_or_key() {
 }
 
 #[test]
+fn a_packing_that_contradicts_the_shapes_is_refused_by_tensor() {
+    const ROUTER: &str = "model.layers.1.mlp.gate";
+    const UP: &str = "model.layers.1.mlp.switch_mlp.up_proj";
+    for (block, cause) in [
+        // The routers have 8 bits, which is no excuse for the rest.
+        (json!({"bits": 8, "group_size": 64}), "`model.embed_tokens.weight` has shape [40, 8]"),
+        (json!({"bits": 4, "group_size": 32}), "`model.embed_tokens.scales` has shape [40, 1]"),
+        (json!({"bits": 8, "group_size": 32}), "with `bits` at 8"),
+        (json!({"bits": 4, "group_size": 128}), "`model.embed_tokens.scales` is for 64 columns"),
+        (json!({"bits": 4, "group_size": 64, ROUTER: true}), "`model.layers.1.mlp.gate.weight` has shape [4, 16]"),
+        (json!({"bits": 4, "group_size": 64, ROUTER: false}), "`model.layers.1.mlp.gate.weight` is quantized"),
+        (json!({"bits": 4, "group_size": 64, UP: {"bits": 3}}), "up_proj.weight` has shape [4, 64, 8]"),
+        (json!({"bits": 4, "group_size": 64, UP: {"mode": "nvfp4"}}), "up_proj.mode` is `nvfp4`"),
+        (json!({"bits": 7, "group_size": 64}), "`quantization.bits` must be one of"),
+    ] {
+        let copy = copy_of(data("mlx-qwen3-moe"));
+        set_key(copy.path().join("config.json"), "quantization", block);
+        assert_refused(&["plan", "-m", copy.path().to_str().unwrap()], b"", 1, cause);
+    }
+}
+
+#[test]
+fn a_shape_that_contradicts_the_weights_is_refused_by_tensor() {
+    for (name, key, value, cause) in [
+        ("mixtral", "num_local_experts", 6, "block_sparse_moe.gate.weight"),
+        ("mixtral", "intermediate_size", 64, "block_sparse_moe.experts.0.w1.weight"),
+        ("granitemoe", "intermediate_size", 16, "block_sparse_moe.input_linear.weight"),
+        ("qwen3.5-moe", "moe_intermediate_size", 16, "mlp.experts.gate_up_proj"),
+        ("qwen3-next", "linear_num_key_heads", 4, "linear_attn.in_proj_qkvz.weight"),
+        ("mamba2", "conv_kernel", 4, "backbone.layers.0.mixer.conv1d.weight"),
+        ("mamba2", "num_hidden_layers", 3, "`backbone.layers.2.norm.weight` is missing"),
+        ("mlx-mixtral", "intermediate_size", 96, "switch_mlp.gate_proj.weight"),
+    ] {
+        let copy = copy_of(data(name));
+        set_key(copy.path().join("config.json"), key, json!(value));
+        assert_refused(&["plan", "-m", copy.path().to_str().unwrap()], b"", 1, cause);
+    }
+}
+
+#[test]
 fn what_cannot_be_done_fails_with_the_cause_or_the_remedy() {
     let generate = |flags: &[&str], stdin: &[u8], cause| {
         assert_refused(&[&["generate", "-m", STORY, "-p", "-"], flags].concat(), stdin, 1, cause);
@@ -65,6 +105,7 @@ fn what_cannot_be_done_fails_with_the_cause_or_the_remedy() {
     assert_refused(&["score", "-m", STORY, "-f", "absent.txt"], b"", 1, "absent.txt");
     assert_refused(&["score", "-m", STORY, "-f", "-"], b"", 1, "at least two tokens");
     assert_refused(&["bench", "--random", "llama-8b", "--max-memory", "2GB"], b"", 1, "the model needs");
+    assert_refused(&["plan", "--random", "qwen3-30b-a3b", "--weights", "ternary"], b"", 1, "experts cannot be ternary");
 }
 
 #[test]
@@ -78,6 +119,7 @@ fn wrong_usage_exits_with_two() {
         ("--threads", "0", "--threads"),
         ("--device", "tpu", "not a device"),
         ("--no-fuse", "bitlinear,typo", "`typo` is not a fused op"),
+        ("--quantize", "3bit", "4bit, 8bit"),
         ("--max-memory", "lots", "8GB"),
     ];
     for (flag, value, cause) in flags {

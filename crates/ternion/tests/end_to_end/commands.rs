@@ -13,7 +13,7 @@ pub struct Ran {
     pub stderr: String,
 }
 
-fn command(args: &[&str]) -> Command {
+pub fn command(args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_ternion"));
     command.args(args).env("TERNION_DEVICE", device()).env("HF_HUB_OFFLINE", "1");
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());

@@ -5,8 +5,12 @@ mod architectures;
 mod bad_input;
 #[cfg(feature = "cli")]
 mod commands;
+mod interpreter;
 mod library;
+#[cfg(feature = "cli")]
+mod loading;
 mod ops;
+mod random;
 mod reference;
 mod routing;
 mod support;
