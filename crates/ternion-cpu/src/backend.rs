@@ -17,6 +17,8 @@ use crate::{Isa, host};
 
 /// The shared scratch to start with, which is enough to decode.
 const WORKSPACE_BYTES: usize = 16 << 20;
+/// Likewise for indices.
+const LEDGER_BYTES: usize = 256 << 10;
 
 struct Compiled {
     ops: Vec<Op>,
@@ -37,6 +39,7 @@ pub struct CpuBackend {
     target: Target,
     pool: Pool,
     workspace: Workspace,
+    ledger: Workspace,
     weights: Weights,
     buffers: Vec<Region>,
     programs: Vec<Compiled>,
@@ -57,6 +60,7 @@ impl CpuBackend {
             target,
             pool: Pool::new(threads.unwrap_or_else(|| host::default_threads().min(Pool::MAX_THREADS)))?,
             workspace: Workspace::with_capacity(WORKSPACE_BYTES)?,
+            ledger: Workspace::with_capacity(LEDGER_BYTES)?,
             weights: Weights::none()?,
             buffers: Vec::new(),
             programs: Vec::new(),
@@ -65,7 +69,7 @@ impl CpuBackend {
     }
 
     fn run_ops(&mut self, program: usize, sizes: Sizes, mut after_each: impl FnMut()) -> Result<()> {
-        let Self { target, pool, workspace, weights, buffers, programs, .. } = self;
+        let Self { target, pool, workspace, ledger, weights, buffers, programs, .. } = self;
         let compiled = programs.get(program).ok_or_else(|| Error::Invalid(format!("there is no program {program}")))?;
         let counts = |it: Sizes| [it.tokens, it.sequences, it.outputs, it.blocks, it.table_entries];
         let capacity = compiled.places.capacity;
@@ -74,7 +78,7 @@ impl CpuBackend {
         }
         for op in &compiled.ops {
             let frame = &Frame::new(buffers, &compiled.places, sizes);
-            with_simd!(*target, simd => kernels::run(Context { simd, pool, workspace, weights, frame }, op))?;
+            with_simd!(*target, simd => kernels::run(Context { simd, pool, workspace, ledger, weights, frame }, op))?;
             after_each();
         }
         Ok(())
@@ -108,7 +112,7 @@ impl Backend for CpuBackend {
     }
 
     fn packed_bytes(&self, weight: Weight) -> u64 {
-        Shape::new(weight.layout, weight.rows, weight.cols).map_or(weight.bytes(), Shape::bytes)
+        Shape::of(weight).map_or(weight.bytes(), Shape::bytes)
     }
 
     fn load(&mut self, matrices: &[Matrix]) -> Result<()> {
@@ -168,7 +172,7 @@ impl Backend for CpuBackend {
     fn compile(&mut self, program: &Program<'_>) -> Result<usize> {
         let places = Places { addresses: program.addresses.to_vec(), capacity: program.capacity };
         for operands in program.ops.iter().map(Op::operands) {
-            for &value in operands.reads.iter().chain(&operands.writes) {
+            for &value in operands.reads.iter().chain(&operands.writes).chain(&operands.room) {
                 places.locate(&self.buffers, value, program.capacity)?;
             }
             operands.weights.iter().try_for_each(|&weight| self.weights.get(weight).map(drop))?;

@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+#[derive(Clone, Copy)]
 pub struct Disjoint<'a, T> {
     start: *mut T,
     len: usize,
@@ -26,5 +27,18 @@ impl<'a, T> Disjoint<'a, T> {
         assert!(start <= self.len && len <= self.len - start, "a part lies within its slice");
         // SAFETY: the part is in bounds of a slice that is borrowed for `'a`, and the caller vouches for the rest.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
+    }
+
+    /// Like [`Self::part`], for reading.
+    ///
+    /// # Safety
+    /// No part that overlaps this one may be in use at the same time, though other views may.
+    pub unsafe fn view(&self, start: usize, len: usize) -> &[T]
+    where
+        T: Sync,
+    {
+        assert!(start <= self.len && len <= self.len - start, "a view lies within its slice");
+        // SAFETY: as for `part`.
+        unsafe { std::slice::from_raw_parts(self.start.add(start), len) }
     }
 }

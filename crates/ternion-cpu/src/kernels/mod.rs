@@ -7,17 +7,19 @@
 mod attention;
 mod bandwidth;
 mod elementwise;
+mod experts;
 mod linear;
 mod lookup;
 mod norm;
 mod normalize;
 mod paging;
+mod recurrent;
 mod reduce;
 mod rope;
 mod row;
 mod sampling;
 
-use ternion_plan::{DType, InputPrecision, Op, Result, RowClass};
+use ternion_plan::{Activation, DType, InputPrecision, Op, Result, RowClass};
 
 pub use bandwidth::read_bandwidth;
 
@@ -33,6 +35,8 @@ pub struct Context<'a, S> {
     pub pool: &'a mut Pool,
     /// Scratch that all threads see.
     pub workspace: &'a mut Workspace,
+    /// Scratch for indices, which can stay in use while the workspace is lent out.
+    pub ledger: &'a mut Workspace,
     pub weights: &'a Weights,
     pub frame: &'a Frame<'a>,
 }
@@ -42,6 +46,8 @@ pub fn name<S: Simd>(_: S, op: &Op, class: RowClass) -> Option<String> {
     Some(match op {
         Op::Linear(it) => linear::name::<S>(it.segments.first()?.weight, it.precision == InputPrecision::Int8, class)?,
         Op::MatMul { x, weight, .. } => linear::name::<S>(*weight, x.dtype == DType::I8, class)?,
+        Op::IndexedMatMul { weight, .. } => format!("indexed_{}", linear::name::<S>(*weight, false, class)?),
+        Op::Moe(it) => experts::name::<S>(it, class)?,
         Op::PlainAttention(_) | Op::Attention { .. } => attention::name(class).to_owned(),
         Op::Embed { .. }
         | Op::Gather { .. }
@@ -53,9 +59,13 @@ pub fn name<S: Simd>(_: S, op: &Op, class: RowClass) -> Option<String> {
         | Op::ColumnSum { .. }
         | Op::RmsNorm { .. }
         | Op::Quantize { .. }
+        | Op::Route(_)
+        | Op::WeightedSum { .. }
         | Op::Rotations { .. }
         | Op::Rope { .. }
         | Op::Append { .. }
+        | Op::PlainConvolution(_)
+        | Op::PlainScan(_)
         | Op::ArgMax { .. }
         | Op::Filter { .. }
         | Op::AddGumbel { .. }
@@ -63,21 +73,15 @@ pub fn name<S: Simd>(_: S, op: &Op, class: RowClass) -> Option<String> {
         | Op::Gate { .. }
         | Op::AddRmsNorm { .. }
         | Op::RopeAppend { .. }
+        | Op::Convolution(_)
+        | Op::Scan(_)
         | Op::Sample { .. } => op.name().to_owned(),
         Op::Normalize { .. } => "normalize".to_owned(),
-        Op::IndexedMatMul { .. }
-        | Op::Route(_)
-        | Op::WeightedSum { .. }
-        | Op::PlainConvolution(_)
-        | Op::PlainScan(_)
-        | Op::Moe(_)
-        | Op::Convolution(_)
-        | Op::Scan(_) => return None,
         Op::NormVjp(_) => "norm_vjp".to_owned(),
     })
 }
 
-pub fn run<S: Simd>(cx: Context<'_, S>, op: &Op) -> Result<()> {
+pub fn run<S: Simd>(mut cx: Context<'_, S>, op: &Op) -> Result<()> {
     match *op {
         Op::Embed { table, tokens, sampled, out } => lookup::embed(cx, table, tokens, sampled, out),
         Op::Gather { x, indices, out } => lookup::gather(cx, x, indices, out),
@@ -95,20 +99,21 @@ pub fn run<S: Simd>(cx: Context<'_, S>, op: &Op) -> Result<()> {
         Op::Quantize { x, codes, steps } => norm::quantize(cx, x, codes, steps),
         Op::MatMul { x, weight, out } => linear::matmul(cx, x, weight, out),
         Op::Linear(ref it) => linear::linear(cx, it),
-        Op::Rotations { positions, frequencies, out, .. } => rope::rotations(cx, positions, frequencies, out),
-        Op::Rope { x, rotations, out, .. } => rope::rope(cx, x, rotations, out),
+        Op::IndexedMatMul { x, weight, chosen, out } => experts::indexed_matmul(cx, x, weight, chosen, out),
+        Op::Route(routing) => experts::route(&mut cx, routing).map(drop),
+        Op::WeightedSum { x, shares, out } => experts::weighted_sum(cx, x, shares, out),
+        Op::Moe(ref it) => experts::moe(cx, it),
+        Op::Rotations { positions, frequencies, magnitude, out } => {
+            rope::rotations(cx, positions, frequencies, magnitude, out)
+        }
+        Op::Rope { x, rotations, head_dim, out } => rope::rope(cx, x, rotations, head_dim, out),
         Op::Append { x, store, head_dim, batch } => rope::append(cx, x, store, head_dim, batch),
         Op::RopeAppend { q, incoming, cache, batch, out } => rope::rope_append(cx, q, incoming, cache, batch, out),
         Op::PlainAttention(it) => attention::attend(cx, it, None),
         Op::Attention { attention, incoming } => attention::attend(cx, attention, incoming),
-        Op::IndexedMatMul { .. }
-        | Op::Route(_)
-        | Op::WeightedSum { .. }
-        | Op::PlainConvolution(_)
-        | Op::PlainScan(_)
-        | Op::Moe(_)
-        | Op::Convolution(_)
-        | Op::Scan(_) => unreachable!("declined"),
+        Op::PlainConvolution(it) => recurrent::convolve(cx, it, None),
+        Op::Convolution(it) => recurrent::convolve(cx, it, Some(Activation::Silu)),
+        Op::PlainScan(ref it) | Op::Scan(ref it) => recurrent::scan(cx, it),
         Op::ArgMax { x, out } => sampling::argmax(cx, x, out),
         Op::Filter { logits, settings, out } => sampling::filter(cx, logits, settings, out),
         Op::AddGumbel { x, settings, out } => sampling::add_gumbel(cx, x, settings, out),

@@ -20,24 +20,19 @@ impl<'a> Paging<'a> {
         let (positions, table_starts) = (frame.read::<u32>(batch.positions)?, frame.read(batch.table_starts)?);
         let paging =
             Self { positions, table_starts, spans: frame.read(batch.spans)?, tables: frame.read(batch.tables)? };
-        let untiled =
-            || Error::Invalid(format!("the spans do not cover the step's {} tokens in order", positions.len()));
-        let mut covered = 0;
+        check_spans(paging.spans, positions.len())?;
         for (first, count) in paging.spans() {
-            if first != covered || count > positions.len() - first {
-                return Err(untiled());
-            }
-            covered += count;
+            let end = first + count;
             let follows = |token| paging.position(token) == paging.position(token - 1) + 1;
-            if !(first + 1..covered).all(|token| follows(token) && table_starts[token] == table_starts[first]) {
+            if !(first + 1..end).all(|token| follows(token) && table_starts[token] == table_starts[first]) {
                 return Err(Error::Invalid(format!("the span at token {first} is not one run of one sequence")));
             }
-            let last = paging.position(covered - 1);
+            let last = paging.position(end - 1);
             let table = paging.tables.get(table_starts[first] as usize..).and_then(|it| it.get(..=last / BLOCK_TOKENS));
             let table = table.ok_or_else(|| Error::Invalid(format!("position {last} lies past the block tables")))?;
             check_indices("cache block", table.iter().copied(), frame.rows(store))?;
         }
-        if covered == positions.len() { Ok(paging) } else { Err(untiled()) }
+        Ok(paging)
     }
 
     pub fn tokens(&self) -> usize {
@@ -62,5 +57,16 @@ impl<'a> Paging<'a> {
     pub fn slot(&self, token: usize) -> (usize, usize) {
         let position = self.position(token);
         (self.table(token)[position / BLOCK_TOKENS] as usize, position % BLOCK_TOKENS)
+    }
+}
+
+/// Refuses spans that, apart from the empty ones, do not lie end to end over exactly `tokens` tokens.
+pub fn check_spans(spans: &[[u32; 2]], tokens: usize) -> Result<()> {
+    let mut filled = spans.iter().map(|span| span.map(u64::from)).filter(|&[_, count]| count > 0);
+    if filled.try_fold(0, |covered, [first, count]| (first == covered).then_some(first + count)) == Some(tokens as u64)
+    {
+        Ok(())
+    } else {
+        Err(Error::Invalid(format!("the spans do not cover the step's {tokens} tokens in order")))
     }
 }

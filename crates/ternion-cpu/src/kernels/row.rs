@@ -35,6 +35,15 @@ impl<'a> Numbers<'a> {
         }
     }
 
+    pub fn len(self) -> usize {
+        match self {
+            Self::F32(x) => x.len(),
+            Self::F16(x) => x.len(),
+            Self::Bf16(x) => x.len(),
+            Self::I8(x) => x.len(),
+        }
+    }
+
     /// Converts row `index`, which is as wide as `out`.
     pub fn widen<S: Simd>(self, s: S, index: usize, out: &mut [f32]) {
         let width = out.len();
@@ -138,11 +147,14 @@ impl<'a> Normalizer<'a> {
         Ok(Self { weight: frame.read(norm.weight)?, eps: norm.eps })
     }
 
+    /// Normalizes each part of `x` that is as wide as the weights.
     pub fn apply<S: Simd>(self, s: S, x: &mut [f32]) {
         vectorized!(s, {
-            let scale = s.splat((mean_product(s, x, x) + self.eps).sqrt().recip());
-            for (x, weight) in x.chunks_mut(LANES).zip(self.weight.chunks(LANES)) {
-                s.store(s.load(x) * scale * s.load(weight), x);
+            for x in x.chunks_mut(self.weight.len().max(1)) {
+                let scale = s.splat((mean_product(s, x, x) + self.eps).sqrt().recip());
+                for (x, weight) in x.chunks_mut(LANES).zip(self.weight.chunks(LANES)) {
+                    s.store(s.load(x) * scale * s.load(weight), x);
+                }
             }
         })
     }
@@ -150,18 +162,22 @@ impl<'a> Normalizer<'a> {
 
 /// Does [`ternion_plan::Op::Quantize`] to one row, and returns its step.
 pub fn quantize<S: Simd>(s: S, x: &[f32], codes: &mut [i8]) -> f32 {
-    vectorized!(s, {
-        let (mut top, mut zero_or_nan) = (s.splat(1e-5), s.zero());
-        for x in x.chunks(LANES) {
-            top = s.max(s.abs(s.load(x)), top);
-            zero_or_nan = s.mul_add(s.load(x), s.zero(), zero_or_nan);
-        }
-        let scale = 127.0 / s.largest(top);
-        for (x, codes) in x.chunks(LANES).zip(codes.chunks_mut(LANES)) {
-            store_lanes(s.narrow_i8(s.load(x) * s.splat(scale)), codes);
-        }
-        scale.recip() + s.sum(zero_or_nan)
-    })
+    vectorized!(s, quantize_above(s, x, 1e-5, codes))
+}
+
+/// Like [`quantize`], taking the largest magnitude to be at least `least_top`.
+#[inline(always)]
+pub fn quantize_above<S: Simd>(s: S, x: &[f32], least_top: f32, codes: &mut [i8]) -> f32 {
+    let (mut top, mut zero_or_nan) = (s.splat(least_top), s.zero());
+    for x in x.chunks(LANES) {
+        top = s.max(s.abs(s.load(x)), top);
+        zero_or_nan = s.mul_add(s.load(x), s.zero(), zero_or_nan);
+    }
+    let scale = 127.0 / s.largest(top);
+    for (x, codes) in x.chunks(LANES).zip(codes.chunks_mut(LANES)) {
+        store_lanes(s.narrow_i8(s.load(x) * s.splat(scale)), codes);
+    }
+    scale.recip() + s.sum(zero_or_nan)
 }
 
 #[inline(always)]

@@ -155,6 +155,11 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn or(self, a: Words, b: Words) -> Words {
+        halves!(_mm256_or_si256, a, b)
+    }
+
+    #[inline(always)]
     fn look_up(self, table: [f32; 4], x: Words) -> Floats {
         let table: [__m256; 2] = cast([table; 4]);
         Floats(halves!(_mm256_permutevar_ps, table, x))

@@ -146,6 +146,11 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn or(self, a: __m512i, b: __m512i) -> __m512i {
+        avx512!(_mm512_or_si512(a, b))
+    }
+
+    #[inline(always)]
     fn look_up(self, table: [f32; 4], x: __m512i) -> Floats {
         Floats(avx512!(_mm512_permutevar_ps(cast([table; 4]), x)))
     }

@@ -76,6 +76,7 @@ pub trait Simd: Copy + Send + Sync {
     fn shift_left(self, x: Self::Words, bits: u32) -> Self::Words;
     fn shift_right(self, x: Self::Words, bits: u32) -> Self::Words;
     fn and(self, x: Self::Words, mask: u32) -> Self::Words;
+    fn or(self, a: Self::Words, b: Self::Words) -> Self::Words;
     /// The entries of `table` that each lane's two lowest bits pick.
     fn look_up(self, table: [f32; 4], x: Self::Words) -> Self::Floats;
 
@@ -87,7 +88,8 @@ pub trait Simd: Copy + Send + Sync {
     /// Starts a run of [`Self::dot`] that will be added to `sums`.
     fn begin_dots(self, sums: &Line) -> Self::Words;
     /// Adds to each lane the dot product of its four unsigned bytes in `codes` with the four signed bytes of `x`.
-    /// A run may keep each half of a lane in 16 bits, so its length times its largest code must not exceed 128.
+    /// Without [`Self::HAS_DOT_PRODUCT`], a run keeps each half of a lane in 16 bits, so its length times its largest
+    /// code must not exceed 128.
     fn dot(self, run: Self::Words, codes: Self::Words, x: u32) -> Self::Words;
     /// Ends the run, leaving the totals in `sums`.
     fn end_dots(self, run: Self::Words, sums: &mut Line);

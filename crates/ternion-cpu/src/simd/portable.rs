@@ -145,6 +145,11 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn or(self, a: Words, b: Words) -> Words {
+        lanes!(i => a[i] | b[i])
+    }
+
+    #[inline(always)]
     fn look_up(self, table: [f32; 4], x: Words) -> Floats {
         Floats(lanes!(i => table[x[i] as usize & 3]))
     }

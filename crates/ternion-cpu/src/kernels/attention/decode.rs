@@ -1,6 +1,6 @@
 //! Attention for single tokens, which is bound by reading the cache.
 //!
-//! A token's context is cut into *splits*, whose number depends on its length alone. A task takes one split of one key
+//! What a token sees is cut into *splits*, whose number depends on its length alone. A task takes one split of one key
 //! head, with the lanes along the head, and a second pass merges the splits' partial results.
 
 use std::ops::Range;
@@ -46,7 +46,7 @@ pub fn attend<S: Simd>(s: S, pool: &mut Pool, workspace: &mut Workspace, problem
     let &Problem { paging, kv_heads, group, .. } = problem;
     let tokens =
         || paging.spans().filter(|&(_, count)| !is_tiled(count)).flat_map(|(first, count)| first..first + count);
-    let splits_of = |token| paging.table(token).len().div_ceil(MIN_SPLIT_BLOCKS).min(MAX_SPLITS);
+    let splits_of = |token| problem.blocks(token).len().div_ceil(MIN_SPLIT_BLOCKS).min(MAX_SPLITS);
     let (tasks, dim) = (tokens().map(splits_of).sum::<usize>() * kv_heads, problem.padded_dim());
     let partial_lines = group * (dim / LANES + 1);
     let lens = [tokens().count() * size_of::<Query>() / 4, tasks * partial_lines * LANES];
@@ -62,9 +62,10 @@ pub fn attend<S: Simd>(s: S, pool: &mut Pool, workspace: &mut Workspace, problem
     let parts = Disjoint::new(partials);
     pool.run_with_scratch(tasks, [group * dim, BLOCK_TOKENS * dim], |task, [q, staging]| {
         let query = queries[queries.partition_point(|query| query.first_split * kv_heads <= task) - 1];
-        let (index, blocks) = (task - query.first_split * kv_heads, paging.table(query.token).len());
+        let (index, blocks) = (task - query.first_split * kv_heads, problem.blocks(query.token));
         let (kv_head, split) = (index / query.splits, index % query.splits);
-        let blocks = blocks * split / query.splits..blocks * (split + 1) / query.splits;
+        let start_of = |split| blocks.start + blocks.len() * split / query.splits;
+        let blocks = start_of(split)..start_of(split + 1);
         // SAFETY: each task has its own partial result.
         let partial = unsafe { parts.part(task * partial_lines, partial_lines) };
         attend_split(s, problem, (query.token, kv_head), blocks, q, cast_slice_mut(staging), partial);
@@ -105,8 +106,9 @@ fn attend_split<S: Simd>(
     sums.fill(Line::ZERO);
     tallies.fill(Tally { top: f32::MIN, ..Tally::zeroed() });
     for index in blocks {
-        let len = BLOCK_TOKENS.min(paging.position(token) + 1 - index * BLOCK_TOKENS) * head_dim;
-        let [mut keys, mut values] = problem.block(table[index], kv_head).map(|block| &block[..len]);
+        let slots = problem.slots(paging.position(token), index);
+        let [mut keys, mut values] =
+            problem.block(table[index], kv_head).map(|block| &block[slots.start * head_dim..slots.end * head_dim]);
         if dim != head_dim {
             let (padded_keys, padded_values) = staging.split_at_mut(BLOCK_TOKENS * dim);
             (keys, values) = (pad(keys, head_dim, padded_keys), pad(values, head_dim, padded_values));
@@ -136,7 +138,7 @@ fn pad<'a>(heads: &[f16], head_dim: usize, staging: &'a mut [f16]) -> &'a [f16] 
     &staging[..heads.len() / head_dim * dim]
 }
 
-/// The filled slots of one head of one block.
+/// The slots that a token sees, in one head of one block.
 #[derive(Clone, Copy)]
 struct Block<'a> {
     keys: &'a [Halves],

@@ -6,8 +6,10 @@
 mod decode;
 mod prefill;
 
+use std::ops::Range;
+
 use half::f16;
-use ternion_plan::{Attention, BLOCK_TOKENS, Incoming, Result, RowClass};
+use ternion_plan::{Attention, BLOCK_TOKENS, Error, Incoming, Result, RowClass};
 
 use super::Context;
 use super::paging::Paging;
@@ -34,6 +36,7 @@ struct Problem<'a> {
     group: usize,
     head_dim: usize,
     scale: f32,
+    window: usize,
     out: Disjoint<'a, f32>,
 }
 
@@ -43,6 +46,19 @@ impl Problem<'_> {
     fn block(&self, block: u32, kv_head: usize) -> [&[f16]; 2] {
         let (len, index) = (BLOCK_TOKENS * self.head_dim, block as usize * self.kv_heads + kv_head);
         [row(self.keys, len, index), row(self.values, len, index)]
+    }
+
+    /// The blocks of its table that a token attends to.
+    fn blocks(&self, token: usize) -> Range<usize> {
+        let position = self.paging.position(token);
+        (position + 1).saturating_sub(self.window) / BLOCK_TOKENS..position / BLOCK_TOKENS + 1
+    }
+
+    /// The slots that a token at `position` attends to, in the block at `index` of its table.
+    #[inline(always)]
+    fn slots(&self, position: usize, index: usize) -> Range<usize> {
+        let slot = |position: usize| position.saturating_sub(index * BLOCK_TOKENS).min(BLOCK_TOKENS);
+        slot((position + 1).saturating_sub(self.window))..slot(position + 1)
     }
 
     /// A head's length in whole vectors' worth of elements.
@@ -67,14 +83,17 @@ fn is_tiled(tokens: usize) -> bool {
 }
 
 pub fn attend<S: Simd>(mut cx: Context<'_, S>, attention: Attention, incoming: Option<Incoming>) -> Result<()> {
-    let Attention { q, cache, batch, scale, out, .. } = attention;
+    let Attention { q, cache, batch, scale, window, out } = attention;
+    if window == Some(0) {
+        return Err(Error::Invalid("attention needs a window of at least one position".into()));
+    }
     let paging = Paging::read(cx.frame, batch, cache.keys)?;
     let [keys, values] = match incoming {
         Some(incoming) => receive(&mut cx, incoming, cache, paging)?,
         None => [cx.frame.read(cache.keys)?, cx.frame.read(cache.values)?],
     };
     let problem = Problem {
-        q: Heads::read(cx.frame, q, cache.head_dim, incoming.and_then(|incoming| incoming.rotations))?,
+        q: Heads::queries(cx.frame, q, cache.head_dim, incoming)?,
         keys,
         values,
         paging,
@@ -82,6 +101,7 @@ pub fn attend<S: Simd>(mut cx: Context<'_, S>, attention: Attention, incoming: O
         group: attention.heads() / cache.heads,
         head_dim: cache.head_dim,
         scale,
+        window: window.unwrap_or(usize::MAX),
         out: Disjoint::new(cx.frame.write(out)?),
     };
     prefill::attend(cx.simd, cx.pool, cx.workspace, &problem)?;

@@ -85,10 +85,9 @@ unsafe fn attend_tile<S: Simd, const P: usize, const T: usize>(
     values.fill(0.0);
 
     let mut tallies = [Tally { top: cast([f32::MIN; LANES]), total_weight: Line::ZERO }; TILE_QUERIES / LANES];
-    let (last_token, _) = token_and_head(tile.len - 1);
-    for (index, &block) in paging.table(last_token).iter().enumerate() {
-        let start = index * BLOCK_TOKENS;
-        let filled = BLOCK_TOKENS.min(paging.position(last_token) + 1 - start);
+    let [(first_token, _), (last_token, _)] = [0, tile.len - 1].map(token_and_head);
+    for (index, &block) in paging.table(last_token).iter().enumerate().skip(problem.blocks(first_token).start) {
+        let filled = problem.slots(paging.position(last_token), index).end;
         for (halves, floats) in problem.block(block, kv_head).into_iter().zip([&mut *keys, &mut *values]) {
             for (halves, floats) in halves.chunks(head_dim).zip(floats.chunks_mut(dim)).take(filled) {
                 widen_f16(s, halves, floats);
@@ -96,16 +95,19 @@ unsafe fn attend_tile<S: Simd, const P: usize, const T: usize>(
         }
         let strips = q.chunks(strip_len).zip(sums.chunks_mut(strip_len)).zip(tallies.as_chunks_mut().0);
         for (((q, sums), tallies), positions) in strips.zip(positions[..tile.len].chunks(width)) {
-            let seen = |position: usize| (position + 1).saturating_sub(start).min(BLOCK_TOKENS);
-            let (mut scores, slots) = ([[Line::ZERO; P]; BLOCK_TOKENS], seen(positions[positions.len() - 1]));
-            if slots == 0 {
+            let [first, last] = [0, positions.len() - 1].map(|query| problem.slots(positions[query], index));
+            if first.start == last.end {
                 continue;
             }
+            let (mut scores, slots) = ([[Line::ZERO; P]; BLOCK_TOKENS], last.end);
             score::<S, P, T>(s, cast_slice(q), keys, &mut scores[..slots.next_multiple_of(T)]);
-            if seen(positions[0]) < slots {
+            if first.end < slots || last.start > 0 {
                 let scores: &mut [f32] = cast_slice_mut(&mut scores);
                 for (query, &position) in positions.iter().enumerate() {
-                    (seen(position)..slots).for_each(|slot| scores[slot * width + query] = f32::NEG_INFINITY);
+                    let seen = problem.slots(position, index);
+                    (0..seen.start)
+                        .chain(seen.end..slots)
+                        .for_each(|slot| scores[slot * width + query] = f32::NEG_INFINITY);
                 }
             }
             let decays = weigh(s, &mut scores[..slots], tallies);

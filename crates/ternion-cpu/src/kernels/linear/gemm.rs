@@ -36,15 +36,17 @@ fn blocked<S: Simd, F: Format, const P: usize>(
     input: &Input<'_>,
     outputs: &Outputs<'_>,
 ) -> Result<()> {
-    let block_tokens = input.tokens().div_ceil(input.tokens().div_ceil(BLOCK_TOKENS)).next_multiple_of(TILE_TOKENS);
-    let token_blocks = input.tokens().div_ceil(block_tokens);
+    let (token_blocks, block_tokens) = outputs.token_blocks(BLOCK_TOKENS, TILE_TOKENS);
     let plenty = |panels| token_blocks * outputs.groups(panels) >= TASKS_PER_THREAD * pool.threads();
     let block_panels = if plenty(2 * PANEL_GROUP) { 2 * PANEL_GROUP } else { PANEL_GROUP };
     let (groups, sums_len) = (outputs.groups(block_panels), block_tokens * block_panels * LANES);
     let scratch = [size_of::<Strip<P>>() / 4, sums_len, sums_len];
     pool.run_with_scratch(token_blocks * groups, scratch, |task, [strip, first_sums, second_sums]| {
-        let (first_token, (output, group)) = (task / groups * block_tokens, outputs.group(block_panels, task % groups));
-        let tokens = first_token..input.tokens().min(first_token + block_tokens);
+        let (output, group) = outputs.group(block_panels, task % groups);
+        let tokens = output.token_block(task / groups, block_tokens);
+        if tokens.is_empty() {
+            return;
+        }
         let panels = group * block_panels..output.shape().panels().min((group + 1) * block_panels);
         let strip = &mut cast_slice_mut::<_, Strip<P>>(strip)[0];
         let mut sums = [first_sums, second_sums].map(cast_slice_mut::<_, [Line; P]>);

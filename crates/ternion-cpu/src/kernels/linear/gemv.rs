@@ -3,8 +3,6 @@
 //! The weights are decoded in registers as they stream by. A task takes one panel from each of `P` equal parts of a
 //! matrix, so that a thread's successive tasks read `P` unbroken streams and no prefetch is wasted.
 
-use ternion_plan::RowClass;
-
 use super::format::Format;
 use super::input::{Input, SLAB_STEPS};
 use super::output::{MAX_FACTORS, Output, Outputs};
@@ -18,8 +16,7 @@ const TASK_LINES: usize = 256;
 
 /// Uses as many streams as the registers allow, up to four: one alone reads a quarter slower.
 pub fn multiply<S: Simd, F: Format>(s: S, pool: &mut Pool, input: &Input<'_>, outputs: &Outputs<'_>) {
-    const { assert!(RowClass::FEW <= 8, "two passes of four tokens must cover a step") };
-    let stream = match input.tokens() {
+    let stream = match outputs.token_counts().min().unwrap_or(1) {
         1 => stream::<S, F, 4, 1>,
         2 if S::ROOMY => stream::<S, F, 4, 2>,
         2 => stream::<S, F, 2, 2>,
@@ -31,22 +28,32 @@ pub fn multiply<S: Simd, F: Format>(s: S, pool: &mut Pool, input: &Input<'_>, ou
     stream(s, pool, input, outputs);
 }
 
-/// Takes the first `T` tokens and, if there are more, the last `T` while the panels are still in cache.
+/// How many groups of `panels` panels to put in one task.
+pub fn groups_per_task(outputs: &Outputs<'_>, panels: usize) -> usize {
+    TASK_LINES.div_ceil((panels * outputs.shape().panel_lines()).max(1))
+}
+
+/// The panel at `index` in each of `P` equal parts of the output's matrices.
+pub fn streams<const P: usize>(output: &Output<'_>, index: usize) -> [usize; P] {
+    std::array::from_fn(|part| part * (output.shape().panels() / P) + index)
+}
+
+/// Takes `T` tokens at a time while the panels are in cache. The last pass may overlap the one before.
 fn stream<S: Simd, F: Format, const P: usize, const T: usize>(
     s: S,
     pool: &mut Pool,
     input: &Input<'_>,
     outputs: &Outputs<'_>,
 ) {
-    let (groups, batch) = (outputs.groups(P), TASK_LINES.div_ceil((P * outputs.shape().panel_lines()).max(1)));
-    let firsts = &[0, input.tokens() - T][..input.tokens().div_ceil(T)];
+    let (groups, batch) = (outputs.groups(P), groups_per_task(outputs, P));
     pool.run(groups.div_ceil(batch), |task| {
         for group in task * batch..groups.min((task + 1) * batch) {
             let (output, index) = outputs.group(P, group);
-            let panels: [usize; P] = std::array::from_fn(|part| part * (output.shape().panels() / P) + index);
-            for &first in firsts {
+            for first in output.tokens.clone().step_by(T) {
                 // SAFETY: each panel is in one group, and each group in one task.
-                unsafe { pass::<S, F, P, T>(s, input, first, output, panels) };
+                unsafe {
+                    pass::<S, F, P, T>(s, input, first.min(output.tokens.end - T), &output, streams(&output, index))
+                };
             }
         }
     });

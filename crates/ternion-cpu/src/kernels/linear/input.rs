@@ -1,10 +1,12 @@
 //! A product's prologue: widens, normalizes and quantizes each token, and lays the tokens out for the tiles.
 
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
-use ternion_plan::Result;
+use ternion_plan::{Error, Result, Value};
 
 use super::format::Math;
+use super::picks::Picks;
 use crate::disjoint::Disjoint;
+use crate::frame::Frame;
 use crate::kernels::row::{Normalizer, Numbers, quantize, row};
 use crate::pool::{Pool, row_tasks};
 use crate::simd::{Simd, vectorized};
@@ -20,10 +22,12 @@ pub type Slab = [u32; SLAB_STEPS];
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
     pub numbers: Numbers<'a>,
-    pub tokens: usize,
+    pub rows: usize,
     pub width: usize,
     pub norm: Option<Normalizer<'a>>,
     pub quantize: bool,
+    /// If set, these are the tokens, and they share the rows evenly in the order that they were chosen.
+    pub picks: Option<Picks<'a>>,
 }
 
 /// What turns a token's raw sums into products.
@@ -35,6 +39,11 @@ pub struct Scaling {
     pub start: u32,
     /// What one unit of its input stands for.
     pub step: f32,
+}
+
+impl Scaling {
+    /// For sums that are products already.
+    pub const NONE: Self = Self { start: 0, step: 1.0 };
 }
 
 /// The prepared input, padded with zeros to whole slabs.
@@ -51,7 +60,7 @@ impl<'a> Input<'a> {
         workspace: &'a mut Workspace,
         source: Source<'_>,
     ) -> Result<Self> {
-        let Source { tokens, width, .. } = source;
+        let (tokens, width) = (source.tokens(), source.width);
         let words = if M::INTEGER { width.div_ceil(4) } else { width }.next_multiple_of(SLAB_STEPS);
         let [slabs, scalings] = workspace.slices([tokens * words, tokens * 2])?;
         let (slabs, scalings): (&mut [Slab], &mut [Scaling]) = (cast_slice_mut(slabs), cast_slice_mut(scalings));
@@ -59,7 +68,7 @@ impl<'a> Input<'a> {
         let (tasks, tokens_of) = row_tasks(tokens, width);
         pool.run_with_scratch(tasks, [width.max(words), words], |task, [floats, codes]| {
             for token in tokens_of(task) {
-                let scaling = source.convert::<S, M>(s, token, floats, cast_slice_mut(codes));
+                let scaling = source.convert::<S, M>(s, source.row_of(token), floats, cast_slice_mut(codes));
                 let converted: &[Slab] = cast_slice(if M::INTEGER { codes } else { floats });
                 // SAFETY: each token belongs to one task.
                 unsafe {
@@ -84,15 +93,46 @@ impl<'a> Input<'a> {
     }
 }
 
-impl Source<'_> {
-    /// Leaves a token in `codes` for integer arithmetic, and otherwise in `floats`.
-    fn convert<S: Simd, M: Math>(self, s: S, token: usize, floats: &mut [f32], codes: &mut [i8]) -> Scaling {
-        let ((floats, float_padding), (codes, code_padding)) =
-            (floats.split_at_mut(self.width), codes.split_at_mut(self.width));
-        self.numbers.widen(s, token, floats);
+impl<'a> Source<'a> {
+    /// A token in each row of `x`.
+    pub fn read(frame: &Frame<'a>, x: Value) -> Result<Self> {
+        let numbers = Numbers::read(frame, x)?;
+        Ok(Self { numbers, rows: frame.rows(x), width: x.width, norm: None, quantize: false, picks: None })
+    }
+
+    /// Rows of `width` numbers, each for one of `picks` or for all of one token's.
+    pub fn picked(numbers: Numbers<'a>, width: usize, picks: Picks<'a>) -> Result<Self> {
+        let rows = numbers.len().checked_div(width).filter(|&rows| picks.len().is_multiple_of(rows));
+        let rows = rows.ok_or_else(|| Error::Invalid("the inputs do not fit the chosen experts".into()))?;
+        Ok(Self { numbers, rows, width, norm: None, quantize: false, picks: Some(picks) })
+    }
+
+    pub fn tokens(&self) -> usize {
+        self.picks.map_or(self.rows, |picks| picks.len())
+    }
+
+    #[inline(always)]
+    pub fn row_of(&self, token: usize) -> usize {
+        self.picks.map_or(token, |picks| picks.place(token) / (picks.len() / self.rows))
+    }
+
+    pub fn is_int8(&self) -> bool {
+        self.quantize || matches!(self.numbers, Numbers::I8(_))
+    }
+
+    /// Widens and normalizes row `index`.
+    pub fn normalized<S: Simd>(&self, s: S, index: usize, floats: &mut [f32]) {
+        self.numbers.widen(s, index, floats);
         if let Some(norm) = self.norm {
             norm.apply(s, floats);
         }
+    }
+
+    /// Leaves row `index` in `codes` for integer arithmetic, and otherwise in `floats`.
+    fn convert<S: Simd, M: Math>(&self, s: S, index: usize, floats: &mut [f32], codes: &mut [i8]) -> Scaling {
+        let ((floats, float_padding), (codes, code_padding)) =
+            (floats.split_at_mut(self.width), codes.split_at_mut(self.width));
+        self.normalized(s, index, floats);
         let step = if self.quantize { quantize(s, floats, codes) } else { 1.0 };
         if !M::INTEGER {
             if self.quantize {
@@ -102,7 +142,7 @@ impl Source<'_> {
             return Scaling { start: 0, step };
         }
         if let (Numbers::I8(given), false) = (self.numbers, self.quantize) {
-            codes.copy_from_slice(row(given, self.width, token));
+            codes.copy_from_slice(row(given, self.width, index));
         }
         code_padding.fill(0);
         let start = vectorized!(s, codes.iter().fold(0u32, |sum, &code| sum.wrapping_sub(code as u32)));

@@ -69,7 +69,7 @@ pub fn multiply<S: Simd>(s: S, pool: &mut Pool, input: &Input<'_>, outputs: &Out
             sum(s, input, &factor.matrix, (tokens.clone(), panels.start), tables, runs, totals);
         }
         // SAFETY: each token and panel is in one task's block.
-        unsafe { finish(s, output, input.scalings, tokens, panels, totals.map(|totals| &*totals)) };
+        unsafe { finish(s, &output, input.scalings, tokens, panels, totals.map(|totals| &*totals)) };
     })
 }
 

@@ -1,38 +1,48 @@
 //! Products with packed matrices, and the ops merged around them.
 //!
 //! [`input`] prepares the activations once. [`gemv`] or [`gemm`] then drives one register [`tile`] over the weights,
-//! which a [`mod@format`] decodes, unless [`lut`] is faster. [`output`] finishes each sum. Integer sums are exact and
-//! float sums take their columns in order, so a token's result does not depend on what else is in its step.
+//! which a [`mod@format`] decodes, unless [`lut`] is faster. [`affine`] weights have an input and a tile of their own.
+//! [`output`] finishes each sum. With experts, the tokens are a step's [`picks`].
+//!
+//! Integer sums are exact and float sums take their columns in order, so a token's result does not depend on what else
+//! is in its step.
 
+mod affine;
 mod format;
 mod gemm;
 mod gemv;
 mod input;
 mod lut;
 mod output;
+mod picks;
 mod tile;
 
-use ternion_plan::{DType, Error, Finish, InputPrecision, Linear, Result, RowClass, Segment, Value, Weight};
+use ternion_plan::{Error, Finish, InputPrecision, Linear, Result, RowClass, Segment, Value, Weight};
 
+pub use input::Source;
+pub use output::{Merge, Outputs};
+pub use picks::Picks;
 pub use tile::PREFETCH_LINES;
 
 use self::format::{Bf16, F16, F32, Format, Math, TernaryByFloat, TernaryByInt8};
-use self::input::{Input, Source};
-use self::output::{Merge, Outputs};
+use self::input::Input;
 use super::Context;
-use super::row::{Normalizer, Numbers};
+use super::row::Normalizer;
+use crate::pool::Pool;
 use crate::simd::Simd;
 use crate::weights::{Encoding, Shape};
+use crate::workspace::Workspace;
 
 /// The kernel for a full step of the class. A short step may run `gemm` where this says `lut`.
 pub fn name<S: Simd>(weight: Weight, int8: bool, class: RowClass) -> Option<String> {
-    let shape = Shape::new(weight.layout, weight.rows, weight.cols).ok()?;
+    let shape = Shape::of(weight).ok()?;
     let weights = match shape.encoding {
         Encoding::F32 => "f32",
         Encoding::F16 => "f16",
         Encoding::Bf16 => "bf16",
         Encoding::Ternary if int8 => "ternary",
         Encoding::Ternary => "ternary_float",
+        Encoding::Affine(affine) => return (!int8).then(|| format!("affine{}", affine.bits)),
     };
     Some(match class {
         RowClass::One | RowClass::Few => format!("{weights}_gemv"),
@@ -43,9 +53,7 @@ pub fn name<S: Simd>(weight: Weight, int8: bool, class: RowClass) -> Option<Stri
 
 pub fn matmul<S: Simd>(cx: Context<'_, S>, x: Value, weight: Weight, out: Value) -> Result<()> {
     let outputs = Outputs::new(&cx, &[Segment { weight, bias: None }], &[out], Merge::Nothing)?;
-    let (numbers, tokens) = (Numbers::read(cx.frame, x)?, cx.frame.rows(x));
-    let source = Source { numbers, tokens, width: x.width, norm: None, quantize: false };
-    multiply(cx, source, x.dtype == DType::I8, &outputs)
+    multiply(cx.simd, cx.pool, cx.workspace, Source::read(cx.frame, x)?, &outputs)
 }
 
 pub fn linear<S: Simd>(cx: Context<'_, S>, linear: &Linear) -> Result<()> {
@@ -56,40 +64,52 @@ pub fn linear<S: Simd>(cx: Context<'_, S>, linear: &Linear) -> Result<()> {
     };
     let outputs = Outputs::new(&cx, &linear.segments, linear.outputs(), merge)?;
     let source = Source {
-        numbers: Numbers::read(cx.frame, linear.x)?,
-        tokens: cx.frame.rows(linear.x),
-        width: linear.x.width,
         norm: linear.norm.map(|norm| Normalizer::read(cx.frame, norm)).transpose()?,
         quantize: linear.precision == InputPrecision::Int8,
+        ..Source::read(cx.frame, linear.x)?
     };
-    multiply(cx, source, source.quantize, &outputs)
+    multiply(cx.simd, cx.pool, cx.workspace, source, &outputs)
 }
 
-fn multiply<S: Simd>(cx: Context<'_, S>, source: Source<'_>, int8: bool, outputs: &Outputs<'_>) -> Result<()> {
+pub fn multiply<S: Simd>(
+    s: S,
+    pool: &mut Pool,
+    workspace: &mut Workspace,
+    source: Source<'_>,
+    outputs: &Outputs<'_>,
+) -> Result<()> {
     let shape = outputs.shape();
     if shape.cols != source.width {
         return Err(Error::Invalid(format!("a matrix of {} columns meets rows of {}", shape.cols, source.width)));
     }
-    match shape.encoding {
-        _ if source.tokens == 0 => Ok(()),
-        Encoding::F32 => multiply_as::<S, F32>(cx, source, outputs),
-        Encoding::F16 => multiply_as::<S, F16>(cx, source, outputs),
-        Encoding::Bf16 => multiply_as::<S, Bf16>(cx, source, outputs),
-        Encoding::Ternary if int8 => multiply_as::<S, TernaryByInt8>(cx, source, outputs),
-        Encoding::Ternary => multiply_as::<S, TernaryByFloat>(cx, source, outputs),
-    }
+    let multiply = match shape.encoding {
+        _ if source.tokens() == 0 => return Ok(()),
+        Encoding::F32 => multiply_as::<S, F32>,
+        Encoding::F16 => multiply_as::<S, F16>,
+        Encoding::Bf16 => multiply_as::<S, Bf16>,
+        Encoding::Ternary if source.is_int8() => multiply_as::<S, TernaryByInt8>,
+        Encoding::Ternary => multiply_as::<S, TernaryByFloat>,
+        Encoding::Affine(format) => return affine::multiply(s, pool, workspace, source, format, outputs),
+    };
+    multiply(s, pool, workspace, source, outputs)
 }
 
-fn multiply_as<S: Simd, F: Format>(cx: Context<'_, S>, source: Source<'_>, outputs: &Outputs<'_>) -> Result<()> {
-    let input = &Input::prepare::<S, F::Math>(cx.simd, cx.pool, cx.workspace, source)?;
-    match RowClass::of(source.tokens) {
+fn multiply_as<S: Simd, F: Format>(
+    s: S,
+    pool: &mut Pool,
+    workspace: &mut Workspace,
+    source: Source<'_>,
+    outputs: &Outputs<'_>,
+) -> Result<()> {
+    let input = &Input::prepare::<S, F::Math>(s, pool, workspace, source)?;
+    match RowClass::of(outputs.token_counts().max().unwrap_or(0)) {
         RowClass::One | RowClass::Few => {
-            gemv::multiply::<S, F>(cx.simd, cx.pool, input, outputs);
+            gemv::multiply::<S, F>(s, pool, input, outputs);
             Ok(())
         }
-        RowClass::Many if F::Math::INTEGER && lut::pays::<S>(cx.pool.threads(), source.tokens, outputs) => {
-            lut::multiply(cx.simd, cx.pool, input, outputs)
+        RowClass::Many if F::Math::INTEGER && lut::pays::<S>(pool.threads(), input.tokens(), outputs) => {
+            lut::multiply(s, pool, input, outputs)
         }
-        RowClass::Many => gemm::multiply::<S, F>(cx.simd, cx.pool, input, outputs),
+        RowClass::Many => gemm::multiply::<S, F>(s, pool, input, outputs),
     }
 }

@@ -1,15 +1,18 @@
 //! A product's epilogue: scales, bias, and a gate or a residual.
 
+use std::ops::Range;
+
 use bytemuck::cast;
-use ternion_plan::{Activation, Error, Linear, Result, Segment, Value};
+use ternion_plan::{Activation, Error, Linear, Result, Segment, Value, Weight};
 
 use super::format::Math;
 use super::input::Scaling;
+use super::picks::Picks;
 use crate::disjoint::Disjoint;
 use crate::kernels::Context;
 use crate::kernels::row::activate;
 use crate::simd::{LANES, Line, Simd, VectorMath};
-use crate::weights::{Packed, Shape};
+use crate::weights::{Packed, Shape, Weights};
 
 /// The most matrices behind one output.
 pub const MAX_FACTORS: usize = 2;
@@ -20,6 +23,16 @@ pub enum Merge<'a> {
     Nothing,
     Gate(Activation),
     Residual(&'a [f32]),
+}
+
+impl Merge<'_> {
+    /// The matrices behind each output.
+    fn factors(self) -> usize {
+        match self {
+            Self::Gate(_) => MAX_FACTORS,
+            Self::Nothing | Self::Residual(_) => 1,
+        }
+    }
 }
 
 /// A [`Segment`] with its data at hand.
@@ -40,19 +53,27 @@ impl Factor<'_> {
 }
 
 /// One value that a product writes, and the matrices that it comes from: two for a gate, and otherwise one.
+#[derive(Clone)]
 pub struct Output<'a> {
     factors: [Factor<'a>; MAX_FACTORS],
     merge: Merge<'a>,
+    /// All of the input's, or one expert's.
+    pub tokens: Range<usize>,
+    /// If set, these are the tokens, and each has the row of `out` at which it was chosen.
+    picks: Option<Picks<'a>>,
     out: Disjoint<'a, f32>,
 }
 
 impl<'a> Output<'a> {
+    /// One of the blocks that [`Outputs::token_blocks`] counts. An expert with few tokens leaves some empty.
+    pub fn token_block(&self, index: usize, len: usize) -> Range<usize> {
+        let start_of = |index| self.tokens.end.min(self.tokens.start + index * len);
+        start_of(index)..start_of(index + 1)
+    }
+
     #[inline(always)]
     pub fn factors(&self) -> &[Factor<'a>] {
-        match self.merge {
-            Merge::Gate(_) => &self.factors,
-            Merge::Nothing | Merge::Residual(_) => &self.factors[..1],
-        }
+        &self.factors[..self.merge.factors()]
     }
 
     #[inline(always)]
@@ -76,7 +97,8 @@ impl<'a> Output<'a> {
         if row >= width {
             return;
         }
-        let (start, first) = (token * width + row, self.factors[0].product::<S, M>(s, sums[0], scaling, row));
+        let start = self.picks.map_or(token, |picks| picks.place(token)) * width + row;
+        let first = self.factors[0].product::<S, M>(s, sums[0], scaling, row);
         let result = match self.merge {
             Merge::Nothing => first,
             Merge::Gate(activation) => {
@@ -94,11 +116,7 @@ pub struct Outputs<'a>([Option<Output<'a>>; Linear::MAX_SEGMENTS]);
 
 impl<'a> Outputs<'a> {
     pub fn new<S>(cx: &Context<'a, S>, segments: &[Segment], outs: &[Value], merge: Merge<'a>) -> Result<Self> {
-        let misfit = || Error::Invalid("a product's matrices do not fit one another or its outputs".into());
-        let factor_count = match merge {
-            Merge::Gate(_) => MAX_FACTORS,
-            Merge::Nothing | Merge::Residual(_) => 1,
-        };
+        let factor_count = merge.factors();
         if !(1..=Linear::MAX_SEGMENTS).contains(&outs.len()) || segments.len() != outs.len() * factor_count {
             return Err(misfit());
         }
@@ -111,8 +129,31 @@ impl<'a> Outputs<'a> {
                 fits.then_some(Factor { matrix, multiplier: weight.multiplier(), bias }).ok_or_else(misfit)
             };
             let factors = [factor(&segments[0])?, factor(&segments[factor_count - 1])?];
-            *slot = Some(Output { factors, merge, out: Disjoint::new(cx.frame.write(out)?) });
+            let (tokens, out) = (0..cx.frame.rows(out), Disjoint::new(cx.frame.write(out)?));
+            *slot = Some(Output { factors, merge, tokens, picks: None, out });
         }
+        Ok(outputs)
+    }
+
+    /// One output, with a row for each of `picks`. There is a stack in `stacks` for each factor of `merge`.
+    pub fn of_experts(
+        weights: &'a Weights,
+        stacks: &[Weight],
+        merge: Merge<'a>,
+        picks: Picks<'a>,
+        out: &'a mut [f32],
+    ) -> Result<Self> {
+        let factor = |stack: Weight| {
+            weights.get(stack).map(|matrix| Factor { matrix, multiplier: stack.multiplier(), bias: None })
+        };
+        let factors = [factor(stacks[0])?, factor(stacks[merge.factors() - 1])?];
+        let [shape, other] = factors.map(|factor| factor.matrix.shape);
+        if shape != other || !picks.suit(shape.experts) || out.len() != picks.len() * shape.rows {
+            return Err(misfit());
+        }
+        let mut outputs = Self([const { None }; _]);
+        outputs.0[0] =
+            Some(Output { factors, merge, tokens: 0..picks.len(), picks: Some(picks), out: Disjoint::new(out) });
         Ok(outputs)
     }
 
@@ -120,28 +161,60 @@ impl<'a> Outputs<'a> {
         self.0.iter().flatten()
     }
 
+    fn first(&self) -> &Output<'a> {
+        self.iter().next().expect("there is an output")
+    }
+
     /// The shape of the first matrix.
     pub fn shape(&self) -> Shape {
-        self.iter().next().expect("there is an output").shape()
+        self.first().shape()
+    }
+
+    /// The tokens of each chosen expert, or else those of the whole input.
+    pub fn token_counts(&self) -> impl Iterator<Item = usize> {
+        let Output { tokens, picks, .. } = self.first();
+        (0..self.crowds()).map(|index| picks.map_or(tokens.len(), |picks| picks.crowd(index).1.len()))
+    }
+
+    fn crowds(&self) -> usize {
+        self.first().picks.map_or(1, |picks| picks.crowds())
+    }
+
+    /// Cuts the largest of those counts into even blocks, of whole tiles and up to `most` tokens. Returns their number
+    /// and their length.
+    pub fn token_blocks(&self, most: usize, tile: usize) -> (usize, usize) {
+        let tokens = self.token_counts().max().unwrap_or(1);
+        let len = tokens.div_ceil(tokens.div_ceil(most)).next_multiple_of(tile);
+        (tokens.div_ceil(len), len)
     }
 
     pub fn has_spare_code(&self) -> bool {
         self.iter().flat_map(Output::factors).any(|factor| factor.matrix.has_spare_code)
     }
 
-    /// How many groups of up to `panels` panels the outputs make.
+    /// How many groups of up to `panels` panels the outputs make, over all chosen experts.
     pub fn groups(&self, panels: usize) -> usize {
-        self.iter().map(|output| output.shape().panels().div_ceil(panels)).sum()
+        self.crowds() * self.iter().map(|output| output.shape().panels().div_ceil(panels)).sum::<usize>()
     }
 
-    /// The output that one of those groups belongs to, and the group's index within it.
-    pub fn group(&self, panels: usize, mut index: usize) -> (&Output<'a>, usize) {
+    /// The output that one of those groups belongs to, narrowed to its expert, and the group's index within it.
+    pub fn group(&self, panels: usize, mut index: usize) -> (Output<'a>, usize) {
         for output in self.iter() {
-            match index.checked_sub(output.shape().panels().div_ceil(panels)) {
+            let groups = output.shape().panels().div_ceil(panels);
+            if let Some(picks) = output.picks {
+                let (expert, tokens) = picks.crowd(index / groups);
+                let factors = output.factors.map(|factor| Factor { matrix: factor.matrix.expert(expert), ..factor });
+                return (Output { factors, tokens, ..*output }, index % groups);
+            }
+            match index.checked_sub(groups) {
                 Some(rest) => index = rest,
-                None => return (output, index),
+                None => return (output.clone(), index),
             }
         }
         unreachable!("the group is one of those counted")
     }
+}
+
+fn misfit() -> Error {
+    Error::Invalid("a product's matrices do not fit one another or its outputs".into())
 }

@@ -1,0 +1,105 @@
+//! Mixtures of experts. The fused op and its fallback run the same arithmetic, and so give the same bits.
+
+mod routing;
+
+use ternion_plan::{Activation, Moe, Result, RowClass, Value, Weight};
+
+pub use routing::route;
+
+use super::Context;
+use super::linear::{self, Merge, Outputs, Picks, Source};
+use super::row::{Normalizer, Numbers, activate, row};
+use crate::pool::Pool;
+use crate::simd::{LANES, Simd, VectorMath, vectorized};
+
+/// One pass reads the gate and the up projection, so their layouts must be the same.
+pub fn name<S: Simd>(moe: &Moe, class: RowClass) -> Option<String> {
+    linear::name::<S>(moe.down, false, class).filter(|_| moe.gate.layout == moe.up.layout)?;
+    Some(format!("moe_{}", linear::name::<S>(moe.gate, false, class)?))
+}
+
+pub fn indexed_matmul<S: Simd>(cx: Context<'_, S>, x: Value, weight: Weight, chosen: Value, out: Value) -> Result<()> {
+    let picks = Picks::sort(cx.ledger, cx.frame.read(chosen)?, weight.experts)?;
+    let source = Source::picked(Numbers::read(cx.frame, x)?, weight.cols, picks)?;
+    let outputs = Outputs::of_experts(cx.weights, &[weight], Merge::Nothing, picks, cx.frame.write(out)?)?;
+    linear::multiply(cx.simd, cx.pool, cx.workspace, source, &outputs)
+}
+
+pub fn weighted_sum<S: Simd>(cx: Context<'_, S>, x: Value, shares: Value, out: Value) -> Result<()> {
+    let (parts, count, shares) = (cx.frame.read(x)?, shares.width, cx.frame.read(shares)?);
+    let blend = Blend { parts, shares, count, width: out.width, shared: None, gates: None, residual: None };
+    blend.store(cx.simd, cx.pool, cx.frame.write(out)?);
+    Ok(())
+}
+
+pub fn moe<S: Simd>(mut cx: Context<'_, S>, moe: &Moe) -> Result<()> {
+    let (chosen, shares) = route(&mut cx, moe.routing)?;
+    let Context { simd: s, pool, workspace, ledger, weights, frame } = cx;
+    let picks = Picks::sort(ledger, chosen, moe.gate.experts)?;
+    let (hidden, products) = (frame.write(moe.hidden)?, frame.write(moe.products)?);
+
+    let norm = moe.norm.map(|norm| Normalizer::read(frame, norm)).transpose()?;
+    let source = Source { norm, ..Source::picked(Numbers::read(frame, moe.x)?, moe.x.width, picks)? };
+    let gated = Outputs::of_experts(weights, &[moe.gate, moe.up], Merge::Gate(moe.activation), picks, hidden)?;
+    linear::multiply(s, pool, workspace, source, &gated)?;
+
+    let source = Source::picked(Numbers::F32(hidden), moe.gate.rows, picks)?;
+    let lowered = Outputs::of_experts(weights, &[moe.down], Merge::Nothing, picks, products)?;
+    linear::multiply(s, pool, workspace, source, &lowered)?;
+
+    let read = |value: Option<Value>| value.map(|value| frame.read(value)).transpose();
+    let blend = Blend {
+        parts: products,
+        shares,
+        count: moe.routing.shares.width,
+        width: moe.out.width,
+        shared: read(moe.shared.map(|shared| shared.product))?,
+        gates: read(moe.shared.and_then(|shared| shared.gate))?,
+        residual: read(moe.residual)?,
+    };
+    blend.store(s, pool, frame.write(moe.out)?);
+    Ok(())
+}
+
+/// The terms of a mixture's output.
+#[derive(Clone, Copy)]
+struct Blend<'a> {
+    /// For each token, `count` parts of `width` elements.
+    parts: &'a [f32],
+    shares: &'a [f32],
+    count: usize,
+    width: usize,
+    shared: Option<&'a [f32]>,
+    /// The logits that gate `shared`.
+    gates: Option<&'a [f32]>,
+    residual: Option<&'a [f32]>,
+}
+
+impl Blend<'_> {
+    fn store<S: Simd>(self, s: S, pool: &mut Pool, out: &mut [f32]) {
+        let Self { count, width, .. } = self;
+        pool.for_rows(out, width, count * width, |token, out| {
+            let (parts, shares) = (row(self.parts, count * width, token), row(self.shares, count, token));
+            let [shared, residual] = [self.shared, self.residual].map(|all| all.map(|all| row(all, width, token)));
+            vectorized!(s, {
+                let gate = match self.gates {
+                    Some(gates) => activate(s, Activation::Sigmoid, s.splat(gates[token])),
+                    None => s.splat(1.0),
+                };
+                for at in (0..width).step_by(LANES) {
+                    let mut sum = s.zero();
+                    for (index, &share) in shares.iter().enumerate() {
+                        sum = s.mul_add(s.load(&row(parts, width, index)[at..]), s.splat(share), sum);
+                    }
+                    if let Some(shared) = shared {
+                        sum = sum + s.load(&shared[at..]) * gate;
+                    }
+                    if let Some(residual) = residual {
+                        sum = sum + s.load(&residual[at..]);
+                    }
+                    s.store(sum, &mut out[at..]);
+                }
+            });
+        });
+    }
+}

@@ -1,0 +1,130 @@
+//! Products with affine weights, for any number of tokens.
+//!
+//! The [`input`] is int8 with a step for each run of 32 columns. A [`tile`] takes a run's integer dot products and
+//! adds them, scaled, to float sums. It decodes the weights in registers, so one kernel streams them for a single token
+//! and runs many tokens over them while they stay in the second-level cache.
+
+mod input;
+mod tile;
+
+use std::ops::Range;
+
+use bytemuck::cast;
+use ternion_plan::{Affine, Result};
+
+use self::input::Input;
+use super::format::Float;
+use super::gemv::{groups_per_task, streams};
+use super::input::{Scaling, Source};
+use super::output::{MAX_FACTORS, Output, Outputs};
+use crate::pool::Pool;
+use crate::simd::{Line, Simd, vectorized};
+use crate::weights::affine::with_bits;
+use crate::weights::{PANEL_GROUP, Packed};
+use crate::workspace::Workspace;
+
+/// With two panels, the integer and the float sums take 24 of AVX-512's 32 registers.
+const TILE_TOKENS: usize = 6;
+/// Enough that fetching a task's weights costs little beside using them.
+const BLOCK_TOKENS: usize = 24 * TILE_TOKENS;
+
+type Panels = [usize; PANEL_GROUP];
+/// By token and then by panel.
+type Sums = [[Line; PANEL_GROUP]; TILE_TOKENS];
+/// Takes a matrix, its panels and the first token.
+type Kernel<S> = fn(S, Affine, &Packed<'_>, Panels, &Input<'_>, usize, &mut Sums);
+
+pub fn multiply<S: Simd>(
+    s: S,
+    pool: &mut Pool,
+    workspace: &mut Workspace,
+    source: Source<'_>,
+    affine: Affine,
+    outputs: &Outputs<'_>,
+) -> Result<()> {
+    let input = &Input::prepare(s, pool, workspace, source, affine)?;
+    let (blocks, block_tokens) = outputs.token_blocks(BLOCK_TOKENS, TILE_TOKENS);
+    let (groups, batch) = (outputs.groups(PANEL_GROUP), groups_per_task(outputs, PANEL_GROUP));
+    pool.run(groups.div_ceil(batch) * blocks, |task| {
+        for group in task / blocks * batch..groups.min((task / blocks + 1) * batch) {
+            let (output, index) = outputs.group(PANEL_GROUP, group);
+            let tokens = output.token_block(task % blocks, block_tokens);
+            // SAFETY: each token and panel is in one task.
+            unsafe { multiply_block(s, affine, input, &output, tokens, streams(&output, index)) };
+        }
+    });
+    Ok(())
+}
+
+/// # Safety
+/// No other thread may be working on the same tokens and panels.
+unsafe fn multiply_block<S: Simd>(
+    s: S,
+    affine: Affine,
+    input: &Input<'_>,
+    output: &Output<'_>,
+    mut tokens: Range<usize>,
+    panels: Panels,
+) {
+    let mut sums = [[[Line::ZERO; PANEL_GROUP]; TILE_TOKENS]; MAX_FACTORS];
+    while !tokens.is_empty() {
+        let (first, (count, kernel)) =
+            (tokens.start, with_bits!(affine.bits, BITS => next_tile::<S, BITS>(tokens.len())));
+        for (factor, sums) in output.factors().iter().zip(&mut sums) {
+            kernel(s, affine, &factor.matrix, panels, input, first, sums);
+        }
+        let sums = &sums;
+        vectorized!(s, {
+            for t in 0..count {
+                for (p, &panel) in panels.iter().enumerate() {
+                    let (token, sums) = ((first + t, Scaling::NONE), [&sums[0][t][p], &sums[1][t][p]]);
+                    // SAFETY: the caller vouches for the token and the panel.
+                    unsafe { output.finish::<S, Float>(s, token, panel, sums) };
+                }
+            }
+        });
+        tokens.start += count;
+    }
+}
+
+/// How many of the tokens that are left to take next, and the kernel for that many.
+fn next_tile<S: Simd, const BITS: usize>(left: usize) -> (usize, Kernel<S>) {
+    if const { S::ROOMY } {
+        match left {
+            1 => (1, sum::<S, BITS, 4, 1>),
+            2 => (2, sum::<S, BITS, 4, 2>),
+            3 | 5 => (3, sum::<S, BITS, 2, 3>),
+            4 | 7 | 8 => (4, sum::<S, BITS, 2, 4>),
+            _ => (TILE_TOKENS, sum::<S, BITS, 2, TILE_TOKENS>),
+        }
+    } else {
+        match left {
+            1 => (1, sum::<S, BITS, 2, 1>),
+            2 | 3 => (2, sum::<S, BITS, 1, 2>),
+            _ => (4, sum::<S, BITS, 1, 4>),
+        }
+    }
+}
+
+/// Fills the sums of `T` tokens from `first`, taking `P` of the panels at a time.
+fn sum<S: Simd, const BITS: usize, const P: usize, const T: usize>(
+    s: S,
+    affine: Affine,
+    matrix: &Packed<'_>,
+    panels: Panels,
+    input: &Input<'_>,
+    first: usize,
+    sums: &mut Sums,
+) {
+    let (panels, tokens) = (panels.map(|panel| matrix.panel(panel)), std::array::from_fn(|t| input.token(first + t)));
+    vectorized!(s, {
+        for (pass, &panels) in panels.as_chunks().0.iter().enumerate() {
+            let products = tile::products::<S, BITS, P, T>(s, affine, panels, tokens);
+            for t in 0..T {
+                for p in 0..P {
+                    sums[t][pass * P + p] = cast(products[t][p]);
+                }
+            }
+        }
+    })
+}

@@ -1,0 +1,145 @@
+//! Where a panel of affine weights keeps its codes, scales and biases.
+//!
+//! Each group of columns starts with a *header*: its scales and its biases, packed as two columns of a dense matrix.
+//! A *run* of `bits` lines follows for every 32 of its columns. A run is read in eight *steps*, each of which gives a
+//! row four consecutive codes, one in each byte of its word.
+//!
+//! Codes never straddle bytes. Those of 3, 5 and 6 bits are cut into two *planes*, of 2 + 1, 4 + 1 and 4 + 2 bits,
+//! and each plane has as many of the run's lines as it has bits.
+
+use bytemuck::cast_slice_mut;
+use ternion_plan::{Affine, DType};
+
+use super::Encoding;
+use crate::simd::{LANES, Line};
+
+pub const RUN_STEPS: usize = 8;
+pub const RUN_COLUMNS: usize = 4 * RUN_STEPS;
+
+/// Evaluates an expression with a constant bound to one of [`Affine::BITS`].
+macro_rules! with_bits {
+    ($bits:expr, $name:ident => $body:expr) => {
+        with_bits!($bits, $name => $body, 2 3 4 5 6 8)
+    };
+    ($bits:expr, $name:ident => $body:expr, $($width:literal)+) => {
+        match $bits {
+            $($width => {
+                const $name: usize = $width;
+                $body
+            })+
+            _ => unreachable!("a shape's codes have a known width"),
+        }
+    };
+}
+pub(crate) use with_bits;
+
+/// One plane's part of a step's codes.
+#[derive(Clone, Copy)]
+pub struct Field {
+    /// Within the run.
+    pub line: usize,
+    /// The bit of each byte at which it is stored.
+    pub shift: u32,
+    /// Selects it in each byte of a word, once shifted down. Zero if there is no such plane.
+    pub mask: u32,
+    /// The bit of the code at which it belongs.
+    pub place: u32,
+}
+
+/// The fields of a step, from the low plane.
+#[inline(always)]
+pub fn fields(bits: usize, step: usize) -> [Field; 2] {
+    let low = 1 << bits.ilog2();
+    let field = |place: usize, width: usize| Field {
+        line: (place + step * width / 8).min(bits - 1),
+        shift: (step * width % 8) as u32,
+        mask: ((1 << width) - 1) * 0x0101_0101,
+        place: place as u32 % 8,
+    };
+    [field(0, low), field(low, bits - low)]
+}
+
+#[inline(always)]
+pub fn header_lines(affine: Affine) -> usize {
+    affine.scales.size() / 2
+}
+
+pub fn group_lines(affine: Affine) -> usize {
+    header_lines(affine) + affine.group / RUN_COLUMNS * affine.bits
+}
+
+/// Packs up to 16 rows of a source.
+pub fn pack_panel(affine: Affine, cols: usize, rows: &[u8], panel: &mut [Line]) {
+    let (size, row_bytes) = (affine.scales.size(), affine.row_parts(cols).iter().sum());
+    let mut parts = [[&rows[..0]; 3]; LANES];
+    parts.iter_mut().zip(rows.chunks(row_bytes)).for_each(|(parts, row)| *parts = affine.split_row(row, cols));
+    let parts = &parts[..rows.len() / row_bytes];
+    for (group, lines) in panel.chunks_mut(group_lines(affine)).enumerate() {
+        let (header, runs) = lines.split_at_mut(header_lines(affine));
+        let header: &mut [[u8; 2]] = cast_slice_mut(header);
+        for (lane, [_, scales, biases]) in parts.iter().enumerate() {
+            for (column, numbers) in [scales, biases].into_iter().enumerate() {
+                let halves = numbers[group * size..][..size].as_chunks().0;
+                match affine.scales {
+                    DType::F16 => header[column * LANES + lane] = halves[0],
+                    DType::BF16 => header[lane * 2 + column] = halves[0],
+                    DType::F32 | DType::I8 | DType::U32 => {
+                        header[(column * LANES + lane) * 2..][..2].copy_from_slice(halves);
+                    }
+                }
+            }
+        }
+        with_bits!(affine.bits, BITS => {
+            for (index, run) in (group * affine.group / RUN_COLUMNS..).zip(runs.as_chunks_mut().0) {
+                *run = pack_run::<BITS>(parts, index);
+            }
+        });
+    }
+}
+
+fn pack_run<const BITS: usize>(rows: &[[&[u8]; 3]], index: usize) -> [Line; BITS] {
+    let mut streams = [Line::ZERO; BITS];
+    for (lane, [codes, ..]) in rows.iter().enumerate() {
+        for (stream, &word) in streams.iter_mut().zip(&codes.as_chunks().0[index * BITS..][..BITS]) {
+            stream.0[lane] = u32::from_le_bytes(word);
+        }
+    }
+    let mut run = [Line::ZERO; BITS];
+    for step in 0..RUN_STEPS {
+        let (word, shift) = (4 * BITS * step / 32, 4 * BITS * step % 32);
+        let (mut codes, next) = (streams[word].0, streams[(word + 1).min(BITS - 1)].0);
+        for (codes, next) in codes.iter_mut().zip(next) {
+            *codes = spread::<BITS>(*codes >> shift | next << 1 << (31 - shift));
+        }
+        for Field { line, shift, mask, place } in fields(BITS, step) {
+            run[line].0.iter_mut().zip(codes).for_each(|(word, codes)| *word |= (codes >> place & mask) << shift);
+        }
+    }
+    run
+}
+
+/// Gives each of the first four codes in a stream of bits a byte of its own.
+#[inline(always)]
+fn spread<const BITS: usize>(stream: u32) -> u32 {
+    let (pair, code) = ((1 << (2 * BITS)) - 1, ((1 << BITS) - 1) * 0x0001_0001);
+    let pairs = stream & pair | (stream >> (2 * BITS) & pair) << 16;
+    pairs & code | (pairs >> BITS & code) << 8
+}
+
+/// Unpacks the row in one lane of a panel.
+pub fn unpack_row(affine: Affine, panel: &[Line], lane: usize, out: &mut [f32]) {
+    for (lines, out) in panel.chunks(group_lines(affine)).zip(out.chunks_mut(affine.group)) {
+        let ((header, runs), mut numbers) = (lines.split_at(header_lines(affine)), [0.0; 2]);
+        Encoding::dense(affine.scales).into_iter().for_each(|dense| dense.unpack_row(header, lane, &mut numbers));
+        let [scale, bias] = numbers;
+        for (run, out) in runs.chunks(affine.bits).zip(out.chunks_mut(RUN_COLUMNS)) {
+            for (step, out) in out.chunks_mut(4).enumerate() {
+                let [low, high] =
+                    fields(affine.bits, step).map(|it| (run[it.line].0[lane] >> it.shift & it.mask) << it.place);
+                for (out, code) in out.iter_mut().zip((low | high).to_le_bytes()) {
+                    *out = scale * f32::from(code) + bias;
+                }
+            }
+        }
+    }
+}
