@@ -22,6 +22,9 @@ const fn shape(tokens: usize, [experts, chosen]: [usize; 2], [width, inner]: [us
 }
 
 /// Every class of rows. Some experts get no token, and some get more than a kernel's tile holds.
+///
+/// Those with many tokens have a wide stream. Errors are measured against a row's largest output, and the largest of
+/// only 64 is so often small that exact int8 rounding would fail one row in a hundred.
 const SHAPES: [Shape; 9] = [
     shape(0, [4, 2], [64, 64]),
     shape(1, [12, 4], [256, 128]),
@@ -31,7 +34,7 @@ const SHAPES: [Shape; 9] = [
     shape(8, [5, 5], [64, 128]),
     shape(9, [40, 3], [128, 64]),
     shape(150, [6, 2], [192, 320]),
-    shape(40, [130, 8], [64, 64]),
+    shape(40, [130, 8], [192, 64]),
 ];
 
 /// What is merged around the experts.
@@ -55,7 +58,7 @@ pub fn cases() -> Vec<Case> {
         for (index, shape) in SHAPES.into_iter().enumerate() {
             cases.extend([indexed(shape, layout, index % 2 == 0), mixture(shape, layout, merges[(kind + index) % 4])]);
         }
-        cases.extend([1, 4, 20].map(|tokens| not_a_number(shape(tokens, [5, 2], [64, 64]), layout)));
+        cases.extend([1, 4, 20].map(|tokens| not_a_number(shape(tokens, [5, 2], [192, 128]), layout)));
     }
     for (tokens, merged) in [1, 6, 45].into_iter().flat_map(|tokens| [(tokens, merges[2]), (tokens, merges[3])]) {
         let ragged = shape(tokens, [7, 3], [77, 45]);
