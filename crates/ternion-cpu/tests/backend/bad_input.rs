@@ -3,9 +3,11 @@
 use std::fmt::Debug;
 
 use ternion_cpu::{CpuBackend, Isa};
-use ternion_plan::{Activation, Address, Backend, DType, Error, FROM_SAMPLED, Layout, Op, Result, Rows};
+use ternion_plan::{
+    Activation, Address, Backend, DType, Error, FROM_SAMPLED, Layout, Moe, NO_SLOT, Op, Result, Routing, Rows,
+};
 
-use crate::rig::{Rig, TERNARY};
+use crate::rig::{Rig, TERNARY, affine};
 
 fn backend() -> CpuBackend {
     CpuBackend::new(Some(2), None).unwrap()
@@ -100,5 +102,56 @@ fn batches_that_leave_the_cache() {
         for op in [append, Op::Attention { attention, incoming: None }] {
             assert_invalid(rig.run(&mut backend, &op, 2), words);
         }
+    }
+}
+
+#[test]
+fn layouts_that_contradict_their_shapes() {
+    for (experts, cols, layout) in [(1, 96, affine(4)), (1, 64, affine(7)), (2, 64, TERNARY), (0, 64, affine(4))] {
+        let mut rig = Rig::new(1);
+        let (x, weight, out) = (rig.output(cols), rig.stack(experts, 4, cols, layout), rig.output(4));
+        let result = rig.run(&mut backend(), &Op::MatMul { x, weight, out }, 1);
+        assert!(matches!(&result, Err(Error::Weights(message)) if message.contains("cannot be")), "{result:?}");
+    }
+}
+
+#[test]
+fn experts_that_are_not_in_the_stack() {
+    let (mut backend, mut rig) = (backend(), Rig::new(2));
+    let moe = rig.moe(affine(4));
+    let Moe { x, routing: routing @ Routing { chosen, .. }, gate: weight, hidden: out, .. } = moe;
+    for expert in [7, u32::MAX] {
+        rig.set(chosen, &[0, 1, 2, 6, expert, 3]);
+        let op = Op::IndexedMatMul { x, weight, chosen, out };
+        assert_invalid(rig.run(&mut backend, &op, 2), &format!("expert {expert} is out of range"));
+    }
+    let too_few = Routing { logits: rig.input(2), ..routing };
+    assert_invalid(rig.run(&mut backend, &Op::Route(too_few), 2), "3 of 2 experts");
+    let down = rig.stack(2, moe.down.rows, moe.down.cols, affine(4));
+    assert_invalid(rig.run(&mut backend, &Op::Moe(Moe { down, ..moe }), 2), "do not fit");
+    rig.run(&mut backend, &Op::Moe(moe), 2).unwrap();
+}
+
+#[test]
+fn sequences_that_leave_their_slots() {
+    let (mut backend, good_spans, good_slots) = (backend(), [[0, 1], [1, 2]], [[2, 0], [2, 1]]);
+    let faults = [
+        (good_spans, [[0, 0], [1, 3]], "state slot 3 is out of range"),
+        (good_spans, [[3, 0], [1, 1]], "state slot 3 is out of range"),
+        (good_spans, [[0, NO_SLOT], [1, 1]], "out of range"),
+        (good_spans, [[NO_SLOT, 1], [NO_SLOT, 1]], "which another writes"),
+        (good_spans, [[1, 0], [1, 1]], "which another writes"),
+        ([[0, 1], [1, u32::MAX]], good_slots, "do not cover"),
+        ([[1, 2], [0, 1]], good_slots, "do not cover"),
+        ([[0, 3], [9, 0]], good_slots, "no tokens"),
+    ];
+    let mut rig = Rig::new(3);
+    for (spans, slots, words) in faults {
+        for op in rig.recurrences(&spans, &slots) {
+            assert_invalid(rig.run(&mut backend, &op, 3), words);
+        }
+    }
+    for op in rig.recurrences(&good_spans, &good_slots) {
+        rig.run(&mut backend, &op, 3).unwrap();
     }
 }

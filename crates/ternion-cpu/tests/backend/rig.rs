@@ -5,11 +5,16 @@ use std::sync::Arc;
 use bytemuck::{Pod, cast_slice};
 use ternion_cpu::CpuBackend;
 use ternion_plan::{
-    Address, Attention, BLOCK_TOKENS, Backend, Batch, Cache, DType, Graph, Layout, Matrix, Op, Program, Result, Role,
-    RowClass, Rows, Sizes, TernaryScale, Value, Weight,
+    Activation, Address, Affine, Attention, BLOCK_TOKENS, Backend, Batch, Cache, Convolution, DType, Graph, Layout,
+    Matrix, Moe, Norm, Op, Program, Result, Role, Routing, RowClass, Rows, Rule, Scan, ScanShape, SharedExpert, Sizes,
+    State, TernaryScale, Value, Weight, fallback,
 };
 
 pub const TERNARY: Layout = Layout::Ternary(TernaryScale { value: 1.0, inverted: false });
+
+pub const fn affine(bits: usize) -> Layout {
+    Layout::Affine(Affine { bits, group: 64, scales: DType::F16 })
+}
 
 #[derive(Default)]
 pub struct Rig {
@@ -54,23 +59,94 @@ impl Rig {
         self.set(value, &bytes)
     }
 
+    pub fn input(&mut self, width: usize) -> Value {
+        self.random(Rows::Tokens, width, DType::F32)
+    }
+
+    pub fn vector(&mut self, width: usize) -> Value {
+        self.random(Rows::One, width, DType::F32)
+    }
+
     pub fn output(&mut self, width: usize) -> Value {
         self.value(Rows::Tokens, width, DType::F32)
     }
 
     pub fn packed(&mut self, rows: usize, cols: usize, layout: Layout, bytes: Vec<u8>) -> Weight {
-        self.graph.weight(Matrix { experts: 1, rows, cols, layout, data: Arc::new(bytes) })
+        self.graph.weight(Matrix::new(rows, cols, layout, Arc::new(bytes)))
     }
 
     pub fn matrix(&mut self, rows: usize, cols: usize, layout: Layout) -> Weight {
+        self.stack(1, rows, cols, layout)
+    }
+
+    pub fn stack(&mut self, experts: usize, rows: usize, cols: usize, layout: Layout) -> Weight {
         let bytes = match layout {
-            Layout::Dense(dtype) => self.numbers(rows * cols, dtype),
-            Layout::Ternary(_) | Layout::Affine(_) => {
+            Layout::Dense(dtype) => self.numbers(experts * rows * cols, dtype),
+            Layout::Ternary(_) => {
                 let byte = |_| (0..4).fold(0, |byte, _| byte << 2 | self.below(3) as u8);
                 (0..layout.bytes(rows, cols)).map(byte).collect()
             }
+            Layout::Affine(affine) => {
+                let row = |_| {
+                    let codes: Vec<u8> = (0..affine.row_parts(cols)[0]).map(|_| self.below(256) as u8).collect();
+                    [codes, self.numbers(2 * (cols / affine.group), affine.scales)].concat()
+                };
+                (0..experts * rows).flat_map(row).collect()
+            }
         };
-        self.packed(rows, cols, layout, bytes)
+        self.graph.weight(Matrix { experts, rows, cols, layout, data: Arc::new(bytes) })
+    }
+
+    /// A mixture of 3 of 7 experts, with everything merged around it.
+    pub fn moe(&mut self, layout: Layout) -> Moe {
+        let (experts, count, width, inner) = (7, 3, 320, 192);
+        let [x, logits, product, gate, residual] = [width, experts, width, 1, width].map(|width| self.input(width));
+        let (chosen, shares) = (self.value(Rows::Tokens, count, DType::U32), self.output(count));
+        Moe {
+            x,
+            norm: Some(Norm { weight: self.vector(width), eps: 1e-5 }),
+            routing: Routing { logits, renormalize: false, chosen, shares },
+            gate: self.stack(experts, inner, width, layout),
+            up: self.stack(experts, inner, width, layout).scaled(0.3),
+            // Small enough that rounding the addends in another order would show.
+            down: self.stack(experts, width, inner, layout).scaled(1e-4),
+            activation: Activation::Silu,
+            shared: Some(SharedExpert { product, gate: Some(gate) }),
+            residual: Some(residual),
+            hidden: self.output(count * inner),
+            products: self.output(count * width),
+            out: self.output(width),
+        }
+    }
+
+    /// The convolution and both scans, for sequences with these spans and slots. There are three slots.
+    pub fn recurrences(&mut self, spans: &[[u32; 2]], slots: &[[u32; 2]]) -> Vec<Op> {
+        (self.sizes.sequences, self.sizes.slots) = (spans.len(), 3);
+        let shape @ ScanShape { heads, key_dim, value_dim, .. } =
+            ScanShape { heads: 6, key_heads: 2, key_dim: 64, value_dim: 56 };
+        let [spans, slots] = [spans, slots].map(|pairs| self.indices(Rows::Sequences, 2, pairs.as_flattened()));
+        let x = self.input(shape.input_width());
+        let [window, state] = [3 * x.width, heads * value_dim * key_dim].map(|width| State {
+            store: self.random(Rows::Slots, width, DType::F32),
+            spans,
+            slots,
+        });
+        let (weights, bias, out) = (self.vector(4 * x.width), Some(self.vector(x.width)), self.output(x.width));
+        let convolution = Op::Convolution(Convolution { x, weights, bias, state: window, out });
+
+        let rates = self.value(Rows::One, heads, DType::F32);
+        self.set(rates, &vec![-0.2f32; heads]);
+        let (steps, step_bias, out) = (self.input(heads), self.vector(heads), self.output(heads * value_dim));
+        let rules = [
+            Rule::Selective { skip: self.vector(heads), step_limits: [0.0, 1.0] },
+            Rule::GatedDelta { beta: self.input(heads) },
+        ];
+        let scans = rules.map(|rule| Op::Scan(Scan { shape, rule, x, steps, step_bias, rates, state, out }));
+        [convolution].into_iter().chain(scans).collect()
+    }
+
+    pub fn fallback(&mut self, op: &Op) -> Vec<Op> {
+        fallback(&mut self.graph, op)
     }
 
     /// Attention for the step's tokens as one sequence, after `cached` earlier ones.
@@ -91,19 +167,22 @@ impl Rig {
 
     /// Runs `op` on the first `tokens` tokens, and returns the words of its first output.
     pub fn run(&self, backend: &mut CpuBackend, op: &Op, tokens: usize) -> Result<Vec<u32>> {
+        self.run_all(backend, std::slice::from_ref(op), tokens, op.operands().writes[0])
+    }
+
+    /// Like [`Self::run`], for several ops and any of their outputs.
+    pub fn run_all(&self, backend: &mut CpuBackend, ops: &[Op], tokens: usize, out: Value) -> Result<Vec<u32>> {
         backend.clear()?;
         backend.load(self.graph.matrices())?;
         let mut addresses = Vec::new();
         for &(value, _) in self.graph.values() {
             addresses.push(Some(Address { buffer: backend.allocate(self.sizes.bytes(value))?, offset: 0 }));
         }
-        let (ops, class) = (std::slice::from_ref(op), RowClass::of(tokens));
-        let program = Program { ops, class, capacity: self.sizes, addresses: &addresses };
+        let program = Program { ops, class: RowClass::of(tokens), capacity: self.sizes, addresses: &addresses };
         for (value, bytes) in &self.contents {
             backend.write(program.address(*value), bytes)?;
         }
-        let (handle, sizes, out) =
-            (backend.compile(&program)?, Sizes { tokens, ..self.sizes }, op.operands().writes[0]);
+        let (handle, sizes) = (backend.compile(&program)?, Sizes { tokens, ..self.sizes });
         backend.run(handle, sizes)?;
         let mut words = vec![0; sizes.bytes(out) as usize / 4];
         backend.read(program.address(out), bytemuck::cast_slice_mut(&mut words))?;

@@ -1,9 +1,11 @@
 //! Results that must agree bit for bit, however the work is cut up.
 
 use ternion_cpu::{CpuBackend, Isa};
-use ternion_plan::{Activation, DType, Finish, InputPrecision, Layout, Linear, Norm, Op, Rows, Segment};
+use ternion_plan::{
+    Activation, Affine, Attention, DType, Finish, InputPrecision, Layout, Linear, NO_SLOT, Norm, Op, Rows, Segment,
+};
 
-use crate::rig::{Rig, TERNARY};
+use crate::rig::{Rig, TERNARY, affine};
 
 fn isas() -> impl Iterator<Item = Isa> {
     Isa::ALL.into_iter().filter(|isa| isa.is_available())
@@ -11,14 +13,12 @@ fn isas() -> impl Iterator<Item = Isa> {
 
 /// Products with every epilogue, tall enough for look-up tables and ragged in every way.
 fn products(tokens: usize, layout: Layout) -> (Rig, Vec<Op>) {
-    let (mut rig, rows, cols) = (Rig::new(tokens), 1101, 1353);
+    let (mut rig, rows, cols) = (Rig::new(tokens), 1101, if matches!(layout, Layout::Affine(_)) { 1344 } else { 1353 });
     let precision = if layout == TERNARY { InputPrecision::Int8 } else { InputPrecision::Float };
-    let (x, weight) = (rig.random(Rows::Tokens, cols, DType::F32), rig.random(Rows::One, cols, DType::F32));
-    let segments = [rows, rows, 70].map(|rows| Segment {
-        weight: rig.matrix(rows, cols, layout),
-        bias: Some(rig.random(Rows::One, rows, DType::F32)),
-    });
-    let (residual, out) = (rig.random(Rows::Tokens, rows, DType::F32), rig.output(rows));
+    let (x, weight) = (rig.input(cols), rig.vector(cols));
+    let segments =
+        [rows, rows, 70].map(|rows| Segment { weight: rig.matrix(rows, cols, layout), bias: Some(rig.vector(rows)) });
+    let (residual, out) = (rig.input(rows), rig.output(rows));
     let finishes = [
         (1, Finish::Residual { residual, out }),
         (2, Finish::Gate { activation: Activation::Silu, out }),
@@ -29,14 +29,26 @@ fn products(tokens: usize, layout: Layout) -> (Rig, Vec<Op>) {
     (rig, finishes.map(op).into())
 }
 
+fn mixture(tokens: usize, layout: Layout) -> (Rig, Vec<Op>) {
+    let mut rig = Rig::new(tokens);
+    let ops = vec![Op::Moe(rig.moe(layout))];
+    (rig, ops)
+}
+
 #[test]
 fn the_thread_count_changes_nothing() {
     let mut cases = Vec::new();
     for tokens in [1, 7, 90] {
-        cases.extend([TERNARY, Layout::Dense(DType::BF16)].map(|layout| products(tokens, layout)));
+        cases.extend([TERNARY, Layout::Dense(DType::BF16), affine(4)].map(|layout| products(tokens, layout)));
+        cases.extend([Layout::Dense(DType::BF16), affine(4)].map(|layout| mixture(tokens, layout)));
         let mut rig = Rig::new(tokens);
         let attention = rig.attention(700);
-        cases.push((rig, vec![Op::Attention { attention, incoming: None }]));
+        let mut ops = rig.recurrences(&[[0, tokens as u32]], &[[2, 0]]);
+        ops.extend(
+            [None, Some(300)]
+                .map(|window| Op::Attention { attention: Attention { window, ..attention }, incoming: None }),
+        );
+        cases.push((rig, ops));
     }
     for isa in isas() {
         let mut backends = [1, 2, 5, 40].map(|threads| CpuBackend::new(Some(threads), Some(isa)).unwrap());
@@ -49,14 +61,87 @@ fn the_thread_count_changes_nothing() {
 
 #[test]
 fn a_product_does_not_depend_on_the_other_tokens() {
-    for layout in [TERNARY, Layout::Dense(DType::F16)] {
-        let (rig, ops) = products(285, layout);
+    let mixtures = [Layout::Dense(DType::F16), affine(5)].map(|layout| mixture(285, layout));
+    for (rig, ops) in
+        [TERNARY, Layout::Dense(DType::F16), affine(4)].map(|layout| products(285, layout)).into_iter().chain(mixtures)
+    {
         for (isa, op) in isas().flat_map(|isa| ops.iter().map(move |op| (isa, op))) {
             let mut backend = CpuBackend::new(Some(2), Some(isa)).unwrap();
             let all = rig.run(&mut backend, op, 285).unwrap();
             for tokens in [1, 2, 3, 4, 8, 9, 35, 60] {
                 assert!(all.starts_with(&rig.run(&mut backend, op, tokens).unwrap()), "{op} on {isa}, {tokens} tokens");
             }
+        }
+    }
+}
+
+#[test]
+fn a_mixture_equals_its_fallback() {
+    for (tokens, layout) in
+        [1, 5, 40].into_iter().flat_map(|tokens| [(tokens, Layout::Dense(DType::BF16)), (tokens, affine(4))])
+    {
+        let mut rig = Rig::new(tokens);
+        let moe = rig.moe(layout);
+        let basic = rig.fallback(&Op::Moe(moe));
+        for isa in isas() {
+            let mut backend = CpuBackend::new(Some(2), Some(isa)).unwrap();
+            let [fused, unfused] =
+                [&[Op::Moe(moe)][..], &basic].map(|ops| rig.run_all(&mut backend, ops, tokens, moe.out).unwrap());
+            assert!(fused == unfused, "{layout} on {isa}, {tokens} tokens");
+        }
+    }
+}
+
+#[test]
+fn a_recurrence_does_not_depend_on_the_other_sequences() {
+    let ends = [[(17, 1), (3, 2)], [(1, NO_SLOT), (19, NO_SLOT)]];
+    for isa in isas() {
+        let mut backend = CpuBackend::new(Some(2), Some(isa)).unwrap();
+        let [results, other_results] = ends.map(|[(second, its_source), (third, source)]| {
+            let mut rig = Rig::new(25);
+            let ops =
+                rig.recurrences(&[[0, 5], [5, second], [5 + second, third]], &[[0, 0], [its_source, 1], [source, 2]]);
+            Vec::from_iter(ops.iter().map(|op| rig.run(&mut backend, op, 25).unwrap()))
+        });
+        for (words, other_words) in results.iter().zip(other_results) {
+            let first_five = ..words.len() / 5;
+            assert!(words[first_five] == other_words[first_five] && *words != other_words, "on {isa}");
+        }
+    }
+}
+
+#[test]
+fn a_state_that_nothing_refreshes_never_becomes_subnormal() {
+    let mut rig = Rig::new(900);
+    for op in rig.recurrences(&[[0, 900]], &[[0, 1]]) {
+        let Op::Scan(scan) = op else { continue };
+        rig.set(scan.x, &vec![0f32; 900 * scan.x.width]);
+        for isa in isas() {
+            let mut backend = CpuBackend::new(Some(2), Some(isa)).unwrap();
+            let store = rig.run_all(&mut backend, std::slice::from_ref(&op), 900, scan.state.store).unwrap();
+            let state =
+                store[scan.state.store.width..][..scan.state.store.width].iter().map(|&bits| f32::from_bits(bits));
+            assert!(state.into_iter().all(|x| x.abs() < 1e-15 && !x.is_subnormal()), "on {isa}");
+        }
+    }
+}
+
+#[test]
+fn affine_sums_are_exact_at_the_largest_codes() {
+    let (tokens, rows, cols) = (7, 16, 256);
+    for bits in Affine::BITS {
+        let mut rig = Rig::new(tokens);
+        let inputs = (0..tokens).map(|token| if token % 2 == 0 { 127.0 } else { -127.0 });
+        let (x, out) = (rig.output(cols), rig.output(rows));
+        rig.set(x, &Vec::<f32>::from_iter(inputs.clone().flat_map(|input| vec![input; cols])));
+        let row =
+            [vec![u8::MAX; cols * bits / 8], DType::F16.encode(&[1.0; 4]), DType::F16.encode(&[-2.0; 4])].concat();
+        let op = Op::MatMul { x, weight: rig.packed(rows, cols, affine(bits), row.repeat(rows)), out };
+        let row_sum = (cols * ((1 << bits) - 3)) as f32;
+        let expected: Vec<u32> = inputs.flat_map(|input| vec![(input * row_sum).to_bits(); rows]).collect();
+        for isa in isas() {
+            let got = rig.run(&mut CpuBackend::new(Some(2), Some(isa)).unwrap(), &op, tokens).unwrap();
+            assert!(got == expected, "{bits} bits on {isa}");
         }
     }
 }
