@@ -116,6 +116,11 @@ impl Object {
         })
     }
 
+    /// A number in `range`, which must be there.
+    pub fn required_number(&self, key: &str, range: RangeInclusive<f64>) -> Result<f64> {
+        self.number(key, range)?.ok_or_else(|| self.missing(key))
+    }
+
     pub fn object(&self, key: &str) -> Result<Option<Self>> {
         self.typed(key, "an object", |value| {
             let entries = value.as_object()?.clone();

@@ -15,6 +15,7 @@ pub fn select_rows(whole: &Projection, ranges: &[Range<usize>]) -> Projection {
 
 /// These ranges of the rows of each expert.
 pub fn select(whole: &Matrix, ranges: &[Range<usize>]) -> Matrix {
+    let count = ranges.iter().map(Range::len).sum();
     let data = match whole.layout {
         Layout::Dense(_) | Layout::Affine(_) => {
             let offset = |expert: usize, row: usize| whole.layout.bytes(expert * whole.rows + row, whole.cols);
@@ -23,9 +24,9 @@ pub fn select(whole: &Matrix, ranges: &[Range<usize>]) -> Matrix {
             };
             lazy::joined((0..whole.experts).flat_map(|expert| ranges.iter().map(move |rows| part(expert, rows))))
         }
-        Layout::Ternary(_) => select_ternary(whole.clone(), ranges.iter().cloned().flatten().collect()),
+        Layout::Ternary(_) => select_ternary(whole.clone(), ranges.to_vec(), count),
     };
-    Matrix { rows: ranges.iter().map(Range::len).sum(), data, ..*whole }
+    Matrix { rows: count, data, ..*whole }
 }
 
 /// One stack of `experts`, which are alike in shape and layout. There is at least one.
@@ -36,13 +37,13 @@ pub fn stack(experts: &[Matrix]) -> Matrix {
 }
 
 /// A byte holds a row from each quarter of its matrix, so other rows come to share one.
-fn select_ternary(whole: Matrix, rows: Vec<usize>) -> Arc<dyn ByteSource> {
-    let (cols, old_quarter, new_quarter) = (whole.cols, whole.rows.div_ceil(4), rows.len().div_ceil(4));
+fn select_ternary(whole: Matrix, ranges: Vec<Range<usize>>, count: usize) -> Arc<dyn ByteSource> {
+    let (cols, old_quarter, new_quarter) = (whole.cols, whole.rows.div_ceil(4), count.div_ceil(4));
     lazy::by_rows(cols, move |first, out| {
         let mut old = vec![0; cols];
         out.fill(0);
         for (index, new) in (first as usize..).zip(out.chunks_mut(cols)) {
-            for (quarter, row) in rows.iter().skip(index).step_by(new_quarter).enumerate() {
+            for (quarter, row) in ranges.iter().cloned().flatten().skip(index).step_by(new_quarter).enumerate() {
                 whole.data.read_at((row % old_quarter * cols) as u64, &mut old)?;
                 let shift = 2 * (row / old_quarter);
                 new.iter_mut().zip(&old).for_each(|(new, old)| *new |= (old >> shift & 3) << (2 * quarter));

@@ -106,7 +106,11 @@ impl Architecture {
                     "num_attention_heads": 20, "num_key_value_heads": 5, "rms_norm_eps": 1e-5, "hidden_act": "relu2",
                     "rope_theta": 5e5}),
             ),
-            Self::Granite => like(Self::Llama, json!({})),
+            Self::Granite => like(
+                Self::Llama,
+                json!({"embedding_multiplier": 1, "attention_multiplier": 1, "residual_multiplier": 1,
+                    "logits_scaling": 1}),
+            ),
             Self::GraniteMoe => like(Self::Granite, json!({"num_experts": 8, "num_experts_per_tok": 2})),
             Self::GraniteMoeHybrid => like(
                 Self::GraniteMoe,

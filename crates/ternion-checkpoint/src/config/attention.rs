@@ -31,7 +31,7 @@ impl AttentionConfig {
         }
         let head_dim = head_dim(json, hidden_size, heads)?;
         let scale = match architecture.is_granite() {
-            true => json.number("attention_multiplier", MULTIPLIER)?.unwrap_or(1.0) as f32,
+            true => json.required_number("attention_multiplier", MULTIPLIER)? as f32,
             false => (head_dim as f32).sqrt().recip(),
         };
         let rope = || Rope::parse(json, head_dim, architecture.has_delta_rule(), context);

@@ -132,7 +132,7 @@ impl ModelConfig {
             recurrence: if_used(recurs, || RecurrenceConfig::parse(json, architecture, hidden_size))?,
             experts,
             context: context.max(attention.rope.and_then(|rope| rope.extended_context()).unwrap_or(0)),
-            rms_norm_eps: json.number(eps_key, 1e-30..=1.0)?.ok_or_else(|| json.missing(eps_key))? as f32,
+            rms_norm_eps: json.required_number(eps_key, 1e-30..=1.0)? as f32,
             activation: activation(json, recurs)?,
             multipliers: multipliers(json, architecture)?,
             tied_head: json.is_set("tie_word_embeddings")? || file.is_set("tie_word_embeddings")?,
@@ -179,9 +179,9 @@ fn activation(json: &Object, recurs: bool) -> Result<Activation> {
 }
 
 fn multipliers(json: &Object, architecture: Architecture) -> Result<Multipliers> {
-    let factor = |key| {
-        let factor = if_used(architecture.is_granite(), || json.number(key, MULTIPLIER));
-        factor.map(|factor| factor.unwrap_or(1.0) as f32)
+    let factor = |key| match architecture.is_granite() {
+        true => json.required_number(key, MULTIPLIER).map(|factor| factor as f32),
+        false => Ok(1.0),
     };
     Ok(Multipliers {
         embedding: factor("embedding_multiplier")?,

@@ -7,6 +7,7 @@ use super::{Architecture, MAX_HEAD_DIM, MAX_HEADS};
 use crate::Result;
 use crate::json::Object;
 
+const MAX_EXPANSION: usize = 64;
 const MAX_TAPS: usize = 8;
 const MAX_CHANNELS: usize = 1 << 16;
 
@@ -21,29 +22,19 @@ pub struct RecurrenceConfig {
     pub convolution_bias: bool,
     /// Whether the projections have biases.
     pub bias: bool,
-    /// The least and the greatest time step.
+    /// The least and the greatest time step of Mamba2.
     pub step_limits: [f32; 2],
 }
 
 impl RecurrenceConfig {
     pub(super) fn parse(json: &Object, architecture: Architecture, hidden_size: usize) -> Result<Self> {
         if architecture.has_delta_rule() {
-            let keys =
-                ["linear_num_value_heads", "linear_num_key_heads", "linear_key_head_dim", "linear_conv_kernel_dim"];
-            return Self::with_shape(json, keys, json.size("linear_value_head_dim", MAX_HEAD_DIM)?);
+            return Self::gated_delta(json);
         }
-        let (keys, [expand_key, head_dim_key, convolution_bias_key, bias_key]) =
-            match architecture == Architecture::Mamba2 {
-                true => (
-                    ["num_heads", "n_groups", "state_size", "conv_kernel"],
-                    ["expand", "head_dim", "use_conv_bias", "use_bias"],
-                ),
-                false => (
-                    ["mamba_n_heads", "mamba_n_groups", "mamba_d_state", "mamba_d_conv"],
-                    ["mamba_expand", "mamba_d_head", "mamba_conv_bias", "mamba_proj_bias"],
-                ),
-            };
-        let (heads, inner) = (json.size(keys[0], MAX_HEADS)?, json.size(expand_key, 64)? * hidden_size);
+        let key = |mamba2, granite| if architecture == Architecture::Mamba2 { mamba2 } else { granite };
+        let (heads_key, expand_key) = (key("num_heads", "mamba_n_heads"), key("expand", "mamba_expand"));
+        let (heads, inner) = (json.size(heads_key, MAX_HEADS)?, json.size(expand_key, MAX_EXPANSION)? * hidden_size);
+        let head_dim_key = key("head_dim", "mamba_d_head");
         let head_dim = match json.get(head_dim_key).is_some_and(|value| value == "auto") {
             true => (inner / heads).min(MAX_HEAD_DIM),
             false => json.size(head_dim_key, MAX_HEAD_DIM)?,
@@ -51,34 +42,41 @@ impl RecurrenceConfig {
         if heads * head_dim != inner {
             let problem =
                 format_args!("is {heads}, but heads of {head_dim} must fill `{expand_key}` * `hidden_size` ({inner})");
-            return Err(json.error(keys[0], problem));
+            return Err(json.error(heads_key, problem));
         }
+        let keys = [heads_key, key("n_groups", "mamba_n_groups"), key("state_size", "mamba_d_state")];
         Ok(Self {
-            convolution_bias: json.is_set(convolution_bias_key)?,
-            bias: json.is_set(bias_key)?,
+            shape: shape(json, keys, head_dim)?,
+            taps: taps(json, key("conv_kernel", "mamba_d_conv"))?,
+            convolution_bias: json.is_set(key("use_conv_bias", "mamba_conv_bias"))?,
+            bias: json.is_set(key("use_bias", "mamba_proj_bias"))?,
             step_limits: step_limits(json)?.unwrap_or([0.0, f32::INFINITY]),
-            ..Self::with_shape(json, keys, head_dim)?
         })
     }
 
-    fn with_shape(
-        json: &Object,
-        [heads_key, key_heads_key, key_dim_key, taps_key]: [&str; 4],
-        value_dim: usize,
-    ) -> Result<Self> {
-        let (heads, key_heads) = (json.size(heads_key, MAX_HEADS)?, json.size(key_heads_key, MAX_HEADS)?);
-        if !heads.is_multiple_of(key_heads) {
-            let problem = format_args!("is {heads}, which is not a multiple of `{key_heads_key}` ({key_heads})");
-            return Err(json.error(heads_key, problem));
-        }
-        let shape = ScanShape { heads, key_heads, key_dim: json.size(key_dim_key, ScanShape::MAX_KEY_DIM)?, value_dim };
-        if shape.input_width() > MAX_CHANNELS {
-            let problem = format_args!("and `{key_heads_key}` give the convolution more than {MAX_CHANNELS} channels");
-            return Err(json.error(heads_key, problem));
-        }
-        let taps = json.integer(taps_key, 2..=MAX_TAPS)?.ok_or_else(|| json.missing(taps_key))?;
-        Ok(Self { shape, taps, ..Self::default() })
+    fn gated_delta(json: &Object) -> Result<Self> {
+        let keys = ["linear_num_value_heads", "linear_num_key_heads", "linear_key_head_dim"];
+        let shape = shape(json, keys, json.size("linear_value_head_dim", MAX_HEAD_DIM)?)?;
+        Ok(Self { shape, taps: taps(json, "linear_conv_kernel_dim")?, ..Self::default() })
     }
+}
+
+fn shape(json: &Object, [heads_key, key_heads_key, key_dim_key]: [&str; 3], value_dim: usize) -> Result<ScanShape> {
+    let (heads, key_heads) = (json.size(heads_key, MAX_HEADS)?, json.size(key_heads_key, MAX_HEADS)?);
+    if !heads.is_multiple_of(key_heads) {
+        let problem = format_args!("is {heads}, which is not a multiple of `{key_heads_key}` ({key_heads})");
+        return Err(json.error(heads_key, problem));
+    }
+    let shape = ScanShape { heads, key_heads, key_dim: json.size(key_dim_key, ScanShape::MAX_KEY_DIM)?, value_dim };
+    if shape.input_width() > MAX_CHANNELS {
+        let problem = format_args!("and `{key_heads_key}` give the convolution more than {MAX_CHANNELS} channels");
+        return Err(json.error(heads_key, problem));
+    }
+    Ok(shape)
+}
+
+fn taps(json: &Object, key: &str) -> Result<usize> {
+    json.integer(key, 2..=MAX_TAPS)?.ok_or_else(|| json.missing(key))
 }
 
 fn step_limits(json: &Object) -> Result<Option<[f32; 2]>> {

@@ -79,7 +79,7 @@ impl Rope {
             Some((head_dim as f64 * fraction) as usize).filter(|&width| width > 0 && width.is_multiple_of(2))
         })?;
 
-        let theta = required(innermost("rope_theta"), "rope_theta", THETA)?;
+        let theta = innermost("rope_theta").required_number("rope_theta", THETA)?;
         let scaling = match &parameters {
             Some(parameters) => scaling(config, parameters, context)?,
             None => RopeScaling::None,
@@ -94,10 +94,6 @@ impl Rope {
     }
 }
 
-fn required(json: &Object, key: &str, range: RangeInclusive<f64>) -> Result<f64> {
-    json.number(key, range)?.ok_or_else(|| json.missing(key))
-}
-
 fn scaling(config: &Object, parameters: &Object, context: usize) -> Result<RopeScaling> {
     if let Some(key) = parameters.keys().find(|key| parameters.get(key).is_some_and(|value| value.is_object())) {
         return Err(parameters.error(key, "is an object; RoPE settings for each layer type are not supported yet"));
@@ -109,7 +105,7 @@ fn scaling(config: &Object, parameters: &Object, context: usize) -> Result<RopeS
     let key = if parameters.get("rope_type").is_some() { "rope_type" } else { "type" };
     match parameters.string(key)? {
         None | Some("default") => Ok(RopeScaling::None),
-        Some("linear") => Ok(RopeScaling::Linear { factor: required(parameters, "factor", FACTOR)? }),
+        Some("linear") => Ok(RopeScaling::Linear { factor: parameters.required_number("factor", FACTOR)? }),
         Some("llama3") => llama3(parameters, original_context),
         Some("yarn") => yarn(parameters, original_context, context).map(RopeScaling::Yarn),
         Some(other) => {
@@ -121,7 +117,7 @@ fn scaling(config: &Object, parameters: &Object, context: usize) -> Result<RopeS
 }
 
 fn llama3(parameters: &Object, original_context: usize) -> Result<RopeScaling> {
-    let factor = |key| required(parameters, key, FACTOR);
+    let factor = |key| parameters.required_number(key, FACTOR);
     let (low_freq_factor, high_freq_factor) = (factor("low_freq_factor")?, factor("high_freq_factor")?);
     if high_freq_factor < low_freq_factor {
         return Err(parameters.error("high_freq_factor", "must not be less than `low_freq_factor`"));

@@ -164,6 +164,7 @@ fn what_cannot_run_is_refused_by_name() {
         ("mamba2", json!({"hidden_act": "relu2"}), "`hidden_act` is `relu2`"),
         ("qwen3_5", json!({"partial_rotary_factor": 0.1}), "turns whole pairs"),
         ("qwen3_5", json!({"attn_output_gate": false}), "`attn_output_gate` must be true"),
+        ("granite", json!({"logits_scaling": null}), "`logits_scaling` is missing"),
         ("qwen2", json!({"is_causal": false}), "`is_causal` must be true"),
         ("qwen2", json!({"rope_scaling": {"type": "linear"}}), "`rope_scaling.factor` is missing"),
     ] {

@@ -10,19 +10,17 @@ use ternion_text::Tokenizer;
 use crate::interpreter::interpret;
 use crate::support::{builder, copy_of, data, device, json, mean_error, numbers, set_key};
 
-/// The mean error in a log-probability that rounding explains. Float models round their cache to f16 (2^-11).
-const FLOAT: f64 = 0.002;
-/// A GPU's prefill also rounds each product's input to bf16 (2^-8).
-const FLOAT_ON_A_GPU: f64 = 0.025;
-/// Each affine product's input may be rounded to int8, by up to 1/254 of the largest of 32 elements.
-const AFFINE: f64 = 0.03;
+/// The mean error in a log-probability that the f16 cache explains.
+const CACHE_ERROR: f64 = 0.002;
+
+/// The tolerance where products round their inputs: to int8 for affine weights, and else to the weights' type.
+/// A fixture's `drift` is how far that moved its reference. Other roundings of that size move it about as far.
+fn with_rounded_inputs(name: &str) -> f64 {
+    CACHE_ERROR + 1.5 * json(data(name).join("expected.json"))["drift"].as_f64().unwrap()
+}
 
 fn tolerance(name: &str) -> f64 {
-    match (name.starts_with("mlx-"), device() == "cpu") {
-        (true, _) => AFFINE,
-        (false, true) => FLOAT,
-        (false, false) => FLOAT_ON_A_GPU,
-    }
+    if device() == "cpu" && !name.starts_with("mlx-") { CACHE_ERROR } else { with_rounded_inputs(name) }
 }
 
 /// The log-probabilities of the text of the fixture `name`.
@@ -47,7 +45,7 @@ fn interpreted_score(folder: &Path, name: &str) -> Vec<f32> {
 fn assert_scores_as_expected(name: &str) {
     let interpreted = error(&interpreted_score(&data(name), name), name);
     println!("{name}: {interpreted:.5} on the scalar reference");
-    assert!(interpreted <= FLOAT, "{name} is wrong before any kernel runs");
+    assert!(interpreted <= CACHE_ERROR, "{name} is wrong before any kernel runs");
     let chunks = [512, 7, 1];
     for no_fuse in ["", "all"] {
         for (chunk, logprobs) in chunks.iter().zip(score(builder(data(name)).no_fuse(no_fuse), name, &chunks)) {
@@ -116,7 +114,7 @@ fn a_small_change_in_a_formula_is_far_outside_every_tolerance() {
         set_key(copy.path().join("config.json"), key, value);
         let error = error(&interpreted_score(copy.path(), name), name);
         println!("{name}: {error:.5} with another `{key}`");
-        assert!(error > 2.0 * FLOAT_ON_A_GPU, "{name} hardly depends on `{key}`");
+        assert!(error > 2.0 * with_rounded_inputs(name), "{name} hardly depends on `{key}`");
     }
 }
 
