@@ -8,7 +8,7 @@ KERNEL(WARP) attention_plain(Batch batch, const float* q, const f16* keys, const
         u64 token = index / heads;
         u32 kv_head = index % heads / (heads / kv_heads);
         float largest = MINUS_INFINITY, total = 0.0f, sums[PER_LANE] = {};
-        for (u32 position = 0; position <= batch.positions[token]; position++) {
+        for (u32 position = oldest_seen(batch.positions[token]); position <= batch.positions[token]; position++) {
             u64 slot = slot_of(batch.table_of(token), position, kv_head, kv_heads);
             float score = 0.0f;
             for (u32 at = threadIdx.x; at < HEAD_DIM; at += WARP) score += q[index * HEAD_DIM + at] * to_float(keys[slot + at]);

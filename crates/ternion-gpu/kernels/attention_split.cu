@@ -1,7 +1,7 @@
 // Decode attention. A block takes GROUP query heads that share a key head, for one token, over one split of its
 // context. The block that finishes last merges the splits, in their order, so the result does not depend on timing.
 // Defines: GROUP, WARPS, KEYS (that each lane has in flight), and INCOMING: whether the token's query and
-// key still have to be rotated, and its key and value appended.
+// key still have to be normalized and rotated, and its key and value appended.
 //
 // A key is spread over KEY_LANES lanes, eight elements each. Scores are in base two.
 
@@ -10,8 +10,6 @@ constexpr u32 KEY_LANES = HEAD_DIM <= 32 ? 4 : HEAD_DIM <= 64 ? 8 : HEAD_DIM <= 
 constexpr u32 SPAN = 8 * KEY_LANES;
 constexpr u32 TEAMS = THREADS / KEY_LANES;
 constexpr u32 PASS = TEAMS * KEYS;
-// Below any real score, and finite, so that an empty part fades to zero rather than to NaN.
-constexpr float NO_SCORE = -1e30f;
 
 typedef Pack<f16, 8> Octet;
 
@@ -48,9 +46,8 @@ template <u32 MOST> DEVICE Merged merge(const Partial* parts, u32 count, u32 str
     return merged;
 }
 
-KERNEL(THREADS) attention_split(Batch batch, const float* q, const float* k, const float* v, const float* rotations,
-                                f16* keys, f16* values, float* out, Partial* partials, u32* arrivals, u32 heads,
-                                u32 kv_heads, float scale) {
+KERNEL(THREADS) attention_split(Batch batch, Incoming incoming, const float* q, f16* keys, f16* values, float* out,
+                                Partial* partials, u32* arrivals, u32 heads, u32 kv_heads, float scale) {
     __shared__ Pack<float, 8> queries[GROUP][KEY_LANES];
     __shared__ Octet newest[2][KEY_LANES];
     __shared__ Partial of_warp[WARPS][GROUP];
@@ -63,9 +60,9 @@ KERNEL(THREADS) attention_split(Batch batch, const float* q, const float* k, con
     // With one token, all that is read before the wait was written before this step began.
     if (!INCOMING) wait_for_inputs();
     const u32* table = batch.table_of(token);
-    u32 length = batch.positions[token] + 1, cached = length - INCOMING;
-    u32 split_length = div_ceil(div_ceil(length, gridDim.y), PASS) * PASS, splits = div_ceil(length, split_length);
-    u32 start = blockIdx.y * split_length, end = least_of(length, start + split_length);
+    u32 length = batch.positions[token] + 1, cached = length - INCOMING, oldest = oldest_seen(length - 1);
+    u32 split_length = div_ceil(div_ceil(length - oldest, gridDim.y), PASS) * PASS, splits = div_ceil(length - oldest, split_length);
+    u32 start = oldest + blockIdx.y * split_length, end = least_of(length, start + split_length);
     if (start >= length) return;
 
     Octet key[KEYS], value[KEYS];
@@ -83,19 +80,17 @@ KERNEL(THREADS) attention_split(Batch batch, const float* q, const float* k, con
     u64 newest_slot = slot_of(table, length - 1, kv_head, kv_heads);
     if (INCOMING) wait_for_inputs();
 
-    const float* rotation = rotations + token * HEAD_DIM;
     UNROLL for (u32 first = 0; first < GROUP * SPAN; first += THREADS) {
         u32 head = (first + threadIdx.x) / SPAN, at = (first + threadIdx.x) % SPAN;
         if (head >= GROUP) break;
-        const float* query = q + (token * heads + first_head + head) * HEAD_DIM;
-        float element = at >= HEAD_DIM ? 0.0f : INCOMING ? rotated(query, rotation, at) : query[at];
-        ((float*)queries[head])[at] = element * (scale * LOG2_E);
+        Head query = query_head(incoming, q, token, first_head + head, heads);
+        ((float*)queries[head])[at] = at < HEAD_DIM ? query[at] * (scale * LOG2_E) : 0.0f;
     }
     if (INCOMING && end == length) {
         for (u32 at = threadIdx.x; at < SPAN; at += THREADS) {
-            u64 head = (token * kv_heads + kv_head) * HEAD_DIM;
-            f16 new_key = saturate_to_f16(at < HEAD_DIM ? rotated(k + head, rotation, at) : 0.0f);
-            f16 new_value = saturate_to_f16(at < HEAD_DIM ? v[head + at] : 0.0f);
+            Head head = key_head(incoming, token, kv_head, kv_heads);
+            f16 new_key = saturate_to_f16(at < HEAD_DIM ? head[at] : 0.0f);
+            f16 new_value = saturate_to_f16(at < HEAD_DIM ? incoming.v[(token * kv_heads + kv_head) * HEAD_DIM + at] : 0.0f);
             ((f16*)newest[0])[at] = new_key;
             ((f16*)newest[1])[at] = new_value;
             if (at < HEAD_DIM && first_head % (heads / kv_heads) == 0) {

@@ -11,12 +11,6 @@ struct Stage {
     uint4 values[TILE_KEYS][CHUNKS + 1];
 };
 
-DEVICE u32 pack_f16(float low, float high) {
-    u32 both;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-    return both;
-}
-
 KERNEL(THREADS) attention_tiled(Batch batch, const float* q, const f16* keys, const f16* values, float* out,
                                 u32 sequences, u32 heads, u32 kv_heads, float scale) {
     extern __shared__ uint4 shared[];
@@ -39,7 +33,8 @@ KERNEL(THREADS) attention_tiled(Batch batch, const float* q, const f16* keys, co
         }
         end_copy_group();
     };
-    fetch(0);
+    u32 first_step = oldest_seen(tile.first_position) / TILE_KEYS;
+    fetch(first_step);
 
     // This lane has parts of two of the tile's tokens: `upper` and the one eight after it.
     u32 lane = threadIdx.x % WARP, t = lane % 4, warp_token = threadIdx.x / WARP * 16, upper = warp_token + lane / 4;
@@ -52,8 +47,8 @@ KERNEL(THREADS) attention_tiled(Batch batch, const float* q, const f16* keys, co
         query[i / 4][i % 4] = low.bits | (u32)high.bits << 16;
     }
 
-    float largest[2] = {MINUS_INFINITY, MINUS_INFINITY}, total[2] = {}, sums[HEAD_DIM / 8][4] = {};
-    for (u32 step = 0; step * TILE_KEYS < length; step++) {
+    float largest[2] = {NO_SCORE, NO_SCORE}, total[2] = {}, sums[HEAD_DIM / 8][4] = {};
+    for (u32 step = first_step; step * TILE_KEYS < length; step++) {
         wait_for_copies<0>();
         __syncthreads();  // This stage has arrived for everyone, and the other is free to be refilled.
         if ((step + 1) * TILE_KEYS < length) fetch(step + 1);
@@ -69,14 +64,13 @@ KERNEL(THREADS) attention_tiled(Batch batch, const float* q, const f16* keys, co
                 mma<f16>(scores[2 * n + 1], query[d][0], query[d][1], query[d][2], query[d][3], b.z, b.w);
             }
         }
-        if (first_key + TILE_KEYS > tile.first_position + warp_token) {
+        if (first_key + TILE_KEYS > tile.first_position + warp_token || first_key < oldest_seen(tile.first_position + warp_token + 15)) {
             UNROLL for (u32 i = 0; i < TILE_KEYS / 2; i++) {
-                u32 key = first_key + i / 4 * 8 + 2 * t + i % 2;
-                if (key > tile.first_position + upper + i / 2 % 2 * 8) scores[i / 4][i % 4] = MINUS_INFINITY;
+                u32 key = first_key + i / 4 * 8 + 2 * t + i % 2, position = tile.first_position + upper + i / 2 % 2 * 8;
+                if (key > position || key < oldest_seen(position)) scores[i / 4][i % 4] = MINUS_INFINITY;
             }
         }
 
-        // Every token sees position zero, so `largest` is finite from the first step on.
         u32 shares[TILE_KEYS / 8][2];
         UNROLL for (u32 half = 0; half < 2; half++) {
             float raised = largest[half];

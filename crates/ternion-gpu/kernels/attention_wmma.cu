@@ -34,9 +34,9 @@ KERNEL(THREADS) attention_wmma(Batch batch, const float* q, const f16* keys, con
         UNROLL for (u32 i = 0; i < DEPTH; i++) query[d].at[i] = saturate_to_f16(wide.at[i] * (scale * LOG2_E));
     }
 
-    float largest = MINUS_INFINITY, total = 0.0f;
+    float largest = NO_SCORE, total = 0.0f;
     FloatSums sums[HEAD_FRAGMENTS] = {};
-    for (u32 first_key = 0; first_key < length; first_key += TILE_KEYS) {
+    for (u32 first_key = oldest_seen(tile.first_position); first_key < length; first_key += TILE_KEYS) {
         // Slots past the context may hold NaN, so they repeat its last key, which the mask then hides.
         u32 row = threadIdx.x % TILE_KEYS, column = row / FRAGMENT * FRAGMENT + element_of_row(row % FRAGMENT);
         u64 slot = slot_of(tile.table, least_of(first_key + row, length - 1), tile.kv_head, kv_heads);
@@ -62,12 +62,12 @@ KERNEL(THREADS) attention_wmma(Batch batch, const float* q, const f16* keys, con
                 limit_loads_ahead(d);
             }
             UNROLL for (u32 i = 0; i < 8; i++) {
-                if (first_key + n * FRAGMENT + row_of_sum(i) > tile.first_position + token) scores[n][i] = MINUS_INFINITY;
+                u32 seen = first_key + n * FRAGMENT + row_of_sum(i), position = tile.first_position + token;
+                if (seen > position || seen < oldest_seen(position)) scores[n][i] = MINUS_INFINITY;
                 raised = fmaxf(raised, scores[n][i]);
             }
         }
 
-        // Every token sees position zero, so `largest` is finite from the first step on.
         raised = fmaxf(raised, from_lane_xor(raised, FRAGMENT));
         float fade = exp2f(largest - raised);
         largest = raised;

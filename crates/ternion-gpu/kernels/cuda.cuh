@@ -14,9 +14,9 @@ DEVICE f16 round_to_f16(float x) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
     return narrow;
 }
-// Each of `small_bytes` is from 0 to 127.
-DEVICE int dot4(u32 small_bytes, u32 signed_bytes, int sum) {
-    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(small_bytes), "r"(signed_bytes));
+// Each of `bytes` is from 0 to LARGEST.
+template <u32 LARGEST = 127> DEVICE int dot4(u32 bytes, u32 signed_bytes, int sum) {
+    asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(bytes), "r"(signed_bytes));
     return sum;
 }
 // Weights are read once, so they skip L1. Being volatile keeps the loads ahead of wait_for_inputs.
@@ -24,6 +24,11 @@ DEVICE u32 load_weights(const u32* at) {
     u32 word;
     asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(word) : "l"(at));
     return word;
+}
+DEVICE uint2 load_weights(const uint2* at) {
+    uint2 words;
+    asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];" : "=r"(words.x), "=r"(words.y) : "l"(at));
+    return words;
 }
 DEVICE uint4 load_weights(const uint4* at) {
     uint4 words;

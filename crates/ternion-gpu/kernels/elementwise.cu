@@ -27,3 +27,15 @@ KERNEL(256) gather(const float* x, const u32* indices, float* out, u32 rows, u32
     wait_for_inputs();
     FOR_EACH_ELEMENT(at, (u64)rows * width) out[at] = x[(u64)indices[at / width] * width + at % width];
 }
+
+// For each position, `width / 2` cosines and then as many sines.
+KERNEL(256) rotations(const u32* positions, const float* frequencies, float* out, u32 tokens, u32 width, float magnitude) {
+    wait_for_inputs();
+    u32 half = width / 2;
+    FOR_EACH_ELEMENT(at, (u64)tokens * half) {
+        float sine, cosine, *row = out + at / half * width;
+        sincosf(__fmul_rn(positions[at / half], frequencies[at % half]), &sine, &cosine);
+        row[at % half] = cosine * magnitude;
+        row[half + at % half] = sine * magnitude;
+    }
+}

@@ -1,4 +1,4 @@
-// Looks up tokens in an embedding table. Defines: WEIGHT, FROM_SAMPLED.
+// Looks up tokens in an embedding table. Defines: WEIGHT, AFFINE, FROM_SAMPLED.
 
 template <class T> DEVICE float element(const T* row, u32 col) {
     if constexpr (same_type<T, ternary>) {
@@ -7,6 +7,14 @@ template <class T> DEVICE float element(const T* row, u32 col) {
         return to_float(row[col]);
     }
 }
+
+#if AFFINE
+DEVICE float element(const affine* row, u32 col) {
+    AffineOctet weights;
+    weights.load((const char*)row, col & ~7u);
+    return weights[col % 8];
+}
+#endif
 
 KERNEL(256) embed(const char* table, const u32* tokens, const u32* sampled, float* out, u32 rows, u32 width,
                   u32 vocabulary, u32 row_bytes, float scale) {

@@ -9,8 +9,8 @@ constexpr u32 STEPS = div_ceil(PADDED_COLS, STEP_COLS);
 template <class T> struct Octet {
     uint4 words[sizeof(T) / 2];
 
-    __device__ void load(const char* matrix, u64 first) {
-        UNROLL for (u32 i = 0; i < sizeof(T) / 2; i++) words[i] = load_weights((const uint4*)((const T*)matrix + first) + i);
+    __device__ void load(const char* row, u32 col) {
+        UNROLL for (u32 i = 0; i < sizeof(T) / 2; i++) words[i] = load_weights((const uint4*)((const T*)row + col) + i);
     }
 
     __device__ float operator[](u32 i) const { return to_float(((const T*)words)[i]); }
@@ -19,43 +19,50 @@ template <class T> struct Octet {
 template <> struct Octet<ternary> {
     u32 codes;
 
-    __device__ void load(const char* matrix, u64 first) { codes = load_weights((const u32*)matrix + first / 16) >> first % 16 / 2; }
+    __device__ void load(const char* row, u32 col) { codes = load_weights((const u32*)row + col / 16) >> col % 16 / 2; }
 
     __device__ float operator[](u32 i) const { return (float)(codes >> (i % 4 * 8 + i / 4 * 2) & 3) - 1.0f; }
 };
+
+#if AFFINE
+template <> struct Octet<affine> : AffineOctet {};
+#endif
 
 KERNEL(WARPS * WARP) float_gemv(Product product, const INPUT* x, const float* norm, u32 tokens, float eps) {
     u32 lane = threadIdx.x % WARP;
     Tile tile = locate<ROWS>(product, blockIdx.x * WARPS + threadIdx.x / WARP);
     Octet<WEIGHT> weights[BATCH][MATRICES][ROWS];
-    auto load_batch = [&](u32 first_step) {
+    auto load_batch = [&](u32 expert, u32 first_step) {
         UNROLL for (u32 step = 0; step < BATCH; step++) {
             u32 col = (first_step + step) * STEP_COLS + 8 * lane;
             UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) {
                 UNROLL for (u32 row = 0; row < ROWS; row++) {
                     weights[step][matrix][row] = {};
                     if (col >= PADDED_COLS || tile.first_row + row >= tile.rows) continue;
-                    weights[step][matrix][row].load(tile.of[matrix].weights, (u64)(tile.first_row + row) * PADDED_COLS + col);
+                    weights[step][matrix][row].load(tile.of[matrix].weights + row_offset(tile, expert, tile.first_row + row), col);
                 }
             }
         }
     };
-    load_batch(0);
+    if (ROUTING == Unrouted) load_batch(0, 0);
     wait_for_inputs();
 
-    for (u64 first_token = blockIdx.y * TOKENS; first_token < tokens; first_token += gridDim.y * TOKENS) {
+    for (u64 index = blockIdx.y; index < token_tiles<TOKENS>(tokens); index += gridDim.y) {
+        TokenTile these = locate_tokens<TOKENS>(product.routes, index, tokens);
+        if (these.count == 0) break;
+        const INPUT* rows_of_x[TOKENS];
+        UNROLL for (u32 t = 0; t < TOKENS; t++) rows_of_x[t] = x + (u64)these.input(t) * COLS;
         // Lane ROWS * t + r finishes row r of token t.
-        u64 my_token = first_token + lane / ROWS;
-        u32 my_row = lane < ROWS * TOKENS && my_token < tokens ? tile.first_row + lane % ROWS : tile.rows;
+        u32 my_token = these.output(lane / ROWS), my_row = lane / ROWS < these.count ? tile.first_row + lane % ROWS : tile.rows;
         PerMatrix addends = load_addends(tile, my_token, my_row);
         float sums[TOKENS][MATRICES][ROWS] = {}, squares[TOKENS] = {};
         _Pragma("unroll 1") for (u32 first_step = 0; first_step < STEPS; first_step += BATCH) {
-            if (first_step > 0 || first_token != blockIdx.y * TOKENS) load_batch(first_step);
+            if (ROUTING != Unrouted || first_step > 0 || index != blockIdx.y) load_batch(these.expert, first_step);
             UNROLL for (u32 step = 0; step < BATCH; step++) {
                 u32 col = (first_step + step) * STEP_COLS + 8 * lane;
                 Pack<float, 8> norm_weights = NORM ? load_pack<8, COLS>(norm, col) : Pack<float, 8>{};
                 UNROLL for (u32 t = 0; t < TOKENS; t++) {
-                    Pack<INPUT, 8> inputs = load_pack<8, COLS>(x + (first_token + t) * COLS, first_token + t < tokens ? col : PADDED_COLS);
+                    Pack<INPUT, 8> inputs = load_pack<8, COLS>(rows_of_x[t], col);
                     UNROLL for (u32 i = 0; i < 8; i++) {
                         float input = to_float(inputs.at[i]);
                         if constexpr (NORM) {

@@ -1,7 +1,7 @@
-// Many tokens times ternary, f16 or bf16 weights, on AMD's matrix instructions. The input comes from `prepare_input`.
+// Many tokens times ternary, affine, f16 or bf16 weights, on AMD's matrix instructions, after `prepare_input`.
 // Tokens are the A operand and weights are B, so a lane ends up with one weight row, and its neighbours store beside it.
 // A warp takes two fragments of weights and all of the block's tokens. Ternary weights stay packed until they are in
-// registers. Defines: WEIGHT, WARPS, TILE_TOKENS.
+// registers, and affine ones become f16 on their way to the LDS. Defines: WEIGHT, AFFINE, WARPS, TILE_TOKENS.
 //
 // A step is eight 16-byte chunks of each token. The next one travels into registers while this one is multiplied.
 
@@ -17,7 +17,34 @@ static_assert(TILE_TOKENS * 8 % THREADS == 0);
 
 template <class T> struct Arithmetic { typedef T Element; typedef FloatSums Sums; };
 template <> struct Arithmetic<ternary> { typedef i8 Element; typedef IntegerSums Sums; };
+template <> struct Arithmetic<affine> : Arithmetic<f16> {};
 typedef Arithmetic<WEIGHT>::Element Element;
+
+// One chunk of a row on its way to the LDS.
+#if AFFINE
+constexpr float GAIN = F16_GAIN;
+
+struct Incoming {
+    AffineOctet weights;
+
+    __device__ void load(const char* row, u32 chunk) { weights.load(row, 8 * chunk); }
+
+    __device__ Chunk staged() const {
+        Pack<f16, 8> narrow;
+        UNROLL for (u32 i = 0; i < 8; i++) narrow.at[i] = round_to_f16(weights[i] * GAIN);
+        return __builtin_bit_cast(Chunk, narrow);
+    }
+};
+#else
+constexpr float GAIN = 1.0f;
+
+struct Incoming {
+    Chunk weights;
+
+    __device__ void load(const char* row, u32 chunk) { weights = ((const Chunk*)row)[chunk]; }
+    __device__ Chunk staged() const { return weights; }
+};
+#endif
 
 // A gate gives a warp the same rows of its two matrices, so that one lane ends up with both sums.
 DEVICE u32 row_of(u32 slot) { return MATRICES == 2 ? slot / (2 * FRAGMENT) * FRAGMENT + slot % FRAGMENT : slot; }
@@ -37,38 +64,41 @@ KERNEL(THREADS) gemm_wmma(Product product, const Chunk* x, const Prepared* prepa
     // Each row has one spare chunk, so that neighbouring rows lie in different banks.
     __shared__ Chunk staged_tokens[TILE_TOKENS][8 + 1], staged_weights[SLOTS][WEIGHT_CHUNKS + 1];
     // Neighbouring blocks share weights, which therefore come from memory once.
-    u32 token_tiles = div_ceil(tokens, TILE_TOKENS), first_token = blockIdx.x % token_tiles * TILE_TOKENS;
-    Tile tile = locate<SLOTS / MATRICES>(product, blockIdx.x / token_tiles);
+    u32 across = token_tiles<TILE_TOKENS>(tokens);
+    Tile tile = locate<SLOTS / MATRICES>(product, blockIdx.x / across);
+    wait_for_inputs();
+    TokenTile these = locate_tokens<TILE_TOKENS>(product.routes, blockIdx.x % across, tokens);
+    if (these.count == 0) return;
     u32 my_slot = threadIdx.x / WARP * 2 * FRAGMENT + lane_in_half();
 
     // Tokens and rows past the end repeat the last one, and their sums are never stored.
-    const Chunk *token_starts[TOKEN_LOADS], *weight_starts[WEIGHT_LOADS];
+    const Chunk* token_starts[TOKEN_LOADS];
+    const char* weight_starts[WEIGHT_LOADS];
     UNROLL for (u32 i = 0; i < TOKEN_LOADS; i++) {
-        u64 token = first_token + least_of((i * THREADS + threadIdx.x) / 8, tokens - 1 - first_token);
+        u64 token = these.input((i * THREADS + threadIdx.x) / 8);
         token_starts[i] = x + token * STEPS * 8 + threadIdx.x % 8;
     }
     // As values, since choosing between the segments would move them to the stack.
     const char *first_matrix = tile.of[0].weights, *last_matrix = tile.of[MATRICES - 1].weights;
     UNROLL for (u32 i = 0; i < WEIGHT_LOADS; i++) {
         u32 slot = (i * THREADS + threadIdx.x) / WEIGHT_CHUNKS;
-        u64 row = least_of(tile.first_row + row_of(slot), tile.rows - 1);
-        const Chunk* matrix = (const Chunk*)(slot / FRAGMENT % 2 ? last_matrix : first_matrix);
-        weight_starts[i] = matrix + row * STEPS * WEIGHT_CHUNKS + threadIdx.x % WEIGHT_CHUNKS;
+        u32 row = least_of(tile.first_row + row_of(slot), tile.rows - 1);
+        weight_starts[i] = (slot / FRAGMENT % 2 ? last_matrix : first_matrix) + row_offset(tile, these.expert, row);
     }
-    Chunk next_tokens[TOKEN_LOADS], next_weights[WEIGHT_LOADS];
+    Chunk next_tokens[TOKEN_LOADS];
+    Incoming next_weights[WEIGHT_LOADS];
     auto fetch = [&](u32 step) {
         UNROLL for (u32 i = 0; i < TOKEN_LOADS; i++) next_tokens[i] = token_starts[i][step * 8];
-        UNROLL for (u32 i = 0; i < WEIGHT_LOADS; i++) next_weights[i] = weight_starts[i][step * WEIGHT_CHUNKS];
+        UNROLL for (u32 i = 0; i < WEIGHT_LOADS; i++) next_weights[i].load(weight_starts[i], step * WEIGHT_CHUNKS + threadIdx.x % WEIGHT_CHUNKS);
     };
 
-    wait_for_inputs();
     fetch(0);
     Arithmetic<WEIGHT>::Sums sums[2][TOKEN_FRAGMENTS] = {};
     _Pragma("unroll 1") for (u32 step = 0; step < STEPS; step++) {
         __syncthreads();  // The last step has been read.
         UNROLL for (u32 i = 0; i < TOKEN_LOADS; i++) staged_tokens[(i * THREADS + threadIdx.x) / 8][threadIdx.x % 8] = next_tokens[i];
         UNROLL for (u32 i = 0; i < WEIGHT_LOADS; i++) {
-            staged_weights[(i * THREADS + threadIdx.x) / WEIGHT_CHUNKS][threadIdx.x % WEIGHT_CHUNKS] = next_weights[i];
+            staged_weights[(i * THREADS + threadIdx.x) / WEIGHT_CHUNKS][threadIdx.x % WEIGHT_CHUNKS] = next_weights[i].staged();
         }
         __syncthreads();  // This one has been written.
         if (step + 1 < STEPS) fetch(step + 1);
@@ -76,6 +106,8 @@ KERNEL(THREADS) gemm_wmma(Product product, const Chunk* x, const Prepared* prepa
             Operand<Element> b[2];
             UNROLL for (u32 i = 0; i < 2; i++) b[i] = weight_operand(staged_weights[my_slot + i * FRAGMENT], fragment);
             UNROLL for (u32 j = 0; j < TOKEN_FRAGMENTS; j++) {
+                // An expert's tile is often far from full.
+                if (ROUTING == Grouped && j * FRAGMENT >= these.count) continue;
                 auto a = load_operand<Element>(&staged_tokens[j * FRAGMENT + lane_in_half()][fragment * sizeof(Element)]);
                 UNROLL for (u32 i = 0; i < 2; i++) wmma(sums[i][j], a, b[i]);
             }
@@ -83,16 +115,17 @@ KERNEL(THREADS) gemm_wmma(Product product, const Chunk* x, const Prepared* prepa
     }
 
     UNROLL for (u32 at = 0; at < 8 * TOKEN_FRAGMENTS; at++) {
-        u64 token = (u64)first_token + at / 8 * FRAGMENT + row_of_sum(at % 8);
-        if (token >= tokens) continue;
-        Prepared input = prepared[token];
+        u32 in_tile = at / 8 * FRAGMENT + row_of_sum(at % 8);
+        if (in_tile >= these.count) continue;
+        u32 token = these.output(in_tile);
+        Prepared input = prepared[token / SHARING];
         UNROLL for (u32 result = 0; result < 2 / MATRICES; result++) {
             u32 row = tile.first_row + row_of(my_slot + result * FRAGMENT);
             PerMatrix mine;
             UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) {
                 mine.at[matrix] = sums[result + matrix][at / 8][at % 8] - (TERNARY ? input.code_sum : 0);
             }
-            store(tile, token, row, mine, input.step, load_addends(tile, token, row));
+            store(tile, token, row, mine, input.step / GAIN, load_addends(tile, token, row));
         }
     }
 }

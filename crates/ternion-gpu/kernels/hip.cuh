@@ -92,14 +92,16 @@ template <class T> DEVICE T from_lane_xor(T value, u32 mask) {
 DEVICE float to_float(f16 x) { return __builtin_bit_cast(_Float16, x.bits); }
 DEVICE f16 round_to_f16(float x) { return {__builtin_bit_cast(u16, (_Float16)x)}; }
 
-// Each of `small_bytes` is from 0 to 127.
-DEVICE int dot4(u32 small_bytes, u32 signed_bytes, int sum) {
+// Each of `bytes` is from 0 to LARGEST.
+template <u32 LARGEST = 127> DEVICE int dot4(u32 bytes, u32 signed_bytes, int sum) {
 #if defined(__GFX11__) || defined(__GFX12__)
-    return __builtin_amdgcn_sudot4(false, small_bytes, true, signed_bytes, sum, false);
+    return __builtin_amdgcn_sudot4(false, bytes, true, signed_bytes, sum, false);
 #elif __has_builtin(__builtin_amdgcn_sdot4)
-    return __builtin_amdgcn_sdot4(small_bytes, signed_bytes, sum, false);
+    if (LARGEST <= 127) return __builtin_amdgcn_sdot4(bytes, signed_bytes, sum, false);
+    // Both sides are signed here, so 128 comes off each byte and is then given back.
+    return __builtin_amdgcn_sdot4(bytes ^ 0x80808080, signed_bytes, sum, false) - __builtin_amdgcn_sdot4(0x80808080, signed_bytes, 0, false);
 #else
-    UNROLL for (u32 shift = 0; shift < 32; shift += 8) sum += (i8)(small_bytes >> shift) * (i8)(signed_bytes >> shift);
+    UNROLL for (u32 shift = 0; shift < 32; shift += 8) sum += (int)(bytes >> shift & 255) * (i8)(signed_bytes >> shift);
     return sum;
 #endif
 }

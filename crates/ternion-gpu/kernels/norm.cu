@@ -1,10 +1,10 @@
 // Ops that need one statistic of a row. A block takes a row. Defines: INPUT.
 
-// With `b`, the input is `a + b`, which is also stored in `sum`.
-KERNEL(512) rms_norm(const INPUT* a, const float* b, const float* weight, float* sum, float* out, u32 rows, u32 width,
-                     float eps) {
+// With `b`, the input is `a + b`, which is also stored in `sum`. Each of a token's heads is a row.
+KERNEL(512) rms_norm(const INPUT* a, const float* b, const float* weight, float* sum, float* out, u32 tokens, u32 heads,
+                     u32 width, float eps) {
     wait_for_inputs();
-    FOR_EACH_ROW(row, rows) {
+    FOR_EACH_ROW(row, (u64)tokens * heads) {
         u64 start = row * width;
         auto input = [&](u32 col) { return b ? to_float(a[start + col]) + b[start + col] : to_float(a[start + col]); };
         float squares = 0.0f;

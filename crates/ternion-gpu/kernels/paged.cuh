@@ -1,4 +1,4 @@
-// The paged KV cache, and RoPE on the way into it. Defines: BLOCK_TOKENS, HEAD_DIM.
+// The paged KV cache. Defines: BLOCK_TOKENS, HEAD_DIM, and WINDOW, which is zero if there is none.
 
 struct Batch {
     const u32* positions;
@@ -14,9 +14,8 @@ DEVICE u64 slot_of(const u32* table, u32 position, u32 head, u32 heads) {
     return (((u64)table[position / BLOCK_TOKENS] * heads + head) * BLOCK_TOKENS + position % BLOCK_TOKENS) * HEAD_DIM;
 }
 
-// Element `at` of a rotated head. `rotation` is the token's cosines and then its sines.
-DEVICE float rotated(const float* head, const float* rotation, u32 at) {
-    constexpr u32 HALF = HEAD_DIM / 2;
-    float partner = at < HALF ? -head[at + HALF] : head[at - HALF];
-    return head[at] * rotation[at % HALF] + partner * rotation[HALF + at % HALF];
-}
+// The first position that a token attends to.
+DEVICE u32 oldest_seen(u32 position) { return WINDOW > 0 && position >= WINDOW ? position - WINDOW + 1 : 0; }
+
+// Below any real score, and finite, so that a softmax that has seen no key yet fades to zero rather than to NaN.
+constexpr float NO_SCORE = -1e30f;

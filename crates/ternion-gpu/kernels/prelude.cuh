@@ -45,6 +45,12 @@ template <u32 N, u32 WIDTH, class T> DEVICE Pack<T, N> load_pack(const T* row, u
     return pack;
 }
 
+// Orders as the float does.
+DEVICE u32 key_of(float x) {
+    u32 bits = __float_as_uint(x + 0.0f);
+    return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
 struct Sum { template <class T> __device__ T operator()(T a, T b) const { return a + b; } };
 struct Max { __device__ float operator()(float a, float b) const { return fmaxf(a, b); } };
 
@@ -62,6 +68,14 @@ DEVICE int warp_sum(int value) {
 #endif
 }
 
+DEVICE u32 warp_max(u32 value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_max_sync(~0u, value);
+#else
+    return warp_reduce(value, [](u32 a, u32 b) { return a > b ? a : b; });
+#endif
+}
+
 // Every thread gets the block's result. `identity` leaves a value unchanged.
 template <class T, class Combine> DEVICE T block_reduce(T value, T identity, Combine combine) {
     __shared__ T of_warp[WARP];
@@ -73,10 +87,11 @@ template <class T, class Combine> DEVICE T block_reduce(T value, T identity, Com
     return warp_reduce(lane < blockDim.x / WARP ? of_warp[lane] : identity, combine);
 }
 
-enum Activation { Silu, Relu2 };
+enum Activation { Silu, Relu2, Sigmoid };
 
 template <Activation KIND> DEVICE float activate(float x) {
     if constexpr (KIND == Silu) return x / (1.0f + expf(-x));
+    if constexpr (KIND == Sigmoid) return 1.0f / (1.0f + expf(-x));
     return x < 0.0f ? 0.0f : x * x;
 }
 

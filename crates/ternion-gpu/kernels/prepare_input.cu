@@ -1,11 +1,11 @@
 // Normalizes a product's input and narrows it, once for all the blocks that will read it. A block takes a row.
-// Defines: INPUT, and NARROW, which is i8, f16 or bf16.
+// Defines: INPUT, NARROW, which is i8, f16 or bf16, and INPUTS, the rows that a token has.
 
 constexpr u32 THREADS = 256;
 
 KERNEL(THREADS) prepare_input(const INPUT* x, const float* norm, char* narrow, Prepared* prepared, u32 tokens, float eps) {
     wait_for_inputs();
-    FOR_EACH_ROW(token, tokens) {
+    FOR_EACH_ROW(token, (u64)tokens * INPUTS) {
         const INPUT* row = x + token * COLS;
         RowStatistics statistics = {};
         _Pragma("unroll 4") for (u32 first = 4 * threadIdx.x; first < COLS; first += 4 * THREADS) {

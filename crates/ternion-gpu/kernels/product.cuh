@@ -1,10 +1,21 @@
-// What the product kernels share: segments, and what becomes of their sums. Defines: COLS, FINISH, ACTIVATION.
-//
-// Each row of a matrix, and of a prepared input, is padded with zero bits to PADDED_COLS.
+// What the product kernels share: segments, tiles of weights and of tokens, and what becomes of their sums.
+// Defines: ROW_BYTES, FINISH, ACTIVATION, ROUTING, and SHARING, the consecutive choices that have the same input.
 
 enum Finish { Store, Gate, Residual };
 
-constexpr u32 PADDED_COLS = div_ceil(COLS, COLUMN_MULTIPLE) * COLUMN_MULTIPLE;
+enum Routing {
+    // There are no experts.
+    Unrouted,
+    // A tile of tokens is one choice, whose expert is in `chosen`.
+    Indexed,
+    // Likewise, but its warps choose from the logits, and the launch writes `chosen` and `shares`.
+    Choosing,
+    // The tiles come from `group_by_expert`.
+    Grouped,
+    // A tile is one token. Its experts' matrices act as one, side by side, on inputs scaled by their shares.
+    Mixed,
+};
+
 // A gate needs the same rows of two matrices together.
 constexpr u32 MATRICES = FINISH == Gate ? 2 : 1;
 
@@ -18,13 +29,14 @@ struct Segment {
 
 struct Product {
     Segment segments[4];
-    const float* residual;
+    Addends addends;
+    Routes routes;
 };
 
 // A run of weight rows within one segment. Those at or past `rows` do not exist.
 struct Tile {
     Segment of[MATRICES];
-    const float* residual;
+    Addends addends;
     u32 first_row;
     u32 rows;
 };
@@ -45,10 +57,45 @@ template <u32 TILE_ROWS> DEVICE Tile locate(const Product& product, u32 index) {
                       beyond ? next.scale : chosen.scale, beyond ? next.rows : chosen.rows};
         }
     }
-    tile.residual = product.residual;
+    tile.addends = product.addends;
     tile.first_row = index * TILE_ROWS;
     tile.rows = tile.of[0].rows;
     return tile;
+}
+
+// Bytes from the start of a stack of matrices.
+DEVICE u64 row_offset(const Tile& tile, u32 expert, u32 row) { return ((u64)expert * tile.rows + row) * ROW_BYTES; }
+
+// Rows of the input that meet the same weights. A tile may be empty.
+struct TokenTile {
+    u32 expert, first, count;
+    const u32* order;
+
+    // Those past the end repeat the last.
+    __device__ u32 output(u32 i) const { return ROUTING == Grouped ? order[first + least_of(i, count - 1)] : first + least_of(i, count - 1); }
+    __device__ u32 input(u32 i) const { return output(i) / SHARING; }
+};
+
+template <u32 TILE> DEVICE u32 token_tiles(u32 tokens) {
+    if constexpr (ROUTING == Grouped) return most_tiles(tokens * CHOSEN, TILE);
+    return ROUTING == Indexed || ROUTING == Choosing ? tokens * CHOSEN : (tokens - 1) / TILE + 1;
+}
+
+// Unless the product is unrouted, this comes after `wait_for_inputs`. The whole warp takes part.
+template <u32 TILE> DEVICE TokenTile locate_tokens(const Routes& routes, u32 index, u32 tokens) {
+    if constexpr (ROUTING == Grouped) {
+        [[maybe_unused]] ExpertTile tile = routes.tiles[index];
+        return {tile.expert, tile.first, tile.count, routes.order};
+    } else if constexpr (ROUTING == Indexed) {
+        return {routes.chosen[index], index, 1};
+    } else if constexpr (ROUTING == Choosing) {
+        u32 slot = index % CHOSEN;
+        if (slot == 0 && blockIdx.x == 0 && threadIdx.x < WARP) store_route(routes, index / CHOSEN);
+        u32 expert = choose_experts(routes, index / CHOSEN, slot + 1);
+        return {warp_max(threadIdx.x % WARP == slot ? expert : 0), index, 1};
+    } else {
+        return {0, index * TILE, TILE == 1 ? 1 : least_of(TILE, tokens - index * TILE)};
+    }
 }
 
 typedef Pack<float, MATRICES> PerMatrix;
@@ -60,7 +107,8 @@ DEVICE PerMatrix load_addends(const Tile& tile, u64 token, u32 row) {
     UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) {
         if (tile.of[matrix].bias) addends.at[matrix] = tile.of[matrix].bias[row];
     }
-    if constexpr (FINISH == Residual) addends.at[0] += tile.residual[token * tile.rows + row];
+    if constexpr (FINISH == Residual) addends.at[0] += tile.addends.residual[token * tile.rows + row];
+    if constexpr (ROUTING == Mixed) addends.at[0] += tile.addends.at(token, tile.rows, row);
     return addends;
 }
 
@@ -73,10 +121,3 @@ DEVICE void store(const Tile& tile, u64 token, u32 row, PerMatrix sums, float st
     float result = FINISH == Gate ? activate<ACTIVATION>(sums.at[0]) * sums.at[MATRICES - 1] : sums.at[0];
     tile.of[0].out[token * tile.rows + row] = result;
 }
-
-// Goes with each row of a prepared input.
-struct Prepared {
-    float step;
-    // Weights are stored plus one, so a sum over their codes is too large by the sum of the input's.
-    int code_sum;
-};

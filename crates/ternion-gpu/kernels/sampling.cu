@@ -34,12 +34,6 @@ DEVICE float gumbel(const Settings& settings, u32 token) {
     return -logf(-log1pf(-uniform));
 }
 
-// Orders as the float does.
-DEVICE u32 key_of(float x) {
-    u32 bits = __float_as_uint(x + 0.0f);
-    return bits >> 31 ? ~bits : bits | 0x80000000u;
-}
-
 DEVICE float float_of(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffffu : ~key); }
 
 struct Best {

@@ -19,6 +19,12 @@ template <class T, class Total> DEVICE void mma(Total (&sums)[4], u32 a0, u32 a1
 #undef MMA
 }
 
+DEVICE u32 pack_f16(float low, float high) {
+    u32 both;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+    return both;
+}
+
 // Four 8x8 matrices of 16-bit elements. Lanes 8m to 8m + 7 point at the rows of matrix m, in shared memory.
 template <bool TRANSPOSED> DEVICE uint4 load_matrices(const void* row) {
     uint4 m;
@@ -37,6 +43,12 @@ template <bool TRANSPOSED> DEVICE uint4 load_matrices(const void* row) {
 DEVICE void start_copy(void* to, const void* from, bool exists) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                  :: "r"((u32)__cvta_generic_to_shared(to)), "l"(from), "r"(exists ? 16 : 0) : "memory");
+}
+
+// Likewise for a value of four or eight bytes.
+template <class T> DEVICE void start_small_copy(T* to, const T* from, bool exists) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                 :: "r"((u32)__cvta_generic_to_shared(to)), "l"(from), "n"(sizeof(T)), "r"(exists ? (u32)sizeof(T) : 0) : "memory");
 }
 
 DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }

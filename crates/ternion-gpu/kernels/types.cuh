@@ -14,6 +14,8 @@ typedef float f32;
 // Sixteen two-bit codes, each a weight plus one. Column 4s + b is in byte b at shift 2s, so one shift and mask gives
 // four consecutive columns as bytes.
 struct ternary { u32 codes; };
+// Grouped codes, which `affine.cuh` describes.
+struct affine;
 
 #define DEVICE static __device__ __forceinline__
 #define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)

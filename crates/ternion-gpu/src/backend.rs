@@ -111,14 +111,14 @@ impl Backend for GpuBackend {
     }
 
     fn packed_bytes(&self, weight: Weight) -> u64 {
-        weight.rows as u64 * packing::row_bytes(weight.layout, weight.cols) as u64
+        (weight.experts * weight.rows) as u64 * packing::row_bytes(weight.layout, weight.cols) as u64
     }
 
     fn load(&mut self, matrices: &[Matrix]) -> Result<()> {
         let (mut offsets, mut end) = (Vec::new(), 0);
         for matrix in matrices {
             offsets.push(end);
-            end += (matrix.rows as u64 * packing::row_bytes(matrix.layout, matrix.cols) as u64)
+            end += ((matrix.experts * matrix.rows) as u64 * packing::row_bytes(matrix.layout, matrix.cols) as u64)
                 .next_multiple_of(ALIGNMENT);
         }
         let buffer = self.allocate(end)?;

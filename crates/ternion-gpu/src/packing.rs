@@ -1,9 +1,9 @@
 //! Matrices as the kernels read them: row after row, each padded with zero bits to a multiple of [`COLUMN_MULTIPLE`]
-//! columns. `types.cuh` gives the order of the codes in a ternary word.
+//! columns. `types.cuh` gives the order of the codes in a ternary word, and `affine.cuh` that of an affine row.
 
 use std::ops::Range;
 
-use ternion_plan::{Layout, Matrix, Result};
+use ternion_plan::{Affine, Layout, Matrix, Result};
 
 /// One stage of the tensor-core product.
 pub const COLUMN_MULTIPLE: usize = 128;
@@ -17,15 +17,21 @@ pub fn padded(cols: usize) -> usize {
 pub fn row_bytes(layout: Layout, cols: usize) -> usize {
     match layout {
         Layout::Dense(dtype) => padded(cols) * dtype.size(),
-        Layout::Affine(_) => layout.bytes(1, padded(cols)) as usize,
+        // The next row starts on a whole 16-byte chunk.
+        Layout::Affine(_) => (layout.bytes(1, padded(cols)) as usize).next_multiple_of(16),
         Layout::Ternary(_) => padded(cols) / 4,
     }
+}
+
+/// The bytes of an affine row that come before its scales.
+pub fn code_bytes(affine: Affine, cols: usize) -> usize {
+    affine.row_parts(padded(cols))[0]
 }
 
 /// Ranges of the rows that the matrix has at its source, which together cover it.
 pub fn slabs(matrix: &Matrix) -> impl Iterator<Item = Range<usize>> {
     let source_row_bytes = matrix.layout.bytes(1, matrix.cols) as usize;
-    let rows = matrix.layout.bytes(matrix.rows, matrix.cols) as usize / source_row_bytes;
+    let rows = matrix.experts * matrix.layout.bytes(matrix.rows, matrix.cols) as usize / source_row_bytes;
     let step = SLAB_BYTES.div_ceil(source_row_bytes);
     (0..rows).step_by(step).map(move |first| first..rows.min(first + step))
 }
@@ -37,12 +43,13 @@ pub fn pack(matrix: &Matrix, slab: Range<usize>) -> Result<Vec<(u64, Vec<u8>)>> 
     let mut source = vec![0; slab.len() * source_row_bytes];
     matrix.data.read_at(slab.start as u64 * source_row_bytes as u64, &mut source)?;
     let piece = |first_row: usize, pack_row: &dyn Fn(&[u8], &mut [u8])| {
-        let mut packed = vec![0; slab.len().min(matrix.rows.saturating_sub(first_row)) * row_bytes];
+        let mut packed = vec![0; slab.len().min((matrix.experts * matrix.rows).saturating_sub(first_row)) * row_bytes];
         source.chunks(source_row_bytes).zip(packed.chunks_mut(row_bytes)).for_each(|(from, to)| pack_row(from, to));
         (first_row as u64 * row_bytes as u64, packed)
     };
     Ok(match matrix.layout {
-        Layout::Dense(_) | Layout::Affine(_) => {
+        Layout::Affine(affine) => vec![piece(slab.start, &|from, to| pack_affine(affine, matrix.cols, from, to))],
+        Layout::Dense(_) => {
             vec![piece(slab.start, &|from, to| to[..from.len()].copy_from_slice(from))]
         }
         Layout::Ternary(_) => (0..4)
@@ -51,6 +58,42 @@ pub fn pack(matrix: &Matrix, slab: Range<usize>) -> Result<Vec<(u64, Vec<u8>)>> 
             })
             .collect(),
     })
+}
+
+fn pack_affine(affine: Affine, cols: usize, source: &[u8], packed: &mut [u8]) {
+    let [codes, scales, biases] = affine.split_row(source, cols);
+    let (planes, scalings) = packed.split_at_mut(code_bytes(affine, cols));
+    match affine.bits {
+        2 => pack_planes::<2, 2>(codes, planes),
+        3 => pack_planes::<3, 2>(codes, planes),
+        4 => pack_planes::<4, 4>(codes, planes),
+        5 => pack_planes::<5, 4>(codes, planes),
+        6 => pack_planes::<6, 4>(codes, planes),
+        _ => pack_planes::<8, 8>(codes, planes),
+    }
+    let size = affine.scales.size();
+    let interleaved = scales.chunks(size).zip(biases.chunks(size)).flat_map(|(scale, bias)| [scale, bias]);
+    scalings.chunks_mut(size).zip(interleaved).for_each(|(to, from)| to.copy_from_slice(from));
+}
+
+/// Splits a stream of codes of `BITS` bits into planes, of which the low one has `LOW`.
+fn pack_planes<const BITS: usize, const LOW: usize>(codes: &[u8], planes: &mut [u8]) {
+    // Eight codes take `BITS` bytes, and a unit is four times that.
+    for (index, unit) in codes.as_chunks::<BITS>().0.as_chunks::<4>().0.iter().enumerate() {
+        let mut words = [0u32; BITS];
+        for (quad, octet) in (0..8).map(|quad| (quad, &unit[quad / 2])) {
+            let stream =
+                octet.iter().rev().fold(0, |stream, &byte| stream << 8 | u64::from(byte)) >> (quad % 2 * 4 * BITS);
+            let bytes = u32::from_le_bytes(std::array::from_fn(|at| (stream >> (at * BITS) & ((1 << BITS) - 1)) as u8));
+            for (start, bits) in [(0, LOW), (LOW, BITS - LOW)].into_iter().filter(|&(_, bits)| bits > 0) {
+                words[start + quad * bits / 8] |=
+                    (bytes >> start & (((1 << bits) - 1) * 0x0101_0101)) << (quad * bits % 8);
+            }
+        }
+        let (low, high) = planes[index / 4 * 16 * BITS..].as_chunks_mut().0.split_at_mut(4 * LOW);
+        let places = low[index % 4 * LOW..][..LOW].iter_mut().chain(&mut high[index % 4 * (BITS - LOW)..]);
+        places.zip(words).for_each(|(place, word)| *place = word.to_le_bytes());
+    }
 }
 
 /// Gathers the codes at `shift` of each source byte into words.

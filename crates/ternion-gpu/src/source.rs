@@ -26,6 +26,13 @@ impl Source {
         Self { files: files.to_vec(), definitions: String::new() }
     }
 
+    /// Puts `header` before the other files.
+    #[must_use]
+    pub fn after(mut self, header: File) -> Self {
+        self.files.insert(0, header);
+        self
+    }
+
     #[must_use]
     pub fn define(mut self, name: &str, value: impl Display) -> Self {
         writeln!(self.definitions, "#define {name} {value}").expect("a string takes any text");

@@ -55,6 +55,7 @@ fn arithmetic(name: &str, s: &mut Statement) -> Option<Action> {
     match name {
         "v_add_nc_u32" if s.flag("clamp") => binary(s, u32::saturating_add),
         "v_sub_nc_u32" if s.flag("clamp") => binary(s, u32::saturating_sub),
+        "v_subrev_nc_u32" if s.flag("clamp") => binary(s, |a: u32, b: u32| b.saturating_sub(a)),
         "v_add_nc_i32" if s.flag("clamp") => binary(s, i32::saturating_add),
         "v_sub_nc_i32" if s.flag("clamp") => binary(s, i32::saturating_sub),
         "v_add_nc_u32" | "v_add_nc_i32" => binary(s, u32::wrapping_add),

@@ -2,7 +2,7 @@
 
 use ternion_plan::{Attention, BLOCK_TOKENS, Batch, Cache, Incoming, RowClass, Sizes, Value};
 
-use super::{Selector, WARP};
+use super::{Selector, WARP, is_mostly_decode};
 use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
 use crate::source::{File, Source, kernel_file};
 use crate::target::MatrixUnits;
@@ -20,31 +20,28 @@ impl Selector {
         }
         let units = self.matrix_units.filter(|&units| self.class == RowClass::Many && has_tiles(units, head_dim));
         let Some(units) = units else { return Some(vec![self.split(attention, incoming, |_| true)]) };
-        // A tile belongs to one sequence, so a batch that is mostly decode would leave the tiles nearly empty.
-        let mostly_decode = |sizes: &Sizes| sizes.tokens < 2 * sizes.sequences;
         Some(vec![
-            tiled(attention, units, move |sizes| !mostly_decode(sizes)),
-            self.split(attention, None, mostly_decode),
+            tiled(attention, units, |sizes| !is_mostly_decode(sizes)),
+            self.split(attention, None, is_mostly_decode),
         ])
     }
 
     fn split(&self, attention: &Attention, incoming: Option<Incoming>, applies: fn(&Sizes) -> bool) -> Launch {
-        let Attention { q, cache, batch, scale, out, .. } = *attention;
+        let Attention { q, cache, batch, scale, window, out } = *attention;
         let heads = attention.heads();
         const WARPS: usize = 8;
         // One token is bound by latency, so its heads are spread wider. More tokens are bound by reading the cache.
         let most = if self.class == RowClass::One { 2 } else { 4 };
         let group = (1..=most).rev().find(|&group| (heads / cache.heads).is_multiple_of(group)).unwrap_or(1);
-        let source = source(cache.head_dim, &[kernel_file!("attention_split.cu")])
+        let source = incoming_source(cache.head_dim, window, incoming, kernel_file!("attention_split.cu"))
             .define("GROUP", group)
             .define("WARPS", WARPS)
             .define("KEYS", 4)
             .define("INCOMING", incoming.is_some());
-        let new = args![incoming.map(|new| new.k), incoming.map(|new| new.v), incoming.and_then(|new| new.rotations)];
         let rest = args![cache.keys, cache.values, out, Arg::Workspace(0), Arg::Counters, heads, cache.heads, scale];
         let per_multiprocessor = if self.class == RowClass::One { 1 } else { 4 };
         let most_blocks = COUNTERS.min(per_multiprocessor * self.target.multiprocessors);
-        let args = [batch_args(Some(batch)), args![q], new, rest].concat();
+        let args = [batch_args(Some(batch)), incoming_args(incoming), args![q], rest].concat();
         let mut launch = Launch::new(source, "attention_split", WARPS * WARP, args, move |sizes| {
             let groups = if applies(sizes) { sizes.tokens * heads / group } else { 0 };
             [groups, (most_blocks / groups.max(1)).max(1)]
@@ -58,7 +55,7 @@ impl Selector {
 /// `units` takes heads this wide.
 fn tiled(attention: &Attention, units: MatrixUnits, applies: impl Fn(&Sizes) -> bool + Send + 'static) -> Launch {
     const TILE_TOKENS: usize = 64;
-    let Attention { q, cache, batch, scale, out, .. } = *attention;
+    let Attention { q, cache, batch, scale, window, out } = *attention;
     let (entry, files, tile_keys, shared_bytes) = match units {
         MatrixUnits::TensorCores => {
             // Wide heads leave fewer registers for the scores.
@@ -69,7 +66,7 @@ fn tiled(attention: &Attention, units: MatrixUnits, applies: impl Fn(&Sizes) -> 
         }
         MatrixUnits::Wmma => ("attention_wmma", [kernel_file!("wmma.cuh"), kernel_file!("attention_wmma.cu")], 32, 0),
     };
-    let source = source(cache.head_dim, &[kernel_file!("prefill.cuh"), files[0], files[1]]);
+    let source = source(cache.head_dim, window, &[kernel_file!("prefill.cuh"), files[0], files[1]]);
     let (heads, source) = (attention.heads(), source.define("TILE_TOKENS", TILE_TOKENS).define("TILE_KEYS", tile_keys));
     let rest = args![q, cache.keys, cache.values, out, Arg::Sequences, heads, cache.heads, scale];
     let args = [batch_args(Some(batch)), rest].concat();
@@ -90,54 +87,63 @@ fn has_tiles(units: MatrixUnits, head_dim: usize) -> bool {
 }
 
 pub fn plain(attention: &Attention) -> Launch {
-    let Attention { q, cache, batch, scale, out, .. } = *attention;
-    let (heads, source) = (attention.heads(), source(cache.head_dim, &[kernel_file!("attention_plain.cu")]));
+    let Attention { q, cache, batch, scale, window, out } = *attention;
+    let (heads, source) = (attention.heads(), source(cache.head_dim, window, &[kernel_file!("attention_plain.cu")]));
     let rest = args![q, cache.keys, cache.values, out, Arg::RowsOf(q), heads, cache.heads, scale];
     Launch::new(source, "attention_plain", WARP, [batch_args(Some(batch)), rest].concat(), move |sizes| {
         [(sizes.tokens * heads).min(GRID_AXIS_LIMIT), 1]
     })
 }
 
-pub fn rotations(positions: Value, frequencies: Value, out: Value) -> Launch {
-    let args = args![positions, frequencies, out, Arg::RowsOf(out)];
-    Launch::per_element(source(out.width, &[kernel_file!("rope.cu")]), "rotations", out, args)
-}
-
-pub fn rope(x: Value, rotations: Value, out: Value) -> Launch {
-    move_heads(rotations.width, None, Some(rotations), [Some((x, out)), None, None])
+pub fn rope(x: Value, rotations: Value, head_dim: usize, out: Value) -> Launch {
+    let incoming = Incoming { k: x, v: x, norms: None, rotations: Some(rotations) };
+    move_heads(head_dim, None, x, incoming, [Some(out), None, None])
 }
 
 pub fn append(x: Value, store: Value, head_dim: usize, batch: Batch) -> Launch {
-    move_heads(head_dim, Some(batch), None, [None, None, Some((x, store))])
+    move_heads(
+        head_dim,
+        Some(batch),
+        x,
+        Incoming { k: x, v: x, norms: None, rotations: None },
+        [None, None, Some(store)],
+    )
 }
 
 pub fn rope_append(q: Value, incoming: Incoming, cache: Cache, batch: Batch, out: Value) -> Launch {
-    let moves = [(q, out), (incoming.k, cache.keys), (incoming.v, cache.values)];
-    move_heads(cache.head_dim, Some(batch), incoming.rotations, moves.map(Some))
+    move_heads(cache.head_dim, Some(batch), q, incoming, [out, cache.keys, cache.values].map(Some))
 }
 
-/// `moves` has the source and destination of the queries, the keys and the values.
-fn move_heads(
-    head_dim: usize,
-    batch: Option<Batch>,
-    rotations: Option<Value>,
-    moves: [Option<(Value, Value)>; 3],
-) -> Launch {
-    const THREADS: usize = 256;
-    let ([q, k, v], [out, keys, values]) = (moves.map(|pair| Some(pair?.0)), moves.map(|pair| Some(pair?.1)));
-    let heads = [q, k, v].map(|from| from.map_or(0, |from| from.width / head_dim));
-    let any = q.or(v).expect("there are queries or values");
-    let rest = args![q, k, v, rotations, out, keys, values, Arg::RowsOf(any), heads[0], heads[1], heads[2]];
-    let slices = (heads.iter().sum::<usize>() * head_dim).div_ceil(2 * THREADS).min(16);
-    let source = source(head_dim, &[kernel_file!("rope.cu")]);
-    Launch::new(source, "rope_append", THREADS, [batch_args(batch), rest].concat(), move |sizes| {
-        [sizes.rows(any).min(GRID_AXIS_LIMIT), slices]
-    })
+/// Moves those of the queries, the keys and the values that have a destination.
+fn move_heads(head_dim: usize, batch: Option<Batch>, q: Value, incoming: Incoming, to: [Option<Value>; 3]) -> Launch {
+    const WARPS: usize = 8;
+    let heads =
+        [(q, to[0]), (incoming.k, to[1]), (incoming.v, to[2])].map(|(x, to)| to.map_or(0, |_| x.width / head_dim));
+    let rest = args![q, to[0], to[1], to[2], Arg::RowsOf(q), heads[0], heads[1], heads[2]];
+    let args = [batch_args(batch), incoming_args(Some(incoming)), rest].concat();
+    let source = incoming_source(head_dim, None, Some(incoming), kernel_file!("rope.cu"));
+    let slices = heads.iter().sum::<usize>().div_ceil(WARPS);
+    Launch::new(source, "rope_append", WARPS * WARP, args, move |sizes| [sizes.rows(q).min(GRID_AXIS_LIMIT), slices])
 }
 
-fn source(head_dim: usize, files: &[File]) -> Source {
+fn source(head_dim: usize, window: Option<usize>, files: &[File]) -> Source {
     let source = Source::new(&[&[kernel_file!("paged.cuh")], files].concat());
-    source.define("BLOCK_TOKENS", BLOCK_TOKENS).define("HEAD_DIM", head_dim)
+    source.define("BLOCK_TOKENS", BLOCK_TOKENS).define("HEAD_DIM", head_dim).define("WINDOW", window.unwrap_or(0))
+}
+
+fn incoming_source(head_dim: usize, window: Option<usize>, incoming: Option<Incoming>, file: File) -> Source {
+    source(head_dim, window, &[kernel_file!("incoming.cuh"), file])
+        .define("NORMED", incoming.is_some_and(|it| it.norms.is_some()))
+        .define("ROTATED", incoming.and_then(|it| it.rotations).map_or(0, |rotations| rotations.width))
+}
+
+/// The fields of `Incoming` in `incoming.cuh`.
+fn incoming_args(incoming: Option<Incoming>) -> Vec<Arg> {
+    let (k, v) = incoming.map(|it| (it.k, it.v)).unzip();
+    let norms = incoming.and_then(|it| it.norms);
+    let [q_norm, k_norm] = [0, 1].map(|which| norms.map(|norms| norms[which].weight));
+    let [q_eps, k_eps] = norms.map_or([0.0; 2], |norms| norms.map(|norm| norm.eps));
+    args![k, v, incoming.and_then(|it| it.rotations), q_norm, k_norm, q_eps, k_eps]
 }
 
 /// The fields of `Batch` in `paged.cuh`.

@@ -1,13 +1,20 @@
 //! Which kernels run an op, and how. No source depends on a step's sizes, so a new prompt length compiles nothing.
 
+mod affine_gemv;
 mod attention;
+mod experts;
+mod gemm;
+mod gemv;
 mod norm;
 mod product;
+mod recurrent;
 
-use ternion_plan::{Activation, FROM_SAMPLED, NO_TOKEN, Norm, Op, Operator, RowClass, Rows, Sizes, Value};
+use ternion_plan::{
+    Activation, FROM_SAMPLED, Layout, NO_TOKEN, Norm, Op, Operator, RowClass, Rows, Sizes, Value, Weight,
+};
 
 pub use self::attention::COUNTERS;
-use crate::launch::{Arg, Launch, args};
+use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
 use crate::packing;
 use crate::source::{Source, kernel_file};
 use crate::target::{MatrixUnits, Target};
@@ -32,20 +39,31 @@ impl Selector {
     /// The launches that run `op`, or `None` to decline it.
     pub fn launches(&self, op: &Op) -> Option<Vec<Launch>> {
         let operands = op.operands();
-        if operands.reads.iter().chain(&operands.writes).any(|value| value.width > Value::MAX_WIDTH) {
+        if operands
+            .reads
+            .iter()
+            .chain(&operands.writes)
+            .chain(&operands.room)
+            .any(|value| value.width > Value::MAX_WIDTH)
+        {
             return None;
         }
         let launch = match *op {
             Op::Linear(ref linear) => return self.linear(linear),
-            Op::MatMul { x, weight, out } => return self.matmul(x, weight, out),
+            Op::MatMul { x, weight, out } => return self.linear(&product::bare(x, weight, out)),
             Op::Attention { attention, incoming } => return self.attention(&attention, incoming),
             Op::PlainAttention(attention) => attention::plain(&attention),
-            Op::Rotations { positions, frequencies, out, .. } => attention::rotations(positions, frequencies, out),
-            Op::Rope { x, rotations, out, .. } => attention::rope(x, rotations, out),
+            Op::Rotations { positions, frequencies, magnitude, out } => elementwise(
+                "rotations",
+                None,
+                out,
+                args![positions, frequencies, out, Arg::RowsOf(out), out.width, magnitude],
+            ),
+            Op::Rope { x, rotations, head_dim, out } => attention::rope(x, rotations, head_dim, out),
             Op::Append { x, store, head_dim, batch } => attention::append(x, store, head_dim, batch),
             Op::RopeAppend { q, incoming, cache, batch, out } => attention::rope_append(q, incoming, cache, batch, out),
             Op::Embed { table, tokens, sampled, out } => {
-                let source = Source::new(&[kernel_file!("embed.cu")]).define("WEIGHT", table.layout);
+                let source = with_weights(table, Source::new(&[kernel_file!("embed.cu")]));
                 let row_bytes = packing::row_bytes(table.layout, table.cols);
                 let shape = args![Arg::RowsOf(out), out.width, table.rows, row_bytes, table.multiplier()];
                 let args = [args![Arg::Weight(table), tokens, sampled, out], shape].concat();
@@ -75,21 +93,23 @@ impl Selector {
             Op::InverseRoot { x, eps, out } => {
                 elementwise("inverse_root", None, out, args![x, out, Arg::RowsOf(out), out.width, eps])
             }
-            Op::IndexedMatMul { .. }
-            | Op::Route(_)
-            | Op::WeightedSum { .. }
-            | Op::PlainConvolution(_)
-            | Op::PlainScan(_)
-            | Op::Moe(_)
-            | Op::Convolution(_)
-            | Op::Scan(_) => return None,
+            Op::IndexedMatMul { x, weight, chosen, out } => return self.indexed_matmul(x, weight, chosen, out),
+            Op::Moe(ref moe) => return self.moe(moe),
+            Op::Route(routing) => experts::route(routing),
+            Op::WeightedSum { x, shares, out } => experts::weighted_sum(x, shares, Default::default(), out),
+            Op::PlainConvolution(ref it) => recurrent::plain_convolution(it),
+            Op::Convolution(ref it) => self.convolution(it),
+            Op::PlainScan(ref scan) => recurrent::plain_scan(scan),
+            Op::Scan(ref scan) => return Some(self.scan(scan)),
             Op::RowMean { x, out } => self.row_mean(x, out),
             Op::ColumnSum { x, out } => return Some(self.column_sum(x, out)),
             Op::Normalize { input, bias, out } => self.normalize(input, bias, out),
             Op::NormVjp(vjp) => return Some(self.norm_vjp(vjp)),
             Op::RmsNorm { x, norm, out } => rms_norm(x, None, norm, out),
             Op::AddRmsNorm { a, b, norm, sum, out } => rms_norm(a, Some((b, sum)), norm, out),
-            Op::Quantize { x, codes, steps } => rowwise("quantize", x, args![x, codes, steps, Arg::RowsOf(x), x.width]),
+            Op::Quantize { x, codes, steps } => {
+                rowwise("quantize", x, x.width, args![x, codes, steps, Arg::RowsOf(x), x.width])
+            }
             Op::ArgMax { x, out } => over_logits("sample", x, None, out),
             Op::Sample { logits, settings, out } => over_logits("sample", logits, Some(settings), out),
             Op::Filter { logits, settings, out } => over_logits("filter", logits, Some(settings), out),
@@ -115,6 +135,26 @@ pub fn read_all(target: Target, pointer: u64, bytes: u64) -> Launch {
     })
 }
 
+/// A kernel's tile of tokens belongs to one sequence, so such a step would leave the tiles nearly empty.
+fn is_mostly_decode(sizes: &Sizes) -> bool {
+    sizes.tokens < 2 * sizes.sequences
+}
+
+/// Tells a kernel how `weight` is stored.
+fn with_weights(weight: Weight, source: Source) -> Source {
+    match weight.layout {
+        Layout::Dense(_) | Layout::Ternary(_) => source.define("WEIGHT", weight.layout).define("AFFINE", 0),
+        Layout::Affine(affine) => source
+            .after(kernel_file!("affine.cuh"))
+            .define("WEIGHT", "affine")
+            .define("AFFINE", 1)
+            .define("CODE_BITS", affine.bits)
+            .define("GROUP_COLS", affine.group)
+            .define("SCALE", affine.scales)
+            .define("CODE_BYTES", packing::code_bytes(affine, weight.cols)),
+    }
+}
+
 /// The enumerator in `prelude.cuh`. A kernel that applies none takes any.
 fn activation_name(activation: Option<Activation>) -> &'static str {
     match activation {
@@ -133,15 +173,18 @@ fn gate(activation: Activation, x: Value, up: Option<Value>, out: Value) -> Laun
     elementwise("activation", Some(activation), out, args![x, up, out, Arg::RowsOf(out), out.width])
 }
 
-fn rowwise(entry: &'static str, x: Value, args: Vec<Arg>) -> Launch {
+/// A block for each part of `width` elements.
+fn rowwise(entry: &'static str, x: Value, width: usize, args: Vec<Arg>) -> Launch {
     let source = Source::new(&[kernel_file!("norm.cu")]).define("INPUT", x.dtype);
-    Launch::per_row(source, entry, x.width.next_multiple_of(WARP).min(512), x, args)
+    Launch::new(source, entry, width.next_multiple_of(WARP).min(512), args, move |sizes| {
+        [(sizes.rows(x) * (x.width / width)).min(GRID_AXIS_LIMIT), 1]
+    })
 }
 
 /// `added` is the other term, and where the sum goes.
 fn rms_norm(x: Value, added: Option<(Value, Value)>, norm: Norm, out: Value) -> Launch {
-    let (b, sum) = added.unzip();
-    rowwise("rms_norm", x, args![x, b, norm.weight, sum, out, Arg::RowsOf(x), x.width, norm.eps])
+    let ((b, sum), width) = (added.unzip(), norm.weight.width);
+    rowwise("rms_norm", x, width, args![x, b, norm.weight, sum, out, Arg::RowsOf(x), x.width / width, width, norm.eps])
 }
 
 fn over_logits(entry: &'static str, logits: Value, per_row: Option<Value>, out: Value) -> Launch {

@@ -16,7 +16,7 @@ use crate::target::Target;
 const NVIDIA_ONLY: [&str; 2] = ["attention_tiled.cu", "gemm.cu"];
 const WMMA_ONLY: [&str; 2] = ["attention_wmma.cu", "gemm_wmma.cu"];
 
-/// Compiles what `cases` and two real models need, which must draw on every kernel file but those `absent`.
+/// Compiles what `cases` and real models need, which must draw on every kernel file but those `absent`.
 fn compile(toolchain: Toolchain, target: Target, cases: Vec<verify::Case>, absent: &[&str]) -> Vec<(Source, Vec<u8>)> {
     let of_cases = case_launches(target, cases).into_iter().map(|(launch, _)| launch);
     let of_models = RowClass::ALL.into_iter().flat_map(|class| model_launches(target, class)).map(|(_, launch)| launch);

@@ -4,7 +4,7 @@ mod compilation;
 mod hip_runtime;
 mod selection;
 
-use ternion_checkpoint::{ModelConfig, RandomFormat, RandomWeights};
+use ternion_checkpoint::{Bits, ModelConfig, RandomFormat, RandomWeights};
 use ternion_plan::verify::Case;
 use ternion_plan::{BackendKind, NoFuse, Op, RowClass, Sizes, fallback, lower_for};
 
@@ -42,15 +42,22 @@ fn case_launches(target: Target, cases: Vec<Case>) -> Vec<(Launch, Sizes)> {
     all
 }
 
-/// The distinct launches of two real models, each with a line that describes it.
+/// The distinct launches of real models, each with a line that describes it.
 fn model_launches(target: Target, class: RowClass) -> Vec<(String, Launch)> {
     let mut all: Vec<(String, Launch)> = Vec::new();
     let kind = match target.family {
         Family::Nvidia { .. } => BackendKind::Cuda,
         Family::Amd { .. } => BackendKind::Rocm,
     };
-    for (name, format) in [("bitnet-2b", RandomFormat::Ternary), ("llama-1b", RandomFormat::Bf16)] {
-        let weights = RandomWeights::new(format, RandomFormat::Bf16);
+    let (bf16, four_bits) = (RandomFormat::Bf16, RandomFormat::Affine(Bits::Four));
+    let models = [
+        ("bitnet-2b", RandomFormat::Ternary, bf16),
+        ("llama-1b", bf16, bf16),
+        ("llama-8b", four_bits, four_bits),
+        ("qwen3-30b-a3b", four_bits, four_bits),
+    ];
+    for (name, body, head) in models {
+        let weights = RandomWeights::new(body, head);
         let mut plan = ternion_models::record(&ModelConfig::preset(name).unwrap(), &weights).unwrap();
         let selector = Selector::new(target, class, Sizes::default());
         let offered = |op: &Op| selector.launches(op).map(|_| String::new());

@@ -1,0 +1,166 @@
+// Affine weights times TOKENS tokens at a time. Each block first rounds the tokens to 16-bit integers, with a step for
+// each unit, and keeps them as high and low bytes. So two byte dot products serve four weights, and lose next to nothing.
+// A team of TEAM lanes then takes ROWS rows, and each lane every TEAMth unit of them. The norm's root is applied last.
+// Defines: INPUT, NORM, TOKENS, WARPS, TEAM, ROWS, and BATCH, the steps whose loads are in flight together.
+
+constexpr u32 THREADS = WARPS * WARP, TEAMS = THREADS / TEAM;
+constexpr u32 MATRIX_UNITS = COLS / UNIT_COLS, UNITS = MATRIX_UNITS * (ROUTING == Mixed ? CHOSEN : 1);
+constexpr u32 STEPS = div_ceil(UNITS, TEAM);
+static_assert(ROWS * TOKENS <= TEAM);
+
+struct alignas(8) UnitTotals { float step, sum; };
+
+// One token. Each octet of a unit is two words of high bytes and two of low ones.
+struct FixedInput {
+    // The spare columns put the octets of a unit in different banks.
+    uint4 octets[4][UNITS + 2];
+    UnitTotals totals[UNITS];
+};
+
+// The high and the low bytes, both signed, of four inputs times `scale`.
+DEVICE uint2 fixed_quad(const float* x, float scale) {
+    // Adding 1.5 * 2^23 leaves the integer in the low bits, and 128 more centres the low byte.
+    auto fixed = [&](u32 i) { return __float_as_uint(x[i] * scale + (0x1.8p23f + 128.0f)); };
+    u32 even = (fixed(0) & 0xffff) | fixed(2) << 16, odd = (fixed(1) & 0xffff) | fixed(3) << 16;
+    return {(even >> 8 & 0x00ff00ff) | (odd & 0xff00ff00), ((even & 0x00ff00ff) | (odd << 8 & 0xff00ff00)) ^ 0x80808080};
+}
+
+// Returns this warp's part of the sum of squares. A NaN goes on through its unit's sum.
+DEVICE float fix_input(FixedInput& fixed, const INPUT* x, const float* norm, const float* shares) {
+    float squares = 0.0f;
+    _Pragma("unroll 4") for (u32 first = 0; first < 4 * UNITS; first += THREADS) {
+        u32 octet = first + threadIdx.x, unit = octet / 4;
+        Pack<INPUT, 8> stored = load_pack<8, UNITS * UNIT_COLS>(x, 8 * octet);
+        Pack<float, 8> weights = NORM ? load_pack<8, COLS>(norm, 8 * octet) : Pack<float, 8>{};
+        float share = ROUTING == Mixed ? shares[least_of(unit / MATRIX_UNITS, CHOSEN - 1)] : 1.0f;
+        float wide[8], largest = 1e-30f, sum = 0.0f;
+        UNROLL for (u32 i = 0; i < 8; i++) {
+            wide[i] = to_float(stored.at[i]);
+            if constexpr (NORM) squares += wide[i] * wide[i], wide[i] *= weights.at[i];
+            largest = fmaxf(largest, fabsf(wide[i]));
+            sum += wide[i];
+        }
+        largest = warp_reduce<4>(largest, Max());
+        sum = warp_reduce<4>(sum, Sum());
+        constexpr float FULL_SCALE = 127 * 256;
+        uint2 front = fixed_quad(wide, FULL_SCALE / largest), back = fixed_quad(wide + 4, FULL_SCALE / largest);
+        if (unit >= UNITS) continue;
+        fixed.octets[octet % 4][unit] = {front.x, back.x, front.y, back.y};
+        if (octet % 4 == 0) fixed.totals[unit] = {largest * (share / FULL_SCALE), sum * share};
+    }
+    return NORM ? warp_reduce(squares, Sum()) : 0.0f;
+}
+
+template <u32 WORDS> DEVICE void load_words(u32* to, const void* from) {
+    if constexpr (WORDS == 1) to[0] = load_weights((const u32*)from);
+    if constexpr (WORDS == 2) {
+        uint2 words = load_weights((const uint2*)from);
+        to[0] = words.x, to[1] = words.y;
+    }
+    UNROLL for (u32 i = 0; i + 4 <= WORDS; i += 4) {
+        uint4 words = load_weights((const uint4*)from + i / 4);
+        to[i] = words.x, to[i + 1] = words.y, to[i + 2] = words.z, to[i + 3] = words.w;
+    }
+}
+
+template <class T> DEVICE float float_in(const u32* words, u32 i) {
+    if constexpr (sizeof(T) == 4) return __uint_as_float(words[i]);
+    else return to_float(T{(u16)(words[i / 2] >> i % 2 * 16)});
+}
+
+// One unit of one row, as it is stored.
+struct Unit {
+    u32 planes[CODE_BITS];
+    u32 scaling[sizeof(Scaling) / 4];
+
+    __device__ void load(const char* row, u32 unit) {
+        load_words<LOW_BITS>(planes, low_plane(row, unit));
+        load_words<HIGH_BITS>(planes + LOW_BITS, high_plane(row, unit));
+        load_words<sizeof(Scaling) / 4>(scaling, scalings_of(row) + unit / (GROUP_COLS / UNIT_COLS));
+    }
+
+    __device__ float times(const uint4 (&octets)[4], UnitTotals totals, float sum) const {
+        int high = 0, low = 0;
+        UNROLL for (u32 i = 0; i < 4; i++) {
+            uint2 codes = octet_of(planes, planes + LOW_BITS, i);
+            high = dot4<LARGEST_CODE>(codes.y, octets[i].y, dot4<LARGEST_CODE>(codes.x, octets[i].x, high));
+            low = dot4<LARGEST_CODE>(codes.y, octets[i].w, dot4<LARGEST_CODE>(codes.x, octets[i].z, low));
+        }
+        return sum + float_in<SCALE>(scaling, 0) * ((256 * high + low) * totals.step) + float_in<SCALE>(scaling, 1) * totals.sum;
+    }
+};
+
+// `tiles` counts the tiles of ROWS rows over all segments.
+KERNEL(THREADS) affine_gemv(Product product, const INPUT* x, const float* norm, u32 tokens, u32 tiles, float eps) {
+    extern __shared__ uint4 shared[];
+    FixedInput* inputs = (FixedInput*)shared;
+    __shared__ float squares[TOKENS][WARPS];
+    u32 lane = threadIdx.x % TEAM, first_tile = blockIdx.x * TEAMS + threadIdx.x / TEAM;
+
+    // Rows and units past the end repeat the last, and count for nothing.
+    Unit weights[BATCH][MATRICES][ROWS] = {};
+    auto load_batch = [&](const Tile& tile, const TokenTile& these, u32 first_step) {
+        if (tile.first_row >= tile.rows) return;
+        UNROLL for (u32 step = 0; step < BATCH; step++) {
+            if (STEPS % BATCH != 0 && first_step + step >= STEPS) break;
+            u32 unit = least_of((first_step + step) * TEAM + lane, UNITS - 1), expert = these.expert;
+            if constexpr (ROUTING == Mixed) expert = product.routes.chosen[these.first * CHOSEN + unit / MATRIX_UNITS], unit %= MATRIX_UNITS;
+            UNROLL for (u32 row = 0; row < ROWS; row++) {
+                u64 offset = row_offset(tile, expert, least_of(tile.first_row + row, tile.rows - 1));
+                UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) weights[step][matrix][row].load(tile.of[matrix].weights + offset, unit);
+            }
+        }
+    };
+
+    if (ROUTING != Unrouted) wait_for_inputs();
+    for (u64 index = blockIdx.y; index < token_tiles<TOKENS>(tokens); index += gridDim.y) {
+        TokenTile these = locate_tokens<TOKENS>(product.routes, index, tokens);
+        if (these.count == 0) break;
+        load_batch(locate<ROWS>(product, first_tile), these, 0);
+        if (ROUTING == Unrouted) wait_for_inputs();
+        if (index != blockIdx.y) __syncthreads();  // The last tokens have been read.
+        _Pragma("unroll 1") for (u32 t = 0; t < these.count; t++) {
+            u64 token = these.input(t);
+            float part = fix_input(inputs[t], x + token * (UNITS * UNIT_COLS), norm, product.routes.shares + token * CHOSEN);
+            if (NORM && threadIdx.x % WARP == 0) squares[t][threadIdx.x / WARP] = part;
+        }
+        __syncthreads();
+
+        // Lane ROWS * t + r of a team finishes row r of token t.
+        u32 my_token = these.output(lane / ROWS);
+        float my_squares = 0.0f;
+        if constexpr (NORM) UNROLL for (float part : squares[least_of(lane / ROWS, these.count - 1)]) my_squares += part;
+        float inverse_root = NORM ? rsqrtf(my_squares / COLS + eps) : 1.0f;
+
+        // The teams of a warp go round together.
+        for (u32 at = first_tile; at - threadIdx.x % WARP / TEAM < tiles; at += gridDim.x * TEAMS) {
+            Tile tile = locate<ROWS>(product, at);
+            u32 my_row = lane / ROWS < these.count ? tile.first_row + lane % ROWS : tile.rows;
+            PerMatrix addends = load_addends(tile, my_token, my_row), mine = {};
+            float sums[TOKENS][MATRICES][ROWS] = {};
+            _Pragma("unroll 1") for (u32 first_step = 0; first_step < STEPS; first_step += BATCH) {
+                if (first_step > 0 || at != first_tile) load_batch(tile, these, first_step);
+                UNROLL for (u32 step = 0; step < BATCH; step++) {
+                    u32 unit = (first_step + step) * TEAM + lane;
+                    if (UNITS % (BATCH * TEAM) != 0 && unit >= UNITS) continue;
+                    UNROLL for (u32 t = 0; t < TOKENS; t++) {
+                        if (t >= these.count) continue;
+                        uint4 octets[4];
+                        UNROLL for (u32 i = 0; i < 4; i++) octets[i] = inputs[t].octets[i][unit];
+                        UnitTotals totals = inputs[t].totals[unit];
+                        UNROLL for (u32 i = 0; i < MATRICES * ROWS; i++) {
+                            sums[t][i / ROWS][i % ROWS] = weights[step][i / ROWS][i % ROWS].times(octets, totals, sums[t][i / ROWS][i % ROWS]);
+                        }
+                    }
+                }
+            }
+            UNROLL for (u32 i = 0; i < TOKENS * ROWS; i++) {
+                UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) {
+                    float sum = warp_reduce<TEAM>(sums[i / ROWS][matrix][i % ROWS], Sum());
+                    if (lane == i) mine.at[matrix] = sum;
+                }
+            }
+            store(tile, my_token, my_row, mine, inverse_root, addends);
+        }
+    }
+}

@@ -1,0 +1,55 @@
+// Causal convolutions. A thread takes one channel of one sequence. Defines: CHANNELS, TAPS, TILE_TOKENS.
+
+constexpr u32 THREADS = 128, KEPT = TAPS - 1;
+constexpr u32 CHANNEL_BLOCKS = div_ceil(CHANNELS, THREADS);
+
+// Element `at` of the channel's kept inputs followed by its new ones.
+DEVICE float history(const Sequence& sequence, const float* x, u32 channel, u32 at) {
+    if (at >= KEPT) return x[(u64)(sequence.first_token + at - KEPT) * CHANNELS + channel];
+    return sequence.before ? sequence.before[at * CHANNELS + channel] : 0.0f;
+}
+
+KERNEL(THREADS) convolution_plain(State state, const float* x, const float* weights, const float* bias, float* out, u32 sequences) {
+    wait_for_inputs();
+    u32 channel = blockIdx.x * THREADS + threadIdx.x;
+    if (channel >= CHANNELS) return;
+    FOR_EACH_SEQUENCE(index, sequences) {
+        Sequence sequence = state[index];
+        for (u32 token = 0; token < sequence.tokens; token++) {
+            float sum = bias ? bias[channel] : 0.0f;
+            for (u32 tap = 0; tap < TAPS; tap++) sum += weights[tap * CHANNELS + channel] * history(sequence, x, channel, token + tap);
+            out[(u64)(sequence.first_token + token) * CHANNELS + channel] = sum;
+        }
+        // Each element comes from a later one, so this is safe in place.
+        for (u32 at = 0; at < KEPT; at++) sequence.after[at * CHANNELS + channel] = history(sequence, x, channel, sequence.tokens + at);
+    }
+}
+
+// With SiLU, and with a sequence's tiles of tokens spread over the blocks. Only the first tile reaches back into the
+// state, so its thread is the one to replace that.
+KERNEL(THREADS) convolution(State state, const float* x, const float* weights, const float* bias, float* out, u32 sequences) {
+    u32 channel = least_of(blockIdx.x % CHANNEL_BLOCKS * THREADS + threadIdx.x, CHANNELS - 1);
+    float taps[TAPS], start = bias ? bias[channel] : 0.0f;
+    UNROLL for (u32 tap = 0; tap < TAPS; tap++) taps[tap] = weights[tap * CHANNELS + channel];
+    wait_for_inputs();
+    if (blockIdx.x % CHANNEL_BLOCKS * THREADS + threadIdx.x >= CHANNELS) return;
+    FOR_EACH_SEQUENCE(index, sequences) {
+        Sequence sequence = state[index];
+        for (u32 first = blockIdx.x / CHANNEL_BLOCKS * TILE_TOKENS; first < sequence.tokens; first += gridDim.x / CHANNEL_BLOCKS * TILE_TOKENS) {
+            float inputs[KEPT + TILE_TOKENS], kept[KEPT];
+            UNROLL for (u32 at = 0; at < KEPT + TILE_TOKENS; at++) {
+                inputs[at] = first + at < KEPT + sequence.tokens ? history(sequence, x, channel, first + at) : 0.0f;
+            }
+            if (first == 0) {
+                UNROLL for (u32 at = 0; at < KEPT; at++) kept[at] = history(sequence, x, channel, sequence.tokens + at);
+                UNROLL for (u32 at = 0; at < KEPT; at++) sequence.after[at * CHANNELS + channel] = kept[at];
+            }
+            UNROLL for (u32 token = 0; token < TILE_TOKENS; token++) {
+                if (first + token >= sequence.tokens) break;
+                float sum = start;
+                UNROLL for (u32 tap = 0; tap < TAPS; tap++) sum += taps[tap] * inputs[token + tap];
+                out[(u64)(sequence.first_token + first + token) * CHANNELS + channel] = activate<Silu>(sum);
+            }
+        }
+    }
+}

@@ -1,0 +1,45 @@
+// Queries and keys on their way to attention: a norm if NORMED, and then RoPE on the first ROTATED elements.
+
+struct Incoming {
+    const float *k, *v;
+    // For each token, its cosines and then its sines.
+    const float* rotations;
+    const float *q_norm, *k_norm;
+    float q_eps, k_eps;
+};
+
+struct Head {
+    const float *x, *norm, *rotation;
+    float inverse_root = 1.0f;
+
+    // The whole warp takes part.
+    __device__ Head(const float* x, const float* norm, float eps, const float* rotation) : x(x), norm(norm), rotation(rotation) {
+        if constexpr (NORMED) {
+            float squares = 0.0f;
+            UNROLL for (u32 first = 0; first < HEAD_DIM; first += WARP) {
+                u32 at = first + threadIdx.x % WARP;
+                if (at < HEAD_DIM) squares += x[at] * x[at];
+            }
+            inverse_root = rsqrtf(warp_reduce(squares, Sum()) / HEAD_DIM + eps);
+        }
+    }
+
+    __device__ float normed(u32 at) const { return NORMED ? x[at] * inverse_root * norm[at] : x[at]; }
+
+    __device__ float operator[](u32 at) const {
+        constexpr int HALF = ROTATED / 2;
+        if ((int)at >= ROTATED) return normed(at);
+        bool is_first = (int)at < HALF;
+        u32 pair = is_first ? at : at - HALF;
+        float partner = normed(is_first ? at + HALF : pair);
+        return normed(at) * rotation[pair] + (is_first ? -partner : partner) * rotation[HALF + pair];
+    }
+};
+
+DEVICE Head query_head(const Incoming& incoming, const float* q, u64 token, u32 head, u32 heads) {
+    return {q + (token * heads + head) * HEAD_DIM, incoming.q_norm, incoming.q_eps, incoming.rotations + token * ROTATED};
+}
+
+DEVICE Head key_head(const Incoming& incoming, u64 token, u32 head, u32 heads) {
+    return {incoming.k + (token * heads + head) * HEAD_DIM, incoming.k_norm, incoming.k_eps, incoming.rotations + token * ROTATED};
+}

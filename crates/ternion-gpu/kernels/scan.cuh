@@ -1,0 +1,36 @@
+// What the scans share. Each row of a head's state belongs to one element of the values, and needs no other row.
+// Defines: DELTA (the gated delta rule, or else Mamba2's), HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM, KEY_EPS, and the
+// columns QUERIES_AT, KEYS_AT and VALUES_AT.
+
+constexpr u32 INPUT_WIDTH = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM;
+
+// What the state is multiplied by, and what the update is.
+struct alignas(8) Gates { float decay, strength; };
+
+struct Scan {
+    State state;
+    const float *x, *steps, *step_bias, *rates;
+    // Each token's beta, or each head's skip.
+    const float* of_rule;
+    float* out;
+    float least_step, most_step;
+
+    __device__ const float* query(u64 token, u32 head) const { return x + token * INPUT_WIDTH + QUERIES_AT + head / (HEADS / KEY_HEADS) * KEY_DIM; }
+    __device__ const float* key(u64 token, u32 head) const { return x + token * INPUT_WIDTH + KEYS_AT + head / (HEADS / KEY_HEADS) * KEY_DIM; }
+    __device__ float value(u64 token, u32 head, u32 row) const { return x[token * INPUT_WIDTH + VALUES_AT + head * VALUE_DIM + row]; }
+    __device__ float& output(u64 token, u32 head, u32 row) const { return out[(token * HEADS + head) * VALUE_DIM + row]; }
+    __device__ float skip(u32 head) const { return DELTA ? 0.0f : of_rule[head]; }
+
+    // The step and beta as they are stored, so that they can be asked for early.
+    __device__ Gates load_gates(u64 token, u32 head) const { return {steps[token * HEADS + head], DELTA ? of_rule[token * HEADS + head] : 0.0f}; }
+
+    __device__ Gates activate_gates(Gates stored, u32 head) const {
+        float raw = stored.decay + step_bias[head], step = fmaxf(raw, 0.0f) + log1pf(expf(-fabsf(raw)));
+        // Comparisons keep a NaN, as fminf and fmaxf would not.
+        if (!DELTA) step = step < least_step ? least_step : step > most_step ? most_step : step;
+        return {expf(step * rates[head]), DELTA ? activate<Sigmoid>(stored.strength) : step};
+    }
+};
+
+DEVICE float key_factor(float squares) { return rsqrtf(squares + KEY_EPS); }
+DEVICE float query_factor(float squares) { return rsqrtf((squares + KEY_EPS) * KEY_DIM); }

@@ -1,0 +1,156 @@
+//! Launches for routing, and for mixtures of experts.
+
+use ternion_plan::{ALIGNMENT, Finish, Linear, Moe, Routing, RowClass, Segment, SharedExpert, Sizes, Value, Weight};
+
+use super::product::{Product, Route, bare};
+use super::{Selector, WARP, affine_gemv, gemm, gemv};
+use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
+use crate::source::{Source, kernel_file};
+
+/// Of `experts.cu`.
+const THREADS: usize = 256;
+/// `ExpertTile` in `routing.cuh`.
+const TILE_BYTES: usize = 16;
+
+/// A step's choices sorted by expert and cut into tiles, at the start of the workspace.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Grouping {
+    pub chosen: Value,
+    experts: usize,
+    /// The most choices in a tile.
+    pub tile: usize,
+    /// Where the tiles start. The order comes before them.
+    tiles_offset: u64,
+    pub bytes: u64,
+}
+
+impl Grouping {
+    fn new(chosen: Value, experts: usize, tile: usize, capacity: Sizes) -> Self {
+        let tiles_offset = capacity.bytes(chosen).next_multiple_of(ALIGNMENT);
+        let grouping = Self { chosen, experts, tile, tiles_offset, bytes: 0 };
+        let tiles = (grouping.most_tiles(&capacity) * TILE_BYTES) as u64;
+        Self { bytes: tiles_offset + tiles.next_multiple_of(ALIGNMENT), ..grouping }
+    }
+
+    /// As `most_tiles` in `routing.cuh` counts them.
+    pub fn most_tiles(self, sizes: &Sizes) -> usize {
+        let choices = sizes.rows(self.chosen) * self.chosen.width;
+        choices / self.tile + choices.min(self.experts)
+    }
+
+    fn launch(self) -> Launch {
+        let Self { chosen, experts, tile, .. } = self;
+        let args = [Routes::from(self).args(), args![Arg::RowsOf(chosen), tile]].concat();
+        let mut launch = Launch::new(source(experts, chosen.width), "group_by_expert", THREADS, args, move |sizes| {
+            [if sizes.rows(chosen) > 0 { experts } else { 0 }, 1]
+        });
+        launch.workspace_bytes = self.bytes;
+        launch
+    }
+}
+
+/// `Routes` in `routing.cuh`.
+#[derive(Default)]
+pub struct Routes {
+    pub chosen: Option<Value>,
+    pub routing: Option<Routing>,
+    pub grouping: Option<Grouping>,
+}
+
+impl Routes {
+    pub fn args(self) -> Vec<Arg> {
+        let (logits, shares) = self.routing.map(|routing| (routing.logits, routing.shares)).unzip();
+        let [order, tiles] = self.grouping.map_or([Arg::NULL; 2], |it| [0, it.tiles_offset].map(Arg::Workspace));
+        let renormalize = Arg::Wide(self.routing.is_some_and(|routing| routing.renormalize).into());
+        args![logits, self.chosen, shares, order, tiles, renormalize]
+    }
+}
+
+impl From<Routing> for Routes {
+    fn from(routing: Routing) -> Self {
+        Self { chosen: Some(routing.chosen), routing: Some(routing), grouping: None }
+    }
+}
+
+impl From<Grouping> for Routes {
+    fn from(grouping: Grouping) -> Self {
+        Self { chosen: Some(grouping.chosen), routing: None, grouping: Some(grouping) }
+    }
+}
+
+/// `Addends` in `routing.cuh`.
+#[derive(Clone, Copy, Default)]
+pub struct Addends {
+    pub residual: Option<Value>,
+    pub shared: Option<SharedExpert>,
+}
+
+impl Addends {
+    pub fn args(self) -> Vec<Arg> {
+        args![self.residual, self.shared.map(|it| it.product), self.shared.and_then(|it| it.gate)]
+    }
+}
+
+impl Selector {
+    pub(super) fn indexed_matmul(&self, x: Value, weight: Weight, chosen: Value, out: Value) -> Option<Vec<Launch>> {
+        let linear = &bare(x, weight, out);
+        let grouping = self.grouping(linear, chosen);
+        let route = grouping.map_or(Route::Indexed { chosen }, Route::Grouped);
+        Some(grouping.map(Grouping::launch).into_iter().chain(self.product(Product { linear, route })?).collect())
+    }
+
+    /// For few tokens with affine experts this is two launches: one chooses and gates, and one projects and sums.
+    pub(super) fn moe(&self, moe: &Moe) -> Option<Vec<Launch>> {
+        let Moe { routing: routing @ Routing { chosen, shares, .. }, hidden, products, out, .. } = *moe;
+        if moe.gate.layout != moe.up.layout {
+            return None;
+        }
+        let segments = [moe.gate, moe.up].map(|weight| Segment { weight, bias: None }).to_vec();
+        let finish = Finish::Gate { activation: moe.activation, out: hidden };
+        let up = &Linear { norm: moe.norm, segments, finish, ..bare(moe.x, moe.gate, hidden) };
+        let (down, addends) =
+            (&bare(hidden, moe.down, products), Addends { residual: moe.residual, shared: moe.shared });
+
+        let [up_grouping, down_grouping] = [up, down].map(|linear| self.grouping(linear, chosen));
+        let mut launches = up_grouping.map_or(Vec::new(), |grouping| vec![route(routing), grouping.launch()]);
+        let route = up_grouping.map_or(Route::Choosing(routing), Route::Grouped);
+        launches.extend(self.product(Product { linear: up, route })?);
+
+        let mixed = Product { linear: &bare(hidden, moe.down, out), route: Route::Mixed(routing, addends) };
+        if let Some(launch) = affine_gemv::launch(self, mixed).filter(|_| down_grouping.is_none()) {
+            launches.push(launch);
+        } else {
+            launches.extend(down_grouping.filter(|_| down_grouping != up_grouping).map(Grouping::launch));
+            let route = down_grouping.map_or(Route::Indexed { chosen }, Route::Grouped);
+            launches.extend(self.product(Product { linear: down, route })?);
+            launches.push(weighted_sum(products, shares, addends, out));
+        }
+        Some(launches)
+    }
+
+    /// Few tokens seldom share an expert, and are not worth grouping.
+    fn grouping(&self, linear: &Linear, chosen: Value) -> Option<Grouping> {
+        let tile = self.matrix_arithmetic(linear).map_or(gemv::TILE_TOKENS, |_| gemm::TILE_TOKENS);
+        let experts = linear.segments[0].weight.experts;
+        (self.class == RowClass::Many).then(|| Grouping::new(chosen, experts, tile, self.capacity))
+    }
+}
+
+pub fn route(routing: Routing) -> Launch {
+    let Routing { logits, chosen, .. } = routing;
+    let args = [Routes::from(routing).args(), args![Arg::RowsOf(logits)]].concat();
+    Launch::new(source(logits.width, chosen.width), "route", THREADS, args, move |sizes| {
+        [sizes.rows(logits).div_ceil(THREADS / WARP).min(GRID_AXIS_LIMIT), 1]
+    })
+}
+
+pub fn weighted_sum(x: Value, shares: Value, addends: Addends, out: Value) -> Launch {
+    let args = [addends.args(), args![x, shares, out, Arg::RowsOf(out), out.width]].concat();
+    // It does not look at the experts, so any count will do.
+    Launch::per_element(source(shares.width, shares.width), "weighted_sum", out, args)
+}
+
+fn source(experts: usize, chosen: usize) -> Source {
+    let source = Source::new(&[kernel_file!("routing.cuh"), kernel_file!("experts.cu")]);
+    source.define("EXPERTS", experts).define("CHOSEN", chosen)
+}

@@ -1,0 +1,68 @@
+//! Launches for products of few tokens with ternary or float weights.
+
+use ternion_plan::{DType, RowClass};
+
+use super::product::Product;
+use super::{Selector, WARP};
+use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
+use crate::source::kernel_file;
+
+/// The tokens that a kernel without matrix instructions takes together.
+pub const TILE_TOKENS: usize = 4;
+
+impl Selector {
+    /// Aims at one block on each multiprocessor, since every block repeats the quantization.
+    pub(super) fn ternary_gemv(&self, product: Product<'_>, prepared: bool) -> Launch {
+        const MOST_WARPS: usize = 16;
+        let x = product.linear.x;
+        let warps_for = |rows| product.row_tiles(rows).div_ceil(self.target.multiprocessors);
+        let rows = [1, 2].into_iter().find(|&rows| warps_for(rows) <= MOST_WARPS).unwrap_or(4);
+        // A thread holds at most 24 inputs.
+        let least_warps = if prepared { 1 } else { x.width.div_ceil(24 * WARP) };
+        let warps = warps_for(rows).min(MOST_WARPS).max(least_warps).max(4);
+
+        let source = product
+            .source(&[kernel_file!("input_row.cuh"), kernel_file!("ternary_gemv.cu")])
+            .define("NORM", product.linear.norm.is_some() && !prepared)
+            .define("INPUT", if prepared { DType::I8 } else { x.dtype })
+            .define("PREPARED", u8::from(prepared))
+            .define("ROWS", rows)
+            .define("WARPS", warps);
+        let ([narrow, records], [norm, eps]) = (self.prepared_offsets(product).map(Arg::Workspace), product.norm());
+        let args = product.args(args![if prepared { narrow } else { x.into() }, norm, records, Arg::RowsOf(x), eps]);
+        let blocks = product.row_tiles(rows).div_ceil(warps);
+        Launch::new(source, "ternary_gemv", warps * WARP, args, move |sizes| {
+            [blocks, sizes.rows(x).div_ceil(RowClass::FEW).min(GRID_AXIS_LIMIT)]
+        })
+    }
+
+    pub(super) fn float_gemv(&self, product: Product<'_>) -> Launch {
+        const WARPS: usize = 4;
+        let (x, matrices) = (product.linear.x, product.matrices());
+        let tokens = product.tile_tokens(if self.class == RowClass::One { 1 } else { TILE_TOKENS });
+        // More rows to a warp share more of the input's loads, while there are warps enough to fill the device.
+        let fills_device =
+            |rows: &usize| product.row_tiles(*rows) * product.chosen() >= 12 * self.target.multiprocessors;
+        let rows = [4 / matrices, 2].into_iter().find(fills_device).unwrap_or(1);
+        // Eight loads of weights in flight for each lane.
+        let batch = (8 / (rows * matrices)).min(product.cols().div_ceil(8 * WARP)).min(8 / tokens);
+
+        let source = product
+            .source(&[kernel_file!("float_gemv.cu")])
+            .define("NORM", product.linear.norm.is_some())
+            .define("INPUT", x.dtype)
+            .define("ROWS", rows)
+            .define("WARPS", WARPS)
+            .define("TOKENS", tokens)
+            .define("BATCH", batch);
+        let ([norm, eps], token_tiles) = (product.norm(), product.token_tiles(tokens));
+        let blocks = product.row_tiles(rows).div_ceil(WARPS);
+        Launch::new(
+            source,
+            "float_gemv",
+            WARPS * WARP,
+            product.args(args![x, norm, Arg::RowsOf(x), eps]),
+            move |sizes| [blocks, token_tiles(sizes).min(GRID_AXIS_LIMIT)],
+        )
+    }
+}
