@@ -69,7 +69,8 @@ impl Checkpoint {
             return Err(error);
         }
         let json = Object::read(&config_file)?;
-        let (mut config, quantization) = ModelConfig::parse(&json)?;
+        let mut config = ModelConfig::parse(&json)?;
+        let quantization = Quantization::parse(&json, config.architecture)?;
         let tensors = Tensors::read(folder, config.architecture)?;
         config.tied_head = config.tied_head && !has_own_head(&tensors)?;
         Ok(Self {

@@ -96,16 +96,20 @@ pub struct Multipliers {
 impl ModelConfig {
     /// Reads a `config.json`, and refuses one whose architecture or weight format is not supported.
     pub fn read(path: &Path) -> Result<Self> {
-        Ok(Self::parse(&Object::read(path)?)?.0)
+        let file = Object::read(path)?;
+        let config = Self::parse(&file)?;
+        Quantization::parse(&file, config.architecture).map(|_| config)
     }
 
-    /// Also gives the formats of the weights.
-    pub(crate) fn parse(file: &Object) -> Result<(Self, Quantization)> {
+    /// Like [`Self::read`], for weights that come from elsewhere: the format that the file declares does not matter.
+    pub fn read_shape(path: &Path) -> Result<Self> {
+        Self::parse(&Object::read(path)?)
+    }
+
+    pub(crate) fn parse(file: &Object) -> Result<Self> {
         use Architecture::{Granite, GraniteMoeHybrid, Llama, Mamba2};
         let architecture = Architecture::parse(file)?;
         let json = &architecture.complete(text_part(file)?);
-        let is_declared_outside = file.get("quantization").or(file.get("quantization_config")).is_some();
-        let quantization = Quantization::parse(if is_declared_outside { file } else { json }, architecture)?;
         refuse_unsupported(json)?;
 
         let hidden_size = json.size("hidden_size", MAX_HIDDEN_SIZE)?;
@@ -122,7 +126,7 @@ impl ModelConfig {
         let has_dense = architecture != Mamba2 && sparse.contains(&false);
         let eps_key = if architecture == Mamba2 { "layer_norm_epsilon" } else { "rms_norm_eps" };
 
-        let config = Self {
+        Ok(Self {
             architecture,
             vocab_size: json.size("vocab_size", MAX_VOCAB_SIZE)?,
             hidden_size,
@@ -137,8 +141,7 @@ impl ModelConfig {
             multipliers: multipliers(json, architecture)?,
             tied_head: json.is_set("tie_word_embeddings")? || file.is_set("tie_word_embeddings")?,
             mlp_bias: matches!(architecture, Granite | Llama) && json.is_set("mlp_bias")?,
-        };
-        Ok((config, quantization))
+        })
     }
 }
 

@@ -30,6 +30,6 @@ impl ModelConfig {
                 "max_position_embeddings": 40_960, "norm_topk_prob": true, "rope_theta": 1e6})),
             _ => return None,
         };
-        Some(Self::parse(&json).expect("every preset is valid").0)
+        Some(Self::parse(&json).expect("every preset is valid"))
     }
 }

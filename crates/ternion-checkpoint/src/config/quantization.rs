@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{Architecture, Mlx, Ternary};
+use super::{Architecture, Mlx, Ternary, text_part};
 use crate::Result;
 use crate::json::Object;
 
@@ -14,7 +14,9 @@ pub struct Quantization {
 
 impl Quantization {
     /// Every other format is refused.
-    pub(super) fn parse(config: &Object, architecture: Architecture) -> Result<Self> {
+    pub fn parse(file: &Object, architecture: Architecture) -> Result<Self> {
+        let is_declared_outside = file.get("quantization").or(file.get("quantization_config")).is_some();
+        let config = if is_declared_outside { file.clone() } else { text_part(file)? };
         let block = config.object("quantization_config")?;
         let method = block.as_ref().map(|block| block.string("quant_method")).transpose()?.flatten();
         // MLX writes `quantization`, and mirrors it with no method.

@@ -131,6 +131,12 @@ fn what_cannot_run_is_refused_by_name() {
 }
 
 #[test]
+fn a_shape_is_read_whatever_its_weight_format() {
+    let folder = Folder::new(json!({"vocab_size": 7, "quantization_config": {"quant_method": "awq"}}), &[]);
+    assert_eq!(ModelConfig::read_shape(&folder.path("config.json")).unwrap().vocab_size, 7);
+}
+
+#[test]
 fn json_is_read_as_editors_and_python_write_it() {
     let folder = Folder::empty();
     let read = |bytes: &[u8]| ModelConfig::read(&folder.write("config.json", bytes).path("config.json"));

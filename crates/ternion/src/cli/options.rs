@@ -129,7 +129,7 @@ impl WeightOptions {
         };
         let config = match ModelConfig::preset(shape) {
             Some(config) => config,
-            None if Path::new(shape).exists() => ModelConfig::read(Path::new(shape)).map_err(Error::model)?,
+            None if Path::new(shape).exists() => ModelConfig::read_shape(Path::new(shape)).map_err(Error::model)?,
             None => {
                 let shapes = ModelConfig::PRESETS.join(", ");
                 return Err(Failure::Usage(format!("`{shape}` is neither a file nor one of the shapes {shapes}")));
