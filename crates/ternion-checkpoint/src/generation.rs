@@ -22,6 +22,8 @@ pub struct GenerationDefaults {
     pub top_p: f32,
     /// The least probability to keep, relative to the likeliest token's; 0 keeps all.
     pub min_p: f32,
+    /// Scales down the tokens that have occurred, also in greedy decoding; 1 changes nothing.
+    pub repetition_penalty: f32,
 }
 
 impl GenerationDefaults {
@@ -47,6 +49,7 @@ impl GenerationDefaults {
             top_k: settings.integer("top_k", 0..=u32::MAX as usize)?.unwrap_or(50) as u32,
             top_p: settings.number("top_p", 0.0..=1.0)?.unwrap_or(1.0) as f32,
             min_p: settings.number("min_p", 0.0..=1.0)?.unwrap_or(0.0) as f32,
+            repetition_penalty: settings.number("repetition_penalty", 0.01..=100.0)?.unwrap_or(1.0) as f32,
         })
     }
 }

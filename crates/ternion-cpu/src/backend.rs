@@ -71,7 +71,7 @@ impl CpuBackend {
     fn run_ops(&mut self, program: usize, sizes: Sizes, mut after_each: impl FnMut()) -> Result<()> {
         let Self { target, pool, workspace, ledger, weights, buffers, programs, .. } = self;
         let compiled = programs.get(program).ok_or_else(|| Error::Invalid(format!("there is no program {program}")))?;
-        let counts = |it: Sizes| [it.tokens, it.sequences, it.outputs, it.blocks, it.table_entries];
+        let counts = |it: Sizes| [it.tokens, it.sequences, it.outputs, it.blocks, it.table_entries, it.records];
         let capacity = compiled.places.capacity;
         if counts(sizes).into_iter().zip(counts(capacity)).any(|(count, most)| count > most) {
             return Err(Error::Invalid(format!("a step of {sizes:?} exceeds its program's {capacity:?}")));

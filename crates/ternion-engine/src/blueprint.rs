@@ -5,7 +5,7 @@ use ternion_plan::{
     place,
 };
 
-use crate::{Error, Result};
+use crate::{Error, Penalties, Result};
 
 /// Logits are computed for at most this many rows at once when scoring, since each row is as wide as the vocabulary.
 const SCORED_ROWS: usize = 64;
@@ -93,7 +93,8 @@ impl Blueprint {
         let sequences = limits.sequences;
         let tokens = limits.step_tokens.min(wanted.saturating_mul(sequences)).max(sequences);
         let outputs = sequences.max(SCORED_ROWS.min(tokens));
-        let mut capacity = Sizes { tokens, sequences, outputs, slots: sequences, ..Sizes::default() };
+        let records = sequences * plan.vocabulary.min(wanted.saturating_add(Penalties::MAX_BIASES));
+        let mut capacity = Sizes { tokens, sequences, outputs, slots: sequences, records, ..Sizes::default() };
 
         let mut routines = Vec::new();
         for (stage, ops) in Stage::ALL.into_iter().zip(&plan.stages) {
@@ -121,7 +122,9 @@ impl Blueprint {
                     Rows::Blocks => block_bytes += value.row_bytes() as u64,
                     Rows::Slots => memory.states += bytes,
                     Rows::TableEntries => {}
-                    Rows::Tokens | Rows::Sequences | Rows::Outputs | Rows::One => memory.working += bytes,
+                    Rows::Tokens | Rows::Sequences | Rows::Outputs | Rows::Records | Rows::One => {
+                        memory.working += bytes
+                    }
                 },
             }
         }

@@ -34,8 +34,8 @@ impl Engine {
             scheduler: Scheduler::new(blueprint.capacity),
             context: blueprint.context,
             vocabulary: blueprint.plan.vocabulary,
+            step: Step::new(blueprint.capacity),
             executor: Executor::load(backend, blueprint)?,
-            step: Step::default(),
             flights: Default::default(),
             sampled: Vec::new(),
         })
@@ -69,6 +69,7 @@ impl Engine {
             )));
         }
         self.check_ids(&request.prompt)?;
+        request.penalties.check_for(self.vocabulary)?;
         request.max_tokens = request.max_tokens.min(context - length);
         Ok(self.scheduler.submit(request))
     }
@@ -115,7 +116,7 @@ impl Engine {
         self.scheduler.schedule(&mut self.step, &mut self.flights[flight].owners);
         if !self.step.tokens.is_empty() {
             self.executor.forward(&self.step)?;
-            self.flights[flight].ticket = Some(self.executor.sample()?);
+            self.flights[flight].ticket = Some(self.executor.sample(&self.step)?);
         }
         Ok(())
     }

@@ -74,13 +74,15 @@ impl Executor {
                 backend.compile(&Program { ops: &ops, class: routine.class, capacity, addresses: &addresses })?;
             programs.push((routine, handle));
         }
-        Ok(Self { backend, capacity, profile: None, ports, addresses, programs, sizes: capacity, staging: Vec::new() })
+        let input_bytes: u64 = inputs.map(|port| capacity.bytes(port).next_multiple_of(ALIGNMENT)).iter().sum();
+        let staging = Vec::with_capacity(input_bytes as usize);
+        Ok(Self { backend, capacity, profile: None, ports, addresses, programs, sizes: capacity, staging })
     }
 
     /// Queues the body and, if the step has output rows, the head.
     pub fn forward(&mut self, step: &Step) -> Result<()> {
         self.staging.clear();
-        for (value, bytes) in step.inputs(self.ports) {
+        for (value, bytes) in step.inputs(self.ports).into_iter().filter(|(_, bytes)| !bytes.is_empty()) {
             assert!(bytes.len() as u64 <= self.capacity.bytes(value), "a step stays within the capacity");
             self.staging.resize(self.address(value).offset as usize, 0);
             self.staging.extend_from_slice(bytes);
@@ -93,8 +95,11 @@ impl Executor {
         self.run(Stage::Head)
     }
 
-    /// Queues sampling for the step's output rows, and returns a ticket for their tokens.
-    pub fn sample(&mut self) -> Result<usize> {
+    /// Queues sampling for the output rows of `step`, which went forward last, and returns a ticket for their tokens.
+    pub fn sample(&mut self, step: &Step) -> Result<usize> {
+        if !step.penalties.is_empty() {
+            self.run(Stage::Penalize)?;
+        }
         self.run(Stage::Sample)?;
         self.backend.start_read(self.address(self.ports.sampled), self.sizes.outputs * size_of::<u32>())
     }

@@ -6,6 +6,7 @@
 mod blueprint;
 mod engine;
 mod executor;
+mod penalties;
 mod scheduler;
 mod score;
 mod step;
@@ -14,6 +15,7 @@ mod traffic;
 pub use blueprint::{Blueprint, Limits, Memory, Routine, megabytes};
 pub use engine::Engine;
 pub use executor::Timing;
+pub use penalties::Penalties;
 pub use scheduler::{Event, Finish, Request, SequenceId};
 pub use score::Scores;
 

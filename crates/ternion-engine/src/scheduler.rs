@@ -7,6 +7,8 @@ use std::collections::VecDeque;
 
 use ternion_plan::{BLOCK_TOKENS, FROM_SAMPLED, NO_SLOT, NO_TOKEN, SamplingRow, Sizes};
 
+use crate::Penalties;
+use crate::penalties::History;
 use crate::step::Step;
 
 /// Names a request from its submission on.
@@ -22,6 +24,8 @@ pub struct Request {
     pub max_tokens: usize,
     /// How to choose them. The engine fills in the position.
     pub sampling: SamplingRow,
+    /// Applied first, also to greedy choices.
+    pub penalties: Penalties,
     /// Tokens that end the sequence, and are not reported.
     pub stop_tokens: Vec<u32>,
 }
@@ -52,6 +56,8 @@ struct Sequence {
     blocks: Vec<u32>,
     /// Where its recurrent state lies, once it runs.
     slot: u32,
+    /// Kept only if it has penalties.
+    history: Option<History>,
     /// Tokens that have been put into steps.
     fed: usize,
     /// Tokens that the host has seen sampled.
@@ -101,7 +107,17 @@ impl Scheduler {
         self.submitted += 1;
         let id = SequenceId(self.submitted);
         let blocks = Vec::with_capacity(blocks_for(request.prompt.len() + request.max_tokens, self.capacity));
-        self.waiting.push_back(Sequence { id, request, blocks, slot: NO_SLOT, fed: 0, generated: 0, next: NO_TOKEN });
+        let history = History::new(&request.penalties, &request.prompt, request.max_tokens.min(self.capacity.records));
+        self.waiting.push_back(Sequence {
+            id,
+            request,
+            blocks,
+            slot: NO_SLOT,
+            history,
+            fed: 0,
+            generated: 0,
+            next: NO_TOKEN,
+        });
         id
     }
 
@@ -146,7 +162,11 @@ impl Scheduler {
             sequence.fed += count;
             if sequence.prompt_left().is_empty() {
                 let settings = SamplingRow { position: sequence.fed as u32, ..sequence.request.sampling };
-                sequence.next = FROM_SAMPLED | step.sample_last(settings);
+                let row = step.sample_last(settings);
+                if let Some(history) = &sequence.history {
+                    step.penalize_last(history, sequence.next.checked_sub(FROM_SAMPLED).filter(|_| !prefilling));
+                }
+                sequence.next = FROM_SAMPLED | row;
                 owners.push(sequence.id);
             }
         }
@@ -164,6 +184,9 @@ impl Scheduler {
         } else if sequence.request.stop_tokens.contains(&token) {
             Some(Finish::Stop)
         } else {
+            if let Some(history) = &mut sequence.history {
+                history.add_output(token);
+            }
             events.extend([Event::Token(id, token)]);
             (sequence.generated == sequence.request.max_tokens).then_some(Finish::Length)
         };

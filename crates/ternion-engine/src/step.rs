@@ -1,7 +1,9 @@
 //! One step as the device sees it: a flat list of tokens from any number of sequences.
 
 use bytemuck::cast_slice;
-use ternion_plan::{NO_SLOT, Ports, SamplingRow, Value};
+use ternion_plan::{NO_SLOT, PenaltyRow, Ports, SamplingRow, Sizes, TokenRecord, Value};
+
+use crate::penalties::History;
 
 /// The contents of a plan's input ports. It is cleared and refilled, so that decode allocates nothing.
 #[derive(Debug, Default)]
@@ -14,11 +16,20 @@ pub struct Step {
     pub tables: Vec<u32>,
     pub output_rows: Vec<u32>,
     pub settings: Vec<SamplingRow>,
+    /// One for each output row, or none at all if no row has penalties.
+    pub penalties: Vec<PenaltyRow>,
+    pub records: Vec<TokenRecord>,
 }
 
 impl Step {
+    /// With room for the lists that grow as sequences do.
+    pub fn new(capacity: Sizes) -> Self {
+        let (tables, records) = (Vec::with_capacity(capacity.table_entries), Vec::with_capacity(capacity.records));
+        Self { tables, records, ..Self::default() }
+    }
+
     /// Each input port and its bytes, in the order that they lie in on the device.
-    pub fn inputs(&self, ports: Ports) -> [(Value, &[u8]); 8] {
+    pub fn inputs(&self, ports: Ports) -> [(Value, &[u8]); 10] {
         [
             (ports.output_rows, cast_slice(&self.output_rows)),
             (ports.settings, cast_slice(&self.settings)),
@@ -28,6 +39,8 @@ impl Step {
             (ports.batch.spans, cast_slice(&self.spans)),
             (ports.slots, cast_slice(&self.slots)),
             (ports.batch.tables, cast_slice(&self.tables)),
+            (ports.penalties, cast_slice(&self.penalties)),
+            (ports.records, cast_slice(&self.records)),
         ]
     }
 
@@ -40,6 +53,8 @@ impl Step {
         self.tables.clear();
         self.output_rows.clear();
         self.settings.clear();
+        self.penalties.clear();
+        self.records.clear();
     }
 
     /// Adds a sequence's `tokens`, the first of which is at `position`. `blocks` covers the last, and the recurrent
@@ -57,6 +72,17 @@ impl Step {
     pub fn sample_last(&mut self, settings: SamplingRow) -> u32 {
         self.output_rows.push(self.tokens.len() as u32 - 1);
         self.settings.push(settings);
+        if !self.penalties.is_empty() {
+            self.penalties.push(PenaltyRow::NEUTRAL);
+        }
         self.settings.len() as u32 - 1
+    }
+
+    /// Penalizes the last output row. `pending` is the row of the step in flight whose token `history` lacks.
+    pub fn penalize_last(&mut self, history: &History, pending: Option<u32>) {
+        let span = [self.records.len() as u32, history.records.len() as u32];
+        self.penalties.resize(self.settings.len() - 1, PenaltyRow::NEUTRAL);
+        self.penalties.push(PenaltyRow { span, pending: pending.unwrap_or(PenaltyRow::NONE_PENDING), ..history.row });
+        self.records.extend(&history.records);
     }
 }

@@ -4,8 +4,8 @@ use std::mem::take;
 
 use crate::{
     Activation, Attention, BLOCK_TOKENS, Batch, Cache, Convolution, DType, Finish, Graph, Incoming, InputPrecision,
-    Linear, Matrix, Moe, Norm, Op, Operator, Plan, Ports, Projection, Role, Routing, Rows, Rule, SamplingRow, Scan,
-    ScanShape, Segment, SharedExpert, State, Value, Weight,
+    Linear, Matrix, Moe, Norm, Op, Operator, Penalize, PenaltyRow, Plan, Ports, Projection, Role, Routing, Rows, Rule,
+    SamplingRow, Scan, ScanShape, Segment, SharedExpert, State, TokenRecord, Value, Weight,
 };
 
 /// Records ops. Operands that do not fit together are a bug in the model's definition, and panic.
@@ -81,6 +81,8 @@ impl Default for Builder {
             slots: words(Rows::Sequences, 2),
             output_rows: words(Rows::Outputs, 1),
             settings: words(Rows::Outputs, SamplingRow::WORDS),
+            penalties: words(Rows::Outputs, PenaltyRow::WORDS),
+            records: words(Rows::Records, TokenRecord::WORDS),
             targets: words(Rows::Outputs, 1),
             sampled: words(Rows::Outputs, 1),
             top_tokens: words(Rows::Outputs, 1),
@@ -228,10 +230,11 @@ impl Builder {
     pub fn finish(mut self, logits: Value) -> Plan {
         assert_eq!(logits.rows, Rows::Outputs);
         self.graph.keep(logits);
-        let Ports { settings, targets, sampled, logprobs, top_tokens, .. } = self.ports;
+        let Ports { settings, penalties, records, targets, sampled, logprobs, top_tokens, .. } = self.ports;
+        let penalize = vec![Op::Penalize(Penalize { logits, penalties, records, sampled })];
         let sample = vec![Op::Sample { logits, settings, out: sampled }];
         let score = vec![Op::LogProb { logits, targets, out: logprobs }, Op::ArgMax { x: logits, out: top_tokens }];
-        let stages = [self.body, self.ops, sample, score];
+        let stages = [self.body, self.ops, penalize, sample, score];
         Plan { graph: self.graph, ports: self.ports, stages, vocabulary: logits.width }
     }
 

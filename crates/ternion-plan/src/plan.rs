@@ -9,6 +9,8 @@ pub enum Stage {
     Body,
     /// From the hidden states of the output rows to their logits.
     Head,
+    /// Applies penalties and biases to the logits. It runs only if a row has some.
+    Penalize,
     /// From logits to tokens.
     Sample,
     /// From logits to the log-probabilities of given tokens, and the best guesses.
@@ -17,7 +19,7 @@ pub enum Stage {
 
 impl Stage {
     /// Every stage, in order.
-    pub const ALL: [Self; 4] = [Self::Body, Self::Head, Self::Sample, Self::Score];
+    pub const ALL: [Self; 5] = [Self::Body, Self::Head, Self::Penalize, Self::Sample, Self::Score];
 }
 
 /// The values through which the host talks to a plan.
@@ -33,6 +35,10 @@ pub struct Ports {
     pub output_rows: Value,
     /// In: a [`crate::SamplingRow`] for each output.
     pub settings: Value,
+    /// In: a [`crate::PenaltyRow`] for each output.
+    pub penalties: Value,
+    /// In: the [`crate::TokenRecord`]s that those refer to.
+    pub records: Value,
     /// In: the token to score for each output.
     pub targets: Value,
     /// Out: each output's sampled token.
@@ -51,7 +57,7 @@ pub struct Plan {
     /// Its inputs and outputs.
     pub ports: Ports,
     /// The ops of each of [`Stage::ALL`].
-    pub stages: [Vec<Op>; 4],
+    pub stages: [Vec<Op>; Stage::ALL.len()],
     /// The width of the logits.
     pub vocabulary: usize,
 }

@@ -20,6 +20,8 @@ pub enum Rows {
     TableEntries,
     /// Each copy of a recurrent state.
     Slots,
+    /// Each [`crate::TokenRecord`] of the step.
+    Records,
     /// Nothing: it is a vector.
     One,
 }
@@ -100,6 +102,8 @@ pub struct Sizes {
     pub table_entries: usize,
     /// Copies of each recurrent state. The same in every step.
     pub slots: usize,
+    /// Room for token records. The same in every step.
+    pub records: usize,
 }
 
 impl Sizes {
@@ -112,6 +116,7 @@ impl Sizes {
             Rows::Blocks => self.blocks,
             Rows::TableEntries => self.table_entries,
             Rows::Slots => self.slots,
+            Rows::Records => self.records,
             Rows::One => 1,
         }
     }

@@ -55,9 +55,13 @@ impl Model {
     pub fn generate(&mut self, request: &Request) -> Result<Generation<'_>> {
         let sampling = request.sampling(&self.defaults)?;
         let (prompt, continues_prompt) = self.encode(request)?;
-        let max_tokens = request.max_tokens.unwrap_or(usize::MAX);
-        let work =
-            ternion_engine::Request { prompt, max_tokens, sampling, stop_tokens: self.defaults.stop_tokens.clone() };
+        let work = ternion_engine::Request {
+            prompt,
+            max_tokens: request.max_tokens.unwrap_or(usize::MAX),
+            sampling,
+            penalties: request.penalties(self.defaults.repetition_penalty),
+            stop_tokens: self.defaults.stop_tokens.clone(),
+        };
         self.engine.cancel_all();
         Generation::start(&mut self.engine, &self.tokenizer, work, continues_prompt)
     }

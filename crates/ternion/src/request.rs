@@ -3,6 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 
 use ternion_checkpoint::GenerationDefaults;
+use ternion_engine::Penalties;
 use ternion_plan::SamplingRow;
 
 use crate::{Error, Result};
@@ -15,6 +16,9 @@ pub(crate) enum Prompt {
 
 /// A prompt and its settings. A setting that is left out comes from the checkpoint. If that is greedy, setting
 /// top-k, top-p or min-p samples at a temperature of 1.
+///
+/// The logit bias is applied first, then the repetition penalty, and then the frequency and presence penalties. They
+/// also steer greedy decoding.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Request {
@@ -26,6 +30,10 @@ pub struct Request {
     top_p: Option<f32>,
     min_p: Option<f32>,
     seed: Option<u64>,
+    repetition_penalty: Option<f32>,
+    frequency_penalty: f32,
+    presence_penalty: f32,
+    logit_bias: Vec<(u32, f32)>,
 }
 
 impl Request {
@@ -49,6 +57,10 @@ impl Request {
             top_p: None,
             min_p: None,
             seed: None,
+            repetition_penalty: None,
+            frequency_penalty: 0.0,
+            presence_penalty: 0.0,
+            logit_bias: Vec::new(),
         }
     }
 
@@ -87,6 +99,28 @@ impl Request {
         Self { seed: Some(seed), ..self }
     }
 
+    /// Divides the positive logits of the tokens in the prompt or the output, and multiplies the negative ones. It is
+    /// from 0.01 to 100, and one changes nothing.
+    pub fn repetition_penalty(self, factor: f32) -> Self {
+        Self { repetition_penalty: Some(factor), ..self }
+    }
+
+    /// Subtracted from a token's logit for each time that the output has it. It is from -2 to 2.
+    pub fn frequency_penalty(self, penalty: f32) -> Self {
+        Self { frequency_penalty: penalty, ..self }
+    }
+
+    /// Subtracted once from the logit of each token that the output has. It is from -2 to 2.
+    pub fn presence_penalty(self, penalty: f32) -> Self {
+        Self { presence_penalty: penalty, ..self }
+    }
+
+    /// Up to 1,024 distinct token ids, and what is added to the logit of each: from -100 to 100, or minus infinity to
+    /// ban it.
+    pub fn logit_bias(self, biases: impl IntoIterator<Item = (u32, f32)>) -> Self {
+        Self { logit_bias: biases.into_iter().collect(), ..self }
+    }
+
     /// Refuses settings that are out of range. It needs no model.
     pub(crate) fn check(&self) -> Result<()> {
         if let Some(temperature) = self.temperature.filter(|&t| !(t.is_finite() && t >= 0.0)) {
@@ -97,7 +131,16 @@ impl Request {
                 return Err(Error::invalid(format!("{name} must be between 0 and 1, and is {share}")));
             }
         }
-        Ok(())
+        self.penalties(1.0).check().map_err(Error::engine)
+    }
+
+    pub(crate) fn penalties(&self, default_repetition: f32) -> Penalties {
+        Penalties {
+            repetition: self.repetition_penalty.unwrap_or(default_repetition),
+            frequency: self.frequency_penalty,
+            presence: self.presence_penalty,
+            biases: self.logit_bias.clone(),
+        }
     }
 
     pub(crate) fn sampling(&self, defaults: &GenerationDefaults) -> Result<SamplingRow> {

@@ -18,8 +18,14 @@ fn stop_tokens_come_from_both_files() {
 #[test]
 fn sampling_is_greedy_unless_asked_for() {
     let read = |keys| Folder::empty().json("generation_config.json", keys).open().map(|opened| opened.generation);
-    let expected =
-        |temperature, top_k, top_p, min_p| GenerationDefaults { stop_tokens: vec![], temperature, top_k, top_p, min_p };
+    let expected = |temperature, top_k, top_p, min_p| GenerationDefaults {
+        stop_tokens: vec![],
+        temperature,
+        top_k,
+        top_p,
+        min_p,
+        repetition_penalty: 1.0,
+    };
     assert_eq!(read(json!({"temperature": 0.6, "top_p": 0.9})).unwrap(), expected(0.0, 50, 0.9, 0.0));
     assert_eq!(read(json!({"do_sample": true})).unwrap(), expected(1.0, 50, 1.0, 0.0));
     let all = json!({"do_sample": true, "temperature": 0.6, "top_k": 0, "top_p": 0.9, "min_p": 0.05});
@@ -27,6 +33,8 @@ fn sampling_is_greedy_unless_asked_for() {
     for (key, value) in [("temperature", json!(-1)), ("top_p", json!(2)), ("eos_token_id", json!([1, "2"]))] {
         refused(read(json!({"do_sample": true, key: value})), &["generation_config.json", key]);
     }
+    assert_eq!(read(json!({"repetition_penalty": 1.1})).unwrap().repetition_penalty, 1.1);
+    refused(read(json!({"repetition_penalty": 0})), &["generation_config.json", "repetition_penalty"]);
     let older = Folder::new(json!({"do_sample": true, "temperature": 0.5}), &[]);
     assert_eq!(older.open().unwrap().generation.temperature, 0.5);
 }

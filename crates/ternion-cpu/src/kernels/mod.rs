@@ -13,6 +13,7 @@ mod lookup;
 mod norm;
 mod normalize;
 mod paging;
+mod penalties;
 mod recurrent;
 mod reduce;
 mod rope;
@@ -66,6 +67,7 @@ pub fn name<S: Simd>(_: S, op: &Op, class: RowClass) -> Option<String> {
         | Op::Append { .. }
         | Op::PlainConvolution(_)
         | Op::PlainScan(_)
+        | Op::Penalize(_)
         | Op::ArgMax { .. }
         | Op::Filter { .. }
         | Op::AddGumbel { .. }
@@ -114,6 +116,7 @@ pub fn run<S: Simd>(mut cx: Context<'_, S>, op: &Op) -> Result<()> {
         Op::PlainConvolution(it) => recurrent::convolve(cx, it, None),
         Op::Convolution(it) => recurrent::convolve(cx, it, Some(Activation::Silu)),
         Op::PlainScan(ref it) | Op::Scan(ref it) => recurrent::scan(cx, it),
+        Op::Penalize(it) => penalties::penalize(cx, it),
         Op::ArgMax { x, out } => sampling::argmax(cx, x, out),
         Op::Filter { logits, settings, out } => sampling::filter(cx, logits, settings, out),
         Op::AddGumbel { x, settings, out } => sampling::add_gumbel(cx, x, settings, out),

@@ -4,7 +4,8 @@ use std::fmt::Debug;
 
 use ternion_cpu::{CpuBackend, Isa};
 use ternion_plan::{
-    Activation, Address, Backend, DType, Error, FROM_SAMPLED, Layout, Moe, NO_SLOT, Op, Result, Routing, Rows,
+    Activation, Address, Backend, DType, Error, FROM_SAMPLED, Layout, Moe, NO_SLOT, Op, Penalize, PenaltyRow, Result,
+    Routing, Rows, TokenRecord,
 };
 
 use crate::rig::{Rig, TERNARY, affine};
@@ -78,6 +79,21 @@ fn rows_and_tokens_out_of_range() {
     assert_invalid(rig.run(&mut backend, &score, 2), "target token 2");
     let (table, tokens) = (rig.matrix(3, 2, TERNARY), rig.indices(Rows::Tokens, 1, &[0, FROM_SAMPLED + 2]));
     assert_invalid(rig.run(&mut backend, &Op::Embed { table, tokens, sampled: indices, out }, 2), "sampled row 2");
+}
+
+#[test]
+fn penalties_that_leave_their_row_or_their_records() {
+    let faults = [([0, 1], 2, "sampled row 2"), ([1, 2], 0, "past the token records"), ([1, 1], 0, "token 5")];
+    for (span, pending, words) in faults {
+        let mut rig = Rig::new(2);
+        let (logits, sampled) = (rig.output(5), rig.indices(Rows::Outputs, 1, &[0, 0]));
+        let [penalties, records] =
+            [PenaltyRow::WORDS, TokenRecord::WORDS].map(|width| rig.value(Rows::Outputs, width, DType::U32));
+        rig.set(penalties, &[PenaltyRow::NEUTRAL, PenaltyRow { span, pending, ..PenaltyRow::NEUTRAL }]);
+        rig.set(records, &[4, 5].map(|token| TokenRecord { token, ..TokenRecord::default() }));
+        let op = Op::Penalize(Penalize { logits, penalties, records, sampled });
+        assert_invalid(rig.run(&mut backend(), &op, 2), words);
+    }
 }
 
 #[test]

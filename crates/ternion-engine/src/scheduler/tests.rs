@@ -1,7 +1,9 @@
 //! Drives the scheduler against a pretend device whose next token is a hash of the sequence so far, which it
-//! keeps both in cache blocks and as a recurrent state.
+//! keeps both in cache blocks and as a recurrent state. Penalties move that token by a sum over the history.
 
 use std::collections::HashMap;
+
+use ternion_plan::PenaltyRow;
 
 use super::*;
 
@@ -13,10 +15,22 @@ fn absorb(state: u32, token: u32) -> u32 {
     (state ^ token).wrapping_add(17).wrapping_mul(0x0100_0193).rotate_left(7)
 }
 
+/// What a token adds to that sum, each time that the output has it.
+fn weight(token: u32) -> u32 {
+    absorb(1, token) % 1000
+}
+
+fn request(prompt: Vec<u32>, max_tokens: usize, penalties: Penalties) -> Request {
+    Request { prompt, max_tokens, sampling: SamplingRow::default(), penalties, stop_tokens: vec![STOP] }
+}
+
 fn alone(request: &Request) -> (Vec<u32>, Finish) {
     let mut tokens = Vec::new();
     while tokens.len() < request.max_tokens {
-        match request.prompt.iter().chain(&tokens).copied().fold(0, absorb) % VOCABULARY {
+        let hash = request.prompt.iter().chain(&tokens).copied().fold(0, absorb);
+        let in_prompt = (0..VOCABULARY).filter(|token| request.prompt.contains(token));
+        let penalty = in_prompt.chain(tokens.iter().copied().map(weight)).sum::<u32>();
+        match hash.wrapping_add(if request.penalties.repetition == 1.0 { 0 } else { penalty }) % VOCABULARY {
             STOP => return (tokens, Finish::Stop),
             token => tokens.push(token),
         }
@@ -48,8 +62,18 @@ impl Device {
         } else {
             assert_eq!(step.tables, []);
         }
-        self.sampled = step.output_rows.iter().map(|&row| hashes[row as usize] % VOCABULARY).collect();
+        let any_penalized = step.penalties.iter().any(|row| *row != PenaltyRow::NEUTRAL);
+        assert_eq!(step.penalties.len(), if any_penalized { step.output_rows.len() } else { 0 });
+        let penalties = step.penalties.iter().map(|row| self.penalty(step, row)).chain(std::iter::repeat(0));
+        let sample = |(&row, penalty): (&u32, u32)| hashes[row as usize].wrapping_add(penalty) % VOCABULARY;
+        self.sampled = step.output_rows.iter().zip(penalties).map(sample).collect();
         self.sampled.clone()
+    }
+
+    fn penalty(&self, step: &Step, row: &PenaltyRow) -> u32 {
+        let records = &step.records[row.span[0] as usize..][..row.span[1] as usize];
+        let pending = (row.pending != PenaltyRow::NONE_PENDING).then(|| weight(self.sampled[row.pending as usize]));
+        records.iter().map(|it| it.in_prompt * it.token + it.in_output * weight(it.token)).chain(pending).sum()
     }
 
     /// The hash up to each token, from the states.
@@ -92,7 +116,8 @@ fn batched_sequences_give_what_each_gives_alone_and_blocks_and_slots_are_conserv
         let (sequences, runs_ahead, attends) = (1 + below(4), seed % 2 == 0, seed % 3 != 0);
         let blocks = if attends { sequences * CONTEXT / BLOCK_TOKENS } else { 0 };
         let tokens = sequences + below(50);
-        let capacity = Sizes { tokens, sequences, outputs: sequences, blocks, table_entries: blocks, slots: sequences };
+        let (slots, records) = (sequences, sequences * VOCABULARY as usize);
+        let capacity = Sizes { tokens, sequences, outputs: sequences, blocks, table_entries: blocks, slots, records };
         let (mut scheduler, mut device, mut step) =
             (Scheduler::new(capacity), Device { attends, ..Device::default() }, Step::default());
         let (mut live, mut in_flight, mut finished) = (HashMap::new(), Vec::new(), 0);
@@ -101,7 +126,8 @@ fn batched_sequences_give_what_each_gives_alone_and_blocks_and_slots_are_conserv
             if turn < 60 && (turn == 59 || below(5) == 0) {
                 let prompt: Vec<u32> = (0..1 + below(60)).map(|_| below(VOCABULARY as usize) as u32).collect();
                 let max_tokens = 1 + below(CONTEXT - prompt.len());
-                let request = Request { prompt, max_tokens, sampling: SamplingRow::default(), stop_tokens: vec![STOP] };
+                let penalties = Penalties { repetition: [1.0, 1.5][below(2)], ..Penalties::default() };
+                let request = request(prompt, max_tokens, penalties);
                 live.insert(scheduler.submit(request.clone()), (alone(&request), Vec::new()));
             }
             if turn < 59 && below(12) == 0 {
@@ -143,10 +169,8 @@ fn batched_sequences_give_what_each_gives_alone_and_blocks_and_slots_are_conserv
 
 #[test]
 fn logits_without_an_answer_end_the_sequence_with_a_fault() {
-    let mut scheduler =
-        Scheduler::new(Sizes { tokens: 8, sequences: 1, outputs: 1, blocks: 1, table_entries: 1, slots: 1 });
-    let request = Request { prompt: vec![1], max_tokens: 5, sampling: SamplingRow::default(), stop_tokens: vec![] };
-    let (id, mut events) = (scheduler.submit(request), Vec::new());
+    let mut scheduler = Scheduler::new(Sizes { tokens: 8, sequences: 1, outputs: 1, slots: 1, ..Sizes::default() });
+    let (id, mut events) = (scheduler.submit(request(vec![1], 5, Penalties::default())), Vec::new());
     scheduler.schedule(&mut Step::default(), &mut Vec::new());
     scheduler.accept(id, NO_TOKEN, &mut events);
     assert_eq!(events, [Event::Finished(id, Finish::Fault)]);

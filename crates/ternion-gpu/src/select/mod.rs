@@ -8,10 +8,9 @@ mod gemv;
 mod norm;
 mod product;
 mod recurrent;
+mod sampling;
 
-use ternion_plan::{
-    Activation, FROM_SAMPLED, Layout, NO_TOKEN, Norm, Op, Operator, RowClass, Rows, Sizes, Value, Weight,
-};
+use ternion_plan::{Activation, FROM_SAMPLED, Layout, Norm, Op, Operator, RowClass, Rows, Sizes, Value, Weight};
 
 pub use self::attention::COUNTERS;
 use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
@@ -110,11 +109,12 @@ impl Selector {
             Op::Quantize { x, codes, steps } => {
                 rowwise("quantize", x, x.width, args![x, codes, steps, Arg::RowsOf(x), x.width])
             }
-            Op::ArgMax { x, out } => over_logits("sample", x, None, out),
-            Op::Sample { logits, settings, out } => over_logits("sample", logits, Some(settings), out),
-            Op::Filter { logits, settings, out } => over_logits("filter", logits, Some(settings), out),
-            Op::AddGumbel { x, settings, out } => over_logits("add_gumbel", x, Some(settings), out),
-            Op::LogProb { logits, targets, out } => over_logits("log_prob", logits, Some(targets), out),
+            Op::Penalize(it) => sampling::penalize(it),
+            Op::ArgMax { x, out } => sampling::argmax(x, out),
+            Op::Sample { logits, settings, out } => self.sample(logits, settings, out),
+            Op::Filter { logits, settings, out } => sampling::basic("filter", logits, settings, out),
+            Op::AddGumbel { x, settings, out } => sampling::basic("add_gumbel", x, settings, out),
+            Op::LogProb { logits, targets, out } => sampling::basic("log_prob", logits, targets, out),
         };
         Some(vec![launch])
     }
@@ -185,9 +185,4 @@ fn rowwise(entry: &'static str, x: Value, width: usize, args: Vec<Arg>) -> Launc
 fn rms_norm(x: Value, added: Option<(Value, Value)>, norm: Norm, out: Value) -> Launch {
     let ((b, sum), width) = (added.unzip(), norm.weight.width);
     rowwise("rms_norm", x, width, args![x, b, norm.weight, sum, out, Arg::RowsOf(x), x.width / width, width, norm.eps])
-}
-
-fn over_logits(entry: &'static str, logits: Value, per_row: Option<Value>, out: Value) -> Launch {
-    let source = Source::new(&[kernel_file!("sampling.cu")]).define("NO_TOKEN", format!("{NO_TOKEN}u"));
-    Launch::per_row(source, entry, 1024, logits, args![logits, per_row, out, Arg::RowsOf(logits), logits.width])
 }

@@ -72,6 +72,7 @@ impl Writer<'_> {
             | Op::PlainAttention(_)
             | Op::PlainConvolution(_)
             | Op::PlainScan(_)
+            | Op::Penalize(_)
             | Op::ArgMax { .. }
             | Op::Filter { .. }
             | Op::AddGumbel { .. }

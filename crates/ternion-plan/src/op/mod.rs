@@ -8,6 +8,7 @@ mod linear;
 mod names;
 mod norm;
 mod operands;
+mod penalties;
 mod recurrent;
 
 pub use attention::{Attention, Batch, Cache, Incoming};
@@ -15,6 +16,7 @@ pub use experts::{Moe, Routing, SharedExpert};
 pub use linear::{Finish, Linear, Segment};
 pub use norm::{Norm, NormInput, NormKind, NormVjp};
 pub use operands::Operands;
+pub use penalties::{Penalize, PenaltyRow, TokenRecord};
 pub use recurrent::{Convolution, NO_SLOT, Rule, Scan, ScanShape, State};
 
 use crate::{Value, Weight};
@@ -94,6 +96,8 @@ pub enum Op {
     PlainConvolution(Convolution),
     /// A scan with no demands on the shape.
     PlainScan(Scan),
+    /// See [`Penalize`].
+    Penalize(Penalize),
     /// The index (`U32`) of each row's first largest element, or [`crate::NO_TOKEN`].
     ArgMax { x: Value, out: Value },
     /// `(logit - largest) / temperature` for the tokens that `settings` ([`crate::SamplingRow`]) keeps, and minus

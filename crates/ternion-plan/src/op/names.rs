@@ -30,6 +30,7 @@ impl Op {
             Self::PlainAttention(_) => "plain_attention",
             Self::PlainConvolution(_) => "plain_convolution",
             Self::PlainScan(_) => "plain_scan",
+            Self::Penalize(_) => "penalize",
             Self::ArgMax { .. } => "argmax",
             Self::Filter { .. } => "filter",
             Self::AddGumbel { .. } => "add_gumbel",
@@ -108,6 +109,7 @@ impl Op {
             | Self::PlainAttention(_)
             | Self::PlainConvolution(_)
             | Self::PlainScan(_)
+            | Self::Penalize(_)
             | Self::ArgMax { .. }
             | Self::Filter { .. }
             | Self::AddGumbel { .. }

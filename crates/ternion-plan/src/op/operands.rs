@@ -126,6 +126,7 @@ impl Op {
             | Self::LogProb { logits: a, targets: b, out }
             | Self::Gate { gate: a, up: b, out, .. }
             | Self::Sample { logits: a, settings: b, out } => of(&[a, b], &[out]),
+            Self::Penalize(it) => of(&[it.logits, it.penalties, it.records, it.sampled], &[it.logits]),
             Self::RmsNorm { x, norm, out } => of(&[x, norm.weight], &[out]),
             Self::Quantize { x, codes, steps } => of(&[x], &[codes, steps]),
             Self::Append { x, store, batch, .. } => of(&[&[x][..], &batch.values()].concat(), &[store]),

@@ -3,6 +3,7 @@
 mod attention;
 mod experts;
 mod norms;
+mod penalties;
 mod recurrent;
 
 use std::collections::HashMap;
@@ -76,12 +77,13 @@ impl Reference {
             Op::PlainAttention(attention) | Op::Attention { attention, incoming: None } => {
                 self.set(attention.out, self.attend(self.get(attention.q), &attention));
             }
+            Op::Penalize(it) => self.set(it.logits, self.penalized(it)),
             Op::ArgMax { x, out } => self.set(out, self.per_row(x, |_, row| vec![argmax(row).into()])),
             Op::Filter { logits, settings, out } => {
-                self.set(out, self.per_row(logits, |r, row| filter(row, self.settings(settings, r))));
+                self.set(out, self.per_row(logits, |r, row| filter(row, self.fields(settings, r))));
             }
             Op::AddGumbel { x, settings, out } => {
-                self.set(out, self.per_row(x, |r, row| add_gumbel(row, self.settings(settings, r))));
+                self.set(out, self.per_row(x, |r, row| add_gumbel(row, self.fields(settings, r))));
             }
             Op::LogProb { logits, targets, out } => {
                 self.set(out, self.per_row(logits, |r, row| vec![row[self.index(targets, r)] - log_sum_exp(row)]));
@@ -102,7 +104,7 @@ impl Reference {
             }
             Op::Sample { logits, settings, out } => {
                 let sample = |row: &[f64], settings| argmax(&add_gumbel(&filter(row, settings), settings));
-                self.set(out, self.per_row(logits, |r, row| vec![sample(row, self.settings(settings, r)).into()]));
+                self.set(out, self.per_row(logits, |r, row| vec![sample(row, self.fields(settings, r)).into()]));
             }
         }
     }
@@ -119,8 +121,9 @@ impl Reference {
         self.get(value).chunks(value.width).enumerate().flat_map(|(index, row)| each(index, row)).collect()
     }
 
-    fn settings(&self, settings: Value, row: usize) -> SamplingRow {
-        bytemuck::pod_read_unaligned(&settings.dtype.encode(self.row(settings, row)))
+    /// The struct that a row of words holds.
+    fn fields<T: bytemuck::Pod>(&self, words: Value, row: usize) -> T {
+        bytemuck::pod_read_unaligned(&words.dtype.encode(self.row(words, row)))
     }
 
     fn embed(&self, table: Weight, tokens: Value, sampled: Value) -> Vec<f64> {

@@ -4,12 +4,23 @@ use std::io::Write;
 use std::time::Instant;
 
 use serde_json::{Value, json};
+use ternion_checkpoint::GenerationDefaults;
 use ternion_engine::{Engine, Event, Finish, Request, Timing, megabytes};
-use ternion_plan::SamplingRow;
 
 use super::options::{LoadOptions, WeightOptions, count_up_to};
+use super::sampling::SamplingOptions;
 use super::{Failure, Outcome};
 use crate::{Device, Error, Result};
+
+/// In place of the checkpoint's, so that the options alone say what is timed.
+const DEFAULTS: GenerationDefaults = GenerationDefaults {
+    stop_tokens: Vec::new(),
+    temperature: 0.0,
+    top_k: 0,
+    top_p: 1.0,
+    min_p: 0.0,
+    repetition_penalty: 1.0,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,6 +37,8 @@ pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+    #[command(flatten, next_help_heading = "Sampling (greedy by default)")]
+    sampling: SamplingOptions,
     #[command(flatten)]
     load: LoadOptions,
 }
@@ -52,6 +65,7 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
             "--prompt and --tokens need a context of {length}, and --ctx-size is {context}"
         )));
     }
+    let settings = args.sampling.apply(crate::Request::raw(""))?;
     let mut builder = args.weights.builder(&args.load).context_size(args.load.ctx_size.unwrap_or(length));
     let backend = builder.open_device()?;
     let device = Device(backend.info().clone());
@@ -60,11 +74,11 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let bytes_per_token = blueprint.bytes_per_token(&*backend, work.batch, work.prompt + 1..=work.prompt + work.tokens);
     let mut engine = Engine::load(backend, blueprint).map_err(Error::engine)?;
 
-    let vocabulary = config.vocab_size;
-    Workload { prompt: work.prompt.min(32), tokens: work.tokens.min(2), ..work }.time(&mut engine, vocabulary)?;
-    let runs = (0..args.runs).map(|_| work.time(&mut engine, vocabulary)).collect::<Result<Vec<_>>>()?;
+    let time = |work: Workload, engine: &mut Engine| work.time(engine, config.vocab_size, &settings);
+    time(Workload { prompt: work.prompt.min(32), tokens: work.tokens.min(2), ..work }, &mut engine)?;
+    let runs = (0..args.runs).map(|_| time(work, &mut engine)).collect::<Result<Vec<_>>>()?;
     let [prefill, decode] = [0, 1].map(|phase| median(runs.iter().map(|speeds| speeds[phase]).collect()));
-    let timings = args.profile.then(|| engine.profile(|engine| work.time(engine, vocabulary).map(drop))).transpose()?;
+    let timings = args.profile.then(|| engine.profile(|engine| time(work, engine).map(drop))).transpose()?;
     let peak_memory = engine.backend().peak_memory();
     let bandwidth = engine.backend().read_bandwidth().map_err(Error::plan)? / 1e9;
 
@@ -94,12 +108,17 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
 
 impl Workload {
     /// Prefill and decode speeds by the wall clock, in tokens a second over the whole batch.
-    fn time(self, engine: &mut Engine, vocabulary: usize) -> Result<[f64; 2]> {
+    fn time(self, engine: &mut Engine, vocabulary: usize, settings: &crate::Request) -> Result<[f64; 2]> {
         let started = Instant::now();
         for sequence in 0..self.batch {
             let token = |position: usize| ((sequence * self.prompt + position + 1) * 7919 % vocabulary) as u32;
-            let (prompt, sampling) = ((0..self.prompt).map(token).collect(), SamplingRow::default());
-            let request = Request { prompt, max_tokens: 1 + self.tokens, sampling, stop_tokens: Vec::new() };
+            let request = Request {
+                prompt: (0..self.prompt).map(token).collect(),
+                max_tokens: 1 + self.tokens,
+                sampling: settings.sampling(&DEFAULTS)?,
+                penalties: settings.penalties(DEFAULTS.repetition_penalty),
+                stop_tokens: DEFAULTS.stop_tokens,
+            };
             engine.submit(request).map_err(Error::engine)?;
         }
         // Prompts go before decode, so the first `batch` events are the sequences' first tokens.

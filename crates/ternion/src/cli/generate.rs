@@ -7,7 +7,8 @@ use std::time::Instant;
 use serde_json::json;
 
 use super::options::{LoadOptions, count_up_to, with};
-use super::{Failure, Outcome, terminal};
+use super::sampling::SamplingOptions;
+use super::{Outcome, terminal};
 use crate::{FinishReason, Request};
 
 #[derive(clap::Args)]
@@ -30,30 +31,10 @@ pub struct Args {
     /// Print one JSON object at the end, instead of streaming text
     #[arg(long)]
     json: bool,
-    #[command(flatten)]
-    sampling: Sampling,
+    #[command(flatten, next_help_heading = "Sampling (defaults come from the checkpoint)")]
+    sampling: SamplingOptions,
     #[command(flatten)]
     load: LoadOptions,
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Sampling (defaults come from the checkpoint)", allow_negative_numbers = true)]
-struct Sampling {
-    /// Temperature; 0 is greedy
-    #[arg(long, value_name = "T")]
-    temp: Option<f32>,
-    /// Keep the K most probable tokens; 0 keeps all
-    #[arg(long, value_name = "K")]
-    top_k: Option<u32>,
-    /// Keep the most probable tokens that make up this share; 1 keeps all
-    #[arg(long, value_name = "P")]
-    top_p: Option<f32>,
-    /// Keep tokens with at least this share of the best one's probability; 0 keeps all
-    #[arg(long, value_name = "P")]
-    min_p: Option<f32>,
-    /// Make sampling repeatable
-    #[arg(long, value_name = "N")]
-    seed: Option<u64>,
 }
 
 impl Args {
@@ -61,14 +42,7 @@ impl Args {
         let text = if self.prompt == "-" { terminal::read_text(Path::new("-"))? } else { self.prompt.clone() };
         let request = if self.raw { Request::raw(text) } else { Request::chat(text) };
         let request = with(request, self.system.clone(), Request::system);
-        let request = with(request, self.max_tokens, Request::max_tokens);
-        let request = with(request, self.sampling.temp, Request::temperature);
-        let request = with(request, self.sampling.top_k, Request::top_k);
-        let request = with(request, self.sampling.top_p, Request::top_p);
-        let request = with(request, self.sampling.min_p, Request::min_p);
-        let request = with(request, self.sampling.seed, Request::seed);
-        request.check().map_err(|error| Failure::Usage(error.to_string()))?;
-        Ok(request)
+        self.sampling.apply(with(request, self.max_tokens, Request::max_tokens))
     }
 }
 

@@ -5,6 +5,7 @@ mod devices;
 mod generate;
 mod options;
 mod plan;
+mod sampling;
 mod score;
 mod terminal;
 mod verify;

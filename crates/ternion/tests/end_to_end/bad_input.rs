@@ -96,6 +96,7 @@ fn what_cannot_be_done_fails_with_the_cause_or_the_remedy() {
     );
     generate(&[], &b"fox ".repeat(1 << 20), "too long for a context of 4096");
     generate(&["--ctx-size", "5000"], b"Hi", "outside this model's 2 to 4096");
+    generate(&["--logit-bias", "4096=1"], b"Hi", "token 4096, and the model's last is 4095");
     generate(&["--max-memory", "1MB"], b"Hi", "--max-memory allows 1 MB");
     generate(&["--device", "metal"], b"Hi", "not built yet");
     generate(&["--device", "cuda:99"], b"Hi", "cuda");
@@ -115,6 +116,13 @@ fn wrong_usage_exits_with_two() {
         ("--temp", "nan", "temperature"),
         ("--top-p", "1.5", "top-p"),
         ("--min-p", "-0.1", "min-p"),
+        ("--repetition-penalty", "0", "repetition penalty"),
+        ("--frequency-penalty", "-2.5", "frequency penalty"),
+        ("--presence-penalty", "nan", "presence penalty"),
+        ("--logit-bias", "7=nan", "bias of token 7"),
+        ("--logit-bias", "7=inf", "bias of token 7"),
+        ("--logit-bias", "7=1,8=-inf,7=2", "token 7 twice"),
+        ("--logit-bias", "fox=1", "a token id and a number"),
         ("-n", "0", "--max-tokens"),
         ("--threads", "0", "--threads"),
         ("--device", "tpu", "not a device"),
@@ -125,6 +133,7 @@ fn wrong_usage_exits_with_two() {
     for (flag, value, cause) in flags {
         assert_refused(&["generate", "-m", STORY, "-p", "Hi", flag, value], b"", 2, cause);
     }
+    assert_refused(&["bench", "-m", STORY, "--top-p", "-1"], b"", 2, "top-p");
     assert_refused(&["verify", "--op", "typo"], b"", 2, "bitlinear_matmul");
     assert_refused(&["bench", "--random", "typo"], b"", 2, "bitnet-2b");
 }

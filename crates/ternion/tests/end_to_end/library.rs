@@ -45,6 +45,34 @@ fn first_tokens_are_drawn_with_the_models_probabilities() {
 }
 
 #[test]
+fn penalties_steer_greedy_output_and_the_checkpoint_sets_the_default() {
+    let fox = || Request::chat(FOX).max_tokens(32);
+    let mut model = builder(STORY).load().unwrap();
+    let mut tokens = |request: Request| run(&mut model, &request).0;
+    let (plain, penalized) = (tokens(fox()), tokens(fox().repetition_penalty(3.0)));
+    assert_ne!(plain, penalized);
+    assert_ne!(plain, tokens(fox().frequency_penalty(2.0)));
+    assert_ne!(plain, tokens(fox().presence_penalty(-2.0)));
+    assert_eq!(tokens(fox().logit_bias([(500, 100.0)])), [500; 32]);
+    assert!(!tokens(fox().logit_bias([(plain[0], f32::NEG_INFINITY)])).contains(&plain[0]));
+
+    let copy = copy_of(STORY);
+    set_key(copy.path().join("generation_config.json"), "repetition_penalty", json!(3.0));
+    let mut model = builder(&copy).load().unwrap();
+    assert_eq!([fox(), fox().repetition_penalty(1.0)].map(|request| run(&mut model, &request).0), [penalized, plain]);
+}
+
+#[test]
+fn a_logit_bias_that_bans_everything_or_is_too_long_is_refused() {
+    let mut model = builder(data("llama-ternary")).load().unwrap();
+    for (tokens, cause) in [(40, "bans every token"), (1025, "the limit is 1024")] {
+        let request = Request::raw("the").logit_bias((0..tokens).map(|token| (token, f32::NEG_INFINITY)));
+        let refusal = model.generate(&request).err().unwrap();
+        assert!(refusal.kind() == ErrorKind::InvalidInput && refusal.to_string().contains(cause), "{refusal}");
+    }
+}
+
+#[test]
 fn a_stop_id_ends_the_output_wherever_the_checkpoint_names_it() {
     let fox = Request::chat(FOX).max_tokens(12);
     let (tokens, _) = run(&mut builder(STORY).load().unwrap(), &fox);

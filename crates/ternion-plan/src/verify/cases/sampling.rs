@@ -1,11 +1,15 @@
 //! Cases for the ops that turn logits into tokens and scores.
 
+use bytemuck::Pod;
+
 use super::PAST_GRID;
 use crate::verify::case::{Case, Draft};
-use crate::{DType, Op, Rows, SamplingRow, Value};
+use crate::{DType, NO_TOKEN, Op, Penalize, PenaltyRow, Rows, SamplingRow, TokenRecord, Value};
 
 /// Temperature, top-k, top-p and min-p.
-const SETTINGS: [(f32, u32, f32, f32); 11] = [
+type Settings = (f32, u32, f32, f32);
+
+const SETTINGS: [Settings; 11] = [
     (0.8, 40, 0.9, 0.0),
     (0.0, 5, 0.5, 0.3),
     (1.0, 0, 1.0, 0.0),
@@ -19,12 +23,41 @@ const SETTINGS: [(f32, u32, f32, f32); 11] = [
     (1.5, 300, 0.7, 0.01),
 ];
 
+/// The third has so many draws rejected that a sampler may give up on drawing.
+const REJECTING: [Settings; 9] = [
+    (1.0, 0, 0.3, 0.0),
+    (0.0, 0, 1.0, 0.0),
+    (9.0, 0, 5e-4, 0.0),
+    (1.0, 50, 0.5, 0.0),
+    (2.0, 20, 1.0, 0.0),
+    (2.0, 1100, 1.0, 0.0),
+    (0.5, 1500, 0.4, 0.2),
+    (1e-44, 30, 0.5, 0.0),
+    (3e38, 0, 0.7, 0.5),
+];
+
 pub fn cases() -> Vec<Case> {
-    of_shapes(&[(0, 9), (1, 1), (1, 128_256), (5, 49_153), (66, 1001), (PAST_GRID, 2)])
+    let mut cases = of_shapes(&[(0, 9), (1, 1), (1, 128_256), (5, 49_153), (66, 1001), (PAST_GRID, 2)]);
+    cases.extend([(1, 128_256), (4, 248_320), (9, 20_001), (180, 3000)].map(flat));
+    cases
 }
 
 pub fn quick() -> Vec<Case> {
-    of_shapes(&[(3, 1500)])
+    let mut cases = of_shapes(&[(3, 1500)]);
+    cases.push(flat((4, 4500)));
+    cases
+}
+
+/// Nearly even logits, from which a sampler's first draws are often rejected. Some rows are all but masked.
+fn flat((rows, vocabulary): (usize, usize)) -> Case {
+    let mut d = Draft::new(format!("{vocabulary} even tokens"), rows);
+    let mut numbers = d.random.numbers(rows * vocabulary, 2.0);
+    for row in numbers.chunks_mut(vocabulary).skip(6).step_by(7) {
+        row[..vocabulary - 20].fill(f64::NEG_INFINITY);
+    }
+    let logits = d.given(Rows::Outputs, vocabulary, DType::F32, &numbers);
+    let (settings, out) = (settings(&mut d, &REJECTING), d.typed_output(Rows::Outputs, 1, DType::U32));
+    d.finish(Op::Sample { logits, settings, out })
 }
 
 fn of_shapes(shapes: &[(usize, usize)]) -> Vec<Case> {
@@ -40,19 +73,25 @@ fn of_shapes(shapes: &[(usize, usize)]) -> Vec<Case> {
         cases.push(d.finish(Op::ArgMax { x, out }));
 
         let (mut d, logits) = draft(true);
-        let (settings, out) = (settings(&mut d), d.typed_output(Rows::Outputs, 1, DType::U32));
+        let (settings, out) = (settings(&mut d, &SETTINGS), d.typed_output(Rows::Outputs, 1, DType::U32));
         cases.push(d.finish(Op::Sample { logits, settings, out }));
 
         let (mut d, logits) = draft(true);
-        let (settings, out) = (self::settings(&mut d), d.typed_output(Rows::Outputs, vocabulary, DType::F32));
+        let (settings, out) =
+            (self::settings(&mut d, &SETTINGS), d.typed_output(Rows::Outputs, vocabulary, DType::F32));
         cases.push(d.finish(Op::Filter { logits, settings, out }));
+
+        let (mut d, logits) = draft(true);
+        let op = penalize(&mut d, logits);
+        cases.push(d.finish(op));
 
         // In a narrow row the sum may cancel, or the log-probability be nearly zero, leaving nothing to compare with.
         if vocabulary == 2 {
             continue;
         }
         let (mut d, x) = draft(true);
-        let (settings, out) = (self::settings(&mut d), d.typed_output(Rows::Outputs, vocabulary, DType::F32));
+        let (settings, out) =
+            (self::settings(&mut d, &SETTINGS), d.typed_output(Rows::Outputs, vocabulary, DType::F32));
         cases.push(d.finish(Op::AddGumbel { x, settings, out }));
 
         let (mut d, logits) = draft(false);
@@ -85,11 +124,43 @@ fn logits(d: &mut Draft, vocabulary: usize, faulty: bool) -> Value {
     d.given(Rows::Outputs, vocabulary, DType::F32, &numbers)
 }
 
-fn settings(d: &mut Draft) -> Value {
+fn settings(d: &mut Draft, choices: &[Settings]) -> Value {
     let mut rows = Vec::new();
-    for (temperature, top_k, top_p, min_p) in SETTINGS.into_iter().cycle().take(d.sizes.outputs) {
+    for &(temperature, top_k, top_p, min_p) in choices.iter().cycle().take(d.sizes.outputs) {
         let (seed, position) = (bytemuck::cast(d.random.bits()), d.random.below(5000) as u32);
         rows.push(SamplingRow { temperature, top_k, top_p, min_p, seed, position });
     }
-    d.given(Rows::Outputs, SamplingRow::WORDS, DType::U32, &DType::U32.decode(bytemuck::cast_slice(&rows)))
+    words(d, Rows::Outputs, &rows)
+}
+
+/// A row's pending token is by turns new to it, in its records, absent, and missing after a fault.
+fn penalize(d: &mut Draft, logits: Value) -> Op {
+    let (rows, mut penalties, mut records) = (d.sizes.outputs, Vec::new(), Vec::new());
+    let mut sampled = vec![NO_TOKEN; rows];
+    for (row, earlier_row) in d.random.permutation(rows).into_iter().enumerate() {
+        let tokens = d.random.permutation(logits.width);
+        let count = if row % 5 == 4 { 0 } else { (logits.width / 2).min(3000) };
+        let span = [records.len() as u32, count as u32];
+        for &token in &tokens[..count] {
+            let bias = [0.0, d.random.between(-30.0, 30.0) as f32, f32::NEG_INFINITY][d.random.below(3)];
+            let [in_output, in_prompt] = [4, 2].map(|bound| d.random.below(bound) as u32);
+            records.push(TokenRecord { token: token as u32, in_output, in_prompt, bias });
+        }
+        if row % 4 != 3 {
+            sampled[earlier_row] = tokens[count.saturating_sub(row % 4)] as u32;
+        }
+        let pending = if row % 4 == 2 { PenaltyRow::NONE_PENDING } else { earlier_row as u32 };
+        let [repetition, frequency, presence] =
+            [(0.5, 2.0), (-2.0, 2.0), (-2.0, 2.0)].map(|(least, most)| d.random.between(least, most) as f32);
+        penalties.push(PenaltyRow { repetition, frequency, presence, span, pending });
+    }
+    // A bias may all but cancel a logit.
+    (d.sizes.records, d.terms) = (records.len(), 30.0);
+    let (penalties, sampled) = (words(d, Rows::Outputs, &penalties), words(d, Rows::Outputs, &sampled));
+    Op::Penalize(Penalize { logits, penalties, records: words(d, Rows::Records, &records), sampled })
+}
+
+/// An input with one of `structs` in each row.
+fn words<T: Pod>(d: &mut Draft, rows: Rows, structs: &[T]) -> Value {
+    d.given(rows, size_of::<T>() / 4, DType::U32, &DType::U32.decode(bytemuck::cast_slice(structs)))
 }

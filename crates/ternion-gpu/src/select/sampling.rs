@@ -1,0 +1,55 @@
+//! Launches for the ops that turn logits into tokens and scores.
+
+use ternion_plan::{NO_TOKEN, Penalize, PenaltyRow, Value};
+
+use super::{COUNTERS, Selector, WARP};
+use crate::launch::{Arg, Launch, args};
+use crate::source::{File, Source, kernel_file};
+
+/// As in `sampling.cuh`.
+const THREADS: usize = 1024;
+
+impl Selector {
+    pub(super) fn sample(&self, logits: Value, settings: Value, out: Value) -> Launch {
+        /// A `Cell` of `rejection.cu`.
+        const CELL_BYTES: usize = 16;
+        // A warp surveys a cell, in runs of four logits to a lane, and a thread then holds what it found.
+        let cell_width = logits.width.div_ceil(THREADS).next_multiple_of(4 * WARP);
+        let cells = logits.width.div_ceil(cell_width);
+        // Rows are split only while that leaves a multiprocessor for each block, and a counter for each row.
+        let (most_splits, most_blocks) = (cells.div_ceil(THREADS / WARP), COUNTERS.min(self.target.multiprocessors));
+        let args = args![logits, settings, out, Arg::Workspace(0), Arg::Counters, logits.width, cell_width];
+        let source = source(&[kernel_file!("sampling.cuh"), kernel_file!("rejection.cu")]);
+        let mut launch = Launch::new(source, "sample", THREADS, args, move |sizes| {
+            let rows = sizes.rows(logits);
+            [rows, (most_blocks / rows.max(1)).clamp(1, most_splits)]
+        });
+        launch.workspace_bytes = (self.capacity.rows(logits) * cells * CELL_BYTES) as u64;
+        launch
+    }
+}
+
+pub fn penalize(Penalize { logits, penalties, records, sampled }: Penalize) -> Launch {
+    let source = source(&[kernel_file!("penalize.cu")]);
+    let source = source.define("NONE_PENDING", format!("{}u", PenaltyRow::NONE_PENDING));
+    let args = args![logits, penalties, records, sampled, Arg::RowsOf(logits), logits.width];
+    Launch::per_row(source, "penalize", 512, logits, args)
+}
+
+pub fn argmax(x: Value, out: Value) -> Launch {
+    over_rows("argmax", x, args![x, out])
+}
+
+/// A kernel that takes one more operand with a row for each row of the logits.
+pub fn basic(entry: &'static str, logits: Value, per_row: Value, out: Value) -> Launch {
+    over_rows(entry, logits, args![logits, per_row, out])
+}
+
+fn over_rows(entry: &'static str, logits: Value, operands: Vec<Arg>) -> Launch {
+    let source = source(&[kernel_file!("sampling.cuh"), kernel_file!("sampling.cu")]);
+    Launch::per_row(source, entry, THREADS, logits, [operands, args![Arg::RowsOf(logits), logits.width]].concat())
+}
+
+fn source(files: &[File]) -> Source {
+    Source::new(files).define("NO_TOKEN", format!("{NO_TOKEN}u"))
+}
