@@ -1,11 +1,12 @@
 //! The commands' output, as scripts depend on it.
 
 use std::io::Write;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use serde_json::Value;
 
-use crate::support::{FOX, STORY, data, device, ids, numbers};
+use crate::support::{FOX, STORY, copy_of, data, device, ids, numbers, set_key};
 
 pub struct Ran {
     pub status: i32,
@@ -92,6 +93,43 @@ fn bench_counts_the_bytes_that_a_token_reads() {
     let expected =
         f64::from((6 * 512 * (2 * 512 + 2 * 256 + 3 * 1280) / 4 + 4096 * 512 * 2) / 2 + 22 * 6 * 2 * 256 * 2);
     assert!((result["bytes_per_token"].as_f64().unwrap() / expected - 1.0).abs() < 0.02, "{result}");
+}
+
+/// Both layers of the `mamba2` fixture keep two rows of 224 channels, and eight heads of 16 by 24.
+const MAMBA_STATE_BYTES: u64 = 2 * (2 * 224 + 8 * 16 * 24) * 4;
+
+#[test]
+fn bench_counts_only_the_window_the_chosen_experts_and_each_sequences_state() {
+    let bytes = |folder: &Path, prompt: &str, batch: &str| {
+        let config = folder.join("config.json");
+        let work = ["--prompt", prompt, "--batch", batch, "--tokens", "1", "--runs", "1", "--top-p", "0.9"];
+        let result = json(&[&["bench", "--random", config.to_str().unwrap()], &work[..]].concat(), b"");
+        result["bytes_per_token"].as_u64().unwrap()
+    };
+    // A window of 20 against 10 tokens, in two layers with keys and values of 32.
+    assert_eq!(bytes(&data("mistral"), "99", "1") - bytes(&data("mistral"), "9", "1"), 10 * 2 * 2 * 32 * 2);
+
+    // Two tokens that take one of four experts each are expected to touch 1.75, and with two each, 3.
+    let (expert_in_both_layers, one_each) = (2 * 3 * 64 * 64 * 2, copy_of(data("qwen3-moe")));
+    set_key(one_each.path().join("config.json"), "num_experts_per_tok", 1.into());
+    let more_for_each_token = bytes(&data("qwen3-moe"), "9", "2") - bytes(one_each.path(), "9", "2");
+    assert_eq!(2 * more_for_each_token, expert_in_both_layers * 5 / 4);
+
+    // What a batch does not share is the state, and a row of the embedding.
+    let unshared = 2 * bytes(&data("mamba2"), "99", "2") - bytes(&data("mamba2"), "9", "1");
+    assert!((MAMBA_STATE_BYTES..MAMBA_STATE_BYTES + 256).contains(&unshared), "{unshared}");
+}
+
+#[test]
+fn a_model_without_attention_needs_memory_for_its_state_and_none_for_a_cache() {
+    let model = data("mamba2");
+    let args = ["plan", "-m", model.to_str().unwrap()];
+    let plan = json(&args, b"");
+    assert_eq!((&plan["state_bytes"], &plan["cache_bytes"]), (&MAMBA_STATE_BYTES.into(), &0.into()));
+    let needed = plan["memory_bytes"].as_u64().unwrap();
+    assert_eq!(json(&[&args[..], &["--max-memory", &needed.to_string()]].concat(), b""), plan);
+    let refused = ternion(&[&args[..], &["--max-memory", &(needed - 1).to_string()]].concat(), b"");
+    assert!(refused.status == 1 && refused.stderr.contains("of memory, and --max-memory"), "{}", refused.stderr);
 }
 
 #[test]

@@ -13,4 +13,5 @@ mod ops;
 mod random;
 mod reference;
 mod routing;
+mod sampling;
 mod support;
