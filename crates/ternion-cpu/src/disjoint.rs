@@ -17,6 +17,10 @@ impl<'a, T> Disjoint<'a, T> {
         Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: PhantomData }
     }
 
+    pub fn as_ptr(&self) -> *const T {
+        self.start
+    }
+
     /// The `len` elements from `start`. Panics if they are out of bounds.
     ///
     /// # Safety

@@ -162,22 +162,18 @@ impl<'a> Normalizer<'a> {
 
 /// Does [`ternion_plan::Op::Quantize`] to one row, and returns its step.
 pub fn quantize<S: Simd>(s: S, x: &[f32], codes: &mut [i8]) -> f32 {
-    vectorized!(s, quantize_above(s, x, 1e-5, codes))
-}
-
-/// Like [`quantize`], taking the largest magnitude to be at least `least_top`.
-#[inline(always)]
-pub fn quantize_above<S: Simd>(s: S, x: &[f32], least_top: f32, codes: &mut [i8]) -> f32 {
-    let (mut top, mut zero_or_nan) = (s.splat(least_top), s.zero());
-    for x in x.chunks(LANES) {
-        top = s.max(s.abs(s.load(x)), top);
-        zero_or_nan = s.mul_add(s.load(x), s.zero(), zero_or_nan);
-    }
-    let scale = 127.0 / s.largest(top);
-    for (x, codes) in x.chunks(LANES).zip(codes.chunks_mut(LANES)) {
-        store_lanes(s.narrow_i8(s.load(x) * s.splat(scale)), codes);
-    }
-    scale.recip() + s.sum(zero_or_nan)
+    vectorized!(s, {
+        let (mut top, mut zero_or_nan) = (s.splat(1e-5), s.zero());
+        for x in x.chunks(LANES) {
+            top = s.max(s.abs(s.load(x)), top);
+            zero_or_nan = s.mul_add(s.load(x), s.zero(), zero_or_nan);
+        }
+        let scale = 127.0 / s.largest(top);
+        for (x, codes) in x.chunks(LANES).zip(codes.chunks_mut(LANES)) {
+            store_lanes(s.narrow_i8(s.load(x) * s.splat(scale)), codes);
+        }
+        scale.recip() + s.sum(zero_or_nan)
+    })
 }
 
 #[inline(always)]

@@ -115,6 +115,19 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn maxima(self, [a, b, c, d]: [Floats; 4]) -> [f32; 4] {
+        let ac = halves!(_mm256_max_ps, [a.0[0], c.0[0]], [a.0[1], c.0[1]]);
+        let bd = halves!(_mm256_max_ps, [b.0[0], d.0[0]], [b.0[1], d.0[1]]);
+        let (low, high) = (halves!(_mm256_unpacklo_ps, ac, bd), halves!(_mm256_unpackhi_ps, ac, bd));
+        let [ab, cd] = halves!(_mm256_max_ps, low, high);
+        cast(avx2!({
+            let both =
+                _mm256_max_ps(_mm256_shuffle_ps::<0b01_00_01_00>(ab, cd), _mm256_shuffle_ps::<0b11_10_11_10>(ab, cd));
+            _mm_max_ps(_mm256_castps256_ps128(both), _mm256_extractf128_ps::<1>(both))
+        }))
+    }
+
+    #[inline(always)]
     fn widen_f16(self, x: &[f16; LANES]) -> Floats {
         let x: [__m128i; 2] = cast(*x);
         Floats(halves!(_mm256_cvtph_ps, x))

@@ -51,6 +51,21 @@ operator!(Sub, sub, _mm512_sub_ps);
 operator!(Mul, mul, _mm512_mul_ps);
 operator!(Div, div, _mm512_div_ps);
 
+/// Combines the lanes of each of four vectors, given an operation at three widths.
+macro_rules! reduce {
+    ($x:expr, $whole:ident, $half:ident, $quarter:ident) => {
+        cast(avx512!({
+            // Transposes while combining, until each 128 bits hold a partial result of each vector.
+            let [a, b, c, d] = $x;
+            let ab = $whole(_mm512_unpacklo_ps(a.0, b.0), _mm512_unpackhi_ps(a.0, b.0));
+            let cd = $whole(_mm512_unpacklo_ps(c.0, d.0), _mm512_unpackhi_ps(c.0, d.0));
+            let four = $whole(_mm512_shuffle_ps::<0b01_00_01_00>(ab, cd), _mm512_shuffle_ps::<0b11_10_11_10>(ab, cd));
+            let two = $half(_mm512_castps512_ps256(four), _mm512_extractf32x8_ps::<1>(four));
+            $quarter(_mm256_castps256_ps128(two), _mm256_extractf128_ps::<1>(two))
+        }))
+    };
+}
+
 impl Simd for Avx512 {
     const ROOMY: bool = true;
     const HAS_DOT_PRODUCT: bool = true;
@@ -98,16 +113,13 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn sums(self, [a, b, c, d]: [Floats; 4]) -> [f32; 4] {
-        cast(avx512!({
-            // Transposes while adding, until each 128 bits hold a partial sum of each vector.
-            let ab = _mm512_add_ps(_mm512_unpacklo_ps(a.0, b.0), _mm512_unpackhi_ps(a.0, b.0));
-            let cd = _mm512_add_ps(_mm512_unpacklo_ps(c.0, d.0), _mm512_unpackhi_ps(c.0, d.0));
-            let four =
-                _mm512_add_ps(_mm512_shuffle_ps::<0b01_00_01_00>(ab, cd), _mm512_shuffle_ps::<0b11_10_11_10>(ab, cd));
-            let two = _mm256_add_ps(_mm512_castps512_ps256(four), _mm512_extractf32x8_ps::<1>(four));
-            _mm_add_ps(_mm256_castps256_ps128(two), _mm256_extractf128_ps::<1>(two))
-        }))
+    fn sums(self, x: [Floats; 4]) -> [f32; 4] {
+        reduce!(x, _mm512_add_ps, _mm256_add_ps, _mm_add_ps)
+    }
+
+    #[inline(always)]
+    fn maxima(self, x: [Floats; 4]) -> [f32; 4] {
+        reduce!(x, _mm512_max_ps, _mm256_max_ps, _mm_max_ps)
     }
 
     #[inline(always)]

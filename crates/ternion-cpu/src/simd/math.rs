@@ -37,13 +37,7 @@ pub trait VectorMath: Simd {
     /// The largest lane. None may be NaN.
     #[inline(always)]
     fn largest(self, x: Self::Floats) -> f32 {
-        let mut lanes: [f32; LANES] = cast(x);
-        for half in [8, 4, 2, 1] {
-            for lane in 0..half {
-                lanes[lane] = if lanes[lane] > lanes[lane + half] { lanes[lane] } else { lanes[lane + half] };
-            }
-        }
-        lanes[0]
+        self.maxima([x; 4])[0]
     }
 
     #[inline(always)]

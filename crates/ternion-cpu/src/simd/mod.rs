@@ -64,6 +64,8 @@ pub trait Simd: Copy + Send + Sync {
     fn at_least(self, a: Self::Floats, b: Self::Floats) -> u16;
     /// The sum of the lanes of each of four vectors.
     fn sums(self, x: [Self::Floats; 4]) -> [f32; 4];
+    /// The largest lane of each of four vectors. None may be NaN.
+    fn maxima(self, x: [Self::Floats; 4]) -> [f32; 4];
 
     fn widen_f16(self, x: &[f16; LANES]) -> Self::Floats;
     /// Rounds to nearest, with ties to even.

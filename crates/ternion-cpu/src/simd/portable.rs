@@ -102,6 +102,16 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn maxima(self, x: [Floats; 4]) -> [f32; 4] {
+        let max = |a: f32, b: f32| if a > b { a } else { b };
+        lanes!(vector => {
+            let x = x[vector].0;
+            let four: [f32; 4] = lanes!(i => max(max(x[i], x[i + 4]), max(x[i + 8], x[i + 12])));
+            max(max(four[0], four[2]), max(four[1], four[3]))
+        })
+    }
+
+    #[inline(always)]
     fn widen_f16(self, x: &[f16; LANES]) -> Floats {
         // The gap between the two types' exponent biases. Multiplying by it also normalizes subnormals.
         const REBIAS: f32 = (1u128 << 112) as f32;

@@ -11,7 +11,7 @@ use super::picks::Picks;
 use crate::disjoint::Disjoint;
 use crate::kernels::Context;
 use crate::kernels::row::activate;
-use crate::simd::{LANES, Line, Simd, VectorMath};
+use crate::simd::{LANES, Line, Simd, VectorMath, prefetch};
 use crate::weights::{Packed, Shape, Weights};
 
 /// The most matrices behind one output.
@@ -81,6 +81,23 @@ impl<'a> Output<'a> {
         self.factors[0].matrix.shape
     }
 
+    /// Where a token's row of `out` starts.
+    #[inline(always)]
+    fn start_of(&self, token: usize) -> usize {
+        self.picks.map_or(token, |picks| picks.place(token)) * self.shape().rows
+    }
+
+    /// Asks for the memory that [`Self::finish`] will touch.
+    #[inline(always)]
+    pub fn prefetch<const P: usize>(&self, token: usize, panels: [usize; P]) {
+        for start in panels.map(|panel| self.start_of(token) + panel * LANES) {
+            prefetch(self.out.as_ptr().wrapping_add(start));
+            if let Merge::Residual(residual) = self.merge {
+                prefetch(residual.as_ptr().wrapping_add(start));
+            }
+        }
+    }
+
     /// Stores a token's outputs for one panel, given its sums with each factor.
     ///
     /// # Safety
@@ -97,8 +114,7 @@ impl<'a> Output<'a> {
         if row >= width {
             return;
         }
-        let start = self.picks.map_or(token, |picks| picks.place(token)) * width + row;
-        let first = self.factors[0].product::<S, M>(s, sums[0], scaling, row);
+        let (start, first) = (self.start_of(token) + row, self.factors[0].product::<S, M>(s, sums[0], scaling, row));
         let result = match self.merge {
             Merge::Nothing => first,
             Merge::Gate(activation) => {

@@ -1,18 +1,20 @@
 //! The prologue of an affine product: normalizes each token, and quantizes it to int8 a run at a time.
 
-use bytemuck::{Pod, Zeroable, cast, cast_slice_mut};
+use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
 use ternion_plan::{Affine, Result};
 
 use crate::disjoint::Disjoint;
 use crate::kernels::linear::input::Source;
-use crate::kernels::row::{quantize_above, row};
+use crate::kernels::row::row;
 use crate::pool::{Pool, row_tasks};
-use crate::simd::{Simd, vectorized};
+use crate::simd::{Simd, VectorMath, vectorized};
 use crate::weights::affine::{RUN_COLUMNS, RUN_STEPS};
 use crate::workspace::Workspace;
 
 /// A run of zeros is scaled as if it reached this, which keeps its step times a weight's scale a normal number.
 const LEAST_TOP: f32 = 1e-20;
+/// As many as [`Simd::maxima`] takes.
+const RUNS_AT_ONCE: usize = 4;
 
 /// One token's part of a run.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -22,7 +24,8 @@ pub struct Run {
     pub codes: [u32; RUN_STEPS],
     /// What one unit of a code stands for.
     pub step: f32,
-    /// In a group's first run, the sum of what all of the group's codes stand for. The bias multiplies it.
+    /// In a group's first run, the sum of what all of the group's codes stand for. The bias multiplies it. Codes
+    /// cannot hold a NaN, so this carries it.
     pub total: f32,
 }
 
@@ -43,11 +46,12 @@ impl<'a> Input<'a> {
         let (len, (tasks, rows_of)) = (source.width / RUN_COLUMNS, row_tasks(source.rows, source.width));
         let runs: &mut [Run] = cast_slice_mut(workspace.words(source.rows * len * size_of::<Run>() / 4)?);
         let out = Disjoint::new(runs);
-        pool.run_with_scratch(tasks, [source.width], |task, [floats]| {
+        pool.run_with_scratch(tasks, [len.next_multiple_of(RUNS_AT_ONCE) * RUN_COLUMNS], |task, [floats]| {
+            floats[source.width..].fill(0.0);
             for index in rows_of(task) {
-                source.normalized(s, index, floats);
+                source.normalized(s, index, &mut floats[..source.width]);
                 // SAFETY: each row belongs to one task.
-                quantize(s, floats, affine.group, unsafe { out.part(index * len, len) });
+                quantize(s, cast_slice(floats), affine.group, unsafe { out.part(index * len, len) });
             }
         })?;
         Ok(Self { runs, source })
@@ -59,13 +63,27 @@ impl<'a> Input<'a> {
     }
 }
 
-fn quantize<S: Simd>(s: S, x: &[f32], group: usize, runs: &mut [Run]) {
+fn quantize<S: Simd>(s: S, x: &[[[f32; RUN_COLUMNS]; RUNS_AT_ONCE]], group: usize, runs: &mut [Run]) {
+    /// Adding 1.5 * 2^23 and taking it off again rounds to an integer.
+    const ROUNDER: f32 = 12_582_912.0;
     vectorized!(s, {
-        for (x, run) in x.as_chunks::<RUN_COLUMNS>().0.iter().zip(&mut *runs) {
-            let mut codes = [0; RUN_COLUMNS];
-            let step = quantize_above(s, x, LEAST_TOP, &mut codes);
-            let sum: i16 = codes.iter().map(|&code| i16::from(code)).sum();
-            *run = Run { codes: cast(codes), step, total: step * f32::from(sum) };
+        for (x, runs) in x.iter().zip(runs.chunks_mut(RUNS_AT_ONCE)) {
+            let (mut x, mut folded): ([[S::Floats; 2]; RUNS_AT_ONCE], _) = (cast(*x), [s.zero(); RUNS_AT_ONCE]);
+            for (top, [low, high]) in folded.iter_mut().zip(x) {
+                *top = s.max(s.abs(low), s.max(s.abs(high), s.splat(LEAST_TOP)));
+            }
+            let tops = s.maxima(folded);
+            for r in 0..RUNS_AT_ONCE {
+                for x in &mut x[r] {
+                    *x = s.mul_add(*x, s.splat(127.0 / tops[r]), s.splat(ROUNDER)) - s.splat(ROUNDER);
+                }
+                folded[r] = x[r][0] + x[r][1];
+            }
+            let sums = s.sums(folded);
+            for (r, run) in (0..RUNS_AT_ONCE).zip(runs) {
+                let (codes, step) = (cast([s.narrow_i8(x[r][0]), s.narrow_i8(x[r][1])]), tops[r] / 127.0);
+                *run = Run { codes, step, total: step * sums[r] };
+            }
         }
         for runs in runs.chunks_mut(group / RUN_COLUMNS) {
             runs[0].total = runs.iter().map(|run| run.total).sum();

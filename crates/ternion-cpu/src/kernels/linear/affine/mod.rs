@@ -10,7 +10,7 @@ mod tile;
 use std::ops::Range;
 
 use bytemuck::cast;
-use ternion_plan::{Affine, Result};
+use ternion_plan::{Affine, Result, RowClass};
 
 use self::input::Input;
 use super::format::Float;
@@ -49,8 +49,13 @@ pub fn multiply<S: Simd>(
         for group in task / blocks * batch..groups.min((task / blocks + 1) * batch) {
             let (output, index) = outputs.group(PANEL_GROUP, group);
             let tokens = output.token_block(task % blocks, block_tokens);
+            let panels = match RowClass::of(output.tokens.len()) {
+                RowClass::One | RowClass::Few => streams(&output, index),
+                // There is more to store than to stream, and neighbouring lines are stored faster.
+                RowClass::Many => std::array::from_fn(|panel| index * PANEL_GROUP + panel),
+            };
             // SAFETY: each token and panel is in one task.
-            unsafe { multiply_block(s, affine, input, &output, tokens, streams(&output, index)) };
+            unsafe { multiply_block(s, affine, input, &output, tokens, panels) };
         }
     });
     Ok(())
@@ -70,6 +75,7 @@ unsafe fn multiply_block<S: Simd>(
     while !tokens.is_empty() {
         let (first, (count, kernel)) =
             (tokens.start, with_bits!(affine.bits, BITS => next_tile::<S, BITS>(tokens.len())));
+        (first..first + count).for_each(|token| output.prefetch(token, panels));
         for (factor, sums) in output.factors().iter().zip(&mut sums) {
             kernel(s, affine, &factor.matrix, panels, input, first, sums);
         }

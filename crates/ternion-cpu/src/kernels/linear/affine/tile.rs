@@ -35,6 +35,7 @@ pub fn products<S: Simd, const BITS: usize, const P: usize, const T: usize>(
     let (lines, runs, group_runs) = (panels[0].len(), tokens[0].len(), affine.group / RUN_COLUMNS);
     panels.iter_mut().for_each(|panel| *panel = &panel[..lines]);
     tokens.iter_mut().for_each(|token| *token = &token[..runs]);
+    let header_lines = header_lines(affine);
     let (mut sums, mut line, mut run) = ([[s.zero(); P]; T], 0, 0);
     while run < runs {
         let mut scales = [s.zero(); P];
@@ -45,7 +46,7 @@ pub fn products<S: Simd, const BITS: usize, const P: usize, const T: usize>(
                 sums[t][p] = s.mul_add(biases, s.splat(tokens[t][run].total), sums[t][p]);
             }
         }
-        line += header_lines(affine);
+        line += header_lines;
         for _ in 0..group_runs {
             let (mut codes, mut x) = ([&[Line::ZERO; BITS]; P], [&tokens[0][run]; T]);
             for p in 0..P {
