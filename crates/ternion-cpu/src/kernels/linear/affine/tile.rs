@@ -4,10 +4,13 @@ use bytemuck::{Zeroable, cast};
 use ternion_plan::{Affine, DType};
 
 use super::input::Run;
-use crate::kernels::linear::PREFETCH_LINES;
 use crate::kernels::linear::format::{Bf16, F16, Format};
-use crate::simd::{Line, Simd, VectorMath, prefetch};
+use crate::simd::{Line, Simd, VectorMath, prefetch_early};
 use crate::weights::affine::{Field, RUN_COLUMNS, RUN_STEPS, fields, header_lines};
+
+/// How far ahead of its reads a stream of weights is prefetched: far enough that memory stays busy through the bursts
+/// of arithmetic between reads.
+const PREFETCH_LINES: usize = 128;
 
 /// Repeats a block for each step of a run. The compiler would not unroll a loop this long, and each step's shifts
 /// must be constants.
@@ -70,7 +73,7 @@ pub fn products<S: Simd, const BITS: usize, const P: usize, const T: usize>(
 
 #[inline(always)]
 fn prefetch_after(line: &Line) {
-    prefetch(std::ptr::from_ref(line).wrapping_add(PREFETCH_LINES));
+    prefetch_early(std::ptr::from_ref(line).wrapping_add(PREFETCH_LINES));
 }
 
 /// The scales and the biases at the start of `lines`.
