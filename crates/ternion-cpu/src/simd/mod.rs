@@ -146,6 +146,13 @@ macro_rules! with_simd {
 }
 pub(crate) use with_simd;
 
+/// Makes the compiler align the enclosing function's stack to a cache line. It otherwise lets the registers that it
+/// spills there straddle two.
+#[inline(always)]
+pub fn align_spills() {
+    std::hint::black_box(Line::ZERO);
+}
+
 /// Asks for the cache line at `address`, which need not be valid.
 #[inline(always)]
 pub fn prefetch<T>(address: *const T) {

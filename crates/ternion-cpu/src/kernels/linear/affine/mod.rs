@@ -18,7 +18,7 @@ use super::gemv::{groups_per_task, streams};
 use super::input::{Scaling, Source};
 use super::output::{MAX_FACTORS, Output, Outputs};
 use crate::pool::Pool;
-use crate::simd::{Line, Simd, vectorized};
+use crate::simd::{Line, Simd, align_spills, vectorized};
 use crate::weights::affine::with_bits;
 use crate::weights::{PANEL_GROUP, Packed};
 use crate::workspace::Workspace;
@@ -107,7 +107,8 @@ fn next_tile<S: Simd, const BITS: usize>(left: usize) -> (usize, Kernel<S>) {
         match left {
             1 => (1, sum::<S, BITS, 2, 1>),
             2 | 3 => (2, sum::<S, BITS, 1, 2>),
-            _ => (4, sum::<S, BITS, 1, 4>),
+            4 | 5 | 7 | 8 => (4, sum::<S, BITS, 1, 4>),
+            _ => (TILE_TOKENS, sum::<S, BITS, 1, TILE_TOKENS>),
         }
     }
 }
@@ -124,6 +125,7 @@ fn sum<S: Simd, const BITS: usize, const P: usize, const T: usize>(
 ) {
     let (panels, tokens) = (panels.map(|panel| matrix.panel(panel)), std::array::from_fn(|t| input.token(first + t)));
     vectorized!(s, {
+        align_spills();
         for (pass, &panels) in panels.as_chunks().0.iter().enumerate() {
             let products = tile::products::<S, BITS, P, T>(s, affine, panels, tokens);
             for t in 0..T {
