@@ -11,7 +11,7 @@ use crate::disjoint::Disjoint;
 use crate::kernels::Context;
 use crate::kernels::row::{mean_product, row};
 use crate::pool::row_tasks;
-use crate::simd::{LANES, Simd, VectorMath, prefetch, vectorized};
+use crate::simd::{LANES, Simd, VectorMath, prefetch, prefetch_early, vectorized};
 
 /// Added to each element as it decays, at no cost. One that nothing refreshes would otherwise become subnormal, which
 /// slows some processors a hundredfold.
@@ -201,6 +201,8 @@ fn advance<S: Simd>(s: S, band: &mut [Lanes], decay: f32, updates: Lanes, [query
         for at in 0..len {
             let (query, key) = (cast(query[at]), cast(key[at]));
             for r in 0..ROWS_AT_ONCE {
+                // The next task's band. With one token, fetching the state is most of the work.
+                prefetch_early(rows[r].as_ptr().wrapping_add(LANES * len + at));
                 let decayed = s.mul_add(cast(rows[r][at]), s.splat(decay), s.splat(FLOOR));
                 let updated = s.mul_add(s.splat(updates[r]), key, decayed);
                 (rows[r][at], sums[r]) = (cast(updated), s.mul_add(updated, query, sums[r]));
