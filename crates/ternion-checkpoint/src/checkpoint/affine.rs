@@ -12,6 +12,8 @@ use crate::{Result, lazy};
 
 /// Some versions of mlx-lm gave these more bits without listing them.
 const ROUTERS: [&str; 3] = [".gate", ".router.layer", ".shared_expert_gate"];
+/// These have other than `hidden_size` columns, and without that count their shapes fit several packings.
+const LAST_IN_A_BLOCK: [&str; 5] = [".o_proj", ".out_proj", ".down_proj", ".w2", ".output_linear"];
 
 impl Checkpoint {
     /// `None` if the module is not quantized.
@@ -65,9 +67,8 @@ impl Checkpoint {
         let cols = self.config.hidden_size;
         let bears_out = |codes: &Arc<Tensor>| {
             let module = stored_module(codes);
-            let is_router = ROUTERS.iter().any(|router| module.ends_with(router));
             codes.dtype == Dtype::U32
-                && !is_router
+                && !ROUTERS.iter().chain(&LAST_IN_A_BLOCK).any(|name| module.ends_with(name))
                 && !mlx.listed.contains_key(module)
                 && self
                     .tensors

@@ -73,6 +73,20 @@ fn an_incomplete_affine_matrix_is_named() {
 }
 
 #[test]
+fn a_matrix_of_another_width_is_no_excuse_for_the_wrong_bits() {
+    // Over the hidden size, these 128 columns of 4 bits in groups of 64 would be 8 bits in groups of 32.
+    let matrix = |module: &str, groups: usize| {
+        let numbers = |part| floats(&format!("{module}.{part}"), BF16, &[1, groups], &vec![1.0; groups]);
+        let codes = raw(&format!("{module}.weight"), "U32", &[1, 8 * groups], &vec![0; 32 * groups]);
+        [codes, numbers("scales"), numbers("biases")]
+    };
+    let tensors: Vec<_> = [matrix("table", 1), matrix("mlp.down_proj", 2)].into_iter().flatten().collect();
+    let keys = json!({"hidden_size": 64, "quantization": {"bits": 8, "group_size": 32}});
+    let checkpoint = Folder::new(keys, &tensors).open().unwrap();
+    refused(checkpoint.embedding("table", 1, 64), &["`table.weight`", "with `bits` at 8"]);
+}
+
+#[test]
 fn mlx_bitnet_has_ternary_layers_and_an_affine_table() {
     let mut tensors = affine_row("lm_head", 4, 0x33);
     tensors.extend([raw("up.weight", "U8", &[1, 1], &[0xa4]), floats("up.weight_scale", BF16, &[1], &[4.0])]);
