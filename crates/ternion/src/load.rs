@@ -9,7 +9,8 @@ use crate::download::Reporter;
 use crate::routing::SelfCheck;
 use crate::{DeviceChoice, Download, Error, Model, Result, routing};
 
-/// A format that float weights can be given while they load: MLX's affine codes, in groups of 64.
+/// A format that float weights can be given while they load: MLX's affine codes, in groups of 64, or of 32
+/// where only that divides a row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Quantization {
@@ -52,7 +53,7 @@ impl ModelBuilder {
         self
     }
 
-    /// Fused ops that must take their fallback: names with commas between, such as `bitlinear,sample`, or `all`.
+    /// Fused ops that must take their fallback: names with commas between, such as `moe,attention`, or `all`.
     /// `TERNION_FUSED_MOE=0` in the environment adds `moe`.
     pub fn no_fuse(mut self, list: impl Into<String>) -> Self {
         self.no_fuse = list.into();
@@ -95,6 +96,7 @@ impl ModelBuilder {
         let checkpoint = self.open_checkpoint()?;
         let tokenizer = Tokenizer::open(&checkpoint.text.tokenizer).map_err(Error::model)?;
         let blueprint = self.blueprint(&checkpoint.config, &checkpoint, &*backend, 1)?;
+        checkpoint.report_unused();
         let engine = Engine::load(backend, blueprint).map_err(Error::engine)?;
         Ok(Model::new(engine, tokenizer, checkpoint.text, checkpoint.generation))
     }

@@ -14,6 +14,7 @@ use ternion_plan::{ByteSource, InputPrecision, Layout, Matrix, Projection, Weigh
 
 use crate::config::{self, Quantization};
 use crate::json::Object;
+use crate::tensor::Tensor;
 use crate::{GenerationDefaults, ModelConfig, Result, TextFiles, file, shards};
 use names::Tensors;
 
@@ -81,6 +82,17 @@ impl Checkpoint {
             quantization,
             tensors,
         })
+    }
+
+    /// Warns of weights in the layers that the recorded model did not ask for: config.json has left out a part of it.
+    pub fn report_unused(&self) {
+        // Transformers saves a block of width zero, and older versions saved RoPE's frequencies.
+        let has_weights = |tensor: &&Arc<Tensor>| !tensor.shape.contains(&0) && !tensor.name.ends_with(".inv_freq");
+        let unused: Vec<_> = self.tensors.unused("model.layers.").filter(has_weights).collect();
+        if let Some(first) = unused.iter().map(|tensor| &tensor.name).min() {
+            let count = unused.len();
+            tracing::warn!("config.json leaves {count} of the tensors unused, such as `{first}`; does it match them?");
+        }
     }
 
     fn linear(&self, module: &str, rows: usize, cols: usize, biased: bool) -> Result<Projection> {

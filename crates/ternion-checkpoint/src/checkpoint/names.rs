@@ -1,6 +1,7 @@
 //! Tensors by the names that models ask for, whichever program saved them.
 
-use std::collections::HashMap;
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -26,6 +27,8 @@ pub struct Tensors {
     folder: PathBuf,
     stored: HashMap<String, Arc<Tensor>>,
     prefixes: Prefixes,
+    /// The stored names of those that have been required.
+    used: RefCell<HashSet<String>>,
 }
 
 impl Tensors {
@@ -36,7 +39,7 @@ impl Tensors {
             true => MAMBA,
             false => NESTED.into_iter().find(is_used).unwrap_or_default(),
         };
-        Ok(Self { folder: folder.into(), stored, prefixes })
+        Ok(Self { folder: folder.into(), stored, prefixes, used: RefCell::default() })
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Tensor>> {
@@ -44,11 +47,7 @@ impl Tensors {
     }
 
     pub fn find(&self, name: &str) -> Option<&Arc<Tensor>> {
-        // A model saved without its head lacks the first component.
-        let get = |name: &str| {
-            let headless = || name.strip_prefix("model.").or_else(|| name.strip_prefix("backbone."));
-            self.stored.get(name).or_else(|| self.stored.get(headless()?))
-        };
+        let get = |name: &str| self.stored.get(name).or_else(|| self.stored.get(headless(name)));
         let name = self.spell(name);
         get(&name).or_else(|| RESPELLED.iter().find_map(|(usual, other)| get(&name.replace(usual, other))))
     }
@@ -58,9 +57,19 @@ impl Tensors {
     }
 
     pub fn require(&self, name: &str) -> Result<&Arc<Tensor>> {
-        self.find(name).ok_or_else(|| {
+        let tensor = self.find(name).ok_or_else(|| {
             let name = self.spell(name);
             Error::file(&self.folder, format_args!("tensor `{name}` is missing; do the weights match config.json?"))
+        })?;
+        self.used.borrow_mut().insert(tensor.name.clone());
+        Ok(tensor)
+    }
+
+    /// Those whose names start with `prefix`, and that have not been required.
+    pub fn unused(&self, prefix: &str) -> impl Iterator<Item = &Arc<Tensor>> {
+        let prefix = self.spell(prefix);
+        self.iter().filter(move |tensor| {
+            headless(&tensor.name).starts_with(headless(&prefix)) && !self.used.borrow().contains(&tensor.name)
         })
     }
 
@@ -68,4 +77,9 @@ impl Tensors {
         let replace = |&(asked, stored): &(&str, &str)| Some(format!("{stored}{}", name.strip_prefix(asked)?));
         self.prefixes.iter().find_map(replace).unwrap_or_else(|| name.into())
     }
+}
+
+/// A model saved without its head lacks the first component of each name.
+fn headless(name: &str) -> &str {
+    name.strip_prefix("model.").or_else(|| name.strip_prefix("backbone.")).unwrap_or(name)
 }

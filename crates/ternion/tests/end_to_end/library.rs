@@ -114,6 +114,18 @@ fn an_abandoned_or_refused_request_leaves_no_trace() {
 }
 
 #[test]
+fn no_recurrent_state_outlives_its_request() {
+    for name in ["mamba2", "qwen3-next"] {
+        let mut model = builder(data(name)).context_size(64).load().unwrap();
+        let fresh = model.score("the cat sat").unwrap().logprobs;
+        // The first 29 ids are letters, so every token is a piece.
+        let letters = Request::raw("one day").logit_bias((29..40).map(|token| (token, f32::NEG_INFINITY)));
+        assert_eq!(model.generate(&letters).unwrap().take(5).count(), 5);
+        assert_eq!(model.score("the cat sat").unwrap().logprobs, fresh, "{name}");
+    }
+}
+
+#[test]
 fn a_long_text_is_scored_in_windows_that_overlap_by_half() {
     let text = "a long text, of one token for each letter, that goes on for more than two whole windows.";
     let mut model = builder(data("llama3-rope-f16")).context_size(32).load().unwrap();

@@ -1,9 +1,17 @@
 //! The options that change what is loaded.
 
-use serde_json::Value;
+use std::path::Path;
+
+use serde_json::{Value, json};
 
 use crate::commands::{command, ternion};
-use crate::support::data;
+use crate::support::{copy_of, data, set_key};
+
+fn warnings(model: &Path) -> String {
+    let ran = ternion(&["score", "-m", model.to_str().unwrap(), "-f", "-", "--ctx-size", "32"], b"the");
+    assert_eq!(ran.status, 0, "{}", ran.stderr);
+    ran.stderr
+}
 
 #[test]
 fn the_environment_can_unfuse_the_experts() {
@@ -29,6 +37,29 @@ fn quantizing_says_what_it_leaves_alone() {
         let ran = ternion(&["plan", "--quantize", "4bit", "-m", data(name).to_str().unwrap()], b"");
         assert_eq!(ran.status, 0, "{}", ran.stderr);
         assert!(warning.map_or(ran.stderr.is_empty(), |warning| ran.stderr.contains(warning)), "{}", ran.stderr);
+    }
+}
+
+#[test]
+fn weights_that_the_config_leaves_out_are_named() {
+    for (name, key, value, count, first) in [
+        ("mamba2", "use_bias", json!(false), 4, "backbone.layers.0.mixer.in_proj.bias"),
+        ("mistral", "num_hidden_layers", json!(1), 9, "model.layers.1.input_layernorm.weight"),
+        (
+            "qwen2-moe",
+            "shared_expert_intermediate_size",
+            json!(0),
+            8,
+            "model.layers.0.mlp.shared_expert.down_proj.weight",
+        ),
+    ] {
+        let copy = copy_of(data(name));
+        set_key(copy.path().join("config.json"), key, value);
+        let warning = warnings(copy.path());
+        assert!(warning.contains(&format!("{count} of the tensors unused, such as `{first}`")), "{warning}");
+    }
+    for name in ["qwen3.5-vision", "mlx-qwen3.5-vision", "mlx-granitehybrid", "mixtral", "llama-ternary"] {
+        assert_eq!(warnings(&data(name)), "", "{name}");
     }
 }
 
