@@ -161,7 +161,7 @@ fn fit_context(wanted: usize, fixed: u64, block_bytes: u64, backend: &dyn Backen
         return Ok(fitting);
     }
     let (context, remedy) = match fitting {
-        0 => (wanted.min(BLOCK_TOKENS), "use a smaller model, or a device with more memory".to_owned()),
+        0 => (wanted.min(BLOCK_TOKENS), "use a smaller model, --quantize if it has floats, or more memory".to_owned()),
         _ => (wanted, format!("a --ctx-size of {fitting} would fit")),
     };
     let needed = megabytes(fixed + context.div_ceil(BLOCK_TOKENS) as u64 * bytes_per_block);

@@ -15,7 +15,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-/// Runs ternary and dense language models on CPUs and GPUs.
+/// Runs language models on CPUs and GPUs, with float, quantized or ternary weights.
 #[derive(Parser)]
 #[command(
     name = "ternion",

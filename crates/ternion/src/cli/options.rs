@@ -27,10 +27,9 @@ pub struct DeviceOptions {
 }
 
 #[derive(clap::Args)]
+#[command(next_help_heading = "Loading")]
 pub struct LoadOptions {
-    #[command(flatten)]
-    target: DeviceOptions,
-    /// Use the fallback for these fused ops, such as bitlinear,attention, or for all
+    /// Use the fallback for these fused ops, such as moe,attention, or for all
     #[arg(long, value_name = "LIST", value_parser = fused_ops)]
     no_fuse: Vec<String>,
     /// Quantize float weights while loading
@@ -42,6 +41,8 @@ pub struct LoadOptions {
     /// Memory budget, such as 8GB or 512MiB [default: what the device has free]
     #[arg(long, value_name = "SIZE", value_parser = byte_count)]
     max_memory: Option<u64>,
+    #[command(flatten)]
+    target: DeviceOptions,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

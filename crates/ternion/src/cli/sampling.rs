@@ -22,7 +22,7 @@ pub struct SamplingOptions {
     /// Make sampling repeatable
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// Scale down the logits of tokens in the prompt or the output by this factor; 1 changes nothing
+    /// Scale down the logits of tokens in the prompt or the output by this factor; 0.01 to 100, and 1 is off
     #[arg(long, value_name = "R")]
     repetition_penalty: Option<f32>,
     /// Subtract this from a token's logit for each time that the output has it; -2 to 2
@@ -54,6 +54,6 @@ impl SamplingOptions {
 }
 
 fn token_and_bias(text: &str) -> Result<(u32, f32), &'static str> {
-    let parsed = text.split_once('=').and_then(|(token, bias)| token.parse().ok().zip(bias.parse().ok()));
+    let parsed = text.split_once('=').and_then(|(token, bias)| token.trim().parse().ok().zip(bias.trim().parse().ok()));
     parsed.ok_or("give a token id and a number, such as 42=2.5 or 7=-inf")
 }

@@ -17,7 +17,7 @@ pub struct Args {
     /// A file of UTF-8 text; - reads standard input
     #[arg(short, long)]
     file: PathBuf,
-    /// The most tokens in a step, which holds up to 512; 1 uses the decode kernels
+    /// The most tokens in a step; 1 uses the decode kernels
     #[arg(long, value_name = "N", default_value_t = Limits::STEP_TOKENS, value_parser = count_up_to(u32::MAX))]
     chunk: usize,
     /// Print one JSON object, with every token's log-probability

@@ -121,7 +121,7 @@ fn wrong_usage_exits_with_two() {
         ("--presence-penalty", "nan", "presence penalty"),
         ("--logit-bias", "7=nan", "bias of token 7"),
         ("--logit-bias", "7=inf", "bias of token 7"),
-        ("--logit-bias", "7=1,8=-inf,7=2", "token 7 twice"),
+        ("--logit-bias", "7=1,8=-inf, 7 = 2", "token 7 twice"),
         ("--logit-bias", "fox=1", "a token id and a number"),
         ("-n", "0", "--max-tokens"),
         ("--threads", "0", "--threads"),
