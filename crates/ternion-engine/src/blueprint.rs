@@ -21,7 +21,7 @@ pub struct Limits {
     pub context: Option<usize>,
     /// Sequences that run together.
     pub sequences: usize,
-    /// Tokens in one step. Longer prompts are prefilled in chunks.
+    /// Tokens in one step, or fewer, down to [`Self::STEP_TOKENS`], if memory is short. Longer prompts go in chunks.
     pub step_tokens: usize,
     /// The memory budget in bytes. By default it is what the device has free.
     pub max_memory: Option<u64>,
@@ -30,7 +30,7 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// Enough rows to keep a device's multipliers busy.
+    /// Enough rows to keep most devices' multipliers busy.
     pub const STEP_TOKENS: usize = 512;
 }
 
@@ -128,6 +128,10 @@ impl Blueprint {
                 },
             }
         }
+        // Longer steps are only a little faster, and not worth much of the room for the cache.
+        if tokens > Limits::STEP_TOKENS.max(sequences) && memory.working > budget(backend, &limits)?.0 / 16 {
+            return Self::new(plan, backend, Limits { step_tokens: (tokens / 2).max(Limits::STEP_TOKENS), ..limits });
+        }
         let attends = block_bytes > 0;
         if attends {
             block_bytes += plan.ports.batch.tables.row_bytes() as u64;
@@ -141,13 +145,18 @@ impl Blueprint {
     }
 }
 
-/// The context to run with, given the bytes needed besides the cache and for each of its blocks.
-fn fit_context(wanted: usize, fixed: u64, block_bytes: u64, backend: &dyn Backend, limits: &Limits) -> Result<usize> {
+/// The bytes that may be used, and what sets that limit.
+fn budget(backend: &dyn Backend, limits: &Limits) -> Result<(u64, &'static str)> {
     let free = backend.available_memory()?;
-    let (budget, limit) = match limits.max_memory {
+    Ok(match limits.max_memory {
         Some(budget) if budget <= free => (budget, "--max-memory allows"),
         Some(_) | None => (free.saturating_sub(HEADROOM_BYTES), "the device can spare"),
-    };
+    })
+}
+
+/// The context to run with, given the bytes needed besides the cache and for each of its blocks.
+fn fit_context(wanted: usize, fixed: u64, block_bytes: u64, backend: &dyn Backend, limits: &Limits) -> Result<usize> {
+    let (budget, limit) = budget(backend, limits)?;
     let bytes_per_block = block_bytes * limits.sequences as u64;
     // With no cache, any context fits if the rest does.
     let blocks = budget.checked_sub(fixed).map_or(0, |spare| spare.checked_div(bytes_per_block).unwrap_or(u64::MAX));

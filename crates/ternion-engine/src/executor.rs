@@ -89,7 +89,9 @@ impl Executor {
         }
         self.backend.write(self.address(self.ports.output_rows), &self.staging)?;
         // The body does not depend on the outputs, so leaving them out lets more steps share a recording.
-        self.sizes = Sizes { tokens: step.tokens.len(), sequences: step.spans.len(), outputs: 0, ..self.capacity };
+        let (tokens, sequences) = (step.tokens.len(), step.spans.len());
+        let longest = step.positions.iter().max().map_or(0, |&last| last as usize + 1);
+        self.sizes = Sizes { tokens, sequences, outputs: 0, longest, ..self.capacity };
         self.run(Stage::Body)?;
         self.sizes.outputs = step.output_rows.len();
         self.run(Stage::Head)

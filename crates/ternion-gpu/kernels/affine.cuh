@@ -13,6 +13,12 @@ constexpr float F16_GAIN = 64.0f;
 
 struct alignas(2 * sizeof(SCALE)) Scaling { SCALE scale, bias; };
 
+// The scale (0) or the bias (1) of a `Scaling` that was loaded as words.
+template <class T> DEVICE float float_in(const u32* words, u32 i) {
+    if constexpr (sizeof(T) == 4) return __uint_as_float(words[i]);
+    else return to_float(T{(u16)(words[i / 2] >> i % 2 * 16)});
+}
+
 DEVICE const Scaling* scalings_of(const char* row) { return (const Scaling*)(row + CODE_BYTES); }
 DEVICE const u32* low_plane(const void* codes, u32 unit) { return (const u32*)codes + unit / 4 * 4 * CODE_BITS + unit % 4 * LOW_BITS; }
 DEVICE const u32* high_plane(const void* codes, u32 unit) { return low_plane(codes, unit & ~3u) + 4 * LOW_BITS + unit % 4 * HIGH_BITS; }

@@ -63,11 +63,6 @@ template <u32 WORDS> DEVICE void load_words(u32* to, const void* from) {
     }
 }
 
-template <class T> DEVICE float float_in(const u32* words, u32 i) {
-    if constexpr (sizeof(T) == 4) return __uint_as_float(words[i]);
-    else return to_float(T{(u16)(words[i / 2] >> i % 2 * 16)});
-}
-
 // One unit of one row, as it is stored.
 struct Unit {
     u32 planes[CODE_BITS];
@@ -112,6 +107,7 @@ KERNEL(THREADS) affine_gemv(Product product, const INPUT* x, const float* norm, 
         }
     };
 
+    if (NORM && blockIdx.x + blockIdx.y == 0) for (u32 col = 32 * threadIdx.x; col < COLS; col += 32 * THREADS) prefetch(norm + col);
     if (ROUTING != Unrouted) wait_for_inputs();
     for (u64 index = blockIdx.y; index < token_tiles<TOKENS>(tokens); index += gridDim.y) {
         TokenTile these = locate_tokens<TOKENS>(product.routes, index, tokens);
@@ -136,7 +132,8 @@ KERNEL(THREADS) affine_gemv(Product product, const INPUT* x, const float* norm, 
         for (u32 at = first_tile; at - threadIdx.x % WARP / TEAM < tiles; at += gridDim.x * TEAMS) {
             Tile tile = locate<ROWS>(product, at);
             u32 my_row = lane / ROWS < these.count ? tile.first_row + lane % ROWS : tile.rows;
-            PerMatrix addends = load_addends(tile, my_token, my_row), mine = {};
+            RowAddends addends = load_addends(tile, my_token, my_row);
+            PerMatrix mine = {};
             float sums[TOKENS][MATRICES][ROWS] = {};
             _Pragma("unroll 1") for (u32 first_step = 0; first_step < STEPS; first_step += BATCH) {
                 if (first_step > 0 || at != first_tile) load_batch(tile, these, first_step);

@@ -37,6 +37,15 @@ DEVICE uint4 load_weights(const uint4* at) {
     return words;
 }
 
+DEVICE void prefetch(const void* at) { asm volatile("prefetch.global.L2 [%0];" :: "l"(at)); }
+
+// Counts up to `last` and then from zero again, and returns the count before. It releases and acquires at once.
+DEVICE u32 count_arrival(u32* count, u32 last) {
+    u32 before;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(count), "r"(last) : "memory");
+    return before;
+}
+
 // One thread's fence after a barrier covers the stores of the whole block.
 DEVICE void finish_stores() {}
 
@@ -48,3 +57,21 @@ DEVICE void wait_for_inputs() {
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+#if __CUDA_ARCH__ >= 900
+// A barrier for the blocks of a cluster that have not ended.
+DEVICE void sync_cluster() {
+#if __CUDACC_VER_MAJOR__ >= 13
+    // This orders shared memory alone. A full release would wait for a trip to L2.
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+#else
+    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+// A block's shared memory ends with it, so all wait here until the one that has been reading it is done.
+DEVICE void leave_cluster(bool was_reading) {
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+    if (!was_reading) asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+#endif

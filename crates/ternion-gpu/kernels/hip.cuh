@@ -21,9 +21,7 @@ DEVICE void __syncthreads() {
     __builtin_amdgcn_s_barrier();
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
-DEVICE void __threadfence() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); }
 DEVICE u32 atomicAdd(u32* at, u32 added) { return __hip_atomic_fetch_add(at, added, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT); }
-DEVICE u32 atomicInc(u32* at, u32 last) { return __builtin_amdgcn_atomic_inc32(at, last, __ATOMIC_RELAXED, "agent"); }
 
 #define FROM_DEVICE_LIBRARY(name)                                           \
     extern "C" __device__ __attribute__((const)) float __ocml_##name##_f32(float); \
@@ -107,6 +105,17 @@ template <u32 LARGEST = 127> DEVICE int dot4(u32 bytes, u32 signed_bytes, int su
 }
 
 template <class T> DEVICE T load_weights(const T* at) { return *at; }
+
+// It would only help a kernel that starts early.
+DEVICE void prefetch(const void*) {}
+
+// Counts up to `last` and then from zero again, and returns the count before. It releases and acquires at once.
+DEVICE u32 count_arrival(u32* count, u32 last) {
+    __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent");
+    u32 before = __builtin_amdgcn_atomic_inc32(count, last, __ATOMIC_RELAXED, "agent");
+    __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent");
+    return before;
+}
 
 // A wave's fence waits only for its own stores, and a barrier does not wait until they reach the shared cache.
 DEVICE void finish_stores() { __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent"); }

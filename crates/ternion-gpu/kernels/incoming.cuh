@@ -43,3 +43,11 @@ DEVICE Head query_head(const Incoming& incoming, const float* q, u64 token, u32 
 DEVICE Head key_head(const Incoming& incoming, u64 token, u32 head, u32 heads) {
     return {incoming.k + (token * heads + head) * HEAD_DIM, incoming.k_norm, incoming.k_eps, incoming.rotations + token * ROTATED};
 }
+
+// Each lane gets every 32nd element of a `Head` or of an array, and zeros past its end.
+template <u32 COUNT, class From> DEVICE void load_head(float (&elements)[COUNT], const From& from) {
+    UNROLL for (u32 i = 0; i < COUNT; i++) {
+        u32 at = i * WARP + threadIdx.x % WARP;
+        elements[i] = at < HEAD_DIM ? from[at] : 0.0f;
+    }
+}

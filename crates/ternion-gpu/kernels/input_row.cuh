@@ -21,6 +21,17 @@ struct RowStatistics {
         return weighted;
     }
 
+    // Those of all the block's threads together.
+    __device__ RowStatistics of_block() const {
+        __shared__ RowStatistics of_warp[WARP];
+        RowStatistics mine = {warp_reduce(squares, Sum()), warp_reduce(largest, Max())};
+        __syncthreads();  // An earlier row's have been read.
+        if (threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = mine;
+        __syncthreads();
+        mine = threadIdx.x % WARP < blockDim.x / WARP ? of_warp[threadIdx.x % WARP] : RowStatistics{};
+        return {warp_reduce(mine.squares, Sum()), warp_reduce(mine.largest, Max())};
+    }
+
     // What the weighted inputs still have to be multiplied by.
     __device__ float inverse_root(float eps) const { return NORM ? rsqrtf(squares / COLS + eps) : 1.0f + squares; }
 };

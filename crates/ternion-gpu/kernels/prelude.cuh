@@ -30,7 +30,8 @@ template <class T> DEVICE T round_to(float x) {
 }
 
 // A NaN stays one, so that damaged weights are noticed.
-DEVICE f16 saturate_to_f16(float x) { return round_to_f16(fabsf(x) > F16_MAX ? copysignf(F16_MAX, x) : x); }
+DEVICE float clamp_to_f16(float x) { return fabsf(x) > F16_MAX ? copysignf(F16_MAX, x) : x; }
+DEVICE f16 saturate_to_f16(float x) { return round_to_f16(clamp_to_f16(x)); }
 
 template <class T, u32 N> struct alignas(least_of(sizeof(T) * N, 16)) Pack { T at[N]; };
 

@@ -1,17 +1,26 @@
 // Normalizes a product's input and narrows it, once for all the blocks that will read it. A block takes a row.
-// Defines: INPUT, NARROW, which is i8, f16 or bf16, and INPUTS, the rows that a token has.
+// Defines: THREADS, INPUT, NARROW, which is i8, f16 or bf16, and INPUTS, the rows that a token has. PARTS is
+// as in `gemm_stage.cuh` if the columns are to be in its order, and zero if they are to keep their own.
 
-constexpr u32 THREADS = 256;
+constexpr u32 QUADS = div_ceil(PADDED_COLS / 4, THREADS);
+// Whether a thread's share of a row fits in registers. If not, it is read twice.
+constexpr bool HELD = QUADS <= 8;
+
+DEVICE u32 narrow_bits(float x) { return same_type<NARROW, bf16> ? round_to_bf16(x).bits : round_to_f16(x).bits; }
 
 KERNEL(THREADS) prepare_input(const INPUT* x, const float* norm, char* narrow, Prepared* prepared, u32 tokens, float eps) {
+    // The norm's weights come from memory, and the row only from the cache.
+    if constexpr (NORM) for (u32 col = 32 * threadIdx.x; col < COLS; col += 32 * THREADS) prefetch(norm + col);
     wait_for_inputs();
     FOR_EACH_ROW(token, (u64)tokens * INPUTS) {
         const INPUT* row = x + token * COLS;
         RowStatistics statistics = {};
-        _Pragma("unroll 4") for (u32 first = 4 * threadIdx.x; first < COLS; first += 4 * THREADS) {
-            statistics.weigh(load_pack<4, COLS>(row, first), load_norm(norm, first));
+        Quad held[HELD ? QUADS : 1];
+        _Pragma("unroll 8") for (u32 quad = 0; quad < QUADS; quad++) {
+            u32 first = 4 * (quad * THREADS + threadIdx.x);
+            held[HELD ? quad : 0] = statistics.weigh(load_pack<4, COLS>(row, first), load_norm(norm, first));
         }
-        statistics = {block_reduce(statistics.squares, 0.0f, Sum()), block_reduce(statistics.largest, 0.0f, Max())};
+        statistics = statistics.of_block();
         float inverse_root = statistics.inverse_root(eps), scale, step;
         if constexpr (same_type<NARROW, i8>) {
             scale = int8_scale(statistics.largest * inverse_root) * inverse_root;
@@ -24,17 +33,26 @@ KERNEL(THREADS) prepare_input(const INPUT* x, const float* norm, char* narrow, P
         }
 
         int code_sum = 0;
-        _Pragma("unroll 4") for (u32 first = 4 * threadIdx.x; first < PADDED_COLS; first += 4 * THREADS) {
-            Quad weighted = RowStatistics{}.weigh(load_pack<4, COLS>(row, first), load_norm(norm, first));
-            char* to = narrow + (token * PADDED_COLS + first) * sizeof(NARROW);
+        _Pragma("unroll 8") for (u32 quad = 0; quad < QUADS; quad++) {
+            u32 first = 4 * (quad * THREADS + threadIdx.x);
+            if (first >= PADDED_COLS) continue;
+            Quad weighted = HELD ? held[HELD ? quad : 0] : RowStatistics{}.weigh(load_pack<4, COLS>(row, first), load_norm(norm, first));
+            auto word = [&](u32 index) -> u32& {
+                // The four lanes' quarters of a step take turns, word by word.
+                if constexpr (constexpr u32 QUARTER = 4 * (PARTS > 0 ? PARTS : 1); PARTS > 0) {
+                    index = index / (4 * QUARTER) * (4 * QUARTER) + index % QUARTER * 4 + index / QUARTER % 4;
+                }
+                return ((u32*)(narrow + token * PADDED_COLS * sizeof(NARROW)))[index];
+            };
             if constexpr (same_type<NARROW, i8>) {
                 u32 codes = quantize_quad(weighted, scale);
                 code_sum = dot4(0x01010101, codes, code_sum);
-                *(u32*)to = codes;
+                word(first / 4) = codes;
             } else {
-                Pack<NARROW, 4> halves;
-                UNROLL for (u32 i = 0; i < 4; i++) halves.at[i] = round_to<NARROW>(weighted.at[i] * scale);
-                *(Pack<NARROW, 4>*)to = halves;
+                auto pair = [&](u32 low, u32 high) { return narrow_bits(weighted.at[low] * scale) | narrow_bits(weighted.at[high] * scale) << 16; };
+                // Only affine weights have four parts.
+                word(first / 2) = PARTS == 4 ? pair(0, 2) : pair(0, 1);
+                word(first / 2 + 1) = PARTS == 4 ? pair(1, 3) : pair(2, 3);
             }
         }
         if constexpr (same_type<NARROW, i8>) code_sum = block_reduce(code_sum, 0, Sum());

@@ -100,24 +100,37 @@ template <u32 TILE> DEVICE TokenTile locate_tokens(const Routes& routes, u32 ind
 
 typedef Pack<float, MATRICES> PerMatrix;
 
-// The biases and the residual. They are apart from `store` so that a kernel can ask for them early.
-DEVICE PerMatrix load_addends(const Tile& tile, u64 token, u32 row) {
-    PerMatrix addends = {};
-    if (row >= tile.rows) return addends;
-    UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) {
-        if (tile.of[matrix].bias) addends.at[matrix] = tile.of[matrix].bias[row];
-    }
-    if constexpr (FINISH == Residual) addends.at[0] += tile.addends.residual[token * tile.rows + row];
-    if constexpr (ROUTING == Mixed) addends.at[0] += tile.addends.at(token, tile.rows, row);
-    return addends;
+// These two take a row that exists.
+DEVICE PerMatrix load_biases(const Tile& tile, u32 row) {
+    PerMatrix biases;
+    UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) biases.at[matrix] = tile.of[matrix].bias ? tile.of[matrix].bias[row] : 0.0f;
+    return biases;
+}
+
+DEVICE float load_residual(const Tile& tile, u64 token, u32 row) {
+    if constexpr (ROUTING == Mixed) return tile.addends.at(token, tile.rows, row);
+    return FINISH == Residual ? tile.addends.residual[token * tile.rows + row] : 0.0f;
+}
+
+// The biases and the residual. They are apart from `store` so that a kernel can ask for them early, and are added up
+// only there, since an addition would wait for its load.
+struct RowAddends {
+    PerMatrix biases;
+    float residual;
+};
+
+DEVICE RowAddends load_addends(const Tile& tile, u64 token, u32 row) {
+    return row < tile.rows ? RowAddends{load_biases(tile, row), load_residual(tile, token, row)} : RowAddends{};
 }
 
 // `step` is what the token's input was divided by.
-DEVICE void store(const Tile& tile, u64 token, u32 row, PerMatrix sums, float step, PerMatrix addends) {
-    if (row >= tile.rows) return;
+DEVICE float finished(const Tile& tile, PerMatrix sums, float step, RowAddends addends) {
     UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) {
-        sums.at[matrix] = sums.at[matrix] * (tile.of[matrix].scale * step) + addends.at[matrix];
+        sums.at[matrix] = sums.at[matrix] * (tile.of[matrix].scale * step) + addends.biases.at[matrix];
     }
-    float result = FINISH == Gate ? activate<ACTIVATION>(sums.at[0]) * sums.at[MATRICES - 1] : sums.at[0];
-    tile.of[0].out[token * tile.rows + row] = result;
+    return FINISH == Gate ? activate<ACTIVATION>(sums.at[0]) * sums.at[MATRICES - 1] : sums.at[0] + addends.residual;
+}
+
+DEVICE void store(const Tile& tile, u64 token, u32 row, PerMatrix sums, float step, RowAddends addends) {
+    if (row < tile.rows) tile.of[0].out[token * tile.rows + row] = finished(tile, sums, step, addends);
 }

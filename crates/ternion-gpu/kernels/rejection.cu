@@ -145,22 +145,6 @@ struct Sampler {
     }
 };
 
-// Whether this block is the last of its row to get here, in which case it sees what they all wrote.
-DEVICE bool is_last_to_arrive(u32* arrivals) {
-    __shared__ bool is_last;
-    finish_stores();
-    __syncthreads();  // The block's part is written, and the first fence publishes all of it.
-    if (gridDim.y == 1) return true;
-    if (threadIdx.x == 0) {
-        __threadfence();
-        // The count wraps to zero, ready for the next launch.
-        is_last = atomicInc(arrivals + blockIdx.x, gridDim.y - 1) == gridDim.y - 1;
-        __threadfence();
-    }
-    __syncthreads();
-    return is_last;
-}
-
 KERNEL(THREADS) sample(const float* all_logits, const Settings* all_settings, u32* out, Cell* all_cells, u32* arrivals,
                        u32 vocabulary, u32 cell_width) {
     wait_for_inputs();
@@ -175,7 +159,7 @@ KERNEL(THREADS) sample(const float* all_logits, const Settings* all_settings, u3
             // In place of cells, each block leaves its highest rank.
             u64* ranks = (u64*)cells;
             if (threadIdx.x == 0) ranks[blockIdx.y] = rank;
-            if (!is_last_to_arrive(arrivals)) return;
+            if (!arrives_last(arrivals + blockIdx.x, gridDim.y)) return;
             rank = warp_reduce(threadIdx.x < gridDim.y ? ranks[threadIdx.x] : 0ull, Higher());
         }
         token = Best(rank).token;
@@ -184,7 +168,7 @@ KERNEL(THREADS) sample(const float* all_logits, const Settings* all_settings, u3
             Cell surveyed = row.survey(cell);
             if (threadIdx.x % WARP == 0) cells[cell] = surveyed;
         }
-        if (!is_last_to_arrive(arrivals)) return;
+        if (!arrives_last(arrivals + blockIdx.x, gridDim.y)) return;
         Cell cell = {MINUS_INFINITY, 0.0f, 0.0f, NO_TOKEN};
         if (own_cell() < row.cells()) cell = cells[own_cell()];
         float largest = block_reduce(cell.largest, MINUS_INFINITY, Max());

@@ -10,7 +10,7 @@ KERNEL(256) rope_append(Batch batch, Incoming incoming, const float* q, float* o
         // All the loads go before the stores, which the compiler must assume could overwrite them.
         auto copy = [&](const auto& from, auto store) {
             float elements[div_ceil(HEAD_DIM, WARP)];
-            UNROLL for (u32 i = 0; i * WARP < HEAD_DIM; i++) elements[i] = from[least_of(i * WARP + threadIdx.x % WARP, HEAD_DIM - 1)];
+            load_head(elements, from);
             UNROLL for (u32 i = 0; i * WARP < HEAD_DIM; i++) if (u32 at = i * WARP + threadIdx.x % WARP; at < HEAD_DIM) store(at, elements[i]);
         };
         auto into = [](f16* head) { return [=](u32 at, float x) { head[at] = saturate_to_f16(x); }; };

@@ -21,14 +21,12 @@ struct Scan {
     __device__ float& output(u64 token, u32 head, u32 row) const { return out[(token * HEADS + head) * VALUE_DIM + row]; }
     __device__ float skip(u32 head) const { return DELTA ? 0.0f : of_rule[head]; }
 
-    // The step and beta as they are stored, so that they can be asked for early.
-    __device__ Gates load_gates(u64 token, u32 head) const { return {steps[token * HEADS + head], DELTA ? of_rule[token * HEADS + head] : 0.0f}; }
-
-    __device__ Gates activate_gates(Gates stored, u32 head) const {
-        float raw = stored.decay + step_bias[head], step = fmaxf(raw, 0.0f) + log1pf(expf(-fabsf(raw)));
+    __device__ Gates gates(u64 token, u32 head) const {
+        float raw = steps[token * HEADS + head] + step_bias[head], beta = DELTA ? of_rule[token * HEADS + head] : 0.0f;
+        float step = fmaxf(raw, 0.0f) + log1pf(expf(-fabsf(raw)));
         // Comparisons keep a NaN, as fminf and fmaxf would not.
         if (!DELTA) step = step < least_step ? least_step : step > most_step ? most_step : step;
-        return {expf(step * rates[head]), DELTA ? activate<Sigmoid>(stored.strength) : step};
+        return {expf(step * rates[head]), DELTA ? activate<Sigmoid>(beta) : step};
     }
 };
 

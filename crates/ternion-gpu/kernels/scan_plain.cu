@@ -15,7 +15,7 @@ KERNEL(WARP) scan_plain(Scan scan, u32 sequences) {
         for (u32 at = threadIdx.x; at < KEY_DIM; at += WARP) state[at] = sequence.before ? sequence.before[start + at] : 0.0f;
         for (u32 token = sequence.first_token; token < sequence.first_token + sequence.tokens; token++) {
             const float *q = scan.query(token, head), *k = scan.key(token, head);
-            Gates gates = scan.activate_gates(scan.load_gates(token, head), head);
+            Gates gates = scan.gates(token, head);
             float v = scan.value(token, head, row), of_key = DELTA ? key_factor(dot(k, k)) : 1.0f;
             float update = gates.strength * (DELTA ? v - gates.decay * dot(state, k) * of_key : v) * of_key;
             for (u32 at = threadIdx.x; at < KEY_DIM; at += WARP) state[at] = state[at] * gates.decay + update * k[at];

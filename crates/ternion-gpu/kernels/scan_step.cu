@@ -4,7 +4,7 @@
 constexpr u32 HEAD_BLOCKS = div_ceil(VALUE_DIM, TEAMS * ROWS);
 
 KERNEL(THREADS) scan_step(Scan scan, u32 sequences) {
-    u32 head = blockIdx.x / HEAD_BLOCKS, first_row = (blockIdx.x % HEAD_BLOCKS * TEAMS + threadIdx.x / TEAM) * ROWS;
+    u32 head = blockIdx.x / HEAD_BLOCKS, first_row = (blockIdx.x % HEAD_BLOCKS * TEAMS + team_index()) * ROWS;
     FOR_EACH_SEQUENCE(index, sequences) {
         // The state and its slots were written before this step began.
         Sequence sequence = scan.state[index];
@@ -12,14 +12,22 @@ KERNEL(THREADS) scan_step(Scan scan, u32 sequences) {
         UNROLL for (u32 i = 0; i < ROWS; i++) state[i] = load_state(sequence, head, first_row + i);
         wait_for_inputs();
         for (u32 at = sequence.first_token; at < sequence.first_token + sequence.tokens; at++) {
-            Token token;
-            token.load(scan, at, head);
+            Share query = load_head(scan.query(at, head)), key = load_head(scan.key(at, head));
             float values[ROWS], skip = scan.skip(head);
             UNROLL for (u32 i = 0; i < ROWS; i++) values[i] = scan.value(at, head, least_of(first_row + i, VALUE_DIM - 1));
-            token.prepare(scan, head);
+            Gates gates = scan.gates(at, head);
+            float squares[2] = {lane_dot(query, query), lane_dot(key, key)}, recalled[ROWS], results[ROWS];
+            UNROLL for (u32 i = 0; i < ROWS; i++) recalled[i] = lane_dot(state[i], key);
+            if constexpr (DELTA) team_sums(squares), team_sums(recalled);
+            float of_query = DELTA ? query_factor(squares[0]) : 1.0f, of_key = DELTA ? key_factor(squares[1]) : 1.0f;
             UNROLL for (u32 i = 0; i < ROWS; i++) {
-                float result = token.advance(state[i], values[i]) + skip * values[i];
-                if (threadIdx.x % TEAM == 0 && first_row + i < VALUE_DIM) scan.output(at, head, first_row + i) = result;
+                float update = gates.strength * of_key * (DELTA ? values[i] - gates.decay * of_key * recalled[i] : values[i]);
+                UNROLL for (u32 j = 0; j < 4 * QUADS; j++) state[i][j] = state[i][j] * gates.decay + update * key[j];
+                results[i] = lane_dot(state[i], query);
+            }
+            team_sums(results);
+            UNROLL for (u32 i = 0; i < ROWS; i++) {
+                if (team_lane() == 0 && first_row + i < VALUE_DIM) scan.output(at, head, first_row + i) = results[i] * of_query + skip * values[i];
             }
         }
         UNROLL for (u32 i = 0; i < ROWS; i++) store_state(sequence, head, first_row + i, state[i]);

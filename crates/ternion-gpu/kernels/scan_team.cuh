@@ -12,12 +12,15 @@ struct Share {
     __device__ float operator[](u32 i) const { return quads[i / 4].at[i % 4]; }
 };
 
-DEVICE u32 first_column(u32 quad) { return 4 * (quad * TEAM + threadIdx.x % TEAM); }
+// The teams of a warp take turns among its lanes. Neighbours then read the same shared memory, at twice the rate.
+constexpr u32 TURN = WARP / TEAM;
+DEVICE u32 team_index() { return threadIdx.x / WARP * TURN + threadIdx.x % TURN; }
+DEVICE u32 team_lane() { return threadIdx.x % WARP / TURN; }
 
-// A null `row` gives zeros.
+DEVICE u32 first_column(u32 quad) { return 4 * (quad * TEAM + team_lane()); }
+
 template <bool ALIGNED> DEVICE Share load_share(const float* row) {
     Share share = {};
-    if (!row) return share;
     UNROLL for (u32 quad = 0; quad < QUADS; quad++) {
         if constexpr (ALIGNED) share.quads[quad] = load_pack<4, KEY_DIM>(row, first_column(quad));
         else UNROLL for (u32 i = 0; i < 4; i++) if (first_column(quad) + i < KEY_DIM) share[4 * quad + i] = row[first_column(quad) + i];
@@ -26,7 +29,8 @@ template <bool ALIGNED> DEVICE Share load_share(const float* row) {
 }
 
 DEVICE Share load_state(const Sequence& sequence, u32 head, u32 row) {
-    return load_share<true>(sequence.before && row < VALUE_DIM ? sequence.before + (u64)(head * VALUE_DIM + row) * KEY_DIM : nullptr);
+    if (!sequence.before || row >= VALUE_DIM) return {};
+    return load_share<true>(sequence.before + (u64)(head * VALUE_DIM + row) * KEY_DIM);
 }
 
 DEVICE void store_state(const Sequence& sequence, u32 head, u32 row, const Share& state) {
@@ -41,38 +45,22 @@ DEVICE void store_state(const Sequence& sequence, u32 head, u32 row, const Share
     }
 }
 
-DEVICE float team_dot(const Share& a, const Share& b) {
-    // Four sums keep the chain of dependent additions short.
-    float sums[4] = {};
-    UNROLL for (u32 i = 0; i < 4 * QUADS; i++) sums[i % 4] += a[i] * b[i];
-    return warp_reduce<TEAM>((sums[0] + sums[1]) + (sums[2] + sums[3]), Sum());
+// This lane's part of a dot product.
+DEVICE float lane_dot(const Share& a, const Share& b) {
+    // Two sums keep the chain of dependent additions short.
+    float sums[2] = {};
+    UNROLL for (u32 i = 0; i < 4 * QUADS; i++) sums[i % 2] += a[i] * b[i];
+    return sums[0] + sums[1];
 }
 
-// What all the rows of a head need of one token.
-struct Token {
-    Share query, key;
-    Gates gates;
-
-    __device__ void load(const Scan& scan, u64 token, u32 head) {
-        constexpr bool ALIGNED = HEADS * VALUE_DIM % 4 == 0;
-        query = load_share<ALIGNED>(scan.query(token, head));
-        key = load_share<ALIGNED>(scan.key(token, head));
-        gates = scan.load_gates(token, head);
+// Each lane gets the team's sum of each part. Exchanges keep their order, so taking the parts in turn overlaps them.
+template <u32 COUNT> DEVICE void team_sums(float (&parts)[COUNT]) {
+    UNROLL for (u32 mask = TURN; mask < WARP; mask *= 2) {
+        float others[COUNT];
+        UNROLL for (u32 i = 0; i < COUNT; i++) others[i] = from_lane_xor(parts[i], mask);
+        UNROLL for (u32 i = 0; i < COUNT; i++) parts[i] += others[i];
     }
+}
 
-    // Makes what `load` gave ready for `advance`.
-    __device__ void prepare(const Scan& scan, u32 head) {
-        gates = scan.activate_gates(gates, head);
-        if constexpr (DELTA) {
-            float of_query = query_factor(team_dot(query, query)), of_key = key_factor(team_dot(key, key));
-            UNROLL for (u32 i = 0; i < 4 * QUADS; i++) query[i] *= of_query, key[i] *= of_key;
-        }
-    }
-
-    // Updates one row, whose element of the values is `v`, and returns its output before the skip.
-    __device__ float advance(Share& state, float v) const {
-        float update = gates.strength * (DELTA ? v - gates.decay * team_dot(state, key) : v);
-        UNROLL for (u32 i = 0; i < 4 * QUADS; i++) state[i] = state[i] * gates.decay + update * key[i];
-        return team_dot(state, query);
-    }
-};
+// Of a query or a key in the input.
+DEVICE Share load_head(const float* head) { return load_share<HEADS * VALUE_DIM % 4 == 0>(head); }

@@ -4,11 +4,11 @@
 // Its sums are those of columns 2t and 2t + 1.
 
 // 16 rows by 8 columns, over 32 bytes of each. With `ternary`, A is unsigned bytes and B is signed ones.
-template <class T, class Total> DEVICE void mma(Total (&sums)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+template <class T, class Total> DEVICE void mma(Total (&sums)[4], uint4 a, u32 b0, u32 b1) {
 #define MMA(instruction, total)                                                                             \
     asm("mma.sync.aligned." instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
         : total(sums[0]), total(sums[1]), total(sums[2]), total(sums[3])                                    \
-        : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1))
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
     if constexpr (same_type<T, ternary>) {
         MMA("m16n8k32.row.col.s32.u8.s8.s32", "+r");
     } else if constexpr (same_type<T, bf16>) {
@@ -25,30 +25,71 @@ DEVICE u32 pack_f16(float low, float high) {
     return both;
 }
 
-// Four 8x8 matrices of 16-bit elements. Lanes 8m to 8m + 7 point at the rows of matrix m, in shared memory.
-template <bool TRANSPOSED> DEVICE uint4 load_matrices(const void* row) {
+// A place in shared memory. Unlike a pointer, it is never converted, which in an inner loop costs more than the load.
+typedef u32 Shared;
+
+// Keeps the compiler from computing `value` again wherever it is used, which it would to save one register.
+DEVICE u32 kept(u32 value) { asm volatile("" : "+r"(value)); return value; }
+template <class T> DEVICE const T* kept(const T* pointer) { asm volatile("" : "+l"(pointer)); return pointer; }
+
+// The block's dynamic shared memory. The launch has asked for 1,024 bytes more than it needs.
+struct AlignedShared {
+    char* pointer;
+    Shared start;
+
+    __device__ AlignedShared() {
+        extern __shared__ char shared[];
+        u32 unaligned = __cvta_generic_to_shared(shared);
+        start = kept((unaligned + 1023) & ~1023u);
+        pointer = shared + (start - unaligned);
+    }
+};
+
+// Rows of 16-byte chunks, in panels eight chunks wide. Each is stored at its index xor its row's, so that the eight rows
+// of a matrix lie in different banks. This is the layout that warpgroup instructions call the 128-byte swizzle.
+template <u32 ROW_COUNT, u32 CHUNK_COUNT> struct Swizzled {
+    static constexpr u32 ROW = 128, PANEL = ROW_COUNT * ROW, BYTES = div_ceil(CHUNK_COUNT, 8) * PANEL;
+    // A multiple of 1,024.
+    Shared start;
+
+    __device__ Shared at(u32 row, u32 chunk) const { return start + chunk / 8 * PANEL + row * ROW + (chunk ^ row) % 8 * 16; }
+};
+
+template <u32 WORDS> DEVICE void load_shared(u32* to, Shared from) {
+    if constexpr (WORDS == 1) asm volatile("ld.shared.u32 %0, [%1];" : "=r"(to[0]) : "r"(from) : "memory");
+    if constexpr (WORDS == 2) asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "r"(from) : "memory");
+    if constexpr (WORDS >= 4) {
+        asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(from) : "memory");
+        load_shared<WORDS - 4>(to + 4, from + 16);
+    }
+}
+
+// Four 8x8 matrices of 16-bit elements. Lanes 8m to 8m + 7 name the rows of matrix m.
+template <bool TRANSPOSED> DEVICE uint4 load_matrices(Shared row) {
     uint4 m;
-    u32 address = __cvta_generic_to_shared(row);
     if constexpr (TRANSPOSED) {
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(address) : "memory");
+                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(row) : "memory");
     } else {
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(address) : "memory");
+                     : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(row) : "memory");
     }
     return m;
 }
 
 // Starts to copy 16 bytes to shared memory, or to write zeros there without reading if the source does not exist.
-DEVICE void start_copy(void* to, const void* from, bool exists) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-                 :: "r"((u32)__cvta_generic_to_shared(to)), "l"(from), "r"(exists ? 16 : 0) : "memory");
+DEVICE void start_copy_or_zero(Shared to, const void* from, bool exists) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(exists ? 16 : 0) : "memory");
 }
 
-// Likewise for a value of four or eight bytes.
-template <class T> DEVICE void start_small_copy(T* to, const T* from, bool exists) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
-                 :: "r"((u32)__cvta_generic_to_shared(to)), "l"(from), "n"(sizeof(T)), "r"(exists ? (u32)sizeof(T) : 0) : "memory");
+// Starts to copy 4, 8 or 16 bytes to shared memory if they are wanted, with no branch.
+template <u32 BYTES> DEVICE void start_copy(Shared to, const void* from, bool wanted) {
+#define COPY(cache)                                                                                                \
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async." cache ".shared.global.L2::256B [%0], [%1], %3; }" \
+                 :: "r"(to), "l"(from), "r"((u32)wanted), "n"(BYTES) : "memory")
+    if constexpr (BYTES == 16) COPY("cg");
+    else COPY("ca");
+#undef COPY
 }
 
 DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }

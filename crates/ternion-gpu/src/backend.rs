@@ -10,13 +10,14 @@ use ternion_plan::{
 
 use crate::cache::DiskCache;
 use crate::compiler::{Compiler, Toolchain};
-use crate::driver::{Context, DeviceMemory, Module};
+use crate::driver::{Context, Copier, DeviceMemory, Module};
 use crate::launch::{Arg, Launch};
 use crate::parallel::in_parallel;
-use crate::program::{Bound, Compiled};
+use crate::program::{Bound, Compiled, Programs};
 use crate::select::{self, Selector};
 use crate::self_check::Rejection;
 use crate::source::Source;
+use crate::target::Family;
 use crate::transfer::Transfers;
 use crate::{cuda, packing, rocm};
 
@@ -26,7 +27,7 @@ pub struct GpuBackend {
     pub(crate) compiler: Compiler,
     /// The kernels that failed the self-check.
     pub(crate) rejections: Vec<Rejection>,
-    programs: Vec<Compiled>,
+    programs: Programs,
     modules: HashMap<Source, Module>,
     transfers: Transfers,
     buffers: Vec<DeviceMemory>,
@@ -47,12 +48,21 @@ impl GpuBackend {
     }
 
     fn new((context, toolchain): (Arc<Context>, Toolchain)) -> Result<Self> {
+        let compiler = Compiler { toolchain, cache: DiskCache::standard() };
+        let copier = match context.target.family {
+            Family::Nvidia { .. } => {
+                let binary = compiler.compile(&select::copy_source())?;
+                // SAFETY: the binary is the compiler's output, fresh or checked against its checksum.
+                Some(Copier::new(unsafe { Module::load(&context, &binary) }?)?)
+            }
+            Family::Amd { .. } => None,
+        };
         Ok(Self {
-            compiler: Compiler { toolchain, cache: DiskCache::standard() },
+            compiler,
             rejections: Vec::new(),
-            programs: Vec::new(),
+            programs: Programs::default(),
             modules: HashMap::new(),
-            transfers: Transfers::new(&context)?,
+            transfers: Transfers::new(&context, copier)?,
             buffers: Vec::new(),
             weights: Vec::new(),
             peak_memory: 0,
@@ -106,6 +116,10 @@ impl Backend for GpuBackend {
         true
     }
 
+    fn step_tokens(&self) -> usize {
+        (12 * self.context.target.multiprocessors).next_power_of_two().clamp(512, 2048)
+    }
+
     fn kernel(&self, op: &Op, class: RowClass) -> Option<String> {
         Some(select::kernel_name(&self.select(op, class, Sizes::default())?))
     }
@@ -144,17 +158,19 @@ impl Backend for GpuBackend {
     }
 
     fn clear(&mut self) -> Result<()> {
-        self.programs.clear();
+        self.programs = Programs::default();
         self.buffers.clear();
         self.weights.clear();
         self.context.synchronize()
     }
 
     fn write(&mut self, to: Address, bytes: &[u8]) -> Result<()> {
+        self.programs.flush(&self.context)?;
         self.transfers.write(&self.buffers[to.buffer], to.offset, bytes)
     }
 
     fn start_read(&mut self, from: Address, bytes: usize) -> Result<usize> {
+        self.programs.flush(&self.context)?;
         self.transfers.start_read(&self.buffers[from.buffer], from.offset, bytes)
     }
 
@@ -191,16 +207,17 @@ impl Backend for GpuBackend {
         };
         let bind = |launches: Vec<Launch>| launches.into_iter().map(|launch| self.bind(launch, pointer)).collect();
         let ops = ops.into_iter().map(bind).collect::<Result<_>>()?;
-        self.programs.push(Compiled::new(ops, program.class));
-        Ok(self.programs.len() - 1)
+        self.programs.compiled.push(Compiled { ops, class: program.class });
+        Ok(self.programs.compiled.len() - 1)
     }
 
     fn run(&mut self, program: usize, sizes: Sizes) -> Result<()> {
-        self.programs[program].run(&self.context, sizes)
+        self.programs.queue(&self.context, program, select::coarsened(sizes))
     }
 
     fn run_timed(&mut self, program: usize, sizes: Sizes) -> Result<Vec<Duration>> {
-        self.programs[program].run_timed(&self.context, sizes)
+        self.programs.flush(&self.context)?;
+        self.programs.compiled[program].run_timed(&self.context, sizes)
     }
 
     fn read_bandwidth(&mut self) -> Result<f64> {
@@ -208,7 +225,7 @@ impl Backend for GpuBackend {
         let memory = DeviceMemory::new(&self.context, (self.available_memory()? / 2).min(2 << 30))?;
         let launch = select::read_all(self.context.target, memory.pointer(0, memory.bytes)?, memory.bytes);
         self.load_modules([&launch].into_iter())?;
-        let program = Compiled::new(vec![vec![self.bind(launch, Ok)?]], RowClass::Many);
+        let program = Compiled { ops: vec![vec![self.bind(launch, Ok)?]], class: RowClass::Many };
         let mut best = Duration::MAX;
         for _ in 0..5 {
             best = best.min(program.run_timed(&self.context, Sizes::default())?[0]);

@@ -37,7 +37,7 @@ impl Compiler {
         Key::new(text, &self.toolchain.options, &self.toolchain.compiler)
     }
 
-    fn compile(&self, source: &Source) -> Result<Vec<u8>> {
+    pub fn compile(&self, source: &Source) -> Result<Vec<u8>> {
         let text = source.text(self.toolchain.platform);
         self.cache.get_or_make(self.key(&text), || {
             tracing::debug!("compiling {}", source.name());

@@ -1,5 +1,7 @@
 //! One kernel launch, described without a device.
 
+use std::ops::RangeInclusive;
+
 use ternion_plan::{Error, Result, Sizes, Value, Weight};
 
 use crate::source::Source;
@@ -99,6 +101,17 @@ impl Launch {
         const THREADS: usize = 256;
         let blocks = move |sizes: &Sizes| (sizes.rows(value) * value.width).div_ceil(THREADS).min(GRID_AXIS_LIMIT);
         Self::new(source, entry, THREADS, args, move |sizes| [blocks(sizes), 1])
+    }
+
+    /// Leaves out the other steps.
+    pub fn only_if(self, applies: impl Fn(&Sizes) -> bool + Send + 'static) -> Self {
+        let grid = self.grid;
+        Self { grid: Box::new(move |sizes| if applies(sizes) { grid(sizes) } else { [0; 2] }), ..self }
+    }
+
+    /// Leaves out the steps in which `value` has another number of rows.
+    pub fn only_for(self, value: Value, rows: RangeInclusive<usize>) -> Self {
+        self.only_if(move |sizes| rows.contains(&sizes.rows(value)))
     }
 
     /// The grid for a step, or `None` if there is nothing to do. The limits are the tighter of CUDA's and HIP's, which

@@ -1,7 +1,6 @@
 //! A compiled program: its launches with their pointers filled in, and the graphs recorded from them.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,32 +20,61 @@ pub struct Bound {
 
 pub struct Compiled {
     /// The launches of each op.
-    ops: Vec<Vec<Bound>>,
-    class: RowClass,
-    graphs: HashMap<Sizes, Graph>,
+    pub ops: Vec<Vec<Bound>>,
+    pub class: RowClass,
+}
+
+/// Programs by their handles, and those that are waiting to be launched. A step's stages follow one another with no
+/// copy between them, so they go as one graph, in which each kernel may start before the last has finished.
+#[derive(Default)]
+pub struct Programs {
+    pub compiled: Vec<Compiled>,
+    queued: Vec<(usize, Sizes)>,
+    graphs: HashMap<Vec<(usize, Sizes)>, Graph>,
+}
+
+impl Programs {
+    pub fn queue(&mut self, context: &Arc<Context>, program: usize, sizes: Sizes) -> Result<()> {
+        // A kernel may read what its own program wrote last time before it waits for anything.
+        if self.queued.iter().any(|&(queued, _)| queued == program) {
+            self.flush(context)?;
+        }
+        self.queued.push((program, sizes));
+        Ok(())
+    }
+
+    /// Comes before anything else is put on the stream.
+    pub fn flush(&mut self, context: &Arc<Context>) -> Result<()> {
+        let launched = if self.queued.is_empty() { Ok(()) } else { self.launch_queued(context) };
+        self.queued.clear();
+        launched
+    }
+
+    fn launch_queued(&mut self, context: &Arc<Context>) -> Result<()> {
+        let Self { compiled, queued, graphs } = self;
+        if let Some(graph) = graphs.get(queued) {
+            return graph.replay();
+        }
+        let of_program =
+            |&(program, sizes): &(usize, Sizes)| compiled[program].ops.iter().flatten().map(move |it| (it, sizes));
+        let launch_all = || launch(context, queued.iter().flat_map(of_program));
+        let recurs = |&(program, sizes): &(usize, Sizes)| {
+            compiled[program].class != RowClass::Many || sizes.tokens == sizes.sequences
+        };
+        if graphs.len() >= MOST_GRAPHS || !queued.iter().all(recurs) {
+            return launch_all();
+        }
+        let graph = Graph::record(context, launch_all)?;
+        graphs.entry(queued.clone()).or_insert(graph).replay()
+    }
 }
 
 impl Compiled {
-    pub fn new(ops: Vec<Vec<Bound>>, class: RowClass) -> Self {
-        Self { ops, class, graphs: HashMap::new() }
-    }
-
-    pub fn run(&mut self, context: &Arc<Context>, sizes: Sizes) -> Result<()> {
-        let launch_all = || launch(context, self.ops.iter().flatten(), &sizes);
-        let recurs = self.class != RowClass::Many || sizes.tokens == sizes.sequences;
-        let has_room = self.graphs.len() < MOST_GRAPHS;
-        match self.graphs.entry(sizes) {
-            Entry::Occupied(graph) => graph.get().replay(),
-            Entry::Vacant(slot) if recurs && has_room => slot.insert(Graph::record(context, launch_all)?).replay(),
-            Entry::Vacant(_) => launch_all(),
-        }
-    }
-
     pub fn run_timed(&self, context: &Arc<Context>, sizes: Sizes) -> Result<Vec<Duration>> {
         let marks = (0..=self.ops.len()).map(|_| Event::new(context, true)).collect::<Result<Vec<_>>>()?;
         marks[0].record()?;
         for (launches, mark) in self.ops.iter().zip(&marks[1..]) {
-            launch(context, launches.iter(), &sizes)?;
+            launch(context, launches.iter().map(|bound| (bound, sizes)))?;
             mark.record()?;
         }
         marks.windows(2).map(|pair| pair[1].since(&pair[0])).collect()
@@ -55,10 +83,10 @@ impl Compiled {
 
 /// The one place where kernels are launched. The first waits for all earlier work, and kernels rely on that to read
 /// what earlier steps wrote before they call `wait_for_inputs`.
-fn launch<'a>(context: &Context, launches: impl Iterator<Item = &'a Bound>, sizes: &Sizes) -> Result<()> {
+fn launch<'a>(context: &Context, launches: impl Iterator<Item = (&'a Bound, Sizes)>) -> Result<()> {
     let (mut parameters, mut overlaps) = (Vec::new(), false);
-    for Bound { launch, function } in launches {
-        let Some(grid) = launch.grid(sizes)? else { continue };
+    for (Bound { launch, function }, sizes) in launches {
+        let Some(grid) = launch.grid(&sizes)? else { continue };
         parameters.clear();
         for arg in &launch.args {
             let bytes: &[u8] = match *arg {

@@ -36,6 +36,8 @@ pub enum Family {
 pub enum MatrixUnits {
     /// Those of `tensor_core.cuh`.
     TensorCores,
+    /// Those, and the ones of `warpgroup.cuh`.
+    Warpgroups,
     /// Those of `wmma.cuh`.
     Wmma,
 }
@@ -52,11 +54,18 @@ pub struct Target {
 impl Target {
     pub fn matrix_units(&self) -> Option<MatrixUnits> {
         match self.family {
+            // Later generations have dropped these instructions.
+            Family::Nvidia { capability: 90 } => Some(MatrixUnits::Warpgroups),
             Family::Nvidia { capability } => (capability >= 80).then_some(MatrixUnits::TensorCores),
             Family::Amd { generation, wave } => {
                 (matches!(generation, 11 | 12) && wave == 32).then_some(MatrixUnits::Wmma)
             }
         }
+    }
+
+    /// Whether blocks can be launched in groups that read each other's shared memory.
+    pub fn has_clusters(&self) -> bool {
+        self.has_dependent_launch()
     }
 
     /// Whether a kernel may start before the one ahead of it has finished.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ternion_plan::{Error, Result};
 
-use crate::driver::{Context, DeviceMemory, PinnedMemory};
+use crate::driver::{Context, Copier, DeviceMemory, PinnedMemory};
 
 const UPLOAD_SLOTS: usize = 4;
 const UPLOAD_SLOT_BYTES: usize = 1 << 20;
@@ -19,6 +19,7 @@ struct Download {
 
 pub struct Transfers {
     context: Arc<Context>,
+    copier: Option<Copier>,
     /// The one used longest ago is first.
     uploads: VecDeque<PinnedMemory>,
     /// By ticket.
@@ -26,17 +27,17 @@ pub struct Transfers {
 }
 
 impl Transfers {
-    pub fn new(context: &Arc<Context>) -> Result<Self> {
+    pub fn new(context: &Arc<Context>, copier: Option<Copier>) -> Result<Self> {
         let uploads =
             (0..UPLOAD_SLOTS).map(|_| PinnedMemory::new(context, UPLOAD_SLOT_BYTES)).collect::<Result<_>>()?;
-        Ok(Self { context: context.clone(), uploads, downloads: Vec::new() })
+        Ok(Self { context: context.clone(), copier, uploads, downloads: Vec::new() })
     }
 
     pub fn write(&mut self, to: &DeviceMemory, offset: u64, bytes: &[u8]) -> Result<()> {
         for (piece, offset) in bytes.chunks(UPLOAD_SLOT_BYTES).zip((offset..).step_by(UPLOAD_SLOT_BYTES)) {
             let slot = &mut self.uploads[0];
             slot.contents()?[..piece.len()].copy_from_slice(piece);
-            slot.upload(to, offset, piece.len())?;
+            slot.upload(to, offset, piece.len(), self.copier.as_ref())?;
             self.uploads.rotate_left(1);
         }
         Ok(())
@@ -50,7 +51,7 @@ impl Transfers {
             Some(download) if download.memory.bytes < bytes => download.memory = fresh()?,
             Some(_) => {}
         }
-        self.downloads[ticket].memory.download(from, offset, bytes)?;
+        self.downloads[ticket].memory.download(from, offset, bytes, self.copier.as_ref())?;
         self.downloads[ticket].awaited = true;
         Ok(ticket)
     }

@@ -65,6 +65,11 @@ pub trait Backend: Send {
     /// Whether [`Self::run`] returns before the work is done, so that it pays to queue a step ahead.
     fn runs_ahead(&self) -> bool;
 
+    /// The tokens that a step needs to keep the device's multipliers busy.
+    fn step_tokens(&self) -> usize {
+        512
+    }
+
     /// The name of the kernel that would run `op` on this class of rows, or `None` to decline it.
     fn kernel(&self, op: &Op, class: RowClass) -> Option<String>;
 

@@ -96,6 +96,8 @@ pub struct Sizes {
     pub sequences: usize,
     /// Tokens whose logits are wanted.
     pub outputs: usize,
+    /// The length that the longest sequence has after the step. It is only a hint for choosing among kernels.
+    pub longest: usize,
     /// Blocks in the KV cache. The same in every step.
     pub blocks: usize,
     /// Room in the block tables. The same in every step.

@@ -122,7 +122,7 @@ impl ModelBuilder {
             model_context: config.context,
             context: self.context,
             sequences,
-            step_tokens: Limits::STEP_TOKENS,
+            step_tokens: backend.step_tokens(),
             max_memory: self.max_memory,
             no_fuse: self.unfused_ops()?,
         };

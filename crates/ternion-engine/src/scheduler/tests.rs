@@ -117,7 +117,8 @@ fn batched_sequences_give_what_each_gives_alone_and_blocks_and_slots_are_conserv
         let blocks = if attends { sequences * CONTEXT / BLOCK_TOKENS } else { 0 };
         let tokens = sequences + below(50);
         let (slots, records) = (sequences, sequences * VOCABULARY as usize);
-        let capacity = Sizes { tokens, sequences, outputs: sequences, blocks, table_entries: blocks, slots, records };
+        let capacity =
+            Sizes { tokens, sequences, outputs: sequences, blocks, table_entries: blocks, slots, records, longest: 0 };
         let (mut scheduler, mut device, mut step) =
             (Scheduler::new(capacity), Device { attends, ..Device::default() }, Step::default());
         let (mut live, mut in_flight, mut finished) = (HashMap::new(), Vec::new(), 0);

@@ -86,7 +86,8 @@ impl Nvrtc {
                 "cuda: {version} cannot compile for {target}; set {PATH_VARIABLE} to a version that can"
             )));
         }
-        let architecture = format!("--gpu-architecture={target}");
+        // The suffix allows the instructions that only this generation has.
+        let architecture = format!("--gpu-architecture={target}{}", if capability == 90 { "a" } else { "" });
         Ok(Toolchain {
             rtc: Arc::new(rtc),
             options: vec![architecture, "--std=c++17".into(), "--device-as-default-execution-space".into()],

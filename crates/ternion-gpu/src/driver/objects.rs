@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use ternion_plan::{Error, Result};
 
-use super::Context;
 use super::api::{self, Api, Functions, Handle, call};
+use super::{Context, Copier};
 
 /// A handle, and the function that frees it.
 struct Owned<T: Copy> {
@@ -90,22 +90,32 @@ impl PinnedMemory {
     }
 
     /// Queues a copy of the first `length` bytes to the device.
-    pub fn upload(&mut self, to: &DeviceMemory, offset: u64, length: usize) -> Result<()> {
+    pub fn upload(&mut self, to: &DeviceMemory, offset: u64, length: usize, copier: Option<&Copier>) -> Result<()> {
         assert!(length <= self.bytes);
         let (context, to) = (&self.pointer.context, to.pointer(offset, length as u64)?);
         let api = context.bind()?;
         // SAFETY: both ranges were checked, and both allocations wait for the stream before they are freed.
-        unsafe { call!(api, upload(to, self.start().cast(), length, context.stream)) }?;
+        unsafe {
+            match copier.filter(|copier| copier.suits(to, length)) {
+                Some(copier) => copier.copy(context, to, self.pointer.handle as u64, length),
+                None => call!(api, upload(to, self.start().cast(), length, context.stream)),
+            }
+        }?;
         self.copied.record()
     }
 
     /// Queues a copy from the device to the first `length` bytes.
-    pub fn download(&mut self, from: &DeviceMemory, offset: u64, length: usize) -> Result<()> {
+    pub fn download(&mut self, from: &DeviceMemory, offset: u64, length: usize, copier: Option<&Copier>) -> Result<()> {
         assert!(length <= self.bytes);
         let (context, from) = (&self.pointer.context, from.pointer(offset, length as u64)?);
         let api = context.bind()?;
         // SAFETY: as in `upload`.
-        unsafe { call!(api, download(self.start().cast(), from, length, context.stream)) }?;
+        unsafe {
+            match copier.filter(|copier| copier.suits(from, length)) {
+                Some(copier) => copier.copy(context, self.pointer.handle as u64, from, length),
+                None => call!(api, download(self.start().cast(), from, length, context.stream)),
+            }
+        }?;
         self.copied.record()
     }
 

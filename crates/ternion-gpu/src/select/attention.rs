@@ -1,14 +1,12 @@
 //! Launches for RoPE, the cache and attention.
 
-use ternion_plan::{Attention, BLOCK_TOKENS, Batch, Cache, Incoming, RowClass, Sizes, Value};
+use ternion_plan::{Attention, BLOCK_TOKENS, Batch, Cache, Incoming, RowClass, Value};
 
 use super::{Selector, WARP, is_mostly_decode};
 use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
 use crate::source::{File, Source, kernel_file};
 use crate::target::MatrixUnits;
 
-/// A context is split only while that gives at most this many blocks, each group of which needs a counter.
-pub const COUNTERS: usize = 1024;
 /// A key of `attention_split.cu` is spread over at most a warp, eight elements to a lane.
 const WIDEST_HEAD: usize = 8 * WARP;
 
@@ -19,68 +17,48 @@ impl Selector {
             return None;
         }
         let units = self.matrix_units.filter(|&units| self.class == RowClass::Many && has_tiles(units, head_dim));
-        let Some(units) = units else { return Some(vec![self.split(attention, incoming, |_| true)]) };
-        Some(vec![
-            tiled(attention, units, |sizes| !is_mostly_decode(sizes)),
-            self.split(attention, None, is_mostly_decode),
-        ])
-    }
-
-    fn split(&self, attention: &Attention, incoming: Option<Incoming>, applies: fn(&Sizes) -> bool) -> Launch {
-        let Attention { q, cache, batch, scale, window, out } = *attention;
-        let heads = attention.heads();
-        const WARPS: usize = 8;
-        // One token is bound by latency, so its heads are spread wider. More tokens are bound by reading the cache.
-        let most = if self.class == RowClass::One { 2 } else { 4 };
-        let group = (1..=most).rev().find(|&group| (heads / cache.heads).is_multiple_of(group)).unwrap_or(1);
-        let source = incoming_source(cache.head_dim, window, incoming, kernel_file!("attention_split.cu"))
-            .define("GROUP", group)
-            .define("WARPS", WARPS)
-            .define("KEYS", 4)
-            .define("INCOMING", incoming.is_some());
-        let rest = args![cache.keys, cache.values, out, Arg::Workspace(0), Arg::Counters, heads, cache.heads, scale];
-        let per_multiprocessor = if self.class == RowClass::One { 1 } else { 4 };
-        let most_blocks = COUNTERS.min(per_multiprocessor * self.target.multiprocessors);
-        let args = [batch_args(Some(batch)), incoming_args(incoming), args![q], rest].concat();
-        let mut launch = Launch::new(source, "attention_split", WARPS * WARP, args, move |sizes| {
-            let groups = if applies(sizes) { sizes.tokens * heads / group } else { 0 };
-            [groups, (most_blocks / groups.max(1)).max(1)]
-        });
-        // A `Partial` for each head of each block.
-        launch.workspace_bytes = (most_blocks * group * (cache.head_dim + 2) * size_of::<f32>()) as u64;
-        launch
+        let Some(units) = units else { return Some(self.split_attention(attention, incoming)) };
+        let split = self.split_attention(attention, None).into_iter().map(|launch| launch.only_if(is_mostly_decode));
+        Some([tiled(attention, units).only_if(|sizes| !is_mostly_decode(sizes))].into_iter().chain(split).collect())
     }
 }
 
 /// `units` takes heads this wide.
-fn tiled(attention: &Attention, units: MatrixUnits, applies: impl Fn(&Sizes) -> bool + Send + 'static) -> Launch {
-    const TILE_TOKENS: usize = 64;
+fn tiled(attention: &Attention, units: MatrixUnits) -> Launch {
     let Attention { q, cache, batch, scale, window, out } = *attention;
-    let (entry, files, tile_keys, shared_bytes) = match units {
-        MatrixUnits::TensorCores => {
+    let nvidia = [kernel_file!("tensor_core.cuh"), kernel_file!("softmax.cuh")];
+    let (entry, files, [tile_tokens, tile_keys]) = match units {
+        MatrixUnits::Warpgroups if matches!(cache.head_dim, 64 | 128) => {
+            let files = [nvidia, [kernel_file!("warpgroup.cuh"), kernel_file!("attention_warpgroup.cu")]];
+            ("attention_warpgroup", files.concat(), [128, 128])
+        }
+        MatrixUnits::TensorCores | MatrixUnits::Warpgroups => {
             // Wide heads leave fewer registers for the scores.
             let keys = if cache.head_dim > 128 { 32 } else { 64 };
-            // Two stages, each of keys and values.
-            let bytes = 4 * keys * (cache.head_dim + 8) * size_of::<u16>();
-            ("attention_tiled", [kernel_file!("tensor_core.cuh"), kernel_file!("attention_tiled.cu")], keys, bytes)
+            ("attention_tiled", [&nvidia[..], &[kernel_file!("attention_tiled.cu")]].concat(), [64, keys])
         }
-        MatrixUnits::Wmma => ("attention_wmma", [kernel_file!("wmma.cuh"), kernel_file!("attention_wmma.cu")], 32, 0),
+        MatrixUnits::Wmma => {
+            ("attention_wmma", vec![kernel_file!("wmma.cuh"), kernel_file!("attention_wmma.cu")], [64, 32])
+        }
     };
-    let source = source(cache.head_dim, window, &[kernel_file!("prefill.cuh"), files[0], files[1]]);
-    let (heads, source) = (attention.heads(), source.define("TILE_TOKENS", TILE_TOKENS).define("TILE_KEYS", tile_keys));
+    let source = source(cache.head_dim, window, &[vec![kernel_file!("prefill.cuh")], files].concat());
+    let (heads, source) = (attention.heads(), source.define("TILE_TOKENS", tile_tokens).define("TILE_KEYS", tile_keys));
     let rest = args![q, cache.keys, cache.values, out, Arg::Sequences, heads, cache.heads, scale];
     let args = [batch_args(Some(batch)), rest].concat();
-    let mut launch = Launch::new(source, entry, TILE_TOKENS / 16 * WARP, args, move |sizes| {
-        [if applies(sizes) { (sizes.tokens / TILE_TOKENS + sizes.sequences) * heads } else { 0 }, 1]
+    let mut launch = Launch::new(source, entry, tile_tokens / 16 * WARP, args, move |sizes| {
+        [(sizes.tokens / tile_tokens + sizes.sequences) * heads, 1]
     });
-    launch.shared_bytes = shared_bytes;
+    if units != MatrixUnits::Wmma {
+        // Two stages, each of keys and values, and what `AlignedShared` needs.
+        launch.shared_bytes = 4 * tile_keys * cache.head_dim.next_multiple_of(64) * size_of::<u16>() + 1024;
+    }
     launch
 }
 
 /// Whether the tiled kernel takes heads of this width. Its queries and sums stay in registers.
 fn has_tiles(units: MatrixUnits, head_dim: usize) -> bool {
     let widest = match units {
-        MatrixUnits::TensorCores => WIDEST_HEAD,
+        MatrixUnits::TensorCores | MatrixUnits::Warpgroups => WIDEST_HEAD,
         MatrixUnits::Wmma => 128,
     };
     head_dim <= widest && head_dim.is_multiple_of(16)
@@ -121,7 +99,7 @@ fn move_heads(head_dim: usize, batch: Option<Batch>, q: Value, incoming: Incomin
         [(q, to[0]), (incoming.k, to[1]), (incoming.v, to[2])].map(|(x, to)| to.map_or(0, |_| x.width / head_dim));
     let rest = args![q, to[0], to[1], to[2], Arg::RowsOf(q), heads[0], heads[1], heads[2]];
     let args = [batch_args(batch), incoming_args(Some(incoming)), rest].concat();
-    let source = incoming_source(head_dim, None, Some(incoming), kernel_file!("rope.cu"));
+    let source = incoming_source(head_dim, None, Some(incoming), &[kernel_file!("rope.cu")]);
     let slices = heads.iter().sum::<usize>().div_ceil(WARPS);
     Launch::new(source, "rope_append", WARPS * WARP, args, move |sizes| [sizes.rows(q).min(GRID_AXIS_LIMIT), slices])
 }
@@ -131,14 +109,14 @@ fn source(head_dim: usize, window: Option<usize>, files: &[File]) -> Source {
     source.define("BLOCK_TOKENS", BLOCK_TOKENS).define("HEAD_DIM", head_dim).define("WINDOW", window.unwrap_or(0))
 }
 
-fn incoming_source(head_dim: usize, window: Option<usize>, incoming: Option<Incoming>, file: File) -> Source {
-    source(head_dim, window, &[kernel_file!("incoming.cuh"), file])
+pub fn incoming_source(head_dim: usize, window: Option<usize>, incoming: Option<Incoming>, files: &[File]) -> Source {
+    source(head_dim, window, &[&[kernel_file!("incoming.cuh")], files].concat())
         .define("NORMED", incoming.is_some_and(|it| it.norms.is_some()))
         .define("ROTATED", incoming.and_then(|it| it.rotations).map_or(0, |rotations| rotations.width))
 }
 
 /// The fields of `Incoming` in `incoming.cuh`.
-fn incoming_args(incoming: Option<Incoming>) -> Vec<Arg> {
+pub fn incoming_args(incoming: Option<Incoming>) -> Vec<Arg> {
     let (k, v) = incoming.map(|it| (it.k, it.v)).unzip();
     let norms = incoming.and_then(|it| it.norms);
     let [q_norm, k_norm] = [0, 1].map(|which| norms.map(|norms| norms[which].weight));
@@ -147,6 +125,6 @@ fn incoming_args(incoming: Option<Incoming>) -> Vec<Arg> {
 }
 
 /// The fields of `Batch` in `paged.cuh`.
-fn batch_args(batch: Option<Batch>) -> Vec<Arg> {
+pub fn batch_args(batch: Option<Batch>) -> Vec<Arg> {
     batch.map_or(vec![Arg::NULL; 4], |batch| args![batch.positions, batch.table_starts, batch.spans, batch.tables])
 }

@@ -13,7 +13,7 @@ const THREADS: usize = 256;
 const TILE_BYTES: usize = 16;
 
 /// A step's choices sorted by expert and cut into tiles, at the start of the workspace.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub struct Grouping {
     pub chosen: Value,
     experts: usize,
@@ -94,9 +94,11 @@ impl Addends {
 impl Selector {
     pub(super) fn indexed_matmul(&self, x: Value, weight: Weight, chosen: Value, out: Value) -> Option<Vec<Launch>> {
         let linear = &bare(x, weight, out);
-        let grouping = self.grouping(linear, chosen);
-        let route = grouping.map_or(Route::Indexed { chosen }, Route::Grouped);
-        Some(grouping.map(Grouping::launch).into_iter().chain(self.product(Product { linear, route })?).collect())
+        match self.class {
+            // Few tokens seldom share an expert.
+            RowClass::One | RowClass::Few => self.product(Product { linear, route: Route::Indexed { chosen } }),
+            RowClass::Many => self.grouped(&[linear], chosen),
+        }
     }
 
     /// For few tokens with affine experts this is two launches: one chooses and gates, and one projects and sums.
@@ -110,29 +112,38 @@ impl Selector {
         let up = &Linear { norm: moe.norm, segments, finish, ..bare(moe.x, moe.gate, hidden) };
         let (down, addends) =
             (&bare(hidden, moe.down, products), Addends { residual: moe.residual, shared: moe.shared });
+        let sum = weighted_sum(products, shares, addends, out);
+        if self.class == RowClass::Many {
+            return Some([route(routing)].into_iter().chain(self.grouped(&[up, down], chosen)?).chain([sum]).collect());
+        }
 
-        let [up_grouping, down_grouping] = [up, down].map(|linear| self.grouping(linear, chosen));
-        let mut launches = up_grouping.map_or(Vec::new(), |grouping| vec![route(routing), grouping.launch()]);
-        let route = up_grouping.map_or(Route::Choosing(routing), Route::Grouped);
-        launches.extend(self.product(Product { linear: up, route })?);
-
+        let mut launches = self.product(Product { linear: up, route: Route::Choosing(routing) })?;
         let mixed = Product { linear: &bare(hidden, moe.down, out), route: Route::Mixed(routing, addends) };
-        if let Some(launch) = affine_gemv::launch(self, mixed).filter(|_| down_grouping.is_none()) {
-            launches.push(launch);
-        } else {
-            launches.extend(down_grouping.filter(|_| down_grouping != up_grouping).map(Grouping::launch));
-            let route = down_grouping.map_or(Route::Indexed { chosen }, Route::Grouped);
-            launches.extend(self.product(Product { linear: down, route })?);
-            launches.push(weighted_sum(products, shares, addends, out));
+        match affine_gemv::launch(self, mixed) {
+            Some(launch) => launches.push(launch),
+            None => launches.extend(self.indexed_matmul(hidden, moe.down, chosen, products)?.into_iter().chain([sum])),
         }
         Some(launches)
     }
 
-    /// Few tokens seldom share an expert, and are not worth grouping.
-    fn grouping(&self, linear: &Linear, chosen: Value) -> Option<Grouping> {
-        let tile = self.matrix_arithmetic(linear).map_or(gemv::TILE_TOKENS, |_| gemm::TILE_TOKENS);
-        let experts = linear.segments[0].weight.experts;
-        (self.class == RowClass::Many).then(|| Grouping::new(chosen, experts, tile, self.capacity))
+    /// Each of `products` in turn, over tiles of the tokens that share an expert. Those with like tiles share them.
+    fn grouped(&self, products: &[&Linear], chosen: Value) -> Option<Vec<Launch>> {
+        let units = |linear: &Linear| self.matrix_arithmetic(linear).map(|(units, _)| units);
+        let (experts, mut launches) = (products[0].segments[0].weight.experts, Vec::new());
+        for alike in products.chunk_by(|a, b| units(a) == units(b)) {
+            let plain = || vec![gemm::Band { tile: gemv::TILE_TOKENS, tokens: 0..=usize::MAX }];
+            for band in
+                units(alike[0]).map_or_else(plain, |units| gemm::bands(units, self.class, [chosen.width, experts]))
+            {
+                let grouping = Grouping::new(chosen, experts, band.tile, self.capacity);
+                let mut of_band = vec![grouping.launch()];
+                for linear in alike {
+                    of_band.extend(self.product(Product { linear, route: Route::Grouped(grouping) })?);
+                }
+                launches.extend(of_band.into_iter().map(|launch| launch.only_for(chosen, band.tokens.clone())));
+            }
+        }
+        Some(launches)
     }
 }
 

@@ -9,16 +9,21 @@ mod norm;
 mod product;
 mod recurrent;
 mod sampling;
+mod split_attention;
+
+use std::collections::HashSet;
 
 use ternion_plan::{Activation, FROM_SAMPLED, Layout, Norm, Op, Operator, RowClass, Rows, Sizes, Value, Weight};
 
-pub use self::attention::COUNTERS;
+pub use self::split_attention::coarsened;
 use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
 use crate::packing;
 use crate::source::{Source, kernel_file};
 use crate::target::{MatrixUnits, Target};
 
 const WARP: usize = 32;
+/// Work is split over blocks only while that gives at most this many, each group of which needs a counter.
+pub const COUNTERS: usize = 1024;
 
 /// What a choice depends on, besides the op.
 pub struct Selector {
@@ -32,6 +37,12 @@ pub struct Selector {
 
 impl Selector {
     pub fn new(target: Target, class: RowClass, capacity: Sizes) -> Self {
+        let most = match class {
+            RowClass::One => 1,
+            RowClass::Few => RowClass::FEW,
+            RowClass::Many => usize::MAX,
+        };
+        let capacity = Sizes { tokens: capacity.tokens.min(most), ..capacity };
         Self { target, matrix_units: target.matrix_units(), class, capacity }
     }
 
@@ -122,9 +133,13 @@ impl Selector {
 
 /// What `plan` calls the kernels of one op.
 pub fn kernel_name(launches: &[Launch]) -> String {
-    let mut entries: Vec<_> = launches.iter().map(|launch| launch.entry).collect();
-    entries.dedup();
-    entries.join("+")
+    let mut seen = HashSet::new();
+    launches.iter().map(|launch| launch.entry).filter(|&entry| seen.insert(entry)).collect::<Vec<_>>().join("+")
+}
+
+/// That of `driver::Copier`.
+pub fn copy_source() -> Source {
+    Source::new(&[kernel_file!("copy.cu")])
 }
 
 /// Reads `bytes` at `pointer`, and may overwrite the first word.

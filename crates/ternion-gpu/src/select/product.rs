@@ -5,7 +5,7 @@ use ternion_plan::{
 };
 
 use super::experts::{Addends, Grouping, Routes};
-use super::{Selector, activation_name, affine_gemv, gemm, with_weights};
+use super::{Selector, WARP, activation_name, affine_gemv, gemm, with_weights};
 use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
 use crate::packing::{COLUMN_MULTIPLE, padded, row_bytes};
 use crate::source::{File, Source, kernel_file};
@@ -45,15 +45,26 @@ impl Selector {
     }
 
     pub(super) fn product(&self, product: Product<'_>) -> Option<Vec<Launch>> {
-        if let Some((units, narrow)) = self.matrix_arithmetic(product.linear) {
-            return Some(vec![self.prepare_input(product, narrow), gemm::launch(self, product, units)]);
+        let takes_tiles = matches!(product.route, Route::Unrouted | Route::Grouped(_));
+        if let Some((units, narrow)) = self.matrix_arithmetic(product.linear).filter(|_| takes_tiles) {
+            let prepare = self.prepare_input(product, narrow, units != MatrixUnits::Wmma);
+            let prepared_bytes = prepare.workspace_bytes;
+            let launch = |tile| gemm::launch(self, product, units, tile, prepared_bytes);
+            let mut launches = vec![prepare];
+            if let Route::Grouped(grouping) = product.route {
+                launches.push(launch(grouping.tile));
+            } else {
+                let bands = gemm::bands(units, self.class, [1; 2]).into_iter();
+                launches.extend(bands.map(|band| launch(band.tile).only_for(product.linear.x, band.tokens)));
+            }
+            return Some(launches);
         }
         Some(match (product.linear.layout(), product.linear.precision) {
             (Layout::Ternary(_), InputPrecision::Int8) => {
                 if self.class == RowClass::One && product.cols() <= WIDEST_SELF_QUANTIZED {
                     vec![self.ternary_gemv(product, false)]
                 } else {
-                    vec![self.prepare_input(product, DType::I8), self.ternary_gemv(product, true)]
+                    vec![self.prepare_input(product, DType::I8, false), self.ternary_gemv(product, true)]
                 }
             }
             (Layout::Dense(_) | Layout::Affine(_), InputPrecision::Int8) => return None,
@@ -72,7 +83,11 @@ impl Selector {
             (Layout::Affine(_), InputPrecision::Float) => DType::F16,
             (Layout::Dense(_) | Layout::Ternary(_) | Layout::Affine(_), _) => return None,
         };
-        self.matrix_units.filter(|_| self.class == RowClass::Many).map(|units| (units, narrow))
+        let pays = |units: &MatrixUnits| match (self.class, units) {
+            (RowClass::Many, _) | (RowClass::Few, MatrixUnits::TensorCores | MatrixUnits::Warpgroups) => true,
+            (RowClass::Few, MatrixUnits::Wmma) | (RowClass::One, _) => false,
+        };
+        self.matrix_units.filter(pays).map(|units| (units, narrow))
     }
 
     /// Where the narrowed rows start in the workspace, and their `Prepared` records. Any grouping comes before both.
@@ -82,20 +97,30 @@ impl Selector {
         [records + (rows as u64 * PREPARED_BYTES).next_multiple_of(ALIGNMENT), records]
     }
 
-    fn prepare_input(&self, product: Product<'_>, narrow: DType) -> Launch {
+    fn prepare_input(&self, product: Product<'_>, narrow: DType, reordered: bool) -> Launch {
+        let parts = match product.linear.layout() {
+            Layout::Ternary(_) if reordered => 2,
+            Layout::Affine(_) if reordered => 4,
+            Layout::Dense(_) | Layout::Ternary(_) | Layout::Affine(_) => 0,
+        };
+        // A thread holds up to eight quads, and is quickest with few.
+        let threads = product.cols().div_ceil(16).next_multiple_of(WARP).min(512);
         let (x, inputs, [rows, records]) = (product.linear.x, product.inputs(), self.prepared_offsets(product));
         let source = of_width(product.cols(), &[kernel_file!("input_row.cuh"), kernel_file!("prepare_input.cu")])
             .define("NORM", product.linear.norm.is_some())
             .define("INPUT", x.dtype)
             .define("NARROW", narrow)
-            .define("INPUTS", inputs);
+            .define("INPUTS", inputs)
+            .define("PARTS", parts)
+            .define("THREADS", threads);
         let [norm, eps] = product.norm();
         let args = args![x, norm, Arg::Workspace(rows), Arg::Workspace(records), Arg::RowsOf(x), eps];
-        let mut launch = Launch::new(source, "prepare_input", 256, args, move |sizes| {
+        let mut launch = Launch::new(source, "prepare_input", threads, args, move |sizes| {
             [(sizes.rows(x) * inputs).min(GRID_AXIS_LIMIT), 1]
         });
-        launch.workspace_bytes =
-            rows + (self.capacity.rows(x) * inputs * padded(product.cols()) * narrow.size()) as u64;
+        launch.workspace_bytes = rows
+            + ((self.capacity.rows(x) * inputs * padded(product.cols()) * narrow.size()) as u64)
+                .next_multiple_of(ALIGNMENT);
         launch
     }
 }

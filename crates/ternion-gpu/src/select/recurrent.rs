@@ -17,17 +17,38 @@ impl Selector {
             RowClass::Few => RowClass::FEW,
             RowClass::Many => it.taps().max(16),
         };
-        // As many as the longest sequence could have, up to a number that fills any device.
-        let tiles = move |sizes: &Sizes| (sizes.tokens + 1 - sizes.sequences).div_ceil(tile).min(64);
-        convolve(it, "convolution", tile, tiles)
+        convolve(it, "convolution", tile, move |sizes| tiles(sizes, tile))
     }
 
     pub(super) fn scan(&self, scan: &Scan) -> Vec<Launch> {
         match self.class {
-            RowClass::One | RowClass::Few => vec![step(scan, |_| true)],
-            RowClass::Many => vec![tiled(scan, |sizes| !is_mostly_decode(sizes)), step(scan, is_mostly_decode)],
+            RowClass::One | RowClass::Few => vec![step(scan)],
+            RowClass::Many => {
+                let tiled = self.tiled_scan(scan).map(|launch| launch.only_if(|sizes| !is_mostly_decode(sizes)));
+                tiled.into_iter().chain([step(scan).only_if(is_mostly_decode)]).collect()
+            }
         }
     }
+
+    fn tiled_scan(&self, scan: &Scan) -> [Launch; 2] {
+        /// `Terms` in `scan_tiled.cu`.
+        const TERMS_BYTES: usize = 48;
+        // Runs follow one another, so a small team pays: each of its sums takes fewer exchanges.
+        let team = scan.shape.key_dim.div_ceil(16).next_power_of_two().clamp(8, WARP);
+        let (heads, teams, source) =
+            (scan.shape.heads, THREADS / team, team_source(scan, team, kernel_file!("scan_tiled.cu")));
+        let args = scan_args(scan, Some(Arg::Workspace(0)));
+        let mut terms = Launch::new(source.clone(), "scan_terms", THREADS, args.clone(), move |sizes| {
+            [heads * tiles(sizes, teams), sizes.sequences.min(GRID_AXIS_LIMIT)]
+        });
+        terms.workspace_bytes = (self.capacity.tokens * heads * TERMS_BYTES) as u64;
+        [terms, Launch::new(source, "scan_tiled", THREADS, args, over_rows(scan.shape, teams))]
+    }
+}
+
+/// The tiles of tokens that the longest sequence could have, up to a number that fills any device.
+fn tiles(sizes: &Sizes, tile: usize) -> usize {
+    (sizes.tokens + 1 - sizes.sequences).div_ceil(tile).min(64)
 }
 
 pub fn plain_convolution(it: &Convolution) -> Launch {
@@ -49,63 +70,33 @@ fn convolve(
 }
 
 pub fn plain_scan(scan: &Scan) -> Launch {
-    over_rows(scan, scan_source(scan, &[kernel_file!("scan_plain.cu")]), "scan_plain", [WARP, 1], |_| true)
+    let source = scan_source(scan, &[kernel_file!("scan_plain.cu")]);
+    Launch::new(source, "scan_plain", WARP, scan_args(scan, None), over_rows(scan.shape, 1))
 }
 
-fn step(scan: &Scan, applies: fn(&Sizes) -> bool) -> Launch {
+fn step(scan: &Scan) -> Launch {
     let quads = scan.shape.key_dim.div_ceil(4);
     let team = quads.next_power_of_two().min(WARP);
     // Four quads of the state to a lane.
     let rows = (4 / quads.div_ceil(team)).max(1);
     let source = team_source(scan, team, kernel_file!("scan_step.cu")).define("ROWS", rows);
-    over_rows(scan, source, "scan_step", [THREADS, THREADS / team * rows], applies)
+    Launch::new(source, "scan_step", THREADS, scan_args(scan, None), over_rows(scan.shape, THREADS / team * rows))
 }
 
-fn tiled(scan: &Scan, applies: fn(&Sizes) -> bool) -> Launch {
-    // Tokens follow one another, so a small team pays: each of its sums takes fewer exchanges.
-    let team = scan.shape.key_dim.div_ceil(16).next_power_of_two().clamp(8, WARP);
-    over_rows(
-        scan,
-        team_source(scan, team, kernel_file!("scan_tiled.cu")),
-        "scan_tiled",
-        [THREADS, THREADS / team],
-        applies,
-    )
+/// A block for each sequence, and each `rows` rows of a head's state.
+fn over_rows(shape: ScanShape, rows: usize) -> impl Fn(&Sizes) -> [usize; 2] {
+    move |sizes| [shape.heads * shape.value_dim.div_ceil(rows), sizes.sequences.min(GRID_AXIS_LIMIT)]
 }
 
-/// A block of `threads` for each sequence, and each `rows` rows of a head's state.
-fn over_rows(
-    scan: &Scan,
-    source: Source,
-    entry: &'static str,
-    [threads, rows]: [usize; 2],
-    applies: fn(&Sizes) -> bool,
-) -> Launch {
-    let Scan { shape, x, steps, step_bias, rates, state, out, .. } = *scan;
+/// The fields of `Scan` in `scan.cuh`, any `terms`, and the sequences.
+fn scan_args(scan: &Scan, terms: Option<Arg>) -> Vec<Arg> {
+    let Scan { x, steps, step_bias, rates, state, out, .. } = *scan;
     let (of_rule, [least, most]) = match scan.rule {
         Rule::Selective { skip, step_limits } => (skip, step_limits),
         Rule::GatedDelta { beta } => (beta, [0.0; 2]),
     };
-    let args = args![
-        state.store,
-        state.spans,
-        state.slots,
-        x,
-        steps,
-        step_bias,
-        rates,
-        of_rule,
-        out,
-        least,
-        most,
-        Arg::Sequences
-    ];
-    Launch::new(source, entry, threads, args, move |sizes| {
-        [
-            if applies(sizes) { shape.heads * shape.value_dim.div_ceil(rows) } else { 0 },
-            sizes.sequences.min(GRID_AXIS_LIMIT),
-        ]
-    })
+    let fields = args![state.store, state.spans, state.slots, x, steps, step_bias, rates, of_rule, out, least, most];
+    fields.into_iter().chain(terms).chain([Arg::Sequences]).collect()
 }
 
 fn team_source(scan: &Scan, team: usize, file: File) -> Source {

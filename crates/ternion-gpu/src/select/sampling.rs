@@ -19,7 +19,7 @@ impl Selector {
         // Rows are split only while that leaves a multiprocessor for each block, and a counter for each row.
         let (most_splits, most_blocks) = (cells.div_ceil(THREADS / WARP), COUNTERS.min(self.target.multiprocessors));
         let args = args![logits, settings, out, Arg::Workspace(0), Arg::Counters, logits.width, cell_width];
-        let source = source(&[kernel_file!("sampling.cuh"), kernel_file!("rejection.cu")]);
+        let source = source(&[kernel_file!("arrival.cuh"), kernel_file!("sampling.cuh"), kernel_file!("rejection.cu")]);
         let mut launch = Launch::new(source, "sample", THREADS, args, move |sizes| {
             let rows = sizes.rows(logits);
             [rows, (most_blocks / rows.max(1)).clamp(1, most_splits)]

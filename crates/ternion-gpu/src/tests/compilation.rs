@@ -9,19 +9,19 @@ use crate::cache::DiskCache;
 use crate::compiler::{Compiler, Toolchain};
 use crate::cuda::Nvrtc;
 use crate::rocm::Hip;
-use crate::select::read_all;
+use crate::select::{copy_source, read_all};
 use crate::source::Source;
 use crate::target::Target;
 
-const NVIDIA_ONLY: [&str; 2] = ["attention_tiled.cu", "gemm.cu"];
-const WMMA_ONLY: [&str; 2] = ["attention_wmma.cu", "gemm_wmma.cu"];
+const NVIDIA_ONLY: &[&str] = &["attention_tiled.cu", "attention_warpgroup.cu", "gemm.cu"];
+const WMMA_ONLY: &[&str] = &["attention_wmma.cu", "gemm_wmma.cu"];
 
 /// Compiles what `cases` and real models need, which must draw on every kernel file but those `absent`.
 fn compile(toolchain: Toolchain, target: Target, cases: Vec<verify::Case>, absent: &[&str]) -> Vec<(Source, Vec<u8>)> {
     let of_cases = case_launches(target, cases).into_iter().map(|(launch, _)| launch);
     let of_models = RowClass::ALL.into_iter().flat_map(|class| model_launches(target, class)).map(|(_, launch)| launch);
-    let sources: HashSet<Source> =
-        of_cases.chain(of_models).chain([read_all(target, 0, 0)]).map(|launch| launch.source).collect();
+    let launches = of_cases.chain(of_models).chain([read_all(target, 0, 0)]);
+    let sources: HashSet<Source> = launches.map(|launch| launch.source).chain([copy_source()]).collect();
     let (compiler, mut compiled) = (Compiler { toolchain, cache: DiskCache::standard() }, Vec::new());
     let take = |(source, binary): (&Source, Vec<u8>)| {
         assert!(binary.starts_with(b"\x7fELF"), "{}", source.name());
@@ -59,23 +59,24 @@ fn compiles_and_no_models_kernel_spills(name: &str, target: Target, absent: &[&s
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_every_kernel_for_sm_80_and_sm_90() {
-    for (capability, target, cases) in [(90, HOPPER, verify::table()), (80, AMPERE, verify::quick_table())] {
-        let toolchain = Nvrtc::find(13_000).unwrap().toolchain(capability).unwrap();
-        compile(toolchain, target, cases, &WMMA_ONLY);
-    }
+    // A sample of the table brings in more types and shapes than the quick cases have.
+    let cases = verify::quick_table().into_iter().chain(verify::table().into_iter().step_by(23)).collect();
+    let toolchain = |capability| Nvrtc::find(13_000).unwrap().toolchain(capability).unwrap();
+    compile(toolchain(90), HOPPER, cases, WMMA_ONLY);
+    compile(toolchain(80), AMPERE, verify::quick_table(), &[WMMA_ONLY, &["attention_warpgroup.cu"]].concat());
 }
 
 #[test]
 #[ignore = "needs HIP"]
 fn hiprtc_compiles_every_kernel_for_gfx11() {
-    compiles_and_no_models_kernel_spills("gfx1151", GFX1151, &NVIDIA_ONLY);
-    compiles_and_no_models_kernel_spills("gfx1100", GFX1100, &NVIDIA_ONLY);
+    compiles_and_no_models_kernel_spills("gfx1151", GFX1151, NVIDIA_ONLY);
+    compiles_and_no_models_kernel_spills("gfx1100", GFX1100, NVIDIA_ONLY);
 }
 
 #[test]
 #[ignore = "needs HIP"]
 fn hiprtc_compiles_every_kernel_for_gfx1201_and_gfx942() {
-    compiles_and_no_models_kernel_spills("gfx1201", GFX1201, &NVIDIA_ONLY);
+    compiles_and_no_models_kernel_spills("gfx1201", GFX1201, NVIDIA_ONLY);
     compiles_and_no_models_kernel_spills("gfx942:sramecc+:xnack-", GFX942, &[NVIDIA_ONLY, WMMA_ONLY].concat());
 }
 

@@ -7,6 +7,7 @@ mod penalties;
 mod recurrent;
 
 use std::collections::HashMap;
+use std::thread;
 
 use crate::{
     Activation, Affine, FROM_SAMPLED, Finish, InputPrecision, Layout, Linear, Matrix, NO_TOKEN, Norm, Op, Operator,
@@ -157,8 +158,9 @@ impl Reference {
     }
 
     fn product(&self, x: &[f64], weight: Weight, expert: usize) -> Vec<f64> {
-        let rows = self.matrices[weight.id].chunks(weight.cols).skip(expert * weight.rows).take(weight.rows);
-        rows.map(|row| dot(x, row) * f64::from(weight.scale)).collect()
+        let size = weight.rows * weight.cols;
+        let matrix = &self.matrices[weight.id][expert * size..][..size];
+        map_rows(matrix, weight.cols, |row| [dot(x, row) * f64::from(weight.scale)])
     }
 
     fn linear(&mut self, linear: &Linear) {
@@ -195,10 +197,9 @@ pub fn unpack(matrix: &Matrix) -> Result<Vec<f64>> {
             let codes = [0, 2, 4, 6].into_iter().flat_map(|shift| bytes.iter().map(move |byte| (byte >> shift) & 3));
             codes.take(matrix.rows * matrix.cols).map(|code| (f64::from(code) - 1.0) * multiplier).collect()
         }
-        Layout::Affine(affine) => {
-            let rows = bytes.chunks(matrix.layout.bytes(1, matrix.cols) as usize);
-            rows.flat_map(|row| unpack_affine(affine, row, matrix.cols)).collect()
-        }
+        Layout::Affine(affine) => map_rows(&bytes, matrix.layout.bytes(1, matrix.cols) as usize, |row| {
+            unpack_affine(affine, row, matrix.cols)
+        }),
     })
 }
 
@@ -208,6 +209,25 @@ fn unpack_affine(affine: Affine, row: &[u8], cols: usize) -> Vec<f64> {
     let bit = |at: usize| codes[at / 8] >> (at % 8) & 1;
     let code = |col: usize| (0..affine.bits).map(|place| bit(col * affine.bits + place) << place).sum::<u8>();
     (0..cols).map(|col| scales[col / affine.group] * f64::from(code(col)) + biases[col / affine.group]).collect()
+}
+
+/// What `each` gives for every row in turn. A matrix of a real model's size is shared among the cores.
+fn map_rows<T: Sync, R: IntoIterator<Item = f64>>(
+    matrix: &[T],
+    width: usize,
+    each: impl Fn(&[T]) -> R + Sync,
+) -> Vec<f64> {
+    const LEAST_SHARE: usize = 1 << 18;
+    let of_share = |share: &[T]| share.chunks(width).flat_map(&each).collect::<Vec<_>>();
+    if matrix.len() < 4 * LEAST_SHARE {
+        return of_share(matrix);
+    }
+    let share = (matrix.len() / thread::available_parallelism().map_or(1, usize::from)).max(LEAST_SHARE);
+    thread::scope(|scope| {
+        let shares = matrix.chunks(share.next_multiple_of(width));
+        let workers: Vec<_> = shares.map(|share| scope.spawn(move || of_share(share))).collect();
+        workers.into_iter().flat_map(|worker| worker.join().expect("the reference does not panic")).collect()
+    })
 }
 
 fn dot(a: &[f64], b: &[f64]) -> f64 {

@@ -6,7 +6,7 @@ mod random;
 mod run;
 
 pub use case::Case;
-pub use cases::{large_table, quick_table, table};
+pub use cases::{large_table, model_table, quick_table, table};
 pub use run::{Fault, Form, Outcome, check, check_kernel};
 
 use crate::{Backend, Op, Result, fallback};

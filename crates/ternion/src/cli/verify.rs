@@ -25,6 +25,9 @@ pub struct Args {
     /// Check cases of more than 2^24 rows in place of the usual ones; needs about 12 GB
     #[arg(long)]
     large: bool,
+    /// Check the kernels of the models that bench knows, at their real sizes, in place of the usual ones; needs about 12 GB
+    #[arg(long, conflicts_with_all = ["quick", "large"])]
+    model_shapes: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -33,10 +36,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {
-    let mut cases = match (args.quick, args.large) {
-        (true, _) => verify::quick_table(),
-        (_, true) => verify::large_table(),
-        (false, false) => verify::table(),
+    let mut cases = match (args.quick, args.large, args.model_shapes) {
+        (true, ..) => verify::quick_table(),
+        (_, true, _) => verify::large_table(),
+        (.., true) => verify::model_table(),
+        (false, false, false) => verify::table(),
     };
     let known: BTreeSet<&str> = cases.iter().map(|case| case.op.name()).collect();
     // A full name picks that op alone, so that `add` does not bring `add_rms_norm`.

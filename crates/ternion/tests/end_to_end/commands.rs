@@ -103,7 +103,9 @@ fn bench_counts_only_the_window_the_chosen_experts_and_each_sequences_state() {
     let bytes = |folder: &Path, prompt: &str, batch: &str| {
         let config = folder.join("config.json");
         let work = ["--prompt", prompt, "--batch", batch, "--tokens", "1", "--runs", "1", "--top-p", "0.9"];
-        let result = json(&[&["bench", "--random", config.to_str().unwrap()], &work[..]].concat(), b"");
+        // A GPU pads rows this narrow, and reads the padding too.
+        let result =
+            json(&[&["bench", "--device", "cpu", "--random", config.to_str().unwrap()], &work[..]].concat(), b"");
         result["bytes_per_token"].as_u64().unwrap()
     };
     // A window of 20 against 10 tokens, in two layers with keys and values of 32.

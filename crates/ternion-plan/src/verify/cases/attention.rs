@@ -44,7 +44,9 @@ pub fn cases() -> Vec<Case> {
         ((8, 2, 64), &decode_batch),
         ((1, 1, 16), &short_sequences),
     ];
-    let variants: [(Heads, Step<'_>, Variant); 12] = [
+    let variants: [(Heads, Step<'_>, Variant); 14] = [
+        ((16, 2, 64), &[(2500, 1)], Variant { normed: true, rotated: 64, window: Some(2300) }),
+        ((6, 1, 128), &[(2040, 1)], Variant { normed: false, rotated: 128, window: None }),
         ((8, 2, 128), &[(600, 1)], Variant { normed: true, rotated: 128, window: None }),
         ((4, 1, 256), &[(70, 1)], Variant { normed: true, rotated: 64, window: None }),
         ((3, 3, 6), &[(45, 1)], Variant { normed: true, rotated: 2, window: Some(1) }),
@@ -65,6 +67,18 @@ pub fn cases() -> Vec<Case> {
 pub fn quick() -> Vec<Case> {
     let variant = Variant { normed: true, rotated: 32, window: Some(280) };
     [&[(300, 1)][..], &[(21, 40), (3, 2)]].iter().flat_map(|step| of_step((2, 1, 64), step, variant)).collect()
+}
+
+/// The heads of BitNet 2B, Llama 1B, Llama 8B and Qwen3-30B-A3B, in short and long decode, in a batch and in prefill.
+pub fn at_model_shapes() -> Vec<Case> {
+    let batch: Vec<_> = (0..32).map(|sequence| (400 + 7 * sequence, 1)).collect();
+    let steps: [Step<'_>; 4] = [&[(575, 1)], &[(8200, 1)], &batch, &[(300, 200)]];
+    let mut cases = Vec::new();
+    for (heads, normed) in [((20, 5, 128), false), ((32, 8, 64), false), ((32, 8, 128), false), ((32, 4, 128), true)] {
+        let variant = Variant { normed, rotated: heads.2, window: None };
+        cases.extend(steps.iter().flat_map(|step| of_step(heads, step, variant).pop()));
+    }
+    cases
 }
 
 fn of_step(heads: Heads, step: Step<'_>, variant: Variant) -> Vec<Case> {
@@ -101,6 +115,7 @@ fn paged(
     let mut d = Draft::new(label, step.iter().map(|&(_, new)| new).sum());
     let entries: usize = step.iter().map(|(cached, new)| (cached + new).div_ceil(BLOCK_TOKENS)).sum();
     (d.sizes.sequences, d.sizes.blocks, d.sizes.table_entries) = (step.len(), entries + 2, entries);
+    d.sizes.longest = step.iter().map(|(cached, new)| cached + new).max().unwrap_or(0);
     let tables = &d.random.permutation(d.sizes.blocks)[..entries];
 
     let width = kv_heads * BLOCK_TOKENS * head_dim;

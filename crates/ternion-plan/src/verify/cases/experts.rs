@@ -73,6 +73,8 @@ pub fn cases() -> Vec<Case> {
     }
     // The chosen experts' inputs together are wider than a kernel keeps on chip.
     cases.push(mixture(shape(1, [8, 8], [64, 15_360]), FOUR_BITS, merges[0]));
+    // Each expert has several of the largest tiles.
+    cases.push(mixture(shape(500, [3, 2], [192, 128]), FOUR_BITS, Merged::Shared));
     let tall = shape(PAST_GRID, [3, 2], [5, 3]);
     cases.extend([mixture(tall, Layout::Dense(F32), Merged::Shared), indexed(tall, Layout::Dense(BF16), true)]);
     cases
@@ -80,6 +82,7 @@ pub fn cases() -> Vec<Case> {
 
 pub fn quick() -> Vec<Case> {
     let mut cases = vec![route(shape(3, [40, 4], [0; 2]), true), weighted_sum(3, 2, 77)];
+    cases.push(mixture(shape(1, [4, 4], [64, 7680]), FOUR_BITS, Merged::Nothing));
     for (layout, tokens) in
         [FOUR_BITS, Layout::Dense(BF16), Layout::Dense(F32)].into_iter().flat_map(|it| [1, 3, 20].map(|n| (it, n)))
     {
@@ -87,6 +90,12 @@ pub fn quick() -> Vec<Case> {
         cases.extend([indexed(shape, layout, false), mixture(shape, layout, Merged::NormGatedSharedAndResidual)]);
     }
     cases
+}
+
+/// The experts of Qwen3-30B-A3B, for one token, a batch and prefill.
+pub fn at_model_shapes() -> Vec<Case> {
+    let of = |tokens, merged| mixture(shape(tokens, [128, 8], [2048, 768]), FOUR_BITS, merged);
+    vec![of(1, Merged::NormAndResidual), of(32, Merged::Nothing), of(170, Merged::Nothing)]
 }
 
 /// Low experts are favoured. Some rows have ties, or experts that are ruled out.

@@ -62,3 +62,11 @@ pub fn quick_table() -> Vec<Case> {
 pub fn large_table() -> Vec<Case> {
     norms::large()
 }
+
+/// The products, the experts and the attention of the models that `bench` knows, at their real sizes.
+pub fn model_table() -> Vec<Case> {
+    [products::at_model_shapes, experts::at_model_shapes, attention::at_model_shapes]
+        .iter()
+        .flat_map(|cases| cases())
+        .collect()
+}

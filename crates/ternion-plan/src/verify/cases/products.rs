@@ -29,6 +29,8 @@ const SHAPES: [(usize, usize, usize); 12] = [
 enum Merged {
     Nothing,
     NormAndFourSegments,
+    /// Queries, and keys and values of this width.
+    NormAndKeys(usize),
     NormAndGate(Activation),
     NormAndResidual,
     Residual,
@@ -97,6 +99,27 @@ pub fn quick() -> Vec<Case> {
     }
     cases.push(linear((3, 200, 40), DType::F32, DIVIDING, InputPrecision::Float, Merged::Nothing));
     cases.push(linear((1, 120_000, 2), DType::F32, FOUR_BITS, InputPrecision::Float, Merged::Nothing));
+    cases
+}
+
+/// The products of a layer of BitNet 2B, Llama 1B, Llama 8B and Qwen3-30B-A3B, for one token, a batch and prefill.
+pub fn at_model_shapes() -> Vec<Case> {
+    let (float, silu) = (InputPrecision::Float, Activation::Silu);
+    // The widths are those of the stream, the queries, the keys and the feed-forward block.
+    let models = [
+        (MULTIPLYING, InputPrecision::Int8, Activation::Relu2, Merged::NormAndResidual, [2560, 2560, 640, 6912]),
+        (Layout::Dense(DType::BF16), float, silu, Merged::Residual, [2048, 2048, 512, 8192]),
+        (FOUR_BITS, float, silu, Merged::Residual, [4096, 4096, 1024, 14_336]),
+        (FOUR_BITS, float, silu, Merged::Residual, [2048, 4096, 512, 0]),
+    ];
+    let mut cases = Vec::new();
+    for (layout, precision, activation, closing, [stream, queries, keys, inner]) in models {
+        let attention = [(stream, queries, Merged::NormAndKeys(keys)), (queries, stream, closing)];
+        let feed_forward = [(stream, inner, Merged::NormAndGate(activation)), (inner, stream, closing)];
+        for (cols, outs, merged) in attention.into_iter().chain(feed_forward.into_iter().filter(|_| inner > 0)) {
+            cases.extend([1, 32, 130].map(|rows| linear((rows, cols, outs), DType::F32, layout, precision, merged)));
+        }
+    }
     cases
 }
 
@@ -172,7 +195,7 @@ fn linear(
     d.allow_rounding_of(layout);
     let (x, norm) = match merged {
         Merged::Nothing | Merged::Residual => (exact_input(&mut d, cols, dtype, layout), None),
-        Merged::NormAndFourSegments | Merged::NormAndGate(_) | Merged::NormAndResidual => {
+        Merged::NormAndFourSegments | Merged::NormAndKeys(_) | Merged::NormAndGate(_) | Merged::NormAndResidual => {
             if layout == Layout::Dense(DType::F16) {
                 d.tolerance = tolerance::F16;
             } else if layout == Layout::Dense(DType::BF16) {
@@ -189,6 +212,10 @@ fn linear(
             let parts = vec![(outs, true), (outs / 3, false), (outs / 2 + 1, true), (3, false)];
             let finish = Finish::Store(parts.iter().map(|&(width, _)| d.output(width)).collect());
             (parts, finish)
+        }
+        Merged::NormAndKeys(keys) => {
+            let widths = [outs, keys, keys];
+            (widths.map(|width| (width, false)).to_vec(), Finish::Store(widths.map(|width| d.output(width)).to_vec()))
         }
         Merged::NormAndGate(activation) => {
             (vec![(outs, rows != 1), (outs, true)], Finish::Gate { activation, out: d.output(outs) })

@@ -1,0 +1,93 @@
+// What the prefill kernels on NVIDIA's tensor cores share: a running softmax over TILE_KEYS keys at a time, in base two.
+// A warp takes 16 of its block's tokens. Lane 4g + t has parts of tokens g and g + 8 of those.
+
+constexpr u32 THREADS = TILE_TOKENS / 16 * WARP, CHUNKS = HEAD_DIM / 8;
+
+typedef Swizzled<TILE_KEYS, CHUNKS> KeyTile;
+typedef float Scores[TILE_KEYS / 8][4];
+typedef u32 Shares[TILE_KEYS / 8][2];
+
+// Copies keys or values from `first` on, with zeros past the context. A thread's chunks have one column and, within
+// each block of the cache, lie a fixed way apart.
+DEVICE void fetch_tile(KeyTile to, const f16* store, const PrefillTile& tile, u32 kv_heads, u32 first) {
+    constexpr u32 LANES = CHUNKS <= 8 ? 8 : CHUNKS <= 16 ? 16 : 32, ROWS = least_of(THREADS / LANES, BLOCK_TOKENS);
+    static_assert(TILE_KEYS % BLOCK_TOKENS == 0 && BLOCK_TOKENS % ROWS == 0);
+    u32 chunk = threadIdx.x % LANES, row = threadIdx.x / LANES, length = tile.first_position + tile.tokens;
+    if (chunk >= CHUNKS || row >= ROWS) return;
+    UNROLL for (u32 block = 0; block < TILE_KEYS; block += BLOCK_TOKENS) {
+        u32 position = least_of(first + block, (length - 1) / BLOCK_TOKENS * BLOCK_TOKENS);
+        const f16* from = store + slot_of(tile.table, position, tile.kv_head, kv_heads) + row * HEAD_DIM + 8 * chunk;
+        UNROLL for (u32 i = 0; i < BLOCK_TOKENS; i += ROWS) start_copy_or_zero(to.at(block + i + row, chunk), from + i * HEAD_DIM, first + block + i + row < length);
+    }
+}
+
+// Two stages, which steps take in turn.
+struct Stages {
+    Shared start = AlignedShared().start;
+
+    __device__ KeyTile keys(u32 step) const { return {start + step % 2 * 2 * KeyTile::BYTES}; }
+    __device__ KeyTile values(u32 step) const { return {keys(step).start + KeyTile::BYTES}; }
+};
+
+DEVICE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+struct Softmax {
+    const PrefillTile& tile;
+    u32 heads;
+    u32 warp_token = threadIdx.x / WARP * 16, upper = warp_token + threadIdx.x % WARP / 4;
+    float largest[2] = {NO_SCORE, NO_SCORE}, total[2] = {}, sums[HEAD_DIM / 8][4] = {};
+
+    // Of this lane's first pair of elements, in the queries and in the output.
+    __device__ u64 start_of(u32 token) const { return ((u64)(tile.first_token + token) * heads + tile.head) * HEAD_DIM + threadIdx.x % 4 * 2; }
+
+    __device__ void load_queries(u32 (&query)[HEAD_DIM / 16][4], const float* q, float scale) const {
+        UNROLL for (u32 i = 0; i < HEAD_DIM / 4; i++) {
+            u32 token = upper + i % 2 * 8;
+            float2 pair = token < tile.tokens ? *(const float2*)(q + start_of(token) + i / 2 * 8) : float2{0.0f, 0.0f};
+            f16 low = saturate_to_f16(pair.x * (scale * LOG2_E)), high = saturate_to_f16(pair.y * (scale * LOG2_E));
+            query[i / 4][i % 4] = low.bits | (u32)high.bits << 16;
+        }
+    }
+
+    // Turns scores into shares, in place, and gives what the sums so far must be multiplied by.
+    __device__ void weigh(Scores& scores, u32 first_key, float (&fades)[2]) {
+        u32 first_position = tile.first_position + warp_token;
+        if (first_key + TILE_KEYS > first_position || first_key < oldest_seen(first_position + 15)) {
+            UNROLL for (u32 i = 0; i < TILE_KEYS / 2; i++) {
+                u32 key = first_key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, position = tile.first_position + upper + i / 2 % 2 * 8;
+                if (key > position || key < oldest_seen(position)) scores[i / 4][i % 4] = MINUS_INFINITY;
+            }
+        }
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            float raised = largest[half];
+            UNROLL for (u32 n = 0; n < TILE_KEYS / 8; n++) raised = fmaxf(raised, fmaxf(scores[n][2 * half], scores[n][2 * half + 1]));
+            raised = warp_reduce<4>(raised, Max());
+            fades[half] = fast_exp2(largest[half] - raised);
+            largest[half] = raised;
+            total[half] *= fades[half];
+            UNROLL for (u32 i = 0; i < TILE_KEYS / 4; i++) {
+                float& score = scores[i / 2][2 * half + i % 2];
+                total[half] += score = fast_exp2(score - raised);
+            }
+        }
+    }
+
+    // Fades the sums, and narrows the shares for the product that adds to them.
+    __device__ void advance(const Scores& scores, const float (&fades)[2], Shares& shares) {
+        UNROLL for (u32 i = 0; i < HEAD_DIM / 2; i++) sums[i / 4][i % 4] *= fades[i / 2 % 2];
+        UNROLL for (u32 i = 0; i < TILE_KEYS / 4; i++) shares[i / 2][i % 2] = pack_f16(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
+    }
+
+    __device__ void store(float* out) const {
+        UNROLL for (u32 half = 0; half < 2; half++) {
+            float inverse = 1.0f / warp_reduce<4>(total[half], Sum());
+            if (upper + 8 * half >= tile.tokens) continue;
+            UNROLL for (u32 d = 0; d < HEAD_DIM / 8; d++) {
+                *(float2*)(out + start_of(upper + 8 * half) + 8 * d) = {sums[d][2 * half] * inverse, sums[d][2 * half + 1] * inverse};
+            }
+        }
+    }
+};

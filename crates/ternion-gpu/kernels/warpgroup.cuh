@@ -1,0 +1,61 @@
+// Hopper's matrix instructions, which four warps issue together and which run behind their backs. A and the sums are
+// in registers as in `tensor_core.cuh`, each warp with 16 rows of its own. B is a `Swizzled` in shared memory.
+
+// For B from this row and chunk on. The row is a multiple of eight.
+template <class B> DEVICE u64 describe(B b, u32 row, u32 chunk) {
+    // In 16-byte units: the start, the way to the next panel, and the way to the next eight rows. Then the swizzle.
+    u32 low = b.start / 16 + ((chunk / 8 * B::PANEL + row * B::ROW) / 16 + chunk % 8 + (B::PANEL / 16 << 16));
+    return low | (u64)(8 * B::ROW / 16 | 1 << 30) << 32;
+}
+
+// The operands for so many fragments: the sums, and after them A and B.
+#define SUMS_2 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define SUMS_4 SUMS_2 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define SUMS_8 SUMS_4 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define SUMS_16 SUMS_8 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+    ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FACTORS_2 "{%8, %9, %10, %11}, %12"
+#define FACTORS_4 "{%16, %17, %18, %19}, %20"
+#define FACTORS_8 "{%32, %33, %34, %35}, %36"
+#define FACTORS_16 "{%64, %65, %66, %67}, %68"
+#define BIND_1(c, j) c(sums[j][0]), c(sums[j][1]), c(sums[j][2]), c(sums[j][3])
+#define BIND_2(c, j) BIND_1(c, j), BIND_1(c, j + 1)
+#define BIND_4(c, j) BIND_2(c, j), BIND_2(c, j + 2)
+#define BIND_8(c, j) BIND_4(c, j), BIND_4(c, j + 4)
+#define BIND_16(c, j) BIND_8(c, j), BIND_8(c, j + 8)
+#define ISSUE(count, shape, c, rest)                                                                              \
+    if constexpr (FRAGMENTS == count)                                                                             \
+        asm volatile("wgmma.mma_async.sync.aligned.m64" shape " {" SUMS_##count "}, " FACTORS_##count ", " rest ";" \
+                     : BIND_##count(c, 0) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));
+#define ISSUE_ANY(types, c, rest) \
+    ISSUE(2, "n16" types, c, rest) ISSUE(4, "n32" types, c, rest) ISSUE(8, "n64" types, c, rest) ISSUE(16, "n128" types, c, rest)
+
+// Adds to the first FRAGMENTS fragments of sums. A row of B is a column of the product, unless it is TRANSPOSED.
+template <class T, u32 FRAGMENTS, bool TRANSPOSED = false, class Total>
+DEVICE void warpgroup_mma(Total (*sums)[4], uint4 a, u64 b) {
+    static_assert(FRAGMENTS == 2 || FRAGMENTS == 4 || FRAGMENTS == 8 || FRAGMENTS == 16);
+    if constexpr (same_type<T, ternary>) {
+        ISSUE_ANY("k32.s32.u8.s8", "+r", "1")
+    } else if constexpr (same_type<T, bf16>) {
+        ISSUE_ANY("k16.f32.bf16.bf16", "+f", "1, 1, 1, 0")
+    } else if constexpr (TRANSPOSED) {
+        ISSUE_ANY("k16.f32.f16.f16", "+f", "1, 1, 1, 1")
+    } else {
+        ISSUE_ANY("k16.f32.f16.f16", "+f", "1, 1, 1, 0")
+    }
+}
+
+// Comes between writing registers and the instructions that read them.
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void end_product_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <u32 PENDING> DEVICE void wait_for_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory"); }
+
+// Comes between a thread's copies to shared memory and the barrier before they are multiplied.
+DEVICE void publish_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// The compiler does not know that the instructions outlast their statement, and must not move a use of these past it.
+DEVICE void hold(float& sum) { asm volatile("" : "+f"(sum) :: "memory"); }
+DEVICE void hold(int& sum) { asm volatile("" : "+r"(sum) :: "memory"); }
+DEVICE void hold(u32& word) { asm volatile("" : "+r"(word) :: "memory"); }
+DEVICE void hold(uint4& words) { hold(words.x), hold(words.y), hold(words.z), hold(words.w); }
+template <class T, u32 N> DEVICE void hold(T (&all)[N]) { UNROLL for (u32 i = 0; i < N; i++) hold(all[i]); }
