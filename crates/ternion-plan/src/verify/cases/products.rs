@@ -28,6 +28,7 @@ const SHAPES: [(usize, usize, usize); 12] = [
 #[derive(Clone, Copy, Debug)]
 enum Merged {
     Nothing,
+    Norm,
     NormAndFourSegments,
     /// Queries, and keys and values of this width.
     NormAndKeys(usize),
@@ -102,7 +103,7 @@ pub fn quick() -> Vec<Case> {
     cases
 }
 
-/// The products of a layer of BitNet 2B, Llama 1B, Llama 8B and Qwen3-30B-A3B, for one token, a batch and prefill.
+/// The products of BitNet 2B, Llama 1B, Llama 8B and Qwen3-30B-A3B, for one token, a batch and prefill.
 pub fn at_model_shapes() -> Vec<Case> {
     let (float, silu) = (InputPrecision::Float, Activation::Silu);
     // The widths are those of the stream, the queries, the keys and the feed-forward block.
@@ -120,6 +121,10 @@ pub fn at_model_shapes() -> Vec<Case> {
             cases.extend([1, 32, 130].map(|rows| linear((rows, cols, outs), DType::F32, layout, precision, merged)));
         }
     }
+    // With more tokens, a head has the kernels that the queries have.
+    let bf16 = Layout::Dense(DType::BF16);
+    let heads = [(bf16, 2560, 128_256), (bf16, 2048, 128_256), (FOUR_BITS, 4096, 128_256), (FOUR_BITS, 2048, 151_936)];
+    cases.extend(heads.map(|(layout, cols, outs)| linear((1, cols, outs), DType::F32, layout, float, Merged::Norm)));
     cases
 }
 
@@ -195,7 +200,11 @@ fn linear(
     d.allow_rounding_of(layout);
     let (x, norm) = match merged {
         Merged::Nothing | Merged::Residual => (exact_input(&mut d, cols, dtype, layout), None),
-        Merged::NormAndFourSegments | Merged::NormAndKeys(_) | Merged::NormAndGate(_) | Merged::NormAndResidual => {
+        Merged::Norm
+        | Merged::NormAndFourSegments
+        | Merged::NormAndKeys(_)
+        | Merged::NormAndGate(_)
+        | Merged::NormAndResidual => {
             if layout == Layout::Dense(DType::F16) {
                 d.tolerance = tolerance::F16;
             } else if layout == Layout::Dense(DType::BF16) {
@@ -207,7 +216,7 @@ fn linear(
     };
     // Each segment's outputs, and whether it has a bias.
     let (parts, finish) = match merged {
-        Merged::Nothing => (vec![(outs, false)], Finish::Store(vec![d.output(outs)])),
+        Merged::Nothing | Merged::Norm => (vec![(outs, false)], Finish::Store(vec![d.output(outs)])),
         Merged::NormAndFourSegments => {
             let parts = vec![(outs, true), (outs / 3, false), (outs / 2 + 1, true), (3, false)];
             let finish = Finish::Store(parts.iter().map(|&(width, _)| d.output(width)).collect());
