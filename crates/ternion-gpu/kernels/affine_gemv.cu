@@ -102,7 +102,9 @@ KERNEL(THREADS) affine_gemv(Product product, const INPUT* x, const float* norm, 
             if constexpr (ROUTING == Mixed) expert = product.routes.chosen[these.first * CHOSEN + unit / MATRIX_UNITS], unit %= MATRIX_UNITS;
             UNROLL for (u32 row = 0; row < ROWS; row++) {
                 u64 offset = row_offset(tile, expert, least_of(tile.first_row + row, tile.rows - 1));
-                UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) weights[step][matrix][row].load(tile.of[matrix].weights + offset, unit);
+                UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) {
+                    weights[step][matrix][row].load(tile.of[matrix].weights + offset, unit);
+                }
             }
         }
     };

@@ -121,6 +121,7 @@ KERNEL(THREADS) CLUSTERED attention_split(Batch batch, Incoming incoming, const 
 
     if (clusters == 1 || !arrives_last(arrivals + blockIdx.x, clusters)) return;
     for_each_quad([&](u32 head, u32 quad) {
-        merge<CLUSTER == 1 ? 12 : 4>([&](u32 other) { return of_cluster + other * GROUP + head; }, clusters, quad).store(results + head * HEAD_DIM, quad);
+        auto of_other = [&](u32 other) { return of_cluster + other * GROUP + head; };
+        merge<CLUSTER == 1 ? 12 : 4>(of_other, clusters, quad).store(results + head * HEAD_DIM, quad);
     });
 }

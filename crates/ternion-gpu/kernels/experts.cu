@@ -43,7 +43,9 @@ KERNEL(THREADS) weighted_sum(Addends addends, const float* x, const float* share
         u64 token = at / width;
         u32 col = at % width;
         float sum = 0.0f;
-        UNROLL for (u32 slot = 0; slot < CHOSEN; slot++) sum += shares[token * CHOSEN + slot] * x[(token * CHOSEN + slot) * width + col];
+        UNROLL for (u32 slot = 0; slot < CHOSEN; slot++) {
+            sum += shares[token * CHOSEN + slot] * x[(token * CHOSEN + slot) * width + col];
+        }
         out[at] = sum + addends.at(token, width, col);
     }
 }

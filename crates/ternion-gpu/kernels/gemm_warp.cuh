@@ -13,7 +13,9 @@ template <u32 FRAGMENTS> DEVICE void multiply_fragments(TokenPanels tokens, cons
     u32 lane = threadIdx.x % WARP;
     UNROLL for (u32 part = 0; part < PARTS; part++) {
         uint4 b[FRAGMENTS];
-        UNROLL for (u32 j = 0; j < FRAGMENTS; j++) b[j] = load_matrices<false>(tokens.at(warp_token() + lane % 8, 4 * part + lane / 8) + 8 * j * tokens.ROW);
+        UNROLL for (u32 j = 0; j < FRAGMENTS; j++) {
+            b[j] = load_matrices<false>(tokens.at(warp_token() + lane % 8, 4 * part + lane / 8) + 8 * j * tokens.ROW);
+        }
         UNROLL for (u32 i = 0; i < ROW_FRAGMENTS; i++) {
             Operands a = weights.part(i, part);
             UNROLL for (u32 j = 0; j < FRAGMENTS; j++) mma<WEIGHT>(sums[i][j], a.first, b[j].x, b[j].y);

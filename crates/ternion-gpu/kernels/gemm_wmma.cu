@@ -89,7 +89,9 @@ KERNEL(THREADS) gemm_wmma(Product product, const Chunk* x, const Prepared* prepa
     Incoming next_weights[WEIGHT_LOADS];
     auto fetch = [&](u32 step) {
         UNROLL for (u32 i = 0; i < TOKEN_LOADS; i++) next_tokens[i] = token_starts[i][step * 8];
-        UNROLL for (u32 i = 0; i < WEIGHT_LOADS; i++) next_weights[i].load(weight_starts[i], step * WEIGHT_CHUNKS + threadIdx.x % WEIGHT_CHUNKS);
+        UNROLL for (u32 i = 0; i < WEIGHT_LOADS; i++) {
+            next_weights[i].load(weight_starts[i], step * WEIGHT_CHUNKS + threadIdx.x % WEIGHT_CHUNKS);
+        }
     };
 
     fetch(0);

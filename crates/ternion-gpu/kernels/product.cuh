@@ -103,7 +103,9 @@ typedef Pack<float, MATRICES> PerMatrix;
 // These two take a row that exists.
 DEVICE PerMatrix load_biases(const Tile& tile, u32 row) {
     PerMatrix biases;
-    UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) biases.at[matrix] = tile.of[matrix].bias ? tile.of[matrix].bias[row] : 0.0f;
+    UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) {
+        biases.at[matrix] = tile.of[matrix].bias ? tile.of[matrix].bias[row] : 0.0f;
+    }
     return biases;
 }
 

@@ -11,7 +11,9 @@ KERNEL(256) rope_append(Batch batch, Incoming incoming, const float* q, float* o
         auto copy = [&](const auto& from, auto store) {
             float elements[div_ceil(HEAD_DIM, WARP)];
             load_head(elements, from);
-            UNROLL for (u32 i = 0; i * WARP < HEAD_DIM; i++) if (u32 at = i * WARP + threadIdx.x % WARP; at < HEAD_DIM) store(at, elements[i]);
+            UNROLL for (u32 i = 0; i * WARP < HEAD_DIM; i++) {
+                if (u32 at = i * WARP + threadIdx.x % WARP; at < HEAD_DIM) store(at, elements[i]);
+            }
         };
         auto into = [](f16* head) { return [=](u32 at, float x) { head[at] = saturate_to_f16(x); }; };
         if (u32 head = index; head < q_heads) {

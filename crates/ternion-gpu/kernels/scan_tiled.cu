@@ -6,9 +6,9 @@ constexpr u32 RUN = 4;
 static_assert(TEAMS % RUN == 0);
 
 // For one head of one token. With S the row before its run, v its value, and u the updates of the run's tokens:
-//   u = strength * v - of_key * S.k - Σ earlier_keys * u
-//   output = of_query * S.q + Σ queries * u
-//   S after the run = decay * S + Σ kept * u * k
+//   u = strength * v - of_key * S.k - sum(earlier_keys * u)
+//   output = of_query * S.q + sum(queries * u)
+//   S after the run = decay * S + sum(kept * u * k)
 struct alignas(16) Terms {
     float strength, of_key, of_query, kept;
     float earlier_keys[RUN - 1], decay;
@@ -113,12 +113,16 @@ KERNEL(THREADS) scan_tiled(Scan scan, const Terms* all_terms, u32 sequences) {
             u64 token = sequence.first_token + least_of(first + team, sequence.tokens - 1);
             query = load_head(scan.query(token, head)), key = load_head(scan.key(token, head));
             terms = ((const Quad*)&all_terms[token * HEADS + head])[least_of(lane, TERM_QUADS - 1)];
-            UNROLL for (u32 i = 0; i < VALUE_LOADS; i++) values[i] = scan.value(token, head, least_of(first_row + i * TEAM + lane, VALUE_DIM - 1));
+            UNROLL for (u32 i = 0; i < VALUE_LOADS; i++) {
+                values[i] = scan.value(token, head, least_of(first_row + i * TEAM + lane, VALUE_DIM - 1));
+            }
         };
         fetch(0);
         for (u32 first = 0; first < sequence.tokens; first += TEAMS) {
             u32 count = least_of(TEAMS, sequence.tokens - first);
-            UNROLL for (u32 i = 0; i < QUADS; i++) staged.queries[team][i * TEAM + lane] = query.quads[i], staged.keys[team][i * TEAM + lane] = key.quads[i];
+            UNROLL for (u32 i = 0; i < QUADS; i++) {
+                staged.queries[team][i * TEAM + lane] = query.quads[i], staged.keys[team][i * TEAM + lane] = key.quads[i];
+            }
             UNROLL for (u32 i = 0; i < VALUE_LOADS; i++) if (i * TEAM + lane < TEAMS) staged.values[team][i * TEAM + lane] = values[i];
             UNROLL for (float& term : terms.at) term = team < count ? term : 0.0f;
             if (lane < TERM_QUADS) ((Quad*)&staged.terms[team])[lane] = terms;

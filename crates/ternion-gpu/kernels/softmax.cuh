@@ -17,7 +17,9 @@ DEVICE void fetch_tile(KeyTile to, const f16* store, const PrefillTile& tile, u3
     UNROLL for (u32 block = 0; block < TILE_KEYS; block += BLOCK_TOKENS) {
         u32 position = least_of(first + block, (length - 1) / BLOCK_TOKENS * BLOCK_TOKENS);
         const f16* from = store + slot_of(tile.table, position, tile.kv_head, kv_heads) + row * HEAD_DIM + 8 * chunk;
-        UNROLL for (u32 i = 0; i < BLOCK_TOKENS; i += ROWS) start_copy_or_zero(to.at(block + i + row, chunk), from + i * HEAD_DIM, first + block + i + row < length);
+        UNROLL for (u32 i = 0; i < BLOCK_TOKENS; i += ROWS) {
+            start_copy_or_zero(to.at(block + i + row, chunk), from + i * HEAD_DIM, first + block + i + row < length);
+        }
     }
 }
 
@@ -78,7 +80,9 @@ struct Softmax {
     // Fades the sums, and narrows the shares for the product that adds to them.
     __device__ void advance(const Scores& scores, const float (&fades)[2], Shares& shares) {
         UNROLL for (u32 i = 0; i < HEAD_DIM / 2; i++) sums[i / 4][i % 4] *= fades[i / 2 % 2];
-        UNROLL for (u32 i = 0; i < TILE_KEYS / 4; i++) shares[i / 2][i % 2] = pack_f16(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
+        UNROLL for (u32 i = 0; i < TILE_KEYS / 4; i++) {
+            shares[i / 2][i % 2] = pack_f16(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
+        }
     }
 
     __device__ void store(float* out) const {

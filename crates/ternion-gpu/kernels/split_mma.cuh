@@ -25,7 +25,9 @@ struct Walker {
     }
 
     __device__ void load_values(const Context& context, u32 first) {
-        UNROLL for (u32 i = 0; i < 4; i++) context.load(value[i], 1, warp_key(first) + value_key(i), slot + value_key(i) * HEAD_DIM, g, 8);
+        UNROLL for (u32 i = 0; i < 4; i++) {
+            context.load(value[i], 1, warp_key(first) + value_key(i), slot + value_key(i) * HEAD_DIM, g, 8);
+        }
         slot = context.slot(warp_key(first + PASS));
     }
 
@@ -43,8 +45,12 @@ struct Walker {
             float scores[2][4] = {};
             UNROLL for (u32 n = 0; n < 2; n++) context.patch(key[n], staged.newest[0], warp_key(first) + 8 * n + g, t, 4);
             UNROLL for (u32 i = 0; i < KEY_LOADS; i++) {
-                UNROLL for (u32 n = 0; n < 2; n++) mma<f16>(scores[n], {query[i].x, 0, query[i].y, 0}, key[n][i].words[0], key[n][i].words[1]);
-                UNROLL for (u32 n = 0; n < 2; n++) mma<f16>(scores[n], {query[i].z, 0, query[i].w, 0}, key[n][i].words[2], key[n][i].words[3]);
+                UNROLL for (u32 n = 0; n < 2; n++) {
+                    mma<f16>(scores[n], {query[i].x, 0, query[i].y, 0}, key[n][i].words[0], key[n][i].words[1]);
+                }
+                UNROLL for (u32 n = 0; n < 2; n++) {
+                    mma<f16>(scores[n], {query[i].z, 0, query[i].w, 0}, key[n][i].words[2], key[n][i].words[3]);
+                }
             }
             load_keys(context, first + PASS);
 
@@ -62,10 +68,13 @@ struct Walker {
             UNROLL for (u32 i = 0; i < 4; i++) context.patch(value[i], staged.newest[1], warp_key(first) + value_key(i), g, 8);
             UNROLL for (u32 i = 0; i < 4 * VALUE_LOADS; i++) {
                 // Rows g and g + 8 are the two elements of a word.
-                auto pair = [&](u32 n, u32 selector) { return __byte_perm(value[n][i / 4].words[i % 4], value[n + 1][i / 4].words[i % 4], selector); };
+                auto pair = [&](u32 n, u32 selector) {
+                    return __byte_perm(value[n][i / 4].words[i % 4], value[n + 1][i / 4].words[i % 4], selector);
+                };
                 float (&fragment)[4] = sums[i / 4][i % 4];
                 UNROLL for (u32 j = 0; j < 4; j++) fragment[j] *= fades[j % 2];
-                mma<f16>(fragment, {pair(0, 0x5410), pair(0, 0x7632), pair(2, 0x5410), pair(2, 0x7632)}, pack_f16(shares[0], shares[1]), pack_f16(shares[2], shares[3]));
+                mma<f16>(fragment, {pair(0, 0x5410), pair(0, 0x7632), pair(2, 0x5410), pair(2, 0x7632)},
+                         pack_f16(shares[0], shares[1]), pack_f16(shares[2], shares[3]));
             }
             load_values(context, first + PASS);
         }

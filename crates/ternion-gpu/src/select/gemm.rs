@@ -107,7 +107,7 @@ fn on_tensor_cores(
 
     let (common, kernel) = (
         [kernel_file!("arrival.cuh"), kernel_file!("tensor_core.cuh"), kernel_file!("gemm_stage.cuh")],
-        [kernel_file!("gemm.cu")],
+        [kernel_file!("gemm_fetch.cuh"), kernel_file!("gemm_results.cuh"), kernel_file!("gemm.cu")],
     );
     let step: &[_] = match warpgroups {
         true => &[kernel_file!("warpgroup.cuh"), kernel_file!("gemm_warpgroup.cuh")],

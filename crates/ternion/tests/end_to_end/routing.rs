@@ -114,6 +114,19 @@ fn a_back_end_with_only_the_basic_ops_gives_the_references_answers() {
 }
 
 #[test]
+fn long_steps_give_way_when_memory_is_short() {
+    let (checkpoint, backend) = (Checkpoint::open(STORY.as_ref()).unwrap(), Limited::new(|_| true));
+    let working = |step_tokens, budget| {
+        let (max_memory, no_fuse) = (Some(budget), NoFuse::default());
+        let limits = Limits { model_context: 4096, context: None, sequences: 1, step_tokens, max_memory, no_fuse };
+        let plan = ternion_models::record(&checkpoint.config, &checkpoint).unwrap();
+        Blueprint::new(plan, &backend, limits).unwrap().memory.working
+    };
+    assert!(working(2048, 1_000_000_000) > 3 * working(512, 1_000_000_000));
+    assert_eq!(working(2048, 30_000_000), working(512, 30_000_000));
+}
+
+#[test]
 fn a_missing_basic_op_is_refused_at_load_with_its_name_and_the_back_ends() {
     let backend = Limited::new(|op| op.fused().is_none() && op.name() != "plain_attention");
     let refusal = blueprint(&backend, NoFuse::default()).err().unwrap().to_string();
