@@ -29,7 +29,9 @@ DEVICE uint2 fixed_quad(const float* x, float scale) {
 DEVICE float fix_input(FixedInput& fixed, const INPUT* x, const float* norm, const float* shares) {
     float squares = 0.0f;
     _Pragma("unroll 4") for (u32 first = 0; first < 4 * UNITS; first += THREADS) {
-        u32 octet = first + threadIdx.x, unit = octet / 4;
+        u32 octet = first + threadIdx.x;
+        pin(octet);
+        u32 unit = octet / 4;
         Pack<INPUT, 8> stored = load_pack<8, UNITS * UNIT_COLS>(x, 8 * octet);
         Pack<float, 8> weights = NORM ? load_pack<8, COLS>(norm, 8 * octet) : Pack<float, 8>{};
         float share = ROUTING == Mixed ? shares[least_of(unit / MATRIX_UNITS, CHOSEN - 1)] : 1.0f;
@@ -132,6 +134,8 @@ KERNEL(THREADS) affine_gemv(Product product, const INPUT* x, const float* norm, 
 
         // The teams of a warp go round together.
         for (u32 at = first_tile; at - threadIdx.x % WARP / TEAM < tiles; at += gridDim.x * TEAMS) {
+            // Otherwise every comparison with the lane is kept, as a mask, in scalar registers that wide waves run out of.
+            pin(lane);
             Tile tile = locate<ROWS>(product, at);
             u32 my_row = lane / ROWS < these.count ? tile.first_row + lane % ROWS : tile.rows;
             RowAddends addends = load_addends(tile, my_token, my_row);

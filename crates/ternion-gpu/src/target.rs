@@ -63,10 +63,6 @@ impl Target {
         }
     }
 
-    pub fn has_wide_waves(&self) -> bool {
-        matches!(self.family, Family::Amd { wave: 64, .. })
-    }
-
     /// Whether blocks can be launched in groups that read each other's shared memory.
     pub fn has_clusters(&self) -> bool {
         self.has_dependent_launch()

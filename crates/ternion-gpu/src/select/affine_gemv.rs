@@ -38,14 +38,12 @@ pub fn launch(selector: &Selector, product: Product<'_>) -> Option<Launch> {
     let teams = warps * WARP / team;
     // More rows to a team share more of the input's loads, while there are teams enough to fill the device.
     let fills_device = |rows: &usize| product.row_tiles(*rows) * tiles_per_token * 4 >= 3 * resident * teams;
-    // Each condition takes twice the scalar registers in a wave of 64 lanes, so less fits in flight.
-    let (rows_in_flight, steps_in_flight) = if selector.target.has_wide_waves() { (2, 4) } else { (4, 8) };
-    let most_rows = (rows_in_flight / product.matrices()).min(team / tokens).max(1);
+    let most_rows = (4 / product.matrices()).min(team / tokens).max(1);
     let rows = [4, 2].into_iter().filter(|&rows| rows <= most_rows).find(fills_device).unwrap_or(1);
     let words_in_flight = if tokens == 1 { 32 } else { 16 };
     let (steps, most) =
         (units.div_ceil(team), (words_in_flight / (affine.bits.max(4) * rows * product.matrices())).max(1));
-    let batch = steps.div_ceil(steps.div_ceil(most.min(steps_in_flight)));
+    let batch = steps.div_ceil(steps.div_ceil(most));
 
     let source = product
         .source(&[kernel_file!("affine_gemv.cu")])

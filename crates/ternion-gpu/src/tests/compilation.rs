@@ -59,8 +59,10 @@ fn compiles_and_no_models_kernel_spills(name: &str, target: Target, absent: &[&s
 #[test]
 #[ignore = "needs NVRTC"]
 fn nvrtc_compiles_every_kernel_for_sm_80_and_sm_90() {
-    // A sample of the table brings in more types and shapes than the quick cases have.
-    let cases = verify::quick_table().into_iter().chain(verify::table().into_iter().step_by(23)).collect();
+    // A sample of the table brings in more types and shapes. Hopper takes another kernel for the widest heads.
+    let sample = verify::table().into_iter().enumerate();
+    let sample = sample.filter(|(index, case)| index % 23 == 0 || case.label.contains("heads of 256"));
+    let cases = verify::quick_table().into_iter().chain(sample.map(|(_, case)| case)).collect();
     let toolchain = |capability| Nvrtc::find(13_000).unwrap().toolchain(capability).unwrap();
     compile(toolchain(90), HOPPER, cases, WMMA_ONLY);
     compile(toolchain(80), AMPERE, verify::quick_table(), &[WMMA_ONLY, &["attention_warpgroup.cu"]].concat());
@@ -87,7 +89,7 @@ fn hiprtc_reports_the_spills_of_a_kernel_that_is_denied_registers() {
     let mut launches = model_launches(GFX1151, RowClass::One).into_iter().map(|(_, launch)| launch);
     let text = launches.find(|launch| launch.entry == "attention_split").unwrap().source.text(platform);
     let starved =
-        text.replace("KERNEL(THREADS) attention", "KERNEL(THREADS) __attribute__((amdgpu_num_vgpr(24))) attention");
+        text.replace("CLUSTERED attention_split", "CLUSTERED __attribute__((amdgpu_num_vgpr(24))) attention_split");
     assert_eq!([text, starved].map(|text| spills(&rtc.compile("k.cu", &text, &options).unwrap())), [false, true]);
 }
 
