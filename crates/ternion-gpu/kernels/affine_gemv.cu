@@ -116,6 +116,8 @@ KERNEL(THREADS) affine_gemv(Product product, const INPUT* x, const float* norm, 
     for (u64 index = blockIdx.y; index < token_tiles<TOKENS>(tokens); index += gridDim.y) {
         TokenTile these = locate_tokens<TOKENS>(product.routes, index, tokens);
         if (these.count == 0) break;
+        // Otherwise every comparison with the lane is kept, as a mask, in scalar registers that wide waves run out of.
+        pin(lane), pin(first_tile);
         load_batch(locate<ROWS>(product, first_tile), these, 0);
         if (ROUTING == Unrouted) wait_for_inputs();
         if (index != blockIdx.y) __syncthreads();  // The last tokens have been read.
@@ -126,6 +128,7 @@ KERNEL(THREADS) affine_gemv(Product product, const INPUT* x, const float* norm, 
         }
         __syncthreads();
 
+        pin(lane);
         // Lane ROWS * t + r of a team finishes row r of token t.
         u32 my_token = these.output(lane / ROWS);
         float my_squares = 0.0f;
@@ -134,7 +137,6 @@ KERNEL(THREADS) affine_gemv(Product product, const INPUT* x, const float* norm, 
 
         // The teams of a warp go round together.
         for (u32 at = first_tile; at - threadIdx.x % WARP / TEAM < tiles; at += gridDim.x * TEAMS) {
-            // Otherwise every comparison with the lane is kept, as a mask, in scalar registers that wide waves run out of.
             pin(lane);
             Tile tile = locate<ROWS>(product, at);
             u32 my_row = lane / ROWS < these.count ? tile.first_row + lane % ROWS : tile.rows;
