@@ -6,7 +6,7 @@ use std::path::PathBuf;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure to load a tokenizer or a template, or to apply one.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     /// `tokenizer.json` is missing or malformed.
     #[error("{}: {problem}", path.display())]

@@ -4,12 +4,17 @@
 
 mod disguise;
 mod error;
+mod spelling;
+mod stand_in;
+mod stop;
 mod stream;
 mod template;
 mod tojson;
 mod tokenizer;
 
 pub use error::{Error, Result};
+pub use stand_in::STAND_IN_TEMPLATE;
+pub use stop::StopStrings;
 pub use stream::TextStream;
 pub use template::{ChatTemplate, Message};
 pub use tokenizer::Tokenizer;

@@ -5,6 +5,7 @@
 
 use std::mem;
 
+use crate::spelling::fallback_byte;
 use crate::{Result, Tokenizer};
 
 /// An unfinished character has at most three bytes, so it starts within this many tokens, and not in the first.
@@ -37,7 +38,7 @@ impl TextStream {
         }
         self.window.push(id);
         // Byte fallback decodes a run of bytes as a whole: one bad byte turns the others into U+FFFD too.
-        if is_fallback_byte(&token) {
+        if fallback_byte(&token).is_some() {
             return Ok(String::new());
         }
         let piece = self.unshown(settled(&tokenizer.decode(&self.window)?));
@@ -64,7 +65,7 @@ fn context(tokenizer: &Tokenizer, prompt: &[u32]) -> Vec<u32> {
     let mut window = Vec::new();
     for (id, token) in prompt.iter().rev().filter_map(|&id| Some((id, tokenizer.visible_token(id)?))) {
         window.push(id);
-        if window.len() >= CONTEXT && !is_fallback_byte(&token) {
+        if window.len() >= CONTEXT && fallback_byte(&token).is_none() {
             break;
         }
     }
@@ -75,9 +76,4 @@ fn context(tokenizer: &Tokenizer, prompt: &[u32]) -> Vec<u32> {
 /// A final U+FFFD may be a character whose remaining bytes are still to come.
 fn settled(text: &str) -> &str {
     text.strip_suffix(char::REPLACEMENT_CHARACTER).unwrap_or(text)
-}
-
-/// Whether `token` is spelled like `<0x0A>`.
-fn is_fallback_byte(token: &str) -> bool {
-    token.len() == 6 && token.starts_with("<0x") && token.ends_with('>')
 }

@@ -66,14 +66,22 @@ impl ChatTemplate {
 
         let Disguised { messages, originals } = disguise(messages, &controls)?;
         let reveal = |character| originals.get(&character).copied().unwrap_or(character);
-        let text = self.render(&messages)?;
+        let text = self.render(&messages, true)?;
         if originals.is_empty() { tokenizer.encode_rendered(&text) } else { tokenizer.encode_disguised(&text, reveal) }
     }
 
-    fn render(&self, messages: &[Message]) -> Result<String> {
+    /// How many tokens at the end of a prompt open the reply. Once the reply is history, they may be written otherwise.
+    pub fn header_tokens(&self, tokenizer: &Tokenizer) -> Result<usize> {
+        let messages = [Message { role: "user".into(), content: "Hello".into() }];
+        let [prompt, history] = [true, false].map(|opens| tokenizer.encode_rendered(&self.render(&messages, opens)?));
+        let (prompt, history) = (prompt?, history?);
+        Ok(prompt.len() - prompt.iter().zip(history).take_while(|(token, other)| *token == other).count())
+    }
+
+    fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
         let messages: Vec<Value> =
             messages.iter().map(|message| context! { role => &message.role, content => &message.content }).collect();
-        let variables = context! { messages, add_generation_prompt => true, tools => (), documents => () };
+        let variables = context! { messages, add_generation_prompt, tools => (), documents => () };
         self.environment.get_template(NAME).and_then(|template| template.render(variables)).map_err(failure)
     }
 }

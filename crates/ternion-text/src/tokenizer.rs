@@ -10,7 +10,7 @@ use crate::{Error, Result};
 
 /// Turns text into token ids and back.
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    pub(crate) inner: tokenizers::Tokenizer,
 }
 
 impl Tokenizer {
@@ -48,6 +48,11 @@ impl Tokenizer {
         self.inner.decode(ids, true).map_err(failure)
     }
 
+    /// Like [`Self::decode`], with the special tokens spelled out.
+    pub fn decode_with_special(&self, ids: &[u32]) -> Result<String> {
+        self.inner.decode(ids, false).map_err(failure)
+    }
+
     /// The spelling of each added token, and whether it is special.
     pub(crate) fn added_tokens(&self) -> impl Iterator<Item = (&str, bool)> {
         let tokens = self.inner.get_added_vocabulary().get_added_tokens_decoder().values();
@@ -59,8 +64,8 @@ impl Tokenizer {
         self.inner.id_to_token(id).filter(|token| !self.is_special(token))
     }
 
-    /// Encodes a rendered template, which spells all of its own special tokens.
-    pub(crate) fn encode_rendered(&self, text: &str) -> Result<Vec<u32>> {
+    /// Encodes text that spells all of its own special tokens, as a rendered template does.
+    pub fn encode_rendered(&self, text: &str) -> Result<Vec<u32>> {
         Ok(self.inner.encode_fast(text, false).map_err(failure)?.get_ids().to_vec())
     }
 

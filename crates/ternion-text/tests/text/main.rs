@@ -1,6 +1,8 @@
 //! Tokenizers of both families, written to temporary files, under templates and streams.
 
 mod fixture;
+mod spelling;
+mod stop;
 mod stream;
 mod template;
 mod tokenizer;

@@ -89,3 +89,9 @@ fn failures_say_whose_they_are() {
         assert!(matches!(&result, Err(Error::Template(message)) if message.contains(part)), "{result:?}");
     }
 }
+
+#[test]
+fn the_header_is_what_opens_the_reply() {
+    let template = ChatTemplate::new(TURNS, &BTreeMap::new()).unwrap();
+    assert_eq!(template.header_tokens(&byte_level()).unwrap(), "A:".len());
+}
