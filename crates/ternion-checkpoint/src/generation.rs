@@ -27,6 +27,10 @@ pub struct GenerationDefaults {
 }
 
 impl GenerationDefaults {
+    /// Greedy, with no filter, penalty or stop token.
+    pub const NEUTRAL: Self =
+        Self { stop_tokens: Vec::new(), temperature: 0.0, top_k: 0, top_p: 1.0, min_p: 0.0, repetition_penalty: 1.0 };
+
     pub(crate) fn read(folder: &Path, config: &Object, architecture: Architecture) -> Result<Self> {
         let generation = Object::read_optional(&folder.join(file::GENERATION_CONFIG))?;
         // Older checkpoints keep these settings in config.json.

@@ -98,6 +98,10 @@ impl Backend for CpuBackend {
         Ok(host::available_bytes())
     }
 
+    fn uses_host_memory(&self) -> bool {
+        true
+    }
+
     fn peak_memory(&self) -> u64 {
         host::peak_resident_bytes().unwrap_or(0)
     }

@@ -1,16 +1,23 @@
 //! A plan fitted to a back end and a memory budget, before anything is allocated.
 
-use ternion_plan::{
-    ALIGNMENT, BLOCK_TOKENS, Backend, Lowered, NoFuse, Placement, Plan, Role, RowClass, Rows, Sizes, Stage, lower,
-    place,
-};
+use ternion_plan::{Backend, Lowered, NoFuse, Placement, Plan, RowClass, Sizes, Stage, lower, place};
 
-use crate::{Error, Penalties, Result};
+use crate::budget::{Budget, Fit};
+use crate::scheduler::Resources;
+use crate::{Error, Memory, Result};
 
-/// Logits are computed for at most this many rows at once when scoring, since each row is as wide as the vocabulary.
-const SCORED_ROWS: usize = 64;
-/// Left to the driver, the kernels' workspaces and the rest of the process, when no budget is given.
-const HEADROOM_BYTES: u64 = 256 << 20;
+/// How a model's requests share it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Duty {
+    /// This many sequences, each with room for the whole context. Prompts go before decode, and nothing is kept from
+    /// one request for the next, so a request alone always gives the same bits.
+    Batch(usize),
+    /// Requests come and go. They share one pool of blocks and a prefix cache, and prompts run beside decode.
+    Service {
+        /// The most that run together. By default the memory budget decides.
+        sequences: Option<usize>,
+    },
+}
 
 /// What a loaded model must be able to do.
 #[derive(Clone, Copy, Debug)]
@@ -19,8 +26,8 @@ pub struct Limits {
     pub model_context: usize,
     /// The longest sequence wanted. By default it is the model's, or as much of that as fits.
     pub context: Option<usize>,
-    /// Sequences that run together.
-    pub sequences: usize,
+    /// How requests share the model.
+    pub duty: Duty,
     /// Tokens in one step, or fewer, down to [`Self::STEP_TOKENS`], if memory is short. Longer prompts go in chunks.
     pub step_tokens: usize,
     /// The memory budget in bytes. By default it is what the device has free.
@@ -32,31 +39,23 @@ pub struct Limits {
 impl Limits {
     /// Enough rows to keep most devices' multipliers busy.
     pub const STEP_TOKENS: usize = 512;
-}
+    /// The most sequences that may run together.
+    pub const MAX_SEQUENCES: usize = 1024;
 
-/// The bytes that a model needs on its device.
-#[derive(Clone, Copy, Debug)]
-pub struct Memory {
-    /// Matrices and vectors.
-    pub weights: u64,
-    /// Activations, logits and step inputs.
-    pub working: u64,
-    /// Keys and values, with every sequence at full length.
-    pub cache: u64,
-    /// The recurrent state of every sequence, which does not grow with its length.
-    pub states: u64,
-}
-
-impl Memory {
-    /// All of it.
-    pub fn total(&self) -> u64 {
-        self.weights + self.working + self.cache + self.states
+    fn check(&self) -> Result<()> {
+        let (context, most) = (self.context.unwrap_or(self.model_context), self.model_context);
+        if !(2..=most).contains(&context) {
+            let message = format!("a context of {context} tokens is outside this model's 2 to {most}");
+            return Err(Error::request("context", message));
+        }
+        if let Duty::Batch(count) | Duty::Service { sequences: Some(count) } = self.duty
+            && !(1..=Self::MAX_SEQUENCES).contains(&count)
+        {
+            let message = format!("a batch has from 1 to {} sequences, not {count}", Self::MAX_SEQUENCES);
+            return Err(Error::request("batch", message));
+        }
+        Ok(())
     }
-}
-
-/// `bytes` as users read it, such as `1178 MB`.
-pub fn megabytes(bytes: u64) -> String {
-    format!("{} MB", bytes.div_ceil(1_000_000))
 }
 
 /// One stage of the plan, lowered for one class of rows.
@@ -67,7 +66,17 @@ pub struct Routine {
     pub class: RowClass,
     /// Its ops and their kernels.
     pub steps: Vec<Lowered>,
-    pub(crate) scratch: Placement,
+}
+
+impl Routine {
+    pub(crate) fn scratch(&self, plan: &Plan, capacity: Sizes) -> Placement {
+        place(&plan.graph, self.steps.iter().map(|step| &step.op), capacity)
+    }
+}
+
+/// Whether steps within `capacity` can give `stage` this class of rows.
+pub fn can_meet(stage: Stage, class: RowClass, capacity: Sizes) -> bool {
+    class.least() <= if stage == Stage::Body { capacity.tokens } else { capacity.outputs }
 }
 
 /// Everything that is decided about a model before it is loaded.
@@ -79,102 +88,23 @@ pub struct Blueprint {
     /// The memory needed.
     pub memory: Memory,
     pub(crate) plan: Plan,
-    pub(crate) capacity: Sizes,
+    pub(crate) resources: Resources,
 }
 
 impl Blueprint {
     /// Chooses kernels and sizes the cache. Refuses what `backend` cannot run, and what does not fit.
     pub fn new(mut plan: Plan, backend: &dyn Backend, limits: Limits) -> Result<Self> {
-        let wanted = limits.context.unwrap_or(limits.model_context);
-        if !(2..=limits.model_context).contains(&wanted) {
-            let most = limits.model_context;
-            return Err(Error::Request(format!("a context of {wanted} tokens is outside this model's 2 to {most}")));
-        }
-        let sequences = limits.sequences;
-        let tokens = limits.step_tokens.min(wanted.saturating_mul(sequences)).max(sequences);
-        let outputs = sequences.max(SCORED_ROWS.min(tokens));
-        let records = sequences * plan.vocabulary.min(wanted.saturating_add(Penalties::MAX_BIASES));
-        let mut capacity = Sizes { tokens, sequences, outputs, slots: sequences, records, ..Sizes::default() };
-
-        let mut routines = Vec::new();
+        limits.check()?;
+        let budget = Budget::new(backend, limits)?;
+        let (mut routines, largest) = (Vec::new(), budget.largest_step(plan.vocabulary));
         for (stage, ops) in Stage::ALL.into_iter().zip(&plan.stages) {
-            let rows = if stage == Stage::Body { tokens } else { outputs };
-            for class in RowClass::ALL.into_iter().filter(|class| class.least() <= rows) {
+            for class in RowClass::ALL.into_iter().filter(|&class| can_meet(stage, class, largest)) {
                 let steps = lower(&mut plan.graph, ops, class, backend, limits.no_fuse)?;
-                let scratch = place(&plan.graph, steps.iter().map(|step| &step.op), capacity);
-                routines.push(Routine { stage, class, steps, scratch });
+                routines.push(Routine { stage, class, steps });
             }
         }
-
-        let mut memory = Memory {
-            weights: plan.graph.weights().map(|weight| backend.packed_bytes(weight)).sum(),
-            working: routines.iter().map(|routine| routine.scratch.bytes).max().unwrap_or(0),
-            cache: 0,
-            states: 0,
-        };
-        let mut block_bytes = 0;
-        for (value, role) in plan.graph.values() {
-            let bytes = capacity.bytes(*value).next_multiple_of(ALIGNMENT);
-            match role {
-                Role::Scratch => {}
-                Role::Constant(_) => memory.weights += bytes,
-                Role::Kept => match value.rows {
-                    Rows::Blocks => block_bytes += value.row_bytes() as u64,
-                    Rows::Slots => memory.states += bytes,
-                    Rows::TableEntries => {}
-                    Rows::Tokens | Rows::Sequences | Rows::Outputs | Rows::Records | Rows::One => {
-                        memory.working += bytes
-                    }
-                },
-            }
-        }
-        // Longer steps are only a little faster, and not worth much of the room for the cache.
-        if tokens > Limits::STEP_TOKENS.max(sequences) && memory.working > budget(backend, &limits)?.0 / 16 {
-            return Self::new(plan, backend, Limits { step_tokens: (tokens / 2).max(Limits::STEP_TOKENS), ..limits });
-        }
-        let attends = block_bytes > 0;
-        if attends {
-            block_bytes += plan.ports.batch.tables.row_bytes() as u64;
-        }
-
-        let context = fit_context(wanted, memory.total(), block_bytes, backend, &limits)?;
-        capacity.blocks = if attends { context.div_ceil(BLOCK_TOKENS) * sequences } else { 0 };
-        capacity.table_entries = capacity.blocks;
-        memory.cache = capacity.blocks as u64 * block_bytes;
-        Ok(Self { routines, context, memory, plan, capacity })
+        let Fit { context, memory, resources } = budget.fit(&plan, &routines, backend)?;
+        routines.retain(|routine| can_meet(routine.stage, routine.class, resources.step));
+        Ok(Self { routines, context, memory, plan, resources })
     }
-}
-
-/// The bytes that may be used, and what sets that limit.
-fn budget(backend: &dyn Backend, limits: &Limits) -> Result<(u64, &'static str)> {
-    let free = backend.available_memory()?;
-    Ok(match limits.max_memory {
-        Some(budget) if budget <= free => (budget, "--max-memory allows"),
-        Some(_) | None => (free.saturating_sub(HEADROOM_BYTES), "the device can spare"),
-    })
-}
-
-/// The context to run with, given the bytes needed besides the cache and for each of its blocks.
-fn fit_context(wanted: usize, fixed: u64, block_bytes: u64, backend: &dyn Backend, limits: &Limits) -> Result<usize> {
-    let (budget, limit) = budget(backend, limits)?;
-    let bytes_per_block = block_bytes * limits.sequences as u64;
-    // With no cache, any context fits if the rest does.
-    let blocks = budget.checked_sub(fixed).map_or(0, |spare| spare.checked_div(bytes_per_block).unwrap_or(u64::MAX));
-    let fitting = (blocks as usize).saturating_mul(BLOCK_TOKENS);
-    if fitting >= wanted {
-        return Ok(wanted);
-    }
-    let budget = megabytes(budget);
-    if fitting > 0 && limits.context.is_none() {
-        tracing::warn!("the context is shrunk from {wanted} to {fitting} tokens, to fit the {budget} that {limit}");
-        return Ok(fitting);
-    }
-    let (context, remedy) = match fitting {
-        0 => (wanted.min(BLOCK_TOKENS), "use a smaller model, --quantize if it has floats, or more memory".to_owned()),
-        _ => (wanted, format!("a --ctx-size of {fitting} would fit")),
-    };
-    let needed = megabytes(fixed + context.div_ceil(BLOCK_TOKENS) as u64 * bytes_per_block);
-    let at_context = if block_bytes == 0 { String::new() } else { format!(" with a context of {context}") };
-    let message = format!("the model needs {needed} of memory{at_context}, and {limit} {budget}; {remedy}");
-    Err(ternion_plan::Error::OutOfMemory(message).into())
 }

@@ -1,49 +1,67 @@
 //! The step loop. Where the device runs on its own, the next step is queued before the last one's tokens are read.
 
-use bytemuck::cast_slice_mut;
 use ternion_plan::Backend;
 
-use crate::executor::Executor;
-use crate::scheduler::Scheduler;
+use crate::executor::{Executor, Results, Tickets};
+use crate::request::check_ids;
+use crate::scheduler::{Output, Resources, Scheduler};
 use crate::step::Step;
-use crate::{Blueprint, Error, Event, Request, Result, Scores, SequenceId, Timing, score};
+use crate::{Activity, Blueprint, Event, Request, Result, Scores, SequenceId, Timing, score};
 
 /// A step that has been queued on the device.
 #[derive(Default)]
 struct Flight {
-    ticket: Option<usize>,
-    owners: Vec<SequenceId>,
+    tickets: Option<Tickets>,
+    outputs: Vec<Output>,
 }
 
 /// A model loaded on a device, and the requests that it is serving.
 pub struct Engine {
     executor: Executor,
     scheduler: Scheduler,
+    resources: Resources,
     context: usize,
     vocabulary: usize,
     step: Step,
     /// The step whose tokens are read next, and the one queued behind it.
     flights: [Flight; 2],
-    sampled: Vec<u32>,
+    results: Results,
 }
 
 impl Engine {
     /// Loads the weights and compiles the kernels. `blueprint` was made for `backend`.
     pub fn load(backend: Box<dyn Backend>, blueprint: Blueprint) -> Result<Self> {
         Ok(Self {
-            scheduler: Scheduler::new(blueprint.capacity),
+            scheduler: Scheduler::new(blueprint.resources),
+            resources: blueprint.resources,
             context: blueprint.context,
             vocabulary: blueprint.plan.vocabulary,
-            step: Step::new(blueprint.capacity),
+            step: Step::new(blueprint.resources.step),
             executor: Executor::load(backend, blueprint)?,
             flights: Default::default(),
-            sampled: Vec::new(),
+            results: Results::default(),
         })
+    }
+
+    /// Takes the cache's memory from the system now. A prefix cache would take all of it in time, and a shortage had
+    /// better show at the start.
+    pub fn claim_memory(&mut self) -> Result<()> {
+        if self.executor.backend.uses_host_memory() { Ok(self.executor.touch_memory()?) } else { Ok(()) }
     }
 
     /// The longest sequence, prompt and output together.
     pub fn context(&self) -> usize {
         self.context
+    }
+
+    /// The width of the logits.
+    pub fn vocabulary(&self) -> usize {
+        self.vocabulary
+    }
+
+    /// The most sequences that run together.
+    pub fn max_batch(&self) -> usize {
+        self.resources.step.sequences
     }
 
     /// The back end.
@@ -56,22 +74,21 @@ impl Engine {
         self.scheduler.is_idle()
     }
 
+    /// How busy it is, and what it has done.
+    pub fn activity(&self) -> Activity {
+        self.scheduler.activity()
+    }
+
     /// Queues a request. It ends at the context's end, if `max_tokens` reaches further.
     pub fn submit(&mut self, mut request: Request) -> Result<SequenceId> {
-        let (length, context) = (request.prompt.len(), self.context);
-        if length == 0 || request.max_tokens == 0 {
-            return Err(Error::Request("a request needs a prompt of at least one token, and room for one more".into()));
-        }
-        if length >= context {
-            return Err(Error::Request(format!(
-                "the prompt has {length} tokens, which leaves no room in a context of {context}; \
-                 shorten it, or raise --ctx-size if the model allows"
-            )));
-        }
-        self.check_ids(&request.prompt)?;
-        request.penalties.check_for(self.vocabulary)?;
-        request.max_tokens = request.max_tokens.min(context - length);
+        request.check(self.context, self.vocabulary)?;
+        request.max_tokens = request.max_tokens.min(self.context - request.prompt.len());
         Ok(self.scheduler.submit(request))
+    }
+
+    /// Drops a request, which has no further events. Its blocks are free at once.
+    pub fn cancel(&mut self, id: SequenceId) {
+        self.scheduler.remove(id);
     }
 
     /// Drops every request.
@@ -80,27 +97,28 @@ impl Engine {
     }
 
     /// Advances the requests by a step, and adds what came of it to `events`.
-    pub fn step(&mut self, events: &mut impl Extend<Event>) -> Result<()> {
-        if self.flights[0].ticket.is_none() {
-            self.launch(0)?;
+    pub fn step(&mut self, events: &mut impl Extend<(SequenceId, Event)>) -> Result<()> {
+        if self.flights[0].tickets.is_none() {
+            self.launch(0, events)?;
         }
         if self.executor.backend.runs_ahead() {
-            self.launch(1)?;
+            self.launch(1, events)?;
         }
         self.flights.swap(0, 1);
-        let Flight { ticket, owners } = &mut self.flights[1];
-        if let Some(ticket) = ticket.take() {
-            self.sampled.resize(owners.len(), 0);
-            self.executor.backend.finish_read(ticket, cast_slice_mut(&mut self.sampled))?;
-            owners.iter().zip(&self.sampled).for_each(|(&id, &token)| self.scheduler.accept(id, token, events));
+        let Flight { tickets, outputs } = &mut self.flights[1];
+        if let Some(tickets) = tickets.take() {
+            self.executor.collect(tickets, &mut self.results)?;
+            for (row, (&output, &token)) in outputs.iter().zip(&self.results.tokens).enumerate() {
+                self.scheduler.accept(output, token, output.scored.then(|| self.results.logprobs(row)), events);
+            }
         }
         Ok(())
     }
 
-    /// Scores each token after the first, `chunk` tokens a step. No request may be running.
+    /// Scores each token after the first, `chunk` tokens a step. The engine must be idle, and not a service's.
     pub fn score(&mut self, tokens: &[u32], chunk: usize) -> Result<Scores> {
-        assert!(self.is_idle(), "scoring uses the cache blocks and the state slot of a sequence");
-        self.check_ids(tokens)?;
+        assert!(self.is_idle() && !self.resources.serves, "scoring overwrites cache blocks and a state slot");
+        check_ids(tokens, self.vocabulary)?;
         score::score(&mut self.executor, self.context, tokens, chunk)
     }
 
@@ -112,22 +130,12 @@ impl Engine {
         done.map(|()| timings)
     }
 
-    fn launch(&mut self, flight: usize) -> Result<()> {
-        self.scheduler.schedule(&mut self.step, &mut self.flights[flight].owners);
+    fn launch(&mut self, flight: usize, events: &mut impl Extend<(SequenceId, Event)>) -> Result<()> {
+        self.scheduler.schedule(&mut self.step, &mut self.flights[flight].outputs, events);
         if !self.step.tokens.is_empty() {
             self.executor.forward(&self.step)?;
-            self.flights[flight].ticket = Some(self.executor.sample(&self.step)?);
+            self.flights[flight].tickets = Some(self.executor.sample(&self.step)?);
         }
         Ok(())
-    }
-
-    fn check_ids(&self, tokens: &[u32]) -> Result<()> {
-        match tokens.iter().find(|&&token| token as usize >= self.vocabulary) {
-            Some(token) => Err(Error::Request(format!(
-                "the tokenizer gave token {token}, and the model's vocab_size is {}; they do not belong together",
-                self.vocabulary
-            ))),
-            None => Ok(()),
-        }
     }
 }

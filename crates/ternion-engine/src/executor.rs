@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use bytemuck::{cast_slice, cast_slice_mut};
-use ternion_plan::{ALIGNMENT, Address, Backend, Op, Ports, Program, Result, Role, RowClass, Sizes, Stage, Value};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use ternion_plan::{
+    ALIGNMENT, Address, Backend, NO_TOKEN, Op, Ports, Program, Query, Result, Role, RowClass, Sizes, Stage, Value,
+};
 
 use crate::step::Step;
-use crate::{Blueprint, Routine};
+use crate::{Blueprint, Logprobs, Routine};
 
 /// The time spent in one kind of op while profiling.
 #[derive(Clone, Debug)]
@@ -23,6 +25,31 @@ pub struct Timing {
     pub total: Duration,
 }
 
+/// Reads of a step's results that have been queued.
+pub struct Tickets {
+    rows: usize,
+    tokens: Option<usize>,
+    /// For the log-probabilities, and for the most probable tokens.
+    scores: Option<[usize; 2]>,
+}
+
+/// A step's results, by output row.
+#[derive(Default)]
+pub struct Results {
+    pub tokens: Vec<u32>,
+    logprobs: Vec<[f32; 1 + Query::MAX_TOP]>,
+    top_tokens: Vec<[u32; Query::MAX_TOP]>,
+}
+
+impl Results {
+    /// The answer to a row's query.
+    pub fn logprobs(&self, row: usize) -> Logprobs {
+        let [logprob, of_top @ ..] = self.logprobs[row];
+        let top = self.top_tokens[row].into_iter().zip(of_top).take_while(|&(token, _)| token != NO_TOKEN);
+        Logprobs { logprob, top: top.collect() }
+    }
+}
+
 pub struct Executor {
     pub backend: Box<dyn Backend>,
     pub capacity: Sizes,
@@ -30,6 +57,8 @@ pub struct Executor {
     pub profile: Option<Vec<Timing>>,
     ports: Ports,
     addresses: Vec<Option<Address>>,
+    /// Where the last of them ends.
+    end: Address,
     programs: Vec<(Routine, usize)>,
     /// Those of the step being run.
     sizes: Sizes,
@@ -38,8 +67,8 @@ pub struct Executor {
 
 impl Executor {
     pub fn load(mut backend: Box<dyn Backend>, blueprint: Blueprint) -> Result<Self> {
-        let Blueprint { plan, routines, capacity, .. } = blueprint;
-        let (graph, ports) = (&plan.graph, plan.ports);
+        let Blueprint { plan, routines, resources, .. } = blueprint;
+        let (graph, ports, capacity) = (&plan.graph, plan.ports, resources.step);
         let ops = routines.iter().flat_map(|routine| routine.steps.iter().map(|step| (&step.op, routine.class)));
         backend.anticipate(&ops.collect::<Vec<_>>())?;
         backend.load(graph.matrices())?;
@@ -56,17 +85,19 @@ impl Executor {
         }
         let buffer = backend.allocate(end)?;
         let addresses: Vec<_> = offsets.iter().map(|offset| offset.map(|offset| Address { buffer, offset })).collect();
+        let end = Address { buffer, offset: end };
         for ((_, role), address) in graph.values().iter().zip(&addresses) {
             if let (Role::Constant(numbers), Some(address)) = (role, address) {
                 backend.write(*address, cast_slice(numbers))?;
             }
         }
 
-        let buffer = backend.allocate(routines.iter().map(|routine| routine.scratch.bytes).max().unwrap_or(0))?;
+        let scratches: Vec<_> = routines.iter().map(|routine| routine.scratch(&plan, capacity)).collect();
+        let buffer = backend.allocate(scratches.iter().map(|scratch| scratch.bytes).max().unwrap_or(0))?;
         let mut programs = Vec::new();
-        for routine in routines {
+        for (routine, scratch) in routines.into_iter().zip(scratches) {
             let mut addresses = addresses.clone();
-            for (&id, &offset) in &routine.scratch.offsets {
+            for (&id, &offset) in &scratch.offsets {
                 addresses[id] = Some(Address { buffer, offset });
             }
             let ops: Vec<Op> = routine.steps.iter().map(|step| step.op.clone()).collect();
@@ -76,7 +107,18 @@ impl Executor {
         }
         let input_bytes: u64 = inputs.map(|port| capacity.bytes(port).next_multiple_of(ALIGNMENT)).iter().sum();
         let staging = Vec::with_capacity(input_bytes as usize);
-        Ok(Self { backend, capacity, profile: None, ports, addresses, programs, sizes: capacity, staging })
+        Ok(Self { backend, capacity, profile: None, ports, addresses, end, programs, sizes: capacity, staging })
+    }
+
+    /// Touches every page of the cache and the other lasting values, and changes none.
+    pub fn touch_memory(&mut self) -> Result<()> {
+        const PAGE_BYTES: usize = 4096;
+        for offset in (0..self.end.offset).step_by(PAGE_BYTES) {
+            let (address, mut byte) = (Address { offset, ..self.end }, [0]);
+            self.backend.read(address, &mut byte)?;
+            self.backend.write(address, &byte)?;
+        }
+        Ok(())
     }
 
     /// Queues the body and, if the step has output rows, the head.
@@ -88,6 +130,9 @@ impl Executor {
             self.staging.extend_from_slice(bytes);
         }
         self.backend.write(self.address(self.ports.output_rows), &self.staging)?;
+        if !step.records.is_empty() {
+            self.backend.write(self.address(self.ports.records), cast_slice(&step.records))?;
+        }
         // The body does not depend on the outputs, so leaving them out lets more steps share a recording.
         let (tokens, sequences) = (step.tokens.len(), step.spans.len());
         let longest = step.positions.iter().max().map_or(0, |&last| last as usize + 1);
@@ -97,34 +142,47 @@ impl Executor {
         self.run(Stage::Head)
     }
 
-    /// Queues sampling for the output rows of `step`, which went forward last, and returns a ticket for their tokens.
-    pub fn sample(&mut self, step: &Step) -> Result<usize> {
+    /// Queues sampling and scoring for the output rows of `step`, which went forward last.
+    pub fn sample(&mut self, step: &Step) -> Result<Tickets> {
         if !step.penalties.is_empty() {
             self.run(Stage::Penalize)?;
         }
         self.run(Stage::Sample)?;
-        self.backend.start_read(self.address(self.ports.sampled), self.sizes.outputs * size_of::<u32>())
+        let scores = (!step.queries.is_empty()).then(|| self.answer_queries()).transpose()?;
+        Ok(Tickets { rows: self.sizes.outputs, tokens: Some(self.start_read(self.ports.sampled)?), scores })
     }
 
-    /// Scores `targets` at the step's tokens from `first_row` on, appending to `logprobs` and `top_tokens`.
-    pub fn score(
-        &mut self,
-        first_row: usize,
-        targets: &[u32],
-        logprobs: &mut Vec<f32>,
-        top_tokens: &mut Vec<u32>,
-    ) -> Result<()> {
-        let rows: Vec<u32> = (first_row as u32..).take(targets.len()).collect();
+    /// Queues the head and `queries` for the last step's tokens from `first_row` on.
+    pub fn score(&mut self, first_row: usize, queries: &[Query]) -> Result<Tickets> {
+        let rows: Vec<u32> = (first_row as u32..).take(queries.len()).collect();
         self.backend.write(self.address(self.ports.output_rows), cast_slice(&rows))?;
-        self.backend.write(self.address(self.ports.targets), cast_slice(targets))?;
-        self.sizes.outputs = targets.len();
+        self.backend.write(self.address(self.ports.queries), cast_slice(queries))?;
+        self.sizes.outputs = queries.len();
         self.run(Stage::Head)?;
+        Ok(Tickets { rows: queries.len(), tokens: None, scores: Some(self.answer_queries()?) })
+    }
+
+    /// Waits for a step's results.
+    pub fn collect(&mut self, Tickets { rows, tokens, scores }: Tickets, results: &mut Results) -> Result<()> {
+        if let Some([logprobs, top_tokens]) = scores {
+            self.finish_read(logprobs, rows, &mut results.logprobs)?;
+            self.finish_read(top_tokens, rows, &mut results.top_tokens)?;
+        }
+        tokens.map_or(Ok(()), |tokens| self.finish_read(tokens, rows, &mut results.tokens))
+    }
+
+    fn answer_queries(&mut self) -> Result<[usize; 2]> {
         self.run(Stage::Score)?;
-        let done = logprobs.len();
-        logprobs.resize(done + targets.len(), 0.0);
-        top_tokens.resize(done + targets.len(), 0);
-        self.backend.read(self.address(self.ports.logprobs), cast_slice_mut(&mut logprobs[done..]))?;
-        self.backend.read(self.address(self.ports.top_tokens), cast_slice_mut(&mut top_tokens[done..]))
+        Ok([self.start_read(self.ports.logprobs)?, self.start_read(self.ports.top_tokens)?])
+    }
+
+    fn start_read(&mut self, port: Value) -> Result<usize> {
+        self.backend.start_read(self.address(port), self.sizes.bytes(port) as usize)
+    }
+
+    fn finish_read<Row: Pod>(&mut self, ticket: usize, rows: usize, out: &mut Vec<Row>) -> Result<()> {
+        out.resize(rows, Row::zeroed());
+        self.backend.finish_read(ticket, cast_slice_mut(out))
     }
 
     fn address(&self, port: Value) -> Address {

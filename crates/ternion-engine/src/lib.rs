@@ -4,34 +4,62 @@
 //! the scheduler forms. This crate knows no particular back end.
 
 mod blueprint;
+mod budget;
+mod cache;
 mod engine;
 mod executor;
 mod penalties;
+mod request;
 mod scheduler;
 mod score;
 mod step;
 mod traffic;
 
-pub use blueprint::{Blueprint, Limits, Memory, Routine, megabytes};
+pub use blueprint::{Blueprint, Duty, Limits, Routine};
+pub use budget::{Memory, megabytes};
 pub use engine::Engine;
 pub use executor::Timing;
 pub use penalties::Penalties;
-pub use scheduler::{Event, Finish, Request, SequenceId};
+pub use request::{Event, Finish, Logprobs, Request, SequenceId};
+pub use scheduler::Activity;
 pub use score::Scores;
 
 /// A result whose failure is the engine's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure to load a model or to serve a request.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
-    /// The request or a limit cannot be met as asked.
-    #[error("{0}")]
-    Request(String),
+    /// A request or a limit cannot be met as asked.
+    #[error("{message}")]
+    Request {
+        /// The setting at fault, such as `prompt` or `logit_bias`.
+        setting: &'static str,
+        /// What is wrong with it.
+        message: String,
+    },
+    /// A prompt leaves no room for output.
+    #[error(
+        "the prompt has {prompt} tokens, which leaves no room in a context of {context}; \
+         shorten it, or raise --ctx-size if the model allows"
+    )]
+    TooLong {
+        /// Its tokens.
+        prompt: usize,
+        /// The longest sequence.
+        context: usize,
+    },
     /// The model's output has no meaning.
     #[error("the model gave logits that are not finite; its weights may be damaged")]
     NotFinite,
     /// The plan or the device failed.
     #[error(transparent)]
     Plan(#[from] ternion_plan::Error),
+}
+
+impl Error {
+    /// Blames a setting.
+    pub fn request(setting: &'static str, message: impl Into<String>) -> Self {
+        Self::Request { setting, message: message.into() }
+    }
 }

@@ -31,19 +31,27 @@ impl Penalties {
 
     /// Refuses what no model would take. Within these ranges, no plausible logit overflows.
     pub fn check(&self) -> Result<()> {
-        within("the repetition penalty", self.repetition, 0.01..=100.0)?;
-        within("the frequency penalty", self.frequency, -2.0..=2.0)?;
-        within("the presence penalty", self.presence, -2.0..=2.0)?;
+        within("repetition_penalty", "the repetition penalty", self.repetition, 0.01..=100.0)?;
+        within("frequency_penalty", "the frequency penalty", self.frequency, -2.0..=2.0)?;
+        within("presence_penalty", "the presence penalty", self.presence, -2.0..=2.0)?;
         let (count, most) = (self.biases.len(), Self::MAX_BIASES);
         if count > most {
-            return Err(Error::Request(format!("the logit bias names {count} tokens, and the limit is {most}")));
+            return Err(Error::request(
+                "logit_bias",
+                format!("the logit bias names {count} tokens, and the limit is {most}"),
+            ));
         }
         for (index, &(token, bias)) in self.biases.iter().enumerate() {
             if bias != f32::NEG_INFINITY {
-                within(&format!("the logit bias of token {token}, unless it is -inf,"), bias, -100.0..=100.0)?;
+                within(
+                    "logit_bias",
+                    &format!("the logit bias of token {token}, unless it is -inf,"),
+                    bias,
+                    -100.0..=100.0,
+                )?;
             }
             if self.biases[..index].iter().any(|&(earlier, _)| earlier == token) {
-                return Err(Error::Request(format!("the logit bias names token {token} twice")));
+                return Err(Error::request("logit_bias", format!("the logit bias names token {token} twice")));
             }
         }
         Ok(())
@@ -54,20 +62,26 @@ impl Penalties {
         self.check()?;
         if let Some((token, _)) = self.biases.iter().find(|&&(token, _)| token as usize >= vocabulary) {
             let last = vocabulary - 1;
-            return Err(Error::Request(format!("the logit bias names token {token}, and the model's last is {last}")));
+            return Err(Error::request(
+                "logit_bias",
+                format!("the logit bias names token {token}, and the model's last is {last}"),
+            ));
         }
         if self.biases.iter().filter(|&&(_, bias)| bias == f32::NEG_INFINITY).count() == vocabulary {
-            return Err(Error::Request("the logit bias bans every token".into()));
+            return Err(Error::request("logit_bias", "the logit bias bans every token"));
         }
         Ok(())
     }
 }
 
-fn within(name: &str, number: f32, range: RangeInclusive<f32>) -> Result<()> {
+fn within(setting: &'static str, name: &str, number: f32, range: RangeInclusive<f32>) -> Result<()> {
     if range.contains(&number) {
         return Ok(());
     }
-    Err(Error::Request(format!("{name} must be between {} and {}, and is {number}", range.start(), range.end())))
+    Err(Error::request(
+        setting,
+        format!("{name} must be between {} and {}, and is {number}", range.start(), range.end()),
+    ))
 }
 
 /// The tokens that a sequence's penalties touch, as far as the host has seen them.

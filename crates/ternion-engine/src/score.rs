@@ -1,9 +1,8 @@
 //! Teacher-forced scoring of a text.
 
-use ternion_plan::NO_TOKEN;
+use ternion_plan::{BLOCK_TOKENS, NO_SLOT, Query};
 
-use crate::executor::Executor;
-use crate::scheduler::blocks_for;
+use crate::executor::{Executor, Results};
 use crate::step::Step;
 use crate::{Error, Result};
 
@@ -19,29 +18,39 @@ pub struct Scores {
 /// Past the first window, each repeats half a context unscored, so that no token is scored with less before it.
 pub fn score(executor: &mut Executor, context: usize, tokens: &[u32], chunk: usize) -> Result<Scores> {
     let Some((_, inputs)) = tokens.split_last().filter(|(_, inputs)| !inputs.is_empty()) else {
-        return Err(Error::Request(format!("scoring needs at least two tokens, and the text has {}", tokens.len())));
+        return Err(Error::request(
+            "text",
+            format!("scoring needs at least two tokens, and the text has {}", tokens.len()),
+        ));
     };
     if chunk == 0 {
-        return Err(Error::Request("a chunk needs at least one token".into()));
+        return Err(Error::request("chunk", "a chunk needs at least one token"));
     }
     let capacity = executor.capacity;
     let (chunk, slice) = (chunk.min(capacity.tokens), capacity.outputs);
-    let (blocks, slot): (Vec<u32>, _) = ((0..blocks_for(context, capacity) as u32).collect(), 0);
-    let (mut scores, mut step) = (Scores::default(), Step::default());
+    let blocks: Vec<u32> = (0..context.min(inputs.len()).div_ceil(BLOCK_TOKENS) as u32).collect();
+    let (mut scores, mut step, mut results) = (Scores::default(), Step::new(capacity), Results::default());
     while scores.logprobs.len() < inputs.len() {
         let window_start = scores.logprobs.len().saturating_sub(context / 2);
         let window_end = inputs.len().min(window_start + context);
         for start in (window_start..window_end).step_by(chunk) {
             let end = window_end.min(start + chunk);
             step.clear();
-            let blocks = &blocks[..blocks_for(end - window_start, capacity)];
-            step.push(&inputs[start..end], start - window_start, blocks, slot);
+            let blocks = &blocks[..(end - window_start).div_ceil(BLOCK_TOKENS)];
+            let source = if start == window_start { NO_SLOT } else { 0 };
+            step.push(&inputs[start..end], start - window_start, blocks, [source, 0]);
             executor.forward(&step)?;
             for first in (scores.logprobs.len()..end).step_by(slice) {
                 let targets = &tokens[first + 1..=end.min(first + slice)];
-                executor.score(first - start, targets, &mut scores.logprobs, &mut scores.top_tokens)?;
+                let queries: Vec<_> = targets.iter().map(|&target| Query { target, top: 1 }).collect();
+                let tickets = executor.score(first - start, &queries)?;
+                executor.collect(tickets, &mut results)?;
+                for answer in (0..queries.len()).map(|row| results.logprobs(row)) {
+                    scores.logprobs.push(answer.logprob);
+                    scores.top_tokens.push(answer.top.first().ok_or(Error::NotFinite)?.0);
+                }
             }
         }
     }
-    if scores.top_tokens.contains(&NO_TOKEN) { Err(Error::NotFinite) } else { Ok(scores) }
+    Ok(scores)
 }

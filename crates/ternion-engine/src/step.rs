@@ -1,13 +1,15 @@
 //! One step as the device sees it: a flat list of tokens from any number of sequences.
 
 use bytemuck::cast_slice;
-use ternion_plan::{NO_SLOT, PenaltyRow, Ports, SamplingRow, Sizes, TokenRecord, Value};
+use ternion_plan::{PenaltyRow, Ports, Query, SamplingRow, Sizes, TokenRecord, Value};
 
 use crate::penalties::History;
 
 /// The contents of a plan's input ports. It is cleared and refilled, so that decode allocates nothing.
 #[derive(Debug, Default)]
 pub struct Step {
+    /// Whether the device has a KV cache, and so needs block tables.
+    attends: bool,
     pub tokens: Vec<u32>,
     pub positions: Vec<u32>,
     pub table_starts: Vec<u32>,
@@ -18,6 +20,8 @@ pub struct Step {
     pub settings: Vec<SamplingRow>,
     /// One for each output row, or none at all if no row has penalties.
     pub penalties: Vec<PenaltyRow>,
+    /// Likewise, or none if no row is scored.
+    pub queries: Vec<Query>,
     pub records: Vec<TokenRecord>,
 }
 
@@ -25,22 +29,23 @@ impl Step {
     /// With room for the lists that grow as sequences do.
     pub fn new(capacity: Sizes) -> Self {
         let (tables, records) = (Vec::with_capacity(capacity.table_entries), Vec::with_capacity(capacity.records));
-        Self { tables, records, ..Self::default() }
+        Self { attends: capacity.blocks > 0, tables, records, ..Self::default() }
     }
 
-    /// Each input port and its bytes, in the order that they lie in on the device.
+    /// The input ports that one copy carries, and their bytes, in the order that they lie in on the device. The tables
+    /// have much more room than they use, so they are last, and the records go by themselves.
     pub fn inputs(&self, ports: Ports) -> [(Value, &[u8]); 10] {
         [
             (ports.output_rows, cast_slice(&self.output_rows)),
             (ports.settings, cast_slice(&self.settings)),
+            (ports.penalties, cast_slice(&self.penalties)),
+            (ports.queries, cast_slice(&self.queries)),
             (ports.tokens, cast_slice(&self.tokens)),
             (ports.batch.positions, cast_slice(&self.positions)),
             (ports.batch.table_starts, cast_slice(&self.table_starts)),
             (ports.batch.spans, cast_slice(&self.spans)),
             (ports.slots, cast_slice(&self.slots)),
             (ports.batch.tables, cast_slice(&self.tables)),
-            (ports.penalties, cast_slice(&self.penalties)),
-            (ports.records, cast_slice(&self.records)),
         ]
     }
 
@@ -54,26 +59,32 @@ impl Step {
         self.output_rows.clear();
         self.settings.clear();
         self.penalties.clear();
+        self.queries.clear();
         self.records.clear();
     }
 
     /// Adds a sequence's `tokens`, the first of which is at `position`. `blocks` covers the last, and the recurrent
-    /// state advances in place in `slot`.
-    pub fn push(&mut self, tokens: &[u32], position: usize, blocks: &[u32], slot: u32) {
+    /// state goes from the first of `slots` to the second.
+    pub fn push(&mut self, tokens: &[u32], position: usize, blocks: &[u32], slots: [u32; 2]) {
         self.spans.push([self.tokens.len() as u32, tokens.len() as u32]);
-        self.slots.push([if position == 0 { NO_SLOT } else { slot }, slot]);
+        self.slots.push(slots);
         self.tokens.extend(tokens);
         self.positions.extend((position as u32..).take(tokens.len()));
         self.table_starts.resize(self.tokens.len(), self.tables.len() as u32);
-        self.tables.extend(blocks);
+        if self.attends {
+            self.tables.extend(blocks);
+        }
     }
 
-    /// Asks for a token to be sampled after the one last added, and returns its output row.
-    pub fn sample_last(&mut self, settings: SamplingRow) -> u32 {
-        self.output_rows.push(self.tokens.len() as u32 - 1);
+    /// Asks for a token to be sampled after the step's token at `row`, and returns its output row.
+    pub fn output(&mut self, row: usize, settings: SamplingRow) -> u32 {
+        self.output_rows.push(row as u32);
         self.settings.push(settings);
         if !self.penalties.is_empty() {
             self.penalties.push(PenaltyRow::NEUTRAL);
+        }
+        if !self.queries.is_empty() {
+            self.queries.push(Query::default());
         }
         self.settings.len() as u32 - 1
     }
@@ -84,5 +95,11 @@ impl Step {
         self.penalties.resize(self.settings.len() - 1, PenaltyRow::NEUTRAL);
         self.penalties.push(PenaltyRow { span, pending: pending.unwrap_or(PenaltyRow::NONE_PENDING), ..history.row });
         self.records.extend(&history.records);
+    }
+
+    /// Scores the last output row.
+    pub fn query_last(&mut self, query: Query) {
+        self.queries.resize(self.settings.len() - 1, Query::default());
+        self.queries.push(query);
     }
 }

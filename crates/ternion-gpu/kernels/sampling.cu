@@ -1,4 +1,4 @@
-// The basic ops from logits to tokens and scores. A block takes a row.
+// The basic ops from logits to tokens. A block takes a row.
 
 KERNEL(THREADS) argmax(const float* x, u32* out, u32 rows, u32 vocabulary) {
     wait_for_inputs();
@@ -35,16 +35,5 @@ KERNEL(THREADS) add_gumbel(const float* x, const Settings* all_settings, float* 
             u64 at = row * vocabulary + token;
             out[at] = settings.temperature == 0.0f ? x[at] : x[at] + noise.gumbel(token);
         }
-    }
-}
-
-KERNEL(THREADS) log_prob(const float* all_logits, const u32* targets, float* out, u32 rows, u32 vocabulary) {
-    wait_for_inputs();
-    FOR_EACH_ROW(row, rows) {
-        const float* logits = all_logits + row * vocabulary;
-        float largest = largest_of(logits, vocabulary).value, total = 0.0f;
-        for_each_logit(logits, vocabulary, [&](u32, float logit) { total += expf(logit - largest); });
-        total = block_reduce(total, 0.0f, Sum());
-        if (threadIdx.x == 0) out[row] = logits[targets[row]] - largest - logf(total);
     }
 }

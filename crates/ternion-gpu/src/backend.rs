@@ -108,6 +108,10 @@ impl Backend for GpuBackend {
         self.context.free_memory()
     }
 
+    fn uses_host_memory(&self) -> bool {
+        false
+    }
+
     fn peak_memory(&self) -> u64 {
         self.peak_memory
     }

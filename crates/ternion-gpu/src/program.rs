@@ -10,6 +10,7 @@ use crate::driver::{Context, Event, Function, Geometry, Graph};
 use crate::launch::{Arg, Launch};
 
 /// Recording a graph costs several plain runs, so it is kept for the sizes that recur, and there is a limit to those.
+/// Decode of few sequences gains the most and has few sizes, so it is always recorded.
 const MOST_GRAPHS: usize = 64;
 
 /// A launch whose pointers are all [`Arg::Wide`], and its loaded kernel.
@@ -61,7 +62,8 @@ impl Programs {
         let recurs = |&(program, sizes): &(usize, Sizes)| {
             compiled[program].class != RowClass::Many || sizes.tokens == sizes.sequences
         };
-        if graphs.len() >= MOST_GRAPHS || !queued.iter().all(recurs) {
+        let few_decode = |(_, sizes): &(usize, Sizes)| sizes.tokens == sizes.sequences && sizes.tokens <= RowClass::FEW;
+        if (graphs.len() >= MOST_GRAPHS && !queued.iter().all(few_decode)) || !queued.iter().all(recurs) {
             return launch_all();
         }
         let graph = Graph::record(context, launch_all)?;

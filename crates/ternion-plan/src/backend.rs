@@ -59,6 +59,9 @@ pub trait Backend: Send {
     /// The bytes that could be allocated now.
     fn available_memory(&self) -> Result<u64>;
 
+    /// Whether its memory is the host's, which other programs need too, and which is only claimed when it is touched.
+    fn uses_host_memory(&self) -> bool;
+
     /// The most memory that has been in use at once.
     fn peak_memory(&self) -> u64;
 

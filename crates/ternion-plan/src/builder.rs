@@ -4,8 +4,8 @@ use std::mem::take;
 
 use crate::{
     Activation, Attention, BLOCK_TOKENS, Batch, Cache, Convolution, DType, Finish, Graph, Incoming, InputPrecision,
-    Linear, Matrix, Moe, Norm, Op, Operator, Penalize, PenaltyRow, Plan, Ports, Projection, Role, Routing, Rows, Rule,
-    SamplingRow, Scan, ScanShape, Segment, SharedExpert, State, TokenRecord, Value, Weight,
+    Linear, LogProb, Matrix, Moe, Norm, Op, Operator, Penalize, PenaltyRow, Plan, Ports, Projection, Query, Role,
+    Routing, Rows, Rule, SamplingRow, Scan, ScanShape, Segment, SharedExpert, State, TokenRecord, Value, Weight,
 };
 
 /// Records ops. Operands that do not fit together are a bug in the model's definition, and panic.
@@ -83,10 +83,10 @@ impl Default for Builder {
             settings: words(Rows::Outputs, SamplingRow::WORDS),
             penalties: words(Rows::Outputs, PenaltyRow::WORDS),
             records: words(Rows::Records, TokenRecord::WORDS),
-            targets: words(Rows::Outputs, 1),
+            queries: words(Rows::Outputs, Query::WORDS),
             sampled: words(Rows::Outputs, 1),
-            top_tokens: words(Rows::Outputs, 1),
-            logprobs: graph.value(Role::Kept, Rows::Outputs, 1, DType::F32),
+            top_tokens: words(Rows::Outputs, Query::MAX_TOP),
+            logprobs: graph.value(Role::Kept, Rows::Outputs, 1 + Query::MAX_TOP, DType::F32),
         };
         Self { graph, ports, body: Vec::new(), ops: Vec::new() }
     }
@@ -230,10 +230,10 @@ impl Builder {
     pub fn finish(mut self, logits: Value) -> Plan {
         assert_eq!(logits.rows, Rows::Outputs);
         self.graph.keep(logits);
-        let Ports { settings, penalties, records, targets, sampled, logprobs, top_tokens, .. } = self.ports;
+        let Ports { settings, penalties, records, queries, sampled, logprobs, top_tokens, .. } = self.ports;
         let penalize = vec![Op::Penalize(Penalize { logits, penalties, records, sampled })];
         let sample = vec![Op::Sample { logits, settings, out: sampled }];
-        let score = vec![Op::LogProb { logits, targets, out: logprobs }, Op::ArgMax { x: logits, out: top_tokens }];
+        let score = vec![Op::LogProb(LogProb { logits, queries, sampled, top_tokens, out: logprobs })];
         let stages = [self.body, self.ops, penalize, sample, score];
         Plan { graph: self.graph, ports: self.ports, stages, vocabulary: logits.width }
     }

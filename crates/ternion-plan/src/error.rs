@@ -6,7 +6,7 @@ use crate::BackendKind;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure to build, load or run a plan.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     /// A weight is absent, malformed or unreadable. The message names the tensor or file.
     #[error("{0}")]

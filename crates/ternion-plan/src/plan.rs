@@ -13,7 +13,8 @@ pub enum Stage {
     Penalize,
     /// From logits to tokens.
     Sample,
-    /// From logits to the log-probabilities of given tokens, and the best guesses.
+    /// From logits to the log-probabilities of given or sampled tokens, and of the best guesses. It runs only if a row
+    /// asks.
     Score,
 }
 
@@ -39,13 +40,13 @@ pub struct Ports {
     pub penalties: Value,
     /// In: the [`crate::TokenRecord`]s that those refer to.
     pub records: Value,
-    /// In: the token to score for each output.
-    pub targets: Value,
+    /// In: a [`crate::Query`] for each output.
+    pub queries: Value,
     /// Out: each output's sampled token.
     pub sampled: Value,
-    /// Out: each target's log-probability.
+    /// Out: the log-probabilities of each output's target, and of its most probable tokens.
     pub logprobs: Value,
-    /// Out: each output's most probable token.
+    /// Out: those tokens.
     pub top_tokens: Value,
 }
 

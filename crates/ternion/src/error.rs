@@ -24,6 +24,8 @@ pub enum ErrorKind {
     Device,
     /// The model does not fit in memory.
     OutOfMemory,
+    /// A [`crate::SharedModel`]'s queue is full. The request may be made again later.
+    Busy,
 }
 
 impl Error {
@@ -39,7 +41,7 @@ impl Error {
         Self::new(ErrorKind::Model, message)
     }
 
-    // These two are not `From`, which would put the internal crates' types into the public interface.
+    // These are not `From`, which would put the internal crates' types into the public interface.
     pub(crate) fn plan(error: ternion_plan::Error) -> Self {
         use ternion_plan::Error::{Device, Invalid, OutOfMemory, Unavailable, Unsupported, Weights};
         let kind = match error {
@@ -52,10 +54,21 @@ impl Error {
     }
 
     pub(crate) fn engine(error: ternion_engine::Error) -> Self {
+        use ternion_engine::Error::{NotFinite, Plan, Request, TooLong};
         match error {
-            ternion_engine::Error::Request(message) => Self::invalid(message),
-            ternion_engine::Error::NotFinite => Self::model(error),
-            ternion_engine::Error::Plan(error) => Self::plan(error),
+            Request { .. } | TooLong { .. } => Self::invalid(error),
+            NotFinite => Self::model(error),
+            Plan(error) => Self::plan(error),
+        }
+    }
+
+    pub(crate) fn service(error: ternion_service::Error) -> Self {
+        use ternion_service::Error::{Busy, Engine, Stopped, Text};
+        match error {
+            Engine(error) => Self::engine(error),
+            Text(_) => Self::model(error),
+            Busy(_) => Self::new(ErrorKind::Busy, error),
+            Stopped(_) => Self::new(ErrorKind::Device, error),
         }
     }
 

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::fmt;
 
-use ternion_engine::{Engine, Event, Finish};
-use ternion_text::{TextStream, Tokenizer};
+use ternion_engine::{Engine, Event, SequenceId};
+use ternion_service::{Ending, Transcript};
+use ternion_text::Tokenizer;
 
 use crate::{Error, Result};
 
@@ -12,10 +13,19 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum FinishReason {
-    /// The model produced a stop token.
+    /// The model produced a stop token, or a stop string.
     Stop,
     /// It reached the token limit, or the end of the context.
     Length,
+}
+
+impl FinishReason {
+    pub(crate) fn of(ending: Ending) -> Self {
+        match ending {
+            Ending::Stop => Self::Stop,
+            Ending::Length => Self::Length,
+        }
+    }
 }
 
 impl fmt::Display for FinishReason {
@@ -27,13 +37,13 @@ impl fmt::Display for FinishReason {
     }
 }
 
-/// Yields the text as it is generated, a piece for each token and a last one at the end. A piece never splits a
-/// character, so it may be empty.
+/// Yields the text as it is generated, a piece for each token and then one for anything held back. A piece never splits
+/// a character or begins a stop string, so it may be empty.
 pub struct Generation<'a> {
     engine: &'a mut Engine,
     tokenizer: &'a Tokenizer,
-    events: VecDeque<Event>,
-    stream: TextStream,
+    events: VecDeque<(SequenceId, Event)>,
+    transcript: Transcript,
     prompt: Vec<u32>,
     tokens: Vec<u32>,
     finish_reason: Option<FinishReason>,
@@ -45,13 +55,12 @@ impl<'a> Generation<'a> {
         engine: &'a mut Engine,
         tokenizer: &'a Tokenizer,
         request: ternion_engine::Request,
-        continues_prompt: bool,
+        transcript: Transcript,
     ) -> Result<Self> {
         let prompt = request.prompt.clone();
-        let stream = TextStream::new(if continues_prompt { &prompt } else { &[] });
         engine.submit(request).map_err(Error::engine)?;
         let (events, tokens) = (VecDeque::new(), Vec::new());
-        Ok(Self { engine, tokenizer, events, stream, prompt, tokens, finish_reason: None, failed: false })
+        Ok(Self { engine, tokenizer, events, transcript, prompt, tokens, finish_reason: None, failed: false })
     }
 
     /// The prompt's token ids.
@@ -70,22 +79,18 @@ impl<'a> Generation<'a> {
     }
 
     fn advance(&mut self) -> Result<String> {
-        let finish = loop {
-            match self.events.pop_front() {
+        let piece = loop {
+            match self.events.pop_front().map(|(_, event)| event) {
                 None => self.engine.step(&mut self.events).map_err(Error::engine)?,
-                Some(Event::Token(_, token)) => {
-                    self.tokens.push(token);
-                    return self.stream.push(self.tokenizer, token).map_err(Error::model);
-                }
-                Some(Event::Finished(_, finish)) => break finish,
+                Some(Event::Started { .. } | Event::Scored(_)) => {}
+                Some(Event::Token(token, logprobs)) => break self.transcript.push(self.tokenizer, token, logprobs),
+                Some(Event::Finished(finish)) => break self.transcript.finish(self.tokenizer, finish),
             }
         };
-        self.finish_reason = Some(match finish {
-            Finish::Stop => FinishReason::Stop,
-            Finish::Length => FinishReason::Length,
-            Finish::Fault => return Err(Error::engine(ternion_engine::Error::NotFinite)),
-        });
-        self.stream.finish(self.tokenizer).map_err(Error::model)
+        let piece = piece.map_err(Error::service)?;
+        self.tokens.extend(piece.token);
+        self.finish_reason = piece.ending.map(FinishReason::of);
+        Ok(piece.text)
     }
 }
 

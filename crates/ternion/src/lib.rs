@@ -13,6 +13,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
+//! A [`Model`] does one thing at a time. A [`SharedModel`] batches the requests of many threads or tasks.
+//!
 //! Notices and diagnostics are [`tracing`] events; the library itself prints nothing.
 
 #[cfg(feature = "cli")]
@@ -23,17 +25,23 @@ mod download;
 mod error;
 mod generation;
 mod load;
+mod message;
 mod model;
 pub mod ops;
+mod reply;
 mod request;
 mod routing;
 mod score;
+mod shared;
 
 pub use device::{BackendKind, Device, DeviceChoice};
 pub use download::Download;
 pub use error::{Error, ErrorKind, Result};
 pub use generation::{FinishReason, Generation};
 pub use load::{ModelBuilder, Quantization};
+pub use message::Message;
 pub use model::Model;
+pub use reply::Reply;
 pub use request::Request;
 pub use score::Score;
+pub use shared::SharedModel;

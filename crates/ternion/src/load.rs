@@ -1,13 +1,13 @@
 //! Loading a model: the options, and the steps from a name to a running engine.
 
 use ternion_checkpoint::{Bits, Checkpoint, ModelConfig, Quantizer};
-use ternion_engine::{Blueprint, Engine, Limits, megabytes};
+use ternion_engine::{Blueprint, Duty, Engine, Limits, megabytes};
 use ternion_plan::{Backend, NoFuse, Plan, WeightSource};
-use ternion_text::Tokenizer;
+use ternion_service::{Prompter, Service};
 
 use crate::download::Reporter;
 use crate::routing::SelfCheck;
-use crate::{DeviceChoice, Download, Error, Model, Result, routing};
+use crate::{DeviceChoice, Download, Error, Model, Result, SharedModel, routing};
 
 /// A format that float weights can be given while they load: MLX's affine codes, in groups of 64, or of 32
 /// where only that divides a row.
@@ -20,7 +20,7 @@ pub enum Quantization {
     EightBit,
 }
 
-/// Options for loading a [`Model`].
+/// Options for loading a [`Model`] or a [`SharedModel`].
 #[must_use]
 pub struct ModelBuilder {
     name: String,
@@ -30,6 +30,8 @@ pub struct ModelBuilder {
     context: Option<usize>,
     max_memory: Option<u64>,
     threads: Option<usize>,
+    max_batch: Option<usize>,
+    max_queue: usize,
     reporter: Reporter,
 }
 
@@ -43,6 +45,8 @@ impl ModelBuilder {
             context: None,
             max_memory: None,
             threads: None,
+            max_batch: None,
+            max_queue: Service::DEFAULT_QUEUE,
             reporter: Reporter::default(),
         }
     }
@@ -72,7 +76,7 @@ impl ModelBuilder {
         self
     }
 
-    /// The most device memory to use. The default is what is free.
+    /// The most device memory to use. The default is what is free, of which a [`SharedModel`] takes only a part.
     pub fn max_memory(mut self, bytes: u64) -> Self {
         self.max_memory = Some(bytes);
         self
@@ -84,6 +88,19 @@ impl ModelBuilder {
         self
     }
 
+    /// The most requests that a [`SharedModel`] runs together, from 1 to 1,024. The default is what memory allows, up
+    /// to 256 on a GPU and 32 on the CPU.
+    pub fn max_batch(mut self, requests: usize) -> Self {
+        self.max_batch = Some(requests);
+        self
+    }
+
+    /// How many more requests a [`SharedModel`] takes than its batch holds. The default is 1,024.
+    pub fn max_queue(mut self, requests: usize) -> Self {
+        self.max_queue = requests;
+        self
+    }
+
     /// Calls `listener` as files arrive from the hub.
     pub fn on_download(mut self, listener: impl FnMut(&Download) + Send + 'static) -> Self {
         self.reporter.listener = Some(Box::new(listener));
@@ -92,13 +109,31 @@ impl ModelBuilder {
 
     /// Opens the device, fetches the model if need be, and loads it.
     pub fn load(mut self) -> Result<Model> {
+        let (engine, prompter) = self.load_checkpoint(Duty::Batch(1))?;
+        Ok(Model::new(engine, prompter))
+    }
+
+    /// Like [`Self::load`], for many callers at once.
+    pub fn load_shared(mut self) -> Result<SharedModel> {
+        let (engine, prompter) = self.load_checkpoint(self.shared_duty())?;
+        self.share(engine, prompter)
+    }
+
+    pub(crate) fn shared_duty(&self) -> Duty {
+        Duty::Service { sequences: self.max_batch }
+    }
+
+    pub(crate) fn share(&self, engine: Engine, prompter: Prompter) -> Result<SharedModel> {
+        SharedModel::new(engine, prompter, self.max_queue)
+    }
+
+    pub(crate) fn load_checkpoint(&mut self, duty: Duty) -> Result<(Engine, Prompter)> {
         let backend = self.open_device()?;
         let checkpoint = self.open_checkpoint()?;
-        let tokenizer = Tokenizer::open(&checkpoint.text.tokenizer).map_err(Error::model)?;
-        let blueprint = self.blueprint(&checkpoint.config, &checkpoint, &*backend, 1)?;
+        let prompter = Prompter::open(&checkpoint.text, checkpoint.generation.clone()).map_err(Error::service)?;
+        let blueprint = self.blueprint(&checkpoint.config, &checkpoint, &*backend, duty)?;
         checkpoint.report_unused();
-        let engine = Engine::load(backend, blueprint).map_err(Error::engine)?;
-        Ok(Model::new(engine, tokenizer, checkpoint.text, checkpoint.generation))
+        Ok((Engine::load(backend, blueprint).map_err(Error::engine)?, prompter))
     }
 
     pub(crate) fn open_device(&self) -> Result<Box<dyn Backend>> {
@@ -116,12 +151,12 @@ impl ModelBuilder {
         config: &ModelConfig,
         weights: &dyn WeightSource,
         backend: &dyn Backend,
-        sequences: usize,
+        duty: Duty,
     ) -> Result<Blueprint> {
         let limits = Limits {
             model_context: config.context,
             context: self.context,
-            sequences,
+            duty,
             step_tokens: backend.step_tokens(),
             max_memory: self.max_memory,
             no_fuse: self.unfused_ops()?,

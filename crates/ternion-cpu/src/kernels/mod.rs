@@ -71,7 +71,7 @@ pub fn name<S: Simd>(_: S, op: &Op, class: RowClass) -> Option<String> {
         | Op::ArgMax { .. }
         | Op::Filter { .. }
         | Op::AddGumbel { .. }
-        | Op::LogProb { .. }
+        | Op::LogProb(_)
         | Op::Gate { .. }
         | Op::AddRmsNorm { .. }
         | Op::RopeAppend { .. }
@@ -120,7 +120,7 @@ pub fn run<S: Simd>(mut cx: Context<'_, S>, op: &Op) -> Result<()> {
         Op::ArgMax { x, out } => sampling::argmax(cx, x, out),
         Op::Filter { logits, settings, out } => sampling::filter(cx, logits, settings, out),
         Op::AddGumbel { x, settings, out } => sampling::add_gumbel(cx, x, settings, out),
-        Op::LogProb { logits, targets, out } => sampling::log_prob(cx, logits, targets, out),
+        Op::LogProb(it) => sampling::log_prob(cx, it),
         Op::Sample { logits, settings, out } => sampling::sample(cx, logits, settings, out),
     }
 }

@@ -4,8 +4,8 @@ use std::fmt::Debug;
 
 use ternion_cpu::{CpuBackend, Isa};
 use ternion_plan::{
-    Activation, Address, Backend, DType, Error, FROM_SAMPLED, Layout, Moe, NO_SLOT, Op, Penalize, PenaltyRow, Result,
-    Routing, Rows, TokenRecord,
+    Activation, Address, Backend, DType, Error, FROM_SAMPLED, Layout, LogProb, Moe, NO_SLOT, Op, Penalize, PenaltyRow,
+    Result, Routing, Rows, TokenRecord,
 };
 
 use crate::rig::{Rig, TERNARY, affine};
@@ -75,8 +75,9 @@ fn rows_and_tokens_out_of_range() {
     let (x, out) = (rig.output(2), rig.output(2));
     let indices = rig.indices(Rows::Outputs, 1, &[0, 2]);
     assert_invalid(rig.run(&mut backend, &Op::Gather { x, indices, out }, 2), "row 2");
-    let score = Op::LogProb { logits: x, targets: indices, out: rig.output(1) };
-    assert_invalid(rig.run(&mut backend, &score, 2), "target token 2");
+    let (queries, top_tokens) = (rig.indices(Rows::Outputs, 2, &[0, 0, FROM_SAMPLED + 2, 0]), rig.output(1));
+    let score = Op::LogProb(LogProb { logits: x, queries, sampled: indices, top_tokens, out });
+    assert_invalid(rig.run(&mut backend, &score, 2), "sampled row 2");
     let (table, tokens) = (rig.matrix(3, 2, TERNARY), rig.indices(Rows::Tokens, 1, &[0, FROM_SAMPLED + 2]));
     assert_invalid(rig.run(&mut backend, &Op::Embed { table, tokens, sampled: indices, out }, 2), "sampled row 2");
 }

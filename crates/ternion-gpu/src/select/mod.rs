@@ -125,7 +125,7 @@ impl Selector {
             Op::Sample { logits, settings, out } => self.sample(logits, settings, out),
             Op::Filter { logits, settings, out } => sampling::basic("filter", logits, settings, out),
             Op::AddGumbel { x, settings, out } => sampling::basic("add_gumbel", x, settings, out),
-            Op::LogProb { logits, targets, out } => sampling::basic("log_prob", logits, targets, out),
+            Op::LogProb(it) => sampling::log_prob(it),
         };
         Some(vec![launch])
     }

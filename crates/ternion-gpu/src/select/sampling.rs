@@ -1,6 +1,6 @@
 //! Launches for the ops that turn logits into tokens and scores.
 
-use ternion_plan::{NO_TOKEN, Penalize, PenaltyRow, Value};
+use ternion_plan::{FROM_SAMPLED, LogProb, NO_TOKEN, Penalize, PenaltyRow, Value};
 
 use super::{COUNTERS, Selector, WARP};
 use crate::launch::{Arg, Launch, args};
@@ -34,6 +34,13 @@ pub fn penalize(Penalize { logits, penalties, records, sampled }: Penalize) -> L
     let source = source.define("NONE_PENDING", format!("{}u", PenaltyRow::NONE_PENDING));
     let args = args![logits, penalties, records, sampled, Arg::RowsOf(logits), logits.width];
     Launch::per_row(source, "penalize", 512, logits, args)
+}
+
+pub fn log_prob(LogProb { logits, queries, sampled, top_tokens, out }: LogProb) -> Launch {
+    let source = source(&[kernel_file!("sampling.cuh"), kernel_file!("log_prob.cu")]);
+    let source = source.define("FROM_SAMPLED", format!("{FROM_SAMPLED}u")).define("PLACES", top_tokens.width);
+    let args = args![logits, queries, sampled, top_tokens, out, Arg::RowsOf(logits), logits.width];
+    Launch::per_row(source, "log_prob", THREADS, logits, args)
 }
 
 pub fn argmax(x: Value, out: Value) -> Launch {

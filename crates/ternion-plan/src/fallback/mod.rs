@@ -76,7 +76,7 @@ impl Writer<'_> {
             | Op::ArgMax { .. }
             | Op::Filter { .. }
             | Op::AddGumbel { .. }
-            | Op::LogProb { .. } => self.ops.push(op.clone()),
+            | Op::LogProb(_) => self.ops.push(op.clone()),
         }
     }
 

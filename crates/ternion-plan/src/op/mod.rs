@@ -10,6 +10,7 @@ mod norm;
 mod operands;
 mod penalties;
 mod recurrent;
+mod scoring;
 
 pub use attention::{Attention, Batch, Cache, Incoming};
 pub use experts::{Moe, Routing, SharedExpert};
@@ -18,6 +19,7 @@ pub use norm::{Norm, NormInput, NormKind, NormVjp};
 pub use operands::Operands;
 pub use penalties::{Penalize, PenaltyRow, TokenRecord};
 pub use recurrent::{Convolution, NO_SLOT, Rule, Scan, ScanShape, State};
+pub use scoring::{LogProb, Query};
 
 use crate::{Value, Weight};
 
@@ -105,8 +107,8 @@ pub enum Op {
     Filter { logits: Value, settings: Value, out: Value },
     /// Adds [`crate::SamplingRow::gumbel`] to each element of the rows that are not greedy.
     AddGumbel { x: Value, settings: Value, out: Value },
-    /// The log-softmax of each row at its entry of `targets` (`U32`, within the row).
-    LogProb { logits: Value, targets: Value, out: Value },
+    /// See [`LogProb`].
+    LogProb(LogProb),
 
     /// Fused: see [`Linear`].
     Linear(Linear),

@@ -34,7 +34,7 @@ impl Op {
             Self::ArgMax { .. } => "argmax",
             Self::Filter { .. } => "filter",
             Self::AddGumbel { .. } => "add_gumbel",
-            Self::LogProb { .. } => "log_prob",
+            Self::LogProb(_) => "log_prob",
             Self::Linear(linear) => match linear.layout() {
                 Layout::Ternary(_) => "bitlinear_matmul",
                 Layout::Dense(_) => "linear",
@@ -113,7 +113,7 @@ impl Op {
             | Self::ArgMax { .. }
             | Self::Filter { .. }
             | Self::AddGumbel { .. }
-            | Self::LogProb { .. } => None,
+            | Self::LogProb(_) => None,
         }
     }
 }

@@ -123,9 +123,9 @@ impl Op {
             | Self::WeightedSum { x: a, shares: b, out }
             | Self::Filter { logits: a, settings: b, out }
             | Self::AddGumbel { x: a, settings: b, out }
-            | Self::LogProb { logits: a, targets: b, out }
             | Self::Gate { gate: a, up: b, out, .. }
             | Self::Sample { logits: a, settings: b, out } => of(&[a, b], &[out]),
+            Self::LogProb(it) => of(&[it.logits, it.queries, it.sampled], &[it.out, it.top_tokens]),
             Self::Penalize(it) => of(&[it.logits, it.penalties, it.records, it.sampled], &[it.logits]),
             Self::RmsNorm { x, norm, out } => of(&[x, norm.weight], &[out]),
             Self::Quantize { x, codes, steps } => of(&[x], &[codes, steps]),

@@ -5,6 +5,7 @@ mod experts;
 mod norms;
 mod penalties;
 mod recurrent;
+mod scoring;
 
 use std::collections::HashMap;
 use std::thread;
@@ -86,9 +87,7 @@ impl Reference {
             Op::AddGumbel { x, settings, out } => {
                 self.set(out, self.per_row(x, |r, row| add_gumbel(row, self.fields(settings, r))));
             }
-            Op::LogProb { logits, targets, out } => {
-                self.set(out, self.per_row(logits, |r, row| vec![row[self.index(targets, r)] - log_sum_exp(row)]));
-            }
+            Op::LogProb(it) => self.log_prob(it),
             Op::Linear(ref linear) => self.linear(linear),
             Op::Gate { activation, gate, up, out } => self.set(out, gated(activation, self.get(gate), self.get(up))),
             Op::AddRmsNorm { a, b, norm, sum, out } => {

@@ -5,22 +5,13 @@ use std::time::Instant;
 
 use serde_json::{Value, json};
 use ternion_checkpoint::GenerationDefaults;
-use ternion_engine::{Engine, Event, Finish, Request, Timing, megabytes};
+use ternion_engine::{Duty, Engine, Event, Finish, Request, Timing, megabytes};
+use ternion_service::Sampling;
 
 use super::options::{LoadOptions, WeightOptions, count_up_to};
 use super::sampling::SamplingOptions;
 use super::{Failure, Outcome};
 use crate::{Device, Error, Result};
-
-/// In place of the checkpoint's, so that the options alone say what is timed.
-const DEFAULTS: GenerationDefaults = GenerationDefaults {
-    stop_tokens: Vec::new(),
-    temperature: 0.0,
-    top_k: 0,
-    top_p: 1.0,
-    min_p: 0.0,
-    repetition_penalty: 1.0,
-};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -65,12 +56,12 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
             "--prompt and --tokens need a context of {length}, and --ctx-size is {context}"
         )));
     }
-    let settings = args.sampling.apply(crate::Request::raw(""))?;
+    let settings = args.sampling.read()?;
     let mut builder = args.weights.builder(&args.load).context_size(args.load.ctx_size.unwrap_or(length));
     let backend = builder.open_device()?;
     let device = Device(backend.info().clone());
     let (config, weights) = args.weights.open(&mut builder)?;
-    let blueprint = builder.blueprint(&config, &*weights, &*backend, work.batch)?;
+    let blueprint = builder.blueprint(&config, &*weights, &*backend, Duty::Batch(work.batch))?;
     let bytes_per_token = blueprint.bytes_per_token(&*backend, work.batch, work.prompt + 1..=work.prompt + work.tokens);
     let mut engine = Engine::load(backend, blueprint).map_err(Error::engine)?;
 
@@ -108,22 +99,23 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
 
 impl Workload {
     /// Prefill and decode speeds by the wall clock, in tokens a second over the whole batch.
-    fn time(self, engine: &mut Engine, vocabulary: usize, settings: &crate::Request) -> Result<[f64; 2]> {
+    fn time(self, engine: &mut Engine, vocabulary: usize, settings: &Sampling) -> Result<[f64; 2]> {
         let started = Instant::now();
         for sequence in 0..self.batch {
             let token = |position: usize| ((sequence * self.prompt + position + 1) * 7919 % vocabulary) as u32;
             let request = Request {
                 prompt: (0..self.prompt).map(token).collect(),
                 max_tokens: 1 + self.tokens,
-                sampling: settings.sampling(&DEFAULTS)?,
-                penalties: settings.penalties(DEFAULTS.repetition_penalty),
-                stop_tokens: DEFAULTS.stop_tokens,
+                // The checkpoint's settings are left out, so that the options alone say what is timed.
+                sampling: settings.row(&GenerationDefaults::NEUTRAL, 0),
+                penalties: settings.penalties(&GenerationDefaults::NEUTRAL),
+                ..Request::default()
             };
             engine.submit(request).map_err(Error::engine)?;
         }
-        // Prompts go before decode, so the first `batch` events are the sequences' first tokens.
-        let mut events = Vec::with_capacity(self.batch * (self.tokens + 2));
-        while events.len() < self.batch {
+        // Prompts go before decode, so the first events are each sequence's start and first token.
+        let mut events = Vec::with_capacity(self.batch * (self.tokens + 3));
+        while events.len() < 2 * self.batch {
             engine.step(&mut events).map_err(Error::engine)?;
         }
         let prefilled = Instant::now();
@@ -131,7 +123,7 @@ impl Workload {
             engine.step(&mut events).map_err(Error::engine)?;
         }
         let (prefill, decode) = ((prefilled - started).as_secs_f64(), prefilled.elapsed().as_secs_f64());
-        if events.iter().any(|event| matches!(event, Event::Finished(_, Finish::Fault))) {
+        if events.iter().any(|(_, event)| *event == Event::Finished(Finish::Fault)) {
             return Err(Error::engine(ternion_engine::Error::NotFinite));
         }
         Ok([(self.batch * self.prompt) as f64 / prefill, (self.batch * self.tokens) as f64 / decode])

@@ -2,13 +2,13 @@
 
 use std::io::Write;
 use std::path::Path;
-use std::time::Instant;
 
 use serde_json::json;
 
 use super::options::{LoadOptions, count_up_to, with};
 use super::sampling::SamplingOptions;
-use super::{Outcome, terminal};
+use super::stopwatch::Stopwatch;
+use super::{Failure, Outcome, terminal};
 use crate::{FinishReason, Request};
 
 #[derive(clap::Args)]
@@ -28,6 +28,9 @@ pub struct Args {
     /// The most tokens to generate [default: to a stop token, or the context's end]
     #[arg(short = 'n', long, value_name = "N", value_parser = count_up_to(u32::MAX))]
     max_tokens: Option<usize>,
+    /// End the text before this string; may be given more than once
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    stop: Vec<String>,
     /// Print one JSON object at the end, instead of streaming text
     #[arg(long)]
     json: bool,
@@ -42,7 +45,10 @@ impl Args {
         let text = if self.prompt == "-" { terminal::read_text(Path::new("-"))? } else { self.prompt.clone() };
         let request = if self.raw { Request::raw(text) } else { Request::chat(text) };
         let request = with(request, self.system.clone(), Request::system);
-        self.sampling.apply(with(request, self.max_tokens, Request::max_tokens))
+        let mut request = self.stop.iter().fold(with(request, self.max_tokens, Request::max_tokens), Request::stop);
+        request.inner.sampling = self.sampling.read()?;
+        request.inner.check().map_err(|error| Failure::Usage(error.to_string()))?;
+        Ok(request)
     }
 }
 
@@ -51,20 +57,18 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let mut model = args.load.builder(&args.model).load()?;
     let (device, context) = (model.device().to_string(), model.context_size());
 
-    let started = Instant::now();
+    let mut stopwatch = Stopwatch::start();
     let mut generation = model.generate(&request)?;
-    let (mut text, mut first_token) = (String::new(), None);
+    let mut text = String::new();
     for piece in &mut generation {
         let piece = piece?;
-        first_token.get_or_insert_with(Instant::now);
+        stopwatch.note_piece();
         if !args.json {
             write!(out, "{piece}")?;
             out.flush()?;
         }
         text += &piece;
     }
-    let first_token = first_token.unwrap_or(started);
-    let (prefill, decode) = ((first_token - started).as_secs_f64(), first_token.elapsed().as_secs_f64());
 
     let (prompt, tokens) = (generation.prompt_tokens(), generation.tokens());
     let finish = generation.finish_reason().expect("a generation that ends without an error has a reason");
@@ -83,12 +87,6 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     if finish == FinishReason::Length && Some(tokens.len()) != args.max_tokens {
         tracing::warn!("the output was cut off at the end of the context, {context} tokens");
     }
-    let mut speeds = format!("{} prompt tokens at {:.0}/s", prompt.len(), prompt.len() as f64 / prefill);
-    // Prefill yields the first token, and a stop token costs a step too.
-    let decode_steps = tokens.len() - usize::from(finish == FinishReason::Length);
-    if decode_steps > 0 {
-        speeds += &format!(", {} generated at {:.1}/s", tokens.len(), decode_steps as f64 / decode);
-    }
-    terminal::note(format_args!("[{device}: {speeds}]"));
+    terminal::note(format_args!("[{device}: {}]", stopwatch.speeds(prompt.len(), tokens.len())));
     Ok(())
 }

@@ -1,12 +1,17 @@
 //! The command line. This module is public only so that the binary can reach it, and is not part of the API.
 
+mod batch;
 mod bench;
+mod chat;
 mod devices;
 mod generate;
 mod options;
 mod plan;
+mod runtime;
 mod sampling;
 mod score;
+mod serve;
+mod stopwatch;
 mod terminal;
 mod verify;
 
@@ -34,6 +39,12 @@ struct Cli {
 enum Command {
     /// Answer or continue a prompt
     Generate(generate::Args),
+    /// Hold a conversation in the terminal
+    Chat(chat::Args),
+    /// Serve many users at once, with OpenAI's protocol
+    Serve(serve::Args),
+    /// Answer a file of requests, one on each line
+    Batch(batch::Args),
     /// Measure how probable a model finds a text
     Score(score::Args),
     /// Measure prefill and decode speed
@@ -63,6 +74,12 @@ impl From<crate::Error> for Failure {
     }
 }
 
+impl From<ternion_service::Error> for Failure {
+    fn from(error: ternion_service::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
 /// Commands read files with errors of their own, so a bare one comes from writing the results.
 impl From<io::Error> for Failure {
     fn from(error: io::Error) -> Self {
@@ -81,6 +98,9 @@ pub fn main() -> ExitCode {
     let outcome = match cli.command {
         None => devices::welcome(out),
         Some(Command::Generate(args)) => generate::run(args, out),
+        Some(Command::Chat(args)) => chat::run(args, out),
+        Some(Command::Serve(args)) => serve::run(args),
+        Some(Command::Batch(args)) => batch::run(args),
         Some(Command::Score(args)) => score::run(args, out),
         Some(Command::Bench(args)) => bench::run(args, out),
         Some(Command::Devices(args)) => devices::run(args, out),

@@ -5,8 +5,12 @@ use std::path::Path;
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
 use ternion_checkpoint::{Bits, ModelConfig, RandomFormat, RandomWeights};
+use ternion_engine::{Engine, Limits};
 use ternion_plan::{NoFuse, WeightSource};
+use ternion_server::Defaults;
+use ternion_service::Prompter;
 
+use super::sampling::SamplingOptions;
 use super::{Failure, Outcome, terminal};
 use crate::{DeviceChoice, Error, Model, ModelBuilder, Quantization};
 
@@ -72,6 +76,28 @@ impl LoadOptions {
     }
 }
 
+/// The options of the commands that take many requests.
+#[derive(clap::Args)]
+pub struct RequestOptions {
+    /// The most requests that run together [default: what memory allows, up to 256 on a GPU and 32 on the CPU]
+    #[arg(long, value_name = "N", value_parser = count_up_to(Limits::MAX_SEQUENCES as u32))]
+    pub max_batch: Option<usize>,
+    /// The most tokens to generate for a request that sets no limit
+    #[arg(short = 'n', long, value_name = "N", value_parser = count_up_to(u32::MAX))]
+    max_tokens: Option<usize>,
+    #[command(
+        flatten,
+        next_help_heading = "Sampling, where a request does not say (defaults come from the checkpoint)"
+    )]
+    sampling: SamplingOptions,
+}
+
+impl RequestOptions {
+    pub fn defaults(&self) -> Outcome<Defaults> {
+        Ok(Defaults { sampling: self.sampling.read()?, max_tokens: self.max_tokens })
+    }
+}
+
 /// Calls a builder's setter if the option was given.
 pub fn with<B, T>(builder: B, option: Option<T>, set: impl FnOnce(B, T) -> B) -> B {
     match option {
@@ -120,14 +146,33 @@ impl From<Format> for RandomFormat {
 
 impl WeightOptions {
     pub fn builder(&self, load: &LoadOptions) -> ModelBuilder {
-        load.builder(self.model.as_deref().unwrap_or_default())
+        load.builder(self.name())
+    }
+
+    /// The model's name or shape, as it was given.
+    pub fn name(&self) -> &str {
+        self.model.as_deref().or(self.random.as_deref()).unwrap_or_default()
     }
 
     pub fn open(&self, builder: &mut ModelBuilder) -> Outcome<(ModelConfig, Box<dyn WeightSource>)> {
-        let Some(shape) = &self.random else {
-            let checkpoint = builder.open_checkpoint()?;
-            return Ok((checkpoint.config.clone(), Box::new(checkpoint)));
-        };
+        if let Some((config, weights)) = self.random()? {
+            return Ok((config, Box::new(weights)));
+        }
+        let checkpoint = builder.open_checkpoint()?;
+        Ok((checkpoint.config.clone(), Box::new(checkpoint)))
+    }
+
+    /// Loads an engine for many callers. Random weights get a stand-in for a tokenizer.
+    pub fn load_shared(&self, builder: &mut ModelBuilder) -> Outcome<(Engine, Prompter)> {
+        let duty = builder.shared_duty();
+        let Some((config, weights)) = self.random()? else { return Ok(builder.load_checkpoint(duty)?) };
+        let backend = builder.open_device()?;
+        let blueprint = builder.blueprint(&config, &weights, &*backend, duty)?;
+        Ok((Engine::load(backend, blueprint).map_err(Error::engine)?, Prompter::stand_in(config.vocab_size)?))
+    }
+
+    fn random(&self) -> Outcome<Option<(ModelConfig, RandomWeights)>> {
+        let Some(shape) = &self.random else { return Ok(None) };
         let config = match ModelConfig::preset(shape) {
             Some(config) => config,
             None if Path::new(shape).exists() => ModelConfig::read_shape(Path::new(shape)).map_err(Error::model)?,
@@ -138,7 +183,7 @@ impl WeightOptions {
         };
         let ternary = matches!(config.architecture, ternion_checkpoint::Architecture::BitNet);
         let body = self.weights.unwrap_or(if ternary { Format::Ternary } else { Format::Bf16 });
-        Ok((config, Box::new(RandomWeights::new(body.into(), self.head.unwrap_or(Format::Bf16).into()))))
+        Ok(Some((config, RandomWeights::new(body.into(), self.head.unwrap_or(Format::Bf16).into()))))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use serde_json::json;
-use ternion_engine::{Blueprint, Memory, Routine, megabytes};
+use ternion_engine::{Blueprint, Duty, Memory, Routine, megabytes};
 use ternion_plan::Lowered;
 
 use super::Outcome;
@@ -25,7 +25,8 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let mut builder = args.weights.builder(&args.load);
     let backend = builder.open_device()?;
     let (config, weights) = args.weights.open(&mut builder)?;
-    let Blueprint { routines, context, memory, .. } = builder.blueprint(&config, &*weights, &*backend, 1)?;
+    let Blueprint { routines, context, memory, .. } =
+        builder.blueprint(&config, &*weights, &*backend, Duty::Batch(1))?;
     let device = Device(backend.info().clone());
     if args.json {
         let step = |s: &Lowered| json!({"op": s.op.to_string(), "kernel": s.kernel, "fallback_of": s.fallback_of});

@@ -1,8 +1,8 @@
 //! The options that say how tokens are chosen.
 
-use super::options::with;
+use ternion_service::Sampling;
+
 use super::{Failure, Outcome};
-use crate::Request;
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -37,19 +37,21 @@ pub struct SamplingOptions {
 }
 
 impl SamplingOptions {
-    /// `request` with these settings, which must be in range.
-    pub fn apply(&self, request: Request) -> Outcome<Request> {
-        let request = with(request, self.temp, Request::temperature);
-        let request = with(request, self.top_k, Request::top_k);
-        let request = with(request, self.top_p, Request::top_p);
-        let request = with(request, self.min_p, Request::min_p);
-        let request = with(request, self.seed, Request::seed);
-        let request = with(request, self.repetition_penalty, Request::repetition_penalty);
-        let request = with(request, self.frequency_penalty, Request::frequency_penalty);
-        let request = with(request, self.presence_penalty, Request::presence_penalty);
-        let request = request.logit_bias(self.logit_bias.iter().copied());
-        request.check().map_err(|error| Failure::Usage(error.to_string()))?;
-        Ok(request)
+    /// The settings, which must be in range.
+    pub fn read(&self) -> Outcome<Sampling> {
+        let sampling = Sampling {
+            temperature: self.temp,
+            top_k: self.top_k,
+            top_p: self.top_p,
+            min_p: self.min_p,
+            seed: self.seed,
+            repetition_penalty: self.repetition_penalty,
+            frequency_penalty: self.frequency_penalty,
+            presence_penalty: self.presence_penalty,
+            logit_bias: Some(self.logit_bias.clone()),
+        };
+        sampling.check().map_err(|error| Failure::Usage(error.to_string()))?;
+        Ok(sampling)
     }
 }
 

@@ -75,8 +75,10 @@ struct Plain;
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for Plain {
     fn format_event(&self, context: &FmtContext<'_, S, N>, mut line: Writer<'_>, event: &Event<'_>) -> fmt::Result {
-        if *event.metadata().level() <= Level::WARN {
-            line.write_str("warning: ")?;
+        match *event.metadata().level() {
+            Level::ERROR => line.write_str("error: ")?,
+            Level::WARN => line.write_str("warning: ")?,
+            _ => {}
         }
         context.format_fields(line.by_ref(), event)?;
         writeln!(line)

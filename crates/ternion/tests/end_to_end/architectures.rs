@@ -7,7 +7,7 @@ use ternion::{ModelBuilder, Quantization};
 use ternion_checkpoint::Checkpoint;
 use ternion_text::Tokenizer;
 
-use crate::interpreter::interpret;
+use crate::interpreter::{self, interpret};
 use crate::support::{builder, copy_of, data, device, json, mean_error, numbers, set_key};
 
 /// The mean error in a log-probability that the f16 cache explains.
@@ -19,7 +19,7 @@ fn with_rounded_inputs(name: &str) -> f64 {
     CACHE_ERROR + 1.5 * json(data(name).join("expected.json"))["drift"].as_f64().unwrap()
 }
 
-fn tolerance(name: &str) -> f64 {
+pub fn tolerance(name: &str) -> f64 {
     if device() == "cpu" && !name.starts_with("mlx-") { CACHE_ERROR } else { with_rounded_inputs(name) }
 }
 
@@ -39,7 +39,7 @@ fn interpreted_score(folder: &Path, name: &str) -> Vec<f32> {
     let (checkpoint, expected) = (Checkpoint::open(folder).unwrap(), json(data(name).join("expected.json")));
     let tokens = Tokenizer::open(&checkpoint.text.tokenizer).unwrap().encode(expected["text"].as_str().unwrap());
     let (plan, values) = interpret(&checkpoint.config, &checkpoint, &tokens.unwrap());
-    values.get(plan.ports.logprobs).iter().map(|&logprob| logprob as f32).collect()
+    interpreter::logprobs(&plan, &values).into_iter().map(|logprob| logprob as f32).collect()
 }
 
 fn assert_scores_as_expected(name: &str) {

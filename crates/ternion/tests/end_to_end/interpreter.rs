@@ -21,7 +21,7 @@ pub fn interpret(config: &ModelConfig, weights: &dyn WeightSource, tokens: &[u32
     let (ports, counting) = (plan.ports, |count: usize| (0..count as u32).collect());
     for (port, words) in [
         (ports.tokens, tokens[..inputs].to_vec()),
-        (ports.targets, tokens[1..].to_vec()),
+        (ports.queries, tokens[1..].iter().flat_map(|&target| [target, 0]).collect()),
         (ports.output_rows, counting(inputs)),
         (ports.slots, vec![NO_SLOT, 0]),
         (ports.batch.positions, counting(inputs)),
@@ -35,4 +35,9 @@ pub fn interpret(config: &ModelConfig, weights: &dyn WeightSource, tokens: &[u32
         plan.stages[stage as usize].iter().for_each(|op| values.run(op));
     }
     (plan, values)
+}
+
+/// The log-probability of each target, from [`interpret`].
+pub fn logprobs(plan: &Plan, values: &Reference) -> Vec<f64> {
+    values.get(plan.ports.logprobs).iter().step_by(plan.ports.logprobs.width).copied().collect()
 }

@@ -4,9 +4,15 @@ mod architectures;
 #[cfg(feature = "cli")]
 mod bad_input;
 #[cfg(feature = "cli")]
+mod batch;
+mod batching;
+#[cfg(feature = "cli")]
+mod chat;
+#[cfg(feature = "cli")]
 mod commands;
 mod interpreter;
 mod library;
+mod limited;
 #[cfg(feature = "cli")]
 mod loading;
 mod ops;
@@ -14,4 +20,7 @@ mod random;
 mod reference;
 mod routing;
 mod sampling;
+#[cfg(feature = "cli")]
+mod server;
+mod shared;
 mod support;

@@ -1,95 +1,18 @@
 //! Fallbacks and refusals, on a back end that offers less than the CPU does; and that the case table can fail.
 
-use std::time::Duration;
-
 use ternion::{BackendKind, ErrorKind, Model};
 use ternion_checkpoint::Checkpoint;
-use ternion_cpu::CpuBackend;
-use ternion_engine::{Blueprint, Engine, Limits};
+use ternion_engine::{Blueprint, Duty, Engine, Limits};
 use ternion_plan::verify::{self, Form, Outcome};
-use ternion_plan::{Address, Backend, DeviceInfo, Matrix, NoFuse, Op, Program, Result, RowClass, Sizes, Stage, Weight};
+use ternion_plan::{Backend, NoFuse, RowClass, Stage};
 
+use crate::limited::Limited;
 use crate::support::{STORY, data, ids, json, mean_error, numbers};
-
-/// The CPU under another kind's name, with only some of its kernels.
-struct Limited {
-    cpu: CpuBackend,
-    info: DeviceInfo,
-    offers: fn(&Op) -> bool,
-    executes: bool,
-}
-
-impl Limited {
-    fn new(offers: fn(&Op) -> bool) -> Self {
-        let cpu = CpuBackend::new(Some(2), None).unwrap();
-        Self {
-            info: DeviceInfo { kind: ternion_plan::BackendKind::Vulkan, ..cpu.info().clone() },
-            cpu,
-            offers,
-            executes: true,
-        }
-    }
-}
-
-impl Backend for Limited {
-    fn info(&self) -> &DeviceInfo {
-        &self.info
-    }
-    fn details(&self) -> Vec<(&'static str, String)> {
-        self.cpu.details()
-    }
-    fn kernel(&self, op: &Op, class: RowClass) -> Option<String> {
-        self.cpu.kernel(op, class).filter(|_| (self.offers)(op))
-    }
-    fn compile(&mut self, program: &Program<'_>) -> Result<usize> {
-        assert!(program.ops.iter().all(self.offers), "a declined op was compiled");
-        self.cpu.compile(program)
-    }
-    fn run(&mut self, program: usize, sizes: Sizes) -> Result<()> {
-        if self.executes { self.cpu.run(program, sizes) } else { Ok(()) }
-    }
-    fn runs_ahead(&self) -> bool {
-        true
-    }
-    fn available_memory(&self) -> Result<u64> {
-        self.cpu.available_memory()
-    }
-    fn peak_memory(&self) -> u64 {
-        self.cpu.peak_memory()
-    }
-    fn packed_bytes(&self, weight: Weight) -> u64 {
-        self.cpu.packed_bytes(weight)
-    }
-    fn load(&mut self, matrices: &[Matrix]) -> Result<()> {
-        self.cpu.load(matrices)
-    }
-    fn allocate(&mut self, bytes: u64) -> Result<usize> {
-        self.cpu.allocate(bytes)
-    }
-    fn clear(&mut self) -> Result<()> {
-        self.cpu.clear()
-    }
-    fn write(&mut self, to: Address, bytes: &[u8]) -> Result<()> {
-        self.cpu.write(to, bytes)
-    }
-    fn start_read(&mut self, from: Address, bytes: usize) -> Result<usize> {
-        self.cpu.start_read(from, bytes)
-    }
-    fn finish_read(&mut self, ticket: usize, out: &mut [u8]) -> Result<()> {
-        self.cpu.finish_read(ticket, out)
-    }
-    fn run_timed(&mut self, program: usize, sizes: Sizes) -> Result<Vec<Duration>> {
-        self.cpu.run_timed(program, sizes)
-    }
-    fn read_bandwidth(&mut self) -> Result<f64> {
-        self.cpu.read_bandwidth()
-    }
-}
 
 fn blueprint(backend: &dyn Backend, no_fuse: NoFuse) -> ternion_engine::Result<Blueprint> {
     let checkpoint = Checkpoint::open(STORY.as_ref()).unwrap();
     let limits =
-        Limits { model_context: 512, context: None, sequences: 1, step_tokens: 100, max_memory: None, no_fuse };
+        Limits { model_context: 512, context: None, duty: Duty::Batch(1), step_tokens: 100, max_memory: None, no_fuse };
     Blueprint::new(ternion_models::record(&checkpoint.config, &checkpoint).unwrap(), backend, limits)
 }
 
@@ -118,7 +41,8 @@ fn long_steps_give_way_when_memory_is_short() {
     let (checkpoint, backend) = (Checkpoint::open(STORY.as_ref()).unwrap(), Limited::new(|_| true));
     let working = |step_tokens, budget| {
         let (max_memory, no_fuse) = (Some(budget), NoFuse::default());
-        let limits = Limits { model_context: 4096, context: None, sequences: 1, step_tokens, max_memory, no_fuse };
+        let limits =
+            Limits { model_context: 4096, context: None, duty: Duty::Batch(1), step_tokens, max_memory, no_fuse };
         let plan = ternion_models::record(&checkpoint.config, &checkpoint).unwrap();
         Blueprint::new(plan, &backend, limits).unwrap().memory.working
     };
@@ -157,7 +81,8 @@ fn kinds_that_are_not_built_say_so() {
 
 #[test]
 fn the_case_table_fails_a_back_end_that_writes_nothing_and_counts_declined_kernels_as_skipped() {
-    let mut idle = Limited { executes: false, ..Limited::new(|op| op.fused().is_none()) };
+    let mut idle = Limited::new(|op| op.fused().is_none());
+    idle.executes = false;
     for case in verify::table().iter().filter(|case| (1..10).contains(&case.sizes.tokens)) {
         for (form, outcome) in verify::check(&mut idle, case) {
             let declined = form == Form::Kernel && case.op.fused().is_some();

@@ -1,13 +1,44 @@
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use serde_json::Value;
-use ternion::{DeviceChoice, Model, ModelBuilder};
+use ternion::{BackendKind, DeviceChoice, Model, ModelBuilder};
+use ternion_checkpoint::Checkpoint;
+use ternion_cpu::CpuBackend;
+use ternion_engine::{Blueprint, Duty, Engine, Limits, Memory};
+use ternion_gpu::GpuBackend;
+use ternion_plan::{Backend, NoFuse};
+use ternion_service::Prompter;
 
 pub const STORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../models/story-bitnet");
 pub const FOX: &str = "Tell me a story about a brave fox.";
 
 pub fn device() -> String {
     std::env::var("TERNION_TEST_DEVICE").unwrap_or("cpu".into())
+}
+
+pub fn backend() -> Box<dyn Backend> {
+    let DeviceChoice::Named(kind, index) = device().parse().unwrap() else { panic!("the tests need a named device") };
+    match kind {
+        BackendKind::Cpu => Box::new(CpuBackend::new(Some(2), None).unwrap()),
+        BackendKind::Cuda => Box::new(GpuBackend::cuda(index).unwrap()),
+        BackendKind::Rocm => Box::new(GpuBackend::rocm(index).unwrap()),
+        BackendKind::Metal | BackendKind::Vulkan | _ => panic!("{kind} is not built yet"),
+    }
+}
+
+/// An engine for a model's folder.
+pub fn engine(folder: impl AsRef<Path>, backend: Box<dyn Backend>, limits: Limits) -> (Engine, Prompter, Memory) {
+    let checkpoint = Checkpoint::open(folder.as_ref()).unwrap();
+    let plan = ternion_models::record(&checkpoint.config, &checkpoint).unwrap();
+    let blueprint = Blueprint::new(plan, &*backend, limits).unwrap();
+    let (memory, prompter) = (blueprint.memory, Prompter::open(&checkpoint.text, checkpoint.generation).unwrap());
+    (Engine::load(backend, blueprint).unwrap(), prompter, memory)
+}
+
+pub fn limits(duty: Duty, context: usize, step_tokens: usize) -> Limits {
+    let no_fuse = NoFuse::default();
+    Limits { model_context: context, context: Some(context), duty, step_tokens, max_memory: None, no_fuse }
 }
 
 pub fn builder(folder: impl AsRef<Path>) -> ModelBuilder {
@@ -33,6 +64,15 @@ pub fn ids(list: &Value) -> Vec<u32> {
 pub fn mean_error(got: &[f32], expected: &[f64]) -> f64 {
     assert_eq!(got.len(), expected.len());
     got.iter().zip(expected).map(|(&got, expected)| (f64::from(got) - expected).abs()).sum::<f64>() / got.len() as f64
+}
+
+/// Waits for something that another thread or process is about to do.
+pub fn eventually(what: &str, mut has_happened: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !has_happened() {
+        assert!(started.elapsed() < Duration::from_secs(60), "{what} never happened");
+        std::thread::sleep(Duration::from_millis(2));
+    }
 }
 
 /// A copy of a model that a test may damage.

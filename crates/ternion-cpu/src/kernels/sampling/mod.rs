@@ -2,11 +2,12 @@
 
 mod cutoff;
 mod rejection;
+mod scoring;
 
 use ternion_plan::{NO_TOKEN, Result, SamplingRow, Value};
 
+pub use self::scoring::log_prob;
 use super::Context;
-use super::lookup::check_indices;
 use super::row::row;
 use crate::disjoint::Disjoint;
 use crate::simd::{LANES, Simd, VectorMath, vectorized};
@@ -18,18 +19,6 @@ const RUN: usize = 16 * LANES;
 pub fn argmax<S: Simd>(cx: Context<'_, S>, x: Value, out: Value) -> Result<()> {
     let (s, width, x) = (cx.simd, x.width, cx.frame.read(x)?);
     cx.pool.for_rows(cx.frame.write(out)?, 1, width, |index, out| out[0] = first_largest(s, row(x, width, index)));
-    Ok(())
-}
-
-pub fn log_prob<S: Simd>(cx: Context<'_, S>, logits: Value, targets: Value, out: Value) -> Result<()> {
-    let (s, width, logits, targets) = (cx.simd, logits.width, cx.frame.read(logits)?, cx.frame.read::<u32>(targets)?);
-    check_indices("target token", targets.iter().copied(), width)?;
-    cx.pool.for_rows(cx.frame.write(out)?, 1, width, |index, out| {
-        let logits = row(logits, width, index);
-        out[0] = Softmax::of(s, logits, 1.0).map_or(f32::NAN, |softmax| {
-            softmax.scaled(logits[targets[index] as usize]) - softmax.mass(s, logits).ln() as f32
-        });
-    });
     Ok(())
 }
 

@@ -4,7 +4,9 @@ use bytemuck::Pod;
 
 use super::PAST_GRID;
 use crate::verify::case::{Case, Draft};
-use crate::{DType, NO_TOKEN, Op, Penalize, PenaltyRow, Rows, SamplingRow, TokenRecord, Value};
+use crate::{
+    DType, FROM_SAMPLED, LogProb, NO_TOKEN, Op, Penalize, PenaltyRow, Query, Rows, SamplingRow, TokenRecord, Value,
+};
 
 /// Temperature, top-k, top-p and min-p.
 type Settings = (f32, u32, f32, f32);
@@ -37,7 +39,7 @@ const REJECTING: [Settings; 9] = [
 ];
 
 pub fn cases() -> Vec<Case> {
-    let mut cases = of_shapes(&[(0, 9), (1, 1), (1, 128_256), (5, 49_153), (66, 1001), (PAST_GRID, 2)]);
+    let mut cases = of_shapes(&[(0, 9), (1, 1), (1, 128_256), (5, 49_153), (66, 1001), (15, 7), (PAST_GRID, 2)]);
     cases.extend([(1, 128_256), (4, 248_320), (9, 20_001), (180, 3000)].map(flat));
     cases
 }
@@ -63,25 +65,25 @@ fn flat((rows, vocabulary): (usize, usize)) -> Case {
 fn of_shapes(shapes: &[(usize, usize)]) -> Vec<Case> {
     let mut cases = Vec::new();
     for &(rows, vocabulary) in shapes {
-        let draft = |faulty| {
+        let draft = || {
             let mut d = Draft::new(format!("{vocabulary} tokens"), rows);
-            let logits = logits(&mut d, vocabulary, faulty);
+            let logits = logits(&mut d, vocabulary);
             (d, logits)
         };
-        let (mut d, x) = draft(true);
+        let (mut d, x) = draft();
         let out = d.typed_output(Rows::Outputs, 1, DType::U32);
         cases.push(d.finish(Op::ArgMax { x, out }));
 
-        let (mut d, logits) = draft(true);
+        let (mut d, logits) = draft();
         let (settings, out) = (settings(&mut d, &SETTINGS), d.typed_output(Rows::Outputs, 1, DType::U32));
         cases.push(d.finish(Op::Sample { logits, settings, out }));
 
-        let (mut d, logits) = draft(true);
+        let (mut d, logits) = draft();
         let (settings, out) =
             (self::settings(&mut d, &SETTINGS), d.typed_output(Rows::Outputs, vocabulary, DType::F32));
         cases.push(d.finish(Op::Filter { logits, settings, out }));
 
-        let (mut d, logits) = draft(true);
+        let (mut d, logits) = draft();
         let op = penalize(&mut d, logits);
         cases.push(d.finish(op));
 
@@ -89,21 +91,20 @@ fn of_shapes(shapes: &[(usize, usize)]) -> Vec<Case> {
         if vocabulary == 2 {
             continue;
         }
-        let (mut d, x) = draft(true);
+        let (mut d, x) = draft();
         let (settings, out) =
             (self::settings(&mut d, &SETTINGS), d.typed_output(Rows::Outputs, vocabulary, DType::F32));
         cases.push(d.finish(Op::AddGumbel { x, settings, out }));
 
-        let (mut d, logits) = draft(false);
-        let targets: Vec<usize> = (0..rows).map(|_| d.random.below(vocabulary)).collect();
-        let (targets, out) = (d.indices(Rows::Outputs, 1, &targets), d.typed_output(Rows::Outputs, 1, DType::F32));
-        cases.push(d.finish(Op::LogProb { logits, targets, out }));
+        let (mut d, logits) = draft();
+        let op = log_prob(&mut d, logits);
+        cases.push(d.finish(op));
     }
     cases
 }
 
-/// Logits with a thin upper tail, like a model's. Some rows have ties, masked tokens or, if `faulty`, no answer.
-fn logits(d: &mut Draft, vocabulary: usize, faulty: bool) -> Value {
+/// Logits with a thin upper tail, like a model's. Some rows have ties, masked tokens or no answer.
+fn logits(d: &mut Draft, vocabulary: usize) -> Value {
     let mut numbers = Vec::new();
     for row in 0..d.sizes.outputs {
         let offset = d.random.between(-40.0, 10.0);
@@ -114,9 +115,9 @@ fn logits(d: &mut Draft, vocabulary: usize, faulty: bool) -> Value {
                 logits.iter_mut().for_each(|logit| *logit = (*logit / 4.0).round().min((offset / 4.0 + 2.0).round()))
             }
             4 => logits.iter_mut().skip(1).step_by(2).for_each(|logit| *logit = f64::NEG_INFINITY),
-            7 if faulty => logits[somewhere] = f64::NAN,
-            9 if faulty => logits[somewhere] = f64::INFINITY,
-            12 if faulty => logits.fill(f64::NEG_INFINITY),
+            7 => logits[somewhere] = f64::NAN,
+            9 => logits[somewhere] = f64::INFINITY,
+            12 => logits.fill(f64::NEG_INFINITY),
             _ => {}
         }
         numbers.extend(logits);
@@ -158,6 +159,23 @@ fn penalize(d: &mut Draft, logits: Value) -> Op {
     (d.sizes.records, d.terms) = (records.len(), 30.0);
     let (penalties, sampled) = (words(d, Rows::Outputs, &penalties), words(d, Rows::Outputs, &sampled));
     Op::Penalize(Penalize { logits, penalties, records: words(d, Rows::Records, &records), sampled })
+}
+
+/// A row's target is by turns given, sampled in another row, and missing after a fault.
+fn log_prob(d: &mut Draft, logits: Value) -> Op {
+    let (mut queries, mut sampled) = (Vec::new(), vec![NO_TOKEN; d.sizes.outputs]);
+    for (row, other_row) in d.random.permutation(d.sizes.outputs).into_iter().enumerate() {
+        let token = d.random.below(logits.width) as u32;
+        if row % 6 != 5 {
+            sampled[other_row] = token;
+        }
+        let target = if row % 2 == 0 { token } else { FROM_SAMPLED | other_row as u32 };
+        queries.push(Query { target, top: [3, 0, Query::MAX_TOP as u32, 0, 1][row % 5] });
+    }
+    let (queries, sampled) = (words(d, Rows::Outputs, &queries), words(d, Rows::Outputs, &sampled));
+    let top_tokens = d.typed_output(Rows::Outputs, Query::MAX_TOP, DType::U32);
+    let out = d.typed_output(Rows::Outputs, 1 + Query::MAX_TOP, DType::F32);
+    Op::LogProb(LogProb { logits, queries, sampled, top_tokens, out })
 }
 
 /// An input with one of `structs` in each row.

@@ -2,13 +2,10 @@
 
 use std::sync::Arc;
 
-use ternion::{BackendKind, DeviceChoice};
-use ternion_cpu::CpuBackend;
-use ternion_engine::{Blueprint, Engine, Event, Finish, Limits, Penalties, Request};
-use ternion_gpu::GpuBackend;
-use ternion_plan::{Backend, Builder, DType, InputPrecision, Layout, Matrix, NoFuse, Plan, Projection, SamplingRow};
+use ternion_engine::{Blueprint, Duty, Engine, Event, Finish, Limits, Request};
+use ternion_plan::{Builder, DType, InputPrecision, Layout, Matrix, NoFuse, Plan, Projection, SamplingRow};
 
-use crate::support::device;
+use crate::support::backend;
 
 /// Makes the logits after it NaN. It is never sampled if its own logit is masked.
 pub const POISON: u32 = 0;
@@ -17,16 +14,6 @@ pub const MASKED: f32 = f32::NEG_INFINITY;
 
 const BATCH: usize = 48;
 const CONTEXT: usize = 4096;
-
-fn backend() -> Box<dyn Backend> {
-    let DeviceChoice::Named(kind, index) = device().parse().unwrap() else { panic!("the tests need a named device") };
-    match kind {
-        BackendKind::Cpu => Box::new(CpuBackend::new(Some(2), None).unwrap()),
-        BackendKind::Cuda => Box::new(GpuBackend::cuda(index).unwrap()),
-        BackendKind::Rocm => Box::new(GpuBackend::rocm(index).unwrap()),
-        BackendKind::Metal | BackendKind::Vulkan | _ => panic!("{kind} is not built yet"),
-    }
-}
 
 /// The head's weights are zero, and its bias is `logits`.
 fn plan(logits: &[f32]) -> Plan {
@@ -51,7 +38,8 @@ fn plan(logits: &[f32]) -> Plan {
 pub fn engines(logits: &[f32]) -> [Engine; 2] {
     [NoFuse::default(), "sample".parse().unwrap()].map(|no_fuse| {
         let (model_context, step_tokens) = (CONTEXT, Limits::STEP_TOKENS);
-        let limits = Limits { model_context, context: None, sequences: BATCH, step_tokens, max_memory: None, no_fuse };
+        let limits =
+            Limits { model_context, context: None, duty: Duty::Batch(BATCH), step_tokens, max_memory: None, no_fuse };
         let backend = backend();
         let blueprint = Blueprint::new(plan(logits), &*backend, limits).unwrap();
         Engine::load(backend, blueprint).unwrap()
@@ -63,8 +51,7 @@ pub fn request(temperature: f32, top_k: u32, top_p: f32, min_p: f32) -> Request 
         prompt: PROMPT.to_vec(),
         max_tokens: 1,
         sampling: SamplingRow { temperature, top_k, top_p, min_p, ..SamplingRow::default() },
-        penalties: Penalties::default(),
-        stop_tokens: Vec::new(),
+        ..Request::default()
     }
 }
 
@@ -82,10 +69,11 @@ pub fn run(engine: &mut Engine, requests: &[Request]) -> Vec<(Vec<u32>, Finish)>
     while !engine.is_idle() {
         engine.step(&mut events).unwrap();
     }
-    for event in events {
+    for (id, event) in events {
         match event {
-            Event::Token(id, token) => results[index_of[&id]].0.push(token),
-            Event::Finished(id, finish) => results[index_of[&id]].1 = finish,
+            Event::Started { .. } | Event::Scored(_) => {}
+            Event::Token(token, _) => results[index_of[&id]].0.push(token),
+            Event::Finished(finish) => results[index_of[&id]].1 = finish,
         }
     }
     results

@@ -1,0 +1,226 @@
+//! Shares memory out among the steps, the KV cache and the recurrent states, and so sizes the batch and the context.
+
+use ternion_plan::{ALIGNMENT, BLOCK_TOKENS, Backend, Plan, Role, Rows, Sizes};
+
+use crate::scheduler::Resources;
+use crate::{Duty, Limits, Penalties, Result, Routine};
+
+/// Logits are computed for at most this many rows at once when scoring, since each row is as wide as the vocabulary.
+const SCORED_ROWS: usize = 64;
+/// Left to the driver, the kernels' workspaces and the rest of the process, when no budget is given.
+const HEADROOM_BYTES: u64 = 256 << 20;
+/// The default batch is one whose sequences all fit at this length.
+const TYPICAL_TOKENS: usize = 1024;
+/// A service exceeds its share of the memory sooner than it shrinks its context below this.
+const USEFUL_CONTEXT: usize = 4096;
+/// However small the batch, a service may keep this many full contexts for its prefix cache.
+const LEAST_CONTEXTS: usize = 4;
+/// With no KV cache, blocks only index the saved states, and cost a few hundred bytes of the host's memory each.
+const INDEX_BLOCKS: usize = 1 << 18;
+
+/// The bytes that a model needs on its device.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    /// Matrices and vectors.
+    pub weights: u64,
+    /// Activations, logits and step inputs.
+    pub working: u64,
+    /// Keys and values.
+    pub cache: u64,
+    /// Recurrent states, which do not grow with a sequence's length.
+    pub states: u64,
+}
+
+impl Memory {
+    /// All of it.
+    pub fn total(&self) -> u64 {
+        self.weights + self.working + self.cache + self.states
+    }
+}
+
+/// `bytes` as users read it, such as `1178 MB`.
+pub fn megabytes(bytes: u64) -> String {
+    format!("{} MB", bytes.div_ceil(1_000_000))
+}
+
+pub struct Fit {
+    pub context: usize,
+    pub memory: Memory,
+    pub resources: Resources,
+}
+
+/// What a model's parts take, in bytes.
+struct Costs<'a> {
+    plan: &'a Plan,
+    routines: &'a [Routine],
+    weights: u64,
+    block: u64,
+    state: u64,
+}
+
+impl<'a> Costs<'a> {
+    fn new(plan: &'a Plan, routines: &'a [Routine], backend: &dyn Backend) -> Self {
+        let values = || plan.graph.values().iter();
+        let row_bytes = |rows| values().filter(|(it, _)| it.rows == rows).map(|(it, _)| it.row_bytes() as u64).sum();
+        let vectors = values().filter(|(_, role)| matches!(role, Role::Constant(_)));
+        let vectors = vectors.map(|(vector, _)| (vector.row_bytes() as u64).next_multiple_of(ALIGNMENT));
+        let weights = plan.graph.weights().map(|weight| backend.packed_bytes(weight)).chain(vectors).sum();
+        Self { plan, routines, weights, block: row_bytes(Rows::Blocks), state: row_bytes(Rows::Slots) }
+    }
+
+    fn memory(&self, sizes: Sizes) -> Memory {
+        let sizes = self.on_device(sizes);
+        let kept = self.plan.graph.values().iter().filter(|(_, role)| *role == Role::Kept).map(|&(value, _)| value);
+        let kept = kept.filter(|value| ![Rows::Blocks, Rows::Slots].contains(&value.rows));
+        let scratch = self.routines.iter().map(|routine| routine.scratch(self.plan, sizes).bytes).max();
+        Memory {
+            weights: self.weights,
+            working: kept.map(|value| sizes.bytes(value).next_multiple_of(ALIGNMENT)).chain(scratch).sum(),
+            cache: sizes.blocks as u64 * self.block,
+            states: sizes.slots as u64 * self.state,
+        }
+    }
+
+    /// A model with no attention has no blocks on the device, and so no tables of them.
+    fn on_device(&self, sizes: Sizes) -> Sizes {
+        if self.block == 0 { Sizes { blocks: 0, table_entries: 0, ..sizes } } else { sizes }
+    }
+
+    /// The keys and values of one sequence.
+    fn cache(&self, tokens: usize) -> u64 {
+        tokens.div_ceil(BLOCK_TOKENS) as u64 * self.block
+    }
+}
+
+pub struct Budget {
+    limits: Limits,
+    /// The context, if memory allows.
+    wanted: usize,
+    bytes: u64,
+    /// What sets `bytes`, as the end of a sentence.
+    source: &'static str,
+    /// The part of what the weights leave that a service takes, unless it needs more.
+    share: f64,
+    /// The batch, if memory allows.
+    sequences: usize,
+}
+
+impl Budget {
+    pub fn new(backend: &dyn Backend, limits: Limits) -> Result<Self> {
+        // Other programs need the host's memory too, and a processor is bound by arithmetic at a smaller batch.
+        let (share, default_batch) = if backend.uses_host_memory() { (0.25, 32) } else { (0.9, 256) };
+        let free = backend.available_memory()?;
+        let (bytes, source, share) = match limits.max_memory {
+            Some(bytes) if bytes <= free => (bytes, "--max-memory allows", 1.0),
+            Some(_) | None => (free.saturating_sub(HEADROOM_BYTES), "the device can spare", share),
+        };
+        let sequences = match limits.duty {
+            Duty::Batch(sequences) => sequences,
+            Duty::Service { sequences } => sequences.unwrap_or(default_batch),
+        };
+        Ok(Self { limits, wanted: limits.context.unwrap_or(limits.model_context), bytes, source, share, sequences })
+    }
+
+    pub fn largest_step(&self, vocabulary: usize) -> Sizes {
+        self.step(self.sequences, self.limits.step_tokens, vocabulary)
+    }
+
+    pub fn fit(&self, plan: &Plan, routines: &[Routine], backend: &dyn Backend) -> Result<Fit> {
+        let costs = &Costs::new(plan, routines, backend);
+        let serves = matches!(self.limits.duty, Duty::Service { .. });
+        let (step, context, blocks) = if serves { self.fit_service(costs) } else { self.fit_batch(costs) }?;
+        let table_entries = step.sequences * context.div_ceil(BLOCK_TOKENS);
+        let step = costs.on_device(Sizes { blocks, table_entries, ..step });
+        let resources = Resources { step, blocks, recurrent: costs.state > 0, serves };
+        Ok(Fit { context, memory: costs.memory(step), resources })
+    }
+
+    /// The step's sizes, the context, and the blocks in the pool.
+    fn fit_batch(&self, costs: &Costs) -> Result<(Sizes, usize, usize)> {
+        let step = self.affordable_step(costs, self.sequences);
+        let context = self.context(self.bytes, costs.memory(step).total(), costs.block * self.sequences as u64)?;
+        Ok((step, context, self.sequences * context.div_ceil(BLOCK_TOKENS)))
+    }
+
+    /// Likewise. The pool holds at least one whole context, so the oldest sequence can always finish.
+    fn fit_service(&self, costs: &Costs) -> Result<(Sizes, usize, usize)> {
+        let share = costs.weights + (self.bytes.saturating_sub(costs.weights) as f64 * self.share) as u64;
+        let typical = costs.cache(self.wanted.min(TYPICAL_TOKENS));
+        let mut step = self.affordable_step(costs, self.sequences);
+        while self.limits.duty == (Duty::Service { sequences: None })
+            && step.sequences > 1
+            && costs.memory(step).total() + step.sequences as u64 * typical > share
+        {
+            step = self.affordable_step(costs, step.sequences / 2);
+        }
+        let fixed = costs.memory(step).total();
+        let least_context = self.limits.context.unwrap_or(self.wanted.min(USEFUL_CONTEXT));
+        let bytes = share.max(fixed + costs.cache(least_context)).min(self.bytes);
+        let context = self.context(bytes, fixed, costs.block)?;
+
+        // The rest keeps more sequences and prefixes. Saved states may double, within a quarter of it.
+        let mut rest = bytes - fixed - costs.cache(context);
+        let for_states = if costs.block == 0 { rest } else { rest / 4 };
+        let more_slots = for_states.checked_div(costs.state).unwrap_or(0).min(step.slots as u64);
+        step.slots += more_slots as usize;
+        rest -= more_slots * costs.state;
+        let more_blocks = rest.checked_div(costs.block).map_or(INDEX_BLOCKS, |blocks| blocks as usize);
+        let one_context = context.div_ceil(BLOCK_TOKENS);
+        Ok((step, context, (one_context + more_blocks).min(one_context * step.sequences.max(LEAST_CONTEXTS))))
+    }
+
+    /// Longer steps are only a little faster, and not worth much of the room for the cache.
+    fn affordable_step(&self, costs: &Costs, sequences: usize) -> Sizes {
+        let mut tokens = self.limits.step_tokens;
+        loop {
+            let step = self.step(sequences, tokens, costs.plan.vocabulary);
+            if tokens <= Limits::STEP_TOKENS || costs.memory(step).working <= self.bytes / 16 {
+                return step;
+            }
+            tokens = (tokens / 2).max(Limits::STEP_TOKENS);
+        }
+    }
+
+    /// The sizes of a step, with no cache yet.
+    fn step(&self, sequences: usize, tokens: usize, vocabulary: usize) -> Sizes {
+        let tokens = tokens.min(self.wanted * sequences);
+        let (tokens, outputs, slots) = match self.limits.duty {
+            Duty::Batch(_) => (tokens.max(sequences), sequences.max(SCORED_ROWS.min(tokens)), sequences),
+            // A prompt must find room beside a full batch of decode. A sequence may read one state while it writes
+            // another, and two conversations' states are kept beyond those.
+            Duty::Service { .. } => (tokens.max(sequences + SCORED_ROWS), sequences + SCORED_ROWS, 2 * sequences + 4),
+        };
+        let records = sequences * vocabulary.min(self.wanted + Penalties::MAX_BIASES);
+        let table_entries = sequences * self.wanted.div_ceil(BLOCK_TOKENS);
+        Sizes { tokens, sequences, outputs, slots, records, table_entries, ..Sizes::default() }
+    }
+
+    /// The context that fits in `bytes`, given what is needed besides the cache, and for each block of the context.
+    fn context(&self, bytes: u64, fixed: u64, per_block: u64) -> Result<usize> {
+        let Self { wanted, source, .. } = *self;
+        // With no cache, any context fits if the rest does.
+        let blocks = bytes.checked_sub(fixed).map_or(0, |spare| spare.checked_div(per_block).unwrap_or(u64::MAX));
+        let fitting = (blocks as usize).saturating_mul(BLOCK_TOKENS);
+        if fitting >= wanted {
+            return Ok(wanted);
+        }
+        let budget = megabytes(bytes);
+        if fitting > 0 && self.limits.context.is_none() {
+            tracing::warn!(
+                "the context is shrunk from {wanted} to {fitting} tokens, to fit the {budget} that {source}"
+            );
+            return Ok(fitting);
+        }
+        let (context, remedy) = match fitting {
+            0 if matches!(self.limits.duty, Duty::Service { sequences: Some(2..) }) => {
+                (wanted.min(BLOCK_TOKENS), "use a smaller --max-batch, a smaller model, or more memory".to_owned())
+            }
+            0 => (wanted.min(BLOCK_TOKENS), "use a smaller model, --quantize if it has floats, or more memory".into()),
+            _ => (wanted, format!("a --ctx-size of {fitting} would fit")),
+        };
+        let needed = megabytes(fixed + context.div_ceil(BLOCK_TOKENS) as u64 * per_block);
+        let at_context = if per_block == 0 { String::new() } else { format!(" with a context of {context}") };
+        let message = format!("the model needs {needed} of memory{at_context}, and {source} {budget}; {remedy}");
+        Err(ternion_plan::Error::OutOfMemory(message).into())
+    }
+}

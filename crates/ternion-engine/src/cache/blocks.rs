@@ -1,0 +1,109 @@
+//! The pool of KV blocks. Full ones form a tree of prefixes, and stay in it until their room is needed.
+//!
+//! Whoever holds a block holds all before it, and lets go from the last to the first. So no block has been idle for
+//! longer than those after it, and evicting the oldest always takes a leaf.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use ternion_plan::BLOCK_TOKENS;
+
+use super::idle::Idle;
+
+/// A block's contents in full, so that a hit is never a collision of hashes.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Prefix {
+    before: Option<u32>,
+    tokens: [u32; BLOCK_TOKENS],
+}
+
+#[derive(Default)]
+struct Block {
+    holders: usize,
+    prefix: Option<Prefix>,
+}
+
+#[derive(Default)]
+pub struct Blocks {
+    capacity: usize,
+    /// Those that have ever been used.
+    blocks: Vec<Block>,
+    /// The most recently freed is last, so that memory already touched is used first.
+    free: Vec<u32>,
+    tree: HashMap<Prefix, u32>,
+    /// Those in the tree that nobody holds.
+    idle: Idle,
+}
+
+impl Blocks {
+    pub fn new(capacity: usize) -> Self {
+        Self { capacity, ..Self::default() }
+    }
+
+    pub fn held(&self) -> usize {
+        self.blocks.len() - self.free.len() - self.idle.len()
+    }
+
+    pub fn available(&self) -> usize {
+        self.capacity - self.held()
+    }
+
+    pub fn holders(&self, block: u32) -> usize {
+        self.blocks[block as usize].holders
+    }
+
+    /// The blocks that hold the longest known prefix of `tokens`.
+    pub fn find(&self, tokens: &[u32]) -> Vec<u32> {
+        let mut before = None;
+        let next = |&tokens| {
+            before = self.tree.get(&Prefix { before, tokens }).copied();
+            before
+        };
+        tokens.as_chunks().0.iter().map_while(next).collect()
+    }
+
+    /// Holds a block to write to, evicting a prefix if need be. One must be available.
+    pub fn take(&mut self) -> u32 {
+        if self.free.is_empty() && self.blocks.len() < self.capacity {
+            self.free.push(self.blocks.len() as u32);
+            self.blocks.push(Block::default());
+        }
+        let block = self.free.pop().or_else(|| self.idle.pop_oldest()).expect("a block is available");
+        if let Some(prefix) = self.blocks[block as usize].prefix.take() {
+            self.tree.remove(&prefix);
+        }
+        self.hold(block);
+        block
+    }
+
+    pub fn hold(&mut self, block: u32) {
+        self.blocks[block as usize].holders += 1;
+        self.idle.remove(block);
+    }
+
+    pub fn release(&mut self, block: u32) {
+        let Block { holders, prefix } = &mut self.blocks[block as usize];
+        *holders -= 1;
+        match (*holders, prefix) {
+            (0, Some(_)) => self.idle.insert(block),
+            (0, None) => self.free.push(block),
+            _ => {}
+        }
+    }
+
+    /// Puts a full block into the tree. If that has its contents already, the holder gets that copy in its place.
+    pub fn publish(&mut self, block: u32, before: Option<u32>, tokens: [u32; BLOCK_TOKENS]) -> u32 {
+        match self.tree.entry(Prefix { before, tokens }) {
+            Entry::Vacant(place) => {
+                self.blocks[block as usize].prefix = Some(*place.key());
+                *place.insert(block)
+            }
+            Entry::Occupied(known) => {
+                let known = *known.get();
+                self.hold(known);
+                self.release(block);
+                known
+            }
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! What the engine is asked for, and what it answers.
+
+use ternion_plan::{Query, SamplingRow};
+
+use crate::{Error, Penalties, Result};
+
+/// Names a request from its submission on. An older request has a smaller one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SequenceId(pub(crate) u64);
+
+/// Tokens to continue.
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    /// At least one token.
+    pub prompt: Vec<u32>,
+    /// How many tokens at the prompt's end a follow-up may spell differently, such as a template's header for the
+    /// reply. A recurrent state is saved before them.
+    pub unsettled: usize,
+    /// The most tokens to generate, which is at least one.
+    pub max_tokens: usize,
+    /// How to choose them. The engine fills in the position.
+    pub sampling: SamplingRow,
+    /// Applied first, also to greedy choices.
+    pub penalties: Penalties,
+    /// Tokens that end the sequence, and are not reported.
+    pub stop_tokens: Vec<u32>,
+    /// Asks for each generated token's [`Logprobs`], with this many of the most probable tokens.
+    pub logprobs: Option<usize>,
+    /// Asks for those of the prompt's tokens too, which rules out the prefix cache.
+    pub score_prompt: bool,
+}
+
+impl Request {
+    /// Refuses what a model of this context and vocabulary cannot serve.
+    pub fn check(&self, context: usize, vocabulary: usize) -> Result<()> {
+        if self.prompt.is_empty() {
+            return Err(Error::request("prompt", "a request needs a prompt of at least one token"));
+        }
+        if self.max_tokens == 0 {
+            return Err(Error::request("max_tokens", "a request needs room for at least one token"));
+        }
+        if self.prompt.len() >= context {
+            return Err(Error::TooLong { prompt: self.prompt.len(), context });
+        }
+        if let Some(top) = self.logprobs.filter(|&top| top > Query::MAX_TOP) {
+            let message = format!("at most {} of the most probable tokens are reported, not {top}", Query::MAX_TOP);
+            return Err(Error::request("logprobs", message));
+        }
+        check_ids(&self.prompt, vocabulary)?;
+        self.penalties.check_for(vocabulary)
+    }
+}
+
+pub fn check_ids(tokens: &[u32], vocabulary: usize) -> Result<()> {
+    let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) else { return Ok(()) };
+    let message =
+        format!("the input has token {token}, and the model's vocab_size is {vocabulary}; they do not belong together");
+    Err(Error::request("prompt", message))
+}
+
+/// How probable the model found a token, after penalties and biases but before the temperature and the filters.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Logprobs {
+    /// The natural log of its probability.
+    pub logprob: f32,
+    /// The most probable tokens in its place, best first, each with its own.
+    pub top: Vec<(u32, f32)>,
+}
+
+/// Why a sequence ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    /// It produced a stop token.
+    Stop,
+    /// It reached `max_tokens`.
+    Length,
+    /// Its logits were not finite.
+    Fault,
+}
+
+/// What became of a sequence. Its events come in the order of these variants.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// It began to run.
+    Started {
+        /// The tokens of its prompt that the prefix cache had.
+        cached: usize,
+    },
+    /// The next token of its prompt was scored, from the second on.
+    Scored(Logprobs),
+    /// One more token.
+    Token(u32, Option<Logprobs>),
+    /// Its last event.
+    Finished(Finish),
+}

@@ -1,0 +1,217 @@
+//! Decides which tokens run next. It is integer bookkeeping, and sees no device.
+//!
+//! Requests are admitted in order, when their prompts fit. When blocks run out, the youngest sequence gives up its own
+//! and waits, and later recomputes whatever the prefix cache has lost of it. The oldest advances in every step.
+
+mod sequence;
+
+use std::collections::BTreeMap;
+
+use ternion_plan::Sizes;
+
+use self::sequence::Sequence;
+use crate::cache::Cache;
+use crate::step::Step;
+use crate::{Event, Logprobs, Request, SequenceId};
+
+/// While sequences are decoding, prompts get only this part of a step, so that no token waits long behind them.
+const PROMPT_SHARE_BESIDE_DECODE: usize = 4;
+
+/// What there is to share out.
+#[derive(Clone, Copy, Debug)]
+pub struct Resources {
+    /// The largest step.
+    pub step: Sizes,
+    /// Blocks in the pool. A model with no attention has them on the host only, as an index of its saved states.
+    pub blocks: usize,
+    pub recurrent: bool,
+    /// See [`crate::Duty::Service`].
+    pub serves: bool,
+}
+
+/// What an output row of a step is for.
+#[derive(Clone, Copy, Debug)]
+pub struct Output {
+    pub id: SequenceId,
+    /// Otherwise it lies within the prompt.
+    pub sampled: bool,
+    pub scored: bool,
+}
+
+/// How busy an engine is, and what it has done since it was loaded.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Activity {
+    /// Sequences in the batch.
+    pub running: usize,
+    /// Sequences that have not started, or were preempted.
+    pub waiting: usize,
+    /// The part of the blocks that running sequences hold, from 0 to 1.
+    pub cache_usage: f64,
+    /// The prompt tokens of the sequences that have started.
+    pub prompt_tokens: u64,
+    /// Those among them that the prefix cache had.
+    pub cached_tokens: u64,
+    /// Tokens sampled, stop tokens included.
+    pub generated_tokens: u64,
+    /// How often a sequence gave up its blocks.
+    pub preemptions: u64,
+}
+
+pub struct Scheduler {
+    resources: Resources,
+    cache: Cache,
+    waiting: BTreeMap<SequenceId, Sequence>,
+    running: BTreeMap<SequenceId, Sequence>,
+    submitted: u64,
+    /// Only its totals are kept up to date.
+    totals: Activity,
+}
+
+impl Scheduler {
+    pub fn new(resources: Resources) -> Self {
+        let Resources { step, blocks, recurrent, serves } = resources;
+        let (cache, totals) = (Cache::new(blocks, recurrent.then_some(step.slots), serves), Activity::default());
+        Self { resources, cache, waiting: BTreeMap::new(), running: BTreeMap::new(), submitted: 0, totals }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.running.is_empty()
+    }
+
+    pub fn activity(&self) -> Activity {
+        let cache_usage = self.cache.held_blocks() as f64 / self.resources.blocks as f64;
+        Activity { running: self.running.len(), waiting: self.waiting.len(), cache_usage, ..self.totals }
+    }
+
+    /// Queues a request whose prompt and output fit the pool.
+    pub fn submit(&mut self, request: Request) -> SequenceId {
+        self.submitted += 1;
+        self.waiting.insert(SequenceId(self.submitted), Sequence::new(request));
+        SequenceId(self.submitted)
+    }
+
+    /// Forgets a sequence. Its blocks are free at once, and the prefix cache keeps what it has computed.
+    pub fn remove(&mut self, id: SequenceId) {
+        self.waiting.remove(&id);
+        if let Some(mut sequence) = self.running.remove(&id) {
+            sequence.evict(&mut self.cache);
+        }
+    }
+
+    pub fn remove_all(&mut self) {
+        self.waiting.clear();
+        std::mem::take(&mut self.running).values_mut().for_each(|sequence| sequence.evict(&mut self.cache));
+    }
+
+    /// Forms the next step, and lists what its output rows are for. At most one step may be in flight.
+    pub fn schedule(
+        &mut self,
+        step: &mut Step,
+        outputs: &mut Vec<Output>,
+        events: &mut impl Extend<(SequenceId, Event)>,
+    ) {
+        self.running.values_mut().for_each(|sequence| sequence.publish(&mut self.cache));
+        let preemptions = self.totals.preemptions;
+        self.make_room_to_decode();
+        // A sequence that was just preempted may have a token in flight, and cannot come back without it.
+        if self.totals.preemptions == preemptions {
+            self.admit(events);
+        }
+        self.grant_tokens();
+
+        step.clear();
+        outputs.clear();
+        for (&id, sequence) in self.running.iter_mut().filter(|(_, sequence)| sequence.granted > 0) {
+            let slots = self.cache.slots(&mut sequence.holding);
+            sequence.feed(id, slots, step, outputs);
+        }
+    }
+
+    /// Takes the results of an output row. One that was queued past its sequence's end is dropped.
+    pub fn accept(
+        &mut self,
+        output: Output,
+        token: u32,
+        logprobs: Option<Logprobs>,
+        events: &mut impl Extend<(SequenceId, Event)>,
+    ) {
+        let id = output.id;
+        let Some(sequence) = self.running.get_mut(&id).or_else(|| self.waiting.get_mut(&id)) else { return };
+        self.totals.generated_tokens += u64::from(output.sampled);
+        if let Some(finish) = sequence.accept(output, token, logprobs, events) {
+            events.extend([(id, Event::Finished(finish))]);
+            self.remove(id);
+        }
+    }
+
+    fn make_room_to_decode(&mut self) {
+        let grow = |cache: &mut Cache, it: &mut Sequence| {
+            let tokens = it.fed + it.ready();
+            cache.grow(&mut it.holding, tokens)
+        };
+        while !self.running.values_mut().all(|sequence| grow(&mut self.cache, sequence)) {
+            let (id, mut youngest) = self.running.pop_last().expect("one of them could not grow");
+            youngest.evict(&mut self.cache);
+            self.waiting.insert(id, youngest);
+            self.totals.preemptions += 1;
+        }
+    }
+
+    fn admit(&mut self, events: &mut impl Extend<(SequenceId, Event)>) {
+        let seats = self.resources.step.sequences - self.running.len();
+        for id in self.waiting.keys().copied().take(seats).collect::<Vec<_>>() {
+            let sequence = self.waiting.get_mut(&id).expect("it is waiting");
+            // It keeps its seat, and starts once the shared part of the two prompts is in the cache.
+            if self.resources.serves && self.running.values().any(|running| running.leads(sequence)) {
+                continue;
+            }
+            // With a block to spare for each of the others, it is not preempted again at once.
+            if !sequence.admit(&mut self.cache, self.running.values().filter(|running| running.may_grow()).count()) {
+                break;
+            }
+            if !std::mem::replace(&mut sequence.started, true) {
+                self.totals.prompt_tokens += sequence.tokens.len() as u64;
+                self.totals.cached_tokens += sequence.fed as u64;
+                events.extend([(id, Event::Started { cached: sequence.fed })]);
+            }
+            self.running.extend(self.waiting.remove_entry(&id));
+        }
+    }
+
+    /// Decode gets a token each. The oldest prompt gets half of what prompts may have, and the shortest get the rest,
+    /// so that a long prompt holds up no short one and is not held up for ever itself.
+    fn grant_tokens(&mut self) {
+        let Resources { step, recurrent, serves, .. } = self.resources;
+        let may_decode = serves || self.running.values().all(Sequence::is_decoding);
+        let (mut decoding, mut prompts) = (0, Vec::new());
+        for sequence in self.running.values_mut() {
+            sequence.granted = if may_decode && sequence.is_decoding() { sequence.ready() } else { 0 };
+            decoding += sequence.granted;
+            prompts.extend((!sequence.is_decoding()).then_some(sequence));
+        }
+        let share = if decoding == 0 { step.tokens } else { step.tokens.div_ceil(PROMPT_SHARE_BESIDE_DECODE) };
+        let mut tokens = share.min(step.tokens - decoding);
+        // Each prompt may end in an output row, and one that is scored has a row for every token.
+        let mut scored_rows = step.outputs - decoding - prompts.iter().filter(|it| !it.is_scoring()).count();
+
+        let half = tokens.div_ceil(2);
+        let mut grant = |sequence: &mut Sequence, most: usize| {
+            let most = if sequence.is_scoring() { most.min(scored_rows) } else { most };
+            let more = (sequence.ready() - sequence.granted).min(most).min(tokens);
+            sequence.granted += more;
+            tokens -= more;
+            scored_rows -= if sequence.is_scoring() { more } else { 0 };
+        };
+        prompts.iter_mut().take(1).for_each(|oldest| grant(oldest, half));
+        prompts.sort_by_key(|sequence| sequence.ready() - sequence.granted);
+        for sequence in prompts {
+            grant(sequence, usize::MAX);
+            if recurrent && serves {
+                sequence.align_grant();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

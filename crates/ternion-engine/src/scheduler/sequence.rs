@@ -1,0 +1,180 @@
+//! One request's progress, which outlives any preemption.
+
+use std::mem::take;
+
+use ternion_plan::{BLOCK_TOKENS, FROM_SAMPLED, NO_TOKEN, Query, SamplingRow};
+
+use super::Output;
+use crate::cache::{Cache, Holding};
+use crate::penalties::History;
+use crate::step::Step;
+use crate::{Event, Finish, Logprobs, Request, SequenceId};
+
+/// Room for this much output is set aside at the start, so that most sequences decode with no allocation.
+const RESERVED_TOKENS: usize = 4096;
+
+pub struct Sequence {
+    /// Its prompt has moved to `tokens`.
+    request: Request,
+    prompt_len: usize,
+    /// The prompt, and the output as far as the host has read it.
+    pub tokens: Vec<u32>,
+    /// Kept only if it has penalties.
+    history: Option<History>,
+    pub holding: Holding,
+    /// Tokens that the cache has, or will have once the queued steps are done.
+    pub fed: usize,
+    /// The output row in which it was last sampled. That is its next input if the host has not read it yet.
+    last_row: u32,
+    /// The first position of the prompt whose logits still have to score the next token, if there is one.
+    unscored: Option<usize>,
+    /// Lengths at which later requests are likely to branch off, so that its state there is worth keeping.
+    branches: [usize; 2],
+    pub started: bool,
+    /// How many tokens it gets in the step being formed.
+    pub granted: usize,
+}
+
+impl Sequence {
+    pub fn new(mut request: Request) -> Self {
+        let (mut tokens, reserved) = (take(&mut request.prompt), request.max_tokens.min(RESERVED_TOKENS));
+        let prompt_len = tokens.len();
+        tokens.reserve(reserved);
+        // A repeat of the request has to run at least the last token.
+        let settled = prompt_len.saturating_sub(request.unsettled.max(1));
+        Self {
+            history: History::new(&request.penalties, &tokens, reserved),
+            unscored: (request.score_prompt && prompt_len > 1).then_some(0),
+            branches: [settled / BLOCK_TOKENS * BLOCK_TOKENS, 0],
+            holding: Holding::default(),
+            fed: 0,
+            last_row: 0,
+            started: false,
+            granted: 0,
+            request,
+            prompt_len,
+            tokens,
+        }
+    }
+
+    /// The most tokens that it feeds. The last of its output is never an input.
+    fn end(&self) -> usize {
+        self.prompt_len + self.request.max_tokens - 1
+    }
+
+    /// The tokens that could go into the next step.
+    pub fn ready(&self) -> usize {
+        self.tokens.len().max(self.fed + 1).min(self.end()) - self.fed
+    }
+
+    /// Otherwise it is in its prompt, or catching up after a preemption.
+    pub fn is_decoding(&self) -> bool {
+        self.fed >= self.prompt_len && self.ready() <= 1
+    }
+
+    pub fn is_scoring(&self) -> bool {
+        self.unscored.is_some()
+    }
+
+    pub fn may_grow(&self) -> bool {
+        self.holding.blocks.len() * BLOCK_TOKENS < self.end()
+    }
+
+    /// The tokens whose logits it does not need, and which may therefore come from the cache.
+    pub fn skippable(&self) -> &[u32] {
+        &self.tokens[..self.unscored.unwrap_or(self.tokens.len() - 1)]
+    }
+
+    /// Whether it is about to publish a block that `other` could start from.
+    pub fn leads(&self, other: &Self) -> bool {
+        let next = self.tokens.get(..(self.holding.published + 1) * BLOCK_TOKENS);
+        !self.is_decoding() && next.is_some_and(|next| other.skippable().starts_with(next))
+    }
+
+    /// Takes its place in the cache, unless that would leave fewer than `spare` blocks.
+    pub fn admit(&mut self, cache: &mut Cache, spare: usize) -> bool {
+        let found = cache.find(self.skippable());
+        let (fed, common) = (found.tokens(), found.common);
+        let Some(holding) = cache.admit(found, self.tokens.len(), spare) else { return false };
+        (self.holding, self.fed, self.branches[1]) = (holding, fed, common);
+        true
+    }
+
+    pub fn publish(&mut self, cache: &mut Cache) {
+        // The host may not know the last token that was fed, if the sequence failed in the step before.
+        if let Some(computed) = self.tokens.get(..self.fed) {
+            cache.publish(&mut self.holding, computed, self.branches.contains(&self.fed));
+        }
+    }
+
+    pub fn evict(&mut self, cache: &mut Cache) {
+        self.publish(cache);
+        cache.release(take(&mut self.holding));
+        self.fed = 0;
+    }
+
+    /// Shortens a chunk of its prompt to end where a state can be saved.
+    pub fn align_grant(&mut self) {
+        let branches = self.branches.into_iter().filter(|&branch| branch > self.fed);
+        let end = branches.fold(self.fed + self.granted, usize::min);
+        let aligned = end / BLOCK_TOKENS * BLOCK_TOKENS;
+        self.granted = if end < self.tokens.len() && aligned > self.fed { aligned } else { end } - self.fed;
+    }
+
+    /// Adds the tokens that it was granted to `step`, and says in `outputs` what each of its output rows is for.
+    pub fn feed(&mut self, id: SequenceId, slots: [u32; 2], step: &mut Step, outputs: &mut Vec<Output>) {
+        let (start, first_row) = (self.fed, step.tokens.len());
+        self.fed += self.granted;
+        let pending = (self.fed > self.tokens.len()).then_some(self.last_row);
+        match pending {
+            Some(row) => step.push(&[FROM_SAMPLED | row], start, &self.holding.blocks, slots),
+            None => step.push(&self.tokens[start..self.fed], start, &self.holding.blocks, slots),
+        }
+
+        let top = self.request.logprobs.unwrap_or(0) as u32;
+        while let Some(position) = self.unscored.filter(|&position| position < self.fed) {
+            step.output(first_row + position - start, SamplingRow::default());
+            step.query_last(Query { target: self.tokens[position + 1], top });
+            outputs.push(Output { id, sampled: false, scored: true });
+            self.unscored = Some(position + 1).filter(|next| next + 1 < self.prompt_len);
+        }
+        if self.fed >= self.tokens.len() {
+            let settings = SamplingRow { position: self.fed as u32, ..self.request.sampling };
+            self.last_row = step.output(step.tokens.len() - 1, settings);
+            if let Some(history) = &self.history {
+                step.penalize_last(history, pending);
+            }
+            let scored = self.request.logprobs.is_some();
+            if scored {
+                step.query_last(Query { target: FROM_SAMPLED | self.last_row, top });
+            }
+            outputs.push(Output { id, sampled: true, scored });
+        }
+    }
+
+    /// Takes the results of one of its output rows, and says how it ended, if it did.
+    pub fn accept(
+        &mut self,
+        output: Output,
+        token: u32,
+        logprobs: Option<Logprobs>,
+        events: &mut impl Extend<(SequenceId, Event)>,
+    ) -> Option<Finish> {
+        if token == NO_TOKEN {
+            return Some(Finish::Fault);
+        }
+        if !output.sampled {
+            events.extend(logprobs.map(|logprobs| (output.id, Event::Scored(logprobs))));
+            return None;
+        }
+        self.tokens.push(token);
+        if self.request.stop_tokens.contains(&token) {
+            return Some(Finish::Stop);
+        }
+        if let Some(history) = &mut self.history {
+            history.add_output(token);
+        }
+        events.extend([(output.id, Event::Token(token, logprobs))]);
+        (self.tokens.len() > self.end()).then_some(Finish::Length)
+    }
+}

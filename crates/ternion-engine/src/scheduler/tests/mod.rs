@@ -1,0 +1,180 @@
+mod device;
+mod rig;
+
+use ternion_plan::{BLOCK_TOKENS, NO_TOKEN};
+
+use self::rig::{KINDS, Kind, Rig, request, resources, text};
+use super::*;
+use crate::{Finish, Penalties};
+
+struct Dice(u64);
+
+impl Dice {
+    fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (self.0 >> 33) as usize % bound
+    }
+
+    /// Most prompts begin like an earlier one, or go on from its answer.
+    fn request(&mut self, earlier: &[Vec<u32>], context: usize) -> Request {
+        let mut prompt = earlier.get(self.below(earlier.len() + 1)).cloned().unwrap_or_default();
+        if self.below(2) == 0 {
+            prompt.truncate(self.below(context));
+        }
+        let more = if prompt.is_empty() { 1 + self.below(80) } else { self.below(3) * self.below(30) };
+        prompt.extend(text(self.below(100) as u32, more));
+        prompt.truncate([context - 1, context / 3][self.below(2)]);
+        Request {
+            max_tokens: 1 + self.below(context - prompt.len()),
+            unsettled: self.below(6),
+            penalties: Penalties { repetition: [1.0, 1.5][self.below(2)], ..Penalties::default() },
+            stop_tokens: vec![0],
+            logprobs: (self.below(3) == 0).then(|| self.below(4)),
+            score_prompt: self.below(5) == 0,
+            ..request(prompt, 0)
+        }
+    }
+}
+
+#[test]
+fn under_arrivals_cancellations_and_memory_pressure_answers_stay_the_same_and_nothing_leaks_or_starves() {
+    const CONTEXT_BLOCKS: usize = 6;
+    let mut totals = [Activity::default(); KINDS.len()];
+    for seed in 0..1200 {
+        let dice = &mut Dice(seed as u64);
+        let (sequences, serves) = (1 + dice.below(6), dice.below(8) != 0);
+        let blocks = if serves { CONTEXT_BLOCKS + dice.below(10) } else { CONTEXT_BLOCKS * sequences };
+        let mut resources =
+            Resources { serves, ..resources(KINDS[seed % 3], sequences, sequences + dice.below(150), blocks) };
+        resources.step.slots = if serves { 2 * sequences + dice.below(5) } else { sequences };
+        let (mut rig, mut prompts, mut cancelled) = (Rig::new(resources, seed % 2 == 0), Vec::new(), Vec::new());
+        for _ in 0..300 {
+            while dice.below(16) == 0 {
+                let outputs = rig.records.values().map(|record| &record.output[..]);
+                let earlier: Vec<_> = prompts
+                    .iter()
+                    .zip(outputs)
+                    .map(|(prompt, output): (&Vec<u32>, _)| [prompt, output].concat())
+                    .collect();
+                let request = dice.request(&earlier, CONTEXT_BLOCKS * BLOCK_TOKENS);
+                prompts.push(request.prompt.clone());
+                rig.submit(request);
+            }
+            if dice.below(25) == 0 {
+                cancelled.push(SequenceId(prompts.len().saturating_sub(dice.below(8)) as u64));
+                rig.scheduler.remove(cancelled[cancelled.len() - 1]);
+            }
+            rig.advance();
+        }
+        rig.drain();
+        assert!(rig.records.iter().all(|(id, record)| record.finished || cancelled.contains(id)), "seed {seed}");
+        let (activity, total) = (rig.scheduler.activity(), &mut totals[seed % 3]);
+        assert!(serves || (activity.preemptions, activity.cached_tokens) == (0, 0));
+        total.preemptions += activity.preemptions;
+        total.cached_tokens += activity.cached_tokens;
+    }
+    assert!(totals.iter().all(|it| it.preemptions > 200 && it.cached_tokens > 10_000), "too gentle: {totals:?}");
+}
+
+#[test]
+fn a_large_request_is_not_starved_by_a_stream_of_small_ones() {
+    let mut rig = Rig::new(resources(Kind::Attention, 4, 64, 8), true);
+    let mut large = None;
+    for turn in 0..400 {
+        if turn % 4 == 0 {
+            rig.submit(request(text(turn % 100, 20), 20));
+        }
+        if turn == 20 {
+            large = Some(rig.submit(request(text(150, 200), 56)));
+        }
+        rig.advance();
+    }
+    assert!(rig.records[&large.unwrap()].finished && !rig.scheduler.is_idle());
+}
+
+#[test]
+fn a_long_prompt_stalls_neither_a_stream_nor_a_short_prompt() {
+    for kind in KINDS {
+        let mut rig = Rig::new(resources(kind, 4, 512, 200), false);
+        let stream = rig.submit(request(text(1, 10), 100));
+        rig.advance();
+        let long = rig.submit(request(text(2, 4000), 1));
+        let short = rig.submit(request(text(3, 50), 1));
+        for steps in 1..=20 {
+            rig.advance();
+            assert_eq!(rig.records[&stream].output.len(), 1 + steps);
+            assert!((32..=1 + 128).contains(&rig.step.tokens.len()));
+            assert!(steps < 2 || rig.records[&short].finished);
+        }
+        assert!(!rig.records[&long].finished);
+        rig.drain();
+    }
+}
+
+#[test]
+fn a_conversation_stays_cached_across_an_unrelated_request_whether_or_not_its_answers_are_kept() {
+    for (kind, keeps_answers) in KINDS.into_iter().flat_map(|kind| [(kind, true), (kind, false)]) {
+        let mut rig = Rig::new(resources(kind, 1, 512, 200), true);
+        // The header crosses a block boundary in the first turn.
+        let (header, mut settled, mut reusable) = (text(9, 7), text(1, 1020), 0);
+        for turn in 0..5 {
+            let prompt = [&settled[..], &header].concat();
+            let (cached, answer) = rig.run(Request { unsettled: header.len(), ..request(prompt.clone(), 150) });
+            assert_eq!(cached, reusable / BLOCK_TOKENS * BLOCK_TOKENS, "{kind:?}, turn {turn}");
+            if keeps_answers {
+                settled = [prompt, answer].concat();
+            }
+            reusable = settled.len() - usize::from(keeps_answers);
+            settled.extend(text(20 + turn, 45));
+            rig.run(request(text(50 + turn, 300), 100));
+        }
+    }
+}
+
+#[test]
+fn a_recurrent_state_is_saved_where_requests_branch() {
+    let mut rig = Rig::new(resources(Kind::Hybrid, 2, 512, 100), true);
+    let cached = [2, 3, 4].map(|user| rig.run(request([text(1, 200), text(user, 100)].concat(), 5)).0);
+    assert_eq!(cached, [0, 0, 192]);
+}
+
+#[test]
+fn what_a_cancelled_request_had_prefilled_stays_cached() {
+    for kind in KINDS {
+        let mut rig = Rig::new(resources(kind, 2, 128, 100), true);
+        let id = rig.submit(request(text(1, 2000), 5));
+        (0..3).for_each(|_| rig.advance());
+        rig.scheduler.remove(id);
+        assert_eq!(rig.scheduler.activity().cache_usage, 0.0);
+        assert_eq!(rig.run(request(text(1, 2000), 5)).0, 3 * 128, "{kind:?}");
+    }
+}
+
+#[test]
+fn requests_that_arrive_together_compute_their_common_prompt_once() {
+    for kind in KINDS {
+        let mut rig = Rig::new(resources(kind, 4, 128, 100), true);
+        let ids = [(); 4].map(|()| rig.submit(request(text(1, 330), 5)));
+        rig.drain();
+        assert_eq!(ids.map(|id| rig.records[&id].cached.unwrap()), [0, 320, 320, 320], "{kind:?}");
+    }
+}
+
+#[test]
+fn the_prefix_that_was_used_longest_ago_is_evicted_first_and_from_its_end() {
+    let mut rig = Rig::new(resources(Kind::Attention, 1, 512, 9), false);
+    let mut cached = |topic| rig.run(request(text(topic, 97), 1)).0;
+    assert_eq!([1, 2, 1, 3, 1, 2].map(&mut cached), [0, 0, 96, 0, 96, 64]);
+}
+
+#[test]
+fn logits_without_an_answer_end_the_sequence_with_a_fault() {
+    let resources = resources(Kind::Hybrid, 1, 64, 4);
+    let (mut scheduler, mut step) = (Scheduler::new(resources), Step::new(resources.step));
+    let (id, mut outputs, mut events) = (scheduler.submit(request(text(1, 31), 5)), Vec::new(), Vec::new());
+    (0..2).for_each(|_| scheduler.schedule(&mut step, &mut outputs, &mut Vec::new()));
+    scheduler.accept(outputs[0], NO_TOKEN, None, &mut events);
+    assert_eq!(events, [(id, Event::Finished(Finish::Fault))]);
+    assert!(scheduler.is_idle());
+    scheduler.cache.audit(&[], resources.step.slots);
+}

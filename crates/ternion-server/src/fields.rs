@@ -1,0 +1,108 @@
+//! Takes a JSON object apart, so that every complaint names its field. A null counts as absent.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
+use serde_json::{Map, Value};
+
+use crate::{ApiError, Result};
+
+/// A value, and where in the body it lies.
+pub struct Field {
+    pub path: String,
+    pub value: Value,
+}
+
+pub struct Fields {
+    /// Empty, or with a dot at its end.
+    prefix: String,
+    map: Map<String, Value>,
+}
+
+impl Fields {
+    pub fn of_body(body: Value) -> Result<Self> {
+        let Value::Object(map) = body else { return Err(ApiError::malformed("the request must be a JSON object")) };
+        Ok(Self { prefix: String::new(), map })
+    }
+
+    pub fn take(&mut self, name: &str) -> Option<Field> {
+        let value = self.map.swap_remove(name).filter(|value| !value.is_null())?;
+        Some(Field { path: format!("{}{name}", self.prefix), value })
+    }
+
+    pub fn require(&mut self, name: &str) -> Result<Field> {
+        self.take(name).ok_or_else(|| ApiError::field(format!("{}{name}", self.prefix), "this is required"))
+    }
+
+    /// The field as `read` finds it, if it is there.
+    pub fn get<T>(&mut self, name: &str, read: impl FnOnce(Field) -> Result<T>) -> Result<Option<T>> {
+        self.take(name).map(read).transpose()
+    }
+
+    pub fn flag(&mut self, name: &str) -> Result<bool> {
+        Ok(self.get(name, Field::boolean)?.unwrap_or(false))
+    }
+
+    /// Every field that is left, by name.
+    pub fn into_entries(self) -> impl Iterator<Item = (String, Field)> {
+        let path = self.prefix.trim_end_matches('.').to_owned();
+        self.map.into_iter().map(move |(name, value)| (name, Field { path: path.clone(), value }))
+    }
+}
+
+impl Field {
+    pub fn refuse(&self, problem: impl ToString) -> ApiError {
+        ApiError::field(&self.path, problem)
+    }
+
+    /// Says what it should have been. Strings may be long, so only their kind is given.
+    pub fn expected(&self, what: impl Display) -> ApiError {
+        let found = match &self.value {
+            Value::String(_) => "a string".into(),
+            Value::Array(_) => "a list".into(),
+            Value::Object(_) => "an object".into(),
+            Value::Null | Value::Bool(_) | Value::Number(_) => self.value.to_string(),
+        };
+        self.refuse(format!("expected {what}, but got {found}"))
+    }
+
+    pub fn boolean(self) -> Result<bool> {
+        self.value.as_bool().ok_or_else(|| self.expected("true or false"))
+    }
+
+    pub fn string(self) -> Result<String> {
+        if let Value::String(text) = self.value { Ok(text) } else { Err(self.expected("a string")) }
+    }
+
+    pub fn number(self) -> Result<f32> {
+        self.value.as_f64().map(|number| number as f32).ok_or_else(|| self.expected("a number"))
+    }
+
+    /// Clients in languages with one kind of number may write 5 as `5.0`.
+    pub fn integer(self, range: RangeInclusive<i128>) -> Result<i128> {
+        let whole = || self.value.as_f64().filter(|number| number.fract() == 0.0).map(|number| number as i128);
+        let integer = self.value.as_number().and_then(|number| number.as_i128()).or_else(whole);
+        let expected = || self.expected(format_args!("an integer from {} to {}", range.start(), range.end()));
+        integer.filter(|integer| range.contains(integer)).ok_or_else(expected)
+    }
+
+    pub fn count(self, range: RangeInclusive<u32>) -> Result<usize> {
+        Ok(self.integer((*range.start()).into()..=(*range.end()).into())? as usize)
+    }
+
+    pub fn object(self) -> Result<Fields> {
+        let Value::Object(map) = self.value else { return Err(self.expected("an object")) };
+        Ok(Fields { prefix: self.path + ".", map })
+    }
+
+    pub fn list<T>(self, read: impl Fn(Self) -> Result<T>) -> Result<Vec<T>> {
+        let Value::Array(items) = self.value else { return Err(self.expected("a list")) };
+        let item = |(index, value)| read(Self { path: format!("{}[{index}]", self.path), value });
+        items.into_iter().enumerate().map(item).collect()
+    }
+
+    /// A list of ids below `vocabulary`.
+    pub fn tokens(self, vocabulary: usize) -> Result<Vec<u32>> {
+        self.list(|token| Ok(token.count(0..=vocabulary as u32 - 1)? as u32))
+    }
+}

@@ -1,0 +1,132 @@
+//! One choice of a response, as a stream of what is added to it. Streamed and whole responses are both made of these.
+
+use std::ops::AddAssign;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use futures_util::{Stream, StreamExt};
+use ternion_service::{Ending, Piece, Prompt, Reply};
+
+use super::Api;
+use super::logprobs::Entry;
+use super::request::Order;
+use crate::Result;
+
+/// Counts of tokens.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    pub prompt: usize,
+    pub cached: usize,
+    pub completion: usize,
+}
+
+impl AddAssign for Usage {
+    fn add_assign(&mut self, other: Self) {
+        self.prompt += other.prompt;
+        self.cached += other.cached;
+        self.completion += other.completion;
+    }
+}
+
+/// An addition to a choice.
+#[derive(Default)]
+pub struct Delta {
+    pub index: usize,
+    pub is_first: bool,
+    pub text: String,
+    pub logprobs: Vec<Entry>,
+    pub ending: Option<Ending>,
+    /// Zero until the end.
+    pub usage: Usage,
+}
+
+impl Delta {
+    pub fn append(&mut self, next: Self) {
+        self.text += &next.text;
+        self.logprobs.extend(next.logprobs);
+        self.ending = next.ending;
+    }
+}
+
+pub struct Choice {
+    api: Arc<Api>,
+    reply: Reply,
+    index: usize,
+    /// A prompt is counted once, however many choices it has.
+    counts_prompt: bool,
+    /// The prompt, until it has been echoed.
+    echo: Option<Prompt>,
+    echo_only: bool,
+    scores_prompt: bool,
+    /// Characters so far.
+    offset: usize,
+    is_first: bool,
+    /// When the last token came, or the request.
+    last: Instant,
+}
+
+impl Choice {
+    pub fn new(api: &Arc<Api>, order: &Order, index: usize, reply: Reply, arrived: Instant) -> Self {
+        let request = &order.requests[index / order.choices];
+        Self {
+            api: api.clone(),
+            reply,
+            index,
+            counts_prompt: index.is_multiple_of(order.choices),
+            echo: order.echo.then(|| request.prompt.clone()),
+            echo_only: order.echo_only,
+            scores_prompt: request.score_prompt,
+            offset: 0,
+            is_first: true,
+            last: arrived,
+        }
+    }
+
+    fn delta(&mut self, piece: Piece) -> Result<Delta> {
+        let mut delta = Delta { index: self.index, is_first: std::mem::take(&mut self.is_first), ..self.echo()? };
+        if delta.is_first || piece.token.is_some() {
+            let latency = if delta.is_first { &self.api.metrics.first_token } else { &self.api.metrics.next_token };
+            latency.observe((piece.time - std::mem::replace(&mut self.last, piece.time)).as_secs_f64());
+        }
+        if self.echo_only {
+            delta.ending = piece.ending.and(Some(Ending::Length));
+        } else {
+            delta.text += &piece.text;
+            delta.ending = piece.ending;
+            if let (Some(token), Some(logprobs)) = (piece.token, &piece.logprobs) {
+                let entry = Entry::new(self.api.service.prompter().tokenizer(), token, Some(logprobs), self.offset)?;
+                self.offset += entry.characters();
+                delta.logprobs.push(entry);
+            }
+        }
+        if delta.ending.is_some() {
+            let (prompt, cached) =
+                if self.counts_prompt { (self.reply.prompt.len(), self.reply.cached) } else { (0, 0) };
+            delta.usage =
+                Usage { prompt, cached, completion: if self.echo_only { 0 } else { self.reply.tokens.len() } };
+        }
+        Ok(delta)
+    }
+
+    fn echo(&mut self) -> Result<Delta> {
+        let (tokenizer, Reply { prompt, prompt_logprobs, .. }) = (self.api.service.prompter().tokenizer(), &self.reply);
+        let text = match self.echo.take() {
+            None => return Ok(Delta::default()),
+            Some(Prompt::Text(text)) => text,
+            Some(Prompt::Tokens(_) | Prompt::Chat(_)) => tokenizer.decode(prompt)?,
+        };
+        self.offset = text.chars().count();
+        let logprobs = self.scores_prompt.then(|| Entry::of_prompt(tokenizer, &text, prompt, prompt_logprobs));
+        Ok(Delta { logprobs: logprobs.transpose()?.unwrap_or_default(), text, ..Delta::default() })
+    }
+}
+
+impl Stream for Choice {
+    type Item = Result<Delta>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.reply.poll_next_unpin(context).map(|piece| piece.map(|piece| self.delta(piece?)))
+    }
+}

@@ -1,0 +1,31 @@
+//! `/tokenize` and `/detokenize`, with vLLM's fields.
+
+use serde_json::{Value, json};
+
+use super::{Api, prompts, unsupported};
+use crate::fields::{Field, Fields};
+use crate::{ApiError, Result};
+
+impl Api {
+    /// A text that is too long for the context is counted all the same.
+    pub(crate) fn tokenize(&self, body: Value) -> Result<Value> {
+        let (mut body, prompter) = (Fields::of_body(body)?, self.service.prompter());
+        let tokens = if let Some(messages) = body.take("messages") {
+            unsupported::refuse_any(&mut body, unsupported::IN_REQUEST)?;
+            let tokens = prompter.encode(&prompts::conversation(messages)?, usize::MAX);
+            tokens.map_err(|error| ApiError::of_service(error, "messages"))?
+        } else {
+            let text = body.require("prompt")?.string()?;
+            match body.get("add_special_tokens", Field::boolean)? {
+                Some(false) => prompter.tokenizer().encode_rendered(&text)?,
+                Some(true) | None => prompter.tokenizer().encode(&text)?,
+            }
+        };
+        Ok(json!({"count": tokens.len(), "max_model_len": self.service.shape().context, "tokens": tokens}))
+    }
+
+    pub(crate) fn detokenize(&self, body: Value) -> Result<Value> {
+        let tokens = Fields::of_body(body)?.require("tokens")?.tokens(self.service.shape().vocabulary)?;
+        Ok(json!({"prompt": self.service.prompter().tokenizer().decode_with_special(&tokens)?}))
+    }
+}

@@ -1,0 +1,56 @@
+//! Internal to Ternion, with no stable interface: use the `ternion` crate.
+//!
+//! A [`Prompter`] turns a [`Request`] into the engine's tokens, and a [`Transcript`] turns the engine's events back
+//! into text. A [`Service`] does both for any number of callers, around an engine on a thread of its own.
+//! This crate knows no wire protocol.
+
+mod prompter;
+mod reply;
+mod request;
+mod service;
+mod transcript;
+mod worker;
+
+pub use prompter::{Prompter, Shape};
+pub use reply::Reply;
+pub use request::{Prompt, Request, Sampling};
+pub use service::Service;
+pub use transcript::{Ending, Piece, Transcript};
+
+/// A result whose failure is a request's.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a request was refused, or did not finish.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// The request is at fault, or the model or the device failed it.
+    #[error(transparent)]
+    Engine(#[from] ternion_engine::Error),
+    /// The model's tokenizer or template failed.
+    #[error(transparent)]
+    Text(ternion_text::Error),
+    /// It may be sent again later.
+    #[error("the queue is full: the limit is {0} requests, running and waiting; try again shortly")]
+    Busy(usize),
+    /// The device failed, and the service takes no more requests.
+    #[error("the model has stopped, and must be loaded again: {0}")]
+    Stopped(String),
+}
+
+impl Error {
+    /// Blames a setting of the request.
+    pub fn request(setting: &'static str, message: impl Into<String>) -> Self {
+        ternion_engine::Error::request(setting, message).into()
+    }
+}
+
+impl From<ternion_text::Error> for Error {
+    fn from(error: ternion_text::Error) -> Self {
+        match error {
+            ternion_text::Error::Conversation(_) => Self::request("messages", error.to_string()),
+            ternion_text::Error::File { .. } | ternion_text::Error::Tokenizer(_) | ternion_text::Error::Template(_) => {
+                Self::Text(error)
+            }
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! A handle through which any number of threads share one engine.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, PoisonError, mpsc};
+use std::thread::{self, JoinHandle};
+
+use futures_channel::mpsc::unbounded;
+use ternion_engine::{Activity, Engine};
+
+use crate::worker::{self, Client, Job, Seat, Status};
+use crate::{Error, Prompter, Reply, Request, Result, Shape};
+
+/// Batches its callers' requests. The engine is dropped with the last clone and the last [`Reply`].
+#[derive(Clone)]
+pub struct Service(Arc<Shared>);
+
+struct Shared {
+    prompter: Arc<Prompter>,
+    shape: Shape,
+    max_batch: usize,
+    seats: usize,
+    status: Arc<Status>,
+    /// Dropped before the thread, which ends when it is.
+    jobs: mpsc::Sender<Job>,
+    _thread: JoinOnDrop,
+}
+
+/// The device's memory is free, and the device quiet, by the time that the last handle is gone.
+struct JoinOnDrop(Option<JoinHandle<()>>);
+
+impl Drop for JoinOnDrop {
+    fn drop(&mut self) {
+        // Waking a reader can drop its task, and so the last handle, on that very thread.
+        if let Some(worker) = self.0.take().filter(|worker| worker.thread().id() != thread::current().id()) {
+            // A panic has already failed its requests.
+            let _ = worker.join();
+        }
+    }
+}
+
+impl Service {
+    /// The requests that may wait beside a full batch, unless the user says otherwise.
+    pub const DEFAULT_QUEUE: usize = 1024;
+
+    /// Moves `engine` to a thread of its own. It takes `max_queue` requests more than its batch.
+    pub fn start(engine: Engine, prompter: Prompter, max_queue: usize) -> Result<Self> {
+        let (shape, max_batch) = (Shape::of(&engine), engine.max_batch());
+        let (prompter, status, (jobs, inbox)) = (Arc::new(prompter), Arc::<Status>::default(), mpsc::channel());
+        let (its_prompter, its_status) = (prompter.clone(), status.clone());
+        let work = move || worker::run(engine, its_prompter.tokenizer(), &inbox, &its_status);
+        let thread = thread::Builder::new().name("ternion-engine".into()).spawn(work);
+        let thread = thread.map_err(|cause| Error::Stopped(format!("cannot start its thread: {cause}")))?;
+        let (seats, _thread) = (max_batch.saturating_add(max_queue), JoinOnDrop(Some(thread)));
+        Ok(Self(Arc::new(Shared { prompter, shape, max_batch, seats, status, jobs, _thread })))
+    }
+
+    /// Queues `choices` answers to each of `requests`, or none at all. It tokenizes on the caller's thread.
+    pub fn submit(&self, requests: &[Request], choices: usize) -> Result<Vec<Reply>> {
+        let Shared { prompter, shape, seats, status, jobs, .. } = &*self.0;
+        self.health()?;
+        let count = requests.len() * choices;
+        if count > *seats {
+            let message = format!("{count} choices were asked for, and only {seats} can be running or waiting at once");
+            return Err(Error::request("n", message));
+        }
+        let taken = Seat::take(status, count, *seats).ok_or(Error::Busy(*seats))?;
+        let prepared = requests.iter().map(|request| prompter.prepare(request, choices, *shape));
+        let prepared = prepared.collect::<Result<Vec<_>>>()?.into_iter().flatten();
+        let queue = |((work, transcript), seat): ((ternion_engine::Request, _), _)| {
+            let (updates, receiver) = unbounded();
+            let reply = Reply::new(work.prompt.clone(), receiver, self.clone());
+            // If the thread is gone, the reply says so.
+            let _ = jobs.send(Job { work, client: Client { transcript, updates, seat } });
+            reply
+        };
+        Ok(prepared.zip(taken).map(queue).collect())
+    }
+
+    /// The fault that stopped it, if one has.
+    pub fn health(&self) -> Result<()> {
+        self.0.status.fault.get().map_or(Ok(()), |fault| Err(Error::Stopped(fault.clone())))
+    }
+
+    /// As of the last step. Requests that have not reached the engine yet count as waiting.
+    pub fn activity(&self) -> Activity {
+        let activity = *self.0.status.activity.lock().unwrap_or_else(PoisonError::into_inner);
+        Activity { waiting: self.0.status.seats_taken.load(SeqCst).saturating_sub(activity.running), ..activity }
+    }
+
+    /// Its tokenizer and template.
+    pub fn prompter(&self) -> &Prompter {
+        &self.0.prompter
+    }
+
+    /// Its context and vocabulary.
+    pub fn shape(&self) -> Shape {
+        self.0.shape
+    }
+
+    /// The most sequences that run together.
+    pub fn max_batch(&self) -> usize {
+        self.0.max_batch
+    }
+}

@@ -1,0 +1,129 @@
+//! `ternion batch`
+
+mod input;
+mod output;
+
+use std::collections::{HashMap, HashSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use futures_util::{TryStreamExt, stream};
+use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::Value;
+use ternion_server::{Api, ApiError};
+
+use self::input::{Input, Line};
+use self::output::{Earlier, Output};
+use super::options::{LoadOptions, RequestOptions, with};
+use super::runtime::{self, StopSignals};
+use super::{Failure, Outcome, terminal};
+use crate::{ModelBuilder, SharedModel};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A request on each line, such as {"id": "a", "messages": [{"role": "user", "content": "Hi"}]}
+    #[arg(value_name = "IN.jsonl")]
+    input: PathBuf,
+    /// Where the results go; the requests that it answers already are skipped
+    #[arg(short, long, value_name = "OUT.jsonl")]
+    output: PathBuf,
+    /// A folder, or a hub name such as owner/name
+    #[arg(short, long)]
+    model: String,
+    #[command(flatten)]
+    requests: RequestOptions,
+    #[command(flatten)]
+    load: LoadOptions,
+}
+
+/// How far the batch has come, over all runs.
+#[derive(Default)]
+struct Tally {
+    requests: usize,
+    /// The digests of those that have a result.
+    done: HashSet<String>,
+    failed: usize,
+}
+
+pub fn run(args: Args) -> Outcome {
+    let (defaults, input) = (args.requests.defaults()?, Input::open(&args.input)?);
+    let (mut output, earlier) = Output::open(&args.output)?;
+    let mut tally = args.take_stock(input, earlier)?;
+    let skipped = tally.done.len();
+    if skipped < tally.requests {
+        let builder = with(args.load.builder(&args.model), args.requests.max_batch, ModelBuilder::max_batch);
+        // This command sets its own pace, so nothing is turned away.
+        let model = builder.max_queue(usize::MAX).load_shared()?;
+        let api = Api::new(model.service.clone(), args.model.clone(), defaults);
+        runtime::start()?.block_on(args.work(&model, &api, &mut output, &mut tally))?;
+    }
+    output.close()?;
+    let (Tally { requests, failed, .. }, path) = (tally, args.output.display());
+    terminal::note(format_args!("{requests} results in {path}, of which {skipped} were there already"));
+    if failed > 0 {
+        tracing::warn!("{failed} of them are errors; see their `error` fields");
+    }
+    Ok(())
+}
+
+impl Args {
+    /// Refuses to go on from results that answer other requests. The error of a line that was mended since may stay.
+    fn take_stock(&self, input: Input<'_>, mut earlier: HashMap<String, Earlier>) -> Outcome<Tally> {
+        let mut tally = Tally::default();
+        for line in input {
+            tally.requests += 1;
+            if let Some((digest, result)) = earlier.remove_entry(&line?.digest) {
+                tally.done.insert(digest);
+                tally.failed += usize::from(result.failed);
+            }
+        }
+        let Some(Earlier { id, .. }) = earlier.values().find(|result| !result.failed) else { return Ok(tally) };
+        Err(Failure::Failed(format!(
+            "{} has a result for {id}, and {} has changed that request or lacks it; choose another output, or remove \
+             that result",
+            self.output.display(),
+            self.input.display(),
+        )))
+    }
+
+    async fn work(&self, model: &SharedModel, api: &Arc<Api>, output: &mut Output<'_>, tally: &mut Tally) -> Outcome {
+        let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {eta}").expect("the template is well formed");
+        let bar = ProgressBar::new(tally.requests as u64).with_style(style).with_position(tally.done.len() as u64);
+        bar.reset_eta();
+        let is_pending = |line: &Outcome<Line>| !line.as_ref().is_ok_and(|line| tally.done.contains(&line.digest));
+        let answers = stream::iter(Input::open(&self.input)?.filter(is_pending)).map_ok(async |line| {
+            let answer = answer(api, &line).await;
+            Ok((line, answer))
+        });
+        // A second batch waits, ready to take each seat that comes free.
+        let (mut answers, mut signals) = (answers.try_buffer_unordered(2 * model.max_batch()), StopSignals::catch()?);
+        let resume = |why: &dyn std::fmt::Display| {
+            let (done, all) = (bar.position(), tally.requests);
+            Failure::Failed(format!(
+                "{why}; {done} of {all} requests are done, and the same command goes on from there"
+            ))
+        };
+        loop {
+            let (line, answer) = tokio::select! {
+                () = signals.next() => return Err(resume(&"interrupted")),
+                next = answers.try_next() => match next? {
+                    Some(next) => next,
+                    None => return Ok(()),
+                },
+            };
+            // A fault of the device is no fault of the request, which must be tried again.
+            if answer.is_err() {
+                model.service.health().map_err(|fault| resume(&fault))?;
+                tally.failed += 1;
+            }
+            output.add(&line, answer)?;
+            bar.inc(1);
+        }
+    }
+}
+
+async fn answer(api: &Arc<Api>, line: &Line) -> Result<Value, ApiError> {
+    let (route, body) = line.request.clone()?;
+    api.submit(route, body, Instant::now())?.whole().await
+}

@@ -1,0 +1,97 @@
+//! The file of results. It only grows, a whole line at a time, so it is also the record of what has been done.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::fs::{File, TryLockError};
+use std::io::{self, BufRead, BufReader, Write};
+use std::path::Path;
+
+use serde_json::{Value, json};
+use ternion_server::ApiError;
+
+use super::input::Line;
+use crate::cli::{Failure, Outcome};
+
+/// How every result begins.
+const START: &[u8] = br#"{"id":"#;
+
+/// A result that the file had when it was opened.
+pub struct Earlier {
+    pub id: Value,
+    pub failed: bool,
+}
+
+pub struct Output<'a> {
+    path: &'a Path,
+    file: File,
+}
+
+impl<'a> Output<'a> {
+    /// Opens or creates it, and gives its results by their requests' digests. A file that holds anything else is left
+    /// as it is.
+    pub fn open(path: &'a Path) -> Outcome<(Self, HashMap<String, Earlier>)> {
+        let failure = |cause: io::Error| unwritable(path, cause);
+        if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
+            return Err(unwritable(path, "it is not a plain file, which resuming needs"));
+        }
+        let file = File::options().read(true).append(true).create(true).open(path).map_err(failure)?;
+        // A file system that has no locks is no reason to stop.
+        if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
+            return Err(unwritable(path, "another batch is writing to it"));
+        }
+        let (mut reader, mut results, mut bytes, mut length) = (BufReader::new(&file), HashMap::new(), Vec::new(), 0);
+        for number in 1.. {
+            bytes.clear();
+            if reader.read_until(b'\n', &mut bytes).map_err(failure)? == 0 {
+                break;
+            }
+            let (is_whole, text) =
+                (bytes.ends_with(b"\n"), bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes));
+            let result = serde_json::from_slice::<Value>(text);
+            let was_cut = result.as_ref().is_err_and(serde_json::Error::is_eof) && !is_whole;
+            match result.ok().as_ref().and_then(earlier) {
+                Some((digest, result)) => drop(results.insert(digest, result)),
+                None if text.trim_ascii().is_empty() => {}
+                None if was_cut && text.iter().zip(START).all(|(a, b)| a == b) => {
+                    file.set_len(length).map_err(failure)?;
+                    break;
+                }
+                None => {
+                    return Err(unwritable(path, format!("its line {number} is not a result; choose another file")));
+                }
+            }
+            length += bytes.len() as u64;
+            if !is_whole {
+                (&file).write_all(b"\n").map_err(failure)?;
+                break;
+            }
+        }
+        Ok((Self { path, file }, results))
+    }
+
+    /// Adds a line, with the fields of OpenAI's batch results.
+    pub fn add(&mut self, line: &Line, answer: Result<Value, ApiError>) -> Outcome {
+        let (response, error) = match answer {
+            Ok(body) => (json!({"status_code": 200, "body": body}), Value::Null),
+            Err(error) => (Value::Null, error.body()["error"].take()),
+        };
+        let Line { id, number, digest, .. } = line;
+        let result =
+            json!({"id": id, "custom_id": id, "line": number, "digest": digest, "response": response, "error": error});
+        self.file.write_all(format!("{result}\n").as_bytes()).map_err(|cause| unwritable(self.path, cause))
+    }
+
+    /// Waits until it is all on the disk.
+    pub fn close(self) -> Outcome {
+        self.file.sync_all().map_err(|cause| unwritable(self.path, cause))
+    }
+}
+
+fn earlier(result: &Value) -> Option<(String, Earlier)> {
+    let earlier = Earlier { id: result.get("id")?.clone(), failed: !result.get("error")?.is_null() };
+    Some((result["digest"].as_str()?.into(), earlier))
+}
+
+fn unwritable(path: &Path, cause: impl Display) -> Failure {
+    Failure::Failed(format!("cannot write to {}: {cause}", path.display()))
+}

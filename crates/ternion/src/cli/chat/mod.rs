@@ -1,0 +1,147 @@
+//! `ternion chat`
+
+mod keyboard;
+
+use std::io::{self, IsTerminal, Write};
+
+use ternion_service::{Prompt, Sampling};
+use tokio::signal::ctrl_c;
+
+use self::keyboard::Keyboard;
+use super::options::{LoadOptions, count_up_to, with};
+use super::sampling::SamplingOptions;
+use super::stopwatch::Stopwatch;
+use super::{Failure, Outcome, runtime, terminal};
+use crate::{Error, ErrorKind, FinishReason, Message, Request, SharedModel};
+
+const HELP: &str = "\
+Ctrl-C stops an answer. End a line with \\ to go on in the next.
+/clear starts over, /exit or Ctrl-D leaves, and /help shows this.";
+
+/// Old turns are dropped when they leave less than this for the answer, or a quarter of a small context.
+const ANSWER_TOKENS: usize = 1024;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A folder, or a hub name such as owner/name
+    #[arg(short, long)]
+    model: String,
+    /// A system message
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// The most tokens in an answer [default: to a stop token, or the context's end]
+    #[arg(short = 'n', long, value_name = "N", value_parser = count_up_to(u32::MAX))]
+    max_tokens: Option<usize>,
+    /// Neither read nor save the lines typed in other chats
+    #[arg(long)]
+    no_history: bool,
+    #[command(flatten, next_help_heading = "Sampling (defaults come from the checkpoint)")]
+    sampling: SamplingOptions,
+    #[command(flatten)]
+    load: LoadOptions,
+}
+
+pub fn run(args: Args, out: &mut impl Write) -> Outcome {
+    let sampling = args.sampling.read()?;
+    let model = args.load.builder(&args.model).max_batch(1).load_shared()?;
+    if !model.service.prompter().has_template() {
+        return Err(Failure::Failed("this model has no chat template; `ternion generate --raw` continues text".into()));
+    }
+    let (runtime, mut keyboard) = (runtime::start()?, Keyboard::open(!args.no_history)?);
+    if io::stdin().is_terminal() {
+        terminal::note(format_args!("{} on {}\n{HELP}", args.model, model.device()));
+    }
+    let mut chat = Chat { args: &args, sampling, model, turns: Vec::new() };
+    while let Some(text) = keyboard.read()? {
+        match text.trim() {
+            "" => {}
+            "/exit" | "/quit" | "/bye" => break,
+            "/clear" | "/reset" => chat.turns.clear(),
+            "/help" | "/?" => terminal::note(format_args!("{HELP}")),
+            word if word.strip_prefix('/').is_some_and(|name| name.chars().all(char::is_alphabetic)) => {
+                terminal::note(format_args!("{word} is not a command; /help lists them"));
+            }
+            _ => runtime.block_on(chat.answer(Message::user(text), out))?,
+        }
+    }
+    Ok(())
+}
+
+struct Chat<'a> {
+    args: &'a Args,
+    sampling: Sampling,
+    model: SharedModel,
+    /// Each question and its answer.
+    turns: Vec<[Message; 2]>,
+}
+
+impl Chat<'_> {
+    async fn answer(&mut self, question: Message, out: &mut impl Write) -> Outcome {
+        let mut stopwatch = Stopwatch::start();
+        let submitted = self.turns_to_drop(&question).and_then(|dropped| {
+            let mut request = Request::conversation(self.messages(dropped, &question));
+            request.inner.sampling = self.sampling.clone();
+            Ok((dropped, self.model.generate(&with(request, self.args.max_tokens, Request::max_tokens))?))
+        });
+        let (dropped, mut reply) = match submitted {
+            Err(refusal) if refusal.kind() == ErrorKind::InvalidInput => {
+                terminal::note(format_args!("error: {refusal}"));
+                return Ok(());
+            }
+            submitted => submitted?,
+        };
+        if dropped > 0 {
+            tracing::warn!(
+                "the context is nearly full, so the oldest {dropped} of {} turns are forgotten",
+                self.turns.len()
+            );
+            self.turns.drain(..dropped);
+        }
+
+        let (mut text, mut interrupt) = (String::new(), std::pin::pin!(ctrl_c()));
+        while let Some(piece) =
+            tokio::select! { biased; Ok(()) = &mut interrupt => None, piece = reply.next() => piece }
+        {
+            let piece = piece?;
+            stopwatch.note_piece();
+            write!(out, "{piece}")?;
+            out.flush()?;
+            text += &piece;
+        }
+        writeln!(out)?;
+
+        let (cached, generated) = (reply.cached_tokens(), reply.tokens().len());
+        let speeds = stopwatch.speeds(reply.prompt_tokens().len() - cached, generated);
+        match reply.finish_reason() {
+            None => terminal::note(format_args!("[stopped]")),
+            Some(FinishReason::Stop) => terminal::note(format_args!("[{cached} cached, {speeds}]")),
+            Some(FinishReason::Length) => {
+                terminal::note(format_args!("[{cached} cached, {speeds}, cut off at the limit]"))
+            }
+        }
+        // What was shown of a stopped answer is part of the conversation.
+        if !text.is_empty() {
+            self.turns.push([question, Message::assistant(text)]);
+        }
+        Ok(())
+    }
+
+    fn messages(&self, dropped: usize, question: &Message) -> Vec<Message> {
+        let turns = self.turns[dropped..].iter().flatten().chain([question]).cloned();
+        self.args.system.iter().map(Message::system).chain(turns).collect()
+    }
+
+    /// Dropping any turn loses the cache, so they go half a context at a time.
+    fn turns_to_drop(&self, question: &Message) -> crate::Result<usize> {
+        let context = self.model.context_size();
+        let mut most = context - ANSWER_TOKENS.min(context / 4);
+        for dropped in 0..self.turns.len() {
+            let prompt = Prompt::Chat(self.messages(dropped, question).into_iter().map(|message| message.0).collect());
+            if self.model.service.prompter().encode(&prompt, context).map_err(Error::service)?.len() <= most {
+                return Ok(dropped);
+            }
+            most = context / 2;
+        }
+        Ok(self.turns.len())
+    }
+}

@@ -1,0 +1,130 @@
+//! `ternion batch`
+
+use std::fs;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::commands::{Ran, command, ternion};
+use crate::support::{FOX, STORY, eventually};
+
+struct Files {
+    input: String,
+    output: String,
+    _folder: TempDir,
+}
+
+impl Files {
+    fn new(input: impl AsRef<[u8]>) -> Self {
+        let folder = tempfile::Builder::new().prefix("lot d'essai é").tempdir().unwrap();
+        let path = |name| folder.path().join(name).to_str().unwrap().to_owned();
+        fs::write(path("in.jsonl"), input).unwrap();
+        Self { input: path("in.jsonl"), output: path("out.jsonl"), _folder: folder }
+    }
+
+    fn args(&self) -> [&str; 10] {
+        ["batch", &self.input, "-o", &self.output, "-m", STORY, "-n", "4", "--max-batch", "4"]
+    }
+
+    fn run(&self) -> Ran {
+        ternion(&self.args(), b"")
+    }
+
+    /// By line.
+    fn results(&self) -> Vec<Value> {
+        let mut results: Vec<Value> =
+            fs::read_to_string(&self.output).unwrap().lines().map(|it| it.parse().unwrap()).collect();
+        results.sort_by_key(|result| result["line"].as_u64());
+        results
+    }
+}
+
+/// Each asks for a run of its own token.
+fn numbered(count: u64) -> String {
+    let line = |id: u64| json!({"id": id, "prompt": "a", "max_tokens": 1 + id % 7, "logit_bias": {(500 + id).to_string(): 100}});
+    (0..count).map(|id| format!("{}\n", line(id))).collect()
+}
+
+#[test]
+fn each_line_gets_a_result_or_an_error_of_its_own() {
+    let messages = json!([{"role": "user", "content": FOX}]);
+    let lines = [
+        json!({"id": "a", "messages": messages, "stream": true}).to_string(),
+        json!({"custom_id": "b", "method": "POST", "url": "/v1/completions", "body": {"prompt": "Once upon"}})
+            .to_string(),
+        String::new(),
+        json!({"prompt": "Once upon"}).to_string(),
+        "{not json".into(),
+        json!({"id": "a", "prompt": "again"}).to_string(),
+        json!({"id": 7, "messages": messages, "top_p": 3}).to_string(),
+        json!({"custom_id": "c", "url": "/v1/embeddings", "body": {}}).to_string(),
+        "x".repeat(9 << 20),
+        "[]".into(),
+    ];
+    let files = Files::new(lines.join("\n"));
+    let ran = files.run();
+    assert!(ran.status == 0 && ran.stdout.is_empty() && ran.stderr.contains("6 of them are errors"), "{}", ran.stderr);
+    let results = files.results();
+    let each = |pointer| results.iter().map(|it| it.pointer(pointer).cloned().unwrap_or_default()).collect::<Value>();
+    assert_eq!(each("/custom_id"), json!(["a", "b", "line-4", "line-5", "a", 7, "c", "line-9", "line-10"]));
+    assert_eq!(each("/error/param"), json!([null, null, null, null, "id", "top_p", "url", null, null]));
+    assert_eq!(each("/response/status_code"), json!([200, 200, 200, null, null, null, null, null, null]));
+    assert_eq!(results[0]["response"]["body"]["choices"][0]["message"]["content"], "Once upon a time");
+    assert!(results[7]["error"]["message"].as_str().unwrap().contains("8 MiB"));
+
+    // Nothing is done twice, also after the file was saved on Windows.
+    fs::write(&files.input, format!("\u{feff}{}\r\n", lines.join("\r\n"))).unwrap();
+    assert!(files.run().stderr.contains("9 were there already"));
+    assert_eq!(files.results(), results);
+}
+
+#[test]
+fn a_killed_batch_goes_on_with_nothing_lost_or_repeated() {
+    let files = Files::new(numbered(300));
+    let mut child = command(&files.args()).spawn().unwrap();
+    eventually("some results", || fs::read_to_string(&files.output).is_ok_and(|text| text.lines().count() >= 10));
+    child.kill().unwrap();
+    child.wait().unwrap();
+    let written = fs::read_to_string(&files.output).unwrap();
+    // As if it had died in the middle of a line.
+    fs::write(&files.output, &written[..written.len() - 30]).unwrap();
+    let kept = &written[..written[..written.len() - 30].rfind('\n').unwrap()];
+
+    assert_eq!(files.run().status, 0);
+    assert!(fs::read_to_string(&files.output).unwrap().starts_with(kept));
+    let results = files.results();
+    assert_eq!(results.len(), 300);
+    for (id, result) in results.iter().enumerate() {
+        assert!(result["id"] == id && result["response"]["body"]["usage"]["completion_tokens"] == 1 + id % 7);
+    }
+}
+
+#[test]
+fn lines_may_be_added_or_mended_but_an_answered_one_not_changed() {
+    let files = Files::new(numbered(2) + "{\"id\": 2, \"prompt\": 5}\n");
+    files.run();
+    let unended = fs::read_to_string(&files.output).unwrap().trim_end().to_owned();
+    fs::write(&files.output, unended).unwrap();
+    fs::write(&files.input, numbered(4)).unwrap();
+    assert!(files.run().stderr.contains("4 results in"));
+    let results = files.results();
+    assert_eq!(results.iter().map(|it| it["error"].is_null()).collect::<Vec<_>>(), [true, true, false, true, true]);
+
+    fs::write(&files.input, numbered(4).replacen("\"a\"", "\"b\"", 1)).unwrap();
+    let ran = files.run();
+    assert!(ran.status == 1 && ran.stderr.contains("has a result for 0"), "{}", ran.stderr);
+    assert_eq!(files.results(), results);
+}
+
+#[test]
+fn files_that_are_something_else_are_refused_and_left_alone() {
+    let files = Files::new(numbered(1));
+    for other in ["my notes", &numbered(1), numbered(1).trim_end(), "{\"name\": \"cut"] {
+        fs::write(&files.output, other).unwrap();
+        let ran = files.run();
+        assert!(ran.status == 1 && ran.stderr.contains("line 1 is not a result"), "{}", ran.stderr);
+        assert_eq!(fs::read_to_string(&files.output).unwrap(), other);
+    }
+    let utf_16 = Files::new("\u{feff}{}".encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>());
+    assert!(utf_16.run().stderr.contains("save it as UTF-8") && !fs::exists(&utf_16.output).unwrap());
+}

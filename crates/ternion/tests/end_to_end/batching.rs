@@ -1,0 +1,92 @@
+//! Requests that are batched, preempted and found in the prefix cache, against each of them run alone.
+
+use std::collections::BTreeMap;
+
+use ternion_engine::{Duty, Engine, Event, Limits, Logprobs, Request};
+
+use crate::architectures::tolerance;
+use crate::support::{backend, data, engine, limits, mean_error};
+
+const CONTEXT: usize = 256;
+
+#[derive(Default)]
+struct Answer {
+    /// The prompt, and then the output.
+    tokens: Vec<u32>,
+    /// For the last of those.
+    logprobs: Vec<Logprobs>,
+}
+
+fn letters(seed: usize, count: usize) -> Vec<u32> {
+    (0..count).map(|at| ((at + 3) * (at + seed) / 5 + seed) as u32 % 29).collect()
+}
+
+fn run(engine: &mut Engine, prompts: Vec<Vec<u32>>) -> Vec<Answer> {
+    let (mut answers, mut events) = (BTreeMap::new(), Vec::new());
+    for (index, prompt) in prompts.into_iter().enumerate() {
+        let (max_tokens, score_prompt) = (40 + 9 * index, index % 4 == 3);
+        let request =
+            Request { prompt: prompt.clone(), max_tokens, logprobs: Some(2), score_prompt, ..Request::default() };
+        answers.insert(engine.submit(request).unwrap(), Answer { tokens: prompt, ..Answer::default() });
+    }
+    while !engine.is_idle() {
+        engine.step(&mut events).unwrap();
+    }
+    for (id, event) in events {
+        let answer = answers.get_mut(&id).unwrap();
+        match event {
+            Event::Scored(logprobs) => answer.logprobs.push(logprobs),
+            Event::Token(token, logprobs) => {
+                let logprobs = logprobs.unwrap();
+                assert!(logprobs.top[0] == (token, logprobs.logprob) && logprobs.top[1].1 <= logprobs.logprob);
+                answer.tokens.push(token);
+                answer.logprobs.push(logprobs);
+            }
+            Event::Started { .. } | Event::Finished(_) => {}
+        }
+    }
+    answers.into_values().collect()
+}
+
+fn assert_same_as_alone(name: &str) {
+    let service = limits(Duty::Service { sequences: Some(6) }, CONTEXT, 96);
+    // A budget with room for less than two contexts. A model with no cache is never short of it.
+    let roomy = engine(data(name), backend(), service).2;
+    let max_memory = (roomy.cache > 0).then_some(roomy.weights + roomy.working + roomy.states / 2 + roomy.cache / 4);
+    let (mut shared, ..) = engine(data(name), backend(), Limits { max_memory, ..service });
+
+    let prompts = (0..8).map(|index| [letters(index % 2, 45), letters(index + 2, 3 * index)].concat());
+    let first = run(&mut shared, prompts.collect());
+    let follow_ups = first.iter().rev().take(3).map(|answer| [&answer.tokens[..], &letters(20, 9)].concat());
+    let second = run(&mut shared, follow_ups.collect());
+    let activity = shared.activity();
+    assert!(activity.cached_tokens >= 128 && (activity.preemptions > 0) == (roomy.cache > 0), "{activity:?}");
+
+    let (mut alone, ..) = engine(data(name), backend(), limits(Duty::Batch(1), CONTEXT, 512));
+    for Answer { tokens, logprobs } in first.iter().chain(&second) {
+        let expected = alone.score(tokens, 512).unwrap().logprobs;
+        let expected: Vec<f64> = expected[expected.len() - logprobs.len()..].iter().map(|&it| it.into()).collect();
+        let error = mean_error(&logprobs.iter().map(|it| it.logprob).collect::<Vec<_>>(), &expected);
+        assert!(error <= tolerance(name), "{name}: {error}");
+    }
+}
+
+#[test]
+fn dense() {
+    ["qwen3", "mistral"].into_iter().for_each(assert_same_as_alone);
+}
+
+#[test]
+fn experts() {
+    ["qwen3-moe", "mixtral"].into_iter().for_each(assert_same_as_alone);
+}
+
+#[test]
+fn hybrid() {
+    ["granitehybrid", "qwen3-next"].into_iter().for_each(assert_same_as_alone);
+}
+
+#[test]
+fn recurrent() {
+    assert_same_as_alone("mamba2");
+}

@@ -1,0 +1,90 @@
+//! A back end that tests can hobble, pause and break.
+
+use std::time::Duration;
+
+use ternion_cpu::CpuBackend;
+use ternion_plan::{Address, Backend, DeviceInfo, Matrix, Op, Program, Result, RowClass, Sizes, Weight};
+
+/// The CPU under another kind's name, with only some of its kernels. Like a GPU, it has steps queued ahead.
+pub struct Limited {
+    cpu: CpuBackend,
+    info: DeviceInfo,
+    offers: fn(&Op) -> bool,
+    pub executes: bool,
+    /// Called before the body of each step, which its error fails.
+    pub before_step: Box<dyn FnMut() -> Result<()> + Send>,
+}
+
+impl Limited {
+    pub fn new(offers: fn(&Op) -> bool) -> Self {
+        let cpu = CpuBackend::new(Some(2), None).unwrap();
+        Self {
+            info: DeviceInfo { kind: ternion_plan::BackendKind::Vulkan, ..cpu.info().clone() },
+            cpu,
+            offers,
+            executes: true,
+            before_step: Box::new(|| Ok(())),
+        }
+    }
+}
+
+impl Backend for Limited {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+    fn details(&self) -> Vec<(&'static str, String)> {
+        self.cpu.details()
+    }
+    fn kernel(&self, op: &Op, class: RowClass) -> Option<String> {
+        self.cpu.kernel(op, class).filter(|_| (self.offers)(op))
+    }
+    fn compile(&mut self, program: &Program<'_>) -> Result<usize> {
+        assert!(program.ops.iter().all(self.offers), "a declined op was compiled");
+        self.cpu.compile(program)
+    }
+    fn run(&mut self, program: usize, sizes: Sizes) -> Result<()> {
+        if sizes.outputs == 0 {
+            (self.before_step)()?;
+        }
+        if self.executes { self.cpu.run(program, sizes) } else { Ok(()) }
+    }
+    fn runs_ahead(&self) -> bool {
+        true
+    }
+    fn available_memory(&self) -> Result<u64> {
+        self.cpu.available_memory()
+    }
+    fn uses_host_memory(&self) -> bool {
+        self.cpu.uses_host_memory()
+    }
+    fn peak_memory(&self) -> u64 {
+        self.cpu.peak_memory()
+    }
+    fn packed_bytes(&self, weight: Weight) -> u64 {
+        self.cpu.packed_bytes(weight)
+    }
+    fn load(&mut self, matrices: &[Matrix]) -> Result<()> {
+        self.cpu.load(matrices)
+    }
+    fn allocate(&mut self, bytes: u64) -> Result<usize> {
+        self.cpu.allocate(bytes)
+    }
+    fn clear(&mut self) -> Result<()> {
+        self.cpu.clear()
+    }
+    fn write(&mut self, to: Address, bytes: &[u8]) -> Result<()> {
+        self.cpu.write(to, bytes)
+    }
+    fn start_read(&mut self, from: Address, bytes: usize) -> Result<usize> {
+        self.cpu.start_read(from, bytes)
+    }
+    fn finish_read(&mut self, ticket: usize, out: &mut [u8]) -> Result<()> {
+        self.cpu.finish_read(ticket, out)
+    }
+    fn run_timed(&mut self, program: usize, sizes: Sizes) -> Result<Vec<Duration>> {
+        self.cpu.run_timed(program, sizes)
+    }
+    fn read_bandwidth(&mut self) -> Result<f64> {
+        self.cpu.read_bandwidth()
+    }
+}

@@ -1,0 +1,159 @@
+//! Requests that are wrong, or that may not be made.
+
+use std::io::{BufReader, Write};
+use std::net::TcpStream;
+
+use serde_json::json;
+use ternion_server::{Access, Defaults, MAX_BODY_BYTES};
+
+use super::rig::{CHAT, COMPLETIONS, Server, fox, read_until, with};
+
+#[test]
+fn each_bad_field_is_named() {
+    let server = Server::start();
+    let user = |content| json!({"messages": [{"role": "user", "content": content}]});
+    let in_chat = [
+        (json!({"messages": null}), "messages"),
+        (json!({"messages": []}), "messages"),
+        (json!({"messages": "hi"}), "messages"),
+        (json!({"messages": [{"role": "wizard", "content": ""}]}), "messages[0].role"),
+        (json!({"messages": [{"role": "tool", "content": ""}]}), "messages[0].role"),
+        (json!({"messages": [{"role": "user"}]}), "messages[0].content"),
+        (json!({"messages": [{"role": "assistant", "tool_calls": [{}]}]}), "messages[0].tool_calls"),
+        (user(json!(5)), "messages[0].content"),
+        (user(json!([{"type": "text", "text": ""}, {"type": "image_url"}])), "messages[0].content[1].type"),
+        (json!({"top_logprobs": 2}), "top_logprobs"),
+        (json!({"logprobs": true, "top_logprobs": 21}), "top_logprobs"),
+        (json!({"echo": true}), "echo"),
+    ];
+    let in_completions = [
+        (json!({"prompt": null}), "prompt"),
+        (json!({"prompt": []}), "prompt"),
+        (json!({"prompt": [1, 4096]}), "prompt[1]"),
+        (json!({"prompt": [[1], [-1]]}), "prompt[1][0]"),
+        (json!({"prompt": vec!["a"; 65], "n": 2}), "prompt"),
+        (json!({"logprobs": true}), "logprobs"),
+        (json!({"suffix": "end"}), "suffix"),
+    ];
+    let in_both = [
+        ("temperature", json!([-0.1, 2.1, "hot"])),
+        ("top_p", json!([1.5, -1, 1e300])),
+        ("min_p", json!([2])),
+        ("top_k", json!([-2, 1.5])),
+        ("max_tokens", json!([0, -1, 1e30, "8"])),
+        ("max_completion_tokens", json!([0])),
+        ("n", json!([0, 129])),
+        ("best_of", json!([2])),
+        ("seed", json!([0.5, 1e30])),
+        ("frequency_penalty", json!([2.5])),
+        ("presence_penalty", json!([-3])),
+        ("repetition_penalty", json!([0])),
+        ("logit_bias", json!([{"x": 1}, {"5": 101}, {"4096": 1}, {"5": "a"}, {"5": 1, "05": 1}, [1]])),
+        ("stop", json!(["", 5, vec!["a"; 65], "a".repeat(257)])),
+        ("stream", json!(["yes"])),
+        ("stream_options", json!([true])),
+        ("ignore_eos", json!([1])),
+        ("tools", json!([[{"type": "function"}]])),
+        ("tool_choice", json!(["required"])),
+        ("response_format", json!([{"type": "json_object"}])),
+    ];
+    let values = in_both.iter().flat_map(|(name, values)| values.as_array().unwrap().iter().map(move |it| (*name, it)));
+    let in_both = values.map(|(name, value)| (json!({name: value}), name));
+    let chats = in_both.clone().chain(in_chat).map(|(more, name)| (CHAT, fox(more), name));
+    let completions =
+        in_both.chain(in_completions).map(|(more, name)| (COMPLETIONS, with(json!({"prompt": "a"}), more), name));
+    for (route, body, name) in chats.chain(completions) {
+        let response = server.post(route, &body);
+        let error = &response.json()["error"];
+        assert_eq!((response.status, error["param"].as_str()), (400, Some(name)), "{body}");
+        assert!(error["type"] == "invalid_request_error" && error["message"].as_str().unwrap().contains(name));
+    }
+    assert_eq!(server.metric("vllm:num_requests_waiting") + server.metric("vllm:prompt_tokens_total"), 0.0);
+}
+
+#[test]
+fn unknown_fields_nulls_and_values_that_ask_for_nothing_change_nothing() {
+    let server = Server::start();
+    let harmless = json!({
+        "model": "gpt-4", "flavour": {"of": "the month"}, "user": "u", "stop": null, "seed": -5, "top_k": -1, "n": 1.0,
+        "temperature": 0, "tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "store": false,
+    });
+    let with_mark = format!("\u{feff}{}\r\n", fox(harmless));
+    let response = server.send("POST", CHAT, &[], with_mark.as_bytes());
+    assert_eq!(response.json()["choices"], server.ask(CHAT, &fox(json!({})))["choices"]);
+}
+
+#[test]
+fn a_prompt_past_the_context_gets_both_counts() {
+    let server = Server::start();
+    for (route, body, count) in [
+        (COMPLETIONS, json!({"prompt": vec![7; 1500], "stream": true}), "1500 tokens"),
+        (CHAT, json!({"messages": [{"role": "user", "content": " the".repeat(100_000)}]}), "100007 tokens"),
+    ] {
+        let error = &server.post(route, &body).json()["error"];
+        let message = error["message"].as_str().unwrap();
+        assert!(
+            error["code"] == "context_length_exceeded" && message.contains(count) && message.contains("1024"),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn bodies_and_routes_that_make_no_sense_get_errors_of_the_same_shape() {
+    let server = Server::start();
+    let (too_large, too_deep) = (vec![b' '; MAX_BODY_BYTES + 1], "[".repeat(100_000));
+    for (method, path, body, status) in [
+        ("POST", CHAT, &b"{\"messages\": "[..], 400),
+        ("POST", CHAT, b"", 400),
+        ("POST", CHAT, b"[]", 400),
+        ("POST", CHAT, too_deep.as_bytes(), 400),
+        ("POST", COMPLETIONS, b"{\"prompt\": \"\xe9\"}", 400),
+        ("POST", "/tokenize", &too_large, 413),
+        ("POST", "/chat/completions", &too_large, 404),
+        ("GET", CHAT, b"", 405),
+    ] {
+        let response = server.send(method, path, &[], body);
+        assert!(response.status == status && response.json()["error"]["message"].is_string(), "{}", response.text);
+    }
+    // The refusal does not wait for the body.
+    let mut socket = TcpStream::connect(server.address).unwrap();
+    write!(socket, "POST {CHAT} HTTP/1.1\r\nHost: test\r\nContent-Length: 999999999999\r\n\r\n").unwrap();
+    read_until(&mut BufReader::new(socket), "HTTP/1.1 413");
+}
+
+#[test]
+fn the_key_guards_everything_but_the_health_check() {
+    let server =
+        Server::with(1, 1, Access { api_key: Some("sesame".into()), ..Access::default() }, Defaults::default());
+    let body = fox(json!({"prompt": "a", "tokens": [1]})).to_string();
+    let posts = [CHAT, COMPLETIONS, "/tokenize", "/detokenize"].map(|path| ("POST", path));
+    for (method, path) in posts.into_iter().chain([("GET", "/v1/models"), ("GET", "/metrics")]) {
+        let status = |value| server.send(method, path, &[("authorization", value)], body.as_bytes()).status;
+        assert_eq!(["Bearer sesame", "bearer  sesame"].map(status), [200; 2], "{path}");
+        assert_eq!(["", "Bearer", "sesame", "Bearer sesam", "Bearer sesame1", "Basic sesame"].map(status), [401; 6]);
+    }
+    assert_eq!(["/health", "/health/../metrics", "/nothing"].map(|path| server.get(path).status), [200, 401, 401]);
+    assert_eq!(server.get("/metrics").json()["error"]["code"], "invalid_api_key");
+}
+
+#[test]
+fn pages_of_other_origins_are_let_in_only_if_they_are_named() {
+    const ALLOWED: &str = "access-control-allow-origin";
+    let preflight = |server: &Server, origin| {
+        let headers = [("origin", origin), ("access-control-request-method", "POST")];
+        server.send("OPTIONS", CHAT, &headers, b"").headers.get(ALLOWED).is_some_and(|allowed| allowed == origin)
+    };
+    let (closed, body) = (Server::start(), fox(json!({})).to_string());
+    assert!(!preflight(&closed, "http://a.test"));
+    let as_form =
+        closed.send("POST", CHAT, &[("origin", "http://a.test"), ("content-type", "text/plain")], body.as_bytes());
+    assert!(as_form.status == 415 && !as_form.headers.contains_key(ALLOWED));
+
+    let access = Access { api_key: Some("k".into()), origins: vec!["http://a.test".into()] };
+    let open = Server::with(1, 1, access, Defaults::default());
+    assert_eq!(["http://a.test", "http://a.test.b.test"].map(|origin| preflight(&open, origin)), [true, false]);
+    let headers = [("origin", "http://a.test"), ("content-type", "application/json"), ("authorization", "Bearer k")];
+    let answered = open.send("POST", CHAT, &headers, body.as_bytes());
+    assert!(answered.status == 200 && answered.headers[ALLOWED] == "http://a.test");
+}
