@@ -1,0 +1,74 @@
+"""`ternion chat` and `ternion batch` in a real terminal."""
+
+import json
+import os
+import stat
+
+import pexpect
+from conftest import BINARY, STORY
+
+UP, HOME, LEFT = "\x1b[A", "\x01", "\x1b[D"
+
+
+def spawn(tmp_path, *arguments):
+    environment = os.environ | {"TERM": "xterm", "XDG_STATE_HOME": str(tmp_path)}
+    return pexpect.spawn(BINARY, list(arguments), env=environment, encoding="utf-8", timeout=60)
+
+
+def status(child):
+    child.expect(pexpect.EOF)
+    child.close()
+    return child.exitstatus
+
+
+def type_line(child, keys):
+    child.expect("> ")
+    child.send(keys + "\r")
+
+
+def test_ctrl_c_stops_the_answer_or_the_line_but_not_the_chat(tmp_path):
+    chat = spawn(tmp_path, "chat", "-m", STORY, "--logit-bias", "1=-inf,2=-inf")
+    for _ in range(2):
+        type_line(chat, "Tell me a story about a brave fox.")
+        chat.expect(" the ")
+        chat.sendintr()
+        chat.expect(r"\[stopped\]")
+    chat.expect("> ")
+    chat.send("never sent")
+    chat.sendintr()
+    chat.expect(r"\n")
+    chat.expect("> ")
+    chat.sendeof()
+    assert status(chat) == 0
+    assert "never sent" not in (tmp_path / "ternion/history").read_text()
+
+
+def test_lines_are_edited_and_come_back_in_the_next_chat(tmp_path):
+    history = tmp_path / "ternion/history"
+    for keys, options, last_line in [
+        (f"me a tle{LEFT}{LEFT}a{HOME}Tell ", [], "Tell me a tale"),
+        (f"{UP} again", [], "Tell me a tale again"),
+        ("a secret", ["--no-history"], "Tell me a tale again"),
+    ]:
+        chat = spawn(tmp_path, "chat", "-m", STORY, "-n", "5", *options)
+        type_line(chat, keys)
+        chat.expect("cached")
+        chat.expect("> ")
+        chat.sendeof()
+        assert status(chat) == 0 and history.read_text().splitlines()[-1] == last_line
+    assert stat.S_IMODE(history.stat().st_mode) == 0o600
+
+
+def test_a_batch_shows_its_progress_and_goes_on_after_ctrl_c(tmp_path):
+    requests, results = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    requests.write_text("".join(json.dumps({"id": it, "prompt": f"{it} foxes"}) + "\n" for it in range(400)))
+    arguments = ["batch", str(requests), "-o", str(results), "-m", STORY, "--max-batch", "4"]
+    batch = spawn(tmp_path, *arguments)
+    batch.expect(r" [1-9]\d*/400")
+    rival = spawn(tmp_path, *arguments)
+    rival.expect("another batch is writing")
+    batch.sendintr()
+    batch.expect("interrupted")
+    assert (status(batch), status(rival)) == (1, 1) and 0 < len(results.read_text().splitlines()) < 400
+    assert status(spawn(tmp_path, *arguments)) == 0
+    assert sorted(json.loads(line)["id"] for line in results.read_text().splitlines()) == list(range(400))
