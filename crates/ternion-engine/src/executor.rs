@@ -136,7 +136,8 @@ impl Executor {
         // The body does not depend on the outputs, so leaving them out lets more steps share a recording.
         let (tokens, sequences) = (step.tokens.len(), step.spans.len());
         let longest = step.positions.iter().max().map_or(0, |&last| last as usize + 1);
-        self.sizes = Sizes { tokens, sequences, outputs: 0, longest, ..self.capacity };
+        let singles = step.spans.iter().take_while(|&&[_, count]| count == 1).count();
+        self.sizes = Sizes { tokens, sequences, singles, outputs: 0, longest, ..self.capacity };
         self.run(Stage::Body)?;
         self.sizes.outputs = step.output_rows.len();
         self.run(Stage::Head)

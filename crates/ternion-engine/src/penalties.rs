@@ -6,6 +6,8 @@ use ternion_plan::{PenaltyRow, TokenRecord};
 
 use crate::{Error, Result};
 
+const BIASES: RangeInclusive<f32> = -100.0..=100.0;
+
 /// What is done to a sequence's logits before they are sampled. See [`ternion_plan::Penalize`]. The default is nothing.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Penalties {
@@ -41,20 +43,16 @@ impl Penalties {
                 format!("the logit bias names {count} tokens, and the limit is {most}"),
             ));
         }
-        for (index, &(token, bias)) in self.biases.iter().enumerate() {
-            if bias != f32::NEG_INFINITY {
-                within(
-                    "logit_bias",
-                    &format!("the logit bias of token {token}, unless it is -inf,"),
-                    bias,
-                    -100.0..=100.0,
-                )?;
-            }
-            if self.biases[..index].iter().any(|&(earlier, _)| earlier == token) {
-                return Err(Error::request("logit_bias", format!("the logit bias names token {token} twice")));
-            }
+        if let Some((token, bias)) = self.biases.iter().find(|(_, it)| *it != f32::NEG_INFINITY && !BIASES.contains(it))
+        {
+            within("logit_bias", &format!("the logit bias of token {token}, unless it is -inf,"), *bias, BIASES)?;
         }
-        Ok(())
+        let mut tokens: Vec<u32> = self.biases.iter().map(|&(token, _)| token).collect();
+        tokens.sort_unstable();
+        match tokens.windows(2).find(|pair| pair[0] == pair[1]) {
+            Some(pair) => Err(Error::request("logit_bias", format!("the logit bias names token {} twice", pair[0]))),
+            None => Ok(()),
+        }
     }
 
     /// Also refuses biases that do not suit a vocabulary of this size.

@@ -1,10 +1,10 @@
 // Prefill attention on the instructions that a warp issues alone. HEAD_DIM is a multiple of 16.
 
 KERNEL(THREADS) attention_tiled(Batch batch, const float* q, const f16* keys, const f16* values, float* out,
-                                u32 sequences, u32 heads, u32 kv_heads, float scale) {
+                                u32 singles, u32 sequences, u32 heads, u32 kv_heads, float scale) {
     const Stages stages;
     wait_for_inputs();
-    const PrefillTile tile = locate_prefill(batch, sequences, heads, kv_heads);
+    const PrefillTile tile = locate_prefill(batch, singles, sequences, heads, kv_heads);
     if (tile.tokens == 0) return;
     u32 first_step = oldest_seen(tile.first_position) / TILE_KEYS, end = div_ceil(tile.first_position + tile.tokens, TILE_KEYS);
     auto fetch = [&](u32 step) {

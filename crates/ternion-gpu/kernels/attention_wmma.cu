@@ -16,12 +16,12 @@ DEVICE void limit_loads_ahead(u32 fragment) {
 }
 
 KERNEL(THREADS) attention_wmma(Batch batch, const float* q, const f16* keys, const f16* values, float* out,
-                               u32 sequences, u32 heads, u32 kv_heads, float scale) {
+                               u32 singles, u32 sequences, u32 heads, u32 kv_heads, float scale) {
     // Each row has one spare chunk, so that neighbouring rows lie in different banks. The values are transposed.
     __shared__ Chunk staged_keys[TILE_KEYS][CHUNKS + 1];
     alignas(Chunk) __shared__ u16 staged_values[HEAD_DIM][TILE_KEYS + 8];
     wait_for_inputs();
-    const PrefillTile tile = locate_prefill(batch, sequences, heads, kv_heads);
+    const PrefillTile tile = locate_prefill(batch, singles, sequences, heads, kv_heads);
     if (tile.tokens == 0) return;
     u32 length = tile.first_position + tile.tokens;
 

@@ -9,9 +9,10 @@ struct PrefillTile {
 };
 
 // Sequence s owns the tiles from first_token / TILE_TOKENS + s on, which is enough for it and needs no prefix sum.
-// Later tiles see more keys, so they start first.
-DEVICE PrefillTile locate_prefill(const Batch& batch, u32 sequences, u32 heads, u32 kv_heads) {
-    u32 tile = (gridDim.x - 1 - blockIdx.x) / heads, head = blockIdx.x % heads, sequence = 0;
+// Later tiles see more keys, so they start first. The first `singles` sequences have a token each, and are left out.
+DEVICE PrefillTile locate_prefill(const Batch& batch, u32 singles, u32 sequences, u32 heads, u32 kv_heads) {
+    u32 tile = singles / TILE_TOKENS + singles + (gridDim.x - 1 - blockIdx.x) / heads;
+    u32 head = blockIdx.x % heads, sequence = singles;
     for (u32 beyond = sequences; beyond - sequence > 1;) {
         u32 middle = (sequence + beyond) / 2;
         bool reached = batch.spans[middle].x / TILE_TOKENS + middle <= tile;

@@ -207,11 +207,11 @@ impl Backend for GpuBackend {
             Arg::Weight(weight) => Ok(Arg::Wide(self.weights[weight.id])),
             Arg::Counters => self.buffers[own].pointer(0, 0).map(Arg::Wide),
             Arg::Workspace(offset) => self.buffers[own].pointer(counters.len() as u64 + offset, 0).map(Arg::Wide),
-            Arg::Wide(_) | Arg::Word(_) | Arg::Float(_) | Arg::RowsOf(_) | Arg::Sequences => Ok(arg),
+            Arg::Wide(_) | Arg::Word(_) | Arg::Float(_) | Arg::RowsOf(_) | Arg::Sequences | Arg::Singles => Ok(arg),
         };
         let bind = |launches: Vec<Launch>| launches.into_iter().map(|launch| self.bind(launch, pointer)).collect();
         let ops = ops.into_iter().map(bind).collect::<Result<_>>()?;
-        self.programs.compiled.push(Compiled { ops, class: program.class });
+        self.programs.compiled.push(Compiled { ops });
         Ok(self.programs.compiled.len() - 1)
     }
 
@@ -229,7 +229,7 @@ impl Backend for GpuBackend {
         let memory = DeviceMemory::new(&self.context, (self.available_memory()? / 2).min(2 << 30))?;
         let launch = select::read_all(self.context.target, memory.pointer(0, memory.bytes)?, memory.bytes);
         self.load_modules([&launch].into_iter())?;
-        let program = Compiled { ops: vec![vec![self.bind(launch, Ok)?]], class: RowClass::Many };
+        let program = Compiled { ops: vec![vec![self.bind(launch, Ok)?]] };
         let mut best = Duration::MAX;
         for _ in 0..5 {
             best = best.min(program.run_timed(&self.context, Sizes::default())?[0]);

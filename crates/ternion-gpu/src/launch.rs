@@ -28,6 +28,8 @@ pub enum Arg {
     RowsOf(Value),
     /// A word: the sequences in the step.
     Sequences,
+    /// The step's [`Sizes::singles`], as a word.
+    Singles,
 }
 
 impl Arg {
@@ -107,6 +109,12 @@ impl Launch {
     pub fn only_if(self, applies: impl Fn(&Sizes) -> bool + Send + 'static) -> Self {
         let grid = self.grid;
         Self { grid: Box::new(move |sizes| if applies(sizes) { grid(sizes) } else { [0; 2] }), ..self }
+    }
+
+    /// Gives it the grid of a step that has only the first `tokens` of its tokens. It must take no count of them.
+    pub fn only_first(self, tokens: impl Fn(&Sizes) -> usize + Send + 'static) -> Self {
+        let grid = self.grid;
+        Self { grid: Box::new(move |sizes| grid(&Sizes { tokens: tokens(sizes), ..*sizes })), ..self }
     }
 
     /// Leaves out the steps in which `value` has another number of rows.

@@ -4,14 +4,15 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ternion_plan::{Error, Result, RowClass, Sizes};
+use ternion_plan::{Error, Result, Sizes};
 
 use crate::driver::{Context, Event, Function, Geometry, Graph};
 use crate::launch::{Arg, Launch};
 
-/// Recording a graph costs several plain runs, so it is kept for the sizes that recur, and there is a limit to those.
-/// Decode of few sequences gains the most and has few sizes, so it is always recorded.
-const MOST_GRAPHS: usize = 64;
+/// Recording a graph costs several plain runs, so it is kept for decode, whose sizes recur. Every batch up to this size
+/// is recorded. A larger one takes long enough to hide its launches, so only the first few of those are.
+const ALWAYS_RECORDED: usize = 64;
+const MOST_LARGE_GRAPHS: usize = 16;
 
 /// A launch whose pointers are all [`Arg::Wide`], and its loaded kernel.
 pub struct Bound {
@@ -22,7 +23,6 @@ pub struct Bound {
 pub struct Compiled {
     /// The launches of each op.
     pub ops: Vec<Vec<Bound>>,
-    pub class: RowClass,
 }
 
 /// Programs by their handles, and those that are waiting to be launched. A step's stages follow one another with no
@@ -59,11 +59,11 @@ impl Programs {
         let of_program =
             |&(program, sizes): &(usize, Sizes)| compiled[program].ops.iter().flatten().map(move |it| (it, sizes));
         let launch_all = || launch(context, queued.iter().flat_map(of_program));
-        let recurs = |&(program, sizes): &(usize, Sizes)| {
-            compiled[program].class != RowClass::Many || sizes.tokens == sizes.sequences
-        };
-        let few_decode = |(_, sizes): &(usize, Sizes)| sizes.tokens == sizes.sequences && sizes.tokens <= RowClass::FEW;
-        if (graphs.len() >= MOST_GRAPHS && !queued.iter().all(few_decode)) || !queued.iter().all(recurs) {
+        let is_decode = |(_, it): &(usize, Sizes)| it.tokens == it.sequences && [0, it.tokens].contains(&it.outputs);
+        let is_large = |step: &[(usize, Sizes)]| step.iter().any(|(_, sizes)| sizes.tokens > ALWAYS_RECORDED);
+        if !queued.iter().all(is_decode)
+            || (is_large(queued) && graphs.keys().filter(|step| is_large(step)).count() >= MOST_LARGE_GRAPHS)
+        {
             return launch_all();
         }
         let graph = Graph::record(context, launch_all)?;
@@ -97,6 +97,7 @@ fn launch<'a>(context: &Context, launches: impl Iterator<Item = (&'a Bound, Size
                 Arg::Float(number) => &number.to_le_bytes(),
                 Arg::RowsOf(value) => &row_count(sizes.rows(value))?.to_le_bytes(),
                 Arg::Sequences => &row_count(sizes.sequences)?.to_le_bytes(),
+                Arg::Singles => &row_count(sizes.singles)?.to_le_bytes(),
                 Arg::Value(_) | Arg::Weight(_) | Arg::Workspace(_) | Arg::Counters => {
                     unreachable!("pointers are bound")
                 }

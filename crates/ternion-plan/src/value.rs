@@ -94,6 +94,8 @@ pub struct Sizes {
     pub tokens: usize,
     /// Sequences that have a token in the step.
     pub sequences: usize,
+    /// How many sequences, from the first on, are known to have one token each. They may take decode's kernels.
+    pub singles: usize,
     /// Tokens whose logits are wanted.
     pub outputs: usize,
     /// The length that the longest sequence has after the step. It is only a hint for choosing among kernels.

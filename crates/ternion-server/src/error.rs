@@ -5,7 +5,7 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use ternion_engine::Error::{NotFinite, Plan, Request, TooLong};
-use ternion_service::Error::{Busy, Engine, Stopped, Text};
+use ternion_service::Error::{Busy, Engine, Oversized, Stopped, Text};
 
 /// Why a request has no answer.
 #[derive(Clone, Debug)]
@@ -34,6 +34,11 @@ impl ApiError {
         Self { param: Some(name), ..Self::new(StatusCode::BAD_REQUEST, "invalid_value", message) }
     }
 
+    /// A task of our own panicked.
+    pub(crate) fn bug(cause: impl ToString) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", cause)
+    }
+
     pub(crate) fn with_code(self, code: &'static str) -> Self {
         Self { code, ..self }
     }
@@ -43,7 +48,9 @@ impl ApiError {
         match error {
             Engine(Request { setting: "prompt", .. }) => Self::field(prompt_field, error),
             Engine(Request { setting, .. }) => Self::field(setting, error),
-            Engine(TooLong { .. }) => Self::field(prompt_field, error).with_code("context_length_exceeded"),
+            Engine(TooLong { .. }) | Oversized { .. } => {
+                Self::field(prompt_field, error).with_code("context_length_exceeded")
+            }
             Engine(NotFinite | Plan(_)) | Text(_) => Self::new(StatusCode::INTERNAL_SERVER_ERROR, "model_error", error),
             Busy(_) => Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", error),
             Stopped(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, "device_fault", error),

@@ -29,6 +29,14 @@ pub enum Error {
     /// The model's tokenizer or template failed.
     #[error(transparent)]
     Text(ternion_text::Error),
+    /// It is too long for it to be worth counting its tokens.
+    #[error("a prompt of {bytes} bytes is too long for a context of {context} tokens")]
+    Oversized {
+        /// The prompt's length.
+        bytes: usize,
+        /// The longest sequence.
+        context: usize,
+    },
     /// It may be sent again later.
     #[error("the queue is full: the limit is {0} requests, running and waiting; try again shortly")]
     Busy(usize),

@@ -126,5 +126,5 @@ fn check_bytes(bytes: usize, context: usize) -> Result<()> {
     if bytes <= context.saturating_mul(MAX_BYTES_PER_TOKEN).max(ALWAYS_TOKENIZED_BYTES) {
         return Ok(());
     }
-    Err(Error::request("prompt", format!("a prompt of {bytes} bytes is too long for a context of {context} tokens")))
+    Err(Error::Oversized { bytes, context })
 }

@@ -14,6 +14,9 @@ use ternion_text::Tokenizer;
 use crate::reply::Update;
 use crate::{Error, Piece, Result, Transcript};
 
+/// Each takes time in proportion to its prompt, which running sequences should not wait long for.
+const ARRIVALS_PER_STEP: usize = 32;
+
 /// What callers can see of the worker.
 #[derive(Default)]
 pub struct Status {
@@ -95,7 +98,7 @@ impl Worker<'_> {
                 let Ok(job) = inbox.recv() else { return Ok(()) };
                 self.accept(job);
             }
-            inbox.try_iter().for_each(|job| self.accept(job));
+            inbox.try_iter().take(ARRIVALS_PER_STEP).for_each(|job| self.accept(job));
             for (id, _) in self.clients.extract_if(|_, client| client.updates.is_closed()) {
                 self.engine.cancel(id);
             }

@@ -63,9 +63,10 @@ impl Error {
     }
 
     pub(crate) fn service(error: ternion_service::Error) -> Self {
-        use ternion_service::Error::{Busy, Engine, Stopped, Text};
+        use ternion_service::Error::{Busy, Engine, Oversized, Stopped, Text};
         match error {
             Engine(error) => Self::engine(error),
+            Oversized { .. } => Self::invalid(error),
             Text(_) => Self::model(error),
             Busy(_) => Self::new(ErrorKind::Busy, error),
             Stopped(_) => Self::new(ErrorKind::Device, error),

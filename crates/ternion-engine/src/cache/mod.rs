@@ -20,7 +20,7 @@ use self::states::States;
 pub struct Holding {
     pub blocks: Vec<u32>,
     /// How many of those are in the tree.
-    pub published: usize,
+    published: usize,
     /// The slot that it writes its state to.
     slot: Option<u32>,
     /// The block whose saved state it goes on from.

@@ -1,7 +1,8 @@
 //! Decides which tokens run next. It is integer bookkeeping, and sees no device.
 //!
-//! Requests are admitted in order, when their prompts fit. When blocks run out, the youngest sequence gives up its own
-//! and waits, and later recomputes whatever the prefix cache has lost of it. The oldest advances in every step.
+//! Requests are admitted in order when their prompts fit, except that one lets others pass while an older one computes
+//! the beginning of its prompt. When blocks run out, the youngest sequence gives up its own and waits, and later
+//! recomputes whatever the prefix cache has lost of it. The oldest advances in every step.
 
 mod sequence;
 
@@ -121,9 +122,12 @@ impl Scheduler {
 
         step.clear();
         outputs.clear();
-        for (&id, sequence) in self.running.iter_mut().filter(|(_, sequence)| sequence.granted > 0) {
-            let slots = self.cache.slots(&mut sequence.holding);
-            sequence.feed(id, slots, step, outputs);
+        // Single tokens come first, where kernels can tell them from the prompts.
+        for counts in [1..=1, 2..=usize::MAX] {
+            for (&id, sequence) in self.running.iter_mut().filter(|(_, it)| counts.contains(&it.granted)) {
+                let slots = self.cache.slots(&mut sequence.holding);
+                sequence.feed(id, slots, step, outputs);
+            }
         }
     }
 
@@ -162,7 +166,7 @@ impl Scheduler {
         for id in self.waiting.keys().copied().take(seats).collect::<Vec<_>>() {
             let sequence = self.waiting.get_mut(&id).expect("it is waiting");
             // It keeps its seat, and starts once the shared part of the two prompts is in the cache.
-            if self.resources.serves && self.running.values().any(|running| running.leads(sequence)) {
+            if self.resources.serves && self.running.range_mut(..id).any(|(_, older)| older.lead(sequence)) {
                 continue;
             }
             // With a block to spare for each of the others, it is not preempted again at once.

@@ -29,7 +29,7 @@ pub struct Sequence {
     /// The first position of the prompt whose logits still have to score the next token, if there is one.
     unscored: Option<usize>,
     /// Lengths at which later requests are likely to branch off, so that its state there is worth keeping.
-    branches: [usize; 2],
+    branches: Vec<usize>,
     pub started: bool,
     /// How many tokens it gets in the step being formed.
     pub granted: usize,
@@ -45,7 +45,7 @@ impl Sequence {
         Self {
             history: History::new(&request.penalties, &tokens, reserved),
             unscored: (request.score_prompt && prompt_len > 1).then_some(0),
-            branches: [settled / BLOCK_TOKENS * BLOCK_TOKENS, 0],
+            branches: vec![settled / BLOCK_TOKENS * BLOCK_TOKENS],
             holding: Holding::default(),
             fed: 0,
             last_row: 0,
@@ -85,10 +85,18 @@ impl Sequence {
         &self.tokens[..self.unscored.unwrap_or(self.tokens.len() - 1)]
     }
 
-    /// Whether it is about to publish a block that `other` could start from.
-    pub fn leads(&self, other: &Self) -> bool {
-        let next = self.tokens.get(..(self.holding.published + 1) * BLOCK_TOKENS);
-        !self.is_decoding() && next.is_some_and(|next| other.skippable().starts_with(next))
+    /// Whether it is about to compute blocks that `follower` could start from. If so, it saves its state after them.
+    pub fn lead(&mut self, follower: &Self) -> bool {
+        // One that is scored recomputes what the cache may have already.
+        if self.is_decoding() || self.is_scoring() {
+            return false;
+        }
+        let [own, its] = [&self.tokens[..], follower.skippable()].map(|tokens| tokens.as_chunks::<BLOCK_TOKENS>().0);
+        let shared = own.iter().zip(its).take_while(|(own, its)| own == its).count() * BLOCK_TOKENS;
+        if shared > self.fed && !self.branches.contains(&shared) {
+            self.branches.push(shared);
+        }
+        shared > self.fed
     }
 
     /// Takes its place in the cache, unless that would leave fewer than `spare` blocks.
@@ -96,7 +104,8 @@ impl Sequence {
         let found = cache.find(self.skippable());
         let (fed, common) = (found.tokens(), found.common);
         let Some(holding) = cache.admit(found, self.tokens.len(), spare) else { return false };
-        (self.holding, self.fed, self.branches[1]) = (holding, fed, common);
+        (self.holding, self.fed) = (holding, fed);
+        self.branches.extend((common > fed).then_some(common));
         true
     }
 
@@ -115,7 +124,7 @@ impl Sequence {
 
     /// Shortens a chunk of its prompt to end where a state can be saved.
     pub fn align_grant(&mut self) {
-        let branches = self.branches.into_iter().filter(|&branch| branch > self.fed);
+        let branches = self.branches.iter().copied().filter(|&branch| branch > self.fed);
         let end = branches.fold(self.fed + self.granted, usize::min);
         let aligned = end / BLOCK_TOKENS * BLOCK_TOKENS;
         self.granted = if end < self.tokens.len() && aligned > self.fed { aligned } else { end } - self.fed;

@@ -1,6 +1,6 @@
 //! Launches for RoPE, the cache and attention.
 
-use ternion_plan::{Attention, BLOCK_TOKENS, Batch, Cache, Incoming, RowClass, Value};
+use ternion_plan::{Attention, BLOCK_TOKENS, Batch, Cache, Incoming, RowClass, Sizes, Value};
 
 use super::{Selector, WARP, is_mostly_decode};
 use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
@@ -18,7 +18,9 @@ impl Selector {
         }
         let units = self.matrix_units.filter(|&units| self.class == RowClass::Many && has_tiles(units, head_dim));
         let Some(units) = units else { return Some(self.split_attention(attention, incoming)) };
-        let split = self.split_attention(attention, None).into_iter().map(|launch| launch.only_if(is_mostly_decode));
+        // Beside a prompt, a sequence in decode would fill one row of a tile, and walk its whole context alone.
+        let split_tokens = |sizes: &Sizes| if is_mostly_decode(sizes) { sizes.tokens } else { sizes.singles };
+        let split = self.split_attention(attention, None).into_iter().map(|launch| launch.only_first(split_tokens));
         Some([tiled(attention, units).only_if(|sizes| !is_mostly_decode(sizes))].into_iter().chain(split).collect())
     }
 }
@@ -43,10 +45,11 @@ fn tiled(attention: &Attention, units: MatrixUnits) -> Launch {
     };
     let source = source(cache.head_dim, window, &[vec![kernel_file!("prefill.cuh")], files].concat());
     let (heads, source) = (attention.heads(), source.define("TILE_TOKENS", tile_tokens).define("TILE_KEYS", tile_keys));
-    let rest = args![q, cache.keys, cache.values, out, Arg::Sequences, heads, cache.heads, scale];
+    let rest = args![q, cache.keys, cache.values, out, Arg::Singles, Arg::Sequences, heads, cache.heads, scale];
     let args = [batch_args(Some(batch)), rest].concat();
     let mut launch = Launch::new(source, entry, tile_tokens / 16 * WARP, args, move |sizes| {
-        [(sizes.tokens / tile_tokens + sizes.sequences) * heads, 1]
+        let left_out = sizes.singles / tile_tokens + sizes.singles;
+        [(sizes.tokens / tile_tokens + sizes.sequences - left_out) * heads, 1]
     });
     if units != MatrixUnits::Wmma {
         // Two stages, each of keys and values, and what `AlignedShared` needs.

@@ -6,6 +6,7 @@ use axum::body::{Body, HttpBody};
 use axum::http::StatusCode;
 use futures_util::{StreamExt, TryStreamExt};
 use serde_json::Value;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
@@ -14,6 +15,13 @@ use crate::{ApiError, Result};
 /// The largest request. It has room for a million tokens.
 pub const MAX_BODY_BYTES: usize = 8 << 20;
 const PATIENCE: Duration = Duration::from_secs(60);
+/// Parsing and tokenizing a body larger than this takes long, and about a hundred times its size in memory.
+const LARGE_BODY_BYTES: usize = 64 << 10;
+
+/// So only this many are worked on at once, and smaller ones pass them. These limits are the whole process's.
+static LARGE_BODIES: Semaphore = Semaphore::const_new(4);
+/// The bytes of the bodies that are arriving, or waiting their turn.
+static HELD_BYTES: Semaphore = Semaphore::const_new(32 * MAX_BODY_BYTES);
 
 /// Reads JSON, and hands it to `work` on a thread that may block.
 pub async fn with_json<T: Send + 'static>(
@@ -22,26 +30,42 @@ pub async fn with_json<T: Send + 'static>(
 ) -> Result<T> {
     let late =
         |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", format!("the body took over {PATIENCE:?} to arrive"));
-    let bytes = timeout(PATIENCE, read(body)).await.map_err(late)??;
+    let (bytes, mut held) = timeout(PATIENCE, read(body)).await.map_err(late)??;
+    if bytes.len() > LARGE_BODY_BYTES {
+        held.push(LARGE_BODIES.acquire().await.map_err(ApiError::bug)?);
+    }
     let parse_and_work = move || {
+        let _held = held;
         // `curl -d @FILE` sends the byte-order mark that an editor saved.
         let json = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes));
         work(json.map_err(|cause| ApiError::malformed(format!("the body is not valid JSON in UTF-8: {cause}")))?)
     };
-    let bug = |cause| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", cause);
-    spawn_blocking(parse_and_work).await.map_err(bug)?
+    spawn_blocking(parse_and_work).await.map_err(ApiError::bug)?
 }
 
-async fn read(body: Body) -> Result<Vec<u8>> {
-    let (announced, mut chunks, mut bytes) = (body.size_hint().lower(), body.into_data_stream(), Vec::new());
-    while announced.max(bytes.len() as u64) <= MAX_BODY_BYTES as u64 {
+async fn read(body: Body) -> Result<(Vec<u8>, Vec<SemaphorePermit<'static>>)> {
+    let (announced, mut chunks) = (body.size_hint().lower(), body.into_data_stream());
+    let (mut bytes, mut held) = (Vec::new(), Vec::new());
+    let refusal = loop {
+        if announced.max(bytes.len() as u64) > MAX_BODY_BYTES as u64 {
+            let message = format!("the body is over the limit of {} MiB", MAX_BODY_BYTES >> 20);
+            break ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message);
+        }
+        // Room is taken a piece at a time, and a small body needs none.
+        if bytes.len() > LARGE_BODY_BYTES * (held.len() + 1) {
+            let message = "too many large requests are waiting; try again shortly";
+            match HELD_BYTES.try_acquire_many(LARGE_BODY_BYTES as u32) {
+                Ok(room) => held.push(room),
+                Err(_) => break ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message),
+            }
+            continue;
+        }
         match chunks.try_next().await.map_err(|cause| ApiError::malformed(format!("cannot read the body: {cause}")))? {
             Some(chunk) => bytes.extend_from_slice(&chunk),
-            None => return Ok(bytes),
+            None => return Ok((bytes, held)),
         }
-    }
-    let message = format!("the body is over the limit of {} MiB", MAX_BODY_BYTES >> 20);
-    Err(refuse(Body::from_stream(chunks), ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)))
+    };
+    Err(refuse(Body::from_stream(chunks), refusal))
 }
 
 /// Throws the `unread` part of a body away meanwhile. Most clients send all of a request before they read, and would

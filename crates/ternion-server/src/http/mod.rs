@@ -15,12 +15,13 @@ use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
 use tokio::time::sleep;
+use tokio_io_timeout::TimeoutWriter;
 
 pub use self::access::Access;
 pub use self::body::MAX_BODY_BYTES;
 use crate::Api;
 
-/// A connection that sends no request for this long is closed. Proxies and clients give up on theirs sooner.
+/// A connection that sends no request or reads nothing for this long is closed. Proxies give up on theirs sooner.
 const IDLE_CONNECTION: Duration = Duration::from_secs(120);
 /// While draining, clients have this long to read their answers after the last one is made.
 const LINGER: Duration = Duration::from_secs(5);
@@ -38,7 +39,10 @@ pub async fn serve(mut listener: TcpListener, api: Arc<Api>, access: Access, sto
         };
         // Each token is sent as it comes. This fails only on a socket that is dead already.
         let _ = socket.set_nodelay(true);
-        let connection = http.serve_connection(TokioIo::new(socket), TowerToHyperService::new(routes.clone()));
+        let mut socket = TimeoutWriter::new(socket);
+        socket.set_timeout(Some(IDLE_CONNECTION));
+        let connection =
+            http.serve_connection(TokioIo::new(Box::pin(socket)), TowerToHyperService::new(routes.clone()));
         tokio::spawn(connections.watch(connection));
     }
     drop(listener);

@@ -52,9 +52,9 @@ async fn generate(route: Route, api: Model, body: Body) -> Result<Response> {
     let arrived = Instant::now();
     let answer = with_json(body, move |body| api.submit(route, body, arrived)).await?;
     if !answer.stream {
-        return Ok(Json(answer.whole().await?).into_response());
+        return Ok(([(header::CONTENT_TYPE, "application/json")], answer.whole().await?).into_response());
     }
-    let data = answer.chunks().map(|chunk| chunk.to_string()).chain(stream::iter(["[DONE]".into()]));
+    let data = answer.chunks().chain(stream::iter(["[DONE]".into()]));
     let events = Sse::new(data.map(|data| Ok::<_, Infallible>(Event::default().data(data))));
     // The header keeps nginx from buffering the stream.
     Ok(([("x-accel-buffering", "no")], events.keep_alive(KeepAlive::new().interval(KEEP_ALIVE))).into_response())

@@ -6,21 +6,25 @@ use std::time::Instant;
 
 use futures_util::stream::{self, SelectAll};
 use futures_util::{Stream, StreamExt, TryStreamExt};
-use serde_json::{Value, json};
 use ternion_service::{Ending, Reply};
+use tokio::task::spawn_blocking;
 
-use super::choice::{Choice, Delta, Usage};
+use super::choice::{Choice, Delta};
+use super::logprobs::Table;
 use super::request::Order;
-use super::{Api, Route, logprobs, unix_seconds};
-use crate::Result;
+use super::response::{self, Content, Response, Usage};
+use super::{Api, Route, unix_seconds};
+use crate::{ApiError, Result};
+
+const ROLE: &str = "assistant";
 
 /// A request that is being worked on. Dropping it cancels the work.
 pub struct Answer {
     choices: SelectAll<Choice>,
+    api: Arc<Api>,
     route: Route,
     id: String,
     created: u64,
-    model: String,
     pub(crate) stream: bool,
     include_usage: bool,
     has_logprobs: bool,
@@ -33,10 +37,10 @@ impl Answer {
         let (prefix, random) = (if route == Route::Chat { "chatcmpl" } else { "cmpl" }, RandomState::new());
         Self {
             choices: replies.into_iter().enumerate().map(choice).collect(),
+            api: api.clone(),
             route,
             id: format!("{prefix}-{:016x}{:016x}", random.hash_one(0), random.hash_one(1)),
             created: unix_seconds(),
-            model: api.name.clone(),
             stream: order.stream,
             include_usage: order.include_usage,
             has_logprobs: order.requests.iter().any(|request| request.logprobs.is_some()),
@@ -44,79 +48,76 @@ impl Answer {
         }
     }
 
-    /// Waits for all of it, even if a stream was asked for.
-    pub async fn whole(mut self) -> Result<Value> {
+    /// Waits for all of it, and gives its JSON.
+    pub async fn whole(mut self) -> Result<String> {
         let mut choices: Vec<_> = (0..self.choices.len()).map(|index| Delta { index, ..Delta::default() }).collect();
         while let Some(delta) = self.choices.try_next().await? {
             self.usage += delta.usage;
             choices[delta.index].append(delta);
         }
-        let choice = |choice: &Delta| match self.route {
-            Route::Chat => self.choice(choice, "message", json!({"role": "assistant", "content": choice.text})),
-            Route::Completion => self.choice(choice, "text", choice.text.as_str().into()),
+        // Log-probabilities can take long to write.
+        let write = move || {
+            let choices = choices.iter().map(|choice| match self.route {
+                Route::Chat => self.choice(choice, Content::Message { role: ROLE, content: &choice.text }),
+                Route::Completion => self.choice(choice, Content::Text(&choice.text)),
+            });
+            self.json("chat.completion", &choices.collect::<Vec<_>>(), Some(Some(self.usage)))
         };
-        Ok(self.envelope("chat.completion", choices.iter().map(choice).collect(), Some(self.usage_json())))
+        spawn_blocking(write).await.map_err(ApiError::bug)
     }
 
-    /// Its chunks as they are made. An error is the last of them.
-    pub(crate) fn chunks(self) -> impl Stream<Item = Value> + Send {
-        let next = async |answer: Option<Self>| {
+    /// The JSON of its chunks, as they are made. An error is the last of them.
+    pub(crate) fn chunks(self) -> impl Stream<Item = String> + Send {
+        let next = async |answer: Option<Box<Self>>| {
             let mut answer = answer?;
             Some(match answer.choices.next().await {
                 Some(Ok(delta)) => (answer.chunks_of(&delta), Some(answer)),
-                Some(Err(error)) => (vec![error.body()], None),
-                None if answer.include_usage => (vec![answer.chunk(Vec::new(), answer.usage_json())], None),
-                None => return None,
+                Some(Err(error)) => ([Some(error.body().to_string()), None], None),
+                None => ([answer.include_usage.then(|| answer.chunk(&[], Some(answer.usage))), None], None),
             })
         };
-        stream::unfold(Some(self), next).flat_map(stream::iter)
+        stream::unfold(Some(Box::new(self)), next).flat_map(|chunks| stream::iter(chunks.into_iter().flatten()))
     }
 
-    fn chunks_of(&mut self, delta: &Delta) -> Vec<Value> {
+    /// One that gives a chat's role, and one with the news, if there are such.
+    fn chunks_of(&mut self, delta: &Delta) -> [Option<String>; 2] {
         self.usage += delta.usage;
-        let mut choices = Vec::new();
-        if delta.is_first && self.route == Route::Chat {
-            let opening = Delta { index: delta.index, ..Delta::default() };
-            choices.push(self.choice(&opening, "delta", json!({"role": "assistant", "content": ""})));
-        }
-        if !delta.text.is_empty() || !delta.logprobs.is_empty() || delta.ending.is_some() {
-            choices.push(match self.route {
-                Route::Chat if delta.text.is_empty() => self.choice(delta, "delta", json!({})),
-                Route::Chat => self.choice(delta, "delta", json!({"content": delta.text})),
-                Route::Completion => self.choice(delta, "text", delta.text.as_str().into()),
-            });
-        }
-        choices.into_iter().map(|choice| self.chunk(vec![choice], Value::Null)).collect()
+        let opening = Delta { index: delta.index, ..Delta::default() };
+        let role = Content::Delta { role: Some(ROLE), content: Some("") };
+        let news = match self.route {
+            Route::Chat => Content::Delta { role: None, content: Some(&*delta.text).filter(|text| !text.is_empty()) },
+            Route::Completion => Content::Text(&delta.text),
+        };
+        let has_news = !delta.text.is_empty() || !delta.logprobs.is_empty() || delta.ending.is_some();
+        [(delta.is_first && self.route == Route::Chat, &opening, role), (has_news, delta, news)]
+            .map(|(is_sent, delta, content)| is_sent.then(|| self.chunk(&[self.choice(delta, content)], None)))
     }
 
-    fn chunk(&self, choices: Vec<Value>, usage: Value) -> Value {
-        self.envelope("chat.completion.chunk", choices, self.include_usage.then_some(usage))
+    fn chunk(&self, choices: &[response::Choice<'_>], usage: Option<Usage>) -> String {
+        self.json("chat.completion.chunk", choices, self.include_usage.then_some(usage))
     }
 
-    fn envelope(&self, chat_object: &str, choices: Vec<Value>, usage: Option<Value>) -> Value {
+    fn json(
+        &self,
+        chat_object: &'static str,
+        choices: &[response::Choice<'_>],
+        usage: Option<Option<Usage>>,
+    ) -> String {
         let object = if self.route == Route::Chat { chat_object } else { "text_completion" };
-        let mut envelope = json!({"id": self.id, "object": object, "created": self.created, "model": self.model});
-        envelope["choices"] = choices.into();
-        if let Some(usage) = usage {
-            envelope["usage"] = usage;
+        let response = Response { id: &self.id, object, created: self.created, model: &self.api.name, choices, usage };
+        serde_json::to_string(&response).expect("every key is a string")
+    }
+
+    fn choice<'a>(&'a self, delta: &'a Delta, content: Content<'a>) -> response::Choice<'a> {
+        response::Choice {
+            index: delta.index,
+            content,
+            finish_reason: delta.ending.map(|ending| if ending == Ending::Stop { "stop" } else { "length" }),
+            logprobs: self.has_logprobs.then_some(Table {
+                api: &self.api,
+                route: self.route,
+                entries: &delta.logprobs,
+            }),
         }
-        envelope
-    }
-
-    fn choice(&self, delta: &Delta, key: &str, content: Value) -> Value {
-        let reason = delta.ending.map(|ending| if ending == Ending::Stop { "stop" } else { "length" });
-        let mut choice = json!({"index": delta.index, key: content, "finish_reason": reason});
-        choice["logprobs"] = self.has_logprobs.then(|| logprobs::to_json(self.route, &delta.logprobs)).into();
-        choice
-    }
-
-    fn usage_json(&self) -> Value {
-        let Usage { prompt, cached, completion } = self.usage;
-        json!({
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": cached},
-        })
     }
 }

@@ -1,6 +1,6 @@
 //! One choice of a response, as a stream of what is added to it. Streamed and whole responses are both made of these.
 
-use std::ops::AddAssign;
+use std::mem::{replace, take};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -12,23 +12,8 @@ use ternion_service::{Ending, Piece, Prompt, Reply};
 use super::Api;
 use super::logprobs::Entry;
 use super::request::Order;
+use super::response::Usage;
 use crate::Result;
-
-/// Counts of tokens.
-#[derive(Clone, Copy, Default)]
-pub struct Usage {
-    pub prompt: usize,
-    pub cached: usize,
-    pub completion: usize,
-}
-
-impl AddAssign for Usage {
-    fn add_assign(&mut self, other: Self) {
-        self.prompt += other.prompt;
-        self.cached += other.cached;
-        self.completion += other.completion;
-    }
-}
 
 /// An addition to a choice.
 #[derive(Default)]
@@ -85,19 +70,19 @@ impl Choice {
     }
 
     fn delta(&mut self, piece: Piece) -> Result<Delta> {
-        let mut delta = Delta { index: self.index, is_first: std::mem::take(&mut self.is_first), ..self.echo()? };
+        let mut delta = Delta { index: self.index, is_first: take(&mut self.is_first), ..self.echo()? };
         if delta.is_first || piece.token.is_some() {
             let latency = if delta.is_first { &self.api.metrics.first_token } else { &self.api.metrics.next_token };
-            latency.observe((piece.time - std::mem::replace(&mut self.last, piece.time)).as_secs_f64());
+            latency.observe((piece.time - replace(&mut self.last, piece.time)).as_secs_f64());
         }
         if self.echo_only {
             delta.ending = piece.ending.and(Some(Ending::Length));
         } else {
             delta.text += &piece.text;
             delta.ending = piece.ending;
-            if let (Some(token), Some(logprobs)) = (piece.token, &piece.logprobs) {
-                let entry = Entry::new(self.api.service.prompter().tokenizer(), token, Some(logprobs), self.offset)?;
-                self.offset += entry.characters();
+            if let (Some(token), logprobs @ Some(_)) = (piece.token, piece.logprobs) {
+                let entry = Entry { token, logprobs, offset: self.offset };
+                self.offset += entry.characters(&self.api);
                 delta.logprobs.push(entry);
             }
         }
@@ -111,14 +96,14 @@ impl Choice {
     }
 
     fn echo(&mut self) -> Result<Delta> {
-        let (tokenizer, Reply { prompt, prompt_logprobs, .. }) = (self.api.service.prompter().tokenizer(), &self.reply);
+        let Reply { prompt, prompt_logprobs, .. } = &mut self.reply;
         let text = match self.echo.take() {
             None => return Ok(Delta::default()),
             Some(Prompt::Text(text)) => text,
-            Some(Prompt::Tokens(_) | Prompt::Chat(_)) => tokenizer.decode(prompt)?,
+            Some(Prompt::Tokens(_) | Prompt::Chat(_)) => self.api.service.prompter().tokenizer().decode(prompt)?,
         };
         self.offset = text.chars().count();
-        let logprobs = self.scores_prompt.then(|| Entry::of_prompt(tokenizer, &text, prompt, prompt_logprobs));
+        let logprobs = self.scores_prompt.then(|| Entry::of_prompt(&self.api, &text, prompt, take(prompt_logprobs)));
         Ok(Delta { logprobs: logprobs.transpose()?.unwrap_or_default(), text, ..Delta::default() })
     }
 }

@@ -1,86 +1,96 @@
-//! Log-probabilities, in the form of each route.
+//! Log-probabilities, in the form of each route. They can be many, so tokens are only spelled as they are written.
 
-use serde_json::{Map, Value, json};
+use std::sync::OnceLock;
+
+use serde::ser::SerializeMap;
+use serde::{Serialize, Serializer};
 use ternion_engine::Logprobs;
-use ternion_text::Tokenizer;
 
-use super::Route;
+use super::{Api, Route};
 use crate::Result;
 
 /// Stands for a probability of zero, whose log JSON cannot hold.
 const IMPOSSIBLE: f32 = -9999.0;
 
-struct Candidate {
-    bytes: Vec<u8>,
-    logprob: f32,
+/// A token's bytes, and its name: their text, or `bytes:\xe2\x82` if they are not whole characters.
+#[derive(Serialize)]
+pub struct Spelling {
+    token: Box<str>,
+    bytes: Box<[u8]>,
 }
 
-impl Candidate {
-    fn new(tokenizer: &Tokenizer, token: u32, logprob: f32) -> Result<Self> {
-        Ok(Self { bytes: tokenizer.token_bytes(token)?, logprob: logprob.max(IMPOSSIBLE) })
-    }
+/// Each token's, from when it is first needed.
+pub type Spellings = Box<[OnceLock<Spelling>]>;
 
-    fn spelling(&self) -> String {
-        let escaped = |_| self.bytes.iter().fold("bytes:".to_owned(), |text, byte| format!("{text}\\x{byte:02x}"));
-        String::from_utf8(self.bytes.clone()).unwrap_or_else(escaped)
-    }
-
-    fn to_json(&self) -> Value {
-        json!({"token": self.spelling(), "logprob": self.logprob, "bytes": self.bytes})
+impl Api {
+    fn spelling(&self, token: u32) -> &Spelling {
+        self.spellings[token as usize].get_or_init(|| {
+            // A token that cannot be decoded has no bytes.
+            let bytes = self.service.prompter().tokenizer().token_bytes(token).unwrap_or_default();
+            let escaped = |_| bytes.iter().fold("bytes:".to_owned(), |text, byte| format!("{text}\\x{byte:02x}"));
+            Spelling { token: String::from_utf8(bytes.clone()).unwrap_or_else(escaped).into(), bytes: bytes.into() }
+        })
     }
 }
 
 /// One token of a choice.
 pub struct Entry {
-    token: Candidate,
-    /// A prompt's first token has none, and no log-probability of its own.
-    top: Option<Vec<Candidate>>,
+    pub token: u32,
+    /// A prompt's first token has none.
+    pub logprobs: Option<Logprobs>,
     /// The characters of the choice's text before it.
-    offset: usize,
+    pub offset: usize,
 }
 
 impl Entry {
-    pub fn new(tokenizer: &Tokenizer, token: u32, logprobs: Option<&Logprobs>, offset: usize) -> Result<Self> {
-        let top =
-            |it: &Logprobs| it.top.iter().map(|&(token, logprob)| Candidate::new(tokenizer, token, logprob)).collect();
-        let token = Candidate::new(tokenizer, token, logprobs.map_or(0.0, |it| it.logprob))?;
-        Ok(Self { token, top: logprobs.map(top).transpose()?, offset })
-    }
-
     /// The tokens of a prompt, with their places in `text`. It may lack special tokens and the first one's space.
-    pub fn of_prompt(tokenizer: &Tokenizer, text: &str, tokens: &[u32], logprobs: &[Logprobs]) -> Result<Vec<Self>> {
+    pub fn of_prompt(api: &Api, text: &str, tokens: &[u32], logprobs: Vec<Logprobs>) -> Result<Vec<Self>> {
+        let tokenizer = api.service.prompter().tokenizer();
         let (mut rest, mut offset, mut entries) = (text.as_bytes(), 0, Vec::new());
-        for (&token, logprobs) in tokens.iter().zip([None].into_iter().chain(logprobs.iter().map(Some))) {
-            let entry = Self::new(tokenizer, token, logprobs, offset)?;
-            let bytes = &entry.token.bytes[..];
+        for (&token, logprobs) in tokens.iter().zip([None].into_iter().chain(logprobs.into_iter().map(Some))) {
+            entries.push(Self { token, logprobs, offset });
+            let bytes = &api.spelling(token).bytes[..];
             let width = match [bytes, bytes.trim_ascii_start()].into_iter().find(|bytes| rest.starts_with(bytes)) {
                 Some(found) => found.len(),
                 None => tokenizer.decode(&[token])?.len().min(rest.len()),
             };
             offset += characters(&rest[..width]);
             rest = &rest[width..];
-            entries.push(entry);
         }
         Ok(entries)
     }
 
-    pub fn characters(&self) -> usize {
-        characters(&self.token.bytes)
+    pub fn characters(&self, api: &Api) -> usize {
+        characters(&api.spelling(self.token).bytes)
     }
 
-    fn in_chat(&self) -> Value {
-        let mut entry = self.token.to_json();
-        entry["top_logprobs"] = self.top.iter().flatten().map(Candidate::to_json).collect();
-        entry
+    fn logprob(&self) -> Option<f32> {
+        self.logprobs.as_ref().map(|it| it.logprob.max(IMPOSSIBLE))
+    }
+
+    fn top<'a>(&'a self, api: &'a Api) -> impl Iterator<Item = Candidate<'a>> {
+        let candidate = |&(token, logprob): &(u32, f32)| Candidate {
+            spelling: api.spelling(token),
+            logprob: logprob.max(IMPOSSIBLE),
+        };
+        self.logprobs.iter().flat_map(|it| &it.top).map(candidate)
+    }
+
+    fn in_chat<'a>(&'a self, api: &'a Api) -> InChat<'a> {
+        let chosen = Candidate { spelling: api.spelling(self.token), logprob: self.logprob().unwrap_or_default() };
+        InChat { chosen, top_logprobs: self.top(api).collect() }
     }
 
     /// The most probable tokens, and this one if it is not among them.
-    fn top_by_spelling(&self) -> Option<Map<String, Value>> {
-        let mut map = Map::new();
-        for candidate in self.top.as_ref()?.iter().chain([&self.token]) {
-            map.entry(candidate.spelling()).or_insert(candidate.logprob.into());
+    fn by_name<'a>(&'a self, api: &'a Api) -> Option<ByName<'a>> {
+        let (chosen, mut named) =
+            (Candidate { spelling: api.spelling(self.token), logprob: self.logprob()? }, Vec::new());
+        for Candidate { spelling, logprob } in self.top(api).chain([chosen]) {
+            if !named.iter().any(|&(name, _)| name == &*spelling.token) {
+                named.push((&*spelling.token, logprob));
+            }
         }
-        Some(map)
+        Some(ByName(named))
     }
 }
 
@@ -89,15 +99,59 @@ fn characters(bytes: &[u8]) -> usize {
     bytes.iter().filter(|&&byte| byte & 0xc0 != 0x80).count()
 }
 
-pub fn to_json(route: Route, entries: &[Entry]) -> Value {
-    let each = |field: fn(&Entry) -> Value| entries.iter().map(field).collect::<Value>();
-    match route {
-        Route::Chat => json!({"content": each(Entry::in_chat), "refusal": null}),
-        Route::Completion => json!({
-            "tokens": each(|entry| entry.token.spelling().into()),
-            "token_logprobs": each(|entry| entry.top.as_ref().map(|_| entry.token.logprob).into()),
-            "top_logprobs": each(|entry| entry.top_by_spelling().into()),
-            "text_offset": each(|entry| entry.offset.into()),
-        }),
+#[derive(Serialize)]
+struct Candidate<'a> {
+    #[serde(flatten)]
+    spelling: &'a Spelling,
+    logprob: f32,
+}
+
+#[derive(Serialize)]
+struct InChat<'a> {
+    #[serde(flatten)]
+    chosen: Candidate<'a>,
+    top_logprobs: Vec<Candidate<'a>>,
+}
+
+struct ByName<'a>(Vec<(&'a str, f32)>);
+
+impl Serialize for ByName<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().copied())
+    }
+}
+
+/// A list whose items are made as it is written.
+struct List<I>(I);
+
+impl<I: Iterator<Item: Serialize> + Clone> Serialize for List<I> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.clone())
+    }
+}
+
+/// A choice's `logprobs`.
+pub struct Table<'a> {
+    pub api: &'a Api,
+    pub route: Route,
+    pub entries: &'a [Entry],
+}
+
+impl Serialize for Table<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let (api, entries, mut map) = (self.api, || self.entries.iter(), serializer.serialize_map(None)?);
+        match self.route {
+            Route::Chat => {
+                map.serialize_entry("content", &List(entries().map(|entry| entry.in_chat(api))))?;
+                map.serialize_entry("refusal", &())?;
+            }
+            Route::Completion => {
+                map.serialize_entry("tokens", &List(entries().map(|entry| &api.spelling(entry.token).token)))?;
+                map.serialize_entry("token_logprobs", &List(entries().map(Entry::logprob)))?;
+                map.serialize_entry("top_logprobs", &List(entries().map(|entry| entry.by_name(api))))?;
+                map.serialize_entry("text_offset", &List(entries().map(|entry| entry.offset)))?;
+            }
+        }
+        map.end()
     }
 }

@@ -5,10 +5,11 @@ mod choice;
 mod logprobs;
 mod prompts;
 mod request;
+mod response;
 mod tokens;
 mod unsupported;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Instant, SystemTime};
 
 use serde_json::{Value, json};
@@ -65,12 +66,14 @@ pub struct Api {
     name: String,
     defaults: Defaults,
     created: u64,
+    spellings: logprobs::Spellings,
 }
 
 impl Api {
     /// Serves a model under `name`. Requests may give any other.
     pub fn new(service: Service, name: String, defaults: Defaults) -> Arc<Self> {
-        Arc::new(Self { service, metrics: Metrics::new(&name), name, defaults, created: unix_seconds() })
+        let spellings = (0..service.shape().vocabulary).map(|_| OnceLock::new()).collect();
+        Arc::new(Self { service, metrics: Metrics::new(&name), name, defaults, created: unix_seconds(), spellings })
     }
 
     /// Checks a request and queues it. Tokenizing takes time, so an async caller does this on a blocking thread.
@@ -78,6 +81,7 @@ impl Api {
         let order = Order::read(route, Fields::of_body(body)?, &self.defaults, self.service.shape().vocabulary)?;
         let replies = self.service.submit(&order.requests, order.choices);
         let replies = replies.map_err(|error| ApiError::of_service(error, route.prompt_field()))?;
+        order.check_size(&replies, self.service.shape().context)?;
         Ok(Answer::new(self, route, order, replies, arrived))
     }
 

@@ -1,6 +1,6 @@
 //! Reads the body of a request for text.
 
-use ternion_service::{Request, Sampling};
+use ternion_service::{Reply, Request, Sampling};
 
 use super::{Defaults, Route, prompts, unsupported};
 use crate::fields::{Field, Fields};
@@ -9,6 +9,8 @@ use crate::{ApiError, Result};
 /// The most choices in a response, over all of its prompts.
 const MAX_CHOICES: u32 = 128;
 const MAX_TOP_LOGPROBS: u32 = 20;
+/// In a response that is not streamed. Each takes some 80 bytes.
+const MAX_LOGPROBS: usize = 2_000_000;
 /// OpenAI's, for `/v1/completions`. A base model might otherwise go on to the end of its context.
 const DEFAULT_COMPLETION_TOKENS: usize = 16;
 
@@ -74,6 +76,24 @@ impl Order {
             echo,
             echo_only: max_tokens == Some(0),
         })
+    }
+
+    /// Refuses a response that could be too large to hold at once.
+    pub fn check_size(&self, replies: &[Reply], context: usize) -> Result<()> {
+        let Request { max_tokens, logprobs: Some(top), .. } = self.requests[0] else { return Ok(()) };
+        let tokens = |reply: &Reply| {
+            let output = (context - reply.prompt.len()).min(max_tokens.unwrap_or(usize::MAX));
+            if self.echo { reply.prompt.len() + output } else { output }
+        };
+        let most = replies.iter().map(tokens).sum::<usize>() * (top + 1);
+        if self.stream || most <= MAX_LOGPROBS {
+            return Ok(());
+        }
+        let remedy = "stream it, or ask for fewer tokens, choices or alternatives";
+        Err(ApiError::field(
+            "logprobs",
+            format!("the response could have {most}, and the limit is {MAX_LOGPROBS}; {remedy}"),
+        ))
     }
 }
 

@@ -8,10 +8,9 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::{Failure, Outcome};
 
-/// It has few threads, which leaves the cores to the model. Tokenizing takes about a hundred times a text's size in
-/// memory, so only a few requests do that at once.
+/// It has few threads, which leaves the cores to the model.
 pub fn start() -> Outcome<Runtime> {
-    Builder::new_multi_thread().worker_threads(2).max_blocking_threads(4).enable_all().build().map_err(failure)
+    Builder::new_multi_thread().worker_threads(2).max_blocking_threads(8).enable_all().build().map_err(failure)
 }
 
 fn failure(cause: io::Error) -> Failure {

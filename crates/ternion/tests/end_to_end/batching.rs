@@ -3,8 +3,10 @@
 use std::collections::BTreeMap;
 
 use ternion_engine::{Duty, Engine, Event, Limits, Logprobs, Request};
+use ternion_plan::Backend;
 
 use crate::architectures::tolerance;
+use crate::limited::Limited;
 use crate::support::{backend, data, engine, limits, mean_error};
 
 const CONTEXT: usize = 256;
@@ -49,11 +51,17 @@ fn run(engine: &mut Engine, prompts: Vec<Vec<u32>>) -> Vec<Answer> {
 }
 
 fn assert_same_as_alone(name: &str) {
+    assert_same_on(backend(), name);
+    // Like a GPU, this one has a token in flight when its sequence is preempted.
+    assert_same_on(Box::new(Limited::new(|_| true)), name);
+}
+
+fn assert_same_on(device: Box<dyn Backend>, name: &str) {
     let service = limits(Duty::Service { sequences: Some(6) }, CONTEXT, 96);
     // A budget with room for less than two contexts. A model with no cache is never short of it.
     let roomy = engine(data(name), backend(), service).2;
     let max_memory = (roomy.cache > 0).then_some(roomy.weights + roomy.working + roomy.states / 2 + roomy.cache / 4);
-    let (mut shared, ..) = engine(data(name), backend(), Limits { max_memory, ..service });
+    let (mut shared, ..) = engine(data(name), device, Limits { max_memory, ..service });
 
     let prompts = (0..8).map(|index| [letters(index % 2, 45), letters(index + 2, 3 * index)].concat());
     let first = run(&mut shared, prompts.collect());

@@ -93,6 +93,20 @@ fn a_large_request_is_not_starved_by_a_stream_of_small_ones() {
 }
 
 #[test]
+fn requests_that_score_a_prefix_again_and_again_hold_up_none_that_shares_it() {
+    for kind in KINDS {
+        let mut rig = Rig::new(resources(kind, 8, 64, 200), true);
+        rig.run(request(text(1, 230), 1));
+        let scoring = || Request { score_prompt: true, ..request(text(1, 230), 1) };
+        rig.submit(scoring());
+        rig.advance();
+        let [plain, _] = [request(text(1, 240), 1), scoring()].map(|request| rig.submit(request));
+        rig.advance();
+        assert_eq!(rig.records[&plain].cached, Some(224), "{kind:?}");
+    }
+}
+
+#[test]
 fn a_long_prompt_stalls_neither_a_stream_nor_a_short_prompt() {
     for kind in KINDS {
         let mut rig = Rig::new(resources(kind, 4, 512, 200), false);
@@ -154,9 +168,11 @@ fn what_a_cancelled_request_had_prefilled_stays_cached() {
 fn requests_that_arrive_together_compute_their_common_prompt_once() {
     for kind in KINDS {
         let mut rig = Rig::new(resources(kind, 4, 128, 100), true);
-        let ids = [(); 4].map(|()| rig.submit(request(text(1, 330), 5)));
+        let prompts =
+            [(330, 0), (330, 0), (330, 100), (200, 100)].map(|(same, own)| [text(1, same), text(2, own)].concat());
+        let ids = prompts.map(|prompt| rig.submit(request(prompt, 5)));
         rig.drain();
-        assert_eq!(ids.map(|id| rig.records[&id].cached.unwrap()), [0, 320, 320, 320], "{kind:?}");
+        assert_eq!(ids.map(|id| rig.records[&id].cached.unwrap()), [0, 320, 320, 192], "{kind:?}");
     }
 }
 

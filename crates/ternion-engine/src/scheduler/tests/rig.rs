@@ -56,6 +56,8 @@ pub struct Rig {
     pub scheduler: Scheduler,
     pub step: Step,
     pub records: BTreeMap<SequenceId, Record>,
+    /// The sequences that ran in the last step.
+    ran: Vec<SequenceId>,
     device: Device,
     /// The results that have not been read, if steps are queued ahead.
     in_flight: Option<Vec<(Output, Row)>>,
@@ -65,7 +67,7 @@ impl Rig {
     pub fn new(resources: Resources, runs_ahead: bool) -> Self {
         let (scheduler, step, in_flight) =
             (Scheduler::new(resources), Step::new(resources.step), runs_ahead.then(Vec::new));
-        Self { scheduler, step, records: BTreeMap::new(), device: Device::default(), in_flight }
+        Self { scheduler, step, records: BTreeMap::new(), ran: Vec::new(), device: Device::default(), in_flight }
     }
 
     pub fn submit(&mut self, request: Request) -> SequenceId {
@@ -82,6 +84,8 @@ impl Rig {
         if self.scheduler.resources.serves {
             assert!(oldest.is_none_or(|it| it.granted > 0 || it.ready() == 0), "the oldest sequence stalled");
         }
+        self.check_order_of_admission();
+        assert!(self.step.spans.is_sorted_by_key(|&[_, count]| count > 1));
         let mut results = outputs.into_iter().zip(self.device.run(&self.step, self.scheduler.resources)).collect();
         if let Some(in_flight) = &mut self.in_flight {
             std::mem::swap(&mut results, in_flight);
@@ -93,6 +97,14 @@ impl Rig {
 
         let holdings: Vec<_> = self.scheduler.running.values().map(|sequence| &sequence.holding).collect();
         self.scheduler.cache.audit(&holdings, self.scheduler.resources.step.slots);
+    }
+
+    /// A request that is older than all that run has nobody to wait for, so none may be admitted past it.
+    fn check_order_of_admission(&mut self) {
+        let Scheduler { running, waiting, .. } = &self.scheduler;
+        let was_passed_over = waiting.keys().next().is_some_and(|first| running.keys().all(|id| id > first));
+        assert!(!was_passed_over || running.keys().all(|id| self.ran.contains(id)), "the oldest request was overtaken");
+        self.ran = running.keys().copied().collect();
     }
 
     /// Runs until nothing is left, which must leave no block held.

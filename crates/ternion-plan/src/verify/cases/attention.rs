@@ -23,7 +23,9 @@ struct Variant {
 pub fn cases() -> Vec<Case> {
     let decode_batch: Vec<_> = (0..21).map(|sequence| (sequence * 13 % 90, 1)).collect();
     let short_sequences = vec![(0, 30); PAST_GRID / 30];
-    let steps: [(Heads, Step<'_>); 19] = [
+    // More sequences in decode than a tile of prefill has tokens, and then two prompts.
+    let mixed: Vec<_> = decode_batch.iter().cycle().take(130).copied().chain([(0, 140), (50, 9)]).collect();
+    let steps: [(Heads, Step<'_>); 21] = [
         ((2, 1, 64), &[]),
         ((4, 2, 128), &[(0, 1)]),
         ((20, 5, 128), &[(600, 1)]),
@@ -42,6 +44,8 @@ pub fn cases() -> Vec<Case> {
         ((3, 1, 100), &[(20, 19)]),
         ((2, 1, 32), &[(1500, 12)]),
         ((8, 2, 64), &decode_batch),
+        ((2, 1, 64), &mixed),
+        ((4, 1, 256), &[(700, 1), (9, 1), (30, 35), (64, 1)]),
         ((1, 1, 16), &short_sequences),
     ];
     let variants: [(Heads, Step<'_>, Variant); 14] = [
@@ -66,13 +70,15 @@ pub fn cases() -> Vec<Case> {
 
 pub fn quick() -> Vec<Case> {
     let variant = Variant { normed: true, rotated: 32, window: Some(280) };
-    [&[(300, 1)][..], &[(21, 40), (3, 2)]].iter().flat_map(|step| of_step((2, 1, 64), step, variant)).collect()
+    [&[(300, 1)][..], &[(45, 1), (21, 40), (3, 2)]].iter().flat_map(|step| of_step((2, 1, 64), step, variant)).collect()
 }
 
-/// The heads of BitNet 2B, Llama 1B, Llama 8B and Qwen3-30B-A3B, in short and long decode, in a batch and in prefill.
+/// The heads of BitNet 2B, Llama 1B, Llama 8B and Qwen3-30B-A3B, in short and long decode, in a batch, in prefill,
+/// and in a step that has both.
 pub fn at_model_shapes() -> Vec<Case> {
     let batch: Vec<_> = (0..32).map(|sequence| (400 + 7 * sequence, 1)).collect();
-    let steps: [Step<'_>; 4] = [&[(575, 1)], &[(8200, 1)], &batch, &[(300, 200)]];
+    let mixed = [&batch[..], &[(64, 100)]].concat();
+    let steps: [Step<'_>; 5] = [&[(575, 1)], &[(8200, 1)], &batch, &[(300, 200)], &mixed];
     let mut cases = Vec::new();
     for (heads, normed) in [((20, 5, 128), false), ((32, 8, 64), false), ((32, 8, 128), false), ((32, 4, 128), true)] {
         let variant = Variant { normed, rotated: heads.2, window: None };
@@ -115,6 +121,7 @@ fn paged(
     let mut d = Draft::new(label, step.iter().map(|&(_, new)| new).sum());
     let entries: usize = step.iter().map(|(cached, new)| (cached + new).div_ceil(BLOCK_TOKENS)).sum();
     (d.sizes.sequences, d.sizes.blocks, d.sizes.table_entries) = (step.len(), entries + 2, entries);
+    d.sizes.singles = step.iter().take_while(|&&(_, new)| new == 1).count();
     d.sizes.longest = step.iter().map(|(cached, new)| cached + new).max().unwrap_or(0);
     let tables = &d.random.permutation(d.sizes.blocks)[..entries];
 

@@ -74,21 +74,22 @@ fn scan(op: fn(Scan) -> Op, step: Step<'_>, shape: ScanShape, delta: bool) -> Ca
     d.finish(op(Scan { shape, rule, x, steps, step_bias, rates, state, out }))
 }
 
-/// Sequences take turns to go on in place, to start afresh, and to move. Every slot that is not read holds NaN.
+/// Sequences take turns to go on in place, to start afresh, and twice to move from one shared slot.
+/// Every slot that is not read holds NaN.
 fn stateful(label: String, step: Step<'_>, width: usize) -> (Draft, State) {
     let shown = &step[..step.len().min(5)];
     let mut d = Draft::new(format!("{label}, {} sequences {shown:?}", step.len()), step.iter().sum());
     d.terms = 1.0;
-    (d.sizes.sequences, d.sizes.slots) = (step.len(), 2 * step.len() + 1);
+    (d.sizes.sequences, d.sizes.slots) = (step.len(), step.len() + 2);
     let (free, mut store) = (d.random.permutation(d.sizes.slots), vec![f64::NAN; d.sizes.slots * width]);
     let (mut spans, mut slots, mut first) = (Vec::new(), Vec::new(), 0);
-    for (sequence, (&tokens, pair)) in step.iter().zip(free.chunks(2)).enumerate() {
-        let source = [Some(pair[0]), None, Some(pair[1])][sequence % 3];
+    for (sequence, (&tokens, &own)) in step.iter().zip(&free[1..]).enumerate() {
+        let source = [Some(own), None, Some(free[0]), Some(free[0])][sequence % 4];
         if let Some(source) = source {
             store[source * width..][..width].copy_from_slice(&d.random.numbers(width, 1.0));
         }
         spans.extend([first, tokens]);
-        slots.extend([source.unwrap_or(NO_SLOT as usize), pair[0]]);
+        slots.extend([source.unwrap_or(NO_SLOT as usize), own]);
         first += tokens;
     }
     let [spans, slots] = [spans, slots].map(|pairs| d.indices(Rows::Sequences, 2, &pairs));

@@ -10,7 +10,6 @@ use std::time::Instant;
 
 use futures_util::{TryStreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
-use serde_json::Value;
 use ternion_server::{Api, ApiError};
 
 use self::input::{Input, Line};
@@ -123,7 +122,8 @@ impl Args {
     }
 }
 
-async fn answer(api: &Arc<Api>, line: &Line) -> Result<Value, ApiError> {
-    let (route, body) = line.request.clone()?;
+async fn answer(api: &Arc<Api>, line: &Line) -> Result<String, ApiError> {
+    let (route, mut body) = line.request.clone()?;
+    body.as_object_mut().map(|fields| fields.remove("stream"));
     api.submit(route, body, Instant::now())?.whole().await
 }

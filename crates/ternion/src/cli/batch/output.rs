@@ -6,7 +6,7 @@ use std::fs::{File, TryLockError};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::Path;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use ternion_server::ApiError;
 
 use super::input::Line;
@@ -69,16 +69,17 @@ impl<'a> Output<'a> {
         Ok((Self { path, file }, results))
     }
 
-    /// Adds a line, with the fields of OpenAI's batch results.
-    pub fn add(&mut self, line: &Line, answer: Result<Value, ApiError>) -> Outcome {
+    /// Adds a line, with the fields of OpenAI's batch results. An answer is JSON already.
+    pub fn add(&mut self, line: &Line, answer: Result<String, ApiError>) -> Outcome {
         let (response, error) = match answer {
-            Ok(body) => (json!({"status_code": 200, "body": body}), Value::Null),
-            Err(error) => (Value::Null, error.body()["error"].take()),
+            Ok(body) => (format!(r#"{{"status_code":200,"body":{body}}}"#), Value::Null),
+            Err(error) => ("null".into(), error.body()["error"].take()),
         };
         let Line { id, number, digest, .. } = line;
-        let result =
-            json!({"id": id, "custom_id": id, "line": number, "digest": digest, "response": response, "error": error});
-        self.file.write_all(format!("{result}\n").as_bytes()).map_err(|cause| unwritable(self.path, cause))
+        let result = format!(
+            r#"{{"id":{id},"custom_id":{id},"line":{number},"digest":"{digest}","response":{response},"error":{error}}}"#
+        );
+        self.file.write_all((result + "\n").as_bytes()).map_err(|cause| unwritable(self.path, cause))
     }
 
     /// Waits until it is all on the disk.

@@ -157,3 +157,13 @@ fn pages_of_other_origins_are_let_in_only_if_they_are_named() {
     let answered = open.send("POST", CHAT, &headers, body.as_bytes());
     assert!(answered.status == 200 && answered.headers[ALLOWED] == "http://a.test");
 }
+
+#[test]
+fn a_response_that_could_be_too_large_must_be_streamed() {
+    let server = Server::with(1, 128, Access::default(), Defaults::default());
+    let request =
+        |top| json!({"prompt": "a", "n": 128, "max_tokens": 1 << 30, "logprobs": top, "logit_bias": {"2": 100}});
+    assert_eq!(server.post(COMPLETIONS, &request(20)).json()["error"]["param"], "logprobs");
+    assert_eq!(server.post(COMPLETIONS, &with(request(20), json!({"stream": true}))).status, 200);
+    server.ask(COMPLETIONS, &request(10));
+}
