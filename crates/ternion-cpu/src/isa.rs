@@ -14,19 +14,25 @@ pub enum Isa {
     Avx512Vnni,
     /// AVX2 with FMA and F16C: Haswell, Zen and later.
     Avx2,
+    /// NEON with dot products: Cortex-A55 and A75, Neoverse, Apple M1, and later.
+    NeonDot,
+    /// NEON alone, as on the Cortex-A53 and A72.
+    Neon,
     /// Plain Rust, which the compiler vectorizes for the build's target.
     Portable,
 }
 
 impl Isa {
     /// Every set, from the fastest.
-    pub const ALL: [Self; 3] = [Self::Avx512Vnni, Self::Avx2, Self::Portable];
+    pub const ALL: [Self; 5] = [Self::Avx512Vnni, Self::Avx2, Self::NeonDot, Self::Neon, Self::Portable];
 
     /// The name that it is parsed from, and that ends its kernels' names.
     pub fn name(self) -> &'static str {
         match self {
             Self::Avx512Vnni => "avx512-vnni",
             Self::Avx2 => "avx2",
+            Self::NeonDot => "neon-dotprod",
+            Self::Neon => "neon",
             Self::Portable => "portable",
         }
     }

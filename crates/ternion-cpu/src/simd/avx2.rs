@@ -60,6 +60,7 @@ type Words = [__m256i; 2];
 impl Simd for Avx2 {
     const ROOMY: bool = false;
     const HAS_DOT_PRODUCT: bool = false;
+    const CODE_BITS: usize = 7;
 
     type Floats = Floats;
     type Words = Words;

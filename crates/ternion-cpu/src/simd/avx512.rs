@@ -69,6 +69,7 @@ macro_rules! reduce {
 impl Simd for Avx512 {
     const ROOMY: bool = true;
     const HAS_DOT_PRODUCT: bool = true;
+    const CODE_BITS: usize = 8;
 
     type Floats = Floats;
     type Words = __m512i;

@@ -9,6 +9,8 @@ mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod math;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
 use std::ops::{Add, Div, Mul, Sub};
@@ -38,6 +40,8 @@ pub trait Simd: Copy + Send + Sync {
     const ROOMY: bool;
     /// Whether [`Self::dot`] is one instruction.
     const HAS_DOT_PRODUCT: bool;
+    /// The widest codes that [`Self::dot`] takes.
+    const CODE_BITS: usize;
 
     /// `f32` lanes.
     type Floats: Pod
@@ -115,6 +119,10 @@ pub enum Target {
     Avx512(avx512::Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    NeonDot(neon::Neon<true>),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon<false>),
     Portable(portable::Portable),
 }
 
@@ -127,6 +135,12 @@ impl Target {
             Isa::Avx2 => avx2::Avx2::detect().map(Self::Avx2),
             #[cfg(not(target_arch = "x86_64"))]
             Isa::Avx512Vnni | Isa::Avx2 => None,
+            #[cfg(target_arch = "aarch64")]
+            Isa::NeonDot => neon::Neon::detect().map(Self::NeonDot),
+            #[cfg(target_arch = "aarch64")]
+            Isa::Neon => neon::Neon::detect().map(Self::Neon),
+            #[cfg(not(target_arch = "aarch64"))]
+            Isa::NeonDot | Isa::Neon => None,
             Isa::Portable => Some(Self::Portable(portable::Portable)),
         }
     }
@@ -140,6 +154,10 @@ macro_rules! with_simd {
             $crate::simd::Target::Avx512($simd) => $body,
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Target::Avx2($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Target::NeonDot($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Target::Neon($simd) => $body,
             $crate::simd::Target::Portable($simd) => $body,
         }
     };
@@ -162,7 +180,12 @@ pub fn prefetch<T>(address: *const T) {
         use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T0>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch changes nothing, and never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 
@@ -175,6 +198,11 @@ pub fn prefetch_early<T>(address: *const T) {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch changes nothing, and never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }

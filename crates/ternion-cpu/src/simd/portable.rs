@@ -48,6 +48,7 @@ type Shorts = [i16; 2 * LANES];
 impl Simd for Portable {
     const ROOMY: bool = false;
     const HAS_DOT_PRODUCT: bool = false;
+    const CODE_BITS: usize = 7;
 
     type Floats = Floats;
     type Words = Words;

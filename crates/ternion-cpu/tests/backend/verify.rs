@@ -27,13 +27,27 @@ fn passes_every_case(isa: Isa) {
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
 fn avx512_vnni() {
     passes_every_case(Isa::Avx512Vnni);
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
 fn avx2() {
     passes_every_case(Isa::Avx2);
+}
+
+#[test]
+#[cfg(target_arch = "aarch64")]
+fn neon_with_dot_products() {
+    passes_every_case(Isa::NeonDot);
+}
+
+#[test]
+#[cfg(target_arch = "aarch64")]
+fn neon() {
+    passes_every_case(Isa::Neon);
 }
 
 #[test]

@@ -98,11 +98,11 @@ fn dots<S: Simd, const BITS: usize, const P: usize, const T: usize>(
     x: [&Run; T],
 ) -> [[Line; P]; T] {
     let mut sums = [[Line::ZERO; P]; T];
-    if S::HAS_DOT_PRODUCT || BITS < 8 {
+    if BITS <= S::CODE_BITS {
         add_digit::<S, BITS, P, T>(s, codes, x, (0, BITS as u32), &mut sums);
         return sums;
     }
-    // Even one step of whole bytes could overflow 16 bits, so each half of a byte takes a pass.
+    // Whole bytes would overflow 16 bits, or be taken as signed, so each half of a byte takes a pass.
     add_digit::<S, BITS, P, T>(s, codes, x, (4, 4), &mut sums);
     for sums in sums.as_flattened_mut() {
         *sums = cast(s.shift_left(cast(*sums), 4));
