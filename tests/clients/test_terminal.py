@@ -72,3 +72,12 @@ def test_a_batch_shows_its_progress_and_goes_on_after_ctrl_c(tmp_path):
     assert (status(batch), status(rival)) == (1, 1) and 0 < len(results.read_text().splitlines()) < 400
     assert status(spawn(tmp_path, *arguments)) == 0
     assert sorted(json.loads(line)["id"] for line in results.read_text().splitlines()) == list(range(400))
+
+
+def test_lines_typed_ahead_are_kept_and_one_past_the_context_ends_nothing(tmp_path):
+    chat = spawn(tmp_path, "chat", "-m", STORY, "-n", "5", "--ctx-size", "128")
+    type_line(chat, "one\r" + "fox " * 200 + "\rthree")
+    for expected in ["cached", "no room", "cached", "> "]:
+        chat.expect(expected)
+    chat.sendeof()
+    assert status(chat) == 0

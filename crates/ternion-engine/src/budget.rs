@@ -13,8 +13,10 @@ const HEADROOM_BYTES: u64 = 256 << 20;
 const TYPICAL_TOKENS: usize = 1024;
 /// A service exceeds its share of the memory sooner than it shrinks its context below this.
 const USEFUL_CONTEXT: usize = 4096;
-/// However small the batch, a service may keep this many full contexts for its prefix cache.
-const LEAST_CONTEXTS: usize = 4;
+/// However small the batch, a service may keep two full contexts, so that one request need not evict all others.
+const LEAST_CONTEXTS: usize = 2;
+/// A service would like a saved recurrent state for every so many blocks of its pool.
+const BLOCKS_PER_STATE: usize = 8;
 /// With no KV cache, blocks only index the saved states, and cost a few hundred bytes of the host's memory each.
 const INDEX_BLOCKS: usize = 1 << 18;
 
@@ -101,6 +103,8 @@ pub struct Budget {
     source: &'static str,
     /// The part of what the weights leave that a service takes, unless it needs more.
     share: f64,
+    /// The tokens of the pool that it would like for each sequence of its batch.
+    tokens_each: usize,
     /// The batch, if memory allows.
     sequences: usize,
 }
@@ -108,17 +112,19 @@ pub struct Budget {
 impl Budget {
     pub fn new(backend: &dyn Backend, limits: Limits) -> Result<Self> {
         // Other programs need the host's memory too, and a processor is bound by arithmetic at a smaller batch.
-        let (share, default_batch) = if backend.uses_host_memory() { (0.25, 32) } else { (0.9, 256) };
+        let (share, tokens_each, default_batch) =
+            if backend.uses_host_memory() { (0.25, TYPICAL_TOKENS, 32) } else { (0.9, usize::MAX, 256) };
         let free = backend.available_memory()?;
-        let (bytes, source, share) = match limits.max_memory {
-            Some(bytes) if bytes <= free => (bytes, "--max-memory allows", 1.0),
-            Some(_) | None => (free.saturating_sub(HEADROOM_BYTES), "the device can spare", share),
+        let (bytes, source, share, tokens_each) = match limits.max_memory {
+            Some(bytes) if bytes <= free => (bytes, "--max-memory allows", 1.0, usize::MAX),
+            Some(_) | None => (free.saturating_sub(HEADROOM_BYTES), "the device can spare", share, tokens_each),
         };
         let sequences = match limits.duty {
             Duty::Batch(sequences) => sequences,
             Duty::Service { sequences } => sequences.unwrap_or(default_batch),
         };
-        Ok(Self { limits, wanted: limits.context.unwrap_or(limits.model_context), bytes, source, share, sequences })
+        let wanted = limits.context.unwrap_or(limits.model_context);
+        Ok(Self { limits, wanted, bytes, source, share, tokens_each, sequences })
     }
 
     pub fn largest_step(&self, vocabulary: usize) -> Sizes {
@@ -131,7 +137,9 @@ impl Budget {
         let (step, context, blocks) = if serves { self.fit_service(costs) } else { self.fit_batch(costs) }?;
         let table_entries = step.sequences * context.div_ceil(BLOCK_TOKENS);
         let step = costs.on_device(Sizes { blocks, table_entries, ..step });
-        let resources = Resources { step, blocks, recurrent: costs.state > 0, serves };
+        // A prompt's token takes a processor far longer than a GPU, beside what a decode step takes anyway.
+        let beside_decode = step.tokens.div_ceil(if backend.uses_host_memory() { 16 } else { 4 });
+        let resources = Resources { step, blocks, beside_decode, recurrent: costs.state > 0, serves };
         Ok(Fit { context, memory: costs.memory(step), resources })
     }
 
@@ -158,15 +166,17 @@ impl Budget {
         let bytes = share.max(fixed + costs.cache(least_context)).min(self.bytes);
         let context = self.context(bytes, fixed, costs.block)?;
 
-        // The rest keeps more sequences and prefixes. Saved states may double, within a quarter of it.
-        let mut rest = bytes - fixed - costs.cache(context);
-        let for_states = if costs.block == 0 { rest } else { rest / 4 };
-        let more_slots = for_states.checked_div(costs.state).unwrap_or(0).min(step.slots as u64);
-        step.slots += more_slots as usize;
-        rest -= more_slots * costs.state;
-        let more_blocks = rest.checked_div(costs.block).map_or(INDEX_BLOCKS, |blocks| blocks as usize);
-        let one_context = context.div_ceil(BLOCK_TOKENS);
-        Ok((step, context, (one_context + more_blocks).min(one_context * step.sequences.max(LEAST_CONTEXTS))))
+        // The rest keeps more sequences and prefixes. States get half of it, or whatever the blocks do not want.
+        let (rest, one_context) = (bytes - fixed - costs.cache(context), context.div_ceil(BLOCK_TOKENS));
+        let for_batch = step.sequences * context.min(self.tokens_each).div_ceil(BLOCK_TOKENS);
+        let more_blocks = for_batch.max(LEAST_CONTEXTS * one_context) - one_context;
+        let more_blocks = if costs.block == 0 { more_blocks.min(INDEX_BLOCKS) } else { more_blocks };
+        let more_slots = ((one_context + more_blocks) / BLOCKS_PER_STATE).saturating_sub(step.slots);
+        let for_states = rest - (more_blocks as u64 * costs.block).min(rest / 2);
+        let more_slots = more_slots.min(for_states.checked_div(costs.state).unwrap_or(0) as usize);
+        step.slots += more_slots;
+        let affordable = (rest - more_slots as u64 * costs.state).checked_div(costs.block).unwrap_or(u64::MAX);
+        Ok((step, context, one_context + more_blocks.min(affordable as usize)))
     }
 
     /// Longer steps are only a little faster, and not worth much of the room for the cache.

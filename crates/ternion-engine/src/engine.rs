@@ -6,7 +6,7 @@ use crate::executor::{Executor, Results, Tickets};
 use crate::request::check_ids;
 use crate::scheduler::{Output, Resources, Scheduler};
 use crate::step::Step;
-use crate::{Activity, Blueprint, Event, Request, Result, Scores, SequenceId, Timing, score};
+use crate::{Activity, Blueprint, Event, Memory, Request, Result, Scores, SequenceId, Timing, score};
 
 /// A step that has been queued on the device.
 #[derive(Default)]
@@ -20,6 +20,7 @@ pub struct Engine {
     executor: Executor,
     scheduler: Scheduler,
     resources: Resources,
+    memory: Memory,
     context: usize,
     vocabulary: usize,
     step: Step,
@@ -34,6 +35,7 @@ impl Engine {
         Ok(Self {
             scheduler: Scheduler::new(blueprint.resources),
             resources: blueprint.resources,
+            memory: blueprint.memory,
             context: blueprint.context,
             vocabulary: blueprint.plan.vocabulary,
             step: Step::new(blueprint.resources.step),
@@ -43,10 +45,16 @@ impl Engine {
         })
     }
 
-    /// Takes the cache's memory from the system now. A prefix cache would take all of it in time, and a shortage had
-    /// better show at the start.
+    /// Takes the cache's memory from the system, before any request. A prefix cache would take all of it in time, and
+    /// a shortage had better show at the start.
     pub fn claim_memory(&mut self) -> Result<()> {
-        if self.executor.backend.uses_host_memory() { Ok(self.executor.touch_memory()?) } else { Ok(()) }
+        assert_eq!(self.activity().prompt_tokens, 0, "this overwrites the cache");
+        if self.executor.backend.uses_host_memory() { Ok(self.executor.touch_cache()?) } else { Ok(()) }
+    }
+
+    /// What it takes on its device.
+    pub fn memory(&self) -> Memory {
+        self.memory
     }
 
     /// The longest sequence, prompt and output together.

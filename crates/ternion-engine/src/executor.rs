@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use ternion_plan::{
-    ALIGNMENT, Address, Backend, NO_TOKEN, Op, Ports, Program, Query, Result, Role, RowClass, Sizes, Stage, Value,
+    ALIGNMENT, Address, Backend, NO_TOKEN, Op, Ports, Program, Query, Result, Role, RowClass, Rows, Sizes, Stage, Value,
 };
 
 use crate::step::Step;
@@ -57,8 +57,8 @@ pub struct Executor {
     pub profile: Option<Vec<Timing>>,
     ports: Ports,
     addresses: Vec<Option<Address>>,
-    /// Where the last of them ends.
-    end: Address,
+    /// The keys, values and recurrent states.
+    stores: Vec<Value>,
     programs: Vec<(Routine, usize)>,
     /// Those of the step being run.
     sizes: Sizes,
@@ -85,7 +85,6 @@ impl Executor {
         }
         let buffer = backend.allocate(end)?;
         let addresses: Vec<_> = offsets.iter().map(|offset| offset.map(|offset| Address { buffer, offset })).collect();
-        let end = Address { buffer, offset: end };
         for ((_, role), address) in graph.values().iter().zip(&addresses) {
             if let (Role::Constant(numbers), Some(address)) = (role, address) {
                 backend.write(*address, cast_slice(numbers))?;
@@ -105,18 +104,21 @@ impl Executor {
                 backend.compile(&Program { ops: &ops, class: routine.class, capacity, addresses: &addresses })?;
             programs.push((routine, handle));
         }
+        let values = graph.values().iter().map(|&(value, _)| value);
+        let stores = values.filter(|value| [Rows::Blocks, Rows::Slots].contains(&value.rows)).collect();
         let input_bytes: u64 = inputs.map(|port| capacity.bytes(port).next_multiple_of(ALIGNMENT)).iter().sum();
         let staging = Vec::with_capacity(input_bytes as usize);
-        Ok(Self { backend, capacity, profile: None, ports, addresses, end, programs, sizes: capacity, staging })
+        Ok(Self { backend, capacity, profile: None, ports, addresses, stores, programs, sizes: capacity, staging })
     }
 
-    /// Touches every page of the cache and the other lasting values, and changes none.
-    pub fn touch_memory(&mut self) -> Result<()> {
+    /// Writes to every page of the cache, which holds nothing yet.
+    pub fn touch_cache(&mut self) -> Result<()> {
         const PAGE_BYTES: usize = 4096;
-        for offset in (0..self.end.offset).step_by(PAGE_BYTES) {
-            let (address, mut byte) = (Address { offset, ..self.end }, [0]);
-            self.backend.read(address, &mut byte)?;
-            self.backend.write(address, &byte)?;
+        for &store in &self.stores {
+            let start = self.address(store);
+            for offset in (start.offset..start.offset + self.capacity.bytes(store)).step_by(PAGE_BYTES) {
+                self.backend.write(Address { offset, ..start }, &[0])?;
+            }
         }
         Ok(())
     }

@@ -30,6 +30,10 @@ impl Fields {
         Some(Field { path: format!("{}{name}", self.prefix), value })
     }
 
+    pub fn peek(&self, name: &str) -> &Value {
+        self.map.get(name).unwrap_or(&Value::Null)
+    }
+
     pub fn require(&mut self, name: &str) -> Result<Field> {
         self.take(name).ok_or_else(|| ApiError::field(format!("{}{name}", self.prefix), "this is required"))
     }

@@ -15,9 +15,6 @@ use crate::cache::Cache;
 use crate::step::Step;
 use crate::{Event, Logprobs, Request, SequenceId};
 
-/// While sequences are decoding, prompts get only this part of a step, so that no token waits long behind them.
-const PROMPT_SHARE_BESIDE_DECODE: usize = 4;
-
 /// What there is to share out.
 #[derive(Clone, Copy, Debug)]
 pub struct Resources {
@@ -25,6 +22,8 @@ pub struct Resources {
     pub step: Sizes,
     /// Blocks in the pool. A model with no attention has them on the host only, as an index of its saved states.
     pub blocks: usize,
+    /// The most prompt tokens in a step that also decodes, so that no stream waits long behind them.
+    pub beside_decode: usize,
     pub recurrent: bool,
     /// See [`crate::Duty::Service`].
     pub serves: bool,
@@ -70,7 +69,7 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub fn new(resources: Resources) -> Self {
-        let Resources { step, blocks, recurrent, serves } = resources;
+        let Resources { step, blocks, recurrent, serves, .. } = resources;
         let (cache, totals) = (Cache::new(blocks, recurrent.then_some(step.slots), serves), Activity::default());
         Self { resources, cache, waiting: BTreeMap::new(), running: BTreeMap::new(), submitted: 0, totals }
     }
@@ -185,7 +184,7 @@ impl Scheduler {
     /// Decode gets a token each. The oldest prompt gets half of what prompts may have, and the shortest get the rest,
     /// so that a long prompt holds up no short one and is not held up for ever itself.
     fn grant_tokens(&mut self) {
-        let Resources { step, recurrent, serves, .. } = self.resources;
+        let Resources { step, beside_decode, recurrent, serves, .. } = self.resources;
         let may_decode = serves || self.running.values().all(Sequence::is_decoding);
         let (mut decoding, mut prompts) = (0, Vec::new());
         for sequence in self.running.values_mut() {
@@ -193,7 +192,7 @@ impl Scheduler {
             decoding += sequence.granted;
             prompts.extend((!sequence.is_decoding()).then_some(sequence));
         }
-        let share = if decoding == 0 { step.tokens } else { step.tokens.div_ceil(PROMPT_SHARE_BESIDE_DECODE) };
+        let share = if decoding == 0 { step.tokens } else { beside_decode };
         let mut tokens = share.min(step.tokens - decoding);
         // Each prompt may end in an output row, and one that is scored has a row for every token.
         let mut scored_rows = step.outputs - decoding - prompts.iter().filter(|it| !it.is_scoring()).count();

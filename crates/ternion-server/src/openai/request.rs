@@ -29,6 +29,9 @@ pub struct Order {
 
 impl Order {
     pub fn read(route: Route, mut body: Fields, defaults: &Defaults, vocabulary: usize) -> Result<Self> {
+        if body.peek("tool_choice") == "none" {
+            body.take("tools");
+        }
         unsupported::refuse_any(&mut body, unsupported::IN_REQUEST)?;
         let top = |field: Field| field.count(0..=MAX_TOP_LOGPROBS);
         let (prompts, echo, logprobs, default_tokens) = match route {
@@ -43,7 +46,8 @@ impl Order {
             Route::Completion => {
                 unsupported::refuse_any(&mut body, unsupported::IN_COMPLETION)?;
                 let prompts = prompts::prompts(body.require("prompt")?, vocabulary)?;
-                (prompts, body.flag("echo")?, body.get("logprobs", top)?, Some(DEFAULT_COMPLETION_TOKENS))
+                let logprobs = body.take("logprobs").filter(|field| field.value != false).map(top).transpose()?;
+                (prompts, body.flag("echo")?, logprobs, Some(DEFAULT_COMPLETION_TOKENS))
             }
         };
         let choices = choices(&mut body, prompts.len())?;
@@ -53,7 +57,8 @@ impl Order {
         let sampling = sampling(&mut body)?.or(&defaults.sampling);
         let stop =
             |field: Field| if field.value.is_array() { field.list(Field::string) } else { Ok(vec![field.string()?]) };
-        let stop = body.get("stop", stop)?.unwrap_or_default();
+        // A form whose field was left blank sends an empty string.
+        let stop: Vec<_> = body.get("stop", stop)?.into_iter().flatten().filter(|stop| !stop.is_empty()).collect();
         let stop_tokens = body.get("stop_token_ids", |field| stop_tokens(field, vocabulary))?.unwrap_or_default();
         let ignore_eos = body.flag("ignore_eos")?;
         let request = |prompt| Request {
@@ -104,7 +109,7 @@ fn choices(body: &mut Fields, prompts: usize) -> Result<usize> {
     }
     if prompts * choices > MAX_CHOICES as usize {
         let problem =
-            format!("{prompts} prompts with {choices} choices each are over the limit of {MAX_CHOICES} choices");
+            format!("{prompts} prompts times an `n` of {choices} are over the limit of {MAX_CHOICES} choices");
         return Err(ApiError::field("prompt", problem));
     }
     Ok(choices)

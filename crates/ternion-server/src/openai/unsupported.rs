@@ -12,6 +12,7 @@ type Unsupported = (&'static [&'static str], &'static [&'static str], &'static s
 pub const IN_REQUEST: &[Unsupported] = &[
     (&["tools", "functions"], &["[]"], "tool calls"),
     (&["tool_choice", "function_call"], &[r#""none""#, r#""auto""#], "tool calls"),
+    (&["cache_salt"], &[], "separate prefix caches"),
     (&["web_search_options"], &[], "web searches"),
     (&["response_format"], &[r#"{"type": "text"}"#], "structured outputs"),
     (&["structured_outputs", "json_schema", "grammar"], &[], "structured outputs"),
@@ -25,7 +26,7 @@ pub const IN_REQUEST: &[Unsupported] = &[
     (&["store"], &["false"], "stored completions"),
     (&["suffix"], &[r#""""#], "insertions before a suffix"),
     (&["use_beam_search"], &["false"], "beam searches"),
-    (&["min_tokens"], &["0"], "least lengths"),
+    (&["min_tokens"], &["0"], "minimum lengths"),
     (&["truncate_prompt_tokens"], &[], "truncated prompts"),
     (&["allowed_token_ids", "bad_words"], &["[]"], "lists of tokens or words, other than `logit_bias`,"),
     (&["prompt_logprobs"], &[], "a prompt's log-probabilities, other than by `echo`,"),

@@ -42,7 +42,7 @@ pub struct LoadOptions {
     /// Context limit per sequence, in tokens [default: the model's, shrunk to fit memory]
     #[arg(long, value_name = "N", value_parser = count_up_to(u32::MAX))]
     pub ctx_size: Option<usize>,
-    /// Memory budget, such as 8GB or 512MiB [default: what the device has free]
+    /// Memory budget, such as 8GB or 512MiB [default: what the device has free, or a part of it for many requests]
     #[arg(long, value_name = "SIZE", value_parser = byte_count)]
     max_memory: Option<u64>,
     #[command(flatten)]

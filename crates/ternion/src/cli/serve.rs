@@ -3,6 +3,7 @@
 use std::io;
 use std::net::TcpListener;
 
+use ternion_engine::megabytes;
 use ternion_server::{Access, Api};
 use ternion_service::Service;
 
@@ -50,6 +51,7 @@ pub fn run(args: Args) -> Outcome {
     let mut builder = with(builder, args.requests.max_batch, ModelBuilder::max_batch);
     let (mut engine, prompter) = args.weights.load_shared(&mut builder)?;
     engine.claim_memory().map_err(Error::engine)?;
+    let memory = megabytes(engine.memory().total());
     let model = builder.share(engine, prompter)?;
     let name = args.alias.as_deref().unwrap_or(args.weights.name());
     if !address.ip().is_loopback() && access.api_key.is_none() {
@@ -60,7 +62,7 @@ pub fn run(args: Args) -> Outcome {
         let listener = listener.set_nonblocking(true).and_then(|()| listener.try_into()).map_err(cannot_listen)?;
         let (mut first_signal, mut signals) = (StopSignals::catch()?, StopSignals::catch()?);
         let (device, context, batch) = (model.device(), model.context_size(), model.max_batch());
-        terminal::note(format_args!("{name} on {device}: a context of {context} tokens, and {batch} requests at once"));
+        terminal::note(format_args!("{name} on {device}: a context of {context}, a batch of {batch}, and {memory}"));
         terminal::note(format_args!("listening on http://{address}"));
         let api = Api::new(model.service.clone(), name.into(), defaults);
         let second_signal = async {

@@ -53,7 +53,7 @@ fn each_line_gets_a_result_or_an_error_of_its_own() {
         json!({"custom_id": "b", "method": "POST", "url": "/v1/completions", "body": {"prompt": "Once upon"}})
             .to_string(),
         String::new(),
-        json!({"prompt": "Once upon"}).to_string(),
+        json!({"prompt": "Once upon", "messages": null}).to_string(),
         "{not json".into(),
         json!({"id": "a", "prompt": "again"}).to_string(),
         json!({"id": 7, "messages": messages, "top_p": 3}).to_string(),
@@ -63,18 +63,18 @@ fn each_line_gets_a_result_or_an_error_of_its_own() {
     ];
     let files = Files::new(lines.join("\n"));
     let ran = files.run();
-    assert!(ran.status == 0 && ran.stdout.is_empty() && ran.stderr.contains("6 of them are errors"), "{}", ran.stderr);
+    assert!(ran.status == 0 && ran.stdout.is_empty() && ran.stderr.contains("6 failed"), "{}", ran.stderr);
     let results = files.results();
     let each = |pointer| results.iter().map(|it| it.pointer(pointer).cloned().unwrap_or_default()).collect::<Value>();
     assert_eq!(each("/custom_id"), json!(["a", "b", "line-4", "line-5", "a", 7, "c", "line-9", "line-10"]));
-    assert_eq!(each("/error/param"), json!([null, null, null, null, "id", "top_p", "url", null, null]));
+    assert_eq!(each("/error/param"), json!([null, null, null, null, "id", "top_p", "url", null, "messages"]));
     assert_eq!(each("/response/status_code"), json!([200, 200, 200, null, null, null, null, null, null]));
     assert_eq!(results[0]["response"]["body"]["choices"][0]["message"]["content"], "Once upon a time");
     assert!(results[7]["error"]["message"].as_str().unwrap().contains("8 MiB"));
 
     // Nothing is done twice, also after the file was saved on Windows.
     fs::write(&files.input, format!("\u{feff}{}\r\n", lines.join("\r\n"))).unwrap();
-    assert!(files.run().stderr.contains("9 were there already"));
+    assert!(files.run().stderr.contains("9 of them there already"));
     assert_eq!(files.results(), results);
 }
 
@@ -106,7 +106,7 @@ fn lines_may_be_added_or_mended_but_an_answered_one_not_changed() {
     let unended = fs::read_to_string(&files.output).unwrap().trim_end().to_owned();
     fs::write(&files.output, unended).unwrap();
     fs::write(&files.input, numbered(4)).unwrap();
-    assert!(files.run().stderr.contains("4 results in"));
+    assert!(files.run().stderr.contains("4 in all"));
     let results = files.results();
     assert_eq!(results.iter().map(|it| it["error"].is_null()).collect::<Vec<_>>(), [true, true, false, true, true]);
 
@@ -117,6 +117,18 @@ fn lines_may_be_added_or_mended_but_an_answered_one_not_changed() {
 }
 
 #[test]
+fn errors_are_tried_again_on_request_and_another_model_is_refused() {
+    let files = Files::new(numbered(1) + &json!({"prompt": vec![9; 40]}).to_string());
+    let run = |more: &[&str]| ternion(&[&files.args()[..], more].concat(), b"").stderr;
+    assert!([run(&["--ctx-size", "32"]), run(&[])].iter().all(|said| said.contains("1 failed")));
+    assert!([run(&["--retry-errors"]), run(&[])].iter().all(|said| !said.contains("failed")));
+    assert_eq!(files.results().iter().map(|it| it["error"].is_null()).collect::<Vec<_>>(), [true, false, true]);
+
+    let ran = ternion(&[&files.args()[..4], &["-m", "other"]].concat(), b"");
+    assert!(ran.status == 1 && ran.stderr.contains(&format!("has results of {STORY}")), "{}", ran.stderr);
+}
+
+#[test]
 fn files_that_are_something_else_are_refused_and_left_alone() {
     let files = Files::new(numbered(1));
     for other in ["my notes", &numbered(1), numbered(1).trim_end(), "{\"name\": \"cut"] {
@@ -124,6 +136,9 @@ fn files_that_are_something_else_are_refused_and_left_alone() {
         let ran = files.run();
         assert!(ran.status == 1 && ran.stderr.contains("line 1 is not a result"), "{}", ran.stderr);
         assert_eq!(fs::read_to_string(&files.output).unwrap(), other);
+    }
+    for pretty in ["[\n  {\"prompt\": \"a\"}\n]", "\u{feff}{\r\n  \"prompt\": \"a\"\r\n}"] {
+        assert!(Files::new(pretty).run().stderr.contains("not JSON Lines"));
     }
     let utf_16 = Files::new("\u{feff}{}".encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>());
     assert!(utf_16.run().stderr.contains("save it as UTF-8") && !fs::exists(&utf_16.output).unwrap());

@@ -106,3 +106,15 @@ fn a_long_conversation_with_a_hybrid_model_stays_cached_after_an_unrelated_reque
         }
     }
 }
+
+#[test]
+fn a_hybrid_model_keeps_more_conversations_than_its_batch_holds() {
+    let model = letters_model("granitehybrid", DROPS_THINKING);
+    let cached = |topic: char| {
+        let mut reply =
+            model.generate(&Request::chat(format!("{topic} and so on ").repeat(20)).max_tokens(40)).unwrap();
+        text(&mut reply);
+        reply.cached_tokens()
+    };
+    assert_eq!([0; 2].map(|_| ('a'..='h').map(cached).sum::<usize>()), [0, 8 * 224]);
+}

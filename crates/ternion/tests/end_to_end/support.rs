@@ -5,7 +5,7 @@ use serde_json::Value;
 use ternion::{BackendKind, DeviceChoice, Model, ModelBuilder};
 use ternion_checkpoint::Checkpoint;
 use ternion_cpu::CpuBackend;
-use ternion_engine::{Blueprint, Duty, Engine, Limits, Memory};
+use ternion_engine::{Blueprint, Duty, Engine, Limits};
 use ternion_gpu::GpuBackend;
 use ternion_plan::{Backend, NoFuse};
 use ternion_service::Prompter;
@@ -28,12 +28,11 @@ pub fn backend() -> Box<dyn Backend> {
 }
 
 /// An engine for a model's folder.
-pub fn engine(folder: impl AsRef<Path>, backend: Box<dyn Backend>, limits: Limits) -> (Engine, Prompter, Memory) {
+pub fn engine(folder: impl AsRef<Path>, backend: Box<dyn Backend>, limits: Limits) -> (Engine, Prompter) {
     let checkpoint = Checkpoint::open(folder.as_ref()).unwrap();
     let plan = ternion_models::record(&checkpoint.config, &checkpoint).unwrap();
     let blueprint = Blueprint::new(plan, &*backend, limits).unwrap();
-    let (memory, prompter) = (blueprint.memory, Prompter::open(&checkpoint.text, checkpoint.generation).unwrap());
-    (Engine::load(backend, blueprint).unwrap(), prompter, memory)
+    (Engine::load(backend, blueprint).unwrap(), Prompter::open(&checkpoint.text, checkpoint.generation).unwrap())
 }
 
 pub fn limits(duty: Duty, context: usize, step_tokens: usize) -> Limits {

@@ -30,7 +30,7 @@ pub fn resources(kind: Kind, sequences: usize, tokens: usize, blocks: usize) -> 
         slots: 2 * sequences + 4,
         ..Sizes::default()
     };
-    Resources { step, blocks, recurrent: kind != Kind::Attention, serves: true }
+    Resources { step, blocks, beside_decode: tokens.div_ceil(4), recurrent: kind != Kind::Attention, serves: true }
 }
 
 /// Tokens that differ, in every block, from those of any other `topic`.

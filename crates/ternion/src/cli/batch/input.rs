@@ -42,6 +42,12 @@ impl<'a> Input<'a> {
         if start.iter().take(4).any(|&byte| byte == 0) {
             return Err(failure(io::Error::other("it is not UTF-8 text; save it as UTF-8")));
         }
+        let first_line = without_mark(start).trim_ascii_start().split(|&byte| byte == b'\n').next().unwrap_or_default();
+        if matches!(first_line.trim_ascii(), [b'[', ..] | b"{") {
+            return Err(failure(io::Error::other(
+                "it is not JSON Lines; put each request on one line, with no list around",
+            )));
+        }
         Ok(Self { path, reader, number: 0, ids: HashMap::new() })
     }
 
@@ -57,12 +63,12 @@ impl<'a> Input<'a> {
                 return Ok(Some(self.line(Err(format!("the line is over the limit of {} MiB", MAX_BODY_BYTES >> 20)))));
             }
             // Files that were joined may have a byte-order mark on any line.
-            let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes).trim_ascii();
+            let bytes = without_mark(&bytes).trim_ascii();
             if !bytes.is_empty() {
                 let json = serde_json::from_slice(bytes);
-                return Ok(Some(
-                    self.line(json.map_err(|cause| format!("the line is not valid JSON in UTF-8: {cause}"))),
-                ));
+                return Ok(Some(self.line(
+                    json.map_err(|cause| format!("the line is not valid JSON in UTF-8, at byte {}", cause.column())),
+                )));
             }
         }
     }
@@ -103,14 +109,19 @@ fn request(mut json: Value) -> Result<(Route, Value), ApiError> {
     let url = json.get("url").filter(|_| json.get("body").is_some()).cloned();
     let body = json.get_mut("body").filter(|body| body.is_object()).map(Value::take).unwrap_or(json);
     let route = match url {
-        None if body.get("prompt").is_some() && body.get("messages").is_none() => Route::Completion,
-        None => Route::Chat,
+        None if !body["messages"].is_null() => Route::Chat,
+        None if !body["prompt"].is_null() => Route::Completion,
+        None => return Err(ApiError::field("messages", "a request is an object with this or `prompt`")),
         Some(url) => Route::ALL
             .into_iter()
             .find(|route| url == route.path())
             .ok_or_else(|| ApiError::field("url", format!("expected {}", Route::ALL.map(Route::path).join(" or "))))?,
     };
     Ok((route, body))
+}
+
+pub fn without_mark(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
 }
 
 fn unreadable(path: &Path, cause: io::Error) -> Failure {

@@ -30,6 +30,9 @@ pub struct Args {
     /// A folder, or a hub name such as owner/name
     #[arg(short, long)]
     model: String,
+    /// Also do again the requests whose result is an error
+    #[arg(long)]
+    retry_errors: bool,
     #[command(flatten)]
     requests: RequestOptions,
     #[command(flatten)]
@@ -46,6 +49,9 @@ struct Tally {
 }
 
 pub fn run(args: Args) -> Outcome {
+    if [&args.input, &args.output].contains(&&PathBuf::from("-")) {
+        return Err(Failure::Usage("a batch needs files, so that it can be resumed; `-` is not one".into()));
+    }
     let (defaults, input) = (args.requests.defaults()?, Input::open(&args.input)?);
     let (mut output, earlier) = Output::open(&args.output)?;
     let mut tally = args.take_stock(input, earlier)?;
@@ -59,25 +65,32 @@ pub fn run(args: Args) -> Outcome {
     }
     output.close()?;
     let (Tally { requests, failed, .. }, path) = (tally, args.output.display());
-    terminal::note(format_args!("{requests} results in {path}, of which {skipped} were there already"));
+    terminal::note(format_args!("{path}: {requests} in all, {skipped} of them there already"));
     if failed > 0 {
-        tracing::warn!("{failed} of them are errors; see their `error` fields");
+        tracing::warn!("{failed} failed; see their `error` fields, and --retry-errors");
     }
     Ok(())
 }
 
 impl Args {
-    /// Refuses to go on from results that answer other requests. The error of a line that was mended since may stay.
+    /// Refuses to go on from results of other requests or another model. The error of a mended line may stay.
     fn take_stock(&self, input: Input<'_>, mut earlier: HashMap<String, Earlier>) -> Outcome<Tally> {
         let mut tally = Tally::default();
         for line in input {
             tally.requests += 1;
-            if let Some((digest, result)) = earlier.remove_entry(&line?.digest) {
+            let Some((digest, Earlier { model, .. })) = earlier.remove_entry(&line?.digest) else { continue };
+            if let Some(other) = model.as_ref().filter(|&model| *model != self.model) {
+                let path = self.output.display();
+                return Err(Failure::Failed(format!(
+                    "{path} has results of {other}; name that model, or another output"
+                )));
+            }
+            if model.is_some() || !self.retry_errors {
                 tally.done.insert(digest);
-                tally.failed += usize::from(result.failed);
+                tally.failed += usize::from(model.is_none());
             }
         }
-        let Some(Earlier { id, .. }) = earlier.values().find(|result| !result.failed) else { return Ok(tally) };
+        let Some(Earlier { id, .. }) = earlier.values().find(|result| result.model.is_some()) else { return Ok(tally) };
         Err(Failure::Failed(format!(
             "{} has a result for {id}, and {} has changed that request or lacks it; choose another output, or remove \
              that result",

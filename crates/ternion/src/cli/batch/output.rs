@@ -9,7 +9,7 @@ use std::path::Path;
 use serde_json::Value;
 use ternion_server::ApiError;
 
-use super::input::Line;
+use super::input::{Line, without_mark};
 use crate::cli::{Failure, Outcome};
 
 /// How every result begins.
@@ -18,7 +18,8 @@ const START: &[u8] = br#"{"id":"#;
 /// A result that the file had when it was opened.
 pub struct Earlier {
     pub id: Value,
-    pub failed: bool,
+    /// The one that answered. An error has none.
+    pub model: Option<String>,
 }
 
 pub struct Output<'a> {
@@ -27,8 +28,7 @@ pub struct Output<'a> {
 }
 
 impl<'a> Output<'a> {
-    /// Opens or creates it, and gives its results by their requests' digests. A file that holds anything else is left
-    /// as it is.
+    /// Opens or creates it, and gives the last result for each digest. A file that holds anything else is left as it is.
     pub fn open(path: &'a Path) -> Outcome<(Self, HashMap<String, Earlier>)> {
         let failure = |cause: io::Error| unwritable(path, cause);
         if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
@@ -45,8 +45,7 @@ impl<'a> Output<'a> {
             if reader.read_until(b'\n', &mut bytes).map_err(failure)? == 0 {
                 break;
             }
-            let (is_whole, text) =
-                (bytes.ends_with(b"\n"), bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes));
+            let (is_whole, text) = (bytes.ends_with(b"\n"), without_mark(&bytes));
             let result = serde_json::from_slice::<Value>(text);
             let was_cut = result.as_ref().is_err_and(serde_json::Error::is_eof) && !is_whole;
             match result.ok().as_ref().and_then(earlier) {
@@ -89,7 +88,8 @@ impl<'a> Output<'a> {
 }
 
 fn earlier(result: &Value) -> Option<(String, Earlier)> {
-    let earlier = Earlier { id: result.get("id")?.clone(), failed: !result.get("error")?.is_null() };
+    let model = result.get("response")?["body"]["model"].as_str().map(str::to_owned);
+    let earlier = Earlier { id: result.get("id")?.clone(), model };
     Some((result["digest"].as_str()?.into(), earlier))
 }
 

@@ -84,7 +84,8 @@ impl Chat<'_> {
             Ok((dropped, self.model.generate(&with(request, self.args.max_tokens, Request::max_tokens))?))
         });
         let (dropped, mut reply) = match submitted {
-            Err(refusal) if refusal.kind() == ErrorKind::InvalidInput => {
+            // Someone who is typing can try again. A script's answers would no longer line up with its lines.
+            Err(refusal) if refusal.kind() == ErrorKind::InvalidInput && io::stdin().is_terminal() => {
                 terminal::note(format_args!("error: {refusal}"));
                 return Ok(());
             }

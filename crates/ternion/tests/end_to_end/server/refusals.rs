@@ -49,7 +49,7 @@ fn each_bad_field_is_named() {
         ("presence_penalty", json!([-3])),
         ("repetition_penalty", json!([0])),
         ("logit_bias", json!([{"x": 1}, {"5": 101}, {"4096": 1}, {"5": "a"}, {"5": 1, "05": 1}, [1]])),
-        ("stop", json!(["", 5, vec!["a"; 65], "a".repeat(257)])),
+        ("stop", json!([5, vec!["a"; 65], "a".repeat(257)])),
         ("stream", json!(["yes"])),
         ("stream_options", json!([true])),
         ("ignore_eos", json!([1])),
@@ -75,8 +75,8 @@ fn each_bad_field_is_named() {
 fn unknown_fields_nulls_and_values_that_ask_for_nothing_change_nothing() {
     let server = Server::start();
     let harmless = json!({
-        "model": "gpt-4", "flavour": {"of": "the month"}, "user": "u", "stop": null, "seed": -5, "top_k": -1, "n": 1.0,
-        "temperature": 0, "tools": [], "tool_choice": "auto", "response_format": {"type": "text"}, "store": false,
+        "model": "gpt-4", "flavour": {"of": "the month"}, "user": "u", "stop": [""], "top_p": null, "seed": -5, "top_k": -1, "n": 1.0,
+        "temperature": 0, "tools": [{}], "tool_choice": "none", "response_format": {"type": "text"}, "store": false,
     });
     let with_mark = format!("\u{feff}{}\r\n", fox(harmless));
     let response = server.send("POST", CHAT, &[], with_mark.as_bytes());

@@ -84,7 +84,7 @@ impl Server {
             fault.map_or(Ok(()), |fault| Err(fault()))
         });
         let limits = limits(Duty::Service { sequences: Some(batch) }, CONTEXT, STEP_TOKENS);
-        let (engine, prompter, _) = engine(STORY, Box::new(backend), limits);
+        let (engine, prompter) = engine(STORY, Box::new(backend), limits);
         let (service, runtime) = (Service::start(engine, prompter, queue).unwrap(), Runtime::new().unwrap());
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
         let (address, (stop, stopped)) = (listener.local_addr().unwrap(), oneshot::channel());
