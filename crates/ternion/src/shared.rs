@@ -14,7 +14,8 @@ use crate::{Device, Error, Reply, Request, Result};
 /// # std::env::set_current_dir("../..")?;
 /// let model = Model::builder("models/story-bitnet").load_shared()?;
 /// let writers = ["fox", "cat"].map(|hero| {
-///     let (model, request) = (model.clone(), Request::chat(format!("Tell me a story about a {hero}.")).max_tokens(20));
+///     let model = model.clone();
+///     let request = Request::chat(format!("Tell me a story about a {hero}.")).max_tokens(20);
 ///     std::thread::spawn(move || model.generate(&request)?.blocking().collect::<ternion::Result<String>>())
 /// });
 /// for writer in writers {

@@ -25,7 +25,7 @@ pub struct Args {
     /// Require this bearer token on every route but /health
     #[arg(long, value_name = "KEY", env = "TERNION_API_KEY", hide_env_values = true, allow_hyphen_values = true)]
     api_key: Option<String>,
-    /// Let web pages of this origin call, such as https://example.org, or * for all; may be given more than once
+    /// Let web pages of this origin call, such as `https://example.org`, or * for all; may be given more than once
     #[arg(long, value_name = "ORIGIN", value_parser = origin)]
     allow_origin: Vec<String>,
     /// The model's name in responses [default: as given to --model]

@@ -41,7 +41,8 @@ impl Files {
 
 /// Each asks for a run of its own token.
 fn numbered(count: u64) -> String {
-    let line = |id: u64| json!({"id": id, "prompt": "a", "max_tokens": 1 + id % 7, "logit_bias": {(500 + id).to_string(): 100}});
+    let bias = |id: u64| json!({(500 + id).to_string(): 100});
+    let line = |id: u64| json!({"id": id, "prompt": "a", "max_tokens": 1 + id % 7, "logit_bias": bias(id)});
     (0..count).map(|id| format!("{}\n", line(id))).collect()
 }
 

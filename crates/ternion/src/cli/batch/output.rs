@@ -28,7 +28,7 @@ pub struct Output<'a> {
 }
 
 impl<'a> Output<'a> {
-    /// Opens or creates it, and gives the last result for each digest. A file that holds anything else is left as it is.
+    /// Opens or creates it, and gives the last result for each digest. A file with anything else is left as it is.
     pub fn open(path: &'a Path) -> Outcome<(Self, HashMap<String, Earlier>)> {
         let failure = |cause: io::Error| unwritable(path, cause);
         if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
@@ -75,9 +75,8 @@ impl<'a> Output<'a> {
             Err(error) => ("null".into(), error.body()["error"].take()),
         };
         let Line { id, number, digest, .. } = line;
-        let result = format!(
-            r#"{{"id":{id},"custom_id":{id},"line":{number},"digest":"{digest}","response":{response},"error":{error}}}"#
-        );
+        let request = format!(r#""id":{id},"custom_id":{id},"line":{number},"digest":"{digest}""#);
+        let result = format!(r#"{{{request},"response":{response},"error":{error}}}"#);
         self.file.write_all((result + "\n").as_bytes()).map_err(|cause| unwritable(self.path, cause))
     }
 

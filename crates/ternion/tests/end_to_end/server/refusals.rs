@@ -75,8 +75,9 @@ fn each_bad_field_is_named() {
 fn unknown_fields_nulls_and_values_that_ask_for_nothing_change_nothing() {
     let server = Server::start();
     let harmless = json!({
-        "model": "gpt-4", "flavour": {"of": "the month"}, "user": "u", "stop": [""], "top_p": null, "seed": -5, "top_k": -1, "n": 1.0,
-        "temperature": 0, "tools": [{}], "tool_choice": "none", "response_format": {"type": "text"}, "store": false,
+        "model": "gpt-4", "flavour": {"of": "the month"}, "user": "u", "stop": [""], "top_p": null,
+        "seed": -5, "top_k": -1, "n": 1.0, "temperature": 0,
+        "tools": [{}], "tool_choice": "none", "response_format": {"type": "text"}, "store": false,
     });
     let with_mark = format!("\u{feff}{}\r\n", fox(harmless));
     let response = server.send("POST", CHAT, &[], with_mark.as_bytes());
