@@ -63,6 +63,8 @@ def test_no_answer_is_lost_or_mixed_and_memory_stays_flat(serve):
 
     words = {it: json.load(post(connect(), "/detokenize", {"tokens": [it]}))["prompt"] for it in range(400, 900)}
     words = {token: word for token, word in words.items() if word.isascii()}
+    # The kernels' own workspaces are first touched by a step of full size, whenever the load happens to make one.
+    post(connect(), "/v1/completions", {"prompt": [7] * 511, "max_tokens": 1}).read()
     resident, files = [], []
     for first in range(0, ROUNDS * PER_ROUND, PER_ROUND):
         with ThreadPoolExecutor(CLIENTS) as pool:

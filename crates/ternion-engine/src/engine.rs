@@ -45,11 +45,11 @@ impl Engine {
         })
     }
 
-    /// Takes the cache's memory from the system, before any request. A prefix cache would take all of it in time, and
+    /// Takes its memory from the system, before any request. A prefix cache would take all of it in time, and
     /// a shortage had better show at the start.
     pub fn claim_memory(&mut self) -> Result<()> {
         assert_eq!(self.activity().prompt_tokens, 0, "this overwrites the cache");
-        if self.executor.backend.uses_host_memory() { Ok(self.executor.touch_cache()?) } else { Ok(()) }
+        if self.executor.backend.uses_host_memory() { Ok(self.executor.touch_memory()?) } else { Ok(()) }
     }
 
     /// What it takes on its device.

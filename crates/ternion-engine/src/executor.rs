@@ -57,8 +57,8 @@ pub struct Executor {
     pub profile: Option<Vec<Timing>>,
     ports: Ports,
     addresses: Vec<Option<Address>>,
-    /// The keys, values and recurrent states.
-    stores: Vec<Value>,
+    /// The start and the bytes of each cache, recurrent state and scratch buffer.
+    unwritten: Vec<(Address, u64)>,
     programs: Vec<(Routine, usize)>,
     /// Those of the step being run.
     sizes: Sizes,
@@ -92,7 +92,8 @@ impl Executor {
         }
 
         let scratches: Vec<_> = routines.iter().map(|routine| routine.scratch(&plan, capacity)).collect();
-        let buffer = backend.allocate(scratches.iter().map(|scratch| scratch.bytes).max().unwrap_or(0))?;
+        let scratch_bytes = scratches.iter().map(|scratch| scratch.bytes).max().unwrap_or(0);
+        let buffer = backend.allocate(scratch_bytes)?;
         let mut programs = Vec::new();
         for (routine, scratch) in routines.into_iter().zip(scratches) {
             let mut addresses = addresses.clone();
@@ -104,19 +105,19 @@ impl Executor {
                 backend.compile(&Program { ops: &ops, class: routine.class, capacity, addresses: &addresses })?;
             programs.push((routine, handle));
         }
-        let values = graph.values().iter().map(|&(value, _)| value);
-        let stores = values.filter(|value| [Rows::Blocks, Rows::Slots].contains(&value.rows)).collect();
+        let stores = graph.values().iter().filter(|(value, _)| [Rows::Blocks, Rows::Slots].contains(&value.rows));
+        let stores = stores.filter_map(|&(value, _)| Some((addresses[value.id]?, capacity.bytes(value))));
+        let unwritten = stores.chain([(Address { buffer, offset: 0 }, scratch_bytes)]).collect();
         let input_bytes: u64 = inputs.map(|port| capacity.bytes(port).next_multiple_of(ALIGNMENT)).iter().sum();
         let staging = Vec::with_capacity(input_bytes as usize);
-        Ok(Self { backend, capacity, profile: None, ports, addresses, stores, programs, sizes: capacity, staging })
+        Ok(Self { backend, capacity, profile: None, ports, addresses, unwritten, programs, sizes: capacity, staging })
     }
 
-    /// Writes to every page of the cache, which holds nothing yet.
-    pub fn touch_cache(&mut self) -> Result<()> {
+    /// Writes to every page of the cache and the scratch, which hold nothing yet.
+    pub fn touch_memory(&mut self) -> Result<()> {
         const PAGE_BYTES: usize = 4096;
-        for &store in &self.stores {
-            let start = self.address(store);
-            for offset in (start.offset..start.offset + self.capacity.bytes(store)).step_by(PAGE_BYTES) {
+        for &(start, bytes) in &self.unwritten {
+            for offset in (start.offset..start.offset + bytes).step_by(PAGE_BYTES) {
                 self.backend.write(Address { offset, ..start }, &[0])?;
             }
         }
