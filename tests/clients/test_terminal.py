@@ -61,17 +61,17 @@ def test_lines_are_edited_and_come_back_in_the_next_chat(tmp_path):
 
 def test_a_batch_shows_its_progress_and_goes_on_after_ctrl_c(tmp_path):
     requests, results = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    requests.write_text("".join(json.dumps({"id": it, "prompt": f"{it} foxes"}) + "\n" for it in range(400)))
+    requests.write_text("".join(json.dumps({"id": it, "prompt": f"{it} foxes"}) + "\n" for it in range(1500)))
     arguments = ["batch", str(requests), "-o", str(results), "-m", STORY, "--max-batch", "4"]
     batch = spawn(tmp_path, *arguments)
-    batch.expect(r" [1-9]\d*/400")
+    batch.expect(r" [1-9]\d*/1500")
     rival = spawn(tmp_path, *arguments)
     rival.expect("another batch is writing")
     batch.sendintr()
     batch.expect("interrupted")
-    assert (status(batch), status(rival)) == (1, 1) and 0 < len(results.read_text().splitlines()) < 400
+    assert (status(batch), status(rival)) == (1, 1) and 0 < len(results.read_text().splitlines()) < 1500
     assert status(spawn(tmp_path, *arguments)) == 0
-    assert sorted(json.loads(line)["id"] for line in results.read_text().splitlines()) == list(range(400))
+    assert sorted(json.loads(line)["id"] for line in results.read_text().splitlines()) == list(range(1500))
 
 
 def test_lines_typed_ahead_are_kept_and_one_past_the_context_ends_nothing(tmp_path):
