@@ -4,7 +4,7 @@ use ternion_plan::Backend;
 
 use crate::executor::{Executor, Results, Tickets};
 use crate::request::check_ids;
-use crate::scheduler::{Output, Resources, Scheduler};
+use crate::scheduler::{Output, Scheduler};
 use crate::step::Step;
 use crate::{Activity, Blueprint, Event, Memory, Request, Result, Scores, SequenceId, Timing, score};
 
@@ -19,7 +19,6 @@ struct Flight {
 pub struct Engine {
     executor: Executor,
     scheduler: Scheduler,
-    resources: Resources,
     memory: Memory,
     context: usize,
     vocabulary: usize,
@@ -34,7 +33,6 @@ impl Engine {
     pub fn load(backend: Box<dyn Backend>, blueprint: Blueprint) -> Result<Self> {
         Ok(Self {
             scheduler: Scheduler::new(blueprint.resources),
-            resources: blueprint.resources,
             memory: blueprint.memory,
             context: blueprint.context,
             vocabulary: blueprint.plan.vocabulary,
@@ -69,7 +67,7 @@ impl Engine {
 
     /// The most sequences that run together.
     pub fn max_batch(&self) -> usize {
-        self.resources.step.sequences
+        self.scheduler.resources.step.sequences
     }
 
     /// The back end.
@@ -125,7 +123,7 @@ impl Engine {
 
     /// Scores each token after the first, `chunk` tokens a step. The engine must be idle, and not a service's.
     pub fn score(&mut self, tokens: &[u32], chunk: usize) -> Result<Scores> {
-        assert!(self.is_idle() && !self.resources.serves, "scoring overwrites cache blocks and a state slot");
+        assert!(self.is_idle() && !self.scheduler.resources.serves, "scoring overwrites cache blocks and a state slot");
         check_ids(tokens, self.vocabulary)?;
         score::score(&mut self.executor, self.context, tokens, chunk)
     }

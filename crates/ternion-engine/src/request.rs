@@ -67,6 +67,11 @@ pub struct Logprobs {
     pub top: Vec<(u32, f32)>,
 }
 
+impl Logprobs {
+    /// The most entries that `top` can have.
+    pub const MAX_TOP: usize = Query::MAX_TOP;
+}
+
 /// Why a sequence ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Finish {

@@ -9,7 +9,7 @@ mod metrics;
 mod openai;
 
 pub use error::ApiError;
-pub use http::{Access, MAX_BODY_BYTES, serve};
+pub use http::{Access, MAX_BODY_BYTES, serve, without_mark};
 pub use openai::{Answer, Api, Defaults, Route};
 
 type Result<T, E = ApiError> = std::result::Result<T, E>;

@@ -6,7 +6,7 @@ use std::ops::{Add, Div, Mul, Sub};
 use bytemuck::{Pod, Zeroable, cast};
 use half::f16;
 
-use super::{LANES, Line, Simd};
+use super::{LANES, Line, Simd, operator};
 
 #[derive(Clone, Copy)]
 pub struct Avx2(());
@@ -38,22 +38,10 @@ macro_rules! halves {
 #[repr(transparent)]
 pub struct Floats([__m256; 2]);
 
-macro_rules! operator {
-    ($trait:ident, $method:ident, $intrinsic:ident) => {
-        impl $trait for Floats {
-            type Output = Self;
-
-            #[inline(always)]
-            fn $method(self, other: Self) -> Self {
-                Self(halves!($intrinsic, self.0, other.0))
-            }
-        }
-    };
-}
-operator!(Add, add, _mm256_add_ps);
-operator!(Sub, sub, _mm256_sub_ps);
-operator!(Mul, mul, _mm256_mul_ps);
-operator!(Div, div, _mm256_div_ps);
+operator!(Add, add, |a, b| halves!(_mm256_add_ps, a, b));
+operator!(Sub, sub, |a, b| halves!(_mm256_sub_ps, a, b));
+operator!(Mul, mul, |a, b| halves!(_mm256_mul_ps, a, b));
+operator!(Div, div, |a, b| halves!(_mm256_div_ps, a, b));
 
 type Words = [__m256i; 2];
 

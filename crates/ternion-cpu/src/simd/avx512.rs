@@ -6,7 +6,7 @@ use std::ops::{Add, Div, Mul, Sub};
 use bytemuck::{Pod, Zeroable, cast};
 use half::f16;
 
-use super::{LANES, Line, Simd};
+use super::{LANES, Line, Simd, operator};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(());
@@ -34,22 +34,10 @@ macro_rules! avx512 {
 #[repr(transparent)]
 pub struct Floats(__m512);
 
-macro_rules! operator {
-    ($trait:ident, $method:ident, $intrinsic:ident) => {
-        impl $trait for Floats {
-            type Output = Self;
-
-            #[inline(always)]
-            fn $method(self, other: Self) -> Self {
-                Self(avx512!($intrinsic(self.0, other.0)))
-            }
-        }
-    };
-}
-operator!(Add, add, _mm512_add_ps);
-operator!(Sub, sub, _mm512_sub_ps);
-operator!(Mul, mul, _mm512_mul_ps);
-operator!(Div, div, _mm512_div_ps);
+operator!(Add, add, |a, b| avx512!(_mm512_add_ps(a, b)));
+operator!(Sub, sub, |a, b| avx512!(_mm512_sub_ps(a, b)));
+operator!(Mul, mul, |a, b| avx512!(_mm512_mul_ps(a, b)));
+operator!(Div, div, |a, b| avx512!(_mm512_div_ps(a, b)));
 
 /// Combines the lanes of each of four vectors, given an operation at three widths.
 macro_rules! reduce {

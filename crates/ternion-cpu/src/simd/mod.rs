@@ -58,10 +58,16 @@ pub trait Simd: Copy + Send + Sync {
     fn splat(self, x: f32) -> Self::Floats;
     /// `a * b + c`, rounded once where the hardware can.
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// `b` if either is NaN, as x86's instruction gives. NEON's does not.
+    #[inline(always)]
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        self.if_less(b, a, a, b)
+    }
     /// `b` if either is NaN.
-    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    /// `b` if either is NaN.
-    fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    #[inline(always)]
+    fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats {
+        self.if_less(a, b, a, b)
+    }
     /// `if a < b { then } else { otherwise }` in each lane.
     fn if_less(self, a: Self::Floats, b: Self::Floats, then: Self::Floats, otherwise: Self::Floats) -> Self::Floats;
     /// Bit `i` is set if lane `i` has `a >= b`.
@@ -100,6 +106,22 @@ pub trait Simd: Copy + Send + Sync {
     /// Ends the run, leaving the totals in `sums`.
     fn end_dots(self, run: Self::Words, sums: &mut Line);
 }
+
+/// Implements an arithmetic operator for the calling module's `Floats`, in terms of what two of them wrap.
+macro_rules! operator {
+    ($trait:ident, $method:ident, |$a:ident, $b:ident| $result:expr) => {
+        impl $trait for Floats {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                let (Self($a), Self($b)) = (self, other);
+                Self($result)
+            }
+        }
+    };
+}
+use operator;
 
 /// Evaluates a block with the instructions of a [`Simd`] enabled.
 macro_rules! vectorized {

@@ -8,7 +8,7 @@ use std::ops::{Add, Div, Mul, Sub};
 use bytemuck::{Pod, Zeroable, cast};
 use half::f16;
 
-use super::{LANES, Line, Simd};
+use super::{LANES, Line, Simd, operator};
 
 #[derive(Clone, Copy)]
 pub struct Neon<const DOT_PRODUCT: bool>(());
@@ -38,22 +38,10 @@ macro_rules! quarters {
 #[repr(transparent)]
 pub struct Floats([float32x4_t; 4]);
 
-macro_rules! operator {
-    ($trait:ident, $method:ident, $intrinsic:ident) => {
-        impl $trait for Floats {
-            type Output = Self;
-
-            #[inline(always)]
-            fn $method(self, other: Self) -> Self {
-                Self(quarters!($intrinsic, self.0, other.0))
-            }
-        }
-    };
-}
-operator!(Add, add, vaddq_f32);
-operator!(Sub, sub, vsubq_f32);
-operator!(Mul, mul, vmulq_f32);
-operator!(Div, div, vdivq_f32);
+operator!(Add, add, |a, b| quarters!(vaddq_f32, a, b));
+operator!(Sub, sub, |a, b| quarters!(vsubq_f32, a, b));
+operator!(Mul, mul, |a, b| quarters!(vmulq_f32, a, b));
+operator!(Div, div, |a, b| quarters!(vdivq_f32, a, b));
 
 type Words = [uint32x4_t; 4];
 type Shorts = [int16x8_t; 4];
@@ -103,17 +91,6 @@ impl<const DOT_PRODUCT: bool> Simd for Neon<DOT_PRODUCT> {
     #[inline(always)]
     fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats {
         Floats(quarters!(vfmaq_f32, c.0, a.0, b.0))
-    }
-
-    // NEON's own maximum and minimum treat a NaN alike on either side.
-    #[inline(always)]
-    fn max(self, a: Floats, b: Floats) -> Floats {
-        self.if_less(b, a, a, b)
-    }
-
-    #[inline(always)]
-    fn min(self, a: Floats, b: Floats) -> Floats {
-        self.if_less(a, b, a, b)
     }
 
     #[inline(always)]

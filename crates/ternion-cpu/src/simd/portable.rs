@@ -5,7 +5,7 @@ use std::ops::{Add, Div, Mul, Sub};
 use bytemuck::{Pod, Zeroable, cast};
 use half::f16;
 
-use super::{LANES, Line, Simd};
+use super::{LANES, Line, Simd, operator};
 
 #[derive(Clone, Copy)]
 pub struct Portable;
@@ -25,22 +25,10 @@ macro_rules! lanes {
 #[repr(transparent)]
 pub struct Floats([f32; LANES]);
 
-macro_rules! operator {
-    ($trait:ident, $method:ident) => {
-        impl $trait for Floats {
-            type Output = Self;
-
-            #[inline(always)]
-            fn $method(self, other: Self) -> Self {
-                Self(lanes!(i => self.0[i].$method(other.0[i])))
-            }
-        }
-    };
-}
-operator!(Add, add);
-operator!(Sub, sub);
-operator!(Mul, mul);
-operator!(Div, div);
+operator!(Add, add, |a, b| lanes!(i => a[i] + b[i]));
+operator!(Sub, sub, |a, b| lanes!(i => a[i] - b[i]));
+operator!(Mul, mul, |a, b| lanes!(i => a[i] * b[i]));
+operator!(Div, div, |a, b| lanes!(i => a[i] / b[i]));
 
 type Words = [u32; LANES];
 type Shorts = [i16; 2 * LANES];
@@ -71,16 +59,6 @@ impl Simd for Portable {
         } else {
             a * b + c
         }
-    }
-
-    #[inline(always)]
-    fn max(self, a: Floats, b: Floats) -> Floats {
-        self.if_less(b, a, a, b)
-    }
-
-    #[inline(always)]
-    fn min(self, a: Floats, b: Floats) -> Floats {
-        self.if_less(a, b, a, b)
     }
 
     #[inline(always)]

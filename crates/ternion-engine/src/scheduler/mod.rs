@@ -58,7 +58,7 @@ pub struct Activity {
 }
 
 pub struct Scheduler {
-    resources: Resources,
+    pub resources: Resources,
     cache: Cache,
     waiting: BTreeMap<SequenceId, Sequence>,
     running: BTreeMap<SequenceId, Sequence>,

@@ -36,11 +36,15 @@ pub async fn with_json<T: Send + 'static>(
     }
     let parse_and_work = move || {
         let _held = held;
-        // `curl -d @FILE` sends the byte-order mark that an editor saved.
-        let json = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes));
+        let json = serde_json::from_slice(without_mark(&bytes));
         work(json.map_err(|cause| ApiError::malformed(format!("the body is not valid JSON in UTF-8: {cause}")))?)
     };
     spawn_blocking(parse_and_work).await.map_err(ApiError::bug)?
+}
+
+/// A request without the byte-order mark that an editor saved, and that `curl -d @FILE` sends too.
+pub fn without_mark(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
 }
 
 async fn read(body: Body) -> Result<(Vec<u8>, Vec<SemaphorePermit<'static>>)> {

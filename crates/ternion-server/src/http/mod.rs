@@ -18,7 +18,7 @@ use tokio::time::sleep;
 use tokio_io_timeout::TimeoutWriter;
 
 pub use self::access::Access;
-pub use self::body::MAX_BODY_BYTES;
+pub use self::body::{MAX_BODY_BYTES, without_mark};
 use crate::Api;
 
 /// A connection that sends no request or reads nothing for this long is closed. Proxies give up on theirs sooner.

@@ -1,5 +1,6 @@
 //! Reads the body of a request for text.
 
+use ternion_engine::Logprobs;
 use ternion_service::{Reply, Request, Sampling};
 
 use super::{Defaults, Route, prompts, unsupported};
@@ -8,7 +9,6 @@ use crate::{ApiError, Result};
 
 /// The most choices in a response, over all of its prompts.
 const MAX_CHOICES: u32 = 128;
-const MAX_TOP_LOGPROBS: u32 = 20;
 /// In a response that is not streamed. Each takes some 80 bytes.
 const MAX_LOGPROBS: usize = 2_000_000;
 /// OpenAI's, for `/v1/completions`. A base model might otherwise go on to the end of its context.
@@ -33,7 +33,7 @@ impl Order {
             body.take("tools");
         }
         unsupported::refuse_any(&mut body, unsupported::IN_REQUEST)?;
-        let top = |field: Field| field.count(0..=MAX_TOP_LOGPROBS);
+        let top = |field: Field| field.count(0..=Logprobs::MAX_TOP as u32);
         let (prompts, echo, logprobs, default_tokens) = match route {
             Route::Chat => {
                 unsupported::refuse_any(&mut body, unsupported::IN_CHAT)?;

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use serde_json::{Value, json};
 use ternion_checkpoint::GenerationDefaults;
-use ternion_engine::{Duty, Engine, Event, Finish, Request, Timing, megabytes};
+use ternion_engine::{Duty, Engine, Event, Finish, Limits, Request, Timing, megabytes};
 use ternion_service::Sampling;
 
 use super::options::{LoadOptions, WeightOptions, count_up_to};
@@ -43,7 +43,7 @@ struct Workload {
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = count_up_to(1 << 24))]
     tokens: usize,
     /// Sequences that run together
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count_up_to(1024))]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count_up_to(Limits::MAX_SEQUENCES as u32))]
     batch: usize,
 }
 

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use serde_json::Value;
 use sha2::{Digest, Sha256};
-use ternion_server::{ApiError, MAX_BODY_BYTES, Route};
+use ternion_server::{ApiError, MAX_BODY_BYTES, Route, without_mark};
 
 use crate::cli::{Failure, Outcome};
 
@@ -118,10 +118,6 @@ fn request(mut json: Value) -> Result<(Route, Value), ApiError> {
             .ok_or_else(|| ApiError::field("url", format!("expected {}", Route::ALL.map(Route::path).join(" or "))))?,
     };
     Ok((route, body))
-}
-
-pub fn without_mark(bytes: &[u8]) -> &[u8] {
-    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
 }
 
 fn unreadable(path: &Path, cause: io::Error) -> Failure {

@@ -7,9 +7,9 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::path::Path;
 
 use serde_json::Value;
-use ternion_server::ApiError;
+use ternion_server::{ApiError, without_mark};
 
-use super::input::{Line, without_mark};
+use super::input::Line;
 use crate::cli::{Failure, Outcome};
 
 /// How every result begins.
