@@ -14,7 +14,7 @@ mod worker;
 pub use prompter::{Prompter, Shape};
 pub use reply::Reply;
 pub use request::{Prompt, Request, Sampling};
-pub use service::Service;
+pub use service::{Admitted, Service};
 pub use transcript::{Ending, Piece, Transcript};
 
 /// A result whose failure is a request's.

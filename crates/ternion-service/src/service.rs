@@ -8,7 +8,7 @@ use futures_channel::mpsc::unbounded;
 use ternion_engine::{Activity, Engine};
 
 use crate::worker::{self, Client, Job, Seat, Status};
-use crate::{Error, Prompter, Reply, Request, Result, Shape};
+use crate::{Error, Prompter, Reply, Request, Result, Shape, Transcript};
 
 /// Batches its callers' requests. The engine is dropped with the last clone and the last [`Reply`].
 #[derive(Clone)]
@@ -54,9 +54,9 @@ impl Service {
         Ok(Self(Arc::new(Shared { prompter, shape, max_batch, seats, status, jobs, _thread })))
     }
 
-    /// Queues `choices` answers to each of `requests`, or none at all. It tokenizes on the caller's thread.
-    pub fn submit(&self, requests: &[Request], choices: usize) -> Result<Vec<Reply>> {
-        let Shared { prompter, shape, seats, status, jobs, .. } = &*self.0;
+    /// Finds room for `choices` answers to each of `requests`, or for none at all. It tokenizes on the caller's thread.
+    pub fn admit(&self, requests: &[Request], choices: usize) -> Result<Admitted<'_>> {
+        let Shared { prompter, shape, seats, status, .. } = &*self.0;
         self.health()?;
         let count = requests.len() * choices;
         if count > *seats {
@@ -66,14 +66,7 @@ impl Service {
         let taken = Seat::take(status, count, *seats).ok_or(Error::Busy(*seats))?;
         let prepared = requests.iter().map(|request| prompter.prepare(request, choices, *shape));
         let prepared = prepared.collect::<Result<Vec<_>>>()?.into_iter().flatten();
-        let queue = |((work, transcript), seat): ((ternion_engine::Request, _), _)| {
-            let (updates, receiver) = unbounded();
-            let reply = Reply::new(work.prompt.clone(), receiver, self.clone());
-            // If the thread is gone, the reply says so.
-            let _ = jobs.send(Job { work, client: Client { transcript, updates, seat } });
-            reply
-        };
-        Ok(prepared.zip(taken).map(queue).collect())
+        Ok(Admitted { service: self, answers: prepared.zip(taken).collect() })
     }
 
     /// The fault that stopped it, if one has.
@@ -100,5 +93,30 @@ impl Service {
     /// The most sequences that run together.
     pub fn max_batch(&self) -> usize {
         self.0.max_batch
+    }
+}
+
+/// Answers that have their places, but that the engine has not heard of. Dropping them frees the places at once.
+pub struct Admitted<'a> {
+    service: &'a Service,
+    answers: Vec<((ternion_engine::Request, Transcript), Seat)>,
+}
+
+impl Admitted<'_> {
+    /// The length of each answer's prompt.
+    pub fn prompt_tokens(&self) -> impl Iterator<Item = usize> {
+        self.answers.iter().map(|((work, _), _)| work.prompt.len())
+    }
+
+    /// Hands them to the engine.
+    pub fn queue(self) -> Vec<Reply> {
+        let queue = |((work, transcript), seat): ((ternion_engine::Request, _), _)| {
+            let (updates, receiver) = unbounded();
+            let reply = Reply::new(work.prompt.clone(), receiver, self.service.clone());
+            // If the thread is gone, the reply says so.
+            let _ = self.service.0.jobs.send(Job { work, client: Client { transcript, updates, seat } });
+            reply
+        };
+        self.answers.into_iter().map(queue).collect()
     }
 }

@@ -79,10 +79,10 @@ impl Api {
     /// Checks a request and queues it. Tokenizing takes time, so an async caller does this on a blocking thread.
     pub fn submit(self: &Arc<Self>, route: Route, body: Value, arrived: Instant) -> Result<Answer> {
         let order = Order::read(route, Fields::of_body(body)?, &self.defaults, self.service.shape().vocabulary)?;
-        let replies = self.service.submit(&order.requests, order.choices);
-        let replies = replies.map_err(|error| ApiError::of_service(error, route.prompt_field()))?;
-        order.check_size(&replies, self.service.shape().context)?;
-        Ok(Answer::new(self, route, order, replies, arrived))
+        let admitted = self.service.admit(&order.requests, order.choices);
+        let admitted = admitted.map_err(|error| ApiError::of_service(error, route.prompt_field()))?;
+        order.check_size(admitted.prompt_tokens(), self.service.shape().context)?;
+        Ok(Answer::new(self, route, order, admitted.queue(), arrived))
     }
 
     /// An entry of `/v1/models`. Clients know the context length under one name or the other.

@@ -1,7 +1,7 @@
 //! Reads the body of a request for text.
 
 use ternion_engine::Logprobs;
-use ternion_service::{Reply, Request, Sampling};
+use ternion_service::{Request, Sampling};
 
 use super::{Defaults, Route, prompts, unsupported};
 use crate::fields::{Field, Fields};
@@ -84,13 +84,13 @@ impl Order {
     }
 
     /// Refuses a response that could be too large to hold at once.
-    pub fn check_size(&self, replies: &[Reply], context: usize) -> Result<()> {
+    pub fn check_size(&self, prompt_tokens: impl Iterator<Item = usize>, context: usize) -> Result<()> {
         let Request { max_tokens, logprobs: Some(top), .. } = self.requests[0] else { return Ok(()) };
-        let tokens = |reply: &Reply| {
-            let output = (context - reply.prompt.len()).min(max_tokens.unwrap_or(usize::MAX));
-            if self.echo { reply.prompt.len() + output } else { output }
+        let tokens = |prompt: usize| {
+            let output = (context - prompt).min(max_tokens.unwrap_or(usize::MAX));
+            if self.echo { prompt + output } else { output }
         };
-        let most = replies.iter().map(tokens).sum::<usize>() * (top + 1);
+        let most = prompt_tokens.map(tokens).sum::<usize>() * (top + 1);
         if self.stream || most <= MAX_LOGPROBS {
             return Ok(());
         }

@@ -164,7 +164,13 @@ fn a_response_that_could_be_too_large_must_be_streamed() {
     let server = Server::with(1, 128, Access::default(), Defaults::default());
     let request =
         |top| json!({"prompt": "a", "n": 128, "max_tokens": 1 << 30, "logprobs": top, "logit_bias": {"2": 100}});
-    assert_eq!(server.post(COMPLETIONS, &request(20)).json()["error"]["param"], "logprobs");
+    // With the device held, anything that had been queued would keep its place.
+    server.hold_after(0);
+    for _ in 0..2 {
+        assert_eq!(server.post(COMPLETIONS, &request(20)).json()["error"]["param"], "logprobs");
+    }
+    assert_eq!((server.control(|steps| steps.begun), server.service.activity().waiting), (0, 0));
+    server.release();
     assert_eq!(server.post(COMPLETIONS, &with(request(20), json!({"stream": true}))).status, 200);
     server.ask(COMPLETIONS, &request(10));
 }
