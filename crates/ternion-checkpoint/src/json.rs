@@ -22,15 +22,20 @@ impl Object {
     pub fn read(path: &Path) -> Result<Self> {
         let text = file::read_text(path)?;
         match serde_json::from_str(&text).or_else(|_| serde_json::from_str(&wrap_non_finite(&text))) {
-            Ok(Value::Object(entries)) => Ok(Self { path: path.into(), prefix: String::new(), entries }),
+            Ok(Value::Object(entries)) => Ok(Self::new(path, entries)),
             Ok(_) => Err(Error::file(path, "the file must hold a JSON object")),
             Err(error) => Err(Error::file(path, format_args!("this is not valid UTF-8 JSON: {error}"))),
         }
     }
 
+    /// Entries that came from `path` in some other form.
+    pub fn new(path: &Path, entries: Map<String, Value>) -> Self {
+        Self { path: path.into(), prefix: String::new(), entries }
+    }
+
     /// An object that comes from no file. Errors call it `name`.
     pub fn literal(name: &str, value: &Value) -> Self {
-        Self { path: name.into(), prefix: String::new(), entries: Map::new() }.with_defaults(value)
+        Self::new(name.as_ref(), Map::new()).with_defaults(value)
     }
 
     /// Adds the entries of `defaults` whose keys are absent. A null stays a null, as it does in Python.

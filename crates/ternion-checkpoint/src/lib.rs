@@ -9,7 +9,9 @@ mod checkpoint;
 mod config;
 mod error;
 mod file;
+mod folder;
 mod generation;
+mod gguf;
 mod hub;
 mod json;
 mod lazy;
@@ -20,7 +22,7 @@ mod shards;
 mod tensor;
 mod text_files;
 
-pub use checkpoint::Checkpoint;
+pub use checkpoint::{Checkpoint, Weights};
 pub use config::{
     Architecture, AttentionConfig, ExpertsConfig, LayerConfig, Mixer, ModelConfig, Multipliers, RecurrenceConfig, Rope,
     RopeScaling, Yarn,

@@ -21,19 +21,21 @@ const LENGTH_BYTES: u64 = 8;
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
-struct Shard {
-    path: PathBuf,
-    file: File,
+/// An open file of tensors.
+pub struct Shard {
+    pub path: PathBuf,
+    pub file: File,
 }
 
 /// A named range of a file, with its type and shape.
-pub struct Tensor {
+pub struct Tensor<Type = Dtype> {
     pub name: String,
-    pub dtype: Dtype,
+    pub dtype: Type,
+    /// From the outermost axis.
     pub shape: Vec<usize>,
-    shard: Arc<Shard>,
-    start: u64,
-    len: u64,
+    pub shard: Arc<Shard>,
+    pub start: u64,
+    pub len: u64,
 }
 
 /// Reads the header of a safetensors file, and checks it against the file's length.
@@ -88,11 +90,6 @@ pub fn read_header(path: &Path) -> Result<HashMap<String, Arc<Tensor>>> {
 }
 
 impl Tensor {
-    /// `problem` continues a sentence that starts with the tensor's name.
-    pub fn error(&self, problem: impl Display) -> Error {
-        Error::file(&self.shard.path, format_args!("tensor `{}` {problem}", self.name))
-    }
-
     pub fn expect_shape(&self, shape: &[usize]) -> Result<()> {
         if self.shape != shape {
             return Err(self.error(format_args!("has shape {:?}, but config.json implies {shape:?}", self.shape)));
@@ -131,8 +128,15 @@ impl Tensor {
         }
         Ok(true)
     }
+}
 
-    fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+impl<Type> Tensor<Type> {
+    /// `problem` continues a sentence that starts with the tensor's name.
+    pub fn error(&self, problem: impl Display) -> Error {
+        Error::file(&self.shard.path, format_args!("tensor `{}` {problem}", self.name))
+    }
+
+    pub fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         if offset.saturating_add(out.len() as u64) > self.len {
             return Err(self.error(format_args!("has {} bytes, and was read past its end", self.len)));
         }
@@ -141,7 +145,7 @@ impl Tensor {
     }
 }
 
-impl ByteSource for Tensor {
+impl<Type: Send + Sync> ByteSource for Tensor<Type> {
     fn read_at(&self, offset: u64, out: &mut [u8]) -> ternion_plan::Result<()> {
         Ok(self.read(offset, out)?)
     }

@@ -131,7 +131,7 @@ impl ModelBuilder {
         let backend = self.open_device()?;
         let checkpoint = self.open_checkpoint()?;
         let prompter = Prompter::open(&checkpoint.text, checkpoint.generation.clone()).map_err(Error::service)?;
-        let blueprint = self.blueprint(&checkpoint.config, &checkpoint, &*backend, duty)?;
+        let blueprint = self.blueprint(&checkpoint.config, &*checkpoint.weights, &*backend, duty)?;
         checkpoint.report_unused();
         Ok((Engine::load(backend, blueprint).map_err(Error::engine)?, prompter))
     }

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 use ternion_checkpoint::{Checkpoint, Progress, locate};
-use ternion_plan::{DType, WeightSource};
+use ternion_plan::DType;
 
 use crate::fixture::{Folder, floats, refused, safetensors};
 
@@ -24,7 +24,10 @@ fn sharded() -> Folder {
 #[test]
 fn shards_are_read_together() {
     let checkpoint = sharded().open().unwrap();
-    assert_eq!([checkpoint.vector("a", 1).unwrap(), checkpoint.vector("b", 1).unwrap()], [[1.5], [2.5]]);
+    assert_eq!(
+        [checkpoint.weights.vector("a", 1).unwrap(), checkpoint.weights.vector("b", 1).unwrap()],
+        [[1.5], [2.5]]
+    );
 }
 
 #[test]
@@ -54,7 +57,7 @@ fn a_file_cut_short_after_open_is_an_error() {
     let folder = sharded();
     let checkpoint = folder.open().unwrap();
     folder.write("1.safetensors", "");
-    refused(checkpoint.vector("a", 1), &["1.safetensors", "`a` cannot be read"]);
+    refused(checkpoint.weights.vector("a", 1), &["1.safetensors", "`a` cannot be read"]);
 }
 
 #[test]
@@ -82,7 +85,7 @@ fn missing_files_and_other_formats_are_explained() {
     let folder = Folder::empty();
     fs::create_dir(folder.path("generation_config.json")).unwrap();
     refused(folder.open(), &["generation_config.json", "not a file"]);
-    refused(Checkpoint::open(&folder.path("config.json")), &["give the folder"]);
+    refused(Checkpoint::open(&folder.path("config.json")), &["the folder that holds"]);
     refused(Checkpoint::open(&folder.path("absent")), &["absent", "no such folder"]);
 }
 
@@ -98,7 +101,7 @@ fn paths_are_located_without_the_hub() {
     folder.write("q4.gguf", "x");
     let locate = |name| locate(folder.path(name).to_str().unwrap(), &mut Unused);
     assert_eq!(locate("").unwrap(), folder.root());
-    refused(locate("model.safetensors"), &["give the folder"]);
+    refused(locate("model.safetensors"), &["the folder that holds"]);
     refused(locate("q4.gguf"), &["GGUF"]);
     refused(locate("absent"), &["no folder", "`owner/name`"]);
 }

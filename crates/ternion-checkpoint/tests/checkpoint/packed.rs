@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use serde_json::json;
-use ternion_checkpoint::{Bits, Checkpoint, Quantizer, RandomFormat, RandomWeights, select_rows};
+use ternion_checkpoint::{Bits, Checkpoint, Quantizer, RandomFormat, RandomWeights, Weights, select_rows};
 use ternion_plan::DType::{BF16, F16, F32};
 use ternion_plan::{InputPrecision, Layout, Matrix, WeightSource};
 
@@ -11,10 +11,11 @@ use crate::fixture::{Folder, Tensor, assert_slices_agree, floats, raw, refused, 
 
 const BLOCK: &str = "model.layers.0.block_sparse_moe";
 
-fn open(tensors: &[Tensor]) -> Checkpoint {
+fn open(tensors: &[Tensor]) -> Box<dyn Weights> {
     Folder::new(json!({"hidden_size": 32, "head_dim": 2, "quantization": {"bits": 4, "group_size": 32}}), tensors)
         .open()
         .unwrap()
+        .weights
 }
 
 /// A row of 32 columns, whose codes are `byte` over and over.
@@ -28,12 +29,13 @@ fn affine_row(module: &str, bits: usize, byte: u8) -> Vec<Tensor> {
 
 #[test]
 fn quantizing_gives_the_bytes_that_mlx_does() {
-    let mlx =
-        Checkpoint::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../ternion/tests/data/mx-quantize")).unwrap();
+    let mlx = Checkpoint::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../ternion/tests/data/mx-quantize"))
+        .unwrap()
+        .weights;
     for dtype in ["float32", "float16", "bfloat16"] {
         for (cols, bits) in [(128, Bits::Four), (128, Bits::Eight), (96, Bits::Four), (96, Bits::Eight)] {
             let name = format!("{dtype}.{cols}");
-            let ours = Quantizer::new(&mlx, bits).embedding(&name, 11, cols).unwrap();
+            let ours = Quantizer::new(&*mlx, bits).embedding(&name, 11, cols).unwrap();
             let theirs = mlx.embedding(&format!("{name}.{}", bits as usize), 11, cols).unwrap();
             assert_eq!((ours.layout, ours.read().unwrap()), (theirs.layout, theirs.read().unwrap()), "{name}");
             assert_slices_agree(&ours);
@@ -46,7 +48,7 @@ fn quantizing_gives_the_bytes_that_mlx_does() {
 fn quantizing_never_hides_a_weight_that_is_not_finite() {
     for weight in [f64::NAN, f64::NEG_INFINITY] {
         let checkpoint = open(&[floats("table.weight", F32, &[1, 32], &[&[0.5; 31][..], &[weight]].concat())]);
-        let matrix = Quantizer::new(&checkpoint, Bits::Four).embedding("table", 1, 32).unwrap();
+        let matrix = Quantizer::new(&*checkpoint, Bits::Four).embedding("table", 1, 32).unwrap();
         refused(matrix.read(), &["`table`", "not finite"]);
     }
 }
@@ -68,7 +70,7 @@ fn an_incomplete_affine_matrix_is_named() {
     }
     let seven_bits: Vec<_> = [affine_row("table", 7, 0), affine_row("other", 4, 0)].into_iter().flatten().collect();
     refused(open(&seven_bits).embedding("table", 1, 32), &["`table.weight`", "none of the bit widths"]);
-    let undeclared = Folder::new(json!({}), &affine_row("table", 4, 0)).open().unwrap();
+    let undeclared = Folder::new(json!({}), &affine_row("table", 4, 0)).open().unwrap().weights;
     refused(undeclared.embedding("table", 1, 32), &["`table.weight` is packed"]);
 }
 
@@ -82,7 +84,7 @@ fn a_matrix_of_another_width_is_no_excuse_for_the_wrong_bits() {
     };
     let tensors: Vec<_> = [matrix("table", 1), matrix("mlp.down_proj", 2)].into_iter().flatten().collect();
     let keys = json!({"hidden_size": 64, "quantization": {"bits": 8, "group_size": 32}});
-    let checkpoint = Folder::new(keys, &tensors).open().unwrap();
+    let checkpoint = Folder::new(keys, &tensors).open().unwrap().weights;
     refused(checkpoint.embedding("table", 1, 64), &["`table.weight`", "with `bits` at 8"]);
 }
 
@@ -92,7 +94,7 @@ fn mlx_bitnet_has_ternary_layers_and_an_affine_table() {
     tensors.extend([raw("up.weight", "U8", &[1, 1], &[0xa4]), floats("up.weight_scale", BF16, &[1], &[4.0])]);
     let block = json!({"bits": 4, "group_size": 32, "quantization_mode": "offline"});
     let keys = json!({"model_type": "bitnet", "tie_word_embeddings": true, "quantization_config": block});
-    let checkpoint = Folder::new(keys, &tensors).open().unwrap();
+    let checkpoint = Folder::new(keys, &tensors).open().unwrap().weights;
     assert_eq!(values(&checkpoint.embedding("model.embed_tokens", 1, 32).unwrap()), [0.5; 32]);
     let up = checkpoint.projection("up", 4, 1, false).unwrap();
     assert_eq!((values(&up.matrix), up.precision), (vec![-4.0, 0.0, 4.0, 4.0], InputPrecision::Int8));

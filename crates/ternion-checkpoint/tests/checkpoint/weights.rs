@@ -1,16 +1,16 @@
 //! From stored tensors to projections, embeddings and vectors.
 
 use serde_json::{Value, json};
-use ternion_checkpoint::Checkpoint;
+use ternion_checkpoint::Weights;
 use ternion_plan::DType::{BF16, F32};
-use ternion_plan::{DType, InputPrecision, Layout, TernaryScale, WeightSource};
+use ternion_plan::{DType, InputPrecision, Layout, TernaryScale};
 
 use crate::fixture::{Folder, Tensor, floats, raw, refused};
 
 const UP: &str = "model.layers.1.mlp.up_proj";
 
-fn open(keys: Value, tensors: &[Tensor]) -> Checkpoint {
-    Folder::new(keys, tensors).open().unwrap()
+fn open(keys: Value, tensors: &[Tensor]) -> Box<dyn Weights> {
+    Folder::new(keys, tensors).open().unwrap().weights
 }
 
 fn ternary(key: &str, value: Value) -> Value {
@@ -115,8 +115,8 @@ fn a_mismatched_tensor_is_named() {
 fn a_tied_head_yields_to_what_is_stored() {
     let table = |module: &str, value| floats(&format!("{module}.weight"), F32, &[1, 1], &[value]);
     let load = |tensors: &[Tensor]| {
-        let checkpoint = open(json!({"tie_word_embeddings": true}), tensors);
-        let embedding = checkpoint.embedding("model.embed_tokens", 1, 1).unwrap();
+        let checkpoint = Folder::new(json!({"tie_word_embeddings": true}), tensors).open().unwrap();
+        let embedding = checkpoint.weights.embedding("model.embed_tokens", 1, 1).unwrap();
         (checkpoint.config.tied_head, F32.decode(&embedding.read().unwrap())[0])
     };
     assert_eq!(load(&[table("model.embed_tokens", 1.0)]), (true, 1.0));

@@ -159,7 +159,7 @@ impl WeightOptions {
             return Ok((config, Box::new(weights)));
         }
         let checkpoint = builder.open_checkpoint()?;
-        Ok((checkpoint.config.clone(), Box::new(checkpoint)))
+        Ok((checkpoint.config, checkpoint.weights))
     }
 
     /// Loads an engine for many callers. Random weights get a stand-in for a tokenizer.

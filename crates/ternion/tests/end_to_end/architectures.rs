@@ -38,7 +38,7 @@ fn error(logprobs: &[f32], name: &str) -> f64 {
 fn interpreted_score(folder: &Path, name: &str) -> Vec<f32> {
     let (checkpoint, expected) = (Checkpoint::open(folder).unwrap(), json(data(name).join("expected.json")));
     let tokens = Tokenizer::open(&checkpoint.text.tokenizer).unwrap().encode(expected["text"].as_str().unwrap());
-    let (plan, values) = interpret(&checkpoint.config, &checkpoint, &tokens.unwrap());
+    let (plan, values) = interpret(&checkpoint.config, &*checkpoint.weights, &tokens.unwrap());
     interpreter::logprobs(&plan, &values).into_iter().map(|logprob| logprob as f32).collect()
 }
 

@@ -13,7 +13,7 @@ fn blueprint(backend: &dyn Backend, no_fuse: NoFuse) -> ternion_engine::Result<B
     let checkpoint = Checkpoint::open(STORY.as_ref()).unwrap();
     let limits =
         Limits { model_context: 512, context: None, duty: Duty::Batch(1), step_tokens: 100, max_memory: None, no_fuse };
-    Blueprint::new(ternion_models::record(&checkpoint.config, &checkpoint).unwrap(), backend, limits)
+    Blueprint::new(ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap(), backend, limits)
 }
 
 /// The ops of one layer in decode, given that two come before the six layers.
@@ -43,7 +43,7 @@ fn long_steps_give_way_when_memory_is_short() {
         let (max_memory, no_fuse) = (Some(budget), NoFuse::default());
         let limits =
             Limits { model_context: 4096, context: None, duty: Duty::Batch(1), step_tokens, max_memory, no_fuse };
-        let plan = ternion_models::record(&checkpoint.config, &checkpoint).unwrap();
+        let plan = ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap();
         Blueprint::new(plan, &backend, limits).unwrap().memory.working
     };
     assert!(working(2048, 1_000_000_000) > 3 * working(512, 1_000_000_000));

@@ -30,7 +30,7 @@ pub fn backend() -> Box<dyn Backend> {
 /// An engine for a model's folder.
 pub fn engine(folder: impl AsRef<Path>, backend: Box<dyn Backend>, limits: Limits) -> (Engine, Prompter) {
     let checkpoint = Checkpoint::open(folder.as_ref()).unwrap();
-    let plan = ternion_models::record(&checkpoint.config, &checkpoint).unwrap();
+    let plan = ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap();
     let blueprint = Blueprint::new(plan, &*backend, limits).unwrap();
     (Engine::load(backend, blueprint).unwrap(), Prompter::open(&checkpoint.text, checkpoint.generation).unwrap())
 }

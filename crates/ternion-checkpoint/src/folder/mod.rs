@@ -5,7 +5,6 @@ mod feed_forward;
 mod names;
 mod ternary;
 
-use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -15,20 +14,15 @@ use ternion_plan::{ByteSource, InputPrecision, Layout, Matrix, Projection, Weigh
 use crate::config::{self, Quantization};
 use crate::json::Object;
 use crate::tensor::Tensor;
-use crate::{GenerationDefaults, ModelConfig, Result, TextFiles, file, shards};
+use crate::{Checkpoint, GenerationDefaults, ModelConfig, Result, TextFiles, Weights, file, shards};
 use names::Tensors;
 
 const EMBEDDING: &str = "model.embed_tokens";
 const HEAD: &str = "lm_head";
 
 /// A safetensors checkpoint in a layout that transformers or mlx-lm saves.
-pub struct Checkpoint {
-    /// The shape of the model.
-    pub config: ModelConfig,
-    /// How to sample and when to stop, unless a request says otherwise.
-    pub generation: GenerationDefaults,
-    /// The tokenizer and the chat template.
-    pub text: TextFiles,
+pub struct Folder {
+    config: ModelConfig,
     quantization: Quantization,
     tensors: Tensors,
     /// Whether norms are stored as their weights less one.
@@ -57,12 +51,8 @@ impl Shape {
     }
 }
 
-impl Checkpoint {
-    /// Reads the configuration and every shard's header. The weights stay on disk until a back end asks for them.
-    pub fn open(folder: &Path) -> Result<Self> {
-        if !folder.is_dir() {
-            return Err(file::not_a_folder(folder));
-        }
+impl Folder {
+    pub fn open(folder: &Path) -> Result<Checkpoint> {
         let config_file = folder.join(file::CONFIG);
         if !file::is_listed(&config_file)
             && let Some(error) = shards::other_weights(folder)
@@ -74,25 +64,13 @@ impl Checkpoint {
         let quantization = Quantization::parse(&json, config.architecture)?;
         let tensors = Tensors::read(folder, config.architecture)?;
         config.tied_head = config.tied_head && !has_own_head(&tensors)?;
-        Ok(Self {
+        let centred_norms = config.architecture.has_delta_rule() && !is_converted_by_mlx(&tensors);
+        Ok(Checkpoint {
             generation: GenerationDefaults::read(folder, &config::text_part(&json)?, config.architecture)?,
             text: TextFiles::read(folder)?,
-            centred_norms: config.architecture.has_delta_rule() && !is_converted_by_mlx(&tensors),
-            config,
-            quantization,
-            tensors,
+            config: config.clone(),
+            weights: Box::new(Self { config, quantization, tensors, centred_norms }),
         })
-    }
-
-    /// Warns of weights in the layers that the recorded model did not ask for: config.json has left out a part of it.
-    pub fn report_unused(&self) {
-        // Transformers saves a block of width zero, and older versions saved RoPE's frequencies.
-        let has_weights = |tensor: &&Arc<Tensor>| !tensor.shape.contains(&0) && !tensor.name.ends_with(".inv_freq");
-        let unused: Vec<_> = self.tensors.unused("model.layers.").filter(has_weights).collect();
-        if let Some(first) = unused.iter().map(|tensor| &tensor.name).min() {
-            let count = unused.len();
-            tracing::warn!("config.json leaves {count} of the tensors unused, such as `{first}`; does it match them?");
-        }
     }
 
     fn linear(&self, module: &str, rows: usize, cols: usize, biased: bool) -> Result<Projection> {
@@ -149,7 +127,7 @@ fn is_converted_by_mlx(tensors: &Tensors) -> bool {
     })
 }
 
-impl WeightSource for Checkpoint {
+impl WeightSource for Folder {
     fn projection(&self, module: &str, rows: usize, cols: usize, biased: bool) -> ternion_plan::Result<Projection> {
         Ok(self.linear(module, rows, cols, biased)?)
     }
@@ -195,8 +173,10 @@ impl WeightSource for Checkpoint {
     }
 }
 
-impl fmt::Debug for Checkpoint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Checkpoint").field("config", &self.config).finish_non_exhaustive()
+impl Weights for Folder {
+    fn unused(&self) -> Vec<&str> {
+        // Transformers saves a block of width zero, and older versions saved RoPE's frequencies.
+        let has_weights = |tensor: &&Arc<Tensor>| !tensor.shape.contains(&0) && !tensor.name.ends_with(".inv_freq");
+        self.tensors.unused("model.layers.").filter(has_weights).map(|tensor| tensor.name.as_str()).collect()
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use safetensors::Dtype;
 use ternion_plan::{Affine, ByteSource, Layout, Matrix};
 
-use super::{Checkpoint, Shape};
+use super::{Folder, Shape};
 use crate::config::{Mlx, Packing};
 use crate::tensor::Tensor;
 use crate::{Result, lazy};
@@ -15,7 +15,7 @@ const ROUTERS: [&str; 3] = [".gate", ".router.layer", ".shared_expert_gate"];
 /// These have other than `hidden_size` columns, and without that count their shapes fit several packings.
 const LAST_IN_A_BLOCK: [&str; 5] = [".o_proj", ".out_proj", ".down_proj", ".w2", ".output_linear"];
 
-impl Checkpoint {
+impl Folder {
     /// `None` if the module is not quantized.
     pub(super) fn affine(&self, module: &str, shape: Shape) -> Result<Option<Matrix>> {
         let Some(mlx) = &self.quantization.mlx else { return Ok(None) };

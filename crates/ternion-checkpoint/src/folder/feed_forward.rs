@@ -2,7 +2,7 @@
 
 use ternion_plan::{Matrix, Projection};
 
-use super::{Checkpoint, Shape};
+use super::{Folder, Shape};
 use crate::{Result, rows};
 
 const PARTS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
@@ -11,7 +11,7 @@ const MIXTRAL_PARTS: [&str; 3] = ["w1", "w3", "w2"];
 const FUSED: [[&str; 2]; 2] =
     [["experts.gate_up_proj", "experts.down_proj"], ["input_linear.weight", "output_linear.weight"]];
 
-impl Checkpoint {
+impl Folder {
     pub(super) fn dense_block(
         &self,
         block: &str,

@@ -3,11 +3,11 @@
 use safetensors::Dtype;
 use ternion_plan::{InputPrecision, Layout, Matrix, Projection, TernaryScale};
 
-use super::Checkpoint;
+use super::Folder;
 use crate::Result;
 use crate::config::LinearClass;
 
-impl Checkpoint {
+impl Folder {
     pub(super) fn ternary(
         &self,
         module: &str,

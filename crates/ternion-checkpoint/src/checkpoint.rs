@@ -1,0 +1,53 @@
+//! A model's files, opened: a folder of safetensors, or GGUF.
+
+use std::fmt;
+use std::path::Path;
+
+use ternion_plan::WeightSource;
+
+use crate::folder::Folder;
+use crate::{Error, GenerationDefaults, ModelConfig, Result, TextFiles, gguf};
+
+/// Everything that running a model takes.
+pub struct Checkpoint {
+    /// The shape of the model.
+    pub config: ModelConfig,
+    /// How to sample and when to stop, unless a request says otherwise.
+    pub generation: GenerationDefaults,
+    /// The tokenizer and the chat template.
+    pub text: TextFiles,
+    /// They stay on disk until a back end reads them.
+    pub weights: Box<dyn Weights>,
+}
+
+/// Weights that come from files.
+pub trait Weights: WeightSource {
+    /// The stored names of the layers' tensors that have not been asked for.
+    fn unused(&self) -> Vec<&str>;
+}
+
+impl Checkpoint {
+    /// Reads the configuration and the headers of a folder, or of a GGUF file and the rest of its split.
+    pub fn open(path: &Path) -> Result<Self> {
+        match (path.is_dir(), path.exists()) {
+            (true, _) => Folder::open(path),
+            (false, true) => gguf::open(path),
+            (false, false) => Err(Error::file(path, "no such folder or file exists")),
+        }
+    }
+
+    /// Warns of weights in the layers that the recorded model did not ask for.
+    pub fn report_unused(&self) {
+        let unused = self.weights.unused();
+        if let Some(first) = unused.iter().min() {
+            let count = unused.len();
+            tracing::warn!("config.json leaves {count} of the tensors unused, such as `{first}`; does it match them?");
+        }
+    }
+}
+
+impl fmt::Debug for Checkpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Checkpoint").field("config", &self.config).finish_non_exhaustive()
+    }
+}
