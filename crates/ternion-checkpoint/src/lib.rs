@@ -10,6 +10,7 @@ mod config;
 mod error;
 mod file;
 mod folder;
+mod fp4;
 mod generation;
 mod gguf;
 mod hub;

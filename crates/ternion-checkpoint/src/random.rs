@@ -96,7 +96,7 @@ fn matrix(format: RandomFormat, name: &str, rows: usize, cols: usize, gain: f32)
             (Layout::Ternary(scale), Arc::new(Generated { stream, shape }))
         }
         (RandomFormat::Affine(bits), Some(group)) => {
-            let affine = Affine { bits: bits as usize, group, scales: DType::BF16 };
+            let affine = Affine::plain(bits as usize, group, DType::BF16);
             (Layout::Affine(affine), affine_rows(stream, affine, cols, target))
         }
         (RandomFormat::Bf16, _) | (RandomFormat::Affine(_), None) => {
@@ -117,7 +117,7 @@ fn affine_rows(stream: Stream, affine: Affine, cols: usize, target: f32) -> Arc<
     let scale = (f64::from(target) * 12f64.sqrt() / levels).log2().round().exp2();
     let [scales, biases] = [scale, -scale * (levels - 1.0) / 2.0].map(|number| vec![number; cols / affine.group]);
     let tail = affine.scales.encode(&[scales, biases].concat());
-    let (codes, row_bytes) = (Generated { stream, shape: |bits| bits }, affine.row_parts(cols).iter().sum());
+    let (codes, row_bytes) = (Generated { stream, shape: |bits| bits }, affine.row_bytes(cols));
     lazy::by_rows(row_bytes, move |first, out| {
         codes.read_at(first * row_bytes as u64, out)?;
         out.chunks_mut(row_bytes).for_each(|row| row[row_bytes - tail.len()..].copy_from_slice(&tail));

@@ -1,23 +1,45 @@
-// Affine weights, `scale * code + bias`. Defines: CODE_BITS, GROUP_COLS, SCALE, and CODE_BYTES, those of a row's codes.
+// Affine weights, `scale * code + bias`. Defines: CODE_BITS, SCALE, SCALING_COLS, FACTORS, CODE_BYTES, those of a row's
+// codes, and TABLE, the four words of what the codes count for, or zeros.
 //
-// A row is its codes, and then a `Scaling` for each group. A unit is 32 columns, and so lies within one group. Its
+// A row is its codes, and then a `Scaling` for every SCALING_COLS columns. A unit is 32 columns, and so has one. Its
 // codes are split into a low plane of 2, 4 or 8 bits and a high plane with the rest. In a plane of P bits, column
 // 4q + b is in byte b of word q * P / 8, at shift q * P % 8, so one shift and mask gives four columns as bytes.
 // Every four units have their low planes together, and then their high ones.
 
 constexpr u32 UNIT_COLS = 32;
 constexpr u32 LOW_BITS = CODE_BITS == 8 ? 8 : CODE_BITS >= 4 ? 4 : 2, HIGH_BITS = CODE_BITS - LOW_BITS;
-constexpr u32 LARGEST_CODE = (1 << CODE_BITS) - 1;
+constexpr u32 LEVELS[4] = {TABLE};
+constexpr bool TABLED = LEVELS[0] != 0;
+constexpr u32 LARGEST_CODE = TABLED ? 255 : (1 << CODE_BITS) - 1;
 // Weights are multiplied by this as they are rounded to f16, so that small scales do not become denormal.
 constexpr float F16_GAIN = 64.0f;
 
-struct alignas(2 * sizeof(SCALE)) Scaling { SCALE scale, bias; };
+enum Factors { NoFactors, Bytes, Signed, Nibbles };
+// The groups in a unit.
+constexpr u32 UNIT_GROUPS = FACTORS == Signed || FACTORS == Nibbles ? 2 : 1;
+constexpr u32 SCALING_WORDS = sizeof(SCALE) / 2 + (FACTORS != NoFactors);
 
-// The scale (0) or the bias (1) of a `Scaling` that was loaded as words.
 template <class T> DEVICE float float_in(const u32* words, u32 i) {
     if constexpr (sizeof(T) == 4) return __uint_as_float(words[i]);
     else return to_float(T{(u16)(words[i / 2] >> i % 2 * 16)});
 }
+
+struct Terms { float scale, bias; };
+
+// A scale and a bias. In a nested format they are the block's, and the factors of two units follow.
+struct alignas(4 * SCALING_WORDS) Scaling {
+    u32 words[SCALING_WORDS];
+
+    // Those of one of a unit's groups.
+    __device__ Terms terms(u32 unit, u32 group) const {
+        float scale = float_in<SCALE>(words, 0), bias = float_in<SCALE>(words, 1);
+        u32 factors = words[SCALING_WORDS - 1] >> (unit % 2 * 16 + group * 8);
+        if constexpr (FACTORS == Bytes) return {scale * (factors & 255), bias * (factors >> 8 & 255)};
+        if constexpr (FACTORS == Signed) return {scale * (i8)factors, bias * (i8)factors};
+        if constexpr (FACTORS == Nibbles) return {scale * (factors & 15), bias * (factors >> 4 & 15)};
+        return {scale, bias};
+    }
+};
 
 DEVICE const Scaling* scalings_of(const char* row) { return (const Scaling*)(row + CODE_BYTES); }
 DEVICE const u32* low_plane(const void* codes, u32 unit) { return (const u32*)codes + unit / 4 * 4 * CODE_BITS + unit % 4 * LOW_BITS; }
@@ -30,27 +52,37 @@ template <u32 BITS> DEVICE uint2 octet_of_plane(const u32* plane, u32 octet) {
     return {word & MASK, word >> BITS & MASK};
 }
 
-// The codes of a unit's columns from `8 * octet` on, as eight bytes.
+// The table's entries for four codes.
+DEVICE u32 look_up(u32 codes) {
+    constexpr u32 A = LEVELS[0], B = LEVELS[1], C = LEVELS[2], D = LEVELS[3];
+    u32 within = codes & 0x07070707, upper = (codes >> 3 & 0x01010101) * 255;
+    return (pick_bytes(A, B, within) & ~upper) | (pick_bytes(C, D, within) & upper);
+}
+
+// What the codes of a unit's columns from `8 * octet` on count for, as eight bytes.
 DEVICE uint2 octet_of(const u32* low, const u32* high, u32 octet) {
     uint2 codes = octet_of_plane<LOW_BITS>(low, octet);
     if constexpr (HIGH_BITS > 0) {
         uint2 upper = octet_of_plane<HIGH_BITS>(high, octet);
         codes = {codes.x | upper.x << LOW_BITS, codes.y | upper.y << LOW_BITS};
     }
-    return codes;
+    return TABLED ? uint2{look_up(codes.x), look_up(codes.y)} : codes;
 }
 
 // Eight weights of a row, from a multiple of eight columns on.
 struct AffineOctet {
     uint2 codes;
     Scaling scaling;
+    u32 first_col;
 
     __device__ void load(const char* row, u32 col) {
         codes = octet_of(low_plane(row, col / UNIT_COLS), high_plane(row, col / UNIT_COLS), col / 8 % 4);
-        scaling = scalings_of(row)[col / GROUP_COLS];
+        scaling = scalings_of(row)[col / SCALING_COLS];
+        first_col = col;
     }
 
     __device__ float operator[](u32 i) const {
-        return to_float(scaling.scale) * ((i < 4 ? codes.x : codes.y) >> i % 4 * 8 & 255) + to_float(scaling.bias);
+        Terms terms = scaling.terms(first_col / UNIT_COLS, first_col / 16 % UNIT_GROUPS);
+        return terms.scale * ((i < 4 ? codes.x : codes.y) >> i % 4 * 8 & 255) + terms.bias;
     }
 };

@@ -8,7 +8,7 @@ constexpr u32 MATRIX_UNITS = COLS / UNIT_COLS, UNITS = MATRIX_UNITS * (ROUTING =
 constexpr u32 STEPS = div_ceil(UNITS, TEAM);
 static_assert(ROWS * TOKENS <= TEAM);
 
-struct alignas(8) UnitTotals { float step, sum; };
+struct alignas(8 * UNIT_GROUPS) UnitTotals { float step, sums[UNIT_GROUPS]; };
 
 // One token. Each octet of a unit is two words of high bytes and two of low ones.
 struct FixedInput {
@@ -25,7 +25,7 @@ DEVICE uint2 fixed_quad(const float* x, float scale) {
     return {(even >> 8 & 0x00ff00ff) | (odd & 0xff00ff00), ((even & 0x00ff00ff) | (odd << 8 & 0xff00ff00)) ^ 0x80808080};
 }
 
-// Returns this warp's part of the sum of squares. A NaN goes on through its unit's sum.
+// Returns this warp's part of the sum of squares. A NaN goes on through its group's sum.
 DEVICE float fix_input(FixedInput& fixed, const INPUT* x, const float* norm, const float* shares) {
     float squares = 0.0f;
     _Pragma("unroll 4") for (u32 first = 0; first < 4 * UNITS; first += THREADS) {
@@ -43,12 +43,13 @@ DEVICE float fix_input(FixedInput& fixed, const INPUT* x, const float* norm, con
             sum += wide[i];
         }
         largest = warp_reduce<4>(largest, Max());
-        sum = warp_reduce<4>(sum, Sum());
+        sum = warp_reduce<4 / UNIT_GROUPS>(sum, Sum());
         constexpr float FULL_SCALE = 127 * 256;
         uint2 front = fixed_quad(wide, FULL_SCALE / largest), back = fixed_quad(wide + 4, FULL_SCALE / largest);
         if (unit >= UNITS) continue;
         fixed.octets[octet % 4][unit] = {front.x, back.x, front.y, back.y};
-        if (octet % 4 == 0) fixed.totals[unit] = {largest * (share / FULL_SCALE), sum * share};
+        if (octet % 4 == 0) fixed.totals[unit].step = largest * (share / FULL_SCALE);
+        if (octet % (4 / UNIT_GROUPS) == 0) fixed.totals[unit].sums[octet / 2 % UNIT_GROUPS] = sum * share;
     }
     return NORM ? warp_reduce(squares, Sum()) : 0.0f;
 }
@@ -68,22 +69,26 @@ template <u32 WORDS> DEVICE void load_words(u32* to, const void* from) {
 // One unit of one row, as it is stored.
 struct Unit {
     u32 planes[CODE_BITS];
-    u32 scaling[sizeof(Scaling) / 4];
+    Scaling scaling;
 
     __device__ void load(const char* row, u32 unit) {
         load_words<LOW_BITS>(planes, low_plane(row, unit));
         load_words<HIGH_BITS>(planes + LOW_BITS, high_plane(row, unit));
-        load_words<sizeof(Scaling) / 4>(scaling, scalings_of(row) + unit / (GROUP_COLS / UNIT_COLS));
+        load_words<SCALING_WORDS>(scaling.words, scalings_of(row) + unit / (SCALING_COLS / UNIT_COLS));
     }
 
-    __device__ float times(const uint4 (&octets)[4], UnitTotals totals, float sum) const {
-        int high = 0, low = 0;
-        UNROLL for (u32 i = 0; i < 4; i++) {
-            uint2 codes = octet_of(planes, planes + LOW_BITS, i);
-            high = dot4<LARGEST_CODE>(codes.y, octets[i].y, dot4<LARGEST_CODE>(codes.x, octets[i].x, high));
-            low = dot4<LARGEST_CODE>(codes.y, octets[i].w, dot4<LARGEST_CODE>(codes.x, octets[i].z, low));
+    __device__ float times(u32 unit, const uint4 (&octets)[4], UnitTotals totals, float sum) const {
+        UNROLL for (u32 group = 0; group < UNIT_GROUPS; group++) {
+            int high = 0, low = 0;
+            UNROLL for (u32 i = 4 / UNIT_GROUPS * group; i < 4 / UNIT_GROUPS * (group + 1); i++) {
+                uint2 codes = octet_of(planes, planes + LOW_BITS, i);
+                high = dot4<LARGEST_CODE>(codes.y, octets[i].y, dot4<LARGEST_CODE>(codes.x, octets[i].x, high));
+                low = dot4<LARGEST_CODE>(codes.y, octets[i].w, dot4<LARGEST_CODE>(codes.x, octets[i].z, low));
+            }
+            Terms terms = scaling.terms(unit, group);
+            sum = sum + terms.scale * ((256 * high + low) * totals.step) + terms.bias * totals.sums[group];
         }
-        return sum + float_in<SCALE>(scaling, 0) * ((256 * high + low) * totals.step) + float_in<SCALE>(scaling, 1) * totals.sum;
+        return sum;
     }
 };
 
@@ -154,7 +159,7 @@ KERNEL(THREADS) affine_gemv(Product product, const INPUT* x, const float* norm, 
                         UNROLL for (u32 i = 0; i < 4; i++) octets[i] = inputs[t].octets[i][unit];
                         UnitTotals totals = inputs[t].totals[unit];
                         UNROLL for (u32 i = 0; i < MATRICES * ROWS; i++) {
-                            sums[t][i / ROWS][i % ROWS] = weights[step][i / ROWS][i % ROWS].times(octets, totals, sums[t][i / ROWS][i % ROWS]);
+                            sums[t][i / ROWS][i % ROWS] = weights[step][i / ROWS][i % ROWS].times(unit, octets, totals, sums[t][i / ROWS][i % ROWS]);
                         }
                     }
                 }

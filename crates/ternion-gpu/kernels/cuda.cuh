@@ -19,6 +19,8 @@ template <u32 LARGEST = 127> DEVICE int dot4(u32 bytes, u32 signed_bytes, int su
     asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(bytes), "r"(signed_bytes));
     return sum;
 }
+// The bytes of `low` and `high` that the four bytes of `indices` name. Each is less than eight.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 indices) { return __byte_perm(low, high, __byte_perm(indices | indices >> 4, 0, 0x20)); }
 // Weights are read once, so they skip L1. Being volatile keeps the loads ahead of wait_for_inputs.
 DEVICE u32 load_weights(const u32* at) {
     u32 word;

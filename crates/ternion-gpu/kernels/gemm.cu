@@ -18,7 +18,7 @@ KERNEL(THREADS) gemm(Product product, const uint4* x, const Prepared* prepared, 
     const AlignedShared shared;
     RowCopier<WEIGHT_CHUNKS, 16> weights(tile, these.expert, first_step * SLOT_BYTES, [](u32 slot, u32 byte) { return weight_at(slot, byte); });
 #if AFFINE
-    RowCopier<STEP_GROUPS, sizeof(Scaling)> scalings(tile, these.expert, CODE_BYTES + first_step * SCALING_BYTES,
+    RowCopier<STEP_SCALINGS, sizeof(Scaling)> scalings(tile, these.expert, CODE_BYTES + first_step * SCALING_BYTES,
                                                      [](u32 slot, u32 byte) { return SCALINGS_AT + slot * SCALING_BYTES + byte; });
 #endif
     auto fetch_weights = [&](Shared stage, bool wanted) {

@@ -27,7 +27,7 @@ DEVICE u32 warp_token() { return threadIdx.x / WARP / ROW_WARPS * 8 * TOKEN_FRAG
 typedef Swizzled<TILE_TOKENS, TOKEN_CHUNKS> TokenPanels;
 
 #if AFFINE
-constexpr u32 WEIGHT_CHUNKS = CODE_BITS, STEP_GROUPS = STEP_COLS / GROUP_COLS, SCALING_BYTES = STEP_GROUPS * sizeof(Scaling);
+constexpr u32 WEIGHT_CHUNKS = CODE_BITS, STEP_SCALINGS = STEP_COLS / SCALING_COLS, SCALING_BYTES = STEP_SCALINGS * sizeof(Scaling);
 constexpr float GAIN = F16_GAIN;
 #else
 constexpr u32 WEIGHT_CHUNKS = TERNARY ? 2 : 8, SCALING_BYTES = 0;
@@ -53,43 +53,47 @@ struct Quarter {
         u32 slot = warp_slot() + threadIdx.x % WARP / 4, t = threadIdx.x % 4;
         u32 first = kept(weight_at(slot, 4 * LOW_BITS * t));
         u32 rest = weight_at(slot, HIGH_BITS > 0 ? 16 * LOW_BITS + 4 * HIGH_BITS * t : 4 * LOW_BITS * t + 16);
-        u32 scaling = kept(SCALINGS_AT + slot * SCALING_BYTES + t * UNIT_COLS / GROUP_COLS * (u32)sizeof(Scaling));
+        u32 scaling = kept(SCALINGS_AT + slot * SCALING_BYTES + t * UNIT_COLS / SCALING_COLS * (u32)sizeof(Scaling));
     };
 
     u32 words[CODE_BITS];
     // Each twice over, as f16.
-    u32 scale, bias;
+    u32 scales[UNIT_GROUPS], biases[UNIT_GROUPS];
 
     // Of the row `later` slots after the first.
     __device__ void load(Shared stage, const Place& place, u32 later) {
         constexpr u32 FIRST = least_of(LOW_BITS, 4);
-        u32 scaling[sizeof(Scaling) / 4];
-        load_shared<sizeof(Scaling) / 4>(scaling, stage + place.scaling + later * SCALING_BYTES);
+        Scaling scaling;
+        load_shared<SCALING_WORDS>(scaling.words, stage + place.scaling + later * SCALING_BYTES);
         load_shared<FIRST>(words, stage + place.first + later * SLOT_BYTES);
         load_shared<CODE_BITS - FIRST>(words + FIRST, stage + place.rest + later * SLOT_BYTES);
-        float wide_scale = float_in<SCALE>(scaling, 0) * GAIN, wide_bias = float_in<SCALE>(scaling, 1) * GAIN;
-        scale = pack_f16(wide_scale, wide_scale), bias = pack_f16(wide_bias, wide_bias);
+        UNROLL for (u32 group = 0; group < UNIT_GROUPS; group++) {
+            Terms terms = scaling.terms(place.t, group);
+            scales[group] = pack_f16(terms.scale * GAIN, terms.scale * GAIN), biases[group] = pack_f16(terms.bias * GAIN, terms.bias * GAIN);
+        }
     }
 
     // The two codes under `mask` as f16 weights. With the exponent of `offset`, a code's last bit counts as one.
-    __device__ u32 pair(u32 codes, u32 mask, u32 offset) const {
+    __device__ u32 pair(u32 group, u32 codes, u32 mask, u32 offset) const {
         u32 raised, exact, weights;
         asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(raised) : "r"(codes), "r"(mask), "r"(offset));
         asm("sub.f16x2 %0, %1, %2;" : "=r"(exact) : "r"(raised), "r"(offset));
-        asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(weights) : "r"(exact), "r"(scale), "r"(bias));
+        asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(weights) : "r"(exact), "r"(scales[group]), "r"(biases[group]));
         return weights;
     }
 
     // Each quad of columns comes out in the order 0, 2, 1, 3.
     __device__ uint4 part(u32 index) const {
         constexpr u32 AT_1024 = 0x64006400, AT_64 = 0x54005400;
-        if constexpr (CODE_BITS == 4) {
+        u32 group = index * UNIT_GROUPS / 4;
+        if constexpr (CODE_BITS == 4 && !TABLED) {
             u32 even = words[index], odd = even >> 8;
-            return {pair(even, 0x000f000f, AT_1024), pair(odd, 0x000f000f, AT_1024), pair(even, 0x00f000f0, AT_64), pair(odd, 0x00f000f0, AT_64)};
+            return {pair(group, even, 0x000f000f, AT_1024), pair(group, odd, 0x000f000f, AT_1024),
+                    pair(group, even, 0x00f000f0, AT_64), pair(group, odd, 0x00f000f0, AT_64)};
         }
         uint2 codes = octet_of(words, words + LOW_BITS, index);
-        return {pair(codes.x, 0x00ff00ff, AT_1024), pair(codes.x >> 8, 0x00ff00ff, AT_1024),
-                pair(codes.y, 0x00ff00ff, AT_1024), pair(codes.y >> 8, 0x00ff00ff, AT_1024)};
+        return {pair(group, codes.x, 0x00ff00ff, AT_1024), pair(group, codes.x >> 8, 0x00ff00ff, AT_1024),
+                pair(group, codes.y, 0x00ff00ff, AT_1024), pair(group, codes.y >> 8, 0x00ff00ff, AT_1024)};
     }
 };
 #else

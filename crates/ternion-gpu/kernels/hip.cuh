@@ -104,6 +104,8 @@ template <u32 LARGEST = 127> DEVICE int dot4(u32 bytes, u32 signed_bytes, int su
 #endif
 }
 
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 indices) { return __builtin_amdgcn_perm(high, low, indices); }
+
 template <class T> DEVICE T load_weights(const T* at) { return *at; }
 
 // It would only help a kernel that starts early.

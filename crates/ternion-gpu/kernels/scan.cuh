@@ -1,8 +1,10 @@
 // What the scans share. Each row of a head's state belongs to one element of the values, and needs no other row.
-// Defines: DELTA (the gated delta rule, or else Mamba2's), HEADS, KEY_HEADS, KEY_DIM, VALUE_DIM, KEY_EPS, and the
-// columns QUERIES_AT, KEYS_AT and VALUES_AT.
+// Defines: DELTA (the gated delta rule, or else Mamba2's), HEADS, KEY_HEADS, ALTERNATING, KEY_DIM, VALUE_DIM,
+// KEY_EPS, and the columns QUERIES_AT, KEYS_AT and VALUES_AT.
 
 constexpr u32 INPUT_WIDTH = 2 * KEY_HEADS * KEY_DIM + HEADS * VALUE_DIM;
+
+DEVICE u32 key_head(u32 head) { return ALTERNATING ? head % KEY_HEADS : head / (HEADS / KEY_HEADS); }
 
 // What the state is multiplied by, and what the update is.
 struct alignas(8) Gates { float decay, strength; };
@@ -15,8 +17,8 @@ struct Scan {
     float* out;
     float least_step, most_step;
 
-    __device__ const float* query(u64 token, u32 head) const { return x + token * INPUT_WIDTH + QUERIES_AT + head / (HEADS / KEY_HEADS) * KEY_DIM; }
-    __device__ const float* key(u64 token, u32 head) const { return x + token * INPUT_WIDTH + KEYS_AT + head / (HEADS / KEY_HEADS) * KEY_DIM; }
+    __device__ const float* query(u64 token, u32 head) const { return x + token * INPUT_WIDTH + QUERIES_AT + key_head(head) * KEY_DIM; }
+    __device__ const float* key(u64 token, u32 head) const { return x + token * INPUT_WIDTH + KEYS_AT + key_head(head) * KEY_DIM; }
     __device__ float value(u64 token, u32 head, u32 row) const { return x[token * INPUT_WIDTH + VALUES_AT + head * VALUE_DIM + row]; }
     __device__ float& output(u64 token, u32 head, u32 row) const { return out[(token * HEADS + head) * VALUE_DIM + row]; }
     __device__ float skip(u32 head) const { return DELTA ? 0.0f : of_rule[head]; }

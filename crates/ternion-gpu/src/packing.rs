@@ -18,9 +18,21 @@ pub fn row_bytes(layout: Layout, cols: usize) -> usize {
     match layout {
         Layout::Dense(dtype) => padded(cols) * dtype.size(),
         // The next row starts on a whole 16-byte chunk.
-        Layout::Affine(_) => (layout.bytes(1, padded(cols)) as usize).next_multiple_of(16),
+        Layout::Affine(affine) => (padded(cols) / COLUMN_MULTIPLE * stage_bytes(affine)).next_multiple_of(16),
         Layout::Ternary(_) => padded(cols) / 4,
     }
+}
+
+/// The columns that share a `Scaling`, and its bytes. A nested block repeats its scale and bias beside every word of
+/// factors, so that a kernel needs one load.
+pub fn scaling(affine: Affine) -> (usize, usize) {
+    affine.factors().map_or((affine.group, 2 * affine.scales.size()), |_| (64, 8))
+}
+
+/// The codes and the scalings of [`COLUMN_MULTIPLE`] columns.
+pub fn stage_bytes(affine: Affine) -> usize {
+    let (cols, bytes) = scaling(affine);
+    COLUMN_MULTIPLE * affine.bits / 8 + COLUMN_MULTIPLE / cols * bytes
 }
 
 /// The bytes of an affine row that come before its scales.
@@ -61,7 +73,7 @@ pub fn pack(matrix: &Matrix, slab: Range<usize>) -> Result<Vec<(u64, Vec<u8>)>> 
 }
 
 fn pack_affine(affine: Affine, cols: usize, source: &[u8], packed: &mut [u8]) {
-    let [codes, scales, biases] = affine.split_row(source, cols);
+    let [codes, scales, biases, factors] = affine.split_row(source, cols);
     let (planes, scalings) = packed.split_at_mut(code_bytes(affine, cols));
     match affine.bits {
         2 => pack_planes::<2, 2>(codes, planes),
@@ -71,9 +83,13 @@ fn pack_affine(affine: Affine, cols: usize, source: &[u8], packed: &mut [u8]) {
         6 => pack_planes::<6, 4>(codes, planes),
         _ => pack_planes::<8, 8>(codes, planes),
     }
-    let size = affine.scales.size();
-    let interleaved = scales.chunks(size).zip(biases.chunks(size)).flat_map(|(scale, bias)| [scale, bias]);
-    scalings.chunks_mut(size).zip(interleaved).for_each(|(to, from)| to.copy_from_slice(from));
+    let (size, (scaling_cols, scaling_bytes)) = (affine.scales.size(), scaling(affine));
+    for (index, scaling) in scalings.chunks_mut(scaling_bytes).take(cols / scaling_cols).enumerate() {
+        let (stored, (floats, rest)) = (index * scaling_cols / affine.span() * size, scaling.split_at_mut(2 * size));
+        floats[..size].copy_from_slice(&scales[stored..][..size]);
+        floats[size..].copy_from_slice(&biases[stored..][..size]);
+        rest.copy_from_slice(&factors[index * rest.len()..][..rest.len()]);
+    }
 }
 
 /// Splits a stream of codes of `BITS` bits into planes, of which the low one has `LOW`.

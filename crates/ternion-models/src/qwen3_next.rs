@@ -26,7 +26,7 @@ pub fn attention(net: &mut Decoder<'_>, x: Value) -> Result<Value> {
 
 /// The inputs are stored key head by key head, each with the value heads that share it.
 fn linear_attention(net: &mut Decoder<'_>, x: Value) -> Result<Value> {
-    let ScanShape { heads, key_heads, key_dim, value_dim } = net.config.recurrence.shape;
+    let ScanShape { heads, key_heads, key_dim, value_dim, .. } = net.config.recurrence.shape;
     let sharing = heads / key_heads;
     let widths = [key_dim, key_dim, sharing * value_dim, sharing * value_dim];
     let (whole, [q, k, v, gate]) = net.load_parts("linear_attn.in_proj_qkvz", x, (key_heads, widths), false)?;

@@ -211,7 +211,7 @@ impl Builder {
 
     /// A [`Scan`] with a state of its own. `step_bias` and `rates` come from [`Self::vector`].
     pub fn scan(&mut self, shape: ScanShape, rule: Rule, [x, steps, step_bias, rates]: [Value; 4]) -> Value {
-        let ScanShape { heads, key_heads, key_dim, value_dim } = shape;
+        let ScanShape { heads, key_heads, key_dim, value_dim, .. } = shape;
         assert!(x.width == shape.input_width() && heads.is_multiple_of(key_heads) && key_dim <= ScanShape::MAX_KEY_DIM);
         assert!([steps, step_bias, rates].iter().all(|value| value.width == heads));
         let state = self.state(heads * value_dim * key_dim);

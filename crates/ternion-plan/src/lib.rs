@@ -4,6 +4,7 @@
 //! fallbacks for a [`Backend`], and [`verify`] holds each of those to the scalar reference.
 //! This crate knows no device, file or model.
 
+mod affine;
 mod backend;
 mod builder;
 mod dtype;
@@ -25,6 +26,7 @@ mod value;
 pub mod verify;
 mod weights;
 
+pub use affine::{Affine, Factors, Form, Table};
 pub use backend::{ALIGNMENT, Address, Backend, DeviceInfo, Program};
 pub use builder::{Attending, Builder, Experts, Layer};
 pub use dtype::DType;
@@ -45,4 +47,4 @@ pub use plan::{Plan, Ports, Stage};
 pub use sampling::{NO_TOKEN, SamplingRow};
 pub use source::{Projection, WeightSource};
 pub use value::{BLOCK_TOKENS, RowClass, Rows, Sizes, Value, Weight};
-pub use weights::{Affine, ByteSource, InputPrecision, Layout, Matrix, TernaryScale};
+pub use weights::{ByteSource, InputPrecision, Layout, Matrix, TernaryScale};

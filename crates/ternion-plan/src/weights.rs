@@ -6,7 +6,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{DType, Error, Result};
+use crate::{Affine, DType, Error, Result};
 
 /// The bytes of one tensor: part of a file, a vector, or a generator.
 pub trait ByteSource: Send + Sync {
@@ -31,40 +31,8 @@ pub enum Layout {
     /// With `R = ceil(rows / 4)`, weight `(r, c)` is in byte `(r % R) * cols + c`, at shift `2 * (r / R)`.
     /// The unused code 3 reads as 2, as it does in the format's reference.
     Ternary(TernaryScale),
-    /// Unsigned codes, each standing for `scale * code + bias`. Each row is its codes, as one little-endian stream of
-    /// bits, then its groups' scales, and then their biases.
+    /// Unsigned codes, each standing for `scale * code + bias`.
     Affine(Affine),
-}
-
-/// The format of grouped codes. The columns are a multiple of `group`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Affine {
-    /// In a code: one of [`Self::BITS`].
-    pub bits: usize,
-    /// The columns that share a scale and a bias: one of [`Self::GROUPS`].
-    pub group: usize,
-    /// The float type of the scales and biases.
-    pub scales: DType,
-}
-
-impl Affine {
-    /// The widths that a code may have.
-    pub const BITS: [usize; 6] = [2, 3, 4, 5, 6, 8];
-    /// The sizes that a group may have.
-    pub const GROUPS: [usize; 3] = [32, 64, 128];
-
-    /// The bytes of a row's codes, of its scales, and of its biases.
-    pub fn row_parts(self, cols: usize) -> [usize; 3] {
-        let scales = cols / self.group * self.scales.size();
-        [cols * self.bits / 8, scales, scales]
-    }
-
-    /// A row's codes, scales and biases.
-    pub fn split_row(self, row: &[u8], cols: usize) -> [&[u8]; 3] {
-        let (codes, rest) = row.split_at(self.row_parts(cols)[0]);
-        let (scales, biases) = rest.split_at(rest.len() / 2);
-        [codes, scales, biases]
-    }
 }
 
 /// The one scale of a ternary matrix.
@@ -89,7 +57,7 @@ impl Layout {
         match self {
             Self::Dense(dtype) => rows as u64 * cols as u64 * dtype.size() as u64,
             Self::Ternary(_) => rows.div_ceil(4) as u64 * cols as u64,
-            Self::Affine(affine) => rows as u64 * affine.row_parts(cols).iter().sum::<usize>() as u64,
+            Self::Affine(affine) => rows as u64 * affine.row_bytes(cols) as u64,
         }
     }
 
@@ -104,7 +72,7 @@ impl fmt::Display for Layout {
         match self {
             Self::Dense(dtype) => dtype.fmt(f),
             Self::Ternary(_) => f.write_str("ternary"),
-            Self::Affine(Affine { bits, group, .. }) => write!(f, "{bits}bit/{group}"),
+            Self::Affine(affine) => affine.fmt(f),
         }
     }
 }

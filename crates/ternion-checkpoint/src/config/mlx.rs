@@ -45,8 +45,10 @@ impl Packing {
     }
 
     fn parse(json: &Object) -> Result<Self> {
-        if let Some(mode) = json.string("mode")?.filter(|&mode| mode != "affine") {
-            let problem = format_args!("is `{mode}`; only `affine` is supported, so use such a release of the model");
+        if let Some(mode) = json.string("mode")?.filter(|mode| !matches!(*mode, "affine" | "mxfp4")) {
+            let problem = format_args!(
+                "is `{mode}`; only `affine` and `mxfp4` are supported, so use such a release of the model"
+            );
             return Err(json.error("mode", problem));
         }
         let one_of = |key, choices: &[usize]| {

@@ -67,7 +67,8 @@ fn shape(json: &Object, [heads_key, key_heads_key, key_dim_key]: [&str; 3], valu
         let problem = format_args!("is {heads}, which is not a multiple of `{key_heads_key}` ({key_heads})");
         return Err(json.error(heads_key, problem));
     }
-    let shape = ScanShape { heads, key_heads, key_dim: json.size(key_dim_key, ScanShape::MAX_KEY_DIM)?, value_dim };
+    let key_dim = json.size(key_dim_key, ScanShape::MAX_KEY_DIM)?;
+    let shape = ScanShape { heads, key_heads, key_dim, value_dim, alternating: false };
     if shape.input_width() > MAX_CHANNELS {
         let problem = format_args!("and `{key_heads_key}` give the convolution more than {MAX_CHANNELS} channels");
         return Err(json.error(heads_key, problem));

@@ -1,14 +1,15 @@
-//! MLX's affine matrices, each stored as three tensors: `weight`, `scales` and `biases`.
+//! MLX's quantized matrices: `weight` and `scales`, and `biases` unless they are MXFP4.
 
+use std::fmt::Display;
 use std::sync::Arc;
 
 use safetensors::Dtype;
-use ternion_plan::{Affine, ByteSource, Layout, Matrix};
+use ternion_plan::{Affine, ByteSource, Layout, Matrix, Table};
 
 use super::{Folder, Shape};
 use crate::config::{Mlx, Packing};
 use crate::tensor::Tensor;
-use crate::{Result, lazy};
+use crate::{Result, fp4, lazy};
 
 /// Some versions of mlx-lm gave these more bits without listing them.
 const ROUTERS: [&str; 3] = [".gate", ".router.layer", ".shared_expert_gate"];
@@ -30,19 +31,19 @@ impl Folder {
         };
 
         let scales = part("scales")?;
-        if scales.dtype == Dtype::U8 {
-            return Err(scales.error("is U8, as in mxfp4, nvfp4 and mxfp8; only MLX's `affine` mode is supported"));
-        }
         if codes.dtype != Dtype::U32 {
             return Err(codes.error(format_args!("is {}, but must be U32, since it has scales", codes.dtype)));
         }
+        if scales.dtype == Dtype::U8 {
+            return mxfp4(codes, scales, shape).map(Some);
+        }
         let (bits, group) = (bits(codes, shape.cols), group(scales, shape.cols));
         let stated = listed.unwrap_or_else(|| self.unlisted_packing(mlx, bits, group));
-        let affine = Affine {
-            bits: stated.bits.or(bits).ok_or_else(|| unknown(codes, shape, "bit widths", &Affine::BITS))?,
-            group: stated.group.or(group).ok_or_else(|| unknown(scales, shape, "group sizes", &Affine::GROUPS))?,
-            scales: scales.expect_float()?,
-        };
+        let affine = Affine::plain(
+            stated.bits.or(bits).ok_or_else(|| unknown(codes, shape, "bit widths", &Affine::BITS))?,
+            stated.group.or(group).ok_or_else(|| unknown(scales, shape, "group sizes", &Affine::GROUPS))?,
+            scales.expect_float()?,
+        );
         if !shape.cols.is_multiple_of(affine.group) {
             let (cols, group) = (shape.cols, affine.group);
             return Err(
@@ -57,7 +58,7 @@ impl Folder {
         if biases.dtype != scales.dtype {
             return Err(biases.error(format_args!("is {}, but its scales are {}", biases.dtype, scales.dtype)));
         }
-        let data = side_by_side([codes, scales, biases].map(Arc::clone), affine.row_parts(shape.cols));
+        let data = side_by_side([codes.clone(), scales.clone(), biases.clone()], affine, shape.cols);
         Ok(Some(shape.matrix(Layout::Affine(affine), data)))
     }
 
@@ -83,6 +84,26 @@ impl Folder {
     }
 }
 
+/// MLX's other float modes have bytes for scales too, but other shapes.
+fn mxfp4(codes: &Arc<Tensor>, scales: &Arc<Tensor>, shape: Shape) -> Result<Matrix> {
+    let (affine, cols) = (Affine::tabled(Table::Fp4), shape.cols);
+    if (bits(codes, cols), group(scales, cols)) != (Some(affine.bits), Some(affine.group)) {
+        return Err(scales.error("is U8, but does not have the shape of mxfp4; nvfp4 and mxfp8 are not supported"));
+    }
+    expect_shape(codes, shape, cols / 8, "mode", "mxfp4")?;
+    expect_shape(scales, shape, cols / affine.group, "mode", "mxfp4")?;
+    let [scales, biases] = [0, 1].map(|term| {
+        let exponents = scales.clone();
+        lazy::by_rows(2, move |first, out| {
+            let mut bytes = vec![0; out.len() / 2];
+            exponents.read_at(first, &mut bytes)?;
+            out.as_chunks_mut().0.iter_mut().zip(bytes).for_each(|(out, byte)| *out = fp4::terms(byte)[term]);
+            Ok(())
+        })
+    });
+    Ok(shape.matrix(Layout::Affine(affine), side_by_side([codes.clone(), scales, biases], affine, cols)))
+}
+
 fn stored_module(codes: &Tensor) -> &str {
     codes.name.strip_suffix(".weight").unwrap_or(&codes.name)
 }
@@ -103,7 +124,7 @@ fn unknown(tensor: &Tensor, shape: Shape, what: &str, choices: &[usize]) -> crat
 }
 
 /// Checks a tensor whose rows have `width` elements when `key` is `value`.
-fn expect_shape(tensor: &Tensor, shape: Shape, width: usize, key: &str, value: usize) -> Result<()> {
+fn expect_shape(tensor: &Tensor, shape: Shape, width: usize, key: &str, value: impl Display) -> Result<()> {
     let (found, implied) = (&tensor.shape, Shape { cols: width, ..shape }.dimensions());
     if *found != implied {
         let problem = format_args!("has shape {found:?}, but config.json implies {implied:?} with `{key}` at {value}");
@@ -112,9 +133,9 @@ fn expect_shape(tensor: &Tensor, shape: Shape, width: usize, key: &str, value: u
     Ok(())
 }
 
-/// Rows made of a row of each tensor, which are `widths` bytes long.
-fn side_by_side(tensors: [Arc<Tensor>; 3], widths: [usize; 3]) -> Arc<dyn ByteSource> {
-    let row_bytes = widths.iter().sum();
+/// Rows made of a row of the codes, of the scales and of the biases.
+fn side_by_side(tensors: [Arc<dyn ByteSource>; 3], affine: Affine, cols: usize) -> Arc<dyn ByteSource> {
+    let (widths, row_bytes) = (affine.row_parts(cols), affine.row_bytes(cols));
     lazy::by_rows(row_bytes, move |first, out| {
         let mut start = 0;
         for (tensor, width) in tensors.iter().zip(widths) {

@@ -15,7 +15,7 @@ const ROUNDER: f32 = 8_388_608.0;
 /// `matrix`, whose floats are of the type of the scales, as `affine`. Errors call it `name`.
 pub fn lazily(name: &str, matrix: Matrix, affine: Affine) -> Matrix {
     let (name, floats, cols) = (name.to_owned(), matrix.clone(), matrix.cols);
-    let row_bytes = affine.row_parts(cols).iter().sum();
+    let row_bytes = affine.row_bytes(cols);
     let data = lazy::by_rows(row_bytes, move |first, out| {
         let weights = read_rows(&floats, affine.scales, first, out.len() / row_bytes)?;
         if weights.iter().fold(false, |found, weight| found | !weight.is_finite()) {

@@ -50,7 +50,7 @@ impl<'a> Quantizer<'a> {
     fn matrix(&self, name: &str, matrix: Matrix, bits: Bits) -> Matrix {
         let (count, matrix) = match (matrix.layout, group_for(matrix.cols)) {
             (Layout::Dense(scales), Some(group)) => {
-                (&self.quantized, encode::lazily(name, matrix, Affine { bits: bits as usize, group, scales }))
+                (&self.quantized, encode::lazily(name, matrix, Affine::plain(bits as usize, group, scales)))
             }
             (Layout::Dense(_), None) => (&self.indivisible, matrix),
             (Layout::Ternary(_) | Layout::Affine(_), _) => (&self.packed, matrix),

@@ -119,7 +119,7 @@ fn what_cannot_run_is_refused_by_name() {
         (json!({"rope_scaling": {"type": "dynamic"}}), "`rope_scaling.type` is `dynamic`"),
         (json!({"rope_scaling": {"rope_type": "llama3"}}), "`rope_scaling.low_freq_factor` is missing"),
         (json!({"rope_scaling": llama3(0.0)}), "`rope_scaling.factor` must be"),
-        (json!({"quantization": {"bits": 4, "mode": "mxfp4"}}), "`quantization.mode` is `mxfp4`"),
+        (json!({"quantization": {"bits": 4, "mode": "mxfp8"}}), "`quantization.mode` is `mxfp8`"),
         (ternary("quant_method", json!("awq")), "`quantization_config.quant_method` is `awq`"),
         (ternary("quantization_mode", json!("online")), "is `online`"),
         (ternary("use_rms_norm", json!(true)), "use_rms_norm"),

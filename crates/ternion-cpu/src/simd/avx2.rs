@@ -168,6 +168,12 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn look_up_bytes(self, table: [u8; 16], x: Words) -> Words {
+        let table: Words = cast([table; 4]);
+        halves!(_mm256_shuffle_epi8, table, x)
+    }
+
+    #[inline(always)]
     fn add_shorts(self, a: Words, b: Words) -> Words {
         halves!(_mm256_add_epi16, a, b)
     }

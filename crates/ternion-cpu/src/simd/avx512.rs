@@ -157,6 +157,11 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn look_up_bytes(self, table: [u8; 16], x: __m512i) -> __m512i {
+        avx512!(_mm512_shuffle_epi8(cast([table; 4]), x))
+    }
+
+    #[inline(always)]
     fn add_shorts(self, a: __m512i, b: __m512i) -> __m512i {
         avx512!(_mm512_add_epi16(a, b))
     }

@@ -91,6 +91,8 @@ pub trait Simd: Copy + Send + Sync {
     fn or(self, a: Self::Words, b: Self::Words) -> Self::Words;
     /// The entries of `table` that each lane's two lowest bits pick.
     fn look_up(self, table: [f32; 4], x: Self::Words) -> Self::Floats;
+    /// The entries of `table` that the bytes pick. Each must be less than 16.
+    fn look_up_bytes(self, table: [u8; 16], x: Self::Words) -> Self::Words;
 
     /// Adds the 16-bit halves of the lanes, wrapping.
     fn add_shorts(self, a: Self::Words, b: Self::Words) -> Self::Words;

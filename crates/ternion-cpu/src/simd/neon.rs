@@ -181,6 +181,12 @@ impl<const DOT_PRODUCT: bool> Simd for Neon<DOT_PRODUCT> {
     }
 
     #[inline(always)]
+    fn look_up_bytes(self, table: [u8; 16], x: Words) -> Words {
+        let [table, bytes]: [[uint8x16_t; 4]; 2] = [cast([table; 4]), cast(x)];
+        cast(quarters!(vqtbl1q_u8, table, bytes))
+    }
+
+    #[inline(always)]
     fn add_shorts(self, a: Words, b: Words) -> Words {
         let [a, b]: [Shorts; 2] = cast([a, b]);
         cast(quarters!(vaddq_s16, a, b))

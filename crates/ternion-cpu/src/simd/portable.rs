@@ -144,6 +144,12 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    fn look_up_bytes(self, table: [u8; 16], x: Words) -> Words {
+        let bytes: [u8; 4 * LANES] = cast(x);
+        cast::<[u8; 4 * LANES], _>(lanes!(i => table[usize::from(bytes[i] & 15)]))
+    }
+
+    #[inline(always)]
     fn add_shorts(self, a: Words, b: Words) -> Words {
         let (a, b): (Shorts, Shorts) = (cast(a), cast(b));
         cast::<Shorts, _>(lanes!(i => a[i].wrapping_add(b[i])))

@@ -1,8 +1,9 @@
 //! Where a panel of affine weights keeps its codes, scales and biases.
 //!
-//! Each group of columns starts with a *header*: its scales and its biases, packed as two columns of a dense matrix.
-//! A *run* of `bits` lines follows for every 32 of its columns. A run is read in eight *steps*, each of which gives a
-//! row four consecutive codes, one in each byte of its word.
+//! The columns under each stored scale start with a *header*: the scales and the biases, packed as two columns of a
+//! dense matrix, and then any factors, four bytes of a row to a line. A *run* of `bits` lines follows for every 32 of
+//! the columns. A run is read in eight *steps*, each of which gives a row four consecutive codes, one in each byte of
+//! its word.
 //!
 //! Codes never straddle bytes. Those of 3, 5 and 6 bits are cut into two *planes*, of 2 + 1, 4 + 1 and 4 + 2 bits,
 //! and each plane has as many of the run's lines as it has bits.
@@ -15,11 +16,13 @@ use crate::simd::{LANES, Line};
 
 pub const RUN_STEPS: usize = 8;
 pub const RUN_COLUMNS: usize = 4 * RUN_STEPS;
+/// Each serves two runs.
+const FACTOR_LINES: usize = Affine::BLOCK / RUN_COLUMNS / 2;
 
 /// Evaluates an expression with a constant bound to one of [`Affine::BITS`].
 macro_rules! with_bits {
     ($bits:expr, $name:ident => $body:expr) => {
-        with_bits!($bits, $name => $body, 2 3 4 5 6 8)
+        $crate::weights::affine::with_bits!($bits, $name => $body, 2 3 4 5 6 8)
     };
     ($bits:expr, $name:ident => $body:expr, $($width:literal)+) => {
         match $bits {
@@ -61,25 +64,29 @@ pub fn fields(bits: usize, step: usize) -> [Field; 2] {
 
 #[inline(always)]
 pub fn header_lines(affine: Affine) -> usize {
-    affine.scales.size() / 2
+    affine.scales.size() / 2 + affine.factors().map_or(0, |_| FACTOR_LINES)
 }
 
-pub fn group_lines(affine: Affine) -> usize {
-    header_lines(affine) + affine.group / RUN_COLUMNS * affine.bits
+pub fn span_lines(affine: Affine) -> usize {
+    header_lines(affine) + affine.span() / RUN_COLUMNS * affine.bits
 }
 
 /// Packs up to 16 rows of a source.
 pub fn pack_panel(affine: Affine, cols: usize, rows: &[u8], panel: &mut [Line]) {
-    let (size, row_bytes) = (affine.scales.size(), affine.row_parts(cols).iter().sum());
-    let mut parts = [[&rows[..0]; 3]; LANES];
+    let (size, row_bytes) = (affine.scales.size(), affine.row_bytes(cols));
+    let mut parts = [[&rows[..0]; 4]; LANES];
     parts.iter_mut().zip(rows.chunks(row_bytes)).for_each(|(parts, row)| *parts = affine.split_row(row, cols));
     let parts = &parts[..rows.len() / row_bytes];
-    for (group, lines) in panel.chunks_mut(group_lines(affine)).enumerate() {
+    for (span, lines) in panel.chunks_mut(span_lines(affine)).enumerate() {
         let (header, runs) = lines.split_at_mut(header_lines(affine));
+        let (header, factor_lines) = header.split_at_mut(size / 2);
         let header: &mut [[u8; 2]] = cast_slice_mut(header);
-        for (lane, [_, scales, biases]) in parts.iter().enumerate() {
+        for (lane, [_, scales, biases, factors]) in parts.iter().enumerate() {
+            for (line, &word) in factor_lines.iter_mut().zip(factors.as_chunks().0.iter().skip(span * FACTOR_LINES)) {
+                line.0[lane] = u32::from_le_bytes(word);
+            }
             for (column, numbers) in [scales, biases].into_iter().enumerate() {
-                let halves = numbers[group * size..][..size].as_chunks().0;
+                let halves = numbers[span * size..][..size].as_chunks().0;
                 match affine.scales {
                     DType::F16 => header[column * LANES + lane] = halves[0],
                     DType::BF16 => header[lane * 2 + column] = halves[0],
@@ -90,14 +97,14 @@ pub fn pack_panel(affine: Affine, cols: usize, rows: &[u8], panel: &mut [Line]) 
             }
         }
         with_bits!(affine.bits, BITS => {
-            for (index, run) in (group * affine.group / RUN_COLUMNS..).zip(runs.as_chunks_mut().0) {
+            for (index, run) in (span * affine.span() / RUN_COLUMNS..).zip(runs.as_chunks_mut().0) {
                 *run = pack_run::<BITS>(parts, index);
             }
         });
     }
 }
 
-fn pack_run<const BITS: usize>(rows: &[[&[u8]; 3]], index: usize) -> [Line; BITS] {
+fn pack_run<const BITS: usize>(rows: &[[&[u8]; 4]], index: usize) -> [Line; BITS] {
     let mut streams = [Line::ZERO; BITS];
     for (lane, [codes, ..]) in rows.iter().enumerate() {
         for (stream, &word) in streams.iter_mut().zip(&codes.as_chunks().0[index * BITS..][..BITS]) {
@@ -128,17 +135,19 @@ fn spread<const BITS: usize>(stream: u32) -> u32 {
 
 /// Unpacks the row in one lane of a panel.
 pub fn unpack_row(affine: Affine, panel: &[Line], lane: usize, out: &mut [f32]) {
-    for (lines, out) in panel.chunks(group_lines(affine)).zip(out.chunks_mut(affine.group)) {
+    for (lines, out) in panel.chunks(span_lines(affine)).zip(out.chunks_mut(affine.span())) {
         let ((header, runs), mut numbers) = (lines.split_at(header_lines(affine)), [0.0; 2]);
         Encoding::dense(affine.scales).into_iter().for_each(|dense| dense.unpack_row(header, lane, &mut numbers));
-        let [scale, bias] = numbers;
-        for (run, out) in runs.chunks(affine.bits).zip(out.chunks_mut(RUN_COLUMNS)) {
-            for (step, out) in out.chunks_mut(4).enumerate() {
-                let [low, high] =
-                    fields(affine.bits, step).map(|it| (run[it.line].0[lane] >> it.shift & it.mask) << it.place);
-                for (out, code) in out.iter_mut().zip((low | high).to_le_bytes()) {
-                    *out = scale * f32::from(code) + bias;
-                }
+        let factor_bytes = || std::array::from_fn::<_, FACTOR_LINES, _>(|at| header[1 + at].0[lane].to_le_bytes());
+        let factors = affine.factors().map(|factors| (factors, factor_bytes()));
+        for (index, out) in out.chunks_mut(4).enumerate() {
+            let (run, step) = (&runs[index / RUN_STEPS * affine.bits..], index % RUN_STEPS);
+            let factors = factors.map_or([1; 2], |(it, bytes)| it.of(bytes.as_flattened(), 4 * index / it.group()));
+            let [scale, bias] = [0, 1].map(|at| numbers[at] * f32::from(factors[at]));
+            let [low, high] =
+                fields(affine.bits, step).map(|it| (run[it.line].0[lane] >> it.shift & it.mask) << it.place);
+            for (out, code) in out.iter_mut().zip((low | high).to_le_bytes()) {
+                *out = scale * f32::from(affine.level(code)) + bias;
             }
         }
     }

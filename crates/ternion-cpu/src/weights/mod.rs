@@ -84,11 +84,7 @@ impl Shape {
             _ if experts == 0 => None,
             Layout::Dense(dtype) => Encoding::dense(dtype),
             Layout::Ternary(_) => (experts == 1).then_some(Encoding::Ternary),
-            Layout::Affine(format @ Affine { bits, group, scales }) => {
-                let known =
-                    Affine::BITS.contains(&bits) && Affine::GROUPS.contains(&group) && DType::FLOATS.contains(&scales);
-                (known && cols.is_multiple_of(group)).then_some(Encoding::Affine(format))
-            }
+            Layout::Affine(format) => format.fits(cols).then_some(Encoding::Affine(format)),
         };
         let unfit = || Error::Weights(format!("{experts} by {rows} by {cols} weights cannot be {layout}"));
         Ok(Self { encoding: encoding.ok_or_else(unfit)?, experts, rows, cols })
@@ -108,7 +104,7 @@ impl Shape {
             Encoding::F32 => self.cols,
             Encoding::F16 | Encoding::Bf16 => self.cols.div_ceil(2),
             Encoding::Ternary => self.cols.div_ceil(16),
-            Encoding::Affine(format) => self.cols / format.group * affine::group_lines(format),
+            Encoding::Affine(format) => self.cols / format.span() * affine::span_lines(format),
         }
     }
 

@@ -13,7 +13,7 @@ use ternion_plan::{
 pub const TERNARY: Layout = Layout::Ternary(TernaryScale { value: 1.0, inverted: false });
 
 pub const fn affine(bits: usize) -> Layout {
-    Layout::Affine(Affine { bits, group: 64, scales: DType::F16 })
+    Layout::Affine(Affine::plain(bits, 64, DType::F16))
 }
 
 #[derive(Default)]
@@ -123,7 +123,7 @@ impl Rig {
     pub fn recurrences(&mut self, spans: &[[u32; 2]], slots: &[[u32; 2]]) -> Vec<Op> {
         (self.sizes.sequences, self.sizes.slots) = (spans.len(), 3);
         let shape @ ScanShape { heads, key_dim, value_dim, .. } =
-            ScanShape { heads: 6, key_heads: 2, key_dim: 64, value_dim: 56 };
+            ScanShape { heads: 6, key_heads: 2, key_dim: 64, value_dim: 56, alternating: false };
         let [spans, slots] = [spans, slots].map(|pairs| self.indices(Rows::Sequences, 2, pairs.as_flattened()));
         let x = self.input(shape.input_width());
         let [window, state] = [3 * x.width, heads * value_dim * key_dim].map(|width| State {

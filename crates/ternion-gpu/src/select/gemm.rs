@@ -7,7 +7,7 @@ use ternion_plan::{Layout, RowClass, Sizes};
 use super::product::{Product, Route};
 use super::{COUNTERS, Selector, WARP};
 use crate::launch::{Arg, Launch, args};
-use crate::packing::{COLUMN_MULTIPLE, padded};
+use crate::packing::{self, padded};
 use crate::source::kernel_file;
 use crate::target::MatrixUnits;
 
@@ -98,7 +98,7 @@ fn on_tensor_cores(
     let (step_cols, token_bytes, slot_bytes) = match product.linear.layout() {
         Layout::Ternary(_) => (128, 128, 32),
         Layout::Dense(_) => (64, 128, 128),
-        Layout::Affine(it) => (128, 256, 16 * it.bits + COLUMN_MULTIPLE / it.group * 2 * it.scales.size()),
+        Layout::Affine(affine) => (128, 256, packing::stage_bytes(affine)),
     };
     let (slots, steps) = (16 * row_fragments * row_warps, padded(product.cols()) / step_cols);
     let stage_bytes = (token_bytes * tile + slot_bytes * slots).next_multiple_of(1024);

@@ -13,7 +13,9 @@ mod split_attention;
 
 use std::collections::HashSet;
 
-use ternion_plan::{Activation, FROM_SAMPLED, Layout, Norm, Op, Operator, RowClass, Rows, Sizes, Value, Weight};
+use ternion_plan::{
+    Activation, FROM_SAMPLED, Factors, Layout, Norm, Op, Operator, RowClass, Rows, Sizes, Table, Value, Weight,
+};
 
 pub use self::split_attention::coarsened;
 use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
@@ -159,14 +161,25 @@ fn is_mostly_decode(sizes: &Sizes) -> bool {
 fn with_weights(weight: Weight, source: Source) -> Source {
     match weight.layout {
         Layout::Dense(_) | Layout::Ternary(_) => source.define("WEIGHT", weight.layout).define("AFFINE", 0),
-        Layout::Affine(affine) => source
-            .after(kernel_file!("affine.cuh"))
-            .define("WEIGHT", "affine")
-            .define("AFFINE", 1)
-            .define("CODE_BITS", affine.bits)
-            .define("GROUP_COLS", affine.group)
-            .define("SCALE", affine.scales)
-            .define("CODE_BYTES", packing::code_bytes(affine, weight.cols)),
+        Layout::Affine(affine) => {
+            let factors = match affine.factors() {
+                None => "NoFactors",
+                Some(Factors::Bytes) => "Bytes",
+                Some(Factors::Signed) => "Signed",
+                Some(Factors::Nibbles) => "Nibbles",
+            };
+            let table: [u32; 4] = bytemuck::cast(affine.table().map_or([0; 16], Table::entries));
+            source
+                .after(kernel_file!("affine.cuh"))
+                .define("WEIGHT", "affine")
+                .define("AFFINE", 1)
+                .define("CODE_BITS", affine.bits)
+                .define("SCALING_COLS", packing::scaling(affine).0)
+                .define("SCALE", affine.scales)
+                .define("FACTORS", factors)
+                .define("TABLE", table.map(|word| format!("{word:#x}")).join(", "))
+                .define("CODE_BYTES", packing::code_bytes(affine, weight.cols))
+        }
     }
 }
 

@@ -104,11 +104,13 @@ fn team_source(scan: &Scan, team: usize, file: File) -> Source {
 }
 
 fn scan_source(scan: &Scan, files: &[File]) -> Source {
-    let (ScanShape { heads, key_heads, key_dim, value_dim }, [queries, keys, values]) = (scan.shape, scan.starts());
+    let (ScanShape { heads, key_heads, key_dim, value_dim, alternating }, [queries, keys, values]) =
+        (scan.shape, scan.starts());
     source(scan.state, &[&[kernel_file!("scan.cuh")], files].concat())
         .define("DELTA", matches!(scan.rule, Rule::GatedDelta { .. }))
         .define("HEADS", heads)
         .define("KEY_HEADS", key_heads)
+        .define("ALTERNATING", alternating)
         .define("KEY_DIM", key_dim)
         .define("VALUE_DIM", value_dim)
         .define("KEY_EPS", format!("{:e}f", Scan::KEY_EPS))

@@ -44,12 +44,14 @@ impl Convolution {
 pub struct ScanShape {
     /// Heads of values, each with a state of its own.
     pub heads: usize,
-    /// Heads of keys and of queries. Consecutive value heads share one.
+    /// Heads of keys and of queries, each shared by as many value heads.
     pub key_heads: usize,
     /// Elements in a key or a query, at most [`Self::MAX_KEY_DIM`].
     pub key_dim: usize,
     /// Elements in a value.
     pub value_dim: usize,
+    /// Whether the heads take the key heads in turn. If not, neighbours share one.
+    pub alternating: bool,
 }
 
 impl ScanShape {
@@ -59,6 +61,11 @@ impl ScanShape {
     /// The width of a token's queries, keys and values together.
     pub fn input_width(self) -> usize {
         2 * self.key_heads * self.key_dim + self.heads * self.value_dim
+    }
+
+    /// The one whose query and key `head` uses.
+    pub fn key_head(self, head: usize) -> usize {
+        if self.alternating { head % self.key_heads } else { head / (self.heads / self.key_heads) }
     }
 }
 

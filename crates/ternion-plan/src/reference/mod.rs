@@ -203,11 +203,17 @@ pub fn unpack(matrix: &Matrix) -> Result<Vec<f64>> {
 }
 
 fn unpack_affine(affine: Affine, row: &[u8], cols: usize) -> Vec<f64> {
-    let [codes, scales, biases] = affine.split_row(row, cols);
+    let [codes, scales, biases, factors] = affine.split_row(row, cols);
     let [scales, biases] = [scales, biases].map(|bytes| affine.scales.decode(bytes));
     let bit = |at: usize| codes[at / 8] >> (at % 8) & 1;
     let code = |col: usize| (0..affine.bits).map(|place| bit(col * affine.bits + place) << place).sum::<u8>();
-    (0..cols).map(|col| scales[col / affine.group] * f64::from(code(col)) + biases[col / affine.group]).collect()
+    let weight = |col: usize| {
+        let [of_scale, of_bias] =
+            affine.factors().map_or([1; 2], |it| it.of(factors, col / affine.group)).map(f64::from);
+        let stored = col / affine.span();
+        scales[stored] * of_scale * f64::from(affine.level(code(col))) + biases[stored] * of_bias
+    };
+    (0..cols).map(weight).collect()
 }
 
 /// What `each` gives for every row in turn. A matrix of a real model's size is shared among the cores.

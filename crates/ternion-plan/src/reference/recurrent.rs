@@ -25,10 +25,10 @@ impl Reference {
     }
 
     fn scan_head(&self, scan: &Scan, token: usize, head: usize, state: &mut [f64]) -> Vec<f64> {
-        let ScanShape { heads, key_heads, key_dim, value_dim } = scan.shape;
+        let ScanShape { heads, key_dim, value_dim, .. } = scan.shape;
         let ([queries, keys, values], x) = (scan.starts(), self.row(scan.x, token));
         let [mut q, mut k] =
-            [queries, keys].map(|start| x[start + head / (heads / key_heads) * key_dim..][..key_dim].to_vec());
+            [queries, keys].map(|start| x[start + scan.shape.key_head(head) * key_dim..][..key_dim].to_vec());
         let mut step = (self.row(scan.steps, token)[head] + self.get(scan.step_bias)[head]).exp().ln_1p();
         match scan.rule {
             Rule::Selective { step_limits: [least, most], .. } => step = step.clamp(least.into(), most.into()),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::random::Random;
-use crate::{Affine, DType, Graph, Layout, Matrix, Norm, Op, Role, RowClass, Rows, Sizes, Value, Weight};
+use crate::{Affine, DType, Factors, Graph, Layout, Matrix, Norm, Op, Role, RowClass, Rows, Sizes, Value, Weight};
 
 /// Tolerances are shares of the largest expected magnitude in the output's row. Integers must be exact.
 pub mod tolerance {
@@ -152,12 +152,21 @@ impl Draft {
 
     /// Each group has a range of its own, off centre, and half of the scales are negative.
     fn affine_row(&mut self, affine: Affine, cols: usize, limit: f64) -> Vec<u8> {
-        let codes: Vec<u8> = (0..affine.row_parts(cols)[0]).map(|_| self.random.bits() as u8).collect();
-        let mut group = || {
-            let first = limit * self.random.between(0.3, 1.0) * [1.0, -1.0][self.random.below(2)];
-            (-first * self.random.between(1.6, 2.4) / f64::from((1 << affine.bits) - 1), first)
+        let [code_bytes, .., factor_bytes] = affine.row_parts(cols);
+        let [codes, factors] =
+            [code_bytes, factor_bytes].map(|len| Vec::from_iter((0..len).map(|_| self.random.bits() as u8)));
+        let largest_level = (0..=u8::MAX >> (8 - affine.bits)).map(|code| affine.level(code)).max().unwrap_or(1);
+        let largest_factor = match affine.factors() {
+            None => 1.0,
+            Some(Factors::Nibbles) => 15.0,
+            Some(Factors::Signed) => 128.0,
+            Some(Factors::Bytes) => 255.0,
         };
-        let (scales, biases): (Vec<f64>, Vec<f64>) = (0..cols / affine.group).map(|_| group()).unzip();
-        [codes, affine.scales.encode(&scales), affine.scales.encode(&biases)].concat()
+        let mut group = || {
+            let first = limit / largest_factor * self.random.between(0.3, 1.0) * [1.0, -1.0][self.random.below(2)];
+            (-first * self.random.between(1.6, 2.4) / f64::from(largest_level), first)
+        };
+        let (scales, biases): (Vec<f64>, Vec<f64>) = (0..cols / affine.span()).map(|_| group()).unzip();
+        [codes, affine.scales.encode(&scales), affine.scales.encode(&biases), factors].concat()
     }
 }

@@ -42,7 +42,7 @@ pub fn name<S: Simd>(weight: Weight, int8: bool, class: RowClass) -> Option<Stri
         Encoding::Bf16 => "bf16",
         Encoding::Ternary if int8 => "ternary",
         Encoding::Ternary => "ternary_float",
-        Encoding::Affine(affine) => return (!int8).then(|| format!("affine{}", affine.bits)),
+        Encoding::Affine(affine) => return (!int8).then(|| affine::name(affine)),
     };
     Some(match class {
         RowClass::One | RowClass::Few => format!("{weights}_gemv"),

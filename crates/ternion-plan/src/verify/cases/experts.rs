@@ -1,7 +1,7 @@
 //! Cases for routing, for products with chosen experts, and for whole mixtures.
 
 use super::inputs::{codes, exact_input, normed_input};
-use super::{FOUR_BITS, PAST_GRID, affine_layouts};
+use super::{FOUR_BITS, PAST_GRID, affine_layouts, special_layouts};
 use crate::DType::{BF16, F16, F32, U32};
 use crate::verify::case::{Case, Draft, tolerance};
 use crate::{Activation, Layout, Moe, Op, Routing, Rows, SharedExpert, Value};
@@ -70,6 +70,9 @@ pub fn cases() -> Vec<Case> {
     // One layout for each bit width.
     for (layout, tokens) in affine_layouts().step_by(3).flat_map(|layout| [(layout, 1), (layout, 17)]) {
         cases.push(mixture(shape(tokens, [4, 2], [96, 160]), layout, merges[2]));
+    }
+    for (layout, tokens) in special_layouts().flat_map(|layout| [(layout, 1), (layout, 17)]) {
+        cases.push(mixture(shape(tokens, [4, 2], [256, 256]), layout, merges[2]));
     }
     // The chosen experts' inputs together are wider than a kernel keeps on chip.
     cases.push(mixture(shape(1, [8, 8], [64, 15_360]), FOUR_BITS, merges[0]));

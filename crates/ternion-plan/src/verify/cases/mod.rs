@@ -16,18 +16,19 @@ use crate::{Affine, DType, Layout};
 const PAST_GRID: usize = 66_000;
 
 /// The commonest of the affine layouts.
-const FOUR_BITS: Layout = Layout::Affine(Affine { bits: 4, group: 64, scales: DType::BF16 });
+const FOUR_BITS: Layout = Layout::Affine(Affine::plain(4, 64, DType::BF16));
 
 /// Every bit width with every group size. The types of the scales take turns, so that each meets all of both.
 fn affine_layouts() -> impl Iterator<Item = Layout> {
     (0..Affine::BITS.len() * Affine::GROUPS.len()).map(|index| {
         let (width, size) = (index / Affine::GROUPS.len(), index % Affine::GROUPS.len());
-        Layout::Affine(Affine {
-            bits: Affine::BITS[width],
-            group: Affine::GROUPS[size],
-            scales: DType::FLOATS[(width + size) % 3],
-        })
+        Layout::Affine(Affine::plain(Affine::BITS[width], Affine::GROUPS[size], DType::FLOATS[(width + size) % 3]))
     })
+}
+
+/// The nested and the tabled layouts. Rows of a multiple of 256 columns fit them all.
+fn special_layouts() -> impl Iterator<Item = Layout> {
+    Affine::SPECIAL.into_iter().map(Layout::Affine)
 }
 
 /// Every case of ordinary size.

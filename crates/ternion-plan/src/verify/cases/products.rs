@@ -1,7 +1,7 @@
 //! Cases for products with one matrix, or with several that share an input.
 
 use super::inputs::{codes, exact_input, normed_input};
-use super::{FOUR_BITS, PAST_GRID, affine_layouts};
+use super::{FOUR_BITS, PAST_GRID, affine_layouts, special_layouts};
 use crate::verify::case::{Case, Draft, tolerance};
 use crate::{Activation, DType, Finish, InputPrecision, Layout, Linear, Norm, Op, Rows, Segment, TernaryScale, Value};
 
@@ -72,6 +72,14 @@ fn affine_cases() -> Vec<Case> {
         let shapes = [(1, 1152, 70), (5, 384, 37), (21, 640, 131)];
         cases.extend(shapes.map(|shape| of(shape, DType::FLOATS[index % 3], layout, Merged::Nothing)));
     }
+    for layout in special_layouts() {
+        // The CPU has a kernel for each of these few token counts.
+        let shapes = [(1, 1280, 70), (2, 256, 17), (3, 512, 33), (5, 512, 37), (21, 768, 131), (70, 256, 19)];
+        cases.extend(shapes.map(|shape| of(shape, DType::F32, layout, Merged::Nothing)));
+        cases
+            .extend([1, 20].map(|rows| of((rows, 512, 45), DType::F32, layout, Merged::NormAndGate(Activation::Silu))));
+        cases.push(not_a_number(3, layout, InputPrecision::Float));
+    }
     let layouts = [FOUR_BITS, affine_layouts().nth(3).expect("there are more")];
     // The second has groups of 32, so its rows can end anywhere within a kernel's step.
     for (index, (rows, cols, outs)) in SHAPES.into_iter().chain([(1, 120_000, 5)]).enumerate() {
@@ -97,6 +105,9 @@ pub fn quick() -> Vec<Case> {
             cases.push(linear(shape, DType::F32, layout, precision, Merged::NormAndGate(Activation::Relu2)));
             cases.push(matmul(shape, basic_input, layout));
         }
+    }
+    for (layout, rows) in special_layouts().zip([3, 20, 1].into_iter().cycle()) {
+        cases.push(linear((rows, 256, 24), DType::F32, layout, InputPrecision::Float, Merged::Nothing));
     }
     cases.push(linear((3, 200, 40), DType::F32, DIVIDING, InputPrecision::Float, Merged::Nothing));
     cases.push(linear((1, 120_000, 2), DType::F32, FOUR_BITS, InputPrecision::Float, Merged::Nothing));
@@ -162,10 +173,11 @@ fn largest_sums(rows: usize) -> Case {
 fn not_a_number(rows: usize, layout: Layout, precision: InputPrecision) -> Case {
     let mut d = Draft::new(format!("a NaN as {precision:?} by {layout:?}"), rows);
     d.allow_rounding_of(layout);
-    let mut numbers: Vec<f64> = (0..rows).flat_map(|_| codes(&mut d, 96, layout)).collect();
-    numbers[rows / 2 * 96 + 41] = f64::NAN;
-    let x = d.given(Rows::Tokens, 96, DType::F32, &numbers);
-    let segments = (0..2).map(|_| Segment { weight: d.matrix(40, 96, layout), bias: None }).collect();
+    let cols = if special_layouts().any(|special| special == layout) { 256 } else { 96 };
+    let mut numbers: Vec<f64> = (0..rows).flat_map(|_| codes(&mut d, cols, layout)).collect();
+    numbers[rows / 2 * cols + 41] = f64::NAN;
+    let x = d.given(Rows::Tokens, cols, DType::F32, &numbers);
+    let segments = (0..2).map(|_| Segment { weight: d.matrix(40, cols, layout), bias: None }).collect();
     let finish = Finish::Gate { activation: Activation::Relu2, out: d.output(40) };
     d.finish(Op::Linear(Linear { x, norm: None, precision, segments, finish }))
 }

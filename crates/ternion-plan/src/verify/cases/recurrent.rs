@@ -9,13 +9,15 @@ use crate::{Convolution, NO_SLOT, Op, Rows, Rule, Scan, ScanShape, State};
 type Step<'a> = &'a [usize];
 
 const fn heads(heads: usize, key_heads: usize, key_dim: usize, value_dim: usize) -> ScanShape {
-    ScanShape { heads, key_heads, key_dim, value_dim }
+    ScanShape { heads, key_heads, key_dim, value_dim, alternating: false }
 }
+
+const ALTERNATING: ScanShape = ScanShape { alternating: true, ..heads(6, 2, 32, 24) };
 
 pub fn cases() -> Vec<Case> {
     let many_sequences = vec![1; PAST_GRID];
     // A step, the channels and taps of a convolution, and the heads of a scan.
-    let steps: [(Step<'_>, [usize; 2], ScanShape); 13] = [
+    let steps: [(Step<'_>, [usize; 2], ScanShape); 15] = [
         (&[], [8, 4], heads(2, 1, 16, 8)),
         (&[1], [3328, 4], heads(6, 1, 128, 64)),
         (&[1], [5, 2], heads(3, 3, 7, 5)),
@@ -28,6 +30,8 @@ pub fn cases() -> Vec<Case> {
         (&[21, 9, 4], [37, 6], heads(3, 1, 100, 13)),
         (&[40], [1, 2], heads(2, 2, 256, 17)),
         (&[19, 3], [96, 4], heads(1, 1, 600, 4)),
+        (&[1], [9, 2], ALTERNATING),
+        (&[18, 3], [9, 2], ALTERNATING),
         (&many_sequences, [2, 2], heads(1, 1, 2, 1)),
     ];
     steps.into_iter().flat_map(|(step, convolved, shape)| of_step(step, convolved, shape)).collect()

@@ -1,6 +1,6 @@
 //! Cases for the ops that treat each row alone: lookups, arithmetic, norms and rotations.
 
-use super::{PAST_GRID, affine_layouts};
+use super::{PAST_GRID, affine_layouts, special_layouts};
 use crate::verify::case::{Case, Draft};
 use crate::{Activation, DType, FROM_SAMPLED, Layout, NO_TOKEN, Op, Operator, Rows, TernaryScale};
 
@@ -11,7 +11,8 @@ const SHAPES: [(usize, usize); 6] = [(0, 16), (1, 1), (1, 2560), (5, 37), (19, 4
 const HEADS: [(usize, usize, usize); 5] = [(0, 2, 8), (1, 20, 128), (7, 3, 6), (40, 2, 80), (PAST_GRID, 1, 4)];
 
 pub fn cases() -> Vec<Case> {
-    let affine = affine_layouts().map(|layout| embed(Draft::new(format!("{layout:?}"), 7), 384, layout));
+    let layouts = affine_layouts().map(|layout| (layout, 384)).chain(special_layouts().map(|layout| (layout, 512)));
+    let affine = layouts.map(|(layout, width)| embed(Draft::new(format!("{layout:?}"), 7), width, layout));
     of_shapes(&SHAPES, &HEADS).into_iter().chain(affine).collect()
 }
 

@@ -24,9 +24,9 @@ pub struct Run {
     pub codes: [u32; RUN_STEPS],
     /// What one unit of a code stands for.
     pub step: f32,
-    /// In a group's first run, the sum of what all of the group's codes stand for. The bias multiplies it. Codes
-    /// cannot hold a NaN, so this carries it.
-    pub total: f32,
+    /// For each group that starts in the run, the sum of what all of its codes stand for. The bias multiplies it.
+    /// Codes cannot hold a NaN, so this carries it.
+    pub totals: [f32; 2],
 }
 
 /// The prepared input. A row that several experts take is held once.
@@ -79,14 +79,17 @@ fn quantize<S: Simd>(s: S, x: &[[[f32; RUN_COLUMNS]; RUNS_AT_ONCE]], group: usiz
                 }
                 folded[r] = x[r][0] + x[r][1];
             }
-            let sums = s.sums(folded);
+            let [firsts, seconds] = match group < RUN_COLUMNS {
+                true => [s.sums([x[0][0], x[1][0], x[2][0], x[3][0]]), s.sums([x[0][1], x[1][1], x[2][1], x[3][1]])],
+                false => [s.sums(folded), [0.0; RUNS_AT_ONCE]],
+            };
             for (r, run) in (0..RUNS_AT_ONCE).zip(runs) {
                 let (codes, step) = (cast([s.narrow_i8(x[r][0]), s.narrow_i8(x[r][1])]), tops[r] / 127.0);
-                *run = Run { codes, step, total: step * sums[r] };
+                *run = Run { codes, step, totals: [step * firsts[r], step * seconds[r]] };
             }
         }
-        for runs in runs.chunks_mut(group / RUN_COLUMNS) {
-            runs[0].total = runs.iter().map(|run| run.total).sum();
+        for runs in runs.chunks_mut(group.div_ceil(RUN_COLUMNS)) {
+            runs[0].totals[0] = runs.iter().map(|run| run.totals[0]).sum();
         }
     })
 }

@@ -4,14 +4,16 @@
 //! adds them, scaled, to float sums. It decodes the weights in registers, so one kernel streams them for a single token
 //! and runs many tokens over them while they stay in the second-level cache.
 
+mod codes;
 mod input;
 mod tile;
 
 use std::ops::Range;
 
 use bytemuck::cast;
-use ternion_plan::{Affine, Result, RowClass};
+use ternion_plan::{Affine, Form, Result, RowClass};
 
+use self::codes::{Codes, with_codes};
 use self::input::Input;
 use super::format::Float;
 use super::gemv::{groups_per_task, streams};
@@ -19,7 +21,6 @@ use super::input::{Scaling, Source};
 use super::output::{MAX_FACTORS, Output, Outputs};
 use crate::pool::Pool;
 use crate::simd::{Line, Simd, align_spills, vectorized};
-use crate::weights::affine::with_bits;
 use crate::weights::{PANEL_GROUP, Packed};
 use crate::workspace::Workspace;
 
@@ -33,6 +34,14 @@ type Panels = [usize; PANEL_GROUP];
 type Sums = [[Line; PANEL_GROUP]; TILE_TOKENS];
 /// Takes a matrix, its panels and the first token.
 type Kernel<S> = fn(S, Affine, &Packed<'_>, Panels, &Input<'_>, usize, &mut Sums);
+
+pub fn name(affine: Affine) -> String {
+    match affine.form {
+        Form::Plain => format!("affine{}", affine.bits),
+        Form::Nested(_) => format!("nested{}", affine.bits),
+        Form::Tabled(_) => "tabled".into(),
+    }
+}
 
 pub fn multiply<S: Simd>(
     s: S,
@@ -73,8 +82,7 @@ unsafe fn multiply_block<S: Simd>(
 ) {
     let mut sums = [[[Line::ZERO; PANEL_GROUP]; TILE_TOKENS]; MAX_FACTORS];
     while !tokens.is_empty() {
-        let (first, (count, kernel)) =
-            (tokens.start, with_bits!(affine.bits, BITS => next_tile::<S, BITS>(tokens.len())));
+        let (first, (count, kernel)) = (tokens.start, with_codes!(affine, C => next_tile::<S, C>(tokens.len())));
         (first..first + count).for_each(|token| output.prefetch(token, panels));
         for (factor, sums) in output.factors().iter().zip(&mut sums) {
             kernel(s, affine, &factor.matrix, panels, input, first, sums);
@@ -94,27 +102,27 @@ unsafe fn multiply_block<S: Simd>(
 }
 
 /// How many of the tokens that are left to take next, and the kernel for that many.
-fn next_tile<S: Simd, const BITS: usize>(left: usize) -> (usize, Kernel<S>) {
+fn next_tile<S: Simd, C: Codes>(left: usize) -> (usize, Kernel<S>) {
     if const { S::ROOMY } {
         match left {
-            1 => (1, sum::<S, BITS, 4, 1>),
-            2 => (2, sum::<S, BITS, 4, 2>),
-            3 | 5 => (3, sum::<S, BITS, 2, 3>),
-            4 | 7 | 8 => (4, sum::<S, BITS, 2, 4>),
-            _ => (TILE_TOKENS, sum::<S, BITS, 2, TILE_TOKENS>),
+            1 => (1, sum::<S, C, 4, 1>),
+            2 => (2, sum::<S, C, 4, 2>),
+            3 | 5 => (3, sum::<S, C, 2, 3>),
+            4 | 7 | 8 => (4, sum::<S, C, 2, 4>),
+            _ => (TILE_TOKENS, sum::<S, C, 2, TILE_TOKENS>),
         }
     } else {
         match left {
-            1 => (1, sum::<S, BITS, 2, 1>),
-            2 | 3 => (2, sum::<S, BITS, 1, 2>),
-            4 | 5 | 7 | 8 => (4, sum::<S, BITS, 1, 4>),
-            _ => (TILE_TOKENS, sum::<S, BITS, 1, TILE_TOKENS>),
+            1 => (1, sum::<S, C, 2, 1>),
+            2 | 3 => (2, sum::<S, C, 1, 2>),
+            4 | 5 | 7 | 8 => (4, sum::<S, C, 1, 4>),
+            _ => (TILE_TOKENS, sum::<S, C, 1, TILE_TOKENS>),
         }
     }
 }
 
 /// Fills the sums of `T` tokens from `first`, taking `P` of the panels at a time.
-fn sum<S: Simd, const BITS: usize, const P: usize, const T: usize>(
+fn sum<S: Simd, C: Codes, const P: usize, const T: usize>(
     s: S,
     affine: Affine,
     matrix: &Packed<'_>,
@@ -127,7 +135,7 @@ fn sum<S: Simd, const BITS: usize, const P: usize, const T: usize>(
     vectorized!(s, {
         align_spills();
         for (pass, &panels) in panels.as_chunks().0.iter().enumerate() {
-            let products = tile::products::<S, BITS, P, T>(s, affine, panels, tokens);
+            let products = tile::products::<S, C, P, T>(s, affine, panels, tokens);
             for t in 0..T {
                 for p in 0..P {
                     sums[t][pass * P + p] = cast(products[t][p]);

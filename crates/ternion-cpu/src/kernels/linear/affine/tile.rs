@@ -1,12 +1,15 @@
 //! The inner loop of an affine product: `P` panels by `T` tokens over all columns, with the sums in registers.
 
-use bytemuck::{Zeroable, cast};
-use ternion_plan::{Affine, DType};
+use std::ops::Range;
 
+use bytemuck::{Zeroable, cast};
+use ternion_plan::{Affine, DType, Factors, Form};
+
+use super::codes::{Codes, digits};
 use super::input::Run;
 use crate::kernels::linear::format::{Bf16, F16, Format};
 use crate::simd::{Line, Simd, VectorMath, prefetch_early};
-use crate::weights::affine::{Field, RUN_COLUMNS, RUN_STEPS, fields, header_lines};
+use crate::weights::affine::{RUN_COLUMNS, RUN_STEPS, header_lines};
 
 /// How far ahead of its reads a stream of weights is prefetched: far enough that memory stays busy through the bursts
 /// of arithmetic between reads.
@@ -28,47 +31,96 @@ macro_rules! for_steps {
 
 /// The products of the tokens with the panels' rows.
 #[inline(always)]
-pub fn products<S: Simd, const BITS: usize, const P: usize, const T: usize>(
+pub fn products<S: Simd, C: Codes, const P: usize, const T: usize>(
     s: S,
     affine: Affine,
     mut panels: [&[Line]; P],
     mut tokens: [&[Run]; T],
 ) -> [[S::Floats; P]; T] {
+    let affine = match C::FORM {
+        Form::Plain => Affine { form: C::FORM, ..affine },
+        Form::Nested(_) => Affine::nested(C::BITS),
+        Form::Tabled(table) => Affine::tabled(table),
+    };
     // Equal lengths let one check serve them all.
-    let (lines, runs, group_runs) = (panels[0].len(), tokens[0].len(), affine.group / RUN_COLUMNS);
+    let (lines, runs, span_runs) = (panels[0].len(), tokens[0].len(), affine.span() / RUN_COLUMNS);
     panels.iter_mut().for_each(|panel| *panel = &panel[..lines]);
     tokens.iter_mut().for_each(|token| *token = &token[..runs]);
     let header_lines = header_lines(affine);
     let (mut sums, mut line, mut run) = ([[s.zero(); P]; T], 0, 0);
     while run < runs {
-        let mut scales = [s.zero(); P];
+        let (header, mut stored) = (line, [[s.zero(); 2]; P]);
         for p in 0..P {
-            let biases;
-            [scales[p], biases] = read_header(s, affine.scales, &panels[p][line..]);
+            stored[p] = read_header(s, affine.scales, &panels[p][header..]);
+            if affine.factors().is_some() {
+                panels[p][header + 1..header + header_lines].iter().for_each(prefetch_after);
+                continue;
+            }
             for t in 0..T {
-                sums[t][p] = s.mul_add(biases, s.splat(tokens[t][run].total), sums[t][p]);
+                sums[t][p] = s.mul_add(stored[p][1], s.splat(tokens[t][run].totals[0]), sums[t][p]);
             }
         }
         line += header_lines;
-        for _ in 0..group_runs {
-            let (mut codes, mut x) = ([&[Line::ZERO; BITS]; P], [&tokens[0][run]; T]);
+        for within in 0..span_runs {
+            let (mut codes, mut x) = ([&panels[0][..0]; P], [&tokens[0][run]; T]);
             for p in 0..P {
-                codes[p] = &panels[p][line..].as_chunks().0[0];
+                codes[p] = &panels[p][line..][..C::BITS];
                 codes[p].iter().for_each(prefetch_after);
             }
             for t in 0..T {
                 x[t] = &tokens[t][run];
             }
-            let dots = dots::<S, BITS, P, T>(s, codes, x);
-            for t in 0..T {
-                for p in 0..P {
-                    sums[t][p] = s.mul_add(s.to_floats(cast(dots[t][p])), scales[p] * s.splat(x[t].step), sums[t][p]);
-                }
+            // A run has one group, or a part of one, or else two.
+            macro_rules! add_group {
+                ($half:expr, $steps:expr) => {{
+                    let dots = dots::<S, C, P, T>(s, codes, x, $steps);
+                    for p in 0..P {
+                        let [mut scales, biases] = stored[p];
+                        if let Some(kind) = affine.factors() {
+                            let bytes = s.shift_right(cast(panels[p][header + 1 + within / 2]), within as u32 % 2 * 16);
+                            let [of_scale, of_bias] = factors(s, kind, bytes, $half);
+                            let biases = biases * of_bias;
+                            scales = scales * of_scale;
+                            for t in 0..T {
+                                sums[t][p] = s.mul_add(biases, s.splat(x[t].totals[$half]), sums[t][p]);
+                            }
+                        }
+                        for t in 0..T {
+                            let scales = scales * s.splat(x[t].step);
+                            sums[t][p] = s.mul_add(s.to_floats(cast(dots[t][p])), scales, sums[t][p]);
+                        }
+                    }
+                }};
             }
-            (line, run) = (line + BITS, run + 1);
+            if const { matches!(C::FORM, Form::Nested(factors) if factors.group() < RUN_COLUMNS) } {
+                add_group!(0, 0..RUN_STEPS / 2);
+                add_group!(1, RUN_STEPS / 2..RUN_STEPS);
+            } else {
+                add_group!(0, 0..RUN_STEPS);
+            }
+            (line, run) = (line + C::BITS, run + 1);
         }
     }
     sums
+}
+
+/// Those of the scales and of the biases in one half of a run, whose two `bytes` are the lowest.
+#[inline(always)]
+fn factors<S: Simd>(s: S, kind: Factors, bytes: S::Words, half: u32) -> [S::Floats; 2] {
+    let (place, width) = match kind {
+        Factors::Bytes => (0, 8),
+        Factors::Nibbles => (8 * half, 4),
+        // At the top of its word, a byte has the word's sign.
+        Factors::Signed => {
+            let raised = s.and(s.shift_left(bytes, 24 - 8 * half), 0xff00_0000);
+            return [s.to_floats(raised) * s.splat(1.0 / 16_777_216.0); 2];
+        }
+    };
+    let mask = (1 << width) - 1;
+    [
+        s.to_floats(s.and(s.shift_right(bytes, place), mask)),
+        s.to_floats(s.and(s.shift_right(bytes, place + width), mask)),
+    ]
 }
 
 #[inline(always)]
@@ -90,41 +142,43 @@ fn read_header<S: Simd>(s: S, dtype: DType, lines: &[Line]) -> [S::Floats; 2] {
     }
 }
 
-/// The exact dot products over one run.
+/// The exact dot products over some of a run's steps.
 #[inline(always)]
-fn dots<S: Simd, const BITS: usize, const P: usize, const T: usize>(
+fn dots<S: Simd, C: Codes, const P: usize, const T: usize>(
     s: S,
-    codes: [&[Line; BITS]; P],
+    codes: [&[Line]; P],
     x: [&Run; T],
+    steps: Range<usize>,
 ) -> [[Line; P]; T] {
     let mut sums = [[Line::ZERO; P]; T];
-    if BITS <= S::CODE_BITS {
-        add_digit::<S, BITS, P, T>(s, codes, x, (0, BITS as u32), &mut sums);
+    if const { C::LEVEL_BITS <= S::CODE_BITS } {
+        add_digit::<S, C, P, T>(s, codes, x, &steps, (0, C::LEVEL_BITS as u32), &mut sums);
         return sums;
     }
     // Whole bytes would overflow 16 bits, or be taken as signed, so each half of a byte takes a pass.
-    add_digit::<S, BITS, P, T>(s, codes, x, (4, 4), &mut sums);
+    add_digit::<S, C, P, T>(s, codes, x, &steps, (4, 4), &mut sums);
     for sums in sums.as_flattened_mut() {
         *sums = cast(s.shift_left(cast(*sums), 4));
     }
-    add_digit::<S, BITS, P, T>(s, codes, x, (0, 4), &mut sums);
+    add_digit::<S, C, P, T>(s, codes, x, &steps, (0, 4), &mut sums);
     sums
 }
 
 /// Adds to `sums` the dot products with the `width` bits of each code from `place`.
 #[inline(always)]
-fn add_digit<S: Simd, const BITS: usize, const P: usize, const T: usize>(
+fn add_digit<S: Simd, C: Codes, const P: usize, const T: usize>(
     s: S,
-    codes: [&[Line; BITS]; P],
+    codes: [&[Line]; P],
     x: [&Run; T],
+    steps: &Range<usize>,
     (place, width): (u32, u32),
     sums: &mut [[Line; P]; T],
 ) {
-    let steps_at_once = if S::HAS_DOT_PRODUCT { RUN_STEPS } else { RUN_STEPS.min(128 >> width) };
+    let steps_at_once = if S::HAS_DOT_PRODUCT { steps.len() } else { steps.len().min(128 >> width) };
     let mut partial = [[S::Words::zeroed(); P]; T];
     for_steps!(step => {
-        for p in 0..P {
-            let digits = s.and(s.shift_right(decode(s, codes[p], step), place), ((1 << width) - 1) * 0x0101_0101);
+        for p in 0..if steps.contains(&step) { P } else { 0 } {
+            let digits = digits::<S, C>(s, codes[p], step, (place, width));
             for t in 0..T {
                 let before = if step.is_multiple_of(steps_at_once) { s.begin_dots(&sums[t][p]) } else { partial[t][p] };
                 partial[t][p] = s.dot(before, digits, x[t].codes[step]);
@@ -134,14 +188,4 @@ fn add_digit<S: Simd, const BITS: usize, const P: usize, const T: usize>(
             }
         }
     });
-}
-
-/// A step's codes, one in each byte.
-#[inline(always)]
-fn decode<S: Simd, const BITS: usize>(s: S, run: &[Line; BITS], step: usize) -> S::Words {
-    let mut codes = S::Words::zeroed();
-    for Field { line, shift, mask, place } in fields(BITS, step) {
-        codes = s.or(codes, s.shift_left(s.and(s.shift_right(cast(run[line]), shift), mask), place));
-    }
-    codes
 }

@@ -25,7 +25,7 @@ const PREFETCH_TOKENS: usize = 4;
 
 pub fn scan<S: Simd>(cx: Context<'_, S>, scan: &Scan) -> Result<()> {
     let Context { simd: s, pool, workspace, ledger, frame, .. } = cx;
-    let (ScanShape { heads, key_heads, key_dim, value_dim }, [.., values]) = (scan.shape, scan.starts());
+    let (ScanShape { heads, key_dim, value_dim, .. }, [.., values]) = (scan.shape, scan.starts());
     let states = States::open(frame, ledger, scan.state, frame.rows(scan.x), heads * value_dim * key_dim)?;
     let input = &Input::prepare(s, pool, workspace, frame, scan)?;
     let skips = match scan.rule {
@@ -37,7 +37,7 @@ pub fn scan<S: Simd>(cx: Context<'_, S>, scan: &Scan) -> Result<()> {
     pool.run_with_scratch(states.sequences() * heads * bands, [band_len], |task, [staging]| {
         let (sequence, head, first_row) = (task / bands / heads, task / bands % heads, task % bands * LANES);
         let (column, rows) = (head * value_dim + first_row, LANES.min(value_dim - first_row));
-        let (tokens, key_head) = (states.tokens(sequence), head / (heads / key_heads));
+        let (tokens, key_head) = (states.tokens(sequence), scan.shape.key_head(head));
         // SAFETY: each band of each sequence is one task.
         let state = unsafe { states.resume(sequence, column * key_dim, rows * key_dim) };
         with_whole_vectors(state, key_dim, staging, |band| {

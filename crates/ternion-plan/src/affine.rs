@@ -1,0 +1,188 @@
+//! The formats of grouped codes, onto which every quantized weight but a ternary one maps.
+//!
+//! A row is its codes, as one little-endian stream of bits, then its scales, its biases, and any factors.
+
+use std::fmt;
+
+use crate::DType;
+
+/// A format in which a weight is `scale * code + bias`, with a scale and a bias for each group of columns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Affine {
+    /// In a code: one of [`Self::BITS`].
+    pub bits: usize,
+    /// The columns that share a scale and a bias.
+    pub group: usize,
+    /// The float type of the stored scales and biases.
+    pub scales: DType,
+    /// What comes between the stored numbers and the formula.
+    pub form: Form,
+}
+
+/// How an [`Affine`] format departs from its formula.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// It does not.
+    Plain,
+    /// A code stands for its entry in a table.
+    Tabled(Table),
+    /// A scale and a bias are stored for every [`Affine::BLOCK`] columns, and each group multiplies them by its factors.
+    Nested(Factors),
+}
+
+/// What the 16 codes of four bits stand for. Entries are raised by that of zero, which the bias takes off again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Table {
+    /// GGUF's IQ4 levels, which lie closer together near zero.
+    NonLinear,
+    /// Twice the E2M1 floats of MXFP4.
+    Fp4,
+}
+
+/// The whole numbers of a [`Form::Nested`] group. Every 32 columns have two bytes of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Factors {
+    /// A group of 32 has a byte for its scale, and then one for its bias.
+    Bytes,
+    /// A group of 16 has one signed byte for both.
+    Signed,
+    /// A group of 16 has its scale's in the low half of a byte, and its bias's in the high half.
+    Nibbles,
+}
+
+impl Table {
+    /// The entry that a weight of zero would have.
+    pub const fn zero(self) -> u8 {
+        match self {
+            Self::NonLinear => 128,
+            Self::Fp4 => 12,
+        }
+    }
+
+    /// By code.
+    pub const fn entries(self) -> [u8; 16] {
+        match self {
+            Self::NonLinear => [1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241],
+            Self::Fp4 => [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0],
+        }
+    }
+}
+
+impl Factors {
+    /// The columns that share them.
+    pub const fn group(self) -> usize {
+        match self {
+            Self::Bytes => 32,
+            Self::Signed | Self::Nibbles => 16,
+        }
+    }
+
+    /// Those of the scale and of the bias of group `index`, in a row's or a block's `bytes`.
+    pub fn of(self, bytes: &[u8], index: usize) -> [i16; 2] {
+        match self {
+            Self::Bytes => [bytes[2 * index].into(), bytes[2 * index + 1].into()],
+            Self::Signed => [(bytes[index] as i8).into(); 2],
+            Self::Nibbles => [(bytes[index] & 15).into(), (bytes[index] >> 4).into()],
+        }
+    }
+}
+
+impl Affine {
+    /// The widths that a code may have.
+    pub const BITS: [usize; 6] = [2, 3, 4, 5, 6, 8];
+    /// The sizes that a plain group may have.
+    pub const GROUPS: [usize; 3] = [32, 64, 128];
+    /// The columns under one stored scale of a nested format.
+    pub const BLOCK: usize = 256;
+    /// All the formats that are not plain.
+    pub const SPECIAL: [Self; 7] = [
+        Self::nested(2),
+        Self::nested(3),
+        Self::nested(4),
+        Self::nested(5),
+        Self::nested(6),
+        Self::tabled(Table::NonLinear),
+        Self::tabled(Table::Fp4),
+    ];
+
+    /// The format with a stored scale and bias for each group.
+    pub const fn plain(bits: usize, group: usize, scales: DType) -> Self {
+        Self { bits, group, scales, form: Form::Plain }
+    }
+
+    /// The nested format of two to six bits.
+    pub const fn nested(bits: usize) -> Self {
+        let factors = match bits {
+            2 => Factors::Nibbles,
+            4 | 5 => Factors::Bytes,
+            _ => Factors::Signed,
+        };
+        Self { bits, group: factors.group(), scales: DType::F16, form: Form::Nested(factors) }
+    }
+
+    /// The format with this table. MXFP4's scales are powers of two, over the range of bf16.
+    pub const fn tabled(table: Table) -> Self {
+        let scales = if matches!(table, Table::Fp4) { DType::BF16 } else { DType::F16 };
+        Self { bits: 4, group: 32, scales, form: Form::Tabled(table) }
+    }
+
+    /// Whether this is a known format, and rows of `cols` can have it.
+    pub fn fits(self, cols: usize) -> bool {
+        let Self { bits, group, scales, form } = self;
+        let is_plain = Self::BITS.contains(&bits) && Self::GROUPS.contains(&group) && DType::FLOATS.contains(&scales);
+        (form == Form::Plain && is_plain || Self::SPECIAL.contains(&self)) && cols.is_multiple_of(self.span())
+    }
+
+    /// The factors, if it is nested.
+    pub const fn factors(self) -> Option<Factors> {
+        if let Form::Nested(factors) = self.form { Some(factors) } else { None }
+    }
+
+    /// The table, if it has one.
+    pub const fn table(self) -> Option<Table> {
+        if let Form::Tabled(table) = self.form { Some(table) } else { None }
+    }
+
+    /// The columns under one stored scale.
+    pub const fn span(self) -> usize {
+        if self.factors().is_some() { Self::BLOCK } else { self.group }
+    }
+
+    /// What `code` counts for.
+    pub fn level(self, code: u8) -> u8 {
+        self.table().map_or(code, |table| table.entries()[usize::from(code)])
+    }
+
+    /// The bytes of a row's codes, scales, biases and factors.
+    pub fn row_parts(self, cols: usize) -> [usize; 4] {
+        let scales = cols / self.span() * self.scales.size();
+        [cols * self.bits / 8, scales, scales, self.factors().map_or(0, |_| cols / 16)]
+    }
+
+    /// The bytes of a whole row.
+    pub fn row_bytes(self, cols: usize) -> usize {
+        self.row_parts(cols).iter().sum()
+    }
+
+    /// A row's codes, scales, biases and factors.
+    pub fn split_row(self, mut row: &[u8], cols: usize) -> [&[u8]; 4] {
+        self.row_parts(cols).map(|len| row.split_off(..len).expect("the row is whole"))
+    }
+
+    /// Like [`Self::split_row`], to fill them.
+    pub fn split_row_mut(self, mut row: &mut [u8], cols: usize) -> [&mut [u8]; 4] {
+        self.row_parts(cols).map(|len| row.split_off_mut(..len).expect("the row is whole"))
+    }
+}
+
+impl fmt::Display for Affine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { bits, group, .. } = self;
+        match self.form {
+            Form::Plain => write!(f, "{bits}bit/{group}"),
+            Form::Nested(_) => write!(f, "{bits}bit/{group}/{}", Self::BLOCK),
+            Form::Tabled(Table::NonLinear) => write!(f, "iq4/{group}"),
+            Form::Tabled(Table::Fp4) => write!(f, "fp4/{group}"),
+        }
+    }
+}
