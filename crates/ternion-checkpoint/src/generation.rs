@@ -8,13 +8,14 @@ use crate::json::Object;
 use crate::{Architecture, Result, file};
 
 const STOP_KEY: &str = "eos_token_id";
+const MAX_TEMPERATURE: f64 = 1e6;
 
 /// The settings to use where a request gives none.
 #[derive(Clone, Debug, PartialEq)]
 pub struct GenerationDefaults {
-    /// The tokens that end a reply, from both `config.json` and `generation_config.json`, in ascending order.
+    /// The tokens that end a reply, in ascending order.
     pub stop_tokens: Vec<u32>,
-    /// 0, which is greedy, unless the checkpoint sets `do_sample`.
+    /// 0, which is greedy, unless the checkpoint asks for sampling.
     pub temperature: f32,
     /// How many of the likeliest tokens to keep; 0 keeps all. Transformers' default is 50.
     pub top_k: u32,
@@ -40,20 +41,42 @@ impl GenerationDefaults {
         if generation.is_none() && !config.mentions(STOP_KEY) {
             stop_tokens.extend(architecture.default_stop_token());
         }
-        stop_tokens.sort_unstable();
-        stop_tokens.dedup();
-
         let temperature = match settings.flag("do_sample")? {
-            Some(true) => settings.number("temperature", 0.0..=1e6)?.unwrap_or(1.0),
+            Some(true) => settings.number("temperature", 0.0..=MAX_TEMPERATURE)?.unwrap_or(1.0),
             Some(false) | None => 0.0,
         };
+        let top_k = settings.integer("top_k", 0..=u32::MAX as usize)?.map(|count| count as u32);
+        Self::new(settings, ["top_p", "min_p", "repetition_penalty"], stop_tokens, temperature, top_k)
+    }
+
+    /// GGUF has no `do_sample`, so a temperature or a filter stands for it.
+    pub(crate) fn of_gguf(metadata: &Object, stop_tokens: Vec<u32>) -> Result<Self> {
+        let [temperature, top_k, top_p, min_p, penalty] =
+            &["temp", "top_k", "top_p", "min_p", "penalty_repeat"].map(|name| format!("general.sampling.{name}"));
+        let is_filtered = [top_k, top_p, min_p].iter().any(|key| metadata.get(key).is_some());
+        let temperature = metadata.number(temperature, 0.0..=MAX_TEMPERATURE)?.unwrap_or(is_filtered.into());
+        // Any count below 1 keeps all.
+        let top_k = metadata.typed(top_k, "a whole number", |value| u32::try_from(value.as_i64()?.max(0)).ok())?;
+        Self::new(metadata, [top_p, min_p, penalty], stop_tokens, temperature, top_k)
+    }
+
+    /// Reads the settings that the formats differ only in the keys of.
+    fn new(
+        settings: &Object,
+        [top_p, min_p, repetition_penalty]: [&str; 3],
+        mut stop_tokens: Vec<u32>,
+        temperature: f64,
+        top_k: Option<u32>,
+    ) -> Result<Self> {
+        stop_tokens.sort_unstable();
+        stop_tokens.dedup();
         Ok(Self {
             stop_tokens,
             temperature: temperature as f32,
-            top_k: settings.integer("top_k", 0..=u32::MAX as usize)?.unwrap_or(50) as u32,
-            top_p: settings.number("top_p", 0.0..=1.0)?.unwrap_or(1.0) as f32,
-            min_p: settings.number("min_p", 0.0..=1.0)?.unwrap_or(0.0) as f32,
-            repetition_penalty: settings.number("repetition_penalty", 0.01..=100.0)?.unwrap_or(1.0) as f32,
+            top_k: top_k.unwrap_or(50),
+            top_p: settings.number(top_p, 0.0..=1.0)?.unwrap_or(1.0) as f32,
+            min_p: settings.number(min_p, 0.0..=1.0)?.unwrap_or(0.0) as f32,
+            repetition_penalty: settings.number(repetition_penalty, 0.01..=100.0)?.unwrap_or(1.0) as f32,
         })
     }
 }

@@ -33,4 +33,4 @@ pub use hub::{Progress, locate};
 pub use quantize::{Bits, Quantizer};
 pub use random::{RandomFormat, RandomWeights};
 pub use rows::select_rows;
-pub use text_files::TextFiles;
+pub use text_files::{TextFiles, TokenizerSource};

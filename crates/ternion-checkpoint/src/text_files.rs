@@ -14,12 +14,21 @@ const STANDARD_TOKENS: [&str; 7] =
 /// What turning text into this model's tokens takes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TextFiles {
-    /// The path of `tokenizer.json`.
-    pub tokenizer: PathBuf,
+    /// The tokenizer, in the format of `tokenizer.json`.
+    pub tokenizer: TokenizerSource,
     /// The source of the default chat template. Base models have none.
     pub chat_template: Option<String>,
     /// The spelling of `bos_token`, `eos_token` and the like, for the template.
     pub special_tokens: BTreeMap<String, String>,
+}
+
+/// Where a tokenizer's description is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum TokenizerSource {
+    /// In a folder's `tokenizer.json`.
+    File(PathBuf),
+    /// Here, written from a GGUF file's vocabulary.
+    Json(String),
 }
 
 impl TextFiles {
@@ -45,7 +54,7 @@ impl TextFiles {
             Some(config) => configured_template(config)?,
             None => None,
         };
-        Ok(Self { tokenizer, chat_template, special_tokens })
+        Ok(Self { tokenizer: TokenizerSource::File(tokenizer), chat_template, special_tokens })
     }
 }
 

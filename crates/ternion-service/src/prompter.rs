@@ -1,6 +1,6 @@
 //! From a request to the engine's tokens and settings.
 
-use ternion_checkpoint::{GenerationDefaults, TextFiles};
+use ternion_checkpoint::{GenerationDefaults, TextFiles, TokenizerSource};
 use ternion_engine::Engine;
 use ternion_text::{ChatTemplate, STAND_IN_TEMPLATE, StopStrings, TextStream, Tokenizer};
 
@@ -23,7 +23,10 @@ pub struct Prompter {
 impl Prompter {
     /// A checkpoint's.
     pub fn open(text: &TextFiles, mut defaults: GenerationDefaults) -> Result<Self> {
-        let tokenizer = Tokenizer::open(&text.tokenizer)?;
+        let tokenizer = match &text.tokenizer {
+            TokenizerSource::File(path) => Tokenizer::open(path)?,
+            TokenizerSource::Json(json) => Tokenizer::from_json(json)?,
+        };
         defaults.stop_tokens.extend(text.special_tokens.get("eos_token").and_then(|token| tokenizer.token_id(token)));
         let template = text.chat_template.as_ref().map(|source| ChatTemplate::new(source, &text.special_tokens));
         Ok(Self::new(tokenizer, template, defaults))

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use crate::spelling::byte_character;
-use crate::{Error, Result, Tokenizer};
+use crate::{Result, Tokenizer};
 
 /// A chat template that needs no special tokens.
 pub const STAND_IN_TEMPLATE: &str = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:";
@@ -19,6 +19,6 @@ impl Tokenizer {
         let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
         let model = json!({"type": "BPE", "vocab": vocab, "merges": []});
         let description = json!({"model": model, "pre_tokenizer": bytes, "decoder": bytes});
-        description.to_string().parse().map(|inner| Self { inner }).map_err(|cause| Error::Tokenizer(cause.to_string()))
+        Self::from_json(&description.to_string())
     }
 }

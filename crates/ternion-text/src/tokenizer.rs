@@ -4,7 +4,11 @@ use std::path::Path;
 use std::{fmt, fs, io};
 
 use serde::de::IgnoredAny;
-use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
+use tokenizers::models::bpe::BPE;
+use tokenizers::{
+    DecoderWrapper, Model, NormalizerWrapper, OffsetReferential, OffsetType, PostProcessorWrapper, PreTokenizer,
+    PreTokenizerWrapper, TokenizerImpl,
+};
 
 use crate::{Error, Result};
 
@@ -27,8 +31,17 @@ impl Tokenizer {
         let json = json.trim_start_matches('\u{feff}');
         // `tokenizers` panics on some syntax errors, so it is given only well-formed JSON.
         serde_json::from_str::<IgnoredAny>(json).map_err(|cause| error(format!("this is not valid JSON: {cause}")))?;
-        let mut inner: tokenizers::Tokenizer =
-            json.parse().map_err(|cause| error(format!("this is not a valid tokenizer: {cause}")))?;
+        Self::new(json.parse().map_err(|cause| error(format!("this is not a valid tokenizer: {cause}")))?)
+    }
+
+    /// Reads a description that Ternion wrote itself, whose model is BPE.
+    pub fn from_json(json: &str) -> Result<Self> {
+        // Naming the model's type spares the vocabulary two copies.
+        type Bpe = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
+        Self::new(json.parse::<Bpe>().map_err(failure)?.into())
+    }
+
+    fn new(mut inner: tokenizers::Tokenizer) -> Result<Self> {
         inner.with_padding(None).with_truncation(None).map_err(failure)?;
         Ok(Self { inner })
     }

@@ -2,6 +2,7 @@
 
 mod header;
 mod reader;
+mod text;
 mod types;
 
 use std::path::Path;

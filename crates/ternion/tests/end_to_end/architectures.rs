@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::json;
 use ternion::{ModelBuilder, Quantization};
 use ternion_checkpoint::Checkpoint;
-use ternion_text::Tokenizer;
+use ternion_service::Prompter;
 
 use crate::interpreter::{self, interpret};
 use crate::support::{builder, copy_of, data, device, json, mean_error, numbers, set_key};
@@ -37,7 +37,8 @@ fn error(logprobs: &[f32], name: &str) -> f64 {
 /// The same, with no kernel and no rounding but the cache's.
 fn interpreted_score(folder: &Path, name: &str) -> Vec<f32> {
     let (checkpoint, expected) = (Checkpoint::open(folder).unwrap(), json(data(name).join("expected.json")));
-    let tokens = Tokenizer::open(&checkpoint.text.tokenizer).unwrap().encode(expected["text"].as_str().unwrap());
+    let prompter = Prompter::open(&checkpoint.text, checkpoint.generation).unwrap();
+    let tokens = prompter.tokenizer().encode(expected["text"].as_str().unwrap());
     let (plan, values) = interpret(&checkpoint.config, &*checkpoint.weights, &tokens.unwrap());
     interpreter::logprobs(&plan, &values).into_iter().map(|logprob| logprob as f32).collect()
 }

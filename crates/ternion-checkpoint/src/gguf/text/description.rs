@@ -1,0 +1,85 @@
+//! The `tokenizer.json` of a vocabulary.
+
+use serde_json::{Map, Value, json};
+
+use super::vocabulary::{Kind, Token, Vocabulary};
+use crate::Result;
+use crate::json::Object;
+
+/// `tokenizer.json` has one id for a spelling. So a shadowed token's ends in this and its id, which decoding removes.
+const SHADOWED: char = '\u{10ffff}';
+
+/// What differs between the kinds of tokenizer.
+pub struct Stages<'a> {
+    pub normalizers: Vec<Value>,
+    pub pre_tokenizers: Vec<Value>,
+    /// The model's settings.
+    pub model: Value,
+    /// The first to be made comes first.
+    pub merges: Vec<(&'a str, &'a str)>,
+    pub decoders: Vec<Value>,
+    /// Where the file does not say.
+    pub adds_bos: bool,
+}
+
+pub fn write(metadata: &Object, vocabulary: &Vocabulary, stages: Stages) -> Result<String> {
+    let Stages { normalizers, pre_tokenizers, mut model, merges, mut decoders, adds_bos } = stages;
+    let (mut ids, mut added) = (Map::with_capacity(vocabulary.tokens.len()), Vec::new());
+    for token @ Token { id, spelling, kind } in vocabulary.used() {
+        if !vocabulary.is_shadowed(token) {
+            ids.insert(spelling.into(), id.into());
+            added.extend(matches!(kind, Kind::Control | Kind::UserDefined).then(|| added_token(token)));
+        } else if kind != Kind::Control {
+            ids.insert(format!("{spelling}{SHADOWED}{id}"), id.into());
+        }
+    }
+    if vocabulary.used().any(|token| vocabulary.is_shadowed(token)) {
+        decoders.insert(0, replace(&format!(r"{SHADOWED}[0-9]+\z"), ""));
+    }
+    model["type"] = "BPE".into();
+    model["vocab"] = ids.into();
+    model["merges"] = json!(merges);
+
+    let mut description = json!({
+        "added_tokens": added,
+        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre_tokenizers},
+        "post_processor": post_processor(metadata, vocabulary, adds_bos)?,
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    });
+    // `json!` would copy it.
+    description["model"] = model;
+    Ok(description.to_string())
+}
+
+/// A normalizer or a decoder.
+pub fn replace(pattern: &str, with: &str) -> Value {
+    json!({"type": "Replace", "pattern": {"Regex": pattern}, "content": with})
+}
+
+fn added_token(Token { id, spelling, kind }: Token) -> Value {
+    json!({
+        "id": id, "content": spelling, "special": kind == Kind::Control,
+        "normalized": false, "single_word": false, "lstrip": false, "rstrip": false,
+    })
+}
+
+/// Puts BOS and EOS around a text, if the file asks for them.
+fn post_processor(metadata: &Object, vocabulary: &Vocabulary, adds_bos: bool) -> Result<Value> {
+    let mut tokens = Map::new();
+    let mut piece = |role: &str, by_default: bool| {
+        let key = format!("tokenizer.ggml.add_{role}_token");
+        match (metadata.flag(&key)?, vocabulary.special(role)?) {
+            (Some(true), None) => Err(metadata.error(&key, format_args!("is true, but no token is the {role} token"))),
+            (asked, Some(Token { id, spelling, .. })) if asked.unwrap_or(by_default) => {
+                tokens.insert(role.into(), json!({"id": role, "ids": [id], "tokens": [spelling]}));
+                Ok(Some(json!({"SpecialToken": {"id": role, "type_id": 0}})))
+            }
+            _ => Ok(None),
+        }
+    };
+    let text = json!({"Sequence": {"id": "A", "type_id": 0}});
+    let single: Vec<Value> =
+        [piece("bos", adds_bos)?, Some(text), piece("eos", false)?].into_iter().flatten().collect();
+    Ok(json!({"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": tokens}))
+}
