@@ -22,8 +22,8 @@ pub struct Checkpoint {
 
 /// Weights that come from files.
 pub trait Weights: WeightSource {
-    /// The stored names of the layers' tensors that have not been asked for.
-    fn unused(&self) -> Vec<&str>;
+    /// Once a model has been recorded: warns of the tensors that it did not ask for, or refuses them.
+    fn check_unused(&self) -> Result<()>;
 }
 
 impl Checkpoint {
@@ -33,15 +33,6 @@ impl Checkpoint {
             (true, _) => Folder::open(path),
             (false, true) => gguf::open(path),
             (false, false) => Err(Error::file(path, "no such folder or file exists")),
-        }
-    }
-
-    /// Warns of weights in the layers that the recorded model did not ask for.
-    pub fn report_unused(&self) {
-        let unused = self.weights.unused();
-        if let Some(first) = unused.iter().min() {
-            let count = unused.len();
-            tracing::warn!("config.json leaves {count} of the tensors unused, such as `{first}`; does it match them?");
         }
     }
 }

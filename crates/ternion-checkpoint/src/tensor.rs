@@ -105,10 +105,7 @@ impl Tensor {
 
     /// Every element of a small tensor.
     pub fn read_floats(&self) -> Result<Vec<f32>> {
-        let dtype = self.expect_float()?;
-        let mut bytes = vec![0; self.len as usize];
-        self.read(0, &mut bytes)?;
-        Ok(dtype.decode(&bytes).into_iter().map(|element| element as f32).collect())
+        self.read_as(self.expect_float()?)
     }
 
     /// Whether `other` has the same type, shape and bytes.
@@ -134,6 +131,13 @@ impl<Type> Tensor<Type> {
     /// `problem` continues a sentence that starts with the tensor's name.
     pub fn error(&self, problem: impl Display) -> Error {
         Error::file(&self.shard.path, format_args!("tensor `{}` {problem}", self.name))
+    }
+
+    /// Every element of a small tensor, which is of `dtype`.
+    pub fn read_as(&self, dtype: DType) -> Result<Vec<f32>> {
+        let mut bytes = vec![0; self.len as usize];
+        self.read(0, &mut bytes)?;
+        Ok(dtype.decode(&bytes).into_iter().map(|element| element as f32).collect())
     }
 
     pub fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {

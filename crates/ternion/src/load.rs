@@ -132,7 +132,7 @@ impl ModelBuilder {
         let checkpoint = self.open_checkpoint()?;
         let prompter = Prompter::open(&checkpoint.text, checkpoint.generation.clone()).map_err(Error::service)?;
         let blueprint = self.blueprint(&checkpoint.config, &*checkpoint.weights, &*backend, duty)?;
-        checkpoint.report_unused();
+        checkpoint.weights.check_unused().map_err(Error::model)?;
         Ok((Engine::load(backend, blueprint).map_err(Error::engine)?, prompter))
     }
 

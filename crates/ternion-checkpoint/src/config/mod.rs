@@ -55,6 +55,8 @@ pub struct ModelConfig {
     pub layers: Vec<LayerConfig>,
     /// The shape of attention.
     pub attention: AttentionConfig,
+    /// What each pair's rotary frequency is further divided by, unless it is empty. GGUF stores Llama 3's scaling so.
+    pub rope_divisors: Vec<f32>,
     /// The shape of Mamba2 or the gated delta rule.
     pub recurrence: RecurrenceConfig,
     /// The shape of the mixture of experts.
@@ -133,6 +135,7 @@ impl ModelConfig {
             intermediate_size: if_used(has_dense, || json.size(dense_key, MAX_INTERMEDIATE_SIZE))?,
             layers: mixers.into_iter().zip(sparse).map(|(mixer, sparse)| LayerConfig { mixer, sparse }).collect(),
             attention,
+            rope_divisors: Vec::new(),
             recurrence: if_used(recurs, || RecurrenceConfig::parse(json, architecture, hidden_size))?,
             experts,
             context: context.max(attention.rope.and_then(|rope| rope.extended_context()).unwrap_or(0)),

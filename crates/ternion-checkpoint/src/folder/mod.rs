@@ -174,9 +174,14 @@ impl WeightSource for Folder {
 }
 
 impl Weights for Folder {
-    fn unused(&self) -> Vec<&str> {
+    fn check_unused(&self) -> Result<()> {
         // Transformers saves a block of width zero, and older versions saved RoPE's frequencies.
         let has_weights = |tensor: &&Arc<Tensor>| !tensor.shape.contains(&0) && !tensor.name.ends_with(".inv_freq");
-        self.tensors.unused("model.layers.").filter(has_weights).map(|tensor| tensor.name.as_str()).collect()
+        let unused: Vec<_> = self.tensors.unused("model.layers.").filter(has_weights).collect();
+        if let Some(first) = unused.iter().map(|tensor| &tensor.name).min() {
+            let count = unused.len();
+            tracing::warn!("config.json leaves {count} of the tensors unused, such as `{first}`; does it match them?");
+        }
+        Ok(())
     }
 }

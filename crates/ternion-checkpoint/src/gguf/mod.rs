@@ -1,18 +1,35 @@
 //! GGUF: a model's shape, tokenizer and weights in one file, or in a split of them.
 
+mod blocks;
+mod config;
+mod family;
 mod header;
+mod names;
 mod reader;
+mod split;
+mod ternary;
 mod text;
 mod types;
+mod weights;
 
 use std::path::Path;
 
+use family::Family;
 pub use header::Header;
+use weights::Gguf;
 
-use crate::{Checkpoint, Error, Result, file};
+use crate::{Checkpoint, Result};
 
 pub fn open(path: &Path) -> Result<Checkpoint> {
-    let (file, len) = file::open(path)?;
-    Header::read(path, file, len)?;
-    Err(Error::file(path, "GGUF files are not supported yet; give a folder with config.json and safetensors weights"))
+    let (metadata, tensors) = split::read(path)?;
+    let family = Family::of(&metadata)?;
+    let config = config::read(path, &metadata, family, &tensors)?;
+    let (text, generation) = text::read(&metadata)?;
+    let weights = Gguf { path: path.into(), family, config: config.clone(), tensors, used: Default::default() };
+    Ok(Checkpoint { config, generation, text, weights: Box::new(weights) })
+}
+
+/// Refuses a model whose first header shows that it cannot run.
+pub fn check(header: &Header) -> Result<()> {
+    Family::of(&header.metadata).map(drop)
 }

@@ -30,7 +30,8 @@ impl<'a> Decoder<'a> {
         let mut plan = Builder::default();
         let table = plan.matrix(weights.embedding("model.embed_tokens", config.vocab_size, config.hidden_size)?);
         let mut x = plan.embed(table.scaled(config.multipliers.embedding));
-        let rotations = config.attention.rope.map(|it| plan.rotations(rope::frequencies(&it), rope::magnitude(&it)));
+        let turn = |it| plan.rotations(rope::frequencies(it, &config.rope_divisors), rope::magnitude(it));
+        let rotations = config.attention.rope.as_ref().map(turn);
 
         let mut net = Self { config, layer: config.layers[0], plan, weights, rotations, prefix: String::new() };
         for (index, &kind) in config.layers.iter().enumerate() {

@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use ternion_checkpoint::{Rope, RopeScaling, Yarn};
 
 /// Radians a position, for each pair of elements that turns.
-pub fn frequencies(rope: &Rope) -> Vec<f32> {
+pub fn frequencies(rope: &Rope, divisors: &[f32]) -> Vec<f32> {
     let scaled = (0..rope.width / 2).map(|pair| {
         let frequency = rope.theta.powf(-2.0 * pair as f64 / rope.width as f64);
         // Pairs that turn often within the original context are kept, slow ones are slowed by `factor`, and those
@@ -24,7 +24,8 @@ pub fn frequencies(rope: &Rope) -> Vec<f32> {
         };
         frequency * (kept + (1.0 - kept) / factor)
     });
-    scaled.map(|frequency| frequency as f32).collect()
+    let divisors = divisors.iter().copied().chain(std::iter::repeat(1.0));
+    scaled.zip(divisors).map(|(frequency, divisor)| (frequency / f64::from(divisor)) as f32).collect()
 }
 
 /// What the turned elements are multiplied by.

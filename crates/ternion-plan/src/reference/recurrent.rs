@@ -25,7 +25,7 @@ impl Reference {
     }
 
     fn scan_head(&self, scan: &Scan, token: usize, head: usize, state: &mut [f64]) -> Vec<f64> {
-        let ScanShape { heads, key_dim, value_dim, .. } = scan.shape;
+        let ScanShape { key_dim, value_dim, .. } = scan.shape;
         let ([queries, keys, values], x) = (scan.starts(), self.row(scan.x, token));
         let [mut q, mut k] =
             [queries, keys].map(|start| x[start + scan.shape.key_head(head) * key_dim..][..key_dim].to_vec());

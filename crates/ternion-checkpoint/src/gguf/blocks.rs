@@ -1,0 +1,216 @@
+//! GGUF's quantized blocks, rearranged as affine rows. No weight changes, but for the rounding of `IQ4_XS`'s scales.
+
+use std::sync::Arc;
+
+use half::f16;
+use ternion_plan::{Affine, ByteSource, DType, Table};
+
+use super::types::Type;
+use crate::{fp4, lazy};
+
+/// The most weights in a block.
+pub const LARGEST: usize = 256;
+
+/// What a block holds, as far as its type has these.
+pub struct Block {
+    pub codes: [u8; LARGEST],
+    /// The bytes of each stored scale, and of its bias.
+    terms: [[[u8; 2]; 2]; LARGEST / 32],
+    factors: [u8; LARGEST / 16],
+}
+
+/// The format that `dtype` becomes, unless it is a float or has one scale for the whole tensor.
+pub fn format(dtype: Type) -> Option<Affine> {
+    let plain = |bits, group| Affine::plain(bits, group, DType::F16);
+    Some(match dtype {
+        Type::F32 | Type::F16 | Type::BF16 | Type::I2_S => return None,
+        Type::Q4_0 | Type::Q4_1 => plain(4, 32),
+        Type::Q5_0 | Type::Q5_1 => plain(5, 32),
+        Type::Q8_0 => plain(8, 32),
+        Type::Q2_K => Affine::nested(2),
+        Type::Q3_K => Affine::nested(3),
+        Type::Q4_K => Affine::nested(4),
+        Type::Q5_K => Affine::nested(5),
+        Type::Q6_K => Affine::nested(6),
+        Type::IQ4_NL | Type::IQ4_XS => Affine::tabled(Table::NonLinear),
+        Type::MXFP4 => Affine::tabled(Table::Fp4),
+        Type::TQ1_0 | Type::TQ2_0 | Type::Q1_0 | Type::Q2_0_G128 => plain(2, 128),
+        Type::Q2_0 => plain(2, 64),
+    })
+}
+
+/// `blocks`, in rows of `cols`, as `affine`, which is the format of `dtype`.
+pub fn as_rows(blocks: Arc<dyn ByteSource>, dtype: Type, affine: Affine, cols: usize) -> Arc<dyn ByteSource> {
+    let ((weights, block_bytes), row_bytes) = (dtype.block(), affine.row_bytes(cols));
+    let stored_bytes = cols / weights * block_bytes;
+    let [code_bytes, scale_bytes, _, factor_bytes] = affine.row_parts(weights);
+    lazy::by_rows(row_bytes, move |first, out| {
+        let (mut stored, mut block) = (vec![0; out.len() / row_bytes * stored_bytes], Block::EMPTY);
+        blocks.read_at(first * stored_bytes as u64, &mut stored)?;
+        for (stored, row) in stored.chunks(stored_bytes).zip(out.chunks_mut(row_bytes)) {
+            let [codes, scales, biases, factors] = affine.split_row_mut(row, cols);
+            for (index, (bytes, codes)) in stored.chunks(block_bytes).zip(codes.chunks_mut(code_bytes)).enumerate() {
+                block.read(dtype, bytes);
+                write_stream(&block.codes[..weights], affine.bits, codes);
+                for (at, [scale, bias]) in (index * scale_bytes..).step_by(2).zip(&block.terms[..scale_bytes / 2]) {
+                    scales[at..][..2].copy_from_slice(scale);
+                    biases[at..][..2].copy_from_slice(bias);
+                }
+                factors[index * factor_bytes..][..factor_bytes].copy_from_slice(&block.factors[..factor_bytes]);
+            }
+        }
+        Ok(())
+    })
+}
+
+impl Block {
+    pub const EMPTY: Self = Self { codes: [0; _], terms: [[[0; 2]; 2]; _], factors: [0; _] };
+
+    /// The first scale, of a type whose scales are f16.
+    pub fn scale(&self) -> f32 {
+        f16::from_le_bytes(self.terms[0][0]).into()
+    }
+
+    /// Takes the place of what it held. `bytes` is one block of `dtype`.
+    pub fn read(&mut self, dtype: Type, bytes: &[u8]) {
+        let Self { codes, terms, factors } = self;
+        let half = |at: usize| f16::from_le_bytes([bytes[at], bytes[at + 1]]);
+        let pair = |scale: f16, bias: f16| [scale.to_le_bytes(), bias.to_le_bytes()];
+        // The code `zero` stands for a weight of zero.
+        let centred = |scale: f16, zero: u8| pair(scale, f16::from_f32(-f32::from(zero) * scale.to_f32()));
+        match dtype {
+            Type::F32 | Type::F16 | Type::BF16 => {}
+            Type::Q4_0 | Type::IQ4_NL => {
+                terms[0] = centred(half(0), if dtype == Type::Q4_0 { 8 } else { Table::NonLinear.zero() });
+                plane::<4, 16, 0>(&bytes[2..], codes);
+            }
+            Type::Q4_1 => {
+                terms[0] = pair(half(0), half(2));
+                plane::<4, 16, 0>(&bytes[4..], codes);
+            }
+            Type::Q5_0 | Type::Q5_1 => {
+                terms[0] = if dtype == Type::Q5_0 { centred(half(0), 16) } else { pair(half(0), half(2)) };
+                let (high, low) = bytes[bytes.len() - 20..].split_at(4);
+                plane::<4, 16, 0>(low, codes);
+                plane::<1, 1, 4>(high, codes);
+            }
+            Type::Q8_0 => {
+                terms[0] = centred(half(0), 128);
+                codes.iter_mut().zip(&bytes[2..]).for_each(|(code, signed)| *code = signed ^ 0x80);
+            }
+            Type::Q2_K => {
+                terms[0] = pair(half(80), -half(82));
+                factors.copy_from_slice(&bytes[..16]);
+                plane::<2, 32, 0>(&bytes[16..80], codes);
+            }
+            Type::Q3_K => {
+                terms[0] = centred(half(108), 4);
+                plane::<4, 8, 0>(&bytes[96..104], factors);
+                plane::<2, 4, 4>(&bytes[104..108], factors);
+                factors.iter_mut().for_each(|factor| *factor = factor.wrapping_sub(32));
+                plane::<2, 32, 0>(&bytes[32..96], codes);
+                plane::<1, 32, 2>(&bytes[..32], codes);
+            }
+            Type::Q4_K | Type::Q5_K => {
+                terms[0] = pair(half(0), -half(2));
+                // Four groups have their six bits in a byte. The others' are its top two, above a half of another byte.
+                for (group, of_bias) in (0..4).flat_map(|group| [(group, 0), (group, 1)]) {
+                    let (byte, rest) = (bytes[4 + 4 * of_bias + group], bytes[12 + group] >> (4 * of_bias));
+                    factors[2 * group + of_bias] = byte & 63;
+                    factors[8 + 2 * group + of_bias] = byte >> 6 << 4 | rest & 15;
+                }
+                let (high, low) = bytes[16..].split_at(bytes.len() - 16 - 128);
+                plane::<4, 32, 0>(low, codes);
+                plane::<1, 32, 4>(high, codes);
+            }
+            Type::Q6_K => {
+                terms[0] = centred(half(208), 32);
+                factors.copy_from_slice(&bytes[192..208]);
+                plane::<4, 64, 0>(&bytes[..128], codes);
+                plane::<2, 32, 4>(&bytes[128..192], codes);
+            }
+            Type::IQ4_XS => {
+                plane::<4, 1, 0>(&bytes[4..8], factors);
+                plane::<2, 1, 4>(&bytes[2..4], factors);
+                for (terms, &factor) in terms.iter_mut().zip(&*factors) {
+                    let scale = f16::from_f32(half(0).to_f32() * (f32::from(factor) - 32.0));
+                    *terms = centred(scale, Table::NonLinear.zero());
+                }
+                plane::<4, 16, 0>(&bytes[8..], codes);
+            }
+            Type::MXFP4 => {
+                terms[0] = fp4::terms(bytes[0]);
+                plane::<4, 16, 0>(&bytes[1..], codes);
+            }
+            Type::I2_S => {
+                for (codes, shift) in codes.as_chunks_mut::<32>().0.iter_mut().zip([6, 4, 2, 0]) {
+                    codes.iter_mut().zip(bytes).for_each(|(code, byte)| *code = byte >> shift & 3);
+                }
+            }
+            Type::TQ1_0 => {
+                terms[..2].fill(centred(half(52), 1));
+                base_three(&bytes[..32], &mut codes[..160]);
+                base_three(&bytes[32..48], &mut codes[160..240]);
+                base_three(&bytes[48..52], &mut codes[240..]);
+            }
+            Type::TQ2_0 => {
+                terms[..2].fill(centred(half(64), 1));
+                plane::<2, 32, 0>(&bytes[..64], codes);
+            }
+            Type::Q1_0 => {
+                terms[0] = centred(half(0), 1);
+                codes.fill(0);
+                plane::<1, 1, 1>(&bytes[2..], codes);
+            }
+            Type::Q2_0 | Type::Q2_0_G128 => {
+                terms[0] = centred(half(0), 1);
+                plane::<2, 1, 0>(&bytes[2..], codes);
+            }
+        }
+    }
+}
+
+/// Reads `WIDTH` bits of each code, which belong at bit `PLACE`, above what has been read already. Every `RUN` bytes
+/// hold consecutive runs of `RUN` codes, the first in their lowest bits.
+#[inline(always)]
+fn plane<const WIDTH: usize, const RUN: usize, const PLACE: usize>(bytes: &[u8], codes: &mut [u8]) {
+    for (bytes, runs) in
+        bytes.as_chunks::<RUN>().0.iter().zip(codes.as_chunks_mut::<RUN>().0.chunks_exact_mut(8 / WIDTH))
+    {
+        for (index, run) in runs.iter_mut().enumerate() {
+            let bits = bytes.map(|byte| (byte >> (index * WIDTH) & ((1 << WIDTH) - 1)) << PLACE);
+            *run = std::array::from_fn(|at| if PLACE == 0 { bits[at] } else { run[at] | bits[at] });
+        }
+    }
+}
+
+/// Each byte is a fraction of 256, whose digits belong to consecutive runs of codes.
+fn base_three(bytes: &[u8], codes: &mut [u8]) {
+    for (run, power) in codes.chunks_mut(bytes.len()).zip([1, 3, 9, 27, 81]) {
+        run.iter_mut()
+            .zip(bytes)
+            .for_each(|(code, byte)| *code = ((u16::from(byte.wrapping_mul(power)) * 3) >> 8) as u8);
+    }
+}
+
+/// Writes the codes as one stream of bits.
+fn write_stream(codes: &[u8], bits: usize, out: &mut [u8]) {
+    fn write<const BITS: usize>(codes: &[u8], out: &mut [u8]) {
+        for (&octet, out) in codes.as_chunks().0.iter().zip(out.as_chunks_mut::<BITS>().0) {
+            // Neighbours close up, in twos, fours and eights.
+            let mut word = u64::from_le_bytes(octet);
+            for (codes, lower) in [(1, 0x00ff_00ff_00ff_00ff), (2, 0x0000_ffff_0000_ffff), (4, 0xffff_ffff)] {
+                word = word & lower | (word & !lower) >> (codes * (8 - BITS));
+            }
+            out.copy_from_slice(&word.to_le_bytes()[..BITS]);
+        }
+    }
+    match bits {
+        2 => write::<2>(codes, out),
+        3 => write::<3>(codes, out),
+        4 => write::<4>(codes, out),
+        5 => write::<5>(codes, out),
+        6 => write::<6>(codes, out),
+        _ => out.copy_from_slice(codes),
+    }
+}
