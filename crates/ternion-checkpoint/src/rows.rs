@@ -10,7 +10,7 @@ use crate::lazy;
 /// The projection that gives these ranges of the outputs of `whole`, in this order.
 pub fn select_rows(whole: &Projection, ranges: &[Range<usize>]) -> Projection {
     let bias = whole.bias.as_ref().map(|bias| ranges.iter().cloned().flatten().map(|row| bias[row]).collect());
-    Projection { matrix: select(&whole.matrix, ranges), bias, precision: whole.precision }
+    Projection { matrix: select(&whole.matrix, ranges), bias, precision: whole.precision, norm: whole.norm.clone() }
 }
 
 /// These ranges of the rows of each expert.

@@ -21,16 +21,18 @@ pub struct Builder {
 pub struct Layer {
     segment: Segment,
     precision: InputPrecision,
+    norm: Option<Norm>,
 }
 
 impl Layer {
     /// The output head that shares an embedding table.
     pub fn tied(table: Weight) -> Self {
-        Self { segment: Segment { weight: table, bias: None }, precision: InputPrecision::Float }
+        Self { segment: Segment { weight: table, bias: None }, precision: InputPrecision::Float, norm: None }
     }
 
     fn shares_kernel_with(&self, other: &Self) -> bool {
-        self.segment.weight.layout.is_like(other.segment.weight.layout) && self.precision == other.precision
+        self.segment.weight.layout.is_like(other.segment.weight.layout)
+            && (self.precision, self.norm) == (other.precision, other.norm)
     }
 }
 
@@ -109,6 +111,7 @@ impl Builder {
         Layer {
             segment: Segment { weight: self.graph.weight(projection.matrix).scaled(factor), bias },
             precision: projection.precision,
+            norm: projection.norm.map(|norm| self.norm(norm.weight, norm.eps)),
         }
     }
 
@@ -159,6 +162,7 @@ impl Builder {
         let outs = layers.map(|layer| self.graph.scratch(x, layer.segment.weight.rows));
         let mut unclaimed = outs.into_iter();
         for group in layers.chunk_by(Layer::shares_kernel_with).flat_map(|alike| alike.chunks(Linear::MAX_SEGMENTS)) {
+            let x = group[0].norm.map_or(x, |norm| self.rms_norm(x, norm));
             let segments = group.iter().map(|layer| layer.segment).collect();
             let finish = Finish::Store(unclaimed.by_ref().take(group.len()).collect());
             self.ops.push(Op::Linear(Linear { x, norm: None, precision: group[0].precision, segments, finish }));

@@ -43,6 +43,6 @@ pub use op::{
 pub use placement::{Placement, place};
 pub use plan::{Plan, Ports, Stage};
 pub use sampling::{NO_TOKEN, SamplingRow};
-pub use source::{Projection, WeightSource};
+pub use source::{InputNorm, Projection, WeightSource};
 pub use value::{BLOCK_TOKENS, RowClass, Rows, Sizes, Value, Weight};
 pub use weights::{Affine, ByteSource, InputPrecision, Layout, Matrix, TernaryScale};

@@ -11,6 +11,17 @@ pub struct Projection {
     pub bias: Option<Vec<f32>>,
     /// How the layer was trained to see its input.
     pub precision: InputPrecision,
+    /// A norm of its own, which the input passes through first.
+    pub norm: Option<InputNorm>,
+}
+
+/// The RMS norm inside a [`Projection`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct InputNorm {
+    /// A factor for each column.
+    pub weight: Vec<f32>,
+    /// Added to the mean square.
+    pub eps: f32,
 }
 
 /// Named weights. A model asks with the shape that it expects, and a mismatch is an error that names the tensor.

@@ -79,7 +79,7 @@ impl Folder {
             return self.ternary(module, [rows, cols], biased, ternary.class);
         }
         let matrix = self.matrix(module, Shape::new(rows, cols))?;
-        Ok(Projection { matrix, bias: self.bias(module, rows, biased)?, precision: InputPrecision::Float })
+        Ok(Projection { matrix, bias: self.bias(module, rows, biased)?, precision: InputPrecision::Float, norm: None })
     }
 
     /// A module's weights, in floats or affine codes.

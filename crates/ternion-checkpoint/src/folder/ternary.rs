@@ -29,7 +29,7 @@ impl Folder {
             bias.iter_mut().flatten().for_each(|element| *element *= scale.value);
         }
         let matrix = Matrix::new(rows, cols, Layout::Ternary(scale), tensor.clone());
-        Ok(Projection { matrix, bias, precision: InputPrecision::Int8 })
+        Ok(Projection { matrix, bias, precision: InputPrecision::Int8, norm: None })
     }
 
     fn scale(&self, module: &str, class: LinearClass) -> Result<TernaryScale> {

@@ -22,7 +22,7 @@ impl Decoder<'_> {
     /// A projection to a logit for each of `experts`.
     pub fn load_router(&self, module: &str, x: Value, experts: usize) -> Result<Projection> {
         let matrix = self.weights.router(&self.path(module), experts, x.width)?;
-        Ok(Projection { matrix, bias: None, precision: InputPrecision::Float })
+        Ok(Projection { matrix, bias: None, precision: InputPrecision::Float, norm: None })
     }
 
     pub fn route(&mut self, module: &str, x: Value) -> Result<Value> {

@@ -26,7 +26,8 @@ fn plan(logits: &[f32]) -> Plan {
     };
     let mut builder = Builder::default();
     let table = builder.matrix(matrix(f32::NAN));
-    let head = Projection { matrix: matrix(0.0), bias: Some(logits.to_vec()), precision: InputPrecision::Float };
+    let head =
+        Projection { matrix: matrix(0.0), bias: Some(logits.to_vec()), precision: InputPrecision::Float, norm: None };
     let head = builder.layer(head, 1.0);
     let x = builder.embed(table);
     let x = builder.outputs(x);
