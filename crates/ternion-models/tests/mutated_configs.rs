@@ -1,0 +1,105 @@
+//! Whatever a config says, it is refused or recorded: nothing panics, and nothing large is allocated on its word.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use fastrand::Rng;
+use serde_json::{Map, Value, json};
+use tempfile::TempDir;
+use ternion_checkpoint::{Bits, Checkpoint, ModelConfig, RandomFormat, RandomWeights};
+use ternion_models::record;
+
+const ROUNDS: usize = 150;
+/// The widest vector within the limits on sizes is that of 1,024 gated heads of 1,024.
+const MAX_ALLOCATION: usize = 16 << 20;
+
+static LARGEST_ALLOCATION: AtomicUsize = AtomicUsize::new(0);
+
+struct Watched;
+
+#[global_allocator]
+static ALLOCATOR: Watched = Watched;
+
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Watched {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        LARGEST_ALLOCATION.fetch_max(layout.size(), Relaxed);
+        // SAFETY: the caller's promises are passed on.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promises are passed on.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+/// The tiny checkpoints, which cover every architecture and format, with their configs.
+fn fixtures() -> Vec<(PathBuf, Value)> {
+    let data = Path::new(env!("CARGO_MANIFEST_DIR")).join("../ternion/tests/data");
+    let mut folders: Vec<_> = data.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    folders.sort();
+    let config = |folder: &Path| serde_json::from_slice(&fs::read(folder.join("config.json")).ok()?).ok();
+    folders.into_iter().filter_map(|folder| config(&folder).map(|config| (folder, config))).collect()
+}
+
+/// Every key and its value, at any depth.
+fn entries(value: &Value) -> Vec<(&String, &Value)> {
+    let members = value.as_object().into_iter().flatten();
+    members.flat_map(|(key, value)| [(key, value)].into_iter().chain(entries(value))).collect()
+}
+
+/// Drops, grafts or changes one entry, of `object` or of one inside it.
+fn mutate(rng: &mut Rng, object: &mut Map<String, Value>, grafts: &[(&String, &Value)]) {
+    let &(foreign_key, foreign_value) = rng.choice(grafts).unwrap();
+    let key = rng.choice(object.keys()).filter(|_| rng.u8(..4) > 0).unwrap_or(foreign_key).clone();
+    if let Some(Value::Object(inner)) = object.get_mut(&key).filter(|_| rng.u8(..4) > 0) {
+        return mutate(rng, inner, grafts);
+    }
+    let odd = json!([null, true, false, -1, 1e-320, 1e300, 0.5, u64::MAX, "", [], [[0]], {}, {"__float__": "NaN"}]);
+    match rng.u8(..6) {
+        0 => object.remove(&key),
+        1 => object.insert(key, rng.choice(odd.as_array().unwrap()).unwrap().clone()),
+        2 => object.insert(key, rng.u64(..10).into()),
+        3 => object.insert(key, ((1 << rng.u32(..26)) + rng.i64(-1..=1)).into()),
+        _ => object.insert(foreign_key.clone(), foreign_value.clone()),
+    };
+}
+
+/// Whether the config in `folder` was recorded with the weights beside it, and with random ones.
+fn load(folder: &Path, format: RandomFormat) -> [bool; 2] {
+    let stored = Checkpoint::open(folder).is_ok_and(|it| record(&it.config, &*it.weights).is_ok());
+    let is_cheap = |config: &ModelConfig| config.layers.len() <= 64;
+    let shape = ModelConfig::read_shape(&folder.join("config.json")).ok().filter(is_cheap);
+    [stored, shape.is_some_and(|config| record(&config, &RandomWeights::new(format, format)).is_ok())]
+}
+
+#[test]
+fn a_mutated_config_is_refused_or_recorded() {
+    let fixtures = fixtures();
+    let grafts: Vec<_> = fixtures.iter().flat_map(|(_, config)| entries(config)).collect();
+    let (mut rng, mut outcomes) = (Rng::with_seed(0), Vec::new());
+    for (folder, original) in &fixtures {
+        let copy = TempDir::new().unwrap();
+        for entry in folder.read_dir().unwrap().map(Result::unwrap) {
+            fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
+        }
+        for _ in 0..ROUNDS {
+            let mut config = original.clone();
+            (0..rng.u8(1..5)).for_each(|_| mutate(&mut rng, config.as_object_mut().unwrap(), &grafts));
+            fs::write(copy.path().join("config.json"), config.to_string()).unwrap();
+            let format = rng.choice([RandomFormat::Ternary, RandomFormat::Affine(Bits::Four), RandomFormat::Bf16]);
+            let outcome = std::panic::catch_unwind(|| load(copy.path(), format.unwrap()));
+            outcomes.push(outcome.unwrap_or_else(|_| panic!("{} panics with {config}", folder.display())));
+            let largest = LARGEST_ALLOCATION.load(Relaxed);
+            assert!(largest <= MAX_ALLOCATION, "{} allocates {largest} bytes with {config}", folder.display());
+        }
+    }
+    // The mutations are neither all harmless nor all fatal.
+    for weights in 0..2 {
+        let percent = 100 * outcomes.iter().filter(|recorded| recorded[weights]).count() / outcomes.len();
+        assert!((10..90).contains(&percent), "{percent}% were recorded");
+    }
+}
