@@ -10,11 +10,11 @@ from pathlib import Path
 
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
-from fixtures import architectures, converted, quantized, sharded
+from fixtures import architectures, converted, quantized, sharded, ternary
 
 if __name__ == "__main__":
     data, names = Path(sys.argv[1]), sys.argv[2:]
-    writers = sharded.WRITERS | architectures.WRITERS | converted.WRITERS | quantized.WRITERS
+    writers = sharded.WRITERS | architectures.WRITERS | converted.WRITERS | quantized.WRITERS | ternary.WRITERS
     for name in names or writers:
         print(name, flush=True)
         writers[name](data / name)

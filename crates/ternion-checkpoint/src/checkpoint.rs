@@ -24,6 +24,9 @@ pub struct Checkpoint {
 pub trait Weights: WeightSource {
     /// The stored names of the layers' tensors that have not been asked for.
     fn unused(&self) -> Vec<&str>;
+
+    /// Promises that the weights will only be planned for, so that a scale which takes a pass over them is left out.
+    fn outline(&mut self) {}
 }
 
 impl Checkpoint {

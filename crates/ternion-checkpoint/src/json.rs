@@ -136,7 +136,8 @@ impl Object {
 
 /// Transformers 4 writes infinities as bare words, which are not JSON. This gives them the spelling of version 5.
 fn wrap_non_finite(text: &str) -> String {
-    let string_or_word = Regex::new(r#""(?:[^"\\]|\\.)*"|(-?Infinity|NaN)"#).expect("the pattern is valid");
+    // A string may run to the end of the text, or each quote in an unclosed one would start another scan.
+    let string_or_word = Regex::new(r#""(?:[^"\\]|\\.)*"?|(-?Infinity|NaN)"#).expect("the pattern is valid");
     let wrap = |found: &Captures| match found.get(1) {
         Some(word) => format!(r#"{{"__float__":"{}"}}"#, word.as_str()),
         None => found[0].to_owned(),

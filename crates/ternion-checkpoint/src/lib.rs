@@ -15,6 +15,7 @@ mod gguf;
 mod hub;
 mod json;
 mod lazy;
+mod numbers;
 mod quantize;
 mod random;
 mod rows;

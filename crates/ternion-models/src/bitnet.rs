@@ -1,5 +1,5 @@
 //! BitNet b1.58: Llama with one more norm inside each block, before its output projection, so that the input of
-//! every ternary product has been normalized.
+//! every ternary product has been normalized. The 1bitLLM models have the same graph, with SiLU.
 
 use ternion_plan::{Result, Value};
 

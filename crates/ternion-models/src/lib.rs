@@ -25,7 +25,7 @@ use ternion_plan::{Plan, Result, WeightSource};
 /// Records the forward pass of the model that `config` describes. No matrix is read yet.
 pub fn record(config: &ModelConfig, weights: &dyn WeightSource) -> Result<Plan> {
     let layer = match config.architecture {
-        Architecture::BitNet => bitnet::layer,
+        Architecture::BitNet | Architecture::BitNetLlama => bitnet::layer,
         Architecture::Granite => granite::layer,
         Architecture::GraniteMoe => granitemoe::layer,
         Architecture::GraniteMoeHybrid => granitemoehybrid::layer,

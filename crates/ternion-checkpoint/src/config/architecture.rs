@@ -10,6 +10,8 @@ use crate::json::Object;
 #[expect(missing_docs, reason = "each is named after its `model_type`")]
 pub enum Architecture {
     BitNet,
+    /// The 1bitLLM models: BitNet's graph, under Llama's `model_type` and defaults.
+    BitNetLlama,
     Granite,
     GraniteMoe,
     GraniteMoeHybrid,
@@ -50,10 +52,8 @@ impl Architecture {
 
     pub(super) fn parse(json: &Object) -> Result<Self> {
         let name = json.string("model_type")?.ok_or_else(|| json.missing("model_type"))?;
-        // These call themselves Llama, but have extra norms and weights that are ternarized as they are used.
         if name == "llama" && json.strings("architectures")?.is_some_and(|names| names.contains(&"BitnetForCausalLM")) {
-            let problem = "names BitnetForCausalLM (the 1bitLLM models), which is not supported yet";
-            return Err(json.error("architectures", problem));
+            return Ok(Self::BitNetLlama);
         }
         Self::MODEL_TYPES.into_iter().find_map(|(known, found)| (known == name).then_some(found)).ok_or_else(|| {
             let known = Self::MODEL_TYPES.map(|(known, _)| known).join(", ");
@@ -74,7 +74,7 @@ impl Architecture {
         match self {
             Self::BitNet => Some(128_001),
             Self::Granite | Self::GraniteMoe | Self::GraniteMoeHybrid => Some(2),
-            Self::Llama | Self::Mamba2 | Self::Mistral | Self::Mixtral => Some(2),
+            Self::BitNetLlama | Self::Llama | Self::Mamba2 | Self::Mistral | Self::Mixtral => Some(2),
             Self::Qwen2 | Self::Qwen2Moe | Self::Qwen3 | Self::Qwen3Moe => None,
             Self::Qwen3Next | Self::Qwen35 | Self::Qwen35Moe => None,
         }
@@ -106,6 +106,7 @@ impl Architecture {
                     "num_attention_heads": 20, "num_key_value_heads": 5, "rms_norm_eps": 1e-5, "hidden_act": "relu2",
                     "rope_theta": 5e5}),
             ),
+            Self::BitNetLlama => like(Self::Llama, json!({})),
             Self::Granite => like(
                 Self::Llama,
                 json!({"embedding_multiplier": 1, "attention_multiplier": 1, "residual_multiplier": 1,

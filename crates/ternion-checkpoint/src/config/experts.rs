@@ -25,7 +25,9 @@ impl ExpertsConfig {
     pub(super) fn parse(json: &Object, architecture: Architecture) -> Result<Self> {
         use Architecture::*;
         let (width_key, shared_key) = match architecture {
-            BitNet | Granite | Llama | Mamba2 | Mistral | Qwen2 | Qwen3 | Qwen35 => return Ok(Self::default()),
+            BitNet | BitNetLlama | Granite | Llama | Mamba2 | Mistral | Qwen2 | Qwen3 | Qwen35 => {
+                return Ok(Self::default());
+            }
             GraniteMoe | Mixtral => ("intermediate_size", None),
             GraniteMoeHybrid => ("intermediate_size", Some("shared_intermediate_size")),
             Qwen3Moe => ("moe_intermediate_size", None),

@@ -23,7 +23,7 @@ pub(super) fn parse(json: &Object, architecture: Architecture, layers: usize) ->
             json.integer("sliding_window", 1..=MAX_CONTEXT)?
         }
         Qwen2 | Qwen2Moe | Qwen3 | Qwen3Moe | Qwen3Next | Qwen35 | Qwen35Moe => None,
-        BitNet | Granite | GraniteMoe | GraniteMoeHybrid | Llama | Mamba2 => None,
+        BitNet | BitNetLlama | Granite | GraniteMoe | GraniteMoeHybrid | Llama | Mamba2 => None,
     };
     let recurrent = architecture.has_delta_rule() || matches!(architecture, GraniteMoeHybrid | Mamba2);
     // What the architecture has besides full attention.
@@ -53,7 +53,7 @@ fn attends_fully(json: &Object, architecture: Architecture, layer: usize) -> Res
     use Architecture::*;
     let is_early = || json.integer("max_window_layers", 0..=MAX_LAYERS).map(|early| layer < early.unwrap_or(0));
     Ok(match architecture {
-        BitNet | Granite | GraniteMoe | Llama => true,
+        BitNet | BitNetLlama | Granite | GraniteMoe | Llama => true,
         GraniteMoeHybrid | Mamba2 | Mistral | Mixtral | Qwen3Moe => false,
         Qwen2 | Qwen3 => is_early()?,
         Qwen2Moe => !(is_early()? && layer.is_multiple_of(2)),

@@ -22,7 +22,7 @@ pub use attention::AttentionConfig;
 pub use experts::ExpertsConfig;
 pub use mixers::Mixer;
 pub(crate) use mlx::{Mlx, Packing};
-pub(crate) use quantization::Quantization;
+pub(crate) use quantization::{OTHER_RELEASES, Quantization};
 pub use recurrence::RecurrenceConfig;
 pub use rope::{Rope, RopeScaling, Yarn};
 pub(crate) use ternary::{LinearClass, Ternary};
@@ -38,6 +38,7 @@ const MAX_LAYERS: usize = 1 << 10;
 const MAX_HEADS: usize = 1 << 10;
 const MAX_HEAD_DIM: usize = 1 << 10;
 const MAX_CONTEXT: usize = 1 << 24;
+const EPSILON: RangeInclusive<f64> = 1e-30..=1.0;
 const MULTIPLIER: RangeInclusive<f64> = 1e-6..=1e6;
 
 /// Everything about a model but its weights. The shape of a block that no layer has is left at zero.
@@ -136,7 +137,7 @@ impl ModelConfig {
             recurrence: if_used(recurs, || RecurrenceConfig::parse(json, architecture, hidden_size))?,
             experts,
             context: context.max(attention.rope.and_then(|rope| rope.extended_context()).unwrap_or(0)),
-            rms_norm_eps: json.required_number(eps_key, 1e-30..=1.0)? as f32,
+            rms_norm_eps: json.required_number(eps_key, EPSILON)? as f32,
             activation: activation(json, recurs)?,
             multipliers: multipliers(json, architecture)?,
             tied_head: json.is_set("tie_word_embeddings")? || file.is_set("tie_word_embeddings")?,
@@ -159,6 +160,7 @@ fn if_used<T: Default>(used: bool, parse: impl FnOnce() -> Result<T>) -> Result<
 fn refuse_unsupported(json: &Object) -> Result<()> {
     let usual = [
         ("attn_output_gate", json!(true)),
+        ("input_bits", json!(8)),
         ("is_causal", json!(true)),
         ("normalization_function", json!("rmsnorm")),
         ("per_layer_config", json!({})),

@@ -3,8 +3,11 @@
 use serde_json::json;
 
 use super::{Architecture, Mlx, Ternary, text_part};
-use crate::Result;
 use crate::json::Object;
+use crate::{Error, Result};
+
+/// What to do about a format that is not supported.
+pub const OTHER_RELEASES: &str = "use the model's float, MLX or GGUF release";
 
 /// The packed formats that a checkpoint declares. MLX's BitNet has both: ternary layers and an affine embedding.
 pub struct Quantization {
@@ -25,17 +28,33 @@ impl Quantization {
 
         let ternary = match (&block, method) {
             (Some(block), Some("bitnet")) => Some(Ternary::parse(block)?),
-            (Some(block), None) if mlx.is_none() => return Err(block.missing("quant_method")),
-            (Some(block), Some(other)) if mlx.is_none() => {
-                let problem = format_args!("is `{other}`; only float, `bitnet` and MLX affine weights are supported");
-                return Err(block.error("quant_method", problem));
-            }
+            (Some(block), _) if mlx.is_none() => return Err(refusal(block, method)),
             // The mirror replaces BitNet's own block, and mlx-lm then always multiplies by the scales.
             _ if mlx.is_some() && architecture == Architecture::BitNet => {
                 Some(Ternary::parse(&Object::literal("", &json!({"linear_class": "autobitlinear"})))?)
             }
+            // Their own code rounds the weights, so no block says so.
+            _ if architecture == Architecture::BitNetLlama => {
+                let block = json!({"linear_class": "autobitlinear", "quantization_mode": "online"});
+                Some(Ternary::parse(&Object::literal("", &block))?)
+            }
             _ => None,
         };
         Ok(Self { ternary, mlx })
+    }
+}
+
+fn refusal(block: &Object, method: Option<&str>) -> Error {
+    // Older blocks name no method, but have keys that only bitsandbytes has.
+    let key =
+        ["load_in_4bit", "load_in_8bit"].into_iter().find(|key| block.get(key).is_some_and(|value| value == true));
+    match (method, key) {
+        (Some(method), _) => {
+            block.error("quant_method", format_args!("is `{method}`, which is not supported; {OTHER_RELEASES}"))
+        }
+        (None, Some(key)) => {
+            block.error(key, format_args!("is for bitsandbytes, which is not supported; {OTHER_RELEASES}"))
+        }
+        (None, None) => block.missing("quant_method"),
     }
 }

@@ -1,14 +1,24 @@
-//! `quantization_config`: which projections are ternary, and what their scales mean.
+//! `quantization_config`: which projections are ternary, and what their weights and scales mean.
 
-use fancy_regex::Regex;
+use fancy_regex::{Regex, RegexBuilder};
 
+use super::EPSILON;
 use crate::Result;
 use crate::json::Object;
+
+const UNCONVERTED: &str = "modules_to_not_convert";
+// These bound the memory and the time that patterns take.
+const MAX_PATTERNS: usize = 1 << 10;
+const MAX_PATTERN_BYTES: usize = 256 << 10;
+const MAX_BACKTRACKS: usize = 10_000;
 
 /// The format of a checkpoint whose `quant_method` is `bitnet`.
 pub struct Ternary {
     pub class: LinearClass,
+    /// That of the norm inside each projection, if they have one.
+    pub norm_eps: Option<f32>,
     unconverted: Vec<ModulePattern>,
+    block: Object,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -17,55 +27,63 @@ pub enum LinearClass {
     BitLinear,
     /// `(product + bias) * weight_scale`.
     AutoBitLinear,
+    /// `product * mean + bias`, over master weights that are rounded by their mean magnitude.
+    Online,
 }
 
 impl Ternary {
     pub(super) fn parse(json: &Object) -> Result<Self> {
-        let class = json.typed("linear_class", "`bitlinear` or `autobitlinear`", |value| match value.as_str()? {
-            "bitlinear" => Some(LinearClass::BitLinear),
-            "autobitlinear" => Some(LinearClass::AutoBitLinear),
-            _ => None,
-        })?;
-        let class = class.unwrap_or(LinearClass::BitLinear);
-        let mode = json.typed("quantization_mode", "`offline` or `online`", |value| {
-            value.as_str().filter(|mode| matches!(*mode, "offline" | "online"))
-        })?;
-        // `bitlinear` is packed whatever the mode says.
-        if mode == Some("online") && class == LinearClass::AutoBitLinear {
-            let problem = "is `online`, which is not supported yet; use the model's packed (`offline`) release";
-            return Err(json.error("quantization_mode", problem));
-        }
-        if json.is_set("use_rms_norm")? {
-            return Err(json.error("use_rms_norm", "is true; a norm inside each projection is not supported yet"));
-        }
-
-        let key = "modules_to_not_convert";
-        let compile = |entry: &str| {
-            ModulePattern::new(entry).ok_or_else(|| json.error(key, format_args!("has a malformed pattern, `{entry}`")))
+        let is = |key, [usual, other]: [&str; 2]| {
+            let is_other = json.typed(key, format_args!("`{usual}` or `{other}`"), |value| {
+                (value == usual || value == other).then_some(value == other)
+            });
+            is_other.map(|is_other| is_other == Some(true))
         };
-        let entries = json.strings(key)?.unwrap_or_else(|| vec!["lm_head"]);
-        Ok(Self { class, unconverted: entries.into_iter().map(compile).collect::<Result<_>>()? })
+        let is_auto = is("linear_class", ["bitlinear", "autobitlinear"])?;
+        let class = match (is_auto, is("quantization_mode", ["offline", "online"])?) {
+            (false, _) => LinearClass::BitLinear,
+            (true, false) => LinearClass::AutoBitLinear,
+            (true, true) => LinearClass::Online,
+        };
+        let eps = || json.number("rms_norm_eps", EPSILON).map(|eps| eps.unwrap_or(1e-6) as f32);
+        let norm_eps = json.is_set("use_rms_norm")?.then(eps).transpose()?;
+
+        let entries = json.strings(UNCONVERTED)?.unwrap_or_else(|| vec!["lm_head"]);
+        if entries.len() > MAX_PATTERNS {
+            let problem = format_args!("has more than {MAX_PATTERNS} entries; one such as `up_proj` can replace many");
+            return Err(json.error(UNCONVERTED, problem));
+        }
+        let compile = |entry| {
+            let malformed = || json.error(UNCONVERTED, format_args!("has a malformed pattern, `{entry:.60}`"));
+            ModulePattern::new(entry).ok_or_else(malformed)
+        };
+        let unconverted = entries.into_iter().map(compile).collect::<Result<_>>()?;
+        Ok(Self { class, norm_eps, unconverted, block: json.clone() })
     }
 
     /// Whether the linear layer `module` is ternary.
-    pub fn converts(&self, module: &str) -> bool {
-        !self.unconverted.iter().any(|pattern| pattern.matches(module))
+    pub fn converts(&self, module: &str) -> Result<bool> {
+        for ModulePattern { entry, leading } in &self.unconverted {
+            let too_slow =
+                |_| self.block.error(UNCONVERTED, format_args!("has `{entry:.60}`, which is too slow to match"));
+            if module.ends_with(entry) || leading.is_match(module).map_err(too_slow)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 }
 
-/// An entry is a module's suffix, or a regular expression for its leading components.
+/// An entry is a module's suffix, or a regular expression for its start, up to either side of a dot.
 struct ModulePattern {
-    suffix: String,
+    entry: String,
     leading: Regex,
 }
 
 impl ModulePattern {
     fn new(entry: &str) -> Option<Self> {
-        Some(Self { suffix: entry.into(), leading: Regex::new(&format!("^(?:{entry})$")).ok()? })
-    }
-
-    fn matches(&self, module: &str) -> bool {
-        let mut ends = module.match_indices('.').flat_map(|(dot, _)| [dot, dot + 1]).chain([module.len()]);
-        module.ends_with(&self.suffix) || ends.any(|end| self.leading.is_match(&module[..end]).unwrap_or(false))
+        let mut leading = RegexBuilder::new(&format!(r"^(?:{entry})(?:$|\.|(?<=\.))"));
+        leading.delegate_size_limit(MAX_PATTERN_BYTES).backtrack_limit(MAX_BACKTRACKS);
+        Some(Self { entry: entry.into(), leading: leading.build().ok()? })
     }
 }

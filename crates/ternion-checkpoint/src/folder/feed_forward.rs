@@ -32,6 +32,7 @@ impl Folder {
     }
 
     pub(super) fn expert_stacks(&self, block: &str, count: usize, hidden: usize, inner: usize) -> Result<[Matrix; 3]> {
+        self.expect_no_masters(&format!("{block}.experts"))?;
         let has = |name: &str| self.tensors.has(&format!("{block}.{name}"));
         let stack = |rows, cols| Shape { experts: Some(count), rows, cols };
         if PARTS.iter().any(|part| has(&format!("switch_mlp.{part}.weight"))) {

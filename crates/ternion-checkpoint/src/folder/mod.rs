@@ -2,8 +2,10 @@
 
 mod affine;
 mod feed_forward;
+mod foreign;
 mod names;
 mod ternary;
+mod trits;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -27,6 +29,8 @@ pub struct Folder {
     tensors: Tensors,
     /// Whether norms are stored as their weights less one.
     centred_norms: bool,
+    /// Whether only the weights' shapes and layouts matter.
+    is_outline: bool,
 }
 
 /// A matrix or a stack of them, as a model expects it.
@@ -63,23 +67,33 @@ impl Folder {
         let mut config = ModelConfig::parse(&json)?;
         let quantization = Quantization::parse(&json, config.architecture)?;
         let tensors = Tensors::read(folder, config.architecture)?;
+        foreign::refuse(&tensors, &quantization)?;
         config.tied_head = config.tied_head && !has_own_head(&tensors)?;
         let centred_norms = config.architecture.has_delta_rule() && !is_converted_by_mlx(&tensors);
+        let weights = Self { config: config.clone(), quantization, tensors, centred_norms, is_outline: false };
+        // Such a head has the embedding's floats, but rounds them.
+        config.tied_head &= !weights.has_masters(HEAD)?;
         Ok(Checkpoint {
             generation: GenerationDefaults::read(folder, &config::text_part(&json)?, config.architecture)?,
             text: TextFiles::read(folder)?,
-            config: config.clone(),
-            weights: Box::new(Self { config, quantization, tensors, centred_norms }),
+            config,
+            weights: Box::new(weights),
         })
     }
 
     fn linear(&self, module: &str, rows: usize, cols: usize, biased: bool) -> Result<Projection> {
-        let is_affine = || self.tensors.has(&format!("{module}.scales"));
-        if let Some(ternary) = self.quantization.ternary.as_ref().filter(|it| it.converts(module) && !is_affine()) {
-            return self.ternary(module, [rows, cols], biased, ternary.class);
+        if let Some(format) = self.ternary_format(module)? {
+            return self.ternary(module, Shape::new(rows, cols), biased, format);
         }
         let matrix = self.matrix(module, Shape::new(rows, cols))?;
         Ok(Projection { matrix, bias: self.bias(module, rows, biased)?, precision: InputPrecision::Float, norm: None })
+    }
+
+    /// The module under which the weights of `module` are stored. A tied table may be under either of its names.
+    fn holder<'a>(&self, module: &'a str) -> &'a str {
+        let is_stored = |module: &&str| self.tensors.has(&format!("{module}.weight"));
+        let is_tied = self.config.tied_head && [EMBEDDING, HEAD].contains(&module);
+        [module, EMBEDDING, HEAD].into_iter().filter(|_| is_tied).find(is_stored).unwrap_or(module)
     }
 
     /// A module's weights, in floats or affine codes.
@@ -133,13 +147,11 @@ impl WeightSource for Folder {
     }
 
     fn embedding(&self, module: &str, rows: usize, cols: usize) -> ternion_plan::Result<Matrix> {
-        // A tied table may be stored under either name.
-        let is_stored = |module| self.tensors.has(&format!("{module}.weight"));
-        let module = if self.config.tied_head && !is_stored(module) && is_stored(HEAD) { HEAD } else { module };
-        Ok(self.matrix(module, Shape::new(rows, cols))?)
+        Ok(self.matrix(self.holder(module), Shape::new(rows, cols))?)
     }
 
     fn router(&self, module: &str, rows: usize, cols: usize) -> ternion_plan::Result<Matrix> {
+        self.expect_no_masters(module)?;
         Ok(self.matrix(module, Shape::new(rows, cols))?)
     }
 
@@ -178,5 +190,9 @@ impl Weights for Folder {
         // Transformers saves a block of width zero, and older versions saved RoPE's frequencies.
         let has_weights = |tensor: &&Arc<Tensor>| !tensor.shape.contains(&0) && !tensor.name.ends_with(".inv_freq");
         self.tensors.unused("model.layers.").filter(has_weights).map(|tensor| tensor.name.as_str()).collect()
+    }
+
+    fn outline(&mut self) {
+        self.is_outline = true;
     }
 }

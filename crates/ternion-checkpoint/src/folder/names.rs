@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -20,8 +21,13 @@ const NESTED: [Prefixes; 3] = [
     &[("model.", "language_model.")],
 ];
 /// Parts of names that were spelled otherwise before or since.
-const RESPELLED: [(&str, &str); 3] =
-    [(".block_sparse_moe.", ".mlp."), (".router.layer.", ".router."), (".embeddings.", ".embedding.")];
+const RESPELLED: [(&str, &str); 5] = [
+    (".block_sparse_moe.", ".mlp."),
+    (".router.layer.", ".router."),
+    (".embeddings.", ".embedding."),
+    (".attn_sub_norm.", ".inner_attn_ln."),
+    (".ffn_sub_norm.", ".ffn_layernorm."),
+];
 
 pub struct Tensors {
     folder: PathBuf,
@@ -59,7 +65,7 @@ impl Tensors {
     pub fn require(&self, name: &str) -> Result<&Arc<Tensor>> {
         let tensor = self.find(name).ok_or_else(|| {
             let name = self.spell(name);
-            Error::file(&self.folder, format_args!("tensor `{name}` is missing; do the weights match config.json?"))
+            self.error(format_args!("tensor `{name}` is missing; do the weights match config.json?"))
         })?;
         self.used.borrow_mut().insert(tensor.name.clone());
         Ok(tensor)
@@ -73,7 +79,12 @@ impl Tensors {
         })
     }
 
-    fn spell(&self, name: &str) -> String {
+    pub fn error(&self, problem: impl Display) -> Error {
+        Error::file(&self.folder, problem)
+    }
+
+    /// `name`, with the first components that this checkpoint gives it.
+    pub fn spell(&self, name: &str) -> String {
         let replace = |&(asked, stored): &(&str, &str)| Some(format!("{stored}{}", name.strip_prefix(asked)?));
         self.prefixes.iter().find_map(replace).unwrap_or_else(|| name.into())
     }

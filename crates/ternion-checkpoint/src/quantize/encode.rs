@@ -1,11 +1,8 @@
 //! Floats to 4- or 8-bit affine codes, with the same bytes as MLX's `quantize` gives on a CPU.
 
-use bytemuck::{Pod, cast_slice_mut, zeroed_vec};
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
-use ternion_plan::{Affine, DType, Error, Layout, Matrix, Result};
+use ternion_plan::{Affine, Error, Layout, Matrix};
 
-use crate::lazy;
+use crate::{lazy, numbers};
 
 /// Keeps the step of a constant group from being zero.
 const LEAST_STEP: f32 = 1e-7;
@@ -17,7 +14,8 @@ pub fn lazily(name: &str, matrix: Matrix, affine: Affine) -> Matrix {
     let (name, floats, cols) = (name.to_owned(), matrix.clone(), matrix.cols);
     let row_bytes = affine.row_parts(cols).iter().sum();
     let data = lazy::by_rows(row_bytes, move |first, out| {
-        let weights = read_rows(&floats, affine.scales, first, out.len() / row_bytes)?;
+        let read_at = |offset, bytes: &mut [u8]| floats.data.read_at(offset, bytes);
+        let weights = numbers::read(affine.scales, first * cols as u64, out.len() / row_bytes * cols, read_at)?;
         if weights.iter().fold(false, |found, weight| found | !weight.is_finite()) {
             return Err(Error::Weights(format!("`{name}` has a weight that is not finite, and cannot be quantized")));
         }
@@ -25,20 +23,6 @@ pub fn lazily(name: &str, matrix: Matrix, affine: Affine) -> Matrix {
         Ok(())
     });
     Matrix { layout: Layout::Affine(affine), data, ..matrix }
-}
-
-fn read_rows(matrix: &Matrix, dtype: DType, first: u64, rows: usize) -> Result<Vec<f32>> {
-    fn read<T: Pod>(matrix: &Matrix, first: u64, rows: usize) -> Result<Vec<T>> {
-        let mut elements = zeroed_vec(rows * matrix.cols);
-        matrix.data.read_at(first * matrix.layout.bytes(1, matrix.cols), cast_slice_mut(&mut elements))?;
-        Ok(elements)
-    }
-    match dtype {
-        DType::F32 => read(matrix, first, rows),
-        DType::F16 => Ok(read::<f16>(matrix, first, rows)?.to_f32_vec()),
-        DType::BF16 => Ok(read::<bf16>(matrix, first, rows)?.to_f32_vec()),
-        DType::I8 | DType::U32 => Err(Error::Invalid(format!("{dtype} weights cannot be quantized"))),
-    }
 }
 
 fn encode_row(row: &[f32], affine: Affine, out: &mut [u8]) {

@@ -30,6 +30,10 @@ fn absent_keys_take_the_defaults_of_their_class() {
         summary(read(json!({"model_type": "bitnet"})).unwrap()),
         (Architecture::BitNet, [128256, 2560, 6912, 30, 20, 5, 2048], 1e-5, Activation::Relu2, 5e5, false)
     );
+    assert_eq!(
+        summary(read(json!({"architectures": ["BitnetForCausalLM"]})).unwrap()),
+        (Architecture::BitNetLlama, [32000, 4096, 11008, 32, 32, 32, 2048], 1e-6, Activation::Silu, 1e4, false)
+    );
 }
 
 #[test]
@@ -106,7 +110,7 @@ fn what_cannot_run_is_refused_by_name() {
     for (keys, message) in [
         (json!({"model_type": "gpt2"}), "`model_type` is `gpt2`"),
         (json!({"model_type": null}), "`model_type` is missing"),
-        (json!({"architectures": ["BitnetForCausalLM"]}), "1bitLLM"),
+        (json!({"architectures": ["BitnetForCausalLM"], "input_bits": 4}), "`input_bits` must be 8"),
         (json!({"num_key_value_heads": 5}), "not a multiple of `num_key_value_heads` (5)"),
         (json!({"hidden_size": 100}), "`hidden_size` is 100"),
         (json!({"hidden_size": 96}), "`head_dim` must be even"),
@@ -120,14 +124,25 @@ fn what_cannot_run_is_refused_by_name() {
         (json!({"rope_scaling": {"rope_type": "llama3"}}), "`rope_scaling.low_freq_factor` is missing"),
         (json!({"rope_scaling": llama3(0.0)}), "`rope_scaling.factor` must be"),
         (json!({"quantization": {"bits": 4, "mode": "mxfp4"}}), "`quantization.mode` is `mxfp4`"),
-        (ternary("quant_method", json!("awq")), "`quantization_config.quant_method` is `awq`"),
-        (ternary("quantization_mode", json!("online")), "is `online`"),
-        (ternary("use_rms_norm", json!(true)), "use_rms_norm"),
+        (ternary("quantization_mode", json!("lazy")), "must be `offline` or `online`"),
+        (ternary("use_rms_norm", json!(1)), "use_rms_norm"),
         (ternary("linear_class", json!("linear")), "linear_class"),
         (ternary("modules_to_not_convert", json!(["mlp["])), "malformed pattern, `mlp[`"),
+        (ternary("modules_to_not_convert", json!([r"\w{5000}"])), "malformed pattern"),
+        (ternary("modules_to_not_convert", json!(vec!["mlp"; 1025])), "more than 1024 entries"),
     ] {
         refused(read(keys), &["config.json", message]);
     }
+}
+
+#[test]
+fn other_quantization_methods_are_refused_by_name() {
+    for method in ["gptq", "awq", "fp8", "bitsandbytes", "compressed-tensors"] {
+        let block = json!({"quant_method": method, "bits": 4, "group_size": 128});
+        refused(read(json!({"quantization_config": block})), &[&format!("quant_method` is `{method}`"), "release"]);
+    }
+    let older = json!({"load_in_4bit": false, "load_in_8bit": true});
+    refused(read(json!({"quantization_config": older})), &["load_in_8bit` is for bitsandbytes"]);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use serde_json::json;
+use serde_json::{Value, json};
 use ternion_checkpoint::{Checkpoint, Progress, locate};
 use ternion_plan::DType;
 
@@ -28,6 +28,43 @@ fn shards_are_read_together() {
         [checkpoint.weights.vector("a", 1).unwrap(), checkpoint.weights.vector("b", 1).unwrap()],
         [[1.5], [2.5]]
     );
+}
+
+#[test]
+fn one_complete_file_wins_over_a_stale_index() {
+    let folder = sharded();
+    folder.remove("2.safetensors").write("model.safetensors", shard("a", 7.0));
+    assert_eq!(folder.open().unwrap().weights.vector("a", 1).unwrap(), [7.0]);
+}
+
+#[test]
+fn files_saved_on_windows_are_read() {
+    let folder = sharded();
+    let save = |name, value: Value| folder.write(name, format!("\u{feff}{value:#}\n").replace('\n', "\r\n"));
+    save("config.json", json!({"model_type": "llama", "_name_or_path": r"C:\Modèles\Infinity"}));
+    save("generation_config.json", json!({"eos_token_id": 5}));
+    save(INDEX, json!({"weight_map": {"a": "1.safetensors"}}));
+    let checkpoint = folder.open().unwrap();
+    assert_eq!((checkpoint.weights.vector("a", 1).unwrap(), checkpoint.generation.stop_tokens), (vec![1.5], vec![5]));
+}
+
+#[test]
+#[cfg(unix)]
+fn links_are_followed_as_in_the_hub_cache() {
+    use std::os::unix::fs::symlink;
+    let (blobs, cache) = (sharded(), tempfile::TempDir::new().unwrap());
+    let (snapshot, alias) = (cache.path().join("snapshots/révision 1"), cache.path().join("mon modèle"));
+    fs::create_dir_all(&snapshot).unwrap();
+    symlink(blobs.root(), cache.path().join("blobs")).unwrap();
+    symlink(&snapshot, &alias).unwrap();
+    for (hash, name) in ["config.json", "tokenizer.json", INDEX, "1.safetensors", "2.safetensors"].iter().enumerate() {
+        fs::rename(blobs.path(name), blobs.path(&hash.to_string())).unwrap();
+        symlink(format!("../../blobs/{hash}"), snapshot.join(name)).unwrap();
+    }
+    assert_eq!(Checkpoint::open(&alias).unwrap().weights.vector("b", 1).unwrap(), [2.5]);
+
+    symlink("../../blobs/lost", snapshot.join("generation_config.json")).unwrap();
+    refused(Checkpoint::open(&alias), &["mon modèle/generation_config.json", "missing"]);
 }
 
 #[test]

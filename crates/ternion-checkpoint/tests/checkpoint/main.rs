@@ -7,4 +7,5 @@ mod fixture;
 mod packed;
 mod random;
 mod settings;
+mod ternary;
 mod weights;

@@ -92,7 +92,8 @@ fn floats_are_accepted_only_where_transformers_leaves_them() {
     {
         assert!(stays_float(UP, json!([entry])), "{entry}");
     }
-    for entry in ["mlp", "model.layers.11", "model.lay", ".*up"] {
+    assert!(stays_float(UP, json!(["(?!.*attn).*"])));
+    for entry in ["mlp", "model.layers.11", "model.lay", ".*up", "model$", "(?!.*mlp).*"] {
         assert!(!stays_float(UP, json!([entry])), "{entry}");
     }
 }
@@ -109,6 +110,28 @@ fn a_mismatched_tensor_is_named() {
     refused(unscaled.projection(UP, 4, 3, false), &["up_proj.weight_scale` is missing"]);
     let integers = open(json!({}), &[raw("table.weight", "I8", &[1, 1], &[0])]);
     refused(integers.embedding("table", 1, 1), &["`table.weight` is I8"]);
+}
+
+#[test]
+fn other_quantization_methods_are_known_by_their_tensors() {
+    for (method, parts) in [
+        ("GPTQ", "g_idx:I32 qweight:I32 qzeros:I32 scales:F32"),
+        ("AWQ or GPTQ", "qweight:I32 qzeros:I32 scales:F32"),
+        ("FP8", "weight:F8_E4M3 weight_scale_inv:F32"),
+        ("bitsandbytes", "weight.absmax:F32 weight:U8"),
+        ("bitsandbytes", "SCB:F32 weight:I8"),
+        ("compressed-tensors", "weight_packed:I32 weight_scale:F32"),
+        ("compressed-tensors", "weight:I8 weight_scale:F32"),
+    ] {
+        let parts: Vec<_> = parts.split(' ').filter_map(|part| part.split_once(':')).collect();
+        let tensor = |&(part, dtype): &(_, _)| raw(&format!("{UP}.{part}"), dtype, &[0], &[]);
+        let tensors: Vec<_> = parts.iter().map(tensor).collect();
+        let message = format!("`{UP}.{}` shows that the weights are {method},", parts[0].0);
+        // A block with no method looks like MLX's.
+        for keys in [json!({}), json!({"quantization_config": {"bits": 4, "group_size": 128}})] {
+            refused(Folder::new(keys, &tensors).open(), &[&message]);
+        }
+    }
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
-use ternion_checkpoint::{Bits, ModelConfig, RandomFormat, RandomWeights};
+use ternion_checkpoint::{Architecture, Bits, ModelConfig, RandomFormat, RandomWeights, Weights};
 use ternion_engine::{Engine, Limits};
 use ternion_plan::{NoFuse, WeightSource};
 use ternion_server::Defaults;
@@ -154,11 +154,17 @@ impl WeightOptions {
         self.model.as_deref().or(self.random.as_deref()).unwrap_or_default()
     }
 
-    pub fn open(&self, builder: &mut ModelBuilder) -> Outcome<(ModelConfig, Box<dyn WeightSource>)> {
+    /// `prepare` sees weights that come from files.
+    pub fn open(
+        &self,
+        builder: &mut ModelBuilder,
+        prepare: fn(&mut dyn Weights),
+    ) -> Outcome<(ModelConfig, Box<dyn WeightSource>)> {
         if let Some((config, weights)) = self.random()? {
             return Ok((config, Box::new(weights)));
         }
-        let checkpoint = builder.open_checkpoint()?;
+        let mut checkpoint = builder.open_checkpoint()?;
+        prepare(&mut *checkpoint.weights);
         Ok((checkpoint.config, checkpoint.weights))
     }
 
@@ -181,7 +187,7 @@ impl WeightOptions {
                 return Err(Failure::Usage(format!("`{shape}` is neither a file nor one of the shapes {shapes}")));
             }
         };
-        let ternary = matches!(config.architecture, ternion_checkpoint::Architecture::BitNet);
+        let ternary = matches!(config.architecture, Architecture::BitNet | Architecture::BitNetLlama);
         let body = self.weights.unwrap_or(if ternary { Format::Ternary } else { Format::Bf16 });
         Ok(Some((config, RandomWeights::new(body.into(), self.head.unwrap_or(Format::Bf16).into()))))
     }

@@ -13,14 +13,15 @@ use crate::support::{builder, copy_of, data, device, json, mean_error, numbers, 
 /// The mean error in a log-probability that the f16 cache explains.
 const CACHE_ERROR: f64 = 0.002;
 
-/// The tolerance where products round their inputs: to int8 for affine weights, and else to the weights' type.
+/// The tolerance where products round their inputs: to int8 for packed weights, and else to the weights' type.
 /// A fixture's `drift` is how far that moved its reference. Other roundings of that size move it about as far.
 fn with_rounded_inputs(name: &str) -> f64 {
     CACHE_ERROR + 1.5 * json(data(name).join("expected.json"))["drift"].as_f64().unwrap()
 }
 
 pub fn tolerance(name: &str) -> f64 {
-    if device() == "cpu" && !name.starts_with("mlx-") { CACHE_ERROR } else { with_rounded_inputs(name) }
+    let has_int8_inputs = name.starts_with("mlx-") || name.starts_with("ternary-");
+    if device() == "cpu" && !has_int8_inputs { CACHE_ERROR } else { with_rounded_inputs(name) }
 }
 
 /// The log-probabilities of the text of the fixture `name`.
@@ -80,6 +81,9 @@ fixtures! {
     qwen3_next: "qwen3-next",
     qwen3_5_beside_a_vision_tower: "qwen3.5-vision",
     qwen3_5_moe: "qwen3.5-moe",
+    ternary_1bitllm: "ternary-1bitllm",
+    ternary_masters_with_inner_norms: "ternary-masters",
+    ternary_unpacked_with_split_rows: "ternary-unpacked",
     mlx_with_every_width_and_group: "mlx-mixed",
     mlx_granite_moe: "mlx-granitemoe",
     mlx_granite_hybrid: "mlx-granitehybrid",
@@ -97,6 +101,7 @@ fixtures! {
 #[test]
 fn a_small_change_in_a_formula_is_far_outside_every_tolerance() {
     let yarn = json!({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "truncate": false});
+    let usual_epsilon = json!({"quant_method": "bitnet", "linear_class": "autobitlinear", "use_rms_norm": true});
     for (name, key, value) in [
         ("mistral", "sliding_window", json!(21)),
         ("qwen2", "max_window_layers", json!(2)),
@@ -109,6 +114,8 @@ fn a_small_change_in_a_formula_is_far_outside_every_tolerance() {
         ("granitehybrid-moe", "position_embedding_type", json!("rope")),
         ("mamba2", "time_step_limit", json!([0.0, 0.9])),
         ("qwen3-next", "partial_rotary_factor", json!(0.5)),
+        ("ternary-1bitllm", "hidden_act", json!("relu2")),
+        ("ternary-unpacked", "quantization_config", usual_epsilon),
     ] {
         let copy = copy_of(data(name));
         set_key(copy.path().join("config.json"), key, value);
