@@ -24,6 +24,9 @@ pub struct Checkpoint {
 pub trait Weights: WeightSource {
     /// Once a model has been recorded: warns of the tensors that it did not ask for, or refuses them.
     fn check_unused(&self) -> Result<()>;
+
+    /// Promises that the weights will only be planned for, so that a scale which takes a pass over them is left out.
+    fn outline(&mut self) {}
 }
 
 impl Checkpoint {

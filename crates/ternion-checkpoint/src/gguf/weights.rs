@@ -82,11 +82,11 @@ impl Gguf {
         let bias = bias.map(|bias| picked.iter().map(|&row| bias[row]).collect());
         let Some(scale) = scale else {
             let matrix = rows::select(&self.stack(&module, [1, rows, cols])?, &ranges);
-            return Ok(Projection { matrix, bias, precision: InputPrecision::Float });
+            return Ok(Projection { matrix, bias, norm: None, precision: InputPrecision::Float });
         };
         let factor = self.find(&format!("{module}.scale")).map(|factor| floats(factor, 1)).transpose()?;
         let matrix = ternary::matrix(tensor.clone(), picked, cols, scale * factor.map_or(1.0, |factor| factor[0]))?;
-        Ok(Projection { matrix, bias, precision: InputPrecision::Int8 })
+        Ok(Projection { matrix, bias, norm: None, precision: InputPrecision::Int8 })
     }
 
     /// Finds the `rows` rows of `module`, which a file may have reordered, or merged with those of others.
