@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 /// A result whose failure is a checkpoint's or the hub's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A failure to find, download or read a checkpoint. The message is complete without its cause.
+/// A failure to find, download, read or write a checkpoint. The message is complete without its cause.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The name is not a folder's, and the hub did not supply it either.
@@ -44,6 +44,18 @@ pub enum Error {
         /// What the network or the hub did.
         reason: String,
     },
+    /// The model's owner has not given this user access.
+    #[error("{0}")]
+    Gated(String),
+    /// A hub name is malformed, or picks none or several of the models that there are.
+    #[error("{0}")]
+    Name(String),
+    /// The weights were not downloaded, since they could not be loaded.
+    #[error("{0}")]
+    TooLarge(String),
+    /// The weights could not be gathered or quantized.
+    #[error(transparent)]
+    Weights(#[from] ternion_plan::Error),
     /// An environment variable is missing or cannot be used.
     #[error("{0}")]
     Environment(String),

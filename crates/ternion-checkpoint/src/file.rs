@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek};
 use std::path::Path;
 
+use bytesize::ByteSize;
+
 use crate::{Error, Result};
 
 pub const CONFIG: &str = "config.json";
@@ -12,11 +14,13 @@ pub const TOKENIZER: &str = "tokenizer.json";
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub const CHAT_TEMPLATE_JSON: &str = "chat_template.json";
 pub const WEIGHTS: &str = "model.safetensors";
 pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
 /// The files that are read if they exist.
-pub const OPTIONAL: [&str; 4] = [GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, CHAT_TEMPLATE];
+pub const OPTIONAL: [&str; 5] =
+    [GENERATION_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS_MAP, CHAT_TEMPLATE, CHAT_TEMPLATE_JSON];
 
 const LFS_SIGNATURE: &[u8] = b"version https://git-lfs";
 const MAX_TEXT_BYTES: u64 = 64 << 20;
@@ -59,14 +63,27 @@ pub fn read_text(path: &Path) -> Result<String> {
     }
 }
 
-/// The error for a path that should be a checkpoint's folder and is not.
-pub fn not_a_folder(path: &Path) -> Error {
-    let problem = if !path.exists() {
-        "no such folder exists"
-    } else if path.extension().is_some_and(|extension| extension == "gguf") {
-        "GGUF files are not supported yet; give a folder with config.json and safetensors weights"
-    } else {
-        "this is a file; give the folder that holds config.json and the weights"
-    };
-    Error::file(path, problem)
+/// The size of what `path` leads to, or 0 if that is nothing.
+pub fn len(path: &Path) -> u64 {
+    fs::metadata(path).map_or(0, |metadata| metadata.len())
+}
+
+/// Applies the rules of Unix and Windows alike, so that a relative path is accepted on both or on neither.
+pub fn stays_inside(name: &str) -> bool {
+    !name.contains(|c: char| c.is_control() || c == '\\' || c == ':')
+        && name.split('/').all(|part| !matches!(part, "" | "." | ".."))
+}
+
+/// Refuses to start on `bytes` that `folder`, which need not exist yet, has no room for.
+pub fn expect_space(folder: &Path, bytes: u64, remedy: &str) -> Result<()> {
+    let absolute = std::path::absolute(folder).map_err(Error::io(folder))?;
+    // Some network file systems report no size at all, and are then tried.
+    let disk = absolute.ancestors().find_map(|path| fs4::statvfs(path).ok()).filter(|disk| disk.total_space() > 0);
+    match disk.map(|disk| disk.available_space()) {
+        Some(free) if free < bytes => {
+            let [bytes, free] = [bytes, free].map(|bytes| ByteSize(bytes).display().si());
+            Err(Error::file(folder, format_args!("this takes {bytes} more, but the disk has {free} free; {remedy}")))
+        }
+        Some(_) | None => Ok(()),
+    }
 }

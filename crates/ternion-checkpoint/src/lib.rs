@@ -1,12 +1,13 @@
 //! Model files in, named weights and one configuration type out.
 //!
-//! [`locate`] turns a folder or a hub name into a folder, and [`Checkpoint::open`] reads it. Keys, defaults and tensor
+//! [`locate`] turns a path or a hub name into a path, and [`Checkpoint::open`] reads it. Keys, defaults and tensor
 //! names mean what they mean to transformers.
 //!
 //! This crate is internal to Ternion, and its API may change in any release.
 
 mod checkpoint;
 mod config;
+mod convert;
 mod error;
 mod file;
 mod folder;
@@ -27,9 +28,10 @@ pub use config::{
     Architecture, AttentionConfig, ExpertsConfig, LayerConfig, Mixer, ModelConfig, Multipliers, RecurrenceConfig, Rope,
     RopeScaling, Yarn,
 };
+pub use convert::Conversion;
 pub use error::{Error, Result};
 pub use generation::GenerationDefaults;
-pub use hub::{Progress, locate};
+pub use hub::{Cached, Progress, Purpose, list_cache, locate, locate_for, remove_from_cache};
 pub use quantize::{Bits, Quantizer};
 pub use random::{RandomFormat, RandomWeights};
 pub use rows::select_rows;

@@ -38,16 +38,11 @@ pub fn names_in(index: &Path) -> Result<BTreeSet<String>> {
     let map = index.object("weight_map")?.ok_or_else(|| index.missing("weight_map"))?;
     let shard = |tensor| {
         let name = map.typed(tensor, "the name of a file inside the model's folder", |value| {
-            value.as_str().filter(|name| stays_inside(name)).map(str::to_owned)
+            value.as_str().filter(|name| file::stays_inside(name)).map(str::to_owned)
         })?;
         name.ok_or_else(|| map.missing(tensor))
     };
     map.keys().map(shard).collect()
-}
-
-/// Applies the rules of Unix and Windows alike, so that a checkpoint is accepted on both or on neither.
-fn stays_inside(name: &str) -> bool {
-    !name.contains(['\\', ':', '\0']) && name.split('/').all(|part| !matches!(part, "" | "." | ".."))
 }
 
 /// Explains a folder whose weights are not where, or in the format that, they should be.
@@ -61,7 +56,7 @@ pub fn other_weights(folder: &Path) -> Option<Error> {
         return misplaced.then(|| Error::file(path, problem));
     }
     if let Some(path) = first("gguf") {
-        return Some(Error::file(path, "GGUF files are not supported yet; use the model's safetensors release"));
+        return Some(Error::file(path, "this is GGUF; give the file itself, not its folder"));
     }
     let pickle = ["bin", "pth", "pt"].into_iter().find_map(first)?;
     Some(Error::file(pickle, "PyTorch weights are not supported; convert them to safetensors with `save_pretrained`"))

@@ -17,8 +17,14 @@ type Listener = Box<dyn FnMut(&Download) + Send>;
 /// Passes the hub client's progress to the user's listener, if there is one.
 #[derive(Default)]
 pub(crate) struct Reporter {
-    pub listener: Option<Listener>,
+    listener: Option<Listener>,
     current: Download,
+}
+
+impl Reporter {
+    pub fn to(listener: impl FnMut(&Download) + Send + 'static) -> Self {
+        Self { listener: Some(Box::new(listener)), current: Download::default() }
+    }
 }
 
 impl ternion_checkpoint::Progress for Reporter {

@@ -1,13 +1,13 @@
 //! Loading a model: the options, and the steps from a name to a running engine.
 
-use ternion_checkpoint::{Bits, Checkpoint, ModelConfig, Quantizer};
+use ternion_checkpoint::{Bits, Checkpoint, ModelConfig, Purpose, Quantizer};
 use ternion_engine::{Blueprint, Duty, Engine, Limits, megabytes};
 use ternion_plan::{Backend, NoFuse, Plan, WeightSource};
 use ternion_service::{Prompter, Service};
 
 use crate::download::Reporter;
 use crate::routing::SelfCheck;
-use crate::{DeviceChoice, Download, Error, Model, Result, SharedModel, routing};
+use crate::{DeviceChoice, Download, Error, ErrorKind, Model, Result, SharedModel, routing};
 
 /// A format that float weights can be given while they load: MLX's affine codes, in groups of 64, or of 32
 /// where only that divides a row.
@@ -18,6 +18,15 @@ pub enum Quantization {
     FourBit,
     /// Eight bits a weight.
     EightBit,
+}
+
+impl Quantization {
+    pub(crate) fn bits(self) -> Bits {
+        match self {
+            Self::FourBit => Bits::Four,
+            Self::EightBit => Bits::Eight,
+        }
+    }
 }
 
 /// Options for loading a [`Model`] or a [`SharedModel`].
@@ -103,7 +112,7 @@ impl ModelBuilder {
 
     /// Calls `listener` as files arrive from the hub.
     pub fn on_download(mut self, listener: impl FnMut(&Download) + Send + 'static) -> Self {
-        self.reporter.listener = Some(Box::new(listener));
+        self.reporter = Reporter::to(listener);
         self
     }
 
@@ -129,7 +138,7 @@ impl ModelBuilder {
 
     pub(crate) fn load_checkpoint(&mut self, duty: Duty) -> Result<(Engine, Prompter)> {
         let backend = self.open_device()?;
-        let checkpoint = self.open_checkpoint()?;
+        let checkpoint = self.open_checkpoint(&*backend)?;
         let prompter = Prompter::open(&checkpoint.text, checkpoint.generation.clone()).map_err(Error::service)?;
         let blueprint = self.blueprint(&checkpoint.config, &*checkpoint.weights, &*backend, duty)?;
         checkpoint.report_unused();
@@ -140,10 +149,15 @@ impl ModelBuilder {
         routing::resolve(self.device, self.threads, SelfCheck::Run)
     }
 
-    pub(crate) fn open_checkpoint(&mut self) -> Result<Checkpoint> {
-        let folder = ternion_checkpoint::locate(&self.name, &mut self.reporter).map_err(Error::model)?;
-        tracing::info!("model files in {}", folder.display());
-        Checkpoint::open(&folder).map_err(Error::model)
+    pub(crate) fn open_checkpoint(&mut self, backend: &dyn Backend) -> Result<Checkpoint> {
+        let memory = backend.available_memory().map_err(Error::plan)?.min(self.max_memory.unwrap_or(u64::MAX));
+        let purpose = Purpose::Run { memory, quantize: self.quantization.map(Quantization::bits) };
+        let path = ternion_checkpoint::locate_for(purpose, &self.name, &mut self.reporter).map_err(|error| {
+            let is_too_large = matches!(error, ternion_checkpoint::Error::TooLarge(_));
+            Error::new(if is_too_large { ErrorKind::OutOfMemory } else { ErrorKind::Model }, error)
+        })?;
+        tracing::info!("model files in {}", path.display());
+        Checkpoint::open(&path).map_err(Error::model)
     }
 
     pub(crate) fn blueprint(
@@ -181,11 +195,8 @@ impl ModelBuilder {
     }
 
     fn record(&self, config: &ModelConfig, weights: &dyn WeightSource) -> ternion_plan::Result<Plan> {
-        let quantizer = match self.quantization {
-            None => return ternion_models::record(config, weights),
-            Some(Quantization::FourBit) => Quantizer::new(weights, Bits::Four),
-            Some(Quantization::EightBit) => Quantizer::new(weights, Bits::Eight),
-        };
+        let Some(format) = self.quantization else { return ternion_models::record(config, weights) };
+        let quantizer = Quantizer::new(weights, format.bits());
         ternion_models::record(config, &quantizer).inspect(|_| quantizer.report())
     }
 }

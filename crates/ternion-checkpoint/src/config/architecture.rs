@@ -61,7 +61,7 @@ impl Architecture {
         })
     }
 
-    pub(super) fn is_granite(self) -> bool {
+    pub(crate) fn is_granite(self) -> bool {
         matches!(self, Self::Granite | Self::GraniteMoe | Self::GraniteMoeHybrid)
     }
 
@@ -81,7 +81,7 @@ impl Architecture {
     }
 
     /// `json`, with the defaults of this architecture's class for its absent keys.
-    pub(super) fn complete(self, json: Object) -> Object {
+    pub(crate) fn complete(self, json: Object) -> Object {
         let (relative, differences) = self.defaults();
         let json = json.with_defaults(&differences);
         match relative {

@@ -16,6 +16,7 @@ use crate::json::Object;
 use crate::tensor::Tensor;
 use crate::{Checkpoint, GenerationDefaults, ModelConfig, Result, TextFiles, Weights, file, shards};
 use names::Tensors;
+pub use names::{MAMBA, NESTED_BY_MLX, Prefixes, spell};
 
 const EMBEDDING: &str = "model.embed_tokens";
 const HEAD: &str = "lm_head";
@@ -120,11 +121,17 @@ fn has_own_head(tensors: &Tensors) -> Result<bool> {
     Ok(false)
 }
 
-/// mlx-lm adds the one to centred norms as it converts them, and only its other changes show that it has.
+/// mlx-lm adds the one to centred norms as it turns convolutions, and only its other changes show that it has.
 fn is_converted_by_mlx(tensors: &Tensors) -> bool {
-    tensors.iter().any(|tensor| {
-        tensor.name.contains(".switch_mlp.") || tensor.name.ends_with(".conv1d.weight") && tensor.shape.ends_with(&[1])
-    })
+    match tensors.iter().find(|tensor| tensor.name.ends_with(".conv1d.weight")) {
+        Some(convolution) => convolution.shape.ends_with(&[1]),
+        None => tensors.iter().any(|tensor| tensor.name.contains(".switch_mlp.")),
+    }
+}
+
+/// Whether the models that store norms as their weights less one do so with this tensor.
+pub fn is_centred_norm(name: &str) -> bool {
+    name.ends_with("norm.weight") && !name.contains(".linear_attn.")
 }
 
 impl WeightSource for Folder {
@@ -166,7 +173,7 @@ impl WeightSource for Folder {
 
     fn vector(&self, name: &str, len: usize) -> ternion_plan::Result<Vec<f32>> {
         let mut numbers = self.floats(name, &[len])?;
-        if self.centred_norms && name.ends_with("norm.weight") && !name.contains(".linear_attn.") {
+        if self.centred_norms && is_centred_norm(name) {
             numbers.iter_mut().for_each(|number| *number += 1.0);
         }
         Ok(numbers)

@@ -9,16 +9,13 @@ use crate::tensor::Tensor;
 use crate::{Architecture, Error, Result, shards};
 
 /// The start of a name, and what a checkpoint has in its place. The first that fits applies.
-type Prefixes = &'static [(&'static str, &'static str)];
+pub type Prefixes = &'static [(&'static str, &'static str)];
 
-const MAMBA: Prefixes =
+pub const MAMBA: Prefixes =
     &[("model.embed_tokens.", "backbone.embeddings."), ("model.norm.", "backbone.norm_f."), ("model.", "backbone.")];
+pub const NESTED_BY_MLX: Prefixes = &[("model.", "language_model.model."), ("lm_head.", "language_model.lm_head.")];
 /// A language model beside a vision tower, as transformers saves it, as mlx-lm does, and without its head.
-const NESTED: [Prefixes; 3] = [
-    &[("model.", "model.language_model.")],
-    &[("model.", "language_model.model."), ("lm_head.", "language_model.lm_head.")],
-    &[("model.", "language_model.")],
-];
+const NESTED: [Prefixes; 3] = [&[("model.", "model.language_model.")], NESTED_BY_MLX, &[("model.", "language_model.")]];
 /// Parts of names that were spelled otherwise before or since.
 const RESPELLED: [(&str, &str); 3] =
     [(".block_sparse_moe.", ".mlp."), (".router.layer.", ".router."), (".embeddings.", ".embedding.")];
@@ -74,9 +71,14 @@ impl Tensors {
     }
 
     fn spell(&self, name: &str) -> String {
-        let replace = |&(asked, stored): &(&str, &str)| Some(format!("{stored}{}", name.strip_prefix(asked)?));
-        self.prefixes.iter().find_map(replace).unwrap_or_else(|| name.into())
+        spell(self.prefixes, name)
     }
+}
+
+/// What a checkpoint with these prefixes calls the tensor that a model asks for as `name`.
+pub fn spell(prefixes: Prefixes, name: &str) -> String {
+    let replace = |&(asked, stored): &(&str, &str)| Some(format!("{stored}{}", name.strip_prefix(asked)?));
+    prefixes.iter().find_map(replace).unwrap_or_else(|| name.into())
 }
 
 /// A model saved without its head lacks the first component of each name.

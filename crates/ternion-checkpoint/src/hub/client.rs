@@ -1,25 +1,38 @@
 //! The hub's HTTP protocol, for one model.
 
+use std::fmt::Display;
 use std::io::Read;
 use std::time::Duration;
 
+use serde_json::Value;
 use ureq::http::{Method, Request, StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 
-use super::{Settings, cache, is_unreserved};
+use super::Settings;
+use super::name::{Name, is_commit, is_unreserved};
 use crate::{Error, Result, file};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a start may be held up by the search for a newer revision of a cached model.
 const HURRIED_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_REDIRECTS: usize = 10;
+const MAX_LISTING_BYTES: u64 = 32 << 20;
 
 type Response = ureq::http::Response<ureq::Body>;
 
 pub struct Client<'a> {
+    pub name: Name<'a>,
     agent: ureq::Agent,
     settings: &'a Settings,
-    model: &'a str,
+    /// The limit on asking what the revision is now.
+    deadline: Option<Duration>,
+}
+
+/// The files of a revision.
+pub struct Listing {
+    pub commit: String,
+    /// Their paths, which may be anything, and their sizes, which are 0 if the hub gives none.
+    pub files: Vec<(String, u64)>,
 }
 
 /// A file of one revision, as the hub describes it.
@@ -42,7 +55,8 @@ struct Options {
 }
 
 impl<'a> Client<'a> {
-    pub fn new(settings: &'a Settings, model: &'a str) -> Self {
+    /// `hurry` says that there is a cached copy to make do with.
+    pub fn new(settings: &'a Settings, name: Name<'a>, hurry: bool) -> Self {
         let config = ureq::Agent::config_builder()
             .tls_config(tls_config())
             .proxy(settings.proxy.clone())
@@ -54,32 +68,67 @@ impl<'a> Client<'a> {
             .timeout_connect(Some(CONNECT_TIMEOUT))
             .timeout_per_read(Some(settings.timeout))
             .timeout_per_write(Some(settings.timeout));
-        Self { agent: config.build().new_agent(), settings, model }
+        Self { name, agent: config.build().new_agent(), settings, deadline: hurry.then_some(HURRIED_TIMEOUT) }
     }
 
-    /// The commit at the head of the main branch.
-    pub fn main_commit(&self, hurry: bool) -> Result<String> {
-        let endpoint = &self.settings.endpoint;
-        let not_found = |reason| Error::NotFound { model: self.model.into(), reason };
-        let deadline = hurry.then_some(HURRIED_TIMEOUT);
-        let options = Options { method: Method::HEAD, deadline, answered_by: Some("x-repo-commit"), first_byte: 0 };
-        let response = self
-            .send(&self.url("main", file::CONFIG), &options)
-            .map_err(|error| not_found(format!("the hub at {endpoint} cannot be reached: {error}")))?;
-
-        let status = response.status();
-        if header(&response, "x-error-code") == Some("GatedRepo") {
-            let reason = format!("the model is gated; request access at {endpoint}/{} and set HF_TOKEN", self.model);
-            return Err(self.error(file::CONFIG, reason));
-        }
-        match (header(&response, "x-repo-commit").filter(|commit| cache::is_commit(commit)), status.as_u16()) {
+    /// The commit that the revision is at.
+    pub fn commit(&self) -> Result<String> {
+        let answered_by = Some("x-repo-commit");
+        let options = Options { method: Method::HEAD, deadline: self.deadline, answered_by, first_byte: 0 };
+        let response = self.ask(&self.url(self.name.revision_or_main(), file::CONFIG), &options)?;
+        match (header(&response, "x-repo-commit").filter(|commit| is_commit(commit)), response.status().as_u16()) {
             (Some(commit), 200..=399 | 404) => Ok(commit.into()),
-            // The hub answers alike for models that are private and those that do not exist.
-            (_, 401 | 403 | 404) => Err(not_found(format!(
-                "the hub at {endpoint} has no such model (if it is private, set HF_TOKEN to a token that can read it)"
-            ))),
-            _ => Err(not_found(format!("the hub at {endpoint} answered {status}, without naming a revision"))),
+            _ => Err(self.refusal(&response)),
         }
+    }
+
+    pub fn list(&self) -> Result<Listing> {
+        let (endpoint, model, revision) = (&self.settings.endpoint, self.name.model, self.name.revision_or_main());
+        let url = format!("{endpoint}/api/models/{model}/revision/{}?blobs=true", escape(revision));
+        let response = self.ask(&url, &Options { deadline: self.deadline, ..Options::default() })?;
+        if !response.status().is_success() {
+            return Err(self.refusal(&response));
+        }
+        let unusable = |why: &dyn Display| self.not_found(format!("gave no usable list of its files: {why}"));
+        let body = response.into_body().into_with_config().limit(MAX_LISTING_BYTES).read_to_vec();
+        let info: Value = serde_json::from_slice(&body.map_err(|why| unusable(&why))?).map_err(|why| unusable(&why))?;
+        let commit = info["sha"].as_str().filter(|commit| is_commit(commit));
+        let (commit, siblings) =
+            commit.zip(info["siblings"].as_array()).ok_or_else(|| unusable(&"it is incomplete"))?;
+        let file = |file: &Value| Some((file["rfilename"].as_str()?.into(), file["size"].as_u64().unwrap_or(0)));
+        Ok(Listing { commit: commit.into(), files: siblings.iter().filter_map(file).collect() })
+    }
+
+    fn ask(&self, url: &str, options: &Options) -> Result<Response> {
+        self.send(url, options).map_err(|error| self.not_found(format!("cannot be reached: {error}")))
+    }
+
+    /// Explains an answer that is not about any one file.
+    fn refusal(&self, response: &Response) -> Error {
+        let (Name { model, .. }, status) = (self.name, response.status());
+        match (header(response, "x-error-code"), status.as_u16()) {
+            (Some("GatedRepo"), _) => {
+                let (page, access) = (format!("{}/{model}", self.settings.endpoint), "request access at");
+                Error::Gated(match self.settings.token {
+                    Some(_) => format!("{model} is gated, and your token cannot read it; {access} {page}"),
+                    None => format!("{model} is gated; {access} {page} and set HF_TOKEN"),
+                })
+            }
+            (Some("RevisionNotFound"), _) => {
+                self.not_found(format!("has no revision `{}` of it", self.name.revision_or_main()))
+            }
+            // The hub answers alike for models that are private and those that do not exist.
+            (_, 401 | 403 | 404) => {
+                self.not_found("has no such model (if it is private, set HF_TOKEN to a token that can read it)".into())
+            }
+            _ => self.not_found(format!("answered {status}, without naming a revision")),
+        }
+    }
+
+    /// `problem` continues a sentence that starts with the hub.
+    fn not_found(&self, problem: String) -> Error {
+        let reason = format!("the hub at {} {problem}", self.settings.endpoint);
+        Error::NotFound { model: self.name.to_string(), reason }
     }
 
     /// `None` if the revision has no such file.
@@ -90,6 +139,7 @@ impl<'a> Client<'a> {
         match response.status().as_u16() {
             404 => return Ok(None),
             200..=399 => {}
+            401 | 403 if header(&response, "x-error-code") == Some("GatedRepo") => return Err(self.refusal(&response)),
             _ => return Err(self.error(name, format!("the hub answered {}", response.status()))),
         }
         // A large file is stored elsewhere. The `linked` headers describe it, and the plain ones only the redirect.
@@ -116,16 +166,12 @@ impl<'a> Client<'a> {
     }
 
     pub fn error(&self, file: &str, reason: impl ToString) -> Error {
-        Error::Download { model: self.model.into(), file: file.into(), reason: reason.to_string() }
+        Error::Download { model: self.name.model.into(), file: file.into(), reason: reason.to_string() }
     }
 
     fn url(&self, revision: &str, name: &str) -> String {
-        let escape = |byte| match byte {
-            _ if is_unreserved(byte) || byte == b'/' => char::from(byte).to_string(),
-            _ => format!("%{byte:02X}"),
-        };
-        let name: String = name.bytes().map(escape).collect();
-        format!("{}/{}/resolve/{revision}/{name}", self.settings.endpoint, self.model)
+        let path = name.split('/').map(escape).collect::<Vec<_>>().join("/");
+        format!("{}/{}/resolve/{}/{path}", self.settings.endpoint, self.name.model, escape(revision))
     }
 
     /// Redirects are followed here because the hub puts its answers in their headers.
@@ -156,6 +202,12 @@ impl<'a> Client<'a> {
         }
         Err(ureq::Error::TooManyRedirects)
     }
+}
+
+/// `text` as one segment of a URL's path.
+fn escape(text: &str) -> String {
+    let escape = |byte| if is_unreserved(byte) { char::from(byte).to_string() } else { format!("%{byte:02X}") };
+    text.bytes().map(escape).collect()
 }
 
 fn header<'r>(response: &'r Response, name: &str) -> Option<&'r str> {

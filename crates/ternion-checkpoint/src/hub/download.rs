@@ -2,23 +2,32 @@
 
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
 use super::client::{Client, RemoteFile};
 use super::{Progress, cache};
-use crate::{Error, Result};
+use crate::{Error, Result, file};
 
 /// The pause after each attempt in a row that got no further. One more such attempt ends the download.
 const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(900)];
+
+/// How much more of the disk `download` will take.
+pub fn bytes_to_come(remote: &RemoteFile, blob: &Path) -> u64 {
+    if file::len(blob) == remote.len { 0 } else { remote.len.saturating_sub(file::len(&unfinished(blob))) }
+}
+
+fn unfinished(blob: &Path) -> PathBuf {
+    blob.with_added_extension(&cache::UNFINISHED[1..])
+}
 
 /// Makes `blob` hold all of `remote`, or else leaves what arrived beside it. The caller holds the blob's lock.
 pub fn download(client: &Client, remote: &RemoteFile, blob: &Path, progress: &mut dyn Progress) -> Result<()> {
     if fs::metadata(blob).is_ok_and(|blob| blob.len() == remote.len) {
         return Ok(());
     }
-    let path = blob.with_added_extension("incomplete");
+    let path = unfinished(blob);
     let file = cache::create(&path, |path| File::options().create(true).truncate(false).write(true).open(path))?;
     let left = file.metadata().map_err(Error::io(&path))?.len();
     let mut partial = Partial { file, path: &path, len: 0 };

@@ -1,19 +1,29 @@
-//! From a model's name to a folder, by way of the Hugging Face hub if need be.
+//! From a model's name to its files, by way of the Hugging Face hub if need be.
 
 mod cache;
 mod client;
 mod download;
+mod fetch;
+mod inventory;
+mod name;
+mod purpose;
+mod quants;
+mod removal;
 mod settings;
+mod snapshot;
 #[cfg(test)]
 mod tests;
 
 use std::path::{Path, PathBuf};
 
-use cache::Cache;
-use client::Client;
+pub use inventory::Cached;
+use name::Name;
+pub use purpose::Purpose;
 use settings::Settings;
 
-use crate::{Error, ModelConfig, Result, file, shards};
+use crate::{Error, Result, file};
+
+const FORM: &str = "a hub name of the form `owner/name`, with an optional `@revision` and `:QUANT`";
 
 /// Follows downloads, one file at a time. Counts are bytes from the start of the file.
 pub trait Progress {
@@ -25,114 +35,57 @@ pub trait Progress {
     fn finish(&mut self);
 }
 
-/// The folder of `model`, which is a folder already or else a hub name, `owner/name`.
+/// The folder or the first GGUF file of `model`, which is a path already or else a hub name.
 ///
-/// A hub model is downloaded into the cache that Python's `huggingface_hub` uses. Once it is there, this makes one
-/// request, to look for a newer revision, and does without the answer if none comes.
+/// A hub model is downloaded into the cache that Python's `huggingface_hub` uses. Once it is there, this only looks
+/// for a newer revision, and does without the answer if none comes.
 pub fn locate(model: &str, progress: &mut dyn Progress) -> Result<PathBuf> {
+    locate_for(Purpose::Run { memory: u64::MAX, quantize: None }, model, progress)
+}
+
+/// Like [`locate`], but downloads no weights that plainly cannot serve `purpose`.
+pub fn locate_for(purpose: Purpose, model: &str, progress: &mut dyn Progress) -> Result<PathBuf> {
     let path = Path::new(model);
-    if path.is_dir() {
-        Ok(path.into())
+    if purpose == Purpose::Pull {
+        fetch::fetch(hub_name(model)?, purpose, &Settings::from_environment()?, progress)
+    } else if path.is_dir() {
+        within_folder(path)
     } else if path.exists() {
-        Err(file::not_a_folder(path))
-    } else if is_hub_name(model) {
-        fetch(model, &Settings::from_environment()?, progress)
+        Ok(path.into())
+    } else if let Some(name) = Name::parse(model) {
+        fetch::fetch(name, purpose, &Settings::from_environment()?, progress)
     } else {
-        Err(Error::NotFound { model: model.into(), reason: "it is not a hub name of the form `owner/name`".into() })
+        Err(Error::NotFound { model: model.into(), reason: format!("it is not {FORM}") })
     }
 }
 
-/// The hub's own rules, which also make the name safe in a path and in a URL.
-fn is_hub_name(model: &str) -> bool {
-    let valid = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_') && part.bytes().all(is_unreserved)
-    };
-    !model.contains("..")
-        && !model.contains("--")
-        && model.split_once('/').is_some_and(|(owner, name)| valid(owner) && valid(name))
+/// The cache's folder, and the models in it by name.
+pub fn list_cache() -> Result<(PathBuf, Vec<Cached>)> {
+    let root = Settings::from_environment()?.cache;
+    inventory::list(&root).map(|models| (root, models))
 }
 
-/// Whether `byte` means only itself, both in a path and in a URL.
-fn is_unreserved(byte: u8) -> bool {
-    byte.is_ascii_alphanumeric() || b"-_.".contains(&byte)
+/// Deletes a model from the cache, or only the revision or quantization that is named. Gives the bytes freed.
+pub fn remove_from_cache(model: &str) -> Result<u64> {
+    removal::remove(&Settings::from_environment()?.cache, hub_name(model)?)
 }
 
-fn fetch(model: &str, settings: &Settings, progress: &mut dyn Progress) -> Result<PathBuf> {
-    let cache = Cache::new(&settings.cache, model);
-    let cached = cache.main_commit().map(|commit| cache.snapshot(&commit)).and_then(|folder| {
-        match gather(model, &folder, |name| Ok(folder.join(name).is_file())) {
-            Ok(()) => Some(Ok(folder)),
-            Err(Error::Download { .. }) => None,
-            Err(unusable) => Some(Err(unusable)),
-        }
-    });
-    if settings.offline {
-        let reason = format!("HF_HUB_OFFLINE is set, but {} has no complete copy of it", settings.cache.display());
-        return cached.unwrap_or_else(|| Err(Error::NotFound { model: model.into(), reason }));
-    }
-    let cached = cached.and_then(Result::ok);
-    let client = Client::new(settings, model);
-    match (update(model, &client, &cache, cached.is_some(), progress), cached) {
-        (Err(error), Some(folder)) => {
-            tracing::warn!("using the cached copy of {model}, which could not be checked or updated");
-            tracing::debug!("{error}");
-            Ok(folder)
-        }
-        (result, _) => result,
-    }
+fn hub_name(model: &str) -> Result<Name<'_>> {
+    Name::parse(model).ok_or_else(|| Error::Name(format!("`{model}` is not {FORM}")))
 }
 
-/// Brings the cache up to the hub's main branch.
-fn update(model: &str, client: &Client, cache: &Cache, hurry: bool, progress: &mut dyn Progress) -> Result<PathBuf> {
-    let commit = client.main_commit(hurry)?;
-    let folder = cache.snapshot(&commit);
-    gather(model, &folder, |name| {
-        if folder.join(name).is_file() {
-            return Ok(true);
-        }
-        if cache.is_known_absent(&commit, name) {
-            return Ok(false);
-        }
-        let Some(remote) = client.describe(&commit, name)? else {
-            cache.record_absent(&commit, name)?;
-            return Ok(false);
-        };
-        let _lock = cache.lock(&remote.etag)?;
-        // Another process may have done the work while this one waited.
-        if !folder.join(name).is_file() {
-            download::download(client, &remote, &cache.blob(&remote.etag), progress)?;
-            cache.link(&commit, name, &remote.etag)?;
-        }
-        Ok(true)
-    })?;
-    // Last, so that an interrupted update leaves the previous revision in use.
-    cache.set_main_commit(&commit)?;
-    Ok(folder)
-}
-
-/// Asks `obtain` for each file that a checkpoint needs in `folder`, and it answers whether the file exists. The weights
-/// come last, after everything that could show them to be useless.
-fn gather(model: &str, folder: &Path, mut obtain: impl FnMut(&str) -> Result<bool>) -> Result<()> {
-    const ABSENT: &str = "the model has no such file";
-    let require = |file: &str, found: bool, reason: &str| {
-        found.then_some(()).ok_or_else(|| Error::Download {
-            model: model.into(),
-            file: file.into(),
-            reason: reason.into(),
-        })
-    };
-    require(file::CONFIG, obtain(file::CONFIG)?, "the model has no such file (GGUF models are not supported yet)")?;
-    ModelConfig::read(&folder.join(file::CONFIG))?;
-    require(file::TOKENIZER, obtain(file::TOKENIZER)?, ABSENT)?;
-    for name in file::OPTIONAL {
-        obtain(name)?;
+/// A folder that is no safetensors checkpoint stands for its GGUF model.
+fn within_folder(folder: &Path) -> Result<PathBuf> {
+    let has = |name| file::is_listed(&folder.join(name));
+    if has(file::CONFIG) && (has(file::WEIGHTS) || has(file::WEIGHTS_INDEX)) {
+        return Ok(folder.into());
     }
-    if !obtain(file::WEIGHTS)? {
-        let reason = "the model has no safetensors weights, and .bin and GGUF weights are not supported";
-        require(file::WEIGHTS, obtain(file::WEIGHTS_INDEX)?, reason)?;
-        for shard in shards::names_in(&folder.join(file::WEIGHTS_INDEX))? {
-            require(&shard, obtain(&shard)?, ABSENT)?;
+    match &quants::choices(cache::sizes(folder, 1))[..] {
+        [] => Ok(folder.into()),
+        [only] => Ok(folder.join(&only.files[0])),
+        several => {
+            let menu = quants::menu(several, |choice| folder.join(&choice.files[0]).display().to_string());
+            Err(Error::file(folder, format_args!("this folder has several GGUF models; give one of them:{menu}")))
         }
     }
-    Ok(())
 }

@@ -101,7 +101,13 @@ fn paths_are_located_without_the_hub() {
     folder.write("q4.gguf", "x");
     let locate = |name| locate(folder.path(name).to_str().unwrap(), &mut Unused);
     assert_eq!(locate("").unwrap(), folder.root());
-    refused(locate("model.safetensors"), &["the folder that holds"]);
-    refused(locate("q4.gguf"), &["GGUF"]);
+    assert_eq!(locate("q4.gguf").unwrap(), folder.path("q4.gguf"));
     refused(locate("absent"), &["no folder", "`owner/name`"]);
+
+    folder.remove("model.safetensors").write("mmproj-F16.gguf", "x");
+    assert_eq!(locate("").unwrap(), folder.path("q4.gguf"));
+    folder.remove("config.json").write("q8-00001-of-00002.gguf", "x").write("q8-00002-of-00002.gguf", "x");
+    refused(locate(""), &["several GGUF models", "q4.gguf", "q8-00001-of-00002.gguf"]);
+    folder.remove("q4.gguf");
+    assert_eq!(locate("").unwrap(), folder.path("q8-00001-of-00002.gguf"));
 }

@@ -60,7 +60,7 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let mut builder = args.weights.builder(&args.load).context_size(args.load.ctx_size.unwrap_or(length));
     let backend = builder.open_device()?;
     let device = Device(backend.info().clone());
-    let (config, weights) = args.weights.open(&mut builder)?;
+    let (config, weights) = args.weights.open(&mut builder, &*backend)?;
     let blueprint = builder.blueprint(&config, &*weights, &*backend, Duty::Batch(work.batch))?;
     let bytes_per_token = blueprint.bytes_per_token(&*backend, work.batch, work.prompt + 1..=work.prompt + work.tokens);
     let mut engine = Engine::load(backend, blueprint).map_err(Error::engine)?;

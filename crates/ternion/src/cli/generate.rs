@@ -13,7 +13,7 @@ use crate::{FinishReason, Request};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A folder, or a hub name such as owner/name
+    /// A folder, a GGUF file, or a hub name such as owner/name or owner/name:Q4_K_M
     #[arg(short, long)]
     model: String,
     /// The prompt; - reads standard input

@@ -2,7 +2,9 @@
 
 mod batch;
 mod bench;
+mod cache;
 mod chat;
+mod convert;
 mod devices;
 mod generate;
 mod options;
@@ -49,6 +51,14 @@ enum Command {
     Score(score::Args),
     /// Measure prefill and decode speed
     Bench(bench::Args),
+    /// Download a model from the hub
+    Pull(cache::PullArgs),
+    /// List the models that have been downloaded
+    List(cache::ListArgs),
+    /// Delete a downloaded model
+    Rm(cache::RemoveArgs),
+    /// Write a quantized copy of a model, which mlx-lm also loads
+    Convert(convert::Args),
     /// List each back end's devices, or why it is unavailable
     Devices(devices::Args),
     /// Print the memory that a model needs, and the kernel for each step
@@ -70,6 +80,12 @@ type Outcome<T = ()> = Result<T, Failure>;
 
 impl From<crate::Error> for Failure {
     fn from(error: crate::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+impl From<ternion_checkpoint::Error> for Failure {
+    fn from(error: ternion_checkpoint::Error) -> Self {
         Self::Failed(error.to_string())
     }
 }
@@ -103,6 +119,10 @@ pub fn main() -> ExitCode {
         Some(Command::Batch(args)) => batch::run(args),
         Some(Command::Score(args)) => score::run(args, out),
         Some(Command::Bench(args)) => bench::run(args, out),
+        Some(Command::Pull(args)) => cache::pull(args, out),
+        Some(Command::List(args)) => cache::list(args, out),
+        Some(Command::Rm(args)) => cache::remove(args, out),
+        Some(Command::Convert(args)) => convert::run(args, out),
         Some(Command::Devices(args)) => devices::run(args, out),
         Some(Command::Plan(args)) => plan::run(args, out),
         Some(Command::Verify(args)) => verify::run(args, out),

@@ -6,7 +6,7 @@ use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
 use ternion_checkpoint::{Bits, ModelConfig, RandomFormat, RandomWeights};
 use ternion_engine::{Engine, Limits};
-use ternion_plan::{NoFuse, WeightSource};
+use ternion_plan::{Backend, NoFuse, WeightSource};
 use ternion_server::Defaults;
 use ternion_service::Prompter;
 
@@ -50,7 +50,7 @@ pub struct LoadOptions {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Width {
+pub enum Width {
     #[value(name = "4bit")]
     Four,
     #[value(name = "8bit")]
@@ -109,7 +109,7 @@ pub fn with<B, T>(builder: B, option: Option<T>, set: impl FnOnce(B, T) -> B) ->
 /// A checkpoint, or random weights in a model's shape.
 #[derive(clap::Args)]
 pub struct WeightOptions {
-    /// A folder, or a hub name such as owner/name
+    /// A folder, a GGUF file, or a hub name such as owner/name or owner/name:Q4_K_M
     #[arg(short, long, required_unless_present = "random", conflicts_with_all = ["random", "weights", "head"])]
     model: Option<String>,
     /// Use random weights in this shape: bitnet-2b, llama-1b, llama-8b, qwen3-30b-a3b, or the path of a config.json
@@ -154,11 +154,15 @@ impl WeightOptions {
         self.model.as_deref().or(self.random.as_deref()).unwrap_or_default()
     }
 
-    pub fn open(&self, builder: &mut ModelBuilder) -> Outcome<(ModelConfig, Box<dyn WeightSource>)> {
+    pub fn open(
+        &self,
+        builder: &mut ModelBuilder,
+        backend: &dyn Backend,
+    ) -> Outcome<(ModelConfig, Box<dyn WeightSource>)> {
         if let Some((config, weights)) = self.random()? {
             return Ok((config, Box::new(weights)));
         }
-        let checkpoint = builder.open_checkpoint()?;
+        let checkpoint = builder.open_checkpoint(backend)?;
         Ok((checkpoint.config, checkpoint.weights))
     }
 
@@ -191,6 +195,6 @@ fn fused_ops(list: &str) -> Result<String, String> {
     list.parse::<NoFuse>().map(|_| list.to_owned())
 }
 
-fn byte_count(text: &str) -> Result<u64, String> {
+pub fn byte_count(text: &str) -> Result<u64, String> {
     text.parse::<bytesize::ByteSize>().map(|size| size.as_u64()).map_err(|_| "give a size such as 8GB or 512MiB".into())
 }

@@ -24,7 +24,7 @@ pub struct Args {
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let mut builder = args.weights.builder(&args.load);
     let backend = builder.open_device()?;
-    let (config, weights) = args.weights.open(&mut builder)?;
+    let (config, weights) = args.weights.open(&mut builder, &*backend)?;
     let Blueprint { routines, context, memory, .. } =
         builder.blueprint(&config, &*weights, &*backend, Duty::Batch(1))?;
     let device = Device(backend.info().clone());

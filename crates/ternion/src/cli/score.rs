@@ -11,7 +11,7 @@ use super::{Outcome, terminal};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A folder, or a hub name such as owner/name
+    /// A folder, a GGUF file, or a hub name such as owner/name or owner/name:Q4_K_M
     #[arg(short, long)]
     model: String,
     /// A file of UTF-8 text; - reads standard input

@@ -45,14 +45,18 @@ pub fn note(line: fmt::Arguments<'_>) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
+/// A bar that counts bytes, and is hidden where standard error is no terminal.
+pub fn byte_bar(label: &str, total: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
+    ProgressBar::new(total).with_style(style.expect("the template is well formed")).with_message(label.to_owned())
+}
+
 /// Draws a bar for each file, or prints a line where standard error is no terminal.
 pub fn download_bars() -> impl FnMut(&Download) + Send {
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
-    let style = style.expect("the template is well formed");
     let mut bar = ProgressBar::hidden();
     move |download| {
         if bar.message() != download.file {
-            bar = ProgressBar::new(download.total).with_style(style.clone()).with_message(download.file.clone());
+            bar = byte_bar(&download.file, download.total);
             if bar.is_hidden() {
                 note(format_args!("downloading {} ({})", download.file, indicatif::DecimalBytes(download.total)));
             }

@@ -7,9 +7,13 @@ mod bad_input;
 mod batch;
 mod batching;
 #[cfg(feature = "cli")]
+mod cache;
+#[cfg(feature = "cli")]
 mod chat;
 #[cfg(feature = "cli")]
 mod commands;
+#[cfg(feature = "cli")]
+mod convert;
 mod interpreter;
 mod library;
 mod limited;

@@ -7,6 +7,8 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
+use serde_json::json;
+
 pub const MODEL: &str = "owner/name";
 
 #[derive(Clone, Debug)]
@@ -34,11 +36,17 @@ pub enum Fault {
     IgnoresRange,
     SendsExtra,
     HostileEtag,
+    /// Only `resolve` addresses answer, as on some mirrors.
+    NoListing,
+    /// The hub says that each file of weights has this many bytes.
+    ClaimsSize(u64),
 }
 
 #[derive(Default)]
 pub struct State {
     pub commit: String,
+    /// The branches and tags besides `main`, as a URL spells them, which are all at `commit`.
+    pub revisions: Vec<String>,
     pub files: BTreeMap<String, Vec<u8>>,
     pub fault: Fault,
     pub requests: Vec<Request>,
@@ -116,19 +124,31 @@ impl State {
             let file = &self.files[name];
             return (format!("200 OK\netag: W/\"{}\"\ncontent-length: {}", etag(file), file.len()), file.clone());
         }
-        if self.fault == Fault::Gated {
-            return empty("401 Unauthorized\nx-error-code: GatedRepo".into());
-        }
-        let Some(rest) = request.path.strip_prefix(&format!("/{MODEL}/resolve/")) else {
+        let listed = request.path.strip_prefix(&format!("/api/models/{MODEL}/revision/"));
+        let listed = listed.filter(|_| self.fault != Fault::NoListing).and_then(|it| it.strip_suffix("?blobs=true"));
+        let resolved = request.path.strip_prefix(&format!("/{MODEL}/resolve/")).and_then(|rest| rest.split_once('/'));
+        let Some((revision, name)) = resolved.or(listed.map(|revision| (revision, ""))) else {
             return empty("401 Unauthorized\nx-error-code: RepoNotFound".into());
         };
-        let name = rest.split_once('/').unwrap().1;
+        if revision != "main" && revision != self.commit && !self.revisions.iter().any(|known| known == revision) {
+            return empty("404 Not Found\nx-error-code: RevisionNotFound".into());
+        }
+        // Anyone may list a gated model's files.
+        if listed.is_some() {
+            let files = self.files.iter().map(|(name, file)| json!({"rfilename": name, "size": file.len()}));
+            let info = json!({"sha": self.commit, "siblings": files.collect::<Vec<_>>()}).to_string();
+            return (format!("200 OK\ncontent-length: {}", info.len()), info.into());
+        }
+        if self.fault == Fault::Gated && request.authorization.as_deref() != Some("Bearer granted") {
+            return empty("401 Unauthorized\nx-error-code: GatedRepo".into());
+        }
         let (commit, escaped) = (format!("x-repo-commit: {}", self.commit), name.replace(' ', "%20"));
         empty(match self.files.get(name) {
             None => format!("404 Not Found\n{commit}"),
-            Some(file) if name.ends_with(".safetensors") => {
+            Some(file) if name.ends_with(".safetensors") || name.ends_with(".gguf") => {
                 let etag = if self.fault == Fault::HostileEtag { "../../escaped".into() } else { etag(file) };
-                let linked = format!("x-linked-etag: \"{etag}\"\nx-linked-size: {}", file.len());
+                let size = if let Fault::ClaimsSize(size) = self.fault { size } else { file.len() as u64 };
+                let linked = format!("x-linked-etag: \"{etag}\"\nx-linked-size: {size}");
                 format!("302 Found\n{commit}\n{linked}\nlocation: {}/{escaped}", self.storage)
             }
             Some(_) => format!("307 Temporary Redirect\n{commit}\nlocation: /small/{escaped}"),
@@ -143,6 +163,7 @@ impl State {
             Fault::IgnoresRange => (0, len),
             Fault::SendsExtra => return ("200 OK".into(), [file, b"extra"].concat()),
             Fault::None | Fault::Down | Fault::Silent | Fault::Gated | Fault::HostileEtag => (first_byte, len),
+            Fault::NoListing | Fault::ClaimsSize(_) => (first_byte, len),
         };
         let status = match start {
             0 => "200 OK".into(),

@@ -1,7 +1,11 @@
 //! The hub client against a mock hub.
 
+mod gguf;
 mod mock;
+mod names;
+mod removal;
 
+use std::fmt::Debug;
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{fs, mem, thread};
@@ -9,9 +13,21 @@ use std::{fs, mem, thread};
 use mock::{Fault, Hub, MODEL, Request, etag};
 use tempfile::TempDir;
 
-use super::{Progress, Settings, fetch, is_hub_name};
-use crate::Result;
+use super::{Name, Progress, Purpose, Settings, inventory};
 use crate::file::{CONFIG, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS, WEIGHTS_INDEX};
+use crate::{Bits, Result};
+
+const RUN: Purpose = Purpose::Run { memory: u64::MAX, quantize: None };
+
+fn fetch(name: &str, settings: &Settings, progress: &mut Recorder) -> Result<PathBuf> {
+    super::fetch::fetch(Name::parse(name).unwrap(), RUN, settings, progress)
+}
+
+#[track_caller]
+fn refused<T: Debug>(result: Result<T>, parts: &[&str]) {
+    let message = result.unwrap_err().to_string();
+    assert!(parts.iter().all(|part| message.contains(part)), "expected {parts:?} in: {message}");
+}
 
 /// Each download's file, its length, and the first and last counts.
 #[derive(Default)]
@@ -78,13 +94,35 @@ impl Setup {
     }
 
     fn fetch(&self) -> Result<PathBuf> {
-        fetch(MODEL, &self.settings, &mut Recorder::default())
+        self.get("")
+    }
+
+    /// `suffixes` follow the model's name.
+    fn get(&self, suffixes: &str) -> Result<PathBuf> {
+        self.get_for(RUN, suffixes)
+    }
+
+    fn get_for(&self, purpose: Purpose, suffixes: &str) -> Result<PathBuf> {
+        let name = format!("{MODEL}{suffixes}");
+        super::fetch::fetch(Name::parse(&name).unwrap(), purpose, &self.settings, &mut Recorder::default())
     }
 
     #[track_caller]
     fn fails_with(&self, part: &str) {
-        let message = self.fetch().unwrap_err().to_string();
-        assert!(message.contains(part), "expected `{part}` in: {message}");
+        refused(self.fetch(), &[part]);
+    }
+
+    /// Moves every branch to a new commit.
+    fn commit(&self, commit: &str) -> &Self {
+        self.hub.state().commit = commit.into();
+        self
+    }
+
+    /// What `list` calls each model, without `owner/name`, and its size.
+    fn listed(&self) -> Vec<(String, u64)> {
+        let models = inventory::list(self.cache.path()).unwrap().into_iter();
+        let name = |it: &super::Cached| if it.place.is_some() { it.name.replace(MODEL, "") } else { "...".into() };
+        models.map(|model| (name(&model), model.bytes)).collect()
     }
 
     /// Those since the last call.
@@ -211,14 +249,79 @@ fn shards_come_from_the_index() {
 fn an_unsupported_model_is_refused_before_its_weights() {
     let setup = Setup::new();
     setup.put(CONFIG, r#"{"model_type": "gpt2"}"#).fails_with("`gpt2`");
-    assert!(setup.requests().iter().all(|request| request.path.ends_with(CONFIG)));
+    assert!(setup.requests().iter().all(|request| request.method == "HEAD" || request.path.ends_with(CONFIG)));
+}
+
+#[test]
+fn weights_that_cannot_fit_are_not_downloaded() {
+    let setup = Setup::new();
+    setup.put(CONFIG, r#"{"model_type": "llama", "torch_dtype": "bfloat16"}"#);
+    let run = |memory, quantize| setup.get_for(Purpose::Run { memory, quantize }, "");
+    refused(run(500, None), &["--max-memory", "500 B"]);
+    refused(run(300, Some(Bits::Eight)), &["--max-memory"]);
+    setup.fault(Fault::ClaimsSize(1 << 60));
+    refused(setup.get_for(Purpose::Pull, ""), &["1.2 EB more", "ternion rm"]);
+    assert_eq!(setup.fault(Fault::None).transfers(), [0; 0]);
+    assert_eq!(fs::read(run(300, Some(Bits::Four)).unwrap().join(WEIGHTS)).unwrap(), weights());
+}
+
+#[test]
+fn packed_weights_neither_shrink_nor_convert() {
+    let setup = Setup::new();
+    setup.put(CONFIG, r#"{"model_type": "llama", "quantization": {"bits": 8}}"#);
+    refused(setup.get_for(Purpose::Run { memory: 300, quantize: Some(Bits::Four) }, ""), &["--max-memory"]);
+    refused(setup.get_for(Purpose::Convert, ""), &["already quantized"]);
+    assert_eq!(setup.transfers(), [0; 0]);
+}
+
+#[test]
+fn safetensors_need_no_listing() {
+    let setup = Setup::new();
+    assert!(setup.fault(Fault::NoListing).fetch().unwrap().join(WEIGHTS).is_file());
+    assert!(setup.requests().iter().all(|request| !request.path.starts_with("/api/")));
+}
+
+#[test]
+fn revisions_are_kept_apart() {
+    let (mut setup, pinned) = (Setup::new(), "ab".repeat(20));
+    setup.hub.state().revisions = vec!["refs%2Fpr%2F1".into()];
+    let main = setup.fetch().unwrap();
+    let request = setup.commit("beef").put(WEIGHTS, "proposed").get("@refs/pr/1").unwrap();
+    let exact = setup.commit(&pinned).get(&format!("@{pinned}")).unwrap();
+    refused(setup.get("@v9"), &["no revision `v9`"]);
+    assert_eq!(fs::read_to_string(setup.cache.path().join("models--owner--name/refs/refs/pr/1")).unwrap(), "beef");
+    assert_eq!(setup.listed(), [("".into(), 1028), (format!("@{pinned}"), 36), ("@refs/pr/1".into(), 36)]);
+
+    setup.requests();
+    assert_eq!(setup.get(&format!("@{pinned}")).unwrap(), exact);
+    setup.settings.offline = true;
+    assert_eq!([setup.fetch().unwrap(), setup.get("@refs/pr/1").unwrap()], [main, request]);
+    assert!(setup.requests().is_empty());
+}
+
+#[test]
+fn a_gated_model_takes_the_right_token() {
+    let mut setup = Setup::new();
+    setup.fault(Fault::Gated).fails_with("your token cannot read it");
+    setup.settings.token = None;
+    setup.fails_with("set HF_TOKEN");
+    setup.settings.token = Some("granted".into());
+    assert!(setup.fetch().unwrap().join(WEIGHTS).is_file());
+}
+
+#[test]
+fn a_pull_does_not_settle_for_an_old_copy() {
+    let setup = Setup::new();
+    setup.fetch().unwrap();
+    refused(setup.fault(Fault::Down).get_for(Purpose::Pull, ""), &["cannot pull owner/name", "cannot be reached"]);
 }
 
 #[test]
 fn failures_name_their_cause() {
-    Setup::new().without(CONFIG).fails_with("GGUF");
+    Setup::new().without(CONFIG).fails_with(CONFIG);
+    Setup::new().without(CONFIG).fault(Fault::NoListing).fails_with("asked for GGUF files");
     Setup::new().without(TOKENIZER).fails_with(TOKENIZER);
-    Setup::new().without(WEIGHTS).fails_with("no safetensors weights");
+    Setup::new().without(WEIGHTS).fails_with("neither safetensors nor GGUF");
     Setup::new().fault(Fault::Gated).fails_with("gated");
     Setup::new().fault(Fault::Down).fails_with("cannot be reached");
     Setup::new().fault(Fault::HostileEtag).fails_with("no usable ETag");
@@ -231,14 +334,6 @@ fn a_mistyped_folder_gets_both_explanations_and_leaves_no_trace() {
     let message = fetch("models/stroy", &setup.settings, &mut Recorder::default()).unwrap_err().to_string();
     assert!(message.contains("no folder `models/stroy` exists") && message.contains("has no such model"), "{message}");
     assert_eq!(fs::read_dir(setup.cache.path()).unwrap().count(), 0);
-}
-
-#[test]
-fn hub_names_have_two_plain_parts() {
-    assert!(is_hub_name("microsoft/bitnet-b1.58-2B-4T"));
-    for name in ["", "name", "a/b/c", "./b", "../b", "/a", "a/", "a--b/c", "a/b?c", "a/b c", "~/b"] {
-        assert!(!is_hub_name(name), "{name}");
-    }
 }
 
 #[test]

@@ -27,7 +27,7 @@ pub struct Args {
     /// Where the results go; the requests that it answers already are skipped
     #[arg(short, long, value_name = "OUT.jsonl")]
     output: PathBuf,
-    /// A folder, or a hub name such as owner/name
+    /// A folder, a GGUF file, or a hub name such as owner/name or owner/name:Q4_K_M
     #[arg(short, long)]
     model: String,
     /// Also do again the requests whose result is an error

@@ -23,7 +23,7 @@ const ANSWER_TOKENS: usize = 1024;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A folder, or a hub name such as owner/name
+    /// A folder, a GGUF file, or a hub name such as owner/name or owner/name:Q4_K_M
     #[arg(short, long)]
     model: String,
     /// A system message

@@ -1,0 +1,75 @@
+//! A folder that appears whole or not at all. It is built beside its place, and then renamed.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, ErrorKind, Read};
+use std::path::{Path, PathBuf};
+
+use crate::{Error, Result};
+
+pub struct Draft {
+    target: PathBuf,
+    /// Holds the lock and the files. Its name is fixed, so that the next run clears what a killed one left.
+    workplace: PathBuf,
+    files: PathBuf,
+    _lock: File,
+}
+
+/// An empty folder holds nothing to lose.
+pub fn expect_vacant(target: &Path) -> Result<()> {
+    if crate::file::is_listed(target) && !fs::read_dir(target).is_ok_and(|mut entries| entries.next().is_none()) {
+        return Err(Error::file(target, "this exists already; remove it, or name a new or empty folder"));
+    }
+    Ok(())
+}
+
+impl Draft {
+    pub fn start(target: &Path) -> Result<Self> {
+        expect_vacant(target)?;
+        let target = fs::canonicalize(target).unwrap_or(target.into());
+        let name = target.file_name().ok_or_else(|| Error::file(&target, "this cannot be the name of a new folder"))?;
+        let workplace = target.with_file_name(format!(".{}.incomplete", name.display()));
+        let lock = fs::create_dir_all(&workplace).and_then(|()| File::create(workplace.join("lock")));
+        let lock = lock.map_err(Error::io(&target))?;
+        // Some file systems have no locks, and that is no reason to refuse.
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            return Err(Error::file(&target, "another conversion is writing this folder"));
+        }
+        let draft = Self { files: workplace.join("files"), target, workplace, _lock: lock };
+        match fs::remove_dir_all(&draft.files) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
+            Ok(()) | Err(_) => fs::create_dir(&draft.files),
+        }
+        .map_err(Error::io(&draft.files))?;
+        Ok(draft)
+    }
+
+    /// Makes a file, and has `fill` write it. `fill` is also given the path to blame.
+    pub fn create(&self, name: &str, fill: impl FnOnce(&mut File, &Path) -> Result<()>) -> Result<()> {
+        let path = &self.target.join(name);
+        let mut file = File::create(self.files.join(name)).map_err(Error::io(path))?;
+        fill(&mut file, path)?;
+        // Otherwise a power cut could leave the final name on part of the contents.
+        file.sync_all().map_err(Error::io(path))
+    }
+
+    pub fn add(&self, name: &str, mut contents: impl Read) -> Result<()> {
+        self.create(name, |file, path| io::copy(&mut contents, file).map(drop).map_err(Error::io(path)))
+    }
+
+    /// Neither step can replace what has been put there meanwhile.
+    pub fn publish(self) -> Result<()> {
+        expect_vacant(&self.target)?;
+        if self.target.exists() {
+            fs::remove_dir(&self.target).map_err(Error::io(&self.target))?;
+        }
+        fs::rename(&self.files, &self.target).map_err(Error::io(&self.target))
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if let Err(error) = fs::remove_dir_all(&self.workplace) {
+            tracing::warn!("cannot remove {}: {error}", self.workplace.display());
+        }
+    }
+}

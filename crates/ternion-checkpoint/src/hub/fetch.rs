@@ -1,0 +1,100 @@
+//! Which revision and which files a hub name means, and when the cache's copy will do.
+
+use std::path::PathBuf;
+
+use super::cache::Cache;
+use super::client::{Client, Listing};
+use super::name::Name;
+use super::snapshot::{ABSENT, Snapshot};
+use super::{Progress, Purpose, Settings, inventory, quants};
+use crate::{Error, Result, convert};
+
+pub fn fetch(name: Name, purpose: Purpose, settings: &Settings, progress: &mut dyn Progress) -> Result<PathBuf> {
+    let cache = Cache::new(&settings.cache, name.model);
+    let cached = inventory::find(&cache, name);
+    if settings.offline {
+        return cached?.ok_or_else(|| {
+            let (root, instead) = (settings.cache.display(), inventory::offer(&cache));
+            let reason = format!("HF_HUB_OFFLINE is set, but {root} has no complete copy of it{instead}");
+            Error::NotFound { model: name.to_string(), reason }
+        });
+    }
+    let spare = cached.ok().flatten().filter(|path| purpose.can_make_do_with(path));
+    if let Some(path) = spare.as_ref().filter(|_| name.pinned().is_some()) {
+        return Ok(path.clone());
+    }
+    let client = Client::new(settings, name, spare.is_some());
+    match (update(name, purpose, &client, &cache, progress), spare) {
+        // It was not looked for as a folder.
+        (Err(Error::NotFound { reason, .. }), _) if purpose == Purpose::Pull => {
+            Err(Error::Name(format!("cannot pull {name}: {reason}")))
+        }
+        // That one of several choices is cached does not make it the one that was meant.
+        (Err(error @ Error::Name(_)), _) if name.quant.is_none() => Err(error),
+        (Err(error), Some(path)) => {
+            tracing::warn!("using the cached copy of {name}, which could not be checked or updated");
+            tracing::debug!("{error}");
+            Ok(path)
+        }
+        (result, _) => result,
+    }
+}
+
+/// Brings the cache up to the hub.
+fn update(
+    name: Name,
+    purpose: Purpose,
+    client: &Client,
+    cache: &Cache,
+    progress: &mut dyn Progress,
+) -> Result<PathBuf> {
+    let snapshot = |commit| Snapshot { client, cache, purpose, commit };
+    let gguf = |Listing { commit, files }, progress| {
+        let (choices, snapshot) = (quants::choices(files), snapshot(commit));
+        if purpose == Purpose::Convert {
+            return Err(convert::refuse_gguf(name.to_string().as_ref()));
+        }
+        Ok((snapshot.fill_with_gguf(&choose(name, &choices)?.files, progress)?, snapshot.commit))
+    };
+    let (path, commit) = if name.quant.is_some() {
+        gguf(client.list()?, progress)?
+    } else {
+        // Safetensors need no listing, which not every mirror gives.
+        let snapshot = snapshot(client.commit()?);
+        match snapshot.lack_of_safetensors()? {
+            None => (snapshot.fill_with_safetensors(progress)?, snapshot.commit),
+            Some(lack) => match client.list() {
+                Ok(listing) if listing.files.iter().any(|(path, _)| is_gguf(path)) => gguf(listing, progress)?,
+                Ok(_) => return Err(client.error(lack, "the model has neither safetensors nor GGUF weights")),
+                Err(Error::NotFound { reason, .. }) => {
+                    return Err(client.error(lack, format_args!("{ABSENT}; asked for GGUF files, {reason}")));
+                }
+                Err(error) => return Err(error),
+            },
+        }
+    };
+    // Last, so that an interrupted update leaves the previous revision in use.
+    cache.set_commit(name.revision_or_main(), &commit)?;
+    Ok(path)
+}
+
+fn is_gguf(path: &str) -> bool {
+    path.to_lowercase().ends_with(".gguf")
+}
+
+fn choose<'a>(name: Name, choices: &'a [quants::Choice]) -> Result<&'a quants::Choice> {
+    let model = Name { quant: None, ..name };
+    let problem = match (quants::pick(choices, name.quant), name.quant) {
+        (Some(choice), _) if choice.is_whole => return Ok(choice),
+        (Some(choice), _) => return Err(Error::Name(format!("{model} lacks some parts of {}", choice.tag))),
+        (None, Some(quant)) if choices.is_empty() => {
+            return Err(Error::Name(format!("{model} has no GGUF models; leave out `:{quant}`")));
+        }
+        (None, None) if choices.is_empty() => return Err(Error::Name(format!("no GGUF file of {model} is a model"))),
+        (None, None) => "several GGUF models".into(),
+        (None, Some(quant)) if choices.iter().any(|choice| choice.answers_to(quant)) => format!("several in {quant}"),
+        (None, Some(quant)) => format!("no {quant}"),
+    };
+    let menu = quants::menu(choices, |choice| Name { quant: Some(&choice.tag), ..name }.to_string());
+    Err(Error::Name(format!("{model} has {problem}; name one of these:{menu}")))
+}

@@ -1,0 +1,150 @@
+//! Bringing the files that a model needs into the cache. Weights come last, after all that could show them useless.
+
+use std::path::{Path, PathBuf};
+
+use super::cache::Cache;
+use super::client::{Client, RemoteFile};
+use super::{Progress, Purpose, download};
+use crate::gguf::Header;
+use crate::{Result, file, shards};
+
+pub const ABSENT: &str = "the model has no such file";
+
+/// One commit of a model, on the hub and in the cache.
+pub struct Snapshot<'a> {
+    pub client: &'a Client<'a>,
+    pub cache: &'a Cache,
+    pub purpose: Purpose,
+    pub commit: String,
+}
+
+/// Where a file that exists is to be had.
+enum Source {
+    Cache(PathBuf),
+    Hub(RemoteFile),
+}
+
+impl Snapshot<'_> {
+    /// A file without which this is no safetensors checkpoint. Many GGUF releases have a config.json too.
+    pub fn lack_of_safetensors(&self) -> Result<Option<&'static str>> {
+        let exists = |name| self.find(name).map(|source| source.is_some());
+        if !exists(file::CONFIG)? {
+            return Ok(Some(file::CONFIG));
+        }
+        Ok((!exists(file::WEIGHTS)? && !exists(file::WEIGHTS_INDEX)?).then_some(file::WEIGHTS))
+    }
+
+    /// Gives the folder.
+    pub fn fill_with_safetensors(&self, progress: &mut dyn Progress) -> Result<PathBuf> {
+        let folder = self.cache.snapshot(&self.commit);
+        self.obtain(&self.require(file::CONFIG)?, progress)?;
+        self.purpose.check_config(&folder.join(file::CONFIG))?;
+        self.obtain(&self.require(file::TOKENIZER)?, progress)?;
+        for name in file::OPTIONAL {
+            self.find_optional(name)?.iter().try_for_each(|source| self.obtain(source, progress))?;
+        }
+        let weights = match self.find_optional(file::WEIGHTS)? {
+            Some(single) => vec![single],
+            None => {
+                self.obtain(&self.require(file::WEIGHTS_INDEX)?, progress)?;
+                self.require_all(shards::names_in(&folder.join(file::WEIGHTS_INDEX))?)?
+            }
+        };
+        let check = || {
+            let bytes = weights.iter().map(Source::len).fold(0, u64::saturating_add);
+            self.purpose.check_safetensors(&self.client.name.to_string(), &folder.join(file::CONFIG), bytes)
+        };
+        self.obtain_weights(&weights, check, progress).map(|()| folder)
+    }
+
+    /// Gives the first of the parts.
+    pub fn fill_with_gguf(&self, names: &[String], progress: &mut dyn Progress) -> Result<PathBuf> {
+        let parts = self.require_all(names)?;
+        let check = || {
+            let headers = parts.iter().map(|part| self.header(part)).collect::<Result<Vec<_>>>()?;
+            self.purpose.check_gguf(&self.client.name.to_string(), &headers)
+        };
+        self.obtain_weights(&parts, check, progress).map(|()| self.path(&names[0]))
+    }
+
+    fn header(&self, part: &Source) -> Result<Header> {
+        match part {
+            Source::Cache(path) => file::open(path).and_then(|(file, len)| Header::read(path, file, len)),
+            Source::Hub(remote) => {
+                let (_, start) = self.client.read(remote, 0)?;
+                Header::read(&Path::new(self.client.name.model).join(&remote.name), start, remote.len)
+            }
+        }
+    }
+
+    /// With nothing to download there is no `check`, since loading makes an exact one.
+    fn obtain_weights(
+        &self,
+        all: &[Source],
+        check: impl Fn() -> Result<()>,
+        progress: &mut dyn Progress,
+    ) -> Result<()> {
+        let to_come = |source: &Source| match source {
+            Source::Cache(_) => 0,
+            Source::Hub(remote) => download::bytes_to_come(remote, &self.cache.blob(&remote.etag)),
+        };
+        let to_come = all.iter().map(to_come).fold(0, u64::saturating_add);
+        if to_come > 0 {
+            check()?;
+            let remedy = "free some with `ternion rm`, or set HF_HUB_CACHE to a folder on another disk";
+            file::expect_space(self.cache.folder(), to_come, remedy)?;
+        }
+        all.iter().try_for_each(|source| self.obtain(source, progress))
+    }
+
+    fn obtain(&self, source: &Source, progress: &mut dyn Progress) -> Result<()> {
+        let Source::Hub(remote) = source else { return Ok(()) };
+        let _lock = self.cache.lock(&remote.etag)?;
+        // Another process may have done the work while this one waited.
+        if !self.path(&remote.name).is_file() {
+            download::download(self.client, remote, &self.cache.blob(&remote.etag), progress)?;
+            self.cache.link(&self.commit, &remote.name, &remote.etag)?;
+        }
+        Ok(())
+    }
+
+    fn find(&self, name: &str) -> Result<Option<Source>> {
+        if self.path(name).is_file() {
+            return Ok(Some(Source::Cache(self.path(name))));
+        }
+        if self.cache.is_known_absent(&self.commit, name) {
+            return Ok(None);
+        }
+        Ok(self.client.describe(&self.commit, name)?.map(Source::Hub))
+    }
+
+    /// Remembers an absence, so that the next start need not ask.
+    fn find_optional(&self, name: &str) -> Result<Option<Source>> {
+        let found = self.find(name)?;
+        if found.is_none() && !self.cache.is_known_absent(&self.commit, name) {
+            self.cache.record_absent(&self.commit, name)?;
+        }
+        Ok(found)
+    }
+
+    fn require(&self, name: &str) -> Result<Source> {
+        self.find(name)?.ok_or_else(|| self.client.error(name, ABSENT))
+    }
+
+    fn require_all(&self, names: impl IntoIterator<Item: AsRef<str>>) -> Result<Vec<Source>> {
+        names.into_iter().map(|name| self.require(name.as_ref())).collect()
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.cache.snapshot(&self.commit).join(name)
+    }
+}
+
+impl Source {
+    fn len(&self) -> u64 {
+        match self {
+            Self::Cache(path) => file::len(path),
+            Self::Hub(remote) => remote.len,
+        }
+    }
+}

@@ -1,0 +1,73 @@
+//! `ternion pull`, `ternion list` and `ternion rm`
+
+use std::io::Write;
+
+use indicatif::DecimalBytes;
+use serde_json::json;
+use ternion_checkpoint::{Cached, Purpose};
+
+use super::{Outcome, terminal};
+use crate::download::Reporter;
+
+#[derive(clap::Args)]
+pub struct PullArgs {
+    /// A hub name: owner/name, with an optional @revision and, for GGUF, a quantization such as :Q4_K_M
+    model: String,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct ListArgs {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(clap::Args)]
+pub struct RemoveArgs {
+    /// owner/name for all of a model's files, or with @revision or :QUANT for only those
+    model: String,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn pull(args: PullArgs, out: &mut impl Write) -> Outcome {
+    let reporter = &mut Reporter::to(terminal::download_bars());
+    let path = ternion_checkpoint::locate_for(Purpose::Pull, &args.model, reporter)?;
+    Ok(match args.json {
+        true => writeln!(out, "{}", json!({"name": args.model, "path": path.to_string_lossy()})),
+        false => writeln!(out, "{}", path.display()),
+    }?)
+}
+
+pub fn list(args: ListArgs, out: &mut impl Write) -> Outcome {
+    let (cache, models) = ternion_checkpoint::list_cache()?;
+    if args.json {
+        let entry = |Cached { name, bytes, place }: &Cached| {
+            let (commit, path) = place.as_ref().map(|(commit, path)| (commit, path.to_string_lossy())).unzip();
+            json!({"name": name, "bytes": bytes, "complete": place.is_some(), "commit": commit, "path": path})
+        };
+        let models: Vec<_> = models.iter().map(entry).collect();
+        return Ok(writeln!(out, "{}", json!({"cache": cache.to_string_lossy(), "models": models}))?);
+    }
+    if models.is_empty() {
+        terminal::note(format_args!("{} has no models; `ternion pull owner/name` fetches one", cache.display()));
+    }
+    let width = models.iter().map(|model| model.name.chars().count()).max().unwrap_or(0);
+    for Cached { name, bytes, place } in &models {
+        let state = place.as_ref().map_or("unfinished".into(), |(commit, _)| format!("{commit:.7}"));
+        writeln!(out, "{name:width$}  {:>9}  {state}", DecimalBytes(*bytes).to_string())?;
+    }
+    Ok(())
+}
+
+pub fn remove(args: RemoveArgs, out: &mut impl Write) -> Outcome {
+    let freed = ternion_checkpoint::remove_from_cache(&args.model)?;
+    Ok(match args.json {
+        true => writeln!(out, "{}", json!({"name": args.model, "freed_bytes": freed})),
+        false => writeln!(out, "removed {}, which freed {}", args.model, DecimalBytes(freed)),
+    }?)
+}

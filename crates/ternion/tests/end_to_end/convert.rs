@@ -1,0 +1,185 @@
+//! `ternion convert`. `tools/check_convert.py` holds its results to mlx-lm itself.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::ops::ControlFlow;
+use std::path::Path;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use ternion::Quantization;
+use ternion_checkpoint::{Bits, Checkpoint, Conversion};
+
+use crate::commands::{Ran, ternion};
+use crate::support::{STORY, builder, copy_of, data, json};
+
+const FLOAT_FIXTURES: [&str; 15] = [
+    "granite",
+    "granitehybrid",
+    "granitehybrid-moe",
+    "granitemoe",
+    "llama3-rope-f16",
+    "mamba2",
+    "mistral",
+    "mixtral",
+    "qwen2",
+    "qwen2-moe",
+    "qwen3",
+    "qwen3-moe",
+    "qwen3-next",
+    "qwen3.5-moe",
+    "qwen3.5-vision",
+];
+
+fn convert(source: &Path, target: &Path, more: &[&str]) -> Ran {
+    let [source, target] = [source, target].map(|path| path.to_str().unwrap());
+    let format = if more.contains(&"--quantize") { &[][..] } else { &["--quantize", "4bit"] };
+    ternion(&[&["convert", "-m", source, "-o", target], format, more].concat(), b"")
+}
+
+fn names_in(folder: &Path) -> Vec<String> {
+    let mut names: Vec<_> =
+        fs::read_dir(folder).unwrap().map(|it| it.unwrap().file_name().display().to_string()).collect();
+    names.sort();
+    names
+}
+
+/// The safetensors header of a model, and where its data starts.
+fn header(folder: &Path) -> (BTreeMap<String, Value>, usize) {
+    let bytes = fs::read(folder.join("model.safetensors")).unwrap();
+    let start = 8 + u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize;
+    (serde_json::from_slice(&bytes[8..start]).unwrap(), start)
+}
+
+#[test]
+fn the_result_gives_the_same_bits_as_quantizing_while_loading() {
+    let formats = [("4bit", Quantization::FourBit), ("8bit", Quantization::EightBit)];
+    for (name, (flag, format)) in FLOAT_FIXTURES.into_iter().zip(formats.into_iter().cycle()) {
+        let (source, target) = (data(name), TempDir::new().unwrap());
+        let ran = convert(&source, target.path(), &["--quantize", flag, "--shard-size", "20kB"]);
+        assert_eq!(ran.status, 0, "{name}: {}", ran.stderr);
+        let [before, after] = [&source, target.path()].map(|folder| Checkpoint::open(folder).unwrap());
+        assert_eq!((before.config, before.generation), (after.config, after.generation), "{name}");
+
+        let expected = json(source.join("expected.json"));
+        let [before, after] = [builder(&source).quantize(format), builder(&target)]
+            .map(|builder| builder.context_size(64).load().unwrap().score(&expected["text"].as_str().unwrap()[..60]));
+        assert_eq!(before.unwrap().logprobs, after.unwrap().logprobs, "{name}");
+    }
+}
+
+#[test]
+fn tensors_have_the_names_and_shapes_that_mlx_lm_gives_them() {
+    for (name, format) in [("qwen3", "8bit"), ("qwen3-moe", "4bit")] {
+        let target = TempDir::new().unwrap();
+        assert_eq!(convert(&data(name), target.path(), &["--quantize", format]).status, 0);
+        let [ours, theirs] = [target.path(), &data(&format!("mlx-{name}"))].map(|folder| {
+            let tensors = header(folder).0.into_iter().filter(|(name, _)| !name.contains("switch_mlp.down_proj"));
+            tensors.map(|(name, it)| (name, it["dtype"].clone(), it["shape"].clone())).collect::<Vec<_>>()
+        });
+        assert_eq!(ours, theirs);
+    }
+}
+
+#[test]
+fn the_folder_is_complete_and_says_how_each_module_is_packed() {
+    let (source, parent) = (copy_of(data("qwen3.5-moe")), TempDir::new().unwrap());
+    fs::write(source.path().join("chat_template.jinja"), "{{ messages[0].content }}").unwrap();
+    fs::write(source.path().join("generation_config.json"), "{}").unwrap();
+    let target = parent.path().join("new/modèle 4 bits");
+    let ran = convert(source.path(), &target, &["--json"]);
+    assert_eq!((ran.status, ran.stderr.as_str()), (0, ""));
+
+    let files = ["chat_template.jinja", "config.json", "generation_config.json", "model.safetensors", "tokenizer.json"];
+    assert_eq!((names_in(&target), names_in(target.parent().unwrap()).len()), (files.map(String::from).into(), 1));
+    let bytes = fs::metadata(target.join("model.safetensors")).unwrap().len() - header(&target).1 as u64;
+    assert_eq!(serde_json::from_str::<Value>(&ran.stdout).unwrap(), json!({"path": target, "weight_bytes": bytes}));
+
+    let block = &json(target.join("config.json"))["quantization"];
+    let packing = |module: &str| {
+        let own = &block[format!("language_model.model.layers.0.mlp.{module}")];
+        (own["bits"].as_u64(), own["group_size"].as_u64())
+    };
+    assert_eq!([&block["bits"], &block["group_size"]], [4, 64]);
+    let expected = [(Some(8), Some(64)), (Some(4), Some(32)), (None, None)];
+    assert_eq!(["gate", "switch_mlp.down_proj", "switch_mlp.up_proj"].map(packing), expected);
+}
+
+#[test]
+fn what_mlx_lm_would_run_otherwise_is_named() {
+    let ran = convert(&data("mamba2"), TempDir::new().unwrap().path(), &[]);
+    assert!(ran.status == 0 && ran.stderr.contains("mlx-lm lacks this model's norm by groups"), "{}", ran.stderr);
+}
+
+#[test]
+fn a_refusal_or_a_failure_leaves_nothing() {
+    let damaged = copy_of(data("qwen3"));
+    let (gguf, weights) = (damaged.path().join("model.gguf"), damaged.path().join("model.safetensors"));
+    fs::write(&gguf, [&b"GGUF\x03"[..], &[0; 27]].concat()).unwrap();
+    let (tensors, start) = header(damaged.path());
+    let place = start + tensors["model.layers.1.mlp.up_proj.weight"]["data_offsets"][0].as_u64().unwrap() as usize;
+    let mut bytes = fs::read(&weights).unwrap();
+    bytes[place..][..4].fill(0xff);
+    fs::write(weights, bytes).unwrap();
+
+    for (source, cause) in [
+        (Path::new(STORY), "ternary"),
+        (&data("llama-ternary"), "ternary"),
+        (&data("mlx-qwen3"), "already quantized"),
+        (&gguf, "GGUF cannot be converted"),
+        (damaged.path(), "not finite"),
+    ] {
+        let parent = TempDir::new().unwrap();
+        let ran = convert(source, &parent.path().join("out"), &[]);
+        assert!(ran.status == 1 && ran.stderr.contains(cause), "{}", ran.stderr);
+        assert_eq!(names_in(parent.path()), [""; 0]);
+    }
+}
+
+#[test]
+fn nothing_is_overwritten() {
+    let source = copy_of(data("qwen3"));
+    let before = names_in(source.path());
+    for target in [source.path(), &source.path().join("config.json")] {
+        let ran = convert(source.path(), target, &[]);
+        assert!(ran.status == 1 && ran.stderr.contains("exists already"), "{}", ran.stderr);
+    }
+    assert_eq!(names_in(source.path()), before);
+}
+
+#[test]
+fn the_target_appears_only_at_the_end_and_only_if_still_free() {
+    let conversion = Conversion::plan(&data("qwen3"), Bits::Four, ternion_models::record).unwrap();
+    let parent = TempDir::new().unwrap();
+    let (target, mut left) = (parent.path().join("out"), conversion.bytes());
+    let interrupted = conversion.write(&target, 1, &mut |bytes| {
+        assert!(!target.exists());
+        left -= bytes;
+        if left == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    });
+    assert!(interrupted.unwrap_err().to_string().contains("interrupted"));
+    assert_eq!(names_in(parent.path()), [""; 0]);
+
+    let overtaken = conversion.write(&target, u64::MAX, &mut |_| {
+        fs::create_dir_all(target.join("mine")).unwrap();
+        ControlFlow::Continue(())
+    });
+    assert!(overtaken.unwrap_err().to_string().contains("exists already"));
+    assert_eq!([names_in(parent.path()), names_in(&target)], [["out"], ["mine"]]);
+}
+
+#[test]
+fn what_a_killed_run_left_is_cleared_but_a_live_one_is_left_alone() {
+    let parent = TempDir::new().unwrap();
+    let (target, workplace) = (parent.path().join("out"), parent.path().join(".out.incomplete"));
+    fs::create_dir_all(workplace.join("files/stale")).unwrap();
+    let lock = File::create(workplace.join("lock")).unwrap();
+    lock.lock().unwrap();
+    let ran = convert(&data("qwen3"), &target, &[]);
+    assert!(ran.stderr.contains("another conversion") && workplace.join("files/stale").exists(), "{}", ran.stderr);
+
+    lock.unlock().unwrap();
+    assert_eq!(convert(&data("qwen3"), &target, &[]).status, 0);
+    assert_eq!(names_in(parent.path()), ["out"]);
+    assert_eq!(names_in(&target), ["config.json", "model.safetensors", "tokenizer.json"]);
+}
