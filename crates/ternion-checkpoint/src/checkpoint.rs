@@ -20,10 +20,12 @@ pub struct Checkpoint {
     pub weights: Box<dyn Weights>,
 }
 
-/// Weights that come from files.
+/// A model's weights, from files or drawn at random.
 pub trait Weights: WeightSource {
     /// Once a model has been recorded: warns of the tensors that it did not ask for, or refuses them.
-    fn check_unused(&self) -> Result<()>;
+    fn check_unused(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// Promises that the weights will only be planned for, so that a scale which takes a pass over them is left out.
     fn outline(&mut self) {}

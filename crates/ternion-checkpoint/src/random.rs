@@ -37,6 +37,8 @@ impl RandomWeights {
     }
 }
 
+impl crate::Weights for RandomWeights {}
+
 impl WeightSource for RandomWeights {
     fn projection(&self, module: &str, rows: usize, cols: usize, biased: bool) -> Result<Projection> {
         let format = if module == "lm_head" { self.head } else { self.body };
