@@ -1,7 +1,9 @@
 #!/usr/bin/env python3
 """Write the tiny random checkpoints that the tests run, each with its reference's log-probabilities in f32.
 
-usage: make_fixtures.py crates/ternion/tests/data [NAME...]    (needs torch, transformers, accelerate and mlx-lm)
+usage: make_fixtures.py crates/ternion/tests/data [NAME...]
+
+It needs torch, transformers, accelerate, mlx-lm, gguf and sentencepiece, and for GGUF what those modules say.
 """
 
 import os
@@ -10,11 +12,12 @@ from pathlib import Path
 
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
-from fixtures import architectures, converted, quantized, sharded, ternary
+from fixtures import architectures, converted, gguf_blocks, gguf_models, quantized, sharded, ternary
 
 if __name__ == "__main__":
     data, names = Path(sys.argv[1]), sys.argv[2:]
     writers = sharded.WRITERS | architectures.WRITERS | converted.WRITERS | quantized.WRITERS | ternary.WRITERS
+    writers |= gguf_blocks.WRITERS | gguf_models.WRITERS
     for name in names or writers:
         print(name, flush=True)
         writers[name](data / name)

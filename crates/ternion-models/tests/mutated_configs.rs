@@ -1,40 +1,15 @@
 //! Whatever a config says, it is refused or recorded: nothing panics, and nothing large is allocated on its word.
 
-use std::alloc::{GlobalAlloc, Layout, System};
+mod watched;
+
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use fastrand::Rng;
 use serde_json::{Map, Value, json};
 use tempfile::TempDir;
 use ternion_checkpoint::{Bits, Checkpoint, ModelConfig, RandomFormat, RandomWeights};
 use ternion_models::record;
-
-const ROUNDS: usize = 150;
-/// The widest vector within the limits on sizes is that of 1,024 gated heads of 1,024.
-const MAX_ALLOCATION: usize = 16 << 20;
-
-static LARGEST_ALLOCATION: AtomicUsize = AtomicUsize::new(0);
-
-struct Watched;
-
-#[global_allocator]
-static ALLOCATOR: Watched = Watched;
-
-// SAFETY: the system's allocator does the work.
-unsafe impl GlobalAlloc for Watched {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        LARGEST_ALLOCATION.fetch_max(layout.size(), Relaxed);
-        // SAFETY: the caller's promises are passed on.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promises are passed on.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
 
 /// The tiny checkpoints, which cover every architecture and format, with their configs.
 fn fixtures() -> Vec<(PathBuf, Value)> {
@@ -86,20 +61,16 @@ fn a_mutated_config_is_refused_or_recorded() {
         for entry in folder.read_dir().unwrap().map(Result::unwrap) {
             fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
         }
-        for _ in 0..ROUNDS {
+        for _ in 0..watched::rounds() {
             let mut config = original.clone();
             (0..rng.u8(1..5)).for_each(|_| mutate(&mut rng, config.as_object_mut().unwrap(), &grafts));
             fs::write(copy.path().join("config.json"), config.to_string()).unwrap();
             let format = rng.choice([RandomFormat::Ternary, RandomFormat::Affine(Bits::Four), RandomFormat::Bf16]);
-            let outcome = std::panic::catch_unwind(|| load(copy.path(), format.unwrap()));
-            outcomes.push(outcome.unwrap_or_else(|_| panic!("{} panics with {config}", folder.display())));
-            let largest = LARGEST_ALLOCATION.load(Relaxed);
-            assert!(largest <= MAX_ALLOCATION, "{} allocates {largest} bytes with {config}", folder.display());
+            let read = || load(copy.path(), format.unwrap());
+            outcomes.push(watched::survive(read, format_args!("{} and {config}", folder.display())));
         }
     }
-    // The mutations are neither all harmless nor all fatal.
     for weights in 0..2 {
-        let percent = 100 * outcomes.iter().filter(|recorded| recorded[weights]).count() / outcomes.len();
-        assert!((10..90).contains(&percent), "{percent}% were recorded");
+        watched::assert_mixed(&Vec::from_iter(outcomes.iter().map(|recorded| recorded[weights])));
     }
 }

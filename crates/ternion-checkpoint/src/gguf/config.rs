@@ -113,6 +113,7 @@ impl Source<'_> {
         let is_recurrent = (0..layers).any(|layer| self.has(layer, "ssm_a"));
         let [dense, routed, shared] =
             ["ffn_down", "ffn_down_exps", "ffn_down_shexp"].map(|name| self.cols(layers, name));
+        let inner = if matches!(model_type, "mixtral" | "granitemoehybrid") { routed } else { dense };
         let derived = json!({
             "model_type": model_type,
             "vocab_size": embedding.shape[0],
@@ -121,7 +122,7 @@ impl Source<'_> {
             "layer_types": (is_recurrent || model_type == "granitemoehybrid").then(|| Vec::from_iter((0..layers).map(kind))),
             "full_attention_interval": 1,
             "hidden_act": self.activation()?,
-            "intermediate_size": if matches!(model_type, "mixtral" | "granitemoehybrid") { routed } else { dense },
+            "intermediate_size": if inner.is_some() { inner } else { self.size("feed_forward_length")? },
             "moe_intermediate_size": routed,
             "shared_expert_intermediate_size": shared,
             "shared_intermediate_size": shared.or(dense),
@@ -210,7 +211,11 @@ impl Source<'_> {
         let Error::File { path, mut problem } = error else { return error };
         let plain = KEYS.iter().flat_map(|&(suffix, keys)| keys.iter().map(move |&key| (suffix, key.to_owned())));
         let scaling = SCALING_KEYS.iter().rev().map(|&(suffix, key)| (suffix, format!("rope_scaling.{key}")));
-        let others = [("hidden_activation", "hidden_act"), ("rope.dimension_count", "partial_rotary_factor")];
+        let others = [
+            ("feed_forward_length", "intermediate_size"),
+            ("hidden_activation", "hidden_act"),
+            ("rope.dimension_count", "partial_rotary_factor"),
+        ];
         for (suffix, key) in plain.chain(scaling).chain(others.map(|(suffix, key)| (suffix, key.to_owned()))) {
             problem = problem.replace(&format!("`{key}`"), &format!("`{}`", self.family.key(suffix)));
         }

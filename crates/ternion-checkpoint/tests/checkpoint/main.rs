@@ -4,6 +4,7 @@ mod architectures;
 mod config;
 mod files;
 mod fixture;
+mod gguf;
 mod packed;
 mod random;
 mod settings;

@@ -1,6 +1,6 @@
 //! A tiny checkpoint of each architecture, against what transformers or mlx-lm gave in f32.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use ternion::{ModelBuilder, Quantization};
@@ -20,7 +20,8 @@ fn with_rounded_inputs(name: &str) -> f64 {
 }
 
 pub fn tolerance(name: &str) -> f64 {
-    let has_int8_inputs = name.starts_with("mlx-") || name.starts_with("ternary-");
+    let packed = ["mlx-", "ternary-", "gguf-llama-mixed", "gguf-qwen3-moe-k", "gguf-bonsai"];
+    let has_int8_inputs = packed.iter().any(|start| name.starts_with(start));
     if device() == "cpu" && !has_int8_inputs { CACHE_ERROR } else { with_rounded_inputs(name) }
 }
 
@@ -37,7 +38,9 @@ fn error(logprobs: &[f32], name: &str) -> f64 {
 
 /// The same, with no kernel and no rounding but the cache's.
 fn interpreted_score(folder: &Path, name: &str) -> Vec<f32> {
-    let (checkpoint, expected) = (Checkpoint::open(folder).unwrap(), json(data(name).join("expected.json")));
+    let gguf = ["model.gguf", "model-00002-of-00003.gguf"].map(|name| folder.join(name));
+    let path = gguf.iter().find(|path| path.exists()).map_or(folder, PathBuf::as_path);
+    let (checkpoint, expected) = (Checkpoint::open(path).unwrap(), json(data(name).join("expected.json")));
     let prompter = Prompter::open(&checkpoint.text, checkpoint.generation).unwrap();
     let tokens = prompter.tokenizer().encode(expected["text"].as_str().unwrap());
     let (plan, values) = interpret(&checkpoint.config, &*checkpoint.weights, &tokens.unwrap());
@@ -86,6 +89,7 @@ fixtures! {
     ternary_masters_with_inner_norms: "ternary-masters",
     ternary_unpacked_with_split_rows: "ternary-unpacked",
     mlx_with_every_width_and_group: "mlx-mixed",
+    mlx_mxfp4: "mlx-mxfp4",
     mlx_granite_moe: "mlx-granitemoe",
     mlx_granite_hybrid: "mlx-granitehybrid",
     mlx_granite_hybrid_moe: "mlx-granitehybrid-moe",
@@ -97,6 +101,18 @@ fixtures! {
     mlx_qwen3_next: "mlx-qwen3-next",
     mlx_qwen3_5: "mlx-qwen3.5-vision",
     mlx_qwen3_5_moe: "mlx-qwen3.5-moe",
+    gguf_llama_in_three_parts: "gguf-llama-split",
+    gguf_granite: "gguf-granite",
+    gguf_granite_moe: "gguf-granitemoe",
+    gguf_granite_hybrid_moe: "gguf-granitehybrid-moe",
+    gguf_mamba2: "gguf-mamba2",
+    gguf_mixtral: "gguf-mixtral",
+    gguf_qwen2_moe: "gguf-qwen2-moe",
+    gguf_qwen3_next: "gguf-qwen3-next",
+    gguf_qwen3_5_moe: "gguf-qwen3.5-moe",
+    gguf_with_a_type_for_each_matrix: "gguf-llama-mixed",
+    gguf_with_experts_in_k_quants: "gguf-qwen3-moe-k",
+    gguf_like_ternary_bonsai: "gguf-bonsai",
 }
 
 #[test]

@@ -1,0 +1,5 @@
+//! GGUF files: what their types hold, and what is refused.
+
+mod file;
+mod refusals;
+mod types;
