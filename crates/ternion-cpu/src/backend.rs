@@ -11,7 +11,7 @@ use crate::kernels::{self, Context};
 use crate::pool::Pool;
 use crate::region::{Pages, Region};
 use crate::simd::{Target, with_simd};
-use crate::weights::{Shape, Weights};
+use crate::weights::{Screen, Shape, Weights};
 use crate::workspace::Workspace;
 use crate::{Isa, host};
 
@@ -77,8 +77,12 @@ impl CpuBackend {
             return Err(Error::Invalid(format!("a step of {sizes:?} exceeds its program's {capacity:?}")));
         }
         for op in &compiled.ops {
-            let frame = &Frame::new(buffers, &compiled.places, sizes);
-            with_simd!(*target, simd => kernels::run(Context { simd, pool, workspace, ledger, weights, frame }, op))?;
+            // The screen's kernel leaves logits, from which the usual ones choose.
+            let choice = if let Op::ScreenedHead(head) = op { Some(head.choice()) } else { None };
+            for op in std::iter::once(op).chain(choice.iter().flatten()) {
+                let frame = &Frame::new(buffers, &compiled.places, sizes);
+                with_simd!(*target, simd => kernels::run(Context { simd, pool, workspace, ledger, weights, frame }, op))?;
+            }
             after_each();
         }
         Ok(())
@@ -117,6 +121,10 @@ impl Backend for CpuBackend {
 
     fn packed_bytes(&self, weight: Weight) -> u64 {
         Shape::of(weight).map_or(weight.bytes(), Shape::bytes)
+    }
+
+    fn screen_bytes(&self, head: Weight) -> u64 {
+        Shape::of(head).ok().and_then(|shape| Some(Screen::bytes(shape, Screen::format(shape)?))).unwrap_or(0)
     }
 
     fn load(&mut self, matrices: &[Matrix]) -> Result<()> {
@@ -180,6 +188,11 @@ impl Backend for CpuBackend {
                 places.locate(&self.buffers, value, program.capacity)?;
             }
             operands.weights.iter().try_for_each(|&weight| self.weights.get(weight).map(drop))?;
+        }
+        for op in program.ops {
+            if let Op::ScreenedHead(head) = op {
+                with_simd!(self.target, simd => self.weights.add_screen(simd, &mut self.pool, head.segment.weight))?;
+            }
         }
         self.programs.push(Compiled { ops: program.ops.to_vec(), places });
         Ok(self.programs.len() - 1)

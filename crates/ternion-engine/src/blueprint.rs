@@ -100,8 +100,15 @@ impl Blueprint {
         for (stage, ops) in Stage::ALL.into_iter().zip(&plan.stages) {
             for class in RowClass::ALL.into_iter().filter(|&class| can_meet(stage, class, largest)) {
                 let steps = lower(&mut plan.graph, ops, class, backend, limits.no_fuse)?;
-                routines.push(Routine { stage, class, steps });
+                // The other stages are a better fallback for the screen than its own.
+                if stage != Stage::Screen || steps.iter().any(|step| step.op.is_shortcut()) {
+                    routines.push(Routine { stage, class, steps });
+                }
             }
+        }
+        if !budget.affords_screen(&plan, &routines, backend) {
+            tracing::info!("memory is short, so the head has no screen");
+            routines.retain(|routine| routine.stage != Stage::Screen);
         }
         let Fit { context, memory, resources } = budget.fit(&plan, &routines, backend)?;
         routines.retain(|routine| can_meet(routine.stage, routine.class, resources.step));

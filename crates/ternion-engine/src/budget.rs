@@ -23,7 +23,7 @@ const INDEX_BLOCKS: usize = 1 << 18;
 /// The bytes that a model needs on its device.
 #[derive(Clone, Copy, Debug)]
 pub struct Memory {
-    /// Matrices and vectors.
+    /// Matrices, vectors, and the screen of the head.
     pub weights: u64,
     /// Activations, logits and step inputs.
     pub working: u64,
@@ -56,6 +56,8 @@ struct Costs<'a> {
     plan: &'a Plan,
     routines: &'a [Routine],
     weights: u64,
+    /// The part of `weights` that is the head's screen.
+    screen: u64,
     block: u64,
     state: u64,
 }
@@ -66,8 +68,10 @@ impl<'a> Costs<'a> {
         let row_bytes = |rows| values().filter(|(it, _)| it.rows == rows).map(|(it, _)| it.row_bytes() as u64).sum();
         let vectors = values().filter(|(_, role)| matches!(role, Role::Constant(_)));
         let vectors = vectors.map(|(vector, _)| (vector.row_bytes() as u64).next_multiple_of(ALIGNMENT));
-        let weights = plan.graph.weights().map(|weight| backend.packed_bytes(weight)).chain(vectors).sum();
-        Self { plan, routines, weights, block: row_bytes(Rows::Blocks), state: row_bytes(Rows::Slots) }
+        let mut ops = routines.iter().flat_map(|routine| &routine.steps).map(|step| &step.op);
+        let screen = ops.find(|op| op.is_shortcut()).map_or(0, |head| backend.screen_bytes(head.operands().weights[0]));
+        let weights = plan.graph.weights().map(|it| backend.packed_bytes(it)).chain(vectors).chain([screen]).sum();
+        Self { plan, routines, weights, screen, block: row_bytes(Rows::Blocks), state: row_bytes(Rows::Slots) }
     }
 
     fn memory(&self, sizes: Sizes) -> Memory {
@@ -129,6 +133,12 @@ impl Budget {
 
     pub fn largest_step(&self, vocabulary: usize) -> Sizes {
         self.step(self.sequences, self.limits.step_tokens, vocabulary)
+    }
+
+    /// A screen only adds speed, and may take a quarter of what the model's own weights leave.
+    pub fn affords_screen(&self, plan: &Plan, routines: &[Routine], backend: &dyn Backend) -> bool {
+        let Costs { weights, screen, .. } = Costs::new(plan, routines, backend);
+        4 * screen <= self.bytes.saturating_sub(weights - screen)
     }
 
     pub fn fit(&self, plan: &Plan, routines: &[Routine], backend: &dyn Backend) -> Result<Fit> {

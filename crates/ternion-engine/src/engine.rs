@@ -139,6 +139,9 @@ impl Engine {
     fn launch(&mut self, flight: usize, events: &mut impl Extend<(SequenceId, Event)>) -> Result<()> {
         self.scheduler.schedule(&mut self.step, &mut self.flights[flight].outputs, events);
         if !self.step.tokens.is_empty() {
+            if self.executor.can_screen(&self.step, self.vocabulary) {
+                self.step.screen();
+            }
             self.executor.forward(&self.step)?;
             self.flights[flight].tickets = Some(self.executor.sample(&self.step)?);
         }

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use ternion_plan::{
-    ALIGNMENT, Address, Backend, NO_TOKEN, Op, Ports, Program, Query, Result, Role, RowClass, Rows, Sizes, Stage, Value,
+    ALIGNMENT, Address, Backend, NO_TOKEN, Op, Ports, Program, Query, Result, Role, RowClass, Rows, ScreenedHead,
+    Sizes, Stage, Value,
 };
 
 use crate::step::Step;
@@ -124,7 +125,14 @@ impl Executor {
         Ok(())
     }
 
-    /// Queues the body and, if the step has output rows, the head.
+    /// Whether the screen can give the tokens of `step`.
+    pub fn can_screen(&self, step: &Step, vocabulary: usize) -> bool {
+        step.queries.is_empty()
+            && step.settings.iter().all(|row| ScreenedHead::suits(row, vocabulary))
+            && self.programs.iter().any(|(routine, _)| routine.stage == Stage::Screen)
+    }
+
+    /// Queues the body.
     pub fn forward(&mut self, step: &Step) -> Result<()> {
         self.staging.clear();
         for (value, bytes) in step.inputs(self.ports).into_iter().filter(|(_, bytes)| !bytes.is_empty()) {
@@ -143,15 +151,17 @@ impl Executor {
         self.sizes = Sizes { tokens, sequences, singles, outputs: 0, longest, ..self.capacity };
         self.run(Stage::Body)?;
         self.sizes.outputs = step.output_rows.len();
-        self.run(Stage::Head)
+        Ok(())
     }
 
-    /// Queues sampling and scoring for the output rows of `step`, which went forward last.
+    /// Queues the head, sampling and scoring for the output rows of `step`, which went forward last.
     pub fn sample(&mut self, step: &Step) -> Result<Tickets> {
-        if !step.penalties.is_empty() {
-            self.run(Stage::Penalize)?;
-        }
-        self.run(Stage::Sample)?;
+        let stages: &[Stage] = match (step.is_screened, step.penalties.is_empty()) {
+            (true, _) => &[Stage::Screen],
+            (false, true) => &[Stage::Head, Stage::Sample],
+            (false, false) => &[Stage::Head, Stage::Penalize, Stage::Sample],
+        };
+        stages.iter().try_for_each(|&stage| self.run(stage))?;
         let scores = (!step.queries.is_empty()).then(|| self.answer_queries()).transpose()?;
         Ok(Tickets { rows: self.sizes.outputs, tokens: Some(self.start_read(self.ports.sampled)?), scores })
     }

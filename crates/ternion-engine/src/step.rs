@@ -10,6 +10,8 @@ use crate::penalties::History;
 pub struct Step {
     /// Whether the device has a KV cache, and so needs block tables.
     attends: bool,
+    /// Whether its tokens come from the screened head.
+    pub is_screened: bool,
     pub tokens: Vec<u32>,
     pub positions: Vec<u32>,
     pub table_starts: Vec<u32>,
@@ -50,6 +52,7 @@ impl Step {
     }
 
     pub fn clear(&mut self) {
+        self.is_screened = false;
         self.tokens.clear();
         self.positions.clear();
         self.table_starts.clear();
@@ -95,6 +98,12 @@ impl Step {
         self.penalties.resize(self.settings.len() - 1, PenaltyRow::NEUTRAL);
         self.penalties.push(PenaltyRow { span, pending: pending.unwrap_or(PenaltyRow::NONE_PENDING), ..history.row });
         self.records.extend(&history.records);
+    }
+
+    /// Takes its tokens from the screened head, which always reads the penalties. It must have all of its output rows.
+    pub fn screen(&mut self) {
+        self.is_screened = true;
+        self.penalties.resize(self.settings.len(), PenaltyRow::NEUTRAL);
     }
 
     /// Scores the last output row.

@@ -2,18 +2,31 @@
 
 use std::ops::RangeInclusive;
 
-use ternion_plan::{Attention, BLOCK_TOKENS, Backend, Moe, Op, Routing, RowClass, Rows};
+use ternion_plan::{
+    Attention, BLOCK_TOKENS, Backend, Moe, Op, Routing, RowClass, Rows, SamplingRow, ScreenedHead, Stage,
+};
 
 use crate::Blueprint;
 
 impl Blueprint {
     /// The mean bytes read for each token, when `batch` sequences decode together and attend over each of `lengths`
-    /// in turn. They share the matrices, and each has its own cache and states.
-    pub fn bytes_per_token(&self, backend: &dyn Backend, batch: usize, lengths: RangeInclusive<usize>) -> u64 {
-        let routines = self.routines.iter().filter(|routine| routine.class == RowClass::of(batch));
+    /// in turn. They share the matrices, and each has its own cache and states. The few rows that a screen lets
+    /// through are not counted.
+    pub fn bytes_per_token(
+        &self,
+        backend: &dyn Backend,
+        batch: usize,
+        lengths: RangeInclusive<usize>,
+        settings: &SamplingRow,
+    ) -> u64 {
+        let has_screen = self.routines.iter().any(|routine| routine.stage == Stage::Screen);
+        let screens = has_screen && ScreenedHead::suits(settings, self.plan.vocabulary);
+        let idle = if screens { Stage::Head } else { Stage::Screen };
+        let routines = self.routines.iter().filter(|it| it.class == RowClass::of(batch) && it.stage != idle);
         let bytes = |op: &Op| {
             let operands = op.operands();
-            let weights: u64 = operands.weights.iter().map(|&weight| backend.packed_bytes(weight)).sum();
+            let size = if op.is_shortcut() { Backend::screen_bytes } else { Backend::packed_bytes };
+            let weights: u64 = operands.weights.iter().map(|&weight| size(backend, weight)).sum();
             let states = operands.reads.iter().filter(|value| value.rows == Rows::Slots);
             let states: usize = states.map(|state| state.row_bytes()).sum();
             weights as f64 * share_read(op, batch) / batch as f64 + cache_bytes(op, lengths.clone()) + states as f64

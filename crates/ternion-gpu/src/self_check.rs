@@ -32,7 +32,7 @@ impl GpuBackend {
     /// Holds each kind of kernel to the reference on a small case, or recalls having done so. It is an error, and is
     /// not remembered, if a basic op is left with no kernel.
     pub fn self_check(&mut self) -> Result<()> {
-        let cases = verify::quick_table();
+        let cases = Vec::from_iter(verify::quick_table().into_iter().filter(|case| !case.op.is_shortcut()));
         let key = self.self_check_key(&cases);
         // An entry has a line for each rejection: the op, a space, and the kernel.
         if let Some(entry) = self.compiler.cache.get(key) {

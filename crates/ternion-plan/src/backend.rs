@@ -79,6 +79,11 @@ pub trait Backend: Send {
     /// The bytes that `weight` takes in this back end's packing.
     fn packed_bytes(&self, weight: Weight) -> u64;
 
+    /// The bytes of the screen that it keeps beside `head`, if it has a kernel for [`Op::ScreenedHead`].
+    fn screen_bytes(&self, _head: Weight) -> u64 {
+        0
+    }
+
     /// Packs a plan's matrices, whose indices are their [`Weight::id`].
     fn load(&mut self, matrices: &[Matrix]) -> Result<()>;
 

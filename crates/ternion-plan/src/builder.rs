@@ -4,8 +4,9 @@ use std::mem::take;
 
 use crate::{
     Activation, Attention, BLOCK_TOKENS, Batch, Cache, Convolution, DType, Finish, Graph, Incoming, InputPrecision,
-    Linear, LogProb, Matrix, Moe, Norm, Op, Operator, Penalize, PenaltyRow, Plan, Ports, Projection, Query, Role,
-    Routing, Rows, Rule, SamplingRow, Scan, ScanShape, Segment, SharedExpert, State, TokenRecord, Value, Weight,
+    Layout, Linear, LogProb, Matrix, Moe, Norm, Op, Operator, Penalize, PenaltyRow, Plan, Ports, Projection, Query,
+    Role, Routing, Rows, Rule, SamplingRow, Scan, ScanShape, ScreenedHead, Segment, SharedExpert, State, TokenRecord,
+    Value, Weight,
 };
 
 /// Records ops. Operands that do not fit together are a bug in the model's definition, and panic.
@@ -235,10 +236,17 @@ impl Builder {
         assert_eq!(logits.rows, Rows::Outputs);
         self.graph.keep(logits);
         let Ports { settings, penalties, records, queries, sampled, logprobs, top_tokens, .. } = self.ports;
-        let penalize = vec![Op::Penalize(Penalize { logits, penalties, records, sampled })];
+        let penalize = Penalize { logits, penalties, records, sampled };
         let sample = vec![Op::Sample { logits, settings, out: sampled }];
         let score = vec![Op::LogProb(LogProb { logits, queries, sampled, top_tokens, out: logprobs })];
-        let stages = [self.body, self.ops, penalize, sample, score];
+        let mut screen = Vec::new();
+        if let [before @ .., Op::Linear(product)] = &self.ops[..]
+            && matches!(product.layout(), Layout::Dense(_))
+        {
+            let head = ScreenedHead { x: product.x, segment: product.segments[0], penalize, settings, out: sampled };
+            screen = if head.product() == *product { [before, &[Op::ScreenedHead(head)]].concat() } else { screen };
+        }
+        let stages = [self.body, self.ops, vec![Op::Penalize(penalize)], sample, score, screen];
         Plan { graph: self.graph, ports: self.ports, stages, vocabulary: logits.width }
     }
 

@@ -29,6 +29,8 @@ pub enum FusedOp {
     Attention,
     /// Choosing a token.
     Sample,
+    /// The output head that screens its logits.
+    Head,
     /// Layer normalization.
     LayerNorm,
     /// RMS normalization, alone or merged into a product.
@@ -40,7 +42,7 @@ pub enum FusedOp {
 }
 
 impl FusedOp {
-    const NAMED: [(&str, Self); 16] = [
+    const NAMED: [(&str, Self); 17] = [
         ("bitlinear", Self::Bitlinear),
         ("linear", Self::Linear),
         ("quantized_linear", Self::QuantizedLinear),
@@ -53,6 +55,7 @@ impl FusedOp {
         ("rope_append", Self::RopeAppend),
         ("attention", Self::Attention),
         ("sample", Self::Sample),
+        ("head", Self::Head),
         ("layer_norm", Self::LayerNorm),
         ("rms_norm", Self::RmsNorm),
         ("layer_norm_vjp", Self::LayerNormVjp),
@@ -80,7 +83,11 @@ impl FromStr for NoFuse {
     fn from_str(list: &str) -> Result<Self, String> {
         list.split(',').map(str::trim).filter(|name| !name.is_empty()).try_fold(Self(0), |set, name| {
             // `plan` and `verify` print the op's full name, so that is accepted too.
-            let short = if name == "bitlinear_matmul" { "bitlinear" } else { name };
+            let short = match name {
+                "bitlinear_matmul" => "bitlinear",
+                "screened_head" => "head",
+                _ => name,
+            };
             match FusedOp::NAMED.iter().find(|(known, _)| *known == short) {
                 Some(&(_, op)) => Ok(Self(set.0 | 1 << op as u32)),
                 None if name == "all" => Ok(Self::ALL),

@@ -40,7 +40,7 @@ pub use once::run_once;
 pub use op::{
     Activation, Attention, Batch, Cache, Convolution, FROM_SAMPLED, Finish, Incoming, Linear, LogProb, Moe, NO_SLOT,
     Norm, NormInput, NormKind, NormVjp, Op, Operands, Operator, Penalize, PenaltyRow, Query, Routing, Rule, Scan,
-    ScanShape, Segment, SharedExpert, State, TokenRecord,
+    ScanShape, ScreenedHead, Segment, SharedExpert, State, TokenRecord,
 };
 pub use placement::{Placement, place};
 pub use plan::{Plan, Ports, Stage};

@@ -16,11 +16,14 @@ pub enum Stage {
     /// From logits to the log-probabilities of given or sampled tokens, and of the best guesses. It runs only if a row
     /// asks.
     Score,
+    /// Stands in for the head, the penalties and sampling when no row needs all of its logits. It has no ops unless
+    /// the head is dense.
+    Screen,
 }
 
 impl Stage {
     /// Every stage, in order.
-    pub const ALL: [Self; 5] = [Self::Body, Self::Head, Self::Penalize, Self::Sample, Self::Score];
+    pub const ALL: [Self; 6] = [Self::Body, Self::Head, Self::Penalize, Self::Sample, Self::Score, Self::Screen];
 }
 
 /// The values through which the host talks to a plan.

@@ -128,6 +128,13 @@ impl ModelBuilder {
         self.share(engine, prompter)
     }
 
+    /// For a model that will only score, and so needs all of its logits.
+    #[cfg(feature = "cli")]
+    pub(crate) fn without_screen(mut self) -> Self {
+        self.no_fuse += ",head";
+        self
+    }
+
     pub(crate) fn shared_duty(&self) -> Duty {
         Duty::Service { sequences: self.max_batch }
     }

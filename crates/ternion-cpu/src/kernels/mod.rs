@@ -8,6 +8,7 @@ mod attention;
 mod bandwidth;
 mod elementwise;
 mod experts;
+mod head;
 mod linear;
 mod lookup;
 mod norm;
@@ -27,7 +28,7 @@ pub use bandwidth::read_bandwidth;
 use crate::frame::Frame;
 use crate::pool::Pool;
 use crate::simd::Simd;
-use crate::weights::Weights;
+use crate::weights::{Screen, Shape, Weights};
 use crate::workspace::Workspace;
 
 /// What a kernel runs with.
@@ -49,6 +50,7 @@ pub fn name<S: Simd>(_: S, op: &Op, class: RowClass) -> Option<String> {
         Op::MatMul { x, weight, .. } => linear::name::<S>(*weight, x.dtype == DType::I8, class)?,
         Op::IndexedMatMul { weight, .. } => format!("indexed_{}", linear::name::<S>(*weight, false, class)?),
         Op::Moe(it) => experts::name::<S>(it, class)?,
+        Op::ScreenedHead(it) => Screen::format(Shape::of(it.segment.weight).ok()?).map(|_| op.name().to_owned())?,
         Op::PlainAttention(_) | Op::Attention { .. } => attention::name(class).to_owned(),
         Op::Embed { .. }
         | Op::Gather { .. }
@@ -120,6 +122,7 @@ pub fn run<S: Simd>(mut cx: Context<'_, S>, op: &Op) -> Result<()> {
         Op::ArgMax { x, out } => sampling::argmax(cx, x, out),
         Op::Filter { logits, settings, out } => sampling::filter(cx, logits, settings, out),
         Op::AddGumbel { x, settings, out } => sampling::add_gumbel(cx, x, settings, out),
+        Op::ScreenedHead(it) => head::screened_logits(cx, it),
         Op::LogProb(it) => sampling::log_prob(cx, it),
         Op::Sample { logits, settings, out } => sampling::sample(cx, logits, settings, out),
     }

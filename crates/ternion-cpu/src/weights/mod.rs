@@ -16,14 +16,17 @@
 
 pub mod affine;
 mod pack;
+mod screen;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 use ternion_plan::{Affine, DType, Error, Layout, Matrix, Result, Weight};
 
+pub use screen::{Norms, Screen};
+
 use crate::pool::Pool;
 use crate::region::{Pages, Region};
-use crate::simd::{LANES, Line};
+use crate::simd::{LANES, Line, Simd};
 
 /// The most panels that a kernel works on at once.
 pub const PANEL_GROUP: usize = 4;
@@ -158,6 +161,7 @@ struct Entry {
     shape: Shape,
     first_line: usize,
     has_spare_code: bool,
+    screen: Option<Screen>,
 }
 
 /// A plan's matrices, end to end in one region.
@@ -188,7 +192,7 @@ impl Weights {
         for (matrix, shape) in matrices.iter().zip(shapes) {
             let lines = &mut cast_slice_mut(&mut weights.region)[first_line..][..shape.lines()];
             let has_spare_code = pack::pack(pool, matrix, shape, lines)?;
-            weights.entries.push(Entry { shape, first_line, has_spare_code });
+            weights.entries.push(Entry { shape, first_line, has_spare_code, screen: None });
             first_line += shape.lines();
         }
         Ok(weights)
@@ -200,6 +204,20 @@ impl Weights {
         let entry = entry.ok_or_else(|| Error::Invalid(format!("matrix {} is not loaded as {shape:?}", weight.id)))?;
         let lines = &self.lines()[entry.first_line..][..shape.lines()];
         Ok(Packed { shape, has_spare_code: entry.has_spare_code, panel_lines: shape.panel_lines(), lines })
+    }
+
+    /// Gives `head` a screen, unless it has one.
+    pub fn add_screen<S: Simd>(&mut self, s: S, pool: &mut Pool, head: Weight) -> Result<()> {
+        let matrix = self.get(head)?;
+        if let Some(format) = Screen::format(matrix.shape).filter(|_| self.screen(head).is_err()) {
+            self.entries[head.id].screen = Some(Screen::new(s, pool, matrix, format)?);
+        }
+        Ok(())
+    }
+
+    pub fn screen(&self, head: Weight) -> Result<&Screen> {
+        let screen = self.entries.get(head.id).and_then(|entry| entry.screen.as_ref());
+        screen.ok_or_else(|| Error::Invalid(format!("matrix {} has no screen", head.id)))
     }
 
     /// Every line of every matrix.

@@ -3,4 +3,5 @@
 mod bad_input;
 mod rig;
 mod same_bits;
+mod screened_head;
 mod verify;

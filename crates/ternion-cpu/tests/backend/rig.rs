@@ -29,6 +29,10 @@ impl Rig {
         Self { sizes: Sizes { tokens, outputs: tokens, ..Sizes::default() }, ..Self::default() }
     }
 
+    pub fn seeded(tokens: usize, seed: u64) -> Self {
+        Self { random_state: seed, ..Self::new(tokens) }
+    }
+
     pub fn below(&mut self, bound: usize) -> usize {
         self.random_state = self.random_state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         (self.random_state >> 33) as usize % bound

@@ -125,6 +125,7 @@ impl Selector {
             Op::Penalize(it) => sampling::penalize(it),
             Op::ArgMax { x, out } => sampling::argmax(x, out),
             Op::Sample { logits, settings, out } => self.sample(logits, settings, out),
+            Op::ScreenedHead(_) => return None,
             Op::Filter { logits, settings, out } => sampling::basic("filter", logits, settings, out),
             Op::AddGumbel { x, settings, out } => sampling::basic("add_gumbel", x, settings, out),
             Op::LogProb(it) => sampling::log_prob(it),

@@ -6,7 +6,7 @@ mod selection;
 
 use ternion_checkpoint::{Bits, ModelConfig, RandomFormat, RandomWeights};
 use ternion_plan::verify::Case;
-use ternion_plan::{BackendKind, NoFuse, Op, RowClass, Sizes, fallback, lower_for};
+use ternion_plan::{BackendKind, NoFuse, Op, RowClass, Sizes, Stage, fallback, lower_for};
 
 use crate::launch::Launch;
 use crate::select::Selector;
@@ -34,7 +34,7 @@ fn case_launches(target: Target, cases: Vec<Case>) -> Vec<(Launch, Sizes)> {
     let mut all = Vec::new();
     for mut case in cases {
         let selector = Selector::new(target, case.class(), case.sizes);
-        for op in fallback(&mut case.graph, &case.op).iter().chain([&case.op]) {
+        for op in fallback(&mut case.graph, &case.op).iter().chain([&case.op]).filter(|op| !op.is_shortcut()) {
             let launches = selector.launches(op).unwrap_or_else(|| panic!("{op} is declined ({})", case.label));
             all.extend(launches.into_iter().map(|launch| (launch, case.sizes)));
         }
@@ -61,7 +61,14 @@ fn model_launches(target: Target, class: RowClass) -> Vec<(String, Launch)> {
         let mut plan = ternion_models::record(&ModelConfig::preset(name).unwrap(), &weights).unwrap();
         let selector = Selector::new(target, class, Sizes::default());
         let offered = |op: &Op| selector.launches(op).map(|_| String::new());
-        let steps = lower_for(&mut plan.graph, &plan.stages.concat(), class, kind, offered, NoFuse::default());
+        let steps = lower_for(
+            &mut plan.graph,
+            &plan.stages[..Stage::Screen as usize].concat(),
+            class,
+            kind,
+            offered,
+            NoFuse::default(),
+        );
         for step in steps.unwrap() {
             for launch in selector.launches(&step.op).unwrap() {
                 let line = format!("{name} {class:?}: {}: {} {}", step.op, launch.entry, launch.source.definitions());

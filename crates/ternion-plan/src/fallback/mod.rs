@@ -50,6 +50,10 @@ impl Writer<'_> {
                 self.ops.push(Op::AddGumbel { x: kept, settings, out: noisy });
                 self.ops.push(Op::ArgMax { x: noisy, out });
             }
+            Op::ScreenedHead(head) => {
+                self.linear(&head.product());
+                head.choice().iter().for_each(|op| self.expand(op));
+            }
             Op::Normalize { input, bias, out } => self.normalize(input, bias, out),
             Op::NormVjp(vjp) => self.norm_vjp(vjp),
             Op::Embed { .. }

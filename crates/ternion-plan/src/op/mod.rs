@@ -4,6 +4,7 @@
 
 mod attention;
 mod experts;
+mod head;
 mod linear;
 mod names;
 mod norm;
@@ -14,6 +15,7 @@ mod scoring;
 
 pub use attention::{Attention, Batch, Cache, Incoming};
 pub use experts::{Moe, Routing, SharedExpert};
+pub use head::ScreenedHead;
 pub use linear::{Finish, Linear, Segment};
 pub use norm::{Norm, NormInput, NormKind, NormVjp};
 pub use operands::Operands;
@@ -129,6 +131,8 @@ pub enum Op {
     Scan(Scan),
     /// Fused: [`Op::Filter`], [`Op::AddGumbel`] and [`Op::ArgMax`].
     Sample { logits: Value, settings: Value, out: Value },
+    /// Fused: see [`ScreenedHead`].
+    ScreenedHead(ScreenedHead),
     /// Fused: the normalized rows, times the weight, plus the vector `bias`. All are of any float type.
     Normalize { input: NormInput, bias: Option<Value>, out: Value },
     /// Fused: see [`NormVjp`].

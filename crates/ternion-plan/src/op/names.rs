@@ -51,6 +51,7 @@ impl Op {
                 Rule::GatedDelta { .. } => "gated_delta",
             },
             Self::Sample { .. } => "sample",
+            Self::ScreenedHead(_) => "screened_head",
             Self::Normalize { input, .. } => match input.kind {
                 NormKind::Layer => "layer_norm",
                 NormKind::Rms => "rms_norm",
@@ -60,6 +61,11 @@ impl Op {
                 NormKind::Rms => "rms_norm_vjp",
             },
         }
+    }
+
+    /// Whether it only spares work that other fused ops would do, so that a back end without it lacks nothing.
+    pub fn is_shortcut(&self) -> bool {
+        matches!(self, Self::ScreenedHead(_))
     }
 
     /// Which fused op this is, or `None` for a basic one.
@@ -81,6 +87,7 @@ impl Op {
                 Rule::GatedDelta { .. } => FusedOp::GatedDelta,
             }),
             Self::Sample { .. } => Some(FusedOp::Sample),
+            Self::ScreenedHead(_) => Some(FusedOp::Head),
             Self::Normalize { input, .. } => Some(match input.kind {
                 NormKind::Layer => FusedOp::LayerNorm,
                 NormKind::Rms => FusedOp::RmsNorm,

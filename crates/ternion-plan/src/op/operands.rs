@@ -1,6 +1,9 @@
 //! What each op reads and writes.
 
-use crate::{Attention, Batch, Finish, Incoming, Linear, Moe, NormVjp, Op, Routing, Rule, Scan, State, Value, Weight};
+use crate::{
+    Attention, Batch, Finish, Incoming, Linear, Moe, NormVjp, Op, Routing, Rule, Scan, ScreenedHead, State, Value,
+    Weight,
+};
 
 /// Everything that an op touches.
 pub struct Operands {
@@ -127,6 +130,12 @@ impl Op {
             | Self::Sample { logits: a, settings: b, out } => of(&[a, b], &[out]),
             Self::LogProb(it) => of(&[it.logits, it.queries, it.sampled], &[it.out, it.top_tokens]),
             Self::Penalize(it) => of(&[it.logits, it.penalties, it.records, it.sampled], &[it.logits]),
+            Self::ScreenedHead(ScreenedHead { x, segment, penalize: it, settings, out }) => Operands {
+                reads: [x, settings, it.penalties, it.records, it.sampled].into_iter().chain(segment.bias).collect(),
+                writes: vec![out],
+                room: vec![it.logits],
+                weights: vec![segment.weight],
+            },
             Self::RmsNorm { x, norm, out } => of(&[x, norm.weight], &[out]),
             Self::Quantize { x, codes, steps } => of(&[x], &[codes, steps]),
             Self::Append { x, store, batch, .. } => of(&[&[x][..], &batch.values()].concat(), &[store]),

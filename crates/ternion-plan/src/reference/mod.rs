@@ -102,6 +102,10 @@ impl Reference {
                 let q = self.receive(attention.q, incoming, attention.cache, attention.batch);
                 self.set(attention.out, self.attend(&q, &attention));
             }
+            Op::ScreenedHead(head) => {
+                self.linear(&head.product());
+                head.choice().iter().for_each(|op| self.run(op));
+            }
             Op::Sample { logits, settings, out } => {
                 let sample = |row: &[f64], settings| argmax(&add_gumbel(&filter(row, settings), settings));
                 self.set(out, self.per_row(logits, |r, row| vec![sample(row, self.fields(settings, r)).into()]));

@@ -52,7 +52,11 @@ pub enum Fault {
 
 /// Checks the kernel for the case's op and, if it is fused, its fallback.
 pub fn check(backend: &mut dyn Backend, case: &Case) -> Vec<(Form, Outcome)> {
-    let forms: &[Form] = if case.op.fused().is_some() { &[Form::Kernel, Form::Fallback] } else { &[Form::Kernel] };
+    let forms: &[Form] = match case.op.fused() {
+        None => &[Form::Kernel],
+        Some(_) if case.op.is_shortcut() && backend.kernel(&case.op, case.class()).is_none() => &[Form::Fallback],
+        Some(_) => &[Form::Kernel, Form::Fallback],
+    };
     let reference = expect(case);
     forms.iter().map(|&form| (form, outcome(backend, case, form, &reference))).collect()
 }

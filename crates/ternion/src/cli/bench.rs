@@ -62,7 +62,8 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let device = Device(backend.info().clone());
     let (config, weights) = args.weights.open(&mut builder, &*backend)?;
     let blueprint = builder.blueprint(&config, &*weights, &*backend, Duty::Batch(work.batch))?;
-    let bytes_per_token = blueprint.bytes_per_token(&*backend, work.batch, work.prompt + 1..=work.prompt + work.tokens);
+    let (lengths, row) = (work.prompt + 1..=work.prompt + work.tokens, settings.row(&GenerationDefaults::NEUTRAL, 0));
+    let bytes_per_token = blueprint.bytes_per_token(&*backend, work.batch, lengths, &row);
     let mut engine = Engine::load(backend, blueprint).map_err(Error::engine)?;
 
     let time = |work: Workload, engine: &mut Engine| work.time(engine, config.vocab_size, &settings);

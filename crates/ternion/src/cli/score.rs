@@ -29,7 +29,7 @@ pub struct Args {
 
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let text = terminal::read_text(&args.file)?;
-    let mut model = args.load.builder(&args.model).load()?;
+    let mut model = args.load.builder(&args.model).without_screen().load()?;
     let score = model.score_in_chunks(&text, args.chunk)?;
     if !args.json {
         return Ok(writeln!(out, "perplexity {:.4} over {} tokens", score.perplexity(), score.tokens.len())?);

@@ -89,9 +89,10 @@ fn bench_counts_the_bytes_that_a_token_reads() {
     let figures = ["prefill_tok_s", "decode_tok_s", "bytes_per_token", "read_gb_s", "peak_memory_bytes"];
     assert_eq!(keys(&result), [&["device", "device_name"][..], &figures].concat());
     assert!(figures.iter().all(|figure| result[figure].as_f64().unwrap() > 0.0));
-    // Two sequences share six ternary layers and a bf16 head; each reads 22 tokens of its own cache.
-    let expected =
-        f64::from((6 * 512 * (2 * 512 + 2 * 256 + 3 * 1280) / 4 + 4096 * 512 * 2) / 2 + 22 * 6 * 2 * 256 * 2);
+    // Two sequences share six ternary layers and a bf16 head; each reads 22 tokens of its own cache. A screen has a
+    // byte for each weight, four more for each 128, and eight for each row.
+    let head = if result["device"] == "cpu" { 4096 * (512 + 16 + 8) } else { 4096 * 512 * 2 };
+    let expected = f64::from((6 * 512 * (2 * 512 + 2 * 256 + 3 * 1280) / 4 + head) / 2 + 22 * 6 * 2 * 256 * 2);
     assert!((result["bytes_per_token"].as_f64().unwrap() / expected - 1.0).abs() < 0.02, "{result}");
 }
 
@@ -132,6 +133,19 @@ fn a_model_without_attention_needs_memory_for_its_state_and_none_for_a_cache() {
     assert_eq!(json(&[&args[..], &["--max-memory", &needed.to_string()]].concat(), b""), plan);
     let refused = ternion(&[&args[..], &["--max-memory", &(needed - 1).to_string()]].concat(), b"");
     assert!(refused.status == 1 && refused.stderr.contains("of memory, and --max-memory"), "{}", refused.stderr);
+}
+
+#[test]
+fn the_head_has_a_screen_unless_it_is_switched_off_or_quantized_or_memory_is_short() {
+    let has_screen = |flags: &[&str]| {
+        let ran = ternion(&[&["plan", "-m", STORY, "--device", "cpu"], flags].concat(), b"");
+        assert_eq!(ran.status, 0, "{}", ran.stderr);
+        ran.stdout.contains("screened_head")
+    };
+    assert!(has_screen(&[]));
+    for flags in [&["--no-fuse", "head"][..], &["--quantize", "8bit"], &["--max-memory", "16MB", "--ctx-size", "32"]] {
+        assert!(!has_screen(flags), "{flags:?}");
+    }
 }
 
 #[test]

@@ -140,6 +140,22 @@ fn a_long_text_is_scored_in_windows_that_overlap_by_half() {
 }
 
 #[test]
+fn the_screened_head_tells_the_same_stories() {
+    let mut models = ["", "head"].map(|no_fuse| builder(STORY).no_fuse(no_fuse).load().unwrap());
+    let fox = || Request::chat(FOX).max_tokens(80).seed(3);
+    for request in [
+        fox().temperature(0.0),
+        fox().temperature(0.0).repetition_penalty(1.4).frequency_penalty(0.5),
+        fox().temperature(1.2).top_k(0),
+        fox().temperature(1.2).top_k(0).min_p(0.05),
+        fox().temperature(1.5).top_k(12).top_p(0.9),
+    ] {
+        let [screened, full] = models.each_mut().map(|model| run(model, &request));
+        assert_eq!(screened, full);
+    }
+}
+
+#[test]
 fn the_default_context_shrinks_to_the_budget_and_an_explicit_one_is_refused() {
     let shrunk = builder(STORY).max_memory(30_000_000).load().unwrap().context_size();
     assert!((1024..4096).contains(&shrunk), "{shrunk}");

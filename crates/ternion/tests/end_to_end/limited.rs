@@ -63,6 +63,9 @@ impl Backend for Limited {
     fn packed_bytes(&self, weight: Weight) -> u64 {
         self.cpu.packed_bytes(weight)
     }
+    fn screen_bytes(&self, head: Weight) -> u64 {
+        self.cpu.screen_bytes(head)
+    }
     fn load(&mut self, matrices: &[Matrix]) -> Result<()> {
         self.cpu.load(matrices)
     }

@@ -68,7 +68,7 @@ fn stop_strings_end_the_text_in_both_kinds_of_model() {
 
 #[test]
 fn the_budget_sizes_the_default_batch() {
-    let batch = |bytes| builder(STORY).max_memory(bytes).load_shared().unwrap().max_batch();
+    let batch = |bytes| builder(STORY).no_fuse("head").max_memory(bytes).load_shared().unwrap().max_batch();
     assert_eq!([30_000_000, 50_000_000, 100_000_000].map(batch), [2, 4, 8]);
     assert_eq!(builder(STORY).max_batch(0).load_shared().err().unwrap().kind(), ErrorKind::InvalidInput);
 }

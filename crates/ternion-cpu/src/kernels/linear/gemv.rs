@@ -8,11 +8,14 @@ use super::input::{Input, SLAB_STEPS};
 use super::output::{MAX_FACTORS, Output, Outputs};
 use super::tile::{self, Streamed};
 use crate::pool::Pool;
-use crate::simd::{Line, Simd, vectorized};
+use crate::simd::{LANES, Line, Simd, vectorized};
 use crate::weights::Packed;
 
 /// The least that a task reads, so that claiming it costs little.
 const TASK_LINES: usize = 256;
+
+/// Takes a token and a panel.
+pub type IsWanted<'a> = dyn Fn(usize, usize) -> bool + Sync + 'a;
 
 /// Uses as many streams as the registers allow, up to four: one alone reads a quarter slower.
 pub fn multiply<S: Simd, F: Format>(s: S, pool: &mut Pool, input: &Input<'_>, outputs: &Outputs<'_>) {
@@ -26,6 +29,28 @@ pub fn multiply<S: Simd, F: Format>(s: S, pool: &mut Pool, input: &Input<'_>, ou
         _ => stream::<S, F, 1, 4>,
     };
     stream(s, pool, input, outputs);
+}
+
+/// Only those panels of a single output that are wanted for each token.
+pub fn multiply_some<S: Simd, F: Format>(
+    s: S,
+    pool: &mut Pool,
+    input: &Input<'_>,
+    outputs: &Outputs<'_>,
+    is_wanted: &IsWanted<'_>,
+) {
+    /// Enough that a task usually finds several, whose reads then overlap.
+    const PANELS_PER_TASK: usize = 256;
+    let (output, panels) = (outputs.group(1, 0).0, outputs.shape().rows.div_ceil(LANES));
+    pool.run(input.tokens() * panels.div_ceil(PANELS_PER_TASK), |task| {
+        let (token, first) = (task % input.tokens(), task / input.tokens() * PANELS_PER_TASK);
+        let mut wanted = (first..panels.min(first + PANELS_PER_TASK)).filter(|&panel| is_wanted(token, panel));
+        while let Some(next) = wanted.next() {
+            let panels = std::array::from_fn(|at| if at == 0 { next } else { wanted.next().unwrap_or(next) });
+            // SAFETY: each token and panel is in one task.
+            unsafe { pass::<S, F, 4, 1>(s, input, token, &output, panels) };
+        }
+    });
 }
 
 /// How many groups of `panels` panels to put in one task.
@@ -62,7 +87,7 @@ fn stream<S: Simd, F: Format, const P: usize, const T: usize>(
 /// Computes and stores `panels` for `T` tokens from `first`.
 ///
 /// # Safety
-/// No other thread may be working on these panels.
+/// No other thread may be working on the same tokens and panels.
 unsafe fn pass<S: Simd, F: Format, const P: usize, const T: usize>(
     s: S,
     input: &Input<'_>,

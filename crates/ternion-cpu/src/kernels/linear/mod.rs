@@ -19,12 +19,13 @@ mod tile;
 
 use ternion_plan::{Error, Finish, InputPrecision, Linear, Result, RowClass, Segment, Value, Weight};
 
+pub use affine::rounding_of_input;
 pub use input::Source;
-pub use output::{Merge, Outputs};
+pub use output::{Factor, Merge, Outputs};
 pub use picks::Picks;
 pub use tile::PREFETCH_LINES;
 
-use self::format::{Bf16, F16, F32, Format, Math, TernaryByFloat, TernaryByInt8};
+use self::format::{Bf16, F16, F32, Float, Format, Math, TernaryByFloat, TernaryByInt8};
 use self::input::Input;
 use super::Context;
 use super::row::Normalizer;
@@ -92,6 +93,26 @@ pub fn multiply<S: Simd>(
         Encoding::Affine(format) => return affine::multiply(s, pool, workspace, source, format, outputs),
     };
     multiply(s, pool, workspace, source, outputs)
+}
+
+/// Like [`multiply`] and with the same bits, for those tokens and panels of one dense product that are wanted.
+pub fn multiply_some<S: Simd>(
+    s: S,
+    pool: &mut Pool,
+    workspace: &mut Workspace,
+    source: Source<'_>,
+    outputs: &Outputs<'_>,
+    is_wanted: impl Fn(usize, usize) -> bool + Sync,
+) -> Result<()> {
+    let multiply = match outputs.shape().encoding {
+        Encoding::F32 => gemv::multiply_some::<S, F32>,
+        Encoding::F16 => gemv::multiply_some::<S, F16>,
+        Encoding::Bf16 => gemv::multiply_some::<S, Bf16>,
+        Encoding::Ternary | Encoding::Affine(_) => return Err(Error::Invalid("the matrix is not dense".into())),
+    };
+    let input = &Input::prepare::<S, Float>(s, pool, workspace, source)?;
+    multiply(s, pool, input, outputs, &is_wanted);
+    Ok(())
 }
 
 fn multiply_as<S: Simd, F: Format>(

@@ -39,11 +39,16 @@ impl Merge<'_> {
 #[derive(Clone, Copy)]
 pub struct Factor<'a> {
     pub matrix: Packed<'a>,
-    multiplier: f32,
-    bias: Option<&'a [f32]>,
+    pub multiplier: f32,
+    pub bias: Option<&'a [f32]>,
 }
 
-impl Factor<'_> {
+impl<'a> Factor<'a> {
+    pub fn read<S>(cx: &Context<'a, S>, Segment { weight, bias }: Segment) -> Result<Self> {
+        let (matrix, bias) = (cx.weights.get(weight)?, bias.map(|bias| cx.frame.read(bias)).transpose()?);
+        Ok(Self { matrix, multiplier: weight.multiplier(), bias })
+    }
+
     #[inline(always)]
     fn product<S: Simd, M: Math>(&self, s: S, sums: &Line, scaling: Scaling, row: usize) -> S::Floats {
         let sums = if M::INTEGER { s.to_floats(cast(*sums)) } else { cast(*sums) };
@@ -139,10 +144,9 @@ impl<'a> Outputs<'a> {
         let shared = cx.weights.get(segments[0].weight)?.shape;
         let mut outputs = Self([const { None }; _]);
         for ((slot, segments), &out) in outputs.0.iter_mut().zip(segments.chunks(factor_count)).zip(outs) {
-            let factor = |&Segment { weight, bias }| {
-                let (matrix, bias) = (cx.weights.get(weight)?, bias.map(|bias| cx.frame.read(bias)).transpose()?);
-                let fits = matrix.shape == Shape { rows: out.width, ..shared };
-                fits.then_some(Factor { matrix, multiplier: weight.multiplier(), bias }).ok_or_else(misfit)
+            let factor = |&segment| {
+                let fits = |factor: &Factor| factor.matrix.shape == Shape { rows: out.width, ..shared };
+                Some(Factor::read(cx, segment)?).filter(fits).ok_or_else(misfit)
             };
             let factors = [factor(&segments[0])?, factor(&segments[factor_count - 1])?];
             let (tokens, out) = (0..cx.frame.rows(out), Disjoint::new(cx.frame.write(out)?));
@@ -167,10 +171,22 @@ impl<'a> Outputs<'a> {
         if shape != other || !picks.suit(shape.experts) || out.len() != picks.len() * shape.rows {
             return Err(misfit());
         }
+        Ok(Self::only(Output { factors, merge, tokens: 0..picks.len(), picks: Some(picks), out: Disjoint::new(out) }))
+    }
+
+    /// One product, as it is.
+    pub fn single(factor: Factor<'a>, tokens: usize, out: &'a mut [f32]) -> Result<Self> {
+        if out.len() != tokens * factor.matrix.shape.rows {
+            return Err(misfit());
+        }
+        let (factors, out) = ([factor; _], Disjoint::new(out));
+        Ok(Self::only(Output { factors, merge: Merge::Nothing, tokens: 0..tokens, picks: None, out }))
+    }
+
+    fn only(output: Output<'a>) -> Self {
         let mut outputs = Self([const { None }; _]);
-        outputs.0[0] =
-            Some(Output { factors, merge, tokens: 0..picks.len(), picks: Some(picks), out: Disjoint::new(out) });
-        Ok(outputs)
+        outputs.0[0] = Some(output);
+        outputs
     }
 
     fn iter(&self) -> impl Iterator<Item = &Output<'a>> {

@@ -1,11 +1,13 @@
 //! From logits to tokens and scores, without sorting the vocabulary.
 
+mod contenders;
 mod cutoff;
 mod rejection;
 mod scoring;
 
 use ternion_plan::{NO_TOKEN, Result, SamplingRow, Value};
 
+pub use self::contenders::contenders;
 pub use self::scoring::log_prob;
 use super::Context;
 use super::row::row;

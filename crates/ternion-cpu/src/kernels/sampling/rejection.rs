@@ -11,6 +11,8 @@ use crate::simd::{LANES, Simd, VectorMath, vectorized};
 
 /// After this many the cutoff is selected, which bounds the time.
 const MOST_REJECTIONS: usize = 8;
+/// Covers the rounding in a scaled logit with its noise, if that is one that can win.
+pub const SLACK: f32 = 1e-3;
 
 impl Softmax {
     /// `scratch` is as long as `logits`.
@@ -25,7 +27,7 @@ impl Softmax {
         };
         let (mut floor, mut total) = (self.logit_with_mass(settings.min_p.into()).max(by_rank), None);
         for _ in 0..MOST_REJECTIONS {
-            let token = self.draw(s, logits, floor, settings);
+            let token = self.draw(s, logits, floor, settings).0;
             let logit = logits[token as usize];
             if logit == self.top || (top_k, top_p) == (None, None) {
                 return token;
@@ -37,7 +39,7 @@ impl Softmax {
                 return token;
             }
         }
-        self.draw(s, logits, self.cutoff(s, logits, settings, scratch), settings)
+        self.draw(s, logits, self.cutoff(s, logits, settings, scratch), settings).0
     }
 
     /// The count and the mass of the logits that reach the finite `floor`.
@@ -60,12 +62,27 @@ impl Softmax {
         })
     }
 
-    /// Of the tokens that reach `floor`, the one whose scaled logit is largest once Gumbel noise is added.
-    fn draw<S: Simd>(self, s: S, logits: &[f32], floor: f32, settings: SamplingRow) -> u32 {
-        /// Covers the rounding in the bound below.
-        const SLACK: f32 = 1e-3;
+    /// Of the tokens that reach `floor`, the one whose scaled logit is largest once Gumbel noise is added, and that sum.
+    pub(super) fn draw<S: Simd>(self, s: S, logits: &[f32], floor: f32, settings: SamplingRow) -> (u32, f32) {
+        let mut best = NO_TOKEN;
+        let score = self.visit_above(s, logits, [floor, f32::MIN], settings, |token, score| {
+            best = token;
+            Some(score)
+        });
+        (best, score)
+    }
+
+    /// Visits each token that reaches `floor` and, with its noise, passes `bar`. A visit may give a new bar, and the
+    /// last is returned.
+    pub(super) fn visit_above<S: Simd>(
+        self,
+        s: S,
+        logits: &[f32],
+        [floor, mut bar]: [f32; 2],
+        settings: SamplingRow,
+        mut visit: impl FnMut(u32, f32) -> Option<f32>,
+    ) -> f32 {
         vectorized!(s, {
-            let (mut best, mut best_score) = (NO_TOKEN, f32::MIN);
             for (chunk, first) in logits.chunks(LANES).zip((0..).step_by(LANES)) {
                 let x = s.load_or(chunk, MASKED);
                 let kept = s.at_least(x, s.splat(floor));
@@ -77,16 +94,16 @@ impl Softmax {
                     *uniform = settings.uniform(first + lane as u32);
                 }
                 // The noise is at most `-ln(uniform)`, which rules out nearly every token without a logarithm.
-                let bound = s.exp(self.scaled_lanes(s, x) - s.splat(best_score - SLACK));
+                let bound = s.exp(self.scaled_lanes(s, x) - s.splat(bar - SLACK));
                 for lane in set_lanes(kept & s.at_least(bound, cast(uniforms))) {
                     let token = first + lane as u32;
                     let score = self.scaled(chunk[lane]) + settings.gumbel(token);
-                    if score > best_score {
-                        (best, best_score) = (token, score);
+                    if score > bar {
+                        bar = visit(token, score).unwrap_or(bar);
                     }
                 }
             }
-            best
+            bar
         })
     }
 }

@@ -5,7 +5,8 @@ use bytemuck::Pod;
 use super::PAST_GRID;
 use crate::verify::case::{Case, Draft};
 use crate::{
-    DType, FROM_SAMPLED, LogProb, NO_TOKEN, Op, Penalize, PenaltyRow, Query, Rows, SamplingRow, TokenRecord, Value,
+    DType, FROM_SAMPLED, Layout, LogProb, NO_TOKEN, Op, Penalize, PenaltyRow, Query, Rows, SamplingRow, ScreenedHead,
+    Segment, TokenRecord, Value,
 };
 
 /// Temperature, top-k, top-p and min-p.
@@ -41,13 +42,28 @@ const REJECTING: [Settings; 9] = [
 pub fn cases() -> Vec<Case> {
     let mut cases = of_shapes(&[(0, 9), (1, 1), (1, 128_256), (5, 49_153), (66, 1001), (15, 7), (PAST_GRID, 2)]);
     cases.extend([(1, 128_256), (4, 248_320), (9, 20_001), (180, 3000)].map(flat));
+    let shapes = [(1, 20_001, 256), (8, 3000, 96), (23, 700, 192)];
+    cases.extend(DType::FLOATS.into_iter().zip(shapes).map(screened_head));
     cases
 }
 
 pub fn quick() -> Vec<Case> {
     let mut cases = of_shapes(&[(3, 1500)]);
-    cases.push(flat((4, 4500)));
+    cases.extend([flat((4, 4500)), screened_head((DType::BF16, (3, 300, 64)))]);
     cases
+}
+
+/// Tokens cannot be nearly right, so the numbers are ones that no back end rounds: multiples of 1/128, up to 1.
+fn screened_head((dtype, (rows, vocabulary, width)): (DType, (usize, usize, usize))) -> Case {
+    let mut d = Draft::new(format!("{vocabulary} tokens by {width} in {dtype}"), rows);
+    let [x, weights, bias] = [rows * width, vocabulary * width, vocabulary]
+        .map(|count| Vec::from_iter(d.random.numbers(count, 128.0).iter().map(|number| number.round() / 128.0)));
+    let weight = d.packed(vocabulary, width, Layout::Dense(dtype), dtype.encode(&weights)).scaled(0.5);
+    let segment = Segment { weight, bias: (rows > 1).then(|| d.given(Rows::One, vocabulary, DType::F32, &bias)) };
+    let (x, logits) = (d.given(Rows::Tokens, width, DType::F32, &x), d.room(vocabulary, DType::F32));
+    let (penalize, settings) = (penalize(&mut d, logits), settings(&mut d, &SETTINGS));
+    let out = d.typed_output(Rows::Outputs, 1, DType::U32);
+    d.finish(Op::ScreenedHead(ScreenedHead { x, segment, penalize, settings, out }))
 }
 
 /// Nearly even logits, from which a sampler's first draws are often rejected. Some rows are all but masked.
@@ -84,7 +100,7 @@ fn of_shapes(shapes: &[(usize, usize)]) -> Vec<Case> {
         cases.push(d.finish(Op::Filter { logits, settings, out }));
 
         let (mut d, logits) = draft();
-        let op = penalize(&mut d, logits);
+        let op = Op::Penalize(penalize(&mut d, logits));
         cases.push(d.finish(op));
 
         // In a narrow row the sum may cancel, or the log-probability be nearly zero, leaving nothing to compare with.
@@ -135,7 +151,7 @@ fn settings(d: &mut Draft, choices: &[Settings]) -> Value {
 }
 
 /// A row's pending token is by turns new to it, in its records, absent, and missing after a fault.
-fn penalize(d: &mut Draft, logits: Value) -> Op {
+fn penalize(d: &mut Draft, logits: Value) -> Penalize {
     let (rows, mut penalties, mut records) = (d.sizes.outputs, Vec::new(), Vec::new());
     let mut sampled = vec![NO_TOKEN; rows];
     for (row, earlier_row) in d.random.permutation(rows).into_iter().enumerate() {
@@ -158,7 +174,7 @@ fn penalize(d: &mut Draft, logits: Value) -> Op {
     // A bias may all but cancel a logit.
     (d.sizes.records, d.terms) = (records.len(), 30.0);
     let (penalties, sampled) = (words(d, Rows::Outputs, &penalties), words(d, Rows::Outputs, &sampled));
-    Op::Penalize(Penalize { logits, penalties, records: words(d, Rows::Records, &records), sampled })
+    Penalize { logits, penalties, records: words(d, Rows::Records, &records), sampled }
 }
 
 /// A row's target is by turns given, sampled in another row, and missing after a fault.

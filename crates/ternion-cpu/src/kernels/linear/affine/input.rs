@@ -63,6 +63,21 @@ impl<'a> Input<'a> {
     }
 }
 
+/// How far a token moves as it is quantized, as a Euclidean norm.
+pub fn rounding_of_input<S: Simd>(s: S, x: &[f32]) -> f64 {
+    let mut squares = 0.0;
+    for x in x.chunks(RUNS_AT_ONCE * RUN_COLUMNS) {
+        let (mut padded, mut runs) = ([[0.0; RUN_COLUMNS]; RUNS_AT_ONCE], [Run::zeroed(); RUNS_AT_ONCE]);
+        padded.as_flattened_mut()[..x.len()].copy_from_slice(x);
+        quantize(s, &[padded], RUN_COLUMNS, &mut runs);
+        for (x, run) in padded.iter().zip(runs) {
+            let moved = |(&x, code): (&f32, i8)| (f64::from(x) - f64::from(code) * f64::from(run.step)).powi(2);
+            squares += x.iter().zip(cast::<_, [i8; RUN_COLUMNS]>(run.codes)).map(moved).sum::<f64>();
+        }
+    }
+    squares.sqrt()
+}
+
 fn quantize<S: Simd>(s: S, x: &[[[f32; RUN_COLUMNS]; RUNS_AT_ONCE]], group: usize, runs: &mut [Run]) {
     /// Adding 1.5 * 2^23 and taking it off again rounds to an integer.
     const ROUNDER: f32 = 12_582_912.0;

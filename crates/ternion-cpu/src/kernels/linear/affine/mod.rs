@@ -13,6 +13,8 @@ use std::ops::Range;
 use bytemuck::cast;
 use ternion_plan::{Affine, Form, Result, RowClass};
 
+pub use self::input::rounding_of_input;
+
 use self::codes::{Codes, with_codes};
 use self::input::Input;
 use super::format::Float;

@@ -1,0 +1,124 @@
+//! The screen of a dense head: a copy in eight-bit affine codes, and how far from each row that is.
+
+use bytemuck::{cast, cast_slice, cast_slice_mut};
+use ternion_plan::{Affine, DType, Result};
+
+use super::affine::{RUN_COLUMNS, span_lines};
+use super::{Encoding, Packed, Shape};
+use crate::disjoint::Disjoint;
+use crate::pool::Pool;
+use crate::region::{Pages, Region};
+use crate::simd::{LANES, Line, Simd, VectorMath, vectorized};
+
+const LARGEST_CODE: f32 = 255.0;
+/// More than is lost of a norm when its squares underflow.
+const LEAST_NORM: f32 = 1e-15;
+
+/// Two Euclidean norms for each row of a panel. They are NaN or infinite if a weight is.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Norms {
+    /// Of the row less its copy, and enough more to cover the rounding in the products with both.
+    pub error: [f32; LANES],
+    /// Of the copy.
+    pub copy: [f32; LANES],
+}
+
+pub struct Screen {
+    shape: Shape,
+    /// The panels, and then their norms.
+    region: Region,
+}
+
+impl Screen {
+    /// That of the codes, unless this head can have none.
+    pub fn format(head: Shape) -> Option<Affine> {
+        let is_dense = matches!(head.encoding, Encoding::F32 | Encoding::F16 | Encoding::Bf16);
+        let formats = Affine::GROUPS.into_iter().rev().map(|group| Affine::plain(8, group, DType::BF16));
+        formats.into_iter().find(|format| is_dense && head.experts == 1 && head.cols > 0 && format.fits(head.cols))
+    }
+
+    pub fn bytes(head: Shape, format: Affine) -> u64 {
+        Shape { encoding: Encoding::Affine(format), ..head }.bytes() + (head.panels() * size_of::<Norms>()) as u64
+    }
+
+    pub fn new<S: Simd>(s: S, pool: &mut Pool, head: Packed<'_>, format: Affine) -> Result<Self> {
+        let shape = Shape { encoding: Encoding::Affine(format), ..head.shape };
+        let mut region = Region::new(Self::bytes(head.shape, format), Pages::Huge)?;
+        let (lines, norms) = region.split_at_mut(shape.bytes() as usize);
+        let (lines, norms) = (Disjoint::new(cast_slice_mut(lines)), Disjoint::new(cast_slice_mut(norms)));
+        let (len, encoding) = (shape.panel_lines(), head.shape.encoding);
+        pool.run(shape.panels(), |index| {
+            // SAFETY: each panel is one task.
+            let (copy, norms) = unsafe { (lines.part(index * len, len), norms.part(index, 1)) };
+            norms[0] = copy_panel(s, encoding, head.panel(index), format, copy);
+        });
+        Ok(Self { shape, region })
+    }
+
+    pub fn codes(&self) -> Packed<'_> {
+        let (shape, lines) = (self.shape, cast_slice(&self.region[..self.shape.bytes() as usize]));
+        Packed { shape, has_spare_code: false, panel_lines: shape.panel_lines(), lines }
+    }
+
+    pub fn norms(&self) -> &[Norms] {
+        cast_slice(&self.region[self.shape.bytes() as usize..])
+    }
+}
+
+fn copy_panel<S: Simd>(s: S, encoding: Encoding, panel: &[Line], format: Affine, copy: &mut [Line]) -> Norms {
+    /// Adding 1.5 * 2^23 leaves a rounded integer in the low bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    let cols = copy.len() / span_lines(format) * format.group;
+    vectorized!(s, {
+        // Sums of the squares of the errors, of the copy's weights, and of the terms that make those.
+        let [mut errors, mut copies, mut terms] = [s.zero(); 3];
+        let mut weights = [s.zero(); 4 * RUN_COLUMNS];
+        for (group, lines) in copy.chunks_mut(span_lines(format)).enumerate() {
+            let (mut least, mut most) = (s.splat(f32::MAX), s.splat(f32::MIN));
+            for (at, weight) in weights[..format.group].iter_mut().enumerate() {
+                *weight = column(s, encoding, panel, group * format.group + at);
+                (least, most) = (s.min(*weight, least), s.max(*weight, most));
+            }
+            // Both grow by a step of bf16 before they are cut to it. The errors are of what is stored.
+            let bias = s.and(cast(least * s.splat(1.0 + 1.0 / 128.0)), 0xffff_0000);
+            let scale = s.and(cast((most - cast(bias)) * s.splat((1.0 + 1.0 / 128.0) / LARGEST_CODE)), 0xffff_0000);
+            lines[0] = cast(s.or(s.shift_right(scale, 16), bias));
+            let [scale, bias]: [S::Floats; 2] = cast([scale, bias]);
+            let per_unit = s.splat(1.0) / scale;
+            for (line, four) in lines[1..].iter_mut().zip(weights.as_chunks::<4>().0) {
+                let mut codes = cast(Line::ZERO);
+                for byte in 0..4 {
+                    // A NaN, as from a scale of zero, becomes the code zero.
+                    let code = s.min(s.max((four[byte] - bias) * per_unit, s.zero()), s.splat(LARGEST_CODE));
+                    let code = s.and(cast(code + s.splat(ROUNDER)), 0xff);
+                    codes = s.or(codes, s.shift_left(code, 8 * byte as u32));
+                    let copied = s.mul_add(s.to_floats(code), scale, bias);
+                    errors = s.mul_add(four[byte] - copied, four[byte] - copied, errors);
+                    copies = s.mul_add(copied, copied, copies);
+                }
+                *line = cast(codes);
+            }
+            let largest = s.mul_add(s.abs(scale), s.splat(LARGEST_CODE), s.abs(bias));
+            terms = s.mul_add(largest, largest * s.splat(format.group as f32), terms);
+        }
+        let [errors, copies, terms]: [[f32; LANES]; 3] = cast([errors, copies, terms]);
+        // A sum of `n` rounded terms is off by less than `n` of these, as a share of their magnitudes. The full product
+        // and these norms have a term for each column. The screen's has a few for each run.
+        let [per_column, per_run] = [cols, 2 * cols / RUN_COLUMNS].map(|terms| (terms + 8) as f32 * f32::EPSILON);
+        let norm = |squares: f32| squares.sqrt() * (1.0 + per_column) + LEAST_NORM;
+        let [errors, copy, terms] = [errors, copies, terms].map(|squares| squares.map(norm));
+        let error = |row: usize| errors[row] + per_column * (copy[row] + errors[row]) + per_run * terms[row];
+        Norms { error: std::array::from_fn(error), copy }
+    })
+}
+
+/// One column of a dense panel.
+#[inline(always)]
+fn column<S: Simd>(s: S, encoding: Encoding, panel: &[Line], col: usize) -> S::Floats {
+    match encoding {
+        Encoding::F16 => s.widen_f16(&cast_slice(panel)[col]),
+        Encoding::Bf16 => cast(s.and(s.shift_left(cast(panel[col / 2]), (1 - col as u32 % 2) * 16), 0xffff_0000)),
+        Encoding::F32 | Encoding::Ternary | Encoding::Affine(_) => cast(panel[col]),
+    }
+}
