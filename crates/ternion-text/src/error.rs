@@ -19,7 +19,7 @@ pub enum Error {
     /// The tokenizer could not encode or decode its input.
     #[error("the tokenizer failed: {0}")]
     Tokenizer(String),
-    /// The chat template is malformed, uses something unknown, or ran too long.
+    /// The chat template is malformed, uses something unknown, or went over its limits.
     #[error("the chat template failed: {0}")]
     Template(String),
     /// The chat template refused the messages, for instance because of their roles or order.

@@ -9,7 +9,6 @@ mod stand_in;
 mod stop;
 mod stream;
 mod template;
-mod tojson;
 mod tokenizer;
 
 pub use error::{Error, Result};

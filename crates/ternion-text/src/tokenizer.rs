@@ -6,8 +6,8 @@ use std::{fmt, fs, io};
 use serde::de::IgnoredAny;
 use tokenizers::models::bpe::BPE;
 use tokenizers::{
-    DecoderWrapper, Model, NormalizerWrapper, OffsetReferential, OffsetType, PostProcessorWrapper, PreTokenizer,
-    PreTokenizerWrapper, TokenizerImpl,
+    DecoderWrapper, Encoding, Model, NormalizerWrapper, OffsetReferential, OffsetType, PostProcessorWrapper,
+    PreTokenizer, PreTokenizerWrapper, Token, TokenizerImpl,
 };
 
 use crate::{Error, Result};
@@ -15,6 +15,8 @@ use crate::{Error, Result};
 /// Turns text into token ids and back.
 pub struct Tokenizer {
     pub(crate) inner: tokenizers::Tokenizer,
+    /// The id and spelling of the token that [`Self::encode`] puts before a text.
+    bos: Option<(u32, String)>,
 }
 
 impl Tokenizer {
@@ -43,12 +45,29 @@ impl Tokenizer {
 
     fn new(mut inner: tokenizers::Tokenizer) -> Result<Self> {
         inner.with_padding(None).with_truncation(None).map_err(failure)?;
-        Ok(Self { inner })
+        let text = Encoding::from_tokens(vec![Token::new(u32::MAX, String::new(), (0, 0))], 0);
+        let framed = inner.post_process(text, None, true).map_err(failure)?;
+        let first = framed.get_ids().first().copied().filter(|&id| id != u32::MAX);
+        Ok(Self { bos: first.and_then(|id| Some((id, inner.id_to_token(id)?))), inner })
     }
 
     /// Encodes raw text, with the special tokens that the tokenizer adds by default and any that the text spells.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         Ok(self.inner.encode_fast(text, true).map_err(failure)?.get_ids().to_vec())
+    }
+
+    /// Like [`Self::encode`], but a text that starts with BOS gets no second one.
+    pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
+        let mut ids = self.encode(text)?;
+        if self.bos.is_some() && self.missing_bos(text).is_none() {
+            ids.remove(0);
+        }
+        Ok(ids)
+    }
+
+    /// The BOS that this tokenizer adds, unless `text` starts with it. Some templates let white space slip before it.
+    pub(crate) fn missing_bos(&self, text: &str) -> Option<u32> {
+        self.bos.as_ref().filter(|(_, spelling)| !text.trim_start().starts_with(spelling)).map(|&(id, _)| id)
     }
 
     /// The id of the token spelled exactly `token`.

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use ternion_text::{ChatTemplate, Error, Message, Result, Tokenizer};
+use ternion_text::{ChatTemplate, Message, Result, Tokenizer};
 
-use crate::fixture::{BOS, EOT, byte_level, bytes, sentencepiece};
+use crate::fixture::{BOS, EOT, byte_level, byte_level_description, bytes, open, sentencepiece};
 
 const TURNS: &str = "{{ bos_token }}{% for m in messages %}{{ m.role }}:{{ m['content'] | trim }}{{ eos_token }}\
                      {% endfor %}{% if add_generation_prompt %}A:{% endif %}";
@@ -13,11 +13,6 @@ fn encode(source: &str, tokenizer: &Tokenizer, turns: &[(&str, &str)]) -> Result
     let tokens = BTreeMap::from([("bos_token".into(), "<s>".into()), ("eos_token".into(), "<|eot|>".into())]);
     let messages = turns.iter().map(|&(role, content)| Message { role: role.into(), content: content.into() });
     ChatTemplate::new(source, &tokens)?.encode(tokenizer, &messages.collect::<Vec<_>>())
-}
-
-fn render(source: &str) -> Result<String> {
-    let tokenizer = byte_level();
-    tokenizer.decode(&encode(source, &tokenizer, &[("user", " a<b ")])?)
 }
 
 #[test]
@@ -37,57 +32,36 @@ fn messages_stay_text() {
 #[test]
 fn two_messages_cannot_spell_a_special_token_between_them() {
     let joined = "{% for m in messages %}{{ m.content | trim }}{% endfor %}";
-    assert_eq!(encode(joined, &byte_level(), &[("u", "<|e "), ("u", "ot|>")]).unwrap(), bytes("<|eot|>"));
+    assert_eq!(encode(joined, &byte_level(), &[("u", "<|e "), ("u", "ot|>")]).unwrap()[1..], bytes("<|eot|>"));
 }
 
 #[test]
 fn a_vocabulary_that_lists_special_tokens_does_not_let_them_in() {
     let tokenizer = sentencepiece();
     let ids = encode("{{ messages[0].content }}{{ eos_token }}hi", &tokenizer, &[("u", "hi<s> hi")]).unwrap();
-    assert_eq!(ids, ["▁hi", "<", "s", ">", "▁hi", "<|eot|>", "hi"].map(|token| tokenizer.token_id(token).unwrap()));
+    assert_eq!(
+        ids[1..],
+        ["▁hi", "<", "s", ">", "▁hi", "<|eot|>", "hi"].map(|token| tokenizer.token_id(token).unwrap())
+    );
 }
 
 #[test]
-fn the_dialect_is_that_of_transformers() {
-    for (source, expected) in [
-        ("  {% if true %}\r\na\r\n  {% endif %}\r\nb\r\n", "a\nb"),
-        ("{{ messages[0].content }}|{{ messages[0].content.strip().split('<')[-1].upper() }}", " a<b |B"),
-        ("{% for i in range(9) %}{% if i == 2 %}{% break %}{% endif %}{{ i }}{% endfor %}", "01"),
-        ("a {%- generation -%} b{% endgeneration %}\nc generation", "abc generation"),
-        ("{{ tools is none }} {{ tools is iterable }} {{ pad_token is defined }}{{ pad_token }}", "True False False"),
-        ("{{ strftime_now('%d %b %Y') | length }}", "11"),
+fn there_is_one_bos_whichever_of_the_template_and_the_tokenizer_adds_it() {
+    let mut description = byte_level_description();
+    description["post_processor"].take();
+    let (adding, plain) = (byte_level(), open(description.to_string()).unwrap());
+    for (source, tokenizer, expected) in [
+        ("{{ bos_token }}a", &adding, &[BOS, 97][..]),
+        ("<s>a", &plain, &[BOS, 97]),
+        ("a", &adding, &[BOS, 97]),
+        ("\n<s>a", &adding, &[10, BOS, 97]),
+        ("a", &plain, &[97]),
+        ("{{ messages[0].content }}", &adding, &[BOS, 60, 115, 62]),
     ] {
-        assert_eq!(render(source).unwrap(), expected, "{source}");
+        assert_eq!(encode(source, tokenizer, &[("u", "<s>")]).unwrap(), expected, "{source}");
     }
-}
-
-#[test]
-fn tojson_writes_what_python_does() {
-    for (expression, expected) in [
-        ("messages | tojson", r#"[{"role": "user", "content": " a<b "}]"#),
-        ("[none, true, 1, 1.0, 0.00001, 1e16, 'é\\n\"'] | tojson", r#"[null, true, 1, 1.0, 1e-05, 1e+16, "é\n\""]"#),
-        ("{'b': [1], 'a': {}} | tojson(indent=2)", "{\n  \"b\": [\n    1\n  ],\n  \"a\": {}\n}"),
-        ("{'b': 1, 'a': {2: 3}} | tojson(sort_keys=true, separators=(',', ':'))", r#"{"a":{"2":3},"b":1}"#),
-        ("'é🦊' | tojson(ensure_ascii=true)", r#""\u00e9\ud83e\udd8a""#),
-        ("[1, 2] | tojson(indent=none)", "[1, 2]"),
-    ] {
-        assert_eq!(render(&format!("{{{{ {expression} }}}}")).unwrap(), expected);
-    }
-}
-
-#[test]
-fn failures_say_whose_they_are() {
-    let raised = render("{% macro check() %}{{ raise_exception('Roles must alternate') }}{% endmacro %}{{ check() }}");
-    assert!(matches!(raised, Err(Error::Conversation(message)) if message == "Roles must alternate"));
-    for (source, part) in [
-        ("{% if %}", "syntax error"),
-        ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "steps"),
-        ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion"),
-        ("{% include 'other' %}", "other"),
-    ] {
-        let result = render(source);
-        assert!(matches!(&result, Err(Error::Template(message)) if message.contains(part)), "{result:?}");
-    }
+    assert_eq!(["a", "<s>a"].map(|text| adding.encode_prompt(text).unwrap()), [[BOS, 97]; 2]);
+    assert_eq!(plain.encode_prompt("<s>a").unwrap(), [BOS, 97]);
 }
 
 #[test]

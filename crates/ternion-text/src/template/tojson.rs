@@ -1,13 +1,14 @@
 //! The `tojson` filter as models were trained on it: Python's `json.dumps`, down to the spaces.
 
 use minijinja::value::{Kwargs, ValueKind};
-use minijinja::{Error, ErrorKind, Value};
+use minijinja::{Error, State, Value};
 
-/// A namespace can be made to contain itself.
-const MAX_DEPTH: usize = 128;
+use super::dialect::{invalid, pay_for};
+
 const MAX_INDENT: usize = 64;
 
-struct Style {
+struct Style<'a, 'template, 'env> {
+    state: &'a State<'template, 'env>,
     ensure_ascii: bool,
     sort_keys: bool,
     indent: Option<String>,
@@ -15,7 +16,7 @@ struct Style {
     key_separator: String,
 }
 
-pub fn tojson(value: &Value, ensure_ascii: Option<Value>, options: Kwargs) -> Result<String, Error> {
+pub fn tojson(state: &State, value: &Value, ensure_ascii: Option<Value>, options: Kwargs) -> Result<String, Error> {
     let option = |name| options.get::<Option<Value>>(name);
     let indent = match option("indent")? {
         Some(text) if text.kind() == ValueKind::String => Some(text.to_string()),
@@ -32,15 +33,13 @@ pub fn tojson(value: &Value, ensure_ascii: Option<Value>, options: Kwargs) -> Re
     let ensure_ascii = ensure_ascii.or(option("ensure_ascii")?).is_some_and(|flag| flag.is_true());
     let sort_keys = option("sort_keys")?.is_some_and(|flag| flag.is_true());
     options.assert_all_used()?;
-    Style { ensure_ascii, sort_keys, indent, item_separator, key_separator }.value(value, 0)
+    Style { state, ensure_ascii, sort_keys, indent, item_separator, key_separator }.value(value, 0)
 }
 
-impl Style {
+impl Style<'_, '_, '_> {
     fn value(&self, value: &Value, depth: usize) -> Result<String, Error> {
         let kind = value.kind();
-        if depth > MAX_DEPTH {
-            Err(invalid("the value is nested too deeply for JSON"))
-        } else if kind == ValueKind::String {
+        if kind == ValueKind::String {
             Ok(self.string(&value.to_string()))
         } else if kind == ValueKind::Map {
             let mut keys: Vec<Value> = value.try_iter()?.collect();
@@ -48,24 +47,27 @@ impl Style {
                 keys.sort();
             }
             let entry = |key: &Value| {
+                pay_for(self.state, self.key_separator.len())?;
                 let name = key.as_str().map_or_else(|| scalar(key), |name| Ok(name.to_owned()))?;
                 Ok(self.string(&name) + &self.key_separator + &self.value(&value.get_item(key)?, depth + 1)?)
             };
-            Ok(format!("{{{}}}", self.join(keys.iter().map(entry).collect::<Result<_, Error>>()?, depth)))
+            Ok(format!("{{{}}}", self.join(keys.iter().map(entry).collect::<Result<_, Error>>()?, depth)?))
         } else if matches!(kind, ValueKind::Seq | ValueKind::Iterable) {
             let items = value.try_iter()?.map(|item| self.value(&item, depth + 1));
-            Ok(format!("[{}]", self.join(items.collect::<Result<_, _>>()?, depth)))
+            Ok(format!("[{}]", self.join(items.collect::<Result<_, _>>()?, depth)?))
         } else {
             scalar(value)
         }
     }
 
-    fn join(&self, items: Vec<String>, depth: usize) -> String {
+    fn join(&self, items: Vec<String>, depth: usize) -> Result<String, Error> {
         let line = |depth| self.indent.as_ref().map_or(String::new(), |indent| format!("\n{}", indent.repeat(depth)));
         if items.is_empty() {
-            return String::new();
+            return Ok(String::new());
         }
-        line(depth + 1) + &items.join(&format!("{}{}", self.item_separator, line(depth + 1))) + &line(depth)
+        let separator = format!("{}{}", self.item_separator, line(depth + 1));
+        pay_for(self.state, items.len().saturating_mul(separator.len()))?;
+        Ok(line(depth + 1) + &items.join(&separator) + &line(depth))
     }
 
     fn string(&self, text: &str) -> String {
@@ -102,8 +104,4 @@ fn float(number: f64) -> String {
         Some((digits, exponent)) => format!("{digits}e{exponent:+03}"),
         None => text.replace("inf", "Infinity"),
     }
-}
-
-fn invalid(problem: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidOperation, problem.into())
 }

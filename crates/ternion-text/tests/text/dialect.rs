@@ -1,0 +1,30 @@
+//! Templates render as in transformers. `tools/render_templates.py` writes what is expected.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use serde_json::Value;
+use ternion_text::{ChatTemplate, Error, Message};
+
+const DATA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data");
+
+#[test]
+fn templates_render_as_in_transformers_however_they_were_saved() {
+    let tokens = BTreeMap::from([("bos_token".into(), "<s>".into()), ("eos_token".into(), "</s>".into())]);
+    for line in include_str!("../data/rendered.jsonl").lines() {
+        let case: Value = line.parse().unwrap();
+        let source = match case["file"].as_str() {
+            Some(name) => fs::read_to_string(format!("{DATA}/templates/{name}")).unwrap().replace("\r\n", "\n"),
+            None => case["source"].as_str().unwrap().into(),
+        };
+        let turns: Vec<(String, String)> = serde_json::from_value(case["turns"].clone()).unwrap();
+        let messages: Vec<_> = turns.into_iter().map(|(role, content)| Message { role, content }).collect();
+        for source in [format!("\u{feff}{}", source.replace('\n', "\r\n")), source.replace('\n', "\r"), source] {
+            match ChatTemplate::new(&source, &tokens).and_then(|template| template.render(&messages, true)) {
+                Ok(text) => assert_eq!(text, case["text"], "{source}"),
+                Err(Error::Conversation(refusal)) => assert_eq!(refusal, case["refusal"], "{source}"),
+                Err(error) => panic!("{source}: {error}"),
+            }
+        }
+    }
+}
