@@ -8,6 +8,7 @@ use serde_json::Value;
 use crate::json::Object;
 use crate::{Error, Result, file};
 
+const TEMPLATE_KEY: &str = "chat_template";
 const STANDARD_TOKENS: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 
@@ -17,7 +18,9 @@ pub struct TextFiles {
     /// The tokenizer, in the format of `tokenizer.json`.
     pub tokenizer: TokenizerSource,
     /// The source of the default chat template. Base models have none.
-    pub chat_template: Option<String>,
+    ///
+    /// If it cannot be read, this says why. The model still loads, since a raw prompt or another template needs none.
+    pub chat_template: Option<Result<String, String>>,
     /// The spelling of `bos_token`, `eos_token` and the like, for the template.
     pub special_tokens: BTreeMap<String, String>,
 }
@@ -42,18 +45,16 @@ impl TextFiles {
         file::open(&tokenizer)?;
 
         let config = Object::read_optional(&folder.join(file::TOKENIZER_CONFIG))?;
-        let token_map = Object::read_optional(&folder.join(file::SPECIAL_TOKENS_MAP))?;
         let mut special_tokens = BTreeMap::new();
-        for json in token_map.iter().chain(&config) {
+        // As in transformers, the older file counts only beside a config that lists no added tokens, and then wins.
+        let token_map = match config.as_ref().is_some_and(|config| config.mentions("added_tokens_decoder")) {
+            true => None,
+            false => Object::read_optional(&folder.join(file::SPECIAL_TOKENS_MAP))?,
+        };
+        for json in config.iter().chain(&token_map) {
             add_special_tokens(json, &mut special_tokens)?;
         }
-
-        let template_file = folder.join(file::CHAT_TEMPLATE);
-        let chat_template = match &config {
-            _ if file::is_listed(&template_file) => Some(file::read_text(&template_file)?),
-            Some(config) => configured_template(config)?,
-            None => None,
-        };
+        let chat_template = deferred_template(find_template(folder, config.as_ref()));
         Ok(Self { tokenizer: TokenizerSource::File(tokenizer), chat_template, special_tokens })
     }
 }
@@ -71,16 +72,34 @@ fn add_special_tokens(json: &Object, tokens: &mut BTreeMap<String, String>) -> R
         };
         tokens.extend(token.map(|token| (key.to_owned(), token.to_owned())));
     }
+    let named = json.get("extra_special_tokens").and_then(Value::as_object).into_iter().flatten();
+    tokens.extend(named.filter_map(|(name, token)| Some((name.clone(), spelling(token)?.to_owned()))));
     Ok(())
 }
 
-fn configured_template(config: &Object) -> Result<Option<String>> {
-    let expected = "a string, or a list of named templates with one called `default`";
-    config.typed("chat_template", expected, |value| {
-        let template = match value.as_array() {
-            Some(named) => &named.iter().find(|entry| entry["name"] == "default")?["template"],
-            None => value,
-        };
-        template.as_str().map(str::to_owned)
-    })
+/// A blank template counts as none.
+pub(crate) fn deferred_template(found: Result<Option<String>>) -> Option<Result<String, String>> {
+    let found = found.map(|source| source.filter(|source| !source.trim().is_empty()));
+    found.map_err(|error| error.to_string()).transpose()
+}
+
+fn find_template(folder: &Path, config: Option<&Object>) -> Result<Option<String>> {
+    let own_file = folder.join(file::CHAT_TEMPLATE);
+    if file::is_listed(&own_file) {
+        return file::read_text(&own_file).map(Some);
+    }
+    if let Some(config) = config.filter(|config| config.get(TEMPLATE_KEY).is_some()) {
+        return configured_template(config).map(Some);
+    }
+    // This file is meant for conversations with images, so it comes last.
+    Object::read_optional(&folder.join(file::CHAT_TEMPLATE_JSON))?.as_ref().map(configured_template).transpose()
+}
+
+fn configured_template(json: &Object) -> Result<String> {
+    let expected = "a string, or named templates with one called `default`";
+    let template = json.typed(TEMPLATE_KEY, expected, |value| match value.as_array() {
+        Some(named) => named.iter().find(|entry| entry["name"] == "default")?["template"].as_str(),
+        None => value.get("default").unwrap_or(value).as_str(),
+    })?;
+    template.map(str::to_owned).ok_or_else(|| json.missing(TEMPLATE_KEY))
 }

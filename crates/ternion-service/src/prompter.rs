@@ -14,7 +14,7 @@ const ALWAYS_TOKENIZED_BYTES: usize = 1 << 20;
 /// A model's tokenizer, chat template and default settings.
 pub struct Prompter {
     tokenizer: Tokenizer,
-    /// A template that does not compile only fails the requests that need it.
+    /// A template that cannot be read or compiled only fails the requests that need it.
     template: Option<ternion_text::Result<ChatTemplate>>,
     header_tokens: usize,
     defaults: GenerationDefaults,
@@ -28,13 +28,14 @@ impl Prompter {
             TokenizerSource::Json(json) => Tokenizer::from_json(json)?,
         };
         defaults.stop_tokens.extend(text.special_tokens.get("eos_token").and_then(|token| tokenizer.token_id(token)));
-        let template = text.chat_template.as_ref().map(|source| ChatTemplate::new(source, &text.special_tokens));
+        let compile = |source: String| ChatTemplate::new(&source, &text.special_tokens);
+        let template = text.chat_template.clone().map(|it| it.map_err(ternion_text::Error::Template).and_then(compile));
         Ok(Self::new(tokenizer, template, defaults))
     }
 
     /// One for random weights. See [`Tokenizer::stand_in`].
-    pub fn stand_in(vocabulary: usize) -> Result<Self> {
-        let template = ChatTemplate::new(STAND_IN_TEMPLATE, &Default::default());
+    pub fn stand_in(vocabulary: usize, template: Option<&str>) -> Result<Self> {
+        let template = ChatTemplate::new(template.unwrap_or(STAND_IN_TEMPLATE), &Default::default());
         Ok(Self::new(Tokenizer::stand_in(vocabulary)?, Some(template), GenerationDefaults::NEUTRAL))
     }
 
@@ -64,7 +65,7 @@ impl Prompter {
             Prompt::Tokens(tokens) => Ok(tokens.clone()),
             Prompt::Text(text) => {
                 check_bytes(text.len(), context)?;
-                Ok(self.tokenizer.encode(text)?)
+                Ok(self.tokenizer.encode_prompt(text)?)
             }
             Prompt::Chat(messages) => {
                 if messages.is_empty() {

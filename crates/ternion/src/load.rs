@@ -4,6 +4,7 @@ use ternion_checkpoint::{Bits, Checkpoint, ModelConfig, Purpose, Quantizer, Weig
 use ternion_engine::{Blueprint, Duty, Engine, Limits, megabytes};
 use ternion_plan::{Backend, NoFuse, Plan, WeightSource};
 use ternion_service::{Prompter, Service};
+use ternion_text::ChatTemplate;
 
 use crate::download::Reporter;
 use crate::routing::SelfCheck;
@@ -41,6 +42,7 @@ pub struct ModelBuilder {
     threads: Option<usize>,
     max_batch: Option<usize>,
     max_queue: usize,
+    pub(crate) chat_template: Option<String>,
     reporter: Reporter,
 }
 
@@ -56,6 +58,7 @@ impl ModelBuilder {
             threads: None,
             max_batch: None,
             max_queue: Service::DEFAULT_QUEUE,
+            chat_template: None,
             reporter: Reporter::default(),
         }
     }
@@ -110,6 +113,13 @@ impl ModelBuilder {
         self
     }
 
+    /// The text of a Jinja chat template, to use instead of the checkpoint's, which may then be broken or missing.
+    /// Loading fails if it does not compile.
+    pub fn chat_template(mut self, source: impl Into<String>) -> Self {
+        self.chat_template = Some(source.into());
+        self
+    }
+
     /// Calls `listener` as files arrive from the hub.
     pub fn on_download(mut self, listener: impl FnMut(&Download) + Send + 'static) -> Self {
         self.reporter = Reporter::to(listener);
@@ -137,8 +147,12 @@ impl ModelBuilder {
     }
 
     pub(crate) fn load_checkpoint(&mut self, duty: Duty) -> Result<(Engine, Prompter)> {
+        if let Some(source) = &self.chat_template {
+            ChatTemplate::new(source, &Default::default()).map_err(Error::invalid)?;
+        }
         let backend = self.open_device()?;
-        let checkpoint = self.open_checkpoint(&*backend)?;
+        let mut checkpoint = self.open_checkpoint(&*backend)?;
+        checkpoint.text.chat_template = self.chat_template.clone().map(Ok).or(checkpoint.text.chat_template);
         let prompter = Prompter::open(&checkpoint.text, checkpoint.generation.clone()).map_err(Error::service)?;
         let blueprint = self.blueprint(&checkpoint.config, &*checkpoint.weights, &*backend, duty)?;
         Ok((Engine::load(backend, blueprint).map_err(Error::engine)?, prompter))

@@ -100,7 +100,7 @@ fn a_file_cut_short_after_open_is_an_error() {
 #[test]
 fn any_file_may_be_an_lfs_pointer() {
     let names = "config.json generation_config.json tokenizer.json tokenizer_config.json special_tokens_map.json \
-                 chat_template.jinja model.safetensors model.safetensors.index.json 2.safetensors";
+                 model.safetensors model.safetensors.index.json 2.safetensors";
     for name in names.split(' ') {
         let pointer = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n";
         refused(sharded().write(name, pointer).open(), &[name, "git lfs pull"]);

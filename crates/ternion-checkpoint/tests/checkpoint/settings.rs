@@ -40,26 +40,48 @@ fn sampling_is_greedy_unless_asked_for() {
 }
 
 #[test]
-fn the_tokenizer_config_overrides_the_token_map() {
+fn special_tokens_are_strings_or_objects_and_the_token_map_counts_beside_an_old_config() {
     let folder = Folder::empty();
-    folder.json("special_tokens_map.json", json!({"bos_token": "old", "pad_token": {"content": "<pad>"}}));
-    let config =
+    let tokens = |config| json!(folder.json("tokenizer_config.json", config).open().unwrap().text.special_tokens);
+    folder.json("special_tokens_map.json", json!({"bos_token": "<b>", "pad_token": {"content": "<pad>"}}));
+    let mut config =
         json!({"bos_token": {"content": "<s>"}, "eos_token": "</s>", "unk_token": null, "add_bos_token": true});
-    let tokens = folder.json("tokenizer_config.json", config).open().unwrap().text.special_tokens;
-    assert_eq!(json!(tokens), json!({"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}));
+    assert_eq!(tokens(config.clone()), json!({"bos_token": "<b>", "eos_token": "</s>", "pad_token": "<pad>"}));
+    config["added_tokens_decoder"] = json!({});
+    config["extra_special_tokens"] = json!({"eot_token": "<eot>"});
+    assert_eq!(tokens(config), json!({"bos_token": "<s>", "eos_token": "</s>", "eot_token": "<eot>"}));
     refused(folder.json("tokenizer_config.json", json!({"eos_token": 2})).open(), &["`eos_token` must be"]);
 }
 
 #[test]
-fn the_template_has_three_homes() {
+fn each_home_of_the_template_comes_before_the_last() {
     let folder = Folder::empty();
-    let template = || folder.open().unwrap().text.chat_template;
+    let template = || folder.open().unwrap().text.chat_template.map(Result::unwrap);
     assert_eq!(template(), None);
-    folder.json("tokenizer_config.json", json!({"chat_template": "plain"}));
-    assert_eq!(template().unwrap(), "plain");
-    let named = json!([{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "named"}]);
-    folder.json("tokenizer_config.json", json!({"chat_template": named}));
-    assert_eq!(template().unwrap(), "named");
+    folder.json("tokenizer_config.json", json!({"chat_template": null}));
+    folder.write("chat_template.json", "\u{feff}{\r\n\"chat_template\": \"json\"\r\n}\r\n");
+    assert_eq!(template().unwrap(), "json");
+    let list = json!([{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "list"}]);
+    let object = json!({"tool_use": "tools", "default": "object"});
+    for (value, expected) in [(json!("plain"), "plain"), (list, "list"), (object, "object")] {
+        folder.json("tokenizer_config.json", json!({"chat_template": value}));
+        assert_eq!(template().unwrap(), expected);
+    }
     folder.write("chat_template.jinja", "\u{feff}file");
     assert_eq!(template().unwrap(), "file");
+    folder.write("chat_template.jinja", "\r\n");
+    assert_eq!(template(), None);
+}
+
+#[test]
+fn a_template_that_cannot_be_read_lets_the_model_open_and_says_why() {
+    for (name, contents, cause) in [
+        ("chat_template.jinja", &b"version https://git-lfs.github.com/spec/v1\n"[..], "git lfs pull"),
+        ("chat_template.jinja", b"\xff\xfeh\0", "save it as UTF-8"),
+        ("chat_template.json", b"{", "not valid"),
+        ("chat_template.json", b"{}", "`chat_template` is missing"),
+        ("tokenizer_config.json", br#"{"chat_template": [{"name": "rag", "template": "a"}]}"#, "`default`"),
+    ] {
+        refused(Folder::empty().write(name, contents).open().unwrap().text.chat_template.unwrap(), &[name, cause]);
+    }
 }

@@ -18,7 +18,7 @@ impl Api {
             let text = body.require("prompt")?.string()?;
             match body.get("add_special_tokens", Field::boolean)? {
                 Some(false) => prompter.tokenizer().encode_rendered(&text)?,
-                Some(true) | None => prompter.tokenizer().encode(&text)?,
+                Some(true) | None => prompter.tokenizer().encode_prompt(&text)?,
             }
         };
         Ok(json!({"count": tokens.len(), "max_model_len": self.service.shape().context, "tokens": tokens}))

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::options::{LoadOptions, count_up_to, with};
+use super::options::{LoadOptions, TemplateOption, count_up_to, with};
 use super::sampling::SamplingOptions;
 use super::stopwatch::Stopwatch;
 use super::{Failure, Outcome, terminal};
@@ -23,8 +23,10 @@ pub struct Args {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "raw")]
     system: Option<String>,
     /// Continue the prompt as it is, with no chat template
-    #[arg(long)]
+    #[arg(long, conflicts_with = "chat_template")]
     raw: bool,
+    #[command(flatten)]
+    template: TemplateOption,
     /// The most tokens to generate [default: to a stop token, or the context's end]
     #[arg(short = 'n', long, value_name = "N", value_parser = count_up_to(u32::MAX))]
     max_tokens: Option<usize>,
@@ -54,7 +56,7 @@ impl Args {
 
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let request = args.request()?;
-    let mut model = args.load.builder(&args.model).load()?;
+    let mut model = args.template.apply(args.load.builder(&args.model))?.load()?;
     let (device, context) = (model.device().to_string(), model.context_size());
 
     let mut stopwatch = Stopwatch::start();

@@ -1,6 +1,6 @@
 //! Options that several commands share.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
@@ -9,6 +9,7 @@ use ternion_engine::{Engine, Limits};
 use ternion_plan::{Backend, NoFuse};
 use ternion_server::Defaults;
 use ternion_service::Prompter;
+use ternion_text::ChatTemplate;
 
 use super::sampling::SamplingOptions;
 use super::{Failure, Outcome, terminal};
@@ -73,6 +74,25 @@ impl LoadOptions {
         let builder = with(builder, self.quantize.map(Into::into), ModelBuilder::quantize);
         let builder = with(builder, self.ctx_size, ModelBuilder::context_size);
         with(builder, self.max_memory, ModelBuilder::max_memory).on_download(terminal::download_bars())
+    }
+}
+
+/// The option of the commands that prompt.
+#[derive(clap::Args)]
+pub struct TemplateOption {
+    /// A Jinja chat template to use instead of the checkpoint's
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<PathBuf>,
+}
+
+impl TemplateOption {
+    /// The template is compiled here too, so that an error can name its file.
+    pub fn apply(&self, builder: ModelBuilder) -> Outcome<ModelBuilder> {
+        let Some(path) = &self.chat_template else { return Ok(builder) };
+        let source = terminal::read_text(path)?;
+        ChatTemplate::new(&source, &Default::default())
+            .map_err(|error| Failure::Failed(format!("{}: {error}", path.display())))?;
+        Ok(builder.chat_template(source))
     }
 }
 
@@ -168,7 +188,8 @@ impl WeightOptions {
         let Some((config, weights)) = self.random()? else { return Ok(builder.load_checkpoint(duty)?) };
         let backend = builder.open_device()?;
         let blueprint = builder.blueprint(&config, &weights, &*backend, duty)?;
-        Ok((Engine::load(backend, blueprint).map_err(Error::engine)?, Prompter::stand_in(config.vocab_size)?))
+        let prompter = Prompter::stand_in(config.vocab_size, builder.chat_template.as_deref())?;
+        Ok((Engine::load(backend, blueprint).map_err(Error::engine)?, prompter))
     }
 
     fn random(&self) -> Outcome<Option<(ModelConfig, RandomWeights)>> {

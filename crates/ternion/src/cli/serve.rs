@@ -7,7 +7,7 @@ use ternion_engine::megabytes;
 use ternion_server::{Access, Api};
 use ternion_service::Service;
 
-use super::options::{LoadOptions, RequestOptions, WeightOptions, with};
+use super::options::{LoadOptions, RequestOptions, TemplateOption, WeightOptions, with};
 use super::runtime::{self, StopSignals};
 use super::{Failure, Outcome, terminal};
 use crate::{Error, ModelBuilder};
@@ -31,6 +31,8 @@ pub struct Args {
     /// The model's name in responses [default: as given to --model]
     #[arg(long, value_name = "NAME")]
     alias: Option<String>,
+    #[command(flatten)]
+    template: TemplateOption,
     /// The most requests that wait beside a full batch; further ones get status 429
     #[arg(long, value_name = "N", default_value_t = Service::DEFAULT_QUEUE)]
     max_queue: usize,
@@ -47,7 +49,7 @@ pub fn run(args: Args) -> Outcome {
     let listener = TcpListener::bind((args.host.trim_matches(['[', ']']), args.port)).map_err(cannot_listen)?;
     let address = listener.local_addr().map_err(cannot_listen)?;
 
-    let builder = args.weights.builder(&args.load).max_queue(args.max_queue);
+    let builder = args.template.apply(args.weights.builder(&args.load))?.max_queue(args.max_queue);
     let mut builder = with(builder, args.requests.max_batch, ModelBuilder::max_batch);
     let (mut engine, prompter) = args.weights.load_shared(&mut builder)?;
     engine.claim_memory().map_err(Error::engine)?;

@@ -28,3 +28,5 @@ mod sampling;
 mod server;
 mod shared;
 mod support;
+#[cfg(feature = "cli")]
+mod templates;

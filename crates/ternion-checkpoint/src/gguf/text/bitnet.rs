@@ -24,9 +24,9 @@ pub fn repair(metadata: &Object, vocabulary: &Vocabulary, conventions: &mut Conv
         tracing::info!("this BitNet file lacks the stop token that ends a turn; adding {TURN_END}, id {}", token.id);
         conventions.stop_tokens.push(token.id);
     }
-    if conventions.chat_template.is_some_and(|source| source.contains(WRONG_LABEL)) {
+    if matches!(conventions.chat_template, Ok(Some(source)) if source.contains(WRONG_LABEL)) {
         tracing::info!("this BitNet file has the wrong chat template; using the one that the model was trained with");
-        conventions.chat_template = Some(TEMPLATE);
+        conventions.chat_template = Ok(Some(TEMPLATE));
     }
     Ok(())
 }

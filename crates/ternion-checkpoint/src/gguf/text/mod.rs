@@ -13,6 +13,7 @@ mod vocabulary;
 
 use self::vocabulary::Vocabulary;
 use crate::json::Object;
+use crate::text_files::deferred_template;
 use crate::{GenerationDefaults, Result, TextFiles, TokenizerSource};
 
 const MODEL: &str = "tokenizer.ggml.model";
@@ -31,7 +32,7 @@ const TEMPLATE_TOKENS: [(&str, &str); 6] = [
 /// What a file says of its text besides the vocabulary, and may have wrong.
 struct Conventions<'a> {
     pre_tokenizer: Option<&'a str>,
-    chat_template: Option<&'a str>,
+    chat_template: Result<Option<&'a str>>,
     stop_tokens: Vec<u32>,
 }
 
@@ -49,7 +50,7 @@ pub fn read(metadata: &Object) -> Result<(TextFiles, GenerationDefaults)> {
     let stops = ["eos", "eot", "eom"].into_iter().filter_map(|role| vocabulary.special(role).transpose());
     let mut conventions = Conventions {
         pre_tokenizer: metadata.string(PRE_TOKENIZER)?.filter(|name| !name.is_empty()),
-        chat_template: metadata.string("tokenizer.chat_template")?.filter(|source| !source.is_empty()),
+        chat_template: metadata.string("tokenizer.chat_template"),
         stop_tokens: stops.map(|token| Ok(token?.id)).collect::<Result<_>>()?,
     };
     let stages = if is_byte_level {
@@ -61,7 +62,7 @@ pub fn read(metadata: &Object) -> Result<(TextFiles, GenerationDefaults)> {
 
     let mut text = TextFiles {
         tokenizer: TokenizerSource::Json(description::write(metadata, &vocabulary, stages)?),
-        chat_template: conventions.chat_template.map(str::to_owned),
+        chat_template: deferred_template(conventions.chat_template.map(|source| source.map(str::to_owned))),
         special_tokens: Default::default(),
     };
     for (name, role) in TEMPLATE_TOKENS {

@@ -177,15 +177,15 @@ fn microsoft_s_bitnet_file_is_corrected_and_a_repaired_one_is_left_alone() {
         let (tokenizer, (text, generation)) = (file.tokenizer(), file.read().unwrap());
         assert_eq!((file.split("(a"), generation.stop_tokens), ("<s>|(a".into(), vec![1, file.len() - 1]));
 
-        let template = ChatTemplate::new(&text.chat_template.unwrap(), &text.special_tokens).unwrap();
+        let template = ChatTemplate::new(&text.chat_template.unwrap().unwrap(), &text.special_tokens).unwrap();
         let messages = ["system", "user"].map(|role| Message { role: role.into(), content: " Hi ".into() });
         let prompt = tokenizer.decode_with_special(&template.encode(&tokenizer, &messages).unwrap()).unwrap();
-        assert_eq!(prompt, "System: Hi<|eot_id|>User: Hi<|eot_id|>Assistant: ");
+        assert_eq!(prompt, "<s>System: Hi<|eot_id|>User: Hi<|eot_id|>Assistant: ");
 
         let repaired = file.with(json!({"pre": "gpt-2", "tokenizer.chat_template": "mine"}));
         assert_eq!(
             (repaired.split("(a"), repaired.read().unwrap().0.chat_template),
-            ("(|a".into(), Some("mine".into()))
+            ("(|a".into(), Some(Ok("mine".into())))
         );
     }
 }

@@ -14,7 +14,7 @@ use ternion_server::{Api, ApiError};
 
 use self::input::{Input, Line};
 use self::output::{Earlier, Output};
-use super::options::{LoadOptions, RequestOptions, with};
+use super::options::{LoadOptions, RequestOptions, TemplateOption, with};
 use super::runtime::{self, StopSignals};
 use super::{Failure, Outcome, terminal};
 use crate::{ModelBuilder, SharedModel};
@@ -33,6 +33,8 @@ pub struct Args {
     /// Also do again the requests whose result is an error
     #[arg(long)]
     retry_errors: bool,
+    #[command(flatten)]
+    template: TemplateOption,
     #[command(flatten)]
     requests: RequestOptions,
     #[command(flatten)]
@@ -53,11 +55,12 @@ pub fn run(args: Args) -> Outcome {
         return Err(Failure::Usage("a batch needs files, so that it can be resumed; `-` is not one".into()));
     }
     let (defaults, input) = (args.requests.defaults()?, Input::open(&args.input)?);
+    let builder = args.template.apply(args.load.builder(&args.model))?;
     let (mut output, earlier) = Output::open(&args.output)?;
     let mut tally = args.take_stock(input, earlier)?;
     let skipped = tally.done.len();
     if skipped < tally.requests {
-        let builder = with(args.load.builder(&args.model), args.requests.max_batch, ModelBuilder::max_batch);
+        let builder = with(builder, args.requests.max_batch, ModelBuilder::max_batch);
         // This command sets its own pace, so nothing is turned away.
         let model = builder.max_queue(usize::MAX).load_shared()?;
         let api = Api::new(model.service.clone(), args.model.clone(), defaults);

@@ -8,7 +8,7 @@ use ternion_service::{Prompt, Sampling};
 use tokio::signal::ctrl_c;
 
 use self::keyboard::Keyboard;
-use super::options::{LoadOptions, count_up_to, with};
+use super::options::{LoadOptions, TemplateOption, count_up_to, with};
 use super::sampling::SamplingOptions;
 use super::stopwatch::Stopwatch;
 use super::{Failure, Outcome, runtime, terminal};
@@ -29,6 +29,8 @@ pub struct Args {
     /// A system message
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
+    #[command(flatten)]
+    template: TemplateOption,
     /// The most tokens in an answer [default: to a stop token, or the context's end]
     #[arg(short = 'n', long, value_name = "N", value_parser = count_up_to(u32::MAX))]
     max_tokens: Option<usize>,
@@ -43,9 +45,10 @@ pub struct Args {
 
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let sampling = args.sampling.read()?;
-    let model = args.load.builder(&args.model).max_batch(1).load_shared()?;
+    let model = args.template.apply(args.load.builder(&args.model))?.max_batch(1).load_shared()?;
     if !model.service.prompter().has_template() {
-        return Err(Failure::Failed("this model has no chat template; `ternion generate --raw` continues text".into()));
+        let remedy = "give one with --chat-template, or continue text with `ternion generate --raw`";
+        return Err(Failure::Failed(format!("this model has no chat template; {remedy}")));
     }
     let (runtime, mut keyboard) = (runtime::start()?, Keyboard::open(!args.no_history)?);
     if io::stdin().is_terminal() {
