@@ -26,8 +26,8 @@ pub fn environment(special_tokens: &BTreeMap<String, String>) -> Environment<'st
     let mut environment = Environment::new();
     // This has errors name what is undefined.
     environment.set_debug(true);
-    // Jinja lacks these, and they build values before the budget can see them.
-    for filter in ["chain", "lines", "split", "zip"] {
+    // These build values before the budget can see them. Jinja has only `slice`, which lays out columns.
+    for filter in ["chain", "lines", "slice", "split", "zip"] {
         environment.remove_filter(filter);
     }
     environment.remove_global("debug");

@@ -234,12 +234,10 @@ fn a_damaged_vocabulary_is_refused_or_works() {
         for _ in 0..=below(3) {
             let entries = file.0.as_object_mut().unwrap();
             let (at, value) = (below(entries.len()), values[below(values.len())].clone());
-            match entries.values_mut().nth(at).unwrap() {
-                Value::Array(list) if !list.is_empty() && below(8) > 0 => {
-                    let at = below(list.len());
-                    list[at] = value;
-                }
-                entry => *entry = value,
+            let entry = entries.values_mut().nth(at).unwrap();
+            match entry.as_array().map(Vec::len).filter(|&len| len > 0 && below(8) > 0) {
+                Some(len) => entry[below(len)] = value,
+                None => *entry = value,
             }
         }
         if file.read().is_ok() {
