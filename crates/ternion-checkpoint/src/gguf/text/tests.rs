@@ -177,15 +177,15 @@ fn microsoft_s_bitnet_file_is_corrected_and_a_repaired_one_is_left_alone() {
         let (tokenizer, (text, generation)) = (file.tokenizer(), file.read().unwrap());
         assert_eq!((file.split("(a"), generation.stop_tokens), ("<s>|(a".into(), vec![1, file.len() - 1]));
 
-        let template = ChatTemplate::new(&text.chat_template.unwrap(), &text.special_tokens).unwrap();
+        let template = ChatTemplate::new(&text.chat_template.unwrap().unwrap(), &text.special_tokens).unwrap();
         let messages = ["system", "user"].map(|role| Message { role: role.into(), content: " Hi ".into() });
         let prompt = tokenizer.decode_with_special(&template.encode(&tokenizer, &messages).unwrap()).unwrap();
-        assert_eq!(prompt, "System: Hi<|eot_id|>User: Hi<|eot_id|>Assistant: ");
+        assert_eq!(prompt, "<s>System: Hi<|eot_id|>User: Hi<|eot_id|>Assistant: ");
 
         let repaired = file.with(json!({"pre": "gpt-2", "tokenizer.chat_template": "mine"}));
         assert_eq!(
             (repaired.split("(a"), repaired.read().unwrap().0.chat_template),
-            ("(|a".into(), Some("mine".into()))
+            ("(|a".into(), Some(Ok("mine".into())))
         );
     }
 }
@@ -234,12 +234,10 @@ fn a_damaged_vocabulary_is_refused_or_works() {
         for _ in 0..=below(3) {
             let entries = file.0.as_object_mut().unwrap();
             let (at, value) = (below(entries.len()), values[below(values.len())].clone());
-            match entries.values_mut().nth(at).unwrap() {
-                Value::Array(list) if !list.is_empty() && below(8) > 0 => {
-                    let at = below(list.len());
-                    list[at] = value;
-                }
-                entry => *entry = value,
+            let entry = entries.values_mut().nth(at).unwrap();
+            match entry.as_array().map(Vec::len).filter(|&len| len > 0 && below(8) > 0) {
+                Some(len) => entry[below(len)] = value,
+                None => *entry = value,
             }
         }
         if file.read().is_ok() {
