@@ -45,24 +45,25 @@ pub fn read_header(path: &Path) -> Result<HashMap<String, Arc<Tensor>>> {
         let problem = format!("the file is truncated: it has {file_len} bytes but needs {needed}; download it again");
         Error::file(path, problem)
     };
-    let read = |offset: u64, out: &mut [u8]| match offset + out.len() as u64 {
-        end if end > file_len => Err(truncated(end)),
-        _ => read_exact_at(&file, offset, out).map_err(Error::io(path)),
-    };
-
+    if file_len < LENGTH_BYTES {
+        return Err(truncated(LENGTH_BYTES));
+    }
     let mut length = [0; LENGTH_BYTES as usize];
-    read(0, &mut length)?;
+    read_exact_at(&file, 0, &mut length).map_err(Error::io(path))?;
     let header_len = u64::from_le_bytes(length);
     if header_len > MAX_HEADER_BYTES {
         return Err(Error::file(path, "this is not a safetensors file"));
     }
+    let data_start = LENGTH_BYTES + header_len;
+    if file_len < data_start {
+        return Err(truncated(data_start));
+    }
     let mut header = vec![0; header_len as usize];
-    read(LENGTH_BYTES, &mut header)?;
+    read_exact_at(&file, LENGTH_BYTES, &mut header).map_err(Error::io(path))?;
     // Parsing also checks that the tensors tile the data, and that each one's size fits its shape.
     let metadata: Metadata = serde_json::from_slice(&header)
         .map_err(|error| Error::file(path, format_args!("the safetensors header is malformed: {error}")))?;
 
-    let data_start = LENGTH_BYTES + header_len;
     let needed = data_start.saturating_add(metadata.data_len() as u64);
     if file_len < needed {
         return Err(truncated(needed));

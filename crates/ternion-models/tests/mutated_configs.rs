@@ -1,24 +1,16 @@
 //! Whatever a config says, it is refused or recorded: nothing panics, and nothing large is allocated on its word.
 
+mod folders;
 mod watched;
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use fastrand::Rng;
+use folders::{copy_of, fixtures};
 use serde_json::{Map, Value, json};
-use tempfile::TempDir;
 use ternion_checkpoint::{Bits, Checkpoint, ModelConfig, RandomFormat, RandomWeights};
 use ternion_models::record;
-
-/// The tiny checkpoints, which cover every architecture and format, with their configs.
-fn fixtures() -> Vec<(PathBuf, Value)> {
-    let data = Path::new(env!("CARGO_MANIFEST_DIR")).join("../ternion/tests/data");
-    let mut folders: Vec<_> = data.read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
-    folders.sort();
-    let config = |folder: &Path| serde_json::from_slice(&fs::read(folder.join("config.json")).ok()?).ok();
-    folders.into_iter().filter_map(|folder| config(&folder).map(|config| (folder, config))).collect()
-}
 
 /// Every key and its value, at any depth.
 fn entries(value: &Value) -> Vec<(&String, &Value)> {
@@ -57,10 +49,7 @@ fn a_mutated_config_is_refused_or_recorded() {
     let grafts: Vec<_> = fixtures.iter().flat_map(|(_, config)| entries(config)).collect();
     let (mut rng, mut outcomes) = (Rng::with_seed(0), Vec::new());
     for (folder, original) in &fixtures {
-        let copy = TempDir::new().unwrap();
-        for entry in folder.read_dir().unwrap().map(Result::unwrap) {
-            fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
-        }
+        let copy = copy_of(folder);
         for _ in 0..watched::rounds() {
             let mut config = original.clone();
             (0..rng.u8(1..5)).for_each(|_| mutate(&mut rng, config.as_object_mut().unwrap(), &grafts));

@@ -8,10 +8,12 @@ use ternion_plan::{Activation, Layout};
 
 use super::writer::Item;
 use crate::json::Object;
-use crate::{Architecture, Bits, Mixer, ModelConfig, Result, Rope, RopeScaling, config};
+use crate::{Architecture, Bits, Mixer, ModelConfig, Result, Rope, RopeScaling, Yarn, config};
 
 /// What most rows divide into.
 const USUAL_GROUP: usize = 64;
+/// JSON has no infinity that every version reads, but this rounds to one.
+const BEYOND_F32: f64 = 1e39;
 
 /// Whether mlx-lm knows the architecture only as the language part of a model that also sees.
 pub fn is_nested(architecture: Architecture) -> bool {
@@ -85,9 +87,7 @@ fn attention(source: &Object, model: &ModelConfig) -> Result<Value> {
         RopeScaling::Llama3 { original_context, .. } => {
             ("llama3", json!({"original_max_position_embeddings": original_context}))
         }
-        RopeScaling::Yarn(yarn) => {
-            ("yarn", json!({"factor": yarn.factor, "original_max_position_embeddings": yarn.original_context}))
-        }
+        RopeScaling::Yarn(settings) => ("yarn", yarn(settings)),
     };
     let mut base = json!({"rope_theta": theta});
     if model.architecture.has_delta_rule() {
@@ -100,9 +100,18 @@ fn attention(source: &Object, model: &ModelConfig) -> Result<Value> {
     Ok(keys)
 }
 
+/// mlx-lm ignores `attention_factor`, and takes the ratio of the two `mscale` growths even if one key is absent.
+fn yarn(Yarn { factor, beta_fast, beta_slow, attention_factor, original_context, .. }: Yarn) -> Value {
+    let weight = |growth: f64| if factor > 1.0 { (growth - 1.0).max(0.0) / (0.1 * factor.ln()) } else { 0.0 };
+    json!({"factor": factor, "original_max_position_embeddings": original_context, "beta_fast": beta_fast,
+        "beta_slow": beta_slow, "attention_factor": attention_factor, "mscale": weight(attention_factor),
+        "mscale_all_dim": weight(attention_factor.recip())})
+}
+
 fn experts(source: &Object, model: &ModelConfig) -> Value {
     let count = model.experts.count;
-    if count == 0 && model.architecture != Architecture::GraniteMoeHybrid {
+    // A dense model may have a count among its defaults, and mlx-lm would believe it.
+    if count == 0 && !source.mentions("num_experts") {
         return json!({});
     }
     let mut keys = json!({"num_experts": count, "num_local_experts": count});
@@ -117,8 +126,7 @@ fn experts(source: &Object, model: &ModelConfig) -> Value {
 /// The keys of the architectures whose layers differ, or have Mamba2.
 fn layers(model: &ModelConfig) -> Value {
     let mamba = &model.recurrence;
-    // JSON has no infinity that every version reads.
-    let step_limits = mamba.step_limits.map(|limit| limit.min(f32::MAX));
+    let step_limits = mamba.step_limits.map(|limit| f64::from(limit).min(BEYOND_F32));
     let types = |full, other| -> Vec<&str> {
         model.layers.iter().map(|layer| if layer.mixer == Mixer::Attention { full } else { other }).collect()
     };
@@ -159,15 +167,19 @@ pub fn lacking_in_mlx(model: &ModelConfig) -> impl Iterator<Item = &'static str>
     let has_windows = layers.iter().any(|layer| matches!(layer.mixer, Mixer::Window(_)));
     let attends_fully = layers.iter().any(|layer| layer.mixer == Mixer::Attention);
     let is_scaled = attention.rope.is_some_and(|rope| rope.scaling != RopeScaling::None);
+    let yarn = attention.rope.and_then(|rope| if let RopeScaling::Yarn(it) = rope.scaling { Some(it) } else { None });
     let has_own_width = attention.heads > 0 && attention.heads * attention.head_dim != model.hidden_size;
     let lacks_shared = model.experts.count > 0 && model.experts.shared_width == 0;
     let has_dense = layers.iter().any(|layer| !layer.sparse);
     let features = [
         ("sliding window", has_windows && !(is(&[Mistral]) && attends_fully)),
         ("RoPE scaling", is_scaled && is(&[GraniteMoeHybrid, Mixtral, Qwen2Moe, Qwen3Moe])),
+        ("YaRN with `truncate` off", yarn.is_some_and(|yarn| !yarn.truncate)),
+        ("`attention_factor`", yarn.is_some_and(|yarn| yarn.factor <= 1.0 && yarn.attention_factor != 1.0)),
         ("head size", has_own_width && (architecture.is_granite() || is(&[Mixtral, Qwen2, Qwen2Moe]))),
         ("attention biases", is(&[Qwen3, Qwen3Moe]) && attention.bias),
         ("attention without biases", is(&[Qwen2Moe]) && !attention.bias),
+        ("tied head", is(&[Qwen2Moe]) && model.tied_head),
         ("layers without experts", is(&[Qwen2Moe]) && has_dense),
         ("experts without a shared one", lacks_shared && is(&[GraniteMoeHybrid, Qwen2Moe, Qwen3Next, Qwen35Moe])),
         ("rescaling of the experts' shares", is(&[Qwen2Moe]) && model.experts.normalized),

@@ -1,10 +1,15 @@
 //! A folder that appears whole or not at all. It is built beside its place, and then renamed.
+//!
+//! An empty folder that exists may be a mount point or a shell's working folder, and so cannot be replaced. The files
+//! are built inside it, and moved up with `config.json` last, without which they are no model.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use crate::{Error, Result};
+use crate::{Error, Result, file};
+
+const UNFINISHED: &str = ".incomplete";
 
 pub struct Draft {
     target: PathBuf,
@@ -16,7 +21,8 @@ pub struct Draft {
 
 /// An empty folder holds nothing to lose.
 pub fn expect_vacant(target: &Path) -> Result<()> {
-    if crate::file::is_listed(target) && !fs::read_dir(target).is_ok_and(|mut entries| entries.next().is_none()) {
+    let is_empty = |mut entries: fs::ReadDir| entries.all(|entry| entry.is_ok_and(|it| it.file_name() == UNFINISHED));
+    if file::is_listed(target) && !fs::read_dir(target).is_ok_and(is_empty) {
         return Err(Error::file(target, "this exists already; remove it, or name a new or empty folder"));
     }
     Ok(())
@@ -25,16 +31,18 @@ pub fn expect_vacant(target: &Path) -> Result<()> {
 impl Draft {
     pub fn start(target: &Path) -> Result<Self> {
         expect_vacant(target)?;
-        let target = fs::canonicalize(target).unwrap_or(target.into());
-        let name = target.file_name().ok_or_else(|| Error::file(&target, "this cannot be the name of a new folder"))?;
-        let workplace = target.with_file_name(format!(".{}.incomplete", name.display()));
+        let workplace = match target.file_name() {
+            _ if target.is_dir() => target.join(UNFINISHED),
+            Some(name) => target.with_file_name(format!(".{}{UNFINISHED}", name.display())),
+            None => return Err(Error::file(target, "this cannot be the name of a new folder")),
+        };
         let lock = fs::create_dir_all(&workplace).and_then(|()| File::create(workplace.join("lock")));
-        let lock = lock.map_err(Error::io(&target))?;
+        let lock = lock.map_err(Error::io(target))?;
         // Some file systems have no locks, and that is no reason to refuse.
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            return Err(Error::file(&target, "another conversion is writing this folder"));
+            return Err(Error::file(target, "another conversion is writing this folder"));
         }
-        let draft = Self { files: workplace.join("files"), target, workplace, _lock: lock };
+        let draft = Self { files: workplace.join("files"), target: target.into(), workplace, _lock: lock };
         match fs::remove_dir_all(&draft.files) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
             Ok(()) | Err(_) => fs::create_dir(&draft.files),
@@ -56,13 +64,17 @@ impl Draft {
         self.create(name, |file, path| io::copy(&mut contents, file).map(drop).map_err(Error::io(path)))
     }
 
-    /// Neither step can replace what has been put there meanwhile.
     pub fn publish(self) -> Result<()> {
         expect_vacant(&self.target)?;
-        if self.target.exists() {
-            fs::remove_dir(&self.target).map_err(Error::io(&self.target))?;
-        }
-        fs::rename(&self.files, &self.target).map_err(Error::io(&self.target))
+        if self.target.is_dir() { self.move_files() } else { fs::rename(&self.files, &self.target) }
+            .map_err(Error::io(&self.target))
+    }
+
+    fn move_files(&self) -> io::Result<()> {
+        let mut names =
+            fs::read_dir(&self.files)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+        names.sort_by_key(|name| name == file::CONFIG);
+        names.iter().try_for_each(|name| fs::rename(self.files.join(name), self.target.join(name)))
     }
 }
 

@@ -41,8 +41,7 @@ impl Conversion {
         record: impl FnOnce(&ModelConfig, &dyn WeightSource) -> ternion_plan::Result<Plan>,
     ) -> Result<Self> {
         if source.is_file() {
-            let (file, len) = file::open(source)?;
-            return Err(crate::gguf::Header::read(source, file, len).map_or_else(|why| why, |_| refuse_gguf(source)));
+            return Err(refuse_file(source));
         }
         let checkpoint = Checkpoint::open(source)?;
         let json = Object::read(&source.join(file::CONFIG))?;
@@ -76,8 +75,12 @@ impl Conversion {
     ) -> Result<()> {
         let draft = Draft::start(target)?;
         file::expect_space(target, self.bytes(), "free some, or write to another disk")?;
-        let companions = [file::TOKENIZER].into_iter().chain(file::OPTIONAL).chain(OTHER_TOKENIZER_FILES);
-        for name in companions.filter(|name| self.source.join(name).exists()) {
+        let is_there = |name: &&str| self.source.join(name).exists();
+        for name in [file::TOKENIZER].into_iter().chain(file::OPTIONAL).filter(is_there) {
+            // This drops a byte-order mark, which Python refuses in JSON.
+            draft.add(name, file::read_text(&self.source.join(name))?.as_bytes())?;
+        }
+        for name in OTHER_TOKENIZER_FILES.into_iter().filter(is_there) {
             draft.add(name, file::open(&self.source.join(name))?.0)?;
         }
         draft.add(file::CONFIG, format!("{:#}\n", self.config).as_bytes())?;
@@ -104,6 +107,6 @@ pub fn check_config(json: &Object) -> Result<()> {
     Ok(())
 }
 
-pub fn refuse_gguf(model: &Path) -> Error {
-    Error::file(model, "GGUF cannot be converted; run it as it is, or convert the model's safetensors release")
+pub fn refuse_file(model: &Path) -> Error {
+    Error::file(model, "only a folder of safetensors can be converted; a GGUF file runs as it is")
 }

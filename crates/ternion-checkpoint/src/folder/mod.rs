@@ -139,7 +139,10 @@ fn has_own_head(tensors: &Tensors) -> Result<bool> {
 fn is_converted_by_mlx(tensors: &Tensors) -> bool {
     match tensors.iter().find(|tensor| tensor.name.ends_with(".conv1d.weight")) {
         Some(convolution) => convolution.shape.ends_with(&[1]),
-        None => tensors.iter().any(|tensor| tensor.name.contains(".switch_mlp.")),
+        None => {
+            let signs = [".switch_mlp.", ".scales", "language_model.model."];
+            tensors.iter().any(|tensor| signs.iter().any(|sign| tensor.name.contains(sign)))
+        }
     }
 }
 

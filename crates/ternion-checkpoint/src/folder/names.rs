@@ -86,9 +86,12 @@ impl Tensors {
     }
 }
 
-/// What a checkpoint with these prefixes calls the tensor that a model asks for as `name`.
+/// What a checkpoint with these prefixes calls the tensor or the module that a model asks for as `name`.
 pub fn spell(prefixes: Prefixes, name: &str) -> String {
-    let replace = |&(asked, stored): &(&str, &str)| Some(format!("{stored}{}", name.strip_prefix(asked)?));
+    let replace = |&(asked, stored): &(&str, &str)| match asked.strip_suffix('.') == Some(name) {
+        true => Some(stored.trim_end_matches('.').into()),
+        false => Some(format!("{stored}{}", name.strip_prefix(asked)?)),
+    };
     prefixes.iter().find_map(replace).unwrap_or_else(|| name.into())
 }
 

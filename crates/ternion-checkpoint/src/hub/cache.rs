@@ -9,7 +9,7 @@
 //! ```
 
 use std::cmp::Reverse;
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -114,7 +114,8 @@ impl Cache {
     pub fn lock(&self, name: &str) -> Result<File> {
         create(&self.locks.join(format!("{name}.lock")), |path| {
             let file = File::options().create(true).truncate(false).write(true).open(path)?;
-            if file.try_lock().is_err() {
+            // Some file systems have no locks, and that is no reason to refuse.
+            if let Err(TryLockError::WouldBlock) = file.try_lock() {
                 tracing::warn!("waiting for another download of this model, which holds {}", path.display());
                 file.lock()?;
             }

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::Read;
 use std::time::Duration;
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use ureq::http::{Method, Request, StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
@@ -17,6 +18,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const HURRIED_TIMEOUT: Duration = Duration::from_secs(3);
 const MAX_REDIRECTS: usize = 10;
 const MAX_LISTING_BYTES: u64 = 32 << 20;
+const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
 type Response = ureq::http::Response<ureq::Body>;
 
@@ -40,6 +42,8 @@ pub struct RemoteFile {
     pub name: String,
     /// Names the contents, and is safe as a file's name.
     pub etag: String,
+    /// Whether the ETag is the SHA-256 of the contents, as it is for large files.
+    pub is_hashed: bool,
     pub len: u64,
     url: String,
 }
@@ -77,7 +81,7 @@ impl<'a> Client<'a> {
         let options = Options { method: Method::HEAD, deadline: self.deadline, answered_by, first_byte: 0 };
         let response = self.ask(&self.url(self.name.revision_or_main(), file::CONFIG), &options)?;
         match (header(&response, "x-repo-commit").filter(|commit| is_commit(commit)), response.status().as_u16()) {
-            (Some(commit), 200..=399 | 404) => Ok(commit.into()),
+            (Some(commit), 200..=399 | 404) => self.expect_asked_for(commit),
             _ => Err(self.refusal(&response)),
         }
     }
@@ -96,7 +100,15 @@ impl<'a> Client<'a> {
         let (commit, siblings) =
             commit.zip(info["siblings"].as_array()).ok_or_else(|| unusable(&"it is incomplete"))?;
         let file = |file: &Value| Some((file["rfilename"].as_str()?.into(), file["size"].as_u64().unwrap_or(0)));
-        Ok(Listing { commit: commit.into(), files: siblings.iter().filter_map(file).collect() })
+        Ok(Listing { commit: self.expect_asked_for(commit)?, files: siblings.iter().filter_map(file).collect() })
+    }
+
+    /// A mirror may keep one revision, and give it for all.
+    fn expect_asked_for(&self, commit: &str) -> Result<String> {
+        match self.name.pinned().is_none_or(|pinned| pinned == commit) {
+            true => Ok(commit.into()),
+            false => Err(self.not_found(format!("answered with another commit, {commit}"))),
+        }
     }
 
     fn ask(&self, url: &str, options: &Options) -> Result<Response> {
@@ -121,6 +133,7 @@ impl<'a> Client<'a> {
             (_, 401 | 403 | 404) => {
                 self.not_found("has no such model (if it is private, set HF_TOKEN to a token that can read it)".into())
             }
+            (_, 429 | 500..) => self.not_found(format!("answered {status}; try again later")),
             _ => self.not_found(format!("answered {status}, without naming a revision")),
         }
     }
@@ -148,7 +161,9 @@ impl<'a> Client<'a> {
         let etag = etag.filter(|etag| !etag.is_empty() && !etag.starts_with('.') && etag.bytes().all(is_unreserved));
         let len = either("x-linked-size", "content-length").and_then(|len| len.parse().ok());
         let (etag, len) = etag.zip(len).ok_or_else(|| self.error(name, "the hub gave no usable ETag and length"))?;
-        Ok(Some(RemoteFile { name: name.into(), etag: etag.into(), len, url }))
+        // A store's own ETag may look the same, and be another hash.
+        let is_hashed = etag.len() == 64 && header(&response, "x-linked-etag").is_some();
+        Ok(Some(RemoteFile { name: name.into(), etag: etag.into(), is_hashed, len, url }))
     }
 
     /// The file from `first_byte`, or from 0 if the server cannot resume. Also says which.
@@ -206,8 +221,7 @@ impl<'a> Client<'a> {
 
 /// `text` as one segment of a URL's path.
 fn escape(text: &str) -> String {
-    let escape = |byte| if is_unreserved(byte) { char::from(byte).to_string() } else { format!("%{byte:02X}") };
-    text.bytes().map(escape).collect()
+    utf8_percent_encode(text, RESERVED).to_string()
 }
 
 fn header<'r>(response: &'r Response, name: &str) -> Option<&'r str> {

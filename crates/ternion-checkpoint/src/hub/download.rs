@@ -1,10 +1,12 @@
 //! Moving one file from the hub to the disk, across broken connections and interrupted runs.
 
 use std::fs::{self, File};
-use std::io::{Read, Seek, SeekFrom, Write};
+use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
+
+use sha2::{Digest, Sha256};
 
 use super::client::{Client, RemoteFile};
 use super::{Progress, cache};
@@ -12,6 +14,7 @@ use crate::{Error, Result, file};
 
 /// The pause after each attempt in a row that got no further. One more such attempt ends the download.
 const RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(900)];
+const BUFFER_BYTES: usize = 1 << 17;
 
 /// How much more of the disk `download` will take.
 pub fn bytes_to_come(remote: &RemoteFile, blob: &Path) -> u64 {
@@ -28,15 +31,19 @@ pub fn download(client: &Client, remote: &RemoteFile, blob: &Path, progress: &mu
         return Ok(());
     }
     let path = unfinished(blob);
-    let file = cache::create(&path, |path| File::options().create(true).truncate(false).write(true).open(path))?;
-    let left = file.metadata().map_err(Error::io(&path))?.len();
-    let mut partial = Partial { file, path: &path, len: 0 };
-    partial.cut_to(if left <= remote.len { left } else { 0 })?;
+    let mut partial = cache::create(&path, |_| Partial::open(&path))?;
+    if partial.len > remote.len {
+        partial.clear()?;
+    }
 
     progress.start(&remote.name, remote.len, partial.len);
     let result = partial.complete(client, remote, progress);
     progress.finish();
     result?;
+    if remote.is_hashed && partial.hash() != remote.etag {
+        partial.clear()?;
+        return Err(client.error(&remote.name, "what arrived has the wrong SHA-256, and was dropped; run again"));
+    }
     // Otherwise a power cut could leave a blob with the final name and only part of the contents.
     partial.file.sync_all().map_err(Error::io(&path))?;
     drop(partial);
@@ -48,9 +55,27 @@ struct Partial<'a> {
     file: File,
     path: &'a Path,
     len: u64,
+    hasher: Sha256,
 }
 
-impl Partial<'_> {
+impl<'a> Partial<'a> {
+    /// What an earlier run left is hashed too, since a power cut or a parallel downloader leaves holes.
+    fn open(path: &'a Path) -> io::Result<Self> {
+        let file = File::options().create(true).truncate(false).read(true).write(true).open(path)?;
+        let (mut reader, mut hasher, mut len) = (BufReader::with_capacity(BUFFER_BYTES, &file), Sha256::new(), 0);
+        while let bytes @ [_, ..] = reader.fill_buf()? {
+            hasher.update(bytes);
+            let count = bytes.len();
+            reader.consume(count);
+            len += count as u64;
+        }
+        Ok(Self { file, path, len, hasher })
+    }
+
+    fn hash(&self) -> String {
+        self.hasher.clone().finalize().iter().map(|byte| format!("{byte:02x}")).collect()
+    }
+
     fn complete(&mut self, client: &Client, remote: &RemoteFile, progress: &mut dyn Progress) -> Result<()> {
         let mut furthest = self.len;
         let mut pauses = RETRY_PAUSES.iter();
@@ -70,8 +95,10 @@ impl Partial<'_> {
     /// One request for the rest.
     fn extend(&mut self, client: &Client, remote: &RemoteFile, progress: &mut dyn Progress) -> Result<()> {
         let (start, mut body) = client.read(remote, self.len)?;
-        self.cut_to(start)?;
-        let mut buffer = vec![0; 1 << 17];
+        if start == 0 {
+            self.clear()?;
+        }
+        let mut buffer = vec![0; BUFFER_BYTES];
         loop {
             let read = match body.read(&mut buffer) {
                 Ok(0) if self.len == remote.len => return Ok(()),
@@ -83,18 +110,19 @@ impl Partial<'_> {
                 client.error(&remote.name, reason)
             })?;
             if self.len + read as u64 > remote.len {
-                self.cut_to(0)?;
+                self.clear()?;
                 return Err(client.error(&remote.name, format!("more than the stated {} bytes arrived", remote.len)));
             }
             self.file.write_all(&buffer[..read]).map_err(Error::io(self.path))?;
+            self.hasher.update(&buffer[..read]);
             self.len += read as u64;
             progress.advance(self.len);
         }
     }
 
-    fn cut_to(&mut self, len: u64) -> Result<()> {
-        self.file.set_len(len).and_then(|()| self.file.seek(SeekFrom::Start(len))).map_err(Error::io(self.path))?;
-        self.len = len;
+    fn clear(&mut self) -> Result<()> {
+        self.file.set_len(0).and_then(|()| self.file.rewind()).map_err(Error::io(self.path))?;
+        (self.len, self.hasher) = (0, Sha256::new());
         Ok(())
     }
 }

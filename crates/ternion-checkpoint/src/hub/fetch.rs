@@ -52,7 +52,7 @@ fn update(
     let gguf = |Listing { commit, files }, progress| {
         let (choices, snapshot) = (quants::choices(files), snapshot(commit));
         if purpose == Purpose::Convert {
-            return Err(convert::refuse_gguf(name.to_string().as_ref()));
+            return Err(convert::refuse_file(name.to_string().as_ref()));
         }
         Ok((snapshot.fill_with_gguf(&choose(name, &choices)?.files, progress)?, snapshot.commit))
     };
@@ -65,7 +65,7 @@ fn update(
             None => (snapshot.fill_with_safetensors(progress)?, snapshot.commit),
             Some(lack) => match client.list() {
                 Ok(listing) if listing.files.iter().any(|(path, _)| is_gguf(path)) => gguf(listing, progress)?,
-                Ok(_) => return Err(client.error(lack, "the model has neither safetensors nor GGUF weights")),
+                Ok(_) => return Err(client.error(lack, format_args!("{ABSENT}, and no GGUF file either"))),
                 Err(Error::NotFound { reason, .. }) => {
                     return Err(client.error(lack, format_args!("{ABSENT}; asked for GGUF files, {reason}")));
                 }

@@ -135,6 +135,17 @@ fn other_quantization_methods_are_known_by_their_tensors() {
 }
 
 #[test]
+fn norms_that_mlx_lm_has_shifted_are_known_without_a_convolution() {
+    let norm = |names: &[&str]| {
+        let tensors: Vec<_> = names.iter().map(|name| floats(name, F32, &[1], &[0.5])).collect();
+        open(json!({"model_type": "qwen3_5"}), &tensors).vector("model.norm.weight", 1).unwrap()[0]
+    };
+    assert_eq!(norm(&["model.language_model.norm.weight"]), 1.5);
+    assert_eq!(norm(&["language_model.model.norm.weight"]), 0.5);
+    assert_eq!(norm(&["model.norm.weight", "lm_head.scales"]), 0.5);
+}
+
+#[test]
 fn a_tied_head_yields_to_what_is_stored() {
     let table = |module: &str, value| floats(&format!("{module}.weight"), F32, &[1, 1], &[value]);
     let load = |tensors: &[Tensor]| {

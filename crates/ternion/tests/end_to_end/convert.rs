@@ -10,8 +10,8 @@ use tempfile::TempDir;
 use ternion::Quantization;
 use ternion_checkpoint::{Bits, Checkpoint, Conversion};
 
-use crate::commands::{Ran, ternion};
-use crate::support::{STORY, builder, copy_of, data, json};
+use crate::commands::{Ran, command, ternion};
+use crate::support::{STORY, builder, copy_of, data, json, set_key};
 
 const FLOAT_FIXTURES: [&str; 15] = [
     "granite",
@@ -82,16 +82,36 @@ fn tensors_have_the_names_and_shapes_that_mlx_lm_gives_them() {
 }
 
 #[test]
+fn tables_and_nested_models_are_named_as_in_mlx_lm() {
+    for name in ["mamba2", "qwen3.5-moe", "qwen3.5-vision"] {
+        let target = TempDir::new().unwrap();
+        assert_eq!(convert(&data(name), target.path(), &[]).status, 0);
+        let [ours, theirs] = [target.path(), &data(&format!("mlx-{name}"))].map(|folder| header(folder).0);
+        assert_eq!(theirs.keys().find(|&tensor| !ours.contains_key(tensor)), None, "{name}");
+    }
+}
+
+#[test]
+fn a_dense_model_tells_mlx_lm_of_no_experts() {
+    let target = TempDir::new().unwrap();
+    assert_eq!(convert(&data("qwen3.5-vision"), target.path(), &[]).status, 0);
+    assert_eq!(json(target.path().join("config.json"))["text_config"]["num_experts"], 0);
+}
+
+#[test]
 fn the_folder_is_complete_and_says_how_each_module_is_packed() {
     let (source, parent) = (copy_of(data("qwen3.5-moe")), TempDir::new().unwrap());
     fs::write(source.path().join("chat_template.jinja"), "{{ messages[0].content }}").unwrap();
-    fs::write(source.path().join("generation_config.json"), "{}").unwrap();
+    fs::write(source.path().join("chat_template.json"), r#"{"chat_template": "older"}"#).unwrap();
+    fs::write(source.path().join("generation_config.json"), "\u{feff}{}").unwrap();
     let target = parent.path().join("new/modèle 4 bits");
     let ran = convert(source.path(), &target, &["--json"]);
     assert_eq!((ran.status, ran.stderr.as_str()), (0, ""));
 
-    let files = ["chat_template.jinja", "config.json", "generation_config.json", "model.safetensors", "tokenizer.json"];
-    assert_eq!((names_in(&target), names_in(target.parent().unwrap()).len()), (files.map(String::from).into(), 1));
+    let files = "chat_template.jinja chat_template.json config.json generation_config.json model.safetensors \
+                 tokenizer.json";
+    assert_eq!((names_in(&target).join(" "), names_in(target.parent().unwrap()).len()), (files.into(), 1));
+    assert_eq!(fs::read_to_string(target.join("generation_config.json")).unwrap(), "{}");
     let bytes = fs::metadata(target.join("model.safetensors")).unwrap().len() - header(&target).1 as u64;
     assert_eq!(serde_json::from_str::<Value>(&ran.stdout).unwrap(), json!({"path": target, "weight_bytes": bytes}));
 
@@ -107,15 +127,41 @@ fn the_folder_is_complete_and_says_how_each_module_is_packed() {
 
 #[test]
 fn what_mlx_lm_would_run_otherwise_is_named() {
-    let ran = convert(&data("mamba2"), TempDir::new().unwrap().path(), &[]);
-    assert!(ran.status == 0 && ran.stderr.contains("mlx-lm lacks this model's norm by groups"), "{}", ran.stderr);
+    let tied = copy_of(data("qwen2-moe"));
+    set_key(tied.path().join("config.json"), "tie_word_embeddings", json!(true));
+    let mut weights = fs::read(tied.path().join("model.safetensors")).unwrap();
+    // A head that is stored would win, so this hides it.
+    let head = weights.windows(7).position(|name| name == b"lm_head").unwrap();
+    weights[head] = b'_';
+    fs::write(tied.path().join("model.safetensors"), weights).unwrap();
+    for (source, feature) in [
+        (&*data("mamba2"), "norm by groups"),
+        (&data("mistral"), "YaRN with `truncate` off"),
+        (tied.path(), "tied head"),
+    ] {
+        let ran = convert(source, TempDir::new().unwrap().path(), &[]);
+        assert!(ran.status == 0 && ran.stderr.contains(&format!("lacks this model's {feature}")), "{}", ran.stderr);
+    }
+}
+
+#[test]
+fn an_attention_factor_is_also_spelled_as_mlx_lm_reads_it() {
+    for stated in [0.8, 1.0, 1.3] {
+        let (source, target) = (copy_of(data("qwen3")), TempDir::new().unwrap());
+        let yarn = json!({"rope_type": "yarn", "factor": 4, "attention_factor": stated});
+        set_key(source.path().join("config.json"), "rope_scaling", yarn);
+        assert_eq!(convert(source.path(), target.path(), &[]).status, 0);
+        let written = &json(target.path().join("config.json"))["rope_scaling"];
+        let growth = |key| 1.0 + 0.1 * written[key].as_f64().unwrap() * 4f64.ln();
+        assert!((growth("mscale") / growth("mscale_all_dim") - stated).abs() < 1e-12, "{written}");
+    }
 }
 
 #[test]
 fn a_refusal_or_a_failure_leaves_nothing() {
     let damaged = copy_of(data("qwen3"));
     let (gguf, weights) = (damaged.path().join("model.gguf"), damaged.path().join("model.safetensors"));
-    fs::write(&gguf, [&b"GGUF\x03"[..], &[0; 27]].concat()).unwrap();
+    fs::write(&gguf, "GGUF").unwrap();
     let (tensors, start) = header(damaged.path());
     let place = start + tensors["model.layers.1.mlp.up_proj.weight"]["data_offsets"][0].as_u64().unwrap() as usize;
     let mut bytes = fs::read(&weights).unwrap();
@@ -126,7 +172,7 @@ fn a_refusal_or_a_failure_leaves_nothing() {
         (Path::new(STORY), "ternary"),
         (&data("llama-ternary"), "ternary"),
         (&data("mlx-qwen3"), "already quantized"),
-        (&gguf, "GGUF cannot be converted"),
+        (&gguf, "a GGUF file runs as it is"),
         (damaged.path(), "not finite"),
     ] {
         let parent = TempDir::new().unwrap();
@@ -145,6 +191,21 @@ fn nothing_is_overwritten() {
         assert!(ran.status == 1 && ran.stderr.contains("exists already"), "{}", ran.stderr);
     }
     assert_eq!(names_in(source.path()), before);
+}
+
+#[test]
+#[cfg(unix)]
+fn an_empty_folder_is_filled_and_not_replaced() {
+    use std::os::unix::fs::MetadataExt;
+    let target = TempDir::new().unwrap();
+    let inode = || target.path().metadata().unwrap().ino();
+    let (before, source) = (inode(), data("qwen3"));
+    // As a killed run leaves it.
+    fs::create_dir_all(target.path().join(".incomplete/files/stale")).unwrap();
+    let mut convert = command(&["convert", "-m", source.to_str().unwrap(), "--quantize", "8bit", "-o", "."]);
+    assert!(convert.current_dir(&target).output().unwrap().status.success());
+    assert_eq!(names_in(target.path()), ["config.json", "model.safetensors", "tokenizer.json"]);
+    assert_eq!(inode(), before);
 }
 
 #[test]

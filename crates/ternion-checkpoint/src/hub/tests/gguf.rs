@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::{CONFIG, Fault, Setup, TOKENIZER, WEIGHTS, refused};
+use super::{CONFIG, Fault, RUN, Setup, TOKENIZER, WEIGHTS, refused};
 use crate::{Bits, Purpose};
 
 const F32: u32 = 0;
@@ -12,12 +12,12 @@ pub const FILE_BYTES: u64 = 1280;
 const SPLIT: [&str; 2] = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"];
 
 /// `name` makes the contents differ.
-fn file_of(dtype: u32, name: &str) -> Vec<u8> {
+fn file_of(architecture: &str, dtype: u32, name: &str) -> Vec<u8> {
     let long = |number: usize| (number as u64).to_le_bytes().to_vec();
     let short = |number: u32| number.to_le_bytes().to_vec();
     let string = |text: &str| [long(text.len()), text.into()].concat();
     let counts = [b"GGUF".to_vec(), short(3), long(1), long(2)];
-    let keys = [string("general.architecture"), short(8), string("llama")];
+    let keys = [string("general.architecture"), short(8), string(architecture)];
     let label = [string("general.name"), short(8), string(&format!("{name:100}"))];
     let tensor = [string("weight"), short(1), long(256), short(dtype), long(0)];
     let mut bytes = [&counts[..], &keys, &label, &tensor].concat().concat();
@@ -26,7 +26,7 @@ fn file_of(dtype: u32, name: &str) -> Vec<u8> {
 }
 
 pub fn file(name: &str) -> Vec<u8> {
-    file_of(F32, name)
+    file_of("llama", F32, name)
 }
 
 /// Its config.json is one that would be refused, since it has no say.
@@ -86,11 +86,15 @@ fn what_cannot_be_chosen_is_explained() {
 #[test]
 fn a_header_rules_a_model_out_before_any_of_it_is_kept() {
     let setup = release(&["m-F32.gguf", "m-Q4_0.gguf", SPLIT[0]]);
-    setup.put(SPLIT[1], file_of(IQ2_XXS, "")).put("m-Q4_0.gguf", "<html>");
+    setup.put(SPLIT[1], file_of("llama", IQ2_XXS, "")).put("m-Q4_0.gguf", "<html>");
+    setup.put("m-F16.gguf", file_of("gemma", F32, ""));
     let run = |memory, quantize| setup.get_for(Purpose::Run { memory, quantize }, ":F32");
     refused(setup.get(":Q8_0"), &[SPLIT[1], "IQ2_XXS"]);
+    for purpose in [RUN, Purpose::Pull] {
+        refused(setup.get_for(purpose, ":F16"), &["m-F16.gguf", "`general.architecture` is `gemma`"]);
+    }
     refused(setup.get(":Q4_0"), &["not a GGUF file"]);
-    refused(setup.get_for(Purpose::Convert, ":F32"), &["GGUF cannot be converted"]);
+    refused(setup.get_for(Purpose::Convert, ":F32"), &["a GGUF file runs as it is"]);
     refused(run(900, None), &["owner/name:F32", "--max-memory"]);
     assert_eq!(fs::read_dir(setup.cache.path()).unwrap().count(), 0);
     assert!(run(300, Some(Bits::Eight)).unwrap().is_file());

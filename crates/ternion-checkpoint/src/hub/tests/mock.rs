@@ -1,13 +1,13 @@
 //! A hub on loopback with one model, which keeps its weights on a second server as the real one does.
 
 use std::collections::BTreeMap;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
 use serde_json::json;
+use sha2::{Digest, Sha256};
 
 pub const MODEL: &str = "owner/name";
 
@@ -29,11 +29,18 @@ pub enum Fault {
     /// The hub keeps each connection open and says nothing.
     Silent,
     Gated,
+    /// The hub answers everything with this head.
+    Answers(&'static str),
+    /// Storage does.
+    StorageAnswers(&'static str),
     /// Storage never sends the bytes from this offset on.
     BreaksAt(usize),
     /// Storage sends at most this many bytes to a request.
     BreaksEvery(usize),
+    /// Storage keeps the connection open after this many bytes, unless it is asked for the rest.
+    StallsAt(usize),
     IgnoresRange,
+    SendsZeros,
     SendsExtra,
     HostileEtag,
     /// Only `resolve` addresses answer, as on some mirrors.
@@ -60,7 +67,7 @@ pub struct Hub {
 }
 
 pub fn etag(contents: &[u8]) -> String {
-    format!("{:x}", BuildHasherDefault::<DefaultHasher>::default().hash_one(contents))
+    Sha256::digest(contents).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 impl Hub {
@@ -93,6 +100,9 @@ fn serve(state: &Arc<Mutex<State>>, to_storage: bool) -> String {
                 let head = format!("HTTP/1.1 {}\r\nconnection: close\r\n\r\n", head.replace('\n', "\r\n"));
                 // The client is free to hang up first.
                 let _ = stream.write_all(&[head.as_bytes(), body].concat());
+                if matches!(state.fault, Fault::StallsAt(_)) {
+                    state.held.push(stream);
+                }
             }
         }
     });
@@ -117,6 +127,9 @@ impl State {
     /// The status line with the headers, and the body.
     fn respond(&self, request: &Request) -> (String, Vec<u8>) {
         let empty = |head: String| (head + "\ncontent-length: 0", Vec::new());
+        if let (Fault::Answers(head), false) | (Fault::StorageAnswers(head), true) = (self.fault, request.to_storage) {
+            return empty(head.into());
+        }
         if request.to_storage {
             return self.stored(&self.files[&request.path[1..]], request.first_byte);
         }
@@ -160,10 +173,12 @@ impl State {
         let (start, end) = match self.fault {
             Fault::BreaksAt(offset) => (first_byte, offset),
             Fault::BreaksEvery(count) => (first_byte, len.min(first_byte + count)),
+            Fault::StallsAt(offset) => (first_byte, if first_byte == 0 { offset } else { len }),
             Fault::IgnoresRange => (0, len),
+            Fault::SendsZeros => return ("200 OK".into(), vec![0; len]),
             Fault::SendsExtra => return ("200 OK".into(), [file, b"extra"].concat()),
             Fault::None | Fault::Down | Fault::Silent | Fault::Gated | Fault::HostileEtag => (first_byte, len),
-            Fault::NoListing | Fault::ClaimsSize(_) => (first_byte, len),
+            Fault::Answers(_) | Fault::StorageAnswers(_) | Fault::NoListing | Fault::ClaimsSize(_) => (first_byte, len),
         };
         let status = match start {
             0 => "200 OK".into(),

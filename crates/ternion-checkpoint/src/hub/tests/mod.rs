@@ -14,7 +14,7 @@ use mock::{Fault, Hub, MODEL, Request, etag};
 use tempfile::TempDir;
 
 use super::{Name, Progress, Purpose, Settings, inventory};
-use crate::file::{CONFIG, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS, WEIGHTS_INDEX};
+use crate::file::{CHAT_TEMPLATE_JSON, CONFIG, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS, WEIGHTS_INDEX};
 use crate::{Bits, Result};
 
 const RUN: Purpose = Purpose::Run { memory: u64::MAX, quantize: None };
@@ -157,6 +157,17 @@ fn a_download_has_the_standard_layout() {
 }
 
 #[test]
+fn only_the_needed_files_are_fetched() {
+    let setup = Setup::new();
+    for name in ["pytorch_model.bin", "onnx/model.onnx", "m-Q4_0.gguf", "stale.safetensors", CHAT_TEMPLATE_JSON] {
+        setup.put(name, name);
+    }
+    let folder = setup.put(WEIGHTS_INDEX, r#"{"weight_map": {"a": "stale.safetensors"}}"#).fetch().unwrap();
+    let names: Vec<_> = super::cache::sizes(&folder, usize::MAX).into_iter().map(|(name, _)| name).collect();
+    assert_eq!(names, [CHAT_TEMPLATE_JSON, CONFIG, WEIGHTS, TOKENIZER, TOKENIZER_CONFIG]);
+}
+
+#[test]
 fn the_token_goes_to_the_hub_alone() {
     let setup = Setup::new();
     setup.fetch().unwrap();
@@ -207,6 +218,26 @@ fn a_broken_connection_is_resumed() {
     let folder = setup.fault(Fault::BreaksEvery(200)).fetch().unwrap();
     assert_eq!(fs::read(folder.join(WEIGHTS)).unwrap(), weights());
     assert_eq!(setup.transfers(), [0, 200, 400, 600, 800]);
+}
+
+#[test]
+fn a_stalled_connection_is_given_up_and_resumed() {
+    let mut setup = Setup::new();
+    setup.settings.timeout = Duration::from_secs(2);
+    let folder = setup.fault(Fault::StallsAt(300)).fetch().unwrap();
+    assert_eq!((fs::read(folder.join(WEIGHTS)).unwrap(), setup.transfers()), (weights(), vec![0, 300]));
+}
+
+#[test]
+fn wrong_contents_of_the_right_length_are_dropped() {
+    let setup = Setup::new();
+    setup.fault(Fault::SendsZeros).fails_with("wrong SHA-256");
+    let partial = setup.cache.path().join(format!("models--owner--name/blobs/{}.incomplete", etag(&weights())));
+    for left in [300, 1000] {
+        fs::write(&partial, vec![0; left]).unwrap();
+        setup.fault(Fault::None).fails_with("wrong SHA-256");
+    }
+    assert_eq!(fs::read(setup.fetch().unwrap().join(WEIGHTS)).unwrap(), weights());
 }
 
 #[test]
@@ -266,6 +297,20 @@ fn weights_that_cannot_fit_are_not_downloaded() {
 }
 
 #[test]
+fn the_size_of_floats_is_read_in_either_spelling() {
+    for (keys, fits) in [
+        (r#""torch_dtype": "float32""#, true),
+        (r#""torch_dtype": "float16""#, false),
+        (r#""dtype": "float16", "torch_dtype": "float32""#, false),
+    ] {
+        let setup = Setup::new();
+        setup.put(CONFIG, format!(r#"{{"model_type": "llama", {keys}}}"#));
+        let result = setup.get_for(Purpose::Run { memory: 300, quantize: Some(Bits::Eight) }, "");
+        assert_eq!(result.is_ok(), fits, "{keys}");
+    }
+}
+
+#[test]
 fn packed_weights_neither_shrink_nor_convert() {
     let setup = Setup::new();
     setup.put(CONFIG, r#"{"model_type": "llama", "quantization": {"bits": 8}}"#);
@@ -289,6 +334,11 @@ fn revisions_are_kept_apart() {
     let request = setup.commit("beef").put(WEIGHTS, "proposed").get("@refs/pr/1").unwrap();
     let exact = setup.commit(&pinned).get(&format!("@{pinned}")).unwrap();
     refused(setup.get("@v9"), &["no revision `v9`"]);
+    let mirrored = "cd".repeat(20);
+    setup.hub.state().revisions.push(mirrored.clone());
+    for quant in ["", ":Q4_0"] {
+        refused(setup.get(&format!("@{mirrored}{quant}")), &["another commit", &pinned]);
+    }
     assert_eq!(fs::read_to_string(setup.cache.path().join("models--owner--name/refs/refs/pr/1")).unwrap(), "beef");
     assert_eq!(setup.listed(), [("".into(), 1028), (format!("@{pinned}"), 36), ("@refs/pr/1".into(), 36)]);
 
@@ -321,11 +371,21 @@ fn failures_name_their_cause() {
     Setup::new().without(CONFIG).fails_with(CONFIG);
     Setup::new().without(CONFIG).fault(Fault::NoListing).fails_with("asked for GGUF files");
     Setup::new().without(TOKENIZER).fails_with(TOKENIZER);
-    Setup::new().without(WEIGHTS).fails_with("neither safetensors nor GGUF");
+    Setup::new().without(WEIGHTS).fails_with("no such file, and no GGUF file either");
     Setup::new().fault(Fault::Gated).fails_with("gated");
     Setup::new().fault(Fault::Down).fails_with("cannot be reached");
     Setup::new().fault(Fault::HostileEtag).fails_with("no usable ETag");
     Setup::new().fault(Fault::SendsExtra).fails_with("more than the stated 1000 bytes");
+    for (fault, cause) in [
+        (Fault::Answers("429 Too Many Requests"), "429 Too Many Requests; try again later"),
+        (Fault::Answers("200 OK"), "without naming a revision"),
+        (Fault::Answers("200 OK\nx-repo-commit: ../../escaped"), "without naming a revision"),
+        (Fault::Answers("302 Found\nlocation: /again"), "too many redirects"),
+        (Fault::StorageAnswers("503 Service Unavailable"), "model.safetensors of owner/name: the hub answered 503"),
+        (Fault::StorageAnswers("206 Partial Content\ncontent-range: bytes 7-999/1000"), "wrong range"),
+    ] {
+        Setup::new().fault(fault).fails_with(cause);
+    }
 }
 
 #[test]
