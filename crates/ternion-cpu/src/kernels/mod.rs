@@ -44,12 +44,12 @@ pub struct Context<'a, S> {
 }
 
 /// The kernel's name, without its instruction set.
-pub fn name<S: Simd>(_: S, op: &Op, class: RowClass) -> Option<String> {
+pub fn name<S: Simd>(s: S, op: &Op, class: RowClass) -> Option<String> {
     Some(match op {
-        Op::Linear(it) => linear::name::<S>(it.segments.first()?.weight, it.precision == InputPrecision::Int8, class)?,
-        Op::MatMul { x, weight, .. } => linear::name::<S>(*weight, x.dtype == DType::I8, class)?,
-        Op::IndexedMatMul { weight, .. } => format!("indexed_{}", linear::name::<S>(*weight, false, class)?),
-        Op::Moe(it) => experts::name::<S>(it, class)?,
+        Op::Linear(it) => linear::name(s, it.segments.first()?.weight, it.precision == InputPrecision::Int8, class)?,
+        Op::MatMul { x, weight, .. } => linear::name(s, *weight, x.dtype == DType::I8, class)?,
+        Op::IndexedMatMul { weight, .. } => format!("indexed_{}", linear::name(s, *weight, false, class)?),
+        Op::Moe(it) => experts::name(s, it, class)?,
         Op::ScreenedHead(it) => Screen::format(Shape::of(it.segment.weight).ok()?).map(|_| op.name().to_owned())?,
         Op::PlainAttention(_) | Op::Attention { .. } => attention::name(class).to_owned(),
         Op::Embed { .. }

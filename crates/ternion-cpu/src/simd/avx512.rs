@@ -9,7 +9,9 @@ use half::f16;
 use super::{LANES, Line, Simd, operator};
 
 #[derive(Clone, Copy)]
-pub struct Avx512(());
+pub struct Avx512 {
+    is_amd: bool,
+}
 
 impl Avx512 {
     pub fn detect() -> Option<Self> {
@@ -18,7 +20,7 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        found.then_some(Self(()))
+        found.then(|| Self { is_amd: __cpuid(0).ebx.to_le_bytes() == *b"Auth" })
     }
 }
 
@@ -184,5 +186,21 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn end_dots(self, run: __m512i, sums: &mut Line) {
         *sums = cast(run);
+    }
+
+    /// AMD has four vector units, of which two multiply. Intel has two at this width, which do both.
+    #[inline(always)]
+    fn has_idle_adders(self) -> bool {
+        self.is_amd
+    }
+
+    #[inline(always)]
+    fn add_bytes(self, a: __m512i, x: u32) -> __m512i {
+        avx512!(_mm512_add_epi8(a, _mm512_set1_epi32(x as i32)))
+    }
+
+    #[inline(always)]
+    fn dot_lanes(self, sums: __m512i, unsigned: __m512i, signed: __m512i) -> __m512i {
+        avx512!(_mm512_dpbusd_epi32(sums, unsigned, signed))
     }
 }

@@ -15,7 +15,7 @@ mod portable;
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, cast};
 use half::f16;
 
 pub use math::{VectorMath, padded, store_lanes};
@@ -107,6 +107,28 @@ pub trait Simd: Copy + Send + Sync {
     fn dot(self, run: Self::Words, codes: Self::Words, x: u32) -> Self::Words;
     /// Ends the run, leaving the totals in `sums`.
     fn end_dots(self, run: Self::Words, sums: &mut Line);
+
+    /// Whether [`Self::dot_lanes`] and two of [`Self::add_bytes`] take less time than two of [`Self::dot`].
+    #[inline(always)]
+    fn has_idle_adders(self) -> bool {
+        false
+    }
+    /// Adds the bytes of `x` to those of each lane, wrapping.
+    #[inline(always)]
+    fn add_bytes(self, a: Self::Words, x: u32) -> Self::Words {
+        let (a, x): ([u8; 4 * LANES], _) = (cast(a), x.to_le_bytes());
+        cast::<[u8; 4 * LANES], _>(std::array::from_fn(|at| a[at].wrapping_add(x[at % 4])))
+    }
+    /// Adds to each lane of `sums` the dot product of its own bytes in the other two, wrapping.
+    #[inline(always)]
+    fn dot_lanes(self, sums: Self::Words, unsigned: Self::Words, signed: Self::Words) -> Self::Words {
+        let (mut sums, unsigned, signed): ([i32; LANES], [u8; 4 * LANES], [i8; 4 * LANES]) =
+            (cast(sums), cast(unsigned), cast(signed));
+        for at in 0..4 * LANES {
+            sums[at / 4] = sums[at / 4].wrapping_add(i32::from(unsigned[at]) * i32::from(signed[at]));
+        }
+        cast(sums)
+    }
 }
 
 /// Implements an arithmetic operator for the calling module's `Floats`, in terms of what two of them wrap.

@@ -13,9 +13,9 @@ use crate::pool::Pool;
 use crate::simd::{LANES, Simd, VectorMath, vectorized};
 
 /// One pass reads the gate and the up projection, so their layouts must be the same.
-pub fn name<S: Simd>(moe: &Moe, class: RowClass) -> Option<String> {
-    linear::name::<S>(moe.down, false, class).filter(|_| moe.gate.layout == moe.up.layout)?;
-    Some(format!("moe_{}", linear::name::<S>(moe.gate, false, class)?))
+pub fn name<S: Simd>(s: S, moe: &Moe, class: RowClass) -> Option<String> {
+    linear::name(s, moe.down, false, class).filter(|_| moe.gate.layout == moe.up.layout)?;
+    Some(format!("moe_{}", linear::name(s, moe.gate, false, class)?))
 }
 
 pub fn indexed_matmul<S: Simd>(cx: Context<'_, S>, x: Value, weight: Weight, chosen: Value, out: Value) -> Result<()> {

@@ -24,19 +24,29 @@ const BLOCK_TOKENS: usize = 44 * TILE_TOKENS;
 const TASKS_PER_THREAD: usize = 16;
 
 /// One slab of `P` panels, decoded.
-type Strip<const P: usize> = [[Line; SLAB_STEPS]; P];
+pub type Strip<const P: usize> = [[Line; SLAB_STEPS]; P];
+
+/// Adds the products of a block's tokens and panels to its sums, which are indexed by strip and then by token.
+type Sum<S, const P: usize> = fn(S, &Input<'_>, &Packed<'_>, [Range<usize>; 2], &mut Strip<P>, &mut [[Line; P]]);
 
 pub fn multiply<S: Simd, F: Format>(s: S, pool: &mut Pool, input: &Input<'_>, outputs: &Outputs<'_>) -> Result<()> {
-    if S::ROOMY { blocked::<S, F, 4>(s, pool, input, outputs) } else { blocked::<S, F, 1>(s, pool, input, outputs) }
+    if const { S::ROOMY } {
+        blocked::<S, F::Math, 4>(s, pool, input, outputs, TILE_TOKENS, sum::<S, F, 4>)
+    } else {
+        blocked::<S, F::Math, 1>(s, pool, input, outputs, TILE_TOKENS, sum::<S, F, 1>)
+    }
 }
 
-fn blocked<S: Simd, F: Format, const P: usize>(
+/// Shares out blocks of whole tiles of tokens, by up to twice [`PANEL_GROUP`] panels.
+pub fn blocked<S: Simd, M: Math, const P: usize>(
     s: S,
     pool: &mut Pool,
     input: &Input<'_>,
     outputs: &Outputs<'_>,
+    tile_tokens: usize,
+    sum: Sum<S, P>,
 ) -> Result<()> {
-    let (token_blocks, block_tokens) = outputs.token_blocks(BLOCK_TOKENS, TILE_TOKENS);
+    let (token_blocks, block_tokens) = outputs.token_blocks(BLOCK_TOKENS, tile_tokens);
     let plenty = |panels| token_blocks * outputs.groups(panels) >= TASKS_PER_THREAD * pool.threads();
     let block_panels = if plenty(2 * PANEL_GROUP) { 2 * PANEL_GROUP } else { PANEL_GROUP };
     let (groups, sums_len) = (outputs.groups(block_panels), block_tokens * block_panels * LANES);
@@ -51,7 +61,11 @@ fn blocked<S: Simd, F: Format, const P: usize>(
         let strip = &mut cast_slice_mut::<_, Strip<P>>(strip)[0];
         let mut sums = [first_sums, second_sums].map(cast_slice_mut::<_, [Line; P]>);
         for (factor, sums) in output.factors().iter().zip(&mut sums) {
-            sum::<S, F, P>(s, input, &factor.matrix, tokens.clone(), panels.clone(), strip, sums);
+            let sums = &mut sums[..panels.len() / P * tokens.len()];
+            for (sums, scaling) in sums.iter_mut().zip(input.scalings[tokens.clone()].iter().cycle()) {
+                *sums = [Line([scaling.start; _]); P];
+            }
+            sum(s, input, &factor.matrix, [tokens.clone(), panels.clone()], strip, sums);
         }
         vectorized!(s, {
             for (t, token) in tokens.clone().enumerate() {
@@ -59,27 +73,21 @@ fn blocked<S: Simd, F: Format, const P: usize>(
                     let at = p / P * tokens.len() + t;
                     let (token, sums) = ((token, input.scalings[token]), [&sums[0][at][p % P], &sums[1][at][p % P]]);
                     // SAFETY: each token and panel is in one task's block.
-                    unsafe { output.finish::<S, F::Math>(s, token, panel, sums) };
+                    unsafe { output.finish::<S, M>(s, token, panel, sums) };
                 }
             }
         });
     })
 }
 
-/// Fills `sums`, which is indexed by strip and then by token.
 fn sum<S: Simd, F: Format, const P: usize>(
     s: S,
     input: &Input<'_>,
     matrix: &Packed<'_>,
-    tokens: Range<usize>,
-    panels: Range<usize>,
+    [tokens, panels]: [Range<usize>; 2],
     strip: &mut Strip<P>,
     sums: &mut [[Line; P]],
 ) {
-    let sums = &mut sums[..panels.len() / P * tokens.len()];
-    for (sums, scaling) in sums.iter_mut().zip(input.scalings[tokens.clone()].iter().cycle()) {
-        *sums = [Line([scaling.start; _]); P];
-    }
     let (panel_lines, slab_lines) = (matrix.shape.panel_lines(), SLAB_STEPS / F::STEPS);
     for (slab, start) in (0..panel_lines).step_by(slab_lines).enumerate() {
         let (lines, x) = (start..panel_lines.min(start + slab_lines), &input.slab(slab)[tokens.clone()]);

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
 use ternion_plan::{Error, Result, Value};
 
-use super::format::Math;
+use super::paired;
 use super::picks::Picks;
 use crate::disjoint::Disjoint;
 use crate::frame::Frame;
@@ -30,12 +30,21 @@ pub struct Source<'a> {
     pub picks: Option<Picks<'a>>,
 }
 
+/// What a product takes its input as.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Coding {
+    Float,
+    Int8,
+    /// Int8 for [`paired`].
+    Capped,
+}
+
 /// What turns a token's raw sums into products.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Scaling {
-    /// The bits that its sums start from. For integers this is minus the sum of its codes, which cancels the one
-    /// that is added to every weight.
+    /// The bits that its sums start from. For int8 this is minus the sum of its codes, which cancels the one that is
+    /// added to every weight.
     pub start: u32,
     /// What one unit of its input stands for.
     pub step: f32,
@@ -51,35 +60,52 @@ pub struct Input<'a> {
     /// Indexed by slab and then by token, so that a tile's tokens are adjacent.
     slabs: &'a [Slab],
     pub scalings: &'a [Scaling],
+    /// For [`Coding::Capped`], a bit for each column of each token.
+    marks: &'a [u64],
 }
 
 impl<'a> Input<'a> {
-    pub fn prepare<S: Simd, M: Math>(
+    pub fn prepare<S: Simd>(
         s: S,
         pool: &mut Pool,
         workspace: &'a mut Workspace,
         source: Source<'_>,
+        coding: Coding,
     ) -> Result<Self> {
         let (tokens, width) = (source.tokens(), source.width);
-        let words = if M::INTEGER { width.div_ceil(4) } else { width }.next_multiple_of(SLAB_STEPS);
-        let [slabs, scalings] = workspace.slices([tokens * words, tokens * 2])?;
+        let words = if coding == Coding::Float { width } else { width.div_ceil(4) }.next_multiple_of(SLAB_STEPS);
+        let marks_len = if coding == Coding::Capped { 4 * words / 64 } else { 0 };
+        let [slabs, scalings, marks] = workspace.slices([tokens * words, tokens * 2, tokens * marks_len * 2])?;
         let (slabs, scalings): (&mut [Slab], &mut [Scaling]) = (cast_slice_mut(slabs), cast_slice_mut(scalings));
-        let (slabs_out, scalings_out) = (Disjoint::new(slabs), Disjoint::new(scalings));
+        let marks: &mut [u64] = cast_slice_mut(marks);
+        let (slabs_out, scalings_out, marks_out) =
+            (Disjoint::new(slabs), Disjoint::new(scalings), Disjoint::new(marks));
         let (tasks, tokens_of) = row_tasks(tokens, width);
         pool.run_with_scratch(tasks, [width.max(words), words], |task, [floats, codes]| {
             for token in tokens_of(task) {
-                let scaling = source.convert::<S, M>(s, source.row_of(token), floats, cast_slice_mut(codes));
-                let converted: &[Slab] = cast_slice(if M::INTEGER { codes } else { floats });
                 // SAFETY: each token belongs to one task.
+                let marks = unsafe { marks_out.part(token * marks_len, marks_len) };
+                let codes: &mut [i8] = cast_slice_mut(codes);
+                let step = source.convert(s, source.row_of(token), coding, floats, codes);
+                let (start, converted): (_, &[Slab]) = match coding {
+                    Coding::Float => (0, cast_slice(floats)),
+                    Coding::Int8 => (negated_sum(s, codes), cast_slice(codes)),
+                    Coding::Capped => (paired::cap(s, codes, marks), cast_slice(codes)),
+                };
+                // SAFETY: as above.
                 unsafe {
-                    scalings_out.part(token, 1)[0] = scaling;
+                    scalings_out.part(token, 1)[0] = Scaling { start, step };
                     for (index, slab) in converted.iter().enumerate() {
                         slabs_out.part(index * tokens + token, 1)[0] = *slab;
                     }
                 }
             }
         })?;
-        Ok(Self { slabs, scalings })
+        Ok(Self { slabs, scalings, marks })
+    }
+
+    pub fn marks(&self, token: usize) -> &'a [u64] {
+        row(self.marks, self.marks.len() / self.tokens(), token)
     }
 
     pub fn tokens(&self) -> usize {
@@ -128,24 +154,27 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// Leaves row `index` in `codes` for integer arithmetic, and otherwise in `floats`.
-    fn convert<S: Simd, M: Math>(&self, s: S, index: usize, floats: &mut [f32], codes: &mut [i8]) -> Scaling {
+    /// Leaves row `index` in `floats` or in `codes`, and returns what one unit of it stands for.
+    fn convert<S: Simd>(&self, s: S, index: usize, coding: Coding, floats: &mut [f32], codes: &mut [i8]) -> f32 {
         let ((floats, float_padding), (codes, code_padding)) =
             (floats.split_at_mut(self.width), codes.split_at_mut(self.width));
         self.normalized(s, index, floats);
         let step = if self.quantize { quantize(s, floats, codes) } else { 1.0 };
-        if !M::INTEGER {
+        if coding == Coding::Float {
             if self.quantize {
                 Numbers::I8(codes).widen(s, 0, floats);
             }
             float_padding.fill(0.0);
-            return Scaling { start: 0, step };
+            return step;
         }
         if let (Numbers::I8(given), false) = (self.numbers, self.quantize) {
             codes.copy_from_slice(row(given, self.width, index));
         }
         code_padding.fill(0);
-        let start = vectorized!(s, codes.iter().fold(0u32, |sum, &code| sum.wrapping_sub(code as u32)));
-        Scaling { start, step }
+        step
     }
+}
+
+fn negated_sum<S: Simd>(s: S, codes: &[i8]) -> u32 {
+    vectorized!(s, codes.iter().fold(0u32, |sum, &code| sum.wrapping_sub(code as u32)))
 }

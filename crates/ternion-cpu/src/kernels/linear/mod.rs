@@ -1,8 +1,8 @@
 //! Products with packed matrices, and the ops merged around them.
 //!
 //! [`input`] prepares the activations once. [`gemv`] or [`gemm`] then drives one register [`tile`] over the weights,
-//! which a [`mod@format`] decodes, unless [`lut`] is faster. [`affine`] weights have an input and a tile of their own.
-//! [`output`] finishes each sum. With experts, the tokens are a step's [`picks`].
+//! which a [`mod@format`] decodes, unless [`lut`] or [`paired`] is faster. [`affine`] weights have an input and a tile
+//! of their own. [`output`] finishes each sum. With experts, the tokens are a step's [`picks`].
 //!
 //! Integer sums are exact and float sums take their columns in order, so a token's result does not depend on what else
 //! is in its step.
@@ -14,6 +14,7 @@ mod gemv;
 mod input;
 mod lut;
 mod output;
+mod paired;
 mod picks;
 mod tile;
 
@@ -25,8 +26,8 @@ pub use output::{Factor, Merge, Outputs};
 pub use picks::Picks;
 pub use tile::PREFETCH_LINES;
 
-use self::format::{Bf16, F16, F32, Float, Format, Math, TernaryByFloat, TernaryByInt8};
-use self::input::Input;
+use self::format::{Bf16, F16, F32, Format, Math, TernaryByFloat, TernaryByInt8};
+use self::input::{Coding, Input};
 use super::Context;
 use super::row::Normalizer;
 use crate::pool::Pool;
@@ -34,8 +35,9 @@ use crate::simd::Simd;
 use crate::weights::{Encoding, Shape};
 use crate::workspace::Workspace;
 
-/// The kernel for a full step of the class. A short step may run `gemm` where this says `lut`.
-pub fn name<S: Simd>(weight: Weight, int8: bool, class: RowClass) -> Option<String> {
+/// The kernel for a full step of the class. A short step may run `gemm` where this says `lut`, and so may
+/// unusual codes where it says `paired`.
+pub fn name<S: Simd>(s: S, weight: Weight, int8: bool, class: RowClass) -> Option<String> {
     let shape = Shape::of(weight).ok()?;
     let weights = match shape.encoding {
         Encoding::F32 => "f32",
@@ -48,6 +50,9 @@ pub fn name<S: Simd>(weight: Weight, int8: bool, class: RowClass) -> Option<Stri
     Some(match class {
         RowClass::One | RowClass::Few => format!("{weights}_gemv"),
         RowClass::Many if int8 && lut::suits::<S>(shape) => format!("{weights}_lut"),
+        RowClass::Many if int8 && shape.encoding == Encoding::Ternary && s.has_idle_adders() => {
+            format!("{weights}_paired")
+        }
         RowClass::Many => format!("{weights}_gemm"),
     })
 }
@@ -110,7 +115,7 @@ pub fn multiply_some<S: Simd>(
         Encoding::Bf16 => gemv::multiply_some::<S, Bf16>,
         Encoding::Ternary | Encoding::Affine(_) => return Err(Error::Invalid("the matrix is not dense".into())),
     };
-    let input = &Input::prepare::<S, Float>(s, pool, workspace, source)?;
+    let input = &Input::prepare(s, pool, workspace, source, Coding::Float)?;
     multiply(s, pool, input, outputs, &is_wanted);
     Ok(())
 }
@@ -122,8 +127,20 @@ fn multiply_as<S: Simd, F: Format>(
     source: Source<'_>,
     outputs: &Outputs<'_>,
 ) -> Result<()> {
-    let input = &Input::prepare::<S, F::Math>(s, pool, workspace, source)?;
-    match RowClass::of(outputs.token_counts().max().unwrap_or(0)) {
+    let class = RowClass::of(outputs.token_counts().max().unwrap_or(0));
+    // Quantizing gives no code of -128, which would overflow as the spare code would.
+    if F::Math::INTEGER
+        && class == RowClass::Many
+        && s.has_idle_adders()
+        && source.quantize
+        && !outputs.has_spare_code()
+    {
+        let input = &Input::prepare(s, pool, workspace, source, Coding::Capped)?;
+        return paired::multiply(s, pool, input, outputs);
+    }
+    let input =
+        &Input::prepare(s, pool, workspace, source, if F::Math::INTEGER { Coding::Int8 } else { Coding::Float })?;
+    match class {
         RowClass::One | RowClass::Few => {
             gemv::multiply::<S, F>(s, pool, input, outputs);
             Ok(())

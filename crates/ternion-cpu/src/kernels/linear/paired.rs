@@ -1,0 +1,144 @@
+//! Ternary products with many tokens and half of the multiplications, for processors with adders to spare.
+//!
+//! By Winograd's identity, `(v + y) * (w + x) = v * x + w * y + v * w + x * y`, so one product serves two columns. The
+//! third term depends only on the row and the last only on the token, and each is taken off once. The sums are exact.
+//!
+//! Both factors must fit in a byte. The first is made unsigned by adding 128 to `v`. A code of 127 would overflow with a
+//! weight of one, so the input is *capped* at 126. What that leaves out is added at the end, usually for one column.
+
+use std::ops::Range;
+
+use bytemuck::{Zeroable, cast};
+use ternion_plan::Result;
+
+use super::format::{Format, Integer, TernaryByInt8};
+use super::gemm::{Strip, blocked};
+use super::input::{Input, SLAB_STEPS, Slab};
+use super::output::Outputs;
+use crate::pool::Pool;
+use crate::simd::{LANES, Line, Simd, prefetch, vectorized};
+use crate::weights::{PANEL_GROUP, Packed, ternary_shift};
+
+/// The sums take 16 registers, and a pair of steps' weights 8.
+const TILE_TOKENS: usize = 4;
+const P: usize = PANEL_GROUP;
+/// Added to each byte of the codes of even and of odd steps, these give `v + 128` and `w`.
+const OFFSETS: [u32; 2] = [0x7f7f_7f7f, 0xffff_ffff];
+
+/// Caps a token's codes, marks those that change with a bit each, and returns what its sums must start from.
+pub fn cap<S: Simd>(s: S, codes: &mut [i8], marks: &mut [u64]) -> u32 {
+    vectorized!(s, {
+        for (codes, marks) in codes.as_chunks_mut::<64>().0.iter_mut().zip(marks) {
+            *marks = 0;
+            if codes.iter().fold(false, |any, &code| any | (code == i8::MAX)) {
+                for (bit, code) in codes.iter_mut().enumerate().filter(|(_, code)| **code == i8::MAX) {
+                    (*marks, *code) = (*marks | 1 << bit, i8::MAX - 1);
+                }
+            }
+        }
+        let mut totals = Line::ZERO;
+        for words in codes.as_chunks::<{ 4 * LANES }>().0 {
+            // Each even lane meets the step after it, and the odd lanes are not used.
+            let evens: [u64; LANES / 2] = cast(*words);
+            let odds = evens.map(|pair| pair >> 32 ^ 0x8080_8080);
+            totals = cast(s.dot_lanes(cast(totals), cast(odds), cast(evens)));
+        }
+        totals.0.iter().fold(0u32, |start, &total| start.wrapping_sub(total))
+    })
+}
+
+pub fn multiply<S: Simd>(s: S, pool: &mut Pool, input: &Input<'_>, outputs: &Outputs<'_>) -> Result<()> {
+    blocked::<S, Integer, P>(s, pool, input, outputs, TILE_TOKENS, sum)
+}
+
+fn sum<S: Simd>(
+    s: S,
+    input: &Input<'_>,
+    matrix: &Packed<'_>,
+    [tokens, panels]: [Range<usize>; 2],
+    strip: &mut Strip<P>,
+    sums: &mut [[Line; P]],
+) {
+    let mut row_terms = [[Line::ZERO; P]; 2];
+    let (panel_lines, slab_lines) = (matrix.shape.panel_lines(), SLAB_STEPS / TernaryByInt8::STEPS);
+    for (slab, start) in (0..panel_lines).step_by(slab_lines).enumerate() {
+        let (lines, x) = (start..panel_lines.min(start + slab_lines), &input.slab(slab)[tokens.clone()]);
+        let strips = panels.clone().step_by(P).zip(sums.chunks_mut(tokens.len()));
+        for ((first, sums), row_terms) in strips.zip(&mut row_terms) {
+            for (p, decoded) in strip.iter_mut().enumerate() {
+                decode(s, &matrix.panel(first + p)[lines.clone()], decoded, &mut row_terms[p]);
+            }
+            let steps = lines.len() * TernaryByInt8::STEPS;
+            let ((x, x_left), (sums, sums_left)) = (x.as_chunks::<TILE_TOKENS>(), sums.as_chunks_mut());
+            tiles(s, strip, steps, x, sums);
+            tiles::<S, 1>(s, strip, steps, x_left.as_chunks().0, sums_left.as_chunks_mut().0);
+        }
+    }
+    for ((first, sums), row_terms) in panels.step_by(P).zip(sums.chunks_mut(tokens.len())).zip(&row_terms) {
+        let panels = std::array::from_fn(|p| matrix.panel(first + p));
+        tokens.clone().zip(sums).for_each(|(token, sums)| correct(s, panels, row_terms, input.marks(token), sums));
+    }
+}
+
+fn decode<S: Simd>(s: S, lines: &[Line], decoded: &mut [Line; SLAB_STEPS], row_terms: &mut Line) {
+    vectorized!(s, {
+        let mut terms = cast(*row_terms);
+        for (line, decoded) in lines.iter().zip(decoded.as_chunks_mut::<{ TernaryByInt8::STEPS }>().0) {
+            prefetch(std::ptr::from_ref(line).wrapping_add(lines.len()));
+            for step in 0..TernaryByInt8::STEPS {
+                decoded[step] = cast(s.add_bytes(TernaryByInt8::decode(s, line, step), OFFSETS[step % 2]));
+            }
+            for &[even, odd] in decoded.as_chunks().0 {
+                terms = s.dot_lanes(terms, cast(even), cast(odd));
+            }
+        }
+        *row_terms = cast(terms);
+    })
+}
+
+fn tiles<S: Simd, const T: usize>(s: S, strip: &Strip<P>, steps: usize, x: &[[Slab; T]], sums: &mut [[[Line; P]; T]]) {
+    vectorized!(s, {
+        for (x, sums) in x.iter().zip(sums) {
+            let mut runs: [[S::Words; P]; T] = cast(*sums);
+            for pair in 0..steps.min(SLAB_STEPS) / 2 {
+                let mut weights = [[S::Words::zeroed(); 2]; P];
+                for p in 0..P {
+                    weights[p] = cast([strip[p][2 * pair], strip[p][2 * pair + 1]]);
+                }
+                for t in 0..T {
+                    for p in 0..P {
+                        let unsigned = s.add_bytes(weights[p][0], x[t][2 * pair + 1]);
+                        runs[t][p] = s.dot_lanes(runs[t][p], unsigned, s.add_bytes(weights[p][1], x[t][2 * pair]));
+                    }
+                }
+                // Over a whole slab, this covers the next tile's tokens.
+                prefetch(x.as_ptr_range().end.cast::<[u32; T]>().wrapping_add(2 * pair));
+            }
+            *sums = cast(runs);
+        }
+    })
+}
+
+/// Takes off the rows' terms, and adds the weights of the columns that were capped.
+fn correct<S: Simd>(s: S, panels: [&[Line]; P], row_terms: &[Line; P], marks: &[u64], sums: &mut [Line; P]) {
+    vectorized!(s, {
+        let mut totals = *sums;
+        for p in 0..P {
+            for row in 0..LANES {
+                totals[p].0[row] = totals[p].0[row].wrapping_sub(row_terms[p].0[row]);
+            }
+        }
+        for (index, mut marks) in marks.iter().copied().enumerate() {
+            while marks != 0 {
+                let column = 64 * index + marks.trailing_zeros() as usize;
+                marks &= marks - 1;
+                for p in 0..P {
+                    for (total, word) in totals[p].0.iter_mut().zip(panels[p][column / 16].0) {
+                        *total = total.wrapping_add(word >> ternary_shift(column % 16) & 3).wrapping_sub(1);
+                    }
+                }
+            }
+        }
+        *sums = totals;
+    })
+}
