@@ -41,19 +41,33 @@ operator!(Sub, sub, |a, b| avx512!(_mm512_sub_ps(a, b)));
 operator!(Mul, mul, |a, b| avx512!(_mm512_mul_ps(a, b)));
 operator!(Div, div, |a, b| avx512!(_mm512_div_ps(a, b)));
 
+/// Transposes four vectors while combining their lanes, until each 128 bits hold a partial result of each vector.
+macro_rules! interleave {
+    ($x:expr, $whole:ident) => {{
+        let [a, b, c, d] = $x;
+        let ab = $whole(_mm512_unpacklo_ps(a.0, b.0), _mm512_unpackhi_ps(a.0, b.0));
+        let cd = $whole(_mm512_unpacklo_ps(c.0, d.0), _mm512_unpackhi_ps(c.0, d.0));
+        $whole(_mm512_shuffle_ps::<0b01_00_01_00>(ab, cd), _mm512_shuffle_ps::<0b11_10_11_10>(ab, cd))
+    }};
+}
+
 /// Combines the lanes of each of four vectors, given an operation at three widths.
 macro_rules! reduce {
     ($x:expr, $whole:ident, $half:ident, $quarter:ident) => {
         cast(avx512!({
-            // Transposes while combining, until each 128 bits hold a partial result of each vector.
-            let [a, b, c, d] = $x;
-            let ab = $whole(_mm512_unpacklo_ps(a.0, b.0), _mm512_unpackhi_ps(a.0, b.0));
-            let cd = $whole(_mm512_unpacklo_ps(c.0, d.0), _mm512_unpackhi_ps(c.0, d.0));
-            let four = $whole(_mm512_shuffle_ps::<0b01_00_01_00>(ab, cd), _mm512_shuffle_ps::<0b11_10_11_10>(ab, cd));
+            let four = interleave!($x, $whole);
             let two = $half(_mm512_castps512_ps256(four), _mm512_extractf32x8_ps::<1>(four));
             $quarter(_mm256_castps256_ps128(two), _mm256_extractf128_ps::<1>(two))
         }))
     };
+}
+
+/// Adds neighbouring runs of 128 bits: those of `a` into the low half, and those of `b` into the high.
+macro_rules! add_neighbours {
+    ($a:expr, $b:expr) => {{
+        let (a, b) = ($a, $b);
+        _mm512_add_ps(_mm512_shuffle_f32x4::<0b10_00_10_00>(a, b), _mm512_shuffle_f32x4::<0b11_01_11_01>(a, b))
+    }};
 }
 
 impl Simd for Avx512 {
@@ -106,6 +120,14 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn sums(self, x: [Floats; 4]) -> [f32; 4] {
         reduce!(x, _mm512_add_ps, _mm256_add_ps, _mm_add_ps)
+    }
+
+    #[inline(always)]
+    fn sums_in_lanes(self, [a, b, c, d]: [[Floats; 4]; 4]) -> Floats {
+        Floats(avx512!(add_neighbours!(
+            add_neighbours!(interleave!(a, _mm512_add_ps), interleave!(b, _mm512_add_ps)),
+            add_neighbours!(interleave!(c, _mm512_add_ps), interleave!(d, _mm512_add_ps))
+        )))
     }
 
     #[inline(always)]

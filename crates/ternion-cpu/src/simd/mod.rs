@@ -74,6 +74,11 @@ pub trait Simd: Copy + Send + Sync {
     fn at_least(self, a: Self::Floats, b: Self::Floats) -> u16;
     /// The sum of the lanes of each of four vectors.
     fn sums(self, x: [Self::Floats; 4]) -> [f32; 4];
+    /// The same for sixteen vectors, with a lane for each.
+    #[inline(always)]
+    fn sums_in_lanes(self, [a, b, c, d]: [[Self::Floats; 4]; 4]) -> Self::Floats {
+        cast([self.sums(a), self.sums(b), self.sums(c), self.sums(d)])
+    }
     /// The largest lane of each of four vectors. None may be NaN.
     fn maxima(self, x: [Self::Floats; 4]) -> [f32; 4];
 

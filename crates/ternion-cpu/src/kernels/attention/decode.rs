@@ -9,19 +9,15 @@ use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
 use half::f16;
 use ternion_plan::{BLOCK_TOKENS, Result};
 
+use super::block::{Block, HEADS_AT_ONCE, Tally};
 use super::{Problem, is_tiled};
 use crate::disjoint::Disjoint;
-use crate::kernels::row::row;
 use crate::pool::Pool;
-use crate::simd::{LANES, Line, Simd, VectorMath, prefetch, vectorized};
+use crate::simd::{LANES, Line, Simd, VectorMath, vectorized};
 use crate::workspace::Workspace;
 
 const MIN_SPLIT_BLOCKS: usize = 4;
 const MAX_SPLITS: usize = 16;
-/// The most query heads whose sums fit in registers. A larger group revisits each block while it is in cache.
-const HEADS_AT_ONCE: usize = 4;
-
-type Halves = [f16; LANES];
 
 /// A token, and its place among the splits of all tokens.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -32,23 +28,13 @@ struct Query {
     splits: usize,
 }
 
-/// A head's running softmax. In a partial result it follows the weighted sum of values.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-struct Tally {
-    /// The largest score so far, to which the weights are relative.
-    top: f32,
-    total_weight: f32,
-    padding: [f32; LANES - 2],
-}
-
 pub fn attend<S: Simd>(s: S, pool: &mut Pool, workspace: &mut Workspace, problem: &Problem<'_>) -> Result<()> {
     let &Problem { paging, kv_heads, group, .. } = problem;
     let tokens =
         || paging.spans().filter(|&(_, count)| !is_tiled(count)).flat_map(|(first, count)| first..first + count);
     let splits_of = |token| problem.blocks(token).len().div_ceil(MIN_SPLIT_BLOCKS).min(MAX_SPLITS);
     let (tasks, dim) = (tokens().map(splits_of).sum::<usize>() * kv_heads, problem.padded_dim());
-    let partial_lines = group * (dim / LANES + 1);
+    let partial_lines = group * dim / LANES + group.div_ceil(HEADS_AT_ONCE) * size_of::<Tally>() / size_of::<Line>();
     let lens = [tokens().count() * size_of::<Query>() / 4, tasks * partial_lines * LANES];
     let [queries, partials] = workspace.slices(lens)?;
     let (queries, partials): (&mut [Query], &mut [Line]) = (cast_slice_mut(queries), cast_slice_mut(partials));
@@ -104,7 +90,7 @@ fn attend_split<S: Simd>(
     let (sums, tallies) = partial.split_at_mut(group * vectors);
     let tallies: &mut [Tally] = cast_slice_mut(tallies);
     sums.fill(Line::ZERO);
-    tallies.fill(Tally { top: f32::MIN, ..Tally::zeroed() });
+    tallies.fill(Tally::EMPTY);
     for index in blocks {
         let slots = problem.slots(paging.position(token), index);
         let [mut keys, mut values] =
@@ -117,12 +103,12 @@ fn attend_split<S: Simd>(
             problem.block(table[(index + 1).min(table.len() - 1)], kv_head).map(|block| block.as_ptr().cast());
         let block = Block { keys: cast_slice(keys), values: cast_slice(values), vectors, next_keys, next_values };
         let heads = q.chunks(HEADS_AT_ONCE * vectors).zip(sums.chunks_mut(HEADS_AT_ONCE * vectors));
-        for ((q, sums), tallies) in heads.zip(tallies.chunks_mut(HEADS_AT_ONCE)) {
-            match tallies.len() {
-                1 => block.absorb::<S, 1>(s, q, sums, tallies),
-                2 => block.absorb::<S, 2>(s, q, sums, tallies),
-                3 => block.absorb::<S, 3>(s, q, sums, tallies),
-                _ => block.absorb::<S, HEADS_AT_ONCE>(s, q, sums, tallies),
+        for ((q, sums), tally) in heads.zip(&mut *tallies) {
+            match q.len() / vectors {
+                1 => block.absorb::<S, 1>(s, q, sums, tally),
+                2 => block.absorb::<S, 2>(s, q, sums, tally),
+                3 => block.absorb::<S, 3>(s, q, sums, tally),
+                _ => block.absorb::<S, HEADS_AT_ONCE>(s, q, sums, tally),
             }
         }
     }
@@ -138,99 +124,6 @@ fn pad<'a>(heads: &[f16], head_dim: usize, staging: &'a mut [f16]) -> &'a [f16] 
     &staging[..heads.len() / head_dim * dim]
 }
 
-/// The slots that a token sees, in one head of one block.
-#[derive(Clone, Copy)]
-struct Block<'a> {
-    keys: &'a [Halves],
-    values: &'a [Halves],
-    /// The vectors in a head.
-    vectors: usize,
-    /// To be prefetched, a vector for each that is read. Blocks are scattered, so the hardware cannot guess them.
-    next_keys: *const Halves,
-    next_values: *const Halves,
-}
-
-impl Block<'_> {
-    /// Adds the block to the running results of `H` query heads.
-    fn absorb<S: Simd, const H: usize>(self, s: S, q: &[Line], sums: &mut [Line], tallies: &mut [Tally]) {
-        vectorized!(s, {
-            let (mut weights, mut decays) = (self.scores::<S, H>(s, q), [0.0; H]);
-            for h in 0..H {
-                let [low, high]: [S::Floats; 2] = cast(weights[h]);
-                let top = s.largest(s.max(low, s.max(high, s.splat(tallies[h].top))));
-                let [low, high] = [s.exp(low - s.splat(top)), s.exp(high - s.splat(top))];
-                decays[h] = cast::<_, [f32; LANES]>(s.exp(s.splat(tallies[h].top - top)))[0];
-                tallies[h].total_weight = tallies[h].total_weight * decays[h] + s.sum(low + high);
-                (tallies[h].top, weights[h]) = (top, cast([low, high]));
-            }
-            let paired = if S::ROOMY || H <= 2 { self.vectors / 2 * 2 } else { 0 };
-            for first in (0..paired).step_by(2) {
-                self.add_values::<S, H, 2>(s, first, &weights, decays, sums);
-            }
-            for first in paired..self.vectors {
-                self.add_values::<S, H, 1>(s, first, &weights, decays, sums);
-            }
-        })
-    }
-
-    /// Each head's score for each slot, and minus infinity for the empty ones.
-    #[inline(always)]
-    fn scores<S: Simd, const H: usize>(self, s: S, q: &[Line]) -> [[f32; BLOCK_TOKENS]; H] {
-        let mut heads = [q; H];
-        for h in 0..H {
-            heads[h] = row(q, self.vectors, h);
-        }
-        let mut scores = [[f32::NEG_INFINITY; BLOCK_TOKENS]; H];
-        for (slot, key) in (0..BLOCK_TOKENS).zip(self.keys.chunks_exact(self.vectors)) {
-            let mut products = [s.zero(); HEADS_AT_ONCE];
-            for at in 0..self.vectors {
-                prefetch(self.next_keys.wrapping_add(slot * self.vectors + at));
-                let key = s.widen_f16(&key[at]);
-                for h in 0..H {
-                    products[h] = s.mul_add(key, cast(heads[h][at]), products[h]);
-                }
-            }
-            let totals = s.sums(products);
-            for h in 0..H {
-                scores[h][slot] = totals[h];
-            }
-        }
-        scores
-    }
-
-    /// Updates `V` vectors of each head's sum, from `first`.
-    #[inline(always)]
-    fn add_values<S: Simd, const H: usize, const V: usize>(
-        self,
-        s: S,
-        first: usize,
-        weights: &[[f32; BLOCK_TOKENS]; H],
-        decays: [f32; H],
-        sums: &mut [Line],
-    ) {
-        let mut running = [[s.zero(); V]; H];
-        for h in 0..H {
-            for v in 0..V {
-                running[h][v] = s.splat(decays[h]) * cast(sums[h * self.vectors + first + v]);
-            }
-        }
-        for (slot, value) in (0..BLOCK_TOKENS).zip(self.values.chunks_exact(self.vectors)) {
-            for v in 0..V {
-                prefetch(self.next_values.wrapping_add(first * BLOCK_TOKENS + slot * V + v));
-                let value = s.widen_f16(&value[first + v]);
-                for h in 0..H {
-                    running[h][v] = s.mul_add(value, s.splat(weights[h][slot]), running[h][v]);
-                }
-            }
-        }
-        for h in 0..H {
-            for v in 0..V {
-                sums[h * self.vectors + first + v] = cast(running[h][v]);
-            }
-        }
-    }
-}
-
 /// Combines the splits' results for one member of a group.
 fn merge<'a, S: Simd>(
     s: S,
@@ -242,8 +135,8 @@ fn merge<'a, S: Simd>(
     vectorized!(s, {
         let (mut tops, mut totals) = ([f32::NEG_INFINITY; MAX_SPLITS], [0.0; MAX_SPLITS]);
         for (split, partial) in partials.clone().enumerate() {
-            let tally: Tally = cast(partial[group * vectors + member]);
-            (tops[split], totals[split]) = (tally.top, tally.total_weight);
+            let tallies: &[Tally] = cast_slice(&partial[group * vectors..]);
+            (tops[split], totals[split]) = tallies[member / HEADS_AT_ONCE].of(member % HEADS_AT_ONCE);
         }
         let tops: S::Floats = cast(tops);
         let decays = s.exp(tops - s.splat(s.largest(tops)));

@@ -3,6 +3,7 @@
 //! A sequence with many tokens in the step goes to [`prefill`], and each token of the others to [`decode`]. Both
 //! serve all the query heads of a key head in one pass, a block at a time, with a running softmax.
 
+mod block;
 mod decode;
 mod prefill;
 
