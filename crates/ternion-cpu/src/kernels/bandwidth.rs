@@ -6,10 +6,9 @@ use std::time::{Duration, Instant};
 use bytemuck::{cast, cast_slice_mut};
 use ternion_plan::Result;
 
-use super::linear::PREFETCH_LINES;
 use crate::pool::Pool;
 use crate::region::{Pages, Region};
-use crate::simd::{Line, Simd, VectorMath, prefetch, vectorized};
+use crate::simd::{Line, Simd, VectorMath, prefetch_stream, vectorized};
 
 /// The size of the buffer that is read when no matrix is loaded: more than most last-level caches.
 const STAND_IN_BYTES: u64 = 512 << 20;
@@ -22,12 +21,13 @@ pub fn read_bandwidth<S: Simd>(s: S, pool: &mut Pool, weights: &[Line]) -> Resul
     // Pages that were never written would all be one page of zeros.
     stand_in.fill(1);
     let lines = if weights.is_empty() { cast_slice_mut(&mut stand_in) } else { weights };
-    // Processors differ in how many streams keep their prefetchers busiest.
-    let rates = [rate::<S, 2>, rate::<S, 4>, rate::<S, 8>].map(|rate| rate(s, pool, lines));
+    // Processors differ in how many streams keep their prefetchers busiest, and in whether hints help those.
+    let ways = [rate::<S, 2, false>, rate::<S, 4, false>, rate::<S, 4, true>, rate::<S, 8, true>];
+    let rates = ways.map(|rate| rate(s, pool, lines));
     Ok(rates.into_iter().fold(0.0, f64::max))
 }
 
-fn rate<S: Simd, const STREAMS: usize>(s: S, pool: &mut Pool, lines: &[Line]) -> f64 {
+fn rate<S: Simd, const STREAMS: usize, const HINTED: bool>(s: S, pool: &mut Pool, lines: &[Line]) -> f64 {
     let len = lines.len() / STREAMS;
     let mut best = Duration::MAX;
     for _ in 0..PASSES {
@@ -39,7 +39,9 @@ fn rate<S: Simd, const STREAMS: usize>(s: S, pool: &mut Pool, lines: &[Line]) ->
                 for at in task * TASK_LINES..len.min((task + 1) * TASK_LINES) {
                     for (stream, top) in tops.iter_mut().enumerate() {
                         let line = &lines[stream * len + at];
-                        prefetch(std::ptr::from_ref(line).wrapping_add(PREFETCH_LINES));
+                        if HINTED {
+                            prefetch_stream(line);
+                        }
                         *top = s.max(cast(*line), *top);
                     }
                 }

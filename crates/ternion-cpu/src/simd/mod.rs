@@ -257,3 +257,11 @@ pub fn prefetch_early<T>(address: *const T) {
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
+
+/// Asks for a line that is well ahead of this one in a stream of weights, so that memory stays busy through the
+/// arithmetic between reads. Streams come fastest when they take turns line by line.
+#[inline(always)]
+pub fn prefetch_stream(line: &Line) {
+    const LINES_AHEAD: usize = 48;
+    prefetch_early(std::ptr::from_ref(line).wrapping_add(LINES_AHEAD));
+}

@@ -42,9 +42,8 @@ pub struct Block<'a> {
     pub values: &'a [Halves],
     /// The vectors in a head.
     pub vectors: usize,
-    /// To be prefetched, as much as is read. Blocks are scattered, so the hardware cannot guess them.
-    pub next_keys: *const Halves,
-    pub next_values: *const Halves,
+    /// The keys and the values to prefetch. Blocks are scattered, so the hardware cannot guess them.
+    pub next: [*const Line; 2],
 }
 
 impl Block<'_> {
@@ -63,6 +62,15 @@ impl Block<'_> {
             }
             self.add_values::<S, H, 1>(s, first, &weights, decays, sums);
         })
+    }
+
+    /// Keeps pace with reads of `STRIDE` vectors, after `done` of them. Two streams come faster than one and then the
+    /// other, so every four vectors that are read ask for a line of each.
+    #[inline(always)]
+    fn prefetch<const STRIDE: usize>(self, done: usize) {
+        if STRIDE == 4 || done.is_multiple_of(4) {
+            self.next.into_iter().for_each(|next| prefetch_early(next.wrapping_add(done / 4)));
+        }
     }
 
     /// Fills in the scores of the slots that are seen.
@@ -94,7 +102,7 @@ impl Block<'_> {
             keys[k] = row(self.keys, self.vectors, first + k);
         }
         for at in 0..self.vectors {
-            prefetch_vectors::<K>(self.next_keys.wrapping_add(first * self.vectors + at * K));
+            self.prefetch::<K>(first * self.vectors + at * K);
             for k in 0..K {
                 let key = s.widen_f16(&keys[k][at]);
                 for h in 0..H {
@@ -123,7 +131,7 @@ impl Block<'_> {
                 }
             }
             for (slot, value) in (0..BLOCK_TOKENS).zip(self.values.chunks_exact(self.vectors)) {
-                prefetch_vectors::<V>(self.next_values.wrapping_add(first * BLOCK_TOKENS + slot * V));
+                self.prefetch::<V>((self.vectors + first) * BLOCK_TOKENS + slot * V);
                 for v in 0..V {
                     let value = s.widen_f16(&value[first + v]);
                     for h in 0..H {
@@ -162,11 +170,4 @@ fn weigh<S: Simd>(s: S, scores: &mut Weights, tally: &mut Tally) -> [f32; HEADS_
     }
     *tally = Tally { tops: cast(top), totals: cast(total) };
     cast::<_, [[f32; HEADS_AT_ONCE]; QUAD]>(decay)[0]
-}
-
-#[inline(always)]
-fn prefetch_vectors<const COUNT: usize>(first: *const Halves) {
-    for line in 0..(COUNT * size_of::<Halves>()).div_ceil(size_of::<Line>()) {
-        prefetch_early(first.cast::<Line>().wrapping_add(line));
-    }
 }

@@ -99,9 +99,8 @@ fn attend_split<S: Simd>(
             let (padded_keys, padded_values) = staging.split_at_mut(BLOCK_TOKENS * dim);
             (keys, values) = (pad(keys, head_dim, padded_keys), pad(values, head_dim, padded_values));
         }
-        let [next_keys, next_values] =
-            problem.block(table[(index + 1).min(table.len() - 1)], kv_head).map(|block| block.as_ptr().cast());
-        let block = Block { keys: cast_slice(keys), values: cast_slice(values), vectors, next_keys, next_values };
+        let next = problem.block(table[(index + 1).min(table.len() - 1)], kv_head).map(|block| block.as_ptr().cast());
+        let block = Block { keys: cast_slice(keys), values: cast_slice(values), vectors, next };
         let heads = q.chunks(HEADS_AT_ONCE * vectors).zip(sums.chunks_mut(HEADS_AT_ONCE * vectors));
         for ((q, sums), tally) in heads.zip(&mut *tallies) {
             match q.len() / vectors {

@@ -9,7 +9,7 @@ use bytemuck::{cast, cast_slice_mut};
 use ternion_plan::Result;
 
 use super::format::{Decoded, Format, Math};
-use super::input::{Input, SLAB_STEPS, Slab};
+use super::input::{Input, SLAB_STEPS, Scaling, Slab};
 use super::output::Outputs;
 use super::tile::{self, Streamed};
 use crate::pool::Pool;
@@ -22,6 +22,8 @@ const TILE_TOKENS: usize = 6;
 const BLOCK_TOKENS: usize = 44 * TILE_TOKENS;
 /// Blocks shrink until each thread has this many, so that the last to finish keeps the others waiting little.
 const TASKS_PER_THREAD: usize = 16;
+/// How many tokens ahead the output is prefetched. Each token's part of it is in another page.
+const FINISH_AHEAD: usize = 6;
 
 /// One slab of `P` panels, decoded.
 pub type Strip<const P: usize> = [[Line; SLAB_STEPS]; P];
@@ -62,14 +64,14 @@ pub fn blocked<S: Simd, M: Math, const P: usize>(
         let mut sums = [first_sums, second_sums].map(cast_slice_mut::<_, [Line; P]>);
         for (factor, sums) in output.factors().iter().zip(&mut sums) {
             let sums = &mut sums[..panels.len() / P * tokens.len()];
-            for (sums, scaling) in sums.iter_mut().zip(input.scalings[tokens.clone()].iter().cycle()) {
-                *sums = [Line([scaling.start; _]); P];
-            }
+            start(s, &input.scalings[tokens.clone()], sums);
             sum(s, input, &factor.matrix, [tokens.clone(), panels.clone()], strip, sums);
         }
         vectorized!(s, {
             for (t, token) in tokens.clone().enumerate() {
+                let ahead = (token + FINISH_AHEAD).min(tokens.end - 1);
                 for (p, panel) in panels.clone().enumerate() {
+                    output.prefetch(ahead, [panel]);
                     let at = p / P * tokens.len() + t;
                     let (token, sums) = ((token, input.scalings[token]), [&sums[0][at][p % P], &sums[1][at][p % P]]);
                     // SAFETY: each token and panel is in one task's block.
@@ -77,6 +79,14 @@ pub fn blocked<S: Simd, M: Math, const P: usize>(
                 }
             }
         });
+    })
+}
+
+fn start<S: Simd, const P: usize>(s: S, scalings: &[Scaling], sums: &mut [[Line; P]]) {
+    vectorized!(s, {
+        for sums in sums.chunks_mut(scalings.len()) {
+            sums.iter_mut().zip(scalings).for_each(|(sums, scaling)| *sums = [Line([scaling.start; _]); P]);
+        }
     })
 }
 

@@ -60,8 +60,9 @@ pub struct Input<'a> {
     /// Indexed by slab and then by token, so that a tile's tokens are adjacent.
     slabs: &'a [Slab],
     pub scalings: &'a [Scaling],
-    /// For [`Coding::Capped`], a bit for each column of each token.
-    marks: &'a [u64],
+    /// For [`Coding::Capped`], what [`paired::cap`] leaves for each token.
+    capped: &'a [u32],
+    capped_len: usize,
 }
 
 impl<'a> Input<'a> {
@@ -74,23 +75,23 @@ impl<'a> Input<'a> {
     ) -> Result<Self> {
         let (tokens, width) = (source.tokens(), source.width);
         let words = if coding == Coding::Float { width } else { width.div_ceil(4) }.next_multiple_of(SLAB_STEPS);
-        let marks_len = if coding == Coding::Capped { 4 * words / 64 } else { 0 };
-        let [slabs, scalings, marks] = workspace.slices([tokens * words, tokens * 2, tokens * marks_len * 2])?;
+        let capped_len = if coding == Coding::Capped { 1 + width } else { 0 };
+        let [slabs, scalings, capped] = workspace.slices([tokens * words, tokens * 2, tokens * capped_len])?;
         let (slabs, scalings): (&mut [Slab], &mut [Scaling]) = (cast_slice_mut(slabs), cast_slice_mut(scalings));
-        let marks: &mut [u64] = cast_slice_mut(marks);
-        let (slabs_out, scalings_out, marks_out) =
-            (Disjoint::new(slabs), Disjoint::new(scalings), Disjoint::new(marks));
+        let capped: &mut [u32] = cast_slice_mut(capped);
+        let (slabs_out, scalings_out, capped_out) =
+            (Disjoint::new(slabs), Disjoint::new(scalings), Disjoint::new(capped));
         let (tasks, tokens_of) = row_tasks(tokens, width);
         pool.run_with_scratch(tasks, [width.max(words), words], |task, [floats, codes]| {
             for token in tokens_of(task) {
                 // SAFETY: each token belongs to one task.
-                let marks = unsafe { marks_out.part(token * marks_len, marks_len) };
+                let capped = unsafe { capped_out.part(token * capped_len, capped_len) };
                 let codes: &mut [i8] = cast_slice_mut(codes);
                 let step = source.convert(s, source.row_of(token), coding, floats, codes);
                 let (start, converted): (_, &[Slab]) = match coding {
                     Coding::Float => (0, cast_slice(floats)),
                     Coding::Int8 => (negated_sum(s, codes), cast_slice(codes)),
-                    Coding::Capped => (paired::cap(s, codes, marks), cast_slice(codes)),
+                    Coding::Capped => (paired::cap(s, codes, capped), cast_slice(codes)),
                 };
                 // SAFETY: as above.
                 unsafe {
@@ -101,11 +102,14 @@ impl<'a> Input<'a> {
                 }
             }
         })?;
-        Ok(Self { slabs, scalings, marks })
+        Ok(Self { slabs, scalings, capped, capped_len })
     }
 
-    pub fn marks(&self, token: usize) -> &'a [u64] {
-        row(self.marks, self.marks.len() / self.tokens(), token)
+    /// The columns of a token whose codes were capped.
+    #[inline(always)]
+    pub fn capped(&self, token: usize) -> &'a [u32] {
+        let capped = row(self.capped, self.capped_len, token);
+        &capped[1..][..capped[0] as usize]
     }
 
     pub fn tokens(&self) -> usize {

@@ -24,7 +24,6 @@ pub use affine::rounding_of_input;
 pub use input::Source;
 pub use output::{Factor, Merge, Outputs};
 pub use picks::Picks;
-pub use tile::PREFETCH_LINES;
 
 use self::format::{Bf16, F16, F32, Format, Math, TernaryByFloat, TernaryByInt8};
 use self::input::{Coding, Input};

@@ -6,6 +6,7 @@
 //! Both factors must fit in a byte. The first is made unsigned by adding 128 to `v`. A code of 127 would overflow with a
 //! weight of one, so the input is *capped* at 126. What that leaves out is added at the end, usually for one column.
 
+use std::array;
 use std::ops::Range;
 
 use bytemuck::{Zeroable, cast};
@@ -25,17 +26,20 @@ const P: usize = PANEL_GROUP;
 /// Added to each byte of the codes of even and of odd steps, these give `v + 128` and `w`.
 const OFFSETS: [u32; 2] = [0x7f7f_7f7f, 0xffff_ffff];
 
-/// Caps a token's codes, marks those that change with a bit each, and returns what its sums must start from.
-pub fn cap<S: Simd>(s: S, codes: &mut [i8], marks: &mut [u64]) -> u32 {
+/// Caps a token's codes, and returns what its sums must start from. It leaves in `capped` how many have changed, and
+/// then their columns.
+pub fn cap<S: Simd>(s: S, codes: &mut [i8], capped: &mut [u32]) -> u32 {
     vectorized!(s, {
-        for (codes, marks) in codes.as_chunks_mut::<64>().0.iter_mut().zip(marks) {
-            *marks = 0;
+        let mut count = 0;
+        for (first, codes) in (0..).step_by(4 * LANES).zip(codes.as_chunks_mut::<{ 4 * LANES }>().0) {
             if codes.iter().fold(false, |any, &code| any | (code == i8::MAX)) {
-                for (bit, code) in codes.iter_mut().enumerate().filter(|(_, code)| **code == i8::MAX) {
-                    (*marks, *code) = (*marks | 1 << bit, i8::MAX - 1);
+                for (column, code) in (first..).zip(codes).filter(|(_, code)| **code == i8::MAX) {
+                    count += 1;
+                    (capped[count], *code) = (column, i8::MAX - 1);
                 }
             }
         }
+        capped[0] = count as u32;
         let mut totals = Line::ZERO;
         for words in codes.as_chunks::<{ 4 * LANES }>().0 {
             // Each even lane meets the step after it, and the odd lanes are not used.
@@ -43,7 +47,8 @@ pub fn cap<S: Simd>(s: S, codes: &mut [i8], marks: &mut [u64]) -> u32 {
             let odds = evens.map(|pair| pair >> 32 ^ 0x8080_8080);
             totals = cast(s.dot_lanes(cast(totals), cast(odds), cast(evens)));
         }
-        totals.0.iter().fold(0u32, |start, &total| start.wrapping_sub(total))
+        // The codes of the weights that make up for the caps are each one too large.
+        totals.0.iter().fold(capped[0].wrapping_neg(), |start, &total| start.wrapping_sub(total))
     })
 }
 
@@ -75,8 +80,13 @@ fn sum<S: Simd>(
         }
     }
     for ((first, sums), row_terms) in panels.step_by(P).zip(sums.chunks_mut(tokens.len())).zip(&row_terms) {
-        let panels = std::array::from_fn(|p| matrix.panel(first + p));
-        tokens.clone().zip(sums).for_each(|(token, sums)| correct(s, panels, row_terms, input.marks(token), sums));
+        let panels = array::from_fn(|p| matrix.panel(first + p));
+        let tokens = tokens.clone();
+        vectorized!(s, {
+            for (token, sums) in tokens.zip(sums) {
+                correct(s, panels, row_terms, input.capped(token), sums);
+            }
+        });
     }
 }
 
@@ -119,26 +129,15 @@ fn tiles<S: Simd, const T: usize>(s: S, strip: &Strip<P>, steps: usize, x: &[[Sl
     })
 }
 
-/// Takes off the rows' terms, and adds the weights of the columns that were capped.
-fn correct<S: Simd>(s: S, panels: [&[Line]; P], row_terms: &[Line; P], marks: &[u64], sums: &mut [Line; P]) {
-    vectorized!(s, {
-        let mut totals = *sums;
-        for p in 0..P {
-            for row in 0..LANES {
-                totals[p].0[row] = totals[p].0[row].wrapping_sub(row_terms[p].0[row]);
-            }
+/// Takes off the rows' terms, and adds the codes of the columns that were capped.
+#[inline(always)]
+fn correct<S: Simd>(s: S, panels: [&[Line]; P], row_terms: &[Line; P], capped: &[u32], sums: &mut [Line; P]) {
+    for p in 0..P {
+        let mut totals = cast(array::from_fn::<_, LANES, _>(|row| sums[p].0[row].wrapping_sub(row_terms[p].0[row])));
+        for column in capped.iter().map(|&column| column as usize) {
+            let codes = s.and(s.shift_right(cast(panels[p][column / 16]), ternary_shift(column % 16)), 3);
+            totals = s.dot_lanes(totals, codes, cast([1u32; LANES]));
         }
-        for (index, mut marks) in marks.iter().copied().enumerate() {
-            while marks != 0 {
-                let column = 64 * index + marks.trailing_zeros() as usize;
-                marks &= marks - 1;
-                for p in 0..P {
-                    for (total, word) in totals[p].0.iter_mut().zip(panels[p][column / 16].0) {
-                        *total = total.wrapping_add(word >> ternary_shift(column % 16) & 3).wrapping_sub(1);
-                    }
-                }
-            }
-        }
-        *sums = totals;
-    })
+        sums[p] = cast(totals);
+    }
 }

@@ -4,12 +4,8 @@ use bytemuck::Zeroable;
 
 use super::format::{Format, Math};
 use super::input::{SLAB_STEPS, Slab};
-use crate::simd::{Line, Simd, prefetch};
+use crate::simd::{Line, Simd, prefetch, prefetch_stream};
 use crate::weights::Packed;
-
-/// How far ahead of its reads a stream of weights is prefetched. Four streams then have about as many lines in flight
-/// as a core can.
-pub const PREFETCH_LINES: usize = 10;
 
 /// The operand that comes from far away, and so is prefetched.
 #[derive(Clone, Copy)]
@@ -50,9 +46,7 @@ pub fn accumulate<S: Simd, F: Format, const P: usize, const T: usize>(
         for line in start..end {
             add_line::<S, F, P, T>(s, &panels, tokens, line, &mut runs);
             match streamed {
-                Streamed::Weights => {
-                    panels.iter().for_each(|panel| prefetch(panel.as_ptr().wrapping_add(line + PREFETCH_LINES)));
-                }
+                Streamed::Weights => panels.iter().for_each(|panel| prefetch_stream(&panel[line])),
                 // Over a whole slab, this covers the next tile's tokens.
                 Streamed::Tokens => {
                     prefetch(tokens.as_ptr_range().end.cast::<[u32; T]>().wrapping_add(line * F::STEPS))

@@ -8,12 +8,8 @@ use ternion_plan::{Affine, DType, Factors, Form};
 use super::codes::{Codes, digits};
 use super::input::Run;
 use crate::kernels::linear::format::{Bf16, F16, Format};
-use crate::simd::{Line, Simd, VectorMath, prefetch_early};
+use crate::simd::{Line, Simd, VectorMath, prefetch_stream};
 use crate::weights::affine::{RUN_COLUMNS, RUN_STEPS, header_lines};
-
-/// How far ahead of its reads a stream of weights is prefetched: far enough that memory stays busy through the bursts
-/// of arithmetic between reads.
-const PREFETCH_LINES: usize = 128;
 
 /// Repeats a block for each step of a run. The compiler would not unroll a loop this long, and each step's shifts
 /// must be constants.
@@ -53,7 +49,7 @@ pub fn products<S: Simd, C: Codes, const P: usize, const T: usize>(
         for p in 0..P {
             stored[p] = read_header(s, affine.scales, &panels[p][header..]);
             if affine.factors().is_some() {
-                panels[p][header + 1..header + header_lines].iter().for_each(prefetch_after);
+                panels[p][header + 1..header + header_lines].iter().for_each(prefetch_stream);
                 continue;
             }
             for t in 0..T {
@@ -65,7 +61,6 @@ pub fn products<S: Simd, C: Codes, const P: usize, const T: usize>(
             let (mut codes, mut x) = ([&panels[0][..0]; P], [&tokens[0][run]; T]);
             for p in 0..P {
                 codes[p] = &panels[p][line..][..C::BITS];
-                codes[p].iter().for_each(prefetch_after);
             }
             for t in 0..T {
                 x[t] = &tokens[t][run];
@@ -123,20 +118,15 @@ fn factors<S: Simd>(s: S, kind: Factors, bytes: S::Words, half: u32) -> [S::Floa
     ]
 }
 
-#[inline(always)]
-fn prefetch_after(line: &Line) {
-    prefetch_early(std::ptr::from_ref(line).wrapping_add(PREFETCH_LINES));
-}
-
 /// The scales and the biases at the start of `lines`.
 #[inline(always)]
 fn read_header<S: Simd>(s: S, dtype: DType, lines: &[Line]) -> [S::Floats; 2] {
-    prefetch_after(&lines[0]);
+    prefetch_stream(&lines[0]);
     match dtype {
         DType::F16 => cast([F16::decode(s, &lines[0], 0), F16::decode(s, &lines[0], 1)]),
         DType::BF16 => cast([Bf16::decode(s, &lines[0], 0), Bf16::decode(s, &lines[0], 1)]),
         DType::F32 | DType::I8 | DType::U32 => {
-            prefetch_after(&lines[1]);
+            prefetch_stream(&lines[1]);
             cast([lines[0], lines[1]])
         }
     }
@@ -178,6 +168,9 @@ fn add_digit<S: Simd, C: Codes, const P: usize, const T: usize>(
     let mut partial = [[S::Words::zeroed(); P]; T];
     for_steps!(step => {
         for p in 0..if steps.contains(&step) { P } else { 0 } {
+            if place == 0 {
+                codes[p][step * C::BITS / RUN_STEPS..(step + 1) * C::BITS / RUN_STEPS].iter().for_each(prefetch_stream);
+            }
             let digits = digits::<S, C>(s, codes[p], step, (place, width));
             for t in 0..T {
                 let before = if step.is_multiple_of(steps_at_once) { s.begin_dots(&sums[t][p]) } else { partial[t][p] };
