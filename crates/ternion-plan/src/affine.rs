@@ -60,6 +60,7 @@ impl Table {
     }
 
     /// By code.
+    #[inline]
     pub const fn entries(self) -> [u8; 16] {
         match self {
             Self::NonLinear => [1, 24, 45, 63, 79, 93, 106, 118, 129, 141, 153, 166, 181, 197, 217, 241],
@@ -70,6 +71,7 @@ impl Table {
 
 impl Factors {
     /// The columns that share them.
+    #[inline]
     pub const fn group(self) -> usize {
         match self {
             Self::Bytes => 32,
@@ -106,11 +108,13 @@ impl Affine {
     ];
 
     /// The format with a stored scale and bias for each group.
+    #[inline]
     pub const fn plain(bits: usize, group: usize, scales: DType) -> Self {
         Self { bits, group, scales, form: Form::Plain }
     }
 
     /// The nested format of two to six bits.
+    #[inline]
     pub const fn nested(bits: usize) -> Self {
         let factors = match bits {
             2 => Factors::Nibbles,
@@ -121,6 +125,7 @@ impl Affine {
     }
 
     /// The format with this table. MXFP4's scales are powers of two, over the range of bf16.
+    #[inline]
     pub const fn tabled(table: Table) -> Self {
         let scales = if matches!(table, Table::Fp4) { DType::BF16 } else { DType::F16 };
         Self { bits: 4, group: 32, scales, form: Form::Tabled(table) }
@@ -134,6 +139,7 @@ impl Affine {
     }
 
     /// The factors, if it is nested.
+    #[inline]
     pub const fn factors(self) -> Option<Factors> {
         if let Form::Nested(factors) = self.form { Some(factors) } else { None }
     }
@@ -144,6 +150,7 @@ impl Affine {
     }
 
     /// The columns under one stored scale.
+    #[inline]
     pub const fn span(self) -> usize {
         if self.factors().is_some() { Self::BLOCK } else { self.group }
     }

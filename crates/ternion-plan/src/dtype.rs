@@ -24,6 +24,7 @@ impl DType {
     pub const FLOATS: [Self; 3] = [Self::F32, Self::F16, Self::BF16];
 
     /// Bytes per element.
+    #[inline]
     pub fn size(self) -> usize {
         match self {
             Self::F32 | Self::U32 => 4,

@@ -30,41 +30,38 @@ macro_rules! for_steps {
 pub fn products<S: Simd, C: Codes, const P: usize, const T: usize>(
     s: S,
     affine: Affine,
-    mut panels: [&[Line]; P],
-    mut tokens: [&[Run]; T],
+    panels: [&[Line]; P],
+    tokens: [&[Run]; T],
 ) -> [[S::Floats; P]; T] {
     let affine = match C::FORM {
         Form::Plain => Affine { form: C::FORM, ..affine },
         Form::Nested(_) => Affine::nested(C::BITS),
         Form::Tabled(table) => Affine::tabled(table),
     };
-    // Equal lengths let one check serve them all.
-    let (lines, runs, span_runs) = (panels[0].len(), tokens[0].len(), affine.span() / RUN_COLUMNS);
-    panels.iter_mut().for_each(|panel| *panel = &panel[..lines]);
-    tokens.iter_mut().for_each(|token| *token = &token[..runs]);
-    let header_lines = header_lines(affine);
+    let (runs, span_runs, header_lines) = (tokens[0].len(), affine.span() / RUN_COLUMNS, header_lines(affine));
+    // Checked once, because with a single token the loop is short of time for more.
+    let lines = runs / span_runs * (header_lines + span_runs * C::BITS);
+    assert!(runs.is_multiple_of(span_runs) && tokens.iter().all(|token| token.len() == runs));
+    assert!(header_lines >= 1 && panels.iter().all(|panel| panel.len() == lines));
     let (mut sums, mut line, mut run) = ([[s.zero(); P]; T], 0, 0);
     while run < runs {
-        let (header, mut stored) = (line, [[s.zero(); 2]; P]);
-        for p in 0..P {
-            stored[p] = read_header(s, affine.scales, &panels[p][header..]);
-            if affine.factors().is_some() {
-                panels[p][header + 1..header + header_lines].iter().for_each(prefetch_stream);
-                continue;
-            }
-            for t in 0..T {
-                sums[t][p] = s.mul_add(stored[p][1], s.splat(tokens[t][run].totals[0]), sums[t][p]);
+        // SAFETY: `run` starts a span, and the panels and the tokens have whole spans, as many as each other.
+        let (headers, x) = unsafe { (parts(panels, line, header_lines), parts(tokens, run, 1)) };
+        let stored = read_headers(s, affine.scales, headers);
+        if affine.factors().is_some() {
+            prefetch_lines(headers, 1..header_lines);
+        } else {
+            for p in 0..P {
+                for t in 0..T {
+                    sums[t][p] = s.mul_add(stored[p][1], s.splat(x[t][0].totals[0]), sums[t][p]);
+                }
             }
         }
         line += header_lines;
         for within in 0..span_runs {
-            let (mut codes, mut x) = ([&panels[0][..0]; P], [&tokens[0][run]; T]);
-            for p in 0..P {
-                codes[p] = &panels[p][line..][..C::BITS];
-            }
-            for t in 0..T {
-                x[t] = &tokens[t][run];
-            }
+            // SAFETY: the run is in the same span.
+            let (codes, x) = unsafe { (parts(panels, line, C::BITS), parts(tokens, run, 1).map(|runs| &runs[0])) };
+            prefetch_lines(codes, 0..C::BITS);
             // A run has one group, or a part of one, or else two.
             macro_rules! add_group {
                 ($half:expr, $steps:expr) => {{
@@ -72,7 +69,7 @@ pub fn products<S: Simd, C: Codes, const P: usize, const T: usize>(
                     for p in 0..P {
                         let [mut scales, biases] = stored[p];
                         if let Some(kind) = affine.factors() {
-                            let bytes = s.shift_right(cast(panels[p][header + 1 + within / 2]), within as u32 % 2 * 16);
+                            let bytes = s.shift_right(cast(headers[p][1 + within / 2]), within as u32 % 2 * 16);
                             let [of_scale, of_bias] = factors(s, kind, bytes, $half);
                             let biases = biases * of_bias;
                             scales = scales * of_scale;
@@ -118,18 +115,48 @@ fn factors<S: Simd>(s: S, kind: Factors, bytes: S::Words, half: u32) -> [S::Floa
     ]
 }
 
-/// The scales and the biases at the start of `lines`.
+/// # Safety
+/// Each of `slices` must have `len` elements from `start`.
 #[inline(always)]
-fn read_header<S: Simd>(s: S, dtype: DType, lines: &[Line]) -> [S::Floats; 2] {
-    prefetch_stream(&lines[0]);
-    match dtype {
-        DType::F16 => cast([F16::decode(s, &lines[0], 0), F16::decode(s, &lines[0], 1)]),
-        DType::BF16 => cast([Bf16::decode(s, &lines[0], 0), Bf16::decode(s, &lines[0], 1)]),
-        DType::F32 | DType::I8 | DType::U32 => {
-            prefetch_stream(&lines[1]);
-            cast([lines[0], lines[1]])
+unsafe fn parts<E, const N: usize>(mut slices: [&[E]; N], start: usize, len: usize) -> [&[E]; N] {
+    for slice in &mut slices {
+        // SAFETY: the caller vouches for it.
+        *slice = unsafe { slice.get_unchecked(start..start + len) };
+    }
+    slices
+}
+
+#[inline(always)]
+fn prefetch_lines<const P: usize>(panels: [&[Line]; P], lines: Range<usize>) {
+    for line in lines {
+        for panel in panels {
+            prefetch_stream(&panel[line]);
         }
     }
+}
+
+/// The scales and the biases that start each of `headers`.
+#[inline(always)]
+fn read_headers<S: Simd, const P: usize>(s: S, dtype: DType, headers: [&[Line]; P]) -> [[S::Floats; 2]; P] {
+    let mut stored = [[s.zero(); 2]; P];
+    prefetch_lines(headers, 0..1);
+    macro_rules! read {
+        ($lines:ident => $numbers:expr) => {
+            for p in 0..P {
+                let $lines = headers[p];
+                stored[p] = cast($numbers);
+            }
+        };
+    }
+    match dtype {
+        DType::F16 => read!(lines => [F16::decode(s, &lines[0], 0), F16::decode(s, &lines[0], 1)]),
+        DType::BF16 => read!(lines => [Bf16::decode(s, &lines[0], 0), Bf16::decode(s, &lines[0], 1)]),
+        DType::F32 | DType::I8 | DType::U32 => {
+            prefetch_lines(headers, 1..2);
+            read!(lines => [lines[0], lines[1]]);
+        }
+    }
+    stored
 }
 
 /// The exact dot products over some of a run's steps.
@@ -168,9 +195,6 @@ fn add_digit<S: Simd, C: Codes, const P: usize, const T: usize>(
     let mut partial = [[S::Words::zeroed(); P]; T];
     for_steps!(step => {
         for p in 0..if steps.contains(&step) { P } else { 0 } {
-            if place == 0 {
-                codes[p][step * C::BITS / RUN_STEPS..(step + 1) * C::BITS / RUN_STEPS].iter().for_each(prefetch_stream);
-            }
             let digits = digits::<S, C>(s, codes[p], step, (place, width));
             for t in 0..T {
                 let before = if step.is_multiple_of(steps_at_once) { s.begin_dots(&sums[t][p]) } else { partial[t][p] };
