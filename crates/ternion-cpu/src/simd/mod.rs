@@ -262,6 +262,6 @@ pub fn prefetch_early<T>(address: *const T) {
 /// arithmetic between reads. Streams come fastest when they take turns line by line.
 #[inline(always)]
 pub fn prefetch_stream(line: &Line) {
-    const LINES_AHEAD: usize = 48;
+    const LINES_AHEAD: usize = 64;
     prefetch_early(std::ptr::from_ref(line).wrapping_add(LINES_AHEAD));
 }

@@ -60,7 +60,9 @@ pub(super) use with_codes;
 pub fn digits<S: Simd, C: Codes>(s: S, run: &[Line], step: usize, (place, width): (u32, u32)) -> S::Words {
     let mut codes = S::Words::zeroed();
     for Field { line, shift, mask, place } in fields(C::BITS, step) {
-        codes = s.or(codes, s.shift_left(s.and(s.shift_right(cast(run[line]), shift), mask), place));
+        if mask != 0 {
+            codes = s.or(codes, s.shift_left(s.and(s.shift_right(cast(run[line]), shift), mask), place));
+        }
     }
     let mask = (1 << width) - 1;
     let Some(table) = C::TABLE else { return s.and(s.shift_right(codes, place), mask * 0x0101_0101) };

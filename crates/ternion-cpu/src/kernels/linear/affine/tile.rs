@@ -1,5 +1,6 @@
 //! The inner loop of an affine product: `P` panels by `T` tokens over all columns, with the sums in registers.
 
+use std::hint::black_box;
 use std::ops::Range;
 
 use bytemuck::{Zeroable, cast};
@@ -60,8 +61,7 @@ pub fn products<S: Simd, C: Codes, const P: usize, const T: usize>(
         line += header_lines;
         for within in 0..span_runs {
             // SAFETY: the run is in the same span.
-            let (codes, x) = unsafe { (parts(panels, line, C::BITS), parts(tokens, run, 1).map(|runs| &runs[0])) };
-            prefetch_lines(codes, 0..C::BITS);
+            let (codes, x) = unsafe { (parts(panels, line, C::BITS), parts(tokens, run, 1)) };
             // A run has one group, or a part of one, or else two.
             macro_rules! add_group {
                 ($half:expr, $steps:expr) => {{
@@ -74,11 +74,11 @@ pub fn products<S: Simd, C: Codes, const P: usize, const T: usize>(
                             let biases = biases * of_bias;
                             scales = scales * of_scale;
                             for t in 0..T {
-                                sums[t][p] = s.mul_add(biases, s.splat(x[t].totals[$half]), sums[t][p]);
+                                sums[t][p] = s.mul_add(biases, s.splat(x[t][0].totals[$half]), sums[t][p]);
                             }
                         }
                         for t in 0..T {
-                            let scales = scales * s.splat(x[t].step);
+                            let scales = scales * s.splat(x[t][0].step);
                             sums[t][p] = s.mul_add(s.to_floats(cast(dots[t][p])), scales, sums[t][p]);
                         }
                     }
@@ -164,10 +164,18 @@ fn read_headers<S: Simd, const P: usize>(s: S, dtype: DType, headers: [&[Line]; 
 fn dots<S: Simd, C: Codes, const P: usize, const T: usize>(
     s: S,
     codes: [&[Line]; P],
-    x: [&Run; T],
+    x: [&[Run]; T],
     steps: Range<usize>,
 ) -> [[Line; P]; T] {
     let mut sums = [[Line::ZERO; P]; T];
+    let fits_one_pass = const { C::LEVEL_BITS <= if S::HAS_DOT_PRODUCT { S::CODE_BITS } else { 4 } };
+    if const { T == 1 && C::BITS.is_power_of_two() } && fits_one_pass && steps.len() == RUN_STEPS {
+        add_line_by_line::<S, C, P>(s, codes, &x[0][0], &mut sums[0]);
+        return sums;
+    }
+    if steps.start == 0 {
+        prefetch_lines(codes, 0..C::BITS);
+    }
     if const { C::LEVEL_BITS <= S::CODE_BITS } {
         add_digit::<S, C, P, T>(s, codes, x, &steps, (0, C::LEVEL_BITS as u32), &mut sums);
         return sums;
@@ -181,12 +189,34 @@ fn dots<S: Simd, C: Codes, const P: usize, const T: usize>(
     sums
 }
 
+/// A whole run for one token, whose pace is that of memory. Reads come faster evenly than in a burst for each run.
+#[inline(always)]
+fn add_line_by_line<S: Simd, C: Codes, const P: usize>(s: S, codes: [&[Line]; P], x: &Run, sums: &mut [Line; P]) {
+    let (mut partial, line_steps) = ([S::Words::zeroed(); P], RUN_STEPS / C::BITS);
+    for p in 0..P {
+        partial[p] = s.begin_dots(&sums[p]);
+    }
+    // If the compiler knew the count, it would unroll the loop and gather the reads.
+    for line in 0..black_box(C::BITS).min(C::BITS) {
+        prefetch_lines(codes, line..line + 1);
+        for p in 0..P {
+            for step in 0..line_steps {
+                let digits = digits::<S, C>(s, &codes[p][line..], step, (0, C::LEVEL_BITS as u32));
+                partial[p] = s.dot(partial[p], digits, x.codes[line * line_steps + step]);
+            }
+        }
+    }
+    for p in 0..P {
+        s.end_dots(partial[p], &mut sums[p]);
+    }
+}
+
 /// Adds to `sums` the dot products with the `width` bits of each code from `place`.
 #[inline(always)]
 fn add_digit<S: Simd, C: Codes, const P: usize, const T: usize>(
     s: S,
     codes: [&[Line]; P],
-    x: [&Run; T],
+    x: [&[Run]; T],
     steps: &Range<usize>,
     (place, width): (u32, u32),
     sums: &mut [[Line; P]; T],
@@ -198,7 +228,7 @@ fn add_digit<S: Simd, C: Codes, const P: usize, const T: usize>(
             let digits = digits::<S, C>(s, codes[p], step, (place, width));
             for t in 0..T {
                 let before = if step.is_multiple_of(steps_at_once) { s.begin_dots(&sums[t][p]) } else { partial[t][p] };
-                partial[t][p] = s.dot(before, digits, x[t].codes[step]);
+                partial[t][p] = s.dot(before, digits, x[t][0].codes[step]);
                 if (step + 1).is_multiple_of(steps_at_once) {
                     s.end_dots(partial[t][p], &mut sums[t][p]);
                 }
