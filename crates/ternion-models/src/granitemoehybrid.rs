@@ -9,7 +9,7 @@ use crate::{llama, mamba2};
 
 pub fn layer(net: &mut Decoder<'_>, x: Value) -> Result<Value> {
     let x = net.residual("input_layernorm", x, mixer)?;
-    net.residual("post_attention_layernorm", x, feed_forward)
+    net.closing_residual("post_attention_layernorm", x, feed_forward)
 }
 
 fn mixer(net: &mut Decoder<'_>, x: Value) -> Result<Value> {

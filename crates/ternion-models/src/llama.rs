@@ -7,7 +7,7 @@ use crate::decoder::Decoder;
 
 pub fn layer(net: &mut Decoder<'_>, x: Value) -> Result<Value> {
     let x = net.residual("input_layernorm", x, attention)?;
-    net.residual("post_attention_layernorm", x, feed_forward)
+    net.closing_residual("post_attention_layernorm", x, feed_forward)
 }
 
 pub fn attention(net: &mut Decoder<'_>, x: Value) -> Result<Value> {

@@ -10,7 +10,7 @@ use crate::{qwen2_moe, qwen3_next};
 pub fn layer(net: &mut Decoder<'_>, x: Value) -> Result<Value> {
     let mixer = if net.layer.mixer == Mixer::Recurrence { linear_attention } else { qwen3_next::attention };
     let x = net.residual("input_layernorm", x, mixer)?;
-    net.residual("post_attention_layernorm", x, qwen2_moe::feed_forward)
+    net.closing_residual("post_attention_layernorm", x, qwen2_moe::feed_forward)
 }
 
 fn linear_attention(net: &mut Decoder<'_>, x: Value) -> Result<Value> {

@@ -7,5 +7,5 @@ use crate::{qwen2_moe, qwen3};
 
 pub fn layer(net: &mut Decoder<'_>, x: Value) -> Result<Value> {
     let x = net.residual("input_layernorm", x, qwen3::attention)?;
-    net.residual("post_attention_layernorm", x, qwen2_moe::feed_forward)
+    net.closing_residual("post_attention_layernorm", x, qwen2_moe::feed_forward)
 }

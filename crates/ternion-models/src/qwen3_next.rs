@@ -9,7 +9,7 @@ use crate::qwen2_moe;
 pub fn layer(net: &mut Decoder<'_>, x: Value) -> Result<Value> {
     let mixer = if net.layer.mixer == Mixer::Recurrence { linear_attention } else { attention };
     let x = net.residual("input_layernorm", x, mixer)?;
-    net.residual("post_attention_layernorm", x, qwen2_moe::feed_forward)
+    net.closing_residual("post_attention_layernorm", x, qwen2_moe::feed_forward)
 }
 
 /// Qwen3's attention, times a sigmoid whose logits follow each head's query.

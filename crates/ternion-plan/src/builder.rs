@@ -223,8 +223,11 @@ impl Builder {
         self.record(x, heads * value_dim, |out| Op::Scan(Scan { shape, rule, x, steps, step_bias, rates, state, out }))
     }
 
-    /// Ends the body, and gives the rows of `x` whose logits are wanted.
+    /// Gives the rows of `x` whose logits are wanted. The first call ends the body.
     pub fn outputs(&mut self, x: Value) -> Value {
+        if x.rows == Rows::Outputs {
+            return x;
+        }
         self.graph.keep(x);
         self.body = take(&mut self.ops);
         let indices = self.ports.output_rows;

@@ -7,7 +7,7 @@ use crate::{Batch, Graph, Op, Value};
 pub enum Stage {
     /// From tokens to hidden states, filling the cache.
     Body,
-    /// From the hidden states of the output rows to their logits.
+    /// From the hidden states of the output rows to their logits, by way of any last block that only they need.
     Head,
     /// Applies penalties and biases to the logits. It runs only if a row has some.
     Penalize,

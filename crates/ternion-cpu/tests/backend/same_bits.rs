@@ -168,3 +168,34 @@ fn integer_sums_are_exact_at_the_extremes_of_every_code() {
         }
     }
 }
+
+#[test]
+fn quantized_sums_are_exact_when_many_codes_are_at_their_limits() {
+    let (tokens, rows, cols) = (23, 72, 1353);
+    let mut rig = Rig::new(tokens);
+    let code = |at: usize| match at / cols {
+        0 => 127,
+        1 => -127,
+        // The first column makes the scale one.
+        _ if at.is_multiple_of(cols) => 127,
+        _ => [127, 126, -127, -126, 0, 5][rig.below(6)],
+    };
+    let codes: Vec<i32> = (0..tokens * cols).map(code).collect();
+    let (x, out) = (rig.output(cols), rig.output(rows));
+    rig.set(x, &Vec::from_iter(codes.iter().map(|&code| code as f32)));
+    for kinds in [3, 4] {
+        let stored: Vec<u8> = (0..rows * cols).map(|_| rig.below(kinds) as u8).collect();
+        // A byte has a column of one row from each quarter.
+        let byte = |at| (0..4).fold(0, |byte, quarter| byte | stored[quarter * rows / 4 * cols + at] << (2 * quarter));
+        let weight = rig.packed(rows, cols, TERNARY, (0..rows / 4 * cols).map(byte).collect());
+        let (segments, finish) = (vec![Segment { weight, bias: None }], Finish::Store(vec![out]));
+        let op = Op::Linear(Linear { x, norm: None, precision: InputPrecision::Int8, segments, finish });
+        let dot = |x: &[i32], row: &[u8]| x.iter().zip(row).map(|(x, &code)| x * (i32::from(code) - 1)).sum::<i32>();
+        let expected = codes.chunks(cols).flat_map(|x| stored.chunks(cols).map(move |row| dot(x, row) as f32));
+        let expected: Vec<u32> = expected.map(f32::to_bits).collect();
+        for isa in isas() {
+            let got = rig.run(&mut CpuBackend::new(Some(2), Some(isa)).unwrap(), &op, tokens).unwrap();
+            assert!(got == expected, "{kinds} kinds of code on {isa}");
+        }
+    }
+}

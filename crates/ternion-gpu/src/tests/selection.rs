@@ -91,7 +91,11 @@ fn changing_any_inputs_dtype_changes_the_cache_key() {
 fn the_self_check_meets_every_kernel_that_an_op_can_be_given() {
     let choices = |target, cases: &[verify::Case]| -> BTreeSet<(&str, String)> {
         let kernel = |case: &verify::Case| Selector::new(target, case.class(), case.sizes).launches(&case.op).unwrap();
-        cases.iter().map(|case| (case.op.name(), kernel_name(&kernel(case)))).collect()
+        cases
+            .iter()
+            .filter(|case| !case.op.is_shortcut())
+            .map(|case| (case.op.name(), kernel_name(&kernel(case))))
+            .collect()
     };
     let (all, quick) = (verify::table(), verify::quick_table());
     for target in [GFX1151, GFX942] {

@@ -19,6 +19,7 @@ pub struct Decoder<'a> {
     weights: &'a dyn WeightSource,
     rotations: Option<Value>,
     prefix: String,
+    is_last_layer: bool,
 }
 
 impl<'a> Decoder<'a> {
@@ -33,9 +34,18 @@ impl<'a> Decoder<'a> {
         let turn = |it| plan.rotations(rope::frequencies(it, &config.rope_divisors), rope::magnitude(it));
         let rotations = config.attention.rope.as_ref().map(turn);
 
-        let mut net = Self { config, layer: config.layers[0], plan, weights, rotations, prefix: String::new() };
+        let mut net = Self {
+            config,
+            layer: config.layers[0],
+            plan,
+            weights,
+            rotations,
+            prefix: String::new(),
+            is_last_layer: false,
+        };
         for (index, &kind) in config.layers.iter().enumerate() {
             (net.layer, net.prefix) = (kind, format!("model.layers.{index}."));
+            net.is_last_layer = index + 1 == config.layers.len();
             x = layer(&mut net, x)?;
         }
 
@@ -60,6 +70,18 @@ impl<'a> Decoder<'a> {
         let h = self.rms_norm(norm, x)?;
         let h = block(self, h)?;
         Ok(self.plan.add(x, h))
+    }
+
+    /// Like [`Self::residual`], for the feed-forward block that ends a layer. No other token reads the result of the
+    /// last layer's, so if that one is dense it takes only the tokens whose logits are wanted.
+    pub fn closing_residual(
+        &mut self,
+        norm: &str,
+        x: Value,
+        block: fn(&mut Decoder<'_>, Value) -> Result<Value>,
+    ) -> Result<Value> {
+        let x = if self.is_last_layer && !self.layer.sparse { self.plan.outputs(x) } else { x };
+        self.residual(norm, x, block)
     }
 
     pub fn rms_norm(&mut self, module: &str, x: Value) -> Result<Value> {

@@ -151,7 +151,7 @@ fn the_head_has_a_screen_unless_it_is_switched_off_or_quantized_or_memory_is_sho
 #[test]
 fn plan_marks_fallbacks() {
     let plan = |flags: &[&str]| ternion(&[&["plan", "-m", STORY], flags].concat(), b"").stdout;
-    assert!(plan(&[]).contains("6 times:") && !plan(&[]).contains("fallback"));
+    assert!(plan(&[]).contains("5 times:") && !plan(&[]).contains("fallback"));
     let partly = plan(&["--no-fuse", "bitlinear"]);
     assert!(partly.contains("(fallback of bitlinear_matmul)") && !partly.contains("(fallback of attention)"));
 }

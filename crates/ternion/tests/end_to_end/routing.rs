@@ -19,8 +19,9 @@ fn blueprint(backend: &dyn Backend, no_fuse: NoFuse) -> ternion_engine::Result<B
 /// The ops of one layer in decode, given that two come before the six layers.
 fn decode_layer(blueprint: &Blueprint) -> Vec<&'static str> {
     let body = blueprint.routines.iter().find(|routine| (routine.stage, routine.class) == (Stage::Body, RowClass::One));
-    let layers = &body.unwrap().steps[2..];
-    layers.chunks(layers.len() / 6).nth(2).unwrap().iter().map(|step| step.op.name()).collect()
+    let names: Vec<_> = body.unwrap().steps[2..].iter().map(|step| step.op.name()).collect();
+    let attentions: Vec<_> = (0..names.len()).filter(|&at| names[at] == "attention").collect();
+    names.chunks(attentions[2] - attentions[1]).nth(2).unwrap().to_vec()
 }
 
 #[test]
