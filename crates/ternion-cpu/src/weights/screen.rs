@@ -88,13 +88,13 @@ fn copy_panel<S: Simd>(s: S, encoding: Encoding, panel: &[Line], format: Affine,
             let per_unit = s.splat(1.0) / scale;
             for (line, four) in lines[1..].iter_mut().zip(weights.as_chunks::<4>().0) {
                 let mut codes = cast(Line::ZERO);
-                for byte in 0..4 {
+                for (byte, &weight) in four.iter().enumerate() {
                     // A NaN, as from a scale of zero, becomes the code zero.
-                    let code = s.min(s.max((four[byte] - bias) * per_unit, s.zero()), s.splat(LARGEST_CODE));
+                    let code = s.min(s.max((weight - bias) * per_unit, s.zero()), s.splat(LARGEST_CODE));
                     let code = s.and(cast(code + s.splat(ROUNDER)), 0xff);
                     codes = s.or(codes, s.shift_left(code, 8 * byte as u32));
                     let copied = s.mul_add(s.to_floats(code), scale, bias);
-                    errors = s.mul_add(four[byte] - copied, four[byte] - copied, errors);
+                    errors = s.mul_add(weight - copied, weight - copied, errors);
                     copies = s.mul_add(copied, copied, copies);
                 }
                 *line = cast(codes);
