@@ -17,7 +17,6 @@ from typing import Any
 import mlx.core as mx
 import mlx_lm
 import numpy as np
-
 from fixtures.converted import inputs_rounded_to_int8
 
 STORY = (
@@ -54,7 +53,7 @@ def check(ternion: str, source: str, width: str, folder: Path) -> tuple[bool, st
     try:
         model, tokenizer = mlx_lm.load(str(folder))[:2]
         as_stored = logprobs(model, ours["tokens"])
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001 - mlx-lm refuses a model with errors of many types
         return bool(warnings), f"mlx-lm fails with {error!r:.100} {' '.join(warnings)}"
     model.set_dtype(mx.float32)
     exact = logprobs(model, ours["tokens"])

@@ -9,14 +9,16 @@ The checkpoint's scales must multiply, and its tokenizer must be byte-level BPE 
 import json
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import gguf
 import ml_dtypes  # noqa: F401  (It gives numpy bfloat16.)
 import numpy as np
 from safetensors.numpy import load_file
 
-ARCHITECTURE, I2_S = "bitnet-b1.58", 36
+ARCHITECTURE = "bitnet-b1.58"
+# The gguf package has no name for this type, and writes the number as it is.
+I2_S = cast(gguf.GGMLQuantizationType, 36)
 SIZES = {
     "block_count": "num_hidden_layers",
     "context_length": "max_position_embeddings",
