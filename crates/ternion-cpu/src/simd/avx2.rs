@@ -104,6 +104,24 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn half_sums(self, [a, b, c, d]: [Floats; 4]) -> [[f32; 4]; 2] {
+        /// Adds two shuffles of the same vectors.
+        macro_rules! fold {
+            ($first:expr, $second:expr, $a:expr, $b:expr) => {
+                halves!(
+                    _mm256_add_ps,
+                    [$first($a[0], $b[0]), $first($a[1], $b[1])],
+                    [$second($a[0], $b[0]), $second($a[1], $b[1])]
+                )
+            };
+        }
+        let ab = fold!(_mm256_unpacklo_ps, _mm256_unpackhi_ps, a.0, b.0);
+        let cd = fold!(_mm256_unpacklo_ps, _mm256_unpackhi_ps, c.0, d.0);
+        let [low, high] = fold!(_mm256_shuffle_ps::<0b01_00_01_00>, _mm256_shuffle_ps::<0b11_10_11_10>, ab, cd);
+        cast(avx2!(_mm256_add_ps(_mm256_blend_ps::<0xf0>(low, high), _mm256_permute2f128_ps::<0x21>(low, high))))
+    }
+
+    #[inline(always)]
     fn maxima(self, [a, b, c, d]: [Floats; 4]) -> [f32; 4] {
         let ac = halves!(_mm256_max_ps, [a.0[0], c.0[0]], [a.0[1], c.0[1]]);
         let bd = halves!(_mm256_max_ps, [b.0[0], d.0[0]], [b.0[1], d.0[1]]);
@@ -198,5 +216,17 @@ impl Simd for Avx2 {
     fn end_dots(self, run: Words, sums: &mut Line) {
         let (widened, before) = (halves!(_mm256_madd_epi16, run, [_mm256_set1_epi16(1); 2]), cast::<_, Words>(*sums));
         *sums = cast(halves!(_mm256_add_epi32, before, widened));
+    }
+
+    #[inline(always)]
+    fn settle<const T: usize>(self, sum: Words) -> Words {
+        #[inline]
+        #[target_feature(enable = "avx2")]
+        fn hide(mut sum: __m256i) -> __m256i {
+            // SAFETY: there is no instruction.
+            unsafe { std::arch::asm!("/* {} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+            sum
+        }
+        if T > 1 { halves!(hide, sum) } else { sum }
     }
 }

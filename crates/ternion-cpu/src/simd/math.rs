@@ -48,22 +48,35 @@ pub trait VectorMath: Simd {
     /// `e^x`, to about two units in the last place. It is zero below -87, and stops growing at 88.
     #[inline(always)]
     fn exp(self, x: Self::Floats) -> Self::Floats {
+        self.exps([x])[0]
+    }
+
+    /// The same for several vectors in step. Alone, each instruction waits for the one before.
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "the indices name registers once the loops are unrolled")]
+    fn exps<const N: usize>(self, x: [Self::Floats; N]) -> [Self::Floats; N] {
         // Adding 1.5 * 2^23 leaves a rounded integer in the low bits, and 127 more makes that a biased exponent.
         const ROUNDER: f32 = 12_582_912.0 + 127.0;
         // The first part has few enough bits that its product with any exponent is exact.
         const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
-        let floor = self.splat(-87.0);
-        let clamped = self.min(self.splat(88.0), self.max(floor, x));
-        let rounded = self.mul_add(clamped, self.splat(std::f32::consts::LOG2_E), self.splat(ROUNDER));
-        let exponent = rounded - self.splat(ROUNDER);
-        let rest = self.mul_add(exponent, self.splat(-LN_2[0]), clamped);
-        let rest = self.mul_add(exponent, self.splat(-LN_2[1]), rest);
-        let mut series = self.splat(1.0 / 720.0);
-        for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
-            series = self.mul_add(series, rest, self.splat(coefficient));
+        let (floor, mut rounded, mut rest, mut series) = (self.splat(-87.0), x, x, [self.splat(1.0 / 720.0); N]);
+        for i in 0..N {
+            let clamped = self.min(self.splat(88.0), self.max(floor, x[i]));
+            rounded[i] = self.mul_add(clamped, self.splat(std::f32::consts::LOG2_E), self.splat(ROUNDER));
+            let exponent = rounded[i] - self.splat(ROUNDER);
+            rest[i] =
+                self.mul_add(exponent, self.splat(-LN_2[1]), self.mul_add(exponent, self.splat(-LN_2[0]), clamped));
         }
-        let power_of_two: Self::Floats = cast(self.shift_left(cast(rounded), 23));
-        self.if_less(x, floor, self.zero(), series * power_of_two)
+        for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+            for i in 0..N {
+                series[i] = self.mul_add(series[i], rest[i], self.splat(coefficient));
+            }
+        }
+        for i in 0..N {
+            let power_of_two: Self::Floats = cast(self.shift_left(cast(rounded[i]), 23));
+            series[i] = self.if_less(x[i], floor, self.zero(), series[i] * power_of_two);
+        }
+        series
     }
 }
 

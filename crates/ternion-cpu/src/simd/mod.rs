@@ -79,6 +79,16 @@ pub trait Simd: Copy + Send + Sync {
     fn sums_in_lanes(self, [a, b, c, d]: [[Self::Floats; 4]; 4]) -> Self::Floats {
         cast([self.sums(a), self.sums(b), self.sums(c), self.sums(d)])
     }
+    /// The same for the low halves of four vectors, and for their high halves.
+    #[inline(always)]
+    fn half_sums(self, x: [Self::Floats; 4]) -> [[f32; 4]; 2] {
+        // The compiler drops an addition of minus zero.
+        let (x, mut apart): ([[[f32; LANES / 2]; 2]; 4], _) = (cast(x), [[[[-0.0; LANES / 2]; 2]; 4]; 2]);
+        for (vector, [low, high]) in x.into_iter().enumerate() {
+            (apart[0][vector][0], apart[1][vector][0]) = (low, high);
+        }
+        [self.sums(cast(apart[0])), self.sums(cast(apart[1]))]
+    }
     /// The largest lane of each of four vectors. None may be NaN.
     fn maxima(self, x: [Self::Floats; 4]) -> [f32; 4];
 
@@ -112,6 +122,13 @@ pub trait Simd: Copy + Send + Sync {
     fn dot(self, run: Self::Words, codes: Self::Words, x: u32) -> Self::Words;
     /// Ends the run, leaving the totals in `sums`.
     fn end_dots(self, run: Self::Words, sums: &mut Line);
+
+    /// Keeps the compiler from regrouping the additions to an integer sum, in a tile of `T` tokens. With several, it would
+    /// finish one sum at a time, which spills the weights and leaves each instruction waiting for the last.
+    #[inline(always)]
+    fn settle<const T: usize>(self, sum: Self::Words) -> Self::Words {
+        sum
+    }
 
     /// Whether [`Self::dot_lanes`] and two of [`Self::add_bytes`] take less time than two of [`Self::dot`].
     #[inline(always)]

@@ -6,14 +6,16 @@ use bytemuck::{Pod, Zeroable, cast};
 use half::f16;
 use ternion_plan::BLOCK_TOKENS;
 
-use crate::kernels::row::row;
-use crate::simd::{LANES, Line, Simd, VectorMath, prefetch_early, vectorized};
+use crate::simd::{LANES, Line, Simd, VectorMath, align_spills, prefetch_early, vectorized};
 
 /// The most query heads whose sums fit in registers. A larger group revisits each block while it is in cache.
 pub const HEADS_AT_ONCE: usize = 4;
 const QUAD: usize = LANES / HEADS_AT_ONCE;
 
 pub type Halves = [f16; LANES];
+/// The same vector of each head.
+pub type Heads = [Line; HEADS_AT_ONCE];
+type Quad = [[f32; HEADS_AT_ONCE]; QUAD];
 /// By slot and then by head.
 type Weights = [[f32; HEADS_AT_ONCE]; BLOCK_TOKENS];
 
@@ -22,8 +24,8 @@ type Weights = [[f32; HEADS_AT_ONCE]; BLOCK_TOKENS];
 #[repr(C, align(64))]
 pub struct Tally {
     /// The largest score so far, to which the weights are relative. It is the same for each slot of a quad.
-    tops: [[f32; HEADS_AT_ONCE]; QUAD],
-    totals: [[f32; HEADS_AT_ONCE]; QUAD],
+    tops: Quad,
+    totals: Quad,
 }
 
 impl Tally {
@@ -35,26 +37,43 @@ impl Tally {
     }
 }
 
+/// Asks for the next block's keys and values, a line for each that is read of this one's. Blocks are scattered, so the
+/// hardware cannot guess them. Two streams come faster in turn than one after the other.
+#[derive(Clone, Copy)]
+pub struct Ahead(pub [*const Line; 2]);
+
+impl Ahead {
+    /// Keeps pace with a read of this many [`Halves`].
+    #[inline(always)]
+    fn follow(&mut self, halves: usize) {
+        for _ in 0..halves * size_of::<Halves>() / size_of::<Line>() {
+            let [this, other] = self.0;
+            prefetch_early(this);
+            self.0 = [other, this.wrapping_add(1)];
+        }
+    }
+}
+
 /// The slots that a token sees, in one head of one block.
 #[derive(Clone, Copy)]
 pub struct Block<'a> {
     pub keys: &'a [Halves],
     pub values: &'a [Halves],
-    /// The vectors in a head.
-    pub vectors: usize,
-    /// The keys and the values to prefetch. Blocks are scattered, so the hardware cannot guess them.
-    pub next: [*const Line; 2],
+    /// At least one.
+    pub slots: usize,
+    pub ahead: Ahead,
 }
 
 impl Block<'_> {
-    /// Adds the block to the running results of `H` query heads.
-    pub fn absorb<S: Simd, const H: usize>(self, s: S, q: &[Line], sums: &mut [Line], tally: &mut Tally) {
+    /// Adds the block to the running results of `H` query heads. `q` and `sums` have an entry for each vector of a head.
+    pub fn absorb<S: Simd, const H: usize>(mut self, s: S, q: &[Heads], sums: &mut [Heads], tally: &mut Tally) {
         vectorized!(s, {
+            align_spills();
             let mut weights = [[f32::NEG_INFINITY; HEADS_AT_ONCE]; BLOCK_TOKENS];
             self.score::<S, H>(s, q, &mut weights);
             let decays = weigh(s, &mut weights, tally);
             let mut first = 0;
-            if const { S::ROOMY } {
+            if const { S::ROOMY || H == 1 } {
                 first = self.add_values::<S, H, 4>(s, first, &weights, decays, sums);
             }
             if const { S::ROOMY || H <= 2 } {
@@ -64,84 +83,118 @@ impl Block<'_> {
         })
     }
 
-    /// Keeps pace with reads of `STRIDE` vectors, after `done` of them. Two streams come faster than one and then the
-    /// other, so every four vectors that are read ask for a line of each.
-    #[inline(always)]
-    fn prefetch<const STRIDE: usize>(self, done: usize) {
-        if STRIDE == 4 || done.is_multiple_of(4) {
-            self.next.into_iter().for_each(|next| prefetch_early(next.wrapping_add(done / 4)));
-        }
-    }
-
     /// Fills in the scores of the slots that are seen.
     #[inline(always)]
-    fn score<S: Simd, const H: usize>(self, s: S, q: &[Line], scores: &mut Weights) {
-        let (slots, mut heads) = ((self.keys.len() / self.vectors).min(BLOCK_TOKENS), [q; H]);
-        for h in 0..H {
-            heads[h] = row(q, self.vectors, h);
+    fn score<S: Simd, const H: usize>(&mut self, s: S, q: &[Heads], scores: &mut Weights) {
+        let step = if S::ROOMY || H <= 2 { QUAD } else { 2 };
+        assert!(self.slots > 0 && self.keys.len() == self.slots * q.len());
+        for (first, scores) in (0..self.slots).step_by(step).zip(scores.chunks_exact_mut(step)) {
+            let mut keys = [self.keys; QUAD];
+            for k in 0..step {
+                // The last slot stands in for any past it.
+                let start = (first + k).min(self.slots - 1) * q.len();
+                // SAFETY: there is a head for each slot, as was asserted.
+                keys[k] = unsafe { self.keys.get_unchecked(start..start + q.len()) };
+            }
+            if const { S::ROOMY } {
+                scores.copy_from_slice(&self.score_quad::<S, H>(s, q, keys));
+            } else if const { H <= 2 } {
+                self.score_pairs::<S, H, 2>(s, q, keys, scores);
+            } else {
+                self.score_pairs::<S, H, 1>(s, q, keys, scores);
+            }
         }
-        let quads = if S::ROOMY { slots / QUAD } else { 0 };
-        for (quad, scores) in scores.as_chunks_mut::<QUAD>().0.iter_mut().enumerate().take(quads) {
-            *scores = cast(s.sums_in_lanes(self.products::<S, H, QUAD>(s, heads, QUAD * quad)));
-        }
-        for slot in QUAD * quads..slots {
-            scores[slot] = s.sums(self.products::<S, H, 1>(s, heads, slot)[0]);
-        }
+        scores[self.slots..].fill([f32::NEG_INFINITY; _]);
     }
 
-    /// The products with `K` keys from `first`, yet to be summed over the lanes.
     #[inline(always)]
-    fn products<S: Simd, const H: usize, const K: usize>(
-        self,
-        s: S,
-        heads: [&[Line]; H],
-        first: usize,
-    ) -> [[S::Floats; HEADS_AT_ONCE]; K] {
-        let (mut keys, mut products) = ([self.keys; K], [[s.zero(); HEADS_AT_ONCE]; K]);
-        for k in 0..K {
-            keys[k] = row(self.keys, self.vectors, first + k);
-        }
-        for at in 0..self.vectors {
-            self.prefetch::<K>(first * self.vectors + at * K);
-            for k in 0..K {
+    fn score_quad<S: Simd, const H: usize>(&mut self, s: S, q: &[Heads], keys: [&[Halves]; QUAD]) -> Quad {
+        let mut products = [[s.zero(); HEADS_AT_ONCE]; QUAD];
+        for at in 0..q.len() {
+            self.ahead.follow(QUAD);
+            for k in 0..QUAD {
                 let key = s.widen_f16(&keys[k][at]);
                 for h in 0..H {
-                    products[k][h] = s.mul_add(key, cast(heads[h][at]), products[k][h]);
+                    products[k][h] = s.mul_add(key, cast(q[at][h]), products[k][h]);
                 }
             }
         }
-        products
+        cast(s.sums_in_lanes(products))
+    }
+
+    /// Scores `K` pairs of slots, where a vector is several registers. With one key in each half it serves both slots,
+    /// and leaves half as many lanes to sum for each.
+    #[inline(always)]
+    fn score_pairs<S: Simd, const H: usize, const K: usize>(
+        &mut self,
+        s: S,
+        q: &[Heads],
+        keys: [&[Halves]; QUAD],
+        scores: &mut [[f32; HEADS_AT_ONCE]],
+    ) {
+        let mut products = [[s.zero(); HEADS_AT_ONCE]; K];
+        for at in 0..q.len() {
+            self.ahead.follow(2 * K);
+            for half in 0..2 {
+                for k in 0..K {
+                    let [first, second]: [[[f32; LANES / 2]; 2]; 2] =
+                        cast([s.widen_f16(&keys[2 * k][at]), s.widen_f16(&keys[2 * k + 1][at])]);
+                    let keys = cast([first[half], second[half]]);
+                    for h in 0..H {
+                        let query = cast::<_, [[f32; LANES / 2]; 2]>(q[at][h])[half];
+                        products[k][h] = s.mul_add(keys, cast([query; 2]), products[k][h]);
+                    }
+                }
+            }
+        }
+        for k in 0..K {
+            scores[2 * k..][..2].copy_from_slice(&s.half_sums(products[k]));
+        }
     }
 
     /// Updates each head's sum from vector `first`, for as long as `V` vectors are left. Returns where it stopped.
     #[inline(always)]
     fn add_values<S: Simd, const H: usize, const V: usize>(
-        self,
+        &mut self,
         s: S,
         mut first: usize,
         weights: &Weights,
         decays: [f32; HEADS_AT_ONCE],
-        sums: &mut [Line],
+        sums: &mut [Heads],
     ) -> usize {
-        while first + V <= self.vectors {
-            let mut running = [[s.zero(); V]; H];
-            for h in 0..H {
-                for v in 0..V {
-                    running[h][v] = s.splat(decays[h]) * cast(sums[h * self.vectors + first + v]);
+        let (vectors, (pairs, odd)) = (sums.len(), weights[..self.slots].as_chunks::<2>());
+        assert_eq!(self.values.len(), self.slots * vectors);
+        for sums in sums[first..].as_chunks_mut::<V>().0 {
+            let mut running = [[s.zero(); H]; V];
+            for v in 0..V {
+                for h in 0..H {
+                    running[v][h] = s.splat(decays[h]) * cast(sums[v][h]);
                 }
             }
-            for (slot, value) in (0..BLOCK_TOKENS).zip(self.values.chunks_exact(self.vectors)) {
-                self.prefetch::<V>((self.vectors + first) * BLOCK_TOKENS + slot * V);
-                for v in 0..V {
-                    let value = s.widen_f16(&value[first + v]);
-                    for h in 0..H {
-                        running[h][v] = s.mul_add(value, s.splat(weights[slot][h]), running[h][v]);
+            let mut at = first;
+            macro_rules! add_slot {
+                ($weights:expr) => {
+                    for v in 0..V {
+                        // SAFETY: `at` moves on a head for each slot, and `first + v` lies within a head.
+                        let value = s.widen_f16(unsafe { self.values.get_unchecked(at + v) });
+                        for h in 0..H {
+                            running[v][h] = s.mul_add(value, s.splat($weights[h]), running[v][h]);
+                        }
                     }
-                }
+                    at += vectors;
+                };
             }
-            for h in 0..H {
-                for v in 0..V {
-                    sums[h * self.vectors + first + v] = cast(running[h][v]);
+            for pair in pairs {
+                self.ahead.follow(2 * V);
+                add_slot!(pair[0]);
+                add_slot!(pair[1]);
+            }
+            for weights in odd {
+                add_slot!(weights);
+            }
+            for v in 0..V {
+                for h in 0..H {
+                    sums[v][h] = cast(running[v][h]);
                 }
             }
             first += V;
@@ -159,15 +212,16 @@ fn weigh<S: Simd>(s: S, scores: &mut Weights, tally: &mut Tally) -> [f32; HEADS_
         top = s.max(cast(quad), top);
     }
     for distance in [1, 2] {
-        let slots: [[f32; HEADS_AT_ONCE]; QUAD] = cast(top);
+        let slots: Quad = cast(top);
         top = s.max(cast([slots[distance], slots[1 ^ distance], slots[2 ^ distance], slots[3 ^ distance]]), top);
     }
     let decay = s.exp(earlier - top);
     let mut total = decay * cast(tally.totals);
-    for quad in quads {
-        let weights = s.exp(cast::<_, S::Floats>(*quad) - top);
-        (*quad, total) = (cast(weights), total + weights);
+    for two in quads.as_chunks_mut::<2>().0 {
+        let [first, second]: [S::Floats; 2] = cast(*two);
+        let weights = s.exps([first - top, second - top]);
+        (*two, total) = (cast(weights), total + weights[0] + weights[1]);
     }
     *tally = Tally { tops: cast(top), totals: cast(total) };
-    cast::<_, [[f32; HEADS_AT_ONCE]; QUAD]>(decay)[0]
+    cast::<_, Quad>(decay)[0]
 }

@@ -9,9 +9,10 @@ use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
 use half::f16;
 use ternion_plan::{BLOCK_TOKENS, Result};
 
-use super::block::{Block, HEADS_AT_ONCE, Tally};
+use super::block::{Ahead, Block, HEADS_AT_ONCE, Heads, Tally};
 use super::{Problem, is_tiled};
 use crate::disjoint::Disjoint;
+use crate::kernels::row::row;
 use crate::pool::Pool;
 use crate::simd::{LANES, Line, Simd, VectorMath, vectorized};
 use crate::workspace::Workspace;
@@ -34,7 +35,8 @@ pub fn attend<S: Simd>(s: S, pool: &mut Pool, workspace: &mut Workspace, problem
         || paging.spans().filter(|&(_, count)| !is_tiled(count)).flat_map(|(first, count)| first..first + count);
     let splits_of = |token| problem.blocks(token).len().div_ceil(MIN_SPLIT_BLOCKS).min(MAX_SPLITS);
     let (tasks, dim) = (tokens().map(splits_of).sum::<usize>() * kv_heads, problem.padded_dim());
-    let partial_lines = group * dim / LANES + group.div_ceil(HEADS_AT_ONCE) * size_of::<Tally>() / size_of::<Line>();
+    let sums_lines = sums_lines(group, dim / LANES);
+    let partial_lines = sums_lines + group.div_ceil(HEADS_AT_ONCE) * size_of::<Tally>() / size_of::<Line>();
     let lens = [tokens().count() * size_of::<Query>() / 4, tasks * partial_lines * LANES];
     let [queries, partials] = workspace.slices(lens)?;
     let (queries, partials): (&mut [Query], &mut [Line]) = (cast_slice_mut(queries), cast_slice_mut(partials));
@@ -46,7 +48,7 @@ pub fn attend<S: Simd>(s: S, pool: &mut Pool, workspace: &mut Workspace, problem
 
     // Tasks, and their partial results, are ordered by token, then key head, then split.
     let parts = Disjoint::new(partials);
-    pool.run_with_scratch(tasks, [group * dim, BLOCK_TOKENS * dim], |task, [q, staging]| {
+    pool.run_with_scratch(tasks, [sums_lines * LANES, BLOCK_TOKENS * dim], |task, [q, staging]| {
         let query = queries[queries.partition_point(|query| query.first_split * kv_heads <= task) - 1];
         let (index, blocks) = (task - query.first_split * kv_heads, problem.blocks(query.token));
         let (kv_head, split) = (index / query.splits, index % query.splits);
@@ -54,18 +56,25 @@ pub fn attend<S: Simd>(s: S, pool: &mut Pool, workspace: &mut Workspace, problem
         let blocks = start_of(split)..start_of(split + 1);
         // SAFETY: each task has its own partial result.
         let partial = unsafe { parts.part(task * partial_lines, partial_lines) };
-        attend_split(s, problem, (query.token, kv_head), blocks, q, cast_slice_mut(staging), partial);
+        attend_split(s, problem, (query.token, kv_head), blocks, cast_slice_mut(q), staging, partial);
     })?;
-    pool.run(queries.len(), |index| {
-        let Query { token, first_split, splits } = queries[index];
-        for head in 0..kv_heads * group {
-            let first = (first_split * kv_heads + head / group * splits) * partial_lines;
-            let partials = &partials[first..][..splits * partial_lines];
-            // SAFETY: each token is one task.
-            merge(s, partials.chunks(partial_lines), (group, head % group), unsafe { problem.out(token, head) });
+    // In the same order, so that most partial results are merged on the core that holds them.
+    pool.run(queries.len() * kv_heads, |task| {
+        let (Query { token, first_split, splits }, kv_head) = (queries[task / kv_heads], task % kv_heads);
+        let partials =
+            &partials[(first_split * kv_heads + kv_head * splits) * partial_lines..][..splits * partial_lines];
+        for member in 0..group {
+            // SAFETY: each key head of each token is one task.
+            let out = unsafe { problem.out(token, kv_head * group + member) };
+            merge(s, partials.chunks(partial_lines), (group, member), out);
         }
     });
     Ok(())
+}
+
+/// The lines that a group's queries take, and their sums. They lie in [`Heads`], with each four heads after the last.
+fn sums_lines(group: usize, vectors: usize) -> usize {
+    group.next_multiple_of(HEADS_AT_ONCE) * vectors
 }
 
 /// Leaves in `partial` the weighted sums of the group's heads, followed by their tallies.
@@ -74,36 +83,39 @@ fn attend_split<S: Simd>(
     problem: &Problem<'_>,
     (token, kv_head): (usize, usize),
     blocks: Range<usize>,
-    q: &mut [f32],
-    staging: &mut [f16],
+    q: &mut [Heads],
+    staging: &mut [f32],
     partial: &mut [Line],
 ) {
     let (&Problem { paging, group, head_dim, .. }, dim) = (problem, problem.padded_dim());
-    for (member, q) in q.chunks_mut(dim).enumerate() {
+    let (vectors, table) = (dim / LANES, paging.table(token));
+    for member in 0..group {
+        let (q, head) = (&mut q[member / HEADS_AT_ONCE * vectors..], &mut staging[..head_dim]);
         vectorized!(s, {
-            problem.q.get(s, token, kv_head * group + member, q);
-            q[head_dim..].fill(0.0);
-            q.iter_mut().for_each(|q| *q *= problem.scale);
+            problem.q.get(s, token, kv_head * group + member, head);
+            for (q, part) in q.iter_mut().zip(head.chunks(LANES)) {
+                q[member % HEADS_AT_ONCE] = cast(s.load(part) * s.splat(problem.scale));
+            }
         });
     }
-    let (q, vectors, table) = (cast_slice::<_, Line>(q), dim / LANES, paging.table(token));
-    let (sums, tallies) = partial.split_at_mut(group * vectors);
-    let tallies: &mut [Tally] = cast_slice_mut(tallies);
-    sums.fill(Line::ZERO);
+    let (sums, tallies) = partial.split_at_mut(sums_lines(group, vectors));
+    let (sums, tallies): (&mut [Heads], &mut [Tally]) = (cast_slice_mut(sums), cast_slice_mut(tallies));
+    sums.fill(Heads::zeroed());
     tallies.fill(Tally::EMPTY);
     for index in blocks {
         let slots = problem.slots(paging.position(token), index);
         let [mut keys, mut values] =
             problem.block(table[index], kv_head).map(|block| &block[slots.start * head_dim..slots.end * head_dim]);
         if dim != head_dim {
-            let (padded_keys, padded_values) = staging.split_at_mut(BLOCK_TOKENS * dim);
+            let (padded_keys, padded_values) = cast_slice_mut(staging).split_at_mut(BLOCK_TOKENS * dim);
             (keys, values) = (pad(keys, head_dim, padded_keys), pad(values, head_dim, padded_values));
         }
         let next = problem.block(table[(index + 1).min(table.len() - 1)], kv_head).map(|block| block.as_ptr().cast());
-        let block = Block { keys: cast_slice(keys), values: cast_slice(values), vectors, next };
-        let heads = q.chunks(HEADS_AT_ONCE * vectors).zip(sums.chunks_mut(HEADS_AT_ONCE * vectors));
-        for ((q, sums), tally) in heads.zip(&mut *tallies) {
-            match q.len() / vectors {
+        let block =
+            Block { keys: cast_slice(keys), values: cast_slice(values), slots: slots.len(), ahead: Ahead(next) };
+        for (four, tally) in tallies.iter_mut().enumerate() {
+            let (q, sums) = (row(q, vectors, four), &mut sums[four * vectors..][..vectors]);
+            match group - four * HEADS_AT_ONCE {
                 1 => block.absorb::<S, 1>(s, q, sums, tally),
                 2 => block.absorb::<S, 2>(s, q, sums, tally),
                 3 => block.absorb::<S, 3>(s, q, sums, tally),
@@ -134,16 +146,17 @@ fn merge<'a, S: Simd>(
     vectorized!(s, {
         let (mut tops, mut totals) = ([f32::NEG_INFINITY; MAX_SPLITS], [0.0; MAX_SPLITS]);
         for (split, partial) in partials.clone().enumerate() {
-            let tallies: &[Tally] = cast_slice(&partial[group * vectors..]);
+            let tallies: &[Tally] = cast_slice(&partial[sums_lines(group, vectors)..]);
             (tops[split], totals[split]) = tallies[member / HEADS_AT_ONCE].of(member % HEADS_AT_ONCE);
         }
         let tops: S::Floats = cast(tops);
         let decays = s.exp(tops - s.splat(s.largest(tops)));
         let shares: [f32; MAX_SPLITS] = cast(decays / s.splat(s.sum(decays * cast(totals))));
         for (at, out) in out.chunks_mut(LANES).enumerate() {
+            let line = (member / HEADS_AT_ONCE * vectors + at) * HEADS_AT_ONCE + member % HEADS_AT_ONCE;
             let mut sum = s.zero();
             for (partial, &share) in partials.clone().zip(&shares) {
-                sum = s.mul_add(cast(partial[member * vectors + at]), s.splat(share), sum);
+                sum = s.mul_add(cast(partial[line]), s.splat(share), sum);
             }
             s.store(sum, out);
         }
