@@ -38,7 +38,7 @@ fn mixture(tokens: usize, layout: Layout) -> (Rig, Vec<Op>) {
 #[test]
 fn the_thread_count_changes_nothing() {
     let mut cases = Vec::new();
-    for tokens in [1, 7, 90] {
+    for tokens in [1, 7, 15, 90] {
         cases.extend([TERNARY, Layout::Dense(DType::BF16), affine(4)].map(|layout| products(tokens, layout)));
         cases.extend([Layout::Dense(DType::BF16), affine(4)].map(|layout| mixture(tokens, layout)));
         let mut rig = Rig::new(tokens);
@@ -68,7 +68,7 @@ fn a_product_does_not_depend_on_the_other_tokens() {
         for (isa, op) in isas().flat_map(|isa| ops.iter().map(move |op| (isa, op))) {
             let mut backend = CpuBackend::new(Some(2), Some(isa)).unwrap();
             let all = rig.run(&mut backend, op, 285).unwrap();
-            for tokens in [1, 2, 3, 4, 8, 9, 35, 60] {
+            for tokens in [1, 2, 3, 4, 8, 9, 13, 16, 17, 35, 48, 60] {
                 assert!(all.starts_with(&rig.run(&mut backend, op, tokens).unwrap()), "{op} on {isa}, {tokens} tokens");
             }
         }
@@ -162,8 +162,9 @@ fn integer_sums_are_exact_at_the_extremes_of_every_code() {
         let sums = codes.chunks(cols).map(|codes| codes.iter().map(|&code| i32::from(code)).sum::<i32>());
         let expected = sums.flat_map(|sum| (0..rows).map(move |row| (sum * quarters[4 * row / rows]) as f32));
         let expected: Vec<u32> = expected.map(f32::to_bits).collect();
-        for (isa, tokens) in isas().flat_map(|isa| [1, 5, 12, tokens].map(|tokens| (isa, tokens))) {
-            let got = rig.run(&mut CpuBackend::new(Some(2), Some(isa)).unwrap(), &op, tokens).unwrap();
+        // One thread takes look-up tables for the last two counts, in a half block and in whole ones.
+        for (isa, tokens) in isas().flat_map(|isa| [1, 5, 9, 15, tokens].map(|tokens| (isa, tokens))) {
+            let got = rig.run(&mut CpuBackend::new(Some(1), Some(isa)).unwrap(), &op, tokens).unwrap();
             assert!(got == expected[..tokens * rows], "{quarters:?} on {isa}, {tokens} tokens");
         }
     }

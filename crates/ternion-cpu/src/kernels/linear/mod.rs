@@ -139,14 +139,12 @@ fn multiply_as<S: Simd, F: Format>(
     }
     let input =
         &Input::prepare(s, pool, workspace, source, if F::Math::INTEGER { Coding::Int8 } else { Coding::Float })?;
-    match class {
-        RowClass::One | RowClass::Few => {
-            gemv::multiply::<S, F>(s, pool, input, outputs);
-            Ok(())
-        }
-        RowClass::Many if F::Math::INTEGER && lut::pays::<S>(pool.threads(), input.tokens(), outputs) => {
-            lut::multiply(s, pool, input, outputs)
-        }
-        RowClass::Many => gemm::multiply::<S, F>(s, pool, input, outputs),
+    if class != RowClass::Many {
+        gemv::multiply::<S, F>(s, pool, input, outputs);
+        return Ok(());
+    }
+    match F::Math::INTEGER.then(|| lut::task_panels::<S>(pool.threads(), input.tokens(), outputs)).flatten() {
+        Some(task_panels) => lut::multiply(s, pool, input, outputs, task_panels),
+        None => gemm::multiply::<S, F>(s, pool, input, outputs),
     }
 }
