@@ -127,6 +127,8 @@ pub struct Packed<'a> {
     pub shape: Shape,
     /// Whether it is ternary and has the spare code 3, with which narrow sums overflow sooner.
     pub has_spare_code: bool,
+    /// Whether it is a [`Screen`], whose codes have at most [`Simd::CODE_BITS`] bits.
+    pub is_screen: bool,
     /// [`Shape::panel_lines`], which is too slow to work out for each panel.
     panel_lines: usize,
     lines: &'a [Line],
@@ -203,7 +205,13 @@ impl Weights {
         let entry = self.entries.get(weight.id).filter(|entry| entry.shape == shape);
         let entry = entry.ok_or_else(|| Error::Invalid(format!("matrix {} is not loaded as {shape:?}", weight.id)))?;
         let lines = &self.lines()[entry.first_line..][..shape.lines()];
-        Ok(Packed { shape, has_spare_code: entry.has_spare_code, panel_lines: shape.panel_lines(), lines })
+        Ok(Packed {
+            shape,
+            has_spare_code: entry.has_spare_code,
+            is_screen: false,
+            panel_lines: shape.panel_lines(),
+            lines,
+        })
     }
 
     /// Gives `head` a screen, unless it has one.

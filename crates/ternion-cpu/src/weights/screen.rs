@@ -1,4 +1,6 @@
-//! The screen of a dense head: a copy in eight-bit affine codes, and how far from each row that is.
+//! The screen of a dense head: a copy in affine codes of a byte each, and how far from each row that is.
+//!
+//! The codes are no wider than one dot product takes, so some processors leave the top bit clear.
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 use ternion_plan::{Affine, DType, Result};
@@ -10,7 +12,6 @@ use crate::pool::Pool;
 use crate::region::{Pages, Region};
 use crate::simd::{LANES, Line, Simd, VectorMath, vectorized};
 
-const LARGEST_CODE: f32 = 255.0;
 /// More than is lost of a norm when its squares underflow.
 const LEAST_NORM: f32 = 1e-15;
 
@@ -58,7 +59,7 @@ impl Screen {
 
     pub fn codes(&self) -> Packed<'_> {
         let (shape, lines) = (self.shape, cast_slice(&self.region[..self.shape.bytes() as usize]));
-        Packed { shape, has_spare_code: false, panel_lines: shape.panel_lines(), lines }
+        Packed { shape, has_spare_code: false, is_screen: true, panel_lines: shape.panel_lines(), lines }
     }
 
     pub fn norms(&self) -> &[Norms] {
@@ -69,6 +70,7 @@ impl Screen {
 fn copy_panel<S: Simd>(s: S, encoding: Encoding, panel: &[Line], format: Affine, copy: &mut [Line]) -> Norms {
     /// Adding 1.5 * 2^23 leaves a rounded integer in the low bits.
     const ROUNDER: f32 = 12_582_912.0;
+    let largest_code = ((1 << S::CODE_BITS) - 1) as f32;
     let cols = copy.len() / span_lines(format) * format.group;
     vectorized!(s, {
         // Sums of the squares of the errors, of the copy's weights, and of the terms that make those.
@@ -82,7 +84,7 @@ fn copy_panel<S: Simd>(s: S, encoding: Encoding, panel: &[Line], format: Affine,
             }
             // Both grow by a step of bf16 before they are cut to it. The errors are of what is stored.
             let bias = s.and(cast(least * s.splat(1.0 + 1.0 / 128.0)), 0xffff_0000);
-            let scale = s.and(cast((most - cast(bias)) * s.splat((1.0 + 1.0 / 128.0) / LARGEST_CODE)), 0xffff_0000);
+            let scale = s.and(cast((most - cast(bias)) * s.splat((1.0 + 1.0 / 128.0) / largest_code)), 0xffff_0000);
             lines[0] = cast(s.or(s.shift_right(scale, 16), bias));
             let [scale, bias]: [S::Floats; 2] = cast([scale, bias]);
             let per_unit = s.splat(1.0) / scale;
@@ -90,7 +92,7 @@ fn copy_panel<S: Simd>(s: S, encoding: Encoding, panel: &[Line], format: Affine,
                 let mut codes = cast(Line::ZERO);
                 for (byte, &weight) in four.iter().enumerate() {
                     // A NaN, as from a scale of zero, becomes the code zero.
-                    let code = s.min(s.max((weight - bias) * per_unit, s.zero()), s.splat(LARGEST_CODE));
+                    let code = s.min(s.max((weight - bias) * per_unit, s.zero()), s.splat(largest_code));
                     let code = s.and(cast(code + s.splat(ROUNDER)), 0xff);
                     codes = s.or(codes, s.shift_left(code, 8 * byte as u32));
                     let copied = s.mul_add(s.to_floats(code), scale, bias);
@@ -99,7 +101,7 @@ fn copy_panel<S: Simd>(s: S, encoding: Encoding, panel: &[Line], format: Affine,
                 }
                 *line = cast(codes);
             }
-            let largest = s.mul_add(s.abs(scale), s.splat(LARGEST_CODE), s.abs(bias));
+            let largest = s.mul_add(s.abs(scale), s.splat(largest_code), s.abs(bias));
             terms = s.mul_add(largest, largest * s.splat(format.group as f32), terms);
         }
         let [errors, copies, terms]: [[f32; LANES]; 3] = cast([errors, copies, terms]);

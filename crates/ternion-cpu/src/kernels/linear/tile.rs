@@ -87,7 +87,8 @@ fn add_line<S: Simd, F: Format, const P: usize, const T: usize>(
         }
         for t in 0..T {
             for p in 0..P {
-                runs[t][p] = F::Math::step(s, runs[t][p], weights[p], tokens[t][line * F::STEPS + step]);
+                let run = F::Math::step(s, runs[t][p], weights[p], tokens[t][line * F::STEPS + step]);
+                runs[t][p] = if F::Math::INTEGER { s.settle::<T>(run) } else { run };
             }
         }
     }

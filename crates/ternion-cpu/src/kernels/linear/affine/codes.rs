@@ -26,6 +26,15 @@ impl<const BITS: usize> Codes for Plain<BITS> {
     const FORM: Form = Form::Plain;
 }
 
+/// Plain bytes whose top bit is clear.
+pub struct Septets;
+
+impl Codes for Septets {
+    const BITS: usize = 8;
+    const FORM: Form = Form::Plain;
+    const LEVEL_BITS: usize = 7;
+}
+
 /// An entry of [`Affine::SPECIAL`].
 pub struct Special<const INDEX: usize>;
 
@@ -58,6 +67,9 @@ pub(super) use with_codes;
 /// The `width` bits from `place` of what a step's codes count for, one code in each byte.
 #[inline(always)]
 pub fn digits<S: Simd, C: Codes>(s: S, run: &[Line], step: usize, (place, width): (u32, u32)) -> S::Words {
+    if const { C::BITS == 8 && C::LEVEL_BITS <= S::CODE_BITS } {
+        return cast(run[step]);
+    }
     let mut codes = S::Words::zeroed();
     for Field { line, shift, mask, place } in fields(C::BITS, step) {
         if mask != 0 {

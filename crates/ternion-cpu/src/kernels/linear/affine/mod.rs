@@ -15,7 +15,7 @@ use ternion_plan::{Affine, Form, Result, RowClass};
 
 pub use self::input::rounding_of_input;
 
-use self::codes::{Codes, with_codes};
+use self::codes::{Codes, Septets, with_codes};
 use self::input::Input;
 use super::format::Float;
 use super::gemv::{groups_per_task, streams};
@@ -28,6 +28,8 @@ use crate::workspace::Workspace;
 
 /// With two panels, the integer and the float sums take 24 of AVX-512's 32 registers.
 const TILE_TOKENS: usize = 6;
+/// With one panel, the integer sums take 8 of AVX2's 16. Twelve would leave too few for decoding.
+const TIGHT_TILE_TOKENS: usize = 4;
 /// Enough that fetching a task's weights costs little beside using them.
 const BLOCK_TOKENS: usize = 24 * TILE_TOKENS;
 
@@ -54,7 +56,8 @@ pub fn multiply<S: Simd>(
     outputs: &Outputs<'_>,
 ) -> Result<()> {
     let input = &Input::prepare(s, pool, workspace, source, affine)?;
-    let (blocks, block_tokens) = outputs.token_blocks(BLOCK_TOKENS, TILE_TOKENS);
+    let (blocks, block_tokens) =
+        outputs.token_blocks(BLOCK_TOKENS, if S::ROOMY { TILE_TOKENS } else { TIGHT_TILE_TOKENS });
     let (groups, batch) = (outputs.groups(PANEL_GROUP), groups_per_task(outputs, PANEL_GROUP));
     pool.run(groups.div_ceil(batch) * blocks, |task| {
         for group in task / blocks * batch..groups.min((task / blocks + 1) * batch) {
@@ -83,8 +86,13 @@ unsafe fn multiply_block<S: Simd>(
     panels: Panels,
 ) {
     let mut sums = [[[Line::ZERO; PANEL_GROUP]; TILE_TOKENS]; MAX_FACTORS];
+    let next_tile = if const { S::CODE_BITS == Septets::LEVEL_BITS } && output.factors()[0].matrix.is_screen {
+        next_tile::<S, Septets>
+    } else {
+        with_codes!(affine, C => next_tile::<S, C>)
+    };
     while !tokens.is_empty() {
-        let (first, (count, kernel)) = (tokens.start, with_codes!(affine, C => next_tile::<S, C>(tokens.len())));
+        let (first, (count, kernel)) = (tokens.start, next_tile(tokens.len()));
         (first..first + count).for_each(|token| output.prefetch(token, panels));
         for (factor, sums) in output.factors().iter().zip(&mut sums) {
             kernel(s, affine, &factor.matrix, panels, input, first, sums);
@@ -117,8 +125,7 @@ fn next_tile<S: Simd, C: Codes>(left: usize) -> (usize, Kernel<S>) {
         match left {
             1 => (1, sum::<S, C, 2, 1>),
             2 | 3 => (2, sum::<S, C, 1, 2>),
-            4 | 5 | 7 | 8 => (4, sum::<S, C, 1, 4>),
-            _ => (TILE_TOKENS, sum::<S, C, 1, TILE_TOKENS>),
+            _ => (TIGHT_TILE_TOKENS, sum::<S, C, 1, TIGHT_TILE_TOKENS>),
         }
     }
 }

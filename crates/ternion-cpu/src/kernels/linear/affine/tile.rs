@@ -228,9 +228,12 @@ fn add_digit<S: Simd, C: Codes, const P: usize, const T: usize>(
             let digits = digits::<S, C>(s, codes[p], step, (place, width));
             for t in 0..T {
                 let before = if step.is_multiple_of(steps_at_once) { s.begin_dots(&sums[t][p]) } else { partial[t][p] };
-                partial[t][p] = s.dot(before, digits, x[t][0].codes[step]);
+                partial[t][p] = s.settle::<T>(s.dot(before, digits, x[t][0].codes[step]));
                 if (step + 1).is_multiple_of(steps_at_once) {
                     s.end_dots(partial[t][p], &mut sums[t][p]);
+                    if steps_at_once < steps.len() {
+                        sums[t][p] = cast(s.settle::<T>(cast(sums[t][p])));
+                    }
                 }
             }
         }
