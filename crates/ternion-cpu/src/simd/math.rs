@@ -53,7 +53,6 @@ pub trait VectorMath: Simd {
 
     /// The same for several vectors in step. Alone, each instruction waits for the one before.
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "the indices name registers once the loops are unrolled")]
     fn exps<const N: usize>(self, x: [Self::Floats; N]) -> [Self::Floats; N] {
         // Adding 1.5 * 2^23 leaves a rounded integer in the low bits, and 127 more makes that a biased exponent.
         const ROUNDER: f32 = 12_582_912.0 + 127.0;
