@@ -162,10 +162,13 @@ fn integer_sums_are_exact_at_the_extremes_of_every_code() {
         let sums = codes.chunks(cols).map(|codes| codes.iter().map(|&code| i32::from(code)).sum::<i32>());
         let expected = sums.flat_map(|sum| (0..rows).map(move |row| (sum * quarters[4 * row / rows]) as f32));
         let expected: Vec<u32> = expected.map(f32::to_bits).collect();
-        // One thread takes look-up tables for the last two counts, in a half block and in whole ones.
-        for (isa, tokens) in isas().flat_map(|isa| [1, 5, 9, 15, tokens].map(|tokens| (isa, tokens))) {
-            let got = rig.run(&mut CpuBackend::new(Some(1), Some(isa)).unwrap(), &op, tokens).unwrap();
-            assert!(got == expected[..tokens * rows], "{quarters:?} on {isa}, {tokens} tokens");
+        for (isa, threads) in isas().flat_map(|isa| [(isa, 1), (isa, 2)]) {
+            let mut backend = CpuBackend::new(Some(threads), Some(isa)).unwrap();
+            // Only a single thread takes look-up tables for a half block of this matrix.
+            for tokens in [1, 5, 9, 12, 15, tokens] {
+                let got = rig.run(&mut backend, &op, tokens).unwrap();
+                assert!(got == expected[..tokens * rows], "{quarters:?} on {isa}, {threads} threads, {tokens} tokens");
+            }
         }
     }
 }
