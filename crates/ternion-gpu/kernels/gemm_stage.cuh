@@ -46,6 +46,9 @@ DEVICE u32 weight_at(u32 slot, u32 byte) { return WEIGHTS_AT + slot * SLOT_BYTES
 struct Operands { uint4 first, second; };
 
 #if AFFINE
+// Codes count from their middle. From zero, the scale's term and the bias would cancel, and their roundings would not.
+constexpr u32 MIDDLE = TABLED ? LEVELS[2] & 255 : 1 << (CODE_BITS - 1);
+
 // This lane's quarter of one row.
 struct Quarter {
     // Where in a stage that of its first row has its codes, in two pieces, and its scaling.
@@ -69,7 +72,8 @@ struct Quarter {
         load_shared<CODE_BITS - FIRST>(words + FIRST, stage + place.rest + later * SLOT_BYTES);
         UNROLL for (u32 group = 0; group < UNIT_GROUPS; group++) {
             Terms terms = scaling.terms(place.t, group);
-            scales[group] = pack_f16(terms.scale * GAIN, terms.scale * GAIN), biases[group] = pack_f16(terms.bias * GAIN, terms.bias * GAIN);
+            float scale = terms.scale * GAIN, bias = terms.bias * GAIN + MIDDLE * scale;
+            scales[group] = pack_f16(scale, scale), biases[group] = pack_f16(bias, bias);
         }
     }
 
@@ -77,7 +81,7 @@ struct Quarter {
     __device__ u32 pair(u32 group, u32 codes, u32 mask, u32 offset) const {
         u32 raised, exact, weights;
         asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(raised) : "r"(codes), "r"(mask), "r"(offset));
-        asm("sub.f16x2 %0, %1, %2;" : "=r"(exact) : "r"(raised), "r"(offset));
+        asm("sub.f16x2 %0, %1, %2;" : "=r"(exact) : "r"(raised), "r"(offset + MIDDLE * (mask & ~(mask << 1))));
         asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(weights) : "r"(exact), "r"(scales[group]), "r"(biases[group]));
         return weights;
     }
