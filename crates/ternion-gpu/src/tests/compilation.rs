@@ -13,7 +13,7 @@ use crate::select::{copy_source, read_all};
 use crate::source::Source;
 use crate::target::Target;
 
-const NVIDIA_ONLY: &[&str] = &["attention_tiled.cu", "attention_warpgroup.cu", "gemm.cu"];
+const NVIDIA_ONLY: &[&str] = &["attention_tiled.cu", "attention_warpgroup.cu", "gemm.cu", "scan_chunked.cu"];
 const WMMA_ONLY: &[&str] = &["attention_wmma.cu", "gemm_wmma.cu"];
 
 /// Compiles what `cases` and real models need, which must draw on every kernel file but those `absent`.

@@ -64,9 +64,9 @@ pub fn large_table() -> Vec<Case> {
     norms::large()
 }
 
-/// The products, the experts and the attention of the models that `bench` knows, at their real sizes.
+/// The products, experts, attention and scans of well-known models, at their real sizes.
 pub fn model_table() -> Vec<Case> {
-    [products::at_model_shapes, experts::at_model_shapes, attention::at_model_shapes]
+    [products::at_model_shapes, experts::at_model_shapes, attention::at_model_shapes, recurrent::at_model_shapes]
         .iter()
         .flat_map(|cases| cases())
         .collect()

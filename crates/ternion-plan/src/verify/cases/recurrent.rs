@@ -17,7 +17,7 @@ const ALTERNATING: ScanShape = ScanShape { alternating: true, ..heads(6, 2, 32, 
 pub fn cases() -> Vec<Case> {
     let many_sequences = vec![1; PAST_GRID];
     // A step, the channels and taps of a convolution, and the heads of a scan.
-    let steps: [(Step<'_>, [usize; 2], ScanShape); 15] = [
+    let steps: [(Step<'_>, [usize; 2], ScanShape); 16] = [
         (&[], [8, 4], heads(2, 1, 16, 8)),
         (&[1], [3328, 4], heads(6, 1, 128, 64)),
         (&[1], [5, 2], heads(3, 3, 7, 5)),
@@ -27,6 +27,7 @@ pub fn cases() -> Vec<Case> {
         (&[1; 19], [64, 3], heads(2, 1, 32, 24)),
         (&[150], [576, 4], heads(4, 2, 128, 40)),
         (&[33, 1, 2, 64, 17], [301, 4], heads(6, 2, 64, 64)),
+        (&[1, 1, 70, 1, 32], [12, 4], heads(10, 2, 72, 20)),
         (&[21, 9, 4], [37, 6], heads(3, 1, 100, 13)),
         (&[40], [1, 2], heads(2, 2, 256, 17)),
         (&[19, 3], [96, 4], heads(1, 1, 600, 4)),
@@ -38,21 +39,37 @@ pub fn cases() -> Vec<Case> {
 }
 
 pub fn quick() -> Vec<Case> {
-    [&[1][..], &[21, 2]].iter().flat_map(|step| of_step(step, [40, 4], heads(2, 1, 32, 8))).collect()
+    // Keys of 12 are left to the kernel that needs no tensor cores.
+    let unaligned = scan(Op::Scan, &[21, 2], heads(2, 1, 12, 8), true);
+    let steps = [&[1][..], &[21, 2]];
+    steps.iter().flat_map(|step| of_step(step, [40, 4], heads(2, 1, 32, 8))).chain([unaligned]).collect()
 }
 
-fn of_step(step: Step<'_>, [channels, taps]: [usize; 2], shape: ScanShape) -> Vec<Case> {
-    let mut cases = Vec::new();
-    for op in [Op::PlainConvolution, Op::Convolution] {
-        let (mut d, state) = stateful(format!("{channels} channels of {taps} taps"), step, (taps - 1) * channels);
-        let (x, weights, out) = (d.input(channels, F32, 2.0), d.vector(taps * channels), d.output(channels));
-        let bias = (channels % 3 != 0).then(|| d.vector(channels));
-        cases.push(d.finish(op(Convolution { x, weights, bias, state, out })));
-    }
+/// The fused ops of Qwen3.5 0.8B and 35B, and of Granite 4.0 H Tiny: in decode, in prefill, and in both at once.
+pub fn at_model_shapes() -> Vec<Case> {
+    let shapes = [(heads(16, 16, 128, 128), true), (heads(32, 16, 128, 128), true), (heads(48, 1, 128, 64), false)];
+    let steps: [Step<'_>; 3] = [&[1], &[300], &[1, 1, 1, 40, 7]];
+    let of_shape = |(shape, delta): (ScanShape, bool)| {
+        steps.map(|step| {
+            [convolution(Op::Convolution, step, [shape.input_width(), 4]), scan(Op::Scan, step, shape, delta)]
+        })
+    };
+    shapes.into_iter().flat_map(of_shape).flatten().collect()
+}
+
+fn of_step(step: Step<'_>, convolved: [usize; 2], shape: ScanShape) -> Vec<Case> {
+    let mut cases = Vec::from([Op::PlainConvolution, Op::Convolution].map(|op| convolution(op, step, convolved)));
     for op in [Op::PlainScan, Op::Scan] {
         cases.extend([false, true].map(|delta| scan(op, step, shape, delta)));
     }
     cases
+}
+
+fn convolution(op: fn(Convolution) -> Op, step: Step<'_>, [channels, taps]: [usize; 2]) -> Case {
+    let (mut d, state) = stateful(format!("{channels} channels of {taps} taps"), step, (taps - 1) * channels);
+    let (x, weights, out) = (d.input(channels, F32, 2.0), d.vector(taps * channels), d.output(channels));
+    let bias = (channels % 3 != 0).then(|| d.vector(channels));
+    d.finish(op(Convolution { x, weights, bias, state, out }))
 }
 
 fn scan(op: fn(Scan) -> Op, step: Step<'_>, shape: ScanShape, delta: bool) -> Case {
@@ -85,6 +102,7 @@ fn stateful(label: String, step: Step<'_>, width: usize) -> (Draft, State) {
     let mut d = Draft::new(format!("{label}, {} sequences {shown:?}", step.len()), step.iter().sum());
     d.terms = 1.0;
     (d.sizes.sequences, d.sizes.slots) = (step.len(), step.len() + 2);
+    d.sizes.singles = step.iter().take_while(|&&tokens| tokens == 1).count();
     let (free, mut store) = (d.random.permutation(d.sizes.slots), vec![f64::NAN; d.sizes.slots * width]);
     let (mut spans, mut slots, mut first) = (Vec::new(), Vec::new(), 0);
     for (sequence, (&tokens, &own)) in step.iter().zip(&free[1..]).enumerate() {
