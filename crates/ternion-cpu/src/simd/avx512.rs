@@ -6,11 +6,12 @@ use std::ops::{Add, Div, Mul, Sub};
 use bytemuck::{Pod, Zeroable, cast};
 use half::f16;
 
-use super::{LANES, Line, Simd, operator};
+use super::{Amx, LANES, Line, Simd, operator};
 
 #[derive(Clone, Copy)]
 pub struct Avx512 {
     is_amd: bool,
+    has_amx: bool,
 }
 
 impl Avx512 {
@@ -20,7 +21,11 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        found.then(|| Self { is_amd: __cpuid(0).ebx.to_le_bytes() == *b"Auth" })
+        found.then(|| Self { is_amd: __cpuid(0).ebx.to_le_bytes() == *b"Auth", has_amx: false })
+    }
+
+    pub fn with_amx(self) -> Option<Self> {
+        Amx::is_granted().then_some(Self { has_amx: true, ..self })
     }
 }
 
@@ -208,6 +213,11 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn end_dots(self, run: __m512i, sums: &mut Line) {
         *sums = cast(run);
+    }
+
+    #[inline(always)]
+    fn amx(self) -> Option<Amx> {
+        self.has_amx.then_some(Amx(self))
     }
 
     /// AMD has four vector units, of which two multiply. Intel has two at this width, which do both.

@@ -5,6 +5,8 @@
 //! keep vector operations out of closures and iterator adapters.
 
 #[cfg(target_arch = "x86_64")]
+mod amx;
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
@@ -18,6 +20,8 @@ use std::ops::{Add, Div, Mul, Sub};
 use bytemuck::{Pod, Zeroable, cast};
 use half::f16;
 
+#[cfg(target_arch = "x86_64")]
+pub use amx::{Amx, TILE_ROWS, Tiles};
 pub use math::{VectorMath, padded, store_lanes};
 
 use crate::Isa;
@@ -130,6 +134,13 @@ pub trait Simd: Copy + Send + Sync {
         sum
     }
 
+    /// The matrix unit, if it is to be used.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn amx(self) -> Option<Amx> {
+        None
+    }
+
     /// Whether [`Self::dot_lanes`] and two of [`Self::add_bytes`] take less time than two of [`Self::dot`].
     #[inline(always)]
     fn has_idle_adders(self) -> bool {
@@ -198,11 +209,13 @@ impl Target {
     pub fn detect(isa: Isa) -> Option<Self> {
         match isa {
             #[cfg(target_arch = "x86_64")]
+            Isa::Amx => avx512::Avx512::detect().and_then(avx512::Avx512::with_amx).map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
             Isa::Avx512Vnni => avx512::Avx512::detect().map(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2 => avx2::Avx2::detect().map(Self::Avx2),
             #[cfg(not(target_arch = "x86_64"))]
-            Isa::Avx512Vnni | Isa::Avx2 => None,
+            Isa::Amx | Isa::Avx512Vnni | Isa::Avx2 => None,
             #[cfg(target_arch = "aarch64")]
             Isa::NeonDot => neon::Neon::detect().map(Self::NeonDot),
             #[cfg(target_arch = "aarch64")]

@@ -92,8 +92,10 @@ impl Rig {
             }
             Layout::Affine(affine) => {
                 let row = |_| {
-                    let codes: Vec<u8> = (0..affine.row_parts(cols)[0]).map(|_| self.below(256) as u8).collect();
-                    [codes, self.numbers(2 * (cols / affine.group), affine.scales)].concat()
+                    let [code_bytes, .., factor_bytes] = affine.row_parts(cols);
+                    let [codes, factors] =
+                        [code_bytes, factor_bytes].map(|len| Vec::from_iter((0..len).map(|_| self.below(256) as u8)));
+                    [codes, self.numbers(2 * (cols / affine.span()), affine.scales), factors].concat()
                 };
                 (0..experts * rows).flat_map(row).collect()
             }

@@ -1,5 +1,7 @@
 //! Results that must agree bit for bit, however the work is cut up.
 
+use std::io::Write;
+
 use ternion_cpu::{CpuBackend, Isa};
 use ternion_plan::{
     Activation, Affine, Attention, DType, Finish, InputPrecision, Layout, Linear, NO_SLOT, Norm, Op, Rows, Segment,
@@ -71,6 +73,31 @@ fn a_product_does_not_depend_on_the_other_tokens() {
             for tokens in [1, 2, 3, 4, 8, 9, 13, 16, 17, 35, 48, 60] {
                 assert!(all.starts_with(&rig.run(&mut backend, op, tokens).unwrap()), "{op} on {isa}, {tokens} tokens");
             }
+        }
+    }
+}
+
+#[test]
+fn the_matrix_unit_gives_the_bits_of_the_vector_kernels() {
+    let Ok(mut amx) = CpuBackend::new(Some(2), Some(Isa::Amx)) else {
+        // The test harness would capture `eprintln!`.
+        let _ = writeln!(std::io::stderr(), "skipped comparing AMX with AVX-512: this processor lacks it");
+        return;
+    };
+    let mut vectors = CpuBackend::new(Some(2), Some(Isa::Avx512Vnni)).unwrap();
+    let plain = Affine::BITS.into_iter().zip(Affine::GROUPS.into_iter().cycle());
+    let formats = plain.map(|(bits, group)| Affine::plain(bits, group, DType::F16)).chain(Affine::SPECIAL);
+    for layout in formats.map(Layout::Affine).chain([TERNARY]) {
+        let (mut rig, span) = (Rig::new(300), if let Layout::Affine(affine) = layout { affine.span() } else { 129 });
+        let (x, out, weight) = (rig.input(9 * span), rig.output(70), rig.matrix(70, 9 * span, layout));
+        let precision = if layout == TERNARY { InputPrecision::Int8 } else { InputPrecision::Float };
+        let (segments, finish) = (vec![Segment { weight, bias: None }], Finish::Store(vec![out]));
+        let op = Op::Linear(Linear { x, norm: None, precision, segments, finish });
+        for tokens in [9, 16, 17, 32, 33, 50, 300] {
+            assert!(
+                rig.run(&mut amx, &op, tokens).unwrap() == rig.run(&mut vectors, &op, tokens).unwrap(),
+                "{op}, {tokens} tokens"
+            );
         }
     }
 }

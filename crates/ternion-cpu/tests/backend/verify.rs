@@ -28,6 +28,12 @@ fn passes_every_case(isa: Isa) {
 
 #[test]
 #[cfg(target_arch = "x86_64")]
+fn amx() {
+    passes_every_case(Isa::Amx);
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
 fn avx512_vnni() {
     passes_every_case(Isa::Avx512Vnni);
 }

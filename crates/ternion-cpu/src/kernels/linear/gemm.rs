@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use bytemuck::{cast, cast_slice_mut};
+use bytemuck::{Pod, cast, cast_slice_mut};
 use ternion_plan::Result;
 
 use super::format::{Decoded, Format, Math};
@@ -19,7 +19,7 @@ use crate::weights::{PANEL_GROUP, Packed};
 /// With one panel the sums take 12 of AVX2's 16 registers, and with four, 24 of AVX-512's 32.
 const TILE_TOKENS: usize = 6;
 /// Enough that decoding a strip costs about a hundredth of using it.
-const BLOCK_TOKENS: usize = 44 * TILE_TOKENS;
+pub const BLOCK_TOKENS: usize = 44 * TILE_TOKENS;
 /// Blocks shrink until each thread has this many, so that the last to finish keeps the others waiting little.
 const TASKS_PER_THREAD: usize = 16;
 /// How many tokens ahead the output is prefetched. Each token's part of it is in another page.
@@ -28,31 +28,51 @@ const FINISH_AHEAD: usize = 6;
 /// One slab of `P` panels, decoded.
 pub type Strip<const P: usize> = [[Line; SLAB_STEPS]; P];
 
-/// Adds the products of a block's tokens and panels to its sums, which are indexed by strip and then by token.
-type Sum<S, const P: usize> = fn(S, &Input<'_>, &Packed<'_>, [Range<usize>; 2], &mut Strip<P>, &mut [[Line; P]]);
+/// Adds the products of a block's tokens and panels to its sums, which are indexed by strip and then by token. It is lent
+/// a `D` to decode into.
+type Sum<'a, D, const P: usize> = dyn Fn(&Packed<'_>, [Range<usize>; 2], &mut D, &mut [[Line; P]]) + Sync + 'a;
+
+/// How a kernel wants its tokens cut up.
+#[derive(Clone, Copy)]
+pub struct Blocking {
+    pub most_tokens: usize,
+    pub tile_tokens: usize,
+}
 
 pub fn multiply<S: Simd, F: Format>(s: S, pool: &mut Pool, input: &Input<'_>, outputs: &Outputs<'_>) -> Result<()> {
     if const { S::ROOMY } {
-        blocked::<S, F::Math, 4>(s, pool, input, outputs, TILE_TOKENS, sum::<S, F, 4>)
+        multiply_by::<S, F, 4>(s, pool, input, outputs)
     } else {
-        blocked::<S, F::Math, 1>(s, pool, input, outputs, TILE_TOKENS, sum::<S, F, 1>)
+        multiply_by::<S, F, 1>(s, pool, input, outputs)
     }
 }
 
-/// Shares out blocks of whole tiles of tokens, by up to twice [`PANEL_GROUP`] panels.
-pub fn blocked<S: Simd, M: Math, const P: usize>(
+fn multiply_by<S: Simd, F: Format, const P: usize>(
     s: S,
     pool: &mut Pool,
     input: &Input<'_>,
     outputs: &Outputs<'_>,
-    tile_tokens: usize,
-    sum: Sum<S, P>,
 ) -> Result<()> {
-    let (token_blocks, block_tokens) = outputs.token_blocks(BLOCK_TOKENS, tile_tokens);
+    let blocking = Blocking { most_tokens: BLOCK_TOKENS, tile_tokens: TILE_TOKENS };
+    blocked::<S, F::Math, Strip<P>, P>(s, pool, input.scalings, outputs, blocking, &|matrix, block, strip, sums| {
+        sum::<S, F, P>(s, input, matrix, block, strip, sums)
+    })
+}
+
+/// Shares out blocks of whole tiles of tokens, by up to twice [`PANEL_GROUP`] panels.
+pub fn blocked<S: Simd, M: Math, D: Pod, const P: usize>(
+    s: S,
+    pool: &mut Pool,
+    scalings: &[Scaling],
+    outputs: &Outputs<'_>,
+    blocking: Blocking,
+    sum: &Sum<'_, D, P>,
+) -> Result<()> {
+    let (token_blocks, block_tokens) = outputs.token_blocks(blocking.most_tokens, blocking.tile_tokens);
     let plenty = |panels| token_blocks * outputs.groups(panels) >= TASKS_PER_THREAD * pool.threads();
     let block_panels = if plenty(2 * PANEL_GROUP) { 2 * PANEL_GROUP } else { PANEL_GROUP };
     let (groups, sums_len) = (outputs.groups(block_panels), block_tokens * block_panels * LANES);
-    let scratch = [size_of::<Strip<P>>() / 4, sums_len, sums_len];
+    let scratch = [size_of::<D>() / 4, sums_len, sums_len];
     pool.run_with_scratch(token_blocks * groups, scratch, |task, [strip, first_sums, second_sums]| {
         let (output, group) = outputs.group(block_panels, task % groups);
         let tokens = output.token_block(task / groups, block_tokens);
@@ -60,12 +80,12 @@ pub fn blocked<S: Simd, M: Math, const P: usize>(
             return;
         }
         let panels = group * block_panels..output.shape().panels().min((group + 1) * block_panels);
-        let strip = &mut cast_slice_mut::<_, Strip<P>>(strip)[0];
+        let strip = &mut cast_slice_mut::<_, D>(strip)[0];
         let mut sums = [first_sums, second_sums].map(cast_slice_mut::<_, [Line; P]>);
         for (factor, sums) in output.factors().iter().zip(&mut sums) {
             let sums = &mut sums[..panels.len() / P * tokens.len()];
-            start(s, &input.scalings[tokens.clone()], sums);
-            sum(s, input, &factor.matrix, [tokens.clone(), panels.clone()], strip, sums);
+            start(s, &scalings[tokens.clone()], sums);
+            sum(&factor.matrix, [tokens.clone(), panels.clone()], strip, sums);
         }
         vectorized!(s, {
             for (t, token) in tokens.clone().enumerate() {
@@ -73,7 +93,7 @@ pub fn blocked<S: Simd, M: Math, const P: usize>(
                 for (p, panel) in panels.clone().enumerate() {
                     output.prefetch(ahead, [panel]);
                     let at = p / P * tokens.len() + t;
-                    let (token, sums) = ((token, input.scalings[token]), [&sums[0][at][p % P], &sums[1][at][p % P]]);
+                    let (token, sums) = ((token, scalings[token]), [&sums[0][at][p % P], &sums[1][at][p % P]]);
                     // SAFETY: each token and panel is in one task's block.
                     unsafe { output.finish::<S, M>(s, token, panel, sums) };
                 }

@@ -18,6 +18,12 @@ pub const SLAB_STEPS: usize = 64;
 /// One token's words for a slab of consecutive columns.
 pub type Slab = [u32; SLAB_STEPS];
 
+/// How many tokens apart to lay the slabs of so many. At a large power of two, the same tokens of every slab would share
+/// a few sets of the second-level cache.
+pub fn slab_stride(tokens: usize) -> usize {
+    if tokens < 96 { tokens } else { (tokens + 32).next_multiple_of(128) - 32 }
+}
+
 /// A product's input as the plan holds it.
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
@@ -59,6 +65,7 @@ impl Scaling {
 pub struct Input<'a> {
     /// Indexed by slab and then by token, so that a tile's tokens are adjacent.
     slabs: &'a [Slab],
+    stride: usize,
     pub scalings: &'a [Scaling],
     /// For [`Coding::Capped`], what [`paired::cap`] leaves for each token.
     capped: &'a [u32],
@@ -76,7 +83,8 @@ impl<'a> Input<'a> {
         let (tokens, width) = (source.tokens(), source.width);
         let words = if coding == Coding::Float { width } else { width.div_ceil(4) }.next_multiple_of(SLAB_STEPS);
         let capped_len = if coding == Coding::Capped { 1 + width } else { 0 };
-        let [slabs, scalings, capped] = workspace.slices([tokens * words, tokens * 2, tokens * capped_len])?;
+        let stride = slab_stride(tokens);
+        let [slabs, scalings, capped] = workspace.slices([stride * words, tokens * 2, tokens * capped_len])?;
         let (slabs, scalings): (&mut [Slab], &mut [Scaling]) = (cast_slice_mut(slabs), cast_slice_mut(scalings));
         let capped: &mut [u32] = cast_slice_mut(capped);
         let (slabs_out, scalings_out, capped_out) =
@@ -97,12 +105,12 @@ impl<'a> Input<'a> {
                 unsafe {
                     scalings_out.part(token, 1)[0] = Scaling { start, step };
                     for (index, slab) in converted.iter().enumerate() {
-                        slabs_out.part(index * tokens + token, 1)[0] = *slab;
+                        slabs_out.part(index * stride + token, 1)[0] = *slab;
                     }
                 }
             }
         })?;
-        Ok(Self { slabs, scalings, capped, capped_len })
+        Ok(Self { slabs, stride, scalings, capped, capped_len })
     }
 
     /// The columns of a token whose codes were capped.
@@ -119,7 +127,7 @@ impl<'a> Input<'a> {
     /// Every token's part of one slab.
     #[inline(always)]
     pub fn slab(&self, index: usize) -> &'a [Slab] {
-        row(self.slabs, self.tokens(), index)
+        &self.slabs[index * self.stride..][..self.tokens()]
     }
 }
 

@@ -1,13 +1,15 @@
 //! Products with packed matrices, and the ops merged around them.
 //!
 //! [`input`] prepares the activations once. [`gemv`] or [`gemm`] then drives one register [`tile`] over the weights,
-//! which a [`mod@format`] decodes, unless [`lut`] or [`paired`] is faster. [`affine`] weights have an input and a tile
-//! of their own. [`output`] finishes each sum. With experts, the tokens are a step's [`picks`].
+//! which a [`mod@format`] decodes, unless [`lut`], [`paired`] or `amx` is faster. [`affine`] weights have an input and a
+//! tile of their own. [`output`] finishes each sum. With experts, the tokens are a step's [`picks`].
 //!
 //! Integer sums are exact and float sums take their columns in order, so a token's result does not depend on what else
 //! is in its step.
 
 mod affine;
+#[cfg(target_arch = "x86_64")]
+mod amx;
 mod format;
 mod gemm;
 mod gemv;
@@ -44,9 +46,16 @@ pub fn name<S: Simd>(s: S, weight: Weight, int8: bool, class: RowClass) -> Optio
         Encoding::Bf16 => "bf16",
         Encoding::Ternary if int8 => "ternary",
         Encoding::Ternary => "ternary_float",
-        Encoding::Affine(affine) => return (!int8).then(|| affine::name(affine)),
+        Encoding::Affine(_) if int8 => return None,
+        Encoding::Affine(affine) => &affine::name(affine),
     };
+    let is_affine = matches!(shape.encoding, Encoding::Affine(_));
     Some(match class {
+        #[cfg(target_arch = "x86_64")]
+        RowClass::Many if s.amx().is_some() && (is_affine || int8 && shape.encoding == Encoding::Ternary) => {
+            format!("{weights}_tiles")
+        }
+        _ if is_affine => weights.to_owned(),
         RowClass::One | RowClass::Few => format!("{weights}_gemv"),
         RowClass::Many if int8 && lut::suits::<S>(shape) => format!("{weights}_lut"),
         RowClass::Many if int8 && shape.encoding == Encoding::Ternary && s.has_idle_adders() => {
@@ -87,8 +96,20 @@ pub fn multiply<S: Simd>(
     if shape.cols != source.width {
         return Err(Error::Invalid(format!("a matrix of {} columns meets rows of {}", shape.cols, source.width)));
     }
+    if source.tokens() == 0 {
+        return Ok(());
+    }
+    #[cfg(target_arch = "x86_64")]
+    if let Some(amx) = s.amx().filter(|_| amx::suits(outputs)) {
+        match shape.encoding {
+            Encoding::Ternary if source.is_int8() => {
+                return amx::ternary::multiply(amx, pool, workspace, source, outputs);
+            }
+            Encoding::Affine(format) => return amx::affine::multiply(amx, pool, workspace, source, format, outputs),
+            Encoding::F32 | Encoding::F16 | Encoding::Bf16 | Encoding::Ternary => {}
+        }
+    }
     let multiply = match shape.encoding {
-        _ if source.tokens() == 0 => return Ok(()),
         Encoding::F32 => multiply_as::<S, F32>,
         Encoding::F16 => multiply_as::<S, F16>,
         Encoding::Bf16 => multiply_as::<S, Bf16>,

@@ -62,7 +62,7 @@ macro_rules! with_codes {
         }
     }};
 }
-pub(super) use with_codes;
+pub(crate) use with_codes;
 
 /// The `width` bits from `place` of what a step's codes count for, one code in each byte.
 #[inline(always)]

@@ -14,7 +14,7 @@ use crate::workspace::Workspace;
 /// A run of zeros is scaled as if it reached this, which keeps its step times a weight's scale a normal number.
 const LEAST_TOP: f32 = 1e-20;
 /// As many as [`Simd::maxima`] takes.
-const RUNS_AT_ONCE: usize = 4;
+pub const RUNS_AT_ONCE: usize = 4;
 
 /// One token's part of a run.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -78,7 +78,7 @@ pub fn rounding_of_input<S: Simd>(s: S, x: &[f32]) -> f64 {
     squares.sqrt()
 }
 
-fn quantize<S: Simd>(s: S, x: &[[[f32; RUN_COLUMNS]; RUNS_AT_ONCE]], group: usize, runs: &mut [Run]) {
+pub fn quantize<S: Simd>(s: S, x: &[[[f32; RUN_COLUMNS]; RUNS_AT_ONCE]], group: usize, runs: &mut [Run]) {
     /// Adding 1.5 * 2^23 and taking it off again rounds to an integer.
     const ROUNDER: f32 = 12_582_912.0;
     vectorized!(s, {

@@ -4,9 +4,9 @@
 //! adds them, scaled, to float sums. It decodes the weights in registers, so one kernel streams them for a single token
 //! and runs many tokens over them while they stay in the second-level cache.
 
-mod codes;
-mod input;
-mod tile;
+pub mod codes;
+pub mod input;
+pub mod tile;
 
 use std::ops::Range;
 

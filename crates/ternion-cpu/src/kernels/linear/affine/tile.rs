@@ -25,6 +25,8 @@ macro_rules! for_steps {
         })+
     };
 }
+#[cfg(target_arch = "x86_64")]
+pub(crate) use for_steps;
 
 /// The products of the tokens with the panels' rows.
 #[inline(always)]
@@ -69,8 +71,7 @@ pub fn products<S: Simd, C: Codes, const P: usize, const T: usize>(
                     for p in 0..P {
                         let [mut scales, biases] = stored[p];
                         if let Some(kind) = affine.factors() {
-                            let bytes = s.shift_right(cast(headers[p][1 + within / 2]), within as u32 % 2 * 16);
-                            let [of_scale, of_bias] = factors(s, kind, bytes, $half);
+                            let [of_scale, of_bias] = factors(s, kind, headers[p], within, $half);
                             let biases = biases * of_bias;
                             scales = scales * of_scale;
                             for t in 0..T {
@@ -96,9 +97,10 @@ pub fn products<S: Simd, C: Codes, const P: usize, const T: usize>(
     sums
 }
 
-/// Those of the scales and of the biases in one half of a run, whose two `bytes` are the lowest.
+/// Those of the scales and of the biases in one half of a span's `run`.
 #[inline(always)]
-fn factors<S: Simd>(s: S, kind: Factors, bytes: S::Words, half: u32) -> [S::Floats; 2] {
+pub fn factors<S: Simd>(s: S, kind: Factors, header: &[Line], run: usize, half: u32) -> [S::Floats; 2] {
+    let bytes = s.shift_right(cast(header[1 + run / 2]), run as u32 % 2 * 16);
     let (place, width) = match kind {
         Factors::Bytes => (0, 8),
         Factors::Nibbles => (8 * half, 4),
@@ -137,7 +139,7 @@ fn prefetch_lines<const P: usize>(panels: [&[Line]; P], lines: Range<usize>) {
 
 /// The scales and the biases that start each of `headers`.
 #[inline(always)]
-fn read_headers<S: Simd, const P: usize>(s: S, dtype: DType, headers: [&[Line]; P]) -> [[S::Floats; 2]; P] {
+pub fn read_headers<S: Simd, const P: usize>(s: S, dtype: DType, headers: [&[Line]; P]) -> [[S::Floats; 2]; P] {
     let mut stored = [[s.zero(); 2]; P];
     prefetch_lines(headers, 0..1);
     macro_rules! read {
