@@ -142,7 +142,8 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     fn widen_f16(self, x: &[f16; LANES]) -> Floats {
-        Floats(avx512!(_mm512_cvtph_ps(cast(*x))))
+        // The plain intrinsic suppresses exceptions. That form cannot read memory, and costs Intel a shuffle more.
+        Floats(avx512!(_mm512_cvt_roundph_ps::<_MM_FROUND_CUR_DIRECTION>(cast(*x))))
     }
 
     #[inline(always)]

@@ -87,13 +87,15 @@ fn the_matrix_unit_gives_the_bits_of_the_vector_kernels() {
     let mut vectors = CpuBackend::new(Some(2), Some(Isa::Avx512Vnni)).unwrap();
     let plain = Affine::BITS.into_iter().zip(Affine::GROUPS.into_iter().cycle());
     let formats = plain.map(|(bits, group)| Affine::plain(bits, group, DType::F16)).chain(Affine::SPECIAL);
+    let (rig, mixture) = mixture(200, affine(4));
+    assert!(rig.run(&mut amx, &mixture[0], 200).unwrap() == rig.run(&mut vectors, &mixture[0], 200).unwrap());
     for layout in formats.map(Layout::Affine).chain([TERNARY]) {
         let (mut rig, span) = (Rig::new(300), if let Layout::Affine(affine) = layout { affine.span() } else { 129 });
         let (x, out, weight) = (rig.input(9 * span), rig.output(70), rig.matrix(70, 9 * span, layout));
         let precision = if layout == TERNARY { InputPrecision::Int8 } else { InputPrecision::Float };
         let (segments, finish) = (vec![Segment { weight, bias: None }], Finish::Store(vec![out]));
         let op = Op::Linear(Linear { x, norm: None, precision, segments, finish });
-        for tokens in [9, 16, 17, 32, 33, 50, 300] {
+        for tokens in [9, 16, 17, 32, 33, 65, 80, 300] {
             assert!(
                 rig.run(&mut amx, &op, tokens).unwrap() == rig.run(&mut vectors, &op, tokens).unwrap(),
                 "{op}, {tokens} tokens"

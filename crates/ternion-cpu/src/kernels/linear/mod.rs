@@ -37,7 +37,7 @@ use crate::weights::{Encoding, Shape};
 use crate::workspace::Workspace;
 
 /// The kernel for a full step of the class. A short step may run `gemm` where this says `lut`, and so may
-/// unusual codes where it says `paired`.
+/// unusual codes where it says `paired`. A short step of affine weights does without `tiles`.
 pub fn name<S: Simd>(s: S, weight: Weight, int8: bool, class: RowClass) -> Option<String> {
     let shape = Shape::of(weight).ok()?;
     let weights = match shape.encoding {
@@ -100,13 +100,15 @@ pub fn multiply<S: Simd>(
         return Ok(());
     }
     #[cfg(target_arch = "x86_64")]
-    if let Some(amx) = s.amx().filter(|_| amx::suits(outputs)) {
+    if let Some(amx) = s.amx() {
         match shape.encoding {
-            Encoding::Ternary if source.is_int8() => {
+            Encoding::Ternary if source.is_int8() && RowClass::of(source.tokens()) == RowClass::Many => {
                 return amx::ternary::multiply(amx, pool, workspace, source, outputs);
             }
-            Encoding::Affine(format) => return amx::affine::multiply(amx, pool, workspace, source, format, outputs),
-            Encoding::F32 | Encoding::F16 | Encoding::Bf16 | Encoding::Ternary => {}
+            Encoding::Affine(format) if amx::affine::suits(outputs) => {
+                return amx::affine::multiply(amx, pool, workspace, source, format, outputs);
+            }
+            Encoding::F32 | Encoding::F16 | Encoding::Bf16 | Encoding::Ternary | Encoding::Affine(_) => {}
         }
     }
     let multiply = match shape.encoding {

@@ -61,6 +61,11 @@ fn groups_per_run(affine: Affine) -> usize {
     RUN_COLUMNS.div_ceil(affine.group)
 }
 
+/// With fewer tokens to a matrix, storing the decoded weights costs more than the tiles save.
+pub fn suits(outputs: &Outputs<'_>) -> bool {
+    outputs.token_counts().sum::<usize>() > 4 * TILE_ROWS * outputs.token_counts().count()
+}
+
 pub fn multiply(
     amx: Amx,
     pool: &mut Pool,

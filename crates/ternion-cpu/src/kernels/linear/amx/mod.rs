@@ -5,13 +5,7 @@
 pub mod affine;
 pub mod ternary;
 
-use super::output::Outputs;
-use crate::simd::{Line, TILE_ROWS, prefetch_early};
-
-/// A tile costs as much for one token as for sixteen.
-pub fn suits(outputs: &Outputs<'_>) -> bool {
-    outputs.token_counts().sum::<usize>() > TILE_ROWS / 2 * outputs.token_counts().count()
-}
+use crate::simd::{Line, prefetch_early};
 
 /// Asks for the weights that are to be decoded next, a little at a time, so that memory works while the tiles do.
 struct Lookahead<const P: usize> {

@@ -18,9 +18,8 @@ use crate::workspace::Workspace;
 
 const P: usize = 2;
 const PASS_TOKENS: usize = 2 * TILE_ROWS;
-/// Both panels' take 32 KB of the first-level cache's 48.
-const STRETCH_STEPS: usize = 4 * SLAB_STEPS;
-const STRETCH_LINES: usize = STRETCH_STEPS / TernaryByInt8::STEPS;
+/// Both panels' take 24 KB of the first-level cache's 48.
+const STRETCH_STEPS: usize = 3 * SLAB_STEPS;
 /// How much of the input a block may take. This is a third of the second-level cache, which two threads may share.
 const BLOCK_BYTES: usize = 680 << 10;
 
@@ -57,20 +56,25 @@ fn sum(
     sums: &mut [[Line; P]],
 ) {
     let (mut tiles, panel_lines) = (amx.tiles(), matrix.shape.panel_lines());
+    // With one pass the sums never leave their tiles, so short stretches cost nothing, and keep reads of memory even.
+    let is_one_pass = tokens.len() <= PASS_TOKENS;
+    let slabs = if is_one_pass { 1 } else { STRETCH_STEPS / SLAB_STEPS };
+    let lines = slabs * SLAB_STEPS / TernaryByInt8::STEPS;
     for (first, sums) in panels.step_by(P).zip(sums.chunks_mut(tokens.len())) {
         let panels = [matrix.panel(first), matrix.panel(first + 1)];
-        for start in (0..panel_lines).step_by(STRETCH_LINES) {
-            let end = panel_lines.min(start + STRETCH_LINES);
+        for start in (0..panel_lines).step_by(lines) {
+            let end = panel_lines.min(start + lines);
             decode(amx.simd(), panels.map(|panel| &panel[start..end]), stretch);
             // Past the last line the input is zero, so what the stretch holds there does not count.
             let runs = ((end - start) * TernaryByInt8::STEPS).div_ceil(TILE_ROWS);
             let next = if end < panel_lines { end } else { P * panel_lines };
             let (next, turns) =
                 (panels.map(|panel| panel.as_ptr().wrapping_add(next)), runs * tokens.len().div_ceil(PASS_TOKENS));
-            let mut lookahead = Lookahead::new(next, STRETCH_LINES, turns);
+            let mut lookahead = Lookahead::new(next, lines, turns);
+            let moves = [start == 0, end == panel_lines].map(|is_end| is_end || !is_one_pass);
             for (token, sums) in tokens.clone().step_by(PASS_TOKENS).zip(sums.chunks_mut(PASS_TOKENS)) {
-                let slab = |index| &input.slab(start / STRETCH_LINES * (STRETCH_STEPS / SLAB_STEPS) + index)[token..];
-                pass(&mut tiles, slab, stretch, runs, sums, &mut lookahead);
+                let slab = |index| &input.slab(start / lines * slabs + index)[token..];
+                pass(&mut tiles, slab, stretch, runs, sums, moves, &mut lookahead);
             }
         }
     }
@@ -91,12 +95,14 @@ fn decode<S: Simd>(s: S, panels: [&[Line]; P], stretch: &mut Stretch) {
 }
 
 /// Adds the first `runs` of a stretch to the sums of up to 32 tokens. `slab` gives each of its slabs, from the first of them.
+/// Unless it `loads` and `stores` the sums, they stay in the tiles.
 fn pass<'a>(
     tiles: &mut Tiles,
     slab: impl Fn(usize) -> &'a [Slab],
     stretch: &Stretch,
     runs: usize,
     sums: &mut [[Line; P]],
+    [loads, stores]: [bool; 2],
     lookahead: &mut Lookahead<P>,
 ) {
     const SLAB_RUNS: usize = SLAB_STEPS / TILE_ROWS;
@@ -109,9 +115,11 @@ fn pass<'a>(
     // SAFETY: the tiles of sums and of tokens have a row for each of `count` tokens, which both slices hold, and the
     // late ones are used only if they have any. A run is one line of a slab, and fills a tile of weights.
     unsafe {
-        tiles.stream::<0>(sums, P * LINE);
-        tiles.stream::<1>(sums.add(1), P * LINE);
-        if has_late {
+        if loads {
+            tiles.stream::<0>(sums, P * LINE);
+            tiles.stream::<1>(sums.add(1), P * LINE);
+        }
+        if loads && has_late {
             tiles.stream::<2>(sums.add(P * TILE_ROWS), P * LINE);
             tiles.stream::<3>(sums.add(P * TILE_ROWS + 1), P * LINE);
         }
@@ -132,9 +140,11 @@ fn pass<'a>(
                 lookahead.turn();
             }
         }
-        tiles.store::<0>(sums, P * LINE);
-        tiles.store::<1>(sums.add(1), P * LINE);
-        if has_late {
+        if stores {
+            tiles.store::<0>(sums, P * LINE);
+            tiles.store::<1>(sums.add(1), P * LINE);
+        }
+        if stores && has_late {
             tiles.store::<2>(sums.add(P * TILE_ROWS), P * LINE);
             tiles.store::<3>(sums.add(P * TILE_ROWS + 1), P * LINE);
         }
