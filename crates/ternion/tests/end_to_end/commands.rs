@@ -127,7 +127,9 @@ fn bench_counts_only_the_window_the_chosen_experts_and_each_sequences_state() {
 fn a_model_without_attention_needs_memory_for_its_state_and_none_for_a_cache() {
     let model = data("mamba2");
     let args = ["plan", "-m", model.to_str().unwrap()];
-    let plan = json(&args, b"");
+    // With memory to spare a large GPU takes longer steps, which it does not need.
+    let roomy = json(&args, b"")["memory_bytes"].to_string();
+    let plan = json(&[&args[..], &["--max-memory", &roomy]].concat(), b"");
     assert_eq!((&plan["state_bytes"], &plan["cache_bytes"]), (&MAMBA_STATE_BYTES.into(), &0.into()));
     let needed = plan["memory_bytes"].as_u64().unwrap();
     assert_eq!(json(&[&args[..], &["--max-memory", &needed.to_string()]].concat(), b""), plan);
