@@ -25,7 +25,7 @@ pub struct Args {
     /// Check cases of more than 2^24 rows in place of the usual ones; needs about 12 GB
     #[arg(long)]
     large: bool,
-    /// Check the kernels of the models that bench knows, at their real sizes, in place of the usual ones; needs about 12 GB
+    /// Check the kernels of well-known models, at their real sizes, in place of the usual ones; needs about 12 GB
     #[arg(long, conflicts_with_all = ["quick", "large"])]
     model_shapes: bool,
     /// Print one JSON object
