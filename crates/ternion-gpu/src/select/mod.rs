@@ -48,6 +48,11 @@ impl Selector {
         Self { target, matrix_units: target.matrix_units(), class, capacity }
     }
 
+    /// Whether kernels may use `tensor_core.cuh`.
+    fn has_tensor_cores(&self) -> bool {
+        matches!(self.matrix_units, Some(MatrixUnits::TensorCores | MatrixUnits::Warpgroups))
+    }
+
     /// The launches that run `op`, or `None` to decline it.
     pub fn launches(&self, op: &Op) -> Option<Vec<Launch>> {
         let operands = op.operands();

@@ -5,7 +5,6 @@ use ternion_plan::{Convolution, NO_SLOT, RowClass, Rule, Scan, ScanShape, Sizes,
 use super::{Selector, WARP, is_mostly_decode};
 use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
 use crate::source::{File, Source, kernel_file};
-use crate::target::MatrixUnits;
 
 /// In a block of `convolution.cu`, and of the scans that hold their state in registers.
 const THREADS: usize = 128;
@@ -62,7 +61,6 @@ impl Selector {
         const TEAM_ROWS: usize = 16;
         const TEAM_WARPS: usize = 4;
         let ScanShape { heads, key_heads, key_dim, value_dim, .. } = scan.shape;
-        let has_units = matches!(self.matrix_units, Some(MatrixUnits::TensorCores | MatrixUnits::Warpgroups));
         let is_aligned = key_dim % 8 == 0 && scan.out.width.is_multiple_of(4);
 
         // Two f16s stand for each number. Only the delta rule has a second square, and parts of `r` from every warp.
@@ -72,7 +70,7 @@ impl Selector {
         let parts_bytes = (TEAM_WARPS + TEAM_WARPS.pow(delta as u32)) * TEAM_ROWS * CHUNK * size_of::<f32>();
         let shared_bytes = |teams: usize| 2 * stage_bytes + teams * parts_bytes + 1024;
         let fits = |teams: usize| shared_bytes(teams) <= self.target.shared_bytes;
-        if !(has_units && is_aligned && key_dim <= 256 && fits(1)) {
+        if !(self.has_tensor_cores() && is_aligned && key_dim <= 256 && fits(1)) {
             return None;
         }
         // Teams share what their block fetches, which pays once there is one for every multiprocessor.

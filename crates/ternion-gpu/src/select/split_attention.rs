@@ -6,7 +6,6 @@ use super::attention::{batch_args, incoming_args, incoming_source};
 use super::{COUNTERS, Selector, WARP};
 use crate::launch::{Arg, Launch, args};
 use crate::source::kernel_file;
-use crate::target::MatrixUnits;
 
 /// Up to here one token's attention is bound by latency, and beyond by reading the cache.
 const SHORT_CONTEXT: usize = 2048;
@@ -30,8 +29,7 @@ pub fn coarsened(sizes: Sizes) -> Sizes {
 
 impl Selector {
     pub(super) fn split_attention(&self, attention: &Attention, incoming: Option<Incoming>) -> Vec<Launch> {
-        let on_tensor_cores = matches!(self.matrix_units, Some(MatrixUnits::TensorCores | MatrixUnits::Warpgroups))
-            && matches!(attention.cache.head_dim, 64 | 128 | 256);
+        let on_tensor_cores = self.has_tensor_cores() && matches!(attention.cache.head_dim, 64 | 128 | 256);
         let launch = |[heads, warps, blocks, cluster]: [usize; 4]| {
             self.divided(attention, incoming, Division { on_tensor_cores, heads, warps, blocks, cluster })
         };

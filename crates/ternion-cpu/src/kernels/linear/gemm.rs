@@ -32,13 +32,6 @@ pub type Strip<const P: usize> = [[Line; SLAB_STEPS]; P];
 /// a `D` to decode into.
 type Sum<'a, D, const P: usize> = dyn Fn(&Packed<'_>, [Range<usize>; 2], &mut D, &mut [[Line; P]]) + Sync + 'a;
 
-/// How a kernel wants its tokens cut up.
-#[derive(Clone, Copy)]
-pub struct Blocking {
-    pub most_tokens: usize,
-    pub tile_tokens: usize,
-}
-
 pub fn multiply<S: Simd, F: Format>(s: S, pool: &mut Pool, input: &Input<'_>, outputs: &Outputs<'_>) -> Result<()> {
     if const { S::ROOMY } {
         multiply_by::<S, F, 4>(s, pool, input, outputs)
@@ -53,22 +46,21 @@ fn multiply_by<S: Simd, F: Format, const P: usize>(
     input: &Input<'_>,
     outputs: &Outputs<'_>,
 ) -> Result<()> {
-    let blocking = Blocking { most_tokens: BLOCK_TOKENS, tile_tokens: TILE_TOKENS };
-    blocked::<S, F::Math, Strip<P>, P>(s, pool, input.scalings, outputs, blocking, &|matrix, block, strip, sums| {
+    let blocks = outputs.token_blocks(BLOCK_TOKENS, TILE_TOKENS);
+    blocked::<S, F::Math, Strip<P>, P>(s, pool, input.scalings, outputs, blocks, &|matrix, block, strip, sums| {
         sum::<S, F, P>(s, input, matrix, block, strip, sums)
     })
 }
 
-/// Shares out blocks of whole tiles of tokens, by up to twice [`PANEL_GROUP`] panels.
+/// Shares out the blocks of [`Outputs::token_blocks`], by up to twice [`PANEL_GROUP`] panels.
 pub fn blocked<S: Simd, M: Math, D: Pod, const P: usize>(
     s: S,
     pool: &mut Pool,
     scalings: &[Scaling],
     outputs: &Outputs<'_>,
-    blocking: Blocking,
+    (token_blocks, block_tokens): (usize, usize),
     sum: &Sum<'_, D, P>,
 ) -> Result<()> {
-    let (token_blocks, block_tokens) = outputs.token_blocks(blocking.most_tokens, blocking.tile_tokens);
     let plenty = |panels| token_blocks * outputs.groups(panels) >= TASKS_PER_THREAD * pool.threads();
     let block_panels = if plenty(2 * PANEL_GROUP) { 2 * PANEL_GROUP } else { PANEL_GROUP };
     let (groups, sums_len) = (outputs.groups(block_panels), block_tokens * block_panels * LANES);

@@ -13,7 +13,7 @@ use bytemuck::{Zeroable, cast};
 use ternion_plan::Result;
 
 use super::format::{Format, Integer, TernaryByInt8};
-use super::gemm::{BLOCK_TOKENS, Blocking, Strip, blocked};
+use super::gemm::{BLOCK_TOKENS, Strip, blocked};
 use super::input::{Input, SLAB_STEPS, Slab};
 use super::output::Outputs;
 use crate::pool::Pool;
@@ -53,8 +53,8 @@ pub fn cap<S: Simd>(s: S, codes: &mut [i8], capped: &mut [u32]) -> u32 {
 }
 
 pub fn multiply<S: Simd>(s: S, pool: &mut Pool, input: &Input<'_>, outputs: &Outputs<'_>) -> Result<()> {
-    let blocking = Blocking { most_tokens: BLOCK_TOKENS, tile_tokens: TILE_TOKENS };
-    blocked::<S, Integer, Strip<P>, P>(s, pool, input.scalings, outputs, blocking, &|matrix, block, strip, sums| {
+    let blocks = outputs.token_blocks(BLOCK_TOKENS, TILE_TOKENS);
+    blocked::<S, Integer, Strip<P>, P>(s, pool, input.scalings, outputs, blocks, &|matrix, block, strip, sums| {
         sum(s, input, matrix, block, strip, sums)
     })
 }

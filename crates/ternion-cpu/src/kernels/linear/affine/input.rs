@@ -14,7 +14,7 @@ use crate::workspace::Workspace;
 /// A run of zeros is scaled as if it reached this, which keeps its step times a weight's scale a normal number.
 const LEAST_TOP: f32 = 1e-20;
 /// As many as [`Simd::maxima`] takes.
-pub const RUNS_AT_ONCE: usize = 4;
+const RUNS_AT_ONCE: usize = 4;
 
 /// One token's part of a run.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -46,12 +46,10 @@ impl<'a> Input<'a> {
         let (len, (tasks, rows_of)) = (source.width / RUN_COLUMNS, row_tasks(source.rows, source.width));
         let runs: &mut [Run] = cast_slice_mut(workspace.words(source.rows * len * size_of::<Run>() / 4)?);
         let out = Disjoint::new(runs);
-        pool.run_with_scratch(tasks, [len.next_multiple_of(RUNS_AT_ONCE) * RUN_COLUMNS], |task, [floats]| {
-            floats[source.width..].fill(0.0);
+        pool.run_with_scratch(tasks, [row_scratch(source.width)], |task, [floats]| {
             for index in rows_of(task) {
-                source.normalized(s, index, &mut floats[..source.width]);
                 // SAFETY: each row belongs to one task.
-                quantize(s, cast_slice(floats), affine.group, unsafe { out.part(index * len, len) });
+                quantize_row(s, &source, index, affine, floats, unsafe { out.part(index * len, len) });
             }
         })?;
         Ok(Self { runs, source })
@@ -61,6 +59,26 @@ impl<'a> Input<'a> {
     pub fn token(&self, token: usize) -> &'a [Run] {
         row(self.runs, self.source.width / RUN_COLUMNS, self.source.row_of(token))
     }
+}
+
+/// The floats that [`quantize_row`] works in.
+pub fn row_scratch(width: usize) -> usize {
+    width.next_multiple_of(RUNS_AT_ONCE * RUN_COLUMNS)
+}
+
+/// Normalizes row `index`, and leaves it in `runs`.
+pub fn quantize_row<S: Simd>(
+    s: S,
+    source: &Source<'_>,
+    index: usize,
+    affine: Affine,
+    floats: &mut [f32],
+    runs: &mut [Run],
+) {
+    let (row, padding) = floats.split_at_mut(source.width);
+    source.normalized(s, index, row);
+    padding.fill(0.0);
+    quantize(s, cast_slice(floats), affine.group, runs);
 }
 
 /// How far a token moves as it is quantized, as a Euclidean norm.
@@ -78,7 +96,7 @@ pub fn rounding_of_input<S: Simd>(s: S, x: &[f32]) -> f64 {
     squares.sqrt()
 }
 
-pub fn quantize<S: Simd>(s: S, x: &[[[f32; RUN_COLUMNS]; RUNS_AT_ONCE]], group: usize, runs: &mut [Run]) {
+fn quantize<S: Simd>(s: S, x: &[[[f32; RUN_COLUMNS]; RUNS_AT_ONCE]], group: usize, runs: &mut [Run]) {
     /// Adding 1.5 * 2^23 and taking it off again rounds to an integer.
     const ROUNDER: f32 = 12_582_912.0;
     vectorized!(s, {

@@ -3,16 +3,16 @@
 //! A *unit* of work is 16 tokens by one panel by one block of 256 columns. The tiles run a unit ahead of the vectors, so
 //! that neither waits for the other.
 
-use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, Zeroable, cast, cast_slice_mut};
 use ternion_plan::{Affine, Result};
 
 use super::Lookahead;
 use crate::disjoint::Disjoint;
 use crate::kernels::linear::affine::codes::{self, Codes, digits, with_codes};
-use crate::kernels::linear::affine::input::{RUNS_AT_ONCE, Run, quantize};
+use crate::kernels::linear::affine::input::{Run, quantize_row, row_scratch};
 use crate::kernels::linear::affine::tile::{factors, for_steps, read_headers};
 use crate::kernels::linear::format::Float;
-use crate::kernels::linear::gemm::{Blocking, blocked};
+use crate::kernels::linear::gemm::blocked;
 use crate::kernels::linear::input::{Scaling, Source, slab_stride};
 use crate::kernels::linear::output::Outputs;
 use crate::pool::{Pool, row_tasks};
@@ -76,13 +76,13 @@ pub fn multiply(
 ) -> Result<()> {
     let (input, scalings) = prepare(amx.simd(), pool, workspace, source, affine)?;
     let input = || input.chunks(slab_stride(source.tokens() + TILE_ROWS));
-    let blocking = Blocking { most_tokens: 16 * TILE_ROWS, tile_tokens: TILE_ROWS };
+    let blocks = outputs.token_blocks(16 * TILE_ROWS, TILE_ROWS);
     blocked::<_, Float, Scratch, P>(
         amx.simd(),
         pool,
         scalings,
         outputs,
-        blocking,
+        blocks,
         &|matrix, [tokens, panels], scratch, sums| {
             let mut tiles = amx.tiles();
             for (first, sums) in panels.step_by(P).zip(sums.chunks_mut(tokens.len())) {
@@ -115,13 +115,11 @@ fn prepare<'a, S: Simd>(
     scalings.fill(Scaling::NONE);
     blocks.chunks_mut(padded).for_each(|block| block[tokens..][..TILE_ROWS].fill(Token::zeroed()));
     let (out, (tasks, tokens_of)) = (Disjoint::new(blocks), row_tasks(tokens, width));
-    let scratch = [len.next_multiple_of(RUNS_AT_ONCE) * RUN_COLUMNS, len * size_of::<Run>() / 4];
+    let scratch = [row_scratch(width), len * size_of::<Run>() / 4];
     pool.run_with_scratch(tasks, scratch, |task, [floats, runs]| {
         let runs: &mut [Run] = cast_slice_mut(runs);
-        floats[width..].fill(0.0);
         for token in tokens_of(task) {
-            source.normalized(s, source.row_of(token), &mut floats[..width]);
-            quantize(s, cast_slice(floats), affine.group, runs);
+            quantize_row(s, &source, source.row_of(token), affine, floats, runs);
             for (block, runs) in runs.chunks(BLOCK_RUNS).enumerate() {
                 // SAFETY: each token belongs to one task.
                 let out = unsafe { &mut out.part(block * padded + token, 1)[0] };
@@ -157,9 +155,7 @@ fn sum<'a>(
             decode(s, affine, &panel[start..end], decoded);
         }
         let groups = (end - start) / span_lines(affine) * affine.span() / RUN_COLUMNS * groups_per_run(affine);
-        let next =
-            panels.map(|panel| panel.as_ptr().wrapping_add(if end < panel_lines { end } else { P * panel_lines }));
-        let lookahead = Lookahead::new(next, block_lines, P * sums.len().div_ceil(TILE_ROWS));
+        let lookahead = Lookahead::new(panels, end, block_lines, P * sums.len().div_ceil(TILE_ROWS));
         add_block(s, tiles, (affine, groups), tokens, scratch, sums, lookahead);
     }
 }

@@ -15,10 +15,12 @@ struct Lookahead<const P: usize> {
 }
 
 impl<const P: usize> Lookahead<P> {
-    /// Covers `lines` lines from each of `starts`, which need not be valid, in so many turns.
+    /// Covers `lines` lines of each panel from `done` on, in so many turns. After these panels come the next `P`.
     #[inline(always)]
-    fn new(starts: [*const Line; P], lines: usize, turns: usize) -> Self {
-        Self { next: starts, lines_left: lines, lines_per_turn: lines.div_ceil(turns) }
+    fn new(panels: [&[Line]; P], done: usize, lines: usize, turns: usize) -> Self {
+        let next =
+            panels.map(|panel| panel.as_ptr().wrapping_add(if done < panel.len() { done } else { P * panel.len() }));
+        Self { next, lines_left: lines, lines_per_turn: lines.div_ceil(turns) }
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@ use ternion_plan::Result;
 
 use super::Lookahead;
 use crate::kernels::linear::format::{Format, Integer, TernaryByInt8};
-use crate::kernels::linear::gemm::{Blocking, blocked};
+use crate::kernels::linear::gemm::blocked;
 use crate::kernels::linear::input::{Coding, Input, SLAB_STEPS, Slab, Source};
 use crate::kernels::linear::output::Outputs;
 use crate::pool::Pool;
@@ -36,13 +36,13 @@ pub fn multiply(
     let input = &Input::prepare(amx.simd(), pool, workspace, source, Coding::Int8)?;
     let most_tokens =
         (BLOCK_BYTES / outputs.shape().cols.max(1)).clamp(2 * PASS_TOKENS, 8 * PASS_TOKENS) / PASS_TOKENS * PASS_TOKENS;
-    let blocking = Blocking { most_tokens, tile_tokens: PASS_TOKENS };
+    let blocks = outputs.token_blocks(most_tokens, PASS_TOKENS);
     blocked::<_, Integer, Stretch, P>(
         amx.simd(),
         pool,
         input.scalings,
         outputs,
-        blocking,
+        blocks,
         &|matrix, block, stretch, sums| sum(amx, input, matrix, block, stretch, sums),
     )
 }
@@ -67,10 +67,7 @@ fn sum(
             decode(amx.simd(), panels.map(|panel| &panel[start..end]), stretch);
             // Past the last line the input is zero, so what the stretch holds there does not count.
             let runs = ((end - start) * TernaryByInt8::STEPS).div_ceil(TILE_ROWS);
-            let next = if end < panel_lines { end } else { P * panel_lines };
-            let (next, turns) =
-                (panels.map(|panel| panel.as_ptr().wrapping_add(next)), runs * tokens.len().div_ceil(PASS_TOKENS));
-            let mut lookahead = Lookahead::new(next, lines, turns);
+            let mut lookahead = Lookahead::new(panels, end, lines, runs * tokens.len().div_ceil(PASS_TOKENS));
             let moves = [start == 0, end == panel_lines].map(|is_end| is_end || !is_one_pass);
             for (token, sums) in tokens.clone().step_by(PASS_TOKENS).zip(sums.chunks_mut(PASS_TOKENS)) {
                 let slab = |index| &input.slab(start / lines * slabs + index)[token..];
