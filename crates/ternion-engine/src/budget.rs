@@ -60,6 +60,8 @@ struct Costs<'a> {
     screen: u64,
     block: u64,
     state: u64,
+    /// The most bytes in one store.
+    largest_value: u64,
 }
 
 impl<'a> Costs<'a> {
@@ -71,7 +73,19 @@ impl<'a> Costs<'a> {
         let mut ops = routines.iter().flat_map(|routine| &routine.steps).map(|step| &step.op);
         let screen = ops.find(|op| op.is_shortcut()).map_or(0, |head| backend.screen_bytes(head.operands().weights[0]));
         let weights = plan.graph.weights().map(|it| backend.packed_bytes(it)).chain(vectors).chain([screen]).sum();
-        Self { plan, routines, weights, screen, block: row_bytes(Rows::Blocks), state: row_bytes(Rows::Slots) }
+        let (block, state) = (row_bytes(Rows::Blocks), row_bytes(Rows::Slots));
+        Self { plan, routines, weights, screen, block, state, largest_value: backend.largest_value() }
+    }
+
+    /// The most of `rows` that a kernel can address, in the widest value that has them.
+    fn most(&self, rows: Rows) -> usize {
+        let widths = self.plan.graph.values().iter().filter(|(it, _)| it.rows == rows).map(|(it, _)| it.row_bytes());
+        widths.max().map_or(usize::MAX, |widest| (self.largest_value / widest as u64) as usize)
+    }
+
+    /// The bytes of the largest cache that the kernels can address.
+    fn largest_cache(&self) -> u64 {
+        self.block.saturating_mul(self.most(Rows::Blocks) as u64)
     }
 
     fn memory(&self, sizes: Sizes) -> Memory {
@@ -156,7 +170,9 @@ impl Budget {
     /// The step's sizes, the context, and the blocks in the pool.
     fn fit_batch(&self, costs: &Costs) -> Result<(Sizes, usize, usize)> {
         let step = self.affordable_step(costs, self.sequences);
-        let context = self.context(self.bytes, costs.memory(step).total(), costs.block * self.sequences as u64)?;
+        let fixed = costs.memory(step).total();
+        let bytes = self.bytes.min(fixed.saturating_add(costs.largest_cache()));
+        let context = self.context(bytes, fixed, costs.block * self.sequences as u64)?;
         Ok((step, context, self.sequences * context.div_ceil(BLOCK_TOKENS)))
     }
 
@@ -167,21 +183,25 @@ impl Budget {
         let mut step = self.affordable_step(costs, self.sequences);
         while self.limits.duty == (Duty::Service { sequences: None })
             && step.sequences > 1
-            && costs.memory(step).total() + step.sequences as u64 * typical > share
+            && (costs.memory(step).total() + step.sequences as u64 * typical > share
+                || step.slots > costs.most(Rows::Slots)
+                || step.records > costs.most(Rows::Records))
         {
             step = self.affordable_step(costs, step.sequences / 2);
         }
         let fixed = costs.memory(step).total();
         let least_context = self.limits.context.unwrap_or(self.wanted.min(USEFUL_CONTEXT));
         let bytes = share.max(fixed + costs.cache(least_context)).min(self.bytes);
-        let context = self.context(bytes, fixed, costs.block)?;
+        let context = self.context(bytes.min(fixed.saturating_add(costs.largest_cache())), fixed, costs.block)?;
 
         // The rest keeps more sequences and prefixes. States get half of it, or whatever the blocks do not want.
         let (rest, one_context) = (bytes - fixed - costs.cache(context), context.div_ceil(BLOCK_TOKENS));
         let for_batch = step.sequences * context.min(self.tokens_each).div_ceil(BLOCK_TOKENS);
         let more_blocks = for_batch.max(LEAST_CONTEXTS * one_context) - one_context;
-        let more_blocks = if costs.block == 0 { more_blocks.min(INDEX_BLOCKS) } else { more_blocks };
-        let more_slots = ((one_context + more_blocks) / BLOCKS_PER_STATE).saturating_sub(step.slots);
+        let more_blocks =
+            more_blocks.min(if costs.block == 0 { INDEX_BLOCKS } else { costs.most(Rows::Blocks) - one_context });
+        let slots = ((one_context + more_blocks) / BLOCKS_PER_STATE).min(costs.most(Rows::Slots));
+        let more_slots = slots.saturating_sub(step.slots);
         let for_states = rest - (more_blocks as u64 * costs.block).min(rest / 2);
         let more_slots = more_slots.min(for_states.checked_div(costs.state).unwrap_or(0) as usize);
         step.slots += more_slots;

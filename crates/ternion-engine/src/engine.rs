@@ -1,6 +1,6 @@
 //! The step loop. Where the device runs on its own, the next step is queued before the last one's tokens are read.
 
-use ternion_plan::Backend;
+use ternion_plan::{Backend, BackendKind};
 
 use crate::executor::{Executor, Results, Tickets};
 use crate::request::check_ids;
@@ -47,7 +47,9 @@ impl Engine {
     /// a shortage had better show at the start.
     pub fn claim_memory(&mut self) -> Result<()> {
         assert_eq!(self.activity().prompt_tokens, 0, "this overwrites the cache");
-        if self.executor.backend.uses_host_memory() { Ok(self.executor.touch_memory()?) } else { Ok(()) }
+        // A GPU's driver claims its buffers itself, also where they lie in the host's memory.
+        let is_lazy = self.executor.backend.info().kind == BackendKind::Cpu;
+        if is_lazy { Ok(self.executor.touch_memory()?) } else { Ok(()) }
     }
 
     /// What it takes on its device.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use ternion_plan::{
     ALIGNMENT, Address, Backend, NO_TOKEN, Op, Ports, Program, Query, Result, Role, RowClass, Rows, ScreenedHead,
-    Sizes, Stage, Value,
+    Sizes, Stage, Value, allocate_all,
 };
 
 use crate::step::Step;
@@ -77,15 +77,12 @@ impl Executor {
         // The step's inputs come first and in their order, so that one copy carries them all.
         let inputs = Step::default().inputs(ports).map(|(port, _)| port);
         let lasting = graph.values().iter().filter(|(_, role)| *role != Role::Scratch).map(|&(value, _)| value);
-        let (mut offsets, mut end) = (vec![None; graph.values().len()], 0);
-        for value in inputs.into_iter().chain(lasting) {
-            if offsets[value.id].is_none() {
-                offsets[value.id] = Some(end);
-                end += capacity.bytes(value).next_multiple_of(ALIGNMENT);
-            }
+        let lasting = inputs.into_iter().chain(lasting.filter(|value| !inputs.contains(value)));
+        let lengths = lasting.clone().map(|value| capacity.bytes(value));
+        let mut addresses = vec![None; graph.values().len()];
+        for (value, address) in lasting.zip(allocate_all(&mut *backend, lengths)?) {
+            addresses[value.id] = Some(address);
         }
-        let buffer = backend.allocate(end)?;
-        let addresses: Vec<_> = offsets.iter().map(|offset| offset.map(|offset| Address { buffer, offset })).collect();
         for ((_, role), address) in graph.values().iter().zip(&addresses) {
             if let (Role::Constant(numbers), Some(address)) = (role, address) {
                 backend.write(*address, cast_slice(numbers))?;

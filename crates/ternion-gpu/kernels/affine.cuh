@@ -1,10 +1,8 @@
 // Affine weights, `scale * code + bias`. Defines: CODE_BITS, SCALE, SCALING_COLS, FACTORS, CODE_BYTES, those of a row's
 // codes, and TABLE, the four words of what the codes count for, or zeros.
 //
-// A row is its codes, and then a `Scaling` for every SCALING_COLS columns. A unit is 32 columns, and so has one. Its
-// codes are split into a low plane of 2, 4 or 8 bits and a high plane with the rest. In a plane of P bits, column
-// 4q + b is in byte b of word q * P / 8, at shift q * P % 8, so one shift and mask gives four columns as bytes.
-// Every four units have their low planes together, and then their high ones.
+// A row is its codes, and then a `Scaling` for every SCALING_COLS columns. A unit is 32 columns, and so has one.
+// `packing.rs` gives the order of its codes.
 
 constexpr u32 UNIT_COLS = 32;
 constexpr u32 LOW_BITS = CODE_BITS == 8 ? 8 : CODE_BITS >= 4 ? 4 : 2, HIGH_BITS = CODE_BITS - LOW_BITS;

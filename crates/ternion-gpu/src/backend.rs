@@ -4,36 +4,35 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use ternion_gpu_common::{DiskCache, Rejections, SelfChecking, packing};
+use ternion_plan::verify::Case;
 use ternion_plan::{
-    ALIGNMENT, Address, Backend, DeviceInfo, Error, Matrix, Op, Program, Result, RowClass, Sizes, Weight,
+    Address, Backend, DeviceInfo, Error, Matrix, Op, Program, Result, RowClass, Sizes, Weight, allocate_all,
 };
 
-use crate::cache::DiskCache;
 use crate::compiler::{Compiler, Toolchain};
 use crate::driver::{Context, Copier, DeviceMemory, Module};
 use crate::launch::{Arg, Launch};
-use crate::parallel::in_parallel;
 use crate::program::{Bound, Compiled, Programs};
 use crate::select::{self, Selector};
-use crate::self_check::Rejection;
 use crate::source::Source;
 use crate::target::Family;
 use crate::transfer::Transfers;
-use crate::{cuda, packing, rocm};
+use crate::{cuda, rocm};
 
 /// One GPU.
 pub struct GpuBackend {
     context: Arc<Context>,
     pub(crate) compiler: Compiler,
     /// The kernels that failed the self-check.
-    pub(crate) rejections: Vec<Rejection>,
+    rejections: Rejections,
     programs: Programs,
     modules: HashMap<Source, Module>,
     transfers: Transfers,
     buffers: Vec<DeviceMemory>,
     /// The device pointer of each matrix.
     weights: Vec<u64>,
-    pub(crate) peak_memory: u64,
+    peak_memory: u64,
 }
 
 impl GpuBackend {
@@ -42,7 +41,7 @@ impl GpuBackend {
         Self::new(cuda::open(ordinal)?)
     }
 
-    /// Opens an AMD GPU. Its kernels have never met one, so [`Self::self_check`] should come before any use of them.
+    /// Opens an AMD GPU. Its kernels have never met one, so [`SelfChecking::self_check`] should come before any use of them.
     pub fn rocm(ordinal: usize) -> Result<Self> {
         Self::new(rocm::open(ordinal)?)
     }
@@ -59,7 +58,7 @@ impl GpuBackend {
         };
         Ok(Self {
             compiler,
-            rejections: Vec::new(),
+            rejections: Rejections::default(),
             programs: Programs::default(),
             modules: HashMap::new(),
             transfers: Transfers::new(&context, copier)?,
@@ -75,7 +74,7 @@ impl GpuBackend {
         let best = Selector::new(self.context.target, class, capacity);
         let plain = Selector { matrix_units: None, ..best };
         let mut choices = [best, plain].into_iter().filter_map(|selector| selector.launches(op));
-        choices.find(|launches| !self.rejections.iter().any(|rejection| rejection.covers(op, launches)))
+        choices.find(|launches| !self.rejections.cover(op, &select::kernel_name(launches)))
     }
 
     fn load_modules<'a>(&mut self, launches: impl Iterator<Item = &'a Launch>) -> Result<()> {
@@ -91,6 +90,22 @@ impl GpuBackend {
     fn bind(&self, mut launch: Launch, pointer: impl Fn(Arg) -> Result<Arg>) -> Result<Bound> {
         launch.args = launch.args.into_iter().map(pointer).collect::<Result<_>>()?;
         Ok(Bound { function: self.modules[&launch.source].function(launch.entry, launch.shared_bytes)?, launch })
+    }
+}
+
+impl SelfChecking for GpuBackend {
+    fn rejections(&mut self) -> &mut Rejections {
+        &mut self.rejections
+    }
+
+    fn code_for(&self, cases: &[Case]) -> String {
+        let Toolchain { platform, options, .. } = &self.compiler.toolchain;
+        let launches = cases.iter().filter_map(|case| self.select(&case.op, case.class(), case.sizes)).flatten();
+        launches.map(|launch| launch.source.text(*platform)).chain(options.iter().cloned()).collect()
+    }
+
+    fn forget_peak_memory(&mut self) {
+        self.peak_memory = 0;
     }
 }
 
@@ -129,30 +144,16 @@ impl Backend for GpuBackend {
     }
 
     fn packed_bytes(&self, weight: Weight) -> u64 {
-        (weight.experts * weight.rows) as u64 * packing::row_bytes(weight.layout, weight.cols) as u64
+        packing::bytes(weight)
     }
 
     fn load(&mut self, matrices: &[Matrix]) -> Result<()> {
-        let (mut offsets, mut end) = (Vec::new(), 0);
-        for matrix in matrices {
-            offsets.push(end);
-            end += ((matrix.experts * matrix.rows) as u64 * packing::row_bytes(matrix.layout, matrix.cols) as u64)
-                .next_multiple_of(ALIGNMENT);
-        }
-        let buffer = self.allocate(end)?;
-        let memory = &self.buffers[buffer];
-        self.weights = offsets.iter().map(|&offset| memory.pointer(offset, 0)).collect::<Result<_>>()?;
-        let jobs = matrices
-            .iter()
-            .zip(offsets)
-            .flat_map(|(matrix, at)| packing::slabs(matrix).map(move |slab| (matrix, at, slab)));
-        in_parallel(
-            jobs.collect(),
-            |(matrix, start, slab)| Ok((start, packing::pack(matrix, slab)?)),
-            |(start, pieces)| {
-                pieces.iter().try_for_each(|(offset, bytes)| self.transfers.write(memory, start + offset, bytes))
-            },
-        )
+        let lengths = matrices.iter().map(|it| (it.experts * it.rows * packing::row_bytes(it.layout, it.cols)) as u64);
+        let starts = allocate_all(self, lengths)?;
+        self.weights = starts.iter().map(|at| self.buffers[at.buffer].pointer(at.offset, 0)).collect::<Result<_>>()?;
+        packing::pack_all(matrices, |matrix, offset, bytes| {
+            self.transfers.write(&self.buffers[starts[matrix].buffer], starts[matrix].offset + offset, bytes)
+        })
     }
 
     fn allocate(&mut self, bytes: u64) -> Result<usize> {

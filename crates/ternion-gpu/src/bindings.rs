@@ -58,8 +58,3 @@ pub fn python_packages() -> impl Iterator<Item = PathBuf> {
         prefixes.flat_map(|prefix| [entries(&prefix.join("lib"), "python3"), vec![prefix.join("Lib")]].concat());
     pythons.flat_map(|python| entries(&python, "-packages"))
 }
-
-/// The value of an environment variable, unless it is empty.
-pub fn setting(variable: &str) -> Option<std::ffi::OsString> {
-    std::env::var_os(variable).filter(|value| !value.is_empty())
-}

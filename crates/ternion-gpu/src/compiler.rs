@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
+use ternion_gpu_common::{DiskCache, Key, in_parallel};
 use ternion_plan::Result;
 
-use crate::cache::{DiskCache, Key};
-use crate::parallel::in_parallel;
 use crate::rtc::Rtc;
 use crate::source::{File, Source};
 
@@ -32,14 +31,9 @@ impl Compiler {
         in_parallel(sources, |source| Ok((source, self.compile(source)?)), take)
     }
 
-    /// The key of whatever this toolchain makes of `text`.
-    pub fn key(&self, text: &str) -> Key {
-        Key::new(text, &self.toolchain.options, &self.toolchain.compiler)
-    }
-
     pub fn compile(&self, source: &Source) -> Result<Vec<u8>> {
         let text = source.text(self.toolchain.platform);
-        self.cache.get_or_make(self.key(&text), || {
+        self.cache.get_or_make(Key::new(&text, &self.toolchain.options, &self.toolchain.compiler), || {
             tracing::debug!("compiling {}", source.name());
             self.toolchain.rtc.compile(source.name(), &text, &self.toolchain.options)
         })

@@ -6,18 +6,14 @@
 
 mod backend;
 mod bindings;
-mod cache;
 mod compiler;
 mod cuda;
 mod driver;
 mod launch;
-mod packing;
-mod parallel;
 mod program;
 mod rocm;
 mod rtc;
 mod select;
-mod self_check;
 mod source;
 mod target;
 #[cfg(test)]

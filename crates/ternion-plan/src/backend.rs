@@ -62,6 +62,12 @@ pub trait Backend: Send {
     /// Whether its memory is the host's, which other programs need too, and which is only claimed when it is touched.
     fn uses_host_memory(&self) -> bool;
 
+    /// The most bytes that a kernel can address in a value whose rows are not the step's, such as a cache. A buffer
+    /// of several values should be no larger.
+    fn largest_value(&self) -> u64 {
+        u64::MAX
+    }
+
     /// The most memory that has been in use at once.
     fn peak_memory(&self) -> u64;
 

@@ -42,7 +42,7 @@ pub use op::{
     Norm, NormInput, NormKind, NormVjp, Op, Operands, Operator, Penalize, PenaltyRow, Query, Routing, Rule, Scan,
     ScanShape, ScreenedHead, Segment, SharedExpert, State, TokenRecord,
 };
-pub use placement::{Placement, place};
+pub use placement::{Placement, allocate_all, place};
 pub use plan::{Plan, Ports, Stage};
 pub use sampling::{NO_TOKEN, SamplingRow};
 pub use source::{InputNorm, Projection, WeightSource};

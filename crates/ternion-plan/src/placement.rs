@@ -1,9 +1,25 @@
-//! Places a program's scratch values in one buffer, reusing the room of those that are no longer read.
+//! Places values in buffers: those that last end to end, and a program's scratch in the room of what is no longer read.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::{ALIGNMENT, Graph, Op, Sizes};
+use crate::{ALIGNMENT, Address, Backend, Graph, Op, Result, Sizes};
+
+/// Allocates room for each of `lengths`, end to end. A new buffer starts where one would outgrow
+/// [`Backend::largest_value`].
+pub fn allocate_all(backend: &mut dyn Backend, lengths: impl Iterator<Item = u64>) -> Result<Vec<Address>> {
+    let (mut addresses, mut lengths) = (Vec::new(), lengths.map(|bytes| bytes.next_multiple_of(ALIGNMENT)).peekable());
+    while let Some(mut end) = lengths.next() {
+        let mut offsets = vec![0];
+        while let Some(bytes) = lengths.next_if(|bytes| end + bytes <= backend.largest_value()) {
+            offsets.push(end);
+            end += bytes;
+        }
+        let buffer = backend.allocate(end)?;
+        addresses.extend(offsets.into_iter().map(|offset| Address { buffer, offset }));
+    }
+    Ok(addresses)
+}
 
 /// Where the scratch values of one program lie.
 pub struct Placement {

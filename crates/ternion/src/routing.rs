@@ -2,6 +2,7 @@
 
 use ternion_cpu::CpuBackend;
 use ternion_gpu::GpuBackend;
+use ternion_gpu_common::{DiskCache, SelfChecking};
 use ternion_plan::{Backend, DeviceInfo, Error, Result};
 
 use crate::{BackendKind, Device, DeviceChoice};
@@ -60,7 +61,7 @@ fn open(kind: BackendKind, index: usize, threads: Option<usize>, check: SelfChec
         BackendKind::Rocm => {
             let mut backend = announced(GpuBackend::rocm(index)?);
             if check == SelfCheck::Run {
-                backend.self_check()?;
+                backend.self_check(&DiskCache::standard())?;
             }
             Ok(backend)
         }

@@ -5,11 +5,11 @@ mod nvrtc;
 
 use std::sync::Arc;
 
+use ternion_gpu_common::setting;
 use ternion_plan::{DeviceInfo, Error, Result};
 
 use self::device::{CudaDevice, Driver};
 pub use self::nvrtc::Nvrtc;
-use crate::bindings::setting;
 use crate::compiler::Toolchain;
 use crate::driver::Context;
 use crate::target::Family;

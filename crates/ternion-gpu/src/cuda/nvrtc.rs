@@ -4,9 +4,10 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use ternion_gpu_common::setting;
 use ternion_plan::{Error, Result};
 
-use crate::bindings::{bindings, entries, python_packages, setting};
+use crate::bindings::{bindings, entries, python_packages};
 use crate::compiler::Toolchain;
 use crate::rtc::Rtc;
 use crate::source::kernel_file;

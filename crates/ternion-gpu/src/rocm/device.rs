@@ -4,10 +4,10 @@ use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::time::Duration;
 
+use ternion_gpu_common::setting;
 use ternion_plan::{Error, Result};
 
 use super::Hip;
-use crate::bindings::setting;
 use crate::driver::{Api, Device, Function, Geometry, Handle, call};
 use crate::target::{Family, Target};
 

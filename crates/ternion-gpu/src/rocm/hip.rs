@@ -7,9 +7,10 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+use ternion_gpu_common::setting;
 use ternion_plan::{BackendKind, Error, Result};
 
-use crate::bindings::{bindings, entries, python_packages, setting};
+use crate::bindings::{bindings, entries, python_packages};
 use crate::compiler::Toolchain;
 use crate::driver::{Api, Handle};
 use crate::rtc::Rtc;

@@ -2,12 +2,12 @@
 
 use std::ops::RangeInclusive;
 
+use ternion_gpu_common::packing::{self, padded};
 use ternion_plan::{Layout, RowClass, Sizes};
 
 use super::product::{Product, Route};
 use super::{COUNTERS, Selector, WARP};
 use crate::launch::{Arg, Launch, args};
-use crate::packing::{self, padded};
 use crate::source::kernel_file;
 use crate::target::MatrixUnits;
 

@@ -13,13 +13,13 @@ mod split_attention;
 
 use std::collections::HashSet;
 
+use ternion_gpu_common::packing;
 use ternion_plan::{
     Activation, FROM_SAMPLED, Factors, Layout, Norm, Op, Operator, RowClass, Rows, Sizes, Table, Value, Weight,
 };
 
 pub use self::split_attention::coarsened;
 use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
-use crate::packing;
 use crate::source::{Source, kernel_file};
 use crate::target::{MatrixUnits, Target};
 

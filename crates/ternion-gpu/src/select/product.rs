@@ -1,5 +1,6 @@
 //! Which kernels run a product, and what all of them are told about it.
 
+use ternion_gpu_common::packing::{COLUMN_MULTIPLE, padded, row_bytes};
 use ternion_plan::{
     ALIGNMENT, DType, Finish, InputPrecision, Layout, Linear, Routing, RowClass, Segment, Sizes, Value, Weight,
 };
@@ -7,7 +8,6 @@ use ternion_plan::{
 use super::experts::{Addends, Grouping, Routes};
 use super::{Selector, WARP, activation_name, affine_gemv, gemm, with_weights};
 use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
-use crate::packing::{COLUMN_MULTIPLE, padded, row_bytes};
 use crate::source::{File, Source, kernel_file};
 use crate::target::MatrixUnits;
 

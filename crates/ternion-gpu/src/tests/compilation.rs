@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use ternion_gpu_common::DiskCache;
 use ternion_plan::{RowClass, verify};
 
 use super::{AMPERE, GFX942, GFX1100, GFX1151, GFX1201, HOPPER, amd, case_launches, model_launches};
-use crate::cache::DiskCache;
 use crate::compiler::{Compiler, Toolchain};
 use crate::cuda::Nvrtc;
 use crate::rocm::Hip;

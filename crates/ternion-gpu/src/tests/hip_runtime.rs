@@ -1,8 +1,8 @@
 //! Launch limits, against AMD's real runtime. These need an AMD GPU, or `tools/on-emulated-amd`.
 
+use ternion_gpu_common::DiskCache;
 use ternion_plan::{Backend, Result, Sizes, verify};
 
-use crate::cache::DiskCache;
 use crate::compiler::Compiler;
 use crate::driver::{Geometry, Graph, Module};
 use crate::launch::Launch;

@@ -2,13 +2,13 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use ternion_gpu_common::Key;
 use ternion_plan::{
     DType, Finish, InputPrecision, Layout, Linear, Norm, NormInput, NormKind, NormVjp, Op, RowClass, Rows, Segment,
     Sizes, TernaryScale, Value, Weight, verify,
 };
 
 use super::{ADA, GFX942, GFX1151, HOPPER, TURING, case_launches, model_launches};
-use crate::cache::Key;
 use crate::select::{Selector, kernel_name};
 use crate::source::kernel_file;
 

@@ -7,7 +7,7 @@ use std::sync::Once;
 use sha2::{Digest, Sha256};
 use ternion_plan::Result;
 
-use crate::bindings::setting;
+use crate::setting;
 
 /// Overrides the platform's cache folder.
 const FOLDER_VARIABLE: &str = "TERNION_CACHE_DIR";
@@ -37,16 +37,19 @@ impl Key {
     }
 }
 
+/// A folder of entries, each under its [`Key`].
 pub struct DiskCache {
     folder: Option<PathBuf>,
     warning: Once,
 }
 
 impl DiskCache {
+    /// With no folder, it keeps nothing.
     pub fn in_folder(folder: Option<PathBuf>) -> Self {
         Self { folder, warning: Once::new() }
     }
 
+    /// In the user's cache folder.
     pub fn standard() -> Self {
         let chosen = setting(FOLDER_VARIABLE).map(PathBuf::from);
         Self::in_folder(
@@ -59,13 +62,13 @@ impl DiskCache {
         self.get(key).map_or_else(|| make().inspect(|bytes| self.put(key, bytes)), Ok)
     }
 
-    pub fn get(&self, key: Key) -> Option<Vec<u8>> {
+    pub(crate) fn get(&self, key: Key) -> Option<Vec<u8>> {
         let entry = std::fs::read(self.folder.as_ref()?.join(key.file_name())).ok()?;
         let (checksum, bytes) = entry.split_first_chunk()?;
         (*checksum == key.checksum(bytes)).then(|| bytes.to_vec())
     }
 
-    pub fn put(&self, key: Key, bytes: &[u8]) {
+    pub(crate) fn put(&self, key: Key, bytes: &[u8]) {
         let Some(folder) = &self.folder else { return };
         let store = || -> io::Result<()> {
             std::fs::create_dir_all(folder)?;

@@ -1,19 +1,35 @@
 //! Matrices as the kernels read them: row after row, each padded with zero bits to a multiple of [`COLUMN_MULTIPLE`]
-//! columns. `types.cuh` gives the order of the codes in a ternary word, and `affine.cuh` that of an affine row.
+//! columns.
+//!
+//! Codes lie in planes of one, two, four or eight bits. In a plane of P bits, column 4q + b is in byte b of word
+//! q * P / 8, at shift q * P % 8, so one shift and mask gives four columns as bytes. A ternary row is one such plane.
+//!
+//! An affine row is its codes, and then its [scalings](scaling). The codes of every 32 columns, a unit, are split into a
+//! low plane of 2, 4 or 8 bits and a high plane with the rest. Every four units have their low planes together, and
+//! then their high ones.
 
 use std::ops::Range;
 
-use ternion_plan::{Affine, Layout, Matrix, Result};
+use ternion_plan::{Affine, Layout, Matrix, Result, Weight};
+
+use crate::in_parallel;
 
 /// One stage of the tensor-core product.
 pub const COLUMN_MULTIPLE: usize = 128;
 /// About how much of a matrix is held in host memory at once, by each thread.
 const SLAB_BYTES: usize = 2 << 20;
 
+/// The columns that a row of `cols` has once it is packed.
 pub fn padded(cols: usize) -> usize {
     cols.next_multiple_of(COLUMN_MULTIPLE)
 }
 
+/// The bytes of a whole matrix, or stack of them.
+pub fn bytes(weight: Weight) -> u64 {
+    (weight.experts * weight.rows) as u64 * row_bytes(weight.layout, weight.cols) as u64
+}
+
+/// The bytes of a packed row, which are a multiple of 16.
 pub fn row_bytes(layout: Layout, cols: usize) -> usize {
     match layout {
         Layout::Dense(dtype) => padded(cols) * dtype.size(),
@@ -23,8 +39,8 @@ pub fn row_bytes(layout: Layout, cols: usize) -> usize {
     }
 }
 
-/// The columns that share a `Scaling`, and its bytes. A nested block repeats its scale and bias beside every word of
-/// factors, so that a kernel needs one load.
+/// The columns that share a scaling, and its bytes: a scale, a bias and any factors. A nested block repeats its
+/// scale and bias beside every word of factors, so that a kernel needs one load.
 pub fn scaling(affine: Affine) -> (usize, usize) {
     affine.factors().map_or((affine.group, 2 * affine.scales.size()), |_| (64, 8))
 }
@@ -40,8 +56,19 @@ pub fn code_bytes(affine: Affine, cols: usize) -> usize {
     affine.row_parts(padded(cols))[0]
 }
 
+/// Packs `matrices` on all cores. Whole rows go to `take`, in no particular order, after their matrix's index and
+/// their offset in it.
+pub fn pack_all(matrices: &[Matrix], mut take: impl FnMut(usize, u64, &[u8]) -> Result<()>) -> Result<()> {
+    let jobs = matrices.iter().enumerate().flat_map(|(index, matrix)| slabs(matrix).map(move |slab| (index, slab)));
+    in_parallel(
+        jobs.collect(),
+        |(index, slab)| Ok((index, pack(&matrices[index], slab)?)),
+        |(index, pieces)| pieces.iter().try_for_each(|(offset, bytes)| take(index, *offset, bytes)),
+    )
+}
+
 /// Ranges of the rows that the matrix has at its source, which together cover it.
-pub fn slabs(matrix: &Matrix) -> impl Iterator<Item = Range<usize>> {
+fn slabs(matrix: &Matrix) -> impl Iterator<Item = Range<usize>> {
     let source_row_bytes = matrix.layout.bytes(1, matrix.cols) as usize;
     let rows = matrix.experts * matrix.layout.bytes(matrix.rows, matrix.cols) as usize / source_row_bytes;
     let step = SLAB_BYTES.div_ceil(source_row_bytes);
@@ -49,7 +76,7 @@ pub fn slabs(matrix: &Matrix) -> impl Iterator<Item = Range<usize>> {
 }
 
 /// Reads one slab, and gives its packed pieces with their offsets in the matrix.
-pub fn pack(matrix: &Matrix, slab: Range<usize>) -> Result<Vec<(u64, Vec<u8>)>> {
+fn pack(matrix: &Matrix, slab: Range<usize>) -> Result<Vec<(u64, Vec<u8>)>> {
     let (source_row_bytes, row_bytes) =
         (matrix.layout.bytes(1, matrix.cols) as usize, row_bytes(matrix.layout, matrix.cols));
     let mut source = vec![0; slab.len() * source_row_bytes];

@@ -1,0 +1,17 @@
+//! Internal to Ternion, with no stable interface: use the `ternion` crate.
+//!
+//! What every GPU back end shares: the packing of weights, the disk cache, and the self-check.
+
+mod cache;
+pub mod packing;
+mod parallel;
+mod self_check;
+
+pub use cache::{DiskCache, Key};
+pub use parallel::in_parallel;
+pub use self_check::{Rejections, SelfChecking};
+
+/// The value of an environment variable, unless it is empty.
+pub fn setting(variable: &str) -> Option<std::ffi::OsString> {
+    std::env::var_os(variable).filter(|value| !value.is_empty())
+}
