@@ -1,0 +1,154 @@
+//! One dispatch, described with no device at hand: its shader, what it binds, its arguments and its size.
+
+use std::sync::Arc;
+
+use ternion_plan::{DType, Rows, Sizes, Value};
+
+use crate::features::{Features, THREADS};
+use crate::shader::{Shader, View};
+use crate::weights::Piece;
+
+/// What a dispatch runs on. An op whose values exceed a binding runs on one slice of their rows after another.
+#[derive(Clone, Copy)]
+pub struct Step {
+    pub sizes: Sizes,
+    /// In the slice.
+    pub rows: usize,
+    pub is_first: bool,
+}
+
+type PerStep = Arc<dyn Fn(Step) -> usize + Send + Sync>;
+
+/// A field of the shader's `args`.
+#[derive(Clone)]
+pub enum Arg {
+    Bits(u32),
+    PerStep(PerStep),
+}
+
+/// Memory through which the launches of one op hand results on. It is known by its name.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Room {
+    pub name: &'static str,
+    pub bytes: usize,
+    /// More bytes, for each row of the slice.
+    pub row_bytes: usize,
+}
+
+#[derive(Clone, Copy)]
+pub enum Binding {
+    /// The slice's rows of a value.
+    Rows(Value),
+    Whole(Value),
+    Weights(Piece),
+    Room(Room),
+}
+
+#[derive(Clone)]
+pub struct Launch {
+    /// What `plan` calls it.
+    pub name: &'static str,
+    pub shader: Shader,
+    pub bindings: Vec<Binding>,
+    pub args: Vec<Arg>,
+    /// What [`Step::rows`] counts.
+    pub rows: Rows,
+    /// Whether its rows are independent of one another, and so can be sliced.
+    pub sliceable: bool,
+    pub groups: PerStep,
+}
+
+impl Launch {
+    /// A launch of `file` over the rows of `over`, with a workgroup for each until it is told otherwise.
+    pub fn new(file: &'static str, features: Features, over: Value) -> Self {
+        let shader = Shader { file, settings: Default::default(), buffers: Vec::new(), args: Vec::new() };
+        let (bindings, args, groups) = (Vec::new(), Vec::new(), Arc::new(|step: Step| step.rows));
+        let [least, most] = features.subgroups.unwrap_or([1, 1]);
+        Self { name: file, shader, bindings, args, rows: over.rows, sliceable: true, groups }
+            .set("THREADS", THREADS)
+            .set("LEAST_SUBGROUP", least)
+            .set("MOST_SUBGROUP", most)
+            .set("half", features.half)
+            .set("short", features.short)
+            .per_step("rows", |step| step.rows)
+    }
+
+    pub fn named(self, name: &'static str) -> Self {
+        Self { name, ..self }
+    }
+
+    /// Chooses a variant of the shader.
+    pub fn set(mut self, name: &'static str, value: impl Into<minijinja::Value>) -> Self {
+        self.shader.settings.insert(name, value.into());
+        self
+    }
+
+    /// Says that rows are found through the step's sequences, so that all must be bound at once.
+    pub fn unsliced(self) -> Self {
+        Self { sliceable: false, ..self }
+    }
+
+    pub fn bind(mut self, name: &'static str, view: View, binding: Binding) -> Self {
+        self.shader.buffers.push((name, view));
+        self.bindings.push(binding);
+        self.set(name, true)
+    }
+
+    /// Binds `value` as an array of `view`: the slice's rows, if they are what the launch counts.
+    pub fn viewed(self, name: &'static str, view: View, value: Value) -> Self {
+        let binding = if value.rows == self.rows { Binding::Rows(value) } else { Binding::Whole(value) };
+        self.bind(name, view, binding)
+    }
+
+    /// Binds a value, if there is one. The shader can test its name to learn which.
+    pub fn value(self, name: &'static str, value: impl Into<Option<Value>>) -> Self {
+        match value.into() {
+            Some(value) => self.viewed(name, View::Numbers(value.dtype), value),
+            None => self.set(name, false),
+        }
+    }
+
+    /// Binds a value that is read only through `NAME_quad`, which is one load if it can be.
+    pub fn quads(self, name: &'static str, value: impl Into<Option<Value>>, run: usize) -> Self {
+        match value.into() {
+            Some(value) if value.dtype == DType::F32 && run.is_multiple_of(4) => self.viewed(name, View::Quads, value),
+            value => self.value(name, value),
+        }
+    }
+
+    /// Binds a value whose rows are found by index.
+    pub fn whole(self, name: &'static str, value: Value) -> Self {
+        self.bind(name, View::Numbers(value.dtype), Binding::Whole(value))
+    }
+
+    pub fn room(self, room: Room, element: &'static str) -> Self {
+        self.bind(room.name, View::Array(element), Binding::Room(room))
+    }
+
+    fn arg(mut self, name: &'static str, kind: &'static str, arg: Arg) -> Self {
+        self.shader.args.push((name, kind));
+        self.args.push(arg);
+        self
+    }
+
+    pub fn word(self, name: &'static str, word: usize) -> Self {
+        self.arg(name, "u32", Arg::Bits(word.try_into().unwrap_or(u32::MAX)))
+    }
+
+    pub fn float(self, name: &'static str, float: f32) -> Self {
+        self.arg(name, "f32", Arg::Bits(float.to_bits()))
+    }
+
+    pub fn per_step(self, name: &'static str, word: impl Fn(Step) -> usize + Send + Sync + 'static) -> Self {
+        self.arg(name, "u32", Arg::PerStep(Arc::new(word)))
+    }
+
+    pub fn groups(self, groups: impl Fn(Step) -> usize + Send + Sync + 'static) -> Self {
+        Self { groups: Arc::new(groups), ..self }
+    }
+
+    /// A thread for each of `width` elements in every row.
+    pub fn per_element(self, width: usize) -> Self {
+        self.word("width", width).groups(move |step| (step.rows * width).div_ceil(THREADS))
+    }
+}

@@ -1,0 +1,204 @@
+//! Launches bound to memory, once, and recorded for each step.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use ternion_plan::{ALIGNMENT, Error, Program, Result, Rows, Sizes, Value};
+use wgpu::{BindGroup, Buffer, BufferBinding, BufferUsages, ComputePass, ComputePassDescriptor};
+
+use crate::device::Device;
+use crate::launch::{Arg, Binding, Launch, Room, Step};
+use crate::pipelines::{Pipeline, Pipelines};
+use crate::queue::Queue;
+use crate::weights::Weights;
+
+/// Workgroups in a row of the grid, which no device lets exceed 65,535. `prelude.wgsl` undoes the folding.
+const GRID_WIDTH: usize = 1 << 15;
+/// The most that prefill puts in one submission. A system resets a GPU that one keeps busy for a few seconds.
+const PREFILL_DISPATCHES: usize = 48;
+
+/// How one op's rows are cut, so that each binding fits, and where its rooms lie.
+pub struct Slicing {
+    slices: Vec<Range<usize>>,
+    rooms: Vec<(Room, Range<u64>)>,
+}
+
+impl Slicing {
+    pub fn new(launches: &[Launch], capacity: Sizes, binding_bytes: u64) -> Result<Self, String> {
+        let bindings = || launches.iter().flat_map(|launch| &launch.bindings);
+        let rows = launches.first().map_or(0, |launch| count(launch.rows, capacity));
+        // The most rows that fit, and the fewest after which every value's next row is aligned.
+        let (mut most, mut granule) = (usize::MAX, 1);
+        for &binding in bindings() {
+            let (fixed, row_bytes) = match binding {
+                Binding::Rows(value) => (0, value.row_bytes() as u64),
+                Binding::Whole(value) => (capacity.bytes(value), 0),
+                Binding::Room(room) => (room.bytes as u64, room.row_bytes as u64),
+                Binding::Weights(_) => continue,
+            };
+            let left = binding_bytes.checked_sub(fixed).ok_or_else(|| format!("a value of {fixed} bytes"))?;
+            most = most.min(left.checked_div(row_bytes).map_or(usize::MAX, |rows| rows as usize));
+            if let Binding::Rows(_) = binding {
+                granule = granule.max(ALIGNMENT as usize >> row_bytes.trailing_zeros().min(ALIGNMENT.ilog2()));
+            }
+        }
+        let length = if rows <= most { rows.max(1) } else { most - most % granule };
+        if length == 0 || length < rows && launches.iter().any(|launch| !launch.sliceable) {
+            return Err(format!("values of {rows} rows"));
+        }
+        let (mut rooms, mut end) = (Vec::<(Room, _)>::new(), 0);
+        for &binding in bindings() {
+            if let Binding::Room(room) = binding
+                && rooms.iter().all(|(known, _)| known.name != room.name)
+            {
+                let start = end;
+                end += ((room.bytes + length * room.row_bytes).max(1) as u64).next_multiple_of(ALIGNMENT);
+                rooms.push((room, start..end));
+            }
+        }
+        let slices = (0..rows.max(1)).step_by(length).map(|first| first..rows.min(first + length));
+        Ok(Self { slices: slices.collect(), rooms })
+    }
+
+    pub fn workspace_bytes(&self) -> u64 {
+        self.rooms.last().map_or(0, |(_, place)| place.end)
+    }
+}
+
+fn count(rows: Rows, sizes: Sizes) -> usize {
+    sizes.rows(Value { id: 0, rows, width: 1, dtype: ternion_plan::DType::F32 })
+}
+
+/// What launches are bound to.
+pub struct Memory<'a> {
+    pub program: &'a Program<'a>,
+    pub buffers: &'a [Buffer],
+    pub weights: &'a Weights,
+    pub workspace: &'a Buffer,
+}
+
+impl Memory<'_> {
+    fn binding(&self, binding: Binding, slicing: &Slicing, slice: &Range<usize>) -> BufferBinding<'_> {
+        let (value, rows) = match binding {
+            Binding::Weights(piece) => return self.weights.binding(piece),
+            Binding::Room(room) => {
+                let place = slicing.rooms.iter().find(|(known, _)| known.name == room.name).map(|(_, place)| place);
+                let Range { start, end } = *place.expect("the slicing has placed every room");
+                return BufferBinding { buffer: self.workspace, offset: start, size: (end - start).try_into().ok() };
+            }
+            Binding::Rows(value) => (value, slice.clone()),
+            Binding::Whole(value) => (value, 0..self.program.capacity.rows(value)),
+        };
+        let (address, row_bytes) = (self.program.address(value), value.row_bytes() as u64);
+        // Buffers have padding at their end for this.
+        let size = (rows.len() as u64 * row_bytes).max(1).next_multiple_of(16).try_into().ok();
+        BufferBinding { buffer: &self.buffers[address.buffer], offset: address.offset + rows.start as u64 * row_bytes, size }
+    }
+}
+
+struct Dispatch {
+    launch: Launch,
+    pipeline: Pipeline,
+    group: BindGroup,
+    slice: Range<usize>,
+}
+
+impl Dispatch {
+    /// Whether there was anything to do.
+    fn record(&self, pass: &mut ComputePass<'_>, sizes: Sizes) -> bool {
+        let rows = count(self.launch.rows, sizes).min(self.slice.end).saturating_sub(self.slice.start);
+        let step = Step { sizes, rows, is_first: self.slice.start == 0 };
+        let groups = if rows > 0 || step.is_first { (self.launch.groups)(step) } else { 0 };
+        if groups == 0 {
+            return false;
+        }
+        let mut words = [groups as u32; 32];
+        for (word, arg) in words[1..].iter_mut().zip(&self.launch.args) {
+            *word = match arg {
+                Arg::Bits(bits) => *bits,
+                Arg::PerStep(word) => word(step) as u32,
+            };
+        }
+        pass.set_pipeline(&self.pipeline.raw);
+        pass.set_bind_group(0, &self.group, &[]);
+        pass.set_immediates(0, bytemuck::cast_slice(&words[..=self.launch.args.len()]));
+        pass.dispatch_workgroups(groups.min(GRID_WIDTH) as u32, groups.div_ceil(GRID_WIDTH) as u32, 1);
+        true
+    }
+}
+
+/// A program's dispatches, op by op.
+pub struct Compiled {
+    ops: Vec<Vec<Dispatch>>,
+}
+
+impl Compiled {
+    pub fn new(
+        device: &Device,
+        pipelines: &Pipelines,
+        memory: &Memory<'_>,
+        ops: &[(Vec<Launch>, Slicing)],
+    ) -> Result<Self> {
+        let dispatch = |launch: &Launch, slicing: &Slicing, slice: &Range<usize>| {
+            let pipeline = pipelines.get(&launch.shader).clone();
+            let entry = |(binding, &it)| wgpu::BindGroupEntry {
+                binding,
+                resource: wgpu::BindingResource::Buffer(memory.binding(it, slicing, slice)),
+            };
+            let entries: Vec<_> = (0..).zip(&launch.bindings).map(entry).collect();
+            let descriptor =
+                wgpu::BindGroupDescriptor { label: Some(launch.name), layout: &pipeline.layout, entries: &entries };
+            let group = device.raw.create_bind_group(&descriptor);
+            Dispatch { launch: launch.clone(), pipeline, group, slice: slice.clone() }
+        };
+        let of_op = |(launches, slicing): &(Vec<Launch>, Slicing)| {
+            let pairs = slicing.slices.iter().flat_map(|slice| launches.iter().map(move |launch| (launch, slice)));
+            pairs.map(|(launch, slice)| dispatch(launch, slicing, slice)).collect()
+        };
+        let ops = ops.iter().map(of_op).collect();
+        device.check()?;
+        Ok(Self { ops })
+    }
+
+    pub fn run(&self, queue: &mut Queue, sizes: Sizes) -> Result<()> {
+        let is_decode = sizes.tokens == sizes.sequences;
+        let at_once = if is_decode { usize::MAX } else { PREFILL_DISPATCHES };
+        let mut dispatches = self.ops.iter().flatten().peekable();
+        loop {
+            let mut pass = queue.encoder().begin_compute_pass(&ComputePassDescriptor::default());
+            dispatches.by_ref().filter(|dispatch| dispatch.record(&mut pass, sizes)).take(at_once).for_each(drop);
+            drop(pass);
+            if dispatches.peek().is_none() {
+                return Ok(());
+            }
+            queue.flush()?;
+        }
+    }
+
+    pub fn run_timed(&self, device: &Device, queue: &mut Queue, sizes: Sizes) -> Result<Vec<Duration>> {
+        if !device.raw.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
+            return Err(Error::Device(format!("{}: {} cannot time its work", device.info.kind, device.info.name)));
+        }
+        let mut ticks = vec![[0u64; 2]; self.ops.len()];
+        let at_once = wgpu::QUERY_SET_MAX_QUERIES as usize / 2;
+        for (ops, ticks) in self.ops.chunks(at_once).zip(ticks.chunks_mut(at_once)) {
+            let (count, ty, bytes) = (2 * ops.len() as u32, wgpu::QueryType::Timestamp, size_of_val(ticks));
+            let query_set = &device.raw.create_query_set(&wgpu::QuerySetDescriptor { label: None, ty, count });
+            let results = device.buffer(bytes as u64, BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC)?;
+            for (op, index) in ops.iter().zip((0..).step_by(2)) {
+                let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
+                    query_set,
+                    beginning_of_pass_write_index: Some(index),
+                    end_of_pass_write_index: Some(index + 1),
+                });
+                let mut pass = queue.encoder().begin_compute_pass(&ComputePassDescriptor { label: None, timestamp_writes });
+                op.iter().for_each(|dispatch| _ = dispatch.record(&mut pass, sizes));
+            }
+            queue.encoder().resolve_query_set(query_set, 0..count, &results, 0);
+            let ticket = queue.start_read(&results, 0, bytes)?;
+            queue.finish_read(ticket, bytemuck::cast_slice_mut(ticks))?;
+        }
+        let seconds = f64::from(device.queue.get_timestamp_period()) * 1e-9;
+        Ok(ticks.iter().map(|[start, end]| Duration::from_secs_f64(end.saturating_sub(*start) as f64 * seconds)).collect())
+    }
+}

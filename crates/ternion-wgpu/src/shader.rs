@@ -1,0 +1,73 @@
+//! The text of a shader: a file of `shaders/`, expanded for one variant, after declarations made from its launch.
+//!
+//! A line that starts with `#` is a Jinja statement. A setting with a name in capitals is also a WGSL constant.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{Environment, UndefinedBehavior, Value};
+use ternion_plan::{DType, Error, Result};
+
+macro_rules! files {
+    ($($name:literal)*) => {
+        &[$(($name, include_str!(concat!("../shaders/", $name, ".wgsl")))),*]
+    };
+}
+
+pub const FILES: &[(&str, &str)] = files!(
+    "prelude"
+);
+
+/// How a shader sees a buffer, and so which functions `prelude.wgsl` gives it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum View {
+    /// Numbers, through `NAME_at` and `NAME_set`. Those of `F32` and `U32` are also a plain array.
+    Numbers(DType),
+    /// `F32` rows that are a whole number of quads, through `NAME_quad`.
+    Quads,
+    /// An array of this type.
+    Array(&'static str),
+    /// A packed matrix, as `vec4u`. It is the only view that cannot be written.
+    Weights,
+}
+
+/// All that a pipeline depends on. Shapes are not here but among the arguments, so that models need few pipelines.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Shader {
+    pub file: &'static str,
+    pub settings: BTreeMap<&'static str, Value>,
+    pub buffers: Vec<(&'static str, View)>,
+    /// The name and the type of each field of `args`.
+    pub args: Vec<(&'static str, &'static str)>,
+}
+
+impl Shader {
+    pub fn text(&self) -> Result<String> {
+        static TEMPLATES: LazyLock<Result<Environment<'static>, minijinja::Error>> = LazyLock::new(|| {
+            let mut templates = Environment::new();
+            templates.set_syntax(SyntaxConfig::builder().line_statement_prefix("#").build()?);
+            templates.set_undefined_behavior(UndefinedBehavior::SemiStrict);
+            FILES.iter().try_for_each(|(name, text)| templates.add_template(name, text))?;
+            Ok(templates)
+        });
+        let pair = |name: &str, kind: &str, element: &str| Value::from_iter([name, kind, element]);
+        let buffers = self.buffers.iter().map(|&(name, view)| match view {
+            View::Numbers(dtype) => pair(name, "numbers", &dtype.to_string()),
+            View::Quads => pair(name, "quads", "vec4f"),
+            View::Array(element) => pair(name, "array", element),
+            View::Weights => pair(name, "weights", "vec4u"),
+        });
+        let constants = self.settings.iter().filter(|(name, _)| name.starts_with(char::is_uppercase));
+        let mut context = self.settings.clone();
+        context.extend([
+            ("file", Value::from(self.file)),
+            ("buffers", Value::from_iter(buffers)),
+            ("args", Value::from_iter(self.args.iter().map(|&(name, kind)| Value::from_iter([name, kind])))),
+            ("constants", Value::from_iter(constants.map(|(&name, it)| Value::from_iter([name.into(), it.clone()])))),
+        ]);
+        let failure = |why: &minijinja::Error| Error::Device(format!("cannot expand the shader {}: {why}", self.file));
+        let prelude = TEMPLATES.as_ref().map_err(failure)?.get_template("prelude");
+        prelude.and_then(|prelude| prelude.render(Value::from(context))).map_err(|why| failure(&why))
+    }
+}
