@@ -1,0 +1,125 @@
+// Products without matrix instructions. A team of `args.lanes` takes four slots, and its threads take their chunks in
+// turn. With `STAGED_QUADS` the workgroup narrows its one input row itself, while its first weights are on their way.
+# include "product"
+# set is_packed = quad_type == "u32"
+# set is_staged = STAGED_QUADS is defined
+// Packed products are signed, so codes that fill a byte are taken less 128.
+# set is_centred = is_packed and layout == "affine" and (BITS == 8 or table)
+
+# if is_staged
+#   include "input"
+var<workgroup> quads: array<{{ quad_type }}, STAGED_QUADS>;
+var<workgroup> steps: array<f32, STAGED_QUADS / QUADS>;
+
+fn put_quad(at: u32, quad: vec4f) { quads[transposed(at)] = stored(quad); }
+fn put_step(chunk: u32, step: f32) { steps[chunk] = step; }
+# endif
+
+alias Chunks = array<Chunk, 4>;
+
+fn fetch(rows: vec4u, index: u32) -> Chunks {
+    # for it in range(1 if finish == "gate" else SEGMENTS) | reverse
+    #   set odd = 1 if finish == "gate" else it
+    {{ "if segment == " ~ it ~ "u" if it > 0 }} {
+        return Chunks(
+            weights_{{ it }}_chunk(rows.x, index), weights_{{ odd }}_chunk(rows.y, index),
+            weights_{{ it }}_chunk(rows.z, index), weights_{{ odd }}_chunk(rows.w, index),
+        );
+    }
+    # endfor
+}
+
+# if is_packed
+alias Codes = vec4u;
+alias Dots = vec4i;
+alias Total = i32;
+
+fn codes_of(chunks: Chunks, quad: u32) -> Codes {
+    let codes = Codes({% for slot in range(4) %}code_bytes(chunks[{{ slot }}], quad), {% endfor %});
+    return codes {{ "^ Codes(128u * LOW_BYTES)" if is_centred }};
+}
+
+fn dots_of(codes: Codes, quad: u32) -> Dots {
+    return Dots({% for slot in range(4) %}dot4I8Packed(codes[{{ slot }}], quad), {% endfor %});
+}
+
+fn total_of(quad: u32) -> Total { return dot4I8Packed(LOW_BYTES, quad); }
+# else
+alias Codes = mat4x4f;
+alias Dots = vec4f;
+alias Total = f32;
+
+fn codes_of(chunks: Chunks, quad: u32) -> Codes {
+    return Codes({% for slot in range(4) %}code_quad(chunks[{{ slot }}], quad), {% endfor %});
+}
+
+fn dots_of(codes: Codes, quad: vec4f) -> Dots { return quad * codes; }
+fn total_of(quad: vec4f) -> Total { return total(quad); }
+# endif
+
+fn run() {
+    let lanes = args.lanes;
+    if !locate(4u * THREADS / lanes) {
+        return;
+    }
+    let slot = thread / lanes * 4u;
+    let rows = vec4u(matrix_row(slot), matrix_row(slot + 1u), matrix_row(slot + 2u), matrix_row(slot + 3u));
+    var index = thread % lanes;
+    var next = fetch(rows, min(index, args.chunks - 1u));
+
+    # if is_staged
+    let factor = narrow_row(input_row(0u));
+    workgroupBarrier();
+    # endif
+    # for token in range(TOKENS)
+    let input_{{ token }} = {{ "0u" if is_staged else "input_row(" ~ token ~ "u)" }};
+    var sums_{{ token }} = vec4f();
+    # endfor
+
+    for (; index < args.chunks; index += lanes) {
+        let chunks = next;
+        if index + lanes < args.chunks {
+            next = fetch(rows, index + lanes);
+        }
+        for (var run = 0u; run < RUNS; run++) {
+            # for token in range(TOKENS)
+            var dots_{{ token }} = Dots();
+            var total_{{ token }} = Total();
+            # endfor
+            for (var at = 0u; at < QUADS / RUNS; at++) {
+                let quad = run * (QUADS / RUNS) + at;
+                let codes = codes_of(chunks, quad);
+                # for token in range(TOKENS)
+                let quad_{{ token }} = quads[(input_{{ token }} * QUADS + quad) * args.stride + index];
+                dots_{{ token }} += dots_of(codes, quad_{{ token }});
+                total_{{ token }} += total_of(quad_{{ token }});
+                # endfor
+            }
+            let scalings = transpose(mat4x2f({% for slot in range(4) %}scaling_of(chunks[{{ slot }}], run), {% endfor %}));
+            let biases = scalings[1] {{ "+ 128.0 * scalings[0]" if is_centred }};
+            # for token in range(TOKENS)
+            {
+                var part = scalings[0] * vec4f(dots_{{ token }});
+                # if layout in ["affine", "ternary"]
+                part += biases * f32(total_{{ token }});
+                # endif
+                # if narrowing == "chunk"
+                part *= steps[input_{{ token }} * args.chunks + index];
+                # endif
+                sums_{{ token }} += part;
+            }
+            # endfor
+        }
+    }
+
+    // The first lanes each store one result.
+    let own = thread % lanes * SLOTS_PER_COLUMN;
+    # for token in range(TOKENS)
+    {
+        let sums = team_sums(sums_{{ token }}, lanes) * {{ "factor" if is_staged else "factors_of_rows[input_" ~ token ~ "]" }};
+        if own < 4u {
+            store(output_row({{ token }}u), slot + own, sums[own], sums[own | 1u]);
+        }
+    }
+    # endfor
+}

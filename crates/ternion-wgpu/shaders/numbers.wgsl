@@ -1,0 +1,65 @@
+// Arithmetic that many shaders share. Metal compiles with fast math, so NaN and infinity are told by their bits.
+
+const NONE = 0xffffffffu;
+const INFINITY_BITS = 0x7f800000u;
+const NAN_BITS = 0x7fc00000u;
+const SIGN_BIT = 0x80000000u;
+const LARGEST_F16 = 65504.0;
+
+// A constant expression may be neither NaN nor infinite, but a call is not one.
+fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
+fn nan() -> f32 { return from_bits(NAN_BITS); }
+fn minus_infinity() -> f32 { return from_bits(SIGN_BIT | INFINITY_BITS); }
+
+// Ordered like the magnitudes, with NaN last.
+fn magnitude_bits(value: f32) -> u32 { return bitcast<u32>(value) & ~SIGN_BIT; }
+fn is_nan(value: f32) -> bool { return magnitude_bits(value) > INFINITY_BITS; }
+
+fn largest_magnitude_bits(quad: vec4f) -> u32 {
+    let bits = bitcast<vec4u>(quad) & vec4u(~SIGN_BIT);
+    return max(max(bits.x, bits.y), max(bits.z, bits.w));
+}
+
+// Ordered like the numbers, with both zeros equal and NaN last. It is never zero.
+fn key_of(value: f32) -> u32 {
+    let magnitude = magnitude_bits(value);
+    let key = select(SIGN_BIT + magnitude, SIGN_BIT - magnitude, bitcast<u32>(value) >= SIGN_BIT);
+    return select(key, NONE, is_nan(value));
+}
+
+fn value_of(key: u32) -> f32 { return from_bits(select(key - SIGN_BIT, 0u - key, key < SIGN_BIT)); }
+
+fn f16_from_bits(bits: u32) -> f32 { return unpack2x16float(bits).x; }
+fn bf16_from_bits(bits: u32) -> f32 { return from_bits(bits << 16u); }
+fn i8_from_bits(bits: u32) -> f32 { return f32(bitcast<i32>(bits << 24u) >> 24u); }
+fn f16_bits(value: f32) -> u32 { return pack2x16float(vec2f(value, 0.0)); }
+fn i8_bits(value: f32) -> u32 { return bitcast<u32>(i32(value)) & 255u; }
+
+fn bf16_bits(value: f32) -> u32 {
+    let bits = bitcast<u32>(value);
+    return select(bits + 0x7fffu + (bits >> 16u & 1u), NAN_BITS, is_nan(value)) >> 16u;
+}
+
+fn f16_quad(words: vec2u) -> vec4f { return vec4f(unpack2x16float(words.x), unpack2x16float(words.y)); }
+
+fn within_f16(value: f32) -> f32 { return select(clamp(value, -LARGEST_F16, LARGEST_F16), value, is_nan(value)); }
+
+fn total(quad: vec4f) -> f32 { return (quad.x + quad.y) + (quad.z + quad.w); }
+
+fn divide_up(count: u32, size: u32) -> u32 { return (count + size - 1u) / size; }
+
+// ln(1 + x). A GPU's logarithm is too coarse near one, so there it is a series in x / (2 + x).
+fn log1p(x: f32) -> f32 {
+    let ratio = x / (2.0 + x);
+    let square = ratio * ratio;
+    let series = 2.0 + square * (2.0 / 3.0 + square * (0.4 + square * (2.0 / 7.0 + square * (2.0 / 9.0))));
+    return select(log(1.0 + x), ratio * series, abs(x) < 0.3);
+}
+
+fn sigmoid(x: f32) -> f32 { return 1.0 / (1.0 + exp(-x)); }
+fn silu(x: f32) -> f32 { return x * sigmoid(x); }
+
+fn relu2(x: f32) -> f32 {
+    let kept = select(max(x, 0.0), x, is_nan(x));
+    return kept * kept;
+}

@@ -1,0 +1,62 @@
+// What every shader starts with: its constants, arguments and buffers, and an entry point that calls its `run`.
+# if half
+enable f16;
+# endif
+# if short
+enable wgpu_int16;
+# endif
+# if SIDE is defined
+enable wgpu_cooperative_matrix;
+# endif
+
+# for name, value in constants
+const {{ name }} = {{ value }}u;
+# endfor
+
+struct Args {
+    groups: u32,
+    # for name, kind in args
+    {{ name }}: {{ kind }},
+    # endfor
+}
+var<immediate> args: Args;
+
+# for name, kind, element in buffers
+#   set binding = loop.index0
+#   include "buffer"
+# endfor
+
+var<private> group: u32;
+// Numbered so that each subgroup's threads are consecutive.
+var<private> thread: u32;
+var<private> subgroup_size: u32;
+
+# include "numbers"
+# include "teams"
+# include file
+
+@compute @workgroup_size(THREADS)
+fn main(
+    @builtin(workgroup_id) place: vec3u,
+    @builtin(num_workgroups) grid: vec3u,
+    # if MOST_SUBGROUP > 1
+    @builtin(subgroup_id) subgroup: u32,
+    @builtin(subgroup_size) size: u32,
+    @builtin(subgroup_invocation_id) lane: u32,
+    # else
+    @builtin(local_invocation_index) lane: u32,
+    # endif
+) {
+    group = place.y * grid.x + place.x;
+    # if MOST_SUBGROUP > 1
+    // The bounds make it a constant on most GPUs.
+    subgroup_size = clamp(size, LEAST_SUBGROUP, MOST_SUBGROUP);
+    thread = subgroup * subgroup_size + lane;
+    # else
+    subgroup_size = 1u;
+    thread = lane;
+    # endif
+    if group < args.groups {
+        run();
+    }
+}

@@ -1,0 +1,85 @@
+// What both kernels of products share. A workgroup multiplies a tile of `TOKENS` input rows by a block of slots. A slot
+// is a row of one segment; under a gate, slots take the two segments in turn.
+//
+// With experts, an output row is a pair of a token and one of its choices, and all in a tile have one expert.
+# include "weights"
+
+// Slots for each column of the output.
+const SLOTS_PER_COLUMN = {{ 2 if finish == "gate" else 1 }}u;
+
+var<private> tile: u32;
+var<private> segment: u32;
+// The block's first slot, and the slots in its segment.
+var<private> first_slot: u32;
+var<private> slots: u32;
+// The expert's first row in this piece.
+var<private> first_row: u32;
+
+// Whether this workgroup has anything to do. Neighbours share a block, which is then read from memory once.
+fn locate(block_slots: u32) -> bool {
+    tile = group % args.tiles;
+    first_slot = group / args.tiles * block_slots;
+    segment = 0u;
+    slots = args.count_0 * SLOTS_PER_COLUMN;
+    # for next in range(1, SEGMENTS) if finish != "gate"
+    if first_slot >= slots {
+        first_slot -= divide_up(slots, block_slots) * block_slots;
+        segment = {{ next }}u;
+        slots = args.count_{{ next }};
+    }
+    # endfor
+    # if route == "none"
+    first_row = 0u;
+    return true;
+    # else
+    let expert = {{ "chosen[tile]" if route == "indexed" else "tiles[tile * (TOKENS + 1u) + TOKENS]" }} - args.first_expert;
+    first_row = expert * args.count_0;
+    return expert < args.experts;
+    # endif
+}
+
+// The output row at a place in the tile, or `NONE`.
+fn output_row(place: u32) -> u32 {
+    # if route == "none"
+    return select(NONE, tile * TOKENS + place, tile * TOKENS + place < args.rows);
+    # elif route == "indexed"
+    return tile;
+    # else
+    return tiles[tile * (TOKENS + 1u) + place];
+    # endif
+}
+
+// An empty place repeats the first, so that loads need no test.
+fn input_row(place: u32) -> u32 {
+    let row = output_row(place);
+    return select(row, output_row(0u), row == NONE) {{ "/ args.outputs_per_input" if route != "none" }};
+}
+
+// For a slot of the block. One past the end repeats the last.
+fn matrix_row(slot: u32) -> u32 {
+    return first_row + min(first_slot + slot, slots - 1u) / SLOTS_PER_COLUMN;
+}
+
+# for index in range(SEGMENTS)
+fn completed_{{ index }}(column: u32, product: f32) -> f32 {
+    return product * args.multiplier_{{ index }} {{ "+ bias_" ~ index ~ "_at(column)" if biased[index] }};
+}
+# endfor
+
+// Stores the product of a slot. Under a gate the slot is even, and `next` is the product of the one after it.
+fn store(row: u32, slot: u32, product: f32, next: f32) {
+    if row == NONE || first_slot + slot >= slots {
+        return;
+    }
+    let column = args.first_column + (first_slot + slot) / SLOTS_PER_COLUMN;
+    # if finish == "gate"
+    out_0_set(row * args.width_0 + column, {{ activation }}(completed_0(column, product)) * completed_1(column, next));
+    # else
+    #   for index in range(SEGMENTS)
+    if segment == {{ index }}u {
+        let at = row * args.width_{{ index }} + column;
+        out_{{ index }}_set(at, completed_{{ index }}(column, product) {{ "+ residual_at(at)" if finish == "residual" }});
+    }
+    #   endfor
+    # endif
+}

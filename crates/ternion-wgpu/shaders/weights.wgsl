@@ -1,0 +1,131 @@
+// Packed matrices (see `packing.rs`), read a chunk at a time: the `4 * QUADS` columns that one thread takes.
+
+struct Chunk {
+    // The codes' low plane, or dense numbers. `more` has the rest of either.
+    words: vec4u,
+    more: vec4u,
+    // A scale, a bias, and any factors.
+    scaling: vec2u,
+}
+
+# for name, kind, _ in buffers if kind == "weights"
+fn {{ name }}_word(start: u32, at: u32) -> u32 { return {{ name }}[start + at / 4u][at % 4u]; }
+
+fn {{ name }}_chunk(row: u32, index: u32) -> Chunk {
+    let start = row * args.row_vectors;
+    var chunk: Chunk;
+    # if layout == "f32" or layout == "affine" and BITS == 8
+    chunk.words = {{ name }}[start + 2u * index];
+    chunk.more = {{ name }}[start + 2u * index + 1u];
+    # elif layout != "affine"
+    chunk.words = {{ name }}[start + index];
+    # else
+    let four = start + index / 4u * BITS;
+    #   if LOW_BITS == 4
+    chunk.words = {{ name }}[four + index % 4u];
+    #   else
+    chunk.words.x = {{ name }}_word(four, index % 4u * 2u);
+    chunk.words.y = {{ name }}_word(four, index % 4u * 2u + 1u);
+    #   endif
+    #   for word in range(BITS - LOW_BITS)
+    chunk.more[{{ word }}] = {{ name }}_word(four + LOW_BITS, index % 4u * (BITS - LOW_BITS) + {{ word }}u);
+    #   endfor
+    # endif
+    # if layout == "affine"
+    let scaling = index / SCALING_CHUNKS * SCALING_WORDS;
+    chunk.scaling.x = {{ name }}_word(start + args.code_vectors, scaling);
+    #   if SCALING_WORDS == 2
+    chunk.scaling.y = {{ name }}_word(start + args.code_vectors, scaling + 1u) {{ ">> (index % 2u * 16u)" if factors }};
+    #   endif
+    # endif
+    return chunk;
+}
+# endfor
+
+# if layout in ["affine", "ternary"]
+const LOW_BYTES = 0x01010101u;
+
+fn plane_quad(words: vec4u, bits: u32, quad: u32) -> u32 {
+    return words[quad * bits / 8u] >> (quad * bits % 8u) & ((1u << bits) - 1u) * LOW_BYTES;
+}
+
+#   if table
+// Each byte's entry, chosen bit by bit, since WGSL cannot permute bytes.
+fn looked_up(codes: u32) -> u32 {
+    # for entry in table
+    let entry_0_{{ loop.index0 }} = {{ entry }}u * LOW_BYTES;
+    # endfor
+    # for bit in range(4)
+    let mask_{{ bit }} = (codes >> {{ bit }}u & LOW_BYTES) * 255u;
+    #   for at in range(8 // 2 ** bit)
+    let entry_{{ bit + 1 }}_{{ at }} =
+        entry_{{ bit }}_{{ 2 * at }} & ~mask_{{ bit }} | entry_{{ bit }}_{{ 2 * at + 1 }} & mask_{{ bit }};
+    #   endfor
+    # endfor
+    return entry_4_0;
+}
+#   endif
+
+// Four codes, a byte each.
+fn code_bytes(chunk: Chunk, quad: u32) -> u32 {
+    # if layout == "ternary"
+    return plane_quad(chunk.words, 2u, quad);
+    # elif BITS == 8
+    return select(chunk.words, chunk.more, quad >= 4u)[quad % 4u];
+    # elif table
+    return looked_up(plane_quad(chunk.words, LOW_BITS, quad));
+    # elif BITS > LOW_BITS
+    return plane_quad(chunk.words, LOW_BITS, quad) | plane_quad(chunk.more, BITS - LOW_BITS, quad) << LOW_BITS;
+    # else
+    return plane_quad(chunk.words, LOW_BITS, quad);
+    # endif
+}
+# endif
+
+// Four codes, or dense weights.
+fn code_quad(chunk: Chunk, quad: u32) -> vec4f {
+    # if layout == "f32"
+    return bitcast<vec4f>(select(chunk.words, chunk.more, quad == 1u));
+    # elif layout == "f16"
+    return f16_quad(select(chunk.words.xy, chunk.words.zw, quad == 1u));
+    # elif layout == "bf16"
+    let pairs = select(chunk.words.xy, chunk.words.zw, quad == 1u);
+    return bitcast<vec4f>(vec4u(pairs.x << 16u, pairs.x & 0xffff0000u, pairs.y << 16u, pairs.y & 0xffff0000u));
+    # else
+    return vec4f(unpack4xU8(code_bytes(chunk, quad)));
+    # endif
+}
+
+// The scale and the bias of the codes in one of a chunk's `RUNS`.
+fn scaling_of(chunk: Chunk, run: u32) -> vec2f {
+    # if layout == "ternary"
+    return vec2f(1.0, -1.0);
+    # elif layout != "affine"
+    return vec2f(1.0, 0.0);
+    # else
+    let word = chunk.scaling.x;
+    #   if scales == "f32"
+    let pair = bitcast<vec2f>(chunk.scaling);
+    #   elif scales == "f16"
+    let pair = unpack2x16float(word);
+    #   else
+    let pair = bitcast<vec2f>(vec2u(word << 16u, word & 0xffff0000u));
+    #   endif
+    let factors = chunk.scaling.y >> (8u * run);
+    #   if factors == "bytes"
+    return pair * vec2f(vec2u(factors, factors >> 8u) & vec2u(255u));
+    #   elif factors == "nibbles"
+    return pair * vec2f(vec2u(factors, factors >> 4u) & vec2u(15u));
+    #   elif factors == "signed"
+    return pair * i8_from_bits(factors);
+    #   else
+    return pair;
+    #   endif
+    # endif
+}
+
+// Four weights times `gain`, before the matrix's multiplier.
+fn weight_quad(chunk: Chunk, quad: u32, gain: f32) -> vec4f {
+    let scaling = gain * scaling_of(chunk, quad * RUNS / QUADS);
+    return code_quad(chunk, quad) * scaling.x {{ "+ scaling.y" if layout in ["affine", "ternary"] }};
+}
