@@ -125,6 +125,14 @@ impl Launch {
         self.bind(room.name, View::Array(element), Binding::Room(room))
     }
 
+    /// Puts `room` in place of the value that was bound as `name`.
+    pub fn redirected(mut self, name: &str, room: Room) -> Self {
+        for (binding, _) in self.bindings.iter_mut().zip(&self.shader.buffers).filter(|(_, (bound, _))| *bound == name) {
+            *binding = Binding::Room(room);
+        }
+        self
+    }
+
     fn arg(mut self, name: &'static str, kind: &'static str, arg: Arg) -> Self {
         self.shader.args.push((name, kind));
         self.args.push(arg);

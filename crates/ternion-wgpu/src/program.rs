@@ -1,5 +1,6 @@
 //! Launches bound to memory, once, and recorded for each step.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use ternion_plan::{ALIGNMENT, Error, Program, Result, Rows, Sizes, Value};
 use wgpu::{BindGroup, Buffer, BufferBinding, BufferUsages, ComputePass, ComputePassDescriptor};
 
 use crate::device::Device;
-use crate::launch::{Arg, Binding, Launch, Room, Step};
+use crate::launch::{Arg, Binding, Launch, Step};
 use crate::pipelines::{Pipeline, Pipelines};
 use crate::queue::Queue;
 use crate::weights::Weights;
@@ -20,7 +21,8 @@ const PREFILL_DISPATCHES: usize = 48;
 /// How one op's rows are cut, so that each binding fits, and where its rooms lie.
 pub struct Slicing {
     slices: Vec<Range<usize>>,
-    rooms: Vec<(Room, Range<u64>)>,
+    /// Each is as large as any launch needs it.
+    rooms: BTreeMap<&'static str, Range<u64>>,
 }
 
 impl Slicing {
@@ -46,22 +48,23 @@ impl Slicing {
         if length == 0 || length < rows && launches.iter().any(|launch| !launch.sliceable) {
             return Err(format!("values of {rows} rows"));
         }
-        let (mut rooms, mut end) = (Vec::<(Room, _)>::new(), 0);
+        let (mut rooms, mut end) = (BTreeMap::<_, Range<u64>>::new(), 0);
         for &binding in bindings() {
-            if let Binding::Room(room) = binding
-                && rooms.iter().all(|(known, _)| known.name != room.name)
-            {
-                let start = end;
-                end += ((room.bytes + length * room.row_bytes).max(1) as u64).next_multiple_of(ALIGNMENT);
-                rooms.push((room, start..end));
+            if let Binding::Room(room) = binding {
+                let place = rooms.entry(room.name).or_default();
+                place.end = place.end.max((room.bytes + length * room.row_bytes).max(1) as u64);
             }
+        }
+        for place in rooms.values_mut() {
+            *place = end..end + place.end.next_multiple_of(ALIGNMENT);
+            end = place.end;
         }
         let slices = (0..rows.max(1)).step_by(length).map(|first| first..rows.min(first + length));
         Ok(Self { slices: slices.collect(), rooms })
     }
 
     pub fn workspace_bytes(&self) -> u64 {
-        self.rooms.last().map_or(0, |(_, place)| place.end)
+        self.rooms.values().last().map_or(0, |place| place.end)
     }
 }
 
@@ -82,8 +85,7 @@ impl Memory<'_> {
         let (value, rows) = match binding {
             Binding::Weights(piece) => return self.weights.binding(piece),
             Binding::Room(room) => {
-                let place = slicing.rooms.iter().find(|(known, _)| known.name == room.name).map(|(_, place)| place);
-                let Range { start, end } = *place.expect("the slicing has placed every room");
+                let Range { start, end } = slicing.rooms[room.name];
                 return BufferBinding { buffer: self.workspace, offset: start, size: (end - start).try_into().ok() };
             }
             Binding::Rows(value) => (value, slice.clone()),

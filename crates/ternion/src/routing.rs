@@ -4,6 +4,7 @@ use ternion_cpu::CpuBackend;
 use ternion_gpu::GpuBackend;
 use ternion_gpu_common::{DiskCache, SelfChecking};
 use ternion_plan::{Backend, DeviceInfo, Error, Result};
+use ternion_wgpu::{Api, WgpuBackend};
 
 use crate::{BackendKind, Device, DeviceChoice};
 
@@ -15,11 +16,12 @@ pub fn list(kind: BackendKind) -> Result<Vec<DeviceInfo>> {
         BackendKind::Cpu => Ok(vec![ternion_cpu::device_info()]),
         BackendKind::Cuda => ternion_gpu::cuda_devices(),
         BackendKind::Rocm => ternion_gpu::rocm_devices(),
-        BackendKind::Metal | BackendKind::Vulkan => Err(not_built(kind)),
+        BackendKind::Metal => ternion_wgpu::devices(Api::Metal),
+        BackendKind::Vulkan => ternion_wgpu::devices(Api::Vulkan),
     }
 }
 
-/// Whether a back end that has never met real hardware checks its kernels first, and avoids those that fail.
+/// Whether a back end whose drivers and hardware are mostly untried checks its kernels first, and avoids those that fail.
 #[derive(Clone, Copy, PartialEq)]
 pub enum SelfCheck {
     Run,
@@ -34,7 +36,8 @@ pub fn resolve(choice: DeviceChoice, threads: Option<usize>, check: SelfCheck) -
         DeviceChoice::Named(kind, index) => open(kind, index),
         DeviceChoice::Auto => {
             let mut gpu_kinds = BackendKind::ALL.iter().filter(|&&kind| kind != BackendKind::Cpu);
-            let gpu = gpu_kinds.find_map(|&kind| open(kind, 0).map_err(|why| passed_over.push(why)).ok());
+            let open_gpu = |kind| has_hardware(kind).and_then(|()| open(kind, 0));
+            let gpu = gpu_kinds.find_map(|&kind| open_gpu(kind).map_err(|why| passed_over.push(why)).ok());
             gpu.map_or_else(|| open(BackendKind::Cpu, 0), Ok)
         }
     };
@@ -58,15 +61,27 @@ fn open(kind: BackendKind, index: usize, threads: Option<usize>, check: SelfChec
             Ok(announced(CpuBackend::new(threads, isa)?))
         }
         BackendKind::Cuda => Ok(announced(GpuBackend::cuda(index)?)),
-        BackendKind::Rocm => {
-            let mut backend = announced(GpuBackend::rocm(index)?);
-            if check == SelfCheck::Run {
-                backend.self_check(&DiskCache::standard())?;
-            }
-            Ok(backend)
-        }
-        BackendKind::Metal | BackendKind::Vulkan => Err(not_built(kind)),
+        BackendKind::Rocm => checked(GpuBackend::rocm(index)?, check),
+        BackendKind::Metal => checked(WgpuBackend::open(Api::Metal, index)?, check),
+        BackendKind::Vulkan => checked(WgpuBackend::open(Api::Vulkan, index)?, check),
     }
+}
+
+/// Fails if the first device of `kind` is only software, which the CPU back end outruns.
+fn has_hardware(kind: BackendKind) -> Result<()> {
+    match kind {
+        BackendKind::Cpu | BackendKind::Cuda | BackendKind::Rocm => Ok(()),
+        BackendKind::Metal => ternion_wgpu::has_hardware(Api::Metal),
+        BackendKind::Vulkan => ternion_wgpu::has_hardware(Api::Vulkan),
+    }
+}
+
+fn checked(backend: impl SelfChecking + 'static, check: SelfCheck) -> Result<Box<dyn Backend>> {
+    let mut backend = announced(backend);
+    if check == SelfCheck::Run {
+        backend.self_check(&DiskCache::standard())?;
+    }
+    Ok(backend)
 }
 
 /// Logs the device, ahead of anything that its back end has to say.
@@ -74,11 +89,4 @@ fn announced<B: Backend>(backend: B) -> Box<B> {
     let device = Device(backend.info().clone());
     tracing::info!("back end {}, device {device} ({})", device.kind(), device.name());
     Box::new(backend)
-}
-
-fn not_built(kind: BackendKind) -> Error {
-    Error::Unavailable {
-        backend: kind.internal(),
-        reason: "this back end is not built yet; use cpu, cuda or rocm".into(),
-    }
 }

@@ -1,0 +1,87 @@
+//! Mixtures of experts.
+
+use ternion_plan::{Finish, Linear, Moe, Routing, RowClass, Segment, Value};
+
+use super::Selector;
+use super::product::{Route, bare};
+use crate::launch::{Launch, Room};
+
+/// The pairs in a tile on cooperative matrices. An expert seldom has many more.
+const MATRIX_TILE: usize = 32;
+
+/// The pairs of a token and a choice, sorted into tiles of one expert: see `group_pairs.wgsl`.
+#[derive(Clone, Copy)]
+pub struct Grouping {
+    pub chosen: Value,
+    experts: usize,
+    /// In a tile.
+    pub tokens: usize,
+    /// That of the cooperative matrices that the tiles are for.
+    pub side: Option<usize>,
+}
+
+impl Grouping {
+    /// The most that there can be: every expert's last may be nearly empty.
+    pub fn tiles(self, rows: usize) -> usize {
+        let pairs = rows * self.chosen.width;
+        pairs.min(pairs / self.tokens + self.experts)
+    }
+
+    pub fn room(self) -> Room {
+        let tile_bytes = 4 * (self.tokens + 1);
+        let row_bytes = (self.chosen.width * tile_bytes).div_ceil(self.tokens);
+        Room { name: "tiles", bytes: self.experts * tile_bytes, row_bytes }
+    }
+}
+
+impl Selector {
+    pub(super) fn route(self, Routing { logits, renormalize, chosen, shares }: Routing) -> Launch {
+        self.launch("route", logits)
+            .set("THREADS", 128)
+            .set("MAX_EXPERTS", Routing::MAX_EXPERTS)
+            .set("MAX_CHOSEN", Routing::MAX_CHOSEN)
+            .set("renormalize", renormalize)
+            .value("logits", logits)
+            .value("chosen", chosen)
+            .value("shares", shares)
+            .word("experts", logits.width)
+            .word("choices", chosen.width)
+    }
+
+    pub(super) fn moe(self, moe: &Moe) -> Option<Vec<Launch>> {
+        let Moe { x, norm, routing, gate, up, down, activation, shared, residual, hidden, products, out } = *moe;
+        if !gate.layout.is_like(up.layout) {
+            return None;
+        }
+        let segments = [gate, up].map(|weight| Segment { weight, bias: None }).into();
+        let first = Linear { norm, segments, finish: Finish::Gate { activation, out: hidden }, ..bare(x, gate, hidden) };
+        let second = bare(hidden, down, products);
+
+        let mut launches = vec![self.route(routing)];
+        let route = if self.class == RowClass::Many {
+            let side = self.matrix_side(&first).and(self.matrix_side(&second));
+            let tokens = side.map_or(self.gemv_tokens(), |_| MATRIX_TILE);
+            let grouping = Grouping { chosen: routing.chosen, experts: gate.experts, tokens, side };
+            launches.push(self.group_pairs(grouping));
+            Route::Grouped(grouping)
+        } else {
+            Route::Indexed(routing.chosen)
+        };
+        launches.extend(self.product(&first, route)?);
+        launches.extend(self.product(&second, route)?);
+        launches.push(self.weighted_sum(products, routing.shares, shared, residual, out));
+        Some(launches)
+    }
+
+    fn group_pairs(self, grouping: Grouping) -> Launch {
+        self.launch("group_pairs", grouping.chosen)
+            .set("MAX_EXPERTS", Routing::MAX_EXPERTS)
+            .set("TOKENS", grouping.tokens)
+            .value("chosen", grouping.chosen)
+            .room(grouping.room(), "u32")
+            .word("experts", grouping.experts)
+            .word("choices", grouping.chosen.width)
+            .per_step("tiles", move |step| grouping.tiles(step.rows))
+            .groups(|step| step.rows.min(1))
+    }
+}

@@ -1,0 +1,52 @@
+//! What `weights.wgsl` is told of how a matrix is stored.
+
+use ternion_gpu_common::packing;
+use ternion_plan::{Factors, Layout, Weight};
+
+use crate::launch::Launch;
+
+/// The quads of columns in a chunk, which is what one thread reads at once.
+pub fn chunk_quads(layout: Layout) -> usize {
+    match layout {
+        Layout::Dense(_) => 2,
+        Layout::Affine(_) => 8,
+        Layout::Ternary(_) => 16,
+    }
+}
+
+/// The chunks in a packed row.
+pub fn chunks(weight: Weight) -> usize {
+    packing::padded(weight.cols) / 4 / chunk_quads(weight.layout)
+}
+
+impl Launch {
+    /// Describes matrices that are laid out like `weight`.
+    pub(super) fn reading(self, weight: Weight) -> Self {
+        let Weight { layout, cols, .. } = weight;
+        let launch =
+            self.set("QUADS", chunk_quads(layout)).set("RUNS", 1).word("row_vectors", packing::row_bytes(layout, cols) / 16);
+        let affine = match layout {
+            Layout::Dense(dtype) => return launch.set("layout", dtype.to_string()),
+            Layout::Ternary(_) => return launch.set("layout", "ternary").set("table", false),
+            Layout::Affine(affine) => affine,
+        };
+        let (factors, runs) = match affine.factors() {
+            None => ("", 1),
+            Some(Factors::Bytes) => ("bytes", 1),
+            Some(Factors::Signed) => ("signed", 2),
+            Some(Factors::Nibbles) => ("nibbles", 2),
+        };
+        let (scaling_cols, scaling_bytes) = packing::scaling(affine);
+        launch
+            .set("layout", "affine")
+            .set("BITS", affine.bits)
+            .set("LOW_BITS", 1usize << affine.bits.ilog2())
+            .set("SCALING_CHUNKS", scaling_cols / 32)
+            .set("SCALING_WORDS", scaling_bytes / 4)
+            .set("RUNS", runs)
+            .set("scales", affine.scales.to_string())
+            .set("factors", factors)
+            .set("table", minijinja::Value::from_iter(affine.table().into_iter().flat_map(|table| table.entries())))
+            .word("code_vectors", packing::code_bytes(affine, cols) / 16)
+    }
+}

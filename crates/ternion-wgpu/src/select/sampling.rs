@@ -1,0 +1,60 @@
+//! From logits to tokens.
+
+use ternion_plan::{FROM_SAMPLED, LogProb, NO_TOKEN, Penalize, PenaltyRow, Query, SamplingRow, Value};
+
+use super::Selector;
+use crate::features::THREADS;
+use crate::launch::{Binding, Launch};
+use crate::shader::View;
+
+/// From here on, a row has the largest workgroup that there is.
+const LARGE_VOCABULARY: usize = 1 << 14;
+
+impl Selector {
+    fn over_logits(self, file: &'static str, logits: Value) -> Launch {
+        // Small subgroups would need too much memory for their reductions.
+        let most = self.features.most_threads.min(THREADS * self.features.subgroups.map_or(1, |[least, _]| least));
+        self.launch(file, logits)
+            .set("THREADS", if logits.width < LARGE_VOCABULARY { THREADS } else { most })
+            .set("NO_TOKEN", NO_TOKEN)
+            .value("logits", logits)
+            .word("width", logits.width)
+    }
+
+    pub(super) fn argmax(self, x: Value, out: Value) -> Launch {
+        self.over_logits("argmax", x).value("out", out)
+    }
+
+    /// Unless it `draws` a token, it gives the filtered logits.
+    pub(super) fn sample(self, logits: Value, settings: Value, out: Value, draws: bool) -> Launch {
+        let launch = self.over_logits("sample", logits).set("SETTING_WORDS", SamplingRow::WORDS).set("draws", draws);
+        launch.value("settings", settings).value("out", out)
+    }
+
+    pub(super) fn add_gumbel(self, x: Value, settings: Value, out: Value) -> Launch {
+        let launch = self.launch("add_gumbel", x).set("SETTING_WORDS", SamplingRow::WORDS);
+        launch.value("x", x).value("settings", settings).value("out", out).per_element(x.width)
+    }
+
+    pub(super) fn log_prob(self, it: LogProb) -> Launch {
+        self.over_logits("log_prob", it.logits)
+            .set("QUERY_WORDS", Query::WORDS)
+            .set("FROM_SAMPLED", FROM_SAMPLED)
+            .value("queries", it.queries)
+            .whole("sampled", it.sampled)
+            .value("top_tokens", it.top_tokens)
+            .value("out", it.out)
+            .word("places", it.top_tokens.width)
+    }
+
+    pub(super) fn penalize(self, it: Penalize) -> Launch {
+        self.launch("penalize", it.logits)
+            .set("PENALTY_WORDS", PenaltyRow::WORDS)
+            .set("NONE_PENDING", PenaltyRow::NONE_PENDING)
+            .value("logits", it.logits)
+            .value("penalties", it.penalties)
+            .bind("records", View::Array("vec4u"), Binding::Whole(it.records))
+            .whole("sampled", it.sampled)
+            .word("width", it.logits.width)
+    }
+}
