@@ -1,5 +1,7 @@
 //! What an adapter offers the shaders. Each feature is optional, and has a plain path beside it.
 
+use std::ops::BitOr;
+
 use ternion_gpu_common::setting;
 use ternion_plan::{Error, Result};
 use wgpu::{Adapter, CooperativeScalarType};
@@ -105,7 +107,7 @@ impl Features {
             (self.short, wgpu::Features::SHADER_I16),
             (self.matrix_side.is_some(), wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX),
         ];
-        wanted.into_iter().filter_map(|(wanted, feature)| wanted.then_some(feature)).collect()
+        wanted.into_iter().filter_map(|(wanted, feature)| wanted.then_some(feature)).fold(wgpu::Features::empty(), BitOr::bitor)
     }
 
     /// For a bug report.

@@ -14,6 +14,8 @@ mod program;
 mod queue;
 mod select;
 mod shader;
+#[cfg(test)]
+mod tests;
 mod weights;
 
 pub use adapters::{Api, devices, has_hardware};

@@ -8,8 +8,6 @@ mod norm;
 mod product;
 mod recurrent;
 mod sampling;
-#[cfg(test)]
-mod tests;
 
 use ternion_plan::{Activation, Op, RowClass, Value};
 

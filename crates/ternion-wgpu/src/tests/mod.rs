@@ -1,0 +1,20 @@
+//! Tests that need no device, and ignored ones that need Vulkan.
+
+mod translation;
+
+use crate::Api;
+use crate::features::Features;
+
+/// As wgpu reports an M1 or later.
+const APPLE: Features = Features {
+    api: Api::Metal,
+    subgroups: Some([4, 64]),
+    half: true,
+    short: true,
+    packed_dot: false,
+    matrix_side: Some(8),
+    most_threads: 1024,
+    binding_bytes: 1 << 31,
+};
+const RDNA3: Features =
+    Features { api: Api::Vulkan, subgroups: Some([32, 64]), packed_dot: true, matrix_side: Some(16), ..APPLE };

@@ -1,0 +1,65 @@
+//! Every variant that `verify` reaches is valid, fits in a workgroup, and can be said in Metal Shading Language.
+
+use std::collections::HashSet;
+
+use naga::back::msl;
+use naga::valid::{ValidationFlags, Validator};
+use ternion_gpu_common::in_parallel;
+use ternion_plan::verify::{self, Case};
+use ternion_plan::{DType, Rows, Value};
+
+use super::{APPLE, RDNA3};
+use crate::features::{Features, SHARED_BYTES};
+use crate::select::{Selector, read_all};
+use crate::shader::Shader;
+
+fn variants(cases: &[Case], features: Features) -> HashSet<Shader> {
+    let choices = cases.iter().flat_map(|case| Selector::choices(features, case.class(), &case.op));
+    let bandwidth = read_all(features, Value { id: 0, rows: Rows::One, width: 4, dtype: DType::U32 });
+    choices.flat_map(|(launches, _)| launches).chain([bandwidth]).map(|launch| launch.shader).collect()
+}
+
+fn translate(shader: &Shader) -> Result<(), String> {
+    let text = shader.text().map_err(|why| why.to_string())?;
+    let module = naga::front::wgsl::parse_str(&text).map_err(|why| why.emit_to_string(&text))?;
+    let info = Validator::new(ValidationFlags::all(), msl::supported_capabilities()).validate(&module);
+    let info = info.map_err(|why| why.emit_to_string(&text))?;
+
+    let shared = module.global_variables.iter().filter(|(handle, variable)| {
+        variable.space == naga::AddressSpace::WorkGroup && !info.get_entry_point(0)[*handle].is_empty()
+    });
+    let bytes = shared.map(|(_, it)| module.types[it.ty].inner.size(module.to_ctx()).next_multiple_of(16) as usize);
+    let bytes: usize = bytes.sum();
+    if bytes > SHARED_BYTES {
+        return Err(format!("it has {bytes} bytes of workgroup memory"));
+    }
+    let options = msl::Options { lang_version: (2, 3), zero_initialize_workgroup_memory: false, ..Default::default() };
+    let (_, entries) = msl::write_string(&module, &info, &options, &Default::default()).map_err(|why| why.to_string())?;
+    entries.entry_point_names[0].as_ref().map(drop).map_err(|why| why.to_string())
+}
+
+fn translate_all(cases: &[Case]) -> HashSet<Shader> {
+    let shaders: HashSet<_> = [APPLE, RDNA3].into_iter().flat_map(|features| variants(cases, features)).collect();
+    let mut faults = std::collections::BTreeMap::new();
+    let note = |(shader, result): (&Shader, Result<(), String>)| {
+        faults.extend(result.err().map(|why| (shader.file, format!("{why}\n{:?}", shader.settings))));
+        Ok(())
+    };
+    in_parallel(shaders.iter().collect(), |shader| Ok((shader, translate(shader))), note).unwrap();
+    assert!(faults.is_empty(), "{}", Vec::from_iter(faults.into_values()).join("\n\n"));
+    shaders
+}
+
+#[test]
+fn a_variant_of_each_shader_translates_to_metal() {
+    let used: HashSet<_> = translate_all(&verify::quick_table()).iter().map(|shader| shader.file).collect();
+    let entries = crate::shader::FILES.iter().filter(|(_, text)| text.contains("fn run()"));
+    assert_eq!(used, entries.map(|&(name, _)| name).collect());
+}
+
+#[test]
+#[ignore = "slow"]
+fn every_variant_translates_to_metal() {
+    let cases: Vec<_> = verify::table().into_iter().chain(verify::model_table()).collect();
+    println!("{} variants were translated to Metal Shading Language", translate_all(&cases).len());
+}
