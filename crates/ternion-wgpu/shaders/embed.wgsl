@@ -14,7 +14,7 @@ fn run() {
     }
     var values = vec4f();
     if token - args.first < args.count {
-        values = weight_quad(table_piece_chunk(token - args.first, quad / QUADS), quad % QUADS, 1.0) * args.multiplier;
+        values = weight_quad(table_piece_chunk(token - args.first, quad / QUADS), quad % QUADS) * args.multiplier;
     } else if token < args.vocabulary || args.first > 0u {
         return;
     }

@@ -1,4 +1,4 @@
-// Products without matrix instructions. A team of `args.lanes` takes four slots, and its threads take their chunks in
+// Products without matrix instructions. A team of `2 ^ args.log_lanes` takes four slots, and its threads take their chunks in
 // turn. With `STAGED_QUADS` the workgroup narrows its one input row itself, while its first weights are on their way.
 # include "product"
 # set is_packed = quad_type == "u32"
@@ -57,16 +57,55 @@ fn dots_of(codes: Codes, quad: vec4f) -> Dots { return quad * codes; }
 fn total_of(quad: vec4f) -> Total { return total(quad); }
 # endif
 
+// For each token, four sums from each piece of a team that lies in one subgroup.
+const PARTS = 4u * THREADS / min(LEAST_SUBGROUP, LEAST_LANES);
+var<workgroup> parts: array<f32, TOKENS * PARTS>;
+
+fn hand_in(token: u32, sums: vec4f, piece: u32) {
+    let start = token * PARTS + (thread >> firstTrailingBit(piece)) * 4u;
+    # if MOST_SUBGROUP > 1
+    // Twice over, a thread gives half of its sums away. That leaves it with those of slot `thread % 4`.
+    let is_odd = thread % 2u == 1u;
+    let is_high = thread % 4u >= 2u;
+    let pair = select(sums.xz, sums.yw, is_odd) + subgroupShuffleXor(select(sums.yw, sums.xz, is_odd), 1u);
+    var sum = select(pair.x, pair.y, is_high) + subgroupShuffleXor(select(pair.y, pair.x, is_high), 2u);
+    for (var apart = 4u; apart < MOST_SUBGROUP; apart *= 2u) {
+        if apart < piece {
+            sum += subgroupShuffleXor(sum, apart);
+        }
+    }
+    if (thread & (piece - 1u)) < 4u {
+        parts[start + thread % 4u] = sum;
+    }
+    # else
+    for (var slot = 0u; slot < 4u; slot++) {
+        parts[start + slot] = sums[slot];
+    }
+    # endif
+}
+
+fn collected(token: u32, slot: u32, pieces: u32) -> f32 {
+    var sum = 0.0;
+    for (var piece = slot / 4u * pieces; piece < (slot / 4u + 1u) * pieces; piece++) {
+        sum += parts[token * PARTS + 4u * piece + slot % 4u];
+    }
+    return sum;
+}
+
 fn run() {
-    let lanes = args.lanes;
-    if !locate(4u * THREADS / lanes) {
+    let lanes = 1u << args.log_lanes;
+    let log_block = firstTrailingBit(4u * THREADS) - args.log_lanes;
+    if !locate(1u << log_block) {
         return;
     }
-    let slot = thread / lanes * 4u;
+    let slot = (thread >> args.log_lanes) * 4u;
     let rows = vec4u(matrix_row(slot), matrix_row(slot + 1u), matrix_row(slot + 2u), matrix_row(slot + 3u));
-    var index = thread % lanes;
+    var index = thread & (lanes - 1u);
     var next = fetch(rows, min(index, args.chunks - 1u));
 
+    # if TOKENS == 1
+    let early_addend = addend(output_row(0u), thread);
+    # endif
     # if is_staged
     let factor = narrow_row(input_row(0u));
     workgroupBarrier();
@@ -78,9 +117,8 @@ fn run() {
 
     for (; index < args.chunks; index += lanes) {
         let chunks = next;
-        if index + lanes < args.chunks {
-            next = fetch(rows, index + lanes);
-        }
+        // With no branch around it, which would make the compiler wait for it.
+        next = fetch(rows, select(index, index + lanes, index + lanes < args.chunks));
         for (var run = 0u; run < RUNS; run++) {
             # for token in range(TOKENS)
             var dots_{{ token }} = Dots();
@@ -100,7 +138,7 @@ fn run() {
             # for token in range(TOKENS)
             {
                 var part = scalings[0] * vec4f(dots_{{ token }});
-                # if layout in ["affine", "ternary"]
+                # if is_coded
                 part += biases * f32(total_{{ token }});
                 # endif
                 # if narrowing == "chunk"
@@ -112,14 +150,23 @@ fn run() {
         }
     }
 
-    // The first lanes each store one result.
-    let own = thread % lanes * SLOTS_PER_COLUMN;
+    let piece = min(lanes, subgroup_size);
     # for token in range(TOKENS)
-    {
-        let sums = team_sums(sums_{{ token }}, lanes) * {{ "factor" if is_staged else "factors_of_rows[input_" ~ token ~ "]" }};
-        if own < 4u {
-            store(output_row({{ token }}u), slot + own, sums[own], sums[own | 1u]);
-        }
-    }
+    hand_in({{ token }}u, sums_{{ token }}, piece);
     # endfor
+    workgroupBarrier();
+    let pieces = lanes >> firstTrailingBit(piece);
+    for (var at = thread * SLOTS_PER_COLUMN; at < TOKENS << log_block; at += THREADS * SLOTS_PER_COLUMN) {
+        let token = at >> log_block;
+        let own = at - (token << log_block);
+        # if not is_staged
+        let factor = factors_of_rows[input_row(token)];
+        # endif
+        # if finish == "gate"
+        let other = collected(token, own + 1u, pieces) * factor;
+        # else
+        let other = {{ "early_addend" if TOKENS == 1 else "addend(output_row(token), own)" }};
+        # endif
+        store(output_row(token), own, collected(token, own, pieces) * factor, other);
+    }
 }

@@ -6,25 +6,39 @@
 // - "half": floats that a power of two has brought within the range of `f16`.
 # include "int8"
 
-fn weighted(quad: vec4f, column: u32) -> vec4f {
-    return quad {{ "* norm_quad(0u, column, args.cols)" if norm }};
-}
-
 fn inverse_root_of(squares: f32) -> f32 {
     return {{ "inverseSqrt(team_sum(squares, THREADS) / f32(args.cols) + args.eps)" if norm else "1.0" }};
 }
 
+// A thread's next `BATCH` quads, `THREADS` apart, as they are and weighted. Their loads overlap.
+struct Batch {
+    raw: array<vec4f, BATCH>,
+    weighted: array<vec4f, BATCH>,
+}
+
+fn batch_at(row: u32, first: u32) -> Batch {
+    var batch: Batch;
+    for (var turn = 0u; turn < BATCH; turn++) {
+        let column = 4u * (first + turn * THREADS + thread);
+        batch.raw[turn] = x_quad(row * args.cols, column, args.cols);
+        batch.weighted[turn] = batch.raw[turn] {{ "* norm_quad(0u, column, args.cols)" if norm }};
+    }
+    return batch;
+}
+
 // Returns what the row's products must be multiplied by.
 fn narrow_row(row: u32) -> f32 {
-    let start = row * args.cols;
+    let count = args.chunks * QUADS;
     var squares = 0.0;
     var gain = 1.0;
     # if narrowing in ["row", "half"]
     var top = 0u;
-    for (var column = 4u * thread; column < args.cols; column += 4u * THREADS) {
-        let quad = x_quad(start, column, args.cols);
-        squares += dot(quad, quad);
-        top = max(top, largest_magnitude_bits(weighted(quad, column)));
+    for (var first = 0u; first < count; first += BATCH * THREADS) {
+        var batch = batch_at(row, first);
+        for (var turn = 0u; turn < BATCH; turn++) {
+            squares += dot(batch.raw[turn], batch.raw[turn]);
+            top = max(top, largest_magnitude_bits(batch.weighted[turn]));
+        }
     }
     let inverse_root = inverse_root_of(squares);
     top = team_max(top, THREADS);
@@ -43,29 +57,37 @@ fn narrow_row(row: u32) -> f32 {
     #   endif
     # endif
 
-    for (var first = 0u; first < args.chunks * QUADS; first += THREADS) {
-        let at = first + thread;
-        let raw = x_quad(start, 4u * at, args.cols);
-        let quad = weighted(raw, 4u * at);
-        # if narrowing in ["none", "chunk"]
-        squares += dot(raw, raw);
-        # endif
-        # if narrowing == "chunk"
-        let top = from_bits(max(team_max(largest_magnitude_bits(quad), QUADS), bitcast<u32>(1e-30f)));
-        gain = 127.0 / top;
-        if at < args.chunks * QUADS && at % QUADS == 0u {
-            put_step(at / QUADS, top / 127.0);
-        }
-        # endif
-        if at < args.chunks * QUADS {
-            put_quad(at, {{ "round" if narrowing in ["row", "chunk"] }}(quad * gain));
+    for (var first = 0u; first < count; first += BATCH * THREADS) {
+        var batch = batch_at(row, first);
+        for (var turn = 0u; turn < BATCH; turn++) {
+            let at = first + turn * THREADS + thread;
+            let quad = batch.weighted[turn];
+            # if narrowing in ["none", "chunk"]
+            squares += dot(batch.raw[turn], batch.raw[turn]);
+            # endif
+            # if narrowing == "chunk"
+            let top = from_bits(max(team_max(largest_magnitude_bits(quad), QUADS), bitcast<u32>(1e-30f)));
+            gain = 127.0 / top;
+            if at < count && at % QUADS == 0u {
+                put_step(at / QUADS, top / 127.0);
+            }
+            # endif
+            if at < count {
+                put_quad(at, {{ "round" if narrowing in ["row", "chunk"] }}(quad * gain));
+            }
         }
     }
     return {{ "factor" if narrowing in ["row", "half"] else "inverse_root_of(squares)" }};
 }
 
 fn stored(quad: vec4f) -> {{ quad_type }} {
-    return {{ "pack4xI8(vec4i(quad))" if quad_type == "u32" else quad_type ~ "(quad)" }};
+    # if quad_type == "u32"
+    return pack4xI8(vec4i(quad));
+    # elif quad_type == "vec2u"
+    return f16_words(quad{{ ".xzyw" if is_coded }});
+    # else
+    return quad;
+    # endif
 }
 
 // For `gemv.wgsl`, whose neighbouring threads take neighbouring chunks.

@@ -41,6 +41,7 @@ fn bf16_bits(value: f32) -> u32 {
 }
 
 fn f16_quad(words: vec2u) -> vec4f { return vec4f(unpack2x16float(words.x), unpack2x16float(words.y)); }
+fn f16_words(quad: vec4f) -> vec2u { return vec2u(pack2x16float(quad.xy), pack2x16float(quad.zw)); }
 
 fn within_f16(value: f32) -> f32 { return select(clamp(value, -LARGEST_F16, LARGEST_F16), value, is_nan(value)); }
 

@@ -2,7 +2,7 @@
 # include "input"
 
 fn put_quad(at: u32, quad: vec4f) {
-    quads[group * QUADS * args.stride + {{ "at" if quad_type == "vec4h" else "transposed(at)" }}] = stored(quad);
+    quads[group * QUADS * args.stride + {{ "at" if quad_type == "vec2u" else "transposed(at)" }}] = stored(quad);
 }
 
 fn put_step(chunk: u32, step: f32) {

@@ -66,19 +66,29 @@ fn completed_{{ index }}(column: u32, product: f32) -> f32 {
 }
 # endfor
 
-// Stores the product of a slot. Under a gate the slot is even, and `next` is the product of the one after it.
-fn store(row: u32, slot: u32, product: f32, next: f32) {
+// What a slot's product is added to. It is fetched early, so as not to be waited for.
+fn addend(row: u32, slot: u32) -> f32 {
+    # if finish == "residual"
+    let column = args.first_column + min(first_slot + slot, slots - 1u);
+    return residual_at(select(row, 0u, row == NONE) * args.width_0 + column);
+    # else
+    return 0.0;
+    # endif
+}
+
+// Stores the product of a slot. Under a gate the slot is even, and `other` is the product of the one after it.
+// Otherwise it is the addend.
+fn store(row: u32, slot: u32, product: f32, other: f32) {
     if row == NONE || first_slot + slot >= slots {
         return;
     }
     let column = args.first_column + (first_slot + slot) / SLOTS_PER_COLUMN;
     # if finish == "gate"
-    out_0_set(row * args.width_0 + column, {{ activation }}(completed_0(column, product)) * completed_1(column, next));
+    out_0_set(row * args.width_0 + column, {{ activation }}(completed_0(column, product)) * completed_1(column, other));
     # else
     #   for index in range(SEGMENTS)
     if segment == {{ index }}u {
-        let at = row * args.width_{{ index }} + column;
-        out_{{ index }}_set(at, completed_{{ index }}(column, product) {{ "+ residual_at(at)" if finish == "residual" }});
+        out_{{ index }}_set(row * args.width_{{ index }} + column, completed_{{ index }}(column, product) + other);
     }
     #   endfor
     # endif

@@ -14,28 +14,22 @@ var<workgroup> masses: array<vec4f, TEAMS>;
 # if k
 #   include "rope"
 
-// Every workgroup that reads the new position writes it, and all write the same.
-fn append(token: u32, key_head: u32) {
+// The new position's key and value, which are read from here and not from the cache.
+var<workgroup> fresh: array<vec2u, 4u * LANES>;
+
+fn stage_fresh(token: u32, key_head: u32) {
     let start = (token * args.key_heads + key_head) * args.head_dim;
-    let gain = k_inverse_root(start, THREADS);
-    for (var at = thread; at < args.head_dim; at += THREADS) {
-        staged[4u * THREADS + at] = vec4f(within_f16(k_rotated(token, start, at) * gain), within_f16(v[start + at]), 0.0, 0.0);
+    let gain = k_inverse_root(start, LANES);
+    let at = 2u * thread;
+    if at < args.head_dim {
+        let key = vec2f(k_rotated(token, start, at), k_rotated(token, start, at + 1u)) * gain;
+        let pairs = vec4f(within_f16(key.x), within_f16(key.y), within_f16(v[start + at]), within_f16(v[start + at + 1u]));
+        fresh[thread] = f16_words(pairs);
     }
-    workgroupBarrier();
-    if 8u * thread < args.head_dim {
-        var key = vec4u();
-        var value = vec4u();
-        for (var word = 0u; word < 4u; word++) {
-            let even = staged[4u * THREADS + 8u * thread + 2u * word];
-            let odd = staged[4u * THREADS + 8u * thread + 2u * word + 1u];
-            key[word] = pack2x16float(vec2f(even.x, odd.x));
-            value[word] = pack2x16float(vec2f(even.y, odd.y));
-        }
-        let slot = cache_start(token, key_head, positions[token]) / 8u + thread;
-        keys[slot] = key;
-        values[slot] = value;
-    }
-    storageBarrier();
+}
+
+fn fresh_octet(octet: u32, which: u32) -> vec4u {
+    return vec4u({% for at in range(4) %}fresh[4u * octet + {{ at }}u][which], {% endfor %});
 }
 # endif
 
@@ -52,7 +46,30 @@ fn stage_queries(token: u32, heads: vec4u) {
             element[{{ head }}] = {{ "q_rotated(token, starts[" ~ head ~ "], at)" if k else "q[starts[" ~ head ~ "] + at]" }};
             # endfor
         }
-        staged[at] = element * gains;
+        staged[at % 8u * LANES + at / 8u] = element * gains;
+    }
+}
+
+# macro fetch(first)
+    # for it in range(4)
+    let slot_{{ it }} = cache_start(token, key_head, min({{ first }} + {{ it }}u * TEAMS + team, end - 1u)) / 8u + octet;
+    # endfor
+    # for it in range(4)
+    key_{{ it }} = keys[slot_{{ it }}];
+    value_{{ it }} = values[slot_{{ it }}];
+    # endfor
+# endmacro
+
+fn hand_in(row: u32, split: u32, element: u32, sum: f32, top: f32, mass: f32) {
+    if args.splits == 1u {
+        out[row * args.head_dim + element] = sum / mass;
+        return;
+    }
+    let start = (row * args.splits + split) * (args.head_dim + 2u);
+    stretches[start + element] = sum;
+    if element == 0u {
+        stretches[start + args.head_dim] = top;
+        stretches[start + args.head_dim + 1u] = mass;
     }
 }
 
@@ -69,33 +86,44 @@ fn run() {
     let stretch = divide_up(position + 1u - window_start(position), STRIDE * args.splits) * STRIDE;
     let begin = window_start(position) + split * stretch;
     let end = min(begin + stretch, position + 1u);
-    stage_queries(token, heads);
-    # if k
-    if begin <= position && position < end {
-        append(token, key_head);
-    }
-    # endif
-    workgroupBarrier();
-
     let team = thread / LANES;
     let lane = thread % LANES;
     // A lane past the head repeats the last, with queries of zero.
     let octet = min(lane, args.head_dim / 8u - 1u);
+    # for it in range(4)
+    var key_{{ it }}: vec4u;
+    var value_{{ it }}: vec4u;
+    # endfor
+    {{ fetch("begin") }}
+    stage_queries(token, heads);
+    # if k
+    stage_fresh(token, key_head);
+    # endif
+    workgroupBarrier();
+    # if k
+    if split == 0u && first_head == 0u && thread == octet {
+        keys[cache_start(token, key_head, position) / 8u + octet] = fresh_octet(octet, 0u);
+        values[cache_start(token, key_head, position) / 8u + octet] = fresh_octet(octet, 1u);
+    }
+    # endif
+
     # for part in range(2)
-    let queries_{{ part }} = mat4x4f({% for at in range(4) %}staged[8u * lane + {{ 4 * part + at }}u], {% endfor %});
-    // A column for each head.
-    var sums_{{ part }} = mat4x4f();
+    let queries_{{ part }} = mat4x4f({% for at in range(4) %}staged[{{ 4 * part + at }}u * LANES + lane], {% endfor %});
+    # endfor
+    # for at in range(8)
+    var sum_{{ at }} = vec4f();
     # endfor
     var top = vec4f(NO_SCORE);
     var mass = vec4f();
     for (var first = begin; first < end; first += STRIDE) {
         # for it in range(4)
         let position_{{ it }} = first + {{ it }}u * TEAMS + team;
-        let slot_{{ it }} = cache_start(token, key_head, min(position_{{ it }}, end - 1u)) / 8u + octet;
-        # endfor
-        # for it in range(4)
-        let key_{{ it }} = keys[slot_{{ it }}];
-        let value_{{ it }} = values[slot_{{ it }}];
+        #   if k
+        if min(position_{{ it }}, end - 1u) == position {
+            key_{{ it }} = fresh_octet(octet, 0u);
+            value_{{ it }} = fresh_octet(octet, 1u);
+        }
+        #   endif
         # endfor
         var new_top = top;
         # for it in range(4)
@@ -108,21 +136,25 @@ fn run() {
         let shares_{{ it }} = select(vec4f(), exp(scores_{{ it }} - top), position_{{ it }} < end);
         # endfor
         mass = mass * kept + shares_0 + shares_1 + shares_2 + shares_3;
-        let by_head = transpose(mat4x4f(shares_0, shares_1, shares_2, shares_3));
-        # for part, words in [(0, "xy"), (1, "zw")]
-        let values_{{ part }} = mat4x4f({% for it in range(4) %}f16_quad(value_{{ it }}.{{ words }}), {% endfor %});
-        #   for head in range(4)
-        sums_{{ part }}[{{ head }}] = sums_{{ part }}[{{ head }}] * kept[{{ head }}] + values_{{ part }} * by_head[{{ head }}];
+        let shares = mat4x4f(shares_0, shares_1, shares_2, shares_3);
+        # for words in ["xy", "zw"]
+        #   set part = loop.index0
+        #   for it in range(4)
+        let {{ words }}_{{ it }} = f16_quad(value_{{ it }}.{{ words }});
+        #   endfor
+        #   for at in "xyzw"
+        #     set sum = "sum_" ~ (4 * part + loop.index0)
+        {{ sum }} = {{ sum }} * kept + shares * vec4f({% for it in range(4) %}{{ words }}_{{ it }}.{{ at }}, {% endfor %});
         #   endfor
         # endfor
+        if first + STRIDE < end {
+            {{ fetch("first + STRIDE") }}
+        }
     }
 
     workgroupBarrier();
-    # for part in range(2)
-    let by_element_{{ part }} = transpose(sums_{{ part }});
-    #   for at in range(4)
-    staged[{{ 4 * part + at }}u * THREADS + thread] = by_element_{{ part }}[{{ at }}];
-    #   endfor
+    # for at in range(8)
+    staged[{{ at }}u * THREADS + thread] = sum_{{ at }};
     # endfor
     if lane == 0u {
         tops[team] = top;
@@ -141,18 +173,10 @@ fn run() {
             sum += kept * staged[at / LANES * THREADS + other * LANES + at % LANES];
             mass += kept * masses[other];
         }
-        for (var head = 0u; head < min(sharing - first_head, 4u) && element < args.head_dim; head++) {
-            let row = token * args.heads + heads[head];
-            if args.splits == 1u {
-                out[row * args.head_dim + element] = sum[head] / mass[head];
-                continue;
-            }
-            let start = (row * args.splits + split) * (args.head_dim + 2u);
-            stretches[start + element] = sum[head];
-            if element == 0u {
-                stretches[start + args.head_dim] = top[head];
-                stretches[start + args.head_dim + 1u] = mass[head];
-            }
+        # for head in "xyzw"
+        if first_head + {{ loop.index0 }}u < sharing && element < args.head_dim {
+            hand_in(token * args.heads + heads.{{ head }}, split, element, sum.{{ head }}, top.{{ head }}, mass.{{ head }});
         }
+        # endfor
     }
 }

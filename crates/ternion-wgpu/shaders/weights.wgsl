@@ -42,7 +42,7 @@ fn {{ name }}_chunk(row: u32, index: u32) -> Chunk {
 }
 # endfor
 
-# if layout in ["affine", "ternary"]
+# if is_coded
 const LOW_BYTES = 0x01010101u;
 
 fn plane_quad(words: vec4u, bits: u32, quad: u32) -> u32 {
@@ -124,8 +124,8 @@ fn scaling_of(chunk: Chunk, run: u32) -> vec2f {
     # endif
 }
 
-// Four weights times `gain`, before the matrix's multiplier.
-fn weight_quad(chunk: Chunk, quad: u32, gain: f32) -> vec4f {
-    let scaling = gain * scaling_of(chunk, quad * RUNS / QUADS);
-    return code_quad(chunk, quad) * scaling.x {{ "+ scaling.y" if layout in ["affine", "ternary"] }};
+// Four weights, before the matrix's multiplier.
+fn weight_quad(chunk: Chunk, quad: u32) -> vec4f {
+    let scaling = scaling_of(chunk, quad * RUNS / QUADS);
+    return code_quad(chunk, quad) * scaling.x {{ "+ scaling.y" if is_coded }};
 }

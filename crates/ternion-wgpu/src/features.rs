@@ -98,6 +98,11 @@ impl Features {
         Self { subgroups: None, half: false, short: false, packed_dot, matrix_side: None, most_threads, ..self }
     }
 
+    /// The threads for a row that one workgroup must take alone. Small subgroups need more memory to reduce in.
+    pub fn wide_threads(self) -> usize {
+        self.most_threads.min(THREADS * self.subgroups.map_or(1, |[least, _]| least))
+    }
+
     /// What wgpu must be asked for.
     pub fn required(self) -> wgpu::Features {
         let wanted = [

@@ -14,6 +14,11 @@ pub fn chunk_quads(layout: Layout) -> usize {
     }
 }
 
+/// Whether weights are codes, with a scale and a bias.
+pub fn is_coded(layout: Layout) -> bool {
+    !matches!(layout, Layout::Dense(_))
+}
+
 /// The chunks in a packed row.
 pub fn chunks(weight: Weight) -> usize {
     packing::padded(weight.cols) / 4 / chunk_quads(weight.layout)
@@ -24,7 +29,7 @@ impl Launch {
     pub(super) fn reading(self, weight: Weight) -> Self {
         let Weight { layout, cols, .. } = weight;
         let launch =
-            self.set("QUADS", chunk_quads(layout)).set("RUNS", 1).word("row_vectors", packing::row_bytes(layout, cols) / 16);
+            self.set("QUADS", chunk_quads(layout)).set("RUNS", 1).set("is_coded", is_coded(layout)).word("row_vectors", packing::row_bytes(layout, cols) / 16);
         let affine = match layout {
             Layout::Dense(dtype) => return launch.set("layout", dtype.to_string()),
             Layout::Ternary(_) => return launch.set("layout", "ternary").set("table", false),

@@ -5,9 +5,9 @@ use std::ops::RangeInclusive;
 use ternion_plan::{DType, Finish, InputPrecision, Layout, Linear, RowClass, Segment, Value, Weight};
 
 use super::experts::Grouping;
-use super::layout::{chunk_quads, chunks};
+use super::layout::{chunk_quads, chunks, is_coded};
 use super::{Selector, activation_name};
-use crate::Api;
+use crate::{Api, knob};
 use crate::features::THREADS;
 use crate::launch::{Binding, Launch, Room, Step};
 use crate::shader::View;
@@ -21,9 +21,11 @@ const SEGMENT_NAMES: [[&str; 6]; Linear::MAX_SEGMENTS] = [
     ["weights_3", "bias_3", "out_3", "count_3", "width_3", "multiplier_3"],
 ];
 /// The most workgroup memory that `gemv.wgsl` keeps a row in. Sizes are rounded up to a third of it.
-const STAGED_BYTES: usize = 24 << 10;
+const STAGED_BYTES: usize = 18 << 10;
 /// `gemv.wgsl` has wide teams until that gives more workgroups than this, which fill any GPU.
 const ENOUGH_GROUPS: usize = 384;
+/// In a team of `gemv.wgsl`.
+const LEAST_LANES: usize = 4;
 /// Up to here, a step has too few tokens to fill a GPU with large tiles.
 const FEW_TOKENS: usize = 96;
 
@@ -71,13 +73,13 @@ impl Input<'_> {
     fn sources(self, launch: Launch) -> Launch {
         let (Linear { x, norm, .. }, cols) = (self.linear, self.linear.segments[0].weight.cols);
         let launch = launch.quads("x", *x, cols).quads("norm", norm.map(|norm| norm.weight), cols);
-        launch.word("cols", cols).float("eps", norm.map_or(0.0, |norm| norm.eps))
+        launch.set("BATCH", knob("BATCH", 4)).word("cols", cols).float("eps", norm.map_or(0.0, |norm| norm.eps))
     }
 
     /// Binds where it waits for a later launch.
-    fn rooms(self, launch: Launch) -> Launch {
+    fn rooms(self, launch: Launch, element: &'static str) -> Launch {
         let room = |name, bytes| Room { name, bytes: 0, row_bytes: self.rows * bytes };
-        let launch = launch.room(room("quads", self.bytes()), self.quad_type).room(room("factors_of_rows", 4), "f32");
+        let launch = launch.room(room("quads", self.bytes()), element).room(room("factors_of_rows", 4), "f32");
         if self.narrowing == "chunk" { launch.room(room("steps", 4 * self.chunks), "f32") } else { launch }
     }
 }
@@ -174,8 +176,8 @@ impl Selector {
     pub(super) fn gemv_tokens(self) -> usize {
         match self.class {
             RowClass::One => 1,
-            RowClass::Few => 4,
-            RowClass::Many => 8,
+            RowClass::Many if self.features.subgroups.is_some() => 8,
+            RowClass::Few | RowClass::Many => 4,
         }
     }
 
@@ -187,11 +189,13 @@ impl Selector {
             Route::Grouped(grouping) => (grouping.side, grouping.tokens),
         };
         let input = self.input(linear, side.is_some())?;
-        let is_staged = tokens == 1 && self.class != RowClass::Many && input.bytes() <= STAGED_BYTES;
+        let is_staged = tokens == 1 && self.class != RowClass::Many && input.bytes() <= STAGED_BYTES && weight.cols <= knob("WIDEST", 99999);
         let mut launches = Vec::new();
         if !is_staged {
             let (prepare, rows) = (self.launch("prepare_input", linear.x), input.rows);
-            let prepare = input.rooms(input.sources(input.describe(prepare)));
+            let prepare = input.rooms(input.sources(input.describe(prepare)), input.quad_type);
+            let threads = if self.class == RowClass::Many { THREADS } else { self.features.wide_threads() };
+            let prepare = prepare.set("THREADS", threads).set("is_coded", is_coded(weight.layout));
             launches.push(prepare.set("QUADS", chunk_quads(weight.layout)).groups(move |step| step.rows * rows));
         }
         for share in self.shares(linear)? {
@@ -201,7 +205,8 @@ impl Selector {
                 let quads = input.bytes().next_multiple_of(STAGED_BYTES / 3) / input.quad_bytes;
                 input.sources(launch).set("STAGED_QUADS", quads)
             } else {
-                input.rooms(launch)
+                // The product on matrices reads two quads at once.
+                input.rooms(launch, if side.is_some() { "vec4u" } else { input.quad_type })
             };
             match side {
                 Some(side) => launches.extend(self.gemm(launch, &share, route, side)),
@@ -223,7 +228,7 @@ impl Selector {
         };
         // The padding spreads a transposed row's writes over the banks.
         let (quad_type, quad_bytes, padding) = match (on_matrices, is_bytes && self.features.packed_dot) {
-            (true, _) => ("vec4h", 8, 0),
+            (true, _) => ("vec2u", 8, 0),
             (false, true) => ("u32", 4, 4),
             (false, false) => ("vec4f", 16, 4),
         };
@@ -251,31 +256,31 @@ impl Selector {
     }
 
     fn gemv(self, launch: Launch, share: &Share, route: Route, tokens: usize) -> Launch {
-        let blocks = |lanes: usize| share.blocks(4 * THREADS / lanes);
+        let threads = if tokens == 1 { knob("GT", THREADS) } else { THREADS };
+        let blocks = |lanes: usize| share.blocks(4 * threads / lanes);
         // Tiles of many tokens fill the GPU by themselves, and neighbouring teams then share their loads of the input.
-        let (least, enough) = if self.class == RowClass::Many { (8, 0) } else { (16, ENOUGH_GROUPS) };
-        let mut lanes = chunks(share.parts[0].1.weight).next_power_of_two().clamp(4, THREADS);
+        let (least, enough) = if self.class == RowClass::Many { (8, 0) } else { (knob("LEAST", 16), knob("ENOUGH", ENOUGH_GROUPS)) };
+        let mut lanes = chunks(share.parts[0].1.weight).next_power_of_two().clamp(LEAST_LANES, threads);
         while lanes > least && blocks(lanes) * route.choices() > enough {
             lanes /= 2;
         }
-        route.tiled(launch.word("lanes", lanes), tokens, blocks(lanes), 1..=usize::MAX)
+        let launch = launch.set("THREADS", threads).set("LEAST_LANES", LEAST_LANES).word("log_lanes", lanes.ilog2() as usize);
+        route.tiled(launch, tokens, blocks(lanes), 1..=usize::MAX)
     }
 
     fn gemm(self, launch: Launch, share: &Share, route: Route, side: usize) -> Vec<Launch> {
         let [_, most_subgroup] = self.features.subgroups.unwrap_or_default();
-        let launch = launch
-            .set("THREADS", 4 * most_subgroup)
-            .set("SIDE", side)
-            .set("DEPTH", 64)
-            .set("scalar_stage", self.features.api == Api::Metal);
-        let shaped = |tokens: usize, across: usize, within| {
-            let launch = launch.clone().set("DOWN", tokens / 2 / side).set("ACROSS", across);
-            route.tiled(launch, tokens, share.blocks(2 * across * side), within)
+        let launch = launch.set("SIDE", side).set("scalar_stage", self.features.api == Api::Metal);
+        let shaped = |[tokens, slots]: [usize; 2], teams: [usize; 2], within| {
+            let launch = launch.clone().set("THREADS", teams[0] * teams[1] * most_subgroup);
+            let launch = launch.set("BLOCK", slots).set("TEAMS_DOWN", teams[0]).set("TEAMS_ACROSS", teams[1]);
+            route.tiled(launch, tokens, share.blocks(slots), within)
         };
         match route {
-            Route::Grouped(grouping) => vec![shaped(grouping.tokens, 4, 1..=usize::MAX)],
+            Route::Grouped(grouping) => vec![shaped([grouping.tokens, 8 * side], [1, 4], 1..=usize::MAX)],
             Route::None | Route::Indexed(_) => {
-                vec![shaped(32, 32 / side, 1..=FEW_TOKENS), shaped(64, 4, FEW_TOKENS + 1..=usize::MAX)]
+                let large = [knob("TT", 64), knob("TS", 8 * side)];
+                vec![shaped([32, 64], [2, 2], 1..=FEW_TOKENS), shaped(large, [knob("TD", 2), knob("TA", 2)], FEW_TOKENS + 1..=usize::MAX)]
             }
         }
     }

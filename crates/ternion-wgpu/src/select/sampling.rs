@@ -12,10 +12,8 @@ const LARGE_VOCABULARY: usize = 1 << 14;
 
 impl Selector {
     fn over_logits(self, file: &'static str, logits: Value) -> Launch {
-        // Small subgroups would need too much memory for their reductions.
-        let most = self.features.most_threads.min(THREADS * self.features.subgroups.map_or(1, |[least, _]| least));
         self.launch(file, logits)
-            .set("THREADS", if logits.width < LARGE_VOCABULARY { THREADS } else { most })
+            .set("THREADS", if logits.width < LARGE_VOCABULARY { THREADS } else { self.features.wide_threads() })
             .set("NO_TOKEN", NO_TOKEN)
             .value("logits", logits)
             .word("width", logits.width)
