@@ -14,4 +14,9 @@ const NO_SCORE = -1e37;
 fn window_start(position: u32) -> u32 {
     return position + 1u - min(position + 1u, args.window);
 }
+
+// Which of `others` it attends to. A later position wraps around to a great distance.
+fn sees(position: u32, others: vec4u) -> vec4<bool> {
+    return position - others < vec4u(min(args.window, position + 1u));
+}
 # endif

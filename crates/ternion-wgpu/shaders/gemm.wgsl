@@ -1,8 +1,10 @@
 // Products on cooperative matrices of `f16`. A grid of subgroups, the teams, shares out a tile of tokens by a block of
-// slots. A stage of 64 columns waits in registers while the one before it is multiplied.
+// slots. While a stage of 64 columns is multiplied, the next one's inputs are on their way to registers. Weights come
+// from further off, so they are fetched `AHEAD` stages at a time.
 //
 // Memory holds octets of eight columns. Under coded weights, each quad's columns are in the order 0, 2, 1, 3.
 # include "product"
+# include "stage"
 # set down = TOKENS // TEAMS_DOWN // SIDE
 # set across = BLOCK // TEAMS_ACROSS // SIDE
 # set chunk_turns = (BLOCK * 16 // QUADS + THREADS - 1) // THREADS
@@ -17,40 +19,22 @@ const AREA = SIDE * SIDE;
 // Keeps small weights clear of the subnormal numbers.
 const GAIN = {{ "64.0" if layout in ["affine", "bf16"] else "1.0" }};
 
-alias Inputs = coop_mat{{ SIDE }}x{{ SIDE }}<f16, A>;
-alias Weights = coop_mat{{ SIDE }}x{{ SIDE }}<f16, B>;
-alias Sums = coop_mat{{ SIDE }}x{{ SIDE }}<f32, C>;
-
-// Elements of `stage` in an octet. Metal loads matrices only from arrays of their own scalars.
-const SPREAD = {{ 8 if scalar_stage else 2 }}u;
 // The block's rows, and then the tile's.
-var<workgroup> stage: array<{{ "f16" if scalar_stage else "vec4h" }}, (BLOCK + TOKENS) * PITCH * SPREAD>;
+var<workgroup> stage: array<Staged, (BLOCK + TOKENS) * PITCH * SPREAD>;
 // One matrix of each team, on its way out.
 var<workgroup> results: array<f32, TEAMS * AREA>;
 // For each place in the tile.
 var<workgroup> rows: array<u32, TOKENS>;
 var<workgroup> gains: array<f32, TOKENS>;
 
-fn put(row: u32, octet: u32, words: vec4u) {
-    let start = (row * PITCH + octet) * SPREAD;
-    # if scalar_stage
-    #   for at in range(8)
-    stage[start + {{ at }}u] = bitcast<vec2h>(words[{{ at // 2 }}])[{{ at % 2 }}];
-    #   endfor
-    # else
-    stage[start] = bitcast<vec4h>(words.xy);
-    stage[start + 1u] = bitcast<vec4h>(words.zw);
-    # endif
-}
-
 fn weight_words(chunk: Chunk, quad: u32) -> vec2u {
     # if layout == "f16"
     return select(chunk.words.xy, chunk.words.zw, quad == 1u);
-    # elif not is_coded or scalar_stage
+    # elif not is_coded or is_metal
     return f16_words(GAIN * weight_quad(chunk, quad){{ ".xzyw" if is_coded }});
     # else
     // A code in the low bits of 1024 is 1024 more than itself. Metal's fast math might not subtract that first.
-    let middle = {{ 1 if layout == "ternary" else 128 if table else 2 ** (BITS - 1) }}.0;
+    let middle = {{ 1 if layout == "ternary" else (table | min + table | max) // 2 if table else 2 ** (BITS - 1) }}.0;
     let bytes = code_bytes(chunk, quad);
     let raised = vec2u(bytes, bytes >> 8u) & vec2u(0x00ff00ffu) | vec2u(0x64006400u);
     var pairs = array(bitcast<vec2h>(raised.x) - f16(1024.0 + middle), bitcast<vec2h>(raised.y) - f16(1024.0 + middle));
@@ -67,7 +51,7 @@ fn weight_words(chunk: Chunk, quad: u32) -> vec2u {
 fn put_chunk(slot: u32, chunk: Chunk) {
     for (var octet = 0u; octet < QUADS / 2u; octet++) {
         let words = vec4u(weight_words(chunk, 2u * octet), weight_words(chunk, 2u * octet + 1u));
-        put(slot, thread % STAGE_CHUNKS * QUADS / 2u + octet, words);
+        put_octet(slot * PITCH + thread % STAGE_CHUNKS * QUADS / 2u + octet, words);
     }
 }
 
@@ -78,25 +62,22 @@ fn staged_slot(turn: u32) -> u32 {
     return {{ "select(at, at % (BLOCK / 2u) * 2u + at / (BLOCK / 2u), at < BLOCK)" if finish == "gate" else "at" }};
 }
 
-fn fetch(slot: u32, index: u32) -> Chunk {
-    # for it in range(1, SEGMENTS)
-    if {{ "slot % 2u" if finish == "gate" else "segment" }} == {{ it }}u {
-        return weights_{{ it }}_chunk(matrix_row(slot), index);
+// A thread's chunks of `AHEAD` stages.
+alias Chunks = array<Chunk, AHEAD>;
+
+fn fetch(slot: u32, first: u32, stages: u32) -> Chunks {
+    let row = matrix_row(slot);
+    # for it in range(AHEAD)
+    let index_{{ it }} = min(first + {{ it }}u, stages - 1u) * STAGE_CHUNKS + thread % STAGE_CHUNKS;
+    # endfor
+    # for matrix in range(SEGMENTS) | reverse
+    {{ "if " ~ ("slot % 2u" if finish == "gate" else "segment") ~ " == " ~ matrix ~ "u" if matrix > 0 }} {
+        return Chunks({% for it in range(AHEAD) %}weights_{{ matrix }}_chunk(row, index_{{ it }}), {% endfor %});
     }
     # endfor
-    return weights_0_chunk(matrix_row(slot), index);
-}
-
-fn inputs_at(place: u32, octet: u32) -> Inputs {
-    return coopLoadT<Inputs>(&stage[((BLOCK + place) * PITCH + octet) * SPREAD], PITCH * SPREAD);
-}
-
-fn weights_at(slot: u32, octet: u32) -> Weights {
-    return coopLoad<Weights>(&stage[(slot * PITCH + octet) * SPREAD], PITCH * SPREAD);
 }
 
 fn first_results() -> Sums { return coopLoadT<Sums>(&results[0], SIDE); }
-fn multiply_add(inputs: Inputs, weights: Weights, sums: Sums) -> Sums { return coopMultiplyAdd(inputs, weights, sums); }
 
 // The place in the tile and the slot of an element of `results`, when that holds each team's `matrix`.
 fn spot_of(matrix: u32, at: u32) -> vec2u {
@@ -123,12 +104,16 @@ fn store_results(matrix: u32) {
     }
 }
 
-# macro fetch_stage(depth)
+// Neither has a branch around it, which would make the compiler wait for its loads.
+# macro fetch_inputs(depth)
     # for turn in range(octet_turns)
-    octet_{{ turn }} = quads[start_{{ turn }} + {{ depth }} * STAGE_OCTETS];
+    octet_{{ turn }} = quads[start_{{ turn }} + min({{ depth }}, stages - 1u) * STAGE_OCTETS];
     # endfor
+# endmacro
+
+# macro fetch_weights(first)
     # for turn in range(chunk_turns)
-    chunk_{{ turn }} = fetch(staged_slot({{ turn }}u), {{ depth }} * STAGE_CHUNKS + thread % STAGE_CHUNKS);
+    next_{{ turn }} = fetch(staged_slot({{ turn }}u), {{ first }}, stages);
     # endfor
 # endmacro
 
@@ -139,14 +124,16 @@ fn run() {
     // Lets the compiler drop the tests that every thread passes.
     thread %= THREADS;
     # for turn in range(chunk_turns)
-    var chunk_{{ turn }}: Chunk;
+    var next_{{ turn }}: Chunks;
     # endfor
     # for turn in range(octet_turns)
     let place_{{ turn }} = ({{ turn }}u * THREADS + thread) / STAGE_OCTETS % TOKENS;
     let start_{{ turn }} = input_row(place_{{ turn }}) * args.stride * QUADS / 2u + thread % STAGE_OCTETS;
     var octet_{{ turn }}: vec4u;
     # endfor
-    {{ fetch_stage("0u") }}
+    let stages = args.chunks / STAGE_CHUNKS;
+    {{ fetch_weights("0u") }}
+    {{ fetch_inputs("0u") }}
 
     for (var place = thread; place < TOKENS; place += THREADS) {
         rows[place] = output_row(place);
@@ -164,34 +151,46 @@ fn run() {
     let team = thread / subgroup_size;
     let first_place = team / TEAMS_ACROSS * {{ down }}u * SIDE;
     let own_slot = team % TEAMS_ACROSS * {{ across }}u * SIDE;
-    let stages = args.chunks / STAGE_CHUNKS;
-    for (var depth = 1u; depth <= stages; depth++) {
+    for (var first = 0u; first < stages; first += AHEAD) {
         # for turn in range(chunk_turns)
-        if staged_slot({{ turn }}u) < BLOCK {
-            put_chunk(staged_slot({{ turn }}u), chunk_{{ turn }});
-        }
+        var chunks_{{ turn }} = next_{{ turn }};
         # endfor
-        # for turn in range(octet_turns)
-        put(BLOCK + place_{{ turn }}, thread % STAGE_OCTETS, octet_{{ turn }});
-        # endfor
-        workgroupBarrier();
-        // With no branch around it, which would make the compiler wait for it.
-        {{ fetch_stage("min(depth, stages - 1u)") }}
-        if team < TEAMS {
-            for (var octet = 0u; octet < STAGE_OCTETS; octet += SIDE / 8u) {
-                # for it in range(down)
-                let inputs_{{ it }} = inputs_at(first_place + {{ it }}u * SIDE, octet);
-                # endfor
-                # for column in range(across)
-                let weights_of_{{ column }} = weights_at(own_slot + {{ column }}u * SIDE, octet);
-                #   for it in range(down)
-                #     set sums = "sums_" ~ (it * across + column)
-                {{ sums }} = multiply_add(inputs_{{ it }}, weights_of_{{ column }}, {{ sums }});
-                #   endfor
+        {{ fetch_weights("first + AHEAD") }}
+        for (var depth = first; depth < min(first + AHEAD, stages); depth++) {
+            # for turn in range(chunk_turns)
+            if staged_slot({{ turn }}u) < BLOCK {
+                put_chunk(staged_slot({{ turn }}u), chunks_{{ turn }}[0]);
+            }
+            #   for it in range(1, AHEAD)
+            chunks_{{ turn }}[{{ it - 1 }}] = chunks_{{ turn }}[{{ it }}];
+            #   endfor
+            # endfor
+            # for turn in range(octet_turns)
+            put_octet((BLOCK + place_{{ turn }}) * PITCH + thread % STAGE_OCTETS, octet_{{ turn }});
+            # endfor
+            workgroupBarrier();
+            {{ fetch_inputs("depth + 1u") }}
+            // NVIDIA does not unroll this itself, and then overlaps no load with a product.
+            # set unrolled = 4 if SIDE == 16 else 1
+            for (var done = 0u; done < STAGE_OCTETS && team < TEAMS; done += {{ unrolled }}u * SIDE / 8u) {
+                # for step in range(unrolled)
+                {
+                    let octet = done + {{ step }}u * SIDE / 8u;
+                    # for it in range(down)
+                    let inputs_{{ it }} = left_at((BLOCK + first_place + {{ it }}u * SIDE) * PITCH + octet, PITCH);
+                    # endfor
+                    # for column in range(across)
+                    let weights_of_{{ column }} = right_at((own_slot + {{ column }}u * SIDE) * PITCH + octet, PITCH);
+                    #   for it in range(down)
+                    #     set sums = "sums_" ~ (it * across + column)
+                    {{ sums }} = multiply_add(inputs_{{ it }}, weights_of_{{ column }}, {{ sums }});
+                    #   endfor
+                    # endfor
+                }
                 # endfor
             }
+            workgroupBarrier();
         }
-        workgroupBarrier();
     }
 
     for (var matrix = 0u; matrix < {{ down * across }}u; matrix++) {

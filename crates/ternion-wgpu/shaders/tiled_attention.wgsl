@@ -53,9 +53,7 @@ fn run() {
                 {% for at in range(4) %}staged_keys[own + {{ at }}u * HEAD_QUADS + {{ it }}u * LANES], {% endfor %}
             );
             # endfor
-            let seen = first + key + vec4u(0u, 1u, 2u, 3u);
-            // A later position wraps around to a great distance.
-            let is_visible = position - seen < vec4u(min(args.window, position + 1u));
+            let is_visible = sees(position, first + key + vec4u(0u, 1u, 2u, 3u));
             scores = select(vec4f(NO_SCORE), team_sums(scores, LANES), is_visible);
             let new_top = max(top, max(max(scores.x, scores.y), max(scores.z, scores.w)));
             let kept = exp(top - new_top);

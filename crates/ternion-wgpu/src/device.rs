@@ -33,7 +33,7 @@ impl Device {
         let (adapter, info) = api.adapter(ordinal)?;
         let (features, limits, kind) = (Features::of(api, &adapter)?, adapter.limits(), info.kind);
         if features.most_threads < THREADS
-            || (limits.max_compute_workgroup_storage_size as usize) < SHARED_BYTES
+            || features.shared_bytes < SHARED_BYTES
             || limits.max_storage_buffers_per_shader_stage < BINDINGS
         {
             return Err(Error::Device(format!(

@@ -15,7 +15,7 @@ const BINDING_VARIABLE: &str = "TERNION_WGPU_BINDING_BYTES";
 
 /// No shader has a larger workgroup, unless [`Features::most_threads`] allows it.
 pub const THREADS: usize = 256;
-/// No shader has more workgroup memory.
+/// No shader has more workgroup memory, unless [`Features::shared_bytes`] allows it.
 pub const SHARED_BYTES: usize = 32 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,6 +33,8 @@ pub struct Features {
     pub matrix_side: Option<usize>,
     /// In a workgroup.
     pub most_threads: usize,
+    /// Likewise.
+    pub shared_bytes: usize,
     /// The most bytes in one binding.
     pub binding_bytes: u64,
 }
@@ -60,6 +62,7 @@ impl Features {
             packed_dot: api == Api::Vulkan,
             matrix_side: [16, 8].into_iter().find(has_side).filter(|_| has(wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX)),
             most_threads: 1 << most_threads.min(1024).ilog2(),
+            shared_bytes: limits.max_compute_workgroup_storage_size as usize,
             binding_bytes: limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31),
         };
         if let Some(names) = setting(WITHOUT_VARIABLE) {
@@ -71,9 +74,8 @@ impl Features {
             features.binding_bytes = features.binding_bytes.min(bytes.ok_or_else(invalid)?);
         }
         features.binding_bytes -= features.binding_bytes % ternion_plan::ALIGNMENT;
-        if !features.half || features.subgroups.is_none_or(|[_, most]| most > 64) {
-            features.matrix_side = None;
-        }
+        let suits = |side: &usize| features.subgroups.is_some_and(|[_, most]| (*side..=64).contains(&most));
+        features.matrix_side = features.matrix_side.filter(|side| features.half && suits(side));
         Ok(features)
     }
 
@@ -96,6 +98,11 @@ impl Features {
     pub fn plain(self) -> Self {
         let (most_threads, packed_dot) = (THREADS, false);
         Self { subgroups: None, half: false, short: false, packed_dot, matrix_side: None, most_threads, ..self }
+    }
+
+    /// Enough for `count` subgroups, however large they turn out to be.
+    pub fn threads_for_subgroups(self, count: usize) -> usize {
+        count * self.subgroups.map_or(1, |[_, most]| most)
     }
 
     /// The threads for a row that one workgroup must take alone. Small subgroups need more memory to reduce in.

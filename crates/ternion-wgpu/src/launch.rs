@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use ternion_plan::{DType, Rows, Sizes, Value};
 
+use crate::Api;
 use crate::features::{Features, THREADS};
 use crate::shader::{Shader, View};
 use crate::weights::Piece;
@@ -81,6 +82,11 @@ impl Launch {
     pub fn set(mut self, name: &'static str, value: impl Into<minijinja::Value>) -> Self {
         self.shader.settings.insert(name, value.into());
         self
+    }
+
+    /// For `stage.wgsl`: cooperative matrices of a `side`, in so many subgroups.
+    pub fn on_matrices(self, features: Features, side: usize, teams: usize) -> Self {
+        self.set("THREADS", features.threads_for_subgroups(teams)).set("SIDE", side).set("is_metal", features.api == Api::Metal)
     }
 
     /// Says that rows are found through the step's sequences, so that all must be bound at once.

@@ -9,10 +9,12 @@ use crate::shader::View;
 const ATTENTION_THREADS: usize = 128;
 /// The fused kernels read a head in vectors of eight elements, and no wider one than this.
 const WIDEST_HEAD: usize = 256;
+/// A wider head would not fit in the workgroup memory of `matrix_attention.wgsl`.
+const WIDEST_MATRIX_HEAD: usize = 128;
 /// The most stretches that a step's contexts are split into, all together.
 const STRETCHES: usize = 64;
 /// A shorter stretch would not pay for joining it.
-const STRETCH_POSITIONS: usize = 96;
+const STRETCH_POSITIONS: usize = 32;
 
 impl Launch {
     /// For `cache.wgsl`.
@@ -129,15 +131,20 @@ impl Selector {
 
     fn tiled_attention(self, attention: &Attention) -> Launch {
         let (Attention { q, cache, batch, out, .. }, heads) = (*attention, attention.heads());
-        let lanes = cache.head_dim.div_ceil(32).next_power_of_two().max(2);
-        self.attending("tiled_attention", attention)
-            .set("LANES", lanes)
-            .set("OWN_QUADS", cache.head_dim.div_ceil(4 * lanes))
-            .set("KEYS", 64 / lanes)
+        let fits = cache.head_dim.is_multiple_of(16) && cache.head_dim <= WIDEST_MATRIX_HEAD;
+        let (launch, tile) = if let Some(side) = self.features.matrix_side.filter(|_| fits) {
+            let launch = self.attending("matrix_attention", attention).on_matrices(self.features, side, 4);
+            (launch.set("HEAD_DIM", cache.head_dim), 4 * side)
+        } else {
+            let lanes = cache.head_dim.div_ceil(32).next_power_of_two().max(2);
+            let launch = self.attending("tiled_attention", attention).set("LANES", lanes).set("KEYS", 64 / lanes);
+            (launch.set("OWN_QUADS", cache.head_dim.div_ceil(4 * lanes)), ATTENTION_THREADS / lanes)
+        };
+        launch
             .with_cache_in_vectors(cache)
             .quads("q", q, cache.head_dim)
             .viewed("out", View::Quads, out)
             .per_step("singles", |step| step.sizes.singles)
-            .per_tile(batch.spans, ATTENTION_THREADS / lanes, heads, |step| step.sizes.singles < step.sizes.sequences)
+            .per_tile(batch.spans, tile, heads, |step| step.sizes.singles < step.sizes.sequences)
     }
 }

@@ -7,7 +7,7 @@ use ternion_plan::{DType, Finish, InputPrecision, Layout, Linear, RowClass, Segm
 use super::experts::Grouping;
 use super::layout::{chunk_quads, chunks, is_coded};
 use super::{Selector, activation_name};
-use crate::{Api, knob};
+use crate::knob;
 use crate::features::THREADS;
 use crate::launch::{Binding, Launch, Room, Step};
 use crate::shader::View;
@@ -269,19 +269,19 @@ impl Selector {
     }
 
     fn gemm(self, launch: Launch, share: &Share, route: Route, side: usize) -> Vec<Launch> {
-        let [_, most_subgroup] = self.features.subgroups.unwrap_or_default();
-        let launch = launch.set("SIDE", side).set("scalar_stage", self.features.api == Api::Metal);
-        let shaped = |[tokens, slots]: [usize; 2], teams: [usize; 2], within| {
-            let launch = launch.clone().set("THREADS", teams[0] * teams[1] * most_subgroup);
-            let launch = launch.set("BLOCK", slots).set("TEAMS_DOWN", teams[0]).set("TEAMS_ACROSS", teams[1]);
+        let (features, layout) = (self.features, share.parts[0].1.weight.layout);
+        let shaped = |[tokens, slots]: [usize; 2], [down, across]: [usize; 2], within| {
+            // As many stages as make a few chunks for each thread, which is what it has registers for.
+            let chunks = (slots * 16 / chunk_quads(layout)).div_ceil(features.threads_for_subgroups(down * across));
+            let launch = launch.clone().on_matrices(features, side, down * across).set("AHEAD", (knob("AHEAD", 4) / chunks).max(1));
+            let launch = launch.set("BLOCK", slots).set("TEAMS_DOWN", down).set("TEAMS_ACROSS", across);
             route.tiled(launch, tokens, share.blocks(slots), within)
         };
-        match route {
-            Route::Grouped(grouping) => vec![shaped([grouping.tokens, 8 * side], [1, 4], 1..=usize::MAX)],
-            Route::None | Route::Indexed(_) => {
-                let large = [knob("TT", 64), knob("TS", 8 * side)];
-                vec![shaped([32, 64], [2, 2], 1..=FEW_TOKENS), shaped(large, [knob("TD", 2), knob("TA", 2)], FEW_TOKENS + 1..=usize::MAX)]
-            }
+        if let Route::Grouped(grouping) = route {
+            return vec![shaped([grouping.tokens, 8 * side], [1, 4], 1..=usize::MAX)];
         }
+        let has_room = features.shared_bytes >= 48 << 10 && features.threads_for_subgroups(8) <= features.most_threads;
+        let (tile, teams) = if side == 16 && has_room { ([128; 2], [2, knob("TA", 4)]) } else { ([64, 8 * side], [2; 2]) };
+        vec![shaped([32, 64], [2; 2], 1..=FEW_TOKENS), shaped(tile, teams, FEW_TOKENS + 1..=usize::MAX)]
     }
 }

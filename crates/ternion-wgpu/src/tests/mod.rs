@@ -14,7 +14,9 @@ const APPLE: Features = Features {
     packed_dot: false,
     matrix_side: Some(8),
     most_threads: 1024,
+    shared_bytes: 32 << 10,
     binding_bytes: 1 << 31,
 };
 const RDNA3: Features =
-    Features { api: Api::Vulkan, subgroups: Some([32, 64]), packed_dot: true, matrix_side: Some(16), ..APPLE };
+    Features { api: Api::Vulkan, subgroups: Some([32, 64]), packed_dot: true, matrix_side: Some(16), shared_bytes: 64 << 10, ..APPLE };
+const NVIDIA: Features = Features { subgroups: Some([32, 32]), shared_bytes: 48 << 10, ..RDNA3 };

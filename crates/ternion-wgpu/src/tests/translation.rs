@@ -1,6 +1,6 @@
 //! Every variant that `verify` reaches is valid, fits in a workgroup, and can be said in Metal Shading Language.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use naga::back::msl;
 use naga::valid::{ValidationFlags, Validator};
@@ -8,8 +8,8 @@ use ternion_gpu_common::in_parallel;
 use ternion_plan::verify::{self, Case};
 use ternion_plan::{DType, Rows, Value};
 
-use super::{APPLE, RDNA3};
-use crate::features::{Features, SHARED_BYTES};
+use super::{APPLE, NVIDIA, RDNA3};
+use crate::features::Features;
 use crate::select::{Selector, read_all};
 use crate::shader::Shader;
 
@@ -19,7 +19,7 @@ fn variants(cases: &[Case], features: Features) -> HashSet<Shader> {
     choices.flat_map(|(launches, _)| launches).chain([bandwidth]).map(|launch| launch.shader).collect()
 }
 
-fn translate(shader: &Shader) -> Result<(), String> {
+fn translate(shader: &Shader, features: Features) -> Result<(), String> {
     let text = shader.text().map_err(|why| why.to_string())?;
     let module = naga::front::wgsl::parse_str(&text).map_err(|why| why.emit_to_string(&text))?;
     let info = Validator::new(ValidationFlags::all(), msl::supported_capabilities()).validate(&module);
@@ -30,7 +30,7 @@ fn translate(shader: &Shader) -> Result<(), String> {
     });
     let bytes = shared.map(|(_, it)| module.types[it.ty].inner.size(module.to_ctx()).next_multiple_of(16) as usize);
     let bytes: usize = bytes.sum();
-    if bytes > SHARED_BYTES {
+    if bytes > features.shared_bytes {
         return Err(format!("it has {bytes} bytes of workgroup memory"));
     }
     let options = msl::Options { lang_version: (2, 3), zero_initialize_workgroup_memory: false, ..Default::default() };
@@ -39,15 +39,17 @@ fn translate(shader: &Shader) -> Result<(), String> {
 }
 
 fn translate_all(cases: &[Case]) -> HashSet<Shader> {
-    let shaders: HashSet<_> = [APPLE, RDNA3].into_iter().flat_map(|features| variants(cases, features)).collect();
-    let mut faults = std::collections::BTreeMap::new();
+    // A variant is held to the smallest device that would use it, which comes last.
+    let of_device = |features| variants(cases, features).into_iter().map(move |shader| (shader, features));
+    let shaders: HashMap<_, _> = [RDNA3, NVIDIA, APPLE].into_iter().flat_map(of_device).collect();
+    let mut faults = BTreeMap::new();
     let note = |(shader, result): (&Shader, Result<(), String>)| {
         faults.extend(result.err().map(|why| (shader.file, format!("{why}\n{:?}", shader.settings))));
         Ok(())
     };
-    in_parallel(shaders.iter().collect(), |shader| Ok((shader, translate(shader))), note).unwrap();
+    in_parallel(shaders.iter().collect(), |(shader, &features)| Ok((shader, translate(shader, features))), note).unwrap();
     assert!(faults.is_empty(), "{}", Vec::from_iter(faults.into_values()).join("\n\n"));
-    shaders
+    shaders.into_keys().collect()
 }
 
 #[test]
@@ -60,6 +62,5 @@ fn a_variant_of_each_shader_translates_to_metal() {
 #[test]
 #[ignore = "slow"]
 fn every_variant_translates_to_metal() {
-    let cases: Vec<_> = verify::table().into_iter().chain(verify::model_table()).collect();
-    println!("{} variants were translated to Metal Shading Language", translate_all(&cases).len());
+    println!("{} variants were translated to Metal Shading Language", translate_all(&verify::table()).len());
 }

@@ -1,0 +1,190 @@
+// Attention for prefill, on cooperative matrices. Four subgroups, the teams, each take `SIDE` tokens of one head, and
+// go through the context a block at a time. Between the two products, `LANES` threads share each token's scores.
+//
+// A matrix can be scaled row by row only through memory. So scores are measured from a top that is raised only when
+// one passes it by `SLACK`, which is rare.
+# include "cache"
+# include "spans"
+# include "stage"
+# set depth = HEAD_DIM // SIDE
+# set across = 32 // SIDE
+# set turns = (4 * HEAD_DIM + THREADS - 1) // THREADS
+
+const KEYS = 32u;
+const TILE = 4u * SIDE;
+const LANES = THREADS / TILE;
+const OWN_QUADS = KEYS / 4u / LANES;
+const OCTETS = HEAD_DIM / 8u;
+// Keeps the shares within `f16`.
+const SLACK = 8.0;
+
+// In octets of `stage`, which has the keys, the values and the shares. The queries pass through it first.
+const PITCH = OCTETS + 1u;
+const VALUES = KEYS * PITCH;
+const SHARES = 2u * KEYS * PITCH;
+const SHARES_PITCH = KEYS / 8u + 1u;
+var<workgroup> stage: array<Staged, (SHARES + TILE * SHARES_PITCH) * SPREAD>;
+// The tile's scores, or as many of its sums.
+const SCORES_PITCH = KEYS + 4u;
+var<workgroup> scores: array<f32, TILE * SCORES_PITCH>;
+// The last block in which a top was raised.
+var<workgroup> raised_in: u32;
+
+fn values_at(octet: u32) -> Right { return coopLoadT<Right>(&stage[octet * SPREAD], PITCH * SPREAD); }
+fn sums_at(at: u32) -> Sums { return coopLoadT<Sums>(&scores[at], SCORES_PITCH); }
+
+// Where this thread's part of its token's row starts in `scores`.
+fn own_scores() -> u32 { return thread / LANES * SCORES_PITCH + thread % LANES * 4u * OWN_QUADS; }
+fn own_quad(quad: u32) -> vec4f {
+    let at = own_scores() + 4u * quad;
+    return vec4f(scores[at], scores[at + 1u], scores[at + 2u], scores[at + 3u]);
+}
+
+// Positions from `end` on may never have been written, so the last stands in for them.
+# macro fetch(first)
+    # for turn in range(turns)
+    {
+        let at = ({{ turn }}u * THREADS + thread) % (KEYS * OCTETS);
+        let slot = cache_start(tile.first, key_head, min({{ first }} + at / OCTETS, end - 1u)) / 8u + at % OCTETS;
+        key_{{ turn }} = keys[slot];
+        value_{{ turn }} = values[slot];
+    }
+    # endfor
+# endmacro
+
+// Puts the sums of `KEYS` columns in `scores`, or takes them back.
+# macro move_sums(outwards)
+    workgroupBarrier();
+    # for it in range(depth)
+    if piece == {{ it // across }}u && team < 4u {
+        # if outwards
+        coopStoreT(sums_{{ it }}, &scores[team_scores + {{ it % across }}u * SIDE], SCORES_PITCH);
+        # else
+        sums_{{ it }} = sums_at(team_scores + {{ it % across }}u * SIDE);
+        # endif
+    }
+    # endfor
+    workgroupBarrier();
+# endmacro
+
+fn run() {
+    let head = group % args.heads;
+    let key_head = head / (args.heads / args.key_heads);
+    // The tiles with the most positions start first.
+    let tile = tile_of((args.groups - 1u - group) / args.heads, TILE);
+    if tile.count == 0u || tile.sequence < args.singles {
+        return;
+    }
+    thread %= THREADS;
+    let team = thread / subgroup_size;
+    let team_row = min(team, 3u) * SIDE;
+    let team_scores = team_row * SCORES_PITCH;
+    let begin = window_start(positions[tile.first]);
+    let end = positions[tile.first] + tile.count;
+    let position = min(end - tile.count + thread / LANES, end - 1u);
+    # for turn in range(turns)
+    var key_{{ turn }}: vec4u;
+    var value_{{ turn }}: vec4u;
+    # endfor
+    {{ fetch("begin") }}
+
+    for (var at = thread; at < TILE * 2u * OCTETS; at += THREADS) {
+        let row = at / (2u * OCTETS);
+        let quad = q[((tile.first + min(row, tile.count - 1u)) * args.heads + head) * 2u * OCTETS + at % (2u * OCTETS)];
+        let within = vec4f(within_f16(quad.x), within_f16(quad.y), within_f16(quad.z), within_f16(quad.w));
+        put_quad(2u * row * PITCH + at % (2u * OCTETS), f16_words(within));
+    }
+    for (var at = 0u; at < 4u * OWN_QUADS; at++) {
+        scores[own_scores() + at] = 0.0;
+    }
+    raised_in = NONE;
+    workgroupBarrier();
+    let zeros = sums_at(0u);
+    # for it in range(depth)
+    let queries_{{ it }} = left_at(team_row * PITCH + {{ it }}u * SIDE / 8u, PITCH);
+    var sums_{{ it }} = zeros;
+    # endfor
+
+    var top = NO_SCORE;
+    var mass = 0.0;
+    for (var first = begin; first < end; first += KEYS) {
+        workgroupBarrier();
+        # for turn in range(turns)
+        {
+            let at = ({{ turn }}u * THREADS + thread) % (KEYS * OCTETS);
+            put_octet(at + at / OCTETS, key_{{ turn }});
+            put_octet(VALUES + at + at / OCTETS, value_{{ turn }});
+        }
+        # endfor
+        workgroupBarrier();
+        {{ fetch("first + KEYS") }}
+        if team < 4u {
+            # for column in range(across)
+            var block_{{ column }} = zeros;
+            # endfor
+            # for it in range(depth)
+            #   for column in range(across)
+            block_{{ column }} = multiply_add(
+                queries_{{ it }}, right_at({{ column }}u * SIDE * PITCH + {{ it }}u * SIDE / 8u, PITCH), block_{{ column }}
+            );
+            #   endfor
+            # endfor
+            # for column in range(across)
+            coopStoreT(block_{{ column }}, &scores[team_scores + {{ column }}u * SIDE], SCORES_PITCH);
+            # endfor
+        }
+        workgroupBarrier();
+
+        var own: array<vec4f, OWN_QUADS>;
+        var highest = vec4f(NO_SCORE);
+        for (var quad = 0u; quad < OWN_QUADS; quad++) {
+            let seen = first + 4u * (thread % LANES * OWN_QUADS + quad) + vec4u(0u, 1u, 2u, 3u);
+            own[quad] = select(vec4f(2.0 * NO_SCORE), own_quad(quad) * args.scale, sees(position, seen));
+            highest = max(highest, own[quad]);
+        }
+        let block_top = value_of(team_max(key_of(max(max(highest.x, highest.y), max(highest.z, highest.w))), LANES));
+        var kept = 1.0;
+        if block_top > top + SLACK {
+            kept = exp(top - block_top);
+            top = block_top;
+            raised_in = first;
+        }
+        mass *= kept;
+        for (var quad = 0u; quad < OWN_QUADS; quad++) {
+            let shares = exp(own[quad] - top);
+            mass += total(shares);
+            put_quad(2u * (SHARES + thread / LANES * SHARES_PITCH) + thread % LANES * OWN_QUADS + quad, f16_words(shares));
+        }
+
+        if workgroupUniformLoad(&raised_in) == first && first > begin {
+            for (var piece = 0u; piece * KEYS < HEAD_DIM; piece++) {
+                {{ move_sums(true) }}
+                for (var at = 0u; at < 4u * OWN_QUADS; at++) {
+                    scores[own_scores() + at] *= kept;
+                }
+                {{ move_sums(false) }}
+            }
+        }
+        if team < 4u {
+            # for row in range(across)
+            let shares_{{ row }} = left_at(SHARES + team_row * SHARES_PITCH + {{ row }}u * SIDE / 8u, SHARES_PITCH);
+            #   for it in range(depth)
+            sums_{{ it }} = multiply_add(
+                shares_{{ row }}, values_at(VALUES + {{ row }}u * SIDE * PITCH + {{ it }}u * SIDE / 8u), sums_{{ it }}
+            );
+            #   endfor
+            # endfor
+        }
+    }
+
+    mass = team_sum(mass, LANES);
+    for (var piece = 0u; piece * KEYS < HEAD_DIM; piece++) {
+        {{ move_sums(true) }}
+        for (var quad = 0u; quad < OWN_QUADS; quad++) {
+            let at = piece * KEYS / 4u + thread % LANES * OWN_QUADS + quad;
+            if thread / LANES < tile.count && at < 2u * OCTETS {
+                out[((tile.first + thread / LANES) * args.heads + head) * 2u * OCTETS + at] = own_quad(quad) / mass;
+            }
+        }
+    }
+}
