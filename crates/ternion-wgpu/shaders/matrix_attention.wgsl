@@ -27,8 +27,8 @@ var<workgroup> stage: array<Staged, (SHARES + TILE * SHARES_PITCH) * SPREAD>;
 // The tile's scores, or as many of its sums.
 const SCORES_PITCH = KEYS + 4u;
 var<workgroup> scores: array<f32, TILE * SCORES_PITCH>;
-// The last block in which a top was raised.
-var<workgroup> raised_in: u32;
+// The last block in which a top was raised. It is a vector so as not to put the arrays out of alignment.
+var<workgroup> raised_in: vec4u;
 
 fn values_at(octet: u32) -> Right { return coopLoadT<Right>(&stage[octet * SPREAD], PITCH * SPREAD); }
 fn sums_at(at: u32) -> Sums { return coopLoadT<Sums>(&scores[at], SCORES_PITCH); }
@@ -97,7 +97,7 @@ fn run() {
     for (var at = 0u; at < 4u * OWN_QUADS; at++) {
         scores[own_scores() + at] = 0.0;
     }
-    raised_in = NONE;
+    raised_in = vec4u(NONE);
     workgroupBarrier();
     let zeros = sums_at(0u);
     # for it in range(depth)
@@ -147,7 +147,7 @@ fn run() {
         if block_top > top + SLACK {
             kept = exp(top - block_top);
             top = block_top;
-            raised_in = first;
+            raised_in = vec4u(first);
         }
         mass *= kept;
         for (var quad = 0u; quad < OWN_QUADS; quad++) {
@@ -156,7 +156,7 @@ fn run() {
             put_quad(2u * (SHARES + thread / LANES * SHARES_PITCH) + thread % LANES * OWN_QUADS + quad, f16_words(shares));
         }
 
-        if workgroupUniformLoad(&raised_in) == first && first > begin {
+        if workgroupUniformLoad(&raised_in).x == first && first > begin {
             for (var piece = 0u; piece * KEYS < HEAD_DIM; piece++) {
                 {{ move_sums(true) }}
                 for (var at = 0u; at < 4u * OWN_QUADS; at++) {

@@ -1,5 +1,8 @@
 // Cooperative matrices of `f16`, and `stage`: the includer's array that they are loaded from. Places in it are counted
 // in quads or in octets of elements.
+//
+// Matrices move in pieces of 16 bytes, and WGSL cannot ask for that alignment. So all workgroup variables of such a
+// shader have sizes that are multiples of it.
 
 alias Left = coop_mat{{ SIDE }}x{{ SIDE }}<f16, A>;
 alias Right = coop_mat{{ SIDE }}x{{ SIDE }}<f16, B>;

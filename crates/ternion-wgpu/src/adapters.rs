@@ -50,7 +50,8 @@ impl Api {
 
     pub(crate) fn adapter(self, ordinal: usize) -> Result<(Adapter, DeviceInfo)> {
         let (adapters, kind) = (self.adapters()?, self.kind());
-        let missing = || Error::Invalid(format!("there is no {kind}:{ordinal}; `ternion devices` lists those there are"));
+        let missing =
+            || Error::Invalid(format!("there is no {kind}:{ordinal}; `ternion devices` lists those there are"));
         let adapter = adapters.into_iter().nth(ordinal).ok_or_else(missing)?;
         let info = self.describe(ordinal, &adapter);
         Ok((adapter, info))

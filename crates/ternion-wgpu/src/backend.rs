@@ -25,7 +25,7 @@ const PADDING: u64 = 16;
 /// One GPU, through Metal or Vulkan.
 pub struct WgpuBackend {
     pub(crate) device: Arc<Device>,
-    pub(crate) queue: Queue,
+    queue: Queue,
     /// The kernels that failed the self-check.
     rejections: Rejections,
     pipelines: Pipelines,
@@ -38,8 +38,12 @@ pub struct WgpuBackend {
 impl WgpuBackend {
     /// Opens a device. Drivers vary, so [`SelfChecking::self_check`] should come before any use of it.
     pub fn open(api: Api, ordinal: usize) -> Result<Self> {
-        let device = Arc::new(Device::open(api, ordinal)?);
-        Ok(Self {
+        Ok(Self::on(Device::open(api, ordinal)?))
+    }
+
+    pub(crate) fn on(device: Device) -> Self {
+        let device = Arc::new(device);
+        Self {
             queue: Queue::new(device.clone()),
             rejections: Rejections::default(),
             pipelines: Pipelines::default(),
@@ -48,7 +52,7 @@ impl WgpuBackend {
             weights: Weights::default(),
             peak_memory: 0,
             device,
-        })
+        }
     }
 
     /// The best launches that have not been rejected, and their name.
@@ -159,7 +163,8 @@ impl Backend for WgpuBackend {
     }
 
     fn anticipate(&mut self, ops: &[(&Op, RowClass)]) -> Result<()> {
-        let launches: Vec<_> = ops.iter().filter_map(|(op, class)| self.select(op, *class)).flat_map(|it| it.0).collect();
+        let launches: Vec<_> =
+            ops.iter().filter_map(|(op, class)| self.select(op, *class)).flat_map(|it| it.0).collect();
         self.pipelines.prepare(&self.device, launches.iter().map(|launch| &launch.shader))
     }
 

@@ -60,7 +60,10 @@ impl Features {
             short: has(wgpu::Features::SHADER_I16),
             // Apple's GPUs have no such instruction.
             packed_dot: api == Api::Vulkan,
-            matrix_side: [16, 8].into_iter().find(has_side).filter(|_| has(wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX)),
+            matrix_side: [16, 8]
+                .into_iter()
+                .find(has_side)
+                .filter(|_| has(wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX)),
             most_threads: 1 << most_threads.min(1024).ilog2(),
             shared_bytes: limits.max_compute_workgroup_storage_size as usize,
             binding_bytes: limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31),
@@ -119,7 +122,10 @@ impl Features {
             (self.short, wgpu::Features::SHADER_I16),
             (self.matrix_side.is_some(), wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX),
         ];
-        wanted.into_iter().filter_map(|(wanted, feature)| wanted.then_some(feature)).fold(wgpu::Features::empty(), BitOr::bitor)
+        wanted
+            .into_iter()
+            .filter_map(|(wanted, feature)| wanted.then_some(feature))
+            .fold(wgpu::Features::empty(), BitOr::bitor)
     }
 
     /// For a bug report.

@@ -86,7 +86,9 @@ impl Launch {
 
     /// For `stage.wgsl`: cooperative matrices of a `side`, in so many subgroups.
     pub fn on_matrices(self, features: Features, side: usize, teams: usize) -> Self {
-        self.set("THREADS", features.threads_for_subgroups(teams)).set("SIDE", side).set("is_metal", features.api == Api::Metal)
+        self.set("THREADS", features.threads_for_subgroups(teams))
+            .set("SIDE", side)
+            .set("is_metal", features.api == Api::Metal)
     }
 
     /// Says that rows are found through the step's sequences, so that all must be bound at once.
@@ -133,7 +135,8 @@ impl Launch {
 
     /// Puts `room` in place of the value that was bound as `name`.
     pub fn redirected(mut self, name: &str, room: Room) -> Self {
-        for (binding, _) in self.bindings.iter_mut().zip(&self.shader.buffers).filter(|(_, (bound, _))| *bound == name) {
+        for (binding, _) in self.bindings.iter_mut().zip(&self.shader.buffers).filter(|(_, (bound, _))| *bound == name)
+        {
             *binding = Binding::Room(room);
         }
         self

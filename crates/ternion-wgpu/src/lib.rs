@@ -20,7 +20,3 @@ mod weights;
 
 pub use adapters::{Api, devices, has_hardware};
 pub use backend::WgpuBackend;
-
-fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("K_{name}")).map_or(default, |it| it.parse().unwrap())
-}

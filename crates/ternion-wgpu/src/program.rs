@@ -63,6 +63,11 @@ impl Slicing {
         Ok(Self { slices: slices.collect(), rooms })
     }
 
+    #[cfg(test)]
+    pub fn slices(&self) -> usize {
+        self.slices.len()
+    }
+
     pub fn workspace_bytes(&self) -> u64 {
         self.rooms.values().last().map_or(0, |place| place.end)
     }
@@ -94,7 +99,11 @@ impl Memory<'_> {
         let (address, row_bytes) = (self.program.address(value), value.row_bytes() as u64);
         // Buffers have padding at their end for this.
         let size = (rows.len() as u64 * row_bytes).max(1).next_multiple_of(16).try_into().ok();
-        BufferBinding { buffer: &self.buffers[address.buffer], offset: address.offset + rows.start as u64 * row_bytes, size }
+        BufferBinding {
+            buffer: &self.buffers[address.buffer],
+            offset: address.offset + rows.start as u64 * row_bytes,
+            size,
+        }
     }
 }
 
@@ -193,7 +202,8 @@ impl Compiled {
                     beginning_of_pass_write_index: Some(index),
                     end_of_pass_write_index: Some(index + 1),
                 });
-                let mut pass = queue.encoder().begin_compute_pass(&ComputePassDescriptor { label: None, timestamp_writes });
+                let mut pass =
+                    queue.encoder().begin_compute_pass(&ComputePassDescriptor { label: None, timestamp_writes });
                 op.iter().for_each(|dispatch| _ = dispatch.record(&mut pass, sizes));
             }
             queue.encoder().resolve_query_set(query_set, 0..count, &results, 0);
@@ -201,6 +211,9 @@ impl Compiled {
             queue.finish_read(ticket, bytemuck::cast_slice_mut(ticks))?;
         }
         let seconds = f64::from(device.queue.get_timestamp_period()) * 1e-9;
-        Ok(ticks.iter().map(|[start, end]| Duration::from_secs_f64(end.saturating_sub(*start) as f64 * seconds)).collect())
+        Ok(ticks
+            .iter()
+            .map(|[start, end]| Duration::from_secs_f64(end.saturating_sub(*start) as f64 * seconds))
+            .collect())
     }
 }

@@ -29,13 +29,11 @@ pub struct Queue {
     reads: HashMap<usize, Read>,
     tickets: usize,
     spare: Vec<Buffer>,
-    /// How many there have been.
-    pub submissions: usize,
 }
 
 impl Queue {
     pub fn new(device: Arc<Device>) -> Self {
-        Self { device, encoder: None, staged: 0, reads: HashMap::new(), tickets: 0, spare: Vec::new(), submissions: 0 }
+        Self { device, encoder: None, staged: 0, reads: HashMap::new(), tickets: 0, spare: Vec::new() }
     }
 
     pub fn encoder(&mut self) -> &mut CommandEncoder {
@@ -48,7 +46,7 @@ impl Queue {
     }
 
     fn submit(&mut self) -> Result<u64> {
-        (self.staged, self.submissions) = (0, self.submissions + 1);
+        self.staged = 0;
         let submission = self.device.submit(self.encoder.take())?;
         for read in self.reads.values_mut().filter(|read| read.submission.is_none()) {
             // A failure shows when the range is asked for.

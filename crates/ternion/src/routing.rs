@@ -45,6 +45,9 @@ pub fn resolve(choice: DeviceChoice, threads: Option<usize>, check: SelfCheck) -
         // `Unavailable` means that there is no such GPU, which deserves no warning.
         if matches!(why, Error::Unavailable { .. }) {
             tracing::info!("{why}");
+        } else if backend.as_ref().is_ok_and(|backend| backend.info().kind == BackendKind::Vulkan.internal()) {
+            // It is most likely the same GPU.
+            tracing::warn!("running on vulkan, since a faster back end cannot be used: {why}");
         } else {
             tracing::warn!("passing over a GPU: {why}");
         }

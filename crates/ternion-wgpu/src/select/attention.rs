@@ -107,10 +107,9 @@ impl Selector {
     fn split_attention(self, attention: &Attention, incoming: Option<Incoming>) -> [Launch; 2] {
         let (Attention { q, cache, window, out, .. }, heads) = (*attention, attention.heads());
         let tokens = move |step: Step| if self.class == RowClass::Many { step.sizes.singles } else { step.rows };
-        let stretch = crate::knob("STRETCH", STRETCH_POSITIONS);
         let splits = move |step: Step| {
             let longest = step.sizes.longest.min(window.unwrap_or(usize::MAX));
-            longest.div_ceil(stretch).min(STRETCHES / tokens(step).max(1)).max(1)
+            longest.div_ceil(STRETCH_POSITIONS).min(STRETCHES / tokens(step).max(1)).max(1)
         };
         let room = Room { name: "stretches", bytes: 4 * STRETCHES * heads * (cache.head_dim + 2), row_bytes: 0 };
         let with_output = |it: Launch| it.unsliced().value("out", out).room(room, "f32").per_step("splits", splits);

@@ -54,7 +54,8 @@ impl Selector {
             return None;
         }
         let segments = [gate, up].map(|weight| Segment { weight, bias: None }).into();
-        let first = Linear { norm, segments, finish: Finish::Gate { activation, out: hidden }, ..bare(x, gate, hidden) };
+        let first =
+            Linear { norm, segments, finish: Finish::Gate { activation, out: hidden }, ..bare(x, gate, hidden) };
         let second = bare(hidden, down, products);
 
         let mut launches = vec![self.route(routing)];

@@ -28,8 +28,11 @@ impl Launch {
     /// Describes matrices that are laid out like `weight`.
     pub(super) fn reading(self, weight: Weight) -> Self {
         let Weight { layout, cols, .. } = weight;
-        let launch =
-            self.set("QUADS", chunk_quads(layout)).set("RUNS", 1).set("is_coded", is_coded(layout)).word("row_vectors", packing::row_bytes(layout, cols) / 16);
+        let launch = self
+            .set("QUADS", chunk_quads(layout))
+            .set("RUNS", 1)
+            .set("is_coded", is_coded(layout))
+            .word("row_vectors", packing::row_bytes(layout, cols) / 16);
         let affine = match layout {
             Layout::Dense(dtype) => return launch.set("layout", dtype.to_string()),
             Layout::Ternary(_) => return launch.set("layout", "ternary").set("table", false),

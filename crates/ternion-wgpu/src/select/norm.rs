@@ -72,7 +72,8 @@ impl Selector {
     /// Both launches run even with no rows, since the sums are then zero.
     fn down_columns(self, grad: Value, sums: [Option<Value>; 2]) -> [Launch; 2] {
         let (width, part_bytes) = (grad.width, size_of::<[f32; 2]>());
-        let bands = (COLUMN_THREADS.min(self.features.binding_bytes as usize / part_bytes) / width).clamp(1, MOST_BANDS);
+        let bands =
+            (COLUMN_THREADS.min(self.features.binding_bytes as usize / part_bytes) / width).clamp(1, MOST_BANDS);
         let room = Room { name: "parts", bytes: bands * width * part_bytes, row_bytes: 0 };
         let launch = |file| self.launch(file, grad).room(room, "vec2f").word("width", width).word("bands", bands);
         [

@@ -7,7 +7,6 @@ use ternion_plan::{DType, Finish, InputPrecision, Layout, Linear, RowClass, Segm
 use super::experts::Grouping;
 use super::layout::{chunk_quads, chunks, is_coded};
 use super::{Selector, activation_name};
-use crate::knob;
 use crate::features::THREADS;
 use crate::launch::{Binding, Launch, Room, Step};
 use crate::shader::View;
@@ -24,6 +23,10 @@ const SEGMENT_NAMES: [[&str; 6]; Linear::MAX_SEGMENTS] = [
 const STAGED_BYTES: usize = 18 << 10;
 /// `gemv.wgsl` has wide teams until that gives more workgroups than this, which fill any GPU.
 const ENOUGH_GROUPS: usize = 384;
+/// The quads of the input that a thread loads at once.
+const BATCH: usize = 4;
+/// The chunks of weights that a thread of `gemm.wgsl` has registers to fetch ahead.
+const CHUNKS_AHEAD: usize = 4;
 /// In a team of `gemv.wgsl`.
 const LEAST_LANES: usize = 4;
 /// Up to here, a step has too few tokens to fill a GPU with large tiles.
@@ -73,7 +76,7 @@ impl Input<'_> {
     fn sources(self, launch: Launch) -> Launch {
         let (Linear { x, norm, .. }, cols) = (self.linear, self.linear.segments[0].weight.cols);
         let launch = launch.quads("x", *x, cols).quads("norm", norm.map(|norm| norm.weight), cols);
-        launch.set("BATCH", knob("BATCH", 4)).word("cols", cols).float("eps", norm.map_or(0.0, |norm| norm.eps))
+        launch.set("BATCH", BATCH).word("cols", cols).float("eps", norm.map_or(0.0, |norm| norm.eps))
     }
 
     /// Binds where it waits for a later launch.
@@ -112,7 +115,9 @@ impl Share {
             Finish::Gate { activation, out } => {
                 (launch.set("finish", "gate").set("activation", activation_name(activation)), vec![out])
             }
-            Finish::Residual { residual, out } => (launch.set("finish", "residual").value("residual", residual), vec![out]),
+            Finish::Residual { residual, out } => {
+                (launch.set("finish", "residual").value("residual", residual), vec![out])
+            }
         };
         for (index, (&(segment, piece), names)) in self.parts.iter().zip(SEGMENT_NAMES).enumerate() {
             let [weights, bias, out, count, width, multiplier] = names;
@@ -189,7 +194,7 @@ impl Selector {
             Route::Grouped(grouping) => (grouping.side, grouping.tokens),
         };
         let input = self.input(linear, side.is_some())?;
-        let is_staged = tokens == 1 && self.class != RowClass::Many && input.bytes() <= STAGED_BYTES && weight.cols <= knob("WIDEST", 99999);
+        let is_staged = tokens == 1 && self.class != RowClass::Many && input.bytes() <= STAGED_BYTES;
         let mut launches = Vec::new();
         if !is_staged {
             let (prepare, rows) = (self.launch("prepare_input", linear.x), input.rows);
@@ -223,7 +228,9 @@ impl Selector {
             (Layout::Dense(_) | Layout::Affine(_), InputPrecision::Int8) => return None,
             (_, InputPrecision::Float) if on_matrices => ("half", false),
             (Layout::Affine(_), InputPrecision::Float) if self.features.packed_dot => ("chunk", true),
-            (Layout::Ternary(_), InputPrecision::Float) => ("none", linear.x.dtype == DType::I8 && linear.norm.is_none()),
+            (Layout::Ternary(_), InputPrecision::Float) => {
+                ("none", linear.x.dtype == DType::I8 && linear.norm.is_none())
+            }
             (Layout::Dense(_) | Layout::Affine(_), InputPrecision::Float) => ("none", false),
         };
         // The padding spreads a transposed row's writes over the banks.
@@ -246,7 +253,11 @@ impl Selector {
         Some(match &linear.finish {
             Finish::Store(outs) if segments.iter().any(|parts| parts.len() > 1) => {
                 let alone = |part, out| Share { parts: vec![part], finish: Finish::Store(vec![out]) };
-                segments.iter().zip(outs).flat_map(|(parts, &out)| parts.iter().map(move |&it| alone(it, out))).collect()
+                segments
+                    .iter()
+                    .zip(outs)
+                    .flat_map(|(parts, &out)| parts.iter().map(move |&it| alone(it, out)))
+                    .collect()
             }
             finish @ (Finish::Store(_) | Finish::Gate { .. } | Finish::Residual { .. }) => {
                 let parts = |index: usize| segments.iter().map(|parts| parts[index]).collect();
@@ -256,24 +267,23 @@ impl Selector {
     }
 
     fn gemv(self, launch: Launch, share: &Share, route: Route, tokens: usize) -> Launch {
-        let threads = if tokens == 1 { knob("GT", THREADS) } else { THREADS };
-        let blocks = |lanes: usize| share.blocks(4 * threads / lanes);
+        let blocks = |lanes: usize| share.blocks(4 * THREADS / lanes);
         // Tiles of many tokens fill the GPU by themselves, and neighbouring teams then share their loads of the input.
-        let (least, enough) = if self.class == RowClass::Many { (8, 0) } else { (knob("LEAST", 16), knob("ENOUGH", ENOUGH_GROUPS)) };
-        let mut lanes = chunks(share.parts[0].1.weight).next_power_of_two().clamp(LEAST_LANES, threads);
+        let (least, enough) = if self.class == RowClass::Many { (8, 0) } else { (16, ENOUGH_GROUPS) };
+        let mut lanes = chunks(share.parts[0].1.weight).next_power_of_two().clamp(LEAST_LANES, THREADS);
         while lanes > least && blocks(lanes) * route.choices() > enough {
             lanes /= 2;
         }
-        let launch = launch.set("THREADS", threads).set("LEAST_LANES", LEAST_LANES).word("log_lanes", lanes.ilog2() as usize);
+        let launch = launch.set("LEAST_LANES", LEAST_LANES).word("log_lanes", lanes.ilog2() as usize);
         route.tiled(launch, tokens, blocks(lanes), 1..=usize::MAX)
     }
 
     fn gemm(self, launch: Launch, share: &Share, route: Route, side: usize) -> Vec<Launch> {
         let (features, layout) = (self.features, share.parts[0].1.weight.layout);
         let shaped = |[tokens, slots]: [usize; 2], [down, across]: [usize; 2], within| {
-            // As many stages as make a few chunks for each thread, which is what it has registers for.
             let chunks = (slots * 16 / chunk_quads(layout)).div_ceil(features.threads_for_subgroups(down * across));
-            let launch = launch.clone().on_matrices(features, side, down * across).set("AHEAD", (knob("AHEAD", 4) / chunks).max(1));
+            let launch =
+                launch.clone().on_matrices(features, side, down * across).set("AHEAD", (CHUNKS_AHEAD / chunks).max(1));
             let launch = launch.set("BLOCK", slots).set("TEAMS_DOWN", down).set("TEAMS_ACROSS", across);
             route.tiled(launch, tokens, share.blocks(slots), within)
         };
@@ -281,7 +291,7 @@ impl Selector {
             return vec![shaped([grouping.tokens, 8 * side], [1, 4], 1..=usize::MAX)];
         }
         let has_room = features.shared_bytes >= 48 << 10 && features.threads_for_subgroups(8) <= features.most_threads;
-        let (tile, teams) = if side == 16 && has_room { ([128; 2], [2, knob("TA", 4)]) } else { ([64, 8 * side], [2; 2]) };
+        let (tile, teams) = if side == 16 && has_room { ([128; 2], [2, 4]) } else { ([64, 8 * side], [2; 2]) };
         vec![shaped([32, 64], [2; 2], 1..=FEW_TOKENS), shaped(tile, teams, FEW_TOKENS + 1..=usize::MAX)]
     }
 }

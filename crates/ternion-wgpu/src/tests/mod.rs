@@ -1,5 +1,7 @@
 //! Tests that need no device, and ignored ones that need Vulkan.
 
+mod on_device;
+mod selection;
 mod translation;
 
 use crate::Api;
@@ -17,6 +19,12 @@ const APPLE: Features = Features {
     shared_bytes: 32 << 10,
     binding_bytes: 1 << 31,
 };
-const RDNA3: Features =
-    Features { api: Api::Vulkan, subgroups: Some([32, 64]), packed_dot: true, matrix_side: Some(16), shared_bytes: 64 << 10, ..APPLE };
+const RDNA3: Features = Features {
+    api: Api::Vulkan,
+    subgroups: Some([32, 64]),
+    packed_dot: true,
+    matrix_side: Some(16),
+    shared_bytes: 64 << 10,
+    ..APPLE
+};
 const NVIDIA: Features = Features { subgroups: Some([32, 32]), shared_bytes: 48 << 10, ..RDNA3 };

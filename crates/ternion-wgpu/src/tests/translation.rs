@@ -28,13 +28,17 @@ fn translate(shader: &Shader, features: Features) -> Result<(), String> {
     let shared = module.global_variables.iter().filter(|(handle, variable)| {
         variable.space == naga::AddressSpace::WorkGroup && !info.get_entry_point(0)[*handle].is_empty()
     });
-    let bytes = shared.map(|(_, it)| module.types[it.ty].inner.size(module.to_ctx()).next_multiple_of(16) as usize);
-    let bytes: usize = bytes.sum();
+    let sizes = Vec::from_iter(shared.map(|(_, it)| module.types[it.ty].inner.size(module.to_ctx()) as usize));
+    if shader.settings.contains_key("SIDE") && sizes.iter().any(|size| !size.is_multiple_of(16)) {
+        return Err(format!("workgroup variables of {sizes:?} bytes may misalign its matrices"));
+    }
+    let bytes: usize = sizes.iter().map(|size| size.next_multiple_of(16)).sum();
     if bytes > features.shared_bytes {
         return Err(format!("it has {bytes} bytes of workgroup memory"));
     }
     let options = msl::Options { lang_version: (2, 3), zero_initialize_workgroup_memory: false, ..Default::default() };
-    let (_, entries) = msl::write_string(&module, &info, &options, &Default::default()).map_err(|why| why.to_string())?;
+    let (_, entries) =
+        msl::write_string(&module, &info, &options, &Default::default()).map_err(|why| why.to_string())?;
     entries.entry_point_names[0].as_ref().map(drop).map_err(|why| why.to_string())
 }
 
@@ -47,7 +51,8 @@ fn translate_all(cases: &[Case]) -> HashSet<Shader> {
         faults.extend(result.err().map(|why| (shader.file, format!("{why}\n{:?}", shader.settings))));
         Ok(())
     };
-    in_parallel(shaders.iter().collect(), |(shader, &features)| Ok((shader, translate(shader, features))), note).unwrap();
+    in_parallel(shaders.iter().collect(), |(shader, &features)| Ok((shader, translate(shader, features))), note)
+        .unwrap();
     assert!(faults.is_empty(), "{}", Vec::from_iter(faults.into_values()).join("\n\n"));
     shaders.into_keys().collect()
 }

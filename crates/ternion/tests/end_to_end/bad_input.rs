@@ -98,7 +98,7 @@ fn what_cannot_be_done_fails_with_the_cause_or_the_remedy() {
     generate(&["--ctx-size", "5000"], b"Hi", "outside this model's 2 to 4096");
     generate(&["--logit-bias", "4096=1"], b"Hi", "token 4096, and the model's last is 4095");
     generate(&["--max-memory", "1MB"], b"Hi", "--max-memory allows 1 MB");
-    generate(&["--device", "metal"], b"Hi", "not built yet");
+    generate(&["--device", "metal:99"], b"Hi", "metal");
     generate(&["--device", "cuda:99"], b"Hi", "cuda");
     generate(&[], b"caf\xe9", "not UTF-8");
     generate(&[], b"H\0i\0", "not UTF-8");

@@ -71,12 +71,15 @@ fn a_decode_layer_takes_five_kernels_and_a_declined_merge_stays_apart() {
 }
 
 #[test]
-fn kinds_that_are_not_built_say_so() {
-    for kind in [BackendKind::Metal, BackendKind::Vulkan] {
-        let refusal = Model::builder(STORY).device(kind).load().err().unwrap();
-        assert_eq!(refusal.kind(), ErrorKind::Device);
-        assert!(refusal.to_string().starts_with(&format!("{kind} is unavailable: this back end is not built yet")));
-    }
+fn a_kind_that_this_system_lacks_says_so_and_is_not_swapped_for_its_sibling() {
+    let kind = if cfg!(target_vendor = "apple") { BackendKind::Vulkan } else { BackendKind::Metal };
+    let refusal = Model::builder(STORY).device(kind).load().err().unwrap();
+    assert_eq!(refusal.kind(), ErrorKind::Device);
+    let refusal = refusal.to_string();
+    assert!(
+        refusal.starts_with(&format!("{kind} is unavailable: ")) && refusal.contains("Apple's systems"),
+        "{refusal}"
+    );
     assert_eq!(Model::builder(STORY).device(BackendKind::Cpu).load().unwrap().device().kind(), BackendKind::Cpu);
 }
 

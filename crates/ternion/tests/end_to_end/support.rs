@@ -9,6 +9,7 @@ use ternion_engine::{Blueprint, Duty, Engine, Limits};
 use ternion_gpu::GpuBackend;
 use ternion_plan::{Backend, NoFuse};
 use ternion_service::Prompter;
+use ternion_wgpu::{Api, WgpuBackend};
 
 pub const STORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../models/story-bitnet");
 pub const FOX: &str = "Tell me a story about a brave fox.";
@@ -23,7 +24,9 @@ pub fn backend() -> Box<dyn Backend> {
         BackendKind::Cpu => Box::new(CpuBackend::new(Some(2), None).unwrap()),
         BackendKind::Cuda => Box::new(GpuBackend::cuda(index).unwrap()),
         BackendKind::Rocm => Box::new(GpuBackend::rocm(index).unwrap()),
-        BackendKind::Metal | BackendKind::Vulkan | _ => panic!("{kind} is not built yet"),
+        BackendKind::Metal => Box::new(WgpuBackend::open(Api::Metal, index).unwrap()),
+        BackendKind::Vulkan => Box::new(WgpuBackend::open(Api::Vulkan, index).unwrap()),
+        _ => panic!("the tests cannot open {kind}"),
     }
 }
 

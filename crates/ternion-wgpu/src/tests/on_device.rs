@@ -1,0 +1,111 @@
+//! Tests on the first Vulkan device, which may be a software renderer.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use ternion_checkpoint::Checkpoint;
+use ternion_engine::{Blueprint, Duty, Engine, Limits, Request};
+use ternion_plan::verify::{self, Case};
+use ternion_plan::{Backend, Error, NoFuse};
+
+use crate::device::Device;
+use crate::features::Features;
+use crate::launch::Binding;
+use crate::program::Slicing;
+use crate::select::Selector;
+use crate::{Api, WgpuBackend};
+
+fn backend_with(change: impl FnOnce(Features) -> Features) -> WgpuBackend {
+    let mut device = Device::open(Api::Vulkan, 0).unwrap();
+    device.features = change(device.features);
+    WgpuBackend::on(device)
+}
+
+fn assert_pass(backend: &mut WgpuBackend, cases: impl IntoIterator<Item = Case>) {
+    for case in cases.into_iter().filter(|case| !case.op.is_shortcut()) {
+        verify::check_kernel(backend, &case).unwrap_or_else(|why| panic!("{} ({}): {why}", case.op, case.label));
+    }
+}
+
+/// An engine that has begun a long answer.
+fn decoding_engine() -> (Engine, Arc<Device>) {
+    let backend = WgpuBackend::open(Api::Vulkan, 0).unwrap();
+    let device = backend.device.clone();
+    let checkpoint =
+        Checkpoint::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../../models/story-bitnet").as_ref()).unwrap();
+    let plan = ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap();
+    let (duty, no_fuse) = (Duty::Batch(1), NoFuse::default());
+    let limits = Limits { model_context: 64, context: None, duty, step_tokens: 32, max_memory: None, no_fuse };
+    let blueprint = Blueprint::new(plan, &backend, limits).unwrap();
+    let mut engine = Engine::load(Box::new(backend), blueprint).unwrap();
+    engine.submit(Request { prompt: vec![5, 6, 7], max_tokens: 40, ..Request::default() }).unwrap();
+    (0..3).for_each(|_| engine.step(&mut Vec::new()).unwrap());
+    (engine, device)
+}
+
+#[test]
+#[ignore = "needs Vulkan"]
+fn the_plain_variants_are_right() {
+    assert_pass(&mut backend_with(Features::plain), verify::quick_table());
+}
+
+/// Like Metal, this tells the shaders only that a subgroup has 4 to 64 threads.
+#[test]
+#[ignore = "needs Vulkan"]
+fn metals_variants_are_right() {
+    let as_metal = |own: Features| Features { api: Api::Metal, subgroups: Some([4, 64]), packed_dot: false, ..own };
+    assert_pass(&mut backend_with(as_metal), verify::quick_table());
+}
+
+#[test]
+#[ignore = "needs Vulkan"]
+fn matrices_and_values_that_exceed_a_binding_are_split() {
+    let mut backend = backend_with(|own| Features { binding_bytes: 1 << 16, ..own });
+    let features = backend.device.features;
+    // The first case of each op for each way to be split, among those that fit at all.
+    let mut seen = HashSet::new();
+    let is_new = |case: &Case| {
+        let Some((launches, _)) = Selector::choices(features, case.class(), &case.op).next() else { return false };
+        let Ok(slicing) = Slicing::new(&launches, case.sizes, features.binding_bytes) else { return false };
+        let mut bindings = launches.iter().flat_map(|launch| &launch.bindings);
+        let split = [bindings.any(|it| matches!(it, Binding::Weights(piece) if piece.index > 0)), slicing.slices() > 1];
+        let family = case.op.to_string().split(' ').next().map(str::to_owned);
+        split.contains(&true) && slicing.slices() < 100 && seen.insert((family, case.class(), split))
+    };
+    let cases = Vec::from_iter(verify::table().into_iter().filter(is_new));
+    let names: HashSet<_> = cases.iter().map(|case| case.op.name()).collect();
+    for name in ["embed", "linear", "quantized_linear", "bitlinear_matmul", "moe", "layer_norm_vjp", "sample"] {
+        assert!(names.contains(name), "no case of {name} is split");
+    }
+    assert_pass(&mut backend, cases);
+}
+
+#[test]
+#[ignore = "needs Vulkan"]
+fn a_decode_step_is_one_submission() {
+    let (mut engine, device) = decoding_engine();
+    let before = device.submit(None).unwrap();
+    (0..10).for_each(|_| engine.step(&mut Vec::new()).unwrap());
+    assert!(!engine.is_idle());
+    assert_eq!(device.submit(None).unwrap() - before, 10 + 1);
+}
+
+#[test]
+#[ignore = "needs Vulkan"]
+fn a_lost_device_is_an_error() {
+    let (mut engine, device) = decoding_engine();
+    device.raw.destroy();
+    let error = (0..3).find_map(|_| engine.step(&mut Vec::new()).err()).unwrap().to_string();
+    assert!(error.starts_with("vulkan: ") && error.contains("was lost"), "{error}");
+    assert!(engine.backend().allocate(64).is_err());
+}
+
+#[test]
+#[ignore = "needs Vulkan"]
+fn too_large_a_buffer_is_an_error_that_leaves_the_device_usable() {
+    let mut backend = backend_with(|own| own);
+    for bytes in [1 << 50, u64::MAX] {
+        assert!(matches!(backend.allocate(bytes), Err(Error::OutOfMemory(_))));
+    }
+    assert_pass(&mut backend, verify::quick_table().into_iter().take(1));
+}
