@@ -60,12 +60,11 @@ struct Costs<'a> {
     screen: u64,
     block: u64,
     state: u64,
-    /// The most bytes in one store.
-    largest_value: u64,
+    backend: &'a dyn Backend,
 }
 
 impl<'a> Costs<'a> {
-    fn new(plan: &'a Plan, routines: &'a [Routine], backend: &dyn Backend) -> Self {
+    fn new(plan: &'a Plan, routines: &'a [Routine], backend: &'a dyn Backend) -> Self {
         let values = || plan.graph.values().iter();
         let row_bytes = |rows| values().filter(|(it, _)| it.rows == rows).map(|(it, _)| it.row_bytes() as u64).sum();
         let vectors = values().filter(|(_, role)| matches!(role, Role::Constant(_)));
@@ -74,13 +73,17 @@ impl<'a> Costs<'a> {
         let screen = ops.find(|op| op.is_shortcut()).map_or(0, |head| backend.screen_bytes(head.operands().weights[0]));
         let weights = plan.graph.weights().map(|it| backend.packed_bytes(it)).chain(vectors).chain([screen]).sum();
         let (block, state) = (row_bytes(Rows::Blocks), row_bytes(Rows::Slots));
-        Self { plan, routines, weights, screen, block, state, largest_value: backend.largest_value() }
+        Self { plan, routines, weights, screen, block, state, backend }
     }
 
     /// The most of `rows` that a kernel can address, in the widest value that has them.
     fn most(&self, rows: Rows) -> usize {
         let widths = self.plan.graph.values().iter().filter(|(it, _)| it.rows == rows).map(|(it, _)| it.row_bytes());
-        widths.max().map_or(usize::MAX, |widest| (self.largest_value / widest as u64) as usize)
+        widths.max().map_or(usize::MAX, |widest| (self.backend.largest_value() / widest as u64) as usize)
+    }
+
+    fn can_address(&self, step: Sizes) -> bool {
+        step.slots <= self.most(Rows::Slots) && step.records <= self.most(Rows::Records)
     }
 
     /// The bytes of the largest cache that the kernels can address.
@@ -93,9 +96,16 @@ impl<'a> Costs<'a> {
         let kept = self.plan.graph.values().iter().filter(|(_, role)| *role == Role::Kept).map(|&(value, _)| value);
         let kept = kept.filter(|value| ![Rows::Blocks, Rows::Slots].contains(&value.rows));
         let scratch = self.routines.iter().map(|routine| routine.scratch(self.plan, sizes).bytes).max();
+        let workspaces = self.routines.iter().map(|routine| {
+            self.backend.workspace_bytes(&mut routine.steps.iter().map(|step| &step.op), routine.class, sizes)
+        });
         Memory {
             weights: self.weights,
-            working: kept.map(|value| sizes.bytes(value).next_multiple_of(ALIGNMENT)).chain(scratch).sum(),
+            working: kept
+                .map(|value| sizes.bytes(value).next_multiple_of(ALIGNMENT))
+                .chain(scratch)
+                .chain(workspaces)
+                .sum(),
             cache: sizes.blocks as u64 * self.block,
             states: sizes.slots as u64 * self.state,
         }
@@ -159,6 +169,14 @@ impl Budget {
         let costs = &Costs::new(plan, routines, backend);
         let serves = matches!(self.limits.duty, Duty::Service { .. });
         let (step, context, blocks) = if serves { self.fit_service(costs) } else { self.fit_batch(costs) }?;
+        if !costs.can_address(step) {
+            let (kind, sequences) = (backend.info().kind, step.sequences);
+            return Err(ternion_plan::Error::OutOfMemory(format!(
+                "{kind}: this device cannot address the states or histories of {sequences} sequences at once; use a \
+                 smaller --max-batch or --ctx-size"
+            ))
+            .into());
+        }
         let table_entries = step.sequences * context.div_ceil(BLOCK_TOKENS);
         let step = costs.on_device(Sizes { blocks, table_entries, ..step });
         // A prompt's token takes a processor far longer than a GPU, beside what a decode step takes anyway.
@@ -183,9 +201,7 @@ impl Budget {
         let mut step = self.affordable_step(costs, self.sequences);
         while self.limits.duty == (Duty::Service { sequences: None })
             && step.sequences > 1
-            && (costs.memory(step).total() + step.sequences as u64 * typical > share
-                || step.slots > costs.most(Rows::Slots)
-                || step.records > costs.most(Rows::Records))
+            && (costs.memory(step).total() + step.sequences as u64 * typical > share || !costs.can_address(step))
         {
             step = self.affordable_step(costs, step.sequences / 2);
         }

@@ -90,6 +90,11 @@ pub trait Backend: Send {
         0
     }
 
+    /// The bytes that a program of `ops` takes for itself, beyond their operands.
+    fn workspace_bytes(&self, _ops: &mut dyn Iterator<Item = &Op>, _class: RowClass, _capacity: Sizes) -> u64 {
+        0
+    }
+
     /// Packs a plan's matrices, whose indices are their [`Weight::id`].
     fn load(&mut self, matrices: &[Matrix]) -> Result<()>;
 

@@ -143,8 +143,9 @@ fn run() {
         results[at] = 0.0;
     }
     workgroupBarrier();
+    let zeros = first_results();
     # for matrix in range(down * across)
-    var sums_{{ matrix }} = first_results();
+    var sums_{{ matrix }} = zeros;
     # endfor
 
     // Subgroups that are smaller than they might have been leave some with only staging to do.

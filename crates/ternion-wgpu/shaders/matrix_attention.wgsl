@@ -8,6 +8,7 @@
 # include "stage"
 # set depth = HEAD_DIM // SIDE
 # set across = 32 // SIDE
+# set unrolled = across if SIDE == 16 else 1
 # set turns = (4 * HEAD_DIM + THREADS - 1) // THREADS
 
 const KEYS = 32u;
@@ -118,19 +119,19 @@ fn run() {
         # endfor
         workgroupBarrier();
         {{ fetch("first + KEYS") }}
-        if team < 4u {
-            # for column in range(across)
+        for (var key = 0u; key < KEYS && team < 4u; key += {{ unrolled }}u * SIDE) {
+            # for column in range(unrolled)
             var block_{{ column }} = zeros;
             # endfor
             # for it in range(depth)
-            #   for column in range(across)
+            #   for column in range(unrolled)
             block_{{ column }} = multiply_add(
-                queries_{{ it }}, right_at({{ column }}u * SIDE * PITCH + {{ it }}u * SIDE / 8u, PITCH), block_{{ column }}
+                queries_{{ it }}, right_at((key + {{ column }}u * SIDE) * PITCH + {{ it }}u * SIDE / 8u, PITCH), block_{{ column }}
             );
             #   endfor
             # endfor
-            # for column in range(across)
-            coopStoreT(block_{{ column }}, &scores[team_scores + {{ column }}u * SIDE], SCORES_PITCH);
+            # for column in range(unrolled)
+            coopStoreT(block_{{ column }}, &scores[team_scores + key + {{ column }}u * SIDE], SCORES_PITCH);
             # endfor
         }
         workgroupBarrier();
@@ -165,14 +166,15 @@ fn run() {
                 {{ move_sums(false) }}
             }
         }
-        if team < 4u {
-            # for row in range(across)
-            let shares_{{ row }} = left_at(SHARES + team_row * SHARES_PITCH + {{ row }}u * SIDE / 8u, SHARES_PITCH);
-            #   for it in range(depth)
-            sums_{{ it }} = multiply_add(
-                shares_{{ row }}, values_at(VALUES + {{ row }}u * SIDE * PITCH + {{ it }}u * SIDE / 8u), sums_{{ it }}
-            );
-            #   endfor
+        for (var done = 0u; done < KEYS && team < 4u; done += {{ unrolled }}u * SIDE) {
+            # for row in range(unrolled)
+            {
+                let key = done + {{ row }}u * SIDE;
+                let shares = left_at(SHARES + team_row * SHARES_PITCH + key / 8u, SHARES_PITCH);
+                # for it in range(depth)
+                sums_{{ it }} = multiply_add(shares, values_at(VALUES + key * PITCH + {{ it }}u * SIDE / 8u), sums_{{ it }});
+                # endfor
+            }
             # endfor
         }
     }

@@ -32,7 +32,7 @@ fn value_of(key: u32) -> f32 { return from_bits(select(key - SIGN_BIT, 0u - key,
 fn f16_from_bits(bits: u32) -> f32 { return unpack2x16float(bits).x; }
 fn bf16_from_bits(bits: u32) -> f32 { return from_bits(bits << 16u); }
 fn i8_from_bits(bits: u32) -> f32 { return f32(bitcast<i32>(bits << 24u) >> 24u); }
-fn f16_bits(value: f32) -> u32 { return pack2x16float(vec2f(value, 0.0)); }
+fn f16_bits(value: f32) -> u32 { return f16_words(vec4f(value, 0.0, 0.0, 0.0)).x; }
 fn i8_bits(value: f32) -> u32 { return bitcast<u32>(i32(value)) & 255u; }
 
 fn bf16_bits(value: f32) -> u32 {
@@ -41,7 +41,15 @@ fn bf16_bits(value: f32) -> u32 {
 }
 
 fn f16_quad(words: vec2u) -> vec4f { return vec4f(unpack2x16float(words.x), unpack2x16float(words.y)); }
-fn f16_words(quad: vec4f) -> vec2u { return vec2u(pack2x16float(quad.xy), pack2x16float(quad.zw)); }
+
+fn f16_words(quad: vec4f) -> vec2u {
+    # if half
+    // Some drivers pack by truncating, and convert by rounding.
+    return bitcast<vec2u>(vec4h(quad));
+    # else
+    return vec2u(pack2x16float(quad.xy), pack2x16float(quad.zw));
+    # endif
+}
 
 fn within_f16(value: f32) -> f32 { return select(clamp(value, -LARGEST_F16, LARGEST_F16), value, is_nan(value)); }
 

@@ -41,6 +41,7 @@ fn main(
     @builtin(num_workgroups) grid: vec3u,
     # if MOST_SUBGROUP > 1
     @builtin(subgroup_id) subgroup: u32,
+    @builtin(num_subgroups) subgroups: u32,
     @builtin(subgroup_size) size: u32,
     @builtin(subgroup_invocation_id) lane: u32,
     # else
@@ -52,6 +53,10 @@ fn main(
     // The bounds make it a constant on most GPUs.
     subgroup_size = clamp(size, LEAST_SUBGROUP, MOST_SUBGROUP);
     thread = subgroup * subgroup_size + lane;
+    // wgpu cannot ask for full subgroups. Without them nothing is written, so the self-check takes the plain variant.
+    if subgroups * subgroup_size != THREADS {
+        return;
+    }
     # else
     subgroup_size = 1u;
     thread = lane;

@@ -25,7 +25,7 @@ const PADDING: u64 = 16;
 /// One GPU, through Metal or Vulkan.
 pub struct WgpuBackend {
     pub(crate) device: Arc<Device>,
-    queue: Queue,
+    pub(crate) queue: Queue,
     /// The kernels that failed the self-check.
     rejections: Rejections,
     pipelines: Pipelines,
@@ -38,13 +38,13 @@ pub struct WgpuBackend {
 impl WgpuBackend {
     /// Opens a device. Drivers vary, so [`SelfChecking::self_check`] should come before any use of it.
     pub fn open(api: Api, ordinal: usize) -> Result<Self> {
-        Ok(Self::on(Device::open(api, ordinal)?))
+        Self::on(Device::open(api, ordinal)?)
     }
 
-    pub(crate) fn on(device: Device) -> Self {
+    pub(crate) fn on(device: Device) -> Result<Self> {
         let device = Arc::new(device);
-        Self {
-            queue: Queue::new(device.clone()),
+        Ok(Self {
+            queue: Queue::new(device.clone())?,
             rejections: Rejections::default(),
             pipelines: Pipelines::default(),
             programs: Vec::new(),
@@ -52,12 +52,21 @@ impl WgpuBackend {
             weights: Weights::default(),
             peak_memory: 0,
             device,
-        }
+        })
     }
 
     /// The best launches that have not been rejected, and their name.
     fn select(&self, op: &Op, class: RowClass) -> Option<(Vec<Launch>, String)> {
         Selector::choices(self.device.features, class, op).find(|(_, name)| !self.rejections.cover(op, name))
+    }
+
+    fn sliced(&self, op: &Op, class: RowClass, capacity: Sizes) -> Result<(Vec<Launch>, Slicing)> {
+        let (backend, most) = (self.info().kind, self.device.features.binding_bytes);
+        let (launches, _) = self.select(op, class).ok_or_else(|| Error::Unsupported { op: op.to_string(), backend })?;
+        let slicing = Slicing::new(&launches, class, capacity, most).map_err(|what| {
+            Error::OutOfMemory(format!("{backend}: `{op}` has {what}, and this device binds at most {most} bytes"))
+        })?;
+        Ok((launches, slicing))
     }
 
     fn memory_in_use(&self) -> u64 {
@@ -168,17 +177,15 @@ impl Backend for WgpuBackend {
         self.pipelines.prepare(&self.device, launches.iter().map(|launch| &launch.shader))
     }
 
+    fn workspace_bytes(&self, ops: &mut dyn Iterator<Item = &Op>, class: RowClass, capacity: Sizes) -> u64 {
+        // An op that cannot be run is refused when it is compiled.
+        let sliced = ops.filter_map(|op| self.sliced(op, class, capacity).ok());
+        sliced.map(|(_, slicing)| slicing.workspace_bytes()).max().unwrap_or(0)
+    }
+
     fn compile(&mut self, program: &Program<'_>) -> Result<usize> {
-        let (backend, most) = (self.info().kind, self.device.features.binding_bytes);
-        let select = |op: &Op| {
-            let (launches, _) =
-                self.select(op, program.class).ok_or_else(|| Error::Unsupported { op: op.to_string(), backend })?;
-            let slicing = Slicing::new(&launches, program.capacity, most).map_err(|what| {
-                Error::OutOfMemory(format!("{backend}: `{op}` has {what}, and this device binds at most {most} bytes"))
-            })?;
-            Ok((launches, slicing))
-        };
-        let ops = program.ops.iter().map(select).collect::<Result<_>>()?;
+        let ops =
+            program.ops.iter().map(|op| self.sliced(op, program.class, program.capacity)).collect::<Result<_>>()?;
         let compiled = self.bind(program, ops)?;
         self.programs.push(compiled);
         Ok(self.programs.len() - 1)
@@ -201,7 +208,7 @@ impl Backend for WgpuBackend {
         let addresses = [Some(Address { buffer: self.allocate(bytes)?, offset: 0 })];
         let program = Program { ops: &[], class: RowClass::One, capacity: Sizes::default(), addresses: &addresses };
         let launches = vec![select::read_all(self.device.features, all)];
-        let slicing = Slicing::new(&launches, program.capacity, bytes).map_err(Error::OutOfMemory)?;
+        let slicing = Slicing::new(&launches, program.class, program.capacity, bytes).map_err(Error::OutOfMemory)?;
         let compiled = self.bind(&program, vec![(launches, slicing)]);
         self.buffers.truncate(buffers);
         self.peak_memory = peak_memory;

@@ -1,5 +1,6 @@
 //! An open device. wgpu would panic on a lost device or exhausted memory; here each becomes an error.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use ternion_plan::{DeviceInfo, Error, Result};
@@ -26,6 +27,8 @@ pub struct Device {
     pub raw: wgpu::Device,
     pub queue: wgpu::Queue,
     faults: Arc<Mutex<Faults>>,
+    /// How many there have been. wgpu's own numbers skip some.
+    pub submissions: AtomicUsize,
 }
 
 impl Device {
@@ -63,7 +66,7 @@ impl Device {
             let why = if message.is_empty() { format!("{reason:?}").to_lowercase() } else { message };
             on_loss.lock().unwrap_or_else(PoisonError::into_inner).lost = Some(why);
         });
-        Ok(Self { info, features, adapter, raw, queue, faults })
+        Ok(Self { info, features, adapter, raw, queue, faults, submissions: AtomicUsize::new(0) })
     }
 
     /// Whatever has gone wrong since the last check.
@@ -104,6 +107,7 @@ impl Device {
 
     /// Submits the writes so far, and then `encoder`. Returns what [`Self::wait`] takes.
     pub fn submit(&self, encoder: Option<CommandEncoder>) -> Result<u64> {
+        self.submissions.fetch_add(1, Ordering::Relaxed);
         let commands = encoder.map(CommandEncoder::finish);
         let commands = Vec::from_iter(commands.iter().filter_map(wgpu::CommandBuffer::as_core));
         let submission = self.queue.as_core().and_then(|queue| queue.submit(&commands));

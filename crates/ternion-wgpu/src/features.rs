@@ -103,9 +103,9 @@ impl Features {
         Self { subgroups: None, half: false, short: false, packed_dot, matrix_side: None, most_threads, ..self }
     }
 
-    /// Enough for `count` subgroups, however large they turn out to be.
+    /// Enough for `count` subgroups, however large they turn out to be. Small ones get help with staging.
     pub fn threads_for_subgroups(self, count: usize) -> usize {
-        count * self.subgroups.map_or(1, |[_, most]| most)
+        count * self.subgroups.map_or(1, |[_, most]| most).max(32)
     }
 
     /// The threads for a row that one workgroup must take alone. Small subgroups need more memory to reduce in.

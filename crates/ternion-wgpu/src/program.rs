@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::time::Duration;
 
-use ternion_plan::{ALIGNMENT, Error, Program, Result, Rows, Sizes, Value};
+use ternion_plan::{ALIGNMENT, Error, Program, Result, RowClass, Rows, Sizes, Value};
 use wgpu::{BindGroup, Buffer, BufferBinding, BufferUsages, ComputePass, ComputePassDescriptor};
 
 use crate::device::Device;
@@ -15,8 +15,9 @@ use crate::weights::Weights;
 
 /// Workgroups in a row of the grid, which no device lets exceed 65,535. `prelude.wgsl` undoes the folding.
 const GRID_WIDTH: usize = 1 << 15;
-/// The most that prefill puts in one submission. A system resets a GPU that one keeps busy for a few seconds.
-const PREFILL_DISPATCHES: usize = 48;
+/// The most that prefill puts in one submission, which is about a layer. A system resets a GPU that one keeps busy for
+/// a few seconds.
+const PREFILL_DISPATCHES: usize = 12;
 
 /// How one op's rows are cut, so that each binding fits, and where its rooms lie.
 pub struct Slicing {
@@ -26,9 +27,14 @@ pub struct Slicing {
 }
 
 impl Slicing {
-    pub fn new(launches: &[Launch], capacity: Sizes, binding_bytes: u64) -> Result<Self, String> {
+    pub fn new(launches: &[Launch], class: RowClass, capacity: Sizes, binding_bytes: u64) -> Result<Self, String> {
         let bindings = || launches.iter().flat_map(|launch| &launch.bindings);
         let rows = launches.first().map_or(0, |launch| count(launch.rows, capacity));
+        let rows = match class {
+            RowClass::One => rows.min(1),
+            RowClass::Few => rows.min(RowClass::FEW),
+            RowClass::Many => rows,
+        };
         // The most rows that fit, and the fewest after which every value's next row is aligned.
         let (mut most, mut granule) = (usize::MAX, 1);
         for &binding in bindings() {

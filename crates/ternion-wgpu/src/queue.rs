@@ -14,6 +14,7 @@ use crate::device::Device;
 const STAGED_BYTES: usize = 64 << 20;
 /// A larger buffer for reading back is freed after use.
 const SPARE_BYTES: u64 = 16 << 20;
+const STAMPS: usize = 1024;
 
 struct Read {
     staging: Buffer,
@@ -29,11 +30,15 @@ pub struct Queue {
     reads: HashMap<usize, Read>,
     tickets: usize,
     spare: Vec<Buffer>,
+    /// wgpu does not report a command that Metal abandons. So a read ends with its ticket's stamp, copied from here.
+    stamps: Buffer,
 }
 
 impl Queue {
-    pub fn new(device: Arc<Device>) -> Self {
-        Self { device, encoder: None, staged: 0, reads: HashMap::new(), tickets: 0, spare: Vec::new() }
+    pub fn new(device: Arc<Device>) -> Result<Self> {
+        let stamps = device.buffer(WORD * STAMPS as u64, BufferUsages::COPY_SRC | BufferUsages::COPY_DST)?;
+        device.queue.write_buffer(&stamps, 0, bytemuck::cast_slice(&Vec::from_iter((0..STAMPS).map(stamp))));
+        Ok(Self { device, encoder: None, staged: 0, reads: HashMap::new(), tickets: 0, spare: Vec::new(), stamps })
     }
 
     pub fn encoder(&mut self) -> &mut CommandEncoder {
@@ -86,13 +91,15 @@ impl Queue {
     pub fn start_read(&mut self, from: &Buffer, offset: u64, bytes: usize) -> Result<usize> {
         let words = whole_words(offset, bytes);
         let length = words.end - words.start;
-        let size = if length > SPARE_BYTES { length } else { length.next_power_of_two().max(256) };
+        let size = if length > SPARE_BYTES { length } else { length.next_power_of_two().max(256) } + WORD;
         let staging = match self.spare.iter().position(|buffer| buffer.size() == size) {
             Some(at) => self.spare.swap_remove(at),
             None => self.device.buffer(size, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?,
         };
-        self.encoder().copy_buffer_to_buffer(from, words.start, &staging, 0, length);
         self.tickets += 1;
+        let (stamps, place) = (self.stamps.clone(), WORD * (self.tickets % STAMPS) as u64);
+        self.encoder().copy_buffer_to_buffer(from, words.start, &staging, 0, length);
+        self.encoder().copy_buffer_to_buffer(&stamps, place, &staging, size - WORD, WORD);
         self.reads.insert(self.tickets, Read { staging, skip: (offset - words.start) as usize, submission: None });
         Ok(self.tickets)
     }
@@ -107,6 +114,9 @@ impl Queue {
         };
         self.device.wait(submission)?;
         let view = staging.get_mapped_range(..).map_err(|why| self.device.lost(why))?;
+        if !view.ends_with(&stamp(ticket).to_ne_bytes()) {
+            return Err(self.device.lost("it abandoned its work"));
+        }
         out.copy_from_slice(&view[skip..][..out.len()]);
         drop(view);
         staging.unmap();
@@ -115,6 +125,11 @@ impl Queue {
         }
         Ok(())
     }
+}
+
+/// Never zero, which a new buffer holds.
+fn stamp(ticket: usize) -> u32 {
+    (ticket % STAMPS) as u32 + 1
 }
 
 /// Copies move nothing smaller.

@@ -292,6 +292,6 @@ impl Selector {
         }
         let has_room = features.shared_bytes >= 48 << 10 && features.threads_for_subgroups(8) <= features.most_threads;
         let (tile, teams) = if side == 16 && has_room { ([128; 2], [2, 4]) } else { ([64, 8 * side], [2; 2]) };
-        vec![shaped([32, 64], [2; 2], 1..=FEW_TOKENS), shaped(tile, teams, FEW_TOKENS + 1..=usize::MAX)]
+        vec![shaped([32, 4 * side], [2; 2], 1..=FEW_TOKENS), shaped(tile, teams, FEW_TOKENS + 1..=usize::MAX)]
     }
 }

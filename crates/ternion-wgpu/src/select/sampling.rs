@@ -8,7 +8,7 @@ use crate::launch::{Binding, Launch};
 use crate::shader::View;
 
 /// From here on, a row has the largest workgroup that there is.
-const LARGE_VOCABULARY: usize = 1 << 14;
+const LARGE_VOCABULARY: usize = 1 << 12;
 
 impl Selector {
     fn over_logits(self, file: &'static str, logits: Value) -> Launch {

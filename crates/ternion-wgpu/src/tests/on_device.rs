@@ -2,11 +2,12 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use ternion_checkpoint::Checkpoint;
 use ternion_engine::{Blueprint, Duty, Engine, Limits, Request};
 use ternion_plan::verify::{self, Case};
-use ternion_plan::{Backend, Error, NoFuse};
+use ternion_plan::{Address, Backend, Error, NoFuse, Op};
 
 use crate::device::Device;
 use crate::features::Features;
@@ -18,7 +19,7 @@ use crate::{Api, WgpuBackend};
 fn backend_with(change: impl FnOnce(Features) -> Features) -> WgpuBackend {
     let mut device = Device::open(Api::Vulkan, 0).unwrap();
     device.features = change(device.features);
-    WgpuBackend::on(device)
+    WgpuBackend::on(device).unwrap()
 }
 
 fn assert_pass(backend: &mut WgpuBackend, cases: impl IntoIterator<Item = Case>) {
@@ -66,7 +67,9 @@ fn matrices_and_values_that_exceed_a_binding_are_split() {
     let mut seen = HashSet::new();
     let is_new = |case: &Case| {
         let Some((launches, _)) = Selector::choices(features, case.class(), &case.op).next() else { return false };
-        let Ok(slicing) = Slicing::new(&launches, case.sizes, features.binding_bytes) else { return false };
+        let Ok(slicing) = Slicing::new(&launches, case.class(), case.sizes, features.binding_bytes) else {
+            return false;
+        };
         let mut bindings = launches.iter().flat_map(|launch| &launch.bindings);
         let split = [bindings.any(|it| matches!(it, Binding::Weights(piece) if piece.index > 0)), slicing.slices() > 1];
         let family = case.op.to_string().split(' ').next().map(str::to_owned);
@@ -84,10 +87,10 @@ fn matrices_and_values_that_exceed_a_binding_are_split() {
 #[ignore = "needs Vulkan"]
 fn a_decode_step_is_one_submission() {
     let (mut engine, device) = decoding_engine();
-    let before = device.submit(None).unwrap();
+    let before = device.submissions.load(Ordering::Relaxed);
     (0..10).for_each(|_| engine.step(&mut Vec::new()).unwrap());
     assert!(!engine.is_idle());
-    assert_eq!(device.submit(None).unwrap() - before, 10 + 1);
+    assert_eq!(device.submissions.load(Ordering::Relaxed) - before, 10);
 }
 
 #[test]
@@ -97,7 +100,44 @@ fn a_lost_device_is_an_error() {
     device.raw.destroy();
     let error = (0..3).find_map(|_| engine.step(&mut Vec::new()).err()).unwrap().to_string();
     assert!(error.starts_with("vulkan: ") && error.contains("was lost"), "{error}");
-    assert!(engine.backend().allocate(64).is_err());
+    assert!(engine.backend().clear().is_err());
+}
+
+#[test]
+#[ignore = "needs Vulkan"]
+fn a_read_whose_commands_never_ran_is_an_error_and_not_an_old_result() {
+    let mut backend = backend_with(|own| own);
+    let (place, mut word) = (Address { buffer: backend.allocate(4).unwrap(), offset: 0 }, [0; 4]);
+    backend.write(place, b"word").unwrap();
+    let ticket = backend.start_read(place, 4).unwrap();
+    backend.finish_read(ticket, &mut word).unwrap();
+    assert_eq!(&word, b"word");
+
+    let ticket = backend.start_read(place, 4).unwrap();
+    *backend.queue.encoder() = backend.device.raw.create_command_encoder(&Default::default());
+    assert!(backend.finish_read(ticket, &mut word).unwrap_err().to_string().contains("abandoned its work"));
+}
+
+#[test]
+#[ignore = "needs Vulkan"]
+fn the_budget_counts_all_that_is_allocated() {
+    let (mut engine, _) = decoding_engine();
+    let (planned, peak) = (engine.memory().total(), engine.backend().peak_memory());
+    // Buffers and matrices are padded, and a step's inputs are not counted.
+    assert!(peak.abs_diff(planned) < 32 << 10, "{peak} bytes, where {planned} were planned");
+}
+
+/// Scores that leap from block to block make `matrix_attention.wgsl` rescale its sums.
+#[test]
+#[ignore = "needs Vulkan"]
+fn attention_follows_steep_scores() {
+    let steepened = |mut case: Case| {
+        let Op::Attention { attention, .. } = &mut case.op else { return None };
+        // Any steeper, and rounding the queries to `f16`, which the op allows, would move the results too far.
+        attention.scale *= 4.0;
+        Some(case)
+    };
+    assert_pass(&mut backend_with(|own| own), verify::quick_table().into_iter().filter_map(steepened));
 }
 
 #[test]

@@ -11,6 +11,7 @@ pub struct Limited {
     info: DeviceInfo,
     offers: fn(&Op) -> bool,
     pub executes: bool,
+    pub largest_value: u64,
     /// Called before the body of each step, which its error fails.
     pub before_step: Box<dyn FnMut() -> Result<()> + Send>,
 }
@@ -23,6 +24,7 @@ impl Limited {
             cpu,
             offers,
             executes: true,
+            largest_value: u64::MAX,
             before_step: Box::new(|| Ok(())),
         }
     }
@@ -47,6 +49,9 @@ impl Backend for Limited {
             (self.before_step)()?;
         }
         if self.executes { self.cpu.run(program, sizes) } else { Ok(()) }
+    }
+    fn largest_value(&self) -> u64 {
+        self.largest_value
     }
     fn runs_ahead(&self) -> bool {
         true

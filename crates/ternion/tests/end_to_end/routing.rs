@@ -7,7 +7,7 @@ use ternion_plan::verify::{self, Form, Outcome};
 use ternion_plan::{Backend, NoFuse, RowClass, Stage};
 
 use crate::limited::Limited;
-use crate::support::{STORY, data, ids, json, mean_error, numbers};
+use crate::support::{STORY, data, ids, json, limits, mean_error, numbers};
 
 fn blueprint(backend: &dyn Backend, no_fuse: NoFuse) -> ternion_engine::Result<Blueprint> {
     let checkpoint = Checkpoint::open(STORY.as_ref()).unwrap();
@@ -49,6 +49,21 @@ fn long_steps_give_way_when_memory_is_short() {
     };
     assert!(working(2048, 1_000_000_000) > 3 * working(512, 1_000_000_000));
     assert_eq!(working(2048, 30_000_000), working(512, 30_000_000));
+}
+
+#[test]
+fn a_device_with_small_bindings_gets_a_shorter_context_and_refuses_too_large_a_batch() {
+    let (checkpoint, mut backend) = (Checkpoint::open(STORY.as_ref()).unwrap(), Limited::new(|_| true));
+    backend.largest_value = 1 << 18;
+    let fit = |duty| {
+        let plan = ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap();
+        Blueprint::new(plan, &backend, Limits { context: None, ..limits(duty, 4096, 512) })
+    };
+    // Each of six layers has two stores.
+    assert_eq!(fit(Duty::Batch(1)).unwrap().memory.cache, 12 << 18);
+    assert!(fit(Duty::Service { sequences: None }).is_ok());
+    let refusal = fit(Duty::Service { sequences: Some(64) }).err().unwrap().to_string();
+    assert!(refusal.contains("of 64 sequences at once; use a smaller --max-batch"), "{refusal}");
 }
 
 #[test]

@@ -70,7 +70,9 @@ pub fn cases() -> Vec<Case> {
 
 pub fn quick() -> Vec<Case> {
     let variant = Variant { normed: true, rotated: 32, window: Some(280) };
-    [&[(300, 1)][..], &[(45, 1), (21, 40), (3, 2)]].iter().flat_map(|step| of_step((2, 1, 64), step, variant)).collect()
+    let steps: [Step<'_>; 2] = [&[(300, 1)], &[(45, 1), (21, 40), (3, 2)]];
+    let wide = of_step((1, 1, 128), &[(60, 10)], variant).pop();
+    steps.iter().flat_map(|step| of_step((2, 1, 64), step, variant)).chain(wide).collect()
 }
 
 /// The heads of BitNet 2B, Llama 1B, Llama 8B and Qwen3-30B-A3B, in short and long decode, in a batch, in prefill,

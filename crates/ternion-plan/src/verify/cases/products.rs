@@ -105,6 +105,8 @@ pub fn quick() -> Vec<Case> {
             cases.push(linear(shape, DType::F32, layout, precision, Merged::NormAndGate(Activation::Relu2)));
             cases.push(matmul(shape, basic_input, layout));
         }
+        // Enough rows for a GPU's largest tile.
+        cases.push(linear((100, 128, 8), DType::F32, layout, precision, Merged::Nothing));
     }
     for (layout, rows) in special_layouts().zip([3, 20, 1].into_iter().cycle()) {
         cases.push(linear((rows, 256, 24), DType::F32, layout, InputPrecision::Float, Merged::Nothing));
