@@ -1,3 +1,4 @@
+{# One binding, and the functions that its view gives it. #}
 # set is_float = element in ["f32", "f16", "bf16", "i8"]
 # set is_native = element == "f16" and half or element == "bf16" and short
 # set is_shared_word = kind == "numbers" and element in ["f16", "bf16", "i8"] and not is_native

@@ -55,8 +55,8 @@ fn put_chunk(slot: u32, chunk: Chunk) {
     }
 }
 
-// The slot that this thread stages in a turn, or more than there are. Under a gate, each turn keeps to one matrix
-// if it can, and else each subgroup does.
+// The slot that this thread stages in a turn, or more than there are. Under a gate, neighbouring threads keep to one
+// matrix.
 fn staged_slot(turn: u32) -> u32 {
     let at = (turn * THREADS + thread) / STAGE_CHUNKS;
     return {{ "select(at, at % (BLOCK / 2u) * 2u + at / (BLOCK / 2u), at < BLOCK)" if finish == "gate" else "at" }};

@@ -1,5 +1,6 @@
-// Products without matrix instructions. A team of `2 ^ args.log_lanes` takes four slots, and its threads take their chunks in
-// turn. With `STAGED_QUADS` the workgroup narrows its one input row itself, while its first weights are on their way.
+// Products without matrix instructions. A team of `2 ^ args.log_lanes` takes four slots, and its threads take their
+// chunks in turn. With `STAGED_QUADS` the workgroup narrows its one input row itself, while its first weights are on
+// their way.
 # include "product"
 # set is_packed = quad_type == "u32"
 # set is_staged = STAGED_QUADS is defined
@@ -133,7 +134,9 @@ fn run() {
                 total_{{ token }} += total_of(quad_{{ token }});
                 # endfor
             }
-            let scalings = transpose(mat4x2f({% for slot in range(4) %}scaling_of(chunks[{{ slot }}], run), {% endfor %}));
+            let scalings = transpose(mat4x2f(
+                {% for slot in range(4) %}scaling_of(chunks[{{ slot }}], run), {% endfor %}
+            ));
             let biases = scalings[1] {{ "+ 128.0 * scalings[0]" if is_centred }};
             # for token in range(TOKENS)
             {

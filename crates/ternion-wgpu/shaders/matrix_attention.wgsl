@@ -92,8 +92,7 @@ fn run() {
     for (var at = thread; at < TILE * 2u * OCTETS; at += THREADS) {
         let row = at / (2u * OCTETS);
         let quad = q[((tile.first + min(row, tile.count - 1u)) * args.heads + head) * 2u * OCTETS + at % (2u * OCTETS)];
-        let within = vec4f(within_f16(quad.x), within_f16(quad.y), within_f16(quad.z), within_f16(quad.w));
-        put_quad(2u * row * PITCH + at % (2u * OCTETS), f16_words(within));
+        put_quad(2u * row * PITCH + at % (2u * OCTETS), saturated_words(quad));
     }
     for (var at = 0u; at < 4u * OWN_QUADS; at++) {
         scores[own_scores() + at] = 0.0;
@@ -126,7 +125,9 @@ fn run() {
             # for it in range(depth)
             #   for column in range(unrolled)
             block_{{ column }} = multiply_add(
-                queries_{{ it }}, right_at((key + {{ column }}u * SIDE) * PITCH + {{ it }}u * SIDE / 8u, PITCH), block_{{ column }}
+                queries_{{ it }},
+                right_at((key + {{ column }}u * SIDE) * PITCH + {{ it }}u * SIDE / 8u, PITCH),
+                block_{{ column }}
             );
             #   endfor
             # endfor
@@ -154,7 +155,8 @@ fn run() {
         for (var quad = 0u; quad < OWN_QUADS; quad++) {
             let shares = exp(own[quad] - top);
             mass += total(shares);
-            put_quad(2u * (SHARES + thread / LANES * SHARES_PITCH) + thread % LANES * OWN_QUADS + quad, f16_words(shares));
+            let row_start = 2u * (SHARES + thread / LANES * SHARES_PITCH);
+            put_quad(row_start + thread % LANES * OWN_QUADS + quad, f16_words(shares));
         }
 
         if workgroupUniformLoad(&raised_in).x == first && first > begin {
@@ -171,8 +173,9 @@ fn run() {
             {
                 let key = done + {{ row }}u * SIDE;
                 let shares = left_at(SHARES + team_row * SHARES_PITCH + key / 8u, SHARES_PITCH);
+                let start = VALUES + key * PITCH;
                 # for it in range(depth)
-                sums_{{ it }} = multiply_add(shares, values_at(VALUES + key * PITCH + {{ it }}u * SIDE / 8u), sums_{{ it }});
+                sums_{{ it }} = multiply_add(shares, values_at(start + {{ it }}u * SIDE / 8u), sums_{{ it }});
                 # endfor
             }
             # endfor

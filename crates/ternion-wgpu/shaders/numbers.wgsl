@@ -53,6 +53,10 @@ fn f16_words(quad: vec4f) -> vec2u {
 
 fn within_f16(value: f32) -> f32 { return select(clamp(value, -LARGEST_F16, LARGEST_F16), value, is_nan(value)); }
 
+fn saturated_words(quad: vec4f) -> vec2u {
+    return f16_words(vec4f(within_f16(quad.x), within_f16(quad.y), within_f16(quad.z), within_f16(quad.w)));
+}
+
 fn total(quad: vec4f) -> f32 { return (quad.x + quad.y) + (quad.z + quad.w); }
 
 fn divide_up(count: u32, size: u32) -> u32 { return (count + size - 1u) / size; }

@@ -32,7 +32,8 @@ fn locate(block_slots: u32) -> bool {
     first_row = 0u;
     return true;
     # else
-    let expert = {{ "chosen[tile]" if route == "indexed" else "tiles[tile * (TOKENS + 1u) + TOKENS]" }} - args.first_expert;
+    let of_stack = {{ "chosen[tile]" if route == "indexed" else "tiles[tile * (TOKENS + 1u) + TOKENS]" }};
+    let expert = of_stack - args.first_expert;
     first_row = expert * args.count_0;
     return expert < args.experts;
     # endif

@@ -23,8 +23,7 @@ fn stage_fresh(token: u32, key_head: u32) {
     let at = 2u * thread;
     if at < args.head_dim {
         let key = vec2f(k_rotated(token, start, at), k_rotated(token, start, at + 1u)) * gain;
-        let pairs = vec4f(within_f16(key.x), within_f16(key.y), within_f16(v[start + at]), within_f16(v[start + at + 1u]));
-        fresh[thread] = f16_words(pairs);
+        fresh[thread] = saturated_words(vec4f(key, v[start + at], v[start + at + 1u]));
     }
 }
 
@@ -43,7 +42,8 @@ fn stage_queries(token: u32, heads: vec4u) {
         var element = vec4f();
         if at < args.head_dim {
             # for head in range(4)
-            element[{{ head }}] = {{ "q_rotated(token, starts[" ~ head ~ "], at)" if k else "q[starts[" ~ head ~ "] + at]" }};
+            #   set start = "starts[" ~ head ~ "]"
+            element[{{ head }}] = {{ "q_rotated(token, " ~ start ~ ", at)" if k else "q[" ~ start ~ " + at]" }};
             # endfor
         }
         staged[at % 8u * LANES + at / 8u] = element * gains;
@@ -52,11 +52,11 @@ fn stage_queries(token: u32, heads: vec4u) {
 
 # macro fetch(first)
     # for it in range(4)
-    let slot_{{ it }} = cache_start(token, key_head, min({{ first }} + {{ it }}u * TEAMS + team, end - 1u)) / 8u + octet;
+    let slot_{{ it }} = cache_start(token, key_head, min({{ first }} + {{ it }}u * TEAMS + team, end - 1u)) / 8u;
     # endfor
     # for it in range(4)
-    key_{{ it }} = keys[slot_{{ it }}];
-    value_{{ it }} = values[slot_{{ it }}];
+    key_{{ it }} = keys[slot_{{ it }} + octet];
+    value_{{ it }} = values[slot_{{ it }} + octet];
     # endfor
 # endmacro
 
@@ -127,7 +127,8 @@ fn run() {
         # endfor
         var new_top = top;
         # for it in range(4)
-        let scores_{{ it }} = team_sums(queries_0 * f16_quad(key_{{ it }}.xy) + queries_1 * f16_quad(key_{{ it }}.zw), LANES);
+        let scores_{{ it }} =
+            team_sums(queries_0 * f16_quad(key_{{ it }}.xy) + queries_1 * f16_quad(key_{{ it }}.zw), LANES);
         new_top = max(new_top, scores_{{ it }});
         # endfor
         let kept = exp(top - new_top);
@@ -144,7 +145,8 @@ fn run() {
         #   endfor
         #   for at in "xyzw"
         #     set sum = "sum_" ~ (4 * part + loop.index0)
-        {{ sum }} = {{ sum }} * kept + shares * vec4f({% for it in range(4) %}{{ words }}_{{ it }}.{{ at }}, {% endfor %});
+        {{ sum }} = {{ sum }} * kept
+            + shares * vec4f({% for it in range(4) %}{{ words }}_{{ it }}.{{ at }}, {% endfor %});
         #   endfor
         # endfor
         if first + STRIDE < end {
@@ -175,7 +177,8 @@ fn run() {
         }
         # for head in "xyzw"
         if first_head + {{ loop.index0 }}u < sharing && element < args.head_dim {
-            hand_in(token * args.heads + heads.{{ head }}, split, element, sum.{{ head }}, top.{{ head }}, mass.{{ head }});
+            let row = token * args.heads + heads.{{ head }};
+            hand_in(row, split, element, sum.{{ head }}, top.{{ head }}, mass.{{ head }});
         }
         # endfor
     }

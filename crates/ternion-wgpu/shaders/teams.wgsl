@@ -1,7 +1,9 @@
 // Reductions over a team: `lanes` consecutive threads, a power of two. The whole workgroup must make each call.
 // They are made of shuffles, since NVIDIA's own reductions take several times as long.
 
-# for name, kind, join in [("team_sum", "f32", "a + b"), ("team_sums", "vec4f", "a + b"), ("team_max", "u32", "max(a, b)")]
+# for name, kind, join in [
+    ("team_sum", "f32", "a + b"), ("team_sums", "vec4f", "a + b"), ("team_max", "u32", "max(a, b)")
+]
 var<workgroup> {{ name }}_parts: array<{{ kind }}, THREADS / LEAST_SUBGROUP>;
 
 fn {{ name }}_join(a: {{ kind }}, b: {{ kind }}) -> {{ kind }} { return {{ join }}; }

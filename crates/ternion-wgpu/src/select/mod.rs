@@ -3,11 +3,13 @@
 mod attention;
 mod elementwise;
 mod experts;
+mod input;
 mod layout;
 mod norm;
 mod product;
 mod recurrent;
 mod sampling;
+mod share;
 
 use ternion_plan::{Activation, Op, RowClass, Value};
 
