@@ -4,7 +4,7 @@ use std::ops::BitOr;
 
 use ternion_gpu_common::setting;
 use ternion_plan::{Error, Result};
-use wgpu::{Adapter, CooperativeScalarType};
+use wgpu::{Adapter, CooperativeScalarType, DeviceType};
 
 use crate::Api;
 
@@ -35,6 +35,8 @@ pub struct Features {
     pub most_threads: usize,
     /// Likewise.
     pub shared_bytes: usize,
+    /// About how many workgroups keep the device busy. wgpu does not count its cores, so this goes by its type.
+    pub enough_groups: usize,
     /// The most bytes in one binding.
     pub binding_bytes: u64,
 }
@@ -66,6 +68,11 @@ impl Features {
                 .filter(|_| has(wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX)),
             most_threads: 1 << most_threads.min(1024).ilog2(),
             shared_bytes: limits.max_compute_workgroup_storage_size as usize,
+            enough_groups: match info.device_type {
+                DeviceType::Cpu => 4,
+                DeviceType::IntegratedGpu => 192,
+                DeviceType::DiscreteGpu | DeviceType::VirtualGpu | DeviceType::Other => 384,
+            },
             binding_bytes: limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31),
         };
         if let Some(names) = setting(WITHOUT_VARIABLE) {

@@ -13,8 +13,6 @@ use crate::launch::{Launch, Step};
 
 /// The most workgroup memory that `gemv.wgsl` keeps a row in. Sizes are rounded up to a third of it.
 const STAGED_BYTES: usize = 18 << 10;
-/// `gemv.wgsl` has wide teams until that gives more workgroups than this, which fill any GPU.
-const ENOUGH_GROUPS: usize = 384;
 /// The chunks of weights that a thread of `gemm.wgsl` has registers to fetch ahead.
 const CHUNKS_AHEAD: usize = 4;
 /// In a team of `gemv.wgsl`.
@@ -115,8 +113,9 @@ impl Selector {
 
     fn gemv(self, launch: Launch, share: &Share, route: Route, tokens: usize) -> Launch {
         let blocks = |lanes: usize| share.blocks(4 * THREADS / lanes);
-        // Tiles of many tokens fill the GPU by themselves, and neighbouring teams then share their loads of the input.
-        let (least, enough) = if self.class == RowClass::Many { (8, 0) } else { (16, ENOUGH_GROUPS) };
+        // Teams are wide until there are enough workgroups. Tiles of many tokens fill the GPU by themselves, and
+        // neighbouring teams then share their loads of the input.
+        let (least, enough) = if self.class == RowClass::Many { (8, 0) } else { (16, self.features.enough_groups) };
         let mut lanes = chunks(share.weight()).next_power_of_two().clamp(LEAST_LANES, THREADS);
         while lanes > least && blocks(lanes) * route.choices() > enough {
             lanes /= 2;

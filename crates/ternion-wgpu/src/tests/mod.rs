@@ -17,6 +17,7 @@ const APPLE: Features = Features {
     matrix_side: Some(8),
     most_threads: 1024,
     shared_bytes: 32 << 10,
+    enough_groups: 192,
     binding_bytes: 1 << 31,
 };
 const RDNA3: Features = Features {

@@ -9,6 +9,7 @@ use ternion_engine::{Blueprint, Duty, Engine, Limits, Request};
 use ternion_plan::verify::{self, Case};
 use ternion_plan::{Address, Backend, Error, NoFuse, Op};
 
+use super::APPLE;
 use crate::device::Device;
 use crate::features::Features;
 use crate::launch::Binding;
@@ -54,7 +55,7 @@ fn the_plain_variants_are_right() {
 #[test]
 #[ignore = "needs Vulkan"]
 fn metals_variants_are_right() {
-    let as_metal = |own: Features| Features { api: Api::Metal, subgroups: Some([4, 64]), packed_dot: false, ..own };
+    let as_metal = |own: Features| Features { matrix_side: own.matrix_side, binding_bytes: own.binding_bytes, ..APPLE };
     assert_pass(&mut backend_with(as_metal), verify::quick_table());
 }
 
