@@ -1,4 +1,4 @@
-"""The example that embeds the library in an axum service, from `cargo build --example axum_service`."""
+"""The example that embeds the library in an axum service, which `cargo test --workspace` builds."""
 
 import subprocess
 import urllib.request
