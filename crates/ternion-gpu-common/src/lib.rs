@@ -9,7 +9,7 @@ mod self_check;
 
 pub use cache::{DiskCache, Key};
 pub use parallel::in_parallel;
-pub use self_check::{Rejections, SelfChecking};
+pub use self_check::{Rejections, SelfChecking, joined_name};
 
 /// The value of an environment variable, unless it is empty.
 pub fn setting(variable: &str) -> Option<std::ffi::OsString> {

@@ -1,9 +1,17 @@
 //! The check of a GPU's kernels on its first use. One that fails gives way to a plainer kernel, or to its op's fallback.
 
+use std::collections::HashSet;
+
 use ternion_plan::verify::{self, Case, Fault};
 use ternion_plan::{Backend, DeviceInfo, Error, Op, Result};
 
 use crate::{DiskCache, Key};
+
+/// What `plan` and [`Rejections`] call the kernels of one op: each of `parts` once, joined by `+`.
+pub fn joined_name<'a>(parts: impl Iterator<Item = &'a str>) -> String {
+    let mut seen = HashSet::new();
+    parts.filter(|&part| seen.insert(part)).collect::<Vec<_>>().join("+")
+}
 
 /// The kernels that gave a wrong answer, or none: each after the name of its op.
 #[derive(Default)]

@@ -165,4 +165,13 @@ impl RowClass {
             Self::Many => Self::FEW + 1,
         }
     }
+
+    /// The most rows in the class.
+    pub fn most(self) -> usize {
+        match self {
+            Self::One => 1,
+            Self::Few => Self::FEW,
+            Self::Many => usize::MAX,
+        }
+    }
 }

@@ -29,12 +29,7 @@ pub struct Slicing {
 impl Slicing {
     pub fn new(launches: &[Launch], class: RowClass, capacity: Sizes, binding_bytes: u64) -> Result<Self, String> {
         let bindings = || launches.iter().flat_map(|launch| &launch.bindings);
-        let rows = launches.first().map_or(0, |launch| count(launch.rows, capacity));
-        let rows = match class {
-            RowClass::One => rows.min(1),
-            RowClass::Few => rows.min(RowClass::FEW),
-            RowClass::Many => rows,
-        };
+        let rows = launches.first().map_or(0, |launch| count(launch.rows, capacity)).min(class.most());
         // The most rows that fit, and the fewest after which every value's next row is aligned.
         let (mut most, mut granule) = (usize::MAX, 1);
         for &binding in bindings() {

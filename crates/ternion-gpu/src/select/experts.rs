@@ -2,7 +2,7 @@
 
 use ternion_plan::{ALIGNMENT, Finish, Linear, Moe, Routing, RowClass, Segment, SharedExpert, Sizes, Value, Weight};
 
-use super::product::{Product, Route, bare};
+use super::product::{Product, Route};
 use super::{Selector, WARP, affine_gemv, gemm, gemv};
 use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
 use crate::source::{Source, kernel_file};
@@ -93,7 +93,7 @@ impl Addends {
 
 impl Selector {
     pub(super) fn indexed_matmul(&self, x: Value, weight: Weight, chosen: Value, out: Value) -> Option<Vec<Launch>> {
-        let linear = &bare(x, weight, out);
+        let linear = &Linear::bare(x, weight, out);
         match self.class {
             // Few tokens seldom share an expert.
             RowClass::One | RowClass::Few => self.product(Product { linear, route: Route::Indexed { chosen } }),
@@ -109,16 +109,16 @@ impl Selector {
         }
         let segments = [moe.gate, moe.up].map(|weight| Segment { weight, bias: None }).to_vec();
         let finish = Finish::Gate { activation: moe.activation, out: hidden };
-        let up = &Linear { norm: moe.norm, segments, finish, ..bare(moe.x, moe.gate, hidden) };
+        let up = &Linear { norm: moe.norm, segments, finish, ..Linear::bare(moe.x, moe.gate, hidden) };
         let (down, addends) =
-            (&bare(hidden, moe.down, products), Addends { residual: moe.residual, shared: moe.shared });
+            (&Linear::bare(hidden, moe.down, products), Addends { residual: moe.residual, shared: moe.shared });
         let sum = weighted_sum(products, shares, addends, out);
         if self.class == RowClass::Many {
             return Some([route(routing)].into_iter().chain(self.grouped(&[up, down], chosen)?).chain([sum]).collect());
         }
 
         let mut launches = self.product(Product { linear: up, route: Route::Choosing(routing) })?;
-        let mixed = Product { linear: &bare(hidden, moe.down, out), route: Route::Mixed(routing, addends) };
+        let mixed = Product { linear: &Linear::bare(hidden, moe.down, out), route: Route::Mixed(routing, addends) };
         match affine_gemv::launch(self, mixed) {
             Some(launch) => launches.push(launch),
             None => launches.extend(self.indexed_matmul(hidden, moe.down, chosen, products)?.into_iter().chain([sum])),

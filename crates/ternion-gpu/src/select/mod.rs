@@ -11,11 +11,9 @@ mod recurrent;
 mod sampling;
 mod split_attention;
 
-use std::collections::HashSet;
-
-use ternion_gpu_common::packing;
+use ternion_gpu_common::{joined_name, packing};
 use ternion_plan::{
-    Activation, FROM_SAMPLED, Factors, Layout, Norm, Op, Operator, RowClass, Rows, Sizes, Table, Value, Weight,
+    Activation, FROM_SAMPLED, Factors, Layout, Linear, Norm, Op, Operator, RowClass, Rows, Sizes, Table, Value, Weight,
 };
 
 pub use self::split_attention::coarsened;
@@ -39,12 +37,7 @@ pub struct Selector {
 
 impl Selector {
     pub fn new(target: Target, class: RowClass, capacity: Sizes) -> Self {
-        let most = match class {
-            RowClass::One => 1,
-            RowClass::Few => RowClass::FEW,
-            RowClass::Many => usize::MAX,
-        };
-        let capacity = Sizes { tokens: capacity.tokens.min(most), ..capacity };
+        let capacity = Sizes { tokens: capacity.tokens.min(class.most()), ..capacity };
         Self { target, matrix_units: target.matrix_units(), class, capacity }
     }
 
@@ -55,19 +48,12 @@ impl Selector {
 
     /// The launches that run `op`, or `None` to decline it.
     pub fn launches(&self, op: &Op) -> Option<Vec<Launch>> {
-        let operands = op.operands();
-        if operands
-            .reads
-            .iter()
-            .chain(&operands.writes)
-            .chain(&operands.room)
-            .any(|value| value.width > Value::MAX_WIDTH)
-        {
+        if op.operands().are_too_wide() {
             return None;
         }
         let launch = match *op {
             Op::Linear(ref linear) => return self.linear(linear),
-            Op::MatMul { x, weight, out } => return self.linear(&product::bare(x, weight, out)),
+            Op::MatMul { x, weight, out } => return self.linear(&Linear::bare(x, weight, out)),
             Op::Attention { attention, incoming } => return self.attention(&attention, incoming),
             Op::PlainAttention(attention) => attention::plain(&attention),
             Op::Rotations { positions, frequencies, magnitude, out } => elementwise(
@@ -141,8 +127,7 @@ impl Selector {
 
 /// What `plan` calls the kernels of one op.
 pub fn kernel_name(launches: &[Launch]) -> String {
-    let mut seen = HashSet::new();
-    launches.iter().map(|launch| launch.entry).filter(|&entry| seen.insert(entry)).collect::<Vec<_>>().join("+")
+    joined_name(launches.iter().map(|launch| launch.entry))
 }
 
 /// That of `driver::Copier`.

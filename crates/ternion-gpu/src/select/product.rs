@@ -2,7 +2,7 @@
 
 use ternion_gpu_common::packing::{COLUMN_MULTIPLE, padded, row_bytes};
 use ternion_plan::{
-    ALIGNMENT, DType, Finish, InputPrecision, Layout, Linear, Routing, RowClass, Segment, Sizes, Value, Weight,
+    ALIGNMENT, DType, Finish, InputPrecision, Layout, Linear, Routing, RowClass, Segment, Sizes, Value,
 };
 
 use super::experts::{Addends, Grouping, Routes};
@@ -31,12 +31,6 @@ pub enum Route {
 pub struct Product<'a> {
     pub linear: &'a Linear,
     pub route: Route,
-}
-
-/// `x` times `weight`, with nothing merged around it.
-pub fn bare(x: Value, weight: Weight, out: Value) -> Linear {
-    let (segments, finish) = (vec![Segment { weight, bias: None }], Finish::Store(vec![out]));
-    Linear { x, norm: None, precision: InputPrecision::Float, segments, finish }
 }
 
 impl Selector {

@@ -52,6 +52,12 @@ impl Linear {
     /// Enough for queries, keys, values and a gate.
     pub const MAX_SEGMENTS: usize = 4;
 
+    /// `x` times `weight`, with nothing merged around it.
+    pub fn bare(x: Value, weight: Weight, out: Value) -> Self {
+        let (segments, finish) = (vec![Segment { weight, bias: None }], Finish::Store(vec![out]));
+        Self { x, norm: None, precision: InputPrecision::Float, segments, finish }
+    }
+
     /// The layout that the segments share, apart from their scales.
     pub fn layout(&self) -> Layout {
         self.segments[0].weight.layout

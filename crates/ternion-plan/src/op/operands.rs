@@ -17,6 +17,13 @@ pub struct Operands {
     pub weights: Vec<Weight>,
 }
 
+impl Operands {
+    /// Whether any value is wider than [`Value::MAX_WIDTH`].
+    pub fn are_too_wide(&self) -> bool {
+        self.reads.iter().chain(&self.writes).chain(&self.room).any(|value| value.width > Value::MAX_WIDTH)
+    }
+}
+
 impl Batch {
     fn values(self) -> [Value; 4] {
         [self.positions, self.table_starts, self.spans, self.tables]

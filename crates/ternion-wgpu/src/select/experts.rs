@@ -3,7 +3,7 @@
 use ternion_plan::{Finish, Linear, Moe, Routing, RowClass, Segment, Value};
 
 use super::Selector;
-use super::product::{Route, bare};
+use super::product::Route;
 use crate::launch::{Launch, Room};
 
 /// The pairs in a tile on cooperative matrices. An expert seldom has many more.
@@ -54,9 +54,13 @@ impl Selector {
             return None;
         }
         let segments = [gate, up].map(|weight| Segment { weight, bias: None }).into();
-        let first =
-            Linear { norm, segments, finish: Finish::Gate { activation, out: hidden }, ..bare(x, gate, hidden) };
-        let second = bare(hidden, down, products);
+        let first = Linear {
+            norm,
+            segments,
+            finish: Finish::Gate { activation, out: hidden },
+            ..Linear::bare(x, gate, hidden)
+        };
+        let second = Linear::bare(hidden, down, products);
 
         let mut launches = vec![self.route(routing)];
         let route = if self.class == RowClass::Many {

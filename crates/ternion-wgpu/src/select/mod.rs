@@ -11,9 +11,10 @@ mod recurrent;
 mod sampling;
 mod share;
 
-use ternion_plan::{Activation, Op, RowClass, Value};
+use ternion_gpu_common::joined_name;
+use ternion_plan::{Activation, Linear, Op, RowClass, Value};
 
-use self::product::{Route, bare};
+use self::product::Route;
 use crate::features::{Features, THREADS};
 use crate::launch::Launch;
 use crate::shader::View;
@@ -32,13 +33,8 @@ impl Selector {
         let tiers = [(features, ""), (Features { matrix_side: None, ..features }, ""), (features.plain(), "_plain")];
         tiers.into_iter().filter_map(move |(features, suffix)| {
             let launches = Self { features, class }.launches(op)?;
-            let mut names = Vec::new();
-            for name in launches.iter().map(|launch| format!("{}{suffix}", launch.name)) {
-                if !names.contains(&name) {
-                    names.push(name);
-                }
-            }
-            Some((launches, names.join("+")))
+            let names = Vec::from_iter(launches.iter().map(|launch| format!("{}{suffix}", launch.name)));
+            Some((launches, joined_name(names.iter().map(String::as_str))))
         })
     }
 
@@ -48,15 +44,14 @@ impl Selector {
 
     /// `None` declines the op.
     fn launches(self, op: &Op) -> Option<Vec<Launch>> {
-        let operands = op.operands();
-        if [operands.reads, operands.writes, operands.room].concat().iter().any(|it| it.width > Value::MAX_WIDTH) {
+        if op.operands().are_too_wide() {
             return None;
         }
         let launch = match *op {
             Op::Linear(ref linear) => return self.product(linear, Route::None),
-            Op::MatMul { x, weight, out } => return self.product(&bare(x, weight, out), Route::None),
+            Op::MatMul { x, weight, out } => return self.product(&Linear::bare(x, weight, out), Route::None),
             Op::IndexedMatMul { x, weight, chosen, out } => {
-                return self.product(&bare(x, weight, out), Route::Indexed(chosen));
+                return self.product(&Linear::bare(x, weight, out), Route::Indexed(chosen));
             }
             Op::Moe(ref moe) => return self.moe(moe),
             Op::Route(routing) => self.route(routing),

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use ternion_plan::{DType, Finish, InputPrecision, Layout, Linear, RowClass, Segment, Value, Weight};
+use ternion_plan::{DType, InputPrecision, Layout, Linear, RowClass, Value};
 
 use super::Selector;
 use super::experts::Grouping;
@@ -28,12 +28,6 @@ pub enum Route {
     Indexed(Value),
     /// Likewise, but in tiles.
     Grouped(Grouping),
-}
-
-/// `x` times `weight`, with nothing merged around it.
-pub fn bare(x: Value, weight: Weight, out: Value) -> Linear {
-    let (segments, finish) = (vec![Segment { weight, bias: None }], Finish::Store(vec![out]));
-    Linear { x, norm: None, precision: InputPrecision::Float, segments, finish }
 }
 
 impl Route {
