@@ -9,13 +9,13 @@ use axum::response::{IntoResponse, Response};
 use subtle::ConstantTimeEq;
 use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-use super::body;
+use super::{body, page};
 use crate::{ApiError, Result};
 
 /// By default anyone who can reach the socket may call, but no page of another origin.
 #[derive(Clone, Default)]
 pub struct Access {
-    /// The bearer token that every route but `/health` needs.
+    /// The bearer token that every route needs, but for `/health` and the chat page's files.
     pub api_key: Option<String>,
     /// Such as `https://example.org`, or `*` for all.
     pub origins: Vec<String>,
@@ -31,8 +31,9 @@ impl Access {
     }
 
     fn check(&self, request: &Request) -> Result<()> {
-        let headers = request.headers();
-        if let Some(key) = self.api_key.as_ref().filter(|_| request.uri().path() != "/health")
+        let (headers, path) = (request.headers(), request.uri().path());
+        // The chat page has to load before it can ask for the key.
+        if let Some(key) = self.api_key.as_ref().filter(|_| path != "/health" && !page::has_file(path))
             && !bool::from(bearer_token(headers).as_bytes().ct_eq(key.as_bytes()))
         {
             let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";

@@ -2,6 +2,7 @@
 
 mod access;
 mod body;
+mod page;
 mod routes;
 
 use std::pin::pin;

@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 
 use super::access::{self, Access};
 use super::body::{refuse, with_json};
+use super::page;
 use crate::{Api, ApiError, Result, Route, metrics};
 
 /// A stream that has no token for this long gets a comment, so that nothing on the way gives up on it.
@@ -38,6 +39,7 @@ pub fn router(api: Arc<Api>, access: Access) -> Router {
         )
         .route("/health", get(health))
         .route("/metrics", get(report))
+        .merge(page::router())
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
         .layer(from_fn_with_state(Arc::new(access), access::guard));
