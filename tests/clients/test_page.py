@@ -73,7 +73,7 @@ class Chat:
         self.page.route(CHAT, lambda route: route.continue_(post_data=route.request.post_data_json | fields))
 
     def forgive(self, cause):
-        """Chromium logs every request that fails."""
+        """Chromium logs every request that fails. Playwright hears of that only during a call, such as `title`."""
         eventually(lambda: self.page.title() and any(cause in error for error in self.errors))
         self.errors = [error for error in self.errors if cause not in error]
 
@@ -125,14 +125,15 @@ def test_a_conversation_with_the_servers_defaults(serve, chat):
     streamed = {"stream": True, "stream_options": {"include_usage": True}}
     assert chat.bodies() == [{"model": "tales", "messages": FOX, **streamed}]
     chat.button("Copy").click()
-    expect(chat.button("Copied")).to_be_visible()
+    expect(chat.page.get_by_role("status")).to_have_text("Copied")
     assert chat.page.evaluate("navigator.clipboard.readText()") == expected
 
     chat.message.fill("Another.")
     chat.page.reload()
-    chat.button("Send").click()
+    chat.button("Send").dblclick()
     chat.button("Retry").click()
     chat.wait()
+    expect(chat.page.locator(".notice")).to_contain_text(["cut off"] * 2)
     expect(chat.answers).to_have_count(2)
     history = [*FOX, {"role": "assistant", "content": expected}, {"role": "user", "content": "Another."}]
     assert [body["messages"] for body in chat.bodies()[1:]] == [history, history]
@@ -310,7 +311,7 @@ MARKDOWN = {
     "**a *b*** ~~c~~ `*d*`": "<p><strong>a <em>b</em></strong> <del>c</del> <code>*d*</code></p>",
     "***a*** *b **c** d*": "<p><strong><em>a</em></strong> <em>b <strong>c</strong> d</em></p>",
     r"2*3*4, a * b * c, a_b_c, __init__, \*d\*": "<p>2*3*4, a * b * c, a_b_c, __init__, *d*</p>",
-    "## A\nb\nc\n\n---\n> d": "<h4>A</h4><p>b\nc</p><hr><blockquote><p>d</p></blockquote>",
+    "## A\nb\nc\n\n---\n> d": "<h3>A</h3><p>b\nc</p><hr><blockquote><p>d</p></blockquote>",
     "3. a\n   - b\n\n4. c\n\nd": '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ol><p>d</p>',
     "|a|b|\n|-|:-|\n|1|2 \\| 3|": "<table><tr><th>a</th><th>b</th></tr><tr><td>1</td><td>2 | 3</td></tr></table>",
     "````md\n```\n# a\n\n```\n````\nb": "<code>```\n# a\n\n```</code></pre></figure><p>b</p>",
@@ -333,6 +334,17 @@ def test_markdown_is_the_same_whole_or_by_the_letter_and_survives_repetition(ser
         assert chat.page.evaluate(render, [text[: end + 1] for end in range(len(text))]) == whole
     for unit in [">", "- + ", "*a ", "**a ", "[", "`", "| ", "1. "]:
         assert chat.page.evaluate(render, [unit * 10_000])
+
+
+def test_code_is_copied_without_the_clipboard_that_only_secure_pages_have(serve, chat):
+    chat.open(serve(*SMALL).url)
+    chat.script_answers()
+    chat.page.evaluate("window.clipboard = navigator.clipboard; delete Navigator.prototype.clipboard")
+    chat.send()
+    chat.end(delta(content="Run this:\n```sh\nls *\n```"))
+    chat.answers.get_by_role("button").click()
+    expect(chat.page.get_by_role("status")).to_have_text("Copied")
+    assert chat.page.evaluate("clipboard.readText()") == "ls *"
 
 
 def test_thinking_is_shown_sent_back_and_switched_off(serve, chat):
@@ -387,7 +399,7 @@ def test_scrolling_follows_the_answer_but_yields_to_the_reader(serve, chat):
 
 
 def test_failures_are_explained_and_lose_nothing(serve, chat):
-    server = serve(*SMALL, "--max-queue", "0", "--ctx-size", "256", "-n", "3")
+    server = serve(*SMALL, "--ctx-size", "256", "-n", "3")
     chat.open(server.url)
     chat.send(PROMPT * 50)
     expect(chat.problem).to_contain_text(re.compile(r"too long.*256"))
@@ -425,7 +437,7 @@ def test_a_server_that_dies_leaves_the_answer_so_far(serve, chat):
     expect(chat.message).to_have_value("Hello?")
     expect(chat.answers).not_to_be_empty()
     chat.forgive("net::ERR_CONNECTION_REFUSED")
-    chat.errors = [error for error in chat.errors if "net::ERR_" not in error]
+    chat.forgive("net::ERR_")
 
 
 def test_it_works_under_a_proxys_path(serve, chat):

@@ -2,9 +2,9 @@
 
 /** A call that failed, with a message for the reader, and what the server said of the cause. */
 export class Failure extends Error {
-  constructor(message, { status, code, param } = {}) {
+  constructor(message, { status, code } = {}) {
     super(message);
-    Object.assign(this, { status, code, param });
+    Object.assign(this, { status, code });
   }
 }
 
@@ -46,7 +46,7 @@ function explain({ status, code, message }, key) {
   if (status === 401) return key ? "The server refused this key." : "This server needs an API key.";
   if (status === 429) return "The server is busy. Try again in a moment.";
   if (code === "context_length_exceeded") {
-    return `This is too long for the model. Shorten the message, or start a new chat. (${message})`;
+    return `The chat is too long for the model: ${message.replace(/^`\w+`: /, "")}. A new chat has more room.`;
   }
   return message ? `The server answered ${status}: ${message}` : `The server answered ${status}.`;
 }

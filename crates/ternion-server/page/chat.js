@@ -40,7 +40,7 @@ function newChat() {
   announce("New chat.");
 }
 
-/** Answers `prompt` after `history`. If nothing comes of it, the chat is put back as it was, and `takeBack` is called. */
+/** Answers `prompt` after `history`. If nothing comes of it, puts the chat back as it was and calls `takeBack`. */
 async function answer(prompt, history, takeBack) {
   const before = exchanges;
   const exchange = { prompt, content: "", reasoning: "", tokens: 0 };
@@ -59,6 +59,8 @@ async function answer(prompt, history, takeBack) {
     failure = running.signal.aborted ? null : error;
     exchange.ending = failure ? "failed" : "stopped";
     exchange.problem = failure?.message;
+    // After a chunk that made no sense, the server is still working.
+    running.abort();
   }
   setRunning(null);
 
@@ -158,6 +160,8 @@ byId("composer").addEventListener("submit", (event) => {
   if (running) running.abort();
   else send();
 });
+// The second half of a double click would stop what the first has sent.
+byId("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
 message.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || isComposing(event)) return;
   event.preventDefault();

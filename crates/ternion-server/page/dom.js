@@ -11,7 +11,10 @@ export function element(tag, properties, children = []) {
 
 /** Has a screen reader say it. A new node is spoken even if its words are the same as the last. */
 export function announce(text) {
-  byId("announcer").replaceChildren(element("span", {}, [text]));
+  const words = element("span", {}, [text]);
+  byId("announcer").replaceChildren(words);
+  // Left there, an answer would be found twice by whoever reads or searches the page.
+  setTimeout(() => words.remove(), 20_000);
 }
 
 /** Enter and Escape belong to the input method while it composes. Safari marks the last of them only by its code. */

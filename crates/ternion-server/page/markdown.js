@@ -105,8 +105,8 @@ function code([opening, ...lines]) {
 
 function heading([line]) {
   const [, marks, text] = HEADING.exec(line);
-  // The page has the first two levels.
-  return element(`h${Math.min(marks.length + 2, 6)}`, {}, spans(text));
+  // The page has the first two levels, and answers begin with either of theirs.
+  return element(`h${Math.min(Math.max(marks.length + 1, 3), 6)}`, {}, spans(text));
 }
 
 function quote(lines, depth) {
