@@ -181,7 +181,8 @@ impl Budget {
         let step = costs.on_device(Sizes { blocks, table_entries, ..step });
         // A prompt's token takes a processor far longer than a GPU, beside what a decode step takes anyway.
         let beside_decode = step.tokens.div_ceil(if backend.uses_host_memory() { 16 } else { 4 });
-        let resources = Resources { step, blocks, beside_decode, recurrent: costs.state > 0, serves };
+        let resources =
+            Resources { step, vocabulary: plan.vocabulary, blocks, beside_decode, recurrent: costs.state > 0, serves };
         Ok(Fit { context, memory: costs.memory(step), resources })
     }
 

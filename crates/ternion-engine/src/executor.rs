@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use ternion_plan::{
-    ALIGNMENT, Address, Backend, NO_TOKEN, Op, Ports, Program, Query, Result, Role, RowClass, Rows, ScreenedHead,
+    ALIGNMENT, Address, Backend, Mask, NO_TOKEN, Op, Ports, Program, Query, Result, Role, RowClass, Rows, ScreenedHead,
     Sizes, Stage, Value, allocate_all,
 };
 
+use crate::pipeline::Device;
 use crate::step::Step;
 use crate::{Blueprint, Logprobs, Routine};
 
@@ -38,8 +39,8 @@ pub struct Tickets {
 #[derive(Default)]
 pub struct Results {
     pub tokens: Vec<u32>,
-    logprobs: Vec<[f32; 1 + Query::MAX_TOP]>,
-    top_tokens: Vec<[u32; Query::MAX_TOP]>,
+    pub logprobs: Vec<[f32; 1 + Query::MAX_TOP]>,
+    pub top_tokens: Vec<[u32; Query::MAX_TOP]>,
 }
 
 impl Results {
@@ -57,6 +58,7 @@ pub struct Executor {
     /// Filled while it is `Some`.
     pub profile: Option<Vec<Timing>>,
     ports: Ports,
+    mask: Mask,
     addresses: Vec<Option<Address>>,
     /// The start and the bytes of each cache, recurrent state and scratch buffer.
     unwritten: Vec<(Address, u64)>,
@@ -108,7 +110,18 @@ impl Executor {
         let unwritten = stores.chain([(Address { buffer, offset: 0 }, scratch_bytes)]).collect();
         let input_bytes: u64 = inputs.map(|port| capacity.bytes(port).next_multiple_of(ALIGNMENT)).iter().sum();
         let staging = Vec::with_capacity(input_bytes as usize);
-        Ok(Self { backend, capacity, profile: None, ports, addresses, unwritten, programs, sizes: capacity, staging })
+        Ok(Self {
+            backend,
+            capacity,
+            profile: None,
+            ports,
+            mask: plan.mask,
+            addresses,
+            unwritten,
+            programs,
+            sizes: capacity,
+            staging,
+        })
     }
 
     /// Writes to every page of the cache and the scratch, which hold nothing yet.
@@ -123,9 +136,9 @@ impl Executor {
     }
 
     /// Whether the screen can give the tokens of `step`.
-    pub fn can_screen(&self, step: &Step, vocabulary: usize) -> bool {
+    fn can_screen(&self, step: &Step) -> bool {
         step.queries.is_empty()
-            && step.settings.iter().all(|row| ScreenedHead::suits(row, vocabulary))
+            && step.settings.iter().all(|row| ScreenedHead::suits(row, self.mask.logits.width))
             && self.programs.iter().any(|(routine, _)| routine.stage == Stage::Screen)
     }
 
@@ -138,9 +151,7 @@ impl Executor {
             self.staging.extend_from_slice(bytes);
         }
         self.backend.write(self.address(self.ports.output_rows), &self.staging)?;
-        if !step.records.is_empty() {
-            self.backend.write(self.address(self.ports.records), cast_slice(&step.records))?;
-        }
+        self.write_any(self.ports.records, cast_slice(&step.records))?;
         // The body does not depend on the outputs, so leaving them out lets more steps share a recording.
         let (tokens, sequences) = (step.tokens.len(), step.spans.len());
         let longest = step.positions.iter().max().map_or(0, |&last| last as usize + 1);
@@ -149,18 +160,6 @@ impl Executor {
         self.run(Stage::Body)?;
         self.sizes.outputs = step.output_rows.len();
         Ok(())
-    }
-
-    /// Queues the head, sampling and scoring for the output rows of `step`, which went forward last.
-    pub fn sample(&mut self, step: &Step) -> Result<Tickets> {
-        let stages: &[Stage] = match (step.is_screened, step.penalties.is_empty()) {
-            (true, _) => &[Stage::Screen],
-            (false, true) => &[Stage::Head, Stage::Sample],
-            (false, false) => &[Stage::Head, Stage::Penalize, Stage::Sample],
-        };
-        stages.iter().try_for_each(|&stage| self.run(stage))?;
-        let scores = (!step.queries.is_empty()).then(|| self.answer_queries()).transpose()?;
-        Ok(Tickets { rows: self.sizes.outputs, tokens: Some(self.start_read(self.ports.sampled)?), scores })
     }
 
     /// Queues the head and `queries` for the last step's tokens from `first_row` on.
@@ -173,18 +172,14 @@ impl Executor {
         Ok(Tickets { rows: queries.len(), tokens: None, scores: Some(self.answer_queries()?) })
     }
 
-    /// Waits for a step's results.
-    pub fn collect(&mut self, Tickets { rows, tokens, scores }: Tickets, results: &mut Results) -> Result<()> {
-        if let Some([logprobs, top_tokens]) = scores {
-            self.finish_read(logprobs, rows, &mut results.logprobs)?;
-            self.finish_read(top_tokens, rows, &mut results.top_tokens)?;
-        }
-        tokens.map_or(Ok(()), |tokens| self.finish_read(tokens, rows, &mut results.tokens))
-    }
-
     fn answer_queries(&mut self) -> Result<[usize; 2]> {
         self.run(Stage::Score)?;
         Ok([self.start_read(self.ports.logprobs)?, self.start_read(self.ports.top_tokens)?])
+    }
+
+    /// Even an empty write would cut a GPU's step in two.
+    fn write_any(&mut self, port: Value, bytes: &[u8]) -> Result<()> {
+        if bytes.is_empty() { Ok(()) } else { self.backend.write(self.address(port), bytes) }
     }
 
     fn start_read(&mut self, port: Value) -> Result<usize> {
@@ -219,5 +214,48 @@ impl Executor {
             }
         }
         Ok(())
+    }
+}
+
+impl Device for Executor {
+    type Tickets = Tickets;
+
+    fn runs_ahead(&self) -> bool {
+        self.backend.runs_ahead()
+    }
+
+    fn begin(&mut self, step: &mut Step) -> Result<()> {
+        if self.can_screen(step) {
+            step.screen();
+        }
+        self.forward(step)?;
+        if !step.is_screened {
+            self.run(Stage::Head)?;
+            if !step.penalties.is_empty() {
+                self.run(Stage::Penalize)?;
+            }
+        }
+        if step.is_guided { self.backend.submit() } else { Ok(()) }
+    }
+
+    fn conclude(&mut self, step: &Step) -> Result<Tickets> {
+        self.write_any(self.mask.choices, cast_slice(&step.mask_choices))?;
+        self.write_any(self.mask.masks, cast_slice(&step.masks))?;
+        let stages: &[Stage] = match (step.is_screened, step.masks.is_empty()) {
+            (true, _) => &[Stage::Screen],
+            (false, true) => &[Stage::Sample],
+            (false, false) => &[Stage::Mask, Stage::Sample],
+        };
+        stages.iter().try_for_each(|&stage| self.run(stage))?;
+        let scores = (!step.queries.is_empty()).then(|| self.answer_queries()).transpose()?;
+        Ok(Tickets { rows: self.sizes.outputs, tokens: Some(self.start_read(self.ports.sampled)?), scores })
+    }
+
+    fn collect(&mut self, Tickets { rows, tokens, scores }: Tickets, results: &mut Results) -> Result<()> {
+        if let Some([logprobs, top_tokens]) = scores {
+            self.finish_read(logprobs, rows, &mut results.logprobs)?;
+            self.finish_read(top_tokens, rows, &mut results.top_tokens)?;
+        }
+        tokens.map_or(Ok(()), |tokens| self.finish_read(tokens, rows, &mut results.tokens))
     }
 }

@@ -55,6 +55,10 @@ impl Penalties {
         }
     }
 
+    pub(crate) fn banned(&self) -> impl Iterator<Item = u32> {
+        self.biases.iter().filter(|&&(_, bias)| bias == f32::NEG_INFINITY).map(|&(token, _)| token)
+    }
+
     /// Also refuses biases that do not suit a vocabulary of this size.
     pub(crate) fn check_for(&self, vocabulary: usize) -> Result<()> {
         self.check()?;
@@ -65,7 +69,7 @@ impl Penalties {
                 format!("the logit bias names token {token}, and the model's last is {last}"),
             ));
         }
-        if self.biases.iter().filter(|&&(_, bias)| bias == f32::NEG_INFINITY).count() == vocabulary {
+        if self.banned().count() == vocabulary {
             return Err(Error::request("logit_bias", "the logit bias bans every token"));
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use ternion_plan::{Query, SamplingRow};
 
-use crate::{Error, Penalties, Result};
+use crate::{Error, Guide, Penalties, Result};
 
 /// Names a request from its submission on. An older request has a smaller one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -22,6 +22,8 @@ pub struct Request {
     pub sampling: SamplingRow,
     /// Applied first, also to greedy choices.
     pub penalties: Penalties,
+    /// Rules tokens out, after the penalties.
+    pub guide: Option<Box<dyn Guide>>,
     /// Tokens that end the sequence, and are not reported.
     pub stop_tokens: Vec<u32>,
     /// Asks for each generated token's [`Logprobs`], with this many of the most probable tokens.
@@ -58,7 +60,7 @@ pub fn check_ids(tokens: &[u32], vocabulary: usize) -> Result<()> {
     Err(Error::request("prompt", message))
 }
 
-/// How probable the model found a token, after penalties and biases but before the temperature and the filters.
+/// How probable the model found a token, after penalties, biases and any mask, but before the temperature and the filters.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Logprobs {
     /// The natural log of its probability.
@@ -73,7 +75,7 @@ impl Logprobs {
 }
 
 /// Why a sequence ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Finish {
     /// It produced a stop token.
     Stop,
@@ -81,6 +83,8 @@ pub enum Finish {
     Length,
     /// Its logits were not finite.
     Fault,
+    /// Its guide failed for this reason, or left it no token.
+    Misguided(String),
 }
 
 /// What became of a sequence. Its events come in the order of these variants.

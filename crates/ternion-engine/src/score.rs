@@ -3,6 +3,7 @@
 use ternion_plan::{BLOCK_TOKENS, NO_SLOT, Query};
 
 use crate::executor::{Executor, Results};
+use crate::pipeline::Device;
 use crate::step::Step;
 use crate::{Error, Result};
 

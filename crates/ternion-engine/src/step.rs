@@ -1,7 +1,7 @@
 //! One step as the device sees it: a flat list of tokens from any number of sequences.
 
 use bytemuck::cast_slice;
-use ternion_plan::{PenaltyRow, Ports, Query, SamplingRow, Sizes, TokenRecord, Value};
+use ternion_plan::{Mask, PenaltyRow, Ports, Query, SamplingRow, Sizes, TokenRecord, Value};
 
 use crate::penalties::History;
 
@@ -25,6 +25,11 @@ pub struct Step {
     /// Likewise, or none if no row is scored.
     pub queries: Vec<Query>,
     pub records: Vec<TokenRecord>,
+    /// Whether a row may get a mask, which is made only once the step has gone forward.
+    pub is_guided: bool,
+    /// Each output row's mask, or none at all if no row has one.
+    pub mask_choices: Vec<u32>,
+    pub masks: Vec<u32>,
 }
 
 impl Step {
@@ -64,6 +69,9 @@ impl Step {
         self.penalties.clear();
         self.queries.clear();
         self.records.clear();
+        self.is_guided = false;
+        self.mask_choices.clear();
+        self.masks.clear();
     }
 
     /// Adds a sequence's `tokens`, the first of which is at `position`. `blocks` covers the last, and the recurrent
@@ -100,10 +108,31 @@ impl Step {
         self.records.extend(&history.records);
     }
 
-    /// Takes its tokens from the screened head, which always reads the penalties. It must have all of its output rows.
+    /// Gives an output row the mask of `words` that `fill` writes, if that says so. It must have all of its output rows.
+    pub fn mask<E>(
+        &mut self,
+        row: usize,
+        words: usize,
+        fill: impl FnOnce(&mut [u32]) -> Result<bool, E>,
+    ) -> Result<(), E> {
+        let start = self.masks.len();
+        self.masks.resize(start + words, 0);
+        let filled = fill(&mut self.masks[start..]);
+        if let Ok(true) = filled {
+            self.mask_choices.resize(self.settings.len(), Mask::NONE);
+            self.mask_choices[row] = (start / words) as u32;
+        } else {
+            self.masks.truncate(start);
+        }
+        filled.map(drop)
+    }
+
+    /// Takes its tokens from the screened head, which always reads the penalties and the choices of masks. It must have
+    /// all of its output rows.
     pub fn screen(&mut self) {
         self.is_screened = true;
         self.penalties.resize(self.settings.len(), PenaltyRow::NEUTRAL);
+        self.mask_choices.resize(self.settings.len(), Mask::NONE);
     }
 
     /// Scores the last output row.

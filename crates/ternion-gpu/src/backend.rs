@@ -220,6 +220,10 @@ impl Backend for GpuBackend {
         self.programs.queue(&self.context, program, select::coarsened(sizes))
     }
 
+    fn submit(&mut self) -> Result<()> {
+        self.programs.flush(&self.context)
+    }
+
     fn run_timed(&mut self, program: usize, sizes: Sizes) -> Result<Vec<Duration>> {
         self.programs.flush(&self.context)?;
         self.programs.compiled[program].run_timed(&self.context, sizes)

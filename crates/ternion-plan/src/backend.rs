@@ -124,6 +124,11 @@ pub trait Backend: Send {
     /// Queues a compiled program. `sizes` fits its class and capacity, or has no rows at all.
     fn run(&mut self, program: usize, sizes: Sizes) -> Result<()>;
 
+    /// Starts the programs that it has held back to send with later ones, since the host has other work to do first.
+    fn submit(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Runs a program to its end, one op at a time, and returns how long each took.
     fn run_timed(&mut self, program: usize, sizes: Sizes) -> Result<Vec<Duration>>;
 

@@ -4,9 +4,9 @@ use std::mem::take;
 
 use crate::{
     Activation, Attention, BLOCK_TOKENS, Batch, Cache, Convolution, DType, Finish, Graph, Incoming, InputPrecision,
-    Layout, Linear, LogProb, Matrix, Moe, Norm, Op, Operator, Penalize, PenaltyRow, Plan, Ports, Projection, Query,
-    Role, Routing, Rows, Rule, SamplingRow, Scan, ScanShape, ScreenedHead, Segment, SharedExpert, State, TokenRecord,
-    Value, Weight,
+    Layout, Linear, LogProb, Mask, Matrix, Moe, Norm, Op, Operator, Penalize, PenaltyRow, Plan, Ports, Projection,
+    Query, Role, Routing, Rows, Rule, SamplingRow, Scan, ScanShape, ScreenedHead, Segment, SharedExpert, State,
+    TokenRecord, Value, Weight,
 };
 
 /// Records ops. Operands that do not fit together are a bug in the model's definition, and panic.
@@ -240,17 +240,21 @@ impl Builder {
         self.graph.keep(logits);
         let Ports { settings, penalties, records, queries, sampled, logprobs, top_tokens, .. } = self.ports;
         let penalize = Penalize { logits, penalties, records, sampled };
+        let [choices, masks] =
+            [1, Mask::words(logits.width)].map(|width| self.graph.value(Role::Kept, Rows::Outputs, width, DType::U32));
+        let mask = Mask { logits, choices, masks };
         let sample = vec![Op::Sample { logits, settings, out: sampled }];
         let score = vec![Op::LogProb(LogProb { logits, queries, sampled, top_tokens, out: logprobs })];
         let mut screen = Vec::new();
         if let [before @ .., Op::Linear(product)] = &self.ops[..]
             && matches!(product.layout(), Layout::Dense(_))
         {
-            let head = ScreenedHead { x: product.x, segment: product.segments[0], penalize, settings, out: sampled };
+            let head =
+                ScreenedHead { x: product.x, segment: product.segments[0], penalize, mask, settings, out: sampled };
             screen = if head.product() == *product { [before, &[Op::ScreenedHead(head)]].concat() } else { screen };
         }
-        let stages = [self.body, self.ops, vec![Op::Penalize(penalize)], sample, score, screen];
-        Plan { graph: self.graph, ports: self.ports, stages, vocabulary: logits.width }
+        let stages = [self.body, self.ops, vec![Op::Penalize(penalize)], vec![Op::Mask(mask)], sample, score, screen];
+        Plan { graph: self.graph, ports: self.ports, mask, stages, vocabulary: logits.width }
     }
 
     fn state(&mut self, width: usize) -> State {

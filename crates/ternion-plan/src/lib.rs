@@ -38,9 +38,9 @@ pub use kind::BackendKind;
 pub use lower::{Lowered, lower, lower_for};
 pub use once::run_once;
 pub use op::{
-    Activation, Attention, Batch, Cache, Convolution, FROM_SAMPLED, Finish, Incoming, Linear, LogProb, Moe, NO_SLOT,
-    Norm, NormInput, NormKind, NormVjp, Op, Operands, Operator, Penalize, PenaltyRow, Query, Routing, Rule, Scan,
-    ScanShape, ScreenedHead, Segment, SharedExpert, State, TokenRecord,
+    Activation, Attention, Batch, Cache, Convolution, FROM_SAMPLED, Finish, Incoming, Linear, LogProb, Mask, Moe,
+    NO_SLOT, Norm, NormInput, NormKind, NormVjp, Op, Operands, Operator, Penalize, PenaltyRow, Query, Routing, Rule,
+    Scan, ScanShape, ScreenedHead, Segment, SharedExpert, State, TokenRecord,
 };
 pub use placement::{Placement, allocate_all, place};
 pub use plan::{Plan, Ports, Stage};

@@ -1,6 +1,6 @@
 //! A model's forward pass as data, and the values through which the host talks to it.
 
-use crate::{Batch, Graph, Op, Value};
+use crate::{Batch, Graph, Mask, Op, Value};
 
 /// The parts of a plan that are submitted separately.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,19 +11,22 @@ pub enum Stage {
     Head,
     /// Applies penalties and biases to the logits. It runs only if a row has some.
     Penalize,
+    /// Rules out the tokens that may not come next. It runs only if a row has a mask.
+    Mask,
     /// From logits to tokens.
     Sample,
     /// From logits to the log-probabilities of given or sampled tokens, and of the best guesses. It runs only if a row
     /// asks.
     Score,
-    /// Stands in for the head, the penalties and sampling when no row needs all of its logits. It has no ops unless
-    /// the head is dense.
+    /// Stands in for the head, the penalties, the masks and sampling when no row needs all of its logits. It has no ops
+    /// unless the head is dense.
     Screen,
 }
 
 impl Stage {
     /// Every stage, in order.
-    pub const ALL: [Self; 6] = [Self::Body, Self::Head, Self::Penalize, Self::Sample, Self::Score, Self::Screen];
+    pub const ALL: [Self; 7] =
+        [Self::Body, Self::Head, Self::Penalize, Self::Mask, Self::Sample, Self::Score, Self::Screen];
 }
 
 /// The values through which the host talks to a plan.
@@ -60,6 +63,8 @@ pub struct Plan {
     pub graph: Graph,
     /// Its inputs and outputs.
     pub ports: Ports,
+    /// The inputs that the host may write after the body is queued.
+    pub mask: Mask,
     /// The ops of each of [`Stage::ALL`].
     pub stages: [Vec<Op>; Stage::ALL.len()],
     /// The width of the logits.

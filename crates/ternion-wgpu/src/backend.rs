@@ -196,6 +196,10 @@ impl Backend for WgpuBackend {
         self.device.check()
     }
 
+    fn submit(&mut self) -> Result<()> {
+        self.queue.flush()
+    }
+
     fn run_timed(&mut self, program: usize, sizes: Sizes) -> Result<Vec<Duration>> {
         self.programs[program].run_timed(&self.device, &mut self.queue, sizes)
     }

@@ -10,6 +10,7 @@ use ternion_plan::{Result, SamplingRow, ScreenedHead};
 
 use super::Context;
 use super::linear::{self, Factor, Outputs, Source};
+use super::mask::Masks;
 use super::penalties::Penalties;
 use super::row::row;
 use super::sampling::contenders;
@@ -34,6 +35,7 @@ pub fn screened_logits<S: Simd>(cx: Context<'_, S>, op: ScreenedHead) -> Result<
     let (screen, head) = (cx.weights.screen(op.segment.weight)?, Factor::read(&cx, op.segment)?);
     let (source, x) = (Source::read(cx.frame, op.x)?, cx.frame.read::<f32>(op.x)?);
     let (settings, penalties) = (cx.frame.read::<SamplingRow>(op.settings)?, Penalties::read(cx.frame, op.penalize)?);
+    let masks = Masks::read(cx.frame, op.mask)?;
     let (logits, panels) = (cx.frame.write::<f32>(op.penalize.logits)?, width.div_ceil(LANES));
     let known = &mut cast_slice_mut(cx.ledger.words((rows * panels).div_ceil(4))?)[..rows * panels];
     known.fill(ESTIMATED);
@@ -51,7 +53,10 @@ pub fn screened_logits<S: Simd>(cx: Context<'_, S>, op: ScreenedHead) -> Result<
                 Some(doubt) => doubt.bound(s, logits, known, screen.norms(), [lower, upper]),
                 None => [&mut *lower, &mut *upper].into_iter().for_each(|bound| bound.copy_from_slice(logits)),
             }
-            [&mut *lower, &mut *upper].into_iter().for_each(|bound| penalties.apply(index, bound));
+            for bound in [&mut *lower, &mut *upper] {
+                penalties.apply(index, bound);
+                masks.apply(index, bound);
+            }
             let mut want = |token: usize| known[token / LANES] = known[token / LANES].max(WANTED);
             if !contenders(s, [lower, upper], settings[index], scratch, &mut want) {
                 (0..width).step_by(LANES).for_each(want);

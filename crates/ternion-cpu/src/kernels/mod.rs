@@ -11,6 +11,7 @@ mod experts;
 mod head;
 mod linear;
 mod lookup;
+mod mask;
 mod norm;
 mod normalize;
 mod paging;
@@ -70,6 +71,7 @@ pub fn name<S: Simd>(s: S, op: &Op, class: RowClass) -> Option<String> {
         | Op::PlainConvolution(_)
         | Op::PlainScan(_)
         | Op::Penalize(_)
+        | Op::Mask(_)
         | Op::ArgMax { .. }
         | Op::Filter { .. }
         | Op::AddGumbel { .. }
@@ -119,6 +121,7 @@ pub fn run<S: Simd>(mut cx: Context<'_, S>, op: &Op) -> Result<()> {
         Op::Convolution(it) => recurrent::convolve(cx, it, Some(Activation::Silu)),
         Op::PlainScan(ref it) | Op::Scan(ref it) => recurrent::scan(cx, it),
         Op::Penalize(it) => penalties::penalize(cx, it),
+        Op::Mask(it) => mask::mask(cx, it),
         Op::ArgMax { x, out } => sampling::argmax(cx, x, out),
         Op::Filter { logits, settings, out } => sampling::filter(cx, logits, settings, out),
         Op::AddGumbel { x, settings, out } => sampling::add_gumbel(cx, x, settings, out),

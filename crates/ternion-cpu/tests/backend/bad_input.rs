@@ -4,8 +4,8 @@ use std::fmt::Debug;
 
 use ternion_cpu::{CpuBackend, Isa};
 use ternion_plan::{
-    Activation, Address, Backend, DType, Error, FROM_SAMPLED, Layout, LogProb, Moe, NO_SLOT, Op, Penalize, PenaltyRow,
-    Result, Routing, Rows, TokenRecord,
+    Activation, Address, Backend, DType, Error, FROM_SAMPLED, Layout, LogProb, Mask, Moe, NO_SLOT, Op, Penalize,
+    PenaltyRow, Result, Routing, Rows, TokenRecord,
 };
 
 use crate::rig::{Rig, TERNARY, affine};
@@ -95,6 +95,14 @@ fn penalties_that_leave_their_row_or_their_records() {
         let op = Op::Penalize(Penalize { logits, penalties, records, sampled });
         assert_invalid(rig.run(&mut backend(), &op, 2), words);
     }
+}
+
+#[test]
+fn a_mask_that_is_not_there() {
+    let mut rig = Rig::new(2);
+    let [choices, masks] = [[Mask::NONE, 2], [1, 1]].map(|words| rig.indices(Rows::Outputs, 1, &words));
+    let op = Op::Mask(Mask { logits: rig.output(5), choices, masks });
+    assert_invalid(rig.run(&mut backend(), &op, 2), "mask 2");
 }
 
 #[test]

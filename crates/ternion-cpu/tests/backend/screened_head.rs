@@ -1,7 +1,9 @@
 //! The screened head gives the tokens of the full one, whatever the weights, the input and the settings.
 
 use ternion_cpu::{CpuBackend, Isa};
-use ternion_plan::{DType, Layout, Op, Penalize, PenaltyRow, Rows, SamplingRow, ScreenedHead, Segment, TokenRecord};
+use ternion_plan::{
+    DType, Layout, Mask, Op, Penalize, PenaltyRow, Rows, SamplingRow, ScreenedHead, Segment, TokenRecord, Value,
+};
 
 use crate::rig::Rig;
 
@@ -96,6 +98,19 @@ fn penalize(rig: &mut Rig) -> Penalize {
     }
 }
 
+/// A row has no mask, or one that allows half of its tokens, or a sixteenth.
+fn mask(rig: &mut Rig, logits: Value) -> Mask {
+    let (rows, width) = (rig.sizes.outputs as u32, Mask::words(VOCABULARY));
+    let (mut choices, mut masks) = (Vec::new(), Vec::new());
+    for row in 0..rows {
+        choices.push(pick(rig, [Mask::NONE, rows - 1 - row]));
+        let halvings = pick(rig, [1, 4]);
+        let mut bits = || (rig.below(1 << 16) << 16 | rig.below(1 << 16)) as u32;
+        masks.extend((0..width).map(|_| (0..halvings).fold(u32::MAX, |word, _| word & bits())));
+    }
+    Mask { logits, choices: rig.indices(Rows::Outputs, 1, &choices), masks: rig.indices(Rows::Outputs, width, &masks) }
+}
+
 fn case(seed: u64, style: Style) -> (Rig, ScreenedHead, Vec<SamplingRow>) {
     let mut rig = Rig::seeded([1, 5, 19][seed as usize % 3], seed);
     let (rows, cols, dtype) = (rig.sizes.tokens, pick(&mut rig, [32, 96, 128, 192]), pick(&mut rig, DType::FLOATS));
@@ -107,7 +122,8 @@ fn case(seed: u64, style: Style) -> (Rig, ScreenedHead, Vec<SamplingRow>) {
     let all: Vec<_> = (0..rows).map(|_| settings(&mut rig)).collect();
     let settings = rig.indices(Rows::Outputs, SamplingRow::WORDS, bytemuck::cast_slice(&all));
     let x = rig.set(input, &DType::F32.encode(&x));
-    (rig, ScreenedHead { x, segment, penalize, settings, out: penalize.sampled }, all)
+    let mask = mask(&mut rig, penalize.logits);
+    (rig, ScreenedHead { x, segment, penalize, mask, settings, out: penalize.sampled }, all)
 }
 
 #[test]

@@ -20,6 +20,7 @@ use crate::{Event, Logprobs, Request, SequenceId};
 pub struct Resources {
     /// The largest step.
     pub step: Sizes,
+    pub vocabulary: usize,
     /// Blocks in the pool. A model with no attention has them on the host only, as an index of its saved states.
     pub blocks: usize,
     /// The most prompt tokens in a step that also decodes, so that no stream waits long behind them.
@@ -144,6 +145,15 @@ impl Scheduler {
         if let Some(finish) = sequence.accept(output, token, logprobs, events) {
             events.extend([(id, Event::Finished(finish))]);
             self.remove(id);
+        }
+    }
+
+    /// Gives the guided rows of `step` their masks. The results of every earlier step must have been accepted.
+    pub fn make_masks(&mut self, step: &mut Step, outputs: &[Output]) {
+        for (row, output) in outputs.iter().enumerate().filter(|(_, output)| output.sampled) {
+            if let Some(sequence) = self.running.get_mut(&output.id) {
+                sequence.make_mask(step, row, self.resources.vocabulary);
+            }
         }
     }
 

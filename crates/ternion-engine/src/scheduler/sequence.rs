@@ -2,10 +2,11 @@
 
 use std::mem::take;
 
-use ternion_plan::{BLOCK_TOKENS, FROM_SAMPLED, NO_TOKEN, Query, SamplingRow};
+use ternion_plan::{BLOCK_TOKENS, FROM_SAMPLED, Mask, NO_TOKEN, Query, SamplingRow};
 
 use super::Output;
 use crate::cache::{Cache, Holding};
+use crate::guide::fill_mask;
 use crate::penalties::History;
 use crate::step::Step;
 use crate::{Event, Finish, Logprobs, Request, SequenceId};
@@ -21,6 +22,8 @@ pub struct Sequence {
     pub tokens: Vec<u32>,
     /// Kept only if it has penalties.
     history: Option<History>,
+    /// Why its guide gave no mask. It ends when that row is read, and so after any scores of its prompt.
+    misguided: Option<String>,
     pub holding: Holding,
     /// Tokens that the cache has, or will have once the queued steps are done.
     pub fed: usize,
@@ -46,6 +49,7 @@ impl Sequence {
             history: History::new(&request.penalties, &tokens, reserved),
             unscored: (request.score_prompt && prompt_len > 1).then_some(0),
             branches: vec![settled / BLOCK_TOKENS * BLOCK_TOKENS],
+            misguided: None,
             holding: Holding::default(),
             fed: 0,
             last_row: 0,
@@ -157,8 +161,16 @@ impl Sequence {
             if scored {
                 step.query_last(Query { target: FROM_SAMPLED | self.last_row, top });
             }
+            step.is_guided |= self.request.guide.is_some();
             outputs.push(Output { id, sampled: true, scored });
         }
+    }
+
+    /// Gives its output row the mask of its guide, if it has one.
+    pub fn make_mask(&mut self, step: &mut Step, row: usize, vocabulary: usize) {
+        let Request { guide: Some(guide), penalties, .. } = &mut self.request else { return };
+        self.misguided =
+            step.mask(row, Mask::words(vocabulary), |mask| fill_mask(&mut **guide, penalties, vocabulary, mask)).err();
     }
 
     /// Takes the results of one of its output rows, and says how it ended, if it did.
@@ -176,9 +188,15 @@ impl Sequence {
             events.extend(logprobs.map(|logprobs| (output.id, Event::Scored(logprobs))));
             return None;
         }
+        if let Some(reason) = self.misguided.take() {
+            return Some(Finish::Misguided(reason));
+        }
         self.tokens.push(token);
         if self.request.stop_tokens.contains(&token) {
             return Some(Finish::Stop);
+        }
+        if let Some(Err(reason)) = self.request.guide.as_mut().map(|guide| guide.advance(token)) {
+            return Some(Finish::Misguided(reason));
         }
         if let Some(history) = &mut self.history {
             history.add_output(token);

@@ -114,6 +114,7 @@ impl Selector {
                 rowwise("quantize", x, x.width, args![x, codes, steps, Arg::RowsOf(x), x.width])
             }
             Op::Penalize(it) => sampling::penalize(it),
+            Op::Mask(it) => sampling::mask(it),
             Op::ArgMax { x, out } => sampling::argmax(x, out),
             Op::Sample { logits, settings, out } => self.sample(logits, settings, out),
             Op::ScreenedHead(_) => return None,

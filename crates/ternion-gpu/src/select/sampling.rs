@@ -1,6 +1,6 @@
 //! Launches for the ops that turn logits into tokens and scores.
 
-use ternion_plan::{FROM_SAMPLED, LogProb, NO_TOKEN, Penalize, PenaltyRow, Value};
+use ternion_plan::{FROM_SAMPLED, LogProb, Mask, NO_TOKEN, Penalize, PenaltyRow, Value};
 
 use super::{COUNTERS, Selector, WARP};
 use crate::launch::{Arg, Launch, args};
@@ -34,6 +34,16 @@ pub fn penalize(Penalize { logits, penalties, records, sampled }: Penalize) -> L
     let source = source.define("NONE_PENDING", format!("{}u", PenaltyRow::NONE_PENDING));
     let args = args![logits, penalties, records, sampled, Arg::RowsOf(logits), logits.width];
     Launch::per_row(source, "penalize", 512, logits, args)
+}
+
+pub fn mask(Mask { logits, choices, masks }: Mask) -> Launch {
+    let source = Source::new(&[kernel_file!("mask.cu")]).define("NO_MASK", format!("{}u", Mask::NONE));
+    Launch::per_element(
+        source,
+        "mask",
+        logits,
+        args![logits, choices, masks, Arg::RowsOf(logits), logits.width, masks.width],
+    )
 }
 
 pub fn log_prob(LogProb { logits, queries, sampled, top_tokens, out }: LogProb) -> Launch {

@@ -77,6 +77,7 @@ impl Writer<'_> {
             | Op::PlainConvolution(_)
             | Op::PlainScan(_)
             | Op::Penalize(_)
+            | Op::Mask(_)
             | Op::ArgMax { .. }
             | Op::Filter { .. }
             | Op::AddGumbel { .. }

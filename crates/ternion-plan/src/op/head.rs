@@ -1,9 +1,10 @@
 //! The operands of the output head that works out only the logits that can be chosen.
 
-use crate::{Finish, InputPrecision, Linear, Op, Penalize, SamplingRow, Segment, Value};
+use crate::{Finish, InputPrecision, Linear, Mask, Op, Penalize, SamplingRow, Segment, Value};
 
-/// A dense product, [`Penalize`] and [`Op::Sample`]. A narrow copy of the matrix, the *screen*, bounds every logit, and
-/// the product is taken in full only where the bounds leave a token a chance. The tokens are those of the three ops.
+/// A dense product, [`Penalize`], [`Mask`] and [`Op::Sample`]. A narrow copy of the matrix, the *screen*, bounds every
+/// logit, and the product is taken in full only where the bounds leave a token a chance. The tokens are those of the
+/// four ops.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ScreenedHead {
     /// The normalized hidden states.
@@ -12,6 +13,8 @@ pub struct ScreenedHead {
     pub segment: Segment,
     /// Its logits are only room to work in.
     pub penalize: Penalize,
+    /// Of the same logits.
+    pub mask: Mask,
     /// A [`SamplingRow`] for each row. Any are right, and those that it [suits](Self::suits) are fast.
     pub settings: Value,
     /// The tokens (`U32`), which may replace those that `penalize` reads.
@@ -38,8 +41,8 @@ impl ScreenedHead {
     }
 
     /// What follows it.
-    pub fn choice(&self) -> [Op; 2] {
-        let Self { penalize, settings, out, .. } = *self;
-        [Op::Penalize(penalize), Op::Sample { logits: penalize.logits, settings, out }]
+    pub fn choice(&self) -> [Op; 3] {
+        let Self { penalize, mask, settings, out, .. } = *self;
+        [Op::Penalize(penalize), Op::Mask(mask), Op::Sample { logits: penalize.logits, settings, out }]
     }
 }

@@ -6,6 +6,7 @@ mod attention;
 mod experts;
 mod head;
 mod linear;
+mod mask;
 mod names;
 mod norm;
 mod operands;
@@ -17,6 +18,7 @@ pub use attention::{Attention, Batch, Cache, Incoming};
 pub use experts::{Moe, Routing, SharedExpert};
 pub use head::ScreenedHead;
 pub use linear::{Finish, Linear, Segment};
+pub use mask::Mask;
 pub use norm::{Norm, NormInput, NormKind, NormVjp};
 pub use operands::Operands;
 pub use penalties::{Penalize, PenaltyRow, TokenRecord};
@@ -102,6 +104,8 @@ pub enum Op {
     PlainScan(Scan),
     /// See [`Penalize`].
     Penalize(Penalize),
+    /// See [`Mask`].
+    Mask(Mask),
     /// The index (`U32`) of each row's first largest element, or [`crate::NO_TOKEN`].
     ArgMax { x: Value, out: Value },
     /// `(logit - largest) / temperature` for the tokens that `settings` ([`crate::SamplingRow`]) keeps, and minus

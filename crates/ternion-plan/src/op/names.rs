@@ -31,6 +31,7 @@ impl Op {
             Self::PlainConvolution(_) => "plain_convolution",
             Self::PlainScan(_) => "plain_scan",
             Self::Penalize(_) => "penalize",
+            Self::Mask(_) => "mask",
             Self::ArgMax { .. } => "argmax",
             Self::Filter { .. } => "filter",
             Self::AddGumbel { .. } => "add_gumbel",
@@ -117,6 +118,7 @@ impl Op {
             | Self::PlainConvolution(_)
             | Self::PlainScan(_)
             | Self::Penalize(_)
+            | Self::Mask(_)
             | Self::ArgMax { .. }
             | Self::Filter { .. }
             | Self::AddGumbel { .. }

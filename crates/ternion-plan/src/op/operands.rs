@@ -137,8 +137,12 @@ impl Op {
             | Self::Sample { logits: a, settings: b, out } => of(&[a, b], &[out]),
             Self::LogProb(it) => of(&[it.logits, it.queries, it.sampled], &[it.out, it.top_tokens]),
             Self::Penalize(it) => of(&[it.logits, it.penalties, it.records, it.sampled], &[it.logits]),
-            Self::ScreenedHead(ScreenedHead { x, segment, penalize: it, settings, out }) => Operands {
-                reads: [x, settings, it.penalties, it.records, it.sampled].into_iter().chain(segment.bias).collect(),
+            Self::Mask(it) => of(&[it.logits, it.choices, it.masks], &[it.logits]),
+            Self::ScreenedHead(ScreenedHead { x, segment, penalize: it, mask, settings, out }) => Operands {
+                reads: [x, settings, it.penalties, it.records, it.sampled, mask.choices, mask.masks]
+                    .into_iter()
+                    .chain(segment.bias)
+                    .collect(),
                 writes: vec![out],
                 room: vec![it.logits],
                 weights: vec![segment.weight],

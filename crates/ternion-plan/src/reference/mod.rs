@@ -2,6 +2,7 @@
 
 mod attention;
 mod experts;
+mod mask;
 mod norms;
 mod penalties;
 mod recurrent;
@@ -80,6 +81,7 @@ impl Reference {
                 self.set(attention.out, self.attend(self.get(attention.q), &attention));
             }
             Op::Penalize(it) => self.set(it.logits, self.penalized(it)),
+            Op::Mask(it) => self.set(it.logits, self.masked(it)),
             Op::ArgMax { x, out } => self.set(out, self.per_row(x, |_, row| vec![argmax(row).into()])),
             Op::Filter { logits, settings, out } => {
                 self.set(out, self.per_row(logits, |r, row| filter(row, self.fields(settings, r))));

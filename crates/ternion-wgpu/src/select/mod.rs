@@ -82,6 +82,7 @@ impl Selector {
             Op::NormVjp(vjp) => return Some(self.norm_vjp(vjp)),
             Op::Quantize { x, codes, steps } => self.quantize(x, codes, steps),
             Op::Penalize(it) => self.penalize(it),
+            Op::Mask(it) => self.mask(it),
             Op::ArgMax { x, out } => self.argmax(x, out),
             Op::Filter { logits, settings, out } => self.sample(logits, settings, out, false).named("filter"),
             Op::Sample { logits, settings, out } => self.sample(logits, settings, out, true),

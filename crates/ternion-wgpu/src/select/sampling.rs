@@ -1,6 +1,6 @@
 //! From logits to tokens.
 
-use ternion_plan::{FROM_SAMPLED, LogProb, NO_TOKEN, Penalize, PenaltyRow, Query, SamplingRow, Value};
+use ternion_plan::{FROM_SAMPLED, LogProb, Mask, NO_TOKEN, Penalize, PenaltyRow, Query, SamplingRow, Value};
 
 use super::Selector;
 use crate::features::THREADS;
@@ -32,6 +32,11 @@ impl Selector {
     pub(super) fn add_gumbel(self, x: Value, settings: Value, out: Value) -> Launch {
         let launch = self.launch("add_gumbel", x).set("SETTING_WORDS", SamplingRow::WORDS);
         launch.value("x", x).value("settings", settings).value("out", out).per_element(x.width)
+    }
+
+    pub(super) fn mask(self, Mask { logits, choices, masks }: Mask) -> Launch {
+        let launch = self.launch("mask", logits).set("NO_MASK", Mask::NONE).value("logits", logits);
+        launch.value("choices", choices).whole("masks", masks).word("words", masks.width).per_element(logits.width)
     }
 
     pub(super) fn log_prob(self, it: LogProb) -> Launch {

@@ -1,17 +1,21 @@
 //! A pretend device whose next token is a hash of the sequence so far, which it keeps both in cache blocks and as a
-//! recurrent state. Penalties move that token by a sum over the history.
+//! recurrent state. Penalties move that token by a sum over the history, and a mask to the next that it allows.
 
+use std::array::from_fn;
 use std::collections::{HashMap, HashSet};
 
-use ternion_plan::{BLOCK_TOKENS, FROM_SAMPLED, NO_SLOT, PenaltyRow, Query, Sizes};
+use ternion_plan::{BLOCK_TOKENS, FROM_SAMPLED, Mask, NO_SLOT, NO_TOKEN, PenaltyRow, Query, Result, Sizes};
 
+use crate::executor::Results;
+use crate::pipeline::Device;
 use crate::scheduler::Resources;
 use crate::step::Step;
 use crate::{Event, Finish, Logprobs, Request};
 
 pub const VOCABULARY: u32 = 200;
+const WORDS: usize = VOCABULARY.div_ceil(32) as usize;
 
-fn absorb(state: u32, token: u32) -> u32 {
+pub fn absorb(state: u32, token: u32) -> u32 {
     (state ^ token).wrapping_add(17).wrapping_mul(0x0100_0193).rotate_left(7)
 }
 
@@ -20,8 +24,13 @@ fn weight(token: u32) -> u32 {
     absorb(1, token) % 1000
 }
 
-fn choose(hash: u32, penalty: u32, position: u32) -> u32 {
-    absorb(hash.wrapping_add(penalty), position) % VOCABULARY
+fn choose(hash: u32, penalty: u32, position: u32, allows: impl Fn(u32) -> bool) -> Option<u32> {
+    let favourite = absorb(hash.wrapping_add(penalty), position) % VOCABULARY;
+    (favourite..VOCABULARY).chain(0..favourite).find(|&token| allows(token))
+}
+
+fn has(mask: &[u32], token: u32) -> bool {
+    (mask[token as usize / 32] >> (token % 32)) & 1 == 1
 }
 
 /// Shows the row and the target that a query met.
@@ -39,49 +48,102 @@ pub fn alone(request: &Request) -> Vec<Event> {
         hash = absorb(hash, token);
     }
     let of_prompt: u32 = prompt.iter().collect::<HashSet<_>>().into_iter().sum();
-    while output.len() < request.max_tokens {
+    let (mut guide, mut mask) = (request.guide.clone(), [0; WORDS]);
+    let finish = loop {
         let penalty = of_prompt + output.iter().copied().map(weight).sum::<u32>();
         let penalty = if request.penalties.repetition == 1.0 { 0 } else { penalty };
-        let token = choose(hash, penalty, (prompt.len() + output.len()) as u32);
+        let is_masked = match guide.as_mut().map_or(Ok(false), |guide| guide.allow(&mut mask)) {
+            Ok(is_masked) => is_masked,
+            Err(reason) => break Finish::Misguided(reason),
+        };
+        let position = (prompt.len() + output.len()) as u32;
+        let Some(token) = choose(hash, penalty, position, |token| !is_masked || has(&mask, token)) else {
+            break Finish::Misguided("no token may come next".into());
+        };
         if request.stop_tokens.contains(&token) {
-            return [events, vec![Event::Finished(Finish::Stop)]].concat();
+            break Finish::Stop;
+        }
+        if let Some(Err(reason)) = guide.as_mut().map(|guide| guide.advance(token)) {
+            break Finish::Misguided(reason);
         }
         events.push(Event::Token(token, request.logprobs.map(|_| answer(hash, query(token)))));
         output.push(token);
         hash = absorb(hash, token);
-    }
-    [events, vec![Event::Finished(Finish::Length)]].concat()
+        if output.len() == request.max_tokens {
+            break Finish::Length;
+        }
+    };
+    [events, vec![Event::Finished(finish)]].concat()
 }
 
 /// An output row's token, and the answer to its query.
-pub type Row = (u32, Option<Logprobs>);
+type Row = (u32, Option<Logprobs>);
 
-#[derive(Default)]
-pub struct Device {
+pub struct Pretend {
+    resources: Resources,
+    runs_ahead: bool,
     cache: HashMap<u32, [u32; BLOCK_TOKENS]>,
     states: HashMap<u32, u32>,
+    /// Of the output rows of the step that was begun last.
+    hashes: Vec<u32>,
     sampled: Vec<u32>,
+    /// What it was asked to do, in order.
+    pub calls: Vec<&'static str>,
 }
 
-impl Device {
-    pub fn run(&mut self, step: &Step, resources: Resources) -> Vec<Row> {
-        check_sizes(step, resources.step);
+impl Device for Pretend {
+    type Tickets = Vec<Row>;
+
+    fn runs_ahead(&self) -> bool {
+        self.runs_ahead
+    }
+
+    fn begin(&mut self, step: &mut Step) -> Result<()> {
+        self.calls.push("begin");
+        check_sizes(step, self.resources.step);
         let tokens: Vec<u32> = step.tokens.iter().map(|&token| self.resolve(token)).collect();
-        let from_states = resources.recurrent.then(|| self.recur(step, &tokens));
-        let from_cache = (resources.step.blocks > 0).then(|| self.attend(step, &tokens));
+        let from_states = self.resources.recurrent.then(|| self.recur(step, &tokens));
+        let from_cache = (self.resources.step.blocks > 0).then(|| self.attend(step, &tokens));
         assert!(from_states.is_none() || from_cache.is_none() || from_states == from_cache);
         let hashes = from_states.or(from_cache).unwrap();
+        self.hashes = step.output_rows.iter().map(|&row| hashes[row as usize]).collect();
+        Ok(())
+    }
 
-        let hashes: Vec<u32> = step.output_rows.iter().map(|&row| hashes[row as usize]).collect();
+    fn conclude(&mut self, step: &Step) -> Result<Vec<Row>> {
+        self.calls.push("conclude");
+        assert_eq!(step.mask_choices.len(), if step.masks.is_empty() { 0 } else { self.hashes.len() });
         let sample = |(row, &hash): (usize, &u32)| {
-            choose(hash, step.penalties.get(row).map_or(0, |it| self.penalty(step, it)), step.settings[row].position)
+            let penalty = step.penalties.get(row).map_or(0, |it| self.penalty(step, it));
+            let mask = step.mask_choices.get(row).filter(|&&choice| choice != Mask::NONE);
+            let mask = mask.map(|&choice| &step.masks[choice as usize * WORDS..][..WORDS]);
+            let allows = |token| mask.is_none_or(|mask| has(mask, token));
+            choose(hash, penalty, step.settings[row].position, allows).unwrap_or(NO_TOKEN)
         };
-        if !hashes.is_empty() {
-            self.sampled = hashes.iter().enumerate().map(sample).collect();
+        if !self.hashes.is_empty() {
+            self.sampled = self.hashes.iter().enumerate().map(sample).collect();
         }
         let answer =
-            |row: usize, query: &Query| answer(hashes[row], Query { target: self.resolve(query.target), ..*query });
-        (0..hashes.len()).map(|row| (self.sampled[row], step.queries.get(row).map(|it| answer(row, it)))).collect()
+            |row: usize, it: &Query| answer(self.hashes[row], Query { target: self.resolve(it.target), ..*it });
+        let result = |row: usize| (self.sampled[row], step.queries.get(row).map(|query| answer(row, query)));
+        Ok((0..self.hashes.len()).map(result).collect())
+    }
+
+    fn collect(&mut self, rows: Vec<Row>, results: &mut Results) -> Result<()> {
+        self.calls.push("collect");
+        *results = Results { tokens: rows.iter().map(|&(token, _)| token).collect(), ..Results::default() };
+        for Logprobs { logprob, top } in rows.into_iter().filter_map(|(_, answer)| answer) {
+            results.logprobs.push(from_fn(|place| if place == 0 { logprob } else { top[0].1 }));
+            results.top_tokens.push(from_fn(|place| if place == 0 { top[0].0 } else { NO_TOKEN }));
+        }
+        Ok(())
+    }
+}
+
+impl Pretend {
+    pub fn new(resources: Resources, runs_ahead: bool) -> Self {
+        let (cache, states, hashes, sampled, calls) = Default::default();
+        Self { resources, runs_ahead, cache, states, hashes, sampled, calls }
     }
 
     fn resolve(&self, token: u32) -> u32 {

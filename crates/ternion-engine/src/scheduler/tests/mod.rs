@@ -1,11 +1,15 @@
 mod device;
+mod guide;
 mod rig;
+
+use std::collections::BTreeSet;
 
 use ternion_plan::{BLOCK_TOKENS, NO_TOKEN};
 
+use self::guide::Whimsical;
 use self::rig::{KINDS, Kind, Rig, request, resources, text};
 use super::*;
-use crate::{Finish, Penalties};
+use crate::{Finish, Guide, Penalties};
 
 struct Dice(u64);
 
@@ -28,6 +32,7 @@ impl Dice {
             max_tokens: 1 + self.below(context - prompt.len()),
             unsettled: self.below(6),
             penalties: Penalties { repetition: [1.0, 1.5][self.below(2)], ..Penalties::default() },
+            guide: (self.below(4) == 0).then(|| Box::new(Whimsical(self.below(1 << 30) as u32)) as Box<dyn Guide>),
             stop_tokens: vec![0],
             logprobs: (self.below(3) == 0).then(|| self.below(4)),
             score_prompt: self.below(5) == 0,
@@ -40,6 +45,7 @@ impl Dice {
 fn under_arrivals_cancellations_and_memory_pressure_answers_stay_the_same_and_nothing_leaks_or_starves() {
     const CONTEXT_BLOCKS: usize = 6;
     let mut totals = [Activity::default(); KINDS.len()];
+    let mut failures = BTreeSet::new();
     for seed in 0..1200 {
         let dice = &mut Dice(seed as u64);
         let (sequences, serves) = (1 + dice.below(6), dice.below(8) != 0);
@@ -62,18 +68,36 @@ fn under_arrivals_cancellations_and_memory_pressure_answers_stay_the_same_and_no
             }
             if dice.below(25) == 0 {
                 cancelled.push(SequenceId(prompts.len().saturating_sub(dice.below(8)) as u64));
-                rig.scheduler.remove(cancelled[cancelled.len() - 1]);
+                rig.cancel(cancelled[cancelled.len() - 1]);
             }
             rig.advance();
         }
         rig.drain();
         assert!(rig.records.iter().all(|(id, record)| record.finished || cancelled.contains(id)), "seed {seed}");
+        for record in rig.records.values() {
+            if let Some(Event::Finished(Finish::Misguided(reason))) = record.events.last() {
+                failures.insert(reason.clone());
+            }
+        }
         let (activity, total) = (rig.scheduler.activity(), &mut totals[seed % 3]);
         assert!(serves || (activity.preemptions, activity.cached_tokens) == (0, 0));
         total.preemptions += activity.preemptions;
         total.cached_tokens += activity.cached_tokens;
     }
     assert!(totals.iter().all(|it| it.preemptions > 200 && it.cached_tokens > 10_000), "too gentle: {totals:?}");
+    assert_eq!(Vec::from_iter(failures), ["it lost its way", "it stumbled", "no token may come next"]);
+}
+
+#[test]
+fn a_step_goes_forward_before_the_last_is_read_and_only_a_mask_waits_for_that() {
+    let calls = |guide: Option<Box<dyn Guide>>| {
+        let mut rig = Rig::new(resources(Kind::Attention, 2, 64, 8), true);
+        rig.submit(request(text(1, 10), 2));
+        rig.run(Request { guide, stop_tokens: vec![0], ..request(text(2, 10), 2) });
+        rig.device.calls.join(" ")
+    };
+    assert_eq!(calls(None), "begin conclude begin conclude collect collect");
+    assert_eq!(calls(Some(Box::new(Whimsical(200)))), "begin conclude begin collect conclude collect");
 }
 
 #[test]
@@ -158,7 +182,7 @@ fn what_a_cancelled_request_had_prefilled_stays_cached() {
         let mut rig = Rig::new(resources(kind, 2, 128, 100), true);
         let id = rig.submit(request(text(1, 2000), 5));
         (0..3).for_each(|_| rig.advance());
-        rig.scheduler.remove(id);
+        rig.cancel(id);
         assert_eq!(rig.scheduler.activity().cache_usage, 0.0);
         assert_eq!(rig.run(request(text(1, 2000), 5)).0, 3 * 128, "{kind:?}");
     }

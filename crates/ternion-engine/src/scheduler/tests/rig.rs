@@ -1,12 +1,13 @@
-//! A scheduler on the pretend device. Every step is audited, and every answer is held to the one given alone.
+//! The step loop on the pretend device. Every step is audited, and every answer is held to the one given alone.
 
 use std::collections::BTreeMap;
+use std::ops::Deref;
 
 use ternion_plan::{BLOCK_TOKENS, Sizes};
 
-use super::device::{Device, Row, VOCABULARY, alone};
-use crate::scheduler::{Output, Resources, Scheduler};
-use crate::step::Step;
+use super::device::{Pretend, VOCABULARY, alone};
+use crate::pipeline::Pipeline;
+use crate::scheduler::{Resources, Scheduler};
 use crate::{Event, Request, SequenceId};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,7 +31,14 @@ pub fn resources(kind: Kind, sequences: usize, tokens: usize, blocks: usize) -> 
         slots: 2 * sequences + 4,
         ..Sizes::default()
     };
-    Resources { step, blocks, beside_decode: tokens.div_ceil(4), recurrent: kind != Kind::Attention, serves: true }
+    Resources {
+        step,
+        vocabulary: VOCABULARY as usize,
+        blocks,
+        beside_decode: tokens.div_ceil(4),
+        recurrent: kind != Kind::Attention,
+        serves: true,
+    }
 }
 
 /// Tokens that differ, in every block, from those of any other `topic`.
@@ -46,65 +54,64 @@ pub fn request(prompt: Vec<u32>, max_tokens: usize) -> Request {
 #[derive(Default)]
 pub struct Record {
     expected: Vec<Event>,
-    events: Vec<Event>,
+    pub events: Vec<Event>,
     pub cached: Option<usize>,
     pub output: Vec<u32>,
     pub finished: bool,
 }
 
 pub struct Rig {
-    pub scheduler: Scheduler,
-    pub step: Step,
+    pipeline: Pipeline<Pretend>,
     pub records: BTreeMap<SequenceId, Record>,
     /// The sequences that ran in the last step.
     ran: Vec<SequenceId>,
-    device: Device,
-    /// The results that have not been read, if steps are queued ahead.
-    in_flight: Option<Vec<(Output, Row)>>,
+}
+
+impl Deref for Rig {
+    type Target = Pipeline<Pretend>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.pipeline
+    }
 }
 
 impl Rig {
     pub fn new(resources: Resources, runs_ahead: bool) -> Self {
-        let (scheduler, step, in_flight) =
-            (Scheduler::new(resources), Step::new(resources.step), runs_ahead.then(Vec::new));
-        Self { scheduler, step, records: BTreeMap::new(), ran: Vec::new(), device: Device::default(), in_flight }
+        let pipeline = Pipeline::new(Pretend::new(resources, runs_ahead), resources);
+        Self { pipeline, records: BTreeMap::new(), ran: Vec::new() }
     }
 
     pub fn submit(&mut self, request: Request) -> SequenceId {
         let record = Record { expected: alone(&request), ..Record::default() };
-        let id = self.scheduler.submit(request);
+        let id = self.pipeline.scheduler.submit(request);
         self.records.insert(id, record);
         id
     }
 
+    pub fn cancel(&mut self, id: SequenceId) {
+        self.pipeline.scheduler.remove(id);
+    }
+
     pub fn advance(&mut self) {
-        let (mut outputs, mut events) = (Vec::new(), Vec::new());
-        self.scheduler.schedule(&mut self.step, &mut outputs, &mut events);
-        let oldest = self.scheduler.running.values().next();
-        if self.scheduler.resources.serves {
-            assert!(oldest.is_none_or(|it| it.granted > 0 || it.ready() == 0), "the oldest sequence stalled");
-        }
-        self.check_order_of_admission();
+        let mut events = Vec::new();
+        self.pipeline.advance(&mut events).unwrap();
+        let finished = events.iter().filter(|(_, event)| matches!(event, Event::Finished(_))).map(|(id, _)| id);
+        self.check_fairness(self.scheduler.running.keys().chain(finished).copied().collect());
         assert!(self.step.spans.is_sorted_by_key(|&[_, count]| count > 1));
-        let mut results = outputs.into_iter().zip(self.device.run(&self.step, self.scheduler.resources)).collect();
-        if let Some(in_flight) = &mut self.in_flight {
-            std::mem::swap(&mut results, in_flight);
-        }
-        for (output, (token, logprobs)) in results {
-            self.scheduler.accept(output, token, logprobs.filter(|_| output.scored), &mut events);
-        }
         events.into_iter().for_each(|(id, event)| self.records.get_mut(&id).unwrap().note(event));
 
         let holdings: Vec<_> = self.scheduler.running.values().map(|sequence| &sequence.holding).collect();
         self.scheduler.cache.audit(&holdings, self.scheduler.resources.step.slots);
     }
 
-    /// A request that is older than all that run has nobody to wait for, so none may be admitted past it.
-    fn check_order_of_admission(&mut self) {
-        let Scheduler { running, waiting, .. } = &self.scheduler;
-        let was_passed_over = waiting.keys().next().is_some_and(|first| running.keys().all(|id| id > first));
-        assert!(!was_passed_over || running.keys().all(|id| self.ran.contains(id)), "the oldest request was overtaken");
-        self.ran = running.keys().copied().collect();
+    fn check_fairness(&mut self, ran: Vec<SequenceId>) {
+        let Scheduler { running, waiting, resources, .. } = &self.scheduler;
+        let oldest = ran.iter().min().and_then(|id| running.get(id)).filter(|_| resources.serves);
+        assert!(oldest.is_none_or(|it| it.granted > 0 || it.ready() == 0), "the oldest sequence stalled");
+        // A request that is older than all that run has nobody to wait for, so none may be admitted past it.
+        let was_passed_over = waiting.keys().next().is_some_and(|first| ran.iter().all(|id| id > first));
+        assert!(!was_passed_over || ran.iter().all(|id| self.ran.contains(id)), "the oldest request was overtaken");
+        self.ran = ran;
     }
 
     /// Runs until nothing is left, which must leave no block held.

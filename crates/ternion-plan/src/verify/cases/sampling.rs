@@ -5,8 +5,8 @@ use bytemuck::Pod;
 use super::PAST_GRID;
 use crate::verify::case::{Case, Draft};
 use crate::{
-    DType, FROM_SAMPLED, Layout, LogProb, NO_TOKEN, Op, Penalize, PenaltyRow, Query, Rows, SamplingRow, ScreenedHead,
-    Segment, TokenRecord, Value,
+    DType, FROM_SAMPLED, Layout, LogProb, Mask, NO_TOKEN, Op, Penalize, PenaltyRow, Query, Rows, SamplingRow,
+    ScreenedHead, Segment, TokenRecord, Value,
 };
 
 /// Temperature, top-k, top-p and min-p.
@@ -62,8 +62,8 @@ fn screened_head((dtype, (rows, vocabulary, width)): (DType, (usize, usize, usiz
     let segment = Segment { weight, bias: (rows > 1).then(|| d.given(Rows::One, vocabulary, DType::F32, &bias)) };
     let (x, logits) = (d.given(Rows::Tokens, width, DType::F32, &x), d.room(vocabulary, DType::F32));
     let (penalize, settings) = (penalize(&mut d, logits), settings(&mut d, &SETTINGS));
-    let out = d.typed_output(Rows::Outputs, 1, DType::U32);
-    d.finish(Op::ScreenedHead(ScreenedHead { x, segment, penalize, settings, out }))
+    let (mask, out) = (mask(&mut d, logits), d.typed_output(Rows::Outputs, 1, DType::U32));
+    d.finish(Op::ScreenedHead(ScreenedHead { x, segment, penalize, mask, settings, out }))
 }
 
 /// Nearly even logits, from which a sampler's first draws are often rejected. Some rows are all but masked.
@@ -101,6 +101,10 @@ fn of_shapes(shapes: &[(usize, usize)]) -> Vec<Case> {
 
         let (mut d, logits) = draft();
         let op = Op::Penalize(penalize(&mut d, logits));
+        cases.push(d.finish(op));
+
+        let (mut d, logits) = draft();
+        let op = Op::Mask(mask(&mut d, logits));
         cases.push(d.finish(op));
 
         // In a narrow row the sum may cancel, or the log-probability be nearly zero, leaving nothing to compare with.
@@ -175,6 +179,22 @@ fn penalize(d: &mut Draft, logits: Value) -> Penalize {
     (d.sizes.records, d.terms) = (records.len(), 30.0);
     let (penalties, sampled) = (words(d, Rows::Outputs, &penalties), words(d, Rows::Outputs, &sampled));
     Penalize { logits, penalties, records: words(d, Rows::Records, &records), sampled }
+}
+
+/// A row by turns allows half of its tokens, has no mask, allows a few, has whole words set or clear, and allows none.
+fn mask(d: &mut Draft, logits: Value) -> Mask {
+    let (rows, width) = (d.sizes.outputs, Mask::words(logits.width));
+    let (mut choices, mut masks) = (Vec::new(), vec![0; rows * width]);
+    for (row, place) in d.random.permutation(rows).into_iter().enumerate() {
+        choices.push(if row % 5 == 1 { Mask::NONE as usize } else { place });
+        for word in &mut masks[place * width..][..width] {
+            let [half, bit, whole] = [d.random.bits() as u32, 1 << d.random.below(32), [0, !0][d.random.below(2)]];
+            *word = [half, half, bit & whole, whole, 0][row % 5] as usize;
+        }
+    }
+    // A kernel that does nothing must fail, even with one token.
+    choices.first().into_iter().for_each(|&place| masks[place * width] &= !1);
+    Mask { logits, choices: d.indices(Rows::Outputs, 1, &choices), masks: d.indices(Rows::Outputs, width, &masks) }
 }
 
 /// A row's target is by turns given, sampled in another row, and missing after a fault.

@@ -84,7 +84,7 @@ pub fn run(engine: &mut Engine, requests: &[Request]) -> Vec<(Vec<u32>, Finish)>
 pub fn outputs(engines: &mut [Engine; 2], requests: &[Request]) -> Vec<Vec<u32>> {
     let [fused, fallback] = engines.each_mut().map(|engine| run(engine, requests));
     for ((fused, fallback), request) in fused.iter().zip(&fallback).zip(requests) {
-        assert_eq!((fused, fused.1), (fallback, Finish::Length), "{request:?}");
+        assert_eq!((fused, &fused.1), (fallback, &Finish::Length), "{request:?}");
     }
     fused.into_iter().map(|(tokens, _)| tokens).collect()
 }
