@@ -21,6 +21,8 @@ pub struct TextFiles {
     ///
     /// If it cannot be read, this says why. The model still loads, since a raw prompt or another template needs none.
     pub chat_template: Option<Result<String, String>>,
+    /// The one called `tool_use`, which some checkpoints have for conversations with tools.
+    pub tool_template: Option<String>,
     /// The spelling of `bos_token`, `eos_token` and the like, for the template.
     pub special_tokens: BTreeMap<String, String>,
 }
@@ -55,7 +57,15 @@ impl TextFiles {
             add_special_tokens(json, &mut special_tokens)?;
         }
         let chat_template = deferred_template(find_template(folder, config.as_ref()));
-        Ok(Self { tokenizer: TokenizerSource::File(tokenizer), chat_template, special_tokens })
+        let named = config.as_ref().filter(|_| !file::is_listed(&folder.join(file::CHAT_TEMPLATE)));
+        let tool_template =
+            named.and_then(|config| named_template(config.get(TEMPLATE_KEY)?, "tool_use")).map(Into::into);
+        Ok(Self { tokenizer: TokenizerSource::File(tokenizer), chat_template, tool_template, special_tokens })
+    }
+
+    /// Uses `source` for every conversation.
+    pub fn replace_templates(&mut self, source: &str) {
+        (self.chat_template, self.tool_template) = (Some(Ok(source.into())), None);
     }
 }
 
@@ -97,9 +107,13 @@ fn find_template(folder: &Path, config: Option<&Object>) -> Result<Option<String
 
 fn configured_template(json: &Object) -> Result<String> {
     let expected = "a string, or named templates with one called `default`";
-    let template = json.typed(TEMPLATE_KEY, expected, |value| match value.as_array() {
-        Some(named) => named.iter().find(|entry| entry["name"] == "default")?["template"].as_str(),
-        None => value.get("default").unwrap_or(value).as_str(),
-    })?;
+    let template = json.typed(TEMPLATE_KEY, expected, |value| value.as_str().or(named_template(value, "default")))?;
     template.map(str::to_owned).ok_or_else(|| json.missing(TEMPLATE_KEY))
+}
+
+fn named_template<'a>(templates: &'a Value, name: &str) -> Option<&'a str> {
+    match templates.as_array() {
+        Some(named) => named.iter().find(|entry| entry["name"] == name)?["template"].as_str(),
+        None => templates[name].as_str(),
+    }
 }

@@ -1,4 +1,4 @@
-//! Failures, in the shape that OpenAI's clients read.
+//! Failures, in the shapes that OpenAI's and Anthropic's clients read.
 
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
@@ -6,6 +6,25 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use ternion_engine::Error::{NotFinite, Plan, Request, TooLong};
 use ternion_service::Error::{Busy, Engine, Oversized, Stopped, Text};
+
+use crate::Route;
+
+const TOO_LONG: &str = "context_length_exceeded";
+
+/// What a protocol calls the settings that the service may blame.
+#[derive(Clone, Copy)]
+pub struct Names {
+    pub prompt: &'static str,
+    pub schema: &'static str,
+    pub stop: &'static str,
+}
+
+impl Names {
+    /// With no format asked for, a schema at fault is a tool's.
+    pub fn of(self, request: &ternion_service::Request) -> Self {
+        Self { schema: if request.schema.is_some() { self.schema } else { "tools" }, ..self }
+    }
+}
 
 /// Why a request has no answer.
 #[derive(Clone, Debug)]
@@ -43,14 +62,17 @@ impl ApiError {
         Self { code, ..self }
     }
 
-    /// A service's failure, where the prompt came in the field `prompt_field`.
-    pub(crate) fn of_service(error: ternion_service::Error, prompt_field: &str) -> Self {
+    pub(crate) fn message(&self) -> &str {
+        &self.message
+    }
+
+    pub(crate) fn of_service(error: ternion_service::Error, names: Names) -> Self {
         match error {
-            Engine(Request { setting: "prompt", .. }) => Self::field(prompt_field, error),
+            Engine(Request { setting: "prompt" | "messages", .. }) => Self::field(names.prompt, error),
+            Engine(Request { setting: "schema", .. }) => Self::field(names.schema, error),
+            Engine(Request { setting: "stop", .. }) => Self::field(names.stop, error),
             Engine(Request { setting, .. }) => Self::field(setting, error),
-            Engine(TooLong { .. }) | Oversized { .. } => {
-                Self::field(prompt_field, error).with_code("context_length_exceeded")
-            }
+            Engine(TooLong { .. }) | Oversized { .. } => Self::field(names.prompt, error).with_code(TOO_LONG),
             Engine(NotFinite | Plan(_)) | Text(_) => Self::new(StatusCode::INTERNAL_SERVER_ERROR, "model_error", error),
             Busy(_) => Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", error),
             Stopped(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, "device_fault", error),
@@ -67,11 +89,26 @@ impl ApiError {
         };
         json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
     }
+
+    /// Likewise, for Anthropic's clients.
+    pub(crate) fn anthropic_body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "api_error",
+            _ => "invalid_request_error",
+        };
+        // Agents shorten their conversations when they read these words.
+        let lead = if self.code == TOO_LONG { "prompt is too long: " } else { "" };
+        json!({"type": "error", "error": {"type": kind, "message": format!("{lead}{}", self.message)}})
+    }
 }
 
 impl From<ternion_service::Error> for ApiError {
     fn from(error: ternion_service::Error) -> Self {
-        Self::of_service(error, "prompt")
+        Self::of_service(error, Route::Completion.names())
     }
 }
 
@@ -90,6 +127,8 @@ impl IntoResponse for ApiError {
             _ => None,
         };
         response.headers_mut().extend(hint);
+        // A route of Anthropic's writes it again.
+        response.extensions_mut().insert(self);
         response
     }
 }

@@ -1,15 +1,21 @@
 //! Internal to Ternion, with no stable interface: use the `ternion` crate.
 //!
-//! An [`Api`] answers OpenAI's requests from a service, and [`serve`] puts it on a socket. This crate knows no kernel.
+//! An [`Api`] answers OpenAI's and Anthropic's requests from a service, and [`serve`] puts it on a socket. Each protocol
+//! reads its body into the service's one request. This crate knows no kernel.
 
+mod anthropic;
+mod api;
+mod blocks;
 mod error;
-mod fields;
 mod http;
 mod metrics;
 mod openai;
+mod read;
+mod responses;
 
+pub use api::{Api, Defaults};
 pub use error::ApiError;
 pub use http::{Access, MAX_BODY_BYTES, serve, without_mark};
-pub use openai::{Answer, Api, Defaults, Route};
+pub use openai::{Answer, Route};
 
 type Result<T, E = ApiError> = std::result::Result<T, E>;

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::Counter;
@@ -11,6 +12,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 use ternion_engine::Activity;
+use ternion_service::Piece;
 
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
@@ -34,8 +36,8 @@ pub struct Metrics {
     registry: Registry,
     gauges: [Gauge<f64, AtomicU64>; GAUGES.len()],
     counters: [Counter; COUNTERS.len()],
-    pub first_token: Histogram,
-    pub next_token: Histogram,
+    first_token: Histogram,
+    next_token: Histogram,
     pub responses: Family<[(&'static str, u16); 1], Counter>,
 }
 
@@ -63,6 +65,27 @@ impl Metrics {
         let mut text = String::new();
         encode(&mut text, &self.registry).expect("a string takes any text");
         text
+    }
+}
+
+/// Times one answer's tokens.
+pub struct Pace {
+    /// When the last token came, or the request.
+    last: Instant,
+    has_begun: bool,
+}
+
+impl Pace {
+    pub fn since(arrived: Instant) -> Self {
+        Self { last: arrived, has_begun: false }
+    }
+
+    pub fn note(&mut self, metrics: &Metrics, piece: &Piece) {
+        if !self.has_begun || piece.token.is_some() {
+            let latency = if self.has_begun { &metrics.next_token } else { &metrics.first_token };
+            latency.observe((piece.time - self.last).as_secs_f64());
+            *self = Self { last: piece.time, has_begun: true };
+        }
     }
 }
 

@@ -4,6 +4,8 @@
 //! into text. A [`Service`] does both for any number of callers, around an engine on a thread of its own.
 //! This crate knows no wire protocol.
 
+mod guide;
+mod limits;
 mod prompter;
 mod reply;
 mod request;
@@ -13,9 +15,9 @@ mod worker;
 
 pub use prompter::{Prompter, Shape};
 pub use reply::Reply;
-pub use request::{Prompt, Request, Sampling};
+pub use request::{Prompt, Request, Sampling, ToolChoice};
 pub use service::{Admitted, Service};
-pub use transcript::{Ending, Piece, Transcript};
+pub use transcript::{Ending, Piece, Transcript, unique_id};
 
 /// A result whose failure is a request's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -56,6 +58,7 @@ impl From<ternion_text::Error> for Error {
     fn from(error: ternion_text::Error) -> Self {
         match error {
             ternion_text::Error::Conversation(_) => Self::request("messages", error.to_string()),
+            ternion_text::Error::Schema(_) => Self::request("schema", error.to_string()),
             ternion_text::Error::File { .. } | ternion_text::Error::Tokenizer(_) | ternion_text::Error::Template(_) => {
                 Self::Text(error)
             }

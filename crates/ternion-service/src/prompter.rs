@@ -1,10 +1,14 @@
 //! From a request to the engine's tokens and settings.
 
+use std::sync::OnceLock;
+
 use ternion_checkpoint::{GenerationDefaults, TextFiles, TokenizerSource};
 use ternion_engine::Engine;
-use ternion_text::{ChatTemplate, STAND_IN_TEMPLATE, StopStrings, TextStream, Tokenizer};
+use ternion_text::{
+    CallReader, ChatTemplate, Grammars, STAND_IN_TEMPLATE, StopStrings, TextStream, Thinking, ThinkingReader, Tokenizer,
+};
 
-use crate::{Error, Prompt, Request, Result, Transcript};
+use crate::{Error, Prompt, Request, Result, Transcript, guide};
 
 /// A prompt with more bytes than this for each token of the context is refused without being tokenized.
 const MAX_BYTES_PER_TOKEN: usize = 64;
@@ -16,8 +20,11 @@ pub struct Prompter {
     tokenizer: Tokenizer,
     /// A template that cannot be read or compiled only fails the requests that need it.
     template: Option<ternion_text::Result<ChatTemplate>>,
+    tool_template: Option<ternion_text::Result<ChatTemplate>>,
     header_tokens: usize,
     defaults: GenerationDefaults,
+    /// Made for the first request that has a grammar.
+    grammars: OnceLock<ternion_text::Result<Grammars>>,
 }
 
 impl Prompter {
@@ -30,7 +37,7 @@ impl Prompter {
         defaults.stop_tokens.extend(text.special_tokens.get("eos_token").and_then(|token| tokenizer.token_id(token)));
         let compile = |source: String| ChatTemplate::new(&source, &text.special_tokens);
         let template = text.chat_template.clone().map(|it| it.map_err(ternion_text::Error::Template).and_then(compile));
-        Ok(Self::new(tokenizer, template, defaults))
+        Ok(Self { tool_template: text.tool_template.clone().map(compile), ..Self::new(tokenizer, template, defaults) })
     }
 
     /// One for random weights. See [`Tokenizer::stand_in`].
@@ -46,7 +53,7 @@ impl Prompter {
     ) -> Self {
         // It is only a hint to the prefix cache, so a template that refuses the trial conversation may go without.
         let header_tokens = template.iter().flatten().find_map(|it| it.header_tokens(&tokenizer).ok()).unwrap_or(0);
-        Self { tokenizer, template, header_tokens, defaults }
+        Self { tokenizer, template, tool_template: None, header_tokens, defaults, grammars: OnceLock::new() }
     }
 
     /// The tokenizer.
@@ -61,23 +68,35 @@ impl Prompter {
 
     /// The tokens of `prompt`. One that is far too long for `context` is refused quickly.
     pub fn encode(&self, prompt: &Prompt, context: usize) -> Result<Vec<u32>> {
+        Ok(self.lay_out(prompt, context)?.0)
+    }
+
+    fn lay_out(&self, prompt: &Prompt, context: usize) -> Result<(Vec<u32>, Thinking)> {
         match prompt {
-            Prompt::Tokens(tokens) => Ok(tokens.clone()),
+            Prompt::Tokens(tokens) => Ok((tokens.clone(), Thinking::Unexpected)),
             Prompt::Text(text) => {
                 check_bytes(text.len(), context)?;
-                Ok(self.tokenizer.encode_prompt(text)?)
+                Ok((self.tokenizer.encode_prompt(text)?, Thinking::Unexpected))
             }
-            Prompt::Chat(messages) => {
+            Prompt::Chat(conversation) => {
+                let messages = &conversation.messages;
                 if messages.is_empty() {
                     return Err(Error::request("messages", "a conversation needs at least one message"));
                 }
-                // A message takes a token even if it is empty.
-                check_bytes(messages.iter().map(|it| it.content.len().max(MAX_BYTES_PER_TOKEN)).sum(), context)?;
-                let missing = || Error::request("messages", "this model has no chat template; it only continues text");
-                let template = self.template.as_ref().ok_or_else(missing)?.as_ref().map_err(Clone::clone)?;
-                Ok(template.encode(&self.tokenizer, messages)?)
+                // A message takes a token even if it is empty. Its reasoning may be dropped, and so is not counted.
+                let texts = messages.iter().map(|it| it.content.len().max(MAX_BYTES_PER_TOKEN));
+                let tools = conversation.tools.iter().map(|tool| tool.description.len());
+                let values = conversation.values().map(|value| value.to_string().len());
+                check_bytes(texts.chain(tools).chain(values).sum::<usize>() + conversation.beginning.len(), context)?;
+                Ok(self.template(!conversation.tools.is_empty())?.encode(&self.tokenizer, conversation)?)
             }
         }
+    }
+
+    fn template(&self, for_tools: bool) -> Result<&ChatTemplate> {
+        let missing = || Error::request("messages", "this model has no chat template; it only continues text");
+        let template = self.tool_template.as_ref().filter(|_| for_tools).or(self.template.as_ref());
+        Ok(template.ok_or_else(missing)?.as_ref().map_err(Clone::clone)?)
     }
 
     /// The engine's work for each of `choices` answers to `request`, and what turns its events into text.
@@ -88,25 +107,53 @@ impl Prompter {
         shape: Shape,
     ) -> Result<Vec<(ternion_engine::Request, Transcript)>> {
         request.check()?;
-        let is_chat = matches!(request.prompt, Prompt::Chat(_));
-        let usual_stops = if request.ignore_eos { &[] } else { &self.defaults.stop_tokens[..] };
-        let work = ternion_engine::Request {
-            prompt: self.encode(&request.prompt, shape.context)?,
-            unsettled: if is_chat { self.header_tokens } else { 0 },
+        let (prompt, thinking) = self.lay_out(&request.prompt, shape.context)?;
+        let template = (!request.tools().is_empty()).then(|| self.template(true)).transpose()?;
+        let rules = guide::rules(request, thinking, template);
+        // Nothing but a stop token can follow a finished grammar.
+        let usual_stops = if request.ignore_eos && rules.is_none() { &[] } else { &self.defaults.stop_tokens[..] };
+        let mut work = ternion_engine::Request {
+            prompt,
+            unsettled: if matches!(request.prompt, Prompt::Chat(_)) { self.header_tokens } else { 0 },
             max_tokens: request.max_tokens.unwrap_or(usize::MAX),
-            sampling: Default::default(),
             penalties: request.sampling.penalties(&self.defaults),
             stop_tokens: [usual_stops, &request.stop_tokens].concat(),
             logprobs: request.logprobs,
             score_prompt: request.score_prompt,
+            ..Default::default()
         };
         work.check(shape.context, shape.vocabulary)?;
-        // An answer starts afresh, but a continuation's first token may need the space or the bytes before it.
-        let stream = TextStream::new(if is_chat { &[] } else { &work.prompt });
-        let transcript = Transcript::new(stream, StopStrings::new(request.stop.clone()));
+        if let Some(rules) = &rules {
+            let grammars = self.grammars.get_or_init(|| Grammars::new(&self.tokenizer, shape.vocabulary, usual_stops));
+            work.guide = Some(guide::of(grammars.as_ref().map_err(Clone::clone)?.compile(rules)?));
+        }
+        let transcript = self.transcript(request, &work.prompt, thinking, template);
         let choice =
             |index| ternion_engine::Request { sampling: request.sampling.row(&self.defaults, index), ..work.clone() };
         Ok((0..choices).map(|index| (choice(index), transcript.clone())).collect())
+    }
+
+    /// `template` is given if the request has tools.
+    fn transcript(
+        &self,
+        request: &Request,
+        prompt: &[u32],
+        thinking: Thinking,
+        template: Option<&ChatTemplate>,
+    ) -> Transcript {
+        let is_fresh = matches!(&request.prompt, Prompt::Chat(conversation) if conversation.beginning.is_empty());
+        let is_structured = template.is_some() || request.schema.is_some();
+        let reads_thinking = is_fresh && (request.separates_reasoning || is_structured);
+        let markers = if reads_thinking || is_structured { self.tokenizer.markers(is_structured) } else { Vec::new() };
+        Transcript {
+            // An answer starts afresh, but a continuation's first token may need the space or the bytes before it.
+            stream: TextStream::new(if is_fresh { &[] } else { prompt }).spelling(markers),
+            thinking: reads_thinking.then(|| ThinkingReader::new(thinking)),
+            stops: StopStrings::new(request.stop.clone()),
+            calls: template.map(|template| CallReader::new(request.tools(), template.form())),
+            parallel_calls: request.parallel_calls,
+            has_called: false,
+        }
     }
 }
 

@@ -2,25 +2,35 @@
 
 use std::hash::{BuildHasher, RandomState};
 
+use serde_json::Value;
 use ternion_checkpoint::GenerationDefaults;
 use ternion_engine::Penalties;
 use ternion_plan::SamplingRow;
-use ternion_text::Message;
+use ternion_text::{Conversation, Tool};
 
-use crate::{Error, Result};
-
-const MAX_STOPS: usize = 64;
-const MAX_STOP_BYTES: usize = 256;
+use crate::{Error, Result, limits};
 
 /// What the model starts from.
 #[derive(Clone, Debug)]
 pub enum Prompt {
     /// To be answered through the chat template.
-    Chat(Vec<Message>),
+    Chat(Conversation),
     /// To be continued.
     Text(String),
     /// Likewise, and taken as they are.
     Tokens(Vec<u32>),
+}
+
+/// Whether the model calls one of a conversation's tools.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum ToolChoice {
+    /// If it likes.
+    #[default]
+    Auto,
+    /// It must, and says nothing else.
+    Required,
+    /// It must call this one, once.
+    Named(String),
 }
 
 /// A prompt and its settings.
@@ -42,6 +52,14 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// See [`ternion_engine::Request::score_prompt`].
     pub score_prompt: bool,
+    /// Whether it calls tools.
+    pub tool_choice: ToolChoice,
+    /// Otherwise the first call ends the answer.
+    pub parallel_calls: bool,
+    /// A JSON Schema that the answer fits, unless it is a call.
+    pub schema: Option<Value>,
+    /// Takes the thinking out of a chat's text. Tools and schemas always do.
+    pub separates_reasoning: bool,
 }
 
 impl Request {
@@ -56,20 +74,30 @@ impl Request {
             ignore_eos: false,
             logprobs: None,
             score_prompt: false,
+            tool_choice: ToolChoice::Auto,
+            parallel_calls: true,
+            schema: None,
+            separates_reasoning: false,
         }
     }
 
     /// Refuses settings that are out of range. It needs no model.
     pub fn check(&self) -> Result<()> {
-        if self.stop.len() > MAX_STOPS {
-            let message = format!("there are {} stop strings, and the limit is {MAX_STOPS}", self.stop.len());
-            return Err(Error::request("stop", message));
+        limits::check_stops(&self.stop)?;
+        limits::check_tools(self.tools(), &self.tool_choice)?;
+        if let Prompt::Chat(conversation) = &self.prompt {
+            limits::check_depth("messages", conversation.values())?;
         }
-        if let Some(stop) = self.stop.iter().find(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) {
-            let message = format!("a stop string has from 1 to {MAX_STOP_BYTES} bytes, not {}", stop.len());
-            return Err(Error::request("stop", message));
-        }
+        limits::check_depth("schema", self.schema.iter())?;
         self.sampling.check()
+    }
+
+    /// Those that the model may call.
+    pub fn tools(&self) -> &[Tool] {
+        match &self.prompt {
+            Prompt::Chat(conversation) => &conversation.tools,
+            Prompt::Text(_) | Prompt::Tokens(_) => &[],
+        }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-/// A result whose failure is a tokenizer's or a template's.
+/// A result whose failure is a tokenizer's, a template's or a grammar's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure to load a tokenizer or a template, or to apply one.
@@ -25,4 +25,7 @@ pub enum Error {
     /// The chat template refused the messages, for instance because of their roles or order.
     #[error("the chat template refused the conversation: {0}")]
     Conversation(String),
+    /// A JSON Schema cannot be enforced.
+    #[error("the schema cannot be enforced: {0}")]
+    Schema(String),
 }

@@ -1,9 +1,14 @@
-//! Text to tokens and back: tokenizers, chat templates and streamed output.
+//! Text to tokens and back: tokenizers, chat templates, grammars, and the reading of streamed answers.
 //!
 //! This crate is internal to Ternion, and its API may change in any release.
 
+mod answer;
+mod conversation;
 mod disguise;
 mod error;
+mod form;
+mod grammar;
+mod sandbox;
 mod spelling;
 mod stand_in;
 mod stop;
@@ -11,9 +16,13 @@ mod stream;
 mod template;
 mod tokenizer;
 
+pub use answer::{CallReader, ThinkingReader};
+pub use conversation::{Call, Conversation, Message, Tool};
 pub use error::{Error, Result};
+pub use form::{Form, Thinking};
+pub use grammar::{CallRules, Constraint, Grammars, Rules};
 pub use stand_in::STAND_IN_TEMPLATE;
 pub use stop::StopStrings;
 pub use stream::TextStream;
-pub use template::{ChatTemplate, Message};
+pub use template::ChatTemplate;
 pub use tokenizer::Tokenizer;

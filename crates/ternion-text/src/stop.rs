@@ -13,18 +13,18 @@ impl StopStrings {
         Self { stops, held: String::new() }
     }
 
-    /// The text that `piece` releases, and whether a stop string follows it.
-    pub fn push(&mut self, piece: &str) -> (String, bool) {
+    /// The text that `piece` releases, and the stop string that follows it, if one does.
+    pub fn push(&mut self, piece: &str) -> (String, Option<String>) {
         self.held += piece;
         // The one that ends first wins, so the result does not depend on how the text is cut into pieces.
         let found = self.stops.iter().filter_map(|stop| self.held.find(stop).map(|start| (start + stop.len(), start)));
-        if let Some((_, start)) = found.min() {
-            self.held.truncate(start);
-            return (self.finish(), true);
+        if let Some((end, start)) = found.min() {
+            let text = self.finish();
+            return (text[..start].into(), Some(text[start..end].into()));
         }
         let begins_stop = |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[at..]));
         let safe = self.held.char_indices().map(|(at, _)| at).find(begins_stop).unwrap_or(self.held.len());
-        (self.held.drain(..safe).collect(), false)
+        (self.held.drain(..safe).collect(), None)
     }
 
     /// The text still held back, which no stop string came of.

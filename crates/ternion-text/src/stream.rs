@@ -20,36 +20,45 @@ pub struct TextStream {
     window: Vec<u32>,
     /// The start of the window's text, which has been given out or is the prompt's.
     shown: String,
+    /// Special tokens that have text all the same.
+    spelled: Vec<u32>,
 }
 
 impl TextStream {
     /// A stream that continues `prompt`, whose own text is never given out. With an empty prompt, the pieces add up to
     /// [`Tokenizer::decode`] of the tokens pushed.
     pub fn new(prompt: &[u32]) -> Self {
-        Self { prompt: prompt.to_vec(), window: Vec::new(), shown: String::new() }
+        Self { prompt: prompt.to_vec(), window: Vec::new(), shown: String::new(), spelled: Vec::new() }
+    }
+
+    /// Spells these special tokens out, where it would pass over them.
+    #[must_use]
+    pub fn spelling(self, spelled: Vec<u32>) -> Self {
+        Self { spelled, ..self }
     }
 
     /// The text that `id` settles, which may be none.
     pub fn push(&mut self, tokenizer: &Tokenizer, id: u32) -> Result<String> {
-        let Some(token) = tokenizer.visible_token(id) else { return Ok(String::new()) };
+        let token = tokenizer.visible_token(id).or_else(|| self.spelled.contains(&id).then(String::new));
+        let Some(token) = token else { return Ok(String::new()) };
         if !self.prompt.is_empty() {
             self.window = context(tokenizer, &mem::take(&mut self.prompt));
-            self.shown = tokenizer.decode(&self.window)?;
+            self.shown = tokenizer.decode_with_special(&self.window)?;
         }
         self.window.push(id);
         // Byte fallback decodes a run of bytes as a whole: one bad byte turns the others into U+FFFD too.
         if fallback_byte(&token).is_some() {
             return Ok(String::new());
         }
-        let piece = self.unshown(settled(&tokenizer.decode(&self.window)?));
+        let piece = self.unshown(settled(&tokenizer.decode_with_special(&self.window)?));
         self.window.drain(..self.window.len().saturating_sub(CONTEXT));
-        self.shown = settled(&tokenizer.decode(&self.window)?).to_owned();
+        self.shown = settled(&tokenizer.decode_with_special(&self.window)?).to_owned();
         Ok(piece)
     }
 
     /// The text still held back. An unfinished character comes out as U+FFFD.
     pub fn finish(&mut self, tokenizer: &Tokenizer) -> Result<String> {
-        let piece = self.unshown(&tokenizer.decode(&self.window)?);
+        let piece = self.unshown(&tokenizer.decode_with_special(&self.window)?);
         *self = Self::new(&[]);
         Ok(piece)
     }

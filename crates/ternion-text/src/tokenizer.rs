@@ -10,6 +10,7 @@ use tokenizers::{
     PreTokenizer, PreTokenizerWrapper, Token, TokenizerImpl,
 };
 
+use crate::form::{CALL_MARKERS, THINKING_TAGS};
 use crate::{Error, Result};
 
 /// Turns text into token ids and back.
@@ -89,6 +90,12 @@ impl Tokenizer {
     pub(crate) fn added_tokens(&self) -> impl Iterator<Item = (&str, bool)> {
         let tokens = self.inner.get_added_vocabulary().get_added_tokens_decoder().values();
         tokens.map(|token| (token.content.as_str(), token.special))
+    }
+
+    /// The special tokens that mark thinking, and with `of_calls` those that mark calls too.
+    pub fn markers(&self, of_calls: bool) -> Vec<u32> {
+        let markers = THINKING_TAGS.as_flattened().iter().chain(CALL_MARKERS.iter().filter(|_| of_calls));
+        markers.filter(|marker| self.is_special(marker)).filter_map(|marker| self.token_id(marker)).collect()
     }
 
     /// The spelling of `id`, unless decoding skips it.

@@ -7,9 +7,10 @@ use ternion_engine::{Engine, Event, SequenceId};
 use ternion_service::{Ending, Transcript};
 use ternion_text::Tokenizer;
 
-use crate::{Error, Result};
+use crate::tool::Asides;
+use crate::{Error, Result, ToolCall};
 
-/// Why a generation ended. It displays as `stop` or `length`.
+/// Why a generation ended. It displays as `stop`, `length` or `tool_calls`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum FinishReason {
@@ -17,6 +18,8 @@ pub enum FinishReason {
     Stop,
     /// It reached the token limit, or the end of the context.
     Length,
+    /// The model called tools, and waits for their results.
+    ToolCalls,
 }
 
 impl FinishReason {
@@ -24,6 +27,7 @@ impl FinishReason {
         match ending {
             Ending::Stop => Self::Stop,
             Ending::Length => Self::Length,
+            Ending::Calls => Self::ToolCalls,
         }
     }
 }
@@ -33,6 +37,7 @@ impl fmt::Display for FinishReason {
         f.pad(match self {
             Self::Stop => "stop",
             Self::Length => "length",
+            Self::ToolCalls => "tool_calls",
         })
     }
 }
@@ -46,6 +51,7 @@ pub struct Generation<'a> {
     transcript: Transcript,
     prompt: Vec<u32>,
     tokens: Vec<u32>,
+    asides: Asides,
     finish_reason: Option<FinishReason>,
     failed: bool,
 }
@@ -59,8 +65,8 @@ impl<'a> Generation<'a> {
     ) -> Result<Self> {
         let prompt = request.prompt.clone();
         engine.submit(request).map_err(Error::engine)?;
-        let (events, tokens) = (VecDeque::new(), Vec::new());
-        Ok(Self { engine, tokenizer, events, transcript, prompt, tokens, finish_reason: None, failed: false })
+        let (events, tokens, asides) = Default::default();
+        Ok(Self { engine, tokenizer, events, transcript, prompt, tokens, asides, finish_reason: None, failed: false })
     }
 
     /// The prompt's token ids.
@@ -71,6 +77,16 @@ impl<'a> Generation<'a> {
     /// The ids generated so far, without the stop token.
     pub fn tokens(&self) -> &[u32] {
         &self.tokens
+    }
+
+    /// The thinking so far, if it is [kept out of the text](crate::Request::separate_reasoning).
+    pub fn reasoning(&self) -> &str {
+        &self.asides.reasoning
+    }
+
+    /// The calls so far. Each is there once it is whole.
+    pub fn tool_calls(&self) -> &[ToolCall] {
+        &self.asides.calls
     }
 
     /// Why it ended, once it has.
@@ -90,7 +106,7 @@ impl<'a> Generation<'a> {
         let piece = piece.map_err(Error::service)?;
         self.tokens.extend(piece.token);
         self.finish_reason = piece.ending.map(FinishReason::of);
-        Ok(piece.text)
+        Ok(self.asides.take_from(piece))
     }
 }
 

@@ -33,6 +33,7 @@ mod request;
 mod routing;
 mod score;
 mod shared;
+mod tool;
 
 pub use device::{BackendKind, Device, DeviceChoice};
 pub use download::Download;
@@ -45,3 +46,4 @@ pub use reply::Reply;
 pub use request::Request;
 pub use score::Score;
 pub use shared::SharedModel;
+pub use tool::{Tool, ToolCall, ToolChoice};

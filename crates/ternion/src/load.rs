@@ -159,7 +159,7 @@ impl ModelBuilder {
         }
         let backend = self.open_device()?;
         let mut checkpoint = self.open_checkpoint(&*backend)?;
-        checkpoint.text.chat_template = self.chat_template.clone().map(Ok).or(checkpoint.text.chat_template);
+        self.chat_template.iter().for_each(|source| checkpoint.text.replace_templates(source));
         let prompter = Prompter::open(&checkpoint.text, checkpoint.generation.clone()).map_err(Error::service)?;
         let blueprint = self.blueprint(&checkpoint.config, &*checkpoint.weights, &*backend, duty)?;
         Ok((Engine::load(backend, blueprint).map_err(Error::engine)?, prompter))

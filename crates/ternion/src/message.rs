@@ -1,5 +1,7 @@
 //! One turn of a conversation.
 
+use crate::ToolCall;
+
 /// Something that was said. It is always taken as text, even where it spells a special token.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Message(pub(crate) ternion_text::Message);
@@ -20,7 +22,26 @@ impl Message {
         Self::new("assistant", text.into())
     }
 
+    /// What a tool gave for the call with this id.
+    pub fn tool_result(call_id: impl Into<String>, text: impl Into<String>) -> Self {
+        Self(ternion_text::Message::result(call_id, text))
+    }
+
+    /// With the calls that the model made in this turn.
+    #[must_use]
+    pub fn with_tool_calls(mut self, calls: &[ToolCall]) -> Self {
+        self.0.calls = calls.iter().map(ToolCall::to_internal).collect();
+        self
+    }
+
+    /// With what the model thought before this turn. Its template decides whether it sees that again.
+    #[must_use]
+    pub fn with_reasoning(mut self, text: impl Into<String>) -> Self {
+        self.0.reasoning = text.into();
+        self
+    }
+
     fn new(role: &str, content: String) -> Self {
-        Self(ternion_text::Message { role: role.into(), content })
+        Self(ternion_text::Message::new(role, content))
     }
 }

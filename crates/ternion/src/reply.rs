@@ -5,16 +5,24 @@ use std::task::{Context, Poll};
 
 use futures_util::{Stream, StreamExt};
 
-use crate::{Error, FinishReason, Result};
+use crate::tool::Asides;
+use crate::{Error, FinishReason, Result, ToolCall};
 
 /// The text of a request to a [`crate::SharedModel`], in the same pieces as a [`crate::Generation`]'s. It is a
 /// `futures` [`Stream`] that works on any async runtime, and [`Self::blocking`] needs none.
 ///
 /// The model does not wait for it to be read. Dropping it cancels the request.
 #[must_use = "dropping a reply cancels its request"]
-pub struct Reply(pub(crate) ternion_service::Reply);
+pub struct Reply {
+    inner: ternion_service::Reply,
+    asides: Asides,
+}
 
 impl Reply {
+    pub(crate) fn new(inner: ternion_service::Reply) -> Self {
+        Self { inner, asides: Asides::default() }
+    }
+
     /// Waits for the next piece, or gives `None` after the last.
     pub async fn next(&mut self) -> Option<Result<String>> {
         StreamExt::next(self).await
@@ -27,22 +35,32 @@ impl Reply {
 
     /// The prompt's token ids.
     pub fn prompt_tokens(&self) -> &[u32] {
-        &self.0.prompt
+        &self.inner.prompt
     }
 
     /// How many of those did not have to be computed again. It is zero until the first piece has been read.
     pub fn cached_tokens(&self) -> usize {
-        self.0.cached
+        self.inner.cached
     }
 
     /// The ids of the pieces read so far, without the stop token.
     pub fn tokens(&self) -> &[u32] {
-        &self.0.tokens
+        &self.inner.tokens
+    }
+
+    /// The thinking in the pieces read so far, if it is [kept out of the text](crate::Request::separate_reasoning).
+    pub fn reasoning(&self) -> &str {
+        &self.asides.reasoning
+    }
+
+    /// The calls in the pieces read so far.
+    pub fn tool_calls(&self) -> &[ToolCall] {
+        &self.asides.calls
     }
 
     /// Why it ended, once the last piece has been read.
     pub fn finish_reason(&self) -> Option<FinishReason> {
-        self.0.ending.map(FinishReason::of)
+        self.inner.ending.map(FinishReason::of)
     }
 }
 
@@ -50,6 +68,6 @@ impl Stream for Reply {
     type Item = Result<String>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.0.poll_next_unpin(context).map_ok(|piece| piece.text).map_err(Error::service)
+        self.inner.poll_next_unpin(context).map_ok(|piece| self.asides.take_from(piece)).map_err(Error::service)
     }
 }

@@ -2,7 +2,8 @@
 
 use ternion_service::{Prompt, Prompter, Sampling};
 
-use crate::{Error, Message, Result};
+use crate::tool::parse_schema;
+use crate::{Error, Message, Result, Tool, ToolChoice};
 
 /// A prompt and its settings. A setting that is left out comes from the checkpoint. If that is greedy, setting
 /// top-k, top-p or min-p samples at a temperature of 1.
@@ -14,6 +15,8 @@ use crate::{Error, Message, Result};
 pub struct Request {
     pub(crate) inner: ternion_service::Request,
     system: Option<String>,
+    tools: Vec<Tool>,
+    thinking: Option<bool>,
 }
 
 impl Request {
@@ -24,7 +27,7 @@ impl Request {
 
     /// The messages so far, to be answered through the model's chat template.
     pub fn conversation(messages: impl IntoIterator<Item = Message>) -> Self {
-        Self::new(Prompt::Chat(messages.into_iter().map(|message| message.0).collect()))
+        Self::new(Prompt::Chat(messages.into_iter().map(|message| message.0).collect::<Vec<_>>().into()))
     }
 
     /// Text to be continued, with no chat template.
@@ -33,7 +36,7 @@ impl Request {
     }
 
     fn new(prompt: Prompt) -> Self {
-        Self { inner: ternion_service::Request::new(prompt), system: None }
+        Self { inner: ternion_service::Request::new(prompt), system: None, tools: Vec::new(), thinking: None }
     }
 
     /// A system message before the others.
@@ -50,6 +53,49 @@ impl Request {
     /// Adds a string that ends the text, and is left out of it. There may be 64, of up to 256 bytes each.
     pub fn stop(mut self, text: impl Into<String>) -> Self {
         self.inner.stop.push(text.into());
+        self
+    }
+
+    /// Adds a tool that the model may call. The calls are then kept out of the text, and so is the thinking.
+    pub fn tool(mut self, tool: Tool) -> Self {
+        self.tools.push(tool);
+        self
+    }
+
+    /// Whether the model must call a tool. By default it decides.
+    pub fn tool_choice(mut self, choice: ToolChoice) -> Self {
+        self.inner.tool_choice = choice.into_internal();
+        self
+    }
+
+    /// Whether an answer may have several calls, as it may by default.
+    pub fn parallel_tool_calls(mut self, allowed: bool) -> Self {
+        self.inner.parallel_calls = allowed;
+        self
+    }
+
+    /// Holds the text to a JSON Schema, which is given as JSON. Any thinking is kept out of the text.
+    ///
+    /// ```
+    /// # std::env::set_current_dir("../..")?;
+    /// let request = ternion::Request::chat("Name an animal.").json_schema(r#"{"enum": ["fox", "owl"]}"#)?;
+    /// let answer: String = ternion::Model::load("models/story-bitnet")?.generate(&request)?.collect::<Result<_, _>>()?;
+    /// assert!([r#""fox""#, r#""owl""#].contains(&answer.trim()));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn json_schema(mut self, schema: &str) -> Result<Self> {
+        self.inner.schema = Some(parse_schema(schema)?);
+        Ok(self)
+    }
+
+    /// Switches a reasoning model's thinking on or off. By default its template decides.
+    pub fn thinking(self, is_on: bool) -> Self {
+        Self { thinking: Some(is_on), ..self }
+    }
+
+    /// Keeps the thinking out of the text, for the answer's `reasoning` to give.
+    pub fn separate_reasoning(mut self) -> Self {
+        self.inner.separates_reasoning = true;
         self
     }
 
@@ -108,19 +154,23 @@ impl Request {
     /// The request as the model of `prompter` is to see it.
     pub(crate) fn resolve(&self, prompter: &Prompter) -> Result<ternion_service::Request> {
         let mut request = self.inner.clone();
-        match (&mut request.prompt, &self.system) {
-            (Prompt::Chat(messages), Some(system)) if prompter.has_template() => {
-                messages.insert(0, Message::system(system).0);
+        let needs_template = self.system.is_some() || !self.tools.is_empty();
+        match &mut request.prompt {
+            Prompt::Chat(conversation) if prompter.has_template() => {
+                conversation.messages.splice(..0, self.system.iter().map(|text| Message::system(text).0));
+                conversation.tools = self.tools.iter().map(|tool| tool.0.clone()).collect();
+                conversation.thinking = self.thinking;
             }
-            (_, Some(_)) => {
-                let problem = "a system message needs a chat template: a raw prompt or a base model has none";
+            _ if needs_template => {
+                let what = if self.system.is_some() { "a system message" } else { "a tool" };
+                let problem = format!("{what} needs a chat template: a raw prompt or a base model has none");
                 return Err(Error::invalid(problem));
             }
-            (Prompt::Chat(messages), None) if messages.len() == 1 && !prompter.has_template() => {
+            Prompt::Chat(conversation) if conversation.messages.len() == 1 => {
                 tracing::warn!("this model has no chat template, so it continues the prompt as raw text");
-                request.prompt = Prompt::Text(messages.remove(0).content);
+                request.prompt = Prompt::Text(conversation.messages.remove(0).content);
             }
-            (_, None) => {}
+            Prompt::Chat(_) | Prompt::Text(_) | Prompt::Tokens(_) => {}
         }
         Ok(request)
     }

@@ -56,6 +56,6 @@ impl SharedModel {
     /// the queue is full.
     pub fn generate(&self, request: &Request) -> Result<Reply> {
         let request = request.resolve(self.service.prompter())?;
-        Ok(Reply(self.service.admit(&[request], 1).map_err(Error::service)?.queue().remove(0)))
+        Ok(Reply::new(self.service.admit(&[request], 1).map_err(Error::service)?.queue().remove(0)))
     }
 }

@@ -66,9 +66,11 @@ fn each_home_of_the_template_comes_before_the_last() {
     for (value, expected) in [(json!("plain"), "plain"), (list, "list"), (object, "object")] {
         folder.json("tokenizer_config.json", json!({"chat_template": value}));
         assert_eq!(template().unwrap(), expected);
+        assert_eq!(folder.open().unwrap().text.tool_template.as_deref(), (expected != "plain").then_some("tools"));
     }
     folder.write("chat_template.jinja", "\u{feff}file");
     assert_eq!(template().unwrap(), "file");
+    assert_eq!(folder.open().unwrap().text.tool_template, None);
     folder.write("chat_template.jinja", "\r\n");
     assert_eq!(template(), None);
 }

@@ -15,7 +15,7 @@ use crate::{ApiError, Result};
 /// By default anyone who can reach the socket may call, but no page of another origin.
 #[derive(Clone, Default)]
 pub struct Access {
-    /// The bearer token that every route needs, but for `/health` and the chat page's files.
+    /// The key that every route needs, but for `/health` and the chat page's files.
     pub api_key: Option<String>,
     /// Such as `https://example.org`, or `*` for all.
     pub origins: Vec<String>,
@@ -34,9 +34,9 @@ impl Access {
         let (headers, path) = (request.headers(), request.uri().path());
         // The chat page has to load before it can ask for the key.
         if let Some(key) = self.api_key.as_ref().filter(|_| path != "/health" && !page::has_file(path))
-            && !bool::from(bearer_token(headers).as_bytes().ct_eq(key.as_bytes()))
+            && !keys(headers).into_iter().any(|given| given.as_bytes().ct_eq(key.as_bytes()).into())
         {
-            let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`";
+            let message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or `x-api-key`";
             return Err(ApiError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message));
         }
         // Any page can post a form or plain text anywhere. Only for JSON does its browser ask first.
@@ -60,7 +60,9 @@ fn text(headers: &HeaderMap, name: header::HeaderName) -> &str {
     headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
 }
 
-fn bearer_token(headers: &HeaderMap) -> &str {
+/// As OpenAI's clients send one, and as Anthropic's do.
+fn keys(headers: &HeaderMap) -> [&str; 2] {
     let parts = text(headers, header::AUTHORIZATION).split_once(' ');
-    parts.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map_or("", |(_, token)| token.trim())
+    let bearer = parts.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map_or("", |(_, token)| token);
+    [bearer.trim(), text(headers, header::HeaderName::from_static("x-api-key"))]
 }

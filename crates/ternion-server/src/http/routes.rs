@@ -7,21 +7,26 @@ use std::time::{Duration, Instant};
 use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::{StatusCode, header};
-use axum::middleware::{Next, from_fn_with_state};
+use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use futures_util::{StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use serde_json::{Value, json};
 
 use super::access::{self, Access};
 use super::body::{refuse, with_json};
 use super::page;
+use crate::anthropic::{self, Messages};
+use crate::blocks::{Blocks, Narrator};
+use crate::responses::Responses;
 use crate::{Api, ApiError, Result, Route, metrics};
 
-/// A stream that has no token for this long gets a comment, so that nothing on the way gives up on it.
+/// A stream that has no token for this long gets a comment or a ping, so that nothing on the way gives up on it.
 const KEEP_ALIVE: Duration = Duration::from_secs(2);
+
+const RESPONSES: &str = "/v1/responses";
 
 type Model = State<Arc<Api>>;
 
@@ -30,6 +35,15 @@ pub fn router(api: Arc<Api>, access: Access) -> Router {
     let mut router = Router::new()
         .route(Route::Chat.path(), post(|api, body| generate(Route::Chat, api, body)))
         .route(Route::Completion.path(), post(|api, body| generate(Route::Completion, api, body)))
+        .route(RESPONSES, post(|api, body| narrate::<Responses>(api, body, KeepAlive::new())))
+        .route(
+            anthropic::PATH,
+            post(|api, body| narrate::<Messages>(api, body, KeepAlive::new().event(named(anthropic::ping())))),
+        )
+        .route(
+            "/v1/messages/count_tokens",
+            post(async |api: Model, body| with_json(body, move |it| api.count_tokens(it).map(Json)).await),
+        )
         .route("/v1/models", get(async |api: Model| Json(json!({"object": "list", "data": [api.model()]}))))
         .route("/v1/models/{*name}", get(async |api: Model| Json(api.model())))
         .route("/tokenize", post(async |api: Model, body| with_json(body, move |it| api.tokenize(it).map(Json)).await))
@@ -42,7 +56,8 @@ pub fn router(api: Arc<Api>, access: Access) -> Router {
         .merge(page::router())
         .fallback(unknown_route)
         .method_not_allowed_fallback(wrong_method)
-        .layer(from_fn_with_state(Arc::new(access), access::guard));
+        .layer(from_fn_with_state(Arc::new(access), access::guard))
+        .layer(from_fn(reword_errors));
     // A browser's question comes without the key, so it is answered outside the guard.
     if let Some(layer) = cross_origin {
         router = router.layer(layer);
@@ -57,9 +72,37 @@ async fn generate(route: Route, api: Model, body: Body) -> Result<Response> {
         return Ok(([(header::CONTENT_TYPE, "application/json")], answer.whole().await?).into_response());
     }
     let data = answer.chunks().chain(stream::iter(["[DONE]".into()]));
-    let events = Sse::new(data.map(|data| Ok::<_, Infallible>(Event::default().data(data))));
+    Ok(event_stream(data.map(|data| Event::default().data(data)), KeepAlive::new()))
+}
+
+async fn narrate<N: Narrator>(api: Model, body: Body, keep_alive: KeepAlive) -> Result<Response> {
+    let arrived = Instant::now();
+    let blocks = with_json(body, move |body| Blocks::<N>::submit(&api, body, arrived)).await?;
+    if !blocks.is_streamed {
+        return Ok(Json(blocks.whole().await?).into_response());
+    }
+    Ok(event_stream(blocks.events().map(named), keep_alive))
+}
+
+fn named(event: Value) -> Event {
+    Event::default().event(event["type"].as_str().unwrap_or_default()).data(event.to_string())
+}
+
+fn event_stream(events: impl Stream<Item = Event> + Send + 'static, keep_alive: KeepAlive) -> Response {
+    let events = Sse::new(events.map(Ok::<_, Infallible>)).keep_alive(keep_alive.interval(KEEP_ALIVE));
     // The header keeps nginx from buffering the stream.
-    Ok(([("x-accel-buffering", "no")], events.keep_alive(KeepAlive::new().interval(KEEP_ALIVE))).into_response())
+    ([("x-accel-buffering", "no")], events).into_response()
+}
+
+/// Gives the errors of Anthropic's routes its shape, wherever they arose.
+async fn reword_errors(request: Request, next: Next) -> Response {
+    let is_anthropic = request.uri().path().starts_with(anthropic::PATH);
+    let mut response = next.run(request).await;
+    if let Some(error) = response.extensions_mut().remove::<ApiError>().filter(|_| is_anthropic) {
+        response.headers_mut().remove(header::CONTENT_LENGTH);
+        *response.body_mut() = error.anthropic_body().to_string().into();
+    }
+    response
 }
 
 async fn health(api: Model) -> Result<Json<Value>> {
@@ -72,7 +115,7 @@ async fn report(api: Model) -> impl IntoResponse {
 }
 
 async fn unknown_route(request: Request) -> ApiError {
-    let known = Route::ALL.map(Route::path).join(" or ");
+    let known = [Route::Chat.path(), Route::Completion.path(), RESPONSES, anthropic::PATH].join(" or ");
     let message = format!("there is no route {}; try {known}", request.uri().path());
     refuse(request.into_body(), ApiError::new(StatusCode::NOT_FOUND, "unknown_url", message))
 }

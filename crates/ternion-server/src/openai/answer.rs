@@ -1,22 +1,20 @@
 //! The response to a request for text: whole, or in chunks.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Instant;
 
 use futures_util::stream::{self, SelectAll};
 use futures_util::{Stream, StreamExt, TryStreamExt};
-use ternion_service::{Ending, Reply};
+use ternion_service::{Ending, Reply, unique_id};
 use tokio::task::spawn_blocking;
 
+use super::Route;
 use super::choice::{Choice, Delta};
 use super::logprobs::Table;
 use super::request::Order;
-use super::response::{self, Content, Response, Usage};
-use super::{Api, Route, unix_seconds};
-use crate::{ApiError, Result};
-
-const ROLE: &str = "assistant";
+use super::response::{self, Content, Response, Said, Usage};
+use crate::api::unix_seconds;
+use crate::{Api, ApiError, Result};
 
 /// A request that is being worked on. Dropping it cancels the work.
 pub struct Answer {
@@ -34,12 +32,11 @@ pub struct Answer {
 impl Answer {
     pub(super) fn new(api: &Arc<Api>, route: Route, order: Order, replies: Vec<Reply>, arrived: Instant) -> Self {
         let choice = |(index, reply)| Choice::new(api, &order, index, reply, arrived);
-        let (prefix, random) = (if route == Route::Chat { "chatcmpl" } else { "cmpl" }, RandomState::new());
         Self {
             choices: replies.into_iter().enumerate().map(choice).collect(),
             api: api.clone(),
             route,
-            id: format!("{prefix}-{:016x}{:016x}", random.hash_one(0), random.hash_one(1)),
+            id: unique_id(if route == Route::Chat { "chatcmpl-" } else { "cmpl-" }),
             created: unix_seconds(),
             stream: order.stream,
             include_usage: order.include_usage,
@@ -58,7 +55,7 @@ impl Answer {
         // Log-probabilities can take long to write.
         let write = move || {
             let choices = choices.iter().map(|choice| match self.route {
-                Route::Chat => self.choice(choice, Content::Message { role: ROLE, content: &choice.text }),
+                Route::Chat => self.choice(choice, Content::Message(Said::whole(choice))),
                 Route::Completion => self.choice(choice, Content::Text(&choice.text)),
             });
             self.json("chat.completion", &choices.collect::<Vec<_>>(), Some(Some(self.usage)))
@@ -83,12 +80,13 @@ impl Answer {
     fn chunks_of(&mut self, delta: &Delta) -> [Option<String>; 2] {
         self.usage += delta.usage;
         let opening = Delta { index: delta.index, ..Delta::default() };
-        let role = Content::Delta { role: Some(ROLE), content: Some("") };
+        let role = Content::Delta(Said::opening());
         let news = match self.route {
-            Route::Chat => Content::Delta { role: None, content: Some(&*delta.text).filter(|text| !text.is_empty()) },
+            Route::Chat => Content::Delta(Said::news(delta)),
             Route::Completion => Content::Text(&delta.text),
         };
-        let has_news = !delta.text.is_empty() || !delta.logprobs.is_empty() || delta.ending.is_some();
+        let says_more = !(delta.text.is_empty() && delta.reasoning.is_empty() && delta.calls.is_empty());
+        let has_news = says_more || !delta.logprobs.is_empty() || delta.ending.is_some();
         [(delta.is_first && self.route == Route::Chat, &opening, role), (has_news, delta, news)]
             .map(|(is_sent, delta, content)| is_sent.then(|| self.chunk(&[self.choice(delta, content)], None)))
     }
@@ -112,7 +110,11 @@ impl Answer {
         response::Choice {
             index: delta.index,
             content,
-            finish_reason: delta.ending.map(|ending| if ending == Ending::Stop { "stop" } else { "length" }),
+            finish_reason: delta.ending.map(|ending| match ending {
+                Ending::Stop => "stop",
+                Ending::Length => "length",
+                Ending::Calls => "tool_calls",
+            }),
             logprobs: self.has_logprobs.then_some(Table {
                 api: &self.api,
                 route: self.route,

@@ -1,6 +1,6 @@
 //! One choice of a response, as a stream of what is added to it. Streamed and whole responses are both made of these.
 
-use std::mem::{replace, take};
+use std::mem::take;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -8,19 +8,24 @@ use std::time::Instant;
 
 use futures_util::{Stream, StreamExt};
 use ternion_service::{Ending, Piece, Prompt, Reply};
+use ternion_text::Call;
 
-use super::Api;
 use super::logprobs::Entry;
 use super::request::Order;
 use super::response::Usage;
-use crate::Result;
+use crate::error::Names;
+use crate::metrics::Pace;
+use crate::{Api, ApiError, Result};
 
 /// An addition to a choice.
 #[derive(Default)]
 pub struct Delta {
     pub index: usize,
     pub is_first: bool,
+    pub reasoning: String,
     pub text: String,
+    /// Each with its index among the choice's.
+    pub calls: Vec<(usize, Call)>,
     pub logprobs: Vec<Entry>,
     pub ending: Option<Ending>,
     /// Zero until the end.
@@ -29,7 +34,9 @@ pub struct Delta {
 
 impl Delta {
     pub fn append(&mut self, next: Self) {
+        self.reasoning += &next.reasoning;
         self.text += &next.text;
+        self.calls.extend(next.calls);
         self.logprobs.extend(next.logprobs);
         self.ending = next.ending;
     }
@@ -48,8 +55,10 @@ pub struct Choice {
     /// Characters so far.
     offset: usize,
     is_first: bool,
-    /// When the last token came, or the request.
-    last: Instant,
+    calls: usize,
+    reasoning_tokens: usize,
+    names: Names,
+    pace: Pace,
 }
 
 impl Choice {
@@ -65,21 +74,24 @@ impl Choice {
             scores_prompt: request.score_prompt,
             offset: 0,
             is_first: true,
-            last: arrived,
+            calls: 0,
+            reasoning_tokens: 0,
+            names: order.names,
+            pace: Pace::since(arrived),
         }
     }
 
     fn delta(&mut self, piece: Piece) -> Result<Delta> {
         let mut delta = Delta { index: self.index, is_first: take(&mut self.is_first), ..self.echo()? };
-        if delta.is_first || piece.token.is_some() {
-            let latency = if delta.is_first { &self.api.metrics.first_token } else { &self.api.metrics.next_token };
-            latency.observe((piece.time - replace(&mut self.last, piece.time)).as_secs_f64());
-        }
+        self.pace.note(&self.api.metrics, &piece);
         if self.echo_only {
             delta.ending = piece.ending.and(Some(Ending::Length));
         } else {
             delta.text += &piece.text;
-            delta.ending = piece.ending;
+            (delta.reasoning, delta.ending) = (piece.reasoning, piece.ending);
+            delta.calls = (self.calls..).zip(piece.calls).collect();
+            self.calls += delta.calls.len();
+            self.reasoning_tokens += usize::from(piece.is_thought && piece.token.is_some());
             if let (Some(token), logprobs @ Some(_)) = (piece.token, piece.logprobs) {
                 let entry = Entry { token, logprobs, offset: self.offset };
                 self.offset += entry.characters(&self.api);
@@ -89,8 +101,8 @@ impl Choice {
         if delta.ending.is_some() {
             let (prompt, cached) =
                 if self.counts_prompt { (self.reply.prompt.len(), self.reply.cached) } else { (0, 0) };
-            delta.usage =
-                Usage { prompt, cached, completion: if self.echo_only { 0 } else { self.reply.tokens.len() } };
+            let completion = if self.echo_only { 0 } else { self.reply.tokens.len() };
+            delta.usage = Usage { prompt, cached, completion, reasoning: self.reasoning_tokens };
         }
         Ok(delta)
     }
@@ -112,6 +124,7 @@ impl Stream for Choice {
     type Item = Result<Delta>;
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        self.reply.poll_next_unpin(context).map(|piece| piece.map(|piece| self.delta(piece?)))
+        let (names, piece) = (self.names, self.reply.poll_next_unpin(context));
+        piece.map_err(|error| ApiError::of_service(error, names)).map(|piece| piece.map(|piece| self.delta(piece?)))
     }
 }

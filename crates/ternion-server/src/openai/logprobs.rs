@@ -6,8 +6,8 @@ use serde::ser::SerializeMap;
 use serde::{Serialize, Serializer};
 use ternion_engine::Logprobs;
 
-use super::{Api, Route};
-use crate::Result;
+use super::Route;
+use crate::{Api, Result};
 
 /// Stands for a probability of zero, whose log JSON cannot hold.
 const IMPOSSIBLE: f32 = -9999.0;

@@ -1,51 +1,38 @@
 //! Reads `messages` and `prompt`.
 
 use serde_json::Value;
-use ternion_service::Prompt;
-use ternion_text::Message;
+use ternion_service::{Prompt, Request};
+use ternion_text::{Conversation, Message};
 
-use super::unsupported;
 use crate::Result;
-use crate::fields::Field;
+use crate::read::tools::{self, Offer};
+use crate::read::{Field, Fields, History, settings, unsupported};
 
-pub fn conversation(messages: Field) -> Result<Prompt> {
-    messages.list(message).map(Prompt::Chat)
+/// A request with everything in `body` that goes into the prompt, and the choice among its tools.
+pub fn chat(body: &mut Fields) -> Result<Request> {
+    let mut history = History::default();
+    history.messages = body.require("messages")?.list(|it| message(it.object()?, &mut history))?;
+    let Offer { tools, choice, is_parallel } = Offer::of_openai(body)?;
+    let mut conversation = Conversation { tools, ..history.finish()?.into() };
+    settings::apply_effort(&mut conversation, body.take("reasoning_effort"))?;
+    settings::apply_variables(&mut conversation, body)?;
+    let request = Request::new(Prompt::Chat(conversation));
+    Ok(Request { tool_choice: choice, parallel_calls: is_parallel, separates_reasoning: true, ..request })
 }
 
-fn message(message: Field) -> Result<Message> {
-    let mut message = message.object()?;
-    let role = message.require("role")?;
-    let role = match role.value.as_str() {
-        Some(known @ ("system" | "user" | "assistant")) => known,
-        Some("developer") => "system",
-        Some("tool" | "function") => return Err(unsupported::refusal(&role, "tool calls are not supported")),
-        Some(_) | None => return Err(role.refuse("expected system, developer, user or assistant")),
-    };
+fn message(mut message: Fields, history: &mut History) -> Result<Message> {
+    let role = history.role(&mut message, &["system", "developer", "user", "assistant", "tool"])?;
     unsupported::refuse_any(&mut message, unsupported::IN_MESSAGE)?;
-    let content = match role {
-        "assistant" => message.get("content", content)?.unwrap_or_default(),
-        _ => content(message.require("content")?)?,
-    };
-    Ok(Message { role: role.into(), content })
-}
-
-fn content(content: Field) -> Result<String> {
-    match content.value {
-        Value::String(text) => Ok(text),
-        Value::Array(_) => Ok(content.list(part)?.join("\n")),
-        Value::Null | Value::Bool(_) | Value::Number(_) | Value::Object(_) => {
-            Err(content.expected("a string or a list of text parts"))
-        }
-    }
-}
-
-fn part(part: Field) -> Result<String> {
-    let mut part = part.object()?;
-    let kind = part.require("type")?;
-    if kind.value != "text" {
-        return Err(unsupported::refusal(&kind, "only parts of type `text` are supported: no images, audio or files"));
-    }
-    part.require("text")?.string()
+    let content = if role == "assistant" { message.take("content") } else { Some(message.require("content")?) };
+    let reasoning = message.take("reasoning_content").or_else(|| message.take("reasoning"));
+    let calls = message.get("tool_calls", |calls| calls.list(|call| tools::past_call(call.object()?, "id")))?;
+    Ok(Message {
+        role: role.into(),
+        content: content.map(|content| history.text(content)).transpose()?.unwrap_or_default(),
+        reasoning: reasoning.map(Field::string).transpose()?.unwrap_or_default(),
+        calls: calls.unwrap_or_default(),
+        call_id: message.get("tool_call_id", Field::string)?.unwrap_or_default(),
+    })
 }
 
 /// A text, a list of token ids, or a list of either.

@@ -1,11 +1,12 @@
 //! Reads the body of a request for text.
 
 use ternion_engine::Logprobs;
-use ternion_service::{Request, Sampling};
+use ternion_service::{Prompt, Request};
 
-use super::{Defaults, Route, prompts, unsupported};
-use crate::fields::{Field, Fields};
-use crate::{ApiError, Result};
+use super::{Route, prompts};
+use crate::error::Names;
+use crate::read::{Field, Fields, settings, unsupported};
+use crate::{ApiError, Defaults, Result};
 
 /// The most choices in a response, over all of its prompts.
 const MAX_CHOICES: u32 = 128;
@@ -18,7 +19,8 @@ const DEFAULT_COMPLETION_TOKENS: usize = 16;
 pub struct Order {
     /// One for each prompt.
     pub requests: Vec<Request>,
-    /// For each of those.
+    pub names: Names,
+    /// The answers to each prompt.
     pub choices: usize,
     pub stream: bool,
     pub include_usage: bool,
@@ -29,9 +31,6 @@ pub struct Order {
 
 impl Order {
     pub fn read(route: Route, mut body: Fields, defaults: &Defaults, vocabulary: usize) -> Result<Self> {
-        if body.peek("tool_choice") == "none" {
-            body.take("tools");
-        }
         unsupported::refuse_any(&mut body, unsupported::IN_REQUEST)?;
         let top = |field: Field| field.count(0..=Logprobs::MAX_TOP as u32);
         let (prompts, echo, logprobs, default_tokens) = match route {
@@ -41,28 +40,33 @@ impl Order {
                 if top > 0 && !wanted {
                     return Err(ApiError::field("top_logprobs", "this needs `logprobs` to be true"));
                 }
-                (vec![prompts::conversation(body.require("messages")?)?], false, wanted.then_some(top), None)
+                (vec![prompts::chat(&mut body)?], false, wanted.then_some(top), None)
             }
             Route::Completion => {
                 unsupported::refuse_any(&mut body, unsupported::IN_COMPLETION)?;
                 let prompts = prompts::prompts(body.require("prompt")?, vocabulary)?;
                 let logprobs = body.take("logprobs").filter(|field| field.value != false).map(top).transpose()?;
-                (prompts, body.flag("echo")?, logprobs, Some(DEFAULT_COMPLETION_TOKENS))
+                (
+                    prompts.into_iter().map(Request::new).collect(),
+                    body.flag("echo")?,
+                    logprobs,
+                    Some(DEFAULT_COMPLETION_TOKENS),
+                )
             }
         };
         let choices = choices(&mut body, prompts.len())?;
         let length = |field: Field| field.count(u32::from(!echo)..=u32::MAX);
         let max_tokens = body.get("max_completion_tokens", length)?.or(body.get("max_tokens", length)?);
         let max_tokens = max_tokens.or(defaults.max_tokens).or(default_tokens);
-        let sampling = sampling(&mut body)?.or(&defaults.sampling);
-        let stop =
-            |field: Field| if field.value.is_array() { field.list(Field::string) } else { Ok(vec![field.string()?]) };
-        // A form whose field was left blank sends an empty string.
-        let stop: Vec<_> = body.get("stop", stop)?.into_iter().flatten().filter(|stop| !stop.is_empty()).collect();
+        let sampling = settings::sampling(&mut body)?.or(&defaults.sampling);
+        let stop = body.get("stop", settings::stops)?.unwrap_or_default();
+        let schema = body.get("response_format", settings::schema)?.flatten();
+        if schema.is_some() && prompts.len() > 1 {
+            return Err(ApiError::field("response_format", "a format needs a single prompt"));
+        }
         let stop_tokens = body.get("stop_token_ids", |field| stop_tokens(field, vocabulary))?.unwrap_or_default();
         let ignore_eos = body.flag("ignore_eos")?;
-        let request = |prompt| Request {
-            prompt,
+        let request = |prompted| Request {
             max_tokens: max_tokens.map(|tokens| tokens.max(1)),
             sampling: sampling.clone(),
             stop: stop.clone(),
@@ -70,10 +74,14 @@ impl Order {
             ignore_eos,
             logprobs,
             score_prompt: echo && logprobs.is_some(),
+            schema: schema.clone(),
+            ..prompted
         };
         // Each prompt gets a copy of the settings, so they are held to their limits first.
-        request(ternion_service::Prompt::Tokens(Vec::new())).check()?;
+        let trial = request(Request::new(Prompt::Tokens(Vec::new())));
+        trial.check()?;
         Ok(Self {
+            names: route.names().of(&trial),
             requests: prompts.into_iter().map(request).collect(),
             choices,
             stream: body.flag("stream")?,
@@ -121,30 +129,4 @@ fn stop_tokens(list: Field, vocabulary: usize) -> Result<Vec<u32>> {
         return Err(list.refuse(format!("the limit is {MOST} tokens")));
     }
     list.tokens(vocabulary)
-}
-
-/// The service holds these to their ranges. Only the temperature has a narrower one in this protocol.
-fn sampling(body: &mut Fields) -> Result<Sampling> {
-    let temperature = |field: Field| match field.value.as_f64() {
-        Some(0.0..=2.0) => field.number(),
-        Some(_) | None => Err(field.expected("a number from 0 to 2")),
-    };
-    // vLLM's clients switch top-k off with -1, and OpenAI's seeds are signed.
-    let top_k = |field: Field| Ok(field.integer(-1..=u32::MAX.into())?.max(0) as u32);
-    let seed = |field: Field| Ok(field.integer(i64::MIN.into()..=u64::MAX.into())? as u64);
-    Ok(Sampling {
-        temperature: body.get("temperature", temperature)?,
-        top_k: body.get("top_k", top_k)?,
-        top_p: body.get("top_p", Field::number)?,
-        min_p: body.get("min_p", Field::number)?,
-        seed: body.get("seed", seed)?,
-        repetition_penalty: body.get("repetition_penalty", Field::number)?,
-        frequency_penalty: body.get("frequency_penalty", Field::number)?,
-        presence_penalty: body.get("presence_penalty", Field::number)?,
-        logit_bias: body.get("logit_bias", |field| field.object()?.into_entries().map(bias).collect())?,
-    })
-}
-
-fn bias((token, bias): (String, Field)) -> Result<(u32, f32)> {
-    Ok((token.parse().map_err(|_| bias.refuse("each key must be a token id"))?, bias.number()?))
 }

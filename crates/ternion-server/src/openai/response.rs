@@ -3,8 +3,10 @@
 use std::ops::AddAssign;
 
 use serde::{Serialize, Serializer};
-use serde_json::json;
+use serde_json::{Value, json};
+use ternion_text::Call;
 
+use super::choice::Delta;
 use super::logprobs::Table;
 
 #[derive(Serialize)]
@@ -32,16 +34,51 @@ pub struct Choice<'a> {
 #[serde(rename_all = "lowercase")]
 pub enum Content<'a> {
     Text(&'a str),
-    Message {
-        role: &'static str,
-        content: &'a str,
-    },
-    Delta {
-        #[serde(skip_serializing_if = "Option::is_none")]
-        role: Option<&'static str>,
-        #[serde(skip_serializing_if = "Option::is_none")]
-        content: Option<&'a str>,
-    },
+    Message(Said<'a>),
+    Delta(Said<'a>),
+}
+
+/// A chat's message, or what a chunk adds to it.
+#[derive(Default, Serialize)]
+pub struct Said<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub role: Option<&'static str>,
+    /// A message that is only calls has a null.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub content: Option<Option<&'a str>>,
+    #[serde(skip_serializing_if = "str::is_empty")]
+    pub reasoning_content: &'a str,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tool_calls: Vec<Value>,
+}
+
+impl<'a> Said<'a> {
+    const ROLE: Option<&'static str> = Some("assistant");
+
+    pub fn opening() -> Self {
+        Self { role: Self::ROLE, content: Some(Some("")), ..Self::default() }
+    }
+
+    pub fn whole(all: &'a Delta) -> Self {
+        let content = Some((!all.text.is_empty() || all.calls.is_empty()).then_some(&*all.text));
+        let tool_calls = all.calls.iter().map(|(_, it)| call(it)).collect();
+        Self { role: Self::ROLE, content, reasoning_content: &all.reasoning, tool_calls }
+    }
+
+    pub fn news(delta: &'a Delta) -> Self {
+        let indexed = |(index, it): &(usize, Call)| {
+            let mut json = call(it);
+            json["index"] = json!(index);
+            json
+        };
+        let content = (!delta.text.is_empty()).then_some(Some(&*delta.text));
+        let tool_calls = delta.calls.iter().map(indexed).collect();
+        Self { role: None, content, reasoning_content: &delta.reasoning, tool_calls }
+    }
+}
+
+fn call(Call { id, name, arguments }: &Call) -> Value {
+    json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments.to_string()}})
 }
 
 /// Counts of tokens.
@@ -50,6 +87,7 @@ pub struct Usage {
     pub prompt: usize,
     pub cached: usize,
     pub completion: usize,
+    pub reasoning: usize,
 }
 
 impl AddAssign for Usage {
@@ -57,6 +95,7 @@ impl AddAssign for Usage {
         self.prompt += other.prompt;
         self.cached += other.cached;
         self.completion += other.completion;
+        self.reasoning += other.reasoning;
     }
 }
 
@@ -67,6 +106,7 @@ impl Serialize for Usage {
             "completion_tokens": self.completion,
             "total_tokens": self.prompt + self.completion,
             "prompt_tokens_details": {"cached_tokens": self.cached},
+            "completion_tokens_details": {"reasoning_tokens": self.reasoning},
         });
         usage.serialize(serializer)
     }

@@ -2,18 +2,19 @@
 
 use serde_json::{Value, json};
 
-use super::{Api, prompts, unsupported};
-use crate::fields::{Field, Fields};
-use crate::{ApiError, Result};
+use super::{Route, prompts};
+use crate::read::{Field, Fields, unsupported};
+use crate::{Api, ApiError, Result};
 
 impl Api {
     /// A text that is too long for the context is counted all the same.
     pub(crate) fn tokenize(&self, body: Value) -> Result<Value> {
         let (mut body, prompter) = (Fields::of_body(body)?, self.service.prompter());
-        let tokens = if let Some(messages) = body.take("messages") {
+        let tokens = if !body.peek("messages").is_null() {
             unsupported::refuse_any(&mut body, unsupported::IN_REQUEST)?;
-            let tokens = prompter.encode(&prompts::conversation(messages)?, usize::MAX);
-            tokens.map_err(|error| ApiError::of_service(error, "messages"))?
+            let request = prompts::chat(&mut body)?;
+            let tokens = request.check().and_then(|()| prompter.encode(&request.prompt, usize::MAX));
+            tokens.map_err(|error| ApiError::of_service(error, Route::Chat.names()))?
         } else {
             let text = body.require("prompt")?.string()?;
             match body.get("add_special_tokens", Field::boolean)? {

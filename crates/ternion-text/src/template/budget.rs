@@ -3,18 +3,16 @@
 //! MiniJinja's fuel bounds the steps and the bytes that are made. It does not count a list that holds another twice as
 //! twice the size, nor see how deep it is, until printing, comparing or dropping it has used up the memory or the stack.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use minijinja::value::ValueKind;
 use minijinja::{Error, Value};
 
-use super::Message;
 use super::dialect::invalid;
+use crate::sandbox::{TIME, out_of_time};
 
-pub const TIME: Duration = Duration::from_secs(5);
 const MAX_DEPTH: usize = 64;
-/// What a message counts for besides its text, and a value besides its contents.
-const MESSAGE_BYTES: usize = 256;
+/// What a value counts for besides its contents.
 const ITEM_BYTES: usize = 8;
 
 #[derive(Clone, Copy)]
@@ -27,8 +25,8 @@ pub struct Budget {
 }
 
 impl Budget {
-    pub fn for_conversation(messages: &[Message]) -> Self {
-        let size: usize = messages.iter().map(|it| MESSAGE_BYTES + it.role.len() + it.content.len()).sum();
+    /// For a conversation of `size` bytes.
+    pub fn for_size(size: usize) -> Self {
         Self {
             // Some templates look through the whole conversation for each message.
             steps: (1_000_000 + 100 * size as u64).min(20_000_000),
@@ -80,8 +78,4 @@ pub fn check_storable(value: &Value) -> Result<(), Error> {
         Some("Namespace" | "Loop") => Err(invalid("it put a namespace or `loop` inside another value")),
         _ => Ok(()),
     }
-}
-
-pub fn out_of_time() -> String {
-    format!("it ran for more than {} seconds", TIME.as_secs())
 }

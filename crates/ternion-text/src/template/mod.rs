@@ -1,38 +1,33 @@
 //! Chat templates: from a conversation to a prompt's tokens.
 
+mod adapt;
 mod budget;
 mod dialect;
 mod filters;
+mod habits;
 mod methods;
 mod nesting;
 mod program;
-mod sandbox;
 mod source;
 mod tojson;
+mod variables;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
-
-use minijinja::{Value, context};
+use std::sync::{Arc, OnceLock};
 
 use self::budget::Budget;
-use crate::disguise::{Disguised, disguise};
-use crate::{Result, Tokenizer};
-
-/// One turn of a conversation.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Message {
-    /// Usually `system`, `user` or `assistant`.
-    pub role: String,
-    /// What was said. It is always taken as plain text.
-    pub content: String,
-}
+use self::habits::Habits;
+use crate::disguise::{Controls, disguise};
+use crate::form::{THINKING_TAGS, Tags};
+use crate::{Conversation, Error, Form, Message, Result, Thinking, Tokenizer, sandbox};
 
 /// Lays a conversation out as the model saw it in training.
 #[derive(Debug)]
 pub struct ChatTemplate {
     source: Arc<str>,
     special_tokens: BTreeMap<String, String>,
+    thinking_tags: Option<Tags>,
+    habits: OnceLock<Habits>,
 }
 
 impl ChatTemplate {
@@ -40,44 +35,77 @@ impl ChatTemplate {
     pub fn new(source: &str, special_tokens: &BTreeMap<String, String>) -> Result<Self> {
         let source: Arc<str> = source::prepare(source)?.into();
         let shared = source.clone();
-        sandbox::run(move || program::compile(&shared).map(drop))?;
-        Ok(Self { source, special_tokens: special_tokens.clone() })
+        sandbox::run(Error::Template, move || program::compile(&shared).map(drop))?;
+        let thinking_tags = THINKING_TAGS.into_iter().find(|tags| tags.iter().any(|tag| source.contains(tag)));
+        Ok(Self { source, special_tokens: special_tokens.clone(), thinking_tags, habits: OnceLock::new() })
     }
 
-    /// The prompt for the reply that follows `messages`.
+    /// The prompt for the reply that follows `conversation`, and what it leaves to be thought.
     ///
     /// The ids are those of transformers' `apply_chat_template`, except that a special token spelled inside a message
-    /// is encoded as ordinary text, and that the tokenizer's BOS is added where the template leaves it out.
-    pub fn encode(&self, tokenizer: &Tokenizer, messages: &[Message]) -> Result<Vec<u32>> {
+    /// is encoded as ordinary text, that the tokenizer's BOS is added where the template leaves it out, and that what
+    /// the template would refuse or drop is first put in a way that it takes.
+    pub fn encode(&self, tokenizer: &Tokenizer, conversation: &Conversation) -> Result<(Vec<u32>, Thinking)> {
         let is_named = |token: &str| self.special_tokens.values().any(|named| named == token);
         let controls = tokenizer.added_tokens().filter(|&(token, special)| special || is_named(token));
-        let controls: Vec<&str> = controls.map(|(token, _)| token).collect();
+        let mut conversation = conversation.clone();
+        let originals = disguise(&mut conversation, &Controls::new(controls.map(|(token, _)| token)))?;
+        adapt::adapt(&mut conversation, || self.habits());
 
-        let Disguised { messages, originals } = disguise(messages, &controls)?;
-        let reveal = |character| originals.get(&character).copied().unwrap_or(character);
-        let text = self.render(&messages, true)?;
+        let (text, thinking) = self.prompt(&conversation)?;
         let ids = match originals.is_empty() {
             true => tokenizer.encode_rendered(&text)?,
-            false => tokenizer.encode_disguised(&text, reveal)?,
+            false => tokenizer.encode_disguised(&text, |it| originals.get(&it).copied().unwrap_or(it))?,
         };
-        Ok(tokenizer.missing_bos(&text).into_iter().chain(ids).collect())
+        Ok((tokenizer.missing_bos(&text).into_iter().chain(ids).collect(), thinking))
     }
 
-    /// How many tokens at the end of a prompt open the reply. Once the reply is history, they may be written otherwise.
+    /// How its model writes calls.
+    pub fn form(&self) -> Form {
+        self.habits().form
+    }
+
+    /// Whether it can lay out more than one call in a turn, and so its model is likely to know when to stop calling.
+    pub fn knows_parallel_calls(&self) -> bool {
+        self.habits().lists_tools && !self.habits().takes_single_calls
+    }
+
+    /// The most tokens at the end of a prompt that open the reply. Once that is history, they may be written otherwise.
     pub fn header_tokens(&self, tokenizer: &Tokenizer) -> Result<usize> {
-        let messages = [Message { role: "user".into(), content: "Hello".into() }];
-        let encode = |opens| tokenizer.encode_rendered(&self.render(&messages, opens)?);
-        let (prompt, history) = (encode(true)?, encode(false)?);
-        Ok(prompt.len() - prompt.iter().zip(history).take_while(|(token, other)| *token == other).count())
+        let header = |thinking| {
+            let trial = Conversation { thinking, ..vec![Message::new("user", "Hello")].into() };
+            let prompt = tokenizer.encode_rendered(&self.prompt(&trial)?.0)?;
+            let history = tokenizer.encode_rendered(&self.render(&trial, false)?)?;
+            Ok(prompt.len() - prompt.iter().zip(history).take_while(|(token, other)| *token == other).count())
+        };
+        let usual = header(None)?;
+        if self.thinking_tags.is_some() { Ok(usual.max(header(Some(false))?)) } else { Ok(usual) }
     }
 
     /// The text that transformers gives. What the messages spell is no longer told apart from the template's own.
-    pub fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
-        let (source, budget) = (self.source.clone(), Budget::for_conversation(messages));
-        let messages: Vec<Value> =
-            messages.iter().map(|message| context! { role => &message.role, content => &message.content }).collect();
-        let variables = context! { messages, add_generation_prompt, tools => (), documents => () };
-        let environment = dialect::environment(&self.special_tokens);
-        sandbox::run(move || program::render(&source, environment, variables, budget))
+    pub fn render(&self, conversation: &Conversation, add_generation_prompt: bool) -> Result<String> {
+        let (variables, size) = variables::of(conversation, add_generation_prompt);
+        let (source, environment) = (self.source.clone(), dialect::environment(&self.special_tokens));
+        sandbox::run(Error::Template, move || program::render(&source, environment, variables, Budget::for_size(size)))
+    }
+
+    fn prompt(&self, conversation: &Conversation) -> Result<(String, Thinking)> {
+        let mut text = self.render(conversation, true)?;
+        let may_think = conversation.thinking != Some(false) && conversation.beginning.is_empty();
+        let thinking = match self.thinking_tags {
+            Some(tags @ [opener, _]) if text.trim_end().ends_with(opener) && may_think => Thinking::Open(tags),
+            // The template has no switch.
+            Some([opener, closer]) if text.trim_end().ends_with(opener) => {
+                text.extend(["\n", closer, "\n\n"]);
+                Thinking::Unexpected
+            }
+            Some(tags @ [_, closer]) if may_think && !text.trim_end().ends_with(closer) => Thinking::Possible(tags),
+            Some(_) | None => Thinking::Unexpected,
+        };
+        Ok((text + &conversation.beginning, thinking))
+    }
+
+    fn habits(&self) -> &Habits {
+        self.habits.get_or_init(|| Habits::probe(self))
     }
 }

@@ -18,9 +18,10 @@ fn templates_render_as_in_transformers_however_they_were_saved() {
             None => case["source"].as_str().unwrap().into(),
         };
         let turns: Vec<(String, String)> = serde_json::from_value(case["turns"].clone()).unwrap();
-        let messages: Vec<_> = turns.into_iter().map(|(role, content)| Message { role, content }).collect();
+        let messages: Vec<_> = turns.into_iter().map(|(role, content)| Message::new(&role, content)).collect();
+        let conversation = messages.into();
         for source in [format!("\u{feff}{}", source.replace('\n', "\r\n")), source.replace('\n', "\r"), source] {
-            match ChatTemplate::new(&source, &tokens).and_then(|template| template.render(&messages, true)) {
+            match ChatTemplate::new(&source, &tokens).and_then(|template| template.render(&conversation, true)) {
                 Ok(text) => assert_eq!(text, case["text"], "{source}"),
                 Err(Error::Conversation(refusal)) => assert_eq!(refusal, case["refusal"], "{source}"),
                 Err(error) => panic!("{source}: {error}"),

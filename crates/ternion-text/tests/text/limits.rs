@@ -7,7 +7,7 @@ use ternion_text::{ChatTemplate, Error, Message, Result};
 const LONG_TEXT: &str = "{% set long = 'a' * 500000 %}";
 
 fn render(source: &str, messages: &[Message]) -> Result<String> {
-    ChatTemplate::new(source, &BTreeMap::new())?.render(messages, true)
+    ChatTemplate::new(source, &BTreeMap::new())?.render(&messages.to_vec().into(), true)
 }
 
 #[track_caller]
@@ -50,7 +50,7 @@ fn loops_and_recursion_end() {
 
 #[test]
 fn slow_steps_run_out_of_time() {
-    let messages = [Message { role: "user".into(), content: "é".repeat(4_000_000) }];
+    let messages = [Message::new("user", "é".repeat(4_000_000))];
     let error = render(&endlessly("{{ messages[0].content[3999999] }}"), &messages).unwrap_err();
     assert!(error.to_string().contains("more than 5 seconds"), "{error}");
 }
@@ -115,7 +115,7 @@ fn a_deep_source_is_refused_or_runs_whatever_the_caller_s_stack() {
 
 #[test]
 fn the_limits_grow_with_the_conversation() {
-    let messages = vec![Message { role: "user".into(), content: "a".repeat(1000) }; 4000];
+    let messages = vec![Message::new("user", "a".repeat(1000)); 4000];
     let source = "{% for m in messages %}{{ (m.content + '.') | trim }}{% endfor %}{{ messages[1:] | length }}";
     assert_eq!(render(source, &messages).unwrap().len(), 4000 * 1001 + 4);
 }

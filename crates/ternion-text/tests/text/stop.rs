@@ -25,6 +25,8 @@ fn the_text_ends_before_the_first_stop_string_to_end_however_it_is_cut() {
                 let (released, found) = matcher.push(&std::mem::take(&mut piece));
                 shown += &released;
                 found
+                    .inspect(|stop| assert!(text.starts_with(&format!("{shown}{stop}")) && stops.contains(&&**stop)))
+                    .is_some()
             });
             assert_eq!((shown + &matcher.finish(), found), (expected.into(), stopped), "{text} cut by {cuts:b}");
         }

@@ -11,8 +11,8 @@ const TURNS: &str = "{{ bos_token }}{% for m in messages %}{{ m.role }}:{{ m['co
 
 fn encode(source: &str, tokenizer: &Tokenizer, turns: &[(&str, &str)]) -> Result<Vec<u32>> {
     let tokens = BTreeMap::from([("bos_token".into(), "<s>".into()), ("eos_token".into(), "<|eot|>".into())]);
-    let messages = turns.iter().map(|&(role, content)| Message { role: role.into(), content: content.into() });
-    ChatTemplate::new(source, &tokens)?.encode(tokenizer, &messages.collect::<Vec<_>>())
+    let messages = turns.iter().map(|&(role, content)| Message::new(role, content));
+    Ok(ChatTemplate::new(source, &tokens)?.encode(tokenizer, &messages.collect::<Vec<_>>().into())?.0)
 }
 
 #[test]

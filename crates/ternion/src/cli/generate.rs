@@ -1,7 +1,7 @@
 //! `ternion generate`
 
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::json;
 
@@ -33,6 +33,12 @@ pub struct Args {
     /// End the text before this string; may be given more than once
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,
+    /// Hold the answer to the JSON Schema in this file; any thinking then goes to standard error
+    #[arg(long, value_name = "FILE")]
+    json_schema: Option<PathBuf>,
+    /// Have a reasoning model answer without thinking first
+    #[arg(long, conflicts_with = "raw")]
+    no_think: bool,
     /// Print one JSON object at the end, instead of streaming text
     #[arg(long)]
     json: bool,
@@ -44,13 +50,19 @@ pub struct Args {
 
 impl Args {
     fn request(&self) -> Outcome<Request> {
+        if self.prompt == "-" && self.json_schema.as_deref() == Some(Path::new("-")) {
+            return Err(Failure::Usage("standard input can be the prompt or the schema, but not both".into()));
+        }
         let text = if self.prompt == "-" { terminal::read_text(Path::new("-"))? } else { self.prompt.clone() };
         let request = if self.raw { Request::raw(text) } else { Request::chat(text) };
         let request = with(request, self.system.clone(), Request::system);
+        let request = with(request, self.no_think.then_some(false), Request::thinking);
         let mut request = self.stop.iter().fold(with(request, self.max_tokens, Request::max_tokens), Request::stop);
         request.inner.sampling = self.sampling.read()?;
         request.inner.check().map_err(|error| Failure::Usage(error.to_string()))?;
-        Ok(request)
+        let Some(path) = &self.json_schema else { return Ok(request) };
+        let request = request.json_schema(&terminal::read_text(path)?);
+        request.map_err(|error| Failure::Failed(format!("{}: {error}", path.display())))
     }
 }
 
@@ -72,19 +84,28 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
         text += &piece;
     }
 
-    let (prompt, tokens) = (generation.prompt_tokens(), generation.tokens());
+    let (prompt, tokens, reasoning) = (generation.prompt_tokens(), generation.tokens(), generation.reasoning());
     let finish = generation.finish_reason().expect("a generation that ends without an error has a reason");
     if args.json {
-        let result = json!({
+        let mut result = json!({
             "device": device,
             "prompt_tokens": prompt,
             "tokens": tokens,
             "text": text,
             "finish_reason": finish.to_string(),
         });
+        if !reasoning.is_empty() {
+            result["reasoning"] = reasoning.into();
+        }
         writeln!(out, "{result}")?;
     } else {
         writeln!(out)?;
+        if !reasoning.is_empty() {
+            terminal::note(format_args!("[thinking: {reasoning}]"));
+        }
+    }
+    if finish == FinishReason::Length && args.json_schema.is_some() {
+        tracing::warn!("the JSON is unfinished: it needs more than {} tokens", tokens.len());
     }
     if finish == FinishReason::Length && Some(tokens.len()) != args.max_tokens {
         tracing::warn!("the output was cut off at the end of the context, {context} tokens");

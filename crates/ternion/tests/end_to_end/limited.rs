@@ -14,6 +14,8 @@ pub struct Limited {
     pub largest_value: u64,
     /// Called before the body of each step, which its error fails.
     pub before_step: Box<dyn FnMut() -> Result<()> + Send>,
+    /// May put a token in place of the one that a lone sequence sampled.
+    pub next_token: Box<dyn FnMut() -> Option<u32> + Send>,
 }
 
 impl Limited {
@@ -26,6 +28,7 @@ impl Limited {
             executes: true,
             largest_value: u64::MAX,
             before_step: Box::new(|| Ok(())),
+            next_token: Box::new(|| None),
         }
     }
 }
@@ -84,6 +87,9 @@ impl Backend for Limited {
         self.cpu.write(to, bytes)
     }
     fn start_read(&mut self, from: Address, bytes: usize) -> Result<usize> {
+        if let Some(token) = (bytes == size_of::<u32>()).then(&mut self.next_token).flatten() {
+            self.cpu.write(from, &token.to_ne_bytes())?;
+        }
         self.cpu.start_read(from, bytes)
     }
     fn finish_read(&mut self, ticket: usize, out: &mut [u8]) -> Result<()> {

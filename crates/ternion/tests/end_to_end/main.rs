@@ -25,6 +25,8 @@ mod reference;
 mod routing;
 mod sampling;
 #[cfg(feature = "cli")]
+mod schemas;
+#[cfg(feature = "cli")]
 mod server;
 mod shared;
 mod support;

@@ -63,6 +63,7 @@ pub fn read(metadata: &Object) -> Result<(TextFiles, GenerationDefaults)> {
     let mut text = TextFiles {
         tokenizer: TokenizerSource::Json(description::write(metadata, &vocabulary, stages)?),
         chat_template: deferred_template(conventions.chat_template.map(|source| source.map(str::to_owned))),
+        tool_template: metadata.get("tokenizer.chat_template.tool_use").and_then(|it| it.as_str()).map(Into::into),
         special_tokens: Default::default(),
     };
     for (name, role) in TEMPLATE_TOKENS {

@@ -178,8 +178,8 @@ fn microsoft_s_bitnet_file_is_corrected_and_a_repaired_one_is_left_alone() {
         assert_eq!((file.split("(a"), generation.stop_tokens), ("<s>|(a".into(), vec![1, file.len() - 1]));
 
         let template = ChatTemplate::new(&text.chat_template.unwrap().unwrap(), &text.special_tokens).unwrap();
-        let messages = ["system", "user"].map(|role| Message { role: role.into(), content: " Hi ".into() });
-        let prompt = tokenizer.decode_with_special(&template.encode(&tokenizer, &messages).unwrap()).unwrap();
+        let messages = ["system", "user"].map(|role| Message::new(role, " Hi ")).to_vec();
+        let prompt = tokenizer.decode_with_special(&template.encode(&tokenizer, &messages.into()).unwrap().0).unwrap();
         assert_eq!(prompt, "<s>System: Hi<|eot_id|>User: Hi<|eot_id|>Assistant: ");
 
         let repaired = file.with(json!({"pre": "gpt-2", "tokenizer.chat_template": "mine"}));

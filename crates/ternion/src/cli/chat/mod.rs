@@ -4,7 +4,7 @@ mod keyboard;
 
 use std::io::{self, IsTerminal, Write};
 
-use ternion_service::{Prompt, Sampling};
+use ternion_service::Sampling;
 use tokio::signal::ctrl_c;
 
 use self::keyboard::Keyboard;
@@ -34,6 +34,9 @@ pub struct Args {
     /// The most tokens in an answer [default: to a stop token, or the context's end]
     #[arg(short = 'n', long, value_name = "N", value_parser = count_up_to(u32::MAX))]
     max_tokens: Option<usize>,
+    /// Have a reasoning model answer without thinking first
+    #[arg(long)]
+    no_think: bool,
     /// Neither read nor save the lines typed in other chats
     #[arg(long)]
     no_history: bool,
@@ -82,7 +85,7 @@ impl Chat<'_> {
     async fn answer(&mut self, question: Message, out: &mut impl Write) -> Outcome {
         let mut stopwatch = Stopwatch::start();
         let submitted = self.turns_to_drop(&question).and_then(|dropped| {
-            let mut request = Request::conversation(self.messages(dropped, &question));
+            let mut request = self.request(dropped, &question);
             request.inner.sampling = self.sampling.clone();
             Ok((dropped, self.model.generate(&with(request, self.args.max_tokens, Request::max_tokens))?))
         });
@@ -118,7 +121,9 @@ impl Chat<'_> {
         let speeds = stopwatch.speeds(reply.prompt_tokens().len() - cached, generated);
         match reply.finish_reason() {
             None => terminal::note(format_args!("[stopped]")),
-            Some(FinishReason::Stop) => terminal::note(format_args!("[{cached} cached, {speeds}]")),
+            Some(FinishReason::Stop | FinishReason::ToolCalls) => {
+                terminal::note(format_args!("[{cached} cached, {speeds}]"))
+            }
             Some(FinishReason::Length) => {
                 terminal::note(format_args!("[{cached} cached, {speeds}, cut off at the limit]"))
             }
@@ -130,18 +135,19 @@ impl Chat<'_> {
         Ok(())
     }
 
-    fn messages(&self, dropped: usize, question: &Message) -> Vec<Message> {
+    fn request(&self, dropped: usize, question: &Message) -> Request {
         let turns = self.turns[dropped..].iter().flatten().chain([question]).cloned();
-        self.args.system.iter().map(Message::system).chain(turns).collect()
+        let request = with(Request::conversation(turns), self.args.system.clone(), Request::system);
+        with(request, self.args.no_think.then_some(false), Request::thinking)
     }
 
     /// Dropping any turn loses the cache, so they go half a context at a time.
     fn turns_to_drop(&self, question: &Message) -> crate::Result<usize> {
-        let context = self.model.context_size();
+        let (context, prompter) = (self.model.context_size(), self.model.service.prompter());
         let mut most = context - ANSWER_TOKENS.min(context / 4);
         for dropped in 0..self.turns.len() {
-            let prompt = Prompt::Chat(self.messages(dropped, question).into_iter().map(|message| message.0).collect());
-            if self.model.service.prompter().encode(&prompt, context).map_err(Error::service)?.len() <= most {
+            let prompt = self.request(dropped, question).resolve(prompter)?.prompt;
+            if prompter.encode(&prompt, context).map_err(Error::service)?.len() <= most {
                 return Ok(dropped);
             }
             most = context / 2;

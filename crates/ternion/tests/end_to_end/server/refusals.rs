@@ -6,7 +6,7 @@ use std::net::TcpStream;
 use serde_json::json;
 use ternion_server::{Access, Defaults, MAX_BODY_BYTES};
 
-use super::rig::{CHAT, COMPLETIONS, Server, fox, read_until, with};
+use super::rig::{CHAT, COMPLETIONS, MESSAGES, RESPONSES, Server, fox, read_until, with};
 
 #[test]
 fn each_bad_field_is_named() {
@@ -17,9 +17,22 @@ fn each_bad_field_is_named() {
         (json!({"messages": []}), "messages"),
         (json!({"messages": "hi"}), "messages"),
         (json!({"messages": [{"role": "wizard", "content": ""}]}), "messages[0].role"),
-        (json!({"messages": [{"role": "tool", "content": ""}]}), "messages[0].role"),
+        (json!({"messages": [{"role": "function", "content": ""}]}), "messages[0].role"),
         (json!({"messages": [{"role": "user"}]}), "messages[0].content"),
-        (json!({"messages": [{"role": "assistant", "tool_calls": [{}]}]}), "messages[0].tool_calls"),
+        (json!({"messages": [{"role": "assistant", "tool_calls": [{}]}]}), "messages[0].tool_calls[0].name"),
+        (json!({"tools": [{"type": "function"}]}), "tools[0].name"),
+        (json!({"tools": [{"function": {"name": "a b"}}]}), "tools"),
+        (json!({"tools": [{"function": {"name": "a"}}, {"function": {"name": "a"}}]}), "tools"),
+        (
+            json!({"tools": [{"function": {"name": "a", "parameters": {"not": {}}}}], "tool_choice": "required"}),
+            "tools",
+        ),
+        (json!({"tool_choice": "required"}), "tool_choice"),
+        (json!({"tool_choice": {"type": "function", "function": {"name": "a"}}}), "tool_choice"),
+        (json!({"reasoning_effort": "heroic"}), "reasoning_effort"),
+        (json!({"chat_template_kwargs": {"messages": []}}), "chat_template_kwargs"),
+        (json!({"chat_template_kwargs": {"enable_thinking": "no"}}), "chat_template_kwargs.enable_thinking"),
+        (json!({"response_format": {"type": "json_schema"}}), "response_format.schema"),
         (user(json!(5)), "messages[0].content"),
         (user(json!([{"type": "text", "text": ""}, {"type": "image_url"}])), "messages[0].content[1].type"),
         (json!({"top_logprobs": 2}), "top_logprobs"),
@@ -34,7 +47,10 @@ fn each_bad_field_is_named() {
         (json!({"prompt": vec!["a"; 65], "n": 2}), "prompt"),
         (json!({"logprobs": true}), "logprobs"),
         (json!({"suffix": "end"}), "suffix"),
+        (json!({"tools": [{}]}), "tools"),
     ];
+    let format = |schema| json!({"type": "json_schema", "json_schema": {"schema": schema}});
+    let (deep, large) = ((0..60).fold(json!({}), |inner, _| json!({"items": inner})), "a".repeat(300_000));
     let in_both = [
         ("temperature", json!([-0.1, 2.1, "hot"])),
         ("top_p", json!([1.5, -1, 1e300])),
@@ -53,9 +69,7 @@ fn each_bad_field_is_named() {
         ("stream", json!(["yes"])),
         ("stream_options", json!([true])),
         ("ignore_eos", json!([1])),
-        ("tools", json!([[{"type": "function"}]])),
-        ("tool_choice", json!(["required"])),
-        ("response_format", json!([{"type": "json_object"}])),
+        ("response_format", json!(["json", format(json!({"not": {}})), format(deep), format(json!({"const": large}))])),
     ];
     let values = in_both.iter().flat_map(|(name, values)| values.as_array().unwrap().iter().map(move |it| (*name, it)));
     let in_both = values.map(|(name, value)| (json!({name: value}), name));
@@ -127,8 +141,13 @@ fn bodies_and_routes_that_make_no_sense_get_errors_of_the_same_shape() {
 fn the_key_guards_everything_but_the_health_check() {
     let server =
         Server::with(1, 1, Access { api_key: Some("sesame".into()), ..Access::default() }, Defaults::default());
-    let body = fox(json!({"prompt": "a", "tokens": [1]})).to_string();
-    let posts = [CHAT, COMPLETIONS, "/tokenize", "/detokenize"].map(|path| ("POST", path));
+    let body = fox(json!({"prompt": "a", "tokens": [1]}));
+    let (body, as_input) = (body.to_string(), json!({"input": "a", "max_output_tokens": 1}).to_string());
+    for (path, body) in [(MESSAGES, &body), (RESPONSES, &as_input)] {
+        let status = |key| server.send("POST", path, &[("x-api-key", key)], body.as_bytes()).status;
+        assert_eq!(["sesame", "sesam", ""].map(status), [200, 401, 401]);
+    }
+    let posts = [CHAT, COMPLETIONS, "/v1/messages/count_tokens", "/tokenize", "/detokenize"].map(|path| ("POST", path));
     for (method, path) in posts.into_iter().chain([("GET", "/v1/models"), ("GET", "/metrics")]) {
         let status = |value| server.send(method, path, &[("authorization", value)], body.as_bytes()).status;
         assert_eq!(["Bearer sesame", "bearer  sesame"].map(status), [200; 2], "{path}");

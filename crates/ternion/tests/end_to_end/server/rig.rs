@@ -1,7 +1,9 @@
 //! A server on a free port of the loopback interface, and a client for it.
 
+use std::collections::VecDeque;
 use std::io::{BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::path::Path;
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
@@ -15,10 +17,12 @@ use tokio::task::JoinHandle;
 use ureq::http::{HeaderMap, Request};
 
 use crate::limited::Limited;
-use crate::support::{FOX, STORY, engine, eventually, limits};
+use crate::support::{FOX, STORY, copy_of, engine, eventually, limits};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
+pub const MESSAGES: &str = "/v1/messages";
+pub const RESPONSES: &str = "/v1/responses";
 pub const CONTEXT: usize = 1024;
 pub const STEP_TOKENS: usize = 128;
 
@@ -29,6 +33,8 @@ pub struct Steps {
     /// Steps past this count are held.
     pub allowed: Option<usize>,
     pub fault: Option<fn() -> ternion_plan::Error>,
+    /// Tokens that replace those sampled.
+    pub script: VecDeque<u32>,
 }
 
 pub struct Server {
@@ -49,6 +55,17 @@ pub struct Response {
 impl Response {
     pub fn json(&self) -> Value {
         serde_json::from_str(&self.text).unwrap_or_else(|_| panic!("{}", self.text))
+    }
+
+    /// The events of a stream that names them, but for its pings.
+    pub fn events(&self) -> Vec<Value> {
+        let read = |text: &str| {
+            let (name, data) = text.strip_prefix("event: ")?.split_once("\ndata: ").expect(text);
+            Some(data.parse::<Value>().unwrap())
+                .inspect(|data| assert_eq!(data["type"], name))
+                .filter(|_| name != "ping")
+        };
+        self.text.split("\n\n").filter_map(read).collect()
     }
 
     /// The events of a stream, which must have ended properly.
@@ -74,8 +91,20 @@ impl Server {
     }
 
     pub fn with(batch: usize, queue: usize, access: Access, defaults: Defaults) -> Self {
+        Self::of_model(Path::new(STORY), batch, queue, access, defaults)
+    }
+
+    /// The story model under another chat template.
+    pub fn with_template(template: &str) -> Self {
+        let copy = copy_of(STORY);
+        std::fs::write(copy.path().join("chat_template.jinja"), template).unwrap();
+        Self::of_model(copy.path(), 4, 16, Access::default(), Defaults::default())
+    }
+
+    fn of_model(folder: &Path, batch: usize, queue: usize, access: Access, defaults: Defaults) -> Self {
         let (steps, mut backend) = (Arc::<(Mutex<Steps>, Condvar)>::default(), Limited::new(|_| true));
-        let shared = steps.clone();
+        let (shared, scripted) = (steps.clone(), steps.clone());
+        backend.next_token = Box::new(move || scripted.0.lock().unwrap().script.pop_front());
         backend.before_step = Box::new(move || {
             let mut steps = shared.0.lock().unwrap();
             steps.begun += 1;
@@ -84,7 +113,7 @@ impl Server {
             fault.map_or(Ok(()), |fault| Err(fault()))
         });
         let limits = limits(Duty::Service { sequences: Some(batch) }, CONTEXT, STEP_TOKENS);
-        let (engine, prompter) = engine(STORY, Box::new(backend), limits);
+        let (engine, prompter) = engine(folder, Box::new(backend), limits);
         let (service, runtime) = (Service::start(engine, prompter, queue).unwrap(), Runtime::new().unwrap());
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
         let (address, (stop, stopped)) = (listener.local_addr().unwrap(), oneshot::channel());
@@ -97,6 +126,12 @@ impl Server {
         let result = change(&mut self.steps.0.lock().unwrap());
         self.steps.1.notify_all();
         result
+    }
+
+    /// Has the model say `text` next, and then stop.
+    pub fn script(&self, text: &str) {
+        let tokens = self.service.prompter().tokenizer().encode_rendered(&format!("{text}<|eot_id|>")).unwrap();
+        self.control(|steps| steps.script = tokens.into());
     }
 
     /// Lets `count` more steps run than have begun, and holds the next.

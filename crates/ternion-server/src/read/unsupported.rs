@@ -1,26 +1,28 @@
-//! Fields of OpenAI's and vLLM's protocols that would change the answer, and that Ternion cannot honour.
+//! Fields of the protocols, and of vLLM's additions to them, that would change the answer, and that Ternion cannot honour.
 //! They are refused, unless their values ask for nothing. Fields that are not known at all are ignored.
 
 use serde_json::Value;
 
-use crate::fields::{Field, Fields};
+use super::{Field, Fields};
 use crate::{ApiError, Result};
 
 /// Names, the values that ask for nothing (in JSON), and what the others ask for.
 type Unsupported = (&'static [&'static str], &'static [&'static str], &'static str);
 
 pub const IN_REQUEST: &[Unsupported] = &[
-    (&["tools", "functions"], &["[]"], "tool calls"),
-    (&["tool_choice", "function_call"], &[r#""none""#, r#""auto""#], "tool calls"),
+    (&["functions"], &["[]"], "functions, other than as `tools`,"),
+    (&["function_call"], &[r#""none""#, r#""auto""#], "functions, other than as `tools`,"),
     (&["cache_salt"], &[], "separate prefix caches"),
     (&["web_search_options"], &[], "web searches"),
-    (&["response_format"], &[r#"{"type": "text"}"#], "structured outputs"),
-    (&["structured_outputs", "json_schema", "grammar"], &[], "structured outputs"),
-    (&["guided_json", "guided_regex", "guided_choice", "guided_grammar"], &[], "structured outputs"),
+    (&["structured_outputs", "json_schema", "grammar"], &[], "formats, other than by `response_format`,"),
+    (
+        &["guided_json", "guided_regex", "guided_choice", "guided_grammar"],
+        &[],
+        "formats, other than by `response_format`,",
+    ),
     (&["modalities"], &[r#"["text"]"#], "outputs other than text"),
     (&["audio"], &[], "outputs other than text"),
-    (&["reasoning_effort", "verbosity"], &[], "settings for effort and verbosity"),
-    (&["chat_template", "chat_template_kwargs"], &["{}"], "changes to the chat template"),
+    (&["chat_template"], &[], "changes to the chat template"),
     (&["add_generation_prompt"], &["true"], "changes to the chat template"),
     (&["continue_final_message"], &["false"], "changes to the chat template"),
     (&["store"], &["false"], "stored completions"),
@@ -36,11 +38,22 @@ pub const IN_REQUEST: &[Unsupported] = &[
 
 pub const IN_CHAT: &[Unsupported] = &[(&["echo"], &["false"], "echoes of messages")];
 
-pub const IN_COMPLETION: &[Unsupported] =
-    &[(&["add_special_tokens"], &["true"], "texts without the tokenizer's special tokens, other than as token ids,")];
+pub const IN_COMPLETION: &[Unsupported] = &[
+    (&["add_special_tokens"], &["true"], "texts without the tokenizer's special tokens, other than as token ids,"),
+    (&["tools"], &["[]"], "tools, other than in a chat,"),
+];
 
 pub const IN_MESSAGE: &[Unsupported] =
-    &[(&["tool_calls", "function_call"], &["[]"], "tool calls"), (&["audio"], &[], "inputs other than text")];
+    &[(&["function_call"], &[], "calls, other than as `tool_calls`,"), (&["audio"], &[], "inputs other than text")];
+
+pub const IN_MESSAGES: &[Unsupported] = &[(&["mcp_servers", "container"], &["[]"], "tools that the server runs")];
+
+pub const IN_RESPONSES: &[Unsupported] = &[
+    (&["previous_response_id", "conversation"], &[], "stored conversations, in place of the whole `input`,"),
+    (&["prompt"], &[], "stored prompts"),
+    (&["background"], &["false"], "responses in the background"),
+    (&["top_logprobs"], &["0"], "log-probabilities, other than in chat completions,"),
+];
 
 pub fn refuse_any(fields: &mut Fields, table: &[Unsupported]) -> Result<()> {
     for (names, harmless, feature) in table {

@@ -78,6 +78,15 @@ impl Field {
         if let Value::String(text) = self.value { Ok(text) } else { Err(self.expected("a string")) }
     }
 
+    pub fn one_of(self, known: &[&'static str]) -> Result<&'static str> {
+        let found = known.iter().find(|&word| self.value == *word);
+        found.copied().ok_or_else(|| self.refuse(format!("expected one of {}", known.join(", "))))
+    }
+
+    pub fn json_object(self) -> Result<Value> {
+        if self.value.is_object() { Ok(self.value) } else { Err(self.expected("an object")) }
+    }
+
     pub fn number(self) -> Result<f32> {
         self.value.as_f64().map(|number| number as f32).ok_or_else(|| self.expected("a number"))
     }
@@ -99,7 +108,7 @@ impl Field {
         Ok(Fields { prefix: self.path + ".", map })
     }
 
-    pub fn list<T>(self, read: impl Fn(Self) -> Result<T>) -> Result<Vec<T>> {
+    pub fn list<T>(self, mut read: impl FnMut(Self) -> Result<T>) -> Result<Vec<T>> {
         let Value::Array(items) = self.value else { return Err(self.expected("a list")) };
         let item = |(index, value)| read(Self { path: format!("{}[{index}]", self.path), value });
         items.into_iter().enumerate().map(item).collect()

@@ -1,0 +1,93 @@
+//! Reads the body of a request for a message.
+
+use serde_json::json;
+use ternion_service::{Prompt, Request, ToolChoice};
+use ternion_text::{Call, Conversation, Message};
+
+use crate::Result;
+use crate::read::tools::{self, Dialect, Offer};
+use crate::read::{Field, Fields, History, settings, unsupported};
+
+const DIALECT: Dialect = Dialect { kind: "custom", schema_field: "input_schema" };
+
+pub fn read(mut body: Fields) -> Result<Request> {
+    unsupported::refuse_any(&mut body, unsupported::IN_MESSAGES)?;
+    let mut history = History::default();
+    let system = body.get("system", |system| history.text(system))?.filter(|system| !system.is_empty());
+    history.messages.extend(system.map(|system| Message::new("system", system)));
+    body.require("messages")?.list(|it| message(it.object()?, &mut history))?;
+    let mut messages = history.finish()?;
+    // A last message of the assistant's is the beginning of the answer.
+    let beginning =
+        messages.pop_if(|last| last.role == "assistant" && last.calls.is_empty()).unwrap_or_default().content;
+
+    let Offer { tools, choice, is_parallel } = offer(&mut body)?;
+    let thinks = |it: Field| Ok(it.object()?.require("type")?.string()? != "disabled");
+    let thinking = Some(body.get("thinking", thinks)?.unwrap_or(false));
+    let mut conversation = Conversation { messages, tools, thinking, beginning, ..Conversation::default() };
+    settings::apply_variables(&mut conversation, &mut body)?;
+    let format = body.get("output_config", |config| Ok(config.object()?.take("format")))?.flatten();
+    Ok(Request {
+        max_tokens: body.get("max_tokens", |tokens| tokens.count(1..=u32::MAX))?,
+        sampling: settings::sampling(&mut body)?,
+        stop: body.get("stop_sequences", settings::stops)?.unwrap_or_default(),
+        tool_choice: choice,
+        parallel_calls: is_parallel,
+        schema: format.or_else(|| body.take("output_format")).map(settings::schema).transpose()?.flatten(),
+        separates_reasoning: true,
+        ..Request::new(Prompt::Chat(conversation))
+    })
+}
+
+fn offer(body: &mut Fields) -> Result<Offer> {
+    let (mut choice, mut is_parallel) = (ToolChoice::Auto, true);
+    if let Some(mut fields) = body.get("tool_choice", Field::object)? {
+        is_parallel = !fields.flag("disable_parallel_tool_use")?;
+        match fields.require("type")?.one_of(&["auto", "any", "tool", "none"])? {
+            "none" => return Ok(Offer::default()),
+            "any" => choice = ToolChoice::Required,
+            "tool" => choice = ToolChoice::Named(fields.require("name")?.string()?),
+            _ => {}
+        }
+    }
+    Ok(Offer { tools: tools::functions(body, &DIALECT)?, choice, is_parallel })
+}
+
+/// Tools' results arrive inside a user's message, and become messages of their own before it.
+fn message(mut message: Fields, history: &mut History) -> Result<()> {
+    let role = history.role(&mut message, &["user", "assistant", "system"])?;
+    let content = message.require("content")?;
+    let (mut texts, mut reasoning, mut calls, before) = (Vec::new(), String::new(), Vec::new(), history.messages.len());
+    let read_block = |block: Field| {
+        let mut block = block.object()?;
+        match block.peek("type").as_str() {
+            Some("tool_result") => add_result(block, history)?,
+            Some("tool_use") => calls.push(Call {
+                id: block.require("id")?.string()?,
+                name: block.require("name")?.string()?,
+                arguments: block.get("input", Field::json_object)?.unwrap_or_else(|| json!({})),
+            }),
+            Some("thinking") => reasoning += &block.require("thinking")?.string()?,
+            // The traces of the vendor's own tools, and its sealed thinking.
+            Some(kind) if role == "assistant" && kind != "text" => {}
+            Some(_) | None => texts.push(history.part(block)?),
+        }
+        Ok(())
+    };
+    if content.value.is_array() {
+        content.list(read_block)?;
+    } else {
+        texts.push(history.text(content)?);
+    }
+    if !texts.is_empty() || history.messages.len() == before {
+        history.messages.push(Message { reasoning, calls, ..Message::new(role, texts.join("\n")) });
+    }
+    Ok(())
+}
+
+fn add_result(mut block: Fields, history: &mut History) -> Result<()> {
+    let text = block.get("content", |content| history.text(content))?.unwrap_or_default();
+    let text = if block.flag("is_error")? { format!("Error: {text}") } else { text };
+    history.messages.push(Message::result(block.require("tool_use_id")?.string()?, text));
+    Ok(())
+}

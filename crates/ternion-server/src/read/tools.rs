@@ -1,0 +1,106 @@
+//! Reads tools, and the choice among them.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+use ternion_service::ToolChoice;
+use ternion_text::{Call, Tool};
+
+use super::{Field, Fields};
+use crate::Result;
+
+/// How a protocol spells a function.
+pub struct Dialect {
+    /// Its `type`, which may be left out.
+    pub kind: &'static str,
+    pub schema_field: &'static str,
+}
+
+const OPENAI: Dialect = Dialect { kind: "function", schema_field: "parameters" };
+
+/// What a request offers the model.
+#[derive(Default)]
+pub struct Offer {
+    pub tools: Vec<Tool>,
+    pub choice: ToolChoice,
+    pub is_parallel: bool,
+}
+
+/// Skips the tools that only their vendor can run, such as a web search. Clients offer them whatever the model.
+pub fn functions(body: &mut Fields, dialect: &Dialect) -> Result<Vec<Tool>> {
+    let mut skipped = BTreeSet::new();
+    let read = |tool: Field| {
+        let mut tool = tool.object()?;
+        if let Some(kind) = tool.get("type", Field::string)?.filter(|kind| kind != dialect.kind) {
+            skipped.insert(kind);
+            return Ok(None);
+        }
+        let mut function = unwrapped(tool)?;
+        let none = || json!({"type": "object", "properties": {}});
+        Ok(Some(Tool {
+            name: function.require("name")?.string()?,
+            description: function.get("description", Field::string)?.unwrap_or_default(),
+            parameters: function.get(dialect.schema_field, Field::json_object)?.unwrap_or_else(none),
+            is_strict: function.flag("strict")?,
+        }))
+    };
+    let tools = body.get("tools", |tools| tools.list(read))?.into_iter().flatten().flatten().collect();
+    if !skipped.is_empty() {
+        tracing::warn!(
+            "only functions are offered to the model; skipped tools of type {:.200}",
+            format!("{skipped:?}")
+        );
+    }
+    Ok(tools)
+}
+
+/// Chat completions put a function's fields in an object of their own, and responses do not.
+fn unwrapped(mut outer: Fields) -> Result<Fields> {
+    Ok(outer.get("function", Field::object)?.unwrap_or(outer))
+}
+
+impl Offer {
+    /// In either of OpenAI's protocols.
+    pub fn of_openai(body: &mut Fields) -> Result<Self> {
+        let choice = body.take("tool_choice");
+        if choice.as_ref().is_some_and(|choice| choice.value == "none") {
+            return Ok(Self::default());
+        }
+        let mut tools = functions(body, &OPENAI)?;
+        let mode = |mode: Field| match mode.one_of(&["auto", "none", "required"])? {
+            "required" => Result::<_>::Ok(ToolChoice::Required),
+            _ => Ok(ToolChoice::Auto),
+        };
+        let name = |tool: Fields| unwrapped(tool)?.require("name")?.string();
+        let choice = match choice {
+            None => ToolChoice::Auto,
+            Some(choice) if choice.value.is_string() => mode(choice)?,
+            Some(choice) => {
+                let mut choice = choice.object()?;
+                if choice.require("type")?.one_of(&["function", "allowed_tools"])? == "function" {
+                    ToolChoice::Named(name(choice)?)
+                } else {
+                    let mut allowed = choice.get("allowed_tools", Field::object)?.unwrap_or(choice);
+                    let names = allowed.require("tools")?.list(|tool| Ok(name(tool.object()?).ok()))?;
+                    let names: BTreeSet<_> = names.into_iter().flatten().collect();
+                    tools.retain(|tool| names.contains(&tool.name));
+                    mode(allowed.require("mode")?)?
+                }
+            }
+        };
+        Ok(Self { tools, choice, is_parallel: body.get("parallel_tool_calls", Field::boolean)?.unwrap_or(true) })
+    }
+}
+
+/// A past call in either of OpenAI's protocols. Its arguments are a string of JSON, or from some clients an object.
+pub fn past_call(mut call: Fields, id_field: &str) -> Result<Call> {
+    let id = call.get(id_field, Field::string)?.unwrap_or_default();
+    let mut function = unwrapped(call)?;
+    let name = function.require("name")?.string()?;
+    let arguments = match function.take("arguments") {
+        Some(Field { value: object @ Value::Object(_), .. }) => object,
+        Some(text) => Call::parse_arguments(&text.string()?),
+        None => json!({}),
+    };
+    Ok(Call { id, name, arguments })
+}

@@ -1,0 +1,93 @@
+//! What a template takes, found by giving it small conversations and looking for their words in what comes out.
+
+use serde_json::json;
+
+use super::ChatTemplate;
+use crate::form::{GRANITE, MISTRAL};
+use crate::{Call, Conversation, Form, Message, Tool};
+
+#[derive(Debug)]
+pub struct Habits {
+    pub takes_system: bool,
+    /// After the first message, and in its place.
+    pub takes_late_system: bool,
+    pub takes_repeated_roles: bool,
+    pub lists_tools: bool,
+    pub writes_calls: bool,
+    pub takes_single_calls: bool,
+    pub writes_results: bool,
+    pub form: Form,
+}
+
+impl Habits {
+    /// A template that fails even the plainest trial gets conversations as they are, and so gives its own complaint.
+    const UNKNOWN: Self = Self {
+        takes_system: true,
+        takes_late_system: true,
+        takes_repeated_roles: true,
+        lists_tools: true,
+        writes_calls: true,
+        takes_single_calls: false,
+        writes_results: true,
+        form: Form::Hermes,
+    };
+
+    pub fn probe(template: &ChatTemplate) -> Self {
+        let render = |tools: &[Tool], messages: &[&Message]| {
+            let messages = messages.iter().copied().cloned().collect();
+            let trial = Conversation { messages, tools: tools.into(), ..Conversation::default() };
+            template.render(&trial, true).unwrap_or_default()
+        };
+        let [rule, question, answer, another] = [
+            ("system", "trial_rule"),
+            ("user", "trial_question"),
+            ("assistant", "trial_answer"),
+            ("user", "trial_more"),
+        ]
+        .map(|(role, word)| Message::new(role, word));
+        let properties = json!({"a": {"type": "string", "description": "A word."}});
+        let parameters = json!({"type": "object", "properties": properties, "required": ["a"]});
+        let tool = [Tool { name: "trial_tool".into(), description: "Tries.".into(), parameters, is_strict: false }];
+
+        // Some templates fail without tools, and others with them.
+        let listing = render(&tool, &[&question]);
+        let lists_tools = listing.contains("trial_tool");
+        if !lists_tools && !render(&[], &[&question]).contains("trial_question") {
+            return Self::UNKNOWN;
+        }
+        let render = |messages: &[&Message]| render(if lists_tools { &tool } else { &[] }, messages);
+        let keeps = |messages: &[&Message]| {
+            let text = render(messages);
+            let places: Option<Vec<_>> = messages.iter().map(|message| text.find(&message.content)).collect();
+            places.is_some_and(|places| places.is_sorted())
+        };
+
+        let call = |id: &str| Call { id: id.into(), name: "trial_call".into(), arguments: json!({"a": id}) };
+        let calling = |calls| Message { calls, ..Message::new("assistant", "") };
+        let [first, second] = ["trialid01", "trialid02"].map(|id| Message::result(id, "trial_result"));
+        let single = render(&[&question, &calling(vec![call("trialid01")]), &first]);
+        let double = render(&[&question, &calling(vec![call("trialid01"), call("trialid02")]), &first, &second]);
+        let writes_calls = single.contains("trial_call") && single.contains("trialid01");
+        Self {
+            takes_system: keeps(&[&rule, &question]),
+            takes_late_system: keeps(&[&question, &answer, &rule, &another]),
+            takes_repeated_roles: keeps(&[&question, &another]),
+            lists_tools,
+            writes_calls,
+            takes_single_calls: writes_calls && !double.contains("trialid02"),
+            writes_results: single.contains("trial_result") && (lists_tools || writes_calls),
+            form: form_of(if writes_calls { &single } else { &listing }),
+        }
+    }
+}
+
+fn form_of(text: &str) -> Form {
+    let signs = [
+        ("<parameter=", Form::Xml),
+        ("[TOOL_CALLS]trial_call", Form::Mistral),
+        (MISTRAL, Form::MistralList),
+        ("\"trial_call\", \"parameters\"", Form::Llama),
+        (GRANITE, Form::Granite),
+    ];
+    signs.into_iter().find(|(sign, _)| text.contains(sign)).map_or(Form::Hermes, |(_, form)| form)
+}

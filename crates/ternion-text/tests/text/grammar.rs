@@ -1,0 +1,143 @@
+//! What grammars let through, with a token for each byte.
+
+use serde_json::{Value, json};
+use ternion_text::{CallRules, Constraint, Form, Grammars, Rules, Thinking, Tool};
+
+use crate::answer::{read, tools};
+use crate::fixture::{BOS, EOT, byte_level, bytes};
+
+const VOCABULARY: usize = 270;
+const TAGS: [&str; 2] = ["<think>", "</think>"];
+
+fn compile(rules: &Rules<'_>) -> ternion_text::Result<Constraint> {
+    Grammars::new(&byte_level(), VOCABULARY, &[EOT])?.compile(rules)
+}
+
+fn of_schema(schema: &Value, thinking: Thinking) -> Constraint {
+    compile(&Rules { thinking, schema: Some(schema), calls: None }).unwrap()
+}
+
+fn of_calls(tools: &[Tool], form: Form, is_forced: bool, thinking: Thinking) -> Constraint {
+    let calls = CallRules { tools: tools.iter().collect(), form, is_forced, most: 2 };
+    compile(&Rules { thinking, schema: None, calls: Some(calls) }).unwrap()
+}
+
+fn allowed(constraint: &mut Constraint) -> Vec<u32> {
+    let mut mask = [u32::MAX; VOCABULARY.div_ceil(32)];
+    constraint.allow(&mut mask).unwrap();
+    (0..32 * mask.len() as u32).filter(|token| mask[*token as usize / 32] >> (token % 32) & 1 == 1).collect()
+}
+
+fn takes(constraint: &Constraint, answer: &str) -> bool {
+    let mut constraint = constraint.clone();
+    let step = |token| allowed(&mut constraint).contains(&token) && constraint.advance(token).is_ok();
+    bytes(answer).into_iter().all(step) && allowed(&mut constraint).contains(&EOT)
+}
+
+#[test]
+fn an_answer_fits_its_schema_and_then_ends() {
+    let schema = json!({"properties": {"a": {"$ref": "#/$defs/digit"}}, "required": ["a"], "type": "object",
+                        "$defs": {"digit": {"type": "integer", "minimum": 0, "maximum": 9}}});
+    let constraint = of_schema(&schema, Thinking::Unexpected);
+    assert!([r#"{"a":1}"#, " {\n  \"a\": 9\n}"].iter().all(|answer| takes(&constraint, answer)));
+    let padded = format!("{{{}\"a\":1}}", "\n".repeat(2));
+    for answer in ["{}", r#"{"a":10}"#, r#"{"a":1"#, r#"{"a":1} "#, r#"{"a":1,"b":2}"#, "<think></think>{}", &padded] {
+        assert!(!takes(&constraint, answer), "{answer}");
+    }
+}
+
+#[test]
+fn special_tokens_and_those_past_the_tokenizers_are_never_text() {
+    let mut constraint = of_schema(&json!({"type": "string"}), Thinking::Unexpected);
+    constraint.advance(b'"'.into()).unwrap();
+    let allowed = allowed(&mut constraint);
+    assert!(allowed.contains(&259) && [BOS, EOT, 0xff, 269, 270].iter().all(|token| !allowed.contains(token)));
+}
+
+#[test]
+fn objects_stay_open_where_closing_them_would_lose_answers() {
+    let (a, b) =
+        (json!({"properties": {"a": {}}, "required": ["a"]}), json!({"properties": {"b": {}}, "required": ["b"]}));
+    for schema in [
+        json!({"allOf": [a, b]}),
+        json!({"properties": {"a": {}}, "anyOf": [b]}),
+        json!({"properties": {"a": {}}, "required": ["a", "b"]}),
+        json!({"properties": {"a": {}}, "additionalProperties": true}),
+        json!({"type": "object", "properties": {}}),
+    ] {
+        assert!(takes(&of_schema(&schema, Thinking::Unexpected), r#"{"a":1,"b":2}"#), "{schema}");
+    }
+}
+
+#[test]
+fn thinking_is_free_but_must_end() {
+    let [possible, open] =
+        [Thinking::Possible(TAGS), Thinking::Open(TAGS)].map(|it| of_schema(&json!({"const": 1}), it));
+    let answers = ["1", "<think>\n2 é</think>\n\n1", "2</think>1", "<think>1", "<think></think>2</think>1"];
+    assert_eq!(answers.map(|answer| takes(&possible, answer)), [true, true, false, false, false]);
+    assert_eq!(answers.map(|answer| takes(&open, answer)), [false, true, true, false, false]);
+}
+
+#[test]
+fn whatever_a_forced_call_lets_through_is_read_as_calls() {
+    let mut seed = 1u64;
+    let [mut weather, now] = tools();
+    weather.parameters = json!({"properties": {"city": {"type": "string", "maxLength": 3}}, "required": ["city"]});
+    for form in [Form::Hermes, Form::Xml, Form::Llama, Form::MistralList, Form::Mistral, Form::Granite] {
+        let (fresh, mut counts) =
+            (of_calls(&[weather.clone(), now.clone()], form, true, Thinking::Unexpected), Vec::new());
+        for _ in 0..12 {
+            let (mut constraint, mut tokens) = (fresh.clone(), Vec::new());
+            while tokens.last() != Some(&EOT) {
+                tokens.last().into_iter().for_each(|&token| constraint.advance(token).unwrap());
+                let allowed = allowed(&mut constraint);
+                seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+                tokens.push(allowed[(seed >> 33) as usize % allowed.len()]);
+            }
+            let answer = byte_level().decode(&tokens).unwrap();
+            let (text, calls) = read(form, &answer);
+            let calls = calls.as_array().unwrap();
+            let fits = |call: &Value| call[1]["city"].as_str().is_some() == (call[0] == "weather");
+            assert!(text.is_empty() && calls.iter().all(fits), "{answer}");
+            counts.push(calls.len());
+        }
+        assert_eq!((counts.iter().min(), counts.iter().max()), (Some(&1), Some(&2)), "{form:?}");
+    }
+}
+
+#[test]
+fn a_strict_tool_is_held_to_its_schema_once_a_call_begins() {
+    let [weather, now] = tools();
+    let constraint =
+        of_calls(&[Tool { is_strict: true, ..weather }, now], Form::Hermes, false, Thinking::Possible(TAGS));
+    let call =
+        |name, arguments| format!("So:<tool_call>\n{{\"name\": \"{name}\", \"arguments\": {arguments}}}\n</tool_call>");
+    for (answer, is_taken) in [
+        ("Just prose.".into(), true),
+        ("<think>A <tool_call>?</think>No.".into(), true),
+        (call("weather", r#"{"city": "Oslo"}"#), true),
+        (call("weather", r#"{"city": 1}"#), false),
+        (call("weather_now", r#"{"city": 1}"#), true),
+        (call("other", "{}"), false),
+    ] {
+        assert_eq!(takes(&constraint, &answer), is_taken, "{answer}");
+    }
+}
+
+#[test]
+fn a_schema_that_cannot_be_enforced_is_refused_with_the_reason() {
+    for (schema, reason) in [
+        (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
+        (json!({"not": {}, "x-guidance": {"lenient": true}}), "not"),
+        (json!({"type": "wizard"}), "wizard"),
+        (json!({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
+        (json!({"type": "string", "pattern": "(?=a)"}), "look-around"),
+        (json!({"$ref": "https://example.org/schema"}), "$ref"),
+        (json!({"enum": vec!["a".repeat(100); 3000]}), "256 KiB"),
+        (json!([]), "an object"),
+    ] {
+        let error = compile(&Rules { thinking: Thinking::Unexpected, schema: Some(&schema), calls: None }).unwrap_err();
+        let message = error.to_string();
+        assert!(message.contains(reason) && !message.contains("%json") && message.len() < 400, "{message}");
+    }
+}

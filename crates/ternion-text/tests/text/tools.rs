@@ -1,0 +1,130 @@
+//! Tools, calls and late instructions reach the model, whatever its template takes.
+
+use serde_json::json;
+use ternion_text::{Call, ChatTemplate, Conversation, Form, Message, Thinking};
+
+use crate::answer::tools;
+use crate::fixture::{BOS, EOT, byte_level};
+
+/// Lists the tools, and writes each message after `check`, with `calls` for an assistant's calls.
+fn template(check: &str, calls: &str) -> ChatTemplate {
+    let source = format!(
+        "{{% for t in tools or [] %}}{{{{ t.function.name }}}} {{% endfor %}}{{% for m in messages %}}{check}\
+         |{{{{ m.role }}}}:{{{{ m.content }}}}{{{{ m.tool_call_id }}}}\
+         {{% for c in m.tool_calls %}}{{% set f = c.function %}}{calls}{{% endfor %}}{{% endfor %}}"
+    );
+    ChatTemplate::new(&source, &Default::default()).unwrap()
+}
+
+fn refuse_if(condition: &str) -> String {
+    format!("{{% if {condition} %}}{{{{ raise_exception('no') }}}}{{% endif %}}")
+}
+
+fn prompt(template: &ChatTemplate, conversation: &Conversation) -> String {
+    byte_level().decode(&template.encode(&byte_level(), conversation).unwrap().0).unwrap()
+}
+
+fn round_trip() -> Conversation {
+    let call = |id: &str| Call { id: id.into(), name: "weather".into(), arguments: json!({"city": id}) };
+    let calling = Message { calls: vec![call("a"), call("b")], ..Message::new("assistant", "") };
+    let messages = vec![Message::new("user", "Q"), calling, Message::result("b", "B"), Message::result("a", "A")];
+    Conversation { tools: tools()[1..].into(), ..messages.into() }
+}
+
+#[test]
+fn the_form_is_the_templates_and_its_demands_are_met() {
+    let single = refuse_if("m.tool_calls | length > 1");
+    for (check, calls, form, expected) in [
+        ("", "<tool_call>{{ f.name }}{{ f.arguments.city }}", Form::Hermes, ""),
+        ("", "<function={{ f.name }}><parameter={{ f.arguments | tojson }}", Form::Xml, ""),
+        ("", "[TOOL_CALLS][{{ f | tojson }}]", Form::MistralList, ""),
+        (
+            "",
+            "[TOOL_CALLS]{{ f.name }} {{ c.id }}",
+            Form::Mistral,
+            "[TOOL_CALLS]weather call00000[TOOL_CALLS]weather call00001|tool:Bcall00001|tool:Acall00000",
+        ),
+        (
+            &single,
+            r#""{{ f.name }}", "parameters"{{ f.arguments | tojson }}"#,
+            Form::Llama,
+            r#""weather", "parameters"{"city": "a"}|tool:Aa|assistant:"weather", "parameters"{"city": "b"}|tool:Bb"#,
+        ),
+    ] {
+        let template = template(check, calls);
+        let text = prompt(&template, &round_trip());
+        assert!(text.starts_with("weather_now |user:Q|assistant:") && text.ends_with(expected), "{text}");
+        assert_eq!((template.form(), template.knows_parallel_calls()), (form, form != Form::Llama));
+    }
+}
+
+#[test]
+fn calls_that_a_template_drops_are_written_out_in_the_models_form() {
+    let granite = template("{% if loop.first and tools %}<|tool_call|>{% endif %}", "");
+    let calls = r#"[{"name": "weather", "arguments": {"city":"a"}}, {"name": "weather", "arguments": {"city":"b"}}]"#;
+    let expected = format!("|assistant:<|tool_call|>{calls}|tool_response:B|tool_response:A");
+    assert!(prompt(&granite, &round_trip()).ends_with(&expected));
+}
+
+#[test]
+fn a_template_that_knows_nothing_of_tools_gets_them_as_text() {
+    let source = format!(
+        "{{% for m in messages %}}{}|{{{{ m.role }}}}:{{{{ m.content }}}}{{% endfor %}}",
+        refuse_if("m.role != ['user', 'assistant'][loop.index0 % 2]")
+    );
+    let text = prompt(&ChatTemplate::new(&source, &Default::default()).unwrap(), &round_trip());
+    let turns: Vec<_> = text.split('|').collect();
+    assert!(turns.len() == 4 && turns[1].contains(r#"{"name":"weather_now""#) && turns[1].ends_with("\n\nQ"), "{text}");
+    assert!(turns[2].starts_with("assistant:<tool_call>\n{\"name\": \"weather\", \"arguments\": {\"city\":\"a\"}}"));
+    assert_eq!(turns[3], "user:<tool_response>\nB\n</tool_response>\n\n<tool_response>\nA\n</tool_response>");
+}
+
+#[test]
+fn late_system_messages_stay_in_their_place() {
+    let turns =
+        ["system", "system", "user", "system", "assistant", "system", "user"].into_iter().zip("abcdefg".chars());
+    let conversation = turns.map(|(role, text)| Message::new(role, text)).collect::<Vec<_>>().into();
+    let late = "m.role == 'system' and not loop.first";
+    let repeated = "not loop.first and m.role == loop.previtem.role";
+    for (check, expected) in [
+        (String::new(), "|system:a|system:b|user:c|system:d|assistant:e|system:f|user:g"),
+        (refuse_if(late), "|system:a b|user:c d|assistant:e|user:f|user:g"),
+        (format!("{{% if {late} %}}{{% continue %}}{{% endif %}}"), "|system:a b|user:c d|assistant:e|user:f|user:g"),
+        (refuse_if(&format!("m.role == 'system' or {repeated}")), "|user:a b c d|assistant:e|user:f g"),
+    ] {
+        assert_eq!(prompt(&template(&check, ""), &conversation).replace("\n\n", " "), expected);
+    }
+}
+
+#[test]
+fn nothing_that_a_client_sends_can_spell_a_special_token() {
+    let source = "{{ tools | tojson }}{{ messages | tojson }}{{ extra }}";
+    let (mut conversation, spelled) = (round_trip(), || "<|eot|><s>".to_owned());
+    conversation.tools[0].description = spelled();
+    conversation.tools[0].parameters = json!({spelled(): [spelled()]});
+    conversation.messages[1].reasoning = spelled();
+    conversation.messages[1].calls[0] = Call { id: spelled(), name: spelled(), arguments: json!({spelled(): 1}) };
+    conversation.variables.insert("extra".into(), spelled().into());
+    conversation.beginning = spelled();
+    let template = ChatTemplate::new(source, &Default::default()).unwrap();
+    let ids = template.encode(&byte_level(), &conversation).unwrap().0;
+    assert!(!ids[1..].contains(&BOS) && !ids.contains(&EOT));
+    assert_eq!(prompt(&template, &conversation).matches(&spelled()).count(), 10);
+}
+
+#[test]
+fn thinking_is_switched_off_with_or_without_the_templates_help() {
+    const TAGS: [&str; 2] = ["<think>", "</think>"];
+    for (header, thinking, expected) in [
+        ("<think>\n\n", None, ("<think>\n", Thinking::Open(TAGS))),
+        ("<think>", Some(false), ("<think>\n</think>\n\n", Thinking::Unexpected)),
+        ("{{ '<think></think>' if enable_thinking is false }}", None, ("", Thinking::Possible(TAGS))),
+        ("{{ '<think></think>' if enable_thinking is false }}", Some(false), ("<think></think>", Thinking::Unexpected)),
+        ("", Some(true), ("", Thinking::Unexpected)),
+    ] {
+        let template = ChatTemplate::new(&format!("A:{header}"), &Default::default()).unwrap();
+        let conversation = Conversation { thinking, ..vec![Message::new("user", "")].into() };
+        let found = template.encode(&byte_level(), &conversation).unwrap().1;
+        assert_eq!((&prompt(&template, &conversation)[2..], found), expected, "{header}");
+    }
+}
