@@ -32,7 +32,6 @@ pub struct Outcome {
     pub blocks: Vec<Block>,
     /// It has the counts of tokens, and the ending.
     pub reply: Reply,
-    pub reasoning_tokens: usize,
     pub stop: Option<String>,
 }
 
@@ -92,7 +91,7 @@ impl<N: Narrator> Blocks<N> {
         let names = N::NAMES.of(&request);
         let reply =
             api.service.admit(&[request], 1).map_err(|error| ApiError::of_service(error, names))?.queue().remove(0);
-        let outcome = Outcome { api: api.clone(), blocks: Vec::new(), reply, reasoning_tokens: 0, stop: None };
+        let outcome = Outcome { api: api.clone(), blocks: Vec::new(), reply, stop: None };
         Ok(Self { is_streamed, narrator, names, outcome, pace: Pace::since(arrived), events: Vec::new() })
     }
 
@@ -119,8 +118,7 @@ impl<N: Narrator> Blocks<N> {
         let Some(piece) = self.outcome.reply.next().await else { return Ok(false) };
         let piece = piece.map_err(|error| ApiError::of_service(error, self.names))?;
         self.pace.note(&self.outcome.api.metrics, &piece);
-        let Piece { reasoning, text, calls, token, is_thought, ending, stop, .. } = piece;
-        self.outcome.reasoning_tokens += usize::from(is_thought && token.is_some());
+        let Piece { reasoning, text, calls, ending, stop, .. } = piece;
         self.outcome.stop = stop;
         self.add(Kind::Reasoning, &reasoning);
         self.add(Kind::Text, &text);

@@ -28,6 +28,8 @@ pub struct Reply {
     pub prompt_logprobs: Vec<Logprobs>,
     /// The tokens of the pieces that have been read.
     pub tokens: Vec<u32>,
+    /// How many of those were thinking.
+    pub reasoning_tokens: usize,
     /// Why it ended, once it has.
     pub ending: Option<Ending>,
     /// Dropped before the service, whose last handle waits for the worker to run out of requests.
@@ -38,7 +40,16 @@ pub struct Reply {
 impl Reply {
     pub(crate) fn new(prompt: Vec<u32>, updates: UnboundedReceiver<Update>, service: Service) -> Self {
         let (prompt_logprobs, tokens, updates) = (Vec::new(), Vec::new(), Some(updates));
-        Self { prompt, cached: 0, prompt_logprobs, tokens, ending: None, updates, _service: service }
+        Self {
+            prompt,
+            cached: 0,
+            prompt_logprobs,
+            tokens,
+            reasoning_tokens: 0,
+            ending: None,
+            updates,
+            _service: service,
+        }
     }
 }
 
@@ -57,6 +68,9 @@ impl Stream for Reply {
         };
         if let Ok(piece) = &piece {
             self.tokens.extend(piece.token);
+            if piece.is_thought {
+                self.reasoning_tokens = self.tokens.len();
+            }
             self.ending = piece.ending;
         }
         if piece.is_err() || self.ending.is_some() {

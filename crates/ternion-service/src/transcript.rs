@@ -30,7 +30,7 @@ pub struct Piece {
     pub calls: Vec<Call>,
     /// The token.
     pub token: Option<u32>,
-    /// Whether that is part of the thinking, or of its tags.
+    /// Whether it is part of the thinking or its tags. Then so are all the tokens before it.
     pub is_thought: bool,
     /// Its log-probabilities, if they were asked for.
     pub logprobs: Option<Logprobs>,

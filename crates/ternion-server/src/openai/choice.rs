@@ -56,7 +56,6 @@ pub struct Choice {
     offset: usize,
     is_first: bool,
     calls: usize,
-    reasoning_tokens: usize,
     names: Names,
     pace: Pace,
 }
@@ -75,7 +74,6 @@ impl Choice {
             offset: 0,
             is_first: true,
             calls: 0,
-            reasoning_tokens: 0,
             names: order.names,
             pace: Pace::since(arrived),
         }
@@ -91,7 +89,6 @@ impl Choice {
             (delta.reasoning, delta.ending) = (piece.reasoning, piece.ending);
             delta.calls = (self.calls..).zip(piece.calls).collect();
             self.calls += delta.calls.len();
-            self.reasoning_tokens += usize::from(piece.is_thought && piece.token.is_some());
             if let (Some(token), logprobs @ Some(_)) = (piece.token, piece.logprobs) {
                 let entry = Entry { token, logprobs, offset: self.offset };
                 self.offset += entry.characters(&self.api);
@@ -102,7 +99,7 @@ impl Choice {
             let (prompt, cached) =
                 if self.counts_prompt { (self.reply.prompt.len(), self.reply.cached) } else { (0, 0) };
             let completion = if self.echo_only { 0 } else { self.reply.tokens.len() };
-            delta.usage = Usage { prompt, cached, completion, reasoning: self.reasoning_tokens };
+            delta.usage = Usage { prompt, cached, completion, reasoning: self.reply.reasoning_tokens };
         }
         Ok(delta)
     }

@@ -66,7 +66,7 @@ impl Narrator for Responses {
     }
 
     fn whole(&self, outcome: &Outcome) -> Value {
-        let (mut response, Outcome { reply, reasoning_tokens, .. }) = (self.frame.clone(), outcome);
+        let (mut response, reply) = (self.frame.clone(), &outcome.reply);
         response["model"] = json!(outcome.api.name);
         response["status"] = status(outcome).into();
         response["incomplete_details"] = outcome.is_cut_off().then(|| json!({"reason": "max_output_tokens"})).into();
@@ -75,7 +75,7 @@ impl Narrator for Responses {
             "input_tokens": reply.prompt.len(),
             "input_tokens_details": {"cached_tokens": reply.cached, "cache_write_tokens": 0},
             "output_tokens": reply.tokens.len(),
-            "output_tokens_details": {"reasoning_tokens": reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
             "total_tokens": reply.prompt.len() + reply.tokens.len(),
         });
         response["usage"] = reply.ending.map(|_| usage).into();

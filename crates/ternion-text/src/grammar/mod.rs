@@ -87,11 +87,17 @@ impl fmt::Debug for Constraint {
     }
 }
 
-/// llguidance's complaint, without the place in our grammar and the excerpt of it.
+/// llguidance's complaint, without the place in our grammar, the excerpt of it, and advice on options of its own.
 fn summary(cause: &impl fmt::Display) -> String {
+    const REWORDED: [(&str, &str); 3] = [
+        ("NoExtension", "nothing fits it"),
+        ("coerce_one_of", "the choices of a `oneOf` may overlap; use `anyOf`"),
+        ("lexer_fuel", "its patterns are too complex"),
+    ];
     let message = cause.to_string();
     let line = message.lines().next().unwrap_or_default();
     let line = line.strip_prefix("at ").and_then(|placed| placed.split_once(": ")).map_or(line, |(_, rest)| rest);
+    let line = REWORDED.iter().find(|(sign, _)| line.contains(sign)).map_or(line, |(_, plain)| plain);
     // A pattern's fault comes last, after a drawing of its place.
     let fault = message.lines().find_map(|line| line.strip_prefix("error:")).unwrap_or_default();
     format!("{:.200}{fault:.100}", line.trim_start_matches("failed to compile JSON schema: "))

@@ -129,6 +129,7 @@ fn a_schema_that_cannot_be_enforced_is_refused_with_the_reason() {
     for (schema, reason) in [
         (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
         (json!({"not": {}, "x-guidance": {"lenient": true}}), "not"),
+        (json!({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "use `anyOf`"),
         (json!({"type": "wizard"}), "wizard"),
         (json!({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
         (json!({"type": "string", "pattern": "(?=a)"}), "look-around"),
