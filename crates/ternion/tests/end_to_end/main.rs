@@ -14,6 +14,7 @@ mod chat;
 mod commands;
 #[cfg(feature = "cli")]
 mod convert;
+mod guides;
 mod interpreter;
 mod library;
 mod limited;

@@ -5,7 +5,7 @@ use serde_json::Value;
 use ternion::{BackendKind, DeviceChoice, Model, ModelBuilder};
 use ternion_checkpoint::Checkpoint;
 use ternion_cpu::CpuBackend;
-use ternion_engine::{Blueprint, Duty, Engine, Limits};
+use ternion_engine::{Blueprint, Duty, Engine, Event, Limits, Request};
 use ternion_gpu::GpuBackend;
 use ternion_plan::{Backend, NoFuse};
 use ternion_service::Prompter;
@@ -36,6 +36,15 @@ pub fn engine(folder: impl AsRef<Path>, backend: Box<dyn Backend>, limits: Limit
     let plan = ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap();
     let blueprint = Blueprint::new(plan, &*backend, limits).unwrap();
     (Engine::load(backend, blueprint).unwrap(), Prompter::open(&checkpoint.text, checkpoint.generation).unwrap())
+}
+
+/// The events of each request, when they run together.
+pub fn outcomes<const N: usize>(engine: &mut Engine, requests: [Request; N]) -> [Vec<Event>; N] {
+    let (ids, mut events) = (requests.map(|request| engine.submit(request).unwrap()), Vec::new());
+    while !engine.is_idle() {
+        engine.step(&mut events).unwrap();
+    }
+    ids.map(|id| events.iter().filter(|(owner, _)| *owner == id).map(|(_, event)| event.clone()).collect())
 }
 
 pub fn limits(duty: Duty, context: usize, step_tokens: usize) -> Limits {
