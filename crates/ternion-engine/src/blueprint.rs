@@ -1,10 +1,13 @@
 //! A plan fitted to a back end and a memory budget, before anything is allocated.
 
-use ternion_plan::{Backend, Lowered, NoFuse, Placement, Plan, RowClass, Sizes, Stage, lower, place};
+use std::mem::take;
+
+use ternion_plan::{Backend, Lowered, Mask, NoFuse, Placement, Plan, RowClass, Sizes, Stage, lower, place};
 
 use crate::budget::{Budget, Fit};
 use crate::scheduler::Resources;
-use crate::{Error, Memory, Result};
+use crate::speculation::{DraftModel, Drafting, Odds, Prices};
+use crate::{Error, Memory, Model, Result, Speculation};
 
 /// How a model's requests share it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,6 +63,8 @@ impl Limits {
 
 /// One stage of the plan, lowered for one class of rows.
 pub struct Routine {
+    /// Whose plan it is.
+    pub model: Model,
     /// The stage.
     pub stage: Stage,
     /// The class.
@@ -87,22 +92,43 @@ pub struct Blueprint {
     pub context: usize,
     /// The memory needed.
     pub memory: Memory,
+    /// Its graph has the draft model's values and matrices too.
     pub(crate) plan: Plan,
+    /// Of each [`Model`].
+    pub(crate) masks: Vec<Mask>,
     pub(crate) resources: Resources,
 }
 
 impl Blueprint {
     /// Chooses kernels and sizes the cache. Refuses what `backend` cannot run, and what does not fit.
-    pub fn new(mut plan: Plan, backend: &dyn Backend, limits: Limits) -> Result<Self> {
+    pub fn new(plan: Plan, backend: &dyn Backend, limits: Limits) -> Result<Self> {
+        Self::speculating(plan, Speculation::default(), backend, limits)
+    }
+
+    /// Likewise, with drafts. A draft model has its part of every block of the cache, so the two share all bookkeeping.
+    pub fn speculating(
+        mut plan: Plan,
+        speculation: Speculation,
+        backend: &dyn Backend,
+        limits: Limits,
+    ) -> Result<Self> {
         limits.check()?;
-        let budget = Budget::new(backend, limits)?;
-        let (mut routines, largest) = (Vec::new(), budget.largest_step(plan.vocabulary));
-        for (stage, ops) in Stage::ALL.into_iter().zip(&plan.stages) {
-            for class in RowClass::ALL.into_iter().filter(|&class| can_meet(stage, class, largest)) {
-                let steps = lower(&mut plan.graph, ops, class, backend, limits.no_fuse)?;
-                // The other stages are a better fallback for the screen than its own.
-                if stage != Stage::Screen || steps.iter().any(|step| step.op.is_shortcut()) {
-                    routines.push(Routine { stage, class, steps });
+        let mut speculation = speculation.suited_to(&plan)?;
+        let budget = Budget::new(backend, limits, speculation.is_on())?;
+        let (largest, mut draft) = (budget.largest_step(plan.vocabulary), speculation.draft_model.take());
+        draft.iter_mut().for_each(|draft| plan.graph = take(&mut draft.graph));
+        let (mut routines, mut masks) = (Vec::new(), vec![plan.mask]);
+        masks.extend(draft.as_ref().map(|draft| draft.mask));
+        let models = [(Model::Main, &plan.stages)].into_iter().chain(draft.iter().map(|it| (Model::Draft, &it.stages)));
+        for (model, stages) in models {
+            let is_used = |stage| model == Model::Main || ![Stage::Mask, Stage::Score].contains(&stage);
+            for (stage, ops) in Stage::ALL.into_iter().zip(stages).filter(|&(stage, _)| is_used(stage)) {
+                for class in RowClass::ALL.into_iter().filter(|&class| can_meet(stage, class, largest)) {
+                    let steps = lower(&mut plan.graph, ops, class, backend, limits.no_fuse)?;
+                    // The other stages are a better fallback for the screen than its own.
+                    if stage != Stage::Screen || steps.iter().any(|step| step.op.is_shortcut()) {
+                        routines.push(Routine { model, stage, class, steps });
+                    }
                 }
             }
         }
@@ -110,8 +136,23 @@ impl Blueprint {
             tracing::info!("memory is short, so the head has no screen");
             routines.retain(|routine| routine.stage != Stage::Screen);
         }
-        let Fit { context, memory, resources } = budget.fit(&plan, &routines, backend)?;
+        let Fit { context, memory, mut resources } = budget.fit(&plan, &routines, backend)?;
         routines.retain(|routine| can_meet(routine.stage, routine.class, resources.step));
-        Ok(Self { routines, context, memory, plan, resources })
+
+        let prices = |model| Prices::of(model, &routines, backend);
+        resources.drafting = (speculation.prompt_lookup || draft.is_some()).then(|| Drafting {
+            looks_up: speculation.prompt_lookup,
+            model: draft.map(|draft| DraftModel { vocabulary: draft.vocabulary, prices: prices(Model::Draft) }),
+            fixed_tokens: speculation.draft_tokens,
+            rows: Prices::most_rows(backend).min(resources.step.sequences),
+            prices: prices(Model::Main),
+        });
+        let break_even = resources.drafting.filter(|it| it.fixed_tokens.is_none()).and_then(|it| it.break_even());
+        if break_even.is_some_and(|chance| chance >= Odds::OF_MODEL.chance()) {
+            tracing::warn!(
+                "the draft model is too slow beside this one to save time, and will not draft; choose a smaller one"
+            );
+        }
+        Ok(Self { routines, context, memory, plan, masks, resources })
     }
 }

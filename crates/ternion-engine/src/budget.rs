@@ -3,7 +3,8 @@
 use ternion_plan::{ALIGNMENT, BLOCK_TOKENS, Backend, Plan, Role, Rows, Sizes};
 
 use crate::scheduler::Resources;
-use crate::{Duty, Limits, Penalties, Result, Routine};
+use crate::speculation::Prices;
+use crate::{Duty, Limits, Model, Penalties, Result, Routine, Speculation};
 
 /// Logits are computed for at most this many rows at once when scoring, since each row is as wide as the vocabulary.
 const SCORED_ROWS: usize = 64;
@@ -51,12 +52,21 @@ pub struct Fit {
     pub resources: Resources,
 }
 
+struct Shares {
+    step: Sizes,
+    /// The batch.
+    seats: usize,
+    context: usize,
+    /// In the pool.
+    blocks: usize,
+}
+
 /// What a model's parts take, in bytes.
 struct Costs<'a> {
     plan: &'a Plan,
     routines: &'a [Routine],
     weights: u64,
-    /// The part of `weights` that is the head's screen.
+    /// The part of `weights` that is the heads' screens.
     screen: u64,
     block: u64,
     state: u64,
@@ -69,8 +79,11 @@ impl<'a> Costs<'a> {
         let row_bytes = |rows| values().filter(|(it, _)| it.rows == rows).map(|(it, _)| it.row_bytes() as u64).sum();
         let vectors = values().filter(|(_, role)| matches!(role, Role::Constant(_)));
         let vectors = vectors.map(|(vector, _)| (vector.row_bytes() as u64).next_multiple_of(ALIGNMENT));
-        let mut ops = routines.iter().flat_map(|routine| &routine.steps).map(|step| &step.op);
-        let screen = ops.find(|op| op.is_shortcut()).map_or(0, |head| backend.screen_bytes(head.operands().weights[0]));
+        let screen_of = |model| {
+            let mut steps = routines.iter().filter(|it| it.model == model).flat_map(|routine| &routine.steps);
+            steps.find(|it| it.op.is_shortcut()).map_or(0, |head| backend.screen_bytes(head.op.operands().weights[0]))
+        };
+        let screen = screen_of(Model::Main) + screen_of(Model::Draft);
         let weights = plan.graph.weights().map(|it| backend.packed_bytes(it)).chain(vectors).chain([screen]).sum();
         let (block, state) = (row_bytes(Rows::Blocks), row_bytes(Rows::Slots));
         Self { plan, routines, weights, screen, block, state, backend }
@@ -135,10 +148,12 @@ pub struct Budget {
     tokens_each: usize,
     /// The batch, if memory allows.
     sequences: usize,
+    /// The most rows in a step that has drafts, or zero.
+    draft_rows: usize,
 }
 
 impl Budget {
-    pub fn new(backend: &dyn Backend, limits: Limits) -> Result<Self> {
+    pub fn new(backend: &dyn Backend, limits: Limits, speculates: bool) -> Result<Self> {
         // Other programs need the host's memory too, and a processor is bound by arithmetic at a smaller batch.
         let (share, tokens_each, default_batch) =
             if backend.uses_host_memory() { (0.25, TYPICAL_TOKENS, 32) } else { (0.9, usize::MAX, 256) };
@@ -152,7 +167,8 @@ impl Budget {
             Duty::Service { sequences } => sequences.unwrap_or(default_batch),
         };
         let wanted = limits.context.unwrap_or(limits.model_context);
-        Ok(Self { limits, wanted, bytes, source, share, tokens_each, sequences })
+        let draft_rows = if speculates { Prices::most_rows(backend) } else { 0 };
+        Ok(Self { limits, wanted, bytes, source, share, tokens_each, sequences, draft_rows })
     }
 
     pub fn largest_step(&self, vocabulary: usize) -> Sizes {
@@ -168,43 +184,52 @@ impl Budget {
     pub fn fit(&self, plan: &Plan, routines: &[Routine], backend: &dyn Backend) -> Result<Fit> {
         let costs = &Costs::new(plan, routines, backend);
         let serves = matches!(self.limits.duty, Duty::Service { .. });
-        let (step, context, blocks) = if serves { self.fit_service(costs) } else { self.fit_batch(costs) }?;
+        let Shares { step, seats, context, blocks } =
+            if serves { self.fit_service(costs) } else { self.fit_batch(costs) }?;
         if !costs.can_address(step) {
-            let (kind, sequences) = (backend.info().kind, step.sequences);
+            let kind = backend.info().kind;
             return Err(ternion_plan::Error::OutOfMemory(format!(
-                "{kind}: this device cannot address the states or histories of {sequences} sequences at once; use a \
+                "{kind}: this device cannot address the states or histories of {seats} sequences at once; use a \
                  smaller --max-batch or --ctx-size"
             ))
             .into());
         }
-        let table_entries = step.sequences * context.div_ceil(BLOCK_TOKENS);
+        let table_entries = seats * context.div_ceil(BLOCK_TOKENS);
         let step = costs.on_device(Sizes { blocks, table_entries, ..step });
         // A prompt's token takes a processor far longer than a GPU, beside what a decode step takes anyway.
         let beside_decode = step.tokens.div_ceil(if backend.uses_host_memory() { 16 } else { 4 });
-        let resources =
-            Resources { step, vocabulary: plan.vocabulary, blocks, beside_decode, recurrent: costs.state > 0, serves };
+        let resources = Resources {
+            step,
+            seats,
+            drafting: None,
+            vocabulary: plan.vocabulary,
+            blocks,
+            beside_decode,
+            recurrent: costs.state > 0,
+            serves,
+        };
         Ok(Fit { context, memory: costs.memory(step), resources })
     }
 
-    /// The step's sizes, the context, and the blocks in the pool.
-    fn fit_batch(&self, costs: &Costs) -> Result<(Sizes, usize, usize)> {
+    fn fit_batch(&self, costs: &Costs) -> Result<Shares> {
         let step = self.affordable_step(costs, self.sequences);
         let fixed = costs.memory(step).total();
         let bytes = self.bytes.min(fixed.saturating_add(costs.largest_cache()));
         let context = self.context(bytes, fixed, costs.block * self.sequences as u64)?;
-        Ok((step, context, self.sequences * context.div_ceil(BLOCK_TOKENS)))
+        Ok(Shares { step, seats: self.sequences, context, blocks: self.sequences * context.div_ceil(BLOCK_TOKENS) })
     }
 
-    /// Likewise. The pool holds at least one whole context, so the oldest sequence can always finish.
-    fn fit_service(&self, costs: &Costs) -> Result<(Sizes, usize, usize)> {
+    /// The pool holds at least one whole context, so the oldest sequence can always finish.
+    fn fit_service(&self, costs: &Costs) -> Result<Shares> {
         let share = costs.weights + (self.bytes.saturating_sub(costs.weights) as f64 * self.share) as u64;
         let typical = costs.cache(self.wanted.min(TYPICAL_TOKENS));
-        let mut step = self.affordable_step(costs, self.sequences);
+        let (mut step, mut seats) = (self.affordable_step(costs, self.sequences), self.sequences);
         while self.limits.duty == (Duty::Service { sequences: None })
-            && step.sequences > 1
-            && (costs.memory(step).total() + step.sequences as u64 * typical > share || !costs.can_address(step))
+            && seats > 1
+            && (costs.memory(step).total() + seats as u64 * typical > share || !costs.can_address(step))
         {
-            step = self.affordable_step(costs, step.sequences / 2);
+            seats /= 2;
+            step = self.affordable_step(costs, seats);
         }
         let fixed = costs.memory(step).total();
         let least_context = self.limits.context.unwrap_or(self.wanted.min(USEFUL_CONTEXT));
@@ -213,7 +238,7 @@ impl Budget {
 
         // The rest keeps more sequences and prefixes. States get half of it, or whatever the blocks do not want.
         let (rest, one_context) = (bytes - fixed - costs.cache(context), context.div_ceil(BLOCK_TOKENS));
-        let for_batch = step.sequences * context.min(self.tokens_each).div_ceil(BLOCK_TOKENS);
+        let for_batch = seats * context.min(self.tokens_each).div_ceil(BLOCK_TOKENS);
         let more_blocks = for_batch.max(LEAST_CONTEXTS * one_context) - one_context;
         let more_blocks =
             more_blocks.min(if costs.block == 0 { INDEX_BLOCKS } else { costs.most(Rows::Blocks) - one_context });
@@ -223,7 +248,7 @@ impl Budget {
         let more_slots = more_slots.min(for_states.checked_div(costs.state).unwrap_or(0) as usize);
         step.slots += more_slots;
         let affordable = (rest - more_slots as u64 * costs.state).checked_div(costs.block).unwrap_or(u64::MAX);
-        Ok((step, context, one_context + more_blocks.min(affordable as usize)))
+        Ok(Shares { step, seats, context, blocks: one_context + more_blocks.min(affordable as usize) })
     }
 
     /// Longer steps are only a little faster, and not worth much of the room for the cache.
@@ -247,8 +272,10 @@ impl Budget {
             // another, and two conversations' states are kept beyond those.
             Duty::Service { .. } => (tokens.max(sequences + SCORED_ROWS), sequences + SCORED_ROWS, 2 * sequences + 4),
         };
-        let records = sequences * vocabulary.min(self.wanted + Penalties::MAX_BIASES);
         let table_entries = sequences * self.wanted.div_ceil(BLOCK_TOKENS);
+        // To the device, each drafted token is a sequence in decode, which borrows another's table.
+        let sequences = sequences.max(self.draft_rows.min(sequences * (1 + Speculation::MAX_TOKENS)).min(outputs));
+        let records = sequences * vocabulary.min(self.wanted + Penalties::MAX_BIASES);
         Sizes { tokens, sequences, outputs, slots, records, table_entries, ..Sizes::default() }
     }
 

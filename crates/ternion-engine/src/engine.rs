@@ -53,7 +53,7 @@ impl Engine {
 
     /// The most sequences that run together.
     pub fn max_batch(&self) -> usize {
-        self.pipeline.scheduler.resources.step.sequences
+        self.pipeline.scheduler.resources.seats
     }
 
     /// The back end.

@@ -10,7 +10,7 @@ use ternion_plan::{
 
 use crate::pipeline::Device;
 use crate::step::Step;
-use crate::{Blueprint, Logprobs, Routine};
+use crate::{Blueprint, Logprobs, Model, Routine};
 
 /// The time spent in one kind of op while profiling.
 #[derive(Clone, Debug)]
@@ -58,19 +58,20 @@ pub struct Executor {
     /// Filled while it is `Some`.
     pub profile: Option<Vec<Timing>>,
     ports: Ports,
-    mask: Mask,
+    masks: Vec<Mask>,
     addresses: Vec<Option<Address>>,
     /// The start and the bytes of each cache, recurrent state and scratch buffer.
     unwritten: Vec<(Address, u64)>,
     programs: Vec<(Routine, usize)>,
     /// Those of the step being run.
     sizes: Sizes,
+    model: Model,
     staging: Vec<u8>,
 }
 
 impl Executor {
     pub fn load(mut backend: Box<dyn Backend>, blueprint: Blueprint) -> Result<Self> {
-        let Blueprint { plan, routines, resources, .. } = blueprint;
+        let Blueprint { plan, routines, masks, resources, .. } = blueprint;
         let (graph, ports, capacity) = (&plan.graph, plan.ports, resources.step);
         let ops = routines.iter().flat_map(|routine| routine.steps.iter().map(|step| (&step.op, routine.class)));
         backend.anticipate(&ops.collect::<Vec<_>>())?;
@@ -115,7 +116,8 @@ impl Executor {
             capacity,
             profile: None,
             ports,
-            mask: plan.mask,
+            masks,
+            model: Model::Main,
             addresses,
             unwritten,
             programs,
@@ -138,8 +140,8 @@ impl Executor {
     /// Whether the screen can give the tokens of `step`.
     fn can_screen(&self, step: &Step) -> bool {
         step.queries.is_empty()
-            && step.settings.iter().all(|row| ScreenedHead::suits(row, self.mask.logits.width))
-            && self.programs.iter().any(|(routine, _)| routine.stage == Stage::Screen)
+            && step.settings.iter().all(|row| ScreenedHead::suits(row, self.masks[step.model as usize].logits.width))
+            && self.programs.iter().any(|(routine, _)| (routine.model, routine.stage) == (step.model, Stage::Screen))
     }
 
     /// Queues the body.
@@ -157,6 +159,7 @@ impl Executor {
         let longest = step.positions.iter().max().map_or(0, |&last| last as usize + 1);
         let singles = step.spans.iter().take_while(|&&[_, count]| count == 1).count();
         self.sizes = Sizes { tokens, sequences, singles, outputs: 0, longest, ..self.capacity };
+        self.model = step.model;
         self.run(Stage::Body)?;
         self.sizes.outputs = step.output_rows.len();
         Ok(())
@@ -201,7 +204,10 @@ impl Executor {
             return Ok(());
         }
         let class = RowClass::of(rows);
-        let found = self.programs.iter().find(|(routine, _)| (routine.stage, routine.class) == (stage, class));
+        let found = self
+            .programs
+            .iter()
+            .find(|(routine, _)| (routine.model, routine.stage, routine.class) == (self.model, stage, class));
         let (routine, handle) = found.expect("every class within the capacity is compiled");
         let Some(profile) = &mut self.profile else {
             return self.backend.run(*handle, self.sizes);
@@ -239,8 +245,9 @@ impl Device for Executor {
     }
 
     fn conclude(&mut self, step: &Step) -> Result<Tickets> {
-        self.write_any(self.mask.choices, cast_slice(&step.mask_choices))?;
-        self.write_any(self.mask.masks, cast_slice(&step.masks))?;
+        let Mask { choices, masks, .. } = self.masks[step.model as usize];
+        self.write_any(choices, cast_slice(&step.mask_choices))?;
+        self.write_any(masks, cast_slice(&step.masks))?;
         let stages: &[Stage] = match (step.is_screened, step.masks.is_empty()) {
             (true, _) => &[Stage::Screen],
             (false, true) => &[Stage::Sample],

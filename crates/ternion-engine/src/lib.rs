@@ -14,6 +14,7 @@ mod pipeline;
 mod request;
 mod scheduler;
 mod score;
+mod speculation;
 mod step;
 mod traffic;
 
@@ -26,6 +27,7 @@ pub use penalties::Penalties;
 pub use request::{Event, Finish, Logprobs, Request, SequenceId};
 pub use scheduler::Activity;
 pub use score::Scores;
+pub use speculation::{Model, Speculation};
 
 /// A result whose failure is the engine's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

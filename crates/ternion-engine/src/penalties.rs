@@ -90,7 +90,7 @@ fn within(setting: &'static str, name: &str, number: f32, range: RangeInclusive<
 pub struct History {
     pub row: PenaltyRow,
     /// In the order of their tokens.
-    pub records: Vec<TokenRecord>,
+    records: Vec<TokenRecord>,
 }
 
 impl History {
@@ -117,12 +117,24 @@ impl History {
         self.record_of(token).in_output += 1;
     }
 
-    fn record_of(&mut self, token: u32) -> &mut TokenRecord {
-        let found = self.records.binary_search_by_key(&token, |record| record.token);
-        let index = found.unwrap_or_else(|index| {
-            self.records.insert(index, TokenRecord { token, ..TokenRecord::default() });
-            index
-        });
-        &mut self.records[index]
+    /// Appends to `records` those that it would have after `draft`, for the tokens below `vocabulary`.
+    pub fn write(&self, draft: &[u32], vocabulary: usize, records: &mut Vec<TokenRecord>) {
+        let first = records.len();
+        records.extend(&self.records[..self.records.partition_point(|record| (record.token as usize) < vocabulary)]);
+        draft.iter().for_each(|&token| record_in(records, first, token).in_output += 1);
     }
+
+    fn record_of(&mut self, token: u32) -> &mut TokenRecord {
+        record_in(&mut self.records, 0, token)
+    }
+}
+
+/// Finds or adds a token's record among those from `first` on.
+fn record_in(records: &mut Vec<TokenRecord>, first: usize, token: u32) -> &mut TokenRecord {
+    let found = records[first..].binary_search_by_key(&token, |record| record.token);
+    let index = found.unwrap_or_else(|index| {
+        records.insert(first + index, TokenRecord { token, ..TokenRecord::default() });
+        index
+    });
+    &mut records[first + index]
 }

@@ -1,7 +1,8 @@
 //! The step loop. Where the device runs on its own, the next step is queued before the last one's tokens are read.
 //!
 //! A mask depends on those tokens, but the forward pass does not. So a guided step goes forward first, and the device
-//! works on that while the host reads the last tokens and makes the masks.
+//! works on that while the host reads the last tokens and makes the masks. Drafts depend on them too, and
+//! a step's length on its drafts, so a step with drafts is never queued behind another, nor another behind it.
 
 use std::mem::swap;
 
@@ -50,21 +51,47 @@ impl<D: Device> Pipeline<D> {
 
     /// Queues a step, and reads the one before it, or the same one if the device does not run ahead.
     pub fn advance(&mut self, events: &mut impl Extend<(SequenceId, Event)>) -> Result<()> {
-        self.scheduler.schedule(&mut self.step, &mut self.outputs, events);
+        if self.tickets.is_some() && self.scheduler.choose_drafts() {
+            return self.land(events);
+        }
+        self.scheduler.schedule(events);
+        let has_drafts = self.tickets.is_none() && self.scheduler.start_drafts();
+        self.run_draft_model()?;
+        self.scheduler.lay_out(&mut self.step, &mut self.outputs);
         if self.step.tokens.is_empty() {
             return self.land(events);
         }
         self.device.begin(&mut self.step)?;
         if self.step.is_guided {
             self.land(events)?;
-            self.scheduler.make_masks(&mut self.step, &self.outputs);
+            self.scheduler.make_masks(&mut self.step, &mut self.outputs);
         }
         let tickets = self.device.conclude(&self.step)?;
         let landed = self.land(events);
         self.tickets = Some(tickets);
         swap(&mut self.outputs, &mut self.in_flight);
         landed?;
-        if self.device.runs_ahead() { Ok(()) } else { self.land(events) }
+        if self.device.runs_ahead() && !has_drafts { Ok(()) } else { self.land(events) }
+    }
+
+    /// Each of its steps takes its input from the one before on the device, so the host waits only once.
+    fn run_draft_model(&mut self) -> Result<()> {
+        if self.scheduler.resources.drafting.is_none_or(|drafting| drafting.model.is_none()) {
+            return Ok(());
+        }
+        while self.scheduler.lay_out_backlog(&mut self.step) {
+            self.device.begin(&mut self.step)?;
+        }
+        let mut depths = Vec::new();
+        while self.scheduler.lay_out_guesses(&mut self.step, depths.len()) {
+            self.device.begin(&mut self.step)?;
+            depths.push(self.device.conclude(&self.step)?);
+        }
+        for (depth, tickets) in depths.into_iter().enumerate() {
+            self.device.collect(tickets, &mut self.results)?;
+            self.scheduler.take_guesses(depth, &self.results.tokens);
+        }
+        Ok(())
     }
 
     /// Gives the scheduler the results of the step in flight.

@@ -5,7 +5,7 @@ use ternion_plan::{BLOCK_TOKENS, NO_SLOT, Query};
 use crate::executor::{Executor, Results};
 use crate::pipeline::Device;
 use crate::step::Step;
-use crate::{Error, Result};
+use crate::{Error, Model, Result};
 
 /// One entry for each token after the first.
 #[derive(Clone, Debug, Default)]
@@ -36,7 +36,7 @@ pub fn score(executor: &mut Executor, context: usize, tokens: &[u32], chunk: usi
         let window_end = inputs.len().min(window_start + context);
         for start in (window_start..window_end).step_by(chunk) {
             let end = window_end.min(start + chunk);
-            step.clear();
+            step.clear_for(Model::Main);
             let blocks = &blocks[..(end - window_start).div_ceil(BLOCK_TOKENS)];
             let source = if start == window_start { NO_SLOT } else { 0 };
             step.push(&inputs[start..end], start - window_start, blocks, [source, 0]);

@@ -3,6 +3,7 @@
 use bytemuck::cast_slice;
 use ternion_plan::{Mask, PenaltyRow, Ports, Query, SamplingRow, Sizes, TokenRecord, Value};
 
+use crate::Model;
 use crate::penalties::History;
 
 /// The contents of a plan's input ports. It is cleared and refilled, so that decode allocates nothing.
@@ -10,6 +11,7 @@ use crate::penalties::History;
 pub struct Step {
     /// Whether the device has a KV cache, and so needs block tables.
     attends: bool,
+    pub model: Model,
     /// Whether its tokens come from the screened head.
     pub is_screened: bool,
     pub tokens: Vec<u32>,
@@ -56,7 +58,8 @@ impl Step {
         ]
     }
 
-    pub fn clear(&mut self) {
+    pub fn clear_for(&mut self, model: Model) {
+        self.model = model;
         self.is_screened = false;
         self.tokens.clear();
         self.positions.clear();
@@ -87,6 +90,17 @@ impl Step {
         }
     }
 
+    /// Adds the token after the last, as a sequence of its own with the same blocks. A layer's keys are all written
+    /// before any are read, so it sees those before it, and the step still takes decode's kernels and recordings.
+    pub fn push_next(&mut self, token: u32) {
+        let last = self.tokens.len() - 1;
+        self.spans.push([last as u32 + 1, 1]);
+        self.slots.push(self.slots[self.slots.len() - 1]);
+        self.tokens.push(token);
+        self.positions.push(self.positions[last] + 1);
+        self.table_starts.push(self.table_starts[last]);
+    }
+
     /// Asks for a token to be sampled after the step's token at `row`, and returns its output row.
     pub fn output(&mut self, row: usize, settings: SamplingRow) -> u32 {
         self.output_rows.push(row as u32);
@@ -100,12 +114,20 @@ impl Step {
         self.settings.len() as u32 - 1
     }
 
-    /// Penalizes the last output row. `pending` is the row of the step in flight whose token `history` lacks.
-    pub fn penalize_last(&mut self, history: &History, pending: Option<u32>) {
-        let span = [self.records.len() as u32, history.records.len() as u32];
+    /// Penalizes the last output row. `history` lacks the tokens of `draft`, and that of the row `pending` of the step
+    /// before. The logits are as wide as `vocabulary`.
+    pub fn penalize_last(&mut self, history: &History, draft: &[u32], pending: Option<u32>, vocabulary: usize) {
+        let first = self.records.len();
+        history.write(draft, vocabulary, &mut self.records);
+        let span = [first as u32, (self.records.len() - first) as u32];
         self.penalties.resize(self.settings.len() - 1, PenaltyRow::NEUTRAL);
         self.penalties.push(PenaltyRow { span, pending: pending.unwrap_or(PenaltyRow::NONE_PENDING), ..history.row });
-        self.records.extend(&history.records);
+    }
+
+    /// Whether any mask of `words` that an output row has leaves it `token`.
+    pub fn allows(&self, row: usize, words: usize, token: u32) -> bool {
+        let word = |choice: u32| self.masks[choice as usize * words + token as usize / Mask::WORD_TOKENS];
+        self.mask_choices.get(row).is_none_or(|&it| it == Mask::NONE || (word(it) >> (token % u32::BITS)) & 1 == 1)
     }
 
     /// Gives an output row the mask of `words` that `fill` writes, if that says so. It must have all of its output rows.

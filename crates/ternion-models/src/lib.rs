@@ -20,10 +20,15 @@ mod qwen3_moe;
 mod qwen3_next;
 
 use ternion_checkpoint::{Architecture, ModelConfig};
-use ternion_plan::{Plan, Result, WeightSource};
+use ternion_plan::{Builder, Plan, Result, WeightSource};
 
 /// Records the forward pass of the model that `config` describes. No matrix is read yet.
 pub fn record(config: &ModelConfig, weights: &dyn WeightSource) -> Result<Plan> {
+    record_on(Builder::default(), config, weights)
+}
+
+/// Likewise, on a builder that may have another model's operands already.
+pub fn record_on(builder: Builder, config: &ModelConfig, weights: &dyn WeightSource) -> Result<Plan> {
     let layer = match config.architecture {
         Architecture::BitNet | Architecture::BitNetLlama => bitnet::layer,
         Architecture::Granite => granite::layer,
@@ -40,5 +45,5 @@ pub fn record(config: &ModelConfig, weights: &dyn WeightSource) -> Result<Plan> 
         Architecture::Qwen3Next => qwen3_next::layer,
         Architecture::Qwen35 | Architecture::Qwen35Moe => qwen3_5::layer,
     };
-    decoder::Decoder::record(config, weights, layer)
+    decoder::Decoder::record(builder, config, weights, layer)
 }

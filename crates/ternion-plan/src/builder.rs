@@ -96,6 +96,12 @@ impl Default for Builder {
 }
 
 impl Builder {
+    /// For a second model that takes turns with `first` on one device. Its plan has the same ports, and its graph has
+    /// the values and the matrices of both.
+    pub fn beside(first: &Plan) -> Self {
+        Self { graph: first.graph.clone(), ports: first.ports, body: Vec::new(), ops: Vec::new() }
+    }
+
     /// Adds a vector to the plan.
     pub fn vector(&mut self, numbers: Vec<f32>) -> Value {
         self.graph.constant(numbers)

@@ -38,6 +38,11 @@ impl Model {
         self.engine.context()
     }
 
+    #[cfg(feature = "cli")]
+    pub(crate) fn activity(&self) -> ternion_engine::Activity {
+        self.engine.activity()
+    }
+
     /// Starts a generation. Its work is done as it is iterated over, so dropping it skips the rest.
     pub fn generate(&mut self, request: &Request) -> Result<Generation<'_>> {
         let choices = self.prompter.prepare(&request.resolve(&self.prompter)?, 1, Shape::of(&self.engine));

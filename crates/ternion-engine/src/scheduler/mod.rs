@@ -4,6 +4,7 @@
 //! the beginning of its prompt. When blocks run out, the youngest sequence gives up its own and waits, and later
 //! recomputes whatever the prefix cache has lost of it. The oldest advances in every step.
 
+mod drafts;
 mod sequence;
 
 use std::collections::BTreeMap;
@@ -12,14 +13,18 @@ use ternion_plan::Sizes;
 
 use self::sequence::Sequence;
 use crate::cache::Cache;
+use crate::speculation::{Drafting, Offer};
 use crate::step::Step;
-use crate::{Event, Logprobs, Request, SequenceId};
+use crate::{Event, Logprobs, Model, Request, SequenceId};
 
 /// What there is to share out.
 #[derive(Clone, Copy, Debug)]
 pub struct Resources {
     /// The largest step.
     pub step: Sizes,
+    /// The most sequences that run together.
+    pub seats: usize,
+    pub drafting: Option<Drafting>,
     pub vocabulary: usize,
     /// Blocks in the pool. A model with no attention has them on the host only, as an index of its saved states.
     pub blocks: usize,
@@ -37,6 +42,18 @@ pub struct Output {
     /// Otherwise it lies within the prompt.
     pub sampled: bool,
     pub scored: bool,
+    /// Its input, if that is of a draft.
+    pub guess: Option<Guess>,
+}
+
+/// A token of a draft. Its row counts only if the sequence turns out to have it.
+#[derive(Clone, Copy, Debug)]
+pub struct Guess {
+    token: u32,
+    position: usize,
+    is_from_model: bool,
+    /// Whether the draft model has it in its cache, as it has all of its own draft but the last.
+    is_fed_to_model: bool,
 }
 
 /// How busy an engine is, and what it has done since it was loaded.
@@ -56,6 +73,10 @@ pub struct Activity {
     pub generated_tokens: u64,
     /// How often a sequence gave up its blocks.
     pub preemptions: u64,
+    /// Tokens that were guessed, and put through the model on trial.
+    pub drafted_tokens: u64,
+    /// Those among them that were right, each of which saved its sequence a step.
+    pub accepted_tokens: u64,
 }
 
 pub struct Scheduler {
@@ -64,6 +85,8 @@ pub struct Scheduler {
     waiting: BTreeMap<SequenceId, Sequence>,
     running: BTreeMap<SequenceId, Sequence>,
     submitted: u64,
+    /// The drafts that were chosen last.
+    offers: Vec<Offer>,
     /// Only its totals are kept up to date.
     totals: Activity,
 }
@@ -72,7 +95,15 @@ impl Scheduler {
     pub fn new(resources: Resources) -> Self {
         let Resources { step, blocks, recurrent, serves, .. } = resources;
         let (cache, totals) = (Cache::new(blocks, recurrent.then_some(step.slots), serves), Activity::default());
-        Self { resources, cache, waiting: BTreeMap::new(), running: BTreeMap::new(), submitted: 0, totals }
+        Self {
+            resources,
+            cache,
+            waiting: BTreeMap::new(),
+            running: BTreeMap::new(),
+            submitted: 0,
+            offers: Vec::new(),
+            totals,
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -87,7 +118,7 @@ impl Scheduler {
     /// Queues a request whose prompt and output fit the pool.
     pub fn submit(&mut self, request: Request) -> SequenceId {
         self.submitted += 1;
-        self.waiting.insert(SequenceId(self.submitted), Sequence::new(request));
+        self.waiting.insert(SequenceId(self.submitted), Sequence::new(request, self.resources.drafting.as_ref()));
         SequenceId(self.submitted)
     }
 
@@ -104,13 +135,8 @@ impl Scheduler {
         std::mem::take(&mut self.running).values_mut().for_each(|sequence| sequence.evict(&mut self.cache));
     }
 
-    /// Forms the next step, and lists what its output rows are for. At most one step may be in flight.
-    pub fn schedule(
-        &mut self,
-        step: &mut Step,
-        outputs: &mut Vec<Output>,
-        events: &mut impl Extend<(SequenceId, Event)>,
-    ) {
+    /// Decides who runs in the next step, and for how many tokens. At most one step may be in flight.
+    pub fn schedule(&mut self, events: &mut impl Extend<(SequenceId, Event)>) {
         self.running.values_mut().for_each(|sequence| sequence.publish(&mut self.cache));
         let preemptions = self.totals.preemptions;
         self.make_room_to_decode();
@@ -119,19 +145,23 @@ impl Scheduler {
             self.admit(events);
         }
         self.grant_tokens();
+    }
 
-        step.clear();
+    /// Forms that step, and lists what its output rows are for.
+    pub fn lay_out(&mut self, step: &mut Step, outputs: &mut Vec<Output>) {
+        step.clear_for(Model::Main);
         outputs.clear();
         // Single tokens come first, where kernels can tell them from the prompts.
         for counts in [1..=1, 2..=usize::MAX] {
             for (&id, sequence) in self.running.iter_mut().filter(|(_, it)| counts.contains(&it.granted)) {
                 let slots = self.cache.slots(&mut sequence.holding);
-                sequence.feed(id, slots, step, outputs);
+                sequence.feed(id, slots, self.resources.vocabulary, step, outputs);
             }
         }
+        self.totals.drafted_tokens += outputs.iter().filter(|output| output.guess.is_some()).count() as u64;
     }
 
-    /// Takes the results of an output row. One that was queued past its sequence's end is dropped.
+    /// Takes the results of an output row. One that was queued past its sequence's end, or a wrong guess, is dropped.
     pub fn accept(
         &mut self,
         output: Output,
@@ -141,6 +171,10 @@ impl Scheduler {
     ) {
         let id = output.id;
         let Some(sequence) = self.running.get_mut(&id).or_else(|| self.waiting.get_mut(&id)) else { return };
+        if output.guess.is_some_and(|guess| !sequence.confirm(guess)) {
+            return;
+        }
+        self.totals.accepted_tokens += u64::from(output.guess.is_some());
         self.totals.generated_tokens += u64::from(output.sampled);
         if let Some(finish) = sequence.accept(output, token, logprobs, events) {
             events.extend([(id, Event::Finished(finish))]);
@@ -149,10 +183,12 @@ impl Scheduler {
     }
 
     /// Gives the guided rows of `step` their masks. The results of every earlier step must have been accepted.
-    pub fn make_masks(&mut self, step: &mut Step, outputs: &[Output]) {
-        for (row, output) in outputs.iter().enumerate().filter(|(_, output)| output.sampled) {
-            if let Some(sequence) = self.running.get_mut(&output.id) {
-                sequence.make_mask(step, row, self.resources.vocabulary);
+    pub fn make_masks(&mut self, step: &mut Step, outputs: &mut [Output]) {
+        let mut end = 0;
+        for outputs in outputs.chunk_by_mut(|_, next| next.guess.is_some()) {
+            end += outputs.len();
+            if let Some(sequence) = self.running.get_mut(&outputs[0].id).filter(|_| outputs[0].sampled) {
+                sequence.make_masks(step, end - outputs.len(), &mut outputs[1..], self.resources.vocabulary);
             }
         }
     }
@@ -171,7 +207,7 @@ impl Scheduler {
     }
 
     fn admit(&mut self, events: &mut impl Extend<(SequenceId, Event)>) {
-        let seats = self.resources.step.sequences - self.running.len();
+        let seats = self.resources.seats - self.running.len();
         for id in self.waiting.keys().copied().take(seats).collect::<Vec<_>>() {
             let sequence = self.waiting.get_mut(&id).expect("it is waiting");
             // It keeps its seat, and starts once the shared part of the two prompts is in the cache.

@@ -4,42 +4,45 @@ use std::mem::take;
 
 use ternion_plan::{BLOCK_TOKENS, FROM_SAMPLED, Mask, NO_TOKEN, Query, SamplingRow};
 
-use super::Output;
+use super::drafts::Drafts;
+use super::{Guess, Output};
 use crate::cache::{Cache, Holding};
 use crate::guide::fill_mask;
 use crate::penalties::History;
+use crate::speculation::Drafting;
 use crate::step::Step;
-use crate::{Event, Finish, Logprobs, Request, SequenceId};
+use crate::{Event, Finish, Guide, Logprobs, Request, SequenceId};
 
 /// Room for this much output is set aside at the start, so that most sequences decode with no allocation.
 const RESERVED_TOKENS: usize = 4096;
 
 pub struct Sequence {
     /// Its prompt has moved to `tokens`.
-    request: Request,
+    pub request: Request,
     prompt_len: usize,
     /// The prompt, and the output as far as the host has read it.
     pub tokens: Vec<u32>,
     /// Kept only if it has penalties.
-    history: Option<History>,
+    pub history: Option<History>,
     /// Why its guide gave no mask. It ends when that row is read, and so after any scores of its prompt.
     misguided: Option<String>,
     pub holding: Holding,
     /// Tokens that the cache has, or will have once the queued steps are done.
     pub fed: usize,
     /// The output row in which it was last sampled. That is its next input if the host has not read it yet.
-    last_row: u32,
+    pub last_row: u32,
     /// The first position of the prompt whose logits still have to score the next token, if there is one.
     unscored: Option<usize>,
     /// Lengths at which later requests are likely to branch off, so that its state there is worth keeping.
     branches: Vec<usize>,
     pub started: bool,
-    /// How many tokens it gets in the step being formed.
+    /// How many tokens it gets in the step being formed, besides any draft.
     pub granted: usize,
+    pub drafts: Drafts,
 }
 
 impl Sequence {
-    pub fn new(mut request: Request) -> Self {
+    pub fn new(mut request: Request, drafting: Option<&Drafting>) -> Self {
         let (mut tokens, reserved) = (take(&mut request.prompt), request.max_tokens.min(RESERVED_TOKENS));
         let prompt_len = tokens.len();
         tokens.reserve(reserved);
@@ -55,6 +58,7 @@ impl Sequence {
             last_row: 0,
             started: false,
             granted: 0,
+            drafts: Drafts::new(drafting),
             request,
             prompt_len,
             tokens,
@@ -62,7 +66,7 @@ impl Sequence {
     }
 
     /// The most tokens that it feeds. The last of its output is never an input.
-    fn end(&self) -> usize {
+    pub fn end(&self) -> usize {
         self.prompt_len + self.request.max_tokens - 1
     }
 
@@ -109,13 +113,15 @@ impl Sequence {
         let (fed, common) = (found.tokens(), found.common);
         let Some(holding) = cache.admit(found, self.tokens.len(), spare) else { return false };
         (self.holding, self.fed) = (holding, fed);
+        self.drafts.model_fed = self.drafts.model_fed.and(Some(fed));
         self.branches.extend((common > fed).then_some(common));
         true
     }
 
     pub fn publish(&mut self, cache: &mut Cache) {
+        let in_both_models = self.drafts.model_fed.map_or(self.fed, |model_fed| model_fed.min(self.fed));
         // The host may not know the last token that was fed, if the sequence failed in the step before.
-        if let Some(computed) = self.tokens.get(..self.fed) {
+        if let Some(computed) = self.tokens.get(..in_both_models) {
             cache.publish(&mut self.holding, computed, self.branches.contains(&self.fed));
         }
     }
@@ -135,7 +141,14 @@ impl Sequence {
     }
 
     /// Adds the tokens that it was granted to `step`, and says in `outputs` what each of its output rows is for.
-    pub fn feed(&mut self, id: SequenceId, slots: [u32; 2], step: &mut Step, outputs: &mut Vec<Output>) {
+    pub fn feed(
+        &mut self,
+        id: SequenceId,
+        slots: [u32; 2],
+        vocabulary: usize,
+        step: &mut Step,
+        outputs: &mut Vec<Output>,
+    ) {
         let (start, first_row) = (self.fed, step.tokens.len());
         self.fed += self.granted;
         let pending = (self.fed > self.tokens.len()).then_some(self.last_row);
@@ -148,29 +161,86 @@ impl Sequence {
         while let Some(position) = self.unscored.filter(|&position| position < self.fed) {
             step.output(first_row + position - start, SamplingRow::default());
             step.query_last(Query { target: self.tokens[position + 1], top });
-            outputs.push(Output { id, sampled: false, scored: true });
+            outputs.push(Output { id, sampled: false, scored: true, guess: None });
             self.unscored = Some(position + 1).filter(|next| next + 1 < self.prompt_len);
         }
         if self.fed >= self.tokens.len() {
-            let settings = SamplingRow { position: self.fed as u32, ..self.request.sampling };
-            self.last_row = step.output(step.tokens.len() - 1, settings);
-            if let Some(history) = &self.history {
-                step.penalize_last(history, pending);
-            }
-            let scored = self.request.logprobs.is_some();
-            if scored {
-                step.query_last(Query { target: FROM_SAMPLED | self.last_row, top });
-            }
-            step.is_guided |= self.request.guide.is_some();
-            outputs.push(Output { id, sampled: true, scored });
+            self.last_row = self.sample_last(step, pending, &[], vocabulary);
+            outputs.push(Output { id, sampled: true, scored: self.request.logprobs.is_some(), guess: None });
+            self.feed_draft(vocabulary, step, outputs);
         }
     }
 
-    /// Gives its output row the mask of its guide, if it has one.
-    pub fn make_mask(&mut self, step: &mut Step, row: usize, vocabulary: usize) {
+    /// Adds a row like the last for each token of its draft. They count as fed only once they are confirmed, so a wrong
+    /// one is never published, and is overwritten by the next step.
+    fn feed_draft(&mut self, vocabulary: usize, step: &mut Step, outputs: &mut Vec<Output>) {
+        let (from_model, draft) = (take(&mut self.drafts.from_model), &self.drafts.tokens);
+        let can_be_fed = |token: &&u32| (**token as usize) < vocabulary && !self.request.stop_tokens.contains(token);
+        let (is_from_model, count) = (from_model > 0, draft.iter().take_while(can_be_fed).count());
+        for (depth, &token) in draft[..count].iter().enumerate() {
+            step.push_next(token);
+            self.sample_last(step, None, &draft[..=depth], vocabulary);
+            let guess =
+                Guess { token, position: self.fed + depth, is_from_model, is_fed_to_model: depth + 1 < from_model };
+            outputs.push(Output { guess: Some(guess), ..outputs[outputs.len() - 1] });
+        }
+        match (is_from_model, count) {
+            (false, _) => self.drafts.model_odds.rest(),
+            (true, 0) => self.drafts.model_odds.note(false),
+            (true, _) => {}
+        }
+        self.drafts.tokens.clear();
+    }
+
+    /// Asks for the token after the step's last, which ends `draft` if there is one, and returns the output row.
+    fn sample_last(&self, step: &mut Step, pending: Option<u32>, draft: &[u32], vocabulary: usize) -> u32 {
+        let settings = SamplingRow { position: (self.fed + draft.len()) as u32, ..self.request.sampling };
+        let row = step.output(step.tokens.len() - 1, settings);
+        if let Some(history) = &self.history {
+            step.penalize_last(history, draft, pending, vocabulary);
+        }
+        if let Some(top) = self.request.logprobs {
+            step.query_last(Query { target: FROM_SAMPLED | row, top: top as u32 });
+        }
+        step.is_guided |= self.request.guide.is_some();
+        row
+    }
+
+    /// Gives its output row and the rows of its draft, which follow, the masks of its guide, if it has one.
+    pub fn make_masks(&mut self, step: &mut Step, row: usize, draft: &mut [Output], vocabulary: usize) {
         let Request { guide: Some(guide), penalties, .. } = &mut self.request else { return };
-        self.misguided =
-            step.mask(row, Mask::words(vocabulary), |mask| fill_mask(&mut **guide, penalties, vocabulary, mask)).err();
+        let (words, mut fork) = (Mask::words(vocabulary), None);
+        let mask = |step: &mut Step, row: usize, guide: &mut dyn Guide| {
+            step.mask(row, words, |mask| fill_mask(guide, penalties, vocabulary, mask))
+        };
+        self.misguided = mask(step, row, &mut **guide).err();
+        for (before, guess) in (row..).zip(draft.iter_mut().flat_map(|output| &mut output.guess)) {
+            let goes_on = self.misguided.is_none() && step.allows(before, words, guess.token) && {
+                let fork = fork.get_or_insert_with(|| guide.fork());
+                fork.advance(guess.token).is_ok() && mask(step, before + 1, &mut **fork).is_ok()
+            };
+            if !goes_on {
+                // Its row has no mask, and must not count. If the sequence gets there, the guide itself will fail.
+                guess.token = NO_TOKEN;
+                break;
+            }
+        }
+    }
+
+    /// Whether it has the token that was guessed, and had those before it. If so, the cache has that token too.
+    pub fn confirm(&mut self, guess: Guess) -> bool {
+        if self.fed != guess.position {
+            return false;
+        }
+        let is_right = self.tokens[self.fed] == guess.token;
+        if guess.is_from_model {
+            self.drafts.model_odds.note(is_right);
+        }
+        if is_right {
+            self.fed += 1;
+            self.drafts.model_fed = if guess.is_fed_to_model { Some(self.fed) } else { self.drafts.model_fed };
+        }
+        is_right
     }
 
     /// Takes the results of one of its output rows, and says how it ended, if it did.
@@ -201,6 +271,7 @@ impl Sequence {
         if let Some(history) = &mut self.history {
             history.add_output(token);
         }
+        self.drafts.lookup.iter_mut().for_each(|lookup| lookup.follow(&self.tokens));
         events.extend([(output.id, Event::Token(token, logprobs))]);
         (self.tokens.len() > self.end()).then_some(Finish::Length)
     }

@@ -24,11 +24,11 @@ pub struct Decoder<'a> {
 
 impl<'a> Decoder<'a> {
     pub fn record(
+        mut plan: Builder,
         config: &'a ModelConfig,
         weights: &'a dyn WeightSource,
         layer: fn(&mut Decoder<'_>, Value) -> Result<Value>,
     ) -> Result<Plan> {
-        let mut plan = Builder::default();
         let table = plan.matrix(weights.embedding("model.embed_tokens", config.vocab_size, config.hidden_size)?);
         let mut x = plan.embed(table.scaled(config.multipliers.embedding));
         let turn = |it| plan.rotations(rope::frequencies(it, &config.rope_divisors), rope::magnitude(it));

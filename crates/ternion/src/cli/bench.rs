@@ -8,7 +8,7 @@ use ternion_checkpoint::GenerationDefaults;
 use ternion_engine::{Duty, Engine, Event, Finish, Limits, Request, Timing, megabytes};
 use ternion_service::Sampling;
 
-use super::options::{LoadOptions, WeightOptions, count_up_to};
+use super::options::{LoadOptions, Opened, WeightOptions, count_up_to};
 use super::sampling::SamplingOptions;
 use super::{Failure, Outcome};
 use crate::{Device, Error, Result};
@@ -51,17 +51,17 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let work = args.work;
     // Prefill samples one token before the decoded ones.
     let length = work.prompt + 1 + work.tokens;
-    if let Some(context) = args.load.ctx_size.filter(|&context| context < length) {
+    if let Some(context) = args.load.model.ctx_size.filter(|&context| context < length) {
         return Err(Failure::Usage(format!(
             "--prompt and --tokens need a context of {length}, and --ctx-size is {context}"
         )));
     }
     let settings = args.sampling.read()?;
-    let mut builder = args.weights.builder(&args.load).context_size(args.load.ctx_size.unwrap_or(length));
+    let mut builder = args.weights.builder(&args.load).context_size(args.load.model.ctx_size.unwrap_or(length));
     let backend = builder.open_device()?;
     let device = Device(backend.info().clone());
-    let (config, weights) = args.weights.open(&mut builder, &*backend)?;
-    let blueprint = builder.blueprint(&config, &*weights, &*backend, Duty::Batch(work.batch))?;
+    let Opened { config, weights, draft } = args.weights.open(&mut builder, &*backend)?;
+    let blueprint = builder.blueprint(&config, &*weights, draft.as_ref(), &*backend, Duty::Batch(work.batch))?;
     let (lengths, row) = (work.prompt + 1..=work.prompt + work.tokens, settings.row(&GenerationDefaults::NEUTRAL, 0));
     let bytes_per_token = blueprint.bytes_per_token(&*backend, work.batch, lengths, &row);
     let mut engine = Engine::load(backend, blueprint).map_err(Error::engine)?;

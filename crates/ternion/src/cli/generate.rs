@@ -4,6 +4,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
+use ternion_engine::Activity;
 
 use super::options::{LoadOptions, TemplateOption, count_up_to, with};
 use super::sampling::SamplingOptions;
@@ -110,6 +111,13 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     if finish == FinishReason::Length && Some(tokens.len()) != args.max_tokens {
         tracing::warn!("the output was cut off at the end of the context, {context} tokens");
     }
-    terminal::note(format_args!("[{device}: {}]", stopwatch.speeds(prompt.len(), tokens.len())));
+    let speeds = stopwatch.speeds(prompt.len(), tokens.len());
+    let drafts = match model.activity() {
+        Activity { drafted_tokens: 0, .. } => String::new(),
+        Activity { drafted_tokens, accepted_tokens, .. } => {
+            format!(", {accepted_tokens} of {drafted_tokens} guesses accepted")
+        }
+    };
+    terminal::note(format_args!("[{device}: {speeds}{drafts}]"));
     Ok(())
 }

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
-use ternion_checkpoint::{Architecture, Bits, ModelConfig, RandomFormat, RandomWeights, Weights};
-use ternion_engine::{Engine, Limits};
+use ternion_checkpoint::{Architecture, Bits, Checkpoint, ModelConfig, RandomFormat, RandomWeights, Weights};
+use ternion_engine::{Engine, Limits, Speculation};
 use ternion_plan::{Backend, NoFuse};
 use ternion_server::Defaults;
 use ternion_service::Prompter;
@@ -31,9 +31,42 @@ pub struct DeviceOptions {
     pub threads: Option<usize>,
 }
 
+/// The options of the commands that generate.
+#[derive(clap::Args)]
+pub struct LoadOptions {
+    #[command(flatten)]
+    speculation: SpeculationOptions,
+    #[command(flatten)]
+    pub model: ModelOptions,
+}
+
+impl LoadOptions {
+    pub fn builder(&self, model: &str) -> ModelBuilder {
+        let SpeculationOptions { prompt_lookup, ref draft_model, draft_tokens } = self.speculation;
+        let mut builder = self.model.builder(model).prompt_lookup(prompt_lookup);
+        builder.draft_tokens = draft_tokens;
+        with(builder, draft_model.clone(), ModelBuilder::draft_model)
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Speculative decoding (the output stays the same)")]
+#[command(group = clap::ArgGroup::new("drafts").args(["prompt_lookup", "draft_model"]).multiple(true))]
+struct SpeculationOptions {
+    /// Guess the next tokens from where the last ones came before, which speeds up answers that copy
+    #[arg(long)]
+    prompt_lookup: bool,
+    /// Guess the next tokens with a much smaller model that has the same vocabulary
+    #[arg(long, value_name = "MODEL")]
+    draft_model: Option<String>,
+    /// Guess this many tokens at a time, and never back off [default: as many as are likely to pay]
+    #[arg(long, value_name = "N", requires = "drafts", value_parser = count_up_to(Speculation::MAX_TOKENS as u32))]
+    draft_tokens: Option<usize>,
+}
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Loading")]
-pub struct LoadOptions {
+pub struct ModelOptions {
     /// Use the fallback for these fused ops, such as moe,attention, or for all
     #[arg(long, value_name = "LIST", value_parser = fused_ops)]
     no_fuse: Vec<String>,
@@ -67,7 +100,7 @@ impl From<Width> for Quantization {
     }
 }
 
-impl LoadOptions {
+impl ModelOptions {
     pub fn builder(&self, model: &str) -> ModelBuilder {
         let builder = Model::builder(model).device(self.target.device).no_fuse(self.no_fuse.join(","));
         let builder = with(builder, self.target.threads, ModelBuilder::threads);
@@ -133,7 +166,7 @@ pub struct WeightOptions {
     #[arg(short, long, required_unless_present = "random", conflicts_with_all = ["random", "weights", "head"])]
     model: Option<String>,
     /// Use random weights in this shape: bitnet-2b, llama-1b, llama-8b, qwen3-30b-a3b, or the path of a config.json
-    #[arg(long, value_name = "SHAPE")]
+    #[arg(long, value_name = "SHAPE", conflicts_with = "draft_model")]
     random: Option<String>,
     /// The format of the random projections [default: ternary for BitNet, else bf16]
     #[arg(long, value_name = "FORMAT")]
@@ -164,6 +197,13 @@ impl From<Format> for RandomFormat {
     }
 }
 
+/// What [`WeightOptions`] names, and any draft model.
+pub struct Opened {
+    pub config: ModelConfig,
+    pub weights: Box<dyn Weights>,
+    pub draft: Option<Checkpoint>,
+}
+
 impl WeightOptions {
     pub fn builder(&self, load: &LoadOptions) -> ModelBuilder {
         load.builder(self.name())
@@ -174,12 +214,12 @@ impl WeightOptions {
         self.model.as_deref().or(self.random.as_deref()).unwrap_or_default()
     }
 
-    pub fn open(&self, builder: &mut ModelBuilder, backend: &dyn Backend) -> Outcome<(ModelConfig, Box<dyn Weights>)> {
+    pub fn open(&self, builder: &mut ModelBuilder, backend: &dyn Backend) -> Outcome<Opened> {
         if let Some((config, weights)) = self.random()? {
-            return Ok((config, Box::new(weights)));
+            return Ok(Opened { config, weights: Box::new(weights), draft: None });
         }
-        let checkpoint = builder.open_checkpoint(backend)?;
-        Ok((checkpoint.config, checkpoint.weights))
+        let (Checkpoint { config, weights, .. }, draft) = builder.open_checkpoints(backend)?;
+        Ok(Opened { config, weights, draft })
     }
 
     /// Loads an engine for many callers. Random weights get a stand-in for a tokenizer.
@@ -187,7 +227,7 @@ impl WeightOptions {
         let duty = builder.shared_duty();
         let Some((config, weights)) = self.random()? else { return Ok(builder.load_checkpoint(duty)?) };
         let backend = builder.open_device()?;
-        let blueprint = builder.blueprint(&config, &weights, &*backend, duty)?;
+        let blueprint = builder.blueprint(&config, &weights, None, &*backend, duty)?;
         let prompter = Prompter::stand_in(config.vocab_size, builder.chat_template.as_deref())?;
         Ok((Engine::load(backend, blueprint).map_err(Error::engine)?, prompter))
     }

@@ -3,11 +3,11 @@
 use std::io::{self, Write};
 
 use serde_json::json;
-use ternion_engine::{Blueprint, Duty, Memory, Routine, megabytes};
+use ternion_engine::{Blueprint, Duty, Memory, Model, Routine, megabytes};
 use ternion_plan::Lowered;
 
 use super::Outcome;
-use super::options::{LoadOptions, WeightOptions};
+use super::options::{LoadOptions, Opened, WeightOptions};
 use crate::Device;
 
 #[derive(clap::Args)]
@@ -24,10 +24,11 @@ pub struct Args {
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let mut builder = args.weights.builder(&args.load);
     let backend = builder.open_device()?;
-    let (config, mut weights) = args.weights.open(&mut builder, &*backend)?;
+    let Opened { config, mut weights, mut draft } = args.weights.open(&mut builder, &*backend)?;
     weights.outline();
+    draft.iter_mut().for_each(|draft| draft.weights.outline());
     let Blueprint { routines, context, memory, .. } =
-        builder.blueprint(&config, &*weights, &*backend, Duty::Batch(1))?;
+        builder.blueprint(&config, &*weights, draft.as_ref(), &*backend, Duty::Batch(1))?;
     let device = Device(backend.info().clone());
     if args.json {
         let step = |s: &Lowered| json!({"op": s.op.to_string(), "kernel": s.kernel, "fallback_of": s.fallback_of});
@@ -69,7 +70,8 @@ fn uses(memory: Memory, context: usize) -> String {
 }
 
 fn names(routine: &Routine) -> (String, String) {
-    (format!("{:?}", routine.stage).to_lowercase(), format!("{:?}", routine.class).to_lowercase())
+    let model = if routine.model == Model::Draft { "draft " } else { "" };
+    (format!("{model}{:?}", routine.stage).to_lowercase(), format!("{:?}", routine.class).to_lowercase())
 }
 
 fn line(step: &Lowered) -> String {

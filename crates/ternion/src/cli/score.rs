@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use serde_json::json;
 use ternion_engine::Limits;
 
-use super::options::{LoadOptions, count_up_to};
+use super::options::{ModelOptions, count_up_to};
 use super::{Outcome, terminal};
 
 #[derive(clap::Args)]
@@ -24,7 +24,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    load: LoadOptions,
+    load: ModelOptions,
 }
 
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {

@@ -30,6 +30,8 @@ mod schemas;
 #[cfg(feature = "cli")]
 mod server;
 mod shared;
+#[cfg(feature = "cli")]
+mod speculation;
 mod support;
 #[cfg(feature = "cli")]
 mod templates;

@@ -4,13 +4,15 @@
 use std::array::from_fn;
 use std::collections::{HashMap, HashSet};
 
-use ternion_plan::{BLOCK_TOKENS, FROM_SAMPLED, Mask, NO_SLOT, NO_TOKEN, PenaltyRow, Query, Result, Sizes};
+use ternion_plan::{
+    BLOCK_TOKENS, FROM_SAMPLED, Mask, NO_SLOT, NO_TOKEN, PenaltyRow, Query, Result, SamplingRow, Sizes,
+};
 
 use crate::executor::Results;
 use crate::pipeline::Device;
 use crate::scheduler::Resources;
 use crate::step::Step;
-use crate::{Event, Finish, Logprobs, Request};
+use crate::{Event, Finish, Logprobs, Model, Request};
 
 pub const VOCABULARY: u32 = 200;
 const WORDS: usize = VOCABULARY.div_ceil(32) as usize;
@@ -24,8 +26,10 @@ fn weight(token: u32) -> u32 {
     absorb(1, token) % 1000
 }
 
-fn choose(hash: u32, penalty: u32, position: u32, allows: impl Fn(u32) -> bool) -> Option<u32> {
-    let favourite = absorb(hash.wrapping_add(penalty), position) % VOCABULARY;
+/// Top-k leaves so few tokens that the output repeats itself.
+fn choose(hash: u32, penalty: u32, settings: SamplingRow, allows: impl Fn(u32) -> bool) -> Option<u32> {
+    let draw = absorb(hash.wrapping_add(penalty), settings.position);
+    let favourite = draw.checked_rem(settings.top_k).map_or(draw % VOCABULARY, |rank| 1 + rank);
     (favourite..VOCABULARY).chain(0..favourite).find(|&token| allows(token))
 }
 
@@ -56,8 +60,8 @@ pub fn alone(request: &Request) -> Vec<Event> {
             Ok(is_masked) => is_masked,
             Err(reason) => break Finish::Misguided(reason),
         };
-        let position = (prompt.len() + output.len()) as u32;
-        let Some(token) = choose(hash, penalty, position, |token| !is_masked || has(&mask, token)) else {
+        let settings = SamplingRow { position: (prompt.len() + output.len()) as u32, ..request.sampling };
+        let Some(token) = choose(hash, penalty, settings, |token| !is_masked || has(&mask, token)) else {
             break Finish::Misguided("no token may come next".into());
         };
         if request.stop_tokens.contains(&token) {
@@ -82,7 +86,10 @@ type Row = (u32, Option<Logprobs>);
 pub struct Pretend {
     resources: Resources,
     runs_ahead: bool,
-    cache: HashMap<u32, [u32; BLOCK_TOKENS]>,
+    /// The percentage of the draft model's tokens that differ from the main one's.
+    pub draft_errors: u32,
+    /// Of each model.
+    caches: [HashMap<u32, [u32; BLOCK_TOKENS]>; 2],
     states: HashMap<u32, u32>,
     /// Of the output rows of the step that was begun last.
     hashes: Vec<u32>,
@@ -118,7 +125,9 @@ impl Device for Pretend {
             let mask = step.mask_choices.get(row).filter(|&&choice| choice != Mask::NONE);
             let mask = mask.map(|&choice| &step.masks[choice as usize * WORDS..][..WORDS]);
             let allows = |token| mask.is_none_or(|mask| has(mask, token));
-            choose(hash, penalty, step.settings[row].position, allows).unwrap_or(NO_TOKEN)
+            let token = choose(hash, penalty, step.settings[row], allows).unwrap_or(NO_TOKEN);
+            let errs = step.model == Model::Draft && absorb(hash, 5) % 100 < self.draft_errors;
+            if errs { (token + 1 + hash % 3) % (VOCABULARY + 1) } else { token }
         };
         if !self.hashes.is_empty() {
             self.sampled = self.hashes.iter().enumerate().map(sample).collect();
@@ -142,8 +151,8 @@ impl Device for Pretend {
 
 impl Pretend {
     pub fn new(resources: Resources, runs_ahead: bool) -> Self {
-        let (cache, states, hashes, sampled, calls) = Default::default();
-        Self { resources, runs_ahead, cache, states, hashes, sampled, calls }
+        let (caches, states, hashes, sampled, calls) = Default::default();
+        Self { resources, runs_ahead, draft_errors: 0, caches, states, hashes, sampled, calls }
     }
 
     fn resolve(&self, token: u32) -> u32 {
@@ -173,16 +182,16 @@ impl Pretend {
 
     /// The hash up to each token, from the cache.
     fn attend(&mut self, step: &Step, tokens: &[u32]) -> Vec<u32> {
-        let mut hashes = Vec::new();
+        let (mut hashes, cache) = (Vec::new(), &mut self.caches[step.model as usize]);
         for &[first, count] in &step.spans {
             let (first, count) = (first as usize, count as usize);
             let (table, start) = (&step.tables[step.table_starts[first] as usize..], step.positions[first] as usize);
             for (position, &token) in (start..).zip(&tokens[first..][..count]) {
                 let block = table[position / BLOCK_TOKENS];
                 assert_eq!(step.tables.iter().filter(|&&it| it == block).count(), 1, "a shared block is written");
-                self.cache.entry(block).or_default()[position % BLOCK_TOKENS] = token;
+                cache.entry(block).or_default()[position % BLOCK_TOKENS] = token;
             }
-            let seen = table.iter().flat_map(|block| self.cache[block]).take(start + count);
+            let seen = table.iter().flat_map(|block| cache[block]).take(start + count);
             let running = seen.scan(0, |hash, token| {
                 *hash = absorb(*hash, token);
                 Some(*hash)

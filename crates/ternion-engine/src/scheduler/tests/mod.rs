@@ -1,4 +1,5 @@
 mod device;
+mod drafts;
 mod guide;
 mod rig;
 
@@ -10,6 +11,8 @@ use self::guide::Whimsical;
 use self::rig::{KINDS, Kind, Rig, request, resources, text};
 use super::*;
 use crate::{Finish, Guide, Penalties};
+
+const CONTEXT_BLOCKS: usize = 6;
 
 struct Dice(u64);
 
@@ -39,48 +42,52 @@ impl Dice {
             ..request(prompt, 0)
         }
     }
-}
 
-#[test]
-fn under_arrivals_cancellations_and_memory_pressure_answers_stay_the_same_and_nothing_leaks_or_starves() {
-    const CONTEXT_BLOCKS: usize = 6;
-    let mut totals = [Activity::default(); KINDS.len()];
-    let mut failures = BTreeSet::new();
-    for seed in 0..1200 {
-        let dice = &mut Dice(seed as u64);
-        let (sequences, serves) = (1 + dice.below(6), dice.below(8) != 0);
-        let blocks = if serves { CONTEXT_BLOCKS + dice.below(10) } else { CONTEXT_BLOCKS * sequences };
-        let mut resources =
-            Resources { serves, ..resources(KINDS[seed % 3], sequences, sequences + dice.below(150), blocks) };
-        resources.step.slots = if serves { 2 * sequences + dice.below(5) } else { sequences };
-        let (mut rig, mut prompts, mut cancelled) = (Rig::new(resources, seed % 2 == 0), Vec::new(), Vec::new());
+    fn resources(&mut self, kind: Kind) -> Resources {
+        let (sequences, serves) = (1 + self.below(6), self.below(8) != 0);
+        let blocks = if serves { CONTEXT_BLOCKS + self.below(10) } else { CONTEXT_BLOCKS * sequences };
+        let mut resources = Resources { serves, ..resources(kind, sequences, sequences + self.below(150), blocks) };
+        resources.step.slots = if serves { 2 * sequences + self.below(5) } else { sequences };
+        resources
+    }
+
+    /// Requests come, after `amend`, and some are cancelled. All others must finish.
+    fn play(&mut self, rig: &mut Rig, amend: impl Fn(&mut Self, Request) -> Request) {
+        let (mut prompts, mut cancelled) = (Vec::<Vec<u32>>::new(), Vec::new());
         for _ in 0..300 {
-            while dice.below(16) == 0 {
+            while self.below(16) == 0 {
                 let outputs = rig.records.values().map(|record| &record.output[..]);
-                let earlier: Vec<_> = prompts
-                    .iter()
-                    .zip(outputs)
-                    .map(|(prompt, output): (&Vec<u32>, _)| [prompt, output].concat())
-                    .collect();
-                let request = dice.request(&earlier, CONTEXT_BLOCKS * BLOCK_TOKENS);
+                let earlier: Vec<_> =
+                    prompts.iter().zip(outputs).map(|(prompt, output)| [prompt, output].concat()).collect();
+                let request = self.request(&earlier, CONTEXT_BLOCKS * BLOCK_TOKENS);
                 prompts.push(request.prompt.clone());
-                rig.submit(request);
+                rig.submit(amend(self, request));
             }
-            if dice.below(25) == 0 {
-                cancelled.push(SequenceId(prompts.len().saturating_sub(dice.below(8)) as u64));
+            if self.below(25) == 0 {
+                cancelled.push(SequenceId(prompts.len().saturating_sub(self.below(8)) as u64));
                 rig.cancel(cancelled[cancelled.len() - 1]);
             }
             rig.advance();
         }
         rig.drain();
-        assert!(rig.records.iter().all(|(id, record)| record.finished || cancelled.contains(id)), "seed {seed}");
+        assert!(rig.records.iter().all(|(id, record)| record.finished || cancelled.contains(id)));
+    }
+}
+
+#[test]
+fn under_arrivals_cancellations_and_memory_pressure_answers_stay_the_same_and_nothing_leaks_or_starves() {
+    let (mut totals, mut failures) = ([Activity::default(); KINDS.len()], BTreeSet::new());
+    for seed in 0..1200 {
+        let dice = &mut Dice(seed as u64);
+        let mut rig = Rig::new(dice.resources(KINDS[seed % 3]), seed % 2 == 0);
+        dice.play(&mut rig, |_, request| request);
         for record in rig.records.values() {
             if let Some(Event::Finished(Finish::Misguided(reason))) = record.events.last() {
                 failures.insert(reason.clone());
             }
         }
         let (activity, total) = (rig.scheduler.activity(), &mut totals[seed % 3]);
-        assert!(serves || (activity.preemptions, activity.cached_tokens) == (0, 0));
+        assert!(rig.scheduler.resources.serves || (activity.preemptions, activity.cached_tokens) == (0, 0));
         total.preemptions += activity.preemptions;
         total.cached_tokens += activity.cached_tokens;
     }
@@ -212,7 +219,10 @@ fn logits_without_an_answer_end_the_sequence_with_a_fault() {
     let resources = resources(Kind::Hybrid, 1, 64, 4);
     let (mut scheduler, mut step) = (Scheduler::new(resources), Step::new(resources.step));
     let (id, mut outputs, mut events) = (scheduler.submit(request(text(1, 31), 5)), Vec::new(), Vec::new());
-    (0..2).for_each(|_| scheduler.schedule(&mut step, &mut outputs, &mut Vec::new()));
+    for _ in 0..2 {
+        scheduler.schedule(&mut Vec::new());
+        scheduler.lay_out(&mut step, &mut outputs);
+    }
     scheduler.accept(outputs[0], NO_TOKEN, None, &mut events);
     assert_eq!(events, [(id, Event::Finished(Finish::Fault))]);
     assert!(scheduler.is_idle());

@@ -33,6 +33,8 @@ pub fn resources(kind: Kind, sequences: usize, tokens: usize, blocks: usize) -> 
     };
     Resources {
         step,
+        seats: sequences,
+        drafting: None,
         vocabulary: VOCABULARY as usize,
         blocks,
         beside_decode: tokens.div_ceil(4),
@@ -79,6 +81,11 @@ impl Rig {
     pub fn new(resources: Resources, runs_ahead: bool) -> Self {
         let pipeline = Pipeline::new(Pretend::new(resources, runs_ahead), resources);
         Self { pipeline, records: BTreeMap::new(), ran: Vec::new() }
+    }
+
+    pub fn with_draft_errors(mut self, percent: u32) -> Self {
+        self.pipeline.device.draft_errors = percent;
+        self
     }
 
     pub fn submit(&mut self, request: Request) -> SequenceId {

@@ -5,10 +5,10 @@ mod rig;
 
 use std::collections::BTreeSet;
 
-use ternion_engine::{Finish, Penalties, Request};
+use ternion_engine::{Activity, Finish, Penalties, Request};
 
 use self::exact::{distribution, fits, next_tokens};
-use self::rig::{MASKED, POISON, PROMPT, engines, outputs, request, run, seeded};
+use self::rig::{MASKED, POISON, PROMPT, engines, outputs, request, run, seeded, speculating};
 
 /// Of both signs, with a tie for the third place.
 const LOGITS: [f32; 10] = [MASKED, 1.3, -0.4, 0.6, -0.1, 0.95, MASKED, 0.6, -1.2, 0.25];
@@ -81,6 +81,29 @@ fn triples_of_tokens_fit_under_penalties() {
         let samples = outputs(engines, &seeded(&request, 3, DRAWS));
         assert!(fits(&samples, &distribution(&LOGITS, &request, 3)), "{request:?}");
         assert!(!fits(&samples, &distribution(&LOGITS, &plain(), 3)), "{request:?}");
+    }
+}
+
+/// The draft models favour other tokens than the main one, and one is narrower and the other wider.
+#[test]
+fn speculation_leaves_the_distribution_and_even_the_tokens_as_they_were() {
+    let (narrower, wider) = ([MASKED, 0.0, 1.0, 0.6, 0.9, 0.0, 0.5, 0.0], [&LOGITS[..], &[1.0; 2]].concat());
+    // Every pair of the likely tokens is there for look-up to find.
+    let prompt: Vec<u32> = [1, 3, 5, 7].iter().flat_map(|&a| [1, 3, 5, 7].map(|b| [a, b])).flatten().collect();
+    let plain = Request { prompt, ..request(0.7, 6, 1.0, 0.0) };
+    for request in [plain.clone(), penalized(plain, [1.3, 0.4, -0.9], &[(8, 2.0)])] {
+        let requests = seeded(&request, 4, DRAWS);
+        let expected = outputs(&mut engines(&LOGITS), &requests);
+        for draft in [None, Some(&narrower[..]), Some(&wider[..])] {
+            let engine = &mut speculating(&LOGITS, draft);
+            let samples: Vec<_> = run(engine, &requests).into_iter().map(|(tokens, _)| tokens).collect();
+            assert!(
+                fits(&samples, &distribution(&LOGITS, &request, 4)) && samples == expected,
+                "{draft:?} {request:?}"
+            );
+            let Activity { drafted_tokens, accepted_tokens, .. } = engine.activity();
+            assert!(accepted_tokens > 100 && drafted_tokens > accepted_tokens + 100, "{:?}", engine.activity());
+        }
     }
 }
 

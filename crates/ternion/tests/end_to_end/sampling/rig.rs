@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use ternion_engine::{Blueprint, Duty, Engine, Event, Finish, Limits, Request};
+use ternion_engine::{Blueprint, Duty, Engine, Event, Finish, Limits, Request, Speculation};
 use ternion_plan::{Builder, DType, InputPrecision, Layout, Matrix, NoFuse, Plan, Projection, SamplingRow};
 
-use crate::support::backend;
+use crate::support::{backend, limits};
 
 /// Makes the logits after it NaN. It is never sampled if its own logit is masked.
 pub const POISON: u32 = 0;
@@ -16,7 +16,7 @@ const BATCH: usize = 48;
 const CONTEXT: usize = 4096;
 
 /// The head's weights are zero, and its bias is `logits`.
-fn plan(logits: &[f32]) -> Plan {
+fn plan(mut builder: Builder, logits: &[f32]) -> Plan {
     const WIDTH: usize = 8;
     let matrix = |first: f32| {
         let mut numbers = vec![0.0; logits.len() * WIDTH];
@@ -24,7 +24,6 @@ fn plan(logits: &[f32]) -> Plan {
         let bytes: Vec<u8> = bytemuck::cast_slice(&numbers).to_vec();
         Matrix::new(logits.len(), WIDTH, Layout::Dense(DType::F32), Arc::new(bytes))
     };
-    let mut builder = Builder::default();
     let table = builder.matrix(matrix(f32::NAN));
     let head =
         Projection { matrix: matrix(0.0), bias: Some(logits.to_vec()), precision: InputPrecision::Float, norm: None };
@@ -37,14 +36,23 @@ fn plan(logits: &[f32]) -> Plan {
 
 /// One that samples fused, and one that takes the fallback.
 pub fn engines(logits: &[f32]) -> [Engine; 2] {
-    [NoFuse::default(), "sample".parse().unwrap()].map(|no_fuse| {
-        let (model_context, step_tokens) = (CONTEXT, Limits::STEP_TOKENS);
-        let limits =
-            Limits { model_context, context: None, duty: Duty::Batch(BATCH), step_tokens, max_memory: None, no_fuse };
-        let backend = backend();
-        let blueprint = Blueprint::new(plan(logits), &*backend, limits).unwrap();
-        Engine::load(backend, blueprint).unwrap()
-    })
+    let limits = |no_fuse| Limits { no_fuse, ..limits(Duty::Batch(BATCH), CONTEXT, Limits::STEP_TOKENS) };
+    [NoFuse::default(), "sample".parse().unwrap()]
+        .map(|no_fuse| load(plan(Builder::default(), logits), Speculation::default(), limits(no_fuse)))
+}
+
+/// One that always drafts: with a model whose logits are `draft`, or else by look-up.
+pub fn speculating(logits: &[f32], draft: Option<&[f32]>) -> Engine {
+    let main = plan(Builder::default(), logits);
+    let draft_model = draft.map(|draft| plan(Builder::beside(&main), draft));
+    let speculation = Speculation { prompt_lookup: draft.is_none(), draft_model, draft_tokens: Some(3) };
+    load(main, speculation, limits(Duty::Batch(2), CONTEXT, Limits::STEP_TOKENS))
+}
+
+fn load(plan: Plan, speculation: Speculation, limits: Limits) -> Engine {
+    let backend = backend();
+    let blueprint = Blueprint::speculating(plan, speculation, &*backend, limits).unwrap();
+    Engine::load(backend, blueprint).unwrap()
 }
 
 pub fn request(temperature: f32, top_k: u32, top_p: f32, min_p: f32) -> Request {

@@ -1,8 +1,10 @@
 //! Loading a model: the options, and the steps from a name to a running engine.
 
+mod vocabulary;
+
 use ternion_checkpoint::{Bits, Checkpoint, ModelConfig, Purpose, Quantizer, Weights};
-use ternion_engine::{Blueprint, Duty, Engine, Limits, megabytes};
-use ternion_plan::{Backend, NoFuse, Plan, WeightSource};
+use ternion_engine::{Blueprint, Duty, Engine, Limits, Speculation, megabytes};
+use ternion_plan::{Backend, Builder, NoFuse, Plan};
 use ternion_service::{Prompter, Service};
 use ternion_text::ChatTemplate;
 
@@ -42,6 +44,9 @@ pub struct ModelBuilder {
     threads: Option<usize>,
     max_batch: Option<usize>,
     max_queue: usize,
+    prompt_lookup: bool,
+    draft_model: Option<String>,
+    pub(crate) draft_tokens: Option<usize>,
     pub(crate) chat_template: Option<String>,
     reporter: Reporter,
 }
@@ -58,6 +63,9 @@ impl ModelBuilder {
             threads: None,
             max_batch: None,
             max_queue: Service::DEFAULT_QUEUE,
+            prompt_lookup: false,
+            draft_model: None,
+            draft_tokens: None,
             chat_template: None,
             reporter: Reporter::default(),
         }
@@ -113,6 +121,22 @@ impl ModelBuilder {
         self
     }
 
+    /// Speculative decoding by look-up: where the last tokens came before, in the prompt or the output, those that
+    /// followed them are tried all in one step. The output is the same, and comes sooner where it copies. A model with
+    /// recurrent layers runs without, and warns of that.
+    pub fn prompt_lookup(mut self, is_on: bool) -> Self {
+        self.prompt_lookup = is_on;
+        self
+    }
+
+    /// Speculative decoding with a much smaller model, named as in [`Model::builder`], which guesses the next tokens.
+    /// It runs on the same device and within the same memory budget. Loading fails if it has another vocabulary or
+    /// recurrent layers. Otherwise it is like [`Self::prompt_lookup`], and the two can be combined.
+    pub fn draft_model(mut self, name: impl Into<String>) -> Self {
+        self.draft_model = Some(name.into());
+        self
+    }
+
     /// The text of a Jinja chat template, to use instead of the checkpoint's, which may then be broken or missing.
     /// Loading fails if it does not compile.
     pub fn chat_template(mut self, source: impl Into<String>) -> Self {
@@ -158,10 +182,10 @@ impl ModelBuilder {
             ChatTemplate::new(source, &Default::default()).map_err(Error::invalid)?;
         }
         let backend = self.open_device()?;
-        let mut checkpoint = self.open_checkpoint(&*backend)?;
+        let (mut checkpoint, draft) = self.open_checkpoints(&*backend)?;
         self.chat_template.iter().for_each(|source| checkpoint.text.replace_templates(source));
         let prompter = Prompter::open(&checkpoint.text, checkpoint.generation.clone()).map_err(Error::service)?;
-        let blueprint = self.blueprint(&checkpoint.config, &*checkpoint.weights, &*backend, duty)?;
+        let blueprint = self.blueprint(&checkpoint.config, &*checkpoint.weights, draft.as_ref(), &*backend, duty)?;
         Ok((Engine::load(backend, blueprint).map_err(Error::engine)?, prompter))
     }
 
@@ -169,10 +193,18 @@ impl ModelBuilder {
         routing::resolve(self.device, self.threads, SelfCheck::Run)
     }
 
-    pub(crate) fn open_checkpoint(&mut self, backend: &dyn Backend) -> Result<Checkpoint> {
+    /// The model's files, and those of any draft model.
+    pub(crate) fn open_checkpoints(&mut self, backend: &dyn Backend) -> Result<(Checkpoint, Option<Checkpoint>)> {
+        let main = self.open_checkpoint(&self.name.clone(), backend)?;
+        let draft = self.draft_model.clone().map(|name| self.open_checkpoint(&name, backend)).transpose()?;
+        draft.iter().try_for_each(|draft| vocabulary::check_shared(&main, draft))?;
+        Ok((main, draft))
+    }
+
+    fn open_checkpoint(&mut self, name: &str, backend: &dyn Backend) -> Result<Checkpoint> {
         let memory = backend.available_memory().map_err(Error::plan)?.min(self.max_memory.unwrap_or(u64::MAX));
         let purpose = Purpose::Run { memory, quantize: self.quantization.map(Quantization::bits) };
-        let path = ternion_checkpoint::locate_for(purpose, &self.name, &mut self.reporter).map_err(|error| {
+        let path = ternion_checkpoint::locate_for(purpose, name, &mut self.reporter).map_err(|error| {
             let is_too_large = matches!(error, ternion_checkpoint::Error::TooLarge(_));
             Error::new(if is_too_large { ErrorKind::OutOfMemory } else { ErrorKind::Model }, error)
         })?;
@@ -184,6 +216,7 @@ impl ModelBuilder {
         &self,
         config: &ModelConfig,
         weights: &dyn Weights,
+        draft: Option<&Checkpoint>,
         backend: &dyn Backend,
         duty: Duty,
     ) -> Result<Blueprint> {
@@ -195,9 +228,11 @@ impl ModelBuilder {
             max_memory: self.max_memory,
             no_fuse: self.unfused_ops()?,
         };
-        let plan = self.record(config, weights).map_err(Error::plan)?;
-        weights.check_unused().map_err(Error::model)?;
-        let blueprint = Blueprint::new(plan, backend, limits).map_err(Error::engine)?;
+        let plan = self.record(Builder::default(), config, weights)?;
+        let draft_model = draft.map(|it| self.record(Builder::beside(&plan), &it.config, &*it.weights)).transpose()?;
+        let speculation =
+            Speculation { prompt_lookup: self.prompt_lookup, draft_model, draft_tokens: self.draft_tokens };
+        let blueprint = Blueprint::speculating(plan, speculation, backend, limits).map_err(Error::engine)?;
         tracing::info!("{} of memory, with a context of {}", megabytes(blueprint.memory.total()), blueprint.context);
         let steps = blueprint.routines.iter().flat_map(|routine| &routine.steps);
         for op in steps.filter_map(|step| step.fallback_of).collect::<std::collections::BTreeSet<_>>() {
@@ -215,9 +250,12 @@ impl ModelBuilder {
         format!("{},{more}", self.no_fuse).parse().map_err(Error::invalid)
     }
 
-    fn record(&self, config: &ModelConfig, weights: &dyn WeightSource) -> ternion_plan::Result<Plan> {
-        let Some(format) = self.quantization else { return ternion_models::record(config, weights) };
-        let quantizer = Quantizer::new(weights, format.bits());
-        ternion_models::record(config, &quantizer).inspect(|_| quantizer.report())
+    fn record(&self, builder: Builder, config: &ModelConfig, weights: &dyn Weights) -> Result<Plan> {
+        let plan = match self.quantization.map(|format| Quantizer::new(weights, format.bits())) {
+            Some(quantizer) => ternion_models::record_on(builder, config, &quantizer).inspect(|_| quantizer.report()),
+            None => ternion_models::record_on(builder, config, weights),
+        };
+        let plan = plan.map_err(Error::plan)?;
+        weights.check_unused().map(|()| plan).map_err(Error::model)
     }
 }

@@ -1,0 +1,142 @@
+//! Which sequences draft how many tokens, and the draft model's steps.
+//!
+//! The draft model has its keys and values in the same blocks as the main one. It may fall behind a sequence that does
+//! not draft, but catches up at the end of each block, since a block is published for both or for neither.
+
+use ternion_plan::{BLOCK_TOKENS, FROM_SAMPLED, NO_SLOT, SamplingRow};
+
+use super::Scheduler;
+use super::sequence::Sequence;
+use crate::speculation::{Drafting, Lookup, Odds, Offer};
+use crate::step::Step;
+use crate::{Model, Speculation};
+
+/// After a draft that was all accepted, the draft model lacks its last token and the one that followed.
+const USUAL_LAG: usize = 2;
+const NO_STATE: [u32; 2] = [NO_SLOT, 0];
+
+/// One sequence's part in speculation.
+pub struct Drafts {
+    pub lookup: Option<Lookup>,
+    pub model_odds: Odds,
+    /// Tokens that the draft model's cache has, if there is one.
+    pub model_fed: Option<usize>,
+    /// How many tokens the draft model is asked for, in the step being formed.
+    pub from_model: usize,
+    /// The draft in that step.
+    pub tokens: Vec<u32>,
+}
+
+impl Drafts {
+    pub fn new(drafting: Option<&Drafting>) -> Self {
+        Self {
+            lookup: drafting.is_some_and(|it| it.looks_up).then(Lookup::new),
+            model_odds: Odds::OF_MODEL,
+            model_fed: drafting.and_then(|it| it.model).map(|_| 0),
+            from_model: 0,
+            tokens: Vec::new(),
+        }
+    }
+
+    /// Whether the draft model is the better source, and the chance that each length of draft is accepted whole.
+    fn prospects(&self, drafting: &Drafting) -> (bool, impl Iterator<Item = f32>) {
+        let mut of_lookup = self.lookup.iter().flat_map(Lookup::chances).peekable();
+        let of_model = self.model_odds.chance();
+        let needs_model = drafting.model.as_ref().is_some_and(|model| {
+            let price = model.prices.of_row(0, 0) / drafting.prices.of_row(0, 0);
+            of_lookup.peek().is_none_or(|&chance| chance < of_model - price)
+        });
+        let mut whole = 1.0;
+        let next = move || {
+            whole *= if needs_model { of_model } else { of_lookup.next()? };
+            Some(whole)
+        };
+        (needs_model, std::iter::from_fn(next))
+    }
+}
+
+impl Scheduler {
+    /// Whether any drafts would pay, by the tokens that the host has read. None do beside a prompt, or in a large batch.
+    pub fn choose_drafts(&mut self) -> bool {
+        let Self { resources, running, offers, .. } = self;
+        let Some(drafting) = &resources.drafting else { return false };
+        if running.len() >= drafting.rows || !running.values().all(Sequence::is_decoding) {
+            return false;
+        }
+        offers.clear();
+        let decoding = running.iter().filter(|(_, sequence)| sequence.ready() == 1);
+        let longest = drafting.fixed_tokens.unwrap_or(usize::MAX).min(Speculation::MAX_TOKENS);
+        for (&id, sequence) in decoding.clone() {
+            let (needs_model, chances) = sequence.drafts.prospects(drafting);
+            // A match is of use only if the token in flight keeps it up.
+            let chances = chances.skip(usize::from(!needs_model && sequence.fed == sequence.tokens.len()));
+            let places = (sequence.fed + 1..sequence.end()).take(longest).zip(chances).enumerate();
+            offers.extend(places.map(|(depth, (position, chance))| Offer { id, depth, position, chance, needs_model }));
+        }
+        drafting.choose(decoding.map(|(_, sequence)| sequence.fed), offers);
+        !offers.is_empty()
+    }
+
+    /// Gives the step that was just scheduled any drafts that pay, and says whether it has some. None may be in flight.
+    pub fn start_drafts(&mut self) -> bool {
+        if !self.choose_drafts() {
+            return false;
+        }
+        for offer in &self.offers {
+            let Sequence { drafts, tokens, holding, .. } = self.running.get_mut(&offer.id).expect("it made the offer");
+            // Nobody is preempted for a guess.
+            if !self.cache.grow(holding, offer.position + 1) {
+                continue;
+            }
+            match &drafts.lookup {
+                Some(lookup) if !offer.needs_model => drafts.tokens.push(lookup.guess(tokens, offer.depth)),
+                Some(_) | None => drafts.from_model += 1,
+            }
+        }
+        true
+    }
+
+    /// Forms a step that brings the draft model's cache up to date, unless it is.
+    pub fn lay_out_backlog(&mut self, step: &mut Step) -> bool {
+        step.clear_for(Model::Draft);
+        for Sequence { drafts, tokens, holding, fed, granted, .. } in self.running.values_mut() {
+            let goal = match drafts.from_model {
+                0 => tokens.len().min(*fed + *granted) / BLOCK_TOKENS * BLOCK_TOKENS,
+                _ => tokens.len().saturating_sub(USUAL_LAG),
+            };
+            let goal = goal.min(drafts.model_fed.unwrap_or(0) + self.resources.step.tokens - step.tokens.len());
+            if let Some(start) = drafts.model_fed.filter(|&start| start < goal) {
+                step.push(&tokens[start..goal], start, &holding.blocks, NO_STATE);
+                drafts.model_fed = Some(goal);
+            }
+        }
+        !step.tokens.is_empty()
+    }
+
+    /// Forms the step in which the draft model guesses the token at `depth` of each draft, unless none is so long.
+    pub fn lay_out_guesses(&mut self, step: &mut Step, depth: usize) -> bool {
+        step.clear_for(Model::Draft);
+        let vocabulary = self.resources.drafting.and_then(|it| it.model).map_or(0, |model| model.vocabulary);
+        for sequence in self.running.values_mut().filter(|it| it.drafts.from_model > depth) {
+            let Sequence { request, drafts, tokens, history, holding, last_row, .. } = sequence;
+            let (pending, position) = ((depth > 0).then_some(*last_row), tokens.len() + depth);
+            if let Some(row) = pending {
+                step.push(&[FROM_SAMPLED | row], position - 1, &holding.blocks, NO_STATE);
+            } else if let Some(start) = drafts.model_fed.replace(tokens.len()) {
+                step.push(&tokens[start..=start], start, &holding.blocks, NO_STATE);
+                tokens[start + 1..].iter().for_each(|&token| step.push_next(token));
+            }
+            *last_row =
+                step.output(step.tokens.len() - 1, SamplingRow { position: position as u32, ..request.sampling });
+            // The penalties miss the draft's tokens before its last, which can only make it a worse guess.
+            history.iter().for_each(|history| step.penalize_last(history, &[], pending, vocabulary));
+        }
+        !step.tokens.is_empty()
+    }
+
+    /// Takes the tokens of that step.
+    pub fn take_guesses(&mut self, depth: usize, tokens: &[u32]) {
+        let drafts = self.running.values_mut().map(|it| &mut it.drafts).filter(|drafts| drafts.from_model > depth);
+        drafts.zip(tokens).for_each(|(drafts, &token)| drafts.tokens.push(token));
+    }
+}

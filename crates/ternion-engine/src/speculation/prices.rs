@@ -1,0 +1,107 @@
+//! What a step costs, and so which drafts are worth their rows.
+//!
+//! Prices come from the plan and not from a clock, so a request takes the same steps, and gives the same bits, each time.
+
+use std::array::from_fn;
+
+use ternion_plan::{Backend, Op, RowClass, Stage};
+
+use super::{Drafting, Model, Speculation};
+use crate::traffic::{cache_bytes, weight_bytes};
+use crate::{Routine, SequenceId};
+
+/// Beyond this many rows a processor is bound by arithmetic, and likewise a GPU with its own memory.
+const MOST_ROWS: [usize; 2] = [RowClass::FEW, 64];
+/// What one more row adds to a step of one on each, as a share of it.
+const ROW_SHARES: [f32; 2] = [0.15, 0.06];
+/// What a GPU could read while it starts a kernel.
+const LAUNCH_BYTES: f32 = 4e6;
+/// The share of a step for which a device idles if the next one cannot be queued ahead.
+const IDLE_SHARE: f32 = 0.1;
+
+/// Times, each as the bytes that the device could read in it.
+#[derive(Clone, Copy, Debug)]
+pub struct Prices {
+    /// Of a step, apart from attention. More rows also meet more experts.
+    pub by_rows: [f32; MOST_ROWS[1] + 1],
+    /// Of each position that a row attends to.
+    pub per_position: f32,
+    /// Of waiting for a step's tokens before the next is queued.
+    pub waiting: f32,
+}
+
+impl Prices {
+    pub fn of(model: Model, routines: &[Routine], backend: &dyn Backend) -> Self {
+        let decodes = |it: &&Routine| {
+            (it.model, it.class) == (model, RowClass::One) && [Stage::Body, Stage::Head].contains(&it.stage)
+        };
+        let ops: Vec<&Op> = routines.iter().filter(decodes).flat_map(|it| &it.steps).map(|step| &step.op).collect();
+        let runs_ahead = f32::from(backend.runs_ahead());
+        let launches = runs_ahead * LAUNCH_BYTES * ops.len() as f32;
+        let reads = |rows| launches + ops.iter().map(|op| weight_bytes(op, rows, backend)).sum::<f64>() as f32;
+        let per_row = reads(1) * ROW_SHARES[usize::from(!backend.uses_host_memory())];
+        Self {
+            by_rows: from_fn(|rows| if rows == 0 { 0.0 } else { reads(rows) + per_row * (rows - 1) as f32 }),
+            per_position: ops.iter().map(|op| cache_bytes(op, 1..=1)).sum::<f64>() as f32,
+            waiting: runs_ahead * IDLE_SHARE * reads(1),
+        }
+    }
+
+    /// The most rows in a step that has drafts.
+    pub fn most_rows(backend: &dyn Backend) -> usize {
+        MOST_ROWS[usize::from(!backend.uses_host_memory())]
+    }
+
+    /// Of one more row, at `position`, in a step that has `rows`.
+    pub fn of_row(&self, rows: usize, position: usize) -> f32 {
+        self.by_rows[rows + 1] - self.by_rows[rows] + self.per_position * position as f32
+    }
+}
+
+/// A token that could be drafted.
+#[derive(Clone, Copy, Debug)]
+pub struct Offer {
+    pub id: SequenceId,
+    /// The tokens before it in its draft.
+    pub depth: usize,
+    pub position: usize,
+    /// That it and all of those are accepted.
+    pub chance: f32,
+    pub needs_model: bool,
+}
+
+impl Drafting {
+    /// Keeps the offers that give the most tokens for the time, in a step that has a row at each of `positions` anyway.
+    /// The more rows those are, the better an offer has to be.
+    pub fn choose(&self, positions: impl Iterator<Item = usize>, offers: &mut Vec<Offer>) {
+        let add = |(rows, price), position| (rows + 1, price + self.prices.of_row(rows, position));
+        let (rows, plain) = positions.fold((0, 0.0), add);
+        offers.sort_unstable_by(|a, b| b.chance.total_cmp(&a.chance).then((a.depth, a.id).cmp(&(b.depth, b.id))));
+        offers.truncate(self.rows - rows);
+        if self.fixed_tokens.is_some() {
+            return;
+        }
+        let (mut tokens, mut price) = (rows as f32, plain + self.prices.waiting);
+        let (mut best_speed, mut best_count) = (tokens / plain, 0);
+        // The draft model takes a step for each depth.
+        let mut model_rows = [0; Speculation::MAX_TOKENS];
+        for (index, offer) in offers.iter().enumerate() {
+            tokens += offer.chance;
+            price += self.prices.of_row(rows + index, offer.position);
+            if let Some(model) = self.model.as_ref().filter(|_| offer.needs_model) {
+                price += model.prices.of_row(model_rows[offer.depth], offer.position);
+                model_rows[offer.depth] += 1;
+            }
+            if tokens / price > best_speed {
+                (best_speed, best_count) = (tokens / price, index + 1);
+            }
+        }
+        offers.truncate(best_count);
+    }
+
+    /// The chance that the draft model has to have to pay for itself, for one short sequence.
+    pub fn break_even(&self) -> Option<f32> {
+        let extra = self.model?.prices.of_row(0, 0) + self.prices.of_row(1, 0) + self.prices.waiting;
+        Some(extra / self.prices.of_row(0, 0))
+    }
+}

@@ -1,0 +1,130 @@
+//! Speculative decoding with real models. The sampled distribution is tested in `sampling`.
+
+use ternion::ErrorKind;
+use ternion_checkpoint::Checkpoint;
+use ternion_engine::{Blueprint, Duty, Engine, Event, Limits, Penalties, Request, Speculation};
+use ternion_plan::{Backend, Builder};
+
+use crate::commands::ternion;
+use crate::limited::Limited;
+use crate::support::{FOX, STORY, backend, builder, copy_of, data, engine, json, limits, outcomes};
+
+/// In log-probability. A step of several rows may round otherwise than a step of one.
+const NEAR_TIE: f32 = 0.05;
+
+/// `name` with a draft model, or else with look-up.
+fn speculating(name: &str, draft: Option<&str>, backend: Box<dyn Backend>, limits: Limits) -> Engine {
+    let record = |builder, name| {
+        let Checkpoint { config, weights, .. } = Checkpoint::open(&data(name)).unwrap();
+        ternion_models::record_on(builder, &config, &*weights).unwrap()
+    };
+    let plan = record(Builder::default(), name);
+    let draft_model = draft.map(|draft| record(Builder::beside(&plan), draft));
+    let speculation = Speculation { prompt_lookup: draft.is_none(), draft_model, draft_tokens: Some(4) };
+    let blueprint = Blueprint::speculating(plan, speculation, &*backend, limits).unwrap();
+    Engine::load(backend, blueprint).unwrap()
+}
+
+/// They share a prefix, and end at a limit, at a stop token if it comes, and at the context's end.
+fn requests() -> [Request; 4] {
+    let request = |seed: u32, max_tokens| {
+        let prompt = (0..40 + seed).map(|at| if at < 35 { at * at % 29 } else { seed }).collect();
+        Request { prompt, max_tokens, logprobs: Some(2), ..Request::default() }
+    };
+    let penalties = Penalties { repetition: 1.2, frequency: 0.05, ..Penalties::default() };
+    [
+        request(1, 61),
+        Request { penalties, ..request(2, 70) },
+        Request { stop_tokens: vec![7], ..request(3, 50) },
+        request(4, usize::MAX),
+    ]
+}
+
+/// Returns how many tokens were the same, before any near tie parted the two.
+fn assert_same(got: &[Event], expected: &[Event]) -> usize {
+    for (index, pair) in got.iter().zip(expected).enumerate().skip(1) {
+        let (Event::Token(token, Some(logprobs)), Event::Token(wanted, Some(wanted_logprobs))) = pair else {
+            assert_eq!(pair.0, pair.1);
+            continue;
+        };
+        if token != wanted {
+            let [(_, best), (second, its)] = wanted_logprobs.top[..] else { panic!("two were asked for") };
+            assert!(*token == second && best - its < NEAR_TIE, "{pair:?}");
+            return index;
+        }
+        assert!((logprobs.logprob - wanted_logprobs.logprob).abs() < NEAR_TIE, "{pair:?}");
+    }
+    assert_eq!(got.len(), expected.len());
+    got.len()
+}
+
+#[test]
+fn greedy_answers_are_those_without_it_also_when_preempted_and_cached() {
+    let service = limits(Duty::Service { sequences: Some(3) }, 128, 64);
+    let backends: [fn() -> Box<dyn Backend>; 2] = [backend, || Box::new(Limited::new(|_| true))];
+    for (name, draft) in [("qwen3", None), ("mistral", Some("mistral")), ("qwen3", Some("qwen2"))] {
+        let expected = outcomes(&mut engine(data(name), backend(), limits(Duty::Batch(1), 128, 64)).0, requests());
+        for backend in backends {
+            let roomy = speculating(name, draft, backend(), service).memory();
+            let max_memory = Some(roomy.total() - roomy.cache / 2);
+            let engine = &mut speculating(name, draft, backend(), Limits { max_memory, ..service });
+            let got = outcomes(engine, requests());
+            let same: usize = got.iter().zip(&expected).map(|(got, expected)| assert_same(got, expected)).sum();
+            let it = engine.activity();
+            assert!(
+                same > 100 && it.preemptions > 0 && it.cached_tokens > 0 && it.drafted_tokens > 50,
+                "{same} {it:?}"
+            );
+            // Only a model's own drafts are nearly all right, and random weights seldom agree.
+            assert_eq!(it.accepted_tokens > it.drafted_tokens * 3 / 4, draft == Some(name), "{it:?}");
+            assert!(it.accepted_tokens > 0, "{it:?}");
+        }
+    }
+}
+
+#[test]
+fn a_draft_model_counts_in_the_budget() {
+    let limits = limits(Duty::Batch(1), 128, 64);
+    let [alone, doubled] = [None, Some("qwen3")].map(|draft| speculating("qwen3", draft, backend(), limits).memory());
+    assert_eq!((doubled.weights, doubled.cache), (2 * alone.weights, 2 * alone.cache));
+}
+
+#[test]
+fn generate_gives_the_same_story_and_says_what_was_accepted() {
+    let generate = |options: &[&str]| {
+        let args = ["generate", "-m", STORY, "-p", FOX, "-n", "40", "--temp", "0.7", "--seed", "3"];
+        let ran = ternion(&[&args, options].concat(), b"");
+        assert_eq!(ran.status, 0, "{}", ran.stderr);
+        ran
+    };
+    let plain = generate(&[]);
+    let drafted = generate(&["--draft-model", STORY, "--draft-tokens", "3"]);
+    assert_eq!([&drafted.stdout, &generate(&["--prompt-lookup"]).stdout], [&plain.stdout; 2]);
+    assert!(drafted.stderr.contains("guesses accepted") && !drafted.stderr.contains(" 0 of "));
+    assert!(generate(&["--draft-model", STORY]).stderr.contains("too slow beside this one"));
+    assert_eq!(ternion(&["generate", "-m", STORY, "-p", FOX, "--draft-tokens", "3"], b"").status, 2);
+}
+
+#[test]
+fn a_recurrent_model_says_that_it_runs_without_and_cannot_draft_either() {
+    let [hybrid, dense] = ["granitehybrid", "granite"].map(|name| data(name).to_str().unwrap().to_owned());
+    let ran = ternion(&["generate", "-m", &hybrid, "--raw", "-p", "abab", "-n", "3", "--prompt-lookup"], b"");
+    assert!(ran.status == 0 && ran.stderr.contains("cannot use speculative decoding"), "{}", ran.stderr);
+    let refusal = builder(dense).draft_model(hybrid).load().err().unwrap();
+    assert!(refusal.to_string().contains("the draft model has recurrent layers"), "{refusal}");
+}
+
+#[test]
+fn a_draft_model_with_another_vocabulary_is_refused() {
+    let shuffled = copy_of(STORY);
+    let path = shuffled.path().join("tokenizer.json");
+    let mut tokenizer = json(&path);
+    let ids = tokenizer["model"]["vocab"].as_object_mut().unwrap().values_mut();
+    let mut ids: Vec<_> = ids.filter(|id| id.as_u64() > Some(300)).collect();
+    ids.as_chunks_mut().0.iter_mut().for_each(|[a, b]| std::mem::swap(*a, *b));
+    std::fs::write(path, tokenizer.to_string()).unwrap();
+    for (draft, words) in [(&*data("qwen3"), "and the main model has 4096"), (shuffled.path(), "its token")] {
+        let refusal = builder(STORY).draft_model(draft.to_str().unwrap()).load_shared().err().unwrap();
+        assert!(refusal.kind() == ErrorKind::InvalidInput && refusal.to_string().contains(words), "{refusal}");
+    }
+}
