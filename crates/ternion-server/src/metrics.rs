@@ -25,11 +25,13 @@ const GAUGES: [Reading<f64>; 3] = [
     ("vllm:kv_cache_usage_perc", "The part of the cache that running sequences hold, from 0 to 1", |it| it.cache_usage),
 ];
 
-const COUNTERS: [Reading<u64>; 4] = [
+const COUNTERS: [Reading<u64>; 6] = [
     ("vllm:prompt_tokens", "Prompt tokens", |it| it.prompt_tokens),
     ("vllm:prefix_cache_hits", "Prompt tokens that the prefix cache had", |it| it.cached_tokens),
     ("vllm:generation_tokens", "Generated tokens", |it| it.generated_tokens),
     ("vllm:num_preemptions", "Times that a sequence gave up its cache blocks", |it| it.preemptions),
+    ("vllm:spec_decode_num_draft_tokens", "Tokens that were drafted", |it| it.drafted_tokens),
+    ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens that were accepted", |it| it.accepted_tokens),
 ];
 
 pub struct Metrics {

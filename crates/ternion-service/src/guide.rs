@@ -1,7 +1,7 @@
 //! From a request's schema and tools to what the engine masks its tokens with.
 
 use ternion_engine::Guide;
-use ternion_text::{CallRules, ChatTemplate, Constraint, Rules, Thinking};
+use ternion_text::{Binding, CallRules, ChatTemplate, Constraint, Rules, Thinking};
 
 use crate::{Request, ToolChoice};
 
@@ -21,8 +21,15 @@ pub fn rules<'a>(request: &'a Request, thinking: Thinking, template: Option<&Cha
         is_forced,
         most: if request.parallel_calls && only.is_none() && template.knows_parallel_calls() { MAX_CALLS } else { 1 },
     });
-    let is_bound = is_forced || request.schema.is_some() || request.tools().iter().any(|tool| tool.is_strict);
-    is_bound.then_some(Rules { thinking, schema: request.schema.as_ref(), calls })
+    (binding(request) != Binding::Free).then_some(Rules { thinking, schema: request.schema.as_ref(), calls })
+}
+
+pub fn binding(request: &Request) -> Binding {
+    if request.schema.is_some() {
+        return Binding::CallsOrJson;
+    }
+    let is_bound = request.tool_choice != ToolChoice::Auto || request.tools().iter().any(|tool| tool.is_strict);
+    if is_bound { Binding::Calls } else { Binding::Free }
 }
 
 pub fn of(constraint: Constraint) -> Box<dyn Guide> {

@@ -150,7 +150,7 @@ impl Prompter {
             stream: TextStream::new(if is_fresh { &[] } else { prompt }).spelling(markers),
             thinking: reads_thinking.then(|| ThinkingReader::new(thinking)),
             stops: StopStrings::new(request.stop.clone()),
-            calls: template.map(|template| CallReader::new(request.tools(), template.form())),
+            calls: template.map(|template| CallReader::new(request.tools(), template.form(), guide::binding(request))),
             parallel_calls: request.parallel_calls,
             has_called: false,
         }

@@ -42,13 +42,14 @@ pub struct Piece {
     pub time: Instant,
 }
 
-/// One sequence's answer so far. Its text goes through the stages in their order, so a stop string ends no thinking.
+/// One sequence's answer so far. Its text goes through the stages in their order, so a stop string ends no thinking
+/// and no call.
 #[derive(Clone, Debug)]
 pub struct Transcript {
     pub(crate) stream: TextStream,
     pub(crate) thinking: Option<ThinkingReader>,
-    pub(crate) stops: StopStrings,
     pub(crate) calls: Option<CallReader>,
+    pub(crate) stops: StopStrings,
     pub(crate) parallel_calls: bool,
     pub(crate) has_called: bool,
 }
@@ -81,17 +82,17 @@ impl Transcript {
             (reasoning, text) = reader.push(&text, ending.is_some());
             is_thought |= reader.is_thinking();
         }
-        let (mut text, stop) = self.stops.push(&text);
-        let mut ending = if stop.is_some() { Some(Ending::Stop) } else { ending };
-        if ending.is_some() {
-            text += &self.stops.finish();
-        }
         if let Some(reader) = &mut self.calls {
             (text, calls) = reader.push(&text, ending.is_some());
         }
-        if !self.parallel_calls && !calls.is_empty() {
+        let (mut text, stop) = self.stops.push(&text);
+        let is_last_call = !self.parallel_calls && !calls.is_empty();
+        let ending = if stop.is_some() || is_last_call { Some(Ending::Stop) } else { ending };
+        if ending.is_some() || !calls.is_empty() {
+            text += &self.stops.finish();
+        }
+        if is_last_call {
             calls.truncate(1);
-            ending = Some(Ending::Stop);
         }
         calls.iter_mut().for_each(|call: &mut Call| call.id = unique_id("call_"));
         self.has_called |= !calls.is_empty();

@@ -56,6 +56,16 @@ impl Form {
         matches!(self, Self::Llama | Self::Granite | Self::MistralList)
     }
 
+    /// Those that its models write. Granite 3.1 often spells the plain tag in place of its token.
+    pub(crate) fn openers(self) -> &'static [&'static str] {
+        match self {
+            Self::Hermes | Self::Xml => &[TAG],
+            Self::Llama => &[LLAMA],
+            Self::MistralList | Self::Mistral => &[MISTRAL],
+            Self::Granite => &[GRANITE, TAG],
+        }
+    }
+
     /// Raw text between tags cannot be held to a schema, so the XML form borrows the JSON of its predecessor.
     pub(crate) fn spelling(self) -> Spelling {
         let list = |opener| Spelling {

@@ -16,7 +16,7 @@ mod stream;
 mod template;
 mod tokenizer;
 
-pub use answer::{CallReader, ThinkingReader};
+pub use answer::{Binding, CallReader, ThinkingReader};
 pub use conversation::{Call, Conversation, Message, Tool};
 pub use error::{Error, Result};
 pub use form::{Form, Thinking};

@@ -97,9 +97,11 @@ impl Messages {
 }
 
 fn stop_reason(outcome: &Outcome) -> Option<&'static str> {
-    Some(match outcome.reply.ending? {
+    let (reply, context) = (&outcome.reply, outcome.api.service.shape().context);
+    Some(match reply.ending? {
         Ending::Stop if outcome.stop.is_some() => "stop_sequence",
         Ending::Stop => "end_turn",
+        Ending::Length if reply.prompt.len() + reply.tokens.len() == context => "model_context_window_exceeded",
         Ending::Length => "max_tokens",
         Ending::Calls => "tool_use",
     })

@@ -23,14 +23,21 @@ pub fn chat(body: &mut Fields) -> Result<Request> {
 fn message(mut message: Fields, history: &mut History) -> Result<Message> {
     let role = history.role(&mut message, &["system", "developer", "user", "assistant", "tool"])?;
     unsupported::refuse_any(&mut message, unsupported::IN_MESSAGE)?;
-    let content = if role == "assistant" { message.take("content") } else { Some(message.require("content")?) };
+    let may_be_empty = matches!(role, "assistant" | "tool");
+    let mut content = if may_be_empty { message.take("content") } else { Some(message.require("content")?) };
+    // Frameworks leave other vendors' thinking and calls among an answer's parts.
+    if let ("assistant", Some(Field { value: Value::Array(parts), .. })) = (role, &mut content) {
+        parts.retain(|part| !["thinking", "reasoning", "tool_use"].iter().any(|kind| part["type"] == *kind));
+    }
     let reasoning = message.take("reasoning_content").or_else(|| message.take("reasoning"));
-    let calls = message.get("tool_calls", |calls| calls.list(|call| tools::past_call(call.object()?, "id")))?;
+    let call =
+        |call: Field| (call.value["type"] != "custom").then(|| tools::past_call(call.object()?, "id")).transpose();
+    let calls = message.get("tool_calls", |calls| calls.list(call))?;
     Ok(Message {
         role: role.into(),
         content: content.map(|content| history.text(content)).transpose()?.unwrap_or_default(),
         reasoning: reasoning.map(Field::string).transpose()?.unwrap_or_default(),
-        calls: calls.unwrap_or_default(),
+        calls: calls.into_iter().flatten().flatten().collect(),
         call_id: message.get("tool_call_id", Field::string)?.unwrap_or_default(),
     })
 }

@@ -34,6 +34,14 @@ impl Fields {
         self.map.get(name).unwrap_or(&Value::Null)
     }
 
+    /// Lets `edit` change two fields, which are null if they are absent.
+    pub fn rewrite<T>(&mut self, names: [&str; 2], edit: impl FnOnce(&mut Value, &mut Value) -> T) -> T {
+        let [mut first, mut second] = names.map(|name| self.map.swap_remove(name).unwrap_or_default());
+        let result = edit(&mut first, &mut second);
+        self.map.extend(names.map(String::from).into_iter().zip([first, second]));
+        result
+    }
+
     pub fn require(&mut self, name: &str) -> Result<Field> {
         self.take(name).ok_or_else(|| ApiError::field(format!("{}{name}", self.prefix), "this is required"))
     }

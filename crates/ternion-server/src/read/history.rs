@@ -52,6 +52,10 @@ impl History {
             }
             "refusal" => return part.require("refusal")?.string(),
             "tool_reference" => return part.require("tool_name")?.string(),
+            "search_result" => return self.text(part.require("content")?),
+            "document" if part.peek("source")["type"] == "content" => {
+                return self.text(part.require("source")?.object()?.require("content")?);
+            }
             "document" if part.peek("source")["type"] == "text" => {
                 return part.require("source")?.object()?.require("data")?.string();
             }

@@ -1,10 +1,12 @@
 //! OpenAI's responses.
 
+mod namespaces;
 mod request;
 
 use serde_json::{Value, json};
 use ternion_service::{Request, unique_id};
 
+use self::namespaces::Namespaces;
 use crate::Result;
 use crate::api::unix_seconds;
 use crate::blocks::{Block, Change, Kind, Narrator, Outcome};
@@ -15,13 +17,14 @@ pub struct Responses {
     id: String,
     /// The fields that do not change, with the settings that a response repeats.
     frame: Value,
+    namespaces: Namespaces,
     events: usize,
 }
 
 impl Narrator for Responses {
     const NAMES: Names = Names { prompt: "input", schema: "text.format", stop: "stop" };
 
-    fn read(body: Fields) -> Result<(Self, Request)> {
+    fn read(mut body: Fields) -> Result<(Self, Request)> {
         let id = unique_id("");
         let mut frame = json!({
             "id": format!("resp_{id}"),
@@ -42,7 +45,8 @@ impl Narrator for Responses {
         for (name, default) in repeated.into_iter().chain(optional.map(|name| (name, Value::Null))) {
             frame[name] = Some(body.peek(name)).filter(|given| !given.is_null()).cloned().unwrap_or(default);
         }
-        Ok((Self { id, frame, events: 0 }, request::read(body)?))
+        let namespaces = body.rewrite(["tools", "input"], Namespaces::flatten);
+        Ok((Self { id, frame, namespaces, events: 0 }, request::read(body)?))
     }
 
     fn tell(&mut self, change: Change<'_>, outcome: &Outcome) -> Vec<Value> {
@@ -99,7 +103,7 @@ impl Responses {
             let (kind, id) = (format!("response.{topic}.{stage}"), self.item_id(index, block));
             let mut event = json!({"type": kind, "item_id": id, "output_index": index, field: value});
             match &block.kind {
-                Kind::Call(call) => event["name"] = json!(call.name),
+                Kind::Call(call) => self.namespaces.name(&call.name, &mut event),
                 Kind::Reasoning | Kind::Text => (event["content_index"], event["logprobs"]) = (0.into(), json!([])),
             }
             event
@@ -125,7 +129,9 @@ impl Responses {
             Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
             Kind::Text => json!({"type": "message", "role": "assistant", "content": content}),
             Kind::Call(call) => {
-                json!({"type": "function_call", "call_id": call.id, "name": call.name, "arguments": block.text})
+                let mut item = json!({"type": "function_call", "call_id": call.id, "arguments": block.text});
+                self.namespaces.name(&call.name, &mut item);
+                item
             }
         };
         let is_cut_off = outcome.is_cut_off() && index + 1 == outcome.blocks.len() && matches!(block.kind, Kind::Text);

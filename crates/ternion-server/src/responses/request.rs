@@ -60,12 +60,12 @@ fn item(mut item: Fields, history: &mut History) -> Result<()> {
             history.messages.push(result);
         }
         // The traces of tools that were skipped.
-        Some(other) if other.ends_with("_call") || other.ends_with("_output") => {
+        Some(other) if other.ends_with("_call") || other.ends_with("_output") || other.starts_with("mcp_") => {
             tracing::warn!("skipped an input of type {:.80}", format!("{other:?}"));
         }
         Some(_) | None => {
             let problem = "expected message, reasoning, function_call or function_call_output; nothing is stored to \
-                           refer to";
+                           refer to, so set the client's `store` to false, and it will send whole items";
             return Err(unsupported::refusal(&kind.expect("a message needs no type"), problem));
         }
     }

@@ -6,7 +6,7 @@ mod syntax;
 mod thinking;
 mod xml;
 
-pub use calls::CallReader;
+pub use calls::{Binding, CallReader};
 pub use thinking::ThinkingReader;
 
 /// Whether `text` is too short to tell if it starts with `marker`.

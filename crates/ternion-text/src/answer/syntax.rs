@@ -26,6 +26,8 @@ pub struct Progress {
     depth: usize,
     in_string: bool,
     is_escaped: bool,
+    /// Where strings have line ends and tabs that are not escaped.
+    raw_breaks: Vec<usize>,
 }
 
 pub struct Parser<'a> {
@@ -38,23 +40,23 @@ pub struct Parser<'a> {
 }
 
 impl<'a> Parser<'a> {
-    /// The calls that the text starts with, and their length.
-    pub fn calls(mut self, takes_bare: bool) -> Parsed<(Vec<Call>, usize)> {
+    /// The calls that the text starts with, after one of `openers` or if it `takes_bare` none, and their length.
+    pub fn calls(mut self, openers: &[&str], takes_bare: bool, starts_line: bool) -> Parsed<(Vec<Call>, usize)> {
         let length = self.text.len();
-        let calls = if self.skip(TAG)? {
-            self.tagged()?
-        } else if self.skip(FUNCTION)? {
-            let call = self.function()?;
-            self.skip(TAG_END)?;
-            vec![call]
-        } else if self.skip(MISTRAL)? {
-            if self.peek()? == '[' { self.json_calls()? } else { vec![self.named_call()?] }
-        } else if self.skip(GRANITE)? {
-            self.json_calls()?
-        } else if self.skip(LLAMA)? || takes_bare {
-            self.bare()?
-        } else {
-            return Err(Miss::Prose);
+        let mut found = openers.iter().map(|&opener| Ok(self.skip(opener)?.then_some(opener)));
+        let calls = match found.find_map(Result::transpose).transpose()? {
+            Some(TAG) => self.tagged()?,
+            // With no tag around it, one within a sentence is an example.
+            Some(FUNCTION) if starts_line => {
+                let call = self.function()?;
+                self.skip(TAG_END)?;
+                vec![call]
+            }
+            Some(MISTRAL) if self.peek()? != '[' => vec![self.named_call()?],
+            Some(MISTRAL | GRANITE) => self.json_calls(true)?,
+            Some(LLAMA) => self.bare(true)?,
+            None if takes_bare => self.bare(false)?,
+            Some(_) | None => return Err(Miss::Prose),
         };
         Ok((calls, length - self.text.len()))
     }
@@ -62,14 +64,15 @@ impl<'a> Parser<'a> {
     /// Models forget the closing tag before another call and at the end, and Granite's lists have none.
     fn tagged(&mut self) -> Parsed<Vec<Call>> {
         let is_list = self.peek()? == '[';
-        let calls = if self.skip(FUNCTION)? { vec![self.function()?] } else { self.json_calls()? };
+        let calls = if self.skip(FUNCTION)? { vec![self.function()?] } else { self.json_calls(true)? };
         if self.skip(TAG_END)? || is_list || self.ends_calls()? { Ok(calls) } else { Err(Miss::Prose) }
     }
 
     /// JSON that text follows is an example.
-    fn bare(&mut self) -> Parsed<Vec<Call>> {
-        let calls = self.json_calls()?;
-        if self.skip(";")? || self.ends_calls()? || self.peek()? == '{' { Ok(calls) } else { Err(Miss::Prose) }
+    fn bare(&mut self, is_marked: bool) -> Parsed<Vec<Call>> {
+        let calls = self.json_calls(is_marked)?;
+        self.skip(";")?;
+        if self.ends_calls()? || self.peek()? == '{' { Ok(calls) } else { Err(Miss::Prose) }
     }
 
     /// Whether the answer ends here, or goes on with another call.
@@ -90,8 +93,8 @@ impl<'a> Parser<'a> {
         call(tool, self.json()?)
     }
 
-    /// An object, or a list of them.
-    fn json_calls(&mut self) -> Parsed<Vec<Call>> {
+    /// An object, or a list of them. Only after an opener is a name alone a call.
+    fn json_calls(&mut self, is_marked: bool) -> Parsed<Vec<Call>> {
         let objects = match self.json()? {
             Value::Array(objects) if !objects.is_empty() => objects,
             other @ (Value::Array(_) | Value::Object(_)) => vec![other],
@@ -100,7 +103,8 @@ impl<'a> Parser<'a> {
         let read = |mut object: Value| {
             let fields = object.as_object_mut().filter(|it| it.keys().all(|key| KEYS.contains(&&**key)));
             let fields = fields.ok_or(Miss::Prose)?;
-            let arguments = fields.remove("arguments").or_else(|| fields.remove("parameters")).unwrap_or(json!({}));
+            let arguments = fields.remove("arguments").or_else(|| fields.remove("parameters"));
+            let arguments = arguments.or(is_marked.then(|| json!({}))).ok_or(Miss::Prose)?;
             call(self.tools.iter().find(|tool| object["name"] == tool.name).ok_or(Miss::Prose)?, arguments)
         };
         objects.into_iter().map(read).collect()
@@ -128,6 +132,7 @@ impl<'a> Parser<'a> {
             match *text.as_bytes().get(scan.searched).ok_or(Miss::Unfinished)? {
                 _ if scan.is_escaped => scan.is_escaped = false,
                 b'"' => scan.in_string = !scan.in_string,
+                b'\n' | b'\t' if scan.in_string => scan.raw_breaks.push(scan.searched),
                 byte if scan.in_string => scan.is_escaped = byte == b'\\',
                 b'{' | b'[' => scan.depth += 1,
                 b'}' | b']' => scan.depth -= 1,
@@ -136,7 +141,13 @@ impl<'a> Parser<'a> {
             scan.searched += 1;
         }
         self.text = &text[scan.searched..];
-        serde_json::from_str(&text[..scan.searched]).map_err(|_| Miss::Prose)
+        // Small models write a file's lines into a string as they are.
+        let (mut json, mut copied) = (String::new(), 0);
+        for &at in &scan.raw_breaks {
+            json.extend([&text[copied..at], if text[at..].starts_with('\n') { "\\n" } else { "\\t" }]);
+            copied = at + 1;
+        }
+        serde_json::from_str(&(json + &text[copied..scan.searched])).map_err(|_| Miss::Prose)
     }
 
     /// The next character that is not white space.

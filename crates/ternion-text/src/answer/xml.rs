@@ -25,16 +25,10 @@ impl Parser<'_> {
                 self.await_end(body)?;
             }
             let (key, rest) = self.text.split_once('>').ok_or(Miss::Unfinished)?;
-            let mut ends =
-                rest.match_indices(PARAMETER_END).map(|(at, _)| (&rest[..at], &rest[at + PARAMETER_END.len()..]));
-            // A value may hold the closing tag itself.
-            let is_true_end = |(_, after): &(_, &str)| {
-                [PARAMETER, FUNCTION_END].iter().any(|tag| after.trim_start().starts_with(tag))
-            };
-            let (raw, after) = ends.find(is_true_end).ok_or(Miss::Unfinished)?;
+            let (raw, after) = split_value(rest, &tool.parameters["properties"]).ok_or(Miss::Unfinished)?;
             let raw = raw.strip_prefix('\n').unwrap_or(raw);
             let raw = raw.strip_suffix('\n').unwrap_or(raw);
-            arguments.insert(key.into(), typed(raw, &tool.parameters["properties"][key]));
+            arguments.insert(key.into(), typed(raw, &tool.parameters["properties"][key], &tool.parameters));
             self.text = after;
         }
         self.expect(FUNCTION_END)?;
@@ -50,7 +44,22 @@ impl Parser<'_> {
     }
 }
 
-fn typed(raw: &str, schema: &Value) -> Value {
+/// A value, and what follows it. It may hold the closing tag itself, or lack it before another of `properties`.
+fn split_value<'a>(text: &'a str, properties: &Value) -> Option<(&'a str, &'a str)> {
+    text.match_indices('<').find_map(|(at, _)| {
+        let (value, rest) = text.split_at(at);
+        if let Some(after) = rest.strip_prefix(PARAMETER_END) {
+            return [PARAMETER, FUNCTION_END]
+                .iter()
+                .any(|tag| after.trim_start().starts_with(tag))
+                .then_some((value, after));
+        }
+        let (key, _) = rest.strip_prefix(PARAMETER).filter(|_| value.ends_with('\n'))?.split_once('>')?;
+        properties.get(key).map(|_| (value, rest))
+    })
+}
+
+fn typed(raw: &str, schema: &Value, root: &Value) -> Value {
     // Templates write past values as Python does, so models do too.
     let parsed = match raw.trim() {
         "True" => Value::Bool(true),
@@ -66,14 +75,23 @@ fn typed(raw: &str, schema: &Value) -> Value {
         Value::Object(_) => &["object"],
         Value::String(_) => return raw.into(),
     };
-    if allows(schema, "string") && !kinds.iter().any(|kind| allows(schema, kind)) { raw.into() } else { parsed }
+    if allows(schema, root, "string") && !kinds.iter().any(|kind| allows(schema, root, kind)) {
+        raw.into()
+    } else {
+        parsed
+    }
 }
 
-/// Whether `schema` names the type `kind`.
-fn allows(schema: &Value, kind: &str) -> bool {
-    let items = |key: &str| schema[key].as_array().into_iter().flatten();
-    schema["type"] == kind
-        || items("type").any(|named| named == kind)
-        || items("anyOf").chain(items("oneOf")).any(|choice| allows(choice, kind))
-        || kind == "string" && items("enum").next().is_some() && items("enum").all(Value::is_string)
+/// Whether `schema` or one of its choices names the type `kind`. Each may be a reference into `root`.
+fn allows<'a>(schema: &'a Value, root: &'a Value, kind: &str) -> bool {
+    let resolved =
+        |it: &'a Value| it["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?)).unwrap_or(it);
+    let items = |it: &'a Value, key: &str| it[key].as_array().into_iter().flatten();
+    let schema = resolved(schema);
+    let choices = ["anyOf", "oneOf", "allOf"].into_iter().flat_map(|key| items(schema, key)).map(resolved);
+    choices.chain([schema]).any(|it| {
+        let lists_strings =
+            it["const"].is_string() || it["enum"][0].is_string() && items(it, "enum").all(Value::is_string);
+        it["type"] == kind || items(it, "type").any(|named| named == kind) || kind == "string" && lists_strings
+    })
 }

@@ -48,11 +48,13 @@ impl Grammars {
 
     /// Refuses a schema that is too large, that nothing fits, or that has a keyword which cannot be enforced.
     pub fn compile(&self, rules: &Rules<'_>) -> Result<Constraint> {
-        let (factory, grammar) = (self.0.clone(), TopLevelGrammar::from_lark(rules.to_lark()?));
+        let (factory, lark) = (self.0.clone(), rules.to_lark()?);
         sandbox::run(Error::Schema, move || {
-            let mut matcher = Matcher::new(factory.create_parser(grammar));
-            matcher.compute_mask().map_err(|cause| Error::Schema(summary(&cause)))?;
-            Ok(Constraint(matcher))
+            let mut matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(lark.rules.join("\n"))));
+            let Err(cause) = matcher.compute_mask() else { return Ok(Constraint(matcher)) };
+            let line = cause.to_string().strip_prefix("at ").and_then(|placed| placed.split_once('(')?.0.parse().ok());
+            let tool = line.and_then(|line| lark.tools.get(&line)).map(|name| format!(", in the tool `{name}`"));
+            Err(Error::Schema(summary(&cause) + &tool.unwrap_or_default()))
         })
     }
 }

@@ -49,7 +49,13 @@ fn add(messages: &mut Vec<Message>, mut message: Message, habits: &Habits) {
         // Its template writes any role, and this is the one that the model knows.
         "tool" if habits.form == Form::Granite && !habits.writes_calls => message.role = "tool_response".into(),
         "tool" => joins_last = false,
-        "user" if last_role == Some("tool") => joins_last = !habits.takes_repeated_roles,
+        // Where users and the assistant must take turns, one who has had none gets a few words.
+        "user" if last_role == Some("tool") && !habits.takes_repeated_roles => {
+            messages.push(Message::new("assistant", "I have the result."));
+        }
+        "assistant" if last_role.is_none_or(|role| role == "system") && !habits.takes_repeated_roles => {
+            messages.push(Message::new("user", "Hello."));
+        }
         _ => {}
     }
     match messages.last_mut().filter(|last| joins_last && last.calls.is_empty()) {

@@ -8,6 +8,8 @@ use crate::{Call, Conversation, Form, Message, Tool};
 
 #[derive(Debug)]
 pub struct Habits {
+    /// Whether it laid out a plain question.
+    pub works: bool,
     pub takes_system: bool,
     /// After the first message, and in its place.
     pub takes_late_system: bool,
@@ -22,6 +24,7 @@ pub struct Habits {
 impl Habits {
     /// A template that fails even the plainest trial gets conversations as they are, and so gives its own complaint.
     const UNKNOWN: Self = Self {
+        works: false,
         takes_system: true,
         takes_late_system: true,
         takes_repeated_roles: true,
@@ -69,6 +72,7 @@ impl Habits {
         let double = render(&[&question, &calling(vec![call("trialid01"), call("trialid02")]), &first, &second]);
         let writes_calls = single.contains("trial_call") && single.contains("trialid01");
         Self {
+            works: true,
             takes_system: keeps(&[&rule, &question]),
             takes_late_system: keeps(&[&question, &answer, &rule, &another]),
             takes_repeated_roles: keeps(&[&question, &another]),

@@ -52,7 +52,11 @@ impl ChatTemplate {
         let originals = disguise(&mut conversation, &Controls::new(controls.map(|(token, _)| token)))?;
         adapt::adapt(&mut conversation, || self.habits());
 
-        let (text, thinking) = self.prompt(&conversation)?;
+        let (text, thinking) = match self.prompt(&conversation) {
+            // The same request would only fail again, so the fault is put down to it.
+            Err(Error::Template(problem)) if self.habits().works => Err(Error::Conversation(problem)),
+            other => other,
+        }?;
         let ids = match originals.is_empty() {
             true => tokenizer.encode_rendered(&text)?,
             false => tokenizer.encode_disguised(&text, |it| originals.get(&it).copied().unwrap_or(it))?,

@@ -1,17 +1,18 @@
 //! Thinking and calls are read the same wherever the pieces are cut.
 
 use serde_json::{Value, json};
-use ternion_text::{CallReader, Form, Thinking, ThinkingReader, Tool};
+use ternion_text::{Binding, CallReader, Form, Thinking, ThinkingReader, Tool};
 
 pub fn tools() -> [Tool; 2] {
     let properties = json!({
         "city": {"type": "string"}, "zip": {"type": ["string", "null"]}, "days": {"type": "integer"},
         "hourly": {"type": "boolean"}, "units": {"anyOf": [{"type": "array"}, {"type": "string"}]},
+        "level": {"anyOf": [{"$ref": "#/$defs/level"}]}, "version": {"const": "1.10"},
     });
     let tool =
         |name: &str, parameters| Tool { name: name.into(), description: "It is.".into(), parameters, is_strict: false };
     [
-        tool("weather", json!({"properties": properties, "required": ["city"]})),
+        tool("weather", json!({"properties": properties, "required": ["city"], "$defs": {"level": {"enum": ["1"]}}})),
         tool("weather_now", json!({"properties": {}})),
     ]
 }
@@ -23,9 +24,13 @@ fn cuttings(text: &str) -> impl Iterator<Item = Vec<&str>> {
 }
 
 /// The text, and each call's name and arguments.
-pub fn read(form: Form, answer: &str) -> (String, Value) {
+fn read(form: Form, answer: &str) -> (String, Value) {
+    read_bound(form, Binding::Free, answer)
+}
+
+pub fn read_bound(form: Form, binding: Binding, answer: &str) -> (String, Value) {
     let results = cuttings(answer).map(|pieces| {
-        let (mut reader, mut text, mut calls) = (CallReader::new(&tools(), form), String::new(), Vec::new());
+        let (mut reader, mut text, mut calls) = (CallReader::new(&tools(), form, binding), String::new(), Vec::new());
         for (piece, is_last) in pieces.into_iter().map(|piece| (piece, false)).chain([("", true)]) {
             let (more, found) = reader.push(piece, is_last);
             text += &more;
@@ -40,7 +45,8 @@ pub fn read(form: Form, answer: &str) -> (String, Value) {
 fn each_familys_calls_are_read() {
     const CITY: &str = r#"{"city": "Tromsø \"}]</tool_call>\\"}"#;
     let expected = json!([["weather", CITY.parse::<Value>().unwrap()], ["weather_now", {}]]);
-    let (first, second) = (format!(r#"{{"name": "weather", "arguments": {CITY}}}"#), r#"{"name":"weather_now"}"#);
+    let (first, second) =
+        (format!(r#"{{"name": "weather", "arguments": {CITY}}}"#), r#"{"name":"weather_now","arguments":{}}"#);
     let llama = first.replace("arguments", "parameters");
     let quoted = json!({"arguments": CITY, "name": "weather"});
     for (form, answer) in [
@@ -73,12 +79,39 @@ fn raw_values_get_the_types_of_their_schemas() {
     let markup = "\n  é </parameter> and </function> \"quoted\"\n";
     assert_eq!(call(&[("city", markup)]), json!({"city": markup}));
     assert_eq!(call(&[]), json!({}));
+    assert_eq!(call(&[("level", "1"), ("version", "1.10")]), json!({"level": "1", "version": "1.10"}));
+}
+
+#[test]
+fn the_slips_of_small_models_lose_no_call() {
+    for answer in [
+        "<tool_call>{\"name\": \"weather\",\n\"arguments\": {\"city\": \"a\n\tb\", \"days\": 2}}</tool_call>",
+        "<function=weather>\n<parameter=city>\na\n\tb\n<parameter=days>\n2\n</parameter>\n</function>",
+    ] {
+        assert_eq!(read(Form::Xml, answer).1, json!([["weather", {"city": "a\n\tb", "days": 2}]]), "{answer}");
+    }
+}
+
+#[test]
+fn a_bound_answer_has_calls_only_where_its_grammar_had() {
+    const CALL: &str = r#"{"name": "weather", "arguments": {}}"#;
+    for (binding, answer, calls) in [
+        (Binding::Calls, format!("`<tool_call>{CALL}"), 1),
+        (Binding::Calls, format!("<|python_tag|>{CALL}"), 0),
+        (Binding::CallsOrJson, format!(" <tool_call>{CALL}"), 1),
+        (Binding::CallsOrJson, "\"<tool_call><function=weather></function></tool_call>\"".into(), 0),
+    ] {
+        assert_eq!(read_bound(Form::Hermes, binding, &answer).1.as_array().unwrap().len(), calls, "{answer}");
+    }
 }
 
 #[test]
 fn text_around_calls_is_kept() {
-    let answer = "Let me `look`.\n\n<tool_call>{\"name\": \"weather_now\"}</tool_call>\n Done. ";
-    assert_eq!(read(Form::Hermes, answer), ("Let me `look`.Done. ".into(), json!([["weather_now", {}]])));
+    let answer = "Let me `look` at ``` and ~1.\n\n<tool_call>{\"name\": \"weather_now\"}</tool_call>\n Done. ";
+    assert_eq!(
+        read(Form::Hermes, answer),
+        ("Let me `look` at ``` and ~1.\n Done. ".into(), json!([["weather_now", {}]]))
+    );
 }
 
 #[test]
@@ -89,6 +122,10 @@ fn what_only_resembles_a_call_stays_as_it_is() {
         format!("<tool_call>{CALL} is how it is done"),
         format!("Like `<tool_call>{CALL}</tool_call>`."),
         format!("```xml\n<tool_call>\n{CALL}\n</tool_call>\n```"),
+        format!("~~~\n<tool_call>{CALL}</tool_call>\n~~~"),
+        format!("{CALL}; that is how"),
+        "Write <function=weather>{}</function> for it.".into(),
+        r#"{"name": "weather"}"#.into(),
         format!("Send {CALL}"),
         format!("{CALL} would do it"),
         r#"<tool_call>{"name": "other", "arguments": {}}</tool_call>"#.into(),
@@ -107,7 +144,7 @@ fn what_only_resembles_a_call_stays_as_it_is() {
 
 #[test]
 fn prose_is_not_held_back() {
-    let mut reader = CallReader::new(&tools(), Form::Llama);
+    let mut reader = CallReader::new(&tools(), Form::Llama, Binding::Free);
     let shown = ["Hi ", "{", "<tool", "_call>", " tags"].map(|piece| reader.push(piece, false).0);
     assert_eq!(shown, ["Hi", " {", "", "", "<tool_call> tags"]);
 }

@@ -1,9 +1,9 @@
 //! What grammars let through, with a token for each byte.
 
 use serde_json::{Value, json};
-use ternion_text::{CallRules, Constraint, Form, Grammars, Rules, Thinking, Tool};
+use ternion_text::{Binding, CallRules, Constraint, Form, Grammars, Rules, Thinking, Tool};
 
-use crate::answer::{read, tools};
+use crate::answer::{read_bound, tools};
 use crate::fixture::{BOS, EOT, byte_level, bytes};
 
 const VOCABULARY: usize = 270;
@@ -95,7 +95,7 @@ fn whatever_a_forced_call_lets_through_is_read_as_calls() {
                 tokens.push(allowed[(seed >> 33) as usize % allowed.len()]);
             }
             let answer = byte_level().decode(&tokens).unwrap();
-            let (text, calls) = read(form, &answer);
+            let (text, calls) = read_bound(form, Binding::Calls, &answer);
             let calls = calls.as_array().unwrap();
             let fits = |call: &Value| call[1]["city"].as_str().is_some() == (call[0] == "weather");
             assert!(text.is_empty() && calls.iter().all(fits), "{answer}");
@@ -122,6 +122,46 @@ fn a_strict_tool_is_held_to_its_schema_once_a_call_begins() {
     ] {
         assert_eq!(takes(&constraint, &answer), is_taken, "{answer}");
     }
+}
+
+#[test]
+fn no_opener_of_a_form_gets_past_a_strict_tools_schema() {
+    let strict = tools().map(|tool| Tool { is_strict: true, ..tool });
+    for (form, before, after) in [
+        (Form::Granite, r#"<tool_call>[{"name": "weather", "arguments": "#, "}]"),
+        (Form::Granite, r#"So <|tool_call|>[{"name": "weather", "arguments": "#, "}]"),
+        (Form::Llama, r#"{"name": "weather", "parameters": "#, "}"),
+        (Form::Llama, r#"So <|python_tag|>{"name": "weather", "parameters": "#, "}"),
+        (Form::Mistral, "[TOOL_CALLS]weather[ARGS]", ""),
+    ] {
+        let constraint = of_calls(&strict, form, false, Thinking::Unexpected);
+        let answers = [r#"{"city": "a"}"#, r#"{"city": 1}"#].map(|arguments| format!("{before}{arguments}{after}"));
+        assert_eq!(answers.each_ref().map(|answer| takes(&constraint, answer)), [true, false], "{before}");
+        assert_eq!(read_bound(form, Binding::Calls, &answers[0]).1, json!([["weather", {"city": "a"}]]));
+        assert!(takes(&constraint, r#"A person: {"name": "Ada"}"#) && takes(&constraint, ""));
+    }
+}
+
+#[test]
+fn what_generators_of_schemas_add_is_no_reason_to_refuse() {
+    for (schema, answer) in [
+        (json!({"type": "object", "propertyNames": {"type": "string"}}), r#"{"a":1}"#),
+        (json!({"items": {"type": "string", "format": "path"}, "uniqueItems": false}), r#"["a"]"#),
+        (json!({"anyOf": [{"not": {}}, {"type": "null"}]}), "null"),
+        (json!({"type": "integer", "minimum": i64::MIN, "maximum": u64::MAX}), "-1234567890123456789"),
+        (json!({"type": "number", "minimum": f64::MIN, "maximum": f64::MAX}), "1.5"),
+    ] {
+        assert!(takes(&of_schema(&schema, Thinking::Unexpected), answer), "{schema}");
+    }
+}
+
+#[test]
+fn a_refusal_names_the_tool() {
+    let [weather, mut now] = tools();
+    now.parameters["not"] = json!({});
+    let calls = Some(CallRules { tools: vec![&weather, &now], form: Form::Hermes, is_forced: true, most: 1 });
+    let error = compile(&Rules { thinking: Thinking::Open(TAGS), schema: None, calls }).unwrap_err();
+    assert!(error.to_string().ends_with("in the tool `weather_now`"), "{error}");
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Tools, calls and late instructions reach the model, whatever its template takes.
 
 use serde_json::json;
-use ternion_text::{Call, ChatTemplate, Conversation, Form, Message, Thinking};
+use ternion_text::{Call, ChatTemplate, Conversation, Error, Form, Message, Thinking};
 
 use crate::answer::tools;
 use crate::fixture::{BOS, EOT, byte_level};
@@ -94,6 +94,27 @@ fn late_system_messages_stay_in_their_place() {
     ] {
         assert_eq!(prompt(&template(&check, ""), &conversation).replace("\n\n", " "), expected);
     }
+}
+
+#[test]
+fn a_template_that_insists_on_turns_gets_those_that_are_missing() {
+    let condition = "m.role == 'user' and not loop.first and loop.previtem.role != 'assistant'";
+    let template = template(&refuse_if(condition), "{{ f | tojson }}");
+    let mut conversation = round_trip();
+    conversation.messages.insert(0, Message::new("assistant", "Hi"));
+    conversation.messages.push(Message::new("user", "Stop"));
+    let text = prompt(&template, &conversation);
+    assert!(text.contains(" |user:Hello.|assistant:Hi|"), "{text}");
+    assert!(text.ends_with("|tool:Aa|assistant:I have the result.|user:Stop"), "{text}");
+}
+
+#[test]
+fn a_sound_template_that_fails_blames_the_conversation() {
+    let conversation = vec![Message::new("user", "odd")].into();
+    let fail =
+        |condition| template(&format!("{{{{ 1 + [] if {condition} }}}}"), "").encode(&byte_level(), &conversation);
+    assert!(matches!(fail("m.content == 'odd'"), Err(Error::Conversation(_))));
+    assert!(matches!(fail("true"), Err(Error::Template(_))));
 }
 
 #[test]

@@ -58,7 +58,7 @@ impl Server {
 #[test]
 fn a_chat_has_thinking_text_and_calls_whole_and_streamed() {
     let server = Server::start();
-    let whole = server.says(ANSWER, CHAT, chat(json!({"stop": "END"}))).json();
+    let whole = server.says(ANSWER, CHAT, chat(json!({"stop": ["END", "\n", "Lima"]}))).json();
     let (choice, message) = (&whole["choices"][0], &whole["choices"][0]["message"]);
     assert_eq!(
         [&choice["finish_reason"], &message["reasoning_content"], &message["content"]],
@@ -181,6 +181,16 @@ fn anthropics_stream_pings_while_it_waits_and_its_errors_have_its_shape() {
             "{message}"
         );
     }
+}
+
+#[test]
+fn a_function_in_a_namespace_is_called_by_both_names() {
+    let server = Server::start();
+    let tools =
+        json!([{"type": "namespace", "name": "mcp__sky__", "tools": [{"type": "function", "name": "weather"}]}]);
+    let answer = ANSWER.replace("weather", "mcp__sky__weather");
+    let call = server.says(&answer, RESPONSES, responses(json!({"tools": tools}))).json()["output"][2].take();
+    assert_eq!([&call["namespace"], &call["name"], &call["arguments"]], ["mcp__sky__", "weather", ARGUMENTS[0]]);
 }
 
 #[test]
