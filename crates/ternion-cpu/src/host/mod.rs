@@ -41,6 +41,9 @@ fn memory() -> Memory {
     let system =
         System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
     let machine = Memory { total: system.total_memory(), available: system.available_memory() };
+    // For macOS that figure takes off the compressed pages a second time, and is often zero.
+    #[cfg(target_vendor = "apple")]
+    let machine = Memory { available: machine.total.saturating_sub(system.used_memory()), ..machine };
     #[cfg(target_os = "linux")]
     let machine = os::memory_limits().into_iter().fold(machine, |least, limit| Memory {
         total: least.total.min(limit.total),

@@ -83,7 +83,8 @@ fn each_line_gets_a_result_or_an_error_of_its_own() {
 fn a_killed_batch_goes_on_with_nothing_lost_or_repeated() {
     let files = Files::new(numbered(300));
     let mut child = command(&files.args()).spawn().unwrap();
-    eventually("some results", || fs::read_to_string(&files.output).is_ok_and(|text| text.lines().count() >= 10));
+    // On Windows its lock also keeps readers out.
+    eventually("some results", || files.output.metadata().is_ok_and(|file| file.len() > 5000));
     child.kill().unwrap();
     child.wait().unwrap();
     let written = fs::read_to_string(&files.output).unwrap();

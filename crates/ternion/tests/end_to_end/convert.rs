@@ -10,7 +10,7 @@ use tempfile::TempDir;
 use ternion::Quantization;
 use ternion_checkpoint::{Bits, Checkpoint, Conversion};
 
-use crate::commands::{Ran, command, ternion};
+use crate::commands::{Ran, ternion};
 use crate::support::{STORY, builder, copy_of, data, json, set_key};
 
 const FLOAT_FIXTURES: [&str; 15] = [
@@ -197,6 +197,8 @@ fn nothing_is_overwritten() {
 #[cfg(unix)]
 fn an_empty_folder_is_filled_and_not_replaced() {
     use std::os::unix::fs::MetadataExt;
+
+    use crate::commands::command;
     let target = TempDir::new().unwrap();
     let inode = || target.path().metadata().unwrap().ino();
     let (before, source) = (inode(), data("qwen3"));

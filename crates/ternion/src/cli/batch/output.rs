@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::fs::{File, TryLockError};
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use serde_json::Value;
@@ -34,7 +34,8 @@ impl<'a> Output<'a> {
         if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
             return Err(unwritable(path, "it is not a plain file, which resuming needs"));
         }
-        let file = File::options().read(true).append(true).create(true).open(path).map_err(failure)?;
+        // Windows cannot shorten a file that is open for appending. Reading it all also ends at its end.
+        let file = File::options().read(true).write(true).create(true).truncate(false).open(path).map_err(failure)?;
         // A file system that has no locks is no reason to stop.
         if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
             return Err(unwritable(path, "another batch is writing to it"));
@@ -52,7 +53,7 @@ impl<'a> Output<'a> {
                 Some((digest, result)) => drop(results.insert(digest, result)),
                 None if text.trim_ascii().is_empty() => {}
                 None if was_cut && text.iter().zip(START).all(|(a, b)| a == b) => {
-                    file.set_len(length).map_err(failure)?;
+                    file.set_len(length).and_then(|()| (&file).seek(SeekFrom::End(0))).map_err(failure)?;
                     break;
                 }
                 None => {
