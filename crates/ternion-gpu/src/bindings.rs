@@ -47,14 +47,17 @@ pub fn entries(folder: &Path, part: &str) -> Vec<PathBuf> {
     paths
 }
 
-/// The package folders of each Python on `PATH`, and of the user.
+/// The package folders of the Python that this program was installed into, of each on `PATH`, and of the user.
 pub fn python_packages() -> impl Iterator<Item = PathBuf> {
+    let program = std::env::current_exe().and_then(std::fs::canonicalize).ok();
     let search_path = std::env::var_os("PATH").unwrap_or_default();
-    let prefixes: Vec<_> =
-        std::env::split_paths(&search_path).filter_map(|bin| Some(bin.parent()?.to_owned())).collect();
+    let bins =
+        program.and_then(|it| Some(it.parent()?.to_owned())).into_iter().chain(std::env::split_paths(&search_path));
+    let prefixes: Vec<_> = bins.filter_map(|bin| Some(bin.parent()?.to_owned())).collect();
     let prefixes = prefixes.into_iter().filter(|prefix| prefix.is_absolute());
     let prefixes = prefixes.chain(dirs::home_dir().map(|home| home.join(".local")));
     let pythons =
         prefixes.flat_map(|prefix| [entries(&prefix.join("lib"), "python3"), vec![prefix.join("Lib")]].concat());
-    pythons.flat_map(|python| entries(&python, "-packages"))
+    let on_windows = dirs::data_dir().filter(|_| cfg!(windows)).map(|data| entries(&data.join("Python"), "Python3"));
+    pythons.chain(on_windows.into_iter().flatten()).flat_map(|python| entries(&python, "-packages"))
 }

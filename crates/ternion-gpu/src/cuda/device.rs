@@ -13,6 +13,7 @@ use crate::driver::{Api, Device, Function, Geometry, Handle, call};
 use crate::target::{Family, Target, Vendor};
 
 const MULTIPROCESSOR_COUNT: i32 = 16;
+const INTEGRATED: i32 = 18;
 const COMPUTE_CAPABILITY_MAJOR: i32 = 75;
 const COMPUTE_CAPABILITY_MINOR: i32 = 76;
 const MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: i32 = 97;
@@ -93,19 +94,20 @@ impl CudaDevice {
 
     /// Its compute capability, and its model.
     pub fn target(&self) -> Result<(u32, Target)> {
-        let Driver { api, cuda } = self.driver;
-        let attribute = |which| {
-            let mut value = 0;
-            // SAFETY: the pointer is to a live integer.
-            unsafe { call!(api, cuda.cuDeviceGetAttribute(&mut value, which, self.number)) }.map(|()| value as usize)
-        };
-        let capability = (10 * attribute(COMPUTE_CAPABILITY_MAJOR)? + attribute(COMPUTE_CAPABILITY_MINOR)?) as u32;
+        let (major, minor) = (self.attribute(COMPUTE_CAPABILITY_MAJOR)?, self.attribute(COMPUTE_CAPABILITY_MINOR)?);
+        let capability = (10 * major + minor) as u32;
         let target = Target {
             family: Family::Nvidia { capability },
-            multiprocessors: attribute(MULTIPROCESSOR_COUNT)?,
-            shared_bytes: attribute(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            multiprocessors: self.attribute(MULTIPROCESSOR_COUNT)?,
+            shared_bytes: self.attribute(MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         };
         Ok((capability, target))
+    }
+
+    fn attribute(&self, which: i32) -> Result<usize> {
+        let (Driver { api, cuda }, mut value) = (self.driver, 0);
+        // SAFETY: the pointer is to a live integer.
+        unsafe { call!(api, cuda.cuDeviceGetAttribute(&mut value, which, self.number)) }.map(|()| value as usize)
     }
 }
 
@@ -123,6 +125,10 @@ impl Device for CudaDevice {
     /// This driver ends every wait with an error after a fault.
     fn patience(&self) -> Option<(Duration, &'static str)> {
         None
+    }
+
+    fn is_integrated(&self) -> Result<bool> {
+        Ok(self.attribute(INTEGRATED)? != 0)
     }
 
     fn allow_shared(&self, function: Function, bytes: usize) -> Result<()> {

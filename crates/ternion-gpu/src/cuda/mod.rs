@@ -33,7 +33,9 @@ pub fn open(ordinal: usize) -> Result<(Arc<Context>, Toolchain)> {
     if let Some(older) = older_capability(capability)? {
         target.family = Family::Nvidia { capability: older };
     }
-    let toolchain = Nvrtc::find(version)?.toolchain(capability)?;
+    // NVRTC 13 has dropped Volta, which its driver still runs.
+    let newest = if capability < 75 { version.min(12_999) } else { version };
+    let toolchain = Nvrtc::find(newest)?.toolchain(capability)?;
     let version = format!("CUDA {}.{}", version / 1000, version % 1000 / 10);
     Ok((Context::new(device, info, target, version)?, toolchain))
 }

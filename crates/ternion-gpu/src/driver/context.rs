@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 use ternion_plan::{DeviceInfo, Error, Result};
 
 use super::Function;
@@ -37,6 +38,11 @@ pub trait Device: Send + Sync {
 
     /// For a driver that may wait for ever on a GPU that has faulted: how long to wait, and the setting for that.
     fn patience(&self) -> Option<(Duration, &'static str)>;
+
+    /// Whether its memory is the host's, of which the driver counts none as free that caches files.
+    fn is_integrated(&self) -> Result<bool> {
+        Ok(false)
+    }
 
     /// Lets a kernel of a loaded module have this much dynamic shared memory.
     fn allow_shared(&self, function: Function, bytes: usize) -> Result<()>;
@@ -81,6 +87,10 @@ impl Context {
 
     /// What the driver can still allocate. On an APU that is neither the firmware's carve-out nor free host memory.
     pub fn free_memory(&self) -> Result<u64> {
+        if self.device.is_integrated()? {
+            let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
+            return Ok(System::new_with_specifics(memory).available_memory());
+        }
         let (api, mut free, mut total) = (self.bind()?, 0, 0);
         // SAFETY: the pointers are to live integers.
         unsafe { call!(api, free_memory(&mut free, &mut total)) }.map(|()| free as u64)

@@ -20,7 +20,7 @@ mod verify;
 use std::io::{self, Write};
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Runs language models on CPUs and GPUs, with float, quantized or ternary weights.
 #[derive(Parser)]
@@ -43,7 +43,7 @@ enum Command {
     Generate(generate::Args),
     /// Hold a conversation in the terminal
     Chat(chat::Args),
-    /// Serve many users at once, with OpenAI's protocol
+    /// Serve many users at once, with OpenAI's and Anthropic's protocols and a chat page
     Serve(serve::Args),
     /// Answer a file of requests, one on each line
     Batch(batch::Args),
@@ -65,6 +65,11 @@ enum Command {
     Plan(plan::Args),
     /// Check every op on a device against the scalar reference
     Verify(verify::Args),
+    /// Print a script that completes these commands in a shell
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 /// Why a command did not succeed.
@@ -126,6 +131,7 @@ pub fn main() -> ExitCode {
         Some(Command::Devices(args)) => devices::run(args, out),
         Some(Command::Plan(args)) => plan::run(args, out),
         Some(Command::Verify(args)) => verify::run(args, out),
+        Some(Command::Completions { shell }) => print_completions(shell, out),
     };
     let flushed = out.flush().map_err(Failure::from);
     let status = report(outcome.and(flushed));
@@ -133,6 +139,13 @@ pub fn main() -> ExitCode {
         _exit(status.into());
     }
     ExitCode::from(status)
+}
+
+/// The generator panics if it cannot write, so it writes to memory.
+fn print_completions(shell: clap_complete::Shell, out: &mut impl Write) -> Outcome {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "ternion", &mut script);
+    Ok(out.write_all(&script)?)
 }
 
 // SAFETY: this is the C library's signature. It ends the process at once, with no exit handlers.
