@@ -6,25 +6,23 @@ use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
-use ureq::http::{Method, Request, StatusCode, Uri};
-use ureq::tls::{RootCerts, TlsConfig};
+use ureq::http::{Method, StatusCode};
 
 use super::Settings;
 use super::name::{Name, is_commit, is_unreserved};
+use super::transport::{Options, Response, Transport, header};
 use crate::{Error, Result, file};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a start may be held up by the search for a newer revision of a cached model.
 const HURRIED_TIMEOUT: Duration = Duration::from_secs(3);
-const MAX_REDIRECTS: usize = 10;
+/// The hub's storage may refuse to send more at once.
+const MAX_ANSWER_BYTES: u64 = 50_000_000_000;
 const MAX_LISTING_BYTES: u64 = 32 << 20;
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
-type Response = ureq::http::Response<ureq::Body>;
-
 pub struct Client<'a> {
     pub name: Name<'a>,
-    agent: ureq::Agent,
+    transport: Transport,
     settings: &'a Settings,
     /// The limit on asking what the revision is now.
     deadline: Option<Duration>,
@@ -35,6 +33,14 @@ pub struct Listing {
     pub commit: String,
     /// Their paths, which may be anything, and their sizes, which are 0 if the hub gives none.
     pub files: Vec<(String, u64)>,
+}
+
+pub enum Description {
+    Present(RemoteFile),
+    /// A bare 404 is not certain: it may be a proxy's, or a mirror's that lacks the file.
+    Absent {
+        is_certain: bool,
+    },
 }
 
 /// A file of one revision, as the hub describes it.
@@ -48,37 +54,16 @@ pub struct RemoteFile {
     url: String,
 }
 
-/// What a request needs beyond its address.
-#[derive(Default)]
-struct Options {
-    method: Method,
-    first_byte: u64,
-    deadline: Option<Duration>,
-    /// A redirect that carries this header has the answer already, and is not followed.
-    answered_by: Option<&'static str>,
-}
-
 impl<'a> Client<'a> {
     /// `hurry` says that there is a cached copy to make do with.
     pub fn new(settings: &'a Settings, name: Name<'a>, hurry: bool) -> Self {
-        let config = ureq::Agent::config_builder()
-            .tls_config(tls_config())
-            .proxy(settings.proxy.clone())
-            .user_agent(concat!("ternion/", env!("CARGO_PKG_VERSION")))
-            .accept_encoding("identity")
-            .http_status_as_error(false)
-            .max_redirects(0)
-            .timeout_resolve(Some(CONNECT_TIMEOUT))
-            .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_per_read(Some(settings.timeout))
-            .timeout_per_write(Some(settings.timeout));
-        Self { name, agent: config.build().new_agent(), settings, deadline: hurry.then_some(HURRIED_TIMEOUT) }
+        Self { name, transport: Transport::new(settings, !hurry), settings, deadline: hurry.then_some(HURRIED_TIMEOUT) }
     }
 
     /// The commit that the revision is at.
     pub fn commit(&self) -> Result<String> {
         let answered_by = Some("x-repo-commit");
-        let options = Options { method: Method::HEAD, deadline: self.deadline, answered_by, first_byte: 0 };
+        let options = Options { method: Method::HEAD, deadline: self.deadline, answered_by, range: None };
         let response = self.ask(&self.url(self.name.revision_or_main(), file::CONFIG), &options)?;
         match (header(&response, "x-repo-commit").filter(|commit| is_commit(commit)), response.status().as_u16()) {
             (Some(commit), 200..=399 | 404) => self.expect_asked_for(commit),
@@ -112,12 +97,13 @@ impl<'a> Client<'a> {
     }
 
     fn ask(&self, url: &str, options: &Options) -> Result<Response> {
-        self.send(url, options).map_err(|error| self.not_found(format!("cannot be reached: {error}")))
+        self.transport.send(url, options).map_err(|error| self.not_found(format!("cannot be reached: {error}")))
     }
 
     /// Explains an answer that is not about any one file.
     fn refusal(&self, response: &Response) -> Error {
         let (Name { model, .. }, status) = (self.name, response.status());
+        let said = header(response, "x-error-message").unwrap_or_default();
         match (header(response, "x-error-code"), status.as_u16()) {
             (Some("GatedRepo"), _) => {
                 let (page, access) = (format!("{}/{model}", self.settings.endpoint), "request access at");
@@ -128,6 +114,12 @@ impl<'a> Client<'a> {
             }
             (Some("RevisionNotFound"), _) => {
                 self.not_found(format!("has no revision `{}` of it", self.name.revision_or_main()))
+            }
+            (_, 401) if said.starts_with("Invalid credentials") => self.not_found(
+                "refused your token, which may have expired; run `hf auth login`, or change HF_TOKEN".into(),
+            ),
+            (Some("EgressLimitReached"), _) | (None, 403) if !said.is_empty() => {
+                self.not_found(format!("answered {status}: {said:.200}"))
             }
             // The hub answers alike for models that are private and those that do not exist.
             (_, 401 | 403 | 404) => {
@@ -144,13 +136,16 @@ impl<'a> Client<'a> {
         Error::NotFound { model: self.name.to_string(), reason }
     }
 
-    /// `None` if the revision has no such file.
-    pub fn describe(&self, commit: &str, name: &str) -> Result<Option<RemoteFile>> {
+    pub fn describe(&self, commit: &str, name: &str) -> Result<Description> {
         let url = self.url(commit, name);
         let options = Options { method: Method::HEAD, answered_by: Some("x-linked-size"), ..Options::default() };
-        let response = self.send(&url, &options).map_err(|error| self.error(name, error))?;
+        let response = self.transport.send(&url, &options).map_err(|error| self.error(name, error))?;
         match response.status().as_u16() {
-            404 => return Ok(None),
+            404 => {
+                let is_certain = header(&response, "x-repo-commit").is_some()
+                    || header(&response, "x-error-code") == Some("EntryNotFound");
+                return Ok(Description::Absent { is_certain });
+            }
             200..=399 => {}
             401 | 403 if header(&response, "x-error-code") == Some("GatedRepo") => return Err(self.refusal(&response)),
             _ => return Err(self.error(name, format!("the hub answered {}", response.status()))),
@@ -163,13 +158,13 @@ impl<'a> Client<'a> {
         let (etag, len) = etag.zip(len).ok_or_else(|| self.error(name, "the hub gave no usable ETag and length"))?;
         // A store's own ETag may look the same, and be another hash.
         let is_hashed = etag.len() == 64 && header(&response, "x-linked-etag").is_some();
-        Ok(Some(RemoteFile { name: name.into(), etag: etag.into(), is_hashed, len, url }))
+        Ok(Description::Present(RemoteFile { name: name.into(), etag: etag.into(), is_hashed, len, url }))
     }
 
     /// The file from `first_byte`, or from 0 if the server cannot resume. Also says which.
     pub fn read(&self, file: &RemoteFile, first_byte: u64) -> Result<(u64, impl Read + use<>)> {
-        let options = Options { first_byte, ..Options::default() };
-        let response = self.send(&file.url, &options).map_err(|error| self.error(&file.name, error))?;
+        let options = Options { range: range(first_byte, file.len), ..Options::default() };
+        let response = self.transport.send(&file.url, &options).map_err(|error| self.error(&file.name, error))?;
         let range = header(&response, "content-range").unwrap_or_default();
         let start = match response.status() {
             StatusCode::OK => 0,
@@ -188,35 +183,6 @@ impl<'a> Client<'a> {
         let path = name.split('/').map(escape).collect::<Vec<_>>().join("/");
         format!("{}/{}/resolve/{}/{path}", self.settings.endpoint, self.name.model, escape(revision))
     }
-
-    /// Redirects are followed here because the hub puts its answers in their headers.
-    fn send(&self, url: &str, options: &Options) -> Result<Response, ureq::Error> {
-        let parse = |url: &str| url.parse::<Uri>().map_err(|error| ureq::Error::BadUri(error.to_string()));
-        let mut uri = parse(url)?;
-        let mut token = self.settings.token.as_ref();
-        for _ in 0..=MAX_REDIRECTS {
-            let mut request = Request::builder().method(&options.method).uri(&uri);
-            if let Some(token) = token {
-                request = request.header("authorization", format!("Bearer {token}"));
-            }
-            if options.first_byte > 0 {
-                request = request.header("range", format!("bytes={}-", options.first_byte));
-            }
-            let request = self.agent.configure_request(request.body(())?).timeout_global(options.deadline).build();
-            let response = self.agent.run(request)?;
-
-            let answered = options.answered_by.is_some_and(|name| header(&response, name).is_some());
-            if answered || !response.status().is_redirection() {
-                return Ok(response);
-            }
-            let next = parse(&resolve(&uri, header(&response, "location").ok_or(ureq::Error::RedirectFailed)?))?;
-            if (next.scheme(), next.authority()) != (uri.scheme(), uri.authority()) {
-                token = None;
-            }
-            uri = next;
-        }
-        Err(ureq::Error::TooManyRedirects)
-    }
 }
 
 /// `text` as one segment of a URL's path.
@@ -224,32 +190,18 @@ fn escape(text: &str) -> String {
     utf8_percent_encode(text, RESERVED).to_string()
 }
 
-fn header<'r>(response: &'r Response, name: &str) -> Option<&'r str> {
-    response.headers().get(name)?.to_str().ok()
-}
-
-/// The absolute form of a redirect's `location`.
-fn resolve(from: &Uri, location: &str) -> String {
-    let scheme = from.scheme_str().unwrap_or_default();
-    let authority = from.authority().map_or("", |authority| authority.as_str());
-    if location.starts_with("https://") || location.starts_with("http://") {
-        location.into()
-    } else if location.starts_with("//") {
-        format!("{scheme}:{location}")
-    } else if location.starts_with('/') {
-        format!("{scheme}://{authority}{location}")
-    } else {
-        format!("{scheme}://{authority}{}/{location}", from.path().rsplit_once('/').unwrap_or_default().0)
+/// The `Range` to ask for, if any, of a file of `len` bytes.
+fn range(first_byte: u64, len: u64) -> Option<String> {
+    match len - first_byte > MAX_ANSWER_BYTES {
+        true => Some(format!("bytes={first_byte}-{}", first_byte + MAX_ANSWER_BYTES - 1)),
+        false => (first_byte > 0).then(|| format!("bytes={first_byte}-")),
     }
 }
 
-/// Certificates come from the operating system, so that a company's own authority is trusted too.
-fn tls_config() -> TlsConfig {
-    let builder = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier);
-    #[cfg(target_os = "linux")]
-    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but the alternative is a large C build")]
-    let builder = builder.unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into());
-    #[cfg(not(target_os = "linux"))]
-    let builder = builder.provider(ureq::tls::TlsProvider::NativeTls);
-    builder.build()
+#[test]
+fn a_very_large_file_is_asked_for_in_parts() {
+    let ranges =
+        [(0, 9), (4, 9), (0, 60_000_000_000), (50_000_000_000, 60_000_000_000)].map(|(at, len)| range(at, len));
+    let expected = [None, Some("bytes=4-"), Some("bytes=0-49999999999"), Some("bytes=50000000000-")];
+    assert_eq!(ranges.each_ref().map(Option::as_deref), expected);
 }

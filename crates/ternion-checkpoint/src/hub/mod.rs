@@ -13,6 +13,7 @@ mod settings;
 mod snapshot;
 #[cfg(test)]
 mod tests;
+mod transport;
 
 use std::path::{Path, PathBuf};
 

@@ -20,8 +20,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn from_environment() -> Result<Self> {
-        let settings = Self::from_variables(|name| env::var_os(name), env::home_dir())?;
-        Ok(Self { proxy: ureq::Proxy::try_from_env(), ..settings })
+        Self::from_variables(|name| env::var_os(name), env::home_dir())
     }
 
     pub fn from_variables(lookup: impl Fn(&str) -> Option<OsString>, user_home: Option<PathBuf>) -> Result<Self> {
@@ -32,12 +31,16 @@ impl Settings {
             let expanded = path.strip_prefix("~").ok().and_then(|rest| Some(user_home.as_ref()?.join(rest)));
             Some(expanded.unwrap_or(path))
         };
+        let is_on = |value: String| matches!(value.to_lowercase().as_str(), "1" | "true" | "yes" | "on");
 
         let caches = path("XDG_CACHE_HOME").or_else(|| Some(user_home.as_ref()?.join(".cache")));
         let home = path("HF_HOME").or_else(|| Some(caches?.join("huggingface")));
-        let cache = path("HF_HUB_CACHE").or_else(|| Some(home.as_ref()?.join("hub")));
+        let cache = path("HF_HUB_CACHE").or_else(|| path("HUGGINGFACE_HUB_CACHE"));
+        let cache = cache.or_else(|| Some(home.as_ref()?.join("hub")));
         let token_file = path("HF_TOKEN_PATH").or_else(|| Some(home?.join("token")));
-        let token = text("HF_TOKEN").or_else(|| Some(fs::read_to_string(token_file?).ok()?.trim().to_owned()));
+        let token = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN"));
+        let token = token.or_else(|| Some(fs::read_to_string(token_file?).ok()?.trim().to_owned()));
+        let withholds_token = text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_on);
 
         let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         if !endpoint.starts_with("https://") && !endpoint.starts_with("http://") {
@@ -49,12 +52,32 @@ impl Settings {
         })?;
         Ok(Self {
             endpoint: endpoint.trim_end_matches('/').into(),
-            token: token.filter(|token| !token.is_empty()),
+            token: token.filter(|token| !token.is_empty() && !withholds_token),
             cache: cache.ok_or_else(|| Error::Environment("there is no home folder; set HF_HOME".into()))?,
-            offline: text("HF_HUB_OFFLINE")
-                .is_some_and(|value| matches!(value.to_lowercase().as_str(), "1" | "true" | "yes" | "on")),
+            offline: text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE")).is_some_and(is_on),
             timeout: Duration::from_secs(seconds.into()),
-            proxy: None,
+            proxy: proxy(&endpoint, text)?,
         })
     }
+}
+
+/// As curl and Python read the variables. The HTTP library would put `ALL_PROXY` first, and match no subdomains.
+fn proxy(endpoint: &str, text: impl Fn(&str) -> Option<String>) -> Result<Option<ureq::Proxy>> {
+    let either = |name: &str| text(&name.to_lowercase()).or_else(|| text(name));
+    let names = [if endpoint.starts_with("https") { "HTTPS_PROXY" } else { "HTTP_PROXY" }, "ALL_PROXY"];
+    let Some((name, address)) = names.into_iter().find_map(|name| Some((name, either(name)?))) else { return Ok(None) };
+    // The address is not shown, since it may hold a password.
+    let unusable = |_| Error::Environment(format!("{name} is not the address of an HTTP or SOCKS proxy"));
+    let given = ureq::Proxy::new(&address).map_err(unusable)?;
+    let mut proxy = ureq::Proxy::builder(given.protocol()).host(given.host()).port(given.port());
+    if let Some(user) = given.username() {
+        proxy = proxy.username(user);
+    }
+    if let Some(password) = given.password() {
+        proxy = proxy.password(password);
+    }
+    for host in either("NO_PROXY").unwrap_or_default().split(',').map(str::trim).filter(|host| !host.is_empty()) {
+        proxy = proxy.no_proxy(host).no_proxy(&format!(".{}", host.trim_start_matches(['*', '.'])));
+    }
+    proxy.build().map(Some).map_err(unusable)
 }

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::cache::Cache;
-use super::client::{Client, RemoteFile};
+use super::client::{Client, Description, RemoteFile};
 use super::{Progress, Purpose, download};
 use crate::gguf::Header;
 use crate::{Result, file, shards};
@@ -109,23 +109,31 @@ impl Snapshot<'_> {
         Ok(())
     }
 
-    fn find(&self, name: &str) -> Result<Option<Source>> {
+    fn look_for(&self, name: &str, remembers_absence: bool) -> Result<Option<Source>> {
         if self.path(name).is_file() {
             return Ok(Some(Source::Cache(self.path(name))));
         }
         if self.cache.is_known_absent(&self.commit, name) {
             return Ok(None);
         }
-        Ok(self.client.describe(&self.commit, name)?.map(Source::Hub))
+        match self.client.describe(&self.commit, name)? {
+            Description::Present(remote) => Ok(Some(Source::Hub(remote))),
+            Description::Absent { is_certain } => {
+                if is_certain && remembers_absence {
+                    // This only saves the next start a request, so a read-only cache is no reason to fail.
+                    let _ = self.cache.record_absent(&self.commit, name);
+                }
+                Ok(None)
+            }
+        }
     }
 
-    /// Remembers an absence, so that the next start need not ask.
+    fn find(&self, name: &str) -> Result<Option<Source>> {
+        self.look_for(name, false)
+    }
+
     fn find_optional(&self, name: &str) -> Result<Option<Source>> {
-        let found = self.find(name)?;
-        if found.is_none() && !self.cache.is_known_absent(&self.commit, name) {
-            self.cache.record_absent(&self.commit, name)?;
-        }
-        Ok(found)
+        self.look_for(name, true)
     }
 
     fn require(&self, name: &str) -> Result<Source> {

@@ -47,6 +47,10 @@ pub enum Fault {
     NoListing,
     /// The hub says that each file of weights has this many bytes.
     ClaimsSize(u64),
+    /// The first two requests of each kind, to the hub or to storage, get this head.
+    Busy(&'static str),
+    /// A 404 does not say whose it is.
+    BareAbsence,
 }
 
 #[derive(Default)]
@@ -130,6 +134,10 @@ impl State {
         if let (Fault::Answers(head), false) | (Fault::StorageAnswers(head), true) = (self.fault, request.to_storage) {
             return empty(head.into());
         }
+        let same = |other: &&Request| (&other.method, &other.path) == (&request.method, &request.path);
+        if let (Fault::Busy(head), ..=2) = (self.fault, self.requests.iter().filter(same).count()) {
+            return empty(head.into());
+        }
         if request.to_storage {
             return self.stored(&self.files[&request.path[1..]], request.first_byte);
         }
@@ -157,6 +165,7 @@ impl State {
         }
         let (commit, escaped) = (format!("x-repo-commit: {}", self.commit), name.replace(' ', "%20"));
         empty(match self.files.get(name) {
+            None if self.fault == Fault::BareAbsence => "404 Not Found".into(),
             None => format!("404 Not Found\n{commit}"),
             Some(file) if name.ends_with(".safetensors") || name.ends_with(".gguf") => {
                 let etag = if self.fault == Fault::HostileEtag { "../../escaped".into() } else { etag(file) };
@@ -178,6 +187,7 @@ impl State {
             Fault::SendsZeros => return ("200 OK".into(), vec![0; len]),
             Fault::SendsExtra => return ("200 OK".into(), [file, b"extra"].concat()),
             Fault::None | Fault::Down | Fault::Silent | Fault::Gated | Fault::HostileEtag => (first_byte, len),
+            Fault::Busy(_) | Fault::BareAbsence => (first_byte, len),
             Fault::Answers(_) | Fault::StorageAnswers(_) | Fault::NoListing | Fault::ClaimsSize(_) => (first_byte, len),
         };
         let status = match start {

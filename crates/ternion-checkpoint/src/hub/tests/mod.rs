@@ -3,7 +3,9 @@
 mod gguf;
 mod mock;
 mod names;
+mod refusals;
 mod removal;
+mod settings;
 
 use std::fmt::Debug;
 use std::path::PathBuf;
@@ -347,72 +349,4 @@ fn revisions_are_kept_apart() {
     setup.settings.offline = true;
     assert_eq!([setup.fetch().unwrap(), setup.get("@refs/pr/1").unwrap()], [main, request]);
     assert!(setup.requests().is_empty());
-}
-
-#[test]
-fn a_gated_model_takes_the_right_token() {
-    let mut setup = Setup::new();
-    setup.fault(Fault::Gated).fails_with("your token cannot read it");
-    setup.settings.token = None;
-    setup.fails_with("set HF_TOKEN");
-    setup.settings.token = Some("granted".into());
-    assert!(setup.fetch().unwrap().join(WEIGHTS).is_file());
-}
-
-#[test]
-fn a_pull_does_not_settle_for_an_old_copy() {
-    let setup = Setup::new();
-    setup.fetch().unwrap();
-    refused(setup.fault(Fault::Down).get_for(Purpose::Pull, ""), &["cannot pull owner/name", "cannot be reached"]);
-}
-
-#[test]
-fn failures_name_their_cause() {
-    Setup::new().without(CONFIG).fails_with(CONFIG);
-    Setup::new().without(CONFIG).fault(Fault::NoListing).fails_with("asked for GGUF files");
-    Setup::new().without(TOKENIZER).fails_with(TOKENIZER);
-    Setup::new().without(WEIGHTS).fails_with("no such file, and no GGUF file either");
-    Setup::new().fault(Fault::Gated).fails_with("gated");
-    Setup::new().fault(Fault::Down).fails_with("cannot be reached");
-    Setup::new().fault(Fault::HostileEtag).fails_with("no usable ETag");
-    Setup::new().fault(Fault::SendsExtra).fails_with("more than the stated 1000 bytes");
-    for (fault, cause) in [
-        (Fault::Answers("429 Too Many Requests"), "429 Too Many Requests; try again later"),
-        (Fault::Answers("200 OK"), "without naming a revision"),
-        (Fault::Answers("200 OK\nx-repo-commit: ../../escaped"), "without naming a revision"),
-        (Fault::Answers("302 Found\nlocation: /again"), "too many redirects"),
-        (Fault::StorageAnswers("503 Service Unavailable"), "model.safetensors of owner/name: the hub answered 503"),
-        (Fault::StorageAnswers("206 Partial Content\ncontent-range: bytes 7-999/1000"), "wrong range"),
-    ] {
-        Setup::new().fault(fault).fails_with(cause);
-    }
-}
-
-#[test]
-fn a_mistyped_folder_gets_both_explanations_and_leaves_no_trace() {
-    let setup = Setup::new();
-    let message = fetch("models/stroy", &setup.settings, &mut Recorder::default()).unwrap_err().to_string();
-    assert!(message.contains("no folder `models/stroy` exists") && message.contains("has no such model"), "{message}");
-    assert_eq!(fs::read_dir(setup.cache.path()).unwrap().count(), 0);
-}
-
-#[test]
-fn settings_follow_the_variables() {
-    let home = TempDir::new().unwrap();
-    let read = |variables: &[(&str, &str)]| {
-        let lookup = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.into());
-        Settings::from_variables(lookup, Some(home.path().into()))
-    };
-    let plain = read(&[("HF_TOKEN", ""), ("HF_HUB_OFFLINE", "0")]).unwrap();
-    assert_eq!((plain.endpoint.as_str(), plain.token, plain.offline), ("https://huggingface.co", None, false));
-    assert_eq!(plain.cache, home.path().join(".cache/huggingface/hub"));
-
-    fs::write(home.path().join("token"), "stored\n").unwrap();
-    let moved = read(&[("HF_HOME", "~"), ("HF_HUB_OFFLINE", "TRUE"), ("HF_ENDPOINT", "http://mirror/")]).unwrap();
-    assert_eq!((moved.cache, moved.token.unwrap()), (home.path().join("hub"), "stored".into()));
-    assert_eq!((moved.endpoint.as_str(), moved.offline), ("http://mirror", true));
-
-    let direct = read(&[("HF_HOME", "~"), ("HF_HUB_CACHE", "elsewhere"), ("HF_TOKEN", "given")]).unwrap();
-    assert_eq!((direct.cache, direct.token.unwrap()), ("elsewhere".into(), "given".into()));
-    assert!(read(&[("HF_ENDPOINT", "mirror")]).is_err() && read(&[("HF_HUB_DOWNLOAD_TIMEOUT", "soon")]).is_err());
 }
