@@ -130,6 +130,11 @@ def test_a_hundred_sampled_answers_fit_their_schemas(serve):
         assert len(set(pool.map(answer, range(100)))) > 60
 
 
+def test_anthropics_client_lists_the_model(serve):
+    client = anthropic.Anthropic(base_url=serve("-m", STORY).url, api_key="any", _strict_response_validation=True)
+    assert [model.max_input_tokens for model in client.models.list()] == [4096]
+
+
 def test_each_protocol_takes_a_schema(serve):
     server, schema = serve("-m", STORY, key="sesame"), SCHEMAS[0]
     text = {"format": {"type": "json_schema", "name": "answer", "schema": schema}}

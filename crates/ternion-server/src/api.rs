@@ -35,7 +35,7 @@ impl Api {
         Arc::new(Self { service, metrics: Metrics::new(&name), name, defaults, created: unix_seconds(), spellings })
     }
 
-    /// An entry of `/v1/models`. Clients know the context length under one name or the other.
+    /// An entry of `/v1/models`, for both protocols. Anthropic's takes the epoch for an unknown date.
     pub(crate) fn model(&self) -> Value {
         let context = self.service.shape().context;
         json!({
@@ -45,6 +45,11 @@ impl Api {
             "owned_by": "ternion",
             "max_model_len": context,
             "context_length": context,
+            "type": "model",
+            "display_name": self.name,
+            "created_at": "1970-01-01T00:00:00Z",
+            "lifecycle": "active",
+            "max_input_tokens": context,
         })
     }
 }

@@ -22,13 +22,14 @@ pub fn read(mut body: Fields) -> Result<Request> {
         messages.pop_if(|last| last.role == "assistant" && last.calls.is_empty()).unwrap_or_default().content;
 
     let Offer { tools, choice, is_parallel } = offer(&mut body)?;
-    let thinks = |it: Field| Ok(it.object()?.require("type")?.string()? != "disabled");
+    let thinks = |it: Field| Ok(!matches!(&*it.object()?.require("type")?.string()?, "disabled" | "between_tools"));
     let thinking = Some(body.get("thinking", thinks)?.unwrap_or(false));
     let mut conversation = Conversation { messages, tools, thinking, beginning, ..Conversation::default() };
     settings::apply_variables(&mut conversation, &mut body)?;
     let format = body.get("output_config", |config| Ok(config.object()?.take("format")))?.flatten();
     Ok(Request {
-        max_tokens: body.get("max_tokens", |tokens| tokens.count(1..=u32::MAX))?,
+        // Clients ask for none to warm the cache.
+        max_tokens: body.get("max_tokens", |tokens| tokens.count(0..=u32::MAX))?.map(|tokens| tokens.max(1)),
         sampling: settings::sampling(&mut body)?,
         stop: body.get("stop_sequences", settings::stops)?.unwrap_or_default(),
         tool_choice: choice,

@@ -44,7 +44,10 @@ pub fn router(api: Arc<Api>, access: Access) -> Router {
             "/v1/messages/count_tokens",
             post(async |api: Model, body| with_json(body, move |it| api.count_tokens(it).map(Json)).await),
         )
-        .route("/v1/models", get(async |api: Model| Json(json!({"object": "list", "data": [api.model()]}))))
+        .route(
+            "/v1/models",
+            get(async |api: Model| Json(json!({"object": "list", "data": [api.model()], "has_more": false}))),
+        )
         .route("/v1/models/{*name}", get(async |api: Model| Json(api.model())))
         .route("/tokenize", post(async |api: Model, body| with_json(body, move |it| api.tokenize(it).map(Json)).await))
         .route(

@@ -19,6 +19,8 @@ use crate::{Api, ApiError, Result};
 /// A request that is being worked on. Dropping it cancels the work.
 pub struct Answer {
     choices: SelectAll<Choice>,
+    /// The choices whose role a stream has yet to give.
+    unopened: usize,
     api: Arc<Api>,
     route: Route,
     id: String,
@@ -33,6 +35,7 @@ impl Answer {
     pub(super) fn new(api: &Arc<Api>, route: Route, order: Order, replies: Vec<Reply>, arrived: Instant) -> Self {
         let choice = |(index, reply)| Choice::new(api, &order, index, reply, arrived);
         Self {
+            unopened: if route == Route::Chat { replies.len() } else { 0 },
             choices: replies.into_iter().enumerate().map(choice).collect(),
             api: api.clone(),
             route,
@@ -68,27 +71,30 @@ impl Answer {
         let next = async |answer: Option<Box<Self>>| {
             let mut answer = answer?;
             Some(match answer.choices.next().await {
-                Some(Ok(delta)) => (answer.chunks_of(&delta), Some(answer)),
-                Some(Err(error)) => ([Some(error.body().to_string()), None], None),
-                None => ([answer.include_usage.then(|| answer.chunk(&[], Some(answer.usage))), None], None),
+                Some(Ok(delta)) => (answer.chunks_of(delta), Some(answer)),
+                Some(Err(error)) => (vec![error.body().to_string()], None),
+                None => (Vec::from_iter(answer.include_usage.then(|| answer.chunk(&[], Some(answer.usage)))), None),
             })
         };
-        stream::unfold(Some(Box::new(self)), next).flat_map(|chunks| stream::iter(chunks.into_iter().flatten()))
+        stream::unfold(Some(Box::new(self)), next).flat_map(stream::iter)
     }
 
-    /// One that gives a chat's role, and one with the news, if there are such.
-    fn chunks_of(&mut self, delta: &Delta) -> [Option<String>; 2] {
+    /// Clients keep a chat's choices by position, so all roles come first. They close a call only at a later chunk, so
+    /// an ending does not share one with calls.
+    fn chunks_of(&mut self, mut delta: Delta) -> Vec<String> {
         self.usage += delta.usage;
-        let opening = Delta { index: delta.index, ..Delta::default() };
-        let role = Content::Delta(Said::opening());
-        let news = match self.route {
-            Route::Chat => Content::Delta(Said::news(delta)),
-            Route::Completion => Content::Text(&delta.text),
-        };
-        let says_more = !(delta.text.is_empty() && delta.reasoning.is_empty() && delta.calls.is_empty());
-        let has_news = says_more || !delta.logprobs.is_empty() || delta.ending.is_some();
-        [(delta.is_first && self.route == Route::Chat, &opening, role), (has_news, delta, news)]
-            .map(|(is_sent, delta, content)| is_sent.then(|| self.chunk(&[self.choice(delta, content)], None)))
+        let bare = |index, ending| Delta { index, ending, ..Delta::default() };
+        let unopened = 0..std::mem::take(&mut self.unopened);
+        let role = |index| self.chunk(&[self.choice(&bare(index, None), Content::Delta(Said::opening()))], None);
+        let ending = delta.ending.take_if(|_| !delta.calls.is_empty()).map(|it| bare(delta.index, Some(it)));
+        let news = [&delta].into_iter().chain(&ending).filter(|delta| delta.has_news()).map(|delta| {
+            let content = match self.route {
+                Route::Chat => Content::Delta(Said::news(delta)),
+                Route::Completion => Content::Text(&delta.text),
+            };
+            self.chunk(&[self.choice(delta, content)], None)
+        });
+        unopened.map(role).chain(news).collect()
     }
 
     fn chunk(&self, choices: &[response::Choice<'_>], usage: Option<Usage>) -> String {

@@ -21,7 +21,6 @@ use crate::{Api, ApiError, Result};
 #[derive(Default)]
 pub struct Delta {
     pub index: usize,
-    pub is_first: bool,
     pub reasoning: String,
     pub text: String,
     /// Each with its index among the choice's.
@@ -33,6 +32,11 @@ pub struct Delta {
 }
 
 impl Delta {
+    pub fn has_news(&self) -> bool {
+        let is_silent = self.text.is_empty() && self.reasoning.is_empty() && self.calls.is_empty();
+        !is_silent || !self.logprobs.is_empty() || self.ending.is_some()
+    }
+
     pub fn append(&mut self, next: Self) {
         self.reasoning += &next.reasoning;
         self.text += &next.text;
@@ -54,7 +58,6 @@ pub struct Choice {
     scores_prompt: bool,
     /// Characters so far.
     offset: usize,
-    is_first: bool,
     calls: usize,
     names: Names,
     pace: Pace,
@@ -72,7 +75,6 @@ impl Choice {
             echo_only: order.echo_only,
             scores_prompt: request.score_prompt,
             offset: 0,
-            is_first: true,
             calls: 0,
             names: order.names,
             pace: Pace::since(arrived),
@@ -80,7 +82,7 @@ impl Choice {
     }
 
     fn delta(&mut self, piece: Piece) -> Result<Delta> {
-        let mut delta = Delta { index: self.index, is_first: take(&mut self.is_first), ..self.echo()? };
+        let mut delta = Delta { index: self.index, ..self.echo()? };
         self.pace.note(&self.api.metrics, &piece);
         if self.echo_only {
             delta.ending = piece.ending.and(Some(Ending::Length));

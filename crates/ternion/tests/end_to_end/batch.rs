@@ -84,7 +84,7 @@ fn a_killed_batch_goes_on_with_nothing_lost_or_repeated() {
     let files = Files::new(numbered(300));
     let mut child = command(&files.args()).spawn().unwrap();
     // On Windows its lock also keeps readers out.
-    eventually("some results", || files.output.metadata().is_ok_and(|file| file.len() > 5000));
+    eventually("some results", || fs::metadata(&files.output).is_ok_and(|file| file.len() > 5000));
     child.kill().unwrap();
     child.wait().unwrap();
     let written = fs::read_to_string(&files.output).unwrap();

@@ -78,6 +78,31 @@ fn a_chat_has_thinking_text_and_calls_whole_and_streamed() {
 }
 
 #[test]
+fn a_stream_opens_every_choice_first_and_ends_after_its_last_call() {
+    let server = Server::start();
+    let chunks = server.says(ANSWER, CHAT, chat(json!({"stream": true, "parallel_tool_calls": false}))).chunks();
+    let [.., call, end] = &each(&chunks, "/choices/0")[..] else { panic!("{chunks:?}") };
+    assert!(call["delta"]["tool_calls"].is_array() && call["finish_reason"].is_null());
+    assert!(end["delta"]["tool_calls"].is_null() && end["finish_reason"] == "tool_calls");
+
+    let chunks = server.says("", CHAT, chat(json!({"stream": true, "n": 3, "max_tokens": 3}))).chunks();
+    assert_eq!(each(&chunks[..3], "/choices/0/index"), [0, 1, 2]);
+    assert_eq!(each(&chunks[..3], "/choices/0/delta/role"), ["assistant"; 3]);
+}
+
+#[test]
+fn anthropics_thinking_is_off_between_tools_and_no_tokens_warm_the_cache() {
+    let server = Server::with_template("{{ messages[0].content }}{% if enable_thinking %} Think.{% endif %}");
+    let [enabled, disabled, between_tools] = ["enabled", "disabled", "between_tools"]
+        .map(|kind| server.ask("/v1/messages/count_tokens", &fox(json!({"thinking": {"type": kind}}))));
+    assert!(between_tools == disabled && enabled != disabled);
+
+    let warming = json!({"max_tokens": 0, "messages": [{"role": "user", "content": " the".repeat(40)}]});
+    let cached = [(); 2].map(|()| server.ask(MESSAGES, &warming)["usage"]["cache_read_input_tokens"].take());
+    assert_eq!(cached, [0, 32]);
+}
+
+#[test]
 fn the_choice_of_tools_is_kept() {
     let server = Server::start();
     let choice = |more| server.says(ANSWER, CHAT, chat(more)).json()["choices"][0].take();
