@@ -6,14 +6,17 @@ mod mask;
 mod norms;
 mod penalties;
 mod recurrent;
+mod sampling;
 mod scoring;
+mod weights;
 
 use std::collections::HashMap;
 use std::thread;
 
+use self::sampling::{add_gumbel, argmax, filter};
+pub use self::weights::unpack;
 use crate::{
-    Activation, Affine, FROM_SAMPLED, Finish, InputPrecision, Layout, Linear, Matrix, NO_TOKEN, Norm, Op, Operator,
-    Result, SamplingRow, Value, Weight,
+    Activation, FROM_SAMPLED, Finish, InputPrecision, Linear, Matrix, Norm, Op, Operator, Result, Value, Weight,
 };
 
 /// Values by id, and the matrices, as numbers.
@@ -191,37 +194,6 @@ impl Reference {
     }
 }
 
-/// Every weight of `matrix`, row after row.
-pub fn unpack(matrix: &Matrix) -> Result<Vec<f64>> {
-    let bytes = matrix.read()?;
-    Ok(match matrix.layout {
-        Layout::Dense(dtype) => dtype.decode(&bytes),
-        Layout::Ternary(scale) => {
-            let multiplier = if scale.inverted { 1.0 / f64::from(scale.value) } else { scale.value.into() };
-            // Each shift holds the next quarter of the rows.
-            let codes = [0, 2, 4, 6].into_iter().flat_map(|shift| bytes.iter().map(move |byte| (byte >> shift) & 3));
-            codes.take(matrix.rows * matrix.cols).map(|code| (f64::from(code) - 1.0) * multiplier).collect()
-        }
-        Layout::Affine(affine) => map_rows(&bytes, matrix.layout.bytes(1, matrix.cols) as usize, |row| {
-            unpack_affine(affine, row, matrix.cols)
-        }),
-    })
-}
-
-fn unpack_affine(affine: Affine, row: &[u8], cols: usize) -> Vec<f64> {
-    let [codes, scales, biases, factors] = affine.split_row(row, cols);
-    let [scales, biases] = [scales, biases].map(|bytes| affine.scales.decode(bytes));
-    let bit = |at: usize| codes[at / 8] >> (at % 8) & 1;
-    let code = |col: usize| (0..affine.bits).map(|place| bit(col * affine.bits + place) << place).sum::<u8>();
-    let weight = |col: usize| {
-        let [of_scale, of_bias] =
-            affine.factors().map_or([1; 2], |it| it.of(factors, col / affine.group)).map(f64::from);
-        let stored = col / affine.span();
-        scales[stored] * of_scale * f64::from(affine.level(code(col))) + biases[stored] * of_bias
-    };
-    (0..cols).map(weight).collect()
-}
-
 /// What `each` gives for every row in turn. A matrix of a real model's size is shared among the cores.
 fn map_rows<T: Sync, R: IntoIterator<Item = f64>>(
     matrix: &[T],
@@ -274,41 +246,4 @@ fn quantize(x: &[f64]) -> (Vec<f64>, f64) {
     let scale = 127.0 / x.iter().fold(1e-5f32, |top, &x| top.max(x.abs() as f32));
     let step = if x.iter().any(|x| x.is_nan()) { f64::NAN } else { 1.0 / f64::from(scale) };
     (x.iter().map(|&x| (x as f32 * scale).round_ties_even().into()).collect(), step)
-}
-
-fn argmax(x: &[f64]) -> u32 {
-    let top = largest(x);
-    let sound = top.is_finite() && !x.iter().any(|x| x.is_nan());
-    x.iter().position(|&x| sound && x == top).map_or(NO_TOKEN, |index| index as u32)
-}
-
-fn filter(logits: &[f64], settings: SamplingRow) -> Vec<f64> {
-    if settings.temperature == 0.0 {
-        return logits.to_vec();
-    }
-    if argmax(logits) == NO_TOKEN {
-        return vec![f64::NAN; logits.len()];
-    }
-    let top = largest(logits);
-    let scaled = |logit: f64| (logit - top) / f64::from(settings.temperature);
-    let mut kept = logits.to_vec();
-    kept.sort_by(|a, b| b.total_cmp(a));
-    if let Some(&least) = (settings.top_k as usize).checked_sub(1).and_then(|last| kept.get(last)) {
-        kept.retain(|&logit| logit >= least);
-    }
-    let wanted = f64::from(settings.top_p) * kept.iter().map(|&logit| scaled(logit).exp()).sum::<f64>();
-    let (mut above, mut least) = (0.0, top);
-    for &logit in &kept {
-        let share = scaled(logit).exp();
-        if (settings.top_p < 1.0 && above >= wanted) || share < settings.min_p.into() {
-            break;
-        }
-        (above, least) = (above + share, logit);
-    }
-    logits.iter().map(|&logit| if logit >= least { scaled(logit) } else { f64::NEG_INFINITY }).collect()
-}
-
-fn add_gumbel(x: &[f64], settings: SamplingRow) -> Vec<f64> {
-    let noise = |token| -(-(-f64::from(settings.uniform(token))).ln_1p()).ln();
-    x.iter().zip(0..).map(|(&x, token)| if settings.temperature == 0.0 { x } else { x + noise(token) }).collect()
 }

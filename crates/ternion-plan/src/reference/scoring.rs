@@ -1,6 +1,7 @@
 //! Log-probabilities, by sorting the whole vocabulary.
 
-use super::{Reference, argmax, log_sum_exp};
+use super::sampling::argmax;
+use super::{Reference, log_sum_exp};
 use crate::{FROM_SAMPLED, LogProb, NO_TOKEN, Query};
 
 impl Reference {
