@@ -63,6 +63,25 @@ pub fn read_text(path: &Path) -> Result<String> {
     }
 }
 
+/// Fills `out` from `offset` on. Threads may do so at once.
+#[cfg(unix)]
+pub fn read_exact_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, out, offset)
+}
+
+/// Fills `out` from `offset` on. Threads may do so at once.
+#[cfg(windows)]
+pub fn read_exact_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
+    let mut filled = 0;
+    while filled < out.len() {
+        match std::os::windows::fs::FileExt::seek_read(file, &mut out[filled..], offset + filled as u64)? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            read => filled += read,
+        }
+    }
+    Ok(())
+}
+
 /// The size of what `path` leads to, or 0 if that is nothing.
 pub fn len(path: &Path) -> u64 {
     fs::metadata(path).map_or(0, |metadata| metadata.len())

@@ -5,15 +5,16 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::folder::read_header;
 use crate::json::Object;
-use crate::tensor::{self, Tensor};
+use crate::tensor::Tensor;
 use crate::{Error, Result, file};
 
 /// The tensors of every shard, by name. As in transformers, a single file wins over an index.
 pub fn read_headers(folder: &Path) -> Result<HashMap<String, Arc<Tensor>>> {
     let (single, index) = (folder.join(file::WEIGHTS), folder.join(file::WEIGHTS_INDEX));
     if file::is_listed(&single) {
-        return tensor::read_header(&single);
+        return read_header(&single);
     }
     if !file::is_listed(&index) {
         let neither = format!("there is no {} or {}", file::WEIGHTS, file::WEIGHTS_INDEX);
@@ -21,7 +22,7 @@ pub fn read_headers(folder: &Path) -> Result<HashMap<String, Arc<Tensor>>> {
     }
     let mut tensors = HashMap::new();
     for shard in names_in(&index)? {
-        for (name, tensor) in tensor::read_header(&folder.join(shard))? {
+        for (name, tensor) in read_header(&folder.join(shard))? {
             if let Some(earlier) = tensors.insert(name, tensor.clone())
                 && !earlier.equals(&tensor)?
             {

@@ -1,25 +1,17 @@
-//! The tensors of one safetensors file, read by position.
+//! A tensor in a safetensors or GGUF file, read by position.
 //!
 //! The file is not mapped: mapped pages would count as a second copy of the weights, and a file truncated while in
 //! use would raise a signal instead of an error.
 
-use std::collections::HashMap;
 use std::fmt::Display;
 use std::fs::File;
-use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use safetensors::Dtype;
-use safetensors::tensor::Metadata;
 use ternion_plan::{ByteSource, DType};
 
 use crate::{Error, Result, file};
-
-/// The header's length comes first, as a little-endian u64.
-const LENGTH_BYTES: u64 = 8;
-/// The format's own limit.
-const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 /// An open file of tensors.
 pub struct Shard {
@@ -36,58 +28,6 @@ pub struct Tensor<Type = Dtype> {
     pub shard: Arc<Shard>,
     pub start: u64,
     pub len: u64,
-}
-
-/// Reads the header of a safetensors file, and checks it against the file's length.
-pub fn read_header(path: &Path) -> Result<HashMap<String, Arc<Tensor>>> {
-    let (file, file_len) = file::open(path)?;
-    let truncated = |needed: u64| {
-        let problem = format!("the file is truncated: it has {file_len} bytes but needs {needed}; download it again");
-        Error::file(path, problem)
-    };
-    if file_len < LENGTH_BYTES {
-        return Err(truncated(LENGTH_BYTES));
-    }
-    let mut length = [0; LENGTH_BYTES as usize];
-    read_exact_at(&file, 0, &mut length).map_err(Error::io(path))?;
-    let header_len = u64::from_le_bytes(length);
-    if header_len > MAX_HEADER_BYTES {
-        return Err(Error::file(path, "this is not a safetensors file"));
-    }
-    let data_start = LENGTH_BYTES + header_len;
-    if file_len < data_start {
-        return Err(truncated(data_start));
-    }
-    let mut header = vec![0; header_len as usize];
-    read_exact_at(&file, LENGTH_BYTES, &mut header).map_err(Error::io(path))?;
-    // Parsing also checks that the tensors tile the data, and that each one's size fits its shape.
-    let metadata: Metadata = serde_json::from_slice(&header)
-        .map_err(|error| Error::file(path, format_args!("the safetensors header is malformed: {error}")))?;
-
-    let needed = data_start.saturating_add(metadata.data_len() as u64);
-    if file_len < needed {
-        return Err(truncated(needed));
-    }
-    if file_len > needed {
-        let problem =
-            format_args!("the file has {file_len} bytes but its header describes {needed}; download it again");
-        return Err(Error::file(path, problem));
-    }
-
-    let shard = Arc::new(Shard { path: path.into(), file });
-    let tensors = metadata.tensors().into_iter().map(|(name, info)| {
-        let (start, end) = info.data_offsets;
-        let tensor = Tensor {
-            name: name.clone(),
-            dtype: info.dtype,
-            shape: info.shape.clone(),
-            shard: shard.clone(),
-            start: data_start + start as u64,
-            len: (end - start) as u64,
-        };
-        (name, Arc::new(tensor))
-    });
-    Ok(tensors.collect())
 }
 
 impl Tensor {
@@ -145,7 +85,7 @@ impl<Type> Tensor<Type> {
         if offset.saturating_add(out.len() as u64) > self.len {
             return Err(self.error(format_args!("has {} bytes, and was read past its end", self.len)));
         }
-        read_exact_at(&self.shard.file, self.start + offset, out)
+        file::read_exact_at(&self.shard.file, self.start + offset, out)
             .map_err(|error| self.error(format_args!("cannot be read: {error}; did the file change while loading?")))
     }
 }
@@ -154,21 +94,4 @@ impl<Type: Send + Sync> ByteSource for Tensor<Type> {
     fn read_at(&self, offset: u64, out: &mut [u8]) -> ternion_plan::Result<()> {
         Ok(self.read(offset, out)?)
     }
-}
-
-#[cfg(unix)]
-fn read_exact_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
-    std::os::unix::fs::FileExt::read_exact_at(file, out, offset)
-}
-
-#[cfg(windows)]
-fn read_exact_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
-    let mut filled = 0;
-    while filled < out.len() {
-        match std::os::windows::fs::FileExt::seek_read(file, &mut out[filled..], offset + filled as u64)? {
-            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
-            read => filled += read,
-        }
-    }
-    Ok(())
 }

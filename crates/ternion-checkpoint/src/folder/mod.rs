@@ -3,6 +3,7 @@
 mod affine;
 mod feed_forward;
 mod foreign;
+mod header;
 mod names;
 mod ternary;
 mod trits;
@@ -17,6 +18,7 @@ use crate::config::{self, Quantization};
 use crate::json::Object;
 use crate::tensor::Tensor;
 use crate::{Checkpoint, GenerationDefaults, ModelConfig, Result, TextFiles, Weights, file, shards};
+pub use header::read_header;
 use names::Tensors;
 pub use names::{MAMBA, NESTED_BY_MLX, Prefixes, spell};
 
