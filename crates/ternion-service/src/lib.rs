@@ -9,13 +9,15 @@ mod limits;
 mod prompter;
 mod reply;
 mod request;
+mod sampling;
 mod service;
 mod transcript;
 mod worker;
 
 pub use prompter::{Prompter, Shape};
 pub use reply::Reply;
-pub use request::{Prompt, Request, Sampling, ToolChoice};
+pub use request::{Prompt, Request, ToolChoice};
+pub use sampling::Sampling;
 pub use service::{Admitted, Service};
 pub use transcript::{Ending, Piece, Transcript, unique_id};
 

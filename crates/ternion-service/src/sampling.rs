@@ -1,0 +1,82 @@
+//! How a request's tokens are chosen: its own settings, over the checkpoint's.
+
+use std::hash::{BuildHasher, RandomState};
+
+use ternion_checkpoint::GenerationDefaults;
+use ternion_engine::Penalties;
+use ternion_plan::SamplingRow;
+
+use crate::{Error, Result};
+
+/// A setting that is left out comes from the checkpoint. If that is greedy, a filter alone samples at a temperature
+/// of one. See [`SamplingRow`] and [`Penalties`].
+#[derive(Clone, Debug, Default)]
+#[expect(missing_docs, reason = "each has the meaning that those types give it")]
+pub struct Sampling {
+    pub temperature: Option<f32>,
+    pub top_k: Option<u32>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub seed: Option<u64>,
+    pub repetition_penalty: Option<f32>,
+    pub frequency_penalty: Option<f32>,
+    pub presence_penalty: Option<f32>,
+    pub logit_bias: Option<Vec<(u32, f32)>>,
+}
+
+impl Sampling {
+    /// These settings, with those of `defaults` where they are left out.
+    #[must_use]
+    pub fn or(self, defaults: &Self) -> Self {
+        Self {
+            temperature: self.temperature.or(defaults.temperature),
+            top_k: self.top_k.or(defaults.top_k),
+            top_p: self.top_p.or(defaults.top_p),
+            min_p: self.min_p.or(defaults.min_p),
+            seed: self.seed.or(defaults.seed),
+            repetition_penalty: self.repetition_penalty.or(defaults.repetition_penalty),
+            frequency_penalty: self.frequency_penalty.or(defaults.frequency_penalty),
+            presence_penalty: self.presence_penalty.or(defaults.presence_penalty),
+            logit_bias: self.logit_bias.or_else(|| defaults.logit_bias.clone()),
+        }
+    }
+
+    /// Refuses settings that are out of range.
+    pub fn check(&self) -> Result<()> {
+        if let Some(temperature) = self.temperature.filter(|&t| !(t.is_finite() && t >= 0.0)) {
+            let message = format!("the temperature must be zero or more, and is {temperature}");
+            return Err(Error::request("temperature", message));
+        }
+        for (setting, name, share) in [("top_p", "top-p", self.top_p), ("min_p", "min-p", self.min_p)] {
+            if let Some(share) = share.filter(|share| !(0.0..=1.0).contains(share)) {
+                return Err(Error::request(setting, format!("{name} must be between 0 and 1, and is {share}")));
+            }
+        }
+        Ok(self.penalties(&GenerationDefaults::NEUTRAL).check()?)
+    }
+
+    /// What is done to the logits first.
+    pub fn penalties(&self, defaults: &GenerationDefaults) -> Penalties {
+        Penalties {
+            repetition: self.repetition_penalty.unwrap_or(defaults.repetition_penalty),
+            frequency: self.frequency_penalty.unwrap_or(0.0),
+            presence: self.presence_penalty.unwrap_or(0.0),
+            biases: self.logit_bias.clone().unwrap_or_default(),
+        }
+    }
+
+    /// How they are then sampled. Each of a request's choices takes the next seed.
+    pub fn row(&self, defaults: &GenerationDefaults, choice: usize) -> SamplingRow {
+        let filtered = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
+        let default_temperature = if filtered && defaults.temperature == 0.0 { 1.0 } else { defaults.temperature };
+        let seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(())).wrapping_add(choice as u64);
+        SamplingRow {
+            temperature: self.temperature.unwrap_or(default_temperature),
+            top_k: self.top_k.unwrap_or(defaults.top_k),
+            top_p: self.top_p.unwrap_or(defaults.top_p),
+            min_p: self.min_p.unwrap_or(defaults.min_p),
+            seed: [seed as u32, (seed >> 32) as u32],
+            position: 0,
+        }
+    }
+}
