@@ -1,16 +1,14 @@
-//! Loading a model: the options, and the steps from a name to a running engine.
+//! The options for loading a model.
 
+mod steps;
 mod vocabulary;
 
-use ternion_checkpoint::{Bits, Checkpoint, ModelConfig, Purpose, Quantizer, Weights};
-use ternion_engine::{Blueprint, Duty, Engine, Limits, Speculation, megabytes};
-use ternion_plan::{Backend, Builder, NoFuse, Plan};
-use ternion_service::{Prompter, Service};
-use ternion_text::ChatTemplate;
+use ternion_checkpoint::Bits;
+use ternion_engine::Duty;
+use ternion_service::Service;
 
 use crate::download::Reporter;
-use crate::routing::SelfCheck;
-use crate::{DeviceChoice, Download, Error, ErrorKind, Model, Result, SharedModel, routing};
+use crate::{DeviceChoice, Download, Model, Result, SharedModel};
 
 /// A format that float weights can be given while they load: MLX's affine codes, in groups of 64, or of 32
 /// where only that divides a row.
@@ -150,6 +148,13 @@ impl ModelBuilder {
         self
     }
 
+    /// For a model that will only score, and so needs all of its logits.
+    #[cfg(feature = "cli")]
+    pub(crate) fn without_screen(mut self) -> Self {
+        self.no_fuse += ",head";
+        self
+    }
+
     /// Opens the device, fetches the model if need be, and loads it.
     pub fn load(mut self) -> Result<Model> {
         let (engine, prompter) = self.load_checkpoint(Duty::Batch(1))?;
@@ -160,102 +165,5 @@ impl ModelBuilder {
     pub fn load_shared(mut self) -> Result<SharedModel> {
         let (engine, prompter) = self.load_checkpoint(self.shared_duty())?;
         self.share(engine, prompter)
-    }
-
-    /// For a model that will only score, and so needs all of its logits.
-    #[cfg(feature = "cli")]
-    pub(crate) fn without_screen(mut self) -> Self {
-        self.no_fuse += ",head";
-        self
-    }
-
-    pub(crate) fn shared_duty(&self) -> Duty {
-        Duty::Service { sequences: self.max_batch }
-    }
-
-    pub(crate) fn share(&self, engine: Engine, prompter: Prompter) -> Result<SharedModel> {
-        SharedModel::new(engine, prompter, self.max_queue)
-    }
-
-    pub(crate) fn load_checkpoint(&mut self, duty: Duty) -> Result<(Engine, Prompter)> {
-        if let Some(source) = &self.chat_template {
-            ChatTemplate::new(source, &Default::default()).map_err(Error::invalid)?;
-        }
-        let backend = self.open_device()?;
-        let (mut checkpoint, draft) = self.open_checkpoints(&*backend)?;
-        self.chat_template.iter().for_each(|source| checkpoint.text.replace_templates(source));
-        let prompter = Prompter::open(&checkpoint.text, checkpoint.generation.clone()).map_err(Error::service)?;
-        let blueprint = self.blueprint(&checkpoint.config, &*checkpoint.weights, draft.as_ref(), &*backend, duty)?;
-        Ok((Engine::load(backend, blueprint).map_err(Error::engine)?, prompter))
-    }
-
-    pub(crate) fn open_device(&self) -> Result<Box<dyn Backend>> {
-        routing::resolve(self.device, self.threads, SelfCheck::Run)
-    }
-
-    /// The model's files, and those of any draft model.
-    pub(crate) fn open_checkpoints(&mut self, backend: &dyn Backend) -> Result<(Checkpoint, Option<Checkpoint>)> {
-        let main = self.open_checkpoint(&self.name.clone(), backend)?;
-        let draft = self.draft_model.clone().map(|name| self.open_checkpoint(&name, backend)).transpose()?;
-        draft.iter().try_for_each(|draft| vocabulary::check_shared(&main, draft))?;
-        Ok((main, draft))
-    }
-
-    fn open_checkpoint(&mut self, name: &str, backend: &dyn Backend) -> Result<Checkpoint> {
-        let memory = backend.available_memory().map_err(Error::plan)?.min(self.max_memory.unwrap_or(u64::MAX));
-        let purpose = Purpose::Run { memory, quantize: self.quantization.map(Quantization::bits) };
-        let path = ternion_checkpoint::locate_for(purpose, name, &mut self.reporter).map_err(|error| {
-            let is_too_large = matches!(error, ternion_checkpoint::Error::TooLarge(_));
-            Error::new(if is_too_large { ErrorKind::OutOfMemory } else { ErrorKind::Model }, error)
-        })?;
-        tracing::info!("model files in {}", path.display());
-        Checkpoint::open(&path).map_err(Error::model)
-    }
-
-    pub(crate) fn blueprint(
-        &self,
-        config: &ModelConfig,
-        weights: &dyn Weights,
-        draft: Option<&Checkpoint>,
-        backend: &dyn Backend,
-        duty: Duty,
-    ) -> Result<Blueprint> {
-        let limits = Limits {
-            model_context: config.context,
-            context: self.context,
-            duty,
-            step_tokens: backend.step_tokens(),
-            max_memory: self.max_memory,
-            no_fuse: self.unfused_ops()?,
-        };
-        let plan = self.record(Builder::default(), config, weights)?;
-        let draft_model = draft.map(|it| self.record(Builder::beside(&plan), &it.config, &*it.weights)).transpose()?;
-        let speculation =
-            Speculation { prompt_lookup: self.prompt_lookup, draft_model, draft_tokens: self.draft_tokens };
-        let blueprint = Blueprint::speculating(plan, speculation, backend, limits).map_err(Error::engine)?;
-        tracing::info!("{} of memory, with a context of {}", megabytes(blueprint.memory.total()), blueprint.context);
-        let steps = blueprint.routines.iter().flat_map(|routine| &routine.steps);
-        for op in steps.filter_map(|step| step.fallback_of).collect::<std::collections::BTreeSet<_>>() {
-            tracing::info!("{op} takes its fallback");
-        }
-        Ok(blueprint)
-    }
-
-    fn unfused_ops(&self) -> Result<NoFuse> {
-        let more = match std::env::var_os("TERNION_FUSED_MOE").unwrap_or_default().to_string_lossy().trim() {
-            "0" => "moe",
-            "1" | "" => "",
-            other => return Err(Error::invalid(format!("TERNION_FUSED_MOE must be 0 or 1, but is `{other}`"))),
-        };
-        format!("{},{more}", self.no_fuse).parse().map_err(Error::invalid)
-    }
-
-    fn record(&self, builder: Builder, config: &ModelConfig, weights: &dyn Weights) -> Result<Plan> {
-        let plan = match self.quantization.map(|format| Quantizer::new(weights, format.bits())) {
-            Some(quantizer) => ternion_models::record_on(builder, config, &quantizer).inspect(|_| quantizer.report()),
-            None => ternion_models::record_on(builder, config, weights),
-        };
-        let plan = plan.map_err(Error::plan)?;
-        weights.check_unused().map(|()| plan).map_err(Error::model)
     }
 }
