@@ -165,7 +165,7 @@ mod tests {
         let (rows, cols) = (4 * 700 - 1, 4099);
         let source: Vec<u8> = (0..700 * cols as u32).map(|at| (at.wrapping_mul(2_654_435_761) >> 13) as u8).collect();
         let layout = Layout::Ternary(TernaryScale { value: 1.0, inverted: false });
-        let matrix = Matrix { experts: 1, rows, cols, layout, data: Arc::new(source.clone()) };
+        let matrix = Matrix::new(rows, cols, layout, Arc::new(source.clone()));
         let stride = row_bytes(layout, cols);
         let mut packed = vec![0xff; rows * stride];
         assert!(slabs(&matrix).count() > 1);

@@ -54,6 +54,10 @@ impl fmt::Display for BackendKind {
 pub struct Device(pub(crate) plan::DeviceInfo);
 
 impl Device {
+    pub(crate) fn of(backend: &dyn plan::Backend) -> Self {
+        Self(backend.info().clone())
+    }
+
     /// Its back end.
     pub fn kind(&self) -> BackendKind {
         match self.0.kind {

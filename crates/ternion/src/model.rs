@@ -25,7 +25,7 @@ impl Model {
     }
 
     pub(crate) fn new(mut engine: Engine, prompter: Prompter) -> Self {
-        Self { device: Device(engine.backend().info().clone()), engine, prompter }
+        Self { device: Device::of(engine.backend()), engine, prompter }
     }
 
     /// The device that it runs on, and so its back end.

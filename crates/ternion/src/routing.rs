@@ -89,7 +89,7 @@ fn checked(backend: impl SelfChecking + 'static, check: SelfCheck) -> Result<Box
 
 /// Logs the device, ahead of anything that its back end has to say.
 fn announced<B: Backend>(backend: B) -> Box<B> {
-    let device = Device(backend.info().clone());
+    let device = Device::of(&backend);
     tracing::info!("back end {}, device {device} ({})", device.kind(), device.name());
     Box::new(backend)
 }

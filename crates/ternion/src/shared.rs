@@ -33,7 +33,7 @@ pub struct SharedModel {
 
 impl SharedModel {
     pub(crate) fn new(mut engine: Engine, prompter: Prompter, max_queue: usize) -> Result<Self> {
-        let device = Device(engine.backend().info().clone());
+        let device = Device::of(engine.backend());
         Ok(Self { service: Service::start(engine, prompter, max_queue).map_err(Error::service)?, device })
     }
 

@@ -93,8 +93,7 @@ fn the_matrix_unit_gives_the_bits_of_the_vector_kernels() {
         let (mut rig, span) = (Rig::new(300), if let Layout::Affine(affine) = layout { affine.span() } else { 129 });
         let (x, out, weight) = (rig.input(9 * span), rig.output(70), rig.matrix(70, 9 * span, layout));
         let precision = if layout == TERNARY { InputPrecision::Int8 } else { InputPrecision::Float };
-        let (segments, finish) = (vec![Segment { weight, bias: None }], Finish::Store(vec![out]));
-        let op = Op::Linear(Linear { x, norm: None, precision, segments, finish });
+        let op = Op::Linear(Linear { precision, ..Linear::bare(x, weight, out) });
         for tokens in [9, 16, 17, 32, 33, 65, 80, 300] {
             assert!(
                 rig.run(&mut amx, &op, tokens).unwrap() == rig.run(&mut vectors, &op, tokens).unwrap(),
@@ -221,8 +220,7 @@ fn quantized_sums_are_exact_when_many_codes_are_at_their_limits() {
         // A byte has a column of one row from each quarter.
         let byte = |at| (0..4).fold(0, |byte, quarter| byte | stored[quarter * rows / 4 * cols + at] << (2 * quarter));
         let weight = rig.packed(rows, cols, TERNARY, (0..rows / 4 * cols).map(byte).collect());
-        let (segments, finish) = (vec![Segment { weight, bias: None }], Finish::Store(vec![out]));
-        let op = Op::Linear(Linear { x, norm: None, precision: InputPrecision::Int8, segments, finish });
+        let op = Op::Linear(Linear { precision: InputPrecision::Int8, ..Linear::bare(x, weight, out) });
         let dot = |x: &[i32], row: &[u8]| x.iter().zip(row).map(|(x, &code)| x * (i32::from(code) - 1)).sum::<i32>();
         let expected = codes.chunks(cols).flat_map(|x| stored.chunks(cols).map(move |row| dot(x, row) as f32));
         let expected: Vec<u32> = expected.map(f32::to_bits).collect();

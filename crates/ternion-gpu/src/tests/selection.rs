@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashSet};
 
 use ternion_gpu_common::Key;
 use ternion_plan::{
-    DType, Finish, InputPrecision, Layout, Linear, Norm, NormInput, NormKind, NormVjp, Op, RowClass, Rows, Segment,
-    Sizes, TernaryScale, Value, Weight, verify,
+    DType, InputPrecision, Layout, Linear, Norm, NormInput, NormKind, NormVjp, Op, RowClass, Rows, Sizes, TernaryScale,
+    Value, Weight, verify,
 };
 
 use super::{ADA, GFX942, GFX1151, HOPPER, TURING, case_launches, model_launches};
@@ -47,10 +47,8 @@ fn changing_any_inputs_dtype_changes_the_cache_key() {
         cols: 256,
         layout,
     });
-    let linear = |x, weight, precision| {
-        let (segments, finish) = (vec![Segment { weight, bias: None }], Finish::Store(vec![out]));
-        Op::Linear(Linear { x, norm: Some(norm), precision, segments, finish })
-    };
+    let linear =
+        |x, weight, precision| Op::Linear(Linear { norm: Some(norm), precision, ..Linear::bare(x, weight, out) });
     // Within a family the ops differ only in the types of their inputs. All other inputs have one possible type.
     let mut families: [Vec<Op>; 8] = Default::default();
     for weight in weights {

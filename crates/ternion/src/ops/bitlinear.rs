@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ternion_plan::{Finish, InputPrecision, Layout, Linear, Matrix, Op, Rows, Segment, TernaryScale};
+use ternion_plan::{InputPrecision, Layout, Linear, Matrix, Op, Rows, TernaryScale};
 
 use super::{Call, DType, Ops, Tensor};
 use crate::{Error, Result};
@@ -51,10 +51,9 @@ impl Ops {
         };
         let mut call = Call::default();
         let (input, out) = (call.input(Rows::Tokens, x), call.value(Rows::Tokens, layer.outputs, DType::F32));
-        let (layout, data) = (Layout::Ternary(layer.scale), layer.packed.clone());
-        let weight = call.graph.weight(Matrix { experts: 1, rows: layer.outputs, cols: layer.inputs, layout, data });
-        let (segments, finish) = (vec![Segment { weight, bias: None }], Finish::Store(vec![out]));
-        let op = Op::Linear(Linear { x: input, norm: None, precision: layer.precision, segments, finish });
+        let matrix = Matrix::new(layer.outputs, layer.inputs, Layout::Ternary(layer.scale), layer.packed.clone());
+        let weight = call.graph.weight(matrix);
+        let op = Op::Linear(Linear { precision: layer.precision, ..Linear::bare(input, weight, out) });
         let bytes = self.run(call, &op, x)?.remove(0);
         Ok(Tensor { shape: [leading, &[layer.outputs]].concat(), dtype: DType::F32, bytes })
     }

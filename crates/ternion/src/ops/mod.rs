@@ -34,7 +34,7 @@ impl Ops {
     /// Opens a device.
     pub fn new(device: impl Into<DeviceChoice>) -> Result<Self> {
         let backend = routing::resolve(device.into(), None, SelfCheck::Run)?;
-        Ok(Self { device: Device(backend.info().clone()), backend, no_fuse: NoFuse::default() })
+        Ok(Self { device: Device::of(&*backend), backend, no_fuse: NoFuse::default() })
     }
 
     /// Makes fused ops take their fallback: names with commas between, such as `bitlinear,layer_norm_vjp`, or `all`.
