@@ -47,7 +47,7 @@ pub struct CpuBackend {
 }
 
 impl CpuBackend {
-    /// Starts the threads: by default, one for each core that this process may use, running [`Isa::best`].
+    /// Starts the threads: by default, one for each core that this process may use, with the fastest [`Isa`] it has.
     pub fn new(threads: Option<usize>, isa: Option<Isa>) -> Result<Self> {
         let isa = isa.unwrap_or_else(Isa::best);
         let target = Target::detect(isa).ok_or_else(|| Error::Unavailable {

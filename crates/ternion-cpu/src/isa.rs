@@ -46,7 +46,7 @@ impl Isa {
     }
 
     /// The fastest that this processor has.
-    pub fn best() -> Self {
+    pub(crate) fn best() -> Self {
         Self::ALL.into_iter().find(|isa| isa.is_available()).unwrap_or(Self::Portable)
     }
 }

@@ -69,10 +69,10 @@ pub struct NoFuse(u32);
 
 impl NoFuse {
     /// Only basic ops run.
-    pub const ALL: Self = Self(u32::MAX);
+    pub(crate) const ALL: Self = Self(u32::MAX);
 
     /// Whether `op` is switched off.
-    pub fn contains(self, op: FusedOp) -> bool {
+    pub(crate) fn contains(self, op: FusedOp) -> bool {
         self.0 & (1 << op as u32) != 0
     }
 }

@@ -29,12 +29,12 @@ impl Graph {
     }
 
     /// Declares an `F32` scratch value with the rows of `like`.
-    pub fn scratch(&mut self, like: Value, width: usize) -> Value {
+    pub(crate) fn scratch(&mut self, like: Value, width: usize) -> Value {
         self.value(Role::Scratch, like.rows, width, DType::F32)
     }
 
     /// Declares a constant vector.
-    pub fn constant(&mut self, numbers: Vec<f32>) -> Value {
+    pub(crate) fn constant(&mut self, numbers: Vec<f32>) -> Value {
         let width = numbers.len();
         self.value(Role::Constant(numbers), Rows::One, width, DType::F32)
     }
@@ -47,12 +47,12 @@ impl Graph {
     }
 
     /// Makes `value` outlive the program that writes it.
-    pub fn keep(&mut self, value: Value) {
+    pub(crate) fn keep(&mut self, value: Value) {
         self.values[value.id].1 = Role::Kept;
     }
 
     /// Whether only the ops of one program see `value`.
-    pub fn is_scratch(&self, value: Value) -> bool {
+    pub(crate) fn is_scratch(&self, value: Value) -> bool {
         self.values[value.id].1 == Role::Scratch
     }
 

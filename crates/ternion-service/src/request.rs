@@ -92,7 +92,7 @@ impl Request {
     }
 
     /// Those that the model may call.
-    pub fn tools(&self) -> &[Tool] {
+    pub(crate) fn tools(&self) -> &[Tool] {
         match &self.prompt {
             Prompt::Chat(conversation) => &conversation.tools,
             Prompt::Text(_) | Prompt::Tokens(_) => &[],

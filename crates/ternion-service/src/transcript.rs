@@ -31,7 +31,7 @@ pub struct Piece {
     /// The token.
     pub token: Option<u32>,
     /// Whether it is part of the thinking or its tags. Then so are all the tokens before it.
-    pub is_thought: bool,
+    pub(crate) is_thought: bool,
     /// Its log-probabilities, if they were asked for.
     pub logprobs: Option<Logprobs>,
     /// Set in the last piece.
