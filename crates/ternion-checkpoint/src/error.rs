@@ -10,7 +10,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// A failure to find, download, read or write a checkpoint. The message is complete without its cause.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The name is not a folder's, and the hub did not supply it either.
+    /// The name is not a folder's or a file's, and the hub did not supply it either.
     #[error("no folder `{model}` exists, and {reason}")]
     NotFound {
         /// The name as it was given.

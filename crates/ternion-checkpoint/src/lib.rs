@@ -1,6 +1,6 @@
 //! Model files in, named weights and one configuration type out.
 //!
-//! [`locate`] turns a path or a hub name into a path, and [`Checkpoint::open`] reads it. Keys, defaults and tensor
+//! [`locate_for`] turns a path or a hub name into a path, and [`Checkpoint::open`] reads it. Keys, defaults and tensor
 //! names mean what they mean to transformers.
 //!
 //! This crate is internal to Ternion, and its API may change in any release.

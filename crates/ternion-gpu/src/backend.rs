@@ -41,7 +41,8 @@ impl GpuBackend {
         Self::new(cuda::open(ordinal)?)
     }
 
-    /// Opens an AMD GPU. Its kernels have never met one, so [`SelfChecking::self_check`] should come before any use of them.
+    /// Opens an AMD GPU. The kernels are tested only on an emulated one, so [`SelfChecking::self_check`] should come
+    /// before any use of them.
     pub fn rocm(ordinal: usize) -> Result<Self> {
         Self::new(rocm::open(ordinal)?)
     }

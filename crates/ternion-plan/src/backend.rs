@@ -59,7 +59,8 @@ pub trait Backend: Send {
     /// The bytes that could be allocated now.
     fn available_memory(&self) -> Result<u64>;
 
-    /// Whether its memory is the host's, which other programs need too, and which is only claimed when it is touched.
+    /// Whether its memory is the host's, which other programs need too. So it is for the CPU and for integrated
+    /// GPUs on Metal and Vulkan, which get smaller batches and drafts for it.
     fn uses_host_memory(&self) -> bool;
 
     /// The most bytes that a kernel can address in a value whose rows are not the step's, such as a cache. A buffer

@@ -14,12 +14,13 @@ pub struct Model {
 }
 
 impl Model {
-    /// Loads a folder, or a hub name such as `HuggingFaceTB/SmolLM2-135M-Instruct`, with the default options.
+    /// Loads a folder, a GGUF file, or a hub name such as `HuggingFaceTB/SmolLM2-135M-Instruct`, with the default
+    /// options.
     pub fn load(name: impl Into<String>) -> Result<Self> {
         Self::builder(name).load()
     }
 
-    /// Starts to choose the options for loading a folder or a hub name.
+    /// Starts to choose the options for loading a folder, a GGUF file or a hub name.
     pub fn builder(name: impl Into<String>) -> ModelBuilder {
         ModelBuilder::new(name.into())
     }

@@ -107,7 +107,7 @@ impl ModelBuilder {
     }
 
     /// The most requests that a [`SharedModel`] runs together, from 1 to 1,024. The default is what memory allows, up
-    /// to 256 on a GPU and 32 on the CPU.
+    /// to 256 on a GPU, or 32 on the CPU and on an integrated GPU under Metal or Vulkan.
     pub fn max_batch(mut self, requests: usize) -> Self {
         self.max_batch = Some(requests);
         self
