@@ -97,6 +97,17 @@ impl fmt::Display for Device {
 }
 
 /// Which device to use. It parses from `auto`, or from a kind with an optional index, such as `cuda` or `cuda:1`.
+///
+/// ```
+/// use ternion::{BackendKind, DeviceChoice, ErrorKind};
+///
+/// assert_eq!("cuda:1".parse::<DeviceChoice>()?, DeviceChoice::Named(BackendKind::Cuda, 1));
+/// assert_eq!("abacus".parse::<DeviceChoice>().unwrap_err().kind(), ErrorKind::InvalidInput);
+///
+/// let processors = BackendKind::Cpu.devices()?;
+/// assert_eq!(DeviceChoice::from(&processors[0]), "cpu".parse::<DeviceChoice>()?);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DeviceChoice {

@@ -44,6 +44,20 @@ impl fmt::Display for FinishReason {
 
 /// Yields the text as it is generated, a piece for each token and then one for anything held back. A piece never splits
 /// a character or begins a stop string, so it may be empty.
+///
+/// ```
+/// use ternion::{FinishReason, Model, Request};
+///
+/// # std::env::set_current_dir("../..")?;
+/// let mut model = Model::load("models/story-bitnet")?;
+/// let mut generation = model.generate(&Request::chat("Tell me a story about a brave fox.").max_tokens(4))?;
+/// for piece in &mut generation {
+///     print!("{}", piece?);
+/// }
+/// assert_eq!(generation.tokens().len(), 4);
+/// assert_eq!(generation.finish_reason(), Some(FinishReason::Length));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Generation<'a> {
     engine: &'a mut Engine,
     tokenizer: &'a Tokenizer,

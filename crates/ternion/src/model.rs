@@ -6,6 +6,18 @@ use ternion_service::{Prompter, Shape};
 use crate::{Device, Error, Generation, ModelBuilder, Request, Result, Score};
 
 /// A language model, loaded on a device. It keeps nothing between requests, so the same one gives the same bits.
+///
+/// ```
+/// use ternion::{Model, Request};
+///
+/// # std::env::set_current_dir("../..")?;
+/// let mut model = Model::load("models/story-bitnet")?;
+/// let request = Request::raw("One day").max_tokens(8).temperature(0.8).seed(7);
+/// let first: String = model.generate(&request)?.collect::<Result<_, _>>()?;
+/// let second: String = model.generate(&request)?.collect::<Result<_, _>>()?;
+/// assert_eq!(first, second);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 pub struct Model {
     /// It runs only while a `Generation` borrows it. Each new job drops what an abandoned one left.
     engine: Engine,

@@ -12,6 +12,24 @@ use crate::{Error, FinishReason, Result, ToolCall};
 /// `futures` [`Stream`] that works on any async runtime, and [`Self::blocking`] needs none.
 ///
 /// The model does not wait for it to be read. Dropping it cancels the request.
+///
+/// ```
+/// use ternion::{Model, Request, SharedModel};
+///
+/// async fn begin_story(model: &SharedModel) -> ternion::Result<String> {
+///     let mut reply = model.generate(&Request::chat("Tell me a story about a brave fox.").max_tokens(4))?;
+///     let mut text = String::new();
+///     while let Some(piece) = reply.next().await {
+///         text += &piece?;
+///     }
+///     Ok(text)
+/// }
+///
+/// # std::env::set_current_dir("../..")?;
+/// let model = Model::builder("models/story-bitnet").context_size(256).load_shared()?;
+/// assert_eq!(pollster::block_on(begin_story(&model))?, "Once upon a time");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[must_use = "dropping a reply cancels its request"]
 pub struct Reply {
     inner: ternion_service::Reply,

@@ -10,6 +10,17 @@ use crate::{Error, Message, Result, Tool, ToolChoice};
 ///
 /// The logit bias is applied first, then the repetition penalty, and then the frequency and presence penalties. They
 /// also steer greedy decoding.
+///
+/// ```
+/// use ternion::{Model, Request};
+///
+/// # std::env::set_current_dir("../..")?;
+/// let mut model = Model::load("models/story-bitnet")?;
+/// let request = Request::chat("Tell me a story about a brave fox.").temperature(0.0).max_tokens(20).stop(" time");
+/// let text: String = model.generate(&request)?.collect::<Result<_, _>>()?;
+/// assert_eq!(text, "Once upon a");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Request {

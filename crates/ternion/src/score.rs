@@ -1,6 +1,16 @@
 //! The result of scoring a text.
 
 /// How probable a model finds a text.
+///
+/// ```
+/// # std::env::set_current_dir("../..")?;
+/// let mut model = ternion::Model::load("models/story-bitnet")?;
+/// let sense = model.score("Once upon a time, there was a little fox.")?;
+/// let nonsense = model.score("fox little a was there, time a upon Once.")?;
+/// assert_eq!(sense.logprobs.len(), sense.tokens.len() - 1);
+/// assert!(sense.perplexity() < nonsense.perplexity());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Score {

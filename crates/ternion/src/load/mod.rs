@@ -31,6 +31,16 @@ impl Quantization {
 }
 
 /// Options for loading a [`Model`] or a [`SharedModel`].
+///
+/// ```
+/// use ternion::{BackendKind, Model};
+///
+/// # std::env::set_current_dir("../..")?;
+/// let model = Model::builder("models/story-bitnet").device(BackendKind::Cpu).threads(2).context_size(256).load()?;
+/// assert_eq!(model.device().kind(), BackendKind::Cpu);
+/// assert_eq!(model.context_size(), 256);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[must_use]
 pub struct ModelBuilder {
     name: String,

@@ -27,6 +27,15 @@ impl DType {
 }
 
 /// An array of floats in row-major order. Ops work along its last axis.
+///
+/// ```
+/// use ternion::ops::{DType, Tensor};
+///
+/// let rounded = Tensor::new(&[1.0, 1.001, -2.5, 0.0], &[2, 2])?.to_dtype(DType::BF16);
+/// assert_eq!(rounded.shape(), [2, 2]);
+/// assert_eq!(rounded.to_vec(), [1.0, 1.0, -2.5, 0.0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Tensor {
     pub(super) shape: Vec<usize>,
