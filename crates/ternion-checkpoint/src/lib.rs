@@ -1,6 +1,6 @@
 //! Model files in, named weights and one configuration type out.
 //!
-//! [`locate_for`] turns a path or a hub name into a path, and [`Checkpoint::open`] reads it. Keys, defaults and tensor
+//! [`locate`] turns a path or a hub name into a path, and [`Checkpoint::open`] reads it. Keys, defaults and tensor
 //! names mean what they mean to transformers.
 //!
 //! This crate is internal to Ternion, and its API may change in any release.
@@ -33,7 +33,7 @@ pub use config::{
 pub use convert::Conversion;
 pub use error::{Error, Result};
 pub use generation::GenerationDefaults;
-pub use hub::{Cached, Progress, Purpose, list_cache, locate, locate_for, remove_from_cache};
+pub use hub::{Cached, Progress, Purpose, list_cache, locate, remove_from_cache};
 pub use quantize::{Bits, Quantizer};
 pub use random::{RandomFormat, RandomWeights};
 pub use rows::select_rows;

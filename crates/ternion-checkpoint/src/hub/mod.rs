@@ -39,13 +39,9 @@ pub trait Progress {
 /// The folder or the first GGUF file of `model`, which is a path already or else a hub name.
 ///
 /// A hub model is downloaded into the cache that Python's `huggingface_hub` uses. Once it is there, this only looks
-/// for a newer revision, and does without the answer if none comes.
-pub fn locate(model: &str, progress: &mut dyn Progress) -> Result<PathBuf> {
-    locate_for(Purpose::Run { memory: u64::MAX, quantize: None }, model, progress)
-}
-
-/// Like [`locate`], but downloads no weights that plainly cannot serve `purpose`.
-pub fn locate_for(purpose: Purpose, model: &str, progress: &mut dyn Progress) -> Result<PathBuf> {
+/// for a newer revision, and does without the answer if none comes. No weights are downloaded that plainly cannot
+/// serve `purpose`.
+pub fn locate(purpose: Purpose, model: &str, progress: &mut dyn Progress) -> Result<PathBuf> {
     let path = Path::new(model);
     if purpose == Purpose::Pull {
         fetch::fetch(hub_name(model)?, purpose, &Settings::from_environment()?, progress)

@@ -3,7 +3,7 @@
 use std::fs;
 
 use serde_json::{Value, json};
-use ternion_checkpoint::{Checkpoint, Progress, locate};
+use ternion_checkpoint::{Checkpoint, Progress, Purpose, locate};
 use ternion_plan::DType;
 
 use crate::fixture::{Folder, floats, refused, safetensors};
@@ -136,7 +136,8 @@ fn paths_are_located_without_the_hub() {
     }
     let folder = Folder::empty();
     folder.write("q4.gguf", "x");
-    let locate = |name| locate(folder.path(name).to_str().unwrap(), &mut Unused);
+    let run = Purpose::Run { memory: u64::MAX, quantize: None };
+    let locate = |name| locate(run, folder.path(name).to_str().unwrap(), &mut Unused);
     assert_eq!(locate("").unwrap(), folder.root());
     assert_eq!(locate("q4.gguf").unwrap(), folder.path("q4.gguf"));
     refused(locate("absent"), &["no folder", "`owner/name`"]);

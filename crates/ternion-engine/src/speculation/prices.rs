@@ -10,7 +10,7 @@ use super::{Drafting, Model, Speculation};
 use crate::traffic::{cache_bytes, weight_bytes};
 use crate::{Routine, SequenceId};
 
-/// Beyond this many rows a processor is bound by arithmetic, and likewise a GPU with its own memory.
+/// Beyond this many rows a device is bound by arithmetic: one that uses the host's memory, and one with its own.
 const MOST_ROWS: [usize; 2] = [RowClass::FEW, 64];
 /// What one more row adds to a step of one on each, as a share of it.
 const ROW_SHARES: [f32; 2] = [0.15, 0.06];

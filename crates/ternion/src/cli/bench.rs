@@ -59,7 +59,7 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let settings = args.sampling.read()?;
     let mut builder = args.weights.builder(&args.load).context_size(args.load.model.ctx_size.unwrap_or(length));
     let backend = builder.open_device()?;
-    let device = Device(backend.info().clone());
+    let device = Device::of(&*backend);
     let Opened { config, weights, draft } = args.weights.open(&mut builder, &*backend)?;
     let blueprint = builder.blueprint(&config, &*weights, draft.as_ref(), &*backend, Duty::Batch(work.batch))?;
     let (lengths, row) = (work.prompt + 1..=work.prompt + work.tokens, settings.row(&GenerationDefaults::NEUTRAL, 0));

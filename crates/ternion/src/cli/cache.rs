@@ -36,7 +36,7 @@ pub struct RemoveArgs {
 
 pub fn pull(args: PullArgs, out: &mut impl Write) -> Outcome {
     let reporter = &mut Reporter::to(terminal::download_bars());
-    let path = ternion_checkpoint::locate_for(Purpose::Pull, &args.model, reporter)?;
+    let path = ternion_checkpoint::locate(Purpose::Pull, &args.model, reporter)?;
     Ok(match args.json {
         true => writeln!(out, "{}", json!({"name": args.model, "path": path.to_string_lossy()})),
         false => writeln!(out, "{}", path.display()),

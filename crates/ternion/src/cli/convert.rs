@@ -36,7 +36,7 @@ pub struct Args {
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     Conversion::check_target(&args.output)?;
     let reporter = &mut Reporter::to(terminal::download_bars());
-    let source = ternion_checkpoint::locate_for(Purpose::Convert, &args.model, reporter)?;
+    let source = ternion_checkpoint::locate(Purpose::Convert, &args.model, reporter)?;
     let conversion = Conversion::plan(&source, Quantization::from(args.quantize).bits(), ternion_models::record)?;
 
     // From here on there is something to clear away, so a signal must not end the process.

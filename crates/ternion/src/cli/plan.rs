@@ -29,7 +29,7 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     draft.iter_mut().for_each(|draft| draft.weights.outline());
     let Blueprint { routines, context, memory, .. } =
         builder.blueprint(&config, &*weights, draft.as_ref(), &*backend, Duty::Batch(1))?;
-    let device = Device(backend.info().clone());
+    let device = Device::of(&*backend);
     if args.json {
         let step = |s: &Lowered| json!({"op": s.op.to_string(), "kernel": s.kernel, "fallback_of": s.fallback_of});
         let program = |routine: &Routine| {

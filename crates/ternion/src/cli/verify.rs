@@ -77,7 +77,7 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     }
     bar.finish_and_clear();
 
-    let report = Report { device: Device(backend.info().clone()), details: backend.details(), ops };
+    let report = Report { device: Device::of(&*backend), details: backend.details(), ops };
     let written = if args.json { writeln!(out, "{}", report.json()) } else { write!(out, "{report}") };
     match report.total().failed {
         0 => Ok(written?),

@@ -48,7 +48,7 @@ impl ModelBuilder {
     fn open_checkpoint(&mut self, name: &str, backend: &dyn Backend) -> Result<Checkpoint> {
         let memory = backend.available_memory().map_err(Error::plan)?.min(self.max_memory.unwrap_or(u64::MAX));
         let purpose = Purpose::Run { memory, quantize: self.quantization.map(Quantization::bits) };
-        let path = ternion_checkpoint::locate_for(purpose, name, &mut self.reporter).map_err(|error| {
+        let path = ternion_checkpoint::locate(purpose, name, &mut self.reporter).map_err(|error| {
             let is_too_large = matches!(error, ternion_checkpoint::Error::TooLarge(_));
             Error::new(if is_too_large { ErrorKind::OutOfMemory } else { ErrorKind::Model }, error)
         })?;
