@@ -1,10 +1,14 @@
-"""`ternion chat` and `ternion batch` in a real terminal."""
+"""`ternion chat` and `ternion batch` in a real terminal, and Ctrl-C."""
 
 import json
 import os
+import signal
 import stat
+import subprocess
+from subprocess import PIPE
 
 import pexpect
+import pytest
 from conftest import BINARY, STORY
 
 UP, HOME, LEFT = "\x1b[A", "\x01", "\x1b[D"
@@ -72,6 +76,17 @@ def test_a_batch_shows_its_progress_and_goes_on_after_ctrl_c(tmp_path):
     assert (status(batch), status(rival)) == (1, 1) and 0 < len(results.read_text().splitlines()) < 1500
     assert status(spawn(tmp_path, *arguments)) == 0
     assert sorted(json.loads(line)["id"] for line in results.read_text().splitlines()) == list(range(1500))
+
+
+@pytest.mark.parametrize("command", [["generate", "-p", "A fox"], ["chat"]])
+def test_ctrl_c_is_a_failure_with_a_message_where_nobody_types(command):
+    endless = [BINARY, *command, "-m", STORY, "--logit-bias", "1=-inf,2=-inf"]
+    with subprocess.Popen(endless, stdin=PIPE, stdout=PIPE, stderr=PIPE) as child:
+        child.stdin.write(b"A fox\n" * 100)
+        child.stdin.flush()
+        child.stdout.read(1)
+        child.send_signal(signal.SIGINT)
+        assert child.communicate(timeout=60)[1].endswith(b"error: interrupted\n") and child.returncode == 1
 
 
 def test_lines_typed_ahead_are_kept_and_one_past_the_context_ends_nothing(tmp_path):

@@ -11,7 +11,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The name is not a folder's or a file's, and the hub did not supply it either.
-    #[error("no folder `{model}` exists, and {reason}")]
+    #[error("no file or folder `{model}` exists, and {reason}")]
     NotFound {
         /// The name as it was given.
         model: String,
@@ -69,6 +69,15 @@ impl Error {
     /// For `map_err`.
     pub(crate) fn io(path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::Io { path: path.into(), cause }
+    }
+
+    /// Likewise, for writing to the hub's cache.
+    pub(crate) fn in_cache(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        use io::ErrorKind::{PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull};
+        move |cause| match [PermissionDenied, QuotaExceeded, ReadOnlyFilesystem, StorageFull].contains(&cause.kind()) {
+            true => Self::file(path, format_args!("{cause}; set HF_HUB_CACHE to a writable folder that has room")),
+            false => Self::io(path)(cause),
+        }
     }
 }
 

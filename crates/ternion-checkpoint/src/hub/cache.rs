@@ -158,7 +158,7 @@ pub fn sizes(folder: &Path, depth: usize) -> Vec<(String, u64)> {
 
 /// Calls `make` with `path` once its folder exists.
 pub fn create<T>(path: &Path, make: impl FnOnce(&Path) -> io::Result<T>) -> Result<T> {
-    path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| make(path)).map_err(Error::io(path))
+    path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| make(path)).map_err(Error::in_cache(path))
 }
 
 #[cfg(unix)]

@@ -45,9 +45,9 @@ pub fn download(client: &Client, remote: &RemoteFile, blob: &Path, progress: &mu
         return Err(client.error(&remote.name, "what arrived has the wrong SHA-256, and was dropped; run again"));
     }
     // Otherwise a power cut could leave a blob with the final name and only part of the contents.
-    partial.file.sync_all().map_err(Error::io(&path))?;
+    partial.file.sync_all().map_err(Error::in_cache(&path))?;
     drop(partial);
-    fs::rename(&path, blob).map_err(Error::io(blob))
+    fs::rename(&path, blob).map_err(Error::in_cache(blob))
 }
 
 /// The first `len` bytes of a file.
@@ -113,7 +113,7 @@ impl<'a> Partial<'a> {
                 self.clear()?;
                 return Err(client.error(&remote.name, format!("more than the stated {} bytes arrived", remote.len)));
             }
-            self.file.write_all(&buffer[..read]).map_err(Error::io(self.path))?;
+            self.file.write_all(&buffer[..read]).map_err(Error::in_cache(self.path))?;
             self.hasher.update(&buffer[..read]);
             self.len += read as u64;
             progress.advance(self.len);
@@ -121,7 +121,7 @@ impl<'a> Partial<'a> {
     }
 
     fn clear(&mut self) -> Result<()> {
-        self.file.set_len(0).and_then(|()| self.file.rewind()).map_err(Error::io(self.path))?;
+        self.file.set_len(0).and_then(|()| self.file.rewind()).map_err(Error::in_cache(self.path))?;
         (self.len, self.hasher) = (0, Sha256::new());
         Ok(())
     }

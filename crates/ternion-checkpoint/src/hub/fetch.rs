@@ -13,6 +13,8 @@ pub fn fetch(name: Name, purpose: Purpose, settings: &Settings, progress: &mut d
     let cache = Cache::new(&settings.cache, name.model);
     let cached = inventory::find(&cache, name);
     if settings.offline {
+        // A cache that cannot be read is not one that lacks the model.
+        cache.folder().try_exists().map_err(Error::io(&settings.cache))?;
         return cached?.ok_or_else(|| {
             let (root, instead) = (settings.cache.display(), inventory::offer(&cache));
             let reason = format!("HF_HUB_OFFLINE is set, but {root} has no complete copy of it{instead}");

@@ -24,7 +24,7 @@ pub fn remove(root: &Path, name: Name) -> Result<u64> {
         };
         doomed.extend(names.iter().map(|name| folder.join(name)));
     }
-    if doomed.is_empty() && !(is_all && cache.folder().exists()) {
+    if doomed.is_empty() && !(cache.folder().try_exists().map_err(Error::io(root))? && is_all) {
         return Err(Error::Name(format!("the cache in {} has no {name}{}", root.display(), inventory::offer(cache))));
     }
     if let (Some(revision), None) = (name.revision, name.quant)

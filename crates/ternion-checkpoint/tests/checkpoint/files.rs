@@ -140,7 +140,7 @@ fn paths_are_located_without_the_hub() {
     let locate = |name| locate(run, folder.path(name).to_str().unwrap(), &mut Unused);
     assert_eq!(locate("").unwrap(), folder.root());
     assert_eq!(locate("q4.gguf").unwrap(), folder.path("q4.gguf"));
-    refused(locate("absent"), &["no folder", "`owner/name`"]);
+    refused(locate("absent"), &["no file or folder", "`owner/name`"]);
 
     folder.remove("model.safetensors").write("mmproj-F16.gguf", "x");
     assert_eq!(locate("").unwrap(), folder.path("q4.gguf"));

@@ -30,6 +30,11 @@ pub fn prepare(schema: &Value, is_arguments: bool) -> Result<Value> {
     if is_arguments && *root.entry("type").or_insert("object".into()) != "object" {
         return Err(Error::Schema("a tool's parameters must have the type `object`".into()));
     }
+    // As a schema, OpenAI's wrapper around one would allow anything.
+    let wraps = ["schema", "json_schema"].into_iter().any(|key| root.get(key).is_some_and(Value::is_object));
+    if wraps && !COMBINERS.into_iter().chain(["properties", "items"]).any(|key| root.contains_key(key)) {
+        return Err(Error::Schema("this is a wrapper; give only the object under its `schema`".into()));
+    }
     simplify(&mut root);
     let mut closed = root.clone();
     if close(&mut closed, is_arguments) {

@@ -9,8 +9,8 @@ use serde_json::json;
 use ternion_checkpoint::{Conversion, Purpose};
 
 use super::options::{Width, byte_count};
-use super::runtime::{self, StopSignals};
-use super::{Outcome, terminal};
+use super::signals::StopSignals;
+use super::{Outcome, runtime, terminal};
 use crate::Quantization;
 use crate::download::Reporter;
 

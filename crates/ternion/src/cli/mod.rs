@@ -13,6 +13,7 @@ mod runtime;
 mod sampling;
 mod score;
 mod serve;
+mod signals;
 mod stopwatch;
 mod terminal;
 mod verify;
@@ -31,7 +32,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 )]
 struct Cli {
     /// Print diagnostics, starting with the back end and device
-    #[arg(short, long, global = true)]
+    #[arg(short, long, global = true, display_order = 900)]
     verbose: bool,
     #[command(subcommand)]
     command: Option<Command>,
@@ -114,6 +115,7 @@ impl From<io::Error> for Failure {
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
+    signals::fail_on_interrupt();
     terminal::log_to_stderr(cli.verbose);
     let out = &mut io::stdout().lock();
     let outcome = match cli.command {

@@ -1,14 +1,16 @@
 //! Options that several commands share.
 
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
+use serde_json::Value;
 use ternion_checkpoint::{Architecture, Bits, Checkpoint, ModelConfig, RandomFormat, RandomWeights, Weights};
 use ternion_engine::{Engine, Limits, Speculation};
 use ternion_plan::{Backend, NoFuse};
 use ternion_server::Defaults;
-use ternion_service::Prompter;
+use ternion_service::{Prompt, Prompter, Request, Service};
 use ternion_text::ChatTemplate;
 
 use super::sampling::SamplingOptions;
@@ -24,7 +26,7 @@ pub fn count_up_to(most: u32) -> RangedU64ValueParser<usize> {
 #[command(next_help_heading = "Device options")]
 pub struct DeviceOptions {
     /// auto, cpu, cuda, rocm, metal or vulkan, with an optional index as in cuda:1
-    #[arg(long, env = "TERNION_DEVICE", default_value = "auto")]
+    #[arg(long, env = "TERNION_DEVICE", default_value = "auto", value_parser = device)]
     pub device: DeviceChoice,
     /// CPU threads [default: one for each core]
     #[arg(long, value_name = "N", value_parser = count_up_to(1024))]
@@ -50,7 +52,7 @@ impl LoadOptions {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Speculative decoding (the output stays the same)")]
+#[command(next_help_heading = "Speculative decoding (the output stays the same, up to rounding)")]
 #[command(group = clap::ArgGroup::new("drafts").args(["prompt_lookup", "draft_model"]).multiple(true))]
 struct SpeculationOptions {
     /// Guess the next tokens from where the last ones came before, which speeds up answers that copy
@@ -123,8 +125,14 @@ impl TemplateOption {
     pub fn apply(&self, builder: ModelBuilder) -> Outcome<ModelBuilder> {
         let Some(path) = &self.chat_template else { return Ok(builder) };
         let source = terminal::read_text(path)?;
-        ChatTemplate::new(&source, &Default::default())
-            .map_err(|error| Failure::Failed(format!("{}: {error}", path.display())))?;
+        let refusal = |why: &dyn Display| Failure::Failed(format!("{}: {why}", path.display()));
+        if source.parse::<Value>().is_ok_and(|json| json.is_object()) {
+            return Err(refusal(&"this is JSON; give a file with only the text of its `chat_template`"));
+        }
+        ChatTemplate::new(&source, &Default::default()).map_err(|error| refusal(&error))?;
+        if !source.contains("messages") {
+            return Err(refusal(&"the template never reads `messages`, so the model would see no prompt"));
+        }
         Ok(builder.chat_template(source))
     }
 }
@@ -132,7 +140,7 @@ impl TemplateOption {
 /// The options of the commands that take many requests.
 #[derive(clap::Args)]
 pub struct RequestOptions {
-    /// The most requests that run together [default: what memory allows, up to 256 on a GPU and 32 on the CPU]
+    /// The most sequences that run together [default: what memory allows, up to 256 on a GPU and 32 on the CPU]
     #[arg(long, value_name = "N", value_parser = count_up_to(Limits::MAX_SEQUENCES as u32))]
     pub max_batch: Option<usize>,
     /// The most tokens to generate for a request that sets no limit
@@ -149,6 +157,12 @@ impl RequestOptions {
     pub fn defaults(&self) -> Outcome<Defaults> {
         Ok(Defaults { sampling: self.sampling.read()?, max_tokens: self.max_tokens })
     }
+}
+
+/// Refuses defaults that would fail every request, such as a bias for a token that the model lacks.
+pub fn check_defaults(defaults: &Defaults, service: &Service) -> Outcome {
+    let probe = Request { sampling: defaults.sampling.clone(), ..Request::new(Prompt::Tokens(vec![0])) };
+    Ok(service.admit(&[probe], 1).map(drop)?)
 }
 
 /// Calls a builder's setter if the option was given.
@@ -248,10 +262,17 @@ impl WeightOptions {
     }
 }
 
+/// A variable that is empty counts as unset.
+pub fn device(name: &str) -> crate::Result<DeviceChoice> {
+    if name.is_empty() { Ok(DeviceChoice::Auto) } else { name.parse() }
+}
+
 fn fused_ops(list: &str) -> Result<String, String> {
     list.parse::<NoFuse>().map(|_| list.to_owned())
 }
 
 pub fn byte_count(text: &str) -> Result<u64, String> {
-    text.parse::<bytesize::ByteSize>().map(|size| size.as_u64()).map_err(|_| "give a size such as 8GB or 512MiB".into())
+    // A small number alone was hardly meant as bytes.
+    let size = text.parse::<bytesize::ByteSize>().ok().filter(|_| !text.parse::<f64>().is_ok_and(|bare| bare < 1e4));
+    size.map(|size| size.as_u64()).ok_or_else(|| "give a size such as 8GB or 512MiB".into())
 }

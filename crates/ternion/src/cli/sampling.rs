@@ -8,7 +8,7 @@ use super::{Failure, Outcome};
 #[command(allow_negative_numbers = true)]
 pub struct SamplingOptions {
     /// Temperature; 0 is greedy
-    #[arg(long, value_name = "T")]
+    #[arg(long, alias = "temperature", value_name = "T")]
     temp: Option<f32>,
     /// Keep the K most probable tokens; 0 keeps all
     #[arg(long, value_name = "K")]

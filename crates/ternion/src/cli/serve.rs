@@ -7,9 +7,9 @@ use ternion_engine::megabytes;
 use ternion_server::{Access, Api};
 use ternion_service::Service;
 
-use super::options::{LoadOptions, RequestOptions, TemplateOption, WeightOptions, with};
-use super::runtime::{self, StopSignals};
-use super::{Failure, Outcome, terminal};
+use super::options::{LoadOptions, RequestOptions, TemplateOption, WeightOptions, check_defaults, with};
+use super::signals::StopSignals;
+use super::{Failure, Outcome, runtime, terminal};
 use crate::{Error, ModelBuilder};
 
 #[derive(clap::Args)]
@@ -22,7 +22,7 @@ pub struct Args {
     /// The port; 0 takes any free one
     #[arg(long, default_value_t = 8080)]
     port: u16,
-    /// Require this bearer token on every route but /health
+    /// Require this key, as a bearer token or as x-api-key, on every route but /health and the chat page's files
     #[arg(long, value_name = "KEY", env = "TERNION_API_KEY", hide_env_values = true, allow_hyphen_values = true)]
     api_key: Option<String>,
     /// Let web pages of this origin call, such as `https://example.org`, or * for all; may be given more than once
@@ -33,7 +33,7 @@ pub struct Args {
     alias: Option<String>,
     #[command(flatten)]
     template: TemplateOption,
-    /// The most requests that wait beside a full batch; further ones get status 429
+    /// The most sequences that wait beside a full batch; further requests get status 429
     #[arg(long, value_name = "N", default_value_t = Service::DEFAULT_QUEUE)]
     max_queue: usize,
     #[command(flatten)]
@@ -55,6 +55,7 @@ pub fn run(args: Args) -> Outcome {
     engine.claim_memory().map_err(Error::engine)?;
     let memory = megabytes(engine.memory().total());
     let model = builder.share(engine, prompter)?;
+    check_defaults(&defaults, &model.service)?;
     let name = args.alias.as_deref().unwrap_or(args.weights.name());
     if !address.ip().is_loopback() && access.api_key.is_none() {
         tracing::warn!("anyone who can reach {address} may use the model; set --api-key or TERNION_API_KEY");
@@ -69,7 +70,7 @@ pub fn run(args: Args) -> Outcome {
         let api = Api::new(model.service.clone(), name.into(), defaults);
         let second_signal = async {
             signals.next().await;
-            terminal::note(format_args!("finishing the running requests; another signal drops them"));
+            terminal::note(format_args!("finishing any running requests; another signal drops them"));
             signals.next().await;
         };
         tokio::select! {

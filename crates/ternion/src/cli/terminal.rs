@@ -47,7 +47,8 @@ pub fn note(line: fmt::Arguments<'_>) {
 
 /// A bar that counts bytes, and is hidden where standard error is no terminal.
 pub fn byte_bar(label: &str, total: u64) -> ProgressBar {
-    let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}");
+    let template = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}";
+    let style = ProgressStyle::with_template(template);
     ProgressBar::new(total).with_style(style.expect("the template is well formed")).with_message(label.to_owned())
 }
 
@@ -56,7 +57,9 @@ pub fn download_bars() -> impl FnMut(&Download) + Send {
     let mut bar = ProgressBar::hidden();
     move |download| {
         if bar.message() != download.file {
-            bar = byte_bar(&download.file, download.total);
+            bar = byte_bar(&download.file, download.total).with_position(download.done);
+            // What an earlier run left does not count towards the speed.
+            bar.reset_eta();
             if bar.is_hidden() {
                 note(format_args!("downloading {} ({})", download.file, indicatif::DecimalBytes(download.total)));
             }

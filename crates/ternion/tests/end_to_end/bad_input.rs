@@ -129,6 +129,7 @@ fn wrong_usage_exits_with_two() {
         ("--no-fuse", "bitlinear,typo", "`typo` is not a fused op"),
         ("--quantize", "3bit", "4bit, 8bit"),
         ("--max-memory", "lots", "8GB"),
+        ("--max-memory", "8", "8GB"),
     ];
     for (flag, value, cause) in flags {
         assert_refused(&["generate", "-m", STORY, "-p", "Hi", flag, value], b"", 2, cause);

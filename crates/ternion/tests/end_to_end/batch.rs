@@ -75,8 +75,20 @@ fn each_line_gets_a_result_or_an_error_of_its_own() {
 
     // Nothing is done twice, also after the file was saved on Windows.
     fs::write(&files.input, format!("\u{feff}{}\r\n", lines.join("\r\n"))).unwrap();
-    assert!(files.run().stderr.contains("9 of them there already"));
+    assert!(files.run().stderr.contains("0 done now, 9 there already"));
     assert_eq!(files.results(), results);
+}
+
+#[test]
+fn a_batch_that_cannot_start_leaves_no_file_and_a_slash_names_the_same_model() {
+    let files = Files::new(numbered(2));
+    let run = |more: &[&str]| ternion(&[&files.args()[..4], more].concat(), b"");
+    for (more, cause) in [(&["-m", "absent"][..], "absent"), (&["-m", STORY, "--logit-bias", "9999=1"], "token 9999")] {
+        let ran = run(more);
+        assert!(ran.status == 1 && ran.stderr.contains(cause) && !fs::exists(&files.output).unwrap(), "{}", ran.stderr);
+    }
+    files.run();
+    assert!(run(&["-m", &format!("{STORY}/")]).stderr.contains("2 there already"));
 }
 
 #[test]

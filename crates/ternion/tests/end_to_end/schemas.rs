@@ -29,7 +29,11 @@ fn the_output_fits_the_schema_however_that_was_saved() {
 
 #[test]
 fn a_bad_schema_is_refused_with_its_fault() {
-    for (schema, fault) in [("{\"type\": ", "schéma.json: the schema is not valid JSON"), ("{\"if\": {}}", "\"if\"")] {
+    for (schema, fault) in [
+        ("{\"type\": ", "schéma.json: the schema is not valid JSON"),
+        ("{\"if\": {}}", "\"if\""),
+        (r#"{"name": "a", "schema": {"type": "integer"}}"#, "wrapper"),
+    ] {
         let ran = generate(schema.as_bytes(), &[]);
         assert!(ran.status == 1 && ran.stdout.is_empty() && ran.stderr.contains(fault), "{}", ran.stderr);
     }

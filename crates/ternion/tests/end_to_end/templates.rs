@@ -71,7 +71,13 @@ fn serve_takes_the_template_even_with_random_weights() {
 
 #[test]
 fn a_bad_template_file_is_named_before_the_model_is_looked_for() {
-    for (template, cause) in [("a\n{% if %}", "line 2"), ("\r\n", "empty"), ("{% include 'a' %}", "other files")] {
+    for (template, cause) in [
+        ("a\n{% if %}", "line 2"),
+        ("\r\n", "empty"),
+        ("{% include 'a' %}", "other files"),
+        ("Hello", "never reads"),
+        (r#"{"chat_template": "{{ messages }}"}"#, "this is JSON"),
+    ] {
         let (_folder, file) = broken_model_and(template);
         let ran = ternion(&["generate", "-m", "absent", "-p", "a", "--chat-template", &file], b"");
         assert!(ran.status == 1 && ran.stderr.contains(&file) && ran.stderr.contains(cause), "{}", ran.stderr);

@@ -53,8 +53,21 @@ fn failures_name_their_cause() {
 fn a_mistyped_folder_gets_both_explanations_and_leaves_no_trace() {
     let setup = Setup::new();
     let message = fetch("models/stroy", &setup.settings, &mut Recorder::default()).unwrap_err().to_string();
-    assert!(message.contains("no folder `models/stroy` exists") && message.contains("has no such model"), "{message}");
+    assert!(
+        message.contains("no file or folder `models/stroy` exists") && message.contains("has no such model"),
+        "{message}"
+    );
     assert_eq!(fs::read_dir(setup.cache.path()).unwrap().count(), 0);
+}
+
+#[test]
+fn a_full_or_read_only_cache_gives_the_remedy() {
+    use std::io::ErrorKind::{NotFound, PermissionDenied, ReadOnlyFilesystem, StorageFull};
+    let advises = |kind: std::io::ErrorKind| {
+        let made = crate::hub::cache::create("/".as_ref(), |_| Err::<(), _>(kind.into()));
+        made.unwrap_err().to_string().contains("set HF_HUB_CACHE")
+    };
+    assert_eq!([StorageFull, ReadOnlyFilesystem, PermissionDenied, NotFound].map(advises), [true, true, true, false]);
 }
 
 #[test]

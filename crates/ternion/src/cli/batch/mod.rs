@@ -4,7 +4,7 @@ mod input;
 mod output;
 
 use std::collections::{HashMap, HashSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -14,9 +14,9 @@ use ternion_server::{Api, ApiError};
 
 use self::input::{Input, Line};
 use self::output::{Earlier, Output};
-use super::options::{LoadOptions, RequestOptions, TemplateOption, with};
-use super::runtime::{self, StopSignals};
-use super::{Failure, Outcome, terminal};
+use super::options::{LoadOptions, RequestOptions, TemplateOption, check_defaults, with};
+use super::signals::StopSignals;
+use super::{Failure, Outcome, runtime, terminal};
 use crate::{ModelBuilder, SharedModel};
 
 #[derive(clap::Args)]
@@ -63,12 +63,14 @@ pub fn run(args: Args) -> Outcome {
         let builder = with(builder, args.requests.max_batch, ModelBuilder::max_batch);
         // This command sets its own pace, so nothing is turned away.
         let model = builder.max_queue(usize::MAX).load_shared()?;
+        check_defaults(&defaults, &model.service)?;
         let api = Api::new(model.service.clone(), args.model.clone(), defaults);
         runtime::start()?.block_on(args.work(&model, &api, &mut output, &mut tally))?;
     }
     output.close()?;
     let (Tally { requests, failed, .. }, path) = (tally, args.output.display());
-    terminal::note(format_args!("{path}: {requests} in all, {skipped} of them there already"));
+    let new = requests - skipped;
+    terminal::note(format_args!("{path}: {requests} in all, {new} done now, {skipped} there already"));
     if failed > 0 {
         tracing::warn!("{failed} failed; see their `error` fields, and --retry-errors");
     }
@@ -82,7 +84,7 @@ impl Args {
         for line in input {
             tally.requests += 1;
             let Some((digest, Earlier { model, .. })) = earlier.remove_entry(&line?.digest) else { continue };
-            if let Some(other) = model.as_ref().filter(|&model| *model != self.model) {
+            if let Some(other) = model.as_ref().filter(|&model| Path::new(model) != Path::new(&self.model)) {
                 let path = self.output.display();
                 return Err(Failure::Failed(format!(
                     "{path} has results of {other}; name that model, or another output"

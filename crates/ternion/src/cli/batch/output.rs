@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt::Display;
-use std::fs::{File, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::path::Path;
 
@@ -25,6 +25,16 @@ pub struct Earlier {
 pub struct Output<'a> {
     path: &'a Path,
     file: File,
+    /// This run made it, and has neither added to it nor finished.
+    is_debris: bool,
+}
+
+impl Drop for Output<'_> {
+    fn drop(&mut self) {
+        if self.is_debris {
+            let _ = fs::remove_file(self.path);
+        }
+    }
 }
 
 impl<'a> Output<'a> {
@@ -34,6 +44,7 @@ impl<'a> Output<'a> {
         if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
             return Err(unwritable(path, "it is not a plain file, which resuming needs"));
         }
+        let is_debris = path.symlink_metadata().is_err();
         // Windows cannot shorten a file that is open for appending. Reading it all also ends at its end.
         let file = File::options().read(true).write(true).create(true).truncate(false).open(path).map_err(failure)?;
         // A file system that has no locks is no reason to stop.
@@ -66,7 +77,7 @@ impl<'a> Output<'a> {
                 break;
             }
         }
-        Ok((Self { path, file }, results))
+        Ok((Self { path, file, is_debris: is_debris && length == 0 }, results))
     }
 
     /// Adds a line, with the fields of OpenAI's batch results. An answer is JSON already.
@@ -78,11 +89,13 @@ impl<'a> Output<'a> {
         let Line { id, number, digest, .. } = line;
         let request = format!(r#""id":{id},"custom_id":{id},"line":{number},"digest":"{digest}""#);
         let result = format!(r#"{{{request},"response":{response},"error":{error}}}"#);
+        self.is_debris = false;
         self.file.write_all((result + "\n").as_bytes()).map_err(|cause| unwritable(self.path, cause))
     }
 
     /// Waits until it is all on the disk.
-    pub fn close(self) -> Outcome {
+    pub fn close(mut self) -> Outcome {
+        self.is_debris = false;
         self.file.sync_all().map_err(|cause| unwritable(self.path, cause))
     }
 }

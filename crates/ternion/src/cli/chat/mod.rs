@@ -2,16 +2,16 @@
 
 mod keyboard;
 
+use std::future::pending;
 use std::io::{self, IsTerminal, Write};
 
 use ternion_service::Sampling;
-use tokio::signal::ctrl_c;
 
 use self::keyboard::Keyboard;
 use super::options::{LoadOptions, TemplateOption, count_up_to, with};
 use super::sampling::SamplingOptions;
 use super::stopwatch::Stopwatch;
-use super::{Failure, Outcome, runtime, terminal};
+use super::{Failure, Outcome, runtime, signals, terminal};
 use crate::{Error, ErrorKind, FinishReason, Message, Request, SharedModel};
 
 const HELP: &str = "\
@@ -105,7 +105,9 @@ impl Chat<'_> {
             self.turns.drain(..dropped);
         }
 
-        let (mut text, mut interrupt) = (String::new(), std::pin::pin!(ctrl_c()));
+        // With nobody typing, Ctrl-C ends the whole chat.
+        let interrupt = async { if io::stdin().is_terminal() { signals::interrupt().await } else { pending().await } };
+        let (mut text, mut interrupt) = (String::new(), std::pin::pin!(interrupt));
         while let Some(piece) =
             tokio::select! { biased; Ok(()) = &mut interrupt => None, piece = reply.next() => piece }
         {
