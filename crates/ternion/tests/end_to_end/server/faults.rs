@@ -68,6 +68,8 @@ fn a_full_queue_gets_429_until_there_is_room() {
     let refused = server.post(CHAT, &fox(json!({"stream": true})));
     assert_eq!((refused.status, &refused.json()["error"]["type"]), (429, &json!("rate_limit_error")));
     assert_eq!(refused.headers["retry-after"], "1");
+    // Until then a request may move from one count to the other between the two readings.
+    server.wait_until_held();
     assert_eq!(server.metric("vllm:num_requests_running") + server.metric("vllm:num_requests_waiting"), 2.0);
     // Waiting would never help this one.
     assert_eq!(server.post(CHAT, &fox(json!({"n": 3}))).json()["error"]["param"], "n");
