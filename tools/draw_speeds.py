@@ -52,7 +52,7 @@ def main() -> None:
     bold, y, device = ' font-weight="600"', 62, ""
     parts = [label(16, 26, "Decode of one sequence, in tokens a second", bold + ' font-size="15"')]
     parts += [bar(LEFT, 40, BAR, OURS, "Ternion"), bar(LEFT + 90, 40, BAR, THEIRS, "llama.cpp")]
-    parts.append(label(LIMIT, 51, "the limit of memory bandwidth", ' text-anchor="middle"'))
+    parts.append(label(WIDTH - 16, 51, "the limit of memory bandwidth", ' text-anchor="end"'))
     for row in rows():
         if row.device != device:
             device, y = row.device, y + HEADING

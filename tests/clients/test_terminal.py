@@ -81,9 +81,12 @@ def test_a_batch_shows_its_progress_and_goes_on_after_ctrl_c(tmp_path):
 @pytest.mark.parametrize("command", [["generate", "-p", "A fox"], ["chat"]])
 def test_ctrl_c_is_a_failure_with_a_message_where_nobody_types(command):
     endless = [BINARY, *command, "-m", STORY, "--logit-bias", "1=-inf,2=-inf"]
-    with subprocess.Popen(endless, stdin=PIPE, stdout=PIPE, stderr=PIPE) as child:
+    # A job in the background would pass on that it ignores the signal. The small pipe keeps it from finishing.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    child = subprocess.Popen(endless, stdin=PIPE, stdout=PIPE, stderr=PIPE, bufsize=0, pipesize=4096)
+    signal.signal(signal.SIGINT, inherited)
+    with child:
         child.stdin.write(b"A fox\n" * 100)
-        child.stdin.flush()
         child.stdout.read(1)
         child.send_signal(signal.SIGINT)
         assert child.communicate(timeout=60)[1].endswith(b"error: interrupted\n") and child.returncode == 1
