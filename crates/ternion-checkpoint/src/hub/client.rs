@@ -8,8 +8,8 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use ureq::http::{Method, StatusCode};
 
-use super::Settings;
 use super::name::{Name, is_commit, is_unreserved};
+use super::settings::Connection;
 use super::transport::{Options, Response, Transport, header};
 use crate::{Error, Result, file};
 
@@ -23,7 +23,7 @@ const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b
 pub struct Client<'a> {
     pub name: Name<'a>,
     transport: Transport,
-    settings: &'a Settings,
+    connection: &'a Connection,
     /// The limit on asking what the revision is now.
     deadline: Option<Duration>,
 }
@@ -56,8 +56,13 @@ pub struct RemoteFile {
 
 impl<'a> Client<'a> {
     /// `hurry` says that there is a cached copy to make do with.
-    pub fn new(settings: &'a Settings, name: Name<'a>, hurry: bool) -> Self {
-        Self { name, transport: Transport::new(settings, !hurry), settings, deadline: hurry.then_some(HURRIED_TIMEOUT) }
+    pub fn new(connection: &'a Connection, name: Name<'a>, hurry: bool) -> Self {
+        Self {
+            name,
+            transport: Transport::new(connection, !hurry),
+            connection,
+            deadline: hurry.then_some(HURRIED_TIMEOUT),
+        }
     }
 
     /// The commit that the revision is at.
@@ -72,7 +77,7 @@ impl<'a> Client<'a> {
     }
 
     pub fn list(&self) -> Result<Listing> {
-        let (endpoint, model, revision) = (&self.settings.endpoint, self.name.model, self.name.revision_or_main());
+        let (endpoint, model, revision) = (&self.connection.endpoint, self.name.model, self.name.revision_or_main());
         let url = format!("{endpoint}/api/models/{model}/revision/{}?blobs=true", escape(revision));
         let response = self.ask(&url, &Options { deadline: self.deadline, ..Options::default() })?;
         if !response.status().is_success() {
@@ -106,8 +111,8 @@ impl<'a> Client<'a> {
         let said = header(response, "x-error-message").unwrap_or_default();
         match (header(response, "x-error-code"), status.as_u16()) {
             (Some("GatedRepo"), _) => {
-                let (page, access) = (format!("{}/{model}", self.settings.endpoint), "request access at");
-                Error::Gated(match self.settings.token {
+                let (page, access) = (format!("{}/{model}", self.connection.endpoint), "request access at");
+                Error::Gated(match self.connection.token {
                     Some(_) => format!("{model} is gated, and your token cannot read it; {access} {page}"),
                     None => format!("{model} is gated; {access} {page} and set HF_TOKEN"),
                 })
@@ -132,7 +137,7 @@ impl<'a> Client<'a> {
 
     /// `problem` continues a sentence that starts with the hub.
     fn not_found(&self, problem: String) -> Error {
-        let reason = format!("the hub at {} {problem}", self.settings.endpoint);
+        let reason = format!("the hub at {} {problem}", self.connection.endpoint);
         Error::NotFound { model: self.name.to_string(), reason }
     }
 
@@ -181,7 +186,7 @@ impl<'a> Client<'a> {
 
     fn url(&self, revision: &str, name: &str) -> String {
         let path = name.split('/').map(escape).collect::<Vec<_>>().join("/");
-        format!("{}/{}/resolve/{}/{path}", self.settings.endpoint, self.name.model, escape(revision))
+        format!("{}/{}/resolve/{}/{path}", self.connection.endpoint, self.name.model, escape(revision))
     }
 }
 

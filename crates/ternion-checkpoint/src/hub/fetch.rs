@@ -25,7 +25,8 @@ pub fn fetch(name: Name, purpose: Purpose, settings: &Settings, progress: &mut d
     if let Some(path) = spare.as_ref().filter(|_| name.pinned().is_some()) {
         return Ok(path.clone());
     }
-    let client = Client::new(settings, name, spare.is_some());
+    let connection = settings.connection.as_ref().map_err(|why| Error::Environment(why.clone()))?;
+    let client = Client::new(connection, name, spare.is_some());
     match (update(name, purpose, &client, &cache, progress), spare) {
         // It was not looked for as a folder.
         (Err(Error::NotFound { reason, .. }), _) if purpose == Purpose::Pull => {

@@ -8,11 +8,16 @@ use std::{env, fs};
 use crate::{Error, Result};
 
 pub struct Settings {
+    pub cache: PathBuf,
+    pub offline: bool,
+    /// A variable that is wrong fails only what needs the hub.
+    pub connection: Result<Connection, String>,
+}
+
+pub struct Connection {
     /// The hub's address, with no slash at the end.
     pub endpoint: String,
     pub token: Option<String>,
-    pub cache: PathBuf,
-    pub offline: bool,
     /// How long the hub may stay silent.
     pub timeout: Duration,
     pub proxy: Option<ureq::Proxy>,
@@ -42,19 +47,27 @@ impl Settings {
         let token = token.or_else(|| Some(fs::read_to_string(token_file?).ok()?.trim().to_owned()));
         let withholds_token = text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_on);
 
-        let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
-        if !endpoint.starts_with("https://") && !endpoint.starts_with("http://") {
-            return Err(Error::Environment(format!("HF_ENDPOINT must start with https:// or http://: `{endpoint}`")));
-        }
-        let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").map_or(Some(30), |text| text.parse::<u32>().ok());
-        let seconds = seconds.filter(|&seconds| seconds > 0).ok_or_else(|| {
-            Error::Environment("HF_HUB_DOWNLOAD_TIMEOUT must be a positive whole number of seconds".into())
-        })?;
         Ok(Self {
-            endpoint: endpoint.trim_end_matches('/').into(),
-            token: token.filter(|token| !token.is_empty() && !withholds_token),
             cache: cache.ok_or_else(|| Error::Environment("there is no home folder; set HF_HOME".into()))?,
             offline: text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE")).is_some_and(is_on),
+            connection: Connection::new(token.filter(|token| !token.is_empty() && !withholds_token), text),
+        })
+    }
+}
+
+impl Connection {
+    fn new(token: Option<String>, text: impl Fn(&str) -> Option<String>) -> Result<Self, String> {
+        let endpoint = text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+        if !endpoint.starts_with("https://") && !endpoint.starts_with("http://") {
+            return Err(format!("HF_ENDPOINT must start with https:// or http://: `{endpoint}`"));
+        }
+        let seconds = text("HF_HUB_DOWNLOAD_TIMEOUT").map_or(Some(30), |text| text.parse::<u32>().ok());
+        let seconds = seconds
+            .filter(|&seconds| seconds > 0)
+            .ok_or("HF_HUB_DOWNLOAD_TIMEOUT must be a positive whole number of seconds")?;
+        Ok(Self {
+            endpoint: endpoint.trim_end_matches('/').into(),
+            token,
             timeout: Duration::from_secs(seconds.into()),
             proxy: proxy(&endpoint, text)?,
         })
@@ -62,12 +75,12 @@ impl Settings {
 }
 
 /// As curl and Python read the variables. The HTTP library would put `ALL_PROXY` first, and match no subdomains.
-fn proxy(endpoint: &str, text: impl Fn(&str) -> Option<String>) -> Result<Option<ureq::Proxy>> {
+fn proxy(endpoint: &str, text: impl Fn(&str) -> Option<String>) -> Result<Option<ureq::Proxy>, String> {
     let either = |name: &str| text(&name.to_lowercase()).or_else(|| text(name));
     let names = [if endpoint.starts_with("https") { "HTTPS_PROXY" } else { "HTTP_PROXY" }, "ALL_PROXY"];
     let Some((name, address)) = names.into_iter().find_map(|name| Some((name, either(name)?))) else { return Ok(None) };
     // The address is not shown, since it may hold a password.
-    let unusable = |_| Error::Environment(format!("{name} is not the address of an HTTP or SOCKS proxy"));
+    let unusable = |_| format!("{name} is not the address of an HTTP or SOCKS proxy");
     let given = ureq::Proxy::new(&address).map_err(unusable)?;
     let mut proxy = ureq::Proxy::builder(given.protocol()).host(given.host()).port(given.port());
     if let Some(user) = given.username() {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use ureq::http::{Method, Request, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 
-use super::Settings;
+use super::settings::Connection;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_REDIRECTS: usize = 10;
@@ -34,19 +34,19 @@ pub struct Options {
 }
 
 impl Transport {
-    pub fn new(settings: &Settings, waits_if_busy: bool) -> Self {
+    pub fn new(connection: &Connection, waits_if_busy: bool) -> Self {
         let config = ureq::Agent::config_builder()
             .tls_config(tls_config())
-            .proxy(settings.proxy.clone())
+            .proxy(connection.proxy.clone())
             .user_agent(concat!("ternion/", env!("CARGO_PKG_VERSION")))
             .accept_encoding("identity")
             .http_status_as_error(false)
             .max_redirects(0)
             .timeout_resolve(Some(CONNECT_TIMEOUT))
             .timeout_connect(Some(CONNECT_TIMEOUT))
-            .timeout_per_read(Some(settings.timeout))
-            .timeout_per_write(Some(settings.timeout));
-        Self { agent: config.build().new_agent(), token: settings.token.clone(), waits_if_busy }
+            .timeout_per_read(Some(connection.timeout))
+            .timeout_per_write(Some(connection.timeout));
+        Self { agent: config.build().new_agent(), token: connection.token.clone(), waits_if_busy }
     }
 
     pub fn send(&self, url: &str, options: &Options) -> Result<Response, ureq::Error> {

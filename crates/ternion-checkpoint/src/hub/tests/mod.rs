@@ -15,6 +15,7 @@ use std::{fs, mem, thread};
 use mock::{Fault, Hub, MODEL, Request, etag};
 use tempfile::TempDir;
 
+use super::settings::Connection;
 use super::{Name, Progress, Purpose, Settings, inventory};
 use crate::file::{CHAT_TEMPLATE_JSON, CONFIG, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS, WEIGHTS_INDEX};
 use crate::{Bits, Result};
@@ -65,19 +66,18 @@ fn weights() -> Vec<u8> {
 impl Setup {
     fn new() -> Self {
         let (hub, cache) = (Hub::start(), TempDir::new().unwrap());
-        let settings = Settings {
-            endpoint: hub.endpoint.clone(),
-            token: Some("secret".into()),
-            cache: cache.path().into(),
-            offline: false,
-            timeout: Duration::from_secs(60),
-            proxy: None,
-        };
+        let (endpoint, token) = (hub.endpoint.clone(), Some("secret".into()));
+        let connection = Ok(Connection { endpoint, token, timeout: Duration::from_secs(60), proxy: None });
+        let settings = Settings { cache: cache.path().into(), offline: false, connection };
         hub.state().commit = "c0ffee".into();
         let setup = Self { hub, settings, cache };
         setup.put(CONFIG, r#"{"model_type": "llama"}"#).put(TOKENIZER, "{}").put(TOKENIZER_CONFIG, "{ }");
         setup.put(WEIGHTS, weights()).put("README.md", "unneeded");
         setup
+    }
+
+    fn connection(&mut self) -> &mut Connection {
+        self.settings.connection.as_mut().unwrap()
     }
 
     fn put(&self, name: &str, contents: impl Into<Vec<u8>>) -> &Self {
@@ -187,7 +187,7 @@ fn a_warm_start_makes_one_request_and_does_not_need_it() {
         assert_eq!(setup.fault(fault).fetch().unwrap(), folder);
         assert_eq!(setup.requests().len(), 1);
     }
-    setup.settings.timeout = Duration::from_millis(50);
+    setup.connection().timeout = Duration::from_millis(50);
     assert_eq!(setup.fault(Fault::Silent).fetch().unwrap(), folder);
 }
 
@@ -225,7 +225,7 @@ fn a_broken_connection_is_resumed() {
 #[test]
 fn a_stalled_connection_is_given_up_and_resumed() {
     let mut setup = Setup::new();
-    setup.settings.timeout = Duration::from_secs(2);
+    setup.connection().timeout = Duration::from_secs(2);
     let folder = setup.fault(Fault::StallsAt(300)).fetch().unwrap();
     assert_eq!((fs::read(folder.join(WEIGHTS)).unwrap(), setup.transfers()), (weights(), vec![0, 300]));
 }

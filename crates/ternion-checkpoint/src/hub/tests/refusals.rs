@@ -11,9 +11,9 @@ use crate::hub::Purpose;
 fn a_gated_model_takes_the_right_token() {
     let mut setup = Setup::new();
     setup.fault(Fault::Gated).fails_with("your token cannot read it");
-    setup.settings.token = None;
+    setup.connection().token = None;
     setup.fails_with("set HF_TOKEN");
-    setup.settings.token = Some("granted".into());
+    setup.connection().token = Some("granted".into());
     assert!(setup.fetch().unwrap().join(WEIGHTS).is_file());
 }
 
