@@ -16,6 +16,8 @@ pub struct Draft {
     /// Holds the lock and the files. Its name is fixed, so that the next run clears what a killed one left.
     workplace: PathBuf,
     files: PathBuf,
+    /// The folders that were made to hold it, from the innermost.
+    new_parents: Vec<PathBuf>,
     _lock: File,
 }
 
@@ -36,13 +38,15 @@ impl Draft {
             Some(name) => target.with_file_name(format!(".{}{UNFINISHED}", name.display())),
             None => return Err(Error::file(target, "this cannot be the name of a new folder")),
         };
+        let new_parents =
+            target.ancestors().skip(1).take_while(|it| !file::is_listed(it)).map(Path::to_owned).collect();
         let lock = fs::create_dir_all(&workplace).and_then(|()| File::create(workplace.join("lock")));
         let lock = lock.map_err(Error::io(target))?;
         // Some file systems have no locks, and that is no reason to refuse.
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             return Err(Error::file(target, "another conversion is writing this folder"));
         }
-        let draft = Self { files: workplace.join("files"), target: target.into(), workplace, _lock: lock };
+        let draft = Self { files: workplace.join("files"), target: target.into(), workplace, new_parents, _lock: lock };
         match fs::remove_dir_all(&draft.files) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error),
             Ok(()) | Err(_) => fs::create_dir(&draft.files),
@@ -83,5 +87,7 @@ impl Drop for Draft {
         if let Err(error) = fs::remove_dir_all(&self.workplace) {
             tracing::warn!("cannot remove {}: {error}", self.workplace.display());
         }
+        // This stops at the first that is not empty, which is at once if the folder was published.
+        let _ = self.new_parents.iter().try_for_each(fs::remove_dir);
     }
 }

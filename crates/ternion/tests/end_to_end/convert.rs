@@ -176,7 +176,7 @@ fn a_refusal_or_a_failure_leaves_nothing() {
         (damaged.path(), "not finite"),
     ] {
         let parent = TempDir::new().unwrap();
-        let ran = convert(source, &parent.path().join("out"), &[]);
+        let ran = convert(source, &parent.path().join("new/too/out"), &[]);
         assert!(ran.status == 1 && ran.stderr.contains(cause), "{}", ran.stderr);
         assert_eq!(names_in(parent.path()), [""; 0]);
     }
