@@ -1,9 +1,19 @@
 //! Finding the GPUs that Metal or Vulkan offers.
 
+use std::sync::LazyLock;
+
 use ternion_plan::{BackendKind, DeviceInfo, Error, Result};
 use wgpu::{Adapter, Backends, DeviceType, Instance, InstanceDescriptor, InstanceFlags};
 
 use crate::memory_size;
+use crate::turns::in_turn;
+
+/// One for the process, and never destroyed: NVIDIA's driver crashes if instances come and go on several threads. A
+/// build has either Metal or Vulkan.
+static INSTANCE: LazyLock<Instance> = LazyLock::new(|| {
+    let (backends, flags) = (Backends::METAL | Backends::VULKAN, InstanceFlags::empty().with_env());
+    Instance::new(InstanceDescriptor { backends, flags, ..InstanceDescriptor::new_without_display_handle() })
+});
 
 /// The back-end kinds that this crate serves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,9 +42,7 @@ impl Api {
         };
         let mut adapters = Vec::new();
         if Instance::enabled_backend_features().contains(backends) {
-            let flags = InstanceFlags::empty().with_env();
-            let descriptor = InstanceDescriptor { backends, flags, ..InstanceDescriptor::new_without_display_handle() };
-            adapters = pollster::block_on(Instance::new(descriptor).enumerate_adapters(backends));
+            adapters = in_turn(|| pollster::block_on(INSTANCE.enumerate_adapters(backends)));
         }
         if adapters.is_empty() {
             return Err(Error::Unavailable { backend: self.kind(), reason: reason.into() });

@@ -24,7 +24,6 @@ const PADDING: u64 = 16;
 
 /// One GPU, through Metal or Vulkan.
 pub struct WgpuBackend {
-    pub(crate) device: Arc<Device>,
     pub(crate) queue: Queue,
     /// The kernels that failed the self-check.
     rejections: Rejections,
@@ -33,6 +32,7 @@ pub struct WgpuBackend {
     buffers: Vec<Buffer>,
     weights: Weights,
     peak_memory: u64,
+    pub(crate) device: Arc<Device>,
 }
 
 impl WgpuBackend {

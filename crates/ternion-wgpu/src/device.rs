@@ -8,6 +8,7 @@ use wgpu::{Adapter, Buffer, BufferDescriptor, BufferUsages, CommandEncoder, Devi
 
 use crate::Api;
 use crate::features::{Features, SHARED_BYTES, THREADS};
+use crate::turns::{ClosedInTurn, in_turn};
 
 /// The most that a shader binds.
 const BINDINGS: u32 = 16;
@@ -20,12 +21,13 @@ struct Faults {
     lost: Option<String>,
 }
 
+/// Whatever is made on it keeps the driver's device alive. So its holders drop it last, for that to be closed in turn.
 pub struct Device {
     pub info: DeviceInfo,
     pub features: Features,
     pub adapter: Adapter,
-    pub raw: wgpu::Device,
     pub queue: wgpu::Queue,
+    pub raw: ClosedInTurn<wgpu::Device>,
     faults: Arc<Mutex<Faults>>,
     /// How many there have been. wgpu's own numbers skip some.
     pub submissions: AtomicUsize,
@@ -54,7 +56,7 @@ impl Device {
             memory_hints: wgpu::MemoryHints::MemoryUsage,
             ..Default::default()
         };
-        let (raw, queue) = pollster::block_on(adapter.request_device(&descriptor))
+        let (raw, queue) = in_turn(|| pollster::block_on(adapter.request_device(&descriptor)))
             .map_err(|why| Error::Device(format!("{kind}: cannot open {}: {why}", info.name)))?;
 
         let faults = Arc::<Mutex<Faults>>::default();
@@ -66,7 +68,7 @@ impl Device {
             let why = if message.is_empty() { format!("{reason:?}").to_lowercase() } else { message };
             on_loss.lock().unwrap_or_else(PoisonError::into_inner).lost = Some(why);
         });
-        Ok(Self { info, features, adapter, raw, queue, faults, submissions: AtomicUsize::new(0) })
+        Ok(Self { info, features, adapter, queue, raw: raw.into(), faults, submissions: AtomicUsize::new(0) })
     }
 
     /// Whatever has gone wrong since the last check.

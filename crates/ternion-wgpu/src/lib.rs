@@ -16,6 +16,7 @@ mod select;
 mod shader;
 #[cfg(test)]
 mod tests;
+mod turns;
 mod weights;
 
 pub use adapters::{Api, devices, has_hardware};

@@ -24,7 +24,6 @@ struct Read {
 }
 
 pub struct Queue {
-    device: Arc<Device>,
     encoder: Option<CommandEncoder>,
     staged: usize,
     reads: HashMap<usize, Read>,
@@ -32,6 +31,7 @@ pub struct Queue {
     spare: Vec<Buffer>,
     /// wgpu does not report a command that Metal abandons. So a read ends with its ticket's stamp, copied from here.
     stamps: Buffer,
+    device: Arc<Device>,
 }
 
 impl Queue {

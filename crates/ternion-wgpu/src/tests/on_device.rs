@@ -96,6 +96,17 @@ fn a_decode_step_is_one_submission() {
 
 #[test]
 #[ignore = "needs Vulkan"]
+fn threads_may_open_use_and_close_devices_at_once() {
+    let come_and_go = || {
+        for case in verify::quick_table().into_iter().take(12) {
+            assert_pass(&mut backend_with(|own| own), [case]);
+        }
+    };
+    std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(come_and_go))));
+}
+
+#[test]
+#[ignore = "needs Vulkan"]
 fn a_lost_device_is_an_error() {
     let (mut engine, device) = decoding_engine();
     device.raw.destroy();
