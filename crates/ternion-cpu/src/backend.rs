@@ -2,10 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use ternion_host as host;
 use ternion_plan::{
     Address, Backend, BackendKind, DeviceInfo, Error, Matrix, Op, Program, Result, RowClass, Sizes, Weight,
 };
 
+use crate::Isa;
 use crate::frame::{Frame, Places, bounds};
 use crate::kernels::{self, Context};
 use crate::pool::Pool;
@@ -13,7 +15,6 @@ use crate::region::{Pages, Region};
 use crate::simd::{Target, with_simd};
 use crate::weights::{Screen, Shape, Weights};
 use crate::workspace::Workspace;
-use crate::{Isa, host};
 
 /// The shared scratch to start with, which is enough to decode.
 const WORKSPACE_BYTES: usize = 16 << 20;
@@ -30,6 +31,11 @@ struct Compiled {
 struct Ticket {
     bytes: Vec<u8>,
     pending: bool,
+}
+
+/// The processor, and the memory that this process is allowed. It starts no threads.
+pub fn device_info() -> DeviceInfo {
+    DeviceInfo { kind: BackendKind::Cpu, ordinal: 0, name: host::processor_name(), memory_bytes: host::memory().total }
 }
 
 /// The host processor.
@@ -55,7 +61,7 @@ impl CpuBackend {
             reason: format!("this processor lacks {isa}; the best that it has is {}", Isa::best()),
         })?;
         Ok(Self {
-            info: host::device_info(),
+            info: device_info(),
             isa,
             target,
             pool: Pool::new(threads.unwrap_or_else(|| host::default_threads().min(Pool::MAX_THREADS)))?,
@@ -99,7 +105,7 @@ impl Backend for CpuBackend {
     }
 
     fn available_memory(&self) -> Result<u64> {
-        Ok(host::available_bytes())
+        Ok(host::memory().available)
     }
 
     fn uses_host_memory(&self) -> bool {
@@ -130,7 +136,7 @@ impl Backend for CpuBackend {
     fn load(&mut self, matrices: &[Matrix]) -> Result<()> {
         // Any earlier matrices go first, so that the two sets are never resident together.
         self.weights = Weights::none()?;
-        self.weights = Weights::load(&mut self.pool, matrices, host::available_bytes())?;
+        self.weights = Weights::load(&mut self.pool, matrices, host::memory().available)?;
         Ok(())
     }
 

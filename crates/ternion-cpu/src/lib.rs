@@ -6,7 +6,6 @@
 mod backend;
 mod disjoint;
 mod frame;
-mod host;
 mod isa;
 mod kernels;
 mod pool;
@@ -17,6 +16,5 @@ mod workspace;
 
 const _: () = assert!(cfg!(target_endian = "little"), "the weight packing assumes little-endian words");
 
-pub use backend::CpuBackend;
-pub use host::device_info;
+pub use backend::{CpuBackend, device_info};
 pub use isa::Isa;

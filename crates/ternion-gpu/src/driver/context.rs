@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 use ternion_plan::{DeviceInfo, Error, Result};
 
 use super::Function;
@@ -88,8 +87,7 @@ impl Context {
     /// What the driver can still allocate. On an APU that is neither the firmware's carve-out nor free host memory.
     pub fn free_memory(&self) -> Result<u64> {
         if self.device.is_integrated()? {
-            let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
-            return Ok(System::new_with_specifics(memory).available_memory());
+            return Ok(ternion_host::memory().available);
         }
         let (api, mut free, mut total) = (self.bind()?, 0, 0);
         // SAFETY: the pointers are to live integers.

@@ -1,3 +1,5 @@
+//! Internal to Ternion, with no stable interface: use the `ternion` crate.
+//!
 //! What the operating system says about the processor and its memory.
 
 #[cfg_attr(target_os = "linux", path = "linux.rs")]
@@ -6,28 +8,23 @@
 mod os;
 
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
-use ternion_plan::{BackendKind, DeviceInfo};
 
 pub use os::peak_resident_bytes;
 
 /// Memory in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Memory {
-    total: u64,
-    available: u64,
+pub struct Memory {
+    /// All that this process is allowed.
+    pub total: u64,
+    /// What could be touched now without swapping or passing a container's limit.
+    pub available: u64,
 }
 
-/// The processor, and the memory that this process is allowed. It starts no threads.
-pub fn device_info() -> DeviceInfo {
+/// Its maker's name for it, or else its architecture.
+pub fn processor_name() -> String {
     let system = System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing()));
     let brand = system.cpus().first().map(|cpu| cpu.brand().trim()).filter(|brand| !brand.is_empty());
-    let name = brand.map_or_else(|| format!("{} processor", std::env::consts::ARCH), str::to_owned);
-    DeviceInfo { kind: BackendKind::Cpu, ordinal: 0, name, memory_bytes: memory().total }
-}
-
-/// The bytes that could be touched now without swapping or passing a container's limit.
-pub fn available_bytes() -> u64 {
-    memory().available
+    brand.map_or_else(|| format!("{} processor", std::env::consts::ARCH), str::to_owned)
 }
 
 /// One thread for each core that this process may use. Two on one core would share its vector units and its caches.
@@ -37,7 +34,8 @@ pub fn default_threads() -> usize {
     os::physical_cores().map_or(allowed, |cores| cores.clamp(1, allowed))
 }
 
-fn memory() -> Memory {
+/// The machine's, or a container's where that is less.
+pub fn memory() -> Memory {
     let system =
         System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
     let machine = Memory { total: system.total_memory(), available: system.available_memory() };
