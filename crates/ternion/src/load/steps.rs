@@ -8,7 +8,7 @@ use ternion_plan::{Backend, Builder, NoFuse, Plan};
 use ternion_service::Prompter;
 use ternion_text::ChatTemplate;
 
-use super::vocabulary;
+use super::vocabulary::{check_shared, open_prompter};
 use crate::routing::SelfCheck;
 use crate::{Error, ErrorKind, ModelBuilder, Quantization, Result, SharedModel, routing};
 
@@ -26,9 +26,10 @@ impl ModelBuilder {
             ChatTemplate::new(source, &Default::default()).map_err(Error::invalid)?;
         }
         let backend = self.open_device()?;
-        let (mut checkpoint, draft) = self.open_checkpoints(&*backend)?;
+        let mut checkpoint = self.open_checkpoint(&self.name.clone(), &*backend)?;
         self.chat_template.iter().for_each(|source| checkpoint.text.replace_templates(source));
-        let prompter = Prompter::open(&checkpoint.text, checkpoint.generation.clone()).map_err(Error::service)?;
+        let prompter = open_prompter(&checkpoint)?;
+        let draft = self.open_draft(&checkpoint, &prompter, &*backend)?;
         let blueprint = self.blueprint(&checkpoint.config, &*checkpoint.weights, draft.as_ref(), &*backend, duty)?;
         Ok((Engine::load(backend, blueprint).map_err(Error::engine)?, prompter))
     }
@@ -37,12 +38,26 @@ impl ModelBuilder {
         routing::resolve(self.device, self.threads, SelfCheck::Run)
     }
 
-    /// The model's files, and those of any draft model.
+    /// The model's files, and those of any draft model, for a caller that has no text.
+    #[cfg(feature = "cli")]
     pub(crate) fn open_checkpoints(&mut self, backend: &dyn Backend) -> Result<(Checkpoint, Option<Checkpoint>)> {
         let main = self.open_checkpoint(&self.name.clone(), backend)?;
-        let draft = self.draft_model.clone().map(|name| self.open_checkpoint(&name, backend)).transpose()?;
-        draft.iter().try_for_each(|draft| vocabulary::check_shared(&main, draft))?;
+        let draft = match self.draft_model {
+            Some(_) => self.open_draft(&main, &open_prompter(&main)?, backend)?,
+            None => None,
+        };
         Ok((main, draft))
+    }
+
+    fn open_draft(
+        &mut self,
+        main: &Checkpoint,
+        prompter: &Prompter,
+        backend: &dyn Backend,
+    ) -> Result<Option<Checkpoint>> {
+        let Some(name) = self.draft_model.clone() else { return Ok(None) };
+        let draft = self.open_checkpoint(&name, backend)?;
+        check_shared(main, prompter.tokenizer(), &draft).map(|()| Some(draft))
     }
 
     fn open_checkpoint(&mut self, name: &str, backend: &dyn Backend) -> Result<Checkpoint> {
