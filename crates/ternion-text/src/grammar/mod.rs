@@ -7,14 +7,16 @@ mod lark;
 mod schema;
 
 use std::fmt;
+use std::panic::UnwindSafe;
 use std::sync::Arc;
 
 use llguidance::api::TopLevelGrammar;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory, panic_utils};
+use serde_json::Value;
 
 pub use self::lark::{CallRules, Rules};
-use crate::{Error, Result, Tokenizer, sandbox};
+use crate::{Error, Result, Thinking, Tokenizer, sandbox};
 
 /// Compiles grammars for one vocabulary. Making one goes through all of that, so it is kept.
 #[derive(Clone)]
@@ -36,11 +38,20 @@ impl Grammars {
             Ok(if bytes.contains(&TokTrie::SPECIAL_TOKEN_MARKER) { Vec::new() } else { bytes })
         };
         let words = (0..vocabulary as u32).map(bytes).collect::<Result<Vec<_>>>()?;
-        let factory = panic_utils::catch_unwind(|| {
+        Self::over(|| {
             let trie = TokTrie::from(&TokRxInfo::new(vocabulary as u32, first_stop), &words);
-            let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&stop_tokens)));
-            ParserFactory::new_simple(&tokens)
-        });
+            Arc::new(ApproximateTokEnv::new(trie.with_eos_tokens(&stop_tokens)))
+        })
+    }
+
+    /// Refuses a schema as [`Self::compile`] would, with no model at hand.
+    pub fn check_schema(schema: &Value) -> Result<()> {
+        let rules = Rules { thinking: Thinking::Unexpected, schema: Some(schema), calls: None };
+        Self::over(ApproximateTokEnv::single_byte_env)?.compile(&rules).map(drop)
+    }
+
+    fn over(tokens: impl FnOnce() -> TokEnv + UnwindSafe) -> Result<Self> {
+        let factory = panic_utils::catch_unwind(|| ParserFactory::new_simple(&tokens()));
         let mut factory = factory.map_err(|cause| Error::Tokenizer(summary(&cause)))?;
         factory.quiet().limits_mut().verbose_errors = false;
         Ok(Self(Arc::new(factory)))

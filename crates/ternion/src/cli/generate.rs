@@ -1,10 +1,12 @@
 //! `ternion generate`
 
+use std::fmt::Display;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use ternion_engine::Activity;
+use ternion_text::Grammars;
 
 use super::options::{LoadOptions, TemplateOption, count_up_to, with};
 use super::sampling::SamplingOptions;
@@ -62,8 +64,11 @@ impl Args {
         request.inner.sampling = self.sampling.read()?;
         request.inner.check().map_err(|error| Failure::Usage(error.to_string()))?;
         let Some(path) = &self.json_schema else { return Ok(request) };
-        let request = request.json_schema(&terminal::read_text(path)?);
-        request.map_err(|error| Failure::Failed(format!("{}: {error}", path.display())))
+        let refusal = |why: &dyn Display| Failure::Failed(format!("{}: {why}", path.display()));
+        let request = request.json_schema(&terminal::read_text(path)?).map_err(|why| refusal(&why))?;
+        // Otherwise a fault would show only after the download and the load.
+        request.inner.schema.iter().try_for_each(Grammars::check_schema).map_err(|why| refusal(&why))?;
+        Ok(request)
     }
 }
 

@@ -34,7 +34,9 @@ fn a_bad_schema_is_refused_with_its_fault() {
         ("{\"if\": {}}", "\"if\""),
         (r#"{"name": "a", "schema": {"type": "integer"}}"#, "wrapper"),
     ] {
-        let ran = generate(schema.as_bytes(), &[]);
+        let ran = generate(schema.as_bytes(), &["-v"]);
         assert!(ran.status == 1 && ran.stdout.is_empty() && ran.stderr.contains(fault), "{}", ran.stderr);
+        // Loading would have named the back end first.
+        assert!(ran.stderr.starts_with("error: ") && ran.stderr.contains("schéma.json"), "{}", ran.stderr);
     }
 }
