@@ -6,9 +6,10 @@ use std::path::Path;
 use serde_json::json;
 use ternion_engine::megabytes;
 
+use super::options::{DEVICE_VARIABLE, device};
 use super::{Failure, Outcome};
 use crate::routing::SelfCheck;
-use crate::{BackendKind, Device, Error, routing};
+use crate::{BackendKind, Device, routing};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -43,8 +44,8 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
 /// Names the device that would be used, and one command that works from here.
 pub fn welcome(out: &mut impl Write) -> Outcome {
     const BUNDLED: &str = "models/story-bitnet";
-    let named = std::env::var("TERNION_DEVICE").ok().map(|name| super::options::device(&name)).transpose();
-    let choice = named.map_err(|why: Error| Failure::Usage(format!("TERNION_DEVICE: {why}")))?.unwrap_or_default();
+    let named = std::env::var(DEVICE_VARIABLE).ok().map(|name| device(&name)).transpose();
+    let choice = named.map_err(Failure::Usage)?.unwrap_or_default();
     let device = Device(routing::resolve(choice, Some(1), SelfCheck::Skip)?.info().clone());
     let (model, prompt) = match Path::new(BUNDLED).is_dir() {
         true => (BUNDLED, "Tell me a story about a brave fox."),

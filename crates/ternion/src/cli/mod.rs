@@ -114,7 +114,12 @@ impl From<io::Error> for Failure {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(mistake) if mistake.use_stderr() => mistake.exit(),
+        // The parser's own way out would hide a failure to write.
+        Err(help) => return report(help.print().map_err(Failure::from)).into(),
+    };
     signals::fail_on_interrupt();
     terminal::log_to_stderr(cli.verbose);
     let out = &mut io::stdout().lock();

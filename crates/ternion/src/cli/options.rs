@@ -17,6 +17,8 @@ use super::sampling::SamplingOptions;
 use super::{Failure, Outcome, terminal};
 use crate::{DeviceChoice, Error, Model, ModelBuilder, Quantization};
 
+pub const DEVICE_VARIABLE: &str = "TERNION_DEVICE";
+
 /// Parses a count from 1 to `most`.
 pub fn count_up_to(most: u32) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=u64::from(most))
@@ -26,7 +28,7 @@ pub fn count_up_to(most: u32) -> RangedU64ValueParser<usize> {
 #[command(next_help_heading = "Device options")]
 pub struct DeviceOptions {
     /// auto, cpu, cuda, rocm, metal or vulkan, with an optional index as in cuda:1
-    #[arg(long, env = "TERNION_DEVICE", default_value = "auto", value_parser = device)]
+    #[arg(long, env = DEVICE_VARIABLE, default_value = "auto", value_parser = device)]
     pub device: DeviceChoice,
     /// CPU threads [default: one for each core]
     #[arg(long, value_name = "N", value_parser = count_up_to(1024))]
@@ -263,8 +265,10 @@ impl WeightOptions {
 }
 
 /// A variable that is empty counts as unset.
-pub fn device(name: &str) -> crate::Result<DeviceChoice> {
-    if name.is_empty() { Ok(DeviceChoice::Auto) } else { name.parse() }
+pub fn device(name: &str) -> Result<DeviceChoice, String> {
+    let is_from_variable = std::env::var_os(DEVICE_VARIABLE).is_some_and(|value| value == name);
+    let source = if is_from_variable { format!("{DEVICE_VARIABLE}: ") } else { String::new() };
+    if name.is_empty() { Ok(DeviceChoice::Auto) } else { name.parse().map_err(|why| format!("{source}{why}")) }
 }
 
 fn fused_ops(list: &str) -> Result<String, String> {

@@ -206,6 +206,25 @@ fn a_model_without_a_template_continues_the_prompt_and_says_so() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn help_that_cannot_be_written_is_a_failure() {
+    for flag in ["--help", "--version"] {
+        let output = command(&[flag]).stdout(std::fs::File::create("/dev/full").unwrap()).output().unwrap();
+        assert_eq!((ternion(&[flag], b"").status, output.status.code()), (0, Some(1)));
+    }
+}
+
+#[test]
+fn a_mistyped_device_is_traced_to_its_variable() {
+    let is_blamed = |args: &[&str]| {
+        let output = command(args).env("TERNION_DEVICE", "gpu").output().unwrap();
+        assert_eq!(output.status.code(), Some(2));
+        String::from_utf8(output.stderr).unwrap().contains("TERNION_DEVICE")
+    };
+    assert!(is_blamed(&[]) && is_blamed(&["verify"]) && !is_blamed(&["verify", "--device", "tpu"]));
+}
+
+#[test]
 fn a_closed_pipe_ends_it_quietly() {
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
