@@ -47,6 +47,16 @@ def test_ctrl_c_stops_the_answer_or_the_line_but_not_the_chat(tmp_path):
     assert "never sent" not in (tmp_path / "ternion/history").read_text()
 
 
+def test_score_shows_its_progress(tmp_path):
+    text = tmp_path / "text"
+    text.write_text("Once upon a time, there was a fox. " * 50)
+    score = spawn(tmp_path, "score", "-m", STORY, "-f", str(text), "--chunk", "8")
+    score.expect(r" 8/(\d+) tokens")
+    total = int(score.match[1])
+    score.expect(f"over {total + 1} tokens")
+    assert status(score) == 0
+
+
 def test_lines_are_edited_and_come_back_in_the_next_chat(tmp_path):
     history = tmp_path / "ternion/history"
     for keys, options, last_line in [

@@ -94,13 +94,14 @@ impl Engine {
     }
 
     /// Scores each token after the first, `chunk` tokens a step. The engine must be idle, and not a service's.
-    pub fn score(&mut self, tokens: &[u32], chunk: usize) -> Result<Scores> {
+    /// `advance` is told how many have been scored so far.
+    pub fn score(&mut self, tokens: &[u32], chunk: usize, advance: impl Fn(usize)) -> Result<Scores> {
         assert!(
             self.is_idle() && !self.pipeline.scheduler.resources.serves,
             "scoring overwrites cache blocks and a state slot"
         );
         check_ids(tokens, self.vocabulary)?;
-        score::score(&mut self.pipeline.device, self.context, tokens, chunk)
+        score::score(&mut self.pipeline.device, self.context, tokens, chunk, &advance)
     }
 
     /// Runs `work` with each op timed on its own, which is slower.

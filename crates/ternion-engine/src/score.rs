@@ -17,7 +17,13 @@ pub struct Scores {
 }
 
 /// Past the first window, each repeats half a context unscored, so that no token is scored with less before it.
-pub fn score(executor: &mut Executor, context: usize, tokens: &[u32], chunk: usize) -> Result<Scores> {
+pub fn score(
+    executor: &mut Executor,
+    context: usize,
+    tokens: &[u32],
+    chunk: usize,
+    advance: &dyn Fn(usize),
+) -> Result<Scores> {
     let Some((_, inputs)) = tokens.split_last().filter(|(_, inputs)| !inputs.is_empty()) else {
         return Err(Error::request(
             "text",
@@ -51,6 +57,7 @@ pub fn score(executor: &mut Executor, context: usize, tokens: &[u32], chunk: usi
                     scores.top_tokens.push(answer.top.first().ok_or(Error::NotFinite)?.0);
                 }
             }
+            advance(scores.logprobs.len());
         }
     }
     Ok(scores)

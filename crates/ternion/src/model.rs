@@ -72,9 +72,14 @@ impl Model {
 
     /// Like [`Self::score`], with at most `chunk` tokens in a step. One uses the decode kernels.
     pub fn score_in_chunks(&mut self, text: &str, chunk: usize) -> Result<Score> {
+        self.score_followed(text, chunk, |_, _| ())
+    }
+
+    /// `follow` is told how many tokens have been scored, and of how many.
+    pub(crate) fn score_followed(&mut self, text: &str, chunk: usize, follow: impl Fn(usize, usize)) -> Result<Score> {
         let tokens = self.prompter.tokenizer().encode(text).map_err(Error::model)?;
         self.engine.cancel_all();
-        let scores = self.engine.score(&tokens, chunk).map_err(Error::engine)?;
+        let scores = self.engine.score(&tokens, chunk, |done| follow(done, tokens.len() - 1)).map_err(Error::engine)?;
         Ok(Score { tokens, logprobs: scores.logprobs, top_tokens: scores.top_tokens })
     }
 }

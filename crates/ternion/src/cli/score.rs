@@ -30,7 +30,13 @@ pub struct Args {
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let text = terminal::read_text(&args.file)?;
     let mut model = args.load.builder(&args.model).without_screen().load()?;
-    let score = model.score_in_chunks(&text, args.chunk)?;
+    let bar = terminal::token_bar();
+    let score = model.score_followed(&text, args.chunk, |done, total| {
+        bar.set_length(total as u64);
+        bar.set_position(done as u64);
+    });
+    bar.finish_and_clear();
+    let score = score?;
     if !args.json {
         return Ok(writeln!(out, "perplexity {:.4} over {} tokens", score.perplexity(), score.tokens.len())?);
     }

@@ -48,8 +48,16 @@ pub fn note(line: fmt::Arguments<'_>) {
 /// A bar that counts bytes, and is hidden where standard error is no terminal.
 pub fn byte_bar(label: &str, total: u64) -> ProgressBar {
     let template = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}";
-    let style = ProgressStyle::with_template(template);
-    ProgressBar::new(total).with_style(style.expect("the template is well formed")).with_message(label.to_owned())
+    bar(template, total).with_message(label.to_owned())
+}
+
+/// Likewise for tokens, whose number is set later.
+pub fn token_bar() -> ProgressBar {
+    bar("{wide_bar} {human_pos}/{human_len} tokens {eta}", 0)
+}
+
+fn bar(template: &str, total: u64) -> ProgressBar {
+    ProgressBar::new(total).with_style(ProgressStyle::with_template(template).expect("the template is well formed"))
 }
 
 /// Draws a bar for each file, or prints a line where standard error is no terminal.

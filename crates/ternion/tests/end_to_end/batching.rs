@@ -73,7 +73,7 @@ fn assert_same_on(backend: fn() -> Box<dyn Backend>, name: &str) {
 
     let (mut alone, _) = engine(data(name), backend(), limits(Duty::Batch(1), CONTEXT, 512));
     for Answer { tokens, logprobs } in first.iter().chain(&second) {
-        let expected = alone.score(tokens, 512).unwrap().logprobs;
+        let expected = alone.score(tokens, 512, drop).unwrap().logprobs;
         let pairs = logprobs.iter().rev().zip(expected.iter().rev());
         let mut errors: Vec<f32> = pairs.map(|(got, expected)| (got.logprob - expected).abs()).collect();
         // Unlike the fixtures' texts, these do not avoid near-ties between experts, where rounding picks another.

@@ -33,7 +33,8 @@ fn a_back_end_with_only_the_basic_ops_gives_the_references_answers() {
         assert!(steps().any(|step| step.fallback_of == Some(fused)), "{fused}");
     }
     let expected = &json(data("story-bitnet.json"))["score"];
-    let scores = Engine::load(Box::new(backend), blueprint).unwrap().score(&ids(&expected["tokens"]), 512).unwrap();
+    let scores =
+        Engine::load(Box::new(backend), blueprint).unwrap().score(&ids(&expected["tokens"]), 512, drop).unwrap();
     assert!(mean_error(&scores.logprobs, &numbers(&expected["logprobs"])) <= expected["tolerance"].as_f64().unwrap());
 }
 
