@@ -20,6 +20,13 @@ use crate::target::Family;
 use crate::transfer::Transfers;
 use crate::{cuda, rocm};
 
+const COUNTER_BYTES: usize = select::COUNTERS * size_of::<u32>();
+
+/// A program's own buffer has the counters, and then one workspace that its launches use in turn.
+fn own_bytes(workspaces: impl Iterator<Item = u64>) -> u64 {
+    COUNTER_BYTES as u64 + workspaces.max().unwrap_or(0)
+}
+
 /// One GPU.
 pub struct GpuBackend {
     context: Arc<Context>,
@@ -189,6 +196,11 @@ impl Backend for GpuBackend {
         self.load_modules(launches.iter().flatten())
     }
 
+    fn workspace_bytes(&self, ops: &mut dyn Iterator<Item = &Op>, class: RowClass, capacity: Sizes) -> u64 {
+        // An op that has no kernel is refused when it is compiled.
+        own_bytes(ops.filter_map(|op| self.select(op, class, capacity)).flatten().map(|it| it.workspace_bytes))
+    }
+
     fn compile(&mut self, program: &Program<'_>) -> Result<usize> {
         let select = |op: &Op| {
             let launches = self.select(op, program.class, program.capacity);
@@ -197,10 +209,8 @@ impl Backend for GpuBackend {
         let ops = program.ops.iter().map(select).collect::<Result<Vec<_>>>()?;
         self.load_modules(ops.iter().flatten())?;
 
-        let counters = [0; select::COUNTERS * size_of::<u32>()];
-        let workspace_bytes = ops.iter().flatten().map(|launch| launch.workspace_bytes).max().unwrap_or(0);
-        let own = self.allocate(counters.len() as u64 + workspace_bytes)?;
-        self.write(Address { buffer: own, offset: 0 }, &counters)?;
+        let own = self.allocate(own_bytes(ops.iter().flatten().map(|launch| launch.workspace_bytes)))?;
+        self.write(Address { buffer: own, offset: 0 }, &[0; COUNTER_BYTES])?;
         let pointer = |arg: Arg| match arg {
             Arg::Value(value) => {
                 let Address { buffer, offset } = program.address(value);
@@ -208,7 +218,7 @@ impl Backend for GpuBackend {
             }
             Arg::Weight(weight) => Ok(Arg::Wide(self.weights[weight.id])),
             Arg::Counters => self.buffers[own].pointer(0, 0).map(Arg::Wide),
-            Arg::Workspace(offset) => self.buffers[own].pointer(counters.len() as u64 + offset, 0).map(Arg::Wide),
+            Arg::Workspace(offset) => self.buffers[own].pointer(COUNTER_BYTES as u64 + offset, 0).map(Arg::Wide),
             Arg::Wide(_) | Arg::Word(_) | Arg::Float(_) | Arg::RowsOf(_) | Arg::Sequences | Arg::Singles => Ok(arg),
         };
         let bind = |launches: Vec<Launch>| launches.into_iter().map(|launch| self.bind(launch, pointer)).collect();

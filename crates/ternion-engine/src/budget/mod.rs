@@ -12,7 +12,7 @@ use crate::{Duty, Limits, Penalties, Result, Routine, Speculation};
 
 /// Logits are computed for at most this many rows at once when scoring, since each row is as wide as the vocabulary.
 const SCORED_ROWS: usize = 64;
-/// Left to the driver, the kernels' workspaces and the rest of the process, when no budget is given.
+/// Left to the driver and the rest of the process, when no budget is given.
 const HEADROOM_BYTES: u64 = 256 << 20;
 /// The default batch is one whose sequences all fit at this length.
 const TYPICAL_TOKENS: usize = 1024;

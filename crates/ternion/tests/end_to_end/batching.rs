@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use ternion_engine::{Duty, Engine, Event, Limits, Logprobs, Request};
-use ternion_plan::Backend;
+use ternion_plan::{Backend, BackendKind};
 
 use crate::architectures::tolerance;
 use crate::limited::Limited;
@@ -52,12 +52,18 @@ fn run(engine: &mut Engine, prompts: Vec<Vec<u32>>) -> Vec<Answer> {
 }
 
 fn assert_same_as_alone(name: &str) {
-    assert_same_on(backend, name);
+    let mut engine = assert_same_on(backend, name);
+    // The CPU's peak is that of the whole process. Buffers are padded, and a step's inputs are not counted.
+    if engine.backend().info().kind != BackendKind::Cpu {
+        let (planned, peak) = (engine.memory().total(), engine.backend().peak_memory());
+        assert!(peak.abs_diff(planned) < 32 << 10, "{name}: {peak} bytes, where {planned} were planned");
+    }
     // Like a GPU, this one has a token in flight when its sequence is preempted.
     assert_same_on(|| Box::new(Limited::new(|_| true)), name);
 }
 
-fn assert_same_on(backend: fn() -> Box<dyn Backend>, name: &str) {
+/// Returns the engine that ran the requests together.
+fn assert_same_on(backend: fn() -> Box<dyn Backend>, name: &str) -> Engine {
     let service = limits(Duty::Service { sequences: Some(6) }, CONTEXT, 96);
     // A budget with room for less than two contexts. A model with no cache is never short of it.
     let roomy = engine(data(name), backend(), service).0.memory();
@@ -82,6 +88,7 @@ fn assert_same_on(backend: fn() -> Box<dyn Backend>, name: &str) {
         let error = f64::from(errors.iter().sum::<f32>()) / errors.len() as f64;
         assert!(error <= tolerance(name), "{name}: {error}");
     }
+    shared
 }
 
 #[test]

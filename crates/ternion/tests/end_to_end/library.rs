@@ -2,8 +2,9 @@
 
 use serde_json::json;
 use ternion::{ErrorKind, FinishReason, Model, Request};
+use ternion_engine::{Duty, Limits};
 
-use crate::support::{FOX, STORY, builder, copy_of, data, mean_error, set_key};
+use crate::support::{FOX, STORY, backend, builder, copy_of, data, engine, limits, mean_error, set_key};
 
 fn run(model: &mut Model, request: &Request) -> (Vec<u32>, FinishReason) {
     let mut generation = model.generate(request).unwrap();
@@ -157,9 +158,11 @@ fn the_screened_head_tells_the_same_stories() {
 
 #[test]
 fn the_default_context_shrinks_to_the_budget_and_an_explicit_one_is_refused() {
-    let shrunk = builder(STORY).max_memory(30_000_000).load().unwrap().context_size();
+    let roomy = engine(STORY, backend(), limits(Duty::Batch(1), 4096, Limits::STEP_TOKENS)).0.memory();
+    let budget = roomy.total() - roomy.cache / 2;
+    let shrunk = builder(STORY).max_memory(budget).load().unwrap().context_size();
     assert!((1024..4096).contains(&shrunk), "{shrunk}");
-    let refusal = builder(STORY).max_memory(30_000_000).context_size(4096).load().err().unwrap();
+    let refusal = builder(STORY).max_memory(budget).context_size(4096).load().err().unwrap();
     assert_eq!(refusal.kind(), ErrorKind::OutOfMemory);
     assert!(refusal.to_string().contains(&format!("--ctx-size of {shrunk} would fit")), "{refusal}");
 }

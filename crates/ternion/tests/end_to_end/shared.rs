@@ -1,7 +1,7 @@
 //! The handle that many callers share.
 
 use futures_util::TryStreamExt;
-use ternion::{ErrorKind, FinishReason, Message, Reply, Request, SharedModel};
+use ternion::{BackendKind, ErrorKind, FinishReason, Message, Reply, Request, SharedModel};
 
 use crate::support::{FOX, STORY, builder, copy_of, data, eventually, set_key};
 
@@ -68,7 +68,9 @@ fn stop_strings_end_the_text_in_both_kinds_of_model() {
 
 #[test]
 fn the_budget_sizes_the_default_batch() {
-    let batch = |bytes| builder(STORY).no_fuse("head").max_memory(bytes).load_shared().unwrap().max_batch();
+    // A GPU's kernels take workspaces out of the budget too, whose size depends on that GPU.
+    let on_cpu = || builder(STORY).device(BackendKind::Cpu).no_fuse("head");
+    let batch = |bytes| on_cpu().max_memory(bytes).load_shared().unwrap().max_batch();
     assert_eq!([30_000_000, 50_000_000, 100_000_000].map(batch), [2, 4, 8]);
     assert_eq!(builder(STORY).max_batch(0).load_shared().err().unwrap().kind(), ErrorKind::InvalidInput);
 }
