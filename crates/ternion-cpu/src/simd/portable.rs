@@ -1,183 +1,163 @@
-//! Arrays, in loops that the compiler vectorizes for the build's target.
+//! Whatever vectors the build's target always has, through `wide`: SSE2 on x86-64, and arrays where there are none.
+//!
+//! Loops over lanes would do, but the compiler vectorizes them only at times, and takes minutes over kernels that inline
+//! hundreds. For the same reason nothing here forces inlining, so that it is simplified once and not in each kernel.
 
-use std::ops::{Add, Div, Mul, Sub};
-
-use bytemuck::{Pod, Zeroable, cast};
+use bytemuck::cast;
 use half::f16;
+use half::slice::HalfFloatSliceExt;
+use wide::{f32x4, f32x16, i16x32, i32x16, u16x8, u32x8, u32x16};
 
-use super::{LANES, Line, Simd, operator};
+use super::{LANES, Line, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Portable;
 
-/// An array with the expression's value for each lane. Unlike `array::from_fn`, it is certain to be inlined.
-macro_rules! lanes {
-    ($lane:ident => $value:expr) => {{
-        let mut lanes = [Zeroable::zeroed(); _];
-        for ($lane, slot) in lanes.iter_mut().enumerate() {
-            *slot = $value;
-        }
-        lanes
-    }};
+#[inline]
+fn signed(x: u32x16) -> i32x16 {
+    cast(x)
 }
 
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(transparent)]
-pub struct Floats([f32; LANES]);
+#[inline]
+fn shorts(x: u32x16) -> i16x32 {
+    cast(x)
+}
 
-operator!(Add, add, |a, b| lanes!(i => a[i] + b[i]));
-operator!(Sub, sub, |a, b| lanes!(i => a[i] - b[i]));
-operator!(Mul, mul, |a, b| lanes!(i => a[i] * b[i]));
-operator!(Div, div, |a, b| lanes!(i => a[i] / b[i]));
-
-type Words = [u32; LANES];
-type Shorts = [i16; 2 * LANES];
+/// Combines the lanes of each of four vectors, in pairs.
+#[inline]
+fn reduce(x: [f32x16; 4], combine: impl Fn(f32x4, f32x4) -> f32x4) -> [f32; 4] {
+    let pairs = |[a, b, c, d]: [f32x4; 4]| combine(combine(a, b), combine(c, d));
+    let [a, b, c, d] = f32x4::transpose([pairs(cast(x[0])), pairs(cast(x[1])), pairs(cast(x[2])), pairs(cast(x[3]))]);
+    pairs([a, c, b, d]).to_array()
+}
 
 impl Simd for Portable {
     const ROOMY: bool = false;
     const HAS_DOT_PRODUCT: bool = false;
     const CODE_BITS: usize = 7;
 
-    type Floats = Floats;
-    type Words = Words;
+    type Floats = f32x16;
+    type Words = u32x16;
 
-    #[inline(always)]
+    #[inline]
     fn enter<R>(self, work: impl FnOnce() -> R) -> R {
         work()
     }
 
-    #[inline(always)]
-    fn splat(self, x: f32) -> Floats {
-        Floats([x; LANES])
+    #[inline]
+    fn splat(self, x: f32) -> f32x16 {
+        f32x16::splat(x)
     }
 
-    #[inline(always)]
-    fn mul_add(self, a: Floats, b: Floats, c: Floats) -> Floats {
-        // Without the instruction, `f32::mul_add` is a slow library call.
-        if cfg!(any(target_arch = "aarch64", target_feature = "fma")) {
-            Floats(lanes!(i => a.0[i].mul_add(b.0[i], c.0[i])))
-        } else {
-            a * b + c
-        }
+    #[inline]
+    fn mul_add(self, a: f32x16, b: f32x16, c: f32x16) -> f32x16 {
+        a.mul_add(b, c)
     }
 
-    #[inline(always)]
-    fn if_less(self, a: Floats, b: Floats, then: Floats, otherwise: Floats) -> Floats {
-        Floats(lanes!(i => if a.0[i] < b.0[i] { then.0[i] } else { otherwise.0[i] }))
+    #[inline]
+    fn if_less(self, a: f32x16, b: f32x16, then: f32x16, otherwise: f32x16) -> f32x16 {
+        a.simd_lt(b).select(then, otherwise)
     }
 
-    #[inline(always)]
-    fn at_least(self, a: Floats, b: Floats) -> u16 {
-        (0..LANES).fold(0, |bits, i| bits | u16::from(a.0[i] >= b.0[i]) << i)
+    #[inline]
+    fn at_least(self, a: f32x16, b: f32x16) -> u16 {
+        a.simd_ge(b).to_bitmask() as u16
     }
 
-    #[inline(always)]
-    fn sums(self, x: [Floats; 4]) -> [f32; 4] {
-        lanes!(vector => {
-            let x = x[vector].0;
-            let four: [f32; 4] = lanes!(i => (x[i] + x[i + 4]) + (x[i + 8] + x[i + 12]));
-            (four[0] + four[2]) + (four[1] + four[3])
-        })
+    #[inline]
+    fn sums(self, x: [f32x16; 4]) -> [f32; 4] {
+        reduce(x, |a, b| a + b)
     }
 
-    #[inline(always)]
-    fn maxima(self, x: [Floats; 4]) -> [f32; 4] {
-        let max = |a: f32, b: f32| if a > b { a } else { b };
-        lanes!(vector => {
-            let x = x[vector].0;
-            let four: [f32; 4] = lanes!(i => max(max(x[i], x[i + 4]), max(x[i + 8], x[i + 12])));
-            max(max(four[0], four[2]), max(four[1], four[3]))
-        })
+    #[inline]
+    fn maxima(self, x: [f32x16; 4]) -> [f32; 4] {
+        reduce(x, f32x4::fast_max)
     }
 
-    #[inline(always)]
-    fn widen_f16(self, x: &[f16; LANES]) -> Floats {
+    #[inline]
+    fn widen_f16(self, x: &[f16; LANES]) -> f32x16 {
         // The gap between the two types' exponent biases. Multiplying by it also normalizes subnormals.
         const REBIAS: f32 = (1u128 << 112) as f32;
-        Floats(lanes!(i => {
-            let bits = u32::from(x[i].to_bits());
-            let magnitude = f32::from_bits((bits & 0x7fff) << 13) * REBIAS;
-            let not_finite = if magnitude >= 65_536.0 { f32::INFINITY.to_bits() } else { 0 };
-            f32::from_bits(magnitude.to_bits() | not_finite | (bits & 0x8000) << 16)
-        }))
+        let [low, high]: [u16x8; 2] = cast(*x);
+        let bits: u32x16 = cast([u32x8::from(low), u32x8::from(high)]);
+        let magnitude = cast::<_, f32x16>(self.and(bits, 0x7fff) << 13) * REBIAS;
+        let not_finite = magnitude.simd_ge(self.splat(65_536.0)) & self.splat(f32::INFINITY);
+        magnitude | not_finite | cast::<_, f32x16>(self.and(bits, 0x8000) << 16)
     }
 
-    #[inline(always)]
-    fn narrow_f16(self, x: Floats) -> [f16; LANES] {
-        lanes!(i => f16::from_f32_const(x.0[i]))
+    fn narrow_f16(self, x: f32x16) -> [f16; LANES] {
+        let mut narrow = [f16::ZERO; LANES];
+        narrow.convert_from_f32_slice(x.as_array());
+        narrow
     }
 
-    #[inline(always)]
-    fn narrow_i8(self, x: Floats) -> [i8; LANES] {
+    #[inline]
+    fn narrow_i8(self, x: f32x16) -> [i8; LANES] {
         // Adding 1.5 * 2^23 leaves the rounded integer in the low bits.
-        lanes!(i => (x.0[i] + 12_582_912.0).to_bits() as i8)
+        (x + 12_582_912.0).to_array().map(|lane| lane.to_bits() as i8)
     }
 
-    #[inline(always)]
-    fn to_floats(self, x: Words) -> Floats {
-        Floats(lanes!(i => x[i] as i32 as f32))
+    #[inline]
+    fn to_floats(self, x: u32x16) -> f32x16 {
+        signed(x).round_float()
     }
 
-    #[inline(always)]
-    fn shift_left(self, x: Words, bits: u32) -> Words {
-        lanes!(i => x[i] << bits)
+    #[inline]
+    fn shift_left(self, x: u32x16, bits: u32) -> u32x16 {
+        x << bits
     }
 
-    #[inline(always)]
-    fn shift_right(self, x: Words, bits: u32) -> Words {
-        lanes!(i => x[i] >> bits)
+    #[inline]
+    fn shift_right(self, x: u32x16, bits: u32) -> u32x16 {
+        x >> bits
     }
 
-    #[inline(always)]
-    fn and(self, x: Words, mask: u32) -> Words {
-        lanes!(i => x[i] & mask)
+    #[inline]
+    fn and(self, x: u32x16, mask: u32) -> u32x16 {
+        x & u32x16::splat(mask)
     }
 
-    #[inline(always)]
-    fn or(self, a: Words, b: Words) -> Words {
-        lanes!(i => a[i] | b[i])
+    #[inline]
+    fn or(self, a: u32x16, b: u32x16) -> u32x16 {
+        a | b
     }
 
-    #[inline(always)]
-    fn look_up(self, table: [f32; 4], x: Words) -> Floats {
-        Floats(lanes!(i => table[x[i] as usize & 3]))
+    #[inline]
+    fn look_up(self, [a, b, c, d]: [f32; 4], x: u32x16) -> f32x16 {
+        let [is_odd, is_high]: [f32x16; 2] = cast([signed(x << 31) >> 31, signed(x << 30) >> 31]);
+        is_high.select(is_odd.select(self.splat(d), self.splat(c)), is_odd.select(self.splat(b), self.splat(a)))
     }
 
-    #[inline(always)]
-    fn look_up_bytes(self, table: [u8; 16], x: Words) -> Words {
-        let bytes: [u8; 4 * LANES] = cast(x);
-        cast::<[u8; 4 * LANES], _>(lanes!(i => table[usize::from(bytes[i] & 15)]))
+    // SSE2 cannot shuffle bytes, and 64 look-ups are too many to repeat in every step of a kernel.
+    #[inline(never)]
+    fn look_up_bytes(self, table: [u8; 16], x: u32x16) -> u32x16 {
+        cast(cast::<_, [u8; 4 * LANES]>(x).map(|byte| table[usize::from(byte & 15)]))
     }
 
-    #[inline(always)]
-    fn add_shorts(self, a: Words, b: Words) -> Words {
-        let (a, b): (Shorts, Shorts) = (cast(a), cast(b));
-        cast::<Shorts, _>(lanes!(i => a[i].wrapping_add(b[i])))
+    #[inline]
+    fn add_shorts(self, a: u32x16, b: u32x16) -> u32x16 {
+        cast(shorts(a) + shorts(b))
     }
 
-    #[inline(always)]
-    fn sub_shorts(self, a: Words, b: Words) -> Words {
-        let (a, b): (Shorts, Shorts) = (cast(a), cast(b));
-        cast::<Shorts, _>(lanes!(i => a[i].wrapping_sub(b[i])))
+    #[inline]
+    fn sub_shorts(self, a: u32x16, b: u32x16) -> u32x16 {
+        cast(shorts(a) - shorts(b))
     }
 
-    #[inline(always)]
-    fn begin_dots(self, _: &Line) -> Words {
-        [0; LANES]
+    #[inline]
+    fn begin_dots(self, _: &Line) -> u32x16 {
+        u32x16::splat(0)
     }
 
-    #[inline(always)]
-    fn dot(self, run: Words, codes: Words, x: u32) -> Words {
-        let (run, codes, x): (Shorts, Shorts, Shorts) = (cast(run), cast(codes), cast([x; LANES]));
-        let sums: Shorts = lanes!(i => {
-            let low = (codes[i] & 0xff).wrapping_mul(x[i] << 8 >> 8);
-            run[i].wrapping_add(low).wrapping_add((codes[i] >> 8).wrapping_mul(x[i] >> 8))
-        });
-        cast(sums)
+    #[inline]
+    fn dot(self, run: u32x16, codes: u32x16, x: u32) -> u32x16 {
+        let x = shorts(u32x16::splat(x));
+        let low = shorts(self.and(codes, 0x00ff_00ff)) * (x << 8 >> 8);
+        cast(shorts(run) + low + (shorts(codes) >> 8) * (x >> 8))
     }
 
-    #[inline(always)]
-    fn end_dots(self, run: Words, sums: &mut Line) {
-        sums.0 = lanes!(i => sums.0[i].wrapping_add_signed(i32::from(run[i] as i16) + (run[i] as i32 >> 16)));
+    #[inline]
+    fn end_dots(self, run: u32x16, sums: &mut Line) {
+        *sums = cast(cast::<_, i32x16>(*sums) + shorts(run).dot(i16x32::splat(1)));
     }
 }
