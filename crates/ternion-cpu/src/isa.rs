@@ -20,7 +20,7 @@ pub enum Isa {
     NeonDot,
     /// NEON alone, as on the Cortex-A53 and A72.
     Neon,
-    /// Plain Rust, which the compiler vectorizes for the build's target.
+    /// What every processor of the build's target has, such as SSE2.
     Portable,
 }
 
