@@ -33,9 +33,10 @@ long_step() {
     judge "$1" "$status"
 }
 
-# The same in the background, on what the other checks leave idle. Stopping `timeout` stops all that it started.
+# Runs a named command on what the other checks leave idle. `timeout` sets no limit here, but stopping it stops all that
+# it started.
 start_job() {
-    nice -n 19 timeout "$(seconds_left)" "${@:2}" </dev/null >"$scratch/job-${#job_ids[@]}.log" 2>&1 &
+    nice -n 19 timeout 0 "${@:2}" </dev/null >"$scratch/job-${#job_ids[@]}.log" 2>&1 &
     job_names+=("$1")
     job_ids+=($!)
 }
