@@ -165,6 +165,7 @@ pub trait Simd: Copy + Send + Sync {
 }
 
 /// Implements an arithmetic operator for the calling module's `Floats`, in terms of what two of them wrap.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! operator {
     ($trait:ident, $method:ident, |$a:ident, $b:ident| $result:expr) => {
         impl $trait for Floats {
@@ -178,6 +179,7 @@ macro_rules! operator {
         }
     };
 }
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use operator;
 
 /// Evaluates a block with the instructions of a [`Simd`] enabled.
