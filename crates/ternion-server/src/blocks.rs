@@ -2,7 +2,6 @@
 //! such lists, and each has a [`Narrator`] that tells it in its own events.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use futures_util::{Stream, StreamExt, stream};
 use serde_json::Value;
@@ -12,7 +11,7 @@ use ternion_text::Call;
 use crate::error::Names;
 use crate::metrics::Pace;
 use crate::read::Fields;
-use crate::{Api, ApiError, Result};
+use crate::{Api, ApiError, Record, Result};
 
 pub enum Kind {
     Reasoning,
@@ -82,17 +81,19 @@ pub struct Blocks<N> {
 
 impl<N: Narrator> Blocks<N> {
     /// Checks a request and queues it. Tokenizing takes time, so an async caller does this on a blocking thread.
-    pub fn submit(api: &Arc<Api>, body: Value, arrived: Instant) -> Result<Self> {
+    pub fn submit(api: &Arc<Api>, body: Value, record: &Record) -> Result<Self> {
         let mut body = Fields::of_body(body)?;
         let is_streamed = body.flag("stream")?;
         let (narrator, mut request) = N::read(body)?;
         request.max_tokens = request.max_tokens.or(api.defaults.max_tokens);
         request.sampling = request.sampling.or(&api.defaults.sampling);
         let names = N::NAMES.of(&request);
-        let reply =
-            api.service.admit(&[request], 1).map_err(|error| ApiError::of_service(error, names))?.queue().remove(0);
-        let outcome = Outcome { api: api.clone(), blocks: Vec::new(), reply, stop: None };
-        Ok(Self { is_streamed, narrator, names, outcome, pace: Pace::since(arrived), events: Vec::new() })
+        let admitted = api.service.admit(&[request], 1).map_err(|error| ApiError::of_service(error, names))?;
+        record.set_unenforced(admitted.unenforced());
+        let mut replies = admitted.queue();
+        record.queued(&replies, 1);
+        let outcome = Outcome { api: api.clone(), blocks: Vec::new(), reply: replies.remove(0), stop: None };
+        Ok(Self { is_streamed, narrator, names, outcome, pace: Pace::new(record), events: Vec::new() })
     }
 
     /// Waits for all of it.
@@ -116,7 +117,8 @@ impl<N: Narrator> Blocks<N> {
     /// Takes a piece, and says whether more are to come.
     async fn advance(&mut self) -> Result<bool> {
         let Some(piece) = self.outcome.reply.next().await else { return Ok(false) };
-        let piece = piece.map_err(|error| ApiError::of_service(error, self.names))?;
+        let piece = piece.map_err(|error| ApiError::of_service(error, self.names));
+        let piece = piece.inspect_err(|error| self.pace.record.failed(error))?;
         self.pace.note(&self.outcome.api.metrics, &piece);
         let Piece { reasoning, text, calls, ending, stop, .. } = piece;
         self.outcome.stop = stop;
@@ -127,6 +129,7 @@ impl<N: Narrator> Blocks<N> {
             self.add(Kind::Call(call), &arguments);
         }
         if ending.is_some() {
+            self.pace.record.cached(self.outcome.reply.cached);
             // Clients look for the text in the last block, even if there is none.
             if self.outcome.blocks.iter().all(|block| matches!(block.kind, Kind::Reasoning)) {
                 self.open(Kind::Text);

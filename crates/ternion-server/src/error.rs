@@ -22,7 +22,7 @@ pub struct Names {
 impl Names {
     /// With no format asked for, a schema at fault is a tool's.
     pub fn of(self, request: &ternion_service::Request) -> Self {
-        Self { schema: if request.schema.is_some() { self.schema } else { "tools" }, ..self }
+        Self { schema: if request.format.is_some() { self.schema } else { "tools" }, ..self }
     }
 }
 
@@ -64,6 +64,11 @@ impl ApiError {
 
     pub(crate) fn message(&self) -> &str {
         &self.message
+    }
+
+    /// For the log, which has none of a request's text.
+    pub(crate) fn cause(&self) -> String {
+        self.code.into()
     }
 
     pub(crate) fn of_service(error: ternion_service::Error, names: Names) -> Self {

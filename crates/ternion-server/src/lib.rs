@@ -8,6 +8,7 @@ mod api;
 mod blocks;
 mod error;
 mod http;
+mod log;
 mod metrics;
 mod openai;
 mod read;
@@ -16,6 +17,7 @@ mod responses;
 pub use api::{Api, Defaults};
 pub use error::ApiError;
 pub use http::{Access, MAX_BODY_BYTES, serve, without_mark};
+pub use log::Record;
 pub use openai::{Answer, Route};
 
 type Result<T, E = ApiError> = std::result::Result<T, E>;

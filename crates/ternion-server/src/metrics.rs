@@ -14,6 +14,8 @@ use prometheus_client::registry::Registry;
 use ternion_engine::Activity;
 use ternion_service::Piece;
 
+use crate::Record;
+
 pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// A name, its help text, and where its value is.
@@ -70,23 +72,26 @@ impl Metrics {
     }
 }
 
-/// Times one answer's tokens.
+/// Times and counts one answer's tokens, for the metrics and the log.
 pub struct Pace {
+    pub record: Record,
     /// When the last token came, or the request.
     last: Instant,
     has_begun: bool,
 }
 
 impl Pace {
-    pub fn since(arrived: Instant) -> Self {
-        Self { last: arrived, has_begun: false }
+    pub fn new(record: &Record) -> Self {
+        Self { record: record.clone(), last: record.arrived(), has_begun: false }
     }
 
     pub fn note(&mut self, metrics: &Metrics, piece: &Piece) {
+        self.record.piece(piece);
         if !self.has_begun || piece.token.is_some() {
             let latency = if self.has_begun { &metrics.next_token } else { &metrics.first_token };
             latency.observe((piece.time - self.last).as_secs_f64());
-            *self = Self { last: piece.time, has_begun: true };
+            self.last = piece.time;
+            self.has_begun = true;
         }
     }
 }

@@ -5,7 +5,8 @@ use std::sync::OnceLock;
 use ternion_checkpoint::{GenerationDefaults, TextFiles, TokenizerSource};
 use ternion_engine::Engine;
 use ternion_text::{
-    CallReader, ChatTemplate, Grammars, STAND_IN_TEMPLATE, StopStrings, TextStream, Thinking, ThinkingReader, Tokenizer,
+    Binding, CallReader, ChatTemplate, Grammars, STAND_IN_TEMPLATE, StopStrings, TextStream, Thinking, ThinkingReader,
+    Tokenizer,
 };
 
 use crate::{Error, Prompt, Request, Result, Transcript, guide};
@@ -109,9 +110,12 @@ impl Prompter {
         request.check()?;
         let (prompt, thinking) = self.lay_out(&request.prompt, shape.context)?;
         let template = (!request.tools().is_empty()).then(|| self.template(true)).transpose()?;
-        let rules = guide::rules(request, thinking, template);
         // Nothing but a stop token can follow a finished grammar.
-        let usual_stops = if request.ignore_eos && rules.is_none() { &[] } else { &self.defaults.stop_tokens[..] };
+        let usual_stops = if request.ignore_eos && guide::binding(request) == Binding::Free {
+            &[]
+        } else {
+            &self.defaults.stop_tokens[..]
+        };
         let mut work = ternion_engine::Request {
             prompt,
             unsettled: if matches!(request.prompt, Prompt::Chat(_)) { self.header_tokens } else { 0 },
@@ -123,14 +127,19 @@ impl Prompter {
             ..Default::default()
         };
         work.check(shape.context, shape.vocabulary)?;
-        if let Some(rules) = &rules {
-            let grammars = self.grammars.get_or_init(|| Grammars::new(&self.tokenizer, shape.vocabulary, usual_stops));
-            work.guide = Some(guide::of(grammars.as_ref().map_err(Clone::clone)?.compile(rules)?));
+        let mut transcript = self.transcript(request, &work.prompt, thinking, template);
+        if let Some(compiled) = guide::compile(request, thinking, template, || self.grammars(shape))? {
+            work.guide = Some(compiled.guide);
+            transcript.unenforced = compiled.unenforced.into();
         }
-        let transcript = self.transcript(request, &work.prompt, thinking, template);
         let choice =
             |index| ternion_engine::Request { sampling: request.sampling.row(&self.defaults, index), ..work.clone() };
         Ok((0..choices).map(|index| (choice(index), transcript.clone())).collect())
+    }
+
+    fn grammars(&self, shape: Shape) -> Result<&Grammars> {
+        let new = || Grammars::new(&self.tokenizer, shape.vocabulary, &self.defaults.stop_tokens);
+        Ok(self.grammars.get_or_init(new).as_ref().map_err(Clone::clone)?)
     }
 
     /// `template` is given if the request has tools.
@@ -142,7 +151,7 @@ impl Prompter {
         template: Option<&ChatTemplate>,
     ) -> Transcript {
         let is_fresh = matches!(&request.prompt, Prompt::Chat(conversation) if conversation.beginning.is_empty());
-        let is_structured = template.is_some() || request.schema.is_some();
+        let is_structured = template.is_some() || request.format.is_some();
         let reads_thinking = is_fresh && (request.separates_reasoning || is_structured);
         let markers = if reads_thinking || is_structured { self.tokenizer.markers(is_structured) } else { Vec::new() };
         Transcript {
@@ -153,6 +162,7 @@ impl Prompter {
             calls: template.map(|template| CallReader::new(request.tools(), template.form(), guide::binding(request))),
             parallel_calls: request.parallel_calls,
             has_called: false,
+            unenforced: Default::default(),
         }
     }
 }

@@ -1,7 +1,8 @@
 //! What to generate. Every front end translates to this.
 
-use serde_json::Value;
-use ternion_text::{Conversation, Tool};
+use std::sync::Arc;
+
+use ternion_text::{Conversation, Format, Tool};
 
 use crate::{Error, Result, Sampling, limits};
 
@@ -51,8 +52,14 @@ pub struct Request {
     pub tool_choice: ToolChoice,
     /// Otherwise the first call ends the answer.
     pub parallel_calls: bool,
-    /// A JSON Schema that the answer fits, unless it is a call.
-    pub schema: Option<Value>,
+    /// What the answer fits, unless it is a call.
+    pub format: Option<Format>,
+    /// The most tokens of thinking, after which it is closed for the model.
+    pub thinking_budget: Option<usize>,
+    /// No stop token or stop string ends an answer of fewer tokens.
+    pub min_tokens: usize,
+    /// Only requests with the same salt share cached prefixes.
+    pub cache_salt: Option<Arc<str>>,
     /// Takes the thinking out of a chat's text. Tools and schemas always do.
     pub separates_reasoning: bool,
 }
@@ -71,7 +78,10 @@ impl Request {
             score_prompt: false,
             tool_choice: ToolChoice::Auto,
             parallel_calls: true,
-            schema: None,
+            format: None,
+            thinking_budget: None,
+            min_tokens: 0,
+            cache_salt: None,
             separates_reasoning: false,
         }
     }
@@ -82,12 +92,12 @@ impl Request {
         limits::check_tools(self.tools(), &self.tool_choice)?;
         if let Prompt::Chat(conversation) = &self.prompt {
             limits::check_depth("messages", conversation.values())?;
-            if !conversation.beginning.is_empty() && (self.schema.is_some() || self.tool_choice != ToolChoice::Auto) {
+            if !conversation.beginning.is_empty() && (self.format.is_some() || self.tool_choice != ToolChoice::Auto) {
                 let problem = "an answer that has been begun cannot be held to a schema or forced to call a tool";
                 return Err(Error::request("messages", problem));
             }
         }
-        limits::check_depth("schema", self.schema.iter())?;
+        limits::check_depth("schema", self.format.iter().filter_map(Format::schema))?;
         self.sampling.check()
     }
 

@@ -108,6 +108,11 @@ impl Admitted<'_> {
         self.answers.iter().map(|((work, _), _)| work.prompt.len())
     }
 
+    /// The keywords of lenient schemas that the answers are not held to.
+    pub fn unenforced(&self) -> &[String] {
+        self.answers.first().map_or(&[], |((_, transcript), _)| &transcript.unenforced)
+    }
+
     /// Hands them to the engine.
     pub fn queue(self) -> Vec<Reply> {
         let queue = |((work, transcript), seat): ((ternion_engine::Request, _), _)| {

@@ -1,6 +1,7 @@
 //! From a sequence's tokens to its thinking, its text and its calls.
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::time::Instant;
 
 use ternion_engine::{Finish, Logprobs};
@@ -52,6 +53,8 @@ pub struct Transcript {
     pub(crate) stops: StopStrings,
     pub(crate) parallel_calls: bool,
     pub(crate) has_called: bool,
+    /// The keywords of lenient schemas that the answer is not held to.
+    pub(crate) unenforced: Arc<[String]>,
 }
 
 impl Transcript {

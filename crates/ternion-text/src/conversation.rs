@@ -2,6 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
+use crate::Format;
+
 /// Everything that a reply follows.
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
@@ -15,6 +17,8 @@ pub struct Conversation {
     pub variables: Map<String, Value>,
     /// The reply's beginning, which the model goes on from.
     pub beginning: String,
+    /// Leaves out the template's header for the reply, as `add_generation_prompt=False` does in transformers.
+    pub omits_generation_prompt: bool,
 }
 
 /// One turn of a conversation. All of it is always taken as plain text.
@@ -43,6 +47,15 @@ pub struct Tool {
     pub parameters: Value,
     /// Whether even a call that was not forced must fit that schema.
     pub is_strict: bool,
+    /// Set for a custom tool, which takes one text. The model sees it as a function of one string, named `input`.
+    pub custom: Option<CustomInput>,
+}
+
+/// What a custom tool's text may be.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CustomInput {
+    /// With none, any text.
+    pub format: Option<Format>,
 }
 
 /// One use of a tool.
@@ -72,7 +85,7 @@ impl Conversation {
                 for_each_string(arguments, visit);
             }
         }
-        for Tool { name, description, parameters, is_strict: _ } in &mut self.tools {
+        for Tool { name, description, parameters, is_strict: _, custom: _ } in &mut self.tools {
             [name, description].into_iter().for_each(&mut *visit);
             for_each_string(parameters, visit);
         }

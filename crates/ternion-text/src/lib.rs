@@ -17,10 +17,10 @@ mod template;
 mod tokenizer;
 
 pub use answer::{Binding, CallReader, ThinkingReader};
-pub use conversation::{Call, Conversation, Message, Tool};
+pub use conversation::{Call, Conversation, CustomInput, Message, Tool};
 pub use error::{Error, Result};
 pub use form::{Form, Thinking};
-pub use grammar::{CallRules, Constraint, Grammars, Rules};
+pub use grammar::{CallRules, Constraint, Format, Grammars, Rules};
 pub use stand_in::STAND_IN_TEMPLATE;
 pub use stop::StopStrings;
 pub use stream::TextStream;

@@ -1,6 +1,7 @@
 //! What to generate, and how to choose its tokens.
 
 use ternion_service::{Prompt, Prompter, Sampling};
+use ternion_text::Format;
 
 use crate::tool::parse_schema;
 use crate::{Error, Message, Result, Tool, ToolChoice};
@@ -95,7 +96,7 @@ impl Request {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn json_schema(mut self, schema: &str) -> Result<Self> {
-        self.inner.schema = Some(parse_schema(schema)?);
+        self.inner.format = Some(Format::Json { schema: parse_schema(schema)?, is_strict: true });
         Ok(self)
     }
 

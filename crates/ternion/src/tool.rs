@@ -37,7 +37,7 @@ impl Tool {
     /// `parameters` is the JSON Schema of its arguments, as JSON.
     pub fn new(name: impl Into<String>, description: impl Into<String>, parameters: &str) -> Result<Self> {
         let (name, description, parameters) = (name.into(), description.into(), parse_schema(parameters)?);
-        Ok(Self(ternion_text::Tool { name, description, parameters, is_strict: false }))
+        Ok(Self(ternion_text::Tool { name, description, parameters, is_strict: false, custom: None }))
     }
 
     /// Holds its calls to the schema even when they are not forced.

@@ -27,17 +27,17 @@ pub fn read(mut body: Fields) -> Result<Request> {
     let mut conversation = Conversation { messages, tools, thinking, beginning, ..Conversation::default() };
     settings::apply_variables(&mut conversation, &mut body)?;
     let format = body.get("output_config", |config| Ok(config.object()?.take("format")))?.flatten();
-    Ok(Request {
+    let request = Request {
         // Clients ask for none to warm the cache.
         max_tokens: body.get("max_tokens", |tokens| tokens.count(0..=u32::MAX))?.map(|tokens| tokens.max(1)),
-        sampling: settings::sampling(&mut body)?,
         stop: body.get("stop_sequences", settings::stops)?.unwrap_or_default(),
         tool_choice: choice,
         parallel_calls: is_parallel,
-        schema: format.or_else(|| body.take("output_format")).map(settings::schema).transpose()?.flatten(),
+        format: format.or_else(|| body.take("output_format")).map(settings::format).transpose()?.flatten(),
         separates_reasoning: true,
         ..Request::new(Prompt::Chat(conversation))
-    })
+    };
+    settings::common(request, &mut body)
 }
 
 fn offer(body: &mut Fields) -> Result<Offer> {

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::{Request, State};
@@ -11,7 +11,7 @@ use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::sse::{Event, KeepAlive};
 use axum::response::{IntoResponse, Response, Sse};
 use axum::routing::{get, post};
-use axum::{Json, Router};
+use axum::{Extension, Json, Router};
 use futures_util::{Stream, StreamExt, stream};
 use serde_json::{Value, json};
 
@@ -21,7 +21,7 @@ use super::page;
 use crate::anthropic::{self, Messages};
 use crate::blocks::{Blocks, Narrator};
 use crate::responses::Responses;
-use crate::{Api, ApiError, Result, Route, metrics};
+use crate::{Api, ApiError, Record, Result, Route, metrics};
 
 /// A stream that has no token for this long gets a comment or a ping, so that nothing on the way gives up on it.
 const KEEP_ALIVE: Duration = Duration::from_secs(2);
@@ -33,12 +33,14 @@ type Model = State<Arc<Api>>;
 pub fn router(api: Arc<Api>, access: Access) -> Router {
     let cross_origin = access.cross_origin();
     let mut router = Router::new()
-        .route(Route::Chat.path(), post(|api, body| generate(Route::Chat, api, body)))
-        .route(Route::Completion.path(), post(|api, body| generate(Route::Completion, api, body)))
-        .route(RESPONSES, post(|api, body| narrate::<Responses>(api, body, KeepAlive::new())))
+        .route(Route::Chat.path(), post(|api, record, body| generate(Route::Chat, api, record, body)))
+        .route(Route::Completion.path(), post(|api, record, body| generate(Route::Completion, api, record, body)))
+        .route(RESPONSES, post(|api, record, body| narrate::<Responses>(api, record, body, KeepAlive::new())))
         .route(
             anthropic::PATH,
-            post(|api, body| narrate::<Messages>(api, body, KeepAlive::new().event(named(anthropic::ping())))),
+            post(|api, record, body| {
+                narrate::<Messages>(api, record, body, KeepAlive::new().event(named(anthropic::ping())))
+            }),
         )
         .route(
             "/v1/messages/count_tokens",
@@ -68,9 +70,8 @@ pub fn router(api: Arc<Api>, access: Access) -> Router {
     router.layer(from_fn_with_state(api.clone(), count)).with_state(api)
 }
 
-async fn generate(route: Route, api: Model, body: Body) -> Result<Response> {
-    let arrived = Instant::now();
-    let answer = with_json(body, move |body| api.submit(route, body, arrived)).await?;
+async fn generate(route: Route, api: Model, record: Extension<Record>, body: Body) -> Result<Response> {
+    let answer = with_json(body, move |body| api.submit(route, body, &record)).await?;
     if !answer.stream {
         return Ok(([(header::CONTENT_TYPE, "application/json")], answer.whole().await?).into_response());
     }
@@ -78,9 +79,13 @@ async fn generate(route: Route, api: Model, body: Body) -> Result<Response> {
     Ok(event_stream(data.map(|data| Event::default().data(data)), KeepAlive::new()))
 }
 
-async fn narrate<N: Narrator>(api: Model, body: Body, keep_alive: KeepAlive) -> Result<Response> {
-    let arrived = Instant::now();
-    let blocks = with_json(body, move |body| Blocks::<N>::submit(&api, body, arrived)).await?;
+async fn narrate<N: Narrator>(
+    api: Model,
+    record: Extension<Record>,
+    body: Body,
+    keep_alive: KeepAlive,
+) -> Result<Response> {
+    let blocks = with_json(body, move |body| Blocks::<N>::submit(&api, body, &record)).await?;
     if !blocks.is_streamed {
         return Ok(Json(blocks.whole().await?).into_response());
     }
@@ -129,10 +134,15 @@ async fn wrong_method(request: Request) -> ApiError {
 }
 
 /// The log has nothing of a request's body or query.
-async fn count(api: Model, request: Request, next: Next) -> Response {
-    let (method, uri) = (request.method().clone(), request.uri().clone());
-    let response = next.run(request).await;
+async fn count(api: Model, mut request: Request, next: Next) -> Response {
+    let record = Record::of_request(request.method(), request.uri().path());
+    request.extensions_mut().insert(record.clone());
+    let mut response = next.run(request).await;
+    record.responded(response.status());
+    let unenforced = record.unenforced().join(", ");
+    if let Some(value) = unenforced.parse().ok().filter(|_| !unenforced.is_empty()) {
+        response.headers_mut().insert("x-ternion-unenforced", value);
+    }
     api.metrics.responses.get_or_create(&[("status", response.status().as_u16())]).inc();
-    tracing::info!("{method} {} {}", uri.path(), response.status().as_u16());
     response
 }

@@ -1,7 +1,6 @@
 //! The response to a request for text: whole, or in chunks.
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use futures_util::stream::{self, SelectAll};
 use futures_util::{Stream, StreamExt, TryStreamExt};
@@ -14,7 +13,7 @@ use super::logprobs::Table;
 use super::request::Order;
 use super::response::{self, Content, Response, Said, Usage};
 use crate::api::unix_seconds;
-use crate::{Api, ApiError, Result};
+use crate::{Api, ApiError, Record, Result};
 
 /// A request that is being worked on. Dropping it cancels the work.
 pub struct Answer {
@@ -32,8 +31,8 @@ pub struct Answer {
 }
 
 impl Answer {
-    pub(super) fn new(api: &Arc<Api>, route: Route, order: Order, replies: Vec<Reply>, arrived: Instant) -> Self {
-        let choice = |(index, reply)| Choice::new(api, &order, index, reply, arrived);
+    pub(super) fn new(api: &Arc<Api>, route: Route, order: Order, replies: Vec<Reply>, record: &Record) -> Self {
+        let choice = |(index, reply)| Choice::new(api, &order, index, reply, record);
         Self {
             unopened: if route == Route::Chat { replies.len() } else { 0 },
             choices: replies.into_iter().enumerate().map(choice).collect(),

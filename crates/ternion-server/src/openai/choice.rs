@@ -4,7 +4,6 @@ use std::mem::take;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Instant;
 
 use futures_util::{Stream, StreamExt};
 use ternion_service::{Ending, Piece, Prompt, Reply};
@@ -15,7 +14,7 @@ use super::request::Order;
 use super::response::Usage;
 use crate::error::Names;
 use crate::metrics::Pace;
-use crate::{Api, ApiError, Result};
+use crate::{Api, ApiError, Record, Result};
 
 /// An addition to a choice.
 #[derive(Default)]
@@ -64,7 +63,7 @@ pub struct Choice {
 }
 
 impl Choice {
-    pub fn new(api: &Arc<Api>, order: &Order, index: usize, reply: Reply, arrived: Instant) -> Self {
+    pub fn new(api: &Arc<Api>, order: &Order, index: usize, reply: Reply, record: &Record) -> Self {
         let request = &order.requests[index / order.choices];
         Self {
             api: api.clone(),
@@ -77,7 +76,7 @@ impl Choice {
             offset: 0,
             calls: 0,
             names: order.names,
-            pace: Pace::since(arrived),
+            pace: Pace::new(record),
         }
     }
 
@@ -100,6 +99,7 @@ impl Choice {
         if delta.ending.is_some() {
             let (prompt, cached) =
                 if self.counts_prompt { (self.reply.prompt.len(), self.reply.cached) } else { (0, 0) };
+            self.pace.record.cached(cached);
             let completion = if self.echo_only { 0 } else { self.reply.tokens.len() };
             delta.usage = Usage { prompt, cached, completion, reasoning: self.reply.reasoning_tokens };
         }
@@ -124,6 +124,8 @@ impl Stream for Choice {
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let (names, piece) = (self.names, self.reply.poll_next_unpin(context));
-        piece.map_err(|error| ApiError::of_service(error, names)).map(|piece| piece.map(|piece| self.delta(piece?)))
+        let piece = piece.map_err(|error| ApiError::of_service(error, names));
+        piece
+            .map(|piece| Some(piece?.and_then(|it| self.delta(it)).inspect_err(|error| self.pace.record.failed(error))))
     }
 }

@@ -9,7 +9,6 @@ mod response;
 mod tokens;
 
 use std::sync::Arc;
-use std::time::Instant;
 
 use serde_json::Value;
 
@@ -18,7 +17,7 @@ pub use self::logprobs::Spellings;
 use self::request::Order;
 use crate::error::Names;
 use crate::read::Fields;
-use crate::{Api, ApiError, Result};
+use crate::{Api, ApiError, Record, Result};
 
 /// The routes of completions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,11 +51,14 @@ impl Route {
 
 impl Api {
     /// Checks a request and queues it. Tokenizing takes time, so an async caller does this on a blocking thread.
-    pub fn submit(self: &Arc<Self>, route: Route, body: Value, arrived: Instant) -> Result<Answer> {
+    pub fn submit(self: &Arc<Self>, route: Route, body: Value, record: &Record) -> Result<Answer> {
         let order = Order::read(route, Fields::of_body(body)?, &self.defaults, self.service.shape().vocabulary)?;
         let admitted = self.service.admit(&order.requests, order.choices);
         let admitted = admitted.map_err(|error| ApiError::of_service(error, order.names))?;
         order.check_size(admitted.prompt_tokens(), self.service.shape().context)?;
-        Ok(Answer::new(self, route, order, admitted.queue(), arrived))
+        record.set_unenforced(admitted.unenforced());
+        let replies = admitted.queue();
+        record.queued(&replies, order.choices);
+        Ok(Answer::new(self, route, order, replies, record))
     }
 }

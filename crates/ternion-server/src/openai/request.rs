@@ -60,8 +60,8 @@ impl Order {
         let max_tokens = max_tokens.or(defaults.max_tokens).or(default_tokens);
         let sampling = settings::sampling(&mut body)?.or(&defaults.sampling);
         let stop = body.get("stop", settings::stops)?.unwrap_or_default();
-        let schema = body.get("response_format", settings::schema)?.flatten();
-        if schema.is_some() && prompts.len() > 1 {
+        let format = body.get("response_format", settings::format)?.flatten();
+        if format.is_some() && prompts.len() > 1 {
             return Err(ApiError::field("response_format", "a format needs a single prompt"));
         }
         let stop_tokens = body.get("stop_token_ids", |field| stop_tokens(field, vocabulary))?.unwrap_or_default();
@@ -74,7 +74,7 @@ impl Order {
             ignore_eos,
             logprobs,
             score_prompt: echo && logprobs.is_some(),
-            schema: schema.clone(),
+            format: format.clone(),
             ..prompted
         };
         // Each prompt gets a copy of the settings, so they are held to their limits first.

@@ -1,11 +1,16 @@
 //! Reads how tokens are chosen, whether the model thinks, and the format of its answer.
 
-use serde_json::{Value, json};
-use ternion_service::Sampling;
-use ternion_text::Conversation;
+use serde_json::json;
+use ternion_service::{Request, Sampling};
+use ternion_text::{Conversation, Format};
 
 use super::{Field, Fields};
 use crate::{ApiError, Result};
+
+/// Completes `request` with the fields that every protocol takes, beyond its own.
+pub fn common(request: Request, body: &mut Fields) -> Result<Request> {
+    Ok(Request { sampling: sampling(body)?, ..request })
+}
 
 /// The service holds these to their ranges. Only the temperature has a narrower one in the protocols.
 pub fn sampling(body: &mut Fields) -> Result<Sampling> {
@@ -66,15 +71,17 @@ pub fn apply_variables(conversation: &mut Conversation, body: &mut Fields) -> Re
     Ok(())
 }
 
-/// The schema of a format. Chat completions have it one level further down than the other two protocols.
-pub fn schema(format: Field) -> Result<Option<Value>> {
+/// A format as the protocols give it. Chat completions have the schema one level further down than the other two.
+pub fn format(format: Field) -> Result<Option<Format>> {
     let mut format = format.object()?;
     let kind = format.require("type")?.one_of(&["text", "json_object", "json_schema"])?;
     let mut format = format.get("json_schema", Field::object)?.unwrap_or(format);
-    Ok(match kind {
+    let is_strict = format.flag("strict")?;
+    let schema = match kind {
         "text" => None,
         // llama.cpp's clients give a schema here too.
         "json_object" => Some(format.get("schema", Field::json_object)?.unwrap_or_else(|| json!({"type": "object"}))),
         _ => Some(format.require("schema")?.json_object()?),
-    })
+    };
+    Ok(schema.map(|schema| Format::Json { schema, is_strict }))
 }

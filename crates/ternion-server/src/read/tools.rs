@@ -42,6 +42,7 @@ pub fn functions(body: &mut Fields, dialect: &Dialect) -> Result<Vec<Tool>> {
             description: function.get("description", Field::string)?.unwrap_or_default(),
             parameters: function.get(dialect.schema_field, Field::json_object)?.unwrap_or_else(none),
             is_strict: function.flag("strict")?,
+            custom: None,
         }))
     };
     let tools = body.get("tools", |tools| tools.list(read))?.into_iter().flatten().flatten().collect();

@@ -24,15 +24,15 @@ pub fn read(mut body: Fields) -> Result<Request> {
     let effort = body.get("reasoning", |reasoning| Ok(reasoning.object()?.take("effort")))?.flatten();
     settings::apply_effort(&mut conversation, effort)?;
     settings::apply_variables(&mut conversation, &mut body)?;
-    Ok(Request {
+    let request = Request {
         max_tokens: body.get("max_output_tokens", |tokens| tokens.count(1..=u32::MAX))?,
-        sampling: settings::sampling(&mut body)?,
         tool_choice: choice,
         parallel_calls: is_parallel,
-        schema: body.get("text", |text| text.object()?.get("format", settings::schema))?.flatten().flatten(),
+        format: body.get("text", |text| text.object()?.get("format", settings::format))?.flatten().flatten(),
         separates_reasoning: true,
         ..Request::new(Prompt::Chat(conversation))
-    })
+    };
+    settings::common(request, &mut body)
 }
 
 fn item(mut item: Fields, history: &mut History) -> Result<()> {

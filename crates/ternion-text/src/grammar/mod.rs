@@ -3,6 +3,7 @@
 //! A grammar sees the very text that the answer's readers do, with the markers of calls and thinking spelled out. So
 //! whatever it lets through is read as what it was meant for.
 
+mod format;
 mod lark;
 mod schema;
 
@@ -15,6 +16,7 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{Matcher, ParserFactory, panic_utils};
 use serde_json::Value;
 
+pub use self::format::Format;
 pub use self::lark::{CallRules, Rules};
 use crate::{Error, Result, Thinking, Tokenizer, sandbox};
 

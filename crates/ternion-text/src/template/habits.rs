@@ -50,7 +50,13 @@ impl Habits {
         .map(|(role, word)| Message::new(role, word));
         let properties = json!({"a": {"type": "string", "description": "A word."}});
         let parameters = json!({"type": "object", "properties": properties, "required": ["a"]});
-        let tool = [Tool { name: "trial_tool".into(), description: "Tries.".into(), parameters, is_strict: false }];
+        let tool = [Tool {
+            name: "trial_tool".into(),
+            description: "Tries.".into(),
+            parameters,
+            is_strict: false,
+            custom: None,
+        }];
 
         // Some templates fail without tools, and others with them.
         let listing = render(&tool, &[&question]);

@@ -12,7 +12,7 @@ const MESSAGE_BYTES: usize = 256;
 
 /// The variables, and their size in bytes.
 pub fn of(conversation: &Conversation, add_generation_prompt: bool) -> (Value, usize) {
-    let Conversation { messages, tools, thinking, variables, beginning: _ } = conversation;
+    let Conversation { messages, tools, thinking, variables, beginning: _, omits_generation_prompt: _ } = conversation;
     let mut all = json!({"documents": null});
     if let Some(thinking) = *thinking {
         // Granite and DeepSeek know the switch by the second name.

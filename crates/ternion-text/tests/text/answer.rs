@@ -9,8 +9,13 @@ pub fn tools() -> [Tool; 2] {
         "hourly": {"type": "boolean"}, "units": {"anyOf": [{"type": "array"}, {"type": "string"}]},
         "level": {"anyOf": [{"$ref": "#/$defs/level"}]}, "version": {"const": "1.10"},
     });
-    let tool =
-        |name: &str, parameters| Tool { name: name.into(), description: "It is.".into(), parameters, is_strict: false };
+    let tool = |name: &str, parameters| Tool {
+        name: name.into(),
+        description: "It is.".into(),
+        parameters,
+        is_strict: false,
+        custom: None,
+    };
     [
         tool("weather", json!({"properties": properties, "required": ["city"], "$defs": {"level": {"enum": ["1"]}}})),
         tool("weather_now", json!({"properties": {}})),

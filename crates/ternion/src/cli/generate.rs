@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use ternion_engine::Activity;
-use ternion_text::Grammars;
+use ternion_text::{Format, Grammars};
 
 use super::options::{LoadOptions, TemplateOption, count_up_to, with};
 use super::sampling::SamplingOptions;
@@ -67,7 +67,8 @@ impl Args {
         let refusal = |why: &dyn Display| Failure::Failed(format!("{}: {why}", path.display()));
         let request = request.json_schema(&terminal::read_text(path)?).map_err(|why| refusal(&why))?;
         // Otherwise a fault would show only after the download and the load.
-        request.inner.schema.iter().try_for_each(Grammars::check_schema).map_err(|why| refusal(&why))?;
+        let schema = request.inner.format.as_ref().and_then(Format::schema);
+        schema.map(Grammars::check_schema).transpose().map_err(|why| refusal(&why))?;
         Ok(request)
     }
 }

@@ -6,11 +6,10 @@ mod output;
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Instant;
 
 use futures_util::{TryStreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
-use ternion_server::{Api, ApiError};
+use ternion_server::{Api, ApiError, Record};
 
 use self::input::{Input, Line};
 use self::output::{Earlier, Output};
@@ -143,5 +142,5 @@ impl Args {
 async fn answer(api: &Arc<Api>, line: &Line) -> Result<String, ApiError> {
     let (route, mut body) = line.request.clone()?;
     body.as_object_mut().map(|fields| fields.remove("stream"));
-    api.submit(route, body, Instant::now())?.whole().await
+    api.submit(route, body, &Record::default())?.whole().await
 }

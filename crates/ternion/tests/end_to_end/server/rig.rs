@@ -101,7 +101,7 @@ impl Server {
         Self::of_model(copy.path(), 4, 16, Access::default(), Defaults::default())
     }
 
-    fn of_model(folder: &Path, batch: usize, queue: usize, access: Access, defaults: Defaults) -> Self {
+    pub fn of_model(folder: &Path, batch: usize, queue: usize, access: Access, defaults: Defaults) -> Self {
         let (steps, mut backend) = (Arc::<(Mutex<Steps>, Condvar)>::default(), Limited::new(|_| true));
         let (shared, scripted) = (steps.clone(), steps.clone());
         backend.next_token = Box::new(move || scripted.0.lock().unwrap().script.pop_front());
@@ -185,7 +185,8 @@ impl Server {
     pub fn open(&self, path: &str, body: &Value) -> BufReader<TcpStream> {
         let (mut socket, body) = (TcpStream::connect(self.address).unwrap(), body.to_string());
         socket.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-        write!(socket, "POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+        write!(socket, "POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}", body.len())
+            .unwrap();
         BufReader::new(socket)
     }
 

@@ -1,0 +1,1 @@
+//! Calls and thinking as models really write them, whole and streamed.

@@ -1,0 +1,1 @@
+//! No request keeps the others waiting.

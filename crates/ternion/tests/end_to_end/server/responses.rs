@@ -1,0 +1,1 @@
+//! What OpenAI's responses have beyond the other protocols.
