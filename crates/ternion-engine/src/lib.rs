@@ -43,10 +43,11 @@ pub enum Error {
         /// What is wrong with it.
         message: String,
     },
-    /// A prompt leaves no room for output.
+    /// A prompt leaves no room for output. Clients look for these words and counts before they shorten a conversation.
     #[error(
-        "the prompt has {prompt} tokens, which leaves no room in a context of {context}; \
-         shorten it, or raise --ctx-size if the model allows"
+        "the prompt is too long: {prompt} tokens > {} maximum. This model's maximum context length is {context} \
+         tokens, with the answer; shorten the prompt, or raise --ctx-size if the model allows",
+        .context - 1
     )]
     TooLong {
         /// Its tokens.

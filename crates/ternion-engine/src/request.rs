@@ -1,8 +1,13 @@
 //! What the engine is asked for, and what it answers.
 
+use std::sync::Arc;
+
 use ternion_plan::{Query, SamplingRow};
 
 use crate::{Error, Guide, Penalties, Result};
+
+/// The prefix cache keeps a salt for as long as its blocks.
+const MAX_SALT_BYTES: usize = 1024;
 
 /// Names a request from its submission on. An older request has a smaller one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -18,6 +23,8 @@ pub struct Request {
     pub unsettled: usize,
     /// The most tokens to generate, which is at least one.
     pub max_tokens: usize,
+    /// No stop token comes before this many others, unless the guide and the biases leave nothing else.
+    pub min_tokens: usize,
     /// How to choose them. The engine fills in the position.
     pub sampling: SamplingRow,
     /// Applied first, also to greedy choices.
@@ -30,6 +37,8 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// Asks for those of the prompt's tokens too, which rules out the prefix cache.
     pub score_prompt: bool,
+    /// It shares cached prefixes only with requests that have the same salt, or that have none if it has none.
+    pub cache_salt: Option<Arc<str>>,
 }
 
 impl Request {
@@ -47,6 +56,10 @@ impl Request {
         if let Some(top) = self.logprobs.filter(|&top| top > Query::MAX_TOP) {
             let message = format!("at most {} of the most probable tokens are reported, not {top}", Query::MAX_TOP);
             return Err(Error::request("logprobs", message));
+        }
+        if let Some(bytes) = self.cache_salt.as_deref().map(str::len).filter(|&bytes| bytes > MAX_SALT_BYTES) {
+            let message = format!("a cache salt has at most {MAX_SALT_BYTES} bytes, not {bytes}");
+            return Err(Error::request("cache_salt", message));
         }
         check_ids(&self.prompt, vocabulary)?;
         self.penalties.check_for(vocabulary)

@@ -126,8 +126,8 @@ impl Step {
 
     /// Whether any mask of `words` that an output row has leaves it `token`.
     pub fn allows(&self, row: usize, words: usize, token: u32) -> bool {
-        let word = |choice: u32| self.masks[choice as usize * words + token as usize / Mask::WORD_TOKENS];
-        self.mask_choices.get(row).is_none_or(|&it| it == Mask::NONE || (word(it) >> (token % u32::BITS)) & 1 == 1)
+        let mask = |choice: u32| &self.masks[choice as usize * words..];
+        self.mask_choices.get(row).is_none_or(|&it| it == Mask::NONE || crate::guide::allows(mask(it), token))
     }
 
     /// Gives an output row the mask of `words` that `fill` writes, if that says so. It must have all of its output rows.

@@ -5,16 +5,34 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::sync::Arc;
 
 use ternion_plan::BLOCK_TOKENS;
 
 use super::idle::Idle;
 
 /// A block's contents in full, so that a hit is never a collision of hashes.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 struct Prefix {
-    before: Option<u32>,
+    parent: Parent,
     tokens: [u32; BLOCK_TOKENS],
+}
+
+/// What comes before a block. Each salt has a root of its own, which lasts only as long as the blocks under it.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Parent {
+    Root(Salt),
+    Block(u32),
+}
+
+/// See [`crate::Request::cache_salt`].
+pub type Salt = Option<Arc<str>>;
+
+impl Parent {
+    /// That of the block after `blocks`.
+    pub fn after(blocks: &[u32], salt: &Salt) -> Self {
+        blocks.last().map_or_else(|| Self::Root(salt.clone()), |&block| Self::Block(block))
+    }
 }
 
 #[derive(Default)]
@@ -53,13 +71,13 @@ impl Blocks {
     }
 
     /// The blocks that hold the longest known prefix of `tokens`.
-    pub fn find(&self, tokens: &[u32]) -> Vec<u32> {
-        let mut before = None;
-        let next = |&tokens| {
-            before = self.tree.get(&Prefix { before, tokens }).copied();
-            before
-        };
-        tokens.as_chunks().0.iter().map_while(next).collect()
+    pub fn find(&self, salt: &Salt, tokens: &[u32]) -> Vec<u32> {
+        let mut blocks = Vec::new();
+        for &tokens in tokens.as_chunks().0 {
+            let Some(&block) = self.tree.get(&Prefix { parent: Parent::after(&blocks, salt), tokens }) else { break };
+            blocks.push(block);
+        }
+        blocks
     }
 
     /// Holds a block to write to, evicting a prefix if need be. One must be available.
@@ -92,10 +110,10 @@ impl Blocks {
     }
 
     /// Puts a full block into the tree. If that has its contents already, the holder gets that copy in its place.
-    pub fn publish(&mut self, block: u32, before: Option<u32>, tokens: [u32; BLOCK_TOKENS]) -> u32 {
-        match self.tree.entry(Prefix { before, tokens }) {
+    pub fn publish(&mut self, block: u32, parent: Parent, tokens: [u32; BLOCK_TOKENS]) -> u32 {
+        match self.tree.entry(Prefix { parent, tokens }) {
             Entry::Vacant(place) => {
-                self.blocks[block as usize].prefix = Some(*place.key());
+                self.blocks[block as usize].prefix = Some(place.key().clone());
                 *place.insert(block)
             }
             Entry::Occupied(known) => {

@@ -12,7 +12,7 @@ mod states;
 
 use ternion_plan::{BLOCK_TOKENS, NO_SLOT};
 
-use self::blocks::Blocks;
+use self::blocks::{Blocks, Parent, Salt};
 use self::states::States;
 
 /// One sequence's part of the cache.
@@ -59,8 +59,8 @@ impl Cache {
         self.blocks.held()
     }
 
-    pub fn find(&self, tokens: &[u32]) -> Match {
-        let mut blocks = self.blocks.find(tokens);
+    pub fn find(&self, salt: &Salt, tokens: &[u32]) -> Match {
+        let mut blocks = self.blocks.find(salt, tokens);
         let common = blocks.len() * BLOCK_TOKENS;
         if let Some(states) = &self.states {
             let last = blocks.iter().rposition(|&block| states.slot_after(block).is_some());
@@ -111,14 +111,14 @@ impl Cache {
 
     /// Publishes what the queued steps make of `computed`, which is all that they hold of the sequence. If that ends
     /// a block, its state is saved: for good if `lasting`, and otherwise until the sequence's next.
-    pub fn publish(&mut self, holding: &mut Holding, computed: &[u32], lasting: bool) {
+    pub fn publish(&mut self, holding: &mut Holding, salt: &Salt, computed: &[u32], lasting: bool) {
         if !self.keeps_prefixes {
             return;
         }
         let (full, partial) = computed.as_chunks();
         for (index, &tokens) in full.iter().enumerate().skip(holding.published) {
-            let before = holding.blocks[..index].last().copied();
-            holding.blocks[index] = self.blocks.publish(holding.blocks[index], before, tokens);
+            let parent = Parent::after(&holding.blocks[..index], salt);
+            holding.blocks[index] = self.blocks.publish(holding.blocks[index], parent, tokens);
         }
         holding.published = full.len();
 

@@ -118,7 +118,7 @@ impl Scheduler {
     /// Queues a request whose prompt and output fit the pool.
     pub fn submit(&mut self, request: Request) -> SequenceId {
         self.submitted += 1;
-        self.waiting.insert(SequenceId(self.submitted), Sequence::new(request, self.resources.drafting.as_ref()));
+        self.waiting.insert(SequenceId(self.submitted), Sequence::new(request, &self.resources));
         SequenceId(self.submitted)
     }
 

@@ -5,11 +5,10 @@ use std::mem::take;
 use ternion_plan::{BLOCK_TOKENS, FROM_SAMPLED, Mask, NO_TOKEN, Query, SamplingRow};
 
 use super::drafts::Drafts;
-use super::{Guess, Output};
+use super::{Guess, Output, Resources};
 use crate::cache::{Cache, Holding};
-use crate::guide::fill_mask;
+use crate::guide::MaskRules;
 use crate::penalties::History;
-use crate::speculation::Drafting;
 use crate::step::Step;
 use crate::{Event, Finish, Guide, Logprobs, Request, SequenceId};
 
@@ -24,6 +23,7 @@ pub struct Sequence {
     pub tokens: Vec<u32>,
     /// Kept only if it has penalties.
     pub history: Option<History>,
+    mask_rules: MaskRules,
     /// Why its guide gave no mask. It ends when that row is read, and so after any scores of its prompt.
     misguided: Option<String>,
     pub holding: Holding,
@@ -42,7 +42,8 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(mut request: Request, drafting: Option<&Drafting>) -> Self {
+    pub fn new(mut request: Request, resources: &Resources) -> Self {
+        let mask_rules = MaskRules::new(&request, resources.vocabulary);
         let (mut tokens, reserved) = (take(&mut request.prompt), request.max_tokens.min(RESERVED_TOKENS));
         let prompt_len = tokens.len();
         tokens.reserve(reserved);
@@ -58,7 +59,8 @@ impl Sequence {
             last_row: 0,
             started: false,
             granted: 0,
-            drafts: Drafts::new(drafting),
+            drafts: Drafts::new(resources.drafting.as_ref()),
+            mask_rules,
             request,
             prompt_len,
             tokens,
@@ -96,7 +98,7 @@ impl Sequence {
     /// Whether it is about to compute blocks that `follower` could start from. If so, it saves its state after them.
     pub fn lead(&mut self, follower: &Self) -> bool {
         // One that is scored recomputes what the cache may have already.
-        if self.is_decoding() || self.is_scoring() {
+        if self.is_decoding() || self.is_scoring() || self.request.cache_salt != follower.request.cache_salt {
             return false;
         }
         let [own, its] = [&self.tokens[..], follower.skippable()].map(|tokens| tokens.as_chunks::<BLOCK_TOKENS>().0);
@@ -109,7 +111,7 @@ impl Sequence {
 
     /// Takes its place in the cache, unless that would leave fewer than `spare` blocks.
     pub fn admit(&mut self, cache: &mut Cache, spare: usize) -> bool {
-        let found = cache.find(self.skippable());
+        let found = cache.find(&self.request.cache_salt, self.skippable());
         let (fed, common) = (found.tokens(), found.common);
         let Some(holding) = cache.admit(found, self.tokens.len(), spare) else { return false };
         (self.holding, self.fed) = (holding, fed);
@@ -122,7 +124,7 @@ impl Sequence {
         let in_both_models = self.drafts.model_fed.map_or(self.fed, |model_fed| model_fed.min(self.fed));
         // The host may not know the last token that was fed, if the sequence failed in the step before.
         if let Some(computed) = self.tokens.get(..in_both_models) {
-            cache.publish(&mut self.holding, computed, self.branches.contains(&self.fed));
+            cache.publish(&mut self.holding, &self.request.cache_salt, computed, self.branches.contains(&self.fed));
         }
     }
 
@@ -202,16 +204,23 @@ impl Sequence {
         if let Some(top) = self.request.logprobs {
             step.query_last(Query { target: FROM_SAMPLED | row, top: top as u32 });
         }
-        step.is_guided |= self.request.guide.is_some();
+        step.is_guided |= self.request.guide.is_some() || self.mask_rules.forbids_stop(self.fed + draft.len());
         row
     }
 
     /// Gives its output row and the rows of its draft, which follow, the masks of its guide, if it has one.
     pub fn make_masks(&mut self, step: &mut Step, row: usize, draft: &mut [Output], vocabulary: usize) {
-        let Request { guide: Some(guide), penalties, .. } = &mut self.request else { return };
+        let (rules, position) = (&self.mask_rules, self.fed);
+        let Some(guide) = &mut self.request.guide else {
+            for depth in (0..=draft.len()).take_while(|depth| rules.forbids_stop(position + depth)) {
+                let fill = |mask: &mut [u32]| rules.fill(None, position + depth, mask);
+                self.misguided = step.mask(row + depth, Mask::words(vocabulary), fill).err();
+            }
+            return;
+        };
         let (words, mut fork) = (Mask::words(vocabulary), None);
-        let mask = |step: &mut Step, row: usize, guide: &mut dyn Guide| {
-            step.mask(row, words, |mask| fill_mask(guide, penalties, vocabulary, mask))
+        let mask = |step: &mut Step, at: usize, guide: &mut dyn Guide| {
+            step.mask(at, words, |mask| rules.fill(Some(guide), position + at - row, mask))
         };
         self.misguided = mask(step, row, &mut **guide).err();
         for (before, guess) in (row..).zip(draft.iter_mut().flat_map(|output| &mut output.guess)) {

@@ -61,7 +61,10 @@ pub fn alone(request: &Request) -> Vec<Event> {
             Err(reason) => break Finish::Misguided(reason),
         };
         let settings = SamplingRow { position: (prompt.len() + output.len()) as u32, ..request.sampling };
-        let Some(token) = choose(hash, penalty, settings, |token| !is_masked || has(&mask, token)) else {
+        let allows = |token| !is_masked || has(&mask, token);
+        let goes_on = |token| allows(token) && !request.stop_tokens.contains(&token);
+        let early = choose(hash, penalty, settings, goes_on).filter(|_| output.len() < request.min_tokens);
+        let Some(token) = early.or_else(|| choose(hash, penalty, settings, allows)) else {
             break Finish::Misguided("no token may come next".into());
         };
         if request.stop_tokens.contains(&token) {

@@ -4,6 +4,7 @@ mod guide;
 mod rig;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use ternion_plan::{BLOCK_TOKENS, NO_TOKEN};
 
@@ -33,6 +34,8 @@ impl Dice {
         prompt.truncate([context - 1, context / 3][self.below(2)]);
         Request {
             max_tokens: 1 + self.below(context - prompt.len()),
+            min_tokens: self.below(3) * self.below(60),
+            cache_salt: (self.below(8) == 0).then(|| ["a", "b"][self.below(2)].into()),
             unsettled: self.below(6),
             penalties: Penalties { repetition: [1.0, 1.5][self.below(2)], ..Penalties::default() },
             guide: (self.below(4) == 0).then(|| Box::new(Whimsical(self.below(1 << 30) as u32)) as Box<dyn Guide>),
@@ -204,6 +207,53 @@ fn requests_that_arrive_together_compute_their_common_prompt_once() {
         let ids = prompts.map(|prompt| rig.submit(request(prompt, 5)));
         rig.drain();
         assert_eq!(ids.map(|id| rig.records[&id].cached.unwrap()), [0, 320, 320, 192], "{kind:?}");
+    }
+}
+
+fn salted(salt: Option<&str>) -> Request {
+    Request { cache_salt: salt.map(Arc::from), ..request(text(1, 330), 5) }
+}
+
+#[test]
+fn only_requests_with_the_same_salt_share_a_prefix() {
+    for kind in KINDS {
+        let mut rig = Rig::new(resources(kind, 4, 128, 100), true);
+        let salts = [None, Some("a"), Some(""), Some("A")];
+        assert_eq!(salts.map(|salt| rig.run(salted(salt)).0), [0; 4], "{kind:?}");
+        assert_eq!(salts.map(|salt| rig.run(salted(salt)).0), [320; 4], "{kind:?}");
+    }
+}
+
+#[test]
+fn a_request_does_not_wait_for_a_prefix_of_another_salt() {
+    for kind in KINDS {
+        let mut rig = Rig::new(resources(kind, 4, 128, 100), true);
+        let ids = [Some("a"), Some("b"), None, Some("a")].map(|salt| rig.submit(salted(salt)));
+        rig.advance();
+        assert_eq!(ids.map(|id| rig.records[&id].cached), [Some(0), Some(0), Some(0), None], "{kind:?}");
+    }
+}
+
+#[test]
+fn a_salt_goes_with_its_last_block() {
+    let mut rig = Rig::new(resources(Kind::Hybrid, 1, 128, 11), true);
+    let first = salted(Some("a"));
+    let salt = Arc::downgrade(first.cache_salt.as_ref().unwrap());
+    rig.run(first);
+    assert!(salt.strong_count() > 0);
+    rig.run(salted(None));
+    assert_eq!(salt.strong_count(), 0);
+}
+
+#[test]
+fn no_stop_token_comes_before_the_least_length_unless_nothing_else_may() {
+    for runs_ahead in [false, true] {
+        let mut rig = Rig::new(resources(Kind::Attention, 1, 64, 8), runs_ahead);
+        let mut length = |stop_tokens: std::ops::Range<u32>, min_tokens| {
+            rig.run(Request { min_tokens, stop_tokens: stop_tokens.collect(), ..request(text(1, 10), 50) }).1.len()
+        };
+        assert_eq!([0, 1, 7, 50, usize::MAX].map(|least| length(1..300, least)), [0, 1, 7, 50, 50]);
+        assert_eq!(length(0..300, 7), 0);
     }
 }
 
