@@ -148,8 +148,8 @@ impl Tool {
 impl Call {
     /// Arguments from their JSON text. Templates need an object, so anything else is kept in one, as `input`.
     pub fn parse_arguments(text: &str) -> Value {
-        match serde_json::from_str(text) {
-            Ok(object @ Value::Object(_)) => object,
+        match crate::json::parse(text) {
+            Ok(object @ Value::Object(_)) if crate::json::digits(&object).is_none() => object,
             Ok(Value::Null) => json!({}),
             Err(_) if text.trim().is_empty() => json!({}),
             Ok(_) | Err(_) => json!({"input": text}),

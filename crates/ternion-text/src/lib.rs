@@ -8,6 +8,7 @@ mod disguise;
 mod error;
 mod form;
 mod grammar;
+pub mod json;
 mod sandbox;
 mod spelling;
 mod stand_in;
