@@ -9,6 +9,9 @@ use crate::{Architecture, Result, file};
 
 const STOP_KEY: &str = "eos_token_id";
 const MAX_TEMPERATURE: f64 = 1e6;
+/// Sampling settings that llama.cpp follows unless they are zero, and that transformers does not read.
+const UNSUPPORTED_IN_GGUF: [&str; 3] =
+    ["general.sampling.mirostat", "general.sampling.xtc_probability", "tokenizer.ggml.suppress_tokens"];
 
 /// The settings to use where a request gives none.
 #[derive(Clone, Debug, PartialEq)]
@@ -57,7 +60,16 @@ impl GenerationDefaults {
         let temperature = metadata.number(temperature, 0.0..=MAX_TEMPERATURE)?.unwrap_or(is_filtered.into());
         // Any count below 1 keeps all.
         let top_k = metadata.typed(top_k, "a whole number", |value| u32::try_from(value.as_i64()?.max(0)).ok())?;
-        Self::new(metadata, [top_p, min_p, penalty], stop_tokens, temperature, top_k)
+        let is_zero = |key| metadata.get(key).map(|value| value.as_f64() == Some(0.0));
+        for key in UNSUPPORTED_IN_GGUF.into_iter().filter(|key| is_zero(key) == Some(false)) {
+            tracing::warn!("the model's `{key}` is not supported, and tokens are sampled without it");
+        }
+        let mut defaults = Self::new(metadata, [top_p, min_p, penalty], stop_tokens, temperature, top_k)?;
+        // The penalty then looks back over no tokens.
+        if is_zero("general.sampling.penalty_last_n") == Some(true) {
+            defaults.repetition_penalty = 1.0;
+        }
+        Ok(defaults)
     }
 
     /// Reads the settings that the formats differ only in the keys of.

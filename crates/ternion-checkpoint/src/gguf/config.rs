@@ -38,9 +38,9 @@ const SCALING_KEYS: [(&str, &str); 7] = [
     ("rope.scaling.factor", "factor"),
     ("rope.scaling.original_context_length", "original_max_position_embeddings"),
     ("rope.scaling.type", "rope_type"),
-    ("rope.scaling.yarn_attn_factor", "attention_factor"),
     ("rope.scaling.yarn_beta_fast", "beta_fast"),
     ("rope.scaling.yarn_beta_slow", "beta_slow"),
+    ("rope.scaling.yarn_truncate", "truncate"),
 ];
 const MAX_SIZE: usize = 1 << 20;
 const MAX_BLOCKS: usize = 1 << 11;
@@ -53,6 +53,16 @@ pub fn read(path: &Path, metadata: &Object, family: Family, tensors: &Tensors) -
         config.rope_divisors = floats(tensor, rope.width / 2)?;
         if !config.rope_divisors.iter().all(|&divisor| divisor >= 1e-6) {
             return Err(tensor.error("must be positive"));
+        }
+    }
+    // Ministral 3 scales its queries by 1 + scale * ln(1 + floor(position / original context)), which is 1 up to there.
+    if source.value("attention.temperature_scale")?.is_some() {
+        let original = source.size("rope.scaling.original_context_length")?;
+        let original = original.or(source.size("context_length")?).unwrap_or(config.context);
+        if original < config.context {
+            let key = family.key("attention.temperature_scale");
+            tracing::warn!("the context is held to {original} tokens, since `{key}` is not supported beyond them");
+            config.context = original;
         }
     }
     Ok(config)
@@ -176,7 +186,8 @@ impl Source<'_> {
         if let Some(weight) = self.value("rope.scaling.yarn_log_multiplier")? {
             (scaling["mscale"], scaling["mscale_all_dim"]) = (1.into(), weight);
         }
-        if scaling["rope_type"] == "none" || scaling["rope_type"] == "linear" && scaling["factor"].is_null() {
+        let needs_factor = scaling["rope_type"] == "linear" || scaling["rope_type"] == "yarn";
+        if scaling["rope_type"] == "none" || needs_factor && scaling["factor"].is_null() {
             scaling = Value::Null;
         }
         // Granite says with this key whether it has RoPE at all.

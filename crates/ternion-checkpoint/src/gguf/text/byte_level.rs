@@ -4,10 +4,10 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use super::PRE_TOKENIZER;
 use super::description::{Stages, replace};
 use super::pre_tokenizer::PreTokenizer;
 use super::vocabulary::{Kind, Vocabulary};
+use super::{PRE_TOKENIZER, PREPEND_SCHEME};
 use crate::Result;
 use crate::json::Object;
 
@@ -24,6 +24,7 @@ pub fn stages<'a>(metadata: &'a Object, vocabulary: &Vocabulary, pre_tokenizer: 
         let problem = format_args!("is `{name:.100}`, which is not supported; use the model's safetensors instead");
         return Err(metadata.error(PRE_TOKENIZER, problem));
     };
+    metadata.typed(PREPEND_SCHEME, "`never` in a byte-level tokenizer", |value| (value == "never").then_some(()))?;
     let split =
         |pattern| json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
     let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});

@@ -42,7 +42,7 @@ pub fn write(metadata: &Object, vocabulary: &Vocabulary, stages: Stages) -> Resu
 
     let mut description = json!({
         "added_tokens": added,
-        "normalizer": {"type": "Sequence", "normalizers": normalizers},
+        "normalizer": {"type": "Sequence", "normalizers": ([unicode_normalizers(metadata)?, normalizers].concat())},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre_tokenizers},
         "post_processor": post_processor(metadata, vocabulary, adds_bos)?,
         "decoder": {"type": "Sequence", "decoders": decoders},
@@ -50,6 +50,19 @@ pub fn write(metadata: &Object, vocabulary: &Vocabulary, stages: Stages) -> Resu
     // `json!` would copy it.
     description["model"] = model;
     Ok(description.to_string())
+}
+
+/// Those that the converter found in the model's own `tokenizer.json`.
+fn unicode_normalizers(metadata: &Object) -> Result<Vec<Value>> {
+    // An accent can be stripped only once it is apart from its letter.
+    let flags = [("nfc", &["NFC"][..]), ("strip_accents", &["NFD", "StripAccents"]), ("lowercase", &["Lowercase"])];
+    let mut normalizers = Vec::new();
+    for (flag, kinds) in flags {
+        if metadata.is_set(&format!("tokenizer.ggml.normalizer.{flag}"))? {
+            normalizers.extend(kinds.iter().map(|kind| json!({"type": kind})));
+        }
+    }
+    Ok(normalizers)
 }
 
 /// A normalizer or a decoder.

@@ -1,6 +1,7 @@
 //! The text side of a GGUF file: its tokenizer, chat template and generation defaults.
 //!
-//! The vocabulary is written out as a `tokenizer.json` that gives the ids that llama.cpp does.
+//! The vocabulary is written out as a `tokenizer.json` that gives the ids that llama.cpp does. Where the file records
+//! a step of the model's own tokenizer that llama.cpp leaves out, such as NFC, the step is taken, as in transformers.
 
 mod bitnet;
 mod byte_level;
@@ -18,6 +19,7 @@ use crate::{GenerationDefaults, Result, TextFiles, TokenizerSource};
 
 const MODEL: &str = "tokenizer.ggml.model";
 const PRE_TOKENIZER: &str = "tokenizer.ggml.pre";
+const PREPEND_SCHEME: &str = "tokenizer.ggml.metaspace.prepend_scheme";
 
 /// The tokens that a template knows by name, and their names in the file. The misspelling is GGUF's.
 const TEMPLATE_TOKENS: [(&str, &str); 6] = [

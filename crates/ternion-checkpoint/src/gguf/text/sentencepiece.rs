@@ -3,6 +3,7 @@
 
 use serde_json::{Value, json};
 
+use super::PREPEND_SCHEME;
 use super::description::{Stages, replace};
 use super::vocabulary::{Kind, TOKENS, Token, Vocabulary, per_token};
 use crate::Result;
@@ -14,16 +15,25 @@ const MAX_MERGE_BYTES: u64 = 1 << 28;
 
 pub fn stages<'a>(metadata: &Object, vocabulary: &Vocabulary<'a>) -> Result<Stages<'a>> {
     let mut normalizers = vec![replace(" ", SPACE)];
+    let mut pre_tokenizers = Vec::new();
     let mut decoders = vec![replace(SPACE, " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
-    if metadata.flag("tokenizer.ggml.add_space_prefix")?.unwrap_or(true) {
-        // It comes before each stretch of text between added tokens.
-        normalizers.push(json!({"type": "Prepend", "prepend": SPACE}));
+    let scheme = metadata.typed(PREPEND_SCHEME, "`always`, `first` or `never`", |value| {
+        value.as_str().filter(|scheme| matches!(*scheme, "always" | "first" | "never"))
+    })?;
+    if metadata.flag("tokenizer.ggml.add_space_prefix")?.unwrap_or(true) && scheme != Some("never") {
+        match scheme {
+            // It comes before each stretch of text between added tokens.
+            None => normalizers.push(json!({"type": "Prepend", "prepend": SPACE})),
+            // It comes before each stretch, or only the first, unless that starts with a space already.
+            Some(scheme) => pre_tokenizers
+                .push(json!({"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": false})),
+        }
         decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
     }
     let unknown = vocabulary.special("unknown")?.and_then(|token| vocabulary.find(token.spelling));
     Ok(Stages {
         normalizers,
-        pre_tokenizers: Vec::new(),
+        pre_tokenizers,
         model: json!({"byte_fallback": true, "unk_token": unknown.map(|token| token.spelling), "fuse_unk": true}),
         merges: merges(metadata, vocabulary)?,
         decoders,

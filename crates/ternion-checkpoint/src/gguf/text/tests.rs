@@ -123,6 +123,35 @@ fn sentencepiece_merges_by_score_and_falls_back_to_bytes() {
 }
 
 #[test]
+fn the_normalizers_of_the_model_s_own_tokenizer_apply() {
+    let file = File::sentencepiece(&["▁", "e", "é", "E", "É", "\u{301}"]);
+    for (flag, expected) in [("nfc", "É|é"), ("lowercase", "e|\u{301}|é"), ("strip_accents", "E|e")] {
+        let with = |is_on| file.clone().with(json!({format!("tokenizer.ggml.normalizer.{flag}"): is_on}));
+        assert_eq!(with(true).split("E\u{301}é"), format!("<s>|▁|{expected}"), "{flag}");
+        assert_eq!(with(false).split("E\u{301}é"), "<s>|▁|E|\u{301}|é", "{flag}");
+    }
+    // The last two spell the bytes of the accent.
+    let file = File::byte_level("qwen2", &[]).add(NORMAL, ["Ã", "©", "Ì", "ģ"]);
+    assert_eq!(file.split("e\u{301}"), "e|Ì|ģ");
+    assert_eq!(file.with(json!({"tokenizer.ggml.normalizer.nfc": true})).split("e\u{301}"), "Ã|©");
+}
+
+#[test]
+fn a_space_is_prepended_where_the_model_s_own_tokenizer_does_it() {
+    let file = File::sentencepiece(&["▁a", "a", "▁"]);
+    for (scheme, expected) in
+        [("always", "<s>|▁a|</s>|▁a|</s>|▁a"), ("first", "<s>|▁a|</s>|a|</s>|▁a"), ("never", "<s>|a|</s>|a|</s>|▁a")]
+    {
+        let file = file.clone().with(json!({"tokenizer.ggml.metaspace.prepend_scheme": scheme}));
+        assert_eq!(file.split("a</s>a</s> a"), expected, "{scheme}");
+        let tokenizer = file.tokenizer();
+        assert_eq!(tokenizer.decode(&tokenizer.encode("a a").unwrap()).unwrap(), "a a", "{scheme}");
+    }
+    let bytes = File::byte_level("gpt-2", &[]).with(json!({"tokenizer.ggml.metaspace.prepend_scheme": "first"}));
+    assert!(bytes.read().unwrap_err().to_string().contains("prepend_scheme"));
+}
+
+#[test]
 fn of_equal_scores_the_leftmost_merges_first() {
     let file = File::sentencepiece(&["▁", "▁▁", "▁▁▁▁", "▁▁▁", "▁▁▁▁▁"]);
     let scores = vec![-1e9; file.len() as usize];
@@ -164,6 +193,7 @@ fn sampling_is_greedy_unless_the_file_has_settings() {
         (defaults.temperature, defaults.top_k, defaults.top_p, defaults.min_p, defaults.repetition_penalty)
     };
     assert_eq!(read(json!({"general.sampling.penalty_repeat": 1.1})), (0.0, 50, 1.0, 0.0, 1.1));
+    assert_eq!(read(json!({"general.sampling.penalty_repeat": 1.1, "general.sampling.penalty_last_n": 0})).4, 1.0);
     assert_eq!(read(json!({"general.sampling.top_k": -1, "general.sampling.min_p": 0.1})), (1.0, 0, 1.0, 0.1, 1.0));
     assert_eq!(read(json!({"general.sampling.temp": 0.6, "general.sampling.top_p": 0.9})), (0.6, 50, 0.9, 0.0, 1.0));
 }
