@@ -50,6 +50,10 @@ impl Object {
         file::is_listed(path).then(|| Self::read(path)).transpose()
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.entries.keys().map(String::as_str)
     }

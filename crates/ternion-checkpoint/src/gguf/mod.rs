@@ -6,6 +6,7 @@ mod family;
 mod header;
 mod names;
 mod reader;
+mod side;
 mod split;
 mod ternary;
 mod text;
@@ -16,12 +17,16 @@ use std::path::Path;
 
 use family::Family;
 pub use header::Header;
+pub use side::SideFile;
 use weights::Gguf;
 
 use crate::{Checkpoint, Result};
 
 pub fn open(path: &Path) -> Result<Checkpoint> {
     let (metadata, tensors) = split::read(path)?;
+    if let Some(side) = SideFile::of(&metadata, tensors.keys().map(String::as_str)) {
+        return side.refuse(path);
+    }
     let family = Family::of(&metadata)?;
     let config = config::read(path, &metadata, family, &tensors)?;
     let (text, generation) = text::read(&metadata)?;
@@ -31,5 +36,8 @@ pub fn open(path: &Path) -> Result<Checkpoint> {
 
 /// Refuses a model whose first header shows that it cannot run.
 pub fn check(header: &Header) -> Result<()> {
-    Family::of(&header.metadata).map(drop)
+    match SideFile::of_part(header) {
+        Some(side) => side.refuse(header.metadata.path()),
+        None => Family::of(&header.metadata).map(drop),
+    }
 }

@@ -81,7 +81,7 @@ fn update(
     Ok(path)
 }
 
-fn is_gguf(path: &str) -> bool {
+pub fn is_gguf(path: &str) -> bool {
     path.to_lowercase().ends_with(".gguf")
 }
 

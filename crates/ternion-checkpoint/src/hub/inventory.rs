@@ -33,7 +33,7 @@ pub fn find(cache: &Cache, name: Name) -> Result<Option<PathBuf>> {
         if name.quant.is_none() && safetensors(&folder)?.is_some() {
             return Ok(Some(folder));
         }
-        let choices = quants::choices(cache::sizes(&folder, usize::MAX));
+        let choices = quants::cached_choices(&folder);
         if let Some(choice) = quants::pick(&choices, name.quant).filter(|choice| choice.is_whole) {
             return Ok(Some(folder.join(&choice.files[0])));
         }
@@ -91,7 +91,7 @@ fn contents(cache: &Cache) -> Vec<Cached> {
         {
             add(None, folder.clone(), &files);
         }
-        for choice in quants::choices(cache::sizes(&folder, usize::MAX)).iter().filter(|choice| choice.is_whole) {
+        for choice in quants::cached_choices(&folder).iter().filter(|choice| choice.is_whole) {
             add(Some(&choice.tag), folder.join(&choice.files[0]), &choice.files);
         }
     }

@@ -22,6 +22,7 @@ use name::Name;
 pub use purpose::Purpose;
 use settings::Settings;
 
+use crate::gguf::SideFile;
 use crate::{Error, Result, file};
 
 const FORM: &str = "a hub name of the form `owner/name`, with an optional `@revision` and `:QUANT`";
@@ -77,7 +78,24 @@ fn within_folder(folder: &Path) -> Result<PathBuf> {
     if has(file::CONFIG) && (has(file::WEIGHTS) || has(file::WEIGHTS_INDEX)) {
         return Ok(folder.into());
     }
-    match &quants::choices(cache::sizes(folder, 1))[..] {
+    let files = cache::sizes(folder, 1);
+    let has_gguf = files.iter().any(|(name, _)| fetch::is_gguf(name));
+    let mut choices = quants::candidates(files);
+    // Loading says what a lone file is.
+    if choices.len() > 1 {
+        choices.retain(|choice| {
+            let path = folder.join(&choice.files[0]);
+            let side = SideFile::at(&path);
+            if side == Some(SideFile::Adapter) {
+                tracing::warn!("{} is an adapter, and is not applied", path.display());
+            }
+            side.is_none()
+        });
+    }
+    match &choices[..] {
+        [] if has_gguf && !has(file::CONFIG) => {
+            Err(Error::file(folder, "the GGUF files in this folder go with a model, and none of them is one"))
+        }
         [] => Ok(folder.into()),
         [only] => Ok(folder.join(&only.files[0])),
         several => {

@@ -1,14 +1,21 @@
 //! The GGUF models among some files, told apart by the quantizations in their names.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::LazyLock;
 
 use bytesize::ByteSize;
 use fancy_regex::Regex;
 
+use super::cache;
 use crate::file;
+use crate::gguf::SideFile;
 
 const FLOATS: &str = "B?FP?16|FP?32";
+/// How llama.cpp's tools begin the names of files that are no models. The last is macOS's, for a file's attributes.
+const SIDE_PREFIXES: [&str; 7] = ["mtp-", "eagle3-", "dflash-", "dspark-", "ple-", "ggml-vocab-", "._"];
+/// Elsewhere in a name these only raise a doubt, since whole models are also named after what they include.
+const SIDE_WORDS: [&str; 6] = ["mtp", "eagle3", "dflash", "dspark", "lora", "adapter"];
 
 static PART: LazyLock<Regex> = LazyLock::new(|| pattern(r"^(.+?)(?:-(\d{5})-of-(\d{5}))?\.gguf$"));
 /// The greedy start makes this the last quantization that is named, unless that splits off Unsloth's `UD-`.
@@ -37,8 +44,28 @@ pub struct Choice {
     quant: Option<String>,
 }
 
-/// From the smallest. `files` gives relative paths and sizes.
+/// The models in a hub's listing, from the smallest. `files` gives relative paths and sizes.
 pub fn choices(files: impl IntoIterator<Item = (String, u64)>) -> Vec<Choice> {
+    let mut choices = candidates(files);
+    let sure = choices.iter().filter(|choice| !choice.is_doubtful());
+    let sure: Vec<_> = sure.map(|choice| (choice.quant.clone(), choice.bytes)).collect();
+    // A head or an adapter is a small part of the model in the same quantization, or else of the smallest one.
+    choices.retain(|choice| {
+        let peer = sure.iter().min_by_key(|(quant, bytes)| (*quant != choice.quant, *bytes));
+        !choice.is_doubtful() || peer.is_none_or(|(_, bytes)| choice.bytes >= bytes / 2)
+    });
+    tagged(choices)
+}
+
+/// The models in a snapshot of the cache, which other programs also fill. There a header settles a doubt.
+pub fn cached_choices(snapshot: &Path) -> Vec<Choice> {
+    let mut choices = candidates(cache::sizes(snapshot, usize::MAX));
+    choices.retain(|choice| !choice.is_doubtful() || SideFile::at(&snapshot.join(&choice.files[0])).is_none());
+    tagged(choices)
+}
+
+/// Those whose names allow that they are models, with no tags yet.
+pub fn candidates(files: impl IntoIterator<Item = (String, u64)>) -> Vec<Choice> {
     let mut models = BTreeMap::<_, BTreeMap<usize, _>>::new();
     for (path, bytes) in files.into_iter().filter(|(path, _)| file::stays_inside(path)) {
         let Ok(Some(found)) = PART.captures(&path) else { continue };
@@ -54,13 +81,17 @@ pub fn choices(files: impl IntoIterator<Item = (String, u64)>) -> Vec<Choice> {
         stem,
     };
     let mut choices: Vec<Choice> = models.into_iter().map(choice).filter(Choice::is_model).collect();
+    choices.sort_by_key(|choice| choice.bytes);
+    choices
+}
+
+fn tagged(mut choices: Vec<Choice>) -> Vec<Choice> {
     for index in 0..choices.len() {
         let is_enough = |tag: &&String| choices.iter().filter(|choice| choice.answers_to(tag)).count() == 1;
         let Choice { quant, stem, files, .. } = &choices[index];
         let tag = quant.iter().chain([stem]).find(is_enough).unwrap_or(&files[0]).clone();
         choices[index].tag = tag;
     }
-    choices.sort_by_key(|choice| choice.bytes);
     choices
 }
 
@@ -69,11 +100,20 @@ impl Choice {
         self.quant.iter().chain([&self.stem, &self.files[0]]).any(|name| name.eq_ignore_ascii_case(tag))
     }
 
-    /// Vision projectors and importance matrices are GGUF too. But a model may be named after the matrix it used.
+    /// Draft heads, projectors and importance matrices are GGUF too. But a model may be named after the matrix it used.
     fn is_model(&self) -> bool {
-        let name = self.stem.rsplit('/').next().unwrap_or_default().to_lowercase();
+        let name = self.stem.rsplit('/').next().unwrap_or_default();
+        if SIDE_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
+            return false;
+        }
+        let name = name.to_lowercase();
         let is_quantized = self.quant.as_ref().is_some_and(|quant| FLOAT.is_match(quant).is_ok_and(|float| !float));
         !name.contains("mmproj") && name.find("imatrix").is_none_or(|start| start > 0 && is_quantized)
+    }
+
+    fn is_doubtful(&self) -> bool {
+        let mut words = self.stem.split(|c: char| !c.is_ascii_alphanumeric());
+        words.any(|word| SIDE_WORDS.iter().any(|side| side.eq_ignore_ascii_case(word)))
     }
 }
 

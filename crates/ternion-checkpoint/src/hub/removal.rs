@@ -18,7 +18,7 @@ pub fn remove(root: &Path, name: Name) -> Result<u64> {
         let names = match name.quant {
             None => cache::sizes(&folder, usize::MAX).into_iter().map(|(name, _)| name).collect(),
             Some(quant) => {
-                let choices = quants::choices(cache::sizes(&folder, usize::MAX));
+                let choices = quants::cached_choices(&folder);
                 quants::pick(&choices, Some(quant)).map(|choice| choice.files.clone()).unwrap_or_default()
             }
         };

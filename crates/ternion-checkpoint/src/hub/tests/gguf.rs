@@ -73,6 +73,22 @@ fn the_choices_are_listed_unless_there_is_only_one() {
 }
 
 #[test]
+fn a_side_file_is_no_model_on_the_hub_or_in_the_cache() {
+    let mut setup = release(&["m-Q8_0.gguf", "mtp-m-Q8_0.gguf", "eagle3-m-Q4_0.gguf"]);
+    let model = setup.get(":Q8_0").unwrap();
+    assert!(model.ends_with("m-Q8_0.gguf") && setup.get("").unwrap() == model);
+    refused(setup.get(":Q4_0"), &["has no Q4_0"]);
+    refused(setup.put("m-DFlash-F16.gguf", file_of("dflash", F32, "")).get(":F16"), &["drafts tokens"]);
+
+    // Other programs fetch them into the same cache.
+    fs::write(model.with_file_name("mtp-m-Q8_0.gguf"), file("head")).unwrap();
+    fs::write(model.with_file_name("m-DFlash-Q8_0.gguf"), file_of("dflash", F32, "")).unwrap();
+    setup.settings.offline = true;
+    assert_eq!([setup.get(":Q8_0").unwrap(), setup.get("").unwrap()], [model.clone(), model]);
+    assert_eq!(setup.listed(), [(":Q8_0".into(), FILE_BYTES)]);
+}
+
+#[test]
 fn what_cannot_be_chosen_is_explained() {
     refused(Setup::new().get(":Q4_0"), &["no GGUF models; leave out `:Q4_0`"]);
     refused(release(&[SPLIT[0]]).get(":Q8_0"), &["lacks some parts of Q8_0"]);

@@ -49,6 +49,23 @@ fn helpers_and_paths_that_leave_the_folder_are_no_choices() {
 }
 
 #[test]
+fn a_side_file_is_known_by_its_prefix_or_by_a_word_and_its_size() {
+    let beside_model = |name: &str, bytes| {
+        let files = [("m-Q8_0.gguf", 8000), ("m-Q2_K.gguf", 2000), (name, bytes)];
+        Vec::from_iter(choices(files.map(|(name, bytes)| (name.into(), bytes))).into_iter().map(|choice| choice.tag))
+    };
+    for prefix in ["mtp-", "eagle3-", "dflash-", "dspark-", "Q8_0/mtp-", "._"] {
+        assert_eq!(beside_model(&format!("{prefix}m-Q8_0.gguf"), 8000), ["Q2_K", "Q8_0"], "{prefix}");
+    }
+    for (name, bytes) in [("MTP/m-Q8_0.gguf", 500), ("m-DFlash-Q8_0.gguf", 1500), ("m-LoRA-F16.gguf", 100)] {
+        assert_eq!(beside_model(name, bytes), ["Q2_K", "Q8_0"], "{name}");
+    }
+    assert_eq!(beside_model("m-MTP-Q8_0.gguf", 8100), ["Q2_K", "m-Q8_0", "m-MTP-Q8_0"]);
+    assert_eq!(beside_model("smtp-Q4_0.gguf", 100), ["Q4_0", "Q2_K", "Q8_0"]);
+    assert_eq!(tags(&["m-MTP-Q4_0.gguf", "m-MTP-Q8_0.gguf"]), ["Q4_0", "Q8_0"]);
+}
+
+#[test]
 fn every_choice_has_a_tag_that_picks_it() {
     let files = ["a-Q4_0.gguf", "b-Q4_0.gguf", "a-Q8_0.gguf", "a-Q8_0-00001-of-00002.gguf", "a-F16.gguf"];
     assert_eq!(tags(&files), ["a-Q4_0", "b-Q4_0", "a-Q8_0.gguf", "a-Q8_0-00001-of-00002.gguf", "F16"]);

@@ -3,4 +3,5 @@
 mod file;
 mod keys;
 mod refusals;
+mod side_files;
 mod types;
