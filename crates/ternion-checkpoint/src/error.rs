@@ -50,6 +50,9 @@ pub enum Error {
     /// A hub name is malformed, or picks none or several of the models that there are.
     #[error("{0}")]
     Name(String),
+    /// The model is an adapter, or comes with one.
+    #[error("{0}")]
+    Adapter(String),
     /// The weights were not downloaded, since they could not be loaded.
     #[error("{0}")]
     TooLarge(String),

@@ -5,6 +5,7 @@
 //!
 //! This crate is internal to Ternion, and its API may change in any release.
 
+mod adapter;
 mod checkpoint;
 mod config;
 mod convert;

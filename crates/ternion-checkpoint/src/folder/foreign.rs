@@ -1,11 +1,11 @@
-//! Quantization methods that are not supported, known by their tensors where `config.json` does not name them.
+//! Quantization methods and adapters, which are not supported, known by their tensors where `config.json` does not name them.
 
 use safetensors::Dtype;
 
 use super::names::Tensors;
-use crate::Result;
 use crate::config::{OTHER_RELEASES, Quantization};
 use crate::tensor::Tensor;
+use crate::{Result, adapter};
 
 /// The last component of a name, and the method that stores it. The telling ones come first.
 const SIGNS: [(&str, &str); 7] = [
@@ -22,6 +22,11 @@ pub fn refuse(tensors: &Tensors, quantization: &Quantization) -> Result<()> {
     let first = |method, shows: &dyn Fn(&Tensor) -> bool| {
         tensors.iter().filter(|tensor| shows(tensor)).min_by_key(|tensor| &tensor.name).map(|tensor| (tensor, method))
     };
+    let is_adapter = |tensor: &Tensor| tensor.name.split('.').any(|part| part.starts_with("lora_"));
+    if let Some((tensor, method)) = first("LoRA", &is_adapter) {
+        let problem = format_args!("is part of a {method} adapter, and adapters are not supported yet");
+        return Err(tensor.error(format_args!("{problem}; {}", adapter::MERGE)));
+    }
     let by_name = |(sign, method)| first(method, &|tensor| tensor.name.rsplit('.').next() == Some(sign));
     let is_scaled_int8 = |tensor: &Tensor| tensor.dtype == Dtype::I8 && tensors.has(&format!("{}_scale", tensor.name));
     let found = (SIGNS.into_iter().find_map(by_name))

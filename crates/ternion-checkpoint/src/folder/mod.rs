@@ -17,7 +17,7 @@ use ternion_plan::{ByteSource, InputPrecision, Layout, Matrix, Projection, Weigh
 use crate::config::{self, Quantization};
 use crate::json::Object;
 use crate::tensor::Tensor;
-use crate::{Checkpoint, GenerationDefaults, ModelConfig, Result, TextFiles, Weights, file, shards};
+use crate::{Checkpoint, GenerationDefaults, ModelConfig, Result, TextFiles, Weights, adapter, file, shards};
 pub use header::read_header;
 use names::Tensors;
 pub use names::{MAMBA, NESTED_BY_MLX, Prefixes, spell};
@@ -60,6 +60,7 @@ impl Shape {
 
 impl Folder {
     pub fn open(folder: &Path) -> Result<Checkpoint> {
+        adapter::check(folder)?;
         let config_file = folder.join(file::CONFIG);
         if !file::is_listed(&config_file)
             && let Some(error) = shards::other_weights(folder)

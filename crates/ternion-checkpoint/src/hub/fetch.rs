@@ -34,6 +34,7 @@ pub fn fetch(name: Name, purpose: Purpose, settings: &Settings, progress: &mut d
         }
         // That one of several choices is cached does not make it the one that was meant.
         (Err(error @ Error::Name(_)), _) if name.quant.is_none() => Err(error),
+        (Err(error @ Error::Adapter(_)), _) => Err(error),
         (Err(error), Some(path)) => {
             tracing::warn!("using the cached copy of {name}, which could not be checked or updated");
             tracing::debug!("{error}");
@@ -68,8 +69,12 @@ fn update(
             None => (snapshot.fill_with_safetensors(progress)?, snapshot.commit),
             Some(lack) => match client.list() {
                 Ok(listing) if listing.files.iter().any(|(path, _)| is_gguf(path)) => gguf(listing, progress)?,
-                Ok(_) => return Err(client.error(lack, format_args!("{ABSENT}, and no GGUF file either"))),
+                Ok(_) => {
+                    snapshot.refuse_lone_adapter(progress)?;
+                    return Err(client.error(lack, format_args!("{ABSENT}, and no GGUF file either")));
+                }
                 Err(Error::NotFound { reason, .. }) => {
+                    snapshot.refuse_lone_adapter(progress)?;
                     return Err(client.error(lack, format_args!("{ABSENT}; asked for GGUF files, {reason}")));
                 }
                 Err(error) => return Err(error),

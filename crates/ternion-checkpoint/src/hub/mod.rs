@@ -23,7 +23,7 @@ pub use purpose::Purpose;
 use settings::Settings;
 
 use crate::gguf::SideFile;
-use crate::{Error, Result, file};
+use crate::{Error, Result, adapter, file};
 
 const FORM: &str = "a hub name of the form `owner/name`, with an optional `@revision` and `:QUANT`";
 
@@ -93,11 +93,14 @@ fn within_folder(folder: &Path) -> Result<PathBuf> {
         });
     }
     match &choices[..] {
-        [] if has_gguf && !has(file::CONFIG) => {
+        [] if has_gguf && !has(file::CONFIG) && !has(adapter::CONFIG) => {
             Err(Error::file(folder, "the GGUF files in this folder go with a model, and none of them is one"))
         }
         [] => Ok(folder.into()),
-        [only] => Ok(folder.join(&only.files[0])),
+        [only] => {
+            adapter::warn_if_in(folder);
+            Ok(folder.join(&only.files[0]))
+        }
         several => {
             let menu = quants::menu(several, |choice| folder.join(&choice.files[0]).display().to_string());
             Err(Error::file(folder, format_args!("this folder has several GGUF models; give one of them:{menu}")))

@@ -6,7 +6,7 @@ use super::cache::Cache;
 use super::client::{Client, Description, RemoteFile};
 use super::{Progress, Purpose, download};
 use crate::gguf::Header;
-use crate::{Result, file, shards};
+use crate::{Result, adapter, file, shards};
 
 pub const ABSENT: &str = "the model has no such file";
 
@@ -27,11 +27,31 @@ enum Source {
 impl Snapshot<'_> {
     /// A file without which this is no safetensors checkpoint. Many GGUF releases have a config.json too.
     pub fn lack_of_safetensors(&self) -> Result<Option<&'static str>> {
-        let exists = |name| self.find(name).map(|source| source.is_some());
-        if !exists(file::CONFIG)? {
+        if !self.exists(file::CONFIG)? {
             return Ok(Some(file::CONFIG));
         }
-        Ok((!exists(file::WEIGHTS)? && !exists(file::WEIGHTS_INDEX)?).then_some(file::WEIGHTS))
+        Ok((!self.exists(file::WEIGHTS)? && !self.exists(file::WEIGHTS_INDEX)?).then_some(file::WEIGHTS))
+    }
+
+    /// Refuses a commit that has no weights of its own, if it is an adapter.
+    pub fn refuse_lone_adapter(&self, progress: &mut dyn Progress) -> Result<()> {
+        let Some(config) = self.find(adapter::CONFIG)? else { return Ok(()) };
+        self.obtain(&config, progress)?;
+        Err(adapter::alone(&self.client.name.to_string(), &self.path(adapter::CONFIG)))
+    }
+
+    /// An adapter's config is kept, so that a copy which is loaded without the hub shows that there is one.
+    fn refuse_added_adapter(&self, progress: &mut dyn Progress) -> Result<()> {
+        let Some(config) = self.find_optional(adapter::CONFIG)? else { return Ok(()) };
+        self.obtain(&config, progress)?;
+        for name in adapter::WEIGHTS {
+            if self.path(name).is_file() || self.find_optional(name)?.is_some() {
+                let name = self.client.name;
+                let remedy = format!("use `hf download {} --exclude 'adapter*' --local-dir DIR`", name.model);
+                return Err(adapter::beside_base(&name.to_string(), &remedy));
+            }
+        }
+        Ok(())
     }
 
     /// Gives the folder.
@@ -39,6 +59,7 @@ impl Snapshot<'_> {
         let folder = self.cache.snapshot(&self.commit);
         self.obtain(&self.require(file::CONFIG)?, progress)?;
         self.purpose.check_config(&folder.join(file::CONFIG))?;
+        self.refuse_added_adapter(progress)?;
         self.obtain(&self.require(file::TOKENIZER)?, progress)?;
         for name in file::OPTIONAL {
             self.find_optional(name)?.iter().try_for_each(|source| self.obtain(source, progress))?;
@@ -126,6 +147,10 @@ impl Snapshot<'_> {
                 Ok(None)
             }
         }
+    }
+
+    fn exists(&self, name: &str) -> Result<bool> {
+        Ok(self.path(name).is_file() || self.find(name)?.is_some())
     }
 
     fn find(&self, name: &str) -> Result<Option<Source>> {

@@ -149,3 +149,21 @@ fn paths_are_located_without_the_hub() {
     folder.remove("q4.gguf");
     assert_eq!(locate("").unwrap(), folder.path("q8-00001-of-00002.gguf"));
 }
+
+#[test]
+fn an_adapter_is_refused_alone_beside_its_base_or_within_it() {
+    let delta = || [crate::fixture::raw("model.layers.0.self_attn.q_proj.lora_A.weight", "F32", &[1], &[0; 4])];
+    for (weights, key) in [("adapter_model.safetensors", "base_model_name_or_path"), ("adapters.safetensors", "model")]
+    {
+        let folder = Folder::empty();
+        // A merge may leave the config behind.
+        folder.json("adapter_config.json", json!({key: "owner/base"})).open().unwrap();
+        folder.write(weights, crate::fixture::safetensors(&delta()));
+        refused(folder.open(), &["LoRA adapter", "beside its weights", "merge_and_unload", "out of the folder"]);
+        for name in ["model.safetensors", "config.json"] {
+            refused(folder.remove(name).open(), &["is a LoRA adapter for owner/base", "merge_and_unload"]);
+        }
+        refused(folder.remove("adapter_config.json").open(), &["is a LoRA adapter,"]);
+    }
+    refused(Folder::new(json!({}), &delta()).open(), &["lora_A", "LoRA adapter", "merge_and_unload"]);
+}

@@ -286,6 +286,21 @@ fn an_unsupported_model_is_refused_before_its_weights() {
 }
 
 #[test]
+fn an_adapter_is_refused_before_any_weights_and_a_cached_base_is_no_answer() {
+    let setup = Setup::new();
+    setup.fetch().unwrap();
+    // Only its config, as a merge leaves it.
+    setup.commit("beef").put("adapter_config.json", r#"{"base_model_name_or_path": "owner/base"}"#).fetch().unwrap();
+    setup.commit("f00d").put("adapter_model.safetensors", "deltas").put(WEIGHTS, "new").requests();
+    refused(setup.fetch(), &["owner/name has a LoRA adapter", "merge_and_unload", "hf download owner/name"]);
+    setup.commit("fade").without(CONFIG).without(WEIGHTS);
+    for fault in [Fault::None, Fault::NoListing] {
+        refused(setup.fault(fault).fetch(), &["owner/name is a LoRA adapter for owner/base", "merge_and_unload"]);
+    }
+    assert_eq!(setup.transfers(), [0; 0]);
+}
+
+#[test]
 fn weights_that_cannot_fit_are_not_downloaded() {
     let setup = Setup::new();
     setup.put(CONFIG, r#"{"model_type": "llama", "torch_dtype": "bfloat16"}"#);
