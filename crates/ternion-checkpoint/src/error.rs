@@ -26,6 +26,14 @@ pub enum Error {
         /// The key or tensor at fault and, where there is one, the remedy.
         problem: String,
     },
+    /// A file of weights is cut short, or does not begin as its format does.
+    #[error("{}: {problem}", path.display())]
+    Damaged {
+        /// The file.
+        path: PathBuf,
+        /// What shows it.
+        problem: String,
+    },
     /// The operating system refused to read or write.
     #[error("{}: {cause}", path.display())]
     Io {
@@ -67,6 +75,10 @@ pub enum Error {
 impl Error {
     pub(crate) fn file(path: &Path, problem: impl Display) -> Self {
         Self::File { path: path.into(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn damaged(path: &Path, problem: impl Display) -> Self {
+        Self::Damaged { path: path.into(), problem: problem.to_string() }
     }
 
     /// For `map_err`.

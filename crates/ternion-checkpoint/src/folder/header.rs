@@ -19,7 +19,7 @@ pub fn read_header(path: &Path) -> Result<HashMap<String, Arc<Tensor>>> {
     let (file, file_len) = file::open(path)?;
     let truncated = |needed: u64| {
         let problem = format!("the file is truncated: it has {file_len} bytes but needs {needed}; download it again");
-        Error::file(path, problem)
+        Error::damaged(path, problem)
     };
     if file_len < LENGTH_BYTES {
         return Err(truncated(LENGTH_BYTES));
@@ -28,7 +28,7 @@ pub fn read_header(path: &Path) -> Result<HashMap<String, Arc<Tensor>>> {
     file::read_exact_at(&file, 0, &mut length).map_err(Error::io(path))?;
     let header_len = u64::from_le_bytes(length);
     if header_len > MAX_HEADER_BYTES {
-        return Err(Error::file(path, "this is not a safetensors file"));
+        return Err(Error::damaged(path, "this is not a safetensors file"));
     }
     let data_start = LENGTH_BYTES + header_len;
     if file_len < data_start {
@@ -38,7 +38,7 @@ pub fn read_header(path: &Path) -> Result<HashMap<String, Arc<Tensor>>> {
     file::read_exact_at(&file, LENGTH_BYTES, &mut header).map_err(Error::io(path))?;
     // Parsing also checks that the tensors tile the data, and that each one's size fits its shape.
     let metadata: Metadata = serde_json::from_slice(&header)
-        .map_err(|error| Error::file(path, format_args!("the safetensors header is malformed: {error}")))?;
+        .map_err(|error| Error::damaged(path, format_args!("the safetensors header is malformed: {error}")))?;
 
     let needed = data_start.saturating_add(metadata.data_len() as u64);
     if file_len < needed {
@@ -47,7 +47,7 @@ pub fn read_header(path: &Path) -> Result<HashMap<String, Arc<Tensor>>> {
     if file_len > needed {
         let problem =
             format_args!("the file has {file_len} bytes but its header describes {needed}; download it again");
-        return Err(Error::file(path, problem));
+        return Err(Error::damaged(path, problem));
     }
 
     let shard = Arc::new(Shard { path: path.into(), file });

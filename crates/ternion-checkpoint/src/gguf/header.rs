@@ -38,7 +38,10 @@ impl Header {
     pub fn read(path: &Path, source: impl Read, file_len: u64) -> Result<Self> {
         let reader = &mut Reader::new(path, source, file_len);
         if file_len < MAGIC.len() as u64 || reader.bytes()? != MAGIC {
-            return Err(Error::file(path, "this is not a GGUF file; give one, or the folder that holds config.json"));
+            return Err(Error::damaged(
+                path,
+                "this is not a GGUF file; give one, or the folder that holds config.json",
+            ));
         }
         match reader.u32()? {
             2 | 3 => {}
@@ -110,7 +113,8 @@ fn measure(path: &Path, tensors: &mut [Entry], file_len: u64, alignment: u64) ->
         let refuse = |problem: &str| Error::file(path, format_args!("tensor `{:.100}` {problem}", tensor.name));
         if tensor.dtype == Type::Q2_0 {
             let neither = "is Q2_0, but takes the room of neither 64- nor 128-weight blocks; is the file whole?";
-            tensor.dtype = two_bits.ok_or_else(|| refuse(neither))?;
+            tensor.dtype = two_bits
+                .ok_or_else(|| Error::damaged(path, format_args!("tensor `{:.100}` {neither}", tensor.name)))?;
         }
         let (dtype, shape) = (tensor.dtype, &tensor.shape);
         let len = dtype.bytes(shape).ok_or_else(|| refuse(&format!("cannot be {dtype} with the shape {shape:?}")))?;
@@ -124,7 +128,7 @@ fn measure(path: &Path, tensors: &mut [Entry], file_len: u64, alignment: u64) ->
 }
 
 fn truncated(path: &Path, has: u64, needs: u64) -> Error {
-    Error::file(
+    Error::damaged(
         path,
         format_args!("the file is truncated: it has {has} bytes but needs {needs} or more; download it again"),
     )

@@ -32,7 +32,7 @@ impl<'a, R: Read> Reader<'a, R> {
     }
 
     pub fn malformed(&self, problem: impl Display) -> Error {
-        Error::file(self.path, format_args!("the GGUF header is malformed: {problem}"))
+        Error::damaged(self.path, format_args!("the GGUF header is malformed: {problem}"))
     }
 
     /// Checks that the header can go on for `bytes` more.
@@ -40,7 +40,7 @@ impl<'a, R: Read> Reader<'a, R> {
         match self.position.saturating_add(bytes) {
             end if end > self.file_len => {
                 let problem = format_args!("its header needs {end} bytes or more, but it has {}", self.file_len);
-                Err(Error::file(self.path, format_args!("the file is truncated or damaged: {problem}")))
+                Err(Error::damaged(self.path, format_args!("the file is truncated or damaged: {problem}")))
             }
             end if end > MAX_HEADER_BYTES => Err(self.malformed(format!("it is over {} MiB", MAX_HEADER_BYTES >> 20))),
             _ => Ok(()),
@@ -50,7 +50,7 @@ impl<'a, R: Read> Reader<'a, R> {
     fn fill(&mut self, out: &mut [u8]) -> Result<()> {
         self.position += out.len() as u64;
         self.source.read_exact(out).map_err(|cause| match cause.kind() == io::ErrorKind::UnexpectedEof {
-            true => Error::file(self.path, "the file ends within its header; download it again"),
+            true => Error::damaged(self.path, "the file ends within its header; download it again"),
             false => Error::io(self.path)(cause),
         })
     }

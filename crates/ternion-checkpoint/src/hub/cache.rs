@@ -126,7 +126,7 @@ impl Cache {
     /// Makes a blob appear in a snapshot. The caller holds the blob's lock.
     pub fn link(&self, commit: &str, name: &str, etag: &str) -> Result<()> {
         create(&self.snapshot(commit).join(name), |link| {
-            if link.is_symlink() {
+            if file::is_listed(link) {
                 fs::remove_file(link)?;
             }
             // A relative link lets the cache be moved. Without links, the snapshot holds the file itself.

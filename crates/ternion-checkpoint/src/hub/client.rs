@@ -8,6 +8,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::Value;
 use ureq::http::{Method, StatusCode};
 
+use super::checksum::Checksum;
 use super::name::{Name, is_commit, is_unreserved};
 use super::settings::Connection;
 use super::transport::{Options, Response, Transport, header};
@@ -48,8 +49,8 @@ pub struct RemoteFile {
     pub name: String,
     /// Names the contents, and is safe as a file's name.
     pub etag: String,
-    /// Whether the ETag is the SHA-256 of the contents, as it is for large files.
-    pub is_hashed: bool,
+    /// How the ETag comes from the contents, if that is known.
+    pub checksum: Option<Box<Checksum>>,
     pub len: u64,
     url: String,
 }
@@ -162,8 +163,15 @@ impl<'a> Client<'a> {
         let len = either("x-linked-size", "content-length").and_then(|len| len.parse().ok());
         let (etag, len) = etag.zip(len).ok_or_else(|| self.error(name, "the hub gave no usable ETag and length"))?;
         // A store's own ETag may look the same, and be another hash.
-        let is_hashed = etag.len() == 64 && header(&response, "x-linked-etag").is_some();
-        Ok(Description::Present(RemoteFile { name: name.into(), etag: etag.into(), is_hashed, len, url }))
+        // Git has only a pointer to a large file, so its SHA-1 says nothing of that.
+        let checksum = Checksum::like(etag, len).filter(|checksum| match checksum {
+            Checksum::Sha256(_) => header(&response, "x-linked-etag").is_some(),
+            Checksum::Sha1 { .. } => {
+                header(&response, "x-linked-etag").is_some() || header(&response, "x-linked-size").is_none()
+            }
+        });
+        let checksum = checksum.map(Box::new);
+        Ok(Description::Present(RemoteFile { name: name.into(), etag: etag.into(), checksum, len, url }))
     }
 
     /// The file from `first_byte`, or from 0 if the server cannot resume. Also says which.

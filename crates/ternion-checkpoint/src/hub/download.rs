@@ -1,15 +1,14 @@
 //! Moving one file from the hub to the disk, across broken connections and interrupted runs.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, Read, Seek, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::Duration;
 
-use sha2::{Digest, Sha256};
-
+use super::checksum::Checksum;
 use super::client::{Client, RemoteFile};
-use super::{Progress, cache};
+use super::{Progress, cache, integrity};
 use crate::{Error, Result, file};
 
 /// The pause after each attempt in a row that got no further. One more such attempt ends the download.
@@ -25,24 +24,33 @@ fn unfinished(blob: &Path) -> PathBuf {
     blob.with_added_extension(&cache::UNFINISHED[1..])
 }
 
+/// Whether `path` has the contents of `remote`. A large file is read through only if the check is `thorough`.
+pub fn holds(path: &Path, remote: &RemoteFile, thorough: bool) -> bool {
+    if !fs::metadata(path).is_ok_and(|file| file.len() == remote.len) {
+        return false;
+    }
+    match remote.checksum.as_deref().filter(|_| thorough || remote.len <= integrity::MAX_HASHED_BYTES) {
+        Some(checksum) => checksum.clone().matches_file(path, &remote.etag),
+        None => !integrity::is_malformed(path, Path::new(&remote.name)),
+    }
+}
+
 /// Makes `blob` hold all of `remote`, or else leaves what arrived beside it. The caller holds the blob's lock.
 pub fn download(client: &Client, remote: &RemoteFile, blob: &Path, progress: &mut dyn Progress) -> Result<()> {
-    if fs::metadata(blob).is_ok_and(|blob| blob.len() == remote.len) {
-        return Ok(());
-    }
     let path = unfinished(blob);
-    let mut partial = cache::create(&path, |_| Partial::open(&path))?;
+    let mut partial = cache::create(&path, |_| Partial::open(&path, remote))?;
     if partial.len > remote.len {
         partial.clear()?;
     }
 
     progress.start(&remote.name, remote.len, partial.len);
-    let result = partial.complete(client, remote, progress);
+    let result = partial.complete(client, progress);
     progress.finish();
     result?;
-    if remote.is_hashed && partial.hash() != remote.etag {
+    if let Some(checksum) = partial.checksum.take().filter(|checksum| !checksum.clone().matches(&remote.etag)) {
         partial.clear()?;
-        return Err(client.error(&remote.name, "what arrived has the wrong SHA-256, and was dropped; run again"));
+        let reason = format!("what arrived has the wrong {}, and was dropped; run again", checksum.name());
+        return Err(client.error(&remote.name, reason));
     }
     // Otherwise a power cut could leave a blob with the final name and only part of the contents.
     partial.file.sync_all().map_err(Error::in_cache(&path))?;
@@ -55,32 +63,25 @@ struct Partial<'a> {
     file: File,
     path: &'a Path,
     len: u64,
-    hasher: Sha256,
+    remote: &'a RemoteFile,
+    checksum: Option<Checksum>,
 }
 
 impl<'a> Partial<'a> {
     /// What an earlier run left is hashed too, since a power cut or a parallel downloader leaves holes.
-    fn open(path: &'a Path) -> io::Result<Self> {
-        let file = File::options().create(true).truncate(false).read(true).write(true).open(path)?;
-        let (mut reader, mut hasher, mut len) = (BufReader::with_capacity(BUFFER_BYTES, &file), Sha256::new(), 0);
-        while let bytes @ [_, ..] = reader.fill_buf()? {
-            hasher.update(bytes);
-            let count = bytes.len();
-            reader.consume(count);
-            len += count as u64;
-        }
-        Ok(Self { file, path, len, hasher })
+    fn open(path: &'a Path, remote: &'a RemoteFile) -> io::Result<Self> {
+        let mut file = File::options().create(true).truncate(false).read(true).write(true).open(path)?;
+        let mut checksum = remote.checksum.as_deref().cloned();
+        checksum.iter_mut().try_for_each(|checksum| checksum.read(&file))?;
+        let len = file.seek(SeekFrom::End(0))?;
+        Ok(Self { file, path, len, remote, checksum })
     }
 
-    fn hash(&self) -> String {
-        self.hasher.clone().finalize().iter().map(|byte| format!("{byte:02x}")).collect()
-    }
-
-    fn complete(&mut self, client: &Client, remote: &RemoteFile, progress: &mut dyn Progress) -> Result<()> {
+    fn complete(&mut self, client: &Client, progress: &mut dyn Progress) -> Result<()> {
         let mut furthest = self.len;
         let mut pauses = RETRY_PAUSES.iter();
-        while self.len < remote.len {
-            match self.extend(client, remote, progress) {
+        while self.len < self.remote.len {
+            match self.extend(client, progress) {
                 Err(Error::Download { .. }) if self.len > furthest => {
                     furthest = self.len;
                     pauses = RETRY_PAUSES.iter();
@@ -93,7 +94,8 @@ impl<'a> Partial<'a> {
     }
 
     /// One request for the rest.
-    fn extend(&mut self, client: &Client, remote: &RemoteFile, progress: &mut dyn Progress) -> Result<()> {
+    fn extend(&mut self, client: &Client, progress: &mut dyn Progress) -> Result<()> {
+        let remote = self.remote;
         let (start, mut body) = client.read(remote, self.len)?;
         if start == 0 {
             self.clear()?;
@@ -114,7 +116,7 @@ impl<'a> Partial<'a> {
                 return Err(client.error(&remote.name, format!("more than the stated {} bytes arrived", remote.len)));
             }
             self.file.write_all(&buffer[..read]).map_err(Error::in_cache(self.path))?;
-            self.hasher.update(&buffer[..read]);
+            self.checksum.iter_mut().for_each(|checksum| checksum.update(&buffer[..read]));
             self.len += read as u64;
             progress.advance(self.len);
         }
@@ -122,7 +124,8 @@ impl<'a> Partial<'a> {
 
     fn clear(&mut self) -> Result<()> {
         self.file.set_len(0).and_then(|()| self.file.rewind()).map_err(Error::in_cache(self.path))?;
-        (self.len, self.hasher) = (0, Sha256::new());
+        self.len = 0;
+        self.checksum = self.remote.checksum.as_deref().cloned();
         Ok(())
     }
 }

@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use super::cache::Cache;
 use super::client::{Client, Listing};
+use super::integrity::State;
+use super::inventory::Stored;
 use super::name::Name;
 use super::snapshot::{ABSENT, Snapshot};
 use super::{Progress, Purpose, Settings, inventory, quants};
@@ -12,22 +14,48 @@ use crate::{Error, Result, convert};
 pub fn fetch(name: Name, purpose: Purpose, settings: &Settings, progress: &mut dyn Progress) -> Result<PathBuf> {
     let cache = Cache::new(&settings.cache, name.model);
     let cached = inventory::find(&cache, name);
+    let damage = Vec::from_iter(cached.iter().flat_map(Stored::damage));
+    let ruin = damage.iter().find(|&&(_, state)| state == State::Broken || purpose == Purpose::Pull);
+    let path = match ruin {
+        Some((file, _)) if settings.offline => {
+            let remedy = format!("run `ternion pull {name}` without HF_HUB_OFFLINE to fetch it again");
+            return Err(Error::damaged(file, format_args!("the cached file is truncated or damaged; {remedy}")));
+        }
+        Some(_) => refresh(name, purpose, settings, &cache, None, progress)?,
+        None => refresh(name, purpose, settings, &cache, cached.as_ref().map(|it| it.path.clone()), progress)?,
+    };
+    let is_in_use = purpose != Purpose::Pull && cached.as_ref().is_some_and(|cached| cached.path == path);
+    for (file, _) in damage.iter().filter(|&&(_, state)| is_in_use && state == State::Changed) {
+        tracing::warn!("{} differs from the hub's; `ternion pull {name}` restores it", file.display());
+    }
+    Ok(path)
+}
+
+/// Asks the hub if need be. `cached` is a copy that can be loaded.
+fn refresh(
+    name: Name,
+    purpose: Purpose,
+    settings: &Settings,
+    cache: &Cache,
+    cached: Option<PathBuf>,
+    progress: &mut dyn Progress,
+) -> Result<PathBuf> {
     if settings.offline {
         // A cache that cannot be read is not one that lacks the model.
         cache.folder().try_exists().map_err(Error::io(&settings.cache))?;
-        return cached?.ok_or_else(|| {
-            let (root, instead) = (settings.cache.display(), inventory::offer(&cache));
+        return cached.ok_or_else(|| {
+            let (root, instead) = (settings.cache.display(), inventory::offer(cache));
             let reason = format!("HF_HUB_OFFLINE is set, but {root} has no complete copy of it{instead}");
             Error::NotFound { model: name.to_string(), reason }
         });
     }
-    let spare = cached.ok().flatten().filter(|path| purpose.can_make_do_with(path));
+    let spare = cached.filter(|path| purpose.can_make_do_with(path));
     if let Some(path) = spare.as_ref().filter(|_| name.pinned().is_some()) {
         return Ok(path.clone());
     }
     let connection = settings.connection.as_ref().map_err(|why| Error::Environment(why.clone()))?;
     let client = Client::new(connection, name, spare.is_some());
-    match (update(name, purpose, &client, &cache, progress), spare) {
+    match (update(name, purpose, &client, cache, progress), spare) {
         // It was not looked for as a folder.
         (Err(Error::NotFound { reason, .. }), _) if purpose == Purpose::Pull => {
             Err(Error::Name(format!("cannot pull {name}: {reason}")))

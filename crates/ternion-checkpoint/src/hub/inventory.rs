@@ -6,6 +6,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use super::cache::{self, Cache};
+use super::integrity::{self, State};
 use super::name::{MAIN, Name};
 use super::quants;
 use crate::{Error, ModelConfig, Result, file, shards};
@@ -19,40 +20,61 @@ pub struct Cached {
     pub bytes: u64,
     /// Its commit, and its folder or first GGUF file, unless it is unfinished.
     pub place: Option<(String, PathBuf)>,
+    /// Whether one of its files is not what was downloaded.
+    pub is_damaged: bool,
+}
+
+/// A model that has all of its files, whatever state they are in.
+pub struct Stored {
+    /// Its folder or first GGUF file.
+    pub path: PathBuf,
+    files: Vec<PathBuf>,
+}
+
+impl Stored {
+    fn safetensors(folder: &Path) -> Option<Self> {
+        let has = |name: &str| file::is_listed(&folder.join(name));
+        let mut names = Vec::from([file::CONFIG, file::TOKENIZER].map(String::from));
+        if !has(file::WEIGHTS) && has(file::WEIGHTS_INDEX) {
+            let index = folder.join(file::WEIGHTS_INDEX);
+            match shards::names_in(&index) {
+                Ok(shards) => names.extend(shards),
+                Err(_) if integrity::inspect(&index) == State::Intact => return None,
+                Err(_) => {}
+            }
+            names.push(file::WEIGHTS_INDEX.into());
+        } else {
+            names.push(file::WEIGHTS.into());
+        }
+        names.extend(file::OPTIONAL.into_iter().filter(|name| has(name)).map(String::from));
+        let files = names.iter().map(|name| folder.join(name)).collect();
+        names.iter().all(|name| has(name)).then(|| Self { path: folder.into(), files })
+    }
+
+    fn gguf(folder: &Path, choice: &quants::Choice) -> Option<Self> {
+        let files: Vec<_> = choice.files.iter().map(|name| folder.join(name)).collect();
+        choice.is_whole.then(|| Self { path: files[0].clone(), files })
+    }
+
+    /// Each file that is not intact.
+    pub fn damage(&self) -> impl Iterator<Item = (&Path, State)> {
+        let states = self.files.iter().map(|path| (path.as_path(), integrity::inspect(path)));
+        states.filter(|&(_, state)| state != State::Intact)
+    }
 }
 
 /// The complete copy of `name`, if there is one.
-pub fn find(cache: &Cache, name: Name) -> Result<Option<PathBuf>> {
+pub fn find(cache: &Cache, name: Name) -> Option<Stored> {
     let mut commits = Vec::from_iter(cache.commit(name.revision_or_main()));
     // Fetching one quantization moves the branch on, and must not hide those that came before.
     if name.quant.is_some() && name.revision.is_none() {
         let refs = cache.refs();
         commits.extend(cache.commits().into_iter().filter(|commit| refs.iter().all(|(_, named)| named != commit)));
     }
-    for folder in commits.iter().map(|commit| cache.snapshot(commit)) {
-        if name.quant.is_none() && safetensors(&folder)?.is_some() {
-            return Ok(Some(folder));
-        }
-        let choices = quants::cached_choices(&folder);
-        if let Some(choice) = quants::pick(&choices, name.quant).filter(|choice| choice.is_whole) {
-            return Ok(Some(folder.join(&choice.files[0])));
-        }
-    }
-    Ok(None)
-}
-
-/// The files of the safetensors checkpoint in `folder`, if all are there.
-fn safetensors(folder: &Path) -> Result<Option<Vec<String>>> {
-    let has = |name: &str| folder.join(name).is_file();
-    let mut names = Vec::from([file::CONFIG, file::TOKENIZER].map(String::from));
-    if !has(file::WEIGHTS) && has(file::WEIGHTS_INDEX) {
-        names.extend(shards::names_in(&folder.join(file::WEIGHTS_INDEX))?);
-        names.push(file::WEIGHTS_INDEX.into());
-    } else {
-        names.push(file::WEIGHTS.into());
-    }
-    names.extend(file::OPTIONAL.into_iter().filter(|name| has(name)).map(String::from));
-    Ok(names.iter().all(|name| has(name)).then_some(names))
+    commits.iter().map(|commit| cache.snapshot(commit)).find_map(|folder| {
+        let gguf = || Stored::gguf(&folder, quants::pick(&quants::cached_choices(&folder), name.quant)?);
+        name.quant.is_none().then(|| Stored::safetensors(&folder)).flatten().or_else(gguf)
+    })
 }
 
 /// Leaves out what Python keeps there for other kinds of model.
@@ -80,24 +102,26 @@ fn contents(cache: &Cache) -> Vec<Cached> {
         let folder = cache.snapshot(&commit);
         let names = refs.iter().filter(|(_, named)| *named == commit).map(|(name, _)| name);
         let revision = Some(names.min_by_key(|&name| name != MAIN).unwrap_or(&commit).as_str());
-        let mut add = |quant: Option<&str>, path: PathBuf, files: &[String]| {
+        let mut add = |quant: Option<&str>, stored: Stored| {
             let name = Name { model: &cache.model, revision: revision.filter(|&it| it != MAIN), quant }.to_string();
-            let bytes = files.iter().map(|name| file::len(&folder.join(name))).sum();
-            counted.extend(files.iter().filter_map(|name| cache::etag_of(&folder.join(name))));
-            found.push(Cached { name, bytes, place: Some((commit.clone(), path)) });
+            let bytes = stored.files.iter().map(|path| file::len(path)).sum();
+            let is_damaged = stored.damage().next().is_some();
+            counted.extend(stored.files.iter().filter_map(|path| cache::etag_of(path)));
+            found.push(Cached { name, bytes, place: Some((commit.clone(), stored.path)), is_damaged });
         };
-        if let Ok(Some(files)) = safetensors(&folder)
-            && ModelConfig::read(&folder.join(file::CONFIG)).is_ok()
+        let config = folder.join(file::CONFIG);
+        if let Some(stored) = Stored::safetensors(&folder)
+            && (ModelConfig::read(&config).is_ok() || integrity::inspect(&config) != State::Intact)
         {
-            add(None, folder.clone(), &files);
+            add(None, stored);
         }
-        for choice in quants::cached_choices(&folder).iter().filter(|choice| choice.is_whole) {
-            add(Some(&choice.tag), folder.join(&choice.files[0]), &choice.files);
+        for choice in quants::cached_choices(&folder) {
+            Stored::gguf(&folder, &choice).into_iter().for_each(|stored| add(Some(&choice.tag), stored));
         }
     }
     if cache.has_unfinished() {
         let bytes = cache.blobs().iter().filter(|(etag, _)| !counted.contains(etag)).map(|(_, bytes)| bytes).sum();
-        found.push(Cached { name: cache.model.clone(), bytes, place: None });
+        found.push(Cached { name: cache.model.clone(), bytes, place: None, is_damaged: false });
     }
     found
 }

@@ -1,9 +1,11 @@
 //! From a model's name to its files, by way of the Hugging Face hub if need be.
 
 mod cache;
+mod checksum;
 mod client;
 mod download;
 mod fetch;
+mod integrity;
 mod inventory;
 mod name;
 mod purpose;

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use super::cache::Cache;
 use super::client::{Client, Description, RemoteFile};
-use super::{Progress, Purpose, download};
+use super::integrity::{self, State};
+use super::{Progress, Purpose, cache, download};
 use crate::gguf::Header;
 use crate::{Result, adapter, file, shards};
 
@@ -122,17 +123,37 @@ impl Snapshot<'_> {
     fn obtain(&self, source: &Source, progress: &mut dyn Progress) -> Result<()> {
         let Source::Hub(remote) = source else { return Ok(()) };
         let _lock = self.cache.lock(&remote.etag)?;
-        // Another process may have done the work while this one waited.
-        if !self.path(&remote.name).is_file() {
-            download::download(self.client, remote, &self.cache.blob(&remote.etag), progress)?;
-            self.cache.link(&self.commit, &remote.name, &remote.etag)?;
+        let (path, blob) = (self.path(&remote.name), self.cache.blob(&remote.etag));
+        let is_linked = cache::etag_of(&path).is_some_and(|etag| etag == remote.etag);
+        // Another process may have done the work while this one waited. Without links, the snapshot has the file.
+        if !is_linked && download::holds(&path, remote, true) {
+            return Ok(());
         }
-        Ok(())
+        if !download::holds(&blob, remote, is_linked || self.purpose == Purpose::Pull) {
+            download::download(self.client, remote, &blob, progress)?;
+        }
+        if is_linked && path.is_file() { Ok(()) } else { self.cache.link(&self.commit, &remote.name, &remote.etag) }
+    }
+
+    /// `pull` holds a cached file against the hub's in full. A run asks only about one that is plainly broken.
+    fn recheck(&self, name: &str) -> Result<Source> {
+        let path = self.path(name);
+        if self.purpose != Purpose::Pull && integrity::inspect(&path) != State::Broken {
+            return Ok(Source::Cache(path));
+        }
+        tracing::info!("checking {}", path.display());
+        match self.client.describe(&self.commit, name)? {
+            Description::Present(remote) if !download::holds(&path, &remote, true) => {
+                tracing::warn!("the cached {name} is damaged or was changed, so it is fetched again");
+                Ok(Source::Hub(remote))
+            }
+            Description::Present(_) | Description::Absent { .. } => Ok(Source::Cache(path)),
+        }
     }
 
     fn look_for(&self, name: &str, remembers_absence: bool) -> Result<Option<Source>> {
         if self.path(name).is_file() {
-            return Ok(Some(Source::Cache(self.path(name))));
+            return self.recheck(name).map(Some);
         }
         if self.cache.is_known_absent(&self.commit, name) {
             return Ok(None);

@@ -46,9 +46,10 @@ pub fn pull(args: PullArgs, out: &mut impl Write) -> Outcome {
 pub fn list(args: ListArgs, out: &mut impl Write) -> Outcome {
     let (cache, models) = ternion_checkpoint::list_cache()?;
     if args.json {
-        let entry = |Cached { name, bytes, place }: &Cached| {
+        let entry = |Cached { name, bytes, place, is_damaged }: &Cached| {
             let (commit, path) = place.as_ref().map(|(commit, path)| (commit, path.to_string_lossy())).unzip();
-            json!({"name": name, "bytes": bytes, "complete": place.is_some(), "commit": commit, "path": path})
+            let complete = place.is_some() && !is_damaged;
+            json!({"name": name, "bytes": bytes, "complete": complete, "commit": commit, "path": path})
         };
         let models: Vec<_> = models.iter().map(entry).collect();
         return Ok(writeln!(out, "{}", json!({"cache": cache.to_string_lossy(), "models": models}))?);
@@ -57,8 +58,12 @@ pub fn list(args: ListArgs, out: &mut impl Write) -> Outcome {
         terminal::note(format_args!("{} has no models; `ternion pull owner/name` fetches one", cache.display()));
     }
     let width = models.iter().map(|model| model.name.chars().count()).max().unwrap_or(0);
-    for Cached { name, bytes, place } in &models {
-        let state = place.as_ref().map_or("unfinished".into(), |(commit, _)| format!("{commit:.7}"));
+    for Cached { name, bytes, place, is_damaged } in &models {
+        let state = match place {
+            None => "unfinished".into(),
+            Some(_) if *is_damaged => format!("damaged; `ternion pull {name}` repairs it"),
+            Some((commit, _)) => format!("{commit:.7}"),
+        };
         writeln!(out, "{name:width$}  {:>9}  {state}", DecimalBytes(*bytes).to_string())?;
     }
     Ok(())

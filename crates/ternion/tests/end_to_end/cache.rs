@@ -31,6 +31,14 @@ fn a_cached_model_is_pulled_listed_run_and_removed() {
     assert!(run(&["list"]).is_ok_and(|line| line.starts_with(name) && line.ends_with(" kB  c0ffee0\n")));
     assert_eq!(object(&["generate", "-m", name, "--raw", "-p", "the", "-n", "1"])["prompt_tokens"], json!([19, 7, 4]));
 
+    let weights = snapshot.join("model.safetensors");
+    let whole = fs::read(&weights).unwrap();
+    fs::write(&weights, &whole[..whole.len() / 2]).unwrap();
+    assert_eq!(object(&["list"])["models"][0]["complete"], false);
+    assert!(run(&["list"]).unwrap().ends_with("  damaged; `ternion pull owner/name@v1` repairs it\n"));
+    assert!(run(&["pull", name]).unwrap_err().contains("model.safetensors: the cached file is truncated"));
+    fs::write(&weights, whole).unwrap();
+
     assert!(run(&["pull", "owner/name"]).unwrap_err().contains("it has these:\n  owner/name@v1"));
     assert!(run(&["rm", "owner/name@../.."]).unwrap_err().contains("is not a hub name"));
     assert_eq!(object(&["rm", name]), json!({"name": name, "freed_bytes": bytes}));

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread;
 
 use serde_json::json;
+use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
 pub const MODEL: &str = "owner/name";
@@ -42,6 +43,8 @@ pub enum Fault {
     IgnoresRange,
     SendsZeros,
     SendsExtra,
+    /// Small files come with the right length, and other contents.
+    GarblesText,
     HostileEtag,
     /// Only `resolve` addresses answer, as on some mirrors.
     NoListing,
@@ -72,6 +75,12 @@ pub struct Hub {
 
 pub fn etag(contents: &[u8]) -> String {
     Sha256::digest(contents).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// What git calls a file with these contents.
+pub fn blob_id(contents: &[u8]) -> String {
+    let blob = [format!("blob {}\0", contents.len()).as_bytes(), contents].concat();
+    Sha1::digest(blob).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 impl Hub {
@@ -143,7 +152,8 @@ impl State {
         }
         if let Some(name) = request.path.strip_prefix("/small/") {
             let file = &self.files[name];
-            return (format!("200 OK\netag: W/\"{}\"\ncontent-length: {}", etag(file), file.len()), file.clone());
+            let body = if self.fault == Fault::GarblesText { file.to_ascii_uppercase() } else { file.clone() };
+            return (format!("200 OK\netag: W/\"{}\"\ncontent-length: {}", blob_id(file), file.len()), body);
         }
         let listed = request.path.strip_prefix(&format!("/api/models/{MODEL}/revision/"));
         let listed = listed.filter(|_| self.fault != Fault::NoListing).and_then(|it| it.strip_suffix("?blobs=true"));
@@ -187,7 +197,7 @@ impl State {
             Fault::SendsZeros => return ("200 OK".into(), vec![0; len]),
             Fault::SendsExtra => return ("200 OK".into(), [file, b"extra"].concat()),
             Fault::None | Fault::Down | Fault::Silent | Fault::Gated | Fault::HostileEtag => (first_byte, len),
-            Fault::Busy(_) | Fault::BareAbsence => (first_byte, len),
+            Fault::Busy(_) | Fault::BareAbsence | Fault::GarblesText => (first_byte, len),
             Fault::Answers(_) | Fault::StorageAnswers(_) | Fault::NoListing | Fault::ClaimsSize(_) => (first_byte, len),
         };
         let status = match start {

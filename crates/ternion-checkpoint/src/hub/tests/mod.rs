@@ -5,6 +5,7 @@ mod mock;
 mod names;
 mod refusals;
 mod removal;
+mod repair;
 mod settings;
 
 use std::fmt::Debug;
@@ -149,9 +150,11 @@ fn a_download_has_the_standard_layout() {
     assert_eq!(fs::read_to_string(root.join("refs/main")).unwrap(), "c0ffee");
     assert_eq!(fs::read(folder.join(WEIGHTS)).unwrap(), weights());
     assert!(root.join(".no_exist/c0ffee/chat_template.jinja").is_file());
-    for (name, contents) in [(WEIGHTS, weights()), (TOKENIZER, b"{}".to_vec())].into_iter().filter(|_| cfg!(unix)) {
+    // The second is what `git hash-object` gives.
+    let blobs = [(WEIGHTS, etag(&weights())), (TOKENIZER, "9e26dfeeb6e641a33dae4961196235bdb965b21b".into())];
+    for (name, blob) in blobs.into_iter().filter(|_| cfg!(unix)) {
         let target = fs::read_link(folder.join(name)).unwrap();
-        assert_eq!(target, PathBuf::from("../../blobs").join(etag(&contents)));
+        assert_eq!(target, PathBuf::from("../../blobs").join(blob));
     }
     let expected = [(CONFIG, 23), (TOKENIZER, 2), (TOKENIZER_CONFIG, 3), (WEIGHTS, 1000)];
     assert_eq!(progress.downloads, expected.map(|(name, len)| (name.to_owned(), len, 0, len)));
