@@ -6,6 +6,7 @@ mod cache;
 mod chat;
 mod convert;
 mod devices;
+mod escape;
 mod generate;
 mod options;
 mod plan;
@@ -18,10 +19,12 @@ mod stopwatch;
 mod terminal;
 mod verify;
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+
+use self::escape::Escaped;
 
 /// Runs language models on CPUs and GPUs, with float, quantized or ternary weights.
 #[derive(Parser)]
@@ -116,13 +119,17 @@ impl From<io::Error> for Failure {
 pub fn main() -> ExitCode {
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
-        Err(mistake) if mistake.use_stderr() => mistake.exit(),
+        Err(mistake) if mistake.use_stderr() => {
+            let _ = print_usage(&mistake, io::stderr());
+            return ExitCode::from(2);
+        }
         // The parser's own way out would hide a failure to write.
-        Err(help) => return report(help.print().map_err(Failure::from)).into(),
+        Err(help) => return report(print_usage(&help, io::stdout()).map_err(Failure::from)).into(),
     };
+    terminal::escape_panics();
     signals::fail_on_interrupt();
     terminal::log_to_stderr(cli.verbose);
-    let out = &mut io::stdout().lock();
+    let out = &mut Escaped::new(io::stdout().lock());
     let outcome = match cli.command {
         None => devices::welcome(out),
         Some(Command::Generate(args)) => generate::run(args, out),
@@ -146,6 +153,15 @@ pub fn main() -> ExitCode {
         _exit(status.into());
     }
     ExitCode::from(status)
+}
+
+/// The parser quotes arguments amid the escape sequences of its own styles, so those go if an argument has controls.
+fn print_usage(message: &clap::Error, stream: impl Write + IsTerminal) -> io::Result<()> {
+    let mut given = std::env::args_os().chain(std::env::var_os(options::DEVICE_VARIABLE));
+    match stream.is_terminal() && given.any(|text| text.to_string_lossy().contains(char::is_control)) {
+        true => write!(Escaped::new(stream), "{}", message.render()),
+        false => message.print(),
+    }
 }
 
 /// The generator panics if it cannot write, so it writes to memory.

@@ -1,8 +1,9 @@
 //! Standard input and standard error: text coming in, and notices and progress going out.
 
+use std::backtrace::{Backtrace, BacktraceStatus};
 use std::fmt;
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, IsTerminal, Read, Write};
 use std::path::Path;
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -13,6 +14,7 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
 
+use super::escape::{self, Escaped};
 use super::{Failure, Outcome};
 use crate::Download;
 
@@ -40,15 +42,32 @@ pub fn read_text(path: &Path) -> Outcome<String> {
     Ok(text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n"))
 }
 
+fn stderr() -> Escaped<io::StderrLock<'static>> {
+    Escaped::new(io::stderr().lock())
+}
+
 /// Writes a line to standard error. If that is closed, there is nowhere left to say so.
 pub fn note(line: fmt::Arguments<'_>) {
-    let _ = writeln!(io::stderr(), "{line}");
+    let _ = writeln!(stderr(), "{line}");
+}
+
+/// A panic's message may quote a model's files, and the usual hook would write it as it is.
+pub fn escape_panics() {
+    if io::stderr().is_terminal() {
+        std::panic::set_hook(Box::new(|panic| {
+            note(format_args!("thread '{}' {panic}", std::thread::current().name().unwrap_or("<unnamed>")));
+            let backtrace = Backtrace::capture();
+            if backtrace.status() == BacktraceStatus::Captured {
+                note(format_args!("{backtrace}"));
+            }
+        }));
+    }
 }
 
 /// A bar that counts bytes, and is hidden where standard error is no terminal.
 pub fn byte_bar(label: &str, total: u64) -> ProgressBar {
     let template = "{msg} {wide_bar} {decimal_bytes}/{decimal_total_bytes} {decimal_bytes_per_sec} {eta}";
-    bar(template, total).with_message(label.to_owned())
+    bar(template, total).with_message(escape::label(label))
 }
 
 /// Likewise for tokens, whose number is set later.
@@ -64,7 +83,7 @@ fn bar(template: &str, total: u64) -> ProgressBar {
 pub fn download_bars() -> impl FnMut(&Download) + Send {
     let mut bar = ProgressBar::hidden();
     move |download| {
-        if bar.message() != download.file {
+        if bar.message() != escape::label(&download.file) {
             bar = byte_bar(&download.file, download.total).with_position(download.done);
             // What an earlier run left does not count towards the speed.
             bar.reset_eta();
@@ -79,10 +98,11 @@ pub fn download_bars() -> impl FnMut(&Download) + Send {
     }
 }
 
-/// Prints the library's warnings and, if `verbose`, its diagnostics.
+/// Prints the library's warnings, the server's line for each request and, if `verbose`, its diagnostics.
 pub fn log_to_stderr(verbose: bool) {
     let filter = Targets::new().with_target("ternion", if verbose { Level::DEBUG } else { Level::WARN });
-    let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false).event_format(Plain);
+    let filter = filter.with_target("ternion::requests", Level::INFO);
+    let lines = tracing_subscriber::fmt::layer().with_writer(stderr).log_internal_errors(false).event_format(Plain);
     tracing_subscriber::registry().with(lines).with(filter).init();
 }
 

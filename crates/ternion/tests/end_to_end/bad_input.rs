@@ -138,3 +138,59 @@ fn wrong_usage_exits_with_two() {
     assert_refused(&["verify", "--op", "typo"], b"", 2, "bitlinear_matmul");
     assert_refused(&["bench", "--random", "typo"], b"", 2, "bitnet-2b");
 }
+
+/// What a terminal gets from the command, on both of its streams.
+#[cfg(unix)]
+fn on_terminal(args: &[&str]) -> String {
+    use std::io::Read;
+    use std::os::fd::FromRawFd;
+    use std::ptr::null_mut;
+
+    let (mut screen, mut device) = (0, 0);
+    // SAFETY: the first two pointers are to live integers, and the others may be null.
+    assert_eq!(unsafe { libc::openpty(&raw mut screen, &raw mut device, null_mut(), null_mut(), null_mut()) }, 0);
+    // SAFETY: `openpty` has just opened both, and nothing else owns them.
+    let opened = [screen, device].map(|descriptor| unsafe { fs::File::from_raw_fd(descriptor) });
+    // These copies are closed on `exec`, so that the children of other tests do not hold the terminal open.
+    let [mut screen, device] = opened.map(|file| file.try_clone().unwrap());
+    let mut child = crate::commands::command(args).stdout(device.try_clone().unwrap()).stderr(device).spawn().unwrap();
+    drop(child.stdin.take());
+    let mut bytes = Vec::new();
+    // Linux gives an error once the other end is closed.
+    let _ = screen.read_to_end(&mut bytes);
+    child.wait().unwrap();
+    String::from_utf8(bytes).unwrap().replace("\r\n", "\n")
+}
+
+#[test]
+#[cfg(unix)]
+fn escape_sequences_reach_a_pipe_but_never_a_terminal() {
+    const TITLE: &str = "\x1b]0;title\x07\u{9b}2J\rover";
+    let (configured, templated, warned, talking) = (copy_of(STORY), copy_of(STORY), copy_of(STORY), copy_of(STORY));
+    set_key(configured.path().join("config.json"), "model_type", json!(TITLE));
+    fs::write(templated.path().join("chat_template.jinja"), format!("{{{{ raise_exception('{TITLE}') }}}}")).unwrap();
+    // The warning about a stray adapter's config names the folder.
+    fs::write(warned.path().join("adapter_config.json"), "{}").unwrap();
+    let parent = tempfile::tempdir().unwrap();
+    let named = parent.path().join(TITLE);
+    std::os::unix::fs::symlink(warned.path(), &named).unwrap();
+    // This one decodes each space as the sequence.
+    let tokenizer = talking.path().join("tokenizer.json");
+    let replace = json!({"type": "Replace", "pattern": {"String": " "}, "content": TITLE});
+    let decoders = json!([crate::support::json(&tokenizer)["decoder"], replace]);
+    set_key(tokenizer, "decoder", json!({"type": "Sequence", "decoders": decoders}));
+
+    let [configured, templated, named, talking] =
+        [configured.path(), templated.path(), &named, talking.path()].map(|path| path.to_str().unwrap());
+    let generate = |model| vec!["generate", "-m", model, "-p", FOX, "-n", "4"];
+    let with = |more: &[&'static str]| [&generate(talking), more].concat();
+    let score = vec!["score", "-m", STORY, "-f", TITLE];
+    for args in [generate(configured), generate(templated), generate(named), with(&[]), with(&["--json"]), score] {
+        let shown = on_terminal(&args);
+        assert!(shown.contains("]0;title") && !shown.contains(|c: char| c.is_control() && c != '\n'), "{shown:?}");
+    }
+    let shown = on_terminal(&with(&["--threads", TITLE]));
+    assert!(shown.contains("--threads") && !shown.contains(|c: char| c.is_control() && c != '\n'), "{shown:?}");
+    assert!(ternion(&generate(talking), b"").stdout.contains(TITLE));
+    assert!(ternion(&generate(configured), b"").stderr.contains(TITLE));
+}
