@@ -8,7 +8,7 @@ use serde_json::json;
 use ternion_engine::Activity;
 use ternion_text::{Format, Grammars};
 
-use super::options::{LoadOptions, TemplateOption, count_up_to, with};
+use super::options::{LoadOptions, TemplateOption, TokenLimit, token_limit, with};
 use super::sampling::SamplingOptions;
 use super::stopwatch::Stopwatch;
 use super::{Failure, Outcome, terminal};
@@ -30,9 +30,9 @@ pub struct Args {
     raw: bool,
     #[command(flatten)]
     template: TemplateOption,
-    /// The most tokens to generate [default: to a stop token, or the context's end]
-    #[arg(short = 'n', long, value_name = "N", value_parser = count_up_to(u32::MAX))]
-    max_tokens: Option<usize>,
+    /// The most tokens to generate; -1 goes on to a stop token, or the context's end
+    #[arg(short = 'n', long, value_name = "N", value_parser = token_limit, default_value = "-1", allow_negative_numbers = true)]
+    max_tokens: TokenLimit,
     /// End the text before this string; may be given more than once
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     stop: Vec<String>,

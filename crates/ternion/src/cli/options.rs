@@ -24,6 +24,18 @@ pub fn count_up_to(most: u32) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=u64::from(most))
 }
 
+/// A number of tokens, or no limit. The alias keeps clap from taking the `Option` for an absent argument.
+pub type TokenLimit = Option<usize>;
+
+/// As in llama.cpp and in the server's `max_tokens`, -1 is no limit.
+pub fn token_limit(text: &str) -> Result<TokenLimit, String> {
+    match text.parse::<u32>() {
+        Ok(count @ 1..) => Ok(Some(count as usize)),
+        _ if text == "-1" => Ok(None),
+        _ => Err(format!("give a count from 1 to {}, or -1 for no limit", u32::MAX)),
+    }
+}
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device options")]
 pub struct DeviceOptions {
@@ -145,9 +157,9 @@ pub struct RequestOptions {
     /// The most sequences that run together [default: what memory allows, up to 256 on a GPU and 32 on the CPU]
     #[arg(long, value_name = "N", value_parser = count_up_to(Limits::MAX_SEQUENCES as u32))]
     pub max_batch: Option<usize>,
-    /// The most tokens to generate for a request that sets no limit
-    #[arg(short = 'n', long, value_name = "N", value_parser = count_up_to(u32::MAX))]
-    max_tokens: Option<usize>,
+    /// The most tokens to generate for a request that sets no limit; -1 is no limit
+    #[arg(short = 'n', long, value_name = "N", value_parser = token_limit, default_value = "-1", allow_negative_numbers = true)]
+    max_tokens: TokenLimit,
     #[command(
         flatten,
         next_help_heading = "Sampling, where a request does not say (defaults come from the checkpoint)"

@@ -50,6 +50,15 @@ fn generate_streams_the_text_that_json_reports() {
 }
 
 #[test]
+fn a_limit_of_minus_one_is_none() {
+    let args = ["generate", "-m", STORY, "-p", FOX, "--ctx-size", "48"];
+    assert_eq!(json(&[&args[..], &["-n", "-1"]].concat(), b""), json(&args, b""));
+    let chat = |more: &[&str]| ternion(&[&["chat", "-m", STORY, "--ctx-size", "48"], more].concat(), b"Hi\n");
+    assert_eq!(chat(&["-n", "-1"]).stdout, chat(&[]).stdout);
+    assert_eq!(chat(&["-n", "-2"]).status, 2);
+}
+
+#[test]
 fn verbose_names_the_back_end_first_and_once() {
     let stderr = ternion(&["generate", "-v", "-m", STORY, "-p", FOX, "-n", "1"], b"").stderr;
     assert!(stderr.starts_with(&format!("back end {}, device ", device())), "{stderr}");

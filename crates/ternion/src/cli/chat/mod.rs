@@ -8,7 +8,7 @@ use std::io::{self, IsTerminal, Write};
 use ternion_service::Sampling;
 
 use self::keyboard::Keyboard;
-use super::options::{LoadOptions, TemplateOption, count_up_to, with};
+use super::options::{LoadOptions, TemplateOption, TokenLimit, token_limit, with};
 use super::sampling::SamplingOptions;
 use super::stopwatch::Stopwatch;
 use super::{Failure, Outcome, runtime, signals, terminal};
@@ -31,9 +31,9 @@ pub struct Args {
     system: Option<String>,
     #[command(flatten)]
     template: TemplateOption,
-    /// The most tokens in an answer [default: to a stop token, or the context's end]
-    #[arg(short = 'n', long, value_name = "N", value_parser = count_up_to(u32::MAX))]
-    max_tokens: Option<usize>,
+    /// The most tokens in an answer; -1 goes on to a stop token, or the context's end
+    #[arg(short = 'n', long, value_name = "N", value_parser = token_limit, default_value = "-1", allow_negative_numbers = true)]
+    max_tokens: TokenLimit,
     /// Have a reasoning model answer without thinking first
     #[arg(long)]
     no_think: bool,
