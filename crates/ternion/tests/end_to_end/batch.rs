@@ -114,6 +114,78 @@ fn a_killed_batch_goes_on_with_nothing_lost_or_repeated() {
 }
 
 #[test]
+#[cfg(unix)]
+fn a_file_that_is_changed_during_the_run_fails_it_and_the_next_run_does_the_rest() {
+    fn replace(path: &str) {
+        fs::copy(path, format!("{path}.new")).and_then(|_| fs::rename(format!("{path}.new"), path)).unwrap();
+    }
+    fn answered_lines(files: &Files) -> String {
+        let input = fs::read_to_string(&files.input).unwrap();
+        input.lines().take(150).map(|line| format!("{line}\n")).collect()
+    }
+    type Change = fn(&Files);
+    let changes: [(Change, &str, usize); 5] = [
+        (|files| replace(&files.output), "out.jsonl was replaced", 300),
+        (|files| fs::remove_file(&files.output).unwrap(), "out.jsonl was removed", 300),
+        (|files| fs::write(&files.output, "").unwrap(), "out.jsonl was edited", 300),
+        (|files| fs::write(&files.input, answered_lines(files)).unwrap(), "in.jsonl was changed", 150),
+        (|files| fs::write(&files.input, padded(301)).unwrap(), "in.jsonl was changed", 301),
+    ];
+    // Long lines keep the reader from having the whole input in its buffer.
+    fn padded(count: u64) -> String {
+        numbered(count).replace('\n', &format!("{:200}\n", ""))
+    }
+    for (change, cause, count) in changes {
+        let files = Files::new(padded(300));
+        let child = command(&files.args()).spawn().unwrap();
+        // SAFETY: this only sends a signal, to a child that has not been waited for.
+        let signal = |signal| assert_eq!(unsafe { libc::kill(child.id() as libc::pid_t, signal) }, 0);
+        eventually("a result", || fs::metadata(&files.output).is_ok_and(|file| file.len() > 0));
+        signal(libc::SIGSTOP);
+        change(&files);
+        signal(libc::SIGCONT);
+        let ran = child.wait_with_output().unwrap();
+        let stderr = String::from_utf8(ran.stderr).unwrap();
+        assert!(ran.status.code() == Some(1) && stderr.contains(cause) && !stderr.contains("done now"), "{stderr}");
+        assert_eq!((files.run().status, files.results().len()), (0, count), "{cause}");
+    }
+}
+
+#[test]
+fn what_a_power_cut_leaves_is_resumed() {
+    let files = Files::new(numbered(4));
+    files.run();
+    let whole = fs::read(&files.output).unwrap();
+    let ends = Vec::from_iter((1..=whole.len()).filter(|&end| whole[end - 1] == b'\n'));
+    let all = whole.len();
+    for (zeroed, kept) in [
+        (ends[1]..all, 2),
+        (ends[1] - 1..all, 2),
+        (ends[1] + 3..all, 2),
+        (ends[1] + 90..all, 2),
+        (0..all, 0),
+        (ends[0] + 90..ends[1] + 90, 2),
+        (ends[2] + 90..all - 9, 3),
+    ] {
+        let mut bytes = whole.clone();
+        bytes[zeroed.clone()].fill(0);
+        fs::write(&files.output, bytes).unwrap();
+        let ran = files.run();
+        assert!(ran.status == 0 && ran.stderr.contains(&format!("{kept} there already")), "{zeroed:?}: {}", ran.stderr);
+        assert_eq!(files.results().iter().map(|it| it["id"].clone()).collect::<Value>(), json!([0, 1, 2, 3]));
+    }
+}
+
+#[test]
+fn a_batch_in_which_every_line_failed_is_a_failure() {
+    let files = Files::new("{\"prompt\": 5}\n{\"text\": \"a\"}\n");
+    for ran in [files.run(), files.run()] {
+        assert!(ran.status == 1 && ran.stderr.contains("error: all 2 failed"), "{}", ran.stderr);
+    }
+    assert_eq!((files.results().len(), Files::new("").run().status), (2, 0));
+}
+
+#[test]
 fn lines_may_be_added_or_mended_but_an_answered_one_not_changed() {
     let files = Files::new(numbered(2) + "{\"id\": 2, \"prompt\": 5}\n");
     files.run();
@@ -145,7 +217,9 @@ fn errors_are_tried_again_on_request_and_another_model_is_refused() {
 #[test]
 fn files_that_are_something_else_are_refused_and_left_alone() {
     let files = Files::new(numbered(1));
-    for other in ["my notes", &numbered(1), numbered(1).trim_end(), "{\"name\": \"cut"] {
+    for other in
+        ["my notes", &numbered(1), numbered(1).trim_end(), "{\"name\": \"cut", "\0\0\0\x18ftyp\n\0", "notes\0\0"]
+    {
         fs::write(&files.output, other).unwrap();
         let ran = files.run();
         assert!(ran.status == 1 && ran.stderr.contains("line 1 is not a result"), "{}", ran.stderr);

@@ -83,16 +83,18 @@ impl<'a> Input<'a> {
         if first != number {
             json = Err(ApiError::field(key, format!("line {number} has the same one as line {first}")));
         }
-        let contents = match &mut json {
+        let contents = match &json {
             Ok(json) => {
-                let mut sorted = json.clone();
+                let mut sorted = respelled(json);
                 sorted.sort_all_objects();
                 sorted.to_string()
             }
             Err(_) => number.to_string(),
         };
-        let digest =
-            Sha256::digest(format!("{id}\n{contents}"))[..12].iter().map(|byte| format!("{byte:02x}")).collect();
+        let digest = Sha256::digest(format!("{}\n{contents}", respelled(&id)))[..12]
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
         Line { number, id, digest, request: json.and_then(request) }
     }
 }
@@ -102,6 +104,16 @@ impl Iterator for Input<'_> {
 
     fn next(&mut self) -> Option<Self::Item> {
         self.read().map_err(|cause| unreadable(self.path, cause)).transpose()
+    }
+}
+
+/// Each number in its one spelling as a 64-bit integer or float, which the digests in stored results depend on.
+fn respelled(json: &Value) -> Value {
+    match json {
+        Value::Number(number) if !number.is_u64() && !number.is_i64() => number.as_f64().into(),
+        Value::Array(items) => items.iter().map(respelled).collect(),
+        Value::Object(fields) => fields.iter().map(|(key, value)| (key.clone(), respelled(value))).collect(),
+        Value::Null | Value::Bool(_) | Value::Number(_) | Value::String(_) => json.clone(),
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod input;
 mod output;
+mod results;
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -12,7 +13,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 use ternion_server::{Api, ApiError, Record};
 
 use self::input::{Input, Line};
-use self::output::{Earlier, Output};
+use self::output::Output;
+use self::results::Earlier;
 use super::options::{LoadOptions, RequestOptions, TemplateOption, check_defaults, with};
 use super::signals::StopSignals;
 use super::{Failure, Outcome, runtime, terminal};
@@ -43,7 +45,8 @@ pub struct Args {
 /// How far the batch has come, over all runs.
 #[derive(Default)]
 struct Tally {
-    requests: usize,
+    /// The digest of each request, in order.
+    requests: Vec<String>,
     /// The digests of those that have a result.
     done: HashSet<String>,
     failed: usize,
@@ -58,7 +61,8 @@ pub fn run(args: Args) -> Outcome {
     let (mut output, earlier) = Output::open(&args.output)?;
     let mut tally = args.take_stock(input, earlier)?;
     let skipped = tally.done.len();
-    if skipped < tally.requests {
+    let requests = tally.requests.len();
+    if skipped < requests {
         let builder = with(builder, args.requests.max_batch, ModelBuilder::max_batch);
         // This command sets its own pace, so nothing is turned away.
         let model = builder.max_queue(usize::MAX).load_shared()?;
@@ -66,10 +70,14 @@ pub fn run(args: Args) -> Outcome {
         let api = Api::new(model.service.clone(), args.model.clone(), defaults);
         runtime::start()?.block_on(args.work(&model, &api, &mut output, &mut tally))?;
     }
-    output.close()?;
-    let (Tally { requests, failed, .. }, path) = (tally, args.output.display());
+    output.close(&tally.requests)?;
+    args.expect_same_input(&tally)?;
+    let (failed, path) = (tally.failed, args.output.display());
     let new = requests - skipped;
     terminal::note(format_args!("{path}: {requests} in all, {new} done now, {skipped} there already"));
+    if failed > 0 && failed == requests {
+        return Err(Failure::Failed(format!("all {failed} failed; see their `error` fields, and --retry-errors")));
+    }
     if failed > 0 {
         tracing::warn!("{failed} failed; see their `error` fields, and --retry-errors");
     }
@@ -81,8 +89,9 @@ impl Args {
     fn take_stock(&self, input: Input<'_>, mut earlier: HashMap<String, Earlier>) -> Outcome<Tally> {
         let mut tally = Tally::default();
         for line in input {
-            tally.requests += 1;
-            let Some((digest, Earlier { model, .. })) = earlier.remove_entry(&line?.digest) else { continue };
+            let digest = line?.digest;
+            tally.requests.push(digest.clone());
+            let Some(Earlier { model, .. }) = earlier.remove(&digest) else { continue };
             if let Some(other) = model.as_ref().filter(|&model| Path::new(model) != Path::new(&self.model)) {
                 let path = self.output.display();
                 return Err(Failure::Failed(format!(
@@ -103,19 +112,42 @@ impl Args {
         )))
     }
 
+    /// The input once more, as far as it is what `digests` were taken from. It is not kept, since it may be huge.
+    fn read_again<'a>(&'a self, digests: &'a [String]) -> Outcome<impl Iterator<Item = Outcome<Line>>> {
+        let mut input = Input::open(&self.input)?;
+        Ok(digests.iter().map(move |digest| {
+            input.next().transpose()?.filter(|line| line.digest == *digest).ok_or_else(|| self.input_changed())
+        }))
+    }
+
+    /// Success says that the input, as it is now, has been answered. One that was moved away has no more to ask.
+    fn expect_same_input(&self, tally: &Tally) -> Outcome {
+        if !self.input.exists() {
+            return Ok(());
+        }
+        let digests = Input::open(&self.input)?.map(|line| Ok(line?.digest)).collect::<Outcome<Vec<_>>>()?;
+        if digests == tally.requests { Ok(()) } else { Err(self.input_changed()) }
+    }
+
+    fn input_changed(&self) -> Failure {
+        let path = self.input.display();
+        Failure::Failed(format!("{path} was changed during the run; the same command does the requests that are left"))
+    }
+
     async fn work(&self, model: &SharedModel, api: &Arc<Api>, output: &mut Output<'_>, tally: &mut Tally) -> Outcome {
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {eta}").expect("the template is well formed");
-        let bar = ProgressBar::new(tally.requests as u64).with_style(style).with_position(tally.done.len() as u64);
+        let bar =
+            ProgressBar::new(tally.requests.len() as u64).with_style(style).with_position(tally.done.len() as u64);
         bar.reset_eta();
         let is_pending = |line: &Outcome<Line>| !line.as_ref().is_ok_and(|line| tally.done.contains(&line.digest));
-        let answers = stream::iter(Input::open(&self.input)?.filter(is_pending)).map_ok(async |line| {
+        let answers = stream::iter(self.read_again(&tally.requests)?.filter(is_pending)).map_ok(async |line| {
             let answer = answer(api, &line).await;
             Ok((line, answer))
         });
         // A second batch waits, ready to take each seat that comes free.
         let (mut answers, mut signals) = (answers.try_buffer_unordered(2 * model.max_batch()), StopSignals::catch()?);
         let resume = |why: &dyn std::fmt::Display| {
-            let (done, all) = (bar.position(), tally.requests);
+            let (done, all) = (bar.position(), tally.requests.len());
             Failure::Failed(format!(
                 "{why}; {done} of {all} requests are done, and the same command goes on from there"
             ))

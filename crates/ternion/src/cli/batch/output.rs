@@ -3,35 +3,29 @@
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::fs::{self, File, TryLockError};
-use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
+use std::io::{self, Seek, SeekFrom, Write};
 use std::path::Path;
 
+use same_file::Handle;
 use serde_json::Value;
-use ternion_server::{ApiError, without_mark};
+use ternion_server::ApiError;
 
 use super::input::Line;
+use super::results::{Earlier, Results};
 use crate::cli::{Failure, Outcome};
-
-/// How every result begins.
-const START: &[u8] = br#"{"id":"#;
-
-/// A result that the file had when it was opened.
-pub struct Earlier {
-    pub id: Value,
-    /// The one that answered. An error has none.
-    pub model: Option<String>,
-}
 
 pub struct Output<'a> {
     path: &'a Path,
     file: File,
+    /// What the file's length is, unless another program has written to it.
+    length: u64,
     /// This run made it, and has neither added to it nor finished.
     is_debris: bool,
 }
 
 impl Drop for Output<'_> {
     fn drop(&mut self) {
-        if self.is_debris {
+        if self.is_debris && self.expect_untouched().is_ok() {
             let _ = fs::remove_file(self.path);
         }
     }
@@ -44,40 +38,16 @@ impl<'a> Output<'a> {
         if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
             return Err(unwritable(path, "it is not a plain file, which resuming needs"));
         }
-        let is_debris = path.symlink_metadata().is_err();
-        // Windows cannot shorten a file that is open for appending. Reading it all also ends at its end.
+        let is_new = path.symlink_metadata().is_err();
+        // Windows cannot shorten a file that is open for appending.
         let file = File::options().read(true).write(true).create(true).truncate(false).open(path).map_err(failure)?;
         // A file system that has no locks is no reason to stop.
         if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
             return Err(unwritable(path, "another batch is writing to it"));
         }
-        let (mut reader, mut results, mut bytes, mut length) = (BufReader::new(&file), HashMap::new(), Vec::new(), 0);
-        for number in 1.. {
-            bytes.clear();
-            if reader.read_until(b'\n', &mut bytes).map_err(failure)? == 0 {
-                break;
-            }
-            let (is_whole, text) = (bytes.ends_with(b"\n"), without_mark(&bytes));
-            let result = serde_json::from_slice::<Value>(text);
-            let was_cut = result.as_ref().is_err_and(serde_json::Error::is_eof) && !is_whole;
-            match result.ok().as_ref().and_then(earlier) {
-                Some((digest, result)) => drop(results.insert(digest, result)),
-                None if text.trim_ascii().is_empty() => {}
-                None if was_cut && text.iter().zip(START).all(|(a, b)| a == b) => {
-                    file.set_len(length).and_then(|()| (&file).seek(SeekFrom::End(0))).map_err(failure)?;
-                    break;
-                }
-                None => {
-                    return Err(unwritable(path, format!("its line {number} is not a result; choose another file")));
-                }
-            }
-            length += bytes.len() as u64;
-            if !is_whole {
-                (&file).write_all(b"\n").map_err(failure)?;
-                break;
-            }
-        }
-        Ok((Self { path, file, is_debris: is_debris && length == 0 }, results))
+        let results = Results::read(&file).map_err(failure)?;
+        let length = results.mend(&file).map_err(failure)?;
+        Ok((Self { path, file, length, is_debris: is_new && length == 0 }, results.by_digest))
     }
 
     /// Adds a line, with the fields of OpenAI's batch results. An answer is JSON already.
@@ -88,22 +58,47 @@ impl<'a> Output<'a> {
         };
         let Line { id, number, digest, .. } = line;
         let request = format!(r#""id":{id},"custom_id":{id},"line":{number},"digest":"{digest}""#);
-        let result = format!(r#"{{{request},"response":{response},"error":{error}}}"#);
+        let result = format!(r#"{{{request},"response":{response},"error":{error}}}"#) + "\n";
+        self.expect_untouched()?;
         self.is_debris = false;
-        self.file.write_all((result + "\n").as_bytes()).map_err(|cause| unwritable(self.path, cause))
+        self.length += result.len() as u64;
+        self.file.write_all(result.as_bytes()).map_err(|cause| unwritable(self.path, cause))
     }
 
-    /// Waits until it is all on the disk.
-    pub fn close(mut self) -> Outcome {
+    /// Waits until it is all on the disk, and reads back that each of `digests` has a result.
+    pub fn close(mut self, digests: &[String]) -> Outcome {
         self.is_debris = false;
-        self.file.sync_all().map_err(|cause| unwritable(self.path, cause))
+        self.file.sync_all().map_err(|cause| unwritable(self.path, cause))?;
+        let results = Results::read(&self.file).map_err(|cause| unwritable(self.path, cause))?;
+        self.expect_untouched()?;
+        match digests.iter().all(|digest| results.by_digest.contains_key(digest)) {
+            true => Ok(()),
+            false => Err(self.disturbed("edited")),
+        }
     }
-}
 
-fn earlier(result: &Value) -> Option<(String, Earlier)> {
-    let model = result.get("response")?["body"]["model"].as_str().map(str::to_owned);
-    let earlier = Earlier { id: result.get("id")?.clone(), model };
-    Some((result["digest"].as_str()?.into(), earlier))
+    /// Editors and `sed -i` put a new file in its place, and what is written to the old one is then lost unnoticed.
+    /// This also moves to the file's end.
+    fn expect_untouched(&self) -> Outcome {
+        let failure = |cause| unwritable(self.path, cause);
+        let own = self.file.try_clone().and_then(Handle::from_file).map_err(failure)?;
+        match Handle::from_path(self.path) {
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Err(self.disturbed("removed or renamed")),
+            Err(cause) => Err(failure(cause)),
+            Ok(named) if named != own => Err(self.disturbed("replaced")),
+            Ok(_) if (&self.file).seek(SeekFrom::End(0)).map_err(failure)? != self.length => {
+                Err(self.disturbed("edited"))
+            }
+            Ok(_) => Ok(()),
+        }
+    }
+
+    fn disturbed(&self, how: &str) -> Failure {
+        let path = self.path.display();
+        Failure::Failed(format!(
+            "{path} was {how} during the run; the same command does the requests that it now lacks"
+        ))
+    }
 }
 
 fn unwritable(path: &Path, cause: impl Display) -> Failure {
