@@ -5,6 +5,7 @@ use std::path::Path;
 
 use ternion_plan::WeightSource;
 
+use crate::digest::Sources;
 use crate::folder::Folder;
 use crate::{Error, GenerationDefaults, ModelConfig, Result, TextFiles, gguf};
 
@@ -18,6 +19,7 @@ pub struct Checkpoint {
     pub text: TextFiles,
     /// They stay on disk until a back end reads them.
     pub weights: Box<dyn Weights>,
+    pub(crate) sources: Sources,
 }
 
 /// A model's weights, from files or drawn at random.
@@ -39,6 +41,11 @@ impl Checkpoint {
             (false, true) => gguf::open(path),
             (false, false) => Err(Error::file(path, "no such folder or file exists")),
         }
+    }
+
+    /// A SHA-256 of the files that it is read from, whatever their place. This reads all of the weights.
+    pub fn digest(&self) -> Result<[u8; 32]> {
+        self.sources.digest()
     }
 }
 

@@ -9,6 +9,7 @@ mod adapter;
 mod checkpoint;
 mod config;
 mod convert;
+mod digest;
 mod error;
 mod file;
 mod folder;

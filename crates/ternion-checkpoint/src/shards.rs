@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::folder::read_header;
@@ -10,19 +10,24 @@ use crate::json::Object;
 use crate::tensor::Tensor;
 use crate::{Error, Result, file};
 
-/// The tensors of every shard, by name. As in transformers, a single file wins over an index.
-pub fn read_headers(folder: &Path) -> Result<HashMap<String, Arc<Tensor>>> {
+/// As in transformers, a single file wins over an index.
+pub fn paths(folder: &Path) -> Result<Vec<PathBuf>> {
     let (single, index) = (folder.join(file::WEIGHTS), folder.join(file::WEIGHTS_INDEX));
     if file::is_listed(&single) {
-        return read_header(&single);
+        return Ok(vec![single]);
     }
     if !file::is_listed(&index) {
         let neither = format!("there is no {} or {}", file::WEIGHTS, file::WEIGHTS_INDEX);
         return Err(other_weights(folder).unwrap_or_else(|| Error::file(folder, neither)));
     }
+    Ok(names_in(&index)?.iter().map(|shard| folder.join(shard)).collect())
+}
+
+/// The tensors of every shard, by name.
+pub fn read_headers(folder: &Path) -> Result<HashMap<String, Arc<Tensor>>> {
     let mut tensors = HashMap::new();
-    for shard in names_in(&index)? {
-        for (name, tensor) in read_header(&folder.join(shard))? {
+    for shard in paths(folder)? {
+        for (name, tensor) in read_header(&shard)? {
             if let Some(earlier) = tensors.insert(name, tensor.clone())
                 && !earlier.equals(&tensor)?
             {

@@ -15,6 +15,7 @@ use safetensors::Dtype;
 use ternion_plan::{ByteSource, InputPrecision, Layout, Matrix, Projection, WeightSource};
 
 use crate::config::{self, Quantization};
+use crate::digest::Sources;
 use crate::json::Object;
 use crate::tensor::Tensor;
 use crate::{Checkpoint, GenerationDefaults, ModelConfig, Result, TextFiles, Weights, adapter, file, shards};
@@ -77,11 +78,14 @@ impl Folder {
         let weights = Self { config: config.clone(), quantization, tensors, centred_norms, is_outline: false };
         // Such a head has the embedding's floats, but rounds them.
         config.tied_head &= !weights.has_masters(HEAD)?;
+        let texts = [file::CONFIG, file::TOKENIZER].into_iter().chain(file::OPTIONAL).map(|name| folder.join(name));
+        let texts = texts.filter(|path| file::is_listed(path)).collect();
         Ok(Checkpoint {
             generation: GenerationDefaults::read(folder, &config::text_part(&json)?, config.architecture)?,
             text: TextFiles::read(folder)?,
             config,
             weights: Box::new(weights),
+            sources: Sources { texts, weights: shards::paths(folder)? },
         })
     }
 

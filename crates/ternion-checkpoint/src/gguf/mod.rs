@@ -20,10 +20,11 @@ pub use header::Header;
 pub use side::SideFile;
 use weights::Gguf;
 
+use crate::digest::Sources;
 use crate::{Checkpoint, Result};
 
 pub fn open(path: &Path) -> Result<Checkpoint> {
-    let (metadata, tensors) = split::read(path)?;
+    let (metadata, tensors, parts) = split::read(path)?;
     if let Some(side) = SideFile::of(&metadata, tensors.keys().map(String::as_str)) {
         return side.refuse(path);
     }
@@ -31,7 +32,8 @@ pub fn open(path: &Path) -> Result<Checkpoint> {
     let config = config::read(path, &metadata, family, &tensors)?;
     let (text, generation) = text::read(&metadata)?;
     let weights = Gguf { path: path.into(), family, config: config.clone(), tensors, used: Default::default() };
-    Ok(Checkpoint { config, generation, text, weights: Box::new(weights) })
+    let sources = Sources { texts: Vec::new(), weights: parts };
+    Ok(Checkpoint { config, generation, text, weights: Box::new(weights), sources })
 }
 
 /// Refuses a model whose first header shows that it cannot run.

@@ -16,12 +16,13 @@ const MAX_PARTS: usize = 512;
 pub type Stored = Tensor<Type>;
 pub type Tensors = HashMap<String, Arc<Stored>>;
 
-/// The first part's metadata, and the tensors of all parts. `path` may be any of them.
-pub fn read(path: &Path) -> Result<(Object, Tensors)> {
+/// The first part's metadata, the tensors of all parts, and the parts in order. `path` may be any of them.
+pub fn read(path: &Path) -> Result<(Object, Tensors, Vec<PathBuf>)> {
     let mut tensors = Tensors::new();
     let given = read_part(path, &mut tensors)?;
     let (given_index, count) = place(&given)?;
     let mut first = None;
+    let mut paths = vec![path.to_owned(); count];
     for index in (0..count).filter(|&index| index != given_index) {
         let sibling = sibling(path, [given_index, index], count)?;
         let metadata = read_part(&sibling, &mut tensors)?;
@@ -32,11 +33,12 @@ pub fn read(path: &Path) -> Result<(Object, Tensors)> {
             ));
         }
         first = first.or((index == 0).then_some(metadata));
+        paths[index] = sibling;
     }
     let (metadata, key) = (first.unwrap_or(given), "split.tensors.count");
     match metadata.integer(key, 0..=usize::MAX)?.filter(|&stated| count > 1 && stated != tensors.len()) {
         Some(stated) => Err(metadata.error(key, format_args!("is {stated}, but the parts have {}", tensors.len()))),
-        None => Ok((metadata, tensors)),
+        None => Ok((metadata, tensors, paths)),
     }
 }
 

@@ -167,3 +167,16 @@ fn an_adapter_is_refused_alone_beside_its_base_or_within_it() {
     }
     refused(Folder::new(json!({}), &delta()).open(), &["lora_A", "LoRA adapter", "merge_and_unload"]);
 }
+
+#[test]
+fn the_digest_covers_every_byte_of_the_weights_in_order() {
+    let digest = |marked: usize| {
+        let mut bytes = vec![0; 13 << 20];
+        bytes[marked] = 1;
+        let folder = Folder::new(json!({}), &[crate::fixture::raw("a", "U8", &[bytes.len()], &bytes)]);
+        folder.open().unwrap().digest().unwrap()
+    };
+    let digests = [0, 5 << 20, 9 << 20, (13 << 20) - 1].map(digest);
+    assert_eq!(std::collections::HashSet::from(digests).len(), 4);
+    assert_eq!(digest(5 << 20), digests[1]);
+}

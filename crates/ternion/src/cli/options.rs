@@ -88,7 +88,7 @@ pub struct ModelOptions {
     no_fuse: Vec<String>,
     /// Quantize float weights while loading
     #[arg(long, value_name = "FORMAT")]
-    quantize: Option<Width>,
+    pub quantize: Option<Width>,
     /// Context limit per sequence, in tokens [default: the model's, shrunk to fit memory]
     #[arg(long, value_name = "N", value_parser = count_up_to(u32::MAX))]
     pub ctx_size: Option<usize>,
@@ -105,6 +105,15 @@ pub enum Width {
     Four,
     #[value(name = "8bit")]
     Eight,
+}
+
+impl Width {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Four => "4bit",
+            Self::Eight => "8bit",
+        }
+    }
 }
 
 impl From<Width> for Quantization {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::commands::{Ran, command, ternion};
-use crate::support::{FOX, STORY, eventually};
+use crate::support::{FOX, STORY, copy_of, data, eventually, set_key};
 
 struct Files {
     input: String,
@@ -88,7 +88,7 @@ fn a_batch_that_cannot_start_leaves_no_file_and_a_slash_names_the_same_model() {
         assert!(ran.status == 1 && ran.stderr.contains(cause) && !fs::exists(&files.output).unwrap(), "{}", ran.stderr);
     }
     files.run();
-    assert!(run(&["-m", &format!("{STORY}/")]).stderr.contains("2 there already"));
+    assert!(run(&["-m", &format!("{STORY}/"), "-n", "4"]).stderr.contains("2 there already"));
 }
 
 #[test]
@@ -210,8 +210,92 @@ fn errors_are_tried_again_on_request_and_another_model_is_refused() {
     assert!([run(&["--retry-errors"]), run(&[])].iter().all(|said| !said.contains("failed")));
     assert_eq!(files.results().iter().map(|it| it["error"].is_null()).collect::<Vec<_>>(), [true, false, true]);
 
-    let ran = ternion(&[&files.args()[..4], &["-m", "other"]].concat(), b"");
+    let ran = ternion(&[&files.args()[..4], &["-m", data("qwen3").to_str().unwrap()]].concat(), b"");
     assert!(ran.status == 1 && ran.stderr.contains(&format!("has results of {STORY}")), "{}", ran.stderr);
+}
+
+#[test]
+fn a_batch_goes_on_only_with_what_decided_its_answers() {
+    let (files, model) = (Files::new(numbered(1)), copy_of(STORY));
+    let template = model.path().join("own.jinja");
+    fs::write(&template, "{{ messages }}").unwrap();
+    let [name, template] = [model.path(), &template].map(|path| path.to_str().unwrap());
+    let run = |more: &[&str]| ternion(&[&files.args()[..4], &["-m", name], more].concat(), b"");
+    assert_eq!(run(&["--temp", "0.7"]).status, 0);
+    // Stored results hold this hash of the model, so it must never change.
+    assert_eq!(files.results()[0]["settings"], json!({"model": "7c6c3a921bdd9cf37ded8c90", "temp": "0.7"}));
+    fs::write(&files.input, numbered(2)).unwrap();
+    let refused = |more: &[&str], cause: &str| {
+        let ran = run(more);
+        assert!(ran.status == 1 && ran.stderr.contains(cause) && files.results().len() == 1, "{}", ran.stderr);
+    };
+    refused(&[], "made with --temp 0.7");
+    refused(&["--temp", "0.8"], "made with --temp 0.7");
+    for (option, value) in [
+        ("--quantize", "8bit"),
+        ("--chat-template", template),
+        ("--max-tokens", "3"),
+        ("--top-k", "3"),
+        ("--top-p", "0.5"),
+        ("--min-p", "0.5"),
+        ("--seed", "3"),
+        ("--repetition-penalty", "2"),
+        ("--frequency-penalty", "1"),
+        ("--presence-penalty", "1"),
+        ("--logit-bias", "7=1"),
+    ] {
+        refused(&["--temp", "0.7", option, value], &format!("made without {option}"));
+    }
+    for file in
+        ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"]
+    {
+        let path = model.path().join(file);
+        let mut bytes = fs::read(&path).unwrap();
+        match file {
+            "model.safetensors" => {
+                *bytes.last_mut().unwrap() ^= 1;
+                fs::write(&path, bytes).unwrap();
+            }
+            _ => set_key(path.clone(), "note", json!("changed")),
+        }
+        refused(&["--temp", "0.7"], "whose files differed");
+        fs::copy(format!("{STORY}/{file}"), path).unwrap();
+    }
+
+    // The same model may be elsewhere, and saved on Windows.
+    let moved = copy_of(STORY);
+    let config = moved.path().join("config.json");
+    fs::write(&config, format!("\u{feff}{}", fs::read_to_string(&config).unwrap().replace('\n', "\r\n"))).unwrap();
+    let more = ["-m", moved.path().to_str().unwrap(), "--temperature", "0.70", "--max-batch", "2", "-n", "-1"];
+    let ran = ternion(&[&files.args()[..4], &more].concat(), b"");
+    assert!(ran.status == 0 && ran.stderr.contains("1 done now, 1 there already"), "{}", ran.stderr);
+}
+
+#[test]
+fn an_output_of_the_first_release_goes_on_under_any_name_of_its_model() {
+    let [input, earlier] =
+        ["in", "out"].map(|name| fs::read_to_string(data(&format!("batch-0.1.0/{name}.jsonl"))).unwrap());
+    let root = format!("{STORY}/../..");
+    let elsewhere = copy_of(STORY);
+    let other = data("qwen3");
+    for (folder, model, is_same) in [
+        (&*root, "models/story-bitnet", true),
+        (&root, "./models/story-bitnet/", true),
+        (&root, elsewhere.path().to_str().unwrap(), true),
+        (STORY, ".", true),
+        (&root, other.to_str().unwrap(), false),
+        (STORY, other.to_str().unwrap(), false),
+    ] {
+        let files = Files::new(&input);
+        fs::write(&files.output, &earlier).unwrap();
+        let run = || command(&[&files.args()[..4], &["-m", model]].concat()).current_dir(folder).output().unwrap();
+        let said = String::from_utf8(run().stderr).unwrap();
+        let expected =
+            if is_same { "4 in all, 1 done now, 3 there already" } else { "has results of models/story-bitnet" };
+        assert!(said.contains(expected), "{model}: {said}");
+        assert!(fs::read_to_string(&files.output).unwrap().starts_with(&earlier));
+        assert_eq!(run().status.success(), is_same);
+    }
 }
 
 #[test]

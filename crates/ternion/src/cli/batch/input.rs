@@ -85,16 +85,13 @@ impl<'a> Input<'a> {
         }
         let contents = match &json {
             Ok(json) => {
-                let mut sorted = respelled(json);
+                let mut sorted = json.clone();
                 sorted.sort_all_objects();
                 sorted.to_string()
             }
             Err(_) => number.to_string(),
         };
-        let digest = Sha256::digest(format!("{}\n{contents}", respelled(&id)))[..12]
-            .iter()
-            .map(|byte| format!("{byte:02x}"))
-            .collect();
+        let digest = short_hex(&Sha256::digest(format!("{id}\n{contents}")));
         Line { number, id, digest, request: json.and_then(request) }
     }
 }
@@ -107,14 +104,9 @@ impl Iterator for Input<'_> {
     }
 }
 
-/// Each number in its one spelling as a 64-bit integer or float, which the digests in stored results depend on.
-fn respelled(json: &Value) -> Value {
-    match json {
-        Value::Number(number) if !number.is_u64() && !number.is_i64() => number.as_f64().into(),
-        Value::Array(items) => items.iter().map(respelled).collect(),
-        Value::Object(fields) => fields.iter().map(|(key, value)| (key.clone(), respelled(value))).collect(),
-        Value::Null | Value::Bool(_) | Value::Number(_) | Value::String(_) => json.clone(),
-    }
+/// The first 96 bits of a hash.
+pub fn short_hex(hash: &[u8]) -> String {
+    hash[..12].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 fn request(mut json: Value) -> Result<(Route, Value), ApiError> {

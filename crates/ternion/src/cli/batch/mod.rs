@@ -3,22 +3,28 @@
 mod input;
 mod output;
 mod results;
+mod settings;
 
 use std::collections::{HashMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_util::{TryStreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
+use ternion_checkpoint::Checkpoint;
+use ternion_engine::Engine;
+use ternion_plan::Backend;
 use ternion_server::{Api, ApiError, Record};
+use ternion_service::Prompter;
 
 use self::input::{Input, Line};
 use self::output::Output;
-use self::results::Earlier;
+use self::results::{Earlier, Origin};
+use self::settings::Settings;
 use super::options::{LoadOptions, RequestOptions, TemplateOption, check_defaults, with};
 use super::signals::StopSignals;
 use super::{Failure, Outcome, runtime, terminal};
-use crate::{ModelBuilder, SharedModel};
+use crate::{Error, ModelBuilder, SharedModel};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -58,17 +64,22 @@ pub fn run(args: Args) -> Outcome {
     }
     let (defaults, input) = (args.requests.defaults()?, Input::open(&args.input)?);
     let builder = args.template.apply(args.load.builder(&args.model))?;
+    // This command sets its own pace, so nothing is turned away.
+    let mut builder = with(builder, args.requests.max_batch, ModelBuilder::max_batch).max_queue(usize::MAX);
     let (mut output, earlier) = Output::open(&args.output)?;
-    let mut tally = args.take_stock(input, earlier)?;
+    let mut tally = args.take_stock(input, earlier.by_digest)?;
     let skipped = tally.done.len();
     let requests = tally.requests.len();
+
+    let backend = builder.open_device()?;
+    let (checkpoint, draft) = builder.open_checkpoints(&*backend)?;
+    let settings = Settings::new(&checkpoint, args.load.model.quantize, builder.chat_template.as_deref(), &defaults)?;
+    args.expect_alike(&earlier.origins, &settings)?;
     if skipped < requests {
-        let builder = with(builder, args.requests.max_batch, ModelBuilder::max_batch);
-        // This command sets its own pace, so nothing is turned away.
-        let model = builder.max_queue(usize::MAX).load_shared()?;
+        let model = load(&builder, backend, checkpoint, draft)?;
         check_defaults(&defaults, &model.service)?;
         let api = Api::new(model.service.clone(), args.model.clone(), defaults);
-        runtime::start()?.block_on(args.work(&model, &api, &mut output, &mut tally))?;
+        runtime::start()?.block_on(args.work(&model, &api, &settings, &mut output, &mut tally))?;
     }
     output.close(&tally.requests)?;
     args.expect_same_input(&tally)?;
@@ -84,26 +95,47 @@ pub fn run(args: Args) -> Outcome {
     Ok(())
 }
 
+/// Loads the very files that were hashed, where the builder would ask the hub again.
+fn load(
+    builder: &ModelBuilder,
+    backend: Box<dyn Backend>,
+    mut checkpoint: Checkpoint,
+    draft: Option<Checkpoint>,
+) -> Outcome<SharedModel> {
+    builder.chat_template.iter().for_each(|source| checkpoint.text.replace_templates(source));
+    let prompter = Prompter::open(&checkpoint.text, checkpoint.generation.clone())?;
+    let duty = builder.shared_duty();
+    let blueprint = builder.blueprint(&checkpoint.config, &*checkpoint.weights, draft.as_ref(), &*backend, duty)?;
+    Ok(builder.share(Engine::load(backend, blueprint).map_err(Error::engine)?, prompter)?)
+}
+
 impl Args {
-    /// Refuses to go on from results of other requests or another model. The error of a mended line may stay.
+    /// Refuses to go on from answers of another model, or with other settings.
+    fn expect_alike(&self, origins: &[Origin], now: &Settings) -> Outcome {
+        // The run that added the first answer with settings has vetted those that have none.
+        let is_vetted = origins.iter().any(|origin| origin.settings.is_some());
+        let difference = origins.iter().find_map(|Origin { model, settings }| match settings {
+            Some(settings) => settings.difference(now, model),
+            None => (!is_vetted && !now.may_be_named(&self.model, model)).then(|| format!("of {model}")),
+        });
+        let Some(difference) = difference else { return Ok(()) };
+        let path = self.output.display();
+        Err(Failure::Failed(format!("{path} has results {difference}; go on with the same, or choose another output")))
+    }
+
+    /// Refuses to go on from results of other requests. The error of a mended line may stay.
     fn take_stock(&self, input: Input<'_>, mut earlier: HashMap<String, Earlier>) -> Outcome<Tally> {
         let mut tally = Tally::default();
         for line in input {
             let digest = line?.digest;
             tally.requests.push(digest.clone());
-            let Some(Earlier { model, .. }) = earlier.remove(&digest) else { continue };
-            if let Some(other) = model.as_ref().filter(|&model| Path::new(model) != Path::new(&self.model)) {
-                let path = self.output.display();
-                return Err(Failure::Failed(format!(
-                    "{path} has results of {other}; name that model, or another output"
-                )));
-            }
-            if model.is_some() || !self.retry_errors {
+            let Some(Earlier { is_error, .. }) = earlier.remove(&digest) else { continue };
+            if !(is_error && self.retry_errors) {
                 tally.done.insert(digest);
-                tally.failed += usize::from(model.is_none());
+                tally.failed += usize::from(is_error);
             }
         }
-        let Some(Earlier { id, .. }) = earlier.values().find(|result| result.model.is_some()) else { return Ok(tally) };
+        let Some(Earlier { id, .. }) = earlier.values().find(|result| !result.is_error) else { return Ok(tally) };
         Err(Failure::Failed(format!(
             "{} has a result for {id}, and {} has changed that request or lacks it; choose another output, or remove \
              that result",
@@ -134,7 +166,14 @@ impl Args {
         Failure::Failed(format!("{path} was changed during the run; the same command does the requests that are left"))
     }
 
-    async fn work(&self, model: &SharedModel, api: &Arc<Api>, output: &mut Output<'_>, tally: &mut Tally) -> Outcome {
+    async fn work(
+        &self,
+        model: &SharedModel,
+        api: &Arc<Api>,
+        settings: &Settings,
+        output: &mut Output<'_>,
+        tally: &mut Tally,
+    ) -> Outcome {
         let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {eta}").expect("the template is well formed");
         let bar =
             ProgressBar::new(tally.requests.len() as u64).with_style(style).with_position(tally.done.len() as u64);
@@ -165,7 +204,7 @@ impl Args {
                 model.service.health().map_err(|fault| resume(&fault))?;
                 tally.failed += 1;
             }
-            output.add(&line, answer)?;
+            output.add(&line, settings, answer)?;
             bar.inc(1);
         }
     }

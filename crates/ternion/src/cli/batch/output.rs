@@ -1,6 +1,5 @@
 //! The file of results. It only grows, a whole line at a time, so it is also the record of what has been done.
 
-use std::collections::HashMap;
 use std::fmt::Display;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Seek, SeekFrom, Write};
@@ -11,7 +10,8 @@ use serde_json::Value;
 use ternion_server::ApiError;
 
 use super::input::Line;
-use super::results::{Earlier, Results};
+use super::results::Results;
+use super::settings::Settings;
 use crate::cli::{Failure, Outcome};
 
 pub struct Output<'a> {
@@ -32,8 +32,8 @@ impl Drop for Output<'_> {
 }
 
 impl<'a> Output<'a> {
-    /// Opens or creates it, and gives the last result for each digest. A file with anything else is left as it is.
-    pub fn open(path: &'a Path) -> Outcome<(Self, HashMap<String, Earlier>)> {
+    /// Opens or creates it, and gives what it holds. A file with anything else is left as it is.
+    pub fn open(path: &'a Path) -> Outcome<(Self, Results)> {
         let failure = |cause: io::Error| unwritable(path, cause);
         if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
             return Err(unwritable(path, "it is not a plain file, which resuming needs"));
@@ -47,18 +47,19 @@ impl<'a> Output<'a> {
         }
         let results = Results::read(&file).map_err(failure)?;
         let length = results.mend(&file).map_err(failure)?;
-        Ok((Self { path, file, length, is_debris: is_new && length == 0 }, results.by_digest))
+        Ok((Self { path, file, length, is_debris: is_new && length == 0 }, results))
     }
 
     /// Adds a line, with the fields of OpenAI's batch results. An answer is JSON already.
-    pub fn add(&mut self, line: &Line, answer: Result<String, ApiError>) -> Outcome {
+    pub fn add(&mut self, line: &Line, settings: &Settings, answer: Result<String, ApiError>) -> Outcome {
         let (response, error) = match answer {
             Ok(body) => (format!(r#"{{"status_code":200,"body":{body}}}"#), Value::Null),
             Err(error) => ("null".into(), error.body()["error"].take()),
         };
         let Line { id, number, digest, .. } = line;
         let request = format!(r#""id":{id},"custom_id":{id},"line":{number},"digest":"{digest}""#);
-        let result = format!(r#"{{{request},"response":{response},"error":{error}}}"#) + "\n";
+        let settings = Value::Object(settings.0.clone());
+        let result = format!(r#"{{{request},"response":{response},"error":{error},"settings":{settings}}}"#) + "\n";
         self.expect_untouched()?;
         self.is_debris = false;
         self.length += result.len() as u64;

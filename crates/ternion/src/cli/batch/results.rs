@@ -8,14 +8,24 @@ use std::ops::Range;
 use serde_json::Value;
 use ternion_server::without_mark;
 
+use super::settings::Settings;
+
 /// How every result begins.
 const START: &[u8] = br#"{"id":"#;
 
 /// A result that is in the file.
 pub struct Earlier {
     pub id: Value,
-    /// The name of the model that answered. An error has none.
-    pub model: Option<String>,
+    pub is_error: bool,
+}
+
+/// What made an answer.
+#[derive(PartialEq)]
+pub struct Origin {
+    /// The model's name, as it was given.
+    pub model: String,
+    /// Version 0.1.0 recorded none.
+    pub settings: Option<Settings>,
 }
 
 /// What a file holds.
@@ -23,6 +33,8 @@ pub struct Earlier {
 pub struct Results {
     /// The last one for each digest.
     pub by_digest: HashMap<String, Earlier>,
+    /// Each way in which answers were made, once.
+    pub origins: Vec<Origin>,
     /// The end of the last line that is worth keeping.
     end: u64,
     lacks_line_feed: bool,
@@ -49,7 +61,10 @@ impl Results {
             let is_cut = !is_whole && json.as_ref().is_err_and(serde_json::Error::is_eof);
             let begins_right = text.iter().take_while(|&&byte| byte != 0).zip(START).all(|(a, b)| a == b);
             match json.ok().as_ref().and_then(earlier) {
-                Some((digest, result)) => {
+                Some((digest, result, origin)) => {
+                    if let Some(origin) = origin.filter(|origin| !results.origins.contains(origin)) {
+                        results.origins.push(origin);
+                    }
                     results.by_digest.insert(digest, result);
                     results.end = start + bytes.len() as u64;
                     results.lacks_line_feed = !is_whole;
@@ -89,10 +104,11 @@ impl Results {
     }
 }
 
-fn earlier(result: &Value) -> Option<(String, Earlier)> {
-    let model = result.get("response")?["body"]["model"].as_str().map(str::to_owned);
-    let earlier = Earlier { id: result.get("id")?.clone(), model };
-    Some((result["digest"].as_str()?.into(), earlier))
+fn earlier(result: &Value) -> Option<(String, Earlier, Option<Origin>)> {
+    let model = result.get("response")?["body"]["model"].as_str();
+    let settings = result["settings"].as_object().cloned().map(Settings);
+    let earlier = Earlier { id: result.get("id")?.clone(), is_error: model.is_none() };
+    Some((result["digest"].as_str()?.into(), earlier, model.map(|model| Origin { model: model.into(), settings })))
 }
 
 fn not_a_result(number: usize) -> io::Error {
