@@ -105,7 +105,7 @@ def test_ctrl_c_is_a_failure_with_a_message_where_nobody_types(command):
 def test_lines_typed_ahead_are_kept_and_one_past_the_context_ends_nothing(tmp_path):
     chat = spawn(tmp_path, "chat", "-m", STORY, "-n", "5", "--ctx-size", "128")
     type_line(chat, "one\r" + "fox " * 200 + "\rthree")
-    for expected in ["cached", "no room", "cached", "> "]:
+    for expected in ["cached", "too long", "cached", "> "]:
         chat.expect(expected)
     chat.sendeof()
     assert status(chat) == 0

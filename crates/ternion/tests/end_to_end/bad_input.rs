@@ -89,11 +89,7 @@ fn what_cannot_be_done_fails_with_the_cause_or_the_remedy() {
     let generate = |flags: &[&str], stdin: &[u8], cause| {
         assert_refused(&[&["generate", "-m", STORY, "-p", "-"], flags].concat(), stdin, 1, cause);
     };
-    generate(
-        &["--ctx-size", "16"],
-        FOX.as_bytes(),
-        "the prompt has 16 tokens, which leaves no room in a context of 16",
-    );
+    generate(&["--ctx-size", "16"], FOX.as_bytes(), "the prompt is too long: 16 tokens > 15 maximum");
     generate(&[], &b"fox ".repeat(1 << 20), "too long for a context of 4096");
     generate(&["--ctx-size", "5000"], b"Hi", "outside this model's 2 to 4096");
     generate(&["--logit-bias", "4096=1"], b"Hi", "token 4096, and the model's last is 4095");

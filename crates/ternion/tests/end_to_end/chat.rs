@@ -24,7 +24,7 @@ fn a_full_context_forgets_old_turns_and_a_message_past_it_is_an_error() {
     let typed = format!("{}{}\n{FOX}\n", format!("{FOX}\n").repeat(5), "fox ".repeat(200));
     let ran = ternion(&["chat", "-m", STORY, "-n", "20", "--ctx-size", "128"], typed.as_bytes());
     assert_eq!((ran.status, cached(&ran.stderr).len()), (1, 5), "{}", ran.stderr);
-    assert!(ran.stderr.contains("turns are forgotten") && ran.stderr.contains("no room in a context of 128"));
+    assert!(ran.stderr.contains("turns are forgotten") && ran.stderr.contains("maximum context length is 128 tokens"));
 }
 
 #[test]
