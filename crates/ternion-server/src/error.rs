@@ -9,8 +9,6 @@ use ternion_service::Error::{Busy, Engine, Oversized, Stopped, Text};
 
 use crate::Route;
 
-const TOO_LONG: &str = "context_length_exceeded";
-
 /// What a protocol calls the settings that the service may blame.
 #[derive(Clone, Copy)]
 pub struct Names {
@@ -34,16 +32,22 @@ pub struct ApiError {
     /// The field at fault.
     param: Option<String>,
     code: &'static str,
+    /// What the log says in place of a message that may quote the request.
+    summary: Option<&'static str>,
 }
 
 impl ApiError {
     pub(crate) fn new(status: StatusCode, code: &'static str, message: impl ToString) -> Self {
-        Self { status, message: message.to_string(), param: None, code }
+        Self { status, message: message.to_string(), param: None, code, summary: None }
     }
 
     /// A body that is wrong as a whole.
     pub fn malformed(message: impl ToString) -> Self {
         Self::new(StatusCode::BAD_REQUEST, "invalid_json", message)
+    }
+
+    pub(crate) fn too_large(message: impl ToString) -> Self {
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
     }
 
     /// Blames one field.
@@ -68,26 +72,41 @@ impl ApiError {
 
     /// For the log, which has none of a request's text.
     pub(crate) fn cause(&self) -> String {
-        self.code.into()
+        match (self.summary, &self.param) {
+            (Some(summary), Some(param)) => format!("`{param}`: {summary}"),
+            (Some(summary), None) => summary.into(),
+            (None, _) => self.message.replace(char::is_control, " "),
+        }
     }
 
     pub(crate) fn of_service(error: ternion_service::Error, names: Names) -> Self {
-        match error {
+        let summary = match &error {
+            Engine(Request { setting: "messages", .. }) => Some("the conversation cannot be laid out for this model"),
+            Engine(Request { setting: "schema", .. }) => Some("the format cannot be enforced"),
+            Engine(Request { setting: "tools" | "tool_choice", .. }) => Some("the tools are not valid"),
+            Text(_) => Some("the model's tokenizer or chat template failed"),
+            Engine(_) | Oversized { .. } | Busy(_) | Stopped(_) => None,
+        };
+        let error = match error {
             Engine(Request { setting: "prompt" | "messages", .. }) => Self::field(names.prompt, error),
             Engine(Request { setting: "schema", .. }) => Self::field(names.schema, error),
             Engine(Request { setting: "stop", .. }) => Self::field(names.stop, error),
             Engine(Request { setting, .. }) => Self::field(setting, error),
-            Engine(TooLong { .. }) | Oversized { .. } => Self::field(names.prompt, error).with_code(TOO_LONG),
+            Engine(TooLong { .. }) | Oversized { .. } => {
+                Self::field(names.prompt, error).with_code("context_length_exceeded")
+            }
             Engine(NotFinite | Plan(_)) | Text(_) => Self::new(StatusCode::INTERNAL_SERVER_ERROR, "model_error", error),
             Busy(_) => Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", error),
             Stopped(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, "device_fault", error),
-        }
+        };
+        Self { summary, ..error }
     }
 
     /// The response's body.
     pub fn body(&self) -> Value {
         let kind = match self.status {
             StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             status if status.is_server_error() => "server_error",
             _ => "invalid_request_error",
@@ -101,13 +120,12 @@ impl ApiError {
             StatusCode::UNAUTHORIZED => "authentication_error",
             StatusCode::NOT_FOUND => "not_found_error",
             StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::FORBIDDEN => "permission_error",
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
             status if status.is_server_error() => "api_error",
             _ => "invalid_request_error",
         };
-        // Agents shorten their conversations when they read these words.
-        let lead = if self.code == TOO_LONG { "prompt is too long: " } else { "" };
-        json!({"type": "error", "error": {"type": kind, "message": format!("{lead}{}", self.message)}})
+        json!({"type": "error", "error": {"type": kind, "message": self.message}})
     }
 }
 
@@ -128,11 +146,13 @@ impl IntoResponse for ApiError {
         let mut response = (self.status, Json(self.body())).into_response();
         let hint = match self.status {
             StatusCode::UNAUTHORIZED => Some((header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))),
-            StatusCode::TOO_MANY_REQUESTS => Some((header::RETRY_AFTER, HeaderValue::from(1))),
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                Some((header::RETRY_AFTER, HeaderValue::from(1)))
+            }
             _ => None,
         };
         response.headers_mut().extend(hint);
-        // A route of Anthropic's writes it again.
+        // The log reads it, and a route of Anthropic's writes it again.
         response.extensions_mut().insert(self);
         response
     }

@@ -16,8 +16,9 @@ mod responses;
 
 pub use api::{Api, Defaults};
 pub use error::ApiError;
-pub use http::{Access, MAX_BODY_BYTES, serve, without_mark};
+pub use http::{Access, BLOCKING_THREADS, Endpoint, Hosts, MAX_BODY_BYTES, serve};
 pub use log::Record;
 pub use openai::{Answer, Route};
+pub use read::{parse_json, without_mark};
 
 type Result<T, E = ApiError> = std::result::Result<T, E>;

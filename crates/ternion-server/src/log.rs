@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use axum::http::{Method, StatusCode};
+use jiff::Timestamp;
 use ternion_service::{Piece, Reply};
 
 use crate::ApiError;
@@ -16,6 +17,8 @@ pub struct Record(Arc<Mutex<Entry>>);
 struct Entry {
     /// The method and the route. With none, there is no line.
     request: Option<String>,
+    /// True for what monitors and browsers ask for all the time, which only a verbose log has.
+    is_routine: bool,
     arrived: Instant,
     /// With none, the client left before the response began.
     status: Option<StatusCode>,
@@ -34,6 +37,7 @@ impl Default for Entry {
     fn default() -> Self {
         Self {
             request: None,
+            is_routine: false,
             arrived: Instant::now(),
             status: None,
             error: None,
@@ -49,8 +53,9 @@ impl Default for Entry {
 
 impl Record {
     /// One that is logged. The default one is not.
-    pub(crate) fn of_request(method: &Method, path: &str) -> Self {
+    pub(crate) fn of_request(method: &Method, path: &str, is_routine: bool) -> Self {
         let record = Self::default();
+        record.entry().is_routine = is_routine;
         record.entry().request = Some(format!("{:.16} {:.200}", method.as_str(), path.escape_debug().to_string()));
         record
     }
@@ -129,8 +134,12 @@ impl Entry {
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        if let (Some(request), Ok(outcome)) = (&self.request, self.outcome()) {
-            tracing::info!(target: "ternion::requests", "{request} {outcome}");
+        let Some(request) = &self.request else { return };
+        let line = format!("{:.3} {request} {}", Timestamp::now(), self.outcome().unwrap_or_default());
+        if self.is_routine {
+            tracing::debug!(target: "ternion::requests", "{line}");
+        } else {
+            tracing::info!(target: "ternion::requests", "{line}");
         }
     }
 }

@@ -34,7 +34,9 @@ pub enum Error {
     #[error(transparent)]
     Text(ternion_text::Error),
     /// It is too long for it to be worth counting its tokens.
-    #[error("a prompt of {bytes} bytes is too long for a context of {context} tokens")]
+    #[error(
+        "the prompt is too long: it has {bytes} bytes, and this model's maximum context length is {context} tokens"
+    )]
     Oversized {
         /// The prompt's length.
         bytes: usize,
@@ -60,6 +62,7 @@ impl From<ternion_text::Error> for Error {
     fn from(error: ternion_text::Error) -> Self {
         match error {
             ternion_text::Error::Conversation(_) => Self::request("messages", error.to_string()),
+            ternion_text::Error::Unbroken(_) => Self::request("prompt", error.to_string()),
             ternion_text::Error::Schema(_) => Self::request("schema", error.to_string()),
             ternion_text::Error::File { .. } | ternion_text::Error::Tokenizer(_) | ternion_text::Error::Template(_) => {
                 Self::Text(error)

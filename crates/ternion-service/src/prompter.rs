@@ -1,5 +1,6 @@
 //! From a request to the engine's tokens and settings.
 
+use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
 use ternion_checkpoint::{GenerationDefaults, TextFiles, TokenizerSource};
@@ -22,6 +23,8 @@ pub struct Prompter {
     /// A template that cannot be read or compiled only fails the requests that need it.
     template: Option<ternion_text::Result<ChatTemplate>>,
     tool_template: Option<ternion_text::Result<ChatTemplate>>,
+    template_source: Option<String>,
+    special_tokens: BTreeMap<String, String>,
     header_tokens: usize,
     defaults: GenerationDefaults,
     /// Made for the first request that has a grammar.
@@ -38,7 +41,12 @@ impl Prompter {
         defaults.stop_tokens.extend(text.special_tokens.get("eos_token").and_then(|token| tokenizer.token_id(token)));
         let compile = |source: String| ChatTemplate::new(&source, &text.special_tokens);
         let template = text.chat_template.clone().map(|it| it.map_err(ternion_text::Error::Template).and_then(compile));
-        Ok(Self { tool_template: text.tool_template.clone().map(compile), ..Self::new(tokenizer, template, defaults) })
+        Ok(Self {
+            tool_template: text.tool_template.clone().map(compile),
+            template_source: text.chat_template.clone().and_then(Result::ok),
+            special_tokens: text.special_tokens.clone(),
+            ..Self::new(tokenizer, template, defaults)
+        })
     }
 
     /// One for random weights. See [`Tokenizer::stand_in`].
@@ -54,7 +62,16 @@ impl Prompter {
     ) -> Self {
         // It is only a hint to the prefix cache, so a template that refuses the trial conversation may go without.
         let header_tokens = template.iter().flatten().find_map(|it| it.header_tokens(&tokenizer).ok()).unwrap_or(0);
-        Self { tokenizer, template, tool_template: None, header_tokens, defaults, grammars: OnceLock::new() }
+        Self {
+            tokenizer,
+            template,
+            tool_template: None,
+            template_source: None,
+            special_tokens: BTreeMap::new(),
+            header_tokens,
+            defaults,
+            grammars: OnceLock::new(),
+        }
     }
 
     /// The tokenizer.
@@ -62,9 +79,24 @@ impl Prompter {
         &self.tokenizer
     }
 
+    /// The checkpoint's settings for sampling and stopping.
+    pub fn defaults(&self) -> &GenerationDefaults {
+        &self.defaults
+    }
+
     /// Base models have none.
     pub fn has_template(&self) -> bool {
         self.template.is_some()
+    }
+
+    /// The default chat template, as the checkpoint or the user gave it.
+    pub fn template_source(&self) -> Option<&str> {
+        self.template_source.as_deref()
+    }
+
+    /// The spellings of `bos_token`, `eos_token` and the like.
+    pub fn special_tokens(&self) -> &BTreeMap<String, String> {
+        &self.special_tokens
     }
 
     /// The tokens of `prompt`. One that is far too long for `context` is refused quickly.
@@ -94,6 +126,15 @@ impl Prompter {
         }
     }
 
+    /// The prompt for the text between `prompt` and `suffix`, and the tokens that end that text.
+    fn lay_out_infill(&self, prompt: &Prompt, suffix: &str, context: usize) -> Result<(Vec<u32>, Vec<u32>)> {
+        let Prompt::Text(prefix) = prompt else { return Err(Error::request("suffix", "the prompt must be a text")) };
+        let missing = || Error::request("suffix", "this model has no tokens for filling in the middle");
+        let infill = self.tokenizer.infill().ok_or_else(missing)?;
+        check_bytes(prefix.len() + suffix.len(), context)?;
+        Ok((infill.encode(prefix, suffix)?, infill.stop_tokens()))
+    }
+
     fn template(&self, for_tools: bool) -> Result<&ChatTemplate> {
         let missing = || Error::request("messages", "this model has no chat template; it only continues text");
         let template = self.tool_template.as_ref().filter(|_| for_tools).or(self.template.as_ref());
@@ -108,20 +149,32 @@ impl Prompter {
         shape: Shape,
     ) -> Result<Vec<(ternion_engine::Request, Transcript)>> {
         request.check()?;
-        let (prompt, thinking) = self.lay_out(&request.prompt, shape.context)?;
+        let mut usual_stops = self.defaults.stop_tokens.clone();
+        let (prompt, thinking) = match &request.suffix {
+            None => self.lay_out(&request.prompt, shape.context)?,
+            Some(suffix) => {
+                let (prompt, stops) = self.lay_out_infill(&request.prompt, suffix, shape.context)?;
+                usual_stops.extend(stops.into_iter().filter(|&token| (token as usize) < shape.vocabulary));
+                (prompt, Thinking::Unexpected)
+            }
+        };
+        if let Some(token) = request.stop_tokens.iter().find(|&&token| token as usize >= shape.vocabulary) {
+            let problem = format!("there is no token {token}: the model's last is {}", shape.vocabulary - 1);
+            return Err(Error::request("stop_token_ids", problem));
+        }
         let template = (!request.tools().is_empty()).then(|| self.template(true)).transpose()?;
         // Nothing but a stop token can follow a finished grammar.
-        let usual_stops = if request.ignore_eos && guide::binding(request) == Binding::Free {
-            &[]
-        } else {
-            &self.defaults.stop_tokens[..]
-        };
+        if request.ignore_eos && guide::binding(request) == Binding::Free {
+            usual_stops.clear();
+        }
         let mut work = ternion_engine::Request {
             prompt,
             unsettled: if matches!(request.prompt, Prompt::Chat(_)) { self.header_tokens } else { 0 },
             max_tokens: request.max_tokens.unwrap_or(usize::MAX),
             penalties: request.sampling.penalties(&self.defaults),
-            stop_tokens: [usual_stops, &request.stop_tokens].concat(),
+            stop_tokens: [&usual_stops[..], &request.stop_tokens].concat(),
+            min_tokens: request.min_tokens,
+            cache_salt: request.cache_salt.clone(),
             logprobs: request.logprobs,
             score_prompt: request.score_prompt,
             ..Default::default()

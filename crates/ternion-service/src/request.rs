@@ -34,6 +34,8 @@ pub enum ToolChoice {
 pub struct Request {
     /// The prompt.
     pub prompt: Prompt,
+    /// The text that follows the answer to a [`Prompt::Text`], for a model that can fill in the middle.
+    pub suffix: Option<String>,
     /// By default it goes on to a stop or the context's end.
     pub max_tokens: Option<usize>,
     /// How tokens are chosen.
@@ -69,6 +71,7 @@ impl Request {
     pub fn new(prompt: Prompt) -> Self {
         Self {
             prompt,
+            suffix: None,
             max_tokens: None,
             sampling: Sampling::default(),
             stop: Vec::new(),
@@ -98,6 +101,10 @@ impl Request {
             }
         }
         limits::check_depth("schema", self.format.iter().filter_map(Format::schema))?;
+        if let Some(most) = self.max_tokens.filter(|&most| most < self.min_tokens) {
+            let problem = format!("at least {} tokens were asked for, and at most {most}", self.min_tokens);
+            return Err(Error::request("min_tokens", problem));
+        }
         self.sampling.check()
     }
 

@@ -25,6 +25,11 @@ pub struct Sampling {
 }
 
 impl Sampling {
+    /// A new one each time.
+    pub fn random_seed() -> u64 {
+        RandomState::new().hash_one(())
+    }
+
     /// These settings, with those of `defaults` where they are left out.
     #[must_use]
     pub fn or(self, defaults: &Self) -> Self {
@@ -69,7 +74,7 @@ impl Sampling {
     pub fn row(&self, defaults: &GenerationDefaults, choice: usize) -> SamplingRow {
         let filtered = self.top_k.is_some() || self.top_p.is_some() || self.min_p.is_some();
         let default_temperature = if filtered && defaults.temperature == 0.0 { 1.0 } else { defaults.temperature };
-        let seed = self.seed.unwrap_or_else(|| RandomState::new().hash_one(())).wrapping_add(choice as u64);
+        let seed = self.seed.unwrap_or_else(Self::random_seed).wrapping_add(choice as u64);
         SamplingRow {
             temperature: self.temperature.unwrap_or(default_temperature),
             top_k: self.top_k.unwrap_or(defaults.top_k),

@@ -19,6 +19,9 @@ pub enum Error {
     /// The tokenizer could not encode or decode its input.
     #[error("the tokenizer failed: {0}")]
     Tokenizer(String),
+    /// A text has more than this many bytes in a row that cannot be tokenized apart.
+    #[error("the text goes on for over {} MiB with no break between words, which is too long to tokenize", .0 >> 20)]
+    Unbroken(usize),
     /// The chat template is malformed, uses something unknown, or went over its limits.
     #[error("the chat template failed: {0}")]
     Template(String),

@@ -47,6 +47,13 @@ impl Request {
         Self::new(Prompt::Text(text.into()))
     }
 
+    /// The text between `prefix` and `suffix`, from a model that has tokens for filling in the middle.
+    pub fn infill(prefix: impl Into<String>, suffix: impl Into<String>) -> Self {
+        let mut request = Self::raw(prefix);
+        request.inner.suffix = Some(suffix.into());
+        request
+    }
+
     fn new(prompt: Prompt) -> Self {
         Self { inner: ternion_service::Request::new(prompt), system: None, tools: Vec::new(), thinking: None }
     }
@@ -59,6 +66,18 @@ impl Request {
     /// The most tokens to generate, at least one. By default it goes on to a stop token or the context's end.
     pub fn max_tokens(mut self, tokens: usize) -> Self {
         self.inner.max_tokens = Some(tokens);
+        self
+    }
+
+    /// Keeps the model from stopping before it has generated this many tokens.
+    pub fn min_tokens(mut self, tokens: usize) -> Self {
+        self.inner.min_tokens = tokens;
+        self
+    }
+
+    /// Shares a [`crate::SharedModel`]'s prefix cache only with the requests that have the same salt.
+    pub fn cache_salt(mut self, salt: &str) -> Self {
+        self.inner.cache_salt = Some(salt.into());
         self
     }
 
@@ -98,6 +117,38 @@ impl Request {
     pub fn json_schema(mut self, schema: &str) -> Result<Self> {
         self.inner.format = Some(Format::Json { schema: parse_schema(schema)?, is_strict: true });
         Ok(self)
+    }
+
+    /// Holds the whole text to a regular expression. Any thinking is kept out of the text.
+    ///
+    /// ```
+    /// # std::env::set_current_dir("../..")?;
+    /// let request = ternion::Request::chat("How old is the fox?").regex("[0-9]{1,2} years");
+    /// let answer: String = ternion::Model::load("models/story-bitnet")?.generate(&request)?.collect::<Result<_, _>>()?;
+    /// assert!(answer.strip_suffix(" years").is_some_and(|number| number.parse::<u8>().is_ok()));
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    pub fn regex(mut self, pattern: impl Into<String>) -> Self {
+        self.inner.format = Some(Format::Regex(pattern.into()));
+        self
+    }
+
+    /// Holds the text to be one of `choices`. Any thinking is kept out of the text.
+    pub fn choice(mut self, choices: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.inner.format = Some(Format::Choice(choices.into_iter().map(Into::into).collect()));
+        self
+    }
+
+    /// Holds the text to a grammar in Lark, from its rule `start`. Any thinking is kept out of the text.
+    pub fn lark(mut self, grammar: impl Into<String>) -> Self {
+        self.inner.format = Some(Format::Lark(grammar.into()));
+        self
+    }
+
+    /// The most tokens of thinking. When they are spent, the thinking is closed, and the model goes on to its answer.
+    pub fn thinking_budget(mut self, tokens: usize) -> Self {
+        self.inner.thinking_budget = Some(tokens);
+        self
     }
 
     /// Switches a reasoning model's thinking on or off. By default its template decides.

@@ -11,7 +11,7 @@ use crate::read::Fields;
 use crate::{Api, ApiError, Result};
 
 /// Errors under this path have Anthropic's shape.
-pub const PATH: &str = "/v1/messages";
+pub const PATH: &str = "/messages";
 
 pub struct Messages {
     id: String,

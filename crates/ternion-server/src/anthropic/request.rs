@@ -6,7 +6,7 @@ use ternion_text::{Call, Conversation, Message};
 
 use crate::Result;
 use crate::read::tools::{self, Dialect, Offer};
-use crate::read::{Field, Fields, History, settings, unsupported};
+use crate::read::{Field, Fields, History, formats, settings, unsupported};
 
 const DIALECT: Dialect = Dialect { kind: "custom", schema_field: "input_schema" };
 
@@ -22,18 +22,21 @@ pub fn read(mut body: Fields) -> Result<Request> {
         messages.pop_if(|last| last.role == "assistant" && last.calls.is_empty()).unwrap_or_default().content;
 
     let Offer { tools, choice, is_parallel } = offer(&mut body)?;
-    let thinks = |it: Field| Ok(!matches!(&*it.object()?.require("type")?.string()?, "disabled" | "between_tools"));
-    let thinking = Some(body.get("thinking", thinks)?.unwrap_or(false));
-    let mut conversation = Conversation { messages, tools, thinking, beginning, ..Conversation::default() };
-    settings::apply_variables(&mut conversation, &mut body)?;
-    let format = body.get("output_config", |config| Ok(config.object()?.take("format")))?.flatten();
+    let mut conversation = Conversation { messages, tools, beginning, ..Conversation::default() };
+    let mut format = None;
+    if let Some(mut config) = body.get("output_config", Field::object)? {
+        settings::apply_effort(&mut conversation, config.take("effort"))?;
+        format = config.get("format", formats::format)?.flatten();
+    }
+    // Here only `thinking` switches it on, whatever the effort.
+    conversation.thinking = Some(false);
     let request = Request {
         // Clients ask for none to warm the cache.
-        max_tokens: body.get("max_tokens", |tokens| tokens.count(0..=u32::MAX))?.map(|tokens| tokens.max(1)),
+        max_tokens: settings::max_tokens(&mut body, 0)?.map(|tokens| tokens.max(1)),
         stop: body.get("stop_sequences", settings::stops)?.unwrap_or_default(),
         tool_choice: choice,
         parallel_calls: is_parallel,
-        format: format.or_else(|| body.take("output_format")).map(settings::format).transpose()?.flatten(),
+        format,
         separates_reasoning: true,
         ..Request::new(Prompt::Chat(conversation))
     };
@@ -87,6 +90,7 @@ fn message(mut message: Fields, history: &mut History) -> Result<()> {
 }
 
 fn add_result(mut block: Fields, history: &mut History) -> Result<()> {
+    history.begin_input();
     let text = block.get("content", |content| history.text(content))?.unwrap_or_default();
     let text = if block.flag("is_error")? { format!("Error: {text}") } else { text };
     history.messages.push(Message::result(block.require("tool_use_id")?.string()?, text));

@@ -1,75 +1,137 @@
-//! Reading a request's body, within limits.
+//! Holds a request's body while it arrives, and a response's while it leaves, within limits.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::{Body, HttpBody};
-use axum::http::StatusCode;
+use axum::Extension;
+use axum::body::{Body, BodyDataStream, Bytes, HttpBody, to_bytes};
+use axum::extract::{Request, State};
+use axum::http::{Method, StatusCode};
+use axum::middleware::Next;
+use axum::response::Response;
 use futures_util::{StreamExt, TryStreamExt};
-use serde_json::Value;
-use tokio::sync::{Semaphore, SemaphorePermit};
-use tokio::task::spawn_blocking;
-use tokio::time::timeout;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
 
+use super::budget::{Budget, Share};
+use super::connections::Connection;
 use crate::{ApiError, Result};
 
 /// The largest request. It has room for a million tokens.
 pub const MAX_BODY_BYTES: usize = 8 << 20;
 const PATIENCE: Duration = Duration::from_secs(60);
-/// Parsing and tokenizing a body larger than this takes long, and about a hundred times its size in memory.
-const LARGE_BODY_BYTES: usize = 64 << 10;
+/// A client has this long to read a response before others can take its room.
+const READING_TIME: Duration = Duration::from_secs(10);
 
-/// So only this many are worked on at once, and smaller ones pass them. These limits are the whole process's.
-static LARGE_BODIES: Semaphore = Semaphore::const_new(4);
-/// The bytes of the bodies that are arriving, or waiting their turn.
-static HELD_BYTES: Semaphore = Semaphore::const_new(32 * MAX_BODY_BYTES);
+/// Bodies compete only with those of their own size, so large ones never hold up small ones.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Size {
+    Small,
+    Medium,
+    Large,
+}
 
-/// Reads JSON, and hands it to `work` on a thread that may block.
-pub async fn with_json<T: Send + 'static>(
-    body: Body,
-    work: impl FnOnce(Value) -> Result<T> + Send + 'static,
-) -> Result<T> {
-    let late =
-        |_| ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", format!("the body took over {PATIENCE:?} to arrive"));
-    let (bytes, mut held) = timeout(PATIENCE, read(body)).await.map_err(late)??;
-    if bytes.len() > LARGE_BODY_BYTES {
-        held.push(LARGE_BODIES.acquire().await.map_err(ApiError::bug)?);
+impl Size {
+    pub fn of(bytes: usize) -> Self {
+        match bytes {
+            ..=0x1_0000 => Self::Small,
+            0x1_0001..=0x10_0000 => Self::Medium,
+            _ => Self::Large,
+        }
     }
-    let parse_and_work = move || {
-        let _held = held;
-        let json = serde_json::from_slice(without_mark(&bytes));
-        work(json.map_err(|cause| ApiError::malformed(format!("the body is not valid JSON in UTF-8: {cause}")))?)
+}
+
+#[derive(Default)]
+pub struct Buffers {
+    /// One for each [`Size`].
+    requests: [Arc<Budget>; 3],
+    responses: Arc<Budget>,
+}
+
+/// Bytes that count against a budget for as long as they are kept.
+struct Held {
+    bytes: Bytes,
+    _share: Share,
+}
+
+impl AsRef<[u8]> for Held {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+/// Reads the whole body of a POST before its route runs, and keeps the connection open while that works.
+pub async fn buffer(
+    buffers: State<Arc<Buffers>>,
+    connection: Extension<Arc<Connection>>,
+    request: Request,
+    next: Next,
+) -> Result<Response> {
+    connection.begin_waiting();
+    if request.method() != Method::POST {
+        return Ok(next.run(request).await);
+    }
+    let (head, body) = request.into_parts();
+    let announced = body.size_hint().lower().try_into().unwrap_or(usize::MAX);
+    let mut chunks = body.into_data_stream();
+    let bytes = match read(&buffers, announced, &mut chunks).await {
+        Ok(bytes) => bytes,
+        Err(refusal) => return Err(refuse(Body::from_stream(chunks), refusal)),
     };
-    spawn_blocking(parse_and_work).await.map_err(ApiError::bug)?
+    let working = connection.begin_work().ok_or_else(|| busy("too many connections have requests"))?;
+    let (head, body) = next.run(Request::from_parts(head, bytes.into())).await.into_parts();
+
+    if body.size_hint().exact().is_none() {
+        let chunks = body.into_data_stream().inspect(move |_| {
+            let _until_the_stream_ends = &working;
+        });
+        return Ok(Response::from_parts(head, Body::from_stream(chunks)));
+    }
+    let bytes = to_bytes(body, usize::MAX).await.map_err(ApiError::bug)?;
+    let share = buffers.responses.share(connection.close.clone());
+    // The response is sent even if the budget is exceeded for a while, since it has been made.
+    share.grow_to(bytes.len(), READING_TIME);
+    Ok(Response::from_parts(head, Bytes::from_owner(Held { bytes, _share: share }).into()))
 }
 
-/// A request without the byte-order mark that an editor saved, and that `curl -d @FILE` sends too.
-pub fn without_mark(bytes: &[u8]) -> &[u8] {
-    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
-}
-
-async fn read(body: Body) -> Result<(Vec<u8>, Vec<SemaphorePermit<'static>>)> {
-    let (announced, mut chunks) = (body.size_hint().lower(), body.into_data_stream());
-    let (mut bytes, mut held) = (Vec::new(), Vec::new());
-    let refusal = loop {
-        if announced.max(bytes.len() as u64) > MAX_BODY_BYTES as u64 {
-            let message = format!("the body is over the limit of {} MiB", MAX_BODY_BYTES >> 20);
-            break ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message);
-        }
-        // Room is taken a piece at a time, and a small body needs none.
-        if bytes.len() > LARGE_BODY_BYTES * (held.len() + 1) {
-            let message = "too many large requests are waiting; try again shortly";
-            match HELD_BYTES.try_acquire_many(LARGE_BODY_BYTES as u32) {
-                Ok(room) => held.push(room),
-                Err(_) => break ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", message),
+async fn read(buffers: &Buffers, announced: usize, chunks: &mut BodyDataStream) -> Result<Bytes> {
+    let evicted = Arc::<Notify>::default();
+    let receive = async {
+        let mut bytes = Vec::new();
+        let mut size = Size::of(announced);
+        let mut share = buffers.requests[size as usize].share(evicted.clone());
+        loop {
+            let length = announced.max(bytes.len());
+            if length > MAX_BODY_BYTES {
+                let message = format!("the body is over the limit of {} MiB", MAX_BODY_BYTES >> 20);
+                return Err(ApiError::too_large(message));
             }
-            continue;
+            if Size::of(length) != size {
+                size = Size::of(length);
+                share = buffers.requests[size as usize].share(evicted.clone());
+            }
+            if !share.grow_to(bytes.len(), Duration::ZERO) {
+                return Err(busy("too many requests of this size are waiting"));
+            }
+            let chunk = chunks.try_next().await;
+            match chunk.map_err(|cause| ApiError::malformed(format!("cannot read the body: {cause}")))? {
+                Some(chunk) => bytes.extend_from_slice(&chunk),
+                None => break,
+            }
         }
-        match chunks.try_next().await.map_err(|cause| ApiError::malformed(format!("cannot read the body: {cause}")))? {
-            Some(chunk) => bytes.extend_from_slice(&chunk),
-            None => return Ok((bytes, held)),
-        }
+        share.settle();
+        Ok(Bytes::from_owner(Held { bytes: bytes.into(), _share: share }))
     };
-    Err(refuse(Body::from_stream(chunks), refusal))
+    let late = |message: &str| Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "timeout", message));
+    tokio::select! {
+        received = receive => received,
+        () = evicted.notified() => late("the body was slow to arrive, and later requests needed its room"),
+        () = sleep(PATIENCE) => late(&format!("the body took over {PATIENCE:?} to arrive")),
+    }
+}
+
+fn busy(cause: &str) -> ApiError {
+    ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", format!("{cause}; try again shortly"))
 }
 
 /// Throws the `unread` part of a body away meanwhile. Most clients send all of a request before they read, and would

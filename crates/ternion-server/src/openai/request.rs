@@ -5,7 +5,7 @@ use ternion_service::{Prompt, Request};
 
 use super::{Route, prompts};
 use crate::error::Names;
-use crate::read::{Field, Fields, settings, unsupported};
+use crate::read::{Field, Fields, formats, settings, unsupported};
 use crate::{ApiError, Defaults, Result};
 
 /// The most choices in a response, over all of its prompts.
@@ -31,58 +31,36 @@ pub struct Order {
 
 impl Order {
     pub fn read(route: Route, mut body: Fields, defaults: &Defaults, vocabulary: usize) -> Result<Self> {
-        unsupported::refuse_any(&mut body, unsupported::IN_REQUEST)?;
-        let top = |field: Field| field.count(0..=Logprobs::MAX_TOP as u32);
-        let (prompts, echo, logprobs, default_tokens) = match route {
-            Route::Chat => {
-                unsupported::refuse_any(&mut body, unsupported::IN_CHAT)?;
-                let (wanted, top) = (body.flag("logprobs")?, body.get("top_logprobs", top)?.unwrap_or(0));
-                if top > 0 && !wanted {
-                    return Err(ApiError::field("top_logprobs", "this needs `logprobs` to be true"));
-                }
-                (vec![prompts::chat(&mut body)?], false, wanted.then_some(top), None)
-            }
+        let mut names = route.names();
+        names.schema = formats::field_of(&body).unwrap_or(names.schema);
+        let (mut first, other_prompts, echo) = match route {
+            Route::Chat => (chat(&mut body)?, Vec::new(), false),
             Route::Completion => {
-                unsupported::refuse_any(&mut body, unsupported::IN_COMPLETION)?;
-                let prompts = prompts::prompts(body.require("prompt")?, vocabulary)?;
-                let logprobs = body.take("logprobs").filter(|field| field.value != false).map(top).transpose()?;
-                (
-                    prompts.into_iter().map(Request::new).collect(),
-                    body.flag("echo")?,
-                    logprobs,
-                    Some(DEFAULT_COMPLETION_TOKENS),
-                )
+                let mut prompts = prompts::prompts(body.require("prompt")?, vocabulary)?;
+                (completion(prompts.remove(0), &mut body)?, prompts, body.flag("echo")?)
             }
         };
-        let choices = choices(&mut body, prompts.len())?;
-        let length = |field: Field| field.count(u32::from(!echo)..=u32::MAX);
-        let max_tokens = body.get("max_completion_tokens", length)?.or(body.get("max_tokens", length)?);
-        let max_tokens = max_tokens.or(defaults.max_tokens).or(default_tokens);
-        let sampling = settings::sampling(&mut body)?.or(&defaults.sampling);
-        let stop = body.get("stop", settings::stops)?.unwrap_or_default();
-        let format = body.get("response_format", settings::format)?.flatten();
-        if format.is_some() && prompts.len() > 1 {
-            return Err(ApiError::field("response_format", "a format needs a single prompt"));
+        let choices = choices(&mut body, 1 + other_prompts.len())?;
+        let default_tokens = defaults.max_tokens.or((route == Route::Completion).then_some(DEFAULT_COMPLETION_TOKENS));
+        let max_tokens = settings::max_tokens(&mut body, u32::from(!echo))?.or(default_tokens);
+        first.max_tokens = max_tokens.map(|tokens| tokens.max(1));
+        first.score_prompt = echo && first.logprobs.is_some();
+        let mut first = settings::common(first, &mut body)?;
+        first.sampling = first.sampling.or(&defaults.sampling);
+        if first.format.is_some() && !other_prompts.is_empty() {
+            return Err(ApiError::field(names.schema, "a format needs a single prompt"));
         }
-        let stop_tokens = body.get("stop_token_ids", |field| stop_tokens(field, vocabulary))?.unwrap_or_default();
-        let ignore_eos = body.flag("ignore_eos")?;
-        let request = |prompted| Request {
-            max_tokens: max_tokens.map(|tokens| tokens.max(1)),
-            sampling: sampling.clone(),
-            stop: stop.clone(),
-            stop_tokens: stop_tokens.clone(),
-            ignore_eos,
-            logprobs,
-            score_prompt: echo && logprobs.is_some(),
-            format: format.clone(),
-            ..prompted
-        };
+        if first.suffix.is_some() && (echo || !other_prompts.is_empty()) {
+            return Err(ApiError::field("suffix", "this needs a single prompt, and no `echo`"));
+        }
         // Each prompt gets a copy of the settings, so they are held to their limits first.
-        let trial = request(Request::new(Prompt::Tokens(Vec::new())));
-        trial.check()?;
+        let names = names.of(&first);
+        first.check().map_err(|error| ApiError::of_service(error, names))?;
+        let prompts =
+            [std::mem::replace(&mut first.prompt, Prompt::Tokens(Vec::new()))].into_iter().chain(other_prompts);
         Ok(Self {
-            names: route.names().of(&trial),
-            requests: prompts.into_iter().map(request).collect(),
+            names,
+            requests: prompts.map(|prompt| Request { prompt, ..first.clone() }).collect(),
             choices,
             stream: body.flag("stream")?,
             include_usage: body.get("stream_options", |it| it.object()?.flag("include_usage"))?.unwrap_or(false),
@@ -110,8 +88,30 @@ impl Order {
     }
 }
 
+fn chat(body: &mut Fields) -> Result<Request> {
+    let wants_logprobs = body.flag("logprobs")?;
+    let top = body.get("top_logprobs", alternatives)?.unwrap_or(0);
+    if top > 0 && !wants_logprobs {
+        return Err(ApiError::field("top_logprobs", "this needs `logprobs` to be true"));
+    }
+    Ok(Request { logprobs: wants_logprobs.then_some(top), ..prompts::chat(body)? })
+}
+
+fn completion(prompt: Prompt, body: &mut Fields) -> Result<Request> {
+    unsupported::refuse_any(body, unsupported::IN_COMPLETION)?;
+    Ok(Request {
+        logprobs: body.take("logprobs").filter(|field| field.value != false).map(alternatives).transpose()?,
+        suffix: body.get("suffix", Field::string)?.filter(|suffix| !suffix.is_empty()),
+        ..Request::new(prompt)
+    })
+}
+
+fn alternatives(field: Field) -> Result<usize> {
+    field.count(0..=Logprobs::MAX_TOP as u32)
+}
+
 fn choices(body: &mut Fields, prompts: usize) -> Result<usize> {
-    let choices = body.get("n", |field| field.count(1..=MAX_CHOICES))?.unwrap_or(1);
+    let choices = body.get_any(&["n", "n_cmpl"], |field| field.count(1..=MAX_CHOICES))?.unwrap_or(1);
     if let Some(best_of) = body.take("best_of").filter(|field| field.value != choices) {
         return Err(unsupported::refusal(&best_of, "this is only supported if it equals `n`"));
     }
@@ -121,12 +121,4 @@ fn choices(body: &mut Fields, prompts: usize) -> Result<usize> {
         return Err(ApiError::field("prompt", problem));
     }
     Ok(choices)
-}
-
-fn stop_tokens(list: Field, vocabulary: usize) -> Result<Vec<u32>> {
-    const MOST: usize = 1024;
-    if list.value.get(MOST).is_some() {
-        return Err(list.refuse(format!("the limit is {MOST} tokens")));
-    }
-    list.tokens(vocabulary)
 }

@@ -1,18 +1,29 @@
-//! `/tokenize` and `/detokenize`, with vLLM's fields.
+//! `/tokenize`, `/detokenize` and `/tokenizer_info`, with vLLM's fields.
 
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{Route, prompts};
-use crate::read::{Field, Fields, unsupported};
+use crate::read::{Field, Fields, settings};
 use crate::{Api, ApiError, Result};
+
+/// One token can spell hundreds of bytes.
+const MAX_TEXT_BYTES: usize = 32 << 20;
+
+/// As a tree of values, each token would take 72 bytes.
+#[derive(Serialize)]
+pub struct Tokenized {
+    count: usize,
+    max_model_len: usize,
+    tokens: Vec<u32>,
+}
 
 impl Api {
     /// A text that is too long for the context is counted all the same.
-    pub(crate) fn tokenize(&self, body: Value) -> Result<Value> {
+    pub(crate) fn tokenize(&self, body: Value) -> Result<Tokenized> {
         let (mut body, prompter) = (Fields::of_body(body)?, self.service.prompter());
         let tokens = if !body.peek("messages").is_null() {
-            unsupported::refuse_any(&mut body, unsupported::IN_REQUEST)?;
-            let request = prompts::chat(&mut body)?;
+            let request = settings::common(prompts::chat(&mut body)?, &mut body)?;
             let tokens = request.check().and_then(|()| prompter.encode(&request.prompt, usize::MAX));
             tokens.map_err(|error| ApiError::of_service(error, Route::Chat.names()))?
         } else {
@@ -22,11 +33,32 @@ impl Api {
                 Some(true) | None => prompter.tokenizer().encode_prompt(&text)?,
             }
         };
-        Ok(json!({"count": tokens.len(), "max_model_len": self.service.shape().context, "tokens": tokens}))
+        Ok(Tokenized { count: tokens.len(), max_model_len: self.service.shape().context, tokens })
     }
 
     pub(crate) fn detokenize(&self, body: Value) -> Result<Value> {
         let tokens = Fields::of_body(body)?.require("tokens")?.tokens(self.service.shape().vocabulary)?;
-        Ok(json!({"prompt": self.service.prompter().tokenizer().decode_with_special(&tokens)?}))
+        let tokenizer = self.service.prompter().tokenizer();
+        if tokenizer.spelled_bytes(&tokens) > MAX_TEXT_BYTES {
+            return Err(ApiError::field("tokens", format!("they spell over {} MiB", MAX_TEXT_BYTES >> 20)));
+        }
+        Ok(json!({"prompt": tokenizer.decode_with_special(&tokens)?}))
+    }
+
+    /// With the keys of `tokenizer_config.json`, from which clients such as lm-eval lay out prompts themselves.
+    pub(crate) fn tokenizer_info(&self) -> Value {
+        let prompter = self.service.prompter();
+        let mut info = json!({
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "model_max_length": self.service.shape().context,
+            "chat_template": prompter.template_source(),
+            "bos_token": null,
+            "eos_token": null,
+            "pad_token": null,
+        });
+        for (name, spelling) in prompter.special_tokens() {
+            info[name] = spelling.as_str().into();
+        }
+        info
     }
 }

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use serde_json::{Map, Value};
+use ternion_text::json;
 
 use crate::{ApiError, Result};
 
@@ -21,7 +22,12 @@ pub struct Fields {
 
 impl Fields {
     pub fn of_body(body: Value) -> Result<Self> {
-        let Value::Object(map) = body else { return Err(ApiError::malformed("the request must be a JSON object")) };
+        let Value::Object(mut map) = body else {
+            return Err(ApiError::malformed("the request must be a JSON object"));
+        };
+        // Numbers keep all of their digits on their way into the prompt. The others are computed with.
+        const VERBATIM: [&str; 5] = ["tools", "messages", "input", "documents", "chat_template_kwargs"];
+        map.iter_mut().filter(|(name, _)| !VERBATIM.contains(&name.as_str())).for_each(|(_, value)| json::round(value));
         Ok(Self { prefix: String::new(), map })
     }
 
@@ -49,6 +55,21 @@ impl Fields {
     /// The field as `read` finds it, if it is there.
     pub fn get<T>(&mut self, name: &str, read: impl FnOnce(Field) -> Result<T>) -> Result<Option<T>> {
         self.take(name).map(read).transpose()
+    }
+
+    /// A field that has several names. Those that are given must agree.
+    pub fn get_any<T: PartialEq>(&mut self, names: &[&str], read: impl Fn(Field) -> Result<T>) -> Result<Option<T>> {
+        let mut found: Option<(&str, T)> = None;
+        for name in names {
+            match (self.get(name, &read)?, &found) {
+                (Some(value), Some((other, earlier))) if value != *earlier => {
+                    let problem = format!("this is another name for `{other}`, which has a different value");
+                    return Err(ApiError::field(format!("{}{name}", self.prefix), problem));
+                }
+                (value, _) => found = found.or(value.map(|value| (*name, value))),
+            }
+        }
+        Ok(found.map(|(_, value)| value))
     }
 
     pub fn flag(&mut self, name: &str) -> Result<bool> {

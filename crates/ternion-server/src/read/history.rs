@@ -15,6 +15,9 @@ pub struct History {
     pub messages: Vec<Message>,
     /// For the first part of the newest message that is not text. An older one must not fail the conversation for good.
     refusal: Option<ApiError>,
+    /// True within a tool's result, and in a user's message right after one, where clients put the result's images.
+    /// No user is there to take such a part back, so it is never refused.
+    is_in_result: bool,
 }
 
 impl History {
@@ -22,14 +25,16 @@ impl History {
     pub fn role(&mut self, message: &mut Fields, known: &[&'static str]) -> Result<&'static str> {
         let role = message.require("role")?.one_of(known)?;
         if ["user", "tool"].contains(&role) {
-            self.begin_input();
+            self.refusal = None;
         }
+        self.is_in_result = role == "tool" || self.messages.last().is_some_and(|last| last.role == "tool");
         Ok(if role == "developer" { "system" } else { role })
     }
 
-    /// Makes everything so far history.
+    /// Begins a tool's result, which makes everything so far history.
     pub fn begin_input(&mut self) {
         self.refusal = None;
+        self.is_in_result = true;
     }
 
     /// A string, or parts, which are joined with new lines.
@@ -62,8 +67,10 @@ impl History {
             kind if kind.contains("image") => "An image",
             _ => "An attachment",
         };
-        let problem = "this model reads only text: no images, audio or files";
-        self.refusal.get_or_insert_with(|| unsupported::refusal(&kind, problem));
+        if !self.is_in_result {
+            let problem = "this model reads only text: no images, audio or files";
+            self.refusal.get_or_insert_with(|| unsupported::refusal(&kind, problem));
+        }
         Ok(format!("[{noun} was here, which you cannot see.]"))
     }
 

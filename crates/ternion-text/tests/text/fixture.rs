@@ -57,6 +57,10 @@ pub fn byte_level() -> Tokenizer {
 
 /// As in Llama 2, with merges that can spell a special token.
 pub fn sentencepiece() -> Tokenizer {
+    open(sentencepiece_description().to_string()).unwrap()
+}
+
+pub fn sentencepiece_description() -> Value {
     let merges = [["h", "i"], ["▁", "hi"], ["<", "s"]];
     let mut json =
         description((0..=255).map(|byte| format!("<0x{byte:02X}>")), &merges, &["▁", "h", "i", "<", "s", ">"]);
@@ -69,5 +73,5 @@ pub fn sentencepiece() -> Tokenizer {
         {"type": "Fuse"},
         {"type": "Strip", "content": " ", "start": 1, "stop": 0},
     ]});
-    open(json.to_string()).unwrap()
+    json
 }

@@ -8,7 +8,12 @@ use super::{Failure, Outcome};
 
 /// It has few threads, which leaves the cores to the model.
 pub fn start() -> Outcome<Runtime> {
-    Builder::new_multi_thread().worker_threads(2).max_blocking_threads(8).enable_all().build().map_err(failure)
+    Builder::new_multi_thread()
+        .worker_threads(2)
+        .max_blocking_threads(ternion_server::BLOCKING_THREADS)
+        .enable_all()
+        .build()
+        .map_err(failure)
 }
 
 pub fn failure(cause: io::Error) -> Failure {

@@ -19,11 +19,11 @@ pub struct SamplingOptions {
     /// Keep tokens with at least this share of the best one's probability; 0 keeps all
     #[arg(long, value_name = "P")]
     min_p: Option<f32>,
-    /// Make sampling repeatable
-    #[arg(long, value_name = "N")]
-    seed: Option<u64>,
+    /// Make sampling repeatable; -1 draws a new seed each time, as by default
+    #[arg(long, value_name = "N", value_parser = seed)]
+    seed: Option<i128>,
     /// Scale down the logits of tokens in the prompt or the output by this factor; 0.01 to 100, and 1 is off
-    #[arg(long, value_name = "R")]
+    #[arg(long, alias = "repeat-penalty", value_name = "R")]
     repetition_penalty: Option<f32>,
     /// Subtract this from a token's logit for each time that the output has it; -2 to 2
     #[arg(long, value_name = "F")]
@@ -44,7 +44,7 @@ impl SamplingOptions {
             top_k: self.top_k,
             top_p: self.top_p,
             min_p: self.min_p,
-            seed: self.seed,
+            seed: self.seed.and_then(|seed| seed.try_into().ok()),
             repetition_penalty: self.repetition_penalty,
             frequency_penalty: self.frequency_penalty,
             presence_penalty: self.presence_penalty,
@@ -53,6 +53,10 @@ impl SamplingOptions {
         sampling.check().map_err(|error| Failure::Usage(error.to_string()))?;
         Ok(sampling)
     }
+}
+
+fn seed(text: &str) -> Result<i128, &'static str> {
+    text.parse().ok().filter(|seed| (-1..=u64::MAX.into()).contains(seed)).ok_or("give a number below 2^64, or -1")
 }
 
 fn token_and_bias(text: &str) -> Result<(u32, f32), &'static str> {

@@ -95,17 +95,64 @@ fn each_protocol_has_its_switch_for_thinking() {
 }
 
 #[test]
-fn an_image_in_the_newest_message_is_refused() {
+fn an_image_that_a_user_has_just_sent_is_refused() {
     let server = Server::start();
-    let (image, reminder) = (json!([{"type": "image"}]), json!({"role": "system", "content": "S"}));
-    let result = json!([{"type": "tool_result", "tool_use_id": "1", "content": image}]);
+    let user = json!({"role": "user", "content": [{"type": "image"}]});
     for (path, body) in [
-        (CHAT, json!({"messages": [{"role": "user", "content": image}, reminder]})),
-        (MESSAGES, json!({"messages": [{"role": "user", "content": result}]})),
-        (RESPONSES, json!({"input": [{"type": "function_call_output", "call_id": "1", "output": image}]})),
+        (CHAT, json!({"messages": [user, {"role": "system", "content": "S"}]})),
+        (MESSAGES, json!({"messages": [user]})),
+        (RESPONSES, json!({"input": [user]})),
     ] {
         let response = server.post(path, &body);
         assert!(response.status == 400 && response.text.contains("reads only text"), "{}", response.text);
+    }
+}
+
+#[test]
+fn an_image_in_the_newest_result_becomes_a_notice() {
+    let server = Server::with_template(TEMPLATE);
+    let image = json!([{"type": "image"}]);
+    let result = json!([{"type": "tool_result", "tool_use_id": "1", "content": image}]);
+    for (path, body) in [
+        (CHAT, json!({"messages": [{"role": "tool", "content": image}]})),
+        // A tool's message has no images in OpenAI's protocol, so agents send them in a user's after it.
+        (CHAT, json!({"messages": [{"role": "tool", "content": "T"}, {"role": "user", "content": image}]})),
+        (MESSAGES, json!({"messages": [{"role": "user", "content": result}]})),
+        (RESPONSES, json!({"input": [{"type": "function_call_output", "call_id": "1", "output": image}]})),
+    ] {
+        assert!(prompt(&server, path, body).contains("/[An image was here, which you cannot see.]"), "{path}");
+    }
+}
+
+#[test]
+fn a_refusal_and_thinking_among_an_answers_parts_reach_the_template() {
+    let parts = json!([{"type": "thinking", "thinking": "R"}, {"type": "text", "text": "A"}]);
+    let messages = json!([
+        {"role": "user", "content": "Q"}, {"role": "assistant", "content": parts},
+        {"role": "user", "content": "U"}, {"role": "assistant", "content": null, "refusal": "No"},
+    ]);
+    let prompt = prompt(&Server::with_template(TEMPLATE), CHAT, json!({"messages": messages}));
+    assert_eq!(prompt, "|user:/Q|assistant:R/A|user:/U|assistant:/No|");
+}
+
+#[test]
+fn a_chat_can_end_within_its_last_message_or_with_no_header() {
+    let server = Server::start();
+    let messages = json!([{"role": "user", "content": "Q"}, {"role": "assistant", "content": "Once"}]);
+    let history = "<|begin_of_text|>User: Q<|eot_id|>Assistant:";
+    for (more, ending) in [
+        (json!({}), " Once<|eot_id|>Assistant:\n"),
+        (json!({"add_generation_prompt": false}), " Once<|eot_id|>"),
+        (json!({"continue_final_message": true}), "\nOnce"),
+        (json!({"continue_final_message": true, "add_generation_prompt": false}), "\nOnce"),
+    ] {
+        let tokens = server.ask("/tokenize", &with(json!({"messages": messages}), more));
+        assert_eq!(server.ask("/detokenize", &tokens)["prompt"], format!("{history}{ending}"));
+    }
+    let begun = fox(json!({"messages": messages, "continue_final_message": true, "max_tokens": 3}));
+    assert_eq!(server.ask(CHAT, &begun)["choices"][0]["message"]["content"], " upon a time");
+    for body in [with(begun, json!({"add_generation_prompt": true})), fox(json!({"continue_final_message": true}))] {
+        assert_eq!(server.post(CHAT, &body).json()["error"]["param"], "continue_final_message");
     }
 }
 

@@ -2,8 +2,11 @@
 
 mod agents;
 mod answers;
+mod command;
+mod connections;
 mod fairness;
 mod faults;
+mod fields;
 mod histories;
 mod protocol;
 mod refusals;

@@ -4,7 +4,7 @@ use std::io::{BufReader, Write};
 use std::net::TcpStream;
 
 use serde_json::json;
-use ternion_server::{Access, Defaults, MAX_BODY_BYTES};
+use ternion_server::{Access, Defaults, Hosts, MAX_BODY_BYTES};
 
 use super::rig::{CHAT, COMPLETIONS, MESSAGES, RESPONSES, Server, fox, read_until, with};
 
@@ -23,10 +23,7 @@ fn each_bad_field_is_named() {
         (json!({"tools": [{"type": "function"}]}), "tools[0].name"),
         (json!({"tools": [{"function": {"name": "a b"}}]}), "tools"),
         (json!({"tools": [{"function": {"name": "a"}}, {"function": {"name": "a"}}]}), "tools"),
-        (
-            json!({"tools": [{"function": {"name": "a", "parameters": {"not": {}}}}], "tool_choice": "required"}),
-            "tools",
-        ),
+        (json!({"tools": [{"function": {"name": "a", "strict": true, "parameters": {"not": {}}}}]}), "tools"),
         (json!({"tool_choice": "required"}), "tool_choice"),
         (json!({"tool_choice": {"type": "function", "function": {"name": "a"}}}), "tool_choice"),
         (json!({"reasoning_effort": "heroic"}), "reasoning_effort"),
@@ -49,14 +46,14 @@ fn each_bad_field_is_named() {
         (json!({"suffix": "end"}), "suffix"),
         (json!({"tools": [{}]}), "tools"),
     ];
-    let format = |schema| json!({"type": "json_schema", "json_schema": {"schema": schema}});
+    let format = |schema| json!({"type": "json_schema", "json_schema": {"schema": schema, "strict": true}});
     let (deep, large) = ((0..60).fold(json!({}), |inner, _| json!({"items": inner})), "a".repeat(300_000));
     let in_both = [
         ("temperature", json!([-0.1, 2.1, "hot"])),
         ("top_p", json!([1.5, -1, 1e300])),
         ("min_p", json!([2])),
         ("top_k", json!([-2, 1.5])),
-        ("max_tokens", json!([0, -1, 1e30, "8"])),
+        ("max_tokens", json!([0, -2, 1e30, "8"])),
         ("max_completion_tokens", json!([0])),
         ("n", json!([0, 129])),
         ("best_of", json!([2])),
@@ -99,18 +96,22 @@ fn unknown_fields_nulls_and_values_that_ask_for_nothing_change_nothing() {
 }
 
 #[test]
-fn a_prompt_past_the_context_gets_both_counts() {
+fn a_prompt_past_the_context_gets_both_counts_and_the_words_that_agents_look_for() {
     let server = Server::start();
+    let user = |content: String| json!({"messages": [{"role": "user", "content": content}]});
     for (route, body, count) in [
         (COMPLETIONS, json!({"prompt": vec![7; 1500], "stream": true}), "1500 tokens"),
-        (CHAT, json!({"messages": [{"role": "user", "content": " the".repeat(100_000)}]}), "100007 tokens"),
+        (CHAT, user(" the".repeat(100_000)), "100007 tokens"),
+        (CHAT, user("a".repeat(3 << 20)), "3145728 bytes"),
+        (MESSAGES, user(" the".repeat(2000)), "2007 tokens"),
+        (RESPONSES, json!({"input": " the".repeat(2000), "stream": true}), "2007 tokens"),
     ] {
         let error = &server.post(route, &body).json()["error"];
         let message = error["message"].as_str().unwrap();
-        assert!(
-            error["code"] == "context_length_exceeded" && message.contains(count) && message.contains("1024"),
-            "{error}"
-        );
+        assert!(route == MESSAGES || error["code"] == "context_length_exceeded", "{error}");
+        for words in [count, "prompt is too long", "maximum context length is 1024 tokens"] {
+            assert!(message.contains(words), "{error}");
+        }
     }
 }
 
@@ -118,6 +119,8 @@ fn a_prompt_past_the_context_gets_both_counts() {
 fn bodies_and_routes_that_make_no_sense_get_errors_of_the_same_shape() {
     let server = Server::start();
     let (too_large, too_deep) = (vec![b' '; MAX_BODY_BYTES + 1], "[".repeat(100_000));
+    let too_many_lists = format!(r#"{{"unknown": [{}0]}}"#, "[[[0]]],".repeat(1_000_000));
+    let one_long_word = format!(r#"{{"prompt": "{}"}}"#, "a".repeat(3 << 20));
     for (method, path, body, status) in [
         ("POST", CHAT, &b"{\"messages\": "[..], 400),
         ("POST", CHAT, b"", 400),
@@ -125,7 +128,9 @@ fn bodies_and_routes_that_make_no_sense_get_errors_of_the_same_shape() {
         ("POST", CHAT, too_deep.as_bytes(), 400),
         ("POST", COMPLETIONS, b"{\"prompt\": \"\xe9\"}", 400),
         ("POST", "/tokenize", &too_large, 413),
-        ("POST", "/chat/completions", &too_large, 404),
+        ("POST", CHAT, too_many_lists.as_bytes(), 413),
+        ("POST", "/tokenize", one_long_word.as_bytes(), 400),
+        ("POST", "/chat", b"{}", 404),
         ("GET", CHAT, b"", 405),
     ] {
         let response = server.send(method, path, &[], body);
@@ -133,7 +138,7 @@ fn bodies_and_routes_that_make_no_sense_get_errors_of_the_same_shape() {
     }
     // The refusal does not wait for the body.
     let mut socket = TcpStream::connect(server.address).unwrap();
-    write!(socket, "POST {CHAT} HTTP/1.1\r\nHost: test\r\nContent-Length: 999999999999\r\n\r\n").unwrap();
+    write!(socket, "POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999999999999\r\n\r\n").unwrap();
     read_until(&mut BufReader::new(socket), "HTTP/1.1 413");
 }
 
@@ -170,12 +175,25 @@ fn pages_of_other_origins_are_let_in_only_if_they_are_named() {
         closed.send("POST", CHAT, &[("origin", "http://a.test"), ("content-type", "text/plain")], body.as_bytes());
     assert!(as_form.status == 415 && !as_form.headers.contains_key(ALLOWED));
 
-    let access = Access { api_key: Some("k".into()), origins: vec!["http://a.test".into()] };
+    let access = Access { api_key: Some("k".into()), origins: vec!["http://a.test".into()], ..Access::default() };
     let open = Server::with(1, 1, access, Defaults::default());
     assert_eq!(["http://a.test", "http://a.test.b.test"].map(|origin| preflight(&open, origin)), [true, false]);
     let headers = [("origin", "http://a.test"), ("content-type", "application/json"), ("authorization", "Bearer k")];
     let answered = open.send("POST", CHAT, &headers, body.as_bytes());
     assert!(answered.status == 200 && answered.headers[ALLOWED] == "http://a.test");
+}
+
+#[test]
+fn only_local_and_named_hosts_are_answered() {
+    let hosts = Hosts::LocalAnd(vec!["proxy.test".into()]);
+    let server = Server::with(1, 1, Access { hosts, ..Access::default() }, Defaults::default());
+    let status = |path, host| server.send("GET", path, &[("host", host)], b"").status;
+    for host in ["localhost", "LOCALHOST.:80", "app.localhost", "127.0.0.1:8080", "[::1]:8080", "Proxy.test:443"] {
+        assert_eq!(status("/v1/models", host), 200, "{host}");
+    }
+    for host in ["rebind.test", "localhost.rebind.test", "127.0.0.1.rebind.test", "a.proxy.test", "notlocalhost"] {
+        assert_eq!(["/v1/models", "/", "/health"].map(|path| status(path, host)), [403; 3], "{host}");
+    }
 }
 
 #[test]

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use ternion_engine::Duty;
-use ternion_server::{Access, Api, Defaults};
+use ternion_server::{Access, Api, Defaults, Endpoint};
 use ternion_service::Service;
 use tokio::runtime::Runtime;
 use tokio::sync::oneshot;
@@ -25,6 +25,7 @@ pub const MESSAGES: &str = "/v1/messages";
 pub const RESPONSES: &str = "/v1/responses";
 pub const CONTEXT: usize = 1024;
 pub const STEP_TOKENS: usize = 128;
+pub const MAX_CONNECTIONS: usize = 96;
 
 #[derive(Default)]
 pub struct Steps {
@@ -118,7 +119,8 @@ impl Server {
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
         let (address, (stop, stopped)) = (listener.local_addr().unwrap(), oneshot::channel());
         let api = Api::new(service.clone(), r#"a "story"\model"#.into(), defaults);
-        let task = runtime.spawn(ternion_server::serve(listener, api, access, async { drop(stopped.await) }));
+        let endpoint = Endpoint { listener, max_connections: MAX_CONNECTIONS, access };
+        let task = runtime.spawn(ternion_server::serve(endpoint, async { api }, async { drop(stopped.await) }));
         Self { address, service, stop: Some(stop), task, steps, runtime }
     }
 

@@ -1,5 +1,8 @@
 //! The tokenizer that a `tokenizer.json` describes.
 
+mod infill;
+mod pieces;
+
 use std::path::Path;
 use std::{fmt, fs, io};
 
@@ -18,6 +21,8 @@ pub struct Tokenizer {
     pub(crate) inner: tokenizers::Tokenizer,
     /// The id and spelling of the token that [`Self::encode`] puts before a text.
     bos: Option<(u32, String)>,
+    /// All of the tokens that it puts before a text, and those after.
+    frame: [Vec<u32>; 2],
 }
 
 impl Tokenizer {
@@ -49,12 +54,15 @@ impl Tokenizer {
         let text = Encoding::from_tokens(vec![Token::new(u32::MAX, String::new(), (0, 0))], 0);
         let framed = inner.post_process(text, None, true).map_err(failure)?;
         let first = framed.get_ids().first().copied().filter(|&id| id != u32::MAX);
-        Ok(Self { bos: first.and_then(|id| Some((id, inner.id_to_token(id)?))), inner })
+        let mut sides = framed.get_ids().split(|&id| id == u32::MAX);
+        let frame = [(); 2].map(|()| sides.next().unwrap_or_default().to_vec());
+        Ok(Self { bos: first.and_then(|id| Some((id, inner.id_to_token(id)?))), frame, inner })
     }
 
     /// Encodes raw text, with the special tokens that the tokenizer adds by default and any that the text spells.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.inner.encode_fast(text, true).map_err(failure)?.get_ids().to_vec())
+        let [before, after] = &self.frame;
+        Ok([&before[..], &self.encode_rendered(text)?, after].concat())
     }
 
     /// Like [`Self::encode`], but a text that starts with BOS gets no second one.
@@ -86,6 +94,11 @@ impl Tokenizer {
         self.inner.decode(ids, false).map_err(failure)
     }
 
+    /// The bytes that the vocabulary spells `ids` with, which their text has at most.
+    pub fn spelled_bytes(&self, ids: &[u32]) -> usize {
+        ids.iter().filter_map(|&id| self.inner.id_to_token(id)).map(|token| token.len()).sum()
+    }
+
     /// The spelling of each added token, and whether it is special.
     pub(crate) fn added_tokens(&self) -> impl Iterator<Item = (&str, bool)> {
         let tokens = self.inner.get_added_vocabulary().get_added_tokens_decoder().values();
@@ -105,12 +118,16 @@ impl Tokenizer {
 
     /// Encodes text that spells all of its own special tokens, as a rendered template does.
     pub fn encode_rendered(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.inner.encode_fast(text, false).map_err(failure)?.get_ids().to_vec())
+        pieces::encode(text, |piece| Ok(self.inner.encode_fast(piece, false).map_err(failure)?.get_ids().to_vec()))
     }
 
     /// Like [`Self::encode_rendered`], but passes every character through `reveal` once the added tokens have been
     /// picked out, so that what it reveals can only be text.
     pub(crate) fn encode_disguised(&self, text: &str, reveal: impl Fn(char) -> char) -> Result<Vec<u32>> {
+        pieces::encode(text, |piece| self.encode_disguised_piece(piece, &reveal))
+    }
+
+    fn encode_disguised_piece(&self, text: &str, reveal: impl Fn(char) -> char) -> Result<Vec<u32>> {
         let mut pieces = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
         let revealed = pieces.normalize(|piece| {
             piece.map(&reveal);
