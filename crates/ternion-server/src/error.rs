@@ -57,6 +57,12 @@ impl ApiError {
         Self { param: Some(name), ..Self::new(StatusCode::BAD_REQUEST, "invalid_value", message) }
     }
 
+    /// Its message begins as Anthropic's does, since agents shorten their conversations when they read those words.
+    fn too_long(name: &str, error: &ternion_service::Error) -> Self {
+        let message = error.to_string().trim_start_matches("the ").into();
+        Self { message, ..Self::field(name, error).with_code("context_length_exceeded") }
+    }
+
     /// A task of our own panicked.
     pub(crate) fn bug(cause: impl ToString) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", cause)
@@ -92,9 +98,7 @@ impl ApiError {
             Engine(Request { setting: "schema", .. }) => Self::field(names.schema, error),
             Engine(Request { setting: "stop", .. }) => Self::field(names.stop, error),
             Engine(Request { setting, .. }) => Self::field(setting, error),
-            Engine(TooLong { .. }) | Oversized { .. } => {
-                Self::field(names.prompt, error).with_code("context_length_exceeded")
-            }
+            Engine(TooLong { .. }) | Oversized { .. } => Self::too_long(names.prompt, &error),
             Engine(NotFinite | Plan(_)) | Text(_) => Self::new(StatusCode::INTERNAL_SERVER_ERROR, "model_error", error),
             Busy(_) => Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", error),
             Stopped(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, "device_fault", error),

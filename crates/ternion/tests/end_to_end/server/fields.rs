@@ -224,8 +224,12 @@ fn a_suffix_is_laid_out_for_a_model_that_can_fill_in_the_middle() {
 
     let ids = |text| server.service.prompter().tokenizer().encode_rendered(text).unwrap();
     let laid_out = [&[0, 4093], &ids("Once")[..], &[4094], &ids(" a time"), &[4095]].concat();
-    let middle = answer(&server, COMPLETIONS, json!({"prompt": "Once", "suffix": " a time", "logprobs": 0}));
+    let middle =
+        answer(&server, COMPLETIONS, json!({"prompt": "Once", "suffix": " a time", "logprobs": 0, "ignore_eos": true}));
     assert_eq!(middle["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap().len(), 8);
-    assert_eq!(middle["choices"], answer(&server, COMPLETIONS, json!({"prompt": laid_out, "logprobs": 0}))["choices"]);
+    assert_eq!(
+        middle["choices"],
+        answer(&server, COMPLETIONS, json!({"prompt": laid_out, "logprobs": 0, "ignore_eos": true}))["choices"]
+    );
     assert_eq!(output_tokens(&server, COMPLETIONS, json!({"suffix": "a", "logit_bias": {"4093": 100}})), 0);
 }
