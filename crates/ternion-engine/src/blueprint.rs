@@ -132,11 +132,11 @@ impl Blueprint {
                 }
             }
         }
-        if !budget.affords_screen(&plan, &routines, backend) {
+        let Fit { context, memory, mut resources, has_screen } = budget.fit(&plan, &routines, backend)?;
+        if !has_screen && routines.iter().any(|routine| routine.stage == Stage::Screen) {
             tracing::info!("memory is short, so the head has no screen");
             routines.retain(|routine| routine.stage != Stage::Screen);
         }
-        let Fit { context, memory, mut resources } = budget.fit(&plan, &routines, backend)?;
         routines.retain(|routine| can_meet(routine.stage, routine.class, resources.step));
 
         let prices = |model| Prices::of(model, &routines, backend);
@@ -154,5 +154,10 @@ impl Blueprint {
             );
         }
         Ok(Self { routines, context, memory, plan, masks, resources })
+    }
+
+    /// The most sequences that run together.
+    pub fn max_batch(&self) -> usize {
+        self.resources.seats
     }
 }

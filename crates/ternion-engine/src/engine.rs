@@ -1,8 +1,9 @@
 //! A loaded model, as other crates see it.
 
-use ternion_plan::{Backend, BackendKind};
+use ternion_plan::Backend;
 
 use crate::executor::Executor;
+use crate::guide::{Inline, MaskMaker, MaskPool};
 use crate::pipeline::Pipeline;
 use crate::request::check_ids;
 use crate::{Activity, Blueprint, Event, Memory, Request, Result, Scores, SequenceId, Timing, score};
@@ -19,21 +20,14 @@ impl Engine {
     /// Loads the weights and compiles the kernels. `blueprint` was made for `backend`.
     pub fn load(backend: Box<dyn Backend>, blueprint: Blueprint) -> Result<Self> {
         let resources = blueprint.resources;
+        let masks: Box<dyn MaskMaker> =
+            if resources.serves { Box::new(MaskPool::start()?) } else { Box::new(Inline::default()) };
         Ok(Self {
             memory: blueprint.memory,
             context: blueprint.context,
             vocabulary: blueprint.plan.vocabulary,
-            pipeline: Pipeline::new(Executor::load(backend, blueprint)?, resources),
+            pipeline: Pipeline::new(Executor::load(backend, blueprint)?, masks, resources),
         })
-    }
-
-    /// Takes its memory from the system, before any request. A prefix cache would take all of it in time, and
-    /// a shortage had better show at the start.
-    pub fn claim_memory(&mut self) -> Result<()> {
-        assert_eq!(self.activity().prompt_tokens, 0, "this overwrites the cache");
-        // A GPU's driver claims its buffers itself, also where they lie in the host's memory.
-        let is_lazy = self.pipeline.device.backend.info().kind == BackendKind::Cpu;
-        if is_lazy { Ok(self.pipeline.device.touch_memory()?) } else { Ok(()) }
     }
 
     /// What it takes on its device.
@@ -89,6 +83,7 @@ impl Engine {
     }
 
     /// Advances the requests by a step, and adds what came of it to `events`. A GPU's tokens come a call later.
+    /// While all are waiting for their guides, it sleeps for a few milliseconds instead.
     pub fn step(&mut self, events: &mut impl Extend<(SequenceId, Event)>) -> Result<()> {
         Ok(self.pipeline.advance(events)?)
     }

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use ternion_plan::{
-    ALIGNMENT, Address, Backend, Mask, NO_TOKEN, Op, Ports, Program, Query, Result, Role, RowClass, Rows, ScreenedHead,
-    Sizes, Stage, Value, allocate_all,
+    ALIGNMENT, Address, Backend, Graph, Lowered, Mask, NO_TOKEN, NoFuse, Op, Ports, Program, Query, Result, Role,
+    RowClass, ScreenedHead, Sizes, Stage, Value, allocate_all, lower,
 };
 
 use crate::pipeline::Device;
@@ -60,8 +60,6 @@ pub struct Executor {
     ports: Ports,
     masks: Vec<Mask>,
     addresses: Vec<Option<Address>>,
-    /// The start and the bytes of each cache, recurrent state and scratch buffer.
-    unwritten: Vec<(Address, u64)>,
     programs: Vec<(Routine, usize)>,
     /// Those of the step being run.
     sizes: Sizes,
@@ -71,10 +69,9 @@ pub struct Executor {
 
 impl Executor {
     pub fn load(mut backend: Box<dyn Backend>, blueprint: Blueprint) -> Result<Self> {
-        let Blueprint { plan, routines, masks, resources, .. } = blueprint;
+        let Blueprint { mut plan, mut routines, masks, resources, .. } = blueprint;
+        compile_kernels(&mut *backend, &mut plan.graph, &mut routines)?;
         let (graph, ports, capacity) = (&plan.graph, plan.ports, resources.step);
-        let ops = routines.iter().flat_map(|routine| routine.steps.iter().map(|step| (&step.op, routine.class)));
-        backend.anticipate(&ops.collect::<Vec<_>>())?;
         backend.load(graph.matrices())?;
 
         // The step's inputs come first and in their order, so that one copy carries them all.
@@ -106,9 +103,6 @@ impl Executor {
                 backend.compile(&Program { ops: &ops, class: routine.class, capacity, addresses: &addresses })?;
             programs.push((routine, handle));
         }
-        let stores = graph.values().iter().filter(|(value, _)| [Rows::Blocks, Rows::Slots].contains(&value.rows));
-        let stores = stores.filter_map(|&(value, _)| Some((addresses[value.id]?, capacity.bytes(value))));
-        let unwritten = stores.chain([(Address { buffer, offset: 0 }, scratch_bytes)]).collect();
         let input_bytes: u64 = inputs.map(|port| capacity.bytes(port).next_multiple_of(ALIGNMENT)).iter().sum();
         let staging = Vec::with_capacity(input_bytes as usize);
         Ok(Self {
@@ -119,22 +113,10 @@ impl Executor {
             masks,
             model: Model::Main,
             addresses,
-            unwritten,
             programs,
             sizes: capacity,
             staging,
         })
-    }
-
-    /// Writes to every page of the cache and the scratch, which hold nothing yet.
-    pub fn touch_memory(&mut self) -> Result<()> {
-        const PAGE_BYTES: usize = 4096;
-        for &(start, bytes) in &self.unwritten {
-            for offset in (start.offset..start.offset + bytes).step_by(PAGE_BYTES) {
-                self.backend.write(Address { offset, ..start }, &[0])?;
-            }
-        }
-        Ok(())
     }
 
     /// Whether the screen can give the tokens of `step`.
@@ -221,6 +203,21 @@ impl Executor {
         }
         Ok(())
     }
+}
+
+/// Compiles every kernel at once. A fused op for which none compiles is then declined, and gives way to its fallback.
+fn compile_kernels(backend: &mut dyn Backend, graph: &mut Graph, routines: &mut [Routine]) -> Result<()> {
+    let ops = routines.iter().flat_map(|routine| routine.steps.iter().map(|step| (&step.op, routine.class)));
+    backend.anticipate(&ops.collect::<Vec<_>>())?;
+    for routine in routines {
+        for step in std::mem::take(&mut routine.steps) {
+            match backend.kernel(&step.op, routine.class) {
+                Some(kernel) => routine.steps.push(Lowered { kernel, ..step }),
+                None => routine.steps.extend(lower(graph, &[step.op], routine.class, backend, NoFuse::default())?),
+            }
+        }
+    }
+    Ok(())
 }
 
 impl Device for Executor {

@@ -113,6 +113,11 @@ impl History {
         Some(history)
     }
 
+    /// How many records it writes, with no draft.
+    pub fn records(&self) -> usize {
+        self.records.len()
+    }
+
     pub fn add_output(&mut self, token: u32) {
         self.record_of(token).in_output += 1;
     }

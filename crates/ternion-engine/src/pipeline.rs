@@ -1,17 +1,27 @@
 //! The step loop. Where the device runs on its own, the next step is queued before the last one's tokens are read.
 //!
 //! A mask depends on those tokens, but the forward pass does not. So a guided step goes forward first, and the device
-//! works on that while the host reads the last tokens and makes the masks. Drafts depend on them too, and
+//! works on that while the host reads the last tokens and the masks are made. Drafts depend on them too, and
 //! a step's length on its drafts, so a step with drafts is never queued behind another, nor another behind it.
 
 use std::mem::swap;
+use std::time::{Duration, Instant};
 
 use ternion_plan::Result;
 
 use crate::executor::Results;
+use crate::guide::MaskMaker;
 use crate::scheduler::{Output, Resources, Scheduler};
 use crate::step::Step;
 use crate::{Event, SequenceId};
+
+/// How long a call waits for masks while there is nothing else to do, before its caller may look for arrivals.
+const IDLE_WAIT: Duration = Duration::from_millis(5);
+/// The bounds on how long other sequences wait for a mask. The least is about the time to wake a thread.
+const LEAST_PATIENCE: Duration = Duration::from_micros(100);
+const MOST_PATIENCE: Duration = Duration::from_millis(20);
+/// A guide that takes no longer than this is never counted as slow, however short the steps are.
+const QUICK_MASK: Duration = Duration::from_micros(250);
 
 /// What runs steps, in the order that they are queued.
 pub trait Device {
@@ -41,37 +51,122 @@ pub struct Pipeline<D: Device> {
     tickets: Option<D::Tickets>,
     in_flight: Vec<Output>,
     results: Results,
+    masks: Box<dyn MaskMaker>,
+    /// Whether `step` has gone forward, and is waiting for its masks.
+    is_begun: bool,
+    has_drafts: bool,
+    /// When the last step had what masks it would get.
+    last_step: Instant,
+    /// Half of the time that a step takes, so that waiting for masks leaves others two thirds of their speed.
+    patience: Duration,
 }
 
 impl<D: Device> Pipeline<D> {
-    pub fn new(device: D, resources: Resources) -> Self {
-        let (scheduler, step, results) = (Scheduler::new(resources), Step::new(resources.step), Results::default());
-        Self { device, scheduler, step, outputs: Vec::new(), tickets: None, in_flight: Vec::new(), results }
+    pub fn new(device: D, masks: Box<dyn MaskMaker>, resources: Resources) -> Self {
+        Self {
+            device,
+            scheduler: Scheduler::new(resources),
+            step: Step::new(resources.step),
+            outputs: Vec::new(),
+            tickets: None,
+            in_flight: Vec::new(),
+            results: Results::default(),
+            masks,
+            is_begun: false,
+            has_drafts: false,
+            last_step: Instant::now(),
+            patience: LEAST_PATIENCE,
+        }
     }
 
-    /// Queues a step, and reads the one before it, or the same one if the device does not run ahead.
+    /// Queues a step, and reads the one before it, or the same one if the device does not run ahead. If every sequence
+    /// is waiting for a mask, it may only sleep for a moment.
     pub fn advance(&mut self, events: &mut impl Extend<(SequenceId, Event)>) -> Result<()> {
-        if self.tickets.is_some() && self.scheduler.choose_drafts() {
-            return self.land(events);
+        if !self.is_begun && !self.begin(events)? {
+            return Ok(());
         }
-        self.scheduler.schedule(events);
-        let has_drafts = self.tickets.is_none() && self.scheduler.start_drafts();
-        self.run_draft_model()?;
-        self.scheduler.lay_out(&mut self.step, &mut self.outputs);
-        if self.step.tokens.is_empty() {
-            return self.land(events);
-        }
-        self.device.begin(&mut self.step)?;
         if self.step.is_guided {
-            self.land(events)?;
-            self.scheduler.make_masks(&mut self.step, &mut self.outputs);
+            self.is_begun = !self.await_masks();
+        }
+        self.last_step = Instant::now();
+        if self.is_begun {
+            return Ok(());
+        }
+        if self.step.is_guided {
+            self.scheduler.apply_masks(&mut self.step, &mut self.outputs);
         }
         let tickets = self.device.conclude(&self.step)?;
         let landed = self.land(events);
         self.tickets = Some(tickets);
         swap(&mut self.outputs, &mut self.in_flight);
         landed?;
-        if self.device.runs_ahead() && !has_drafts { Ok(()) } else { self.land(events) }
+        if self.device.runs_ahead() && !self.has_drafts { Ok(()) } else { self.land(events) }
+    }
+
+    /// Forms a step and queues its forward pass, unless none can be formed yet.
+    fn begin(&mut self, events: &mut impl Extend<(SequenceId, Event)>) -> Result<bool> {
+        if self.tickets.is_some() && self.scheduler.choose_drafts() {
+            return self.land(events).map(|()| false);
+        }
+        self.scheduler.schedule(events);
+        self.exchange_masks();
+        self.scheduler.grant_tokens();
+        self.has_drafts = self.tickets.is_none() && self.scheduler.start_drafts();
+        self.run_draft_model()?;
+        self.scheduler.lay_out(&mut self.step, &mut self.outputs);
+        if self.step.tokens.is_empty() {
+            if self.tickets.is_none() && self.scheduler.is_held_back() {
+                self.receive_masks(IDLE_WAIT);
+                self.last_step = Instant::now();
+            }
+            return self.land(events).map(|()| false);
+        }
+        if !self.step.is_guided {
+            return self.device.begin(&mut self.step).map(|()| true);
+        }
+        // Some masks can be made during the forward pass even where that takes this thread.
+        self.exchange_masks();
+        self.device.begin(&mut self.step)?;
+        self.land(events)?;
+        self.exchange_masks();
+        self.patience = (self.last_step.elapsed() / 2).clamp(LEAST_PATIENCE, MOST_PATIENCE);
+        Ok(true)
+    }
+
+    /// Asks for the masks that are due, and takes those that are ready.
+    fn exchange_masks(&mut self) {
+        let guided = self.scheduler.guided() as u32;
+        let allowance = (self.patience / guided.max(1)).max(QUICK_MASK);
+        for job in self.scheduler.ask_for_masks() {
+            let is_slow = job.cost > allowance;
+            self.masks.submit(job, is_slow);
+        }
+        self.receive_masks(Duration::ZERO);
+    }
+
+    /// Waits up to `timeout` for a job, takes all that are finished, and says whether there was any.
+    fn receive_masks(&mut self, timeout: Duration) -> bool {
+        let Some(first) = self.masks.receive(timeout) else { return false };
+        self.scheduler.take_masks(first);
+        while let Some(job) = self.masks.receive(Duration::ZERO) {
+            self.scheduler.take_masks(job);
+        }
+        true
+    }
+
+    /// Waits for the masks of the step that was begun, and says whether to conclude it. It gives up on them only if that
+    /// helps another sequence, so a request alone takes the same steps however long its masks take.
+    fn await_masks(&mut self) -> bool {
+        let mut deadline = None;
+        while self.scheduler.awaits_masks() {
+            if deadline.is_none() && self.scheduler.has_other_work() {
+                deadline = Some(Instant::now() + self.patience);
+            }
+            if !self.receive_masks(deadline.map_or(IDLE_WAIT, |it| it.saturating_duration_since(Instant::now()))) {
+                return deadline.is_some();
+            }
+        }
+        true
     }
 
     /// Each of its steps takes its input from the one before on the device, so the host waits only once.

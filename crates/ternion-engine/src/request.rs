@@ -39,6 +39,8 @@ pub struct Request {
     pub score_prompt: bool,
     /// It shares cached prefixes only with requests that have the same salt, or that have none if it has none.
     pub cache_salt: Option<Arc<str>>,
+    /// Requests with the same number, such as the choices of one prompt, count as one where the engine is shared out.
+    pub group: Option<u64>,
 }
 
 impl Request {

@@ -124,29 +124,14 @@ impl Step {
         self.penalties.push(PenaltyRow { span, pending: pending.unwrap_or(PenaltyRow::NONE_PENDING), ..history.row });
     }
 
-    /// Whether any mask of `words` that an output row has leaves it `token`.
-    pub fn allows(&self, row: usize, words: usize, token: u32) -> bool {
-        let mask = |choice: u32| &self.masks[choice as usize * words..];
-        self.mask_choices.get(row).is_none_or(|&it| it == Mask::NONE || crate::guide::allows(mask(it), token))
-    }
-
-    /// Gives an output row the mask of `words` that `fill` writes, if that says so. It must have all of its output rows.
-    pub fn mask<E>(
-        &mut self,
-        row: usize,
-        words: usize,
-        fill: impl FnOnce(&mut [u32]) -> Result<bool, E>,
-    ) -> Result<(), E> {
-        let start = self.masks.len();
-        self.masks.resize(start + words, 0);
-        let filled = fill(&mut self.masks[start..]);
-        if let Ok(true) = filled {
-            self.mask_choices.resize(self.settings.len(), Mask::NONE);
-            self.mask_choices[row] = (start / words) as u32;
-        } else {
-            self.masks.truncate(start);
+    /// Gives an output row a mask. It must have all of its output rows.
+    pub fn mask(&mut self, row: usize, mask: &[u32]) {
+        // Neighbours often have the same one, which is then uploaded once.
+        if !self.masks.ends_with(mask) {
+            self.masks.extend_from_slice(mask);
         }
-        filled.map(drop)
+        self.mask_choices.resize(self.settings.len(), Mask::NONE);
+        self.mask_choices[row] = (self.masks.len() / mask.len() - 1) as u32;
     }
 
     /// Takes its tokens from the screened head, which always reads the penalties and the choices of masks. It must have

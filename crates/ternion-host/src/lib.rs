@@ -9,7 +9,7 @@ mod os;
 
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
-pub use os::peak_resident_bytes;
+pub use os::{lower_priority, peak_resident_bytes};
 
 /// Memory in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -86,6 +86,12 @@ fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
         .find_map(|mut words| words.next().filter(|&it| it == name).and(words.next()))
 }
 
+/// Has the calling thread give way to others from now on, without starving. A refusal costs only their speed.
+pub fn lower_priority() {
+    // SAFETY: it takes only a number. Linux keeps a nice value for each thread, and ten more leave a tenth of a core.
+    unsafe { libc::nice(10) };
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,7 +1,9 @@
 //! Windows.
 
 use windows_sys::Win32::System::ProcessStatus::{K32GetProcessMemoryInfo, PROCESS_MEMORY_COUNTERS};
-use windows_sys::Win32::System::Threading::GetCurrentProcess;
+use windows_sys::Win32::System::Threading::{
+    GetCurrentProcess, GetCurrentThread, SetThreadPriority, THREAD_PRIORITY_BELOW_NORMAL,
+};
 
 pub fn physical_cores() -> Option<usize> {
     sysinfo::System::physical_core_count()
@@ -14,4 +16,10 @@ pub fn peak_resident_bytes() -> Option<u64> {
     // SAFETY: the handle of the current process is always valid, and `counters` has the size that is passed.
     let succeeded = unsafe { K32GetProcessMemoryInfo(GetCurrentProcess(), &mut counters, size) } != 0;
     succeeded.then_some(counters.PeakWorkingSetSize as u64)
+}
+
+/// Has the calling thread give way to others from now on, without starving. A refusal costs only their speed.
+pub fn lower_priority() {
+    // SAFETY: the handle of the current thread is always valid.
+    unsafe { SetThreadPriority(GetCurrentThread(), THREAD_PRIORITY_BELOW_NORMAL) };
 }

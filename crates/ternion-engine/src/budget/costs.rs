@@ -1,6 +1,6 @@
 //! Counts the bytes that a model takes on its device.
 
-use ternion_plan::{ALIGNMENT, BLOCK_TOKENS, Backend, Plan, Role, Rows, Sizes};
+use ternion_plan::{ALIGNMENT, BLOCK_TOKENS, Backend, Plan, Role, Rows, Sizes, Stage};
 
 use crate::{Model, Routine};
 
@@ -32,7 +32,8 @@ pub fn megabytes(bytes: u64) -> String {
 /// What a model's parts take, in bytes.
 pub struct Costs<'a> {
     pub plan: &'a Plan,
-    routines: &'a [Routine],
+    routines: Vec<&'a Routine>,
+    pub has_screen: bool,
     pub weights: u64,
     /// The part of `weights` that is the heads' screens.
     pub screen: u64,
@@ -42,7 +43,8 @@ pub struct Costs<'a> {
 }
 
 impl<'a> Costs<'a> {
-    pub fn new(plan: &'a Plan, routines: &'a [Routine], backend: &'a dyn Backend) -> Self {
+    pub fn new(plan: &'a Plan, routines: &'a [Routine], has_screen: bool, backend: &'a dyn Backend) -> Self {
+        let routines: Vec<_> = routines.iter().filter(|routine| has_screen || routine.stage != Stage::Screen).collect();
         let values = || plan.graph.values().iter();
         let row_bytes = |rows| values().filter(|(it, _)| it.rows == rows).map(|(it, _)| it.row_bytes() as u64).sum();
         let vectors = values().filter(|(_, role)| matches!(role, Role::Constant(_)));
@@ -54,7 +56,7 @@ impl<'a> Costs<'a> {
         let screen = screen_of(Model::Main) + screen_of(Model::Draft);
         let weights = plan.graph.weights().map(|it| backend.packed_bytes(it)).chain(vectors).chain([screen]).sum();
         let (block, state) = (row_bytes(Rows::Blocks), row_bytes(Rows::Slots));
-        Self { plan, routines, weights, screen, block, state, backend }
+        Self { plan, routines, has_screen, weights, screen, block, state, backend }
     }
 
     /// The most of `rows` that a kernel can address, in the widest value that has them.

@@ -44,6 +44,10 @@ struct Block {
 #[derive(Default)]
 pub struct Blocks {
     capacity: usize,
+    /// See [`crate::scheduler::Resources::prefix_blocks`].
+    for_prefixes: usize,
+    /// The most that have been held at once.
+    peak: usize,
     /// Those that have ever been used.
     blocks: Vec<Block>,
     /// The most recently freed is last, so that memory already touched is used first.
@@ -54,8 +58,13 @@ pub struct Blocks {
 }
 
 impl Blocks {
-    pub fn new(capacity: usize) -> Self {
-        Self { capacity, ..Self::default() }
+    pub fn new(capacity: usize, for_prefixes: usize) -> Self {
+        Self { capacity, for_prefixes, ..Self::default() }
+    }
+
+    /// How many it uses before old prefixes give way. Twice the peak lets a request run without evicting all others.
+    pub fn worth_using(&self) -> usize {
+        self.for_prefixes.saturating_add(2 * self.peak)
     }
 
     pub fn held(&self) -> usize {
@@ -82,7 +91,8 @@ impl Blocks {
 
     /// Holds a block to write to, evicting a prefix if need be. One must be available.
     pub fn take(&mut self) -> u32 {
-        if self.free.is_empty() && self.blocks.len() < self.capacity {
+        self.peak = self.peak.max(self.held() + 1);
+        if self.free.is_empty() && self.blocks.len() < self.capacity.min(self.worth_using()) {
             self.free.push(self.blocks.len() as u32);
             self.blocks.push(Block::default());
         }

@@ -10,10 +10,15 @@ mod blocks;
 mod idle;
 mod states;
 
+use std::collections::{HashMap, HashSet};
+
 use ternion_plan::{BLOCK_TOKENS, NO_SLOT};
 
 use self::blocks::{Blocks, Parent, Salt};
 use self::states::States;
+
+/// A service would like a saved recurrent state for every so many blocks of its pool.
+pub const BLOCKS_PER_STATE: usize = 8;
 
 /// One sequence's part of the cache.
 #[derive(Default)]
@@ -23,6 +28,8 @@ pub struct Holding {
     published: usize,
     /// The slot that it writes its state to.
     slot: Option<u32>,
+    /// The slot with its state before the step that was begun, while that step may be taken back.
+    earlier_slot: Option<u32>,
     /// The block whose saved state it goes on from.
     source: Option<u32>,
     /// The block after which it last saved its state.
@@ -51,8 +58,8 @@ pub struct Cache {
 
 impl Cache {
     /// Only a recurrent model has `slots`: two for each sequence if prefixes are kept, and otherwise one.
-    pub fn new(blocks: usize, slots: Option<usize>, keeps_prefixes: bool) -> Self {
-        Self { blocks: Blocks::new(blocks), states: slots.map(States::new), keeps_prefixes }
+    pub fn new(blocks: usize, prefix_blocks: usize, slots: Option<usize>, keeps_prefixes: bool) -> Self {
+        Self { blocks: Blocks::new(blocks, prefix_blocks), states: slots.map(States::new), keeps_prefixes }
     }
 
     pub fn held_blocks(&self) -> usize {
@@ -69,10 +76,29 @@ impl Cache {
         Match { blocks, common }
     }
 
+    /// How many blocks are lacking for [`Self::admit`].
+    pub fn shortfall(&self, found: &Match, tokens: usize, spare: usize) -> usize {
+        let shared = found.blocks.iter().filter(|&&block| self.blocks.holders(block) > 0).count();
+        (tokens.div_ceil(BLOCK_TOKENS) - shared + spare).saturating_sub(self.blocks.available())
+    }
+
+    /// Counts how far each holding that it is given would lessen that shortfall, if released after those before it.
+    pub fn yields(&self, found: &Match) -> impl FnMut(&Holding) -> usize {
+        let wanted: HashSet<u32> = found.blocks.iter().copied().collect();
+        let mut holders = HashMap::new();
+        move |holding| {
+            let is_freed = |&&block: &&u32| {
+                let left = holders.entry(block).or_insert_with(|| self.blocks.holders(block));
+                *left -= 1;
+                *left == 0 && !wanted.contains(&block)
+            };
+            holding.blocks.iter().filter(is_freed).count()
+        }
+    }
+
     /// Holds room for `tokens`, starting with what was `found`, unless that leaves fewer than `spare` blocks.
     pub fn admit(&mut self, found: Match, tokens: usize, spare: usize) -> Option<Holding> {
-        let shared = found.blocks.iter().filter(|&&block| self.blocks.holders(block) > 0).count();
-        if self.blocks.available() < tokens.div_ceil(BLOCK_TOKENS) - shared + spare {
+        if self.shortfall(&found, tokens, spare) > 0 {
             return None;
         }
         found.blocks.iter().for_each(|&block| self.blocks.hold(block));
@@ -97,16 +123,29 @@ impl Cache {
         true
     }
 
-    /// The slots that the sequence's next step reads and writes.
-    pub fn slots(&mut self, holding: &mut Holding) -> [u32; 2] {
-        match (&mut self.states, holding.slot) {
-            (None, _) => [NO_SLOT, 0],
-            (Some(_), Some(slot)) => [slot, slot],
-            (Some(states), None) => {
-                let source = holding.source.and_then(|block| states.slot_after(block));
-                [source.unwrap_or(NO_SLOT), *holding.slot.insert(states.take())]
-            }
+    /// The slots that the sequence's next step reads and writes. A step that `is_tentative` leaves the state that it reads
+    /// intact, until [`Self::keep_step`] or [`Self::undo_step`].
+    pub fn slots(&mut self, holding: &mut Holding, is_tentative: bool) -> [u32; 2] {
+        let Some(states) = &mut self.states else { return [NO_SLOT, 0] };
+        if let Some(slot) = holding.slot.filter(|_| !is_tentative) {
+            return [slot, slot];
         }
+        let source = holding.slot.or_else(|| states.slot_after(holding.source?));
+        let destination = states.take(self.blocks.worth_using() / BLOCKS_PER_STATE);
+        holding.earlier_slot = holding.slot.replace(destination);
+        [source.unwrap_or(NO_SLOT), destination]
+    }
+
+    pub fn keep_step(&mut self, holding: &mut Holding) {
+        if let (Some(states), Some(slot)) = (&mut self.states, holding.earlier_slot.take()) {
+            states.release(slot);
+        }
+    }
+
+    /// The keys and values need no undoing, since the step will write them again.
+    pub fn undo_step(&mut self, holding: &mut Holding) {
+        std::mem::swap(&mut holding.slot, &mut holding.earlier_slot);
+        self.keep_step(holding);
     }
 
     /// Publishes what the queued steps make of `computed`, which is all that they hold of the sequence. If that ends
@@ -138,6 +177,7 @@ impl Cache {
     /// Lets go of everything. What was published stays until its room is needed.
     pub fn release(&mut self, holding: Holding) {
         if let Some(states) = &mut self.states {
+            holding.earlier_slot.into_iter().for_each(|slot| states.release(slot));
             holding.source.into_iter().for_each(|block| states.stop_reading(block));
             holding.slot.into_iter().for_each(|slot| states.release(slot));
         }
@@ -147,14 +187,14 @@ impl Cache {
     /// Panics unless `holdings` account for every block and slot that is in use.
     #[cfg(test)]
     pub fn audit(&self, holdings: &[&Holding], slots: usize) {
-        let mut holders = std::collections::HashMap::new();
+        let mut holders = HashMap::new();
         holdings.iter().flat_map(|holding| &holding.blocks).for_each(|&it| *holders.entry(it).or_insert(0) += 1);
         assert_eq!(holders.len(), self.blocks.held());
         assert!(holders.iter().all(|(&block, &count)| self.blocks.holders(block) == count));
         let mut unpublished = holdings.iter().flat_map(|holding| &holding.blocks[holding.published..]);
         assert!(unpublished.all(|block| holders[block] == 1));
         if let Some((mut all, readers)) = self.states.as_ref().map(States::census) {
-            all.extend(holdings.iter().filter_map(|holding| holding.slot));
+            all.extend(holdings.iter().flat_map(|holding| [holding.slot, holding.earlier_slot]).flatten());
             all.sort_unstable();
             assert!(all.into_iter().eq(0..slots as u32));
             assert_eq!(readers, holdings.iter().filter(|holding| holding.source.is_some()).count());

@@ -28,9 +28,10 @@ impl States {
         self.saved.get(&block).map(|saved| saved.slot)
     }
 
-    /// A slot to write to. There are two for each sequence, so one is always free or idle.
-    pub fn take(&mut self) -> u32 {
-        if self.free.is_empty() {
+    /// A slot to write to. There are two for each sequence, so one is always free or idle. Beyond `most_idle`
+    /// saved states, the oldest gives way sooner than another slot is touched.
+    pub fn take(&mut self, most_idle: usize) -> u32 {
+        if self.free.is_empty() || self.idle.len() > most_idle {
             let block = self.idle.pop_oldest().expect("there are slots for every running sequence");
             self.forget(block);
         }

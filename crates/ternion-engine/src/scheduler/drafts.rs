@@ -60,13 +60,17 @@ impl Scheduler {
     pub fn choose_drafts(&mut self) -> bool {
         let Self { resources, running, offers, .. } = self;
         let Some(drafting) = &resources.drafting else { return false };
-        if running.len() >= drafting.rows || !running.values().all(Sequence::is_decoding) {
+        if running.len() >= drafting.rows || !running.values().all(|it| it.is_decoding() || it.held_back > 0) {
             return false;
         }
         offers.clear();
-        let decoding = running.iter().filter(|(_, sequence)| sequence.ready() == 1);
+        let decoding = running.iter().filter(|(_, sequence)| sequence.ready() == 1 && sequence.held_back == 0);
         let longest = drafting.fixed_tokens.unwrap_or(usize::MAX).min(Speculation::MAX_TOKENS);
         for (&id, sequence) in decoding.clone() {
+            // A draft's masks are made along with the one before them.
+            if sequence.guidance.as_ref().is_some_and(|guidance| guidance.has_asked(sequence.fed + 1)) {
+                continue;
+            }
             let (needs_model, chances) = sequence.drafts.prospects(drafting);
             // A match is of use only if the token in flight keeps it up.
             let chances = chances.skip(usize::from(!needs_model && sequence.fed == sequence.tokens.len()));
@@ -82,12 +86,17 @@ impl Scheduler {
         if !self.choose_drafts() {
             return false;
         }
+        let mut records: usize = self.running.values().filter(|it| it.granted > 0).map(|it| it.records(0)).sum();
         for offer in &self.offers {
-            let Sequence { drafts, tokens, holding, .. } = self.running.get_mut(&offer.id).expect("it made the offer");
-            // Nobody is preempted for a guess.
-            if !self.cache.grow(holding, offer.position + 1) {
+            let sequence = self.running.get_mut(&offer.id).expect("it made the offer");
+            let with_this = records + sequence.records(offer.depth + 1);
+            let Sequence { drafts, tokens, holding, granted, .. } = sequence;
+            // Nobody is preempted or crowded out for a guess.
+            if *granted == 0 || with_this > self.resources.step.records || !self.cache.grow(holding, offer.position + 1)
+            {
                 continue;
             }
+            records = with_this;
             match &drafts.lookup {
                 Some(lookup) if !offer.needs_model => drafts.tokens.push(lookup.guess(tokens, offer.depth)),
                 Some(_) | None => drafts.from_model += 1,

@@ -1,16 +1,21 @@
 //! Decides which tokens run next. It is integer bookkeeping, and sees no device.
 //!
-//! Requests are admitted in order when their prompts fit, except that one lets others pass while an older one computes
-//! the beginning of its prompt. When blocks run out, the youngest sequence gives up its own and waits, and later
-//! recomputes whatever the prefix cache has lost of it. The oldest advances in every step.
+//! Sequences are admitted when their prompts fit, in [an order](admission) that shares the seats among requests. One lets
+//! others pass while an older one computes the beginning of its prompt. When blocks run out, the last in that order gives
+//! up its own and waits, and later recomputes whatever the prefix cache has lost of it.
 
+mod admission;
 mod drafts;
+mod grants;
+mod masks;
 mod sequence;
 
 use std::collections::BTreeMap;
 
-use ternion_plan::Sizes;
+use ternion_plan::{Mask, Sizes};
 
+use self::admission::Group;
+pub use self::admission::GroupId;
 use self::sequence::Sequence;
 use crate::cache::Cache;
 use crate::speculation::{Drafting, Offer};
@@ -28,6 +33,9 @@ pub struct Resources {
     pub vocabulary: usize,
     /// Blocks in the pool. A model with no attention has them on the host only, as an index of its saved states.
     pub blocks: usize,
+    /// The blocks that old prefixes may keep however light the load. Where memory is committed only as it is touched,
+    /// this is less than the pool, whose other blocks are then used only as the load needs them.
+    pub prefix_blocks: usize,
     /// The most prompt tokens in a step that also decodes, so that no stream waits long behind them.
     pub beside_decode: usize,
     pub recurrent: bool,
@@ -44,6 +52,8 @@ pub struct Output {
     pub scored: bool,
     /// Its input, if that is of a draft.
     pub guess: Option<Guess>,
+    /// True if its mask came too late, so that its result is dropped.
+    pub is_void: bool,
 }
 
 /// A token of a draft. Its row counts only if the sequence turns out to have it.
@@ -71,7 +81,7 @@ pub struct Activity {
     pub cached_tokens: u64,
     /// Tokens sampled, stop tokens included.
     pub generated_tokens: u64,
-    /// How often a sequence gave up its blocks.
+    /// How often a sequence gave up its seat and its blocks.
     pub preemptions: u64,
     /// Tokens that were guessed, and put through the model on trial.
     pub drafted_tokens: u64,
@@ -84,7 +94,12 @@ pub struct Scheduler {
     cache: Cache,
     waiting: BTreeMap<SequenceId, Sequence>,
     running: BTreeMap<SequenceId, Sequence>,
+    groups: BTreeMap<GroupId, Group>,
     submitted: u64,
+    /// Ticks at each arrival and each start.
+    clock: u64,
+    /// Room for a mask that needs no guide.
+    mask: Vec<u32>,
     /// The drafts that were chosen last.
     offers: Vec<Offer>,
     /// Only its totals are kept up to date.
@@ -93,16 +108,18 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub fn new(resources: Resources) -> Self {
-        let Resources { step, blocks, recurrent, serves, .. } = resources;
-        let (cache, totals) = (Cache::new(blocks, recurrent.then_some(step.slots), serves), Activity::default());
+        let Resources { step, blocks, prefix_blocks, recurrent, serves, .. } = resources;
         Self {
             resources,
-            cache,
+            cache: Cache::new(blocks, prefix_blocks, recurrent.then_some(step.slots), serves),
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
+            groups: BTreeMap::new(),
             submitted: 0,
+            clock: 0,
+            mask: vec![0; Mask::words(resources.vocabulary)],
             offers: Vec::new(),
-            totals,
+            totals: Activity::default(),
         }
     }
 
@@ -118,24 +135,34 @@ impl Scheduler {
     /// Queues a request whose prompt and output fit the pool.
     pub fn submit(&mut self, request: Request) -> SequenceId {
         self.submitted += 1;
-        self.waiting.insert(SequenceId(self.submitted), Sequence::new(request, &self.resources));
-        SequenceId(self.submitted)
+        self.clock += 1;
+        let id = SequenceId(self.submitted);
+        let sequence = Sequence::new(id, self.clock, request, &self.resources);
+        self.groups.entry(sequence.group).or_default().waiting.insert(id);
+        self.waiting.insert(id, sequence);
+        id
     }
 
     /// Forgets a sequence. Its blocks are free at once, and the prefix cache keeps what it has computed.
     pub fn remove(&mut self, id: SequenceId) {
-        self.waiting.remove(&id);
-        if let Some(mut sequence) = self.running.remove(&id) {
+        let Some(mut sequence) = self.waiting.remove(&id).or_else(|| self.running.remove(&id)) else { return };
+        let group = self.groups.get_mut(&sequence.group).expect("a group lasts as long as its sequences");
+        if !group.waiting.remove(&id) {
+            group.running -= 1;
             sequence.evict(&mut self.cache);
+        }
+        if group.running == 0 && group.waiting.is_empty() {
+            self.groups.remove(&sequence.group);
         }
     }
 
     pub fn remove_all(&mut self) {
         self.waiting.clear();
+        self.groups.clear();
         std::mem::take(&mut self.running).values_mut().for_each(|sequence| sequence.evict(&mut self.cache));
     }
 
-    /// Decides who runs in the next step, and for how many tokens. At most one step may be in flight.
+    /// Decides who is in the batch for the next step, before [`Self::grant_tokens`]. At most one step may be in flight.
     pub fn schedule(&mut self, events: &mut impl Extend<(SequenceId, Event)>) {
         self.running.values_mut().for_each(|sequence| sequence.publish(&mut self.cache));
         let preemptions = self.totals.preemptions;
@@ -144,7 +171,6 @@ impl Scheduler {
         if self.totals.preemptions == preemptions {
             self.admit(events);
         }
-        self.grant_tokens();
     }
 
     /// Forms that step, and lists what its output rows are for.
@@ -154,7 +180,10 @@ impl Scheduler {
         // Single tokens come first, where kernels can tell them from the prompts.
         for counts in [1..=1, 2..=usize::MAX] {
             for (&id, sequence) in self.running.iter_mut().filter(|(_, it)| counts.contains(&it.granted)) {
-                let slots = self.cache.slots(&mut sequence.holding);
+                // Outside a service, masks are made on the spot and are never late.
+                let is_tentative =
+                    self.resources.serves && sequence.lacks_mask(sequence.fed + 1) && sequence.is_decoding();
+                let slots = self.cache.slots(&mut sequence.holding, is_tentative);
                 sequence.feed(id, slots, self.resources.vocabulary, step, outputs);
             }
         }
@@ -171,7 +200,7 @@ impl Scheduler {
     ) {
         let id = output.id;
         let Some(sequence) = self.running.get_mut(&id).or_else(|| self.waiting.get_mut(&id)) else { return };
-        if output.guess.is_some_and(|guess| !sequence.confirm(guess)) {
+        if output.is_void || output.guess.is_some_and(|guess| !sequence.confirm(guess)) {
             return;
         }
         self.totals.accepted_tokens += u64::from(output.guess.is_some());
@@ -179,85 +208,6 @@ impl Scheduler {
         if let Some(finish) = sequence.accept(output, token, logprobs, events) {
             events.extend([(id, Event::Finished(finish))]);
             self.remove(id);
-        }
-    }
-
-    /// Gives the guided rows of `step` their masks. The results of every earlier step must have been accepted.
-    pub fn make_masks(&mut self, step: &mut Step, outputs: &mut [Output]) {
-        let mut end = 0;
-        for outputs in outputs.chunk_by_mut(|_, next| next.guess.is_some()) {
-            end += outputs.len();
-            if let Some(sequence) = self.running.get_mut(&outputs[0].id).filter(|_| outputs[0].sampled) {
-                sequence.make_masks(step, end - outputs.len(), &mut outputs[1..], self.resources.vocabulary);
-            }
-        }
-    }
-
-    fn make_room_to_decode(&mut self) {
-        let grow = |cache: &mut Cache, it: &mut Sequence| {
-            let tokens = it.fed + it.ready();
-            cache.grow(&mut it.holding, tokens)
-        };
-        while !self.running.values_mut().all(|sequence| grow(&mut self.cache, sequence)) {
-            let (id, mut youngest) = self.running.pop_last().expect("one of them could not grow");
-            youngest.evict(&mut self.cache);
-            self.waiting.insert(id, youngest);
-            self.totals.preemptions += 1;
-        }
-    }
-
-    fn admit(&mut self, events: &mut impl Extend<(SequenceId, Event)>) {
-        let seats = self.resources.seats - self.running.len();
-        for id in self.waiting.keys().copied().take(seats).collect::<Vec<_>>() {
-            let sequence = self.waiting.get_mut(&id).expect("it is waiting");
-            // It keeps its seat, and starts once the shared part of the two prompts is in the cache.
-            if self.resources.serves && self.running.range_mut(..id).any(|(_, older)| older.lead(sequence)) {
-                continue;
-            }
-            // With a block to spare for each of the others, it is not preempted again at once.
-            if !sequence.admit(&mut self.cache, self.running.values().filter(|running| running.may_grow()).count()) {
-                break;
-            }
-            if !std::mem::replace(&mut sequence.started, true) {
-                self.totals.prompt_tokens += sequence.tokens.len() as u64;
-                self.totals.cached_tokens += sequence.fed as u64;
-                events.extend([(id, Event::Started { cached: sequence.fed })]);
-            }
-            self.running.extend(self.waiting.remove_entry(&id));
-        }
-    }
-
-    /// Decode gets a token each. The oldest prompt gets half of what prompts may have, and the shortest get the rest,
-    /// so that a long prompt holds up no short one and is not held up for ever itself.
-    fn grant_tokens(&mut self) {
-        let Resources { step, beside_decode, recurrent, serves, .. } = self.resources;
-        let may_decode = serves || self.running.values().all(Sequence::is_decoding);
-        let (mut decoding, mut prompts) = (0, Vec::new());
-        for sequence in self.running.values_mut() {
-            sequence.granted = if may_decode && sequence.is_decoding() { sequence.ready() } else { 0 };
-            decoding += sequence.granted;
-            prompts.extend((!sequence.is_decoding()).then_some(sequence));
-        }
-        let share = if decoding == 0 { step.tokens } else { beside_decode };
-        let mut tokens = share.min(step.tokens - decoding);
-        // Each prompt may end in an output row, and one that is scored has a row for every token.
-        let mut scored_rows = step.outputs - decoding - prompts.iter().filter(|it| !it.is_scoring()).count();
-
-        let half = tokens.div_ceil(2);
-        let mut grant = |sequence: &mut Sequence, most: usize| {
-            let most = if sequence.is_scoring() { most.min(scored_rows) } else { most };
-            let more = (sequence.ready() - sequence.granted).min(most).min(tokens);
-            sequence.granted += more;
-            tokens -= more;
-            scored_rows -= if sequence.is_scoring() { more } else { 0 };
-        };
-        prompts.iter_mut().take(1).for_each(|oldest| grant(oldest, half));
-        prompts.sort_by_key(|sequence| sequence.ready() - sequence.granted);
-        for sequence in prompts {
-            grant(sequence, usize::MAX);
-            if recurrent && serves {
-                sequence.align_grant();
-            }
         }
     }
 }

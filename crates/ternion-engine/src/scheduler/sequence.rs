@@ -2,30 +2,44 @@
 
 use std::mem::take;
 
-use ternion_plan::{BLOCK_TOKENS, FROM_SAMPLED, Mask, NO_TOKEN, Query, SamplingRow};
+use ternion_plan::{BLOCK_TOKENS, FROM_SAMPLED, NO_TOKEN, Query, SamplingRow};
 
 use super::drafts::Drafts;
-use super::{Guess, Output, Resources};
-use crate::cache::{Cache, Holding};
-use crate::guide::MaskRules;
+use super::{GroupId, Guess, Output, Resources};
+use crate::cache::{Cache, Holding, Match};
+use crate::guide::{Guidance, MaskRules};
 use crate::penalties::History;
 use crate::step::Step;
-use crate::{Event, Finish, Guide, Logprobs, Request, SequenceId};
+use crate::{Event, Finish, Logprobs, Request, SequenceId};
 
 /// Room for this much output is set aside at the start, so that most sequences decode with no allocation.
 const RESERVED_TOKENS: usize = 4096;
+/// Other requests wait for a prompt that they share only until it has sat out this many steps for its mask.
+const FOLLOWERS_PATIENCE: usize = 8;
 
 pub struct Sequence {
-    /// Its prompt has moved to `tokens`.
+    /// Its prompt has moved to `tokens`, and its guide to `guidance`.
     pub request: Request,
+    pub group: GroupId,
+    /// Its place in line among the sequences of other groups. It is final once it has started.
+    pub turn: u64,
     prompt_len: usize,
     /// The prompt, and the output as far as the host has read it.
     pub tokens: Vec<u32>,
     /// Kept only if it has penalties.
     pub history: Option<History>,
-    mask_rules: MaskRules,
-    /// Why its guide gave no mask. It ends when that row is read, and so after any scores of its prompt.
-    misguided: Option<String>,
+    pub mask_rules: MaskRules,
+    pub guidance: Option<Guidance>,
+    /// Why it got no mask. It ends when that row is read, and so after any scores of its prompt.
+    pub misguided: Option<String>,
+    /// Whether it is sampled in the step that was begun, in a row that has yet to get its mask.
+    pub needs_mask: bool,
+    /// The steps that it has sat out for a mask that is still being made.
+    pub held_back: usize,
+    /// The steps that it has sat out in a row because they had no room for its penalty records.
+    pub crowded_out: usize,
+    /// The tokens that it has been granted outside of decode.
+    pub prefilled: usize,
     pub holding: Holding,
     /// Tokens that the cache has, or will have once the queued steps are done.
     pub fed: usize,
@@ -42,18 +56,28 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(mut request: Request, resources: &Resources) -> Self {
+    pub fn new(id: SequenceId, turn: u64, mut request: Request, resources: &Resources) -> Self {
         let mask_rules = MaskRules::new(&request, resources.vocabulary);
         let (mut tokens, reserved) = (take(&mut request.prompt), request.max_tokens.min(RESERVED_TOKENS));
         let prompt_len = tokens.len();
         tokens.reserve(reserved);
+        let group = request.group.map_or(GroupId::Alone(id), GroupId::Shared);
+        let guidance =
+            request.guide.take().map(|guide| Guidance::new(id, group, guide, mask_rules.clone(), prompt_len));
         // A repeat of the request has to run at least the last token.
         let settled = prompt_len.saturating_sub(request.unsettled.max(1));
         Self {
             history: History::new(&request.penalties, &tokens, reserved),
             unscored: (request.score_prompt && prompt_len > 1).then_some(0),
             branches: vec![settled / BLOCK_TOKENS * BLOCK_TOKENS],
+            group,
+            turn,
+            guidance,
             misguided: None,
+            needs_mask: false,
+            held_back: 0,
+            crowded_out: 0,
+            prefilled: 0,
             holding: Holding::default(),
             fed: 0,
             last_row: 0,
@@ -90,6 +114,16 @@ impl Sequence {
         self.holding.blocks.len() * BLOCK_TOKENS < self.end()
     }
 
+    /// Whether its guide has yet to give the mask for the token at `position`.
+    pub fn lacks_mask(&self, position: usize) -> bool {
+        self.guidance.as_ref().is_some_and(|guidance| guidance.finished(position).is_none())
+    }
+
+    /// The penalty records of a row at `depth` in its draft, at most.
+    pub fn records(&self, depth: usize) -> usize {
+        self.history.as_ref().map_or(0, |history| history.records() + depth)
+    }
+
     /// The tokens whose logits it does not need, and which may therefore come from the cache.
     pub fn skippable(&self) -> &[u32] {
         &self.tokens[..self.unscored.unwrap_or(self.tokens.len() - 1)]
@@ -101,6 +135,9 @@ impl Sequence {
         if self.is_decoding() || self.is_scoring() || self.request.cache_salt != follower.request.cache_salt {
             return false;
         }
+        if self.held_back > FOLLOWERS_PATIENCE && self.group != follower.group {
+            return false;
+        }
         let [own, its] = [&self.tokens[..], follower.skippable()].map(|tokens| tokens.as_chunks::<BLOCK_TOKENS>().0);
         let shared = own.iter().zip(its).take_while(|(own, its)| own == its).count() * BLOCK_TOKENS;
         if shared > self.fed && !self.branches.contains(&shared) {
@@ -109,9 +146,14 @@ impl Sequence {
         shared > self.fed
     }
 
+    /// What `cache` has of its tokens.
+    pub fn find_in(&self, cache: &Cache) -> Match {
+        cache.find(&self.request.cache_salt, self.skippable())
+    }
+
     /// Takes its place in the cache, unless that would leave fewer than `spare` blocks.
     pub fn admit(&mut self, cache: &mut Cache, spare: usize) -> bool {
-        let found = cache.find(&self.request.cache_salt, self.skippable());
+        let found = self.find_in(cache);
         let (fed, common) = (found.tokens(), found.common);
         let Some(holding) = cache.admit(found, self.tokens.len(), spare) else { return false };
         (self.holding, self.fed) = (holding, fed);
@@ -163,13 +205,21 @@ impl Sequence {
         while let Some(position) = self.unscored.filter(|&position| position < self.fed) {
             step.output(first_row + position - start, SamplingRow::default());
             step.query_last(Query { target: self.tokens[position + 1], top });
-            outputs.push(Output { id, sampled: false, scored: true, guess: None });
+            outputs.push(Output { id, sampled: false, scored: true, guess: None, is_void: false });
             self.unscored = Some(position + 1).filter(|next| next + 1 < self.prompt_len);
         }
         if self.fed >= self.tokens.len() {
             self.last_row = self.sample_last(step, pending, &[], vocabulary);
-            outputs.push(Output { id, sampled: true, scored: self.request.logprobs.is_some(), guess: None });
+            outputs.push(Output {
+                id,
+                sampled: true,
+                scored: self.request.logprobs.is_some(),
+                guess: None,
+                is_void: false,
+            });
             self.feed_draft(vocabulary, step, outputs);
+            self.needs_mask = self.guidance.is_some() || self.mask_rules.forbids_stop(self.fed);
+            step.is_guided |= self.needs_mask;
         }
     }
 
@@ -185,6 +235,9 @@ impl Sequence {
             let guess =
                 Guess { token, position: self.fed + depth, is_from_model, is_fed_to_model: depth + 1 < from_model };
             outputs.push(Output { guess: Some(guess), ..outputs[outputs.len() - 1] });
+        }
+        if let Some(guidance) = &mut self.guidance {
+            guidance.draft.extend(&draft[..count]);
         }
         match (is_from_model, count) {
             (false, _) => self.drafts.model_odds.rest(),
@@ -204,36 +257,7 @@ impl Sequence {
         if let Some(top) = self.request.logprobs {
             step.query_last(Query { target: FROM_SAMPLED | row, top: top as u32 });
         }
-        step.is_guided |= self.request.guide.is_some() || self.mask_rules.forbids_stop(self.fed + draft.len());
         row
-    }
-
-    /// Gives its output row and the rows of its draft, which follow, the masks of its guide, if it has one.
-    pub fn make_masks(&mut self, step: &mut Step, row: usize, draft: &mut [Output], vocabulary: usize) {
-        let (rules, position) = (&self.mask_rules, self.fed);
-        let Some(guide) = &mut self.request.guide else {
-            for depth in (0..=draft.len()).take_while(|depth| rules.forbids_stop(position + depth)) {
-                let fill = |mask: &mut [u32]| rules.fill(None, position + depth, mask);
-                self.misguided = step.mask(row + depth, Mask::words(vocabulary), fill).err();
-            }
-            return;
-        };
-        let (words, mut fork) = (Mask::words(vocabulary), None);
-        let mask = |step: &mut Step, at: usize, guide: &mut dyn Guide| {
-            step.mask(at, words, |mask| rules.fill(Some(guide), position + at - row, mask))
-        };
-        self.misguided = mask(step, row, &mut **guide).err();
-        for (before, guess) in (row..).zip(draft.iter_mut().flat_map(|output| &mut output.guess)) {
-            let goes_on = self.misguided.is_none() && step.allows(before, words, guess.token) && {
-                let fork = fork.get_or_insert_with(|| guide.fork());
-                fork.advance(guess.token).is_ok() && mask(step, before + 1, &mut **fork).is_ok()
-            };
-            if !goes_on {
-                // Its row has no mask, and must not count. If the sequence gets there, the guide itself will fail.
-                guess.token = NO_TOKEN;
-                break;
-            }
-        }
     }
 
     /// Whether it has the token that was guessed, and had those before it. If so, the cache has that token too.
@@ -273,9 +297,6 @@ impl Sequence {
         self.tokens.push(token);
         if self.request.stop_tokens.contains(&token) {
             return Some(Finish::Stop);
-        }
-        if let Some(Err(reason)) = self.request.guide.as_mut().map(|guide| guide.advance(token)) {
-            return Some(Finish::Misguided(reason));
         }
         if let Some(history) = &mut self.history {
             history.add_output(token);

@@ -105,6 +105,7 @@ impl ModelBuilder {
     }
 
     /// The most device memory to use. The default is what is free, of which a [`SharedModel`] takes only a part.
+    /// More than the device can spare counts as that much.
     pub fn max_memory(mut self, bytes: u64) -> Self {
         self.max_memory = Some(bytes);
         self
@@ -117,7 +118,7 @@ impl ModelBuilder {
     }
 
     /// The most requests that a [`SharedModel`] runs together, from 1 to 1,024. The default is what memory allows, up
-    /// to 256 on a GPU, or 32 on the CPU and on an integrated GPU under Metal or Vulkan.
+    /// to 256 on a GPU, or 32 on the CPU and on an integrated GPU.
     pub fn max_batch(mut self, requests: usize) -> Self {
         self.max_batch = Some(requests);
         self

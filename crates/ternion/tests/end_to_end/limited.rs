@@ -12,6 +12,8 @@ pub struct Limited {
     offers: fn(&Op) -> bool,
     pub executes: bool,
     pub largest_value: u64,
+    /// Stands in for the memory that the host has free.
+    pub available_memory: Option<u64>,
     /// Called before the body of each step, which its error fails.
     pub before_step: Box<dyn FnMut() -> Result<()> + Send>,
     /// May put a token in place of the one that a lone sequence sampled.
@@ -27,6 +29,7 @@ impl Limited {
             offers,
             executes: true,
             largest_value: u64::MAX,
+            available_memory: None,
             before_step: Box::new(|| Ok(())),
             next_token: Box::new(|| None),
         }
@@ -60,7 +63,7 @@ impl Backend for Limited {
         true
     }
     fn available_memory(&self) -> Result<u64> {
-        self.cpu.available_memory()
+        self.available_memory.map_or_else(|| self.cpu.available_memory(), Ok)
     }
     fn uses_host_memory(&self) -> bool {
         self.cpu.uses_host_memory()

@@ -3,9 +3,12 @@
 use std::path::Path;
 
 use serde_json::{Value, json};
+use ternion_checkpoint::Checkpoint;
+use ternion_engine::{Blueprint, Duty, Limits};
 
 use crate::commands::{command, ternion};
-use crate::support::{copy_of, data, set_key};
+use crate::limited::Limited;
+use crate::support::{STORY, copy_of, data, limits, set_key};
 
 fn warnings(model: &Path) -> String {
     let ran = ternion(&["score", "-m", model.to_str().unwrap(), "-f", "-", "--ctx-size", "32"], b"the");
@@ -76,4 +79,64 @@ fn any_config_is_a_shape_for_random_weights() {
         });
         assert!(bytes[0] < bytes[1] && bytes[1] < bytes[2], "{name} reads {bytes:?}");
     }
+}
+
+#[test]
+fn a_larger_budget_never_gives_a_smaller_cache_context_or_batch() {
+    let mut backend = Limited::new(|_| true);
+    backend.available_memory = Some(1 << 30);
+    let duties = [Duty::Service { sequences: None }, Duty::Service { sequences: Some(16) }, Duty::Batch(1)];
+    for folder in [STORY.into(), data("granitehybrid"), data("mamba2")] {
+        let checkpoint = Checkpoint::open(&folder).unwrap();
+        for (duty, context) in duties.into_iter().flat_map(|duty| [(duty, None), (duty, Some(2000))]) {
+            let fit = |budget| {
+                let plan = ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap();
+                let limits = Limits { max_memory: Some(budget), context, ..limits(duty, 4096, 2048) };
+                let Ok(blueprint) = Blueprint::new(plan, &backend, limits) else { return [0; 3] };
+                assert!(blueprint.memory.total() <= budget.min(1 << 30));
+                [blueprint.memory.cache, blueprint.context as u64, blueprint.max_batch() as u64]
+            };
+            // From too little for any of them, to more than there is.
+            let budgets = std::iter::successors(Some(100_000u64), |budget| Some(budget + budget / 14));
+            let budgets = budgets.take_while(|&budget| budget < 2 << 30).chain([900 << 30]);
+            let fits: Vec<_> = budgets.map(|budget| (budget, fit(budget))).collect();
+            assert!(fits[0].1 == [0; 3] && fits[fits.len() - 1].1[1] == context.unwrap_or(4096) as u64);
+            for pair in fits.windows(2) {
+                let grows = pair[0].1.iter().zip(pair[1].1).all(|(&smaller, larger)| smaller <= larger);
+                assert!(grows, "{folder:?}, {duty:?}, {context:?}: {pair:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn penalty_records_do_not_take_the_whole_vocabulary_for_each_sequence() {
+    let mut backend = Limited::new(|_| true);
+    backend.available_memory = Some(80 << 30);
+    let checkpoint = Checkpoint::open(&data("qwen3")).unwrap();
+    let working = |context| {
+        let mut plan = ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap();
+        plan.vocabulary = 128_256;
+        let limits = limits(Duty::Service { sequences: Some(256) }, context, 512);
+        Blueprint::new(plan, &backend, limits).unwrap().memory.working
+    };
+    let growth = working(131_072) - working(1024);
+    assert!(growth < 20_000_000, "{growth}");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_server_commits_its_cache_only_as_it_is_used() {
+    use std::io::{BufRead, BufReader};
+
+    let mut command = command(&["serve", "-m", STORY, "--device", "cpu", "--port", "0"]);
+    let options = ["--max-batch", "32", "--max-memory", "1GB"];
+    let mut server = command.args(options).stderr(std::process::Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(server.stderr.take().unwrap()).lines().map(Result::unwrap);
+    let planned = lines.find_map(|line| line.strip_suffix(" MB")?.rsplit(' ').next()?.parse::<u64>().ok());
+    let status = std::fs::read_to_string(format!("/proc/{}/status", server.id()));
+    server.kill().and_then(|()| server.wait()).unwrap();
+    let kilobytes = |line: &str| line.strip_prefix("RssAnon:")?.split_whitespace().next()?.parse::<u64>().ok();
+    let resident = status.unwrap().lines().find_map(kilobytes).unwrap() / 1000;
+    assert!(resident < planned.unwrap() / 4, "{resident} of {planned:?} MB");
 }

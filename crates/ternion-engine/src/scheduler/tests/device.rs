@@ -70,14 +70,14 @@ pub fn alone(request: &Request) -> Vec<Event> {
         if request.stop_tokens.contains(&token) {
             break Finish::Stop;
         }
-        if let Some(Err(reason)) = guide.as_mut().map(|guide| guide.advance(token)) {
-            break Finish::Misguided(reason);
-        }
         events.push(Event::Token(token, request.logprobs.map(|_| answer(hash, query(token)))));
         output.push(token);
         hash = absorb(hash, token);
         if output.len() == request.max_tokens {
             break Finish::Length;
+        }
+        if let Some(Err(reason)) = guide.as_mut().map(|guide| guide.advance(token)) {
+            break Finish::Misguided(reason);
         }
     };
     [events, vec![Event::Finished(finish)]].concat()
@@ -208,6 +208,7 @@ impl Pretend {
 fn check_sizes(step: &Step, most: Sizes) {
     assert!(step.tokens.len() <= most.tokens && step.spans.len() <= most.sequences);
     assert!(step.output_rows.len() <= most.outputs && step.tables.len() <= most.table_entries);
+    assert!(step.records.len() <= most.records);
     assert!(step.tables.iter().all(|&block| (block as usize) < most.blocks));
     let penalized = step.penalties.iter().any(|row| *row != PenaltyRow::NEUTRAL);
     assert_eq!(step.penalties.len(), if penalized { step.output_rows.len() } else { 0 });

@@ -31,7 +31,7 @@ fn drafts_change_no_answer_whatever_else_happens() {
         let (dice, [looks_up, has_model]) = (&mut Dice(seed as u64), [seed % 3 != 0, seed % 3 != 1]);
         let fixed_tokens = (dice.below(2) == 0).then(|| 1 + dice.below(9));
         let resources = speculating(dice.resources(Kind::Attention), looks_up, has_model, fixed_tokens);
-        let mut rig = Rig::new(resources, seed % 2 == 0).with_draft_errors(dice.below(60) as u32);
+        let mut rig = Rig::tardy(resources, seed % 2 == 0, seed as u64).with_draft_errors(dice.below(60) as u32);
         dice.play(&mut rig, |dice, request| limited_to(dice.below(4), request));
         let Activity { accepted_tokens, drafted_tokens, preemptions, cached_tokens, .. } = rig.scheduler.activity();
         let counts = [accepted_tokens, drafted_tokens - accepted_tokens, preemptions, cached_tokens];

@@ -1,7 +1,11 @@
-//! A guide whose masks depend on every token that it has seen.
+//! A guide whose masks depend on every token that it has seen, and a maker of masks that takes its time.
 
+use std::time::Duration;
+
+use super::Dice;
 use super::device::{VOCABULARY, absorb};
 use crate::Guide;
+use crate::guide::{MaskJob, MaskMaker};
 
 #[derive(Clone, Debug)]
 pub struct Whimsical(pub u32);
@@ -30,5 +34,35 @@ impl Guide for Whimsical {
 
     fn fork(&self) -> Box<dyn Guide> {
         Box::new(self.clone())
+    }
+}
+
+/// Finishes most jobs at once, and others only after it has been asked for them many times.
+pub struct Tardy {
+    dice: Dice,
+    /// Each with the number of times still to go.
+    jobs: Vec<(usize, Box<MaskJob>)>,
+}
+
+impl Tardy {
+    pub fn new(seed: u64) -> Self {
+        Self { dice: Dice(seed), jobs: Vec::new() }
+    }
+}
+
+impl MaskMaker for Tardy {
+    fn submit(&mut self, job: Box<MaskJob>, _: bool) {
+        let longest = [1, 1, 6, 40][self.dice.below(4)];
+        self.jobs.push((self.dice.below(longest), job));
+    }
+
+    fn receive(&mut self, _: Duration) -> Option<Box<MaskJob>> {
+        let Some(index) = self.jobs.iter().position(|&(delay, _)| delay == 0) else {
+            self.jobs.iter_mut().for_each(|(delay, _)| *delay -= 1);
+            return None;
+        };
+        let (_, mut job) = self.jobs.remove(index);
+        job.run();
+        Some(job)
     }
 }

@@ -1,6 +1,8 @@
 mod device;
 mod drafts;
+mod fairness;
 mod guide;
+mod masks;
 mod rig;
 
 use std::collections::BTreeSet;
@@ -51,20 +53,29 @@ impl Dice {
         let blocks = if serves { CONTEXT_BLOCKS + self.below(10) } else { CONTEXT_BLOCKS * sequences };
         let mut resources = Resources { serves, ..resources(kind, sequences, sequences + self.below(150), blocks) };
         resources.step.slots = if serves { 2 * sequences + self.below(5) } else { sequences };
+        // At the least, the longest history fits.
+        resources.step.records = CONTEXT_BLOCKS * BLOCK_TOKENS * (1 + self.below(3));
+        resources.prefix_blocks = [0, usize::MAX][self.below(2)];
         resources
     }
 
-    /// Requests come, after `amend`, and some are cancelled. All others must finish.
+    /// Requests come, after `amend`, and some are cancelled. All others must finish. In half of the plays, some come as
+    /// groups.
     fn play(&mut self, rig: &mut Rig, amend: impl Fn(&mut Self, Request) -> Request) {
         let (mut prompts, mut cancelled) = (Vec::<Vec<u32>>::new(), Vec::new());
+        let has_groups = self.below(2) == 0;
         for _ in 0..300 {
             while self.below(16) == 0 {
                 let outputs = rig.records.values().map(|record| &record.output[..]);
                 let earlier: Vec<_> =
                     prompts.iter().zip(outputs).map(|(prompt, output)| [prompt, output].concat()).collect();
                 let request = self.request(&earlier, CONTEXT_BLOCKS * BLOCK_TOKENS);
-                prompts.push(request.prompt.clone());
-                rig.submit(amend(self, request));
+                let request = amend(self, request);
+                let group = has_groups.then(|| self.below(3) as u64);
+                for _ in 0..if has_groups && self.below(4) == 0 { 2 + self.below(4) } else { 1 } {
+                    prompts.push(request.prompt.clone());
+                    rig.submit(Request { group, ..request.clone() });
+                }
             }
             if self.below(25) == 0 {
                 cancelled.push(SequenceId(prompts.len().saturating_sub(self.below(8)) as u64));
@@ -80,9 +91,10 @@ impl Dice {
 #[test]
 fn under_arrivals_cancellations_and_memory_pressure_answers_stay_the_same_and_nothing_leaks_or_starves() {
     let (mut totals, mut failures) = ([Activity::default(); KINDS.len()], BTreeSet::new());
+    let (mut sat_out, mut crowded_out) = (0, 0);
     for seed in 0..1200 {
         let dice = &mut Dice(seed as u64);
-        let mut rig = Rig::new(dice.resources(KINDS[seed % 3]), seed % 2 == 0);
+        let mut rig = Rig::tardy(dice.resources(KINDS[seed % 3]), seed % 2 == 0, seed as u64);
         dice.play(&mut rig, |_, request| request);
         for record in rig.records.values() {
             if let Some(Event::Finished(Finish::Misguided(reason))) = record.events.last() {
@@ -91,10 +103,13 @@ fn under_arrivals_cancellations_and_memory_pressure_answers_stay_the_same_and_no
         }
         let (activity, total) = (rig.scheduler.activity(), &mut totals[seed % 3]);
         assert!(rig.scheduler.resources.serves || (activity.preemptions, activity.cached_tokens) == (0, 0));
+        sat_out += rig.sat_out;
+        crowded_out += rig.crowded_out;
         total.preemptions += activity.preemptions;
         total.cached_tokens += activity.cached_tokens;
     }
     assert!(totals.iter().all(|it| it.preemptions > 200 && it.cached_tokens > 10_000), "too gentle: {totals:?}");
+    assert!(sat_out > 10_000 && crowded_out > 1000, "too gentle: {sat_out} {crowded_out}");
     assert_eq!(Vec::from_iter(failures), ["it lost its way", "it stumbled", "no token may come next"]);
 }
 
@@ -265,12 +280,52 @@ fn the_prefix_that_was_used_longest_ago_is_evicted_first_and_from_its_end() {
 }
 
 #[test]
+fn old_prefixes_give_way_before_a_light_load_touches_more_of_the_pool() {
+    let mut resources = Resources { prefix_blocks: 16, ..resources(Kind::Hybrid, 4, 512, 1000) };
+    resources.step.slots = 200;
+    let mut rig = Rig::new(resources, false);
+    let mut touched = [0; 2];
+    for topic in 0..60 {
+        rig.submit(request(text(topic, 100), 5));
+        while !rig.scheduler.is_idle() {
+            rig.advance();
+            touched[0] = rig.step.tables.iter().map(|block| block + 1).fold(touched[0], u32::max);
+            touched[1] = rig.step.slots.iter().map(|[_, slot]| slot + 1).fold(touched[1], u32::max);
+        }
+    }
+    assert!(touched[0] == 16 + 2 * 4 && touched[1] <= 6, "{touched:?}");
+    assert_eq!(rig.run(request(text(58, 100), 5)).0, 96);
+
+    // A heavier load still gets all that it needs.
+    (60..64).for_each(|topic| _ = rig.submit(request(text(topic, 3000), 5)));
+    rig.drain();
+    assert_eq!(rig.scheduler.activity().preemptions, 0);
+}
+
+#[test]
+fn histories_that_overflow_a_step_take_turns() {
+    let mut resources = resources(Kind::Attention, 4, 512, 100);
+    resources.step.records = 400;
+    let mut rig = Rig::new(resources, true);
+    let penalties = Penalties { repetition: 1.5, ..Penalties::default() };
+    let penalized = |topic| Request { penalties: penalties.clone(), ..request(text(topic, 190), 200) };
+    let ids = [penalized(1), penalized(2), penalized(3), request(text(4, 10), 200)].map(|it| rig.submit(it));
+    (0..100).for_each(|_| rig.advance());
+    let lengths = ids.map(|id| rig.records[&id].output.len());
+    // Two of the three fit, and none sits out twice in a row.
+    assert!(lengths[..3].iter().all(|&length| length > 45) && lengths[..3].iter().sum::<usize>() <= 200, "{lengths:?}");
+    assert_eq!(lengths[3], 99);
+    rig.drain();
+}
+
+#[test]
 fn logits_without_an_answer_end_the_sequence_with_a_fault() {
     let resources = resources(Kind::Hybrid, 1, 64, 4);
     let (mut scheduler, mut step) = (Scheduler::new(resources), Step::new(resources.step));
     let (id, mut outputs, mut events) = (scheduler.submit(request(text(1, 31), 5)), Vec::new(), Vec::new());
     for _ in 0..2 {
         scheduler.schedule(&mut Vec::new());
+        scheduler.grant_tokens();
         scheduler.lay_out(&mut step, &mut outputs);
     }
     scheduler.accept(outputs[0], NO_TOKEN, None, &mut events);

@@ -6,6 +6,8 @@ use std::ops::Deref;
 use ternion_plan::{BLOCK_TOKENS, Sizes};
 
 use super::device::{Pretend, VOCABULARY, alone};
+use super::guide::Tardy;
+use crate::guide::{Inline, MaskMaker};
 use crate::pipeline::Pipeline;
 use crate::scheduler::{Resources, Scheduler};
 use crate::{Event, Request, SequenceId};
@@ -29,6 +31,7 @@ pub fn resources(kind: Kind, sequences: usize, tokens: usize, blocks: usize) -> 
         blocks: on_device,
         table_entries: sequences * on_device,
         slots: 2 * sequences + 4,
+        records: usize::from(u16::MAX),
         ..Sizes::default()
     };
     Resources {
@@ -37,6 +40,7 @@ pub fn resources(kind: Kind, sequences: usize, tokens: usize, blocks: usize) -> 
         drafting: None,
         vocabulary: VOCABULARY as usize,
         blocks,
+        prefix_blocks: usize::MAX,
         beside_decode: tokens.div_ceil(4),
         recurrent: kind != Kind::Attention,
         serves: true,
@@ -67,6 +71,11 @@ pub struct Rig {
     pub records: BTreeMap<SequenceId, Record>,
     /// The sequences that ran in the last step.
     ran: Vec<SequenceId>,
+    /// Age alone then no longer decides who goes first.
+    has_groups: bool,
+    /// How often a sequence has been without a step for its mask, and for its penalty records.
+    pub sat_out: usize,
+    pub crowded_out: usize,
 }
 
 impl Deref for Rig {
@@ -79,8 +88,21 @@ impl Deref for Rig {
 
 impl Rig {
     pub fn new(resources: Resources, runs_ahead: bool) -> Self {
-        let pipeline = Pipeline::new(Pretend::new(resources, runs_ahead), resources);
-        Self { pipeline, records: BTreeMap::new(), ran: Vec::new() }
+        Self::with_masks(resources, runs_ahead, Box::new(Inline::default()))
+    }
+
+    /// Masks come late, if it is a service.
+    pub fn tardy(resources: Resources, runs_ahead: bool, seed: u64) -> Self {
+        if resources.serves {
+            Self::with_masks(resources, runs_ahead, Box::new(Tardy::new(seed)))
+        } else {
+            Self::new(resources, runs_ahead)
+        }
+    }
+
+    pub fn with_masks(resources: Resources, runs_ahead: bool, masks: Box<dyn MaskMaker>) -> Self {
+        let pipeline = Pipeline::new(Pretend::new(resources, runs_ahead), masks, resources);
+        Self { pipeline, records: BTreeMap::new(), ran: Vec::new(), has_groups: false, sat_out: 0, crowded_out: 0 }
     }
 
     pub fn with_draft_errors(mut self, percent: u32) -> Self {
@@ -89,7 +111,12 @@ impl Rig {
     }
 
     pub fn submit(&mut self, request: Request) -> SequenceId {
-        let record = Record { expected: alone(&request), ..Record::default() };
+        self.submit_expecting(alone(&request), request)
+    }
+
+    pub fn submit_expecting(&mut self, expected: Vec<Event>, request: Request) -> SequenceId {
+        self.has_groups |= request.group.is_some();
+        let record = Record { expected, ..Record::default() };
         let id = self.pipeline.scheduler.submit(request);
         self.records.insert(id, record);
         id
@@ -103,7 +130,12 @@ impl Rig {
         let mut events = Vec::new();
         self.pipeline.advance(&mut events).unwrap();
         let finished = events.iter().filter(|(_, event)| matches!(event, Event::Finished(_))).map(|(id, _)| id);
-        self.check_fairness(self.scheduler.running.keys().chain(finished).copied().collect());
+        if !self.has_groups {
+            self.check_fairness(self.scheduler.running.keys().chain(finished).copied().collect());
+        }
+        self.check_groups();
+        self.sat_out += self.scheduler.running.values().filter(|it| it.held_back > 0).count();
+        self.crowded_out += self.scheduler.running.values().filter(|it| it.crowded_out > 0).count();
         assert!(self.step.spans.is_sorted_by_key(|&[_, count]| count > 1));
         events.into_iter().for_each(|(id, event)| self.records.get_mut(&id).unwrap().note(event));
 
@@ -114,11 +146,23 @@ impl Rig {
     fn check_fairness(&mut self, ran: Vec<SequenceId>) {
         let Scheduler { running, waiting, resources, .. } = &self.scheduler;
         let oldest = ran.iter().min().and_then(|id| running.get(id)).filter(|_| resources.serves);
+        let oldest = oldest.filter(|it| it.guidance.is_none() && it.crowded_out == 0);
         assert!(oldest.is_none_or(|it| it.granted > 0 || it.ready() == 0), "the oldest sequence stalled");
         // A request that is older than all that run has nobody to wait for, so none may be admitted past it.
         let was_passed_over = waiting.keys().next().is_some_and(|first| ran.iter().all(|id| id > first));
         assert!(!was_passed_over || ran.iter().all(|id| self.ran.contains(id)), "the oldest request was overtaken");
         self.ran = ran;
+    }
+
+    fn check_groups(&self) {
+        let Scheduler { running, waiting, groups, resources, .. } = &self.scheduler;
+        assert!(running.len() <= resources.seats);
+        for (&id, group) in groups {
+            assert_eq!(group.running, running.values().filter(|it| it.group == id).count());
+            assert!(group.waiting.iter().all(|member| waiting[member].group == id));
+            assert!(group.running + group.waiting.len() > 0);
+        }
+        assert_eq!(groups.values().map(|group| group.waiting.len()).sum::<usize>(), waiting.len());
     }
 
     /// Runs until nothing is left, which must leave no block held.

@@ -1,27 +1,8 @@
-//! Limits on a sequence's tokens, such as a grammar's.
-
-use std::fmt::Debug;
+//! From what a guide allows to the mask that the device gets.
 
 use ternion_plan::Mask;
 
-use crate::Request;
-
-/// Limits the tokens that may come next in a sequence.
-pub trait Guide: Send + Sync + Debug {
-    /// Sets bit `t % 32` of word `t / 32` for each token that may come next, and clears the others; `mask` has
-    /// `vocabulary.div_ceil(32)` words. `Ok(false)` means that any token may come, and `mask` is then unspecified.
-    fn allow(&mut self, mask: &mut [u32]) -> Result<bool, String>;
-    /// Takes the token that came. Not called for a stop token. It may have been a fork that allowed the token.
-    fn advance(&mut self, token: u32) -> Result<(), String>;
-    /// A copy in the same state.
-    fn fork(&self) -> Box<dyn Guide>;
-}
-
-impl Clone for Box<dyn Guide> {
-    fn clone(&self) -> Self {
-        self.fork()
-    }
-}
+use crate::{Guide, Request};
 
 /// What a request rules out besides what its guide does.
 #[derive(Clone)]
@@ -44,6 +25,11 @@ impl MaskRules {
             stop_tokens,
             earliest_stop: request.prompt.len().saturating_add(min_tokens),
         }
+    }
+
+    /// The width of a mask.
+    pub fn words(&self) -> usize {
+        Mask::words(self.vocabulary)
     }
 
     /// Whether the token at `position` comes too early to end the sequence.

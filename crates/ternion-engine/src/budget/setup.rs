@@ -1,0 +1,87 @@
+//! Chooses what only adds speed: a larger default batch, the head's screen, and longer steps.
+//!
+//! Each combination is taken only if it leaves enough room for the cache. A budget that falls short of one gives the
+//! cache no more than that room either. So a larger budget never gives a smaller cache or context.
+
+use std::iter::successors;
+
+use ternion_plan::{BLOCK_TOKENS, Sizes};
+
+use super::costs::Costs;
+use super::{Budget, TYPICAL_TOKENS};
+use crate::{Duty, Limits};
+
+#[derive(Clone, Copy)]
+pub struct Setup<'a> {
+    /// With the screen or without.
+    pub costs: &'a Costs<'a>,
+    pub seats: usize,
+    /// With no cache yet.
+    pub step: Sizes,
+    /// The bytes that it needs besides the cache.
+    pub fixed: u64,
+    /// The least room that a better setup would leave for the cache.
+    pub most_cache: u64,
+}
+
+impl Budget {
+    /// The best setup that the budget affords, or else the plainest.
+    pub(super) fn choose<'a>(&self, screened: &'a Costs<'a>, plain: &'a Costs<'a>) -> Setup<'a> {
+        let context = self.limits.context.unwrap_or(BLOCK_TOKENS);
+        let setup = self.choose_for(context, screened, plain);
+        if setup.fixed + self.least_cache(plain, context) <= self.bytes {
+            return setup;
+        }
+        // The refusal then names the context that the default would have.
+        self.choose_for(BLOCK_TOKENS, screened, plain)
+    }
+
+    fn choose_for<'a>(&self, context: usize, screened: &'a Costs<'a>, plain: &'a Costs<'a>) -> Setup<'a> {
+        let least_seats = if self.limits.duty == (Duty::Service { sequences: None }) { 1 } else { self.sequences };
+        let least_tokens = self.limits.step_tokens.min(Limits::STEP_TOKENS);
+        let halves = |most, least| successors(Some(most), move |&it: &usize| (it > least).then(|| (it / 2).max(least)));
+        let mut most_cache = u64::MAX;
+        let mut plainest = None;
+        for seats in halves(self.sequences, least_seats) {
+            for costs in [screened, plain] {
+                for tokens in halves(self.limits.step_tokens, least_tokens) {
+                    let step = self.step(seats, tokens, costs.plan.vocabulary);
+                    if seats > least_seats && !costs.can_address(step) {
+                        continue;
+                    }
+                    let memory = costs.memory(step);
+                    let fixed = memory.total();
+                    // A screen may take a quarter of what the rest leaves.
+                    let mut room = self.least_cache(costs, context).max(3 * costs.screen);
+                    // Longer steps are only a little faster, and not worth much of the room for the cache.
+                    if tokens > least_tokens {
+                        room = room.max(memory.working).max((16 * memory.working).saturating_sub(fixed));
+                    }
+                    // A larger batch needs room for its sequences, and is not worth the loss of the screen.
+                    let for_batch = seats as u64 * costs.cache(self.wanted.min(TYPICAL_TOKENS));
+                    let for_batch = (seats > least_seats).then_some(for_batch + screened.screen - costs.screen);
+                    room = room.max(for_batch.unwrap_or(0));
+
+                    let setup = Setup { costs, seats, step, fixed, most_cache };
+                    if fixed + room <= self.bytes && for_batch.is_none_or(|it| fixed + it <= self.service_bytes(costs))
+                    {
+                        return setup;
+                    }
+                    plainest = Some(setup);
+                    if self.limits.max_memory.is_some() {
+                        most_cache = most_cache.min(room);
+                    }
+                }
+            }
+        }
+        plainest.expect("the least batch is always tried")
+    }
+
+    /// The cache that a context needs.
+    fn least_cache(&self, costs: &Costs, context: usize) -> u64 {
+        match self.limits.duty {
+            Duty::Batch(sequences) => sequences as u64 * costs.cache(context),
+            Duty::Service { .. } => costs.cache(context),
+        }
+    }
+}
