@@ -1,5 +1,6 @@
 //! A handle through which any number of threads share one engine.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, PoisonError, mpsc};
 use std::thread::{self, JoinHandle};
@@ -20,6 +21,8 @@ struct Shared {
     max_batch: usize,
     seats: usize,
     status: Arc<Status>,
+    /// Numbers the groups.
+    queued: AtomicU64,
     /// Dropped before the thread, which ends when it is.
     jobs: mpsc::Sender<Job>,
     _thread: JoinOnDrop,
@@ -51,7 +54,16 @@ impl Service {
         let thread = thread::Builder::new().name("ternion-engine".into()).spawn(work);
         let thread = thread.map_err(|cause| Error::Stopped(format!("cannot start its thread: {cause}")))?;
         let (seats, _thread) = (max_batch.saturating_add(max_queue), JoinOnDrop(Some(thread)));
-        Ok(Self(Arc::new(Shared { prompter, shape, max_batch, seats, status, jobs, _thread })))
+        Ok(Self(Arc::new(Shared {
+            prompter,
+            shape,
+            max_batch,
+            seats,
+            status,
+            queued: AtomicU64::new(0),
+            jobs,
+            _thread,
+        })))
     }
 
     /// Finds room for `choices` answers to each of `requests`, or for none at all. It tokenizes on the caller's thread.
@@ -113,9 +125,11 @@ impl Admitted<'_> {
         self.answers.first().map_or(&[], |((_, transcript), _)| &transcript.unenforced)
     }
 
-    /// Hands them to the engine.
+    /// Hands them to the engine, where they get one request's share between them.
     pub fn queue(self) -> Vec<Reply> {
-        let queue = |((work, transcript), seat): ((ternion_engine::Request, _), _)| {
+        let group = Some(self.service.0.queued.fetch_add(1, SeqCst));
+        let queue = |((mut work, transcript), seat): ((ternion_engine::Request, _), _)| {
+            work.group = group;
             let (updates, receiver) = unbounded();
             let reply = Reply::new(work.prompt.clone(), receiver, self.service.clone());
             // If the thread is gone, the reply says so.

@@ -21,6 +21,8 @@ const ARRIVALS_PER_STEP: usize = 32;
 #[derive(Default)]
 pub struct Status {
     pub seats_taken: AtomicUsize,
+    /// The requests that have those.
+    requests: AtomicUsize,
     pub activity: Mutex<Activity>,
     pub fault: OnceLock<String>,
 }
@@ -32,19 +34,33 @@ impl Status {
 }
 
 /// A place in the batch or the queue, until it is dropped.
-pub struct Seat(Arc<Status>);
+pub struct Seat(Arc<Party>);
+
+/// Counts as a request until the last of its seats is dropped.
+struct Party(Arc<Status>);
 
 impl Seat {
-    /// `count` of them, if that leaves no more than `most` taken.
+    /// `count` of them for one request, if that leaves no more than `most` taken. A request within an equal share of
+    /// those gets them anyway, so that a few with many choices cannot shut out all others.
     pub fn take(status: &Arc<Status>, count: usize, most: usize) -> Option<Vec<Self>> {
-        status.seats_taken.fetch_update(SeqCst, SeqCst, |taken| Some(taken + count).filter(|&it| it <= most)).ok()?;
-        Some((0..count).map(|_| Self(status.clone())).collect())
+        let share = most / (status.requests.fetch_add(1, SeqCst) + 1);
+        let party = Arc::new(Party(status.clone()));
+        let add = |taken| Some(taken + count).filter(|&taken| taken <= most || count <= share);
+        status.seats_taken.fetch_update(SeqCst, SeqCst, add).ok()?;
+        Some((0..count).map(|_| Self(party.clone())).collect())
     }
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        self.0.seats_taken.fetch_sub(1, SeqCst);
+        let Party(status) = &*self.0;
+        status.seats_taken.fetch_sub(1, SeqCst);
+    }
+}
+
+impl Drop for Party {
+    fn drop(&mut self) {
+        self.0.requests.fetch_sub(1, SeqCst);
     }
 }
 
