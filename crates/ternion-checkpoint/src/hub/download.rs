@@ -29,8 +29,13 @@ pub fn holds(path: &Path, remote: &RemoteFile, thorough: bool) -> bool {
     if !fs::metadata(path).is_ok_and(|file| file.len() == remote.len) {
         return false;
     }
-    match remote.checksum.as_deref().filter(|_| thorough || remote.len <= integrity::MAX_HASHED_BYTES) {
-        Some(checksum) => checksum.clone().matches_file(path, &remote.etag),
+    // A mirror's ETag that looks like a hash nearly always is one. If it is not, this costs a download and no more.
+    let checksum = match thorough {
+        true => Checksum::like(&remote.etag, remote.len),
+        false => remote.checksum.as_deref().filter(|_| remote.len <= integrity::MAX_HASHED_BYTES).cloned(),
+    };
+    match checksum {
+        Some(checksum) => checksum.matches_file(path, &remote.etag),
         None => !integrity::is_malformed(path, Path::new(&remote.name)),
     }
 }

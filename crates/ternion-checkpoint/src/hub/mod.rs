@@ -95,7 +95,7 @@ fn within_folder(folder: &Path) -> Result<PathBuf> {
         });
     }
     match &choices[..] {
-        [] if has_gguf && !has(file::CONFIG) && !has(adapter::CONFIG) => {
+        [] if has_gguf && !has(adapter::CONFIG) => {
             Err(Error::file(folder, "the GGUF files in this folder go with a model, and none of them is one"))
         }
         [] => Ok(folder.into()),

@@ -45,6 +45,8 @@ pub enum Fault {
     SendsExtra,
     /// Small files come with the right length, and other contents.
     GarblesText,
+    /// The hub serves the weights itself, with their SHA-256 as a plain ETag, as mirrors do.
+    NoStorage,
     HostileEtag,
     /// Only `resolve` addresses answer, as on some mirrors.
     NoListing,
@@ -174,6 +176,12 @@ impl State {
             return empty("401 Unauthorized\nx-error-code: GatedRepo".into());
         }
         let (commit, escaped) = (format!("x-repo-commit: {}", self.commit), name.replace(' ', "%20"));
+        if let Some(file) = self.files.get(name).filter(|_| self.fault == Fault::NoStorage) {
+            return (
+                format!("200 OK\n{commit}\netag: \"{}\"\ncontent-length: {}", etag(file), file.len()),
+                file.clone(),
+            );
+        }
         empty(match self.files.get(name) {
             None if self.fault == Fault::BareAbsence => "404 Not Found".into(),
             None => format!("404 Not Found\n{commit}"),
@@ -197,7 +205,7 @@ impl State {
             Fault::SendsZeros => return ("200 OK".into(), vec![0; len]),
             Fault::SendsExtra => return ("200 OK".into(), [file, b"extra"].concat()),
             Fault::None | Fault::Down | Fault::Silent | Fault::Gated | Fault::HostileEtag => (first_byte, len),
-            Fault::Busy(_) | Fault::BareAbsence | Fault::GarblesText => (first_byte, len),
+            Fault::Busy(_) | Fault::BareAbsence | Fault::GarblesText | Fault::NoStorage => (first_byte, len),
             Fault::Answers(_) | Fault::StorageAnswers(_) | Fault::NoListing | Fault::ClaimsSize(_) => (first_byte, len),
         };
         let status = match start {

@@ -74,6 +74,20 @@ fn a_large_file_shows_a_cut_by_its_header_and_any_other_damage_to_pull() {
 }
 
 #[test]
+fn pull_goes_by_a_mirror_s_plain_etag_too() {
+    let setup = Setup::sharded();
+    let path = setup.fault(Fault::NoStorage).fetch().unwrap().join(SHARD);
+    setup.requests();
+    setup.get_for(Purpose::Pull, "").unwrap();
+    assert!(setup.requests().iter().all(|request| request.method == "HEAD"));
+    let mut bytes = safetensors(500);
+    bytes[400] ^= 1;
+    fs::write(&path, bytes).unwrap();
+    setup.get_for(Purpose::Pull, "").unwrap();
+    assert_eq!(fs::read(&path).unwrap(), safetensors(500));
+}
+
+#[test]
 fn a_run_fetches_a_cut_file_again_or_says_how_to() {
     for (mut setup, tag, name) in [(Setup::sharded(), "", SHARD), (release(&["m-Q8_0.gguf"]), ":Q8_0", "m-Q8_0.gguf")] {
         let model = setup.get(tag).unwrap();

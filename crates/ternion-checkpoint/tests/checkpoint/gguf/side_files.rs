@@ -42,6 +42,7 @@ fn a_folder_stands_for_its_model_whatever_they_are_called() {
     let purpose = Purpose::Run { memory: u64::MAX, quantize: None };
     let find = || locate(purpose, folder.path().to_str().unwrap(), &mut Unwatched);
     Gguf::new("llama").save(&folder.path().join("dspark-m-Q8_0.gguf"));
+    std::fs::write(folder.path().join("config.json"), "{}").unwrap();
     refused(find(), &["none of them is one"]);
     for (index, (file, _)) in side_files().iter().enumerate() {
         file.save(&folder.path().join(format!("{index}-Q8_0.gguf")));
