@@ -90,7 +90,7 @@ fn what_cannot_be_done_fails_with_the_cause_or_the_remedy() {
         assert_refused(&[&["generate", "-m", STORY, "-p", "-"], flags].concat(), stdin, 1, cause);
     };
     generate(&["--ctx-size", "16"], FOX.as_bytes(), "the prompt is too long: 16 tokens > 15 maximum");
-    generate(&[], &b"fox ".repeat(1 << 20), "too long for a context of 4096");
+    generate(&[], &b"fox ".repeat(1 << 20), "maximum context length is 4096 tokens");
     generate(&["--ctx-size", "5000"], b"Hi", "outside this model's 2 to 4096");
     generate(&["--logit-bias", "4096=1"], b"Hi", "token 4096, and the model's last is 4095");
     generate(&["--max-memory", "1MB"], b"Hi", "--max-memory allows 1 MB");

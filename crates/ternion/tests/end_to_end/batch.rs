@@ -80,6 +80,20 @@ fn each_line_gets_a_result_or_an_error_of_its_own() {
 }
 
 #[test]
+fn lines_are_read_as_the_server_reads_bodies_and_long_ids_keep_their_digits() {
+    let ids = ["12345678901234567890123", "12345678901234567890124"];
+    let lines = ids.map(|id| format!("{{\"id\": {id}, \"prompt\": \"a\"}}\n"));
+    let files = Files::new(&lines[0]);
+    files.run();
+    fs::write(&files.input, lines.concat() + r#"{"prompt": "cut \ud83d"}"#).unwrap();
+    let ran = files.run();
+    assert!(ran.stderr.contains("2 done now") && !ran.stderr.contains("failed"), "{}", ran.stderr);
+    let written = fs::read_to_string(&files.output).unwrap();
+    assert!(ids.iter().all(|id| written.contains(&format!(r#"{{"id":{id},"custom_id":{id},"#))), "{written}");
+    assert!(files.run().stderr.contains("3 there already"));
+}
+
+#[test]
 fn a_batch_that_cannot_start_leaves_no_file_and_a_slash_names_the_same_model() {
     let files = Files::new(numbered(2));
     let run = |more: &[&str]| ternion(&[&files.args()[..4], more].concat(), b"");

@@ -55,8 +55,8 @@ fn pull_repairs_what_list_calls_damaged() {
             setup.requests();
             assert_eq!(setup.get_for(Purpose::Pull, "").unwrap(), folder);
             assert_eq!((fs::read(&path).unwrap(), setup.is_damaged()), (whole.clone(), vec![false]), "{name}");
-            let fetched = setup.requests().into_iter().filter(|request| request.method == "GET");
-            assert!(fetched.into_iter().all(|request| request.path.ends_with(name)), "{name}");
+            let mut fetched = setup.requests().into_iter().filter(|request| request.method == "GET");
+            assert!(fetched.all(|request| request.path.ends_with(name)), "{name}");
         }
     }
 }

@@ -1,13 +1,13 @@
 //! The file of requests. A line is either a request's body, or OpenAI's batch envelope around one.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use serde_json::Value;
 use sha2::{Digest, Sha256};
-use ternion_server::{ApiError, MAX_BODY_BYTES, Route, without_mark};
+use ternion_server::{ApiError, MAX_BODY_BYTES, Route, parse_json, without_mark};
 
 use crate::cli::{Failure, Outcome};
 
@@ -28,6 +28,7 @@ pub(super) struct Input<'a> {
     number: usize,
     /// The line that first had each id.
     ids: HashMap<String, usize>,
+    digests: HashSet<String>,
 }
 
 impl<'a> Input<'a> {
@@ -48,7 +49,7 @@ impl<'a> Input<'a> {
                 "it is not JSON Lines; put each request on one line, with no list around",
             )));
         }
-        Ok(Self { path, reader, number: 0, ids: HashMap::new() })
+        Ok(Self { path, reader, number: 0, ids: HashMap::new(), digests: HashSet::new() })
     }
 
     fn read(&mut self) -> io::Result<Option<Line>> {
@@ -60,40 +61,57 @@ impl<'a> Input<'a> {
             self.number += 1;
             if bytes.len() > MAX_BODY_BYTES && !bytes.ends_with(b"\n") {
                 self.reader.skip_until(b'\n')?;
-                return Ok(Some(self.line(Err(format!("the line is over the limit of {} MiB", MAX_BODY_BYTES >> 20)))));
+                let refusal =
+                    ApiError::malformed(format!("the line is over the limit of {} MiB", MAX_BODY_BYTES >> 20));
+                return Ok(Some(self.line(Err(refusal), None)));
             }
             // Files that were joined may have a byte-order mark on any line.
             let bytes = without_mark(&bytes).trim_ascii();
             if !bytes.is_empty() {
-                let json = serde_json::from_slice(bytes);
-                return Ok(Some(self.line(
-                    json.map_err(|cause| format!("the line is not valid JSON in UTF-8, at byte {}", cause.column())),
-                )));
+                let rounded = serde_json::from_slice::<Value>(bytes);
+                // The parser's own message would call every line the first.
+                let json = parse_json(bytes).map_err(|refusal| match &rounded {
+                    Ok(_) => refusal,
+                    Err(cause) => {
+                        ApiError::malformed(format!("the line is not valid JSON in UTF-8, at byte {}", cause.column()))
+                    }
+                });
+                return Ok(Some(self.line(json, rounded.ok())));
             }
         }
     }
 
-    fn line(&mut self, json: Result<Value, String>) -> Line {
-        let (number, mut json) = (self.number, json.map_err(ApiError::malformed));
-        let named = |json: &Value| {
-            ["custom_id", "id"].into_iter().find(|&key| !json[key].is_null()).map(|key| (key, json[key].clone()))
-        };
-        let (key, id) = json.as_ref().ok().and_then(named).unwrap_or_else(|| ("id", format!("line-{number}").into()));
+    /// `rounded` is the line with its numbers in 64 bits, which is what the digests in stored results are of.
+    fn line(&mut self, mut json: Result<Value, ApiError>, rounded: Option<Value>) -> Line {
+        let number = self.number;
+        let (key, id) = id_of(json.as_ref().ok().or(rounded.as_ref()), number);
         let first = *self.ids.entry(id.to_string()).or_insert(number);
-        if first != number {
+        let digest = if first == number {
+            let digest = digest_of(rounded.or_else(|| json.clone().ok()), number);
+            // Two long ids may round alike.
+            if self.digests.insert(digest.clone()) { digest } else { digest_of(json.clone().ok(), number) }
+        } else {
             json = Err(ApiError::field(key, format!("line {number} has the same one as line {first}")));
-        }
-        let contents = match &json {
-            Ok(json) => {
-                let mut sorted = json.clone();
-                sorted.sort_all_objects();
-                sorted.to_string()
-            }
-            Err(_) => number.to_string(),
+            short_hex(&Sha256::digest(format!("{id}\n{number}")))
         };
-        let digest = short_hex(&Sha256::digest(format!("{id}\n{contents}")));
         Line { number, id, digest, request: json.and_then(request) }
     }
+}
+
+/// The id of a line, and the field that it is in.
+fn id_of(json: Option<&Value>, number: usize) -> (&'static str, Value) {
+    let field = |key| Some((key, json?.get(key).filter(|id| !id.is_null())?.clone()));
+    field("custom_id").or_else(|| field("id")).unwrap_or_else(|| ("id", format!("line-{number}").into()))
+}
+
+/// A line that is no JSON is known by its number.
+fn digest_of(json: Option<Value>, number: usize) -> String {
+    let (_, id) = id_of(json.as_ref(), number);
+    let sorted = |mut json: Value| {
+        json.sort_all_objects();
+        json.to_string()
+    };
+    short_hex(&Sha256::digest(format!("{id}\n{}", json.map_or(number.to_string(), sorted))))
 }
 
 impl Iterator for Input<'_> {

@@ -137,9 +137,10 @@ impl Args {
         }
         let Some(Earlier { id, .. }) = earlier.values().find(|result| !result.is_error) else { return Ok(tally) };
         Err(Failure::Failed(format!(
-            "{} has a result for {id}, and {} has changed that request or lacks it; choose another output, or remove \
+            "{} has a result for {}, and {} has changed that request or lacks it; choose another output, or remove \
              that result",
             self.output.display(),
+            ternion_text::json::to_string(id),
             self.input.display(),
         )))
     }

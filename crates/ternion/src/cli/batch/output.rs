@@ -57,6 +57,7 @@ impl<'a> Output<'a> {
             Err(error) => ("null".into(), error.body()["error"].take()),
         };
         let Line { id, number, digest, .. } = line;
+        let id = ternion_text::json::to_string(id);
         let request = format!(r#""id":{id},"custom_id":{id},"line":{number},"digest":"{digest}""#);
         let settings = Value::Object(settings.0.clone());
         let result = format!(r#"{{{request},"response":{response},"error":{error},"settings":{settings}}}"#) + "\n";

@@ -57,7 +57,8 @@ impl Results {
             let is_whole = bytes.ends_with(b"\n");
             bytes.truncate(bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1));
             let text = without_mark(&bytes).trim_ascii();
-            let json = serde_json::from_slice::<Value>(text);
+            // An id may be a number that no float holds.
+            let json = serde_json::from_slice::<Value>(&ternion_text::json::wrap(text));
             let is_cut = !is_whole && json.as_ref().is_err_and(serde_json::Error::is_eof);
             let begins_right = text.iter().take_while(|&&byte| byte != 0).zip(START).all(|(a, b)| a == b);
             match json.ok().as_ref().and_then(earlier) {
