@@ -8,6 +8,7 @@ use ternion_service::{Sampling, Service};
 
 use crate::metrics::Metrics;
 use crate::openai::Spellings;
+use crate::responses::Store;
 
 /// The settings for requests that give none, ahead of the checkpoint's.
 #[derive(Clone, Debug, Default)]
@@ -25,6 +26,7 @@ pub struct Api {
     pub(crate) name: String,
     pub(crate) defaults: Defaults,
     pub(crate) spellings: Spellings,
+    pub(crate) store: Store,
     created: u64,
 }
 
@@ -32,7 +34,15 @@ impl Api {
     /// Serves a model under `name`. Requests may give any other.
     pub fn new(service: Service, name: String, defaults: Defaults) -> Arc<Self> {
         let spellings = (0..service.shape().vocabulary).map(|_| OnceLock::new()).collect();
-        Arc::new(Self { service, metrics: Metrics::new(&name), name, defaults, created: unix_seconds(), spellings })
+        Arc::new(Self {
+            service,
+            metrics: Metrics::new(&name),
+            name,
+            defaults,
+            created: unix_seconds(),
+            spellings,
+            store: Store::default(),
+        })
     }
 
     /// An entry of `/v1/models`, for both protocols. Anthropic's takes the epoch for an unknown date.

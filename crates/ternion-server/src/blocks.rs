@@ -2,27 +2,34 @@
 //! such lists, and each has a [`Narrator`] that tells it in its own events.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
 use serde_json::Value;
 use ternion_service::{Ending, Piece, Reply, Request};
-use ternion_text::Call;
+use ternion_text::{CallHead, Part, json};
+use tokio::time::{Instant, timeout_at};
 
 use crate::error::Names;
 use crate::metrics::Pace;
 use crate::read::Fields;
 use crate::{Api, ApiError, Record, Result};
 
+/// A stream that has been silent for this long says something, so that nothing on the way gives up on it.
+pub const KEEP_ALIVE: Duration = Duration::from_secs(2);
+
 pub enum Kind {
     Reasoning,
     Text,
-    Call(Call),
+    Call(CallHead),
 }
 
 pub struct Block {
     pub kind: Kind,
-    /// For a call, its arguments.
+    /// For a call, its arguments, or a custom tool's input.
     pub text: String,
+    /// False while it is open, and for good if it was cut off or is a malformed call.
+    pub is_whole: bool,
 }
 
 /// The answer so far.
@@ -53,30 +60,47 @@ pub enum Change<'a> {
     Opened,
     Grew(&'a str),
     Closed,
+    /// Nothing has been told for a while.
+    Waited,
     Ended,
     Failed(&'a ApiError),
+}
+
+/// One event of a stream.
+pub struct Event {
+    pub name: String,
+    pub json: String,
+}
+
+impl From<Value> for Event {
+    /// It is named by its `type`.
+    fn from(event: Value) -> Self {
+        Self { name: event["type"].as_str().unwrap_or_default().into(), json: json::to_string(&event) }
+    }
 }
 
 pub trait Narrator: Send + Sized + 'static {
     const NAMES: Names;
 
     /// Checks a request's body, and gives what it asks of the model.
-    fn read(body: Fields) -> Result<(Self, Request)>;
-    /// The events that tell of `change`. Each has a `type`.
-    fn tell(&mut self, change: Change<'_>, outcome: &Outcome) -> Vec<Value>;
-    /// The response, if it is not streamed.
-    fn whole(&self, outcome: &Outcome) -> Value;
+    fn read(body: Fields, api: &Api) -> Result<(Self, Request)>;
+    /// The events that tell of `change`.
+    fn tell(&mut self, change: Change<'_>, outcome: &Outcome) -> Vec<Event>;
+    /// The JSON of the response, if it is not streamed.
+    fn whole(&self, outcome: &Outcome) -> String;
+    /// Called when the answer has ended or failed, before its client hears of that, and again when it is dropped.
+    fn conclude(&mut self, _outcome: &Outcome, _error: Option<&ApiError>) {}
 }
 
 /// A request that is being worked on. Dropping it cancels the work.
-pub struct Blocks<N> {
+pub struct Blocks<N: Narrator> {
     pub is_streamed: bool,
     narrator: N,
     names: Names,
     outcome: Outcome,
     pace: Pace,
     /// Those that have not been sent.
-    events: Vec<Value>,
+    events: Vec<Event>,
 }
 
 impl<N: Narrator> Blocks<N> {
@@ -84,7 +108,7 @@ impl<N: Narrator> Blocks<N> {
     pub fn submit(api: &Arc<Api>, body: Value, record: &Record) -> Result<Self> {
         let mut body = Fields::of_body(body)?;
         let is_streamed = body.flag("stream")?;
-        let (narrator, mut request) = N::read(body)?;
+        let (narrator, mut request) = N::read(body, api)?;
         request.max_tokens = request.max_tokens.or(api.defaults.max_tokens);
         request.sampling = request.sampling.or(&api.defaults.sampling);
         let names = N::NAMES.of(&request);
@@ -97,47 +121,71 @@ impl<N: Narrator> Blocks<N> {
     }
 
     /// Waits for all of it.
-    pub async fn whole(mut self) -> Result<Value> {
+    pub async fn whole(mut self) -> Result<String> {
         while self.advance().await? {}
         Ok(self.narrator.whole(&self.outcome))
     }
 
     /// Its events, as they are made. An error is the last of them.
-    pub fn events(mut self) -> impl Stream<Item = Value> + Send {
+    pub fn events(mut self) -> impl Stream<Item = Event> + Send {
         self.tell(Change::Began);
         let opening = stream::iter(std::mem::take(&mut self.events));
         let next = async |blocks: Option<Box<Self>>| {
             let mut blocks = blocks?;
-            let goes_on = blocks.advance().await.inspect_err(|error| blocks.tell(Change::Failed(error)));
+            let goes_on = blocks.await_events().await.inspect_err(|error| blocks.tell(Change::Failed(error)));
             Some((stream::iter(std::mem::take(&mut blocks.events)), goes_on.unwrap_or(false).then_some(blocks)))
         };
         opening.chain(stream::unfold(Some(Box::new(self)), next).flatten())
     }
 
-    /// Takes a piece, and says whether more are to come.
+    /// Goes on until there is something to send, and says whether more is to come. Tokens that are held back, as part
+    /// of a call may be, keep a stream no more alive than a long prefill does.
+    async fn await_events(&mut self) -> Result<bool> {
+        let deadline = Instant::now() + KEEP_ALIVE;
+        while self.events.is_empty() {
+            match timeout_at(deadline, self.advance()).await {
+                Ok(Ok(true)) => {}
+                Ok(last) => return last,
+                Err(_) => self.tell(Change::Waited),
+            }
+        }
+        Ok(true)
+    }
+
+    /// Takes a piece, and says whether more are to come. It loses nothing if it is cancelled while it waits.
     async fn advance(&mut self) -> Result<bool> {
         let Some(piece) = self.outcome.reply.next().await else { return Ok(false) };
-        let piece = piece.map_err(|error| ApiError::of_service(error, self.names));
-        let piece = piece.inspect_err(|error| self.pace.record.failed(error))?;
+        let piece = piece.map_err(|error| ApiError::of_service(error, self.names)).inspect_err(|error| {
+            self.pace.record.failed(error);
+            self.narrator.conclude(&self.outcome, Some(error));
+        })?;
         self.pace.note(&self.outcome.api.metrics, &piece);
-        let Piece { reasoning, text, calls, ending, stop, .. } = piece;
+        let Piece { reasoning, parts, ending, stop, .. } = piece;
         self.outcome.stop = stop;
         self.add(Kind::Reasoning, &reasoning);
-        self.add(Kind::Text, &text);
-        for call in calls {
-            let arguments = call.arguments.to_string();
-            self.add(Kind::Call(call), &arguments);
+        for part in parts {
+            match part {
+                Part::Text(text) => self.add(Kind::Text, &text),
+                Part::Call(head) => self.open(Kind::Call(head)),
+                Part::Arguments(text) => self.grow(&text),
+                Part::CallEnd => self.last().is_whole = true,
+            }
         }
         if ending.is_some() {
-            self.pace.record.cached(self.outcome.reply.cached);
-            // Clients look for the text in the last block, even if there is none.
-            if self.outcome.blocks.iter().all(|block| matches!(block.kind, Kind::Reasoning)) {
-                self.open(Kind::Text);
-            }
-            self.tell(Change::Closed);
-            self.tell(Change::Ended);
+            self.end();
         }
         Ok(ending.is_none())
+    }
+
+    fn end(&mut self) {
+        self.pace.record.cached(self.outcome.reply.cached);
+        // Clients look for the text in the last block, even if there is none.
+        if self.outcome.blocks.iter().all(|block| matches!(block.kind, Kind::Reasoning)) {
+            self.open(Kind::Text);
+        }
+        self.close(!self.outcome.is_cut_off());
+        self.narrator.conclude(&self.outcome, None);
+        self.tell(Change::Ended);
     }
 
     fn add(&mut self, kind: Kind, text: &str) {
@@ -148,21 +196,42 @@ impl<N: Narrator> Blocks<N> {
         if !matches!((last, &kind), (Some(Kind::Reasoning), Kind::Reasoning) | (Some(Kind::Text), Kind::Text)) {
             self.open(kind);
         }
-        self.outcome.blocks.last_mut().expect("one is open").text += text;
-        self.tell(Change::Grew(text));
+        self.grow(text);
     }
 
     fn open(&mut self, kind: Kind) {
         if !self.outcome.blocks.is_empty() {
-            self.tell(Change::Closed);
+            self.close(true);
         }
-        self.outcome.blocks.push(Block { kind, text: String::new() });
+        self.outcome.blocks.push(Block { kind, text: String::new(), is_whole: false });
         self.tell(Change::Opened);
+    }
+
+    fn grow(&mut self, text: &str) {
+        self.last().text += text;
+        self.tell(Change::Grew(text));
+    }
+
+    /// A call is whole only by its own end.
+    fn close(&mut self, is_whole: bool) {
+        let block = self.last();
+        block.is_whole |= is_whole && !matches!(block.kind, Kind::Call(_));
+        self.tell(Change::Closed);
+    }
+
+    fn last(&mut self) -> &mut Block {
+        self.outcome.blocks.last_mut().expect("one is open")
     }
 
     fn tell(&mut self, change: Change<'_>) {
         if self.is_streamed {
             self.events.extend(self.narrator.tell(change, &self.outcome));
         }
+    }
+}
+
+impl<N: Narrator> Drop for Blocks<N> {
+    fn drop(&mut self) {
+        self.narrator.conclude(&self.outcome, None);
     }
 }

@@ -72,6 +72,10 @@ impl ApiError {
         Self { code, ..self }
     }
 
+    pub(crate) fn with_param(self, param: &str) -> Self {
+        Self { param: Some(param.into()), ..self }
+    }
+
     pub(crate) fn message(&self) -> &str {
         &self.message
     }

@@ -213,6 +213,7 @@ impl Prompter {
             thinking: reads_thinking.then(|| ThinkingReader::new(thinking)),
             stops: StopStrings::new(request.stop.clone()),
             calls: template.map(|template| CallReader::new(request.tools(), template.form(), guide::binding(request))),
+            tokens_owed: request.min_tokens,
             parallel_calls: request.parallel_calls,
             has_called: false,
             unenforced: Default::default(),

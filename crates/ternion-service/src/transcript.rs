@@ -1,11 +1,10 @@
 //! From a sequence's tokens to its thinking, its text and its calls.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Instant;
 
 use ternion_engine::{Finish, Logprobs};
-use ternion_text::{Call, CallReader, StopStrings, TextStream, ThinkingReader, Tokenizer};
+use ternion_text::{CallHead, CallReader, Part, Sequel, StopStrings, TextStream, ThinkingReader, Tokenizer};
 
 use crate::{Error, Result};
 
@@ -16,7 +15,7 @@ pub enum Ending {
     Stop,
     /// At the token limit, or the end of the context.
     Length,
-    /// Like `Stop`, with calls that wait for their results.
+    /// Like `Stop`, with whole calls that wait for their results.
     Calls,
 }
 
@@ -27,8 +26,8 @@ pub struct Piece {
     pub reasoning: String,
     /// It never splits a character, so it may be empty.
     pub text: String,
-    /// Those that it completes.
-    pub calls: Vec<Call>,
+    /// That text and what it adds to calls, in their order.
+    pub parts: Vec<Part>,
     /// The token.
     pub token: Option<u32>,
     /// Whether it is part of the thinking or its tags. Then so are all the tokens before it.
@@ -51,6 +50,8 @@ pub struct Transcript {
     pub(crate) thinking: Option<ThinkingReader>,
     pub(crate) calls: Option<CallReader>,
     pub(crate) stops: StopStrings,
+    /// How many more tokens must come before a stop string can end the text.
+    pub(crate) tokens_owed: usize,
     pub(crate) parallel_calls: bool,
     pub(crate) has_called: bool,
     /// The keywords of lenient schemas that the answer is not held to.
@@ -61,7 +62,9 @@ impl Transcript {
     /// The piece for one more token. If it has an ending, the sequence must be cancelled.
     pub fn push(&mut self, tokenizer: &Tokenizer, token: u32, logprobs: Option<Logprobs>) -> Result<Piece> {
         let text = self.stream.push(tokenizer, token)?;
-        Ok(Piece { token: Some(token), logprobs, ..self.read(text, None) })
+        let piece = Piece { token: Some(token), logprobs, ..self.read(text, None) };
+        self.tokens_owed = self.tokens_owed.saturating_sub(1);
+        Ok(piece)
     }
 
     /// The last piece.
@@ -78,35 +81,84 @@ impl Transcript {
         Ok(self.read(text, Some(ending)))
     }
 
-    fn read(&mut self, mut text: String, ending: Option<Ending>) -> Piece {
-        let (mut reasoning, mut is_thought, mut calls) = Default::default();
-        if let Some(reader) = &mut self.thinking {
-            is_thought = reader.is_thinking();
-            (reasoning, text) = reader.push(&text, ending.is_some());
-            is_thought |= reader.is_thinking();
+    fn read(&mut self, text: String, mut ending: Option<Ending>) -> Piece {
+        let sequel = match ending {
+            None => Sequel::More,
+            Some(Ending::Stop | Ending::Calls) => Sequel::End,
+            Some(Ending::Length) => Sequel::Cut,
+        };
+        let was_thinking = self.is_thinking();
+        let (reasoning, found) = self.take_apart(text, sequel);
+        let (mut parts, stop) = self.up_to_stop(found);
+        if stop.is_some() || self.has_called && !self.parallel_calls {
+            ending = Some(Ending::Stop);
         }
-        if let Some(reader) = &mut self.calls {
-            (text, calls) = reader.push(&text, ending.is_some());
+        if ending.is_some() {
+            parts.push(Part::Text(self.stops.finish()));
         }
-        let (mut text, stop) = self.stops.push(&text);
-        let is_last_call = !self.parallel_calls && !calls.is_empty();
-        let ending = if stop.is_some() || is_last_call { Some(Ending::Stop) } else { ending };
-        if ending.is_some() || !calls.is_empty() {
-            text += &self.stops.finish();
+        if ending == Some(Ending::Stop) && self.has_called {
+            ending = Some(Ending::Calls);
         }
-        if is_last_call {
-            calls.truncate(1);
+        parts.retain(|part| part.text() != Some(""));
+        let text = parts.iter().filter_map(Part::text).collect();
+        let is_thought = was_thinking || self.is_thinking();
+        Piece { reasoning, text, parts, token: None, is_thought, logprobs: None, ending, stop, time: Instant::now() }
+    }
+
+    fn is_thinking(&self) -> bool {
+        self.thinking.as_ref().is_some_and(ThinkingReader::is_thinking)
+    }
+
+    /// The thinking that `text` settles, and the parts after it.
+    fn take_apart(&mut self, text: String, sequel: Sequel) -> (String, Vec<Part>) {
+        let was_thinking = self.is_thinking();
+        let (mut thought, text) = match &mut self.thinking {
+            Some(reader) => reader.push(&text, sequel != Sequel::More),
+            None => (String::new(), text),
+        };
+        let is_thinking = self.is_thinking();
+        let Some(calls) = &mut self.calls else { return (thought, vec![Part::Text(text)]) };
+        if is_thinking {
+            return calls.push_thought(&thought, sequel);
         }
-        calls.iter_mut().for_each(|call: &mut Call| call.id = unique_id("call_"));
-        self.has_called |= !calls.is_empty();
-        let ending =
-            ending.map(|ending| if ending == Ending::Stop && self.has_called { Ending::Calls } else { ending });
-        Piece { reasoning, text, calls, token: None, is_thought, logprobs: None, ending, stop, time: Instant::now() }
+        if was_thinking {
+            thought = calls.close_thought() + &thought;
+        }
+        (thought, calls.push(&text, sequel))
+    }
+
+    /// The parts before a stop string, or before a second call where one is allowed, and that stop string.
+    fn up_to_stop(&mut self, found: Vec<Part>) -> (Vec<Part>, Option<String>) {
+        let mut parts = Vec::new();
+        for part in found {
+            match part {
+                _ if self.has_called && !self.parallel_calls => break,
+                Part::Text(text) if self.tokens_owed > 0 => parts.push(Part::Text(self.stops.pass(&text))),
+                Part::Text(text) => {
+                    let (text, stop) = self.stops.push(&text);
+                    parts.push(Part::Text(text));
+                    if stop.is_some() {
+                        return (parts, stop);
+                    }
+                }
+                Part::Call(head) => {
+                    parts.push(Part::Text(self.stops.finish()));
+                    parts.push(Part::Call(CallHead { id: unique_id("call_"), ..head }));
+                }
+                Part::Arguments(_) => parts.push(part),
+                Part::CallEnd => {
+                    self.has_called = true;
+                    parts.push(part);
+                }
+            }
+        }
+        (parts, None)
     }
 }
 
-/// `prefix` and 32 random hexadecimal digits.
+/// `prefix` and 32 hexadecimal digits that nobody can guess, since an id is all that it takes to read a stored response.
 pub fn unique_id(prefix: &str) -> String {
-    let random = RandomState::new();
-    format!("{prefix}{:016x}{:016x}", random.hash_one(0), random.hash_one(1))
+    let mut bytes = [0; 16];
+    getrandom::fill(&mut bytes).expect("the system has random numbers, or no hash map could have been made");
+    format!("{prefix}{:032x}", u128::from_le_bytes(bytes))
 }

@@ -138,6 +138,16 @@ impl Message {
 }
 
 impl Tool {
+    /// The name of a custom tool's one argument.
+    pub const INPUT: &str = "input";
+
+    /// One that takes plain text, in `format` if it has one.
+    pub fn custom(name: String, description: String, format: Option<Format>) -> Self {
+        let properties = json!({Self::INPUT: {"type": "string"}});
+        let parameters = json!({"type": "object", "properties": properties, "required": [Self::INPUT]});
+        Self { name, description, parameters, is_strict: false, custom: Some(CustomInput { format }) }
+    }
+
     /// As templates expect it.
     pub(crate) fn to_json(&self) -> Value {
         let function = json!({"name": self.name, "description": self.description, "parameters": self.parameters});
@@ -146,13 +156,14 @@ impl Tool {
 }
 
 impl Call {
-    /// Arguments from their JSON text. Templates need an object, so anything else is kept in one, as `input`.
-    pub fn parse_arguments(text: &str) -> Value {
-        match crate::json::parse(text) {
-            Ok(object @ Value::Object(_)) if crate::json::digits(&object).is_none() => object,
-            Ok(Value::Null) => json!({}),
-            Err(_) if text.trim().is_empty() => json!({}),
-            Ok(_) | Err(_) => json!({"input": text}),
+    /// Arguments from their JSON `text`, and what it `parsed` to. Templates need an object, so anything else is kept in
+    /// one, as `input`.
+    pub fn arguments_of(text: &str, parsed: Option<Value>) -> Value {
+        match parsed {
+            Some(object @ Value::Object(_)) if crate::json::digits(&object).is_none() => object,
+            Some(Value::Null) => json!({}),
+            None if text.trim().is_empty() => json!({}),
+            Some(_) | None => json!({Tool::INPUT: text}),
         }
     }
 }

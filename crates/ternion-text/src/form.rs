@@ -3,6 +3,7 @@
 pub const TAG: &str = "<tool_call>";
 pub const TAG_END: &str = "</tool_call>";
 pub const FUNCTION: &str = "<function=";
+pub const FUNCTION_END: &str = "</function>";
 pub const GRANITE: &str = "<|tool_call|>";
 pub const LLAMA: &str = "<|python_tag|>";
 pub const MISTRAL: &str = "[TOOL_CALLS]";

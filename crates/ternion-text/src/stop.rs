@@ -22,9 +22,21 @@ impl StopStrings {
             let text = self.finish();
             return (text[..start].into(), Some(text[start..end].into()));
         }
+        (self.release(), None)
+    }
+
+    /// Likewise, where the text may not end yet. A stop string that `piece` completes is text like any other.
+    pub fn pass(&mut self, piece: &str) -> String {
+        self.held += piece;
+        let ends = self.stops.iter().filter_map(|stop| Some(self.held.rfind(stop)? + stop.len()));
+        let passed: String = self.held.drain(..ends.max().unwrap_or(0)).collect();
+        passed + &self.release()
+    }
+
+    fn release(&mut self) -> String {
         let begins_stop = |&at: &usize| self.stops.iter().any(|stop| stop.starts_with(&self.held[at..]));
         let safe = self.held.char_indices().map(|(at, _)| at).find(begins_stop).unwrap_or(self.held.len());
-        (self.held.drain(..safe).collect(), None)
+        self.held.drain(..safe).collect()
     }
 
     /// The text still held back, which no stop string came of.

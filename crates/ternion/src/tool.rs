@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use ternion_service::Piece;
-use ternion_text::Call;
+use ternion_text::{Call, Part, json};
 
 use crate::{Error, Result};
 
@@ -36,7 +36,9 @@ pub struct Tool(pub(crate) ternion_text::Tool);
 impl Tool {
     /// `parameters` is the JSON Schema of its arguments, as JSON.
     pub fn new(name: impl Into<String>, description: impl Into<String>, parameters: &str) -> Result<Self> {
-        let (name, description, parameters) = (name.into(), description.into(), parse_schema(parameters)?);
+        let name = name.into();
+        let description = description.into();
+        let parameters = json::parse(parameters).map_err(invalid_schema)?;
         Ok(Self(ternion_text::Tool { name, description, parameters, is_strict: false, custom: None }))
     }
 
@@ -94,13 +96,15 @@ impl ToolCall {
         &self.name
     }
 
-    /// A JSON object. It is sure to fit the tool's schema only if the call was forced, or the tool is strict.
+    /// A JSON object, with its numbers as the model wrote them. It is sure to fit the tool's schema only if the call
+    /// was forced, or the tool is strict.
     pub fn arguments(&self) -> &str {
         &self.arguments
     }
 
     pub(crate) fn to_internal(&self) -> Call {
-        Call { id: self.id.clone(), name: self.name.clone(), arguments: Call::parse_arguments(&self.arguments) }
+        let arguments = Call::arguments_of(&self.arguments, json::parse(&self.arguments).ok());
+        Call { id: self.id.clone(), name: self.name.clone(), arguments }
     }
 }
 
@@ -108,18 +112,31 @@ impl ToolCall {
 #[derive(Default)]
 pub(crate) struct Asides {
     pub reasoning: String,
+    /// The whole ones.
     pub calls: Vec<ToolCall>,
+    unfinished: Option<ToolCall>,
 }
 
 impl Asides {
     /// Leaves the piece's text.
     pub fn take_from(&mut self, piece: Piece) -> String {
         self.reasoning += &piece.reasoning;
-        self.calls.extend(piece.calls.into_iter().map(|it| ToolCall::new(it.id, it.name, it.arguments.to_string())));
+        for part in piece.parts {
+            match (part, &mut self.unfinished) {
+                (Part::Call(head), unfinished) => *unfinished = Some(ToolCall::new(head.id, head.name, "")),
+                (Part::Arguments(json), Some(call)) => call.arguments += &json,
+                (Part::CallEnd, unfinished) => self.calls.extend(unfinished.take()),
+                (Part::Text(_) | Part::Arguments(_), _) => {}
+            }
+        }
         piece.text
     }
 }
 
 pub(crate) fn parse_schema(json: &str) -> Result<Value> {
-    json.parse().map_err(|cause| Error::invalid(format!("the schema is not valid JSON: {cause}")))
+    json.parse().map_err(invalid_schema)
+}
+
+fn invalid_schema(cause: serde_json::Error) -> Error {
+    Error::invalid(format!("the schema is not valid JSON: {cause}"))
 }

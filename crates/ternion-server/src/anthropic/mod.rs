@@ -4,8 +4,9 @@ mod request;
 
 use serde_json::{Value, json};
 use ternion_service::{Ending, Request, unique_id};
+use ternion_text::json;
 
-use crate::blocks::{Block, Change, Kind, Narrator, Outcome};
+use crate::blocks::{Block, Change, Event, Kind, Narrator, Outcome};
 use crate::error::Names;
 use crate::read::Fields;
 use crate::{Api, ApiError, Result};
@@ -26,21 +27,21 @@ impl Api {
     }
 }
 
-pub fn ping() -> Value {
+fn ping() -> Value {
     json!({"type": "ping"})
 }
 
 impl Narrator for Messages {
     const NAMES: Names = Names { prompt: "messages", schema: "output_config.format", stop: "stop_sequences" };
 
-    fn read(body: Fields) -> Result<(Self, Request)> {
+    fn read(body: Fields, _: &Api) -> Result<(Self, Request)> {
         Ok((Self { id: unique_id("msg_") }, request::read(body)?))
     }
 
-    fn tell(&mut self, change: Change<'_>, outcome: &Outcome) -> Vec<Value> {
+    fn tell(&mut self, change: Change<'_>, outcome: &Outcome) -> Vec<Event> {
         let delta = |delta| json!({"type": "content_block_delta", "index": outcome.current().0, "delta": delta});
-        match change {
-            Change::Began => vec![json!({"type": "message_start", "message": self.whole(outcome)}), ping()],
+        let events = match change {
+            Change::Began => vec![json!({"type": "message_start", "message": self.message(outcome)}), ping()],
             Change::Opened => {
                 let (index, block) = outcome.current();
                 vec![json!({"type": "content_block_start", "index": index, "content_block": self.block(block)})]
@@ -56,16 +57,24 @@ impl Narrator for Messages {
                 let signature = matches!(block.kind, Kind::Reasoning).then(signature);
                 signature.into_iter().chain([json!({"type": "content_block_stop", "index": index})]).collect()
             }
+            Change::Waited => vec![ping()],
             Change::Ended => {
                 let delta = json!({"stop_reason": stop_reason(outcome), "stop_sequence": outcome.stop});
                 let ending = json!({"type": "message_delta", "delta": delta, "usage": usage(outcome)});
                 vec![ending, json!({"type": "message_stop"})]
             }
             Change::Failed(error) => vec![error.anthropic_body()],
-        }
+        };
+        events.into_iter().map(Event::from).collect()
     }
 
-    fn whole(&self, outcome: &Outcome) -> Value {
+    fn whole(&self, outcome: &Outcome) -> String {
+        json::to_string(&self.message(outcome))
+    }
+}
+
+impl Messages {
+    fn message(&self, outcome: &Outcome) -> Value {
         json!({
             "id": self.id,
             "type": "message",
@@ -77,10 +86,8 @@ impl Narrator for Messages {
             "usage": usage(outcome),
         })
     }
-}
 
-impl Messages {
-    fn block(&self, Block { kind, text }: &Block) -> Value {
+    fn block(&self, Block { kind, text, .. }: &Block) -> Value {
         let is_new = text.is_empty();
         match kind {
             // Clients drop thinking that has no signature. It is never checked.
@@ -88,12 +95,36 @@ impl Messages {
                 json!({"type": "thinking", "thinking": text, "signature": if is_new { "" } else { &self.id }})
             }
             Kind::Text => json!({"type": "text", "text": text}),
-            Kind::Call(call) => {
-                let input = if is_new { &json!({}) } else { &call.arguments };
-                json!({"type": "tool_use", "id": call.id, "name": call.name, "input": input})
-            }
+            Kind::Call(call) => json!({"type": "tool_use", "id": call.id, "name": call.name, "input": input(text)}),
         }
     }
+}
+
+/// A call's input is an object, so of unfinished `arguments` it has those that are whole.
+fn input(arguments: &str) -> Value {
+    let parsed = json::parse(arguments).or_else(|_| json::parse(&format!("{arguments}}}")));
+    let up_to_comma = || json::parse(&format!("{}}}", &arguments[..last_comma(arguments)?])).ok();
+    parsed.ok().or_else(up_to_comma).unwrap_or_else(|| json!({}))
+}
+
+/// The last that parts two members of the outermost object.
+fn last_comma(json: &str) -> Option<usize> {
+    let mut found = None;
+    let mut depth = 0;
+    let mut in_string = false;
+    let mut bytes = json.bytes().enumerate();
+    while let Some((at, byte)) = bytes.next() {
+        match byte {
+            b'"' => in_string = !in_string,
+            b'\\' => _ = bytes.next(),
+            _ if in_string => {}
+            b'{' | b'[' => depth += 1,
+            b'}' | b']' => depth -= 1,
+            b',' if depth == 1 => found = Some(at),
+            _ => {}
+        }
+    }
+    found
 }
 
 fn stop_reason(outcome: &Outcome) -> Option<&'static str> {

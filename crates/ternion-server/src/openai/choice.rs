@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 
 use futures_util::{Stream, StreamExt};
 use ternion_service::{Ending, Piece, Prompt, Reply};
-use ternion_text::Call;
+use ternion_text::{CallHead, Part};
 
 use super::logprobs::Entry;
 use super::request::Order;
@@ -22,12 +22,21 @@ pub struct Delta {
     pub index: usize,
     pub reasoning: String,
     pub text: String,
-    /// Each with its index among the choice's.
-    pub calls: Vec<(usize, Call)>,
+    pub calls: Vec<CallDelta>,
     pub logprobs: Vec<Entry>,
     pub ending: Option<Ending>,
     /// Zero until the end.
     pub usage: Usage,
+}
+
+/// An addition to a call.
+pub struct CallDelta {
+    /// Its place among the choice's calls.
+    pub index: usize,
+    pub head: CallHead,
+    pub is_first: bool,
+    /// For a custom tool, its input.
+    pub arguments: String,
 }
 
 impl Delta {
@@ -39,9 +48,16 @@ impl Delta {
     pub fn append(&mut self, next: Self) {
         self.reasoning += &next.reasoning;
         self.text += &next.text;
-        self.calls.extend(next.calls);
+        next.calls.into_iter().for_each(|call| self.add_call(call));
         self.logprobs.extend(next.logprobs);
         self.ending = next.ending;
+    }
+
+    fn add_call(&mut self, call: CallDelta) {
+        match self.calls.last_mut().filter(|last| last.index == call.index) {
+            Some(last) => last.arguments += &call.arguments,
+            None => self.calls.push(call),
+        }
     }
 }
 
@@ -57,7 +73,8 @@ pub struct Choice {
     scores_prompt: bool,
     /// Characters so far.
     offset: usize,
-    calls: usize,
+    /// The latest call, and its place.
+    call: Option<(usize, CallHead)>,
     names: Names,
     pace: Pace,
 }
@@ -74,7 +91,7 @@ impl Choice {
             echo_only: order.echo_only,
             scores_prompt: request.score_prompt,
             offset: 0,
-            calls: 0,
+            call: None,
             names: order.names,
             pace: Pace::new(record),
         }
@@ -88,8 +105,7 @@ impl Choice {
         } else {
             delta.text += &piece.text;
             (delta.reasoning, delta.ending) = (piece.reasoning, piece.ending);
-            delta.calls = (self.calls..).zip(piece.calls).collect();
-            self.calls += delta.calls.len();
+            piece.parts.into_iter().filter_map(|part| self.call_delta(part)).for_each(|call| delta.add_call(call));
             if let (Some(token), logprobs @ Some(_)) = (piece.token, piece.logprobs) {
                 let entry = Entry { token, logprobs, offset: self.offset };
                 self.offset += entry.characters(&self.api);
@@ -104,6 +120,19 @@ impl Choice {
             delta.usage = Usage { prompt, cached, completion, reasoning: self.reply.reasoning_tokens };
         }
         Ok(delta)
+    }
+
+    fn call_delta(&mut self, part: Part) -> Option<CallDelta> {
+        let (is_first, arguments) = match part {
+            Part::Call(head) => {
+                self.call = Some((self.call.as_ref().map_or(0, |(index, _)| index + 1), head));
+                (true, String::new())
+            }
+            Part::Arguments(text) => (false, text),
+            Part::Text(_) | Part::CallEnd => return None,
+        };
+        let (index, head) = self.call.clone()?;
+        Some(CallDelta { index, head, is_first, arguments })
     }
 
     fn echo(&mut self) -> Result<Delta> {

@@ -51,9 +51,8 @@ fn add_message(mut fields: Fields, history: &mut History) -> Result<()> {
     if let Some(reasoning) = fields.take("reasoning_content").or_else(|| fields.take("reasoning")) {
         message.reasoning = reasoning.string()?;
     }
-    let call =
-        |call: Field| (call.value["type"] != "custom").then(|| tools::past_call(call.object()?, "id")).transpose();
-    message.calls = fields.get("tool_calls", |calls| calls.list(call))?.into_iter().flatten().flatten().collect();
+    let call = |call: Field| tools::past_call(call.object()?, "id");
+    message.calls = fields.get("tool_calls", |calls| calls.list(call))?.unwrap_or_default();
     message.call_id = fields.get("tool_call_id", Field::string)?.unwrap_or_default();
     history.messages.push(message);
     Ok(())

@@ -4,9 +4,8 @@ use std::ops::AddAssign;
 
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
-use ternion_text::Call;
 
-use super::choice::Delta;
+use super::choice::{CallDelta, Delta};
 use super::logprobs::Table;
 
 #[derive(Serialize)]
@@ -61,14 +60,14 @@ impl<'a> Said<'a> {
 
     pub fn whole(all: &'a Delta) -> Self {
         let content = Some((!all.text.is_empty() || all.calls.is_empty()).then_some(&*all.text));
-        let tool_calls = all.calls.iter().map(|(_, it)| call(it)).collect();
+        let tool_calls = all.calls.iter().map(call).collect();
         Self { role: Self::ROLE, content, reasoning_content: &all.reasoning, tool_calls }
     }
 
     pub fn news(delta: &'a Delta) -> Self {
-        let indexed = |(index, it): &(usize, Call)| {
+        let indexed = |it: &CallDelta| {
             let mut json = call(it);
-            json["index"] = json!(index);
+            json["index"] = json!(it.index);
             json
         };
         let content = (!delta.text.is_empty()).then_some(Some(&*delta.text));
@@ -77,8 +76,13 @@ impl<'a> Said<'a> {
     }
 }
 
-fn call(Call { id, name, arguments }: &Call) -> Value {
-    json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments.to_string()}})
+/// Clients join the strings of a call's chunks, so only the first has its id and its name.
+fn call(CallDelta { head, is_first, arguments, .. }: &CallDelta) -> Value {
+    let (kind, field) = if head.is_custom { ("custom", "input") } else { ("function", "arguments") };
+    match is_first {
+        true => json!({"id": head.id, "type": kind, kind: {"name": head.name, field: arguments}}),
+        false => json!({kind: {field: arguments}}),
+    }
 }
 
 /// Counts of tokens.

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 use ternion_service::ToolChoice;
-use ternion_text::{Call, Tool};
+use ternion_text::{Call, Format, Tool};
 
-use super::{Field, Fields};
+use super::{Field, Fields, parse_json};
 use crate::Result;
 
 /// How a protocol spells a function.
@@ -17,6 +17,8 @@ pub struct Dialect {
 }
 
 const OPENAI: Dialect = Dialect { kind: "function", schema_field: "parameters" };
+/// OpenAI's type for a tool that takes plain text.
+const CUSTOM: &str = "custom";
 
 /// What a request offers the model.
 #[derive(Default)]
@@ -31,9 +33,13 @@ pub fn functions(body: &mut Fields, dialect: &Dialect) -> Result<Vec<Tool>> {
     let mut skipped = BTreeSet::new();
     let read = |tool: Field| {
         let mut tool = tool.object()?;
-        if let Some(kind) = tool.get("type", Field::string)?.filter(|kind| kind != dialect.kind) {
-            skipped.insert(kind);
-            return Ok(None);
+        match tool.get("type", Field::string)?.filter(|kind| kind != dialect.kind) {
+            Some(kind) if kind == CUSTOM => return custom(unwrapped(tool)?).map(Some),
+            Some(kind) => {
+                skipped.insert(kind);
+                return Ok(None);
+            }
+            None => {}
         }
         let mut function = unwrapped(tool)?;
         let none = || json!({"type": "object", "properties": {}});
@@ -48,16 +54,34 @@ pub fn functions(body: &mut Fields, dialect: &Dialect) -> Result<Vec<Tool>> {
     let tools = body.get("tools", |tools| tools.list(read))?.into_iter().flatten().flatten().collect();
     if !skipped.is_empty() {
         tracing::warn!(
-            "only functions are offered to the model; skipped tools of type {:.200}",
+            "only functions and custom tools are offered to the model; skipped tools of type {:.200}",
             format!("{skipped:?}")
         );
     }
     Ok(tools)
 }
 
-/// Chat completions put a function's fields in an object of their own, and responses do not.
+/// A model knows a format only from its prompt, so the description gains the grammar.
+fn custom(mut tool: Fields) -> Result<Tool> {
+    let name = tool.require("name")?.string()?;
+    let mut description = tool.get("description", Field::string)?.unwrap_or_default();
+    let mut format = None;
+    if let Some(mut fields) = tool.get("format", Field::object)?
+        && fields.require("type")?.one_of(&["text", "grammar"])? == "grammar"
+    {
+        let mut grammar = fields.get("grammar", Field::object)?.unwrap_or(fields);
+        let is_lark = grammar.require("syntax")?.one_of(&["lark", "regex"])? == "lark";
+        let definition = grammar.require("definition")?.string()?;
+        let kind = if is_lark { "Lark grammar" } else { "regular expression" };
+        description = format!("{description}\n\n`{}` must match this {kind}:\n{definition}", Tool::INPUT).trim().into();
+        format = Some(if is_lark { Format::Lark(definition) } else { Format::Regex(definition) });
+    }
+    Ok(Tool::custom(name, description, format))
+}
+
+/// Chat completions put a tool's or a call's fields in an object of their own, and responses do not.
 fn unwrapped(mut outer: Fields) -> Result<Fields> {
-    Ok(outer.get("function", Field::object)?.unwrap_or(outer))
+    outer.take("function").or_else(|| outer.take(CUSTOM)).map_or(Ok(outer), Field::object)
 }
 
 impl Offer {
@@ -78,7 +102,7 @@ impl Offer {
             Some(choice) if choice.value.is_string() => mode(choice)?,
             Some(choice) => {
                 let mut choice = choice.object()?;
-                if choice.require("type")?.one_of(&["function", "allowed_tools"])? == "function" {
+                if choice.require("type")?.one_of(&["function", CUSTOM, "allowed_tools"])? != "allowed_tools" {
                     ToolChoice::Named(name(choice)?)
                 } else {
                     let mut allowed = choice.get("allowed_tools", Field::object)?.unwrap_or(choice);
@@ -94,14 +118,18 @@ impl Offer {
 }
 
 /// A past call in either of OpenAI's protocols. Its arguments are a string of JSON, or from some clients an object.
+/// A custom tool's has its `input` in their place.
 pub fn past_call(mut call: Fields, id_field: &str) -> Result<Call> {
     let id = call.get(id_field, Field::string)?.unwrap_or_default();
     let mut function = unwrapped(call)?;
     let name = function.require("name")?.string()?;
     let arguments = match function.take("arguments") {
         Some(Field { value: object @ Value::Object(_), .. }) => object,
-        Some(text) => Call::parse_arguments(&text.string()?),
-        None => json!({}),
+        Some(text) => {
+            let text = text.string()?;
+            Call::arguments_of(&text, parse_json(text.as_bytes()).ok())
+        }
+        None => function.get("input", Field::string)?.map_or(json!({}), |input| json!({Tool::INPUT: input})),
     };
     Ok(Call { id, name, arguments })
 }

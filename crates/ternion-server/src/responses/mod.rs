@@ -1,80 +1,95 @@
 //! OpenAI's responses.
 
+mod frame;
 mod namespaces;
 mod request;
+mod store;
+mod stored;
 
 use serde_json::{Value, json};
 use ternion_service::{Request, unique_id};
+use ternion_text::json;
 
 use self::namespaces::Namespaces;
-use crate::Result;
+pub use self::store::Store;
+use self::stored::Input;
 use crate::api::unix_seconds;
-use crate::blocks::{Block, Change, Kind, Narrator, Outcome};
+use crate::blocks::{Block, Change, Event, Kind, Narrator, Outcome};
 use crate::error::Names;
 use crate::read::Fields;
+use crate::{Api, ApiError, Result};
 
 pub struct Responses {
     id: String,
-    /// The fields that do not change, with the settings that a response repeats.
-    frame: Value,
+    /// The fields that do not change, as JSON. Parsed, tools can take many times the memory.
+    frame: String,
+    input: Input,
     namespaces: Namespaces,
     events: usize,
+    /// The JSON of the whole response, once the answer is over.
+    conclusion: Option<String>,
 }
 
 impl Narrator for Responses {
     const NAMES: Names = Names { prompt: "input", schema: "text.format", stop: "stop" };
 
-    fn read(mut body: Fields) -> Result<(Self, Request)> {
+    fn read(body: Fields, api: &Api) -> Result<(Self, Request)> {
+        let mut frame = frame::of_body(&body);
+        let (request, input, namespaces) = request::read(body, api)?;
+        input.reserve(&api.store)?;
         let id = unique_id("");
-        let mut frame = json!({
-            "id": format!("resp_{id}"),
-            "object": "response",
-            "created_at": unix_seconds(),
-            "store": false,
-            "previous_response_id": null,
-            "error": null,
-        });
-        let repeated = [
-            ("tools", json!([])),
-            ("tool_choice", json!("auto")),
-            ("parallel_tool_calls", json!(true)),
-            ("text", json!({"format": {"type": "text"}})),
-            ("metadata", json!({})),
-        ];
-        let optional = ["instructions", "max_output_tokens", "reasoning", "temperature", "top_p"];
-        for (name, default) in repeated.into_iter().chain(optional.map(|name| (name, Value::Null))) {
-            frame[name] = Some(body.peek(name)).filter(|given| !given.is_null()).cloned().unwrap_or(default);
-        }
-        let namespaces = body.rewrite(["tools", "input"], Namespaces::flatten);
-        Ok((Self { id, frame, namespaces, events: 0 }, request::read(body)?))
+        frame["id"] = format!("resp_{id}").into();
+        frame["store"] = input.is_stored().into();
+        frame::add_settings(&mut frame, &request, api);
+        let frame = json::to_string(&frame);
+        Ok((Self { id, frame, input, namespaces, events: 0, conclusion: None }, request))
     }
 
-    fn tell(&mut self, change: Change<'_>, outcome: &Outcome) -> Vec<Value> {
-        let event = |kind: &str, response: &Value| json!({"type": format!("response.{kind}"), "response": response});
-        let mut events = match change {
-            Change::Began => ["created", "in_progress"].map(|kind| event(kind, &self.whole(outcome))).into(),
-            Change::Opened | Change::Grew(_) | Change::Closed => self.tell_of_block(change, outcome),
-            Change::Ended => vec![event(status(outcome), &self.whole(outcome))],
-            Change::Failed(error) => {
-                let mut response = self.whole(outcome);
-                response["status"] = "failed".into();
-                response["error"] = json!({"code": "server_error", "message": error.message()});
-                vec![event("failed", &response)]
+    fn tell(&mut self, change: Change<'_>, outcome: &Outcome) -> Vec<Event> {
+        let stages: &[&str] = match change {
+            Change::Opened | Change::Grew(_) | Change::Closed => {
+                return self.tell_of_block(change, outcome).into_iter().map(|event| self.numbered(event)).collect();
             }
+            Change::Began => &["created", "in_progress"],
+            // Codex's idle timer ignores comments, and clients with closed lists of events refuse new kinds.
+            Change::Waited => &["in_progress"],
+            Change::Ended if outcome.is_cut_off() => &["incomplete"],
+            Change::Ended => &["completed"],
+            Change::Failed(_) => &["failed"],
         };
-        for event in &mut events {
-            event["sequence_number"] = self.events.into();
-            self.events += 1;
-        }
-        events
+        let response = format!(r#"{{"response":{}}}"#, self.whole(outcome));
+        let events = stages.iter().map(|stage| self.numbered(json!({"type": format!("response.{stage}")})));
+        events.map(|event| Event { json: merged(&event.json, &response), ..event }).collect()
     }
 
-    fn whole(&self, outcome: &Outcome) -> Value {
-        let (mut response, reply) = (self.frame.clone(), &outcome.reply);
-        response["model"] = json!(outcome.api.name);
-        response["status"] = status(outcome).into();
-        response["incomplete_details"] = outcome.is_cut_off().then(|| json!({"reason": "max_output_tokens"})).into();
-        response["output"] = (0..outcome.blocks.len()).map(|index| self.item(outcome, index, true)).collect();
+    fn whole(&self, outcome: &Outcome) -> String {
+        self.conclusion.clone().unwrap_or_else(|| merged(&self.frame, &self.state(outcome, "in_progress").to_string()))
+    }
+
+    /// A client that left may still refer to the items that it saw, so those are stored too.
+    fn conclude(&mut self, outcome: &Outcome, error: Option<&ApiError>) {
+        if self.conclusion.is_some() {
+            return;
+        }
+        let status = match outcome.reply.ending {
+            _ if error.is_some() => "failed",
+            None => "cancelled",
+            Some(_) if outcome.is_cut_off() => "incomplete",
+            Some(_) => "completed",
+        };
+        let mut state = self.state(outcome, status);
+        state["error"] = error.map(|error| json!({"code": "server_error", "message": error.message()})).into();
+        let response = merged(&self.frame, &state.to_string());
+        self.input.keep(&outcome.api.store, &format!("resp_{}", self.id), &response, &state["output"]);
+        self.conclusion = Some(response);
+    }
+}
+
+impl Responses {
+    /// The fields of the response that change.
+    fn state(&self, outcome: &Outcome, status: &str) -> Value {
+        let reply = &outcome.reply;
+        let item = |index| self.item(outcome, index, status != "in_progress" || index + 1 < outcome.blocks.len());
         let usage = json!({
             "input_tokens": reply.prompt.len(),
             "input_tokens_details": {"cached_tokens": reply.cached, "cache_write_tokens": 0},
@@ -82,26 +97,33 @@ impl Narrator for Responses {
             "output_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
             "total_tokens": reply.prompt.len() + reply.tokens.len(),
         });
-        response["usage"] = reply.ending.map(|_| usage).into();
-        response
+        json!({
+            "status": status,
+            "completed_at": (status == "completed").then(unix_seconds),
+            "incomplete_details": outcome.is_cut_off().then(|| json!({"reason": "max_output_tokens"})),
+            "error": null,
+            "output": (0..outcome.blocks.len()).map(item).collect::<Value>(),
+            "usage": reply.ending.map(|_| usage),
+        })
     }
-}
 
-impl Responses {
+    fn numbered(&mut self, mut event: Value) -> Event {
+        event["sequence_number"] = self.events.into();
+        self.events += 1;
+        event.into()
+    }
+
     fn tell_of_block(&self, change: Change<'_>, outcome: &Outcome) -> Vec<Value> {
         let (index, block) = outcome.current();
-        let (topic, whole_field) = match block.kind {
-            Kind::Reasoning => ("reasoning_text", "text"),
-            Kind::Text => ("output_text", "text"),
-            Kind::Call(_) => ("function_call_arguments", "arguments"),
-        };
+        let Words { topic, field, .. } = Words::of(&block.kind);
         let of_item = |stage: &str, is_done| {
             let item = self.item(outcome, index, is_done);
             json!({"type": format!("response.output_item.{stage}"), "output_index": index, "item": item})
         };
         let within = |topic: &str, stage: &str, field: &str, value: Value| {
-            let (kind, id) = (format!("response.{topic}.{stage}"), self.item_id(index, block));
-            let mut event = json!({"type": kind, "item_id": id, "output_index": index, field: value});
+            let kind = format!("response.{topic}.{stage}");
+            let mut event =
+                json!({"type": kind, "item_id": self.item_id(index, block), "output_index": index, field: value});
             match &block.kind {
                 Kind::Call(call) => self.namespaces.name(&call.name, &mut event),
                 Kind::Reasoning | Kind::Text => (event["content_index"], event["logprobs"]) = (0.into(), json!([])),
@@ -112,61 +134,77 @@ impl Responses {
         let events = match change {
             Change::Opened => [Some(of_item("added", false)), of_part("added"), None],
             Change::Grew(text) => [Some(within(topic, "delta", "delta", text.into())), None, None],
-            Change::Closed => [
-                Some(within(topic, "done", whole_field, json!(block.text))),
-                of_part("done"),
-                Some(of_item("done", true)),
-            ],
-            Change::Began | Change::Ended | Change::Failed(_) => [None, None, None],
+            Change::Closed => {
+                [Some(within(topic, "done", field, json!(block.text))), of_part("done"), Some(of_item("done", true))]
+            }
+            Change::Began | Change::Waited | Change::Ended | Change::Failed(_) => [None, None, None],
         };
         events.into_iter().flatten().collect()
     }
 
     fn item(&self, outcome: &Outcome, index: usize, is_done: bool) -> Value {
         let block = &outcome.blocks[index];
+        let words = Words::of(&block.kind);
         let content: Value = part(block).filter(|_| is_done).into_iter().collect();
         let mut item = match &block.kind {
-            Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
-            Kind::Text => json!({"type": "message", "role": "assistant", "content": content}),
+            Kind::Reasoning => json!({"type": words.item, "summary": [], "content": content}),
+            Kind::Text => json!({"type": words.item, "role": "assistant", "content": content}),
             Kind::Call(call) => {
-                let mut item = json!({"type": "function_call", "call_id": call.id, "arguments": block.text});
+                let mut item = json!({"type": words.item, "call_id": call.id, words.field: block.text});
                 self.namespaces.name(&call.name, &mut item);
                 item
             }
         };
-        let is_cut_off = outcome.is_cut_off() && index + 1 == outcome.blocks.len() && matches!(block.kind, Kind::Text);
         item["id"] = self.item_id(index, block).into();
-        item["status"] = match (is_done, is_cut_off) {
+        item["status"] = match (is_done, block.is_whole) {
             (false, _) => "in_progress".into(),
-            (true, true) => "incomplete".into(),
-            (true, false) => "completed".into(),
+            (true, false) => "incomplete".into(),
+            (true, true) => "completed".into(),
         };
         item
     }
 
     fn item_id(&self, index: usize, block: &Block) -> String {
-        let prefix = match block.kind {
-            Kind::Reasoning => "rs",
-            Kind::Text => "msg",
-            Kind::Call(_) => "fc",
-        };
-        format!("{prefix}_{}{index}", self.id)
+        format!("{}_{}{index}", Words::of(&block.kind).id_prefix, self.id)
     }
 }
 
+/// What the protocol calls a kind of block.
+struct Words {
+    /// The type of its item.
+    item: &'static str,
+    id_prefix: &'static str,
+    /// The middle of its events' types.
+    topic: &'static str,
+    /// The field that has all of its text.
+    field: &'static str,
+}
+
+impl Words {
+    fn of(kind: &Kind) -> Self {
+        match kind {
+            Kind::Reasoning => Self { item: "reasoning", id_prefix: "rs", topic: "reasoning_text", field: "text" },
+            Kind::Text => Self { item: "message", id_prefix: "msg", topic: "output_text", field: "text" },
+            Kind::Call(call) if call.is_custom => {
+                Self { item: "custom_tool_call", id_prefix: "ctc", topic: "custom_tool_call_input", field: "input" }
+            }
+            Kind::Call(_) => {
+                Self { item: "function_call", id_prefix: "fc", topic: "function_call_arguments", field: "arguments" }
+            }
+        }
+    }
+}
+
+/// One object with the fields of two, neither of which is empty.
+fn merged(first: &str, second: &str) -> String {
+    format!("{},{}", &first[..first.len() - 1], &second[1..])
+}
+
 /// The one part that a block of text or reasoning has.
-fn part(Block { kind, text }: &Block) -> Option<Value> {
+fn part(Block { kind, text, .. }: &Block) -> Option<Value> {
     match kind {
         Kind::Reasoning => Some(json!({"type": "reasoning_text", "text": text})),
         Kind::Text => Some(json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []})),
         Kind::Call(_) => None,
-    }
-}
-
-fn status(outcome: &Outcome) -> &'static str {
-    match outcome.reply.ending {
-        None => "in_progress",
-        Some(_) if outcome.is_cut_off() => "incomplete",
-        Some(_) => "completed",
     }
 }

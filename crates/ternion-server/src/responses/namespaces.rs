@@ -1,44 +1,63 @@
-//! Functions that come in groups, as an MCP server's do. The model sees each under one name that includes its group's.
+//! Tools that come in groups, as an MCP server's do. The model sees each under one name that includes its group's.
 
 use std::collections::HashMap;
+use std::mem::take;
 
 use serde_json::Value;
 
-/// The group and the own name of each function that has one.
+/// The group and the own name of each tool that has one.
+#[derive(Default)]
 pub struct Namespaces(HashMap<String, [String; 2]>);
 
 impl Namespaces {
-    /// Rewrites a request's `tools` and `input` to have no groups. Whatever is malformed is left for their readers.
-    pub fn flatten(tools: &mut Value, input: &mut Value) -> Self {
-        let mut names = HashMap::new();
-        let mut rename = |group: &Value, function: &mut Value| {
-            if let (Some(group), Some(name)) = (group.as_str(), function["name"].as_str()) {
-                let joined = format!("{}__{name}", group.trim_end_matches('_'));
-                names.insert(joined.clone(), [group.into(), name.into()]);
-                function["name"] = joined.into();
-            }
-        };
-        let mut all = tools.as_array_mut().map(std::mem::take).unwrap_or_default();
-        if let Some(items) = input.as_array_mut() {
-            let additions = items.extract_if(.., |item| item["type"] == "additional_tools");
-            all.extend(additions.flat_map(|mut item| members(&mut item)));
-            items.iter_mut().for_each(|item| rename(&item["namespace"].clone(), item));
+    /// Rewrites a request's `tools`, with the `added` ones, and its `choice` to have no groups. Whatever is malformed is
+    /// left for their readers.
+    pub fn flatten(tools: &mut Value, added: Vec<Value>, choice: &mut Value) -> Self {
+        let mut namespaces = Self::default();
+        if tools.is_array() || tools.is_null() {
+            let all = tools.as_array_mut().map(take).unwrap_or_default().into_iter().chain(added);
+            *tools = all.flat_map(|tool| namespaces.ungroup(tool)).collect();
         }
-        let ungroup = |mut tool: Value| match tool["type"] == "namespace" {
-            true => {
-                let mut functions = members(&mut tool);
-                functions.iter_mut().for_each(|function| rename(&tool["name"], function));
-                functions
-            }
-            false => vec![tool],
-        };
-        if !all.is_empty() {
-            *tools = all.into_iter().flat_map(ungroup).collect();
+        // A choice may leave the group out, unless a tool outside any group has that name.
+        let names = namespaces.0.iter().map(|(joined, [_, name])| (&**name, &**joined));
+        let mut names: HashMap<_, _> = names.collect();
+        for name in tools.as_array().into_iter().flatten().filter_map(|tool| tool["name"].as_str()) {
+            names.remove(name);
         }
-        Self(names)
+        let rename = |chosen: &mut Value| {
+            if let Some(&joined) = chosen["name"].as_str().and_then(|name| names.get(name))
+                && chosen["namespace"].is_null()
+            {
+                chosen["name"] = joined.into();
+            }
+            join_name(chosen);
+        };
+        rename(choice);
+        choice.get_mut("tools").and_then(Value::as_array_mut).into_iter().flatten().for_each(rename);
+        namespaces
     }
 
-    /// Names the function that the model knows as `joined`, in a call or an event.
+    fn ungroup(&mut self, mut tool: Value) -> Vec<Value> {
+        if tool["type"] != "namespace" {
+            return vec![tool];
+        }
+        let mut members = members(&mut tool);
+        // The model reads what the group is for once, with its first member.
+        let mut purpose = tool["description"].as_str();
+        for member in &mut members {
+            let (Some(group), Some(name)) = (tool["name"].as_str(), member["name"].as_str()) else { continue };
+            let joined = joined(group, name);
+            self.0.insert(joined.clone(), [group.into(), name.into()]);
+            member["name"] = joined.into();
+            if let Some(purpose) = purpose.take() {
+                let own = member["description"].as_str().unwrap_or_default();
+                member["description"] = format!("{purpose}\n\n{own}").trim().into();
+            }
+        }
+        members
+    }
+
+    /// Names the tool that the model knows as `joined`, in a call or an event.
     pub fn name(&self, joined: &str, json: &mut Value) {
         match self.0.get(joined) {
             Some([group, name]) => (json["namespace"], json["name"]) = (group.as_str().into(), name.as_str().into()),
@@ -47,6 +66,18 @@ impl Namespaces {
     }
 }
 
-fn members(group: &mut Value) -> Vec<Value> {
-    group["tools"].as_array_mut().map(std::mem::take).unwrap_or_default()
+/// Gives a past call, or a chosen tool, the name that the model knows.
+pub fn join_name(json: &mut Value) {
+    if let (Some(group), Some(name)) = (json["namespace"].as_str(), json["name"].as_str()) {
+        json["name"] = joined(group, name).into();
+    }
+}
+
+fn joined(group: &str, name: &str) -> String {
+    format!("{}__{name}", group.trim_end_matches('_'))
+}
+
+/// Takes the `tools` out of an object.
+pub fn members(group: &mut Value) -> Vec<Value> {
+    group["tools"].as_array_mut().map(take).unwrap_or_default()
 }

@@ -1,73 +1,127 @@
-//! Reads the body of a request for a response. Nothing is stored, so each one brings its whole conversation.
+//! Reads the body of a request for a response.
 
+use serde_json::{Value, json};
 use ternion_service::{Prompt, Request};
-use ternion_text::{Conversation, Message};
+use ternion_text::{Call, Conversation, Message, json};
 
-use crate::Result;
+use super::namespaces::{self, Namespaces};
+use super::stored::Input;
 use crate::read::tools::{self, Offer};
-use crate::read::{Field, Fields, History, settings, unsupported};
+use crate::read::{Field, Fields, History, formats, settings, unsupported};
+use crate::{Api, Result};
 
-pub fn read(mut body: Fields) -> Result<Request> {
+pub fn read(mut body: Fields, api: &Api) -> Result<(Request, Input, Namespaces)> {
+    let mut input = Input::begin(&mut body, api)?;
     unsupported::refuse_any(&mut body, unsupported::IN_RESPONSES)?;
-    let mut history = History::default();
-    let instructions = body.get("instructions", Field::string)?.filter(|text| !text.is_empty());
-    history.messages.extend(instructions.map(|text| Message::new("system", text)));
-    let input = body.require("input")?;
-    if input.value.is_array() {
-        input.list(|it| item(it.object()?, &mut history))?;
-    } else {
-        history.messages.push(Message::new("user", input.string()?));
-    }
-
+    let Items { history, added_tools } = Items::read(&mut body, &mut input, api)?;
+    let flatten = |tools: &mut Value, choice: &mut Value| Namespaces::flatten(tools, added_tools, choice);
+    let namespaces = body.rewrite(["tools", "tool_choice"], flatten);
     let Offer { tools, choice, is_parallel } = Offer::of_openai(&mut body)?;
-    let mut conversation = Conversation { tools, ..history.finish()?.into() };
-    let effort = body.get("reasoning", |reasoning| Ok(reasoning.object()?.take("effort")))?.flatten();
-    settings::apply_effort(&mut conversation, effort)?;
-    settings::apply_variables(&mut conversation, &mut body)?;
     let request = Request {
-        max_tokens: body.get("max_output_tokens", |tokens| tokens.count(1..=u32::MAX))?,
         tool_choice: choice,
         parallel_calls: is_parallel,
-        format: body.get("text", |text| text.object()?.get("format", settings::format))?.flatten().flatten(),
+        format: body.get("text", |text| text.object()?.get("format", formats::format))?.flatten().flatten(),
         separates_reasoning: true,
-        ..Request::new(Prompt::Chat(conversation))
+        ..Request::new(Prompt::Chat(Conversation { tools, ..history.finish()?.into() }))
     };
-    settings::common(request, &mut body)
+    Ok((settings::common(request, &mut body)?, input, namespaces))
 }
 
-fn item(mut item: Fields, history: &mut History) -> Result<()> {
-    let kind = item.take("type");
-    match kind.as_ref().map_or(Some("message"), |kind| kind.value.as_str()) {
-        Some("message") => {
-            let role = history.role(&mut item, &["system", "developer", "user", "assistant"])?;
-            let text = history.text(item.require("content")?)?;
-            match role {
-                "assistant" => history.assistant().append(&text),
-                _ => history.messages.push(Message::new(role, text)),
+/// What a conversation's items come to.
+#[derive(Default)]
+struct Items {
+    history: History,
+    added_tools: Vec<Value>,
+}
+
+impl Items {
+    /// A previous response leaves its items to the next, but not its instructions.
+    fn read(body: &mut Fields, input: &mut Input, api: &Api) -> Result<Self> {
+        let mut items = Self::default();
+        let instructions = body.get("instructions", Field::string)?.filter(|text| !text.is_empty());
+        items.history.messages.extend(instructions.map(|text| Message::new("system", text)));
+        let own = match input.earlier() {
+            Some(mut earlier) => {
+                earlier.try_for_each(|item| items.add(item?))?;
+                body.take("input")
+            }
+            None => Some(body.require("input")?),
+        };
+        match own {
+            Some(list) if list.value.is_array() => drop(list.list(|item| items.add(input.add(item, api)?))?),
+            Some(text) => {
+                let path = text.path.clone();
+                let value = json!({"role": "user", "content": text.string()?});
+                items.add(input.add(Field { path, value }, api)?)?;
+            }
+            None => {}
+        }
+        Ok(items)
+    }
+
+    fn add(&mut self, mut item: Field) -> Result<()> {
+        if item.value["type"] == "additional_tools" {
+            self.added_tools.extend(namespaces::members(&mut item.value));
+            return Ok(());
+        }
+        namespaces::join_name(&mut item.value);
+        let mut item = item.object()?;
+        let history = &mut self.history;
+        let kind = item.take("type");
+        let has_call_id = item.peek("call_id").is_string();
+        match kind.as_ref().map_or("message", |kind| kind.value.as_str().unwrap_or_default()) {
+            "message" => add_message(item, history)?,
+            "reasoning" => {
+                let mut text = |name| item.get(name, |it| history.text(it)).map(|it| it.filter(|it| !it.is_empty()));
+                if let Some(reasoning) = text("content")?.or(text("summary")?) {
+                    history.assistant().reasoning += &reasoning;
+                }
+            }
+            "function_call" | "custom_tool_call" => history.assistant().calls.push(tools::past_call(item, "call_id")?),
+            "function_call_output" | "custom_tool_call_output" => {
+                history.begin_input();
+                let id = item.require("call_id")?.string()?;
+                let text = history.text(item.require("output")?)?;
+                history.messages.push(Message::result(id, text));
+            }
+            // A client ran one of OpenAI's own tools, such as its shell, for another model.
+            other if other.ends_with("_call") && has_call_id => {
+                let (id, arguments) = foreign_fields(item)?;
+                history.assistant().calls.push(Call { id, name: other.trim_end_matches("_call").into(), arguments });
+            }
+            other if other.ends_with("_output") && has_call_id => {
+                history.begin_input();
+                let (id, fields) = foreign_fields(item)?;
+                let text = fields["output"].as_str().map_or_else(|| json::to_string(&fields), String::from);
+                history.messages.push(Message::result(id, text));
+            }
+            // The traces of tools that only their vendor runs. What came of them is in the message that follows.
+            other if other.ends_with("_call") || other.ends_with("_output") || other.starts_with("mcp_") => {
+                tracing::warn!("skipped an input of type {:.80}", format!("{other:?}"));
+            }
+            _ => {
+                let problem = "expected message, reasoning, function_call, custom_tool_call, the output of a call, \
+                               or item_reference with an id";
+                return Err(unsupported::refusal(&kind.expect("a message needs no type"), problem));
             }
         }
-        Some("reasoning") => {
-            let mut text =
-                |name| Ok::<_, crate::ApiError>(item.get(name, |it| history.text(it))?.filter(|it| !it.is_empty()));
-            if let Some(reasoning) = text("content")?.or(text("summary")?) {
-                history.assistant().reasoning += &reasoning;
-            }
-        }
-        Some("function_call") => history.assistant().calls.push(tools::past_call(item, "call_id")?),
-        Some("function_call_output") => {
-            history.begin_input();
-            let result = Message::result(item.require("call_id")?.string()?, history.text(item.require("output")?)?);
-            history.messages.push(result);
-        }
-        // The traces of tools that were skipped.
-        Some(other) if other.ends_with("_call") || other.ends_with("_output") || other.starts_with("mcp_") => {
-            tracing::warn!("skipped an input of type {:.80}", format!("{other:?}"));
-        }
-        Some(_) | None => {
-            let problem = "expected message, reasoning, function_call or function_call_output; nothing is stored to \
-                           refer to, so set the client's `store` to false, and it will send whole items";
-            return Err(unsupported::refusal(&kind.expect("a message needs no type"), problem));
-        }
+        Ok(())
+    }
+}
+
+fn add_message(mut message: Fields, history: &mut History) -> Result<()> {
+    let role = history.role(&mut message, &["system", "developer", "user", "assistant"])?;
+    let text = history.text(message.require("content")?)?;
+    match role {
+        "assistant" => history.assistant().append(&text),
+        _ => history.messages.push(Message::new(role, text)),
     }
     Ok(())
+}
+
+/// The id of the call that an item belongs to, and an object of all that the item says.
+fn foreign_fields(mut item: Fields) -> Result<(String, Value)> {
+    let id = item.require("call_id")?.string()?;
+    let fields = item.into_entries().filter(|(name, _)| !matches!(&**name, "id" | "status"));
+    Ok((id, fields.map(|(name, field)| (name, field.value)).collect()))
 }

@@ -1,153 +1,187 @@
-//! The syntax of calls. A call is well formed, and names a tool that was offered; anything else is prose.
-
-use serde_json::{Value, json};
+//! The syntax around a call's arguments. It is short, so it is parsed afresh as each character comes.
 
 use super::may_become;
-use crate::form::{FUNCTION, GRANITE, LLAMA, MISTRAL, MISTRAL_ARGUMENTS, MISTRAL_ID, OPENERS, TAG, TAG_END};
-use crate::{Call, Tool};
+use crate::Tool;
+use crate::form::{
+    FUNCTION, FUNCTION_END, GRANITE, LLAMA, MISTRAL, MISTRAL_ARGUMENTS, MISTRAL_ID, OPENERS, TAG, TAG_END,
+};
 
-/// An object with any other key is not a call. It may be a tool's definition.
-const KEYS: [&str; 5] = ["name", "arguments", "parameters", "id", "type"];
+/// The most syntax that is held at once. It has room for the longest name, and keeps the parsing linear.
+pub const MAX_SYNTAX_BYTES: usize = 512;
 
-/// Why text is not a call.
+/// Why text is not what was looked for.
 #[derive(Clone, Copy, Debug)]
 pub enum Miss {
-    /// More of it may make it one.
+    /// More of it may make it so.
     Unfinished,
     Prose,
 }
 
 pub type Parsed<T> = Result<T, Miss>;
 
-/// Lets the search for the end of long arguments go on where it stopped.
-#[derive(Clone, Debug, Default)]
-pub struct Progress {
-    pub searched: usize,
-    depth: usize,
-    in_string: bool,
-    is_escaped: bool,
-    /// Where strings have line ends and tabs that are not escaped.
-    raw_breaks: Vec<usize>,
+/// What may begin a call at some place in an answer.
+#[derive(Clone, Copy, Debug)]
+pub struct Openers {
+    pub markers: &'static [&'static str],
+    /// Whether JSON with no marker may.
+    pub takes_bare: bool,
+    pub starts_line: bool,
 }
 
+pub struct Opening {
+    pub marker: Option<&'static str>,
+    pub body: Body,
+}
+
+/// What follows a marker. A tool is given by its index.
+pub enum Body {
+    /// An object with the name and the arguments, whose brace has been passed.
+    Object { is_in_list: bool },
+    /// The arguments, as JSON.
+    Json(usize),
+    /// The arguments, as XML.
+    Parameters(usize),
+}
+
+/// What comes next in the object around a call.
+pub enum Field {
+    Name(usize),
+    /// Its value comes next, and begins with this character.
+    Arguments(char),
+    /// One that says nothing, such as the id.
+    Other,
+    End,
+}
+
+/// What follows a call.
+pub enum Tail {
+    /// A bracket or a tag, which may show that it was not a mere example.
+    Closer { confirms: bool },
+    /// Another call's object, whose brace has been passed.
+    Object,
+    /// The closing tag, another call's marker, or the end of the answer.
+    End,
+}
+
+#[derive(Clone, Copy)]
 pub struct Parser<'a> {
     /// What is left to read.
     pub text: &'a str,
     /// Whether the answer ends with it.
     pub is_last: bool,
-    pub tools: &'a [Tool],
-    pub progress: &'a mut Progress,
 }
 
 impl<'a> Parser<'a> {
-    /// The calls that the text starts with, after one of `openers` or if it `takes_bare` none, and their length.
-    pub fn calls(mut self, openers: &[&str], takes_bare: bool, starts_line: bool) -> Parsed<(Vec<Call>, usize)> {
-        let length = self.text.len();
-        let mut found = openers.iter().map(|&opener| Ok(self.skip(opener)?.then_some(opener)));
-        let calls = match found.find_map(Result::transpose).transpose()? {
-            Some(TAG) => self.tagged()?,
+    pub fn opening(&mut self, openers: Openers, tools: &[Tool]) -> Parsed<Opening> {
+        let marker = self.skip_any(openers.markers)?;
+        let body = match marker {
+            Some(TAG) if self.skip(FUNCTION)? => self.function(tools)?,
             // With no tag around it, one within a sentence is an example.
-            Some(FUNCTION) if starts_line => {
-                let call = self.function()?;
-                self.skip(TAG_END)?;
-                vec![call]
-            }
-            Some(MISTRAL) if self.peek()? != '[' => vec![self.named_call()?],
-            Some(MISTRAL | GRANITE) => self.json_calls(true)?,
-            Some(LLAMA) => self.bare(true)?,
-            None if takes_bare => self.bare(false)?,
+            Some(FUNCTION) if openers.starts_line => self.function(tools)?,
+            Some(MISTRAL) if !matches!(self.peek()?, '[' | '{') => self.mistral_name(tools)?,
+            Some(TAG | MISTRAL | GRANITE | LLAMA) => self.object()?,
+            None if openers.takes_bare => self.object()?,
             Some(_) | None => return Err(Miss::Prose),
         };
-        Ok((calls, length - self.text.len()))
+        Ok(Opening { marker, body })
     }
 
-    /// Models forget the closing tag before another call and at the end, and Granite's lists have none.
-    fn tagged(&mut self) -> Parsed<Vec<Call>> {
-        let is_list = self.peek()? == '[';
-        let calls = if self.skip(FUNCTION)? { vec![self.function()?] } else { self.json_calls(true)? };
-        if self.skip(TAG_END)? || is_list || self.ends_calls()? { Ok(calls) } else { Err(Miss::Prose) }
+    fn object(&mut self) -> Parsed<Body> {
+        let is_in_list = self.skip("[")?;
+        self.expect("{")?;
+        Ok(Body::Object { is_in_list })
     }
 
-    /// JSON that text follows is an example.
-    fn bare(&mut self, is_marked: bool) -> Parsed<Vec<Call>> {
-        let calls = self.json_calls(is_marked)?;
-        self.skip(";")?;
-        if self.ends_calls()? || self.peek()? == '{' { Ok(calls) } else { Err(Miss::Prose) }
+    fn function(&mut self, tools: &[Tool]) -> Parsed<Body> {
+        let tool = self.tool(&['>'], tools)?;
+        self.expect(">")?;
+        Ok(if self.peek()? == '{' { Body::Json(tool) } else { Body::Parameters(tool) })
     }
 
-    /// Whether the answer ends here, or goes on with another call.
-    fn ends_calls(&self) -> Parsed<bool> {
-        let rest = self.text.trim_start();
-        if !self.is_last && OPENERS.iter().any(|opener| may_become(rest, opener)) {
-            return Err(Miss::Unfinished);
-        }
-        Ok(rest.is_empty() || OPENERS.iter().any(|opener| rest.starts_with(opener)))
-    }
-
-    fn named_call(&mut self) -> Parsed<Call> {
-        let tool = self.tool('[')?;
+    /// Some converted vocabularies have no text for the marker before the arguments.
+    fn mistral_name(&mut self, tools: &[Tool]) -> Parsed<Body> {
+        let tool = self.tool(&['[', '{'], tools)?;
         if self.skip(MISTRAL_ID)? {
             self.text = self.text.trim_start_matches(|it: char| it.is_ascii_alphanumeric());
         }
-        self.expect(MISTRAL_ARGUMENTS)?;
-        call(tool, self.json()?)
+        self.skip(MISTRAL_ARGUMENTS)?;
+        if self.peek()? == '{' { Ok(Body::Json(tool)) } else { Err(Miss::Prose) }
     }
 
-    /// An object, or a list of them. Only after an opener is a name alone a call.
-    fn json_calls(&mut self, is_marked: bool) -> Parsed<Vec<Call>> {
-        let objects = match self.json()? {
-            Value::Array(objects) if !objects.is_empty() => objects,
-            other @ (Value::Array(_) | Value::Object(_)) => vec![other],
-            Value::Null | Value::Bool(_) | Value::Number(_) | Value::String(_) => return Err(Miss::Prose),
-        };
-        let read = |mut object: Value| {
-            let fields = object.as_object_mut().filter(|it| it.keys().all(|key| KEYS.contains(&&**key)));
-            let fields = fields.ok_or(Miss::Prose)?;
-            let arguments = fields.remove("arguments").or_else(|| fields.remove("parameters"));
-            let arguments = arguments.or(is_marked.then(|| json!({}))).ok_or(Miss::Prose)?;
-            call(self.tools.iter().find(|tool| object["name"] == tool.name).ok_or(Miss::Prose)?, arguments)
-        };
-        objects.into_iter().map(read).collect()
-    }
-
-    /// The tool whose name comes next, before `end`.
-    pub fn tool(&mut self, end: char) -> Parsed<&'a Tool> {
-        let text = self.text.trim_start();
-        let is_named = |tool: &&Tool| text.strip_prefix(&tool.name).is_some_and(|rest| rest.starts_with(end));
-        let Some(tool) = self.tools.iter().find(is_named) else {
-            let is_begun = self.tools.iter().any(|tool| tool.name.starts_with(text));
-            return Err(if is_begun { Miss::Unfinished } else { Miss::Prose });
-        };
-        self.text = &text[tool.name.len()..];
-        Ok(tool)
-    }
-
-    /// An object or a list.
-    pub fn json(&mut self) -> Parsed<Value> {
-        if !matches!(self.peek()?, '{' | '[') {
-            return Err(Miss::Prose);
+    /// An object with any other key is not a call. It may be a tool's definition. Only if it `is_marked` may it have
+    /// OpenAI's shape, or the doubled braces that Qwen 2.5's first template showed.
+    pub fn field(&mut self, is_marked: bool, tools: &[Tool]) -> Parsed<Field> {
+        self.skip(",")?;
+        if self.skip("}")? {
+            return Ok(Field::End);
         }
-        let (text, scan) = (self.text.trim_start(), &mut *self.progress);
-        while scan.searched == 0 || scan.depth > 0 {
-            match *text.as_bytes().get(scan.searched).ok_or(Miss::Unfinished)? {
-                _ if scan.is_escaped => scan.is_escaped = false,
-                b'"' => scan.in_string = !scan.in_string,
-                b'\n' | b'\t' if scan.in_string => scan.raw_breaks.push(scan.searched),
-                byte if scan.in_string => scan.is_escaped = byte == b'\\',
-                b'{' | b'[' => scan.depth += 1,
-                b'}' | b']' => scan.depth -= 1,
-                _ => {}
+        if is_marked && self.skip("{")? {
+            return Ok(Field::Other);
+        }
+        let key = self.key(&["name", "function", "arguments", "parameters", "args", "id", "type"])?;
+        match key {
+            "function" if is_marked && self.skip("{")? => Ok(Field::Other),
+            "name" | "function" => {
+                let quote = self.skip_any(&["\"", "'"])?.ok_or(Miss::Prose)?;
+                let tool = self.tool(&['"', '\''], tools)?;
+                self.expect(quote).map(|()| Field::Name(tool))
             }
-            scan.searched += 1;
+            "arguments" | "parameters" | "args" if self.skip_any(&["null", "None"])?.is_some() => Ok(Field::Other),
+            "arguments" | "parameters" | "args" => {
+                self.text = self.text.trim_start();
+                self.peek().map(Field::Arguments)
+            }
+            _ => {
+                self.text = &self.text[self.text.find([',', '}']).ok_or(Miss::Unfinished)?..];
+                Ok(Field::Other)
+            }
         }
-        self.text = &text[scan.searched..];
-        // Small models write a file's lines into a string as they are.
-        let (mut json, mut copied) = (String::new(), 0);
-        for &at in &scan.raw_breaks {
-            json.extend([&text[copied..at], if text[at..].starts_with('\n') { "\\n" } else { "\\t" }]);
-            copied = at + 1;
+    }
+
+    /// One of `keys` in either kind of quotes, and its colon.
+    fn key(&mut self, keys: &[&'static str]) -> Parsed<&'static str> {
+        let quote = self.skip_any(&["\"", "'"])?.ok_or(Miss::Prose)?;
+        let key = self.skip_any(keys)?.ok_or(Miss::Prose)?;
+        self.expect(quote)?;
+        self.expect(":").map(|()| key)
+    }
+
+    /// Models forget the closing tag before another call and at the end, and write a brace too many.
+    pub fn tail(&mut self, is_marked: bool) -> Parsed<Tail> {
+        if self.skip(TAG_END)? {
+            return Ok(Tail::End);
         }
-        serde_json::from_str(&(json + &text[copied..scan.searched])).map_err(|_| Miss::Prose)
+        if let Some(closer) = self.skip_any(&["}", ";", "]", FUNCTION_END])? {
+            return Ok(Tail::Closer { confirms: is_marked && matches!(closer, "]" | FUNCTION_END) });
+        }
+        if self.text.trim_start().is_empty() || { *self }.skip_any(&OPENERS)?.is_some() {
+            return Ok(Tail::End);
+        }
+        self.skip(",")?;
+        Ok(if self.skip_any(&["{", "]"])?.ok_or(Miss::Prose)? == "{" {
+            Tail::Object
+        } else {
+            Tail::Closer { confirms: is_marked }
+        })
+    }
+
+    /// The index of the tool whose name comes next, before one of `ends`. Models that learned from OpenAI's transcripts
+    /// put it in a namespace.
+    fn tool(&mut self, ends: &[char], tools: &[Tool]) -> Parsed<usize> {
+        let mut is_begun = false;
+        for prefix in ["", "functions."] {
+            is_begun |= may_become(self.text.trim_start(), prefix);
+            let Some(text) = self.text.trim_start().strip_prefix(prefix) else { continue };
+            for (index, tool) in tools.iter().enumerate() {
+                let rest = text.strip_prefix(&tool.name).map(str::trim_start);
+                if let Some(rest) = rest.filter(|rest| rest.starts_with(ends)) {
+                    self.text = rest;
+                    return Ok(index);
+                }
+                is_begun |= rest == Some("") || tool.name.starts_with(text);
+            }
+        }
+        Err(if is_begun { Miss::Unfinished } else { Miss::Prose })
     }
 
     /// The next character that is not white space.
@@ -164,13 +198,17 @@ impl<'a> Parser<'a> {
         Ok(text.strip_prefix(marker).map(|rest| self.text = rest).is_some())
     }
 
+    /// Likewise for any of `markers`, none of which begins with another.
+    pub fn skip_any(&mut self, markers: &[&'static str]) -> Parsed<Option<&'static str>> {
+        for marker in markers {
+            if self.skip(marker)? {
+                return Ok(Some(marker));
+            }
+        }
+        Ok(None)
+    }
+
     pub fn expect(&mut self, marker: &str) -> Parsed<()> {
         if self.skip(marker)? { Ok(()) } else { Err(Miss::Prose) }
     }
-}
-
-/// Some models write the arguments as a string of JSON, as OpenAI's protocol does.
-pub fn call(tool: &Tool, arguments: Value) -> Parsed<Call> {
-    let arguments = arguments.as_str().and_then(|json| json.parse().ok()).unwrap_or(arguments);
-    arguments.is_object().then(|| Call { id: String::new(), name: tool.name.clone(), arguments }).ok_or(Miss::Prose)
 }

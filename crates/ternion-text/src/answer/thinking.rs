@@ -20,6 +20,8 @@ pub struct ThinkingReader {
     stage: Stage,
     follows_tag: bool,
     held: String,
+    /// White space in the thinking, which is given out unless the closing tag comes next.
+    space: String,
 }
 
 impl ThinkingReader {
@@ -29,7 +31,7 @@ impl ThinkingReader {
             Thinking::Open([_, closer]) => Stage::Thinking(closer),
             Thinking::Possible(_) | Thinking::Unexpected => Stage::Undecided,
         };
-        Self { stage, follows_tag: stage != Stage::Undecided, held: String::new() }
+        Self { stage, follows_tag: stage != Stage::Undecided, held: String::new(), space: String::new() }
     }
 
     /// Whether thinking has been opened, and not yet closed.
@@ -59,12 +61,16 @@ impl ThinkingReader {
                     let found = self.held.find(closer);
                     let mut starts = self.held.char_indices().map(|(at, _)| at);
                     let end = found.or_else(|| starts.find(|&at| !is_last && may_become(&self.held[at..], closer)));
-                    thought += self.held[..end.unwrap_or(self.held.len())].trim_end();
-                    let Some(at) = found else {
-                        self.held.drain(..thought.len());
+                    let settled: String = self.held.drain(..end.unwrap_or(self.held.len())).collect();
+                    let (words, space) = settled.split_at(settled.trim_end().len());
+                    if !words.is_empty() {
+                        thought = take(&mut self.space) + words;
+                    }
+                    self.space += space;
+                    if found.is_none() {
                         break;
-                    };
-                    self.pass_tag(at + closer.len(), Stage::Answering);
+                    }
+                    self.pass_tag(closer.len(), Stage::Answering);
                 }
                 Stage::Answering => return (thought, take(&mut self.held)),
             }

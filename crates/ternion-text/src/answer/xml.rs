@@ -1,97 +1,160 @@
-//! `<function=f>`, with Qwen's parameters or Llama's JSON. Qwen's values are raw text, so the schema gives their types.
+//! Turns Qwen's `<parameter=a>1</parameter>` into JSON as it streams. Values are raw text, so the schema gives their types.
 
-use serde_json::{Map, Value};
+use std::mem::{replace, take};
 
-use super::syntax::{Miss, Parsed, Parser, call};
-use crate::Call;
+use serde_json::Value;
 
-const PARAMETER: &str = "<parameter=";
+use super::Malformed;
+use super::escape::{escape, quoted};
+use super::syntax::{MAX_SYNTAX_BYTES, Miss, Parsed, Parser};
+use super::transcode::spelled;
+use super::types::{Step, Types};
+use crate::form::{FUNCTION, FUNCTION_END, TAG, TAG_END};
+
+const PARAMETERS: [&str; 2] = ["<parameter=", "<parameter name="];
 const PARAMETER_END: &str = "</parameter>";
-const FUNCTION_END: &str = "</function>";
+/// A boolean or null is no longer, with the white space around it.
+const MAX_LITERAL_BYTES: usize = 16;
 
-impl Parser<'_> {
-    /// What follows `<function=`.
-    pub(super) fn function(&mut self) -> Parsed<Call> {
-        let tool = self.tool('>')?;
-        self.expect(">")?;
-        if self.peek()? == '{' {
-            let arguments = self.json()?;
-            self.expect(FUNCTION_END)?;
-            return call(tool, arguments);
-        }
-        let (body, mut arguments) = (self.text, Map::new());
-        while self.skip(PARAMETER)? {
-            if arguments.is_empty() {
-                self.await_end(body)?;
+/// Reads what follows `<function=f>`.
+#[derive(Clone, Debug, Default)]
+pub struct Parameters {
+    /// What may be a tag. Once the parameters are done, it is all that follows them.
+    pub held: String,
+    pub is_done: bool,
+    has_members: bool,
+    current: Option<Parameter>,
+}
+
+#[derive(Clone, Debug)]
+struct Parameter {
+    key: String,
+    types: Types,
+    has_begun: bool,
+    /// The value, while it may be other than a string. A string is given out as it comes.
+    undecided: Option<String>,
+    /// Its first character that is not white space.
+    first: Option<char>,
+}
+
+impl Parameters {
+    /// Adds to `json` what `character` settles, or with none, the end of the answer.
+    pub fn push(&mut self, character: Option<char>, schema: &Value, json: &mut String) -> Result<(), Malformed> {
+        self.held.extend(character);
+        while !self.is_done {
+            let mut parser = Parser { text: &self.held, is_last: character.is_none() };
+            let may_wait = character.is_some() && self.held.len() < MAX_SYNTAX_BYTES;
+            let found = match self.current {
+                Some(_) => end_of_value(&mut parser, schema).map(|()| None),
+                None => next_key(&mut parser),
+            };
+            let length = self.held.len() - parser.text.len();
+            match found {
+                Ok(key) => {
+                    self.held.drain(..length);
+                    self.pass_tag(key, schema, json);
+                }
+                Err(Miss::Unfinished) if may_wait => break,
+                Err(_) if self.current.is_none() || self.held.is_empty() => return Err(Malformed),
+                Err(_) => {
+                    let character = self.held.remove(0);
+                    self.push_in_value(character, json);
+                }
             }
-            let (key, rest) = self.text.split_once('>').ok_or(Miss::Unfinished)?;
-            let (raw, after) = split_value(rest, &tool.parameters["properties"]).ok_or(Miss::Unfinished)?;
-            let raw = raw.strip_prefix('\n').unwrap_or(raw);
-            let raw = raw.strip_suffix('\n').unwrap_or(raw);
-            arguments.insert(key.into(), typed(raw, &tool.parameters["properties"][key], &tool.parameters));
-            self.text = after;
         }
-        self.expect(FUNCTION_END)?;
-        call(tool, arguments.into())
+        Ok(())
     }
 
-    /// Long values are not worth reading until the function's end has come.
-    fn await_end(&mut self, body: &str) -> Parsed<()> {
-        let from = body.floor_char_boundary(self.progress.searched.saturating_sub(FUNCTION_END.len()));
-        let found = body[from..].find(FUNCTION_END);
-        self.progress.searched = found.map_or(body.len(), |at| from + at);
-        found.map(drop).ok_or(Miss::Unfinished)
+    fn pass_tag(&mut self, key: Option<String>, schema: &Value, json: &mut String) {
+        if let Some(parameter) = self.current.take() {
+            self.end_value(parameter, schema, json);
+        } else if let Some(key) = key {
+            let types = Types::at(schema, &[Step::Key(key.clone())]);
+            self.current =
+                Some(Parameter { key, types, has_begun: false, undecided: Some(String::new()), first: None });
+        } else {
+            *json += if self.has_members { "}" } else { "{}" };
+            self.is_done = true;
+        }
+    }
+
+    fn push_in_value(&mut self, character: char, json: &mut String) {
+        let Some(parameter) = &mut self.current else { return };
+        // A value has a line of its own.
+        if !replace(&mut parameter.has_begun, true) && character == '\n' {
+            return;
+        }
+        let Some(text) = &mut parameter.undecided else { return escape(character.encode_utf8(&mut [0; 4]), json) };
+        text.push(character);
+        parameter.first = parameter.first.or(Some(character).filter(|it| !it.is_whitespace()));
+        let may_be_other = match parameter.first {
+            _ if parameter.types == Types::STRING => false,
+            _ if !parameter.types.has(Types::STRING) => true,
+            Some('[') => parameter.types.has(Types::ARRAY),
+            Some('{') => parameter.types.has(Types::OBJECT),
+            Some('-' | '0'..='9') => character.is_whitespace() || "0123456789+-.eE".contains(character),
+            Some(_) | None => text.len() <= MAX_LITERAL_BYTES,
+        };
+        if !may_be_other {
+            begin_member(&parameter.key, &mut self.has_members, json);
+            json.push('"');
+            escape(&take(text), json);
+            parameter.undecided = None;
+        }
+    }
+
+    fn end_value(&mut self, Parameter { key, types, undecided, .. }: Parameter, schema: &Value, json: &mut String) {
+        let Some(text) = undecided else { return json.push('"') };
+        let takes_strings = types.has(Types::STRING);
+        // Models leave a tag empty to leave the parameter out.
+        if !takes_strings && text.trim().is_empty() && !types.has(Types::NULL) {
+            return;
+        }
+        begin_member(&key, &mut self.has_members, json);
+        let text = if !takes_strings && text.trim().is_empty() { "null" } else { &text };
+        let spelled = spelled(text, types, schema, &[Step::Key(key)]);
+        *json += &spelled.filter(|it| !takes_strings || types.has(Types::of_json(it))).unwrap_or_else(|| quoted(text));
     }
 }
 
-/// A value, and what follows it. It may hold the closing tag itself, or lack it before another of `properties`.
-fn split_value<'a>(text: &'a str, properties: &Value) -> Option<(&'a str, &'a str)> {
-    text.match_indices('<').find_map(|(at, _)| {
-        let (value, rest) = text.split_at(at);
-        if let Some(after) = rest.strip_prefix(PARAMETER_END) {
-            return [PARAMETER, FUNCTION_END]
-                .iter()
-                .any(|tag| after.trim_start().starts_with(tag))
-                .then_some((value, after));
-        }
-        let (key, _) = rest.strip_prefix(PARAMETER).filter(|_| value.ends_with('\n'))?.split_once('>')?;
-        properties.get(key).map(|_| (value, rest))
-    })
+fn begin_member(key: &str, has_members: &mut bool, json: &mut String) {
+    json.push(if *has_members { ',' } else { '{' });
+    *has_members = true;
+    *json += &(quoted(key) + ":");
 }
 
-fn typed(raw: &str, schema: &Value, root: &Value) -> Value {
-    // Templates write past values as Python does, so models do too.
-    let parsed = match raw.trim() {
-        "True" => Value::Bool(true),
-        "False" => Value::Bool(false),
-        "None" => Value::Null,
-        json => json.parse().unwrap_or_else(|_| raw.into()),
-    };
-    let kinds: &[&str] = match parsed {
-        Value::Null => &["null"],
-        Value::Bool(_) => &["boolean"],
-        Value::Number(_) => &["number", "integer"],
-        Value::Array(_) => &["array"],
-        Value::Object(_) => &["object"],
-        Value::String(_) => return raw.into(),
-    };
-    if allows(schema, root, "string") && !kinds.iter().any(|kind| allows(schema, root, kind)) {
-        raw.into()
+/// Passes a parameter's opening tag, or finds the end of the function and leaves it.
+fn next_key(parser: &mut Parser<'_>) -> Parsed<Option<String>> {
+    if parser.skip_any(&PARAMETERS)?.is_none() {
+        let is_end = parser.text.trim().is_empty() || { *parser }.skip_any(&[FUNCTION_END, TAG_END])?.is_some();
+        return if is_end { Ok(None) } else { Err(Miss::Prose) };
+    }
+    let (key, rest) = parser.text.split_at(parser.text.find(['>', '<', '\n']).ok_or(Miss::Unfinished)?);
+    parser.text = rest.strip_prefix('>').ok_or(Miss::Prose)?;
+    Ok(Some(key.trim().trim_matches(['"', '\'']).into()))
+}
+
+/// Passes the end of a value. A value may hold the closing tag itself, or lack it before another of the schema's
+/// parameters and before the end of the call.
+fn end_of_value(parser: &mut Parser<'_>, schema: &Value) -> Parsed<()> {
+    let starts_line = parser.text.starts_with('\n');
+    parser.text = &parser.text[usize::from(starts_line)..];
+    if !parser.text.is_empty() && !parser.text.starts_with('<') {
+        return Err(Miss::Prose);
+    }
+    if parser.skip(PARAMETER_END)? {
+        let mut after = *parser;
+        let tags = [PARAMETERS[0], PARAMETERS[1], FUNCTION_END, TAG_END];
+        let is_end = after.skip_any(&tags)?.is_some() || after.text.trim().is_empty();
+        return if is_end { Ok(()) } else { Err(Miss::Prose) };
+    }
+    let mut after = *parser;
+    let is_end = if after.skip(FUNCTION_END)? {
+        after.skip_any(&[TAG_END, TAG, FUNCTION])?.is_some() || after.text.trim().is_empty()
+    } else if after.skip(TAG_END)? {
+        after.skip(TAG)? || after.text.trim().is_empty()
     } else {
-        parsed
-    }
-}
-
-/// Whether `schema` or one of its choices names the type `kind`. Each may be a reference into `root`.
-fn allows<'a>(schema: &'a Value, root: &'a Value, kind: &str) -> bool {
-    let resolved =
-        |it: &'a Value| it["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?)).unwrap_or(it);
-    let items = |it: &'a Value, key: &str| it[key].as_array().into_iter().flatten();
-    let schema = resolved(schema);
-    let choices = ["anyOf", "oneOf", "allOf"].into_iter().flat_map(|key| items(schema, key)).map(resolved);
-    choices.chain([schema]).any(|it| {
-        let lists_strings =
-            it["const"].is_string() || it["enum"][0].is_string() && items(it, "enum").all(Value::is_string);
-        it["type"] == kind || items(it, "type").any(|named| named == kind) || kind == "string" && lists_strings
-    })
+        starts_line && next_key(&mut after)?.is_some_and(|key| schema["properties"].get(key).is_some())
+    };
+    if is_end { Ok(()) } else { Err(Miss::Prose) }
 }

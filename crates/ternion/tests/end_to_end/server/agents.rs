@@ -31,11 +31,11 @@ fn responses(more: Value) -> Value {
 }
 
 /// What is at `pointer` in each value that has it.
-fn each<'a>(values: impl IntoIterator<Item = &'a Value>, pointer: &str) -> Vec<Value> {
+pub fn each<'a>(values: impl IntoIterator<Item = &'a Value>, pointer: &str) -> Vec<Value> {
     values.into_iter().filter_map(|value| value.pointer(pointer)).filter(|it| !it.is_null()).cloned().collect()
 }
 
-fn joined(values: &[Value], pointer: &str) -> String {
+pub fn joined(values: &[Value], pointer: &str) -> String {
     each(values, pointer).iter().map(|text| text.as_str().unwrap()).collect()
 }
 
@@ -47,7 +47,7 @@ fn outline(events: &[Value]) -> String {
 }
 
 impl Server {
-    fn says(&self, text: &str, path: &str, body: Value) -> super::rig::Response {
+    pub(super) fn says(&self, text: &str, path: &str, body: Value) -> super::rig::Response {
         self.script(text);
         let response = self.post(path, &body);
         assert_eq!(response.status, 200, "{}", response.text);
@@ -72,8 +72,14 @@ fn a_chat_has_thinking_text_and_calls_whole_and_streamed() {
     let deltas = each(&chunks, "/choices/0/delta");
     assert_eq!([joined(&deltas, "/reasoning_content"), joined(&deltas, "/content")], [THOUGHT, "I'll look."]);
     let calls = each(&deltas, "/tool_calls/0");
-    assert_eq!((each(&calls, "/index"), calls[0]["id"] == calls[1]["id"]), (vec![json!(0), json!(1)], false));
-    assert_eq!(each(&calls, "/function/arguments"), ARGUMENTS);
+    let ids = each(&calls, "/id");
+    assert!(ids.len() == 2 && ids[0] != ids[1] && each(&calls, "/function/name") == ["weather"; 2]);
+    for (index, arguments) in ARGUMENTS.into_iter().enumerate() {
+        let deltas: Vec<_> = calls.iter().filter(|call| call["index"] == index).cloned().collect();
+        assert!(
+            deltas.len() > 1 && deltas[0]["id"] == ids[index] && joined(&deltas, "/function/arguments") == arguments
+        );
+    }
     assert_eq!(each(&chunks, "/choices/0/finish_reason"), ["tool_calls"]);
 }
 
@@ -116,9 +122,6 @@ fn the_choice_of_tools_is_kept() {
             ["stop", ANSWER.split_once("\n\n").unwrap().1]
         );
     }
-    let cut_off = choice(json!({"max_tokens": 50}));
-    assert!(cut_off["finish_reason"] == "length" && cut_off["message"]["tool_calls"].is_null());
-    assert!(cut_off["message"]["content"].as_str().unwrap().starts_with("I'll look.\n<tool_call>"), "{cut_off}");
 }
 
 #[test]
@@ -165,7 +168,7 @@ fn anthropics_message_has_a_block_for_each_part() {
     let block = "content_block_start content_block_delta content_block_stop ";
     assert_eq!(outline(&events), format!("message_start {}message_delta message_stop", block.repeat(4)));
     assert_eq!(joined(&events, "/delta/thinking"), THOUGHT);
-    assert_eq!(each(&events, "/delta/partial_json"), ARGUMENTS);
+    assert_eq!(joined(&events, "/delta/partial_json"), ARGUMENTS.concat());
     assert_eq!(each(&events, "/content_block/input"), [json!({}), json!({})]);
     let (first, again) = (&whole["usage"], &each(&events, "/usage")[0]);
     let cached = again["cache_read_input_tokens"].as_u64().unwrap();
@@ -194,17 +197,14 @@ fn anthropics_stream_pings_while_it_waits_and_its_errors_have_its_shape() {
 
     let server = Server::start();
     let long = json!({"messages": [{"role": "user", "content": " the".repeat(2000)}]});
-    for (path, body, status, start) in [
+    for (path, body, status, words) in [
         (MESSAGES, long, 400, "prompt is too long"),
         (MESSAGES, messages(json!({"tool_choice": {"type": "tool", "name": "x"}})), 400, "`tool_choice`"),
-        ("/v1/messages/batches", json!({}), 404, "there is no route"),
+        ("/v1/messages/batches", json!({}), 404, "there is no"),
     ] {
         let response = server.post(path, &body);
         let (kind, message) = (response.json()["type"].take(), response.json()["error"]["message"].take());
-        assert!(
-            response.status == status && kind == "error" && message.as_str().unwrap().starts_with(start),
-            "{message}"
-        );
+        assert!(response.status == status && kind == "error" && message.as_str().unwrap().contains(words), "{message}");
     }
 }
 
@@ -238,6 +238,4 @@ fn a_response_has_an_item_for_each_part() {
 
     let cut_off = server.says("One two three", RESPONSES, responses(json!({"max_output_tokens": 2}))).json();
     assert_eq!([&cut_off["status"], &cut_off["output"][0]["status"]], ["incomplete"; 2]);
-    let stateful = server.post(RESPONSES, &responses(json!({"previous_response_id": "resp_1"})));
-    assert!(stateful.status == 400 && stateful.json()["error"]["param"] == "previous_response_id");
 }

@@ -54,7 +54,7 @@ fn the_three_protocols_give_one_prompt() {
         ],
     });
     let responses = json!({
-        "tools": [{"type": "custom", "name": "patch"}, {"type": "function", "name": "f"}],
+        "tools": [{"type": "file_search"}, {"type": "function", "name": "f"}],
         "chat_template_kwargs": {"thinking": true},
         "instructions": "S",
         "input": [
