@@ -82,6 +82,26 @@ def test_a_forced_call_makes_a_streamed_round_trip(serve, round_trip):
     assert name == WEATHER["name"] and answer
 
 
+def test_openais_client_goes_on_from_a_stored_custom_call(serve):
+    responses = openai_client(serve("-m", STORY, key="sesame")).responses
+    grammar = {"type": "grammar", "syntax": "lark", "definition": 'start: "go " ("north" | "south") "\\n"'}
+    tools = [{"type": "custom", "name": "move", "format": grammar}]
+    choice = {"type": "custom", "name": "move"}
+    with responses.stream(model="any", input=FOX, tools=tools, tool_choice=choice) as stream:
+        streamed = "".join(event.delta for event in stream if event.type == "response.custom_tool_call_input.delta")
+        first = stream.get_final_response()
+    [call] = responses.retrieve(first.id).output
+    assert call.input == streamed and streamed in ("go north\n", "go south\n")
+
+    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "A river."}
+    second = responses.create(model="any", previous_response_id=first.id, input=[result], max_output_tokens=5)
+    items = responses.input_items.list(second.id, order="asc", limit=2)
+    assert [item.type for item in items] == ["message", "custom_tool_call", "custom_tool_call_output"]
+    responses.delete(first.id)
+    with pytest.raises(openai.NotFoundError, match="expired"):
+        responses.create(model="any", previous_response_id=first.id, input="And then?")
+
+
 def test_granite_calls_a_tool_unforced_and_uses_its_result(serve):
     server = serve("-m", GRANITE, "--ctx-size", "2048", "--max-batch", "1", "--temp", "0", key="sesame")
     for round_trip in PROTOCOLS:
