@@ -90,7 +90,7 @@ fn message(mut message: Fields, history: &mut History) -> Result<()> {
 }
 
 fn add_result(mut block: Fields, history: &mut History) -> Result<()> {
-    history.begin_input();
+    history.begin_result();
     let text = block.get("content", |content| history.text(content))?.unwrap_or_default();
     let text = if block.flag("is_error")? { format!("Error: {text}") } else { text };
     history.messages.push(Message::result(block.require("tool_use_id")?.string()?, text));

@@ -69,7 +69,7 @@ pub async fn buffer(
 ) -> Result<Response> {
     connection.begin_waiting();
     if request.method() != Method::POST {
-        return Ok(next.run(request).await);
+        return hold(next.run(request).await, &buffers, &connection).await;
     }
     let (head, body) = request.into_parts();
     let announced = body.size_hint().lower().try_into().unwrap_or(usize::MAX);
@@ -79,14 +79,19 @@ pub async fn buffer(
         Err(refusal) => return Err(refuse(Body::from_stream(chunks), refusal)),
     };
     let working = connection.begin_work().ok_or_else(|| busy("too many connections have requests"))?;
-    let (head, body) = next.run(Request::from_parts(head, bytes.into())).await.into_parts();
-
-    if body.size_hint().exact().is_none() {
-        let chunks = body.into_data_stream().inspect(move |_| {
-            let _until_the_stream_ends = &working;
-        });
-        return Ok(Response::from_parts(head, Body::from_stream(chunks)));
+    let response = next.run(Request::from_parts(head, bytes.into())).await;
+    if response.body().size_hint().exact().is_some() {
+        return hold(response, &buffers, &connection).await;
     }
+    let keep_working = move |_: &_| {
+        let _until_the_stream_ends = &working;
+    };
+    Ok(response.map(|body| Body::from_stream(body.into_data_stream().inspect(keep_working))))
+}
+
+/// Counts a whole response against the budget until its client has read it.
+async fn hold(response: Response, buffers: &Buffers, connection: &Connection) -> Result<Response> {
+    let (head, body) = response.into_parts();
     let bytes = to_bytes(body, usize::MAX).await.map_err(ApiError::bug)?;
     let share = buffers.responses.share(connection.close.clone());
     // The response is sent even if the budget is exceeded for a while, since it has been made.

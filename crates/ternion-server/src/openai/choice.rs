@@ -71,6 +71,7 @@ pub struct Choice {
     echo: Option<Prompt>,
     echo_only: bool,
     scores_prompt: bool,
+    hides_reasoning: bool,
     /// Characters so far.
     offset: usize,
     /// The latest call, and its place.
@@ -90,6 +91,7 @@ impl Choice {
             echo: order.echo.then(|| request.prompt.clone()),
             echo_only: order.echo_only,
             scores_prompt: request.score_prompt,
+            hides_reasoning: order.hides_reasoning,
             offset: 0,
             call: None,
             names: order.names,
@@ -104,7 +106,8 @@ impl Choice {
             delta.ending = piece.ending.and(Some(Ending::Length));
         } else {
             delta.text += &piece.text;
-            (delta.reasoning, delta.ending) = (piece.reasoning, piece.ending);
+            delta.reasoning = if self.hides_reasoning { String::new() } else { piece.reasoning };
+            delta.ending = piece.ending;
             piece.parts.into_iter().filter_map(|part| self.call_delta(part)).for_each(|call| delta.add_call(call));
             if let (Some(token), logprobs @ Some(_)) = (piece.token, piece.logprobs) {
                 let entry = Entry { token, logprobs, offset: self.offset };

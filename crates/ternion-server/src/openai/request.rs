@@ -24,6 +24,7 @@ pub struct Order {
     pub choices: usize,
     pub stream: bool,
     pub include_usage: bool,
+    pub hides_reasoning: bool,
     pub echo: bool,
     /// Only the echo is wanted. The engine generates a token all the same.
     pub echo_only: bool,
@@ -45,6 +46,7 @@ impl Order {
         let max_tokens = settings::max_tokens(&mut body, u32::from(!echo))?.or(default_tokens);
         first.max_tokens = max_tokens.map(|tokens| tokens.max(1));
         first.score_prompt = echo && first.logprobs.is_some();
+        let hides_reasoning = body.get("include_reasoning", Field::boolean)? == Some(false);
         let mut first = settings::common(first, &mut body)?;
         first.sampling = first.sampling.or(&defaults.sampling);
         if first.format.is_some() && !other_prompts.is_empty() {
@@ -64,6 +66,7 @@ impl Order {
             choices,
             stream: body.flag("stream")?,
             include_usage: body.get("stream_options", |it| it.object()?.flag("include_usage"))?.unwrap_or(false),
+            hides_reasoning,
             echo,
             echo_only: max_tokens == Some(0),
         })

@@ -32,7 +32,7 @@ impl History {
     }
 
     /// Begins a tool's result, which makes everything so far history.
-    pub fn begin_input(&mut self) {
+    pub fn begin_result(&mut self) {
         self.refusal = None;
         self.is_in_result = true;
     }

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use ternion_service::{Prompt, Request, unique_id};
 use ternion_text::Conversation;
 
-pub use super::formats::format;
 use super::{Field, Fields, formats, sampling, unsupported};
 use crate::{ApiError, Result};
 
@@ -101,7 +100,7 @@ pub fn apply_effort(conversation: &mut Conversation, effort: Option<Field>) -> R
 }
 
 /// vLLM's `documents`, and `chat_template_kwargs`, whose switch for thinking overrides any other.
-pub fn apply_variables(conversation: &mut Conversation, body: &mut Fields) -> Result<()> {
+fn apply_variables(conversation: &mut Conversation, body: &mut Fields) -> Result<()> {
     if let Some(documents) = body.get("documents", |documents| documents.list(Field::json_object))? {
         conversation.variables.insert("documents".into(), documents.into());
     }

@@ -79,7 +79,7 @@ impl Items {
             }
             "function_call" | "custom_tool_call" => history.assistant().calls.push(tools::past_call(item, "call_id")?),
             "function_call_output" | "custom_tool_call_output" => {
-                history.begin_input();
+                history.begin_result();
                 let id = item.require("call_id")?.string()?;
                 let text = history.text(item.require("output")?)?;
                 history.messages.push(Message::result(id, text));
@@ -90,7 +90,7 @@ impl Items {
                 history.assistant().calls.push(Call { id, name: other.trim_end_matches("_call").into(), arguments });
             }
             other if other.ends_with("_output") && has_call_id => {
-                history.begin_input();
+                history.begin_result();
                 let (id, fields) = foreign_fields(item)?;
                 let text = fields["output"].as_str().map_or_else(|| json::to_string(&fields), String::from);
                 history.messages.push(Message::result(id, text));

@@ -15,6 +15,7 @@ mod sampling;
 mod score;
 mod serve;
 mod signals;
+mod stderr;
 mod stopwatch;
 mod terminal;
 mod verify;
@@ -149,6 +150,7 @@ pub fn main() -> ExitCode {
     };
     let flushed = out.flush().map_err(Failure::from);
     let status = report(outcome.and(flushed));
+    stderr::finish();
     if ternion_gpu::any_gpu_hung() {
         _exit(status.into());
     }

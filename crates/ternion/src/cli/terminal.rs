@@ -14,11 +14,10 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
 
-use super::escape::{self, Escaped};
-use super::{Failure, Outcome};
+use super::stderr::Line;
+use super::{Failure, Outcome, escape};
 use crate::Download;
 
-/// Tokenizing takes about a hundred times a text's size in memory.
 const MAX_TEXT_BYTES: u64 = 32 << 20;
 
 /// Reads UTF-8 text from a file, or from standard input if `path` is `-`. A byte-order mark and Windows line ends
@@ -42,13 +41,9 @@ pub fn read_text(path: &Path) -> Outcome<String> {
     Ok(text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n"))
 }
 
-fn stderr() -> Escaped<io::StderrLock<'static>> {
-    Escaped::new(io::stderr().lock())
-}
-
-/// Writes a line to standard error. If that is closed, there is nowhere left to say so.
+/// Writes a line to standard error.
 pub fn note(line: fmt::Arguments<'_>) {
-    let _ = writeln!(stderr(), "{line}");
+    let _ = writeln!(Line::default(), "{line}");
 }
 
 /// A panic's message may quote a model's files, and the usual hook would write it as it is.
@@ -101,8 +96,9 @@ pub fn download_bars() -> impl FnMut(&Download) + Send {
 /// Prints the library's warnings, the server's line for each request and, if `verbose`, its diagnostics.
 pub fn log_to_stderr(verbose: bool) {
     let filter = Targets::new().with_target("ternion", if verbose { Level::DEBUG } else { Level::WARN });
-    let filter = filter.with_target("ternion::requests", Level::INFO);
-    let lines = tracing_subscriber::fmt::layer().with_writer(stderr).log_internal_errors(false).event_format(Plain);
+    let filter = filter.with_target("ternion::requests", if verbose { Level::DEBUG } else { Level::INFO });
+    let lines =
+        tracing_subscriber::fmt::layer().with_writer(Line::default).log_internal_errors(false).event_format(Plain);
     tracing_subscriber::registry().with(lines).with(filter).init();
 }
 

@@ -12,7 +12,7 @@ use tokio::sync::{Notify, SetOnce};
 
 use super::options::{LoadOptions, RequestOptions, TemplateOption, WeightOptions, check_defaults, with};
 use super::signals::StopSignals;
-use super::{Failure, Outcome, runtime, terminal};
+use super::{Failure, Outcome, runtime, stderr, terminal};
 use crate::ModelBuilder;
 
 #[derive(clap::Args)]
@@ -76,6 +76,7 @@ pub fn run(args: Args) -> Outcome {
     let model = builder.share(engine, prompter)?;
     check_defaults(&defaults, &model.service)?;
     let name = args.alias.as_deref().unwrap_or(args.weights.name());
+    stderr::never_block().map_err(runtime::failure)?;
 
     runtime.block_on(async {
         let mut signals = StopSignals::catch()?;

@@ -178,6 +178,17 @@ fn what_a_lenient_schema_leaves_unenforced_is_named_in_a_header() {
 }
 
 #[test]
+fn thinking_can_be_left_out_of_a_response() {
+    let server = Server::start();
+    for (is_included, expected) in [(true, json!("Hm")), (false, Value::Null)] {
+        server.script("<think>Hm</think>Yes");
+        let answer = answer(&server, CHAT, json!({"include_reasoning": is_included, "max_tokens": 50}));
+        let message = &answer["choices"][0]["message"];
+        assert_eq!((&message["reasoning_content"], &message["content"]), (&expected, &json!("Yes")));
+    }
+}
+
+#[test]
 fn routes_work_with_no_version_or_with_two() {
     let server = Server::start();
     for route in [CHAT, COMPLETIONS, MESSAGES] {
