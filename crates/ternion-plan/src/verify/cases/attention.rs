@@ -65,14 +65,17 @@ pub fn cases() -> Vec<Case> {
         ((8, 2, 64), &decode_batch, Variant { normed: true, rotated: 64, window: Some(33) }),
     ];
     let usual = steps.map(|(heads, step)| (heads, step, Variant { normed: false, rotated: heads.2, window: None }));
-    usual.into_iter().chain(variants).flat_map(|(heads, step, variant)| of_step(heads, step, variant)).collect()
+    let random = usual.into_iter().chain(variants).flat_map(|(heads, step, variant)| of_step(heads, step, variant));
+    let rising = [((2, 1, 128), (400, 70)), ((2, 2, 80), (150, 20)), ((2, 1, 256), (200, 12)), ((4, 1, 64), (900, 1))];
+    random.chain(rising.map(|(heads, sequence)| with_rising_scores(heads, sequence, None))).collect()
 }
 
 pub fn quick() -> Vec<Case> {
     let variant = Variant { normed: true, rotated: 32, window: Some(280) };
     let steps: [Step<'_>; 2] = [&[(300, 1)], &[(45, 1), (21, 40), (3, 2)]];
     let wide = of_step((1, 1, 128), &[(60, 10)], variant).pop();
-    steps.iter().flat_map(|step| of_step((2, 1, 64), step, variant)).chain(wide).collect()
+    let rising = with_rising_scores((2, 1, 64), (190, 12), variant.window);
+    steps.iter().flat_map(|step| of_step((2, 1, 64), step, variant)).chain(wide).chain([rising]).collect()
 }
 
 /// The heads of BitNet 2B, Llama 1B, Llama 8B and Qwen3-30B-A3B, in short and long decode, in a batch, in prefill,
@@ -109,6 +112,35 @@ fn of_step(heads: Heads, step: Step<'_>, variant: Variant) -> Vec<Case> {
         cases.push(d.finish(Op::Attention { attention, incoming }));
     }
     cases
+}
+
+/// One sequence in which the scores of every other token climb along the context, and those of the rest fall. Random
+/// scores soon reach their top, and would never make a kernel rescale its sums, or those of only some of its rows.
+fn with_rising_scores(heads: Heads, (cached, new): (usize, usize), window: Option<usize>) -> Case {
+    // Gentle enough that what was summed before a rescaling still counts after it.
+    const RISE_PER_POSITION: f64 = 0.1;
+    // Exact in f16, to which a kernel may round the queries.
+    const FIRST_OF_QUERY: f64 = 2.0;
+    let (d, attention) = attending(heads, &[(cached, new)], Variant { normed: false, rotated: 0, window }, true);
+    let Attention { q, cache, batch, scale, .. } = attention;
+    let mut case = d.finish(Op::Attention { attention, incoming: None });
+    case.label += ", rising scores";
+    let operands = [q, cache.keys, batch.tables];
+    let places = operands.map(|value| case.inputs.iter().position(|(input, _)| *input == value).expect("it is given"));
+    let [(_, queries), (_, keys), (_, table)] = case.inputs.get_disjoint_mut(places).expect("the three differ");
+    for (index, head) in queries.chunks_mut(cache.head_dim).enumerate() {
+        let token = index / attention.heads();
+        head[0] = if token.is_multiple_of(2) { FIRST_OF_QUERY } else { -FIRST_OF_QUERY };
+    }
+    for position in 0..cached + new {
+        let block = table[position / BLOCK_TOKENS] as usize;
+        for head in 0..cache.heads {
+            let slot = (block * cache.heads + head) * BLOCK_TOKENS + position % BLOCK_TOKENS;
+            keys[slot * cache.head_dim] = position as f64 * RISE_PER_POSITION / FIRST_OF_QUERY / f64::from(scale);
+        }
+    }
+    *keys = DType::F16.decode(&DType::F16.encode(keys));
+    case
 }
 
 /// A cache of shuffled blocks, with NaN in every slot that holds no token.
