@@ -35,7 +35,8 @@ template <class T, u32 FRAGMENTS, bool TRANSPOSED = false, class Total>
 DEVICE void warpgroup_mma(Total (*sums)[4], uint4 a, u64 b) {
     static_assert(FRAGMENTS == 2 || FRAGMENTS == 4 || FRAGMENTS == 8 || FRAGMENTS == 16);
     if constexpr (same_type<T, ternary>) {
-        ISSUE_ANY("k32.s32.u8.s8", "+r", "1")
+        // The codes are at most 3, so they can pass as signed. NVRTC before 12.4 refuses a mix of signs.
+        ISSUE_ANY("k32.s32.s8.s8", "+r", "1")
     } else if constexpr (same_type<T, bf16>) {
         ISSUE_ANY("k16.f32.bf16.bf16", "+f", "1, 1, 1, 0")
     } else if constexpr (TRANSPOSED) {
