@@ -10,7 +10,7 @@
 //!
 //! | Variable | Meaning |
 //! |---|---|
-//! | `TERNION_EMULATOR_TARGET` | `gfx1151` (the default) or `gfx1100`; with execution off, `gfx1201` or `gfx942` too |
+//! | `TERNION_EMULATOR_TARGET` | `gfx1151` (the default, and an APU) or `gfx1100`; with execution off, `gfx1201` or `gfx942` too |
 //! | `TERNION_EMULATOR_EXECUTE=0` | Kernels complete without executing, but for the runtime's own on gfx11 |
 //! | `TERNION_EMULATOR_SKIP=a,b` | The same, for the kernels with these names only |
 //! | `TERNION_EMULATOR_TRACE=1` | Prints each executed dispatch, with the time that the host took over it |

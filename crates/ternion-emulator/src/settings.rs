@@ -9,13 +9,14 @@ pub struct Target {
     /// Major, minor and stepping, with two decimal digits each.
     pub version: u32,
     pub wave_size: u32,
+    pub is_apu: bool,
 }
 
 const TARGETS: [Target; 4] = [
-    Target { name: "gfx1151", version: 11_05_01, wave_size: 32 },
-    Target { name: "gfx1100", version: 11_00_00, wave_size: 32 },
-    Target { name: "gfx1201", version: 12_00_01, wave_size: 32 },
-    Target { name: "gfx942", version: 9_04_02, wave_size: 64 },
+    Target { name: "gfx1151", version: 11_05_01, wave_size: 32, is_apu: true },
+    Target { name: "gfx1100", version: 11_00_00, wave_size: 32, is_apu: false },
+    Target { name: "gfx1201", version: 12_00_01, wave_size: 32, is_apu: false },
+    Target { name: "gfx942", version: 9_04_02, wave_size: 64, is_apu: false },
 ];
 
 impl Target {

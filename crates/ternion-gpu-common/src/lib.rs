@@ -1,13 +1,18 @@
 //! Internal to Ternion, with no stable interface: use the `ternion` crate.
 //!
-//! What every GPU back end shares: the packing of weights, the disk cache, and the self-check.
+//! What every GPU back end shares: the packing of weights, the disk cache, the memory of an integrated GPU, and the
+//! ways in which a kernel that does not compile, or fails its self-check, gives way.
 
 mod cache;
+mod compiling;
+mod memory;
 pub mod packing;
 mod parallel;
 mod self_check;
 
 pub use cache::{DiskCache, Key};
+pub use compiling::{CompileFailures, Compiling};
+pub use memory::{CarveOut, Pool};
 pub use parallel::in_parallel;
 pub use self_check::{Rejections, SelfChecking, joined_name};
 

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use ternion_plan::verify::{self, Case, Fault};
 use ternion_plan::{Backend, DeviceInfo, Error, Op, Result};
 
-use crate::{DiskCache, Key};
+use crate::{Compiling, DiskCache, Key};
 
 /// What `plan` and [`Rejections`] call the kernels of one op: each of `parts` once, joined by `+`.
 pub fn joined_name<'a>(parts: impl Iterator<Item = &'a str>) -> String {
@@ -33,7 +33,7 @@ enum Verdict {
 }
 
 /// A back end that offers no kernel which its [`Rejections`] cover.
-pub trait SelfChecking: Backend + Sized {
+pub trait SelfChecking: Backend + Compiling + Sized {
     /// What it must not offer.
     fn rejections(&mut self) -> &mut Rejections;
 
@@ -54,9 +54,15 @@ pub trait SelfChecking: Backend + Sized {
             let entry = String::from_utf8_lossy(&entry);
             let lines = entry.lines().filter_map(|line| line.split_once(' '));
             self.rejections().0 = lines.map(|(op, kernel)| (op.into(), kernel.into())).collect();
-        } else if reject_failures(self, &cases)? == Verdict::Lasting {
-            let lines: Vec<_> = self.rejections().0.iter().map(|(op, kernel)| format!("{op} {kernel}")).collect();
-            cache.put(key, lines.join("\n").as_bytes());
+        } else {
+            // A stand-in must not pass in the name of a kernel that may compile next time.
+            let were_errors = std::mem::replace(&mut self.compile_failures().are_errors, true);
+            let verdict = reject_failures(self, &cases);
+            self.compile_failures().are_errors = were_errors;
+            if verdict? == Verdict::Lasting {
+                let lines: Vec<_> = self.rejections().0.iter().map(|(op, kernel)| format!("{op} {kernel}")).collect();
+                cache.put(key, lines.join("\n").as_bytes());
+            }
         }
         let request = request_for_report(self.info());
         for (op, kernel) in &self.rejections().0 {

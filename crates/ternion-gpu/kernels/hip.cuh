@@ -92,7 +92,7 @@ DEVICE f16 round_to_f16(float x) { return {__builtin_bit_cast(u16, (_Float16)x)}
 
 // Each of `bytes` is from 0 to LARGEST.
 template <u32 LARGEST = 127> DEVICE int dot4(u32 bytes, u32 signed_bytes, int sum) {
-#if defined(__GFX11__) || defined(__GFX12__)
+#if __has_builtin(__builtin_amdgcn_sudot4)
     return __builtin_amdgcn_sudot4(false, bytes, true, signed_bytes, sum, false);
 #elif __has_builtin(__builtin_amdgcn_sdot4)
     if (LARGEST <= 127) return __builtin_amdgcn_sdot4(bytes, signed_bytes, sum, false);

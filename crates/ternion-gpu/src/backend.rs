@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ternion_gpu_common::{DiskCache, Rejections, SelfChecking, packing};
+use ternion_gpu_common::{CompileFailures, Compiling, DiskCache, Rejections, SelfChecking, packing};
 use ternion_plan::verify::Case;
 use ternion_plan::{
     Address, Backend, DeviceInfo, Error, Matrix, Op, Program, Result, RowClass, Sizes, Weight, allocate_all,
@@ -33,6 +33,7 @@ pub struct GpuBackend {
     pub(crate) compiler: Compiler,
     /// The kernels that failed the self-check.
     rejections: Rejections,
+    compile_failures: CompileFailures<Source>,
     programs: Programs,
     modules: HashMap<Source, Module>,
     transfers: Transfers,
@@ -67,6 +68,7 @@ impl GpuBackend {
         Ok(Self {
             compiler,
             rejections: Rejections::default(),
+            compile_failures: CompileFailures::default(),
             programs: Programs::default(),
             modules: HashMap::new(),
             transfers: Transfers::new(&context, copier)?,
@@ -77,27 +79,44 @@ impl GpuBackend {
         })
     }
 
-    /// The best launches that have not been rejected: with matrix instructions, or else without.
+    /// The best launches that have neither been rejected nor failed to compile.
     pub(crate) fn select(&self, op: &Op, class: RowClass, capacity: Sizes) -> Option<Vec<Launch>> {
-        let best = Selector::new(self.context.target, class, capacity);
-        let plain = Selector { matrix_units: None, ..best };
-        let mut choices = [best, plain].into_iter().filter_map(|selector| selector.launches(op));
-        choices.find(|launches| !self.rejections.cover(op, &select::kernel_name(launches)))
-    }
-
-    fn load_modules<'a>(&mut self, launches: impl Iterator<Item = &'a Launch>) -> Result<()> {
-        let sources = launches.map(|launch| &launch.source).filter(|source| !self.modules.contains_key(source));
-        let sources = sources.collect::<HashSet<_>>().into_iter().collect();
-        self.compiler.compile_all(sources, |(source, binary)| {
-            // SAFETY: the binary is the compiler's output, fresh or checked against its checksum.
-            self.modules.insert(source.clone(), unsafe { Module::load(&self.context, &binary) }?);
-            Ok(())
+        Selector::new(self.context.target, class, capacity).choices(op).find(|launches| {
+            !self.rejections.cover(op, &select::kernel_name(launches))
+                && !self.compile_failures.include_any(launches.iter().map(|launch| &launch.source))
         })
     }
 
     fn bind(&self, mut launch: Launch, pointer: impl Fn(Arg) -> Result<Arg>) -> Result<Bound> {
         launch.args = launch.args.into_iter().map(pointer).collect::<Result<_>>()?;
         Ok(Bound { function: self.modules[&launch.source].function(launch.entry, launch.shared_bytes)?, launch })
+    }
+}
+
+impl Compiling for GpuBackend {
+    type Source = Source;
+
+    fn compile_failures(&mut self) -> &mut CompileFailures<Source> {
+        &mut self.compile_failures
+    }
+
+    fn choice(&self, op: &Op, class: RowClass) -> Option<(String, Vec<Source>)> {
+        let launches = self.select(op, class, Sizes::default())?;
+        Some((select::kernel_name(&launches), launches.into_iter().map(|launch| launch.source).collect()))
+    }
+
+    fn compile_sources(&mut self, sources: Vec<&Source>) -> Result<HashMap<Source, Error>> {
+        let new: HashSet<_> = sources.into_iter().filter(|source| !self.modules.contains_key(source)).collect();
+        let mut refused = HashMap::new();
+        self.compiler.compile_all(new.into_iter().collect(), |(source, compiled)| {
+            match compiled {
+                // SAFETY: the binary is the compiler's output, fresh or checked against its checksum.
+                Ok(binary) => _ = self.modules.insert(source.clone(), unsafe { Module::load(&self.context, &binary) }?),
+                Err(why) => _ = refused.insert(source.clone(), why),
+            }
+            Ok(())
+        })?;
+        Ok(refused)
     }
 }
 
@@ -132,7 +151,7 @@ impl Backend for GpuBackend {
     }
 
     fn uses_host_memory(&self) -> bool {
-        false
+        self.context.pool.is_integrated()
     }
 
     fn peak_memory(&self) -> u64 {
@@ -192,8 +211,7 @@ impl Backend for GpuBackend {
     }
 
     fn anticipate(&mut self, ops: &[(&Op, RowClass)]) -> Result<()> {
-        let launches: Vec<_> = ops.iter().filter_map(|(op, class)| self.select(op, *class, Sizes::default())).collect();
-        self.load_modules(launches.iter().flatten())
+        self.compile_kernels(ops)
     }
 
     fn workspace_bytes(&self, ops: &mut dyn Iterator<Item = &Op>, class: RowClass, capacity: Sizes) -> u64 {
@@ -202,12 +220,12 @@ impl Backend for GpuBackend {
     }
 
     fn compile(&mut self, program: &Program<'_>) -> Result<usize> {
+        self.compile_kernels(&Vec::from_iter(program.ops.iter().map(|op| (op, program.class))))?;
         let select = |op: &Op| {
             let launches = self.select(op, program.class, program.capacity);
             launches.ok_or_else(|| Error::Unsupported { op: op.to_string(), backend: self.info().kind })
         };
         let ops = program.ops.iter().map(select).collect::<Result<Vec<_>>>()?;
-        self.load_modules(ops.iter().flatten())?;
 
         let own = self.allocate(own_bytes(ops.iter().flatten().map(|launch| launch.workspace_bytes)))?;
         self.write(Address { buffer: own, offset: 0 }, &[0; COUNTER_BYTES])?;
@@ -244,7 +262,7 @@ impl Backend for GpuBackend {
         // Far beyond any L2, unless memory is short.
         let memory = DeviceMemory::new(&self.context, (self.available_memory()? / 2).min(2 << 30))?;
         let launch = select::read_all(self.context.target, memory.pointer(0, memory.bytes)?, memory.bytes);
-        self.load_modules([&launch].into_iter())?;
+        self.compile_sources(vec![&launch.source])?.into_values().next().map_or(Ok(()), Err)?;
         let program = Compiled { ops: vec![vec![self.bind(launch, Ok)?]] };
         let mut best = Duration::MAX;
         for _ in 0..5 {

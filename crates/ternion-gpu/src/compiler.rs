@@ -26,9 +26,13 @@ pub struct Compiler {
 }
 
 impl Compiler {
-    /// Passes each source and its machine code to `take`, in no particular order.
-    pub fn compile_all(&self, sources: Vec<&Source>, take: impl FnMut((&Source, Vec<u8>)) -> Result<()>) -> Result<()> {
-        in_parallel(sources, |source| Ok((source, self.compile(source)?)), take)
+    /// Passes each source to `take`, in no particular order, with its machine code or the reason that it has none.
+    pub fn compile_all(
+        &self,
+        sources: Vec<&Source>,
+        take: impl FnMut((&Source, Result<Vec<u8>>)) -> Result<()>,
+    ) -> Result<()> {
+        in_parallel(sources, |source| Ok((source, self.compile(source))), take)
     }
 
     pub fn compile(&self, source: &Source) -> Result<Vec<u8>> {

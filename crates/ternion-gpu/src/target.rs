@@ -22,13 +22,19 @@ impl Vendor {
     }
 }
 
+/// The AMD processors that have the instructions of `wmma.cuh`. A generation is no guide: gfx1170 and gfx1250 have
+/// others, and the compiler aborts the process at an instruction that its target lacks.
+const WMMA_PROCESSORS: [u32; 10] = [0x1100, 0x1101, 0x1102, 0x1103, 0x1150, 0x1151, 0x1152, 0x1153, 0x1200, 0x1201];
+/// NVIDIA's minor versions keep the instructions of their major one. Nothing is assumed of a later one than this.
+const NEWEST_CAPABILITY: u32 = 129;
+
 /// An instruction set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
     /// `capability` is such as 90.
     Nvidia { capability: u32 },
-    /// `generation` is such as 11 for gfx1151, and `wave` is the lanes that kernels are compiled for.
-    Amd { generation: u32, wave: u32 },
+    /// `processor` is such as 0x1151 for gfx1151, and `wave` is the lanes that kernels are compiled for.
+    Amd { processor: u32, wave: u32 },
 }
 
 /// Matrix instructions that there are kernels for.
@@ -40,6 +46,16 @@ pub enum MatrixUnits {
     Warpgroups,
     /// Those of `wmma.cuh`.
     Wmma,
+}
+
+impl MatrixUnits {
+    /// Those whose kernels stand in for the kernels of these.
+    pub fn plainer(self) -> Option<Self> {
+        match self {
+            Self::Warpgroups => Some(Self::TensorCores),
+            Self::TensorCores | Self::Wmma => None,
+        }
+    }
 }
 
 /// A GPU model.
@@ -56,9 +72,11 @@ impl Target {
         match self.family {
             // Later generations have dropped these instructions.
             Family::Nvidia { capability: 90 } => Some(MatrixUnits::Warpgroups),
-            Family::Nvidia { capability } => (capability >= 80).then_some(MatrixUnits::TensorCores),
-            Family::Amd { generation, wave } => {
-                (matches!(generation, 11 | 12) && wave == 32).then_some(MatrixUnits::Wmma)
+            Family::Nvidia { capability } => {
+                (80..=NEWEST_CAPABILITY).contains(&capability).then_some(MatrixUnits::TensorCores)
+            }
+            Family::Amd { processor, wave } => {
+                (WMMA_PROCESSORS.contains(&processor) && wave == 32).then_some(MatrixUnits::Wmma)
             }
         }
     }
@@ -71,7 +89,7 @@ impl Target {
     /// Whether a kernel may start before the one ahead of it has finished.
     pub fn has_dependent_launch(&self) -> bool {
         match self.family {
-            Family::Nvidia { capability } => capability >= 90,
+            Family::Nvidia { capability } => (90..=NEWEST_CAPABILITY).contains(&capability),
             Family::Amd { .. } => false,
         }
     }

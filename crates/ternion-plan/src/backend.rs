@@ -60,7 +60,7 @@ pub trait Backend: Send {
     fn available_memory(&self) -> Result<u64>;
 
     /// Whether its memory is the host's, which other programs need too. So it is for the CPU and for integrated
-    /// GPUs on Metal and Vulkan, which get smaller batches and drafts for it.
+    /// GPUs, which get smaller batches and drafts for it.
     fn uses_host_memory(&self) -> bool;
 
     /// The most bytes that a kernel can address in a value whose rows are not the step's, such as a cache. A buffer
@@ -114,7 +114,8 @@ pub trait Backend: Send {
     /// Waits for that copy, and for nothing queued after it. `out` has the length that was asked for.
     fn finish_read(&mut self, ticket: usize, out: &mut [u8]) -> Result<()>;
 
-    /// Hears of ops that programs are about to use, so that their kernels can be compiled all at once.
+    /// Hears of ops that programs are about to use, so that their kernels can be compiled all at once. One that does
+    /// not compile may give way, so [`Self::kernel`] can afterwards name another, or decline a fused op.
     fn anticipate(&mut self, _ops: &[(&Op, RowClass)]) -> Result<()> {
         Ok(())
     }

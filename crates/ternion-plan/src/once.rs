@@ -13,6 +13,10 @@ pub fn run_once(
     inputs: &[(Value, &[u8])],
 ) -> Result<Vec<Vec<u8>>> {
     let (class, sizes) = (RowClass::of(rows), Sizes { tokens: rows, ..Sizes::default() });
+    if op.fused().is_some_and(|family| !no_fuse.contains(family)) {
+        // If no kernel for it compiles, it is declined in time to be lowered to its fallback.
+        backend.anticipate(&[(op, class)])?;
+    }
     let lowered = lower(&mut graph, std::slice::from_ref(op), class, backend, no_fuse)?;
     let ops: Vec<Op> = lowered.into_iter().map(|step| step.op).collect();
     let mut run = || {

@@ -1,9 +1,10 @@
 //! The back end: memory, pipelines and programs on one device.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ternion_gpu_common::{Rejections, SelfChecking, packing};
+use ternion_gpu_common::{CompileFailures, Compiling, Rejections, SelfChecking, packing};
 use ternion_plan::verify::Case;
 use ternion_plan::{
     Address, Backend, DType, DeviceInfo, Error, Matrix, Op, Program, Result, RowClass, Rows, Sizes, Value, Weight,
@@ -16,6 +17,7 @@ use crate::pipelines::Pipelines;
 use crate::program::{Compiled, Memory, Slicing};
 use crate::queue::Queue;
 use crate::select::{self, Selector};
+use crate::shader::Shader;
 use crate::weights::Weights;
 use crate::{Api, memory_size};
 
@@ -27,6 +29,7 @@ pub struct WgpuBackend {
     pub(crate) queue: Queue,
     /// The kernels that failed the self-check.
     rejections: Rejections,
+    compile_failures: CompileFailures<Shader>,
     pipelines: Pipelines,
     programs: Vec<Compiled>,
     buffers: Vec<Buffer>,
@@ -46,6 +49,7 @@ impl WgpuBackend {
         Ok(Self {
             queue: Queue::new(device.clone())?,
             rejections: Rejections::default(),
+            compile_failures: CompileFailures::default(),
             pipelines: Pipelines::default(),
             programs: Vec::new(),
             buffers: Vec::new(),
@@ -55,9 +59,12 @@ impl WgpuBackend {
         })
     }
 
-    /// The best launches that have not been rejected, and their name.
+    /// The best launches that have neither been rejected nor failed to compile, and their name.
     fn select(&self, op: &Op, class: RowClass) -> Option<(Vec<Launch>, String)> {
-        Selector::choices(self.device.features, class, op).find(|(_, name)| !self.rejections.cover(op, name))
+        Selector::choices(self.device.features, class, op).find(|(launches, name)| {
+            !self.rejections.cover(op, name)
+                && !self.compile_failures.include_any(launches.iter().map(|launch| &launch.shader))
+        })
     }
 
     fn sliced(&self, op: &Op, class: RowClass, capacity: Sizes) -> Result<(Vec<Launch>, Slicing)> {
@@ -73,13 +80,29 @@ impl WgpuBackend {
         self.weights.bytes() + self.buffers.iter().map(Buffer::size).sum::<u64>()
     }
 
+    /// The shaders of `ops` have been compiled.
     fn bind(&mut self, program: &Program<'_>, ops: Vec<(Vec<Launch>, Slicing)>) -> Result<Compiled> {
-        let shaders = ops.iter().flat_map(|(launches, _)| launches).map(|launch| &launch.shader);
-        self.pipelines.prepare(&self.device, shaders)?;
         let workspace = self.allocate(ops.iter().map(|(_, slicing)| slicing.workspace_bytes()).max().unwrap_or(0))?;
         let (buffers, weights) = (&self.buffers, &self.weights);
         let memory = Memory { program, buffers, weights, workspace: &buffers[workspace] };
         Compiled::new(&self.device, &self.pipelines, &memory, &ops)
+    }
+}
+
+impl Compiling for WgpuBackend {
+    type Source = Shader;
+
+    fn compile_failures(&mut self) -> &mut CompileFailures<Shader> {
+        &mut self.compile_failures
+    }
+
+    fn choice(&self, op: &Op, class: RowClass) -> Option<(String, Vec<Shader>)> {
+        let (launches, name) = self.select(op, class)?;
+        Some((name, launches.into_iter().map(|launch| launch.shader).collect()))
+    }
+
+    fn compile_sources(&mut self, shaders: Vec<&Shader>) -> Result<HashMap<Shader, Error>> {
+        self.pipelines.prepare(&self.device, shaders)
     }
 }
 
@@ -111,8 +134,7 @@ impl Backend for WgpuBackend {
     }
 
     fn available_memory(&self) -> Result<u64> {
-        let uncounted = || self.info().memory_bytes.saturating_sub(self.memory_in_use());
-        Ok(memory_size::free(&self.device.adapter).unwrap_or_else(uncounted))
+        Ok(memory_size::available(&self.device.adapter, self.memory_in_use()))
     }
 
     fn uses_host_memory(&self) -> bool {
@@ -172,9 +194,7 @@ impl Backend for WgpuBackend {
     }
 
     fn anticipate(&mut self, ops: &[(&Op, RowClass)]) -> Result<()> {
-        let launches: Vec<_> =
-            ops.iter().filter_map(|(op, class)| self.select(op, *class)).flat_map(|it| it.0).collect();
-        self.pipelines.prepare(&self.device, launches.iter().map(|launch| &launch.shader))
+        self.compile_kernels(ops)
     }
 
     fn workspace_bytes(&self, ops: &mut dyn Iterator<Item = &Op>, class: RowClass, capacity: Sizes) -> u64 {
@@ -184,6 +204,7 @@ impl Backend for WgpuBackend {
     }
 
     fn compile(&mut self, program: &Program<'_>) -> Result<usize> {
+        self.compile_kernels(&Vec::from_iter(program.ops.iter().map(|op| (op, program.class))))?;
         let ops =
             program.ops.iter().map(|op| self.sliced(op, program.class, program.capacity)).collect::<Result<_>>()?;
         let compiled = self.bind(program, ops)?;
@@ -209,9 +230,10 @@ impl Backend for WgpuBackend {
         // Far beyond any cache, unless memory is short.
         let bytes = (self.available_memory()? / 2).min(self.largest_value()).min(1 << 30);
         let all = Value { id: 0, rows: Rows::One, width: bytes as usize / 16 * 4, dtype: DType::U32 };
+        let launches = vec![select::read_all(self.device.features, all)];
+        self.compile_sources(vec![&launches[0].shader])?.into_values().next().map_or(Ok(()), Err)?;
         let addresses = [Some(Address { buffer: self.allocate(bytes)?, offset: 0 })];
         let program = Program { ops: &[], class: RowClass::One, capacity: Sizes::default(), addresses: &addresses };
-        let launches = vec![select::read_all(self.device.features, all)];
         let slicing = Slicing::new(&launches, program.class, program.capacity, bytes).map_err(Error::OutOfMemory)?;
         let compiled = self.bind(&program, vec![(launches, slicing)]);
         self.buffers.truncate(buffers);

@@ -1,6 +1,29 @@
 //! How much memory a GPU has, which wgpu does not say.
 
-pub use platform::{free, total};
+use ternion_gpu_common::CarveOut;
+use wgpu::{Adapter, DeviceType};
+
+pub use self::platform::total;
+
+/// What can still be allocated, when this process has `in_use`.
+pub fn available(adapter: &Adapter, in_use: u64) -> u64 {
+    let budget = platform::free(adapter).unwrap_or_else(|| total(adapter).saturating_sub(in_use));
+    // macOS and Windows set an integrated GPU's budget themselves. On Linux the driver does, and may take no account of
+    // other programs or of a container.
+    if !cfg!(target_os = "linux") {
+        return budget;
+    }
+    let info = adapter.get_info();
+    within_host(budget, info.device_type, CarveOut::at(&info.device_pci_bus_id), ternion_host::memory().available)
+}
+
+/// Unlike HIP, Vulkan draws on both an APU's carve-out and the host's memory.
+fn within_host(budget: u64, device_type: DeviceType, carve_out: Option<CarveOut>, host: u64) -> u64 {
+    match device_type {
+        DeviceType::IntegratedGpu | DeviceType::Cpu => budget.min(host + carve_out.map_or(0, |it| it.free)),
+        DeviceType::DiscreteGpu | DeviceType::VirtualGpu | DeviceType::Other => budget,
+    }
+}
 
 #[cfg(not(target_vendor = "apple"))]
 mod platform {
@@ -59,4 +82,12 @@ mod platform {
         let device = adapter.raw_device();
         Some([device.recommendedMaxWorkingSetSize(), device.currentAllocatedSize() as u64])
     }
+}
+
+#[test]
+fn an_integrated_gpu_gets_no_more_than_the_host_and_its_carve_out_have() {
+    assert_eq!(within_host(80, DeviceType::IntegratedGpu, None, 20), 20);
+    assert_eq!(within_host(80, DeviceType::IntegratedGpu, Some(CarveOut { total: 32, free: 30 }), 20), 50);
+    assert_eq!(within_host(80, DeviceType::IntegratedGpu, Some(CarveOut { total: 96, free: 90 }), 20), 80);
+    assert_eq!(within_host(80, DeviceType::DiscreteGpu, None, 20), 80);
 }

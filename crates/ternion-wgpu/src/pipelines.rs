@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use ternion_gpu_common::in_parallel;
-use ternion_plan::Result;
+use ternion_plan::{Error, Result};
 use wgpu::{BindGroupLayout, BindGroupLayoutEntry, BindingType, BufferBindingType, ComputePipeline};
 
 use crate::device::Device;
@@ -19,17 +19,21 @@ pub struct Pipeline {
 pub struct Pipelines(HashMap<Shader, Pipeline>);
 
 impl Pipelines {
-    /// Compiles those of `shaders` that are new, on all cores.
-    pub fn prepare<'a>(&mut self, device: &Device, shaders: impl Iterator<Item = &'a Shader>) -> Result<()> {
-        let new: HashSet<_> = shaders.filter(|shader| !self.0.contains_key(shader)).collect();
-        in_parallel(
-            new.into_iter().collect(),
-            |shader| Ok((shader, compile(device, shader)?)),
-            |(shader, pipeline)| {
-                self.0.insert(shader.clone(), pipeline);
-                Ok(())
-            },
-        )
+    /// Compiles those of `shaders` that are new, on all cores. Returns those that wgpu or the driver refuses.
+    pub fn prepare(&mut self, device: &Device, shaders: Vec<&Shader>) -> Result<HashMap<Shader, Error>> {
+        let new: HashSet<_> = shaders.into_iter().filter(|shader| !self.0.contains_key(shader)).collect();
+        let mut refused = HashMap::new();
+        let take = |(shader, compiled): (&Shader, Result<Pipeline>)| {
+            match compiled {
+                Ok(pipeline) => _ = self.0.insert(shader.clone(), pipeline),
+                Err(why @ Error::OutOfMemory(_)) => return Err(why),
+                Err(why) => _ = refused.insert(shader.clone(), why),
+            }
+            Ok(())
+        };
+        in_parallel(new.into_iter().collect(), |shader| Ok((shader, compile(device, shader))), take)?;
+        // A lost device refuses everything, which says nothing about the shaders.
+        device.check().map(|()| refused)
     }
 
     pub fn get(&self, shader: &Shader) -> &Pipeline {
@@ -62,8 +66,8 @@ fn compile(device: &Device, shader: &Shader) -> Result<Pipeline> {
         let whole_layout = device.create_pipeline_layout(&wgpu::PipelineLayoutDescriptor {
             label,
             bind_group_layouts: &[Some(&layout)],
-            // The count of workgroups comes first.
-            immediate_size: 4 * (1 + shader.args.len() as u32),
+            // The count of workgroups and the first of them come first.
+            immediate_size: 4 * (2 + shader.args.len() as u32),
         });
         let raw = device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
             label,

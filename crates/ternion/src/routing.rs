@@ -2,7 +2,7 @@
 
 use ternion_cpu::CpuBackend;
 use ternion_gpu::GpuBackend;
-use ternion_gpu_common::{DiskCache, SelfChecking};
+use ternion_gpu_common::{Compiling, DiskCache, SelfChecking};
 use ternion_plan::{Backend, DeviceInfo, Error, Result};
 use ternion_wgpu::{Api, WgpuBackend};
 
@@ -22,6 +22,7 @@ pub fn list(kind: BackendKind) -> Result<Vec<DeviceInfo>> {
 }
 
 /// Whether a back end whose drivers and hardware are mostly untried checks its kernels first, and avoids those that fail.
+/// With no check, a kernel that does not compile is an error, on any GPU, and does not give way to a plainer one.
 #[derive(Clone, Copy, PartialEq)]
 pub enum SelfCheck {
     Run,
@@ -63,7 +64,7 @@ fn open(kind: BackendKind, index: usize, threads: Option<usize>, check: SelfChec
             let isa = isa.transpose().map_err(|why| Error::Invalid(format!("{CPU_ISA_VARIABLE}: {why}")))?;
             Ok(announced(CpuBackend::new(threads, isa)?))
         }
-        BackendKind::Cuda => Ok(announced(GpuBackend::cuda(index)?)),
+        BackendKind::Cuda => Ok(on_gpu(GpuBackend::cuda(index)?, check)),
         BackendKind::Rocm => checked(GpuBackend::rocm(index)?, check),
         BackendKind::Metal => checked(WgpuBackend::open(Api::Metal, index)?, check),
         BackendKind::Vulkan => checked(WgpuBackend::open(Api::Vulkan, index)?, check),
@@ -80,11 +81,16 @@ fn has_hardware(kind: BackendKind) -> Result<()> {
 }
 
 fn checked(backend: impl SelfChecking + 'static, check: SelfCheck) -> Result<Box<dyn Backend>> {
-    let mut backend = announced(backend);
+    let mut backend = on_gpu(backend, check);
     if check == SelfCheck::Run {
         backend.self_check(&DiskCache::standard())?;
     }
     Ok(backend)
+}
+
+fn on_gpu<B: Backend + Compiling>(mut backend: B, check: SelfCheck) -> Box<B> {
+    backend.compile_failures().are_errors = check == SelfCheck::Skip;
+    announced(backend)
 }
 
 /// Logs the device, ahead of anything that its back end has to say.

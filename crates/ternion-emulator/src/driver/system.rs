@@ -11,6 +11,7 @@ use std::sync::OnceLock;
 
 use super::{ioctl, topology};
 use crate::process::{function, stop};
+use crate::settings::SETTINGS;
 
 /// An empty file, of which every descriptor of a device node is a duplicate, with its device and inode numbers.
 static DEVICE: OnceLock<(File, (u64, u64))> = OnceLock::new();
@@ -170,11 +171,13 @@ extern "C" fn amdgpu_get_marketing_name(_handle: usize) -> *const c_char {
     c"Emulated AMD GPU".as_ptr()
 }
 
-/// Fills a `struct amdgpu_gpu_info`, of which ROCr needs only the counter's frequency.
+/// Fills a `struct amdgpu_gpu_info`, of which ROCr needs only the counter's frequency and the flag of an APU.
 #[unsafe(no_mangle)]
 extern "C" fn amdgpu_query_gpu_info(_handle: usize, info: &mut [u32; 104]) -> c_int {
+    const FLAGS: usize = 4;
     const COUNTER_KILOHERTZ: usize = 18;
     info.fill(0);
+    info[FLAGS] = SETTINGS.target.is_apu.into();
     info[COUNTER_KILOHERTZ] = 100_000;
     0
 }

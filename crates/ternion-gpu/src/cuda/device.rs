@@ -6,6 +6,7 @@ use std::ptr::null_mut;
 use std::sync::OnceLock;
 use std::time::Duration;
 
+use ternion_gpu_common::Pool;
 use ternion_plan::{BackendKind, Error, Result};
 
 use crate::bindings::bindings;
@@ -127,8 +128,8 @@ impl Device for CudaDevice {
         None
     }
 
-    fn is_integrated(&self) -> Result<bool> {
-        Ok(self.attribute(INTEGRATED)? != 0)
+    fn pool(&self) -> Result<Pool> {
+        Ok(if self.attribute(INTEGRATED)? == 0 { Pool::Discrete } else { Pool::Unified })
     }
 
     fn allow_shared(&self, function: Function, bytes: usize) -> Result<()> {

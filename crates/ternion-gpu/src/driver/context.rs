@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use ternion_gpu_common::Pool;
 use ternion_plan::{DeviceInfo, Error, Result};
 
 use super::Function;
@@ -38,10 +39,8 @@ pub trait Device: Send + Sync {
     /// For a driver that may wait for ever on a GPU that has faulted: how long to wait, and the setting for that.
     fn patience(&self) -> Option<(Duration, &'static str)>;
 
-    /// Whether its memory is the host's, of which the driver counts none as free that caches files.
-    fn is_integrated(&self) -> Result<bool> {
-        Ok(false)
-    }
+    /// What it allocates from.
+    fn pool(&self) -> Result<Pool>;
 
     /// Lets a kernel of a loaded module have this much dynamic shared memory.
     fn allow_shared(&self, function: Function, bytes: usize) -> Result<()>;
@@ -55,6 +54,7 @@ pub trait Device: Send + Sync {
 pub struct Context {
     pub info: DeviceInfo,
     pub target: Target,
+    pub pool: Pool,
     /// The driver's name and version.
     pub driver: String,
     pub(super) stream: Handle,
@@ -65,11 +65,20 @@ pub struct Context {
 
 impl Context {
     pub fn new(device: impl Device + 'static, info: DeviceInfo, target: Target, driver: String) -> Result<Arc<Self>> {
+        let pool = device.pool()?;
         let mut stream = 0;
         device.make_current()?;
         // SAFETY: the pointer is to a live handle.
         unsafe { call!(device.api(), create_stream(&mut stream, api::STREAM_NON_BLOCKING)) }?;
-        Ok(Arc::new(Self { info, target, driver, stream, device: Box::new(device), hung: AtomicBool::new(false) }))
+        Ok(Arc::new(Self {
+            info,
+            target,
+            pool,
+            driver,
+            stream,
+            device: Box::new(device),
+            hung: AtomicBool::new(false),
+        }))
     }
 
     /// The driver, with this context current on the calling thread.
@@ -84,14 +93,12 @@ impl Context {
         }
     }
 
-    /// What the driver can still allocate. On an APU that is neither the firmware's carve-out nor free host memory.
+    /// What can still be allocated.
     pub fn free_memory(&self) -> Result<u64> {
-        if self.device.is_integrated()? {
-            return Ok(ternion_host::memory().available);
-        }
         let (api, mut free, mut total) = (self.bind()?, 0, 0);
         // SAFETY: the pointers are to live integers.
-        unsafe { call!(api, free_memory(&mut free, &mut total)) }.map(|()| free as u64)
+        unsafe { call!(api, free_memory(&mut free, &mut total)) }?;
+        Ok(self.pool.available(free as u64, ternion_host::memory().available))
     }
 
     /// Waits for everything that has been queued.

@@ -4,7 +4,7 @@ use std::ffi::CStr;
 use std::ptr::null_mut;
 use std::time::Duration;
 
-use ternion_gpu_common::setting;
+use ternion_gpu_common::{CarveOut, Pool, setting};
 use ternion_plan::{Error, Result};
 
 use super::Hip;
@@ -13,6 +13,7 @@ use crate::target::{Family, Target};
 
 /// Compiles for 64-lane waves on a GPU that prefers 32.
 const WAVE_VARIABLE: &str = "TERNION_ROCM_WAVE";
+const FIRST_WITHOUT_WAVE_64: u32 = 0x1250;
 /// The seconds after which a GPU that has not finished is given up.
 const TIMEOUT_VARIABLE: &str = "TERNION_ROCM_TIMEOUT";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(120);
@@ -24,13 +25,16 @@ const PARAMETER_END: usize = 3;
 /// `hipDeviceProp_tR0600`, with the fields that are not needed left as bytes.
 #[repr(C)]
 struct Properties {
-    _identity_and_memory: [u8; 296],
+    _identity: [u8; 288],
+    memory_bytes: usize,
     shared_bytes: usize,
     _registers: i32,
     wave: u32,
     _limits: [u8; 76],
     multiprocessors: u32,
-    _features: [u8; 768],
+    _has_timeout: i32,
+    integrated: i32,
+    _features: [u8; 760],
     target_name: [u8; 256],
     _rest: [u8; 56],
 }
@@ -49,22 +53,36 @@ impl HipDevice {
         Ok(Self { hip, number, timeout: timeout.unwrap_or(DEFAULT_TIMEOUT) })
     }
 
-    /// Its name for the compiler, and its model.
-    pub fn target(&self) -> Result<(String, Target)> {
+    fn properties(&self) -> Result<Properties> {
         let Hip { api, runtime, .. } = self.hip;
         // SAFETY: any bytes are valid `Properties`, which has the size and alignment that the runtime expects.
-        let properties = unsafe {
+        unsafe {
             let mut properties: Properties = std::mem::zeroed();
             call!(api, runtime.hipGetDevicePropertiesR0600((&raw mut properties).cast(), self.number))?;
-            properties
-        };
+            Ok(properties)
+        }
+    }
+
+    /// Such as `0000:c5:00.0`.
+    fn pci_address(&self) -> Result<String> {
+        let Hip { api, runtime, .. } = self.hip;
+        let mut text = [0u8; 32];
+        // SAFETY: `text` has the length given.
+        unsafe { call!(api, runtime.hipDeviceGetPCIBusId(text.as_mut_ptr().cast(), text.len() as i32, self.number)) }?;
+        Ok(CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy().into_owned())
+    }
+
+    /// Its name for the compiler, and its model.
+    pub fn target(&self) -> Result<(String, Target)> {
+        let properties = self.properties()?;
         let name = CStr::from_bytes_until_nul(&properties.target_name).unwrap_or_default().to_string_lossy();
-        let generation = generation(&name)
+        let processor = processor_number(&name)
             .ok_or_else(|| Error::Device(format!("rocm: HIP calls this GPU `{name}`, which is not a known kind")))?;
-        let possible = |text: &str| text.parse().ok().filter(|&wave| wave == 64 || wave == properties.wave);
-        let wave = parsed(WAVE_VARIABLE, "64, or 32 on a GPU that has such waves", possible)?;
+        let has = |&wave: &u32| wave == properties.wave || (wave == 64 && processor < FIRST_WITHOUT_WAVE_64);
+        let wave =
+            parsed(WAVE_VARIABLE, "32 or 64, on a GPU that has such waves", |text| text.parse().ok().filter(has))?;
         let target = Target {
-            family: Family::Amd { generation, wave: wave.unwrap_or(properties.wave) },
+            family: Family::Amd { processor, wave: wave.unwrap_or(properties.wave) },
             multiprocessors: properties.multiprocessors.max(1) as usize,
             shared_bytes: properties.shared_bytes,
         };
@@ -72,10 +90,10 @@ impl HipDevice {
     }
 }
 
-/// In `gfx90a:xnack-` or `gfx1151`, the digits before the last two.
-fn generation(name: &str) -> Option<u32> {
-    let number = name.split(':').next()?.strip_prefix("gfx")?;
-    number.get(..number.len().checked_sub(2)?)?.parse().ok()
+/// The digits of `gfx90a:xnack-` or `gfx1151`, read as hexadecimal.
+pub fn processor_number(name: &str) -> Option<u32> {
+    let digits = name.split(':').next()?.strip_prefix("gfx")?;
+    u32::from_str_radix(digits, 16).ok().filter(|_| digits.len() > 2)
 }
 
 fn parsed<T>(variable: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>> {
@@ -97,6 +115,14 @@ impl Device for HipDevice {
 
     fn patience(&self) -> Option<(Duration, &'static str)> {
         Some((self.timeout, TIMEOUT_VARIABLE))
+    }
+
+    fn pool(&self) -> Result<Pool> {
+        let Properties { integrated, memory_bytes, .. } = self.properties()?;
+        if integrated == 0 {
+            return Ok(Pool::Discrete);
+        }
+        Ok(Pool::of_apu(memory_bytes as u64, CarveOut::at(&self.pci_address()?)))
     }
 
     /// Any kernel may have all of the LDS.
@@ -122,7 +148,10 @@ impl Device for HipDevice {
 }
 
 #[test]
-fn a_targets_name_gives_its_generation() {
+fn a_targets_name_gives_its_number() {
     let names = ["gfx1151", "gfx1201", "gfx942:sramecc+:xnack-", "gfx90a", "gfx", "gfx11", "sm_90", ""];
-    assert_eq!(names.map(generation), [Some(11), Some(12), Some(9), Some(9), None, None, None, None]);
+    assert_eq!(
+        names.map(processor_number),
+        [Some(0x1151), Some(0x1201), Some(0x942), Some(0x90a), None, None, None, None]
+    );
 }

@@ -26,6 +26,7 @@ const DRIVER_NODE: &str = "/dev/kfd";
 
 bindings!(Runtime {
     fn hipSetDevice(i32);
+    fn hipDeviceGetPCIBusId(*mut c_char, i32, i32);
     fn hipGetDevicePropertiesR0600(*mut c_void, i32);
     fn hipModuleLaunchKernel(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, *mut *mut c_void, *const usize);
 });
@@ -116,9 +117,11 @@ impl Hip {
     /// For a target as HIP names it, such as `gfx942:sramecc+:xnack-`. One that the compiler does not know is refused
     /// here, since compiling for it would crash the process.
     pub fn toolchain(&self, name: &str, family: Family) -> Result<Toolchain> {
-        let Family::Amd { generation, wave } = family else { unreachable!("HIP is asked only about AMD's GPUs") };
+        let Family::Amd { processor: number, wave } = family else {
+            unreachable!("HIP is asked only about AMD's GPUs")
+        };
         let (processor, compiler) = (name.split(':').next().unwrap_or(name), format!("hipRTC {}", self.version));
-        if generation < 9 {
+        if number < 0x900 {
             return Err(Error::Device(format!("rocm: this GPU is {processor}, and Ternion needs gfx900 or later")));
         }
         if !self.knows(processor)? {

@@ -8,6 +8,8 @@ use std::sync::Arc;
 use ternion_plan::{DeviceInfo, Result};
 
 use self::device::HipDevice;
+#[cfg(test)]
+pub use self::device::processor_number;
 pub use self::hip::Hip;
 use crate::compiler::Toolchain;
 use crate::driver::Context;

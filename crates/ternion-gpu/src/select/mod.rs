@@ -26,6 +26,7 @@ const WARP: usize = 32;
 pub const COUNTERS: usize = 1024;
 
 /// What a choice depends on, besides the op.
+#[derive(Clone, Copy)]
 pub struct Selector {
     pub target: Target,
     /// The target's, unless they are to be avoided.
@@ -39,6 +40,13 @@ impl Selector {
     pub fn new(target: Target, class: RowClass, capacity: Sizes) -> Self {
         let capacity = Sizes { tokens: capacity.tokens.min(class.most()), ..capacity };
         Self { target, matrix_units: target.matrix_units(), class, capacity }
+    }
+
+    /// The ways to run `op`, best first. The later ones need less of the GPU and its compiler, and the last has no
+    /// matrix instructions.
+    pub fn choices(self, op: &Op) -> impl Iterator<Item = Vec<Launch>> {
+        let units = std::iter::successors(Some(self.matrix_units), |units| units.map(MatrixUnits::plainer));
+        units.filter_map(move |matrix_units| Self { matrix_units, ..self }.launches(op))
     }
 
     /// Whether kernels may use `tensor_core.cuh`.

@@ -3,12 +3,12 @@
 use std::collections::{BTreeSet, HashSet};
 
 use ternion_gpu_common::DiskCache;
-use ternion_plan::{RowClass, verify};
+use ternion_plan::{Result, RowClass, verify};
 
 use super::{AMPERE, GFX942, GFX1100, GFX1151, GFX1201, HOPPER, amd, case_launches, model_launches};
 use crate::compiler::{Compiler, Toolchain};
 use crate::cuda::Nvrtc;
-use crate::rocm::Hip;
+use crate::rocm::{Hip, processor_number};
 use crate::select::{copy_source, read_all};
 use crate::source::Source;
 use crate::target::Target;
@@ -23,7 +23,8 @@ fn compile(toolchain: Toolchain, target: Target, cases: Vec<verify::Case>, absen
     let launches = of_cases.chain(of_models).chain([read_all(target, 0, 0)]);
     let sources: HashSet<Source> = launches.map(|launch| launch.source).chain([copy_source()]).collect();
     let (compiler, mut compiled) = (Compiler { toolchain, cache: DiskCache::standard() }, Vec::new());
-    let take = |(source, binary): (&Source, Vec<u8>)| {
+    let take = |(source, binary): (&Source, Result<Vec<u8>>)| {
+        let binary = binary?;
         assert!(binary.starts_with(b"\x7fELF"), "{}", source.name());
         compiled.push((source.clone(), binary));
         Ok(())
@@ -68,6 +69,26 @@ fn nvrtc_compiles_every_kernel_for_sm_80_and_sm_90() {
     compile(toolchain(80), AMPERE, verify::quick_table(), &[WMMA_ONLY, &["attention_warpgroup.cu"]].concat());
 }
 
+/// `.ci/oldest-nvrtc` runs this with 12.0, whose assembler knows fewer forms of Hopper's instructions.
+#[test]
+#[ignore = "needs NVRTC"]
+fn any_nvrtc_compiles_each_kind_of_kernel_for_hopper() {
+    let toolchain = Nvrtc::find(13_000).unwrap().toolchain(90).unwrap();
+    let compiler = Compiler { toolchain, cache: DiskCache::standard() };
+    // Each type of weight has its own matrix instruction.
+    let kind = |source: &Source| {
+        let weight = source.definitions().split(' ').find(|it| it.starts_with("WEIGHT=")).map(str::to_owned);
+        (source.name(), weight)
+    };
+    let mut seen = HashSet::new();
+    for (launch, _) in case_launches(HOPPER, verify::quick_table()) {
+        if seen.insert(kind(&launch.source)) {
+            compiler.compile(&launch.source).unwrap();
+        }
+    }
+    assert!(seen.contains(&("gemm.cu", Some("WEIGHT=ternary".into()))));
+}
+
 #[test]
 #[ignore = "needs HIP"]
 fn hiprtc_compiles_every_kernel_for_gfx11() {
@@ -80,6 +101,27 @@ fn hiprtc_compiles_every_kernel_for_gfx11() {
 fn hiprtc_compiles_every_kernel_for_gfx1201_and_gfx942() {
     compiles_and_no_models_kernel_spills("gfx1201", GFX1201, NVIDIA_ONLY);
     compiles_and_no_models_kernel_spills("gfx942:sramecc+:xnack-", GFX942, &[NVIDIA_ONLY, WMMA_ONLY].concat());
+}
+
+/// A wrong choice of instructions would abort this test. HIP 6 knows only the first three.
+#[test]
+#[ignore = "needs HIP"]
+fn hiprtc_compiles_prefill_for_the_relatives_of_those_targets() {
+    let mut known = 0;
+    for name in ["gfx1103", "gfx1152", "gfx1200", "gfx1153", "gfx1170", "gfx1250"] {
+        let target = amd(processor_number(name).unwrap(), 32, 20);
+        let Ok(toolchain) = Hip::get().unwrap().toolchain(name, target.family) else { continue };
+        let compiler = Compiler { toolchain, cache: DiskCache::standard() };
+        let mut seen = HashSet::new();
+        for (_, launch) in model_launches(target, RowClass::Many) {
+            if ["gem", "attention"].iter().any(|it| launch.entry.contains(it)) && seen.insert(launch.entry) {
+                compiler.compile(&launch.source).unwrap();
+            }
+        }
+        println!("{name} compiles {seen:?}");
+        known += 1;
+    }
+    assert!(known >= 3);
 }
 
 #[test]
@@ -96,8 +138,9 @@ fn hiprtc_reports_the_spills_of_a_kernel_that_is_denied_registers() {
 #[test]
 #[ignore = "needs HIP"]
 fn hiprtc_is_never_asked_for_a_target_that_it_does_not_know() {
-    for (name, generation) in [("gfx1999", 19), ("gfx9fe:xnack-", 9), ("gfx803", 8)] {
-        let refusal = Hip::get().unwrap().toolchain(name, amd(generation, 64, 1).family).err().unwrap().to_string();
+    for name in ["gfx1999", "gfx9fe:xnack-", "gfx803"] {
+        let family = amd(processor_number(name).unwrap(), 64, 1).family;
+        let refusal = Hip::get().unwrap().toolchain(name, family).err().unwrap().to_string();
         assert!(refusal.contains(name.split(':').next().unwrap()), "{refusal}");
     }
 }

@@ -1,7 +1,9 @@
-//! Launch limits, against AMD's real runtime. These need an AMD GPU, or `tools/on-emulated-amd`.
+//! Launch limits, memory and kernels that do not compile, against AMD's real runtime. These need an AMD GPU, or `tools/on-emulated-amd`.
 
+use ternion_checkpoint::Checkpoint;
+use ternion_engine::{Blueprint, Duty, Engine, Event, Limits, Request};
 use ternion_gpu_common::DiskCache;
-use ternion_plan::{Backend, Result, Sizes, verify};
+use ternion_plan::{Backend, NoFuse, Result, Sizes, verify};
 
 use crate::compiler::Compiler;
 use crate::driver::{Geometry, Graph, Module};
@@ -15,9 +17,9 @@ fn our_grid_limit_is_the_runtimes_and_a_refused_launch_leaves_no_graph() {
     let (context, toolchain) = rocm::open(0).unwrap();
     let Launch { source, entry, .. } = read_all(context.target, 0, 0);
     let mut module = None;
-    let load = |(_, binary): (&_, Vec<u8>)| {
+    let load = |(_, binary): (&_, Result<Vec<u8>>)| {
         // SAFETY: the binary is fresh from the compiler.
-        unsafe { Module::load(&context, &binary) }.map(|loaded| module = Some(loaded))
+        unsafe { Module::load(&context, &binary?) }.map(|loaded| module = Some(loaded))
     };
     Compiler { toolchain, cache: DiskCache::in_folder(None) }.compile_all(vec![&source], load).unwrap();
     let function = module.as_ref().unwrap().function(entry, 0).unwrap();
@@ -46,4 +48,71 @@ fn more_rows_than_the_runtime_has_blocks_for_are_all_computed() {
     let mut backend = GpuBackend::rocm(0).unwrap();
     assert!(backend.kernel(&case.op, case.class()).is_some());
     verify::check_kernel(&mut backend, &case).unwrap();
+}
+
+#[test]
+#[ignore = "needs an AMD GPU, real or emulated"]
+fn an_apus_memory_is_the_hosts() {
+    let backend = GpuBackend::rocm(0).unwrap();
+    let target = &backend.compiler.toolchain.target;
+    assert_eq!(backend.uses_host_memory(), target.starts_with("gfx115"), "{target}");
+}
+
+/// Makes a kernel's source malformed.
+fn spoil(backend: &mut GpuBackend, entry: &str) {
+    backend.compiler.cache = DiskCache::in_folder(None);
+    backend.compiler.toolchain.options.push(format!("-D{entry}=+"));
+}
+
+fn first_case_on(backend: &GpuBackend, entry: &str) -> verify::Case {
+    let runs = |case: &verify::Case| backend.kernel(&case.op, case.class()).is_some_and(|name| name.ends_with(entry));
+    verify::quick_table().into_iter().find(runs).unwrap()
+}
+
+#[test]
+#[ignore = "needs an AMD GPU with WMMA, real or emulated"]
+fn a_kernel_that_does_not_compile_gives_way_to_a_plainer_one_or_to_the_fallback() {
+    let mut backend = GpuBackend::rocm(0).unwrap();
+    ["gemm_wmma", "attention_split", "attention_plain"].iter().for_each(|entry| spoil(&mut backend, entry));
+
+    let product = first_case_on(&backend, "gemm_wmma");
+    verify::check_kernel(&mut backend, &product).unwrap();
+    assert!(backend.kernel(&product.op, product.class()).unwrap().ends_with("gemv"));
+
+    let fused = first_case_on(&backend, "attention_split");
+    backend.anticipate(&[(&fused.op, fused.class())]).unwrap();
+    assert_eq!(backend.kernel(&fused.op, fused.class()), None);
+
+    let basic = first_case_on(&backend, "attention_plain");
+    let error = backend.anticipate(&[(&basic.op, basic.class())]).unwrap_err().to_string();
+    assert!(error.contains("cannot compile attention_plain.cu"), "{error}");
+}
+
+fn first_tokens(backend: GpuBackend) -> Vec<u32> {
+    let checkpoint =
+        Checkpoint::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../../models/story-bitnet").as_ref()).unwrap();
+    let plan = ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap();
+    let (duty, no_fuse) = (Duty::Batch(1), NoFuse::default());
+    let limits = Limits { model_context: 64, context: None, duty, step_tokens: 32, max_memory: None, no_fuse };
+    let blueprint = Blueprint::new(plan, &backend, limits).unwrap();
+    let mut engine = Engine::load(Box::new(backend), blueprint).unwrap();
+    engine.submit(Request { prompt: Vec::from_iter(300..310), max_tokens: 3, ..Request::default() }).unwrap();
+    let mut events = Vec::new();
+    while !engine.is_idle() {
+        engine.step(&mut events).unwrap();
+    }
+    events
+        .into_iter()
+        .filter_map(|(_, event)| if let Event::Token(token, _) = event { Some(token) } else { None })
+        .collect()
+}
+
+#[test]
+#[ignore = "needs an AMD GPU, real or emulated"]
+fn a_model_writes_the_same_when_its_tuned_kernels_do_not_compile() {
+    let expected = first_tokens(GpuBackend::rocm(0).unwrap());
+    assert_eq!(expected.len(), 3);
+    let mut backend = GpuBackend::rocm(0).unwrap();
+    ["gemm_wmma", "attention_split"].iter().for_each(|entry| spoil(&mut backend, entry));
+    assert_eq!(first_tokens(backend), expected);
 }

@@ -16,18 +16,18 @@ const fn nvidia(capability: u32, multiprocessors: usize, shared_kib: usize) -> T
     Target { family: Family::Nvidia { capability }, multiprocessors, shared_bytes: shared_kib << 10 }
 }
 
-const fn amd(generation: u32, wave: u32, multiprocessors: usize) -> Target {
-    Target { family: Family::Amd { generation, wave }, multiprocessors, shared_bytes: 64 << 10 }
+const fn amd(processor: u32, wave: u32, multiprocessors: usize) -> Target {
+    Target { family: Family::Amd { processor, wave }, multiprocessors, shared_bytes: 64 << 10 }
 }
 
 const TURING: Target = nvidia(75, 40, 64);
 const AMPERE: Target = nvidia(80, 108, 163);
 const ADA: Target = nvidia(89, 24, 99);
 const HOPPER: Target = nvidia(90, 132, 227);
-const GFX1151: Target = amd(11, 32, 20);
-const GFX1100: Target = amd(11, 32, 48);
-const GFX1201: Target = amd(12, 32, 32);
-const GFX942: Target = amd(9, 64, 304);
+const GFX1151: Target = amd(0x1151, 32, 20);
+const GFX1100: Target = amd(0x1100, 32, 48);
+const GFX1201: Target = amd(0x1201, 32, 32);
+const GFX942: Target = amd(0x942, 64, 304);
 
 /// The launches of these cases and of their fallbacks, each with its step.
 fn case_launches(target: Target, cases: Vec<Case>) -> Vec<(Launch, Sizes)> {

@@ -8,7 +8,7 @@ use ternion_plan::{
     Value, Weight, verify,
 };
 
-use super::{ADA, GFX942, GFX1151, HOPPER, TURING, case_launches, model_launches};
+use super::{ADA, GFX942, GFX1151, HOPPER, TURING, amd, case_launches, model_launches, nvidia};
 use crate::select::{Selector, kernel_name};
 use crate::source::kernel_file;
 
@@ -21,6 +21,27 @@ fn each_target_chooses_the_kernels_of_its_snapshot() {
         let path = format!("{}/tests/snapshots/{name}.txt", env!("CARGO_MANIFEST_DIR"));
         expect_test::expect_file![path].assert_eq(&lines);
     }
+}
+
+#[test]
+fn only_a_target_that_is_known_to_have_matrix_instructions_is_given_them() {
+    let on_matrices = |target| {
+        let is_tuned =
+            |entry: &str| entry.starts_with("gemm") || ["tiled", "wmma"].iter().any(|it| entry.ends_with(it));
+        model_launches(target, RowClass::Many).iter().any(|(_, launch)| is_tuned(launch.entry))
+    };
+    let processors = [0x1153, 0x1200, 0x1036, 0x1170, 0x1250, 0x1310];
+    assert_eq!(processors.map(|it| on_matrices(amd(it, 32, 20))), [true, true, false, false, false, false]);
+    assert_eq!([100, 121, 75, 130].map(|it| on_matrices(nvidia(it, 48, 99))), [true, true, false, false]);
+}
+
+#[test]
+fn behind_hoppers_kernels_stand_amperes_and_then_plain_ones() {
+    let is_prefill = |case: &verify::Case| matches!(case.op, Op::Attention { .. }) && case.class() == RowClass::Many;
+    let case = verify::quick_table().into_iter().find(is_prefill).unwrap();
+    let choices = Selector::new(HOPPER, case.class(), case.sizes).choices(&case.op);
+    let entries = Vec::from_iter(choices.map(|launches| launches[0].entry));
+    assert_eq!(entries, ["attention_warpgroup", "attention_tiled", "attention_split"]);
 }
 
 #[test]
