@@ -98,7 +98,7 @@ pub struct Sizes {
     pub singles: usize,
     /// Tokens whose logits are wanted.
     pub outputs: usize,
-    /// The length that the longest sequence has after the step. It is only a hint for choosing among kernels.
+    /// The length that the longest sequence has after the step. It chooses kernels and bounds their work.
     pub longest: usize,
     /// Blocks in the KV cache. The same in every step.
     pub blocks: usize,

@@ -14,7 +14,9 @@ const {{ name }} = {{ value }}u;
 # endfor
 
 struct Args {
+    // Of the whole launch, of which a dispatch may be only a part.
     groups: u32,
+    first_group: u32,
     # for name, kind in args
     {{ name }}: {{ kind }},
     # endfor
@@ -48,7 +50,7 @@ fn main(
     @builtin(local_invocation_index) lane: u32,
     # endif
 ) {
-    group = place.y * grid.x + place.x;
+    group = args.first_group + place.y * grid.x + place.x;
     # if MOST_SUBGROUP > 1
     // The bounds make it a constant on most GPUs.
     subgroup_size = clamp(size, LEAST_SUBGROUP, MOST_SUBGROUP);

@@ -7,6 +7,7 @@ use ternion_plan::{Error, Result};
 use wgpu::{Adapter, CooperativeScalarType, DeviceType};
 
 use crate::Api;
+use crate::watchdog::Speed;
 
 /// Lists features to do without, separated by commas, or says `all`.
 const WITHOUT_VARIABLE: &str = "TERNION_WGPU_WITHOUT";
@@ -37,6 +38,8 @@ pub struct Features {
     pub shared_bytes: usize,
     /// About how many workgroups keep the device busy. wgpu does not count its cores, so this goes by its type.
     pub enough_groups: usize,
+    /// That of the slowest device of its type.
+    pub speed: Speed,
     /// The most bytes in one binding.
     pub binding_bytes: u64,
 }
@@ -73,6 +76,7 @@ impl Features {
                 DeviceType::IntegratedGpu => 192,
                 DeviceType::DiscreteGpu | DeviceType::VirtualGpu | DeviceType::Other => 384,
             },
+            speed: if info.device_type == DeviceType::DiscreteGpu { Speed::DISCRETE } else { Speed::INTEGRATED },
             binding_bytes: limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31),
         };
         if let Some(names) = setting(WITHOUT_VARIABLE) {

@@ -1,4 +1,4 @@
-//! One dispatch, described with no device at hand: its shader, what it binds, its arguments and its size.
+//! One launch, described with no device at hand: its shader, what it binds, its arguments and its size.
 
 use std::sync::Arc;
 
@@ -7,6 +7,7 @@ use ternion_plan::{DType, Rows, Sizes, Value};
 use crate::Api;
 use crate::features::{Features, THREADS};
 use crate::shader::{Shader, View};
+use crate::watchdog::{self, Part, Speed, Work};
 use crate::weights::Piece;
 
 /// What a dispatch runs on. An op whose values exceed a binding runs on one slice of their rows after another.
@@ -57,6 +58,9 @@ pub struct Launch {
     /// Whether its rows are independent of one another, and so can be sliced.
     pub sliceable: bool,
     pub groups: PerStep,
+    /// Beyond one pass over the rows that it binds. It is given the number of workgroups.
+    work: Arc<dyn Fn(Step, usize) -> Work + Send + Sync>,
+    uses_matrices: bool,
 }
 
 impl Launch {
@@ -65,13 +69,25 @@ impl Launch {
         let shader = Shader { file, settings: Default::default(), buffers: Vec::new(), args: Vec::new() };
         let (bindings, args, groups) = (Vec::new(), Vec::new(), Arc::new(|step: Step| step.rows));
         let [least, most] = features.subgroups.unwrap_or([1, 1]);
-        Self { name: file, shader, bindings, args, rows: over.rows, sliceable: true, groups }
-            .set("THREADS", THREADS)
-            .set("LEAST_SUBGROUP", least)
-            .set("MOST_SUBGROUP", most)
-            .set("half", features.half)
-            .set("short", features.short)
-            .per_step("rows", |step| step.rows)
+        let work = Arc::new(|_, _| Work::default());
+        Self {
+            name: file,
+            shader,
+            bindings,
+            args,
+            rows: over.rows,
+            sliceable: true,
+            groups,
+            work,
+            uses_matrices: false,
+        }
+        .set("is_metal", features.api == Api::Metal)
+        .set("THREADS", THREADS)
+        .set("LEAST_SUBGROUP", least)
+        .set("MOST_SUBGROUP", most)
+        .set("half", features.half)
+        .set("short", features.short)
+        .per_step("rows", |step| step.rows)
     }
 
     pub fn named(self, name: &'static str) -> Self {
@@ -86,9 +102,7 @@ impl Launch {
 
     /// For `stage.wgsl`: cooperative matrices of a `side`, in so many subgroups.
     pub fn on_matrices(self, features: Features, side: usize, teams: usize) -> Self {
-        self.set("THREADS", features.threads_for_subgroups(teams))
-            .set("SIDE", side)
-            .set("is_metal", features.api == Api::Metal)
+        Self { uses_matrices: true, ..self }.set("THREADS", features.threads_for_subgroups(teams)).set("SIDE", side)
     }
 
     /// Says that rows are found through the step's sequences, so that all must be bound at once.
@@ -162,6 +176,20 @@ impl Launch {
 
     pub fn groups(self, groups: impl Fn(Step) -> usize + Send + Sync + 'static) -> Self {
         Self { groups: Arc::new(groups), ..self }
+    }
+
+    /// For a shader that does more than pass once over its rows: the most that so many workgroups do in a step.
+    pub fn work(self, work: impl Fn(Step, usize) -> Work + Send + Sync + 'static) -> Self {
+        Self { work: Arc::new(work), ..self }
+    }
+
+    /// Its dispatches in `step`: none if there is nothing to do, and several if one would take too long.
+    pub fn parts(&self, step: Step, speed: Speed) -> impl Iterator<Item = Part> + use<> {
+        let groups = if step.rows > 0 || step.is_first { (self.groups)(step) } else { 0 };
+        let row_bytes = |binding: &Binding| if let Binding::Rows(value) = binding { value.row_bytes() } else { 0 };
+        let mut work = (self.work)(step, groups);
+        work.bytes += step.rows as f64 * self.bindings.iter().map(row_bytes).sum::<usize>() as f64;
+        watchdog::parts(groups, speed.seconds(work, self.uses_matrices))
     }
 
     /// A thread for each of `width` elements in every row.

@@ -17,6 +17,7 @@ mod shader;
 #[cfg(test)]
 mod tests;
 mod turns;
+mod watchdog;
 mod weights;
 
 pub use adapters::{Api, devices, has_hardware};

@@ -5,18 +5,17 @@ use std::ops::Range;
 use std::time::Duration;
 
 use ternion_plan::{ALIGNMENT, Error, Program, Result, RowClass, Rows, Sizes, Value};
-use wgpu::{BindGroup, Buffer, BufferBinding, BufferUsages, ComputePass, ComputePassDescriptor};
+use wgpu::{BindGroup, Buffer, BufferBinding, BufferUsages, ComputePass, ComputePassDescriptor, QuerySet};
 
 use crate::device::Device;
 use crate::launch::{Arg, Binding, Launch, Step};
 use crate::pipelines::{Pipeline, Pipelines};
 use crate::queue::Queue;
+use crate::watchdog::{GRID_WIDTH, Part, Speed};
 use crate::weights::Weights;
 
-/// Workgroups in a row of the grid, which no device lets exceed 65,535. `prelude.wgsl` undoes the folding.
-const GRID_WIDTH: usize = 1 << 15;
-/// The most that prefill puts in one submission, which is about a layer. A system resets a GPU that one keeps busy for
-/// a few seconds.
+/// The most that prefill puts in one submission, which is about a layer. The GPU starts on it while the next is
+/// recorded.
 const PREFILL_DISPATCHES: usize = 12;
 
 /// How one op's rows are cut, so that each binding fits, and where its rooms lie.
@@ -116,16 +115,17 @@ struct Dispatch {
 }
 
 impl Dispatch {
-    /// Whether there was anything to do.
-    fn record(&self, pass: &mut ComputePass<'_>, sizes: Sizes) -> bool {
+    fn step(&self, sizes: Sizes) -> Step {
         let rows = count(self.launch.rows, sizes).min(self.slice.end).saturating_sub(self.slice.start);
-        let step = Step { sizes, rows, is_first: self.slice.start == 0 };
-        let groups = if rows > 0 || step.is_first { (self.launch.groups)(step) } else { 0 };
-        if groups == 0 {
-            return false;
-        }
-        let mut words = [groups as u32; 32];
-        for (word, arg) in words[1..].iter_mut().zip(&self.launch.args) {
+        Step { sizes, rows, is_first: self.slice.start == 0 }
+    }
+
+    fn record(&self, pass: &mut ComputePass<'_>, sizes: Sizes, part: &Part) {
+        let step = self.step(sizes);
+        let groups = part.groups.len();
+        let mut words = [0; 32];
+        words[..2].copy_from_slice(&[part.all_groups as u32, part.groups.start as u32]);
+        for (word, arg) in words[2..].iter_mut().zip(&self.launch.args) {
             *word = match arg {
                 Arg::Bits(bits) => *bits,
                 Arg::PerStep(word) => word(step) as u32,
@@ -133,15 +133,15 @@ impl Dispatch {
         }
         pass.set_pipeline(&self.pipeline.raw);
         pass.set_bind_group(0, &self.group, &[]);
-        pass.set_immediates(0, bytemuck::cast_slice(&words[..=self.launch.args.len()]));
+        pass.set_immediates(0, bytemuck::cast_slice(&words[..2 + self.launch.args.len()]));
         pass.dispatch_workgroups(groups.min(GRID_WIDTH) as u32, groups.div_ceil(GRID_WIDTH) as u32, 1);
-        true
     }
 }
 
 /// A program's dispatches, op by op.
 pub struct Compiled {
     ops: Vec<Vec<Dispatch>>,
+    speed: Speed,
 }
 
 impl Compiled {
@@ -169,21 +169,48 @@ impl Compiled {
         };
         let ops = ops.iter().map(of_op).collect();
         device.check()?;
-        Ok(Self { ops })
+        Ok(Self { ops, speed: device.features.speed })
     }
 
     pub fn run(&self, queue: &mut Queue, sizes: Sizes) -> Result<()> {
         let is_decode = sizes.tokens == sizes.sequences;
         let at_once = if is_decode { usize::MAX } else { PREFILL_DISPATCHES };
-        let mut dispatches = self.ops.iter().flatten().peekable();
+        self.record(queue, &self.ops, sizes, at_once, None)
+    }
+
+    /// Submits as it goes, whenever a submission is full or has `at_once` dispatches. `timestamps` are a set, and the
+    /// first of two places in it for the start and the end of it all.
+    fn record(
+        &self,
+        queue: &mut Queue,
+        ops: &[Vec<Dispatch>],
+        sizes: Sizes,
+        at_once: usize,
+        timestamps: Option<(&QuerySet, u32)>,
+    ) -> Result<()> {
+        let parts = ops.iter().flatten().flat_map(|dispatch| {
+            dispatch.launch.parts(dispatch.step(sizes), self.speed).map(move |part| (dispatch, part))
+        });
+        let mut parts = parts.peekable();
+        let mut is_first = true;
         loop {
-            let mut pass = queue.encoder().begin_compute_pass(&ComputePassDescriptor::default());
-            dispatches.by_ref().filter(|dispatch| dispatch.record(&mut pass, sizes)).take(at_once).for_each(drop);
+            let admitted = std::iter::from_fn(|| parts.next_if(|(_, part)| queue.load.admit(part)));
+            let admitted = Vec::from_iter(admitted.take(at_once));
+            let is_last = parts.peek().is_none();
+            let timestamp_writes =
+                timestamps.filter(|_| is_first || is_last).map(|(query_set, index)| wgpu::ComputePassTimestampWrites {
+                    query_set,
+                    beginning_of_pass_write_index: is_first.then_some(index),
+                    end_of_pass_write_index: is_last.then_some(index + 1),
+                });
+            let mut pass = queue.encoder().begin_compute_pass(&ComputePassDescriptor { label: None, timestamp_writes });
+            admitted.iter().for_each(|(dispatch, part)| dispatch.record(&mut pass, sizes, part));
             drop(pass);
-            if dispatches.peek().is_none() {
+            if is_last {
                 return Ok(());
             }
             queue.flush()?;
+            is_first = false;
         }
     }
 
@@ -197,15 +224,8 @@ impl Compiled {
             let (count, ty, bytes) = (2 * ops.len() as u32, wgpu::QueryType::Timestamp, size_of_val(ticks));
             let query_set = &device.raw.create_query_set(&wgpu::QuerySetDescriptor { label: None, ty, count });
             let results = device.buffer(bytes as u64, BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC)?;
-            for (op, index) in ops.iter().zip((0..).step_by(2)) {
-                let timestamp_writes = Some(wgpu::ComputePassTimestampWrites {
-                    query_set,
-                    beginning_of_pass_write_index: Some(index),
-                    end_of_pass_write_index: Some(index + 1),
-                });
-                let mut pass =
-                    queue.encoder().begin_compute_pass(&ComputePassDescriptor { label: None, timestamp_writes });
-                op.iter().for_each(|dispatch| _ = dispatch.record(&mut pass, sizes));
+            for (op, index) in ops.chunks(1).zip((0..).step_by(2)) {
+                self.record(queue, op, sizes, usize::MAX, Some((query_set, index)))?;
             }
             queue.encoder().resolve_query_set(query_set, 0..count, &results, 0);
             let ticket = queue.start_read(&results, 0, bytes)?;

@@ -1,5 +1,5 @@
 //! Work on its way to the device, and results on their way back. Commands gather until something must follow them, so
-//! a decode step is one submission.
+//! a decode step is one submission, unless that would take too long.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -9,6 +9,7 @@ use ternion_plan::Result;
 use wgpu::{Buffer, BufferUsages, COPY_BUFFER_ALIGNMENT as WORD, CommandEncoder, MapMode};
 
 use crate::device::Device;
+use crate::watchdog::Load;
 
 /// The most that waits in host memory to be copied to the device.
 const STAGED_BYTES: usize = 64 << 20;
@@ -25,6 +26,8 @@ struct Read {
 
 pub struct Queue {
     encoder: Option<CommandEncoder>,
+    /// Of the commands in `encoder`.
+    pub load: Load,
     staged: usize,
     reads: HashMap<usize, Read>,
     tickets: usize,
@@ -38,7 +41,16 @@ impl Queue {
     pub fn new(device: Arc<Device>) -> Result<Self> {
         let stamps = device.buffer(WORD * STAMPS as u64, BufferUsages::COPY_SRC | BufferUsages::COPY_DST)?;
         device.queue.write_buffer(&stamps, 0, bytemuck::cast_slice(&Vec::from_iter((0..STAMPS).map(stamp))));
-        Ok(Self { device, encoder: None, staged: 0, reads: HashMap::new(), tickets: 0, spare: Vec::new(), stamps })
+        Ok(Self {
+            device,
+            encoder: None,
+            load: Load::default(),
+            staged: 0,
+            reads: HashMap::new(),
+            tickets: 0,
+            spare: Vec::new(),
+            stamps,
+        })
     }
 
     pub fn encoder(&mut self) -> &mut CommandEncoder {
@@ -52,6 +64,7 @@ impl Queue {
 
     fn submit(&mut self) -> Result<u64> {
         self.staged = 0;
+        self.load = Load::default();
         let submission = self.device.submit(self.encoder.take())?;
         for read in self.reads.values_mut().filter(|read| read.submission.is_none()) {
             // A failure shows when the range is asked for.

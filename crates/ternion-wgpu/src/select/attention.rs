@@ -5,6 +5,7 @@ use ternion_plan::{Attention, BLOCK_TOKENS, Batch, Cache, Incoming, Norm, RowCla
 use super::Selector;
 use crate::launch::{Binding, Launch, Room, Step};
 use crate::shader::View;
+use crate::watchdog::Work;
 
 const ATTENTION_THREADS: usize = 128;
 /// The fused kernels read a head in vectors of eight elements, and no wider one than this.
@@ -37,6 +38,24 @@ impl Launch {
             .float("q_eps", q_norm.map_or(0.0, |norm| norm.eps))
             .float("k_eps", k_norm.map_or(0.0, |norm| norm.eps))
             .word("rotated", rotations.map_or(0, |rotations| rotations.width))
+    }
+
+    /// Each workgroup takes so many `queries` through one of `splits` stretches of a context, which may be the longest.
+    fn walking(
+        self,
+        attention: &Attention,
+        queries: usize,
+        splits: impl Fn(Step) -> usize + Send + Sync + 'static,
+    ) -> Self {
+        let Attention { cache, window, .. } = *attention;
+        // The windows of neighbouring tokens overlap in all but a position each.
+        let widest = window.map_or(usize::MAX, |window| window.saturating_add(queries));
+        self.work(move |step, groups| {
+            let positions = step.sizes.longest.min(widest).div_ceil(splits(step));
+            // Of the keys and of the values.
+            let elements = groups as f64 * positions as f64 * (2 * cache.head_dim) as f64;
+            Work { multiply_adds: elements * queries as f64, bytes: elements * cache.keys.dtype.size() as f64 }
+        })
     }
 
     fn with_cache_in_vectors(self, cache: Cache) -> Self {
@@ -89,6 +108,7 @@ impl Selector {
             .whole("keys", attention.cache.keys)
             .whole("values", attention.cache.values)
             .groups(move |step| step.rows * heads)
+            .walking(attention, 1, |_| 1)
     }
 
     pub(super) fn attention(self, attention: &Attention, incoming: Option<Incoming>) -> Option<Vec<Launch>> {
@@ -120,7 +140,8 @@ impl Selector {
             .value("q", q)
             .value("v", incoming.map(|it| it.v))
             .rotating(incoming.map(|it| it.k), incoming.and_then(|it| it.norms), incoming.and_then(|it| it.rotations))
-            .groups(move |step| tokens(step) * fours * splits(step));
+            .groups(move |step| tokens(step) * fours * splits(step))
+            .walking(attention, 4, splits);
         let join = with_output(self.launch("join_attention", q))
             .set("THREADS", ATTENTION_THREADS)
             .word("head_dim", cache.head_dim)
@@ -145,5 +166,6 @@ impl Selector {
             .viewed("out", View::Quads, out)
             .per_step("singles", |step| step.sizes.singles)
             .per_tile(batch.spans, tile, heads, |step| step.sizes.singles < step.sizes.sequences)
+            .walking(attention, tile, |_| 1)
     }
 }

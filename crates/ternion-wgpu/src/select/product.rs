@@ -39,14 +39,23 @@ impl Route {
         }
     }
 
-    /// Gives `launch` a workgroup for each block of each tile, in the steps whose tokens are `within` a range.
-    fn tiled(self, launch: Launch, tokens: usize, blocks: usize, within: RangeInclusive<usize>) -> Launch {
+    /// Gives `launch` a workgroup for each block of `slots` in each tile, in the steps whose tokens are `within` a range.
+    fn tiled(
+        self,
+        launch: Launch,
+        share: &Share,
+        tokens: usize,
+        slots: usize,
+        within: RangeInclusive<usize>,
+    ) -> Launch {
+        let blocks = share.blocks(slots);
+        let work = share.work(tokens);
         let tiles = move |step: Step| match self {
             Self::None | Self::Indexed(_) => (step.rows * self.choices()).div_ceil(tokens),
             Self::Grouped(grouping) => grouping.tiles(step.rows),
         };
         let groups = move |step: Step| if within.contains(&step.rows) { blocks * tiles(step) } else { 0 };
-        launch.set("TOKENS", tokens).per_step("tiles", tiles).groups(groups)
+        launch.set("TOKENS", tokens).per_step("tiles", tiles).groups(groups).work(move |step, _| work(tiles(step)))
     }
 }
 
@@ -115,7 +124,7 @@ impl Selector {
             lanes /= 2;
         }
         let launch = launch.set("LEAST_LANES", LEAST_LANES).word("log_lanes", lanes.ilog2() as usize);
-        route.tiled(launch, tokens, blocks(lanes), 1..=usize::MAX)
+        route.tiled(launch, share, tokens, 4 * THREADS / lanes, 1..=usize::MAX)
     }
 
     fn gemm(self, launch: Launch, share: &Share, route: Route, side: usize) -> Vec<Launch> {
@@ -125,7 +134,7 @@ impl Selector {
             let launch =
                 launch.clone().on_matrices(features, side, down * across).set("AHEAD", (CHUNKS_AHEAD / chunks).max(1));
             let launch = launch.set("BLOCK", slots).set("TEAMS_DOWN", down).set("TEAMS_ACROSS", across);
-            route.tiled(launch, tokens, share.blocks(slots), within)
+            route.tiled(launch, share, tokens, slots, within)
         };
         if let Route::Grouped(grouping) = route {
             return vec![shaped([grouping.tokens, 8 * side], [1, 4], 1..=usize::MAX)];

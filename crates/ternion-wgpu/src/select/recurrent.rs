@@ -5,10 +5,13 @@ use ternion_plan::{Convolution, NO_SLOT, Rule, Scan, ScanShape, Value};
 use super::Selector;
 use crate::features::THREADS;
 use crate::launch::{Launch, Step};
+use crate::watchdog::Work;
 
 /// The tokens that a thread convolves, unless there are more taps.
 const CONVOLUTION_TILE: usize = 8;
 const SCAN_THREADS: usize = 128;
+/// For each element of a state and each token: to decay it, recall from it, update it and read it.
+const SCAN_MULTIPLY_ADDS: usize = 4;
 
 impl Launch {
     /// For `spans.wgsl`: `groups` workgroups for each tile of `size` tokens, in the steps that need them.
@@ -47,6 +50,7 @@ impl Selector {
             }
             Rule::GatedDelta { beta } => launch.value("skip", None).value("beta", beta).float("key_eps", Scan::KEY_EPS),
         };
+        let state = scan.state.store;
         let blocks = heads * value_dim.div_ceil(2 * SCAN_THREADS / lanes);
         launch
             .unsliced()
@@ -73,5 +77,9 @@ impl Selector {
             .word("keys_start", keys)
             .word("values_start", values)
             .groups(move |step| step.sizes.sequences * blocks)
+            .work(move |step, _| Work {
+                multiply_adds: step.rows as f64 * (SCAN_MULTIPLY_ADDS * state.width) as f64,
+                bytes: step.sizes.sequences as f64 * (2 * state.row_bytes()) as f64,
+            })
     }
 }

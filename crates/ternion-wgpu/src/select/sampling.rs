@@ -6,9 +6,12 @@ use super::Selector;
 use crate::features::THREADS;
 use crate::launch::{Binding, Launch};
 use crate::shader::View;
+use crate::watchdog::Work;
 
 /// From here on, a row has the largest workgroup that there is.
 const LARGE_VOCABULARY: usize = 1 << 12;
+/// The most that `sample.wgsl` makes over a row: a search each for top-k and top-p, and a few more.
+const SAMPLE_PASSES: usize = 36;
 
 impl Selector {
     fn over_logits(self, file: &'static str, logits: Value) -> Launch {
@@ -26,7 +29,9 @@ impl Selector {
     /// Unless it `draws` a token, it gives the filtered logits.
     pub(super) fn sample(self, logits: Value, settings: Value, out: Value, draws: bool) -> Launch {
         let launch = self.over_logits("sample", logits).set("SETTING_WORDS", SamplingRow::WORDS).set("draws", draws);
-        launch.value("settings", settings).value("out", out)
+        let bytes = (SAMPLE_PASSES * logits.row_bytes()) as f64;
+        let work = move |_, rows| Work { multiply_adds: 0.0, bytes: rows as f64 * bytes };
+        launch.value("settings", settings).value("out", out).work(work)
     }
 
     pub(super) fn add_gumbel(self, x: Value, settings: Value, out: Value) -> Launch {

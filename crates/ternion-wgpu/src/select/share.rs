@@ -1,11 +1,13 @@
 //! How a product is shared among launches, when its matrices lie in pieces.
 
+use ternion_gpu_common::packing;
 use ternion_plan::{Finish, Linear, Segment, Weight};
 
 use super::product::Route;
 use super::{Selector, activation_name};
 use crate::launch::{Binding, Launch};
 use crate::shader::View;
+use crate::watchdog::Work;
 use crate::weights::{Piece, pieces};
 
 /// For each segment: its weights, bias, output, rows in the piece, rows in all, and multiplier.
@@ -38,6 +40,17 @@ impl Share {
         match self.finish {
             Finish::Gate { .. } => counts.sum::<usize>().div_ceil(block_slots),
             Finish::Store(_) | Finish::Residual { .. } => counts.map(|count| count.div_ceil(block_slots)).sum(),
+        }
+    }
+
+    /// What it does in so many tiles of `tokens` rows. Tiles that take the same expert read it from memory once.
+    pub fn work(&self, tokens: usize) -> impl Fn(usize) -> Work + Send + Sync + use<> {
+        let Weight { experts, cols, layout, .. } = self.weight();
+        let rows = self.parts.iter().map(|&(_, piece)| Self::count(piece)).sum::<usize>() as f64;
+        let bytes = rows * packing::row_bytes(layout, cols) as f64;
+        move |tiles| Work {
+            multiply_adds: (tiles * tokens) as f64 * rows * cols as f64,
+            bytes: tiles.min(experts) as f64 * bytes,
         }
     }
 

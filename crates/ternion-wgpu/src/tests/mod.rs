@@ -2,10 +2,12 @@
 
 mod on_device;
 mod selection;
+mod submissions;
 mod translation;
 
 use crate::Api;
 use crate::features::Features;
+use crate::watchdog::Speed;
 
 /// As wgpu reports an M1 or later.
 const APPLE: Features = Features {
@@ -18,6 +20,7 @@ const APPLE: Features = Features {
     most_threads: 1024,
     shared_bytes: 32 << 10,
     enough_groups: 192,
+    speed: Speed::INTEGRATED,
     binding_bytes: 1 << 31,
 };
 const RDNA3: Features = Features {
@@ -28,4 +31,5 @@ const RDNA3: Features = Features {
     shared_bytes: 64 << 10,
     ..APPLE
 };
-const NVIDIA: Features = Features { subgroups: Some([32, 32]), shared_bytes: 48 << 10, ..RDNA3 };
+const NVIDIA: Features =
+    Features { subgroups: Some([32, 32]), shared_bytes: 48 << 10, speed: Speed::DISCRETE, ..RDNA3 };

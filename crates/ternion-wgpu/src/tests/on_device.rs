@@ -15,6 +15,7 @@ use crate::features::Features;
 use crate::launch::Binding;
 use crate::program::Slicing;
 use crate::select::Selector;
+use crate::watchdog::Speed;
 use crate::{Api, WgpuBackend};
 
 fn backend_with(change: impl FnOnce(Features) -> Features) -> WgpuBackend {
@@ -92,6 +93,71 @@ fn a_decode_step_is_one_submission() {
     (0..10).for_each(|_| engine.step(&mut Vec::new()).unwrap());
     assert!(!engine.is_idle());
     assert_eq!(device.submissions.load(Ordering::Relaxed) - before, 10);
+}
+
+/// So slow that nearly every workgroup is submitted by itself.
+const CRAWLING: Speed = Speed { multiply_adds: 1e3, multiply_adds_on_matrices: 1e3, bytes: 1e3 };
+
+#[test]
+#[ignore = "needs Vulkan"]
+fn every_shader_is_right_when_its_workgroups_are_submitted_apart() {
+    let [whole, apart] = [Speed::DISCRETE, CRAWLING].map(|speed| {
+        let mut backend = backend_with(|own| Features { speed, ..own });
+        assert_pass(&mut backend, verify::quick_table());
+        backend.device.submissions.load(Ordering::Relaxed)
+    });
+    assert!(apart > whole, "{apart} submissions, and otherwise {whole}");
+}
+
+#[test]
+#[ignore = "needs Vulkan"]
+fn work_is_timed_across_submissions() {
+    // The measurement reads 1 MiB, which then takes several submissions.
+    let speed = Speed { bytes: 1e5, ..CRAWLING };
+    let mut backend = backend_with(|own| Features { speed, binding_bytes: 1 << 20, ..own });
+    let bytes_per_second = backend.read_bandwidth().unwrap();
+    assert!(bytes_per_second.is_finite() && bytes_per_second > 0.0);
+    assert!(backend.device.submissions.load(Ordering::Relaxed) > 50);
+}
+
+fn attention_cases() -> impl Iterator<Item = Case> {
+    // One head may be a single workgroup, which cannot be cut.
+    let has_heads =
+        |op: &Op| matches!(op, Op::Attention { attention: it, .. } | Op::PlainAttention(it) if it.heads() > 1);
+    verify::quick_table().into_iter().filter(move |case| has_heads(&case.op))
+}
+
+#[test]
+#[ignore = "needs Vulkan"]
+fn attention_over_a_long_context_is_spread_over_submissions() {
+    let mut backend = backend_with(|own| own);
+    for mut case in attention_cases() {
+        let (Op::Attention { attention, .. } | Op::PlainAttention(attention)) = &mut case.op else { unreachable!() };
+        attention.window = None;
+        // The step claims a context that it does not have, so the device has little to do all the same.
+        let [short, long] = [case.sizes.longest, 1 << 30].map(|longest| {
+            case.sizes.longest = longest;
+            let before = backend.device.submissions.load(Ordering::Relaxed);
+            verify::check_kernel(&mut backend, &case).unwrap();
+            backend.device.submissions.load(Ordering::Relaxed) - before
+        });
+        assert!(long > short, "{} ({}) takes {long} submissions", case.op, case.label);
+    }
+}
+
+#[test]
+#[ignore = "needs Vulkan"]
+fn a_shader_that_does_not_compile_gives_way_to_a_plainer_one() {
+    // WGSL has no cooperative matrices of this size.
+    let mut backend = backend_with(|own| Features { matrix_side: Some(32), ..own });
+    for (tuned, plain) in [("gemm", "gemv"), ("matrix_attention", "tiled_attention")] {
+        let runs = |backend: &WgpuBackend, case: &Case, shader| {
+            backend.kernel(&case.op, case.class()).is_some_and(|kernel| kernel.contains(shader))
+        };
+        let case = verify::quick_table().into_iter().find(|case| runs(&backend, case, tuned)).unwrap();
+        verify::check_kernel(&mut backend, &case).unwrap();
+        assert!(runs(&backend, &case, plain) && !runs(&backend, &case, tuned));
+    }
 }
 
 #[test]
