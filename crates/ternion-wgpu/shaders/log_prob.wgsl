@@ -22,7 +22,8 @@ fn run() {
         out[start] = select(nan(), result, wanted < args.width && is_sound(top_key));
     }
 
-    let count = select(0u, min(queries[QUERY_WORDS * group + 1u], args.width), is_sound(top_key));
+    // An unsound row is searched too, since on Metal no barrier may depend on workgroup memory.
+    let count = min(queries[QUERY_WORDS * group + 1u], args.width);
     for (var place = 0u; place < args.places; place++) {
         var best = Best(0u, NO_TOKEN);
         if place < count {
@@ -32,8 +33,9 @@ fn run() {
             }
         }
         if thread == 0u {
-            top_tokens[group * args.places + place] = best.token;
-            out[start + 1u + place] = select(minus_infinity(), (value_of(best.key) - top) - log_mass, place < count);
+            let is_found = place < count && is_sound(top_key);
+            top_tokens[group * args.places + place] = select(NO_TOKEN, best.token, is_found);
+            out[start + 1u + place] = select(minus_infinity(), (value_of(best.key) - top) - log_mass, is_found);
         }
     }
 }

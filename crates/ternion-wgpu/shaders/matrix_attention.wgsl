@@ -28,8 +28,23 @@ var<workgroup> stage: array<Staged, (SHARES + TILE * SHARES_PITCH) * SPREAD>;
 // The tile's scores, or as many of its sums.
 const SCORES_PITCH = KEYS + 4u;
 var<workgroup> scores: array<f32, TILE * SCORES_PITCH>;
-// The last block in which a top was raised. It is a vector so as not to put the arrays out of alignment.
+
+// The last block in which a top was raised. It has four words so as not to put the arrays out of alignment.
+//
+// Apple's compiler may carry a thread's own store to such a flag across a barrier, in place of loading it. So on Metal
+// the flag is atomic, and decides only what is done between barriers, never whether they are reached.
+# if is_metal
+var<workgroup> raised_in: array<atomic<u32>, 4>;
+fn note_raise(block: u32) { atomicStore(&raised_in[0], block); }
+fn last_raise() -> u32 {
+    workgroupBarrier();
+    return atomicLoad(&raised_in[0]);
+}
+# else
 var<workgroup> raised_in: vec4u;
+fn note_raise(block: u32) { raised_in = vec4u(block); }
+fn last_raise() -> u32 { return workgroupUniformLoad(&raised_in).x; }
+# endif
 
 fn values_at(octet: u32) -> Right { return coopLoadT<Right>(&stage[octet * SPREAD], PITCH * SPREAD); }
 fn sums_at(at: u32) -> Sums { return coopLoadT<Sums>(&scores[at], SCORES_PITCH); }
@@ -54,10 +69,10 @@ fn own_quad(quad: u32) -> vec4f {
 # endmacro
 
 // Puts the sums of `KEYS` columns in `scores`, or takes them back.
-# macro move_sums(outwards)
+# macro move_sums(outwards, condition="true")
     workgroupBarrier();
     # for it in range(depth)
-    if piece == {{ it // across }}u && team < 4u {
+    if piece == {{ it // across }}u && team < 4u && {{ condition }} {
         # if outwards
         coopStoreT(sums_{{ it }}, &scores[team_scores + {{ it % across }}u * SIDE], SCORES_PITCH);
         # else
@@ -97,7 +112,7 @@ fn run() {
     for (var at = 0u; at < 4u * OWN_QUADS; at++) {
         scores[own_scores() + at] = 0.0;
     }
-    raised_in = vec4u(NONE);
+    note_raise(NONE);
     workgroupBarrier();
     let zeros = sums_at(0u);
     # for it in range(depth)
@@ -149,7 +164,7 @@ fn run() {
         if block_top > top + SLACK {
             kept = exp(top - block_top);
             top = block_top;
-            raised_in = vec4u(first);
+            note_raise(first);
         }
         mass *= kept;
         for (var quad = 0u; quad < OWN_QUADS; quad++) {
@@ -159,13 +174,14 @@ fn run() {
             put_quad(row_start + thread % LANES * OWN_QUADS + quad, f16_words(shares));
         }
 
-        if workgroupUniformLoad(&raised_in).x == first && first > begin {
+        let is_raised = last_raise() == first && first > begin;
+        if {{ "first > begin" if is_metal else "is_raised" }} {
             for (var piece = 0u; piece * KEYS < HEAD_DIM; piece++) {
-                {{ move_sums(true) }}
-                for (var at = 0u; at < 4u * OWN_QUADS; at++) {
+                {{ move_sums(true, "is_raised") }}
+                for (var at = 0u; at < 4u * OWN_QUADS && is_raised; at++) {
                     scores[own_scores() + at] *= kept;
                 }
-                {{ move_sums(false) }}
+                {{ move_sums(false, "is_raised") }}
             }
         }
         for (var done = 0u; done < KEYS && team < 4u; done += {{ unrolled }}u * SIDE) {

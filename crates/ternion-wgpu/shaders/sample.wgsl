@@ -36,15 +36,20 @@ fn weigh(bounds: vec4u, by_mass: bool, whole_row: bool) -> vec4f {
 // The largest key at and above which there lies `enough`, or zero.
 fn least_key(enough: f32, by_mass: bool) -> u32 {
     var key = 0u;
+    var whole_row = false;
     for (var attempt = 0u; attempt < 2u; attempt++) {
         key = 0u;
         for (var shift = 30u; shift < 32u; shift -= 2u) {
-            let sums = weigh(key + (vec4u(1u, 2u, 3u, 3u) << vec4u(shift)), by_mass, attempt == 1u);
+            let sums = weigh(key + (vec4u(1u, 2u, 3u, 3u) << vec4u(shift)), by_mass, whole_row);
             key += (u32(sums.x >= enough) + u32(sums.y >= enough) + u32(sums.z >= enough)) << shift;
         }
-        if key >= spilled {
+        whole_row = key < spilled;
+        // On Metal no barrier may depend on workgroup memory, so a search that has succeeded is merely repeated.
+        # if not is_metal
+        if !whole_row {
             break;
         }
+        # endif
     }
     return key;
 }

@@ -1,5 +1,6 @@
 //! Tests that need no device, and ignored ones that need Vulkan.
 
+mod barriers;
 mod on_device;
 mod selection;
 mod submissions;

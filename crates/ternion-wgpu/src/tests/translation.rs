@@ -8,7 +8,9 @@ use ternion_gpu_common::in_parallel;
 use ternion_plan::verify::{self, Case};
 use ternion_plan::{DType, Rows, Value};
 
+use super::barriers::steered_barriers;
 use super::{APPLE, NVIDIA, RDNA3};
+use crate::Api;
 use crate::features::Features;
 use crate::select::{Selector, read_all};
 use crate::shader::Shader;
@@ -20,6 +22,10 @@ fn variants(cases: &[Case], features: Features) -> HashSet<Shader> {
 }
 
 fn translate(shader: &Shader, features: Features) -> Result<(), String> {
+    // Vulkan promises 128 bytes of immediates, and the prelude has two words of its own.
+    if shader.args.len() > 30 {
+        return Err(format!("it has {} arguments", shader.args.len()));
+    }
     let text = shader.text().map_err(|why| why.to_string())?;
     let module = naga::front::wgsl::parse_str(&text).map_err(|why| why.emit_to_string(&text))?;
     let info = Validator::new(ValidationFlags::all(), msl::supported_capabilities()).validate(&module);
@@ -35,6 +41,15 @@ fn translate(shader: &Shader, features: Features) -> Result<(), String> {
     let bytes: usize = sizes.iter().map(|size| size.next_multiple_of(16)).sum();
     if bytes > features.shared_bytes {
         return Err(format!("it has {bytes} bytes of workgroup memory"));
+    }
+    if features.api == Api::Metal {
+        let steered = steered_barriers(&module);
+        if !steered.is_empty() {
+            return Err(format!(
+                "workgroup memory decides whether {} reaches the barriers of {steered:?}",
+                shader.file
+            ));
+        }
     }
     let options = msl::Options { lang_version: (2, 3), zero_initialize_workgroup_memory: false, ..Default::default() };
     let (_, entries) =
@@ -62,6 +77,15 @@ fn a_variant_of_each_shader_translates_to_metal() {
     let used: HashSet<_> = translate_all(&verify::quick_table()).iter().map(|shader| shader.file).collect();
     let entries = crate::shader::FILES.iter().filter(|(_, text)| text.contains("fn run()"));
     assert_eq!(used, entries.map(|&(name, _)| name).collect());
+}
+
+/// The control for Metal's check, since Vulkan's variants keep the branches that save time.
+#[test]
+fn workgroup_memory_steers_the_barriers_of_two_shaders_on_vulkan() {
+    let is_steered =
+        |shader: &Shader| !steered_barriers(&naga::front::wgsl::parse_str(&shader.text().unwrap()).unwrap()).is_empty();
+    let steered = variants(&verify::quick_table(), NVIDIA).into_iter().filter(is_steered).map(|shader| shader.file);
+    assert_eq!(HashSet::from_iter(steered), HashSet::from(["matrix_attention", "sample"]));
 }
 
 #[test]
