@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use std::mem::take;
 
 use super::habits::Habits;
+use super::mend;
 use crate::form::Spelling;
-use crate::{Call, Conversation, Form, Message, Tool};
+use crate::{Call, Conversation, Form, Message, Tool, json};
 
 /// `habits` takes some renderings to find, so a lone question does without.
 pub fn adapt<'a>(conversation: &mut Conversation, habits: impl FnOnce() -> &'a Habits) {
@@ -17,6 +18,9 @@ pub fn adapt<'a>(conversation: &mut Conversation, habits: impl FnOnce() -> &'a H
     let habits = habits();
     if !habits.lists_tools && !tools.is_empty() {
         describe_tools(messages, &take(tools), habits.form);
+    }
+    if habits.drops_lone_system && messages.iter().all(|message| message.role != "user") {
+        mend::begin_with_user(messages);
     }
     if matches!(habits.form, Form::Mistral | Form::MistralList) {
         renumber_calls(messages);
@@ -44,7 +48,7 @@ fn add(messages: &mut Vec<Message>, mut message: Message, habits: &Habits) {
         "system" => message.role = "user".into(),
         "tool" if !habits.writes_results => {
             joins_last = last_role == Some("user");
-            message = Message::new("user", format!("<tool_response>\n{}\n</tool_response>", message.content));
+            message = as_users(&message);
         }
         // Its template writes any role, and this is the one that the model knows.
         "tool" if habits.form == Form::Granite && !habits.writes_calls => message.role = "tool_response".into(),
@@ -68,8 +72,13 @@ fn add(messages: &mut Vec<Message>, mut message: Message, habits: &Habits) {
     }
 }
 
+/// A tool's result as a message of the user's.
+pub fn as_users(result: &Message) -> Message {
+    Message::new("user", format!("<tool_response>\n{}\n</tool_response>", result.content))
+}
+
 fn describe_tools(messages: &mut Vec<Message>, tools: &[Tool], form: Form) {
-    let list: String = tools.iter().map(|tool| format!("{}\n", tool.to_json()["function"])).collect();
+    let list: String = tools.iter().map(|tool| json::to_string(&tool.to_json()["function"]) + "\n").collect();
     let example = Call { id: String::new(), name: "NAME".into(), arguments: serde_json::json!({"KEY": "VALUE"}) };
     let example = spell(&[example], form);
     if messages.first().is_none_or(|first| first.role != "system") {
@@ -81,8 +90,9 @@ fn describe_tools(messages: &mut Vec<Message>, tools: &[Tool], form: Form) {
 
 fn spell(calls: &[Call], form: Form) -> String {
     let Spelling { opener, first, between, last, before_name, before_arguments, after_arguments } = form.spelling();
-    let spell_one =
-        |call: &Call| format!("{before_name}{}{before_arguments}{}{after_arguments}", call.name, call.arguments);
+    let spell_one = |call: &Call| {
+        format!("{before_name}{}{before_arguments}{}{after_arguments}", call.name, json::to_string(&call.arguments))
+    };
     format!("{opener}{first}{}{last}", calls.iter().map(spell_one).collect::<Vec<_>>().join(between))
 }
 

@@ -37,10 +37,19 @@ impl Budget {
 
     /// For each value that an operation gives.
     pub fn check(&self, value: &Value) -> Result<(), Error> {
-        if Instant::now() > self.deadline {
-            return Err(invalid(out_of_time()));
-        }
-        self.add_up(value, 0, &mut 0)
+        self.size_of(value).map(drop)
+    }
+
+    /// In bytes, if that is within the budget.
+    pub fn size_of(&self, value: &Value) -> Result<usize, Error> {
+        self.check_time()?;
+        let mut bytes = 0;
+        self.add_up(value, 0, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    pub fn check_time(&self) -> Result<(), Error> {
+        if Instant::now() > self.deadline { Err(invalid(out_of_time())) } else { Ok(()) }
     }
 
     pub fn check_bytes(&self, bytes: usize) -> Result<(), Error> {

@@ -13,6 +13,8 @@ pub struct Habits {
     pub takes_system: bool,
     /// After the first message, and in its place.
     pub takes_late_system: bool,
+    /// Whether the system message is lost where the user has no turn.
+    pub drops_lone_system: bool,
     pub takes_repeated_roles: bool,
     pub lists_tools: bool,
     pub writes_calls: bool,
@@ -27,6 +29,7 @@ impl Habits {
         works: false,
         takes_system: true,
         takes_late_system: true,
+        drops_lone_system: false,
         takes_repeated_roles: true,
         lists_tools: true,
         writes_calls: true,
@@ -34,6 +37,19 @@ impl Habits {
         writes_results: true,
         form: Form::Hermes,
     };
+
+    /// Asks as little of the template as can be: tools, calls and results are all text.
+    pub fn plainest(&self) -> Self {
+        Self {
+            takes_late_system: false,
+            takes_repeated_roles: false,
+            lists_tools: false,
+            writes_calls: false,
+            takes_single_calls: false,
+            writes_results: false,
+            ..*self
+        }
+    }
 
     pub fn probe(template: &ChatTemplate) -> Self {
         let render = |tools: &[Tool], messages: &[&Message]| {
@@ -77,9 +93,12 @@ impl Habits {
         let single = render(&[&question, &calling(vec![call("trialid01")]), &first]);
         let double = render(&[&question, &calling(vec![call("trialid01"), call("trialid02")]), &first, &second]);
         let writes_calls = single.contains("trial_call") && single.contains("trialid01");
+        let takes_system = keeps(&[&rule, &question]);
+        let alone = render(&[&rule]);
         Self {
             works: true,
-            takes_system: keeps(&[&rule, &question]),
+            takes_system,
+            drops_lone_system: takes_system && !alone.is_empty() && !alone.contains(&rule.content),
             takes_late_system: keeps(&[&question, &answer, &rule, &another]),
             takes_repeated_roles: keeps(&[&question, &another]),
             lists_tools,

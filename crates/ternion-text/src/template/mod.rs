@@ -2,9 +2,12 @@
 
 mod adapt;
 mod budget;
+mod collections;
 mod dialect;
+mod effort;
 mod filters;
 mod habits;
+mod mend;
 mod methods;
 mod nesting;
 mod program;
@@ -13,31 +16,42 @@ mod tojson;
 mod variables;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
+use std::time::Instant;
 
 use self::budget::Budget;
+use self::effort::Efforts;
 use self::habits::Habits;
 use crate::disguise::{Controls, disguise};
 use crate::form::{THINKING_TAGS, Tags};
 use crate::{Conversation, Error, Form, Message, Result, Thinking, Tokenizer, sandbox};
 
+/// What transformers puts at the end of a message that is to be continued. Some templates look for it.
+const CONTINUE_HERE: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
+
 /// Lays a conversation out as the model saw it in training.
 #[derive(Debug)]
 pub struct ChatTemplate {
-    source: Arc<str>,
+    source: String,
     special_tokens: BTreeMap<String, String>,
     thinking_tags: Option<Tags>,
     habits: OnceLock<Habits>,
+    efforts: Efforts,
 }
 
 impl ChatTemplate {
     /// Checks that `source` compiles. Each of `special_tokens`, such as `bos_token`, becomes one of its variables.
     pub fn new(source: &str, special_tokens: &BTreeMap<String, String>) -> Result<Self> {
-        let source: Arc<str> = source::prepare(source)?.into();
-        let shared = source.clone();
-        sandbox::run(Error::Template, move || program::compile(&shared).map(drop))?;
+        let source = source::prepare(source)?;
+        sandbox::run(Error::Template, || program::compile(&source).map(drop))?;
         let thinking_tags = THINKING_TAGS.into_iter().find(|tags| tags.iter().any(|tag| source.contains(tag)));
-        Ok(Self { source, special_tokens: special_tokens.clone(), thinking_tags, habits: OnceLock::new() })
+        Ok(Self {
+            source,
+            special_tokens: special_tokens.clone(),
+            thinking_tags,
+            habits: OnceLock::new(),
+            efforts: Efforts::default(),
+        })
     }
 
     /// The prompt for the reply that follows `conversation`, and what it leaves to be thought.
@@ -50,9 +64,9 @@ impl ChatTemplate {
         let controls = tokenizer.added_tokens().filter(|&(token, special)| special || is_named(token));
         let mut conversation = conversation.clone();
         let originals = disguise(&mut conversation, &Controls::new(controls.map(|(token, _)| token)))?;
-        adapt::adapt(&mut conversation, || self.habits());
+        self.adapt_effort(&mut conversation);
 
-        let (text, thinking) = match self.prompt(&conversation) {
+        let (text, thinking) = match self.lay_out(conversation) {
             // The same request would only fail again, so the fault is put down to it.
             Err(Error::Template(problem)) if self.habits().works => Err(Error::Conversation(problem)),
             other => other,
@@ -89,8 +103,50 @@ impl ChatTemplate {
     /// The text that transformers gives. What the messages spell is no longer told apart from the template's own.
     pub fn render(&self, conversation: &Conversation, add_generation_prompt: bool) -> Result<String> {
         let (variables, size) = variables::of(conversation, add_generation_prompt);
-        let (source, environment) = (self.source.clone(), dialect::environment(&self.special_tokens));
-        sandbox::run(Error::Template, move || program::render(&source, environment, variables, Budget::for_size(size)))
+        let environment = dialect::environment(&self.special_tokens);
+        sandbox::run(Error::Template, || program::render(&self.source, environment, variables, Budget::for_size(size)))
+    }
+
+    /// Mends a conversation that is refused, a step at a time. If nothing helps, the first refusal stands.
+    fn lay_out(&self, mut conversation: Conversation) -> Result<(String, Thinking)> {
+        let started = Instant::now();
+        let refusal = match self.adapted_prompt(&conversation, None) {
+            Err(refusal) if self.habits().works => refusal,
+            prompt => return prompt,
+        };
+        let plainest = self.habits().plainest();
+        let remedies: [(fn(&mut Conversation), _); 3] =
+            [(mend::turns, None), (mend::tools, None), (|_| (), Some(&plainest))];
+        for (mend, habits) in remedies {
+            // A template that is slow to fail has run into its limits.
+            if started.elapsed() > sandbox::TIME / 5 {
+                break;
+            }
+            mend(&mut conversation);
+            if let Ok(prompt) = self.adapted_prompt(&conversation, habits) {
+                return Ok(prompt);
+            }
+        }
+        Err(refusal)
+    }
+
+    /// By default `habits` are the template's own.
+    fn adapted_prompt(&self, conversation: &Conversation, habits: Option<&Habits>) -> Result<(String, Thinking)> {
+        let adapted = |last: Option<Message>| {
+            let mut conversation = conversation.clone();
+            conversation.messages.extend(last);
+            adapt::adapt(&mut conversation, || habits.unwrap_or_else(|| self.habits()));
+            conversation
+        };
+        if !conversation.beginning.is_empty() {
+            let begun = adapted(Some(Message::new("assistant", format!("{}{CONTINUE_HERE}", conversation.beginning))));
+            if let Some(text) = self.render(&begun, false).ok().and_then(|text| cut_at_continuation(&text)) {
+                return Ok((text, Thinking::Unexpected));
+            }
+        } else if conversation.omits_generation_prompt {
+            return Ok((self.render(&adapted(None), false)?, Thinking::Unexpected));
+        }
+        self.prompt(&adapted(None))
     }
 
     fn prompt(&self, conversation: &Conversation) -> Result<(String, Thinking)> {
@@ -112,4 +168,10 @@ impl ChatTemplate {
     fn habits(&self) -> &Habits {
         self.habits.get_or_init(|| Habits::probe(self))
     }
+}
+
+/// As in transformers, a template that trims the end of a message also trims the part that is continued.
+fn cut_at_continuation(text: &str) -> Option<String> {
+    let (before, tag) = text.split_at(text.rfind(CONTINUE_HERE.trim_end())?);
+    Some(if tag.starts_with(CONTINUE_HERE) { before } else { before.trim_end() }.into())
 }

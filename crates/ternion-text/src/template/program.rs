@@ -10,6 +10,7 @@ use minijinja::value::{ValueKind, ValueOrKwargs};
 use minijinja::{AutoEscape, Environment, ErrorKind, Value};
 
 use super::budget::{Budget, check_storable};
+use super::collections;
 use super::dialect::{PERCENT, failure, syntax};
 use crate::{Error, Result};
 
@@ -29,6 +30,7 @@ pub fn compile(source: &str) -> Result<CompiledTemplate<'_>> {
 pub fn render(source: &str, mut environment: Environment<'static>, variables: Value, budget: Budget) -> Result<String> {
     let template = compile(source)?;
     environment.set_fuel(Some(budget.steps));
+    collections::bound(&mut environment, budget);
     environment.add_test(CHECK, move |value: ValueOrKwargs| {
         let value = value.into_value();
         budget.check(&value).map(|()| value.kind() == ValueKind::Iterable)
@@ -70,6 +72,10 @@ fn checked(instruction: Instruction<'_>, start: u32, back: u32) -> Option<Vec<In
     let check_result = [&test(CHECK)[..], &[JumpIfFalse(back), ApplyFilter("list", Some(1), UNCACHED)]].concat();
     match instruction {
         SetAttr(_) => return Some([check(CHECK), vec![Swap], check(CHECK_STORABLE), vec![Swap, instruction]].concat()),
+        // A loop may have nothing else that reads the clock.
+        Iterate(_) => {
+            return Some(vec![LoadConst(().into()), PerformTest(CHECK, Some(1), UNCACHED), DiscardTop, instruction]);
+        }
         // `loop.changed` keeps its arguments.
         CallMethod("changed", Some(count)) => {
             let pack = BuildTuple(Some(usize::from(count) - 1));

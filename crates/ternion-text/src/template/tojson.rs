@@ -4,6 +4,7 @@ use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, State, Value};
 
 use super::dialect::{invalid, pay_for};
+use super::variables::LongNumber;
 
 const MAX_INDENT: usize = 64;
 
@@ -88,7 +89,7 @@ fn scalar(value: &Value) -> Result<String, Error> {
         Ok("null".into())
     } else if value.kind() == ValueKind::Bool {
         Ok(value.is_true().to_string())
-    } else if value.is_integer() {
+    } else if value.is_integer() || value.downcast_object_ref::<LongNumber>().is_some() {
         Ok(value.to_string())
     } else if value.is_number() {
         Ok(float(value.clone().try_into()?))

@@ -1,8 +1,11 @@
 //! A conversation as a template sees it.
 
 use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
 
 use minijinja::Value;
+use minijinja::value::{Object, ObjectRepr};
 use serde_json::{Value as Json, json};
 
 use crate::{Call, Conversation, Message, Tool};
@@ -46,7 +49,25 @@ fn message<'a>(message: &'a Message, names: &mut HashMap<&'a str, &'a str>) -> J
     json
 }
 
+/// A number that no type of MiniJinja's can hold, as it was written.
+#[derive(Debug)]
+pub struct LongNumber(pub String);
+
+impl Object for LongNumber {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Plain
+    }
+
+    fn render(self: &Arc<Self>, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
 fn convert(json: Json, size: &mut usize) -> Value {
+    if let Some(digits) = crate::json::digits(&json) {
+        *size += digits.len();
+        return digits.parse::<i128>().map_or_else(|_| Value::from_object(LongNumber(digits.into())), Value::from);
+    }
     *size += json.as_str().map_or(size_of::<f64>(), str::len);
     match json {
         Json::Null => ().into(),

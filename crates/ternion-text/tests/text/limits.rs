@@ -56,6 +56,23 @@ fn slow_steps_run_out_of_time() {
 }
 
 #[test]
+fn no_filter_runs_for_long_between_two_checks() {
+    let setup = format!("{LONG_TEXT}{{% set many = ['b'] * 50000 %}}{{% set path = '0.' * 200000 ~ '0' %}}");
+    for expression in [
+        "([long] + many) | min",
+        "(many + [long] + many[:9]) | sort",
+        "many | sort(attribute='0,' * 200000)",
+        "many | groupby('absent', default=long)",
+        "many | unique(attribute=path)",
+        "many | join(attribute=path)",
+    ] {
+        refused(&format!("{setup}{{{{ {expression} }}}}"), "steps");
+    }
+    // The rendering's thread has ended when the error comes.
+    refused(&format!("{setup}{{{{ many | selectattr(path) }}}}"), "more than 5 seconds");
+}
+
+#[test]
 fn one_expression_cannot_fill_the_memory() {
     for (expression, cause) in [
         ("'a' * 10**10", "steps"),

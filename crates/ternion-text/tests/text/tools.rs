@@ -119,7 +119,7 @@ fn a_sound_template_that_fails_blames_the_conversation() {
 
 #[test]
 fn nothing_that_a_client_sends_can_spell_a_special_token() {
-    let source = "{{ tools | tojson }}{{ messages | tojson }}{{ extra }}";
+    let source = "{{ extra }}{{ tools | tojson }}{{ messages | tojson }}";
     let (mut conversation, spelled) = (round_trip(), || "<|eot|><s>".to_owned());
     conversation.tools[0].description = spelled();
     conversation.tools[0].parameters = json!({spelled(): [spelled()]});
@@ -147,5 +147,94 @@ fn thinking_is_switched_off_with_or_without_the_templates_help() {
         let conversation = Conversation { thinking, ..vec![Message::new("user", "")].into() };
         let found = template.encode(&byte_level(), &conversation).unwrap().1;
         assert_eq!((&prompt(&template, &conversation)[2..], found), expected, "{header}");
+    }
+}
+
+#[test]
+fn a_template_gets_the_nearest_effort_that_it_takes() {
+    let picky = |levels| {
+        let check = refuse_if(&format!("reasoning_effort is defined and reasoning_effort not in {levels}"));
+        format!("{check}{{{{ reasoning_effort }}}}")
+    };
+    let three = picky("['low', 'medium', 'xhigh']");
+    let two = picky("['none', 'high']");
+    let switched = format!("{three}{{{{ enable_thinking }}}}");
+    for (source, effort, expected) in [
+        (&three, Some("high"), "xhigh"),
+        (&three, Some("max"), "xhigh"),
+        (&three, Some("medium"), "medium"),
+        (&three, Some("minimal"), "low"),
+        (&three, None, "low"),
+        (&two, Some("low"), "high"),
+        (&two, None, "none"),
+        (&switched, None, "False"),
+        (&picky("['deep']"), Some("high"), ""),
+    ] {
+        let variables = effort.map(|effort| ("reasoning_effort".into(), effort.into())).into_iter().collect();
+        let question = vec![Message::new("user", "Q")].into();
+        let conversation = Conversation { thinking: Some(effort.is_some()), variables, ..question };
+        let template = ChatTemplate::new(source, &Default::default()).unwrap();
+        assert_eq!(prompt(&template, &conversation), expected, "{effort:?} for {source}");
+    }
+}
+
+#[test]
+fn a_conversation_that_is_refused_although_its_meaning_is_clear_is_mended() {
+    let turns = |turns: &[(&str, &str)]| turns.iter().map(|&(role, text)| Message::new(role, text)).collect::<Vec<_>>();
+    let no_user = "messages | selectattr('role', 'eq', 'user') | list == []";
+    for (check, messages, expected) in [
+        (String::new(), turns(&[("system", "S")]), "|system:S"),
+        (refuse_if(no_user), turns(&[("system", "S")]), "|system:S|user:Begin."),
+        (refuse_if(no_user), turns(&[("system", "S"), ("assistant", "A")]), "|system:S|user:Begin.|assistant:A"),
+        (
+            format!("{{% if {no_user} %}}-{{% break %}}{{% endif %}}"),
+            turns(&[("system", "S")]),
+            "|system:S|user:Begin.",
+        ),
+        (refuse_if("m.role == 'developer'"), turns(&[("developer", "S"), ("user", "Q")]), "|system:S|user:Q"),
+        (
+            refuse_if("not m.content and not m.tool_calls"),
+            turns(&[("user", "Q"), ("assistant", ""), ("user", "R")]),
+            "|user:Q|user:R",
+        ),
+        (
+            refuse_if("m.role == 'tool' and loop.previtem.role == 'user'"),
+            turns(&[("user", "Q"), ("tool", "T")]),
+            "|user:Q|user:<tool_response>\nT\n</tool_response>",
+        ),
+    ] {
+        assert_eq!(prompt(&template(&check, "{{ f | tojson }}"), &messages.into()), expected, "{check}");
+    }
+}
+
+#[test]
+fn tools_that_a_template_cannot_lay_out_still_reach_the_model() {
+    let source = "{% for t in tools or [] %}{{ t.function.name }}{% for name, p in t.function.parameters.properties.items() %}\
+                  {{ ' ' + p.type }}{% endfor %}{% endfor %}{% for m in messages %}|{{ m.content }}{% endfor %}";
+    let template = ChatTemplate::new(source, &Default::default()).unwrap();
+    let mut conversation = Conversation { tools: tools()[1..].into(), ..vec![Message::new("user", "Q")].into() };
+    conversation.tools[0].parameters = json!({});
+    assert_eq!(prompt(&template, &conversation), "weather_now|Q");
+    conversation.tools[0].parameters = json!({"properties": {"zone": {"type": ["string", "null"]}}});
+    let text = prompt(&template, &conversation);
+    assert!(text.contains(r#""zone":{"type":["string","null"]"#) && text.ends_with("|Q"), "{text}");
+}
+
+#[test]
+fn an_answer_is_continued_as_the_template_writes_a_past_one() {
+    for (content, beginning, expected) in [
+        ("m.content", "A ", "user:Q;assistant:<past>A "),
+        ("m.content | trim", " A ", "user:Q;assistant:<past>A"),
+        ("m.content[:1]", "Ab", "user:Q;reply:Ab"),
+        ("m.content", "", "user:Q;"),
+    ] {
+        let source = format!(
+            "{{% for m in messages %}}{{{{ m.role }}}}:{{{{ '<past>' if m.role == 'assistant' }}}}{{{{ {content} }}}};\
+             {{% endfor %}}{{{{ 'reply:' if add_generation_prompt }}}}"
+        );
+        let question = vec![Message::new("user", "Q")].into();
+        let conversation =
+            Conversation { beginning: beginning.into(), omits_generation_prompt: beginning.is_empty(), ..question };
+        assert_eq!(prompt(&ChatTemplate::new(&source, &Default::default()).unwrap(), &conversation), expected);
     }
 }

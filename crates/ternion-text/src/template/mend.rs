@@ -1,0 +1,50 @@
+//! Changes to a conversation that a template has refused although its meaning is clear. Each keeps all that was said.
+
+use std::collections::HashSet;
+
+use serde_json::json;
+
+use super::adapt::as_users;
+use crate::{Conversation, Message};
+
+/// Gives the user the first turn after the system's, if the user does not have it.
+pub fn begin_with_user(messages: &mut Vec<Message>) {
+    let first = messages.iter().take_while(|message| message.role == "system").count();
+    // Qwen's templates take such a text for a tool's.
+    let is_question =
+        |message: &Message| message.role == "user" && !message.content.trim().starts_with("<tool_response>");
+    if !messages.get(first).is_some_and(is_question) {
+        messages.insert(first, Message::new("user", "Begin."));
+    }
+}
+
+/// Leaves only the usual roles, no empty turn of the assistant's, and no result without its call.
+pub fn turns(conversation: &mut Conversation) {
+    let messages = &mut conversation.messages;
+    messages.retain(|it| {
+        it.role != "assistant" || !it.content.is_empty() || !it.reasoning.is_empty() || !it.calls.is_empty()
+    });
+    let mut open_calls = HashSet::new();
+    for message in &mut *messages {
+        match &*message.role {
+            "developer" => message.role = "system".into(),
+            "function" => *message = as_users(message),
+            "tool" if !open_calls.contains(&message.call_id) => *message = as_users(message),
+            "assistant" => open_calls = message.calls.iter().map(|call| call.id.clone()).collect(),
+            _ => {}
+        }
+    }
+    begin_with_user(messages);
+}
+
+/// Spells out what a tool's schema may leave unsaid, and what templates read without looking.
+pub fn tools(conversation: &mut Conversation) {
+    for parameters in conversation.tools.iter_mut().filter_map(|tool| tool.parameters.as_object_mut()) {
+        parameters.entry("type").or_insert("object".into());
+        parameters.entry("required").or_insert(json!([]));
+        let properties = parameters.entry("properties").or_insert(json!({})).as_object_mut();
+        for property in properties.into_iter().flat_map(|it| it.values_mut()).filter_map(|it| it.as_object_mut()) {
+            property.entry("description").or_insert("".into());
+        }
+    }
+}
