@@ -1,9 +1,9 @@
-//! From a request's schema and tools to what the engine masks its tokens with.
+//! From a request's format, tools and thinking budget to what the engine masks its tokens with.
 
 use ternion_engine::Guide;
-use ternion_text::{Binding, CallRules, ChatTemplate, Constraint, Format, Grammars, Rules, Thinking};
+use ternion_text::{Binding, CallRules, ChatTemplate, Constraint, Grammars, Rules, Thinking, Tool};
 
-use crate::{Request, Result, ToolChoice};
+use crate::{Prompt, Request, Result, ToolChoice};
 
 /// Under a grammar, a weak model may never choose to stop calling.
 const MAX_CALLS: usize = 16;
@@ -21,34 +21,39 @@ pub fn compile<'a>(
     template: Option<&ChatTemplate>,
     grammars: impl FnOnce() -> Result<&'a Grammars>,
 ) -> Result<Option<Compiled>> {
-    let Some(rules) = rules(request, thinking, template) else { return Ok(None) };
-    Ok(Some(Compiled { guide: of(grammars()?.compile(&rules)?), unenforced: Vec::new() }))
+    let is_bound = binding(request) != Binding::Free;
+    // Only the start of a chat's answer can be thinking.
+    let may_think = matches!(&request.prompt, Prompt::Chat(conversation) if conversation.beginning.is_empty());
+    let thinking_budget = request.thinking_budget.filter(|_| may_think);
+    if !is_bound && thinking_budget.is_none() {
+        return Ok(None);
+    }
+    let calls = template.filter(|_| is_bound).map(|template| calls(request, template));
+    let rules = Rules { thinking, thinking_budget, format: request.format.as_ref(), calls };
+    let constraint = grammars()?.compile(&rules)?;
+    Ok(Some(Compiled { unenforced: constraint.unenforced().into(), guide: of(constraint) }))
 }
 
-fn rules<'a>(request: &'a Request, thinking: Thinking, template: Option<&ChatTemplate>) -> Option<Rules<'a>> {
+fn calls<'a>(request: &'a Request, template: &ChatTemplate) -> CallRules<'a> {
     let (is_forced, only) = match &request.tool_choice {
         ToolChoice::Auto => (false, None),
         ToolChoice::Required => (true, None),
         ToolChoice::Named(name) => (true, Some(name)),
     };
-    let calls = template.map(|template| CallRules {
+    CallRules {
         tools: request.tools().iter().filter(|tool| only.is_none_or(|name| tool.name == *name)).collect(),
         form: template.form(),
         is_forced,
         most: if request.parallel_calls && only.is_none() && template.knows_parallel_calls() { MAX_CALLS } else { 1 },
-    });
-    (binding(request) != Binding::Free).then_some(Rules {
-        thinking,
-        schema: request.format.as_ref().and_then(Format::schema),
-        calls,
-    })
+    }
 }
 
 pub fn binding(request: &Request) -> Binding {
     if request.format.is_some() {
         return Binding::CallsOrJson;
     }
-    let is_bound = request.tool_choice != ToolChoice::Auto || request.tools().iter().any(|tool| tool.is_strict);
+    let binds = |tool: &Tool| tool.is_strict || tool.custom.as_ref().is_some_and(|input| input.format.is_some());
+    let is_bound = request.tool_choice != ToolChoice::Auto || request.tools().iter().any(binds);
     if is_bound { Binding::Calls } else { Binding::Free }
 }
 
@@ -61,7 +66,7 @@ struct Grammar(Constraint);
 
 impl Guide for Grammar {
     fn allow(&mut self, mask: &mut [u32]) -> Result<bool, String> {
-        self.0.allow(mask).map(|()| true)
+        self.0.allow(mask)
     }
 
     fn advance(&mut self, token: u32) -> Result<(), String> {

@@ -28,7 +28,7 @@ pub enum Error {
     /// The chat template refused the messages, for instance because of their roles or order.
     #[error("the chat template refused the conversation: {0}")]
     Conversation(String),
-    /// A JSON Schema cannot be enforced.
-    #[error("the schema cannot be enforced: {0}")]
+    /// A schema or a grammar cannot be enforced. The message says which, and why.
+    #[error("{0}")]
     Schema(String),
 }

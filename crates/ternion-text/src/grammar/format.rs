@@ -16,7 +16,7 @@ pub enum Format {
     Regex(String),
     /// One of these.
     Choice(Vec<String>),
-    /// Those of a grammar in Lark.
+    /// Those of a grammar in Lark, or in llama.cpp's GBNF.
     Lark(String),
 }
 

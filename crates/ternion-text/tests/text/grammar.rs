@@ -1,7 +1,15 @@
 //! What grammars let through, with a token for each byte.
 
+mod budget;
+mod notations;
+mod random;
+mod schemas;
+mod sets;
+
+use std::sync::LazyLock;
+
 use serde_json::{Value, json};
-use ternion_text::{Binding, CallRules, Constraint, Form, Grammars, Rules, Thinking, Tool};
+use ternion_text::{Binding, CallRules, Constraint, Form, Format, Grammars, Rules, Thinking, Tool};
 
 use crate::answer::{read_bound, tools};
 use crate::fixture::{BOS, EOT, byte_level, bytes};
@@ -10,16 +18,61 @@ const VOCABULARY: usize = 270;
 const TAGS: [&str; 2] = ["<think>", "</think>"];
 
 fn compile(rules: &Rules<'_>) -> ternion_text::Result<Constraint> {
-    Grammars::new(&byte_level(), VOCABULARY, &[EOT])?.compile(rules)
+    static GRAMMARS: LazyLock<Grammars> = LazyLock::new(|| Grammars::new(&byte_level(), VOCABULARY, &[EOT]).unwrap());
+    GRAMMARS.compile(rules)
+}
+
+fn of_format(format: &Format, thinking: Thinking) -> ternion_text::Result<Constraint> {
+    compile(&Rules { thinking, thinking_budget: None, format: Some(format), calls: None })
+}
+
+fn json_format(schema: &Value, is_strict: bool) -> Format {
+    Format::Json { schema: schema.clone(), is_strict }
 }
 
 fn of_schema(schema: &Value, thinking: Thinking) -> Constraint {
-    compile(&Rules { thinking, schema: Some(schema), calls: None }).unwrap()
+    of_format(&json_format(schema, true), thinking).unwrap_or_else(|error| panic!("{error}: {schema}"))
+}
+
+fn try_calls(tools: &[Tool], form: Form, is_forced: bool, thinking: Thinking) -> ternion_text::Result<Constraint> {
+    let calls = CallRules { tools: tools.iter().collect(), form, is_forced, most: 2 };
+    compile(&Rules { thinking, thinking_budget: None, format: None, calls: Some(calls) })
 }
 
 fn of_calls(tools: &[Tool], form: Form, is_forced: bool, thinking: Thinking) -> Constraint {
-    let calls = CallRules { tools: tools.iter().collect(), form, is_forced, most: 2 };
-    compile(&Rules { thinking, schema: None, calls: Some(calls) }).unwrap()
+    try_calls(tools, form, is_forced, thinking).unwrap()
+}
+
+/// A seeded choice below `count`.
+fn pick(seed: &mut u64, count: usize) -> usize {
+    *seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+    (*seed >> 33) as usize % count
+}
+
+/// An answer whose tokens are picked at random from those allowed.
+fn wander(constraint: &Constraint, seed: &mut u64) -> String {
+    let mut constraint = constraint.clone();
+    let mut tokens = Vec::new();
+    loop {
+        let allowed = allowed(&mut constraint);
+        let token = allowed[pick(seed, allowed.len())];
+        if token == EOT {
+            return byte_level().decode(&tokens).unwrap();
+        }
+        constraint.advance(token).unwrap();
+        tokens.push(token);
+    }
+}
+
+/// Each of `good` is taken, and none of `bad`.
+#[track_caller]
+fn check(constraint: &Constraint, good: &[&str], bad: &[&str]) {
+    for answer in good {
+        assert!(takes(constraint, answer), "{answer} is refused");
+    }
+    for answer in bad {
+        assert!(!takes(constraint, answer), "{answer} is taken");
+    }
 }
 
 fn allowed(constraint: &mut Constraint) -> Vec<u32> {
@@ -87,14 +140,7 @@ fn whatever_a_forced_call_lets_through_is_read_as_calls() {
         let (fresh, mut counts) =
             (of_calls(&[weather.clone(), now.clone()], form, true, Thinking::Unexpected), Vec::new());
         for _ in 0..12 {
-            let (mut constraint, mut tokens) = (fresh.clone(), Vec::new());
-            while tokens.last() != Some(&EOT) {
-                tokens.last().into_iter().for_each(|&token| constraint.advance(token).unwrap());
-                let allowed = allowed(&mut constraint);
-                seed = seed.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-                tokens.push(allowed[(seed >> 33) as usize % allowed.len()]);
-            }
-            let answer = byte_level().decode(&tokens).unwrap();
+            let answer = wander(&fresh, &mut seed);
             let (text, calls) = read_bound(form, Binding::Calls, &answer);
             let calls = calls.as_array().unwrap();
             let fits = |call: &Value| call[1]["city"].as_str().is_some() == (call[0] == "weather");
@@ -156,29 +202,12 @@ fn what_generators_of_schemas_add_is_no_reason_to_refuse() {
 }
 
 #[test]
-fn a_refusal_names_the_tool() {
+fn a_strict_tool_is_refused_by_name_and_a_forced_one_is_lenient() {
     let [weather, mut now] = tools();
-    now.parameters["not"] = json!({});
-    let calls = Some(CallRules { tools: vec![&weather, &now], form: Form::Hermes, is_forced: true, most: 1 });
-    let error = compile(&Rules { thinking: Thinking::Open(TAGS), schema: None, calls }).unwrap_err();
-    assert!(error.to_string().ends_with("in the tool `weather_now`"), "{error}");
-}
-
-#[test]
-fn a_schema_that_cannot_be_enforced_is_refused_with_the_reason() {
-    for (schema, reason) in [
-        (json!({"type": "array", "uniqueItems": true}), "uniqueItems"),
-        (json!({"not": {}, "x-guidance": {"lenient": true}}), "not"),
-        (json!({"oneOf": [{"type": "integer"}, {"type": "number"}]}), "use `anyOf`"),
-        (json!({"type": "wizard"}), "wizard"),
-        (json!({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
-        (json!({"type": "string", "pattern": "(?=a)"}), "look-around"),
-        (json!({"$ref": "https://example.org/schema"}), "$ref"),
-        (json!({"enum": vec!["a".repeat(100); 3000]}), "256 KiB"),
-        (json!([]), "an object"),
-    ] {
-        let error = compile(&Rules { thinking: Thinking::Unexpected, schema: Some(&schema), calls: None }).unwrap_err();
-        let message = error.to_string();
-        assert!(message.contains(reason) && !message.contains("%json") && message.len() < 400, "{message}");
-    }
+    now.parameters = json!({"properties": {"zone": {"type": "string", "pattern": r"(a)\1"}}});
+    let lenient = of_calls(&[weather.clone(), now.clone()], Form::Hermes, true, Thinking::Unexpected);
+    assert_eq!(lenient.unenforced(), ["pattern"]);
+    let strict = [weather, Tool { is_strict: true, ..now }];
+    let error = try_calls(&strict, Form::Hermes, true, Thinking::Open(TAGS)).unwrap_err().to_string();
+    assert!(error.contains("`pattern`") && error.ends_with("in the tool `weather_now`"), "{error}");
 }

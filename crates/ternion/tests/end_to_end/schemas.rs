@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::commands::{Ran, ternion};
 use crate::support::{FOX, STORY};
@@ -31,7 +31,8 @@ fn the_output_fits_the_schema_however_that_was_saved() {
 fn a_bad_schema_is_refused_with_its_fault() {
     for (schema, fault) in [
         ("{\"type\": ", "schéma.json: the schema is not valid JSON"),
-        ("{\"if\": {}}", "\"if\""),
+        (r#"{"pattern": "(a)\\1"}"#, "`pattern`"),
+        (r#"{"name": "string"}"#, "`name` is no keyword"),
         (r#"{"name": "a", "schema": {"type": "integer"}}"#, "wrapper"),
     ] {
         let ran = generate(schema.as_bytes(), &["-v"]);
@@ -39,4 +40,13 @@ fn a_bad_schema_is_refused_with_its_fault() {
         // Loading would have named the back end first.
         assert!(ran.stderr.starts_with("error: ") && ran.stderr.contains("schéma.json"), "{}", ran.stderr);
     }
+}
+
+#[test]
+fn an_answer_to_a_schema_with_many_optional_properties_finishes() {
+    let properties: serde_json::Map<_, _> = (0..501).map(|at| (format!("p{at}"), json!({"type": "null"}))).collect();
+    let schema = json!({"type": "object", "properties": properties, "minProperties": 2, "maxProperties": 3});
+    let ran = generate(schema.to_string().as_bytes(), &["-n", "200"]);
+    let answer: Value = ran.stdout.parse().expect(&ran.stderr);
+    assert!((2..=3).contains(&answer.as_object().unwrap().len()), "{answer}");
 }

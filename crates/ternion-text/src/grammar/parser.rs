@@ -1,0 +1,97 @@
+//! Where one answer stands in its grammar.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use llguidance::Matcher;
+use llguidance::api::GrammarInit;
+
+use super::automaton::Automaton;
+use super::lower::SET_CAPTURE;
+use super::sets::Sets;
+use super::vocabulary::Vocabulary;
+
+pub struct Parser {
+    matcher: Matcher,
+    /// As it was before the first token.
+    fresh: Arc<Matcher>,
+    /// Those that the matcher has taken.
+    tokens: Vec<u32>,
+    /// Given if the grammar has any.
+    sets: Option<Sets>,
+}
+
+impl Parser {
+    pub fn new(vocabulary: &Vocabulary, grammar: GrammarInit, sets: Vec<Option<Automaton>>) -> Result<Self, String> {
+        let mut matcher = Matcher::new(vocabulary.factory.create_parser_from_init_default(grammar));
+        matcher.compute_mask_or_eos().map_err(|cause| summary(&cause))?;
+        let sets = (!sets.is_empty()).then(|| Sets::new(sets));
+        Ok(Self { fresh: Arc::new(matcher.deep_clone()), matcher, tokens: Vec::new(), sets })
+    }
+
+    pub fn allow(&mut self, vocabulary: &Vocabulary, mask: &mut [u32]) -> Result<(), String> {
+        let allowed = self.run(Matcher::compute_mask_or_eos)?;
+        mask.copy_from_slice(&allowed.as_slice()[..mask.len()]);
+        if let Some(sets) = &self.sets {
+            vocabulary.narrow(mask, |bytes| sets.takes(bytes));
+        }
+        Ok(())
+    }
+
+    pub fn advance(&mut self, vocabulary: &Vocabulary, token: u32) -> Result<(), String> {
+        if self.sets.is_none() {
+            return self.consume(token);
+        }
+        // A byte at a time, to learn which bracket opens a set.
+        for &byte in vocabulary.bytes(token) {
+            let known = self.matcher.captures().len();
+            self.consume(vocabulary.byte_token(byte))?;
+            let captures = self.matcher.captures()[known..].iter();
+            let opened = captures.filter_map(|(name, _)| name.strip_prefix(SET_CAPTURE)?.parse().ok());
+            self.sets.as_mut().expect("it was checked above").push(byte, opened);
+        }
+        Ok(())
+    }
+
+    fn consume(&mut self, token: u32) -> Result<(), String> {
+        self.run(|matcher| matcher.consume_token(token))?;
+        self.tokens.push(token);
+        Ok(())
+    }
+
+    /// The lexer keeps every state that any mask has led to, and fails when they are too many. A matcher that is given
+    /// the same tokens again has only those that the answer went through.
+    fn run<T, E: Display>(&mut self, operation: impl Fn(&mut Matcher) -> Result<T, E>) -> Result<T, String> {
+        if let Ok(result) = operation(&mut self.matcher) {
+            return Ok(result);
+        }
+        self.matcher = self.fresh.deep_clone();
+        self.matcher.consume_tokens(&self.tokens).map_err(|cause| summary(&cause))?;
+        operation(&mut self.matcher).map_err(|cause| summary(&cause))
+    }
+}
+
+impl Clone for Parser {
+    /// A shallow copy of the matcher would share the limit on its lexer's states.
+    fn clone(&self) -> Self {
+        Self {
+            matcher: self.matcher.deep_clone(),
+            fresh: self.fresh.clone(),
+            tokens: self.tokens.clone(),
+            sets: self.sets.clone(),
+        }
+    }
+}
+
+/// llguidance's complaint, without its dumps and its advice on options of its own.
+pub fn summary(cause: &impl Display) -> String {
+    let message = cause.to_string();
+    let line = message.lines().next().unwrap_or_default();
+    if line.contains("NoExtension") {
+        "no token of this model fits it".into()
+    } else if line.contains("fuel") || line.contains("too many") {
+        "its patterns are too complex".into()
+    } else {
+        format!("{line:.200}")
+    }
+}

@@ -1,0 +1,50 @@
+//! Compiles a JSON Schema to a grammar. Whatever the grammar lets through fits the schema, but for the gaps that it names.
+//!
+//! `read` makes a formula of the schema, `solver` and `subtract` turn each value's formula into a union of shapes, and
+//! `write` and `object` make rules of those.
+
+mod formats;
+mod mistakes;
+mod number;
+mod object;
+mod read;
+mod references;
+mod shape;
+mod solver;
+mod subtract;
+mod term;
+mod write;
+
+use serde_json::Value;
+
+use self::solver::Solver;
+use self::term::Terms;
+pub use self::write::Signs;
+use self::write::Writer;
+use super::cfg::{Cfg, Symbol};
+use super::meter::{Fault, Outcome};
+
+#[derive(Clone, Copy)]
+pub struct Options {
+    /// Refuses a schema with a keyword that cannot be enforced.
+    pub is_strict: bool,
+    /// For a tool's arguments, which are an object.
+    pub is_arguments: bool,
+}
+
+/// The symbol for `schema`, and the keywords that it does not enforce.
+pub fn compile(cfg: &mut Cfg<'_>, schema: &Value, options: Options) -> Outcome<(Symbol, Vec<&'static str>)> {
+    schema.as_object().map(mistakes::check_root).transpose()?;
+    let allows_objects =
+        |types: &Value| *types == "object" || types.as_array().is_some_and(|it| it.contains(&"object".into()));
+    if options.is_arguments && !schema.get("type").is_none_or(allows_objects) {
+        return Err(Fault::Invalid("a tool's parameters must have the type `object`".into()));
+    }
+    let mut terms = Terms::new();
+    let root = read::read(schema, options.is_arguments, &mut terms, &mut cfg.patterns)?;
+    let (symbol, gaps) = Writer::write(Solver::new(cfg, terms), root)?;
+    match gaps.first() {
+        Some(gap) if options.is_strict => Err(Fault::Unenforceable(format!("`{}`: {}", gap.keyword, gap.reason))),
+        Some(_) | None => Ok((symbol, gaps.iter().map(|gap| gap.keyword).collect())),
+    }
+}

@@ -1,0 +1,255 @@
+//! From shapes to the rules of their JSON.
+
+use std::collections::HashMap;
+
+use super::number;
+use super::shape::{Array, Kind, Scalar};
+use super::solver::Solver;
+use super::term::{Gap, Id, Keyword, Size, Type};
+use crate::grammar::cfg::{Cfg, Flattening, Symbol};
+use crate::grammar::meter::{Fault, Outcome, attempt};
+use crate::grammar::pattern::Pattern;
+
+/// A space, or a new line and its indent. With no bound, a model that is lost may write nothing else.
+const SPACE: &str = r"( |\n[ \t]{0,24})?";
+
+/// JSON's signs. Each takes the white space beside it, which keeps the parser's rows few.
+#[derive(Clone, Copy)]
+pub struct Signs {
+    pub space: Symbol,
+    pub comma: Symbol,
+    pub colon: Symbol,
+    pub open_object: Symbol,
+    pub close_object: Symbol,
+    pub close_array: Symbol,
+}
+
+impl Signs {
+    pub fn new(cfg: &mut Cfg<'_>) -> Outcome<Self> {
+        Self::with_space(cfg, SPACE)
+    }
+
+    fn with_space(cfg: &mut Cfg<'_>, space: &str) -> Outcome<Self> {
+        let mut sign = |regex: &str| cfg.patterns.regex(&regex.replace('_', space)).map(Symbol::Lexeme);
+        Ok(Self {
+            space: sign("_")?,
+            comma: sign("_,_")?,
+            colon: sign("_:_")?,
+            open_object: sign(r"\{_")?,
+            close_object: sign(r"_\}")?,
+            close_array: sign(r"_\]")?,
+        })
+    }
+
+    fn list(self) -> [Symbol; 6] {
+        [self.space, self.comma, self.colon, self.open_object, self.close_object, self.close_array]
+    }
+}
+
+/// A value to be written.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Place {
+    pub id: Id,
+    /// Inside an array whose items differ, a number has one spelling, so that values can be compared as text.
+    pub is_in_set: bool,
+}
+
+pub struct Writer<'a, 'meter> {
+    pub solver: Solver<'a, 'meter>,
+    pub signs: Signs,
+    pub gaps: Vec<Gap>,
+    rules: HashMap<Place, usize>,
+    unwritten: Vec<(Place, usize)>,
+    /// The place in [`Cfg::sets`] for each item and least count.
+    sets: HashMap<(Symbol, u32), usize>,
+}
+
+impl<'a, 'meter> Writer<'a, 'meter> {
+    /// The symbol for `root`, and what it does not enforce.
+    pub fn write(solver: Solver<'a, 'meter>, root: Id) -> Outcome<(Symbol, Vec<Gap>)> {
+        let signs = Signs::new(solver.cfg)?;
+        let mut writer = Self {
+            solver,
+            signs,
+            gaps: Vec::new(),
+            rules: HashMap::new(),
+            unwritten: Vec::new(),
+            sets: HashMap::new(),
+        };
+        let root = writer.value(Place { id: root, is_in_set: false });
+        while let Some((place, rule)) = writer.unwritten.pop() {
+            let body = writer.alternatives(place)?;
+            writer.solver.cfg.define(rule, body);
+        }
+        writer.finish_sets()?;
+        Ok((root, writer.gaps))
+    }
+
+    pub fn value(&mut self, place: Place) -> Symbol {
+        if place.id == Id::NEVER {
+            return Symbol::NOTHING;
+        }
+        Symbol::Rule(*self.rules.entry(place).or_insert_with(|| {
+            let rule = self.solver.cfg.declare();
+            self.unwritten.push((place, rule));
+            rule
+        }))
+    }
+
+    pub fn note_gap(&mut self, keyword: Keyword, reason: &str) {
+        if self.gaps.iter().all(|gap| gap.keyword != keyword) {
+            self.gaps.push(Gap { keyword, reason: reason.into() });
+        }
+    }
+
+    fn alternatives(&mut self, place: Place) -> Outcome<Symbol> {
+        let shapes = self.solver.shapes(place.id)?;
+        let whole = self.solver.cfg.patterns.regex(number::WHOLE)?;
+        let has_fractions = shapes.iter().any(|shape| match &shape.kind {
+            Kind::Scalar(Scalar { of: Type::Number, literals: Some(texts), .. }) => texts.concat().contains('.'),
+            Kind::Scalar(scalar) => scalar.of == Type::Number && !scalar.all.contains(&whole),
+            Kind::Array(_) | Kind::Object(_) => false,
+        });
+        let mut scalars = Vec::new();
+        let mut choices = Vec::new();
+        for shape in shapes {
+            self.solver.cfg.check_limits()?;
+            shape.gaps.iter().for_each(|gap| self.note_gap(gap.keyword, &gap.reason));
+            match &shape.kind {
+                Kind::Scalar(scalar) if scalar.of == Type::Number => {
+                    scalars.push(self.number(scalar, whole, place.is_in_set && has_fractions)?);
+                }
+                Kind::Scalar(scalar) if scalar.of == Type::String => scalars.push(self.string(scalar)?),
+                Kind::Scalar(scalar) => scalars.push(self.solver.pattern_of(scalar)?),
+                Kind::Array(array) => choices.push(self.array(array, place.is_in_set)),
+                Kind::Object(object) => choices.push(self.object(object, place.is_in_set)?),
+            }
+        }
+        let scalars = self.solver.cfg.patterns.or(&scalars);
+        self.solver.cfg.patterns.is_void(scalars)?;
+        choices.push(Symbol::Lexeme(scalars));
+        Ok(self.solver.cfg.any_of(choices))
+    }
+
+    fn string(&mut self, scalar: &Scalar) -> Outcome<Pattern> {
+        let pattern = self.solver.pattern_of(scalar)?;
+        let patterns = &mut self.solver.cfg.patterns;
+        let quoted = patterns.quote(pattern).and_then(|quoted| patterns.is_void(quoted).map(|_| quoted));
+        match attempt(quoted)? {
+            Err(reason) if !scalar.all.is_empty() || !scalar.none.is_empty() => {
+                self.note_gap("pattern", &reason);
+                self.string(&Scalar { all: Vec::new(), none: Vec::new(), ..scalar.clone() })
+            }
+            quoted => quoted.map_err(Fault::Unenforceable),
+        }
+    }
+
+    /// With `has_point`, each number has a fraction, and that ends in a zero only if it is `.0`.
+    fn number(&mut self, scalar: &Scalar, whole: Pattern, has_point: bool) -> Outcome<Pattern> {
+        if let Some(literals) = &scalar.literals {
+            let spell = |text: &str| format!("{text}{}", if has_point && !text.contains('.') { ".0" } else { "" });
+            let literals = Some(literals.iter().map(|text| spell(text).into()).collect());
+            return self.solver.pattern_of(&Scalar { literals, ..scalar.clone() });
+        }
+        let is_whole = scalar.all.contains(&whole);
+        let is_free = scalar.all.iter().all(|&pattern| pattern == whole) && scalar.none.is_empty();
+        let patterns = &mut self.solver.cfg.patterns;
+        let spelling = patterns.regex(match (has_point, is_whole) {
+            (true, true) => r"(0|-?[1-9][0-9]*)\.0",
+            (true, false) => r"(0|-?[1-9][0-9]*)\.0|-?(0|[1-9][0-9]*)\.[0-9]*[1-9]",
+            (false, true) => "0|-?[1-9][0-9]*",
+            (false, false) if is_free => r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?",
+            (false, false) => r"0(\.[0-9]+)?|-0\.0*[1-9][0-9]*|-?[1-9][0-9]*(\.[0-9]+)?",
+        })?;
+        if is_free {
+            return Ok(spelling);
+        }
+        let pattern = patterns.meet(&[&scalar.all[..], &[spelling]].concat(), &scalar.none);
+        Ok(attempt(patterns.is_void(pattern))?.map_or_else(
+            |reason| {
+                ["multipleOf", "minimum", "maximum"].into_iter().for_each(|keyword| self.note_gap(keyword, &reason));
+                spelling
+            },
+            |_| pattern,
+        ))
+    }
+
+    fn array(&mut self, array: &Array, is_in_set: bool) -> Symbol {
+        let Size { min, max } = array.size;
+        let mut is_set = array.is_unique && max.is_none_or(|max| max > 1);
+        if is_set && array.first.len() > 1 {
+            self.note_gap("uniqueItems", "the array is a tuple");
+            is_set = false;
+        }
+        let place = |id| Place { id, is_in_set: is_in_set || is_set };
+        let Signs { space, comma, close_array, .. } = self.signs;
+        let rest = self.value(place(array.rest));
+        let mut items = self.items(array, rest, place);
+        let mut may_be_empty = min == 0;
+        match array.contains[..] {
+            [] => {}
+            [wanted] if array.first.is_empty() && min <= 1 && max.is_none() => {
+                let other = self.solver.terms.not("contains", wanted);
+                let [hit, miss] = [wanted, other].map(|id| self.solver.terms.all([array.rest, id]));
+                let [hit, miss] = [hit, miss].map(|id| self.value(place(id)));
+                let cfg = &mut *self.solver.cfg;
+                let [before, after] = [[miss, comma], [comma, rest]].map(|parts| cfg.sequence(&parts));
+                let parts = [cfg.repeat(before, 0, None), hit, cfg.repeat(after, 0, None)];
+                items = cfg.sequence(&parts);
+                may_be_empty = false;
+            }
+            _ => self.note_gap("contains", "the array is a tuple, has bounds, or has several of them"),
+        }
+        let cfg = &mut *self.solver.cfg;
+        let open = match is_set {
+            false => cfg.literal("["),
+            true => Symbol::Set(*self.sets.entry((rest, min)).or_insert_with(|| {
+                cfg.sets.push(None);
+                cfg.sets.len() - 1
+            })),
+        };
+        let empty = if may_be_empty { cfg.literal("]") } else { Symbol::NOTHING };
+        let inside = cfg.choice(vec![vec![empty], vec![items, close_array]]);
+        cfg.sequence(&[open, space, inside])
+    }
+
+    /// At least one item, with the commas between them.
+    fn items(&mut self, array: &Array, rest: Symbol, place: impl Fn(Id) -> Place) -> Symbol {
+        let Size { min, max } = array.size;
+        let comma = self.signs.comma;
+        let Some(listed) = Some(array.first.len().max(1) as u32).into_iter().chain(max).min().filter(|&it| it > 0)
+        else {
+            return Symbol::NOTHING;
+        };
+        let more = self.solver.cfg.sequence(&[comma, rest]);
+        let mut tail = self.solver.cfg.repeat(more, min.saturating_sub(listed), max.map(|max| max - listed));
+        for at in (1..listed).rev() {
+            let item = self.value(place(array.item(at as usize)));
+            let end = if at >= min { Symbol::EMPTY } else { Symbol::NOTHING };
+            tail = self.solver.cfg.choice(vec![vec![end], vec![comma, item, tail]]);
+        }
+        let head = self.value(place(array.item(0)));
+        self.solver.cfg.sequence(&[head, tail])
+    }
+
+    /// Makes the automaton of each set's items, now that their rules are there.
+    fn finish_sets(&mut self) -> Outcome<()> {
+        let compact = Signs::with_space(self.solver.cfg, "")?;
+        for ((item, min), set) in std::mem::take(&mut self.sets) {
+            let cfg = &mut *self.solver.cfg;
+            let mut flattening = Flattening::default();
+            for (sign, compact) in self.signs.list().into_iter().zip(compact.list()) {
+                let compact = cfg.flatten(compact, &mut flattening)?;
+                flattening.known.insert(sign, compact);
+            }
+            let pattern = cfg.flatten(item, &mut flattening)?;
+            let mut automaton = cfg.patterns.automaton(pattern)?;
+            let meter = cfg.patterns.meter;
+            let is_enough =
+                min < 2 || automaton.has_more_than(automaton.start, min as usize - 1, || meter.check().is_ok());
+            meter.check()?;
+            cfg.sets[set] = is_enough.then_some(automaton);
+        }
+        Ok(())
+    }
+}
