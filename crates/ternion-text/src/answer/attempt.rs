@@ -104,7 +104,8 @@ impl Attempt {
             Stage::Opening if self.source.len() == 1 => !self.openers.starts_line,
             Stage::Opening => self.source.starts_with('[') && !self.source.starts_with("[T") && !self.is_certain,
             Stage::Fields | Stage::Json(_) | Stage::Quoted(_) | Stage::Parameters(_) | Stage::Tail => {
-                let is_named = self.argument_bytes > 0 || self.call.tool.is_some() || self.syntax.contains("name");
+                let begins_with_name = self.call.unnamed.is_empty() && self.syntax.trim_start().starts_with("\"name");
+                let is_named = self.argument_bytes > 0 || self.call.tool.is_some() || begins_with_name;
                 self.marker.is_none() && !self.is_certain && !is_named
             }
         };
@@ -243,7 +244,9 @@ impl Attempt {
 
     fn read_arguments(&mut self, character: Option<char>, tools: &[Tool]) -> Result<(), Malformed> {
         let tool = self.call.tool.map(|index| &tools[index]);
-        let schema = tool.map_or(&Value::Null, |tool| &tool.parameters);
+        // The JSON of a strict tool already fits, so none of its values may change its type.
+        let is_typed = |tool: &&Tool| !tool.is_strict || !matches!(self.stage, Stage::Json(_));
+        let schema = tool.filter(is_typed).map_or(&Value::Null, |tool| &tool.parameters);
         let mut json = String::new();
         let rest = match (&mut self.stage, character) {
             (Stage::Json(transcoder), None) => transcoder.finish(schema, &mut json).map(|()| Some(String::new())),

@@ -128,7 +128,8 @@ fn own_types(schema: &Value) -> Option<Types> {
     let names = listed(schema, "type").chain(schema.get("type").filter(|name| name.is_string()));
     let values = || listed(schema, "enum").chain(schema.get("const")).map(Types::of_value).reduce(Types::or);
     let implied = || schema.get("properties").map(|_| Types::OBJECT).or(schema.get("items").map(|_| Types::ARRAY));
-    names.map(Types::named).reduce(Types::or).or_else(values).or_else(implied)
+    let is_short = schema["enum"].get(MAX_VISITS).is_none();
+    names.map(Types::named).reduce(Types::or).or_else(|| values().filter(|_| is_short)).or_else(implied)
 }
 
 fn inner<'a>(schema: &'a Value, step: &Step) -> &'a Value {

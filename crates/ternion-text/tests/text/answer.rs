@@ -328,7 +328,7 @@ fn a_call_that_is_cut_off_anywhere_is_never_text() {
             assert!(calls.len() == 1 || !answer[..length].contains("a "), "{}", &answer[..length]);
         }
     }
-    for prose in ["1 <", "See [", "[1", r#"{"age": 3"#, r#"{"name": "Ada"#, "`<tool_call>"] {
+    for prose in ["1 <", "See [", "[1", r#"{"age": 3"#, r#"{"name": "Ada"#, r#"{"type": "name"#, "`<tool_call>"] {
         assert_eq!(Reading::of(&reader(Form::Llama), &[prose], Sequel::Cut).text, prose);
     }
 }
@@ -418,6 +418,15 @@ fn the_schema_decides_what_an_xml_parameter_is() {
         assert_eq!(arguments(&answer), format!(r#"{{"{key}":{meant}}}"#));
     }
     assert_eq!(arguments("<function=f><parameter=i></parameter></function>"), "{}");
+}
+
+#[test]
+fn what_fits_a_strict_tools_schema_is_left_as_it_is() {
+    let parameters = json!({"anyOf": [{"properties": {"a": {"type": "integer"}}}, {"required": ["b"]}]});
+    let tool = Tool { parameters, is_strict: true, ..tools()[0].clone() };
+    let reader = CallReader::new(&[tool], Form::Mistral, Binding::Calls);
+    let reading = Reading::of(&reader, &[r#"[TOOL_CALLS]weather[ARGS]{"a": "1", "b": 2}"#], Sequel::End);
+    assert_eq!(reading.calls[0].arguments, r#"{"a":"1","b":2}"#);
 }
 
 #[test]

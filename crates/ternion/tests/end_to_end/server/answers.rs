@@ -269,6 +269,9 @@ fn a_whole_call_ends_thinking_that_is_never_closed() {
     let call = tagged(r#"{"i": 1}"#);
     let expected = Answer { reasoning: "Ask.".into(), ..Answer::of_calls(&[r#"{"i":1}"#]) };
     server.assert_reads(&format!("<think>\nAsk.\n\n{call}\n"), &expected);
+    let budget = json!({"thinking": {"type": "enabled", "budget_tokens": 500}});
+    let opened = Server::with_template("{{ messages[-1].content }}<think>");
+    assert_eq!(opened.streamed(&format!("Ask.\n{call}"), MESSAGES, budget), expected);
     let draft =
         Answer { reasoning: format!("Ask.\n{call}"), text: "No.".into(), finish_reason: "stop", arguments: vec![] };
     server.assert_reads(&format!("<think>\nAsk.\n{call}\n</think>No."), &draft);
