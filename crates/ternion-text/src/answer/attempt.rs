@@ -13,12 +13,13 @@ use super::quoted::QuotedArguments;
 use super::syntax::{Body, Field, MAX_SYNTAX_BYTES, Miss, Openers, Opening, Parsed, Parser, Tail};
 use super::transcode::Transcoder;
 use super::xml::Parameters;
-use super::{CallHead, Malformed, Part, append};
+use super::{CallHead, Malformed, Part, append, may_become};
 use crate::Tool;
-use crate::form::{GRANITE, LLAMA, MISTRAL};
+use crate::form::{FUNCTION_END, GRANITE, LLAMA, MISTRAL, TAG_END};
 
 /// JSON with no marker, or a tag within a sentence, may be an example while its arguments are no longer than this.
 const EXAMPLE_BYTES: usize = 64;
+const CLOSING_TAGS: [&str; 2] = [TAG_END, FUNCTION_END];
 
 #[derive(Clone, Debug)]
 pub struct Attempt {
@@ -249,10 +250,22 @@ impl Attempt {
         let schema = tool.filter(is_typed).map_or(&Value::Null, |tool| &tool.parameters);
         let mut json = String::new();
         let rest = match (&mut self.stage, character) {
+            (Stage::Json(_), None) if !self.syntax.is_empty() => Err(Malformed),
             (Stage::Json(transcoder), None) => transcoder.finish(schema, &mut json).map(|()| Some(String::new())),
-            // The closing tag has come in place of the last brace.
-            (Stage::Json(transcoder), Some('<')) if transcoder.lacks_only_last_brace() => {
-                transcoder.finish(schema, &mut json).map(|()| Some("<".into()))
+            // A closing tag may have come in place of the last brace, or a quote inside a string may be before markup.
+            (Stage::Json(transcoder), Some(character))
+                if !self.syntax.is_empty() || character == '<' && transcoder.lacks_only_last_brace() =>
+            {
+                self.syntax.push(character);
+                if CLOSING_TAGS.iter().any(|tag| may_become(&self.syntax, tag)) {
+                    return Ok(());
+                }
+                let held = take(&mut self.syntax);
+                if CLOSING_TAGS.contains(&&*held) {
+                    transcoder.finish(schema, &mut json).map(|()| Some(held))
+                } else {
+                    held.chars().try_for_each(|it| transcoder.push(it, schema, &mut json)).map(|()| None)
+                }
             }
             (Stage::Json(transcoder), Some(character)) => {
                 transcoder.push(character, schema, &mut json).map(|()| transcoder.is_done().then(String::new))

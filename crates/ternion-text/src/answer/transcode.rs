@@ -102,18 +102,23 @@ impl Transcoder {
 
     /// Supplies the last brace, if nothing else is missing.
     pub fn finish(&mut self, schema: &Value, json: &mut String) -> Result<(), Malformed> {
-        if matches!(self.state, State::Word(_) | State::String(Quoted { follows_quote: true, .. })) {
-            self.end_scalar(schema, json)?;
-        }
         if !self.lacks_only_last_brace() {
             return Err(Malformed);
+        }
+        if !matches!(self.state, State::AfterValue) {
+            self.end_scalar(schema, json)?;
         }
         self.close(json);
         Ok(())
     }
 
+    /// Whether that is so if the text ends here.
     pub fn lacks_only_last_brace(&self) -> bool {
-        matches!(self.state, State::AfterValue) && self.closers == ['}']
+        let ends_value = matches!(
+            self.state,
+            State::AfterValue | State::Word(_) | State::String(Quoted { follows_quote: true, .. })
+        );
+        ends_value && self.closers == ['}']
     }
 
     fn open(&mut self, bracket: char, json: &mut String) -> Result<(), Malformed> {

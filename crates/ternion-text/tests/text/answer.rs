@@ -370,6 +370,7 @@ fn json_is_read_as_models_write_it() {
         (r#""{\"i\": 12345678901234567890123}""#, r#"{"i":12345678901234567890123}"#),
         (r#""""#, "{}"),
         ("null", "{}"),
+        (r#"{"s": "write("</table>")"}"#, r#"{"s":"write(\"</table>\")"}"#),
     ] {
         assert_eq!(arguments(&format!(r#"<tool_call>{{"name": "f", "arguments": {written}}}</tool_call>"#)), meant);
     }
@@ -382,6 +383,9 @@ fn json_is_read_as_models_write_it() {
         "<tool_call>{\"name\": \"f\", \"arguments\": {\"i\": 1\n</tool_call>",
         r#"<tool_call>{"name": "f", "arguments": {"i": 1"#,
         r#"[TOOL_CALLS]f{"i": 1}"#,
+        r#"<function=f>{"i":1</function>"#,
+        r#"<function=f>{"i":"1"</function>"#,
+        r#"<tool_call>{"name": "f", "arguments": {"i": "1"</tool_call>"#,
         "<tool_call>\n<function=f>\n<parameter=i>\n1\n</function>\n</tool_call>",
         "<tool_call>\n<function=f>\n<parameter name=\"i\">1</parameter>\n</tool_call>",
     ] {
