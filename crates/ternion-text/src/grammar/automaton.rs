@@ -9,8 +9,10 @@ use super::meter::{Fault, Meter, Outcome};
 
 /// derivre's units of work for one search. Each takes about 100 ns.
 const SEARCH_FUEL: u64 = 300_000;
-/// Those for all the texts that are matched against one pattern.
-const MATCH_FUEL: u64 = 2_000_000;
+/// Those for one question.
+const QUESTION_FUEL: u64 = 2_000_000;
+/// The states that one count of texts may go through.
+const MAX_VISITS: usize = 20_000;
 
 /// What is left of a pattern after some bytes.
 pub type State = ExprRef;
@@ -32,6 +34,11 @@ impl Automaton {
         Self { start, expressions, derivatives: DerivCache::new(), searches: RelevanceCache::new() }
     }
 
+    /// The work so far, which its memory grows with.
+    pub fn cost(&self) -> u64 {
+        self.expressions.cost()
+    }
+
     pub fn step(&mut self, state: State, byte: u8) -> State {
         self.derivatives.derivative(&mut self.expressions, state, byte)
     }
@@ -44,7 +51,7 @@ impl Automaton {
         let mut state = self.start;
         for byte in text.bytes() {
             meter.check()?;
-            if self.expressions.cost() > MATCH_FUEL {
+            if self.cost() > QUESTION_FUEL {
                 return Err(too_complex());
             }
             state = self.step(state, byte);
@@ -64,27 +71,30 @@ impl Automaton {
             meter.check()?;
             let next = self.step(self.start, byte);
             self.is_alive(next)?;
-            if self.expressions.cost() > MATCH_FUEL {
+            if self.cost() > QUESTION_FUEL {
                 return Err(too_complex());
             }
         }
         Ok(false)
     }
 
-    /// Whether more than `count` texts are sure to lead from `state` to a match. `go_on` is asked at each state.
-    pub fn has_more_than(&mut self, state: State, count: usize, go_on: impl Fn() -> bool) -> bool {
+    /// Whether more than `count` texts are sure to lead from `state` to a match.
+    pub fn has_more_than(&mut self, state: State, count: usize) -> bool {
         // Each of a level's ways leads to a text of its own.
         let mut level = HashMap::from([(state, 1_usize)]);
         let mut ended = 0;
+        let mut visits = 0;
+        let most_cost = self.cost() + QUESTION_FUEL;
         while !level.is_empty() {
             let mut next_level = HashMap::new();
             let mut going = 0;
             for (state, ways) in level {
-                if !go_on() {
-                    return false;
-                }
+                visits += 1;
                 ended += if self.accepts(state) { ways } else { 0 };
                 for byte in 0..=u8::MAX {
+                    if visits > MAX_VISITS || self.cost() > most_cost {
+                        return false;
+                    }
                     let next = self.step(state, byte);
                     if self.is_alive(next).unwrap_or(false) {
                         *next_level.entry(next).or_default() += ways;

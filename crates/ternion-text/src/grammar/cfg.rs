@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use indexmap::{IndexMap, IndexSet};
+
 use super::automaton::Automaton;
 use super::meter::{Fault, Meter, Outcome, attempt};
 use super::pattern::{Pattern, Patterns};
@@ -91,8 +93,23 @@ impl<'a> Cfg<'a> {
         }
     }
 
+    /// Like [`Self::choice`], but choices that begin alike share their beginning, so the parser follows it once.
+    pub fn factored(&mut self, choices: &[&[Symbol]]) -> Symbol {
+        let mut by_first = IndexMap::<_, Vec<_>>::new();
+        for parts in choices {
+            let (first, rest) = parts.split_first().unwrap_or((&Symbol::EMPTY, &[]));
+            by_first.entry(*first).or_default().push(rest);
+        }
+        let join = |(first, rests): (Symbol, Vec<&[Symbol]>)| match rests.iter().all(|rest| *rest == rests[0]) {
+            true => [&[first], rests[0]].concat(),
+            false => vec![first, self.factored(&rests)],
+        };
+        let choices = by_first.into_iter().map(join).collect();
+        self.choice(choices)
+    }
+
     pub fn any_of(&mut self, choices: impl IntoIterator<Item = Symbol>) -> Symbol {
-        let choices: indexmap::IndexSet<_> = choices.into_iter().collect();
+        let choices: IndexSet<_> = choices.into_iter().collect();
         self.choice(choices.into_iter().map(|choice| vec![choice]).collect())
     }
 

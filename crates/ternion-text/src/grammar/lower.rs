@@ -9,28 +9,33 @@ use llguidance::earley::{Grammar, SymIdx, SymbolProps};
 
 use super::cfg::{Cfg, Rule, Symbol, too_large};
 use super::meter::{Fault, Outcome};
+use super::width::Items;
 
 /// llguidance numbers its symbols with 16 bits.
 const MAX_SYMBOLS: usize = 60_000;
 /// Each state of the lexer has a bit for each.
 const MAX_LEXEMES: usize = 8_000;
-/// The parser searches a row for each item that it adds to it, and a rule's choices all go into one row.
-const MAX_CHOICES: usize = 8_000;
 /// Those of all rules together.
 const MAX_PARTS: usize = 500_000;
 
 /// llguidance reports a capture whose name starts like this each time that it is matched. The set's number follows.
 pub const SET_CAPTURE: &str = "__LIST_APPEND:";
 
+pub struct Lowered {
+    pub grammar: GrammarInit,
+    /// See [`Items::width`].
+    pub width: usize,
+}
+
 /// The grammar of `start`, which has a text, without the choices that have none.
-pub fn lower(cfg: &mut Cfg<'_>, start: Symbol) -> Outcome<GrammarInit> {
+pub fn lower(cfg: &mut Cfg<'_>, start: Symbol) -> Outcome<Lowered> {
     expand_repeats(cfg)?;
     let productive = cfg.productive_rules()?;
     let mut lexer = LexerSpec::new().map_err(internal)?;
     lexer.setup_lexeme_class(RegexAst::NoMatch).map_err(internal)?;
     let mut grammar = Grammar::new(None);
     let root = grammar.fresh_symbol_ext("start", SymbolProps { is_start: true, ..SymbolProps::default() });
-    let mut lowering = Lowering { grammar, symbols: HashMap::new(), pending: Vec::new(), parts: 0 };
+    let mut lowering = Lowering { grammar, symbols: HashMap::new(), pending: Vec::new(), items: Items::default() };
     lowering.add_rule(root, &[start])?;
 
     let mut built = HashMap::new();
@@ -42,9 +47,6 @@ pub fn lower(cfg: &mut Cfg<'_>, start: Symbol) -> Outcome<GrammarInit> {
         match symbol {
             Symbol::Rule(rule) => {
                 let Rule::Choice(choices) = cfg.rules[rule].clone() else { unreachable!("repeats were expanded") };
-                if choices.len() > MAX_CHOICES {
-                    return Err(too_large());
-                }
                 for parts in choices {
                     let have_text: Outcome<Vec<_>> = parts.iter().map(|&it| cfg.has_text(it, &productive)).collect();
                     if !have_text?.contains(&false) {
@@ -59,11 +61,16 @@ pub fn lower(cfg: &mut Cfg<'_>, start: Symbol) -> Outcome<GrammarInit> {
                     true => lexer.add_rx_and_stop(String::new(), regex, RegexAst::EmptyString, true, usize::MAX, false),
                     false => lexer.add_greedy_lexeme(String::new(), regex, false, None, usize::MAX),
                 };
-                lowering.grammar.make_terminal(index, lexeme.map_err(internal)?, &lexer).map_err(internal)?;
+                let lexeme = lexeme.map_err(internal)?;
+                if lexer.is_nullable(lexeme) {
+                    lowering.items.add_choice(index.as_usize(), std::iter::empty());
+                }
+                lowering.grammar.make_terminal(index, lexeme, &lexer).map_err(internal)?;
             }
         }
     }
-    Ok(GrammarInit::Internal(lowering.grammar, lexer))
+    let width = lowering.items.width(lowering.grammar.num_symbols(), cfg.patterns.meter)?;
+    Ok(Lowered { grammar: GrammarInit::Internal(lowering.grammar, lexer), width })
 }
 
 struct Lowering {
@@ -71,16 +78,16 @@ struct Lowering {
     symbols: HashMap<Symbol, SymIdx>,
     /// Those that are named and not yet defined.
     pending: Vec<(Symbol, SymIdx)>,
-    parts: usize,
+    items: Items,
 }
 
 impl Lowering {
     fn add_rule(&mut self, head: SymIdx, parts: &[Symbol]) -> Outcome<()> {
-        self.parts += parts.len() + 1;
-        if self.parts > MAX_PARTS {
+        if self.items.count() + parts.len() > MAX_PARTS {
             return Err(too_large());
         }
-        let parts = parts.iter().filter(|&&part| part != Symbol::EMPTY).map(|&part| self.index(part)).collect();
+        let parts: Vec<_> = parts.iter().filter(|&&part| part != Symbol::EMPTY).map(|&part| self.index(part)).collect();
+        self.items.add_choice(head.as_usize(), parts.iter().map(SymIdx::as_usize));
         self.grammar.add_rule(head, parts).map_err(internal)
     }
 

@@ -57,6 +57,11 @@ impl Meter {
         Self { started: Cell::new(Instant::now()), has_seat: Cell::new(false) }
     }
 
+    /// How long work that cannot read the clock may run before it is interrupted for a check.
+    pub fn time_to_next_check(&self) -> Duration {
+        if self.has_seat.get() { TIME } else { QUICK }.saturating_sub(self.started.get().elapsed())
+    }
+
     pub fn check(&self) -> Outcome<()> {
         let elapsed = self.started.get().elapsed();
         if elapsed > TIME {

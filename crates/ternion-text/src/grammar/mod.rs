@@ -21,6 +21,7 @@ mod rules;
 mod schema;
 mod sets;
 mod vocabulary;
+mod width;
 
 use std::sync::Arc;
 
@@ -67,9 +68,9 @@ impl Grammars {
                 let mut cfg = Cfg::new(&meter);
                 let start;
                 (start, constraint.unenforced) = rules.write(&mut cfg)?;
-                let grammar = lower::lower(&mut cfg, start).map_err(|fault| rules.error(fault.into_reason()))?;
-                constraint.parser =
-                    Some(Parser::new(&self.0, grammar, cfg.sets).map_err(|reason| rules.error(reason))?);
+                let parser =
+                    lower::lower(&mut cfg, start).and_then(|lowered| Parser::new(&self.0, lowered, cfg.sets, &meter));
+                constraint.parser = Some(parser.map_err(|fault| rules.error(fault.into_reason()))?);
                 Ok(constraint)
             },
         )

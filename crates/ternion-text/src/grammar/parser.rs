@@ -1,15 +1,23 @@
 //! Where one answer stands in its grammar.
 
 use std::fmt::Display;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::thread;
+use std::time::Duration;
 
-use llguidance::Matcher;
-use llguidance::api::GrammarInit;
+use llguidance::api::ParserLimits;
+use llguidance::{Logger, Matcher};
 
 use super::automaton::Automaton;
-use super::lower::SET_CAPTURE;
+use super::lower::{Lowered, SET_CAPTURE};
+use super::meter::{Fault, Meter, Outcome};
 use super::sets::Sets;
 use super::vocabulary::Vocabulary;
+
+/// Of items with one another, for one mask: several seconds' worth, so that even the worst grammar lets go of its thread.
+const MASK_COMPARISONS: u64 = 20_000_000_000;
+/// An ambiguous grammar's rows grow wider than it predicts.
+const LEAST_WIDTH: u64 = 1_000;
 
 pub struct Parser {
     matcher: Matcher,
@@ -22,9 +30,30 @@ pub struct Parser {
 }
 
 impl Parser {
-    pub fn new(vocabulary: &Vocabulary, grammar: GrammarInit, sets: Vec<Option<Automaton>>) -> Result<Self, String> {
-        let mut matcher = Matcher::new(vocabulary.factory.create_parser_from_init_default(grammar));
-        matcher.compute_mask_or_eos().map_err(|cause| summary(&cause))?;
+    /// Makes the first mask too, which refuses most grammars whose masks would be slow.
+    pub fn new(
+        vocabulary: &Vocabulary,
+        lowered: Lowered,
+        sets: Vec<Option<Automaton>>,
+        meter: &Meter,
+    ) -> Outcome<Self> {
+        let step_max_items = MASK_COMPARISONS / (lowered.width as u64).max(LEAST_WIDTH);
+        let limits = ParserLimits { step_max_items: step_max_items as usize, ..vocabulary.factory.limits().clone() };
+        let parser = vocabulary.factory.create_parser_from_init_ext(
+            lowered.grammar,
+            Logger::new(0, 0),
+            Default::default(),
+            limits,
+        );
+        let unstarted = Matcher::new(parser);
+        let matcher = loop {
+            meter.check()?;
+            let mut matcher = unstarted.deep_clone().into_cancellable();
+            let mask = mask_within(&mut matcher, meter.time_to_next_check());
+            if !matcher.is_cancelled() {
+                break mask.map(|()| matcher).map_err(Fault::Exhausted)?;
+            }
+        };
         let sets = (!sets.is_empty()).then(|| Sets::new(sets));
         Ok(Self { fresh: Arc::new(matcher.deep_clone()), matcher, tokens: Vec::new(), sets })
     }
@@ -33,7 +62,8 @@ impl Parser {
         let allowed = self.run(Matcher::compute_mask_or_eos)?;
         mask.copy_from_slice(&allowed.as_slice()[..mask.len()]);
         if let Some(sets) = &self.sets {
-            vocabulary.narrow(mask, |bytes| sets.takes(bytes));
+            vocabulary
+                .narrow_among(mask, sets.is_only_at_signs().then_some(&vocabulary.signs), |bytes| sets.takes(bytes));
         }
         Ok(())
     }
@@ -83,6 +113,20 @@ impl Clone for Parser {
     }
 }
 
+/// Cancels `matcher` if its mask takes longer than `time`.
+fn mask_within(matcher: &mut Matcher, time: Duration) -> Result<(), String> {
+    let handle = matcher.cancellation_handle();
+    let (finished, wait) = mpsc::channel();
+    thread::scope(|scope| {
+        let watch =
+            move || wait.recv_timeout(time).unwrap_or_else(|_| handle.iter().for_each(|handle| handle.cancel()));
+        thread::Builder::new().spawn_scoped(scope, watch).map_err(|cause| cause.to_string())?;
+        let mask = matcher.compute_mask_or_eos();
+        finished.send(()).ok();
+        mask.map(drop).map_err(|cause| summary(&cause))
+    })
+}
+
 /// llguidance's complaint, without its dumps and its advice on options of its own.
 pub fn summary(cause: &impl Display) -> String {
     let message = cause.to_string();
@@ -91,6 +135,8 @@ pub fn summary(cause: &impl Display) -> String {
         "no token of this model fits it".into()
     } else if line.contains("fuel") || line.contains("too many") {
         "its patterns are too complex".into()
+    } else if line.contains("Too many items") {
+        "it is too ambiguous".into()
     } else {
         format!("{line:.200}")
     }

@@ -15,11 +15,14 @@ use super::meter::{Fault, Meter, Outcome};
 
 const MAX_NODES: usize = 1 << 20;
 const MAX_LENGTH: u64 = 1 << 20;
-const MAX_DEPTH: u32 = 10_000;
+const MAX_DEPTH: u32 = 5_000;
 /// A derivative takes time and memory in the square of the optional parts in a row.
 const MAX_OPTIONALS: u64 = 1_000;
 /// derivre's units of work for all of a grammar's lexemes.
 const MAX_BUILD_COST: u64 = 4_000_000;
+/// The automata that are kept for matching, and the work that each may hold.
+const KEPT_AUTOMATA: usize = 512;
+const KEPT_COST: u64 = 20_000;
 /// derivre multiplies out the branches of an intersection, unless it is written as a complement.
 const MAX_PRODUCT: u64 = 250_000;
 
@@ -221,10 +224,15 @@ impl<'a> Patterns<'a> {
     }
 
     pub fn matches(&mut self, pattern: Pattern, text: &str) -> Outcome<bool> {
-        if !self.automata.contains_key(&pattern) {
-            self.automata.insert(pattern, self.automaton(pattern)?);
+        let mut automaton = self.automata.remove(&pattern).map_or_else(|| self.automaton(pattern), Ok)?;
+        let matches = automaton.matches(text, self.meter);
+        if self.automata.len() == KEPT_AUTOMATA {
+            self.automata.clear();
         }
-        self.automata.get_mut(&pattern).expect("it was just made").matches(text, self.meter)
+        if automaton.cost() < KEPT_COST {
+            self.automata.insert(pattern, automaton);
+        }
+        matches
     }
 
     /// Whether it has no text. One that passes is also safe for llguidance to start a lexer with.

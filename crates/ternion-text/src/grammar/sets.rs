@@ -3,32 +3,41 @@
 //! The items so far are kept in a trie, without white space. A node is spent once every item that could pass through it
 //! has been written, and no token may lead to such a node. So an item is turned away where it can still become another.
 
+use std::sync::Arc;
+
 use serde_json::Value;
 
 use super::automaton::Automaton;
 
 #[derive(Clone)]
 pub struct Sets {
-    /// What the items of each kind of set can be.
-    kinds: Vec<Option<Automaton>>,
+    /// What the items of each kind of set can be. A copy shares those that it has not used.
+    kinds: Vec<Option<Arc<Automaton>>>,
     /// Those that the answer is inside of. One array is here more than once if it may be of several kinds.
     open: Vec<Set>,
 }
 
 impl Sets {
     pub fn new(kinds: Vec<Option<Automaton>>) -> Self {
-        Self { kinds, open: Vec::new() }
+        Self { kinds: kinds.into_iter().map(|kind| kind.map(Arc::new)).collect(), open: Vec::new() }
     }
 
     /// Takes the next byte of the answer, with which the parser learned that sets of the kinds `opened` have begun.
     pub fn push(&mut self, byte: u8, opened: impl Iterator<Item = usize>) {
-        let mut opened: Vec<_> = opened.filter_map(|kind| Some(Set::new(kind, self.kinds[kind].as_mut()?))).collect();
+        let mut opened: Vec<_> =
+            opened.filter_map(|kind| Some(Set::new(kind, Arc::make_mut(self.kinds[kind].as_mut()?)))).collect();
         // It learns a byte late where a tag could begin with the bracket too.
         if byte != b'[' {
             self.open.append(&mut opened);
         }
-        self.open.retain_mut(|set| self.kinds[set.kind].as_mut().is_some_and(|items| set.push(byte, items)));
+        self.open
+            .retain_mut(|set| self.kinds[set.kind].as_mut().is_some_and(|items| set.push(byte, Arc::make_mut(items))));
         self.open.append(&mut opened);
+    }
+
+    /// Whether only a token with one of JSON's signs could be refused, since each open item already differs from the rest.
+    pub fn is_only_at_signs(&self) -> bool {
+        self.open.iter().all(|set| set.cursor.node.is_none() || set.trie.len() == 1)
     }
 
     /// Whether a token with these bytes may come next.
@@ -118,7 +127,7 @@ fn child(trie: &[Node], node: usize, byte: u8) -> Option<usize> {
 
 impl Set {
     fn new(kind: usize, items: &mut Automaton) -> Self {
-        let has_room = items.has_more_than(items.start, 1, || true);
+        let has_room = items.has_more_than(items.start, 1);
         Self {
             kind,
             trie: vec![Node::default()],
@@ -189,9 +198,9 @@ impl Set {
         for (node, state) in path.into_iter().rev() {
             let node = &mut self.trie[node];
             node.items += 1;
-            may_be_spent = may_be_spent && !items.has_more_than(state, node.items, || true);
+            may_be_spent = may_be_spent && !items.has_more_than(state, node.items);
             node.is_spent = may_be_spent;
         }
-        self.has_room = items.has_more_than(items.start, self.trie[0].items + 1, || true);
+        self.has_room = items.has_more_than(items.start, self.trie[0].items + 1);
     }
 }

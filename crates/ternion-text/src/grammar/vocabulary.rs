@@ -15,6 +15,8 @@ pub struct Vocabulary {
     pub factory: ParserFactory,
     /// The first of 256 tokens of one byte each. They lie past the end of a mask, so the model never sees them.
     first_byte: u32,
+    /// A mask of the tokens that have a quote, a bracket, a brace or a comma.
+    pub signs: Vec<u32>,
 }
 
 impl Vocabulary {
@@ -52,12 +54,13 @@ impl Vocabulary {
         // Each of these would end an answer in its middle. The grammar's size was checked when it was compiled.
         let limits = factory.quiet().limits_mut();
         limits.max_items_in_row = usize::MAX;
-        limits.step_max_items = usize::MAX / 2;
         limits.step_lexer_fuel = MASK_FUEL;
         limits.initial_lexer_fuel = MASK_FUEL;
         limits.precompute_large_lexemes = false;
         limits.verbose_errors = false;
-        Ok(Self { factory, first_byte: first_byte as u32 })
+        let has_sign = |word: &Vec<u8>| u32::from(word.iter().any(|byte| b"\"[]{},".contains(byte)));
+        let bits = |words: &[Vec<u8>]| words.iter().rev().fold(0, |bits, word| bits << 1 | has_sign(word));
+        Ok(Self { factory, first_byte: first_byte as u32, signs: words.chunks(u32::BITS as usize).map(bits).collect() })
     }
 
     pub fn bytes(&self, token: u32) -> &[u8] {
@@ -69,14 +72,19 @@ impl Vocabulary {
     }
 
     /// Clears the bits of the tokens that `keeps` refuses, unless that would leave none.
-    pub fn narrow(&self, mask: &mut [u32], mut keeps: impl FnMut(&[u8]) -> bool) {
+    pub fn narrow(&self, mask: &mut [u32], keeps: impl FnMut(&[u8]) -> bool) {
+        self.narrow_among(mask, None, keeps);
+    }
+
+    /// Like [`Self::narrow`], but any token that is not in `suspects` is kept unasked.
+    pub fn narrow_among(&self, mask: &mut [u32], suspects: Option<&[u32]>, mut keeps: impl FnMut(&[u8]) -> bool) {
         let mut narrowed = mask.to_vec();
-        for (word, first) in narrowed.iter_mut().zip((0..).step_by(u32::BITS as usize)) {
-            let mut unseen = *word;
+        for (at, word) in narrowed.iter_mut().enumerate() {
+            let mut unseen = *word & suspects.map_or(u32::MAX, |suspects| suspects[at]);
             while unseen != 0 {
                 let bit = unseen.trailing_zeros();
                 unseen &= unseen - 1;
-                if !keeps(self.bytes(first + bit)) {
+                if !keeps(self.bytes(at as u32 * u32::BITS + bit)) {
                     *word &= !(1 << bit);
                 }
             }

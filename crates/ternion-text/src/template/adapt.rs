@@ -16,11 +16,18 @@ pub fn adapt<'a>(conversation: &mut Conversation, habits: impl FnOnce() -> &'a H
         return;
     }
     let habits = habits();
+    if habits.drops_developer {
+        mend::developers(messages);
+    }
+    if habits.drops_stray_results {
+        mend::stray_results(messages);
+    }
+    let has_no_user = messages.iter().all(|message| message.role != "user");
+    if habits.drops_lone_system && has_no_user || habits.puts_tools_in_question && !tools.is_empty() {
+        mend::begin_with_user(messages);
+    }
     if !habits.lists_tools && !tools.is_empty() {
         describe_tools(messages, &take(tools), habits.form);
-    }
-    if habits.drops_lone_system && messages.iter().all(|message| message.role != "user") {
-        mend::begin_with_user(messages);
     }
     if matches!(habits.form, Form::Mistral | Form::MistralList) {
         renumber_calls(messages);

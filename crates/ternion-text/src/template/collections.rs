@@ -50,7 +50,16 @@ pub fn bound(environment: &mut Environment<'static>, budget: Budget) {
             }
             let each = options.iter().try_fold(largest, |bytes, it| budget.size_of(it).map(|size| bytes + size))?;
             pay_for(state, count.saturating_sub(1).saturating_mul(each))?;
+            if name == "sum" && options.iter().any(starts_with_list) {
+                // A sum of lists is lazy, and each of its items is read through all the sums before it.
+                state.consume_fuel((count as u64).saturating_pow(2))?;
+            }
             filter.call(state, &[vec![list], options].concat())
         });
     }
+}
+
+fn starts_with_list(option: &Value) -> bool {
+    let start = if option.is_kwargs() { option.get_attr("start").unwrap_or_default() } else { option.clone() };
+    matches!(start.kind(), ValueKind::Seq | ValueKind::Iterable)
 }

@@ -15,6 +15,11 @@ pub struct Habits {
     pub takes_late_system: bool,
     /// Whether the system message is lost where the user has no turn.
     pub drops_lone_system: bool,
+    /// Whether, with tools, anything is lost unless the user has the first turn.
+    pub puts_tools_in_question: bool,
+    pub drops_developer: bool,
+    /// Whether a result is lost if no call comes before it.
+    pub drops_stray_results: bool,
     pub takes_repeated_roles: bool,
     pub lists_tools: bool,
     pub writes_calls: bool,
@@ -30,6 +35,9 @@ impl Habits {
         takes_system: true,
         takes_late_system: true,
         drops_lone_system: false,
+        puts_tools_in_question: false,
+        drops_developer: false,
+        drops_stray_results: false,
         takes_repeated_roles: true,
         lists_tools: true,
         writes_calls: true,
@@ -80,6 +88,7 @@ impl Habits {
         if !lists_tools && !render(&[], &[&question]).contains("trial_question") {
             return Self::UNKNOWN;
         }
+        let alone = render(&[], &[&rule]);
         let render = |messages: &[&Message]| render(if lists_tools { &tool } else { &[] }, messages);
         let keeps = |messages: &[&Message]| {
             let text = render(messages);
@@ -94,11 +103,22 @@ impl Habits {
         let double = render(&[&question, &calling(vec![call("trialid01"), call("trialid02")]), &first, &second]);
         let writes_calls = single.contains("trial_call") && single.contains("trialid01");
         let takes_system = keeps(&[&rule, &question]);
-        let alone = render(&[&rule]);
+        // A refusal is no loss, since it can be mended when it comes.
+        let lacks = |text: &str, words: &[&str]| !text.is_empty() && words.iter().any(|word| !text.contains(word));
+        let unasked = render(&[&rule, &calling(vec![call("trialid01")]), &first]);
+        let shown: Vec<_> = ["trial_tool", "trial_rule", "trial_call"]
+            .into_iter()
+            .filter(|&it| it == "trial_rule" || single.contains(it))
+            .collect();
+        let developer = Message::new("developer", "trial_rule");
         Self {
             works: true,
             takes_system,
-            drops_lone_system: takes_system && !alone.is_empty() && !alone.contains(&rule.content),
+            drops_lone_system: takes_system && lacks(&alone, &["trial_rule"]),
+            puts_tools_in_question: lists_tools && lacks(&unasked, &shown),
+            drops_developer: lacks(&render(&[&developer, &question]), &["trial_rule"]),
+            drops_stray_results: single.contains("trial_result")
+                && lacks(&render(&[&question, &first]), &["trial_result"]),
             takes_late_system: keeps(&[&question, &answer, &rule, &another]),
             takes_repeated_roles: keeps(&[&question, &another]),
             lists_tools,

@@ -1,4 +1,4 @@
-//! Changes to a conversation that a template has refused although its meaning is clear. Each keeps all that was said.
+//! Changes to a conversation that a template refuses or drops part of, although its meaning is clear. Each keeps all that was said.
 
 use std::collections::HashSet;
 
@@ -24,17 +24,29 @@ pub fn turns(conversation: &mut Conversation) {
     messages.retain(|it| {
         it.role != "assistant" || !it.content.is_empty() || !it.reasoning.is_empty() || !it.calls.is_empty()
     });
+    developers(messages);
+    stray_results(messages);
+    begin_with_user(messages);
+}
+
+pub fn developers(messages: &mut [Message]) {
+    messages
+        .iter_mut()
+        .filter(|message| message.role == "developer")
+        .for_each(|message| message.role = "system".into());
+}
+
+/// A result whose call is not in the assistant's last turn becomes the user's.
+pub fn stray_results(messages: &mut [Message]) {
     let mut open_calls = HashSet::new();
-    for message in &mut *messages {
+    for message in messages {
         match &*message.role {
-            "developer" => message.role = "system".into(),
             "function" => *message = as_users(message),
             "tool" if !open_calls.contains(&message.call_id) => *message = as_users(message),
             "assistant" => open_calls = message.calls.iter().map(|call| call.id.clone()).collect(),
             _ => {}
         }
     }
-    begin_with_user(messages);
 }
 
 /// Spells out what a tool's schema may leave unsaid, and what templates read without looking.

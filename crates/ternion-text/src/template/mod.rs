@@ -17,7 +17,7 @@ mod variables;
 
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use self::budget::Budget;
 use self::effort::Efforts;
@@ -26,6 +26,8 @@ use crate::disguise::{Controls, disguise};
 use crate::form::{THINKING_TAGS, Tags};
 use crate::{Conversation, Error, Form, Message, Result, Thinking, Tokenizer, sandbox};
 
+/// A template that takes this long to fail has run into its limits, and is not tried again.
+const SLOW_FAILURE: Duration = Duration::from_secs(2);
 /// What transformers puts at the end of a message that is to be continued. Some templates look for it.
 const CONTINUE_HERE: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
@@ -118,8 +120,7 @@ impl ChatTemplate {
         let remedies: [(fn(&mut Conversation), _); 3] =
             [(mend::turns, None), (mend::tools, None), (|_| (), Some(&plainest))];
         for (mend, habits) in remedies {
-            // A template that is slow to fail has run into its limits.
-            if started.elapsed() > sandbox::TIME / 5 {
+            if started.elapsed() > SLOW_FAILURE {
                 break;
             }
             mend(&mut conversation);
@@ -140,8 +141,12 @@ impl ChatTemplate {
         };
         if !conversation.beginning.is_empty() {
             let begun = adapted(Some(Message::new("assistant", format!("{}{CONTINUE_HERE}", conversation.beginning))));
-            if let Some(text) = self.render(&begun, false).ok().and_then(|text| cut_at_continuation(&text)) {
-                return Ok((text, Thinking::Unexpected));
+            let started = Instant::now();
+            match self.render(&begun, false).map(|text| cut_at_continuation(&text)) {
+                Ok(Some(text)) => return Ok((text, Thinking::Unexpected)),
+                Err(error) if started.elapsed() > SLOW_FAILURE => return Err(error),
+                // The reply's header will do.
+                Ok(None) | Err(_) => {}
             }
         } else if conversation.omits_generation_prompt {
             return Ok((self.render(&adapted(None), false)?, Thinking::Unexpected));

@@ -65,6 +65,7 @@ fn no_filter_runs_for_long_between_two_checks() {
         "many | groupby('absent', default=long)",
         "many | unique(attribute=path)",
         "many | join(attribute=path)",
+        "([[1]] * 30000) | sum(start=[])",
     ] {
         refused(&format!("{setup}{{{{ {expression} }}}}"), "steps");
     }

@@ -20,6 +20,10 @@ fn refuse_if(condition: &str) -> String {
     format!("{{% if {condition} %}}{{{{ raise_exception('no') }}}}{{% endif %}}")
 }
 
+fn drop_if(condition: &str) -> String {
+    format!("{{% if {condition} %}}{{% continue %}}{{% endif %}}")
+}
+
 fn prompt(template: &ChatTemplate, conversation: &Conversation) -> String {
     byte_level().decode(&template.encode(&byte_level(), conversation).unwrap().0).unwrap()
 }
@@ -191,6 +195,12 @@ fn a_conversation_that_is_refused_although_its_meaning_is_clear_is_mended() {
             turns(&[("system", "S")]),
             "|system:S|user:Begin.",
         ),
+        (drop_if("m.role == 'developer'"), turns(&[("developer", "S"), ("user", "Q")]), "|system:S|user:Q"),
+        (
+            drop_if("m.role == 'tool' and loop.previtem.role == 'user'"),
+            turns(&[("user", "Q"), ("tool", "T")]),
+            "|user:Q|user:<tool_response>\nT\n</tool_response>",
+        ),
         (refuse_if("m.role == 'developer'"), turns(&[("developer", "S"), ("user", "Q")]), "|system:S|user:Q"),
         (
             refuse_if("not m.content and not m.tool_calls"),
@@ -237,4 +247,16 @@ fn an_answer_is_continued_as_the_template_writes_a_past_one() {
             Conversation { beginning: beginning.into(), omits_generation_prompt: beginning.is_empty(), ..question };
         assert_eq!(prompt(&ChatTemplate::new(&source, &Default::default()).unwrap(), &conversation), expected);
     }
+}
+
+#[test]
+fn a_template_that_takes_its_first_turn_for_the_users_loses_no_call() {
+    let template = template(
+        &drop_if("tools and m.role == 'assistant' and loop.index0 < 2 and messages[0].role != 'user'"),
+        "{{ f | tojson }}",
+    );
+    let mut conversation = round_trip();
+    conversation.messages[0].role = "system".into();
+    let text = prompt(&template, &conversation);
+    assert!(text.contains("|system:Q|user:Begin.|assistant:{"), "{text}");
 }

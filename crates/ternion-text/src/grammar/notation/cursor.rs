@@ -4,6 +4,8 @@ use super::Expression;
 use crate::grammar::meter::{Fault, Outcome};
 
 const MAX_NESTING: usize = 100;
+/// Signs of repetition in a row.
+const MAX_REPEATS: usize = 4;
 
 pub struct Cursor<'a> {
     source: &'a str,
@@ -105,7 +107,7 @@ impl<'a> Cursor<'a> {
 
     /// `part`, with the `?`, `*`, `+` or bounds in braces that follow it.
     pub fn repeated(&mut self, mut part: Expression) -> Outcome<Expression> {
-        for _ in 0..MAX_NESTING {
+        for _ in 0..MAX_REPEATS {
             let (min, max) = if self.eat("?") {
                 (0, Some(1))
             } else if self.eat("*") {

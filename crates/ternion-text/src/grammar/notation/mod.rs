@@ -16,8 +16,8 @@ use super::meter::{Fault, Outcome, attempt};
 use super::pattern::{Node, Pattern};
 use super::schema;
 
-/// How deep terminals may name one another.
-const MAX_DEPTH: usize = 200;
+/// Of the parts of a terminal, with those of the terminals that it names.
+const MAX_DEPTH: usize = 1_000;
 
 enum Expression {
     Name(String),
@@ -181,6 +181,7 @@ impl<'a, 'meter> Compiler<'a, 'meter> {
     /// For a terminal, or a part of one.
     fn pattern(&mut self, expression: &Expression, depth: usize) -> Outcome<Pattern> {
         self.cfg.check_limits()?;
+        let depth = depth + 1;
         match expression {
             Expression::Pattern(pattern) => Ok(*pattern),
             Expression::Name(name) => self.terminal(name, depth),
@@ -201,8 +202,8 @@ impl<'a, 'meter> Compiler<'a, 'meter> {
         }
         let invalid = |problem: &str| Err(Fault::Invalid(format!("`{name:.60}` {problem}")));
         let pattern = match self.definitions.terminals.get(name) {
-            Some(_) if depth == MAX_DEPTH => return invalid("is a terminal that names itself"),
-            Some(expression) => self.pattern(expression, depth + 1)?,
+            Some(_) if depth > MAX_DEPTH => return invalid("is a terminal that names itself, or is nested too deep"),
+            Some(expression) => self.pattern(expression, depth)?,
             None if self.definitions.rules.contains_key(name) => {
                 return invalid("is a rule, which no terminal can name");
             }

@@ -13,7 +13,8 @@ use crate::grammar::pattern::Pattern;
 
 /// Those that counting and dependencies may add to one object.
 const MAX_EXTRA_STATES: usize = 4_000;
-const MAX_REGIONS: usize = 256;
+/// Sets of names that match more than one of `patternProperties`.
+const MAX_OVERLAPS: usize = 32;
 
 struct Property {
     key: Symbol,
@@ -41,6 +42,7 @@ struct Region {
 }
 
 impl Writer<'_, '_> {
+    /// All that follows the opening brace.
     pub fn object(&mut self, object: &Object, is_in_set: bool) -> Outcome<Symbol> {
         let mut names = self.solver.names_of(object);
         let allowed = self.allowed_names(object, &mut names)?;
@@ -153,7 +155,7 @@ impl Writer<'_, '_> {
     fn regions(&mut self, splitters: &IndexSet<Pattern>) -> Outcome<Vec<Region>> {
         let patterns = &mut self.solver.cfg.patterns;
         let mut regions: Vec<Region> = Vec::new();
-        for &splitter in splitters {
+        for (earlier, &splitter) in splitters.iter().enumerate() {
             let mut own = Region { inside: vec![splitter], outside: Vec::new() };
             for at in 0..regions.len() {
                 let inside = [&regions[at].inside[..], &[splitter]].concat();
@@ -164,10 +166,10 @@ impl Writer<'_, '_> {
                     regions[at].outside.push(splitter);
                 }
             }
-            regions.push(own);
-            if regions.len() > MAX_REGIONS {
+            if regions.len() > earlier + MAX_OVERLAPS {
                 return Err(Fault::Unenforceable("too many of them overlap".into()));
             }
+            regions.push(own);
         }
         regions.push(Region { inside: Vec::new(), outside: splitters.iter().copied().collect() });
         Ok(regions)
@@ -220,7 +222,7 @@ impl Layout {
             levels.push(next);
         }
 
-        let Signs { comma, colon, open_object, close_object, .. } = self.signs;
+        let Signs { comma, colon, close_object, .. } = self.signs;
         let last = levels.pop().expect("there is a first");
         let mut rests: HashMap<_, _> = last.into_iter().map(|state| (state.clone(), self.end(cfg, &state))).collect();
         for (at, level) in levels.into_iter().enumerate().rev() {
@@ -240,8 +242,7 @@ impl Layout {
         }
         let Rest { more, may_end } = rests[&State::default()];
         let empty = if may_end { cfg.literal("}") } else { Symbol::NOTHING };
-        let inside = cfg.any_of([more, empty]);
-        Ok(Some(cfg.sequence(&[open_object, inside])))
+        Ok(Some(cfg.any_of([more, empty])))
     }
 
     /// The state after the property `at` is written, if it may be.

@@ -6,12 +6,15 @@ use super::number;
 use super::shape::{Array, Kind, Scalar};
 use super::solver::Solver;
 use super::term::{Gap, Id, Keyword, Size, Type};
-use crate::grammar::cfg::{Cfg, Flattening, Symbol};
+use crate::grammar::cfg::{Cfg, Flattening, Symbol, too_large};
 use crate::grammar::meter::{Fault, Outcome, attempt};
 use crate::grammar::pattern::Pattern;
 
 /// A space, or a new line and its indent. With no bound, a model that is lost may write nothing else.
 const SPACE: &str = r"( |\n[ \t]{0,24})?";
+
+/// derivre's units of work for the automata of all sets, which an answer keeps.
+const MAX_SETS_COST: u64 = 8_000_000;
 
 /// JSON's signs. Each takes the white space beside it, which keeps the parser's rows few.
 #[derive(Clone, Copy)]
@@ -121,14 +124,16 @@ impl<'a, 'meter> Writer<'a, 'meter> {
                 }
                 Kind::Scalar(scalar) if scalar.of == Type::String => scalars.push(self.string(scalar)?),
                 Kind::Scalar(scalar) => scalars.push(self.solver.pattern_of(scalar)?),
-                Kind::Array(array) => choices.push(self.array(array, place.is_in_set)),
-                Kind::Object(object) => choices.push(self.object(object, place.is_in_set)?),
+                Kind::Array(array) => choices.extend(self.array(array, place.is_in_set)),
+                Kind::Object(object) => {
+                    choices.push(vec![self.signs.open_object, self.object(object, place.is_in_set)?])
+                }
             }
         }
         let scalars = self.solver.cfg.patterns.or(&scalars);
         self.solver.cfg.patterns.is_void(scalars)?;
-        choices.push(Symbol::Lexeme(scalars));
-        Ok(self.solver.cfg.any_of(choices))
+        choices.push(vec![Symbol::Lexeme(scalars)]);
+        Ok(self.solver.cfg.factored(&choices.iter().map(Vec::as_slice).collect::<Vec<_>>()))
     }
 
     fn string(&mut self, scalar: &Scalar) -> Outcome<Pattern> {
@@ -174,7 +179,8 @@ impl<'a, 'meter> Writer<'a, 'meter> {
         ))
     }
 
-    fn array(&mut self, array: &Array, is_in_set: bool) -> Symbol {
+    /// The parts of an empty array, and those of one with items.
+    fn array(&mut self, array: &Array, is_in_set: bool) -> [Vec<Symbol>; 2] {
         let Size { min, max } = array.size;
         let mut is_set = array.is_unique && max.is_none_or(|max| max > 1);
         if is_set && array.first.len() > 1 {
@@ -195,7 +201,7 @@ impl<'a, 'meter> Writer<'a, 'meter> {
                 let cfg = &mut *self.solver.cfg;
                 let [before, after] = [[miss, comma], [comma, rest]].map(|parts| cfg.sequence(&parts));
                 let parts = [cfg.repeat(before, 0, None), hit, cfg.repeat(after, 0, None)];
-                items = cfg.sequence(&parts);
+                items = [cfg.sequence(&parts), Symbol::EMPTY];
                 may_be_empty = false;
             }
             _ => self.note_gap("contains", "the array is a tuple, has bounds, or has several of them"),
@@ -209,17 +215,16 @@ impl<'a, 'meter> Writer<'a, 'meter> {
             })),
         };
         let empty = if may_be_empty { cfg.literal("]") } else { Symbol::NOTHING };
-        let inside = cfg.choice(vec![vec![empty], vec![items, close_array]]);
-        cfg.sequence(&[open, space, inside])
+        [vec![open, space, empty], vec![open, space, items[0], items[1], close_array]]
     }
 
-    /// At least one item, with the commas between them.
-    fn items(&mut self, array: &Array, rest: Symbol, place: impl Fn(Id) -> Place) -> Symbol {
+    /// The first item, and the others with their commas.
+    fn items(&mut self, array: &Array, rest: Symbol, place: impl Fn(Id) -> Place) -> [Symbol; 2] {
         let Size { min, max } = array.size;
         let comma = self.signs.comma;
         let Some(listed) = Some(array.first.len().max(1) as u32).into_iter().chain(max).min().filter(|&it| it > 0)
         else {
-            return Symbol::NOTHING;
+            return [Symbol::NOTHING; 2];
         };
         let more = self.solver.cfg.sequence(&[comma, rest]);
         let mut tail = self.solver.cfg.repeat(more, min.saturating_sub(listed), max.map(|max| max - listed));
@@ -228,13 +233,13 @@ impl<'a, 'meter> Writer<'a, 'meter> {
             let end = if at >= min { Symbol::EMPTY } else { Symbol::NOTHING };
             tail = self.solver.cfg.choice(vec![vec![end], vec![comma, item, tail]]);
         }
-        let head = self.value(place(array.item(0)));
-        self.solver.cfg.sequence(&[head, tail])
+        [self.value(place(array.item(0))), tail]
     }
 
     /// Makes the automaton of each set's items, now that their rules are there.
     fn finish_sets(&mut self) -> Outcome<()> {
         let compact = Signs::with_space(self.solver.cfg, "")?;
+        let mut cost = 0;
         for ((item, min), set) in std::mem::take(&mut self.sets) {
             let cfg = &mut *self.solver.cfg;
             let mut flattening = Flattening::default();
@@ -244,10 +249,11 @@ impl<'a, 'meter> Writer<'a, 'meter> {
             }
             let pattern = cfg.flatten(item, &mut flattening)?;
             let mut automaton = cfg.patterns.automaton(pattern)?;
-            let meter = cfg.patterns.meter;
-            let is_enough =
-                min < 2 || automaton.has_more_than(automaton.start, min as usize - 1, || meter.check().is_ok());
-            meter.check()?;
+            let is_enough = min < 2 || automaton.has_more_than(automaton.start, min as usize - 1);
+            cost += automaton.cost();
+            if cost > MAX_SETS_COST {
+                return Err(too_large());
+            }
             cfg.sets[set] = is_enough.then_some(automaton);
         }
         Ok(())

@@ -47,6 +47,8 @@ fn gbnf_has_no_lexer_to_take_too_much() {
 
 #[test]
 fn a_grammar_cannot_reach_the_one_around_it() {
+    let link = |at| format!("A{at}: {}A{}{}\n", "(".repeat(99), at + 1, ")????".repeat(99));
+    let deep: String = (0..300).map(link).collect();
     let own = "start: thought call\nthought: \"t\"\ncall: SPACE\nSPACE: \"s\"";
     let constraint = of_format(&Format::Lark(own.into()), Thinking::Open(TAGS)).unwrap();
     check(&constraint, &["any</think> ts"], &["ts", "any</think>t "]);
@@ -60,6 +62,7 @@ fn a_grammar_cannot_reach_the_one_around_it() {
         ("%import os.path", "only `common`"),
         ("start: A\nA: A \"a\"", "names itself"),
         ("start: start \"a\"", "nothing fits"),
+        (&format!("start: A0\n{deep}A300: \"a\""), "too deep"),
         ("", "`start` is not defined"),
         (&format!("start: {}", "(".repeat(10_000)), "too deep"),
     ] {

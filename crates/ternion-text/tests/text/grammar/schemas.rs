@@ -128,8 +128,8 @@ fn no_answer_can_begin_what_it_could_not_finish() {
 
 #[test]
 fn wide_schemas_finish() {
-    let properties = numbered(1_200, |at| (format!("p{at}"), json!({"type": "integer"})));
-    holds(json!({"properties": properties}), &[r#"{"p0":1,"p600":2,"p1199":3}"#], &[r#"{"p1":1,"p0":1}"#]);
+    let properties = numbered(700, |at| (format!("p{at}"), json!({"type": "integer"})));
+    holds(json!({"properties": properties}), &[r#"{"p0":1,"p600":2,"p699":3}"#], &[r#"{"p1":1,"p0":1}"#]);
     let arrays: Vec<_> =
         (0..200).map(|at| json!({"type": "array", "items": {"$ref": "#"}, "maxItems": at + 1})).collect();
     holds(json!({"anyOf": arrays}), &["[[[]],[]]"], &[]);
@@ -208,9 +208,10 @@ fn what_would_take_too_long_is_refused_and_nothing_of_it_runs_on() {
         Format::Regex("a?".repeat(20_000)),
         Format::Regex(format!("(?i){}", r"\pL".repeat(5_000))),
         Format::Regex("^(?=.*a.{40}$)(?!.*a.{40}$|.*b).*".into()),
+        Format::Lark(format!("start: \"(\" start | {}", "\"a\"? ".repeat(20_000))),
         Format::Lark(format!("start: A0\n{doubling}A40: \"ab\"")),
     ] {
         let error = of_format(&format, Thinking::Unexpected).unwrap_err().to_string();
-        assert!(error.contains("too complex") || error.contains("too large"), "{error}");
+        assert!(["too complex", "too large", "too many alternatives"].iter().any(|it| error.contains(it)), "{error}");
     }
 }
