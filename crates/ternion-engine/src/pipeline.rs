@@ -137,9 +137,9 @@ impl<D: Device> Pipeline<D> {
     fn exchange_masks(&mut self) {
         let guided = self.scheduler.guided() as u32;
         let allowance = (self.patience / guided.max(1)).max(QUICK_MASK);
-        for job in self.scheduler.ask_for_masks() {
-            let is_slow = job.cost > allowance;
-            self.masks.submit(job, is_slow);
+        for mut job in self.scheduler.ask_for_masks() {
+            job.allowance = allowance;
+            self.masks.submit(job);
         }
         self.receive_masks(Duration::ZERO);
     }

@@ -16,6 +16,8 @@ use crate::{Error, Piece, Result, Transcript};
 
 /// Each takes time in proportion to its prompt, which running sequences should not wait long for.
 const ARRIVALS_PER_STEP: usize = 32;
+/// More come in while their prompts have fewer tokens than this, so that a newcomer is not stuck behind many choices.
+const ARRIVING_TOKENS: usize = 1 << 18;
 
 /// What callers can see of the worker.
 #[derive(Default)]
@@ -114,13 +116,24 @@ impl Worker<'_> {
                 let Ok(job) = inbox.recv() else { return Ok(()) };
                 self.accept(job);
             }
-            inbox.try_iter().take(ARRIVALS_PER_STEP).for_each(|job| self.accept(job));
+            self.accept_arrivals(inbox);
             for (id, _) in self.clients.extract_if(|_, client| client.updates.is_closed()) {
                 self.engine.cancel(id);
             }
             self.status.publish(self.engine.activity());
             self.engine.step(&mut self.events)?;
             self.deliver();
+        }
+    }
+
+    fn accept_arrivals(&mut self, inbox: &Receiver<Job>) {
+        let mut tokens = 0;
+        for (job, count) in inbox.try_iter().zip(1..) {
+            tokens += job.work.prompt.len();
+            self.accept(job);
+            if count >= ARRIVALS_PER_STEP && tokens >= ARRIVING_TOKENS {
+                break;
+            }
         }
     }
 

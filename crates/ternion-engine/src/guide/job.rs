@@ -12,8 +12,10 @@ use crate::{Guide, SequenceId};
 pub struct MaskJob {
     pub id: SequenceId,
     pub group: GroupId,
+    /// Its part of the time that a step can spare for masks.
+    pub allowance: Duration,
     /// A moving average of the time that it takes.
-    pub cost: Duration,
+    cost: Duration,
     /// Why the next token has no mask.
     pub failure: Option<String>,
     /// It dangles once the sequence is gone.
@@ -35,6 +37,11 @@ impl MaskJob {
     /// Whether its sequence is still there.
     pub fn is_wanted(&self) -> bool {
         self.owner.strong_count() > 0
+    }
+
+    /// Whether it should give way to other work.
+    pub fn is_slow(&self) -> bool {
+        self.cost > self.allowance
     }
 
     /// It calls the guide no more once its sequence is gone.
@@ -95,6 +102,7 @@ impl Guidance {
         let job = MaskJob {
             id,
             group,
+            allowance: Duration::ZERO,
             cost: Duration::ZERO,
             failure: None,
             owner: Arc::downgrade(&alive),

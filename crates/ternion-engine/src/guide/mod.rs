@@ -33,8 +33,8 @@ impl Clone for Box<dyn Guide> {
 
 /// What runs guides for the step loop.
 pub trait MaskMaker: Send {
-    /// A job that `is_slow` must give way to all other work.
-    fn submit(&mut self, job: Box<MaskJob>, is_slow: bool);
+    /// Has `job` run.
+    fn submit(&mut self, job: Box<MaskJob>);
 
     /// A finished job, unless there is none within `timeout`.
     fn receive(&mut self, timeout: Duration) -> Option<Box<MaskJob>>;
@@ -45,7 +45,7 @@ pub trait MaskMaker: Send {
 pub struct Inline(VecDeque<Box<MaskJob>>);
 
 impl MaskMaker for Inline {
-    fn submit(&mut self, mut job: Box<MaskJob>, _: bool) {
+    fn submit(&mut self, mut job: Box<MaskJob>) {
         job.run();
         self.0.push_back(job);
     }

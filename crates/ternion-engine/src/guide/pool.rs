@@ -3,7 +3,6 @@
 //! Guides that have proved slow have a lane of their own. So quick ones never queue behind them, and its threads can
 //! have a low priority: a CPU back end's step waits for each of its threads, and stalls whenever one loses its core.
 
-use std::collections::VecDeque;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
@@ -24,17 +23,16 @@ impl MaskPool {
     pub fn start() -> Result<Self> {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let (sender, finished) = channel();
-        let quick = Threads::start("ternion-mask", (cores / 2).clamp(4, 8), || {}, &sender)?;
-        let slow = Threads::start("ternion-slow", (cores / 4).clamp(2, 4), ternion_host::lower_priority, &sender)?;
+        let slow = Threads::start((cores / 4).clamp(2, 4), None, &sender)?;
+        let quick = Threads::start((cores / 2).clamp(4, 8), Some(slow.0.clone()), &sender)?;
         Ok(Self { quick, slow, finished })
     }
 }
 
 impl MaskMaker for MaskPool {
-    fn submit(&mut self, job: Box<MaskJob>, is_slow: bool) {
-        let Threads(lane) = if is_slow { &self.slow } else { &self.quick };
-        lane.lock().jobs.push_back(job);
-        lane.changed.notify_one();
+    fn submit(&mut self, job: Box<MaskJob>) {
+        let Threads(lane) = if job.is_slow() { &self.slow } else { &self.quick };
+        lane.push(job);
     }
 
     fn receive(&mut self, timeout: Duration) -> Option<Box<MaskJob>> {
@@ -46,14 +44,12 @@ impl MaskMaker for MaskPool {
 struct Threads(Arc<Lane>);
 
 impl Threads {
-    fn start(name: &str, count: usize, prepare: fn(), finished: &Sender<Box<MaskJob>>) -> Result<Self> {
-        let threads = Self(Arc::new(Lane { threads: count, queue: Mutex::default(), changed: Condvar::new() }));
+    fn start(count: usize, slower: Option<Arc<Lane>>, finished: &Sender<Box<MaskJob>>) -> Result<Self> {
+        let name = if slower.is_some() { "ternion-mask" } else { "ternion-slow" };
+        let threads = Self(Arc::new(Lane { threads: count, slower, queue: Mutex::default(), changed: Condvar::new() }));
         for index in 0..count {
             let (lane, finished) = (threads.0.clone(), finished.clone());
-            let spawned = thread::Builder::new().name(format!("{name}-{index}")).spawn(move || {
-                prepare();
-                lane.serve(&finished);
-            });
+            let spawned = thread::Builder::new().name(format!("{name}-{index}")).spawn(move || lane.serve(&finished));
             spawned.map_err(|cause| Error::OutOfMemory(format!("cannot start a thread for grammars: {cause}")))?;
         }
         Ok(threads)
@@ -69,14 +65,17 @@ impl Drop for Threads {
 
 struct Lane {
     threads: usize,
+    /// `None` for the slow lane itself.
+    slower: Option<Arc<Lane>>,
     queue: Mutex<Queue>,
     changed: Condvar,
 }
 
 #[derive(Default)]
 struct Queue {
-    /// At most one for each sequence.
-    jobs: VecDeque<Box<MaskJob>>,
+    /// At most one for each sequence, the oldest first. They stay in their boxes as they travel.
+    #[allow(clippy::vec_box)]
+    jobs: Vec<Box<MaskJob>>,
     /// The group of each job that is running.
     running: Vec<GroupId>,
     is_closed: bool,
@@ -87,7 +86,15 @@ impl Lane {
         self.queue.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    fn push(&self, job: Box<MaskJob>) {
+        self.lock().jobs.push(job);
+        self.changed.notify_one();
+    }
+
     fn serve(&self, finished: &Sender<Box<MaskJob>>) {
+        if self.slower.is_none() {
+            ternion_host::lower_priority();
+        }
         let mut queue = self.lock();
         while !queue.is_closed {
             let Some(mut job) = queue.take_next(self.threads) else {
@@ -97,6 +104,7 @@ impl Lane {
             drop(queue);
             let group = job.group;
             job.run();
+            let slower = self.slower.as_ref().filter(|_| job.is_slow());
             // An idle engine would leave the guide of a cancelled sequence in the channel.
             if job.is_wanted() {
                 let _ = finished.send(job);
@@ -106,6 +114,10 @@ impl Lane {
             queue = self.lock();
             let index = queue.running.iter().position(|&it| it == group).expect("it was running");
             queue.running.swap_remove(index);
+            // The other choices of its request have the same grammar, and need not each prove slow here.
+            if let Some(slower) = slower {
+                queue.jobs.extract_if(.., |job| job.group == group).for_each(|job| slower.push(job));
+            }
         }
     }
 }
@@ -119,6 +131,7 @@ impl Queue {
         if taken > 0 && self.running.len() + 1 == threads {
             return None;
         }
-        self.jobs.remove(index).inspect(|job| self.running.push(job.group))
+        self.running.push(self.jobs[index].group);
+        Some(self.jobs.remove(index))
     }
 }

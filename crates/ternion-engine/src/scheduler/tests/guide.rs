@@ -51,7 +51,7 @@ impl Tardy {
 }
 
 impl MaskMaker for Tardy {
-    fn submit(&mut self, job: Box<MaskJob>, _: bool) {
+    fn submit(&mut self, job: Box<MaskJob>) {
         let longest = [1, 1, 6, 40][self.dice.below(4)];
         self.jobs.push((self.dice.below(longest), job));
     }

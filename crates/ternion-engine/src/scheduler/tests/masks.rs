@@ -151,3 +151,30 @@ fn a_guide_that_panics_fails_only_its_own_request() {
     submit_gated(&mut rig, &Arc::default(), usize::MAX, 1);
     advance_until(&mut rig, |rig| rig.records.values().all(|record| record.finished));
 }
+
+#[test]
+fn once_one_choice_proves_slow_all_give_way() {
+    /// Counts its calls at the usual priority.
+    #[derive(Clone, Debug)]
+    struct Sleepy(Arc<Mutex<usize>>);
+    impl Guide for Sleepy {
+        fn allow(&mut self, _: &mut [u32]) -> Result<bool, String> {
+            *self.0.lock().unwrap() += usize::from(std::thread::current().name().unwrap().starts_with("ternion-mask"));
+            std::thread::sleep(Duration::from_millis(10));
+            Ok(false)
+        }
+        fn advance(&mut self, _: u32) -> Result<(), String> {
+            Ok(())
+        }
+        fn fork(&self) -> Box<dyn Guide> {
+            Box::new(self.clone())
+        }
+    }
+    let (mut rig, guide) = (pooled(Kind::Attention, false), Sleepy(Arc::default()));
+    for _ in 0..30 {
+        let plain = Request { group: Some(1), ..request(text(1, 3), 2) };
+        rig.submit_expecting(alone(&plain), Request { guide: Some(guide.fork()), ..plain });
+    }
+    advance_until(&mut rig, |rig| rig.scheduler.is_idle());
+    assert!((1..30).contains(&*guide.0.lock().unwrap()), "{guide:?}");
+}
