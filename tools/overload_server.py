@@ -91,6 +91,11 @@ def heavy_requests() -> Iterator[tuple[str, str, bytes, set[str]]]:
     for _ in range(4):
         yield "a prompt of 8 MiB", "/tokenize", filled('{"prompt": "', "1,", '"}'), {"200"}
         yield "nested lists of 8 MiB", CHAT, filled('{"unknown": [', "[[[[0]]]],", "0]}"), {"413"}
+    arguments = '{"a": [' + ("[" * 50 + "1" + "]" * 50 + ",") * 4900 + "1]}"
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+    yield "nested lists in past calls", CHAT, chat(messages=[call] * 16), {"413"}
+    group = {"type": "namespace", "name": "n" * 1_000_000, "tools": [{"name": str(index)} for index in range(3000)]}
+    yield "a long namespace", "/v1/responses", json.dumps({"input": "a", "tools": [group]}).encode(), {"400"}
     yield "a word of 2 MiB", "/tokenize", json.dumps({"prompt": "a" * (2 << 20)}).encode(), {"200"}
     yield "two million ids", "/detokenize", json.dumps({"tokens": [7] * 2_000_000}).encode(), {"200"}
     for number in range(20):

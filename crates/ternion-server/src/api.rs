@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use serde_json::{Value, json};
-use ternion_service::{Sampling, Service};
+use ternion_service::{Request, Sampling, Service};
 
 use crate::metrics::Metrics;
 use crate::openai::Spellings;
@@ -17,6 +17,13 @@ pub struct Defaults {
     pub sampling: Sampling,
     /// The most tokens in an answer.
     pub max_tokens: Option<usize>,
+}
+
+impl Defaults {
+    /// The limit of `request`. One that it did not set itself gives way to its `min_tokens`.
+    pub(crate) fn max_tokens(&self, request: &Request) -> Option<usize> {
+        request.max_tokens.or(self.max_tokens.map(|most| most.max(request.min_tokens)))
+    }
 }
 
 /// One model, as clients see it.

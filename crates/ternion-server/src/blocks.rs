@@ -84,6 +84,10 @@ pub trait Narrator: Send + Sized + 'static {
 
     /// Checks a request's body, and gives what it asks of the model.
     fn read(body: Fields, api: &Api) -> Result<(Self, Request)>;
+    /// The last check, of a request that the service has taken.
+    fn admit(&self, _api: &Api) -> Result<()> {
+        Ok(())
+    }
     /// The events that tell of `change`.
     fn tell(&mut self, change: Change<'_>, outcome: &Outcome) -> Vec<Event>;
     /// The JSON of the response, if it is not streamed.
@@ -109,10 +113,11 @@ impl<N: Narrator> Blocks<N> {
         let mut body = Fields::of_body(body)?;
         let is_streamed = body.flag("stream")?;
         let (narrator, mut request) = N::read(body, api)?;
-        request.max_tokens = request.max_tokens.or(api.defaults.max_tokens);
+        request.max_tokens = api.defaults.max_tokens(&request);
         request.sampling = request.sampling.or(&api.defaults.sampling);
         let names = N::NAMES.of(&request);
         let admitted = api.service.admit(&[request], 1).map_err(|error| ApiError::of_service(error, names))?;
+        narrator.admit(api)?;
         record.set_unenforced(admitted.unenforced());
         let mut replies = admitted.queue();
         record.queued(&replies, 1);

@@ -46,6 +46,10 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, "invalid_json", message)
     }
 
+    pub(crate) fn busy(cause: &str) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", format!("{cause}; try again shortly"))
+    }
+
     pub(crate) fn too_large(message: impl ToString) -> Self {
         Self::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
     }

@@ -54,6 +54,9 @@ impl Default for Entry {
 impl Record {
     /// One that is logged. The default one is not.
     pub(crate) fn of_request(method: &Method, path: &str, is_routine: bool) -> Self {
+        // Whoever has a response's id can read its conversation.
+        let path: Vec<_> = path.split('/').map(|part| if part.starts_with("resp_") { "{id}" } else { part }).collect();
+        let path = path.join("/");
         let record = Self::default();
         record.entry().is_routine = is_routine;
         record.entry().request = Some(format!("{:.16} {:.200}", method.as_str(), path.escape_debug().to_string()));

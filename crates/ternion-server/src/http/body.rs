@@ -78,7 +78,7 @@ pub async fn buffer(
         Ok(bytes) => bytes,
         Err(refusal) => return Err(refuse(Body::from_stream(chunks), refusal)),
     };
-    let working = connection.begin_work().ok_or_else(|| busy("too many connections have requests"))?;
+    let working = connection.begin_work().ok_or_else(|| ApiError::busy("too many connections have requests"))?;
     let response = next.run(Request::from_parts(head, bytes.into())).await;
     if response.body().size_hint().exact().is_some() {
         return hold(response, &buffers, &connection).await;
@@ -116,7 +116,7 @@ async fn read(buffers: &Buffers, announced: usize, chunks: &mut BodyDataStream) 
                 share = buffers.requests[size as usize].share(evicted.clone());
             }
             if !share.grow_to(bytes.len(), Duration::ZERO) {
-                return Err(busy("too many requests of this size are waiting"));
+                return Err(ApiError::busy("too many requests of this size are waiting"));
             }
             let chunk = chunks.try_next().await;
             match chunk.map_err(|cause| ApiError::malformed(format!("cannot read the body: {cause}")))? {
@@ -133,10 +133,6 @@ async fn read(buffers: &Buffers, announced: usize, chunks: &mut BodyDataStream) 
         () = evicted.notified() => late("the body was slow to arrive, and later requests needed its room"),
         () = sleep(PATIENCE) => late(&format!("the body took over {PATIENCE:?} to arrive")),
     }
-}
-
-fn busy(cause: &str) -> ApiError {
-    ApiError::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", format!("{cause}; try again shortly"))
 }
 
 /// Throws the `unread` part of a body away meanwhile. Most clients send all of a request before they read, and would

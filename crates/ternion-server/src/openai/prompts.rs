@@ -51,7 +51,7 @@ fn add_message(mut fields: Fields, history: &mut History) -> Result<()> {
     if let Some(reasoning) = fields.take("reasoning_content").or_else(|| fields.take("reasoning")) {
         message.reasoning = reasoning.string()?;
     }
-    let call = |call: Field| tools::past_call(call.object()?, "id");
+    let call = |call: Field| tools::past_call(call.object()?, "id", &mut history.allowance);
     message.calls = fields.get("tool_calls", |calls| calls.list(call))?.unwrap_or_default();
     message.call_id = fields.get("tool_call_id", Field::string)?.unwrap_or_default();
     history.messages.push(message);

@@ -42,12 +42,13 @@ impl Order {
             }
         };
         let choices = choices(&mut body, 1 + other_prompts.len())?;
-        let default_tokens = defaults.max_tokens.or((route == Route::Completion).then_some(DEFAULT_COMPLETION_TOKENS));
-        let max_tokens = settings::max_tokens(&mut body, u32::from(!echo))?.or(default_tokens);
+        let max_tokens = settings::max_tokens(&mut body, u32::from(!echo))?;
         first.max_tokens = max_tokens.map(|tokens| tokens.max(1));
         first.score_prompt = echo && first.logprobs.is_some();
         let hides_reasoning = body.get("include_reasoning", Field::boolean)? == Some(false);
         let mut first = settings::common(first, &mut body)?;
+        let usual_limit = (route == Route::Completion).then_some(DEFAULT_COMPLETION_TOKENS.max(first.min_tokens));
+        first.max_tokens = defaults.max_tokens(&first).or(usual_limit);
         first.sampling = first.sampling.or(&defaults.sampling);
         if first.format.is_some() && !other_prompts.is_empty() {
             return Err(ApiError::field(names.schema, "a format needs a single prompt"));

@@ -23,6 +23,10 @@ impl Api {
     pub(crate) fn tokenize(&self, body: Value) -> Result<Tokenized> {
         let (mut body, prompter) = (Fields::of_body(body)?, self.service.prompter());
         let tokens = if !body.peek("messages").is_null() {
+            // Clients send the body of a whole chat, and these say nothing of its prompt.
+            for name in ["n", "best_of", "logprobs", "top_logprobs", "include_reasoning"] {
+                body.take(name);
+            }
             let request = settings::common(prompts::chat(&mut body)?, &mut body)?;
             let tokens = request.check().and_then(|()| prompter.encode(&request.prompt, usize::MAX));
             tokens.map_err(|error| ApiError::of_service(error, Route::Chat.names()))?

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use ternion_text::Message;
 
-use super::{Field, Fields, unsupported};
+use super::{Allowance, Field, Fields, unsupported};
 use crate::{ApiError, Result};
 
 /// Some clients start the system prompt with this and a value that changes with each request, which would leave the
@@ -13,6 +13,8 @@ const BILLING_LINE: &str = "x-anthropic-billing-header:";
 #[derive(Default)]
 pub struct History {
     pub messages: Vec<Message>,
+    /// For the arguments of its calls.
+    pub allowance: Allowance,
     /// For the first part of the newest message that is not text. An older one must not fail the conversation for good.
     refusal: Option<ApiError>,
     /// True within a tool's result, and in a user's message right after one, where clients put the result's images.
@@ -71,7 +73,7 @@ impl History {
             let problem = "this model reads only text: no images, audio or files";
             self.refusal.get_or_insert_with(|| unsupported::refusal(&kind, problem));
         }
-        Ok(format!("[{noun} was here, which you cannot see.]"))
+        Ok(notice(noun))
     }
 
     /// The assistant's turn that is last so far, or a new one. Some protocols send one turn as several items.
@@ -94,4 +96,9 @@ impl History {
         }
         self.refusal.map_or(Ok(self.messages), Err)
     }
+}
+
+/// What the model reads in place of something that is not text.
+pub fn notice(noun: &str) -> String {
+    format!("[{noun} was here, which you cannot see.]")
 }

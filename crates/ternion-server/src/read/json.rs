@@ -15,8 +15,28 @@ const MAX_CONTAINERS: usize = 1 << 18;
 /// Parses a request. A lone surrogate, which JavaScript writes for a text that was cut inside an emoji, becomes U+FFFD.
 /// A number that 64 bits would round is [wrapped](json).
 pub fn parse_json(bytes: &[u8]) -> Result<Value> {
-    let json = serde_json::from_slice(&scan(&json::wrap(without_mark(bytes)))?);
+    let json = Allowance { values: MAX_VALUES, containers: MAX_CONTAINERS }.parse(without_mark(bytes))?;
     json.map_err(|cause| ApiError::malformed(format!("the request is not valid JSON in UTF-8: {cause}")))
+}
+
+/// What is left of the JSON that a request may have parsed.
+pub struct Allowance {
+    values: usize,
+    containers: usize,
+}
+
+impl Default for Allowance {
+    /// For the JSON beside a body's own, such as that in its strings: half as much, all of it together.
+    fn default() -> Self {
+        Self { values: MAX_VALUES / 2, containers: MAX_CONTAINERS / 2 }
+    }
+}
+
+impl Allowance {
+    /// Reads JSON as [`parse_json`] does. It fails if that takes more than is left.
+    pub fn parse(&mut self, bytes: &[u8]) -> Result<serde_json::Result<Value>> {
+        Ok(serde_json::from_slice(&scan(&json::wrap(bytes), self)?))
+    }
 }
 
 /// A request without the byte-order mark that an editor saved, and that `curl -d @FILE` sends too.
@@ -25,7 +45,7 @@ pub fn without_mark(bytes: &[u8]) -> &[u8] {
 }
 
 /// Counts the values before any is allocated, and mends the surrogates. What is malformed is left to the parser.
-fn scan(bytes: &[u8]) -> Result<Cow<'_, [u8]>> {
+fn scan<'a>(bytes: &'a [u8], left: &mut Allowance) -> Result<Cow<'a, [u8]>> {
     let mut mended = Cow::Borrowed(bytes);
     let mut values = 0;
     let mut containers = 0;
@@ -45,13 +65,14 @@ fn scan(bytes: &[u8]) -> Result<Cow<'_, [u8]>> {
         }
         at += 1;
     }
-    if values + containers > MAX_VALUES || containers > MAX_CONTAINERS {
+    if values + containers > left.values || containers > left.containers {
         return Err(ApiError::too_large(format!(
-            "the request has {} values, and {containers} lists and objects; the limits are {MAX_VALUES} and \
-             {MAX_CONTAINERS}",
-            values + containers
+            "the request has too much JSON: the limits are {MAX_VALUES} values and {MAX_CONTAINERS} lists and objects, \
+             and half of that in the arguments of past calls, or in stored items"
         )));
     }
+    left.values -= values + containers;
+    left.containers -= containers;
     Ok(mended)
 }
 

@@ -10,5 +10,5 @@ pub mod tools;
 pub mod unsupported;
 
 pub use fields::{Field, Fields};
-pub use history::History;
-pub use json::{parse_json, without_mark};
+pub use history::{History, notice};
+pub use json::{Allowance, parse_json, without_mark};

@@ -25,6 +25,7 @@ pub fn read(body: &mut Fields) -> Result<Sampling> {
         presence_penalty: body.get("presence_penalty", Field::number)?,
         logit_bias: body.get("logit_bias", biases)?,
     };
+    body.get("samplers", |samplers| check_order(samplers, sampling.temperature))?;
     let Some(window) = body.take("repeat_last_n") else { return Ok(sampling) };
     within_window(sampling, window)
 }
@@ -33,6 +34,17 @@ pub fn read(body: &mut Fields) -> Result<Sampling> {
 fn seed(field: Field) -> Result<u64> {
     let seed = field.integer(i64::MIN.into()..=u64::MAX.into())?;
     Ok(if seed == -1 { Sampling::random_seed() } else { seed as u64 })
+}
+
+/// llama.cpp's list of the samplers to apply, in order. Those that Ternion lacks do nothing unless they are switched on,
+/// which is refused. A temperature of 0 or 1 gives the same tokens wherever it comes.
+fn check_order(samplers: Field, temperature: Option<f32>) -> Result<()> {
+    const ORDER: [&str; 4] = ["temperature", "top_k", "top_p", "min_p"];
+    let refusal = unsupported::refusal(&samplers, &format!("{} are not supported", unsupported::SAMPLERS));
+    let names = samplers.list(Field::string).map_err(|_| refusal.clone())?;
+    let order = &ORDER[usize::from(matches!(temperature, Some(0.0 | 1.0)))..];
+    let given = names.iter().map(String::as_str).filter(|name| order.contains(name));
+    if names.is_empty() || given.eq(order.iter().copied()) { Ok(()) } else { Err(refusal) }
 }
 
 /// llama.cpp's penalties look at the last so many tokens: at none with 0, and at all with -1.

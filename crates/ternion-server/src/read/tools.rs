@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use ternion_service::ToolChoice;
 use ternion_text::{Call, Format, Tool};
 
-use super::{Field, Fields, parse_json};
+use super::{Allowance, Field, Fields};
 use crate::Result;
 
 /// How a protocol spells a function.
@@ -30,13 +30,13 @@ pub struct Offer {
 
 /// Skips the tools that only their vendor can run, such as a web search. Clients offer them whatever the model.
 pub fn functions(body: &mut Fields, dialect: &Dialect) -> Result<Vec<Tool>> {
-    let mut skipped = BTreeSet::new();
+    let mut skipped = 0;
     let read = |tool: Field| {
         let mut tool = tool.object()?;
         match tool.get("type", Field::string)?.filter(|kind| kind != dialect.kind) {
             Some(kind) if kind == CUSTOM => return custom(unwrapped(tool)?).map(Some),
-            Some(kind) => {
-                skipped.insert(kind);
+            Some(_) => {
+                skipped += 1;
                 return Ok(None);
             }
             None => {}
@@ -52,11 +52,8 @@ pub fn functions(body: &mut Fields, dialect: &Dialect) -> Result<Vec<Tool>> {
         }))
     };
     let tools = body.get("tools", |tools| tools.list(read))?.into_iter().flatten().flatten().collect();
-    if !skipped.is_empty() {
-        tracing::warn!(
-            "only functions and custom tools are offered to the model; skipped tools of type {:.200}",
-            format!("{skipped:?}")
-        );
+    if skipped > 0 {
+        tracing::warn!("only functions and custom tools are offered to the model; skipped {skipped} of other types");
     }
     Ok(tools)
 }
@@ -119,7 +116,7 @@ impl Offer {
 
 /// A past call in either of OpenAI's protocols. Its arguments are a string of JSON, or from some clients an object.
 /// A custom tool's has its `input` in their place.
-pub fn past_call(mut call: Fields, id_field: &str) -> Result<Call> {
+pub fn past_call(mut call: Fields, id_field: &str, allowance: &mut Allowance) -> Result<Call> {
     let id = call.get(id_field, Field::string)?.unwrap_or_default();
     let mut function = unwrapped(call)?;
     let name = function.require("name")?.string()?;
@@ -127,7 +124,7 @@ pub fn past_call(mut call: Fields, id_field: &str) -> Result<Call> {
         Some(Field { value: object @ Value::Object(_), .. }) => object,
         Some(text) => {
             let text = text.string()?;
-            Call::arguments_of(&text, parse_json(text.as_bytes()).ok())
+            Call::arguments_of(&text, allowance.parse(text.as_bytes())?.ok())
         }
         None => function.get("input", Field::string)?.map_or(json!({}), |input| json!({Tool::INPUT: input})),
     };

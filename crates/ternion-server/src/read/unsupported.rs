@@ -10,7 +10,7 @@ use crate::{ApiError, Result};
 /// Names, a test for the values that ask for nothing, and what the others ask for.
 type Unsupported = (&'static [&'static str], fn(&Value) -> bool, &'static str);
 
-const SAMPLERS: &str = "samplers other than temperature, top-k, top-p and min-p, in that order,";
+pub const SAMPLERS: &str = "samplers other than temperature, top-k, top-p and min-p, in that order,";
 
 /// On every route that generates.
 pub const IN_REQUEST: &[Unsupported] = &[
@@ -19,7 +19,6 @@ pub const IN_REQUEST: &[Unsupported] = &[
     (&["top_n_sigma"], |it| it.as_f64().is_some_and(|deviations| deviations <= 0.0), SAMPLERS),
     (&["adaptive_target"], |it| it.as_f64().is_some_and(|target| target < 0.0), SAMPLERS),
     (&["min_keep"], |it| is_off(it) || is_one(it), SAMPLERS),
-    (&["samplers"], is_off, SAMPLERS),
     (&["dry_multiplier", "repetition_detection"], is_off, "penalties on repeated sequences"),
     (&["use_beam_search"], is_off, "beam searches"),
     (&["logits_processors", "vllm_xargs"], is_off, "extensions of the sampler"),
@@ -86,6 +85,11 @@ pub const IN_MESSAGES: &[Unsupported] = &[(&["mcp_servers", "container"], is_off
 pub const IN_RESPONSES: &[Unsupported] = &[
     (&["conversation"], never, "stored conversations, other than by `previous_response_id`,"),
     (&["prompt"], never, "stored prompts"),
+    (
+        &["include"],
+        |it| it.as_array().is_none_or(|all| all.iter().all(|part| part != "message.output_text.logprobs")),
+        "on this route, log-probabilities",
+    ),
     (&["background"], is_off, "responses in the background"),
 ];
 

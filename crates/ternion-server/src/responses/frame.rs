@@ -2,13 +2,28 @@
 
 use serde_json::{Value, json};
 use ternion_service::Request;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
-use crate::Api;
 use crate::api::unix_seconds;
 use crate::read::Fields;
+use crate::{Api, ApiError, Result};
+
+/// Of all that a response repeats but the instructions, which the context bounds.
+const MAX_REPEATED_BYTES: usize = 2 << 20;
+/// A frame of this size needs no room.
+const SMALL_BYTES: usize = 64 << 10;
+
+/// The bytes of the frames of unfinished responses, each of which holds a few copies. It is the whole process's.
+static ROOM: Semaphore = Semaphore::const_new(64 << 20);
+
+/// Takes room for a frame's JSON, until the permit is dropped.
+pub fn reserve(json: &str) -> Result<SemaphorePermit<'static>> {
+    let bytes = json.len().saturating_sub(SMALL_BYTES).try_into().unwrap_or(u32::MAX);
+    ROOM.try_acquire_many(bytes).map_err(|_| ApiError::busy("too many responses with large settings are unfinished"))
+}
 
 /// The settings that a response repeats. The body is not yet checked, so any field may have any type.
-pub fn of_body(body: &Fields) -> Value {
+pub fn of_body(body: &Fields) -> Result<Value> {
     let mut frame = json!({
         "object": "response",
         "created_at": unix_seconds(),
@@ -29,6 +44,14 @@ pub fn of_body(body: &Fields) -> Value {
         ("safety_identifier", Value::Null),
         ("prompt_cache_key", Value::Null),
     ];
+    let mut bytes = 0;
+    for name in repeated.iter().map(|(name, _)| *name).filter(|&name| name != "instructions").chain(["tools"]) {
+        bytes += body.peek(name).to_string().len();
+        if bytes > MAX_REPEATED_BYTES {
+            let problem = format!("the settings that a response repeats may have {} MiB", MAX_REPEATED_BYTES >> 20);
+            return Err(ApiError::field(name, problem));
+        }
+    }
     for (name, default) in repeated {
         frame[name] = Some(body.peek(name)).filter(|given| !given.is_null()).cloned().unwrap_or(default);
     }
@@ -41,7 +64,7 @@ pub fn of_body(body: &Fields) -> Value {
     if frame["tool_choice"]["type"] == "allowed_tools" {
         fill(&mut frame["tool_choice"], json!({"mode": "auto"}));
     }
-    frame
+    Ok(frame)
 }
 
 /// Adds the settings that come from the server or the checkpoint if the request has none.
@@ -58,7 +81,7 @@ pub fn add_settings(frame: &mut Value, request: &Request, api: &Api) {
         frame[name] = format!("{number:?}").parse().unwrap_or_default();
     }
     frame["model"] = json!(api.name);
-    frame["max_output_tokens"] = json!(request.max_tokens.or(api.defaults.max_tokens).filter(|&it| it != usize::MAX));
+    frame["max_output_tokens"] = json!(api.defaults.max_tokens(request).filter(|&it| it != usize::MAX));
 }
 
 /// A response lists only the tools that the model was offered, so a client can see which were skipped.

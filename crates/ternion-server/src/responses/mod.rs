@@ -9,6 +9,7 @@ mod stored;
 use serde_json::{Value, json};
 use ternion_service::{Request, unique_id};
 use ternion_text::json;
+use tokio::sync::SemaphorePermit;
 
 use self::namespaces::Namespaces;
 pub use self::store::Store;
@@ -23,6 +24,7 @@ pub struct Responses {
     id: String,
     /// The fields that do not change, as JSON. Parsed, tools can take many times the memory.
     frame: String,
+    _room: SemaphorePermit<'static>,
     input: Input,
     namespaces: Namespaces,
     events: usize,
@@ -34,15 +36,20 @@ impl Narrator for Responses {
     const NAMES: Names = Names { prompt: "input", schema: "text.format", stop: "stop" };
 
     fn read(body: Fields, api: &Api) -> Result<(Self, Request)> {
-        let mut frame = frame::of_body(&body);
+        let mut frame = frame::of_body(&body)?;
         let (request, input, namespaces) = request::read(body, api)?;
-        input.reserve(&api.store)?;
         let id = unique_id("");
         frame["id"] = format!("resp_{id}").into();
         frame["store"] = input.is_stored().into();
         frame::add_settings(&mut frame, &request, api);
         let frame = json::to_string(&frame);
-        Ok((Self { id, frame, input, namespaces, events: 0, conclusion: None }, request))
+        let _room = frame::reserve(&frame)?;
+        Ok((Self { id, frame, _room, input, namespaces, events: 0, conclusion: None }, request))
+    }
+
+    /// Only a request that will be answered may push other responses out of the store.
+    fn admit(&self, api: &Api) -> Result<()> {
+        self.input.reserve(&api.store)
     }
 
     fn tell(&mut self, change: Change<'_>, outcome: &Outcome) -> Vec<Event> {

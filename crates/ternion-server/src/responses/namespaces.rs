@@ -5,6 +5,9 @@ use std::mem::take;
 
 use serde_json::Value;
 
+/// A little more than a tool's name may have.
+const MAX_GROUP_BYTES: usize = 260;
+
 /// The group and the own name of each tool that has one.
 #[derive(Default)]
 pub struct Namespaces(HashMap<String, [String; 2]>);
@@ -46,6 +49,8 @@ impl Namespaces {
         let mut purpose = tool["description"].as_str();
         for member in &mut members {
             let (Some(group), Some(name)) = (tool["name"].as_str(), member["name"].as_str()) else { continue };
+            // Each member gets a copy. A longer one makes names that are refused just the same.
+            let group = &group[..group.floor_char_boundary(MAX_GROUP_BYTES)];
             let joined = joined(group, name);
             self.0.insert(joined.clone(), [group.into(), name.into()]);
             member["name"] = joined.into();

@@ -5,15 +5,18 @@ use ternion_service::{Prompt, Request};
 use ternion_text::{Call, Conversation, Message, json};
 
 use super::namespaces::{self, Namespaces};
-use super::stored::Input;
+use super::stored::{ATTACHMENTS, Input};
 use crate::read::tools::{self, Offer};
-use crate::read::{Field, Fields, History, formats, settings, unsupported};
+use crate::read::{Field, Fields, History, formats, notice, settings, unsupported};
 use crate::{Api, Result};
 
 pub fn read(mut body: Fields, api: &Api) -> Result<(Request, Input, Namespaces)> {
     let mut input = Input::begin(&mut body, api)?;
     unsupported::refuse_any(&mut body, unsupported::IN_RESPONSES)?;
-    let Items { history, added_tools } = Items::read(&mut body, &mut input, api)?;
+    let Items { history, added_tools, skipped } = Items::read(&mut body, &mut input, api)?;
+    if skipped > 0 {
+        tracing::warn!("skipped {skipped} items of input, which are the traces of tools that only their vendor runs");
+    }
     let flatten = |tools: &mut Value, choice: &mut Value| Namespaces::flatten(tools, added_tools, choice);
     let namespaces = body.rewrite(["tools", "tool_choice"], flatten);
     let Offer { tools, choice, is_parallel } = Offer::of_openai(&mut body)?;
@@ -32,6 +35,7 @@ pub fn read(mut body: Fields, api: &Api) -> Result<(Request, Input, Namespaces)>
 struct Items {
     history: History,
     added_tools: Vec<Value>,
+    skipped: usize,
 }
 
 impl Items {
@@ -77,7 +81,10 @@ impl Items {
                     history.assistant().reasoning += &reasoning;
                 }
             }
-            "function_call" | "custom_tool_call" => history.assistant().calls.push(tools::past_call(item, "call_id")?),
+            "function_call" | "custom_tool_call" => {
+                let call = tools::past_call(item, "call_id", &mut history.allowance)?;
+                history.assistant().calls.push(call);
+            }
             "function_call_output" | "custom_tool_call_output" => {
                 history.begin_result();
                 let id = item.require("call_id")?.string()?;
@@ -97,7 +104,7 @@ impl Items {
             }
             // The traces of tools that only their vendor runs. What came of them is in the message that follows.
             other if other.ends_with("_call") || other.ends_with("_output") || other.starts_with("mcp_") => {
-                tracing::warn!("skipped an input of type {:.80}", format!("{other:?}"));
+                self.skipped += 1;
             }
             _ => {
                 let problem = "expected message, reasoning, function_call, custom_tool_call, the output of a call, \
@@ -123,5 +130,23 @@ fn add_message(mut message: Fields, history: &mut History) -> Result<()> {
 fn foreign_fields(mut item: Fields) -> Result<(String, Value)> {
     let id = item.require("call_id")?.string()?;
     let fields = item.into_entries().filter(|(name, _)| !matches!(&**name, "id" | "status"));
-    Ok((id, fields.map(|(name, field)| (name, field.value)).collect()))
+    let mut fields = fields.map(|(name, field)| (name, field.value)).collect();
+    hide_attachments(&mut fields);
+    Ok((id, fields))
+}
+
+/// A screenshot's data would fill the prompt with text that means nothing.
+fn hide_attachments(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(hide_attachments),
+        Value::Object(entries) => {
+            for (key, value) in entries {
+                match ATTACHMENTS.contains(&key.as_str()) {
+                    true => *value = notice("An attachment").into(),
+                    false => hide_attachments(value),
+                }
+            }
+        }
+        Value::Null | Value::Bool(_) | Value::Number(_) | Value::String(_) => {}
+    }
 }

@@ -10,10 +10,12 @@ use ternion_text::json;
 use super::Responses;
 use super::store::{Item, Store, Turn};
 use crate::blocks::Narrator;
-use crate::read::{Field, Fields};
+use crate::read::{Allowance, Field, Fields};
 use crate::{Api, ApiError, MAX_BODY_BYTES, Result};
 
 const PREVIOUS: &str = "previous_response_id";
+/// The keys under which a part has its data.
+pub const ATTACHMENTS: [&str; 4] = ["image_url", "file_data", "input_audio", "video_url"];
 
 /// A request's conversation, as far as it has been read.
 pub struct Input {
@@ -22,6 +24,10 @@ pub struct Input {
     items: Option<Vec<Arc<Item>>>,
     /// Of all that has been taken from the store.
     stored_bytes: usize,
+    /// For parsing that.
+    allowance: Allowance,
+    /// What the request's own items take in the store.
+    own_bytes: usize,
 }
 
 impl Input {
@@ -36,7 +42,7 @@ impl Input {
         let previous = body.get(PREVIOUS, find)?;
         let stored_bytes = previous.as_ref().map_or(0, |turn| turn.history_bytes);
         check_size(stored_bytes, api)?;
-        Ok(Self { previous, items, stored_bytes })
+        Ok(Self { previous, items, stored_bytes, allowance: Allowance::default(), own_bytes: 0 })
     }
 
     pub fn is_stored(&self) -> bool {
@@ -44,8 +50,8 @@ impl Input {
     }
 
     /// The items before the request's own, if it goes on from a response. Each is parsed only when it is needed.
-    pub fn earlier(&self) -> Option<impl Iterator<Item = Result<Field>>> {
-        let field = |item: &Arc<Item>| Ok(Field { path: PREVIOUS.into(), value: parse(item)? });
+    pub fn earlier(&mut self) -> Option<impl Iterator<Item = Result<Field>>> {
+        let field = |item: &Arc<Item>| Ok(Field { path: PREVIOUS.into(), value: parse(item, &mut self.allowance)? });
         Some(self.previous.as_ref()?.history().into_iter().map(field))
     }
 
@@ -55,10 +61,16 @@ impl Input {
             let item = api.store.item(id).ok_or_else(|| missing("item").with_param(&field.path))?;
             self.stored_bytes += item.bytes();
             check_size(self.stored_bytes, api)?;
-            field.value = parse(&item)?;
+            field.value = parse(&item, &mut self.allowance)?;
             self.items.iter_mut().for_each(|items| items.push(item.clone()));
         } else if let Some(items) = self.items.as_mut().filter(|_| field.value.is_object()) {
-            items.push(to_store(&mut field.value, &api.store));
+            let item = to_store(&mut field.value, &api.store);
+            // Tiny items take many times their text, and would push everyone's responses out of the store.
+            self.own_bytes += item.bytes();
+            if self.own_bytes > 2 * MAX_BODY_BYTES {
+                return Err(too_long(self.own_bytes, api));
+            }
+            items.push(item);
         }
         Ok(field)
     }
@@ -151,23 +163,24 @@ fn to_store(item: &mut Value, store: &Store) -> Arc<Item> {
     for name in ["content", "output"] {
         let parts = item.get_mut(name).and_then(Value::as_array_mut).into_iter().flatten();
         for part in parts.filter_map(Value::as_object_mut) {
-            part.retain(|key, _| !matches!(&**key, "image_url" | "file_data" | "input_audio" | "video_url"));
+            part.retain(|key, _| !ATTACHMENTS.contains(&key.as_str()));
         }
     }
     store.new_item(id, has_own_id, json::to_string(item))
 }
 
-fn parse(item: &Item) -> Result<Value> {
-    json::parse(&item.json).map_err(ApiError::bug)
+fn parse(item: &Item, allowance: &mut Allowance) -> Result<Value> {
+    allowance.parse(item.json.as_bytes())?.map_err(ApiError::bug)
 }
 
 /// A request may bring in as much as it could have sent.
 fn check_size(bytes: usize, api: &Api) -> Result<()> {
-    if bytes <= MAX_BODY_BYTES {
-        return Ok(());
-    }
+    if bytes <= MAX_BODY_BYTES { Ok(()) } else { Err(too_long(bytes, api)) }
+}
+
+fn too_long(bytes: usize, api: &Api) -> ApiError {
     let error = ternion_service::Error::Oversized { bytes, context: api.service.shape().context };
-    Err(ApiError::of_service(error, Responses::NAMES))
+    ApiError::of_service(error, Responses::NAMES)
 }
 
 /// It does not repeat the id, which would then be in the log.

@@ -83,6 +83,8 @@ fn each_request_has_one_line_with_its_counts_or_its_error_and_none_of_its_text()
         assert!(line.contains(&format!("Z POST {route} ")) && !line.contains("secret"), "{line}");
         assert!(words.iter().all(|words| line.contains(words)), "{line}");
     }
+    server.status("GET /v1/responses/resp_secret", "", &json!({}));
+    assert!(server.log.next().unwrap().unwrap().contains(" GET /v1/responses/{id} 404 in "));
 }
 
 #[test]

@@ -83,7 +83,9 @@ fn llama_cpps_names_mean_what_ours_do() {
         assert_eq!(text(json!({"repeat_penalty": 1, "repeat_last_n": 64})), plain);
         assert_eq!(text(json!({"logit_bias": [[500, 100], [7, false]]})), text(json!({"logit_bias": {"500": 100}})));
         assert_eq!(output_tokens(&server, route, json!({"max_tokens": null, "n_predict": 3})), 3);
-        for unclear in [json!({"repeat_last_n": 64}), json!({"repetition_penalty": 2})] {
+        let order = json!({"samplers": ["penalties", "top_k", "typ_p", "top_p", "min_p", "temperature"]});
+        assert_eq!(text(with(order.clone(), json!({"temperature": 0}))), plain);
+        for unclear in [json!({"repeat_last_n": 64}), json!({"repetition_penalty": 2}), order] {
             assert_eq!(post(&server, route, with(json!({"repeat_penalty": 5}), unclear)).status, 400);
         }
     }
@@ -112,6 +114,7 @@ fn stop_tokens_and_least_lengths_hold_on_every_route() {
         let tokens = |more| output_tokens(&server, route, with(json!({"logit_bias": {"2": 100}}), more));
         assert_eq!(tokens(json!({})), 0);
         assert_eq!(tokens(json!({"min_tokens": 5})), 5);
+        assert_eq!(tokens(json!({"min_tokens": 20, "max_tokens": null})), 20);
         assert_eq!(tokens(json!({"ignore_eos": true})), 8);
         assert_eq!(tokens(json!({"logit_bias": {"500": 100}, "stop_token_ids": [500]})), 0);
         for wrong in [json!({"min_tokens": 9}), json!({"stop_token_ids": [4096]})] {

@@ -122,6 +122,10 @@ fn an_image_in_the_newest_result_becomes_a_notice() {
     ] {
         assert!(prompt(&server, path, body).contains("/[An image was here, which you cannot see.]"), "{path}");
     }
+    let screenshot = json!({"type": "computer_screenshot", "image_url": "data:image/png;base64,AAAA"});
+    let input = json!([{"type": "computer_call_output", "call_id": "1", "output": screenshot}]);
+    let prompt = prompt(&server, RESPONSES, json!({"input": input}));
+    assert!(prompt.contains("was here, which you cannot see.]") && !prompt.contains("AAAA"), "{prompt}");
 }
 
 #[test]
@@ -146,7 +150,7 @@ fn a_chat_can_end_within_its_last_message_or_with_no_header() {
         (json!({"continue_final_message": true}), "\nOnce"),
         (json!({"continue_final_message": true, "add_generation_prompt": false}), "\nOnce"),
     ] {
-        let tokens = server.ask("/tokenize", &with(json!({"messages": messages}), more));
+        let tokens = server.ask("/tokenize", &with(json!({"messages": messages, "n": 2}), more));
         assert_eq!(server.ask("/detokenize", &tokens)["prompt"], format!("{history}{ending}"));
     }
     let begun = fox(json!({"messages": messages, "continue_final_message": true, "max_tokens": 3}));

@@ -184,6 +184,27 @@ fn pages_of_other_origins_are_let_in_only_if_they_are_named() {
 }
 
 #[test]
+fn json_in_strings_and_in_repeated_settings_has_limits_too() {
+    let server = Server::start();
+    let call = json!({"function": {"name": "f", "arguments": format!(r#"{{"a": [{}0]}}"#, "[],".repeat(50_000))}});
+    let messages = vec![json!({"role": "assistant", "tool_calls": [call]}); 3];
+    assert_eq!(server.post(CHAT, &json!({"messages": messages})).status, 413);
+    let repeated = json!({"input": "a", "metadata": {"a": "x".repeat(3 << 20)}});
+    assert_eq!(server.post(RESPONSES, &repeated).json()["error"]["param"], "metadata");
+}
+
+#[test]
+fn a_refused_request_takes_no_stored_responses_room() {
+    let server = Server::start();
+    let id = server.ask(RESPONSES, &json!({"input": "a", "max_output_tokens": 1}))["id"].clone();
+    let flood = json!({"input": vec![json!({"role": "user", "content": "", "id": "i".repeat(50)}); 90_000]});
+    let message = server.post(RESPONSES, &flood).json()["error"]["message"].clone();
+    // It was refused as soon as its items took twice a body's limit, and not for their text.
+    assert!(message.as_str().unwrap().starts_with("prompt is too long: it has 1677"), "{message}");
+    assert_eq!(server.get(&format!("{RESPONSES}/{}", id.as_str().unwrap())).status, 200);
+}
+
+#[test]
 fn only_local_and_named_hosts_are_answered() {
     let hosts = Hosts::LocalAnd(vec!["proxy.test".into()]);
     let server = Server::with(1, 1, Access { hosts, ..Access::default() }, Defaults::default());
