@@ -4,6 +4,7 @@ mod cache;
 mod checksum;
 mod client;
 mod download;
+mod edit;
 mod fetch;
 mod integrity;
 mod inventory;

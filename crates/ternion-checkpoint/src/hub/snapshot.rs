@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::cache::Cache;
 use super::client::{Client, Description, RemoteFile};
+use super::edit::Edit;
 use super::integrity::{self, State};
 use super::{Progress, Purpose, cache, download};
 use crate::gguf::Header;
@@ -129,9 +130,11 @@ impl Snapshot<'_> {
         if !is_linked && download::holds(&path, remote, true) {
             return Ok(());
         }
+        let replaced = Edit::read(if path.is_file() { &path } else { &blob }, &path);
         if !download::holds(&blob, remote, is_linked || self.purpose == Purpose::Pull) {
             download::download(self.client, remote, &blob, progress)?;
         }
+        replaced.map_or(Ok(()), |edit| edit.keep_unless_part_of(&blob))?;
         if is_linked && path.is_file() { Ok(()) } else { self.cache.link(&self.commit, &remote.name, &remote.etag) }
     }
 

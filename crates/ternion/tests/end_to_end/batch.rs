@@ -310,6 +310,10 @@ fn an_output_of_the_first_release_goes_on_under_any_name_of_its_model() {
         assert!(fs::read_to_string(&files.output).unwrap().starts_with(&earlier));
         assert_eq!(run().status.success(), is_same);
     }
+    let files = Files::new(&input);
+    fs::write(&files.output, earlier.replace("models/story-bitnet", ".")).unwrap();
+    let ran = command(&[&files.args()[..4], &["-m", other.to_str().unwrap()]].concat()).output().unwrap();
+    assert!(String::from_utf8(ran.stderr).unwrap().contains("has results of .;"));
 }
 
 #[test]

@@ -112,7 +112,7 @@ fn a_run_fetches_a_cut_file_again_or_says_how_to() {
 }
 
 #[test]
-fn only_pull_undoes_an_edit() {
+fn only_pull_undoes_an_edit_and_no_edit_is_lost() {
     let (setup, edited) = (Setup::sharded(), r#"{"model_type": "llama", "rope_theta": 5e5}"#);
     let config = setup.fetch().unwrap().join(CONFIG);
     fs::write(&config, edited).unwrap();
@@ -120,6 +120,16 @@ fn only_pull_undoes_an_edit() {
     assert_eq!(fs::read_to_string(&config).unwrap(), edited);
     setup.get_for(Purpose::Pull, "").unwrap();
     assert_eq!(fs::read_to_string(&config).unwrap(), r#"{"model_type": "llama"}"#);
+
+    // An editor may replace the link, and a slip of the hand may look like a cut. A real cut needs no copy.
+    fs::remove_file(&config).unwrap();
+    let unclosed = edited.trim_end_matches('}');
+    for text in [unclosed, r#"{"model_"#] {
+        fs::write(&config, text).unwrap();
+        setup.fetch().unwrap();
+    }
+    let copy = |number| fs::read_to_string(config.with_added_extension(format!("edited-{number}"))).ok();
+    assert_eq!([1, 2, 3].map(copy), [Some(edited.into()), Some(unclosed.into()), None]);
 }
 
 #[test]

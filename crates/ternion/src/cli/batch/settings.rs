@@ -75,6 +75,10 @@ impl Settings {
     /// Results of version 0.1.0 have only the name that their model was given, from a folder that is not known.
     pub fn may_be_named(&self, given: &str, recorded: &str) -> bool {
         let parts = |name| Vec::from_iter(Path::new(name).components().filter(|&part| part != Component::CurDir));
+        // As `.`, a name says nothing of its model.
+        if parts(recorded).is_empty() {
+            return parts(given).is_empty();
+        }
         if parts(given) == parts(recorded) {
             return true;
         }

@@ -168,12 +168,12 @@ fn each_spelling_of_a_format_holds_the_answer() {
 #[test]
 fn what_a_lenient_schema_leaves_unenforced_is_named_in_a_header() {
     let server = Server::start();
-    let schema = json!({"type": "array", "items": {"type": "string"}, "not": {"contains": {"pattern": "a"}}});
+    let schema = json!({"type": "string", "pattern": r"(a)\1"});
     let format = |is_strict| json!({"type": "json_schema", "json_schema": {"schema": schema, "strict": is_strict}});
     for route in ROUTES {
         for stream in [false, true] {
             let response = post(&server, route, json!({"response_format": format(false), "stream": stream}));
-            assert_eq!(response.headers["x-ternion-unenforced"], "not", "{route}");
+            assert_eq!(response.headers["x-ternion-unenforced"], "pattern", "{route}");
         }
         assert_eq!(post(&server, route, json!({"response_format": format(true)})).status, 400);
         assert!(!post(&server, route, json!({})).headers.contains_key("x-ternion-unenforced"));

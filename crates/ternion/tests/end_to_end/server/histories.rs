@@ -147,8 +147,8 @@ fn a_chat_can_end_within_its_last_message_or_with_no_header() {
     for (more, ending) in [
         (json!({}), " Once<|eot_id|>Assistant:\n"),
         (json!({"add_generation_prompt": false}), " Once<|eot_id|>"),
-        (json!({"continue_final_message": true}), "\nOnce"),
-        (json!({"continue_final_message": true, "add_generation_prompt": false}), "\nOnce"),
+        (json!({"continue_final_message": true}), " Once"),
+        (json!({"continue_final_message": true, "add_generation_prompt": false}), " Once"),
     ] {
         let tokens = server.ask("/tokenize", &with(json!({"messages": messages, "n": 2}), more));
         assert_eq!(server.ask("/detokenize", &tokens)["prompt"], format!("{history}{ending}"));

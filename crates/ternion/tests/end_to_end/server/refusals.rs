@@ -47,7 +47,7 @@ fn each_bad_field_is_named() {
         (json!({"tools": [{}]}), "tools"),
     ];
     let format = |schema| json!({"type": "json_schema", "json_schema": {"schema": schema, "strict": true}});
-    let (deep, large) = ((0..60).fold(json!({}), |inner, _| json!({"items": inner})), "a".repeat(300_000));
+    let (deep, large) = ((0..60).fold(json!({}), |inner, _| json!({"items": inner})), "a".repeat(1_100_000));
     let in_both = [
         ("temperature", json!([-0.1, 2.1, "hot"])),
         ("top_p", json!([1.5, -1, 1e300])),
