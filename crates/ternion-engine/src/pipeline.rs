@@ -155,7 +155,7 @@ impl<D: Device> Pipeline<D> {
     }
 
     /// Waits for the masks of the step that was begun, and says whether to conclude it. It gives up on them only if that
-    /// helps another sequence, so a request alone takes the same steps however long its masks take.
+    /// helps another sequence, so a sequence alone takes the same steps however long its masks take.
     fn await_masks(&mut self) -> bool {
         let mut deadline = None;
         while self.scheduler.awaits_masks() {

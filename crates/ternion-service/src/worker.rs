@@ -43,11 +43,12 @@ struct Party(Arc<Status>);
 
 impl Seat {
     /// `count` of them for one request, if that leaves no more than `most` taken. A request within an equal share of
-    /// those gets them anyway, so that a few with many choices cannot shut out all others.
+    /// those gets them anyway, so that a few with many choices cannot shut out all others. No more than
+    /// twice `most` are ever taken.
     pub fn take(status: &Arc<Status>, count: usize, most: usize) -> Option<Vec<Self>> {
         let share = most / (status.requests.fetch_add(1, SeqCst) + 1);
         let party = Arc::new(Party(status.clone()));
-        let add = |taken| Some(taken + count).filter(|&taken| taken <= most || count <= share);
+        let add = |taken| Some(taken + count).filter(|&taken| taken <= most || count <= share && taken / 2 < most);
         status.seats_taken.fetch_update(SeqCst, SeqCst, add).ok()?;
         Some((0..count).map(|_| Self(party.clone())).collect())
     }

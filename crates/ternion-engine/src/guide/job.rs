@@ -8,6 +8,20 @@ use super::rules::{MaskRules, allows};
 use crate::scheduler::GroupId;
 use crate::{Guide, SequenceId};
 
+/// An ordinary schema's masks take a few milliseconds at most, also with a large vocabulary.
+const COSTLY: Duration = Duration::from_millis(25);
+
+/// How long a guide has been taking.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Pace {
+    /// A step can wait for it.
+    Quick,
+    /// It takes longer than that, as any may where steps are short.
+    Slow,
+    /// It would hold up even the slow ones.
+    Costly,
+}
+
 /// The masks for a sequence's next token, and for the one after each token of its draft.
 pub struct MaskJob {
     pub id: SequenceId,
@@ -15,7 +29,7 @@ pub struct MaskJob {
     /// Its part of the time that a step can spare for masks.
     pub allowance: Duration,
     /// A moving average of the time that it takes.
-    cost: Duration,
+    pub(super) cost: Duration,
     /// Why the next token has no mask.
     pub failure: Option<String>,
     /// It dangles once the sequence is gone.
@@ -39,9 +53,13 @@ impl MaskJob {
         self.owner.strong_count() > 0
     }
 
-    /// Whether it should give way to other work.
-    pub fn is_slow(&self) -> bool {
-        self.cost > self.allowance
+    /// How far it should give way to other work.
+    pub fn pace(&self) -> Pace {
+        match self.cost {
+            cost if cost > COSTLY => Pace::Costly,
+            cost if cost > self.allowance => Pace::Slow,
+            _ => Pace::Quick,
+        }
     }
 
     /// It calls the guide no more once its sequence is gone.

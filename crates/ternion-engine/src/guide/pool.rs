@@ -1,6 +1,6 @@
 //! The threads that make a service's masks.
 //!
-//! Guides that have proved slow have a lane of their own. So quick ones never queue behind them, and its threads can
+//! Guides that have proved slow have lanes of their own. So quicker ones never queue behind them, and their threads can
 //! have a low priority: a CPU back end's step waits for each of its threads, and stalls whenever one loses its core.
 
 use std::sync::mpsc::{Receiver, Sender, channel};
@@ -10,29 +10,45 @@ use std::time::Duration;
 
 use ternion_plan::{Error, Result};
 
+use super::job::Pace;
 use super::{MaskJob, MaskMaker};
 use crate::scheduler::GroupId;
 
+/// Its threads end after it is dropped. Nobody waits for them, since they hold only guides.
 pub struct MaskPool {
-    quick: Threads,
-    slow: Threads,
+    lanes: Arc<Lanes>,
     finished: Receiver<Box<MaskJob>>,
 }
+
+/// One for each [`Pace`].
+type Lanes = [Lane; 3];
 
 impl MaskPool {
     pub fn start() -> Result<Self> {
         let cores = thread::available_parallelism().map_or(1, usize::from);
+        let quick_threads = (cores / 2).clamp(4, 8);
+        let slow_threads = (cores / 4).clamp(2, 4);
+        let lanes = [(Pace::Quick, quick_threads), (Pace::Slow, slow_threads), (Pace::Costly, 2)];
+        let lanes =
+            lanes.map(|(pace, threads)| Lane { pace, threads, queue: Mutex::default(), changed: Condvar::new() });
         let (sender, finished) = channel();
-        let slow = Threads::start((cores / 4).clamp(2, 4), None, &sender)?;
-        let quick = Threads::start((cores / 2).clamp(4, 8), Some(slow.0.clone()), &sender)?;
-        Ok(Self { quick, slow, finished })
+        let pool = Self { lanes: Arc::new(lanes), finished };
+        for &Lane { pace, threads, .. } in &*pool.lanes {
+            let name = if pace == Pace::Quick { "ternion-mask" } else { "ternion-slow" };
+            for _ in 0..threads {
+                let (lanes, sender) = (pool.lanes.clone(), sender.clone());
+                let serve = move || lanes[pace as usize].serve(&lanes, &sender);
+                let spawned = thread::Builder::new().name(name.into()).spawn(serve);
+                spawned.map_err(|cause| Error::OutOfMemory(format!("cannot start a thread for grammars: {cause}")))?;
+            }
+        }
+        Ok(pool)
     }
 }
 
 impl MaskMaker for MaskPool {
     fn submit(&mut self, job: Box<MaskJob>) {
-        let Threads(lane) = if job.is_slow() { &self.slow } else { &self.quick };
-        lane.push(job);
+        self.lanes[job.pace() as usize].push(job);
     }
 
     fn receive(&mut self, timeout: Duration) -> Option<Box<MaskJob>> {
@@ -40,33 +56,18 @@ impl MaskMaker for MaskPool {
     }
 }
 
-/// A lane's threads, which end after this is dropped. Nobody waits for them, since they hold only guides.
-struct Threads(Arc<Lane>);
-
-impl Threads {
-    fn start(count: usize, slower: Option<Arc<Lane>>, finished: &Sender<Box<MaskJob>>) -> Result<Self> {
-        let name = if slower.is_some() { "ternion-mask" } else { "ternion-slow" };
-        let threads = Self(Arc::new(Lane { threads: count, slower, queue: Mutex::default(), changed: Condvar::new() }));
-        for index in 0..count {
-            let (lane, finished) = (threads.0.clone(), finished.clone());
-            let spawned = thread::Builder::new().name(format!("{name}-{index}")).spawn(move || lane.serve(&finished));
-            spawned.map_err(|cause| Error::OutOfMemory(format!("cannot start a thread for grammars: {cause}")))?;
-        }
-        Ok(threads)
-    }
-}
-
-impl Drop for Threads {
+impl Drop for MaskPool {
     fn drop(&mut self) {
-        self.0.lock().is_closed = true;
-        self.0.changed.notify_all();
+        for lane in &*self.lanes {
+            lane.lock().is_closed = true;
+            lane.changed.notify_all();
+        }
     }
 }
 
 struct Lane {
+    pace: Pace,
     threads: usize,
-    /// `None` for the slow lane itself.
-    slower: Option<Arc<Lane>>,
     queue: Mutex<Queue>,
     changed: Condvar,
 }
@@ -91,8 +92,8 @@ impl Lane {
         self.changed.notify_one();
     }
 
-    fn serve(&self, finished: &Sender<Box<MaskJob>>) {
-        if self.slower.is_none() {
+    fn serve(&self, lanes: &Lanes, finished: &Sender<Box<MaskJob>>) {
+        if self.pace != Pace::Quick {
             ternion_host::lower_priority();
         }
         let mut queue = self.lock();
@@ -104,7 +105,7 @@ impl Lane {
             drop(queue);
             let group = job.group;
             job.run();
-            let slower = self.slower.as_ref().filter(|_| job.is_slow());
+            let slower = (job.pace() > self.pace).then_some(&lanes[job.pace() as usize]);
             // An idle engine would leave the guide of a cancelled sequence in the channel.
             if job.is_wanted() {
                 let _ = finished.send(job);
@@ -133,5 +134,49 @@ impl Queue {
         }
         self.running.push(self.jobs[index].group);
         Some(self.jobs.remove(index))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::guide::{Guidance, MaskRules};
+    use crate::{Guide, Request, SequenceId};
+
+    /// Makes a mask once it has its lock.
+    #[derive(Debug)]
+    struct Locked(Arc<Mutex<()>>);
+
+    impl Guide for Locked {
+        fn allow(&mut self, _: &mut [u32]) -> Result<bool, String> {
+            drop(self.0.lock());
+            Ok(false)
+        }
+
+        fn advance(&mut self, _: u32) -> Result<(), String> {
+            Ok(())
+        }
+
+        fn fork(&self) -> Box<dyn Guide> {
+            Box::new(Self(self.0.clone()))
+        }
+    }
+
+    #[test]
+    fn a_slow_guide_passes_more_costly_ones_than_there_are_threads() {
+        let mut pool = MaskPool::start().unwrap();
+        let mut submit = |id, lock, milliseconds| {
+            let rules = MaskRules::new(&Request::default(), 32);
+            let mut guidance = Guidance::new(SequenceId(id), GroupId::Shared(id), Box::new(Locked(lock)), rules, 0);
+            let mut job = guidance.ask(&[]).unwrap();
+            job.cost = Duration::from_millis(milliseconds);
+            pool.submit(job);
+            guidance
+        };
+        let lock = Arc::<Mutex<()>>::default();
+        let _held = lock.lock().unwrap();
+        let _costly = Vec::from_iter((1..=20).map(|id| submit(id, lock.clone(), 500)));
+        let _slow = submit(0, Arc::default(), 1);
+        assert_eq!(pool.receive(Duration::from_secs(60)).map(|job| job.id), Some(SequenceId(0)));
     }
 }

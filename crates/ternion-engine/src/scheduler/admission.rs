@@ -53,6 +53,10 @@ impl Scheduler {
             return;
         }
         let largest_group = self.groups.values().map(|group| group.running).max().unwrap_or(0);
+        // A full batch of single sequences is the usual state of a busy engine, whose steps then allocate nothing.
+        if self.running.len() >= self.resources.seats && largest_group <= 1 {
+            return;
+        }
         let firsts = self.groups.values().filter_map(|it| Some(self.place_of(*it.waiting.first()?, it.running)));
         let mut queue: BinaryHeap<_> = firsts.map(Reverse).collect();
         // Seats that are kept for sequences which start once the shared part of their prompt is in the cache.
