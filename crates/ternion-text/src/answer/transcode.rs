@@ -234,7 +234,7 @@ impl Transcoder {
 pub fn spelled(text: &str, types: Types, schema: &Value, path: &[Step]) -> Option<String> {
     let text = text.trim();
     let is_loose = !types.has(Types::STRING);
-    if !text.starts_with(['{', '[']) && !(is_loose && text.starts_with('(')) {
+    if !(text.starts_with(['{', '[']) || is_loose && text.starts_with('(')) {
         return literal(text, is_loose);
     }
     let mut transcoder = Transcoder { path: path.to_vec(), ..Transcoder::default() };

@@ -34,7 +34,8 @@ impl Setup {
 #[test]
 #[cfg_attr(not(unix), ignore = "without links, the cache keeps no hashes")]
 fn pull_repairs_what_list_calls_damaged() {
-    let harms: [fn(&[u8]) -> Vec<u8>; 5] = [
+    type Harm = fn(&[u8]) -> Vec<u8>;
+    let harms: [Harm; 5] = [
         |bytes| bytes[..bytes.len() - 1].into(),
         |_| Vec::new(),
         |bytes| vec![0; bytes.len()],
