@@ -29,7 +29,7 @@ impl Default for Penalties {
 
 impl Penalties {
     /// The most tokens that a request may bias.
-    pub(crate) const MAX_BIASES: usize = 1024;
+    pub const MAX_BIASES: usize = 1024;
 
     /// Refuses what no model would take. Within these ranges, no plausible logit overflows.
     pub fn check(&self) -> Result<()> {

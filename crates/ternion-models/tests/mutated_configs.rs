@@ -9,8 +9,7 @@ use std::path::Path;
 use fastrand::Rng;
 use folders::{copy_of, fixtures};
 use serde_json::{Map, Value, json};
-use ternion_checkpoint::{Bits, Checkpoint, ModelConfig, RandomFormat, RandomWeights};
-use ternion_models::record;
+use ternion_models::{Bits, Checkpoint, ModelConfig, RandomFormat, RandomWeights, record};
 
 /// Every key and its value, at any depth.
 fn entries(value: &Value) -> Vec<(&String, &Value)> {
@@ -36,10 +35,10 @@ fn mutate(rng: &mut Rng, object: &mut Map<String, Value>, grafts: &[(&String, &V
 }
 
 /// Whether the config in `folder` was recorded with the weights beside it, and with random ones.
-fn load(folder: &Path, format: RandomFormat) -> [bool; 2] {
+fn load(folder: &Path, config: &Value, format: RandomFormat) -> [bool; 2] {
     let stored = Checkpoint::open(folder).is_ok_and(|it| record(&it.config, &*it.weights).is_ok());
-    let is_cheap = |config: &ModelConfig| config.layers.len() <= 64;
-    let shape = ModelConfig::read_shape(&folder.join("config.json")).ok().filter(is_cheap);
+    let is_deep = entries(config).iter().any(|&(key, value)| key == "num_hidden_layers" && value.as_u64() > Some(64));
+    let shape = ModelConfig::read_shape(&folder.join("config.json")).ok().filter(|_| !is_deep);
     [stored, shape.is_some_and(|config| record(&config, &RandomWeights::new(format, format)).is_ok())]
 }
 
@@ -55,7 +54,7 @@ fn a_mutated_config_is_refused_or_recorded() {
             (0..rng.u8(1..5)).for_each(|_| mutate(&mut rng, config.as_object_mut().unwrap(), &grafts));
             fs::write(copy.path().join("config.json"), config.to_string()).unwrap();
             let format = rng.choice([RandomFormat::Ternary, RandomFormat::Affine(Bits::Four), RandomFormat::Bf16]);
-            let read = || load(copy.path(), format.unwrap());
+            let read = || load(copy.path(), &config, format.unwrap());
             outcomes.push(watched::survive(read, format_args!("{} and {config}", folder.display())));
         }
     }

@@ -6,8 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use fastrand::Rng;
-use ternion_checkpoint::Checkpoint;
-use ternion_models::record;
+use ternion_models::{Checkpoint, record};
 
 /// Every fixture that is one file.
 fn fixtures() -> Vec<PathBuf> {

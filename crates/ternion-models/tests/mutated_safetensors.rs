@@ -9,8 +9,7 @@ use std::path::Path;
 use fastrand::Rng;
 use folders::{copy_of, fixtures};
 use serde_json::{Map, Value, json};
-use ternion_checkpoint::Checkpoint;
-use ternion_models::record;
+use ternion_models::{Checkpoint, record};
 
 const DTYPES: [(&str, usize); 9] =
     [("F64", 8), ("F32", 4), ("U32", 4), ("I32", 4), ("F16", 2), ("BF16", 2), ("U8", 1), ("I8", 1), ("F8_E4M3", 1)];

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
-use ternion_checkpoint::{GenerationDefaults, TextFiles, TokenizerSource};
 use ternion_engine::Engine;
+use ternion_formats::{GenerationDefaults, TextFiles, TokenizerSource};
 use ternion_text::{
     Binding, CallReader, ChatTemplate, Grammars, STAND_IN_TEMPLATE, StopStrings, TextStream, Thinking, ThinkingReader,
     Tokenizer,
@@ -39,6 +39,10 @@ impl Prompter {
             TokenizerSource::Json(json) => Tokenizer::from_json(json)?,
         };
         defaults.stop_tokens.extend(text.special_tokens.get("eos_token").and_then(|token| tokenizer.token_id(token)));
+        if defaults.suppress_tokens.len() > ternion_engine::Penalties::MAX_BIASES {
+            let most = ternion_engine::Penalties::MAX_BIASES;
+            tracing::warn!("only the first {most} of the tokens in the model's `suppress_tokens` are banned");
+        }
         let compile = |source: String| ChatTemplate::new(&source, &text.special_tokens);
         let template = text.chat_template.clone().map(|it| it.map_err(ternion_text::Error::Template).and_then(compile));
         Ok(Self {

@@ -1,9 +1,10 @@
 //! How a request's tokens are chosen: its own settings, over the checkpoint's.
 
+use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
 
-use ternion_checkpoint::GenerationDefaults;
 use ternion_engine::Penalties;
+use ternion_formats::GenerationDefaults;
 use ternion_plan::SamplingRow;
 
 use crate::{Error, Result};
@@ -66,8 +67,16 @@ impl Sampling {
             repetition: self.repetition_penalty.unwrap_or(defaults.repetition_penalty),
             frequency: self.frequency_penalty.unwrap_or(0.0),
             presence: self.presence_penalty.unwrap_or(0.0),
-            biases: self.logit_bias.clone().unwrap_or_default(),
+            biases: self.biases(&defaults.suppress_tokens),
         }
+    }
+
+    /// The request's own biases, and then a ban of each other token in `suppressed`, as far as the limit leaves room.
+    fn biases(&self, suppressed: &[u32]) -> Vec<(u32, f32)> {
+        let own = self.logit_bias.as_deref().unwrap_or_default();
+        let named: HashSet<u32> = own.iter().map(|&(token, _)| token).collect();
+        let bans = suppressed.iter().filter(|token| !named.contains(token)).map(|&token| (token, f32::NEG_INFINITY));
+        own.iter().copied().chain(bans.take(Penalties::MAX_BIASES.saturating_sub(own.len()))).collect()
     }
 
     /// How they are then sampled. Each of a request's choices takes the next seed.
@@ -84,4 +93,17 @@ impl Sampling {
             position: 0,
         }
     }
+}
+
+#[test]
+fn suppressed_tokens_are_banned_unless_the_request_biases_them_or_leaves_no_room() {
+    const BAN: f32 = f32::NEG_INFINITY;
+    let defaults = GenerationDefaults { suppress_tokens: vec![3, 5], ..GenerationDefaults::NEUTRAL };
+    let penalties = |logit_bias| Sampling { logit_bias, ..Sampling::default() }.penalties(&defaults);
+    assert_eq!(penalties(None).biases, [(3, BAN), (5, BAN)]);
+    assert_eq!(penalties(Some(vec![(5, 0.0), (9, 1.0)])).biases, [(5, 0.0), (9, 1.0), (3, BAN)]);
+
+    let nearly_full = penalties(Some((10..).map(|token| (token, 1.0)).take(Penalties::MAX_BIASES - 1).collect()));
+    nearly_full.check().unwrap();
+    assert_eq!(nearly_full.biases.last(), Some(&(3, BAN)));
 }

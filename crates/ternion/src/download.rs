@@ -1,4 +1,11 @@
-//! Progress reports while a model is fetched from the hub.
+//! Fetching a model from the hub: what rules one out first, and reports of progress.
+
+/// The hub knows no model family, and asks these before it downloads any weights.
+pub(crate) const CHECKS: ternion_hub::Checks = ternion_hub::Checks {
+    config: ternion_models::check_config,
+    conversion: ternion_models::check_conversion,
+    gguf: ternion_models::check_gguf,
+};
 
 /// How far one file's download has come.
 #[derive(Clone, Debug, Default)]
@@ -27,7 +34,7 @@ impl Reporter {
     }
 }
 
-impl ternion_checkpoint::Progress for Reporter {
+impl ternion_hub::Progress for Reporter {
     fn start(&mut self, file: &str, total: u64, done: u64) {
         self.current = Download { file: file.to_owned(), done, total };
         self.advance(done);

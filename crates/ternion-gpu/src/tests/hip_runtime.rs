@@ -1,8 +1,8 @@
 //! Launch limits, memory and kernels that do not compile, against AMD's real runtime. These need an AMD GPU, or `tools/on-emulated-amd`.
 
-use ternion_checkpoint::Checkpoint;
 use ternion_engine::{Blueprint, Duty, Engine, Event, Limits, Request};
 use ternion_gpu_common::DiskCache;
+use ternion_models::Checkpoint;
 use ternion_plan::{Backend, NoFuse, Result, Sizes, verify};
 
 use crate::compiler::Compiler;

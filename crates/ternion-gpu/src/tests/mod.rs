@@ -4,7 +4,7 @@ mod compilation;
 mod hip_runtime;
 mod selection;
 
-use ternion_checkpoint::{Bits, ModelConfig, RandomFormat, RandomWeights};
+use ternion_models::{Bits, ModelConfig, RandomFormat, RandomWeights};
 use ternion_plan::verify::Case;
 use ternion_plan::{BackendKind, NoFuse, Op, RowClass, Sizes, Stage, fallback, lower_for};
 

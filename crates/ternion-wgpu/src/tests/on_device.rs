@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use ternion_checkpoint::Checkpoint;
 use ternion_engine::{Blueprint, Duty, Engine, Limits, Request};
+use ternion_models::Checkpoint;
 use ternion_plan::verify::{self, Case};
 use ternion_plan::{Address, Backend, Error, NoFuse, Op};
 

@@ -1,7 +1,7 @@
 //! What can be checked about the choice of shaders with no device.
 
-use ternion_checkpoint::{Bits, ModelConfig, RandomFormat, RandomWeights};
 use ternion_gpu_common::packing;
+use ternion_models::{Bits, ModelConfig, RandomFormat, RandomWeights};
 use ternion_plan::{NoFuse, Op, RowClass, Stage, lower_for};
 
 use super::{APPLE, NVIDIA};

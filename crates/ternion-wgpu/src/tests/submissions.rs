@@ -1,6 +1,6 @@
 //! How the steps of a real model are spread over submissions, with no device.
 
-use ternion_checkpoint::{Bits, ModelConfig, RandomFormat, RandomWeights};
+use ternion_models::{Bits, ModelConfig, RandomFormat, RandomWeights};
 use ternion_plan::{NoFuse, Op, RowClass, Sizes, Stage, lower_for};
 
 use super::{APPLE, NVIDIA, RDNA3};

@@ -4,8 +4,8 @@ use std::io::Write;
 use std::time::Instant;
 
 use serde_json::{Value, json};
-use ternion_checkpoint::GenerationDefaults;
 use ternion_engine::{Duty, Engine, Event, Finish, Limits, Request, Timing, megabytes};
+use ternion_formats::GenerationDefaults;
 use ternion_service::Sampling;
 
 use super::options::{LoadOptions, Opened, WeightOptions, count_up_to};

@@ -4,10 +4,10 @@ use std::io::Write;
 
 use indicatif::DecimalBytes;
 use serde_json::json;
-use ternion_checkpoint::{Cached, Purpose};
+use ternion_hub::{Cached, Purpose};
 
 use super::{Outcome, terminal};
-use crate::download::Reporter;
+use crate::download::{CHECKS, Reporter};
 
 #[derive(clap::Args)]
 pub struct PullArgs {
@@ -36,7 +36,7 @@ pub struct RemoveArgs {
 
 pub fn pull(args: PullArgs, out: &mut impl Write) -> Outcome {
     let reporter = &mut Reporter::to(terminal::download_bars());
-    let path = ternion_checkpoint::locate(Purpose::Pull, &args.model, reporter)?;
+    let path = ternion_hub::locate(Purpose::Pull, CHECKS, &args.model, reporter)?;
     Ok(match args.json {
         true => writeln!(out, "{}", json!({"name": args.model, "path": path.to_string_lossy()})),
         false => writeln!(out, "{}", path.display()),
@@ -44,7 +44,7 @@ pub fn pull(args: PullArgs, out: &mut impl Write) -> Outcome {
 }
 
 pub fn list(args: ListArgs, out: &mut impl Write) -> Outcome {
-    let (cache, models) = ternion_checkpoint::list_cache()?;
+    let (cache, models) = ternion_hub::list_cache(CHECKS)?;
     if args.json {
         let entry = |Cached { name, bytes, place, is_damaged }: &Cached| {
             let (commit, path) = place.as_ref().map(|(commit, path)| (commit, path.to_string_lossy())).unzip();
@@ -70,7 +70,7 @@ pub fn list(args: ListArgs, out: &mut impl Write) -> Outcome {
 }
 
 pub fn remove(args: RemoveArgs, out: &mut impl Write) -> Outcome {
-    let freed = ternion_checkpoint::remove_from_cache(&args.model)?;
+    let freed = ternion_hub::remove_from_cache(CHECKS, &args.model)?;
     Ok(match args.json {
         true => writeln!(out, "{}", json!({"name": args.model, "freed_bytes": freed})),
         false => writeln!(out, "removed {}, which freed {}", args.model, DecimalBytes(freed)),

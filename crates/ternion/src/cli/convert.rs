@@ -6,13 +6,14 @@ use std::path::PathBuf;
 
 use indicatif::DecimalBytes;
 use serde_json::json;
-use ternion_checkpoint::{Conversion, Purpose};
+use ternion_hub::Purpose;
+use ternion_models::Conversion;
 
 use super::options::{Width, byte_count};
 use super::signals::StopSignals;
 use super::{Outcome, runtime, terminal};
 use crate::Quantization;
-use crate::download::Reporter;
+use crate::download::{CHECKS, Reporter};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -36,8 +37,8 @@ pub struct Args {
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     Conversion::check_target(&args.output)?;
     let reporter = &mut Reporter::to(terminal::download_bars());
-    let source = ternion_checkpoint::locate(Purpose::Convert, &args.model, reporter)?;
-    let conversion = Conversion::plan(&source, Quantization::from(args.quantize).bits(), ternion_models::record)?;
+    let source = ternion_hub::locate(Purpose::Convert, CHECKS, &args.model, reporter)?;
+    let conversion = Conversion::plan(&source, Quantization::from(args.quantize).bits())?;
 
     // From here on there is something to clear away, so a signal must not end the process.
     let runtime = runtime::start()?;

@@ -94,8 +94,14 @@ impl From<crate::Error> for Failure {
     }
 }
 
-impl From<ternion_checkpoint::Error> for Failure {
-    fn from(error: ternion_checkpoint::Error) -> Self {
+impl From<ternion_formats::Error> for Failure {
+    fn from(error: ternion_formats::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+impl From<ternion_hub::Error> for Failure {
+    fn from(error: ternion_hub::Error) -> Self {
         Self::Failed(error.to_string())
     }
 }

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
 use serde_json::Value;
-use ternion_checkpoint::{Architecture, Bits, Checkpoint, ModelConfig, RandomFormat, RandomWeights, Weights};
 use ternion_engine::{Engine, Limits, Speculation};
+use ternion_formats::Weights;
+use ternion_models::{Bits, Checkpoint, ModelConfig, RandomFormat, RandomWeights};
 use ternion_plan::{Backend, NoFuse};
 use ternion_server::Defaults;
 use ternion_service::{Prompt, Prompter, Request, Service};
@@ -279,8 +280,7 @@ impl WeightOptions {
                 return Err(Failure::Usage(format!("`{shape}` is neither a file nor one of the shapes {shapes}")));
             }
         };
-        let ternary = matches!(config.architecture, Architecture::BitNet | Architecture::BitNetLlama);
-        let body = self.weights.unwrap_or(if ternary { Format::Ternary } else { Format::Bf16 });
+        let body = self.weights.unwrap_or(if config.is_ternary() { Format::Ternary } else { Format::Bf16 });
         Ok(Some((config, RandomWeights::new(body.into(), self.head.unwrap_or(Format::Bf16).into()))))
     }
 }

@@ -3,8 +3,8 @@
 mod steps;
 mod vocabulary;
 
-use ternion_checkpoint::Bits;
 use ternion_engine::Duty;
+use ternion_models::Bits;
 use ternion_service::Service;
 
 use crate::download::Reporter;

@@ -2,13 +2,16 @@
 
 use std::collections::BTreeSet;
 
-use ternion_checkpoint::{Checkpoint, ModelConfig, Purpose, Quantizer, Weights};
 use ternion_engine::{Blueprint, Duty, Engine, Limits, Speculation, megabytes};
+use ternion_formats::{Quantizer, Weights};
+use ternion_hub::Purpose;
+use ternion_models::{Checkpoint, ModelConfig};
 use ternion_plan::{Backend, Builder, NoFuse, Plan};
 use ternion_service::Prompter;
 use ternion_text::ChatTemplate;
 
 use super::vocabulary::{check_shared, open_prompter};
+use crate::download::CHECKS;
 use crate::routing::SelfCheck;
 use crate::{Error, ErrorKind, ModelBuilder, Quantization, Result, SharedModel, routing};
 
@@ -63,8 +66,8 @@ impl ModelBuilder {
     fn open_checkpoint(&mut self, name: &str, backend: &dyn Backend) -> Result<Checkpoint> {
         let memory = backend.available_memory().map_err(Error::plan)?.min(self.max_memory.unwrap_or(u64::MAX));
         let purpose = Purpose::Run { memory, quantize: self.quantization.map(Quantization::bits) };
-        let path = ternion_checkpoint::locate(purpose, name, &mut self.reporter).map_err(|error| {
-            let is_too_large = matches!(error, ternion_checkpoint::Error::TooLarge(_));
+        let path = ternion_hub::locate(purpose, CHECKS, name, &mut self.reporter).map_err(|error| {
+            let is_too_large = matches!(error, ternion_hub::Error::TooLarge(_));
             Error::new(if is_too_large { ErrorKind::OutOfMemory } else { ErrorKind::Model }, error)
         })?;
         tracing::info!("model files in {}", path.display());

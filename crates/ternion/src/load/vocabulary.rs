@@ -1,6 +1,6 @@
 //! Whether a draft model speaks the main model's language.
 
-use ternion_checkpoint::Checkpoint;
+use ternion_models::Checkpoint;
 use ternion_service::Prompter;
 use ternion_text::Tokenizer;
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use ternion::{ModelBuilder, Quantization};
-use ternion_checkpoint::Checkpoint;
+use ternion_models::Checkpoint;
 use ternion_service::Prompter;
 
 use crate::interpreter::{self, interpret};

@@ -8,7 +8,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use ternion::Quantization;
-use ternion_checkpoint::{Bits, Checkpoint, Conversion};
+use ternion_models::{Bits, Checkpoint, Conversion};
 
 use crate::commands::{Ran, ternion};
 use crate::support::{STORY, builder, copy_of, data, json, set_key};
@@ -59,7 +59,8 @@ fn the_result_gives_the_same_bits_as_quantizing_while_loading() {
         let ran = convert(&source, target.path(), &["--quantize", flag, "--shard-size", "20kB"]);
         assert_eq!(ran.status, 0, "{name}: {}", ran.stderr);
         let [before, after] = [&source, target.path()].map(|folder| Checkpoint::open(folder).unwrap());
-        assert_eq!((before.config, before.generation), (after.config, after.generation), "{name}");
+        assert_eq!(format!("{:?}", before.config), format!("{:?}", after.config), "{name}");
+        assert_eq!(before.generation, after.generation, "{name}");
 
         let expected = json(source.join("expected.json"));
         let [before, after] = [builder(&source).quantize(format), builder(&target)]
@@ -212,7 +213,7 @@ fn an_empty_folder_is_filled_and_not_replaced() {
 
 #[test]
 fn the_target_appears_only_at_the_end_and_only_if_still_free() {
-    let conversion = Conversion::plan(&data("qwen3"), Bits::Four, ternion_models::record).unwrap();
+    let conversion = Conversion::plan(&data("qwen3"), Bits::Four).unwrap();
     let parent = TempDir::new().unwrap();
     let (target, mut left) = (parent.path().join("out"), conversion.bytes());
     let interrupted = conversion.write(&target, 1, &mut |bytes| {

@@ -1,6 +1,6 @@
 //! Runs a whole model on the scalar reference, so that its equations and weights are checked apart from any kernel.
 
-use ternion_checkpoint::ModelConfig;
+use ternion_models::ModelConfig;
 use ternion_plan::reference::Reference;
 use ternion_plan::{BLOCK_TOKENS, NO_SLOT, Plan, Role, Rows, Stage, WeightSource};
 

@@ -74,6 +74,21 @@ fn a_logit_bias_that_bans_everything_or_is_too_long_is_refused() {
 }
 
 #[test]
+fn a_token_that_the_checkpoint_suppresses_is_banned_unless_the_request_biases_it() {
+    let fox = || Request::chat(FOX).max_tokens(4);
+    let mut model = builder(STORY).load().unwrap();
+    let (usual, _) = run(&mut model, &fox());
+    let (banned, _) = run(&mut model, &fox().logit_bias([(usual[0], f32::NEG_INFINITY)]));
+    assert_ne!(banned, usual);
+
+    let copy = copy_of(STORY);
+    set_key(copy.path().join("generation_config.json"), "suppress_tokens", json!([usual[0], 1 << 20]));
+    let mut model = builder(&copy).load().unwrap();
+    assert_eq!(run(&mut model, &fox()).0, banned);
+    assert_eq!(run(&mut model, &fox().logit_bias([(usual[0], 0.0)])).0, usual);
+}
+
+#[test]
 fn a_stop_id_ends_the_output_wherever_the_checkpoint_names_it() {
     let fox = Request::chat(FOX).max_tokens(12);
     let (tokens, _) = run(&mut builder(STORY).load().unwrap(), &fox);

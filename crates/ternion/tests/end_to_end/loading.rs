@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use serde_json::{Value, json};
-use ternion_checkpoint::Checkpoint;
 use ternion_engine::{Blueprint, Duty, Limits};
+use ternion_models::Checkpoint;
 
 use crate::commands::{command, ternion};
 use crate::limited::Limited;

@@ -1,7 +1,7 @@
 //! Random weights must load a device as real ones do, or benchmarks mislead.
 
 use serde_json::json;
-use ternion_checkpoint::{Bits, ModelConfig, RandomFormat, RandomWeights};
+use ternion_models::{Bits, ModelConfig, RandomFormat, RandomWeights};
 use ternion_plan::{Op, Stage};
 
 use crate::interpreter::interpret;

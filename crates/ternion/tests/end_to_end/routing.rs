@@ -1,8 +1,8 @@
 //! Fallbacks and refusals, on a back end that offers less than the CPU does; and that the case table can fail.
 
 use ternion::{BackendKind, ErrorKind, Model};
-use ternion_checkpoint::Checkpoint;
 use ternion_engine::{Blueprint, Duty, Engine, Limits};
+use ternion_models::Checkpoint;
 use ternion_plan::verify::{self, Form, Outcome};
 use ternion_plan::{Backend, NoFuse, RowClass, Stage};
 

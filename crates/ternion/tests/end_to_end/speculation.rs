@@ -1,8 +1,8 @@
 //! Speculative decoding with real models. The sampled distribution is tested in `sampling`.
 
 use ternion::ErrorKind;
-use ternion_checkpoint::Checkpoint;
 use ternion_engine::{Blueprint, Duty, Engine, Event, Limits, Penalties, Request, Speculation};
+use ternion_models::Checkpoint;
 use ternion_plan::{Backend, Builder};
 
 use crate::commands::ternion;

@@ -3,10 +3,10 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use ternion::{BackendKind, DeviceChoice, Model, ModelBuilder};
-use ternion_checkpoint::Checkpoint;
 use ternion_cpu::CpuBackend;
 use ternion_engine::{Blueprint, Duty, Engine, Event, Limits, Request};
 use ternion_gpu::GpuBackend;
+use ternion_models::Checkpoint;
 use ternion_plan::{Backend, NoFuse};
 use ternion_service::Prompter;
 use ternion_wgpu::{Api, WgpuBackend};

@@ -11,8 +11,8 @@ use std::sync::Arc;
 
 use futures_util::{TryStreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
-use ternion_checkpoint::Checkpoint;
 use ternion_engine::Engine;
+use ternion_models::Checkpoint;
 use ternion_plan::Backend;
 use ternion_server::{Api, ApiError, Record};
 use ternion_service::Prompter;

@@ -4,7 +4,7 @@ use std::path::{Component, Path};
 
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
-use ternion_checkpoint::Checkpoint;
+use ternion_models::Checkpoint;
 use ternion_server::Defaults;
 use ternion_service::Sampling;
 

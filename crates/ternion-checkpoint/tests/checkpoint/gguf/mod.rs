@@ -1,7 +1,0 @@
-//! GGUF files: what their types hold, and what is refused.
-
-mod file;
-mod keys;
-mod refusals;
-mod side_files;
-mod types;

@@ -1,0 +1,150 @@
+//! MLX's quantized matrices: `weight` and `scales`, and `biases` unless they are MXFP4.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use safetensors::Dtype;
+use ternion_plan::{Affine, ByteSource, Layout, Matrix, Table};
+
+use super::{Folder, Shape};
+use crate::packing::{Mlx, Packing};
+use crate::tensor::Tensor;
+use crate::{Result, fp4, lazy};
+
+/// Modules that say nothing of the top of the `quantization` block. Some versions of mlx-lm gave routers more bits
+/// without listing them. The others have other than `hidden_size` columns, and so their shapes fit several packings.
+const ATYPICAL: [&str; 4] = [".gate", ".o_proj", ".out_proj", ".down_proj"];
+
+impl Folder {
+    /// `None` if the module is not quantized.
+    pub(super) fn affine(&self, module: &str, shape: Shape) -> Result<Option<Matrix>> {
+        let Some(mlx) = &self.config.quantization.mlx else { return Ok(None) };
+        let part = |suffix| self.tensors.require(&format!("{module}.{suffix}"));
+        let codes = part("weight")?;
+        let has_scales = self.tensors.has(&format!("{module}.scales"));
+        let listed = match mlx.listed.get(stored_module(codes)) {
+            Some(None) if has_scales => return Err(codes.error("is quantized, but config.json says that it is not")),
+            Some(Some(packing)) => Some(*packing),
+            None if has_scales || codes.dtype == Dtype::U32 => None,
+            Some(None) | None => return Ok(None),
+        };
+
+        let scales = part("scales")?;
+        if codes.dtype != Dtype::U32 {
+            return Err(codes.error(format_args!("is {}, but must be U32, since it has scales", codes.dtype)));
+        }
+        if scales.dtype == Dtype::U8 {
+            return mxfp4(codes, scales, shape).map(Some);
+        }
+        let (bits, group) = (bits(codes, shape.cols), group(scales, shape.cols));
+        let stated = listed.unwrap_or_else(|| self.unlisted_packing(mlx, bits, group));
+        let affine = Affine::plain(
+            stated.bits.or(bits).ok_or_else(|| unknown(codes, shape, "bit widths", &Affine::BITS))?,
+            stated.group.or(group).ok_or_else(|| unknown(scales, shape, "group sizes", &Affine::GROUPS))?,
+            scales.expect_float()?,
+        );
+        if !shape.cols.is_multiple_of(affine.group) {
+            let (cols, group) = (shape.cols, affine.group);
+            return Err(
+                scales.error(format_args!("is for {cols} columns, which a `group_size` of {group} cannot divide"))
+            );
+        }
+        expect_shape(codes, shape, shape.cols * affine.bits / 32, "bits", affine.bits)?;
+        let biases = part("biases")?;
+        for tensor in [scales, biases] {
+            expect_shape(tensor, shape, shape.cols / affine.group, "group_size", affine.group)?;
+        }
+        if biases.dtype != scales.dtype {
+            return Err(biases.error(format_args!("is {}, but its scales are {}", biases.dtype, scales.dtype)));
+        }
+        let data = side_by_side([codes.clone(), scales.clone(), biases.clone()], affine, shape.cols);
+        Ok(Some(shape.matrix(Layout::Affine(affine), data)))
+    }
+
+    /// A module that is not listed has the packing that its shapes show. But the top of the block is a statement
+    /// too: unless some matrix bears it out, it is held against this one.
+    fn unlisted_packing(&self, mlx: &Mlx, bits: Option<usize>, group: Option<usize>) -> Packing {
+        let cols = self.config.hidden_size;
+        let bears_out = |codes: &Arc<Tensor>| {
+            let module = stored_module(codes);
+            codes.dtype == Dtype::U32
+                && !ATYPICAL.iter().chain(self.config.map.atypical_modules).any(|name| module.ends_with(name))
+                && !mlx.listed.contains_key(module)
+                && self
+                    .tensors
+                    .find(&format!("{module}.scales"))
+                    .is_some_and(|scales| mlx.default.allows(self::bits(codes, cols), self::group(scales, cols)))
+        };
+        if mlx.default.allows(bits, group) || self.tensors.iter().any(bears_out) {
+            Packing::default()
+        } else {
+            mlx.default
+        }
+    }
+}
+
+/// MLX's other float modes have bytes for scales too, but other shapes.
+fn mxfp4(codes: &Arc<Tensor>, scales: &Arc<Tensor>, shape: Shape) -> Result<Matrix> {
+    let (affine, cols) = (Affine::tabled(Table::Fp4), shape.cols);
+    if (bits(codes, cols), group(scales, cols)) != (Some(affine.bits), Some(affine.group)) {
+        return Err(scales.error("is U8, but does not have the shape of mxfp4; nvfp4 and mxfp8 are not supported"));
+    }
+    expect_shape(codes, shape, cols / 8, "mode", "mxfp4")?;
+    expect_shape(scales, shape, cols / affine.group, "mode", "mxfp4")?;
+    let [scales, biases] = [0, 1].map(|term| {
+        let exponents = scales.clone();
+        lazy::by_rows(2, move |first, out| {
+            let mut bytes = vec![0; out.len() / 2];
+            exponents.read_at(first, &mut bytes)?;
+            out.as_chunks_mut().0.iter_mut().zip(bytes).for_each(|(out, byte)| *out = fp4::terms(byte)[term]);
+            Ok(())
+        })
+    });
+    Ok(shape.matrix(Layout::Affine(affine), side_by_side([codes.clone(), scales, biases], affine, cols)))
+}
+
+fn stored_module(codes: &Tensor) -> &str {
+    codes.name.strip_suffix(".weight").unwrap_or(&codes.name)
+}
+
+fn bits(codes: &Tensor, cols: usize) -> Option<usize> {
+    Affine::BITS
+        .into_iter()
+        .find(|bits| codes.shape.last().and_then(|words| words.checked_mul(32)) == Some(cols * bits))
+}
+
+fn group(scales: &Tensor, cols: usize) -> Option<usize> {
+    Affine::GROUPS.into_iter().find(|&group| cols.is_multiple_of(group) && scales.shape.last() == Some(&(cols / group)))
+}
+
+fn unknown(tensor: &Tensor, shape: Shape, what: &str, choices: &[usize]) -> crate::Error {
+    let (found, cols) = (&tensor.shape, shape.cols);
+    tensor.error(format_args!("has shape {found:?}, which fits {cols} columns at none of the {what} {choices:?}"))
+}
+
+/// Checks a tensor whose rows have `width` elements when `key` is `value`.
+fn expect_shape(tensor: &Tensor, shape: Shape, width: usize, key: &str, value: impl Display) -> Result<()> {
+    let (found, implied) = (&tensor.shape, Shape { cols: width, ..shape }.dimensions());
+    if *found != implied {
+        let problem = format_args!("has shape {found:?}, but config.json implies {implied:?} with `{key}` at {value}");
+        return Err(tensor.error(problem));
+    }
+    Ok(())
+}
+
+/// Rows made of a row of the codes, of the scales and of the biases.
+fn side_by_side(tensors: [Arc<dyn ByteSource>; 3], affine: Affine, cols: usize) -> Arc<dyn ByteSource> {
+    let (widths, row_bytes) = (affine.row_parts(cols), affine.row_bytes(cols));
+    lazy::by_rows(row_bytes, move |first, out| {
+        let mut start = 0;
+        for (tensor, width) in tensors.iter().zip(widths) {
+            let mut parts = vec![0; out.len() / row_bytes * width];
+            tensor.read_at(first * width as u64, &mut parts)?;
+            for (row, part) in out.chunks_mut(row_bytes).zip(parts.chunks(width)) {
+                row[start..][..width].copy_from_slice(part);
+            }
+            start += width;
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,211 @@
+//! A folder of model files, as a source of named weights.
+
+mod affine;
+mod feed_forward;
+mod foreign;
+mod header;
+mod names;
+mod ternary;
+mod trits;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use safetensors::Dtype;
+use ternion_plan::{ByteSource, InputPrecision, Layout, Matrix, Projection, WeightSource};
+
+use crate::json::Object;
+use crate::packing::Quantization;
+use crate::tensor::Tensor;
+use crate::{Result, Weights, adapter, file, shards};
+pub use feed_forward::PARTS;
+pub use header::read_header;
+pub use names::{CentredNorms, FusedFeedForward, NESTED_BY_MLX, Prefixes, TensorMap, Tensors, spell};
+
+const EMBEDDING: &str = "model.embed_tokens";
+const HEAD: &str = "lm_head";
+
+/// A safetensors checkpoint in a layout that transformers or mlx-lm saves.
+pub struct Folder {
+    config: Config,
+    tensors: Tensors,
+    /// Picks out the tensors that are stored as their weights less one.
+    is_centred: Option<fn(&str) -> bool>,
+    /// Whether only the weights' shapes and layouts matter.
+    is_outline: bool,
+}
+
+/// What finding a model's weights takes from its family and its `config.json`.
+pub struct Config {
+    /// How the tensors are named.
+    pub map: &'static TensorMap,
+    /// How they are packed.
+    pub quantization: Quantization,
+    /// The width of the residual stream, which most matrices read.
+    pub hidden_size: usize,
+    /// Whether the embedding is said to be the head too.
+    pub tied_head: bool,
+}
+
+/// Reads a folder's `config.json`, or explains what the folder holds instead.
+pub fn read_config(folder: &Path) -> Result<Object> {
+    adapter::check(folder)?;
+    let path = folder.join(file::CONFIG);
+    if !file::is_listed(&path)
+        && let Some(error) = shards::other_weights(folder)
+    {
+        return Err(error);
+    }
+    Object::read(&path)
+}
+
+/// A matrix or a stack of them, as a model expects it.
+#[derive(Clone, Copy)]
+struct Shape {
+    experts: Option<usize>,
+    rows: usize,
+    cols: usize,
+}
+
+impl Shape {
+    fn new(rows: usize, cols: usize) -> Self {
+        Self { experts: None, rows, cols }
+    }
+
+    fn dimensions(self) -> Vec<usize> {
+        self.experts.into_iter().chain([self.rows, self.cols]).collect()
+    }
+
+    fn matrix(self, layout: Layout, data: Arc<dyn ByteSource>) -> Matrix {
+        Matrix { experts: self.experts.unwrap_or(1), rows: self.rows, cols: self.cols, layout, data }
+    }
+}
+
+impl Folder {
+    /// Reads the headers of the weights.
+    pub fn open(folder: &Path, mut config: Config) -> Result<Self> {
+        let tensors = Tensors::read(folder, config.map)?;
+        foreign::refuse(&tensors, &config.quantization)?;
+        config.tied_head = config.tied_head && !has_own_head(&tensors)?;
+        let is_centred = config.map.centred_norms.filter(|norms| (norms.are_in)(&tensors)).map(|norms| norms.is_one);
+        Ok(Self { config, tensors, is_centred, is_outline: false })
+    }
+
+    /// Whether the embedding really is the head. A head of master weights has the embedding's floats, but rounds them.
+    pub fn has_tied_head(&self) -> Result<bool> {
+        Ok(!self.has_masters(HEAD)? && self.config.tied_head)
+    }
+
+    fn linear(&self, module: &str, rows: usize, cols: usize, biased: bool) -> Result<Projection> {
+        if let Some(format) = self.ternary_format(module)? {
+            return self.ternary(module, Shape::new(rows, cols), biased, format);
+        }
+        let matrix = self.matrix(module, Shape::new(rows, cols))?;
+        Ok(Projection { matrix, bias: self.bias(module, rows, biased)?, precision: InputPrecision::Float, norm: None })
+    }
+
+    /// The module under which the weights of `module` are stored. A tied table may be under either of its names.
+    fn holder<'a>(&self, module: &'a str) -> &'a str {
+        let is_stored = |module: &&str| self.tensors.has(&format!("{module}.weight"));
+        let is_tied = self.config.tied_head && [EMBEDDING, HEAD].contains(&module);
+        [module, EMBEDDING, HEAD].into_iter().filter(|_| is_tied).find(is_stored).unwrap_or(module)
+    }
+
+    /// A module's weights, in floats or affine codes.
+    fn matrix(&self, module: &str, shape: Shape) -> Result<Matrix> {
+        self.affine(module, shape)?.map_or_else(|| self.dense(&format!("{module}.weight"), shape), Ok)
+    }
+
+    fn dense(&self, name: &str, shape: Shape) -> Result<Matrix> {
+        let tensor = self.tensors.require(name)?;
+        if matches!(tensor.dtype, Dtype::U8 | Dtype::U32) {
+            return Err(tensor.error("is packed, but config.json has no `quantization_config` that covers it"));
+        }
+        let layout = Layout::Dense(tensor.expect_float()?);
+        tensor.expect_shape(&shape.dimensions())?;
+        Ok(shape.matrix(layout, tensor.clone()))
+    }
+
+    fn bias(&self, module: &str, len: usize, biased: bool) -> Result<Option<Vec<f32>>> {
+        biased.then(|| self.floats(&format!("{module}.bias"), &[len])).transpose()
+    }
+
+    fn floats(&self, name: &str, shape: &[usize]) -> Result<Vec<f32>> {
+        let tensor = self.tensors.require(name)?;
+        tensor.expect_shape(shape)?;
+        tensor.read_floats()
+    }
+}
+
+/// As in transformers, a stored head that differs from the embedding overrules the configuration.
+fn has_own_head(tensors: &Tensors) -> Result<bool> {
+    for part in ["weight", "scales", "biases"] {
+        if let [Some(head), Some(embedding)] = [HEAD, EMBEDDING].map(|module| tensors.find(&format!("{module}.{part}")))
+            && !head.equals(embedding)?
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+impl WeightSource for Folder {
+    fn projection(&self, module: &str, rows: usize, cols: usize, biased: bool) -> ternion_plan::Result<Projection> {
+        Ok(self.linear(module, rows, cols, biased)?)
+    }
+
+    fn embedding(&self, module: &str, rows: usize, cols: usize) -> ternion_plan::Result<Matrix> {
+        Ok(self.matrix(self.holder(module), Shape::new(rows, cols))?)
+    }
+
+    fn router(&self, module: &str, rows: usize, cols: usize) -> ternion_plan::Result<Matrix> {
+        self.expect_no_masters(module)?;
+        Ok(self.matrix(module, Shape::new(rows, cols))?)
+    }
+
+    fn feed_forward(
+        &self,
+        block: &str,
+        hidden: usize,
+        inner: usize,
+        biased: bool,
+    ) -> ternion_plan::Result<[Projection; 3]> {
+        Ok(self.dense_block(block, hidden, inner, biased)?)
+    }
+
+    fn experts(&self, block: &str, count: usize, hidden: usize, inner: usize) -> ternion_plan::Result<[Matrix; 3]> {
+        Ok(self.expert_stacks(block, count, hidden, inner)?)
+    }
+
+    fn convolution(&self, module: &str, channels: usize, taps: usize) -> ternion_plan::Result<Vec<f32>> {
+        // PyTorch and MLX put the axis of length one in different places, which moves no element.
+        let name = format!("{module}.weight");
+        let is_mlx = self.tensors.require(&name)?.shape.ends_with(&[1]);
+        Ok(self.floats(&name, &if is_mlx { [channels, taps, 1] } else { [channels, 1, taps] })?)
+    }
+
+    fn vector(&self, name: &str, len: usize) -> ternion_plan::Result<Vec<f32>> {
+        let mut numbers = self.floats(name, &[len])?;
+        if self.is_centred.is_some_and(|is_centred| is_centred(name)) {
+            numbers.iter_mut().for_each(|number| *number += 1.0);
+        }
+        Ok(numbers)
+    }
+}
+
+impl Weights for Folder {
+    fn check_unused(&self) -> Result<()> {
+        // Transformers saves a block of width zero, and older versions saved RoPE's frequencies.
+        let has_weights = |tensor: &&Arc<Tensor>| !tensor.shape.contains(&0) && !tensor.name.ends_with(".inv_freq");
+        let unused: Vec<_> = self.tensors.unused("model.layers.").filter(has_weights).collect();
+        if let Some(first) = unused.iter().map(|tensor| &tensor.name).min() {
+            let count = unused.len();
+            tracing::warn!("config.json leaves {count} of the tensors unused, such as `{first}`; does it match them?");
+        }
+        Ok(())
+    }
+
+    fn outline(&mut self) {
+        self.is_outline = true;
+    }
+}

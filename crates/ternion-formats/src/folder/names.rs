@@ -1,0 +1,158 @@
+//! Tensors by the names that models ask for, whichever program saved them.
+
+use std::cell::RefCell;
+use std::collections::{HashMap, HashSet};
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::tensor::Tensor;
+use crate::{Error, Result, shards};
+
+/// The start of a name, and what a checkpoint has in its place. The first that fits applies.
+pub type Prefixes = &'static [(&'static str, &'static str)];
+
+/// A language model beside a vision tower, as mlx-lm saves it.
+pub const NESTED_BY_MLX: Prefixes = &[("model.", "language_model.model."), ("lm_head.", "language_model.lm_head.")];
+/// A language model beside a vision tower, as transformers saves it, as mlx-lm does, and without its head.
+const NESTED: [Prefixes; 3] = [&[("model.", "model.language_model.")], NESTED_BY_MLX, &[("model.", "language_model.")]];
+
+/// How a family's safetensors differ from the names that its forward pass asks for.
+pub struct TensorMap {
+    /// Its own starts of names. With none, they may be those of a language model beside a vision tower.
+    pub prefixes: Prefixes,
+    /// The start of a stored name that a model saved without its head lacks.
+    pub root: &'static str,
+    /// Parts of names, and other spellings that they have had.
+    pub aliases: &'static [(&'static str, &'static str)],
+    /// A feed-forward block with its gate and up projections in one matrix.
+    pub fused_feed_forward: Option<FusedFeedForward>,
+    /// The tensor that stacks each expert's gate and then its up, and the one that stacks their downs.
+    pub fused_experts: Option<[&'static str; 2]>,
+    /// The gate, up and down projections of experts that are stored one by one.
+    pub expert_parts: Option<[&'static str; 3]>,
+    /// The ends of its own names for routers, and for projections that do not read the residual stream.
+    pub atypical_modules: &'static [&'static str],
+    /// The norms that multiply by one more than what is stored.
+    pub centred_norms: Option<CentredNorms>,
+}
+
+impl TensorMap {
+    /// That of a family which follows transformers' conventions throughout.
+    pub const USUAL: Self = Self {
+        prefixes: &[],
+        root: "model.",
+        aliases: &[],
+        fused_feed_forward: None,
+        fused_experts: None,
+        expert_parts: None,
+        atypical_modules: &[],
+        centred_norms: None,
+    };
+}
+
+/// See [`TensorMap::fused_feed_forward`].
+#[derive(Clone, Copy)]
+pub struct FusedFeedForward {
+    /// The end of the block's name.
+    pub block: &'static str,
+    /// What replaces that where the block is stored as three matrices after all.
+    pub split: &'static str,
+    /// The module with the gate's rows, and then the up's.
+    pub gate_up: &'static str,
+    /// The module of the down projection.
+    pub down: &'static str,
+}
+
+impl FusedFeedForward {
+    /// The name of `block` where it is stored as three matrices.
+    pub fn split_name(&self, block: &str) -> String {
+        block.replace(self.block, self.split)
+    }
+}
+
+/// See [`TensorMap::centred_norms`].
+#[derive(Clone, Copy)]
+pub struct CentredNorms {
+    /// Whether the tensor with this name is one of them.
+    pub is_one: fn(&str) -> bool,
+    /// Whether they are still centred in this checkpoint. A converter may have added the one.
+    pub are_in: fn(&Tensors) -> bool,
+}
+
+/// The tensors of a folder.
+pub struct Tensors {
+    folder: PathBuf,
+    stored: HashMap<String, Arc<Tensor>>,
+    map: &'static TensorMap,
+    prefixes: Prefixes,
+    /// The stored names of those that have been required.
+    used: RefCell<HashSet<String>>,
+}
+
+impl Tensors {
+    pub(super) fn read(folder: &Path, map: &'static TensorMap) -> Result<Self> {
+        let stored = shards::read_headers(folder)?;
+        let is_used = |prefixes: &Prefixes| stored.keys().any(|name| name.starts_with(prefixes[0].1));
+        let prefixes = match map.prefixes {
+            [] => NESTED.into_iter().find(is_used).unwrap_or_default(),
+            own => own,
+        };
+        Ok(Self { folder: folder.into(), stored, map, prefixes, used: RefCell::default() })
+    }
+
+    /// All of them, in no order.
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Tensor>> {
+        self.stored.values()
+    }
+
+    pub(super) fn find(&self, name: &str) -> Option<&Arc<Tensor>> {
+        let get = |name: &str| self.stored.get(name).or_else(|| self.stored.get(self.headless(name)));
+        let name = self.spell(name);
+        get(&name).or_else(|| self.map.aliases.iter().find_map(|(usual, other)| get(&name.replace(usual, other))))
+    }
+
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.find(name).is_some()
+    }
+
+    pub(super) fn require(&self, name: &str) -> Result<&Arc<Tensor>> {
+        let tensor = self.find(name).ok_or_else(|| {
+            let name = self.spell(name);
+            self.error(format_args!("tensor `{name}` is missing; do the weights match config.json?"))
+        })?;
+        self.used.borrow_mut().insert(tensor.name.clone());
+        Ok(tensor)
+    }
+
+    /// Those whose names start with `prefix`, and that have not been required.
+    pub(super) fn unused(&self, prefix: &str) -> impl Iterator<Item = &Arc<Tensor>> {
+        let prefix = self.spell(prefix);
+        self.iter().filter(move |tensor| {
+            self.headless(&tensor.name).starts_with(self.headless(&prefix))
+                && !self.used.borrow().contains(&tensor.name)
+        })
+    }
+
+    pub(super) fn error(&self, problem: impl Display) -> Error {
+        Error::file(&self.folder, problem)
+    }
+
+    fn headless<'a>(&self, name: &'a str) -> &'a str {
+        name.strip_prefix(self.map.root).unwrap_or(name)
+    }
+
+    /// `name`, with the first components that this checkpoint gives it.
+    pub(super) fn spell(&self, name: &str) -> String {
+        spell(self.prefixes, name)
+    }
+}
+
+/// What a checkpoint with these prefixes calls the tensor or the module that a model asks for as `name`.
+pub fn spell(prefixes: Prefixes, name: &str) -> String {
+    let replace = |&(asked, stored): &(&str, &str)| match asked.strip_suffix('.') == Some(name) {
+        true => Some(stored.trim_end_matches('.').into()),
+        false => Some(format!("{stored}{}", name.strip_prefix(asked)?)),
+    };
+    prefixes.iter().find_map(replace).unwrap_or_else(|| name.into())
+}

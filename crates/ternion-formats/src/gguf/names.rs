@@ -1,0 +1,108 @@
+//! Where a GGUF file has the weights that a model asks for.
+
+use std::ops::Range;
+
+use crate::rows;
+
+/// Modules as a model asks for them, and GGUF's names for them.
+pub type Names = &'static [(&'static str, &'static str)];
+
+const OUTSIDE_LAYERS: Names =
+    &[("model.embed_tokens", "token_embd"), ("model.norm", "output_norm"), ("lm_head", "output")];
+
+/// A family's names for its tensors, and how their rows differ from those in safetensors.
+pub struct TensorMap {
+    /// The file's `general.architecture`, for messages.
+    pub architecture: String,
+    /// How many layers the model runs. Any after those predict further tokens.
+    pub layers: usize,
+    /// Modules outside the layers. If one is listed several times, the first name that the file has counts.
+    pub outer: Vec<(String, &'static str)>,
+    /// Likewise within a layer. A feed-forward block or a mixture is listed by the start of its modules' names.
+    pub inner: Vec<(String, &'static str)>,
+    /// Modules that a file may have merged.
+    pub fused: Vec<Fused>,
+    /// Modules in which the two halves of each head, which RoPE pairs, are interleaved; and the width of a head.
+    pub interleaved: Vec<(&'static str, usize)>,
+    /// Whether the layers were trained on inputs that are int8 by token. Two-bit blocks with one scale then run so.
+    pub has_int8_inputs: bool,
+}
+
+/// A module whose outputs are runs of those of others.
+pub struct Fused {
+    /// Its name within a layer.
+    pub name: &'static str,
+    /// How many runs there are.
+    pub runs: usize,
+    /// The modules in each run, with their widths there.
+    pub parts: Vec<(&'static str, usize)>,
+}
+
+/// Where a projection's rows are.
+pub(super) struct Part {
+    pub module: String,
+    /// All of that module's.
+    pub rows: usize,
+    /// Those that belong to the projection, in its order.
+    pub ranges: Vec<Range<usize>>,
+}
+
+impl Part {
+    pub fn whole(module: &str, rows: usize) -> Self {
+        Self { module: module.into(), rows, ranges: std::iter::once(0..rows).collect() }
+    }
+}
+
+impl TensorMap {
+    /// One that names only the embedding, the last norm and the head.
+    pub fn new(architecture: &str, layers: usize) -> Self {
+        Self {
+            architecture: architecture.into(),
+            layers,
+            outer: OUTSIDE_LAYERS.iter().map(|&(asked, stored)| (asked.into(), stored)).collect(),
+            inner: Vec::new(),
+            fused: Vec::new(),
+            interleaved: Vec::new(),
+            has_int8_inputs: false,
+        }
+    }
+
+    /// Adds modules of a layer, which are asked for after `prefix`. They go before those that are listed already.
+    #[must_use]
+    pub fn with_names(mut self, prefix: &str, names: Names) -> Self {
+        self.inner.splice(..0, names.iter().map(|&(asked, stored)| (format!("{prefix}{asked}"), stored)));
+        self
+    }
+
+    /// GGUF's name for a module or a tensor. One that it has no name for stays as it is, and is then found missing.
+    pub(super) fn stored(&self, name: &str, has: impl Fn(&str) -> bool) -> String {
+        let suffix = [".weight", ".bias"].into_iter().find(|suffix| name.ends_with(suffix)).unwrap_or("");
+        let module = &name[..name.len() - suffix.len()];
+        let (table, start, module) = match module.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.')) {
+            Some((layer, module)) => (&self.inner, format!("blk.{layer}."), module),
+            None => (&self.outer, String::new(), module),
+        };
+        let listed = table.iter().filter(|(asked, _)| asked == module).map(|(_, stored)| format!("{start}{stored}"));
+        listed.min_by_key(|module| !has(module)).map_or_else(|| name.into(), |module| module + suffix)
+    }
+
+    /// Finds the `rows` rows of the stored `module`, which a file may have reordered, or merged with those of others.
+    pub(super) fn locate(&self, module: &str, rows: usize, has: impl Fn(&str) -> bool) -> Part {
+        let (layer, name) = module.rsplit_once('.').unwrap_or(("", module));
+        let within = |fused: &Fused| {
+            let index = fused.parts.iter().position(|&(part, _)| part == name)?;
+            let merged = Some(format!("{layer}.{}", fused.name)).filter(|merged| !has(module) && has(merged))?;
+            let widths = Vec::from_iter(fused.parts.iter().map(|&(_, width)| width));
+            let rows = fused.runs * widths.iter().sum::<usize>();
+            Some(Part { module: merged, rows, ranges: rows::of_part(fused.runs, &widths, index) })
+        };
+        let mut part = self.fused.iter().find_map(within).unwrap_or_else(|| Part::whole(module, rows));
+        if let Some(&(_, width)) = self.interleaved.iter().find(|&&(interleaved, _)| interleaved == name) {
+            let half = width / 2;
+            let heads = part.ranges.iter().flat_map(|range| range.clone().step_by(width));
+            let stored = heads.flat_map(|head| (0..width).map(move |row| head + row % half * 2 + row / half));
+            part.ranges = stored.map(|row| row..row + 1).collect();
+        }
+        part
+    }
+}

@@ -1,0 +1,160 @@
+//! A GGUF model's tensors, as a source of named weights.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use ternion_plan::{DType, InputPrecision, Layout, Matrix, Projection, WeightSource};
+
+use super::names::{Part, TensorMap};
+use super::split::{Stored, Tensors};
+use super::types::Type;
+use super::{blocks, ternary};
+use crate::{Error, Result, Weights, rows};
+
+/// A vision tower's tensors, and those that predict further tokens.
+const IGNORED_PREFIXES: [&str; 3] = ["v.", "mm.", "mtp."];
+
+pub struct Mapped {
+    pub path: PathBuf,
+    pub map: TensorMap,
+    pub tensors: Tensors,
+    /// The names of the tensors that have been found.
+    pub used: RefCell<HashSet<String>>,
+}
+
+impl Mapped {
+    fn has(&self, module: &str) -> bool {
+        self.tensors.contains_key(&format!("{module}.weight"))
+    }
+
+    fn stored(&self, name: &str) -> String {
+        self.map.stored(name, |module| self.has(module) || self.tensors.contains_key(module))
+    }
+
+    fn find(&self, name: &str) -> Option<&Arc<Stored>> {
+        self.tensors.get(name).inspect(|_| _ = self.used.borrow_mut().insert(name.into()))
+    }
+
+    fn require(&self, name: &str) -> Result<&Arc<Stored>> {
+        self.find(name).ok_or_else(|| Error::file(&self.path, format_args!("tensor `{name}` is missing")))
+    }
+
+    /// A module's weights, in this shape. Axes of length one do not count.
+    fn weights(&self, module: &str, shape: [usize; 3]) -> Result<&Arc<Stored>> {
+        let tensor = self.require(&format!("{module}.weight"))?;
+        let significant = |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&size| size != 1));
+        if significant(&tensor.shape) != significant(&shape) || tensor.shape.last() != shape.last() {
+            let (found, implied) = (&tensor.shape, significant(&shape));
+            return Err(tensor.error(format_args!("has shape {found:?}, but the metadata implies {implied:?}")));
+        }
+        Ok(tensor)
+    }
+
+    fn stack(&self, module: &str, [experts, rows, cols]: [usize; 3]) -> Result<Matrix> {
+        let tensor = self.weights(module, [experts, rows, cols])?;
+        let (layout, data) = match (float_type(tensor.dtype), blocks::format(tensor.dtype)) {
+            (Some(dtype), _) => (Layout::Dense(dtype), tensor.clone() as _),
+            (_, Some(affine)) => (Layout::Affine(affine), blocks::as_rows(tensor.clone(), tensor.dtype, affine, cols)),
+            (None, None) => return Err(tensor.error("is I2_S, which only the projections of a dense model may be")),
+        };
+        Ok(Matrix { experts, rows, cols, layout, data })
+    }
+
+    fn linear(&self, Part { module, rows, ranges }: Part, cols: usize) -> Result<Projection> {
+        let tensor = self.weights(&module, [1, rows, cols])?;
+        let scale = match tensor.dtype == Type::I2_S {
+            true => Some(ternary::stated_scale(tensor)?),
+            // A head is never trained on inputs that are int8 by token.
+            false if self.map.has_int8_inputs && module.starts_with("blk.") => ternary::shared_scale(tensor)?,
+            false => None,
+        };
+        let picked = Vec::from_iter(ranges.iter().cloned().flatten());
+        let bias = self.find(&format!("{module}.bias")).map(|bias| floats(bias, rows)).transpose()?;
+        let bias = bias.map(|bias| picked.iter().map(|&row| bias[row]).collect());
+        let Some(scale) = scale else {
+            let matrix = rows::select(&self.stack(&module, [1, rows, cols])?, &ranges);
+            return Ok(Projection { matrix, bias, norm: None, precision: InputPrecision::Float });
+        };
+        let factor = self.find(&format!("{module}.scale")).map(|factor| floats(factor, 1)).transpose()?;
+        let matrix = ternary::matrix(tensor.clone(), picked, cols, scale * factor.map_or(1.0, |factor| factor[0]))?;
+        Ok(Projection { matrix, bias, norm: None, precision: InputPrecision::Int8 })
+    }
+}
+
+fn float_type(dtype: Type) -> Option<DType> {
+    let floats = [(Type::F32, DType::F32), (Type::F16, DType::F16), (Type::BF16, DType::BF16)];
+    floats.into_iter().find_map(|(stored, float)| (stored == dtype).then_some(float))
+}
+
+/// The `len` numbers of a small tensor, whatever its axes.
+pub fn floats(tensor: &Stored, len: usize) -> Result<Vec<f32>> {
+    let not_floats = || tensor.error(format_args!("is {}, but must be F32, F16 or BF16", tensor.dtype));
+    let dtype = float_type(tensor.dtype).ok_or_else(not_floats)?;
+    if tensor.len != (len * dtype.size()) as u64 {
+        return Err(tensor.error(format_args!("has shape {:?}, but the metadata implies {len} numbers", tensor.shape)));
+    }
+    tensor.read_as(dtype)
+}
+
+impl WeightSource for Mapped {
+    /// A layer has a bias if the file does.
+    fn projection(&self, module: &str, rows: usize, cols: usize, _: bool) -> ternion_plan::Result<Projection> {
+        Ok(self.linear(self.map.locate(&self.stored(module), rows, |module| self.has(module)), cols)?)
+    }
+
+    fn embedding(&self, module: &str, rows: usize, cols: usize) -> ternion_plan::Result<Matrix> {
+        Ok(self.stack(&self.stored(module), [1, rows, cols])?)
+    }
+
+    fn router(&self, module: &str, rows: usize, cols: usize) -> ternion_plan::Result<Matrix> {
+        self.embedding(module, rows, cols)
+    }
+
+    fn feed_forward(&self, block: &str, hidden: usize, inner: usize, _: bool) -> ternion_plan::Result<[Projection; 3]> {
+        let block = self.stored(block);
+        let suffix = if self.has(&format!("{block}_down_shexp")) { "_shexp" } else { "" };
+        let load = |part, rows, cols| self.linear(Part::whole(&format!("{block}_{part}{suffix}"), rows), cols);
+        Ok([load("gate", inner, hidden)?, load("up", inner, hidden)?, load("down", hidden, inner)?])
+    }
+
+    fn experts(&self, block: &str, count: usize, hidden: usize, inner: usize) -> ternion_plan::Result<[Matrix; 3]> {
+        let module = |part| format!("{}_{part}_exps", self.stored(block));
+        let load = |part, rows, cols| self.stack(&module(part), [count, rows, cols]);
+        let [gate, up] = if self.has(&module("gate_up")) {
+            let both = load("gate_up", 2 * inner, hidden)?;
+            [0..inner, inner..2 * inner].map(|half| rows::select(&both, &[half]))
+        } else {
+            [load("gate", inner, hidden)?, load("up", inner, hidden)?]
+        };
+        Ok([gate, up, load("down", hidden, inner)?])
+    }
+
+    fn convolution(&self, module: &str, channels: usize, taps: usize) -> ternion_plan::Result<Vec<f32>> {
+        Ok(floats(self.weights(&self.stored(module), [1, channels, taps])?, channels * taps)?)
+    }
+
+    fn vector(&self, name: &str, len: usize) -> ternion_plan::Result<Vec<f32>> {
+        let stored = self.stored(name);
+        let numbers = floats(self.require(&stored)?, len)?;
+        // The file has a recurrence's rates of decay, and models ask for the logarithms of their sizes.
+        Ok(if stored.ends_with(".ssm_a") { numbers.iter().map(|rate| (-rate).ln()).collect() } else { numbers })
+    }
+}
+
+impl Weights for Mapped {
+    /// Nothing but the tensors says what a layer has, so one that is left over would have changed the result.
+    fn check_unused(&self) -> Result<()> {
+        let has_predictor = self.tensors.keys().any(|name| name.contains(".nextn."));
+        let is_ignored = |name: &str| {
+            let layer = name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse::<usize>().ok());
+            let predicts_further = layer.is_some_and(|layer| layer >= self.map.layers) && has_predictor;
+            predicts_further || name == "rope_freqs.weight" || IGNORED_PREFIXES.iter().any(|it| name.starts_with(it))
+        };
+        let unused = self.tensors.iter().filter(|(name, _)| !self.used.borrow().contains(*name) && !is_ignored(name));
+        unused.min_by_key(|(name, _)| *name).map_or(Ok(()), |(_, tensor)| {
+            Err(tensor.error(format_args!("has no place in the supported form of `{}`", self.map.architecture)))
+        })
+    }
+}

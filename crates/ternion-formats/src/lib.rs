@@ -1,0 +1,42 @@
+//! Model files as tensors and metadata by name: safetensors, MLX's packings of them, and GGUF.
+//!
+//! This crate knows formats and no model family. A family says where its tensors are with a [`folder::TensorMap`] or a
+//! [`gguf::TensorMap`], and then asks for each by name and shape.
+//!
+//! It is internal to Ternion, and its API may change in any release.
+
+pub mod adapter;
+mod digest;
+mod error;
+pub mod file;
+pub mod folder;
+mod fp4;
+mod generation;
+pub mod gguf;
+pub mod json;
+pub mod lazy;
+mod numbers;
+pub mod packing;
+mod quantize;
+pub mod rows;
+pub mod shards;
+mod tensor;
+mod text_files;
+pub mod write;
+
+pub use digest::Sources;
+pub use error::{Error, Result};
+pub use generation::GenerationDefaults;
+pub use quantize::{Bits, Quantizer, group_for};
+pub use text_files::{TextFiles, TokenizerSource};
+
+/// A model's weights, from files or drawn at random.
+pub trait Weights: ternion_plan::WeightSource {
+    /// Once a model has been recorded: warns of the tensors that it did not ask for, or refuses them.
+    fn check_unused(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Promises that the weights will only be planned for, so that a scale which takes a pass over them is left out.
+    fn outline(&mut self) {}
+}

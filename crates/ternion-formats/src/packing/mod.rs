@@ -1,0 +1,57 @@
+//! The blocks of `config.json` that say how weights are packed.
+
+mod mlx;
+mod ternary;
+
+pub use mlx::Mlx;
+pub(crate) use mlx::Packing;
+pub use ternary::{LinearClass, Ternary};
+
+use crate::json::Object;
+use crate::{Error, Result};
+
+/// What to do about a format that is not supported.
+pub(crate) const OTHER_RELEASES: &str = "use the model's float, MLX or GGUF release";
+
+/// The packed formats that a checkpoint declares. MLX's BitNet has both: ternary layers and an affine embedding.
+pub struct Quantization {
+    /// Transformers' `bitnet` method.
+    pub ternary: Option<Ternary>,
+    /// mlx-lm's affine codes.
+    pub mlx: Option<Mlx>,
+}
+
+impl Quantization {
+    /// Every other format is refused.
+    pub fn parse(file: &Object) -> Result<Self> {
+        let is_declared_outside = file.get("quantization").or(file.get("quantization_config")).is_some();
+        let config = if is_declared_outside { file.clone() } else { file.text_part()? };
+        let block = config.object("quantization_config")?;
+        let method = block.as_ref().map(|block| block.string("quant_method")).transpose()?.flatten();
+        // MLX writes `quantization`, and mirrors it with no method.
+        let mirror = block.clone().filter(|block| method.is_none() && block.mentions("bits"));
+        let mlx = config.object("quantization")?.or(mirror).map(|block| Mlx::parse(&block)).transpose()?;
+
+        let ternary = match (&block, method) {
+            (Some(block), Some("bitnet")) => Some(Ternary::parse(block)?),
+            (Some(block), _) if mlx.is_none() => return Err(refusal(block, method)),
+            _ => None,
+        };
+        Ok(Self { ternary, mlx })
+    }
+}
+
+fn refusal(block: &Object, method: Option<&str>) -> Error {
+    // Older blocks name no method, but have keys that only bitsandbytes has.
+    let key =
+        ["load_in_4bit", "load_in_8bit"].into_iter().find(|key| block.get(key).is_some_and(|value| value == true));
+    match (method, key) {
+        (Some(method), _) => {
+            block.error("quant_method", format_args!("is `{method}`, which is not supported; {OTHER_RELEASES}"))
+        }
+        (None, Some(key)) => {
+            block.error(key, format_args!("is for bitsandbytes, which is not supported; {OTHER_RELEASES}"))
+        }
+        (None, None) => block.missing("quant_method"),
+    }
+}

@@ -1,0 +1,61 @@
+//! Matrices made of the rows of others. Nothing is read until the result is.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use ternion_plan::{ByteSource, Layout, Matrix, Projection};
+
+use crate::lazy;
+
+/// The projection that gives these ranges of the outputs of `whole`, in this order.
+pub fn select_rows(whole: &Projection, ranges: &[Range<usize>]) -> Projection {
+    let bias = whole.bias.as_ref().map(|bias| ranges.iter().cloned().flatten().map(|row| bias[row]).collect());
+    Projection { matrix: select(&whole.matrix, ranges), bias, precision: whole.precision, norm: whole.norm.clone() }
+}
+
+/// The rows of one part of a fused projection, whose outputs are `runs` runs of parts of these widths.
+pub fn of_part(runs: usize, widths: &[usize], part: usize) -> Vec<Range<usize>> {
+    let run_width: usize = widths.iter().sum();
+    let offset: usize = widths[..part].iter().sum();
+    (0..runs).map(|run| run * run_width + offset).map(|start| start..start + widths[part]).collect()
+}
+
+/// These ranges of the rows of each expert.
+pub(crate) fn select(whole: &Matrix, ranges: &[Range<usize>]) -> Matrix {
+    let count = ranges.iter().map(Range::len).sum();
+    let data = match whole.layout {
+        Layout::Dense(_) | Layout::Affine(_) => {
+            let offset = |expert: usize, row: usize| whole.layout.bytes(expert * whole.rows + row, whole.cols);
+            let part = |expert, rows: &Range<usize>| {
+                (whole.data.clone(), offset(expert, rows.start)..offset(expert, rows.end))
+            };
+            lazy::joined((0..whole.experts).flat_map(|expert| ranges.iter().map(move |rows| part(expert, rows))))
+        }
+        Layout::Ternary(_) => select_ternary(whole.clone(), ranges.to_vec(), count),
+    };
+    Matrix { rows: count, data, ..*whole }
+}
+
+/// One stack of `experts`, which are alike in shape and layout. There is at least one.
+pub(crate) fn stack(experts: &[Matrix]) -> Matrix {
+    let bytes = experts[0].layout.bytes(experts[0].rows, experts[0].cols);
+    let data = lazy::joined(experts.iter().map(|expert| (expert.data.clone(), 0..bytes)));
+    Matrix { experts: experts.len(), data, ..experts[0] }
+}
+
+/// A byte holds a row from each quarter of its matrix, so other rows come to share one.
+fn select_ternary(whole: Matrix, ranges: Vec<Range<usize>>, count: usize) -> Arc<dyn ByteSource> {
+    let (cols, old_quarter, new_quarter) = (whole.cols, whole.rows.div_ceil(4), count.div_ceil(4));
+    lazy::by_rows(cols, move |first, out| {
+        let mut old = vec![0; cols];
+        out.fill(0);
+        for (index, new) in (first as usize..).zip(out.chunks_mut(cols)) {
+            for (quarter, row) in ranges.iter().cloned().flatten().skip(index).step_by(new_quarter).enumerate() {
+                whole.data.read_at((row % old_quarter * cols) as u64, &mut old)?;
+                let shift = 2 * (row / old_quarter);
+                new.iter_mut().zip(&old).for_each(|(new, old)| *new |= (old >> shift & 3) << (2 * quarter));
+            }
+        }
+        Ok(())
+    })
+}

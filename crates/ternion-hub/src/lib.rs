@@ -1,0 +1,118 @@
+//! From a model's name to its files, by way of the Hugging Face hub if need be.
+//!
+//! This crate knows no model family. It asks its caller's [`Checks`] whether a config or a header is worth the weights.
+//!
+//! It is internal to Ternion, and its API may change in any release.
+
+mod cache;
+mod checksum;
+mod client;
+mod download;
+mod edit;
+mod error;
+mod fetch;
+mod integrity;
+mod inventory;
+mod name;
+mod purpose;
+mod quants;
+mod removal;
+mod settings;
+mod snapshot;
+#[cfg(test)]
+mod tests;
+mod transport;
+
+use std::path::{Path, PathBuf};
+
+use ternion_formats::gguf::SideFile;
+use ternion_formats::{adapter, file};
+
+pub use error::{Error, Result};
+pub use inventory::Cached;
+use name::Name;
+pub use purpose::{Checks, Purpose};
+use settings::Settings;
+
+const FORM: &str = "a hub name of the form `owner/name`, with an optional `@revision` and `:QUANT`";
+
+/// Follows downloads, one file at a time. Counts are bytes from the start of the file.
+pub trait Progress {
+    /// `file` is about to be downloaded. `done` is more than zero if an earlier attempt left part of it.
+    fn start(&mut self, file: &str, total: u64, done: u64);
+    /// The first `done` bytes have arrived. The count goes back only if the server cannot resume.
+    fn advance(&mut self, done: u64);
+    /// The download has ended, whether or not it succeeded.
+    fn finish(&mut self);
+}
+
+/// The folder or the first GGUF file of `model`, which is a path already or else a hub name.
+///
+/// A hub model is downloaded into the cache that Python's `huggingface_hub` uses. Once it is there, this only looks
+/// for a newer revision, and does without the answer if none comes. No weights are downloaded that plainly cannot
+/// serve `purpose`.
+pub fn locate(purpose: Purpose, checks: Checks, model: &str, progress: &mut dyn Progress) -> Result<PathBuf> {
+    let path = Path::new(model);
+    if purpose == Purpose::Pull {
+        fetch::fetch(hub_name(model)?, purpose, checks, &Settings::from_environment()?, progress)
+    } else if path.is_dir() {
+        within_folder(path)
+    } else if path.exists() {
+        Ok(path.into())
+    } else if let Some(name) = Name::parse(model) {
+        fetch::fetch(name, purpose, checks, &Settings::from_environment()?, progress)
+    } else {
+        Err(Error::NotFound { model: model.into(), reason: format!("it is not {FORM}") })
+    }
+}
+
+/// The cache's folder, and the models in it by name.
+pub fn list_cache(checks: Checks) -> Result<(PathBuf, Vec<Cached>)> {
+    let root = Settings::from_environment()?.cache;
+    inventory::list(&root, checks).map(|models| (root, models))
+}
+
+/// Deletes a model from the cache, or only the revision or quantization that is named. Gives the bytes freed.
+pub fn remove_from_cache(checks: Checks, model: &str) -> Result<u64> {
+    removal::remove(&Settings::from_environment()?.cache, hub_name(model)?, checks)
+}
+
+fn hub_name(model: &str) -> Result<Name<'_>> {
+    Name::parse(model).ok_or_else(|| Error::Name(format!("`{model}` is not {FORM}")))
+}
+
+/// A folder that is no safetensors checkpoint stands for its GGUF model.
+fn within_folder(folder: &Path) -> Result<PathBuf> {
+    let has = |name| file::is_listed(&folder.join(name));
+    if has(file::CONFIG) && (has(file::WEIGHTS) || has(file::WEIGHTS_INDEX)) {
+        return Ok(folder.into());
+    }
+    let files = cache::sizes(folder, 1);
+    let has_gguf = files.iter().any(|(name, _)| fetch::is_gguf(name));
+    let mut choices = quants::candidates(files);
+    // Loading says what a lone file is.
+    if choices.len() > 1 {
+        choices.retain(|choice| {
+            let path = folder.join(&choice.files[0]);
+            let side = SideFile::at(&path);
+            if side == Some(SideFile::Adapter) {
+                tracing::warn!("{} is an adapter, and is not applied", path.display());
+            }
+            side.is_none()
+        });
+    }
+    match &choices[..] {
+        [] if has_gguf && !has(adapter::CONFIG) => {
+            Err(Error::file(folder, "the GGUF files in this folder go with a model, and none of them is one"))
+        }
+        [] => Ok(folder.into()),
+        [only] => {
+            adapter::warn_if_in(folder);
+            Ok(folder.join(&only.files[0]))
+        }
+        several => {
+            let menu = quants::menu(several, |choice| folder.join(&choice.files[0]).display().to_string());
+            Err(Error::file(folder, format_args!("this folder has several GGUF models; give one of them:{menu}")))
+        }
+    }
+}

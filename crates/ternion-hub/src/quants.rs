@@ -1,0 +1,134 @@
+//! The GGUF models among some files, told apart by the quantizations in their names.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use bytesize::ByteSize;
+use fancy_regex::Regex;
+use ternion_formats::file;
+use ternion_formats::gguf::SideFile;
+
+use crate::cache;
+
+const FLOATS: &str = "B?FP?16|FP?32";
+/// How llama.cpp's tools begin the names of files that are no models. The last is macOS's, for a file's attributes.
+const SIDE_PREFIXES: [&str; 7] = ["mtp-", "eagle3-", "dflash-", "dspark-", "ple-", "ggml-vocab-", "._"];
+/// Elsewhere in a name these only raise a doubt, since whole models are also named after what they include.
+const SIDE_WORDS: [&str; 6] = ["mtp", "eagle3", "dflash", "dspark", "lora", "adapter"];
+
+static PART: LazyLock<Regex> = LazyLock::new(|| pattern(r"^(.+?)(?:-(\d{5})-of-(\d{5}))?\.gguf$"));
+/// The greedy start makes this the last quantization that is named, unless that splits off Unsloth's `UD-`.
+static QUANT: LazyLock<Regex> = LazyLock::new(|| {
+    let quant = format!(r"[IPT]?Q\d(?:_[A-Z\d]+)*|I2_S|TL\d|(?:MX|NV)FP4(?:_MOE)?|{FLOATS}");
+    pattern(&format!(r"^.*(?<![A-Z\d])(?<!\bUD-)((?:UD-)?(?:{quant}))(?![A-Z\d])"))
+});
+static FLOAT: LazyLock<Regex> = LazyLock::new(|| pattern(&format!("^(?:{FLOATS})$")));
+
+fn pattern(source: &str) -> Regex {
+    Regex::new(&format!("(?i){source}")).expect("the pattern is valid")
+}
+
+/// One model: a file, or the parts of a split one.
+#[derive(Debug, Default)]
+pub struct Choice {
+    /// What picks it: its quantization, or its stem if that is not enough.
+    pub tag: String,
+    /// Relative paths, in order. There is at least one.
+    pub files: Vec<String>,
+    pub bytes: u64,
+    /// Whether every part is there.
+    pub is_whole: bool,
+    /// The path without the part's number and the extension.
+    stem: String,
+    quant: Option<String>,
+}
+
+/// The models in a hub's listing, from the smallest. `files` gives relative paths and sizes.
+pub fn choices(files: impl IntoIterator<Item = (String, u64)>) -> Vec<Choice> {
+    let mut choices = candidates(files);
+    let sure = choices.iter().filter(|choice| !choice.is_doubtful());
+    let sure: Vec<_> = sure.map(|choice| (choice.quant.clone(), choice.bytes)).collect();
+    // A head or an adapter is a small part of the model in the same quantization, or else of the smallest one.
+    choices.retain(|choice| {
+        let peer = sure.iter().min_by_key(|(quant, bytes)| (*quant != choice.quant, *bytes));
+        !choice.is_doubtful() || peer.is_none_or(|(_, bytes)| choice.bytes >= bytes / 2)
+    });
+    tagged(choices)
+}
+
+/// The models in a snapshot of the cache, which other programs also fill. There a header settles a doubt.
+pub fn cached_choices(snapshot: &Path) -> Vec<Choice> {
+    let mut choices = candidates(cache::sizes(snapshot, usize::MAX));
+    choices.retain(|choice| !choice.is_doubtful() || SideFile::at(&snapshot.join(&choice.files[0])).is_none());
+    tagged(choices)
+}
+
+/// Those whose names allow that they are models, with no tags yet.
+pub fn candidates(files: impl IntoIterator<Item = (String, u64)>) -> Vec<Choice> {
+    let mut models = BTreeMap::<_, BTreeMap<usize, _>>::new();
+    for (path, bytes) in files.into_iter().filter(|(path, _)| file::stays_inside(path)) {
+        let Ok(Some(found)) = PART.captures(&path) else { continue };
+        let [part, count] = [2, 3].map(|group| found.get(group).and_then(|it| it.as_str().parse().ok()).unwrap_or(1));
+        models.entry((found[1].to_owned(), count)).or_default().insert(part, (path, bytes));
+    }
+    let choice = |((stem, count), parts): ((String, usize), BTreeMap<usize, (String, u64)>)| Choice {
+        quant: QUANT.captures(&stem).ok().flatten().map(|found| found[1].to_uppercase()),
+        is_whole: parts.keys().copied().eq(1..=count),
+        bytes: parts.values().fold(0, |sum, (_, bytes)| bytes.saturating_add(sum)),
+        files: parts.into_values().map(|(path, _)| path).collect(),
+        tag: String::new(),
+        stem,
+    };
+    let mut choices: Vec<Choice> = models.into_iter().map(choice).filter(Choice::is_model).collect();
+    choices.sort_by_key(|choice| choice.bytes);
+    choices
+}
+
+fn tagged(mut choices: Vec<Choice>) -> Vec<Choice> {
+    for index in 0..choices.len() {
+        let is_enough = |tag: &&String| choices.iter().filter(|choice| choice.answers_to(tag)).count() == 1;
+        let Choice { quant, stem, files, .. } = &choices[index];
+        let tag = quant.iter().chain([stem]).find(is_enough).unwrap_or(&files[0]).clone();
+        choices[index].tag = tag;
+    }
+    choices
+}
+
+impl Choice {
+    pub fn answers_to(&self, tag: &str) -> bool {
+        self.quant.iter().chain([&self.stem, &self.files[0]]).any(|name| name.eq_ignore_ascii_case(tag))
+    }
+
+    /// Draft heads, projectors and importance matrices are GGUF too. But a model may be named after the matrix it used.
+    fn is_model(&self) -> bool {
+        let name = self.stem.rsplit('/').next().unwrap_or_default();
+        if SIDE_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
+            return false;
+        }
+        let name = name.to_lowercase();
+        let is_quantized = self.quant.as_ref().is_some_and(|quant| FLOAT.is_match(quant).is_ok_and(|float| !float));
+        !name.contains("mmproj") && name.find("imatrix").is_none_or(|start| start > 0 && is_quantized)
+    }
+
+    fn is_doubtful(&self) -> bool {
+        let mut words = self.stem.split(|c: char| !c.is_ascii_alphanumeric());
+        words.any(|word| SIDE_WORDS.iter().any(|side| side.eq_ignore_ascii_case(word)))
+    }
+}
+
+/// The one that `tag` picks or, with no tag, the only one.
+pub fn pick<'a>(choices: &'a [Choice], tag: Option<&str>) -> Option<&'a Choice> {
+    let mut fitting = choices.iter().filter(|choice| tag.is_none_or(|tag| choice.answers_to(tag)));
+    fitting.next().filter(|_| fitting.next().is_none())
+}
+
+/// A line for each, with what `name` calls it and its size. Each line starts with its line break.
+pub fn menu(choices: &[Choice], name: impl Fn(&Choice) -> String) -> String {
+    let width = choices.iter().map(|choice| name(choice).chars().count()).max().unwrap_or(0);
+    let line = |choice: &Choice| match choice.bytes {
+        0 => format!("\n  {}", name(choice)),
+        bytes => format!("\n  {:width$}  {:>8}", name(choice), ByteSize(bytes).display().si().to_string()),
+    };
+    choices.iter().map(line).collect()
+}

@@ -1,0 +1,26 @@
+//! The size of a mixture of experts.
+
+use ternion_formats::Result;
+use ternion_formats::json::Object;
+use ternion_plan::{Activation, Routing};
+
+use super::values::{ExpertCount, Size, Width};
+use crate::layers::Experts;
+
+/// The routed experts, whose inner width is under `width_key`.
+pub fn experts(json: &Object, width_key: &str, activation: Activation) -> Result<Experts> {
+    let count = json.require::<ExpertCount>(count_key(json))?.0;
+    let per_token = json.size("num_experts_per_tok", count.min(Routing::MAX_CHOSEN))?;
+    Ok(Experts::new(count, per_token, json.require::<Width>(width_key)?.0, activation))
+}
+
+/// Likewise, in a family that may have none.
+pub fn optional_experts(json: &Object, width_key: &str, activation: Activation) -> Result<Option<Experts>> {
+    let count = json.field::<Size<{ ExpertCount::MAX }, 0>>(count_key(json))?;
+    count.filter(|count| count.0 > 0).map(|_| experts(json, width_key, activation)).transpose()
+}
+
+/// Transformers takes either spelling in every family.
+fn count_key(json: &Object) -> &'static str {
+    if json.mentions("num_local_experts") { "num_local_experts" } else { "num_experts" }
+}

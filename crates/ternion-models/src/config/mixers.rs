@@ -1,0 +1,60 @@
+//! How each layer sees earlier tokens, as `layer_types` lists it.
+
+use ternion_formats::Result;
+use ternion_formats::json::Object;
+
+/// What a family has besides full attention.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Other {
+    Nothing,
+    Window,
+    Recurrence,
+}
+
+/// Each layer's window. Where a config has no list, `slides` says which layers have the window.
+pub fn windows(
+    json: &Object,
+    layers: usize,
+    window: Option<usize>,
+    slides: impl Fn(usize) -> Result<bool>,
+) -> Result<Vec<Option<usize>>> {
+    let sliding = pattern(json, layers, window.map_or(Other::Nothing, |_| Other::Window), true, slides)?;
+    Ok(sliding.into_iter().map(|slides| window.filter(|_| slides)).collect())
+}
+
+/// Whether each layer is recurrent. Where a config has no list, `recurs` says.
+pub fn recurrent(json: &Object, layers: usize, recurs: impl Fn(usize) -> Result<bool>) -> Result<Vec<bool>> {
+    pattern(json, layers, Other::Recurrence, true, recurs)
+}
+
+/// Refuses a list that has anything but attention with this window, which transformers gives every layer regardless.
+pub fn expect_all_attend(json: &Object, layers: usize, window: Option<usize>) -> Result<()> {
+    pattern(json, layers, window.map_or(Other::Nothing, |_| Other::Window), window.is_none(), |_| Ok(true)).map(drop)
+}
+
+/// Likewise for a family that has only recurrences.
+pub fn expect_all_recur(json: &Object, layers: usize) -> Result<()> {
+    pattern(json, layers, Other::Recurrence, false, |_| Ok(true)).map(drop)
+}
+
+/// Whether each layer has the `other` mixer.
+fn pattern(
+    json: &Object,
+    layers: usize,
+    other: Other,
+    allows_full: bool,
+    unlisted: impl Fn(usize) -> Result<bool>,
+) -> Result<Vec<bool>> {
+    let key = if json.get("layers_block_type").is_some() { "layers_block_type" } else { "layer_types" };
+    let Some(names) = json.strings(key)? else { return (0..layers).map(unlisted).collect() };
+    if names.len() != layers {
+        return Err(json.error(key, format_args!("has {} entries, but `num_hidden_layers` is {layers}", names.len())));
+    }
+    let is_other = |name| match (name, other) {
+        ("full_attention" | "attention", _) if allows_full => Ok(false),
+        ("sliding_attention", Other::Window) | ("linear_attention" | "mamba", Other::Recurrence) => Ok(true),
+        ("sliding_attention", _) => Err(json.error(key, "has `sliding_attention`, but no `sliding_window` is in use")),
+        _ => Err(json.error(key, format_args!("has `{name}`, which this model cannot have"))),
+    };
+    names.into_iter().map(is_other).collect()
+}

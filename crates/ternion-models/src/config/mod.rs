@@ -1,0 +1,71 @@
+//! Readers for the groups of keys that most of transformers' configs spell alike.
+//!
+//! A family calls those that apply to it, and reads its other keys itself. One that spells a group otherwise fills in
+//! the layer's fields from its own keys.
+
+mod attention;
+mod experts;
+pub mod mixers;
+mod recurrence;
+mod rope;
+pub mod values;
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+use ternion_formats::Result;
+use ternion_formats::json::Object;
+
+pub use attention::{HeadKeys, Rotary, attention, extend_context};
+pub use experts::{experts, optional_experts};
+pub use recurrence::{check_scan, expect_silu, mamba_head_dim};
+use values::{Context, Epsilon, HiddenSize, Layers, VocabSize};
+
+use crate::layers::Decoder;
+
+/// The defaults of a class that differs from a relative's only in `own`.
+pub fn inherit(mut own: Value, relative: Value) -> Value {
+    if let (Value::Object(own), Value::Object(relative)) = (&mut own, relative) {
+        for (key, value) in relative {
+            own.entry(key).or_insert(value);
+        }
+    }
+    own
+}
+
+/// The sizes of a decoder whose norms have this epsilon.
+pub fn decoder(json: &Object, Epsilon(eps): Epsilon) -> Result<Decoder> {
+    #[derive(Deserialize)]
+    struct Keys {
+        vocab_size: VocabSize,
+        hidden_size: HiddenSize,
+        num_hidden_layers: Layers,
+        max_position_embeddings: Context,
+    }
+    refuse_unusual(json)?;
+    let keys: Keys = json.parse()?;
+    Ok(Decoder {
+        vocab_size: keys.vocab_size.0,
+        hidden_size: keys.hidden_size.0,
+        layers: keys.num_hidden_layers.0,
+        context: keys.max_position_embeddings.0,
+        eps,
+        embedding_scale: 1.0,
+        logit_scale: 1.0,
+    })
+}
+
+/// Keys that would change the arithmetic of such a decoder, unless they have their usual values.
+fn refuse_unusual(json: &Object) -> Result<()> {
+    let usual = [
+        ("attn_output_gate", json!(true)),
+        ("input_bits", json!(8)),
+        ("is_causal", json!(true)),
+        ("normalization_function", json!("rmsnorm")),
+        ("per_layer_config", json!({})),
+        ("rope_traditional", json!(false)),
+    ];
+    usual.iter().try_for_each(|(key, usual)| {
+        let expected = format_args!("{usual} (nothing else is supported)");
+        json.typed(key, expected, |value| (value == usual).then_some(())).map(drop)
+    })
+}

@@ -1,0 +1,183 @@
+//! What a converted model says of itself: its `config.json`, and the names of its tensors.
+//!
+//! mlx-lm has other defaults than transformers, requires keys that it leaves out, and mostly reads the spellings of
+//! its version 4. So the result states everything, in both spellings.
+
+use serde_json::{Value, json};
+use ternion_formats::folder::{FusedFeedForward, NESTED_BY_MLX, Prefixes};
+use ternion_formats::json::Object;
+use ternion_formats::write::Item;
+use ternion_formats::{Bits, Result};
+use ternion_plan::{Activation, Layout};
+
+use crate::ModelConfig;
+use crate::config::Rotary;
+use crate::config::values::HiddenAct;
+use crate::layers::{Attention, Rope, RopeScaling, Yarn};
+
+/// What most rows divide into.
+const USUAL_GROUP: usize = 64;
+
+/// The `quantization` block, which lists the modules that are packed otherwise than its top says, or not at all.
+pub fn quantization(bits: Bits, items: &[Item]) -> Value {
+    let packing = |group: usize, bits: usize| json!({"group_size": group, "bits": bits, "mode": "affine"});
+    let usual = packing(USUAL_GROUP, bits as usize);
+    let mut block = usual.clone();
+    for Item { matrix, tensors } in items {
+        let Some(module) = tensors[0].name.strip_suffix(".weight") else { continue };
+        if let Layout::Affine(affine) = matrix.layout {
+            if packing(affine.group, affine.bits) != usual {
+                block[module] = packing(affine.group, affine.bits);
+            }
+        } else if tensors[0].shape.len() > 1 && !module.ends_with(".conv1d") {
+            block[module] = json!(false);
+        }
+    }
+    block
+}
+
+/// A model as mlx-lm will get it, which its family fills in.
+pub struct Export<'a> {
+    pub model: &'a ModelConfig,
+    /// Picks out the norms that are written as their weights less one.
+    pub centred_norms: Option<fn(&str) -> bool>,
+    /// Whether convolutions keep PyTorch's order of axes.
+    pub has_pytorch_convolutions: bool,
+    /// Whether a feed-forward block that the family stores with its gate and up in one matrix stays so.
+    pub keeps_fused: bool,
+    /// The language model's keys in the source, with the family's defaults.
+    source: Object,
+    keys: Value,
+    is_nested: bool,
+    lacking: Vec<&'static str>,
+}
+
+impl<'a> Export<'a> {
+    /// `file` is what `model` was read from.
+    pub(super) fn new(file: &Object, model: &'a ModelConfig) -> Result<Self> {
+        let source = model.family.complete(file)?;
+        let attention_bias = source.is_set("attention_bias")?;
+        let activation = source.field::<HiddenAct>("hidden_act")?;
+        let mut export = Self {
+            model,
+            centred_norms: None,
+            has_pytorch_convolutions: false,
+            keeps_fused: false,
+            keys: entries(&source),
+            source,
+            is_nested: false,
+            lacking: Vec::new(),
+        };
+        export
+            .set(json!({"tie_word_embeddings": model.tied_head, "attention_bias": attention_bias, "mlp_bias": false}));
+        model.network.export(&mut export)?;
+        export.lacks("activation", activation.is_some_and(|activation| activation.0 != Activation::Silu));
+        Ok(export)
+    }
+
+    /// Adds keys to the language model's config, or changes them.
+    pub fn set(&mut self, keys: Value) {
+        extend(&mut self.keys, keys);
+    }
+
+    /// Notes a feature that mlx-lm 0.32 refuses or ignores in this family, if the model has it.
+    pub fn lacks(&mut self, feature: &'static str, model_has_it: bool) {
+        self.lacking.extend(model_has_it.then_some(feature));
+    }
+
+    /// For a family that mlx-lm knows only as the language part of a model that also sees.
+    pub fn nest(&mut self) {
+        self.is_nested = true;
+    }
+
+    /// States how many experts there are, in both spellings.
+    pub fn expert_count(&mut self, count: usize) {
+        self.set(json!({"num_experts": count, "num_local_experts": count}));
+    }
+
+    /// Notes that mlx-lm takes the heads of this family to fill the hidden size.
+    pub fn lacks_head_size(&mut self, attention: &Attention) {
+        self.lacks("head size", attention.heads * attention.head_dim != attention.hidden_size);
+    }
+
+    /// Notes that mlx-lm has only plain RoPE in this family.
+    pub fn lacks_rope_scaling(&mut self, attention: &Attention) {
+        self.lacks("RoPE scaling", attention.rope.as_ref().is_some_and(|rope| rope.scaling != RopeScaling::None));
+    }
+
+    /// States the heads and the RoPE in full.
+    pub fn attention(&mut self, attention: &Attention, rotary: Rotary) -> Result<()> {
+        self.set(json!({"num_key_value_heads": attention.kv_heads, "head_dim": attention.head_dim}));
+        let Some(Rope { width, theta, scaling, .. }) = attention.rope else { return Ok(()) };
+        let stated = self.source.object("rope_scaling")?.filter(|scaling| scaling.keys().next().is_some());
+        let mut rope = stated.or(self.source.object("rope_parameters")?).map_or(json!({}), |stated| entries(&stated));
+        let (kind, implied) = match scaling {
+            RopeScaling::None => ("default", json!({})),
+            RopeScaling::Linear { .. } => ("linear", json!({})),
+            RopeScaling::Llama3 { original_context, .. } => {
+                ("llama3", json!({"original_max_position_embeddings": original_context}))
+            }
+            RopeScaling::Yarn(settings) => {
+                self.lacks("YaRN with `truncate` off", !settings.truncate);
+                self.lacks("`attention_factor`", settings.factor <= 1.0 && settings.attention_factor != 1.0);
+                ("yarn", yarn(settings))
+            }
+        };
+        let mut base = json!({"rope_theta": theta});
+        if rotary == Rotary::Partial {
+            base["partial_rotary_factor"] = json!(width as f64 / attention.head_dim as f64);
+        }
+        for keys in [json!({"rope_type": kind, "type": kind}), implied, base.clone()] {
+            extend(&mut rope, keys);
+        }
+        self.set(base);
+        self.set(json!({"rope_scaling": (scaling != RopeScaling::None).then_some(&rope), "rope_parameters": rope}));
+        Ok(())
+    }
+
+    pub(super) fn prefixes(&self) -> Prefixes {
+        if self.is_nested { NESTED_BY_MLX } else { self.model.family.safetensors.prefixes }
+    }
+
+    /// How the family stores `block`, if it has its gate and up in one matrix.
+    pub(super) fn fused(&self, block: &str) -> Option<FusedFeedForward> {
+        self.model.family.safetensors.fused_feed_forward.filter(|fused| block.ends_with(fused.block))
+    }
+
+    /// Gives the whole `config.json`, and warns of what mlx-lm lacks.
+    pub(super) fn finish(self, file: &Object, quantization: Value) -> Value {
+        for feature in self.lacking {
+            tracing::warn!("mlx-lm lacks this model's {feature}, so only Ternion will run the result as intended");
+        }
+        let name = self.model.family.model_types[0];
+        let mut whole = self.keys;
+        if self.is_nested {
+            whole["model_type"] = json!(format!("{name}_text"));
+            let stop = whole["eos_token_id"].clone();
+            whole = json!({"model_type": name, "tie_word_embeddings": self.model.tied_head, "text_config": whole});
+            extend(&mut whole, json!({"architectures": file.get("architectures"), "eos_token_id": stop}));
+        }
+        extend(
+            &mut whole,
+            json!({"model_type": name, "quantization": quantization, "quantization_config": quantization}),
+        );
+        whole
+    }
+}
+
+/// Without `auto_map`, which names files that are not copied.
+fn entries(json: &Object) -> Value {
+    json.keys().filter(|&key| key != "auto_map").map(|key| (key, json!(json.get(key)))).collect()
+}
+
+fn extend(object: &mut Value, more: Value) {
+    more.as_object().into_iter().flatten().for_each(|(key, value)| object[key] = value.clone());
+}
+
+/// mlx-lm ignores `attention_factor`, and takes the ratio of the two `mscale` growths even if one key is absent.
+fn yarn(Yarn { factor, beta_fast, beta_slow, attention_factor, original_context, .. }: Yarn) -> Value {
+    let weight = |growth: f64| if factor > 1.0 { (growth - 1.0).max(0.0) / (0.1 * factor.ln()) } else { 0.0 };
+    json!({"factor": factor, "original_max_position_embeddings": original_context, "beta_fast": beta_fast,
+        "beta_slow": beta_slow, "attention_factor": attention_factor, "mscale": weight(attention_factor),
+        "mscale_all_dim": weight(attention_factor.recip())})
+}

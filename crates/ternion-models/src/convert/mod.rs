@@ -1,0 +1,99 @@
+//! Writing a float checkpoint out again with affine weights, as mlx-lm lays them out.
+
+mod export;
+mod gather;
+
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+use ternion_formats::json::Object;
+use ternion_formats::write::{self, Draft, Item};
+use ternion_formats::{Bits, Error, Quantizer, Result, file};
+
+use crate::{Checkpoint, ModelConfig, record};
+pub use export::Export;
+use gather::Gatherer;
+
+/// Ternion reads none of these, but other programs' tokenizers may.
+const OTHER_TOKENIZER_FILES: [&str; 4] = ["tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"];
+
+/// A quantized checkpoint that is yet to be written. Its matrices are still unread in the source.
+pub struct Conversion {
+    source: PathBuf,
+    config: Value,
+    items: Vec<Item>,
+}
+
+impl Conversion {
+    /// Refuses a folder that [`Self::write`] would not write to.
+    pub fn check_target(target: &Path) -> Result<()> {
+        write::expect_vacant(target)
+    }
+
+    /// Plans to write what the forward pass asks of the checkpoint in `source`, so that nothing but the model is kept.
+    pub fn plan(source: &Path, bits: Bits) -> Result<Self> {
+        if source.is_file() {
+            return Err(write::refuse_gguf(source));
+        }
+        let checkpoint = Checkpoint::open(source)?;
+        let json = Object::read(&source.join(file::CONFIG))?;
+        check_conversion(&json)?;
+
+        let quantizer = Quantizer::new(&*checkpoint.weights, bits);
+        let export = Export::new(&json, &checkpoint.config)?;
+        let gatherer = Gatherer::new(&export, &quantizer);
+        record(&checkpoint.config, &gatherer)?;
+        let items = gatherer.finish();
+        quantizer.report();
+        checkpoint.weights.check_unused()?;
+        let config = export.finish(&json, export::quantization(bits, &items));
+        Ok(Self { source: source.into(), config, items })
+    }
+
+    /// The size of the weights.
+    pub fn bytes(&self) -> u64 {
+        self.items.iter().map(Item::bytes).sum()
+    }
+
+    /// Makes `target` the whole checkpoint, or else leaves it as it was. A file of weights exceeds `shard_bytes` only
+    /// if one matrix does. `advance` is told each number of bytes written, and may break off.
+    pub fn write(
+        &self,
+        target: &Path,
+        shard_bytes: u64,
+        advance: &mut dyn FnMut(u64) -> ControlFlow<()>,
+    ) -> Result<()> {
+        let draft = Draft::start(target)?;
+        file::expect_space(target, self.bytes(), "free some, or write to another disk")?;
+        let is_there = |name: &&str| self.source.join(name).exists();
+        for name in [file::TOKENIZER].into_iter().chain(file::OPTIONAL).filter(is_there) {
+            // This drops a byte-order mark, which Python refuses in JSON.
+            draft.add(name, file::read_text(&self.source.join(name))?.as_bytes())?;
+        }
+        for name in OTHER_TOKENIZER_FILES.into_iter().filter(is_there) {
+            draft.add(name, file::open(&self.source.join(name))?.0)?;
+        }
+        draft.add(file::CONFIG, format!("{:#}\n", self.config).as_bytes())?;
+        write::write_weights(&draft, &self.items, shard_bytes, &mut |bytes| match advance(bytes) {
+            ControlFlow::Continue(()) => Ok(()),
+            ControlFlow::Break(()) => Err(Error::file(target, "the conversion was interrupted, and nothing is kept")),
+        })?;
+        draft.publish()
+    }
+}
+
+/// Refuses a model whose weights are not plain floats.
+pub fn check_conversion(json: &Object) -> Result<()> {
+    const REMEDY: &str = "only float weights can be converted, and Ternion runs this model as it is";
+    let config = ModelConfig::parse(json)?;
+    let packing = config.quantization(json)?;
+    if packing.ternary.is_some() || config.is_ternary() {
+        let key = if json.mentions("quantization_config") { "quantization_config" } else { "model_type" };
+        return Err(json.error(key, format_args!("is that of a ternary model; {REMEDY}")));
+    }
+    if packing.mlx.is_some() {
+        return Err(json.error("quantization", format_args!("says that the model is already quantized; {REMEDY}")));
+    }
+    Ok(())
+}

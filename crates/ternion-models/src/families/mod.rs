@@ -1,0 +1,32 @@
+//! One file for each family. Each opens with how it differs from its nearest relative.
+
+pub mod bitnet;
+pub mod granite;
+pub mod granitemoe;
+pub mod granitemoehybrid;
+pub mod llama;
+pub mod mamba2;
+pub mod mistral;
+pub mod mixtral;
+pub mod qwen2;
+pub mod qwen2_moe;
+pub mod qwen3;
+pub mod qwen3_5;
+pub mod qwen3_moe;
+pub mod qwen3_next;
+
+/// What families are written in.
+mod prelude {
+    pub use serde::Deserialize;
+    pub use serde_json::{Value as Json, json};
+    pub use ternion_formats::json::Object;
+    pub use ternion_formats::{Result, folder, gguf};
+    pub use ternion_plan::{Activation, Value};
+
+    pub use crate::config::values::*;
+    pub(crate) use crate::config::{self, Rotary, inherit, mixers};
+    pub use crate::convert::Export;
+    pub use crate::family::{Family, GgufForm, Network};
+    pub use crate::gguf::Metadata;
+    pub use crate::layers::{Attention, Decoder, Experts, FeedForward, Mixer, Mixers, Net, Recorded};
+}

@@ -1,0 +1,78 @@
+//! Qwen3: Qwen2 with an RMSNorm on each head of the queries and keys, before RoPE, in place of their biases.
+
+use super::prelude::*;
+use super::{llama, qwen2};
+
+pub const FAMILY: Family =
+    Family { gguf: Some(GgufForm::new(&["qwen3"], from_gguf)), ..Family::new(&["qwen3"], defaults, from_config) };
+
+fn defaults() -> Json {
+    inherit(json!({"head_dim": 128}), qwen2::defaults())
+}
+
+#[derive(Deserialize)]
+struct Config {
+    rms_norm_eps: Epsilon,
+    attention_bias: Flag,
+    intermediate_size: Width,
+    hidden_act: HiddenAct,
+}
+
+#[derive(Debug)]
+struct Qwen3 {
+    decoder: Decoder,
+    attention: Attention,
+    /// Each layer's.
+    windows: Vec<Option<usize>>,
+    mlp: FeedForward,
+}
+
+fn from_config(json: &Object) -> Result<Box<dyn Network>> {
+    let config: Config = json.parse()?;
+    let mut decoder = config::decoder(json, config.rms_norm_eps)?;
+    let windows = qwen2::later_windows(json, decoder.layers)?;
+    let attention = config::attention(json, &mut decoder, Rotary::Whole)?;
+    let attention = attention.with_bias(config.attention_bias.0).with_head_norms(decoder.eps);
+    let mlp = FeedForward::new(config.intermediate_size.0, config.hidden_act.0);
+    Ok(Box::new(Qwen3 { decoder, attention, windows, mlp }))
+}
+
+impl Network for Qwen3 {
+    fn decoder(&self) -> &Decoder {
+        &self.decoder
+    }
+
+    fn forward(&self, net: &mut Net<'_>) -> Recorded {
+        let Self { decoder, attention, windows, mlp } = self;
+        let (table, mut x) = decoder.embed(net)?;
+        let rope = attention.rotations(net);
+        for (layer, &window) in windows.iter().enumerate() {
+            net.enter_layer(layer);
+            let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
+            let h = attention.forward(net, "self_attn", h, rope, window)?;
+            x = net.plan.add(x, h);
+
+            x = decoder.needed_rows(net, layer, x);
+            let h = net.rms_norm("post_attention_layernorm", x, decoder.eps)?;
+            let h = mlp.forward(net, "mlp", h)?;
+            x = net.plan.add(x, h);
+        }
+        decoder.head(net, table, x)
+    }
+
+    fn export(&self, mlx: &mut Export<'_>) -> Result<()> {
+        mlx.lacks("sliding window", self.windows.iter().any(Option::is_some));
+        mlx.lacks("attention biases", self.attention.qkv_bias);
+        mlx.attention(&self.attention, Rotary::Whole)
+    }
+}
+
+pub const GGUF_NAMES: gguf::Names = &[("self_attn.q_norm", "attn_q_norm"), ("self_attn.k_norm", "attn_k_norm")];
+
+fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)> {
+    let mut decoder = file.decoder()?;
+    let attention = file.attention(&mut decoder, Rotary::Whole)?.with_head_norms(decoder.eps);
+    let tensors = llama::tensors(file, &decoder, &attention).with_names("", GGUF_NAMES);
+    let windows = vec![None; decoder.layers];
+    Ok((Box::new(Qwen3 { decoder, attention, windows, mlp: file.feed_forward(&decoder)? }), tensors))
+}

@@ -1,0 +1,133 @@
+//! Qwen3.5, with or without experts: Qwen3-Next with a projection for each input of the gated delta rule.
+//!
+//! Its RoPE has three position axes for images. For text they are equal, which is plain RoPE. The vision tower and the
+//! layers that predict further tokens are not loaded. In GGUF, the value heads take the key heads in turn.
+
+use ternion_plan::{Projection, ScanShape};
+
+use super::prelude::*;
+use super::qwen2_moe::{self, Block};
+use super::qwen3_next::{self, SAFETENSORS, gated_attention};
+use crate::layers::GatedDelta;
+
+pub const FAMILY: Family = Family {
+    safetensors: SAFETENSORS,
+    gguf: Some(GgufForm::new(&["qwen35"], from_gguf)),
+    ..Family::new(&["qwen3_5", "qwen3_5_text"], dense_defaults, dense_from_config)
+};
+
+pub const WITH_EXPERTS: Family = Family {
+    safetensors: SAFETENSORS,
+    gguf: Some(GgufForm {
+        // Newer files of Qwen3-Next keep the delta rule's inputs apart too.
+        claims: Some(|file| Ok(file.architecture != NEXT || !file.has_anywhere("ssm_in.weight"))),
+        ..GgufForm::new(&["qwen35moe", NEXT], from_gguf)
+    }),
+    ..Family::new(&["qwen3_5_moe", "qwen3_5_moe_text"], sparse_defaults, sparse_from_config)
+};
+
+fn dense_defaults() -> Json {
+    let own = json!({"vocab_size": 248_320, "hidden_size": 4096, "intermediate_size": 12_288,
+        "num_hidden_layers": 32, "num_key_value_heads": 4});
+    inherit(own, qwen3_next::defaults())
+}
+
+fn sparse_defaults() -> Json {
+    let own = json!({"vocab_size": 248_320, "num_hidden_layers": 40, "num_experts": 256, "num_experts_per_tok": 8});
+    inherit(own, qwen3_next::defaults())
+}
+
+#[derive(Deserialize)]
+struct Config {
+    rms_norm_eps: Epsilon,
+    hidden_act: HiddenAct,
+}
+
+#[derive(Debug)]
+struct Qwen35 {
+    decoder: Decoder,
+    mixers: Mixers<GatedDelta>,
+    /// Each layer's.
+    blocks: Vec<Block>,
+}
+
+fn dense_from_config(json: &Object) -> Result<Box<dyn Network>> {
+    let config: Config = json.parse()?;
+    let mlp = FeedForward::new(json.require::<Width>("intermediate_size")?.0, config.hidden_act.0);
+    from_config(json, config, Block::Dense(mlp))
+}
+
+fn sparse_from_config(json: &Object) -> Result<Box<dyn Network>> {
+    let config: Config = json.parse()?;
+    let experts = config::experts(json, "moe_intermediate_size", config.hidden_act.0)?;
+    let shared = qwen2_moe::shared_expert(json, config.hidden_act.0)?;
+    from_config(json, config, Block::Sparse { experts, shared })
+}
+
+/// Every layer has the same block, whatever `mlp_only_layers` says.
+fn from_config(json: &Object, config: Config, block: Block) -> Result<Box<dyn Network>> {
+    let mut decoder = config::decoder(json, config.rms_norm_eps)?;
+    let mixers = qwen3_next::mixers_from_config(json, &mut decoder)?;
+    Ok(Box::new(Qwen35 { decoder, mixers, blocks: vec![block; decoder.layers] }))
+}
+
+impl Network for Qwen35 {
+    fn decoder(&self) -> &Decoder {
+        &self.decoder
+    }
+
+    fn forward(&self, net: &mut Net<'_>) -> Recorded {
+        let Self { decoder, mixers, blocks } = self;
+        let (table, mut x) = decoder.embed(net)?;
+        let rope = mixers.attention().and_then(|attention| attention.rotations(net));
+        for (layer, (mixer, block)) in mixers.iter().zip(blocks).enumerate() {
+            net.enter_layer(layer);
+            let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
+            let h = match mixer {
+                Mixer::Attention(attention) => gated_attention(net, attention, h, rope),
+                Mixer::Recurrence(delta) => delta.forward(net, "linear_attn", h, delta_inputs(net, delta.shape, h)?),
+            }?;
+            x = net.plan.add(x, h);
+
+            x = block.residual(net, decoder, layer, x)?;
+        }
+        decoder.head(net, table, x)
+    }
+
+    fn export(&self, mlx: &mut Export<'_>) -> Result<()> {
+        mlx.nest();
+        // From convolutions in PyTorch's order, mlx-lm knows to add the one to the norms. Adding it here takes f32 to
+        // be exact, and mlx-lm would then run the whole model in f32.
+        if self.mixers.recurrence().is_some() {
+            mlx.has_pytorch_convolutions = true;
+            mlx.centred_norms = Some(qwen3_next::is_centred_norm);
+        }
+        qwen3_next::export_layers(mlx, &self.mixers, &self.blocks)
+    }
+}
+
+fn delta_inputs(net: &Net<'_>, shape: ScanShape, x: Value) -> Recorded<[Projection; 4]> {
+    Ok([
+        net.load("linear_attn.in_proj_qkv", x, shape.input_width(), false)?,
+        net.load("linear_attn.in_proj_z", x, shape.heads * shape.value_dim, false)?,
+        net.load("linear_attn.in_proj_b", x, shape.heads, false)?,
+        net.load("linear_attn.in_proj_a", x, shape.heads, false)?,
+    ])
+}
+
+const NEXT: &str = "qwen3next";
+const GGUF_NAMES: gguf::Names =
+    &[("in_proj_qkv", "attn_qkv"), ("in_proj_z", "attn_gate"), ("in_proj_b", "ssm_beta"), ("in_proj_a", "ssm_alpha")];
+
+fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)> {
+    let mut decoder = file.decoder()?;
+    let (mixers, mut tensors) = qwen3_next::mixers_from_gguf(file, &mut decoder, file.architecture != NEXT)?;
+    if let Some(GatedDelta { shape, .. }) = mixers.recurrence() {
+        // In Qwen3-Next's files, each key head has the betas of its value heads, and then their steps.
+        let sharing = shape.heads / shape.key_heads;
+        let parts = vec![("ssm_beta", sharing), ("ssm_alpha", sharing)];
+        tensors.fused.push(gguf::Fused { name: "ssm_ba", runs: shape.key_heads, parts });
+    }
+    let blocks = qwen2_moe::blocks_from_gguf(file, &decoder, true)?;
+    Ok((Box::new(Qwen35 { decoder, mixers, blocks }), tensors.with_names("linear_attn.", GGUF_NAMES)))
+}

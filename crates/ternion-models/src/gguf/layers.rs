@@ -1,0 +1,172 @@
+//! The sizes of the shared layers, under llama.cpp's keys.
+
+use ternion_formats::gguf::{Fused, TensorMap, floats};
+use ternion_formats::{Error, Result};
+use ternion_plan::{Activation, Routing, ScanShape};
+
+use super::Metadata;
+use crate::config::values::*;
+use crate::config::{self, HeadKeys, Rotary};
+use crate::layers::{Attention, Decoder, Experts, FeedForward, Rope, RopeScaling, Yarn};
+
+impl Metadata<'_> {
+    /// A decoder with RMSNorm, without the layers that predict further tokens.
+    pub fn decoder(&self) -> Result<Decoder> {
+        let key = self.key("block_count");
+        let blocks = self.entries.size(&key, 2 * Layers::MAX)?;
+        let layers = blocks - self.entries.integer(&self.key("nextn_predict_layers"), 0..=blocks - 1)?.unwrap_or(0);
+        if layers > Layers::MAX {
+            return Err(self.entries.error(&key, format_args!("must be at most {}, but is {blocks}", Layers::MAX)));
+        }
+        let hidden_size = self.require::<HiddenSize>("embedding_length")?.0;
+        let missing = || Error::file(self.entries.path(), "tensor `token_embd.weight` is missing");
+        let embedding = self.tensors.get("token_embd.weight").ok_or_else(missing)?;
+        if !(1..=VocabSize::MAX).contains(&embedding.shape[0]) {
+            return Err(embedding.error(format_args!("must have from 1 to {} rows", VocabSize::MAX)));
+        }
+        Ok(Decoder {
+            vocab_size: embedding.shape[0],
+            hidden_size,
+            layers,
+            context: self.require::<Context>("context_length")?.0,
+            eps: self.require::<Epsilon>("attention.layer_norm_rms_epsilon")?.0,
+            embedding_scale: 1.0,
+            logit_scale: 1.0,
+        })
+    }
+
+    /// A map of the tensors of `decoder`, with no names for those of its layers yet.
+    pub fn tensor_map(&self, decoder: &Decoder) -> TensorMap {
+        TensorMap::new(self.architecture, decoder.layers)
+    }
+
+    /// Plain attention, whose projections have biases if the file does. Its RoPE may extend the context of `decoder`.
+    pub fn attention(&self, decoder: &mut Decoder, rotary: Rotary) -> Result<Attention> {
+        let suffixes = ["attention.head_count", "attention.head_count_kv", "attention.key_length", "embedding_length"];
+        let [heads, kv_heads, head_dim, _] = suffixes;
+        let stated =
+            HeadKeys { heads: self.require(heads)?, kv_heads: self.get(kv_heads)?, head_dim: self.get(head_dim)? };
+        let keys = suffixes.map(|suffix| self.key(suffix));
+        let mut attention = stated.check(self.entries, keys.each_ref().map(String::as_str), decoder.hidden_size)?;
+        if self.get::<HeadDim>("attention.value_length")?.is_some_and(|width| width.0 != attention.head_dim) {
+            return Err(self.entries.error(&self.key("attention.value_length"), "must equal the length of the keys"));
+        }
+        if rotary != Rotary::None {
+            let rope = self.rope(attention.head_dim, rotary, decoder.context)?;
+            config::extend_context(decoder, &rope);
+            attention.rope = Some(rope);
+        }
+        Ok(attention)
+    }
+
+    /// The one projection that some files have for queries of this width, the keys and the values.
+    pub fn fused_qkv(attention: &Attention, queries: usize) -> Fused {
+        let keys = attention.kv_heads * attention.head_dim;
+        Fused { name: "attn_qkv", runs: 1, parts: vec![("attn_q", queries), ("attn_k", keys), ("attn_v", keys)] }
+    }
+
+    /// The gate's nonlinearity, which is SiLU unless the file names another.
+    pub fn activation(&self) -> Result<Activation> {
+        Ok(self.get::<HiddenAct>("hidden_activation")?.map_or(Activation::Silu, |stated| stated.0))
+    }
+
+    /// The dense feed-forward block.
+    pub fn feed_forward(&self, decoder: &Decoder) -> Result<FeedForward> {
+        Ok(FeedForward::new(self.width_of(decoder, "ffn_down")?, self.activation()?))
+    }
+
+    pub fn has_experts(&self) -> Result<bool> {
+        Ok(self.get::<ExpertCount>("expert_count")?.is_some())
+    }
+
+    /// The routed experts.
+    pub fn experts(&self, decoder: &Decoder) -> Result<Experts> {
+        let count = self.require::<ExpertCount>("expert_count")?.0;
+        let key = "expert_used_count";
+        let per_token = self.require::<Size<{ Routing::MAX_CHOSEN }>>(key)?.0;
+        if per_token > count {
+            return Err(self
+                .entries
+                .error(&self.key(key), format_args!("must be from 1 to {count}, but is {per_token}")));
+        }
+        Ok(Experts::new(count, per_token, self.width_of(decoder, "ffn_down_exps")?, self.activation()?))
+    }
+
+    /// Whether each layer is recurrent.
+    pub fn recurrent_layers(&self, decoder: &Decoder) -> Vec<bool> {
+        (0..decoder.layers).map(|layer| self.has(layer, "ssm_a")).collect()
+    }
+
+    /// The heads of the recurrent layers, and the taps of their convolution.
+    pub fn scan(&self) -> Result<(ScanShape, usize)> {
+        config::expect_silu(self.entries, &self.key("hidden_activation"))?;
+        let heads: Heads = self.require("ssm.time_step_rank")?;
+        let heads_key = self.key("ssm.time_step_rank");
+        let inner = self.require::<Size<{ Heads::MAX * HeadDim::MAX }>>("ssm.inner_size")?.0;
+        if !inner.is_multiple_of(heads.0) || inner / heads.0 > HeadDim::MAX {
+            let problem = format!("is {inner}, but must divide into `{heads_key}` heads of at most {}", HeadDim::MAX);
+            return Err(self.entries.error(&self.key("ssm.inner_size"), problem));
+        }
+        let groups = (&*self.key("ssm.group_count"), self.require("ssm.group_count")?);
+        let state_size = self.require("ssm.state_size")?;
+        let shape = config::check_scan(self.entries, (&heads_key, heads), groups, state_size, Size(inner / heads.0))?;
+        Ok((shape, self.require::<Taps>("ssm.conv_kernel")?.0))
+    }
+
+    fn width_of(&self, decoder: &Decoder, down: &str) -> Result<usize> {
+        Ok(self.inner_width(decoder.layers, down)?.map_or_else(|| self.require("feed_forward_length"), Ok)?.0)
+    }
+
+    fn rope(&self, head_dim: usize, rotary: Rotary, context: usize) -> Result<Rope> {
+        let key = "rope.dimension_count";
+        let width = self.get::<HeadDim>(key)?.map_or(head_dim, |width| width.0);
+        if width != head_dim && (rotary == Rotary::Whole || width > head_dim || !width.is_multiple_of(2)) {
+            let expected = if rotary == Rotary::Whole { "that of a head" } else { "even, and at most that of a head" };
+            let problem = format_args!("must be {expected} ({head_dim}) in this architecture, but is {width}");
+            return Err(self.entries.error(&self.key(key), problem));
+        }
+        let mut divisors = Vec::new();
+        if let Some(tensor) = self.tensors.get("rope_freqs.weight") {
+            divisors = floats(tensor, width / 2)?;
+            if !divisors.iter().all(|&divisor| divisor >= 1e-6) {
+                return Err(tensor.error("must be positive"));
+            }
+        }
+        let theta = self.get::<Theta>("rope.freq_base")?.map_or(1e4, |theta| theta.0);
+        Ok(Rope { width, theta, scaling: self.rope_scaling(context)?, divisors })
+    }
+
+    fn rope_scaling(&self, context: usize) -> Result<RopeScaling> {
+        let key = self.key("rope.scaling.type");
+        let kind = self.entries.string(&key)?.unwrap_or("linear");
+        if matches!(kind, "none" | "default") {
+            return Ok(RopeScaling::None);
+        }
+        // The second is the older spelling.
+        let factor = self.get("rope.scaling.factor")?.or(self.get("rope.scale_linear")?);
+        match (kind, factor) {
+            ("linear" | "yarn", None) => Ok(RopeScaling::None),
+            ("linear", Some(Stretch(factor))) => Ok(RopeScaling::Linear { factor }),
+            ("yarn", Some(Stretch(factor))) => self.yarn(factor, context).map(RopeScaling::Yarn),
+            _ => {
+                let problem = format_args!("is `{kind:.100}`; only `none`, `linear` and `yarn` are supported");
+                Err(self.entries.error(&key, problem))
+            }
+        }
+    }
+
+    fn yarn(&self, factor: f64, context: usize) -> Result<Yarn> {
+        let original = self.get::<Context>("rope.scaling.original_context_length")?;
+        let usual = Yarn::new(factor, original.map_or(context, |original| original.0));
+        let setting = |name, usual| {
+            self.get::<Correction>(&format!("rope.scaling.yarn_{name}")).map(|stated| stated.map_or(usual, |it| it.0))
+        };
+        Ok(Yarn {
+            beta_fast: setting("beta_fast", usual.beta_fast)?,
+            beta_slow: setting("beta_slow", usual.beta_slow)?,
+            truncate: self.get::<Flag>("rope.scaling.yarn_truncate")?.is_none_or(|truncate| truncate.0),
+            attention_factor: usual.attention_factor / Yarn::growth(factor, setting("log_multiplier", 0.0)?),
+            ..usual
+        })
+    }
+}

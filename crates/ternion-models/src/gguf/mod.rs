@@ -1,0 +1,82 @@
+//! A GGUF file's keys, and readers for the groups of them that llama.cpp's converter writes for most families.
+
+mod keys;
+mod layers;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use ternion_formats::Result;
+use ternion_formats::gguf::Tensors;
+use ternion_formats::json::Object;
+
+use crate::config::values::{Size, Width};
+
+pub const ARCHITECTURE: &str = "general.architecture";
+
+/// What a file says of its model. Keys are given without the architecture that starts them.
+pub struct Metadata<'a> {
+    pub architecture: &'a str,
+    /// Under their whole keys.
+    pub entries: &'a Object,
+    tensors: &'a Tensors,
+}
+
+impl<'a> Metadata<'a> {
+    /// Refuses a file that is no model.
+    pub fn new(entries: &'a Object, tensors: &'a Tensors) -> Result<Self> {
+        if let Some(kind) = entries.string("general.type")?.filter(|&kind| kind != "model") {
+            return Err(
+                entries.error("general.type", format_args!("is `{kind}`, so this file is not a language model"))
+            );
+        }
+        let architecture = entries.string(ARCHITECTURE)?.ok_or_else(|| entries.missing(ARCHITECTURE))?;
+        Ok(Self { architecture, entries, tensors })
+    }
+
+    /// The whole name of a key.
+    pub fn key(&self, suffix: &str) -> String {
+        format!("{}.{suffix}", self.architecture)
+    }
+
+    /// A zero means that the key does not apply. A list by layer counts if the layers that it applies to agree.
+    pub fn get<T: DeserializeOwned>(&self, suffix: &str) -> Result<Option<T>> {
+        let key = self.key(suffix);
+        let by_layer = self.entries.get(&key).map(by_layer).unwrap_or_default();
+        let mut values = by_layer.iter().filter(|value| value.as_f64() != Some(0.0));
+        let first = values.next();
+        if !values.all(|value| Some(value) == first) {
+            return Err(self.entries.error(&key, "differs between layers, which is not supported"));
+        }
+        first.map(|value| T::deserialize(value).map_err(|error| self.entries.error(&key, error))).transpose()
+    }
+
+    /// Like [`Self::get`], for a key that must apply.
+    pub fn require<T: DeserializeOwned>(&self, suffix: &str) -> Result<T> {
+        self.get(suffix)?.ok_or_else(|| self.entries.missing(&self.key(suffix)))
+    }
+
+    /// Whether a layer has this tensor.
+    pub fn has(&self, layer: usize, tensor: &str) -> bool {
+        self.tensors.contains_key(&format!("blk.{layer}.{tensor}"))
+    }
+
+    /// Whether any layer has it.
+    pub fn has_anywhere(&self, tensor: &str) -> bool {
+        self.tensors.keys().any(|name| name.splitn(3, '.').nth(2) == Some(tensor))
+    }
+
+    /// The inner width of the first of `layers` to have this down projection. Older files state none for experts.
+    pub fn inner_width(&self, layers: usize, down: &str) -> Result<Option<Width>> {
+        let tensor = (0..layers).find_map(|layer| self.tensors.get(&format!("blk.{layer}.{down}.weight")));
+        let Some(tensor) = tensor else { return Ok(None) };
+        match tensor.shape.last() {
+            Some(&cols @ 1..=Width::MAX) => Ok(Some(Size(cols))),
+            Some(_) | None => Err(tensor.error(format_args!("must have from 1 to {} columns", Width::MAX))),
+        }
+    }
+}
+
+/// A key's value for each layer, or the one for all.
+fn by_layer(value: &Value) -> &[Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}

@@ -1,0 +1,48 @@
+//! What decoder-only models share: the embedding at one end of the residual stream, and the head at the other.
+
+use ternion_plan::{Layer, Value, Weight};
+
+use super::{Net, Recorded};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Decoder {
+    pub vocab_size: usize,
+    /// The width of the residual stream.
+    pub hidden_size: usize,
+    pub layers: usize,
+    /// The longest sequence, in tokens.
+    pub context: usize,
+    /// Added to the mean square in the norms of the residual stream.
+    pub eps: f32,
+    /// Multiplies the embeddings.
+    pub embedding_scale: f32,
+    /// Multiplies the logits.
+    pub logit_scale: f32,
+}
+
+impl Decoder {
+    /// The embedding table, and the embeddings of the step's tokens.
+    pub fn embed(&self, net: &mut Net<'_>) -> Recorded<(Weight, Value)> {
+        let table = net.plan.matrix(net.weights.embedding("model.embed_tokens", self.vocab_size, self.hidden_size)?);
+        Ok((table, net.plan.embed(table.scaled(self.embedding_scale))))
+    }
+
+    /// The rows of `x` that the dense block which ends `layer` must take. No other token reads the result of the last
+    /// layer's, so that one takes only the tokens whose logits are wanted.
+    pub fn needed_rows(&self, net: &mut Net<'_>, layer: usize, x: Value) -> Value {
+        if layer + 1 == self.layers { net.plan.outputs(x) } else { x }
+    }
+
+    /// The last norm, and the projection to logits. `table` is from [`Self::embed`].
+    pub fn head(&self, net: &mut Net<'_>, table: Weight, x: Value) -> Recorded {
+        net.leave_layers();
+        let x = net.plan.outputs(x);
+        let x = net.rms_norm("model.norm", x, self.eps)?;
+        let head = match net.tied_head {
+            true => Layer::tied(table.scaled(self.logit_scale)),
+            false => net.plan.layer(net.load("lm_head", x, self.vocab_size, false)?, self.logit_scale),
+        };
+        let [logits] = net.plan.project(x, [head]);
+        Ok(logits)
+    }
+}

@@ -1,0 +1,100 @@
+//! A plan while it is being recorded, and the weights that go into it: projections, norms and vectors.
+
+use ternion_formats::rows::{of_part, select_rows};
+use ternion_plan::{Builder, InputPrecision, Norm, Projection, Value, WeightSource};
+
+/// What recording gives, unless a weight is missing or has the wrong shape.
+pub type Recorded<T = Value> = ternion_plan::Result<T>;
+
+/// Weights are asked for by name and shape. Within a layer, names are relative to it.
+pub struct Net<'a> {
+    pub plan: Builder,
+    pub(super) weights: &'a dyn WeightSource,
+    /// Whether the checkpoint's embedding is also its head.
+    pub(super) tied_head: bool,
+    prefix: String,
+}
+
+impl<'a> Net<'a> {
+    pub fn new(plan: Builder, weights: &'a dyn WeightSource, tied_head: bool) -> Self {
+        Self { plan, weights, tied_head, prefix: String::new() }
+    }
+
+    pub fn enter_layer(&mut self, layer: usize) {
+        self.prefix = format!("model.layers.{layer}.");
+    }
+
+    pub fn leave_layers(&mut self) {
+        self.prefix.clear();
+    }
+
+    /// The weights of an RMSNorm.
+    pub fn norm(&mut self, module: &str, width: usize, eps: f32) -> Recorded<Norm> {
+        let weight = self.numbers(&format!("{module}.weight"), width)?;
+        Ok(self.plan.norm(weight, eps))
+    }
+
+    pub fn rms_norm(&mut self, module: &str, x: Value, eps: f32) -> Recorded {
+        let norm = self.norm(module, x.width, eps)?;
+        Ok(self.plan.rms_norm(x, norm))
+    }
+
+    /// Normalizes each of `groups` parts of `x` by itself, with a weight for every column.
+    pub fn group_norm(&mut self, module: &str, x: Value, groups: usize, eps: f32) -> Recorded {
+        if groups == 1 {
+            return self.rms_norm(module, x, eps);
+        }
+        let unweighted = self.plan.norm(vec![1.0; x.width / groups], eps);
+        let h = self.plan.rms_norm(x, unweighted);
+        let weight = self.vector(&format!("{module}.weight"), x.width)?;
+        Ok(self.plan.weigh(h, weight))
+    }
+
+    pub fn vector(&mut self, name: &str, len: usize) -> Recorded {
+        Ok(self.plan.vector(self.numbers(name, len)?))
+    }
+
+    /// A projection from `input` to `outputs` columns.
+    pub fn load(&self, module: &str, input: Value, outputs: usize, biased: bool) -> Recorded<Projection> {
+        self.weights.projection(&self.path(module), outputs, input.width, biased)
+    }
+
+    /// The parts of a fused projection, whose outputs are `runs` runs of parts of these widths.
+    pub fn load_split<const N: usize>(
+        &self,
+        module: &str,
+        input: Value,
+        (runs, widths): (usize, [usize; N]),
+        biased: bool,
+    ) -> Recorded<[Projection; N]> {
+        let whole = self.load(module, input, runs * widths.iter().sum::<usize>(), biased)?;
+        Ok(std::array::from_fn(|part| select_rows(&whole, &of_part(runs, &widths, part))))
+    }
+
+    /// A projection to a logit for each of `experts`.
+    pub fn load_router(&self, module: &str, input: Value, experts: usize) -> Recorded<Projection> {
+        let matrix = self.weights.router(&self.path(module), experts, input.width)?;
+        Ok(Projection { matrix, bias: None, precision: InputPrecision::Float, norm: None })
+    }
+
+    /// Applies each of `projections` to `x`, in as few matmuls as their formats allow.
+    pub fn project<const N: usize>(&mut self, x: Value, projections: [Projection; N]) -> [Value; N] {
+        let layers = projections.map(|projection| self.plan.layer(projection, 1.0));
+        self.plan.project(x, layers)
+    }
+
+    /// `scale * projection(x)`. The factor costs nothing, since it joins the matmul's own.
+    pub fn project_scaled(&mut self, x: Value, projection: Projection, scale: f32) -> Value {
+        let layer = self.plan.layer(projection, scale);
+        let [out] = self.plan.project(x, [layer]);
+        out
+    }
+
+    pub(super) fn numbers(&self, name: &str, len: usize) -> Recorded<Vec<f32>> {
+        self.weights.vector(&self.path(name), len)
+    }
+
+    pub(super) fn path(&self, name: &str) -> String {
+        format!("{}{name}", self.prefix)
+    }
+}

@@ -1,0 +1,35 @@
+//! Published shapes that are known without a file, for benchmarks.
+
+use serde_json::json;
+use ternion_formats::json::Object;
+
+use crate::ModelConfig;
+
+impl ModelConfig {
+    /// The names that [`Self::preset`] knows.
+    pub const PRESETS: &[&str] = &["bitnet-2b", "llama-1b", "llama-8b", "qwen3-30b-a3b"];
+
+    /// The shape of BitNet b1.58 2B4T, Llama 3.2 1B, Llama 3.1 8B or Qwen3-30B-A3B.
+    pub fn preset(name: &str) -> Option<Self> {
+        let llama3 = |factor: f64| {
+            let scaling = json!({"rope_type": "llama3", "factor": factor, "low_freq_factor": 1, "high_freq_factor": 4,
+                "original_max_position_embeddings": 8192});
+            json!({"model_type": "llama", "vocab_size": 128_256, "intermediate_size": 14_336, "num_key_value_heads": 8,
+                "max_position_embeddings": 131_072, "rms_norm_eps": 1e-5, "rope_theta": 5e5, "rope_scaling": scaling})
+        };
+        let keys = |keys| Object::literal(name, &keys);
+        let json = match name {
+            "bitnet-2b" => {
+                keys(json!({"model_type": "bitnet", "max_position_embeddings": 4096, "tie_word_embeddings": true}))
+            }
+            "llama-1b" => keys(json!({"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16,
+                "tie_word_embeddings": true}))
+            .with_defaults(&llama3(32.0)),
+            "llama-8b" => keys(llama3(8.0)),
+            "qwen3-30b-a3b" => keys(json!({"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128,
+                "max_position_embeddings": 40_960, "norm_topk_prob": true, "rope_theta": 1e6})),
+            _ => return None,
+        };
+        Some(Self::parse(&json).expect("every preset is valid"))
+    }
+}

@@ -1,0 +1,82 @@
+//! The families, and which of them a checkpoint belongs to.
+
+use std::collections::BTreeSet;
+
+use ternion_formats::Result;
+use ternion_formats::json::Object;
+
+use crate::families::*;
+use crate::family::{Family, GgufForm};
+use crate::gguf::{ARCHITECTURE, Metadata};
+
+/// Their order does not matter. Of those that share a name, one that claims a checkpoint wins over one with no test.
+static FAMILIES: &[&Family] = &[
+    &bitnet::FAMILY,
+    &bitnet::ONE_BIT_LLM,
+    &granite::FAMILY,
+    &granitemoe::FAMILY,
+    &granitemoehybrid::FAMILY,
+    &llama::FAMILY,
+    &mamba2::FAMILY,
+    &mistral::FAMILY,
+    &mixtral::FAMILY,
+    &qwen2::FAMILY,
+    &qwen2_moe::FAMILY,
+    &qwen3::FAMILY,
+    &qwen3_5::FAMILY,
+    &qwen3_5::WITH_EXPERTS,
+    &qwen3_moe::FAMILY,
+    &qwen3_next::FAMILY,
+];
+
+/// The family of a `config.json`.
+pub fn of_config(file: &Object) -> Result<&'static Family> {
+    let entries = FAMILIES.iter().map(|&family| {
+        let claim = family.claims.map(|claims| move || claims(file));
+        (family, family.model_types, claim)
+    });
+    find(file, "model_type", entries)
+}
+
+/// The family of a GGUF file, which is refused if it has a key that the family would ignore to its harm.
+pub fn of_gguf(file: &Metadata<'_>) -> Result<(&'static Family, &'static GgufForm)> {
+    let entries = FAMILIES.iter().filter_map(|&family| {
+        let form = family.gguf.as_ref()?;
+        Some(((family, form), form.architectures, form.claims.map(|claims| move || claims(file))))
+    });
+    let (family, form) = find(file.entries, ARCHITECTURE, entries)?;
+    file.refuse_other_keys(form.keys).map(|()| (family, form))
+}
+
+/// Picks by the name under `key`. Each entry has its names, and perhaps a further test.
+fn find<T>(
+    source: &Object,
+    key: &str,
+    entries: impl Iterator<Item = (T, &'static [&'static str], Option<impl Fn() -> Result<bool>>)>,
+) -> Result<T> {
+    let name = source.string(key)?.ok_or_else(|| source.missing(key))?;
+    let mut known = BTreeSet::<&str>::new();
+    let mut unconditional = None;
+    for (entry, names, claims) in entries {
+        known.extend(names);
+        match claims {
+            _ if !names.contains(&name) => {}
+            Some(claims) if claims()? => return Ok(entry),
+            Some(_) => {}
+            None => unconditional = Some(entry),
+        }
+    }
+    unconditional.ok_or_else(|| {
+        let known = Vec::from_iter(known).join(", ");
+        source.error(key, format_args!("is `{name:.100}`; the supported ones are {known}"))
+    })
+}
+
+#[test]
+fn no_two_families_take_a_name_unconditionally() {
+    let types = FAMILIES.iter().filter(|family| family.claims.is_none()).flat_map(|family| family.model_types);
+    let forms = FAMILIES.iter().filter_map(|family| family.gguf.as_ref()).filter(|form| form.claims.is_none());
+    for names in [Vec::from_iter(types), Vec::from_iter(forms.flat_map(|form| form.architectures))] {
+        assert_eq!(BTreeSet::from_iter(&names).len(), names.len(), "{names:?}");
+    }
+}

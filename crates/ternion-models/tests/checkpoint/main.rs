@@ -1,0 +1,13 @@
+//! Checkpoints, good and bad, written to temporary folders and read back.
+
+mod architectures;
+mod config;
+mod files;
+mod fixture;
+mod gguf;
+mod packed;
+mod random;
+mod recorded;
+mod settings;
+mod ternary;
+mod weights;
