@@ -77,21 +77,7 @@ impl Network for Granite {
     }
 
     fn forward(&self, net: &mut Net<'_>) -> Recorded {
-        let Self { decoder, attention, mlp } = self;
-        let (table, mut x) = decoder.embed(net)?;
-        let rope = attention.rotations(net);
-        for layer in 0..decoder.layers {
-            net.enter_layer(layer);
-            let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
-            let h = attention.forward(net, "self_attn", h, rope, None)?;
-            x = net.plan.add(x, h);
-
-            x = decoder.needed_rows(net, layer, x);
-            let h = net.rms_norm("post_attention_layernorm", x, decoder.eps)?;
-            let h = mlp.forward(net, "mlp", h)?;
-            x = net.plan.add(x, h);
-        }
-        decoder.head(net, table, x)
+        llama::forward(net, &self.decoder, &self.attention, &vec![None; self.decoder.layers], &self.mlp)
     }
 
     fn export(&self, mlx: &mut Export<'_>) -> Result<()> {

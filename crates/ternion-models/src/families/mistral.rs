@@ -50,21 +50,7 @@ impl Network for Mistral {
     }
 
     fn forward(&self, net: &mut Net<'_>) -> Recorded {
-        let Self { decoder, attention, windows, mlp } = self;
-        let (table, mut x) = decoder.embed(net)?;
-        let rope = attention.rotations(net);
-        for (layer, &window) in windows.iter().enumerate() {
-            net.enter_layer(layer);
-            let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
-            let h = attention.forward(net, "self_attn", h, rope, window)?;
-            x = net.plan.add(x, h);
-
-            x = decoder.needed_rows(net, layer, x);
-            let h = net.rms_norm("post_attention_layernorm", x, decoder.eps)?;
-            let h = mlp.forward(net, "mlp", h)?;
-            x = net.plan.add(x, h);
-        }
-        decoder.head(net, table, x)
+        llama::forward(net, &self.decoder, &self.attention, &self.windows, &self.mlp)
     }
 
     fn export(&self, mlx: &mut Export<'_>) -> Result<()> {

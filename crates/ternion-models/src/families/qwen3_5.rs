@@ -7,7 +7,7 @@ use ternion_plan::{Projection, ScanShape};
 
 use super::prelude::*;
 use super::qwen2_moe::{self, Block};
-use super::qwen3_next::{self, SAFETENSORS, gated_attention};
+use super::qwen3_next::{self, SAFETENSORS};
 use crate::layers::GatedDelta;
 
 pub const FAMILY: Family = Family {
@@ -77,21 +77,7 @@ impl Network for Qwen35 {
     }
 
     fn forward(&self, net: &mut Net<'_>) -> Recorded {
-        let Self { decoder, mixers, blocks } = self;
-        let (table, mut x) = decoder.embed(net)?;
-        let rope = mixers.attention().and_then(|attention| attention.rotations(net));
-        for (layer, (mixer, block)) in mixers.iter().zip(blocks).enumerate() {
-            net.enter_layer(layer);
-            let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
-            let h = match mixer {
-                Mixer::Attention(attention) => gated_attention(net, attention, h, rope),
-                Mixer::Recurrence(delta) => delta.forward(net, "linear_attn", h, delta_inputs(net, delta.shape, h)?),
-            }?;
-            x = net.plan.add(x, h);
-
-            x = block.residual(net, decoder, layer, x)?;
-        }
-        decoder.head(net, table, x)
+        qwen3_next::forward(net, &self.decoder, &self.mixers, &self.blocks, delta_inputs)
     }
 
     fn export(&self, mlx: &mut Export<'_>) -> Result<()> {

@@ -104,21 +104,7 @@ impl Network for Qwen3Next {
     }
 
     fn forward(&self, net: &mut Net<'_>) -> Recorded {
-        let Self { decoder, mixers, blocks } = self;
-        let (table, mut x) = decoder.embed(net)?;
-        let rope = mixers.attention().and_then(|attention| attention.rotations(net));
-        for (layer, (mixer, block)) in mixers.iter().zip(blocks).enumerate() {
-            net.enter_layer(layer);
-            let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
-            let h = match mixer {
-                Mixer::Attention(attention) => gated_attention(net, attention, h, rope),
-                Mixer::Recurrence(delta) => delta.forward(net, "linear_attn", h, delta_inputs(net, delta.shape, h)?),
-            }?;
-            x = net.plan.add(x, h);
-
-            x = block.residual(net, decoder, layer, x)?;
-        }
-        decoder.head(net, table, x)
+        forward(net, &self.decoder, &self.mixers, &self.blocks, delta_inputs)
     }
 
     fn export(&self, mlx: &mut Export<'_>) -> Result<()> {
@@ -126,8 +112,34 @@ impl Network for Qwen3Next {
     }
 }
 
+/// Loads the projections into a gated delta layer, which checkpoints fuse in different ways.
+pub type DeltaInputs = fn(&Net<'_>, ScanShape, Value) -> Recorded<[Projection; 4]>;
+
+pub fn forward(
+    net: &mut Net<'_>,
+    decoder: &Decoder,
+    mixers: &Mixers<GatedDelta>,
+    blocks: &[Block],
+    delta_inputs: DeltaInputs,
+) -> Recorded {
+    let (table, mut x) = decoder.embed(net)?;
+    let rope = mixers.attention().and_then(|attention| attention.rotations(net));
+    for (layer, (mixer, block)) in mixers.iter().zip(blocks).enumerate() {
+        net.enter_layer(layer);
+        let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
+        let h = match mixer {
+            Mixer::Attention(attention) => gated_attention(net, attention, h, rope),
+            Mixer::Recurrence(delta) => delta.forward(net, "linear_attn", h, delta_inputs(net, delta.shape, h)?),
+        }?;
+        x = net.plan.add(x, h);
+
+        x = block.residual(net, decoder, layer, x)?;
+    }
+    decoder.head(net, table, x)
+}
+
 /// Qwen3's attention, times a sigmoid whose logits follow each head's query.
-pub fn gated_attention(net: &mut Net<'_>, attention: &Attention, x: Value, rope: Option<Value>) -> Recorded {
+fn gated_attention(net: &mut Net<'_>, attention: &Attention, x: Value, rope: Option<Value>) -> Recorded {
     let Attention { heads, head_dim, qkv_bias, .. } = *attention;
     let [q, gate] = net.load_split("self_attn.q_proj", x, (heads, [head_dim; 2]), qkv_bias)?;
     let [k, v] = attention.load_key_value(net, "self_attn", x)?;
