@@ -38,6 +38,9 @@ pub fn adapt<'a>(conversation: &mut Conversation, habits: impl FnOnce() -> &'a H
     for message in take(messages) {
         add(messages, message, habits);
     }
+    if habits.puts_system_in_last_turn && messages.last().is_some_and(|last| last.role != "user") {
+        mend::system_into_last_question(messages);
+    }
 }
 
 /// Adds `message` after the others, or to the last of them.

@@ -15,6 +15,8 @@ pub struct Habits {
     pub takes_late_system: bool,
     /// Whether the system message is lost where the user has no turn.
     pub drops_lone_system: bool,
+    /// Whether it is lost where the last turn is not the user's.
+    pub puts_system_in_last_turn: bool,
     /// Whether, with tools, anything is lost unless the user has the first turn.
     pub puts_tools_in_question: bool,
     pub drops_developer: bool,
@@ -35,6 +37,7 @@ impl Habits {
         takes_system: true,
         takes_late_system: true,
         drops_lone_system: false,
+        puts_system_in_last_turn: false,
         puts_tools_in_question: false,
         drops_developer: false,
         drops_stray_results: false,
@@ -110,11 +113,16 @@ impl Habits {
             .into_iter()
             .filter(|&it| it == "trial_rule" || single.contains(it))
             .collect();
+        let answered = [
+            render(&[&rule, &question, &answer]),
+            render(&[&rule, &question, &calling(vec![call("trialid01")]), &first]),
+        ];
         let developer = Message::new("developer", "trial_rule");
         Self {
             works: true,
             takes_system,
             drops_lone_system: takes_system && lacks(&alone, &["trial_rule"]),
+            puts_system_in_last_turn: takes_system && answered.iter().any(|text| lacks(text, &["trial_rule"])),
             puts_tools_in_question: lists_tools && lacks(&unasked, &shown),
             drops_developer: lacks(&render(&[&developer, &question]), &["trial_rule"]),
             drops_stray_results: single.contains("trial_result")

@@ -18,6 +18,17 @@ pub fn begin_with_user(messages: &mut Vec<Message>) {
     }
 }
 
+/// Puts the system message before the user's last words, where Mistral's templates had it when those ended the conversation.
+pub fn system_into_last_question(messages: &mut Vec<Message>) {
+    let Some(last) = messages.iter().rposition(|message| message.role == "user") else { return };
+    if messages[0].role == "system" {
+        let mut system = messages.remove(0);
+        let question = &mut messages[last - 1];
+        system.append(&question.content);
+        question.content = system.content;
+    }
+}
+
 /// Leaves only the usual roles, no empty turn of the assistant's, and no result without its call.
 pub fn turns(conversation: &mut Conversation) {
     let messages = &mut conversation.messages;

@@ -260,3 +260,16 @@ fn a_template_that_takes_its_first_turn_for_the_users_loses_no_call() {
     let text = prompt(&template, &conversation);
     assert!(text.contains("|system:Q|user:Begin.|assistant:{"), "{text}");
 }
+
+#[test]
+fn a_system_message_that_only_goes_into_the_last_turn_outlives_a_call() {
+    let check =
+        "{% if m.role == 'user' and loop.last and messages[0].role == 'system' %}{{ messages[0].content }}{% endif %}";
+    let template = template(&format!("{}{check}", drop_if("m.role == 'system'")), "{{ f | tojson }}");
+    let mut conversation = round_trip();
+    conversation.messages.insert(0, Message::new("system", "Rule"));
+    let text = prompt(&template, &conversation);
+    assert!(text.contains("|user:Rule\n\nQ|assistant:"), "{text}");
+    conversation.messages.truncate(2);
+    assert_eq!(prompt(&template, &conversation), "weather_now Rule|user:Q");
+}
