@@ -8,7 +8,7 @@ use llguidance::derivre::raw::{DerivCache, ExprSet, RelevanceCache};
 use super::meter::{Fault, Meter, Outcome};
 
 /// derivre's units of work for one search. Each takes about 100 ns.
-const SEARCH_FUEL: u64 = 300_000;
+const SEARCH_FUEL: u64 = 1_500_000;
 /// Those for one question.
 const QUESTION_FUEL: u64 = 2_000_000;
 /// The states that one count of texts may go through.

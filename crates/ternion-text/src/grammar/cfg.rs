@@ -1,12 +1,12 @@
 //! A context-free grammar whose terminals are patterns. Every kind of constraint is compiled to one.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use indexmap::{IndexMap, IndexSet};
 
-use super::automaton::Automaton;
 use super::meter::{Fault, Meter, Outcome, attempt};
 use super::pattern::{Pattern, Patterns};
+use super::sets::Items;
 
 /// Some of them will not be used, and llguidance has a lower limit on the rest.
 const MAX_RULES: usize = 200_000;
@@ -38,8 +38,10 @@ pub enum Rule {
 pub struct Cfg<'a> {
     pub patterns: Patterns<'a>,
     pub rules: Vec<Rule>,
-    /// What the items of each kind of set can be, without white space. It is none if they are too few to fill the set.
-    pub sets: Vec<Option<Automaton>>,
+    /// What the items of each kind of set can be. It is none if they are too few to fill the set, or if it is unguarded.
+    pub sets: Vec<Option<Items>>,
+    /// The sets whose items cannot be kept distinct, and which are written like any other array.
+    pub unguarded: HashSet<usize>,
     shared: HashMap<Rule, Symbol>,
 }
 
@@ -50,12 +52,22 @@ pub struct Flattening {
     pub known: HashMap<Symbol, Pattern>,
     /// Set if texts were left out, because of recursion, or let in, because items of a set must differ.
     pub is_inexact: bool,
+    /// Set only if texts were left out.
+    pub is_partial: bool,
+    /// The lexemes and sets that it came to.
+    pub leaves: HashSet<Symbol>,
     open: Vec<usize>,
 }
 
 impl<'a> Cfg<'a> {
     pub fn new(meter: &'a Meter) -> Self {
-        Self { patterns: Patterns::new(meter), rules: Vec::new(), sets: Vec::new(), shared: HashMap::new() }
+        Self {
+            patterns: Patterns::new(meter),
+            rules: Vec::new(),
+            sets: Vec::new(),
+            unguarded: HashSet::new(),
+            shared: HashMap::new(),
+        }
     }
 
     pub fn check_limits(&self) -> Outcome<()> {
@@ -139,14 +151,19 @@ impl<'a> Cfg<'a> {
         }
         self.check_limits()?;
         let rule = match symbol {
-            Symbol::Lexeme(pattern) | Symbol::Lazy(pattern) => return Ok(pattern),
+            Symbol::Lexeme(pattern) | Symbol::Lazy(pattern) => {
+                flattening.leaves.insert(symbol);
+                return Ok(pattern);
+            }
             Symbol::Rule(rule) if flattening.open.len() < MAX_DEPTH && !flattening.open.contains(&rule) => rule,
             Symbol::Rule(_) => {
                 flattening.is_inexact = true;
+                flattening.is_partial = true;
                 return Ok(Pattern::NOTHING);
             }
             Symbol::Set(_) => {
                 flattening.is_inexact = true;
+                flattening.leaves.insert(symbol);
                 return Ok(self.patterns.literal("["));
             }
         };
@@ -210,7 +227,7 @@ impl<'a> Cfg<'a> {
         Ok(match symbol {
             Symbol::Rule(rule) => productive.get(rule) == Some(&true),
             Symbol::Lexeme(pattern) | Symbol::Lazy(pattern) => attempt(self.patterns.is_void(pattern))? == Ok(false),
-            Symbol::Set(set) => self.sets[set].is_some(),
+            Symbol::Set(set) => self.sets[set].is_some() || self.unguarded.contains(&set),
         })
     }
 }

@@ -8,10 +8,9 @@ use std::time::Duration;
 use llguidance::api::ParserLimits;
 use llguidance::{Logger, Matcher};
 
-use super::automaton::Automaton;
 use super::lower::{Lowered, SET_CAPTURE};
 use super::meter::{Fault, Meter, Outcome};
-use super::sets::Sets;
+use super::sets::{Items, Sets};
 use super::vocabulary::Vocabulary;
 
 /// Of items with one another, for one mask: several seconds' worth, so that even the worst grammar lets go of its thread.
@@ -20,7 +19,8 @@ const MASK_COMPARISONS: u64 = 20_000_000_000;
 const LEAST_WIDTH: u64 = 1_000;
 
 pub struct Parser {
-    matcher: Matcher,
+    /// Copied from `fresh` when it is first used, so that answers which wait for their turn take no memory.
+    matcher: Option<Matcher>,
     /// As it was before the first token.
     fresh: Arc<Matcher>,
     /// Those that the matcher has taken.
@@ -31,12 +31,7 @@ pub struct Parser {
 
 impl Parser {
     /// Makes the first mask too, which refuses most grammars whose masks would be slow.
-    pub fn new(
-        vocabulary: &Vocabulary,
-        lowered: Lowered,
-        sets: Vec<Option<Automaton>>,
-        meter: &Meter,
-    ) -> Outcome<Self> {
+    pub fn new(vocabulary: &Vocabulary, lowered: Lowered, sets: Vec<Option<Items>>, meter: &Meter) -> Outcome<Self> {
         let step_max_items = MASK_COMPARISONS / (lowered.width as u64).max(LEAST_WIDTH);
         let limits = ParserLimits { step_max_items: step_max_items as usize, ..vocabulary.factory.limits().clone() };
         let parser = vocabulary.factory.create_parser_from_init_ext(
@@ -55,15 +50,17 @@ impl Parser {
             }
         };
         let sets = (!sets.is_empty()).then(|| Sets::new(sets));
-        Ok(Self { fresh: Arc::new(matcher.deep_clone()), matcher, tokens: Vec::new(), sets })
+        Ok(Self { fresh: Arc::new(matcher), matcher: None, tokens: Vec::new(), sets })
     }
 
     pub fn allow(&mut self, vocabulary: &Vocabulary, mask: &mut [u32]) -> Result<(), String> {
         let allowed = self.run(Matcher::compute_mask_or_eos)?;
         mask.copy_from_slice(&allowed.as_slice()[..mask.len()]);
         if let Some(sets) = &self.sets {
-            vocabulary
-                .narrow_among(mask, sets.is_only_at_signs().then_some(&vocabulary.signs), |bytes| sets.takes(bytes));
+            let suspects = sets.is_only_at_signs().then_some(&vocabulary.signs[..]);
+            if !vocabulary.narrow_among(mask, suspects, |bytes| sets.takes(bytes)) {
+                return Err("an array with `uniqueItems` could only go on with an item that it already has".into());
+            }
         }
         Ok(())
     }
@@ -74,13 +71,17 @@ impl Parser {
         }
         // A byte at a time, to learn which bracket opens a set.
         for &byte in vocabulary.bytes(token) {
-            let known = self.matcher.captures().len();
+            let known = self.matcher().captures().len();
             self.consume(vocabulary.byte_token(byte))?;
-            let captures = self.matcher.captures()[known..].iter();
+            let captures = self.matcher.iter().flat_map(|matcher| &matcher.captures()[known..]);
             let opened = captures.filter_map(|(name, _)| name.strip_prefix(SET_CAPTURE)?.parse().ok());
             self.sets.as_mut().expect("it was checked above").push(byte, opened);
         }
         Ok(())
+    }
+
+    fn matcher(&mut self) -> &mut Matcher {
+        self.matcher.get_or_insert_with(|| self.fresh.deep_clone())
     }
 
     fn consume(&mut self, token: u32) -> Result<(), String> {
@@ -92,12 +93,12 @@ impl Parser {
     /// The lexer keeps every state that any mask has led to, and fails when they are too many. A matcher that is given
     /// the same tokens again has only those that the answer went through.
     fn run<T, E: Display>(&mut self, operation: impl Fn(&mut Matcher) -> Result<T, E>) -> Result<T, String> {
-        if let Ok(result) = operation(&mut self.matcher) {
+        if let Ok(result) = operation(self.matcher()) {
             return Ok(result);
         }
-        self.matcher = self.fresh.deep_clone();
-        self.matcher.consume_tokens(&self.tokens).map_err(|cause| summary(&cause))?;
-        operation(&mut self.matcher).map_err(|cause| summary(&cause))
+        let matcher = self.matcher.insert(self.fresh.deep_clone());
+        matcher.consume_tokens(&self.tokens).map_err(|cause| summary(&cause))?;
+        operation(matcher).map_err(|cause| summary(&cause))
     }
 }
 
@@ -105,7 +106,7 @@ impl Clone for Parser {
     /// A shallow copy of the matcher would share the limit on its lexer's states.
     fn clone(&self) -> Self {
         Self {
-            matcher: self.matcher.deep_clone(),
+            matcher: self.matcher.as_ref().map(Matcher::deep_clone),
             fresh: self.fresh.clone(),
             tokens: self.tokens.clone(),
             sets: self.sets.clone(),

@@ -16,6 +16,8 @@ use super::meter::{Fault, Meter, Outcome};
 const MAX_NODES: usize = 1 << 20;
 const MAX_LENGTH: u64 = 1 << 20;
 const MAX_DEPTH: u32 = 5_000;
+/// Of repeats and intersections inside one another, each of which a derivative copies.
+const MAX_NESTING: u32 = 250;
 /// A derivative takes time and memory in the square of the optional parts in a row.
 const MAX_OPTIONALS: u64 = 1_000;
 /// derivre's units of work for all of a grammar's lexemes.
@@ -60,6 +62,8 @@ struct Measure {
     /// Those of them that may be empty.
     optionals: u64,
     depth: u32,
+    /// Like `depth`, but only repeats and intersections count.
+    nesting: u32,
     is_nullable: bool,
     /// Whether only a search can tell that it has any text.
     may_be_void: bool,
@@ -102,6 +106,10 @@ impl<'a> Patterns<'a> {
 
     pub fn node(&self, pattern: Pattern) -> Rc<Node> {
         self.nodes[pattern.0].clone()
+    }
+
+    pub fn depth(&self, pattern: Pattern) -> usize {
+        self.measures[pattern.0].depth as usize
     }
 
     pub fn literal(&mut self, text: &str) -> Pattern {
@@ -301,8 +309,8 @@ impl<'a> Patterns<'a> {
     }
 
     fn check_measure(&self, pattern: Pattern) -> Outcome<()> {
-        let Measure { length, optionals, depth, .. } = self.measures[pattern.0];
-        if length > MAX_LENGTH || optionals > MAX_OPTIONALS || depth > MAX_DEPTH {
+        let Measure { length, optionals, depth, nesting, .. } = self.measures[pattern.0];
+        if length > MAX_LENGTH || optionals > MAX_OPTIONALS || depth > MAX_DEPTH || nesting > MAX_NESTING {
             return Err(too_complex());
         }
         self.check_limits()
@@ -340,11 +348,13 @@ impl<'a> Patterns<'a> {
                 (1, is_nullable.into())
             }
         };
+        let nests = matches!(node, Node::Meet(..) | Node::Repeat(_, _, None | Some(2..)));
         Measure {
             size: sum(|part| part.size).saturating_add(1),
             length,
             optionals,
             depth: parts.iter().map(|part| part.depth + 1).max().unwrap_or(0),
+            nesting: parts.iter().map(|part| part.nesting).max().unwrap_or(0) + u32::from(nests),
             is_nullable,
             may_be_void: matches!(node, Node::Meet(..)) || parts.iter().any(|part| part.may_be_void),
         }

@@ -7,18 +7,26 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::automaton::Automaton;
+use super::automaton::{Automaton, State};
+
+/// What the items of one kind of set can be, without white space.
+#[derive(Clone)]
+pub struct Items {
+    pub automaton: Automaton,
+    /// Whether the automaton has all of them, so that an array with any other item is no such set.
+    pub is_complete: bool,
+}
 
 #[derive(Clone)]
 pub struct Sets {
     /// What the items of each kind of set can be. A copy shares those that it has not used.
-    kinds: Vec<Option<Arc<Automaton>>>,
+    kinds: Vec<Option<Arc<Items>>>,
     /// Those that the answer is inside of. One array is here more than once if it may be of several kinds.
     open: Vec<Set>,
 }
 
 impl Sets {
-    pub fn new(kinds: Vec<Option<Automaton>>) -> Self {
+    pub fn new(kinds: Vec<Option<Items>>) -> Self {
         Self { kinds: kinds.into_iter().map(|kind| kind.map(Arc::new)).collect(), open: Vec::new() }
     }
 
@@ -68,6 +76,10 @@ struct Set {
     /// Whether another item can follow the one that is being written.
     has_room: bool,
     item: Vec<u8>,
+    /// What is left of the automaton after `item`.
+    state: State,
+    /// Whether the array would be no set after all, if `item` ended here.
+    is_foreign: bool,
     cursor: Cursor,
 }
 
@@ -126,14 +138,17 @@ fn child(trie: &[Node], node: usize, byte: u8) -> Option<usize> {
 }
 
 impl Set {
-    fn new(kind: usize, items: &mut Automaton) -> Self {
-        let has_room = items.has_more_than(items.start, 1);
+    fn new(kind: usize, items: &mut Items) -> Self {
+        let state = items.automaton.start;
+        let has_room = items.automaton.has_more_than(state, 1);
         Self {
             kind,
             trie: vec![Node::default()],
             containers: Vec::new(),
             has_room,
             item: Vec::new(),
+            state,
+            is_foreign: false,
             cursor: Cursor::START,
         }
     }
@@ -151,6 +166,7 @@ impl Set {
                     .is_ok_and(|container: Value| self.containers.contains(&container)),
                 // It would end a number, which may have been the last thing that could differ.
                 Role::Space => cursor.follows_digit && node.is_some(),
+                Role::Comma if at == 0 && self.is_foreign => return true,
                 // The next item needs a trie that has this one.
                 Role::Comma => return !is_repeat && self.has_room && bytes[at + 1..].trim_ascii().is_empty(),
                 Role::End => return !is_repeat,
@@ -162,20 +178,26 @@ impl Set {
         true
     }
 
-    /// False once the array has ended.
-    fn push(&mut self, byte: u8, items: &mut Automaton) -> bool {
+    /// False once the array has ended, or has turned out to be another choice of a union.
+    fn push(&mut self, byte: u8, items: &mut Items) -> bool {
         match self.cursor.push(byte, &self.trie) {
-            Role::Content | Role::ContainerEnd => self.item.push(byte),
+            Role::Content | Role::ContainerEnd => {
+                self.item.push(byte);
+                self.state = items.automaton.step(self.state, byte);
+                self.is_foreign = items.is_complete && !items.automaton.accepts(self.state);
+            }
             Role::Space => {}
-            Role::Comma => self.finish_item(items),
+            Role::Comma if self.is_foreign => return false,
+            Role::Comma => self.finish_item(&mut items.automaton),
             Role::End => return false,
         }
-        true
+        !items.is_complete || self.state != State::NO_MATCH
     }
 
     fn finish_item(&mut self, items: &mut Automaton) {
         let item = std::mem::take(&mut self.item);
         self.cursor = Cursor::START;
+        self.state = items.start;
         self.containers.extend(serde_json::from_slice(&item).ok().filter(|it: &Value| it.is_array() || it.is_object()));
         let mut path = vec![(0, items.start)];
         for byte in item {
@@ -190,7 +212,7 @@ impl Set {
         }
         let (last, state) = path[path.len() - 1];
         self.trie[last].is_end = true;
-        // The automaton lacks items that are recursive, and those of an array that is no set after all.
+        // The automaton may lack some, such as those that are recursive.
         if !items.accepts(state) {
             return;
         }

@@ -76,8 +76,13 @@ impl Vocabulary {
         self.narrow_among(mask, None, keeps);
     }
 
-    /// Like [`Self::narrow`], but any token that is not in `suspects` is kept unasked.
-    pub fn narrow_among(&self, mask: &mut [u32], suspects: Option<&[u32]>, mut keeps: impl FnMut(&[u8]) -> bool) {
+    /// Like [`Self::narrow`], but any token that is not in `suspects` is kept unasked. False if none would be left.
+    pub fn narrow_among(
+        &self,
+        mask: &mut [u32],
+        suspects: Option<&[u32]>,
+        mut keeps: impl FnMut(&[u8]) -> bool,
+    ) -> bool {
         let mut narrowed = mask.to_vec();
         for (at, word) in narrowed.iter_mut().enumerate() {
             let mut unseen = *word & suspects.map_or(u32::MAX, |suspects| suspects[at]);
@@ -89,8 +94,10 @@ impl Vocabulary {
                 }
             }
         }
-        if narrowed.iter().any(|&word| word != 0) {
+        let has_any = narrowed.iter().any(|&word| word != 0);
+        if has_any {
             mask.copy_from_slice(&narrowed);
         }
+        has_any
     }
 }

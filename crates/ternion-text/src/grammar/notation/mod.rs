@@ -209,6 +209,10 @@ impl<'a, 'meter> Compiler<'a, 'meter> {
             }
             None => return invalid("is not defined"),
         };
+        // Those that it names may have been made before, and then added nothing to `depth`.
+        if self.cfg.patterns.depth(pattern) > MAX_DEPTH {
+            return invalid("is nested too deep");
+        }
         self.terminals.insert(name.into(), pattern);
         Ok(pattern)
     }

@@ -10,7 +10,7 @@ const CONSTRAINTS: &str = "$ref $dynamicRef $recursiveRef type enum const allOf 
     minContains maxContains minItems maxItems uniqueItems minLength maxLength pattern format minimum maximum \
     exclusiveMinimum exclusiveMaximum multipleOf";
 const NOTES: &str = "$schema $id id $anchor $dynamicAnchor $recursiveAnchor $vocabulary $comment $defs definitions title \
-    description default examples deprecated readOnly writeOnly contentEncoding contentMediaType contentSchema";
+    description default nullable examples deprecated readOnly writeOnly contentEncoding contentMediaType contentSchema";
 /// As people write them in a sketch of an answer.
 const TYPE_NAMES: &str = "string str number float integer int boolean bool array list object dict";
 

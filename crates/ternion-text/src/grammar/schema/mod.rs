@@ -3,6 +3,7 @@
 //! `read` makes a formula of the schema, `solver` and `subtract` turn each value's formula into a union of shapes, and
 //! `write` and `object` make rules of those.
 
+mod evaluation;
 mod formats;
 mod mistakes;
 mod number;
@@ -17,6 +18,7 @@ mod write;
 
 use serde_json::Value;
 
+use self::read::Keywords;
 use self::solver::Solver;
 use self::term::Terms;
 pub use self::write::Signs;
@@ -37,7 +39,7 @@ pub fn compile(cfg: &mut Cfg<'_>, schema: &Value, options: Options) -> Outcome<(
     schema.as_object().map(mistakes::check_root).transpose()?;
     let allows_objects =
         |types: &Value| *types == "object" || types.as_array().is_some_and(|it| it.contains(&"object".into()));
-    if options.is_arguments && !schema.get("type").is_none_or(allows_objects) {
+    if options.is_arguments && !schema.given("type").is_none_or(allows_objects) {
         return Err(Fault::Invalid("a tool's parameters must have the type `object`".into()));
     }
     let mut terms = Terms::new();

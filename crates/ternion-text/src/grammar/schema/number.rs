@@ -83,7 +83,8 @@ pub fn multiples(patterns: &mut Patterns<'_>, divisor: &str) -> Outcome<Pattern>
     if digits == "1" && !fraction.is_empty() {
         return patterns.regex(&format!(r"-?[0-9]+(\.[0-9]{{1,{}}}0*)?", fraction.len()));
     }
-    let multiple = patterns.multiple_of(digits.parse().expect("they are few"), fraction.len() as u32);
+    let mut divisor: u32 = digits.parse().expect("they are few");
+    let multiple = patterns.multiple_of(divisor, fraction.len() as u32);
     let sign = patterns.regex("-?")?;
     if fraction.is_empty() {
         let zeros = patterns.regex(r"(\.0+)?")?;
@@ -91,7 +92,12 @@ pub fn multiples(patterns: &mut Patterns<'_>, divisor: &str) -> Outcome<Pattern>
     }
     let with_point = patterns.regex(r"[0-9]+\.[0-9]+")?;
     let padded = [patterns.meet(&[multiple, with_point], &[]), patterns.regex("0*")?];
-    let choices = [multiple, patterns.concat(&padded)];
+    let mut choices = vec![multiple, patterns.concat(&padded)];
+    // A fraction may have fewer places than the divisor's. Each zero that it leaves off brings a two and a five.
+    for places in (1..fraction.len() as u32).rev() {
+        divisor /= [2, 5].into_iter().filter(|&factor| divisor.is_multiple_of(factor)).product::<u32>();
+        choices.push(patterns.multiple_of(divisor, places));
+    }
     let magnitude = patterns.or(&choices);
     Ok(patterns.concat(&[sign, magnitude]))
 }

@@ -6,7 +6,7 @@ use indexmap::IndexSet;
 
 use super::shape::{Kind, Object};
 use super::term::{Id, MembersId, Name, Size, Type};
-use super::write::{Place, Signs, Writer};
+use super::write::{Place, Signs, Writer, is_scarce};
 use crate::grammar::cfg::{Cfg, Symbol};
 use crate::grammar::meter::{Fault, Outcome, attempt};
 use crate::grammar::pattern::Pattern;
@@ -142,9 +142,13 @@ impl Writer<'_, '_> {
             }
             let patterns = &mut self.solver.cfg.patterns;
             let taken: Vec<_> = names.iter().map(|name| patterns.literal(name)).collect();
+            let is_free = allowed == Pattern::ANY && splitters.is_empty();
             let key = patterns.meet(&[&region.inside[..], &[allowed]].concat(), &[region.outside, taken].concat());
             let key = patterns.quote(key)?;
             if !patterns.is_void(key)? {
+                if is_in_set && !is_free && is_scarce(&mut patterns.automaton(key)?) {
+                    self.scarce.insert(Symbol::Lexeme(key));
+                }
                 choices.push(vec![Symbol::Lexeme(key), self.signs.colon, self.value(Place { id, is_in_set })]);
             }
         }

@@ -1,20 +1,40 @@
 //! From a JSON Schema, of any draft from the fourth on, to a term.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde_json::{Map, Value};
 
 use super::references::References;
 use super::term::{Id, Keyword, Members, Name, Size, Term, Terms, Type};
-use super::{formats, mistakes, number};
+use super::{evaluation, formats, mistakes, number};
+use crate::grammar::cfg::too_large;
 use crate::grammar::meter::{Fault, Outcome, attempt};
 use crate::grammar::pattern::{Pattern, Patterns};
 
 /// Each pair of them is compared.
 const MAX_PATTERN_PROPERTIES: usize = 128;
 const MAX_ONE_OF: usize = 1_024;
+/// Each is a rule of its own, and a grammar cannot have many more.
+const MAX_PREFIX_ITEMS: usize = 50_000;
 
 type Schema = Map<String, Value>;
+
+pub trait Keywords {
+    /// Serializers write `null` for a keyword that is not set.
+    fn given(&self, keyword: &str) -> Option<&Value>;
+}
+
+impl Keywords for Schema {
+    fn given(&self, keyword: &str) -> Option<&Value> {
+        self.get(keyword).filter(|content| !content.is_null())
+    }
+}
+
+impl Keywords for Value {
+    fn given(&self, keyword: &str) -> Option<&Value> {
+        self.as_object()?.given(keyword)
+    }
+}
 
 /// An empty list of properties at the root of `is_arguments` means that there are none.
 pub fn read(root: &Value, is_arguments: bool, terms: &mut Terms, patterns: &mut Patterns<'_>) -> Outcome<Id> {
@@ -25,13 +45,18 @@ pub fn read(root: &Value, is_arguments: bool, terms: &mut Terms, patterns: &mut 
         targets: HashMap::new(),
         unread: Vec::new(),
         regexes: HashMap::new(),
+        overlapping: HashSet::new(),
+        has_seals: root.to_string().contains("\"unevaluatedProperties\""),
     };
     let mut parts = vec![reader.schema(root)?];
     while let Some((place, target)) = reader.unread.pop() {
         reader.terms.targets[place] = reader.schema(target)?;
     }
+    if evaluation::is_misjudged(reader.terms, parts[0], &reader.overlapping, reader.patterns.meter)? {
+        parts.push(terms.gap(None, "unevaluatedProperties", "it would have to be ruled out beside an `anyOf`"));
+    }
     if is_arguments {
-        let list = terms.add_members(Members { is_list: root.get("properties").is_some(), ..Members::default() });
+        let list = terms.add_members(Members { is_list: root.given("properties").is_some(), ..Members::default() });
         parts.splice(..0, [terms.add(Term::Types(vec![Type::Object])), terms.add(Term::Members(list))]);
     }
     Ok(terms.all(parts))
@@ -46,6 +71,10 @@ struct Reader<'a, 'meter> {
     unread: Vec<(usize, &'a Value)>,
     /// By their source, and whether they search.
     regexes: HashMap<(String, bool), Pattern>,
+    /// The terms of `anyOf`, more than one of whose choices may hold.
+    overlapping: HashSet<Id>,
+    /// Whether the document may have `unevaluatedProperties`.
+    has_seals: bool,
 }
 
 impl Reader<'_, '_> {
@@ -68,16 +97,28 @@ impl Reader<'_, '_> {
             if key == first_of_members.map_or("additionalProperties", |first| first) {
                 parts.push(self.members(schema)?);
             }
-            parts.push(self.keyword(key, content, value)?);
+            if !content.is_null() || key == "const" {
+                parts.push(self.keyword(key, content, value)?);
+            }
         }
         let whole = self.terms.all(parts);
-        let Some(others) = schema.get("unevaluatedProperties") else { return Ok(whole) };
+        let Some(others) = schema.given("unevaluatedProperties") else { return Ok(whole) };
         let others = self.schema(others)?;
         Ok(self.terms.add(Term::Sealed(whole, others)))
     }
 
     fn schemas(&mut self, keyword: &str, list: &Value) -> Outcome<Vec<Id>> {
         list.as_array().ok_or_else(|| must_be(keyword, "an array"))?.iter().map(|it| self.schema(it)).collect()
+    }
+
+    fn any_of(&mut self, choices: Vec<Id>) -> Id {
+        // One that always holds is kept whole, since its other choices still evaluate properties.
+        let id = match choices.contains(&Id::ANY) && self.has_seals {
+            true => self.terms.add(Term::AnyOf(choices)),
+            false => self.terms.any_of(choices),
+        };
+        self.overlapping.extend(matches!(*self.terms.get(id), Term::AnyOf(_)).then_some(id));
+        id
     }
 
     fn schema_or_any(&mut self, value: Option<&Value>) -> Outcome<Id> {
@@ -97,7 +138,7 @@ impl Reader<'_, '_> {
             }
             "anyOf" => {
                 let choices = self.schemas(key, content)?;
-                self.terms.any_of(choices)
+                self.any_of(choices)
             }
             "oneOf" => self.one_of(content)?,
             "not" => {
@@ -173,7 +214,7 @@ impl Reader<'_, '_> {
     }
 
     fn types(&mut self, schema: &Schema) -> Outcome<Id> {
-        let Some(listed) = schema.get("type") else { return Ok(Id::ANY) };
+        let Some(listed) = schema.given("type") else { return Ok(Id::ANY) };
         let names = listed.as_array().map_or(std::slice::from_ref(listed), |names| names);
         let mut types = Vec::new();
         for name in names {
@@ -189,7 +230,7 @@ impl Reader<'_, '_> {
             });
         }
         // OpenAPI 3.0's way to say it.
-        types.extend(schema.get("nullable").filter(|flag| **flag == true).map(|_| Type::Null));
+        types.extend(schema.given("nullable").filter(|flag| **flag == true).map(|_| Type::Null));
         let mut parts = vec![self.terms.add(Term::Types(types))];
         if names.contains(&"integer".into()) && !names.contains(&"number".into()) {
             let whole = self.regex(number::WHOLE, false)?;
@@ -203,8 +244,8 @@ impl Reader<'_, '_> {
         for (inclusive, exclusive) in [("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")] {
             for keyword in [inclusive, exclusive] {
                 // In the fourth draft, the exclusive one is a flag on the other.
-                let Some(bound) = schema.get(keyword).filter(|bound| !bound.is_boolean()) else { continue };
-                let is_exclusive = keyword == exclusive || schema.get(exclusive) == Some(&true.into());
+                let Some(bound) = schema.given(keyword).filter(|bound| !bound.is_boolean()) else { continue };
+                let is_exclusive = keyword == exclusive || schema.given(exclusive) == Some(&true.into());
                 let within = if inclusive == "minimum" { number::at_least } else { number::at_most };
                 let pattern = within(self.patterns, &decimal(keyword, bound)?, is_exclusive)?;
                 parts.push(self.terms.add(Term::Matches(Type::Number, pattern)));
@@ -221,26 +262,29 @@ impl Reader<'_, '_> {
             (Type::Object, "minProperties", "maxProperties"),
         ] {
             // No answer is anywhere near this long.
-            let max = count(max, schema.get(max))?.filter(|&max| max < i32::MAX as u32);
-            let size = Size { min: count(min, schema.get(min))?.unwrap_or(0), max };
+            let max = count(max, schema.given(max))?.filter(|&max| max < i32::MAX as u32);
+            let size = Size { min: count(min, schema.given(min))?.unwrap_or(0), max };
             parts.extend((size != Size::default()).then(|| self.terms.add(Term::Size(about, size))));
         }
         Ok(self.terms.all(parts))
     }
 
     fn items(&mut self, schema: &Schema) -> Outcome<Id> {
-        let (first, mut rest) = match schema.get("items") {
-            Some(tuple @ Value::Array(_)) => (Some(tuple), schema.get("additionalItems")),
-            items => (schema.get("prefixItems"), items),
+        let (first, mut rest) = match schema.given("items") {
+            Some(tuple @ Value::Array(_)) => (Some(tuple), schema.given("additionalItems")),
+            items => (schema.given("prefixItems"), items),
         };
         let mut gap = Id::ANY;
-        if let Some(unevaluated) = schema.get("unevaluatedItems").filter(|it| rest.is_none() && **it != true) {
+        if let Some(unevaluated) = schema.given("unevaluatedItems").filter(|it| rest.is_none() && **it != true) {
             match ["$ref", "allOf", "anyOf", "oneOf", "if", "contains"].iter().any(|key| schema.contains_key(*key)) {
                 true => gap = self.terms.gap(Some(Type::Array), "unevaluatedItems", "other schemas evaluate items"),
                 false => rest = Some(unevaluated),
             }
         }
         let first = first.map_or(Ok(Vec::new()), |first| self.schemas("prefixItems", first))?;
+        if first.len() > MAX_PREFIX_ITEMS {
+            return Err(too_large());
+        }
         let rest = self.schema_or_any(rest)?;
         let items = if first.is_empty() && rest == Id::ANY { rest } else { self.terms.add(Term::Items(first, rest)) };
         Ok(self.terms.all([items, gap]))
@@ -249,30 +293,27 @@ impl Reader<'_, '_> {
     fn contains(&mut self, content: &Value, schema: &Value) -> Outcome<Id> {
         let item = self.schema(content)?;
         let mut parts = Vec::new();
-        match count("minContains", schema.get("minContains"))?.unwrap_or(1) {
+        match count("minContains", schema.given("minContains"))?.unwrap_or(1) {
             0 => {}
             min => {
                 parts.push(self.terms.add(Term::Contains(item)));
                 parts.extend((min > 1).then(|| self.terms.gap(Some(Type::Array), "minContains", "it is over 1")));
             }
         }
-        if schema.get("maxContains").is_some() {
+        if schema.given("maxContains").is_some() {
             parts.push(self.terms.gap(Some(Type::Array), "maxContains", "it is not supported"));
         }
         Ok(self.terms.all(parts))
     }
 
     fn members(&mut self, schema: &Schema) -> Outcome<Id> {
-        let entries = |keyword| match schema.get(keyword) {
-            Some(entries) => Ok(entries.as_object().ok_or_else(|| must_be(keyword, "an object"))?.iter().collect()),
-            None => Ok::<Vec<_>, Fault>(Vec::new()),
-        };
+        let entries = |keyword| schema.given(keyword).map_or(Ok(Vec::new()), |content| entries_of(keyword, content));
         let mut properties = Vec::new();
         for (name, value) in entries("properties")? {
             properties.push((Name::from(&**name), self.schema(value)?));
         }
         let mut members = Members { is_list: !properties.is_empty(), ..Members::of(properties) };
-        members.additional = schema.get("additionalProperties").map(|it| self.schema(it)).transpose()?;
+        members.additional = schema.given("additionalProperties").map(|it| self.schema(it)).transpose()?;
         let sources = entries("patternProperties")?;
         let mut failure = None;
         if sources.len() > MAX_PATTERN_PROPERTIES {
@@ -307,7 +348,7 @@ impl Reader<'_, '_> {
     /// For each property: it is absent, or it is there and what depends on it holds.
     fn dependencies(&mut self, keyword: Keyword, content: &Value) -> Outcome<Id> {
         let mut parts = Vec::new();
-        for (name, dependent) in content.as_object().ok_or_else(|| must_be(keyword, "an object"))? {
+        for (name, dependent) in entries_of(keyword, content)? {
             let name = Name::from(&**name);
             if let Some(needed) = dependent.as_array() {
                 for needed in needed {
@@ -330,10 +371,10 @@ impl Reader<'_, '_> {
 
     fn condition(&mut self, condition: &Value, schema: &Value) -> Outcome<Id> {
         let condition = self.schema(condition)?;
-        let then = self.schema_or_any(schema.get("then"))?;
-        let otherwise = self.schema_or_any(schema.get("else"))?;
+        let then = self.schema_or_any(schema.given("then"))?;
+        let otherwise = self.schema_or_any(schema.given("else"))?;
         if [then, otherwise] == [Id::ANY; 2] {
-            return Ok(Id::ANY);
+            return Ok(self.any_of(vec![condition, Id::ANY]));
         }
         let fails = self.terms.not("if", condition);
         let cases = [self.terms.all([condition, then]), self.terms.all([fails, otherwise])];
@@ -400,6 +441,14 @@ impl Reader<'_, '_> {
 
 fn must_be(keyword: &str, what: &str) -> Fault {
     Fault::Invalid(format!("`{keyword}` must be {what}"))
+}
+
+/// PHP and Lua write an empty object as `[]`.
+fn entries_of<'a>(keyword: &str, content: &'a Value) -> Outcome<Vec<(&'a String, &'a Value)>> {
+    if content.as_array().is_some_and(Vec::is_empty) {
+        return Ok(Vec::new());
+    }
+    Ok(content.as_object().ok_or_else(|| must_be(keyword, "an object"))?.iter().collect())
 }
 
 fn decimal(keyword: &str, value: &Value) -> Outcome<String> {

@@ -81,6 +81,22 @@ impl Shape {
         }
     }
 
+    /// About the memory that it takes, with its share of any literals.
+    pub fn bytes(&self) -> usize {
+        let lists = match &self.kind {
+            Kind::Scalar(Scalar { literals, all, none, .. }) => {
+                let literals = literals.as_ref().map_or(0, |texts| size_of_val(&**texts) / Rc::strong_count(texts));
+                literals + size_of_val(&all[..]) + size_of_val(&none[..])
+            }
+            Kind::Array(Array { first, contains, .. }) => size_of_val(&first[..]) + size_of_val(&contains[..]),
+            Kind::Object(Object { members, required, needs, names, violated, .. }) => {
+                let listed = size_of_val(&members[..]) + size_of_val(&required[..]) + size_of_val(&needs[..]);
+                listed + size_of_val(&names[..]) + size_of_val(&violated[..])
+            }
+        };
+        size_of::<Self>() + lists + size_of_val(&self.excluded[..]) + size_of_val(&self.gaps[..])
+    }
+
     pub fn with_gap(mut self, keyword: Keyword, reason: &str) -> Self {
         add_once(&mut self.gaps, Gap { keyword, reason: reason.into() });
         self

@@ -21,30 +21,68 @@ const MAX_SHAPES: usize = 4_096;
 pub const MAX_CASES: usize = 256;
 const MAX_DEPTH: usize = 1_000;
 const MAX_TERMS: usize = 500_000;
+/// For the lists in terms and shapes, at any one time.
+const MAX_BYTES: usize = 100 << 20;
 
 pub struct Solver<'a, 'meter> {
     pub cfg: &'a mut Cfg<'meter>,
     pub terms: Terms,
     voids: HashMap<Id, bool>,
     depth: usize,
+    /// The bytes of the shapes that the levels of the recursion keep.
+    held: usize,
+    /// The references that are being followed for one value.
+    open: Vec<usize>,
 }
 
 impl<'a, 'meter> Solver<'a, 'meter> {
     pub fn new(cfg: &'a mut Cfg<'meter>, terms: Terms) -> Self {
-        Self { cfg, terms, voids: HashMap::new(), depth: 0 }
+        Self { cfg, terms, voids: HashMap::new(), depth: 0, held: 0, open: Vec::new() }
+    }
+
+    fn check_limits(&self) -> Outcome<()> {
+        if self.terms.count() > MAX_TERMS || self.terms.bytes + self.held > MAX_BYTES {
+            return Err(too_large());
+        }
+        self.cfg.check_limits()
+    }
+
+    /// Adds `shapes` to `kept`, and counts their memory until this level of the recursion ends.
+    pub fn keep(&mut self, kept: &mut IndexSet<Shape>, shapes: Vec<Shape>) -> Outcome<()> {
+        for shape in shapes {
+            let bytes = shape.bytes();
+            self.held += if kept.insert(shape) { bytes } else { 0 };
+        }
+        self.check_limits()
+    }
+
+    /// Like [`Self::nested`], for a level that begins with shapes of so many `bytes`.
+    pub fn nested_with<T>(&mut self, bytes: usize, work: impl FnOnce(&mut Self) -> Outcome<T>) -> Outcome<T> {
+        self.nested(|solver| {
+            solver.held += bytes;
+            work(solver)
+        })
+    }
+
+    /// Does `work` on the target of a reference. One that leads back to itself, for the same value, adds no values.
+    pub fn follow<T>(&mut self, place: usize, work: impl FnOnce(&mut Self, Id) -> T) -> T {
+        let target = if self.open.contains(&place) { Id::NEVER } else { self.terms.targets[place] };
+        self.open.push(place);
+        let outcome = work(self, target);
+        self.open.pop();
+        outcome
     }
 
     /// Runs one level of a recursion.
     pub fn nested<T>(&mut self, work: impl FnOnce(&mut Self) -> Outcome<T>) -> Outcome<T> {
-        self.cfg.check_limits()?;
-        if self.terms.count() > MAX_TERMS {
-            return Err(too_large());
-        }
+        self.check_limits()?;
         if self.depth == MAX_DEPTH {
             return Err(Fault::Invalid("its references go round in a circle, or too deep".into()));
         }
         self.depth += 1;
+        let held = self.held;
         let outcome = work(self);
+        self.held = held;
         self.depth -= 1;
         outcome
     }
@@ -54,7 +92,10 @@ impl<'a, 'meter> Solver<'a, 'meter> {
         if shapes.is_empty() {
             return Ok(shapes);
         }
-        self.nested(|solver| solver.meet_term(shapes, id))
+        // The others hand their shapes on, and keep no copy.
+        let copies = matches!(*self.terms.get(id), Term::AnyOf(_) | Term::Cases(..));
+        let bytes = if copies { shapes.iter().map(Shape::bytes).sum() } else { 0 };
+        self.nested_with(bytes, |solver| solver.meet_term(shapes, id))
     }
 
     fn meet_term(&mut self, shapes: Vec<Shape>, id: Id) -> Outcome<Vec<Shape>> {
@@ -63,7 +104,7 @@ impl<'a, 'meter> Solver<'a, 'meter> {
         if let Term::All(parts) = &*term {
             return parts.iter().try_fold(shapes, |shapes, &part| self.meet(shapes, part));
         } else if let Term::Ref(place) = *term {
-            return self.meet(shapes, self.terms.targets[place]);
+            return self.follow(place, |solver, target| solver.meet(shapes, target));
         } else if let Term::Cases(keyword, cases) = *term {
             let split = attempt(self.meet(shapes.clone(), cases))?.ok();
             let unsplit = || shapes.iter().map(|it| it.clone().with_gap(keyword, "it has too many cases")).collect();
@@ -71,12 +112,14 @@ impl<'a, 'meter> Solver<'a, 'meter> {
         } else if let Term::AnyOf(choices) = &*term {
             for &choice in choices {
                 let shapes = self.meet(shapes.clone(), choice)?;
-                met.extend(self.prune(shapes)?);
+                let shapes = self.prune(shapes)?;
+                self.keep(&mut met, shapes)?;
                 check_count(met.len())?;
             }
         } else {
             for shape in shapes {
-                met.extend(self.meet_shape(shape, &term)?);
+                let shapes = self.meet_shape(shape, &term)?;
+                self.keep(&mut met, shapes)?;
                 check_count(met.len())?;
             }
         }
@@ -97,6 +140,7 @@ impl<'a, 'meter> Solver<'a, 'meter> {
                 let before = object.members.len();
                 let mut shapes = self.meet(vec![shape], inner)?;
                 for shape in &mut shapes {
+                    self.check_limits()?;
                     if let Kind::Object(object) = &mut shape.kind {
                         object.members.extend(self.seal(&object.members[before..], [], others));
                     }
@@ -132,8 +176,9 @@ impl<'a, 'meter> Solver<'a, 'meter> {
             (&Term::Size(Type::Array, size), Kind::Array(array)) => array.size = array.size.meet(size),
             (&Term::Size(Type::Object, size), Kind::Object(object)) => object.size = object.size.meet(size),
             (Term::Items(first, rest), Kind::Array(array)) => {
-                let both = |at| self.terms.all([array.item(at), *first.get(at).unwrap_or(rest)]);
-                array.first = (0..first.len().max(array.first.len())).map(both).collect();
+                let both =
+                    |at| self.check_limits().map(|()| self.terms.all([array.item(at), *first.get(at).unwrap_or(rest)]));
+                array.first = (0..first.len().max(array.first.len())).map(both).collect::<Outcome<_>>()?;
                 array.rest = self.terms.all([array.rest, *rest]);
             }
             (Term::Unique, Kind::Array(array)) => array.is_unique = true,
@@ -217,7 +262,8 @@ impl<'a, 'meter> Solver<'a, 'meter> {
         names: impl IntoIterator<Item = Name>,
         others: Id,
     ) -> Option<MembersId> {
-        let members: Vec<Rc<Members>> = members.iter().map(|&id| self.terms.members(id)).collect();
+        let members: IndexSet<_> = members.iter().collect();
+        let members: Vec<Rc<Members>> = members.into_iter().map(|&id| self.terms.members(id)).collect();
         if members.iter().any(|members| members.additional.is_some()) {
             return None;
         }
@@ -229,14 +275,15 @@ impl<'a, 'meter> Solver<'a, 'meter> {
 
     /// The properties that `object` knows by name, in order.
     pub fn names_of(&self, object: &Object) -> IndexSet<Name> {
-        let listed = object.members.iter().flat_map(|&members| self.terms.members(members).names.clone());
+        let members: IndexSet<_> = object.members.iter().collect();
+        let listed = members.into_iter().flat_map(|&members| self.terms.members(members).names.clone());
         let needed = object.needs.iter().flat_map(|(_, name, needed)| [name.clone(), needed.clone()]);
         listed.chain(object.required.iter().cloned()).chain(needed).collect()
     }
 
     /// What all of `members` ask of the property `name`.
     pub fn value_of(&mut self, members: &[MembersId], name: &str) -> Outcome<Id> {
-        self.cfg.check_limits()?;
+        self.check_limits()?;
         let mut parts = Vec::new();
         for &members in members {
             let members = self.terms.members(members);
@@ -254,6 +301,7 @@ impl<'a, 'meter> Solver<'a, 'meter> {
     pub fn prune(&mut self, shapes: Vec<Shape>) -> Outcome<Vec<Shape>> {
         let mut kept = Vec::new();
         for shape in shapes {
+            self.check_limits()?;
             if attempt(self.is_void_shape(&shape))? != Ok(true) {
                 kept.push(shape);
             }
@@ -271,7 +319,10 @@ impl<'a, 'meter> Solver<'a, 'meter> {
             return Ok(is_void);
         }
         self.voids.insert(id, false);
+        // This is another value, for which any reference may come again.
+        let open = std::mem::take(&mut self.open);
         let shapes = self.nested(|solver| solver.meet(Shape::universe(), id).and_then(|shapes| solver.prune(shapes)));
+        self.open = open;
         let is_void = attempt(shapes)?.is_ok_and(|shapes| shapes.is_empty());
         self.voids.insert(id, is_void);
         Ok(is_void)

@@ -15,6 +15,10 @@ impl Solver<'_, '_> {
     /// The shapes of `id`, with nothing left to exclude.
     pub fn shapes(&mut self, id: Id) -> Outcome<Vec<Shape>> {
         let shapes = self.meet(Shape::universe(), id)?;
+        self.nested(|solver| solver.settle_all(shapes))
+    }
+
+    fn settle_all(&mut self, shapes: Vec<Shape>) -> Outcome<Vec<Shape>> {
         let mut settled = IndexSet::new();
         for shape in self.prune(shapes)? {
             let closed = self.close(shape.clone());
@@ -24,7 +28,7 @@ impl Solver<'_, '_> {
             if rest.is_empty() && may_open {
                 rest = self.settle(shape)?.into_iter().map(|shape| self.close(shape)).collect();
             }
-            settled.extend(rest);
+            self.keep(&mut settled, rest)?;
         }
         Ok(settled.into_iter().collect())
     }
@@ -46,12 +50,15 @@ impl Solver<'_, '_> {
     fn settle(&mut self, mut shape: Shape) -> Outcome<Vec<Shape>> {
         let Some((keyword, denied)) = shape.excluded.pop() else { return Ok(vec![shape]) };
         let settle_rest = |solver: &mut Self, shapes: Vec<Shape>| {
-            let mut settled = IndexSet::new();
-            for shape in shapes {
-                settled.extend(solver.nested(|solver| solver.settle(shape))?);
-                check_cases(settled.len())?;
-            }
-            Ok(settled.into_iter().collect())
+            solver.nested_with(shapes.iter().map(Shape::bytes).sum(), |solver| {
+                let mut settled = IndexSet::new();
+                for shape in shapes {
+                    let shapes = solver.nested_with(shape.bytes(), |solver| solver.settle(shape))?;
+                    solver.keep(&mut settled, shapes)?;
+                    check_cases(settled.len())?;
+                }
+                Ok(settled.into_iter().collect())
+            })
         };
         let settled = self.subtract(shape.clone(), keyword, denied).and_then(|shapes| settle_rest(self, shapes));
         attempt(settled)?.or_else(|reason| settle_rest(self, vec![shape.with_gap(keyword, &reason)]))
@@ -64,7 +71,7 @@ impl Solver<'_, '_> {
     }
 
     fn subtract(&mut self, shape: Shape, keyword: Keyword, denied: Id) -> Outcome<Vec<Shape>> {
-        self.nested(|solver| solver.subtract_term(shape, keyword, denied))
+        self.nested_with(shape.bytes(), |solver| solver.subtract_term(shape, keyword, denied))
     }
 
     fn subtract_term(&mut self, shape: Shape, keyword: Keyword, denied: Id) -> Outcome<Vec<Shape>> {
@@ -72,16 +79,19 @@ impl Solver<'_, '_> {
         if let Term::AnyOf(choices) = &*term {
             let mut shapes = vec![shape];
             for &choice in choices {
-                let mut rest = IndexSet::new();
-                for shape in shapes {
-                    rest.extend(self.subtract(shape, keyword, choice)?);
-                    check_cases(rest.len())?;
-                }
-                shapes = rest.into_iter().collect();
+                shapes = self.nested(|solver| {
+                    let mut rest = IndexSet::new();
+                    for shape in shapes {
+                        let shapes = solver.subtract(shape, keyword, choice)?;
+                        solver.keep(&mut rest, shapes)?;
+                        check_cases(rest.len())?;
+                    }
+                    Ok(rest.into_iter().collect())
+                })?;
             }
             return Ok(shapes);
         } else if let Term::Ref(place) = *term {
-            return self.subtract(shape, keyword, self.terms.targets[place]);
+            return self.follow(place, |solver, target| solver.subtract(shape, keyword, target));
         } else if let Term::Cases(_, cases) = *term {
             return self.subtract(shape, keyword, cases);
         }
@@ -169,7 +179,7 @@ impl Solver<'_, '_> {
         for &part in parts {
             match attempt(self.subtract(shape.clone(), keyword, part))? {
                 Ok(shapes) if shapes.contains(shape) => return Ok(vec![shape.clone()]),
-                Ok(shapes) => rest.extend(shapes),
+                Ok(shapes) => self.keep(&mut rest, shapes)?,
                 Err(reason) => failure = Some(reason),
             }
             check_cases(rest.len())?;

@@ -126,12 +126,14 @@ pub struct Terms {
     members: IndexSet<Rc<Members>>,
     /// What each reference leads to.
     pub targets: Vec<Id>,
+    /// About what the lists in all of them take.
+    pub bytes: usize,
 }
 
 impl Terms {
     pub fn new() -> Self {
         let terms = [Term::All(Vec::new()), Term::AnyOf(Vec::new())].into_iter().map(Rc::new).collect();
-        Self { terms, members: IndexSet::new(), targets: Vec::new() }
+        Self { terms, members: IndexSet::new(), targets: Vec::new(), bytes: 0 }
     }
 
     pub fn count(&self) -> usize {
@@ -143,7 +145,11 @@ impl Terms {
     }
 
     pub fn add(&mut self, term: Term) -> Id {
-        Id(self.terms.insert_full(Rc::new(term)).0)
+        let bytes =
+            if let Term::All(ids) | Term::AnyOf(ids) | Term::Items(ids, _) = &term { size_of_val(&ids[..]) } else { 0 };
+        let (index, is_new) = self.terms.insert_full(Rc::new(term));
+        self.bytes += if is_new { bytes } else { 0 };
+        Id(index)
     }
 
     pub fn members(&self, id: MembersId) -> Rc<Members> {
@@ -151,7 +157,11 @@ impl Terms {
     }
 
     pub fn add_members(&mut self, members: Members) -> MembersId {
-        MembersId(self.members.insert_full(Rc::new(members)).0)
+        // Each name is in the tree too, whose nodes are half full.
+        let bytes = 4 * size_of_val(&members.names[..]) + size_of_val(&members.patterns[..]);
+        let (index, is_new) = self.members.insert_full(Rc::new(members));
+        self.bytes += if is_new { bytes } else { 0 };
+        MembersId(index)
     }
 
     /// That the property `name`, if it is there, fits `value`.

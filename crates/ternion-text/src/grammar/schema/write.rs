@@ -1,20 +1,24 @@
 //! From shapes to the rules of their JSON.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::number;
-use super::shape::{Array, Kind, Scalar};
+use super::shape::{Array, Kind, Scalar, Shape};
 use super::solver::Solver;
 use super::term::{Gap, Id, Keyword, Size, Type};
+use crate::grammar::automaton::Automaton;
 use crate::grammar::cfg::{Cfg, Flattening, Symbol, too_large};
 use crate::grammar::meter::{Fault, Outcome, attempt};
 use crate::grammar::pattern::Pattern;
+use crate::grammar::sets::Items;
 
 /// A space, or a new line and its indent. With no bound, a model that is lost may write nothing else.
 const SPACE: &str = r"( |\n[ \t]{0,24})?";
 
 /// derivre's units of work for the automata of all sets, which an answer keeps.
 const MAX_SETS_COST: u64 = 8_000_000;
+/// An answer may well use up so many items or names.
+const FEW: usize = 1_000;
 
 /// JSON's signs. Each takes the white space beside it, which keeps the parser's rows few.
 #[derive(Clone, Copy)]
@@ -63,8 +67,21 @@ pub struct Writer<'a, 'meter> {
     pub gaps: Vec<Gap>,
     rules: HashMap<Place, usize>,
     unwritten: Vec<(Place, usize)>,
-    /// The place in [`Cfg::sets`] for each item and least count.
-    sets: HashMap<(Symbol, u32), usize>,
+    /// The place in [`Cfg::sets`] for each kind.
+    sets: HashMap<SetKind, usize>,
+    /// Those that are inside an item of another.
+    inner_sets: HashSet<usize>,
+    /// Sets of few items, and names of unlisted properties that are few. A pattern has them repeat, and so a set around
+    /// them would count on more items than there are.
+    pub scarce: HashSet<Symbol>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct SetKind {
+    item: Symbol,
+    min: u32,
+    /// Whether some of its items are written by rules of their own.
+    has_contains: bool,
 }
 
 impl<'a, 'meter> Writer<'a, 'meter> {
@@ -78,6 +95,8 @@ impl<'a, 'meter> Writer<'a, 'meter> {
             rules: HashMap::new(),
             unwritten: Vec::new(),
             sets: HashMap::new(),
+            inner_sets: HashSet::new(),
+            scarce: HashSet::new(),
         };
         let root = writer.value(Place { id: root, is_in_set: false });
         while let Some((place, rule)) = writer.unwritten.pop() {
@@ -108,11 +127,7 @@ impl<'a, 'meter> Writer<'a, 'meter> {
     fn alternatives(&mut self, place: Place) -> Outcome<Symbol> {
         let shapes = self.solver.shapes(place.id)?;
         let whole = self.solver.cfg.patterns.regex(number::WHOLE)?;
-        let has_fractions = shapes.iter().any(|shape| match &shape.kind {
-            Kind::Scalar(Scalar { of: Type::Number, literals: Some(texts), .. }) => texts.concat().contains('.'),
-            Kind::Scalar(scalar) => scalar.of == Type::Number && !scalar.all.contains(&whole),
-            Kind::Array(_) | Kind::Object(_) => false,
-        });
+        let has_fractions = has_fractions(&shapes, whole);
         let mut scalars = Vec::new();
         let mut choices = Vec::new();
         for shape in shapes {
@@ -124,7 +139,7 @@ impl<'a, 'meter> Writer<'a, 'meter> {
                 }
                 Kind::Scalar(scalar) if scalar.of == Type::String => scalars.push(self.string(scalar)?),
                 Kind::Scalar(scalar) => scalars.push(self.solver.pattern_of(scalar)?),
-                Kind::Array(array) => choices.extend(self.array(array, place.is_in_set)),
+                Kind::Array(array) => choices.extend(self.array(array, place.is_in_set)?),
                 Kind::Object(object) => {
                     choices.push(vec![self.signs.open_object, self.object(object, place.is_in_set)?])
                 }
@@ -180,11 +195,15 @@ impl<'a, 'meter> Writer<'a, 'meter> {
     }
 
     /// The parts of an empty array, and those of one with items.
-    fn array(&mut self, array: &Array, is_in_set: bool) -> [Vec<Symbol>; 2] {
+    fn array(&mut self, array: &Array, is_in_set: bool) -> Outcome<[Vec<Symbol>; 2]> {
         let Size { min, max } = array.size;
         let mut is_set = array.is_unique && max.is_none_or(|max| max > 1);
-        if is_set && array.first.len() > 1 {
+        if is_set && self.is_tuple(array)? {
             self.note_gap("uniqueItems", "the array is a tuple");
+            is_set = false;
+        }
+        if is_set && self.spells_numbers_apart(array)? {
+            self.note_gap("uniqueItems", "`contains` tells whole numbers from others");
             is_set = false;
         }
         let place = |id| Place { id, is_in_set: is_in_set || is_set };
@@ -206,16 +225,46 @@ impl<'a, 'meter> Writer<'a, 'meter> {
             }
             _ => self.note_gap("contains", "the array is a tuple, has bounds, or has several of them"),
         }
+        let kind = SetKind { item: rest, min, has_contains: !array.contains.is_empty() };
         let cfg = &mut *self.solver.cfg;
         let open = match is_set {
             false => cfg.literal("["),
-            true => Symbol::Set(*self.sets.entry((rest, min)).or_insert_with(|| {
+            true => Symbol::Set(*self.sets.entry(kind).or_insert_with(|| {
                 cfg.sets.push(None);
                 cfg.sets.len() - 1
             })),
         };
+        if is_in_set && let Symbol::Set(set) = open {
+            self.inner_sets.insert(set);
+        }
         let empty = if may_be_empty { cfg.literal("]") } else { Symbol::NOTHING };
-        [vec![open, space, empty], vec![open, space, items[0], items[1], close_array]]
+        Ok([vec![open, space, empty], vec![open, space, items[0], items[1], close_array]])
+    }
+
+    /// Ruling out another kind of array gives the first item a term of its own, which often comes to the same.
+    fn is_tuple(&mut self, array: &Array) -> Outcome<bool> {
+        Ok(match array.first[..] {
+            [] => false,
+            [first] => first != array.rest && self.solver.shapes(first)? != self.solver.shapes(array.rest)?,
+            _ => true,
+        })
+    }
+
+    /// Whether one item could be `1` and another `1.0`.
+    fn spells_numbers_apart(&mut self, array: &Array) -> Outcome<bool> {
+        let [wanted] = array.contains[..] else { return Ok(false) };
+        let whole = self.solver.cfg.patterns.regex(number::WHOLE)?;
+        if !has_fractions(&self.solver.shapes(array.rest)?, whole) {
+            return Ok(false);
+        }
+        for part in [wanted, self.solver.terms.not("contains", wanted)] {
+            let id = self.solver.terms.all([array.rest, part]);
+            let shapes = self.solver.shapes(id)?;
+            if shapes.iter().any(|shape| shape.of() == Type::Number) && !has_fractions(&shapes, whole) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// The first item, and the others with their commas.
@@ -240,7 +289,8 @@ impl<'a, 'meter> Writer<'a, 'meter> {
     fn finish_sets(&mut self) -> Outcome<()> {
         let compact = Signs::with_space(self.solver.cfg, "")?;
         let mut cost = 0;
-        for ((item, min), set) in std::mem::take(&mut self.sets) {
+        let mut parts = Vec::new();
+        for (SetKind { item, min, has_contains }, set) in std::mem::take(&mut self.sets) {
             let cfg = &mut *self.solver.cfg;
             let mut flattening = Flattening::default();
             for (sign, compact) in self.signs.list().into_iter().zip(compact.list()) {
@@ -250,12 +300,44 @@ impl<'a, 'meter> Writer<'a, 'meter> {
             let pattern = cfg.flatten(item, &mut flattening)?;
             let mut automaton = cfg.patterns.automaton(pattern)?;
             let is_enough = min < 2 || automaton.has_more_than(automaton.start, min as usize - 1);
+            let is_few = self.inner_sets.contains(&set) && is_scarce(&mut automaton);
             cost += automaton.cost();
             if cost > MAX_SETS_COST {
                 return Err(too_large());
             }
-            cfg.sets[set] = is_enough.then_some(automaton);
+            let is_complete = !flattening.is_partial && !has_contains;
+            cfg.sets[set] = is_enough.then_some(Items { automaton, is_complete });
+            if is_enough {
+                self.scarce.extend(is_few.then_some(Symbol::Set(set)));
+                parts.push((set, flattening.leaves));
+            } else if flattening.is_partial {
+                self.unguard(set, "its items are recursive");
+            }
+        }
+        for (set, leaves) in parts {
+            if !leaves.is_disjoint(&self.scarce) {
+                self.unguard(set, "its items have sets of few values, or objects with few names that are not listed");
+            }
         }
         Ok(())
     }
+
+    fn unguard(&mut self, set: usize, reason: &str) {
+        self.note_gap("uniqueItems", reason);
+        self.solver.cfg.sets[set] = None;
+        self.solver.cfg.unguarded.insert(set);
+    }
+}
+
+pub fn is_scarce(automaton: &mut Automaton) -> bool {
+    !automaton.has_more_than(automaton.start, FEW)
+}
+
+/// `whole` is the pattern of whole numbers.
+fn has_fractions(shapes: &[Shape], whole: Pattern) -> bool {
+    shapes.iter().any(|shape| match &shape.kind {
+        Kind::Scalar(Scalar { of: Type::Number, literals: Some(texts), .. }) => texts.concat().contains('.'),
+        Kind::Scalar(scalar) => scalar.of == Type::Number && !scalar.all.contains(&whole),
+        Kind::Array(_) | Kind::Object(_) => false,
+    })
 }

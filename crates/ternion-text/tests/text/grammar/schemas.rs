@@ -184,7 +184,7 @@ fn a_malformed_schema_is_refused_with_the_reason_even_if_it_is_lenient() {
         (json!({"type": "wizard"}), "wizard"),
         (json!({"properties": {"name": "string"}}), "an object"),
         (json!({"$ref": "#/$defs/absent"}), "absent"),
-        (json!({"anyOf": [{"$ref": "#"}, {"type": "null"}]}), "circle"),
+        (json!({"$ref": "#"}), "nothing fits"),
         (json!({"maxLength": -1}), "`maxLength`"),
         (json!({"enum": vec!["a".repeat(400); 3000]}), "1 MiB"),
         (json!([]), "an object"),
@@ -214,4 +214,61 @@ fn what_would_take_too_long_is_refused_and_nothing_of_it_runs_on() {
         let error = of_format(&format, Thinking::Unexpected).unwrap_err().to_string();
         assert!(["too complex", "too large", "too many alternatives"].iter().any(|it| error.contains(it)), "{error}");
     }
+}
+
+#[test]
+fn a_multiple_may_have_fewer_places_than_its_divisor() {
+    for thousandths in [250, 125, 40, 375, 14, 1_002] {
+        let multiple = json!({"multipleOf": f64::from(thousandths) / 1e3});
+        let [is, is_not] = [&multiple, &json!({"not": multiple})].map(|it| of_schema(it, Thinking::Unexpected));
+        for value in (0..3_100).step_by(50).chain([thousandths, 5 * thousandths]) {
+            let text = format!("{:?}", f64::from(value) / 1e3);
+            let expected = value % thousandths == 0;
+            assert_eq!([takes(&is, &text), takes(&is_not, &text)], [expected, !expected], "{text}: {multiple}");
+        }
+    }
+    holds(json!({"oneOf": [{"multipleOf": 0.5}, {"multipleOf": 0.25}]}), &["0.75"], &["0.5", "1.0", "1", "1.50"]);
+    let quarter = json!({"type": "number", "multipleOf": 0.25, "minimum": 0, "maximum": 1});
+    holds(json!({"items": quarter, "uniqueItems": true, "minItems": 3}), &["[0.0,0.5,1.0]"], &["[0.5,0.50,1.0]"]);
+}
+
+#[test]
+fn unevaluated_properties_of_several_choices_cannot_be_ruled_out() {
+    let choices = json!([{"properties": {"a": true}}, {"properties": {"b": true}}]);
+    let sealed = json!({"anyOf": choices, "unevaluatedProperties": false});
+    let schema = json!({"type": "object", "properties": {"a": {"const": 1}, "b": {"const": 1}}, "required": ["a", "b"],
+                        "not": sealed});
+    assert!(refusal(&schema, true).contains("`unevaluatedProperties`"));
+    holds(sealed, &[r#"{"a":1}"#], &[r#"{"c":1}"#]);
+}
+
+#[test]
+fn odd_schemas_with_a_clear_meaning_are_taken() {
+    let word = |length| format!("\"{}\"", "a".repeat(length));
+    holds(json!({"type": "string", "pattern": "^[a-z]+$", "minLength": 5_000}), &[&word(5_000)], &[&word(4_999)]);
+    let circle = json!({"anyOf": [{"type": "string"}, {"$ref": "#/properties/a"}]});
+    holds(json!({"properties": {"a": circle}}), &[r#"{"a":""}"#], &[r#"{"a":1}"#]);
+    holds(json!({"nullable": true}), &["null", "1"], &[]);
+    holds(json!({"type": "object", "properties": []}), &["{}"], &["1"]);
+    let keywords = "type required properties additionalProperties enum items maxLength minimum pattern anyOf not $ref";
+    let unset: Map<_, _> = keywords.split(' ').map(|keyword| (keyword.into(), Value::Null)).collect();
+    holds(unset.into(), &["1", r#""a""#, "[1]", r#"{"a":1}"#], &[]);
+    holds(json!({"const": null}), &["null"], &["1"]);
+}
+
+#[test]
+fn what_would_take_too_much_memory_or_nests_too_deep_is_refused() {
+    let sizes = |keyword: &str| (1..=4_000).map(|most| json!({keyword: most})).collect::<Vec<_>>();
+    for schema in [
+        json!({"type": "array", "allOf": [{"anyOf": sizes("maxItems")}, {"prefixItems": vec![json!({}); 100_000]}]}),
+        json!({"type": "array", "allOf": [{"prefixItems": vec![json!({}); 40_000]}, {"anyOf": sizes("maxItems")}]}),
+    ] {
+        let message = refusal(&schema, false);
+        assert!(message.contains("too large"), "{message}");
+    }
+    let chain: String = (0..1_600).map(|at| format!("T{at}: (T{} \"b\")*\n", at + 1)).collect();
+    let steps: Vec<_> = (1..16).rev().map(|at| format!("T{at}00 & \"zz\"")).collect();
+    let source = format!("start: P\nP: ({}) | \"xy\" T0\n{chain}T1600: \"a\"", steps.join(" | "));
+    let error = of_format(&Format::Lark(source), Thinking::Unexpected).unwrap_err().to_string();
+    assert!(error.contains("nested too deep"), "{error}");
 }
