@@ -13,7 +13,7 @@ use super::shape::{Kind, Object, Scalar, Shape, add_once};
 use super::term::{Id, Members, MembersId, Name, Size, Term, Terms, Type};
 use crate::grammar::cfg::{Cfg, too_large};
 use crate::grammar::meter::{Fault, Outcome, attempt};
-use crate::grammar::pattern::Pattern;
+use crate::grammar::pattern::{Node, Pattern};
 
 /// For one value.
 const MAX_SHAPES: usize = 4_096;
@@ -246,6 +246,15 @@ impl<'a, 'meter> Solver<'a, 'meter> {
         if let Some(literals) = &scalar.literals {
             let literals: Vec<_> = literals.iter().map(|text| patterns.literal(text)).collect();
             return Ok(patterns.or(&literals));
+        }
+        // One class that is repeated takes the bounds itself, which spares a search through every length.
+        if let (Type::String, &[only]) = (scalar.of, &scalar.all[..])
+            && let Node::Repeat(class, min, max) = *patterns.node(only)
+            && matches!(*patterns.node(class), Node::Class(_))
+        {
+            let size = scalar.size.meet(Size { min, max });
+            let bounded = patterns.repeat(class, size.min, size.max);
+            return Ok(patterns.meet(&[bounded], &scalar.none));
         }
         let base = match scalar.of == Type::Number {
             // Zero has no sign, or it would pass for less than zero.

@@ -245,7 +245,10 @@ fn unevaluated_properties_of_several_choices_cannot_be_ruled_out() {
 #[test]
 fn odd_schemas_with_a_clear_meaning_are_taken() {
     let word = |length| format!("\"{}\"", "a".repeat(length));
-    holds(json!({"type": "string", "pattern": "^[a-z]+$", "minLength": 5_000}), &[&word(5_000)], &[&word(4_999)]);
+    for pattern in ["^[a-z]+$", "^.+$", "^[a-z][a-z0-9_]*$"] {
+        holds(json!({"type": "string", "pattern": pattern, "minLength": 5_000}), &[&word(5_000)], &[&word(4_999)]);
+    }
+    holds(json!({"pattern": "^a{2,9}$", "maxLength": 3}), &[&word(2), &word(3)], &[&word(1), &word(4), r#""ab""#]);
     let circle = json!({"anyOf": [{"type": "string"}, {"$ref": "#/properties/a"}]});
     holds(json!({"properties": {"a": circle}}), &[r#"{"a":""}"#], &[r#"{"a":1}"#]);
     holds(json!({"nullable": true}), &["null", "1"], &[]);
