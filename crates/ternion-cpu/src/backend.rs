@@ -4,16 +4,16 @@ use std::time::{Duration, Instant};
 
 use ternion_host as host;
 use ternion_plan::{
-    Address, Backend, BackendKind, DeviceInfo, Error, Matrix, Op, Program, Result, RowClass, Sizes, Weight,
+    Address, Backend, BackendKind, DeviceInfo, Error, Matrix, Op, Program, Result, RowClass, Shortcut, Sizes, Weight,
 };
 
 use crate::Isa;
 use crate::frame::{Frame, Places, bounds};
-use crate::kernels::{self, Context};
+use crate::kernels::{self, Context, ScreenedHead};
 use crate::pool::Pool;
 use crate::region::{Pages, Region};
 use crate::simd::{Target, with_simd};
-use crate::weights::{Screen, Shape, Weights};
+use crate::weights::{MatrixShape, Weights};
 use crate::workspace::Workspace;
 
 /// The shared scratch to start with, which is enough to decode.
@@ -23,6 +23,7 @@ const LEDGER_BYTES: usize = 256 << 10;
 
 struct Compiled {
     ops: Vec<Op>,
+    screened_head: Option<ScreenedHead>,
     places: Places,
 }
 
@@ -77,18 +78,21 @@ impl CpuBackend {
     fn run_ops(&mut self, program: usize, sizes: Sizes, mut after_each: impl FnMut()) -> Result<()> {
         let Self { target, pool, workspace, ledger, weights, buffers, programs, .. } = self;
         let compiled = programs.get(program).ok_or_else(|| Error::Invalid(format!("there is no program {program}")))?;
-        let counts = |it: Sizes| [it.tokens, it.sequences, it.outputs, it.blocks, it.table_entries, it.records];
+        let counts =
+            |it: Sizes| [it.tokens, it.sequences, it.outputs, it.blocks[0], it.blocks[1], it.table_entries, it.records];
         let capacity = compiled.places.capacity;
         if counts(sizes).into_iter().zip(counts(capacity)).any(|(count, most)| count > most) {
             return Err(Error::Invalid(format!("a step of {sizes:?} exceeds its program's {capacity:?}")));
         }
-        for op in &compiled.ops {
-            // The screen's kernel leaves logits, from which the usual ones choose.
-            let choice = if let Op::ScreenedHead(head) = op { Some(head.choice()) } else { None };
-            for op in std::iter::once(op).chain(choice.iter().flatten()) {
-                let frame = &Frame::new(buffers, &compiled.places, sizes);
-                with_simd!(*target, simd => kernels::run(Context { simd, pool, workspace, ledger, weights, frame }, op))?;
-            }
+        for (index, op) in compiled.ops.iter().enumerate() {
+            let frame = &Frame::new(buffers, &compiled.places, sizes);
+            with_simd!(*target, simd => {
+                let context = Context { simd, pool, workspace, ledger, weights, frame };
+                match compiled.screened_head.filter(|head| head.first_op == index) {
+                    Some(head) => kernels::screened_logits(context, head),
+                    None => kernels::run(context, op),
+                }
+            })?;
             after_each();
         }
         Ok(())
@@ -112,6 +116,10 @@ impl Backend for CpuBackend {
         true
     }
 
+    fn commits_memory_lazily(&self) -> bool {
+        true
+    }
+
     fn peak_memory(&self) -> u64 {
         host::peak_resident_bytes().unwrap_or(0)
     }
@@ -126,11 +134,12 @@ impl Backend for CpuBackend {
     }
 
     fn packed_bytes(&self, weight: Weight) -> u64 {
-        Shape::of(weight).map_or(weight.bytes(), Shape::bytes)
+        MatrixShape::of(weight).map_or(weight.bytes(), MatrixShape::bytes)
     }
 
-    fn screen_bytes(&self, head: Weight) -> u64 {
-        Shape::of(head).ok().and_then(|shape| Some(Screen::bytes(shape, Screen::format(shape)?))).unwrap_or(0)
+    fn shortcut(&self, ops: &[Op]) -> Option<Shortcut> {
+        let (_, shortcut) = ScreenedHead::find(ops)?;
+        Some(Shortcut { kernel: format!("{}.{}", shortcut.kernel, self.isa), ..shortcut })
     }
 
     fn load(&mut self, matrices: &[Matrix]) -> Result<()> {
@@ -195,12 +204,11 @@ impl Backend for CpuBackend {
             }
             operands.weights.iter().try_for_each(|&weight| self.weights.get(weight).map(drop))?;
         }
-        for op in program.ops {
-            if let Op::ScreenedHead(head) = op {
-                with_simd!(self.target, simd => self.weights.add_screen(simd, &mut self.pool, head.segment.weight))?;
-            }
+        let screened_head = ScreenedHead::find(program.ops).map(|(head, _)| head);
+        if let Some(head) = screened_head {
+            with_simd!(self.target, simd => self.weights.add_screen(simd, &mut self.pool, head.segment.weight))?;
         }
-        self.programs.push(Compiled { ops: program.ops.to_vec(), places });
+        self.programs.push(Compiled { ops: program.ops.to_vec(), screened_head, places });
         Ok(self.programs.len() - 1)
     }
 
@@ -209,7 +217,8 @@ impl Backend for CpuBackend {
     }
 
     fn run_timed(&mut self, program: usize, sizes: Sizes) -> Result<Vec<Duration>> {
-        let (mut times, mut start) = (Vec::new(), Instant::now());
+        let mut times = Vec::new();
+        let mut start = Instant::now();
         self.run_ops(program, sizes, || {
             times.push(start.elapsed());
             start = Instant::now();

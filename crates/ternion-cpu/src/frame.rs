@@ -9,7 +9,7 @@ use ternion_plan::{ALIGNMENT, Address, Error, Result, Sizes, Value};
 use crate::region::Region;
 
 /// More than any op has.
-const MAX_OPERANDS: usize = 16;
+const MAX_OPERANDS: usize = 20;
 
 /// Where a compiled program's values lie.
 pub struct Places {

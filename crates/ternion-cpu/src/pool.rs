@@ -95,7 +95,8 @@ impl Pool {
         lens: [usize; N],
         work: impl Fn(usize, [&mut [f32]; N]) + Sync,
     ) -> Result<()> {
-        let (each, threads) = (room_for(lens), self.threads());
+        let each = room_for(lens);
+        let threads = self.threads();
         let scratch = Disjoint::new(self.scratch.words(each * threads)?);
         self.crew.run(tasks, &|task, thread| {
             // SAFETY: each thread has its own part, and runs one task at a time.
@@ -160,7 +161,8 @@ impl Crew {
         if tasks <= 1 || self.workers.is_empty() {
             return (0..tasks).for_each(|task| job(task, 0));
         }
-        let (shared, threads) = (&*self.shared, self.shared.shares.len());
+        let shared = &*self.shared;
+        let threads = self.shared.shares.len();
         for (thread, share) in shared.shares.iter().enumerate() {
             share.next.store((tasks * thread).div_ceil(threads), Relaxed);
             share.end.store((tasks * (thread + 1)).div_ceil(threads), Relaxed);
@@ -284,7 +286,8 @@ mod tests {
 
     #[test]
     fn idle_workers_sleep_and_wake_with_scratch_of_their_own() {
-        let (mut pool, all_inside) = (Pool::new(4).unwrap(), Barrier::new(4));
+        let mut pool = Pool::new(4).unwrap();
+        let all_inside = Barrier::new(4);
         while pool.crew.shared.sleepers.load(SeqCst) < 3 {
             thread::yield_now();
         }
@@ -298,7 +301,9 @@ mod tests {
 
     #[test]
     fn a_panic_on_either_side_reaches_the_caller_and_spares_the_pool() {
-        let (mut pool, both_inside, caller) = (Pool::new(2).unwrap(), Barrier::new(2), thread::current().id());
+        let mut pool = Pool::new(2).unwrap();
+        let both_inside = Barrier::new(2);
+        let caller = thread::current().id();
         for on_caller in [false, true] {
             let work = |_| {
                 both_inside.wait();

@@ -47,7 +47,8 @@ impl Settings {
             Some(digit @ ("0" | "1")) => Ok(digit == "1"),
             Some(other) => Err(format!("{name} is {other}, not 0 or 1")),
         };
-        let (execute, trace) = (switch("TERNION_EMULATOR_EXECUTE", true)?, switch("TERNION_EMULATOR_TRACE", false)?);
+        let execute = switch("TERNION_EMULATOR_EXECUTE", true)?;
+        let trace = switch("TERNION_EMULATOR_TRACE", false)?;
         if execute && !target.is_interpreted() {
             return Err(format!("{name} code cannot be executed: set TERNION_EMULATOR_EXECUTE=0"));
         }

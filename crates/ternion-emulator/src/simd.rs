@@ -31,7 +31,8 @@ pub fn permute(values: &Lanes, from: &Lanes) -> Lanes {
         // SAFETY: the processor has AVX2.
         unsafe {
             // A blend goes by the sign, so bits 3 and 4 of the lane's number are moved there.
-            let (bit3, bit4) = (cast(_mm256_slli_epi32::<28>(*from)), cast(_mm256_slli_epi32::<27>(*from)));
+            let bit3 = cast(_mm256_slli_epi32::<28>(*from));
+            let bit4 = cast(_mm256_slli_epi32::<27>(*from));
             let mut halves = [_mm256_setzero_ps(); 2];
             for (half, [first, second]) in halves.iter_mut().zip(cast_ref::<_, [[__m256; 2]; 2]>(&values)) {
                 *half = _mm256_blendv_ps(
@@ -113,8 +114,8 @@ pub fn bounds(values: &Lanes) -> (u32, u32) {
         let most = _mm256_max_epu32(_mm256_max_epu32(a, b), _mm256_max_epu32(c, d));
         // The greatest is the complement of the least complement, so both finish together, 128 bits each.
         let most = _mm256_xor_si256(most, _mm256_set1_epi32(-1));
-        let (low, high) =
-            (_mm256_permute2x128_si256::<0x20>(least, most), _mm256_permute2x128_si256::<0x31>(least, most));
+        let low = _mm256_permute2x128_si256::<0x20>(least, most);
+        let high = _mm256_permute2x128_si256::<0x31>(least, most);
         let fours = _mm256_min_epu32(low, high);
         let twos = _mm256_min_epu32(fours, _mm256_shuffle_epi32::<0b01_00_11_10>(fours));
         let ones: [u32; 8] = cast(_mm256_min_epu32(twos, _mm256_shuffle_epi32::<0b10_11_00_01>(twos)));

@@ -2,7 +2,10 @@
 
 use std::mem::take;
 
-use ternion_plan::{Backend, Lowered, Mask, NoFuse, Placement, Plan, RowClass, Sizes, Stage, lower, place};
+use ternion_plan::{
+    Backend, Ending, Fusion, Graph, Lowered, Mask, NoFuse, Op, OptionalInputs, Placement, Plan, RowClass, Shortcut,
+    Sizes, Stage, lower, place,
+};
 
 use crate::budget::{Budget, Fit};
 use crate::scheduler::Resources;
@@ -11,7 +14,7 @@ use crate::{Error, Memory, Model, Result, Speculation};
 
 /// How a model's requests share it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Duty {
+pub enum Workload {
     /// This many sequences, each with room for the whole context. Prompts go before decode, and nothing is kept from
     /// one request for the next, so a request alone always gives the same bits.
     Batch(usize),
@@ -30,7 +33,7 @@ pub struct Limits {
     /// The longest sequence wanted. By default it is the model's, or as much of that as fits.
     pub context: Option<usize>,
     /// How requests share the model.
-    pub duty: Duty,
+    pub workload: Workload,
     /// Tokens in one step, or fewer, down to [`Self::STEP_TOKENS`], if memory is short. Longer prompts go in chunks.
     pub step_tokens: usize,
     /// The memory budget in bytes. By default it is what the device has free.
@@ -46,12 +49,13 @@ impl Limits {
     pub const MAX_SEQUENCES: usize = 1024;
 
     fn check(&self) -> Result<()> {
-        let (context, most) = (self.context.unwrap_or(self.model_context), self.model_context);
+        let context = self.context.unwrap_or(self.model_context);
+        let most = self.model_context;
         if !(2..=most).contains(&context) {
             let message = format!("a context of {context} tokens is outside this model's 2 to {most}");
             return Err(Error::request("context", message));
         }
-        if let Duty::Batch(count) | Duty::Service { sequences: Some(count) } = self.duty
+        if let Workload::Batch(count) | Workload::Service { sequences: Some(count) } = self.workload
             && !(1..=Self::MAX_SEQUENCES).contains(&count)
         {
             let message = format!("a batch has from 1 to {} sequences, not {count}", Self::MAX_SEQUENCES);
@@ -62,7 +66,7 @@ impl Limits {
 }
 
 /// One stage of the plan, lowered for one class of rows.
-pub struct Routine {
+pub struct LoweredStage {
     /// Whose plan it is.
     pub model: Model,
     /// The stage.
@@ -71,9 +75,45 @@ pub struct Routine {
     pub class: RowClass,
     /// Its ops and their kernels.
     pub steps: Vec<Lowered>,
+    /// Set for [`Stage::Shortcut`]. Its first op is an index into `steps`.
+    pub(crate) shortcut: Option<Shortcut>,
 }
 
-impl Routine {
+impl LoweredStage {
+    /// Lowers `stages` for each class of rows that steps within `largest` can give them.
+    pub(crate) fn all(
+        model: Model,
+        graph: &mut Graph,
+        stages: &[Vec<Op>],
+        largest: Sizes,
+        backend: &dyn Backend,
+        no_fuse: NoFuse,
+    ) -> Result<Vec<Self>> {
+        let mut all = Vec::new();
+        for (stage, ops) in Stage::ALL.into_iter().zip(stages) {
+            let shortcut = backend.shortcut(ops).filter(|_| !no_fuse.contains(Fusion::Head));
+            let is_used = match stage {
+                Stage::Body | Stage::Head | Stage::Penalize | Stage::Sample => true,
+                Stage::Mask | Stage::Score => model == Model::Main,
+                Stage::Shortcut => shortcut.is_some(),
+            };
+            let (ordinary, taken) = ops.split_at(shortcut.as_ref().map_or(ops.len(), |it| it.first_op));
+            for class in
+                RowClass::ALL.into_iter().filter(|&class| is_used && !ops.is_empty() && can_meet(stage, class, largest))
+            {
+                let mut steps = lower(graph, ordinary, class, backend, no_fuse)?;
+                let shortcut = shortcut.clone().map(|it| Shortcut { first_op: steps.len(), ..it });
+                let mut own_kernel = shortcut.as_ref().map(|it| it.kernel.clone());
+                steps.extend(taken.iter().map(|op| {
+                    let kernel = own_kernel.take().or_else(|| backend.kernel(op, class)).unwrap_or_default();
+                    Lowered { op: op.clone(), kernel, fallback_of: None }
+                }));
+                all.push(Self { model, stage, class, steps, shortcut });
+            }
+        }
+        Ok(all)
+    }
+
     pub(crate) fn scratch(&self, plan: &Plan, capacity: Sizes) -> Placement {
         place(&plan.graph, self.steps.iter().map(|step| &step.op), capacity)
     }
@@ -84,10 +124,21 @@ pub fn can_meet(stage: Stage, class: RowClass, capacity: Sizes) -> bool {
     class.least() <= if stage == Stage::Body { capacity.tokens } else { capacity.outputs }
 }
 
+/// Refuses a plan that cannot generate from token ids alone.
+fn logits_of(plan: &Plan) -> Result<Mask> {
+    match plan.ending {
+        Ending::Logits(mask) if plan.inputs == OptionalInputs::default() => Ok(mask),
+        Ending::Logits(_) => Err(Error::request("model", "this model needs other inputs than tokens")),
+        Ending::HiddenStates(_) | Ending::Pooled(_) => {
+            Err(Error::request("model", "this model does not generate text"))
+        }
+    }
+}
+
 /// Everything that is decided about a model before it is loaded.
 pub struct Blueprint {
     /// Each stage for each class of rows that it can meet.
-    pub routines: Vec<Routine>,
+    pub programs: Vec<LoweredStage>,
     /// The longest sequence.
     pub context: usize,
     /// The memory needed.
@@ -115,34 +166,38 @@ impl Blueprint {
         limits.check()?;
         let mut speculation = speculation.suited_to(&plan)?;
         let budget = Budget::new(backend, limits, speculation.is_on())?;
-        let (largest, mut draft) = (budget.largest_step(plan.vocabulary), speculation.draft_model.take());
-        draft.iter_mut().for_each(|draft| plan.graph = take(&mut draft.graph));
-        let (mut routines, mut masks) = (Vec::new(), vec![plan.mask]);
-        masks.extend(draft.as_ref().map(|draft| draft.mask));
-        let models = [(Model::Main, &plan.stages)].into_iter().chain(draft.iter().map(|it| (Model::Draft, &it.stages)));
-        for (model, stages) in models {
-            let is_used = |stage| model == Model::Main || ![Stage::Mask, Stage::Score].contains(&stage);
-            for (stage, ops) in Stage::ALL.into_iter().zip(stages).filter(|&(stage, _)| is_used(stage)) {
-                for class in RowClass::ALL.into_iter().filter(|&class| can_meet(stage, class, largest)) {
-                    let steps = lower(&mut plan.graph, ops, class, backend, limits.no_fuse)?;
-                    // The other stages are a better fallback for the screen than its own.
-                    if stage != Stage::Screen || steps.iter().any(|step| step.op.is_shortcut()) {
-                        routines.push(Routine { model, stage, class, steps });
-                    }
-                }
-            }
+        let mask = logits_of(&plan)?;
+        let vocabulary = mask.logits.width;
+        let largest = budget.largest_step(vocabulary);
+        let mut draft = speculation.draft_model.take();
+        let draft_mask = draft.as_ref().map(logits_of).transpose()?;
+        if let Some(draft) = &mut draft {
+            plan.graph = take(&mut draft.graph);
+            plan.window = draft.window;
         }
-        let Fit { context, memory, mut resources, has_screen } = budget.fit(&plan, &routines, backend)?;
-        if !has_screen && routines.iter().any(|routine| routine.stage == Stage::Screen) {
-            tracing::info!("memory is short, so the head has no screen");
-            routines.retain(|routine| routine.stage != Stage::Screen);
+        let mut programs =
+            LoweredStage::all(Model::Main, &mut plan.graph, &plan.stages, largest, backend, limits.no_fuse)?;
+        if let Some(draft) = &draft {
+            programs.extend(LoweredStage::all(
+                Model::Draft,
+                &mut plan.graph,
+                &draft.stages,
+                largest,
+                backend,
+                limits.no_fuse,
+            )?);
         }
-        routines.retain(|routine| can_meet(routine.stage, routine.class, resources.step));
+        let Fit { context, memory, mut resources, has_shortcut } = budget.fit(&plan, vocabulary, &programs, backend)?;
+        if !has_shortcut && programs.iter().any(|program| program.shortcut.is_some()) {
+            tracing::info!("memory is short, so the head takes no shortcut");
+            programs.retain(|program| program.shortcut.is_none());
+        }
+        programs.retain(|program| can_meet(program.stage, program.class, resources.step));
 
-        let prices = |model| Prices::of(model, &routines, backend);
+        let prices = |model| Prices::of(model, &programs, backend);
         resources.drafting = (speculation.prompt_lookup || draft.is_some()).then(|| Drafting {
             looks_up: speculation.prompt_lookup,
-            model: draft.map(|draft| DraftModel { vocabulary: draft.vocabulary, prices: prices(Model::Draft) }),
+            model: draft_mask.map(|mask| DraftModel { vocabulary: mask.logits.width, prices: prices(Model::Draft) }),
             fixed_tokens: speculation.draft_tokens,
             rows: Prices::most_rows(backend).min(resources.step.sequences),
             prices: prices(Model::Main),
@@ -153,7 +208,8 @@ impl Blueprint {
                 "the draft model is too slow beside this one to save time, and will not draft; choose a smaller one"
             );
         }
-        Ok(Self { routines, context, memory, plan, masks, resources })
+        let masks = [mask].into_iter().chain(draft_mask).collect();
+        Ok(Self { programs, context, memory, plan, masks, resources })
     }
 
     /// The most sequences that run together.

@@ -19,14 +19,18 @@ pub struct Engine {
 impl Engine {
     /// Loads the weights and compiles the kernels. `blueprint` was made for `backend`.
     pub fn load(backend: Box<dyn Backend>, blueprint: Blueprint) -> Result<Self> {
-        let resources = blueprint.resources;
+        let Blueprint { plan, programs, masks: logit_masks, resources, memory, context } = blueprint;
         let masks: Box<dyn MaskMaker> =
             if resources.serves { Box::new(MaskPool::start()?) } else { Box::new(Inline::default()) };
         Ok(Self {
-            memory: blueprint.memory,
-            context: blueprint.context,
-            vocabulary: blueprint.plan.vocabulary,
-            pipeline: Pipeline::new(Executor::load(backend, blueprint)?, masks, resources),
+            memory,
+            context,
+            vocabulary: resources.vocabulary,
+            pipeline: Pipeline::new(
+                Executor::load(backend, plan, programs, logit_masks, resources.step)?,
+                masks,
+                resources,
+            ),
         })
     }
 

@@ -1,16 +1,16 @@
-//! A blueprint loaded on its device: buffers are placed once, and programs are replayed.
+//! A plan loaded on its device: buffers are placed once, and programs are replayed.
 
 use std::time::Duration;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use ternion_plan::{
-    ALIGNMENT, Address, Backend, Graph, Lowered, Mask, NO_TOKEN, NoFuse, Op, Ports, Program, Query, Result, Role,
-    RowClass, ScreenedHead, Sizes, Stage, Value, allocate_all, lower,
+    ALIGNMENT, Address, Backend, Graph, Lowered, Mask, NO_TOKEN, NoFuse, Op, Plan, Ports, Program, Query, Result, Role,
+    RowClass, Rows, Shortcut, Sizes, Stage, Value, allocate_all, lower,
 };
 
-use crate::pipeline::Device;
+use crate::pipeline::StepRunner;
 use crate::step::Step;
-use crate::{Blueprint, Logprobs, Model, Routine};
+use crate::{Logprobs, LoweredStage, Model};
 
 /// The time spent in one kind of op while profiling.
 #[derive(Clone, Debug)]
@@ -60,7 +60,7 @@ pub struct Executor {
     ports: Ports,
     masks: Vec<Mask>,
     addresses: Vec<Option<Address>>,
-    programs: Vec<(Routine, usize)>,
+    programs: Vec<(LoweredStage, usize)>,
     /// Those of the step being run.
     sizes: Sizes,
     model: Model,
@@ -68,10 +68,17 @@ pub struct Executor {
 }
 
 impl Executor {
-    pub fn load(mut backend: Box<dyn Backend>, blueprint: Blueprint) -> Result<Self> {
-        let Blueprint { mut plan, mut routines, masks, resources, .. } = blueprint;
-        compile_kernels(&mut *backend, &mut plan.graph, &mut routines)?;
-        let (graph, ports, capacity) = (&plan.graph, plan.ports, resources.step);
+    /// `masks` has those of each model's logits.
+    pub fn load(
+        mut backend: Box<dyn Backend>,
+        mut plan: Plan,
+        mut stages: Vec<LoweredStage>,
+        masks: Vec<Mask>,
+        capacity: Sizes,
+    ) -> Result<Self> {
+        compile_kernels(&mut *backend, &mut plan.graph, &mut stages)?;
+        let graph = &plan.graph;
+        let ports = plan.ports;
         backend.load(graph.matrices())?;
 
         // The step's inputs come first and in their order, so that one copy carries them all.
@@ -89,19 +96,19 @@ impl Executor {
             }
         }
 
-        let scratches: Vec<_> = routines.iter().map(|routine| routine.scratch(&plan, capacity)).collect();
+        let scratches: Vec<_> = stages.iter().map(|lowered| lowered.scratch(&plan, capacity)).collect();
         let scratch_bytes = scratches.iter().map(|scratch| scratch.bytes).max().unwrap_or(0);
         let buffer = backend.allocate(scratch_bytes)?;
         let mut programs = Vec::new();
-        for (routine, scratch) in routines.into_iter().zip(scratches) {
+        for (lowered, scratch) in stages.into_iter().zip(scratches) {
             let mut addresses = addresses.clone();
             for (&id, &offset) in &scratch.offsets {
                 addresses[id] = Some(Address { buffer, offset });
             }
-            let ops: Vec<Op> = routine.steps.iter().map(|step| step.op.clone()).collect();
+            let ops: Vec<Op> = lowered.steps.iter().map(|step| step.op.clone()).collect();
             let handle =
-                backend.compile(&Program { ops: &ops, class: routine.class, capacity, addresses: &addresses })?;
-            programs.push((routine, handle));
+                backend.compile(&Program { ops: &ops, class: lowered.class, capacity, addresses: &addresses })?;
+            programs.push((lowered, handle));
         }
         let input_bytes: u64 = inputs.map(|port| capacity.bytes(port).next_multiple_of(ALIGNMENT)).iter().sum();
         let staging = Vec::with_capacity(input_bytes as usize);
@@ -119,11 +126,13 @@ impl Executor {
         })
     }
 
-    /// Whether the screen can give the tokens of `step`.
-    fn can_screen(&self, step: &Step) -> bool {
-        step.queries.is_empty()
-            && step.settings.iter().all(|row| ScreenedHead::suits(row, self.masks[step.model as usize].logits.width))
-            && self.programs.iter().any(|(routine, _)| (routine.model, routine.stage) == (step.model, Stage::Screen))
+    /// Whether there is a shortcut, and it is the faster way to all that `step` asks for.
+    fn suits_shortcut(&self, step: &Step) -> bool {
+        let vocabulary = self.masks[step.model as usize].logits.width;
+        let mut shortcuts =
+            self.programs.iter().filter(|(it, _)| it.model == step.model).flat_map(|(it, _)| &it.shortcut);
+        let suits = |shortcut: &Shortcut| step.settings.iter().all(|row| (shortcut.suits)(row, vocabulary));
+        step.queries.is_empty() && shortcuts.next().is_some_and(suits)
     }
 
     /// Queues the body.
@@ -137,7 +146,8 @@ impl Executor {
         self.backend.write(self.address(self.ports.output_rows), &self.staging)?;
         self.write_any(self.ports.records, cast_slice(&step.records))?;
         // The body does not depend on the outputs, so leaving them out lets more steps share a recording.
-        let (tokens, sequences) = (step.tokens.len(), step.spans.len());
+        let tokens = step.tokens.len();
+        let sequences = step.spans.len();
         let longest = step.positions.iter().max().map_or(0, |&last| last as usize + 1);
         let singles = step.spans.iter().take_while(|&&[_, count]| count == 1).count();
         self.sizes = Sizes { tokens, sequences, singles, outputs: 0, longest, ..self.capacity };
@@ -162,8 +172,19 @@ impl Executor {
         Ok([self.start_read(self.ports.logprobs)?, self.start_read(self.ports.top_tokens)?])
     }
 
+    /// Runs the head on this many outputs of the last step, if it has one, and reads all of `result`.
+    pub fn read_result(&mut self, outputs: usize, result: Value) -> Result<Vec<f32>> {
+        self.sizes.outputs = outputs;
+        if result.rows == Rows::Outputs {
+            self.run(Stage::Head)?;
+        }
+        let mut numbers = vec![0.0; self.sizes.rows(result) * result.width];
+        self.backend.read(self.address(result), cast_slice_mut(&mut numbers))?;
+        Ok(numbers)
+    }
+
     /// Even an empty write would cut a GPU's step in two.
-    fn write_any(&mut self, port: Value, bytes: &[u8]) -> Result<()> {
+    pub fn write_any(&mut self, port: Value, bytes: &[u8]) -> Result<()> {
         if bytes.is_empty() { Ok(()) } else { self.backend.write(self.address(port), bytes) }
     }
 
@@ -189,12 +210,12 @@ impl Executor {
         let found = self
             .programs
             .iter()
-            .find(|(routine, _)| (routine.model, routine.stage, routine.class) == (self.model, stage, class));
-        let (routine, handle) = found.expect("every class within the capacity is compiled");
+            .find(|(lowered, _)| (lowered.model, lowered.stage, lowered.class) == (self.model, stage, class));
+        let (lowered, handle) = found.expect("every class within the capacity is compiled");
         let Some(profile) = &mut self.profile else {
             return self.backend.run(*handle, self.sizes);
         };
-        for (step, time) in routine.steps.iter().zip(self.backend.run_timed(*handle, self.sizes)?) {
+        for (step, time) in lowered.steps.iter().zip(self.backend.run_timed(*handle, self.sizes)?) {
             let op = step.op.to_string();
             match profile.iter_mut().find(|timing| timing.class == class && timing.op == op) {
                 Some(timing) => (timing.calls, timing.total) = (timing.calls + 1, timing.total + time),
@@ -206,21 +227,22 @@ impl Executor {
 }
 
 /// Compiles every kernel at once. A fused op for which none compiles is then declined, and gives way to its fallback.
-fn compile_kernels(backend: &mut dyn Backend, graph: &mut Graph, routines: &mut [Routine]) -> Result<()> {
-    let ops = routines.iter().flat_map(|routine| routine.steps.iter().map(|step| (&step.op, routine.class)));
+fn compile_kernels(backend: &mut dyn Backend, graph: &mut Graph, stages: &mut [LoweredStage]) -> Result<()> {
+    let ops = stages.iter().flat_map(|lowered| lowered.steps.iter().map(|step| (&step.op, lowered.class)));
     backend.anticipate(&ops.collect::<Vec<_>>())?;
-    for routine in routines {
-        for step in std::mem::take(&mut routine.steps) {
-            match backend.kernel(&step.op, routine.class) {
-                Some(kernel) => routine.steps.push(Lowered { kernel, ..step }),
-                None => routine.steps.extend(lower(graph, &[step.op], routine.class, backend, NoFuse::default())?),
+    // A shortcut's kernels are its back end's own affair.
+    for lowered in stages.iter_mut().filter(|lowered| lowered.shortcut.is_none()) {
+        for step in std::mem::take(&mut lowered.steps) {
+            match backend.kernel(&step.op, lowered.class) {
+                Some(kernel) => lowered.steps.push(Lowered { kernel, ..step }),
+                None => lowered.steps.extend(lower(graph, &[step.op], lowered.class, backend, NoFuse::default())?),
             }
         }
     }
     Ok(())
 }
 
-impl Device for Executor {
+impl StepRunner for Executor {
     type Tickets = Tickets;
 
     fn runs_ahead(&self) -> bool {
@@ -228,11 +250,11 @@ impl Device for Executor {
     }
 
     fn begin(&mut self, step: &mut Step) -> Result<()> {
-        if self.can_screen(step) {
-            step.screen();
+        if self.suits_shortcut(step) {
+            step.take_shortcut();
         }
         self.forward(step)?;
-        if !step.is_screened {
+        if !step.takes_shortcut {
             self.run(Stage::Head)?;
             if !step.penalties.is_empty() {
                 self.run(Stage::Penalize)?;
@@ -245,8 +267,8 @@ impl Device for Executor {
         let Mask { choices, masks, .. } = self.masks[step.model as usize];
         self.write_any(choices, cast_slice(&step.mask_choices))?;
         self.write_any(masks, cast_slice(&step.masks))?;
-        let stages: &[Stage] = match (step.is_screened, step.masks.is_empty()) {
-            (true, _) => &[Stage::Screen],
+        let stages: &[Stage] = match (step.takes_shortcut, step.masks.is_empty()) {
+            (true, _) => &[Stage::Shortcut],
             (false, true) => &[Stage::Sample],
             (false, false) => &[Stage::Mask, Stage::Sample],
         };

@@ -36,7 +36,8 @@ impl Penalties {
         within("repetition_penalty", "the repetition penalty", self.repetition, 0.01..=100.0)?;
         within("frequency_penalty", "the frequency penalty", self.frequency, -2.0..=2.0)?;
         within("presence_penalty", "the presence penalty", self.presence, -2.0..=2.0)?;
-        let (count, most) = (self.biases.len(), Self::MAX_BIASES);
+        let count = self.biases.len();
+        let most = Self::MAX_BIASES;
         if count > most {
             return Err(Error::request(
                 "logit_bias",

@@ -11,7 +11,7 @@ use ternion_plan::Result;
 
 use crate::executor::Results;
 use crate::guide::MaskMaker;
-use crate::scheduler::{Output, Resources, Scheduler};
+use crate::scheduler::{Output, Resources, Schedule, Scheduler};
 use crate::step::Step;
 use crate::{Event, SequenceId};
 
@@ -24,7 +24,7 @@ const MOST_PATIENCE: Duration = Duration::from_millis(20);
 const QUICK_MASK: Duration = Duration::from_micros(250);
 
 /// What runs steps, in the order that they are queued.
-pub trait Device {
+pub trait StepRunner {
     /// Reads of a step's results that have been queued.
     type Tickets;
 
@@ -41,12 +41,12 @@ pub trait Device {
     fn collect(&mut self, tickets: Self::Tickets, results: &mut Results) -> Result<()>;
 }
 
-pub struct Pipeline<D: Device> {
+pub struct Pipeline<D: StepRunner> {
     pub device: D,
     pub scheduler: Scheduler,
     pub step: Step,
-    /// What the rows of `step` are for.
-    outputs: Vec<Output>,
+    /// What `step` was filled from.
+    schedule: Schedule,
     /// For the step that has been queued and not read, if there is one.
     tickets: Option<D::Tickets>,
     in_flight: Vec<Output>,
@@ -61,13 +61,13 @@ pub struct Pipeline<D: Device> {
     patience: Duration,
 }
 
-impl<D: Device> Pipeline<D> {
+impl<D: StepRunner> Pipeline<D> {
     pub fn new(device: D, masks: Box<dyn MaskMaker>, resources: Resources) -> Self {
         Self {
             device,
             scheduler: Scheduler::new(resources),
             step: Step::new(resources.step),
-            outputs: Vec::new(),
+            schedule: Schedule::default(),
             tickets: None,
             in_flight: Vec::new(),
             results: Results::default(),
@@ -93,12 +93,13 @@ impl<D: Device> Pipeline<D> {
             return Ok(());
         }
         if self.step.is_guided {
-            self.scheduler.apply_masks(&mut self.step, &mut self.outputs);
+            self.scheduler.void_unmasked(&mut self.schedule.outputs);
+            self.step.fill_masks(&mut self.schedule.outputs, &mut self.scheduler);
         }
         let tickets = self.device.conclude(&self.step)?;
         let landed = self.land(events);
         self.tickets = Some(tickets);
-        swap(&mut self.outputs, &mut self.in_flight);
+        swap(&mut self.schedule.outputs, &mut self.in_flight);
         landed?;
         if self.device.runs_ahead() && !self.has_drafts { Ok(()) } else { self.land(events) }
     }
@@ -113,7 +114,8 @@ impl<D: Device> Pipeline<D> {
         self.scheduler.grant_tokens();
         self.has_drafts = self.tickets.is_none() && self.scheduler.start_drafts();
         self.run_draft_model()?;
-        self.scheduler.lay_out(&mut self.step, &mut self.outputs);
+        self.scheduler.lay_out(&mut self.schedule);
+        self.step.fill(&self.schedule, &self.scheduler);
         if self.step.tokens.is_empty() {
             if self.tickets.is_none() && self.scheduler.is_held_back() {
                 self.receive_masks(IDLE_WAIT);
@@ -174,11 +176,13 @@ impl<D: Device> Pipeline<D> {
         if self.scheduler.resources.drafting.is_none_or(|drafting| drafting.model.is_none()) {
             return Ok(());
         }
-        while self.scheduler.lay_out_backlog(&mut self.step) {
+        while self.scheduler.lay_out_backlog(&mut self.schedule) {
+            self.step.fill(&self.schedule, &self.scheduler);
             self.device.begin(&mut self.step)?;
         }
         let mut depths = Vec::new();
-        while self.scheduler.lay_out_guesses(&mut self.step, depths.len()) {
+        while self.scheduler.lay_out_guesses(&mut self.schedule, depths.len()) {
+            self.step.fill(&self.schedule, &self.scheduler);
             self.device.begin(&mut self.step)?;
             depths.push(self.device.conclude(&self.step)?);
         }
@@ -193,7 +197,7 @@ impl<D: Device> Pipeline<D> {
     fn land(&mut self, events: &mut impl Extend<(SequenceId, Event)>) -> Result<()> {
         let Some(tickets) = self.tickets.take() else { return Ok(()) };
         self.device.collect(tickets, &mut self.results)?;
-        for (row, (&output, &token)) in self.in_flight.iter().zip(&self.results.tokens).enumerate() {
+        for (row, (output, &token)) in self.in_flight.iter().zip(&self.results.tokens).enumerate() {
             self.scheduler.accept(output, token, output.scored.then(|| self.results.logprobs(row)), events);
         }
         Ok(())

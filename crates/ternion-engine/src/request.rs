@@ -91,7 +91,7 @@ impl Logprobs {
 
 /// Why a sequence ended.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Finish {
+pub enum FinishReason {
     /// It produced a stop token.
     Stop,
     /// It reached `max_tokens`.
@@ -99,7 +99,7 @@ pub enum Finish {
     /// Its logits were not finite.
     Fault,
     /// Its guide failed for this reason, or left it no token.
-    Misguided(String),
+    GuideFailed(String),
 }
 
 /// What became of a sequence. Its events come in the order of these variants.
@@ -115,5 +115,5 @@ pub enum Event {
     /// One more token.
     Token(u32, Option<Logprobs>),
     /// Its last event.
-    Finished(Finish),
+    Finished(FinishReason),
 }

@@ -1,9 +1,9 @@
 //! Teacher-forced scoring of a text.
 
-use ternion_plan::{BLOCK_TOKENS, NO_SLOT, Query};
+use ternion_plan::{BLOCK_TOKENS, CachePool, NO_SLOT, Query};
 
 use crate::executor::{Executor, Results};
-use crate::pipeline::Device;
+use crate::pipeline::StepRunner;
 use crate::step::Step;
 use crate::{Error, Model, Result};
 
@@ -34,18 +34,24 @@ pub fn score(
         return Err(Error::request("chunk", "a chunk needs at least one token"));
     }
     let capacity = executor.capacity;
-    let (chunk, slice) = (chunk.min(capacity.tokens), capacity.outputs);
+    let chunk = chunk.min(capacity.tokens);
+    let slice = capacity.outputs;
     let blocks: Vec<u32> = (0..context.min(inputs.len()).div_ceil(BLOCK_TOKENS) as u32).collect();
-    let (mut scores, mut step, mut results) = (Scores::default(), Step::new(capacity), Results::default());
+    // The pool of windows has room for a window and a chunk, so its blocks can simply go round.
+    let ring = capacity.blocks[CachePool::Window as usize].max(1) as u32;
+    let window_blocks = Vec::from_iter(blocks.iter().map(|block| block % ring));
+    let mut scores = Scores::default();
+    let mut step = Step::new(capacity);
+    let mut results = Results::default();
     while scores.logprobs.len() < inputs.len() {
         let window_start = scores.logprobs.len().saturating_sub(context / 2);
         let window_end = inputs.len().min(window_start + context);
         for start in (window_start..window_end).step_by(chunk) {
             let end = window_end.min(start + chunk);
             step.clear_for(Model::Main);
-            let blocks = &blocks[..(end - window_start).div_ceil(BLOCK_TOKENS)];
+            let tables = [&blocks, &window_blocks].map(|table| &table[..(end - window_start).div_ceil(BLOCK_TOKENS)]);
             let source = if start == window_start { NO_SLOT } else { 0 };
-            step.push(&inputs[start..end], start - window_start, blocks, [source, 0]);
+            step.push(&inputs[start..end], start - window_start, tables, [source, 0]);
             executor.forward(&step)?;
             for first in (scores.logprobs.len()..end).step_by(slice) {
                 let targets = &tokens[first + 1..=end.min(first + slice)];

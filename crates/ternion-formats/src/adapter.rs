@@ -16,7 +16,8 @@ pub(crate) const MERGE: &str = "merge it into its base model, with PEFT's `merge
 pub fn check(folder: &Path) -> Result<()> {
     let has = |name: &str| file::is_listed(&folder.join(name));
     let has_base = has(file::WEIGHTS) || has(file::WEIGHTS_INDEX);
-    let (has_config, has_weights) = (has(CONFIG), WEIGHTS.into_iter().any(has));
+    let has_config = has(CONFIG);
+    let has_weights = WEIGHTS.into_iter().any(has);
     if has_base && has_config && has_weights {
         let remedy = "move the adapter's files out of the folder";
         return Err(beside_base(&folder.display().to_string(), remedy));

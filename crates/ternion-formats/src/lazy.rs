@@ -35,7 +35,8 @@ impl<F: Fn(u64, &mut [u8]) -> Result<()> + Send + Sync> ByteSource for ByRows<F>
     fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         let row_bytes = self.row_bytes;
         fill(offset, out, |offset, rest| {
-            let (row, skipped) = (offset / row_bytes as u64, (offset % row_bytes as u64) as usize);
+            let row = offset / row_bytes as u64;
+            let skipped = (offset % row_bytes as u64) as usize;
             if skipped == 0 && rest.len() >= row_bytes {
                 let len = (rest.len() / row_bytes).min(RUN_BYTES.div_ceil(row_bytes)) * row_bytes;
                 return (self.make)(row, &mut rest[..len]).map(|()| len);

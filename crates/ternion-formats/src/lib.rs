@@ -22,6 +22,7 @@ pub mod rows;
 pub mod shards;
 mod tensor;
 mod text_files;
+mod transpose;
 pub mod write;
 
 pub use digest::Sources;

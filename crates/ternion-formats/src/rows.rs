@@ -45,7 +45,9 @@ pub(crate) fn stack(experts: &[Matrix]) -> Matrix {
 
 /// A byte holds a row from each quarter of its matrix, so other rows come to share one.
 fn select_ternary(whole: Matrix, ranges: Vec<Range<usize>>, count: usize) -> Arc<dyn ByteSource> {
-    let (cols, old_quarter, new_quarter) = (whole.cols, whole.rows.div_ceil(4), count.div_ceil(4));
+    let cols = whole.cols;
+    let old_quarter = whole.rows.div_ceil(4);
+    let new_quarter = count.div_ceil(4);
     lazy::by_rows(cols, move |first, out| {
         let mut old = vec![0; cols];
         out.fill(0);

@@ -12,7 +12,8 @@ use crate::{Error, Result, file};
 
 /// As in transformers, a single file wins over an index.
 pub(crate) fn paths(folder: &Path) -> Result<Vec<PathBuf>> {
-    let (single, index) = (folder.join(file::WEIGHTS), folder.join(file::WEIGHTS_INDEX));
+    let single = folder.join(file::WEIGHTS);
+    let index = folder.join(file::WEIGHTS_INDEX);
     if file::is_listed(&single) {
         return Ok(vec![single]);
     }

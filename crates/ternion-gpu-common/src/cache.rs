@@ -109,7 +109,8 @@ mod tests {
     #[test]
     fn a_damaged_or_half_written_entry_is_compiled_again_and_repaired() {
         let folder = tempfile::tempdir().unwrap();
-        let (cache, compilations) = (DiskCache::in_folder(Some(folder.path().into())), Cell::new(0));
+        let cache = DiskCache::in_folder(Some(folder.path().into()));
+        let compilations = Cell::new(0);
         let fetch = || {
             let compile = || Ok(b"machine code".to_vec()).inspect(|_| compilations.update(|count| count + 1));
             assert_eq!(cache.get_or_make(key("a"), compile).unwrap(), b"machine code");

@@ -55,7 +55,7 @@ pub trait Compiling {
             self.compile_failures().sources.extend(refused.keys().cloned());
             for (op, class, (kernel, sources)) in choices {
                 let Some(why) = sources.iter().find_map(|source| refused.get(source)) else { continue };
-                if op.fused().is_none() && self.choice(op, class).is_none() {
+                if !op.is_fused() && self.choice(op, class).is_none() {
                     return Err(why.clone());
                 }
                 if replaced.insert((op.name(), kernel.clone())) {
@@ -106,7 +106,7 @@ mod tests {
     fn an_op_takes_the_best_kernel_that_compiles() {
         let cases = verify::quick_table();
         let outcome = |is_fused: bool, broken, are_errors| {
-            let op = &cases.iter().find(|case| case.op.fused().is_some() == is_fused).unwrap().op;
+            let op = &cases.iter().find(|case| case.op.is_fused() == is_fused).unwrap().op;
             let mut backend = Pretend { broken, failures: CompileFailures { are_errors, ..Default::default() } };
             match backend.compile_kernels(&[(op, RowClass::Many)]) {
                 Ok(()) => backend.choice(op, RowClass::Many).map_or("declined".into(), |(kernel, _)| kernel),

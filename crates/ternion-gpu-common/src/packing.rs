@@ -77,8 +77,8 @@ fn slabs(matrix: &Matrix) -> impl Iterator<Item = Range<usize>> {
 
 /// Reads one slab, and gives its packed pieces with their offsets in the matrix.
 fn pack(matrix: &Matrix, slab: Range<usize>) -> Result<Vec<(u64, Vec<u8>)>> {
-    let (source_row_bytes, row_bytes) =
-        (matrix.layout.bytes(1, matrix.cols) as usize, row_bytes(matrix.layout, matrix.cols));
+    let source_row_bytes = matrix.layout.bytes(1, matrix.cols) as usize;
+    let row_bytes = row_bytes(matrix.layout, matrix.cols);
     let mut source = vec![0; slab.len() * source_row_bytes];
     matrix.data.read_at(slab.start as u64 * source_row_bytes as u64, &mut source)?;
     let piece = |first_row: usize, pack_row: &dyn Fn(&[u8], &mut [u8])| {
@@ -162,7 +162,8 @@ mod tests {
 
     #[test]
     fn every_ternary_code_lands_where_the_kernels_read_it() {
-        let (rows, cols) = (4 * 700 - 1, 4099);
+        let rows = 4 * 700 - 1;
+        let cols = 4099;
         let source: Vec<u8> = (0..700 * cols as u32).map(|at| (at.wrapping_mul(2_654_435_761) >> 13) as u8).collect();
         let layout = Layout::Ternary(TernaryScale { value: 1.0, inverted: false });
         let matrix = Matrix::new(rows, cols, layout, Arc::new(source.clone()));

@@ -18,7 +18,8 @@ pub fn in_parallel<J: Send, R: Send>(
     thread::scope(|scope| {
         let (sender, results) = std::sync::mpsc::sync_channel(threads);
         for _ in 0..threads {
-            let (sender, work) = (sender.clone(), &work);
+            let sender = sender.clone();
+            let work = &work;
             // The compiler recurses deeply.
             let worker = thread::Builder::new().stack_size(16 << 20);
             let spawned =

@@ -46,7 +46,7 @@ pub trait SelfChecking: Backend + Compiling + Sized {
     /// Holds each kind of kernel to the reference on a small case, or recalls having done so. It is an error, and is
     /// not remembered, if a basic op is left with no kernel.
     fn self_check(&mut self, cache: &DiskCache) -> Result<()> {
-        let cases = Vec::from_iter(verify::quick_table().into_iter().filter(|case| !case.op.is_shortcut()));
+        let cases = verify::quick_table();
         let device = format!("self-check {} {:?}", self.info().name, self.details());
         let key = Key::new(&self.code_for(&cases), &[device], env!("CARGO_PKG_VERSION"));
         // An entry has a line for each rejection: the op, a space, and the kernel.
@@ -92,8 +92,9 @@ fn reject_failures(backend: &mut impl SelfChecking, cases: &[Case]) -> Result<Ve
             let op = case.op.name();
             tracing::info!("{kernel} fails {op} ({}): {why}", case.label);
             backend.rejections().0.push((op.into(), kernel.clone()));
-            if case.op.fused().is_none() && backend.kernel(&case.op, case.class()).is_none() {
-                let (kind, request) = (backend.info().kind, request_for_report(backend.info()));
+            if !case.op.is_fused() && backend.kernel(&case.op, case.class()).is_none() {
+                let kind = backend.info().kind;
+                let request = request_for_report(backend.info());
                 return Err(Error::Device(format!(
                     "{kind}: the kernel {kernel} failed its self-check ({why}), and {op} has no fallback; use \
                      --device cpu, and {request}"

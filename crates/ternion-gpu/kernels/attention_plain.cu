@@ -1,29 +1,31 @@
 // Attention for any shape. A warp takes one head of one token, and walks its context with a running softmax.
+// Defines: VALUE_DIM.
 
-KERNEL(WARP) attention_plain(Batch batch, const float* q, const f16* keys, const f16* values, float* out, u32 tokens,
+KERNEL(WARP) attention_plain(Batch batch, const float* q, Store keys, Store values, const float* sinks, float* out, u32 tokens,
                              u32 heads, u32 kv_heads, float scale) {
     wait_for_inputs();
-    constexpr u32 PER_LANE = div_ceil(HEAD_DIM, WARP);
+    constexpr u32 PER_LANE = div_ceil(VALUE_DIM, WARP);
     FOR_EACH_ROW(index, (u64)tokens * heads) {
         u64 token = index / heads;
-        u32 kv_head = index % heads / (heads / kv_heads);
-        float largest = MINUS_INFINITY, total = 0.0f, sums[PER_LANE] = {};
-        for (u32 position = oldest_seen(batch.positions[token]); position <= batch.positions[token]; position++) {
+        u32 head = index % heads, kv_head = head / (heads / kv_heads);
+        float largest = NO_SCORE, total = 0.0f, sums[PER_LANE] = {};
+        for (u32 position = oldest_seen(batch.positions[token]); position <= batch.newest_seen(token); position++) {
             u64 slot = slot_of(batch.table_of(token), position, kv_head, kv_heads);
             float score = 0.0f;
-            for (u32 at = threadIdx.x; at < HEAD_DIM; at += WARP) score += q[index * HEAD_DIM + at] * to_float(keys[slot + at]);
-            score = warp_reduce(score, Sum()) * scale;
-            float raised = fmaxf(largest, score), fade = expf(largest - raised), share = expf(score - raised);
+            for (u32 at = threadIdx.x; at < HEAD_DIM; at += WARP) score += q[index * HEAD_DIM + at] * keys.at<HEAD_DIM>(slot, at);
+            score = soft_capped(warp_reduce(score, Sum()) * (scale * LOG2_E));
+            float raised = fmaxf(largest, score), fade = exp2f(largest - raised), share = exp2f(score - raised);
             largest = raised;
             total = total * fade + share;
             UNROLL for (u32 i = 0; i < PER_LANE; i++) {
                 u32 at = i * WARP + threadIdx.x;
-                if (at < HEAD_DIM) sums[i] = sums[i] * fade + share * to_float(values[slot + at]);
+                if (at < VALUE_DIM) sums[i] = sums[i] * fade + share * values.at<VALUE_DIM>(slot, at);
             }
         }
+        total = with_sink(total, largest, sinks, head);
         UNROLL for (u32 i = 0; i < PER_LANE; i++) {
             u32 at = i * WARP + threadIdx.x;
-            if (at < HEAD_DIM) out[index * HEAD_DIM + at] = sums[i] / total;
+            if (at < VALUE_DIM) out[index * VALUE_DIM + at] = sums[i] / total;
         }
     }
 }

@@ -14,8 +14,10 @@ struct Merged {
         if (quad == 0) part.largest = largest, part.total = total;
     }
 
-    __device__ void store(float* head, u32 quad) const {
-        UNROLL for (u32 i = 0; i < 4; i++) if (4 * quad + i < HEAD_DIM) head[4 * quad + i] = sums.at[i] / total;
+    // `out` has all of the token's heads.
+    __device__ void finish(float* out, const float* sinks, u32 head, u32 quad) const {
+        float whole = with_sink(total, largest, sinks, head);
+        UNROLL for (u32 i = 0; i < 4; i++) if (4 * quad + i < HEAD_DIM) out[head * HEAD_DIM + 4 * quad + i] = sums.at[i] / whole;
     }
 };
 
@@ -43,6 +45,13 @@ template <u32 MOST, class Parts> DEVICE Merged merge(Parts parts, u32 count, u32
     return merged;
 }
 
+// Left to itself, the compiler takes too many registers for RESIDENT blocks to share a multiprocessor.
+#if RESIDENT > 1
+#define BOUNDS THREADS, RESIDENT
+#else
+#define BOUNDS THREADS
+#endif
+
 #if CLUSTER > 1
 #define CLUSTERED __cluster_dims__(1, CLUSTER, 1)
 #else
@@ -53,8 +62,9 @@ template <class Visit> DEVICE void for_each_quad(Visit visit) {
     for (u32 index = threadIdx.x; index < GROUP * HEAD_QUADS; index += THREADS) visit(index / HEAD_QUADS, index % HEAD_QUADS);
 }
 
-KERNEL(THREADS) CLUSTERED attention_split(Batch batch, Incoming incoming, const float* q, f16* keys, f16* values, float* out,
-                                          Partial* partials, u32* arrivals, u32 heads, u32 kv_heads, float scale) {
+KERNEL(BOUNDS) CLUSTERED attention_split(Batch batch, NewKv incoming, const float* q, Store keys, Store values,
+                                          const float* sinks, float* out, Partial* partials, u32* arrivals, u32 heads,
+                                          u32 kv_heads, float scale) {
     __shared__ Staged<Query> staged;
     __shared__ Partial of_warp[WARPS][GROUP];
     u64 token = blockIdx.x / (heads / GROUP);
@@ -62,7 +72,7 @@ KERNEL(THREADS) CLUSTERED attention_split(Batch batch, Incoming incoming, const 
 
     // With one token, all that is read before the wait was written before this step began.
     if (!INCOMING) wait_for_inputs();
-    u32 length = batch.positions[token] + 1, oldest = oldest_seen(length - 1), first = oldest / BLOCK_TOKENS * BLOCK_TOKENS;
+    u32 length = batch.newest_seen(token) + 1, oldest = oldest_seen(batch.positions[token]), first = oldest / BLOCK_TOKENS * BLOCK_TOKENS;
     u32 split_length = div_ceil(div_ceil(length - first, gridDim.y), PASS) * PASS, splits = div_ceil(length - first, split_length);
     u32 start = first + blockIdx.y * split_length;
     if (start >= length) return;
@@ -86,8 +96,10 @@ KERNEL(THREADS) CLUSTERED attention_split(Batch batch, Incoming incoming, const 
                 ((Query*)staged.queries[job])[at] = round_to<Query>(same_type<Query, f16> ? clamp_to_f16(scaled) : scaled);
                 continue;
             }
-            f16 narrow = ((f16*)staged.newest[job - GROUP])[at] = saturate_to_f16(elements[i]);
-            if (at < HEAD_DIM && first_head % (heads / kv_heads) == 0) (job == GROUP ? keys : values)[newest_slot + at] = narrow;
+            Encoded encoded(elements[i]);
+            staged.newest_store(job - GROUP).write(0, at, encoded);
+            Store store = {job == GROUP ? keys.elements : values.elements, job == GROUP ? keys.scales : values.scales};
+            if (first_head % (heads / kv_heads) == 0) store.write(newest_slot, at, encoded);
         }
     }
     __syncthreads();
@@ -95,12 +107,12 @@ KERNEL(THREADS) CLUSTERED attention_split(Batch batch, Incoming incoming, const 
     walker.finish(of_warp[threadIdx.x / WARP]);
     __syncthreads();
 
-    float* results = out + (token * heads + first_head) * HEAD_DIM;
+    float* results = out + token * heads * HEAD_DIM;
     u32 clusters = div_ceil(splits, CLUSTER), cluster = blockIdx.y / CLUSTER;
     Partial* of_cluster = partials + (u64)blockIdx.x * gridDim.y * GROUP;
     auto over_warps = [&](u32 head, u32 quad) { return merge<WARPS>([&](u32 warp) { return &of_warp[warp][head]; }, WARPS, quad); };
     auto finish_cluster = [&](Merged merged, u32 head, u32 quad) {
-        if (clusters == 1) merged.store(results + head * HEAD_DIM, quad);
+        if (clusters == 1) merged.finish(results, sinks, first_head + head, quad);
         else merged.store(of_cluster[cluster * GROUP + head], quad);
     };
 #if CLUSTER > 1
@@ -122,6 +134,6 @@ KERNEL(THREADS) CLUSTERED attention_split(Batch batch, Incoming incoming, const 
     if (clusters == 1 || !arrives_last(arrivals + blockIdx.x, clusters)) return;
     for_each_quad([&](u32 head, u32 quad) {
         auto of_other = [&](u32 other) { return of_cluster + other * GROUP + head; };
-        merge<CLUSTER == 1 ? 12 : 4>(of_other, clusters, quad).store(results + head * HEAD_DIM, quad);
+        merge<CLUSTER == 1 ? 12 : 4>(of_other, clusters, quad).finish(results, sinks, first_head + head, quad);
     });
 }

@@ -1,12 +1,12 @@
 // Prefill attention on the instructions that a warp issues alone. HEAD_DIM is a multiple of 16.
 
-KERNEL(THREADS) attention_tiled(Batch batch, const float* q, const f16* keys, const f16* values, float* out,
+KERNEL(THREADS) attention_tiled(Batch batch, const float* q, Store keys, Store values, const float* sinks, float* out,
                                 u32 singles, u32 sequences, u32 heads, u32 kv_heads, float scale) {
     const Stages stages;
     wait_for_inputs();
     const PrefillTile tile = locate_prefill(batch, singles, sequences, heads, kv_heads);
     if (tile.tokens == 0) return;
-    u32 first_step = oldest_seen(tile.first_position) / TILE_KEYS, end = div_ceil(tile.first_position + tile.tokens, TILE_KEYS);
+    u32 first_step = oldest_seen(tile.first_position) / TILE_KEYS, end = div_ceil(tile.length, TILE_KEYS);
     auto fetch = [&](u32 step) {
         fetch_tile(stages.keys(step), keys, tile, kv_heads, step * TILE_KEYS);
         fetch_tile(stages.values(step), values, tile, kv_heads, step * TILE_KEYS);
@@ -14,14 +14,16 @@ KERNEL(THREADS) attention_tiled(Batch batch, const float* q, const f16* keys, co
     };
     fetch(first_step);
 
-    Softmax softmax = {tile, heads};
+    Softmax softmax = {batch, tile, heads};
     u32 query[HEAD_DIM / 16][4], lane = threadIdx.x % WARP;
     softmax.load_queries(query, q, scale);
     for (u32 step = first_step; step < end; step++) {
         wait_for_copies<0>();
+        widen_tile(stages.keys(step));
+        widen_tile(stages.values(step));
         __syncthreads();  // This stage has arrived for everyone, and the other is free to be refilled.
         if (step + 1 < end) fetch(step + 1);
-        if (step * TILE_KEYS >= tile.first_position + softmax.warp_token + 16) continue;
+        if (!TWO_WAY && step * TILE_KEYS >= tile.first_position + softmax.warp_token + 16) continue;
 
         Scores scores = {};
         UNROLL for (u32 d = 0; d < HEAD_DIM / 16; d++) {
@@ -43,5 +45,5 @@ KERNEL(THREADS) attention_tiled(Batch batch, const float* q, const f16* keys, co
             }
         }
     }
-    softmax.store(out);
+    softmax.store(out, sinks);
 }

@@ -1,25 +1,27 @@
 // Prefill attention on Hopper's instructions. The values of one step are multiplied while the softmax of the next is
 // taken, so they are fetched a step behind their keys. HEAD_DIM is 64 or 128.
 
-KERNEL(THREADS) attention_warpgroup(Batch batch, const float* q, const f16* keys, const f16* values, float* out,
+KERNEL(THREADS) attention_warpgroup(Batch batch, const float* q, Store keys, Store values, const float* sinks, float* out,
                                     u32 singles, u32 sequences, u32 heads, u32 kv_heads, float scale) {
     const Stages stages;
     wait_for_inputs();
     const PrefillTile tile = locate_prefill(batch, singles, sequences, heads, kv_heads);
     if (tile.tokens == 0) return;
-    u32 first_step = oldest_seen(tile.first_position) / TILE_KEYS, end = div_ceil(tile.first_position + tile.tokens, TILE_KEYS);
+    u32 first_step = oldest_seen(tile.first_position) / TILE_KEYS, end = div_ceil(tile.length, TILE_KEYS);
     fetch_tile(stages.keys(first_step), keys, tile, kv_heads, first_step * TILE_KEYS);
     end_copy_group();
 
-    Softmax softmax = {tile, heads};
+    Softmax softmax = {batch, tile, heads};
     u32 query[HEAD_DIM / 16][4];
     softmax.load_queries(query, q, scale);
     Scores scores;
     Shares shares;
     float fades[2];
 
-    auto await_stage = [] {
+    auto await_stage = [&](u32 step, bool has_keys, bool has_values) {
         wait_for_copies<0>();
+        if (has_keys) widen_tile(stages.keys(step));
+        if (has_values) widen_tile(stages.values(step - 1));
         publish_copies();
         __syncthreads();  // What this step multiplies has arrived for everyone, and the rest is free to be refilled.
     };
@@ -47,7 +49,7 @@ KERNEL(THREADS) attention_warpgroup(Batch batch, const float* q, const f16* keys
         end_product_group();
     };
 
-    await_stage();
+    await_stage(first_step, true, false);
     start_scores(first_step);
     fetch_next(first_step);
     wait_for_products<0>();
@@ -55,7 +57,7 @@ KERNEL(THREADS) attention_warpgroup(Batch batch, const float* q, const f16* keys
     softmax.weigh(scores, first_step * TILE_KEYS, fades);
     softmax.advance(scores, fades, shares);
     _Pragma("unroll 1") for (u32 step = first_step + 1; step < end; step++) {
-        await_stage();
+        await_stage(step, true, true);
         start_scores(step);
         start_sums(step - 1);
         fetch_next(step);
@@ -67,9 +69,9 @@ KERNEL(THREADS) attention_warpgroup(Batch batch, const float* q, const f16* keys
         hold(softmax.sums), hold(scores);
         softmax.advance(scores, fades, shares);
     }
-    await_stage();
+    await_stage(end, false, true);
     start_sums(end - 1);
     wait_for_products<0>();
     hold(softmax.sums);
-    softmax.store(out);
+    softmax.store(out, sinks);
 }

@@ -15,7 +15,7 @@ DEVICE void limit_loads_ahead(u32 fragment) {
     if (fragment % 4 == 3) __builtin_amdgcn_sched_barrier(0);
 }
 
-KERNEL(THREADS) attention_wmma(Batch batch, const float* q, const f16* keys, const f16* values, float* out,
+KERNEL(THREADS) attention_wmma(Batch batch, const float* q, Store keys, Store values, const float* sinks, float* out,
                                u32 singles, u32 sequences, u32 heads, u32 kv_heads, float scale) {
     // Each row has one spare chunk, so that neighbouring rows lie in different banks. The values are transposed.
     __shared__ Chunk staged_keys[TILE_KEYS][CHUNKS + 1];
@@ -23,7 +23,6 @@ KERNEL(THREADS) attention_wmma(Batch batch, const float* q, const f16* keys, con
     wait_for_inputs();
     const PrefillTile tile = locate_prefill(batch, singles, sequences, heads, kv_heads);
     if (tile.tokens == 0) return;
-    u32 length = tile.first_position + tile.tokens;
 
     // Lanes past the tile's last token repeat it, and store nothing.
     u32 warp_token = threadIdx.x / WARP * FRAGMENT, token = least_of(warp_token + lane_in_half(), tile.tokens - 1);
@@ -36,23 +35,24 @@ KERNEL(THREADS) attention_wmma(Batch batch, const float* q, const f16* keys, con
 
     float largest = NO_SCORE, total = 0.0f;
     FloatSums sums[HEAD_FRAGMENTS] = {};
-    for (u32 first_key = oldest_seen(tile.first_position); first_key < length; first_key += TILE_KEYS) {
+    for (u32 first_key = oldest_seen(tile.first_position); first_key < tile.length; first_key += TILE_KEYS) {
         // Slots past the context may hold NaN, so they repeat its last key, which the mask then hides.
         u32 row = threadIdx.x % TILE_KEYS, column = row / FRAGMENT * FRAGMENT + element_of_row(row % FRAGMENT);
-        u64 slot = slot_of(tile.table, least_of(first_key + row, length - 1), tile.kv_head, kv_heads);
+        u64 slot = slot_of(tile.table, least_of(first_key + row, tile.length - 1), tile.kv_head, kv_heads);
         auto chunk_of = [](u32 i) { return least_of((i * THREADS + threadIdx.x) / TILE_KEYS, CHUNKS - 1); };
-        Chunk key[LOADS], value[LOADS];
+        Run<1> key[LOADS], value[LOADS];
         UNROLL for (u32 i = 0; i < LOADS; i++) {
-            key[i] = ((const Chunk*)(keys + slot))[chunk_of(i)];
-            value[i] = ((const Chunk*)(values + slot))[chunk_of(i)];
+            key[i] = keys.read<1>(slot, chunk_of(i));
+            value[i] = values.read<1>(slot, chunk_of(i));
         }
         __syncthreads();  // The last keys have been read.
         UNROLL for (u32 i = 0; i < LOADS; i++) {
-            staged_keys[row][chunk_of(i)] = key[i];
-            UNROLL for (u32 at = 0; at < 8; at++) staged_values[8 * chunk_of(i) + at][column] = value[i][at / 2] >> at % 2 * 16;
+            staged_keys[row][chunk_of(i)] = __builtin_bit_cast(Chunk, key[i].octet(0));
+            Octet halves = value[i].octet(0);
+            UNROLL for (u32 at = 0; at < 8; at++) staged_values[8 * chunk_of(i) + at][column] = halves.words[at / 2] >> at % 2 * 16;
         }
         __syncthreads();  // These have been written.
-        if (warp_token >= tile.tokens || first_key >= tile.first_position + warp_token + FRAGMENT) continue;
+        if (warp_token >= tile.tokens || (!TWO_WAY && first_key >= tile.first_position + warp_token + FRAGMENT)) continue;
 
         FloatSums scores[KEY_FRAGMENTS] = {};
         float raised = largest;
@@ -62,8 +62,9 @@ KERNEL(THREADS) attention_wmma(Batch batch, const float* q, const f16* keys, con
                 limit_loads_ahead(d);
             }
             UNROLL for (u32 i = 0; i < 8; i++) {
-                u32 seen = first_key + n * FRAGMENT + row_of_sum(i), position = tile.first_position + token;
-                if (seen > position || seen < oldest_seen(position)) scores[n][i] = MINUS_INFINITY;
+                u32 seen = first_key + n * FRAGMENT + row_of_sum(i);
+                bool is_hidden = seen > newest_seen(batch, tile, token) || seen < oldest_seen(tile.first_position + token);
+                scores[n][i] = is_hidden ? MINUS_INFINITY : soft_capped(scores[n][i]);
                 raised = fmaxf(raised, scores[n][i]);
             }
         }
@@ -83,7 +84,7 @@ KERNEL(THREADS) attention_wmma(Batch batch, const float* q, const f16* keys, con
         }
     }
 
-    float inverse = 1.0f / (total + from_lane_xor(total, FRAGMENT));
+    float inverse = 1.0f / with_sink(total + from_lane_xor(total, FRAGMENT), largest, sinks, tile.head);
     if (warp_token + lane_in_half() >= tile.tokens) return;
     UNROLL for (u32 at = 0; at < 8 * HEAD_FRAGMENTS; at++) {
         out[start + at / 8 * FRAGMENT + row_of_sum(at % 8)] = sums[at / 8][at % 8] * inverse;

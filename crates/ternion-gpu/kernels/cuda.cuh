@@ -14,6 +14,17 @@ DEVICE f16 round_to_f16(float x) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
     return narrow;
 }
+// Four int8 codes as f16, each divided by 128 and multiplied by the f16 in the low half of `scale_bits`.
+DEVICE uint2 widen_codes(u32 codes, u32 scale_bits) {
+    // Under a high byte of 0x48, a biased code is 9 + code / 128 exactly.
+    u32 biased = codes ^ 0x80808080, scales = __byte_perm(scale_bits, 0, 0x1010);
+    auto widen = [=](u32 selector) {
+        u32 pair = __byte_perm(biased, 0x48, selector);
+        asm("sub.rn.f16x2 %0, %0, %1; mul.rn.f16x2 %0, %0, %2;" : "+r"(pair) : "r"(0x48804880), "r"(scales));
+        return pair;
+    };
+    return {widen(0x4140), widen(0x4342)};
+}
 // Each of `bytes` is from 0 to LARGEST.
 template <u32 LARGEST = 127> DEVICE int dot4(u32 bytes, u32 signed_bytes, int sum) {
     asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(bytes), "r"(signed_bytes));

@@ -1,14 +1,16 @@
 // The ops that map each element on its own. Defines: ACTIVATION.
 
-enum Operator { Add, Sub, Mul };
+enum Operator { Add, Sub, Mul, Least, Most };
 
 // Element (row, col) of `b` is at row * b_row_stride + col * b_col_stride, so a stride of zero repeats it.
 KERNEL(256) binary(const float* a, const float* b, float* out, u32 rows, u32 width, u32 b_row_stride, u32 b_col_stride,
-                   Operator op) {
+                   u32 op) {
     wait_for_inputs();
     FOR_EACH_ELEMENT(at, (u64)rows * width) {
         float other = b[at / width * b_row_stride + at % width * b_col_stride];
-        out[at] = op == Mul ? a[at] * other : op == Sub ? a[at] - other : a[at] + other;
+        float own = a[at];
+        if (op == Least || op == Most) out[at] = (op == Least ? other < own : other > own) ? other : own;
+        else out[at] = op == Mul ? own * other : op == Sub ? own - other : own + other;
     }
 }
 
@@ -29,12 +31,15 @@ KERNEL(256) gather(const float* x, const u32* indices, float* out, u32 rows, u32
 }
 
 // For each position, `width / 2` cosines and then as many sines.
-KERNEL(256) rotations(const u32* positions, const float* frequencies, float* out, u32 tokens, u32 width, float magnitude) {
+KERNEL(256) rotations(const u32* positions, const float* frequencies, float* out, u32 rows, u32 width, u32 axes,
+                      float magnitude) {
     wait_for_inputs();
     u32 half = width / 2;
-    FOR_EACH_ELEMENT(at, (u64)tokens * half) {
+    FOR_EACH_ELEMENT(at, (u64)rows * half) {
+        float angle = 0.0f;
+        for (u32 axis = 0; axis < axes; axis++) angle += __fmul_rn(positions[at / half * axes + axis], frequencies[axis * half + at % half]);
         float sine, cosine, *row = out + at / half * width;
-        sincosf(__fmul_rn(positions[at / half], frequencies[at % half]), &sine, &cosine);
+        sincosf(angle, &sine, &cosine);
         row[at % half] = cosine * magnitude;
         row[half + at % half] = sine * magnitude;
     }

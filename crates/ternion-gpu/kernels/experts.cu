@@ -49,3 +49,32 @@ KERNEL(THREADS) weighted_sum(Addends addends, const float* x, const float* share
         out[at] = sum + addends.at(token, width, col);
     }
 }
+
+KERNEL(THREADS) add_expert_bias(const float* x, const float* biases, const u32* chosen, float* out, u32 tokens, u32 width) {
+    wait_for_inputs();
+    FOR_EACH_ELEMENT(at, (u64)tokens * CHOSEN * width) out[at] = x[at] + biases[(u64)chosen[at / width] * width + at % width];
+}
+
+// A thread takes a score, and counts the groups that are better than its own.
+KERNEL(THREADS) keep_groups(const float* x, float* out, u32 tokens, u32 groups, u32 kept, u32 sums_best_two) {
+    wait_for_inputs();
+    u32 size = EXPERTS / groups;
+    FOR_EACH_ELEMENT(at, (u64)tokens * EXPERTS) {
+        const float* scores = x + at / EXPERTS * EXPERTS;
+        auto worth = [&](u32 group) {
+            float best = MINUS_INFINITY, second = MINUS_INFINITY;
+            for (u32 expert = group * size; expert < (group + 1) * size; expert++) {
+                second = fmaxf(second, scores[expert] > best ? best : scores[expert]);
+                best = fmaxf(best, scores[expert]);
+            }
+            return sums_best_two ? best + second : best;
+        };
+        u32 group = (u32)(at % EXPERTS) / size, better = 0;
+        float own = worth(group);
+        for (u32 other = 0; other < groups; other++) {
+            float its = worth(other);
+            better += its > own || (its == own && other < group);
+        }
+        out[at] = better < kept || x[at] != x[at] ? x[at] : MINUS_INFINITY;
+    }
+}

@@ -90,6 +90,13 @@ template <class T> DEVICE T from_lane_xor(T value, u32 mask) {
 DEVICE float to_float(f16 x) { return __builtin_bit_cast(_Float16, x.bits); }
 DEVICE f16 round_to_f16(float x) { return {__builtin_bit_cast(u16, (_Float16)x)}; }
 
+// Four int8 codes as f16, each divided by 128 and multiplied by the f16 in the low half of `scale_bits`.
+DEVICE uint2 widen_codes(u32 codes, u32 scale_bits) {
+    float step = to_float(f16{(u16)scale_bits}) * (1.0f / 128);
+    auto widen = [=](u32 index) { return (u32)round_to_f16((i8)(codes >> 8 * index) * step).bits; };
+    return {widen(0) | widen(1) << 16, widen(2) | widen(3) << 16};
+}
+
 // Each of `bytes` is from 0 to LARGEST.
 template <u32 LARGEST = 127> DEVICE int dot4(u32 bytes, u32 signed_bytes, int sum) {
 #if __has_builtin(__builtin_amdgcn_sudot4)

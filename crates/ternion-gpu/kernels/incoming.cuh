@@ -1,11 +1,14 @@
 // Queries and keys on their way to attention: a norm if NORMED, and then RoPE on the first ROTATED elements.
 
-struct Incoming {
-    const float *k, *v;
+struct NewKv {
+    const float* k;
+    const float* v;
     // For each token, its cosines and then its sines.
     const float* rotations;
-    const float *q_norm, *k_norm;
-    float q_eps, k_eps;
+    const float* q_norm;
+    const float* k_norm;
+    float q_eps;
+    float k_eps;
 };
 
 struct Head {
@@ -36,11 +39,11 @@ struct Head {
     }
 };
 
-DEVICE Head query_head(const Incoming& incoming, const float* q, u64 token, u32 head, u32 heads) {
+DEVICE Head query_head(const NewKv& incoming, const float* q, u64 token, u32 head, u32 heads) {
     return {q + (token * heads + head) * HEAD_DIM, incoming.q_norm, incoming.q_eps, incoming.rotations + token * ROTATED};
 }
 
-DEVICE Head key_head(const Incoming& incoming, u64 token, u32 head, u32 heads) {
+DEVICE Head key_head(const NewKv& incoming, u64 token, u32 head, u32 heads) {
     return {incoming.k + (token * heads + head) * HEAD_DIM, incoming.k_norm, incoming.k_eps, incoming.rotations + token * ROTATED};
 }
 

@@ -6,6 +6,8 @@ struct PrefillTile {
     u32 first_token, tokens;
     u32 first_position;
     const u32* table;
+    // One more than the last position that any of its tokens attends to.
+    u32 length;
 };
 
 // Sequence s owns the tiles from first_token / TILE_TOKENS + s on, which is enough for it and needs no prefix sum.
@@ -22,6 +24,12 @@ DEVICE PrefillTile locate_prefill(const Batch& batch, u32 singles, u32 sequences
     uint2 span = batch.spans[sequence];
     u32 skipped = (tile - span.x / TILE_TOKENS - sequence) * TILE_TOKENS, first_token = span.x + skipped;
     if (skipped >= span.y) return {};
-    return {head, head / (heads / kv_heads), first_token, least_of(TILE_TOKENS, span.y - skipped),
-            batch.positions[first_token], batch.table_of(first_token)};
+    u32 tokens = least_of(TILE_TOKENS, span.y - skipped), first_position = batch.positions[first_token];
+    u32 length = TWO_WAY ? batch.newest_seen(first_token + tokens - 1) + 1 : first_position + tokens;
+    return {head, head / (heads / kv_heads), first_token, tokens, first_position, batch.table_of(first_token), length};
+}
+
+// The last position that a token of the tile attends to. It may be past the tile's last token, whose results are unused.
+DEVICE u32 newest_seen(const Batch& batch, const PrefillTile& tile, u32 token) {
+    return TWO_WAY ? batch.newest_seen(tile.first_token + least_of(token, tile.tokens - 1)) : tile.first_position + token;
 }

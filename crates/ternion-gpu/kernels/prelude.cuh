@@ -88,11 +88,25 @@ template <class T, class Combine> DEVICE T block_reduce(T value, T identity, Com
     return warp_reduce(lane < blockDim.x / WARP ? of_warp[lane] : identity, combine);
 }
 
-enum Activation { Silu, Relu2, Sigmoid };
+enum Activation { Silu, Relu2, Sigmoid, Gelu, GeluTanh, Tanh };
 
+// The series are `ERFC_SERIES` and `GELU_TANH_SERIES` of the plan.
 template <Activation KIND> DEVICE float activate(float x) {
     if constexpr (KIND == Silu) return x / (1.0f + expf(-x));
     if constexpr (KIND == Sigmoid) return 1.0f / (1.0f + expf(-x));
+    if constexpr (KIND == GeluTanh) return x / (1.0f + expf(-x * (1.5957692f + 0.071354814f * x * x)));
+    if constexpr (KIND == Gelu) {
+        float z = fabsf(x) * 0.70710678f, t = 2.0f / (2.0f + z);
+        float high = 0.27886808f + t * (-1.135204f + t * (1.4885159f + t * (-0.82215226f + t * 0.17087277f)));
+        float series = -1.2655122f + t * (1.0000237f + t * (0.37409195f + t * (0.09678418f + t * (-0.18628806f + t * high))));
+        float tail = 0.5f * t * expf(series - z * z);
+        return x * (x < 0.0f ? tail : 1.0f - tail);
+    }
+    if constexpr (KIND == Tanh) {
+        // Near zero, the difference would lose its digits.
+        float square = x * x, series = x * (1.0f + square * (-1.0f / 3 + square * (2.0f / 15 - 17.0f / 315 * square)));
+        return fabsf(x) < 0.25f ? series : 1.0f - 2.0f / (1.0f + expf(2.0f * x));
+    }
     return x < 0.0f ? 0.0f : x * x;
 }
 

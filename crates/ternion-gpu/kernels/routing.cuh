@@ -8,12 +8,16 @@ struct alignas(16) ExpertTile { u32 expert, first, count; };
 // What a launch does not use is null.
 struct Routes {
     const float* logits;
+    // What the experts are chosen by, which may be the logits.
+    const float* ranking;
     u32* chosen;
     float* shares;
     // The choices, sorted by expert, and the tiles that cover them. Spare tiles are empty.
     u32* order;
     ExpertTile* tiles;
-    u64 renormalize;
+    u32 renormalize;
+    // Otherwise the shares are those of a softmax.
+    u32 is_sigmoid;
 };
 
 // What joins a token's products. Each may be null.
@@ -39,7 +43,7 @@ DEVICE u32 choose_experts(const Routes& routes, u64 token, u32 slots) {
     // Zero is below the key of any logit, and marks an expert that is taken or does not exist.
     u32 keys[PER_LANE];
     UNROLL for (u32 i = 0; i < PER_LANE; i++) {
-        float logit = routes.logits[token * EXPERTS + least_of(i * WARP + lane, EXPERTS - 1)];
+        float logit = routes.ranking[token * EXPERTS + least_of(i * WARP + lane, EXPERTS - 1)];
         keys[i] = i * WARP + lane < EXPERTS ? key_of(logit != logit ? -MINUS_INFINITY : logit) : 0;
     }
     _Pragma("unroll 1") for (u32 slot = 0; slot < slots; slot++) {
@@ -57,9 +61,12 @@ DEVICE void store_route(const Routes& routes, u64 token) {
     u32 lane = threadIdx.x % WARP, expert = choose_experts(routes, token, CHOSEN);
     const float* logits = routes.logits + token * EXPERTS;
     float logit = lane < CHOSEN ? logits[expert] : MINUS_INFINITY, largest = warp_reduce(logit, Max());
-    float weight = expf(logit - largest), total = routes.renormalize ? weight : 0.0f;
-    for (u32 other = lane; other < EXPERTS && !routes.renormalize; other += WARP) total += expf(logits[other] - largest);
+    float weight = routes.is_sigmoid ? activate<Sigmoid>(logit) : expf(logit - largest), total = routes.renormalize ? weight : 0.0f;
+    bool is_over_all = !routes.renormalize && !routes.is_sigmoid;
+    for (u32 other = lane; other < EXPERTS && is_over_all; other += WARP) total += expf(logits[other] - largest);
     total = warp_reduce(total, Sum());
+    // This is `Routing::LEAST_TOTAL`.
+    if (routes.is_sigmoid) total = routes.renormalize ? total + 1e-20f : 1.0f;
     if (lane >= CHOSEN) return;
     routes.chosen[token * CHOSEN + lane] = expert;
     routes.shares[token * CHOSEN + lane] = weight / total;

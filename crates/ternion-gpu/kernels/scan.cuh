@@ -11,11 +11,15 @@ struct alignas(8) Gates { float decay, strength; };
 
 struct Scan {
     State state;
-    const float *x, *steps, *step_bias, *rates;
+    const float* x;
+    const float* steps;
+    const float* step_bias;
+    const float* rates;
     // Each token's beta, or each head's skip.
     const float* of_rule;
     float* out;
-    float least_step, most_step;
+    float least_step;
+    float most_step;
 
     __device__ const float* query(u64 token, u32 head) const { return x + token * INPUT_WIDTH + QUERIES_AT + key_head(head) * KEY_DIM; }
     __device__ const float* key(u64 token, u32 head) const { return x + token * INPUT_WIDTH + KEYS_AT + key_head(head) * KEY_DIM; }

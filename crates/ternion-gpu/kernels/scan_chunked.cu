@@ -23,12 +23,12 @@ struct Stage {
             const Terms& from = terms[least_of(token, count - 1)];
             auto fetch = [&](auto rows, const auto& row) {
                 UNROLL for (u32 chunk = 0; chunk < sizeof(row) / 16; chunk += 8) {
-                    start_copy_or_zero(rows.at(token, lane) + chunk / 8 * rows.PANEL, (const uint4*)&row + lane + chunk, token < count);
+                    start_copy_or_zero<16>(rows.at(token, lane) + chunk / 8 * rows.PANEL, (const uint4*)&row + lane + chunk, token < count);
                 }
             };
             fetch(keys, from.keys[key_head(head)]), fetch(queries, from.queries[key_head(head)]), fetch(mix, from.mix[head]);
             if constexpr (DELTA) fetch(carry, from.carry[head]);
-            if (lane == 0) start_copy_or_zero(scalars + token * sizeof(Scalars), &from.scalars[head], token < count);
+            if (lane == 0) start_copy_or_zero<16>(scalars + token * sizeof(Scalars), &from.scalars[head], token < count);
         }
         end_copy_group();
     }

@@ -7,21 +7,62 @@ typedef Swizzled<TILE_KEYS, CHUNKS> KeyTile;
 typedef float Scores[TILE_KEYS / 8][4];
 typedef u32 Shares[TILE_KEYS / 8][2];
 
-// Copies keys or values from `first` on, with zeros past the context. A thread's chunks have one column and, within
-// each block of the cache, lie a fixed way apart.
-DEVICE void fetch_tile(KeyTile to, const f16* store, const PrefillTile& tile, u32 kv_heads, u32 first) {
+// Whether `position` is in the cache. The blocks before the window may have been freed, and hold anything.
+DEVICE bool is_cached(const PrefillTile& tile, u32 position) {
+    return position < tile.length && (WINDOW == 0 || position >= oldest_seen(tile.first_position) / BLOCK_TOKENS * BLOCK_TOKENS);
+}
+
+#if QUANTIZED
+// A thread copies 16 codes into the first of the two chunks that they will fill, and their scale into the second. It
+// later widens its own copies in place, which needs no barrier and no more memory.
+template <class Visit> DEVICE void for_each_own_pair(Visit visit) {
+    constexpr u32 PAIRS = CHUNKS / 2;
+    UNROLL for (u32 first = 0; first < TILE_KEYS * PAIRS; first += THREADS) {
+        u32 index = first + threadIdx.x;
+        if (index < TILE_KEYS * PAIRS) visit(index / PAIRS, index % PAIRS * 2);
+    }
+}
+
+// Starts to copy keys or values from `first` on, with zeros where there are none.
+DEVICE void fetch_tile(KeyTile to, Store store, const PrefillTile& tile, u32 kv_heads, u32 first) {
+    for_each_own_pair([&](u32 row, u32 chunk) {
+        u64 slot = slot_of(tile.table, least_of(first + row, tile.length - 1), tile.kv_head, kv_heads);
+        bool exists = is_cached(tile, first + row);
+        start_copy_or_zero<16>(to.at(row, chunk), store.elements + slot * HEAD_DIM + 8 * chunk, exists);
+        // The smallest copy is of two scales.
+        start_copy_or_zero<4>(to.at(row, chunk + 1), store.scales + (slot * GROUPS + chunk / 4) / 2 * 2, exists);
+    });
+}
+
+// Comes between the arrival of a thread's copies and the barrier before they are read.
+DEVICE void widen_tile(KeyTile tile) {
+    for_each_own_pair([&](u32 row, u32 chunk) {
+        Run<2> run;
+        load_shared<4>(run.words.at, tile.at(row, chunk));
+        load_shared<1>(&run.scale_bits, tile.at(row, chunk + 1));
+        run.scale_bits >>= (row * GROUPS + chunk / 4) % 2 * 16;
+        UNROLL for (u32 i = 0; i < 2; i++) store_shared(tile.at(row, chunk + i), run.octet(i).words);
+    });
+}
+#else
+// Starts to copy keys or values from `first` on, with zeros where there are none. A thread's chunks have one column and,
+// within each block of the cache, lie a fixed way apart.
+DEVICE void fetch_tile(KeyTile to, Store store, const PrefillTile& tile, u32 kv_heads, u32 first) {
     constexpr u32 LANES = CHUNKS <= 8 ? 8 : CHUNKS <= 16 ? 16 : 32, ROWS = least_of(THREADS / LANES, BLOCK_TOKENS);
     static_assert(TILE_KEYS % BLOCK_TOKENS == 0 && BLOCK_TOKENS % ROWS == 0);
-    u32 chunk = threadIdx.x % LANES, row = threadIdx.x / LANES, length = tile.first_position + tile.tokens;
+    u32 chunk = threadIdx.x % LANES, row = threadIdx.x / LANES;
     if (chunk >= CHUNKS || row >= ROWS) return;
     UNROLL for (u32 block = 0; block < TILE_KEYS; block += BLOCK_TOKENS) {
-        u32 position = least_of(first + block, (length - 1) / BLOCK_TOKENS * BLOCK_TOKENS);
-        const f16* from = store + slot_of(tile.table, position, tile.kv_head, kv_heads) + row * HEAD_DIM + 8 * chunk;
+        u32 position = least_of(first + block, (tile.length - 1) / BLOCK_TOKENS * BLOCK_TOKENS);
+        const f16* from = store.elements + slot_of(tile.table, position, tile.kv_head, kv_heads) * HEAD_DIM + row * HEAD_DIM + 8 * chunk;
         UNROLL for (u32 i = 0; i < BLOCK_TOKENS; i += ROWS) {
-            start_copy_or_zero(to.at(block + i + row, chunk), from + i * HEAD_DIM, first + block + i + row < length);
+            start_copy_or_zero<16>(to.at(block + i + row, chunk), from + i * HEAD_DIM, is_cached(tile, first + block + i + row));
         }
     }
 }
+
+DEVICE void widen_tile(KeyTile) {}
+#endif
 
 // Two stages, which steps take in turn.
 struct Stages {
@@ -37,6 +78,7 @@ DEVICE float fast_exp2(float x) {
 }
 
 struct Softmax {
+    const Batch& batch;
     const PrefillTile& tile;
     u32 heads;
     u32 warp_token = threadIdx.x / WARP * 16, upper = warp_token + threadIdx.x % WARP / 4;
@@ -56,11 +98,13 @@ struct Softmax {
 
     // Turns scores into shares, in place, and gives what the sums so far must be multiplied by.
     __device__ void weigh(Scores& scores, u32 first_key, float (&fades)[2]) {
+        UNROLL for (u32 i = 0; i < TILE_KEYS / 2; i++) scores[i / 4][i % 4] = soft_capped(scores[i / 4][i % 4]);
         u32 first_position = tile.first_position + warp_token;
         if (first_key + TILE_KEYS > first_position || first_key < oldest_seen(first_position + 15)) {
             UNROLL for (u32 i = 0; i < TILE_KEYS / 2; i++) {
-                u32 key = first_key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, position = tile.first_position + upper + i / 2 % 2 * 8;
-                if (key > position || key < oldest_seen(position)) scores[i / 4][i % 4] = MINUS_INFINITY;
+                u32 key = first_key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, token = upper + i / 2 % 2 * 8;
+                bool is_hidden = key > newest_seen(batch, tile, token) || key < oldest_seen(tile.first_position + token);
+                if (is_hidden) scores[i / 4][i % 4] = MINUS_INFINITY;
             }
         }
         UNROLL for (u32 half = 0; half < 2; half++) {
@@ -85,9 +129,9 @@ struct Softmax {
         }
     }
 
-    __device__ void store(float* out) const {
+    __device__ void store(float* out, const float* sinks) const {
         UNROLL for (u32 half = 0; half < 2; half++) {
-            float inverse = 1.0f / warp_reduce<4>(total[half], Sum());
+            float inverse = 1.0f / with_sink(warp_reduce<4>(total[half], Sum()), largest[half], sinks, tile.head);
             if (upper + 8 * half >= tile.tokens) continue;
             UNROLL for (u32 d = 0; d < HEAD_DIM / 8; d++) {
                 *(float2*)(out + start_of(upper + 8 * half) + 8 * d) = {sums[d][2 * half] * inverse, sums[d][2 * half + 1] * inverse};

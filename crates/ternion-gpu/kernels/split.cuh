@@ -1,4 +1,4 @@
-// What `attention_split.cu` shares with its ways of walking the context. Scores are in base two.
+// What `attention_split.cu` shares with its ways of walking the context.
 // Defines: GROUP, WARPS, and INCOMING: whether the token's query and key still have to be normalized and rotated, and its
 // key and value appended.
 
@@ -7,19 +7,6 @@ constexpr u32 THREADS = WARPS * WARP;
 constexpr u32 SPAN = HEAD_DIM <= 32 ? 32 : HEAD_DIM <= 64 ? 64 : HEAD_DIM <= 128 ? 128 : 256;
 
 typedef Pack<float, 4> Quad;
-
-// Eight f16, as whole words. The compiler would take halves apart as each load arrives, and so wait for one at a time.
-struct alignas(16) Octet {
-    u32 words[4];
-
-    static __device__ Octet of(const Pack<f16, 8>& halves) {
-        Octet octet;
-        UNROLL for (u32 i = 0; i < 4; i++) octet.words[i] = halves.at[2 * i].bits | (u32)halves.at[2 * i + 1].bits << 16;
-        return octet;
-    }
-
-    __device__ float operator[](u32 i) const { return to_float(f16{(u16)(words[i / 2] >> i % 2 * 16)}); }
-};
 
 // A softmax over part of the context, not yet divided by its total.
 struct Partial {
@@ -34,13 +21,16 @@ struct Partial {
 template <class Query> struct Staged {
     Pack<Query, 8> queries[GROUP][SPAN / 8];
     // Its key and its value, if they are not in the cache yet.
-    Octet newest[2][SPAN / 8];
+    alignas(16) ELEMENT newest[2][SPAN];
+    f16 newest_scales[2][GROUPS];
+
+    __device__ Store newest_store(u32 store) { return {newest[store], newest_scales[store]}; }
 };
 
 // The positions that the block attends to.
 struct Context {
     const u32* table;
-    const f16* stores[2];
+    Store stores[2];
     u32 kv_head, kv_heads;
     // Positions from `cached` on are not in the cache, and those from `end` on are not this block's.
     u32 oldest, cached, end;
@@ -48,19 +38,25 @@ struct Context {
     __device__ bool is_seen(u32 position) const { return position >= oldest && position < end; }
     __device__ u64 slot(u32 position) const { return slot_of(table, least_of(position, end - 1), kv_head, kv_heads); }
 
-    // Every `stride`th octet from `first` on, of the key (0) or the value (1) in `slot`. If that is not to be read, zeros.
-    template <u32 COUNT> __device__ void load(Octet (&octets)[COUNT], u32 store, u32 position, u64 slot, u32 first, u32 stride) const {
+    // Every `stride`th run from `first` on, of the key (0) or the value (1) in `slot`. If that is not to be read, zeros.
+    template <u32 COUNT, u32 OCTETS>
+    __device__ void load(Run<OCTETS> (&runs)[COUNT], u32 store, u32 position, u64 slot, u32 first, u32 stride) const {
         UNROLL for (u32 i = 0; i < COUNT; i++) {
-            u32 at = first + i * stride;
-            octets[i] = {};
-            if (position >= least_of(cached, end) || (HEAD_DIM < SPAN && 8 * at >= HEAD_DIM)) continue;
-            if constexpr (HEAD_DIM % 8 == 0) octets[i] = ((const Octet*)(stores[store] + slot))[at];
-            else octets[i] = Octet::of(load_pack<8, HEAD_DIM>(stores[store] + slot, 8 * at));
+            u32 octet = (first + i * stride) * OCTETS;
+            runs[i] = {};
+            if (position < least_of(cached, end) && is_in_head(octet)) runs[i] = stores[store].read<OCTETS>(slot, octet);
         }
     }
 
     // Completes what `load` gave with the token's own key or value.
-    template <u32 COUNT> __device__ void patch(Octet (&octets)[COUNT], const Octet* newest, u32 position, u32 first, u32 stride) const {
-        if (INCOMING && position == cached) UNROLL for (u32 i = 0; i < COUNT; i++) octets[i] = newest[first + i * stride];
+    template <u32 COUNT, u32 OCTETS>
+    __device__ void patch(Run<OCTETS> (&runs)[COUNT], Store newest, u32 position, u32 first, u32 stride) const {
+        if (!INCOMING || position != cached) return;
+        UNROLL for (u32 i = 0; i < COUNT; i++) {
+            u32 octet = (first + i * stride) * OCTETS;
+            if (is_in_head(octet)) runs[i] = newest.read<OCTETS>(0, octet);
+        }
     }
+
+    static __device__ bool is_in_head(u32 octet) { return HEAD_DIM == SPAN || 8 * octet < HEAD_DIM; }
 };

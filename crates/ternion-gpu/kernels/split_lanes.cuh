@@ -7,7 +7,7 @@ constexpr u32 KEYS = 4, PASS = TEAMS * KEYS;
 typedef float Query;
 
 struct Walker {
-    Octet key[KEYS][1], value[KEYS][1];
+    Run<1> key[KEYS][1], value[KEYS][1];
     // The lanes of a warp share `largest`, so that their sums can simply be added at the end.
     float largest[GROUP], total[GROUP] = {}, sums[GROUP][8] = {};
     u32 team = threadIdx.x / KEY_LANES, part = threadIdx.x % KEY_LANES;
@@ -21,13 +21,13 @@ struct Walker {
     }
 
     // The first pass has been loaded.
-    __device__ void walk(const Context& context, u32 start, const Staged<Query>& staged) {
+    __device__ void walk(const Context& context, u32 start, Staged<Query>& staged) {
         UNROLL for (u32 head = 0; head < GROUP; head++) largest[head] = NO_SCORE;
         for (u32 first = start; first < context.end; first += PASS) {
             if (first > start) load(context, first);
             UNROLL for (u32 i = 0; i < KEYS; i++) {
-                context.patch(key[i], staged.newest[0], first + i * TEAMS + team, part, 0);
-                context.patch(value[i], staged.newest[1], first + i * TEAMS + team, part, 0);
+                context.patch(key[i], staged.newest_store(0), first + i * TEAMS + team, part, 0);
+                context.patch(value[i], staged.newest_store(1), first + i * TEAMS + team, part, 0);
             }
             UNROLL for (u32 head = 0; head < GROUP; head++) absorb(head, staged.queries[head][part], context, first);
         }
@@ -38,7 +38,7 @@ struct Walker {
         UNROLL for (u32 i = 0; i < KEYS; i++) {
             float score = 0.0f;
             UNROLL for (u32 at = 0; at < 8; at++) score += query.at[at] * key[i][0][at];
-            score = warp_reduce<KEY_LANES>(score, Sum());
+            score = soft_capped(warp_reduce<KEY_LANES>(score, Sum()));
             scores[i] = context.is_seen(first + i * TEAMS + team) ? score : MINUS_INFINITY;
             raised = fmaxf(raised, scores[i]);
         }

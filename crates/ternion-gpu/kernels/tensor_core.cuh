@@ -64,6 +64,10 @@ template <u32 WORDS> DEVICE void load_shared(u32* to, Shared from) {
     }
 }
 
+DEVICE void store_shared(Shared to, const u32 (&words)[4]) {
+    asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" :: "r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
+
 // Four 8x8 matrices of 16-bit elements. Lanes 8m to 8m + 7 name the rows of matrix m.
 template <bool TRANSPOSED> DEVICE uint4 load_matrices(Shared row) {
     uint4 m;
@@ -77,9 +81,13 @@ template <bool TRANSPOSED> DEVICE uint4 load_matrices(Shared row) {
     return m;
 }
 
-// Starts to copy 16 bytes to shared memory, or to write zeros there without reading if the source does not exist.
-DEVICE void start_copy_or_zero(Shared to, const void* from, bool exists) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" :: "r"(to), "l"(from), "r"(exists ? 16 : 0) : "memory");
+// Starts to copy 4 or 16 bytes to shared memory, or to write zeros there without reading if the source does not exist.
+template <u32 BYTES> DEVICE void start_copy_or_zero(Shared to, const void* from, bool exists) {
+#define COPY(cache) \
+    asm volatile("cp.async." cache ".shared.global.L2::128B [%0], [%1], %2, %3;" :: "r"(to), "l"(from), "n"(BYTES), "r"(exists ? BYTES : 0) : "memory")
+    if constexpr (BYTES == 16) COPY("cg");
+    else COPY("ca");
+#undef COPY
 }
 
 // Starts to copy 4, 8 or 16 bytes to shared memory if they are wanted, with no branch.

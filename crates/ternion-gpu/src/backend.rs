@@ -18,7 +18,7 @@ use crate::select::{self, Selector};
 use crate::source::Source;
 use crate::target::Family;
 use crate::transfer::Transfers;
-use crate::{cuda, rocm};
+use crate::{cuda, rocm, signature};
 
 const COUNTER_BYTES: usize = select::COUNTERS * size_of::<u32>();
 
@@ -88,7 +88,10 @@ impl GpuBackend {
     }
 
     fn bind(&self, mut launch: Launch, pointer: impl Fn(Arg) -> Result<Arg>) -> Result<Bound> {
-        launch.args = launch.args.into_iter().map(pointer).collect::<Result<_>>()?;
+        signature::check(&launch)?;
+        for argument in &mut launch.args {
+            argument.arg = pointer(argument.arg)?;
+        }
         Ok(Bound { function: self.modules[&launch.source].function(launch.entry, launch.shared_bytes)?, launch })
     }
 }
@@ -232,12 +235,18 @@ impl Backend for GpuBackend {
         let pointer = |arg: Arg| match arg {
             Arg::Value(value) => {
                 let Address { buffer, offset } = program.address(value);
-                self.buffers[buffer].pointer(offset, program.capacity.bytes(value)).map(Arg::Wide)
+                self.buffers[buffer].pointer(offset, program.capacity.bytes(value)).map(Arg::Pointer)
             }
-            Arg::Weight(weight) => Ok(Arg::Wide(self.weights[weight.id])),
-            Arg::Counters => self.buffers[own].pointer(0, 0).map(Arg::Wide),
-            Arg::Workspace(offset) => self.buffers[own].pointer(COUNTER_BYTES as u64 + offset, 0).map(Arg::Wide),
-            Arg::Wide(_) | Arg::Word(_) | Arg::Float(_) | Arg::RowsOf(_) | Arg::Sequences | Arg::Singles => Ok(arg),
+            Arg::Weight(weight) => Ok(Arg::Pointer(self.weights[weight.id])),
+            Arg::Counters => self.buffers[own].pointer(0, 0).map(Arg::Pointer),
+            Arg::Workspace(offset) => self.buffers[own].pointer(COUNTER_BYTES as u64 + offset, 0).map(Arg::Pointer),
+            Arg::Pointer(_)
+            | Arg::Wide(_)
+            | Arg::Word(_)
+            | Arg::Float(_)
+            | Arg::RowsOf(_)
+            | Arg::Sequences
+            | Arg::Singles => Ok(arg),
         };
         let bind = |launches: Vec<Launch>| launches.into_iter().map(|launch| self.bind(launch, pointer)).collect();
         let ops = ops.into_iter().map(bind).collect::<Result<_>>()?;

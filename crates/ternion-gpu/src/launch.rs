@@ -20,7 +20,8 @@ pub enum Arg {
     Workspace(u64),
     /// A pointer to words that are zero between launches, one for each of `select::COUNTERS` blocks.
     Counters,
-    /// A 64-bit number, or a null pointer.
+    /// A device address, which is what the others become once they are bound.
+    Pointer(u64),
     Wide(u64),
     Word(u32),
     Float(f32),
@@ -33,7 +34,7 @@ pub enum Arg {
 }
 
 impl Arg {
-    pub const NULL: Self = Self::Wide(0);
+    pub const NULL: Self = Self::Pointer(0);
 }
 
 impl From<Value> for Arg {
@@ -54,17 +55,45 @@ impl From<usize> for Arg {
     }
 }
 
+impl From<bool> for Arg {
+    fn from(flag: bool) -> Self {
+        Self::Word(flag.into())
+    }
+}
+
 impl From<f32> for Arg {
     fn from(number: f32) -> Self {
         Self::Float(number)
     }
 }
 
-/// A list of [`Arg`]s.
+/// An [`Arg`] under the name that its kernel declares, to which [`crate::signature::check`] holds it.
+#[derive(Clone, Copy, Debug)]
+pub struct Argument {
+    /// The parameter that it is a field of, if that is a struct.
+    pub parent: Option<&'static str>,
+    pub name: &'static str,
+    pub arg: Arg,
+}
+
+/// A list of [`Argument`]s, written like the fields of a struct.
 macro_rules! args {
-    ($($arg:expr),* $(,)?) => { vec![$($crate::launch::Arg::from($arg)),*] };
+    (@value $name:ident) => { $name };
+    (@value $name:ident $value:expr) => { $value };
+    ($($name:ident $(: $value:expr)?),* $(,)?) => {
+        vec![$($crate::launch::Argument {
+            parent: None,
+            name: stringify!($name),
+            arg: $crate::launch::Arg::from($crate::launch::args!(@value $name $($value)?)),
+        }),*]
+    };
 }
 pub(crate) use args;
+
+/// Makes `fields` those of the parameter `parent`.
+pub fn fields_of(parent: &'static str, fields: Vec<Argument>) -> Vec<Argument> {
+    fields.into_iter().map(|field| Argument { parent: Some(parent), ..field }).collect()
+}
 
 type Grid = Box<dyn Fn(&Sizes) -> [usize; 2] + Send>;
 
@@ -77,7 +106,7 @@ pub struct Launch {
     pub shared_bytes: usize,
     /// How much of [`Arg::Workspace`] it uses.
     pub workspace_bytes: u64,
-    pub args: Vec<Arg>,
+    pub args: Vec<Argument>,
     grid: Grid,
 }
 
@@ -87,19 +116,19 @@ impl Launch {
         source: Source,
         entry: &'static str,
         threads: usize,
-        args: Vec<Arg>,
+        args: Vec<Argument>,
         grid: impl Fn(&Sizes) -> [usize; 2] + Send + 'static,
     ) -> Self {
         Self { source, entry, threads, shared_bytes: 0, workspace_bytes: 0, args, grid: Box::new(grid) }
     }
 
     /// For a kernel that uses `FOR_EACH_ROW` over the rows of `value`.
-    pub fn per_row(source: Source, entry: &'static str, threads: usize, value: Value, args: Vec<Arg>) -> Self {
+    pub fn per_row(source: Source, entry: &'static str, threads: usize, value: Value, args: Vec<Argument>) -> Self {
         Self::new(source, entry, threads, args, move |sizes| [sizes.rows(value).min(GRID_AXIS_LIMIT), 1])
     }
 
     /// For a kernel that uses `FOR_EACH_ELEMENT` over `value`.
-    pub fn per_element(source: Source, entry: &'static str, value: Value, args: Vec<Arg>) -> Self {
+    pub fn per_element(source: Source, entry: &'static str, value: Value, args: Vec<Argument>) -> Self {
         const THREADS: usize = 256;
         let blocks = move |sizes: &Sizes| (sizes.rows(value) * value.width).div_ceil(THREADS).min(GRID_AXIS_LIMIT);
         Self::new(source, entry, THREADS, args, move |sizes| [blocks(sizes), 1])

@@ -14,6 +14,7 @@ mod program;
 mod rocm;
 mod rtc;
 mod select;
+mod signature;
 mod source;
 mod target;
 #[cfg(test)]

@@ -14,7 +14,7 @@ use crate::launch::{Arg, Launch};
 const ALWAYS_RECORDED: usize = 64;
 const MOST_LARGE_GRAPHS: usize = 16;
 
-/// A launch whose pointers are all [`Arg::Wide`], and its loaded kernel.
+/// A launch whose pointers are all [`Arg::Pointer`], and its loaded kernel.
 pub struct Bound {
     pub launch: Launch,
     pub function: Function,
@@ -86,13 +86,14 @@ impl Compiled {
 /// The one place where kernels are launched. The first waits for all earlier work, and kernels rely on that to read
 /// what earlier steps wrote before they call `wait_for_inputs`.
 fn launch<'a>(context: &Context, launches: impl Iterator<Item = (&'a Bound, Sizes)>) -> Result<()> {
-    let (mut parameters, mut overlaps) = (Vec::new(), false);
+    let mut parameters = Vec::new();
+    let mut overlaps = false;
     for (Bound { launch, function }, sizes) in launches {
         let Some(grid) = launch.grid(&sizes)? else { continue };
         parameters.clear();
-        for arg in &launch.args {
-            let bytes: &[u8] = match *arg {
-                Arg::Wide(number) => &number.to_le_bytes(),
+        for argument in &launch.args {
+            let bytes: &[u8] = match argument.arg {
+                Arg::Pointer(number) | Arg::Wide(number) => &number.to_le_bytes(),
                 Arg::Word(word) => &word.to_le_bytes(),
                 Arg::Float(number) => &number.to_le_bytes(),
                 Arg::RowsOf(value) => &row_count(sizes.rows(value))?.to_le_bytes(),
@@ -107,8 +108,8 @@ fn launch<'a>(context: &Context, launches: impl Iterator<Item = (&'a Bound, Size
         }
         let geometry =
             Geometry { grid, threads: launch.threads as u32, shared_bytes: launch.shared_bytes as u32, overlaps };
-        // SAFETY: `select` lists each kernel's arguments in its order, they are naturally aligned as in C, and the back
-        // end keeps its modules for as long as its programs.
+        // SAFETY: `signature::check` has held the arguments to the kernel's declaration, and the back end keeps its
+        // modules for as long as its programs.
         unsafe { context.launch(*function, &geometry, &parameters) }?;
         overlaps = context.target.has_dependent_launch();
     }

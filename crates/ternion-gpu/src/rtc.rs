@@ -38,10 +38,12 @@ impl Rtc {
     /// Machine code for the target that `options` name, which the compiler must know.
     pub fn compile(&self, name: &str, text: &str, options: &[String]) -> Result<Vec<u8>> {
         let c_string = |text: &str| CString::new(text).expect("sources and options have no NUL");
-        let (c_name, text, options) =
-            (c_string(name), c_string(text), options.iter().map(|o| c_string(o)).collect::<Vec<_>>());
+        let c_name = c_string(name);
+        let text = c_string(text);
+        let options = options.iter().map(|o| c_string(o)).collect::<Vec<_>>();
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
-        let (api, mut program) = (&self.functions, 0);
+        let api = &self.functions;
+        let mut program = 0;
         // SAFETY: the strings outlive the program, each output has the size that the library gave for it, and the
         // program is destroyed once, after its last use.
         unsafe {

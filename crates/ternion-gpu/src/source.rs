@@ -39,6 +39,16 @@ impl Source {
         self
     }
 
+    /// What `name` is defined as.
+    pub fn definition(&self, name: &str) -> Option<&str> {
+        self.definitions.lines().find_map(|line| line["#define ".len()..].strip_prefix(name)?.strip_prefix(' '))
+    }
+
+    /// The text of each file that is not implied.
+    pub fn files(&self) -> impl Iterator<Item = &'static str> {
+        self.files.iter().map(|&(_, text)| text)
+    }
+
     /// The name of the last file.
     pub fn name(&self) -> &'static str {
         self.files.last().map_or("", |(name, _)| name)

@@ -37,7 +37,8 @@ impl Hierarchy {
     /// `None` if the group has no limit.
     fn memory(&self, read: impl Fn(&str) -> Option<String>) -> Option<Memory> {
         let number = |file| read(file)?.trim().parse::<u64>().ok();
-        let (total, stat) = (number(self.limit)?, read("memory.stat").unwrap_or_default());
+        let total = number(self.limit)?;
+        let stat = read("memory.stat").unwrap_or_default();
         let cached: u64 = self.reclaimable.iter().filter_map(|name| field(&stat, name)?.parse::<u64>().ok()).sum();
         Some(Memory { total, available: total.saturating_sub(number(self.usage)?.saturating_sub(cached)) })
     }

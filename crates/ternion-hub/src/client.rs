@@ -79,7 +79,9 @@ impl<'a> Client<'a> {
     }
 
     pub fn list(&self) -> Result<Listing> {
-        let (endpoint, model, revision) = (&self.connection.endpoint, self.name.model, self.name.revision_or_main());
+        let endpoint = &self.connection.endpoint;
+        let model = self.name.model;
+        let revision = self.name.revision_or_main();
         let url = format!("{endpoint}/api/models/{model}/revision/{}?blobs=true", escape(revision));
         let response = self.ask(&url, &Options { deadline: self.deadline, ..Options::default() })?;
         if !response.status().is_success() {
@@ -113,7 +115,8 @@ impl<'a> Client<'a> {
         let said = header(response, "x-error-message").unwrap_or_default();
         match (header(response, "x-error-code"), status.as_u16()) {
             (Some("GatedRepo"), _) => {
-                let (page, access) = (format!("{}/{model}", self.connection.endpoint), "request access at");
+                let page = format!("{}/{model}", self.connection.endpoint);
+                let access = "request access at";
                 Error::Gated(match self.connection.token {
                     Some(_) => format!("{model} is gated, and your token cannot read it; {access} {page}"),
                     None => format!("{model} is gated; {access} {page} and set HF_TOKEN"),

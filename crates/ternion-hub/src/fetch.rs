@@ -52,7 +52,8 @@ fn refresh(
         // A cache that cannot be read is not one that lacks the model.
         cache.folder().try_exists().map_err(Error::io(&settings.cache))?;
         return cached.ok_or_else(|| {
-            let (root, instead) = (settings.cache.display(), inventory::offer(cache, checks));
+            let root = settings.cache.display();
+            let instead = inventory::offer(cache, checks);
             let reason = format!("HF_HUB_OFFLINE is set, but {root} has no complete copy of it{instead}");
             Error::NotFound { model: name.to_string(), reason }
         });
@@ -91,7 +92,8 @@ fn update(
 ) -> Result<PathBuf> {
     let snapshot = |commit| Snapshot { client, cache, purpose, checks, commit };
     let gguf = |Listing { commit, files }, progress| {
-        let (choices, snapshot) = (quants::choices(files), snapshot(commit));
+        let choices = quants::choices(files);
+        let snapshot = snapshot(commit);
         if purpose == Purpose::Convert {
             return Err(Error::File(write::refuse_gguf(name.to_string().as_ref())));
         }

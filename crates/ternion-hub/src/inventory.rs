@@ -99,7 +99,9 @@ pub fn offer(cache: &Cache, checks: Checks) -> String {
 }
 
 fn contents(cache: &Cache, checks: Checks) -> Vec<Cached> {
-    let (refs, mut found, mut counted) = (cache.refs(), Vec::new(), HashSet::new());
+    let refs = cache.refs();
+    let mut found = Vec::new();
+    let mut counted = HashSet::new();
     for commit in cache.commits() {
         let folder = cache.snapshot(&commit);
         let names = refs.iter().filter(|(_, named)| *named == commit).map(|(name, _)| name);

@@ -23,7 +23,7 @@ pub struct Snapshot<'a> {
 }
 
 /// Where a file that exists is to be had.
-enum Source {
+enum Origin {
     Cache(PathBuf),
     Hub(RemoteFile),
 }
@@ -76,7 +76,7 @@ impl Snapshot<'_> {
             }
         };
         let check = || {
-            let bytes = weights.iter().map(Source::len).fold(0, u64::saturating_add);
+            let bytes = weights.iter().map(Origin::len).fold(0, u64::saturating_add);
             self.purpose.check_safetensors(
                 self.checks,
                 &self.client.name.to_string(),
@@ -98,10 +98,10 @@ impl Snapshot<'_> {
         self.obtain_weights(&parts, check, progress).map(|()| self.path(&names[0]))
     }
 
-    fn header(&self, part: &Source) -> Result<Header> {
+    fn header(&self, part: &Origin) -> Result<Header> {
         Ok(match part {
-            Source::Cache(path) => file::open(path).and_then(|(file, len)| Header::read(path, file, len)),
-            Source::Hub(remote) => {
+            Origin::Cache(path) => file::open(path).and_then(|(file, len)| Header::read(path, file, len)),
+            Origin::Hub(remote) => {
                 let (_, start) = self.client.read(remote, 0)?;
                 Header::read(&Path::new(self.client.name.model).join(&remote.name), start, remote.len)
             }
@@ -111,13 +111,13 @@ impl Snapshot<'_> {
     /// With nothing to download there is no `check`, since loading makes an exact one.
     fn obtain_weights(
         &self,
-        all: &[Source],
+        all: &[Origin],
         check: impl Fn() -> Result<()>,
         progress: &mut dyn Progress,
     ) -> Result<()> {
-        let to_come = |source: &Source| match source {
-            Source::Cache(_) => 0,
-            Source::Hub(remote) => download::bytes_to_come(remote, &self.cache.blob(&remote.etag)),
+        let to_come = |source: &Origin| match source {
+            Origin::Cache(_) => 0,
+            Origin::Hub(remote) => download::bytes_to_come(remote, &self.cache.blob(&remote.etag)),
         };
         let to_come = all.iter().map(to_come).fold(0, u64::saturating_add);
         if to_come > 0 {
@@ -128,10 +128,11 @@ impl Snapshot<'_> {
         all.iter().try_for_each(|source| self.obtain(source, progress))
     }
 
-    fn obtain(&self, source: &Source, progress: &mut dyn Progress) -> Result<()> {
-        let Source::Hub(remote) = source else { return Ok(()) };
+    fn obtain(&self, source: &Origin, progress: &mut dyn Progress) -> Result<()> {
+        let Origin::Hub(remote) = source else { return Ok(()) };
         let _lock = self.cache.lock(&remote.etag)?;
-        let (path, blob) = (self.path(&remote.name), self.cache.blob(&remote.etag));
+        let path = self.path(&remote.name);
+        let blob = self.cache.blob(&remote.etag);
         let is_linked = cache::etag_of(&path).is_some_and(|etag| etag == remote.etag);
         // Another process may have done the work while this one waited. Without links, the snapshot has the file.
         if !is_linked && download::holds(&path, remote, true) {
@@ -146,22 +147,22 @@ impl Snapshot<'_> {
     }
 
     /// `pull` holds a cached file against the hub's in full. A run asks only about one that is plainly broken.
-    fn recheck(&self, name: &str) -> Result<Source> {
+    fn recheck(&self, name: &str) -> Result<Origin> {
         let path = self.path(name);
         if self.purpose != Purpose::Pull && integrity::inspect(&path) != State::Broken {
-            return Ok(Source::Cache(path));
+            return Ok(Origin::Cache(path));
         }
         tracing::info!("checking {}", path.display());
         match self.client.describe(&self.commit, name)? {
             Description::Present(remote) if !download::holds(&path, &remote, true) => {
                 tracing::warn!("the cached {name} is damaged or was changed, so it is fetched again");
-                Ok(Source::Hub(remote))
+                Ok(Origin::Hub(remote))
             }
-            Description::Present(_) | Description::Absent { .. } => Ok(Source::Cache(path)),
+            Description::Present(_) | Description::Absent { .. } => Ok(Origin::Cache(path)),
         }
     }
 
-    fn look_for(&self, name: &str, remembers_absence: bool) -> Result<Option<Source>> {
+    fn look_for(&self, name: &str, remembers_absence: bool) -> Result<Option<Origin>> {
         if self.path(name).is_file() {
             return self.recheck(name).map(Some);
         }
@@ -169,7 +170,7 @@ impl Snapshot<'_> {
             return Ok(None);
         }
         match self.client.describe(&self.commit, name)? {
-            Description::Present(remote) => Ok(Some(Source::Hub(remote))),
+            Description::Present(remote) => Ok(Some(Origin::Hub(remote))),
             Description::Absent { is_certain } => {
                 if is_certain && remembers_absence {
                     // This only saves the next start a request, so a read-only cache is no reason to fail.
@@ -184,19 +185,19 @@ impl Snapshot<'_> {
         Ok(self.path(name).is_file() || self.find(name)?.is_some())
     }
 
-    fn find(&self, name: &str) -> Result<Option<Source>> {
+    fn find(&self, name: &str) -> Result<Option<Origin>> {
         self.look_for(name, false)
     }
 
-    fn find_optional(&self, name: &str) -> Result<Option<Source>> {
+    fn find_optional(&self, name: &str) -> Result<Option<Origin>> {
         self.look_for(name, true)
     }
 
-    fn require(&self, name: &str) -> Result<Source> {
+    fn require(&self, name: &str) -> Result<Origin> {
         self.find(name)?.ok_or_else(|| self.client.error(name, ABSENT))
     }
 
-    fn require_all(&self, names: impl IntoIterator<Item: AsRef<str>>) -> Result<Vec<Source>> {
+    fn require_all(&self, names: impl IntoIterator<Item: AsRef<str>>) -> Result<Vec<Origin>> {
         names.into_iter().map(|name| self.require(name.as_ref())).collect()
     }
 
@@ -205,7 +206,7 @@ impl Snapshot<'_> {
     }
 }
 
-impl Source {
+impl Origin {
     fn len(&self) -> u64 {
         match self {
             Self::Cache(path) => file::len(path),

@@ -118,7 +118,8 @@ fn affine_rows(stream: Stream, affine: Affine, cols: usize, target: f32) -> Arc<
     let scale = (f64::from(target) * 12f64.sqrt() / levels).log2().round().exp2();
     let [scales, biases] = [scale, -scale * (levels - 1.0) / 2.0].map(|number| vec![number; cols / affine.group]);
     let tail = affine.scales.encode(&[scales, biases].concat());
-    let (codes, row_bytes) = (Generated { stream, shape: |bits| bits }, affine.row_bytes(cols));
+    let codes = Generated { stream, shape: |bits| bits };
+    let row_bytes = affine.row_bytes(cols);
     lazy::by_rows(row_bytes, move |first, out| {
         codes.read_at(first * row_bytes as u64, out)?;
         out.chunks_mut(row_bytes).for_each(|row| row[row_bytes - tail.len()..].copy_from_slice(&tail));

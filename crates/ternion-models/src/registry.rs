@@ -13,6 +13,8 @@ use crate::gguf::{ARCHITECTURE, Metadata};
 static FAMILIES: &[&Family] = &[
     &bitnet::FAMILY,
     &bitnet::ONE_BIT_LLM,
+    &gemma3::FAMILY,
+    &gpt2::FAMILY,
     &granite::FAMILY,
     &granitemoe::FAMILY,
     &granitemoehybrid::FAMILY,

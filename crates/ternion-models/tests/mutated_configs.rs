@@ -46,7 +46,8 @@ fn load(folder: &Path, config: &Value, format: RandomFormat) -> [bool; 2] {
 fn a_mutated_config_is_refused_or_recorded() {
     let fixtures = fixtures();
     let grafts: Vec<_> = fixtures.iter().flat_map(|(_, config)| entries(config)).collect();
-    let (mut rng, mut outcomes) = (Rng::with_seed(0), Vec::new());
+    let mut rng = Rng::with_seed(0);
+    let mut outcomes = Vec::new();
     for (folder, original) in &fixtures {
         let copy = copy_of(folder);
         for _ in 0..watched::rounds() {

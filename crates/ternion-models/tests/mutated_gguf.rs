@@ -51,7 +51,9 @@ fn reads(path: &Path) -> bool {
 
 #[test]
 fn mutated_headers_are_refused_or_read() {
-    let (mut rng, copy, mut outcomes) = (Rng::with_seed(0), tempfile::NamedTempFile::new().unwrap(), Vec::new());
+    let mut rng = Rng::with_seed(0);
+    let copy = tempfile::NamedTempFile::new().unwrap();
+    let mut outcomes = Vec::new();
     for fixture in fixtures() {
         let original = fs::read(&fixture).unwrap();
         let ends = ends_of_names(&original);

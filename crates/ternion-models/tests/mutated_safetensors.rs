@@ -27,7 +27,8 @@ fn parse(file: &[u8]) -> Vec<Tensor> {
     let (header, data) = rest.split_at(u64::from_le_bytes(*len) as usize);
     let tensor = |(name, entry): (String, Value)| {
         let sizes = |key| serde_json::from_value::<Vec<usize>>(entry.get(key)?.clone()).ok();
-        let (shape, offsets) = (sizes("shape")?, sizes("data_offsets")?);
+        let shape = sizes("shape")?;
+        let offsets = sizes("data_offsets")?;
         let dtype = DTYPES.into_iter().find(|&(dtype, _)| entry["dtype"] == dtype).unwrap();
         Some(Tensor { name, dtype, shape, bytes: data[offsets[0]..offsets[1]].into() })
     };
@@ -36,9 +37,11 @@ fn parse(file: &[u8]) -> Vec<Tensor> {
 
 /// The header, and data that fits it, so that a changed tensor gets past the format's own checks.
 fn lay_out(tensors: &[Tensor]) -> (Value, Vec<u8>) {
-    let (mut header, mut data) = (json!({}), Vec::new());
+    let mut header = json!({});
+    let mut data = Vec::new();
     for Tensor { name, dtype: (dtype, size), shape, bytes } in tensors {
-        let (start, len) = (data.len(), shape.iter().product::<usize>() * size);
+        let start = data.len();
+        let len = shape.iter().product::<usize>() * size;
         data.extend(bytes.iter().cycle().take(len));
         data.resize(start + len, 0);
         header[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": [start, start + len]});
@@ -48,7 +51,8 @@ fn lay_out(tensors: &[Tensor]) -> (Value, Vec<u8>) {
 
 fn mutate_tensor(rng: &mut Rng, tensors: &mut Vec<Tensor>) {
     let [index, other] = [(); 2].map(|()| rng.usize(..tensors.len()));
-    let (other, tensor) = (tensors[other].clone(), &mut tensors[index]);
+    let other = tensors[other].clone();
+    let tensor = &mut tensors[index];
     match (rng.u8(..9), rng.choice(&mut tensor.shape)) {
         (0, Some(size)) => *size = rng.choice([0, 1, *size / 2, *size + 1, *size * 2]).unwrap(),
         (1, _) => tensor.shape.insert(rng.usize(..=tensor.shape.len()), rng.usize(..3)),
@@ -94,7 +98,8 @@ fn load(folder: &Path) -> bool {
 
 #[test]
 fn a_mutated_header_is_refused_or_read() {
-    let (mut rng, mut outcomes) = (Rng::with_seed(0), Vec::new());
+    let mut rng = Rng::with_seed(0);
+    let mut outcomes = Vec::new();
     for (folder, _) in fixtures() {
         let copy = copy_of(&folder);
         let paths = copy.path().read_dir().unwrap().map(|entry| entry.unwrap().path());

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{BackendKind, Matrix, Op, Result, RowClass, Sizes, Value, Weight};
+use crate::{BackendKind, Matrix, Op, Result, RowClass, SamplingRow, Sizes, Value, Weight};
 
 /// Every value starts at a multiple of this many bytes into its buffer, and buffers are aligned likewise.
 pub const ALIGNMENT: u64 = 256;
@@ -48,6 +48,20 @@ impl Program<'_> {
     }
 }
 
+/// A back end's private fusion of the ops from a head to its tokens. It gives the same tokens, need not leave the
+/// logits behind, and is used by any program that ends in those ops.
+#[derive(Clone, Debug)]
+pub struct Shortcut {
+    /// The index of the first op that it takes. It takes all from there on as they are, with no merge or fallback.
+    pub first_op: usize,
+    /// What runs that op.
+    pub kernel: String,
+    /// The memory that it adds, and reads in place of that op's weights.
+    pub bytes: u64,
+    /// Whether it is the faster way for a row with these settings, and with this many logits.
+    pub suits: fn(&SamplingRow, usize) -> bool,
+}
+
 /// One device. Writes, runs and reads take effect in the order that they are called.
 pub trait Backend: Send {
     /// The device.
@@ -62,6 +76,11 @@ pub trait Backend: Send {
     /// Whether its memory is the host's, which other programs need too. So it is for the CPU and for integrated
     /// GPUs, which get smaller batches and drafts for it.
     fn uses_host_memory(&self) -> bool;
+
+    /// Whether a buffer takes memory only as it is written, so that it pays to leave part of a cache untouched.
+    fn commits_memory_lazily(&self) -> bool {
+        false
+    }
 
     /// The most bytes that a kernel can address in a value whose rows are not the step's, such as a cache. A buffer
     /// of several values should be no larger.
@@ -86,9 +105,9 @@ pub trait Backend: Send {
     /// The bytes that `weight` takes in this back end's packing.
     fn packed_bytes(&self, weight: Weight) -> u64;
 
-    /// The bytes of the screen that it keeps beside `head`, if it has a kernel for [`Op::ScreenedHead`].
-    fn screen_bytes(&self, _head: Weight) -> u64 {
-        0
+    /// Its own way to run the end of `ops`, which lead from hidden states to tokens, if it has one.
+    fn shortcut(&self, _ops: &[Op]) -> Option<Shortcut> {
+        None
     }
 
     /// The bytes that a program of `ops` takes for itself, beyond their operands.

@@ -15,7 +15,7 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
     /// The back end has no kernel for a basic op, so no fallback can help.
-    #[error("the {backend} back end cannot run `{op}`; try another --device")]
+    #[error("the {backend} back end cannot run `{op}`; try another device")]
     Unsupported {
         /// The op, with its shapes.
         op: String,

@@ -2,12 +2,14 @@
 
 use std::collections::HashMap;
 
-use crate::{Attention, Finish, FusedOp, Graph, Linear, Moe, NoFuse, Norm, Op, Operator, RowClass, Value};
+use crate::{
+    Attention, BasicOp, Epilogue, FusedOp, Fusion, Graph, Linear, Moe, NoFuse, Norm, Op, Operator, RowClass, Value,
+};
 
 /// Merges each op into the one before it wherever a rule applies and `accepts` agrees.
 pub fn fuse(graph: &Graph, ops: &[Op], class: RowClass, no_fuse: NoFuse, accepts: impl Fn(&Op) -> bool) -> Vec<Op> {
     let mut ops = ops.to_vec();
-    if class == RowClass::One && !no_fuse.contains(FusedOp::RmsNorm) {
+    if class == RowClass::One && !no_fuse.contains(Fusion::RmsNorm) {
         spread_norms(graph, &mut ops, &accepts);
     }
     let mut readers = HashMap::new();
@@ -19,7 +21,7 @@ pub fn fuse(graph: &Graph, ops: &[Op], class: RowClass, no_fuse: NoFuse, accepts
     let mut fused: Vec<Op> = Vec::new();
     for op in ops {
         if let Some(last) = fused.last_mut()
-            && let Some(merged) = merge(last, &op, class, no_fuse, private)
+            && let Some(merged) = merge(last, &op, class, no_fuse, private).map(Op::Fused)
             && accepts(&merged)
         {
             *last = merged;
@@ -38,11 +40,12 @@ fn spread_norms(graph: &Graph, ops: &mut Vec<Op>, accepts: impl Fn(&Op) -> bool)
     }
     let mut kept = vec![true; ops.len()];
     for index in 0..ops.len() {
-        let Op::RmsNorm { x, norm, out } = ops[index] else { continue };
+        let Op::Basic(BasicOp::RmsNorm { x, norm, out }) = ops[index] else { continue };
         let Some(readers) = readers.get(&out.id).filter(|them| them.len() > 1 && graph.is_scratch(out)) else {
             continue;
         };
-        let merged = readers.iter().map(|&reader| with_norm(&ops[reader], x, norm, out).filter(&accepts));
+        let merged =
+            readers.iter().map(|&reader| with_norm(&ops[reader], x, norm, out).map(Op::Fused).filter(&accepts));
         if let Some(merged) = merged.collect::<Option<Vec<Op>>>() {
             readers.iter().zip(merged).for_each(|(&reader, op)| ops[reader] = op);
             kept[index] = false;
@@ -53,54 +56,72 @@ fn spread_norms(graph: &Graph, ops: &mut Vec<Op>, accepts: impl Fn(&Op) -> bool)
 }
 
 /// `op` as it would be if it made `normed`, its input, from `x` itself.
-fn with_norm(op: &Op, x: Value, norm: Norm, normed: Value) -> Option<Op> {
+fn with_norm(op: &Op, x: Value, norm: Norm, normed: Value) -> Option<FusedOp> {
+    let is_read_once = op.operands().reads.iter().filter(|&&value| value == normed).count() == 1;
     let merged = match (op, Some(norm).filter(|norm| norm.weight.width == x.width)) {
-        (Op::Linear(it), norm @ Some(_)) if (it.x, it.norm) == (normed, None) => {
-            Op::Linear(Linear { x, norm, ..it.clone() })
+        (Op::Fused(FusedOp::Linear(it)), norm @ Some(_)) if (it.x, it.norm) == (normed, None) => {
+            FusedOp::Linear(Linear { x, norm, ..it.clone() })
         }
-        (&Op::Moe(it), norm @ Some(_)) if (it.x, it.norm) == (normed, None) => Op::Moe(Moe { x, norm, ..it }),
+        (&Op::Fused(FusedOp::Moe(it)), norm @ Some(_)) if (it.x, it.norm) == (normed, None) => {
+            FusedOp::Moe(Moe { x, norm, ..it })
+        }
         _ => return None,
     };
-    (!merged.operands().reads.contains(&normed)).then_some(merged)
+    is_read_once.then_some(merged)
 }
 
-fn merge(first: &Op, second: &Op, class: RowClass, no_fuse: NoFuse, private: impl Fn(Value) -> bool) -> Option<Op> {
+fn merge(
+    first: &Op,
+    second: &Op,
+    class: RowClass,
+    no_fuse: NoFuse,
+    private: impl Fn(Value) -> bool,
+) -> Option<FusedOp> {
+    use Op::{Basic, Fused};
     let stores = |linear: &Linear, values: &[Value]| {
-        matches!(&linear.finish, Finish::Store(outs) if outs == values) && values.iter().all(|&value| private(value))
+        matches!(&linear.epilogue, Epilogue::Store(outs) if outs == values)
+            && values.iter().all(|&value| private(value))
     };
     let same_shape = |a: Value, b: Value| (a.rows, a.width) == (b.rows, b.width);
     match (first, second) {
-        (&Op::RmsNorm { x, norm, out }, _) if private(out) && !no_fuse.contains(FusedOp::RmsNorm) => {
+        (&Basic(BasicOp::RmsNorm { x, norm, out }), _) if private(out) && !no_fuse.contains(Fusion::RmsNorm) => {
             with_norm(second, x, norm, out)
         }
-        (Op::Linear(linear), &Op::Gate { activation, gate, up, out })
-            if stores(linear, &[gate, up]) && !no_fuse.contains(FusedOp::Gate) =>
+        (Fused(FusedOp::Linear(linear)), &Fused(FusedOp::Gate { activation, gate, up, out }))
+            if stores(linear, &[gate, up]) && !no_fuse.contains(Fusion::Gate) =>
         {
-            Some(Op::Linear(Linear { finish: Finish::Gate { activation, out }, ..linear.clone() }))
+            Some(FusedOp::Linear(Linear { epilogue: Epilogue::Gate { activation, out }, ..linear.clone() }))
         }
-        (Op::Linear(linear), &Op::Binary { operator: Operator::Add, a, b, out })
+        (Fused(FusedOp::Linear(linear)), &Basic(BasicOp::Binary { operator: Operator::Add, a, b, out }))
             if stores(linear, &[b]) && same_shape(a, b) =>
         {
-            Some(Op::Linear(Linear { finish: Finish::Residual { residual: a, out }, ..linear.clone() }))
+            Some(FusedOp::Linear(Linear { epilogue: Epilogue::Residual { residual: a, out }, ..linear.clone() }))
         }
-        (&Op::Moe(moe), &Op::Binary { operator: Operator::Add, a, b, out })
+        (&Fused(FusedOp::Moe(moe)), &Basic(BasicOp::Binary { operator: Operator::Add, a, b, out }))
             if (moe.out, moe.residual) == (b, None) && private(b) && same_shape(a, b) =>
         {
-            Some(Op::Moe(Moe { residual: Some(a), out, ..moe }))
+            Some(FusedOp::Moe(Moe { residual: Some(a), out, ..moe }))
         }
-        (&Op::Binary { operator: Operator::Add, a, b, out: sum }, &Op::RmsNorm { x, norm, out })
-            if x == sum && same_shape(a, b) && norm.weight.width == x.width =>
-        {
-            Some(Op::AddRmsNorm { a, b, norm, sum, out })
+        (
+            &Basic(BasicOp::Binary { operator: Operator::Add, a, b, out: sum }),
+            &Basic(BasicOp::RmsNorm { x, norm, out }),
+        ) if x == sum && same_shape(a, b) && norm.weight.width == x.width => {
+            Some(FusedOp::AddRmsNorm { a, b, norm, sum, out })
         }
         // With more tokens, one token's attention would have to wait for another's append.
-        (&Op::RopeAppend { q, incoming, cache, out, .. }, &Op::Attention { attention, incoming: None })
-            if class == RowClass::One
-                && (attention.q, attention.cache) == (out, cache)
-                && private(out)
-                && !no_fuse.contains(FusedOp::RopeAppend) =>
+        (
+            &Fused(FusedOp::RopeAppend { q, incoming, cache, out, .. }),
+            &Fused(FusedOp::Attention { attention, incoming: None }),
+        ) if class == RowClass::One
+            && (attention.q, attention.cache) == (out, cache)
+            && private(out)
+            && !no_fuse.contains(Fusion::RopeAppend) =>
         {
-            Some(Op::Attention { attention: Attention { q, ..attention }, incoming: Some(incoming) })
+            // A token that is alone in its step has no later one to see.
+            Some(FusedOp::Attention {
+                attention: Attention { q, horizons: None, ..attention },
+                incoming: Some(incoming),
+            })
         }
         _ => None,
     }

@@ -10,11 +10,11 @@ mod builder;
 mod dtype;
 mod error;
 mod fallback;
-mod fused;
 mod fusion;
 mod graph;
 mod kind;
 mod lower;
+mod no_fuse;
 mod once;
 mod op;
 mod placement;
@@ -27,24 +27,25 @@ pub mod verify;
 mod weights;
 
 pub use affine::{Affine, Factors, Form, Table};
-pub use backend::{ALIGNMENT, Address, Backend, DeviceInfo, Program};
-pub use builder::{Attending, Builder, Experts, Layer};
+pub use backend::{ALIGNMENT, Address, Backend, DeviceInfo, Program, Shortcut};
+pub use builder::{AttentionSpec, Builder, Experts, LinearLayer, Router};
 pub use dtype::DType;
 pub use error::{Error, Result};
 pub use fallback::fallback;
-pub use fused::{FusedOp, NoFuse};
 pub use graph::{Graph, Role};
 pub use kind::BackendKind;
 pub use lower::{Lowered, lower, lower_for};
+pub use no_fuse::{Fusion, NoFuse};
 pub use once::run_once;
 pub use op::{
-    Activation, Attention, Batch, Cache, Convolution, FROM_SAMPLED, Finish, Incoming, Linear, LogProb, Mask, Moe,
-    NO_SLOT, Norm, NormInput, NormKind, NormVjp, Op, Operands, Operator, Penalize, PenaltyRow, Query, Routing, Rule,
-    Scan, ScanShape, ScreenedHead, Segment, SharedExpert, State, TokenRecord,
+    Activation, Attention, BasicOp, Batch, Cache, CacheType, Convolution, ERFC_SERIES, Epilogue, ExpertGroups,
+    FROM_SAMPLED, FusedOp, GELU_TANH_SERIES, Linear, LogProb, Mask, Moe, NO_SLOT, NewKv, Norm, NormInput, NormKind,
+    NormVjp, Op, Operands, Operator, Penalize, PenaltyRow, Pooling, Query, Routing, Rule, Scan, ScanShape,
+    ScoreFunction, Segment, SharedExpert, State, Store, TokenRecord,
 };
 pub use placement::{Placement, allocate_all, place};
-pub use plan::{Plan, Ports, Stage};
+pub use plan::{Ending, OptionalInputs, Plan, Ports, Stage};
 pub use sampling::{NO_TOKEN, SamplingRow};
 pub use source::{InputNorm, Projection, WeightSource};
-pub use value::{BLOCK_TOKENS, RowClass, Rows, Sizes, Value, Weight};
+pub use value::{BLOCK_TOKENS, CachePool, RowClass, Rows, Sizes, Value, Weight};
 pub use weights::{ByteSource, InputPrecision, Layout, Matrix, TernaryScale};

@@ -35,20 +35,22 @@ pub fn lower_for(
     offered: impl Fn(&Op) -> Option<String>,
     no_fuse: NoFuse,
 ) -> Result<Vec<Lowered>> {
-    let kernel = |op: &Op| match op.fused() {
-        Some(family) if no_fuse.contains(family) => None,
-        Some(_) | None => offered(op),
+    let kernel = |op: &Op| match op {
+        Op::Fused(fused) if no_fuse.contains(fused.fusion()) => None,
+        Op::Fused(_) | Op::Basic(_) => offered(op),
     };
+    let unsupported = |op: &Op| Error::Unsupported { op: op.to_string(), backend };
     let mut lowered = Vec::new();
     for op in fuse(graph, ops, class, no_fuse, |op| kernel(op).is_some()) {
-        if let Some(kernel) = kernel(&op) {
-            lowered.push(Lowered { op, kernel, fallback_of: None });
-            continue;
-        }
-        for basic in fallback(graph, &op) {
-            let unsupported = || Error::Unsupported { op: basic.to_string(), backend };
-            let kernel = kernel(&basic).ok_or_else(unsupported)?;
-            lowered.push(Lowered { op: basic, kernel, fallback_of: Some(op.name()) });
+        match (kernel(&op), &op) {
+            (Some(kernel), _) => lowered.push(Lowered { op, kernel, fallback_of: None }),
+            (None, Op::Basic(_)) => return Err(unsupported(&op)),
+            (None, Op::Fused(fused)) => {
+                for op in fallback(graph, fused).into_iter().map(Op::Basic) {
+                    let kernel = kernel(&op).ok_or_else(|| unsupported(&op))?;
+                    lowered.push(Lowered { op, kernel, fallback_of: Some(fused.name()) });
+                }
+            }
         }
     }
     Ok(lowered)

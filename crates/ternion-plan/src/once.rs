@@ -12,8 +12,9 @@ pub fn run_once(
     rows: usize,
     inputs: &[(Value, &[u8])],
 ) -> Result<Vec<Vec<u8>>> {
-    let (class, sizes) = (RowClass::of(rows), Sizes { tokens: rows, ..Sizes::default() });
-    if op.fused().is_some_and(|family| !no_fuse.contains(family)) {
+    let class = RowClass::of(rows);
+    let sizes = Sizes { tokens: rows, ..Sizes::default() };
+    if matches!(op, Op::Fused(fused) if !no_fuse.contains(fused.fusion())) {
         // If no kernel for it compiles, it is declined in time to be lowered to its fallback.
         backend.anticipate(&[(op, class)])?;
     }

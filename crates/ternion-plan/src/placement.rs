@@ -8,7 +8,8 @@ use crate::{ALIGNMENT, Address, Backend, Graph, Op, Result, Sizes};
 /// Allocates room for each of `lengths`, end to end. A new buffer starts where one would outgrow
 /// [`Backend::largest_value`].
 pub fn allocate_all(backend: &mut dyn Backend, lengths: impl Iterator<Item = u64>) -> Result<Vec<Address>> {
-    let (mut addresses, mut lengths) = (Vec::new(), lengths.map(|bytes| bytes.next_multiple_of(ALIGNMENT)).peekable());
+    let mut addresses = Vec::new();
+    let mut lengths = lengths.map(|bytes| bytes.next_multiple_of(ALIGNMENT)).peekable();
     while let Some(mut end) = lengths.next() {
         let mut offsets = vec![0];
         while let Some(bytes) = lengths.next_if(|bytes| end + bytes <= backend.largest_value()) {
@@ -42,7 +43,8 @@ pub fn place<'a>(graph: &Graph, ops: impl Iterator<Item = &'a Op>, capacity: Siz
     for (index, op) in operands.iter().enumerate() {
         for &value in op.writes.iter().chain(&op.room).filter(|&&value| graph.is_scratch(value)) {
             let bytes = capacity.bytes(value).next_multiple_of(ALIGNMENT);
-            let (mut start, mut slot) = (0, 0);
+            let mut start = 0;
+            let mut slot = 0;
             while let Some((taken, _)) = live.get(slot).filter(|(taken, _)| taken.start < start + bytes) {
                 (start, slot) = (taken.end, slot + 1);
             }

@@ -1,13 +1,14 @@
 //! A model's forward pass as data, and the values through which the host talks to it.
 
-use crate::{Batch, Graph, Mask, Op, Value};
+use crate::{Batch, CachePool, Graph, Mask, Op, Value};
 
 /// The parts of a plan that are submitted separately.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     /// From tokens to hidden states, filling the cache.
     Body,
-    /// From the hidden states of the output rows to their logits, by way of any last block that only they need.
+    /// From the hidden states of the output rows to their logits, by way of any last block that only they need. Or
+    /// from each sequence's hidden states to its vector.
     Head,
     /// Applies penalties and biases to the logits. It runs only if a row has some.
     Penalize,
@@ -18,15 +19,15 @@ pub enum Stage {
     /// From logits to the log-probabilities of given or sampled tokens, and of the best guesses. It runs only if a row
     /// asks.
     Score,
-    /// Stands in for the head, the penalties, the masks and sampling when no row needs all of its logits. It has no ops
-    /// unless the head is dense.
-    Screen,
+    /// The head, the penalties, the masks and sampling in one. It stands in for those four when no row needs all of its
+    /// logits, on a back end that has a [`crate::Shortcut`] for it.
+    Shortcut,
 }
 
 impl Stage {
     /// Every stage, in order.
     pub const ALL: [Self; 7] =
-        [Self::Body, Self::Head, Self::Penalize, Self::Mask, Self::Sample, Self::Score, Self::Screen];
+        [Self::Body, Self::Head, Self::Penalize, Self::Mask, Self::Sample, Self::Score, Self::Shortcut];
 }
 
 /// The values through which the host talks to a plan.
@@ -34,8 +35,10 @@ impl Stage {
 pub struct Ports {
     /// In: the step's token ids.
     pub tokens: Value,
-    /// In: where they lie.
+    /// In: where they lie, with the block tables of [`CachePool::Full`].
     pub batch: Batch,
+    /// In: where each token's table of [`CachePool::Window`] starts, among the same tables.
+    pub window_table_starts: Value,
     /// In: the slots of each sequence's recurrent state. See [`crate::State`].
     pub slots: Value,
     /// In: the tokens of the step whose logits are wanted.
@@ -56,17 +59,51 @@ pub struct Ports {
     pub top_tokens: Value,
 }
 
+impl Ports {
+    /// Where the step's tokens lie in `pool`.
+    pub fn batch_in(&self, pool: CachePool) -> Batch {
+        match pool {
+            CachePool::Full => self.batch,
+            CachePool::Window => Batch { table_starts: self.window_table_starts, ..self.batch },
+        }
+    }
+}
+
+/// The inputs that only some plans have. Each has a row for every token of the step.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct OptionalInputs {
+    /// See [`crate::Attention::horizons`].
+    pub horizons: Option<Value>,
+    /// Positions for RoPE (`U32`), on one axis or several, which need not be the tokens' indices in the cache.
+    pub coordinates: Option<Value>,
+    /// Whether each token's embedding is given (`U32`), and those embeddings.
+    pub given_embeddings: Option<[Value; 2]>,
+}
+
+/// What a plan gives.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ending {
+    /// Logits, from which the later stages sample. The host may write their masks after the body is queued.
+    Logits(Mask),
+    /// A row for each token, which the body writes.
+    HiddenStates(Value),
+    /// A row for each sequence, which the head writes.
+    Pooled(Value),
+}
+
 /// A model's forward pass, for any device and any batch.
 #[derive(Clone)]
 pub struct Plan {
     /// Its operands.
     pub graph: Graph,
-    /// Its inputs and outputs.
+    /// The inputs and outputs that every plan has.
     pub ports: Ports,
-    /// The inputs that the host may write after the body is queued.
-    pub mask: Mask,
+    /// Its other inputs.
+    pub inputs: OptionalInputs,
+    /// Its result.
+    pub ending: Ending,
+    /// The widest window among the layers of [`CachePool::Window`], if it has any.
+    pub window: Option<usize>,
     /// The ops of each of [`Stage::ALL`].
     pub stages: [Vec<Op>; Stage::ALL.len()],
-    /// The width of the logits.
-    pub vocabulary: usize,
 }

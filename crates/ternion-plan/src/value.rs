@@ -5,6 +5,20 @@ use crate::{DType, Layout};
 /// Tokens in one block of the paged KV cache.
 pub const BLOCK_TOKENS: usize = 32;
 
+/// Layers whose caches are handed out together. Each pool has blocks and block tables of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CachePool {
+    /// Those that attend to the whole context.
+    Full,
+    /// Those with a sliding window, whose blocks are freed once the widest window has passed them.
+    Window,
+}
+
+impl CachePool {
+    /// Both, in the order of [`Sizes::blocks`].
+    pub const ALL: [Self; 2] = [Self::Full, Self::Window];
+}
+
 /// What a value has one row for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rows {
@@ -12,10 +26,10 @@ pub enum Rows {
     Tokens,
     /// Each sequence of the step.
     Sequences,
-    /// Each token whose logits are wanted.
+    /// Each token whose logits are wanted, or each sequence whose rows are pooled.
     Outputs,
-    /// Each block of the KV cache.
-    Blocks,
+    /// Each block in a pool of the KV cache.
+    Blocks(CachePool),
     /// Each entry of the step's block tables.
     TableEntries,
     /// Each copy of a recurrent state.
@@ -100,8 +114,8 @@ pub struct Sizes {
     pub outputs: usize,
     /// The length that the longest sequence has after the step. It chooses kernels and bounds their work.
     pub longest: usize,
-    /// Blocks in the KV cache. The same in every step.
-    pub blocks: usize,
+    /// Blocks in each [`CachePool`]. The same in every step.
+    pub blocks: [usize; 2],
     /// Room in the block tables. The same in every step.
     pub table_entries: usize,
     /// Copies of each recurrent state. The same in every step.
@@ -117,7 +131,7 @@ impl Sizes {
             Rows::Tokens => self.tokens,
             Rows::Sequences => self.sequences,
             Rows::Outputs => self.outputs,
-            Rows::Blocks => self.blocks,
+            Rows::Blocks(pool) => self.blocks[pool as usize],
             Rows::TableEntries => self.table_entries,
             Rows::Slots => self.slots,
             Rows::Records => self.records,

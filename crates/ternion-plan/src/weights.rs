@@ -112,6 +112,6 @@ pub enum InputPrecision {
     /// Nothing, except that a back end may round it to the precision of 16-bit weights. Over affine weights it may
     /// round both sides to `F16`, or the input to int8 with a scale for every 32 columns.
     Float,
-    /// Quantizes each row to int8, as BitNet was trained. See [`crate::Op::Quantize`].
+    /// Quantizes each row to int8, as BitNet was trained. See [`crate::BasicOp::Quantize`].
     Int8,
 }

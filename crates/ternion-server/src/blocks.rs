@@ -1,5 +1,5 @@
 //! An answer as a list of blocks that open, grow and close in turn. Anthropic's messages and OpenAI's responses are both
-//! such lists, and each has a [`Narrator`] that tells it in its own events.
+//! such lists, and each has a [`ProtocolWriter`] that tells it in its own events.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,7 +24,7 @@ pub enum Kind {
     Call(CallHead),
 }
 
-pub struct Block {
+pub struct ContentBlock {
     pub kind: Kind,
     /// For a call, its arguments, or a custom tool's input.
     pub text: String,
@@ -35,7 +35,7 @@ pub struct Block {
 /// The answer so far.
 pub struct Outcome {
     pub api: Arc<Api>,
-    pub blocks: Vec<Block>,
+    pub blocks: Vec<ContentBlock>,
     /// It has the counts of tokens, and the ending.
     pub reply: Reply,
     pub stop: Option<String>,
@@ -43,7 +43,7 @@ pub struct Outcome {
 
 impl Outcome {
     /// The last block, which events are about, and its index.
-    pub fn current(&self) -> (usize, &Block) {
+    pub fn current(&self) -> (usize, &ContentBlock) {
         (self.blocks.len() - 1, &self.blocks[self.blocks.len() - 1])
     }
 
@@ -79,7 +79,7 @@ impl From<Value> for Event {
     }
 }
 
-pub trait Narrator: Send + Sized + 'static {
+pub trait ProtocolWriter: Send + Sized + 'static {
     const NAMES: Names;
 
     /// Checks a request's body, and gives what it asks of the model.
@@ -97,9 +97,9 @@ pub trait Narrator: Send + Sized + 'static {
 }
 
 /// A request that is being worked on. Dropping it cancels the work.
-pub struct Blocks<N: Narrator> {
+pub struct Blocks<N: ProtocolWriter> {
     pub is_streamed: bool,
-    narrator: N,
+    writer: N,
     names: Names,
     outcome: Outcome,
     pace: Pace,
@@ -107,28 +107,28 @@ pub struct Blocks<N: Narrator> {
     events: Vec<Event>,
 }
 
-impl<N: Narrator> Blocks<N> {
+impl<N: ProtocolWriter> Blocks<N> {
     /// Checks a request and queues it. Tokenizing takes time, so an async caller does this on a blocking thread.
     pub fn submit(api: &Arc<Api>, body: Value, record: &Record) -> Result<Self> {
         let mut body = Fields::of_body(body)?;
         let is_streamed = body.flag("stream")?;
-        let (narrator, mut request) = N::read(body, api)?;
+        let (writer, mut request) = N::read(body, api)?;
         request.max_tokens = api.defaults.max_tokens(&request);
         request.sampling = request.sampling.or(&api.defaults.sampling);
         let names = N::NAMES.of(&request);
         let admitted = api.service.admit(&[request], 1).map_err(|error| ApiError::of_service(error, names))?;
-        narrator.admit(api)?;
+        writer.admit(api)?;
         record.set_unenforced(admitted.unenforced());
         let mut replies = admitted.queue();
         record.queued(&replies, 1);
         let outcome = Outcome { api: api.clone(), blocks: Vec::new(), reply: replies.remove(0), stop: None };
-        Ok(Self { is_streamed, narrator, names, outcome, pace: Pace::new(record), events: Vec::new() })
+        Ok(Self { is_streamed, writer, names, outcome, pace: Pace::new(record), events: Vec::new() })
     }
 
     /// Waits for all of it.
     pub async fn whole(mut self) -> Result<String> {
         while self.advance().await? {}
-        Ok(self.narrator.whole(&self.outcome))
+        Ok(self.writer.whole(&self.outcome))
     }
 
     /// Its events, as they are made. An error is the last of them.
@@ -162,7 +162,7 @@ impl<N: Narrator> Blocks<N> {
         let Some(piece) = self.outcome.reply.next().await else { return Ok(false) };
         let piece = piece.map_err(|error| ApiError::of_service(error, self.names)).inspect_err(|error| {
             self.pace.record.failed(error);
-            self.narrator.conclude(&self.outcome, Some(error));
+            self.writer.conclude(&self.outcome, Some(error));
         })?;
         self.pace.note(&self.outcome.api.metrics, &piece);
         let Piece { reasoning, parts, ending, stop, .. } = piece;
@@ -189,7 +189,7 @@ impl<N: Narrator> Blocks<N> {
             self.open(Kind::Text);
         }
         self.close(!self.outcome.is_cut_off());
-        self.narrator.conclude(&self.outcome, None);
+        self.writer.conclude(&self.outcome, None);
         self.tell(Change::Ended);
     }
 
@@ -208,7 +208,7 @@ impl<N: Narrator> Blocks<N> {
         if !self.outcome.blocks.is_empty() {
             self.close(true);
         }
-        self.outcome.blocks.push(Block { kind, text: String::new(), is_whole: false });
+        self.outcome.blocks.push(ContentBlock { kind, text: String::new(), is_whole: false });
         self.tell(Change::Opened);
     }
 
@@ -224,19 +224,19 @@ impl<N: Narrator> Blocks<N> {
         self.tell(Change::Closed);
     }
 
-    fn last(&mut self) -> &mut Block {
+    fn last(&mut self) -> &mut ContentBlock {
         self.outcome.blocks.last_mut().expect("one is open")
     }
 
     fn tell(&mut self, change: Change<'_>) {
         if self.is_streamed {
-            self.events.extend(self.narrator.tell(change, &self.outcome));
+            self.events.extend(self.writer.tell(change, &self.outcome));
         }
     }
 }
 
-impl<N: Narrator> Drop for Blocks<N> {
+impl<N: ProtocolWriter> Drop for Blocks<N> {
     fn drop(&mut self) {
-        self.narrator.conclude(&self.outcome, None);
+        self.writer.conclude(&self.outcome, None);
     }
 }

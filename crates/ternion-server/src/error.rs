@@ -4,7 +4,7 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
-use ternion_engine::Error::{NotFinite, Plan, Request, TooLong};
+use ternion_engine::Error::{DoesNotFit, NotFinite, Plan, Request, TooLong};
 use ternion_service::Error::{Busy, Engine, Oversized, Stopped, Text};
 
 use crate::Route;
@@ -107,7 +107,9 @@ impl ApiError {
             Engine(Request { setting: "stop", .. }) => Self::field(names.stop, error),
             Engine(Request { setting, .. }) => Self::field(setting, error),
             Engine(TooLong { .. }) | Oversized { .. } => Self::too_long(names.prompt, &error),
-            Engine(NotFinite | Plan(_)) | Text(_) => Self::new(StatusCode::INTERNAL_SERVER_ERROR, "model_error", error),
+            Engine(DoesNotFit { .. } | NotFinite | Plan(_)) | Text(_) => {
+                Self::new(StatusCode::INTERNAL_SERVER_ERROR, "model_error", error)
+            }
             Busy(_) => Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", error),
             Stopped(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, "device_fault", error),
         };

@@ -14,7 +14,7 @@ mod service;
 mod transcript;
 mod worker;
 
-pub use prompter::{Prompter, Shape};
+pub use prompter::{EngineLimits, Prompter};
 pub use reply::Reply;
 pub use request::{Prompt, Request, ToolChoice};
 pub use sampling::Sampling;

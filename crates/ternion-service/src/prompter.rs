@@ -150,7 +150,7 @@ impl Prompter {
         &self,
         request: &Request,
         choices: usize,
-        shape: Shape,
+        shape: EngineLimits,
     ) -> Result<Vec<(ternion_engine::Request, Transcript)>> {
         request.check()?;
         let mut usual_stops = self.defaults.stop_tokens.clone();
@@ -194,7 +194,7 @@ impl Prompter {
         Ok((0..choices).map(|index| (choice(index), transcript.clone())).collect())
     }
 
-    fn grammars(&self, shape: Shape) -> Result<&Grammars> {
+    fn grammars(&self, shape: EngineLimits) -> Result<&Grammars> {
         let new = || Grammars::new(&self.tokenizer, shape.vocabulary, &self.defaults.stop_tokens);
         Ok(self.grammars.get_or_init(new).as_ref().map_err(Clone::clone)?)
     }
@@ -227,14 +227,14 @@ impl Prompter {
 
 /// What an engine takes.
 #[derive(Clone, Copy, Debug)]
-pub struct Shape {
+pub struct EngineLimits {
     /// The longest sequence, prompt and output together.
     pub context: usize,
     /// The number of token ids.
     pub vocabulary: usize,
 }
 
-impl Shape {
+impl EngineLimits {
     /// That of `engine`.
     pub fn of(engine: &Engine) -> Self {
         Self { context: engine.context(), vocabulary: engine.vocabulary() }

@@ -9,7 +9,7 @@ use futures_channel::mpsc::unbounded;
 use ternion_engine::{Activity, Engine};
 
 use crate::worker::{self, Client, Job, Seat, Status};
-use crate::{Error, Prompter, Reply, Request, Result, Shape, Transcript};
+use crate::{EngineLimits, Error, Prompter, Reply, Request, Result, Transcript};
 
 /// Batches its callers' requests. The engine is dropped with the last clone and the last [`Reply`].
 #[derive(Clone)]
@@ -17,7 +17,7 @@ pub struct Service(Arc<Shared>);
 
 struct Shared {
     prompter: Arc<Prompter>,
-    shape: Shape,
+    shape: EngineLimits,
     max_batch: usize,
     seats: usize,
     status: Arc<Status>,
@@ -47,7 +47,7 @@ impl Service {
 
     /// Moves `engine` to a thread of its own. It takes `max_queue` requests more than its batch.
     pub fn start(engine: Engine, prompter: Prompter, max_queue: usize) -> Result<Self> {
-        let (shape, max_batch) = (Shape::of(&engine), engine.max_batch());
+        let (shape, max_batch) = (EngineLimits::of(&engine), engine.max_batch());
         let (prompter, status, (jobs, inbox)) = (Arc::new(prompter), Arc::<Status>::default(), mpsc::channel());
         let (its_prompter, its_status) = (prompter.clone(), status.clone());
         let work = move || worker::run(engine, its_prompter.tokenizer(), &inbox, &its_status);
@@ -98,7 +98,7 @@ impl Service {
     }
 
     /// Its context and vocabulary.
-    pub fn shape(&self) -> Shape {
+    pub fn shape(&self) -> EngineLimits {
         self.0.shape
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use ternion_engine::{Finish, Logprobs};
+use ternion_engine::{FinishReason, Logprobs};
 use ternion_text::{CallHead, CallReader, Part, Sequel, StopStrings, TextStream, ThinkingReader, Tokenizer};
 
 use crate::{Error, Result};
@@ -68,14 +68,14 @@ impl Transcript {
     }
 
     /// The last piece.
-    pub fn finish(&mut self, tokenizer: &Tokenizer, finish: Finish) -> Result<Piece> {
+    pub fn finish(&mut self, tokenizer: &Tokenizer, finish: FinishReason) -> Result<Piece> {
         let ending = match finish {
-            Finish::Fault => return Err(ternion_engine::Error::NotFinite.into()),
-            Finish::Misguided(problem) => {
+            FinishReason::Fault => return Err(ternion_engine::Error::NotFinite.into()),
+            FinishReason::GuideFailed(problem) => {
                 return Err(Error::request("schema", format!("the answer could not go on in its schema: {problem}")));
             }
-            Finish::Length => Ending::Length,
-            Finish::Stop => Ending::Stop,
+            FinishReason::Length => Ending::Length,
+            FinishReason::Stop => Ending::Stop,
         };
         let text = self.stream.finish(tokenizer)?;
         Ok(self.read(text, Some(ending)))

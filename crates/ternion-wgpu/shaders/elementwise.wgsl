@@ -1,10 +1,60 @@
 // The ops with a thread for each element of `out`.
 
+# if op == "keep_groups"
+// A `key_of` for the group of experts that starts at `first`.
+fn group_worth(first: u32) -> u32 {
+    let lowest = key_of(minus_infinity());
+    var best = vec2u(lowest);
+    for (var at = first; at < first + args.size; at++) {
+        let key = select(key_of(x_at(at)), lowest, is_nan(x_at(at)));
+        best = vec2u(max(best.x, key), max(best.y, min(best.x, key)));
+    }
+    # if sums_best_two
+    return select(key_of(value_of(best.x) + value_of(best.y)), lowest, best.y == lowest);
+    # else
+    return best.x;
+    # endif
+}
+# endif
+
 fn element(at: u32, row: u32, column: u32) -> f32 {
     # if op == "gather"
     return x_at(indices[row] * args.width + column);
     # elif op == "binary"
-    return x_at(at) {{ operator }} b_at(row * args.row_stride + column * args.column_stride);
+    let a = x_at(at);
+    let b = b_at(row * args.row_stride + column * args.column_stride);
+    return {{ formula }};
+    # elif op == "slice"
+    return x_at(at / args.kept * args.head_dim + args.start + at % args.kept);
+    # elif op == "join"
+    let head = at / (args.a_dim + args.b_dim);
+    let within = at % (args.a_dim + args.b_dim);
+    if within < args.a_dim {
+        return x_at(head * args.a_dim + within);
+    }
+    return b_at(head * args.b_dim + within - args.a_dim);
+    # elif op == "replace"
+    return select(x_at(at), replacements_at(at), flags[row] != 0u);
+    # elif op == "pool"
+    let tokens = spans[2u * row + 1u];
+    let first = spans[2u * row] {{ "+ tokens - 1u" if pooling == "last" }};
+    let count = {{ "tokens" if pooling == "mean" else "1u" }};
+    var sum = 0.0;
+    for (var token = first; token < first + count; token++) {
+        sum += x_at(token * args.width + column);
+    }
+    return sum / f32(count);
+    # elif op == "add_expert_bias"
+    return x_at(at) + biases_at(chosen[at / args.part] * args.part + at % args.part);
+    # elif op == "keep_groups"
+    let own_group = column / args.size;
+    let own = group_worth(row * args.width + own_group * args.size);
+    var better = 0u;
+    for (var other = 0u; other * args.size < args.width; other++) {
+        let its = group_worth(row * args.width + other * args.size);
+        better += u32(its > own || (its == own && other < own_group));
+    }
+    return select(minus_infinity(), x_at(at), better < args.kept || is_nan(x_at(at)));
     # elif op == "activate"
     return {{ activation }}(x_at(at)) {{ "* up_at(at)" if up }};
     # elif op == "cast"

@@ -8,8 +8,10 @@ fn run() {
     let own = start + min(thread, args.splits - 1u) * pitch + args.head_dim;
     let top = stretches[own];
     let mass = stretches[own + 1u];
-    let kept = select(0.0, exp(top - value_of(team_max(key_of(top), THREADS))), thread < args.splits);
-    shares[thread] = kept / team_sum(kept * mass, THREADS);
+    let highest = value_of(team_max(key_of(top), THREADS));
+    let kept = select(0.0, exp(top - highest), thread < args.splits);
+    let sink = {{ "exp(min(sinks[group % args.heads] - highest, 80.0))" if sinks else "0.0" }};
+    shares[thread] = kept / (team_sum(kept * mass, THREADS) + sink);
     workgroupBarrier();
     for (var at = thread; at < args.head_dim; at += THREADS) {
         var sum = 0.0;

@@ -61,9 +61,9 @@ fn own_quad(quad: u32) -> vec4f {
     # for turn in range(turns)
     {
         let at = ({{ turn }}u * THREADS + thread) % (KEYS * OCTETS);
-        let slot = cache_start(tile.first, key_head, min({{ first }} + at / OCTETS, end - 1u)) / 8u + at % OCTETS;
-        key_{{ turn }} = keys[slot];
-        value_{{ turn }} = values[slot];
+        let slot = slot_of(tile.first, key_head, min({{ first }} + at / OCTETS, end - 1u));
+        key_{{ turn }} = keys_octet(slot, at % OCTETS);
+        value_{{ turn }} = values_octet(slot, at % OCTETS);
     }
     # endfor
 # endmacro
@@ -96,8 +96,9 @@ fn run() {
     let team_row = min(team, 3u) * SIDE;
     let team_scores = team_row * SCORES_PITCH;
     let begin = window_start(positions[tile.first]);
-    let end = positions[tile.first] + tile.count;
-    let position = min(end - tile.count + thread / LANES, end - 1u);
+    let end = window_end(tile.first + tile.count - 1u);
+    let token = tile.first + min(thread / LANES, tile.count - 1u);
+    let seen = vec2u(window_start(positions[token]), window_end(token));
     # for turn in range(turns)
     var key_{{ turn }}: vec4u;
     var value_{{ turn }}: vec4u;
@@ -127,8 +128,8 @@ fn run() {
         # for turn in range(turns)
         {
             let at = ({{ turn }}u * THREADS + thread) % (KEYS * OCTETS);
-            put_octet(at + at / OCTETS, key_{{ turn }});
-            put_octet(VALUES + at + at / OCTETS, value_{{ turn }});
+            put_octet(at + at / OCTETS, f16_octet(key_{{ turn }}));
+            put_octet(VALUES + at + at / OCTETS, f16_octet(value_{{ turn }}));
         }
         # endfor
         workgroupBarrier();
@@ -155,8 +156,8 @@ fn run() {
         var own: array<vec4f, OWN_QUADS>;
         var highest = vec4f(NO_SCORE);
         for (var quad = 0u; quad < OWN_QUADS; quad++) {
-            let seen = first + 4u * (thread % LANES * OWN_QUADS + quad) + vec4u(0u, 1u, 2u, 3u);
-            own[quad] = select(vec4f(2.0 * NO_SCORE), own_quad(quad) * args.scale, sees(position, seen));
+            let others = first + 4u * (thread % LANES * OWN_QUADS + quad) + vec4u(0u, 1u, 2u, 3u);
+            own[quad] = select(vec4f(2.0 * NO_SCORE), capped(own_quad(quad) * args.scale), sees(seen, others));
             highest = max(highest, own[quad]);
         }
         let block_top = value_of(team_max(key_of(max(max(highest.x, highest.y), max(highest.z, highest.w))), LANES));
@@ -198,7 +199,7 @@ fn run() {
         }
     }
 
-    mass = team_sum(mass, LANES);
+    mass = with_sink(team_sum(mass, LANES), top, head);
     for (var piece = 0u; piece * KEYS < HEAD_DIM; piece++) {
         {{ move_sums(true) }}
         for (var quad = 0u; quad < OWN_QUADS; quad++) {

@@ -72,6 +72,26 @@ fn log1p(x: f32) -> f32 {
 fn sigmoid(x: f32) -> f32 { return 1.0 / (1.0 + exp(-x)); }
 fn silu(x: f32) -> f32 { return x * sigmoid(x); }
 
+// The series are `GELU_TANH_SERIES` and `ERFC_SERIES` of the plan. Metal's fast math must not meet an infinity.
+fn gelu_tanh(x: f32) -> f32 { return x * sigmoid(max(x * (1.5957692 + 0.071354814 * x * x), -87.0)); }
+
+fn gelu(x: f32) -> f32 {
+    let z = abs(x) * 0.70710678;
+    let t = 2.0 / (2.0 + z);
+    let high = 0.27886808 + t * (-1.135204 + t * (1.4885159 + t * (-0.82215226 + t * 0.17087277)));
+    let series = -1.2655122 + t * (1.0000237 + t * (0.37409195 + t * (0.09678418 + t * (-0.18628806 + t * high))));
+    let tail = 0.5 * t * exp(series - z * z);
+    return x * select(1.0 - tail, tail, x < 0.0);
+}
+
+// A GPU's own `tanh` may be coarse near zero, and NaN far from it.
+fn exact_tanh(x: f32) -> f32 {
+    let square = x * x;
+    let series = x * (1.0 + square * (-1.0 / 3.0 + square * (2.0 / 15.0 - 17.0 / 315.0 * square)));
+    let far = select(2.0 * sigmoid(2.0 * max(x, -20.0)) - 1.0, x, is_nan(x));
+    return select(far, series, abs(x) < 0.25);
+}
+
 fn relu2(x: f32) -> f32 {
     let kept = select(max(x, 0.0), x, is_nan(x));
     return kept * kept;

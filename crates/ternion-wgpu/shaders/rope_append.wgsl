@@ -5,6 +5,28 @@
 #   include "cache"
 # endif
 
+// `number` is an expression in `at`. A thread takes an element, or a whole group of codes.
+# macro append(name, number)
+    # if quantized
+    for (var first = thread % lanes * GROUP; first < args.head_dim; first += lanes * GROUP) {
+        let end = min(first + GROUP, args.head_dim);
+        var largest_bits = 0u;
+        for (var at = first; at < end; at++) {
+            largest_bits = max(largest_bits, magnitude_bits({{ number }}));
+        }
+        let scale = scale_for(largest_bits);
+        {{ name }}_scales_set(scale_index(slot, args.head_dim, first), scale);
+        for (var at = first; at < end; at++) {
+            {{ name }}_set(slot * args.head_dim + at, code_of({{ number }}, scale));
+        }
+    }
+    # else
+    for (var at = thread % lanes; at < args.head_dim; at += lanes) {
+        {{ name }}_set(slot * args.head_dim + at, within_f16({{ number }}));
+    }
+    # endif
+# endmacro
+
 fn run() {
     let lanes = args.lanes;
     let part = group * (THREADS / lanes) + thread / lanes;
@@ -27,13 +49,11 @@ fn run() {
     let k_gain = k_inverse_root(start, lanes);
     #   endif
     if is_live && head < args.key_heads {
-        let slot = cache_start(token, head, positions[token]);
-        for (var at = thread % lanes; at < args.head_dim; at += lanes) {
-            # if k
-            keys_set(slot + at, within_f16(k_rotated(token, start, at) * k_gain));
-            # endif
-            values_set(slot + at, within_f16(v[start + at]));
-        }
+        let slot = slot_of(token, head, positions[token]);
+        # if k
+        {{ append("keys", "k_rotated(token, start, at) * k_gain") }}
+        # endif
+        {{ append("values", "v[start + at]") }}
     }
     # endif
 }

@@ -29,7 +29,10 @@ fn run() {
         return;
     }
     let row = at / args.width;
-    let angle = f32(positions[row]) * frequencies[at % args.width];
+    var angle = 0.0;
+    for (var axis = 0u; axis < args.axes; axis++) {
+        angle += f32(positions[row * args.axes + axis]) * frequencies[axis * args.width + at % args.width];
+    }
     let phase = turns(angle);
     let quarter = (phase + (1u << 29u)) >> 30u;
     let x = f32(bitcast<i32>(phase - (quarter << 30u))) * (6.283185307179586 / 4294967296.0);

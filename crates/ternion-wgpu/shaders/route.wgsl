@@ -6,7 +6,7 @@ var<workgroup> ranked: array<u32, MAX_CHOSEN>;
 fn run() {
     let start = group * args.experts;
     for (var expert = thread; expert < args.experts; expert += THREADS) {
-        keys[expert] = key_of(logits[start + expert]);
+        keys[expert] = key_of({{ "ranking" if ranking else "logits" }}[start + expert]);
     }
     workgroupBarrier();
     for (var expert = thread; expert < args.experts; expert += THREADS) {
@@ -21,14 +21,25 @@ fn run() {
     }
     workgroupBarrier();
 
-    let top = value_of(keys[ranked[0]]);
+    let logit = logits[start + ranked[min(thread, args.choices - 1u)]];
+    # if score == "sigmoid"
+    let weight = sigmoid(select(max(logit, -87.0), logit, is_nan(logit)));
+    #   if renormalize
+    let mass = team_sum(select(0.0, weight, thread < args.choices), THREADS) + args.least_total;
+    #   else
+    let mass = 1.0;
+    #   endif
+    # else
+    let top = value_of(team_max(key_of(logit), THREADS));
+    let weight = exp(logit - top);
     var mass = 0.0;
     for (var at = thread; at < {{ "args.choices" if renormalize else "args.experts" }}; at += THREADS) {
-        mass += exp(value_of(keys[{{ "ranked[at]" if renormalize else "at" }}]) - top);
+        mass += exp(logits[start + {{ "ranked[at]" if renormalize else "at" }}] - top);
     }
     mass = team_sum(mass, THREADS);
+    # endif
     if thread < args.choices {
         chosen[group * args.choices + thread] = ranked[thread];
-        shares[group * args.choices + thread] = exp(value_of(keys[ranked[thread]]) - top) / mass;
+        shares[group * args.choices + thread] = weight / mass;
     }
 }

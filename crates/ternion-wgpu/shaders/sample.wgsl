@@ -1,5 +1,6 @@
 // Filters a row's logits and, if `draws`, picks its token. Top-k and top-p each become a least key, found by search.
 // Each thread keeps its four largest keys, and the search reads the row again only if the answer lies below some fifth.
+// One workgroup takes the whole row, since none of several could know that it is the last to finish.
 # include "logits"
 # include "draw"
 

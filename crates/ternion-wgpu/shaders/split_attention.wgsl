@@ -14,21 +14,55 @@ var<workgroup> masses: array<vec4f, TEAMS>;
 # if k
 #   include "rope"
 
-// The new position's key and value, which are read from here and not from the cache.
-var<workgroup> fresh: array<vec2u, 4u * LANES>;
+// The new position's key and value by element, which are read from here and not from the cache.
+var<workgroup> fresh: array<vec2f, 8u * LANES>;
+// The same as the cache holds them: the key's octets, and then the value's.
+var<workgroup> fresh_octets: array<vec4u, 2u * LANES>;
 
 fn stage_fresh(token: u32, key_head: u32) {
     let start = (token * args.key_heads + key_head) * args.head_dim;
     let gain = k_inverse_root(start, LANES);
-    let at = 2u * thread;
-    if at < args.head_dim {
-        let key = vec2f(k_rotated(token, start, at), k_rotated(token, start, at + 1u)) * gain;
-        fresh[thread] = saturated_words(vec4f(key, v[start + at], v[start + at + 1u]));
+    for (var at = thread; at < args.head_dim; at += THREADS) {
+        fresh[at] = vec2f(k_rotated(token, start, at) * gain, v[start + at]);
+    }
+    workgroupBarrier();
+    if thread < 2u * LANES && thread % LANES < args.head_dim / 8u {
+        let first = thread % LANES * 8u;
+        let which = thread / LANES;
+        # for part in range(2)
+        let quad_{{ part }} = vec4f({% for at in range(4) %}fresh[first + {{ 4 * part + at }}u][which], {% endfor %});
+        # endfor
+        # if quantized
+        var largest_bits = 0u;
+        for (var at = first / GROUP * GROUP; at < min(first / GROUP * GROUP + GROUP, args.head_dim); at++) {
+            largest_bits = max(largest_bits, magnitude_bits(fresh[at][which]));
+        }
+        let scale = scale_for(largest_bits);
+        fresh_octets[thread] = vec4u(code_word(quad_0, scale), code_word(quad_1, scale), bitcast<u32>(scale), 0u);
+        # else
+        fresh_octets[thread] = vec4u(saturated_words(quad_0), saturated_words(quad_1));
+        # endif
     }
 }
 
-fn fresh_octet(octet: u32, which: u32) -> vec4u {
-    return vec4u({% for at in range(4) %}fresh[4u * octet + {{ at }}u][which], {% endfor %});
+#   if quantized
+fn code_word(quad: vec4f, scale: f32) -> u32 {
+    return 0u {% for at in range(4) %}| (i8_bits(code_of(quad[{{ at }}], scale)) << {{ 8 * at }}u) {% endfor %};
+}
+#   endif
+
+fn fresh_octet(octet: u32, which: u32) -> vec4u { return fresh_octets[which * LANES + octet]; }
+
+fn append_fresh(slot: u32, octet: u32) {
+    # for name in ["keys", "values"]
+    let of_{{ name }} = fresh_octet(octet, {{ loop.index0 }}u);
+    {{ name }}[slot * (args.head_dim / 8u) + octet] = of_{{ name }}{{ ".xy" if quantized }};
+    #   if quantized
+    if 8u * octet % GROUP == 0u {
+        {{ name }}_scales_set(scale_index(slot, args.head_dim, 8u * octet), from_bits(of_{{ name }}.z));
+    }
+    #   endif
+    # endfor
 }
 # endif
 
@@ -52,17 +86,17 @@ fn stage_queries(token: u32, heads: vec4u) {
 
 # macro fetch(first)
     # for it in range(4)
-    let slot_{{ it }} = cache_start(token, key_head, min({{ first }} + {{ it }}u * TEAMS + team, end - 1u)) / 8u;
+    let slot_{{ it }} = slot_of(token, key_head, min({{ first }} + {{ it }}u * TEAMS + team, end - 1u));
     # endfor
     # for it in range(4)
-    key_{{ it }} = keys[slot_{{ it }} + octet];
-    value_{{ it }} = values[slot_{{ it }} + octet];
+    key_{{ it }} = keys_octet(slot_{{ it }}, octet);
+    value_{{ it }} = values_octet(slot_{{ it }}, octet);
     # endfor
 # endmacro
 
 fn hand_in(row: u32, split: u32, element: u32, sum: f32, top: f32, mass: f32) {
     if args.splits == 1u {
-        out[row * args.head_dim + element] = sum / mass;
+        out[row * args.head_dim + element] = sum / with_sink(mass, top, row % args.heads);
         return;
     }
     let start = (row * args.splits + split) * (args.head_dim + 2u);
@@ -83,9 +117,9 @@ fn run() {
     let heads = key_head * sharing + min(first_head + vec4u(0u, 1u, 2u, 3u), vec4u(sharing - 1u));
 
     let position = positions[token];
-    let stretch = divide_up(position + 1u - window_start(position), STRIDE * args.splits) * STRIDE;
+    let stretch = divide_up(window_end(token) - window_start(position), STRIDE * args.splits) * STRIDE;
     let begin = window_start(position) + split * stretch;
-    let end = min(begin + stretch, position + 1u);
+    let end = min(begin + stretch, window_end(token));
     let team = thread / LANES;
     let lane = thread % LANES;
     // A lane past the head repeats the last, with queries of zero.
@@ -102,8 +136,7 @@ fn run() {
     workgroupBarrier();
     # if k
     if split == 0u && first_head == 0u && thread == octet {
-        keys[cache_start(token, key_head, position) / 8u + octet] = fresh_octet(octet, 0u);
-        values[cache_start(token, key_head, position) / 8u + octet] = fresh_octet(octet, 1u);
+        append_fresh(slot_of(token, key_head, position), octet);
     }
     # endif
 
@@ -128,7 +161,7 @@ fn run() {
         var new_top = top;
         # for it in range(4)
         let scores_{{ it }} =
-            team_sums(queries_0 * f16_quad(key_{{ it }}.xy) + queries_1 * f16_quad(key_{{ it }}.zw), LANES);
+            capped(team_sums(queries_0 * quad_of(key_{{ it }}, false) + queries_1 * quad_of(key_{{ it }}, true), LANES));
         new_top = max(new_top, scores_{{ it }});
         # endfor
         let kept = exp(top - new_top);
@@ -141,7 +174,7 @@ fn run() {
         # for words in ["xy", "zw"]
         #   set part = loop.index0
         #   for it in range(4)
-        let {{ words }}_{{ it }} = f16_quad(value_{{ it }}.{{ words }});
+        let {{ words }}_{{ it }} = quad_of(value_{{ it }}, {{ part }}u == 1u);
         #   endfor
         #   for at in "xyzw"
         #     set sum = "sum_" ~ (4 * part + loop.index0)

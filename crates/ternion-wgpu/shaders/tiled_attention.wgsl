@@ -12,13 +12,14 @@ var<workgroup> staged_values: array<vec4f, KEYS * HEAD_QUADS>;
 fn stage(token: u32, key_head: u32, first: u32, end: u32) {
     for (var at = thread; at < KEYS * HEAD_QUADS / 2u; at += THREADS) {
         let position = min(first + at / (HEAD_QUADS / 2u), end - 1u);
-        let slot = cache_start(token, key_head, position) / 8u + min(at % (HEAD_QUADS / 2u), args.head_dim / 8u - 1u);
-        let key = keys[slot];
-        let value = values[slot];
-        staged_keys[2u * at] = f16_quad(key.xy);
-        staged_keys[2u * at + 1u] = f16_quad(key.zw);
-        staged_values[2u * at] = f16_quad(value.xy);
-        staged_values[2u * at + 1u] = f16_quad(value.zw);
+        let slot = slot_of(token, key_head, position);
+        let octet = min(at % (HEAD_QUADS / 2u), args.head_dim / 8u - 1u);
+        let key = keys_octet(slot, octet);
+        let value = values_octet(slot, octet);
+        staged_keys[2u * at] = quad_of(key, false);
+        staged_keys[2u * at + 1u] = quad_of(key, true);
+        staged_values[2u * at] = quad_of(value, false);
+        staged_values[2u * at + 1u] = quad_of(value, true);
     }
 }
 
@@ -31,7 +32,7 @@ fn run() {
     }
     let lane = thread % LANES;
     let token = tile.first + min(thread / LANES, tile.count - 1u);
-    let position = positions[token];
+    let seen = vec2u(window_start(positions[token]), window_end(token));
     let start = (token * args.heads + head) * args.head_dim;
     # for it in range(OWN_QUADS)
     let query_{{ it }} = q_quad(start, 4u * ({{ it }}u * LANES + lane), args.head_dim) * args.scale;
@@ -40,7 +41,7 @@ fn run() {
 
     var top = NO_SCORE;
     var mass = 0.0;
-    let end = positions[tile.first] + tile.count;
+    let end = window_end(tile.first + tile.count - 1u);
     for (var first = window_start(positions[tile.first]); first < end; first += KEYS) {
         workgroupBarrier();
         stage(tile.first, head / (args.heads / args.key_heads), first, end);
@@ -53,8 +54,8 @@ fn run() {
                 {% for at in range(4) %}staged_keys[own + {{ at }}u * HEAD_QUADS + {{ it }}u * LANES], {% endfor %}
             );
             # endfor
-            let is_visible = sees(position, first + key + vec4u(0u, 1u, 2u, 3u));
-            scores = select(vec4f(NO_SCORE), team_sums(scores, LANES), is_visible);
+            let is_visible = sees(seen, first + key + vec4u(0u, 1u, 2u, 3u));
+            scores = select(vec4f(NO_SCORE), capped(team_sums(scores, LANES)), is_visible);
             let new_top = max(top, max(max(scores.x, scores.y), max(scores.z, scores.w)));
             let kept = exp(top - new_top);
             top = new_top;
@@ -68,6 +69,7 @@ fn run() {
         }
     }
 
+    mass = with_sink(mass, top, head);
     # for it in range(OWN_QUADS)
     if thread / LANES < tile.count && 4u * ({{ it }}u * LANES + lane) < args.head_dim {
         out[start / 4u + {{ it }}u * LANES + lane] = sum_{{ it }} / mass;

@@ -11,7 +11,8 @@ use crate::turns::in_turn;
 /// One for the process, and never destroyed: NVIDIA's driver crashes if instances come and go on several threads. A
 /// build has either Metal or Vulkan.
 static INSTANCE: LazyLock<Instance> = LazyLock::new(|| {
-    let (backends, flags) = (Backends::METAL | Backends::VULKAN, InstanceFlags::empty().with_env());
+    let backends = Backends::METAL | Backends::VULKAN;
+    let flags = InstanceFlags::empty().with_env();
     Instance::new(InstanceDescriptor { backends, flags, ..InstanceDescriptor::new_without_display_handle() })
 });
 
@@ -57,7 +58,8 @@ impl Api {
     }
 
     pub(crate) fn adapter(self, ordinal: usize) -> Result<(Adapter, DeviceInfo)> {
-        let (adapters, kind) = (self.adapters()?, self.kind());
+        let adapters = self.adapters()?;
+        let kind = self.kind();
         let missing =
             || Error::Invalid(format!("there is no {kind}:{ordinal}; `ternion devices` lists those there are"));
         let adapter = adapters.into_iter().nth(ordinal).ok_or_else(missing)?;

@@ -11,7 +11,7 @@ use ternion_plan::{
 };
 use wgpu::{Buffer, BufferUsages, DeviceType};
 
-use crate::device::Device;
+use crate::device::Gpu;
 use crate::launch::Launch;
 use crate::pipelines::Pipelines;
 use crate::program::{Compiled, Memory, Slicing};
@@ -35,16 +35,16 @@ pub struct WgpuBackend {
     buffers: Vec<Buffer>,
     weights: Weights,
     peak_memory: u64,
-    pub(crate) device: Arc<Device>,
+    pub(crate) device: Arc<Gpu>,
 }
 
 impl WgpuBackend {
     /// Opens a device. Drivers vary, so [`SelfChecking::self_check`] should come before any use of it.
     pub fn open(api: Api, ordinal: usize) -> Result<Self> {
-        Self::on(Device::open(api, ordinal)?)
+        Self::on(Gpu::open(api, ordinal)?)
     }
 
-    pub(crate) fn on(device: Device) -> Result<Self> {
+    pub(crate) fn on(device: Gpu) -> Result<Self> {
         let device = Arc::new(device);
         Ok(Self {
             queue: Queue::new(device.clone())?,
@@ -68,7 +68,8 @@ impl WgpuBackend {
     }
 
     fn sliced(&self, op: &Op, class: RowClass, capacity: Sizes) -> Result<(Vec<Launch>, Slicing)> {
-        let (backend, most) = (self.info().kind, self.device.features.binding_bytes);
+        let backend = self.info().kind;
+        let most = self.device.features.binding_bytes;
         let (launches, _) = self.select(op, class).ok_or_else(|| Error::Unsupported { op: op.to_string(), backend })?;
         let slicing = Slicing::new(&launches, class, capacity, most).map_err(|what| {
             Error::OutOfMemory(format!("{backend}: `{op}` has {what}, and this device binds at most {most} bytes"))
@@ -83,7 +84,8 @@ impl WgpuBackend {
     /// The shaders of `ops` have been compiled.
     fn bind(&mut self, program: &Program<'_>, ops: Vec<(Vec<Launch>, Slicing)>) -> Result<Compiled> {
         let workspace = self.allocate(ops.iter().map(|(_, slicing)| slicing.workspace_bytes()).max().unwrap_or(0))?;
-        let (buffers, weights) = (&self.buffers, &self.weights);
+        let buffers = &self.buffers;
+        let weights = &self.weights;
         let memory = Memory { program, buffers, weights, workspace: &buffers[workspace] };
         Compiled::new(&self.device, &self.pipelines, &memory, &ops)
     }
@@ -226,7 +228,8 @@ impl Backend for WgpuBackend {
     }
 
     fn read_bandwidth(&mut self) -> Result<f64> {
-        let (peak_memory, buffers) = (self.peak_memory, self.buffers.len());
+        let peak_memory = self.peak_memory;
+        let buffers = self.buffers.len();
         // Far beyond any cache, unless memory is short.
         let bytes = (self.available_memory()? / 2).min(self.largest_value()).min(1 << 30);
         let all = Value { id: 0, rows: Rows::One, width: bytes as usize / 16 * 4, dtype: DType::U32 };
@@ -238,7 +241,8 @@ impl Backend for WgpuBackend {
         let compiled = self.bind(&program, vec![(launches, slicing)]);
         self.buffers.truncate(buffers);
         self.peak_memory = peak_memory;
-        let (compiled, mut best) = (compiled?, Duration::MAX);
+        let compiled = compiled?;
+        let mut best = Duration::MAX;
         for _ in 0..5 {
             best = best.min(compiled.run_timed(&self.device, &mut self.queue, program.capacity)?[0]);
         }

@@ -22,7 +22,7 @@ struct Faults {
 }
 
 /// Whatever is made on it keeps the driver's device alive. So its holders drop it last, for that to be closed in turn.
-pub struct Device {
+pub struct Gpu {
     pub info: DeviceInfo,
     pub features: Features,
     pub adapter: Adapter,
@@ -33,10 +33,12 @@ pub struct Device {
     pub submissions: AtomicUsize,
 }
 
-impl Device {
+impl Gpu {
     pub fn open(api: Api, ordinal: usize) -> Result<Self> {
         let (adapter, info) = api.adapter(ordinal)?;
-        let (features, limits, kind) = (Features::of(api, &adapter)?, adapter.limits(), info.kind);
+        let features = Features::of(api, &adapter)?;
+        let limits = adapter.limits();
+        let kind = info.kind;
         if features.most_threads < THREADS
             || features.shared_bytes < SHARED_BYTES
             || limits.max_storage_buffers_per_shader_stage < BINDINGS
@@ -60,7 +62,9 @@ impl Device {
             .map_err(|why| Error::Device(format!("{kind}: cannot open {}: {why}", info.name)))?;
 
         let faults = Arc::<Mutex<Faults>>::default();
-        let (on_error, on_loss, described) = (faults.clone(), faults.clone(), info.clone());
+        let on_error = faults.clone();
+        let on_loss = faults.clone();
+        let described = info.clone();
         raw.on_uncaptured_error(Arc::new(move |error| {
             on_error.lock().unwrap_or_else(PoisonError::into_inner).first.get_or_insert(translate(&described, error));
         }));

@@ -47,7 +47,8 @@ pub struct Features {
 impl Features {
     /// Those of `adapter`, less what the environment takes away.
     pub fn of(api: Api, adapter: &Adapter) -> Result<Self> {
-        let (info, limits) = (adapter.get_info(), adapter.limits());
+        let info = adapter.get_info();
+        let limits = adapter.limits();
         let has = |feature| adapter.features().contains(feature);
         let sizes = [info.subgroup_min_size, info.subgroup_max_size].map(|size| size as usize);
         let matrices = adapter.cooperative_matrix_properties();
@@ -110,7 +111,8 @@ impl Features {
 
     /// With nothing that is optional.
     pub fn plain(self) -> Self {
-        let (most_threads, packed_dot) = (THREADS, false);
+        let most_threads = THREADS;
+        let packed_dot = false;
         Self { subgroups: None, half: false, short: false, packed_dot, matrix_side: None, most_threads, ..self }
     }
 

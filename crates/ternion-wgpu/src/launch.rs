@@ -12,14 +12,14 @@ use crate::weights::Piece;
 
 /// What a dispatch runs on. An op whose values exceed a binding runs on one slice of their rows after another.
 #[derive(Clone, Copy)]
-pub struct Step {
+pub struct RowSlice {
     pub sizes: Sizes,
     /// In the slice.
     pub rows: usize,
     pub is_first: bool,
 }
 
-type PerStep = Arc<dyn Fn(Step) -> usize + Send + Sync>;
+type PerStep = Arc<dyn Fn(RowSlice) -> usize + Send + Sync>;
 
 /// A field of the shader's `args`.
 #[derive(Clone)]
@@ -53,13 +53,13 @@ pub struct Launch {
     pub shader: Shader,
     pub bindings: Vec<Binding>,
     pub args: Vec<Arg>,
-    /// What [`Step::rows`] counts.
+    /// What [`RowSlice::rows`] counts.
     pub rows: Rows,
     /// Whether its rows are independent of one another, and so can be sliced.
     pub sliceable: bool,
     pub groups: PerStep,
     /// Beyond one pass over the rows that it binds. It is given the number of workgroups.
-    work: Arc<dyn Fn(Step, usize) -> Work + Send + Sync>,
+    work: Arc<dyn Fn(RowSlice, usize) -> Work + Send + Sync>,
     uses_matrices: bool,
 }
 
@@ -67,7 +67,9 @@ impl Launch {
     /// A launch of `file` over the rows of `over`, with a workgroup for each until it is told otherwise.
     pub fn new(file: &'static str, features: Features, over: Value) -> Self {
         let shader = Shader { file, settings: Default::default(), buffers: Vec::new(), args: Vec::new() };
-        let (bindings, args, groups) = (Vec::new(), Vec::new(), Arc::new(|step: Step| step.rows));
+        let bindings = Vec::new();
+        let args = Vec::new();
+        let groups = Arc::new(|step: RowSlice| step.rows);
         let [least, most] = features.subgroups.unwrap_or([1, 1]);
         let work = Arc::new(|_, _| Work::default());
         Self {
@@ -170,21 +172,21 @@ impl Launch {
         self.arg(name, "f32", Arg::Bits(float.to_bits()))
     }
 
-    pub fn per_step(self, name: &'static str, word: impl Fn(Step) -> usize + Send + Sync + 'static) -> Self {
+    pub fn per_step(self, name: &'static str, word: impl Fn(RowSlice) -> usize + Send + Sync + 'static) -> Self {
         self.arg(name, "u32", Arg::PerStep(Arc::new(word)))
     }
 
-    pub fn groups(self, groups: impl Fn(Step) -> usize + Send + Sync + 'static) -> Self {
+    pub fn groups(self, groups: impl Fn(RowSlice) -> usize + Send + Sync + 'static) -> Self {
         Self { groups: Arc::new(groups), ..self }
     }
 
     /// For a shader that does more than pass once over its rows: the most that so many workgroups do in a step.
-    pub fn work(self, work: impl Fn(Step, usize) -> Work + Send + Sync + 'static) -> Self {
+    pub fn work(self, work: impl Fn(RowSlice, usize) -> Work + Send + Sync + 'static) -> Self {
         Self { work: Arc::new(work), ..self }
     }
 
     /// Its dispatches in `step`: none if there is nothing to do, and several if one would take too long.
-    pub fn parts(&self, step: Step, speed: Speed) -> impl Iterator<Item = Part> + use<> {
+    pub fn parts(&self, step: RowSlice, speed: Speed) -> impl Iterator<Item = Part> + use<> {
         let groups = if step.rows > 0 || step.is_first { (self.groups)(step) } else { 0 };
         let row_bytes = |binding: &Binding| if let Binding::Rows(value) = binding { value.row_bytes() } else { 0 };
         let mut work = (self.work)(step, groups);

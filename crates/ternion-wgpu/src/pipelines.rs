@@ -6,7 +6,7 @@ use ternion_gpu_common::in_parallel;
 use ternion_plan::{Error, Result};
 use wgpu::{BindGroupLayout, BindGroupLayoutEntry, BindingType, BufferBindingType, ComputePipeline};
 
-use crate::device::Device;
+use crate::device::Gpu;
 use crate::shader::{Shader, View};
 
 #[derive(Clone)]
@@ -20,7 +20,7 @@ pub struct Pipelines(HashMap<Shader, Pipeline>);
 
 impl Pipelines {
     /// Compiles those of `shaders` that are new, on all cores. Returns those that wgpu or the driver refuses.
-    pub fn prepare(&mut self, device: &Device, shaders: Vec<&Shader>) -> Result<HashMap<Shader, Error>> {
+    pub fn prepare(&mut self, device: &Gpu, shaders: Vec<&Shader>) -> Result<HashMap<Shader, Error>> {
         let new: HashSet<_> = shaders.into_iter().filter(|shader| !self.0.contains_key(shader)).collect();
         let mut refused = HashMap::new();
         let take = |(shader, compiled): (&Shader, Result<Pipeline>)| {
@@ -41,8 +41,9 @@ impl Pipelines {
     }
 }
 
-fn compile(device: &Device, shader: &Shader) -> Result<Pipeline> {
-    let (label, source) = (Some(shader.file), wgpu::ShaderSource::Wgsl(shader.text()?.into()));
+fn compile(device: &Gpu, shader: &Shader) -> Result<Pipeline> {
+    let label = Some(shader.file);
+    let source = wgpu::ShaderSource::Wgsl(shader.text()?.into());
     let entry = |(binding, &(_, view)): (u32, &(&str, View))| BindGroupLayoutEntry {
         binding,
         visibility: wgpu::ShaderStages::COMPUTE,

@@ -7,8 +7,8 @@ use std::time::Duration;
 use ternion_plan::{ALIGNMENT, Error, Program, Result, RowClass, Rows, Sizes, Value};
 use wgpu::{BindGroup, Buffer, BufferBinding, BufferUsages, ComputePass, ComputePassDescriptor, QuerySet};
 
-use crate::device::Device;
-use crate::launch::{Arg, Binding, Launch, Step};
+use crate::device::Gpu;
+use crate::launch::{Arg, Binding, Launch, RowSlice};
 use crate::pipelines::{Pipeline, Pipelines};
 use crate::queue::Queue;
 use crate::watchdog::{GRID_WIDTH, Part, Speed};
@@ -30,7 +30,8 @@ impl Slicing {
         let bindings = || launches.iter().flat_map(|launch| &launch.bindings);
         let rows = launches.first().map_or(0, |launch| count(launch.rows, capacity)).min(class.most());
         // The most rows that fit, and the fewest after which every value's next row is aligned.
-        let (mut most, mut granule) = (usize::MAX, 1);
+        let mut most = usize::MAX;
+        let mut granule = 1;
         for &binding in bindings() {
             let (fixed, row_bytes) = match binding {
                 Binding::Rows(value) => (0, value.row_bytes() as u64),
@@ -96,7 +97,8 @@ impl Memory<'_> {
             Binding::Rows(value) => (value, slice.clone()),
             Binding::Whole(value) => (value, 0..self.program.capacity.rows(value)),
         };
-        let (address, row_bytes) = (self.program.address(value), value.row_bytes() as u64);
+        let address = self.program.address(value);
+        let row_bytes = value.row_bytes() as u64;
         // Buffers have padding at their end for this.
         let size = (rows.len() as u64 * row_bytes).max(1).next_multiple_of(16).try_into().ok();
         BufferBinding {
@@ -115,9 +117,9 @@ struct Dispatch {
 }
 
 impl Dispatch {
-    fn step(&self, sizes: Sizes) -> Step {
+    fn step(&self, sizes: Sizes) -> RowSlice {
         let rows = count(self.launch.rows, sizes).min(self.slice.end).saturating_sub(self.slice.start);
-        Step { sizes, rows, is_first: self.slice.start == 0 }
+        RowSlice { sizes, rows, is_first: self.slice.start == 0 }
     }
 
     fn record(&self, pass: &mut ComputePass<'_>, sizes: Sizes, part: &Part) {
@@ -146,7 +148,7 @@ pub struct Compiled {
 
 impl Compiled {
     pub fn new(
-        device: &Device,
+        device: &Gpu,
         pipelines: &Pipelines,
         memory: &Memory<'_>,
         ops: &[(Vec<Launch>, Slicing)],
@@ -214,14 +216,16 @@ impl Compiled {
         }
     }
 
-    pub fn run_timed(&self, device: &Device, queue: &mut Queue, sizes: Sizes) -> Result<Vec<Duration>> {
+    pub fn run_timed(&self, device: &Gpu, queue: &mut Queue, sizes: Sizes) -> Result<Vec<Duration>> {
         if !device.raw.features().contains(wgpu::Features::TIMESTAMP_QUERY) {
             return Err(Error::Device(format!("{}: {} cannot time its work", device.info.kind, device.info.name)));
         }
         let mut ticks = vec![[0u64; 2]; self.ops.len()];
         let at_once = wgpu::QUERY_SET_MAX_QUERIES as usize / 2;
         for (ops, ticks) in self.ops.chunks(at_once).zip(ticks.chunks_mut(at_once)) {
-            let (count, ty, bytes) = (2 * ops.len() as u32, wgpu::QueryType::Timestamp, size_of_val(ticks));
+            let count = 2 * ops.len() as u32;
+            let ty = wgpu::QueryType::Timestamp;
+            let bytes = size_of_val(ticks);
             let query_set = &device.raw.create_query_set(&wgpu::QuerySetDescriptor { label: None, ty, count });
             let results = device.buffer(bytes as u64, BufferUsages::QUERY_RESOLVE | BufferUsages::COPY_SRC)?;
             for (op, index) in ops.chunks(1).zip((0..).step_by(2)) {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ternion_plan::Result;
 use wgpu::{Buffer, BufferUsages, COPY_BUFFER_ALIGNMENT as WORD, CommandEncoder, MapMode};
 
-use crate::device::Device;
+use crate::device::Gpu;
 use crate::watchdog::Load;
 
 /// The most that waits in host memory to be copied to the device.
@@ -34,11 +34,11 @@ pub struct Queue {
     spare: Vec<Buffer>,
     /// wgpu does not report a command that Metal abandons. So a read ends with its ticket's stamp, copied from here.
     stamps: Buffer,
-    device: Arc<Device>,
+    device: Arc<Gpu>,
 }
 
 impl Queue {
-    pub fn new(device: Arc<Device>) -> Result<Self> {
+    pub fn new(device: Arc<Gpu>) -> Result<Self> {
         let stamps = device.buffer(WORD * STAMPS as u64, BufferUsages::COPY_SRC | BufferUsages::COPY_DST)?;
         device.queue.write_buffer(&stamps, 0, bytemuck::cast_slice(&Vec::from_iter((0..STAMPS).map(stamp))));
         Ok(Self {
@@ -110,7 +110,8 @@ impl Queue {
             None => self.device.buffer(size, BufferUsages::MAP_READ | BufferUsages::COPY_DST)?,
         };
         self.tickets += 1;
-        let (stamps, place) = (self.stamps.clone(), WORD * (self.tickets % STAMPS) as u64);
+        let stamps = self.stamps.clone();
+        let place = WORD * (self.tickets % STAMPS) as u64;
         self.encoder().copy_buffer_to_buffer(from, words.start, &staging, 0, length);
         self.encoder().copy_buffer_to_buffer(&stamps, place, &staging, size - WORD, WORD);
         self.reads.insert(self.tickets, Read { staging, skip: (offset - words.start) as usize, submission: None });

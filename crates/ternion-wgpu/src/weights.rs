@@ -6,7 +6,7 @@ use ternion_gpu_common::packing;
 use ternion_plan::{ALIGNMENT, Error, Layout, Matrix, Result, Weight};
 use wgpu::{Buffer, BufferBinding, BufferUsages};
 
-use crate::device::Device;
+use crate::device::Gpu;
 use crate::queue::Queue;
 
 /// Pieces share buffers of about this size, since each buffer that a step uses costs time to submit.
@@ -53,12 +53,15 @@ pub struct Weights {
 }
 
 impl Weights {
-    pub fn load(device: &Device, queue: &mut Queue, matrices: &[Matrix]) -> Result<Self> {
-        let (binding_bytes, mut sizes, mut places) = (device.features.binding_bytes, Vec::<u64>::new(), Vec::new());
+    pub fn load(device: &Gpu, queue: &mut Queue, matrices: &[Matrix]) -> Result<Self> {
+        let binding_bytes = device.features.binding_bytes;
+        let mut sizes = Vec::<u64>::new();
+        let mut places = Vec::new();
         let arena_bytes = ARENA_BYTES.min(device.raw.limits().max_buffer_size);
         for &Matrix { experts, rows, cols, layout, .. } in matrices {
             let (ranges, bytes) = cut([experts, rows, cols], layout, binding_bytes).ok_or_else(|| {
-                let (kind, part) = (device.info.kind, if experts > 1 { "an expert" } else { "a row" });
+                let kind = device.info.kind;
+                let part = if experts > 1 { "an expert" } else { "a row" };
                 Error::OutOfMemory(format!(
                     "{kind}: {part} of a {rows} by {cols} matrix exceeds the {binding_bytes} bytes that this device \
                      can bind; try another --device"
@@ -80,7 +83,8 @@ impl Weights {
         let arenas = sizes.into_iter().map(|size| device.buffer(size, usage)).collect::<Result<Vec<_>>>()?;
         packing::pack_all(matrices, |matrix, offset, bytes| {
             for Place { of_matrix, arena, offset: base } in &places[matrix] {
-                let (start, end) = (offset.max(of_matrix.start), of_matrix.end.min(offset + bytes.len() as u64));
+                let start = offset.max(of_matrix.start);
+                let end = of_matrix.end.min(offset + bytes.len() as u64);
                 if start < end {
                     let part = &bytes[(start - offset) as usize..(end - offset) as usize];
                     queue.write(&arenas[*arena], base + start - of_matrix.start, part)?;

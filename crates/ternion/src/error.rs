@@ -10,6 +10,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     kind: ErrorKind,
     message: String,
+    /// The command line names its options for these.
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
+    pub(crate) remedies: &'static [ternion_engine::Setting],
 }
 
 /// Where the cause of an [`Error`] lies.
@@ -30,7 +33,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl ToString) -> Self {
-        Self { kind, message: message.to_string() }
+        Self { kind, message: message.to_string(), remedies: &[] }
     }
 
     pub(crate) fn invalid(message: impl ToString) -> Self {
@@ -54,12 +57,15 @@ impl Error {
     }
 
     pub(crate) fn engine(error: ternion_engine::Error) -> Self {
-        use ternion_engine::Error::{NotFinite, Plan, Request, TooLong};
-        match error {
+        use ternion_engine::Error::{DoesNotFit, NotFinite, Plan, Request, TooLong};
+        let remedies = error.remedies();
+        let error = match error {
             Request { .. } | TooLong { .. } => Self::invalid(error),
+            DoesNotFit { .. } => Self::new(ErrorKind::OutOfMemory, error),
             NotFinite => Self::model(error),
             Plan(error) => Self::plan(error),
-        }
+        };
+        Self { remedies, ..error }
     }
 
     pub(crate) fn service(error: ternion_service::Error) -> Self {

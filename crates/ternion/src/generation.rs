@@ -7,7 +7,7 @@ use ternion_engine::{Engine, Event, SequenceId};
 use ternion_service::{Ending, Transcript};
 use ternion_text::Tokenizer;
 
-use crate::tool::Asides;
+use crate::tool::ReasoningAndCalls;
 use crate::{Error, Result, ToolCall};
 
 /// Why a generation ended. It displays as `stop`, `length` or `tool_calls`.
@@ -65,7 +65,7 @@ pub struct Generation<'a> {
     transcript: Transcript,
     prompt: Vec<u32>,
     tokens: Vec<u32>,
-    asides: Asides,
+    asides: ReasoningAndCalls,
     finish_reason: Option<FinishReason>,
     failed: bool,
 }

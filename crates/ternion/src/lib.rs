@@ -39,7 +39,7 @@ pub use device::{BackendKind, Device, DeviceChoice};
 pub use download::Download;
 pub use error::{Error, ErrorKind, Result};
 pub use generation::{FinishReason, Generation};
-pub use load::{ModelBuilder, Quantization};
+pub use load::{KvCache, ModelBuilder, Quantization};
 pub use message::Message;
 pub use model::Model;
 pub use reply::Reply;

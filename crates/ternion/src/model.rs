@@ -1,7 +1,7 @@
 //! A loaded model.
 
 use ternion_engine::{Engine, Limits};
-use ternion_service::{Prompter, Shape};
+use ternion_service::{EngineLimits, Prompter};
 
 use crate::{Device, Error, Generation, ModelBuilder, Request, Result, Score};
 
@@ -58,7 +58,7 @@ impl Model {
 
     /// Starts a generation. Its work is done as it is iterated over, so dropping it skips the rest.
     pub fn generate(&mut self, request: &Request) -> Result<Generation<'_>> {
-        let choices = self.prompter.prepare(&request.resolve(&self.prompter)?, 1, Shape::of(&self.engine));
+        let choices = self.prompter.prepare(&request.resolve(&self.prompter)?, 1, EngineLimits::of(&self.engine));
         let (work, transcript) = choices.map_err(Error::service)?.remove(0);
         self.engine.cancel_all();
         Generation::start(&mut self.engine, self.prompter.tokenizer(), work, transcript)

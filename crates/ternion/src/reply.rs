@@ -5,7 +5,7 @@ use std::task::{Context, Poll};
 
 use futures_util::{Stream, StreamExt};
 
-use crate::tool::Asides;
+use crate::tool::ReasoningAndCalls;
 use crate::{Error, FinishReason, Result, ToolCall};
 
 /// The text of a request to a [`crate::SharedModel`], in the same pieces as a [`crate::Generation`]'s. It is a
@@ -33,12 +33,12 @@ use crate::{Error, FinishReason, Result, ToolCall};
 #[must_use = "dropping a reply cancels its request"]
 pub struct Reply {
     inner: ternion_service::Reply,
-    asides: Asides,
+    asides: ReasoningAndCalls,
 }
 
 impl Reply {
     pub(crate) fn new(inner: ternion_service::Reply) -> Self {
-        Self { inner, asides: Asides::default() }
+        Self { inner, asides: ReasoningAndCalls::default() }
     }
 
     /// Waits for the next piece, or gives `None` after the last.

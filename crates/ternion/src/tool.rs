@@ -110,14 +110,14 @@ impl ToolCall {
 
 /// What an answer has besides its text.
 #[derive(Default)]
-pub(crate) struct Asides {
+pub(crate) struct ReasoningAndCalls {
     pub reasoning: String,
     /// The whole ones.
     pub calls: Vec<ToolCall>,
     unfinished: Option<ToolCall>,
 }
 
-impl Asides {
+impl ReasoningAndCalls {
     /// Leaves the piece's text.
     pub fn take_from(&mut self, piece: Piece) -> String {
         self.reasoning += &piece.reasoning;

@@ -3,22 +3,28 @@
 use ternion_plan::{Activation, Operator, Result, Value};
 
 use super::Context;
-use super::row::{FloatRows, Numbers, activate, row};
+use super::activation::activate;
+use super::row::{FloatRows, Numbers, row};
 use crate::pool::row_tasks;
 use crate::simd::{LANES, Simd, VectorMath, vectorized};
 
 pub fn binary<S: Simd>(cx: Context<'_, S>, operator: Operator, a: Value, b: Value, out: Value) -> Result<()> {
-    let (s, width) = (cx.simd, a.width);
-    let (all_a, all_b) = (cx.frame.read::<f32>(a)?, cx.frame.read::<f32>(b)?);
+    let s = cx.simd;
+    let width = a.width;
+    let all_a = cx.frame.read::<f32>(a)?;
+    let all_b = cx.frame.read::<f32>(b)?;
     cx.pool.for_rows(cx.frame.write(out)?, width, width, |index, out| {
         let (a, b) = (row(all_a, width, index), row(all_b, b.width, if b.rows == a.rows { index } else { 0 }));
         vectorized!(s, {
             for at in (0..width).step_by(LANES) {
-                let (a, b) = (s.load(&a[at..]), if let &[only] = b { s.splat(only) } else { s.load(&b[at..]) });
+                let a = s.load(&a[at..]);
+                let b = if let &[only] = b { s.splat(only) } else { s.load(&b[at..]) };
                 let result = match operator {
                     Operator::Add => a + b,
                     Operator::Sub => a - b,
                     Operator::Mul => a * b,
+                    Operator::Min => s.min(b, a),
+                    Operator::Max => s.max(b, a),
                 };
                 s.store(result, &mut out[at..]);
             }
@@ -35,10 +41,13 @@ pub fn gate<S: Simd>(
     up: Option<Value>,
     out: Value,
 ) -> Result<()> {
-    let (s, width) = (cx.simd, x.width);
-    let (x, up) = (cx.frame.read(x)?, up.map(|up| cx.frame.read(up)).transpose()?);
+    let s = cx.simd;
+    let width = x.width;
+    let x = cx.frame.read(x)?;
+    let up = up.map(|up| cx.frame.read(up)).transpose()?;
     cx.pool.for_rows(cx.frame.write(out)?, width, width, |index, out| {
-        let (x, up) = (row(x, width, index), up.map(|up| row(up, width, index)));
+        let x = row(x, width, index);
+        let up = up.map(|up| row(up, width, index));
         vectorized!(s, {
             for at in (0..width).step_by(LANES) {
                 let active = activate(s, activation, s.load(&x[at..]));
@@ -51,7 +60,8 @@ pub fn gate<S: Simd>(
 
 pub fn cast<S: Simd>(cx: Context<'_, S>, x: Value, out: Value) -> Result<()> {
     let (s, width, (tasks, rows_of)) = (cx.simd, x.width, row_tasks(cx.frame.rows(x), x.width));
-    let (x, out) = (Numbers::read(cx.frame, x)?, FloatRows::write(cx.frame, out)?);
+    let x = Numbers::read(cx.frame, x)?;
+    let out = FloatRows::write(cx.frame, out)?;
     cx.pool.run_with_scratch(tasks, [width], |task, [floats]| {
         for index in rows_of(task) {
             x.widen(s, index, floats);
@@ -62,7 +72,8 @@ pub fn cast<S: Simd>(cx: Context<'_, S>, x: Value, out: Value) -> Result<()> {
 }
 
 pub fn inverse_root<S: Simd>(cx: Context<'_, S>, x: Value, eps: f32, out: Value) -> Result<()> {
-    let (width, x) = (x.width, cx.frame.read::<f32>(x)?);
+    let width = x.width;
+    let x = cx.frame.read::<f32>(x)?;
     cx.pool.for_rows(cx.frame.write::<f32>(out)?, width, width, |index, out| {
         out.iter_mut().zip(row(x, width, index)).for_each(|(out, x)| *out = (x + eps).sqrt().recip());
     });

@@ -1,4 +1,6 @@
-//! The screened head: a logit is exact, or else it cannot be chosen and is masked.
+//! The screened head, this back end's [`Shortcut`]. A narrow copy of a dense head, the *screen*, bounds every logit,
+//! and the head itself is read only where the bounds leave a token a chance. So a logit is exact, or else it cannot be
+//! chosen and is masked. Penalties and masks are applied to both bounds, and the usual kernels then choose the token.
 //!
 //! With `w'` a row's copy in the screen and `x'` the input as the screen's product rounds it,
 //! `w·x - w'·x' = (w - w')·x + w'·(x - x')`, and by Cauchy-Schwarz neither term exceeds the product of its norms.
@@ -6,17 +8,19 @@
 //! high bar for the second round, which works out whatever the bounds cannot rule out.
 
 use bytemuck::{cast, cast_slice_mut};
-use ternion_plan::{Result, SamplingRow, ScreenedHead};
+use ternion_plan::{
+    BasicOp, Epilogue, FusedOp, InputPrecision, Mask, Op, Penalize, Result, SamplingRow, Segment, Shortcut, Value,
+};
 
 use super::Context;
-use super::linear::{self, Factor, Outputs, Source};
+use super::linear::{self, Factor, InputRows, Outputs};
 use super::mask::Masks;
 use super::penalties::Penalties;
 use super::row::row;
 use super::sampling::contenders;
 use crate::disjoint::Disjoint;
 use crate::simd::{LANES, Simd, VectorMath, vectorized};
-use crate::weights::Norms;
+use crate::weights::{MatrixShape, Norms, Screen};
 
 /// What is known of one row's logits in one panel.
 const ESTIMATED: u8 = 0;
@@ -30,13 +34,68 @@ const SLACK: f32 = 16.0 * f32::EPSILON;
 /// More than is lost of a logit when its terms underflow.
 const LEAST_DOUBT: f32 = 1e-25;
 
+/// The last ops of a program: a head, penalties, masks and sampling.
+#[derive(Clone, Copy)]
+pub struct ScreenedHead {
+    /// The index of the head among the ops.
+    pub first_op: usize,
+    pub segment: Segment,
+    x: Value,
+    penalize: Penalize,
+    mask: Mask,
+    settings: Value,
+}
+
+impl ScreenedHead {
+    /// With fewer tokens than this for each that top-k keeps, the screen saves too little.
+    const TOKENS_PER_KEPT: usize = 256;
+
+    /// Finds one at the end of `ops`, and says what the engine needs to know of it.
+    pub fn find(ops: &[Op]) -> Option<(Self, Shortcut)> {
+        let &[
+            Op::Fused(FusedOp::Linear(ref head)),
+            Op::Basic(BasicOp::Penalize(penalize)),
+            Op::Basic(BasicOp::Mask(mask)),
+            Op::Fused(FusedOp::Sample { logits, settings, .. }),
+        ] = ops.last_chunk()?
+        else {
+            return None;
+        };
+        let is_bare = head.norm.is_none()
+            && head.precision == InputPrecision::Float
+            && head.epilogue == Epilogue::Store(vec![logits]);
+        let segment = *head.segments.first().filter(|_| is_bare && [penalize.logits, mask.logits] == [logits; 2])?;
+        let shape = MatrixShape::of(segment.weight).ok()?;
+        let bytes = Screen::bytes(shape, Screen::format(shape)?);
+        let first_op = ops.len() - 4;
+        let shortcut = Shortcut { first_op, kernel: "screened_head".into(), bytes, suits: Self::suits };
+        Some((Self { first_op, segment, x: head.x, penalize, mask, settings }, shortcut))
+    }
+
+    /// Whether few logits decide the token. Top-p needs the mass of all that top-k keeps.
+    fn suits(settings: &SamplingRow, vocabulary: usize) -> bool {
+        match settings.top_k as usize {
+            _ if settings.temperature == 0.0 => true,
+            0 => settings.top_p >= 1.0,
+            kept => kept <= vocabulary / Self::TOKENS_PER_KEPT,
+        }
+    }
+}
+
+/// Stands in for the head alone.
 pub fn screened_logits<S: Simd>(cx: Context<'_, S>, op: ScreenedHead) -> Result<()> {
-    let (s, width, rows) = (cx.simd, op.penalize.logits.width, cx.frame.rows(op.x));
-    let (screen, head) = (cx.weights.screen(op.segment.weight)?, Factor::read(&cx, op.segment)?);
-    let (source, x) = (Source::read(cx.frame, op.x)?, cx.frame.read::<f32>(op.x)?);
-    let (settings, penalties) = (cx.frame.read::<SamplingRow>(op.settings)?, Penalties::read(cx.frame, op.penalize)?);
+    let s = cx.simd;
+    let width = op.penalize.logits.width;
+    let rows = cx.frame.rows(op.x);
+    let screen = cx.weights.screen(op.segment.weight)?;
+    let head = Factor::read(&cx, op.segment)?;
+    let source = InputRows::read(cx.frame, op.x)?;
+    let x = cx.frame.read::<f32>(op.x)?;
+    let settings = cx.frame.read::<SamplingRow>(op.settings)?;
+    let penalties = Penalties::read(cx.frame, op.penalize)?;
     let masks = Masks::read(cx.frame, op.mask)?;
-    let (logits, panels) = (cx.frame.write::<f32>(op.penalize.logits)?, width.div_ceil(LANES));
+    let logits = cx.frame.write::<f32>(op.penalize.logits)?;
+    let panels = width.div_ceil(LANES);
     let known = &mut cast_slice_mut(cx.ledger.words((rows * panels).div_ceil(4))?)[..rows * panels];
     known.fill(ESTIMATED);
 
@@ -84,7 +143,8 @@ struct Doubt {
 impl Doubt {
     fn of<S: Simd>(s: S, x: &[f32], head: Factor<'_>) -> Self {
         let norm = x.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>().sqrt();
-        let (norm, moved) = (if norm <= LARGEST_INPUT { norm } else { f64::NAN }, linear::rounding_of_input(s, x));
+        let norm = if norm <= LARGEST_INPUT { norm } else { f64::NAN };
+        let moved = linear::rounding_of_input(s, x);
         let scale = f64::from(head.multiplier.abs() * (1.0 + SLACK));
         let least = LEAST_DOUBT * head.multiplier.abs().max(1.0);
         Self { per_error: (scale * (norm + moved)) as f32, per_copy: (scale * moved) as f32, least }
@@ -93,7 +153,8 @@ impl Doubt {
     fn bound<S: Simd>(self, s: S, logits: &[f32], known: &[u8], norms: &[Norms], [lower, upper]: [&mut [f32]; 2]) {
         vectorized!(s, {
             for (panel, (&known, norms)) in known.iter().zip(norms).enumerate() {
-                let (logits, mut doubt) = (s.load(&logits[panel * LANES..]), s.zero());
+                let logits = s.load(&logits[panel * LANES..]);
+                let mut doubt = s.zero();
                 if known == ESTIMATED {
                     doubt = s.mul_add(s.abs(logits), s.splat(SLACK), s.splat(self.least));
                     doubt = s.mul_add(cast(norms.error), s.splat(self.per_error), doubt);

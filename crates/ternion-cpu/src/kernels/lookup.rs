@@ -6,10 +6,12 @@ use super::Context;
 use super::row::row;
 
 pub fn embed<S>(cx: Context<'_, S>, table: Weight, tokens: Value, sampled: Value, out: Value) -> Result<()> {
-    let (tokens, sampled) = (cx.frame.read::<u32>(tokens)?, cx.frame.read_to_capacity::<u32>(sampled)?);
+    let tokens = cx.frame.read::<u32>(tokens)?;
+    let sampled = cx.frame.read_to_capacity::<u32>(sampled)?;
     let earlier_row = |token: u32| token.checked_sub(FROM_SAMPLED);
     check_indices("sampled row", tokens.iter().copied().filter_map(earlier_row), sampled.len())?;
-    let (packed, multiplier) = (cx.weights.get(table)?, table.multiplier());
+    let packed = cx.weights.get(table)?;
+    let multiplier = table.multiplier();
     cx.pool.for_rows(cx.frame.write::<f32>(out)?, out.width, out.width, |index, out| {
         let token = earlier_row(tokens[index]).map_or(tokens[index], |row| sampled[row as usize]) as usize;
         if token < table.rows {
@@ -23,7 +25,8 @@ pub fn embed<S>(cx: Context<'_, S>, table: Weight, tokens: Value, sampled: Value
 }
 
 pub fn gather<S>(cx: Context<'_, S>, x: Value, indices: Value, out: Value) -> Result<()> {
-    let (indices, width) = (cx.frame.read::<u32>(indices)?, x.row_bytes());
+    let indices = cx.frame.read::<u32>(indices)?;
+    let width = x.row_bytes();
     check_indices("row", indices.iter().copied(), cx.frame.rows(x))?;
     let x = cx.frame.read::<u8>(x)?;
     cx.pool.for_rows(cx.frame.write(out)?, width, out.width, |index, out| {

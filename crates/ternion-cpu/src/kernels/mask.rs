@@ -8,7 +8,8 @@ use super::row::row;
 use crate::frame::Frame;
 
 pub fn mask<S>(cx: Context<'_, S>, op: Mask) -> Result<()> {
-    let (masks, width) = (Masks::read(cx.frame, op)?, op.logits.width);
+    let masks = Masks::read(cx.frame, op)?;
+    let width = op.logits.width;
     cx.pool.for_rows(cx.frame.write(op.logits)?, width, width, |row, logits| masks.apply(row, logits));
     Ok(())
 }

@@ -9,8 +9,10 @@ use crate::pool::row_tasks;
 use crate::simd::{LANES, Simd, VectorMath, vectorized};
 
 pub fn rms_norm<S: Simd>(cx: Context<'_, S>, x: Value, norm: Norm, out: Value) -> Result<()> {
-    let (s, width) = (cx.simd, x.width);
-    let (x, norm) = (Numbers::read(cx.frame, x)?, Normalizer::read(cx.frame, norm)?);
+    let s = cx.simd;
+    let width = x.width;
+    let x = Numbers::read(cx.frame, x)?;
+    let norm = Normalizer::read(cx.frame, norm)?;
     cx.pool.for_rows(cx.frame.write(out)?, width, width, |index, out| {
         x.widen(s, index, out);
         norm.apply(s, out);
@@ -19,11 +21,17 @@ pub fn rms_norm<S: Simd>(cx: Context<'_, S>, x: Value, norm: Norm, out: Value) -
 }
 
 pub fn add_rms_norm<S: Simd>(cx: Context<'_, S>, [a, b]: [Value; 2], norm: Norm, sum: Value, out: Value) -> Result<()> {
-    let (s, width, norm) = (cx.simd, a.width, Normalizer::read(cx.frame, norm)?);
-    let (a, b, sums) = (cx.frame.read(a)?, cx.frame.read(b)?, Disjoint::new(cx.frame.write(sum)?));
+    let s = cx.simd;
+    let width = a.width;
+    let norm = Normalizer::read(cx.frame, norm)?;
+    let a = cx.frame.read(a)?;
+    let b = cx.frame.read(b)?;
+    let sums = Disjoint::new(cx.frame.write(sum)?);
     cx.pool.for_rows(cx.frame.write(out)?, width, width, |index, out| {
+        let a = row(a, width, index);
+        let b = row(b, width, index);
         // SAFETY: each row is visited once.
-        let (a, b, sum) = (row(a, width, index), row(b, width, index), unsafe { sums.part(index * width, width) });
+        let sum = unsafe { sums.part(index * width, width) };
         vectorized!(s, {
             for at in (0..width).step_by(LANES) {
                 let total = s.load(&a[at..]) + s.load(&b[at..]);
@@ -39,7 +47,8 @@ pub fn add_rms_norm<S: Simd>(cx: Context<'_, S>, [a, b]: [Value; 2], norm: Norm,
 pub fn quantize<S: Simd>(cx: Context<'_, S>, x: Value, codes: Value, steps: Value) -> Result<()> {
     let (s, width, (tasks, rows_of)) = (cx.simd, x.width, row_tasks(cx.frame.rows(x), x.width));
     let x = Numbers::read(cx.frame, x)?;
-    let (codes, steps) = (Disjoint::new(cx.frame.write(codes)?), Disjoint::new(cx.frame.write(steps)?));
+    let codes = Disjoint::new(cx.frame.write(codes)?);
+    let steps = Disjoint::new(cx.frame.write(steps)?);
     cx.pool.run_with_scratch(tasks, [width], |task, [floats]| {
         for index in rows_of(task) {
             // SAFETY: each row belongs to one task.

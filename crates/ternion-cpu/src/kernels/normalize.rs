@@ -12,8 +12,10 @@ use crate::simd::{Simd, vectorized};
 pub fn normalize<S: Simd>(cx: Context<'_, S>, input: NormInput, bias: Option<Value>, out: Value) -> Result<()> {
     let (s, width, (tasks, rows_of)) = (cx.simd, out.width, row_tasks(cx.frame.rows(out), out.width));
     let [weights, biases] = cx.workspace.slices([width; 2])?;
-    let (weights, biases) = (vector(s, cx.frame, input.weight, 1.0, weights)?, vector(s, cx.frame, bias, 0.0, biases)?);
-    let (x, out) = (Numbers::read(cx.frame, input.x)?, &FloatRows::write(cx.frame, out)?);
+    let weights = vector(s, cx.frame, input.weight, 1.0, weights)?;
+    let biases = vector(s, cx.frame, bias, 0.0, biases)?;
+    let x = Numbers::read(cx.frame, input.x)?;
+    let out = &FloatRows::write(cx.frame, out)?;
     cx.pool.run_with_scratch(tasks, [width], |task, [row]| {
         vectorized!(s, {
             for index in rows_of(task) {
@@ -31,12 +33,15 @@ pub fn normalize<S: Simd>(cx: Context<'_, S>, input: NormInput, bias: Option<Val
 
 pub fn norm_vjp<S: Simd>(cx: Context<'_, S>, vjp: NormVjp) -> Result<()> {
     let NormVjp { input, grad, dx, dweight, dbias } = vjp;
-    let (s, width, slices) = (cx.simd, dx.width, Slices::new(cx.frame.rows(dx), dx.width));
+    let s = cx.simd;
+    let width = dx.width;
+    let slices = Slices::new(cx.frame.rows(dx), dx.width);
     let [weights, floats, of_weight, of_bias] = cx.workspace.slices([width, width, slices.words(), slices.words()])?;
     let weights = vector(s, cx.frame, input.weight, 1.0, weights)?;
     let sums = [of_weight, of_bias].map(|words| ColumnSums::new(words, slices));
     let separate_grad = (grad != dx).then(|| Numbers::read(cx.frame, grad)).transpose()?;
-    let (x, dx) = (Numbers::read(cx.frame, input.x)?, &FloatRows::write(cx.frame, dx)?);
+    let x = Numbers::read(cx.frame, input.x)?;
+    let dx = &FloatRows::write(cx.frame, dx)?;
     cx.pool.run_with_scratch(slices.count, [width; 2], |slice, [row, grad]| {
         // SAFETY: each slice is one task.
         let [of_weight, of_bias] = sums.each_ref().map(|sums| unsafe { sums.of_slice(slice) });
@@ -50,15 +55,19 @@ pub fn norm_vjp<S: Simd>(cx: Context<'_, S>, vjp: NormVjp) -> Result<()> {
                 }
                 x.widen(s, index, row);
                 let inverse_root = centre(s, input, row);
-                let (row, grad, weights) = (&mut row[..width], &mut grad[..width], &weights[..width]);
-                let (of_weight, of_bias) = (&mut of_weight[..width], &mut of_bias[..width]);
+                let row = &mut row[..width];
+                let grad = &mut grad[..width];
+                let weights = &weights[..width];
+                let of_weight = &mut of_weight[..width];
+                let of_bias = &mut of_bias[..width];
                 for at in 0..width {
                     row[at] *= inverse_root;
                     of_weight[at] += f64::from(grad[at] * row[at]);
                     of_bias[at] += f64::from(grad[at]);
                     grad[at] *= weights[at];
                 }
-                let (shift, growth) = (offset(s, input.kind, grad), mean_product(s, grad, row));
+                let shift = offset(s, input.kind, grad);
+                let growth = mean_product(s, grad, row);
                 for at in 0..width {
                     grad[at] = (grad[at] - shift - row[at] * growth) * inverse_root;
                 }

@@ -1,6 +1,6 @@
 //! Where a step's tokens lie in the paged cache.
 
-use ternion_plan::{BLOCK_TOKENS, Batch, Error, Result, Value};
+use ternion_plan::{BLOCK_TOKENS, Batch, Error, Result, Store, Value};
 
 use super::lookup::check_indices;
 use crate::frame::Frame;
@@ -9,6 +9,8 @@ use crate::frame::Frame;
 #[derive(Clone, Copy)]
 pub struct Paging<'a> {
     positions: &'a [u32],
+    /// The positions themselves, unless tokens see later ones.
+    horizons: &'a [u32],
     table_starts: &'a [u32],
     spans: &'a [[u32; 2]],
     tables: &'a [u32],
@@ -16,10 +18,16 @@ pub struct Paging<'a> {
 
 impl<'a> Paging<'a> {
     /// `store` is either half of the cache.
-    pub fn read(frame: &Frame<'a>, batch: Batch, store: Value) -> Result<Self> {
-        let (positions, table_starts) = (frame.read::<u32>(batch.positions)?, frame.read(batch.table_starts)?);
-        let paging =
-            Self { positions, table_starts, spans: frame.read(batch.spans)?, tables: frame.read(batch.tables)? };
+    pub fn read(frame: &Frame<'a>, batch: Batch, store: Store) -> Result<Self> {
+        let positions = frame.read::<u32>(batch.positions)?;
+        let table_starts = frame.read(batch.table_starts)?;
+        let paging = Self {
+            positions,
+            horizons: positions,
+            table_starts,
+            spans: frame.read(batch.spans)?,
+            tables: frame.read(batch.tables)?,
+        };
         check_spans(paging.spans, positions.len())?;
         for (first, count) in paging.spans() {
             let end = first + count;
@@ -30,9 +38,23 @@ impl<'a> Paging<'a> {
             let last = paging.position(end - 1);
             let table = paging.tables.get(table_starts[first] as usize..).and_then(|it| it.get(..=last / BLOCK_TOKENS));
             let table = table.ok_or_else(|| Error::Invalid(format!("position {last} lies past the block tables")))?;
-            check_indices("cache block", table.iter().copied(), frame.rows(store))?;
+            check_indices("cache block", table.iter().copied(), frame.rows(store.elements))?;
         }
         Ok(paging)
+    }
+
+    /// The same for attention that may look both ways.
+    pub fn with_horizons(self, frame: &Frame<'a>, horizons: Option<Value>) -> Result<Self> {
+        let Some(horizons) = horizons else { return Ok(self) };
+        let horizons = frame.read::<u32>(horizons)?;
+        for (first, count) in self.spans() {
+            let [positions, horizons] = [self.positions, horizons].map(|all| &all[first..first + count]);
+            let is_within = |(position, horizon)| (position..=&positions[count - 1]).contains(&horizon);
+            if !horizons.is_sorted() || !positions.iter().zip(horizons).all(is_within) {
+                return Err(Error::Invalid(format!("the horizons of the span at token {first} leave it, or fall")));
+            }
+        }
+        Ok(Self { horizons, ..self })
     }
 
     pub fn tokens(&self) -> usize {
@@ -48,15 +70,13 @@ impl<'a> Paging<'a> {
         self.positions[token] as usize
     }
 
-    /// The blocks of the token's sequence, up to the one that holds the token.
-    pub fn table(&self, token: usize) -> &'a [u32] {
-        &self.tables[self.table_starts[token] as usize..][..=self.position(token) / BLOCK_TOKENS]
+    pub fn horizon(&self, token: usize) -> usize {
+        self.horizons[token] as usize
     }
 
-    /// The block that holds the token, and its slot there.
-    pub fn slot(&self, token: usize) -> (usize, usize) {
-        let position = self.position(token);
-        (self.table(token)[position / BLOCK_TOKENS] as usize, position % BLOCK_TOKENS)
+    /// The blocks of the token's sequence, up to the one that holds its horizon.
+    pub fn table(&self, token: usize) -> &'a [u32] {
+        &self.tables[self.table_starts[token] as usize..][..=self.horizon(token) / BLOCK_TOKENS]
     }
 }
 

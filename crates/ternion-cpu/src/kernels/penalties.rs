@@ -22,7 +22,9 @@ pub struct Penalties<'a> {
 
 impl<'a> Penalties<'a> {
     pub fn read(frame: &Frame<'a>, Penalize { logits, penalties, records, sampled }: Penalize) -> Result<Self> {
-        let (rows, records, sampled) = (frame.read(penalties)?, frame.read(records)?, frame.read_to_capacity(sampled)?);
+        let rows = frame.read(penalties)?;
+        let records = frame.read(records)?;
+        let sampled = frame.read_to_capacity(sampled)?;
         let penalties = Self { rows, records, sampled };
         check_indices("sampled row", rows.iter().filter_map(pending_of), sampled.len())?;
         for row in rows {

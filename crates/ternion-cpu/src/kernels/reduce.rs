@@ -85,14 +85,18 @@ impl<'a> ColumnSums<'a> {
 }
 
 pub fn row_mean<S: Simd>(cx: Context<'_, S>, x: Value, out: Value) -> Result<()> {
-    let (s, width, x) = (cx.simd, x.width, cx.frame.read(x)?);
+    let s = cx.simd;
+    let width = x.width;
+    let x = cx.frame.read(x)?;
     cx.pool
         .for_rows(cx.frame.write(out)?, 1, width, |index, out| out[0] = vectorized!(s, mean(s, row(x, width, index))));
     Ok(())
 }
 
 pub fn column_sum<S: Simd>(cx: Context<'_, S>, x: Value, out: Value) -> Result<()> {
-    let (s, width, slices) = (cx.simd, x.width, Slices::new(cx.frame.rows(x), x.width));
+    let s = cx.simd;
+    let width = x.width;
+    let slices = Slices::new(cx.frame.rows(x), x.width);
     let ([words, floats], x) = (cx.workspace.slices([slices.words(), width])?, cx.frame.read::<f32>(x)?);
     let sums = ColumnSums::new(words, slices);
     cx.pool.run(slices.count, |slice| {

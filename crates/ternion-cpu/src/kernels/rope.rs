@@ -1,15 +1,14 @@
 //! Rotary position embeddings, and appending to the cache.
 
-use half::f16;
-use ternion_plan::{BLOCK_TOKENS, Batch, Cache, Error, Incoming, Norm, Result, Value};
+use ternion_plan::{BLOCK_TOKENS, Batch, Cache, Error, NewKv, Norm, Result, Store, Value};
 
 use super::Context;
+use super::cache::{StoreReader, StoreWriter, first_slot};
 use super::paging::Paging;
 use super::row::{Normalizer, row};
-use crate::disjoint::Disjoint;
 use crate::frame::Frame;
 use crate::pool::{Pool, row_tasks};
-use crate::simd::{LANES, Simd, VectorMath, store_lanes, vectorized};
+use crate::simd::{LANES, Simd, VectorMath, vectorized};
 
 pub fn rotations<S>(
     cx: Context<'_, S>,
@@ -20,11 +19,15 @@ pub fn rotations<S>(
 ) -> Result<()> {
     /// A sine is worth about this many additions.
     const COST: usize = 32;
-    let (positions, frequencies) = (cx.frame.read::<u32>(positions)?, cx.frame.read::<f32>(frequencies)?);
+    let axes = positions.width;
+    let pairs = out.width / 2;
+    let positions = cx.frame.read::<u32>(positions)?;
+    let frequencies = cx.frame.read::<f32>(frequencies)?;
     cx.pool.for_rows(cx.frame.write::<f32>(out)?, out.width, COST * out.width, |token, out| {
-        let (cosines, sines) = out.split_at_mut(frequencies.len());
-        for ((cos, sin), frequency) in cosines.iter_mut().zip(sines).zip(frequencies) {
-            (*sin, *cos) = (positions[token] as f32 * frequency).sin_cos();
+        let (cosines, sines) = out.split_at_mut(pairs);
+        for (pair, (cos, sin)) in cosines.iter_mut().zip(sines).enumerate() {
+            let on_axis = |axis| positions[token * axes + axis] as f32 * frequencies[axis * pairs + pair];
+            (*sin, *cos) = (0..axes).map(on_axis).sum::<f32>().sin_cos();
         }
         out.iter_mut().for_each(|x| *x *= magnitude);
     });
@@ -36,38 +39,40 @@ pub fn rope<S: Simd>(cx: Context<'_, S>, x: Value, rotations: Value, head_dim: u
     Ok(())
 }
 
-pub fn append<S: Simd>(cx: Context<'_, S>, x: Value, store: Value, head_dim: usize, batch: Batch) -> Result<()> {
+pub fn append<S: Simd>(cx: Context<'_, S>, x: Value, store: Store, batch: Batch) -> Result<()> {
     let paging = Paging::read(cx.frame, batch, store)?;
-    Heads::read(cx.frame, x, head_dim, None, None)?.append(cx.simd, cx.pool, paging, cx.frame.write(store)?)
+    let mut writer = StoreWriter::open(cx.frame, store)?;
+    Heads::read(cx.frame, x, store.head_dim, None, None)?.append(cx.simd, cx.pool, paging, &mut writer)
 }
 
 pub fn rope_append<S: Simd>(
     mut cx: Context<'_, S>,
     q: Value,
-    incoming: Incoming,
+    incoming: NewKv,
     cache: Cache,
     batch: Batch,
     out: Value,
 ) -> Result<()> {
     let paging = Paging::read(cx.frame, batch, cache.keys)?;
     receive(&mut cx, incoming, cache, paging)?;
-    Heads::queries(cx.frame, q, cache.head_dim, Some(incoming))?.copy(cx.simd, cx.pool, cx.frame.write(out)?);
+    Heads::queries(cx.frame, q, cache.keys.head_dim, Some(incoming))?.copy(cx.simd, cx.pool, cx.frame.write(out)?);
     Ok(())
 }
 
 /// Appends the step's keys and values, and returns the two halves of the cache.
 pub fn receive<'a, S: Simd>(
     cx: &mut Context<'a, S>,
-    incoming: Incoming,
+    incoming: NewKv,
     cache: Cache,
     paging: Paging<'_>,
-) -> Result<[&'a [f16]; 2]> {
-    let (keys, values) = (cx.frame.write(cache.keys)?, cx.frame.write(cache.values)?);
-    let Incoming { k, v, norms, rotations } = incoming;
-    Heads::read(cx.frame, k, cache.head_dim, norms.map(|[_, norm]| norm), rotations)?
-        .append(cx.simd, cx.pool, paging, keys)?;
-    Heads::read(cx.frame, v, cache.head_dim, None, None)?.append(cx.simd, cx.pool, paging, values)?;
-    Ok([keys, values])
+) -> Result<[StoreReader<'a>; 2]> {
+    let mut keys = StoreWriter::open(cx.frame, cache.keys)?;
+    let mut values = StoreWriter::open(cx.frame, cache.values)?;
+    let NewKv { k, v, norms, rotations } = incoming;
+    Heads::read(cx.frame, k, cache.keys.head_dim, norms.map(|[_, norm]| norm), rotations)?
+        .append(cx.simd, cx.pool, paging, &mut keys)?;
+    Heads::read(cx.frame, v, cache.values.head_dim, None, None)?.append(cx.simd, cx.pool, paging, &mut values)?;
+    Ok([keys.into_reader(), values.into_reader()])
 }
 
 /// The heads of a step's tokens, which are normalized and rotated as they are read if they come with the means.
@@ -100,7 +105,7 @@ impl<'a> Heads<'a> {
     }
 
     /// The queries, to be treated like the keys of `incoming`.
-    pub fn queries(frame: &Frame<'a>, q: Value, head_dim: usize, incoming: Option<Incoming>) -> Result<Self> {
+    pub fn queries(frame: &Frame<'a>, q: Value, head_dim: usize, incoming: Option<NewKv>) -> Result<Self> {
         let (norms, rotations) = incoming.map_or((None, None), |it| (it.norms, it.rotations));
         Self::read(frame, q, head_dim, norms.map(|[norm, _]| norm), rotations)
     }
@@ -108,7 +113,8 @@ impl<'a> Heads<'a> {
     /// Writes one head to the start of `out`.
     #[inline(always)]
     pub fn get<S: Simd>(&self, s: S, token: usize, head: usize, out: &mut [f32]) {
-        let (out, half) = (&mut out[..self.head_dim], self.rotated / 2);
+        let out = &mut out[..self.head_dim];
+        let half = self.rotated / 2;
         out.copy_from_slice(row(self.x, self.head_dim, token * self.heads + head));
         if let Some(norm) = self.norm {
             norm.apply(s, out);
@@ -116,7 +122,10 @@ impl<'a> Heads<'a> {
         let (cos, sin) = row(self.rotations, self.rotated, token).split_at(half);
         let (out_x, out_y) = out[..2 * half].split_at_mut(half);
         for at in (0..half).step_by(LANES) {
-            let (x, y, cos, sin) = (s.load(&out_x[at..]), s.load(&out_y[at..]), s.load(&cos[at..]), s.load(&sin[at..]));
+            let x = s.load(&out_x[at..]);
+            let y = s.load(&out_y[at..]);
+            let cos = s.load(&cos[at..]);
+            let sin = s.load(&sin[at..]);
             s.store(x * cos - y * sin, &mut out_x[at..]);
             s.store(y * cos + x * sin, &mut out_y[at..]);
         }
@@ -134,22 +143,19 @@ impl<'a> Heads<'a> {
     }
 
     /// Tasks take heads and not tokens, because two tokens may name the same slot.
-    fn append<S: Simd>(self, s: S, pool: &mut Pool, paging: Paging<'_>, store: &mut [f16]) -> Result<()> {
+    fn append<S: Simd>(self, s: S, pool: &mut Pool, paging: Paging<'_>, store: &mut StoreWriter<'_>) -> Result<()> {
         let Self { heads, head_dim, .. } = self;
-        let (store, (tasks, heads_of)) = (&Disjoint::new(store), row_tasks(heads, paging.tokens() * head_dim));
+        let slots = &store.shared();
+        let (tasks, heads_of) = row_tasks(heads, paging.tokens() * head_dim);
         pool.run_with_scratch(tasks, [head_dim], |task, [floats]| {
             vectorized!(s, {
-                let (least, most) = (s.splat(f16::MIN.to_f32_const()), s.splat(f16::MAX.to_f32_const()));
                 for token in 0..paging.tokens() {
-                    let (block, slot) = paging.slot(token);
+                    let position = paging.position(token);
+                    let block = paging.table(token)[position / BLOCK_TOKENS];
                     for head in heads_of(task) {
-                        let start = ((block * heads + head) * BLOCK_TOKENS + slot) * head_dim;
-                        // SAFETY: each head, in every block, belongs to one task.
-                        let out = unsafe { store.part(start, head_dim) };
                         self.get(s, token, head, floats);
-                        for (x, out) in floats.chunks(LANES).zip(out.chunks_mut(LANES)) {
-                            store_lanes(s.narrow_f16(s.min(most, s.max(least, s.load(x)))), out);
-                        }
+                        // SAFETY: each head, in every block, belongs to one task.
+                        unsafe { slots.write(s, first_slot(block, head, heads) + position % BLOCK_TOKENS, floats) };
                     }
                 }
             });

@@ -2,7 +2,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16};
-use ternion_plan::{Activation, DType, Error, Norm, Result, Value};
+use ternion_plan::{DType, Error, Norm, Result, Value};
 
 use crate::disjoint::Disjoint;
 use crate::frame::Frame;
@@ -160,10 +160,11 @@ impl<'a> Normalizer<'a> {
     }
 }
 
-/// Does [`ternion_plan::Op::Quantize`] to one row, and returns its step.
+/// Does [`ternion_plan::BasicOp::Quantize`] to one row, and returns its step.
 pub fn quantize<S: Simd>(s: S, x: &[f32], codes: &mut [i8]) -> f32 {
     vectorized!(s, {
-        let (mut top, mut zero_or_nan) = (s.splat(1e-5), s.zero());
+        let mut top = s.splat(1e-5);
+        let mut zero_or_nan = s.zero();
         for x in x.chunks(LANES) {
             top = s.max(s.abs(s.load(x)), top);
             zero_or_nan = s.mul_add(s.load(x), s.zero(), zero_or_nan);
@@ -174,23 +175,4 @@ pub fn quantize<S: Simd>(s: S, x: &[f32], codes: &mut [i8]) -> f32 {
         }
         scale.recip() + s.sum(zero_or_nan)
     })
-}
-
-#[inline(always)]
-pub fn activate<S: Simd>(s: S, activation: Activation, x: S::Floats) -> S::Floats {
-    match activation {
-        Activation::Silu => {
-            // Of `e^x` and `e^-x`, this is the one that cannot overflow.
-            let small = s.exp(s.zero() - s.abs(x));
-            s.if_less(x, s.zero(), x * small, x) / (s.splat(1.0) + small)
-        }
-        Activation::Sigmoid => {
-            let small = s.exp(s.zero() - s.abs(x));
-            s.if_less(x, s.zero(), small, s.splat(1.0)) / (s.splat(1.0) + small)
-        }
-        Activation::Relu2 => {
-            let positive = s.max(s.zero(), x);
-            positive * positive
-        }
-    }
 }

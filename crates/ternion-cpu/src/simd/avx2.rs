@@ -125,7 +125,8 @@ impl Simd for Avx2 {
     fn maxima(self, [a, b, c, d]: [Floats; 4]) -> [f32; 4] {
         let ac = halves!(_mm256_max_ps, [a.0[0], c.0[0]], [a.0[1], c.0[1]]);
         let bd = halves!(_mm256_max_ps, [b.0[0], d.0[0]], [b.0[1], d.0[1]]);
-        let (low, high) = (halves!(_mm256_unpacklo_ps, ac, bd), halves!(_mm256_unpackhi_ps, ac, bd));
+        let low = halves!(_mm256_unpacklo_ps, ac, bd);
+        let high = halves!(_mm256_unpackhi_ps, ac, bd);
         let [ab, cd] = halves!(_mm256_max_ps, low, high);
         cast(avx2!({
             let both =

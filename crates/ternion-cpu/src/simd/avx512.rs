@@ -70,7 +70,8 @@ macro_rules! reduce {
 /// Adds neighbouring runs of 128 bits: those of `a` into the low half, and those of `b` into the high.
 macro_rules! add_neighbours {
     ($a:expr, $b:expr) => {{
-        let (a, b) = ($a, $b);
+        let a = $a;
+        let b = $b;
         _mm512_add_ps(_mm512_shuffle_f32x4::<0b10_00_10_00>(a, b), _mm512_shuffle_f32x4::<0b11_01_11_01>(a, b))
     }};
 }

@@ -73,7 +73,8 @@ pub fn span_lines(affine: Affine) -> usize {
 
 /// Packs up to 16 rows of a source.
 pub fn pack_panel(affine: Affine, cols: usize, rows: &[u8], panel: &mut [Line]) {
-    let (size, row_bytes) = (affine.scales.size(), affine.row_bytes(cols));
+    let size = affine.scales.size();
+    let row_bytes = affine.row_bytes(cols);
     let mut parts = [[&rows[..0]; 4]; LANES];
     parts.iter_mut().zip(rows.chunks(row_bytes)).for_each(|(parts, row)| *parts = affine.split_row(row, cols));
     let parts = &parts[..rows.len() / row_bytes];
@@ -113,8 +114,10 @@ fn pack_run<const BITS: usize>(rows: &[[&[u8]; 4]], index: usize) -> [Line; BITS
     }
     let mut run = [Line::ZERO; BITS];
     for step in 0..RUN_STEPS {
-        let (word, shift) = (4 * BITS * step / 32, 4 * BITS * step % 32);
-        let (mut codes, next) = (streams[word].0, streams[(word + 1).min(BITS - 1)].0);
+        let word = 4 * BITS * step / 32;
+        let shift = 4 * BITS * step % 32;
+        let mut codes = streams[word].0;
+        let next = streams[(word + 1).min(BITS - 1)].0;
         for (codes, next) in codes.iter_mut().zip(next) {
             *codes = spread::<BITS>(*codes >> shift | next << 1 << (31 - shift));
         }
@@ -128,7 +131,8 @@ fn pack_run<const BITS: usize>(rows: &[[&[u8]; 4]], index: usize) -> [Line; BITS
 /// Gives each of the first four codes in a stream of bits a byte of its own.
 #[inline(always)]
 fn spread<const BITS: usize>(stream: u32) -> u32 {
-    let (pair, code) = ((1 << (2 * BITS)) - 1, ((1 << BITS) - 1) * 0x0001_0001);
+    let pair = (1 << (2 * BITS)) - 1;
+    let code = ((1 << BITS) - 1) * 0x0001_0001;
     let pairs = stream & pair | (stream >> (2 * BITS) & pair) << 16;
     pairs & code | (pairs >> BITS & code) << 8
 }
@@ -141,7 +145,8 @@ pub fn unpack_row(affine: Affine, panel: &[Line], lane: usize, out: &mut [f32]) 
         let factor_bytes = || std::array::from_fn::<_, FACTOR_LINES, _>(|at| header[1 + at].0[lane].to_le_bytes());
         let factors = affine.factors().map(|factors| (factors, factor_bytes()));
         for (index, out) in out.chunks_mut(4).enumerate() {
-            let (run, step) = (&runs[index / RUN_STEPS * affine.bits..], index % RUN_STEPS);
+            let run = &runs[index / RUN_STEPS * affine.bits..];
+            let step = index % RUN_STEPS;
             let factors = factors.map_or([1; 2], |(it, bytes)| it.of(bytes.as_flattened(), 4 * index / it.group()));
             let [scale, bias] = [0, 1].map(|at| numbers[at] * f32::from(factors[at]));
             let [low, high] =

@@ -74,14 +74,14 @@ impl Encoding {
 
 /// The dimensions of a packed matrix, or of a stack of them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shape {
+pub struct MatrixShape {
     pub encoding: Encoding,
     pub experts: usize,
     pub rows: usize,
     pub cols: usize,
 }
 
-impl Shape {
+impl MatrixShape {
     fn new(layout: Layout, experts: usize, rows: usize, cols: usize) -> Result<Self> {
         let encoding = match layout {
             _ if experts == 0 => None,
@@ -124,12 +124,12 @@ impl Shape {
 /// A packed matrix, or a stack of them.
 #[derive(Clone, Copy)]
 pub struct Packed<'a> {
-    pub shape: Shape,
+    pub shape: MatrixShape,
     /// Whether it is ternary and has the spare code 3, with which narrow sums overflow sooner.
     pub has_spare_code: bool,
     /// Whether it is a [`Screen`], whose codes have at most [`Simd::CODE_BITS`] bits.
     pub is_screen: bool,
-    /// [`Shape::panel_lines`], which is too slow to work out for each panel.
+    /// [`MatrixShape::panel_lines`], which is too slow to work out for each panel.
     panel_lines: usize,
     lines: &'a [Line],
 }
@@ -138,7 +138,7 @@ impl<'a> Packed<'a> {
     /// One matrix of the stack.
     pub fn expert(self, index: usize) -> Self {
         let len = self.shape.panels() * self.panel_lines;
-        Self { shape: Shape { experts: 1, ..self.shape }, lines: &self.lines[index * len..][..len], ..self }
+        Self { shape: MatrixShape { experts: 1, ..self.shape }, lines: &self.lines[index * len..][..len], ..self }
     }
 
     #[inline(always)]
@@ -160,7 +160,7 @@ pub fn ternary_shift(column: usize) -> u32 {
 }
 
 struct Entry {
-    shape: Shape,
+    shape: MatrixShape,
     first_line: usize,
     has_spare_code: bool,
     screen: Option<Screen>,
@@ -181,7 +181,7 @@ impl Weights {
     pub fn load(pool: &mut Pool, matrices: &[Matrix], available_bytes: u64) -> Result<Self> {
         let shapes = matrices
             .iter()
-            .map(|it| Shape::new(it.layout, it.experts, it.rows, it.cols))
+            .map(|it| MatrixShape::new(it.layout, it.experts, it.rows, it.cols))
             .collect::<Result<Vec<_>>>()?;
         let bytes = shapes.iter().map(|shape| shape.bytes()).fold(0, u64::saturating_add);
         // The mapping would succeed, and the system would kill the process as it filled.
@@ -201,7 +201,7 @@ impl Weights {
     }
 
     pub fn get(&self, weight: Weight) -> Result<Packed<'_>> {
-        let shape = Shape::of(weight)?;
+        let shape = MatrixShape::of(weight)?;
         let entry = self.entries.get(weight.id).filter(|entry| entry.shape == shape);
         let entry = entry.ok_or_else(|| Error::Invalid(format!("matrix {} is not loaded as {shape:?}", weight.id)))?;
         let lines = &self.lines()[entry.first_line..][..shape.lines()];

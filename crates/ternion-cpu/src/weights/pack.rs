@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use ternion_plan::{Matrix, Result};
 
-use super::{CODE_MASK, Encoding, Shape, affine};
+use super::{CODE_MASK, Encoding, MatrixShape, affine};
 use crate::disjoint::Disjoint;
 use crate::pool::Pool;
 use crate::simd::{LANES, Line, padded};
@@ -15,7 +15,7 @@ use crate::simd::{LANES, Line, padded};
 const SLICE_BYTES: usize = 128 << 10;
 
 /// Fills `lines`, which start as zeros. Returns whether the matrix is ternary and has the spare code.
-pub fn pack(pool: &mut Pool, matrix: &Matrix, shape: Shape, lines: &mut [Line]) -> Result<bool> {
+pub fn pack(pool: &mut Pool, matrix: &Matrix, shape: MatrixShape, lines: &mut [Line]) -> Result<bool> {
     let (cols, by_column) = (shape.cols, |lane, col| col * LANES + lane);
     let by_pair = |lane, col| (col / 2 * LANES + lane) * 2 + col % 2;
     let pack_panel: &PackPanel<'_> = match shape.encoding {
@@ -28,7 +28,8 @@ pub fn pack(pool: &mut Pool, matrix: &Matrix, shape: Shape, lines: &mut [Line]) 
         Encoding::Affine(format) => &move |rows, panel| affine::pack_panel(format, cols, rows, panel),
         Encoding::Ternary => return pack_ternary(pool, matrix, lines),
     };
-    let (lines, panel_lines) = (Disjoint::new(lines), shape.panel_lines());
+    let lines = Disjoint::new(lines);
+    let panel_lines = shape.panel_lines();
     for_slices(pool, matrix, matrix.rows, |expert, first_row, bytes| {
         let panels = bytes.chunks(matrix.layout.bytes(LANES, cols) as usize);
         for (panel, rows) in (expert * shape.panels() + first_row / LANES..).zip(panels) {
@@ -47,9 +48,11 @@ type PackPanel<'a> = dyn Fn(&[u8], &mut [Line]) + Sync + 'a;
 fn for_slices(pool: &mut Pool, matrix: &Matrix, rows: usize, pack: impl Fn(usize, usize, &[u8]) + Sync) -> Result<()> {
     let row_bytes = matrix.layout.bytes(1, matrix.cols) as usize;
     let slice_rows = SLICE_BYTES.div_ceil(row_bytes).next_multiple_of(LANES);
-    let (slices, failure) = (rows.div_ceil(slice_rows), OnceLock::new());
+    let slices = rows.div_ceil(slice_rows);
+    let failure = OnceLock::new();
     pool.run_with_scratch(matrix.experts * slices, [slice_rows * row_bytes / 4], |task, [scratch]| {
-        let (expert, first) = (task / slices, task % slices * slice_rows);
+        let expert = task / slices;
+        let first = task % slices * slice_rows;
         let bytes = &mut cast_slice_mut(scratch)[..slice_rows.min(rows - first) * row_bytes];
         if failure.get().is_none() {
             match matrix.data.read_at((expert * rows + first) as u64 * row_bytes as u64, bytes) {
@@ -77,7 +80,8 @@ fn pack_dense<T: Pod>(cols: usize, rows: &[u8], panel: &mut [Line], place: impl 
 
 /// Returns whether the matrix has the spare code.
 fn pack_ternary(pool: &mut Pool, matrix: &Matrix, lines: &mut [Line]) -> Result<bool> {
-    let (quarter, panel_words) = (matrix.rows.div_ceil(4), matrix.cols.div_ceil(16) * LANES);
+    let quarter = matrix.rows.div_ceil(4);
+    let panel_words = matrix.cols.div_ceil(16) * LANES;
     let (words, has_spare_code) = (Disjoint::new(cast_slice_mut::<_, u32>(lines)), AtomicBool::new(false));
     for_slices(pool, matrix, quarter, |_, first_row, bytes| {
         let mut both_bits = 0;

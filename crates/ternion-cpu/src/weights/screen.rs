@@ -6,7 +6,7 @@ use bytemuck::{cast, cast_slice, cast_slice_mut};
 use ternion_plan::{Affine, DType, Result};
 
 use super::affine::{RUN_COLUMNS, span_lines};
-use super::{Encoding, Packed, Shape};
+use super::{Encoding, MatrixShape, Packed};
 use crate::disjoint::Disjoint;
 use crate::pool::Pool;
 use crate::region::{Pages, Region};
@@ -26,29 +26,31 @@ pub struct Norms {
 }
 
 pub struct Screen {
-    shape: Shape,
+    shape: MatrixShape,
     /// The panels, and then their norms.
     region: Region,
 }
 
 impl Screen {
     /// That of the codes, unless this head can have none.
-    pub fn format(head: Shape) -> Option<Affine> {
+    pub fn format(head: MatrixShape) -> Option<Affine> {
         let is_dense = matches!(head.encoding, Encoding::F32 | Encoding::F16 | Encoding::Bf16);
         let formats = Affine::GROUPS.into_iter().rev().map(|group| Affine::plain(8, group, DType::BF16));
         formats.into_iter().find(|format| is_dense && head.experts == 1 && head.cols > 0 && format.fits(head.cols))
     }
 
-    pub fn bytes(head: Shape, format: Affine) -> u64 {
-        Shape { encoding: Encoding::Affine(format), ..head }.bytes() + (head.panels() * size_of::<Norms>()) as u64
+    pub fn bytes(head: MatrixShape, format: Affine) -> u64 {
+        MatrixShape { encoding: Encoding::Affine(format), ..head }.bytes() + (head.panels() * size_of::<Norms>()) as u64
     }
 
     pub fn new<S: Simd>(s: S, pool: &mut Pool, head: Packed<'_>, format: Affine) -> Result<Self> {
-        let shape = Shape { encoding: Encoding::Affine(format), ..head.shape };
+        let shape = MatrixShape { encoding: Encoding::Affine(format), ..head.shape };
         let mut region = Region::new(Self::bytes(head.shape, format), Pages::Huge)?;
         let (lines, norms) = region.split_at_mut(shape.bytes() as usize);
-        let (lines, norms) = (Disjoint::new(cast_slice_mut(lines)), Disjoint::new(cast_slice_mut(norms)));
-        let (len, encoding) = (shape.panel_lines(), head.shape.encoding);
+        let lines = Disjoint::new(cast_slice_mut(lines));
+        let norms = Disjoint::new(cast_slice_mut(norms));
+        let len = shape.panel_lines();
+        let encoding = head.shape.encoding;
         pool.run(shape.panels(), |index| {
             // SAFETY: each panel is one task.
             let (copy, norms) = unsafe { (lines.part(index * len, len), norms.part(index, 1)) };
@@ -58,7 +60,8 @@ impl Screen {
     }
 
     pub fn codes(&self) -> Packed<'_> {
-        let (shape, lines) = (self.shape, cast_slice(&self.region[..self.shape.bytes() as usize]));
+        let shape = self.shape;
+        let lines = cast_slice(&self.region[..self.shape.bytes() as usize]);
         Packed { shape, has_spare_code: false, is_screen: true, panel_lines: shape.panel_lines(), lines }
     }
 
@@ -77,7 +80,8 @@ fn copy_panel<S: Simd>(s: S, encoding: Encoding, panel: &[Line], format: Affine,
         let [mut errors, mut copies, mut terms] = [s.zero(); 3];
         let mut weights = [s.zero(); 4 * RUN_COLUMNS];
         for (group, lines) in copy.chunks_mut(span_lines(format)).enumerate() {
-            let (mut least, mut most) = (s.splat(f32::MAX), s.splat(f32::MIN));
+            let mut least = s.splat(f32::MAX);
+            let mut most = s.splat(f32::MIN);
             for (at, weight) in weights[..format.group].iter_mut().enumerate() {
                 *weight = column(s, encoding, panel, group * format.group + at);
                 (least, most) = (s.min(*weight, least), s.max(*weight, most));

@@ -4,8 +4,8 @@ use std::fmt::Debug;
 
 use ternion_cpu::{CpuBackend, Isa};
 use ternion_plan::{
-    Activation, Address, Backend, DType, Error, FROM_SAMPLED, Layout, LogProb, Mask, Moe, NO_SLOT, Op, Penalize,
-    PenaltyRow, Result, Routing, Rows, TokenRecord,
+    Activation, Address, Backend, BasicOp, DType, Error, FROM_SAMPLED, FusedOp, Layout, LogProb, Mask, Moe, NO_SLOT,
+    Op, Penalize, PenaltyRow, Result, Routing, Rows, TokenRecord,
 };
 
 use crate::rig::{Rig, TERNARY, affine};
@@ -36,16 +36,17 @@ fn bad_settings() {
 fn more_memory_than_there_is() {
     assert!(matches!(backend().allocate(1 << 62), Err(Error::OutOfMemory(_))));
     let mut rig = Rig::new(1);
-    let (x, out) = (rig.output(1), rig.output(1));
+    let x = rig.output(1);
+    let out = rig.output(1);
     let weight = rig.packed(1 << 28, 1 << 28, Layout::Dense(DType::F32), Vec::new());
-    assert!(matches!(rig.run(&mut backend(), &Op::MatMul { x, weight, out }, 1), Err(Error::OutOfMemory(_))));
+    assert!(matches!(rig.run(&mut backend(), &BasicOp::MatMul { x, weight, out }, 1), Err(Error::OutOfMemory(_))));
 }
 
 #[test]
 fn a_source_that_ends_early() {
     let mut rig = Rig::new(1);
     let (x, weight, out) = (rig.output(512), rig.packed(4096, 512, TERNARY, vec![0; 300_000]), rig.output(4096));
-    assert!(matches!(rig.run(&mut backend(), &Op::MatMul { x, weight, out }, 1), Err(Error::Weights(_))));
+    assert!(matches!(rig.run(&mut backend(), &BasicOp::MatMul { x, weight, out }, 1), Err(Error::Weights(_))));
 }
 
 #[test]
@@ -62,24 +63,31 @@ fn copies_past_a_buffer() {
 
 #[test]
 fn operands_that_alias_or_outgrow_their_room() {
-    let (mut backend, mut rig) = (backend(), Rig::new(2));
-    let (x, out, activation) = (rig.output(5), rig.output(5), Activation::Silu);
-    assert_invalid(rig.run(&mut backend, &Op::Activate { activation, x, out: x }, 2), "shares memory");
-    assert_invalid(rig.run(&mut backend, &Op::Activate { activation, x, out }, 3), "exceeds");
-    rig.run(&mut backend, &Op::Activate { activation, x, out }, 2).unwrap();
+    let mut backend = backend();
+    let mut rig = Rig::new(2);
+    let x = rig.output(5);
+    let out = rig.output(5);
+    let activation = Activation::Silu;
+    assert_invalid(rig.run(&mut backend, &BasicOp::Activate { activation, x, out: x }, 2), "shares memory");
+    assert_invalid(rig.run(&mut backend, &BasicOp::Activate { activation, x, out }, 3), "exceeds");
+    rig.run(&mut backend, &BasicOp::Activate { activation, x, out }, 2).unwrap();
 }
 
 #[test]
 fn rows_and_tokens_out_of_range() {
-    let (mut backend, mut rig) = (backend(), Rig::new(2));
-    let (x, out) = (rig.output(2), rig.output(2));
+    let mut backend = backend();
+    let mut rig = Rig::new(2);
+    let x = rig.output(2);
+    let out = rig.output(2);
     let indices = rig.indices(Rows::Outputs, 1, &[0, 2]);
-    assert_invalid(rig.run(&mut backend, &Op::Gather { x, indices, out }, 2), "row 2");
-    let (queries, top_tokens) = (rig.indices(Rows::Outputs, 2, &[0, 0, FROM_SAMPLED + 2, 0]), rig.output(1));
-    let score = Op::LogProb(LogProb { logits: x, queries, sampled: indices, top_tokens, out });
+    assert_invalid(rig.run(&mut backend, &BasicOp::Gather { x, indices, out }, 2), "row 2");
+    let queries = rig.indices(Rows::Outputs, 2, &[0, 0, FROM_SAMPLED + 2, 0]);
+    let top_tokens = rig.output(1);
+    let score = BasicOp::LogProb(LogProb { logits: x, queries, sampled: indices, top_tokens, out });
     assert_invalid(rig.run(&mut backend, &score, 2), "sampled row 2");
-    let (table, tokens) = (rig.matrix(3, 2, TERNARY), rig.indices(Rows::Tokens, 1, &[0, FROM_SAMPLED + 2]));
-    assert_invalid(rig.run(&mut backend, &Op::Embed { table, tokens, sampled: indices, out }, 2), "sampled row 2");
+    let table = rig.matrix(3, 2, TERNARY);
+    let tokens = rig.indices(Rows::Tokens, 1, &[0, FROM_SAMPLED + 2]);
+    assert_invalid(rig.run(&mut backend, &BasicOp::Embed { table, tokens, sampled: indices, out }, 2), "sampled row 2");
 }
 
 #[test]
@@ -87,12 +95,13 @@ fn penalties_that_leave_their_row_or_their_records() {
     let faults = [([0, 1], 2, "sampled row 2"), ([1, 2], 0, "past the token records"), ([1, 1], 0, "token 5")];
     for (span, pending, words) in faults {
         let mut rig = Rig::new(2);
-        let (logits, sampled) = (rig.output(5), rig.indices(Rows::Outputs, 1, &[0, 0]));
+        let logits = rig.output(5);
+        let sampled = rig.indices(Rows::Outputs, 1, &[0, 0]);
         let [penalties, records] =
             [PenaltyRow::WORDS, TokenRecord::WORDS].map(|width| rig.value(Rows::Outputs, width, DType::U32));
         rig.set(penalties, &[PenaltyRow::NEUTRAL, PenaltyRow { span, pending, ..PenaltyRow::NEUTRAL }]);
         rig.set(records, &[4, 5].map(|token| TokenRecord { token, ..TokenRecord::default() }));
-        let op = Op::Penalize(Penalize { logits, penalties, records, sampled });
+        let op = BasicOp::Penalize(Penalize { logits, penalties, records, sampled });
         assert_invalid(rig.run(&mut backend(), &op, 2), words);
     }
 }
@@ -101,7 +110,7 @@ fn penalties_that_leave_their_row_or_their_records() {
 fn a_mask_that_is_not_there() {
     let mut rig = Rig::new(2);
     let [choices, masks] = [[Mask::NONE, 2], [1, 1]].map(|words| rig.indices(Rows::Outputs, 1, &words));
-    let op = Op::Mask(Mask { logits: rig.output(5), choices, masks });
+    let op = BasicOp::Mask(Mask { logits: rig.output(5), choices, masks });
     assert_invalid(rig.run(&mut backend(), &op, 2), "mask 2");
 }
 
@@ -111,7 +120,8 @@ fn batches_that_leave_the_cache() {
     for fault in 0..7 {
         let mut rig = Rig::new(2);
         let attention = rig.attention(40);
-        let (batch, cache) = (attention.batch, attention.cache);
+        let batch = attention.batch;
+        let cache = attention.cache;
         let (value, contents, words) = [
             (batch.tables, [0, 2], "cache block 2"),
             (batch.positions, [63, 64], "past the block tables"),
@@ -122,9 +132,9 @@ fn batches_that_leave_the_cache() {
             (batch.spans, [0, 1], "do not cover"),
         ][fault];
         rig.set(value, &contents);
-        let x = rig.output(cache.heads * cache.head_dim);
-        let append = Op::Append { x, store: cache.keys, head_dim: cache.head_dim, batch };
-        for op in [append, Op::Attention { attention, incoming: None }] {
+        let x = rig.output(cache.heads * cache.keys.head_dim);
+        let append = BasicOp::Append { x, store: cache.keys, batch };
+        for op in [Op::Basic(append), FusedOp::Attention { attention, incoming: None }.into()] {
             assert_invalid(rig.run(&mut backend, &op, 2), words);
         }
     }
@@ -134,32 +144,37 @@ fn batches_that_leave_the_cache() {
 fn layouts_that_contradict_their_shapes() {
     for (experts, cols, layout) in [(1, 96, affine(4)), (1, 64, affine(7)), (2, 64, TERNARY), (0, 64, affine(4))] {
         let mut rig = Rig::new(1);
-        let (x, weight, out) = (rig.output(cols), rig.stack(experts, 4, cols, layout), rig.output(4));
-        let result = rig.run(&mut backend(), &Op::MatMul { x, weight, out }, 1);
+        let x = rig.output(cols);
+        let weight = rig.stack(experts, 4, cols, layout);
+        let out = rig.output(4);
+        let result = rig.run(&mut backend(), &BasicOp::MatMul { x, weight, out }, 1);
         assert!(matches!(&result, Err(Error::Weights(message)) if message.contains("cannot be")), "{result:?}");
     }
 }
 
 #[test]
 fn experts_that_are_not_in_the_stack() {
-    let (mut backend, mut rig) = (backend(), Rig::new(2));
+    let mut backend = backend();
+    let mut rig = Rig::new(2);
     let moe = rig.moe(affine(4));
     let Moe { x, routing: routing @ Routing { chosen, .. }, gate: weight, hidden: out, .. } = moe;
     for expert in [7, u32::MAX] {
         rig.set(chosen, &[0, 1, 2, 6, expert, 3]);
-        let op = Op::IndexedMatMul { x, weight, chosen, out };
+        let op = BasicOp::IndexedMatMul { x, weight, chosen, out };
         assert_invalid(rig.run(&mut backend, &op, 2), &format!("expert {expert} is out of range"));
     }
     let too_few = Routing { logits: rig.input(2), ..routing };
-    assert_invalid(rig.run(&mut backend, &Op::Route(too_few), 2), "3 of 2 experts");
+    assert_invalid(rig.run(&mut backend, &BasicOp::Route(too_few), 2), "3 of 2 experts");
     let down = rig.stack(2, moe.down.rows, moe.down.cols, affine(4));
-    assert_invalid(rig.run(&mut backend, &Op::Moe(Moe { down, ..moe }), 2), "do not fit");
-    rig.run(&mut backend, &Op::Moe(moe), 2).unwrap();
+    assert_invalid(rig.run(&mut backend, &FusedOp::Moe(Moe { down, ..moe }), 2), "do not fit");
+    rig.run(&mut backend, &FusedOp::Moe(moe), 2).unwrap();
 }
 
 #[test]
 fn sequences_that_leave_their_slots() {
-    let (mut backend, good_spans, good_slots) = (backend(), [[0, 1], [1, 2]], [[2, 0], [2, 1]]);
+    let mut backend = backend();
+    let good_spans = [[0, 1], [1, 2]];
+    let good_slots = [[2, 0], [2, 1]];
     let faults = [
         (good_spans, [[0, 0], [1, 3]], "state slot 3 is out of range"),
         (good_spans, [[3, 0], [1, 1]], "state slot 3 is out of range"),

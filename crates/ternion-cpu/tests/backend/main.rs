@@ -4,4 +4,3 @@ mod bad_input;
 mod rig;
 mod same_bits;
 mod screened_head;
-mod verify;

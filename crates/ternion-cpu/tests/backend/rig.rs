@@ -5,9 +5,9 @@ use std::sync::Arc;
 use bytemuck::{Pod, cast_slice};
 use ternion_cpu::CpuBackend;
 use ternion_plan::{
-    Activation, Address, Affine, Attention, BLOCK_TOKENS, Backend, Batch, Cache, Convolution, DType, Graph, Layout,
-    Matrix, Moe, Norm, Op, Program, Result, Role, Routing, RowClass, Rows, Rule, Scan, ScanShape, SharedExpert, Sizes,
-    State, TernaryScale, Value, Weight, fallback,
+    Activation, Address, Affine, Attention, BLOCK_TOKENS, Backend, Batch, Cache, CachePool, Convolution, DType,
+    FusedOp, Graph, Layout, Matrix, Moe, Norm, Op, Program, Result, Role, Routing, RowClass, Rows, Rule, Scan,
+    ScanShape, SharedExpert, Sizes, State, Store, TernaryScale, Value, Weight, fallback,
 };
 
 pub const TERNARY: Layout = Layout::Ternary(TernaryScale { value: 1.0, inverted: false });
@@ -105,13 +105,17 @@ impl Rig {
 
     /// A mixture of 3 of 7 experts, with everything merged around it.
     pub fn moe(&mut self, layout: Layout) -> Moe {
-        let (experts, count, width, inner) = (7, 3, 320, 192);
+        let experts = 7;
+        let count = 3;
+        let width = 320;
+        let inner = 192;
         let [x, logits, product, gate, residual] = [width, experts, width, 1, width].map(|width| self.input(width));
-        let (chosen, shares) = (self.value(Rows::Tokens, count, DType::U32), self.output(count));
+        let chosen = self.value(Rows::Tokens, count, DType::U32);
+        let shares = self.output(count);
         Moe {
             x,
             norm: Some(Norm { weight: self.vector(width), eps: 1e-5 }),
-            routing: Routing { logits, renormalize: false, chosen, shares },
+            routing: Routing::softmax(logits, false, chosen, shares),
             gate: self.stack(experts, inner, width, layout),
             up: self.stack(experts, inner, width, layout).scaled(0.3),
             // Small enough that rounding the addends in another order would show.
@@ -137,43 +141,55 @@ impl Rig {
             spans,
             slots,
         });
-        let (weights, bias, out) = (self.vector(4 * x.width), Some(self.vector(x.width)), self.output(x.width));
-        let convolution = Op::Convolution(Convolution { x, weights, bias, state: window, out });
+        let weights = self.vector(4 * x.width);
+        let bias = Some(self.vector(x.width));
+        let out = self.output(x.width);
+        let convolution = FusedOp::Convolution(Convolution { x, weights, bias, state: window, out }).into();
 
         let rates = self.value(Rows::One, heads, DType::F32);
         self.set(rates, &vec![-0.2f32; heads]);
-        let (steps, step_bias, out) = (self.input(heads), self.vector(heads), self.output(heads * value_dim));
+        let steps = self.input(heads);
+        let step_bias = self.vector(heads);
+        let out = self.output(heads * value_dim);
         let rules = [
             Rule::Selective { skip: self.vector(heads), step_limits: [0.0, 1.0] },
             Rule::GatedDelta { beta: self.input(heads) },
         ];
-        let scans = rules.map(|rule| Op::Scan(Scan { shape, rule, x, steps, step_bias, rates, state, out }));
+        let scans =
+            rules.map(|rule| FusedOp::Scan(Scan { shape, rule, x, steps, step_bias, rates, state, out }).into());
         [convolution].into_iter().chain(scans).collect()
     }
 
-    pub fn fallback(&mut self, op: &Op) -> Vec<Op> {
-        fallback(&mut self.graph, op)
+    pub fn fallback(&mut self, op: &FusedOp) -> Vec<Op> {
+        fallback(&mut self.graph, op).into_iter().map(Op::Basic).collect()
     }
 
     /// Attention for the step's tokens as one sequence, after `cached` earlier ones.
     pub fn attention(&mut self, cached: usize) -> Attention {
-        let (heads, head_dim, tokens) = (2, 64, self.sizes.tokens);
+        let heads = 2;
+        let head_dim = 64;
+        let tokens = self.sizes.tokens;
         let blocks = (cached + tokens).div_ceil(BLOCK_TOKENS);
-        (self.sizes.sequences, self.sizes.blocks, self.sizes.table_entries) = (1, blocks, blocks);
-        let [keys, values] = [(); 2].map(|()| self.random(Rows::Blocks, heads * BLOCK_TOKENS * head_dim, DType::F16));
+        self.sizes = Sizes { sequences: 1, blocks: [blocks, 0], table_entries: blocks, ..self.sizes };
+        let [keys, values] = [(); 2].map(|()| {
+            let elements = self.random(Rows::Blocks(CachePool::Full), heads * BLOCK_TOKENS * head_dim, DType::F16);
+            Store { elements, scales: None, head_dim }
+        });
         let batch = Batch {
             positions: self.indices(Rows::Tokens, 1, &Vec::from_iter(cached as u32..(cached + tokens) as u32)),
             table_starts: self.value(Rows::Tokens, 1, DType::U32),
             spans: self.indices(Rows::Sequences, 2, &[0, tokens as u32]),
             tables: self.indices(Rows::TableEntries, 1, &Vec::from_iter((0..blocks as u32).rev())),
         };
-        let (q, out) = (self.random(Rows::Tokens, 3 * heads * head_dim, DType::F32), self.output(3 * heads * head_dim));
-        Attention { q, cache: Cache { keys, values, heads, head_dim }, batch, scale: 0.3, window: None, out }
+        let q = self.random(Rows::Tokens, 3 * heads * head_dim, DType::F32);
+        let out = self.output(3 * heads * head_dim);
+        Attention::causal(q, Cache { keys, values, heads }, batch, 0.3, out)
     }
 
     /// Runs `op` on the first `tokens` tokens, and returns the words of its first output.
-    pub fn run(&self, backend: &mut CpuBackend, op: &Op, tokens: usize) -> Result<Vec<u32>> {
-        self.run_all(backend, std::slice::from_ref(op), tokens, op.operands().writes[0])
+    pub fn run(&self, backend: &mut CpuBackend, op: &(impl Clone + Into<Op>), tokens: usize) -> Result<Vec<u32>> {
+        let op: Op = op.clone().into();
+        self.run_all(backend, std::slice::from_ref(&op), tokens, op.operands().writes[0])
     }
 
     /// Like [`Self::run`], for several ops and any of their outputs.
@@ -188,7 +204,8 @@ impl Rig {
         for (value, bytes) in &self.contents {
             backend.write(program.address(*value), bytes)?;
         }
-        let (handle, sizes) = (backend.compile(&program)?, Sizes { tokens, ..self.sizes });
+        let handle = backend.compile(&program)?;
+        let sizes = Sizes { tokens, ..self.sizes };
         backend.run(handle, sizes)?;
         let mut words = vec![0; sizes.bytes(out) as usize / 4];
         backend.read(program.address(out), bytemuck::cast_slice_mut(&mut words))?;

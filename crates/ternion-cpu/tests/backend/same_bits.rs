@@ -4,7 +4,8 @@ use std::io::Write;
 
 use ternion_cpu::{CpuBackend, Isa};
 use ternion_plan::{
-    Activation, Affine, Attention, DType, Finish, InputPrecision, Layout, Linear, NO_SLOT, Norm, Op, Rows, Segment,
+    Activation, Affine, Attention, BasicOp, DType, Epilogue, FusedOp, InputPrecision, Layout, Linear, NO_SLOT, Norm,
+    Op, Rows, Segment,
 };
 
 use crate::rig::{Rig, TERNARY, affine};
@@ -15,25 +16,31 @@ fn isas() -> impl Iterator<Item = Isa> {
 
 /// Products with every epilogue, tall enough for look-up tables and ragged in every way.
 fn products(tokens: usize, layout: Layout) -> (Rig, Vec<Op>) {
-    let (mut rig, rows, cols) = (Rig::new(tokens), 1101, if matches!(layout, Layout::Affine(_)) { 1344 } else { 1353 });
+    let mut rig = Rig::new(tokens);
+    let rows = 1101;
+    let cols = if matches!(layout, Layout::Affine(_)) { 1344 } else { 1353 };
     let precision = if layout == TERNARY { InputPrecision::Int8 } else { InputPrecision::Float };
-    let (x, weight) = (rig.input(cols), rig.vector(cols));
+    let x = rig.input(cols);
+    let weight = rig.vector(cols);
     let segments =
         [rows, rows, 70].map(|rows| Segment { weight: rig.matrix(rows, cols, layout), bias: Some(rig.vector(rows)) });
-    let (residual, out) = (rig.input(rows), rig.output(rows));
+    let residual = rig.input(rows);
+    let out = rig.output(rows);
     let finishes = [
-        (1, Finish::Residual { residual, out }),
-        (2, Finish::Gate { activation: Activation::Silu, out }),
-        (3, Finish::Store(vec![out, rig.output(rows), rig.output(70)])),
+        (1, Epilogue::Residual { residual, out }),
+        (2, Epilogue::Gate { activation: Activation::Silu, out }),
+        (3, Epilogue::Store(vec![out, rig.output(rows), rig.output(70)])),
     ];
     let norm = Some(Norm { weight, eps: 1e-5 });
-    let op = |(count, finish)| Op::Linear(Linear { x, norm, precision, segments: segments[..count].to_vec(), finish });
+    let op = |(count, epilogue)| {
+        FusedOp::Linear(Linear { x, norm, precision, segments: segments[..count].to_vec(), epilogue }).into()
+    };
     (rig, finishes.map(op).into())
 }
 
 fn mixture(tokens: usize, layout: Layout) -> (Rig, Vec<Op>) {
     let mut rig = Rig::new(tokens);
-    let ops = vec![Op::Moe(rig.moe(layout))];
+    let ops = vec![FusedOp::Moe(rig.moe(layout)).into()];
     (rig, ops)
 }
 
@@ -47,8 +54,9 @@ fn the_thread_count_changes_nothing() {
         let attention = rig.attention(700);
         let mut ops = rig.recurrences(&[[0, tokens as u32]], &[[2, 0]]);
         ops.extend(
-            [None, Some(300)]
-                .map(|window| Op::Attention { attention: Attention { window, ..attention }, incoming: None }),
+            [None, Some(300)].map(|window| {
+                FusedOp::Attention { attention: Attention { window, ..attention }, incoming: None }.into()
+            }),
         );
         cases.push((rig, ops));
     }
@@ -90,10 +98,13 @@ fn the_matrix_unit_gives_the_bits_of_the_vector_kernels() {
     let (rig, mixture) = mixture(200, affine(4));
     assert!(rig.run(&mut amx, &mixture[0], 200).unwrap() == rig.run(&mut vectors, &mixture[0], 200).unwrap());
     for layout in formats.map(Layout::Affine).chain([TERNARY]) {
-        let (mut rig, span) = (Rig::new(300), if let Layout::Affine(affine) = layout { affine.span() } else { 129 });
-        let (x, out, weight) = (rig.input(9 * span), rig.output(70), rig.matrix(70, 9 * span, layout));
+        let mut rig = Rig::new(300);
+        let span = if let Layout::Affine(affine) = layout { affine.span() } else { 129 };
+        let x = rig.input(9 * span);
+        let out = rig.output(70);
+        let weight = rig.matrix(70, 9 * span, layout);
         let precision = if layout == TERNARY { InputPrecision::Int8 } else { InputPrecision::Float };
-        let op = Op::Linear(Linear { precision, ..Linear::bare(x, weight, out) });
+        let op = Op::from(FusedOp::Linear(Linear { precision, ..Linear::bare(x, weight, out) }));
         for tokens in [9, 16, 17, 32, 33, 65, 80, 300] {
             assert!(
                 rig.run(&mut amx, &op, tokens).unwrap() == rig.run(&mut vectors, &op, tokens).unwrap(),
@@ -110,11 +121,11 @@ fn a_mixture_equals_its_fallback() {
     {
         let mut rig = Rig::new(tokens);
         let moe = rig.moe(layout);
-        let basic = rig.fallback(&Op::Moe(moe));
+        let basic = rig.fallback(&FusedOp::Moe(moe));
         for isa in isas() {
             let mut backend = CpuBackend::new(Some(2), Some(isa)).unwrap();
-            let [fused, unfused] =
-                [&[Op::Moe(moe)][..], &basic].map(|ops| rig.run_all(&mut backend, ops, tokens, moe.out).unwrap());
+            let [fused, unfused] = [&[FusedOp::Moe(moe).into()][..], &basic]
+                .map(|ops| rig.run_all(&mut backend, ops, tokens, moe.out).unwrap());
             assert!(fused == unfused, "{layout} on {isa}, {tokens} tokens");
         }
     }
@@ -142,7 +153,7 @@ fn a_recurrence_does_not_depend_on_the_other_sequences() {
 fn a_state_that_nothing_refreshes_never_becomes_subnormal() {
     let mut rig = Rig::new(900);
     for op in rig.recurrences(&[[0, 900]], &[[0, 1]]) {
-        let Op::Scan(scan) = op else { continue };
+        let Op::Fused(FusedOp::Scan(scan)) = op else { continue };
         rig.set(scan.x, &vec![0f32; 900 * scan.x.width]);
         for isa in isas() {
             let mut backend = CpuBackend::new(Some(2), Some(isa)).unwrap();
@@ -156,15 +167,18 @@ fn a_state_that_nothing_refreshes_never_becomes_subnormal() {
 
 #[test]
 fn affine_sums_are_exact_at_the_largest_codes() {
-    let (tokens, rows, cols) = (7, 16, 256);
+    let tokens = 7;
+    let rows = 16;
+    let cols = 256;
     for bits in Affine::BITS {
         let mut rig = Rig::new(tokens);
         let inputs = (0..tokens).map(|token| if token % 2 == 0 { 127.0 } else { -127.0 });
-        let (x, out) = (rig.output(cols), rig.output(rows));
+        let x = rig.output(cols);
+        let out = rig.output(rows);
         rig.set(x, &Vec::<f32>::from_iter(inputs.clone().flat_map(|input| vec![input; cols])));
         let row =
             [vec![u8::MAX; cols * bits / 8], DType::F16.encode(&[1.0; 4]), DType::F16.encode(&[-2.0; 4])].concat();
-        let op = Op::MatMul { x, weight: rig.packed(rows, cols, affine(bits), row.repeat(rows)), out };
+        let op = BasicOp::MatMul { x, weight: rig.packed(rows, cols, affine(bits), row.repeat(rows)), out };
         let row_sum = (cols * ((1 << bits) - 3)) as f32;
         let expected: Vec<u32> = inputs.flat_map(|input| vec![(input * row_sum).to_bits(); rows]).collect();
         for isa in isas() {
@@ -176,17 +190,20 @@ fn affine_sums_are_exact_at_the_largest_codes() {
 
 #[test]
 fn integer_sums_are_exact_at_the_extremes_of_every_code() {
-    let (tokens, rows, cols) = (64, 1024, 2000);
+    let tokens = 64;
+    let rows = 1024;
+    let cols = 2000;
     let mut rig = Rig::new(tokens);
     let mut codes: Vec<i8> = (0..tokens * cols).map(|_| rig.below(256) as i8).collect();
     codes[..cols].fill(i8::MIN);
     codes[cols..2 * cols].fill(i8::MAX);
-    let (x, out) = (rig.value(Rows::Tokens, cols, DType::I8), rig.output(rows));
+    let x = rig.value(Rows::Tokens, cols, DType::I8);
+    let out = rig.output(rows);
     rig.set(x, &codes);
     // Each quarter of the rows has one weight throughout.
     for quarters in [[-1, 0, 1, 1], [-1, 0, 1, 2]] {
         let byte = quarters.iter().rev().fold(0, |byte, weight| byte << 2 | (weight + 1) as u8);
-        let op = Op::MatMul { x, weight: rig.packed(rows, cols, TERNARY, vec![byte; rows / 4 * cols]), out };
+        let op = BasicOp::MatMul { x, weight: rig.packed(rows, cols, TERNARY, vec![byte; rows / 4 * cols]), out };
         let sums = codes.chunks(cols).map(|codes| codes.iter().map(|&code| i32::from(code)).sum::<i32>());
         let expected = sums.flat_map(|sum| (0..rows).map(move |row| (sum * quarters[4 * row / rows]) as f32));
         let expected: Vec<u32> = expected.map(f32::to_bits).collect();
@@ -203,7 +220,9 @@ fn integer_sums_are_exact_at_the_extremes_of_every_code() {
 
 #[test]
 fn quantized_sums_are_exact_when_many_codes_are_at_their_limits() {
-    let (tokens, rows, cols) = (23, 72, 1353);
+    let tokens = 23;
+    let rows = 72;
+    let cols = 1353;
     let mut rig = Rig::new(tokens);
     let code = |at: usize| match at / cols {
         0 => 127,
@@ -213,14 +232,15 @@ fn quantized_sums_are_exact_when_many_codes_are_at_their_limits() {
         _ => [127, 126, -127, -126, 0, 5][rig.below(6)],
     };
     let codes: Vec<i32> = (0..tokens * cols).map(code).collect();
-    let (x, out) = (rig.output(cols), rig.output(rows));
+    let x = rig.output(cols);
+    let out = rig.output(rows);
     rig.set(x, &Vec::from_iter(codes.iter().map(|&code| code as f32)));
     for kinds in [3, 4] {
         let stored: Vec<u8> = (0..rows * cols).map(|_| rig.below(kinds) as u8).collect();
         // A byte has a column of one row from each quarter.
         let byte = |at| (0..4).fold(0, |byte, quarter| byte | stored[quarter * rows / 4 * cols + at] << (2 * quarter));
         let weight = rig.packed(rows, cols, TERNARY, (0..rows / 4 * cols).map(byte).collect());
-        let op = Op::Linear(Linear { precision: InputPrecision::Int8, ..Linear::bare(x, weight, out) });
+        let op = FusedOp::Linear(Linear { precision: InputPrecision::Int8, ..Linear::bare(x, weight, out) });
         let dot = |x: &[i32], row: &[u8]| x.iter().zip(row).map(|(x, &code)| x * (i32::from(code) - 1)).sum::<i32>();
         let expected = codes.chunks(cols).flat_map(|x| stored.chunks(cols).map(move |row| dot(x, row) as f32));
         let expected: Vec<u32> = expected.map(f32::to_bits).collect();

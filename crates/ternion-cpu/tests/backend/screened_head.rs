@@ -2,7 +2,8 @@
 
 use ternion_cpu::{CpuBackend, Isa};
 use ternion_plan::{
-    DType, Layout, Mask, Op, Penalize, PenaltyRow, Rows, SamplingRow, ScreenedHead, Segment, TokenRecord, Value,
+    Backend, BasicOp, DType, FusedOp, Layout, Linear, Mask, Op, Penalize, PenaltyRow, Rows, SamplingRow, Segment,
+    TokenRecord, Value,
 };
 
 use crate::rig::Rig;
@@ -77,11 +78,13 @@ fn settings(rig: &mut Rig) -> SamplingRow {
 
 /// Half of the rows have penalties on a third of their tokens.
 fn penalize(rig: &mut Rig) -> Penalize {
-    let (mut rows, mut records) = (Vec::new(), Vec::new());
+    let mut rows = Vec::new();
+    let mut records = Vec::new();
     for _ in 0..rig.sizes.outputs {
         let first = records.len() as u32;
         for token in (0..pick(rig, [0, VOCABULARY as u32])).step_by(3) {
-            let (in_output, in_prompt) = (pick(rig, [0, 0, 1, 3]), pick(rig, [0, 1]));
+            let in_output = pick(rig, [0, 0, 1, 3]);
+            let in_prompt = pick(rig, [0, 1]);
             records.push(TokenRecord { token, in_output, in_prompt, bias: pick(rig, [0.0, 2.0, f32::NEG_INFINITY]) });
         }
         let [repetition, frequency, presence] =
@@ -100,8 +103,10 @@ fn penalize(rig: &mut Rig) -> Penalize {
 
 /// A row has no mask, or one that allows half of its tokens, or a sixteenth.
 fn mask(rig: &mut Rig, logits: Value) -> Mask {
-    let (rows, width) = (rig.sizes.outputs as u32, Mask::words(VOCABULARY));
-    let (mut choices, mut masks) = (Vec::new(), Vec::new());
+    let rows = rig.sizes.outputs as u32;
+    let width = Mask::words(VOCABULARY);
+    let mut choices = Vec::new();
+    let mut masks = Vec::new();
     for row in 0..rows {
         choices.push(pick(rig, [Mask::NONE, rows - 1 - row]));
         let halvings = pick(rig, [1, 4]);
@@ -111,34 +116,47 @@ fn mask(rig: &mut Rig, logits: Value) -> Mask {
     Mask { logits, choices: rig.indices(Rows::Outputs, 1, &choices), masks: rig.indices(Rows::Outputs, width, &masks) }
 }
 
-fn case(seed: u64, style: Style) -> (Rig, ScreenedHead, Vec<SamplingRow>) {
+/// The head, the penalties, the masks and sampling. The tokens replace those that the penalties read.
+fn case(seed: u64, style: Style) -> (Rig, [Op; 4], Penalize, Vec<SamplingRow>) {
     let mut rig = Rig::seeded([1, 5, 19][seed as usize % 3], seed);
-    let (rows, cols, dtype) = (rig.sizes.tokens, pick(&mut rig, [32, 96, 128, 192]), pick(&mut rig, DType::FLOATS));
+    let rows = rig.sizes.tokens;
+    let cols = pick(&mut rig, [32, 96, 128, 192]);
+    let dtype = pick(&mut rig, DType::FLOATS);
     let [x, weights] = numbers(&mut rig, style, cols);
     let weight = rig.packed(VOCABULARY, cols, Layout::Dense(dtype), dtype.encode(&weights));
     let bias = (seed % 4 == 3).then(|| rig.vector(VOCABULARY));
     let segment = Segment { weight: weight.scaled(pick(&mut rig, [1.0, 0.125, -3.0])), bias };
-    let (input, penalize) = (rig.output(cols), penalize(&mut rig));
+    let input = rig.output(cols);
+    let penalize = penalize(&mut rig);
     let all: Vec<_> = (0..rows).map(|_| settings(&mut rig)).collect();
     let settings = rig.indices(Rows::Outputs, SamplingRow::WORDS, bytemuck::cast_slice(&all));
     let x = rig.set(input, &DType::F32.encode(&x));
     let mask = mask(&mut rig, penalize.logits);
-    (rig, ScreenedHead { x, segment, penalize, mask, settings, out: penalize.sampled }, all)
+    let ops = [
+        FusedOp::Linear(Linear { segments: vec![segment], ..Linear::bare(x, weight, penalize.logits) }).into(),
+        BasicOp::Penalize(penalize).into(),
+        BasicOp::Mask(mask).into(),
+        FusedOp::Sample { logits: penalize.logits, settings, out: penalize.sampled }.into(),
+    ];
+    (rig, ops, penalize, all)
 }
 
 #[test]
 fn the_token_is_always_that_of_the_full_head() {
     use Style::*;
     for isa in Isa::ALL.into_iter().filter(|isa| isa.is_available()) {
-        let (backend, mut shares) = (&mut CpuBackend::new(Some(2), Some(isa)).unwrap(), Vec::new());
+        let backend = &mut CpuBackend::new(Some(2), Some(isa)).unwrap();
+        let mut shares = Vec::new();
         for (seed, style) in
             (0..).zip([Random, Twins, HiddenWeights, HiddenInput, Extreme, Broken].map(|it| [it; 30]).concat())
         {
-            let (rig, head, settings) = case(seed, style);
-            let full = [[Op::Linear(head.product())].as_slice(), &head.choice()].concat();
-            let [full, screened] = [full, vec![Op::ScreenedHead(head)]].map(|ops| {
-                [head.out, head.penalize.logits].map(|out| rig.run_all(backend, &ops, rig.sizes.tokens, out).unwrap())
-            });
+            let (mut rig, ops, Penalize { sampled, logits, .. }, settings) = case(seed, style);
+            let shortcut = backend.shortcut(&ops).unwrap();
+            // A program that goes on after sampling may need all of its logits.
+            let full = [&ops[..], &[BasicOp::Cast { x: logits, out: rig.output(VOCABULARY) }.into()]].concat();
+            assert!(backend.shortcut(&full).is_none());
+            let [full, screened] = [&full[..], &ops]
+                .map(|ops| [sampled, logits].map(|out| rig.run_all(backend, ops, rig.sizes.tokens, out).unwrap()));
             assert_eq!(screened[0], full[0], "{style:?} with the seed {seed} on {isa}");
             for ((screened, full), settings) in
                 screened[1].chunks(VOCABULARY).zip(full[1].chunks(VOCABULARY)).zip(settings)
@@ -148,7 +166,7 @@ fn the_token_is_always_that_of_the_full_head() {
                     left.clone().all(|(screened, full)| screened == full),
                     "{style:?} with the seed {seed} on {isa}"
                 );
-                if style == Random && ScreenedHead::suits(&settings, VOCABULARY) {
+                if style == Random && (shortcut.suits)(&settings, VOCABULARY) {
                     shares.push(left.count() as f64 / VOCABULARY as f64);
                 }
             }

@@ -65,7 +65,8 @@ mod tests {
 
     #[test]
     fn a_wait_consumes_only_events_that_reset_themselves() {
-        let (automatic, manual) = (create(true).unwrap(), create(false).unwrap());
+        let automatic = create(true).unwrap();
+        let manual = create(false).unwrap();
         set(automatic, true);
         assert!(!wait(&[automatic, manual], true, 0));
         set(manual, true);

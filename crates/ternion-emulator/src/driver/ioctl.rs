@@ -134,7 +134,9 @@ unsafe fn get_apertures(request: &mut GetApertures) {
     request.count = 1;
     // SAFETY: the runtime passes null, or room for every node.
     if let Some(apertures) = unsafe { request.apertures.as_mut() } {
-        let (lds, scratch, last) = (LDS_APERTURE, SCRATCH_APERTURE, APERTURE_BYTES - 1);
+        let lds = LDS_APERTURE;
+        let scratch = SCRATCH_APERTURE;
+        let last = APERTURE_BYTES - 1;
         *apertures = [lds, lds + last, scratch, scratch + last, 0x10000, (1 << 47) - 1, GPU_ID.into()];
     }
 }

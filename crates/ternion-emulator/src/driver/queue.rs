@@ -126,7 +126,8 @@ impl Queue {
 impl Signal {
     /// Whether the condition of a barrier-value packet holds.
     fn meets(&self, packet: &[u64; 8]) -> bool {
-        let (value, wanted) = (self.value.load(Acquire) & packet[3] as i64, packet[2] as i64);
+        let value = self.value.load(Acquire) & packet[3] as i64;
+        let wanted = packet[2] as i64;
         match packet[4] as u32 {
             0 => value == wanted,
             1 => value != wanted,
@@ -153,10 +154,12 @@ fn dispatch(packet: &DispatchPacket, id: u64) {
     }
     let kernel = allocations().kernel(packet.kernel_descriptor).unwrap_or_else(|reason| stop(reason));
     if kernel.belongs_to_runtime() || SETTINGS.executes(&kernel.name) {
-        let (memory, start) = (allocations().map(), Instant::now());
+        let memory = allocations().map();
+        let start = Instant::now();
         Dispatch { kernel: &kernel, packet, id, memory }.run(|reason| stop(reason));
         if SETTINGS.trace {
-            let (microseconds, grid) = (start.elapsed().as_micros(), packet.grid);
+            let microseconds = start.elapsed().as_micros();
+            let grid = packet.grid;
             note(format_args!("{microseconds} us for {grid:?} work-items of {}", kernel.name));
         }
     }

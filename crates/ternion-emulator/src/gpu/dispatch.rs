@@ -52,7 +52,8 @@ impl Dispatch<'_> {
         }
         let [x, y, z] = [0, 1, 2].map(|axis| self.packet.grid[axis].div_ceil(self.packet.workgroup[axis].into()));
         let [x, y, z] = [x, y, z].map(u64::from);
-        let (total, next) = (x * y * z, AtomicU64::new(0));
+        let total = x * y * z;
+        let next = AtomicU64::new(0);
         let work = || {
             let mut unit = IDLE_UNITS.lock().unwrap().pop().unwrap_or_default();
             unit.waves.iter_mut().for_each(|wave| wave.memory = self.memory.clone());

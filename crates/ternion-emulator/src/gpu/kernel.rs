@@ -40,9 +40,12 @@ impl Kernel {
         // SAFETY: the map vouches for the range, and the runtime leaves a code object alone once it is loaded. The
         // driver drops the kernel when that memory is freed.
         let image = unsafe { std::slice::from_raw_parts(code.start as *const u8, (code.end - code.start) as usize) };
-        let (start, offset) = (code.start, descriptor - code.start);
+        let start = code.start;
+        let offset = descriptor - code.start;
         let read = |at, bytes| field(image, offset + at, bytes).expect("the descriptor is in the image");
-        let (resources1, resources2, properties) = (read(48, 4), read(52, 4), read(56, 2));
+        let resources1 = read(48, 4);
+        let resources2 = read(52, 4);
+        let properties = read(56, 2);
 
         let name = kernel_name(image, offset).unwrap_or(UNNAMED).to_owned();
         let halves = if properties >> 10 & 1 == 1 { 1 } else { 2 };

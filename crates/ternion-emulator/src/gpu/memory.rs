@@ -39,7 +39,8 @@ impl MemoryMap {
         let miss = format!("{bytes} bytes at {address:#x} are outside every live allocation");
         let distance = |range: &&Range<u64>| address.abs_diff(address.clamp(range.start, range.end));
         let Some(nearest) = self.allocations.iter().min_by_key(distance) else { return miss };
-        let (offset, size) = (address.wrapping_sub(nearest.start) as i64, nearest.end - nearest.start);
+        let offset = address.wrapping_sub(nearest.start) as i64;
+        let size = nearest.end - nearest.start;
         format!("{miss}: at offset {offset} of the nearest, which has {size} bytes")
     }
 }

@@ -46,7 +46,8 @@ impl Address {
         for cache_policy in ["glc", "slc", "dlc"] {
             s.flag(cache_policy);
         }
-        let (vector, scalar) = (register(vector, vector.vgpr())?, register(scalar, scalar.sgpr())?);
+        let vector = register(vector, vector.vgpr())?;
+        let scalar = register(scalar, scalar.sgpr())?;
         Some(Self { space, vector, scalar, offset: s.number_or("offset", 0)? })
     }
 
@@ -75,7 +76,8 @@ impl Address {
         let differing = exec & sign_mask(&each_lane(|lane| u32::from(high[lane] != high[first]).wrapping_neg()));
 
         // Nearly always the lanes differ only in their low words, and one range holds them all.
-        let (start, span) = (base.wrapping_add(least.into()), u64::from(most - least) + bytes);
+        let start = base.wrapping_add(least.into());
+        let span = u64::from(most - least) + bytes;
         let base = match self.space {
             Space::Lds if start + span <= wave.lds_bytes => wave.lds.as_mut_ptr() as u64,
             Space::Global | Space::Flat if differing == 0 && wave.can_reach(start, span) => base,
@@ -110,8 +112,8 @@ impl Address {
     fn resolve_each(&self, wave: &mut Wave, half: usize, bytes: u64, pointers: &mut Pointers) -> Result<(), Fault> {
         let (base, low, &high) = self.parts(wave, half);
         for (count, lane) in lanes_of(wave.exec(half)).enumerate() {
-            let (number, address) =
-                (32 * half + lane, base.wrapping_add(u64::from(low[lane]) | u64::from(high[lane]) << 32));
+            let number = 32 * half + lane;
+            let address = base.wrapping_add(u64::from(low[lane]) | u64::from(high[lane]) << 32);
             let pointer =
                 locate(wave, self.space, number, address, bytes).map_err(|miss| format!("in lane {number}, {miss}"))?;
             if count == 0 {

@@ -63,7 +63,8 @@ impl Form {
     fn atomic<T: Value>(self, s: &mut Statement, update: fn(T, T, T) -> T) -> Option<Action> {
         let words = if T::KIND.is_wide() { 2 } else { 1 };
         let destination = if self.returns { Some(s.vgpr()?) } else { None };
-        let (vector, operand) = (s.operand()?, s.vgpr()?);
+        let vector = s.operand()?;
+        let operand = s.vgpr()?;
         let compared = match self.compares {
             true if self.space == Space::Lds => s.vgpr()?,
             true => operand + words,
@@ -74,7 +75,8 @@ impl Form {
             let pointers = &mut [0; 32];
             address.resolve(wave, half, 4 * words as u64, pointers)?;
             for lane in lanes_of(wave.exec(half)) {
-                let (registers, pointer) = (&mut wave.vgprs[half], pointers[lane]);
+                let registers = &mut wave.vgprs[half];
+                let pointer = pointers[lane];
                 if pointer % (4 * words as u64) != 0 {
                     return Err(format!("in lane {}, the address is not aligned", 32 * half + lane).into());
                 }

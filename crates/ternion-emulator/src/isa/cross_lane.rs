@@ -45,7 +45,9 @@ pub fn with_source(from: &Lanes, readable: u32) -> u32 {
 }
 
 fn read_lane(s: &mut Statement) -> Option<Action> {
-    let (destination, source, lane) = (s.scalar_destination()?, s.vgpr()?, Scalar::take(s, Kind::Bits32)?);
+    let destination = s.scalar_destination()?;
+    let source = s.vgpr()?;
+    let lane = Scalar::take(s, Kind::Bits32)?;
     action(move |wave| {
         let lane = lane.read::<u32>(wave) as usize % (32 * wave.halves);
         wave.sgprs[destination] = wave.vgprs[lane / 32][source][lane % 32];
@@ -54,7 +56,8 @@ fn read_lane(s: &mut Statement) -> Option<Action> {
 }
 
 fn read_first_lane(s: &mut Statement) -> Option<Action> {
-    let (destination, source) = (s.scalar_destination()?, s.vgpr()?);
+    let destination = s.scalar_destination()?;
+    let source = s.vgpr()?;
     action(move |wave| {
         let lane = wave.mask(EXEC).trailing_zeros() as usize % 64;
         wave.sgprs[destination] = wave.vgprs[lane / 32][source][lane % 32];
@@ -63,7 +66,9 @@ fn read_first_lane(s: &mut Statement) -> Option<Action> {
 }
 
 fn write_lane(s: &mut Statement) -> Option<Action> {
-    let (destination, value, lane) = (s.vgpr()?, Scalar::take(s, Kind::Bits32)?, Scalar::take(s, Kind::Bits32)?);
+    let destination = s.vgpr()?;
+    let value = Scalar::take(s, Kind::Bits32)?;
+    let lane = Scalar::take(s, Kind::Bits32)?;
     action(move |wave| {
         let lane = lane.read::<u32>(wave) as usize % (32 * wave.halves);
         wave.vgprs[lane / 32][destination][lane % 32] = value.read(wave);
@@ -72,12 +77,14 @@ fn write_lane(s: &mut Statement) -> Option<Action> {
 }
 
 fn swap(s: &mut Statement) -> Option<Action> {
-    let (a, b) = (s.vgpr()?, s.vgpr()?);
+    let a = s.vgpr()?;
+    let b = s.vgpr()?;
     action(
         #[inline(always)]
         move |wave| {
             for half in 0..wave.halves {
-                let (old_a, old_b) = (wave.vgprs[half][a], wave.vgprs[half][b]);
+                let old_a = wave.vgprs[half][a];
+                let old_b = wave.vgprs[half][b];
                 wave.write(half, a, &old_b);
                 wave.write(half, b, &old_a);
             }
@@ -88,7 +95,8 @@ fn swap(s: &mut Statement) -> Option<Action> {
 
 /// Two scalars hold a lane of the row, or of the other row, for each of a row's 16 lanes.
 fn permute_rows(s: &mut Statement, other_row: u32) -> Option<Action> {
-    let (destination, source) = (s.vgpr()?, s.vgpr()?);
+    let destination = s.vgpr()?;
+    let source = s.vgpr()?;
     let selectors = [Scalar::take(s, Kind::Bits32)?, Scalar::take(s, Kind::Bits32)?];
     let [fetches_inactive, zeroes_missing, ..] = s.bits_or("op_sel", false);
     action(
@@ -110,12 +118,14 @@ fn permute_rows(s: &mut Statement, other_row: u32) -> Option<Action> {
 
 /// Does nothing in a wave of 32.
 fn swap_halves(s: &mut Statement) -> Option<Action> {
-    let (destination, source) = (s.vgpr()?, s.vgpr()?);
+    let destination = s.vgpr()?;
+    let source = s.vgpr()?;
     action(
         #[inline(always)]
         move |wave| {
             if wave.halves == 2 {
-                let (low, high) = (wave.vgprs[0][source], wave.vgprs[1][source]);
+                let low = wave.vgprs[0][source];
+                let high = wave.vgprs[1][source];
                 wave.write(0, destination, &high);
                 wave.write(1, destination, &low);
             }
@@ -132,7 +142,10 @@ fn addressed_lanes(wave: &Wave, half: usize, address: usize, offset: u32) -> Lan
 }
 
 fn pull(s: &mut Statement) -> Option<Action> {
-    let (destination, address, source, offset) = (s.vgpr()?, s.vgpr()?, s.vgpr()?, s.number_or("offset", 0)? as u32);
+    let destination = s.vgpr()?;
+    let address = s.vgpr()?;
+    let source = s.vgpr()?;
+    let offset = s.number_or("offset", 0)? as u32;
     action(
         #[inline(always)]
         move |wave| {
@@ -146,7 +159,10 @@ fn pull(s: &mut Statement) -> Option<Action> {
 }
 
 fn push(s: &mut Statement) -> Option<Action> {
-    let (destination, address, source, offset) = (s.vgpr()?, s.vgpr()?, s.vgpr()?, s.number_or("offset", 0)? as u32);
+    let destination = s.vgpr()?;
+    let address = s.vgpr()?;
+    let source = s.vgpr()?;
+    let offset = s.number_or("offset", 0)? as u32;
     action(
         #[inline(always)]
         move |wave| {
@@ -161,7 +177,8 @@ fn push(s: &mut Statement) -> Option<Action> {
 }
 
 fn swizzle(s: &mut Statement) -> Option<Action> {
-    let (destination, source) = (s.vgpr()?, s.vgpr()?);
+    let destination = s.vgpr()?;
+    let source = s.vgpr()?;
     let from = s.modifier("offset").map_or(Some([0; 32]), |pattern| swizzle_pattern(&pattern))?;
     action(
         #[inline(always)]

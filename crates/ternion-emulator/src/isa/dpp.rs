@@ -22,7 +22,8 @@ pub fn take(s: &mut Statement) -> Option<Option<Dpp>> {
     let (within_row, zeroes_missing, enabled) = if let Some(lanes) = s.list("dpp8") {
         (each_lane(|lane| (lane & 8 | lanes[lane % 8]) as i64), true, [u32::MAX; 2])
     } else if let Some(rows) = s.modifier("row_mask") {
-        let (rows, banks) = (integer(&rows)?, s.number_or("bank_mask", 15)?);
+        let rows = integer(&rows)?;
+        let banks = s.number_or("bank_mask", 15)?;
         let is_enabled = |lane: usize| (rows >> (lane / 16) & banks >> (lane / 4 % 4) & 1) as u32;
         let enabled = [0, 32].map(|first| (0..32).fold(0, |mask, lane| mask | is_enabled(first + lane) << lane));
         (row_pattern(s)?, s.flag("bound_ctrl"), enabled)

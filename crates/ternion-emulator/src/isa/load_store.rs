@@ -52,15 +52,18 @@ pub fn decode(name: &str, s: &mut Statement) -> Option<Action> {
 }
 
 fn scalar_load(s: &mut Statement, words: usize) -> Option<Action> {
-    let (destination, base) = (s.operand()?.sgpr()?, s.operand()?.sgpr()?);
+    let destination = s.operand()?.sgpr()?;
+    let base = s.operand()?.sgpr()?;
     let is_register = s.operands.front()?.sgpr().is_some();
-    let (index, offset) = (Scalar::take(s, Kind::Bits32)?, s.number_or("offset", 0)?);
+    let index = Scalar::take(s, Kind::Bits32)?;
+    let offset = s.number_or("offset", 0)?;
     for cache_policy in ["glc", "dlc"] {
         s.flag(cache_policy);
     }
     action(move |wave| {
         let index = if is_register { index.read::<u32>(wave).into() } else { i64::from(index.read::<i32>(wave)) };
-        let (address, bytes) = (wave.pair(base).wrapping_add_signed(index + offset), 4 * words as u64);
+        let address = wave.pair(base).wrapping_add_signed(index + offset);
+        let bytes = 4 * words as u64;
         if address % 4 != 0 {
             return Err(format!("{address:#x} is not a multiple of 4, and the hardware would round it down").into());
         }
@@ -93,7 +96,8 @@ pub fn for_active_halves(body: impl Fn(&mut Wave, usize) -> Result<(), super::Fa
 }
 
 fn load_operands(s: &mut Statement, space: Space) -> Option<(usize, Address)> {
-    let (destination, vector) = (s.vgpr()?, s.operand()?);
+    let destination = s.vgpr()?;
+    let vector = s.operand()?;
     Some((destination, Address::take(s, space, vector)?))
 }
 
@@ -199,15 +203,18 @@ fn store<const WORDS: usize, T>(
     space: Space,
     part: impl Fn([u32; WORDS]) -> T + Shared,
 ) -> Option<Action> {
-    let (vector, source) = (s.operand()?, s.vgpr()?);
+    let vector = s.operand()?;
+    let source = s.vgpr()?;
     store_at(Address::take(s, space, vector)?, source, part)
 }
 
 fn store_two<const WORDS: usize>(s: &mut Statement, unit: i64) -> Option<Action> {
-    let (vector, sources) = (s.operand()?, [s.vgpr()?, s.vgpr()?]);
+    let vector = s.operand()?;
+    let sources = [s.vgpr()?, s.vgpr()?];
     let base = Address::take(s, Space::Lds, vector)?;
     let addresses = two_addresses(s, base, unit)?;
     let [first, second] = [0, 1].map(|index| store_at(addresses[index], sources[index], |words: [u32; WORDS]| words));
-    let (first, second) = (first?, second?);
+    let first = first?;
+    let second = second?;
     action(move |wave| first(wave).and_then(|()| second(wave)))
 }

@@ -55,7 +55,8 @@ fn wmma<const PER_WORD: usize>(
     unpack: impl Fn(&[u32; 16], u32, usize) -> [f32; 16] + Shared,
     add: impl Fn(u32, f32) -> u32 + Shared,
 ) -> Option<Action> {
-    let (destination, factors) = (s.vgpr()?, [s.vgpr()?, s.vgpr()?]);
+    let destination = s.vgpr()?;
+    let factors = [s.vgpr()?, s.vgpr()?];
     let addend = s.operand()?;
     let (addend, stride) = (Source::plain(addend.place, Kind::F32)?, usize::from(addend.vgpr().is_some()));
     action(
@@ -96,7 +97,8 @@ fn wmma<const PER_WORD: usize>(
 #[inline(always)]
 fn replicated(wave: &Wave, register: usize) -> Result<&[u32; 16], Fault> {
     let groups = |half: usize| wave.vgprs[half][register].as_chunks::<16>().0;
-    let (first, last_half) = (&groups(0)[0], groups(wave.halves - 1));
+    let first = &groups(0)[0];
+    let last_half = groups(wave.halves - 1);
     let mut differences = 0;
     for (lane, word) in first.iter().enumerate() {
         differences |= (word ^ groups(0)[1][lane]) | (word ^ last_half[0][lane]) | (word ^ last_half[1][lane]);

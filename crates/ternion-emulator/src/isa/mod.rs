@@ -116,7 +116,8 @@ fn decode_action(mut statement: Statement) -> Option<Action> {
 fn dual_issue(first: Statement, second: Statement) -> Option<Action> {
     let register = first.operands.front()?.vgpr()?;
     let is_read = second.operands.iter().any(|operand| operand.vgpr() == Some(register));
-    let (first, second) = (decode_action(first)?, decode_action(second)?);
+    let first = decode_action(first)?;
+    let second = decode_action(second)?;
     if !is_read {
         return action(move |wave| first(wave).and_then(|()| second(wave)));
     }

@@ -40,7 +40,8 @@ impl Selectors {
     /// Takes those that mean something for these operands.
     pub fn take(s: &mut Statement, kinds: &[Kind]) -> Self {
         let mut selectors = Self::default();
-        let (is_packed, is_mixed) = (kinds[0].is_packed(), kinds[0] == Kind::Mixed);
+        let is_packed = kinds[0].is_packed();
+        let is_mixed = kinds[0] == Kind::Mixed;
         if is_packed || is_mixed || kinds.iter().any(|kind| kind.is_narrow()) {
             selectors.op_sel = s.bits_or("op_sel", false);
         }
@@ -75,7 +76,8 @@ impl Source {
         let takes_high = [has_halves && selectors.op_sel[index], !kind.is_packed() || selectors.op_sel_hi[index]];
         let sign = if kind.is_narrow() { 1 << 15 } else { 1 << 31 };
         let only_if = |condition: bool, bits: u32| if condition { bits } else { 0 };
-        let (neg_lo, neg_hi) = (selectors.neg_lo[index], selectors.neg_hi[index]);
+        let neg_lo = selectors.neg_lo[index];
+        let neg_hi = selectors.neg_hi[index];
         // On an f32 among packed operands, `neg_hi` is the absolute value.
         let (cleared, flipped) = if kind.is_packed() {
             (0, only_if(neg_lo, 1 << 15) | only_if(neg_hi, 1 << 31))
@@ -85,7 +87,8 @@ impl Source {
         if takes_high == [false, true] && !is_widened && cleared | flipped == 0 {
             return Some(plain);
         }
-        let (word, shifts) = (kind.is_wide().into(), takes_high.map(|high| only_if(high, 16)));
+        let word = kind.is_wide().into();
+        let shifts = takes_high.map(|high| only_if(high, 16));
         Some(Self::Modified(Box::new(Modified { plain, word, shifts, is_widened, cleared, flipped })))
     }
 

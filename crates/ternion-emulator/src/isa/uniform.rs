@@ -53,7 +53,9 @@ pub fn general<A: Value, B: Value, C: Value, R: Value>(
     function: impl Fn(A, B, C, bool) -> (R, bool) + Shared,
 ) -> Option<Action> {
     let destination = if R::KIND == Kind::Absent { DISCARD } else { s.scalar_destination()? };
-    let (a, b, c) = (Scalar::take(s, A::KIND)?, Scalar::take(s, B::KIND)?, Scalar::take(s, C::KIND)?);
+    let a = Scalar::take(s, A::KIND)?;
+    let b = Scalar::take(s, B::KIND)?;
+    let c = Scalar::take(s, C::KIND)?;
     action(move |wave| {
         let (result, scc) = function(a.read(wave), b.read(wave), c.read(wave), wave.scc);
         write(wave, destination, result);
@@ -108,7 +110,8 @@ pub fn bitwise<T: Value>(
     if !saves_exec {
         return logical(s, function);
     }
-    let (saved, source) = (s.scalar_destination()?, Scalar::take(s, T::KIND)?);
+    let saved = s.scalar_destination()?;
+    let source = Scalar::take(s, T::KIND)?;
     action(move |wave| {
         let before = Scalar::Register(EXEC).read(wave);
         let after = function(source.read(wave), before);

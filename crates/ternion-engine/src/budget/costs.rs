@@ -1,13 +1,17 @@
 //! Counts the bytes that a model takes on its device.
 
-use ternion_plan::{ALIGNMENT, BLOCK_TOKENS, Backend, Plan, Role, Rows, Sizes, Stage};
+use ternion_plan::{ALIGNMENT, BLOCK_TOKENS, Backend, CachePool, Plan, Role, Rows, Sizes};
 
-use crate::{Model, Routine};
+use crate::{LoweredStage, Model};
+
+/// What a sequence may hold of [`CachePool::Window`] beyond its window and its chunk: each of those two may end within
+/// a block, a draft model may lag by one, and a draft may reach into another.
+const SPARE_WINDOW_BLOCKS: usize = 4;
 
 /// The bytes that a model needs on its device.
 #[derive(Clone, Copy, Debug)]
 pub struct Memory {
-    /// Matrices, vectors, and the screen of the head.
+    /// Matrices, vectors, and what a shortcut adds to them.
     pub weights: u64,
     /// Activations, logits and step inputs.
     pub working: u64,
@@ -32,31 +36,41 @@ pub fn megabytes(bytes: u64) -> String {
 /// What a model's parts take, in bytes.
 pub struct Costs<'a> {
     pub plan: &'a Plan,
-    routines: Vec<&'a Routine>,
-    pub has_screen: bool,
+    programs: Vec<&'a LoweredStage>,
+    pub has_shortcut: bool,
     pub weights: u64,
-    /// The part of `weights` that is the heads' screens.
-    pub screen: u64,
-    pub block: u64,
+    /// The part of `weights` that the heads' shortcuts add.
+    pub shortcut: u64,
+    /// In each [`CachePool`].
+    pub block: [u64; 2],
     pub state: u64,
+    /// The most tokens in a step, whatever the memory.
+    step_tokens: usize,
     backend: &'a dyn Backend,
 }
 
 impl<'a> Costs<'a> {
-    pub fn new(plan: &'a Plan, routines: &'a [Routine], has_screen: bool, backend: &'a dyn Backend) -> Self {
-        let routines: Vec<_> = routines.iter().filter(|routine| has_screen || routine.stage != Stage::Screen).collect();
+    pub fn new(
+        plan: &'a Plan,
+        programs: &'a [LoweredStage],
+        has_shortcut: bool,
+        step_tokens: usize,
+        backend: &'a dyn Backend,
+    ) -> Self {
+        let programs: Vec<_> = programs.iter().filter(|program| has_shortcut || program.shortcut.is_none()).collect();
         let values = || plan.graph.values().iter();
         let row_bytes = |rows| values().filter(|(it, _)| it.rows == rows).map(|(it, _)| it.row_bytes() as u64).sum();
         let vectors = values().filter(|(_, role)| matches!(role, Role::Constant(_)));
         let vectors = vectors.map(|(vector, _)| (vector.row_bytes() as u64).next_multiple_of(ALIGNMENT));
-        let screen_of = |model| {
-            let mut steps = routines.iter().filter(|it| it.model == model).flat_map(|routine| &routine.steps);
-            steps.find(|it| it.op.is_shortcut()).map_or(0, |head| backend.screen_bytes(head.op.operands().weights[0]))
+        let shortcut_of = |model| {
+            let mut shortcuts = programs.iter().filter(|it| it.model == model).flat_map(|it| &it.shortcut);
+            shortcuts.next().map_or(0, |shortcut| shortcut.bytes)
         };
-        let screen = screen_of(Model::Main) + screen_of(Model::Draft);
-        let weights = plan.graph.weights().map(|it| backend.packed_bytes(it)).chain(vectors).chain([screen]).sum();
-        let (block, state) = (row_bytes(Rows::Blocks), row_bytes(Rows::Slots));
-        Self { plan, routines, has_screen, weights, screen, block, state, backend }
+        let shortcut = shortcut_of(Model::Main) + shortcut_of(Model::Draft);
+        let weights = plan.graph.weights().map(|it| backend.packed_bytes(it)).chain(vectors).chain([shortcut]).sum();
+        let block = CachePool::ALL.map(|pool| row_bytes(Rows::Blocks(pool)));
+        let state = row_bytes(Rows::Slots);
+        Self { plan, programs, has_shortcut, weights, shortcut, block, state, step_tokens, backend }
     }
 
     /// The most of `rows` that a kernel can address, in the widest value that has them.
@@ -69,18 +83,17 @@ impl<'a> Costs<'a> {
         step.slots <= self.most(Rows::Slots) && step.records <= self.most(Rows::Records)
     }
 
-    /// The bytes of the largest cache that the kernels can address.
-    pub fn largest_cache(&self) -> u64 {
-        self.block.saturating_mul(self.most(Rows::Blocks) as u64)
+    pub fn can_address_blocks(&self, blocks: [usize; 2]) -> bool {
+        CachePool::ALL.into_iter().all(|pool| blocks[pool as usize] <= self.most(Rows::Blocks(pool)))
     }
 
     pub fn memory(&self, sizes: Sizes) -> Memory {
         let sizes = self.on_device(sizes);
         let kept = self.plan.graph.values().iter().filter(|(_, role)| *role == Role::Kept).map(|&(value, _)| value);
-        let kept = kept.filter(|value| ![Rows::Blocks, Rows::Slots].contains(&value.rows));
-        let scratch = self.routines.iter().map(|routine| routine.scratch(self.plan, sizes).bytes).max();
-        let workspaces = self.routines.iter().map(|routine| {
-            self.backend.workspace_bytes(&mut routine.steps.iter().map(|step| &step.op), routine.class, sizes)
+        let kept = kept.filter(|value| !matches!(value.rows, Rows::Blocks(_) | Rows::Slots));
+        let scratch = self.programs.iter().map(|program| program.scratch(self.plan, sizes).bytes).max();
+        let workspaces = self.programs.iter().map(|program| {
+            self.backend.workspace_bytes(&mut program.steps.iter().map(|step| &step.op), program.class, sizes)
         });
         Memory {
             weights: self.weights,
@@ -89,18 +102,37 @@ impl<'a> Costs<'a> {
                 .chain(scratch)
                 .chain(workspaces)
                 .sum(),
-            cache: sizes.blocks as u64 * self.block,
+            cache: self.of_blocks(sizes.blocks),
             states: sizes.slots as u64 * self.state,
         }
     }
 
-    /// A model with no attention has no blocks on the device, and so no tables of them.
+    /// `sizes` has room for the tables of one pool. A pool that no layer uses has no blocks on the device, and no tables.
     pub fn on_device(&self, sizes: Sizes) -> Sizes {
-        if self.block == 0 { Sizes { blocks: 0, table_entries: 0, ..sizes } } else { sizes }
+        let is_used = self.block.map(|bytes| usize::from(bytes > 0));
+        let blocks = [0, 1].map(|pool| is_used[pool] * sizes.blocks[pool]);
+        Sizes { blocks, table_entries: (is_used[0] + is_used[1]) * sizes.table_entries, ..sizes }
     }
 
-    /// The keys and values of one sequence.
-    pub fn cache(&self, tokens: usize) -> u64 {
-        tokens.div_ceil(BLOCK_TOKENS) as u64 * self.block
+    pub fn has_cache(&self) -> bool {
+        self.block != [0; 2]
+    }
+
+    pub fn of_blocks(&self, blocks: [usize; 2]) -> u64 {
+        blocks[0] as u64 * self.block[0] + blocks[1] as u64 * self.block[1]
+    }
+
+    /// The most blocks of each pool that so many `sequences` of so many `tokens` hold at once.
+    pub fn blocks_for(&self, sequences: usize, tokens: usize) -> [usize; 2] {
+        let whole = sequences * tokens.div_ceil(BLOCK_TOKENS);
+        let sliding = |window: usize| {
+            sequences * (window.div_ceil(BLOCK_TOKENS) + SPARE_WINDOW_BLOCKS) + self.step_tokens.div_ceil(BLOCK_TOKENS)
+        };
+        [whole, self.plan.window.map_or(0, sliding).min(whole)]
+    }
+
+    /// The bytes of those blocks.
+    pub fn cache(&self, sequences: usize, tokens: usize) -> u64 {
+        self.of_blocks(self.blocks_for(sequences, tokens))
     }
 }

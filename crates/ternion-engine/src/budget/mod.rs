@@ -3,7 +3,7 @@
 mod costs;
 mod setup;
 
-use ternion_plan::{BLOCK_TOKENS, Backend, BackendKind, Plan, Rows, Sizes};
+use ternion_plan::{BLOCK_TOKENS, Backend, CachePool, Plan, Rows, Sizes};
 
 use self::costs::Costs;
 pub use self::costs::{Memory, megabytes};
@@ -11,7 +11,7 @@ use self::setup::Setup;
 use crate::cache::BLOCKS_PER_STATE;
 use crate::scheduler::Resources;
 use crate::speculation::Prices;
-use crate::{Duty, Limits, Penalties, Result, Routine, Speculation};
+use crate::{Error, Limits, LoweredStage, Penalties, Result, Setting, Speculation, Workload};
 
 /// Logits are computed for at most this many rows at once when scoring, since each row is as wide as the vocabulary.
 const SCORED_ROWS: usize = 64;
@@ -28,21 +28,21 @@ const TYPICAL_TOKENS: usize = 1024;
 const USEFUL_CONTEXT: usize = 4096;
 /// However small the batch, a service may keep two full contexts, so that one request need not evict all others.
 const LEAST_CONTEXTS: usize = 2;
-/// With no KV cache, blocks only index the saved states, and cost a few hundred bytes of the host's memory each.
+/// With no full attention, its blocks only index the prefix cache, and cost a few hundred bytes of the host's memory each.
 const INDEX_BLOCKS: usize = 1 << 18;
 
 pub struct Fit {
     pub context: usize,
     pub memory: Memory,
     pub resources: Resources,
-    pub has_screen: bool,
+    pub has_shortcut: bool,
 }
 
 struct Shares {
     step: Sizes,
     context: usize,
-    /// In the pool.
-    blocks: usize,
+    /// In each pool.
+    blocks: [usize; 2],
 }
 
 pub struct Budget {
@@ -71,13 +71,13 @@ impl Budget {
         // A user who gives a budget may know that little else needs the memory.
         let most = free - HEADROOM_BYTES.min(free / 8);
         let (bytes, source, share, tokens_each) = match limits.max_memory {
-            Some(bytes) if bytes <= most => (bytes, "--max-memory allows", 1.0, usize::MAX),
+            Some(bytes) if bytes <= most => (bytes, "the memory limit allows", 1.0, usize::MAX),
             Some(_) => (most, "the device can spare", 1.0, usize::MAX),
             None => (free.saturating_sub(HEADROOM_BYTES), "the device can spare", share, tokens_each),
         };
-        let sequences = match limits.duty {
-            Duty::Batch(sequences) => sequences,
-            Duty::Service { sequences } => sequences.unwrap_or(default_batch),
+        let sequences = match limits.workload {
+            Workload::Batch(sequences) => sequences,
+            Workload::Service { sequences } => sequences.unwrap_or(default_batch),
         };
         let wanted = limits.context.unwrap_or(limits.model_context);
         let draft_rows = if speculates { Prices::most_rows(backend) } else { 0 };
@@ -88,66 +88,75 @@ impl Budget {
         self.step(self.sequences, self.limits.step_tokens, vocabulary)
     }
 
-    pub fn fit(&self, plan: &Plan, routines: &[Routine], backend: &dyn Backend) -> Result<Fit> {
-        let [screened, plain] = [true, false].map(|has_screen| Costs::new(plan, routines, has_screen, backend));
-        let setup = &self.choose(&screened, &plain);
+    pub fn fit(&self, plan: &Plan, vocabulary: usize, programs: &[LoweredStage], backend: &dyn Backend) -> Result<Fit> {
+        let costs = |has_shortcut| Costs::new(plan, programs, has_shortcut, self.limits.step_tokens, backend);
+        let [quick, plain] = [true, false].map(costs);
+        let setup = &self.choose(vocabulary, &quick, &plain);
         let Setup { costs, seats, .. } = *setup;
-        let serves = matches!(self.limits.duty, Duty::Service { .. });
+        let serves = matches!(self.limits.workload, Workload::Service { .. });
         let Shares { step, context, blocks } = if serves { self.fit_service(setup) } else { self.fit_batch(setup) }?;
         if !costs.can_address(step) {
-            let kind = backend.info().kind;
-            return Err(ternion_plan::Error::OutOfMemory(format!(
-                "{kind}: this device cannot address the states or histories of {seats} sequences at once; use a \
-                 smaller --max-batch or --ctx-size"
-            ))
-            .into());
+            let message = format!(
+                "{}: this device cannot address the states or histories of {seats} sequences at once; use a smaller \
+                 batch or context size",
+                backend.info().kind
+            );
+            return Err(Error::DoesNotFit { message, remedies: &[Setting::Batch, Setting::Context] });
         }
         let table_entries = seats * context.div_ceil(BLOCK_TOKENS);
-        let step = costs.on_device(Sizes { blocks, table_entries, ..step });
+        let step = Sizes { blocks, table_entries, ..step };
         // A prompt's token takes a processor far longer than a GPU, beside what a decode step takes anyway.
         let beside_decode = step.tokens.div_ceil(if backend.uses_host_memory() { 16 } else { 4 });
-        // A GPU's driver commits its buffers at once, also where they lie in the host's memory.
-        let follows_load = backend.info().kind == BackendKind::Cpu && self.limits.max_memory.is_none();
+        let follows_load = backend.commits_memory_lazily() && self.limits.max_memory.is_none();
         let resources = Resources {
-            step,
+            step: costs.on_device(step),
             seats,
             drafting: None,
-            vocabulary: plan.vocabulary,
+            vocabulary,
             blocks,
+            window: plan.window,
             prefix_blocks: if follows_load { PREFIX_TOKENS / BLOCK_TOKENS } else { usize::MAX },
             beside_decode,
             recurrent: costs.state > 0,
             serves,
         };
-        Ok(Fit { context, memory: costs.memory(step), resources, has_screen: costs.has_screen })
+        Ok(Fit { context, memory: costs.memory(step), resources, has_shortcut: costs.has_shortcut })
     }
 
     fn fit_batch(&self, setup: &Setup) -> Result<Shares> {
-        let context = self.context(self.bytes, setup, setup.costs.block * setup.seats as u64)?;
-        Ok(Shares { step: setup.step, context, blocks: setup.seats * context.div_ceil(BLOCK_TOKENS) })
+        let context = self.context(self.bytes, setup, setup.seats)?;
+        Ok(Shares { step: setup.step, context, blocks: setup.costs.blocks_for(setup.seats, context) })
     }
 
-    /// The pool holds at least one whole context, so the oldest sequence can always finish.
+    /// The pools hold at least one whole context, so the oldest sequence can always finish.
     fn fit_service(&self, setup: &Setup) -> Result<Shares> {
         let Setup { costs, seats, mut step, fixed, most_cache } = *setup;
         let least_context = self.limits.context.unwrap_or(self.wanted.min(USEFUL_CONTEXT));
-        let bytes = self.service_bytes(costs).max(fixed + costs.cache(least_context)).min(self.bytes);
-        let context = self.context(bytes, setup, costs.block)?;
+        let bytes = self.service_bytes(costs).max(fixed + costs.cache(1, least_context)).min(self.bytes);
+        let context = self.context(bytes, setup, 1)?;
 
         // The rest keeps more sequences and prefixes. States to go with those blocks may take up to half of it.
-        let one_context = context.div_ceil(BLOCK_TOKENS);
-        let rest = (bytes - fixed).min(most_cache) - costs.cache(context);
+        let [one_context, one_window] = costs.blocks_for(1, context);
+        let rest = (bytes - fixed).min(most_cache) - costs.cache(1, context);
         let for_batch = seats * context.min(self.tokens_each).div_ceil(BLOCK_TOKENS);
-        let addressable = if costs.block == 0 { one_context + INDEX_BLOCKS } else { costs.most(Rows::Blocks) };
+        let is_index = costs.block[CachePool::Full as usize] == 0;
+        let addressable = if is_index { one_context + INDEX_BLOCKS } else { costs.most(Rows::Blocks(CachePool::Full)) };
         let wanted_blocks = for_batch.max(LEAST_CONTEXTS * one_context).min(addressable);
+        // Short sequences need both pools alike. That of windows grows only until it has one for each running sequence,
+        // and as many for conversations that may go on.
+        let most_windows = costs.blocks_for(2 * seats, context)[1].min(costs.most(Rows::Blocks(CachePool::Window)));
+        let pools = |blocks| [blocks, most_windows.min(one_window + blocks - one_context)];
         let more_slots =
             |blocks| usize::min(blocks / BLOCKS_PER_STATE, costs.most(Rows::Slots)).saturating_sub(step.slots);
-        let blocks = greatest(one_context, wanted_blocks, |blocks| {
-            (blocks - one_context) as u64 * costs.block + (more_slots(blocks) as u64 * costs.state).min(rest / 2)
-                <= rest
-        });
-        let affordable_slots = (bytes - fixed - blocks as u64 * costs.block).checked_div(costs.state).unwrap_or(0);
-        step.slots += more_slots(blocks).min(affordable_slots as usize);
+        let mut blocks = pools(greatest(one_context, wanted_blocks, |blocks| {
+            let more_cache = costs.of_blocks(pools(blocks)) - costs.cache(1, context);
+            more_cache + (more_slots(blocks) as u64 * costs.state).min(rest / 2) <= rest
+        }));
+        let affordable_slots = (bytes - fixed - costs.of_blocks(blocks)).checked_div(costs.state).unwrap_or(0);
+        step.slots += more_slots(blocks[0]).min(affordable_slots as usize);
+        if is_index {
+            blocks[0] = wanted_blocks;
+        }
         Ok(Shares { step, context, blocks })
     }
 
@@ -159,11 +168,13 @@ impl Budget {
     /// The sizes of a step, with no cache yet.
     fn step(&self, sequences: usize, tokens: usize, vocabulary: usize) -> Sizes {
         let tokens = tokens.min(self.wanted * sequences);
-        let (tokens, outputs, slots) = match self.limits.duty {
-            Duty::Batch(_) => (tokens.max(sequences), sequences.max(SCORED_ROWS.min(tokens)), sequences),
+        let (tokens, outputs, slots) = match self.limits.workload {
+            Workload::Batch(_) => (tokens.max(sequences), sequences.max(SCORED_ROWS.min(tokens)), sequences),
             // A prompt must find room beside a full batch of decode. A sequence may read one state while it writes
             // another, and two conversations' states are kept beyond those.
-            Duty::Service { .. } => (tokens.max(sequences + SCORED_ROWS), sequences + SCORED_ROWS, 2 * sequences + 4),
+            Workload::Service { .. } => {
+                (tokens.max(sequences + SCORED_ROWS), sequences + SCORED_ROWS, 2 * sequences + 4)
+            }
         };
         let table_entries = sequences * self.wanted.div_ceil(BLOCK_TOKENS);
         // To the device, each drafted token is a sequence in decode, which borrows another's table.
@@ -173,15 +184,21 @@ impl Budget {
         Sizes { tokens, sequences, outputs, slots, records, table_entries, ..Sizes::default() }
     }
 
-    /// The context that fits in `bytes`, given the bytes for each of its blocks.
-    fn context(&self, bytes: u64, setup: &Setup, per_block: u64) -> Result<usize> {
+    /// The context that so many `sequences` can each have in `bytes`.
+    fn context(&self, mut bytes: u64, setup: &Setup, sequences: usize) -> Result<usize> {
         let Self { wanted, source, .. } = *self;
         let Setup { costs, fixed, most_cache, .. } = *setup;
-        let bytes = if per_block == 0 { bytes } else { bytes.min(fixed.saturating_add(costs.largest_cache())) };
+        let longest = |fits: &dyn Fn(usize) -> bool| {
+            BLOCK_TOKENS * greatest(0, wanted.div_ceil(BLOCK_TOKENS), |blocks| fits(blocks * BLOCK_TOKENS))
+        };
+        let addressable = longest(&|tokens| costs.can_address_blocks(costs.blocks_for(sequences, tokens)));
+        if addressable < wanted {
+            bytes = bytes.min(fixed + costs.cache(sequences, addressable));
+        }
         // With no cache, any context fits if the rest does.
         let room = bytes.checked_sub(fixed).map(|room| room.min(most_cache));
-        let blocks = room.map_or(0, |room| room.checked_div(per_block).unwrap_or(u64::MAX));
-        let fitting = (blocks as usize).saturating_mul(BLOCK_TOKENS);
+        let fitting =
+            longest(&|tokens| room.is_some_and(|room| costs.cache(sequences, tokens) <= room)).min(addressable);
         if fitting >= wanted {
             return Ok(wanted);
         }
@@ -192,17 +209,23 @@ impl Budget {
             );
             return Ok(fitting);
         }
-        let (context, remedy) = match fitting {
-            0 if matches!(self.limits.duty, Duty::Service { sequences: Some(2..) }) => {
-                (wanted.min(BLOCK_TOKENS), "use a smaller --max-batch, a smaller model, or more memory".to_owned())
-            }
-            0 => (wanted.min(BLOCK_TOKENS), "use a smaller model, --quantize if it has floats, or more memory".into()),
-            _ => (wanted, format!("a --ctx-size of {fitting} would fit")),
+        let (context, remedy, remedies): (_, _, &[_]) = match fitting {
+            0 if matches!(self.limits.workload, Workload::Service { sequences: Some(2..) }) => (
+                wanted.min(BLOCK_TOKENS),
+                "use a smaller batch, a smaller model, or more memory".to_owned(),
+                &[Setting::Batch, Setting::Memory],
+            ),
+            0 => (
+                wanted.min(BLOCK_TOKENS),
+                "use a smaller model, quantize it if it has floats, or give it more memory".into(),
+                &[Setting::Quantization, Setting::Memory],
+            ),
+            _ => (wanted, format!("a context size of {fitting} would fit"), &[Setting::Context, Setting::CacheType]),
         };
-        let needed = megabytes(fixed + context.div_ceil(BLOCK_TOKENS) as u64 * per_block);
-        let at_context = if per_block == 0 { String::new() } else { format!(" with a context of {context}") };
+        let needed = megabytes(fixed + costs.cache(sequences, context));
+        let at_context = if costs.has_cache() { format!(" with a context of {context}") } else { String::new() };
         let message = format!("the model needs {needed} of memory{at_context}, and {source} {budget}; {remedy}");
-        Err(ternion_plan::Error::OutOfMemory(message).into())
+        Err(Error::DoesNotFit { message, remedies })
     }
 }
 

@@ -4,18 +4,24 @@
 //! given to any later step to overwrite. Within one step neither holds, which is why things are only published or let
 //! go before a step's sequences are laid out.
 //!
+//! The blocks of full attention form the prefix tree. Window blocks and saved states hang from its blocks, and may be
+//! evicted before them, so a hit is the longest prefix that all three can serve.
+//!
 //! A state is saved without a copy: its slot is kept, and the sequence's next step reads it and writes to a new one.
 
 mod blocks;
 mod idle;
 mod states;
+mod windows;
 
 use std::collections::{HashMap, HashSet};
 
-use ternion_plan::{BLOCK_TOKENS, NO_SLOT};
+use ternion_plan::{BLOCK_TOKENS, CachePool, NO_SLOT};
 
 use self::blocks::{Blocks, Parent, Salt};
 use self::states::States;
+use self::windows::Windows;
+use crate::scheduler::Resources;
 
 /// A service would like a saved recurrent state for every so many blocks of its pool.
 pub const BLOCKS_PER_STATE: usize = 8;
@@ -26,6 +32,9 @@ pub struct Holding {
     pub blocks: Vec<u32>,
     /// How many of those are in the tree.
     published: usize,
+    /// Its table in the pool of windows. The entries before `passed` are no longer its own.
+    window_blocks: Vec<u32>,
+    passed: usize,
     /// The slot that it writes its state to.
     slot: Option<u32>,
     /// The slot with its state before the step that was begun, while that step may be taken back.
@@ -36,11 +45,25 @@ pub struct Holding {
     last_saved: Option<u32>,
 }
 
+impl Holding {
+    /// Its block table in each pool.
+    pub fn tables(&self) -> [&[u32]; 2] {
+        [&self.blocks, &self.window_blocks]
+    }
+
+    /// The blocks that it holds in each.
+    fn held(&self) -> [&[u32]; 2] {
+        [&self.blocks, &self.window_blocks[self.passed..]]
+    }
+}
+
 /// What the cache has of some tokens.
 pub struct Match {
     /// Those that a sequence can go on from.
     blocks: Vec<u32>,
-    /// The tokens that an earlier sequence also had. A recurrent state may be missing for the last of them.
+    /// Those of the window at their end.
+    window_blocks: Vec<u32>,
+    /// The tokens that an earlier sequence also had. A window or a recurrent state may be missing for the last of them.
     pub common: usize,
 }
 
@@ -52,75 +75,135 @@ impl Match {
 
 pub struct Cache {
     blocks: Blocks,
+    windows: Option<Windows>,
     states: Option<States>,
     keeps_prefixes: bool,
 }
 
 impl Cache {
-    /// Only a recurrent model has `slots`: two for each sequence if prefixes are kept, and otherwise one.
-    pub fn new(blocks: usize, prefix_blocks: usize, slots: Option<usize>, keeps_prefixes: bool) -> Self {
-        Self { blocks: Blocks::new(blocks, prefix_blocks), states: slots.map(States::new), keeps_prefixes }
+    /// A recurrent model has two slots for each sequence if it serves, and otherwise one.
+    pub fn new(resources: &Resources) -> Self {
+        let &Resources { step, blocks: [full, sliding], window, prefix_blocks, recurrent, serves, .. } = resources;
+        Self {
+            blocks: Blocks::new(full, prefix_blocks),
+            windows: window.map(|window| Windows::new(window, sliding, prefix_blocks)),
+            states: recurrent.then(|| States::new(step.slots)),
+            keeps_prefixes: serves,
+        }
     }
 
-    pub fn held_blocks(&self) -> usize {
-        self.blocks.held()
+    /// The part of the fuller pool that sequences hold, from 0 to 1.
+    pub fn usage(&self) -> f64 {
+        let of_windows = self.windows.as_ref().map_or(0.0, |it| it.held() as f64 / it.capacity as f64);
+        of_windows.max(self.blocks.held() as f64 / (self.blocks.held() + self.blocks.available()) as f64)
     }
 
     pub fn find(&self, salt: &Salt, tokens: &[u32]) -> Match {
         let mut blocks = self.blocks.find(salt, tokens);
         let common = blocks.len() * BLOCK_TOKENS;
-        if let Some(states) = &self.states {
-            let last = blocks.iter().rposition(|&block| states.slot_after(block).is_some());
-            blocks.truncate(last.map_or(0, |last| last + 1));
+        // The window's blocks are there from index `unbroken` on.
+        let mut unbroken = 0;
+        let mut longest = 0;
+        for (length, &block) in (1..).zip(&blocks) {
+            if self.windows.as_ref().is_some_and(|windows| windows.attached_to(block).is_none()) {
+                unbroken = length;
+            }
+            let has_window = self.windows.as_ref().is_none_or(|it| unbroken <= it.first_seen(length * BLOCK_TOKENS));
+            if has_window && self.states.as_ref().is_none_or(|states| states.slot_after(block).is_some()) {
+                longest = length;
+            }
         }
-        Match { blocks, common }
+        blocks.truncate(longest);
+        let window_blocks = self.windows.iter().flat_map(|windows| {
+            blocks[windows.first_seen(longest * BLOCK_TOKENS)..].iter().filter_map(|&node| windows.attached_to(node))
+        });
+        Match { window_blocks: window_blocks.collect(), blocks, common }
     }
 
-    /// How many blocks are lacking for [`Self::admit`].
-    pub fn shortfall(&self, found: &Match, tokens: usize, spare: usize) -> usize {
-        let shared = found.blocks.iter().filter(|&&block| self.blocks.holders(block) > 0).count();
-        (tokens.div_ceil(BLOCK_TOKENS) - shared + spare).saturating_sub(self.blocks.available())
+    /// How many blocks each pool lacks for [`Self::admit`].
+    pub fn shortfall(&self, found: &Match, tokens: usize, spare: usize) -> [usize; 2] {
+        let lacking = |pool, found_blocks: &[u32], tokens: usize, available| {
+            let idle = found_blocks.iter().filter(|&&block| self.holders(pool, block) == 0).count();
+            (idle + tokens.div_ceil(BLOCK_TOKENS) - found.blocks.len() + spare).saturating_sub(available)
+        };
+        let of_windows = self.windows.as_ref().map_or(0, |windows| {
+            lacking(1, &found.window_blocks, self.window_reserve(found.tokens(), tokens), windows.available())
+        });
+        [lacking(0, &found.blocks, tokens, self.blocks.available()), of_windows]
     }
 
     /// Counts how far each holding that it is given would lessen that shortfall, if released after those before it.
-    pub fn yields(&self, found: &Match) -> impl FnMut(&Holding) -> usize {
-        let wanted: HashSet<u32> = found.blocks.iter().copied().collect();
+    pub fn yields(&self, found: &Match) -> impl FnMut(&Holding) -> [usize; 2] {
+        let wanted =
+            [&found.blocks, &found.window_blocks].map(|blocks| HashSet::<u32>::from_iter(blocks.iter().copied()));
         let mut holders = HashMap::new();
         move |holding| {
-            let is_freed = |&&block: &&u32| {
-                let left = holders.entry(block).or_insert_with(|| self.blocks.holders(block));
-                *left -= 1;
-                *left == 0 && !wanted.contains(&block)
-            };
-            holding.blocks.iter().filter(is_freed).count()
+            [0, 1].map(|pool| {
+                let is_freed = |&&block: &&u32| {
+                    let left = holders.entry((pool, block)).or_insert_with(|| self.holders(pool, block));
+                    *left -= 1;
+                    *left == 0 && !wanted[pool].contains(&block)
+                };
+                holding.held()[pool].iter().filter(is_freed).count()
+            })
         }
     }
 
     /// Holds room for `tokens`, starting with what was `found`, unless that leaves fewer than `spare` blocks.
     pub fn admit(&mut self, found: Match, tokens: usize, spare: usize) -> Option<Holding> {
-        if self.shortfall(&found, tokens, spare) > 0 {
+        if self.shortfall(&found, tokens, spare) != [0; 2] {
             return None;
         }
+        let fed = found.tokens();
         found.blocks.iter().for_each(|&block| self.blocks.hold(block));
         let mut holding = Holding { published: found.blocks.len(), blocks: found.blocks, ..Holding::default() };
+        if let Some(windows) = &mut self.windows {
+            found.window_blocks.iter().for_each(|&block| windows.hold(block));
+            holding.passed = windows.first_seen(fed);
+            holding.window_blocks = [vec![0; holding.passed], found.window_blocks].concat();
+        }
         if let (Some(states), Some(&last)) = (&mut self.states, holding.blocks.last()) {
             states.start_reading(last);
             holding.source = Some(last);
         }
-        self.grow(&mut holding, tokens).then_some(holding)
+        self.reserve(&mut holding, fed, tokens).then_some(holding)
     }
 
-    /// Holds room for `tokens`, or says that the pool has run out.
-    pub fn grow(&mut self, holding: &mut Holding, tokens: usize) -> bool {
+    /// Holds room for `tokens`, of which `fed` are in the cache, or says that a pool has run out. A window gets only
+    /// enough to be sure of its next token, and more [as it is granted them](Self::extend_window).
+    pub fn reserve(&mut self, holding: &mut Holding, fed: usize, tokens: usize) -> bool {
         while holding.blocks.len() * BLOCK_TOKENS < tokens {
             if self.blocks.available() == 0 {
                 return false;
             }
             let block = self.blocks.take();
             self.states.iter_mut().for_each(|states| states.forget(block));
+            self.windows.iter_mut().for_each(|windows| windows.forget(block));
             holding.blocks.push(block);
         }
-        true
+        let tokens = self.window_reserve(fed, tokens);
+        self.extend_window(holding, tokens) == tokens
+    }
+
+    /// Holds as much room for `tokens` as the pool of windows has, and says for how many that is.
+    pub fn extend_window(&mut self, holding: &mut Holding, tokens: usize) -> usize {
+        let Some(windows) = &mut self.windows else { return tokens };
+        while holding.window_blocks.len() * BLOCK_TOKENS < tokens && windows.available() > 0 {
+            holding.window_blocks.push(windows.take());
+        }
+        tokens.min(holding.window_blocks.len() * BLOCK_TOKENS)
+    }
+
+    /// A prompt's first window is held from its start, so that the prompt is not admitted only to be preempted.
+    fn window_reserve(&self, fed: usize, tokens: usize) -> usize {
+        self.windows.as_ref().map_or(tokens, |windows| tokens.min(windows.window.max(fed + 1)))
+    }
+
+    fn holders(&self, pool: usize, block: u32) -> usize {
+        match self.windows.as_ref().filter(|_| pool == CachePool::Window as usize) {
+            Some(windows) => windows.holders(block),
+            None => self.blocks.holders(block),
+        }
     }
 
     /// The slots that the sequence's next step reads and writes. A step that `is_tentative` leaves the state that it reads
@@ -158,6 +241,9 @@ impl Cache {
         for (index, &tokens) in full.iter().enumerate().skip(holding.published) {
             let parent = Parent::after(&holding.blocks[..index], salt);
             holding.blocks[index] = self.blocks.publish(holding.blocks[index], parent, tokens);
+            if let Some(windows) = self.windows.as_mut().filter(|_| index >= holding.passed) {
+                holding.window_blocks[index] = windows.attach(holding.window_blocks[index], holding.blocks[index]);
+            }
         }
         holding.published = full.len();
 
@@ -174,6 +260,18 @@ impl Cache {
         holding.last_saved.replace(block).into_iter().for_each(|earlier| states.supersede(earlier));
     }
 
+    /// Lets go of the window blocks that no token of the block of `position`, or a later one, attends to. So another
+    /// request can go on from the last full block. Those that one would need at any of `branches` are lasting.
+    pub fn slide(&mut self, holding: &mut Holding, position: usize, branches: &[usize]) {
+        let Some(windows) = &mut self.windows else { return };
+        while holding.passed < windows.first_seen(position / BLOCK_TOKENS * BLOCK_TOKENS) {
+            let is_needed =
+                |&branch: &usize| (windows.first_seen(branch)..branch / BLOCK_TOKENS).contains(&holding.passed);
+            windows.release(holding.window_blocks[holding.passed], branches.iter().any(is_needed));
+            holding.passed += 1;
+        }
+    }
+
     /// Lets go of everything. What was published stays until its room is needed.
     pub fn release(&mut self, holding: Holding) {
         if let Some(states) = &mut self.states {
@@ -181,18 +279,28 @@ impl Cache {
             holding.source.into_iter().for_each(|block| states.stop_reading(block));
             holding.slot.into_iter().for_each(|slot| states.release(slot));
         }
+        if let Some(windows) = &mut self.windows {
+            holding.held()[1].iter().rev().for_each(|&block| windows.release(block, true));
+        }
         holding.blocks.into_iter().rev().for_each(|block| self.blocks.release(block));
     }
 
     /// Panics unless `holdings` account for every block and slot that is in use.
     #[cfg(test)]
     pub fn audit(&self, holdings: &[&Holding], slots: usize) {
-        let mut holders = HashMap::new();
-        holdings.iter().flat_map(|holding| &holding.blocks).for_each(|&it| *holders.entry(it).or_insert(0) += 1);
-        assert_eq!(holders.len(), self.blocks.held());
-        assert!(holders.iter().all(|(&block, &count)| self.blocks.holders(block) == count));
-        let mut unpublished = holdings.iter().flat_map(|holding| &holding.blocks[holding.published..]);
-        assert!(unpublished.all(|block| holders[block] == 1));
+        let held = [self.blocks.held(), self.windows.as_ref().map_or(0, Windows::held)];
+        for (pool, held) in held.into_iter().enumerate() {
+            let mut holders = HashMap::new();
+            holdings
+                .iter()
+                .flat_map(|holding| holding.held()[pool])
+                .for_each(|&it| *holders.entry(it).or_insert(0) += 1);
+            assert_eq!(holders.len(), held);
+            assert!(holders.iter().all(|(&block, &count)| self.holders(pool, block) == count));
+            let mut unpublished =
+                holdings.iter().flat_map(|it| it.tables()[pool].iter().skip(it.published.max(it.passed)));
+            assert!(unpublished.all(|block| holders[block] == 1));
+        }
         if let Some((mut all, readers)) = self.states.as_ref().map(States::census) {
             all.extend(holdings.iter().flat_map(|holding| [holding.slot, holding.earlier_slot]).flatten());
             all.sort_unstable();

@@ -36,7 +36,8 @@ impl MaskPool {
         for &Lane { pace, threads, .. } in &*pool.lanes {
             let name = if pace == Pace::Quick { "ternion-mask" } else { "ternion-slow" };
             for _ in 0..threads {
-                let (lanes, sender) = (pool.lanes.clone(), sender.clone());
+                let lanes = pool.lanes.clone();
+                let sender = sender.clone();
                 let serve = move || lanes[pace as usize].serve(&lanes, &sender);
                 let spawned = thread::Builder::new().name(name.into()).spawn(serve);
                 spawned.map_err(|cause| Error::OutOfMemory(format!("cannot start a thread for grammars: {cause}")))?;

@@ -41,7 +41,7 @@ impl Scheduler {
     pub(super) fn make_room_to_decode(&mut self) {
         while !self.running.values_mut().all(|it| {
             let tokens = it.fed + it.ready();
-            self.cache.grow(&mut it.holding, tokens)
+            self.cache.reserve(&mut it.holding, it.fed, tokens)
         }) {
             let last = self.places().max().expect("one of them could not grow");
             self.preempt(last.id);
@@ -124,10 +124,12 @@ impl Scheduler {
         let mut outranked: BinaryHeap<_> = self.places().filter(|other| other.rank > place.rank).collect();
         let mut yield_of = self.cache.yields(&found);
         let mut victims = Vec::new();
-        while shortfall > 0 || (!has_seat && victims.is_empty()) {
+        while shortfall != [0; 2] || (!has_seat && victims.is_empty()) {
             let last = outranked.pop()?;
             let victim = &self.running[&last.id];
-            shortfall = shortfall.saturating_sub(yield_of(&victim.holding) + usize::from(victim.may_grow()));
+            for (lacking, freed) in shortfall.iter_mut().zip(yield_of(&victim.holding)) {
+                *lacking = lacking.saturating_sub(freed + usize::from(victim.may_grow()));
+            }
             victims.push(last);
         }
         Some(victims)

@@ -3,12 +3,11 @@
 //! The draft model has its keys and values in the same blocks as the main one. It may fall behind a sequence that does
 //! not draft, but catches up at the end of each block, since a block is published for both or for neither.
 
-use ternion_plan::{BLOCK_TOKENS, FROM_SAMPLED, NO_SLOT, SamplingRow};
+use ternion_plan::{BLOCK_TOKENS, NO_SLOT};
 
-use super::Scheduler;
 use super::sequence::Sequence;
+use super::{Input, Output, Schedule, Scheduler};
 use crate::speculation::{Drafting, Lookup, Odds, Offer};
-use crate::step::Step;
 use crate::{Model, Speculation};
 
 /// After a draft that was all accepted, the draft model lacks its last token and the one that followed.
@@ -92,7 +91,9 @@ impl Scheduler {
             let with_this = records + sequence.records(offer.depth + 1);
             let Sequence { drafts, tokens, holding, granted, .. } = sequence;
             // Nobody is preempted or crowded out for a guess.
-            if *granted == 0 || with_this > self.resources.step.records || !self.cache.grow(holding, offer.position + 1)
+            if *granted == 0
+                || with_this > self.resources.step.records
+                || !self.cache.reserve(holding, offer.position, offer.position + 1)
             {
                 continue;
             }
@@ -106,41 +107,39 @@ impl Scheduler {
     }
 
     /// Forms a step that brings the draft model's cache up to date, unless it is.
-    pub fn lay_out_backlog(&mut self, step: &mut Step) -> bool {
-        step.clear_for(Model::Draft);
-        for Sequence { drafts, tokens, holding, fed, granted, .. } in self.running.values_mut() {
+    pub fn lay_out_backlog(&mut self, schedule: &mut Schedule) -> bool {
+        schedule.clear_for(Model::Draft);
+        for (&id, Sequence { drafts, tokens, fed, granted, .. }) in &mut self.running {
             let goal = match drafts.from_model {
                 0 => tokens.len().min(*fed + *granted) / BLOCK_TOKENS * BLOCK_TOKENS,
                 _ => tokens.len().saturating_sub(USUAL_LAG),
             };
-            let goal = goal.min(drafts.model_fed.unwrap_or(0) + self.resources.step.tokens - step.tokens.len());
+            let goal = goal.min(drafts.model_fed.unwrap_or(0) + self.resources.step.tokens - schedule.tokens);
             if let Some(start) = drafts.model_fed.filter(|&start| start < goal) {
-                step.push(&tokens[start..goal], start, &holding.blocks, NO_STATE);
+                schedule.push(id, start, Input::Known(goal - start), NO_STATE);
                 drafts.model_fed = Some(goal);
             }
         }
-        !step.tokens.is_empty()
+        schedule.tokens > 0
     }
 
     /// Forms the step in which the draft model guesses the token at `depth` of each draft, unless none is so long.
-    pub fn lay_out_guesses(&mut self, step: &mut Step, depth: usize) -> bool {
-        step.clear_for(Model::Draft);
-        let vocabulary = self.resources.drafting.and_then(|it| it.model).map_or(0, |model| model.vocabulary);
-        for sequence in self.running.values_mut().filter(|it| it.drafts.from_model > depth) {
-            let Sequence { request, drafts, tokens, history, holding, last_row, .. } = sequence;
-            let (pending, position) = ((depth > 0).then_some(*last_row), tokens.len() + depth);
+    pub fn lay_out_guesses(&mut self, schedule: &mut Schedule, depth: usize) -> bool {
+        schedule.clear_for(Model::Draft);
+        for (&id, sequence) in self.running.iter_mut().filter(|(_, it)| it.drafts.from_model > depth) {
+            let Sequence { drafts, tokens, last_row, .. } = sequence;
+            let pending = (depth > 0).then_some(*last_row);
+            let position = tokens.len() + depth;
             if let Some(row) = pending {
-                step.push(&[FROM_SAMPLED | row], position - 1, &holding.blocks, NO_STATE);
+                schedule.push(id, position - 1, Input::Sampled(row), NO_STATE);
             } else if let Some(start) = drafts.model_fed.replace(tokens.len()) {
-                step.push(&tokens[start..=start], start, &holding.blocks, NO_STATE);
-                tokens[start + 1..].iter().for_each(|&token| step.push_next(token));
+                schedule.push(id, start, Input::Known(1), NO_STATE);
+                (start + 1..tokens.len()).for_each(|at| schedule.push(id, at, Input::Next(tokens[at]), NO_STATE));
             }
-            *last_row =
-                step.output(step.tokens.len() - 1, SamplingRow { position: position as u32, ..request.sampling });
             // The penalties miss the draft's tokens before its last, which can only make it a worse guess.
-            history.iter().for_each(|history| step.penalize_last(history, &[], pending, vocabulary));
+            *last_row = schedule.output(Output { pending, ..schedule.sample_last(id, position) });
         }
-        !step.tokens.is_empty()
+        schedule.tokens > 0
     }
 
     /// Takes the tokens of that step.

@@ -13,7 +13,8 @@ impl Scheduler {
         self.ration_records();
         let Resources { step, beside_decode, recurrent, serves, .. } = self.resources;
         let may_decode = serves || self.running.values().all(Sequence::is_decoding);
-        let (mut decoding, mut prompts) = (0, Vec::new());
+        let mut decoding = 0;
+        let mut prompts = Vec::new();
         for sequence in self.running.values_mut() {
             sequence.granted = 0;
             if sequence.held_back > 0 {
@@ -44,6 +45,8 @@ impl Scheduler {
         prompts.sort_by_key(|it| it.ready() - it.granted + self.groups[&it.group].prefilled - it.prefilled);
         for sequence in prompts {
             grant(sequence, usize::MAX);
+            sequence.granted =
+                self.cache.extend_window(&mut sequence.holding, sequence.fed + sequence.granted) - sequence.fed;
             if recurrent && serves {
                 sequence.align_grant();
             }

@@ -6,12 +6,10 @@
 
 use std::mem::take;
 
-use ternion_plan::NO_TOKEN;
-
 use super::sequence::Sequence;
 use super::{Output, Scheduler};
+use crate::SequenceId;
 use crate::guide::MaskJob;
-use crate::step::Step;
 
 impl Scheduler {
     /// The jobs for all masks that will be needed next, and whose tokens the host has read.
@@ -46,13 +44,9 @@ impl Scheduler {
         !self.waiting.is_empty() || self.running.values().any(|it| it.held_back == 0 && !it.awaits_mask())
     }
 
-    /// Gives the rows of `step` their masks, and takes back those that have none yet. The results of every earlier step
-    /// must have been accepted.
-    pub fn apply_masks(&mut self, step: &mut Step, outputs: &mut [Output]) {
-        let mut end = 0;
+    /// Takes back the rows whose masks are not there yet. The results of every earlier step must have been accepted.
+    pub fn void_unmasked(&mut self, outputs: &mut [Output]) {
         for outputs in outputs.chunk_by_mut(|_, next| next.guess.is_some()) {
-            let row = end;
-            end += outputs.len();
             let Some(sequence) = self.running.get_mut(&outputs[0].id).filter(|_| outputs[0].sampled) else { continue };
             if !take(&mut sequence.needs_mask) {
                 continue;
@@ -63,9 +57,13 @@ impl Scheduler {
                 sequence.unfeed();
             } else {
                 self.cache.keep_step(&mut sequence.holding);
-                sequence.apply_masks(step, row, &mut outputs[1..], &mut self.mask);
             }
         }
+    }
+
+    /// Makes a sequence end when its row of the step that was begun is read.
+    pub fn fail_guide(&mut self, id: SequenceId, reason: String) {
+        self.running.entry(id).and_modify(|sequence| sequence.guide_failure = Some(reason));
     }
 }
 
@@ -79,29 +77,5 @@ impl Sequence {
         self.fed -= 1;
         self.drafts.model_fed = self.drafts.model_fed.map(|model_fed| model_fed.min(self.fed));
         self.held_back = 1;
-    }
-
-    /// Masks its output row, and the rows of its draft, which follow. `mask` is room for one.
-    fn apply_masks(&mut self, step: &mut Step, row: usize, draft: &mut [Output], mask: &mut [u32]) {
-        let Some(job) = self.guidance.as_ref().and_then(|guidance| guidance.finished(self.fed)) else {
-            for depth in 0..=draft.len() {
-                match self.mask_rules.fill(None, self.fed + depth, mask) {
-                    Ok(true) => step.mask(row + depth, mask),
-                    Ok(false) => break,
-                    Err(reason) => self.misguided = Some(reason),
-                }
-            }
-            return;
-        };
-        self.misguided.clone_from(&job.failure);
-        let mut masks = job.masks();
-        masks.next().flatten().into_iter().for_each(|mask| step.mask(row, mask));
-        for (row, guess) in (row + 1..).zip(draft.iter_mut().flat_map(|output| &mut output.guess)) {
-            match masks.next() {
-                Some(mask) => mask.into_iter().for_each(|mask| step.mask(row, mask)),
-                // The guide did not get this far, so the row must not count.
-                None => guess.token = NO_TOKEN,
-            }
-        }
     }
 }

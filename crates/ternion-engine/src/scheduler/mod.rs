@@ -1,4 +1,4 @@
-//! Decides which tokens run next. It is integer bookkeeping, and sees no device.
+//! Decides which tokens run next. It is integer bookkeeping that ends in a [`Schedule`], and sees no device or buffer.
 //!
 //! Sequences are admitted when their prompts fit, in [an order](admission) that shares the seats among requests. One lets
 //! others pass while an older one computes the beginning of its prompt. When blocks run out, the last in that order gives
@@ -8,18 +8,19 @@ mod admission;
 mod drafts;
 mod grants;
 mod masks;
+mod schedule;
 mod sequence;
 
 use std::collections::BTreeMap;
 
-use ternion_plan::{Mask, Sizes};
+use ternion_plan::Sizes;
 
 use self::admission::Group;
 pub use self::admission::GroupId;
-use self::sequence::Sequence;
+pub use self::schedule::{Chunk, Guess, Input, Output, Schedule};
+pub use self::sequence::Sequence;
 use crate::cache::Cache;
 use crate::speculation::{Drafting, Offer};
-use crate::step::Step;
 use crate::{Event, Logprobs, Model, Request, SequenceId};
 
 /// What there is to share out.
@@ -31,39 +32,18 @@ pub struct Resources {
     pub seats: usize,
     pub drafting: Option<Drafting>,
     pub vocabulary: usize,
-    /// Blocks in the pool. A model with no attention has them on the host only, as an index of its saved states.
-    pub blocks: usize,
+    /// Blocks in each pool. A model with no full attention has that pool on the host only, as the prefix cache's index.
+    pub blocks: [usize; 2],
+    /// The widest sliding window, if a layer has one.
+    pub window: Option<usize>,
     /// The blocks that old prefixes may keep however light the load. Where memory is committed only as it is touched,
     /// this is less than the pool, whose other blocks are then used only as the load needs them.
     pub prefix_blocks: usize,
     /// The most prompt tokens in a step that also decodes, so that no stream waits long behind them.
     pub beside_decode: usize,
     pub recurrent: bool,
-    /// See [`crate::Duty::Service`].
+    /// See [`crate::Workload::Service`].
     pub serves: bool,
-}
-
-/// What an output row of a step is for.
-#[derive(Clone, Copy, Debug)]
-pub struct Output {
-    pub id: SequenceId,
-    /// Otherwise it lies within the prompt.
-    pub sampled: bool,
-    pub scored: bool,
-    /// Its input, if that is of a draft.
-    pub guess: Option<Guess>,
-    /// True if its mask came too late, so that its result is dropped.
-    pub is_void: bool,
-}
-
-/// A token of a draft. Its row counts only if the sequence turns out to have it.
-#[derive(Clone, Copy, Debug)]
-pub struct Guess {
-    token: u32,
-    position: usize,
-    is_from_model: bool,
-    /// Whether the draft model has it in its cache, as it has all of its own draft but the last.
-    is_fed_to_model: bool,
 }
 
 /// How busy an engine is, and what it has done since it was loaded.
@@ -98,8 +78,6 @@ pub struct Scheduler {
     submitted: u64,
     /// Ticks at each arrival and each start.
     clock: u64,
-    /// Room for a mask that needs no guide.
-    mask: Vec<u32>,
     /// The drafts that were chosen last.
     offers: Vec<Offer>,
     /// Only its totals are kept up to date.
@@ -108,16 +86,14 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub fn new(resources: Resources) -> Self {
-        let Resources { step, blocks, prefix_blocks, recurrent, serves, .. } = resources;
         Self {
             resources,
-            cache: Cache::new(blocks, prefix_blocks, recurrent.then_some(step.slots), serves),
+            cache: Cache::new(&resources),
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
             groups: BTreeMap::new(),
             submitted: 0,
             clock: 0,
-            mask: vec![0; Mask::words(resources.vocabulary)],
             offers: Vec::new(),
             totals: Activity::default(),
         }
@@ -128,8 +104,13 @@ impl Scheduler {
     }
 
     pub fn activity(&self) -> Activity {
-        let cache_usage = self.cache.held_blocks() as f64 / self.resources.blocks as f64;
+        let cache_usage = self.cache.usage();
         Activity { running: self.running.len(), waiting: self.waiting.len(), cache_usage, ..self.totals }
+    }
+
+    /// One that is in the batch.
+    pub fn running(&self, id: SequenceId) -> Option<&Sequence> {
+        self.running.get(&id)
     }
 
     /// Queues a request whose prompt and output fit the pool.
@@ -173,10 +154,9 @@ impl Scheduler {
         }
     }
 
-    /// Forms that step, and lists what its output rows are for.
-    pub fn lay_out(&mut self, step: &mut Step, outputs: &mut Vec<Output>) {
-        step.clear_for(Model::Main);
-        outputs.clear();
+    /// Lists that step's tokens and output rows.
+    pub fn lay_out(&mut self, schedule: &mut Schedule) {
+        schedule.clear_for(Model::Main);
         // Single tokens come first, where kernels can tell them from the prompts.
         for counts in [1..=1, 2..=usize::MAX] {
             for (&id, sequence) in self.running.iter_mut().filter(|(_, it)| counts.contains(&it.granted)) {
@@ -184,16 +164,16 @@ impl Scheduler {
                 let is_tentative =
                     self.resources.serves && sequence.lacks_mask(sequence.fed + 1) && sequence.is_decoding();
                 let slots = self.cache.slots(&mut sequence.holding, is_tentative);
-                sequence.feed(id, slots, self.resources.vocabulary, step, outputs);
+                sequence.feed(id, slots, self.resources.vocabulary, schedule);
             }
         }
-        self.totals.drafted_tokens += outputs.iter().filter(|output| output.guess.is_some()).count() as u64;
+        self.totals.drafted_tokens += schedule.drafts.len() as u64;
     }
 
     /// Takes the results of an output row. One that was queued past its sequence's end, or a wrong guess, is dropped.
     pub fn accept(
         &mut self,
-        output: Output,
+        output: &Output,
         token: u32,
         logprobs: Option<Logprobs>,
         events: &mut impl Extend<(SequenceId, Event)>,

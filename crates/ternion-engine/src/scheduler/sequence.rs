@@ -2,15 +2,14 @@
 
 use std::mem::take;
 
-use ternion_plan::{BLOCK_TOKENS, FROM_SAMPLED, NO_TOKEN, Query, SamplingRow};
+use ternion_plan::{BLOCK_TOKENS, NO_TOKEN};
 
 use super::drafts::Drafts;
-use super::{GroupId, Guess, Output, Resources};
+use super::{GroupId, Guess, Input, Output, Resources, Schedule};
 use crate::cache::{Cache, Holding, Match};
 use crate::guide::{Guidance, MaskRules};
 use crate::penalties::History;
-use crate::step::Step;
-use crate::{Event, Finish, Logprobs, Request, SequenceId};
+use crate::{Event, FinishReason, Logprobs, Request, SequenceId};
 
 /// Room for this much output is set aside at the start, so that most sequences decode with no allocation.
 const RESERVED_TOKENS: usize = 4096;
@@ -31,7 +30,7 @@ pub struct Sequence {
     pub mask_rules: MaskRules,
     pub guidance: Option<Guidance>,
     /// Why it got no mask. It ends when that row is read, and so after any scores of its prompt.
-    pub misguided: Option<String>,
+    pub guide_failure: Option<String>,
     /// Whether it is sampled in the step that was begun, in a row that has yet to get its mask.
     pub needs_mask: bool,
     /// The steps that it has sat out for a mask that is still being made.
@@ -47,7 +46,7 @@ pub struct Sequence {
     pub last_row: u32,
     /// The first position of the prompt whose logits still have to score the next token, if there is one.
     unscored: Option<usize>,
-    /// Lengths at which later requests are likely to branch off, so that its state there is worth keeping.
+    /// Lengths at which later requests are likely to branch off, so that its state and its window there are worth keeping.
     branches: Vec<usize>,
     pub started: bool,
     /// How many tokens it gets in the step being formed, besides any draft.
@@ -58,7 +57,8 @@ pub struct Sequence {
 impl Sequence {
     pub fn new(id: SequenceId, turn: u64, mut request: Request, resources: &Resources) -> Self {
         let mask_rules = MaskRules::new(&request, resources.vocabulary);
-        let (mut tokens, reserved) = (take(&mut request.prompt), request.max_tokens.min(RESERVED_TOKENS));
+        let mut tokens = take(&mut request.prompt);
+        let reserved = request.max_tokens.min(RESERVED_TOKENS);
         let prompt_len = tokens.len();
         tokens.reserve(reserved);
         let group = request.group.map_or(GroupId::Alone(id), GroupId::Shared);
@@ -73,7 +73,7 @@ impl Sequence {
             group,
             turn,
             guidance,
-            misguided: None,
+            guide_failure: None,
             needs_mask: false,
             held_back: 0,
             crowded_out: 0,
@@ -101,7 +101,7 @@ impl Sequence {
         self.tokens.len().max(self.fed + 1).min(self.end()) - self.fed
     }
 
-    /// Otherwise it is in its prompt, or catching up after a preemption.
+    /// True once only its newest token is left to feed. False while it is in its prompt, or catching up after a preemption.
     pub fn is_decoding(&self) -> bool {
         self.fed >= self.prompt_len && self.ready() <= 1
     }
@@ -154,7 +154,8 @@ impl Sequence {
     /// Takes its place in the cache, unless that would leave fewer than `spare` blocks.
     pub fn admit(&mut self, cache: &mut Cache, spare: usize) -> bool {
         let found = self.find_in(cache);
-        let (fed, common) = (found.tokens(), found.common);
+        let fed = found.tokens();
+        let common = found.common;
         let Some(holding) = cache.admit(found, self.tokens.len(), spare) else { return false };
         (self.holding, self.fed) = (holding, fed);
         self.drafts.model_fed = self.drafts.model_fed.and(Some(fed));
@@ -162,12 +163,14 @@ impl Sequence {
         true
     }
 
+    /// Offers what it has computed to the prefix cache, and lets go of what its window has passed.
     pub fn publish(&mut self, cache: &mut Cache) {
         let in_both_models = self.drafts.model_fed.map_or(self.fed, |model_fed| model_fed.min(self.fed));
         // The host may not know the last token that was fed, if the sequence failed in the step before.
         if let Some(computed) = self.tokens.get(..in_both_models) {
             cache.publish(&mut self.holding, &self.request.cache_salt, computed, self.branches.contains(&self.fed));
         }
+        cache.slide(&mut self.holding, in_both_models, &self.branches);
     }
 
     pub fn evict(&mut self, cache: &mut Cache) {
@@ -184,80 +187,62 @@ impl Sequence {
         self.granted = if end < self.tokens.len() && aligned > self.fed { aligned } else { end } - self.fed;
     }
 
-    /// Adds the tokens that it was granted to `step`, and says in `outputs` what each of its output rows is for.
-    pub fn feed(
-        &mut self,
-        id: SequenceId,
-        slots: [u32; 2],
-        vocabulary: usize,
-        step: &mut Step,
-        outputs: &mut Vec<Output>,
-    ) {
-        let (start, first_row) = (self.fed, step.tokens.len());
+    /// Adds the tokens that it was granted to `schedule`, with their output rows.
+    pub fn feed(&mut self, id: SequenceId, slots: [u32; 2], vocabulary: usize, schedule: &mut Schedule) {
+        let start = self.fed;
+        let first_row = schedule.tokens;
         self.fed += self.granted;
         let pending = (self.fed > self.tokens.len()).then_some(self.last_row);
-        match pending {
-            Some(row) => step.push(&[FROM_SAMPLED | row], start, &self.holding.blocks, slots),
-            None => step.push(&self.tokens[start..self.fed], start, &self.holding.blocks, slots),
-        }
+        schedule.push(id, start, pending.map_or(Input::Known(self.granted), Input::Sampled), slots);
 
-        let top = self.request.logprobs.unwrap_or(0) as u32;
         while let Some(position) = self.unscored.filter(|&position| position < self.fed) {
-            step.output(first_row + position - start, SamplingRow::default());
-            step.query_last(Query { target: self.tokens[position + 1], top });
-            outputs.push(Output { id, sampled: false, scored: true, guess: None, is_void: false });
+            let token_row = first_row + position - start;
+            schedule.output(Output {
+                token_row,
+                sampled: false,
+                scored: true,
+                ..schedule.sample_last(id, position + 1)
+            });
             self.unscored = Some(position + 1).filter(|next| next + 1 < self.prompt_len);
         }
         if self.fed >= self.tokens.len() {
-            self.last_row = self.sample_last(step, pending, &[], vocabulary);
-            outputs.push(Output {
-                id,
-                sampled: true,
-                scored: self.request.logprobs.is_some(),
-                guess: None,
-                is_void: false,
-            });
-            self.feed_draft(vocabulary, step, outputs);
-            self.needs_mask = self.guidance.is_some() || self.mask_rules.forbids_stop(self.fed);
-            step.is_guided |= self.needs_mask;
+            let scored = self.request.logprobs.is_some();
+            let needs_mask = self.guidance.is_some() || self.mask_rules.forbids_stop(self.fed);
+            self.last_row =
+                schedule.output(Output { scored, pending, needs_mask, ..schedule.sample_last(id, self.fed) });
+            self.needs_mask = needs_mask;
+            self.feed_draft(id, slots, vocabulary, schedule);
         }
     }
 
     /// Adds a row like the last for each token of its draft. They count as fed only once they are confirmed, so a wrong
     /// one is never published, and is overwritten by the next step.
-    fn feed_draft(&mut self, vocabulary: usize, step: &mut Step, outputs: &mut Vec<Output>) {
-        let (from_model, draft) = (take(&mut self.drafts.from_model), &self.drafts.tokens);
+    fn feed_draft(&mut self, id: SequenceId, slots: [u32; 2], vocabulary: usize, schedule: &mut Schedule) {
+        let from_model = take(&mut self.drafts.from_model);
+        let is_from_model = from_model > 0;
         let can_be_fed = |token: &&u32| (**token as usize) < vocabulary && !self.request.stop_tokens.contains(token);
-        let (is_from_model, count) = (from_model > 0, draft.iter().take_while(can_be_fed).count());
-        for (depth, &token) in draft[..count].iter().enumerate() {
-            step.push_next(token);
-            self.sample_last(step, None, &draft[..=depth], vocabulary);
-            let guess =
-                Guess { token, position: self.fed + depth, is_from_model, is_fed_to_model: depth + 1 < from_model };
-            outputs.push(Output { guess: Some(guess), ..outputs[outputs.len() - 1] });
+        let first = schedule.drafts.len();
+        for (depth, &token) in self.drafts.tokens.iter().take_while(can_be_fed).enumerate() {
+            let position = self.fed + depth;
+            schedule.push(id, position, Input::Next(token), slots);
+            schedule.drafts.push(token);
+            schedule.output(Output {
+                scored: self.request.logprobs.is_some(),
+                draft: first..schedule.drafts.len(),
+                guess: Some(Guess { token, position, is_from_model, is_fed_to_model: depth + 1 < from_model }),
+                ..schedule.sample_last(id, position + 1)
+            });
         }
+        let draft = &schedule.drafts[first..];
         if let Some(guidance) = &mut self.guidance {
-            guidance.draft.extend(&draft[..count]);
+            guidance.draft.extend(draft);
         }
-        match (is_from_model, count) {
+        match (is_from_model, draft.len()) {
             (false, _) => self.drafts.model_odds.rest(),
             (true, 0) => self.drafts.model_odds.note(false),
             (true, _) => {}
         }
         self.drafts.tokens.clear();
-    }
-
-    /// Asks for the token after the step's last, which ends `draft` if there is one, and returns the output row.
-    fn sample_last(&self, step: &mut Step, pending: Option<u32>, draft: &[u32], vocabulary: usize) -> u32 {
-        let settings = SamplingRow { position: (self.fed + draft.len()) as u32, ..self.request.sampling };
-        let row = step.output(step.tokens.len() - 1, settings);
-        if let Some(history) = &self.history {
-            step.penalize_last(history, draft, pending, vocabulary);
-        }
-        if let Some(top) = self.request.logprobs {
-            step.query_last(Query { target: FROM_SAMPLED | row, top: top as u32 });
-        }
-        row
     }
 
     /// Whether it has the token that was guessed, and had those before it. If so, the cache has that token too.
@@ -279,30 +264,30 @@ impl Sequence {
     /// Takes the results of one of its output rows, and says how it ended, if it did.
     pub fn accept(
         &mut self,
-        output: Output,
+        output: &Output,
         token: u32,
         logprobs: Option<Logprobs>,
         events: &mut impl Extend<(SequenceId, Event)>,
-    ) -> Option<Finish> {
+    ) -> Option<FinishReason> {
         if token == NO_TOKEN {
-            return Some(Finish::Fault);
+            return Some(FinishReason::Fault);
         }
         if !output.sampled {
             events.extend(logprobs.map(|logprobs| (output.id, Event::Scored(logprobs))));
             return None;
         }
-        if let Some(reason) = self.misguided.take() {
-            return Some(Finish::Misguided(reason));
+        if let Some(reason) = self.guide_failure.take() {
+            return Some(FinishReason::GuideFailed(reason));
         }
         self.tokens.push(token);
         if self.request.stop_tokens.contains(&token) {
-            return Some(Finish::Stop);
+            return Some(FinishReason::Stop);
         }
         if let Some(history) = &mut self.history {
             history.add_output(token);
         }
         self.drafts.lookup.iter_mut().for_each(|lookup| lookup.follow(&self.tokens));
         events.extend([(output.id, Event::Token(token, logprobs))]);
-        (self.tokens.len() > self.end()).then_some(Finish::Length)
+        (self.tokens.len() > self.end()).then_some(FinishReason::Length)
     }
 }

@@ -81,7 +81,8 @@ mod tests {
     use super::*;
 
     fn after(prompt: &str, output: &str) -> (Lookup, Vec<u32>) {
-        let (mut lookup, mut tokens) = (Lookup::new(), Vec::from_iter(prompt.chars().map(u32::from)));
+        let mut lookup = Lookup::new();
+        let mut tokens = Vec::from_iter(prompt.chars().map(u32::from));
         for token in output.chars() {
             tokens.push(token.into());
             lookup.follow(&tokens);

@@ -8,7 +8,7 @@ use ternion_plan::{Backend, Op, RowClass, Stage};
 
 use super::{Drafting, Model, Speculation};
 use crate::traffic::{cache_bytes, weight_bytes};
-use crate::{Routine, SequenceId};
+use crate::{LoweredStage, SequenceId};
 
 /// Beyond this many rows a device is bound by arithmetic: one that uses the host's memory, and one with its own.
 const MOST_ROWS: [usize; 2] = [RowClass::FEW, 64];
@@ -31,11 +31,11 @@ pub struct Prices {
 }
 
 impl Prices {
-    pub fn of(model: Model, routines: &[Routine], backend: &dyn Backend) -> Self {
-        let decodes = |it: &&Routine| {
+    pub fn of(model: Model, programs: &[LoweredStage], backend: &dyn Backend) -> Self {
+        let decodes = |it: &&LoweredStage| {
             (it.model, it.class) == (model, RowClass::One) && [Stage::Body, Stage::Head].contains(&it.stage)
         };
-        let ops: Vec<&Op> = routines.iter().filter(decodes).flat_map(|it| &it.steps).map(|step| &step.op).collect();
+        let ops: Vec<&Op> = programs.iter().filter(decodes).flat_map(|it| &it.steps).map(|step| &step.op).collect();
         let runs_ahead = f32::from(backend.runs_ahead());
         let launches = runs_ahead * LAUNCH_BYTES * ops.len() as f32;
         let reads = |rows| launches + ops.iter().map(|op| weight_bytes(op, rows, backend)).sum::<f64>() as f32;
@@ -81,8 +81,10 @@ impl Drafting {
         if self.fixed_tokens.is_some() {
             return;
         }
-        let (mut tokens, mut price) = (rows as f32, plain + self.prices.waiting);
-        let (mut best_speed, mut best_count) = (tokens / plain, 0);
+        let mut tokens = rows as f32;
+        let mut price = plain + self.prices.waiting;
+        let mut best_speed = tokens / plain;
+        let mut best_count = 0;
         // The draft model takes a step for each depth.
         let mut model_rows = [0; Speculation::MAX_TOKENS];
         for (index, offer) in offers.iter().enumerate() {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use safetensors::Dtype;
 use ternion_plan::{Affine, ByteSource, Layout, Matrix, Table};
 
-use super::{Folder, Shape};
+use super::{Folder, StackShape};
 use crate::packing::{Mlx, Packing};
 use crate::tensor::Tensor;
 use crate::{Result, fp4, lazy};
@@ -17,7 +17,7 @@ const ATYPICAL: [&str; 4] = [".gate", ".o_proj", ".out_proj", ".down_proj"];
 
 impl Folder {
     /// `None` if the module is not quantized.
-    pub(super) fn affine(&self, module: &str, shape: Shape) -> Result<Option<Matrix>> {
+    pub(super) fn affine(&self, module: &str, shape: StackShape) -> Result<Option<Matrix>> {
         let Some(mlx) = &self.config.quantization.mlx else { return Ok(None) };
         let part = |suffix| self.tensors.require(&format!("{module}.{suffix}"));
         let codes = part("weight")?;
@@ -36,7 +36,8 @@ impl Folder {
         if scales.dtype == Dtype::U8 {
             return mxfp4(codes, scales, shape).map(Some);
         }
-        let (bits, group) = (bits(codes, shape.cols), group(scales, shape.cols));
+        let bits = bits(codes, shape.cols);
+        let group = group(scales, shape.cols);
         let stated = listed.unwrap_or_else(|| self.unlisted_packing(mlx, bits, group));
         let affine = Affine::plain(
             stated.bits.or(bits).ok_or_else(|| unknown(codes, shape, "bit widths", &Affine::BITS))?,
@@ -44,7 +45,8 @@ impl Folder {
             scales.expect_float()?,
         );
         if !shape.cols.is_multiple_of(affine.group) {
-            let (cols, group) = (shape.cols, affine.group);
+            let cols = shape.cols;
+            let group = affine.group;
             return Err(
                 scales.error(format_args!("is for {cols} columns, which a `group_size` of {group} cannot divide"))
             );
@@ -84,8 +86,9 @@ impl Folder {
 }
 
 /// MLX's other float modes have bytes for scales too, but other shapes.
-fn mxfp4(codes: &Arc<Tensor>, scales: &Arc<Tensor>, shape: Shape) -> Result<Matrix> {
-    let (affine, cols) = (Affine::tabled(Table::Fp4), shape.cols);
+fn mxfp4(codes: &Arc<Tensor>, scales: &Arc<Tensor>, shape: StackShape) -> Result<Matrix> {
+    let affine = Affine::tabled(Table::Fp4);
+    let cols = shape.cols;
     if (bits(codes, cols), group(scales, cols)) != (Some(affine.bits), Some(affine.group)) {
         return Err(scales.error("is U8, but does not have the shape of mxfp4; nvfp4 and mxfp8 are not supported"));
     }
@@ -117,14 +120,16 @@ fn group(scales: &Tensor, cols: usize) -> Option<usize> {
     Affine::GROUPS.into_iter().find(|&group| cols.is_multiple_of(group) && scales.shape.last() == Some(&(cols / group)))
 }
 
-fn unknown(tensor: &Tensor, shape: Shape, what: &str, choices: &[usize]) -> crate::Error {
-    let (found, cols) = (&tensor.shape, shape.cols);
+fn unknown(tensor: &Tensor, shape: StackShape, what: &str, choices: &[usize]) -> crate::Error {
+    let found = &tensor.shape;
+    let cols = shape.cols;
     tensor.error(format_args!("has shape {found:?}, which fits {cols} columns at none of the {what} {choices:?}"))
 }
 
 /// Checks a tensor whose rows have `width` elements when `key` is `value`.
-fn expect_shape(tensor: &Tensor, shape: Shape, width: usize, key: &str, value: impl Display) -> Result<()> {
-    let (found, implied) = (&tensor.shape, Shape { cols: width, ..shape }.dimensions());
+fn expect_shape(tensor: &Tensor, shape: StackShape, width: usize, key: &str, value: impl Display) -> Result<()> {
+    let found = &tensor.shape;
+    let implied = StackShape { cols: width, ..shape }.dimensions();
     if *found != implied {
         let problem = format_args!("has shape {found:?}, but config.json implies {implied:?} with `{key}` at {value}");
         return Err(tensor.error(problem));
@@ -134,7 +139,8 @@ fn expect_shape(tensor: &Tensor, shape: Shape, width: usize, key: &str, value: i
 
 /// Rows made of a row of the codes, of the scales and of the biases.
 fn side_by_side(tensors: [Arc<dyn ByteSource>; 3], affine: Affine, cols: usize) -> Arc<dyn ByteSource> {
-    let (widths, row_bytes) = (affine.row_parts(cols), affine.row_bytes(cols));
+    let widths = affine.row_parts(cols);
+    let row_bytes = affine.row_bytes(cols);
     lazy::by_rows(row_bytes, move |first, out| {
         let mut start = 0;
         for (tensor, width) in tensors.iter().zip(widths) {

@@ -2,7 +2,7 @@
 
 use ternion_plan::{Matrix, Projection};
 
-use super::{Folder, Shape};
+use super::{Folder, StackShape};
 use crate::{Result, rows};
 
 /// The usual names of a block's gate, up and down projections.
@@ -33,7 +33,7 @@ impl Folder {
     pub(super) fn expert_stacks(&self, block: &str, count: usize, hidden: usize, inner: usize) -> Result<[Matrix; 3]> {
         self.expect_no_masters(&format!("{block}.experts"))?;
         let has = |name: &str| self.tensors.has(&format!("{block}.{name}"));
-        let stack = |rows, cols| Shape { experts: Some(count), rows, cols };
+        let stack = |rows, cols| StackShape { experts: Some(count), rows, cols };
         if PARTS.iter().any(|part| has(&format!("switch_mlp.{part}.weight"))) {
             return each_part(PARTS, hidden, inner, |part, rows, cols| {
                 self.matrix(&format!("{block}.switch_mlp.{part}"), stack(rows, cols))
@@ -49,11 +49,11 @@ impl Folder {
         }
         let own = map.expert_parts.filter(|parts| parts.iter().any(|part| has(&format!("experts.0.{part}.weight"))));
         each_part(own.unwrap_or(PARTS), hidden, inner, |part, rows, cols| {
-            self.stack((0..count).map(|expert| format!("{block}.experts.{expert}.{part}")), Shape::new(rows, cols))
+            self.stack((0..count).map(|expert| format!("{block}.experts.{expert}.{part}")), StackShape::new(rows, cols))
         })
     }
 
-    fn stack(&self, modules: impl Iterator<Item = String>, shape: Shape) -> Result<Matrix> {
+    fn stack(&self, modules: impl Iterator<Item = String>, shape: StackShape) -> Result<Matrix> {
         let mut experts: Vec<Matrix> = Vec::new();
         for module in modules {
             let refuse = |problem: &str| Err(self.tensors.require(&format!("{module}.weight"))?.error(problem));

@@ -17,6 +17,7 @@ use ternion_plan::{ByteSource, InputPrecision, Layout, Matrix, Projection, Weigh
 use crate::json::Object;
 use crate::packing::Quantization;
 use crate::tensor::Tensor;
+use crate::transpose::transpose;
 use crate::{Result, Weights, adapter, file, shards};
 pub use feed_forward::PARTS;
 pub use header::read_header;
@@ -61,13 +62,13 @@ pub fn read_config(folder: &Path) -> Result<Object> {
 
 /// A matrix or a stack of them, as a model expects it.
 #[derive(Clone, Copy)]
-struct Shape {
+struct StackShape {
     experts: Option<usize>,
     rows: usize,
     cols: usize,
 }
 
-impl Shape {
+impl StackShape {
     fn new(rows: usize, cols: usize) -> Self {
         Self { experts: None, rows, cols }
     }
@@ -98,9 +99,9 @@ impl Folder {
 
     fn linear(&self, module: &str, rows: usize, cols: usize, biased: bool) -> Result<Projection> {
         if let Some(format) = self.ternary_format(module)? {
-            return self.ternary(module, Shape::new(rows, cols), biased, format);
+            return self.ternary(module, StackShape::new(rows, cols), biased, format);
         }
-        let matrix = self.matrix(module, Shape::new(rows, cols))?;
+        let matrix = self.matrix(module, StackShape::new(rows, cols))?;
         Ok(Projection { matrix, bias: self.bias(module, rows, biased)?, precision: InputPrecision::Float, norm: None })
     }
 
@@ -112,11 +113,18 @@ impl Folder {
     }
 
     /// A module's weights, in floats or affine codes.
-    fn matrix(&self, module: &str, shape: Shape) -> Result<Matrix> {
-        self.affine(module, shape)?.map_or_else(|| self.dense(&format!("{module}.weight"), shape), Ok)
+    fn matrix(&self, module: &str, shape: StackShape) -> Result<Matrix> {
+        let name = format!("{module}.weight");
+        match self.affine(module, shape)? {
+            Some(matrix) => Ok(matrix),
+            None if self.tensors.is_transposed(module) => {
+                Ok(transpose(self.dense(&name, StackShape::new(shape.cols, shape.rows))?))
+            }
+            None => self.dense(&name, shape),
+        }
     }
 
-    fn dense(&self, name: &str, shape: Shape) -> Result<Matrix> {
+    fn dense(&self, name: &str, shape: StackShape) -> Result<Matrix> {
         let tensor = self.tensors.require(name)?;
         if matches!(tensor.dtype, Dtype::U8 | Dtype::U32) {
             return Err(tensor.error("is packed, but config.json has no `quantization_config` that covers it"));
@@ -155,12 +163,12 @@ impl WeightSource for Folder {
     }
 
     fn embedding(&self, module: &str, rows: usize, cols: usize) -> ternion_plan::Result<Matrix> {
-        Ok(self.matrix(self.holder(module), Shape::new(rows, cols))?)
+        Ok(self.matrix(self.holder(module), StackShape::new(rows, cols))?)
     }
 
     fn router(&self, module: &str, rows: usize, cols: usize) -> ternion_plan::Result<Matrix> {
         self.expect_no_masters(module)?;
-        Ok(self.matrix(module, Shape::new(rows, cols))?)
+        Ok(self.matrix(module, StackShape::new(rows, cols))?)
     }
 
     fn feed_forward(

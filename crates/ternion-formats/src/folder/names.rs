@@ -21,6 +21,12 @@ const NESTED: [Prefixes; 3] = [&[("model.", "model.language_model.")], NESTED_BY
 pub struct TensorMap {
     /// Its own starts of names. With none, they may be those of a language model beside a vision tower.
     pub prefixes: Prefixes,
+    /// Those that mlx-lm gives it, if they are others.
+    pub mlx_prefixes: Prefixes,
+    /// The ends of the modules whose floats transformers stores as `[input][output]`. mlx-lm does not.
+    pub transposed: &'static [&'static str],
+    /// The ends of tensors that some checkpoints have, and that are not weights.
+    pub buffers: &'static [&'static str],
     /// The start of a stored name that a model saved without its head lacks.
     pub root: &'static str,
     /// Parts of names, and other spellings that they have had.
@@ -41,6 +47,9 @@ impl TensorMap {
     /// That of a family which follows transformers' conventions throughout.
     pub const USUAL: Self = Self {
         prefixes: &[],
+        mlx_prefixes: &[],
+        transposed: &[],
+        buffers: &[],
         root: "model.",
         aliases: &[],
         fused_feed_forward: None,
@@ -93,8 +102,11 @@ pub struct Tensors {
 impl Tensors {
     pub(super) fn read(folder: &Path, map: &'static TensorMap) -> Result<Self> {
         let stored = shards::read_headers(folder)?;
-        let is_used = |prefixes: &Prefixes| stored.keys().any(|name| name.starts_with(prefixes[0].1));
+        let is_used = |prefixes: &Prefixes| {
+            prefixes.first().is_some_and(|(_, start)| stored.keys().any(|name| name.starts_with(start)))
+        };
         let prefixes = match map.prefixes {
+            _ if is_used(&map.mlx_prefixes) => map.mlx_prefixes,
             [] => NESTED.into_iter().find(is_used).unwrap_or_default(),
             own => own,
         };
@@ -110,6 +122,11 @@ impl Tensors {
         let get = |name: &str| self.stored.get(name).or_else(|| self.stored.get(self.headless(name)));
         let name = self.spell(name);
         get(&name).or_else(|| self.map.aliases.iter().find_map(|(usual, other)| get(&name.replace(usual, other))))
+    }
+
+    /// Whether the floats of `module` have a row for each input.
+    pub(super) fn is_transposed(&self, module: &str) -> bool {
+        self.prefixes != self.map.mlx_prefixes && self.map.transposed.iter().any(|end| module.ends_with(end))
     }
 
     pub(super) fn has(&self, name: &str) -> bool {
@@ -130,6 +147,7 @@ impl Tensors {
         let prefix = self.spell(prefix);
         self.iter().filter(move |tensor| {
             self.headless(&tensor.name).starts_with(self.headless(&prefix))
+                && !self.map.buffers.iter().any(|end| tensor.name.ends_with(end))
                 && !self.used.borrow().contains(&tensor.name)
         })
     }

@@ -6,7 +6,7 @@ use safetensors::Dtype;
 use ternion_plan::{DType, InputNorm, InputPrecision, Layout, Matrix, Projection, TernaryScale};
 
 use super::trits::Unpacked;
-use super::{Folder, Shape};
+use super::{Folder, StackShape};
 use crate::Result;
 use crate::packing::{LinearClass, Ternary};
 use crate::tensor::Tensor;
@@ -35,7 +35,13 @@ impl Folder {
         Ok(())
     }
 
-    pub(super) fn ternary(&self, module: &str, shape: Shape, biased: bool, format: &Ternary) -> Result<Projection> {
+    pub(super) fn ternary(
+        &self,
+        module: &str,
+        shape: StackShape,
+        biased: bool,
+        format: &Ternary,
+    ) -> Result<Projection> {
         let tensor = self.tensors.require(&format!("{}.weight", self.holder(module)))?;
         let matrix = match format.class {
             LinearClass::Online => self.masters(tensor, shape)?,
@@ -51,7 +57,7 @@ impl Folder {
         Ok(Projection { matrix, bias, precision: InputPrecision::Int8, norm: format.norm_eps.map(norm).transpose()? })
     }
 
-    fn masters(&self, tensor: &Arc<Tensor>, shape: Shape) -> Result<Matrix> {
+    fn masters(&self, tensor: &Arc<Tensor>, shape: StackShape) -> Result<Matrix> {
         if tensor.dtype == Dtype::U8 {
             let problem =
                 "is packed, but config.json implies master weights; its `quantization_mode` must be `offline`";
@@ -62,7 +68,7 @@ impl Folder {
         Ok(masters.rounded(magnitude))
     }
 
-    fn trits(&self, module: &str, tensor: &Arc<Tensor>, shape: Shape, class: LinearClass) -> Result<Matrix> {
+    fn trits(&self, module: &str, tensor: &Arc<Tensor>, shape: StackShape, class: LinearClass) -> Result<Matrix> {
         let dtype = tensor.dtype;
         if dtype == Dtype::U8 {
             tensor.expect_shape(&[shape.rows.div_ceil(4), shape.cols])?;

@@ -6,7 +6,7 @@ use std::thread;
 
 use ternion_plan::{DType, Layout, Matrix, TernaryScale};
 
-use super::Shape;
+use super::StackShape;
 use crate::tensor::Tensor;
 use crate::{Result, lazy, numbers};
 
@@ -23,11 +23,11 @@ const MAX_THREADS: usize = 16;
 pub(super) struct Unpacked {
     tensor: Arc<Tensor>,
     dtype: DType,
-    shape: Shape,
+    shape: StackShape,
 }
 
 impl Unpacked {
-    pub fn new(tensor: &Arc<Tensor>, dtype: DType, shape: Shape) -> Result<Self> {
+    pub fn new(tensor: &Arc<Tensor>, dtype: DType, shape: StackShape) -> Result<Self> {
         tensor.expect_shape(&shape.dimensions())?;
         Ok(Self { tensor: tensor.clone(), dtype, shape })
     }
@@ -71,7 +71,7 @@ impl Unpacked {
     }
 
     fn packed(self, scale: TernaryScale, factor: f32, allows: impl Fn(f32) -> bool + Send + Sync + 'static) -> Matrix {
-        let Shape { rows, cols, .. } = self.shape;
+        let StackShape { rows, cols, .. } = self.shape;
         let data = lazy::by_rows(cols, move |first, out| {
             out.fill(0);
             for (row, shift) in (first as usize..rows).step_by(rows.div_ceil(4)).zip([0, 2, 4, 6]) {

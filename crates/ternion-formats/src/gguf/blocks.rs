@@ -12,7 +12,7 @@ use crate::{fp4, lazy};
 pub const LARGEST: usize = 256;
 
 /// What a block holds, as far as its type has these.
-pub struct Block {
+pub struct QuantBlock {
     pub codes: [u8; LARGEST],
     /// The bytes of each stored scale, and of its bias.
     terms: [[[u8; 2]; 2]; LARGEST / 32],
@@ -45,7 +45,7 @@ pub fn as_rows(blocks: Arc<dyn ByteSource>, dtype: Type, affine: Affine, cols: u
     let stored_bytes = cols / weights * block_bytes;
     let [code_bytes, scale_bytes, _, factor_bytes] = affine.row_parts(weights);
     lazy::by_rows(row_bytes, move |first, out| {
-        let (mut stored, mut block) = (vec![0; out.len() / row_bytes * stored_bytes], Block::EMPTY);
+        let (mut stored, mut block) = (vec![0; out.len() / row_bytes * stored_bytes], QuantBlock::EMPTY);
         blocks.read_at(first * stored_bytes as u64, &mut stored)?;
         for (stored, row) in stored.chunks(stored_bytes).zip(out.chunks_mut(row_bytes)) {
             let [codes, scales, biases, factors] = affine.split_row_mut(row, cols);
@@ -63,7 +63,7 @@ pub fn as_rows(blocks: Arc<dyn ByteSource>, dtype: Type, affine: Affine, cols: u
     })
 }
 
-impl Block {
+impl QuantBlock {
     pub const EMPTY: Self = Self { codes: [0; _], terms: [[[0; 2]; 2]; _], factors: [0; _] };
 
     /// The first scale, of a type whose scales are f16.
@@ -115,7 +115,8 @@ impl Block {
                 terms[0] = pair(half(0), -half(2));
                 // Four groups have their six bits in a byte. The others' are its top two, above a half of another byte.
                 for (group, of_bias) in (0..4).flat_map(|group| [(group, 0), (group, 1)]) {
-                    let (byte, rest) = (bytes[4 + 4 * of_bias + group], bytes[12 + group] >> (4 * of_bias));
+                    let byte = bytes[4 + 4 * of_bias + group];
+                    let rest = bytes[12 + group] >> (4 * of_bias);
                     factors[2 * group + of_bias] = byte & 63;
                     factors[8 + 2 * group + of_bias] = byte >> 6 << 4 | rest & 15;
                 }

@@ -54,7 +54,8 @@ impl Header {
             version if version.swap_bytes() <= 3 => return Err(Error::file(path, "big-endian GGUF is not supported")),
             version => return Err(Error::file(path, format_args!("this is GGUF version {version}, and not 2 or 3"))),
         }
-        let (tensors, keys) = (reader.count("tensors", 24, MAX_TENSORS)?, reader.count("keys", 13, MAX_KEYS)?);
+        let tensors = reader.count("tensors", 24, MAX_TENSORS)?;
+        let keys = reader.count("keys", 13, MAX_KEYS)?;
 
         let mut entries = Map::new();
         for _ in 0..keys {
@@ -85,7 +86,8 @@ impl Header {
 
 /// Its start is still from that of the data, and its length is not known yet.
 fn entry(path: &Path, reader: &mut Reader<impl Read>, in_bitnet: bool) -> Result<Entry> {
-    let (name, axes) = (reader.string()?, reader.u32()?);
+    let name = reader.string()?;
+    let axes = reader.u32()?;
     if !(1..=MAX_AXES).contains(&axes) {
         return Err(reader.malformed(format_args!("tensor `{name:.100}` has {axes} axes")));
     }
@@ -122,7 +124,8 @@ fn measure(path: &Path, tensors: &mut [Entry], file_len: u64, alignment: u64) ->
             tensor.dtype = two_bits
                 .ok_or_else(|| Error::damaged(path, format_args!("tensor `{:.100}` {neither}", tensor.name)))?;
         }
-        let (dtype, shape) = (tensor.dtype, &tensor.shape);
+        let dtype = tensor.dtype;
+        let shape = &tensor.shape;
         let len = dtype.bytes(shape).ok_or_else(|| refuse(&format!("cannot be {dtype} with the shape {shape:?}")))?;
         match tensor.start.saturating_add(len) {
             end if end > file_len => return Err(truncated(path, file_len, end)),

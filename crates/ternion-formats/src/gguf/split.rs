@@ -36,7 +36,8 @@ pub fn read(path: &Path) -> Result<(Object, Tensors, Vec<PathBuf>)> {
         first = first.or((index == 0).then_some(metadata));
         paths[index] = sibling;
     }
-    let (metadata, key) = (first.unwrap_or(given), "split.tensors.count");
+    let metadata = first.unwrap_or(given);
+    let key = "split.tensors.count";
     match metadata.integer(key, 0..=usize::MAX)?.filter(|&stated| count > 1 && stated != tensors.len()) {
         Some(stated) => Err(metadata.error(key, format_args!("is {stated}, but the parts have {}", tensors.len()))),
         None => Ok((metadata, tensors, paths)),

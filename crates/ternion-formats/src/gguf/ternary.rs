@@ -5,7 +5,7 @@ use std::sync::Arc;
 use half::f16;
 use ternion_plan::{Layout, Matrix, TernaryScale};
 
-use super::blocks::{Block, LARGEST};
+use super::blocks::{LARGEST, QuantBlock};
 use super::split::Stored;
 use super::types::Type;
 use crate::{Result, lazy};
@@ -45,7 +45,7 @@ pub fn matrix(tensor: Arc<Stored>, rows: Vec<usize>, cols: usize, scale: f32) ->
     }
     let (count, quarter, (weights, block_bytes)) = (rows.len(), rows.len().div_ceil(4), tensor.dtype.block());
     let data = lazy::by_rows(cols, move |first, out| {
-        let (mut block, mut bytes, mut codes) = (Block::EMPTY, Vec::new(), vec![0; cols + 2 * LARGEST]);
+        let (mut block, mut bytes, mut codes) = (QuantBlock::EMPTY, Vec::new(), vec![0; cols + 2 * LARGEST]);
         out.fill(0);
         for (index, out) in (first as usize..).zip(out.chunks_mut(cols)) {
             for (&row, shift) in rows[index..].iter().step_by(quarter).zip([0, 2, 4, 6]) {

@@ -46,7 +46,8 @@ impl Mapped {
         let tensor = self.require(&format!("{module}.weight"))?;
         let significant = |shape: &[usize]| Vec::from_iter(shape.iter().copied().filter(|&size| size != 1));
         if significant(&tensor.shape) != significant(&shape) || tensor.shape.last() != shape.last() {
-            let (found, implied) = (&tensor.shape, significant(&shape));
+            let found = &tensor.shape;
+            let implied = significant(&shape);
             return Err(tensor.error(format_args!("has shape {found:?}, but the metadata implies {implied:?}")));
         }
         Ok(tensor)

@@ -11,7 +11,9 @@ const ROUNDER: f32 = 8_388_608.0;
 
 /// `matrix`, whose floats are of the type of the scales, as `affine`. Errors call it `name`.
 pub fn lazily(name: &str, matrix: Matrix, affine: Affine) -> Matrix {
-    let (name, floats, cols) = (name.to_owned(), matrix.clone(), matrix.cols);
+    let name = name.to_owned();
+    let floats = matrix.clone();
+    let cols = matrix.cols;
     let row_bytes = affine.row_bytes(cols);
     let data = lazy::by_rows(row_bytes, move |first, out| {
         let read_at = |offset, bytes: &mut [u8]| floats.data.read_at(offset, bytes);
@@ -27,7 +29,8 @@ pub fn lazily(name: &str, matrix: Matrix, affine: Affine) -> Matrix {
 
 fn encode_row(row: &[f32], affine: Affine, out: &mut [u8]) {
     let (codes, parameters) = out.split_at_mut(affine.row_parts(row.len())[0]);
-    let (top, groups) = (((1 << affine.bits) - 1) as f32, row.len() / affine.group);
+    let top = ((1 << affine.bits) - 1) as f32;
+    let groups = row.len() / affine.group;
     let mut scales_and_biases = vec![0.0; 2 * groups];
     let group_codes = codes.chunks_mut(affine.group * affine.bits / 8);
     for (index, (weights, codes)) in row.chunks(affine.group).zip(group_codes).enumerate() {

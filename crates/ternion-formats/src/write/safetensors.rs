@@ -80,7 +80,9 @@ pub fn write_weights(draft: &Draft, items: &[Item], shard_bytes: u64, advance: A
 }
 
 fn split(items: &[Item], shard_bytes: u64) -> Vec<&[Item]> {
-    let (mut shards, mut start, mut bytes) = (Vec::new(), 0, 0);
+    let mut shards = Vec::new();
+    let mut start = 0;
+    let mut bytes = 0;
     for (index, item) in items.iter().enumerate() {
         if index > start && bytes + item.bytes() > shard_bytes {
             shards.push(&items[start..index]);
@@ -102,7 +104,8 @@ fn write_shard(file: &mut File, path: &Path, items: &[Item], advance: Advance) -
 
     let start = |tensor: &Tensor| text.len() as u64 + header[&tensor.name]["data_offsets"][0].as_u64().unwrap_or(0);
     for Item { matrix, tensors } in items {
-        let (rows, row_bytes) = (matrix.experts * matrix.rows, matrix.layout.bytes(1, matrix.cols) as usize);
+        let rows = matrix.experts * matrix.rows;
+        let row_bytes = matrix.layout.bytes(1, matrix.cols) as usize;
         let chunk_rows = CHUNK_BYTES.div_ceil(row_bytes);
         for first in (0..rows).step_by(chunk_rows) {
             let mut chunk = vec![0; chunk_rows.min(rows - first) * row_bytes];
@@ -125,9 +128,11 @@ fn write_shard(file: &mut File, path: &Path, items: &[Item], advance: Advance) -
 fn header(items: &[Item]) -> Value {
     let mut tensors: Vec<_> = items.iter().flat_map(|item| &item.tensors).collect();
     tensors.sort_by_key(|tensor| Reverse(tensor.dtype.size()));
-    let (mut header, mut end) = (json!({"__metadata__": {"format": "mlx"}}), 0);
+    let mut header = json!({"__metadata__": {"format": "mlx"}});
+    let mut end = 0;
     for tensor in tensors {
-        let (dtype, offsets) = (tensor.dtype.to_string().to_uppercase(), [end, end + tensor.bytes()]);
+        let dtype = tensor.dtype.to_string().to_uppercase();
+        let offsets = [end, end + tensor.bytes()];
         header[&tensor.name] = json!({"dtype": dtype, "shape": tensor.shape, "data_offsets": offsets});
         end = offsets[1];
     }

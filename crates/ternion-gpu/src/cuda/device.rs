@@ -10,7 +10,7 @@ use ternion_gpu_common::Pool;
 use ternion_plan::{BackendKind, Error, Result};
 
 use crate::bindings::bindings;
-use crate::driver::{Api, Device, Function, Geometry, Handle, call};
+use crate::driver::{Api, Function, Geometry, Handle, VendorDriver, call};
 use crate::target::{Family, Target, Vendor};
 
 const MULTIPROCESSOR_COUNT: i32 = 16;
@@ -95,7 +95,8 @@ impl CudaDevice {
 
     /// Its compute capability, and its model.
     pub fn target(&self) -> Result<(u32, Target)> {
-        let (major, minor) = (self.attribute(COMPUTE_CAPABILITY_MAJOR)?, self.attribute(COMPUTE_CAPABILITY_MINOR)?);
+        let major = self.attribute(COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = self.attribute(COMPUTE_CAPABILITY_MINOR)?;
         let capability = (10 * major + minor) as u32;
         let target = Target {
             family: Family::Nvidia { capability },
@@ -112,7 +113,7 @@ impl CudaDevice {
     }
 }
 
-impl Device for CudaDevice {
+impl VendorDriver for CudaDevice {
     fn api(&self) -> &'static Api {
         &self.driver.api
     }
@@ -150,7 +151,8 @@ impl Device for CudaDevice {
             attribute_count: geometry.overlaps.into(),
         };
         let size = parameters.len();
-        let (buffer, size) = (parameters.as_ptr().expose_provenance(), (&raw const size).expose_provenance());
+        let buffer = parameters.as_ptr().expose_provenance();
+        let size = (&raw const size).expose_provenance();
         let extra = [PARAMETER_BUFFER_POINTER, buffer, PARAMETER_BUFFER_SIZE, size, PARAMETER_END];
         // SAFETY: everything pointed to outlives the call, which copies it. The rest is the caller's promise.
         unsafe { call!(api, cuda.cuLaunchKernelEx(&config, function.0, null_mut(), extra.as_ptr())) }

@@ -64,7 +64,8 @@ impl Nvrtc {
             beside.iter().flatten().for_each(|path| std::mem::forget(libloading::Library::new(path.as_os_str())));
             (Rtc::open(path, Vendor::Nvidia).ok()?, Queries::open(path).ok()?)
         };
-        let (mut major, mut minor) = (0, 0);
+        let mut major = 0;
+        let mut minor = 0;
         // SAFETY: the pointers are to live integers.
         rtc.check("nvrtcVersion", unsafe { (queries.nvrtcVersion)(&mut major, &mut minor) }).ok()?;
         Some(Self { rtc, queries, version: format!("NVRTC {major}.{minor}") })

@@ -106,7 +106,8 @@ impl Api {
 
     /// The driver's number for a device, and what users see of it.
     pub fn describe(&self, ordinal: usize) -> Result<(i32, DeviceInfo)> {
-        let (kind, count) = (self.vendor.kind(), self.count()?);
+        let kind = self.vendor.kind();
+        let count = self.count()?;
         if ordinal >= count {
             return Err(self.unavailable(format!(
                 "there is no {kind}:{ordinal}; the driver sees {count}, and `ternion devices` lists them"

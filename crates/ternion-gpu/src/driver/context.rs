@@ -30,7 +30,7 @@ pub struct Geometry {
 }
 
 /// What the two drivers do differently.
-pub trait Device: Send + Sync {
+pub trait VendorDriver: Send + Sync {
     fn api(&self) -> &'static Api;
 
     /// Directs the calling thread's driver calls to this device.
@@ -58,13 +58,18 @@ pub struct Context {
     /// The driver's name and version.
     pub driver: String,
     pub(super) stream: Handle,
-    pub(super) device: Box<dyn Device>,
+    pub(super) device: Box<dyn VendorDriver>,
     /// A wait ran out of time. The driver is not called again, since even freeing memory would wait for the GPU.
     hung: AtomicBool,
 }
 
 impl Context {
-    pub fn new(device: impl Device + 'static, info: DeviceInfo, target: Target, driver: String) -> Result<Arc<Self>> {
+    pub fn new(
+        device: impl VendorDriver + 'static,
+        info: DeviceInfo,
+        target: Target,
+        driver: String,
+    ) -> Result<Arc<Self>> {
         let pool = device.pool()?;
         let mut stream = 0;
         device.make_current()?;
@@ -95,7 +100,9 @@ impl Context {
 
     /// What can still be allocated.
     pub fn free_memory(&self) -> Result<u64> {
-        let (api, mut free, mut total) = (self.bind()?, 0, 0);
+        let api = self.bind()?;
+        let mut free = 0;
+        let mut total = 0;
         // SAFETY: the pointers are to live integers.
         unsafe { call!(api, free_memory(&mut free, &mut total)) }?;
         Ok(self.pool.available(free as u64, ternion_host::memory().available))

@@ -7,6 +7,6 @@ mod objects;
 
 pub(crate) use api::call;
 pub use api::{Api, Handle};
-pub use context::{Context, Device, Geometry, any_gpu_hung};
+pub use context::{Context, Geometry, VendorDriver, any_gpu_hung};
 pub use copier::Copier;
 pub use objects::{DeviceMemory, Event, Function, Graph, Module, PinnedMemory};

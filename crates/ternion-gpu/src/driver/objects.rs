@@ -22,7 +22,8 @@ impl<T: Copy + Default> Owned<T> {
         free: fn(&Functions) -> unsafe extern "C" fn(T) -> i32,
         create: impl FnOnce(&Api, &mut T) -> Result<()>,
     ) -> Result<Self> {
-        let (api, mut handle) = (context.bind()?, T::default());
+        let api = context.bind()?;
+        let mut handle = T::default();
         create(api, &mut handle)?;
         Ok(Self { context: context.clone(), handle, free: free(&api.functions) })
     }
@@ -92,7 +93,8 @@ impl PinnedMemory {
     /// Queues a copy of the first `length` bytes to the device.
     pub fn upload(&mut self, to: &DeviceMemory, offset: u64, length: usize, copier: Option<&Copier>) -> Result<()> {
         assert!(length <= self.bytes);
-        let (context, to) = (&self.pointer.context, to.pointer(offset, length as u64)?);
+        let context = &self.pointer.context;
+        let to = to.pointer(offset, length as u64)?;
         let api = context.bind()?;
         // SAFETY: both ranges were checked, and both allocations wait for the stream before they are freed.
         unsafe {
@@ -107,7 +109,8 @@ impl PinnedMemory {
     /// Queues a copy from the device to the first `length` bytes.
     pub fn download(&mut self, from: &DeviceMemory, offset: u64, length: usize, copier: Option<&Copier>) -> Result<()> {
         assert!(length <= self.bytes);
-        let (context, from) = (&self.pointer.context, from.pointer(offset, length as u64)?);
+        let context = &self.pointer.context;
+        let from = from.pointer(offset, length as u64)?;
         let api = context.bind()?;
         // SAFETY: as in `upload`.
         unsafe {
@@ -153,7 +156,8 @@ impl Event {
     /// Waits for this event, and gives the device's time from an earlier one. Both are timed.
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
         self.wait()?;
-        let (api, mut milliseconds) = (self.0.context.bind()?, 0.0);
+        let api = self.0.context.bind()?;
+        let mut milliseconds = 0.0;
         // SAFETY: the events and the float are live.
         unsafe { call!(api, elapsed_time(&mut milliseconds, earlier.0.handle, self.0.handle)) }?;
         Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
@@ -179,7 +183,9 @@ impl Module {
 
     /// The kernel `entry`, allowed `shared_bytes` of dynamic shared memory.
     pub fn function(&self, entry: &str, shared_bytes: usize) -> Result<Function> {
-        let (api, entry, mut function) = (self.0.context.bind()?, CString::new(entry).expect("names have no NUL"), 0);
+        let api = self.0.context.bind()?;
+        let entry = CString::new(entry).expect("names have no NUL");
+        let mut function = 0;
         // SAFETY: the module, the name and the handle are live.
         unsafe { call!(api, get_function(&mut function, self.0.handle, entry.as_ptr())) }?;
         if shared_bytes > 0 {

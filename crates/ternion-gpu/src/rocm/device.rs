@@ -8,7 +8,7 @@ use ternion_gpu_common::{CarveOut, Pool, setting};
 use ternion_plan::{Error, Result};
 
 use super::Hip;
-use crate::driver::{Api, Device, Function, Geometry, Handle, call};
+use crate::driver::{Api, Function, Geometry, Handle, VendorDriver, call};
 use crate::target::{Family, Target};
 
 /// Compiles for 64-lane waves on a GPU that prefers 32.
@@ -102,7 +102,7 @@ fn parsed<T>(variable: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) 
     parse(text.to_string_lossy().trim()).map(Some).ok_or_else(refusal)
 }
 
-impl Device for HipDevice {
+impl VendorDriver for HipDevice {
     fn api(&self) -> &'static Api {
         &self.hip.api
     }
@@ -134,9 +134,11 @@ impl Device for HipDevice {
         let Hip { api, runtime, .. } = self.hip;
         let Geometry { grid: [x, y], threads, shared_bytes, .. } = *geometry;
         let size = parameters.len();
-        let (buffer, size) = (parameters.as_ptr().expose_provenance(), (&raw const size).expose_provenance());
+        let buffer = parameters.as_ptr().expose_provenance();
+        let size = (&raw const size).expose_provenance();
         let extra = [PARAMETER_BUFFER_POINTER, buffer, PARAMETER_BUFFER_SIZE, size, PARAMETER_END];
-        let (kernel, extra) = (function.0, extra.as_ptr());
+        let kernel = function.0;
+        let extra = extra.as_ptr();
         // SAFETY: everything pointed to outlives the call, which copies it. The rest is the caller's promise.
         unsafe {
             call!(

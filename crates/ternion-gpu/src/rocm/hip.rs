@@ -98,7 +98,8 @@ impl Hip {
         });
         // SAFETY: these are the names of AMD's libraries.
         let open = || unsafe {
-            let (api, comgr) = (Api::open(&runtime, Vendor::Amd)?, Comgr::open(&comgr)?);
+            let api = Api::open(&runtime, Vendor::Amd)?;
+            let comgr = Comgr::open(&comgr)?;
             let rtc = Rtc::open(&folder.join(format!("libhiprtc.so.{major}")), Vendor::Amd)?;
             Ok((api, Runtime::open(&runtime)?, Arc::new(rtc), comgr))
         };
@@ -120,7 +121,8 @@ impl Hip {
         let Family::Amd { processor: number, wave } = family else {
             unreachable!("HIP is asked only about AMD's GPUs")
         };
-        let (processor, compiler) = (name.split(':').next().unwrap_or(name), format!("hipRTC {}", self.version));
+        let processor = name.split(':').next().unwrap_or(name);
+        let compiler = format!("hipRTC {}", self.version);
         if number < 0x900 {
             return Err(Error::Device(format!("rocm: this GPU is {processor}, and Ternion needs gfx900 or later")));
         }

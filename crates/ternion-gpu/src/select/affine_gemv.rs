@@ -16,7 +16,8 @@ const STATIC_BYTES: usize = 1 << 10;
 /// `None` if the weights are not affine, or if the tokens of a tile do not fit in shared memory.
 pub fn launch(selector: &Selector, product: Product<'_>) -> Option<Launch> {
     let Layout::Affine(affine) = product.linear.layout() else { return None };
-    let (x, multiprocessors) = (product.linear.x, selector.target.multiprocessors);
+    let x = product.linear.x;
+    let multiprocessors = selector.target.multiprocessors;
     let (units, tiles_per_token) = match product.route {
         Route::Unrouted => (product.cols() / UNIT_COLS, 1),
         Route::Indexed { .. } | Route::Choosing(_) | Route::Grouped(_) => {
@@ -33,7 +34,8 @@ pub fn launch(selector: &Selector, product: Product<'_>) -> Option<Launch> {
     }
 
     // Every block repeats the rounding of the input, so there are only enough of them to hide the memory's latency.
-    let (warps, resident) = (8, 2 * multiprocessors);
+    let warps = 8;
+    let resident = 2 * multiprocessors;
     let team = [32, 16].into_iter().find(|&team| units.next_multiple_of(team) * 8 <= units * 9).unwrap_or(8);
     let teams = warps * WARP / team;
     // More rows to a team share more of the input's loads, while there are teams enough to fill the device.
@@ -41,8 +43,8 @@ pub fn launch(selector: &Selector, product: Product<'_>) -> Option<Launch> {
     let most_rows = (4 / product.matrices()).min(team / tokens).max(1);
     let rows = [4, 2].into_iter().filter(|&rows| rows <= most_rows).find(fills_device).unwrap_or(1);
     let words_in_flight = if tokens == 1 { 32 } else { 16 };
-    let (steps, most) =
-        (units.div_ceil(team), (words_in_flight / (affine.bits.max(4) * rows * product.matrices())).max(1));
+    let steps = units.div_ceil(team);
+    let most = (words_in_flight / (affine.bits.max(4) * rows * product.matrices())).max(1);
     let batch = steps.div_ceil(steps.div_ceil(most));
 
     let source = product
@@ -55,7 +57,7 @@ pub fn launch(selector: &Selector, product: Product<'_>) -> Option<Launch> {
         .define("ROWS", rows)
         .define("BATCH", batch);
     let ([norm, eps], tiles, token_tiles) = (product.norm(), product.row_tiles(rows), product.token_tiles(tokens));
-    let args = product.args(args![x, norm, Arg::RowsOf(x), tiles, eps]);
+    let args = product.args(args![x, norm, tokens: Arg::RowsOf(x), tiles, eps]);
     let mut launch = Launch::new(source, "affine_gemv", warps * WARP, args, move |sizes| {
         let across = token_tiles(sizes).min(GRID_AXIS_LIMIT);
         [tiles.div_ceil(teams).min((resident / across.max(1)).max(1)), across]

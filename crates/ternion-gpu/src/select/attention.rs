@@ -1,9 +1,9 @@
 //! Launches for RoPE, the cache and attention.
 
-use ternion_plan::{Attention, BLOCK_TOKENS, Batch, Cache, Incoming, RowClass, Sizes, Value};
+use ternion_plan::{Attention, BLOCK_TOKENS, Batch, Cache, DType, NewKv, RowClass, Sizes, Store, Value};
 
 use super::{Selector, WARP, is_mostly_decode};
-use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
+use crate::launch::{Arg, Argument, GRID_AXIS_LIMIT, Launch, args, fields_of};
 use crate::source::{File, Source, kernel_file};
 use crate::target::MatrixUnits;
 
@@ -11,9 +11,11 @@ use crate::target::MatrixUnits;
 const WIDEST_HEAD: usize = 8 * WARP;
 
 impl Selector {
-    pub(super) fn attention(&self, attention: &Attention, incoming: Option<Incoming>) -> Option<Vec<Launch>> {
-        let head_dim = attention.cache.head_dim;
-        if head_dim > WIDEST_HEAD || (incoming.is_some() && self.class != RowClass::One) {
+    pub(super) fn attention(&self, attention: &Attention, incoming: Option<NewKv>) -> Option<Vec<Launch>> {
+        let Some(head_dim) = attention.cache.common_head_dim().filter(|&head_dim| head_dim <= WIDEST_HEAD) else {
+            return incoming.is_none().then(|| vec![plain(attention)]);
+        };
+        if incoming.is_some() && self.class != RowClass::One {
             return None;
         }
         let units = self.matrix_units.filter(|&units| self.class == RowClass::Many && has_tiles(units, head_dim));
@@ -27,33 +29,33 @@ impl Selector {
 
 /// `units` takes heads this wide.
 fn tiled(attention: &Attention, units: MatrixUnits) -> Launch {
-    let Attention { q, cache, batch, scale, window, out } = *attention;
+    let cache = attention.cache;
     let nvidia = [kernel_file!("tensor_core.cuh"), kernel_file!("softmax.cuh")];
     let (entry, files, [tile_tokens, tile_keys]) = match units {
-        MatrixUnits::Warpgroups if matches!(cache.head_dim, 64 | 128) => {
+        MatrixUnits::Warpgroups if matches!(cache.keys.head_dim, 64 | 128) => {
             let files = [nvidia, [kernel_file!("warpgroup.cuh"), kernel_file!("attention_warpgroup.cu")]];
             ("attention_warpgroup", files.concat(), [128, 128])
         }
         MatrixUnits::TensorCores | MatrixUnits::Warpgroups => {
             // Wide heads leave fewer registers for the scores.
-            let keys = if cache.head_dim > 128 { 32 } else { 64 };
+            let keys = if cache.keys.head_dim > 128 { 32 } else { 64 };
             ("attention_tiled", [&nvidia[..], &[kernel_file!("attention_tiled.cu")]].concat(), [64, keys])
         }
         MatrixUnits::Wmma => {
             ("attention_wmma", vec![kernel_file!("wmma.cuh"), kernel_file!("attention_wmma.cu")], [64, 32])
         }
     };
-    let source = source(cache.head_dim, window, &[vec![kernel_file!("prefill.cuh")], files].concat());
-    let (heads, source) = (attention.heads(), source.define("TILE_TOKENS", tile_tokens).define("TILE_KEYS", tile_keys));
-    let rest = args![q, cache.keys, cache.values, out, Arg::Singles, Arg::Sequences, heads, cache.heads, scale];
-    let args = [batch_args(Some(batch)), rest].concat();
+    let source = attention_source(attention, &[vec![kernel_file!("prefill.cuh")], files].concat());
+    let heads = attention.heads();
+    let source = source.define("TILE_TOKENS", tile_tokens).define("TILE_KEYS", tile_keys);
+    let args = attention_args(attention, args![], args![singles: Arg::Singles, sequences: Arg::Sequences]);
     let mut launch = Launch::new(source, entry, tile_tokens / 16 * WARP, args, move |sizes| {
         let left_out = sizes.singles / tile_tokens + sizes.singles;
         [(sizes.tokens / tile_tokens + sizes.sequences - left_out) * heads, 1]
     });
     if units != MatrixUnits::Wmma {
         // Two stages, each of keys and values, and what `AlignedShared` needs.
-        launch.shared_bytes = 4 * tile_keys * cache.head_dim.next_multiple_of(64) * size_of::<u16>() + 1024;
+        launch.shared_bytes = 4 * tile_keys * cache.keys.head_dim.next_multiple_of(64) * size_of::<u16>() + 1024;
     }
     launch
 }
@@ -68,66 +70,111 @@ fn has_tiles(units: MatrixUnits, head_dim: usize) -> bool {
 }
 
 pub fn plain(attention: &Attention) -> Launch {
-    let Attention { q, cache, batch, scale, window, out } = *attention;
-    let (heads, source) = (attention.heads(), source(cache.head_dim, window, &[kernel_file!("attention_plain.cu")]));
-    let rest = args![q, cache.keys, cache.values, out, Arg::RowsOf(q), heads, cache.heads, scale];
-    Launch::new(source, "attention_plain", WARP, [batch_args(Some(batch)), rest].concat(), move |sizes| {
-        [(sizes.tokens * heads).min(GRID_AXIS_LIMIT), 1]
-    })
+    let source = attention_source(attention, &[kernel_file!("attention_plain.cu")]);
+    let source = source.define("VALUE_DIM", attention.cache.values.head_dim);
+    let args = attention_args(attention, args![], args![tokens: Arg::RowsOf(attention.q)]);
+    let heads = attention.heads();
+    Launch::new(source, "attention_plain", WARP, args, move |sizes| [(sizes.tokens * heads).min(GRID_AXIS_LIMIT), 1])
 }
 
 pub fn rope(x: Value, rotations: Value, head_dim: usize, out: Value) -> Launch {
-    let incoming = Incoming { k: x, v: x, norms: None, rotations: Some(rotations) };
-    move_heads(head_dim, None, x, incoming, [Some(out), None, None])
+    let incoming = NewKv { k: x, v: x, norms: None, rotations: Some(rotations) };
+    move_heads(head_dim, None, x, incoming, Some(out), [None, None])
 }
 
-pub fn append(x: Value, store: Value, head_dim: usize, batch: Batch) -> Launch {
-    move_heads(
-        head_dim,
-        Some(batch),
-        x,
-        Incoming { k: x, v: x, norms: None, rotations: None },
-        [None, None, Some(store)],
-    )
+pub fn append(x: Value, store: Store, batch: Batch) -> Launch {
+    let incoming = NewKv { k: x, v: x, norms: None, rotations: None };
+    move_heads(store.head_dim, Some(batch), x, incoming, None, [None, Some(store)])
 }
 
-pub fn rope_append(q: Value, incoming: Incoming, cache: Cache, batch: Batch, out: Value) -> Launch {
-    move_heads(cache.head_dim, Some(batch), q, incoming, [out, cache.keys, cache.values].map(Some))
+pub fn rope_append(q: Value, incoming: NewKv, cache: Cache, batch: Batch, out: Value) -> Launch {
+    move_heads(cache.keys.head_dim, Some(batch), q, incoming, Some(out), [cache.keys, cache.values].map(Some))
 }
 
 /// Moves those of the queries, the keys and the values that have a destination.
-fn move_heads(head_dim: usize, batch: Option<Batch>, q: Value, incoming: Incoming, to: [Option<Value>; 3]) -> Launch {
+fn move_heads(
+    head_dim: usize,
+    batch: Option<Batch>,
+    q: Value,
+    incoming: NewKv,
+    out: Option<Value>,
+    [keys, values]: [Option<Store>; 2],
+) -> Launch {
     const WARPS: usize = 8;
-    let heads =
-        [(q, to[0]), (incoming.k, to[1]), (incoming.v, to[2])].map(|(x, to)| to.map_or(0, |_| x.width / head_dim));
-    let rest = args![q, to[0], to[1], to[2], Arg::RowsOf(q), heads[0], heads[1], heads[2]];
-    let args = [batch_args(batch), incoming_args(Some(incoming)), rest].concat();
-    let source = incoming_source(head_dim, None, Some(incoming), &[kernel_file!("rope.cu")]);
-    let slices = heads.iter().sum::<usize>().div_ceil(WARPS);
-    Launch::new(source, "rope_append", WARPS * WARP, args, move |sizes| [sizes.rows(q).min(GRID_AXIS_LIMIT), slices])
+    let moved = [(q, out.is_some()), (incoming.k, keys.is_some()), (incoming.v, values.is_some())];
+    let [q_heads, k_heads, v_heads] = moved.map(|(x, is_moved)| if is_moved { x.width / head_dim } else { 0 });
+    let args = [
+        batch_args(batch, None),
+        incoming_args(Some(incoming)),
+        args![q, out],
+        store_args("keys", keys),
+        store_args("values", values),
+        args![tokens: Arg::RowsOf(q), q_heads, k_heads, v_heads],
+    ];
+    let source = source(head_dim, values, None, &[kernel_file!("incoming.cuh"), kernel_file!("rope.cu")]);
+    let slices = (q_heads + k_heads + v_heads).div_ceil(WARPS);
+    Launch::new(with_incoming(source, Some(incoming)), "rope_append", WARPS * WARP, args.concat(), move |sizes| {
+        [sizes.rows(q).min(GRID_AXIS_LIMIT), slices]
+    })
 }
 
-fn source(head_dim: usize, window: Option<usize>, files: &[File]) -> Source {
-    let source = Source::new(&[&[kernel_file!("paged.cuh")], files].concat());
-    source.define("BLOCK_TOKENS", BLOCK_TOKENS).define("HEAD_DIM", head_dim).define("WINDOW", window.unwrap_or(0))
+pub fn attention_source(attention: &Attention, files: &[File]) -> Source {
+    source(attention.cache.keys.head_dim, Some(attention.cache.keys), Some(attention), files)
 }
 
-pub fn incoming_source(head_dim: usize, window: Option<usize>, incoming: Option<Incoming>, files: &[File]) -> Source {
-    source(head_dim, window, &[&[kernel_file!("incoming.cuh")], files].concat())
+/// Puts `paged.cuh` and `store.cuh` before `files`.
+fn source(head_dim: usize, store: Option<Store>, attention: Option<&Attention>, files: &[File]) -> Source {
+    const { assert!(Store::GROUP == WARP, "a warp finds the scale of a group") };
+    Source::new(&[&[kernel_file!("paged.cuh"), kernel_file!("store.cuh")], files].concat())
+        .define("BLOCK_TOKENS", BLOCK_TOKENS)
+        .define("HEAD_DIM", head_dim)
+        .define("ELEMENT", store.map_or(DType::F16, |store| store.elements.dtype))
+        .define("QUANTIZED", u8::from(store.is_some_and(|store| store.scales.is_some())))
+        .define("LEAST_SCALE", format!("{:e}f", Store::LEAST_SCALE))
+        .define("WINDOW", attention.and_then(|it| it.window).unwrap_or(0))
+        .define("TWO_WAY", attention.is_some_and(|it| it.horizons.is_some()))
+        .define("SOFT_CAP", format!("{:e}f", attention.and_then(|it| it.soft_cap).unwrap_or(0.0)))
+        .define("SINKS", attention.is_some_and(|it| it.sinks.is_some()))
+}
+
+/// Adds the definitions of `incoming.cuh`.
+pub fn with_incoming(source: Source, incoming: Option<NewKv>) -> Source {
+    source
         .define("NORMED", incoming.is_some_and(|it| it.norms.is_some()))
         .define("ROTATED", incoming.and_then(|it| it.rotations).map_or(0, |rotations| rotations.width))
 }
 
-/// The fields of `Incoming` in `incoming.cuh`.
-pub fn incoming_args(incoming: Option<Incoming>) -> Vec<Arg> {
+/// What every attention kernel takes, with its `own` after the operands.
+pub fn attention_args(attention: &Attention, incoming: Vec<Argument>, own: Vec<Argument>) -> Vec<Argument> {
+    let Attention { q, cache, batch, scale, horizons, sinks, out, .. } = *attention;
+    let parts = [
+        batch_args(Some(batch), horizons),
+        incoming,
+        args![q],
+        store_args("keys", Some(cache.keys)),
+        store_args("values", Some(cache.values)),
+        args![sinks, out],
+        own,
+        args![heads: attention.heads(), kv_heads: cache.heads, scale],
+    ];
+    parts.concat()
+}
+
+pub fn incoming_args(incoming: Option<NewKv>) -> Vec<Argument> {
     let (k, v) = incoming.map(|it| (it.k, it.v)).unzip();
+    let rotations = incoming.and_then(|it| it.rotations);
     let norms = incoming.and_then(|it| it.norms);
     let [q_norm, k_norm] = [0, 1].map(|which| norms.map(|norms| norms[which].weight));
     let [q_eps, k_eps] = norms.map_or([0.0; 2], |norms| norms.map(|norm| norm.eps));
-    args![k, v, incoming.and_then(|it| it.rotations), q_norm, k_norm, q_eps, k_eps]
+    fields_of("incoming", args![k, v, rotations, q_norm, k_norm, q_eps, k_eps])
 }
 
-/// The fields of `Batch` in `paged.cuh`.
-pub fn batch_args(batch: Option<Batch>) -> Vec<Arg> {
-    batch.map_or(vec![Arg::NULL; 4], |batch| args![batch.positions, batch.table_starts, batch.spans, batch.tables])
+fn batch_args(batch: Option<Batch>, horizons: Option<Value>) -> Vec<Argument> {
+    let [positions, table_starts, spans, tables] =
+        batch.map_or([None; 4], |batch| [batch.positions, batch.table_starts, batch.spans, batch.tables].map(Some));
+    fields_of("batch", args![positions, table_starts, spans, tables, horizons])
+}
+
+fn store_args(name: &'static str, store: Option<Store>) -> Vec<Argument> {
+    fields_of(name, args![elements: store.map(|it| it.elements), scales: store.and_then(|it| it.scales)])
 }

@@ -1,10 +1,13 @@
 //! Launches for routing, and for mixtures of experts.
 
-use ternion_plan::{ALIGNMENT, Finish, Linear, Moe, Routing, RowClass, Segment, SharedExpert, Sizes, Value, Weight};
+use ternion_plan::{
+    ALIGNMENT, Epilogue, ExpertGroups, Linear, Moe, Routing, RowClass, ScoreFunction, Segment, SharedExpert, Sizes,
+    Value, Weight,
+};
 
 use super::product::{Product, Route};
 use super::{Selector, WARP, affine_gemv, gemm, gemv};
-use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
+use crate::launch::{Arg, Argument, GRID_AXIS_LIMIT, Launch, args, fields_of};
 use crate::source::{Source, kernel_file};
 
 /// Of `experts.cu`.
@@ -40,7 +43,7 @@ impl Grouping {
 
     fn launch(self) -> Launch {
         let Self { chosen, experts, tile, .. } = self;
-        let args = [Routes::from(self).args(), args![Arg::RowsOf(chosen), tile]].concat();
+        let args = [Routes::from(self).args(), args![tokens: Arg::RowsOf(chosen), tile]].concat();
         let mut launch = Launch::new(source(experts, chosen.width), "group_by_expert", THREADS, args, move |sizes| {
             [if sizes.rows(chosen) > 0 { experts } else { 0 }, 1]
         });
@@ -58,11 +61,16 @@ pub struct Routes {
 }
 
 impl Routes {
-    pub fn args(self) -> Vec<Arg> {
+    pub fn args(self) -> Vec<Argument> {
         let (logits, shares) = self.routing.map(|routing| (routing.logits, routing.shares)).unzip();
         let [order, tiles] = self.grouping.map_or([Arg::NULL; 2], |it| [0, it.tiles_offset].map(Arg::Workspace));
-        let renormalize = Arg::Wide(self.routing.is_some_and(|routing| routing.renormalize).into());
-        args![logits, self.chosen, shares, order, tiles, renormalize]
+        let ranking = self.routing.and_then(|routing| routing.ranking).or(logits);
+        let renormalize = self.routing.is_some_and(|routing| routing.renormalize);
+        let is_sigmoid = self.routing.is_some_and(|routing| match routing.score {
+            ScoreFunction::Softmax => false,
+            ScoreFunction::Sigmoid => true,
+        });
+        fields_of("routes", args![logits, ranking, chosen: self.chosen, shares, order, tiles, renormalize, is_sigmoid])
     }
 }
 
@@ -86,8 +94,9 @@ pub struct Addends {
 }
 
 impl Addends {
-    pub fn args(self) -> Vec<Arg> {
-        args![self.residual, self.shared.map(|it| it.product), self.shared.and_then(|it| it.gate)]
+    pub fn args(self) -> Vec<Argument> {
+        let shared = self.shared.map(|it| it.product);
+        fields_of("addends", args![residual: self.residual, shared, shared_gate: self.shared.and_then(|it| it.gate)])
     }
 }
 
@@ -108,10 +117,10 @@ impl Selector {
             return None;
         }
         let segments = [moe.gate, moe.up].map(|weight| Segment { weight, bias: None }).to_vec();
-        let finish = Finish::Gate { activation: moe.activation, out: hidden };
-        let up = &Linear { norm: moe.norm, segments, finish, ..Linear::bare(moe.x, moe.gate, hidden) };
-        let (down, addends) =
-            (&Linear::bare(hidden, moe.down, products), Addends { residual: moe.residual, shared: moe.shared });
+        let epilogue = Epilogue::Gate { activation: moe.activation, out: hidden };
+        let up = &Linear { norm: moe.norm, segments, epilogue, ..Linear::bare(moe.x, moe.gate, hidden) };
+        let down = &Linear::bare(hidden, moe.down, products);
+        let addends = Addends { residual: moe.residual, shared: moe.shared };
         let sum = weighted_sum(products, shares, addends, out);
         if self.class == RowClass::Many {
             return Some([route(routing)].into_iter().chain(self.grouped(&[up, down], chosen)?).chain([sum]).collect());
@@ -129,7 +138,8 @@ impl Selector {
     /// Each of `products` in turn, over tiles of the tokens that share an expert. Those with like tiles share them.
     fn grouped(&self, products: &[&Linear], chosen: Value) -> Option<Vec<Launch>> {
         let units = |linear: &Linear| self.matrix_arithmetic(linear).map(|(units, _)| units);
-        let (experts, mut launches) = (products[0].segments[0].weight.experts, Vec::new());
+        let experts = products[0].segments[0].weight.experts;
+        let mut launches = Vec::new();
         for alike in products.chunk_by(|a, b| units(a) == units(b)) {
             let plain = || vec![gemm::Band { tile: gemv::TILE_TOKENS, tokens: 0..=usize::MAX }];
             for band in
@@ -149,16 +159,26 @@ impl Selector {
 
 pub fn route(routing: Routing) -> Launch {
     let Routing { logits, chosen, .. } = routing;
-    let args = [Routes::from(routing).args(), args![Arg::RowsOf(logits)]].concat();
+    let args = [Routes::from(routing).args(), args![tokens: Arg::RowsOf(logits)]].concat();
     Launch::new(source(logits.width, chosen.width), "route", THREADS, args, move |sizes| {
         [sizes.rows(logits).div_ceil(THREADS / WARP).min(GRID_AXIS_LIMIT), 1]
     })
 }
 
 pub fn weighted_sum(x: Value, shares: Value, addends: Addends, out: Value) -> Launch {
-    let args = [addends.args(), args![x, shares, out, Arg::RowsOf(out), out.width]].concat();
+    let args = [addends.args(), args![x, shares, out, tokens: Arg::RowsOf(out), width: out.width]].concat();
     // It does not look at the experts, so any count will do.
     Launch::per_element(source(shares.width, shares.width), "weighted_sum", out, args)
+}
+
+pub fn add_bias(x: Value, biases: Value, chosen: Value, out: Value) -> Launch {
+    let args = args![x, biases, chosen, out, tokens: Arg::RowsOf(out), width: out.width / chosen.width];
+    Launch::per_element(source(chosen.width, chosen.width), "add_expert_bias", out, args)
+}
+
+pub fn keep_groups(x: Value, ExpertGroups { count, kept, sums_best_two }: ExpertGroups, out: Value) -> Launch {
+    let args = args![x, out, tokens: Arg::RowsOf(out), groups: count, kept, sums_best_two];
+    Launch::per_element(source(x.width, 1), "keep_groups", out, args)
 }
 
 fn source(experts: usize, chosen: usize) -> Source {

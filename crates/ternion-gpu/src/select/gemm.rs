@@ -53,10 +53,10 @@ pub fn launch(
             const WARPS: usize = 4;
             let source = product.source(&[kernel_file!("wmma.cuh"), kernel_file!("gemm_wmma.cu")]);
             let source = source.define("WARPS", WARPS).define("TILE_TOKENS", tile);
-            let (row_tiles, token_tiles) =
-                (product.row_tiles(32 * WARPS / product.matrices()), product.token_tiles(tile));
+            let row_tiles = product.row_tiles(32 * WARPS / product.matrices());
+            let token_tiles = product.token_tiles(tile);
             let [narrow, records] = selector.prepared_offsets(product).map(Arg::Workspace);
-            let args = product.args(args![narrow, records, Arg::RowsOf(product.linear.x)]);
+            let args = product.args(args![x: narrow, prepared: records, tokens: Arg::RowsOf(product.linear.x)]);
             Launch::new(source, "gemm_wmma", WARPS * WARP, args, move |sizes| [row_tiles * token_tiles(sizes), 1])
         }
     }
@@ -72,17 +72,18 @@ struct Tiling {
 }
 
 fn tiling(selector: &Selector, product: Product<'_>, warpgroups: bool, tile: usize) -> Tiling {
-    let tiling =
-        |row_fragments, row_warps, token_warps, resident| Tiling { row_fragments, row_warps, token_warps, resident };
+    let usual = Tiling { row_fragments: 1, row_warps: 8, token_warps: 1, resident: 2 };
     let is_tall = product.row_tiles(128 / product.matrices()) >= selector.target.multiprocessors / 2;
     match product.linear.layout() {
         // Experts with few tokens each make many short blocks, and one's start and end hide behind the others.
-        _ if tile == 16 && matches!(product.route, Route::Grouped(_)) => tiling(1, 8, 1, 3),
-        _ if warpgroups || tile <= 32 => tiling(1, 8, 1, 2),
+        _ if tile == 16 && matches!(product.route, Route::Grouped(_)) => Tiling { resident: 3, ..usual },
+        _ if warpgroups || tile <= 32 => usual,
         // Each warp takes all the tokens, so that no weight is unpacked twice.
-        Layout::Affine(_) => tiling(2, 4, 1, 2),
-        Layout::Dense(_) | Layout::Ternary(_) if is_tall => tiling(4, 2, 2, 3),
-        Layout::Dense(_) | Layout::Ternary(_) => tiling(2, 4, 2, 2),
+        Layout::Affine(_) => Tiling { row_fragments: 2, row_warps: 4, ..usual },
+        Layout::Dense(_) | Layout::Ternary(_) if is_tall => {
+            Tiling { row_fragments: 4, row_warps: 2, token_warps: 2, resident: 3 }
+        }
+        Layout::Dense(_) | Layout::Ternary(_) => Tiling { row_fragments: 2, row_warps: 4, token_warps: 2, ..usual },
     }
 }
 
@@ -100,15 +101,14 @@ fn on_tensor_cores(
         Layout::Dense(_) => (64, 128, 128),
         Layout::Affine(affine) => (128, 256, packing::stage_bytes(affine)),
     };
-    let (slots, steps) = (16 * row_fragments * row_warps, padded(product.cols()) / step_cols);
+    let slots = 16 * row_fragments * row_warps;
+    let steps = padded(product.cols()) / step_cols;
     let stage_bytes = (token_bytes * tile + slot_bytes * slots).next_multiple_of(1024);
     let room = selector.target.shared_bytes / resident - SPARE_SHARED_BYTES;
     let stages = (room / stage_bytes).clamp(2 + usize::from(warpgroups), 8);
 
-    let (common, kernel) = (
-        [kernel_file!("arrival.cuh"), kernel_file!("tensor_core.cuh"), kernel_file!("gemm_stage.cuh")],
-        [kernel_file!("gemm_fetch.cuh"), kernel_file!("gemm_results.cuh"), kernel_file!("gemm.cu")],
-    );
+    let common = [kernel_file!("arrival.cuh"), kernel_file!("tensor_core.cuh"), kernel_file!("gemm_stage.cuh")];
+    let kernel = [kernel_file!("gemm_fetch.cuh"), kernel_file!("gemm_results.cuh"), kernel_file!("gemm.cu")];
     let step: &[_] = match warpgroups {
         true => &[kernel_file!("warpgroup.cuh"), kernel_file!("gemm_warpgroup.cuh")],
         false => &[kernel_file!("gemm_warp.cuh")],
@@ -121,7 +121,8 @@ fn on_tensor_cores(
         .define("TOKEN_WARPS", token_warps)
         .define("STAGES", stages);
 
-    let (row_tiles, token_tiles) = (product.row_tiles(slots / product.matrices()), product.token_tiles(tile));
+    let row_tiles = product.row_tiles(slots / product.matrices());
+    let token_tiles = product.token_tiles(tile);
     let most_blocks = COUNTERS.min(2 * selector.target.multiprocessors);
     // A split must have steps enough to pay for writing its sums and reading them back.
     let most_splits = (steps / 4).clamp(1, 8);
@@ -130,7 +131,9 @@ fn on_tensor_cores(
         [tiles, (most_blocks / tiles.max(1)).clamp(1, most_splits)]
     };
     let [narrow, records] = selector.prepared_offsets(product).map(Arg::Workspace);
-    let rest = args![narrow, records, Arg::Workspace(prepared_bytes), Arg::Counters, Arg::RowsOf(product.linear.x)];
+    let partials = Arg::Workspace(prepared_bytes);
+    let tokens = Arg::RowsOf(product.linear.x);
+    let rest = args![x: narrow, prepared: records, partials, arrivals: Arg::Counters, tokens];
     let mut launch = Launch::new(source, "gemm", row_warps * token_warps * WARP, product.args(rest), grid);
     // `Results` takes the place of the stages, and `AlignedShared` needs the rest.
     launch.shared_bytes = (stages * stage_bytes).max(tile * (slots + 4) * size_of::<f32>()) + 1024;

@@ -29,7 +29,8 @@ impl Selector {
             .define("ROWS", rows)
             .define("WARPS", warps);
         let ([narrow, records], [norm, eps]) = (self.prepared_offsets(product).map(Arg::Workspace), product.norm());
-        let args = product.args(args![if prepared { narrow } else { x.into() }, norm, records, Arg::RowsOf(x), eps]);
+        let input = if prepared { narrow } else { x.into() };
+        let args = product.args(args![x: input, norm, prepared: records, tokens: Arg::RowsOf(x), eps]);
         let blocks = product.row_tiles(rows).div_ceil(warps);
         Launch::new(source, "ternary_gemv", warps * WARP, args, move |sizes| {
             [blocks, sizes.rows(x).div_ceil(RowClass::FEW).min(GRID_AXIS_LIMIT)]
@@ -38,7 +39,8 @@ impl Selector {
 
     pub(super) fn float_gemv(&self, product: Product<'_>) -> Launch {
         const WARPS: usize = 4;
-        let (x, matrices) = (product.linear.x, product.matrices());
+        let x = product.linear.x;
+        let matrices = product.matrices();
         let tokens = product.tile_tokens(if self.class == RowClass::One { 1 } else { TILE_TOKENS });
         // More rows to a warp share more of the input's loads, while there are warps enough to fill the device.
         let fills_device =
@@ -61,7 +63,7 @@ impl Selector {
             source,
             "float_gemv",
             WARPS * WARP,
-            product.args(args![x, norm, Arg::RowsOf(x), eps]),
+            product.args(args![x, norm, tokens: Arg::RowsOf(x), eps]),
             move |sizes| [blocks, token_tiles(sizes).min(GRID_AXIS_LIMIT)],
         )
     }

@@ -2,6 +2,7 @@
 
 mod affine_gemv;
 mod attention;
+mod elementwise;
 mod experts;
 mod gemm;
 mod gemv;
@@ -12,12 +13,10 @@ mod sampling;
 mod split_attention;
 
 use ternion_gpu_common::{joined_name, packing};
-use ternion_plan::{
-    Activation, FROM_SAMPLED, Factors, Layout, Linear, Norm, Op, Operator, RowClass, Rows, Sizes, Table, Value, Weight,
-};
+use ternion_plan::{Activation, BasicOp, Factors, FusedOp, Layout, Linear, Op, RowClass, Sizes, Table, Weight};
 
 pub use self::split_attention::coarsened;
-use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
+use crate::launch::{Arg, Launch, args};
 use crate::source::{Source, kernel_file};
 use crate::target::{MatrixUnits, Target};
 
@@ -59,76 +58,67 @@ impl Selector {
         if op.operands().are_too_wide() {
             return None;
         }
+        match op {
+            Op::Basic(op) => self.basic(op),
+            Op::Fused(op) => self.fused(op),
+        }
+    }
+
+    fn basic(&self, op: &BasicOp) -> Option<Vec<Launch>> {
         let launch = match *op {
-            Op::Linear(ref linear) => return self.linear(linear),
-            Op::MatMul { x, weight, out } => return self.linear(&Linear::bare(x, weight, out)),
-            Op::Attention { attention, incoming } => return self.attention(&attention, incoming),
-            Op::PlainAttention(attention) => attention::plain(&attention),
-            Op::Rotations { positions, frequencies, magnitude, out } => elementwise(
-                "rotations",
-                None,
-                out,
-                args![positions, frequencies, out, Arg::RowsOf(out), out.width, magnitude],
-            ),
-            Op::Rope { x, rotations, head_dim, out } => attention::rope(x, rotations, head_dim, out),
-            Op::Append { x, store, head_dim, batch } => attention::append(x, store, head_dim, batch),
-            Op::RopeAppend { q, incoming, cache, batch, out } => attention::rope_append(q, incoming, cache, batch, out),
-            Op::Embed { table, tokens, sampled, out } => {
-                let source = with_weights(table, Source::new(&[kernel_file!("embed.cu")]));
-                let row_bytes = packing::row_bytes(table.layout, table.cols);
-                let shape = args![Arg::RowsOf(out), out.width, table.rows, row_bytes, table.multiplier()];
-                let args = [args![Arg::Weight(table), tokens, sampled, out], shape].concat();
-                Launch::per_element(source.define("FROM_SAMPLED", format!("{FROM_SAMPLED}u")), "embed", out, args)
+            BasicOp::MatMul { x, weight, out } => return self.linear(&Linear::bare(x, weight, out)),
+            BasicOp::IndexedMatMul { x, weight, chosen, out } => return self.indexed_matmul(x, weight, chosen, out),
+            BasicOp::ColumnSum { x, out } => return Some(self.column_sum(x, out)),
+            BasicOp::Embed { table, tokens, sampled, out } => elementwise::embed(table, tokens, sampled, out),
+            BasicOp::Gather { x, indices, out } => elementwise::gather(x, indices, out),
+            BasicOp::Slice { x, heads, start, out } => elementwise::slice(x, heads, start, out),
+            BasicOp::Join { a, b, heads, out } => elementwise::join(a, b, heads, out),
+            BasicOp::Replace { x, flags, replacements, out } => elementwise::replace(x, flags, replacements, out),
+            BasicOp::Pool { pooling, x, spans, out } => elementwise::pool(pooling, x, spans, out),
+            BasicOp::Binary { operator, a, b, out } => elementwise::binary(operator, a, b, out),
+            BasicOp::Activate { activation, x, out } => elementwise::activate(activation, x, None, out),
+            BasicOp::Cast { x, out } => elementwise::cast(x, out),
+            BasicOp::InverseRoot { x, eps, out } => elementwise::inverse_root(x, eps, out),
+            BasicOp::Rotations { positions, frequencies, magnitude, out } => {
+                elementwise::rotations(positions, frequencies, magnitude, out)
             }
-            Op::Gather { x, indices, out } => {
-                elementwise("gather", None, out, args![x, indices, out, Arg::RowsOf(out), out.width])
+            BasicOp::Rope { x, rotations, head_dim, out } => attention::rope(x, rotations, head_dim, out),
+            BasicOp::Append { x, store, batch } => attention::append(x, store, batch),
+            BasicOp::PlainAttention(ref attention) => attention::plain(attention),
+            BasicOp::AddExpertBias { x, biases, chosen, out } => experts::add_bias(x, biases, chosen, out),
+            BasicOp::KeepGroups { x, groups, out } => experts::keep_groups(x, groups, out),
+            BasicOp::Route(routing) => experts::route(routing),
+            BasicOp::WeightedSum { x, shares, out } => experts::weighted_sum(x, shares, Default::default(), out),
+            BasicOp::PlainConvolution(ref it) => recurrent::plain_convolution(it),
+            BasicOp::PlainScan(ref scan) => recurrent::plain_scan(scan),
+            BasicOp::RowMean { x, out } => self.row_mean(x, out),
+            BasicOp::RmsNorm { x, norm, out } => norm::rms_norm(x, None, norm, out),
+            BasicOp::Quantize { x, codes, steps } => norm::quantize(x, codes, steps),
+            BasicOp::Penalize(it) => sampling::penalize(it),
+            BasicOp::Mask(it) => sampling::mask(it),
+            BasicOp::ArgMax { x, out } => sampling::argmax(x, out),
+            BasicOp::Filter { logits, settings, out } => sampling::filter(logits, settings, out),
+            BasicOp::AddGumbel { x, settings, out } => sampling::add_gumbel(x, settings, out),
+            BasicOp::LogProb(it) => sampling::log_prob(it),
+        };
+        Some(vec![launch])
+    }
+
+    fn fused(&self, op: &FusedOp) -> Option<Vec<Launch>> {
+        let launch = match *op {
+            FusedOp::Linear(ref linear) => return self.linear(linear),
+            FusedOp::Attention { ref attention, incoming } => return self.attention(attention, incoming),
+            FusedOp::Moe(ref moe) => return self.moe(moe),
+            FusedOp::Scan(ref scan) => return Some(self.scan(scan)),
+            FusedOp::NormVjp(vjp) => return Some(self.norm_vjp(vjp)),
+            FusedOp::RopeAppend { q, incoming, cache, batch, out } => {
+                attention::rope_append(q, incoming, cache, batch, out)
             }
-            Op::Binary { operator, a, b, out } => {
-                let strides = [if b.rows == Rows::One { 0 } else { b.width }, usize::from(b.width > 1)];
-                // As `elementwise.cu` numbers them.
-                let operator = match operator {
-                    Operator::Add => 0,
-                    Operator::Sub => 1,
-                    Operator::Mul => 2,
-                };
-                let args = args![a, b, out, Arg::RowsOf(out), out.width, strides[0], strides[1], operator];
-                elementwise("binary", None, out, args)
-            }
-            Op::Activate { activation, x, out } => gate(activation, x, None, out),
-            Op::Gate { activation, gate: x, up, out } => gate(activation, x, Some(up), out),
-            Op::Cast { x, out } => {
-                let source =
-                    Source::new(&[kernel_file!("cast.cu")]).define("INPUT", x.dtype).define("OUTPUT", out.dtype);
-                Launch::per_element(source, "cast", out, args![x, out, Arg::RowsOf(out), out.width])
-            }
-            Op::InverseRoot { x, eps, out } => {
-                elementwise("inverse_root", None, out, args![x, out, Arg::RowsOf(out), out.width, eps])
-            }
-            Op::IndexedMatMul { x, weight, chosen, out } => return self.indexed_matmul(x, weight, chosen, out),
-            Op::Moe(ref moe) => return self.moe(moe),
-            Op::Route(routing) => experts::route(routing),
-            Op::WeightedSum { x, shares, out } => experts::weighted_sum(x, shares, Default::default(), out),
-            Op::PlainConvolution(ref it) => recurrent::plain_convolution(it),
-            Op::Convolution(ref it) => self.convolution(it),
-            Op::PlainScan(ref scan) => recurrent::plain_scan(scan),
-            Op::Scan(ref scan) => return Some(self.scan(scan)),
-            Op::RowMean { x, out } => self.row_mean(x, out),
-            Op::ColumnSum { x, out } => return Some(self.column_sum(x, out)),
-            Op::Normalize { input, bias, out } => self.normalize(input, bias, out),
-            Op::NormVjp(vjp) => return Some(self.norm_vjp(vjp)),
-            Op::RmsNorm { x, norm, out } => rms_norm(x, None, norm, out),
-            Op::AddRmsNorm { a, b, norm, sum, out } => rms_norm(a, Some((b, sum)), norm, out),
-            Op::Quantize { x, codes, steps } => {
-                rowwise("quantize", x, x.width, args![x, codes, steps, Arg::RowsOf(x), x.width])
-            }
-            Op::Penalize(it) => sampling::penalize(it),
-            Op::Mask(it) => sampling::mask(it),
-            Op::ArgMax { x, out } => sampling::argmax(x, out),
-            Op::Sample { logits, settings, out } => self.sample(logits, settings, out),
-            Op::ScreenedHead(_) => return None,
-            Op::Filter { logits, settings, out } => sampling::basic("filter", logits, settings, out),
-            Op::AddGumbel { x, settings, out } => sampling::basic("add_gumbel", x, settings, out),
-            Op::LogProb(it) => sampling::log_prob(it),
+            FusedOp::Gate { activation, gate, up, out } => elementwise::activate(activation, gate, Some(up), out),
+            FusedOp::Convolution(ref it) => self.convolution(it),
+            FusedOp::Normalize { input, bias, out } => self.normalize(input, bias, out),
+            FusedOp::AddRmsNorm { a, b, norm, sum, out } => norm::rms_norm(a, Some((b, sum)), norm, out),
+            FusedOp::Sample { logits, settings, out } => self.sample(logits, settings, out),
         };
         Some(vec![launch])
     }
@@ -146,7 +136,7 @@ pub fn copy_source() -> Source {
 
 /// Reads `bytes` at `pointer`, and may overwrite the first word.
 pub fn read_all(target: Target, pointer: u64, bytes: u64) -> Launch {
-    let args = vec![Arg::Wide(pointer), Arg::Wide(pointer), Arg::Wide(bytes / 16)];
+    let args = args![memory: Arg::Pointer(pointer), sink: Arg::Pointer(pointer), count: Arg::Wide(bytes / 16)];
     Launch::new(Source::new(&[kernel_file!("bandwidth.cu")]), "read_all", 512, args, move |_| {
         [16 * target.multiprocessors, 1]
     })
@@ -189,28 +179,8 @@ fn activation_name(activation: Option<Activation>) -> &'static str {
         Some(Activation::Silu) | None => "Silu",
         Some(Activation::Relu2) => "Relu2",
         Some(Activation::Sigmoid) => "Sigmoid",
+        Some(Activation::Gelu) => "Gelu",
+        Some(Activation::GeluTanh) => "GeluTanh",
+        Some(Activation::Tanh) => "Tanh",
     }
-}
-
-fn elementwise(entry: &'static str, activation: Option<Activation>, out: Value, args: Vec<Arg>) -> Launch {
-    let source = Source::new(&[kernel_file!("elementwise.cu")]).define("ACTIVATION", activation_name(activation));
-    Launch::per_element(source, entry, out, args)
-}
-
-fn gate(activation: Activation, x: Value, up: Option<Value>, out: Value) -> Launch {
-    elementwise("activation", Some(activation), out, args![x, up, out, Arg::RowsOf(out), out.width])
-}
-
-/// A block for each part of `width` elements.
-fn rowwise(entry: &'static str, x: Value, width: usize, args: Vec<Arg>) -> Launch {
-    let source = Source::new(&[kernel_file!("norm.cu")]).define("INPUT", x.dtype);
-    Launch::new(source, entry, width.next_multiple_of(WARP).min(512), args, move |sizes| {
-        [(sizes.rows(x) * (x.width / width)).min(GRID_AXIS_LIMIT), 1]
-    })
-}
-
-/// `added` is the other term, and where the sum goes.
-fn rms_norm(x: Value, added: Option<(Value, Value)>, norm: Norm, out: Value) -> Launch {
-    let ((b, sum), width) = (added.unzip(), norm.weight.width);
-    rowwise("rms_norm", x, width, args![x, b, norm.weight, sum, out, Arg::RowsOf(x), x.width / width, width, norm.eps])
 }

@@ -1,9 +1,9 @@
-//! Launches for the norms that take any float types, their gradients, and the reductions that they rest on.
+//! Launches for the norms, their gradients, and the reductions that they rest on.
 
-use ternion_plan::{ALIGNMENT, DType, NormInput, NormKind, NormVjp, Value};
+use ternion_plan::{ALIGNMENT, DType, Norm, NormInput, NormKind, NormVjp, Value};
 
 use super::{Selector, WARP};
-use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
+use crate::launch::{Arg, Argument, GRID_AXIS_LIMIT, Launch, args};
 use crate::source::{File, Source, kernel_file};
 
 /// The most workspace for the teams' sums of one parameter's gradient, unless one block needs more.
@@ -48,19 +48,20 @@ struct Summed {
 impl Selector {
     pub(super) fn row_mean(&self, x: Value, out: Value) -> Launch {
         let source = Teams::new(x.width).source(kernel_file!("row_mean.cu"));
-        self.over_rows(source, "row_mean", x, args![x, out, Arg::RowsOf(x)])
+        self.over_rows(source, "row_mean", x, args![x, out, rows: Arg::RowsOf(x)])
     }
 
     pub(super) fn normalize(&self, input: NormInput, bias: Option<Value>, out: Value) -> Launch {
         let source = norm_source(kernel_file!("normalize.cu"), input, out).define("BIAS", dtype_of(bias));
-        let args = [args![input.x, input.weight, bias, out], norm_args(input)].concat();
+        let args = [args![x: input.x, weights: input.weight, biases: bias, out], norm_args(input)].concat();
         self.over_rows(source, "normalize", out, args)
     }
 
     /// The grid follows the capacity and not the step, so that the teams' sums always fill the same rows.
     pub(super) fn norm_vjp(&self, NormVjp { input, grad, dx, dweight, dbias }: NormVjp) -> Vec<Launch> {
         let teams = Teams::new(dx.width);
-        let (stride, per_block) = (dx.width.next_multiple_of(4 * teams.size), teams.threads / teams.size);
+        let stride = dx.width.next_multiple_of(4 * teams.size);
+        let per_block = teams.threads / teams.size;
         let block_bytes = per_block * stride * size_of::<f32>();
         let filling = self.target.multiprocessors * 1024 / teams.threads;
         let blocks = teams.blocks(self.capacity.rows(dx)).min(filling).min(MOST_PARTS_BYTES / block_bytes).max(1);
@@ -69,8 +70,9 @@ impl Selector {
             [(dweight, 0), (dbias, parts_bytes)].map(|(out, offset)| out.map(|out| (out, Arg::Workspace(offset))));
 
         let source = norm_source(kernel_file!("norm_vjp.cu"), input, dx).define("GRADIENT", grad.dtype);
-        let pointers = parts.map(|part| part.map_or(Arg::NULL, |(_, start)| start));
-        let args = [args![input.x, input.weight, grad, dx], pointers.to_vec(), norm_args(input)].concat();
+        let [weight_parts, bias_parts] = parts.map(|part| part.map_or(Arg::NULL, |(_, start)| start));
+        let operands = args![x: input.x, weights: input.weight, grads: grad, dx, weight_parts, bias_parts];
+        let args = [operands, norm_args(input)].concat();
         let rows = blocks * per_block;
         let sums = parts.into_iter().flatten().flat_map(|(out, start)| {
             self.sum_columns(Summed { start, rows: rows.into(), most_rows: rows, stride }, out, 2 * parts_bytes)
@@ -87,24 +89,48 @@ impl Selector {
     /// In two rounds, between which the sums lie in the workspace from `offset` on.
     fn sum_columns(&self, x: Summed, out: Value, offset: u64) -> [Launch; 2] {
         const THREADS: usize = 256;
-        let (width, columns) = (out.width, out.width.next_power_of_two().min(WARP));
+        let width = out.width;
+        let columns = out.width.next_power_of_two().min(WARP);
         let tiles = width.div_ceil(columns).min(GRID_AXIS_LIMIT);
         let slices = (x.most_rows / (16 * THREADS / columns)).min(8 * self.target.multiprocessors / tiles).max(1);
-        let round = |dtype: DType, args: Vec<Arg>, slices: usize| {
+        let round = |dtype: DType, args: Vec<Argument>, slices: usize| {
             let source = Source::new(&[kernel_file!("column_sum.cu")]).define("THREADS", THREADS);
             Launch::new(source.define("OUTPUT", dtype), "column_sum", THREADS, args, move |_| [tiles, slices])
         };
         let between = Arg::Workspace(offset);
-        let mut first = round(DType::F32, args![x.start, between, x.rows, width, x.stride, columns], slices);
+        let mut first =
+            round(DType::F32, args![x: x.start, out: between, rows: x.rows, width, stride: x.stride, columns], slices);
         first.workspace_bytes = offset + (slices * width * size_of::<f32>()) as u64;
-        [first, round(out.dtype, args![between, out, slices, width, width, columns], 1)]
+        [first, round(out.dtype, args![x: between, out, rows: slices, width, stride: width, columns], 1)]
     }
 
     /// For a kernel that uses `FOR_EACH_TEAM_ROW` over `x`. A block that takes many rows loads the parameters once.
-    fn over_rows(&self, source: Source, entry: &'static str, x: Value, args: Vec<Arg>) -> Launch {
-        let (teams, most) = (Teams::new(x.width), 32 * self.target.multiprocessors);
+    fn over_rows(&self, source: Source, entry: &'static str, x: Value, args: Vec<Argument>) -> Launch {
+        let teams = Teams::new(x.width);
+        let most = 32 * self.target.multiprocessors;
         Launch::new(source, entry, teams.threads, args, move |sizes| [teams.blocks(sizes.rows(x)).min(most), 1])
     }
+}
+
+/// `added` is the other term, and where the sum goes.
+pub fn rms_norm(x: Value, added: Option<(Value, Value)>, norm: Norm, out: Value) -> Launch {
+    let (b, sum) = added.unzip();
+    let width = norm.weight.width;
+    let operands = args![a: x, b, weight: norm.weight, sum, out];
+    let shape = args![tokens: Arg::RowsOf(x), heads: x.width / width, width, eps: norm.eps];
+    per_part("rms_norm", x, width, [operands, shape].concat())
+}
+
+pub fn quantize(x: Value, codes: Value, steps: Value) -> Launch {
+    per_part("quantize", x, x.width, args![x, codes, steps, rows: Arg::RowsOf(x), width: x.width])
+}
+
+/// A block for each part of `width` elements.
+fn per_part(entry: &'static str, x: Value, width: usize, args: Vec<Argument>) -> Launch {
+    let source = Source::new(&[kernel_file!("norm.cu")]).define("INPUT", x.dtype);
+    Launch::new(source, entry, width.next_multiple_of(WARP).min(512), args, move |sizes| {
+        [(sizes.rows(x) * (x.width / width)).min(GRID_AXIS_LIMIT), 1]
+    })
 }
 
 fn norm_source(file: File, input: NormInput, out: Value) -> Source {
@@ -118,10 +144,10 @@ fn dtype_of(parameter: Option<Value>) -> DType {
 }
 
 /// The last arguments of both kernels.
-fn norm_args(input: NormInput) -> Vec<Arg> {
+fn norm_args(input: NormInput) -> Vec<Argument> {
     let centred = match input.kind {
-        NormKind::Layer => 1,
-        NormKind::Rms => 0,
+        NormKind::Layer => true,
+        NormKind::Rms => false,
     };
-    args![Arg::RowsOf(input.x), centred, input.eps]
+    args![rows: Arg::RowsOf(input.x), centred, eps: input.eps]
 }

@@ -2,12 +2,12 @@
 
 use ternion_gpu_common::packing::{COLUMN_MULTIPLE, padded, row_bytes};
 use ternion_plan::{
-    ALIGNMENT, DType, Finish, InputPrecision, Layout, Linear, Routing, RowClass, Segment, Sizes, Value,
+    ALIGNMENT, DType, Epilogue, InputPrecision, Layout, Linear, Routing, RowClass, Segment, Sizes, Value,
 };
 
 use super::experts::{Addends, Grouping, Routes};
 use super::{Selector, WARP, activation_name, affine_gemv, gemm, with_weights};
-use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
+use crate::launch::{Arg, Argument, GRID_AXIS_LIMIT, Launch, args, fields_of};
 use crate::source::{File, Source, kernel_file};
 use crate::target::MatrixUnits;
 
@@ -108,7 +108,8 @@ impl Selector {
             .define("PARTS", parts)
             .define("THREADS", threads);
         let [norm, eps] = product.norm();
-        let args = args![x, norm, Arg::Workspace(rows), Arg::Workspace(records), Arg::RowsOf(x), eps];
+        let [into, prepared] = [rows, records].map(Arg::Workspace);
+        let args = args![x, norm, narrow: into, prepared, tokens: Arg::RowsOf(x), eps];
         let mut launch = Launch::new(source, "prepare_input", threads, args, move |sizes| {
             [(sizes.rows(x) * inputs).min(GRID_AXIS_LIMIT), 1]
         });
@@ -151,7 +152,9 @@ impl Product<'_> {
 
     /// As `token_tiles` in `product.cuh` counts them.
     pub fn token_tiles(self, tile: usize) -> impl Fn(&Sizes) -> usize + Send + use<> {
-        let (x, route, chosen) = (self.linear.x, self.route, self.chosen());
+        let x = self.linear.x;
+        let route = self.route;
+        let chosen = self.chosen();
         move |sizes| match route {
             Route::Unrouted | Route::Mixed(..) => sizes.rows(x).div_ceil(tile),
             Route::Indexed { .. } | Route::Choosing(_) => sizes.rows(x) * chosen,
@@ -174,10 +177,10 @@ impl Product<'_> {
     }
 
     pub fn source(self, files: &[File]) -> Source {
-        let (finish, activation) = match self.linear.finish {
-            Finish::Store(_) => ("Store", None),
-            Finish::Gate { activation, .. } => ("Gate", Some(activation)),
-            Finish::Residual { .. } => ("Residual", None),
+        let (epilogue, activation) = match self.linear.epilogue {
+            Epilogue::Store(_) => ("Store", None),
+            Epilogue::Gate { activation, .. } => ("Gate", Some(activation)),
+            Epilogue::Residual { .. } => ("Residual", None),
         };
         let routing = match self.route {
             Route::Unrouted => "Unrouted",
@@ -190,7 +193,7 @@ impl Product<'_> {
         let headers = [kernel_file!("routing.cuh"), kernel_file!("product.cuh")];
         with_weights(weight, of_width(weight.cols, &[&headers, files].concat()))
             .define("ROW_BYTES", format!("{}ull", row_bytes(weight.layout, weight.cols)))
-            .define("FINISH", finish)
+            .define("FINISH", epilogue)
             .define("ACTIVATION", activation_name(activation))
             .define("ROUTING", routing)
             .define("EXPERTS", weight.experts)
@@ -199,17 +202,18 @@ impl Product<'_> {
     }
 
     /// The fields of `Product` in `product.cuh`, and then `rest`.
-    pub fn args(self, rest: Vec<Arg>) -> Vec<Arg> {
+    pub fn args(self, rest: Vec<Argument>) -> Vec<Argument> {
         let linear = self.linear;
         let segment = |index: usize| match linear.segments.get(index) {
             Some(&Segment { weight, bias }) => {
-                args![Arg::Weight(weight), bias, linear.outputs().get(index).copied(), weight.multiplier(), weight.rows]
+                let out = linear.outputs().get(index).copied();
+                args![weights: Arg::Weight(weight), bias, out, scale: weight.multiplier(), rows: weight.rows]
             }
-            None => args![Arg::NULL, Arg::NULL, Arg::NULL, 0.0, 0],
+            None => args![weights: Arg::NULL, bias: Arg::NULL, out: Arg::NULL, scale: 0.0, rows: 0],
         };
-        let residual = match linear.finish {
-            Finish::Residual { residual, .. } => Some(residual),
-            Finish::Store(_) | Finish::Gate { .. } => None,
+        let residual = match linear.epilogue {
+            Epilogue::Residual { residual, .. } => Some(residual),
+            Epilogue::Store(_) | Epilogue::Gate { .. } => None,
         };
         let own = Addends { residual, shared: None };
         let (addends, routes) = match self.route {
@@ -219,7 +223,8 @@ impl Product<'_> {
             Route::Grouped(grouping) => (own, grouping.into()),
             Route::Mixed(routing, addends) => (addends, routing.into()),
         };
-        (0..Linear::MAX_SEGMENTS).flat_map(segment).chain(addends.args()).chain(routes.args()).chain(rest).collect()
+        let fields = (0..Linear::MAX_SEGMENTS).flat_map(segment).chain(addends.args()).chain(routes.args());
+        [fields_of("product", fields.collect()), rest].concat()
     }
 }
 

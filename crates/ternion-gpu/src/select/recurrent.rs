@@ -3,7 +3,7 @@
 use ternion_plan::{Convolution, NO_SLOT, RowClass, Rule, Scan, ScanShape, Sizes, State};
 
 use super::{Selector, WARP, is_mostly_decode};
-use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
+use crate::launch::{Arg, Argument, GRID_AXIS_LIMIT, Launch, args, fields_of};
 use crate::source::{File, Source, kernel_file};
 
 /// In a block of `convolution.cu`, and of the scans that hold their state in registers.
@@ -64,7 +64,8 @@ impl Selector {
         let is_aligned = key_dim % 8 == 0 && scan.out.width.is_multiple_of(4);
 
         // Two f16s stand for each number. Only the delta rule has a second square, and parts of `r` from every warp.
-        let (padded_dim, delta) = (key_dim.next_multiple_of(64), usize::from(is_delta(scan)));
+        let padded_dim = key_dim.next_multiple_of(64);
+        let delta = usize::from(is_delta(scan));
         let [vector_bytes, square_row_bytes] = [padded_dim, CHUNK].map(|numbers| numbers * size_of::<[u16; 2]>());
         let stage_bytes = CHUNK * (2 * vector_bytes + (1 + delta) * square_row_bytes + SCALARS_BYTES);
         let parts_bytes = (TEAM_WARPS + TEAM_WARPS.pow(delta as u32)) * TEAM_ROWS * CHUNK * size_of::<f32>();
@@ -89,7 +90,8 @@ impl Selector {
         ];
         let source = scan_source(scan, &files).define("PADDED_DIM", padded_dim).define("TERMS_BYTES", terms_bytes);
         let source = source.define("TEAMS", teams);
-        let args = scan_args(scan, &[Arg::Workspace(0), Arg::Singles, Arg::Sequences]);
+        let args =
+            scan_args(scan, args![all_terms: Arg::Workspace(0), singles: Arg::Singles, sequences: Arg::Sequences]);
         let chunk_blocks = key_heads * (heads / key_heads).div_ceil(THREADS / WARP);
         let mut terms = Launch::new(source.clone(), "scan_chunk_terms", THREADS, args.clone(), move |sizes| {
             [chunk_blocks * tiles(sizes, CHUNK), Among::Rest.count(sizes)]
@@ -107,9 +109,10 @@ impl Selector {
         const TERMS_BYTES: usize = 48;
         // Runs follow one another, so a small team pays: each of its sums takes fewer exchanges.
         let team = scan.shape.key_dim.div_ceil(16).next_power_of_two().clamp(8, WARP);
-        let (heads, teams, source) =
-            (scan.shape.heads, THREADS / team, team_source(scan, team, kernel_file!("scan_tiled.cu")));
-        let args = scan_args(scan, &[Arg::Workspace(0), Arg::Sequences]);
+        let heads = scan.shape.heads;
+        let teams = THREADS / team;
+        let source = team_source(scan, team, kernel_file!("scan_tiled.cu"));
+        let args = scan_args(scan, args![all_terms: Arg::Workspace(0), sequences: Arg::Sequences]);
         let mut terms = Launch::new(source.clone(), "scan_terms", THREADS, args.clone(), move |sizes| {
             [heads * tiles(sizes, teams), Among::All.count(sizes)]
         });
@@ -135,7 +138,7 @@ fn convolve(
 ) -> Launch {
     let Convolution { x, weights, bias, state, out } = *it;
     let source = source(state, &[kernel_file!("convolution.cu")]).define("CHANNELS", x.width).define("TAPS", it.taps());
-    let args = args![state.store, state.spans, state.slots, x, weights, bias, out, Arg::Sequences];
+    let args = [state_args(state), args![x, weights, bias, out, sequences: Arg::Sequences]].concat();
     Launch::new(source.define("TILE_TOKENS", tile), entry, THREADS, args, move |sizes| {
         [x.width.div_ceil(THREADS) * tiles(sizes), Among::All.count(sizes)]
     })
@@ -143,7 +146,13 @@ fn convolve(
 
 pub fn plain_scan(scan: &Scan) -> Launch {
     let source = scan_source(scan, &[kernel_file!("scan_plain.cu")]);
-    Launch::new(source, "scan_plain", WARP, scan_args(scan, &[Arg::Sequences]), over_rows(scan.shape, 1, Among::All))
+    Launch::new(
+        source,
+        "scan_plain",
+        WARP,
+        scan_args(scan, args![sequences: Arg::Sequences]),
+        over_rows(scan.shape, 1, Among::All),
+    )
 }
 
 /// `among` must start with the first sequence.
@@ -153,7 +162,7 @@ fn step(scan: &Scan, among: Among) -> Launch {
     // Four quads of the state to a lane.
     let rows = (4 / quads.div_ceil(team)).max(1);
     let source = team_source(scan, team, kernel_file!("scan_step.cu")).define("ROWS", rows);
-    let args = scan_args(scan, &[if among == Among::Singles { Arg::Singles } else { Arg::Sequences }]);
+    let args = scan_args(scan, args![sequences: if among == Among::Singles { Arg::Singles } else { Arg::Sequences }]);
     Launch::new(source, "scan_step", THREADS, args, over_rows(scan.shape, THREADS / team * rows, among))
 }
 
@@ -163,14 +172,18 @@ fn over_rows(shape: ScanShape, rows: usize, among: Among) -> impl Fn(&Sizes) -> 
 }
 
 /// The fields of `Scan` in `scan.cuh`, and then `rest`.
-fn scan_args(scan: &Scan, rest: &[Arg]) -> Vec<Arg> {
+fn scan_args(scan: &Scan, rest: Vec<Argument>) -> Vec<Argument> {
     let Scan { x, steps, step_bias, rates, state, out, .. } = *scan;
-    let (of_rule, [least, most]) = match scan.rule {
+    let (of_rule, [least_step, most_step]) = match scan.rule {
         Rule::Selective { skip, step_limits } => (skip, step_limits),
         Rule::GatedDelta { beta } => (beta, [0.0; 2]),
     };
-    let fields = args![state.store, state.spans, state.slots, x, steps, step_bias, rates, of_rule, out, least, most];
-    [&fields, rest].concat()
+    let fields = args![x, steps, step_bias, rates, of_rule, out, least_step, most_step];
+    [fields_of("scan", [state_args(state), fields].concat()), rest].concat()
+}
+
+fn state_args(State { store, spans, slots }: State) -> Vec<Argument> {
+    fields_of("state", args![store, spans, slots])
 }
 
 fn is_delta(scan: &Scan) -> bool {

@@ -3,7 +3,7 @@
 use ternion_plan::{FROM_SAMPLED, LogProb, Mask, NO_TOKEN, Penalize, PenaltyRow, Value};
 
 use super::{COUNTERS, Selector, WARP};
-use crate::launch::{Arg, Launch, args};
+use crate::launch::{Arg, Argument, Launch, args};
 use crate::source::{File, Source, kernel_file};
 
 /// As in `sampling.cuh`.
@@ -17,8 +17,11 @@ impl Selector {
         let cell_width = logits.width.div_ceil(THREADS).next_multiple_of(4 * WARP);
         let cells = logits.width.div_ceil(cell_width);
         // Rows are split only while that leaves a multiprocessor for each block, and a counter for each row.
-        let (most_splits, most_blocks) = (cells.div_ceil(THREADS / WARP), COUNTERS.min(self.target.multiprocessors));
-        let args = args![logits, settings, out, Arg::Workspace(0), Arg::Counters, logits.width, cell_width];
+        let most_splits = cells.div_ceil(THREADS / WARP);
+        let most_blocks = COUNTERS.min(self.target.multiprocessors);
+        let operands = args![all_logits: logits, all_settings: settings, out];
+        let rest = args![all_cells: Arg::Workspace(0), arrivals: Arg::Counters, vocabulary: logits.width, cell_width];
+        let args = [operands, rest].concat();
         let source = source(&[kernel_file!("arrival.cuh"), kernel_file!("sampling.cuh"), kernel_file!("rejection.cu")]);
         let mut launch = Launch::new(source, "sample", THREADS, args, move |sizes| {
             let rows = sizes.rows(logits);
@@ -32,7 +35,7 @@ impl Selector {
 pub fn penalize(Penalize { logits, penalties, records, sampled }: Penalize) -> Launch {
     let source = source(&[kernel_file!("penalize.cu")]);
     let source = source.define("NONE_PENDING", format!("{}u", PenaltyRow::NONE_PENDING));
-    let args = args![logits, penalties, records, sampled, Arg::RowsOf(logits), logits.width];
+    let args = [args![all_logits: logits, penalties, records, sampled], shape(logits)].concat();
     Launch::per_row(source, "penalize", 512, logits, args)
 }
 
@@ -42,14 +45,14 @@ pub fn mask(Mask { logits, choices, masks }: Mask) -> Launch {
         source,
         "mask",
         logits,
-        args![logits, choices, masks, Arg::RowsOf(logits), logits.width, masks.width],
+        [args![logits, choices, masks], shape(logits), args![words: masks.width]].concat(),
     )
 }
 
 pub fn log_prob(LogProb { logits, queries, sampled, top_tokens, out }: LogProb) -> Launch {
     let source = source(&[kernel_file!("sampling.cuh"), kernel_file!("log_prob.cu")]);
     let source = source.define("FROM_SAMPLED", format!("{FROM_SAMPLED}u")).define("PLACES", top_tokens.width);
-    let args = args![logits, queries, sampled, top_tokens, out, Arg::RowsOf(logits), logits.width];
+    let args = [args![all_logits: logits, queries, sampled, top_tokens, all_out: out], shape(logits)].concat();
     Launch::per_row(source, "log_prob", THREADS, logits, args)
 }
 
@@ -57,14 +60,21 @@ pub fn argmax(x: Value, out: Value) -> Launch {
     over_rows("argmax", x, args![x, out])
 }
 
-/// A kernel that takes one more operand with a row for each row of the logits.
-pub fn basic(entry: &'static str, logits: Value, per_row: Value, out: Value) -> Launch {
-    over_rows(entry, logits, args![logits, per_row, out])
+pub fn filter(logits: Value, settings: Value, out: Value) -> Launch {
+    over_rows("filter", logits, args![all_logits: logits, all_settings: settings, all_out: out])
 }
 
-fn over_rows(entry: &'static str, logits: Value, operands: Vec<Arg>) -> Launch {
+pub fn add_gumbel(x: Value, settings: Value, out: Value) -> Launch {
+    over_rows("add_gumbel", x, args![x, all_settings: settings, out])
+}
+
+fn over_rows(entry: &'static str, logits: Value, operands: Vec<Argument>) -> Launch {
     let source = source(&[kernel_file!("sampling.cuh"), kernel_file!("sampling.cu")]);
-    Launch::per_row(source, entry, THREADS, logits, [operands, args![Arg::RowsOf(logits), logits.width]].concat())
+    Launch::per_row(source, entry, THREADS, logits, [operands, shape(logits)].concat())
+}
+
+fn shape(logits: Value) -> Vec<Argument> {
+    args![rows: Arg::RowsOf(logits), vocabulary: logits.width]
 }
 
 fn source(files: &[File]) -> Source {

@@ -1,8 +1,8 @@
 //! Launches for decode attention, which is split along the context.
 
-use ternion_plan::{Attention, Incoming, RowClass, Sizes};
+use ternion_plan::{Attention, NewKv, RowClass, Sizes};
 
-use super::attention::{batch_args, incoming_args, incoming_source};
+use super::attention::{attention_args, attention_source, incoming_args, with_incoming};
 use super::{COUNTERS, Selector, WARP};
 use crate::launch::{Arg, Launch, args};
 use crate::source::kernel_file;
@@ -19,6 +19,8 @@ struct Division {
     warps: usize,
     /// Blocks for each multiprocessor, as far as the context has splits for them.
     blocks: usize,
+    /// How many of them must fit on one at once.
+    resident: usize,
     cluster: usize,
 }
 
@@ -28,33 +30,41 @@ pub fn coarsened(sizes: Sizes) -> Sizes {
 }
 
 impl Selector {
-    pub(super) fn split_attention(&self, attention: &Attention, incoming: Option<Incoming>) -> Vec<Launch> {
-        let on_tensor_cores = self.has_tensor_cores() && matches!(attention.cache.head_dim, 64 | 128 | 256);
-        let launch = |[heads, warps, blocks, cluster]: [usize; 4]| {
-            self.divided(attention, incoming, Division { on_tensor_cores, heads, warps, blocks, cluster })
-        };
+    pub(super) fn split_attention(&self, attention: &Attention, incoming: Option<NewKv>) -> Vec<Launch> {
+        let on_tensor_cores = self.has_tensor_cores() && matches!(attention.cache.keys.head_dim, 64 | 128 | 256);
+        let launch = |division| self.divided(attention, incoming, division);
+        let alone = Division { on_tensor_cores, heads: 8, warps: 8, blocks: 1, resident: 1, cluster: 1 };
+        // A warp has half as many bytes in flight with codes, so it takes twice the warps to hide the latency.
+        let keys = attention.cache.keys;
+        let is_narrow = keys.scales.is_some() && keys.head_dim <= 128;
+        let long = if is_narrow { Division { blocks: 2, resident: 2, ..alone } } else { alone };
         match (self.class, on_tensor_cores) {
             // A cluster merges its splits sooner, but too few clusters fit on a device to read at its full speed.
             (RowClass::One, true) if self.target.has_clusters() => {
                 const CLUSTER: usize = 8;
                 let heads = (attention.heads() * CLUSTER).div_ceil(self.target.multiprocessors * 3 / 4 + 1);
+                let short = Division { heads: heads.next_power_of_two().min(8), blocks: 2, cluster: CLUSTER, ..alone };
                 vec![
-                    launch([heads.next_power_of_two().min(8), 8, 2, CLUSTER]).only_if(|it| it.longest <= SHORT_CONTEXT),
-                    launch([8, 8, 1, 1]).only_if(|it| it.longest > SHORT_CONTEXT),
+                    launch(short).only_if(|it| it.longest <= SHORT_CONTEXT),
+                    launch(long).only_if(|it| it.longest > SHORT_CONTEXT),
                 ]
             }
-            (RowClass::One, true) => vec![launch([8, 8, 1, 1])],
-            (RowClass::One, false) => vec![launch([2, 8, 1, 1])],
-            (RowClass::Few | RowClass::Many, true) => vec![launch([8, 4, 5, 1])],
-            (RowClass::Few | RowClass::Many, false) => vec![launch([4, 8, 4, 1])],
+            (RowClass::One, true) => vec![launch(long)],
+            (RowClass::One, false) => vec![launch(Division { heads: 2, ..alone })],
+            (RowClass::Few | RowClass::Many, true) if is_narrow => {
+                vec![launch(Division { warps: 4, blocks: 4, resident: 4, ..alone })]
+            }
+            (RowClass::Few | RowClass::Many, true) => vec![launch(Division { warps: 4, blocks: 5, ..alone })],
+            (RowClass::Few | RowClass::Many, false) => vec![launch(Division { heads: 4, blocks: 4, ..alone })],
         }
     }
 
-    fn divided(&self, attention: &Attention, incoming: Option<Incoming>, division: Division) -> Launch {
-        let (Attention { q, cache, batch, scale, window, out }, heads) = (*attention, attention.heads());
+    fn divided(&self, attention: &Attention, incoming: Option<NewKv>, division: Division) -> Launch {
+        let cache = attention.cache;
+        let heads = attention.heads();
         let Division { warps, cluster, .. } = division;
         // `Partial` in `split.cuh`. Static shared memory holds one for each head of each warp, and two more.
-        let partial_bytes = (cache.head_dim.next_power_of_two().max(WARP) + 4) * size_of::<f32>();
+        let partial_bytes = (cache.keys.head_dim.next_power_of_two().max(WARP) + 4) * size_of::<f32>();
         let suits = |group: &usize| {
             (heads / cache.heads).is_multiple_of(*group) && (warps + 2) * group * partial_bytes <= 46 << 10
         };
@@ -64,15 +74,16 @@ impl Selector {
             true => &[kernel_file!("tensor_core.cuh"), kernel_file!("split_mma.cuh")],
             false => &[kernel_file!("split_lanes.cuh")],
         };
-        let headers = [kernel_file!("arrival.cuh"), kernel_file!("split.cuh")];
+        let headers = [kernel_file!("incoming.cuh"), kernel_file!("arrival.cuh"), kernel_file!("split.cuh")];
         let files = [&headers, walker, &[kernel_file!("attention_split.cu")]].concat();
-        let source = incoming_source(cache.head_dim, window, incoming, &files)
+        let source = with_incoming(attention_source(attention, &files), incoming)
             .define("GROUP", group)
             .define("WARPS", warps)
+            .define("RESIDENT", division.resident)
             .define("CLUSTER", cluster)
             .define("INCOMING", incoming.is_some());
-        let rest = args![q, cache.keys, cache.values, out, Arg::Workspace(0), Arg::Counters, heads, cache.heads, scale];
-        let args = [batch_args(Some(batch)), incoming_args(incoming), rest].concat();
+        let own = args![partials: Arg::Workspace(0), arrivals: Arg::Counters];
+        let args = attention_args(attention, incoming_args(incoming), own);
         let most_blocks = COUNTERS.min(division.blocks * self.target.multiprocessors);
         let mut launch = Launch::new(source, "attention_split", warps * WARP, args, move |sizes| {
             let groups = sizes.tokens * heads / group;

@@ -1,6 +1,6 @@
 //! Launch limits, memory and kernels that do not compile, against AMD's real runtime. These need an AMD GPU, or `tools/on-emulated-amd`.
 
-use ternion_engine::{Blueprint, Duty, Engine, Event, Limits, Request};
+use ternion_engine::{Blueprint, Engine, Event, Limits, Request, Workload};
 use ternion_gpu_common::DiskCache;
 use ternion_models::Checkpoint;
 use ternion_plan::{Backend, NoFuse, Result, Sizes, verify};
@@ -92,8 +92,9 @@ fn first_tokens(backend: GpuBackend) -> Vec<u32> {
     let checkpoint =
         Checkpoint::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../../models/story-bitnet").as_ref()).unwrap();
     let plan = ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap();
-    let (duty, no_fuse) = (Duty::Batch(1), NoFuse::default());
-    let limits = Limits { model_context: 64, context: None, duty, step_tokens: 32, max_memory: None, no_fuse };
+    let workload = Workload::Batch(1);
+    let no_fuse = NoFuse::default();
+    let limits = Limits { model_context: 64, context: None, workload, step_tokens: 32, max_memory: None, no_fuse };
     let blueprint = Blueprint::new(plan, &backend, limits).unwrap();
     let mut engine = Engine::load(Box::new(backend), blueprint).unwrap();
     engine.submit(Request { prompt: Vec::from_iter(300..310), max_tokens: 3, ..Request::default() }).unwrap();

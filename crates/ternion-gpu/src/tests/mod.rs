@@ -6,7 +6,7 @@ mod selection;
 
 use ternion_models::{Bits, ModelConfig, RandomFormat, RandomWeights};
 use ternion_plan::verify::Case;
-use ternion_plan::{BackendKind, NoFuse, Op, RowClass, Sizes, Stage, fallback, lower_for};
+use ternion_plan::{BackendKind, NoFuse, Op, RowClass, Sizes, Stage, lower_for};
 
 use crate::launch::Launch;
 use crate::select::Selector;
@@ -32,9 +32,9 @@ const GFX942: Target = amd(0x942, 64, 304);
 /// The launches of these cases and of their fallbacks, each with its step.
 fn case_launches(target: Target, cases: Vec<Case>) -> Vec<(Launch, Sizes)> {
     let mut all = Vec::new();
-    for mut case in cases {
+    for case in cases {
         let selector = Selector::new(target, case.class(), case.sizes);
-        for op in fallback(&mut case.graph, &case.op).iter().chain([&case.op]).filter(|op| !op.is_shortcut()) {
+        for op in &case.all_ops() {
             let launches = selector.launches(op).unwrap_or_else(|| panic!("{op} is declined ({})", case.label));
             all.extend(launches.into_iter().map(|launch| (launch, case.sizes)));
         }
@@ -49,7 +49,8 @@ fn model_launches(target: Target, class: RowClass) -> Vec<(String, Launch)> {
         Family::Nvidia { .. } => BackendKind::Cuda,
         Family::Amd { .. } => BackendKind::Rocm,
     };
-    let (bf16, four_bits) = (RandomFormat::Bf16, RandomFormat::Affine(Bits::Four));
+    let bf16 = RandomFormat::Bf16;
+    let four_bits = RandomFormat::Affine(Bits::Four);
     let models = [
         ("bitnet-2b", RandomFormat::Ternary, bf16),
         ("llama-1b", bf16, bf16),
@@ -63,7 +64,7 @@ fn model_launches(target: Target, class: RowClass) -> Vec<(String, Launch)> {
         let offered = |op: &Op| selector.launches(op).map(|_| String::new());
         let steps = lower_for(
             &mut plan.graph,
-            &plan.stages[..Stage::Screen as usize].concat(),
+            &plan.stages[..Stage::Shortcut as usize].concat(),
             class,
             kind,
             offered,

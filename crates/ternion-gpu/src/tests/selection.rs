@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, HashSet};
 
 use ternion_gpu_common::Key;
 use ternion_plan::{
-    DType, InputPrecision, Layout, Linear, Norm, NormInput, NormKind, NormVjp, Op, RowClass, Rows, Sizes, TernaryScale,
-    Value, Weight, verify,
+    BasicOp, DType, FusedOp, InputPrecision, Layout, Linear, Norm, NormInput, NormKind, NormVjp, Op, RowClass, Rows,
+    Sizes, TernaryScale, Value, Weight, verify,
 };
 
 use super::{ADA, GFX942, GFX1151, HOPPER, TURING, amd, case_launches, model_launches, nvidia};
@@ -37,7 +37,7 @@ fn only_a_target_that_is_known_to_have_matrix_instructions_is_given_them() {
 
 #[test]
 fn behind_hoppers_kernels_stand_amperes_and_then_plain_ones() {
-    let is_prefill = |case: &verify::Case| matches!(case.op, Op::Attention { .. }) && case.class() == RowClass::Many;
+    let is_prefill = |case: &verify::Case| case.op.name() == "attention" && case.class() == RowClass::Many;
     let case = verify::quick_table().into_iter().find(is_prefill).unwrap();
     let choices = Selector::new(HOPPER, case.class(), case.sizes).choices(&case.op);
     let entries = Vec::from_iter(choices.map(|launches| launches[0].entry));
@@ -45,10 +45,11 @@ fn behind_hoppers_kernels_stand_amperes_and_then_plain_ones() {
 }
 
 #[test]
-fn every_case_has_kernels_that_stay_within_the_limits() {
+fn every_case_has_kernels_that_take_its_arguments_and_stay_within_the_limits() {
     for target in [TURING, ADA, HOPPER, GFX1151, GFX942] {
         for (launch, sizes) in case_launches(target, verify::table()) {
             launch.grid(&sizes).unwrap();
+            crate::signature::check(&launch).unwrap();
             assert!(launch.threads <= 1024 && launch.threads.is_multiple_of(32), "{}", launch.entry);
             assert!(launch.shared_bytes <= target.shared_bytes, "{} on {target:?}", launch.entry);
         }
@@ -58,7 +59,8 @@ fn every_case_has_kernels_that_stay_within_the_limits() {
 #[test]
 fn changing_any_inputs_dtype_changes_the_cache_key() {
     let value = |id, dtype| Value { id, rows: Rows::Tokens, width: 256, dtype };
-    let (out, norm) = (value(1, DType::F32), Norm { weight: value(2, DType::F32), eps: 1e-5 });
+    let out = value(1, DType::F32);
+    let norm = Norm { weight: value(2, DType::F32), eps: 1e-5 };
     let ternary = Layout::Ternary(TernaryScale { value: 1.0, inverted: false });
     let weights = DType::FLOATS.map(Layout::Dense).into_iter().chain([ternary]).map(|layout| Weight {
         id: 0,
@@ -68,28 +70,31 @@ fn changing_any_inputs_dtype_changes_the_cache_key() {
         cols: 256,
         layout,
     });
-    let linear =
-        |x, weight, precision| Op::Linear(Linear { norm: Some(norm), precision, ..Linear::bare(x, weight, out) });
+    let linear = |x, weight, precision| {
+        FusedOp::Linear(Linear { norm: Some(norm), precision, ..Linear::bare(x, weight, out) }).into()
+    };
     // Within a family the ops differ only in the types of their inputs. All other inputs have one possible type.
     let mut families: [Vec<Op>; 8] = Default::default();
     for weight in weights {
-        families[0].push(Op::Embed { table: weight, tokens: value(0, DType::U32), sampled: value(3, DType::U32), out });
-        families[1].push(Op::MatMul { x: value(0, DType::I8), weight, out });
+        families[0].push(
+            BasicOp::Embed { table: weight, tokens: value(0, DType::U32), sampled: value(3, DType::U32), out }.into(),
+        );
+        families[1].push(BasicOp::MatMul { x: value(0, DType::I8), weight, out }.into());
         for x in DType::FLOATS.map(|dtype| value(0, dtype)) {
-            families[1].push(Op::MatMul { x, weight, out });
+            families[1].push(BasicOp::MatMul { x, weight, out }.into());
             families[2].push(linear(x, weight, InputPrecision::Float));
             if weight.layout == ternary {
                 families[3].push(linear(x, weight, InputPrecision::Int8));
-                families[4].push(Op::RmsNorm { x, norm, out });
-                families[5].push(Op::Quantize { x, codes: value(3, DType::I8), steps: out });
+                families[4].push(BasicOp::RmsNorm { x, norm, out }.into());
+                families[5].push(BasicOp::Quantize { x, codes: value(3, DType::I8), steps: out }.into());
             }
         }
     }
     for types in 0..27 {
         let [x, weight, other] = [1, 3, 9].map(|place| value(place, DType::FLOATS[types / place % 3]));
         let input = NormInput { kind: NormKind::Layer, x, weight: Some(weight), eps: 1e-5 };
-        families[6].push(Op::Normalize { input, bias: Some(other), out });
-        families[7].push(Op::NormVjp(NormVjp { input, grad: other, dx: out, dweight: None, dbias: None }));
+        families[6].push(FusedOp::Normalize { input, bias: Some(other), out }.into());
+        families[7].push(FusedOp::NormVjp(NormVjp { input, grad: other, dx: out, dweight: None, dbias: None }).into());
     }
     for (class, family) in
         RowClass::ALL.into_iter().flat_map(|class| families.iter().map(move |family| (class, family)))
@@ -110,15 +115,13 @@ fn changing_any_inputs_dtype_changes_the_cache_key() {
 fn the_self_check_meets_every_kernel_that_an_op_can_be_given() {
     let choices = |target, cases: &[verify::Case]| -> BTreeSet<(&str, String)> {
         let kernel = |case: &verify::Case| Selector::new(target, case.class(), case.sizes).launches(&case.op).unwrap();
-        cases
-            .iter()
-            .filter(|case| !case.op.is_shortcut())
-            .map(|case| (case.op.name(), kernel_name(&kernel(case))))
-            .collect()
+        cases.iter().map(|case| (case.op.name(), kernel_name(&kernel(case)))).collect()
     };
-    let (all, quick) = (verify::table(), verify::quick_table());
+    let all = verify::table();
+    let quick = verify::quick_table();
     for target in [GFX1151, GFX942] {
-        let (all, quick) = (choices(target, &all), choices(target, &quick));
+        let all = choices(target, &all);
+        let quick = choices(target, &quick);
         assert!(quick.is_superset(&all), "it misses {:?}", Vec::from_iter(all.difference(&quick)));
     }
 }

@@ -43,7 +43,7 @@ pub fn file(name: &str) -> Vec<u8> {
 /// Its config.json is one that would be refused, since it has no say.
 pub fn release(names: &[&str]) -> Setup {
     let setup = Setup::new();
-    setup.without(WEIGHTS).without(TOKENIZER).put(CONFIG, r#"{"model_type": "gpt2"}"#);
+    setup.without(WEIGHTS).without(TOKENIZER).put(CONFIG, r#"{"model_type": "bloom"}"#);
     for name in names.iter().chain(&["mmproj-F16.gguf", "imatrix.gguf"]) {
         setup.put(name, file(name));
     }

@@ -175,7 +175,8 @@ impl State {
         if self.fault == Fault::Gated && request.authorization.as_deref() != Some("Bearer granted") {
             return empty("401 Unauthorized\nx-error-code: GatedRepo".into());
         }
-        let (commit, escaped) = (format!("x-repo-commit: {}", self.commit), name.replace(' ', "%20"));
+        let commit = format!("x-repo-commit: {}", self.commit);
+        let escaped = name.replace(' ', "%20");
         if let Some(file) = self.files.get(name).filter(|_| self.fault == Fault::NoStorage) {
             return (
                 format!("200 OK\n{commit}\netag: \"{}\"\ncontent-length: {}", etag(file), file.len()),

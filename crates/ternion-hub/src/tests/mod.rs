@@ -73,8 +73,10 @@ fn weights() -> Vec<u8> {
 
 impl Setup {
     fn new() -> Self {
-        let (hub, cache) = (Hub::start(), TempDir::new().unwrap());
-        let (endpoint, token) = (hub.endpoint.clone(), Some("secret".into()));
+        let hub = Hub::start();
+        let cache = TempDir::new().unwrap();
+        let endpoint = hub.endpoint.clone();
+        let token = Some("secret".into());
         let connection = Ok(Connection { endpoint, token, timeout: Duration::from_secs(60), proxy: None });
         let settings = Settings { cache: cache.path().into(), offline: false, connection };
         hub.state().commit = "c0ffee".into();
@@ -291,7 +293,7 @@ fn shards_come_from_the_index() {
 #[test]
 fn an_unsupported_model_is_refused_before_its_weights() {
     let setup = Setup::new();
-    setup.put(CONFIG, r#"{"model_type": "gpt2"}"#).fails_with("`gpt2`");
+    setup.put(CONFIG, r#"{"model_type": "bloom"}"#).fails_with("`bloom`");
     assert!(setup.requests().iter().all(|request| request.method == "HEAD" || request.path.ends_with(CONFIG)));
 }
 
@@ -355,7 +357,8 @@ fn safetensors_need_no_listing() {
 
 #[test]
 fn revisions_are_kept_apart() {
-    let (mut setup, pinned) = (Setup::new(), "ab".repeat(20));
+    let mut setup = Setup::new();
+    let pinned = "ab".repeat(20);
     setup.hub.state().revisions = vec!["refs%2Fpr%2F1".into()];
     let main = setup.fetch().unwrap();
     let request = setup.commit("beef").put(WEIGHTS, "proposed").get("@refs/pr/1").unwrap();

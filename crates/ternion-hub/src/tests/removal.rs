@@ -68,7 +68,8 @@ fn a_bare_name_takes_unfinished_files_too_and_no_other_model() {
 #[cfg(unix)]
 fn nothing_is_deleted_through_a_link() {
     let setup = Setup::new();
-    let (snapshot, store) = (setup.fetch().unwrap(), setup.cache.path().join("blobs/ab"));
+    let snapshot = setup.fetch().unwrap();
+    let store = setup.cache.path().join("blobs/ab");
     let blob = fs::canonicalize(snapshot.join(WEIGHTS)).unwrap();
     // As Python leaves a file that several models share.
     fs::create_dir_all(&store).and_then(|()| fs::rename(&blob, store.join("shared"))).unwrap();

@@ -66,7 +66,8 @@ fn pull_repairs_what_list_calls_damaged() {
 
 #[test]
 fn a_large_file_shows_a_cut_by_its_header_and_any_other_damage_to_pull() {
-    let (setup, whole) = (Setup::new(), safetensors(MAX_HASHED_BYTES as usize + 100));
+    let setup = Setup::new();
+    let whole = safetensors(MAX_HASHED_BYTES as usize + 100);
     let path = setup.put(WEIGHTS, whole.clone()).fetch().unwrap().join(WEIGHTS);
     assert_eq!(setup.is_damaged(), [false]);
     fs::write(&path, &whole[..whole.len() - 1]).unwrap();
@@ -116,7 +117,8 @@ fn a_run_fetches_a_cut_file_again_or_says_how_to() {
 
 #[test]
 fn only_pull_undoes_an_edit_and_no_edit_is_lost() {
-    let (setup, edited) = (Setup::sharded(), r#"{"model_type": "llama", "rope_theta": 5e5}"#);
+    let setup = Setup::sharded();
+    let edited = r#"{"model_type": "llama", "rope_theta": 5e5}"#;
     let config = setup.fetch().unwrap().join(CONFIG);
     fs::write(&config, edited).unwrap();
     setup.fetch().unwrap();

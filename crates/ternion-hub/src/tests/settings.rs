@@ -43,7 +43,8 @@ fn settings_follow_the_variables() {
 #[test]
 fn a_wrong_variable_fails_only_what_needs_the_hub() {
     let mut setup = Setup::new();
-    let (folder, cache) = (setup.fetch().unwrap(), setup.settings.cache.to_str().unwrap().to_owned());
+    let folder = setup.fetch().unwrap();
+    let cache = setup.settings.cache.to_str().unwrap().to_owned();
     for wrong in [("HF_ENDPOINT", "mirror"), ("HF_HUB_DOWNLOAD_TIMEOUT", "soon"), ("HTTPS_PROXY", "gopher://own")] {
         setup.settings = read_in("home".as_ref(), &[("HF_HUB_CACHE", &cache), wrong]).unwrap();
         assert!(setup.fetch().unwrap_err().to_string().contains(wrong.0));

@@ -18,6 +18,7 @@ use ternion_formats::json::Object;
 pub use attention::{HeadKeys, Rotary, attention, extend_context};
 pub use experts::{experts, optional_experts};
 pub use recurrence::{check_scan, expect_silu, mamba_head_dim};
+pub use rope::of_layer_type as rope_of_layer_type;
 use values::{Context, Epsilon, HiddenSize, Layers, VocabSize};
 
 use crate::layers::Decoder;

@@ -1,5 +1,6 @@
 //! Rotary position settings, in the spellings of transformers 4 and 5.
 
+use serde_json::Value;
 use ternion_formats::Result;
 use ternion_formats::json::Object;
 
@@ -32,9 +33,28 @@ pub fn read(config: &Object, head_dim: usize, rotary: Rotary, context: usize) ->
     Ok(Rope { width: width.unwrap_or(head_dim), theta, scaling, divisors: Vec::new() })
 }
 
+/// The RoPE of one type of layer, where `rope_parameters` has an entry for each. Transformers 4 has its base under
+/// `theta_key`, and any scaling under `rope_scaling`, which is for full attention alone.
+pub fn of_layer_type(
+    config: &Object,
+    layer_type: &str,
+    theta_key: &str,
+    head_dim: usize,
+    context: usize,
+) -> Result<Rope> {
+    let own = config.object("rope_parameters")?.map(|all| all.object(layer_type)).transpose()?.flatten();
+    let older = config.object("rope_scaling")?.filter(|_| layer_type == "full_attention");
+    let own_keys = config.get("rope_parameters").map_or(&Value::Null, |all| &all[layer_type]);
+    let parameters = older.map(|older| older.with_defaults(own_keys)).or(own);
+    let stated = parameters.as_ref().map(|it| it.field("rope_theta")).transpose()?.flatten();
+    let Theta(theta) = stated.map_or_else(|| config.require(theta_key), Ok)?;
+    let scaling = parameters.map_or(Ok(RopeScaling::None), |it| scaling(config, &it, context))?;
+    Ok(Rope { width: head_dim, theta, scaling, divisors: Vec::new() })
+}
+
 fn scaling(config: &Object, parameters: &Object, context: usize) -> Result<RopeScaling> {
     if let Some(key) = parameters.keys().find(|key| parameters.get(key).is_some_and(|value| value.is_object())) {
-        return Err(parameters.error(key, "is an object; RoPE settings for each layer type are not supported yet"));
+        return Err(parameters.error(key, "is an object; this architecture has no RoPE settings for each layer type"));
     }
     // For this key alone, the outer value wins.
     let original = |json: &Object| json.field::<Context>("original_max_position_embeddings");
@@ -56,7 +76,8 @@ fn scaling(config: &Object, parameters: &Object, context: usize) -> Result<RopeS
 
 fn llama3(parameters: &Object, original_context: usize) -> Result<RopeScaling> {
     let factor = |key| parameters.require(key).map(|Stretch(factor)| factor);
-    let (low_freq_factor, high_freq_factor) = (factor("low_freq_factor")?, factor("high_freq_factor")?);
+    let low_freq_factor = factor("low_freq_factor")?;
+    let high_freq_factor = factor("high_freq_factor")?;
     if high_freq_factor < low_freq_factor {
         return Err(parameters.error("high_freq_factor", "must not be less than `low_freq_factor`"));
     }

@@ -86,7 +86,8 @@ pub struct HiddenAct(pub Activation);
 
 impl HiddenAct {
     /// What a refusal says is supported.
-    pub const SUPPORTED: &str = "only `silu` is supported, and `relu2` if no layer is recurrent";
+    pub const SUPPORTED: &str =
+        "only `silu` is supported, and `relu2` and the forms of `gelu` if no layer is recurrent";
 }
 
 impl<'de> Deserialize<'de> for HiddenAct {
@@ -94,6 +95,8 @@ impl<'de> Deserialize<'de> for HiddenAct {
         let value = Option::deserialize(source)?.unwrap_or(Value::from("silu"));
         match checked::<_, D::Error>(value, "a string", |value| value.as_str().map(str::to_owned))?.as_str() {
             "silu" | "swish" => Ok(Self(Activation::Silu)),
+            "gelu" | "gelu_python" => Ok(Self(Activation::Gelu)),
+            "gelu_pytorch_tanh" | "gelu_new" | "gelu_fast" => Ok(Self(Activation::GeluTanh)),
             "relu2" => Ok(Self(Activation::Relu2)),
             other => Err(D::Error::custom(format_args!("is `{other:.100}`; {}", Self::SUPPORTED))),
         }

@@ -41,6 +41,8 @@ pub struct Export<'a> {
     pub model: &'a ModelConfig,
     /// Picks out the norms that are written as their weights less one.
     pub centred_norms: Option<fn(&str) -> bool>,
+    /// The only nonlinearity that mlx-lm has in this family.
+    pub activation: Activation,
     /// Whether convolutions keep PyTorch's order of axes.
     pub has_pytorch_convolutions: bool,
     /// Whether a feed-forward block that the family stores with its gate and up in one matrix stays so.
@@ -61,6 +63,7 @@ impl<'a> Export<'a> {
         let mut export = Self {
             model,
             centred_norms: None,
+            activation: Activation::Silu,
             has_pytorch_convolutions: false,
             keeps_fused: false,
             keys: entries(&source),
@@ -71,7 +74,8 @@ impl<'a> Export<'a> {
         export
             .set(json!({"tie_word_embeddings": model.tied_head, "attention_bias": attention_bias, "mlp_bias": false}));
         model.network.export(&mut export)?;
-        export.lacks("activation", activation.is_some_and(|activation| activation.0 != Activation::Silu));
+        let differs = activation.is_some_and(|activation| activation.0 != export.activation);
+        export.lacks("activation", differs);
         Ok(export)
     }
 
@@ -136,7 +140,12 @@ impl<'a> Export<'a> {
     }
 
     pub(super) fn prefixes(&self) -> Prefixes {
-        if self.is_nested { NESTED_BY_MLX } else { self.model.family.safetensors.prefixes }
+        let map = &self.model.family.safetensors;
+        match map.mlx_prefixes {
+            _ if self.is_nested => NESTED_BY_MLX,
+            [] => map.prefixes,
+            own => own,
+        }
     }
 
     /// How the family stores `block`, if it has its gate and up in one matrix.

@@ -59,12 +59,12 @@ struct MambaConfig {
 struct GraniteMoeHybrid {
     decoder: Decoder,
     mixers: Mixers<Mamba2>,
-    block: Block,
+    block: Mlp,
 }
 
 /// What follows every layer's mixer.
 #[derive(Debug)]
-enum Block {
+enum Mlp {
     Dense(FeedForward),
     Sparse { experts: Experts, shared: Option<FeedForward> },
 }
@@ -87,8 +87,8 @@ fn from_config(json: &Object) -> Result<Box<dyn Network>> {
 
     let mlp = |width| FeedForward { output_scale, ..FeedForward::new(width, config.hidden_act.0) };
     let block = match config::optional_experts(json, "intermediate_size", config.hidden_act.0)? {
-        None => Block::Dense(mlp(json.require::<Width>("shared_intermediate_size")?.0)),
-        Some(experts) => Block::Sparse {
+        None => Mlp::Dense(mlp(json.require::<Width>("shared_intermediate_size")?.0)),
+        Some(experts) => Mlp::Sparse {
             experts: Experts { output_scale, ..experts },
             shared: config.shared_intermediate_size.filter(|width| width.0 > 0).map(|width| mlp(width.0)),
         },
@@ -130,13 +130,13 @@ impl Network for GraniteMoeHybrid {
             }?;
             x = net.plan.add(x, h);
 
-            if let Block::Dense(_) = block {
+            if let Mlp::Dense(_) = block {
                 x = decoder.needed_rows(net, layer, x);
             }
             let h = net.rms_norm("post_attention_layernorm", x, decoder.eps)?;
             let h = match block {
-                Block::Dense(mlp) => mlp.forward(net, "shared_mlp", h),
-                Block::Sparse { experts, shared } => {
+                Mlp::Dense(mlp) => mlp.forward(net, "shared_mlp", h),
+                Mlp::Sparse { experts, shared } => {
                     let logits = experts.route(net, "block_sparse_moe.router.layer", h)?;
                     let product = shared.map(|mlp| mlp.forward(net, "shared_mlp", h)).transpose()?;
                     let shared = product.map(|product| SharedExpert { product, gate: None });
@@ -156,8 +156,8 @@ impl Network for GraniteMoeHybrid {
             mlx.lacks_head_size(attention);
         }
         match &self.block {
-            Block::Dense(_) => mlx.expert_count(0),
-            Block::Sparse { experts, shared } => {
+            Mlp::Dense(_) => mlx.expert_count(0),
+            Mlp::Sparse { experts, shared } => {
                 mlx.expert_count(experts.count);
                 mlx.lacks("experts without a shared one", shared.is_none());
                 mlx.keeps_fused = true;
@@ -199,8 +199,8 @@ fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)>
     let mlp = |Size(width)| FeedForward { output_scale, ..FeedForward::new(width, activation) };
     let shared = file.inner_width(decoder.layers, "ffn_down_shexp")?.or(file.inner_width(decoder.layers, "ffn_down")?);
     let block = match file.has_experts()? {
-        true => Block::Sparse { experts: Experts { output_scale, ..file.experts(&decoder)? }, shared: shared.map(mlp) },
-        false => Block::Dense(mlp(shared.map_or_else(|| file.require("feed_forward_length"), Ok)?)),
+        true => Mlp::Sparse { experts: Experts { output_scale, ..file.experts(&decoder)? }, shared: shared.map(mlp) },
+        false => Mlp::Dense(mlp(shared.map_or_else(|| file.require("feed_forward_length"), Ok)?)),
     };
 
     let tensors = match mixers.attention() {

@@ -1,6 +1,8 @@
 //! One file for each family. Each opens with how it differs from its nearest relative.
 
 pub mod bitnet;
+pub mod gemma3;
+pub mod gpt2;
 pub mod granite;
 pub mod granitemoe;
 pub mod granitemoehybrid;

@@ -1,6 +1,6 @@
 //! Qwen2-MoE: Qwen2 with a mixture of experts, beside a shared one that each token takes a share of.
 //!
-//! Any layer may have a dense block instead. The later Qwens with experts keep this [`Block`].
+//! Any layer may have a dense block instead. The later Qwens with experts keep this [`Mlp`].
 
 use ternion_plan::SharedExpert;
 
@@ -46,12 +46,12 @@ struct Qwen2Moe {
     attention: Attention,
     /// Each layer's.
     windows: Vec<Option<usize>>,
-    blocks: Vec<Block>,
+    blocks: Vec<Mlp>,
 }
 
 /// What follows a layer's mixer.
 #[derive(Clone, Copy, Debug)]
-pub enum Block {
+pub enum Mlp {
     Dense(FeedForward),
     Sparse { experts: Experts, shared: Option<FeedForward> },
 }
@@ -72,13 +72,13 @@ pub fn shared_expert(json: &Object, activation: Activation) -> Result<Option<Fee
 }
 
 /// Each layer's block.
-pub fn blocks(json: &Object, layers: usize, activation: Activation, shared: Option<FeedForward>) -> Result<Vec<Block>> {
-    let dense = || Ok(Block::Dense(FeedForward::new(json.require::<Width>("intermediate_size")?.0, activation)));
+pub fn blocks(json: &Object, layers: usize, activation: Activation, shared: Option<FeedForward>) -> Result<Vec<Mlp>> {
+    let dense = || Ok(Mlp::Dense(FeedForward::new(json.require::<Width>("intermediate_size")?.0, activation)));
     let Some(experts) = config::optional_experts(json, "moe_intermediate_size", activation)? else {
         return Ok(vec![dense()?; layers]);
     };
     let config: ExpertsConfig = json.parse()?;
-    let sparse = Block::Sparse { experts: Experts { renormalize: config.norm_topk_prob.0, ..experts }, shared };
+    let sparse = Mlp::Sparse { experts: Experts { renormalize: config.norm_topk_prob.0, ..experts }, shared };
     let step = config.decoder_sparse_step.map_or(1, |step| step.0);
     let listed = config.mlp_only_layers.map_or(Vec::new(), |listed| listed.0);
     let is_sparse = |layer: usize| (layer + 1).is_multiple_of(step) && !listed.contains(&layer);
@@ -114,17 +114,14 @@ impl Network for Qwen2Moe {
         mlx.lacks("attention without biases", !attention.qkv_bias);
         mlx.lacks("tied head", mlx.model.tied_head);
         mlx.lacks("layers without experts", blocks.iter().any(|block| block.experts().is_none()));
-        mlx.lacks("experts without a shared one", blocks.iter().any(Block::lacks_shared_expert));
-        mlx.lacks(
-            "rescaling of the experts' shares",
-            blocks.iter().filter_map(Block::experts).any(|it| it.renormalize),
-        );
+        mlx.lacks("experts without a shared one", blocks.iter().any(Mlp::lacks_shared_expert));
+        mlx.lacks("rescaling of the experts' shares", blocks.iter().filter_map(Mlp::experts).any(|it| it.renormalize));
         export_blocks(mlx, blocks);
         Ok(())
     }
 }
 
-impl Block {
+impl Mlp {
     /// `x + block(rms_norm(x))`, which ends `layer`.
     pub fn residual(&self, net: &mut Net<'_>, decoder: &Decoder, layer: usize, x: Value) -> Recorded {
         let x = if self.experts().is_none() { decoder.needed_rows(net, layer, x) } else { x };
@@ -159,8 +156,8 @@ impl Block {
 }
 
 /// A dense model has a count of experts among its defaults, and mlx-lm would believe it. So a zero is stated too.
-pub fn export_blocks(mlx: &mut Export<'_>, blocks: &[Block]) {
-    let experts = blocks.iter().find_map(Block::experts);
+pub fn export_blocks(mlx: &mut Export<'_>, blocks: &[Mlp]) {
+    let experts = blocks.iter().find_map(Mlp::experts);
     let dense = Vec::from_iter((0..blocks.len()).filter(|&layer| blocks[layer].experts().is_none()));
     let renormalize = experts.is_some_and(|experts| experts.renormalize);
     mlx.expert_count(experts.map_or(0, |experts| experts.count));
@@ -180,14 +177,14 @@ fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)>
 }
 
 /// The tensors say which block each layer has. No key says whether the experts' shares are renormalized.
-pub fn blocks_from_gguf(file: &Metadata<'_>, decoder: &Decoder, renormalize: bool) -> Result<Vec<Block>> {
+pub fn blocks_from_gguf(file: &Metadata<'_>, decoder: &Decoder, renormalize: bool) -> Result<Vec<Mlp>> {
     let block = |layer| {
         if file.has(layer, "ffn_down.weight") || !file.has_experts()? {
-            return file.feed_forward(decoder).map(Block::Dense);
+            return file.feed_forward(decoder).map(Mlp::Dense);
         }
         let experts = Experts { renormalize, ..file.experts(decoder)? };
         let shared = file.inner_width(decoder.layers, "ffn_down_shexp")?;
-        Ok(Block::Sparse { experts, shared: shared.map(|width| FeedForward::new(width.0, experts.activation)) })
+        Ok(Mlp::Sparse { experts, shared: shared.map(|width| FeedForward::new(width.0, experts.activation)) })
     };
     (0..decoder.layers).map(block).collect()
 }

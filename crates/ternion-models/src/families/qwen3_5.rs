@@ -3,10 +3,10 @@
 //! Its RoPE has three position axes for images. For text they are equal, which is plain RoPE. The vision tower and the
 //! layers that predict further tokens are not loaded. In GGUF, the value heads take the key heads in turn.
 
-use ternion_plan::{Projection, ScanShape};
+use ternion_plan::{Projection, ScanShape, Value};
 
 use super::prelude::*;
-use super::qwen2_moe::{self, Block};
+use super::qwen2_moe::{self, Mlp};
 use super::qwen3_next::{self, SAFETENSORS};
 use crate::layers::GatedDelta;
 
@@ -48,24 +48,24 @@ struct Qwen35 {
     decoder: Decoder,
     mixers: Mixers<GatedDelta>,
     /// Each layer's.
-    blocks: Vec<Block>,
+    blocks: Vec<Mlp>,
 }
 
 fn dense_from_config(json: &Object) -> Result<Box<dyn Network>> {
     let config: Config = json.parse()?;
     let mlp = FeedForward::new(json.require::<Width>("intermediate_size")?.0, config.hidden_act.0);
-    from_config(json, config, Block::Dense(mlp))
+    from_config(json, config, Mlp::Dense(mlp))
 }
 
 fn sparse_from_config(json: &Object) -> Result<Box<dyn Network>> {
     let config: Config = json.parse()?;
     let experts = config::experts(json, "moe_intermediate_size", config.hidden_act.0)?;
     let shared = qwen2_moe::shared_expert(json, config.hidden_act.0)?;
-    from_config(json, config, Block::Sparse { experts, shared })
+    from_config(json, config, Mlp::Sparse { experts, shared })
 }
 
 /// Every layer has the same block, whatever `mlp_only_layers` says.
-fn from_config(json: &Object, config: Config, block: Block) -> Result<Box<dyn Network>> {
+fn from_config(json: &Object, config: Config, block: Mlp) -> Result<Box<dyn Network>> {
     let mut decoder = config::decoder(json, config.rms_norm_eps)?;
     let mixers = qwen3_next::mixers_from_config(json, &mut decoder)?;
     Ok(Box::new(Qwen35 { decoder, mixers, blocks: vec![block; decoder.layers] }))

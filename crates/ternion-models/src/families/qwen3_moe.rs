@@ -1,7 +1,7 @@
 //! Qwen3-MoE: Qwen3's attention, and Qwen2-MoE's experts without the shared one. A window applies to every layer.
 
 use super::prelude::*;
-use super::qwen2_moe::{self, Block};
+use super::qwen2_moe::{self, Mlp};
 use super::{llama, qwen2, qwen3};
 
 pub const FAMILY: Family = Family {
@@ -28,7 +28,7 @@ struct Qwen3Moe {
     attention: Attention,
     window: Option<usize>,
     /// Each layer's.
-    blocks: Vec<Block>,
+    blocks: Vec<Mlp>,
 }
 
 fn from_config(json: &Object) -> Result<Box<dyn Network>> {

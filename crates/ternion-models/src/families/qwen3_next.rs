@@ -7,7 +7,7 @@ use ternion_formats::rows::{of_part, select_rows};
 use ternion_plan::{Projection, ScanShape};
 
 use super::prelude::*;
-use super::qwen2_moe::{self, Block};
+use super::qwen2_moe::{self, Mlp};
 use super::{llama, mamba2, qwen2, qwen3};
 use crate::layers::GatedDelta;
 
@@ -68,7 +68,7 @@ struct Qwen3Next {
     decoder: Decoder,
     mixers: Mixers<GatedDelta>,
     /// Each layer's.
-    blocks: Vec<Block>,
+    blocks: Vec<Mlp>,
 }
 
 fn from_config(json: &Object) -> Result<Box<dyn Network>> {
@@ -119,7 +119,7 @@ pub fn forward(
     net: &mut Net<'_>,
     decoder: &Decoder,
     mixers: &Mixers<GatedDelta>,
-    blocks: &[Block],
+    blocks: &[Mlp],
     delta_inputs: DeltaInputs,
 ) -> Recorded {
     let (table, mut x) = decoder.embed(net)?;
@@ -161,12 +161,12 @@ fn delta_inputs(net: &Net<'_>, shape: ScanShape, x: Value) -> Recorded<[Projecti
     Ok([qkv, gate, beta, steps])
 }
 
-pub fn export_layers(mlx: &mut Export<'_>, mixers: &Mixers<GatedDelta>, blocks: &[Block]) -> Result<()> {
+pub fn export_layers(mlx: &mut Export<'_>, mixers: &Mixers<GatedDelta>, blocks: &[Mlp]) -> Result<()> {
     if let Some(attention) = mixers.attention() {
         mlx.attention(attention, Rotary::Partial)?;
     }
     qwen2_moe::export_blocks(mlx, blocks);
-    mlx.lacks("experts without a shared one", blocks.iter().any(Block::lacks_shared_expert));
+    mlx.lacks("experts without a shared one", blocks.iter().any(Mlp::lacks_shared_expert));
 
     // mlx-lm takes no list of layers, but only the period with which they attend.
     let attends = || mixers.iter().map(Mixer::attends);

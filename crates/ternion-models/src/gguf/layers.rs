@@ -12,6 +12,11 @@ use crate::layers::{Attention, Decoder, Experts, FeedForward, Rope, RopeScaling,
 impl Metadata<'_> {
     /// A decoder with RMSNorm, without the layers that predict further tokens.
     pub fn decoder(&self) -> Result<Decoder> {
+        self.decoder_with(self.require("attention.layer_norm_rms_epsilon")?)
+    }
+
+    /// Likewise, with norms that have this epsilon.
+    pub fn decoder_with(&self, Epsilon(eps): Epsilon) -> Result<Decoder> {
         let key = self.key("block_count");
         let blocks = self.entries.size(&key, 2 * Layers::MAX)?;
         let layers = blocks - self.entries.integer(&self.key("nextn_predict_layers"), 0..=blocks - 1)?.unwrap_or(0);
@@ -29,7 +34,7 @@ impl Metadata<'_> {
             hidden_size,
             layers,
             context: self.require::<Context>("context_length")?.0,
-            eps: self.require::<Epsilon>("attention.layer_norm_rms_epsilon")?.0,
+            eps,
             embedding_scale: 1.0,
             logit_scale: 1.0,
         })
@@ -90,6 +95,19 @@ impl Metadata<'_> {
                 .error(&self.key(key), format_args!("must be from 1 to {count}, but is {per_token}")));
         }
         Ok(Experts::new(count, per_token, self.width_of(decoder, "ffn_down_exps")?, self.activation()?))
+    }
+
+    /// Each layer's sliding window. Unless the file lists them, the last of each `period` layers has none.
+    pub fn windows(&self, decoder: &Decoder, period: usize) -> Result<Vec<Option<usize>>> {
+        let window = self.get::<Context>("attention.sliding_window")?.map(|window| window.0);
+        let key = self.key("attention.sliding_window_pattern");
+        let expected = format_args!("a period, or true or false for each of the {} layers", decoder.layers);
+        let periodic = |period| Vec::from_iter((1..=decoder.layers).map(|layer| !layer.is_multiple_of(period)));
+        let stated = self.entries.typed(&key, expected, |pattern| match pattern.as_array() {
+            Some(list) => list.get(..decoder.layers)?.iter().map(serde_json::Value::as_bool).collect(),
+            None => Some(periodic(usize::try_from(pattern.as_u64()?).ok()?)),
+        })?;
+        Ok(stated.unwrap_or_else(|| periodic(period)).into_iter().map(|slides| window.filter(|_| slides)).collect())
     }
 
     /// Whether each layer is recurrent.

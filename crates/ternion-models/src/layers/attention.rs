@@ -1,6 +1,6 @@
 //! Causal self-attention with grouped keys and values.
 
-use ternion_plan::{Attending, Projection, Value};
+use ternion_plan::{AttentionSpec, Projection, Value};
 
 use super::{Net, Recorded, Rope};
 
@@ -81,7 +81,9 @@ impl Attention {
             Some(eps) => Some([norm("q_norm", eps)?, norm("k_norm", eps)?]),
             None => None,
         };
-        Ok(net.plan.attention(qkv, Attending { head_dim, scale, window, norms, rotations }))
+        let (h, _) =
+            net.plan.attention(qkv, AttentionSpec { window, norms, rotations, ..AttentionSpec::new(head_dim, scale) });
+        Ok(h)
     }
 
     pub fn output(&self, net: &mut Net<'_>, block: &str, h: Value) -> Recorded {

@@ -1,6 +1,6 @@
 //! What decoder-only models share: the embedding at one end of the residual stream, and the head at the other.
 
-use ternion_plan::{Layer, Value, Weight};
+use ternion_plan::{LinearLayer, Value, Weight};
 
 use super::{Net, Recorded};
 
@@ -23,7 +23,7 @@ pub struct Decoder {
 impl Decoder {
     /// The embedding table, and the embeddings of the step's tokens.
     pub fn embed(&self, net: &mut Net<'_>) -> Recorded<(Weight, Value)> {
-        let table = net.plan.matrix(net.weights.embedding("model.embed_tokens", self.vocab_size, self.hidden_size)?);
+        let table = net.embedding("model.embed_tokens", self.vocab_size, self.hidden_size)?;
         Ok((table, net.plan.embed(table.scaled(self.embedding_scale))))
     }
 
@@ -38,8 +38,13 @@ impl Decoder {
         net.leave_layers();
         let x = net.plan.outputs(x);
         let x = net.rms_norm("model.norm", x, self.eps)?;
+        self.logits(net, table, x)
+    }
+
+    /// The projection to logits alone, of the output rows `x`.
+    pub fn logits(&self, net: &mut Net<'_>, table: Weight, x: Value) -> Recorded {
         let head = match net.tied_head {
-            true => Layer::tied(table.scaled(self.logit_scale)),
+            true => LinearLayer::tied(table.scaled(self.logit_scale)),
             false => net.plan.layer(net.load("lm_head", x, self.vocab_size, false)?, self.logit_scale),
         };
         let [logits] = net.plan.project(x, [head]);

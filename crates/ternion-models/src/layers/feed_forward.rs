@@ -1,6 +1,6 @@
 //! Gated feed-forward blocks, and mixtures of them.
 
-use ternion_plan::{Activation, Projection, SharedExpert, Value};
+use ternion_plan::{Activation, Projection, Router, ScoreFunction, SharedExpert, Value};
 
 use super::{Net, Recorded};
 
@@ -74,11 +74,7 @@ impl Experts {
         let stacks = net.weights.experts(&net.path(block), count, x.width, width)?;
         let [gate, up, down] = stacks.map(|stack| net.plan.matrix(stack));
         let down = down.scaled(output_scale);
-        Ok(net.plan.moe(
-            x,
-            logits,
-            ternion_plan::Experts { gate, up, down, activation, per_token, renormalize },
-            shared,
-        ))
+        let router = Router { logits, ranking: None, score: ScoreFunction::Softmax, per_token, renormalize };
+        Ok(net.plan.moe(x, router, ternion_plan::Experts { gate, up, down, activation }, shared))
     }
 }

@@ -1,7 +1,7 @@
 //! A plan while it is being recorded, and the weights that go into it: projections, norms and vectors.
 
 use ternion_formats::rows::{of_part, select_rows};
-use ternion_plan::{Builder, InputPrecision, Norm, Projection, Value, WeightSource};
+use ternion_plan::{Builder, InputPrecision, Norm, Projection, Value, Weight, WeightSource};
 
 /// What recording gives, unless a weight is missing or has the wrong shape.
 pub type Recorded<T = Value> = ternion_plan::Result<T>;
@@ -28,7 +28,7 @@ impl<'a> Net<'a> {
         self.prefix.clear();
     }
 
-    /// The weights of an RMSNorm.
+    /// The weights of a norm.
     pub fn norm(&mut self, module: &str, width: usize, eps: f32) -> Recorded<Norm> {
         let weight = self.numbers(&format!("{module}.weight"), width)?;
         Ok(self.plan.norm(weight, eps))
@@ -39,6 +39,13 @@ impl<'a> Net<'a> {
         Ok(self.plan.rms_norm(x, norm))
     }
 
+    /// A LayerNorm with a bias.
+    pub fn layer_norm(&mut self, module: &str, x: Value, eps: f32) -> Recorded {
+        let norm = self.norm(module, x.width, eps)?;
+        let bias = self.vector(&format!("{module}.bias"), x.width)?;
+        Ok(self.plan.layer_norm(x, norm, Some(bias)))
+    }
+
     /// Normalizes each of `groups` parts of `x` by itself, with a weight for every column.
     pub fn group_norm(&mut self, module: &str, x: Value, groups: usize, eps: f32) -> Recorded {
         if groups == 1 {
@@ -47,11 +54,21 @@ impl<'a> Net<'a> {
         let unweighted = self.plan.norm(vec![1.0; x.width / groups], eps);
         let h = self.plan.rms_norm(x, unweighted);
         let weight = self.vector(&format!("{module}.weight"), x.width)?;
-        Ok(self.plan.weigh(h, weight))
+        Ok(self.plan.multiply(h, weight))
     }
 
     pub fn vector(&mut self, name: &str, len: usize) -> Recorded {
         Ok(self.plan.vector(self.numbers(name, len)?))
+    }
+
+    pub fn embedding(&mut self, module: &str, rows: usize, cols: usize) -> Recorded<Weight> {
+        Ok(self.plan.matrix(self.weights.embedding(&self.path(module), rows, cols)?))
+    }
+
+    /// Loads a projection from `x` to `outputs` columns, and applies it.
+    pub fn linear(&mut self, module: &str, x: Value, outputs: usize, biased: bool) -> Recorded {
+        let [out] = self.project(x, [self.load(module, x, outputs, biased)?]);
+        Ok(out)
     }
 
     /// A projection from `input` to `outputs` columns.

@@ -107,10 +107,12 @@ impl Rope {
     fn blended_pairs(&self, yarn: &Yarn) -> (f64, f64) {
         let pair_that_turns =
             |turns: f64| self.width as f64 / 2.0 * (yarn.original_context as f64 / (turns * TAU)).log(self.theta);
-        let (start, end) = (pair_that_turns(yarn.beta_fast), pair_that_turns(yarn.beta_slow));
+        let start = pair_that_turns(yarn.beta_fast);
+        let end = pair_that_turns(yarn.beta_slow);
         let (start, end) = if yarn.truncate { (start.floor(), end.ceil()) } else { (start, end) };
         // As in transformers, the end is bounded by the width, and not by the number of pairs.
-        let (start, end) = (start.max(0.0), end.min(self.width as f64 - 1.0));
+        let start = start.max(0.0);
+        let end = end.min(self.width as f64 - 1.0);
         (start, if start == end { 0.001 } else { end - start })
     }
 }

@@ -79,14 +79,14 @@ fn what_cannot_run_is_refused_by_name() {
         json!({"quantization_config": block})
     };
     for (keys, message) in [
-        (json!({"model_type": "gpt2"}), "`model_type` is `gpt2`"),
+        (json!({"model_type": "bloom"}), "`model_type` is `bloom`"),
         (json!({"model_type": null}), "`model_type` is missing"),
         (json!({"architectures": ["BitnetForCausalLM"], "input_bits": 4}), "`input_bits` must be 8"),
         (json!({"num_key_value_heads": 5}), "not a multiple of `num_key_value_heads` (5)"),
         (json!({"hidden_size": 100}), "`hidden_size` is 100"),
         (json!({"hidden_size": 96}), "`head_dim` must be even"),
         (json!({"head_dim": 63}), "`head_dim` must be even"),
-        (json!({"hidden_act": "gelu"}), "`hidden_act` is `gelu`"),
+        (json!({"hidden_act": "mish"}), "`hidden_act` is `mish`"),
         (json!({"tie_word_embeddings": "yes"}), "`tie_word_embeddings` must be true or false"),
         (json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor` must be 1"),
         (json!({"rope_parameters": {"partial_rotary_factor": 0.5}}), "`rope_parameters.partial_rotary_factor`"),

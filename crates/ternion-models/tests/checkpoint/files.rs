@@ -52,8 +52,10 @@ fn files_saved_on_windows_are_read() {
 #[cfg(unix)]
 fn links_are_followed_as_in_the_hub_cache() {
     use std::os::unix::fs::symlink;
-    let (blobs, cache) = (sharded(), tempfile::TempDir::new().unwrap());
-    let (snapshot, alias) = (cache.path().join("snapshots/révision 1"), cache.path().join("mon modèle"));
+    let blobs = sharded();
+    let cache = tempfile::TempDir::new().unwrap();
+    let snapshot = cache.path().join("snapshots/révision 1");
+    let alias = cache.path().join("mon modèle");
     fs::create_dir_all(&snapshot).unwrap();
     symlink(blobs.root(), cache.path().join("blobs")).unwrap();
     symlink(&snapshot, &alias).unwrap();

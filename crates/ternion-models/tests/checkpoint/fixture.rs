@@ -25,7 +25,8 @@ pub fn floats(name: &str, dtype: DType, shape: &[usize], values: &[f64]) -> Tens
 }
 
 pub fn safetensors(tensors: &[Tensor]) -> Vec<u8> {
-    let (mut header, mut data) = (json!({}), Vec::new());
+    let mut header = json!({});
+    let mut data = Vec::new();
     for Tensor { name, dtype, shape, bytes } in tensors {
         header[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": [data.len(), data.len() + bytes.len()]});
         data.extend(bytes);

@@ -156,7 +156,8 @@ fn a_matrix_of_many_runs_is_read_whole() {
         .map(|it| it.router("gate", 300, 1024).unwrap());
     assert!(matches!(quantized.layout, Layout::Affine(affine) if affine.bits == 8));
     // Half a step, and a bf16's rounding of the scale, are each about 1/256 of the range.
-    let (float, quantized) = (values(&float), values(&quantized));
+    let float = values(&float);
+    let quantized = values(&quantized);
     let range = 2.0 * float.iter().copied().fold(0.0, f64::max);
     assert!(float.iter().zip(quantized).all(|(float, quantized)| (float - quantized).abs() < range / 128.0));
 }

@@ -1,7 +1,7 @@
 //! What a config means, as the plan that it records shows it.
 
 use ternion_models::{ModelConfig, RandomFormat, RandomWeights, record};
-use ternion_plan::{Activation, Finish, Op, Plan, Role, Scan, Value};
+use ternion_plan::{Activation, BasicOp, Epilogue, FusedOp, Op, Plan, Role, Scan, Value};
 
 /// Where layers differ, these are the last one's. What a model lacks is zero or `None`.
 #[derive(Default)]
@@ -31,29 +31,32 @@ impl Recorded {
         let mut shared_width = 0;
         let ops = plan.stages[..2].concat();
         for (index, op) in ops.iter().enumerate() {
-            if let Op::Embed { table, .. } = op {
+            if let Op::Basic(BasicOp::Embed { table, .. }) = op {
                 found.sizes[..2].copy_from_slice(&[table.rows, table.cols]);
-            } else if let Op::Rotations { frequencies, magnitude, .. } = op {
+            } else if let Op::Basic(BasicOp::Rotations { frequencies, magnitude, .. }) = op {
                 found.rope = Some((constant(&plan, *frequencies), *magnitude));
-            } else if let Op::RmsNorm { norm, .. } = op {
+            } else if let Op::Basic(BasicOp::RmsNorm { norm, .. }) = op {
                 found.eps = norm.eps;
-            } else if let (Op::RopeAppend { .. }, Op::Linear(qkv)) = (op, &ops[index - 1]) {
+            } else if let (Op::Fused(FusedOp::RopeAppend { .. }), Op::Fused(FusedOp::Linear(qkv))) =
+                (op, &ops[index - 1])
+            {
                 found.biases[0] = qkv.segments[0].bias.is_some();
-            } else if let Op::Attention { attention, .. } = op {
+            } else if let Op::Fused(FusedOp::Attention { attention, .. }) = op {
                 let cache = attention.cache;
-                found.heads = [attention.q.width / cache.head_dim, cache.heads, cache.head_dim];
+                found.heads = [attention.q.width / cache.keys.head_dim, cache.heads, cache.keys.head_dim];
                 found.layers.push(if attention.window.is_some() { 'w' } else { 'a' });
-            } else if let Op::Scan(scan) = op {
+            } else if let Op::Fused(FusedOp::Scan(scan)) = op {
                 found.scan = Some(*scan);
                 found.layers.push('r');
-            } else if let (Op::Gate { activation, gate, up, .. }, Op::Linear(linear)) = (op, &ops[index - 1])
-                && linear.finish == Finish::Store(vec![*gate, *up])
+            } else if let (Op::Fused(FusedOp::Gate { activation, gate, up, .. }), Op::Fused(FusedOp::Linear(linear))) =
+                (op, &ops[index - 1])
+                && linear.epilogue == Epilogue::Store(vec![*gate, *up])
             {
                 found.activation = Some(*activation);
                 found.biases[1] = linear.segments[0].bias.is_some();
-                let is_shared = matches!(ops[index + 2], Op::Moe(_));
+                let is_shared = matches!(ops[index + 2], Op::Fused(FusedOp::Moe(_)));
                 *(if is_shared { &mut shared_width } else { &mut found.sizes[2] }) = gate.width;
-            } else if let Op::Moe(moe) = op {
+            } else if let Op::Fused(FusedOp::Moe(moe)) = op {
                 found.experts = [moe.gate.experts, moe.routing.chosen.width, moe.gate.rows, shared_width];
                 let letter = found.layers.pop().unwrap();
                 found.layers.push(letter.to_ascii_uppercase());

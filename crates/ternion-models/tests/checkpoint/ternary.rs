@@ -43,7 +43,8 @@ fn masters_are_rounded_by_their_mean_magnitude_with_ties_to_zero() {
 
 #[test]
 fn every_weight_of_a_large_matrix_counts_once() {
-    let (rows, cols) = (1171, 901);
+    let rows = 1171;
+    let cols = 901;
     let masters: Vec<_> = (0..rows * cols).map(|at| ((at * 31 + at / 977) % 251) as f64 - 100.0).collect();
     let mean = masters.iter().map(|weight| weight.abs()).sum::<f64>() / masters.len() as f64;
     let checkpoint = online(&[floats("up.weight", BF16, &[rows, cols], &masters)]);

@@ -4,12 +4,12 @@ mod experts;
 mod norms;
 
 use crate::{
-    Activation, Attention, Batch, Cache, Convolution, DType, Finish, Graph, Incoming, InputPrecision, Linear, Norm, Op,
-    Operator, Role, Value,
+    Activation, Attention, BasicOp, Batch, Cache, Convolution, DType, Epilogue, FusedOp, Graph, InputPrecision, Linear,
+    NewKv, Norm, Operator, Role, Value,
 };
 
-/// The basic ops that do the work of `op`, with their temporaries declared in `graph`. A basic op gives itself.
-pub fn fallback(graph: &mut Graph, op: &Op) -> Vec<Op> {
+/// The basic ops that do the work of `op`, with their temporaries declared in `graph`.
+pub fn fallback(graph: &mut Graph, op: &FusedOp) -> Vec<BasicOp> {
     let mut writer = Writer { graph, ops: Vec::new() };
     writer.expand(op);
     writer.ops
@@ -17,71 +17,42 @@ pub fn fallback(graph: &mut Graph, op: &Op) -> Vec<Op> {
 
 struct Writer<'a> {
     graph: &'a mut Graph,
-    ops: Vec<Op>,
+    ops: Vec<BasicOp>,
 }
 
 impl Writer<'_> {
-    fn expand(&mut self, op: &Op) {
+    fn expand(&mut self, op: &FusedOp) {
         match *op {
-            Op::Linear(ref linear) => self.linear(linear),
-            Op::Gate { activation, gate, up, out } => self.gate(activation, gate, up, out),
-            Op::AddRmsNorm { a, b, norm, sum, out } => {
-                self.ops.push(Op::Binary { operator: Operator::Add, a, b, out: sum });
-                self.ops.push(Op::RmsNorm { x: sum, norm, out });
+            FusedOp::Linear(ref linear) => self.linear(linear),
+            FusedOp::Gate { activation, gate, up, out } => self.gate(activation, gate, up, out),
+            FusedOp::AddRmsNorm { a, b, norm, sum, out } => {
+                self.ops.push(BasicOp::Binary { operator: Operator::Add, a, b, out: sum });
+                self.ops.push(BasicOp::RmsNorm { x: sum, norm, out });
             }
-            Op::RopeAppend { q, incoming, cache, batch, out } => self.rope_append(q, incoming, cache, batch, out),
-            Op::Attention { attention, incoming } => {
+            FusedOp::RopeAppend { q, incoming, cache, batch, out } => self.rope_append(q, incoming, cache, batch, out),
+            FusedOp::Attention { attention, incoming } => {
                 let mut q = attention.q;
                 if let Some(incoming) = incoming {
                     q = self.like(q);
                     self.rope_append(attention.q, incoming, attention.cache, attention.batch, q);
                 }
-                self.ops.push(Op::PlainAttention(Attention { q, ..attention }));
+                self.ops.push(BasicOp::PlainAttention(Attention { q, ..attention }));
             }
-            Op::Moe(moe) => self.moe(moe),
-            Op::Convolution(it) => {
-                let x = self.record(it.x, it.x.width, |out| Op::PlainConvolution(Convolution { out, ..it }));
-                self.ops.push(Op::Activate { activation: Activation::Silu, x, out: it.out });
+            FusedOp::Moe(moe) => self.moe(moe),
+            FusedOp::Convolution(it) => {
+                let x = self.record(it.x, it.x.width, |out| BasicOp::PlainConvolution(Convolution { out, ..it }));
+                self.ops.push(BasicOp::Activate { activation: Activation::Silu, x, out: it.out });
             }
-            Op::Scan(scan) => self.ops.push(Op::PlainScan(scan)),
-            Op::Sample { logits, settings, out } => {
-                let (kept, noisy) = (self.like(logits), self.like(logits));
-                self.ops.push(Op::Filter { logits, settings, out: kept });
-                self.ops.push(Op::AddGumbel { x: kept, settings, out: noisy });
-                self.ops.push(Op::ArgMax { x: noisy, out });
+            FusedOp::Scan(scan) => self.ops.push(BasicOp::PlainScan(scan)),
+            FusedOp::Sample { logits, settings, out } => {
+                let kept = self.like(logits);
+                let noisy = self.like(logits);
+                self.ops.push(BasicOp::Filter { logits, settings, out: kept });
+                self.ops.push(BasicOp::AddGumbel { x: kept, settings, out: noisy });
+                self.ops.push(BasicOp::ArgMax { x: noisy, out });
             }
-            Op::ScreenedHead(head) => {
-                self.linear(&head.product());
-                head.choice().iter().for_each(|op| self.expand(op));
-            }
-            Op::Normalize { input, bias, out } => self.normalize(input, bias, out),
-            Op::NormVjp(vjp) => self.norm_vjp(vjp),
-            Op::Embed { .. }
-            | Op::Gather { .. }
-            | Op::Binary { .. }
-            | Op::Activate { .. }
-            | Op::Cast { .. }
-            | Op::InverseRoot { .. }
-            | Op::RowMean { .. }
-            | Op::ColumnSum { .. }
-            | Op::RmsNorm { .. }
-            | Op::Quantize { .. }
-            | Op::MatMul { .. }
-            | Op::IndexedMatMul { .. }
-            | Op::Route(_)
-            | Op::WeightedSum { .. }
-            | Op::Rotations { .. }
-            | Op::Rope { .. }
-            | Op::Append { .. }
-            | Op::PlainAttention(_)
-            | Op::PlainConvolution(_)
-            | Op::PlainScan(_)
-            | Op::Penalize(_)
-            | Op::Mask(_)
-            | Op::ArgMax { .. }
-            | Op::Filter { .. }
-            | Op::AddGumbel { .. }
-            | Op::LogProb(_) => self.ops.push(op.clone()),
+            FusedOp::Normalize { input, bias, out } => self.normalize(input, bias, out),
+            FusedOp::NormVjp(vjp) => self.norm_vjp(vjp),
         }
     }
 
@@ -96,14 +67,14 @@ impl Writer<'_> {
             InputPrecision::Int8 => {
                 let codes = self.graph.value(Role::Scratch, x.rows, x.width, DType::I8);
                 let steps = self.graph.scratch(x, 1);
-                self.ops.push(Op::Quantize { x, codes, steps });
+                self.ops.push(BasicOp::Quantize { x, codes, steps });
                 x = codes;
                 Some(steps)
             }
         };
-        let products: Vec<Value> = match &linear.finish {
-            Finish::Store(outs) => outs.clone(),
-            Finish::Gate { out, .. } | Finish::Residual { out, .. } => {
+        let products: Vec<Value> = match &linear.epilogue {
+            Epilogue::Store(outs) => outs.clone(),
+            Epilogue::Gate { out, .. } | Epilogue::Residual { out, .. } => {
                 linear.segments.iter().map(|_| self.like(*out)).collect()
             }
         };
@@ -112,46 +83,51 @@ impl Writer<'_> {
             let after: Vec<_> = after.into_iter().flatten().collect();
             let mut chain: Vec<Value> = after.iter().map(|_| self.like(product)).collect();
             chain.push(product);
-            self.ops.push(Op::MatMul { x, weight: segment.weight, out: chain[0] });
+            self.ops.push(BasicOp::MatMul { x, weight: segment.weight, out: chain[0] });
             for ((operator, b), link) in after.into_iter().zip(chain.windows(2)) {
-                self.ops.push(Op::Binary { operator, a: link[0], b, out: link[1] });
+                self.ops.push(BasicOp::Binary { operator, a: link[0], b, out: link[1] });
             }
         }
-        match linear.finish {
-            Finish::Store(_) => {}
-            Finish::Gate { activation, out } => self.gate(activation, products[0], products[1], out),
-            Finish::Residual { residual, out } => {
-                self.ops.push(Op::Binary { operator: Operator::Add, a: residual, b: products[0], out });
+        match linear.epilogue {
+            Epilogue::Store(_) => {}
+            Epilogue::Gate { activation, out } => self.gate(activation, products[0], products[1], out),
+            Epilogue::Residual { residual, out } => {
+                self.ops.push(BasicOp::Binary { operator: Operator::Add, a: residual, b: products[0], out });
             }
         }
     }
 
     fn gate(&mut self, activation: Activation, gate: Value, up: Value, out: Value) {
         let active = self.like(gate);
-        self.ops.push(Op::Activate { activation, x: gate, out: active });
-        self.ops.push(Op::Binary { operator: Operator::Mul, a: active, b: up, out });
+        self.ops.push(BasicOp::Activate { activation, x: gate, out: active });
+        self.ops.push(BasicOp::Binary { operator: Operator::Mul, a: active, b: up, out });
     }
 
-    fn rope_append(&mut self, q: Value, incoming: Incoming, cache: Cache, batch: Batch, out: Value) {
-        let (Incoming { k, v, norms, rotations }, head_dim) = (incoming, cache.head_dim);
+    fn rope_append(&mut self, q: Value, incoming: NewKv, cache: Cache, batch: Batch, out: Value) {
+        let (NewKv { k, v, norms, rotations }, head_dim) = (incoming, cache.keys.head_dim);
         let keys = self.like(k);
         for (which, (x, out)) in [(q, out), (k, keys)].into_iter().enumerate() {
             let x = self.normed(x, norms.map(|norms| norms[which]));
-            self.ops.push(rotations.map_or(Op::Cast { x, out }, |rotations| Op::Rope { x, rotations, head_dim, out }));
+            self.ops.push(rotations.map_or(BasicOp::Cast { x, out }, |rotations| BasicOp::Rope {
+                x,
+                rotations,
+                head_dim,
+                out,
+            }));
         }
-        self.ops.push(Op::Append { x: keys, store: cache.keys, head_dim, batch });
-        self.ops.push(Op::Append { x: v, store: cache.values, head_dim, batch });
+        self.ops.push(BasicOp::Append { x: keys, store: cache.keys, batch });
+        self.ops.push(BasicOp::Append { x: v, store: cache.values, batch });
     }
 
     fn normed(&mut self, x: Value, norm: Option<Norm>) -> Value {
-        norm.map_or(x, |norm| self.record(x, x.width, |out| Op::RmsNorm { x, norm, out }))
+        norm.map_or(x, |norm| self.record(x, x.width, |out| BasicOp::RmsNorm { x, norm, out }))
     }
 
     fn binary(&mut self, operator: Operator, a: Value, b: Value) -> Value {
-        self.record(a, a.width, |out| Op::Binary { operator, a, b, out })
+        self.record(a, a.width, |out| BasicOp::Binary { operator, a, b, out })
     }
 
-    fn record(&mut self, rows_of: Value, width: usize, op: impl FnOnce(Value) -> Op) -> Value {
+    fn record(&mut self, rows_of: Value, width: usize, op: impl FnOnce(Value) -> BasicOp) -> Value {
         let out = self.graph.scratch(rows_of, width);
         self.ops.push(op(out));
         out

@@ -2,23 +2,23 @@
 
 use super::Writer;
 use crate::Operator::{Add, Mul, Sub};
-use crate::{DType, NormInput, NormKind, NormVjp, Op, Operator, Value};
+use crate::{BasicOp, DType, NormInput, NormKind, NormVjp, Operator, Value};
 
 impl Writer<'_> {
     pub(super) fn normalize(&mut self, input: NormInput, bias: Option<Value>, out: Value) {
         let (normalized, _) = self.normalized(input);
         let weighted = self.apply_vector(Mul, normalized, input.weight);
         let x = self.apply_vector(Add, weighted, bias);
-        self.ops.push(Op::Cast { x, out });
+        self.ops.push(BasicOp::Cast { x, out });
     }
 
     /// Only the last op writes `dx`, so `grad` may be the same value.
     pub(super) fn norm_vjp(&mut self, NormVjp { input, grad, dx, dweight, dbias }: NormVjp) {
         let ((normalized, inverse_root), grad) = (self.normalized(input), self.widened(grad));
-        self.ops.extend(dbias.map(|out| Op::ColumnSum { x: grad, out }));
+        self.ops.extend(dbias.map(|out| BasicOp::ColumnSum { x: grad, out }));
         if let Some(out) = dweight {
             let x = self.binary(Mul, grad, normalized);
-            self.ops.push(Op::ColumnSum { x, out });
+            self.ops.push(BasicOp::ColumnSum { x, out });
         }
         // A normalized row cannot grow, nor can a centred one shift, so those parts of its gradient are taken off.
         let weighted = self.apply_vector(Mul, grad, input.weight);
@@ -28,7 +28,7 @@ impl Writer<'_> {
         let level = self.centred(input.kind, weighted);
         let across = self.binary(Sub, level, along);
         let x = self.binary(Mul, across, inverse_root);
-        self.ops.push(Op::Cast { x, out: dx });
+        self.ops.push(BasicOp::Cast { x, out: dx });
     }
 
     /// The normalized rows, and what each was multiplied by.
@@ -37,7 +37,7 @@ impl Writer<'_> {
         let centred = self.centred(kind, x);
         let squares = self.binary(Mul, centred, centred);
         let variance = self.row_mean(squares);
-        let inverse_root = self.record(variance, 1, |out| Op::InverseRoot { x: variance, eps, out });
+        let inverse_root = self.record(variance, 1, |out| BasicOp::InverseRoot { x: variance, eps, out });
         (self.binary(Mul, centred, inverse_root), inverse_root)
     }
 
@@ -58,10 +58,10 @@ impl Writer<'_> {
     }
 
     fn widened(&mut self, x: Value) -> Value {
-        if x.dtype == DType::F32 { x } else { self.record(x, x.width, |out| Op::Cast { x, out }) }
+        if x.dtype == DType::F32 { x } else { self.record(x, x.width, |out| BasicOp::Cast { x, out }) }
     }
 
     fn row_mean(&mut self, x: Value) -> Value {
-        self.record(x, 1, |out| Op::RowMean { x, out })
+        self.record(x, 1, |out| BasicOp::RowMean { x, out })
     }
 }

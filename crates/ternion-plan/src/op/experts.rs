@@ -2,17 +2,30 @@
 
 use crate::{Activation, Norm, Value, Weight};
 
-/// Each token's choice of experts: those with the largest logits, best first, and the lower index first among equals.
-/// A NaN counts as the largest, and makes the token's shares NaN, so `chosen` always holds distinct experts.
+/// What turns a router's logits into its experts' shares.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ScoreFunction {
+    /// The softmax over all experts.
+    Softmax,
+    /// The sigmoid of each.
+    Sigmoid,
+}
+
+/// Each token's choice of experts: those that rank highest, best first, and the lower index first among equals.
+/// A NaN ranks highest, so `chosen` always holds distinct experts. A chosen NaN logit gives a NaN share.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Routing {
     /// One for each expert, of which there are at most [`Self::MAX_EXPERTS`].
     pub logits: Value,
-    /// Whether the softmax runs over the chosen experts alone, and not over all.
+    /// What the experts are ranked by, if not by their logits. It is shaped like them.
+    pub ranking: Option<Value>,
+    /// What gives the shares.
+    pub score: ScoreFunction,
+    /// Whether the chosen experts' shares are divided by their sum.
     pub renormalize: bool,
     /// Written: the experts (`U32`). Its width is how many a token takes, at most [`Self::MAX_CHOSEN`].
     pub chosen: Value,
-    /// Written: their shares of the softmax, shaped like `chosen`.
+    /// Written: their shares, shaped like `chosen`.
     pub shares: Value,
 }
 
@@ -21,6 +34,24 @@ impl Routing {
     pub const MAX_EXPERTS: usize = 1024;
     /// The most experts that a token takes.
     pub const MAX_CHOSEN: usize = 32;
+    /// Added to a sum of sigmoids before it divides them, since they may all be zero.
+    pub const LEAST_TOTAL: f32 = 1e-20;
+
+    /// Ranks by the logits, and takes their softmax.
+    pub fn softmax(logits: Value, renormalize: bool, chosen: Value, shares: Value) -> Self {
+        Self { logits, ranking: None, score: ScoreFunction::Softmax, renormalize, chosen, shares }
+    }
+}
+
+/// Limits a token to the experts of its best groups. The others' scores become minus infinity, unless they are NaN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ExpertGroups {
+    /// Equal runs of experts, each of at least two.
+    pub count: usize,
+    /// How many of them stay. The lower index goes first among equals.
+    pub kept: usize,
+    /// Whether a group counts as the `F32` sum of its two largest scores, and not as its largest. NaN is left out.
+    pub sums_best_two: bool,
 }
 
 /// What an expert that every token takes has made of it. Being dense, it runs as ordinary products.

@@ -13,7 +13,7 @@ pub struct Segment {
 
 /// What a [`Linear`] does with its products.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Finish {
+pub enum Epilogue {
     /// Stores each segment's in its own value.
     Store(Vec<Value>),
     /// Stores `activation(first) * second`. There are two segments of one shape.
@@ -45,7 +45,7 @@ pub struct Linear {
     /// The products. Their layouts are alike: see [`Layout::is_like`].
     pub segments: Vec<Segment>,
     /// What becomes of them.
-    pub finish: Finish,
+    pub epilogue: Epilogue,
 }
 
 impl Linear {
@@ -54,8 +54,9 @@ impl Linear {
 
     /// `x` times `weight`, with nothing merged around it.
     pub fn bare(x: Value, weight: Weight, out: Value) -> Self {
-        let (segments, finish) = (vec![Segment { weight, bias: None }], Finish::Store(vec![out]));
-        Self { x, norm: None, precision: InputPrecision::Float, segments, finish }
+        let segments = vec![Segment { weight, bias: None }];
+        let epilogue = Epilogue::Store(vec![out]);
+        Self { x, norm: None, precision: InputPrecision::Float, segments, epilogue }
     }
 
     /// The layout that the segments share, apart from their scales.
@@ -65,9 +66,9 @@ impl Linear {
 
     /// The values written.
     pub fn outputs(&self) -> &[Value] {
-        match &self.finish {
-            Finish::Store(outs) => outs,
-            Finish::Gate { out, .. } | Finish::Residual { out, .. } => std::slice::from_ref(out),
+        match &self.epilogue {
+            Epilogue::Store(outs) => outs,
+            Epilogue::Gate { out, .. } | Epilogue::Residual { out, .. } => std::slice::from_ref(out),
         }
     }
 }

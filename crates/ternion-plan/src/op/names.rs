@@ -1,11 +1,26 @@
-//! What each op is called, and the family that it is switched off with.
+//! What each op is called, and the name that it is switched off with.
 
 use std::fmt;
 
-use crate::{Finish, FusedOp, Layout, Moe, NormKind, Op, Operator, Rule};
+use crate::{BasicOp, Epilogue, FusedOp, Fusion, Layout, Moe, NormKind, Op, Operator, Rule};
 
 impl Op {
     /// The name under which `plan` and `verify` list it.
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Basic(op) => op.name(),
+            Self::Fused(op) => op.name(),
+        }
+    }
+
+    /// Whether it has a fallback.
+    pub fn is_fused(&self) -> bool {
+        matches!(self, Self::Fused(_))
+    }
+}
+
+impl BasicOp {
+    /// See [`Op::name`].
     pub fn name(&self) -> &'static str {
         match self {
             Self::Embed { .. } => "embed",
@@ -13,6 +28,12 @@ impl Op {
             Self::Binary { operator: Operator::Add, .. } => "add",
             Self::Binary { operator: Operator::Sub, .. } => "sub",
             Self::Binary { operator: Operator::Mul, .. } => "mul",
+            Self::Binary { operator: Operator::Min, .. } => "min",
+            Self::Binary { operator: Operator::Max, .. } => "max",
+            Self::Slice { .. } => "slice",
+            Self::Join { .. } => "join",
+            Self::Replace { .. } => "replace",
+            Self::Pool { .. } => "pool",
             Self::Activate { .. } => "activate",
             Self::Cast { .. } => "cast",
             Self::InverseRoot { .. } => "inverse_root",
@@ -22,6 +43,8 @@ impl Op {
             Self::Quantize { .. } => "quantize",
             Self::MatMul { .. } => "matmul",
             Self::IndexedMatMul { .. } => "indexed_matmul",
+            Self::AddExpertBias { .. } => "add_expert_bias",
+            Self::KeepGroups { .. } => "keep_groups",
             Self::Route(_) => "route",
             Self::WeightedSum { .. } => "weighted_sum",
             Self::Rotations { .. } => "rotations",
@@ -36,6 +59,14 @@ impl Op {
             Self::Filter { .. } => "filter",
             Self::AddGumbel { .. } => "add_gumbel",
             Self::LogProb(_) => "log_prob",
+        }
+    }
+}
+
+impl FusedOp {
+    /// See [`Op::name`].
+    pub fn name(&self) -> &'static str {
+        match self {
             Self::Linear(linear) => match linear.layout() {
                 Layout::Ternary(_) => "bitlinear_matmul",
                 Layout::Dense(_) => "linear",
@@ -52,7 +83,6 @@ impl Op {
                 Rule::GatedDelta { .. } => "gated_delta",
             },
             Self::Sample { .. } => "sample",
-            Self::ScreenedHead(_) => "screened_head",
             Self::Normalize { input, .. } => match input.kind {
                 NormKind::Layer => "layer_norm",
                 NormKind::Rms => "rms_norm",
@@ -64,65 +94,33 @@ impl Op {
         }
     }
 
-    /// Whether it only spares work that other fused ops would do, so that a back end without it lacks nothing.
-    pub fn is_shortcut(&self) -> bool {
-        matches!(self, Self::ScreenedHead(_))
-    }
-
-    /// Which fused op this is, or `None` for a basic one.
-    pub fn fused(&self) -> Option<FusedOp> {
+    /// What switches it off.
+    pub fn fusion(&self) -> Fusion {
         match self {
-            Self::Linear(linear) => Some(match linear.layout() {
-                Layout::Ternary(_) => FusedOp::Bitlinear,
-                Layout::Dense(_) => FusedOp::Linear,
-                Layout::Affine(_) => FusedOp::QuantizedLinear,
-            }),
-            Self::Gate { .. } => Some(FusedOp::Gate),
-            Self::AddRmsNorm { .. } => Some(FusedOp::AddRmsNorm),
-            Self::RopeAppend { .. } => Some(FusedOp::RopeAppend),
-            Self::Attention { .. } => Some(FusedOp::Attention),
-            Self::Moe(_) => Some(FusedOp::Moe),
-            Self::Convolution(_) => Some(FusedOp::Convolution),
-            Self::Scan(scan) => Some(match scan.rule {
-                Rule::Selective { .. } => FusedOp::SelectiveScan,
-                Rule::GatedDelta { .. } => FusedOp::GatedDelta,
-            }),
-            Self::Sample { .. } => Some(FusedOp::Sample),
-            Self::ScreenedHead(_) => Some(FusedOp::Head),
-            Self::Normalize { input, .. } => Some(match input.kind {
-                NormKind::Layer => FusedOp::LayerNorm,
-                NormKind::Rms => FusedOp::RmsNorm,
-            }),
-            Self::NormVjp(vjp) => Some(match vjp.input.kind {
-                NormKind::Layer => FusedOp::LayerNormVjp,
-                NormKind::Rms => FusedOp::RmsNormVjp,
-            }),
-            Self::Embed { .. }
-            | Self::Gather { .. }
-            | Self::Binary { .. }
-            | Self::Activate { .. }
-            | Self::Cast { .. }
-            | Self::InverseRoot { .. }
-            | Self::RowMean { .. }
-            | Self::ColumnSum { .. }
-            | Self::RmsNorm { .. }
-            | Self::Quantize { .. }
-            | Self::MatMul { .. }
-            | Self::IndexedMatMul { .. }
-            | Self::Route(_)
-            | Self::WeightedSum { .. }
-            | Self::Rotations { .. }
-            | Self::Rope { .. }
-            | Self::Append { .. }
-            | Self::PlainAttention(_)
-            | Self::PlainConvolution(_)
-            | Self::PlainScan(_)
-            | Self::Penalize(_)
-            | Self::Mask(_)
-            | Self::ArgMax { .. }
-            | Self::Filter { .. }
-            | Self::AddGumbel { .. }
-            | Self::LogProb(_) => None,
+            Self::Linear(linear) => match linear.layout() {
+                Layout::Ternary(_) => Fusion::Bitlinear,
+                Layout::Dense(_) => Fusion::Linear,
+                Layout::Affine(_) => Fusion::QuantizedLinear,
+            },
+            Self::Gate { .. } => Fusion::Gate,
+            Self::AddRmsNorm { .. } => Fusion::AddRmsNorm,
+            Self::RopeAppend { .. } => Fusion::RopeAppend,
+            Self::Attention { .. } => Fusion::Attention,
+            Self::Moe(_) => Fusion::Moe,
+            Self::Convolution(_) => Fusion::Convolution,
+            Self::Scan(scan) => match scan.rule {
+                Rule::Selective { .. } => Fusion::SelectiveScan,
+                Rule::GatedDelta { .. } => Fusion::GatedDelta,
+            },
+            Self::Sample { .. } => Fusion::Sample,
+            Self::Normalize { input, .. } => match input.kind {
+                NormKind::Layer => Fusion::LayerNorm,
+                NormKind::Rms => Fusion::RmsNorm,
+            },
+            Self::NormVjp(vjp) => match vjp.input.kind {
+                NormKind::Layer => Fusion::LayerNormVjp,
+                NormKind::Rms => Fusion::RmsNormVjp,
+            },
         }
     }
 }
@@ -131,19 +129,19 @@ impl fmt::Display for Op {
     /// Such as `bitlinear_matmul+norm+gate f32[2560] -> f32[6912]`.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())?;
-        if let Self::Linear(linear) = self {
+        if let Self::Fused(FusedOp::Linear(linear)) = self {
             f.write_str(if linear.norm.is_some() { "+norm" } else { "" })?;
-            f.write_str(match linear.finish {
-                Finish::Store(_) => "",
-                Finish::Gate { .. } => "+gate",
-                Finish::Residual { .. } => "+residual",
+            f.write_str(match linear.epilogue {
+                Epilogue::Store(_) => "",
+                Epilogue::Gate { .. } => "+gate",
+                Epilogue::Residual { .. } => "+residual",
             })?;
         }
-        if let Self::Moe(Moe { norm, shared, residual, .. }) = self {
+        if let Self::Fused(FusedOp::Moe(Moe { norm, shared, residual, .. })) = self {
             let merged = [(norm.is_some(), "+norm"), (shared.is_some(), "+shared"), (residual.is_some(), "+residual")];
             merged.iter().filter(|(present, _)| *present).try_for_each(|(_, name)| f.write_str(name))?;
         }
-        if let Self::Attention { incoming: Some(_), .. } = self {
+        if let Self::Fused(FusedOp::Attention { incoming: Some(_), .. }) = self {
             f.write_str("+rope_append")?;
         }
         let operands = self.operands();

@@ -1,8 +1,8 @@
 //! What each op reads and writes.
 
 use crate::{
-    Attention, Batch, Finish, Incoming, Linear, Moe, NormVjp, Op, Routing, Rule, Scan, ScreenedHead, State, Value,
-    Weight,
+    Attention, BasicOp, Batch, Cache, Convolution, Epilogue, FusedOp, Linear, Moe, NewKv, NormVjp, Op, Routing, Rule,
+    Scan, State, Store, Value, Weight,
 };
 
 /// Everything that an op touches.
@@ -30,10 +30,28 @@ impl Batch {
     }
 }
 
-impl Incoming {
+impl NewKv {
     fn values(self) -> Vec<Value> {
         let norms = self.norms.into_iter().flatten().map(|norm| norm.weight);
         [self.k, self.v].into_iter().chain(self.rotations).chain(norms).collect()
+    }
+}
+
+impl Store {
+    fn operands(self) -> Vec<Value> {
+        present([Some(self.elements), self.scales])
+    }
+}
+
+impl Cache {
+    fn operands(self) -> Vec<Value> {
+        [self.keys.operands(), self.values.operands()].concat()
+    }
+}
+
+impl Convolution {
+    fn operands(&self) -> Operands {
+        self.state.operands(&present([Some(self.x), Some(self.weights), self.bias]), self.out)
     }
 }
 
@@ -52,12 +70,13 @@ impl Scan {
 
 impl Moe {
     fn operands(&self) -> Operands {
-        let Routing { logits, chosen, shares, .. } = self.routing;
+        let Routing { logits, ranking, chosen, shares, .. } = self.routing;
         let (shared, its_gate) = (self.shared.map(|it| it.product), self.shared.and_then(|it| it.gate));
         Operands {
             reads: present([
                 Some(self.x),
                 Some(logits),
+                ranking,
                 self.norm.map(|it| it.weight),
                 shared,
                 its_gate,
@@ -71,9 +90,10 @@ impl Moe {
 }
 
 impl Attention {
-    fn operands(&self, incoming: Option<Incoming>) -> Operands {
-        let stores = [self.cache.keys, self.cache.values];
+    fn operands(&self, incoming: Option<NewKv>) -> Operands {
+        let stores = self.cache.operands();
         let mut operands = of(&[&[self.q][..], &stores, &self.batch.values()].concat(), &[self.out]);
+        operands.reads.extend(present([self.horizons, self.sinks]));
         if let Some(incoming) = incoming {
             operands.reads.extend(incoming.values());
             operands.writes.extend(stores);
@@ -87,7 +107,7 @@ impl Linear {
         let mut operands = of(&[self.x], self.outputs());
         operands.reads.extend(self.norm.map(|norm| norm.weight));
         operands.reads.extend(self.segments.iter().filter_map(|segment| segment.bias));
-        if let Finish::Residual { residual, .. } = self.finish {
+        if let Epilogue::Residual { residual, .. } = self.epilogue {
             operands.reads.push(residual);
         }
         operands.weights.extend(self.segments.iter().map(|segment| segment.weight));
@@ -106,6 +126,15 @@ fn present<const N: usize>(values: [Option<Value>; N]) -> Vec<Value> {
 impl Op {
     /// Everything that the op touches.
     pub fn operands(&self) -> Operands {
+        match self {
+            Self::Basic(op) => op.operands(),
+            Self::Fused(op) => op.operands(),
+        }
+    }
+}
+
+impl BasicOp {
+    fn operands(&self) -> Operands {
         match *self {
             Self::Embed { table, tokens, sampled, out } => {
                 Operands { weights: vec![table], ..of(&[tokens, sampled], &[out]) }
@@ -114,49 +143,56 @@ impl Op {
             Self::IndexedMatMul { x, weight, chosen, out } => {
                 Operands { weights: vec![weight], ..of(&[x, chosen], &[out]) }
             }
-            Self::Route(Routing { logits, chosen, shares, .. }) => of(&[logits], &[chosen, shares]),
-            Self::Moe(ref moe) => moe.operands(),
-            Self::PlainConvolution(it) | Self::Convolution(it) => {
-                it.state.operands(&present([Some(it.x), Some(it.weights), it.bias]), it.out)
+            Self::Route(Routing { logits, ranking, chosen, shares, .. }) => {
+                of(&present([Some(logits), ranking]), &[chosen, shares])
             }
-            Self::PlainScan(scan) | Self::Scan(scan) => scan.operands(),
+            Self::PlainAttention(attention) => attention.operands(None),
+            Self::PlainConvolution(convolution) => convolution.operands(),
+            Self::PlainScan(scan) => scan.operands(),
             Self::Activate { x, out, .. }
             | Self::Cast { x, out }
+            | Self::Slice { x, out, .. }
             | Self::InverseRoot { x, out, .. }
             | Self::RowMean { x, out }
             | Self::ColumnSum { x, out }
+            | Self::KeepGroups { x, out, .. }
             | Self::ArgMax { x, out } => of(&[x], &[out]),
             Self::Gather { x: a, indices: b, out }
             | Self::Binary { a, b, out, .. }
+            | Self::Join { a, b, out, .. }
+            | Self::Pool { x: a, spans: b, out, .. }
             | Self::Rotations { positions: a, frequencies: b, out, .. }
             | Self::Rope { x: a, rotations: b, out, .. }
             | Self::WeightedSum { x: a, shares: b, out }
             | Self::Filter { logits: a, settings: b, out }
-            | Self::AddGumbel { x: a, settings: b, out }
-            | Self::Gate { gate: a, up: b, out, .. }
-            | Self::Sample { logits: a, settings: b, out } => of(&[a, b], &[out]),
+            | Self::AddGumbel { x: a, settings: b, out } => of(&[a, b], &[out]),
+            Self::Replace { x, flags, replacements, out } => of(&[x, flags, replacements], &[out]),
+            Self::AddExpertBias { x, biases, chosen, out } => of(&[x, biases, chosen], &[out]),
             Self::LogProb(it) => of(&[it.logits, it.queries, it.sampled], &[it.out, it.top_tokens]),
             Self::Penalize(it) => of(&[it.logits, it.penalties, it.records, it.sampled], &[it.logits]),
             Self::Mask(it) => of(&[it.logits, it.choices, it.masks], &[it.logits]),
-            Self::ScreenedHead(ScreenedHead { x, segment, penalize: it, mask, settings, out }) => Operands {
-                reads: [x, settings, it.penalties, it.records, it.sampled, mask.choices, mask.masks]
-                    .into_iter()
-                    .chain(segment.bias)
-                    .collect(),
-                writes: vec![out],
-                room: vec![it.logits],
-                weights: vec![segment.weight],
-            },
             Self::RmsNorm { x, norm, out } => of(&[x, norm.weight], &[out]),
             Self::Quantize { x, codes, steps } => of(&[x], &[codes, steps]),
-            Self::Append { x, store, batch, .. } => of(&[&[x][..], &batch.values()].concat(), &[store]),
+            Self::Append { x, store, batch } => of(&[&[x][..], &batch.values()].concat(), &store.operands()),
+        }
+    }
+}
+
+impl FusedOp {
+    fn operands(&self) -> Operands {
+        match *self {
+            Self::Linear(ref linear) => linear.operands(),
+            Self::Gate { gate, up, out, .. } => of(&[gate, up], &[out]),
             Self::AddRmsNorm { a, b, norm, sum, out } => of(&[a, b, norm.weight], &[sum, out]),
             Self::RopeAppend { q, incoming, cache, batch, out } => {
-                of(&[&[q][..], &incoming.values(), &batch.values()].concat(), &[out, cache.keys, cache.values])
+                let reads = [&[q][..], &incoming.values(), &batch.values()].concat();
+                of(&reads, &[vec![out], cache.operands()].concat())
             }
-            Self::PlainAttention(attention) => attention.operands(None),
             Self::Attention { attention, incoming } => attention.operands(incoming),
-            Self::Linear(ref linear) => linear.operands(),
+            Self::Moe(ref moe) => moe.operands(),
+            Self::Convolution(convolution) => convolution.operands(),
+            Self::Scan(scan) => scan.operands(),
+            Self::Sample { logits, settings, out } => of(&[logits, settings], &[out]),
             Self::Normalize { input, bias, out } => of(&present([Some(input.x), input.weight, bias]), &[out]),
             Self::NormVjp(NormVjp { input, grad, dx, dweight, dbias }) => {
                 of(&present([Some(input.x), Some(grad), input.weight]), &present([Some(dx), dweight, dbias]))

@@ -18,7 +18,7 @@ pub struct Penalize {
     pub penalties: Value,
     /// The rows' [`TokenRecord`]s, end to end.
     pub records: Value,
-    /// The tokens (`U32`) of an earlier step, as in [`crate::Op::Embed`].
+    /// The tokens (`U32`) of an earlier step, as in [`crate::BasicOp::Embed`].
     pub sampled: Value,
 }
 

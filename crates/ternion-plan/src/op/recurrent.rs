@@ -117,7 +117,8 @@ impl Scan {
 
     /// The columns of `x` at which the queries, the keys and the values start.
     pub fn starts(&self) -> [usize; 3] {
-        let (keys, values) = (self.shape.key_heads * self.shape.key_dim, self.out.width);
+        let keys = self.shape.key_heads * self.shape.key_dim;
+        let values = self.out.width;
         match self.rule {
             Rule::Selective { .. } => [values + keys, values, 0],
             Rule::GatedDelta { .. } => [0, keys, 2 * keys],

@@ -12,7 +12,7 @@ pub struct LogProb {
     pub logits: Value,
     /// A [`Query`] for each row.
     pub queries: Value,
-    /// The tokens (`U32`) that were sampled last, as in [`crate::Op::Embed`].
+    /// The tokens (`U32`) that were sampled last, as in [`crate::BasicOp::Embed`].
     pub sampled: Value,
     /// The most probable tokens (`U32`), best first and the lower id first among equals. [`crate::NO_TOKEN`] fills the
     /// places that were not asked for, or that the vocabulary is too small for.

@@ -2,13 +2,18 @@
 
 use half::f16;
 
-use super::{Reference, dot, log_sum_exp};
-use crate::{Attention, BLOCK_TOKENS, Batch, Cache, Incoming, Value};
+use super::{Reference, log_sum_exp};
+use crate::{Attention, BLOCK_TOKENS, Batch, Cache, NewKv, Store, Value};
 
 impl Reference {
     pub(super) fn rotations(&self, positions: Value, frequencies: Value, magnitude: f32) -> Vec<f64> {
         self.per_row(positions, |_, position| {
-            let angles = self.get(frequencies).iter().map(|&f| f64::from(position[0] as f32 * f as f32));
+            let pairs = frequencies.width / positions.width;
+            let angle = |pair: usize| -> f64 {
+                let on_axes = self.get(frequencies).iter().skip(pair).step_by(pairs).zip(position);
+                on_axes.map(|(&frequency, &position)| f64::from(position as f32 * frequency as f32)).sum()
+            };
+            let angles = (0..pairs).map(angle);
             angles.clone().map(f64::cos).chain(angles.map(f64::sin)).map(|x| x * f64::from(magnitude)).collect()
         })
     }
@@ -18,62 +23,100 @@ impl Reference {
         for (index, head) in heads.chunks_mut(head_dim).enumerate() {
             let (cos, sin) = self.row(rotations, index * head_dim / x.width).split_at(half);
             for i in 0..half {
-                let (a, b) = (head[i], head[i + half]);
+                let a = head[i];
+                let b = head[i + half];
                 (head[i], head[i + half]) = (a * cos[i] - b * sin[i], b * cos[i] + a * sin[i]);
             }
         }
         heads
     }
 
-    /// The index in `store` of head 0 of `position`, in the sequence that `token` belongs to.
-    fn slot(&self, store: Value, head_dim: usize, batch: Batch, token: usize, position: usize) -> usize {
+    /// Which of a store's heads holds `position` of the sequence that `token` belongs to.
+    fn slot(&self, batch: Batch, token: usize, position: usize, [head, heads]: [usize; 2]) -> usize {
         let block = self.index(batch.tables, self.index(batch.table_starts, token) + position / BLOCK_TOKENS);
-        block * store.width + position % BLOCK_TOKENS * head_dim
+        (block * heads + head) * BLOCK_TOKENS + position % BLOCK_TOKENS
     }
 
-    pub(super) fn append(&mut self, x: Vec<f64>, store: Value, head_dim: usize, batch: Batch) {
-        let mut contents = self.get(store).to_vec();
-        for (token, row) in x.chunks(store.width / BLOCK_TOKENS).enumerate() {
-            let slot = self.slot(store, head_dim, batch, token, self.index(batch.positions, token));
-            for (at, x) in row.iter().enumerate() {
-                let stored = f16::from_f64(x.clamp(f16::MIN.into(), f16::MAX.into()));
-                contents[slot + at / head_dim * BLOCK_TOKENS * head_dim + at % head_dim] = stored.into();
+    pub(super) fn append(&mut self, x: Vec<f64>, store: Store, batch: Batch) {
+        let heads = store.elements.width / BLOCK_TOKENS / store.head_dim;
+        let mut elements = self.get(store.elements).to_vec();
+        let mut scales = store.scales.map(|scales| self.get(scales).to_vec());
+        for (index, head) in x.chunks(store.head_dim).enumerate() {
+            let token = index / heads;
+            let slot = self.slot(batch, token, self.index(batch.positions, token), [index % heads, heads]);
+            let stored = &mut elements[slot * store.head_dim..][..store.head_dim];
+            match &mut scales {
+                None => stored.iter_mut().zip(head).for_each(|(stored, &x)| *stored = saturated(x)),
+                Some(scales) => {
+                    let groups = head.chunks(Store::GROUP).zip(stored.chunks_mut(Store::GROUP));
+                    for ((group, codes), scale) in groups.zip(&mut scales[slot * store.groups()..]) {
+                        *scale = quantize_group(group, codes);
+                    }
+                }
             }
         }
-        self.set(store, contents);
+        self.set(store.elements, elements);
+        store.scales.zip(scales).into_iter().for_each(|(value, scales)| self.set(value, scales));
+    }
+
+    /// The numbers of one head.
+    fn stored(&self, store: Store, slot: usize) -> impl Iterator<Item = f64> {
+        let scales = store.scales.map(|scales| &self.get(scales)[slot * store.groups()..]);
+        let elements = self.get(store.elements)[slot * store.head_dim..][..store.head_dim].iter().enumerate();
+        elements.map(move |(at, &x)| scales.map_or(x, |scales| x / 128.0 * scales[at / Store::GROUP]))
     }
 
     /// Appends the keys and values, and gives the queries as attention takes them.
-    pub(super) fn receive(&mut self, q: Value, incoming: Incoming, cache: Cache, batch: Batch) -> Vec<f64> {
+    pub(super) fn receive(&mut self, q: Value, incoming: NewKv, cache: Cache, batch: Batch) -> Vec<f64> {
         let [q, k] = [(q, 0), (incoming.k, 1)].map(|(x, which)| {
             let heads = self.normed(x, incoming.norms.map(|norms| norms[which]));
             match incoming.rotations {
-                Some(rotations) => self.rope(x, heads, rotations, cache.head_dim),
+                Some(rotations) => self.rope(x, heads, rotations, cache.keys.head_dim),
                 None => heads,
             }
         });
-        self.append(k, cache.keys, cache.head_dim, batch);
-        self.append(self.get(incoming.v).to_vec(), cache.values, cache.head_dim, batch);
+        self.append(k, cache.keys, batch);
+        self.append(self.get(incoming.v).to_vec(), cache.values, batch);
         q
     }
 
     pub(super) fn attend(&self, q: &[f64], attention: &Attention) -> Vec<f64> {
-        let (Cache { keys, values, heads, head_dim }, batch) = (attention.cache, attention.batch);
-        let (all_keys, all_values) = (self.get(keys), self.get(values));
-        let mut out = vec![0.0; q.len()];
-        for (index, (q, out)) in q.chunks(head_dim).zip(out.chunks_mut(head_dim)).enumerate() {
-            let (token, head) = (index / attention.heads(), index % attention.heads());
-            let head_start = head / (attention.heads() / heads) * BLOCK_TOKENS * head_dim;
-            let length = self.index(batch.positions, token) + 1;
-            let positions = length.saturating_sub(attention.window.unwrap_or(length))..length;
-            let slots: Vec<_> = positions.map(|p| self.slot(keys, head_dim, batch, token, p) + head_start).collect();
-            let scores: Vec<_> = slots.iter().map(|&at| dot(q, &all_keys[at..]) * f64::from(attention.scale)).collect();
+        let Attention { cache, batch, scale, window, horizons, soft_cap, sinks, .. } = *attention;
+        let heads = attention.heads();
+        let capped = |score: f64| soft_cap.map_or(score, |cap| f64::from(cap) * (score / f64::from(cap)).tanh());
+        let mut results = Vec::new();
+        for (index, q) in q.chunks(cache.keys.head_dim).enumerate() {
+            let token = index / heads;
+            let kv_head = [index % heads / (heads / cache.heads), cache.heads];
+            let horizon = self.index(horizons.unwrap_or(batch.positions), token);
+            let own = self.index(batch.positions, token);
+            let seen = (0..=horizon).filter(|position| window.is_none_or(|window| position.abs_diff(own) < window));
+            let slots = Vec::from_iter(seen.map(|position| self.slot(batch, token, position, kv_head)));
+            let product = |slot| self.stored(cache.keys, slot).zip(q).map(|(k, q)| k * q).sum::<f64>();
+            let mut scores = Vec::from_iter(slots.iter().map(|&slot| capped(product(slot) * f64::from(scale))));
+            scores.extend(sinks.map(|sinks| self.get(sinks)[index % heads]));
             let total = log_sum_exp(&scores);
-            for (&at, score) in slots.iter().zip(scores) {
+            let mut sums = vec![0.0; cache.values.head_dim];
+            for (&slot, score) in slots.iter().zip(scores) {
                 let share = (score - total).exp();
-                out.iter_mut().zip(&all_values[at..]).for_each(|(out, value)| *out += share * value);
+                sums.iter_mut().zip(self.stored(cache.values, slot)).for_each(|(sum, value)| *sum += share * value);
             }
+            results.extend(sums);
         }
-        out
+        results
     }
+}
+
+fn saturated(x: f64) -> f64 {
+    f16::from_f64(x.clamp(f16::MIN.into(), f16::MAX.into())).into()
+}
+
+/// Fills in the codes of one group, and returns its scale.
+fn quantize_group(group: &[f64], codes: &mut [f64]) -> f64 {
+    let largest = group.iter().map(|x| x.abs()).max_by(f64::total_cmp).unwrap_or(0.0);
+    let scale = saturated((largest * 128.0 / 127.0).clamp(Store::LEAST_SCALE.into(), f64::INFINITY));
+    for (code, x) in codes.iter_mut().zip(group) {
+        *code = (x * 128.0 / scale).round_ties_even().clamp(-127.0, 127.0);
+    }
+    scale
 }

@@ -1,15 +1,40 @@
 //! The reference for routing, and for mixtures of experts.
 
 use super::{Reference, activate, gated, largest};
-use crate::{Activation, Moe, Routing, Value, Weight};
+use crate::{Activation, ExpertGroups, Moe, Routing, ScoreFunction, Value, Weight};
 
 impl Reference {
     pub(super) fn route(&mut self, routing: Routing) {
-        let tokens = self.get(routing.logits).chunks(routing.logits.width);
-        let choices = tokens.flat_map(|logits| choose(routing, logits)).map(|(expert, share)| (expert as f64, share));
-        let (chosen, shares) = choices.unzip();
+        let tokens = 0..self.get(routing.logits).len() / routing.logits.width;
+        let choices = tokens.flat_map(|token| self.choose(routing, token));
+        let (chosen, shares) = choices.map(|(expert, share)| (expert as f64, share)).unzip();
         self.set(routing.chosen, chosen);
         self.set(routing.shares, shares);
+    }
+
+    /// One token's experts and their shares.
+    fn choose(&self, routing: Routing, token: usize) -> Vec<(usize, f64)> {
+        let logits = self.row(routing.logits, token);
+        let experts = best_first(self.row(routing.ranking.unwrap_or(routing.logits), token));
+        let chosen = &experts[..routing.chosen.width];
+        let top = largest(logits);
+        let weight = |&expert: &usize| match routing.score {
+            ScoreFunction::Softmax => (logits[expert] - top).exp(),
+            ScoreFunction::Sigmoid => activate(Activation::Sigmoid, logits[expert]),
+        };
+        let total: f64 = match (routing.score, routing.renormalize) {
+            (ScoreFunction::Softmax, false) => experts.iter().map(weight).sum(),
+            (ScoreFunction::Softmax, true) => chosen.iter().map(weight).sum(),
+            (ScoreFunction::Sigmoid, false) => 1.0,
+            (ScoreFunction::Sigmoid, true) => chosen.iter().map(weight).sum::<f64>() + f64::from(Routing::LEAST_TOTAL),
+        };
+        chosen.iter().map(|expert| (*expert, weight(expert) / total)).collect()
+    }
+
+    pub(super) fn with_biases(&self, x: Value, biases: Value, chosen: Value) -> Vec<f64> {
+        let width = x.width / chosen.width;
+        let parts = self.get(x).chunks(width).zip(self.get(chosen));
+        parts.flat_map(|(part, &expert)| super::added(part, &self.get(biases)[expert as usize * width..])).collect()
     }
 
     pub(super) fn indexed_products(&self, x: Value, weight: Weight, chosen: Value) -> Vec<f64> {
@@ -29,10 +54,10 @@ impl Reference {
 
     pub(super) fn mixture(&self, moe: &Moe) -> Vec<f64> {
         let input = self.normed(moe.x, moe.norm);
-        self.per_row(moe.routing.logits, |token, logits| {
+        self.per_row(moe.routing.logits, |token, _| {
             let x = &input[token * moe.x.width..][..moe.x.width];
             let mut sums = moe.residual.map_or(vec![0.0; moe.out.width], |it| self.row(it, token).to_vec());
-            for (expert, share) in choose(moe.routing, logits) {
+            for (expert, share) in self.choose(moe.routing, token) {
                 let [gate, up] = [moe.gate, moe.up].map(|weight| self.product(x, weight, expert));
                 add(&mut sums, share, &self.product(&gated(moe.activation, &gate, &up), moe.down, expert));
             }
@@ -45,16 +70,25 @@ impl Reference {
     }
 }
 
-/// One token's experts and their shares.
-fn choose(routing: Routing, logits: &[f64]) -> Vec<(usize, f64)> {
+/// The indices of `scores`, with NaN first and the lower index first among equals.
+fn best_first(scores: &[f64]) -> Vec<usize> {
     // Adding zero makes the two zeros equal.
-    let rank = |expert: usize| if logits[expert].is_nan() { f64::INFINITY } else { logits[expert] + 0.0 };
-    let mut experts: Vec<usize> = (0..logits.len()).collect();
-    experts.sort_by(|&a, &b| rank(b).total_cmp(&rank(a)));
-    let (chosen, top) = (&experts[..routing.chosen.width], largest(logits));
-    let weight = |&expert: &usize| (logits[expert] - top).exp();
-    let total: f64 = if routing.renormalize { chosen } else { &experts }.iter().map(weight).sum();
-    chosen.iter().map(|expert| (*expert, weight(expert) / total)).collect()
+    let rank = |index: usize| if scores[index].is_nan() { f64::INFINITY } else { scores[index] + 0.0 };
+    let mut indices = Vec::from_iter(0..scores.len());
+    indices.sort_by(|&a, &b| rank(b).total_cmp(&rank(a)));
+    indices
+}
+
+pub fn keep_groups(scores: &[f64], groups: ExpertGroups) -> Vec<f64> {
+    let size = scores.len() / groups.count;
+    let worth = |group: &[f64]| {
+        let mut best = Vec::from_iter(group.iter().map(|&score| (score as f32).max(f32::NEG_INFINITY)));
+        best.sort_by(|a, b| b.total_cmp(a));
+        f64::from(if groups.sums_best_two { best[0] + best[1] } else { best[0] })
+    };
+    let kept = &best_first(&Vec::from_iter(scores.chunks(size).map(worth)))[..groups.kept];
+    let stays = |expert: usize| kept.contains(&(expert / size)) || scores[expert].is_nan();
+    (0..scores.len()).map(|expert| if stays(expert) { scores[expert] } else { f64::NEG_INFINITY }).collect()
 }
 
 fn add(sums: &mut [f64], share: f64, terms: &[f64]) {

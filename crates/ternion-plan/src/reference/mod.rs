@@ -6,17 +6,20 @@ mod mask;
 mod norms;
 mod penalties;
 mod recurrent;
+mod reshaping;
 mod sampling;
 mod scoring;
 mod weights;
 
 use std::collections::HashMap;
+use std::f64::consts::{FRAC_2_PI, SQRT_2};
 use std::thread;
 
 use self::sampling::{add_gumbel, argmax, filter};
 pub use self::weights::unpack;
 use crate::{
-    Activation, FROM_SAMPLED, Finish, InputPrecision, Linear, Matrix, Norm, Op, Operator, Result, Value, Weight,
+    Activation, BasicOp, Epilogue, FROM_SAMPLED, FusedOp, InputPrecision, Linear, Matrix, Norm, Op, Operator, Result,
+    Value, Weight,
 };
 
 /// Values by id, and the matrices, as numbers.
@@ -43,75 +46,99 @@ impl Reference {
 
     /// Runs `op` on as many rows as its inputs have.
     pub fn run(&mut self, op: &Op) {
+        match op {
+            Op::Basic(op) => self.run_basic(op),
+            Op::Fused(op) => self.run_fused(op),
+        }
+    }
+
+    fn run_basic(&mut self, op: &BasicOp) {
         match *op {
-            Op::Embed { table, tokens, sampled, out } => self.set(out, self.embed(table, tokens, sampled)),
-            Op::Gather { x, indices, out } => {
+            BasicOp::Embed { table, tokens, sampled, out } => self.set(out, self.embed(table, tokens, sampled)),
+            BasicOp::Gather { x, indices, out } => {
                 self.set(out, self.per_row(indices, |_, index| self.row(x, index[0] as usize).to_vec()));
             }
-            Op::Binary { operator, a, b, out } => self.set(out, self.binary(operator, a, b)),
-            Op::Activate { activation, x, out } => {
+            BasicOp::Slice { x, heads, start, out } => self.set(out, self.slice(x, heads, start, out.width / heads)),
+            BasicOp::Join { a, b, heads, out } => self.set(out, self.join(a, b, heads)),
+            BasicOp::Replace { x, flags, replacements, out } => self.set(out, self.replace(x, flags, replacements)),
+            BasicOp::Pool { pooling, x, spans, out } => self.set(out, self.pool(pooling, x, spans)),
+            BasicOp::Binary { operator, a, b, out } => self.set(out, self.binary(operator, a, b)),
+            BasicOp::Activate { activation, x, out } => {
                 self.set(out, self.get(x).iter().map(|&x| activate(activation, x)).collect());
             }
-            Op::Cast { x, out } => self.set(out, self.get(x).to_vec()),
-            Op::InverseRoot { x, eps, out } => {
+            BasicOp::Cast { x, out } => self.set(out, self.get(x).to_vec()),
+            BasicOp::InverseRoot { x, eps, out } => {
                 self.set(out, self.get(x).iter().map(|x| 1.0 / (x + f64::from(eps)).sqrt()).collect());
             }
-            Op::RowMean { x, out } => self.set(out, self.per_row(x, |_, row| vec![norms::mean(row)])),
-            Op::ColumnSum { x, out } => self.set(out, norms::column_sums(self.get(x), x.width)),
-            Op::Normalize { input, bias, out } => self.set(out, self.normalize(input, bias)),
-            Op::NormVjp(vjp) => self.norm_vjp(vjp),
-            Op::RmsNorm { x, norm, out } => self.set(out, self.normed(x, Some(norm))),
-            Op::Quantize { x, codes, steps } => {
+            BasicOp::RowMean { x, out } => self.set(out, self.per_row(x, |_, row| vec![norms::mean(row)])),
+            BasicOp::ColumnSum { x, out } => self.set(out, norms::column_sums(self.get(x), x.width)),
+            BasicOp::RmsNorm { x, norm, out } => self.set(out, self.normed(x, Some(norm))),
+            BasicOp::Quantize { x, codes, steps } => {
                 self.set(codes, self.per_row(x, |_, row| quantize(row).0));
                 self.set(steps, self.per_row(x, |_, row| vec![quantize(row).1]));
             }
-            Op::MatMul { x, weight, out } => self.set(out, self.per_row(x, |_, row| self.product(row, weight, 0))),
-            Op::IndexedMatMul { x, weight, chosen, out } => self.set(out, self.indexed_products(x, weight, chosen)),
-            Op::Route(routing) => self.route(routing),
-            Op::WeightedSum { x, shares, out } => self.set(out, self.weighted_sums(x, shares)),
-            Op::Moe(moe) => self.set(moe.out, self.mixture(&moe)),
-            Op::PlainConvolution(it) => self.convolve(&it, |x| x),
-            Op::Convolution(it) => self.convolve(&it, |x| activate(Activation::Silu, x)),
-            Op::PlainScan(scan) | Op::Scan(scan) => self.scan(&scan),
-            Op::Rotations { positions, frequencies, magnitude, out } => {
+            BasicOp::MatMul { x, weight, out } => self.set(out, self.per_row(x, |_, row| self.product(row, weight, 0))),
+            BasicOp::IndexedMatMul { x, weight, chosen, out } => {
+                self.set(out, self.indexed_products(x, weight, chosen))
+            }
+            BasicOp::AddExpertBias { x, biases, chosen, out } => self.set(out, self.with_biases(x, biases, chosen)),
+            BasicOp::KeepGroups { x, groups, out } => {
+                self.set(out, self.per_row(x, |_, row| experts::keep_groups(row, groups)));
+            }
+            BasicOp::Route(routing) => self.route(routing),
+            BasicOp::WeightedSum { x, shares, out } => self.set(out, self.weighted_sums(x, shares)),
+            BasicOp::PlainConvolution(it) => self.convolve(&it, |x| x),
+            BasicOp::PlainScan(scan) => self.scan(&scan),
+            BasicOp::Rotations { positions, frequencies, magnitude, out } => {
                 self.set(out, self.rotations(positions, frequencies, magnitude));
             }
-            Op::Rope { x, rotations, head_dim, out } => {
+            BasicOp::Rope { x, rotations, head_dim, out } => {
                 self.set(out, self.rope(x, self.get(x).to_vec(), rotations, head_dim));
             }
-            Op::Append { x, store, head_dim, batch } => self.append(self.get(x).to_vec(), store, head_dim, batch),
-            Op::PlainAttention(attention) | Op::Attention { attention, incoming: None } => {
+            BasicOp::Append { x, store, batch } => self.append(self.get(x).to_vec(), store, batch),
+            BasicOp::PlainAttention(attention) => {
                 self.set(attention.out, self.attend(self.get(attention.q), &attention));
             }
-            Op::Penalize(it) => self.set(it.logits, self.penalized(it)),
-            Op::Mask(it) => self.set(it.logits, self.masked(it)),
-            Op::ArgMax { x, out } => self.set(out, self.per_row(x, |_, row| vec![argmax(row).into()])),
-            Op::Filter { logits, settings, out } => {
+            BasicOp::Penalize(it) => self.set(it.logits, self.penalized(it)),
+            BasicOp::Mask(it) => self.set(it.logits, self.masked(it)),
+            BasicOp::ArgMax { x, out } => self.set(out, self.per_row(x, |_, row| vec![argmax(row).into()])),
+            BasicOp::Filter { logits, settings, out } => {
                 self.set(out, self.per_row(logits, |r, row| filter(row, self.fields(settings, r))));
             }
-            Op::AddGumbel { x, settings, out } => {
+            BasicOp::AddGumbel { x, settings, out } => {
                 self.set(out, self.per_row(x, |r, row| add_gumbel(row, self.fields(settings, r))));
             }
-            Op::LogProb(it) => self.log_prob(it),
-            Op::Linear(ref linear) => self.linear(linear),
-            Op::Gate { activation, gate, up, out } => self.set(out, gated(activation, self.get(gate), self.get(up))),
-            Op::AddRmsNorm { a, b, norm, sum, out } => {
+            BasicOp::LogProb(it) => self.log_prob(it),
+        }
+    }
+
+    fn run_fused(&mut self, op: &FusedOp) {
+        match *op {
+            FusedOp::Moe(moe) => self.set(moe.out, self.mixture(&moe)),
+            FusedOp::Convolution(it) => self.convolve(&it, |x| activate(Activation::Silu, x)),
+            FusedOp::Scan(scan) => self.scan(&scan),
+            FusedOp::Normalize { input, bias, out } => self.set(out, self.normalize(input, bias)),
+            FusedOp::NormVjp(vjp) => self.norm_vjp(vjp),
+            FusedOp::Linear(ref linear) => self.linear(linear),
+            FusedOp::Gate { activation, gate, up, out } => {
+                self.set(out, gated(activation, self.get(gate), self.get(up)))
+            }
+            FusedOp::AddRmsNorm { a, b, norm, sum, out } => {
                 self.set(sum, added(self.get(a), self.get(b)));
                 self.set(out, self.normed(sum, Some(norm)));
             }
-            Op::RopeAppend { q, incoming, cache, batch, out } => {
+            FusedOp::RopeAppend { q, incoming, cache, batch, out } => {
                 let q = self.receive(q, incoming, cache, batch);
                 self.set(out, q);
             }
-            Op::Attention { attention, incoming: Some(incoming) } => {
-                let q = self.receive(attention.q, incoming, attention.cache, attention.batch);
+            FusedOp::Attention { attention, incoming } => {
+                let q = match incoming {
+                    Some(incoming) => self.receive(attention.q, incoming, attention.cache, attention.batch),
+                    None => self.get(attention.q).to_vec(),
+                };
                 self.set(attention.out, self.attend(&q, &attention));
             }
-            Op::ScreenedHead(head) => {
-                self.linear(&head.product());
-                head.choice().iter().for_each(|op| self.run(op));
-            }
-            Op::Sample { logits, settings, out } => {
+            FusedOp::Sample { logits, settings, out } => {
                 let sample = |row: &[f64], settings| argmax(&add_gumbel(&filter(row, settings), settings));
                 self.set(out, self.per_row(logits, |r, row| vec![sample(row, self.fields(settings, r)).into()]));
             }
@@ -151,6 +178,8 @@ impl Reference {
                 Operator::Add => a + b,
                 Operator::Sub => a - b,
                 Operator::Mul => a * b,
+                Operator::Min => *(if b < a { b } else { a }),
+                Operator::Max => *(if b > a { b } else { a }),
             };
             row.iter().zip(b.iter().cycle()).map(apply).collect()
         })
@@ -186,10 +215,10 @@ impl Reference {
             let rows = input.chunks(linear.x.width);
             products.push(rows.flat_map(|row| added(&self.product(row, segment.weight, 0), &bias)).collect());
         }
-        match linear.finish {
-            Finish::Store(ref outs) => outs.iter().zip(products).for_each(|(&out, product)| self.set(out, product)),
-            Finish::Gate { activation, out } => self.set(out, gated(activation, &products[0], &products[1])),
-            Finish::Residual { residual, out } => self.set(out, added(self.get(residual), &products[0])),
+        match linear.epilogue {
+            Epilogue::Store(ref outs) => outs.iter().zip(products).for_each(|(&out, product)| self.set(out, product)),
+            Epilogue::Gate { activation, out } => self.set(out, gated(activation, &products[0], &products[1])),
+            Epilogue::Residual { residual, out } => self.set(out, added(self.get(residual), &products[0])),
         }
     }
 }
@@ -235,6 +264,9 @@ fn activate(activation: Activation, x: f64) -> f64 {
         Activation::Silu => x / (1.0 + (-x).exp()),
         Activation::Relu2 => x.clamp(0.0, f64::INFINITY).powi(2),
         Activation::Sigmoid => 1.0 / (1.0 + (-x).exp()),
+        Activation::Gelu => x * libm::erfc(-x / SQRT_2) / 2.0,
+        Activation::GeluTanh => x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044_715 * x.powi(3))).tanh()) / 2.0,
+        Activation::Tanh => x.tanh(),
     }
 }
 

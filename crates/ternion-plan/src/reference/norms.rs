@@ -5,7 +5,8 @@ use crate::{NormInput, NormKind, NormVjp, Value};
 
 impl Reference {
     pub(super) fn normalize(&self, input: NormInput, bias: Option<Value>) -> Vec<f64> {
-        let (weight, bias) = (self.vector(input.weight, input.x, 1.0), self.vector(bias, input.x, 0.0));
+        let weight = self.vector(input.weight, input.x, 1.0);
+        let bias = self.vector(bias, input.x, 0.0);
         self.per_row(input.x, |_, row| {
             let (normalized, _) = normalized(input, row);
             (0..row.len()).map(|at| normalized[at] * weight[at] + bias[at]).collect()
@@ -13,12 +14,14 @@ impl Reference {
     }
 
     pub(super) fn norm_vjp(&mut self, NormVjp { input, grad, dx, dweight, dbias }: NormVjp) {
-        let (width, weight) = (input.x.width, self.vector(input.weight, input.x, 1.0));
+        let width = input.x.width;
+        let weight = self.vector(input.weight, input.x, 1.0);
         let (mut of_x, mut of_weight) = (Vec::new(), vec![0.0; width]);
         for (x, grad) in self.get(input.x).chunks(width).zip(self.get(grad).chunks(width)) {
             let (normalized, root) = normalized(input, x);
             let weighted: Vec<f64> = grad.iter().zip(&weight).map(|(grad, weight)| grad * weight).collect();
-            let (shift, growth) = (centre(input.kind, &weighted), dot(&weighted, &normalized) / width as f64);
+            let shift = centre(input.kind, &weighted);
+            let growth = dot(&weighted, &normalized) / width as f64;
             of_x.extend((0..width).map(|at| (weighted[at] - shift - normalized[at] * growth) / root));
             (0..width).for_each(|at| of_weight[at] += grad[at] * normalized[at]);
         }
@@ -60,7 +63,7 @@ fn normalized(input: NormInput, x: &[f64]) -> (Vec<f64>, f64) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{DType, Graph, Op, Role, Rows};
+    use crate::{DType, FusedOp, Graph, Role, Rows};
 
     const ROWS: usize = 3;
     const WIDTH: usize = 7;
@@ -81,7 +84,7 @@ mod tests {
                 reference.set(value, numbers.to_vec());
             }
             let input = NormInput { kind, x, weight: Some(weight), eps };
-            reference.run(&Op::Normalize { input, bias: Some(bias), out });
+            reference.run(&FusedOp::Normalize { input, bias: Some(bias), out }.into());
             assert_eq!(reference.get(out), expected);
         }
     }
@@ -98,17 +101,18 @@ mod tests {
             }
             let input = NormInput { kind, x, weight: weighted.then_some(weight), eps: 0.05 };
             let dweight = weighted.then_some(dweight);
-            reference.run(&Op::NormVjp(NormVjp { input, grad, dx, dweight, dbias: Some(dbias) }));
+            reference.run(&FusedOp::NormVjp(NormVjp { input, grad, dx, dweight, dbias: Some(dbias) }).into());
 
             for (parameter, gradient) in [(x, dx), (bias, dbias)].into_iter().chain(input.weight.zip(dweight)) {
-                let (original, gradient) = (reference.get(parameter).to_vec(), reference.get(gradient).to_vec());
+                let original = reference.get(parameter).to_vec();
+                let gradient = reference.get(gradient).to_vec();
                 assert_eq!(original.len(), gradient.len());
                 for (at, expected) in gradient.into_iter().enumerate() {
                     let mut loss = |nudge: f64| {
                         let mut nudged = original.clone();
                         nudged[at] += nudge;
                         reference.set(parameter, nudged);
-                        reference.run(&Op::Normalize { input, bias: Some(bias), out });
+                        reference.run(&FusedOp::Normalize { input, bias: Some(bias), out }.into());
                         dot(reference.get(out), reference.get(grad))
                     };
                     let slope = (loss(1e-5) - loss(-1e-5)) / 2e-5;

@@ -56,7 +56,9 @@ impl Reference {
 
     /// Gives each token in turn to `advance`, which updates its sequence's state and returns its row of `out`.
     fn recur(&mut self, state: State, out: Value, advance: impl Fn(&Self, usize, &mut [f64]) -> Vec<f64>) {
-        let (width, mut store, mut rows) = (state.store.width, self.get(state.store).to_vec(), Vec::new());
+        let width = state.store.width;
+        let mut store = self.get(state.store).to_vec();
+        let mut rows = Vec::new();
         for (span, slots) in self.get(state.spans).chunks(2).zip(self.get(state.slots).chunks(2)) {
             let mut current = match slots[0] as u32 {
                 NO_SLOT => vec![0.0; width],

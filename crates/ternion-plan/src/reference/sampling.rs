@@ -24,7 +24,8 @@ pub fn filter(logits: &[f64], settings: SamplingRow) -> Vec<f64> {
         kept.retain(|&logit| logit >= least);
     }
     let wanted = f64::from(settings.top_p) * kept.iter().map(|&logit| scaled(logit).exp()).sum::<f64>();
-    let (mut above, mut least) = (0.0, top);
+    let mut above = 0.0;
+    let mut least = top;
     for &logit in &kept {
         let share = scaled(logit).exp();
         if (settings.top_p < 1.0 && above >= wanted) || share < settings.min_p.into() {

@@ -6,7 +6,8 @@ use crate::{FROM_SAMPLED, LogProb, NO_TOKEN, Query};
 
 impl Reference {
     pub(super) fn log_prob(&mut self, LogProb { logits, queries, sampled, top_tokens, out }: LogProb) {
-        let (mut tokens, mut logprobs) = (Vec::new(), Vec::new());
+        let mut tokens = Vec::new();
+        let mut logprobs = Vec::new();
         for (r, row) in self.get(logits).chunks(logits.width).enumerate() {
             let Query { target, top } = self.fields(queries, r);
             let target = target.checked_sub(FROM_SAMPLED).map_or(target as usize, |r| self.index(sampled, r as usize));

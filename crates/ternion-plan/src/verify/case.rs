@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use super::random::Random;
-use crate::{Affine, DType, Factors, Graph, Layout, Matrix, Norm, Op, Role, RowClass, Rows, Sizes, Value, Weight};
+use crate::{
+    Affine, DType, Factors, Graph, Layout, Matrix, Norm, Op, Role, RowClass, Rows, Sizes, Value, Weight, fallback,
+};
 
 /// Tolerances are shares of the largest expected magnitude in the output's row. Integers must be exact.
 pub mod tolerance {
@@ -41,10 +43,19 @@ impl Case {
     pub fn class(&self) -> RowClass {
         RowClass::of(self.sizes.tokens)
     }
+
+    /// Its op, and then the ops of any fallback.
+    pub fn all_ops(&self) -> Vec<Op> {
+        let basic = match &self.op {
+            Op::Basic(_) => Vec::new(),
+            Op::Fused(op) => fallback(&mut self.graph.clone(), op),
+        };
+        [self.op.clone()].into_iter().chain(basic.into_iter().map(Op::Basic)).collect()
+    }
 }
 
 /// A case while its operands are being declared.
-pub struct Draft {
+pub struct CaseBuilder {
     pub random: Random,
     pub sizes: Sizes,
     pub tolerance: f64,
@@ -55,7 +66,7 @@ pub struct Draft {
     inputs: Vec<(Value, Vec<f64>)>,
 }
 
-impl Draft {
+impl CaseBuilder {
     pub fn new(label: impl Into<String>, rows: usize) -> Self {
         let label = format!("{}, {rows} rows", label.into());
         Self {
@@ -70,9 +81,9 @@ impl Draft {
         }
     }
 
-    pub fn finish(self, op: Op) -> Case {
+    pub fn finish(self, op: impl Into<Op>) -> Case {
         let Self { label, graph, sizes, inputs, tolerance, terms, known, .. } = self;
-        Case { label, op, graph, sizes, inputs, tolerance, terms, known }
+        Case { label, op: op.into(), graph, sizes, inputs, tolerance, terms, known }
     }
 
     /// Affine weights may be rounded to f16 as they are used. Others are used exactly.

@@ -9,12 +9,11 @@ pub use case::Case;
 pub use cases::{large_table, model_table, quick_table, table};
 pub use run::{Fault, Form, Outcome, check, check_kernel};
 
-use crate::{Backend, Op, Result, fallback};
+use crate::{Backend, Op, Result};
 
 /// Lets the back end compile the kernels of all of `cases` at once.
 pub fn anticipate(backend: &mut dyn Backend, cases: &[Case]) -> Result<()> {
-    let forms = |case: &Case| [fallback(&mut case.graph.clone(), &case.op), vec![case.op.clone()]].concat();
-    let forms: Vec<Vec<Op>> = cases.iter().map(forms).collect();
+    let forms: Vec<Vec<Op>> = cases.iter().map(Case::all_ops).collect();
     let ops = cases.iter().zip(&forms).flat_map(|(case, ops)| ops.iter().map(|op| (op, case.class())));
     backend.anticipate(&ops.collect::<Vec<_>>())
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::Case;
 use crate::reference::Reference;
-use crate::{ALIGNMENT, Address, Backend, DType, Error, NoFuse, Op, Program, Result, Value, lower};
+use crate::{ALIGNMENT, Address, Backend, DType, Error, NoFuse, Op, Program, Result, Rows, Value, lower};
 
 /// Reads as a NaN in every float type, and as an index past any table.
 const POISON: [u8; 2] = [0xc1, 0x7f];
@@ -52,11 +52,7 @@ pub enum Fault {
 
 /// Checks the kernel for the case's op and, if it is fused, its fallback.
 pub fn check(backend: &mut dyn Backend, case: &Case) -> Vec<(Form, Outcome)> {
-    let forms: &[Form] = match case.op.fused() {
-        None => &[Form::Kernel],
-        Some(_) if case.op.is_shortcut() && backend.kernel(&case.op, case.class()).is_none() => &[Form::Fallback],
-        Some(_) => &[Form::Kernel, Form::Fallback],
-    };
+    let forms: &[Form] = if case.op.is_fused() { &[Form::Kernel, Form::Fallback] } else { &[Form::Kernel] };
     let reference = expect(case);
     forms.iter().map(|&form| (form, outcome(backend, case, form, &reference))).collect()
 }
@@ -67,7 +63,7 @@ pub fn check_kernel(backend: &mut dyn Backend, case: &Case) -> Result<(), Fault>
 }
 
 fn outcome(backend: &mut dyn Backend, case: &Case, form: Form, reference: &Result<Reference>) -> Outcome {
-    let declined = case.op.fused().is_some() && backend.kernel(&case.op, case.class()).is_none();
+    let declined = case.op.is_fused() && backend.kernel(&case.op, case.class()).is_none();
     match reference {
         Err(error) => Outcome::Failed(error.to_string()),
         Ok(_) if form == Form::Kernel && declined => Outcome::Skipped,
@@ -158,6 +154,9 @@ fn run(backend: &mut dyn Backend, case: &Case, form: Form, reference: &Reference
 
 fn compare(value: Value, got: &[f64], expected: &[f64], case: &Case) -> Result<(), Fault> {
     assert_eq!(got.len(), expected.len(), "the reference fills the whole output");
+    if value.dtype == DType::I8 && matches!(value.rows, Rows::Blocks(_)) {
+        return compare_cache_codes(value, got, expected, case);
+    }
     let cancellation = case.tolerance * case.terms;
     for (row, (got, expected)) in got.chunks(value.width).zip(expected.chunks(value.width)).enumerate() {
         let largest = expected.iter().filter(|x| x.is_finite()).fold(0.0, |top: f64, x| top.max(x.abs()));
@@ -173,9 +172,25 @@ fn compare(value: Value, got: &[f64], expected: &[f64], case: &Case) -> Result<(
             close || got == expected || (got.is_nan() && expected.is_nan())
         };
         if let Some(column) = got.iter().zip(expected).position(|(&got, &expected)| !agrees(got, expected)) {
-            let (id, got, expected) = (value.id, got[column], expected[column]);
+            let id = value.id;
+            let got = got[column];
+            let expected = expected[column];
             return Err(Fault::Wrong(format!("value {id}, row {row}, column {column}: {got}, expected {expected}")));
         }
+    }
+    Ok(())
+}
+
+/// A number near the middle of two codes may round the other way in `F32`. A scale that was not rounded to `F16`
+/// would move one in a hundred.
+fn compare_cache_codes(value: Value, got: &[f64], expected: &[f64], case: &Case) -> Result<(), Fault> {
+    let (_, before) = case.inputs.iter().find(|(input, _)| *input == value).expect("a cache is given");
+    let differences =
+        |other: &[f64]| Vec::from_iter(other.iter().zip(expected).map(|(a, b)| (a - b).abs()).filter(|&it| it > 0.0));
+    let errors = differences(got);
+    let written = differences(before).len();
+    if errors.iter().any(|&error| error > 1.0) || errors.len() > 2 + written / 200 {
+        return Err(Fault::Wrong(format!("value {}: {} of {written} new codes differ", value.id, errors.len())));
     }
     Ok(())
 }

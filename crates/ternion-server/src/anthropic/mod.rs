@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use ternion_service::{Ending, Request, unique_id};
 use ternion_text::json;
 
-use crate::blocks::{Block, Change, Event, Kind, Narrator, Outcome};
+use crate::blocks::{Change, ContentBlock, Event, Kind, Outcome, ProtocolWriter};
 use crate::error::Names;
 use crate::read::Fields;
 use crate::{Api, ApiError, Result};
@@ -31,7 +31,7 @@ fn ping() -> Value {
     json!({"type": "ping"})
 }
 
-impl Narrator for Messages {
+impl ProtocolWriter for Messages {
     const NAMES: Names = Names { prompt: "messages", schema: "output_config.format", stop: "stop_sequences" };
 
     fn read(body: Fields, _: &Api) -> Result<(Self, Request)> {
@@ -87,7 +87,7 @@ impl Messages {
         })
     }
 
-    fn block(&self, Block { kind, text, .. }: &Block) -> Value {
+    fn block(&self, ContentBlock { kind, text, .. }: &ContentBlock) -> Value {
         let is_new = text.is_empty();
         match kind {
             // Clients drop thinking that has no signature. It is never checked.

@@ -15,7 +15,7 @@ use serde_json::Value;
 
 use super::lanes::{with_expanding_json, with_json};
 use crate::anthropic::{self, Messages};
-use crate::blocks::{Blocks, KEEP_ALIVE, Narrator};
+use crate::blocks::{Blocks, KEEP_ALIVE, ProtocolWriter};
 use crate::responses::Responses;
 use crate::{Api, Record, Result, Route};
 
@@ -51,7 +51,7 @@ async fn generate(route: Route, api: Model, record: Extension<Record>, body: Bod
 }
 
 /// `stored_bytes` gives how much a body brings in from the store.
-async fn narrate<N: Narrator>(
+async fn narrate<N: ProtocolWriter>(
     State(api): Model,
     record: Extension<Record>,
     body: Body,

@@ -10,8 +10,8 @@ use tokio::task::spawn_blocking;
 use super::Route;
 use super::choice::{Choice, Delta};
 use super::logprobs::Table;
-use super::request::Order;
-use super::response::{self, Content, Response, Said, Usage};
+use super::request::CompletionRequest;
+use super::response::{self, AssistantMessage, Content, Response, Usage};
 use crate::api::unix_seconds;
 use crate::{Api, ApiError, Record, Result};
 
@@ -31,7 +31,13 @@ pub struct Answer {
 }
 
 impl Answer {
-    pub(super) fn new(api: &Arc<Api>, route: Route, order: Order, replies: Vec<Reply>, record: &Record) -> Self {
+    pub(super) fn new(
+        api: &Arc<Api>,
+        route: Route,
+        order: CompletionRequest,
+        replies: Vec<Reply>,
+        record: &Record,
+    ) -> Self {
         let choice = |(index, reply)| Choice::new(api, &order, index, reply, record);
         Self {
             unopened: if route == Route::Chat { replies.len() } else { 0 },
@@ -57,7 +63,7 @@ impl Answer {
         // Log-probabilities can take long to write.
         let write = move || {
             let choices = choices.iter().map(|choice| match self.route {
-                Route::Chat => self.choice(choice, Content::Message(Said::whole(choice))),
+                Route::Chat => self.choice(choice, Content::Message(AssistantMessage::whole(choice))),
                 Route::Completion => self.choice(choice, Content::Text(&choice.text)),
             });
             self.json("chat.completion", &choices.collect::<Vec<_>>(), Some(Some(self.usage)))
@@ -84,11 +90,12 @@ impl Answer {
         self.usage += delta.usage;
         let bare = |index, ending| Delta { index, ending, ..Delta::default() };
         let unopened = 0..std::mem::take(&mut self.unopened);
-        let role = |index| self.chunk(&[self.choice(&bare(index, None), Content::Delta(Said::opening()))], None);
+        let role =
+            |index| self.chunk(&[self.choice(&bare(index, None), Content::Delta(AssistantMessage::opening()))], None);
         let ending = delta.ending.take_if(|_| !delta.calls.is_empty()).map(|it| bare(delta.index, Some(it)));
         let news = [&delta].into_iter().chain(&ending).filter(|delta| delta.has_news()).map(|delta| {
             let content = match self.route {
-                Route::Chat => Content::Delta(Said::news(delta)),
+                Route::Chat => Content::Delta(AssistantMessage::news(delta)),
                 Route::Completion => Content::Text(&delta.text),
             };
             self.chunk(&[self.choice(delta, content)], None)

@@ -10,7 +10,7 @@ use ternion_service::{Ending, Piece, Prompt, Reply};
 use ternion_text::{CallHead, Part};
 
 use super::logprobs::Entry;
-use super::request::Order;
+use super::request::CompletionRequest;
 use super::response::Usage;
 use crate::error::Names;
 use crate::metrics::Pace;
@@ -81,7 +81,7 @@ pub struct Choice {
 }
 
 impl Choice {
-    pub fn new(api: &Arc<Api>, order: &Order, index: usize, reply: Reply, record: &Record) -> Self {
+    pub fn new(api: &Arc<Api>, order: &CompletionRequest, index: usize, reply: Reply, record: &Record) -> Self {
         let request = &order.requests[index / order.choices];
         Self {
             api: api.clone(),

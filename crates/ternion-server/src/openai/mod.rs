@@ -14,7 +14,7 @@ use serde_json::Value;
 
 pub use self::answer::Answer;
 pub use self::logprobs::Spellings;
-use self::request::Order;
+use self::request::CompletionRequest;
 use crate::error::Names;
 use crate::read::Fields;
 use crate::{Api, ApiError, Record, Result};
@@ -52,7 +52,8 @@ impl Route {
 impl Api {
     /// Checks a request and queues it. Tokenizing takes time, so an async caller does this on a blocking thread.
     pub fn submit(self: &Arc<Self>, route: Route, body: Value, record: &Record) -> Result<Answer> {
-        let order = Order::read(route, Fields::of_body(body)?, &self.defaults, self.service.shape().vocabulary)?;
+        let order =
+            CompletionRequest::read(route, Fields::of_body(body)?, &self.defaults, self.service.shape().vocabulary)?;
         let admitted = self.service.admit(&order.requests, order.choices);
         let admitted = admitted.map_err(|error| ApiError::of_service(error, order.names))?;
         order.check_size(admitted.prompt_tokens(), self.service.shape().context)?;

@@ -16,7 +16,7 @@ const MAX_LOGPROBS: usize = 2_000_000;
 const DEFAULT_COMPLETION_TOKENS: usize = 16;
 
 /// What a client asked for.
-pub struct Order {
+pub struct CompletionRequest {
     /// One for each prompt.
     pub requests: Vec<Request>,
     pub names: Names,
@@ -30,7 +30,7 @@ pub struct Order {
     pub echo_only: bool,
 }
 
-impl Order {
+impl CompletionRequest {
     pub fn read(route: Route, mut body: Fields, defaults: &Defaults, vocabulary: usize) -> Result<Self> {
         let mut names = route.names();
         names.schema = formats::field_of(&body).unwrap_or(names.schema);

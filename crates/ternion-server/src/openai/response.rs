@@ -33,13 +33,13 @@ pub struct Choice<'a> {
 #[serde(rename_all = "lowercase")]
 pub enum Content<'a> {
     Text(&'a str),
-    Message(Said<'a>),
-    Delta(Said<'a>),
+    Message(AssistantMessage<'a>),
+    Delta(AssistantMessage<'a>),
 }
 
 /// A chat's message, or what a chunk adds to it.
 #[derive(Default, Serialize)]
-pub struct Said<'a> {
+pub struct AssistantMessage<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub role: Option<&'static str>,
     /// A message that is only calls has a null.
@@ -51,7 +51,7 @@ pub struct Said<'a> {
     pub tool_calls: Vec<Value>,
 }
 
-impl<'a> Said<'a> {
+impl<'a> AssistantMessage<'a> {
     const ROLE: Option<&'static str> = Some("assistant");
 
     pub fn opening() -> Self {

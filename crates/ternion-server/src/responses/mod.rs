@@ -15,7 +15,7 @@ use self::namespaces::Namespaces;
 pub use self::store::Store;
 use self::stored::Input;
 use crate::api::unix_seconds;
-use crate::blocks::{Block, Change, Event, Kind, Narrator, Outcome};
+use crate::blocks::{Change, ContentBlock, Event, Kind, Outcome, ProtocolWriter};
 use crate::error::Names;
 use crate::read::Fields;
 use crate::{Api, ApiError, Result};
@@ -32,7 +32,7 @@ pub struct Responses {
     conclusion: Option<String>,
 }
 
-impl Narrator for Responses {
+impl ProtocolWriter for Responses {
     const NAMES: Names = Names { prompt: "input", schema: "text.format", stop: "stop" };
 
     fn read(body: Fields, api: &Api) -> Result<(Self, Request)> {
@@ -171,7 +171,7 @@ impl Responses {
         item
     }
 
-    fn item_id(&self, index: usize, block: &Block) -> String {
+    fn item_id(&self, index: usize, block: &ContentBlock) -> String {
         format!("{}_{}{index}", Words::of(&block.kind).id_prefix, self.id)
     }
 }
@@ -208,7 +208,7 @@ fn merged(first: &str, second: &str) -> String {
 }
 
 /// The one part that a block of text or reasoning has.
-fn part(Block { kind, text, .. }: &Block) -> Option<Value> {
+fn part(ContentBlock { kind, text, .. }: &ContentBlock) -> Option<Value> {
     match kind {
         Kind::Reasoning => Some(json!({"type": "reasoning_text", "text": text})),
         Kind::Text => Some(json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []})),

@@ -9,7 +9,7 @@ use ternion_text::json;
 
 use super::Responses;
 use super::store::{Item, Store, Turn};
-use crate::blocks::Narrator;
+use crate::blocks::ProtocolWriter;
 use crate::read::{Allowance, Field, Fields};
 use crate::{Api, ApiError, MAX_BODY_BYTES, Result};
 

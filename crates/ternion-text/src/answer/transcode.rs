@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::Malformed;
 use super::escape::{Unescaper, escape, quoted};
-use super::types::{Step, Types};
+use super::types::{PathSegment, Types};
 use crate::json::is_number;
 
 /// Common parsers of JSON stop at 128.
@@ -21,7 +21,7 @@ const MAX_DEPTH: usize = 120;
 pub struct Transcoder {
     state: State,
     /// From the root of the arguments to the value that is being read.
-    path: Vec<Step>,
+    path: Vec<PathSegment>,
     /// The bracket that ends each open container.
     closers: Vec<char>,
     /// The comma and the key before a value, which are given out once the value proves to be one.
@@ -124,9 +124,9 @@ impl Transcoder {
     fn open(&mut self, bracket: char, json: &mut String) -> Result<(), Malformed> {
         let (opener, closer, step, state) = match bracket {
             _ if self.path.len() >= MAX_DEPTH => return Err(Malformed),
-            '{' => ('{', '}', Step::Key(String::new()), State::Key),
-            '[' => ('[', ']', Step::Index(0), State::Value),
-            '(' => ('[', ')', Step::Index(0), State::Value),
+            '{' => ('{', '}', PathSegment::Key(String::new()), State::Key),
+            '[' => ('[', ']', PathSegment::Index(0), State::Value),
+            '(' => ('[', ')', PathSegment::Index(0), State::Value),
             _ => return Err(Malformed),
         };
         json.extend(self.lead.drain(..).chain([opener]));
@@ -146,11 +146,11 @@ impl Transcoder {
     fn next_member(&mut self) {
         self.lead.push(',');
         self.state = match self.path.last_mut() {
-            Some(Step::Index(index)) => {
+            Some(PathSegment::Index(index)) => {
                 *index += 1;
                 State::Value
             }
-            Some(Step::Key(_)) | None => State::Key,
+            Some(PathSegment::Key(_)) | None => State::Key,
         };
     }
 
@@ -212,7 +212,7 @@ impl Transcoder {
             State::BareKey(key) | State::String(Quoted { role: Role::Key, text: key, .. }) => {
                 self.lead += &(quoted(&key) + ":");
                 self.path.pop();
-                self.path.push(Step::Key(key));
+                self.path.push(PathSegment::Key(key));
                 self.state = State::Colon;
                 return Ok(());
             }
@@ -231,7 +231,7 @@ impl Transcoder {
 }
 
 /// The JSON that all of `text` spells, unless that is a string. It lies at `path`, where `schema` allows `types`.
-pub fn spelled(text: &str, types: Types, schema: &Value, path: &[Step]) -> Option<String> {
+pub fn spelled(text: &str, types: Types, schema: &Value, path: &[PathSegment]) -> Option<String> {
     let text = text.trim();
     let is_loose = !types.has(Types::STRING);
     if !(text.starts_with(['{', '[']) || is_loose && text.starts_with('(')) {

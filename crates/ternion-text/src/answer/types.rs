@@ -9,7 +9,7 @@ const MAX_VISITS: usize = 256;
 
 /// A step from a value to one inside it.
 #[derive(Clone, Debug)]
-pub enum Step {
+pub enum PathSegment {
     Key(String),
     Index(usize),
 }
@@ -30,7 +30,7 @@ impl Types {
     pub const ANY: Self = Self(127);
 
     /// Those that `schema` allows at `path`: any, if it does not say.
-    pub fn at(schema: &Value, path: &[Step]) -> Self {
+    pub fn at(schema: &Value, path: &[PathSegment]) -> Self {
         Search { root: schema, visits: 0 }.types(schema, path).filter(|types| types.0 != 0).unwrap_or(Self::ANY)
     }
 
@@ -98,7 +98,7 @@ struct Search<'a> {
 
 impl<'a> Search<'a> {
     /// `None` if `schema` says nothing of the value at `path`.
-    fn types(&mut self, schema: &'a Value, path: &[Step]) -> Option<Types> {
+    fn types(&mut self, schema: &'a Value, path: &[PathSegment]) -> Option<Types> {
         if !schema.is_object() {
             return None;
         }
@@ -132,13 +132,15 @@ fn own_types(schema: &Value) -> Option<Types> {
     names.map(Types::named).reduce(Types::or).or_else(|| values().filter(|_| is_short)).or_else(implied)
 }
 
-fn inner<'a>(schema: &'a Value, step: &Step) -> &'a Value {
+fn inner<'a>(schema: &'a Value, step: &PathSegment) -> &'a Value {
     let found = match step {
-        Step::Key(key) => {
+        PathSegment::Key(key) => {
             let others = schema.get("additionalProperties").filter(|_| schema.get("patternProperties").is_none());
             schema["properties"].get(key).or(others)
         }
-        Step::Index(index) => schema["prefixItems"].get(index).or(schema["items"].get(index)).or(schema.get("items")),
+        PathSegment::Index(index) => {
+            schema["prefixItems"].get(index).or(schema["items"].get(index)).or(schema.get("items"))
+        }
     };
     found.unwrap_or(&Value::Null)
 }

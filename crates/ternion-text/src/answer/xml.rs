@@ -8,7 +8,7 @@ use super::Malformed;
 use super::escape::{escape, quoted};
 use super::syntax::{MAX_SYNTAX_BYTES, Miss, Parsed, Parser};
 use super::transcode::spelled;
-use super::types::{Step, Types};
+use super::types::{PathSegment, Types};
 use crate::form::{FUNCTION, FUNCTION_END, TAG, TAG_END};
 
 const PARAMETERS: [&str; 2] = ["<parameter=", "<parameter name="];
@@ -69,7 +69,7 @@ impl Parameters {
         if let Some(parameter) = self.current.take() {
             self.end_value(parameter, schema, json);
         } else if let Some(key) = key {
-            let types = Types::at(schema, &[Step::Key(key.clone())]);
+            let types = Types::at(schema, &[PathSegment::Key(key.clone())]);
             self.current =
                 Some(Parameter { key, types, has_begun: false, undecided: Some(String::new()), first: None });
         } else {
@@ -112,7 +112,7 @@ impl Parameters {
         }
         begin_member(&key, &mut self.has_members, json);
         let text = if !takes_strings && text.trim().is_empty() { "null" } else { &text };
-        let spelled = spelled(text, types, schema, &[Step::Key(key)]);
+        let spelled = spelled(text, types, schema, &[PathSegment::Key(key)]);
         *json += &spelled.filter(|it| !takes_strings || types.has(Types::of_json(it))).unwrap_or_else(|| quoted(text));
     }
 }

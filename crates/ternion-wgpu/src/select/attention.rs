@@ -1,9 +1,9 @@
 //! Attention, and what fills its cache.
 
-use ternion_plan::{Attention, BLOCK_TOKENS, Batch, Cache, Incoming, Norm, RowClass, Value};
+use ternion_plan::{Attention, BLOCK_TOKENS, Batch, Cache, NewKv, Norm, RowClass, Store, Value};
 
 use super::Selector;
-use crate::launch::{Binding, Launch, Room, Step};
+use crate::launch::{Binding, Launch, Room, RowSlice};
 use crate::shader::View;
 use crate::watchdog::Work;
 
@@ -28,6 +28,22 @@ impl Launch {
             .word("key_heads", key_heads)
     }
 
+    /// Binds the keys or the values as `name`, and any scales. `in_octets` is for shaders that take eight at a time.
+    fn store(self, name: &'static str, store: Store, in_octets: bool) -> Self {
+        let view = match in_octets {
+            true => View::Array(if store.scales.is_some() { "vec2u" } else { "vec4u" }),
+            false => View::Numbers(store.elements.dtype),
+        };
+        let launch = self.bind(name, view, Binding::Whole(store.elements)).set("in_octets", in_octets);
+        let Some(scales) = store.scales else { return launch.set("quantized", false) };
+        let launch = launch.whole(if name == "keys" { "keys_scales" } else { "values_scales" }, scales);
+        launch.set("quantized", true).set("GROUP", Store::GROUP).set("LEAST_SCALE_BITS", Store::LEAST_SCALE.to_bits())
+    }
+
+    fn cache(self, cache: Cache, in_octets: bool) -> Self {
+        self.store("keys", cache.keys, in_octets).store("values", cache.values, in_octets)
+    }
+
     /// For `rope.wgsl`.
     fn rotating(self, k: Option<Value>, norms: Option<[Norm; 2]>, rotations: Option<Value>) -> Self {
         let [q_norm, k_norm] = [0, 1].map(|index| norms.map(|norms| norms[index]));
@@ -45,22 +61,18 @@ impl Launch {
         self,
         attention: &Attention,
         queries: usize,
-        splits: impl Fn(Step) -> usize + Send + Sync + 'static,
+        splits: impl Fn(RowSlice) -> usize + Send + Sync + 'static,
     ) -> Self {
-        let Attention { cache, window, .. } = *attention;
+        let Attention { cache, window, horizons, .. } = *attention;
+        let window = window.map(|window| if horizons.is_some() { 2 * window } else { window });
         // The windows of neighbouring tokens overlap in all but a position each.
         let widest = window.map_or(usize::MAX, |window| window.saturating_add(queries));
         self.work(move |step, groups| {
             let positions = step.sizes.longest.min(widest).div_ceil(splits(step));
             // Of the keys and of the values.
-            let elements = groups as f64 * positions as f64 * (2 * cache.head_dim) as f64;
-            Work { multiply_adds: elements * queries as f64, bytes: elements * cache.keys.dtype.size() as f64 }
+            let elements = groups as f64 * positions as f64 * (cache.keys.head_dim + cache.values.head_dim) as f64;
+            Work { multiply_adds: elements * queries as f64, bytes: elements * cache.keys.elements.dtype.size() as f64 }
         })
-    }
-
-    fn with_cache_in_vectors(self, cache: Cache) -> Self {
-        let view = View::Array("vec4u");
-        self.bind("keys", view, Binding::Whole(cache.keys)).bind("values", view, Binding::Whole(cache.values))
     }
 }
 
@@ -74,20 +86,20 @@ impl Selector {
         launch.value("q", x).value("v", None).value("out", out)
     }
 
-    pub(super) fn append(self, x: Value, store: Value, head_dim: usize, batch: Batch) -> Launch {
+    pub(super) fn append(self, x: Value, store: Store, batch: Batch) -> Launch {
+        let head_dim = store.head_dim;
         let launch = self.per_head(x, head_dim).named("append").rotating(None, None, None);
-        launch.paged(batch, x.width / head_dim, false).value("q", None).value("v", x).whole("values", store)
+        launch.paged(batch, x.width / head_dim, false).value("q", None).value("v", x).store("values", store, false)
     }
 
-    pub(super) fn rope_append(self, q: Value, incoming: Incoming, cache: Cache, batch: Batch, out: Value) -> Launch {
-        self.per_head(q, cache.head_dim)
+    pub(super) fn rope_append(self, q: Value, incoming: NewKv, cache: Cache, batch: Batch, out: Value) -> Launch {
+        self.per_head(q, cache.keys.head_dim)
             .rotating(Some(incoming.k), incoming.norms, incoming.rotations)
             .paged(batch, cache.heads, false)
             .value("q", q)
             .value("v", incoming.v)
             .value("out", out)
-            .whole("keys", cache.keys)
-            .whole("values", cache.values)
+            .cache(cache, false)
     }
 
     fn attending(self, file: &'static str, attention: &Attention) -> Launch {
@@ -95,9 +107,13 @@ impl Selector {
             .set("THREADS", ATTENTION_THREADS)
             .paged(attention.batch, attention.cache.heads, true)
             .word("heads", attention.heads())
-            .word("head_dim", attention.cache.head_dim)
+            .word("head_dim", attention.cache.keys.head_dim)
             .word("window", attention.window.unwrap_or(usize::MAX))
             .float("scale", attention.scale)
+            .value("horizons", attention.horizons)
+            .value("sinks", attention.sinks)
+            .set("soft_cap", attention.soft_cap.is_some())
+            .float("soft_cap", attention.soft_cap.unwrap_or(0.0))
     }
 
     pub(super) fn plain_attention(self, attention: &Attention) -> Launch {
@@ -105,15 +121,15 @@ impl Selector {
         self.attending("plain_attention", attention)
             .value("q", attention.q)
             .value("out", attention.out)
-            .whole("keys", attention.cache.keys)
-            .whole("values", attention.cache.values)
+            .cache(attention.cache, false)
+            .word("value_dim", attention.cache.values.head_dim)
             .groups(move |step| step.rows * heads)
             .walking(attention, 1, |_| 1)
     }
 
-    pub(super) fn attention(self, attention: &Attention, incoming: Option<Incoming>) -> Option<Vec<Launch>> {
+    pub(super) fn attention(self, attention: &Attention, incoming: Option<NewKv>) -> Option<Vec<Launch>> {
         let Attention { q, cache, batch, out, .. } = *attention;
-        if cache.head_dim.is_multiple_of(8) && cache.head_dim <= WIDEST_HEAD {
+        if cache.common_head_dim().is_some_and(|head_dim| head_dim.is_multiple_of(8) && head_dim <= WIDEST_HEAD) {
             let tiled = (self.class == RowClass::Many).then(|| self.tiled_attention(attention));
             return Some(self.split_attention(attention, incoming).into_iter().chain(tiled).collect());
         }
@@ -124,19 +140,19 @@ impl Selector {
     }
 
     /// For every token of a small step, and for the leading one-token sequences of a large one.
-    fn split_attention(self, attention: &Attention, incoming: Option<Incoming>) -> [Launch; 2] {
+    fn split_attention(self, attention: &Attention, incoming: Option<NewKv>) -> [Launch; 2] {
         let (Attention { q, cache, window, out, .. }, heads) = (*attention, attention.heads());
-        let tokens = move |step: Step| if self.class == RowClass::Many { step.sizes.singles } else { step.rows };
-        let splits = move |step: Step| {
+        let tokens = move |step: RowSlice| if self.class == RowClass::Many { step.sizes.singles } else { step.rows };
+        let splits = move |step: RowSlice| {
             let longest = step.sizes.longest.min(window.unwrap_or(usize::MAX));
             longest.div_ceil(STRETCH_POSITIONS).min(STRETCHES / tokens(step).max(1)).max(1)
         };
-        let room = Room { name: "stretches", bytes: 4 * STRETCHES * heads * (cache.head_dim + 2), row_bytes: 0 };
+        let room = Room { name: "stretches", bytes: 4 * STRETCHES * heads * (cache.keys.head_dim + 2), row_bytes: 0 };
         let with_output = |it: Launch| it.unsliced().value("out", out).room(room, "f32").per_step("splits", splits);
         let fours = cache.heads * (heads / cache.heads).div_ceil(4);
         let split = with_output(self.attending("split_attention", attention))
-            .set("LANES", (cache.head_dim / 8).next_power_of_two().max(4))
-            .with_cache_in_vectors(cache)
+            .set("LANES", (cache.keys.head_dim / 8).next_power_of_two().max(4))
+            .cache(cache, true)
             .value("q", q)
             .value("v", incoming.map(|it| it.v))
             .rotating(incoming.map(|it| it.k), incoming.and_then(|it| it.norms), incoming.and_then(|it| it.rotations))
@@ -144,25 +160,27 @@ impl Selector {
             .walking(attention, 4, splits);
         let join = with_output(self.launch("join_attention", q))
             .set("THREADS", ATTENTION_THREADS)
-            .word("head_dim", cache.head_dim)
+            .word("head_dim", cache.keys.head_dim)
+            .word("heads", heads)
+            .value("sinks", attention.sinks)
             .groups(move |step| if splits(step) > 1 { tokens(step) * heads } else { 0 });
         [split, join]
     }
 
     fn tiled_attention(self, attention: &Attention) -> Launch {
         let (Attention { q, cache, batch, out, .. }, heads) = (*attention, attention.heads());
-        let fits = cache.head_dim.is_multiple_of(16) && cache.head_dim <= WIDEST_MATRIX_HEAD;
+        let fits = cache.keys.head_dim.is_multiple_of(16) && cache.keys.head_dim <= WIDEST_MATRIX_HEAD;
         let (launch, tile) = if let Some(side) = self.features.matrix_side.filter(|_| fits) {
             let launch = self.attending("matrix_attention", attention).on_matrices(self.features, side, 4);
-            (launch.set("HEAD_DIM", cache.head_dim), 4 * side)
+            (launch.set("HEAD_DIM", cache.keys.head_dim), 4 * side)
         } else {
-            let lanes = cache.head_dim.div_ceil(32).next_power_of_two().max(2);
+            let lanes = cache.keys.head_dim.div_ceil(32).next_power_of_two().max(2);
             let launch = self.attending("tiled_attention", attention).set("LANES", lanes).set("KEYS", 64 / lanes);
-            (launch.set("OWN_QUADS", cache.head_dim.div_ceil(4 * lanes)), ATTENTION_THREADS / lanes)
+            (launch.set("OWN_QUADS", cache.keys.head_dim.div_ceil(4 * lanes)), ATTENTION_THREADS / lanes)
         };
         launch
-            .with_cache_in_vectors(cache)
-            .quads("q", q, cache.head_dim)
+            .cache(cache, true)
+            .quads("q", q, cache.keys.head_dim)
             .viewed("out", View::Quads, out)
             .per_step("singles", |step| step.sizes.singles)
             .per_tile(batch.spans, tile, heads, |step| step.sizes.singles < step.sizes.sequences)

@@ -1,6 +1,6 @@
 //! The ops with a thread for each element.
 
-use ternion_plan::{Activation, FROM_SAMPLED, Operator, Rows, SharedExpert, Value, Weight};
+use ternion_plan::{Activation, ExpertGroups, FROM_SAMPLED, Operator, Pooling, Rows, SharedExpert, Value, Weight};
 
 use super::{Selector, activation_name};
 use crate::launch::{Binding, Launch};
@@ -13,17 +13,52 @@ impl Selector {
     }
 
     pub(super) fn binary(self, operator: Operator, a: Value, b: Value, out: Value) -> Launch {
-        let operator = match operator {
-            Operator::Add => "+",
-            Operator::Sub => "-",
-            Operator::Mul => "*",
+        let formula = match operator {
+            Operator::Add => "a + b",
+            Operator::Sub => "a - b",
+            Operator::Mul => "a * b",
+            Operator::Min => "select(a, b, b < a && !is_nan(a))",
+            Operator::Max => "select(a, b, b > a && !is_nan(a))",
         };
         self.elementwise("binary", out)
-            .set("operator", operator)
+            .set("formula", formula)
             .value("x", a)
             .value("b", b)
             .word("row_stride", if b.rows == Rows::One { 0 } else { b.width })
             .word("column_stride", usize::from(b.width > 1))
+    }
+
+    pub(super) fn slice(self, x: Value, heads: usize, start: usize, out: Value) -> Launch {
+        let launch = self.elementwise("slice", out).value("x", x);
+        launch.word("head_dim", x.width / heads).word("start", start).word("kept", out.width / heads)
+    }
+
+    pub(super) fn join(self, a: Value, b: Value, heads: usize, out: Value) -> Launch {
+        let launch = self.elementwise("join", out).value("x", a).value("b", b);
+        launch.word("a_dim", a.width / heads).word("b_dim", b.width / heads)
+    }
+
+    pub(super) fn replace(self, x: Value, flags: Value, replacements: Value, out: Value) -> Launch {
+        self.elementwise("replace", out).value("x", x).value("flags", flags).value("replacements", replacements)
+    }
+
+    pub(super) fn pool(self, pooling: Pooling, x: Value, spans: Value, out: Value) -> Launch {
+        let pooling = match pooling {
+            Pooling::Mean => "mean",
+            Pooling::First => "first",
+            Pooling::Last => "last",
+        };
+        self.elementwise("pool", out).unsliced().set("pooling", pooling).whole("x", x).whole("spans", spans)
+    }
+
+    pub(super) fn add_expert_bias(self, x: Value, biases: Value, chosen: Value, out: Value) -> Launch {
+        let launch = self.elementwise("add_expert_bias", out).value("x", x);
+        launch.value("biases", biases).value("chosen", chosen).word("part", x.width / chosen.width)
+    }
+
+    pub(super) fn keep_groups(self, x: Value, groups: ExpertGroups, out: Value) -> Launch {
+        let launch = self.elementwise("keep_groups", out).value("x", x).set("sums_best_two", groups.sums_best_two);
+        launch.word("size", x.width / groups.count).word("kept", groups.kept)
     }
 
     pub(super) fn activate(self, activation: Activation, x: Value, up: Option<Value>, out: Value) -> Launch {
@@ -52,6 +87,7 @@ impl Selector {
             .value("positions", positions)
             .value("frequencies", frequencies)
             .value("out", out)
+            .word("axes", positions.width)
             .float("magnitude", magnitude)
             .per_element(out.width / 2)
     }

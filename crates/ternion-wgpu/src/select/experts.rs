@@ -1,6 +1,6 @@
 //! Mixtures of experts.
 
-use ternion_plan::{Finish, Linear, Moe, Routing, RowClass, Segment, Value};
+use ternion_plan::{Epilogue, Linear, Moe, Routing, RowClass, ScoreFunction, Segment, Value};
 
 use super::Selector;
 use super::product::Route;
@@ -35,13 +35,21 @@ impl Grouping {
 }
 
 impl Selector {
-    pub(super) fn route(self, Routing { logits, renormalize, chosen, shares }: Routing) -> Launch {
+    pub(super) fn route(self, routing: Routing) -> Launch {
+        let Routing { logits, ranking, score, renormalize, chosen, shares } = routing;
+        let score = match score {
+            ScoreFunction::Softmax => "softmax",
+            ScoreFunction::Sigmoid => "sigmoid",
+        };
         self.launch("route", logits)
             .set("THREADS", 128)
             .set("MAX_EXPERTS", Routing::MAX_EXPERTS)
             .set("MAX_CHOSEN", Routing::MAX_CHOSEN)
             .set("renormalize", renormalize)
+            .set("score", score)
+            .float("least_total", Routing::LEAST_TOTAL)
             .value("logits", logits)
+            .value("ranking", ranking)
             .value("chosen", chosen)
             .value("shares", shares)
             .word("experts", logits.width)
@@ -57,7 +65,7 @@ impl Selector {
         let first = Linear {
             norm,
             segments,
-            finish: Finish::Gate { activation, out: hidden },
+            epilogue: Epilogue::Gate { activation, out: hidden },
             ..Linear::bare(x, gate, hidden)
         };
         let second = Linear::bare(hidden, down, products);

@@ -68,7 +68,8 @@ impl Selector {
             (false, true) => ("u32", 4, 4),
             (false, false) => ("vec4f", 16, 4),
         };
-        let (chunks, rows) = (chunks(weight), linear.x.width / weight.cols);
+        let chunks = chunks(weight);
+        let rows = linear.x.width / weight.cols;
         Some(Input { linear, narrowing, quad_type, quad_bytes, chunks, stride: chunks + padding, rows })
     }
 }

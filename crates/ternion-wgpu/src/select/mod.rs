@@ -12,7 +12,7 @@ mod sampling;
 mod share;
 
 use ternion_gpu_common::joined_name;
-use ternion_plan::{Activation, Linear, Op, RowClass, Value};
+use ternion_plan::{Activation, BasicOp, FusedOp, Linear, Op, RowClass, Value};
 
 use self::product::Route;
 use crate::features::{Features, THREADS};
@@ -47,48 +47,71 @@ impl Selector {
         if op.operands().are_too_wide() {
             return None;
         }
+        match op {
+            Op::Basic(op) => self.basic(op),
+            Op::Fused(op) => self.fused(op),
+        }
+    }
+
+    fn basic(self, op: &BasicOp) -> Option<Vec<Launch>> {
         let launch = match *op {
-            Op::Linear(ref linear) => return self.product(linear, Route::None),
-            Op::MatMul { x, weight, out } => return self.product(&Linear::bare(x, weight, out), Route::None),
-            Op::IndexedMatMul { x, weight, chosen, out } => {
+            BasicOp::MatMul { x, weight, out } => return self.product(&Linear::bare(x, weight, out), Route::None),
+            BasicOp::IndexedMatMul { x, weight, chosen, out } => {
                 return self.product(&Linear::bare(x, weight, out), Route::Indexed(chosen));
             }
-            Op::Moe(ref moe) => return self.moe(moe),
-            Op::Route(routing) => self.route(routing),
-            Op::WeightedSum { x, shares, out } => self.weighted_sum(x, shares, None, None, out),
-            Op::Embed { table, tokens, sampled, out } => return self.embed(table, tokens, sampled, out),
-            Op::Gather { x, indices, out } => self.elementwise("gather", out).whole("x", x).value("indices", indices),
-            Op::Binary { operator, a, b, out } => self.binary(operator, a, b, out),
-            Op::Activate { activation, x, out } => self.activate(activation, x, None, out),
-            Op::Gate { activation, gate, up, out } => self.activate(activation, gate, Some(up), out),
-            Op::Cast { x, out } => self.elementwise("cast", out).value("x", x),
-            Op::InverseRoot { x, eps, out } => self.elementwise("inverse_root", out).value("x", x).float("eps", eps),
-            Op::Rotations { positions, frequencies, magnitude, out } => {
+            BasicOp::AddExpertBias { x, biases, chosen, out } => self.add_expert_bias(x, biases, chosen, out),
+            BasicOp::KeepGroups { x, groups, out } => self.keep_groups(x, groups, out),
+            BasicOp::Route(routing) => self.route(routing),
+            BasicOp::WeightedSum { x, shares, out } => self.weighted_sum(x, shares, None, None, out),
+            BasicOp::Embed { table, tokens, sampled, out } => return self.embed(table, tokens, sampled, out),
+            BasicOp::Gather { x, indices, out } => {
+                self.elementwise("gather", out).whole("x", x).value("indices", indices)
+            }
+            BasicOp::Slice { x, heads, start, out } => self.slice(x, heads, start, out),
+            BasicOp::Join { a, b, heads, out } => self.join(a, b, heads, out),
+            BasicOp::Replace { x, flags, replacements, out } => self.replace(x, flags, replacements, out),
+            BasicOp::Pool { pooling, x, spans, out } => self.pool(pooling, x, spans, out),
+            BasicOp::Binary { operator, a, b, out } => self.binary(operator, a, b, out),
+            BasicOp::Activate { activation, x, out } => self.activate(activation, x, None, out),
+            BasicOp::Cast { x, out } => self.elementwise("cast", out).value("x", x),
+            BasicOp::InverseRoot { x, eps, out } => {
+                self.elementwise("inverse_root", out).value("x", x).float("eps", eps)
+            }
+            BasicOp::Rotations { positions, frequencies, magnitude, out } => {
                 self.rotations(positions, frequencies, magnitude, out)
             }
-            Op::Rope { x, rotations, head_dim, out } => self.rope(x, rotations, head_dim, out),
-            Op::Append { x, store, head_dim, batch } => self.append(x, store, head_dim, batch),
-            Op::RopeAppend { q, incoming, cache, batch, out } => self.rope_append(q, incoming, cache, batch, out),
-            Op::PlainAttention(ref attention) => self.plain_attention(attention),
-            Op::Attention { ref attention, incoming } => return self.attention(attention, incoming),
-            Op::PlainConvolution(ref it) => self.convolution(it, false),
-            Op::Convolution(ref it) => self.convolution(it, true),
-            Op::PlainScan(ref scan) | Op::Scan(ref scan) => self.scan(scan),
-            Op::RowMean { x, out } => self.row_mean(x, out),
-            Op::ColumnSum { x, out } => return Some(self.column_sum(x, out)),
-            Op::RmsNorm { x, norm, out } => self.rms_norm(x, None, norm, out),
-            Op::AddRmsNorm { a, b, norm, sum, out } => self.rms_norm(a, Some((b, sum)), norm, out),
-            Op::Normalize { input, bias, out } => self.normalize(input, bias, out),
-            Op::NormVjp(vjp) => return Some(self.norm_vjp(vjp)),
-            Op::Quantize { x, codes, steps } => self.quantize(x, codes, steps),
-            Op::Penalize(it) => self.penalize(it),
-            Op::Mask(it) => self.mask(it),
-            Op::ArgMax { x, out } => self.argmax(x, out),
-            Op::Filter { logits, settings, out } => self.sample(logits, settings, out, false).named("filter"),
-            Op::Sample { logits, settings, out } => self.sample(logits, settings, out, true),
-            Op::AddGumbel { x, settings, out } => self.add_gumbel(x, settings, out),
-            Op::LogProb(it) => self.log_prob(it),
-            Op::ScreenedHead(_) => return None,
+            BasicOp::Rope { x, rotations, head_dim, out } => self.rope(x, rotations, head_dim, out),
+            BasicOp::Append { x, store, batch } => self.append(x, store, batch),
+            BasicOp::PlainAttention(ref attention) => self.plain_attention(attention),
+            BasicOp::PlainConvolution(ref it) => self.convolution(it, false),
+            BasicOp::PlainScan(ref scan) => self.scan(scan),
+            BasicOp::RowMean { x, out } => self.row_mean(x, out),
+            BasicOp::ColumnSum { x, out } => return Some(self.column_sum(x, out)),
+            BasicOp::RmsNorm { x, norm, out } => self.rms_norm(x, None, norm, out),
+            BasicOp::Quantize { x, codes, steps } => self.quantize(x, codes, steps),
+            BasicOp::Penalize(it) => self.penalize(it),
+            BasicOp::Mask(it) => self.mask(it),
+            BasicOp::ArgMax { x, out } => self.argmax(x, out),
+            BasicOp::Filter { logits, settings, out } => self.sample(logits, settings, out, false).named("filter"),
+            BasicOp::AddGumbel { x, settings, out } => self.add_gumbel(x, settings, out),
+            BasicOp::LogProb(it) => self.log_prob(it),
+        };
+        Some(vec![launch])
+    }
+
+    fn fused(self, op: &FusedOp) -> Option<Vec<Launch>> {
+        let launch = match *op {
+            FusedOp::Linear(ref linear) => return self.product(linear, Route::None),
+            FusedOp::Moe(ref moe) => return self.moe(moe),
+            FusedOp::Gate { activation, gate, up, out } => self.activate(activation, gate, Some(up), out),
+            FusedOp::RopeAppend { q, incoming, cache, batch, out } => self.rope_append(q, incoming, cache, batch, out),
+            FusedOp::Attention { ref attention, incoming } => return self.attention(attention, incoming),
+            FusedOp::Convolution(ref it) => self.convolution(it, true),
+            FusedOp::AddRmsNorm { a, b, norm, sum, out } => self.rms_norm(a, Some((b, sum)), norm, out),
+            FusedOp::Normalize { input, bias, out } => self.normalize(input, bias, out),
+            FusedOp::NormVjp(vjp) => return Some(self.norm_vjp(vjp)),
+            FusedOp::Sample { logits, settings, out } => self.sample(logits, settings, out, true),
+            FusedOp::Scan(ref scan) => self.scan(scan),
         };
         Some(vec![launch])
     }
@@ -111,5 +134,8 @@ fn activation_name(activation: Activation) -> &'static str {
         Activation::Silu => "silu",
         Activation::Relu2 => "relu2",
         Activation::Sigmoid => "sigmoid",
+        Activation::Gelu => "gelu",
+        Activation::GeluTanh => "gelu_tanh",
+        Activation::Tanh => "exact_tanh",
     }
 }

@@ -9,7 +9,7 @@ use super::experts::Grouping;
 use super::layout::{chunk_quads, chunks, is_coded};
 use super::share::Share;
 use crate::features::THREADS;
-use crate::launch::{Launch, Step};
+use crate::launch::{Launch, RowSlice};
 
 /// The most workgroup memory that `gemv.wgsl` keeps a row in. Sizes are rounded up to a third of it.
 const STAGED_BYTES: usize = 18 << 10;
@@ -50,11 +50,11 @@ impl Route {
     ) -> Launch {
         let blocks = share.blocks(slots);
         let work = share.work(tokens);
-        let tiles = move |step: Step| match self {
+        let tiles = move |step: RowSlice| match self {
             Self::None | Self::Indexed(_) => (step.rows * self.choices()).div_ceil(tokens),
             Self::Grouped(grouping) => grouping.tiles(step.rows),
         };
-        let groups = move |step: Step| if within.contains(&step.rows) { blocks * tiles(step) } else { 0 };
+        let groups = move |step: RowSlice| if within.contains(&step.rows) { blocks * tiles(step) } else { 0 };
         launch.set("TOKENS", tokens).per_step("tiles", tiles).groups(groups).work(move |step, _| work(tiles(step)))
     }
 }
@@ -90,7 +90,8 @@ impl Selector {
         let is_staged = tokens == 1 && self.class != RowClass::Many && input.bytes() <= STAGED_BYTES;
         let mut launches = Vec::new();
         if !is_staged {
-            let (prepare, rows) = (self.launch("prepare_input", linear.x), input.rows);
+            let prepare = self.launch("prepare_input", linear.x);
+            let rows = input.rows;
             let prepare = input.rooms(input.sources(input.describe(prepare)), input.quad_type);
             let threads = if self.class == RowClass::Many { THREADS } else { self.features.wide_threads() };
             let prepare = prepare.set("THREADS", threads).set("is_coded", is_coded(weight.layout));
@@ -128,7 +129,8 @@ impl Selector {
     }
 
     fn gemm(self, launch: Launch, share: &Share, route: Route, side: usize) -> Vec<Launch> {
-        let (features, layout) = (self.features, share.weight().layout);
+        let features = self.features;
+        let layout = share.weight().layout;
         let shaped = |[tokens, slots]: [usize; 2], [down, across]: [usize; 2], within| {
             let chunks = (slots * 16 / chunk_quads(layout)).div_ceil(features.threads_for_subgroups(down * across));
             let launch =

@@ -4,7 +4,7 @@ use ternion_plan::{Convolution, NO_SLOT, Rule, Scan, ScanShape, Value};
 
 use super::Selector;
 use crate::features::THREADS;
-use crate::launch::{Launch, Step};
+use crate::launch::{Launch, RowSlice};
 use crate::watchdog::Work;
 
 /// The tokens that a thread convolves, unless there are more taps.
@@ -15,8 +15,8 @@ const SCAN_MULTIPLY_ADDS: usize = 4;
 
 impl Launch {
     /// For `spans.wgsl`: `groups` workgroups for each tile of `size` tokens, in the steps that need them.
-    pub(super) fn per_tile(self, spans: Value, size: usize, groups: usize, is_needed: fn(Step) -> bool) -> Self {
-        let tiles = move |step: Step| if is_needed(step) { step.rows / size + step.sizes.sequences } else { 0 };
+    pub(super) fn per_tile(self, spans: Value, size: usize, groups: usize, is_needed: fn(RowSlice) -> bool) -> Self {
+        let tiles = move |step: RowSlice| if is_needed(step) { step.rows / size + step.sizes.sequences } else { 0 };
         let launch = self.unsliced().whole("spans", spans).per_step("sequences", |step| step.sizes.sequences);
         launch.groups(move |step| tiles(step) * groups)
     }

@@ -1,7 +1,7 @@
 //! How a product is shared among launches, when its matrices lie in pieces.
 
 use ternion_gpu_common::packing;
-use ternion_plan::{Finish, Linear, Segment, Weight};
+use ternion_plan::{Epilogue, Linear, Segment, Weight};
 
 use super::product::Route;
 use super::{Selector, activation_name};
@@ -21,7 +21,7 @@ const SEGMENT_NAMES: [[&str; 6]; Linear::MAX_SEGMENTS] = [
 /// What one launch multiplies: some segments, each with one piece of its matrix.
 pub struct Share {
     parts: Vec<(Segment, Piece)>,
-    finish: Finish,
+    epilogue: Epilogue,
 }
 
 impl Share {
@@ -37,9 +37,9 @@ impl Share {
 
     pub fn blocks(&self, block_slots: usize) -> usize {
         let counts = self.parts.iter().map(|&(_, piece)| Self::count(piece));
-        match self.finish {
-            Finish::Gate { .. } => counts.sum::<usize>().div_ceil(block_slots),
-            Finish::Store(_) | Finish::Residual { .. } => counts.map(|count| count.div_ceil(block_slots)).sum(),
+        match self.epilogue {
+            Epilogue::Gate { .. } => counts.sum::<usize>().div_ceil(block_slots),
+            Epilogue::Store(_) | Epilogue::Residual { .. } => counts.map(|count| count.div_ceil(block_slots)).sum(),
         }
     }
 
@@ -57,12 +57,12 @@ impl Share {
     /// Tells `product.wgsl` of it.
     pub fn bind(&self, launch: Launch, route: Route) -> Launch {
         let Piece { weight, first, count, .. } = self.parts[0].1;
-        let (mut launch, outs) = match self.finish {
-            Finish::Store(ref outs) => (launch.set("finish", "store"), outs.clone()),
-            Finish::Gate { activation, out } => {
+        let (mut launch, outs) = match self.epilogue {
+            Epilogue::Store(ref outs) => (launch.set("finish", "store"), outs.clone()),
+            Epilogue::Gate { activation, out } => {
                 (launch.set("finish", "gate").set("activation", activation_name(activation)), vec![out])
             }
-            Finish::Residual { residual, out } => {
+            Epilogue::Residual { residual, out } => {
                 (launch.set("finish", "residual").value("residual", residual), vec![out])
             }
         };
@@ -101,18 +101,18 @@ impl Selector {
             Some(Vec::from_iter(pieces.into_iter().map(|piece| (segment, piece))))
         };
         let segments = linear.segments.iter().map(with_pieces).collect::<Option<Vec<_>>>()?;
-        Some(match &linear.finish {
-            Finish::Store(outs) if segments.iter().any(|parts| parts.len() > 1) => {
-                let alone = |part, out| Share { parts: vec![part], finish: Finish::Store(vec![out]) };
+        Some(match &linear.epilogue {
+            Epilogue::Store(outs) if segments.iter().any(|parts| parts.len() > 1) => {
+                let alone = |part, out| Share { parts: vec![part], epilogue: Epilogue::Store(vec![out]) };
                 segments
                     .iter()
                     .zip(outs)
                     .flat_map(|(parts, &out)| parts.iter().map(move |&it| alone(it, out)))
                     .collect()
             }
-            finish @ (Finish::Store(_) | Finish::Gate { .. } | Finish::Residual { .. }) => {
+            epilogue @ (Epilogue::Store(_) | Epilogue::Gate { .. } | Epilogue::Residual { .. }) => {
                 let parts = |index: usize| segments.iter().map(|parts| parts[index]).collect();
-                (0..segments[0].len()).map(|index| Share { parts: parts(index), finish: finish.clone() }).collect()
+                (0..segments[0].len()).map(|index| Share { parts: parts(index), epilogue: epilogue.clone() }).collect()
             }
         })
     }

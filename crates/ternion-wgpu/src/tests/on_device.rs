@@ -4,13 +4,13 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use ternion_engine::{Blueprint, Duty, Engine, Limits, Request};
+use ternion_engine::{Blueprint, Engine, Limits, Request, Workload};
 use ternion_models::Checkpoint;
 use ternion_plan::verify::{self, Case};
-use ternion_plan::{Address, Backend, Error, NoFuse, Op};
+use ternion_plan::{Address, Backend, BasicOp, Error, FusedOp, NoFuse, Op};
 
 use super::APPLE;
-use crate::device::Device;
+use crate::device::Gpu;
 use crate::features::Features;
 use crate::launch::Binding;
 use crate::program::Slicing;
@@ -19,26 +19,27 @@ use crate::watchdog::Speed;
 use crate::{Api, WgpuBackend};
 
 fn backend_with(change: impl FnOnce(Features) -> Features) -> WgpuBackend {
-    let mut device = Device::open(Api::Vulkan, 0).unwrap();
+    let mut device = Gpu::open(Api::Vulkan, 0).unwrap();
     device.features = change(device.features);
     WgpuBackend::on(device).unwrap()
 }
 
 fn assert_pass(backend: &mut WgpuBackend, cases: impl IntoIterator<Item = Case>) {
-    for case in cases.into_iter().filter(|case| !case.op.is_shortcut()) {
+    for case in cases {
         verify::check_kernel(backend, &case).unwrap_or_else(|why| panic!("{} ({}): {why}", case.op, case.label));
     }
 }
 
 /// An engine that has begun a long answer.
-fn decoding_engine() -> (Engine, Arc<Device>) {
+fn decoding_engine() -> (Engine, Arc<Gpu>) {
     let backend = WgpuBackend::open(Api::Vulkan, 0).unwrap();
     let device = backend.device.clone();
     let checkpoint =
         Checkpoint::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../../models/story-bitnet").as_ref()).unwrap();
     let plan = ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap();
-    let (duty, no_fuse) = (Duty::Batch(1), NoFuse::default());
-    let limits = Limits { model_context: 64, context: None, duty, step_tokens: 32, max_memory: None, no_fuse };
+    let workload = Workload::Batch(1);
+    let no_fuse = NoFuse::default();
+    let limits = Limits { model_context: 64, context: None, workload, step_tokens: 32, max_memory: None, no_fuse };
     let blueprint = Blueprint::new(plan, &backend, limits).unwrap();
     let mut engine = Engine::load(Box::new(backend), blueprint).unwrap();
     engine.submit(Request { prompt: vec![5, 6, 7], max_tokens: 40, ..Request::default() }).unwrap();
@@ -122,8 +123,7 @@ fn work_is_timed_across_submissions() {
 
 fn attention_cases() -> impl Iterator<Item = Case> {
     // One head may be a single workgroup, which cannot be cut.
-    let has_heads =
-        |op: &Op| matches!(op, Op::Attention { attention: it, .. } | Op::PlainAttention(it) if it.heads() > 1);
+    let has_heads = |op: &Op| matches!(op, Op::Fused(FusedOp::Attention { attention: it, .. }) | Op::Basic(BasicOp::PlainAttention(it)) if it.heads() > 1);
     verify::quick_table().into_iter().filter(move |case| has_heads(&case.op))
 }
 
@@ -132,7 +132,11 @@ fn attention_cases() -> impl Iterator<Item = Case> {
 fn attention_over_a_long_context_is_spread_over_submissions() {
     let mut backend = backend_with(|own| own);
     for mut case in attention_cases() {
-        let (Op::Attention { attention, .. } | Op::PlainAttention(attention)) = &mut case.op else { unreachable!() };
+        let (Op::Fused(FusedOp::Attention { attention, .. }) | Op::Basic(BasicOp::PlainAttention(attention))) =
+            &mut case.op
+        else {
+            unreachable!()
+        };
         attention.window = None;
         // The step claims a context that it does not have, so the device has little to do all the same.
         let [short, long] = [case.sizes.longest, 1 << 30].map(|longest| {
@@ -200,7 +204,8 @@ fn a_read_whose_commands_never_ran_is_an_error_and_not_an_old_result() {
 #[ignore = "needs Vulkan"]
 fn the_budget_counts_all_that_is_allocated() {
     let (mut engine, _) = decoding_engine();
-    let (planned, peak) = (engine.memory().total(), engine.backend().peak_memory());
+    let planned = engine.memory().total();
+    let peak = engine.backend().peak_memory();
     // Buffers and matrices are padded, and a step's inputs are not counted.
     assert!(peak.abs_diff(planned) < 32 << 10, "{peak} bytes, where {planned} were planned");
 }
@@ -210,7 +215,7 @@ fn the_budget_counts_all_that_is_allocated() {
 #[ignore = "needs Vulkan"]
 fn attention_follows_steep_scores() {
     let steepened = |mut case: Case| {
-        let Op::Attention { attention, .. } = &mut case.op else { return None };
+        let Op::Fused(FusedOp::Attention { attention, .. }) = &mut case.op else { return None };
         // Any steeper, and rounding the queries to `f16`, which the op allows, would move the results too far.
         attention.scale *= 4.0;
         Some(case)

@@ -11,14 +11,15 @@ use crate::select::Selector;
 
 /// The distinct ops of real models, each after the name of its model.
 fn model_ops(features: Features, class: RowClass) -> Vec<(&'static str, Op)> {
-    let (bf16, four_bits) = (RandomFormat::Bf16, RandomFormat::Affine(Bits::Four));
+    let bf16 = RandomFormat::Bf16;
+    let four_bits = RandomFormat::Affine(Bits::Four);
     let models = [("bitnet-2b", RandomFormat::Ternary, bf16), ("qwen3-30b-a3b", four_bits, four_bits)];
     let mut all = Vec::<(_, Op)>::new();
     for (name, body, head) in models {
         let weights = RandomWeights::new(body, head);
         let mut plan = ternion_models::record(&ModelConfig::preset(name).unwrap(), &weights).unwrap();
         let offered = |op: &Op| Selector::choices(features, class, op).next().map(|(_, kernel)| kernel);
-        let ops = plan.stages[..Stage::Screen as usize].concat();
+        let ops = plan.stages[..Stage::Shortcut as usize].concat();
         for step in lower_for(&mut plan.graph, &ops, class, features.api.kind(), offered, NoFuse::default()).unwrap() {
             assert_eq!(step.fallback_of, None, "{}", step.op);
             if all.iter().all(|(_, seen)| seen.to_string() != step.op.to_string()) {

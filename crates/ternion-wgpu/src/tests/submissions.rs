@@ -1,11 +1,11 @@
 //! How the steps of a real model are spread over submissions, with no device.
 
 use ternion_models::{Bits, ModelConfig, RandomFormat, RandomWeights};
-use ternion_plan::{NoFuse, Op, RowClass, Sizes, Stage, lower_for};
+use ternion_plan::{FusedOp, NoFuse, Op, RowClass, Sizes, Stage, lower_for};
 
 use super::{APPLE, NVIDIA, RDNA3};
 use crate::features::Features;
-use crate::launch::Step;
+use crate::launch::RowSlice;
 use crate::select::Selector;
 use crate::watchdog::Load;
 
@@ -18,15 +18,15 @@ fn submissions(features: Features, tokens: usize, sequences: usize, context: usi
     let class = RowClass::of(tokens);
     let singles = if tokens == sequences { tokens } else { 0 };
     let sizes = Sizes { tokens, sequences, singles, longest: context, ..Sizes::default() };
-    let step = Step { sizes, rows: tokens, is_first: true };
+    let step = RowSlice { sizes, rows: tokens, is_first: true };
     let offered = |op: &Op| Selector::choices(features, class, op).next().map(|(_, kernel)| kernel);
     let body = &plan.stages[Stage::Body as usize];
     let mut all = vec![0.0];
     let mut load = Load::default();
     for lowered in lower_for(&mut plan.graph, body, class, features.api.kind(), offered, NoFuse::default()).unwrap() {
-        let for_token = if let Op::Attention { attention, .. } = lowered.op {
+        let for_token = if let Op::Fused(FusedOp::Attention { attention, .. }) = lowered.op {
             2 * attention.q.width * context
-        } else if let Op::Linear(linear) = &lowered.op {
+        } else if let Op::Fused(FusedOp::Linear(linear)) = &lowered.op {
             linear.segments.iter().map(|it| it.weight.rows * it.weight.cols).sum()
         } else {
             0

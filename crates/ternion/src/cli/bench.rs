@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::Instant;
 
 use serde_json::{Value, json};
-use ternion_engine::{Duty, Engine, Event, Finish, Limits, Request, Timing, megabytes};
+use ternion_engine::{Engine, Event, FinishReason, Limits, Request, Timing, Workload, megabytes};
 use ternion_formats::GenerationDefaults;
 use ternion_service::Sampling;
 
@@ -18,7 +18,7 @@ pub struct Args {
     #[command(flatten)]
     weights: WeightOptions,
     #[command(flatten)]
-    work: Workload,
+    work: Benchmark,
     /// Timed runs, after one short warm-up; the median is reported
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = count_up_to(1000))]
     runs: usize,
@@ -35,7 +35,7 @@ pub struct Args {
 }
 
 #[derive(Clone, Copy, clap::Args)]
-struct Workload {
+struct Benchmark {
     /// Prompt tokens in each sequence
     #[arg(long, value_name = "N", default_value_t = 512, value_parser = count_up_to(1 << 24))]
     prompt: usize,
@@ -61,13 +61,14 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let backend = builder.open_device()?;
     let device = Device::of(&*backend);
     let Opened { config, weights, draft } = args.weights.open(&mut builder, &*backend)?;
-    let blueprint = builder.blueprint(&config, &*weights, draft.as_ref(), &*backend, Duty::Batch(work.batch))?;
-    let (lengths, row) = (work.prompt + 1..=work.prompt + work.tokens, settings.row(&GenerationDefaults::NEUTRAL, 0));
+    let blueprint = builder.blueprint(&config, &*weights, draft.as_ref(), &*backend, Workload::Batch(work.batch))?;
+    let lengths = work.prompt + 1..=work.prompt + work.tokens;
+    let row = settings.row(&GenerationDefaults::NEUTRAL, 0);
     let bytes_per_token = blueprint.bytes_per_token(&*backend, work.batch, lengths, &row);
     let mut engine = Engine::load(backend, blueprint).map_err(Error::engine)?;
 
-    let time = |work: Workload, engine: &mut Engine| work.time(engine, config.vocab_size, &settings);
-    time(Workload { prompt: work.prompt.min(32), tokens: work.tokens.min(2), ..work }, &mut engine)?;
+    let time = |work: Benchmark, engine: &mut Engine| work.time(engine, config.vocab_size, &settings);
+    time(Benchmark { prompt: work.prompt.min(32), tokens: work.tokens.min(2), ..work }, &mut engine)?;
     let runs = (0..args.runs).map(|_| time(work, &mut engine)).collect::<Result<Vec<_>>>()?;
     let [prefill, decode] = [0, 1].map(|phase| median(runs.iter().map(|speeds| speeds[phase]).collect()));
     let timings = args.profile.then(|| engine.profile(|engine| time(work, engine).map(drop))).transpose()?;
@@ -98,7 +99,7 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     timings.map_or(Ok(()), |timings| write_profile(out, timings))
 }
 
-impl Workload {
+impl Benchmark {
     /// Prefill and decode speeds by the wall clock, in tokens a second over the whole batch.
     fn time(self, engine: &mut Engine, vocabulary: usize, settings: &Sampling) -> Result<[f64; 2]> {
         let started = Instant::now();
@@ -123,8 +124,9 @@ impl Workload {
         while !engine.is_idle() {
             engine.step(&mut events).map_err(Error::engine)?;
         }
-        let (prefill, decode) = ((prefilled - started).as_secs_f64(), prefilled.elapsed().as_secs_f64());
-        if events.iter().any(|(_, event)| *event == Event::Finished(Finish::Fault)) {
+        let prefill = (prefilled - started).as_secs_f64();
+        let decode = prefilled.elapsed().as_secs_f64();
+        if events.iter().any(|(_, event)| *event == Event::Finished(FinishReason::Fault)) {
             return Err(Error::engine(ternion_engine::Error::NotFinite));
         }
         Ok([(self.batch * self.prompt) as f64 / prefill, (self.batch * self.tokens) as f64 / decode])
@@ -150,7 +152,8 @@ fn write_profile(out: &mut impl Write, mut timings: Vec<Timing>) -> Outcome {
     writeln!(out, "\nrows   total ms   calls    µs each  kernel")?;
     for timing in &timings {
         let Timing { op, kernel, calls, total, .. } = timing;
-        let (milliseconds, each) = (total.as_secs_f64() * 1e3, total.as_secs_f64() * 1e6 / *calls as f64);
+        let milliseconds = total.as_secs_f64() * 1e3;
+        let each = total.as_secs_f64() * 1e6 / *calls as f64;
         writeln!(out, "{:4} {milliseconds:10.2} {calls:7} {each:10.1}  {kernel:26} {op}", rows(timing))?;
     }
     Ok(())

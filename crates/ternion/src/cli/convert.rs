@@ -44,7 +44,8 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let runtime = runtime::start()?;
     let mut signals = runtime.block_on(async { StopSignals::catch() })?;
     let stop = runtime.spawn(async move { signals.next().await });
-    let (path, bytes) = (args.output.to_string_lossy(), conversion.bytes());
+    let path = args.output.to_string_lossy();
+    let bytes = conversion.bytes();
     let bar = terminal::byte_bar(&path, bytes);
     let written = conversion.write(&args.output, args.shard_size, &mut |bytes| {
         bar.inc(bytes);

@@ -19,7 +19,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {
-    let (mut devices, mut unavailable) = (Vec::new(), Vec::new());
+    let mut devices = Vec::new();
+    let mut unavailable = Vec::new();
     for &kind in BackendKind::ALL {
         match kind.devices() {
             Ok(found) => devices.extend(found),

@@ -76,7 +76,8 @@ impl Args {
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let request = args.request()?;
     let mut model = args.template.apply(args.load.builder(&args.model))?.load()?;
-    let (device, context) = (model.device().to_string(), model.context_size());
+    let device = model.device().to_string();
+    let context = model.context_size();
 
     let mut stopwatch = Stopwatch::start();
     let mut generation = model.generate(&request)?;
@@ -91,7 +92,9 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
         text += &piece;
     }
 
-    let (prompt, tokens, reasoning) = (generation.prompt_tokens(), generation.tokens(), generation.reasoning());
+    let prompt = generation.prompt_tokens();
+    let tokens = generation.tokens();
+    let reasoning = generation.reasoning();
     let finish = generation.finish_reason().expect("a generation that ends without an error has a reason");
     if args.json {
         let mut result = json!({

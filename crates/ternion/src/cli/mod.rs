@@ -90,7 +90,12 @@ type Outcome<T = ()> = Result<T, Failure>;
 
 impl From<crate::Error> for Failure {
     fn from(error: crate::Error) -> Self {
-        Self::Failed(error.to_string())
+        let options = Vec::from_iter(error.remedies.iter().copied().map(options::option_for));
+        Self::Failed(if options.is_empty() {
+            error.to_string()
+        } else {
+            format!("{error} (see {})", options.join(" and "))
+        })
     }
 }
 
@@ -108,7 +113,7 @@ impl From<ternion_hub::Error> for Failure {
 
 impl From<ternion_service::Error> for Failure {
     fn from(error: ternion_service::Error) -> Self {
-        Self::Failed(error.to_string())
+        crate::Error::service(error).into()
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
 use serde_json::Value;
-use ternion_engine::{Engine, Limits, Speculation};
+use ternion_engine::{Engine, Limits, Setting, Speculation};
 use ternion_formats::Weights;
 use ternion_models::{Bits, Checkpoint, ModelConfig, RandomFormat, RandomWeights};
 use ternion_plan::{Backend, NoFuse};
@@ -16,9 +16,20 @@ use ternion_text::ChatTemplate;
 
 use super::sampling::SamplingOptions;
 use super::{Failure, Outcome, terminal};
-use crate::{DeviceChoice, Error, Model, ModelBuilder, Quantization};
+use crate::{DeviceChoice, Error, KvCache, Model, ModelBuilder, Quantization};
 
 pub const DEVICE_VARIABLE: &str = "TERNION_DEVICE";
+
+/// The option that makes a setting.
+pub fn option_for(setting: Setting) -> &'static str {
+    match setting {
+        Setting::Context => "--ctx-size",
+        Setting::Batch => "--max-batch",
+        Setting::Memory => "--max-memory",
+        Setting::Quantization => "--quantize",
+        Setting::CacheType => "--kv-cache",
+    }
+}
 
 /// Parses a count from 1 to `most`.
 pub fn count_up_to(most: u32) -> RangedU64ValueParser<usize> {
@@ -90,6 +101,9 @@ pub struct ModelOptions {
     /// Quantize float weights while loading
     #[arg(long, value_name = "FORMAT")]
     pub quantize: Option<Width>,
+    /// The KV cache's type. 8bit takes about half the memory, and is faster over long contexts
+    #[arg(long, value_name = "TYPE", default_value = "f16")]
+    pub kv_cache: CacheOption,
     /// Context limit per sequence, in tokens [default: the model's, shrunk to fit memory]
     #[arg(long, value_name = "N", value_parser = count_up_to(u32::MAX))]
     pub ctx_size: Option<usize>,
@@ -126,10 +140,26 @@ impl From<Width> for Quantization {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum CacheOption {
+    F16,
+    #[value(name = "8bit")]
+    EightBit,
+}
+
+impl From<CacheOption> for KvCache {
+    fn from(option: CacheOption) -> Self {
+        match option {
+            CacheOption::F16 => Self::F16,
+            CacheOption::EightBit => Self::EightBit,
+        }
+    }
+}
+
 impl ModelOptions {
     pub fn builder(&self, model: &str) -> ModelBuilder {
         let builder = Model::builder(model).device(self.target.device).no_fuse(self.no_fuse.join(","));
-        let builder = with(builder, self.target.threads, ModelBuilder::threads);
+        let builder = with(builder.kv_cache(self.kv_cache.into()), self.target.threads, ModelBuilder::threads);
         let builder = with(builder, self.quantize.map(Into::into), ModelBuilder::quantize);
         let builder = with(builder, self.ctx_size, ModelBuilder::context_size);
         with(builder, self.max_memory, ModelBuilder::max_memory).on_download(terminal::download_bars())
@@ -262,10 +292,10 @@ impl WeightOptions {
 
     /// Loads an engine for many callers. Random weights get a stand-in for a tokenizer.
     pub fn load_shared(&self, builder: &mut ModelBuilder) -> Outcome<(Engine, Prompter)> {
-        let duty = builder.shared_duty();
-        let Some((config, weights)) = self.random()? else { return Ok(builder.load_checkpoint(duty)?) };
+        let workload = builder.shared_workload();
+        let Some((config, weights)) = self.random()? else { return Ok(builder.load_checkpoint(workload)?) };
         let backend = builder.open_device()?;
-        let blueprint = builder.blueprint(&config, &weights, None, &*backend, duty)?;
+        let blueprint = builder.blueprint(&config, &weights, None, &*backend, workload)?;
         let prompter = Prompter::stand_in(config.vocab_size, builder.chat_template.as_deref())?;
         Ok((Engine::load(backend, blueprint).map_err(Error::engine)?, prompter))
     }

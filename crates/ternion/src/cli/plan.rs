@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use serde_json::json;
-use ternion_engine::{Blueprint, Duty, Memory, Model, Routine, megabytes};
+use ternion_engine::{Blueprint, LoweredStage, Memory, Model, Workload, megabytes};
 use ternion_plan::Lowered;
 
 use super::Outcome;
@@ -27,14 +27,14 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let Opened { config, mut weights, mut draft } = args.weights.open(&mut builder, &*backend)?;
     weights.outline();
     draft.iter_mut().for_each(|draft| draft.weights.outline());
-    let Blueprint { routines, context, memory, .. } =
-        builder.blueprint(&config, &*weights, draft.as_ref(), &*backend, Duty::Batch(1))?;
+    let Blueprint { programs, context, memory, .. } =
+        builder.blueprint(&config, &*weights, draft.as_ref(), &*backend, Workload::Batch(1))?;
     let device = Device::of(&*backend);
     if args.json {
         let step = |s: &Lowered| json!({"op": s.op.to_string(), "kernel": s.kernel, "fallback_of": s.fallback_of});
-        let program = |routine: &Routine| {
-            let (stage, rows) = names(routine);
-            json!({"stage": stage, "rows": rows, "steps": routine.steps.iter().map(step).collect::<Vec<_>>()})
+        let program = |lowered: &LoweredStage| {
+            let (stage, rows) = names(lowered);
+            json!({"stage": stage, "rows": rows, "steps": lowered.steps.iter().map(step).collect::<Vec<_>>()})
         };
         let result = json!({
             "device": device.to_string(),
@@ -43,16 +43,16 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
             "weight_bytes": memory.weights,
             "cache_bytes": memory.cache,
             "state_bytes": memory.states,
-            "programs": routines.iter().map(program).collect::<Vec<_>>(),
+            "programs": programs.iter().map(program).collect::<Vec<_>>(),
         });
         return Ok(writeln!(out, "{result}")?);
     }
     writeln!(out, "device  {device} ({})", device.name())?;
     writeln!(out, "memory  {}: {}", megabytes(memory.total()), uses(memory, context))?;
-    for routine in &routines {
-        let (stage, rows) = names(routine);
+    for lowered in &programs {
+        let (stage, rows) = names(lowered);
         writeln!(out, "\n{stage}, rows: {rows}")?;
-        write_folded(out, &routine.steps.iter().map(line).collect::<Vec<_>>(), 2)?;
+        write_folded(out, &lowered.steps.iter().map(line).collect::<Vec<_>>(), 2)?;
     }
     Ok(())
 }
@@ -69,9 +69,9 @@ fn uses(memory: Memory, context: usize) -> String {
     present.map(|(bytes, purpose)| format!("{} {purpose}", megabytes(*bytes))).collect::<Vec<_>>().join(", ")
 }
 
-fn names(routine: &Routine) -> (String, String) {
-    let model = if routine.model == Model::Draft { "draft " } else { "" };
-    (format!("{model}{:?}", routine.stage).to_lowercase(), format!("{:?}", routine.class).to_lowercase())
+fn names(lowered: &LoweredStage) -> (String, String) {
+    let model = if lowered.model == Model::Draft { "draft " } else { "" };
+    (format!("{model}{:?}", lowered.stage).to_lowercase(), format!("{:?}", lowered.class).to_lowercase())
 }
 
 fn line(step: &Lowered) -> String {

@@ -29,7 +29,7 @@ pub struct Args {
 
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let text = terminal::read_text(&args.file)?;
-    let mut model = args.load.builder(&args.model).without_screen().load()?;
+    let mut model = args.load.builder(&args.model).without_shortcut().load()?;
     let bar = terminal::token_bar();
     let score = model.score_followed(&text, args.chunk, |done, total| {
         bar.set_length(total as u64);

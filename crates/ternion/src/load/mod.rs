@@ -3,8 +3,9 @@
 mod steps;
 mod vocabulary;
 
-use ternion_engine::Duty;
+use ternion_engine::Workload;
 use ternion_models::Bits;
+use ternion_plan::CacheType;
 use ternion_service::Service;
 
 use crate::download::Reporter;
@@ -30,6 +31,26 @@ impl Quantization {
     }
 }
 
+/// How the keys and values of earlier tokens are kept.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum KvCache {
+    /// Half-precision floats.
+    #[default]
+    F16,
+    /// Eight bits a number, with a scale for every 32. It takes 53% of the memory, and changes the answers slightly.
+    EightBit,
+}
+
+impl KvCache {
+    fn cache_type(self) -> CacheType {
+        match self {
+            Self::F16 => CacheType::F16,
+            Self::EightBit => CacheType::Int8,
+        }
+    }
+}
+
 /// Options for loading a [`Model`] or a [`SharedModel`].
 ///
 /// ```
@@ -47,6 +68,7 @@ pub struct ModelBuilder {
     device: DeviceChoice,
     no_fuse: String,
     quantization: Option<Quantization>,
+    kv_cache: KvCache,
     context: Option<usize>,
     max_memory: Option<u64>,
     threads: Option<usize>,
@@ -66,6 +88,7 @@ impl ModelBuilder {
             device: DeviceChoice::Auto,
             no_fuse: String::new(),
             quantization: None,
+            kv_cache: KvCache::default(),
             context: None,
             max_memory: None,
             threads: None,
@@ -95,6 +118,12 @@ impl ModelBuilder {
     /// Quantizes float matrices while they are read. Those that are quantized already stay as they are, with a warning.
     pub fn quantize(mut self, format: Quantization) -> Self {
         self.quantization = Some(format);
+        self
+    }
+
+    /// The type of the KV cache, for any draft model too. The default is [`KvCache::F16`].
+    pub fn kv_cache(mut self, kv_cache: KvCache) -> Self {
+        self.kv_cache = kv_cache;
         self
     }
 
@@ -161,20 +190,20 @@ impl ModelBuilder {
 
     /// For a model that will only score, and so needs all of its logits.
     #[cfg(feature = "cli")]
-    pub(crate) fn without_screen(mut self) -> Self {
+    pub(crate) fn without_shortcut(mut self) -> Self {
         self.no_fuse += ",head";
         self
     }
 
     /// Opens the device, fetches the model if need be, and loads it.
     pub fn load(mut self) -> Result<Model> {
-        let (engine, prompter) = self.load_checkpoint(Duty::Batch(1))?;
+        let (engine, prompter) = self.load_checkpoint(Workload::Batch(1))?;
         Ok(Model::new(engine, prompter))
     }
 
     /// Like [`Self::load`], for many callers at once.
     pub fn load_shared(mut self) -> Result<SharedModel> {
-        let (engine, prompter) = self.load_checkpoint(self.shared_duty())?;
+        let (engine, prompter) = self.load_checkpoint(self.shared_workload())?;
         self.share(engine, prompter)
     }
 }

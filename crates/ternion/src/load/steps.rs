@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use ternion_engine::{Blueprint, Duty, Engine, Limits, Speculation, megabytes};
+use ternion_engine::{Blueprint, Engine, Limits, Speculation, Workload, megabytes};
 use ternion_formats::{Quantizer, Weights};
 use ternion_hub::Purpose;
 use ternion_models::{Checkpoint, ModelConfig};
@@ -16,15 +16,15 @@ use crate::routing::SelfCheck;
 use crate::{Error, ErrorKind, ModelBuilder, Quantization, Result, SharedModel, routing};
 
 impl ModelBuilder {
-    pub(crate) fn shared_duty(&self) -> Duty {
-        Duty::Service { sequences: self.max_batch }
+    pub(crate) fn shared_workload(&self) -> Workload {
+        Workload::Service { sequences: self.max_batch }
     }
 
     pub(crate) fn share(&self, engine: Engine, prompter: Prompter) -> Result<SharedModel> {
         SharedModel::new(engine, prompter, self.max_queue)
     }
 
-    pub(crate) fn load_checkpoint(&mut self, duty: Duty) -> Result<(Engine, Prompter)> {
+    pub(crate) fn load_checkpoint(&mut self, workload: Workload) -> Result<(Engine, Prompter)> {
         if let Some(source) = &self.chat_template {
             ChatTemplate::new(source, &Default::default()).map_err(Error::invalid)?;
         }
@@ -33,7 +33,8 @@ impl ModelBuilder {
         self.chat_template.iter().for_each(|source| checkpoint.text.replace_templates(source));
         let prompter = open_prompter(&checkpoint)?;
         let draft = self.open_draft(&checkpoint, &prompter, &*backend)?;
-        let blueprint = self.blueprint(&checkpoint.config, &*checkpoint.weights, draft.as_ref(), &*backend, duty)?;
+        let blueprint =
+            self.blueprint(&checkpoint.config, &*checkpoint.weights, draft.as_ref(), &*backend, workload)?;
         Ok((Engine::load(backend, blueprint).map_err(Error::engine)?, prompter))
     }
 
@@ -80,12 +81,12 @@ impl ModelBuilder {
         weights: &dyn Weights,
         draft: Option<&Checkpoint>,
         backend: &dyn Backend,
-        duty: Duty,
+        workload: Workload,
     ) -> Result<Blueprint> {
         let limits = Limits {
             model_context: config.context,
             context: self.context,
-            duty,
+            workload,
             step_tokens: backend.step_tokens(),
             max_memory: self.max_memory,
             no_fuse: self.unfused_ops()?,
@@ -96,7 +97,7 @@ impl ModelBuilder {
             Speculation { prompt_lookup: self.prompt_lookup, draft_model, draft_tokens: self.draft_tokens };
         let blueprint = Blueprint::speculating(plan, speculation, backend, limits).map_err(Error::engine)?;
         tracing::info!("{} of memory, with a context of {}", megabytes(blueprint.memory.total()), blueprint.context);
-        let steps = blueprint.routines.iter().flat_map(|routine| &routine.steps);
+        let steps = blueprint.programs.iter().flat_map(|program| &program.steps);
         for op in steps.filter_map(|step| step.fallback_of).collect::<BTreeSet<_>>() {
             tracing::info!("{op} takes its fallback");
         }
@@ -113,6 +114,7 @@ impl ModelBuilder {
     }
 
     fn record(&self, builder: Builder, config: &ModelConfig, weights: &dyn Weights) -> Result<Plan> {
+        let builder = builder.with_cache_type(self.kv_cache.cache_type());
         let plan = match self.quantization.map(|format| Quantizer::new(weights, format.bits())) {
             Some(quantizer) => ternion_models::record_on(builder, config, &quantizer).inspect(|_| quantizer.report()),
             None => ternion_models::record_on(builder, config, weights),

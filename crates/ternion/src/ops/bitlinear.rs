@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ternion_plan::{InputPrecision, Layout, Linear, Matrix, Op, Rows, TernaryScale};
+use ternion_plan::{FusedOp, InputPrecision, Layout, Linear, Matrix, Rows, TernaryScale};
 
 use super::{Call, DType, Ops, Tensor};
 use crate::{Error, Result};
@@ -50,10 +50,11 @@ impl Ops {
             )));
         };
         let mut call = Call::default();
-        let (input, out) = (call.input(Rows::Tokens, x), call.value(Rows::Tokens, layer.outputs, DType::F32));
+        let input = call.input(Rows::Tokens, x);
+        let out = call.value(Rows::Tokens, layer.outputs, DType::F32);
         let matrix = Matrix::new(layer.outputs, layer.inputs, Layout::Ternary(layer.scale), layer.packed.clone());
         let weight = call.graph.weight(matrix);
-        let op = Op::Linear(Linear { precision: layer.precision, ..Linear::bare(input, weight, out) });
+        let op = FusedOp::Linear(Linear { precision: layer.precision, ..Linear::bare(input, weight, out) }).into();
         let bytes = self.run(call, &op, x)?.remove(0);
         Ok(Tensor { shape: [leading, &[layer.outputs]].concat(), dtype: DType::F32, bytes })
     }

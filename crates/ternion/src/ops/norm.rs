@@ -1,6 +1,6 @@
 //! Layer and RMS normalization, and their vector-Jacobian products.
 
-use ternion_plan::{NormInput, NormKind, NormVjp, Op, Rows, Value};
+use ternion_plan::{FusedOp, NormInput, NormKind, NormVjp, Rows, Value};
 
 use super::{Call, Ops, Tensor};
 use crate::{Error, Result};
@@ -45,7 +45,8 @@ impl<'a> Norm<'a> {
                 return Err(Error::invalid(format!("the {name} has shape {shape:?}, and x needs [{width}]")));
             }
         }
-        let (x, weight) = (call.input(Rows::Tokens, x), weight.map(|weight| call.input(Rows::One, weight)));
+        let x = call.input(Rows::Tokens, x);
+        let weight = weight.map(|weight| call.input(Rows::One, weight));
         Ok(NormInput { kind, x, weight, eps })
     }
 }
@@ -105,8 +106,9 @@ impl Ops {
     fn normalize(&mut self, norm: Norm<'_>) -> Result<Tensor> {
         let mut call = Call::default();
         let input = norm.declare(&mut call)?;
-        let (bias, out) = (norm.bias.map(|bias| call.input(Rows::One, bias)), call.like(Rows::Tokens, norm.x));
-        Ok(norm.x.with_bytes(self.run(call, &Op::Normalize { input, bias, out }, norm.x)?.remove(0)))
+        let bias = norm.bias.map(|bias| call.input(Rows::One, bias));
+        let out = call.like(Rows::Tokens, norm.x);
+        Ok(norm.x.with_bytes(self.run(call, &FusedOp::Normalize { input, bias, out }.into(), norm.x)?.remove(0)))
     }
 
     fn norm_vjp(&mut self, norm: Norm<'_>, grad: &Tensor) -> Result<NormGradients> {
@@ -115,11 +117,13 @@ impl Ops {
             return Err(Error::invalid(format!("grad has shape {:?}, and x has {:?}", grad.shape, x.shape)));
         }
         let mut call = Call::default();
-        let (input, incoming) = (norm.declare(&mut call)?, call.input(Rows::Tokens, grad));
+        let input = norm.declare(&mut call)?;
+        let incoming = call.input(Rows::Tokens, grad);
         // The device's copy of `grad` is not needed afterwards, so the gradient of `x` takes its place if it can.
         let dx = if grad.dtype == x.dtype { incoming } else { call.like(Rows::Tokens, x) };
         let [dweight, dbias] = [weight, bias].map(|parameter| Some(call.like(Rows::One, parameter?)));
-        let mut outputs = self.run(call, &Op::NormVjp(NormVjp { input, grad: incoming, dx, dweight, dbias }), x)?;
+        let mut outputs =
+            self.run(call, &FusedOp::NormVjp(NormVjp { input, grad: incoming, dx, dweight, dbias }).into(), x)?;
         let mut next = |input: &Tensor| input.with_bytes(outputs.remove(0));
         Ok(NormGradients { x: next(x), weight: weight.map(&mut next), bias: bias.map(&mut next) })
     }

@@ -8,18 +8,21 @@ use ternion_models::Checkpoint;
 use ternion_service::Prompter;
 
 use crate::interpreter::{self, interpret};
-use crate::support::{builder, copy_of, data, device, json, mean_error, numbers, set_key};
+use crate::support::{Errors, builder, copy_of, data, device, json, numbers, set_key};
 
-/// The mean error in a log-probability that the f16 cache explains.
-const CACHE_ERROR: f64 = 0.002;
+/// The errors in log-probabilities that the f16 cache explains.
+const CACHE_ERROR: Errors = Errors::with_mean(0.002);
 
 /// The tolerance where products round their inputs: to int8 for packed weights, and else to the weights' type.
-/// A fixture's `drift` is how far that moved its reference. Other roundings of that size move it about as far.
-fn with_rounded_inputs(name: &str) -> f64 {
-    CACHE_ERROR + 1.5 * json(data(name).join("expected.json"))["drift"].as_f64().unwrap()
+/// A fixture's `drift` is how far that moved its reference. Other roundings of that size move it about as far, though
+/// the largest move varies more than the mean.
+fn with_rounded_inputs(name: &str) -> Errors {
+    let [mean, largest] =
+        ["drift", "largest_drift"].map(|key| json(data(name).join("expected.json"))[key].as_f64().unwrap());
+    CACHE_ERROR.plus(Errors { mean: 1.5 * mean, largest: 3.0 * largest })
 }
 
-pub fn tolerance(name: &str) -> f64 {
+pub fn tolerance(name: &str) -> Errors {
     let packed = ["mlx-", "ternary-", "gguf-llama-mixed", "gguf-qwen3-moe-k", "gguf-bonsai"];
     let has_int8_inputs = packed.iter().any(|start| name.starts_with(start));
     if device() == "cpu" && !has_int8_inputs { CACHE_ERROR } else { with_rounded_inputs(name) }
@@ -27,20 +30,22 @@ pub fn tolerance(name: &str) -> f64 {
 
 /// The log-probabilities of the text of the fixture `name`.
 fn score(model: ModelBuilder, name: &str, chunks: &[usize]) -> Vec<Vec<f32>> {
-    let (mut model, expected) = (model.context_size(512).load().unwrap(), json(data(name).join("expected.json")));
+    let mut model = model.context_size(512).load().unwrap();
+    let expected = json(data(name).join("expected.json"));
     let text = expected["text"].as_str().unwrap();
     chunks.iter().map(|&chunk| model.score_in_chunks(text, chunk).unwrap().logprobs).collect()
 }
 
-fn error(logprobs: &[f32], name: &str) -> f64 {
-    mean_error(logprobs, &numbers(&json(data(name).join("expected.json"))["logprobs"]))
+fn errors(logprobs: &[f32], name: &str) -> Errors {
+    Errors::between(logprobs, &numbers(&json(data(name).join("expected.json"))["logprobs"]))
 }
 
 /// The same, with no kernel and no rounding but the cache's.
 fn interpreted_score(folder: &Path, name: &str) -> Vec<f32> {
     let gguf = ["model.gguf", "model-00002-of-00003.gguf"].map(|name| folder.join(name));
     let path = gguf.iter().find(|path| path.exists()).map_or(folder, PathBuf::as_path);
-    let (checkpoint, expected) = (Checkpoint::open(path).unwrap(), json(data(name).join("expected.json")));
+    let checkpoint = Checkpoint::open(path).unwrap();
+    let expected = json(data(name).join("expected.json"));
     let prompter = Prompter::open(&checkpoint.text, checkpoint.generation).unwrap();
     let tokens = prompter.tokenizer().encode(expected["text"].as_str().unwrap());
     let (plan, values) = interpret(&checkpoint.config, &*checkpoint.weights, &tokens.unwrap());
@@ -48,15 +53,17 @@ fn interpreted_score(folder: &Path, name: &str) -> Vec<f32> {
 }
 
 fn assert_scores_as_expected(name: &str) {
-    let interpreted = error(&interpreted_score(&data(name), name), name);
-    println!("{name}: {interpreted:.5} on the scalar reference");
-    assert!(interpreted <= CACHE_ERROR, "{name} is wrong before any kernel runs");
+    let interpreted = errors(&interpreted_score(&data(name), name), name);
+    println!("{name}: {interpreted:.5?} on the scalar reference");
+    // A ternary model's input is rounded to int8, so a sum's last bit can move a token as far as other roundings do.
+    let largest = if name.starts_with("ternary-") { tolerance(name).largest } else { CACHE_ERROR.largest };
+    assert!(interpreted.are_within(Errors { largest, ..CACHE_ERROR }), "{name} is wrong before any kernel runs");
     let chunks = [512, 7, 1];
     for no_fuse in ["", "all"] {
         for (chunk, logprobs) in chunks.iter().zip(score(builder(data(name)).no_fuse(no_fuse), name, &chunks)) {
-            let error = error(&logprobs, name);
-            println!("{name}: {error:.5} in chunks of {chunk}, with `{no_fuse}` unfused");
-            assert!(error <= tolerance(name), "{name} differs by more than {}", tolerance(name));
+            let errors = errors(&logprobs, name);
+            println!("{name}: {errors:.5?} of {:.5?} in chunks of {chunk}, with `{no_fuse}` unfused", tolerance(name));
+            assert!(errors.are_within(tolerance(name)), "{name} differs by too much");
         }
     }
 }
@@ -71,6 +78,9 @@ macro_rules! fixtures {
 }
 
 fixtures! {
+    gemma3: "gemma3",
+    gemma3_beside_a_vision_tower: "gemma3-vision",
+    gpt2: "gpt2",
     granite: "granite",
     granite_moe: "granitemoe",
     granite_hybrid: "granitehybrid",
@@ -90,6 +100,7 @@ fixtures! {
     ternary_unpacked_with_split_rows: "ternary-unpacked",
     mlx_with_every_width_and_group: "mlx-mixed",
     mlx_mxfp4: "mlx-mxfp4",
+    mlx_gemma3: "mlx-gemma3",
     mlx_granite_moe: "mlx-granitemoe",
     mlx_granite_hybrid: "mlx-granitehybrid",
     mlx_granite_hybrid_moe: "mlx-granitehybrid-moe",
@@ -102,6 +113,8 @@ fixtures! {
     mlx_qwen3_5: "mlx-qwen3.5-vision",
     mlx_qwen3_5_moe: "mlx-qwen3.5-moe",
     gguf_llama_in_three_parts: "gguf-llama-split",
+    gguf_gemma3: "gguf-gemma3",
+    gguf_gpt2: "gguf-gpt2",
     gguf_granite: "gguf-granite",
     gguf_granite_moe: "gguf-granitemoe",
     gguf_granite_hybrid_moe: "gguf-granitehybrid-moe",
@@ -120,6 +133,10 @@ fn a_small_change_in_a_formula_is_far_outside_every_tolerance() {
     let yarn = json!({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "truncate": false});
     let usual_epsilon = json!({"quant_method": "bitnet", "linear_class": "autobitlinear", "use_rms_norm": true});
     for (name, key, value) in [
+        ("gemma3", "sliding_window", json!(38)),
+        ("gemma3", "query_pre_attn_scalar", json!(200)),
+        ("gemma3", "final_logit_softcapping", json!(3.3)),
+        ("gpt2", "scale_attn_by_inverse_layer_idx", json!(false)),
         ("mistral", "sliding_window", json!(21)),
         ("qwen2", "max_window_layers", json!(2)),
         ("qwen2", "rope_scaling", json!({"type": "linear", "factor": 2.4})),
@@ -136,10 +153,18 @@ fn a_small_change_in_a_formula_is_far_outside_every_tolerance() {
     ] {
         let copy = copy_of(data(name));
         set_key(copy.path().join("config.json"), key, value);
-        let error = error(&interpreted_score(copy.path(), name), name);
+        let error = errors(&interpreted_score(copy.path(), name), name).mean;
         println!("{name}: {error:.5} with another `{key}`");
-        assert!(error > 2.0 * with_rounded_inputs(name), "{name} hardly depends on `{key}`");
+        assert!(error > 2.0 * with_rounded_inputs(name).mean, "{name} hardly depends on `{key}`");
     }
+}
+
+#[test]
+fn one_wrong_token_is_noticed_though_the_mean_hides_it() {
+    let mut logprobs = score(builder(data("qwen3")), "qwen3", &[512]).remove(0);
+    logprobs[100] += 0.1;
+    let errors = errors(&logprobs, "qwen3");
+    assert!(errors.mean <= tolerance("qwen3").mean && !errors.are_within(tolerance("qwen3")), "{errors:?}");
 }
 
 #[test]

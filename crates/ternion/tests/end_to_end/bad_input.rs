@@ -34,7 +34,7 @@ fn a_damaged_checkpoint_is_refused_by_file_tensor_or_key() {
     let keys = [
         ("num_hidden_layers", json!(3), "model.layers.2.input_layernorm.weight"),
         ("intermediate_size", json!(80), "model.layers.0.mlp.gate_proj.weight"),
-        ("model_type", json!("gpt2"), "gpt2"),
+        ("model_type", json!("bloom"), "bloom"),
         ("rope_scaling", json!({"rope_type": "longrope", "factor": 4.0}), "longrope"),
         ("hidden_size", json!(1u64 << 40), "hidden_size"),
         ("num_attention_heads", json!(0), "num_attention_heads"),
@@ -93,7 +93,11 @@ fn what_cannot_be_done_fails_with_the_cause_or_the_remedy() {
     generate(&[], &b"fox ".repeat(1 << 20), "maximum context length is 4096 tokens");
     generate(&["--ctx-size", "5000"], b"Hi", "outside this model's 2 to 4096");
     generate(&["--logit-bias", "4096=1"], b"Hi", "token 4096, and the model's last is 4095");
-    generate(&["--max-memory", "1MB"], b"Hi", "--max-memory allows 1 MB");
+    generate(
+        &["--max-memory", "1MB"],
+        b"Hi",
+        "the memory limit allows 1 MB; use a smaller model, quantize it if it has floats, or give it more memory (see --quantize and --max-memory)",
+    );
     generate(&["--device", "metal:99"], b"Hi", "metal");
     generate(&["--device", "cuda:99"], b"Hi", "cuda");
     generate(&[], b"caf\xe9", "not UTF-8");
@@ -142,7 +146,8 @@ fn on_terminal(args: &[&str]) -> String {
     use std::os::fd::FromRawFd;
     use std::ptr::null_mut;
 
-    let (mut screen, mut device) = (0, 0);
+    let mut screen = 0;
+    let mut device = 0;
     // SAFETY: the first two pointers are to live integers, and the others may be null.
     assert_eq!(unsafe { libc::openpty(&raw mut screen, &raw mut device, null_mut(), null_mut(), null_mut()) }, 0);
     // SAFETY: `openpty` has just opened both, and nothing else owns them.
@@ -162,7 +167,10 @@ fn on_terminal(args: &[&str]) -> String {
 #[cfg(unix)]
 fn escape_sequences_reach_a_pipe_but_never_a_terminal() {
     const TITLE: &str = "\x1b]0;title\x07\u{9b}2J\rover";
-    let (configured, templated, warned, talking) = (copy_of(STORY), copy_of(STORY), copy_of(STORY), copy_of(STORY));
+    let configured = copy_of(STORY);
+    let templated = copy_of(STORY);
+    let warned = copy_of(STORY);
+    let talking = copy_of(STORY);
     set_key(configured.path().join("config.json"), "model_type", json!(TITLE));
     fs::write(templated.path().join("chat_template.jinja"), format!("{{{{ raise_exception('{TITLE}') }}}}")).unwrap();
     // The warning about a stray adapter's config names the folder.

@@ -230,7 +230,8 @@ fn errors_are_tried_again_on_request_and_another_model_is_refused() {
 
 #[test]
 fn a_batch_goes_on_only_with_what_decided_its_answers() {
-    let (files, model) = (Files::new(numbered(1)), copy_of(STORY));
+    let files = Files::new(numbered(1));
+    let model = copy_of(STORY);
     let template = model.path().join("own.jinja");
     fs::write(&template, "{{ messages }}").unwrap();
     let [name, template] = [model.path(), &template].map(|path| path.to_str().unwrap());

@@ -2,15 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use ternion_engine::{Duty, Engine, Event, Limits, Logprobs, Request};
-use ternion_plan::{Backend, BackendKind};
+use ternion_engine::{Engine, Event, Limits, Logprobs, Request, Workload};
+use ternion_models::Checkpoint;
+use ternion_plan::{Backend, BackendKind, FusedOp, Op, Stage};
 
 use crate::architectures::tolerance;
+use crate::interpreter::interpret;
 use crate::limited::Limited;
-use crate::support::{backend, data, engine, limits};
+use crate::support::{Errors, backend, data, engine, limits};
 
 const CONTEXT: usize = 256;
-const ROUTED: [&str; 3] = ["qwen3-moe", "mixtral", "qwen3-next"];
+/// Rounding may choose another expert where the last one chosen leads by less than this many standard deviations.
+const NEAR_TIE: f64 = 0.02;
 
 #[derive(Default)]
 struct Answer {
@@ -25,9 +28,11 @@ fn letters(seed: usize, count: usize) -> Vec<u32> {
 }
 
 fn run(engine: &mut Engine, prompts: Vec<Vec<u32>>) -> Vec<Answer> {
-    let (mut answers, mut events) = (BTreeMap::new(), Vec::new());
+    let mut answers = BTreeMap::new();
+    let mut events = Vec::new();
     for (index, prompt) in prompts.into_iter().enumerate() {
-        let (max_tokens, score_prompt) = (40 + 9 * index, index % 4 == 3);
+        let max_tokens = 40 + 9 * index;
+        let score_prompt = index % 4 == 3;
         let request =
             Request { prompt: prompt.clone(), max_tokens, logprobs: Some(2), score_prompt, ..Request::default() };
         answers.insert(engine.submit(request).unwrap(), Answer { tokens: prompt, ..Answer::default() });
@@ -51,11 +56,33 @@ fn run(engine: &mut Engine, prompts: Vec<Vec<u32>>) -> Vec<Answer> {
     answers.into_values().collect()
 }
 
+/// Whether a router of the scalar reference has a near tie, for each token of `tokens` but the last.
+fn near_ties(name: &str, tokens: &[u32]) -> Vec<bool> {
+    let checkpoint = Checkpoint::open(&data(name)).unwrap();
+    let plan = ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap();
+    let mut is_close = vec![false; tokens.len() - 1];
+    let mut reference = None;
+    for op in &plan.stages[Stage::Body as usize] {
+        let Op::Fused(FusedOp::Moe(moe)) = op else { continue };
+        let (_, values) = reference.get_or_insert_with(|| interpret(&checkpoint.config, &*checkpoint.weights, tokens));
+        let logits = values.get(moe.routing.logits);
+        let deviation = (logits.iter().map(|logit| logit * logit).sum::<f64>() / logits.len() as f64).sqrt();
+        for (logits, is_close) in logits.chunks(moe.routing.logits.width).zip(&mut is_close) {
+            let mut ranked = logits.to_vec();
+            ranked.sort_by(|a, b| b.total_cmp(a));
+            let chosen = moe.routing.chosen.width;
+            *is_close |= ranked[chosen - 1] - ranked[chosen] < NEAR_TIE * deviation;
+        }
+    }
+    is_close
+}
+
 fn assert_same_as_alone(name: &str) {
     let mut engine = assert_same_on(backend, name);
     // The CPU's peak is that of the whole process. Buffers are padded, and a step's inputs are not counted.
     if engine.backend().info().kind != BackendKind::Cpu {
-        let (planned, peak) = (engine.memory().total(), engine.backend().peak_memory());
+        let planned = engine.memory().total();
+        let peak = engine.backend().peak_memory();
         assert!(peak.abs_diff(planned) < 32 << 10, "{name}: {peak} bytes, where {planned} were planned");
     }
     // Like a GPU, this one has a token in flight when its sequence is preempted.
@@ -64,7 +91,7 @@ fn assert_same_as_alone(name: &str) {
 
 /// Returns the engine that ran the requests together.
 fn assert_same_on(backend: fn() -> Box<dyn Backend>, name: &str) -> Engine {
-    let service = limits(Duty::Service { sequences: Some(6) }, CONTEXT, 96);
+    let service = limits(Workload::Service { sequences: Some(6) }, CONTEXT, 96);
     // A budget with room for less than two contexts. A model with no cache is never short of it.
     let roomy = engine(data(name), backend(), service).0.memory();
     let max_memory = (roomy.cache > 0).then_some(roomy.weights + roomy.working + roomy.states + roomy.cache / 4);
@@ -75,18 +102,24 @@ fn assert_same_on(backend: fn() -> Box<dyn Backend>, name: &str) -> Engine {
     let follow_ups = first.iter().rev().take(3).map(|answer| [&answer.tokens[..], &letters(20, 9)].concat());
     let second = run(&mut shared, follow_ups.collect());
     let activity = shared.activity();
-    assert!(activity.cached_tokens >= 128 && (activity.preemptions > 0) == (roomy.cache > 0), "{activity:?}");
+    // All of Mistral's layers have a short window, so its sequences stop growing.
+    let runs_short = roomy.cache > 0 && name != "mistral";
+    assert!(activity.cached_tokens >= 128 && (activity.preemptions > 0) == runs_short, "{name}: {activity:?}");
 
-    let (mut alone, _) = engine(data(name), backend(), limits(Duty::Batch(1), CONTEXT, 512));
+    let (mut alone, _) = engine(data(name), backend(), limits(Workload::Batch(1), CONTEXT, 512));
     for Answer { tokens, logprobs } in first.iter().chain(&second) {
         let expected = alone.score(tokens, 512, drop).unwrap().logprobs;
-        let pairs = logprobs.iter().rev().zip(expected.iter().rev());
-        let mut errors: Vec<f32> = pairs.map(|(got, expected)| (got.logprob - expected).abs()).collect();
-        // Unlike the fixtures' texts, these do not avoid near-ties between experts, where rounding picks another.
-        errors.sort_by(f32::total_cmp);
-        errors.truncate(errors.len() - if ROUTED.contains(&name) { errors.len() / 20 } else { 0 });
-        let error = f64::from(errors.iter().sum::<f32>()) / errors.len() as f64;
-        assert!(error <= tolerance(name), "{name}: {error}");
+        // Unlike the fixtures' texts, these do not avoid near ties between experts.
+        let scored = logprobs.iter().rev().zip(expected.iter().zip(near_ties(name, tokens)).rev());
+        let clear = scored.filter(|(_, (_, is_close))| !is_close);
+        let (got, expected): (Vec<_>, Vec<_>) =
+            clear.map(|(got, (&expected, _))| (got.logprob, f64::from(expected))).unzip();
+        let errors = Errors::between(&got, &expected);
+        assert!(
+            2 * got.len() > logprobs.len() && errors.are_within(tolerance(name)),
+            "{name}: {errors:?} in {}",
+            got.len()
+        );
     }
     shared
 }
@@ -94,6 +127,11 @@ fn assert_same_on(backend: fn() -> Box<dyn Backend>, name: &str) -> Engine {
 #[test]
 fn dense() {
     ["qwen3", "mistral"].into_iter().for_each(assert_same_as_alone);
+}
+
+#[test]
+fn with_wide_heads() {
+    ["gpt2", "gemma3-vision", "gemma3"].into_iter().for_each(assert_same_as_alone);
 }
 
 #[test]

@@ -67,10 +67,10 @@ fn verbose_names_the_back_end_first_and_once() {
 
 #[test]
 fn text_saved_on_windows_gives_the_same_result() {
-    let (clean, windows) =
-        ("One day,\na café opened.\n".as_bytes(), "\u{feff}One day,\r\na café opened.\r\n".as_bytes());
-    let (score, generate) =
-        (["score", "-m", STORY, "-f", "-"], ["generate", "-m", STORY, "--raw", "-p", "-", "-n", "3"]);
+    let clean = "One day,\na café opened.\n".as_bytes();
+    let windows = "\u{feff}One day,\r\na café opened.\r\n".as_bytes();
+    let score = ["score", "-m", STORY, "-f", "-"];
+    let generate = ["generate", "-m", STORY, "--raw", "-p", "-", "-n", "3"];
     assert_eq!(json(&score, clean), json(&score, windows));
     assert_eq!(json(&generate, clean), json(&generate, windows));
 }
@@ -122,7 +122,8 @@ fn bench_counts_only_the_window_the_chosen_experts_and_each_sequences_state() {
     assert_eq!(bytes(&data("mistral"), "99", "1") - bytes(&data("mistral"), "9", "1"), 10 * 2 * 2 * 32 * 2);
 
     // Two tokens that take one of four experts each are expected to touch 1.75, and with two each, 3.
-    let (expert_in_both_layers, one_each) = (2 * 3 * 64 * 64 * 2, copy_of(data("qwen3-moe")));
+    let expert_in_both_layers = 2 * 3 * 64 * 64 * 2;
+    let one_each = copy_of(data("qwen3-moe"));
     set_key(one_each.path().join("config.json"), "num_experts_per_tok", 1.into());
     let more_for_each_token = bytes(&data("qwen3-moe"), "9", "2") - bytes(one_each.path(), "9", "2");
     assert_eq!(2 * more_for_each_token, expert_in_both_layers * 5 / 4);
@@ -143,7 +144,7 @@ fn a_model_without_attention_needs_memory_for_its_state_and_none_for_a_cache() {
     let needed = plan["memory_bytes"].as_u64().unwrap();
     assert_eq!(json(&[&args[..], &["--max-memory", &needed.to_string()]].concat(), b""), plan);
     let refused = ternion(&[&args[..], &["--max-memory", &(needed - 1).to_string()]].concat(), b"");
-    assert!(refused.status == 1 && refused.stderr.contains("of memory, and --max-memory"), "{}", refused.stderr);
+    assert!(refused.status == 1 && refused.stderr.contains("and --max-memory)"), "{}", refused.stderr);
 }
 
 #[test]

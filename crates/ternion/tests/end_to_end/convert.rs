@@ -13,7 +13,10 @@ use ternion_models::{Bits, Checkpoint, Conversion};
 use crate::commands::{Ran, ternion};
 use crate::support::{STORY, builder, copy_of, data, json, set_key};
 
-const FLOAT_FIXTURES: [&str; 15] = [
+const FLOAT_FIXTURES: [&str; 18] = [
+    "gemma3",
+    "gemma3-vision",
+    "gpt2",
     "granite",
     "granitehybrid",
     "granitehybrid-moe",
@@ -55,7 +58,8 @@ fn header(folder: &Path) -> (BTreeMap<String, Value>, usize) {
 fn the_result_gives_the_same_bits_as_quantizing_while_loading() {
     let formats = [("4bit", Quantization::FourBit), ("8bit", Quantization::EightBit)];
     for (name, (flag, format)) in FLOAT_FIXTURES.into_iter().zip(formats.into_iter().cycle()) {
-        let (source, target) = (data(name), TempDir::new().unwrap());
+        let source = data(name);
+        let target = TempDir::new().unwrap();
         let ran = convert(&source, target.path(), &["--quantize", flag, "--shard-size", "20kB"]);
         assert_eq!(ran.status, 0, "{name}: {}", ran.stderr);
         let [before, after] = [&source, target.path()].map(|folder| Checkpoint::open(folder).unwrap());
@@ -84,7 +88,7 @@ fn tensors_have_the_names_and_shapes_that_mlx_lm_gives_them() {
 
 #[test]
 fn tables_and_nested_models_are_named_as_in_mlx_lm() {
-    for name in ["mamba2", "qwen3.5-moe", "qwen3.5-vision"] {
+    for name in ["gemma3", "mamba2", "qwen3.5-moe", "qwen3.5-vision"] {
         let target = TempDir::new().unwrap();
         assert_eq!(convert(&data(name), target.path(), &[]).status, 0);
         let [ours, theirs] = [target.path(), &data(&format!("mlx-{name}"))].map(|folder| header(folder).0);
@@ -101,7 +105,8 @@ fn a_dense_model_tells_mlx_lm_of_no_experts() {
 
 #[test]
 fn the_folder_is_complete_and_says_how_each_module_is_packed() {
-    let (source, parent) = (copy_of(data("qwen3.5-moe")), TempDir::new().unwrap());
+    let source = copy_of(data("qwen3.5-moe"));
+    let parent = TempDir::new().unwrap();
     fs::write(source.path().join("chat_template.jinja"), "{{ messages[0].content }}").unwrap();
     fs::write(source.path().join("chat_template.json"), r#"{"chat_template": "older"}"#).unwrap();
     fs::write(source.path().join("generation_config.json"), "\u{feff}{}").unwrap();
@@ -148,7 +153,8 @@ fn what_mlx_lm_would_run_otherwise_is_named() {
 #[test]
 fn an_attention_factor_is_also_spelled_as_mlx_lm_reads_it() {
     for stated in [0.8, 1.0, 1.3] {
-        let (source, target) = (copy_of(data("qwen3")), TempDir::new().unwrap());
+        let source = copy_of(data("qwen3"));
+        let target = TempDir::new().unwrap();
         let yarn = json!({"rope_type": "yarn", "factor": 4, "attention_factor": stated});
         set_key(source.path().join("config.json"), "rope_scaling", yarn);
         assert_eq!(convert(source.path(), target.path(), &[]).status, 0);
@@ -161,7 +167,8 @@ fn an_attention_factor_is_also_spelled_as_mlx_lm_reads_it() {
 #[test]
 fn a_refusal_or_a_failure_leaves_nothing() {
     let damaged = copy_of(data("qwen3"));
-    let (gguf, weights) = (damaged.path().join("model.gguf"), damaged.path().join("model.safetensors"));
+    let gguf = damaged.path().join("model.gguf");
+    let weights = damaged.path().join("model.safetensors");
     fs::write(&gguf, "GGUF").unwrap();
     let (tensors, start) = header(damaged.path());
     let place = start + tensors["model.layers.1.mlp.up_proj.weight"]["data_offsets"][0].as_u64().unwrap() as usize;
@@ -202,7 +209,8 @@ fn an_empty_folder_is_filled_and_not_replaced() {
     use crate::commands::command;
     let target = TempDir::new().unwrap();
     let inode = || target.path().metadata().unwrap().ino();
-    let (before, source) = (inode(), data("qwen3"));
+    let before = inode();
+    let source = data("qwen3");
     // As a killed run leaves it.
     fs::create_dir_all(target.path().join(".incomplete/files/stale")).unwrap();
     let mut convert = command(&["convert", "-m", source.to_str().unwrap(), "--quantize", "8bit", "-o", "."]);
@@ -215,7 +223,8 @@ fn an_empty_folder_is_filled_and_not_replaced() {
 fn the_target_appears_only_at_the_end_and_only_if_still_free() {
     let conversion = Conversion::plan(&data("qwen3"), Bits::Four).unwrap();
     let parent = TempDir::new().unwrap();
-    let (target, mut left) = (parent.path().join("out"), conversion.bytes());
+    let target = parent.path().join("out");
+    let mut left = conversion.bytes();
     let interrupted = conversion.write(&target, 1, &mut |bytes| {
         assert!(!target.exists());
         left -= bytes;
@@ -235,7 +244,8 @@ fn the_target_appears_only_at_the_end_and_only_if_still_free() {
 #[test]
 fn what_a_killed_run_left_is_cleared_but_a_live_one_is_left_alone() {
     let parent = TempDir::new().unwrap();
-    let (target, workplace) = (parent.path().join("out"), parent.path().join(".out.incomplete"));
+    let target = parent.path().join("out");
+    let workplace = parent.path().join(".out.incomplete");
     fs::create_dir_all(workplace.join("files/stale")).unwrap();
     let lock = File::create(workplace.join("lock")).unwrap();
     lock.lock().unwrap();

@@ -1,6 +1,6 @@
 //! Token masks through a real model, with the screened head and the full one, and with steps queued ahead.
 
-use ternion_engine::{Duty, Engine, Event, Finish, Guide, Penalties, Request};
+use ternion_engine::{Engine, Event, FinishReason, Guide, Penalties, Request, Workload};
 use ternion_plan::{Backend, SamplingRow};
 
 use crate::limited::Limited;
@@ -33,7 +33,7 @@ impl Guide for InClass {
 
 fn engines() -> [Engine; 2] {
     let backends: [Box<dyn Backend>; 2] = [backend(), Box::new(Limited::new(|_| true))];
-    backends.map(|backend| engine(STORY, backend, limits(Duty::Batch(3), 64, 64)).0)
+    backends.map(|backend| engine(STORY, backend, limits(Workload::Batch(3), 64, 64)).0)
 }
 
 fn request(guide: Option<InClass>) -> Request {
@@ -75,7 +75,9 @@ fn a_bias_that_bans_all_that_the_guide_allows_fails_only_its_request() {
         let penalties = Penalties { biases: class.map(|it| (it, f32::NEG_INFINITY)).collect(), ..Penalties::default() };
         let guided = || request(Some(InClass(3)));
         let [banned, other] = outcomes(engine, [Request { penalties, ..guided() }, guided()]);
-        assert!(matches!(&banned[..], [_, Event::Finished(Finish::Misguided(why))] if why.contains("logit bias")));
-        assert!(obeys(&tokens(&other)) && other.ends_with(&[Event::Finished(Finish::Length)]));
+        assert!(
+            matches!(&banned[..], [_, Event::Finished(FinishReason::GuideFailed(why))] if why.contains("logit bias"))
+        );
+        assert!(obeys(&tokens(&other)) && other.ends_with(&[Event::Finished(FinishReason::Length)]));
     }
 }

@@ -2,39 +2,59 @@
 
 use ternion_models::ModelConfig;
 use ternion_plan::reference::Reference;
-use ternion_plan::{BLOCK_TOKENS, NO_SLOT, Plan, Role, Rows, Stage, WeightSource};
+use ternion_plan::{BLOCK_TOKENS, Builder, NO_SLOT, Plan, Role, Rows, Stage, WeightSource};
 
 /// The plan, and every value in it once it has scored `tokens` in one step.
 pub fn interpret(config: &ModelConfig, weights: &dyn WeightSource, tokens: &[u32]) -> (Plan, Reference) {
-    let plan = ternion_models::record(config, weights).unwrap();
+    interpret_on(Builder::default(), config, weights, tokens)
+}
+
+pub fn interpret_on(
+    builder: Builder,
+    config: &ModelConfig,
+    weights: &dyn WeightSource,
+    tokens: &[u32],
+) -> (Plan, Reference) {
+    let plan = ternion_models::record_on(builder, config, weights).unwrap();
+    let targets = &tokens[1..];
+    let inputs = &tokens[..tokens.len() - 1];
+    let mut values = with_inputs(&plan, inputs);
+    values.set(plan.ports.queries, targets.iter().flat_map(|&target| [target.into(), 0.0]).collect());
+    for stage in [Stage::Body, Stage::Head, Stage::Score] {
+        plan.stages[stage as usize].iter().for_each(|op| values.run(op));
+    }
+    (plan, values)
+}
+
+/// The constants of `plan`, and the inputs of a step that has `tokens` as its one sequence.
+pub fn with_inputs(plan: &Plan, tokens: &[u32]) -> Reference {
     let mut values = Reference::new(plan.graph.matrices()).unwrap();
-    let (inputs, blocks) = (tokens.len() - 1, tokens.len().div_ceil(BLOCK_TOKENS));
+    let inputs = tokens.len();
+    let blocks = tokens.len().div_ceil(BLOCK_TOKENS);
     for (value, role) in plan.graph.values() {
         match role {
             Role::Constant(numbers) => values.set(*value, numbers.iter().map(|&number| number.into()).collect()),
-            Role::Kept if matches!(value.rows, Rows::Blocks | Rows::Slots) => {
+            Role::Kept | Role::Scratch if matches!(value.rows, Rows::Blocks(_) | Rows::Slots) => {
                 values.set(*value, vec![f64::NAN; blocks * value.width]);
             }
             Role::Kept | Role::Scratch => {}
         }
     }
-    let (ports, counting) = (plan.ports, |count: usize| (0..count as u32).collect());
+    let ports = plan.ports;
+    let counting = |count: usize| (0..count as u32).collect();
     for (port, words) in [
-        (ports.tokens, tokens[..inputs].to_vec()),
-        (ports.queries, tokens[1..].iter().flat_map(|&target| [target, 0]).collect()),
+        (ports.tokens, tokens.to_vec()),
         (ports.output_rows, counting(inputs)),
         (ports.slots, vec![NO_SLOT, 0]),
         (ports.batch.positions, counting(inputs)),
         (ports.batch.spans, vec![0, inputs as u32]),
         (ports.batch.table_starts, vec![0; inputs]),
+        (ports.window_table_starts, vec![0; inputs]),
         (ports.batch.tables, counting(blocks)),
     ] {
         values.set(port, words.into_iter().map(f64::from).collect());
     }
-    for stage in [Stage::Body, Stage::Head, Stage::Score] {
-        plan.stages[stage as usize].iter().for_each(|op| values.run(op));
-    }
-    (plan, values)
+    values
 }
 
 /// The log-probability of each target, from [`interpret`].

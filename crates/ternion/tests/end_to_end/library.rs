@@ -2,9 +2,9 @@
 
 use serde_json::json;
 use ternion::{ErrorKind, FinishReason, Model, Request};
-use ternion_engine::{Duty, Limits};
+use ternion_engine::{Limits, Workload};
 
-use crate::support::{FOX, STORY, backend, builder, copy_of, data, engine, limits, mean_error, set_key};
+use crate::support::{Errors, FOX, STORY, backend, builder, copy_of, data, engine, limits, set_key};
 
 fn run(model: &mut Model, request: &Request) -> (Vec<u32>, FinishReason) {
     let mut generation = model.generate(request).unwrap();
@@ -17,7 +17,8 @@ fn a_seed_repeats_a_sample_and_every_filter_can_narrow_it_to_greedy() {
     let mut model = builder(STORY).load().unwrap();
     let fox = || Request::chat(FOX).max_tokens(24);
     let mut tokens = |request: Request| run(&mut model, &request).0;
-    let (greedy, sampled) = (tokens(fox()), tokens(fox().temperature(1.5).seed(7)));
+    let greedy = tokens(fox());
+    let sampled = tokens(fox().temperature(1.5).seed(7));
     assert_eq!(sampled, tokens(fox().temperature(1.5).seed(7)));
     assert_ne!(sampled, tokens(fox().temperature(1.5).seed(7 + (1 << 32))));
     assert_ne!(sampled, greedy);
@@ -50,7 +51,8 @@ fn penalties_steer_greedy_output_and_the_checkpoint_sets_the_default() {
     let fox = || Request::chat(FOX).max_tokens(32);
     let mut model = builder(STORY).load().unwrap();
     let mut tokens = |request: Request| run(&mut model, &request).0;
-    let (plain, penalized) = (tokens(fox()), tokens(fox().repetition_penalty(3.0)));
+    let plain = tokens(fox());
+    let penalized = tokens(fox().repetition_penalty(3.0));
     assert_ne!(plain, penalized);
     assert_ne!(plain, tokens(fox().frequency_penalty(2.0)));
     assert_ne!(plain, tokens(fox().presence_penalty(-2.0)));
@@ -151,7 +153,8 @@ fn a_long_text_is_scored_in_windows_that_overlap_by_half() {
         let window = model.score(&text[start..text.len().min(start + 33)]).unwrap().logprobs;
         let repeated = if start == 0 { 0 } else { 16 };
         let expected: Vec<f64> = window[repeated..].iter().map(|&logprob| logprob.into()).collect();
-        assert!(mean_error(&whole.logprobs[start + repeated..][..expected.len()], &expected) < 3e-3, "from {start}");
+        let errors = Errors::between(&whole.logprobs[start + repeated..][..expected.len()], &expected);
+        assert!(errors.are_within(Errors::with_mean(3e-3)), "from {start}: {errors:?}");
     }
 }
 
@@ -173,13 +176,13 @@ fn the_screened_head_tells_the_same_stories() {
 
 #[test]
 fn the_default_context_shrinks_to_the_budget_and_an_explicit_one_is_refused() {
-    let roomy = engine(STORY, backend(), limits(Duty::Batch(1), 4096, Limits::STEP_TOKENS)).0.memory();
+    let roomy = engine(STORY, backend(), limits(Workload::Batch(1), 4096, Limits::STEP_TOKENS)).0.memory();
     let budget = roomy.total() - roomy.cache / 2;
     let shrunk = builder(STORY).max_memory(budget).load().unwrap().context_size();
     assert!((1024..4096).contains(&shrunk), "{shrunk}");
     let refusal = builder(STORY).max_memory(budget).context_size(4096).load().err().unwrap();
     assert_eq!(refusal.kind(), ErrorKind::OutOfMemory);
-    assert!(refusal.to_string().contains(&format!("--ctx-size of {shrunk} would fit")), "{refusal}");
+    assert!(refusal.to_string().contains(&format!("context size of {shrunk} would fit")), "{refusal}");
 }
 
 #[test]

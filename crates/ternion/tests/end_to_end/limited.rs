@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ternion_cpu::CpuBackend;
-use ternion_plan::{Address, Backend, DeviceInfo, Matrix, Op, Program, Result, RowClass, Sizes, Weight};
+use ternion_plan::{Address, Backend, DeviceInfo, Matrix, Op, Program, Result, RowClass, Shortcut, Sizes, Weight};
 
 /// The CPU under another kind's name, with only some of its kernels. Like a GPU, it has steps queued ahead.
 pub struct Limited {
@@ -74,8 +74,8 @@ impl Backend for Limited {
     fn packed_bytes(&self, weight: Weight) -> u64 {
         self.cpu.packed_bytes(weight)
     }
-    fn screen_bytes(&self, head: Weight) -> u64 {
-        self.cpu.screen_bytes(head)
+    fn shortcut(&self, ops: &[Op]) -> Option<Shortcut> {
+        self.cpu.shortcut(ops).filter(|_| ops.iter().all(self.offers))
     }
     fn load(&mut self, matrices: &[Matrix]) -> Result<()> {
         self.cpu.load(matrices)

@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use serde_json::{Value, json};
-use ternion_engine::{Blueprint, Duty, Limits};
+use ternion_engine::{Blueprint, Limits, Workload};
 use ternion_models::Checkpoint;
+use ternion_plan::Ending;
 
 use crate::commands::{command, ternion};
 use crate::limited::Limited;
@@ -85,13 +86,13 @@ fn any_config_is_a_shape_for_random_weights() {
 fn a_larger_budget_never_gives_a_smaller_cache_context_or_batch() {
     let mut backend = Limited::new(|_| true);
     backend.available_memory = Some(1 << 30);
-    let duties = [Duty::Service { sequences: None }, Duty::Service { sequences: Some(16) }, Duty::Batch(1)];
+    let duties = [Workload::Service { sequences: None }, Workload::Service { sequences: Some(16) }, Workload::Batch(1)];
     for folder in [STORY.into(), data("granitehybrid"), data("mamba2")] {
         let checkpoint = Checkpoint::open(&folder).unwrap();
-        for (duty, context) in duties.into_iter().flat_map(|duty| [(duty, None), (duty, Some(2000))]) {
+        for (workload, context) in duties.into_iter().flat_map(|workload| [(workload, None), (workload, Some(2000))]) {
             let fit = |budget| {
                 let plan = ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap();
-                let limits = Limits { max_memory: Some(budget), context, ..limits(duty, 4096, 2048) };
+                let limits = Limits { max_memory: Some(budget), context, ..limits(workload, 4096, 2048) };
                 let Ok(blueprint) = Blueprint::new(plan, &backend, limits) else { return [0; 3] };
                 assert!(blueprint.memory.total() <= budget.min(1 << 30));
                 [blueprint.memory.cache, blueprint.context as u64, blueprint.max_batch() as u64]
@@ -103,7 +104,7 @@ fn a_larger_budget_never_gives_a_smaller_cache_context_or_batch() {
             assert!(fits[0].1 == [0; 3] && fits[fits.len() - 1].1[1] == context.unwrap_or(4096) as u64);
             for pair in fits.windows(2) {
                 let grows = pair[0].1.iter().zip(pair[1].1).all(|(&smaller, larger)| smaller <= larger);
-                assert!(grows, "{folder:?}, {duty:?}, {context:?}: {pair:?}");
+                assert!(grows, "{folder:?}, {workload:?}, {context:?}: {pair:?}");
             }
         }
     }
@@ -116,8 +117,9 @@ fn penalty_records_do_not_take_the_whole_vocabulary_for_each_sequence() {
     let checkpoint = Checkpoint::open(&data("qwen3")).unwrap();
     let working = |context| {
         let mut plan = ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap();
-        plan.vocabulary = 128_256;
-        let limits = limits(Duty::Service { sequences: Some(256) }, context, 512);
+        let Ending::Logits(mask) = &mut plan.ending else { unreachable!() };
+        mask.logits.width = 128_256;
+        let limits = limits(Workload::Service { sequences: Some(256) }, context, 512);
         Blueprint::new(plan, &backend, limits).unwrap().memory.working
     };
     let growth = working(131_072) - working(1024);

@@ -14,8 +14,10 @@ mod chat;
 mod commands;
 #[cfg(feature = "cli")]
 mod convert;
+mod encoder;
 mod guides;
 mod interpreter;
+mod kv_cache;
 mod library;
 mod limited;
 #[cfg(feature = "cli")]

@@ -69,7 +69,9 @@ fn layer_norm_and_its_gradients_have_known_values_in_the_types_of_their_inputs()
 /// The mean square is 25, so with this `eps` the row is divided by 8.
 #[test]
 fn rms_norm_and_its_gradients_have_known_values() {
-    let (x, weight, grad) = (tensor(&[1.0, 7.0], &[2]), tensor(&[2.0, -4.0], &[2]), tensor(&[64.0, 0.0], &[2]));
+    let x = tensor(&[1.0, 7.0], &[2]);
+    let weight = tensor(&[2.0, -4.0], &[2]);
+    let grad = tensor(&[64.0, 0.0], &[2]);
     for mut ops in [ops(), ops().no_fuse("all").unwrap()] {
         assert_near(&ops.rms_norm(&x, Some(&weight), 39.0).unwrap(), DType::F32, &[2], &[0.25, -3.5]);
         let gradients = ops.rms_norm_vjp(&x, Some(&weight), 39.0, &grad).unwrap();
@@ -81,7 +83,8 @@ fn rms_norm_and_its_gradients_have_known_values() {
 
 #[test]
 fn with_no_rows_the_parameters_gradients_are_zero() {
-    let (empty, vector) = (tensor(&[], &[3, 0, 2]), tensor(&[1.0, 2.0], &[2]));
+    let empty = tensor(&[], &[3, 0, 2]);
+    let vector = tensor(&[1.0, 2.0], &[2]);
     let gradients = ops().layer_norm_vjp(&empty, Some(&vector), Some(&vector), 1e-5, &empty).unwrap();
     assert_eq!(gradients.x.shape(), [3, 0, 2]);
     assert_eq!([gradients.weight, gradients.bias].map(|gradient| gradient.unwrap().to_vec()), [[0.0; 2]; 2]);

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 use ternion_models::{Bits, ModelConfig, RandomFormat, RandomWeights};
-use ternion_plan::{Op, Stage};
+use ternion_plan::{BasicOp, FusedOp, Op, Stage};
 
 use crate::interpreter::interpret;
 use crate::support::{copy_of, data, set_key};
@@ -32,8 +32,8 @@ fn deep_random_models_keep_their_size_and_use_all_their_experts() {
 
         let mut used = Vec::new();
         for op in &plan.stages[Stage::Body as usize] {
-            let Op::Moe(moe) = op else { continue };
-            values.run(&Op::Route(moe.routing));
+            let Op::Fused(FusedOp::Moe(moe)) = op else { continue };
+            values.run(&BasicOp::Route(moe.routing).into());
             let out = values.get(moe.out);
             let size = (out.iter().map(|x| x * x).sum::<f64>() / out.len() as f64).sqrt();
             assert!((0.1..3.0).contains(&size), "{name}: a mixture's output has size {size}");

@@ -2,12 +2,13 @@
 
 use ternion::Request;
 
-use crate::support::{STORY, builder, data, ids, json, mean_error, numbers};
+use crate::support::{Errors, STORY, builder, data, ids, json, numbers};
 
 #[test]
 fn the_story_model_generates_the_references_tokens_up_to_a_near_tie() {
     let expected = &json(data("story-bitnet.json"))["generate"];
-    let (tokens, lead) = (ids(&expected["tokens"]), numbers(&expected["lead"]));
+    let tokens = ids(&expected["tokens"]);
+    let lead = numbers(&expected["lead"]);
     for no_fuse in ["", "all"] {
         let mut model = builder(STORY).no_fuse(no_fuse).load().unwrap();
         let request = Request::chat(expected["prompt"].as_str().unwrap()).temperature(0.0).max_tokens(tokens.len());
@@ -24,14 +25,18 @@ fn the_story_model_generates_the_references_tokens_up_to_a_near_tie() {
 #[test]
 fn the_story_model_scores_as_the_reference_does_in_any_chunks() {
     let expected = &json(data("story-bitnet.json"))["score"];
-    let (best, lead) = (ids(&expected["top_tokens"]), numbers(&expected["lead"]));
+    let best = ids(&expected["top_tokens"]);
+    let lead = numbers(&expected["lead"]);
     for (no_fuse, chunks) in [("", &[512, 37, 5, 1][..]), ("all", &[512, 1]), ("bitlinear", &[37])] {
         let mut model = builder(STORY).no_fuse(no_fuse).load().unwrap();
         for &chunk in chunks {
             let score = model.score_in_chunks(expected["text"].as_str().unwrap(), chunk).unwrap();
             assert_eq!(score.tokens, ids(&expected["tokens"]));
-            let error = mean_error(&score.logprobs, &numbers(&expected["logprobs"]));
-            assert!(error <= expected["tolerance"].as_f64().unwrap(), "{error} in chunks of {chunk}");
+            let errors = Errors::between(&score.logprobs, &numbers(&expected["logprobs"]));
+            assert!(
+                errors.are_within(Errors::with_mean(expected["tolerance"].as_f64().unwrap())),
+                "{errors:?} in chunks of {chunk}"
+            );
             assert!((0..best.len()).all(|at| score.top_tokens[at] == best[at] || lead[at] < 1.0));
         }
     }
@@ -47,8 +52,8 @@ fn every_kind_of_checkpoint_scores_as_the_reference_does() {
         for (no_fuse, chunk) in [("", 512), ("", 7), ("", 1), ("all", 20)] {
             let mut model = builder(data(name)).no_fuse(no_fuse).load().unwrap();
             let score = model.score_in_chunks(expected["text"].as_str().unwrap(), chunk).unwrap();
-            let error = mean_error(&score.logprobs, &numbers(&expected["logprobs"]));
-            assert!(error <= tolerance, "{name}: {error} in chunks of {chunk}");
+            let errors = Errors::between(&score.logprobs, &numbers(&expected["logprobs"]));
+            assert!(errors.are_within(Errors::with_mean(tolerance)), "{name}: {errors:?} in chunks of {chunk}");
         }
     }
 }

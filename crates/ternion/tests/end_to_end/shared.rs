@@ -39,7 +39,8 @@ fn threads_and_tasks_each_get_their_own_answer() {
 #[test]
 fn a_full_queue_refuses_and_a_dropped_reply_frees_its_place() {
     let model = builder(STORY).max_batch(1).max_queue(1).load_shared().unwrap();
-    let (running, waiting) = (model.generate(&endless()).unwrap(), model.generate(&endless()).unwrap());
+    let running = model.generate(&endless()).unwrap();
+    let waiting = model.generate(&endless()).unwrap();
     assert_eq!(model.generate(&endless()).err().unwrap().kind(), ErrorKind::Busy);
     drop(waiting);
     eventually("a free place", || model.generate(&endless()).is_ok());
@@ -52,14 +53,16 @@ fn a_full_queue_refuses_and_a_dropped_reply_frees_its_place() {
 
 #[test]
 fn stop_strings_end_the_text_in_both_kinds_of_model() {
-    let (mut alone, shared) = (builder(STORY).load().unwrap(), builder(STORY).max_batch(1).load_shared().unwrap());
+    let mut alone = builder(STORY).load().unwrap();
+    let shared = builder(STORY).max_batch(1).load_shared().unwrap();
     let fox = || Request::chat(FOX).max_tokens(4);
     for (request, expected, reason) in [
         (fox().stop("n a ti").stop("never"), "Once upo", FinishReason::Stop),
         (fox().stop("po"), "Once u", FinishReason::Stop),
         (fox().stop("a time and"), "Once upon a time", FinishReason::Length),
     ] {
-        let (mut generation, mut reply) = (alone.generate(&request).unwrap(), shared.generate(&request).unwrap());
+        let mut generation = alone.generate(&request).unwrap();
+        let mut reply = shared.generate(&request).unwrap();
         assert_eq!([generation.by_ref().map(Result::unwrap).collect(), text(&mut reply)], [expected; 2]);
         assert_eq!([generation.finish_reason(), reply.finish_reason()], [Some(reason); 2]);
     }
@@ -99,7 +102,8 @@ fn a_long_conversation_with_a_hybrid_model_stays_cached_after_an_unrelated_reque
                 let request = only_letters(Request::conversation(messages.clone()).max_tokens(200));
                 let mut reply = model.generate(&request).unwrap();
                 messages.extend([Message::assistant(text(&mut reply) + thinking), Message::user("and then what")]);
-                let (cached, prompt) = (reply.cached_tokens(), reply.prompt_tokens().len());
+                let cached = reply.cached_tokens();
+                let prompt = reply.prompt_tokens().len();
                 assert!(turn == 0 || cached * 100 >= prompt * 95, "{name}, turn {turn}: {cached} of {prompt}");
 
                 let unrelated = Request::chat("something else ".repeat(20 + turn)).max_tokens(80);

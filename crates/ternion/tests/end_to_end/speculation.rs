@@ -1,7 +1,7 @@
 //! Speculative decoding with real models. The sampled distribution is tested in `sampling`.
 
 use ternion::ErrorKind;
-use ternion_engine::{Blueprint, Duty, Engine, Event, Limits, Penalties, Request, Speculation};
+use ternion_engine::{Blueprint, Engine, Event, Limits, Penalties, Request, Speculation, Workload};
 use ternion_models::Checkpoint;
 use ternion_plan::{Backend, Builder};
 
@@ -60,10 +60,12 @@ fn assert_same(got: &[Event], expected: &[Event]) -> usize {
 
 #[test]
 fn greedy_answers_are_those_without_it_also_when_preempted_and_cached() {
-    let service = limits(Duty::Service { sequences: Some(3) }, 128, 64);
+    let service = limits(Workload::Service { sequences: Some(3) }, 128, 64);
     let backends: [fn() -> Box<dyn Backend>; 2] = [backend, || Box::new(Limited::new(|_| true))];
-    for (name, draft) in [("qwen3", None), ("mistral", Some("mistral")), ("qwen3", Some("qwen2"))] {
-        let expected = outcomes(&mut engine(data(name), backend(), limits(Duty::Batch(1), 128, 64)).0, requests());
+    let narrow = [("qwen3", None), ("mistral", Some("mistral")), ("qwen3", Some("qwen2"))];
+    let wide = [("gpt2", Some("gpt2")), ("gemma3-vision", Some("gemma3-vision")), ("gemma3", Some("gemma3"))];
+    for (name, draft) in narrow.into_iter().chain(wide) {
+        let expected = outcomes(&mut engine(data(name), backend(), limits(Workload::Batch(1), 128, 64)).0, requests());
         for backend in backends {
             let roomy = speculating(name, draft, backend(), service).memory();
             let max_memory = Some(roomy.total() - roomy.cache / 2);
@@ -71,10 +73,9 @@ fn greedy_answers_are_those_without_it_also_when_preempted_and_cached() {
             let got = outcomes(engine, requests());
             let same: usize = got.iter().zip(&expected).map(|(got, expected)| assert_same(got, expected)).sum();
             let it = engine.activity();
-            assert!(
-                same > 100 && it.preemptions > 0 && it.cached_tokens > 0 && it.drafted_tokens > 50,
-                "{same} {it:?}"
-            );
+            assert!(same > 100 && it.cached_tokens > 0 && it.drafted_tokens > 50, "{name}: {same} {it:?}");
+            // All of Mistral's layers have a short window, so its sequences stop growing.
+            assert!(it.preemptions > 0 || name == "mistral", "{name}: {it:?}");
             // Only a model's own drafts are nearly all right, and random weights seldom agree.
             assert_eq!(it.accepted_tokens > it.drafted_tokens * 3 / 4, draft == Some(name), "{it:?}");
             assert!(it.accepted_tokens > 0, "{it:?}");
@@ -84,7 +85,7 @@ fn greedy_answers_are_those_without_it_also_when_preempted_and_cached() {
 
 #[test]
 fn a_draft_model_counts_in_the_budget() {
-    let limits = limits(Duty::Batch(1), 128, 64);
+    let limits = limits(Workload::Batch(1), 128, 64);
     let [alone, doubled] = [None, Some("qwen3")].map(|draft| speculating("qwen3", draft, backend(), limits).memory());
     assert_eq!((doubled.weights, doubled.cache), (2 * alone.weights, 2 * alone.cache));
 }

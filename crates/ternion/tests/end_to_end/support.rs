@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 use ternion::{BackendKind, DeviceChoice, Model, ModelBuilder};
 use ternion_cpu::CpuBackend;
-use ternion_engine::{Blueprint, Duty, Engine, Event, Limits, Request};
+use ternion_engine::{Blueprint, Engine, Event, Limits, Request, Workload};
 use ternion_gpu::GpuBackend;
 use ternion_models::Checkpoint;
 use ternion_plan::{Backend, NoFuse};
@@ -40,16 +40,17 @@ pub fn engine(folder: impl AsRef<Path>, backend: Box<dyn Backend>, limits: Limit
 
 /// The events of each request, when they run together.
 pub fn outcomes<const N: usize>(engine: &mut Engine, requests: [Request; N]) -> [Vec<Event>; N] {
-    let (ids, mut events) = (requests.map(|request| engine.submit(request).unwrap()), Vec::new());
+    let ids = requests.map(|request| engine.submit(request).unwrap());
+    let mut events = Vec::new();
     while !engine.is_idle() {
         engine.step(&mut events).unwrap();
     }
     ids.map(|id| events.iter().filter(|(owner, _)| *owner == id).map(|(_, event)| event.clone()).collect())
 }
 
-pub fn limits(duty: Duty, context: usize, step_tokens: usize) -> Limits {
+pub fn limits(workload: Workload, context: usize, step_tokens: usize) -> Limits {
     let no_fuse = NoFuse::default();
-    Limits { model_context: context, context: Some(context), duty, step_tokens, max_memory: None, no_fuse }
+    Limits { model_context: context, context: Some(context), workload, step_tokens, max_memory: None, no_fuse }
 }
 
 pub fn builder(folder: impl AsRef<Path>) -> ModelBuilder {
@@ -72,9 +73,33 @@ pub fn ids(list: &Value) -> Vec<u32> {
     numbers(list).into_iter().map(|id| id as u32).collect()
 }
 
-pub fn mean_error(got: &[f32], expected: &[f64]) -> f64 {
-    assert_eq!(got.len(), expected.len());
-    got.iter().zip(expected).map(|(&got, expected)| (f64::from(got) - expected).abs()).sum::<f64>() / got.len() as f64
+/// How far some log-probabilities are from those expected.
+#[derive(Clone, Copy, Debug)]
+pub struct Errors {
+    pub mean: f64,
+    pub largest: f64,
+}
+
+impl Errors {
+    /// A bound on the mean, with one on the largest to match. Errors of rounding have long tails, since some tokens'
+    /// scores are far more sensitive than others.
+    pub const fn with_mean(mean: f64) -> Self {
+        Self { mean, largest: 8.0 * mean }
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        Self { mean: self.mean + other.mean, largest: self.largest + other.largest }
+    }
+
+    pub fn between(got: &[f32], expected: &[f64]) -> Self {
+        assert_eq!(got.len(), expected.len());
+        let errors = got.iter().zip(expected).map(|(&got, expected)| (f64::from(got) - expected).abs());
+        Self { mean: errors.clone().sum::<f64>() / got.len() as f64, largest: errors.fold(0.0, f64::max) }
+    }
+
+    pub fn are_within(self, tolerance: Self) -> bool {
+        self.mean <= tolerance.mean && self.largest <= tolerance.largest
+    }
 }
 
 /// Waits for something that another thread or process is about to do.

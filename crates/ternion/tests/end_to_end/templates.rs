@@ -51,7 +51,8 @@ fn generate_chat_and_batch_take_the_template_in_place_of_a_broken_one() {
 #[test]
 fn serve_takes_the_template_even_with_random_weights() {
     let (_folder, file) = broken_model_and(TEMPLATE);
-    let (shape, story) = (format!("{STORY}/config.json"), generate(STORY, &["--raw", "-p", RENDERED]));
+    let shape = format!("{STORY}/config.json");
+    let story = generate(STORY, &["--raw", "-p", RENDERED]);
     for (weights, expected) in [
         (["-m", STORY], ids(&story["prompt_tokens"])),
         (["--random", &shape], RENDERED.bytes().map(u32::from).collect()),

@@ -3,16 +3,16 @@
 //! A vector of scores or weights holds a *quad* of four slots, with a lane for each head in each.
 
 use bytemuck::{Pod, Zeroable, cast};
-use half::f16;
 use ternion_plan::BLOCK_TOKENS;
 
+use super::soft_cap;
+use crate::kernels::cache::{Element, GROUP_VECTORS};
 use crate::simd::{LANES, Line, Simd, VectorMath, align_spills, prefetch_early, vectorized};
 
 /// The most query heads whose sums fit in registers. A larger group revisits each block while it is in cache.
 pub const HEADS_AT_ONCE: usize = 4;
 const QUAD: usize = LANES / HEADS_AT_ONCE;
 
-pub type Halves = [f16; LANES];
 /// The same vector of each head.
 pub type Heads = [Line; HEADS_AT_ONCE];
 type Quad = [[f32; HEADS_AT_ONCE]; QUAD];
@@ -43,34 +43,74 @@ impl Tally {
 pub struct Ahead(pub [*const Line; 2]);
 
 impl Ahead {
-    /// Keeps pace with a read of this many [`Halves`].
+    /// Keeps pace with a read of this many vectors of `E`.
     #[inline(always)]
-    fn follow(&mut self, halves: usize) {
-        for _ in 0..halves * size_of::<Halves>() / size_of::<Line>() {
+    fn follow<E>(&mut self, vectors: usize) {
+        let bytes = vectors * LANES * size_of::<E>();
+        let step = bytes.min(size_of::<Line>());
+        for _ in 0..bytes / step {
             let [this, other] = self.0;
             prefetch_early(this);
-            self.0 = [other, this.wrapping_add(1)];
+            self.0 = [other, this.wrapping_byte_add(step)];
+        }
+    }
+}
+
+/// The keys or the values of a [`KvBlock`], each padded to whole vectors.
+#[derive(Clone, Copy)]
+pub struct Vectors<'a, E> {
+    pub elements: &'a [[E; LANES]],
+    /// For codes: one for each group of each slot.
+    pub multipliers: &'a [f32],
+}
+
+impl<E: Element> Vectors<'_, E> {
+    /// Whether it has this many slots, of this many vectors each.
+    #[inline(always)]
+    fn has(self, slots: usize, vectors: usize) -> bool {
+        self.elements.len() == slots * vectors
+            && (!E::IS_CODE || self.multipliers.len() == slots * vectors.div_ceil(GROUP_VECTORS))
+    }
+
+    /// Vector `at` of a slot.
+    ///
+    /// # Safety
+    /// It must [have](Self::has) more slots than `slot`, each of `vectors`, which is more than `at`.
+    #[inline(always)]
+    unsafe fn get<S: Simd>(self, s: S, slot: usize, at: usize, vectors: usize) -> S::Floats {
+        // SAFETY: the caller vouches for the indices.
+        unsafe {
+            let numbers = E::widen(s, self.elements.get_unchecked(slot * vectors + at));
+            if !E::IS_CODE {
+                return numbers;
+            }
+            let group = slot * vectors.div_ceil(GROUP_VECTORS) + at / GROUP_VECTORS;
+            numbers * s.splat(*self.multipliers.get_unchecked(group))
         }
     }
 }
 
 /// The slots that a token sees, in one head of one block.
 #[derive(Clone, Copy)]
-pub struct Block<'a> {
-    pub keys: &'a [Halves],
-    pub values: &'a [Halves],
+pub struct KvBlock<'a, E> {
+    pub keys: Vectors<'a, E>,
+    pub values: Vectors<'a, E>,
     /// At least one.
     pub slots: usize,
+    pub soft_cap: Option<f32>,
     pub ahead: Ahead,
 }
 
-impl Block<'_> {
+impl<E: Element> KvBlock<'_, E> {
     /// Adds the block to the running results of `H` query heads. `q` and `sums` have an entry for each vector of a head.
     pub fn absorb<S: Simd, const H: usize>(mut self, s: S, q: &[Heads], sums: &mut [Heads], tally: &mut Tally) {
         vectorized!(s, {
             align_spills();
             let mut weights = [[f32::NEG_INFINITY; HEADS_AT_ONCE]; BLOCK_TOKENS];
             self.score::<S, H>(s, q, &mut weights);
+            if let Some(cap) = self.soft_cap {
+                soft_cap(s, cap, weights.as_flattened_mut());
+            }
             let decays = weigh(s, &mut weights, tally);
             let mut first = 0;
             if const { S::ROOMY || H == 1 } {
@@ -87,33 +127,33 @@ impl Block<'_> {
     #[inline(always)]
     fn score<S: Simd, const H: usize>(&mut self, s: S, q: &[Heads], scores: &mut Weights) {
         let step = if S::ROOMY || H <= 2 { QUAD } else { 2 };
-        assert!(self.slots > 0 && self.keys.len() == self.slots * q.len());
+        assert!(self.slots > 0 && self.keys.has(self.slots, q.len()));
         for (first, scores) in (0..self.slots).step_by(step).zip(scores.chunks_exact_mut(step)) {
-            let mut keys = [self.keys; QUAD];
+            let mut slots = [0; QUAD];
             for k in 0..step {
                 // The last slot stands in for any past it.
-                let start = (first + k).min(self.slots - 1) * q.len();
-                // SAFETY: there is a head for each slot, as was asserted.
-                keys[k] = unsafe { self.keys.get_unchecked(start..start + q.len()) };
+                slots[k] = (first + k).min(self.slots - 1);
             }
             if const { S::ROOMY } {
-                scores.copy_from_slice(&self.score_quad::<S, H>(s, q, keys));
+                scores.copy_from_slice(&self.score_quad::<S, H>(s, q, slots));
             } else if const { H <= 2 } {
-                self.score_pairs::<S, H, 2>(s, q, keys, scores);
+                self.score_pairs::<S, H, 2>(s, q, slots, scores);
             } else {
-                self.score_pairs::<S, H, 1>(s, q, keys, scores);
+                self.score_pairs::<S, H, 1>(s, q, slots, scores);
             }
         }
         scores[self.slots..].fill([f32::NEG_INFINITY; _]);
     }
 
+    /// Only [`Self::score`] calls this and the next, with slots that it has checked.
     #[inline(always)]
-    fn score_quad<S: Simd, const H: usize>(&mut self, s: S, q: &[Heads], keys: [&[Halves]; QUAD]) -> Quad {
+    fn score_quad<S: Simd, const H: usize>(&mut self, s: S, q: &[Heads], slots: [usize; QUAD]) -> Quad {
         let mut products = [[s.zero(); HEADS_AT_ONCE]; QUAD];
         for at in 0..q.len() {
-            self.ahead.follow(QUAD);
+            self.ahead.follow::<E>(QUAD);
             for k in 0..QUAD {
-                let key = s.widen_f16(&keys[k][at]);
+                // SAFETY: the keys have these slots, each with a vector for every one of `q`.
+                let key = unsafe { self.keys.get(s, slots[k], at, q.len()) };
                 for h in 0..H {
                     products[k][h] = s.mul_add(key, cast(q[at][h]), products[k][h]);
                 }
@@ -129,16 +169,19 @@ impl Block<'_> {
         &mut self,
         s: S,
         q: &[Heads],
-        keys: [&[Halves]; QUAD],
+        slots: [usize; QUAD],
         scores: &mut [[f32; HEADS_AT_ONCE]],
     ) {
         let mut products = [[s.zero(); HEADS_AT_ONCE]; K];
         for at in 0..q.len() {
-            self.ahead.follow(2 * K);
+            self.ahead.follow::<E>(2 * K);
             for half in 0..2 {
                 for k in 0..K {
-                    let [first, second]: [[[f32; LANES / 2]; 2]; 2] =
-                        cast([s.widen_f16(&keys[2 * k][at]), s.widen_f16(&keys[2 * k + 1][at])]);
+                    // SAFETY: as in `score_quad`.
+                    let pair = unsafe {
+                        [self.keys.get(s, slots[2 * k], at, q.len()), self.keys.get(s, slots[2 * k + 1], at, q.len())]
+                    };
+                    let [first, second]: [[[f32; LANES / 2]; 2]; 2] = cast(pair);
                     let keys = cast([first[half], second[half]]);
                     for h in 0..H {
                         let query = cast::<_, [[f32; LANES / 2]; 2]>(q[at][h])[half];
@@ -163,7 +206,7 @@ impl Block<'_> {
         sums: &mut [Heads],
     ) -> usize {
         let (vectors, (pairs, odd)) = (sums.len(), weights[..self.slots].as_chunks::<2>());
-        assert_eq!(self.values.len(), self.slots * vectors);
+        assert!(self.values.has(self.slots, vectors));
         for sums in sums[first..].as_chunks_mut::<V>().0 {
             let mut running = [[s.zero(); H]; V];
             for v in 0..V {
@@ -171,21 +214,21 @@ impl Block<'_> {
                     running[v][h] = s.splat(decays[h]) * cast(sums[v][h]);
                 }
             }
-            let mut at = first;
+            let mut slot = 0;
             macro_rules! add_slot {
                 ($weights:expr) => {
                     for v in 0..V {
-                        // SAFETY: `at` moves on a head for each slot, and `first + v` lies within a head.
-                        let value = s.widen_f16(unsafe { self.values.get_unchecked(at + v) });
+                        // SAFETY: there is a slot for each of the weights, and `first + v` lies within a head.
+                        let value = unsafe { self.values.get(s, slot, first + v, vectors) };
                         for h in 0..H {
                             running[v][h] = s.mul_add(value, s.splat($weights[h]), running[v][h]);
                         }
                     }
-                    at += vectors;
+                    slot += 1;
                 };
             }
             for pair in pairs {
-                self.ahead.follow(2 * V);
+                self.ahead.follow::<E>(2 * V);
                 add_slot!(pair[0]);
                 add_slot!(pair[1]);
             }
@@ -206,7 +249,8 @@ impl Block<'_> {
 /// Turns scores into weights, and returns what each head's earlier sums must be multiplied by.
 #[inline(always)]
 fn weigh<S: Simd>(s: S, scores: &mut Weights, tally: &mut Tally) -> [f32; HEADS_AT_ONCE] {
-    let (quads, earlier) = (scores.as_chunks_mut::<QUAD>().0, cast(tally.tops));
+    let quads = scores.as_chunks_mut::<QUAD>().0;
+    let earlier = cast(tally.tops);
     let mut top = earlier;
     for &quad in &*quads {
         top = s.max(cast(quad), top);

@@ -9,12 +9,13 @@ use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
 use half::f16;
 use ternion_plan::{BLOCK_TOKENS, Result};
 
-use super::block::{Ahead, Block, HEADS_AT_ONCE, Heads, Tally};
-use super::{Problem, is_tiled};
+use super::block::{Ahead, HEADS_AT_ONCE, Heads, KvBlock, Tally, Vectors};
+use super::{Problem, is_tiled, within_block};
 use crate::disjoint::Disjoint;
+use crate::kernels::cache::{Element, StoreReader};
 use crate::kernels::row::row;
 use crate::pool::Pool;
-use crate::simd::{LANES, Line, Simd, VectorMath, vectorized};
+use crate::simd::{LANES, Line, Simd, VectorMath, prefetch_early, vectorized};
 use crate::workspace::Workspace;
 
 const MIN_SPLIT_BLOCKS: usize = 4;
@@ -34,7 +35,8 @@ pub fn attend<S: Simd>(s: S, pool: &mut Pool, workspace: &mut Workspace, problem
     let tokens =
         || paging.spans().filter(|&(_, count)| !is_tiled(count)).flat_map(|(first, count)| first..first + count);
     let splits_of = |token| problem.blocks(token).len().div_ceil(MIN_SPLIT_BLOCKS).min(MAX_SPLITS);
-    let (tasks, dim) = (tokens().map(splits_of).sum::<usize>() * kv_heads, problem.padded_dim());
+    let tasks = tokens().map(splits_of).sum::<usize>() * kv_heads;
+    let dim = problem.padded_dim();
     let sums_lines = sums_lines(group, dim / LANES);
     let partial_lines = sums_lines + group.div_ceil(HEADS_AT_ONCE) * size_of::<Tally>() / size_of::<Line>();
     let lens = [tokens().count() * size_of::<Query>() / 4, tasks * partial_lines * LANES];
@@ -48,10 +50,14 @@ pub fn attend<S: Simd>(s: S, pool: &mut Pool, workspace: &mut Workspace, problem
 
     // Tasks, and their partial results, are ordered by token, then key head, then split.
     let parts = Disjoint::new(partials);
+    let attend_split = if problem.keys.is_quantized() { attend_split::<S, i8> } else { attend_split::<S, f16> };
+    // Each half of the staging holds a block's padded elements, and then any multipliers.
     pool.run_with_scratch(tasks, [sums_lines * LANES, BLOCK_TOKENS * dim], |task, [q, staging]| {
         let query = queries[queries.partition_point(|query| query.first_split * kv_heads <= task) - 1];
-        let (index, blocks) = (task - query.first_split * kv_heads, problem.blocks(query.token));
-        let (kv_head, split) = (index / query.splits, index % query.splits);
+        let index = task - query.first_split * kv_heads;
+        let blocks = problem.blocks(query.token);
+        let kv_head = index / query.splits;
+        let split = index % query.splits;
         let start_of = |split| blocks.start + blocks.len() * split / query.splits;
         let blocks = start_of(split)..start_of(split + 1);
         // SAFETY: each task has its own partial result.
@@ -66,7 +72,8 @@ pub fn attend<S: Simd>(s: S, pool: &mut Pool, workspace: &mut Workspace, problem
         for member in 0..group {
             // SAFETY: each key head of each token is one task.
             let out = unsafe { problem.out(token, kv_head * group + member) };
-            merge(s, partials.chunks(partial_lines), (group, member), out);
+            let sink_weight = |top| problem.sink_weight(kv_head * group + member, top);
+            merge(s, partials.chunks(partial_lines), (group, member), sink_weight, out);
         }
     });
     Ok(())
@@ -78,7 +85,7 @@ fn sums_lines(group: usize, vectors: usize) -> usize {
 }
 
 /// Leaves in `partial` the weighted sums of the group's heads, followed by their tallies.
-fn attend_split<S: Simd>(
+fn attend_split<S: Simd, E: Element>(
     s: S,
     problem: &Problem<'_>,
     (token, kv_head): (usize, usize),
@@ -88,9 +95,11 @@ fn attend_split<S: Simd>(
     partial: &mut [Line],
 ) {
     let (&Problem { paging, group, head_dim, .. }, dim) = (problem, problem.padded_dim());
-    let (vectors, table) = (dim / LANES, paging.table(token));
+    let vectors = dim / LANES;
+    let table = paging.table(token);
     for member in 0..group {
-        let (q, head) = (&mut q[member / HEADS_AT_ONCE * vectors..], &mut staging[..head_dim]);
+        let q = &mut q[member / HEADS_AT_ONCE * vectors..];
+        let head = &mut staging[..head_dim];
         vectorized!(s, {
             problem.q.get(s, token, kv_head * group + member, head);
             for (q, part) in q.iter_mut().zip(head.chunks(LANES)) {
@@ -102,19 +111,28 @@ fn attend_split<S: Simd>(
     let (sums, tallies): (&mut [Heads], &mut [Tally]) = (cast_slice_mut(sums), cast_slice_mut(tallies));
     sums.fill(Heads::zeroed());
     tallies.fill(Tally::EMPTY);
+    let seen = problem.seen(token);
+    let (for_keys, for_values) = staging.split_at_mut(BLOCK_TOKENS * dim / 2);
     for index in blocks {
-        let slots = problem.slots(paging.position(token), index);
-        let [mut keys, mut values] =
-            problem.block(table[index], kv_head).map(|block| &block[slots.start * head_dim..slots.end * head_dim]);
-        if dim != head_dim {
-            let (padded_keys, padded_values) = cast_slice_mut(staging).split_at_mut(BLOCK_TOKENS * dim);
-            (keys, values) = (pad(keys, head_dim, padded_keys), pad(values, head_dim, padded_values));
+        let first_slot = problem.first_slot(table, index, kv_head);
+        let within = within_block(&seen, index);
+        let slots = first_slot + within.start..first_slot + within.end;
+        let next = problem.first_slot(table, (index + 1).min(table.len() - 1), kv_head);
+        let stores = [problem.keys, problem.values];
+        if E::IS_CODE {
+            let scales = stores.iter().flat_map(|store| store.scales(next..next + BLOCK_TOKENS).chunks(2 * LANES));
+            scales.for_each(|line| prefetch_early(line.as_ptr()));
         }
-        let next = problem.block(table[(index + 1).min(table.len() - 1)], kv_head).map(|block| block.as_ptr().cast());
-        let block =
-            Block { keys: cast_slice(keys), values: cast_slice(values), slots: slots.len(), ahead: Ahead(next) };
+        let block = KvBlock::<E> {
+            keys: vectors_of(s, problem.keys, slots.clone(), head_dim, for_keys),
+            values: vectors_of(s, problem.values, slots, head_dim, for_values),
+            slots: within.len(),
+            soft_cap: problem.soft_cap,
+            ahead: Ahead(stores.map(|store| store.elements::<E>(next..next + 1).as_ptr().cast())),
+        };
         for (four, tally) in tallies.iter_mut().enumerate() {
-            let (q, sums) = (row(q, vectors, four), &mut sums[four * vectors..][..vectors]);
+            let q = row(q, vectors, four);
+            let sums = &mut sums[four * vectors..][..vectors];
             match group - four * HEADS_AT_ONCE {
                 1 => block.absorb::<S, 1>(s, q, sums, tally),
                 2 => block.absorb::<S, 2>(s, q, sums, tally),
@@ -125,14 +143,29 @@ fn attend_split<S: Simd>(
     }
 }
 
-/// Copies heads to `staging`, each followed by zeros up to a whole vector.
-fn pad<'a>(heads: &[f16], head_dim: usize, staging: &'a mut [f16]) -> &'a [f16] {
+/// Some slots of one block. Heads that are not whole vectors are copied to `staging`, with zeros after each.
+#[inline(always)]
+fn vectors_of<'a, S: Simd, E: Element>(
+    s: S,
+    store: StoreReader<'a>,
+    slots: Range<usize>,
+    head_dim: usize,
+    staging: &'a mut [f32],
+) -> Vectors<'a, E> {
     let dim = head_dim.next_multiple_of(LANES);
-    for (head, padded) in heads.chunks(head_dim).zip(staging.chunks_mut(dim)) {
-        padded[..head_dim].copy_from_slice(head);
-        padded[head_dim..].fill(f16::ZERO);
+    let (padded, for_multipliers) = staging.split_at_mut(BLOCK_TOKENS * dim * size_of::<E>() / size_of::<f32>());
+    let mut elements = store.elements::<E>(slots.clone());
+    if dim != head_dim {
+        let padded = &mut cast_slice_mut::<_, E>(padded)[..slots.len() * dim];
+        padded.fill(E::zeroed());
+        elements
+            .chunks(head_dim)
+            .zip(padded.chunks_mut(dim))
+            .for_each(|(head, to)| to[..head_dim].copy_from_slice(head));
+        elements = padded;
     }
-    &staging[..heads.len() / head_dim * dim]
+    let multipliers = if E::IS_CODE { store.multipliers(s, slots, for_multipliers) } else { &[] };
+    Vectors { elements: cast_slice(elements), multipliers }
 }
 
 /// Combines the splits' results for one member of a group.
@@ -140,6 +173,7 @@ fn merge<'a, S: Simd>(
     s: S,
     partials: impl Iterator<Item = &'a [Line]> + Clone,
     (group, member): (usize, usize),
+    sink_weight: impl Fn(f32) -> f32,
     out: &mut [f32],
 ) {
     let vectors = out.len().div_ceil(LANES);
@@ -150,8 +184,9 @@ fn merge<'a, S: Simd>(
             (tops[split], totals[split]) = tallies[member / HEADS_AT_ONCE].of(member % HEADS_AT_ONCE);
         }
         let tops: S::Floats = cast(tops);
-        let decays = s.exp(tops - s.splat(s.largest(tops)));
-        let shares: [f32; MAX_SPLITS] = cast(decays / s.splat(s.sum(decays * cast(totals))));
+        let top = s.largest(tops);
+        let decays = s.exp(tops - s.splat(top));
+        let shares: [f32; MAX_SPLITS] = cast(decays / s.splat(s.sum(decays * cast(totals)) + sink_weight(top)));
         for (at, out) in out.chunks_mut(LANES).enumerate() {
             let line = (member / HEADS_AT_ONCE * vectors + at) * HEADS_AT_ONCE + member % HEADS_AT_ONCE;
             let mut sum = s.zero();

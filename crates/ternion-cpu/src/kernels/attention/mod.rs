@@ -1,26 +1,29 @@
-//! Causal attention over the paged cache, for any shape.
+//! Attention over the paged cache.
 //!
 //! A sequence with many tokens in the step goes to [`prefill`], and each token of the others to [`decode`]. Both
-//! serve all the query heads of a key head in one pass, a block at a time, with a running softmax.
+//! serve all the query heads of a key head in one pass, a block at a time, with a running softmax. The fallback
+//! is [`plain`], which shares no arithmetic with them.
 
 mod block;
 mod decode;
+mod plain;
 mod prefill;
 
 use std::ops::Range;
 
-use half::f16;
-use ternion_plan::{Attention, BLOCK_TOKENS, Error, Incoming, Result, RowClass};
+use ternion_plan::{Activation, Attention, BLOCK_TOKENS, Error, NewKv, Result, RowClass};
 
 use super::Context;
+use super::activation::activate;
+use super::cache::{StoreReader, first_slot};
 use super::paging::Paging;
 use super::rope::{Heads, receive};
-use super::row::row;
 use crate::disjoint::Disjoint;
-use crate::simd::{LANES, Simd};
+use crate::simd::{LANES, Simd, VectorMath, vectorized};
 
-pub fn name(class: RowClass) -> &'static str {
+pub fn name(attention: &Attention, class: RowClass) -> &'static str {
     match class {
+        _ if attention.cache.common_head_dim().is_none() => "plain_attention",
         RowClass::One | RowClass::Few => "attention_split",
         RowClass::Many => "attention_tiled",
     }
@@ -29,37 +32,45 @@ pub fn name(class: RowClass) -> &'static str {
 /// The operands of one op.
 struct Problem<'a> {
     q: Heads<'a>,
-    keys: &'a [f16],
-    values: &'a [f16],
+    keys: StoreReader<'a>,
+    values: StoreReader<'a>,
     paging: Paging<'a>,
     kv_heads: usize,
     /// Query heads for each key head.
     group: usize,
+    /// Of the queries and the keys.
     head_dim: usize,
+    value_dim: usize,
     scale: f32,
-    window: usize,
+    window: Option<usize>,
+    soft_cap: Option<f32>,
+    sinks: Option<&'a [f32]>,
     out: Disjoint<'a, f32>,
 }
 
 impl Problem<'_> {
-    /// The keys and the values of one head in one block.
+    /// The slot of the first position of one head, in the block at `index` of `table`.
     #[inline(always)]
-    fn block(&self, block: u32, kv_head: usize) -> [&[f16]; 2] {
-        let (len, index) = (BLOCK_TOKENS * self.head_dim, block as usize * self.kv_heads + kv_head);
-        [row(self.keys, len, index), row(self.values, len, index)]
+    fn first_slot(&self, table: &[u32], index: usize, kv_head: usize) -> usize {
+        first_slot(table[index], kv_head, self.kv_heads)
     }
 
-    /// The blocks of its table that a token attends to.
+    /// The positions that a token attends to.
+    #[inline(always)]
+    fn seen(&self, token: usize) -> Range<usize> {
+        let seen = Attention::seen(self.window, self.paging.position(token), self.paging.horizon(token));
+        *seen.start()..seen.end() + 1
+    }
+
+    /// The blocks of its table that hold those.
     fn blocks(&self, token: usize) -> Range<usize> {
-        let position = self.paging.position(token);
-        (position + 1).saturating_sub(self.window) / BLOCK_TOKENS..position / BLOCK_TOKENS + 1
+        let seen = self.seen(token);
+        seen.start / BLOCK_TOKENS..seen.end.div_ceil(BLOCK_TOKENS)
     }
 
-    /// The slots that a token at `position` attends to, in the block at `index` of its table.
-    #[inline(always)]
-    fn slots(&self, position: usize, index: usize) -> Range<usize> {
-        let slot = |position: usize| position.saturating_sub(index * BLOCK_TOKENS).min(BLOCK_TOKENS);
-        slot((position + 1).saturating_sub(self.window))..slot(position + 1)
+    /// What a head's sink adds to the total of a softmax whose weights are relative to the score `top`.
+    fn sink_weight(&self, head: usize, top: f32) -> f32 {
+        self.sinks.map_or(0.0, |sinks| (sinks[head] - top).exp())
     }
 
     /// A head's length in whole vectors' worth of elements.
@@ -74,7 +85,7 @@ impl Problem<'_> {
     #[expect(clippy::mut_from_ref, reason = "the caller vouches that the head is its own")]
     unsafe fn out(&self, token: usize, head: usize) -> &mut [f32] {
         // SAFETY: the caller vouches for it.
-        unsafe { self.out.part((token * self.kv_heads * self.group + head) * self.head_dim, self.head_dim) }
+        unsafe { self.out.part((token * self.kv_heads * self.group + head) * self.value_dim, self.value_dim) }
     }
 }
 
@@ -83,28 +94,62 @@ fn is_tiled(tokens: usize) -> bool {
     RowClass::of(tokens) == RowClass::Many
 }
 
-pub fn attend<S: Simd>(mut cx: Context<'_, S>, attention: Attention, incoming: Option<Incoming>) -> Result<()> {
-    let Attention { q, cache, batch, scale, window, out } = attention;
+/// Which of `positions` lie in the block at `index` of a table, counted from its start.
+#[inline(always)]
+fn within_block(positions: &Range<usize>, index: usize) -> Range<usize> {
+    let slot = |position: usize| position.saturating_sub(index * BLOCK_TOKENS).min(BLOCK_TOKENS);
+    slot(positions.start)..slot(positions.end)
+}
+
+/// Turns each of `scores` into `cap * tanh(score / cap)`, except those of minus infinity, which are masked.
+fn soft_cap<S: Simd>(s: S, cap: f32, scores: &mut [f32]) {
+    vectorized!(s, {
+        for scores in scores.chunks_mut(LANES) {
+            let x = s.load(scores);
+            let capped = activate(s, Activation::Tanh, x * s.splat(cap.recip())) * s.splat(cap);
+            s.store(s.if_less(x, s.splat(f32::MIN), x, capped), scores);
+        }
+    })
+}
+
+pub fn attend<S: Simd>(mut cx: Context<'_, S>, attention: Attention, incoming: Option<NewKv>) -> Result<()> {
+    let problem = prepare(&mut cx, attention, incoming)?;
+    if problem.head_dim != problem.value_dim {
+        return plain::attend(cx.simd, cx.pool, &problem);
+    }
+    prefill::attend(cx.simd, cx.pool, cx.workspace, &problem)?;
+    decode::attend(cx.simd, cx.pool, cx.workspace, &problem)
+}
+
+pub fn attend_plainly<S: Simd>(mut cx: Context<'_, S>, attention: Attention) -> Result<()> {
+    let problem = prepare(&mut cx, attention, None)?;
+    plain::attend(cx.simd, cx.pool, &problem)
+}
+
+/// Checks the operands, and appends `incoming`.
+fn prepare<'a, S: Simd>(cx: &mut Context<'a, S>, attention: Attention, incoming: Option<NewKv>) -> Result<Problem<'a>> {
+    let Attention { q, cache, batch, scale, window, horizons, soft_cap, sinks, out } = attention;
     if window == Some(0) {
         return Err(Error::Invalid("attention needs a window of at least one position".into()));
     }
-    let paging = Paging::read(cx.frame, batch, cache.keys)?;
+    let paging = Paging::read(cx.frame, batch, cache.keys)?.with_horizons(cx.frame, horizons)?;
     let [keys, values] = match incoming {
-        Some(incoming) => receive(&mut cx, incoming, cache, paging)?,
-        None => [cx.frame.read(cache.keys)?, cx.frame.read(cache.values)?],
+        Some(incoming) => receive(cx, incoming, cache, paging)?,
+        None => [StoreReader::open(cx.frame, cache.keys)?, StoreReader::open(cx.frame, cache.values)?],
     };
-    let problem = Problem {
-        q: Heads::queries(cx.frame, q, cache.head_dim, incoming)?,
+    Ok(Problem {
+        q: Heads::queries(cx.frame, q, cache.keys.head_dim, incoming)?,
         keys,
         values,
         paging,
         kv_heads: cache.heads,
         group: attention.heads() / cache.heads,
-        head_dim: cache.head_dim,
+        head_dim: cache.keys.head_dim,
+        value_dim: cache.values.head_dim,
         scale,
-        window: window.unwrap_or(usize::MAX),
+        window,
+        soft_cap,
+        sinks: sinks.map(|sinks| cx.frame.read(sinks)).transpose()?,
         out: Disjoint::new(cx.frame.write(out)?),
-    };
-    prefill::attend(cx.simd, cx.pool, cx.workspace, &problem)?;
-    decode::attend(cx.simd, cx.pool, cx.workspace, &problem)
+    })
 }

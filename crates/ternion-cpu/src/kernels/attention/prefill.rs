@@ -6,8 +6,7 @@
 use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
 use ternion_plan::{BLOCK_TOKENS, Result};
 
-use super::{Problem, is_tiled};
-use crate::kernels::row::widen_f16;
+use super::{Problem, is_tiled, soft_cap, within_block};
 use crate::pool::Pool;
 use crate::simd::{LANES, Line, Simd, VectorMath, vectorized};
 use crate::workspace::Workspace;
@@ -32,7 +31,8 @@ struct Tally {
 }
 
 pub fn attend<S: Simd>(s: S, pool: &mut Pool, workspace: &mut Workspace, problem: &Problem<'_>) -> Result<()> {
-    let (group, dim) = (problem.group, problem.padded_dim());
+    let group = problem.group;
+    let dim = problem.padded_dim();
     let all_tiles = || {
         problem.paging.spans().filter(|&(_, count)| is_tiled(count)).flat_map(|(token, count)| {
             let end = (token + count) * group;
@@ -66,12 +66,13 @@ unsafe fn attend_tile<S: Simd, const P: usize, const T: usize>(
     let (&Problem { paging, group, head_dim, .. }, dim, width) = (problem, problem.padded_dim(), P * LANES);
     let token_and_head = |query| ((tile.first + query) / group, kv_head * group + (tile.first + query) % group);
     // `q` and `sums` are indexed by strip, then by element of the head, then by query.
-    let (strips, strip_len) = (tile.len.div_ceil(width), dim * width);
+    let strips = tile.len.div_ceil(width);
+    let strip_len = dim * width;
     let start_of = |query| query / width * strip_len + query % width;
     q[..strips * strip_len].fill(0.0);
     sums[..strips * strip_len].fill(0.0);
-    let mut positions = [0; TILE_QUERIES];
-    for (query, position) in positions.iter_mut().enumerate().take(tile.len) {
+    let mut seen = [const { 0..0 }; TILE_QUERIES];
+    for (query, positions) in seen.iter_mut().enumerate().take(tile.len) {
         let ((token, head), unscaled) = (token_and_head(query), &mut keys[..head_dim]);
         vectorized!(s, {
             problem.q.get(s, token, head, unscaled);
@@ -79,32 +80,36 @@ unsafe fn attend_tile<S: Simd, const P: usize, const T: usize>(
         for (element, x) in keys[..head_dim].iter().enumerate() {
             q[start_of(query) + element * width] = x * problem.scale;
         }
-        *position = paging.position(token);
+        *positions = problem.seen(token);
     }
     keys.fill(0.0);
     values.fill(0.0);
 
     let mut tallies = [Tally { top: cast([f32::MIN; LANES]), total_weight: Line::ZERO }; TILE_QUERIES / LANES];
     let [(first_token, _), (last_token, _)] = [0, tile.len - 1].map(token_and_head);
-    for (index, &block) in paging.table(last_token).iter().enumerate().skip(problem.blocks(first_token).start) {
-        let filled = problem.slots(paging.position(last_token), index).end;
-        for (halves, floats) in problem.block(block, kv_head).into_iter().zip([&mut *keys, &mut *values]) {
-            for (halves, floats) in halves.chunks(head_dim).zip(floats.chunks_mut(dim)).take(filled) {
-                widen_f16(s, halves, floats);
+    for index in problem.blocks(first_token).start..problem.blocks(last_token).end {
+        let filled = within_block(&seen[tile.len - 1], index).end;
+        let first_slot = problem.first_slot(paging.table(last_token), index, kv_head);
+        for (store, floats) in [(problem.keys, &mut *keys), (problem.values, &mut *values)] {
+            for (slot, floats) in (first_slot..).zip(floats.chunks_mut(dim)).take(filled) {
+                store.read(s, slot, floats);
             }
         }
         let strips = q.chunks(strip_len).zip(sums.chunks_mut(strip_len)).zip(tallies.as_chunks_mut().0);
-        for (((q, sums), tallies), positions) in strips.zip(positions[..tile.len].chunks(width)) {
-            let [first, last] = [0, positions.len() - 1].map(|query| problem.slots(positions[query], index));
+        for (((q, sums), tallies), seen) in strips.zip(seen[..tile.len].chunks(width)) {
+            let [first, last] = [0, seen.len() - 1].map(|query| within_block(&seen[query], index));
             if first.start == last.end {
                 continue;
             }
             let (mut scores, slots) = ([[Line::ZERO; P]; BLOCK_TOKENS], last.end);
             score::<S, P, T>(s, cast_slice(q), keys, &mut scores[..slots.next_multiple_of(T)]);
+            if let Some(cap) = problem.soft_cap {
+                soft_cap(s, cap, cast_slice_mut(&mut scores[..slots]));
+            }
             if first.end < slots || last.start > 0 {
                 let scores: &mut [f32] = cast_slice_mut(&mut scores);
-                for (query, &position) in positions.iter().enumerate() {
-                    let seen = problem.slots(position, index);
+                for (query, positions) in seen.iter().enumerate() {
+                    let seen = within_block(positions, index);
                     (0..seen.start)
                         .chain(seen.end..slots)
                         .for_each(|slot| scores[slot * width + query] = f32::NEG_INFINITY);
@@ -117,7 +122,9 @@ unsafe fn attend_tile<S: Simd, const P: usize, const T: usize>(
 
     for query in 0..tile.len {
         let (token, head) = token_and_head(query);
-        let share = f32::from_bits(tallies[query / LANES].total_weight.0[query % LANES]).recip();
+        let Tally { top, total_weight } = &tallies[query / LANES];
+        let [top, total] = [top, total_weight].map(|line| f32::from_bits(line.0[query % LANES]));
+        let share = (total + problem.sink_weight(head, top)).recip();
         // SAFETY: the caller vouches for the tile's queries.
         for (element, out) in unsafe { problem.out(token, head) }.iter_mut().enumerate() {
             *out = sums[start_of(query) + element * width] * share;
@@ -192,7 +199,8 @@ fn add_values<S: Simd, const P: usize, const T: usize>(
     sums: &mut [[Line; P]],
 ) {
     vectorized!(s, {
-        let (values, sums) = (values.as_chunks::<T>().0, sums.as_chunks_mut::<T>().0);
+        let values = values.as_chunks::<T>().0;
+        let sums = sums.as_chunks_mut::<T>().0;
         let stride = sums.len();
         for (at, sums) in sums.iter_mut().enumerate() {
             let mut running: [[S::Floats; P]; T] = cast(*sums);

@@ -4,11 +4,13 @@ mod routing;
 
 use ternion_plan::{Activation, Moe, Result, RowClass, Value, Weight};
 
-pub use routing::route;
+pub use routing::{keep_groups, route};
 
 use super::Context;
-use super::linear::{self, Merge, Outputs, Picks, Source};
-use super::row::{Normalizer, Numbers, activate, row};
+use super::activation::activate;
+use super::linear::{self, InputRows, Merge, Outputs, Picks};
+use super::lookup::check_indices;
+use super::row::{Normalizer, Numbers, row};
 use crate::pool::Pool;
 use crate::simd::{LANES, Simd, VectorMath, vectorized};
 
@@ -20,13 +22,28 @@ pub fn name<S: Simd>(s: S, moe: &Moe, class: RowClass) -> Option<String> {
 
 pub fn indexed_matmul<S: Simd>(cx: Context<'_, S>, x: Value, weight: Weight, chosen: Value, out: Value) -> Result<()> {
     let picks = Picks::sort(cx.ledger, cx.frame.read(chosen)?, weight.experts)?;
-    let source = Source::picked(Numbers::read(cx.frame, x)?, weight.cols, picks)?;
+    let source = InputRows::picked(Numbers::read(cx.frame, x)?, weight.cols, picks)?;
     let outputs = Outputs::of_experts(cx.weights, &[weight], Merge::Nothing, picks, cx.frame.write(out)?)?;
     linear::multiply(cx.simd, cx.pool, cx.workspace, source, &outputs)
 }
 
+pub fn add_bias<S>(cx: Context<'_, S>, x: Value, biases: Value, chosen: Value, out: Value) -> Result<()> {
+    let width = x.width / chosen.width;
+    let chosen = cx.frame.read::<u32>(chosen)?;
+    check_indices("expert", chosen.iter().copied(), biases.width / width)?;
+    let x = cx.frame.read::<f32>(x)?;
+    let biases = cx.frame.read::<f32>(biases)?;
+    cx.pool.for_rows(cx.frame.write::<f32>(out)?, width, width, |choice, out| {
+        let terms = row(x, width, choice).iter().zip(row(biases, width, chosen[choice] as usize));
+        out.iter_mut().zip(terms).for_each(|(out, (x, bias))| *out = x + bias);
+    });
+    Ok(())
+}
+
 pub fn weighted_sum<S: Simd>(cx: Context<'_, S>, x: Value, shares: Value, out: Value) -> Result<()> {
-    let (parts, count, shares) = (cx.frame.read(x)?, shares.width, cx.frame.read(shares)?);
+    let parts = cx.frame.read(x)?;
+    let count = shares.width;
+    let shares = cx.frame.read(shares)?;
     let blend = Blend { parts, shares, count, width: out.width, shared: None, gates: None, residual: None };
     blend.store(cx.simd, cx.pool, cx.frame.write(out)?);
     Ok(())
@@ -36,14 +53,15 @@ pub fn moe<S: Simd>(mut cx: Context<'_, S>, moe: &Moe) -> Result<()> {
     let (chosen, shares) = route(&mut cx, moe.routing)?;
     let Context { simd: s, pool, workspace, ledger, weights, frame } = cx;
     let picks = Picks::sort(ledger, chosen, moe.gate.experts)?;
-    let (hidden, products) = (frame.write(moe.hidden)?, frame.write(moe.products)?);
+    let hidden = frame.write(moe.hidden)?;
+    let products = frame.write(moe.products)?;
 
     let norm = moe.norm.map(|norm| Normalizer::read(frame, norm)).transpose()?;
-    let source = Source { norm, ..Source::picked(Numbers::read(frame, moe.x)?, moe.x.width, picks)? };
+    let source = InputRows { norm, ..InputRows::picked(Numbers::read(frame, moe.x)?, moe.x.width, picks)? };
     let gated = Outputs::of_experts(weights, &[moe.gate, moe.up], Merge::Gate(moe.activation), picks, hidden)?;
     linear::multiply(s, pool, workspace, source, &gated)?;
 
-    let source = Source::picked(Numbers::F32(hidden), moe.gate.rows, picks)?;
+    let source = InputRows::picked(Numbers::F32(hidden), moe.gate.rows, picks)?;
     let lowered = Outputs::of_experts(weights, &[moe.down], Merge::Nothing, picks, products)?;
     linear::multiply(s, pool, workspace, source, &lowered)?;
 
@@ -79,7 +97,8 @@ impl Blend<'_> {
     fn store<S: Simd>(self, s: S, pool: &mut Pool, out: &mut [f32]) {
         let Self { count, width, .. } = self;
         pool.for_rows(out, width, count * width, |token, out| {
-            let (parts, shares) = (row(self.parts, count * width, token), row(self.shares, count, token));
+            let parts = row(self.parts, count * width, token);
+            let shares = row(self.shares, count, token);
             let [shared, residual] = [self.shared, self.residual].map(|all| all.map(|all| row(all, width, token)));
             vectorized!(s, {
                 let gate = match self.gates {

@@ -63,7 +63,8 @@ pub fn blocked<S: Simd, M: Math, D: Pod, const P: usize>(
 ) -> Result<()> {
     let plenty = |panels| token_blocks * outputs.groups(panels) >= TASKS_PER_THREAD * pool.threads();
     let block_panels = if plenty(2 * PANEL_GROUP) { 2 * PANEL_GROUP } else { PANEL_GROUP };
-    let (groups, sums_len) = (outputs.groups(block_panels), block_tokens * block_panels * LANES);
+    let groups = outputs.groups(block_panels);
+    let sums_len = block_tokens * block_panels * LANES;
     let scratch = [size_of::<D>() / 4, sums_len, sums_len];
     pool.run_with_scratch(token_blocks * groups, scratch, |task, [strip, first_sums, second_sums]| {
         let (output, group) = outputs.group(block_panels, task % groups);
@@ -85,7 +86,8 @@ pub fn blocked<S: Simd, M: Math, D: Pod, const P: usize>(
                 for (p, panel) in panels.clone().enumerate() {
                     output.prefetch(ahead, [panel]);
                     let at = p / P * tokens.len() + t;
-                    let (token, sums) = ((token, scalings[token]), [&sums[0][at][p % P], &sums[1][at][p % P]]);
+                    let token = (token, scalings[token]);
+                    let sums = [&sums[0][at][p % P], &sums[1][at][p % P]];
                     // SAFETY: each token and panel is in one task's block.
                     unsafe { output.finish::<S, M>(s, token, panel, sums) };
                 }
@@ -110,9 +112,11 @@ fn sum<S: Simd, F: Format, const P: usize>(
     strip: &mut Strip<P>,
     sums: &mut [[Line; P]],
 ) {
-    let (panel_lines, slab_lines) = (matrix.shape.panel_lines(), SLAB_STEPS / F::STEPS);
+    let panel_lines = matrix.shape.panel_lines();
+    let slab_lines = SLAB_STEPS / F::STEPS;
     for (slab, start) in (0..panel_lines).step_by(slab_lines).enumerate() {
-        let (lines, x) = (start..panel_lines.min(start + slab_lines), &input.slab(slab)[tokens.clone()]);
+        let lines = start..panel_lines.min(start + slab_lines);
+        let x = &input.slab(slab)[tokens.clone()];
         for (first, sums) in panels.clone().step_by(P).zip(sums.chunks_mut(tokens.len())) {
             for (panel, decoded) in (first..).zip(strip.iter_mut()) {
                 decode::<S, F>(s, &matrix.panel(panel)[lines.clone()], decoded);

@@ -41,9 +41,11 @@ pub fn multiply_some<S: Simd, F: Format>(
 ) {
     /// Enough that a task usually finds several, whose reads then overlap.
     const PANELS_PER_TASK: usize = 256;
-    let (output, panels) = (outputs.group(1, 0).0, outputs.shape().rows.div_ceil(LANES));
+    let output = outputs.group(1, 0).0;
+    let panels = outputs.shape().rows.div_ceil(LANES);
     pool.run(input.tokens() * panels.div_ceil(PANELS_PER_TASK), |task| {
-        let (token, first) = (task % input.tokens(), task / input.tokens() * PANELS_PER_TASK);
+        let token = task % input.tokens();
+        let first = task / input.tokens() * PANELS_PER_TASK;
         let mut wanted = (first..panels.min(first + PANELS_PER_TASK)).filter(|&panel| is_wanted(token, panel));
         while let Some(next) = wanted.next() {
             let panels = std::array::from_fn(|at| if at == 0 { next } else { wanted.next().unwrap_or(next) });
@@ -70,7 +72,8 @@ fn stream<S: Simd, F: Format, const P: usize, const T: usize>(
     input: &Input<'_>,
     outputs: &Outputs<'_>,
 ) {
-    let (groups, batch) = (outputs.groups(P), groups_per_task(outputs, P));
+    let groups = outputs.groups(P);
+    let batch = groups_per_task(outputs, P);
     pool.run(groups.div_ceil(batch), |task| {
         for group in task * batch..groups.min((task + 1) * batch) {
             let (output, index) = outputs.group(P, group);
@@ -102,7 +105,8 @@ unsafe fn pass<S: Simd, F: Format, const P: usize, const T: usize>(
         }
         for (t, token) in (first..first + T).enumerate() {
             for (p, &panel) in panels.iter().enumerate() {
-                let (token, sums) = ((token, input.scalings[token]), [&sums[0][t][p], &sums[1][t][p]]);
+                let token = (token, input.scalings[token]);
+                let sums = [&sums[0][t][p], &sums[1][t][p]];
                 // SAFETY: the caller vouches for the panels.
                 unsafe { output.finish::<S, F::Math>(s, token, panel, sums) };
             }
@@ -122,7 +126,8 @@ fn sum<S: Simd, F: Format, const P: usize, const T: usize>(
     for (sums, scaling) in sums.iter_mut().zip(&input.scalings[first..]) {
         *sums = [Line([scaling.start; _]); P];
     }
-    let (panels, run_steps) = (panels.map(|panel| matrix.panel(panel)), tile::run_steps(matrix));
+    let panels = panels.map(|panel| matrix.panel(panel));
+    let run_steps = tile::run_steps(matrix);
     for (slab, line) in (0..panels[0].len()).step_by(SLAB_STEPS / F::STEPS).enumerate() {
         let tokens = input.slab(slab)[first..].first_chunk().expect("the pass's tokens are in the step");
         let lines = panels.map(|panel| &panel[line..]);

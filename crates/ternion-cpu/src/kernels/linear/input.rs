@@ -26,7 +26,7 @@ pub fn slab_stride(tokens: usize) -> usize {
 
 /// A product's input as the plan holds it.
 #[derive(Clone, Copy)]
-pub struct Source<'a> {
+pub struct InputRows<'a> {
     pub numbers: Numbers<'a>,
     pub rows: usize,
     pub width: usize,
@@ -77,18 +77,20 @@ impl<'a> Input<'a> {
         s: S,
         pool: &mut Pool,
         workspace: &'a mut Workspace,
-        source: Source<'_>,
+        source: InputRows<'_>,
         coding: Coding,
     ) -> Result<Self> {
-        let (tokens, width) = (source.tokens(), source.width);
+        let tokens = source.tokens();
+        let width = source.width;
         let words = if coding == Coding::Float { width } else { width.div_ceil(4) }.next_multiple_of(SLAB_STEPS);
         let capped_len = if coding == Coding::Capped { 1 + width } else { 0 };
         let stride = slab_stride(tokens);
         let [slabs, scalings, capped] = workspace.slices([stride * words, tokens * 2, tokens * capped_len])?;
         let (slabs, scalings): (&mut [Slab], &mut [Scaling]) = (cast_slice_mut(slabs), cast_slice_mut(scalings));
         let capped: &mut [u32] = cast_slice_mut(capped);
-        let (slabs_out, scalings_out, capped_out) =
-            (Disjoint::new(slabs), Disjoint::new(scalings), Disjoint::new(capped));
+        let slabs_out = Disjoint::new(slabs);
+        let scalings_out = Disjoint::new(scalings);
+        let capped_out = Disjoint::new(capped);
         let (tasks, tokens_of) = row_tasks(tokens, width);
         pool.run_with_scratch(tasks, [width.max(words), words], |task, [floats, codes]| {
             for token in tokens_of(task) {
@@ -131,7 +133,7 @@ impl<'a> Input<'a> {
     }
 }
 
-impl<'a> Source<'a> {
+impl<'a> InputRows<'a> {
     /// A token in each row of `x`.
     pub fn read(frame: &Frame<'a>, x: Value) -> Result<Self> {
         let numbers = Numbers::read(frame, x)?;

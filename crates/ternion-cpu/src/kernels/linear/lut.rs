@@ -14,7 +14,7 @@ use super::input::{Input, SLAB_STEPS, Slab};
 use super::output::{Output, Outputs};
 use crate::pool::Pool;
 use crate::simd::{LANES, Line, Simd, align_spills, prefetch, prefetch_early, vectorized};
-use crate::weights::{Encoding, PANEL_GROUP, Packed, Shape};
+use crate::weights::{Encoding, MatrixShape, PANEL_GROUP, Packed};
 
 /// The 16-bit lanes in a vector, and the tokens in a whole block.
 const SHORTS: usize = 2 * LANES;
@@ -41,7 +41,7 @@ type Runs<const N: usize> = [[i16; N]; LANES];
 /// Likewise in full.
 type Totals<const N: usize> = [[i32; N]; LANES];
 
-pub fn suits<S: Simd>(shape: Shape) -> bool {
+pub fn suits<S: Simd>(shape: MatrixShape) -> bool {
     !S::HAS_DOT_PRODUCT && shape.encoding == Encoding::Ternary && shape.panels() > 2 * TABLE_PANELS
 }
 
@@ -51,7 +51,8 @@ pub fn task_panels<S: Simd>(threads: usize, tokens: usize, outputs: &Outputs<'_>
     if !suits::<S>(outputs.shape()) || outputs.has_spare_code() {
         return None;
     }
-    let (blocks, lanes) = (tokens.div_ceil(SHORTS), tokens.next_multiple_of(LANES));
+    let blocks = tokens.div_ceil(SHORTS);
+    let lanes = tokens.next_multiple_of(LANES);
     // Times are in panels for one token. Threads are never quite in step, and the last ends about half a task late.
     let time = |panels: usize| {
         let rounds = (blocks * outputs.groups(panels)).div_ceil(threads) as f32 + if threads > 1 { 0.5 } else { 0.0 };
@@ -69,7 +70,8 @@ pub fn multiply<S: Simd>(
     outputs: &Outputs<'_>,
     task_panels: usize,
 ) -> Result<()> {
-    let (blocks, totals_len) = (input.tokens().div_ceil(SHORTS), task_panels * size_of::<Totals<SHORTS>>() / 4);
+    let blocks = input.tokens().div_ceil(SHORTS);
+    let totals_len = task_panels * size_of::<Totals<SHORTS>>() / 4;
     let scratch = [TABLE_LINES * LANES, totals_len / 2, totals_len, totals_len];
     pool.run_with_scratch(blocks * outputs.groups(task_panels), scratch, |task, scratch| {
         let (first_token, (output, group)) = (task % blocks * SHORTS, outputs.group(task_panels, task / blocks));
@@ -90,7 +92,8 @@ unsafe fn multiply_block<S: Simd, const N: usize>(
     [tokens, panels]: [Range<usize>; 2],
     [tables, runs, first_totals, second_totals]: [&mut [f32]; 4],
 ) {
-    let (tables, runs) = (&mut cast_slice_mut(tables)[0], &mut cast_slice_mut(runs)[..panels.len()]);
+    let tables = &mut cast_slice_mut(tables)[0];
+    let runs = &mut cast_slice_mut(runs)[..panels.len()];
     let mut totals = [first_totals, second_totals].map(cast_slice_mut::<_, Totals<N>>);
     for (factor, totals) in output.factors().iter().zip(&mut totals) {
         sum(s, input, &factor.matrix, (tokens.clone(), panels.start), tables, runs, totals);
@@ -106,7 +109,8 @@ unsafe fn multiply_block<S: Simd, const N: usize>(
                 }
             }
             for (t, token) in tokens.clone().enumerate() {
-                let (token, sums) = ((token, input.scalings[token]), [&by_token[0][t], &by_token[1][t]]);
+                let token = (token, input.scalings[token]);
+                let sums = [&by_token[0][t], &by_token[1][t]];
                 // SAFETY: the caller vouches for the token and the panel.
                 unsafe { output.finish::<S, Integer>(s, token, panel, sums) };
             }
@@ -128,7 +132,8 @@ fn sum<S: Simd, const N: usize>(
     let (mut reach, mut flushed) = ([0u16; N], false);
     runs.fill(Zeroable::zeroed());
     for line in (0..matrix.shape.panel_lines()).step_by(PASS_LINES) {
-        let (slab, step) = (4 * line / SLAB_STEPS, 4 * line % SLAB_STEPS);
+        let slab = 4 * line / SLAB_STEPS;
+        let step = 4 * line % SLAB_STEPS;
         let magnitudes = tabulate::<S, N>(s, &input.slab(slab)[tokens.clone()], step, tables);
         if reach.iter().zip(magnitudes).any(|(reach, more)| reach + more > i16::MAX as u16) {
             flush(s, runs, totals, flushed);
@@ -157,7 +162,8 @@ fn tabulate<S: Simd, const N: usize>(s: S, tokens: &[Slab], first_step: usize, t
         let mut magnitudes = [0; SHORTS];
         for (index, table) in tables.as_chunks_mut::<ENTRIES>().0[..stacked].iter_mut().enumerate() {
             // Byte `j` of a line's word has a code from byte `j` of each of the line's four steps.
-            let (steps, shift) = (&words[index / 4 * 4..][..4], index % 4 * 8);
+            let steps = &words[index / 4 * 4..][..4];
+            let shift = index % 4 * 8;
             let mut columns = [Shorts::zeroed(); 4];
             for (column, words) in columns.iter_mut().zip(steps) {
                 for lane in 0..SHORTS {
@@ -166,7 +172,8 @@ fn tabulate<S: Simd, const N: usize>(s: S, tokens: &[Slab], first_step: usize, t
                 }
             }
             let [a, b, c, d]: [S::Words; 4] = cast(columns);
-            let (lows, highs) = (signed_sums(s, a, b), signed_sums(s, c, d));
+            let lows = signed_sums(s, a, b);
+            let highs = signed_sums(s, c, d);
             for (entries, high) in table.as_chunks_mut::<9>().0.iter_mut().zip(highs) {
                 for (entry, low) in entries.iter_mut().zip(lows) {
                     *entry = cast(s.add_shorts(high, low));
@@ -185,8 +192,10 @@ fn tabulate<S: Simd, const N: usize>(s: S, tokens: &[Slab], first_step: usize, t
 #[inline(always)]
 fn signed_sums<S: Simd>(s: S, a: S::Words, b: S::Words) -> [S::Words; 9] {
     let zero = S::Words::zeroed();
-    let (minus_a, minus_b) = (s.sub_shorts(zero, a), s.sub_shorts(zero, b));
-    let (sum, difference) = (s.add_shorts(a, b), s.sub_shorts(a, b));
+    let minus_a = s.sub_shorts(zero, a);
+    let minus_b = s.sub_shorts(zero, b);
+    let sum = s.add_shorts(a, b);
+    let difference = s.sub_shorts(a, b);
     [s.sub_shorts(zero, sum), minus_b, difference, minus_a, zero, a, s.sub_shorts(b, a), b, sum]
 }
 

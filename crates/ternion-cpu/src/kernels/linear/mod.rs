@@ -20,10 +20,10 @@ mod paired;
 mod picks;
 mod tile;
 
-use ternion_plan::{Error, Finish, InputPrecision, Linear, Result, RowClass, Segment, Value, Weight};
+use ternion_plan::{Epilogue, Error, InputPrecision, Linear, Result, RowClass, Segment, Value, Weight};
 
 pub use affine::rounding_of_input;
-pub use input::Source;
+pub use input::InputRows;
 pub use output::{Factor, Merge, Outputs};
 pub use picks::Picks;
 
@@ -33,13 +33,13 @@ use super::Context;
 use super::row::Normalizer;
 use crate::pool::Pool;
 use crate::simd::Simd;
-use crate::weights::{Encoding, Shape};
+use crate::weights::{Encoding, MatrixShape};
 use crate::workspace::Workspace;
 
 /// The kernel for a full step of the class. A short step may run `gemm` where this says `lut`, and so may
 /// unusual codes where it says `paired`. A short step of affine weights does without `tiles`.
 pub fn name<S: Simd>(s: S, weight: Weight, int8: bool, class: RowClass) -> Option<String> {
-    let shape = Shape::of(weight).ok()?;
+    let shape = MatrixShape::of(weight).ok()?;
     let weights = match shape.encoding {
         Encoding::F32 => "f32",
         Encoding::F16 => "f16",
@@ -67,20 +67,20 @@ pub fn name<S: Simd>(s: S, weight: Weight, int8: bool, class: RowClass) -> Optio
 
 pub fn matmul<S: Simd>(cx: Context<'_, S>, x: Value, weight: Weight, out: Value) -> Result<()> {
     let outputs = Outputs::new(&cx, &[Segment { weight, bias: None }], &[out], Merge::Nothing)?;
-    multiply(cx.simd, cx.pool, cx.workspace, Source::read(cx.frame, x)?, &outputs)
+    multiply(cx.simd, cx.pool, cx.workspace, InputRows::read(cx.frame, x)?, &outputs)
 }
 
 pub fn linear<S: Simd>(cx: Context<'_, S>, linear: &Linear) -> Result<()> {
-    let merge = match linear.finish {
-        Finish::Store(_) => Merge::Nothing,
-        Finish::Gate { activation, .. } => Merge::Gate(activation),
-        Finish::Residual { residual, .. } => Merge::Residual(cx.frame.read(residual)?),
+    let merge = match linear.epilogue {
+        Epilogue::Store(_) => Merge::Nothing,
+        Epilogue::Gate { activation, .. } => Merge::Gate(activation),
+        Epilogue::Residual { residual, .. } => Merge::Residual(cx.frame.read(residual)?),
     };
     let outputs = Outputs::new(&cx, &linear.segments, linear.outputs(), merge)?;
-    let source = Source {
+    let source = InputRows {
         norm: linear.norm.map(|norm| Normalizer::read(cx.frame, norm)).transpose()?,
         quantize: linear.precision == InputPrecision::Int8,
-        ..Source::read(cx.frame, linear.x)?
+        ..InputRows::read(cx.frame, linear.x)?
     };
     multiply(cx.simd, cx.pool, cx.workspace, source, &outputs)
 }
@@ -89,7 +89,7 @@ pub fn multiply<S: Simd>(
     s: S,
     pool: &mut Pool,
     workspace: &mut Workspace,
-    source: Source<'_>,
+    source: InputRows<'_>,
     outputs: &Outputs<'_>,
 ) -> Result<()> {
     let shape = outputs.shape();
@@ -127,7 +127,7 @@ pub fn multiply_some<S: Simd>(
     s: S,
     pool: &mut Pool,
     workspace: &mut Workspace,
-    source: Source<'_>,
+    source: InputRows<'_>,
     outputs: &Outputs<'_>,
     is_wanted: impl Fn(usize, usize) -> bool + Sync,
 ) -> Result<()> {
@@ -146,7 +146,7 @@ fn multiply_as<S: Simd, F: Format>(
     s: S,
     pool: &mut Pool,
     workspace: &mut Workspace,
-    source: Source<'_>,
+    source: InputRows<'_>,
     outputs: &Outputs<'_>,
 ) -> Result<()> {
     let class = RowClass::of(outputs.token_counts().max().unwrap_or(0));

@@ -10,9 +10,9 @@ use super::input::Scaling;
 use super::picks::Picks;
 use crate::disjoint::Disjoint;
 use crate::kernels::Context;
-use crate::kernels::row::activate;
+use crate::kernels::activation::activate;
 use crate::simd::{LANES, Line, Simd, VectorMath, prefetch};
-use crate::weights::{Packed, Shape, Weights};
+use crate::weights::{MatrixShape, Packed, Weights};
 
 /// The most matrices behind one output.
 pub const MAX_FACTORS: usize = 2;
@@ -45,7 +45,8 @@ pub struct Factor<'a> {
 
 impl<'a> Factor<'a> {
     pub fn read<S>(cx: &Context<'a, S>, Segment { weight, bias }: Segment) -> Result<Self> {
-        let (matrix, bias) = (cx.weights.get(weight)?, bias.map(|bias| cx.frame.read(bias)).transpose()?);
+        let matrix = cx.weights.get(weight)?;
+        let bias = bias.map(|bias| cx.frame.read(bias)).transpose()?;
         Ok(Self { matrix, multiplier: weight.multiplier(), bias })
     }
 
@@ -82,7 +83,7 @@ impl<'a> Output<'a> {
     }
 
     #[inline(always)]
-    pub fn shape(&self) -> Shape {
+    pub fn shape(&self) -> MatrixShape {
         self.factors[0].matrix.shape
     }
 
@@ -115,7 +116,8 @@ impl<'a> Output<'a> {
         panel: usize,
         sums: [&Line; MAX_FACTORS],
     ) {
-        let (row, width) = (panel * LANES, self.shape().rows);
+        let row = panel * LANES;
+        let width = self.shape().rows;
         if row >= width {
             return;
         }
@@ -145,11 +147,12 @@ impl<'a> Outputs<'a> {
         let mut outputs = Self([const { None }; _]);
         for ((slot, segments), &out) in outputs.0.iter_mut().zip(segments.chunks(factor_count)).zip(outs) {
             let factor = |&segment| {
-                let fits = |factor: &Factor| factor.matrix.shape == Shape { rows: out.width, ..shared };
+                let fits = |factor: &Factor| factor.matrix.shape == MatrixShape { rows: out.width, ..shared };
                 Some(Factor::read(cx, segment)?).filter(fits).ok_or_else(misfit)
             };
             let factors = [factor(&segments[0])?, factor(&segments[factor_count - 1])?];
-            let (tokens, out) = (0..cx.frame.rows(out), Disjoint::new(cx.frame.write(out)?));
+            let tokens = 0..cx.frame.rows(out);
+            let out = Disjoint::new(cx.frame.write(out)?);
             *slot = Some(Output { factors, merge, tokens, picks: None, out });
         }
         Ok(outputs)
@@ -198,7 +201,7 @@ impl<'a> Outputs<'a> {
     }
 
     /// The shape of the first matrix.
-    pub fn shape(&self) -> Shape {
+    pub fn shape(&self) -> MatrixShape {
         self.first().shape()
     }
 

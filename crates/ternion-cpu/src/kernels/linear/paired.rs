@@ -68,9 +68,11 @@ fn sum<S: Simd>(
     sums: &mut [[Line; P]],
 ) {
     let mut row_terms = [[Line::ZERO; P]; 2];
-    let (panel_lines, slab_lines) = (matrix.shape.panel_lines(), SLAB_STEPS / TernaryByInt8::STEPS);
+    let panel_lines = matrix.shape.panel_lines();
+    let slab_lines = SLAB_STEPS / TernaryByInt8::STEPS;
     for (slab, start) in (0..panel_lines).step_by(slab_lines).enumerate() {
-        let (lines, x) = (start..panel_lines.min(start + slab_lines), &input.slab(slab)[tokens.clone()]);
+        let lines = start..panel_lines.min(start + slab_lines);
+        let x = &input.slab(slab)[tokens.clone()];
         let strips = panels.clone().step_by(P).zip(sums.chunks_mut(tokens.len()));
         for ((first, sums), row_terms) in strips.zip(&mut row_terms) {
             for (p, decoded) in strip.iter_mut().enumerate() {

@@ -26,7 +26,9 @@ impl<'a> Picks<'a> {
         let [order, cursors, crowds] = room.slices([chosen.len(), experts, 3 * experts])?.map(cast_slice_mut::<_, u32>);
         cursors.fill(0);
         chosen.iter().for_each(|&expert| cursors[expert as usize] += 1);
-        let (crowds, mut count, mut start) = (crowds.as_chunks_mut().0, 0, 0);
+        let crowds = crowds.as_chunks_mut().0;
+        let mut count = 0;
+        let mut start = 0;
         for (expert, cursor) in (0..).zip(cursors.iter_mut()).filter(|(_, picks)| **picks > 0) {
             crowds[count] = [expert, start, start + *cursor];
             (count, start, *cursor) = (count + 1, start + *cursor, start);

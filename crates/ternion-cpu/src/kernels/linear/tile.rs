@@ -74,7 +74,8 @@ fn add_line<S: Simd, F: Format, const P: usize, const T: usize>(
         // Finishing one panel before the next keeps fewer registers live.
         for p in 0..P {
             for step in 0..F::STEPS {
-                let (weights, x) = (F::decode(s, &panels[p][line], step), tokens[0][line * F::STEPS + step]);
+                let weights = F::decode(s, &panels[p][line], step);
+                let x = tokens[0][line * F::STEPS + step];
                 runs[0][p] = F::Math::step(s, runs[0][p], weights, x);
             }
         }

@@ -1,25 +1,32 @@
-//! The causal convolution. A task takes a *band* of channels through all of one sequence's tokens.
+//! The causal convolution, with SiLU. A task takes a *band* of channels through all of one sequence's tokens.
 
 use ternion_plan::{Activation, Convolution, Result};
 
 use super::States;
 use crate::disjoint::Disjoint;
 use crate::kernels::Context;
-use crate::kernels::row::{activate, row};
+use crate::kernels::activation::activate;
+use crate::kernels::row::row;
 use crate::simd::{LANES, Simd, VectorMath, prefetch, vectorized};
 
 /// Narrow enough that the weights and the rows in the window stay in the first-level cache.
 const BAND: usize = 512;
 
-pub fn convolve<S: Simd>(cx: Context<'_, S>, it: Convolution, activation: Option<Activation>) -> Result<()> {
-    let (s, channels, kept) = (cx.simd, it.x.width, it.taps().saturating_sub(1));
+pub fn convolve<S: Simd>(cx: Context<'_, S>, it: Convolution) -> Result<()> {
+    let s = cx.simd;
+    let channels = it.x.width;
+    let kept = it.taps().saturating_sub(1);
     let states = &States::open(cx.frame, cx.ledger, it.state, cx.frame.rows(it.x), kept * channels)?;
-    let (x, weights) = (cx.frame.read::<f32>(it.x)?, cx.frame.read::<f32>(it.weights)?);
+    let x = cx.frame.read::<f32>(it.x)?;
+    let weights = cx.frame.read::<f32>(it.weights)?;
     let bias = it.bias.map(|bias| cx.frame.read::<f32>(bias)).transpose()?;
-    let (out, bands) = (Disjoint::new(cx.frame.write(it.out)?), channels.div_ceil(BAND));
+    let out = Disjoint::new(cx.frame.write(it.out)?);
+    let bands = channels.div_ceil(BAND);
     cx.pool.run_with_scratch(states.sequences() * bands, [kept * BAND], |task, [earlier]| {
-        let (sequence, start) = (task / bands, task % bands * BAND);
-        let (tokens, len) = (states.tokens(sequence), BAND.min(channels - start));
+        let sequence = task / bands;
+        let start = task % bands * BAND;
+        let tokens = states.tokens(sequence);
+        let len = BAND.min(channels - start);
         // SAFETY: each band of each sequence is one task, which holds one row of it at a time.
         let state_row = |index: usize| unsafe { states.resume(sequence, index * channels + start, len) };
         for (index, earlier) in earlier.chunks_mut(BAND).enumerate() {
@@ -46,9 +53,7 @@ pub fn convolve<S: Simd>(cx: Context<'_, S>, it: Convolution, activation: Option
                     // A band's rows are too far apart for the hardware to guess the next.
                     prefetch(newest.wrapping_add(channels + at));
                     prefetch(out.as_ptr().wrapping_add(channels + at));
-                    if let Some(activation) = activation {
-                        s.store(activate(s, activation, s.load(&out[at..])), &mut out[at..]);
-                    }
+                    s.store(activate(s, Activation::Silu, s.load(&out[at..])), &mut out[at..]);
                 }
             });
         }

@@ -1,8 +1,9 @@
 //! The ops that carry a state from token to token.
 //!
-//! Each has one kernel, which does the same arithmetic for a token however its sequence is cut into steps.
+//! Each kernel does the same arithmetic for a token however its sequence is cut into steps.
 
 mod convolution;
+pub mod plain;
 mod scan;
 
 use std::ops::Range;

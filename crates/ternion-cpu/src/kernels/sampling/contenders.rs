@@ -20,7 +20,8 @@ pub fn contenders<S: Simd>(
     mut visit: impl FnMut(usize),
 ) -> bool {
     let (Some(least_top), Some(most_top)) = (largest(s, lower), largest(s, upper)) else { return false };
-    let (kept, temperature) = (settings.top_k as usize, settings.temperature);
+    let kept = settings.top_k as usize;
+    let temperature = settings.temperature;
     let floor = if temperature == 0.0 {
         least_top
     } else if (1..lower.len()).contains(&kept) {

@@ -15,7 +15,8 @@ impl Softmax {
 
     /// The least logit that `settings` keeps, or a finite number below it. `scratch` is as long as `logits`.
     pub(super) fn cutoff<S: Simd>(self, s: S, logits: &[f32], settings: SamplingRow, scratch: &mut [f32]) -> f32 {
-        let (k, top_p) = (settings.top_k as usize, f64::from(settings.top_p));
+        let k = settings.top_k as usize;
+        let top_p = f64::from(settings.top_p);
         let by_rank = (1..logits.len()).contains(&k).then(|| kth_largest(s, logits, k, scratch));
         let floor = self.logit_with_mass(settings.min_p.into()).max(by_rank.unwrap_or(f32::MIN));
         if top_p >= 1.0 {
@@ -29,7 +30,8 @@ impl Softmax {
 
     /// The least of `candidates` above which there is less than the `wanted` mass. Each round halves them.
     fn nucleus<S: Simd>(self, s: S, mut candidates: &mut [f32], wanted: f64) -> f32 {
-        let (mut least, mut above) = (self.top, 0.0);
+        let mut least = self.top;
+        let mut above = 0.0;
         while !candidates.is_empty() {
             let middle = candidates.len() / 2;
             let median = select(candidates, middle);
@@ -69,7 +71,8 @@ pub fn kth_largest<S: Simd>(s: S, logits: &[f32], k: usize, scratch: &mut [f32])
     // Whenever the candidates fill this room, the best `k` stay and set a bar that few later logits pass.
     let room = (2 * k + 256).min(scratch.len());
     vectorized!(s, {
-        let (mut count, mut bar) = (0, f32::MIN);
+        let mut count = 0;
+        let mut bar = f32::MIN;
         for chunk in logits.chunks(LANES) {
             for lane in set_lanes(s.at_least(s.load_or(chunk, MASKED), s.splat(bar))) {
                 if count == room {

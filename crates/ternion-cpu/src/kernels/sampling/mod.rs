@@ -19,13 +19,17 @@ const MASKED: f32 = f32::NEG_INFINITY;
 const RUN: usize = 16 * LANES;
 
 pub fn argmax<S: Simd>(cx: Context<'_, S>, x: Value, out: Value) -> Result<()> {
-    let (s, width, x) = (cx.simd, x.width, cx.frame.read(x)?);
+    let s = cx.simd;
+    let width = x.width;
+    let x = cx.frame.read(x)?;
     cx.pool.for_rows(cx.frame.write(out)?, 1, width, |index, out| out[0] = first_largest(s, row(x, width, index)));
     Ok(())
 }
 
 pub fn add_gumbel<S>(cx: Context<'_, S>, x: Value, settings: Value, out: Value) -> Result<()> {
-    let (width, x, settings) = (x.width, cx.frame.read::<f32>(x)?, cx.frame.read::<SamplingRow>(settings)?);
+    let width = x.width;
+    let x = cx.frame.read::<f32>(x)?;
+    let settings = cx.frame.read::<SamplingRow>(settings)?;
     cx.pool.for_rows(cx.frame.write(out)?, width, width, |index, out| {
         let settings = settings[index];
         for ((out, &x), token) in out.iter_mut().zip(row(x, width, index)).zip(0..) {
@@ -36,10 +40,13 @@ pub fn add_gumbel<S>(cx: Context<'_, S>, x: Value, settings: Value, out: Value) 
 }
 
 pub fn filter<S: Simd>(cx: Context<'_, S>, logits: Value, settings: Value, out: Value) -> Result<()> {
-    let (s, width) = (cx.simd, logits.width);
-    let (logits, settings) = (cx.frame.read(logits)?, cx.frame.read::<SamplingRow>(settings)?);
+    let s = cx.simd;
+    let width = logits.width;
+    let logits = cx.frame.read(logits)?;
+    let settings = cx.frame.read::<SamplingRow>(settings)?;
     cx.pool.for_rows(cx.frame.write(out)?, width, width, |index, out| {
-        let (logits, settings) = (row(logits, width, index), settings[index]);
+        let logits = row(logits, width, index);
+        let settings = settings[index];
         if settings.temperature == 0.0 {
             return out.copy_from_slice(logits);
         }
@@ -53,11 +60,15 @@ pub fn filter<S: Simd>(cx: Context<'_, S>, logits: Value, settings: Value, out: 
 }
 
 pub fn sample<S: Simd>(cx: Context<'_, S>, logits: Value, settings: Value, out: Value) -> Result<()> {
-    let (s, width, rows) = (cx.simd, logits.width, cx.frame.rows(logits));
-    let (logits, settings) = (cx.frame.read(logits)?, cx.frame.read::<SamplingRow>(settings)?);
+    let s = cx.simd;
+    let width = logits.width;
+    let rows = cx.frame.rows(logits);
+    let logits = cx.frame.read(logits)?;
+    let settings = cx.frame.read::<SamplingRow>(settings)?;
     let out = Disjoint::new(cx.frame.write(out)?);
     cx.pool.run_with_scratch(rows, [width], |index, [scratch]| {
-        let (logits, settings) = (row(logits, width, index), settings[index]);
+        let logits = row(logits, width, index);
+        let settings = settings[index];
         let token = if settings.temperature == 0.0 {
             first_largest(s, logits)
         } else if let Some(softmax) = Softmax::of(s, logits, settings.temperature) {
@@ -73,7 +84,8 @@ pub fn sample<S: Simd>(cx: Context<'_, S>, logits: Value, settings: Value, out: 
 /// `None` if it is infinite, or if any logit is NaN.
 fn largest<S: Simd>(s: S, logits: &[f32]) -> Option<f32> {
     vectorized!(s, {
-        let (mut top, mut numbers) = (s.splat(MASKED), u16::MAX);
+        let mut top = s.splat(MASKED);
+        let mut numbers = u16::MAX;
         for chunk in logits.chunks(LANES) {
             let x = s.load_or(chunk, MASKED);
             (top, numbers) = (s.max(x, top), numbers & s.at_least(x, x));

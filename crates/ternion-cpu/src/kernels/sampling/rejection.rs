@@ -25,7 +25,8 @@ impl Softmax {
             // Top-p takes its share of what top-k keeps, which a bound cannot tell.
             (Some(k), Some(_)) => kth_largest(s, logits, k, scratch),
         };
-        let (mut floor, mut total) = (self.logit_with_mass(settings.min_p.into()).max(by_rank), None);
+        let mut floor = self.logit_with_mass(settings.min_p.into()).max(by_rank);
+        let mut total = None;
         for _ in 0..MOST_REJECTIONS {
             let token = self.draw(s, logits, floor, settings).0;
             let logit = logits[token as usize];
@@ -45,7 +46,9 @@ impl Softmax {
     /// The count and the mass of the logits that reach the finite `floor`.
     fn tally<S: Simd>(self, s: S, logits: &[f32], floor: f32) -> (usize, f64) {
         vectorized!(s, {
-            let (mut count, mut mass, floor) = (0, 0.0, s.splat(floor));
+            let mut count = 0;
+            let mut mass = 0.0;
+            let floor = s.splat(floor);
             for run in logits.chunks(RUN) {
                 let mut sum = s.zero();
                 for chunk in run.chunks(LANES) {

@@ -10,15 +10,20 @@ use crate::kernels::row::row;
 use crate::simd::{LANES, Simd, VectorMath, vectorized};
 
 pub fn log_prob<S: Simd>(cx: Context<'_, S>, op: LogProb) -> Result<()> {
-    let (s, width, places) = (cx.simd, op.logits.width, op.top_tokens.width);
-    let (logits, queries) = (cx.frame.read(op.logits)?, cx.frame.read::<Query>(op.queries)?);
-    let (sampled, sampled_row) = (cx.frame.read::<u32>(op.sampled)?, |it: &Query| it.target.checked_sub(FROM_SAMPLED));
+    let s = cx.simd;
+    let width = op.logits.width;
+    let places = op.top_tokens.width;
+    let logits = cx.frame.read(op.logits)?;
+    let queries = cx.frame.read::<Query>(op.queries)?;
+    let sampled = cx.frame.read::<u32>(op.sampled)?;
+    let sampled_row = |it: &Query| it.target.checked_sub(FROM_SAMPLED);
     check_indices("sampled row", queries.iter().filter_map(sampled_row), sampled.len())?;
     let top_tokens = Disjoint::new(cx.frame.write::<u32>(op.top_tokens)?);
     cx.pool.for_rows(cx.frame.write::<f32>(op.out)?, 1 + places, width, |index, out| {
         // SAFETY: each row belongs to one task.
         let tokens = unsafe { top_tokens.part(index * places, places) };
-        let (logits, query) = (row(logits, width, index), &queries[index]);
+        let logits = row(logits, width, index);
+        let query = &queries[index];
         tokens.fill(NO_TOKEN);
         out.fill(MASKED);
         let Some(softmax) = Softmax::of(s, logits, 1.0) else { return out[0] = f32::NAN };
@@ -36,7 +41,8 @@ pub fn log_prob<S: Simd>(cx: Context<'_, S>, op: LogProb) -> Result<()> {
 fn rank<S: Simd>(s: S, logits: &[f32], best: &mut [u32]) {
     let Some(last) = best.len().checked_sub(1) else { return };
     vectorized!(s, {
-        let (mut count, mut bar) = (0, MASKED);
+        let mut count = 0;
+        let mut bar = MASKED;
         for (index, chunk) in logits.chunks(LANES).enumerate() {
             for lane in set_lanes(s.at_least(s.load_or(chunk, f32::NAN), s.splat(bar))) {
                 let place = best[..count].partition_point(|&token| logits[token as usize] >= chunk[lane]);

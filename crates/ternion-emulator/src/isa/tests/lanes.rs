@@ -105,7 +105,8 @@ fn wmma_deals_the_rows_out_to_the_groups_of_lanes() {
             run(&mut wave, &format!("v_wmma_{types} v[24:31], v[8:15], v[16:23], v[24:31] {signs}"));
             for register in 0..16 / groups {
                 expect(&wave, 24 + register as usize, |lane| {
-                    let (row, column) = (register * groups + lane / 16, lane % 16);
+                    let row = register * groups + lane / 16;
+                    let column = lane % 16;
                     encode_sum((0..16).map(|k| a(row, k) * b(k, column)).sum::<i32>() + c(register, lane))
                 });
             }

@@ -9,10 +9,10 @@ use ternion_plan::{
 };
 
 use crate::executor::Results;
-use crate::pipeline::Device;
+use crate::pipeline::StepRunner;
 use crate::scheduler::Resources;
 use crate::step::Step;
-use crate::{Event, Finish, Logprobs, Model, Request};
+use crate::{Event, FinishReason, Logprobs, Model, Request};
 
 pub const VOCABULARY: u32 = 200;
 const WORDS: usize = VOCABULARY.div_ceil(32) as usize;
@@ -44,7 +44,9 @@ fn answer(hash: u32, Query { target, top }: Query) -> Logprobs {
 
 /// The events of `request` after its start, worked out with no scheduler.
 pub fn alone(request: &Request) -> Vec<Event> {
-    let (prompt, mut output, mut events) = (&request.prompt, Vec::new(), Vec::new());
+    let prompt = &request.prompt;
+    let mut output = Vec::new();
+    let mut events = Vec::new();
     let query = |target| Query { target, top: request.logprobs.unwrap_or(0) as u32 };
     let mut hash = absorb(0, prompt[0]);
     for &token in &prompt[1..] {
@@ -58,26 +60,26 @@ pub fn alone(request: &Request) -> Vec<Event> {
         let penalty = if request.penalties.repetition == 1.0 { 0 } else { penalty };
         let is_masked = match guide.as_mut().map_or(Ok(false), |guide| guide.allow(&mut mask)) {
             Ok(is_masked) => is_masked,
-            Err(reason) => break Finish::Misguided(reason),
+            Err(reason) => break FinishReason::GuideFailed(reason),
         };
         let settings = SamplingRow { position: (prompt.len() + output.len()) as u32, ..request.sampling };
         let allows = |token| !is_masked || has(&mask, token);
         let goes_on = |token| allows(token) && !request.stop_tokens.contains(&token);
         let early = choose(hash, penalty, settings, goes_on).filter(|_| output.len() < request.min_tokens);
         let Some(token) = early.or_else(|| choose(hash, penalty, settings, allows)) else {
-            break Finish::Misguided("no token may come next".into());
+            break FinishReason::GuideFailed("no token may come next".into());
         };
         if request.stop_tokens.contains(&token) {
-            break Finish::Stop;
+            break FinishReason::Stop;
         }
         events.push(Event::Token(token, request.logprobs.map(|_| answer(hash, query(token)))));
         output.push(token);
         hash = absorb(hash, token);
         if output.len() == request.max_tokens {
-            break Finish::Length;
+            break FinishReason::Length;
         }
         if let Some(Err(reason)) = guide.as_mut().map(|guide| guide.advance(token)) {
-            break Finish::Misguided(reason);
+            break FinishReason::GuideFailed(reason);
         }
     };
     [events, vec![Event::Finished(finish)]].concat()
@@ -93,6 +95,8 @@ pub struct Pretend {
     pub draft_errors: u32,
     /// Of each model.
     caches: [HashMap<u32, [u32; BLOCK_TOKENS]>; 2],
+    /// Likewise, each token with the hash up to it.
+    windows: [HashMap<u32, [(u32, u32); BLOCK_TOKENS]>; 2],
     states: HashMap<u32, u32>,
     /// Of the output rows of the step that was begun last.
     hashes: Vec<u32>,
@@ -101,7 +105,7 @@ pub struct Pretend {
     pub calls: Vec<&'static str>,
 }
 
-impl Device for Pretend {
+impl StepRunner for Pretend {
     type Tickets = Vec<Row>;
 
     fn runs_ahead(&self) -> bool {
@@ -113,9 +117,11 @@ impl Device for Pretend {
         check_sizes(step, self.resources.step);
         let tokens: Vec<u32> = step.tokens.iter().map(|&token| self.resolve(token)).collect();
         let from_states = self.resources.recurrent.then(|| self.recur(step, &tokens));
-        let from_cache = (self.resources.step.blocks > 0).then(|| self.attend(step, &tokens));
-        assert!(from_states.is_none() || from_cache.is_none() || from_states == from_cache);
-        let hashes = from_states.or(from_cache).unwrap();
+        let from_cache = (self.resources.step.blocks[0] > 0).then(|| self.attend(step, &tokens));
+        let from_window = self.resources.window.map(|window| self.attend_within(window, step, &tokens));
+        let mut all = [from_states, from_cache, from_window].into_iter().flatten();
+        let hashes = all.next().unwrap();
+        assert!(all.all(|other| other == hashes));
         self.hashes = step.output_rows.iter().map(|&row| hashes[row as usize]).collect();
         Ok(())
     }
@@ -154,8 +160,8 @@ impl Device for Pretend {
 
 impl Pretend {
     pub fn new(resources: Resources, runs_ahead: bool) -> Self {
-        let (caches, states, hashes, sampled, calls) = Default::default();
-        Self { resources, runs_ahead, draft_errors: 0, caches, states, hashes, sampled, calls }
+        let (caches, windows, states, hashes, sampled, calls) = Default::default();
+        Self { resources, runs_ahead, draft_errors: 0, caches, windows, states, hashes, sampled, calls }
     }
 
     fn resolve(&self, token: u32) -> u32 {
@@ -185,13 +191,18 @@ impl Pretend {
 
     /// The hash up to each token, from the cache.
     fn attend(&mut self, step: &Step, tokens: &[u32]) -> Vec<u32> {
-        let (mut hashes, cache) = (Vec::new(), &mut self.caches[step.model as usize]);
+        let mut hashes = Vec::new();
+        let cache = &mut self.caches[step.model as usize];
         for &[first, count] in &step.spans {
-            let (first, count) = (first as usize, count as usize);
-            let (table, start) = (&step.tables[step.table_starts[first] as usize..], step.positions[first] as usize);
+            let first = first as usize;
+            let count = count as usize;
+            let table = &step.tables[step.table_starts[0][first] as usize..];
+            let start = step.positions[first] as usize;
             for (position, &token) in (start..).zip(&tokens[first..][..count]) {
                 let block = table[position / BLOCK_TOKENS];
-                assert_eq!(step.tables.iter().filter(|&&it| it == block).count(), 1, "a shared block is written");
+                if position == start || position.is_multiple_of(BLOCK_TOKENS) {
+                    assert_eq!(readers(step, 0, usize::MAX, block), 1, "a shared block is written");
+                }
                 cache.entry(block).or_default()[position % BLOCK_TOKENS] = token;
             }
             let seen = table.iter().flat_map(|block| cache[block]).take(start + count);
@@ -203,13 +214,55 @@ impl Pretend {
         }
         hashes
     }
+
+    /// The hash up to each token, from the hash before it in the window. All of the window must follow from its start.
+    fn attend_within(&mut self, window: usize, step: &Step, tokens: &[u32]) -> Vec<u32> {
+        let cache = &mut self.windows[step.model as usize];
+        let block_of = |row: usize, position| step.tables[step.table_starts[1][row] as usize + position / BLOCK_TOKENS];
+        let mut hashes = Vec::new();
+        for (row, &token) in tokens.iter().enumerate() {
+            let position = step.positions[row] as usize;
+            let before = position.checked_sub(1).map_or(0, |at| cache[&block_of(row, at)][at % BLOCK_TOKENS].1);
+            hashes.push(absorb(before, token));
+            if row == 0
+                || position.is_multiple_of(BLOCK_TOKENS)
+                || step.table_starts[1][row - 1] != step.table_starts[1][row]
+            {
+                assert_eq!(readers(step, 1, window, block_of(row, position)), 1, "a shared block is written");
+            }
+            cache.entry(block_of(row, position)).or_default()[position % BLOCK_TOKENS] = (token, hashes[row]);
+        }
+        // As on a device, all of a step's tokens are written before any is read.
+        for &[first, count] in &step.spans {
+            let start = step.positions[first as usize] as usize;
+            let seen = (start + 1).saturating_sub(window)..start + count as usize;
+            let entries = seen.map(|at| cache[&block_of(first as usize, at)][at % BLOCK_TOKENS]);
+            let last = entries.reduce(|(_, before), (token, hash)| {
+                assert_eq!(hash, absorb(before, token), "a block of the window was overwritten");
+                (token, hash)
+            });
+            assert_eq!(last.unwrap().1, hashes[(first + count - 1) as usize]);
+        }
+        hashes
+    }
+}
+
+/// How many of the step's tables in `pool` have `block` within the reach of their tokens.
+fn readers(step: &Step, pool: usize, window: usize, block: u32) -> usize {
+    let mut row = 0;
+    let reads = |starts: &&[u32]| {
+        let first = (step.positions[row] as usize + 1).saturating_sub(window) / BLOCK_TOKENS;
+        row += starts.len();
+        step.tables[starts[0] as usize..][first..=step.positions[row - 1] as usize / BLOCK_TOKENS].contains(&block)
+    };
+    step.table_starts[pool].chunk_by(|a, b| a == b).filter(reads).count()
 }
 
 fn check_sizes(step: &Step, most: Sizes) {
     assert!(step.tokens.len() <= most.tokens && step.spans.len() <= most.sequences);
     assert!(step.output_rows.len() <= most.outputs && step.tables.len() <= most.table_entries);
     assert!(step.records.len() <= most.records);
-    assert!(step.tables.iter().all(|&block| (block as usize) < most.blocks));
+    assert!(step.tables.iter().all(|&block| (block as usize) < most.blocks[0].max(most.blocks[1])));
     let penalized = step.penalties.iter().any(|row| *row != PenaltyRow::NEUTRAL);
     assert_eq!(step.penalties.len(), if penalized { step.output_rows.len() } else { 0 });
     assert!([0, step.output_rows.len()].contains(&step.queries.len()));

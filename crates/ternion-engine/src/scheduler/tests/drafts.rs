@@ -30,7 +30,7 @@ fn drafts_change_no_answer_whatever_else_happens() {
     for seed in 0..900 {
         let (dice, [looks_up, has_model]) = (&mut Dice(seed as u64), [seed % 3 != 0, seed % 3 != 1]);
         let fixed_tokens = (dice.below(2) == 0).then(|| 1 + dice.below(9));
-        let resources = speculating(dice.resources(Kind::Attention), looks_up, has_model, fixed_tokens);
+        let resources = speculating(dice.resources(STATELESS_KINDS[seed / 3 % 3]), looks_up, has_model, fixed_tokens);
         let mut rig = Rig::tardy(resources, seed % 2 == 0, seed as u64).with_draft_errors(dice.below(60) as u32);
         dice.play(&mut rig, |dice, request| limited_to(dice.below(4), request));
         let Activity { accepted_tokens, drafted_tokens, preemptions, cached_tokens, .. } = rig.scheduler.activity();
@@ -47,7 +47,8 @@ fn a_draft_model_that_equals_the_main_one_is_never_wrong() {
     let mut drafted = 0;
     for seed in 0..400 {
         let dice = &mut Dice(seed);
-        let mut rig = Rig::new(speculating(dice.resources(Kind::Attention), false, true, None), seed % 2 == 0);
+        let mut rig =
+            Rig::new(speculating(dice.resources(STATELESS_KINDS[seed as usize % 3]), false, true, None), seed % 2 == 0);
         dice.play(&mut rig, |_, request| Request { penalties: Penalties::default(), guide: None, ..request });
         let activity = rig.scheduler.activity();
         assert_eq!(activity.accepted_tokens, activity.drafted_tokens, "seed {seed}");

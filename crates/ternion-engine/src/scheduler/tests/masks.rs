@@ -87,7 +87,8 @@ fn advance_until(rig: &mut Rig, has_happened: impl Fn(&Rig) -> bool) {
 fn choices_whose_guides_block_hold_up_neither_a_plain_request_nor_a_guided_one() {
     for (kind, runs_ahead) in KINDS.into_iter().flat_map(|kind| [(kind, true), (kind, false)]) {
         for free_tokens in [0, 4] {
-            let (mut rig, gate) = (pooled(kind, runs_ahead), Arc::default());
+            let mut rig = pooled(kind, runs_ahead);
+            let gate = Arc::default();
             let blocked = [(); 20].map(|()| submit_gated(&mut rig, &gate, free_tokens, 1));
             advance_until(&mut rig, |_| gate.calls() > 0);
             // They have the same prompt as those that are blocked.
@@ -105,7 +106,8 @@ fn choices_whose_guides_block_hold_up_neither_a_plain_request_nor_a_guided_one()
 #[test]
 fn a_request_alone_sleeps_until_its_mask_comes_and_repeats_no_step() {
     for free_tokens in [0, 4] {
-        let (mut rig, gate) = (pooled(Kind::Hybrid, true), Arc::default());
+        let mut rig = pooled(Kind::Hybrid, true);
+        let gate = Arc::default();
         submit_gated(&mut rig, &gate, free_tokens, 1);
         advance_until(&mut rig, |_| gate.calls() > 0);
         let started = Instant::now();
@@ -120,7 +122,8 @@ fn a_request_alone_sleeps_until_its_mask_comes_and_repeats_no_step() {
 
 #[test]
 fn the_guide_of_a_cancelled_sequence_is_called_no_more_and_is_dropped() {
-    let (mut rig, gate) = (pooled(Kind::Hybrid, true), Arc::default());
+    let mut rig = pooled(Kind::Hybrid, true);
+    let gate = Arc::default();
     let id = submit_gated(&mut rig, &gate, 4, 1);
     advance_until(&mut rig, |_| gate.calls() > 0);
     rig.cancel(id);
@@ -146,7 +149,7 @@ fn a_guide_that_panics_fails_only_its_own_request() {
         }
     }
     let mut rig = pooled(Kind::Attention, true);
-    let failure = Event::Finished(Finish::Misguided("it met a bug, which standard error describes".into()));
+    let failure = Event::Finished(FinishReason::GuideFailed("it met a bug, which standard error describes".into()));
     rig.submit_expecting(vec![failure], Request { guide: Some(Box::new(Buggy)), ..request(text(1, 10), 5) });
     submit_gated(&mut rig, &Arc::default(), usize::MAX, 1);
     advance_until(&mut rig, |rig| rig.records.values().all(|record| record.finished));
@@ -170,7 +173,8 @@ fn once_one_choice_proves_slow_all_give_way() {
             Box::new(self.clone())
         }
     }
-    let (mut rig, guide) = (pooled(Kind::Attention, false), Sleepy(Arc::default()));
+    let mut rig = pooled(Kind::Attention, false);
+    let guide = Sleepy(Arc::default());
     for _ in 0..30 {
         let plain = Request { group: Some(1), ..request(text(1, 3), 2) };
         rig.submit_expecting(alone(&plain), Request { guide: Some(guide.fork()), ..plain });

@@ -4,6 +4,7 @@ mod fairness;
 mod guide;
 mod masks;
 mod rig;
+mod windows;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -11,9 +12,9 @@ use std::sync::Arc;
 use ternion_plan::{BLOCK_TOKENS, NO_TOKEN};
 
 use self::guide::Whimsical;
-use self::rig::{KINDS, Kind, Rig, request, resources, text};
+use self::rig::{KINDS, Kind, Rig, STATELESS_KINDS, WINDOW, request, resources, text, with_window_blocks};
 use super::*;
-use crate::{Finish, Guide, Penalties};
+use crate::{FinishReason, Guide, Penalties};
 
 const CONTEXT_BLOCKS: usize = 6;
 
@@ -49,20 +50,23 @@ impl Dice {
     }
 
     fn resources(&mut self, kind: Kind) -> Resources {
-        let (sequences, serves) = (1 + self.below(6), self.below(8) != 0);
+        let sequences = 1 + self.below(6);
+        let serves = self.below(8) != 0;
         let blocks = if serves { CONTEXT_BLOCKS + self.below(10) } else { CONTEXT_BLOCKS * sequences };
         let mut resources = Resources { serves, ..resources(kind, sequences, sequences + self.below(150), blocks) };
         resources.step.slots = if serves { 2 * sequences + self.below(5) } else { sequences };
         // At the least, the longest history fits.
         resources.step.records = CONTEXT_BLOCKS * BLOCK_TOKENS * (1 + self.below(3));
         resources.prefix_blocks = [0, usize::MAX][self.below(2)];
-        resources
+        // A window and a draft model's lag take at most four blocks.
+        with_window_blocks(resources, if serves { 4 + self.below(12) } else { blocks })
     }
 
     /// Requests come, after `amend`, and some are cancelled. All others must finish. In half of the plays, some come as
     /// groups.
     fn play(&mut self, rig: &mut Rig, amend: impl Fn(&mut Self, Request) -> Request) {
-        let (mut prompts, mut cancelled) = (Vec::<Vec<u32>>::new(), Vec::new());
+        let mut prompts = Vec::<Vec<u32>>::new();
+        let mut cancelled = Vec::new();
         let has_groups = self.below(2) == 0;
         for _ in 0..300 {
             while self.below(16) == 0 {
@@ -91,17 +95,19 @@ impl Dice {
 #[test]
 fn under_arrivals_cancellations_and_memory_pressure_answers_stay_the_same_and_nothing_leaks_or_starves() {
     let (mut totals, mut failures) = ([Activity::default(); KINDS.len()], BTreeSet::new());
-    let (mut sat_out, mut crowded_out) = (0, 0);
-    for seed in 0..1200 {
+    let mut sat_out = 0;
+    let mut crowded_out = 0;
+    for seed in 0..2400 {
         let dice = &mut Dice(seed as u64);
-        let mut rig = Rig::tardy(dice.resources(KINDS[seed % 3]), seed % 2 == 0, seed as u64);
+        let mut rig = Rig::tardy(dice.resources(KINDS[seed / 2 % KINDS.len()]), seed % 2 == 0, seed as u64);
         dice.play(&mut rig, |_, request| request);
         for record in rig.records.values() {
-            if let Some(Event::Finished(Finish::Misguided(reason))) = record.events.last() {
+            if let Some(Event::Finished(FinishReason::GuideFailed(reason))) = record.events.last() {
                 failures.insert(reason.clone());
             }
         }
-        let (activity, total) = (rig.scheduler.activity(), &mut totals[seed % 3]);
+        let activity = rig.scheduler.activity();
+        let total = &mut totals[seed / 2 % KINDS.len()];
         assert!(rig.scheduler.resources.serves || (activity.preemptions, activity.cached_tokens) == (0, 0));
         sat_out += rig.sat_out;
         crowded_out += rig.crowded_out;
@@ -179,7 +185,9 @@ fn a_conversation_stays_cached_across_an_unrelated_request_whether_or_not_its_an
     for (kind, keeps_answers) in KINDS.into_iter().flat_map(|kind| [(kind, true), (kind, false)]) {
         let mut rig = Rig::new(resources(kind, 1, 512, 200), true);
         // The header crosses a block boundary in the first turn.
-        let (header, mut settled, mut reusable) = (text(9, 7), text(1, 1020), 0);
+        let header = text(9, 7);
+        let mut settled = text(1, 1020);
+        let mut reusable = 0;
         for turn in 0..5 {
             let prompt = [&settled[..], &header].concat();
             let (cached, answer) = rig.run(Request { unsettled: header.len(), ..request(prompt.clone(), 150) });
@@ -321,15 +329,17 @@ fn histories_that_overflow_a_step_take_turns() {
 #[test]
 fn logits_without_an_answer_end_the_sequence_with_a_fault() {
     let resources = resources(Kind::Hybrid, 1, 64, 4);
-    let (mut scheduler, mut step) = (Scheduler::new(resources), Step::new(resources.step));
-    let (id, mut outputs, mut events) = (scheduler.submit(request(text(1, 31), 5)), Vec::new(), Vec::new());
+    let mut scheduler = Scheduler::new(resources);
+    let id = scheduler.submit(request(text(1, 31), 5));
+    let mut schedule = Schedule::default();
+    let mut events = Vec::new();
     for _ in 0..2 {
         scheduler.schedule(&mut Vec::new());
         scheduler.grant_tokens();
-        scheduler.lay_out(&mut step, &mut outputs);
+        scheduler.lay_out(&mut schedule);
     }
-    scheduler.accept(outputs[0], NO_TOKEN, None, &mut events);
-    assert_eq!(events, [(id, Event::Finished(Finish::Fault))]);
+    scheduler.accept(&schedule.outputs[0], NO_TOKEN, None, &mut events);
+    assert_eq!(events, [(id, Event::Finished(FinishReason::Fault))]);
     assert!(scheduler.is_idle());
     scheduler.cache.audit(&[], resources.step.slots);
 }

@@ -17,19 +17,30 @@ pub enum Kind {
     Attention,
     Hybrid,
     Recurrent,
+    /// Some layers have a window, and the others full attention.
+    Sliding,
+    WindowOnly,
+    /// Like `Hybrid`, with windows too.
+    SlidingHybrid,
 }
 
-pub const KINDS: [Kind; 3] = [Kind::Attention, Kind::Hybrid, Kind::Recurrent];
+pub const KINDS: [Kind; 6] =
+    [Kind::Attention, Kind::Sliding, Kind::WindowOnly, Kind::Hybrid, Kind::Recurrent, Kind::SlidingHybrid];
+/// Those that can take a draft back.
+pub const STATELESS_KINDS: [Kind; 3] = [KINDS[0], KINDS[1], KINDS[2]];
+pub const WINDOW: usize = 40;
 
 /// A service's, with the fewest slots and output rows that it may have.
 pub fn resources(kind: Kind, sequences: usize, tokens: usize, blocks: usize) -> Resources {
-    let on_device = if kind == Kind::Recurrent { 0 } else { blocks };
+    let window = matches!(kind, Kind::Sliding | Kind::WindowOnly | Kind::SlidingHybrid).then_some(WINDOW);
+    let blocks = [blocks, window.map_or(0, |_| blocks)];
+    let on_device = [if matches!(kind, Kind::Recurrent | Kind::WindowOnly) { 0 } else { blocks[0] }, blocks[1]];
     let step = Sizes {
         tokens,
         sequences,
         outputs: sequences + 8,
         blocks: on_device,
-        table_entries: sequences * on_device,
+        table_entries: sequences * (on_device[0] + on_device[1]),
         slots: 2 * sequences + 4,
         records: usize::from(u16::MAX),
         ..Sizes::default()
@@ -40,11 +51,20 @@ pub fn resources(kind: Kind, sequences: usize, tokens: usize, blocks: usize) -> 
         drafting: None,
         vocabulary: VOCABULARY as usize,
         blocks,
+        window,
         prefix_blocks: usize::MAX,
         beside_decode: tokens.div_ceil(4),
-        recurrent: kind != Kind::Attention,
+        recurrent: matches!(kind, Kind::Hybrid | Kind::Recurrent | Kind::SlidingHybrid),
         serves: true,
     }
+}
+
+pub fn with_window_blocks(mut resources: Resources, blocks: usize) -> Resources {
+    if resources.window.is_some() {
+        resources.blocks[1] = blocks;
+        resources.step.blocks[1] = blocks;
+    }
+    resources
 }
 
 /// Tokens that differ, in every block, from those of any other `topic`.

@@ -46,7 +46,8 @@ fn merges<'a>(metadata: &'a Object, vocabulary: &Vocabulary) -> Result<Vec<(&'a 
         let refuse = |problem: &str| metadata.error(MERGES, format_args!("has `{merge:.100}`, {problem}"));
         // The first token may itself be a space.
         let (gap, _) = merge.match_indices(' ').find(|&(at, _)| at > 0).ok_or_else(|| refuse("which is not a pair"))?;
-        let (left, right) = (&merge[..gap], &merge[gap + 1..]);
+        let left = &merge[..gap];
+        let right = &merge[gap + 1..];
         match [left, right, &[left, right].concat()].into_iter().find(|token| vocabulary.find(token).is_none()) {
             Some(absent) => Err(refuse(&format!("but `{absent:.100}` is not a token"))),
             None => Ok((left, right)),

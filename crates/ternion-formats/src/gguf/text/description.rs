@@ -24,7 +24,8 @@ pub struct Stages<'a> {
 
 pub fn write(metadata: &Object, vocabulary: &Vocabulary, stages: Stages) -> Result<String> {
     let Stages { normalizers, pre_tokenizers, mut model, merges, mut decoders, adds_bos } = stages;
-    let (mut ids, mut added) = (Map::with_capacity(vocabulary.tokens.len()), Vec::new());
+    let mut ids = Map::with_capacity(vocabulary.tokens.len());
+    let mut added = Vec::new();
     for token @ Token { id, spelling, kind } in vocabulary.used() {
         if !vocabulary.is_shadowed(token) {
             ids.insert(spelling.into(), id.into());

@@ -37,7 +37,9 @@ impl PreTokenizer {
         let llama3 = &gpt4(&word(r"\p{L}"), r"\p{N}{1,3}", symbols);
         // A capital starts a new word. As in llama.cpp, only those of ASCII count.
         let cased = |number: &str, ending: &str| {
-            let (start, upper, lower) = (r"[^\r\n\p{L}\p{N}]?", r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]");
+            let start = r"[^\r\n\p{L}\p{N}]?";
+            let upper = r"[\p{L}&&[^a-z]]";
+            let lower = r"[\p{L}&&[^A-Z]]";
             let word = format!("{start}{upper}*{lower}+{ending}|{start}{upper}+{lower}*{ending}");
             gpt4(&word, number, r"[^\s\p{L}\p{N}]+[\r\n/]*")
         };

@@ -170,7 +170,8 @@ fn a_token_s_type_decides_how_it_is_read_and_written() {
 #[test]
 fn of_tokens_spelled_alike_the_last_is_read_and_all_are_written() {
     let file = File::byte_level("gpt-2", &["Ġ a"]).add(NORMAL, ["Ġa"]);
-    let (tokenizer, last) = (file.tokenizer(), file.len() - 1);
+    let tokenizer = file.tokenizer();
+    let last = file.len() - 1;
     assert_eq!(tokenizer.encode(" a").unwrap(), [last]);
     assert_eq!(tokenizer.decode(&[last - 1, last]).unwrap(), " a a");
 }
@@ -242,12 +243,14 @@ fn a_damaged_vocabulary_is_refused_or_works() {
     let tokens = ["<unk>", "<s>", "</s>", "a", "b", "ab", "▁", "▁a"];
     let keys =
         json!({"pre": "gpt-2", "merges": ["a b"], "bos_token_id": 1, "unknown_token_id": 0, "add_bos_token": true});
-    let (whole, mut worked) = (File::new(keys).add(CONTROL, &tokens[..3]).add(NORMAL, &tokens[3..]), 0);
+    let whole = File::new(keys).add(CONTROL, &tokens[..3]).add(NORMAL, &tokens[3..]);
+    let mut worked = 0;
     for _ in 0..600 {
         let mut file = whole.clone().with(json!({"model": (["gpt2", "llama"][below(2)])}));
         for _ in 0..=below(3) {
             let entries = file.0.as_object_mut().unwrap();
-            let (at, value) = (below(entries.len()), values[below(values.len())].clone());
+            let at = below(entries.len());
+            let value = values[below(values.len())].clone();
             let entry = entries.values_mut().nth(at).unwrap();
             match entry.as_array().map(Vec::len).filter(|&len| len > 0 && below(8) > 0) {
                 Some(len) => entry[below(len)] = value,

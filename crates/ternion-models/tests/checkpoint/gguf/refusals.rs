@@ -28,9 +28,9 @@ fn metadata_that_would_change_the_arithmetic_is_refused_by_name() {
         ("llama.rope.scaling.type", json!("longrope")),
         ("llama.attention.value_length", json!(6)),
         ("llama.attention.head_count", json!([2, 4])),
-        ("llama.hidden_activation", json!("gelu")),
+        ("llama.hidden_activation", json!("mish")),
         ("llama.block_count", json!(4_000_000_000u32)),
-        ("general.architecture", json!("gemma3")),
+        ("general.architecture", json!("bloom")),
         ("general.type", json!("adapter")),
         ("general.alignment", json!(24)),
     ] {

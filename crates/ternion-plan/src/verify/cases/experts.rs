@@ -3,11 +3,13 @@
 use super::inputs::{codes, exact_input, normed_input};
 use super::{FOUR_BITS, PAST_GRID, affine_layouts, special_layouts};
 use crate::DType::{BF16, F16, F32, U32};
-use crate::verify::case::{Case, Draft, tolerance};
-use crate::{Activation, Layout, Moe, Op, Routing, Rows, SharedExpert, Value};
+use crate::verify::case::{Case, CaseBuilder, tolerance};
+use crate::{
+    Activation, BasicOp, ExpertGroups, FusedOp, Layout, Moe, Routing, Rows, ScoreFunction, SharedExpert, Value,
+};
 
 #[derive(Clone, Copy, Debug)]
-struct Shape {
+struct MixtureShape {
     tokens: usize,
     experts: usize,
     chosen: usize,
@@ -17,15 +19,15 @@ struct Shape {
     inner: usize,
 }
 
-const fn shape(tokens: usize, [experts, chosen]: [usize; 2], [width, inner]: [usize; 2]) -> Shape {
-    Shape { tokens, experts, chosen, width, inner }
+const fn shape(tokens: usize, [experts, chosen]: [usize; 2], [width, inner]: [usize; 2]) -> MixtureShape {
+    MixtureShape { tokens, experts, chosen, width, inner }
 }
 
 /// Every class of rows. Some experts get no token, and some get more than a kernel's tile holds.
 ///
 /// Those with many tokens have a wide stream. Errors are measured against a row's largest output, and the largest of
 /// only 64 is so often small that exact int8 rounding would fail one row in a hundred.
-const SHAPES: [Shape; 9] = [
+const SHAPES: [MixtureShape; 9] = [
     shape(0, [4, 2], [64, 64]),
     shape(1, [12, 4], [256, 128]),
     shape(1, [70, 9], [128, 192]),
@@ -52,7 +54,19 @@ pub fn cases() -> Vec<Case> {
     {
         cases.extend([false, true].map(|renormalize| route(shape(tokens, [experts, chosen], [0; 2]), renormalize)));
         cases.push(weighted_sum(tokens, chosen, if tokens == PAST_GRID { 3 } else { 301 }));
+        let shape = shape(tokens, [experts, chosen], [0, if tokens == PAST_GRID { 3 } else { 45 }]);
+        cases.push(add_bias(shape));
+        for score in [ScoreFunction::Softmax, ScoreFunction::Sigmoid] {
+            cases.extend([false, true].map(|renormalize| ranked_route(shape, score, renormalize)));
+        }
     }
+    for (tokens, experts, count, kept) in [(0, 8, 2, 1), (1, 256, 8, 4), (13, 60, 5, 2), (PAST_GRID, 4, 2, 1)] {
+        cases.extend(
+            [false, true]
+                .map(|sums_best_two| keep_groups(tokens, experts, ExpertGroups { count, kept, sums_best_two })),
+        );
+    }
+    cases.extend([1, 4, 20].map(|tokens| ranked_mixture(shape(tokens, [9, 3], [192, 128]))));
     let merges = [Merged::NormAndResidual, Merged::Nothing, Merged::NormGatedSharedAndResidual, Merged::Shared];
     for (kind, layout) in [FOUR_BITS, Layout::Dense(BF16), Layout::Dense(F32)].into_iter().enumerate() {
         for (index, shape) in SHAPES.into_iter().enumerate() {
@@ -85,6 +99,9 @@ pub fn cases() -> Vec<Case> {
 
 pub fn quick() -> Vec<Case> {
     let mut cases = vec![route(shape(3, [40, 4], [0; 2]), true), weighted_sum(3, 2, 77)];
+    cases.push(ranked_route(shape(3, [40, 4], [0; 2]), ScoreFunction::Sigmoid, true));
+    cases.push(keep_groups(9, 40, ExpertGroups { count: 4, kept: 2, sums_best_two: true }));
+    cases.push(add_bias(shape(3, [5, 2], [0, 77])));
     cases.push(mixture(shape(1, [4, 4], [64, 7680]), FOUR_BITS, Merged::Nothing));
     for (layout, tokens) in
         [FOUR_BITS, Layout::Dense(BF16), Layout::Dense(F32)].into_iter().flat_map(|it| [1, 3, 20].map(|n| (it, n)))
@@ -102,7 +119,7 @@ pub fn at_model_shapes() -> Vec<Case> {
 }
 
 /// Low experts are favoured. Some rows have ties, or experts that are ruled out.
-fn logits(d: &mut Draft, experts: usize) -> Vec<f64> {
+fn logits(d: &mut CaseBuilder, experts: usize) -> Vec<f64> {
     let mut numbers = Vec::new();
     for row in 0..d.sizes.tokens {
         let offset = d.random.between(-100.0, 100.0);
@@ -121,35 +138,87 @@ fn logits(d: &mut Draft, experts: usize) -> Vec<f64> {
     numbers
 }
 
-fn route(Shape { tokens, experts, chosen, .. }: Shape, renormalize: bool) -> Case {
-    let mut d = Draft::new(format!("{chosen} of {experts}, renormalized: {renormalize}"), tokens);
+fn route(MixtureShape { tokens, experts, chosen, .. }: MixtureShape, renormalize: bool) -> Case {
+    let mut d = CaseBuilder::new(format!("{chosen} of {experts}, renormalized: {renormalize}"), tokens);
     let mut numbers = logits(&mut d, experts);
     numbers.iter_mut().skip(7 * experts).step_by(11 * experts + 1).for_each(|logit| *logit = f64::NAN);
     let logits = d.given(Rows::Tokens, experts, F32, &numbers);
     let (chosen, shares) = (d.typed_output(Rows::Tokens, chosen, U32), d.output(chosen));
-    d.finish(Op::Route(Routing { logits, renormalize, chosen, shares }))
+    d.finish(BasicOp::Route(Routing::softmax(logits, renormalize, chosen, shares)))
+}
+
+/// A routing whose ranking has nothing to do with its logits.
+fn ranked(d: &mut CaseBuilder, routing: Routing, score: ScoreFunction) -> Routing {
+    let experts = routing.logits.width;
+    let ranking = logits(d, experts);
+    Routing { ranking: Some(d.given(Rows::Tokens, experts, F32, &ranking)), score, ..routing }
+}
+
+fn ranked_route(
+    MixtureShape { tokens, experts, chosen, .. }: MixtureShape,
+    score: ScoreFunction,
+    renormalize: bool,
+) -> Case {
+    let mut d =
+        CaseBuilder::new(format!("{chosen} of {experts} by a ranking, {score:?}, renormalized: {renormalize}"), tokens);
+    let logits = d.input(experts, F32, 4.0);
+    let routing = Routing::softmax(logits, renormalize, d.typed_output(Rows::Tokens, chosen, U32), d.output(chosen));
+    let routing = ranked(&mut d, routing, score);
+    d.finish(BasicOp::Route(routing))
+}
+
+fn ranked_mixture(shape: MixtureShape) -> Case {
+    let mut d = CaseBuilder::new(format!("{shape:?} by a ranking"), shape.tokens);
+    let numbers = small_codes(&mut d, shape, FOUR_BITS);
+    let x = d.given(Rows::Tokens, shape.width, F32, &numbers);
+    let moe = bare(&mut d, shape, FOUR_BITS, x, true);
+    let routing = Routing { logits: d.input(shape.experts, F32, 4.0), ..moe.routing };
+    let routing = ranked(&mut d, routing, ScoreFunction::Sigmoid);
+    d.finish(FusedOp::Moe(Moe { routing, ..moe }))
+}
+
+fn keep_groups(tokens: usize, experts: usize, groups: ExpertGroups) -> Case {
+    let mut d = CaseBuilder::new(format!("{experts} experts, {groups:?}"), tokens);
+    let mut numbers = logits(&mut d, experts);
+    numbers.iter_mut().skip(7 * experts).step_by(11 * experts + 1).for_each(|score| *score = f64::NAN);
+    let x = d.given(Rows::Tokens, experts, F32, &numbers);
+    let out = d.output(experts);
+    d.finish(BasicOp::KeepGroups { x, groups, out })
+}
+
+fn add_bias(MixtureShape { tokens, experts, chosen, inner, .. }: MixtureShape) -> Case {
+    let mut d = CaseBuilder::new(format!("{chosen} of {experts} biases of {inner}"), tokens);
+    let picks = Vec::from_iter((0..tokens * chosen).map(|_| d.random.below(experts)));
+    let x = d.input(chosen * inner, F32, 3.0);
+    let biases = d.vector(experts * inner);
+    let chosen = d.indices(Rows::Tokens, chosen, &picks);
+    let out = d.output(x.width);
+    d.finish(BasicOp::AddExpertBias { x, biases, chosen, out })
 }
 
 fn weighted_sum(tokens: usize, parts: usize, width: usize) -> Case {
-    let mut d = Draft::new(format!("{parts} parts of {width}"), tokens);
+    let mut d = CaseBuilder::new(format!("{parts} parts of {width}"), tokens);
     d.terms = 1.0;
-    let (x, shares, out) = (d.input(parts * width, F32, 3.0), d.input(parts, F32, 1.0), d.output(width));
-    d.finish(Op::WeightedSum { x, shares, out })
+    let x = d.input(parts * width, F32, 3.0);
+    let shares = d.input(parts, F32, 1.0);
+    let out = d.output(width);
+    d.finish(BasicOp::WeightedSum { x, shares, out })
 }
 
-fn indexed(shape: Shape, layout: Layout, one_input: bool) -> Case {
-    let Shape { tokens, experts, chosen, width, inner } = shape;
-    let mut d = Draft::new(format!("{shape:?} by {layout:?}, one input: {one_input}"), tokens);
+fn indexed(shape: MixtureShape, layout: Layout, one_input: bool) -> Case {
+    let MixtureShape { tokens, experts, chosen, width, inner } = shape;
+    let mut d = CaseBuilder::new(format!("{shape:?} by {layout:?}, one input: {one_input}"), tokens);
     d.allow_rounding_of(layout);
     let x = exact_input(&mut d, if one_input { width } else { chosen * width }, F32, layout);
     let picks: Vec<usize> = (0..tokens).flat_map(|_| d.random.permutation(experts).into_iter().take(chosen)).collect();
-    let (weight, out) = (d.stack(experts, inner, width, layout).scaled(0.75), d.output(chosen * inner));
+    let weight = d.stack(experts, inner, width, layout).scaled(0.75);
+    let out = d.output(chosen * inner);
     let chosen = d.indices(Rows::Tokens, chosen, &picks);
-    d.finish(Op::IndexedMatMul { x, weight, chosen, out })
+    d.finish(BasicOp::IndexedMatMul { x, weight, chosen, out })
 }
 
-fn mixture(shape: Shape, layout: Layout, merged: Merged) -> Case {
-    let mut d = Draft::new(format!("{shape:?} by {layout:?}, {merged:?}"), shape.tokens);
+fn mixture(shape: MixtureShape, layout: Layout, merged: Merged) -> Case {
+    let mut d = CaseBuilder::new(format!("{shape:?} by {layout:?}, {merged:?}"), shape.tokens);
     let normed = matches!(merged, Merged::NormAndResidual | Merged::NormGatedSharedAndResidual);
     let (x, norm) = if normed {
         let (x, norm) = normed_input(&mut d, shape.width, layout);
@@ -159,30 +228,30 @@ fn mixture(shape: Shape, layout: Layout, merged: Merged) -> Case {
         (d.given(Rows::Tokens, shape.width, F32, &numbers), None)
     };
     // The addends are no larger than the experts' sum, which they would otherwise hide.
-    let addend = |d: &mut Draft| d.input(shape.width, F32, 0.2);
+    let addend = |d: &mut CaseBuilder| d.input(shape.width, F32, 0.2);
     let shared = matches!(merged, Merged::Shared | Merged::NormGatedSharedAndResidual)
         .then(|| SharedExpert { product: addend(&mut d), gate: normed.then(|| d.input(1, F32, 3.0)) });
     let residual = normed.then(|| addend(&mut d));
     let moe = bare(&mut d, shape, layout, x, merged != Merged::Shared);
-    d.finish(Op::Moe(Moe { norm, shared, residual, ..moe }))
+    d.finish(FusedOp::Moe(Moe { norm, shared, residual, ..moe }))
 }
 
 /// A NaN must reach every output of its token, and of no other that shares an expert with it.
-fn not_a_number(shape: Shape, layout: Layout) -> Case {
-    let mut d = Draft::new(format!("a NaN, {shape:?} by {layout:?}"), shape.tokens);
+fn not_a_number(shape: MixtureShape, layout: Layout) -> Case {
+    let mut d = CaseBuilder::new(format!("a NaN, {shape:?} by {layout:?}"), shape.tokens);
     let mut numbers = small_codes(&mut d, shape, layout);
     numbers[shape.tokens / 2 * shape.width + 41] = f64::NAN;
     let x = d.given(Rows::Tokens, shape.width, F32, &numbers);
     let moe = bare(&mut d, shape, layout, x, true);
-    d.finish(Op::Moe(moe))
+    d.finish(FusedOp::Moe(moe))
 }
 
-fn small_codes(d: &mut Draft, shape: Shape, layout: Layout) -> Vec<f64> {
+fn small_codes(d: &mut CaseBuilder, shape: MixtureShape, layout: Layout) -> Vec<f64> {
     (0..shape.tokens).flat_map(|_| codes(d, shape.width, layout)).map(|code| code / 64.0).collect()
 }
 
-fn bare(d: &mut Draft, shape: Shape, layout: Layout, x: Value, renormalize: bool) -> Moe {
-    let Shape { experts, chosen, width, inner, .. } = shape;
+fn bare(d: &mut CaseBuilder, shape: MixtureShape, layout: Layout, x: Value, renormalize: bool) -> Moe {
+    let MixtureShape { experts, chosen, width, inner, .. } = shape;
     // The input of `down` is whatever the gate makes it, so the rounding that is allowed shows.
     d.tolerance = match layout {
         Layout::Affine(_) => tolerance::INT8,
@@ -195,7 +264,7 @@ fn bare(d: &mut Draft, shape: Shape, layout: Layout, x: Value, renormalize: bool
     Moe {
         x,
         norm: None,
-        routing: Routing { logits, renormalize, chosen: d.room(chosen, U32), shares: d.room(chosen, F32) },
+        routing: Routing::softmax(logits, renormalize, d.room(chosen, U32), d.room(chosen, F32)),
         gate: d.stack(experts, inner, width, layout),
         up: d.stack(experts, inner, width, layout).scaled(1.5),
         down: d.stack(experts, width, inner, layout).scaled(0.75),

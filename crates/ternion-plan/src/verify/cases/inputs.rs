@@ -1,6 +1,6 @@
 //! Inputs for products, made so that the rounding which a back end is allowed changes nothing.
 
-use crate::verify::case::Draft;
+use crate::verify::case::CaseBuilder;
 use crate::{DType, Layout, Norm, Rows, Value};
 
 /// The columns that may share one int8 scale.
@@ -12,12 +12,13 @@ fn run_length(layout: Layout, cols: usize) -> usize {
 }
 
 /// A row of whole int8 codes. Each run reaches the largest code, and has a power of two of its own.
-pub fn codes(d: &mut Draft, cols: usize, layout: Layout) -> Vec<f64> {
+pub fn codes(d: &mut CaseBuilder, cols: usize, layout: Layout) -> Vec<f64> {
     jittered_codes(d, cols, layout, 0.0)
 }
 
-fn jittered_codes(d: &mut Draft, cols: usize, layout: Layout, jitter: f64) -> Vec<f64> {
-    let (length, mut row) = (run_length(layout, cols), Vec::new());
+fn jittered_codes(d: &mut CaseBuilder, cols: usize, layout: Layout, jitter: f64) -> Vec<f64> {
+    let length = run_length(layout, cols);
+    let mut row = Vec::new();
     for run in 0..cols / length {
         let mut code = || d.random.below(253) as f64 - 126.0 + d.random.between(-jitter, jitter);
         let mut codes: Vec<f64> = (0..length).map(|_| code()).collect();
@@ -28,7 +29,7 @@ fn jittered_codes(d: &mut Draft, cols: usize, layout: Layout, jitter: f64) -> Ve
 }
 
 /// Codes times a power of two, which differs between rows.
-pub fn exact_input(d: &mut Draft, cols: usize, dtype: DType, layout: Layout) -> Value {
+pub fn exact_input(d: &mut CaseBuilder, cols: usize, dtype: DType, layout: Layout) -> Value {
     let mut numbers = Vec::new();
     for row in 0..d.sizes.tokens {
         let step = match dtype {
@@ -44,7 +45,7 @@ pub fn exact_input(d: &mut Draft, cols: usize, dtype: DType, layout: Layout) -> 
 
 /// An input and a norm whose output lies well away from the ties of int8 rounding, where f32 and f64 could differ.
 /// Where that rounding is the back end's choice, the output is whole codes.
-pub fn normed_input(d: &mut Draft, cols: usize, layout: Layout) -> (Value, Norm) {
+pub fn normed_input(d: &mut CaseBuilder, cols: usize, layout: Layout) -> (Value, Norm) {
     let jitter = match layout {
         Layout::Dense(_) | Layout::Ternary(_) => 0.4,
         Layout::Affine(_) => 0.0,

@@ -21,7 +21,8 @@ const FOUR_BITS: Layout = Layout::Affine(Affine::plain(4, 64, DType::BF16));
 /// Every bit width with every group size. The types of the scales take turns, so that each meets all of both.
 fn affine_layouts() -> impl Iterator<Item = Layout> {
     (0..Affine::BITS.len() * Affine::GROUPS.len()).map(|index| {
-        let (width, size) = (index / Affine::GROUPS.len(), index % Affine::GROUPS.len());
+        let width = index / Affine::GROUPS.len();
+        let size = index % Affine::GROUPS.len();
         Layout::Affine(Affine::plain(Affine::BITS[width], Affine::GROUPS[size], DType::FLOATS[(width + size) % 3]))
     })
 }

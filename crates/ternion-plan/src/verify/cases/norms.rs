@@ -2,8 +2,8 @@
 
 use super::PAST_GRID;
 use crate::DType::{BF16, F16, F32};
-use crate::verify::case::{Case, Draft};
-use crate::{DType, NormInput, NormKind, NormVjp, Op, Rows};
+use crate::verify::case::{Case, CaseBuilder};
+use crate::{BasicOp, DType, FusedOp, NormInput, NormKind, NormVjp, Rows};
 
 const KINDS: [NormKind; 2] = [NormKind::Layer, NormKind::Rms];
 
@@ -65,7 +65,8 @@ pub fn cases() -> Vec<Case> {
 }
 
 pub fn quick() -> Vec<Case> {
-    let (shape, types) = ((3, 77), Types::all(F32));
+    let shape = (3, 77);
+    let types = Types::all(F32);
     let bare = Types { weight: None, bias: None, ..types };
     let gradients = |kind, types| vjp(kind, shape, types, Buffer::Reused);
     let norms = KINDS.map(|kind| [forward(kind, shape, types), gradients(kind, bare), gradients(kind, types)]);
@@ -78,33 +79,36 @@ pub fn large() -> Vec<Case> {
     gradients.into_iter().chain([forward(NormKind::Layer, shape, Types::all(F32))]).collect()
 }
 
-fn draft(label: String, (rows, width): (usize, usize)) -> Draft {
-    let mut d = Draft::new(format!("{label}, width {width}"), rows);
+fn draft(label: String, (rows, width): (usize, usize)) -> CaseBuilder {
+    let mut d = CaseBuilder::new(format!("{label}, width {width}"), rows);
     d.terms = 1.0;
     d
 }
 
 /// Rows whose means are well away from zero, with an `eps` large enough that leaving it out would show.
-fn norm_input(d: &mut Draft, kind: NormKind, width: usize, types: Types) -> NormInput {
+fn norm_input(d: &mut CaseBuilder, kind: NormKind, width: usize, types: Types) -> NormInput {
     let numbers: Vec<f64> = d.random.numbers(d.sizes.tokens * width, 2.0).iter().map(|x| x + 0.7).collect();
     let x = d.given(Rows::Tokens, width, types.x, &numbers);
     NormInput { kind, x, weight: types.weight.map(|dtype| d.typed_vector(width, dtype)), eps: 0.05 }
 }
 
 fn forward(kind: NormKind, shape: (usize, usize), types: Types) -> Case {
-    let (mut d, width) = (draft(format!("{types:?}"), shape), shape.1);
+    let mut d = draft(format!("{types:?}"), shape);
+    let width = shape.1;
     let input = norm_input(&mut d, kind, width, types);
     let bias = types.bias.map(|dtype| d.typed_vector(width, dtype));
     let out = d.typed_output(Rows::Tokens, width, types.x);
-    d.finish(Op::Normalize { input, bias, out })
+    d.finish(FusedOp::Normalize { input, bias, out })
 }
 
 fn vjp(kind: NormKind, shape: (usize, usize), types: Types, buffer: Buffer) -> Case {
-    let (mut d, width) = (draft(format!("{types:?}, {buffer:?}"), shape), shape.1);
-    let (input, grad) = (norm_input(&mut d, kind, width, types), d.input(width, types.grad, 1.0));
+    let mut d = draft(format!("{types:?}, {buffer:?}"), shape);
+    let width = shape.1;
+    let input = norm_input(&mut d, kind, width, types);
+    let grad = d.input(width, types.grad, 1.0);
     let dx = if buffer == Buffer::Reused { grad } else { d.typed_output(Rows::Tokens, width, types.x) };
     let [dweight, dbias] = [types.weight, types.bias].map(|dtype| Some(d.typed_output(Rows::One, width, dtype?)));
-    d.finish(Op::NormVjp(NormVjp { input, grad, dx, dweight, dbias }))
+    d.finish(FusedOp::NormVjp(NormVjp { input, grad, dx, dweight, dbias }))
 }
 
 /// The mean is exact in `F32` and the mean square is not, so a variance taken as their difference is far off.
@@ -112,23 +116,27 @@ fn far_from_zero() -> Case {
     const WIDTH: usize = 256;
     let mut d = draft("a mean of 4,096".into(), (4, WIDTH));
     let numbers: Vec<f64> = (0..4 * WIDTH).map(|_| 4096.0 + d.random.below(17) as f64 / 4.0).collect();
-    let (x, out) = (d.given(Rows::Tokens, WIDTH, F32, &numbers), d.output(WIDTH));
+    let x = d.given(Rows::Tokens, WIDTH, F32, &numbers);
+    let out = d.output(WIDTH);
     let input = NormInput { kind: NormKind::Layer, x, weight: None, eps: 1e-5 };
-    d.finish(Op::Normalize { input, bias: None, out })
+    d.finish(FusedOp::Normalize { input, bias: None, out })
 }
 
 fn reductions(shape: (usize, usize), sum_type: DType) -> [Case; 3] {
     let width = shape.1;
     let mut d = draft(F32.to_string(), shape);
-    let (x, out) = (d.input(width, F32, 3.0), d.output(1));
-    let mean = d.finish(Op::RowMean { x, out });
+    let x = d.input(width, F32, 3.0);
+    let out = d.output(1);
+    let mean = d.finish(BasicOp::RowMean { x, out });
 
     let mut d = draft(sum_type.to_string(), shape);
-    let (x, out) = (d.input(width, F32, 3.0), d.typed_output(Rows::One, width, sum_type));
-    let sum = d.finish(Op::ColumnSum { x, out });
+    let x = d.input(width, F32, 3.0);
+    let out = d.typed_output(Rows::One, width, sum_type);
+    let sum = d.finish(BasicOp::ColumnSum { x, out });
 
     let mut d = draft(F32.to_string(), shape);
     let squares: Vec<f64> = d.random.numbers(shape.0 * width, 3.0).iter().map(|x| x * x).collect();
-    let (x, out) = (d.given(Rows::Tokens, width, F32, &squares), d.output(width));
-    [mean, sum, d.finish(Op::InverseRoot { x, eps: 0.05, out })]
+    let x = d.given(Rows::Tokens, width, F32, &squares);
+    let out = d.output(width);
+    [mean, sum, d.finish(BasicOp::InverseRoot { x, eps: 0.05, out })]
 }

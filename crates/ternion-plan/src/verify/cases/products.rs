@@ -2,8 +2,11 @@
 
 use super::inputs::{codes, exact_input, normed_input};
 use super::{FOUR_BITS, PAST_GRID, affine_layouts, special_layouts};
-use crate::verify::case::{Case, Draft, tolerance};
-use crate::{Activation, DType, Finish, InputPrecision, Layout, Linear, Norm, Op, Rows, Segment, TernaryScale, Value};
+use crate::verify::case::{Case, CaseBuilder, tolerance};
+use crate::{
+    Activation, BasicOp, DType, Epilogue, FusedOp, InputPrecision, Layout, Linear, Norm, Op, Rows, Segment,
+    TernaryScale, Value,
+};
 
 const MULTIPLYING: Layout = Layout::Ternary(TernaryScale { value: 0.03, inverted: false });
 const DIVIDING: Layout = Layout::Ternary(TernaryScale { value: 23.0, inverted: true });
@@ -118,7 +121,8 @@ pub fn quick() -> Vec<Case> {
 
 /// The products of BitNet 2B, Llama 1B, Llama 8B and Qwen3-30B-A3B, for one token, a batch and prefill.
 pub fn at_model_shapes() -> Vec<Case> {
-    let (float, silu) = (InputPrecision::Float, Activation::Silu);
+    let float = InputPrecision::Float;
+    let silu = Activation::Silu;
     // The widths are those of the stream, the queries, the keys and the feed-forward block.
     let models = [
         (MULTIPLYING, InputPrecision::Int8, Activation::Relu2, Merged::NormAndResidual, [2560, 2560, 640, 6912]),
@@ -141,13 +145,13 @@ pub fn at_model_shapes() -> Vec<Case> {
     cases
 }
 
-fn plain(d: &mut Draft, x: Value, segment: Segment, precision: InputPrecision) -> Op {
-    let finish = Finish::Store(vec![d.output(segment.weight.rows)]);
-    Op::Linear(Linear { x, norm: None, precision, segments: vec![segment], finish })
+fn plain(d: &mut CaseBuilder, x: Value, segment: Segment, precision: InputPrecision) -> Op {
+    let epilogue = Epilogue::Store(vec![d.output(segment.weight.rows)]);
+    FusedOp::Linear(Linear { x, norm: None, precision, segments: vec![segment], epilogue }).into()
 }
 
 fn known_bitlinear(dtype: DType) -> Case {
-    let mut d = Draft::new(format!("the known case, {dtype}"), 1);
+    let mut d = CaseBuilder::new(format!("the known case, {dtype}"), 1);
     d.known = Some(vec![-4.0, -4.0, 8.0, 6.0]);
     d.tolerance = 0.0;
     let x = d.given(Rows::Tokens, 4, dtype, &[1.0, 2.0, 3.0, 4.0]);
@@ -160,7 +164,7 @@ fn known_bitlinear(dtype: DType) -> Case {
 /// Every code is ±127 and every weight of a row is alike, so a narrow accumulator overflows. The sums are exact.
 fn largest_sums(rows: usize) -> Case {
     const COLS: usize = 8192;
-    let mut d = Draft::new("the largest integer sums", rows);
+    let mut d = CaseBuilder::new("the largest integer sums", rows);
     d.tolerance = 0.0;
     let numbers: Vec<f64> = (0..rows).flat_map(|row| [if row % 2 == 0 { 127.0 } else { -127.0 }; COLS]).collect();
     let x = d.given(Rows::Tokens, COLS, DType::F32, &numbers);
@@ -173,33 +177,36 @@ fn largest_sums(rows: usize) -> Case {
 
 /// A NaN must reach every output of its token and of no other, or damaged weights would pass for an answer.
 fn not_a_number(rows: usize, layout: Layout, precision: InputPrecision) -> Case {
-    let mut d = Draft::new(format!("a NaN as {precision:?} by {layout:?}"), rows);
+    let mut d = CaseBuilder::new(format!("a NaN as {precision:?} by {layout:?}"), rows);
     d.allow_rounding_of(layout);
     let cols = if special_layouts().any(|special| special == layout) { 256 } else { 96 };
     let mut numbers: Vec<f64> = (0..rows).flat_map(|_| codes(&mut d, cols, layout)).collect();
     numbers[rows / 2 * cols + 41] = f64::NAN;
     let x = d.given(Rows::Tokens, cols, DType::F32, &numbers);
     let segments = (0..2).map(|_| Segment { weight: d.matrix(40, cols, layout), bias: None }).collect();
-    let finish = Finish::Gate { activation: Activation::Relu2, out: d.output(40) };
-    d.finish(Op::Linear(Linear { x, norm: None, precision, segments, finish }))
+    let epilogue = Epilogue::Gate { activation: Activation::Relu2, out: d.output(40) };
+    d.finish(FusedOp::Linear(Linear { x, norm: None, precision, segments, epilogue }))
 }
 
 /// A NaN in the norm's weight must reach every output.
 fn not_a_number_in_norm(rows: usize, layout: Layout, precision: InputPrecision) -> Case {
-    let mut d = Draft::new(format!("a NaN in the norm, as {precision:?} by {layout:?}"), rows);
+    let mut d = CaseBuilder::new(format!("a NaN in the norm, as {precision:?} by {layout:?}"), rows);
     let mut weights = d.random.numbers(96, 2.0);
     weights[41] = f64::NAN;
     let norm = Some(Norm { weight: d.given(Rows::One, 96, DType::F32, &weights), eps: 1e-2 });
-    let (x, segment) = (d.input(96, DType::F32, 3.0), Segment { weight: d.matrix(40, 96, layout), bias: None });
-    let finish = Finish::Store(vec![d.output(40)]);
-    d.finish(Op::Linear(Linear { x, norm, precision, segments: vec![segment], finish }))
+    let x = d.input(96, DType::F32, 3.0);
+    let segment = Segment { weight: d.matrix(40, 96, layout), bias: None };
+    let epilogue = Epilogue::Store(vec![d.output(40)]);
+    d.finish(FusedOp::Linear(Linear { x, norm, precision, segments: vec![segment], epilogue }))
 }
 
 fn matmul((rows, cols, outs): (usize, usize, usize), dtype: DType, layout: Layout) -> Case {
-    let mut d = Draft::new(format!("{dtype} by {layout:?}, {cols} to {outs}"), rows);
+    let mut d = CaseBuilder::new(format!("{dtype} by {layout:?}, {cols} to {outs}"), rows);
     d.allow_rounding_of(layout);
-    let (x, weight, out) = (exact_input(&mut d, cols, dtype, layout), d.matrix(outs, cols, layout), d.output(outs));
-    d.finish(Op::MatMul { x, weight, out })
+    let x = exact_input(&mut d, cols, dtype, layout);
+    let weight = d.matrix(outs, cols, layout);
+    let out = d.output(outs);
+    d.finish(BasicOp::MatMul { x, weight, out })
 }
 
 fn linear(
@@ -210,7 +217,7 @@ fn linear(
     merged: Merged,
 ) -> Case {
     let (rows, cols, outs) = shape;
-    let mut d = Draft::new(format!("{dtype} as {precision:?} by {layout:?}, {cols} to {outs}, {merged:?}"), rows);
+    let mut d = CaseBuilder::new(format!("{dtype} as {precision:?} by {layout:?}, {cols} to {outs}, {merged:?}"), rows);
     d.allow_rounding_of(layout);
     let (x, norm) = match merged {
         Merged::Nothing | Merged::Residual => (exact_input(&mut d, cols, dtype, layout), None),
@@ -229,23 +236,23 @@ fn linear(
         }
     };
     // Each segment's outputs, and whether it has a bias.
-    let (parts, finish) = match merged {
-        Merged::Nothing | Merged::Norm => (vec![(outs, false)], Finish::Store(vec![d.output(outs)])),
+    let (parts, epilogue) = match merged {
+        Merged::Nothing | Merged::Norm => (vec![(outs, false)], Epilogue::Store(vec![d.output(outs)])),
         Merged::NormAndFourSegments => {
             let parts = vec![(outs, true), (outs / 3, false), (outs / 2 + 1, true), (3, false)];
-            let finish = Finish::Store(parts.iter().map(|&(width, _)| d.output(width)).collect());
-            (parts, finish)
+            let epilogue = Epilogue::Store(parts.iter().map(|&(width, _)| d.output(width)).collect());
+            (parts, epilogue)
         }
         Merged::NormAndKeys(keys) => {
             let widths = [outs, keys, keys];
-            (widths.map(|width| (width, false)).to_vec(), Finish::Store(widths.map(|width| d.output(width)).to_vec()))
+            (widths.map(|width| (width, false)).to_vec(), Epilogue::Store(widths.map(|width| d.output(width)).to_vec()))
         }
         Merged::NormAndGate(activation) => {
-            (vec![(outs, rows != 1), (outs, true)], Finish::Gate { activation, out: d.output(outs) })
+            (vec![(outs, rows != 1), (outs, true)], Epilogue::Gate { activation, out: d.output(outs) })
         }
         Merged::NormAndResidual | Merged::Residual => {
             let residual = d.input(outs, DType::F32, 3.0);
-            (vec![(outs, norm.is_none())], Finish::Residual { residual, out: d.output(outs) })
+            (vec![(outs, norm.is_none())], Epilogue::Residual { residual, out: d.output(outs) })
         }
     };
     let mut segments = Vec::new();
@@ -259,5 +266,5 @@ fn linear(
             bias: biased.then(|| d.vector(width)),
         });
     }
-    d.finish(Op::Linear(Linear { x, norm, precision, segments, finish }))
+    d.finish(FusedOp::Linear(Linear { x, norm, precision, segments, epilogue }))
 }

@@ -2,11 +2,16 @@
 
 use super::PAST_GRID;
 use crate::DType::F32;
-use crate::verify::case::{Case, Draft};
-use crate::{Convolution, NO_SLOT, Op, Rows, Rule, Scan, ScanShape, State};
+use crate::verify::case::{Case, CaseBuilder};
+use crate::{BasicOp, Convolution, FusedOp, NO_SLOT, Op, Rows, Rule, Scan, ScanShape, State};
+
+const PLAIN_CONVOLUTION: fn(Convolution) -> Op = |op| BasicOp::PlainConvolution(op).into();
+const FUSED_CONVOLUTION: fn(Convolution) -> Op = |op| FusedOp::Convolution(op).into();
+const PLAIN_SCAN: fn(Scan) -> Op = |op| BasicOp::PlainScan(op).into();
+const FUSED_SCAN: fn(Scan) -> Op = |op| FusedOp::Scan(op).into();
 
 /// The tokens of each sequence in a step.
-type Step<'a> = &'a [usize];
+type Lengths<'a> = &'a [usize];
 
 const fn heads(heads: usize, key_heads: usize, key_dim: usize, value_dim: usize) -> ScanShape {
     ScanShape { heads, key_heads, key_dim, value_dim, alternating: false }
@@ -17,7 +22,7 @@ const ALTERNATING: ScanShape = ScanShape { alternating: true, ..heads(6, 2, 32, 
 pub fn cases() -> Vec<Case> {
     let many_sequences = vec![1; PAST_GRID];
     // A step, the channels and taps of a convolution, and the heads of a scan.
-    let steps: [(Step<'_>, [usize; 2], ScanShape); 16] = [
+    let steps: [(Lengths<'_>, [usize; 2], ScanShape); 16] = [
         (&[], [8, 4], heads(2, 1, 16, 8)),
         (&[1], [3328, 4], heads(6, 1, 128, 64)),
         (&[1], [5, 2], heads(3, 3, 7, 5)),
@@ -40,7 +45,7 @@ pub fn cases() -> Vec<Case> {
 
 pub fn quick() -> Vec<Case> {
     // Keys of 12 are left to the kernel that needs no tensor cores.
-    let unaligned = scan(Op::Scan, &[21, 2], heads(2, 1, 12, 8), true);
+    let unaligned = scan(FUSED_SCAN, &[21, 2], heads(2, 1, 12, 8), true);
     let steps = [&[1][..], &[21, 2]];
     steps.iter().flat_map(|step| of_step(step, [40, 4], heads(2, 1, 32, 8))).chain([unaligned]).collect()
 }
@@ -48,31 +53,33 @@ pub fn quick() -> Vec<Case> {
 /// The fused ops of Qwen3.5 0.8B and 35B, and of Granite 4.0 H Tiny: in decode, in prefill, and in both at once.
 pub fn at_model_shapes() -> Vec<Case> {
     let shapes = [(heads(16, 16, 128, 128), true), (heads(32, 16, 128, 128), true), (heads(48, 1, 128, 64), false)];
-    let steps: [Step<'_>; 3] = [&[1], &[300], &[1, 1, 1, 40, 7]];
+    let steps: [Lengths<'_>; 3] = [&[1], &[300], &[1, 1, 1, 40, 7]];
     let of_shape = |(shape, delta): (ScanShape, bool)| {
         steps.map(|step| {
-            [convolution(Op::Convolution, step, [shape.input_width(), 4]), scan(Op::Scan, step, shape, delta)]
+            [convolution(FUSED_CONVOLUTION, step, [shape.input_width(), 4]), scan(FUSED_SCAN, step, shape, delta)]
         })
     };
     shapes.into_iter().flat_map(of_shape).flatten().collect()
 }
 
-fn of_step(step: Step<'_>, convolved: [usize; 2], shape: ScanShape) -> Vec<Case> {
-    let mut cases = Vec::from([Op::PlainConvolution, Op::Convolution].map(|op| convolution(op, step, convolved)));
-    for op in [Op::PlainScan, Op::Scan] {
+fn of_step(step: Lengths<'_>, convolved: [usize; 2], shape: ScanShape) -> Vec<Case> {
+    let mut cases = Vec::from([PLAIN_CONVOLUTION, FUSED_CONVOLUTION].map(|op| convolution(op, step, convolved)));
+    for op in [PLAIN_SCAN, FUSED_SCAN] {
         cases.extend([false, true].map(|delta| scan(op, step, shape, delta)));
     }
     cases
 }
 
-fn convolution(op: fn(Convolution) -> Op, step: Step<'_>, [channels, taps]: [usize; 2]) -> Case {
+fn convolution(op: fn(Convolution) -> Op, step: Lengths<'_>, [channels, taps]: [usize; 2]) -> Case {
     let (mut d, state) = stateful(format!("{channels} channels of {taps} taps"), step, (taps - 1) * channels);
-    let (x, weights, out) = (d.input(channels, F32, 2.0), d.vector(taps * channels), d.output(channels));
+    let x = d.input(channels, F32, 2.0);
+    let weights = d.vector(taps * channels);
+    let out = d.output(channels);
     let bias = (channels % 3 != 0).then(|| d.vector(channels));
     d.finish(op(Convolution { x, weights, bias, state, out }))
 }
 
-fn scan(op: fn(Scan) -> Op, step: Step<'_>, shape: ScanShape, delta: bool) -> Case {
+fn scan(op: fn(Scan) -> Op, step: Lengths<'_>, shape: ScanShape, delta: bool) -> Case {
     let ScanShape { heads, key_dim, value_dim, .. } = shape;
     let (mut d, state) = stateful(format!("{shape:?}, delta rule: {delta}"), step, heads * value_dim * key_dim);
     let rule = match delta {
@@ -90,21 +97,24 @@ fn scan(op: fn(Scan) -> Op, step: Step<'_>, shape: ScanShape, delta: bool) -> Ca
     // From heads that remember for a hundred tokens to those that forget in one.
     let rates: Vec<f64> =
         (0..heads).map(|head| -0.01 * 5f64.powi(head as i32 % 4) * d.random.between(1.0, 2.0)).collect();
-    let (step_bias, rates, out) =
-        (d.vector(heads), d.given(Rows::One, heads, F32, &rates), d.output(heads * value_dim));
+    let step_bias = d.vector(heads);
+    let rates = d.given(Rows::One, heads, F32, &rates);
+    let out = d.output(heads * value_dim);
     d.finish(op(Scan { shape, rule, x, steps, step_bias, rates, state, out }))
 }
 
 /// Sequences take turns to go on in place, to start afresh, and twice to move from one shared slot.
 /// Every slot that is not read holds NaN.
-fn stateful(label: String, step: Step<'_>, width: usize) -> (Draft, State) {
+fn stateful(label: String, step: Lengths<'_>, width: usize) -> (CaseBuilder, State) {
     let shown = &step[..step.len().min(5)];
-    let mut d = Draft::new(format!("{label}, {} sequences {shown:?}", step.len()), step.iter().sum());
+    let mut d = CaseBuilder::new(format!("{label}, {} sequences {shown:?}", step.len()), step.iter().sum());
     d.terms = 1.0;
     (d.sizes.sequences, d.sizes.slots) = (step.len(), step.len() + 2);
     d.sizes.singles = step.iter().take_while(|&&tokens| tokens == 1).count();
     let (free, mut store) = (d.random.permutation(d.sizes.slots), vec![f64::NAN; d.sizes.slots * width]);
-    let (mut spans, mut slots, mut first) = (Vec::new(), Vec::new(), 0);
+    let mut spans = Vec::new();
+    let mut slots = Vec::new();
+    let mut first = 0;
     for (sequence, (&tokens, &own)) in step.iter().zip(&free[1..]).enumerate() {
         let source = [Some(own), None, Some(free[0]), Some(free[0])][sequence % 4];
         if let Some(source) = source {

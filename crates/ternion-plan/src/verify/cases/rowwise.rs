@@ -1,8 +1,9 @@
 //! Cases for the ops that treat each row alone: lookups, arithmetic, norms and rotations.
 
 use super::{PAST_GRID, affine_layouts, special_layouts};
-use crate::verify::case::{Case, Draft};
-use crate::{Activation, DType, FROM_SAMPLED, Layout, NO_TOKEN, Op, Operator, Rows, TernaryScale};
+use crate::Activation::{Gelu, GeluTanh, Relu2, Sigmoid, Silu, Tanh};
+use crate::verify::case::{Case, CaseBuilder};
+use crate::{BasicOp, DType, FROM_SAMPLED, FusedOp, Layout, NO_TOKEN, Operator, Pooling, Rows, TernaryScale};
 
 /// Rows and widths.
 const SHAPES: [(usize, usize); 6] = [(0, 16), (1, 1), (1, 2560), (5, 37), (19, 4099), (PAST_GRID, 3)];
@@ -12,7 +13,7 @@ const HEADS: [(usize, usize, usize); 5] = [(0, 2, 8), (1, 20, 128), (7, 3, 6), (
 
 pub fn cases() -> Vec<Case> {
     let layouts = affine_layouts().map(|layout| (layout, 384)).chain(special_layouts().map(|layout| (layout, 512)));
-    let affine = layouts.map(|(layout, width)| embed(Draft::new(format!("{layout:?}"), 7), width, layout));
+    let affine = layouts.map(|(layout, width)| embed(CaseBuilder::new(format!("{layout:?}"), 7), width, layout));
     of_shapes(&SHAPES, &HEADS).into_iter().chain(affine).collect()
 }
 
@@ -23,7 +24,7 @@ pub fn quick() -> Vec<Case> {
 fn of_shapes(shapes: &[(usize, usize)], heads: &[(usize, usize, usize)]) -> Vec<Case> {
     let mut cases = vec![quantize_edges()];
     for &(rows, width) in shapes {
-        let draft = |label: &str| Draft::new(format!("{label}width {width}"), rows);
+        let draft = |label: &str| CaseBuilder::new(format!("{label}width {width}"), rows);
         let ternary = Layout::Ternary(TernaryScale { value: 4.0, inverted: true });
         for layout in DType::FLOATS.map(Layout::Dense).into_iter().chain([ternary]) {
             cases.push(embed(draft(&format!("{layout}, ")), width, layout));
@@ -34,54 +35,73 @@ fn of_shapes(shapes: &[(usize, usize)], heads: &[(usize, usize, usize)]) -> Vec<
             cases.push(binary(draft("a vector, "), operator, width, (Rows::One, width)));
             cases.push(binary(draft("a column, "), operator, width, (Rows::Tokens, 1)));
         }
-        for activation in [Activation::Silu, Activation::Relu2, Activation::Sigmoid] {
+        for operator in [Operator::Min, Operator::Max] {
+            cases.push(binary(draft("a constant, "), operator, width, (Rows::One, 1)));
+        }
+        cases.push(replace(draft(""), width));
+        for activation in [Silu, Relu2, Sigmoid, Gelu, GeluTanh, Tanh] {
             // Far enough out that exp overflows.
             let limit = if width > 4096 { 120.0 } else { 6.0 };
             let mut d = draft(&format!("{activation:?}, "));
-            let (x, out) = (d.input(width, DType::F32, limit), d.output(width));
-            cases.push(d.finish(Op::Activate { activation, x, out }));
+            let x = d.input(width, DType::F32, limit);
+            let out = d.output(width);
+            cases.push(d.finish(BasicOp::Activate { activation, x, out }));
             let mut d = draft(&format!("{activation:?}, "));
-            let (gate, up, out) = (d.input(width, DType::F32, limit), d.input(width, DType::F32, 3.0), d.output(width));
-            cases.push(d.finish(Op::Gate { activation, gate, up, out }));
+            let gate = d.input(width, DType::F32, limit);
+            let up = d.input(width, DType::F32, 3.0);
+            let out = d.output(width);
+            cases.push(d.finish(FusedOp::Gate { activation, gate, up, out }));
         }
         for dtype in DType::FLOATS {
             let mut d = draft(&format!("{dtype}, "));
-            let (x, norm, out) = (d.input(width, dtype, 3.0), d.norm(width), d.output(width));
-            cases.push(d.finish(Op::RmsNorm { x, norm, out }));
+            let x = d.input(width, dtype, 3.0);
+            let norm = d.norm(width);
+            let out = d.output(width);
+            cases.push(d.finish(BasicOp::RmsNorm { x, norm, out }));
             let mut d = draft(&format!("{dtype}, "));
-            let (x, steps) = (d.input(width, dtype, 50.0), d.output(1));
+            let x = d.input(width, dtype, 50.0);
+            let steps = d.output(1);
             let codes = d.typed_output(Rows::Tokens, width, DType::I8);
-            cases.push(d.finish(Op::Quantize { x, codes, steps }));
+            cases.push(d.finish(BasicOp::Quantize { x, codes, steps }));
             for (from, to) in
                 [(dtype, DType::F32), (DType::F32, dtype)].into_iter().skip(usize::from(dtype == DType::F32))
             {
                 let mut d = draft(&format!("{from} to {to}, "));
-                let (x, out) = (d.input(width, from, 3.0), d.typed_output(Rows::Tokens, width, to));
-                cases.push(d.finish(Op::Cast { x, out }));
+                let x = d.input(width, from, 3.0);
+                let out = d.typed_output(Rows::Tokens, width, to);
+                cases.push(d.finish(BasicOp::Cast { x, out }));
             }
         }
         let mut d = draft("");
-        let (a, b, norm) = (d.input(width, DType::F32, 3.0), d.input(width, DType::F32, 1.0), d.norm(width));
-        let (sum, out) = (d.output(width), d.output(width));
-        cases.push(d.finish(Op::AddRmsNorm { a, b, norm, sum, out }));
+        let a = d.input(width, DType::F32, 3.0);
+        let b = d.input(width, DType::F32, 1.0);
+        let norm = d.norm(width);
+        let sum = d.output(width);
+        let out = d.output(width);
+        cases.push(d.finish(FusedOp::AddRmsNorm { a, b, norm, sum, out }));
     }
     for &(rows, heads, head_dim) in heads {
-        let draft = || Draft::new(format!("{heads} heads of {head_dim}"), rows);
-        cases.push(rotations(draft(), head_dim));
+        let draft = || CaseBuilder::new(format!("{heads} heads of {head_dim}"), rows);
+        cases.extend([1, 3].map(|axes| rotations(draft(), head_dim, axes)));
+        cases.extend(slice_and_join(draft, heads, head_dim));
+        cases.extend([Pooling::Mean, Pooling::First, Pooling::Last].map(|it| pool(draft(), it, heads * head_dim)));
         for rotated in [head_dim, head_dim.div_ceil(8) * 2] {
-            let mut d = Draft::new(format!("{rotated} of {heads} heads of {head_dim}"), rows);
-            let (x, rotations) = (d.input(heads * head_dim, DType::F32, 3.0), d.input(rotated, DType::F32, 1.0));
+            let mut d = CaseBuilder::new(format!("{rotated} of {heads} heads of {head_dim}"), rows);
+            let x = d.input(heads * head_dim, DType::F32, 3.0);
+            let rotations = d.input(rotated, DType::F32, 1.0);
             let out = d.output(x.width);
-            cases.push(d.finish(Op::Rope { x, rotations, head_dim, out }));
+            cases.push(d.finish(BasicOp::Rope { x, rotations, head_dim, out }));
         }
         let mut d = draft();
-        let (x, norm, out) = (d.input(heads * head_dim, DType::F32, 3.0), d.norm(head_dim), d.output(heads * head_dim));
-        cases.push(d.finish(Op::RmsNorm { x, norm, out }));
+        let x = d.input(heads * head_dim, DType::F32, 3.0);
+        let norm = d.norm(head_dim);
+        let out = d.output(heads * head_dim);
+        cases.push(d.finish(BasicOp::RmsNorm { x, norm, out }));
     }
     cases
 }
 
-fn embed(mut d: Draft, width: usize, layout: Layout) -> Case {
+fn embed(mut d: CaseBuilder, width: usize, layout: Layout) -> Case {
     const VOCABULARY: usize = 43;
     // The earlier step's rows, which outnumber this step's outputs.
     let earlier = [41, NO_TOKEN as usize, 7];
@@ -91,41 +111,87 @@ fn embed(mut d: Draft, width: usize, layout: Layout) -> Case {
         _ => d.random.below(VOCABULARY),
     };
     let tokens: Vec<usize> = (0..d.sizes.tokens).map(&mut token).collect();
-    let (tokens, sampled) = (d.indices(Rows::Tokens, 1, &tokens), d.indices(Rows::Outputs, 1, &earlier));
-    let (table, out) = (d.matrix(VOCABULARY, width, layout).scaled(1.5), d.output(width));
-    d.finish(Op::Embed { table, tokens, sampled, out })
+    let tokens = d.indices(Rows::Tokens, 1, &tokens);
+    let sampled = d.indices(Rows::Outputs, 1, &earlier);
+    let table = d.matrix(VOCABULARY, width, layout).scaled(1.5);
+    let out = d.output(width);
+    d.finish(BasicOp::Embed { table, tokens, sampled, out })
 }
 
-fn gather(mut d: Draft, width: usize) -> Case {
+fn gather(mut d: CaseBuilder, width: usize) -> Case {
     let mut picked = d.random.permutation(d.sizes.tokens);
     picked.truncate(d.sizes.tokens - d.sizes.tokens.min(4) / 2);
     d.sizes.outputs = picked.len();
-    let (x, indices) = (d.input(width, DType::F32, 3.0), d.indices(Rows::Outputs, 1, &picked));
+    let x = d.input(width, DType::F32, 3.0);
+    let indices = d.indices(Rows::Outputs, 1, &picked);
     let out = d.typed_output(Rows::Outputs, width, DType::F32);
-    d.finish(Op::Gather { x, indices, out })
+    d.finish(BasicOp::Gather { x, indices, out })
 }
 
-fn binary(mut d: Draft, operator: Operator, width: usize, (b_rows, b_width): (Rows, usize)) -> Case {
+fn binary(mut d: CaseBuilder, operator: Operator, width: usize, (b_rows, b_width): (Rows, usize)) -> Case {
     let a = d.input(width, DType::F32, 3.0);
     let b = if b_rows == Rows::One { d.vector(b_width) } else { d.input(b_width, DType::F32, 3.0) };
     let out = d.output(width);
-    d.finish(Op::Binary { operator, a, b, out })
+    d.finish(BasicOp::Binary { operator, a, b, out })
 }
 
 fn quantize_edges() -> Case {
-    let mut d = Draft::new("ties, zeros and a row below the floor", 3);
+    let mut d = CaseBuilder::new("ties, zeros and a row below the floor", 3);
     let rows = [[127.0, 0.5, 1.5, -2.5, -126.5], [0.0; 5], [1e-6, -2e-6, 0.0, 4e-6, 0.0]];
     d.known = Some([[127.0, 0.0, 2.0, -2.0, -126.0], [0.0; 5], [13.0, -25.0, 0.0, 51.0, 0.0]].concat());
     let x = d.given(Rows::Tokens, 5, DType::F32, &rows.concat());
-    let (codes, steps) = (d.typed_output(Rows::Tokens, 5, DType::I8), d.output(1));
-    d.finish(Op::Quantize { x, codes, steps })
+    let codes = d.typed_output(Rows::Tokens, 5, DType::I8);
+    let steps = d.output(1);
+    d.finish(BasicOp::Quantize { x, codes, steps })
 }
 
-fn rotations(mut d: Draft, head_dim: usize) -> Case {
+fn replace(mut d: CaseBuilder, width: usize) -> Case {
+    let flags = Vec::from_iter((0..d.sizes.tokens).map(|row| row % 3));
+    let flags = d.indices(Rows::Tokens, 1, &flags);
+    let [x, replacements] = [(); 2].map(|()| d.input(width, DType::F32, 3.0));
+    let out = d.output(width);
+    d.finish(BasicOp::Replace { x, flags, replacements, out })
+}
+
+fn slice_and_join(draft: impl Fn() -> CaseBuilder, heads: usize, head_dim: usize) -> [Case; 2] {
+    let mut d = draft();
+    let x = d.input(heads * head_dim, DType::F32, 3.0);
+    let out = d.output(heads * (head_dim / 2));
+    let slice = d.finish(BasicOp::Slice { x, heads, start: 1, out });
+
+    let mut d = draft();
+    let [a, b] = [head_dim, 3].map(|each| d.input(heads * each, DType::F32, 3.0));
+    let out = d.output(a.width + b.width);
+    [slice, d.finish(BasicOp::Join { a, b, heads, out })]
+}
+
+/// Over sequences of 1, 2, 3 tokens and so on.
+fn pool(mut d: CaseBuilder, pooling: Pooling, width: usize) -> Case {
+    let mut spans = Vec::new();
+    let mut first = 0;
+    while first < d.sizes.tokens {
+        let count = (spans.len() + 1).min(d.sizes.tokens - first);
+        spans.push([first, count]);
+        first += count;
+    }
+    d.sizes.sequences = spans.len();
+    d.sizes.outputs = spans.len();
+    d.terms = 1.0;
+    let x = d.input(width, DType::F32, 3.0);
+    let spans = d.indices(Rows::Sequences, 2, spans.as_flattened());
+    let out = d.typed_output(Rows::Outputs, width, DType::F32);
+    d.finish(BasicOp::Pool { pooling, x, spans, out })
+}
+
+/// The pairs take the axes in turn.
+fn rotations(mut d: CaseBuilder, head_dim: usize, axes: usize) -> Case {
+    let pairs = head_dim / 2;
     // Far positions show a sine that does not reduce its argument properly.
-    let positions: Vec<usize> = (0..d.sizes.tokens).map(|_| d.random.below(200_000)).collect();
-    let frequencies: Vec<f64> = (0..head_dim / 2).map(|i| 5e5f64.powf(-2.0 * i as f64 / head_dim as f64)).collect();
-    let positions = d.indices(Rows::Tokens, 1, &positions);
-    let (frequencies, out) = (d.given(Rows::One, head_dim / 2, DType::F32, &frequencies), d.output(head_dim));
-    d.finish(Op::Rotations { positions, frequencies, magnitude: 1.25, out })
+    let positions: Vec<usize> = (0..d.sizes.tokens * axes).map(|_| d.random.below(200_000)).collect();
+    let frequency = |axis, pair| if pair % axes == axis { 5e5f64.powf(-(pair as f64) / pairs as f64) } else { 0.0 };
+    let frequencies: Vec<f64> = (0..axes * pairs).map(|at| frequency(at / pairs, at % pairs)).collect();
+    let positions = d.indices(Rows::Tokens, axes, &positions);
+    let frequencies = d.given(Rows::One, axes * pairs, DType::F32, &frequencies);
+    let out = d.output(head_dim);
+    d.finish(BasicOp::Rotations { positions, frequencies, magnitude: 1.25, out })
 }

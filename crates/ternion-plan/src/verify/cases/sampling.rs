@@ -3,10 +3,10 @@
 use bytemuck::Pod;
 
 use super::PAST_GRID;
-use crate::verify::case::{Case, Draft};
+use crate::verify::case::{Case, CaseBuilder};
 use crate::{
-    DType, FROM_SAMPLED, Layout, LogProb, Mask, NO_TOKEN, Op, Penalize, PenaltyRow, Query, Rows, SamplingRow,
-    ScreenedHead, Segment, TokenRecord, Value,
+    BasicOp, DType, FROM_SAMPLED, FusedOp, LogProb, Mask, NO_TOKEN, Op, Penalize, PenaltyRow, Query, Rows, SamplingRow,
+    TokenRecord, Value,
 };
 
 /// Temperature, top-k, top-p and min-p.
@@ -42,69 +42,56 @@ const REJECTING: [Settings; 9] = [
 pub fn cases() -> Vec<Case> {
     let mut cases = of_shapes(&[(0, 9), (1, 1), (1, 128_256), (5, 49_153), (66, 1001), (15, 7), (PAST_GRID, 2)]);
     cases.extend([(1, 128_256), (4, 248_320), (9, 20_001), (180, 3000)].map(flat));
-    let shapes = [(1, 20_001, 256), (8, 3000, 96), (23, 700, 192)];
-    cases.extend(DType::FLOATS.into_iter().zip(shapes).map(screened_head));
     cases
 }
 
 pub fn quick() -> Vec<Case> {
     let mut cases = of_shapes(&[(3, 1500)]);
-    cases.extend([flat((4, 4500)), screened_head((DType::BF16, (3, 300, 64)))]);
+    cases.push(flat((4, 4500)));
     cases
-}
-
-/// Tokens cannot be nearly right, so the numbers are ones that no back end rounds: multiples of 1/128, up to 1.
-fn screened_head((dtype, (rows, vocabulary, width)): (DType, (usize, usize, usize))) -> Case {
-    let mut d = Draft::new(format!("{vocabulary} tokens by {width} in {dtype}"), rows);
-    let [x, weights, bias] = [rows * width, vocabulary * width, vocabulary]
-        .map(|count| Vec::from_iter(d.random.numbers(count, 128.0).iter().map(|number| number.round() / 128.0)));
-    let weight = d.packed(vocabulary, width, Layout::Dense(dtype), dtype.encode(&weights)).scaled(0.5);
-    let segment = Segment { weight, bias: (rows > 1).then(|| d.given(Rows::One, vocabulary, DType::F32, &bias)) };
-    let (x, logits) = (d.given(Rows::Tokens, width, DType::F32, &x), d.room(vocabulary, DType::F32));
-    let (penalize, settings) = (penalize(&mut d, logits), settings(&mut d, &SETTINGS));
-    let (mask, out) = (mask(&mut d, logits), d.typed_output(Rows::Outputs, 1, DType::U32));
-    d.finish(Op::ScreenedHead(ScreenedHead { x, segment, penalize, mask, settings, out }))
 }
 
 /// Nearly even logits, from which a sampler's first draws are often rejected. Some rows are all but masked.
 fn flat((rows, vocabulary): (usize, usize)) -> Case {
-    let mut d = Draft::new(format!("{vocabulary} even tokens"), rows);
+    let mut d = CaseBuilder::new(format!("{vocabulary} even tokens"), rows);
     let mut numbers = d.random.numbers(rows * vocabulary, 2.0);
     for row in numbers.chunks_mut(vocabulary).skip(6).step_by(7) {
         row[..vocabulary - 20].fill(f64::NEG_INFINITY);
     }
     let logits = d.given(Rows::Outputs, vocabulary, DType::F32, &numbers);
-    let (settings, out) = (settings(&mut d, &REJECTING), d.typed_output(Rows::Outputs, 1, DType::U32));
-    d.finish(Op::Sample { logits, settings, out })
+    let settings = settings(&mut d, &REJECTING);
+    let out = d.typed_output(Rows::Outputs, 1, DType::U32);
+    d.finish(FusedOp::Sample { logits, settings, out })
 }
 
 fn of_shapes(shapes: &[(usize, usize)]) -> Vec<Case> {
     let mut cases = Vec::new();
     for &(rows, vocabulary) in shapes {
         let draft = || {
-            let mut d = Draft::new(format!("{vocabulary} tokens"), rows);
+            let mut d = CaseBuilder::new(format!("{vocabulary} tokens"), rows);
             let logits = logits(&mut d, vocabulary);
             (d, logits)
         };
         let (mut d, x) = draft();
         let out = d.typed_output(Rows::Outputs, 1, DType::U32);
-        cases.push(d.finish(Op::ArgMax { x, out }));
+        cases.push(d.finish(BasicOp::ArgMax { x, out }));
 
         let (mut d, logits) = draft();
-        let (settings, out) = (settings(&mut d, &SETTINGS), d.typed_output(Rows::Outputs, 1, DType::U32));
-        cases.push(d.finish(Op::Sample { logits, settings, out }));
+        let settings = settings(&mut d, &SETTINGS);
+        let out = d.typed_output(Rows::Outputs, 1, DType::U32);
+        cases.push(d.finish(FusedOp::Sample { logits, settings, out }));
 
         let (mut d, logits) = draft();
-        let (settings, out) =
-            (self::settings(&mut d, &SETTINGS), d.typed_output(Rows::Outputs, vocabulary, DType::F32));
-        cases.push(d.finish(Op::Filter { logits, settings, out }));
+        let settings = self::settings(&mut d, &SETTINGS);
+        let out = d.typed_output(Rows::Outputs, vocabulary, DType::F32);
+        cases.push(d.finish(BasicOp::Filter { logits, settings, out }));
 
         let (mut d, logits) = draft();
-        let op = Op::Penalize(penalize(&mut d, logits));
+        let op = BasicOp::Penalize(penalize(&mut d, logits));
         cases.push(d.finish(op));
 
         let (mut d, logits) = draft();
-        let op = Op::Mask(mask(&mut d, logits));
+        let op = BasicOp::Mask(mask(&mut d, logits));
         cases.push(d.finish(op));
 
         // In a narrow row the sum may cancel, or the log-probability be nearly zero, leaving nothing to compare with.
@@ -112,9 +99,9 @@ fn of_shapes(shapes: &[(usize, usize)]) -> Vec<Case> {
             continue;
         }
         let (mut d, x) = draft();
-        let (settings, out) =
-            (self::settings(&mut d, &SETTINGS), d.typed_output(Rows::Outputs, vocabulary, DType::F32));
-        cases.push(d.finish(Op::AddGumbel { x, settings, out }));
+        let settings = self::settings(&mut d, &SETTINGS);
+        let out = d.typed_output(Rows::Outputs, vocabulary, DType::F32);
+        cases.push(d.finish(BasicOp::AddGumbel { x, settings, out }));
 
         let (mut d, logits) = draft();
         let op = log_prob(&mut d, logits);
@@ -124,7 +111,7 @@ fn of_shapes(shapes: &[(usize, usize)]) -> Vec<Case> {
 }
 
 /// Logits with a thin upper tail, like a model's. Some rows have ties, masked tokens or no answer.
-fn logits(d: &mut Draft, vocabulary: usize) -> Value {
+fn logits(d: &mut CaseBuilder, vocabulary: usize) -> Value {
     let mut numbers = Vec::new();
     for row in 0..d.sizes.outputs {
         let offset = d.random.between(-40.0, 10.0);
@@ -145,18 +132,21 @@ fn logits(d: &mut Draft, vocabulary: usize) -> Value {
     d.given(Rows::Outputs, vocabulary, DType::F32, &numbers)
 }
 
-fn settings(d: &mut Draft, choices: &[Settings]) -> Value {
+fn settings(d: &mut CaseBuilder, choices: &[Settings]) -> Value {
     let mut rows = Vec::new();
     for &(temperature, top_k, top_p, min_p) in choices.iter().cycle().take(d.sizes.outputs) {
-        let (seed, position) = (bytemuck::cast(d.random.bits()), d.random.below(5000) as u32);
+        let seed = bytemuck::cast(d.random.bits());
+        let position = d.random.below(5000) as u32;
         rows.push(SamplingRow { temperature, top_k, top_p, min_p, seed, position });
     }
     words(d, Rows::Outputs, &rows)
 }
 
 /// A row's pending token is by turns new to it, in its records, absent, and missing after a fault.
-fn penalize(d: &mut Draft, logits: Value) -> Penalize {
-    let (rows, mut penalties, mut records) = (d.sizes.outputs, Vec::new(), Vec::new());
+fn penalize(d: &mut CaseBuilder, logits: Value) -> Penalize {
+    let rows = d.sizes.outputs;
+    let mut penalties = Vec::new();
+    let mut records = Vec::new();
     let mut sampled = vec![NO_TOKEN; rows];
     for (row, earlier_row) in d.random.permutation(rows).into_iter().enumerate() {
         let tokens = d.random.permutation(logits.width);
@@ -177,13 +167,15 @@ fn penalize(d: &mut Draft, logits: Value) -> Penalize {
     }
     // A bias may all but cancel a logit.
     (d.sizes.records, d.terms) = (records.len(), 30.0);
-    let (penalties, sampled) = (words(d, Rows::Outputs, &penalties), words(d, Rows::Outputs, &sampled));
+    let penalties = words(d, Rows::Outputs, &penalties);
+    let sampled = words(d, Rows::Outputs, &sampled);
     Penalize { logits, penalties, records: words(d, Rows::Records, &records), sampled }
 }
 
 /// A row by turns allows half of its tokens, has no mask, allows a few, has whole words set or clear, and allows none.
-fn mask(d: &mut Draft, logits: Value) -> Mask {
-    let (rows, width) = (d.sizes.outputs, Mask::words(logits.width));
+fn mask(d: &mut CaseBuilder, logits: Value) -> Mask {
+    let rows = d.sizes.outputs;
+    let width = Mask::words(logits.width);
     let (mut choices, mut masks) = (Vec::new(), vec![0; rows * width]);
     for (row, place) in d.random.permutation(rows).into_iter().enumerate() {
         choices.push(if row % 5 == 1 { Mask::NONE as usize } else { place });
@@ -198,7 +190,7 @@ fn mask(d: &mut Draft, logits: Value) -> Mask {
 }
 
 /// A row's target is by turns given, sampled in another row, and missing after a fault.
-fn log_prob(d: &mut Draft, logits: Value) -> Op {
+fn log_prob(d: &mut CaseBuilder, logits: Value) -> Op {
     let (mut queries, mut sampled) = (Vec::new(), vec![NO_TOKEN; d.sizes.outputs]);
     for (row, other_row) in d.random.permutation(d.sizes.outputs).into_iter().enumerate() {
         let token = d.random.below(logits.width) as u32;
@@ -208,13 +200,14 @@ fn log_prob(d: &mut Draft, logits: Value) -> Op {
         let target = if row % 2 == 0 { token } else { FROM_SAMPLED | other_row as u32 };
         queries.push(Query { target, top: [3, 0, Query::MAX_TOP as u32, 0, 1][row % 5] });
     }
-    let (queries, sampled) = (words(d, Rows::Outputs, &queries), words(d, Rows::Outputs, &sampled));
+    let queries = words(d, Rows::Outputs, &queries);
+    let sampled = words(d, Rows::Outputs, &sampled);
     let top_tokens = d.typed_output(Rows::Outputs, Query::MAX_TOP, DType::U32);
     let out = d.typed_output(Rows::Outputs, 1 + Query::MAX_TOP, DType::F32);
-    Op::LogProb(LogProb { logits, queries, sampled, top_tokens, out })
+    BasicOp::LogProb(LogProb { logits, queries, sampled, top_tokens, out }).into()
 }
 
 /// An input with one of `structs` in each row.
-fn words<T: Pod>(d: &mut Draft, rows: Rows, structs: &[T]) -> Value {
+fn words<T: Pod>(d: &mut CaseBuilder, rows: Rows, structs: &[T]) -> Value {
     d.given(rows, size_of::<T>() / 4, DType::U32, &DType::U32.decode(bytemuck::cast_slice(structs)))
 }

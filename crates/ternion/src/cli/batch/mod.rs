@@ -62,7 +62,8 @@ pub fn run(args: Args) -> Outcome {
     if [&args.input, &args.output].contains(&&PathBuf::from("-")) {
         return Err(Failure::Usage("a batch needs files, so that it can be resumed; `-` is not one".into()));
     }
-    let (defaults, input) = (args.requests.defaults()?, Input::open(&args.input)?);
+    let defaults = args.requests.defaults()?;
+    let input = Input::open(&args.input)?;
     let builder = args.template.apply(args.load.builder(&args.model))?;
     // This command sets its own pace, so nothing is turned away.
     let mut builder = with(builder, args.requests.max_batch, ModelBuilder::max_batch).max_queue(usize::MAX);
@@ -73,7 +74,7 @@ pub fn run(args: Args) -> Outcome {
 
     let backend = builder.open_device()?;
     let (checkpoint, draft) = builder.open_checkpoints(&*backend)?;
-    let settings = Settings::new(&checkpoint, args.load.model.quantize, builder.chat_template.as_deref(), &defaults)?;
+    let settings = Settings::new(&checkpoint, &args.load.model, builder.chat_template.as_deref(), &defaults)?;
     args.expect_alike(&earlier.origins, &settings)?;
     if skipped < requests {
         let model = load(&builder, backend, checkpoint, draft)?;
@@ -83,7 +84,8 @@ pub fn run(args: Args) -> Outcome {
     }
     output.close(&tally.requests)?;
     args.expect_same_input(&tally)?;
-    let (failed, path) = (tally.failed, args.output.display());
+    let failed = tally.failed;
+    let path = args.output.display();
     let new = requests - skipped;
     terminal::note(format_args!("{path}: {requests} in all, {new} done now, {skipped} there already"));
     if failed > 0 && failed == requests {
@@ -104,8 +106,8 @@ fn load(
 ) -> Outcome<SharedModel> {
     builder.chat_template.iter().for_each(|source| checkpoint.text.replace_templates(source));
     let prompter = Prompter::open(&checkpoint.text, checkpoint.generation.clone())?;
-    let duty = builder.shared_duty();
-    let blueprint = builder.blueprint(&checkpoint.config, &*checkpoint.weights, draft.as_ref(), &*backend, duty)?;
+    let workload = builder.shared_workload();
+    let blueprint = builder.blueprint(&checkpoint.config, &*checkpoint.weights, draft.as_ref(), &*backend, workload)?;
     Ok(builder.share(Engine::load(backend, blueprint).map_err(Error::engine)?, prompter)?)
 }
 
@@ -185,9 +187,11 @@ impl Args {
             Ok((line, answer))
         });
         // A second batch waits, ready to take each seat that comes free.
-        let (mut answers, mut signals) = (answers.try_buffer_unordered(2 * model.max_batch()), StopSignals::catch()?);
+        let mut answers = answers.try_buffer_unordered(2 * model.max_batch());
+        let mut signals = StopSignals::catch()?;
         let resume = |why: &dyn std::fmt::Display| {
-            let (done, all) = (bar.position(), tally.requests.len());
+            let done = bar.position();
+            let all = tally.requests.len();
             Failure::Failed(format!(
                 "{why}; {done} of {all} requests are done, and the same command goes on from there"
             ))

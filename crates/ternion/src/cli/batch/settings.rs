@@ -10,7 +10,7 @@ use ternion_service::Sampling;
 
 use super::input::short_hex;
 use crate::cli::Outcome;
-use crate::cli::options::Width;
+use crate::cli::options::{CacheOption, ModelOptions};
 
 const MODEL: &str = "model";
 
@@ -22,7 +22,7 @@ impl Settings {
     /// The device, the context and speculation are left out: they round otherwise or set a limit, and no more.
     pub fn new(
         checkpoint: &Checkpoint,
-        quantize: Option<Width>,
+        options: &ModelOptions,
         template: Option<&str>,
         defaults: &Defaults,
     ) -> Outcome<Self> {
@@ -45,7 +45,8 @@ impl Settings {
         // As text, so that 0.7 is not widened to 0.699999988 and a seed keeps all of its digits in any reader.
         let settings = [
             (MODEL, Some(short_hex(&checkpoint.digest()?))),
-            ("quantize", quantize.map(|width| width.name().into())),
+            ("quantize", options.quantize.map(|width| width.name().into())),
+            ("kv-cache", (options.kv_cache == CacheOption::EightBit).then(|| "8bit".into())),
             ("chat-template", template.map(hash)),
             ("max-tokens", max_tokens.map(|it| it.to_string())),
             ("temp", temperature.map(|it| it.to_string())),

@@ -53,7 +53,8 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
         let remedy = "give one with --chat-template, or continue text with `ternion generate --raw`";
         return Err(Failure::Failed(format!("this model has no chat template; {remedy}")));
     }
-    let (runtime, mut keyboard) = (runtime::start()?, Keyboard::open(!args.no_history)?);
+    let runtime = runtime::start()?;
+    let mut keyboard = Keyboard::open(!args.no_history)?;
     if io::stdin().is_terminal() {
         terminal::note(format_args!("{} on {}\n{HELP}", args.model, model.device()));
     }
@@ -107,7 +108,8 @@ impl Chat<'_> {
 
         // With nobody typing, Ctrl-C ends the whole chat.
         let interrupt = async { if io::stdin().is_terminal() { signals::interrupt().await } else { pending().await } };
-        let (mut text, mut interrupt) = (String::new(), std::pin::pin!(interrupt));
+        let mut text = String::new();
+        let mut interrupt = std::pin::pin!(interrupt);
         while let Some(piece) =
             tokio::select! { biased; Ok(()) = &mut interrupt => None, piece = reply.next() => piece }
         {
@@ -119,7 +121,8 @@ impl Chat<'_> {
         }
         writeln!(out)?;
 
-        let (cached, generated) = (reply.cached_tokens(), reply.tokens().len());
+        let cached = reply.cached_tokens();
+        let generated = reply.tokens().len();
         let speeds = stopwatch.speeds(reply.prompt_tokens().len() - cached, generated);
         match reply.finish_reason() {
             None => terminal::note(format_args!("[stopped]")),
@@ -145,7 +148,8 @@ impl Chat<'_> {
 
     /// Dropping any turn loses the cache, so they go half a context at a time.
     fn turns_to_drop(&self, question: &Message) -> crate::Result<usize> {
-        let (context, prompter) = (self.model.context_size(), self.model.service.prompter());
+        let context = self.model.context_size();
+        let prompter = self.model.service.prompter();
         let mut most = context - ANSWER_TOKENS.min(context / 4);
         for dropped in 0..self.turns.len() {
             let prompt = self.request(dropped, question).resolve(prompter)?.prompt;

@@ -65,7 +65,8 @@ pub fn run(args: Args) -> Outcome {
     let loaded = Arc::<SetOnce<Arc<Api>>>::default();
     let stop = Arc::<Notify>::default();
     let server = runtime.spawn({
-        let (loaded, stop) = (loaded.clone(), stop.clone());
+        let loaded = loaded.clone();
+        let stop = stop.clone();
         async move { ternion_server::serve(endpoint, async { loaded.wait().await.clone() }, stop.notified()).await }
     });
 
@@ -82,7 +83,9 @@ pub fn run(args: Args) -> Outcome {
         let mut signals = StopSignals::catch()?;
         // Nothing else sets it.
         let _ = loaded.set(Api::new(model.service.clone(), name.into(), defaults));
-        let (device, context, batch) = (model.device(), model.context_size(), model.max_batch());
+        let device = model.device();
+        let context = model.context_size();
+        let batch = model.max_batch();
         terminal::note(format_args!("{name} on {device}: a context of {context}, a batch of {batch}, and {memory}"));
         terminal::note(format_args!("listening on http://{address}"));
         let second_signal = async {

@@ -9,10 +9,12 @@ pub type Distribution = BTreeMap<Vec<u32>, f64>;
 
 /// The tokens that may follow `output`, best first, with their probabilities.
 pub fn next_tokens(logits: &[f32], request: &Request, output: &[u32]) -> Vec<(u32, f64)> {
-    let (penalties, settings) = (&request.penalties, request.sampling);
+    let penalties = &request.penalties;
+    let settings = request.sampling;
     let penalized = |(token, &logit): (u32, &f32)| {
         let bias = penalties.biases.iter().find(|(biased, _)| *biased == token).map_or(0.0, |&(_, bias)| bias);
-        let (mut logit, times) = (f64::from(logit + bias), output.iter().filter(|&&past| past == token).count());
+        let mut logit = f64::from(logit + bias);
+        let times = output.iter().filter(|&&past| past == token).count();
         if times > 0 || request.prompt.contains(&token) {
             logit *= f64::from(if logit < 0.0 { penalties.repetition } else { penalties.repetition.recip() });
         }

@@ -5,7 +5,7 @@ mod rig;
 
 use std::collections::BTreeSet;
 
-use ternion_engine::{Activity, Finish, Penalties, Request};
+use ternion_engine::{Activity, FinishReason, Penalties, Request};
 
 use self::exact::{distribution, fits, next_tokens};
 use self::rig::{MASKED, POISON, PROMPT, engines, outputs, request, run, seeded, speculating};
@@ -42,7 +42,8 @@ fn first_tokens_fit_the_exact_probabilities_across_seeds() {
 
 #[test]
 fn pairs_of_tokens_fit_across_the_positions_of_one_seed() {
-    let (engines, requests) = (&mut engines(&LOGITS), filters());
+    let engines = &mut engines(&LOGITS);
+    let requests = filters();
     let long: Vec<_> = requests.iter().flat_map(|request| seeded(request, DRAWS as usize, 1)).collect();
     for (request, output) in requests.iter().zip(outputs(engines, &long)) {
         let pairs: Vec<_> = output.chunks(2).map(<[u32]>::to_vec).collect();
@@ -69,7 +70,8 @@ fn a_wide_and_even_vocabulary_fits() {
 /// Each comes with a control: the samples must not fit the probabilities that there would be with no penalties.
 #[test]
 fn triples_of_tokens_fit_under_penalties() {
-    let (engines, plain) = (&mut engines(&LOGITS), || request(0.7, 0, 1.0, 0.0));
+    let engines = &mut engines(&LOGITS);
+    let plain = || request(0.7, 0, 1.0, 0.0);
     let requests = [
         penalized(plain(), [1.8, 0.0, 0.0], &[]),
         penalized(plain(), [1.0, -0.6, 0.0], &[]),
@@ -136,7 +138,8 @@ fn greedy_rows_of_one_batch_follow_their_own_penalties() {
 #[test]
 fn extreme_settings_reach_exactly_the_tokens_that_they_should() {
     let engines = &mut engines(&[MASKED, 2.0, 1.999, MASKED, 2.0, 1.5]);
-    let (tied, unmasked) = (&[1, 4][..], &[1, 2, 4, 5][..]);
+    let tied = &[1, 4][..];
+    let unmasked = &[1, 2, 4, 5][..];
     let cases = [
         (request(0.0, 0, 1.0, 0.0), &[1][..]),
         (request(1e-6, 0, 1.0, 0.0), tied),
@@ -163,7 +166,7 @@ fn logits_that_are_not_numbers_fail_their_request_alone() {
             let mut expected = run(&mut engine, &requests);
             assert!(expected.iter().all(|(tokens, _)| tokens.len() == 5));
             requests[1].prompt = vec![PROMPT[0], POISON];
-            expected[1] = (Vec::new(), Finish::Fault);
+            expected[1] = (Vec::new(), FinishReason::Fault);
             assert_eq!(run(&mut engine, &requests), expected);
         }
     }

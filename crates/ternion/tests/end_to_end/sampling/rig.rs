@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ternion_engine::{Blueprint, Duty, Engine, Event, Finish, Limits, Request, Speculation};
+use ternion_engine::{Blueprint, Engine, Event, FinishReason, Limits, Request, Speculation, Workload};
 use ternion_plan::{Builder, DType, InputPrecision, Layout, Matrix, NoFuse, Plan, Projection, SamplingRow};
 
 use crate::support::{backend, limits};
@@ -36,7 +36,7 @@ fn plan(mut builder: Builder, logits: &[f32]) -> Plan {
 
 /// One that samples fused, and one that takes the fallback.
 pub fn engines(logits: &[f32]) -> [Engine; 2] {
-    let limits = |no_fuse| Limits { no_fuse, ..limits(Duty::Batch(BATCH), CONTEXT, Limits::STEP_TOKENS) };
+    let limits = |no_fuse| Limits { no_fuse, ..limits(Workload::Batch(BATCH), CONTEXT, Limits::STEP_TOKENS) };
     [NoFuse::default(), "sample".parse().unwrap()]
         .map(|no_fuse| load(plan(Builder::default(), logits), Speculation::default(), limits(no_fuse)))
 }
@@ -46,7 +46,7 @@ pub fn speculating(logits: &[f32], draft: Option<&[f32]>) -> Engine {
     let main = plan(Builder::default(), logits);
     let draft_model = draft.map(|draft| plan(Builder::beside(&main), draft));
     let speculation = Speculation { prompt_lookup: draft.is_none(), draft_model, draft_tokens: Some(3) };
-    load(main, speculation, limits(Duty::Batch(2), CONTEXT, Limits::STEP_TOKENS))
+    load(main, speculation, limits(Workload::Batch(2), CONTEXT, Limits::STEP_TOKENS))
 }
 
 fn load(plan: Plan, speculation: Speculation, limits: Limits) -> Engine {
@@ -71,10 +71,10 @@ pub fn seeded(request: &Request, max_tokens: usize, seeds: u32) -> Vec<Request> 
 }
 
 /// Runs the requests together.
-pub fn run(engine: &mut Engine, requests: &[Request]) -> Vec<(Vec<u32>, Finish)> {
+pub fn run(engine: &mut Engine, requests: &[Request]) -> Vec<(Vec<u32>, FinishReason)> {
     let ids = requests.iter().map(|request| engine.submit(request.clone()).unwrap());
     let index_of: std::collections::HashMap<_, _> = ids.zip(0..).collect();
-    let (mut events, mut results) = (Vec::new(), vec![(Vec::new(), Finish::Stop); requests.len()]);
+    let (mut events, mut results) = (Vec::new(), vec![(Vec::new(), FinishReason::Stop); requests.len()]);
     while !engine.is_idle() {
         engine.step(&mut events).unwrap();
     }
@@ -92,7 +92,7 @@ pub fn run(engine: &mut Engine, requests: &[Request]) -> Vec<(Vec<u32>, Finish)>
 pub fn outputs(engines: &mut [Engine; 2], requests: &[Request]) -> Vec<Vec<u32>> {
     let [fused, fallback] = engines.each_mut().map(|engine| run(engine, requests));
     for ((fused, fallback), request) in fused.iter().zip(&fallback).zip(requests) {
-        assert_eq!((fused, &fused.1), (fallback, &Finish::Length), "{request:?}");
+        assert_eq!((fused, &fused.1), (fallback, &FinishReason::Length), "{request:?}");
     }
     fused.into_iter().map(|(tokens, _)| tokens).collect()
 }

@@ -6,7 +6,7 @@ use ternion_server::{Access, Defaults};
 use ternion_service::Sampling;
 
 use super::rig::{CHAT, COMPLETIONS, CONTEXT, Server, fox, with};
-use crate::support::{FOX, STORY, builder, ids, mean_error, numbers};
+use crate::support::{Errors, FOX, STORY, builder, ids, numbers};
 
 fn texts(response: &Value) -> Vec<&str> {
     let choices = response["choices"].as_array().unwrap().iter();
@@ -103,7 +103,9 @@ fn an_echo_has_the_log_probabilities_of_score_even_when_the_prompt_is_cached() {
         logprobs["token_logprobs"].as_array_mut().unwrap().remove(0).is_null() && logprobs["top_logprobs"][0].is_null()
     );
     // Rounding to int8 makes ternary models the least forgiving of a change in chunks.
-    assert!(mean_error(&expected.logprobs, &numbers(&logprobs["token_logprobs"])) < 0.03);
+    assert!(
+        Errors::between(&expected.logprobs, &numbers(&logprobs["token_logprobs"])).are_within(Errors::with_mean(0.03))
+    );
     assert!((3..=4).contains(&logprobs["top_logprobs"][5].as_object().unwrap().len()));
     let tokens = logprobs["tokens"].as_array().unwrap().iter().map(|token| token.as_str().unwrap());
     for (token, offset) in tokens.zip(ids(&logprobs["text_offset"])).filter(|(token, _)| !token.contains([':', '|'])) {

@@ -8,7 +8,7 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use serde_json::{Value, json};
-use ternion_engine::Duty;
+use ternion_engine::Workload;
 use ternion_server::{Access, Api, Defaults, Endpoint};
 use ternion_service::Service;
 use tokio::runtime::Runtime;
@@ -113,7 +113,7 @@ impl Server {
             let fault = shared.1.wait_while(steps, is_held).unwrap().fault;
             fault.map_or(Ok(()), |fault| Err(fault()))
         });
-        let limits = limits(Duty::Service { sequences: Some(batch) }, CONTEXT, STEP_TOKENS);
+        let limits = limits(Workload::Service { sequences: Some(batch) }, CONTEXT, STEP_TOKENS);
         let (engine, prompter) = engine(folder, Box::new(backend), limits);
         let (service, runtime) = (Service::start(engine, prompter, queue).unwrap(), Runtime::new().unwrap());
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
 use ternion_plan::{Affine, Result};
 
 use crate::disjoint::Disjoint;
-use crate::kernels::linear::input::Source;
+use crate::kernels::linear::input::InputRows;
 use crate::kernels::row::row;
 use crate::pool::{Pool, row_tasks};
 use crate::simd::{Simd, VectorMath, vectorized};
@@ -32,7 +32,7 @@ pub struct Run {
 /// The prepared input. A row that several experts take is held once.
 pub struct Input<'a> {
     runs: &'a [Run],
-    source: Source<'a>,
+    source: InputRows<'a>,
 }
 
 impl<'a> Input<'a> {
@@ -40,7 +40,7 @@ impl<'a> Input<'a> {
         s: S,
         pool: &mut Pool,
         workspace: &'a mut Workspace,
-        source: Source<'a>,
+        source: InputRows<'a>,
         affine: Affine,
     ) -> Result<Self> {
         let (len, (tasks, rows_of)) = (source.width / RUN_COLUMNS, row_tasks(source.rows, source.width));
@@ -69,7 +69,7 @@ pub fn row_scratch(width: usize) -> usize {
 /// Normalizes row `index`, and leaves it in `runs`.
 pub fn quantize_row<S: Simd>(
     s: S,
-    source: &Source<'_>,
+    source: &InputRows<'_>,
     index: usize,
     affine: Affine,
     floats: &mut [f32],
@@ -117,7 +117,8 @@ fn quantize<S: Simd>(s: S, x: &[[[f32; RUN_COLUMNS]; RUNS_AT_ONCE]], group: usiz
                 false => [s.sums(folded), [0.0; RUNS_AT_ONCE]],
             };
             for (r, run) in (0..RUNS_AT_ONCE).zip(runs) {
-                let (codes, step) = (cast([s.narrow_i8(x[r][0]), s.narrow_i8(x[r][1])]), tops[r] / 127.0);
+                let codes = cast([s.narrow_i8(x[r][0]), s.narrow_i8(x[r][1])]);
+                let step = tops[r] / 127.0;
                 *run = Run { codes, step, totals: [step * firsts[r], step * seconds[r]] };
             }
         }

@@ -19,7 +19,7 @@ use self::codes::{Codes, Septets, with_codes};
 use self::input::Input;
 use super::format::Float;
 use super::gemv::{groups_per_task, streams};
-use super::input::{Scaling, Source};
+use super::input::{InputRows, Scaling};
 use super::output::{MAX_FACTORS, Output, Outputs};
 use crate::pool::Pool;
 use crate::simd::{Line, Simd, align_spills, vectorized};
@@ -51,14 +51,15 @@ pub fn multiply<S: Simd>(
     s: S,
     pool: &mut Pool,
     workspace: &mut Workspace,
-    source: Source<'_>,
+    source: InputRows<'_>,
     affine: Affine,
     outputs: &Outputs<'_>,
 ) -> Result<()> {
     let input = &Input::prepare(s, pool, workspace, source, affine)?;
     let (blocks, block_tokens) =
         outputs.token_blocks(BLOCK_TOKENS, if S::ROOMY { TILE_TOKENS } else { TIGHT_TILE_TOKENS });
-    let (groups, batch) = (outputs.groups(PANEL_GROUP), groups_per_task(outputs, PANEL_GROUP));
+    let groups = outputs.groups(PANEL_GROUP);
+    let batch = groups_per_task(outputs, PANEL_GROUP);
     pool.run(groups.div_ceil(batch) * blocks, |task| {
         for group in task / blocks * batch..groups.min((task / blocks + 1) * batch) {
             let (output, index) = outputs.group(PANEL_GROUP, group);
@@ -101,7 +102,8 @@ unsafe fn multiply_block<S: Simd>(
         vectorized!(s, {
             for t in 0..count {
                 for (p, &panel) in panels.iter().enumerate() {
-                    let (token, sums) = ((first + t, Scaling::NONE), [&sums[0][t][p], &sums[1][t][p]]);
+                    let token = (first + t, Scaling::NONE);
+                    let sums = [&sums[0][t][p], &sums[1][t][p]];
                     // SAFETY: the caller vouches for the token and the panel.
                     unsafe { output.finish::<S, Float>(s, token, panel, sums) };
                 }

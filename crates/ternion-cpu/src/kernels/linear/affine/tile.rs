@@ -41,7 +41,9 @@ pub fn products<S: Simd, C: Codes, const P: usize, const T: usize>(
         Form::Nested(_) => Affine::nested(C::BITS),
         Form::Tabled(table) => Affine::tabled(table),
     };
-    let (runs, span_runs, header_lines) = (tokens[0].len(), affine.span() / RUN_COLUMNS, header_lines(affine));
+    let runs = tokens[0].len();
+    let span_runs = affine.span() / RUN_COLUMNS;
+    let header_lines = header_lines(affine);
     // Checked once, because with a single token the loop is short of time for more.
     let lines = runs / span_runs * (header_lines + span_runs * C::BITS);
     assert!(runs.is_multiple_of(span_runs) && tokens.iter().all(|token| token.len() == runs));

@@ -1,7 +1,7 @@
 //! Affine weights. The tiles give the dot products of one group of columns at a time, and the vector unit scales them.
 //!
 //! A *unit* of work is 16 tokens by one panel by one block of 256 columns. The tiles run a unit ahead of the vectors, so
-//! that neither waits for the other.
+//! that neither waits for the other. The vectors run at half speed beside the tiles.
 
 use bytemuck::{Pod, Zeroable, cast, cast_slice_mut};
 use ternion_plan::{Affine, Result};
@@ -13,7 +13,7 @@ use crate::kernels::linear::affine::input::{Run, quantize_row, row_scratch};
 use crate::kernels::linear::affine::tile::{factors, for_steps, read_headers};
 use crate::kernels::linear::format::Float;
 use crate::kernels::linear::gemm::blocked;
-use crate::kernels::linear::input::{Scaling, Source, slab_stride};
+use crate::kernels::linear::input::{InputRows, Scaling, slab_stride};
 use crate::kernels::linear::output::Outputs;
 use crate::pool::{Pool, row_tasks};
 use crate::simd::{Amx, Line, Simd, TILE_ROWS, Tiles, VectorMath, prefetch, vectorized};
@@ -70,7 +70,7 @@ pub fn multiply(
     amx: Amx,
     pool: &mut Pool,
     workspace: &mut Workspace,
-    source: Source<'_>,
+    source: InputRows<'_>,
     affine: Affine,
     outputs: &Outputs<'_>,
 ) -> Result<()> {
@@ -104,11 +104,14 @@ fn prepare<'a, S: Simd>(
     s: S,
     pool: &mut Pool,
     workspace: &'a mut Workspace,
-    source: Source<'_>,
+    source: InputRows<'_>,
     affine: Affine,
 ) -> Result<(&'a [Token], &'a [Scaling])> {
-    let (tokens, width, halves) = (source.tokens(), source.width, groups_per_run(affine));
-    let (len, padded) = (width / RUN_COLUMNS, slab_stride(tokens + TILE_ROWS));
+    let tokens = source.tokens();
+    let width = source.width;
+    let halves = groups_per_run(affine);
+    let len = width / RUN_COLUMNS;
+    let padded = slab_stride(tokens + TILE_ROWS);
     let [blocks, scalings] =
         workspace.slices([len.div_ceil(BLOCK_RUNS) * padded * size_of::<Token>() / 4, 2 * tokens])?;
     let (blocks, scalings): (&mut [Token], &mut [Scaling]) = (cast_slice_mut(blocks), cast_slice_mut(scalings));
@@ -145,7 +148,8 @@ fn sum<'a>(
     scratch: &mut Scratch,
     sums: &mut [[Line; P]],
 ) {
-    let (s, panel_lines) = (amx.simd(), matrix.shape.panel_lines());
+    let s = amx.simd();
+    let panel_lines = matrix.shape.panel_lines();
     let decode = with_codes!(affine, C => decode::<_, C> as fn(_, _, &_, &mut _));
     let block_lines = Affine::BLOCK / affine.span() * span_lines(affine);
     let panels: [_; P] = std::array::from_fn(|p| matrix.panel(first + p));
@@ -161,7 +165,8 @@ fn sum<'a>(
 }
 
 fn decode<S: Simd, C: Codes>(s: S, affine: Affine, lines: &[Line], decoded: &mut Decoded) {
-    let (span_runs, halves) = (affine.span() / RUN_COLUMNS, groups_per_run(affine));
+    let span_runs = affine.span() / RUN_COLUMNS;
+    let halves = groups_per_run(affine);
     vectorized!(s, {
         for (span, lines) in lines.chunks(span_lines(affine)).enumerate() {
             let (header, runs) = lines.split_at(header_lines(affine));
@@ -196,19 +201,24 @@ fn add_block<S: Simd>(
     mut lookahead: Lookahead<P>,
 ) {
     const LINE: usize = size_of::<Line>();
-    let (steps, units) = (RUN_STEPS / groups_per_run(affine), P * sums.len().div_ceil(TILE_ROWS));
+    let steps = RUN_STEPS / groups_per_run(affine);
+    let units = P * sums.len().div_ceil(TILE_ROWS);
     let [of_sums, of_tokens, of_weights] = [(TILE_ROWS, LINE), (TILE_ROWS, 4 * steps), (steps, LINE)];
     tiles.shape([of_sums, of_sums, of_sums, of_sums, of_tokens, of_tokens, of_weights, of_weights]);
     // Four tiles of sums take turns. Those of any extra groups are never read.
-    let (turns, tokens) = (groups.next_multiple_of(4), tokens.as_chunks::<TILE_ROWS>().0);
+    let turns = groups.next_multiple_of(4);
+    let tokens = tokens.as_chunks::<TILE_ROWS>().0;
     assert!(turns <= MAX_GROUPS && turns * steps <= BLOCK_STEPS);
     let shared_bias = affine.group.div_ceil(RUN_COLUMNS) - 1;
     vectorized!(s, {
         for ahead in 0..=units {
-            let (next, unit) = (ahead.min(units - 1), ahead.saturating_sub(1));
-            let (next_x, next_codes) =
-                (tokens[next / P].as_ptr().cast::<u32>(), panels[next % P].codes.as_ptr().cast::<Line>());
-            let (x, weights, first) = (&tokens[unit / P], &panels[unit % P], unit / P * TILE_ROWS);
+            let next = ahead.min(units - 1);
+            let unit = ahead.saturating_sub(1);
+            let next_x = tokens[next / P].as_ptr().cast::<u32>();
+            let next_codes = panels[next % P].codes.as_ptr().cast::<Line>();
+            let x = &tokens[unit / P];
+            let weights = &panels[unit % P];
+            let first = unit / P * TILE_ROWS;
             let count = if ahead == 0 { 0 } else { TILE_ROWS.min(sums.len() - first) };
             let (sums, mut totals) = (&mut sums[first..][..count], [s.zero(); TILE_ROWS]);
             for t in 0..TILE_ROWS {

@@ -9,7 +9,7 @@ use ternion_plan::Result;
 use super::Lookahead;
 use crate::kernels::linear::format::{Format, Integer, TernaryByInt8};
 use crate::kernels::linear::gemm::blocked;
-use crate::kernels::linear::input::{Coding, Input, SLAB_STEPS, Slab, Source};
+use crate::kernels::linear::input::{Coding, Input, InputRows, SLAB_STEPS, Slab};
 use crate::kernels::linear::output::Outputs;
 use crate::pool::Pool;
 use crate::simd::{Amx, Line, Simd, TILE_ROWS, Tiles, vectorized};
@@ -30,7 +30,7 @@ pub fn multiply(
     amx: Amx,
     pool: &mut Pool,
     workspace: &mut Workspace,
-    source: Source<'_>,
+    source: InputRows<'_>,
     outputs: &Outputs<'_>,
 ) -> Result<()> {
     let input = &Input::prepare(amx.simd(), pool, workspace, source, Coding::Int8)?;
@@ -55,7 +55,8 @@ fn sum(
     stretch: &mut Stretch,
     sums: &mut [[Line; P]],
 ) {
-    let (mut tiles, panel_lines) = (amx.tiles(), matrix.shape.panel_lines());
+    let mut tiles = amx.tiles();
+    let panel_lines = matrix.shape.panel_lines();
     // With one pass the sums never leave their tiles, so short stretches cost nothing, and keep reads of memory even.
     let is_one_pass = tokens.len() <= PASS_TOKENS;
     let slabs = if is_one_pass { 1 } else { STRETCH_STEPS / SLAB_STEPS };
@@ -104,7 +105,8 @@ fn pass<'a>(
 ) {
     const SLAB_RUNS: usize = SLAB_STEPS / TILE_ROWS;
     const LINE: usize = size_of::<Line>();
-    let (count, sums) = (sums.len(), sums.as_mut_ptr().cast::<Line>());
+    let count = sums.len();
+    let sums = sums.as_mut_ptr().cast::<Line>();
     let [early, late, weights] =
         [count.min(TILE_ROWS), count.saturating_sub(TILE_ROWS), TILE_ROWS].map(|rows| (rows, LINE));
     tiles.shape([early, early, late, late, early, late, weights, weights]);

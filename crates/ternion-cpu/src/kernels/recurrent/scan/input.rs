@@ -43,8 +43,10 @@ impl<'a> Input<'a> {
         scan: &Scan,
     ) -> Result<Self> {
         let (ScanShape { heads, key_heads, key_dim, .. }, tokens) = (scan.shape, frame.rows(scan.x));
-        let (x, steps) = (frame.read::<f32>(scan.x)?, frame.read::<f32>(scan.steps)?);
-        let (step_bias, rates) = (frame.read::<f32>(scan.step_bias)?, frame.read::<f32>(scan.rates)?);
+        let x = frame.read::<f32>(scan.x)?;
+        let steps = frame.read::<f32>(scan.steps)?;
+        let step_bias = frame.read::<f32>(scan.step_bias)?;
+        let rates = frame.read::<f32>(scan.rates)?;
         let betas = match scan.rule {
             Rule::Selective { .. } => &[],
             Rule::GatedDelta { beta } => frame.read::<f32>(beta)?,
@@ -64,7 +66,8 @@ impl<'a> Input<'a> {
         let (vectors, (tasks, tokens_of)) = (key_dim.div_ceil(LANES), row_tasks(tokens, scan.x.width));
         let [pairs, gates] = workspace.slices([key_heads * tokens * 2 * vectors * LANES, heads * tokens * 2])?;
         let (pairs, gates): (&mut [Lanes], &mut [Gates]) = (cast_slice_mut(pairs), cast_slice_mut(gates));
-        let (pairs_out, gates_out) = (Disjoint::new(pairs), Disjoint::new(gates));
+        let pairs_out = Disjoint::new(pairs);
+        let gates_out = Disjoint::new(gates);
         pool.run(tasks, |task| {
             for token in tokens_of(task) {
                 for head in 0..key_heads {

@@ -32,12 +32,18 @@ pub fn scan<S: Simd>(cx: Context<'_, S>, scan: &Scan) -> Result<()> {
         Rule::Selective { skip, .. } => Some(frame.read::<f32>(skip)?),
         Rule::GatedDelta { .. } => None,
     };
-    let (x, out) = (frame.read::<f32>(scan.x)?, Disjoint::new(frame.write::<f32>(scan.out)?));
-    let (bands, band_len) = (value_dim.div_ceil(LANES), LANES * key_dim.next_multiple_of(LANES));
+    let x = frame.read::<f32>(scan.x)?;
+    let out = Disjoint::new(frame.write::<f32>(scan.out)?);
+    let bands = value_dim.div_ceil(LANES);
+    let band_len = LANES * key_dim.next_multiple_of(LANES);
     pool.run_with_scratch(states.sequences() * heads * bands, [band_len], |task, [staging]| {
-        let (sequence, head, first_row) = (task / bands / heads, task / bands % heads, task % bands * LANES);
-        let (column, rows) = (head * value_dim + first_row, LANES.min(value_dim - first_row));
-        let (tokens, key_head) = (states.tokens(sequence), scan.shape.key_head(head));
+        let sequence = task / bands / heads;
+        let head = task / bands % heads;
+        let first_row = task % bands * LANES;
+        let column = head * value_dim + first_row;
+        let rows = LANES.min(value_dim - first_row);
+        let tokens = states.tokens(sequence);
+        let key_head = scan.shape.key_head(head);
         // SAFETY: each band of each sequence is one task.
         let state = unsafe { states.resume(sequence, column * key_dim, rows * key_dim) };
         with_whole_vectors(state, key_dim, staging, |band| {
@@ -63,7 +69,8 @@ pub fn scan<S: Simd>(cx: Context<'_, S>, scan: &Scan) -> Result<()> {
 
 /// Lends `state` as a band of 16 rows of whole vectors: in place if it is one, and otherwise padded in `staging`.
 fn with_whole_vectors(state: &mut [f32], key_dim: usize, staging: &mut [f32], work: impl FnOnce(&mut [Lanes])) {
-    let (dim, ragged) = (staging.len() / LANES, state.len() != staging.len());
+    let dim = staging.len() / LANES;
+    let ragged = state.len() != staging.len();
     if ragged {
         staging.fill(0.0);
         state.chunks(key_dim).zip(staging.chunks_mut(dim)).for_each(|(row, to)| to[..key_dim].copy_from_slice(row));
@@ -100,14 +107,16 @@ fn recall<S: Simd>(s: S, band: &[Lanes], key: &[Lanes]) -> S::Floats {
 #[inline(always)]
 fn advance<S: Simd>(s: S, band: &mut [Lanes], decay: f32, updates: Lanes, [query, key]: [&[Lanes]; 2]) -> S::Floats {
     let (mut products, len) = ([[0.0; ROWS_AT_ONCE]; LANES / ROWS_AT_ONCE], key.len());
-    let (query, mut rest) = (&query[..len], band);
+    let query = &query[..len];
+    let mut rest = band;
     for (products, updates) in products.iter_mut().zip(updates.as_chunks::<ROWS_AT_ONCE>().0) {
         let (mut rows, mut sums): ([&mut [Lanes]; ROWS_AT_ONCE], _) = (Default::default(), [s.zero(); ROWS_AT_ONCE]);
         for row in &mut rows {
             (*row, rest) = rest.split_at_mut(len);
         }
         for at in 0..len {
-            let (query, key) = (cast(query[at]), cast(key[at]));
+            let query = cast(query[at]);
+            let key = cast(key[at]);
             for r in 0..ROWS_AT_ONCE {
                 // The next task's band. With one token, fetching the state is most of the work.
                 prefetch_early(rows[r].as_ptr().wrapping_add(LANES * len + at));

@@ -1,5 +1,7 @@
 //! One step as the device sees it: a flat list of tokens from any number of sequences.
 
+mod fill;
+
 use bytemuck::cast_slice;
 use ternion_plan::{Mask, PenaltyRow, Ports, Query, SamplingRow, Sizes, TokenRecord, Value};
 
@@ -9,14 +11,15 @@ use crate::penalties::History;
 /// The contents of a plan's input ports. It is cleared and refilled, so that decode allocates nothing.
 #[derive(Debug, Default)]
 pub struct Step {
-    /// Whether the device has a KV cache, and so needs block tables.
-    attends: bool,
+    /// Whether the device has each pool of the KV cache, and so needs its block tables.
+    has_pool: [bool; 2],
     pub model: Model,
-    /// Whether its tokens come from the screened head.
-    pub is_screened: bool,
+    /// Whether its tokens come from the back end's shortcut.
+    pub takes_shortcut: bool,
     pub tokens: Vec<u32>,
     pub positions: Vec<u32>,
-    pub table_starts: Vec<u32>,
+    /// In each pool.
+    pub table_starts: [Vec<u32>; 2],
     pub spans: Vec<[u32; 2]>,
     pub slots: Vec<[u32; 2]>,
     pub tables: Vec<u32>,
@@ -32,18 +35,21 @@ pub struct Step {
     /// Each output row's mask, or none at all if no row has one.
     pub mask_choices: Vec<u32>,
     pub masks: Vec<u32>,
+    /// Room for a mask that needs no guide.
+    spare_mask: Vec<u32>,
 }
 
 impl Step {
     /// With room for the lists that grow as sequences do.
     pub fn new(capacity: Sizes) -> Self {
-        let (tables, records) = (Vec::with_capacity(capacity.table_entries), Vec::with_capacity(capacity.records));
-        Self { attends: capacity.blocks > 0, tables, records, ..Self::default() }
+        let tables = Vec::with_capacity(capacity.table_entries);
+        let records = Vec::with_capacity(capacity.records);
+        Self { has_pool: capacity.blocks.map(|blocks| blocks > 0), tables, records, ..Self::default() }
     }
 
     /// The input ports that one copy carries, and their bytes, in the order that they lie in on the device. The tables
     /// have much more room than they use, so they are last, and the records go by themselves.
-    pub fn inputs(&self, ports: Ports) -> [(Value, &[u8]); 10] {
+    pub fn inputs(&self, ports: Ports) -> [(Value, &[u8]); 11] {
         [
             (ports.output_rows, cast_slice(&self.output_rows)),
             (ports.settings, cast_slice(&self.settings)),
@@ -51,7 +57,8 @@ impl Step {
             (ports.queries, cast_slice(&self.queries)),
             (ports.tokens, cast_slice(&self.tokens)),
             (ports.batch.positions, cast_slice(&self.positions)),
-            (ports.batch.table_starts, cast_slice(&self.table_starts)),
+            (ports.batch.table_starts, cast_slice(&self.table_starts[0])),
+            (ports.window_table_starts, cast_slice(&self.table_starts[1])),
             (ports.batch.spans, cast_slice(&self.spans)),
             (ports.slots, cast_slice(&self.slots)),
             (ports.batch.tables, cast_slice(&self.tables)),
@@ -60,10 +67,10 @@ impl Step {
 
     pub fn clear_for(&mut self, model: Model) {
         self.model = model;
-        self.is_screened = false;
+        self.takes_shortcut = false;
         self.tokens.clear();
         self.positions.clear();
-        self.table_starts.clear();
+        self.table_starts.iter_mut().for_each(Vec::clear);
         self.spans.clear();
         self.slots.clear();
         self.tables.clear();
@@ -77,16 +84,16 @@ impl Step {
         self.masks.clear();
     }
 
-    /// Adds a sequence's `tokens`, the first of which is at `position`. `blocks` covers the last, and the recurrent
+    /// Adds a sequence's `tokens`, the first of which is at `position`. Each of `tables` covers the last, and the recurrent
     /// state goes from the first of `slots` to the second.
-    pub fn push(&mut self, tokens: &[u32], position: usize, blocks: &[u32], slots: [u32; 2]) {
+    pub fn push(&mut self, tokens: &[u32], position: usize, tables: [&[u32]; 2], slots: [u32; 2]) {
         self.spans.push([self.tokens.len() as u32, tokens.len() as u32]);
         self.slots.push(slots);
         self.tokens.extend(tokens);
         self.positions.extend((position as u32..).take(tokens.len()));
-        self.table_starts.resize(self.tokens.len(), self.tables.len() as u32);
-        if self.attends {
-            self.tables.extend(blocks);
+        for pool in (0..tables.len()).filter(|&pool| self.has_pool[pool]) {
+            self.table_starts[pool].resize(self.tokens.len(), self.tables.len() as u32);
+            self.tables.extend(tables[pool]);
         }
     }
 
@@ -98,7 +105,7 @@ impl Step {
         self.slots.push(self.slots[self.slots.len() - 1]);
         self.tokens.push(token);
         self.positions.push(self.positions[last] + 1);
-        self.table_starts.push(self.table_starts[last]);
+        self.table_starts.iter_mut().for_each(|starts| starts.extend(starts.last().copied()));
     }
 
     /// Asks for a token to be sampled after the step's token at `row`, and returns its output row.
@@ -134,10 +141,10 @@ impl Step {
         self.mask_choices[row] = (self.masks.len() / mask.len() - 1) as u32;
     }
 
-    /// Takes its tokens from the screened head, which always reads the penalties and the choices of masks. It must have
+    /// Takes its tokens from the shortcut, which always reads the penalties and the choices of masks. It must have
     /// all of its output rows.
-    pub fn screen(&mut self) {
-        self.is_screened = true;
+    pub fn take_shortcut(&mut self) {
+        self.takes_shortcut = true;
         self.penalties.resize(self.settings.len(), PenaltyRow::NEUTRAL);
         self.mask_choices.resize(self.settings.len(), Mask::NONE);
     }

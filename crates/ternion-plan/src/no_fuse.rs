@@ -2,9 +2,9 @@
 
 use std::str::FromStr;
 
-/// A family of fused ops.
+/// A kind of fused op, as users name it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FusedOp {
+pub enum Fusion {
     /// Products over ternary weights.
     Bitlinear,
     /// Products over dense weights.
@@ -29,7 +29,7 @@ pub enum FusedOp {
     Attention,
     /// Choosing a token.
     Sample,
-    /// The output head that screens its logits.
+    /// A back end's [`crate::Shortcut`] from hidden states to tokens.
     Head,
     /// Layer normalization.
     LayerNorm,
@@ -41,7 +41,7 @@ pub enum FusedOp {
     RmsNormVjp,
 }
 
-impl FusedOp {
+impl Fusion {
     const NAMED: [(&str, Self); 17] = [
         ("bitlinear", Self::Bitlinear),
         ("linear", Self::Linear),
@@ -72,7 +72,7 @@ impl NoFuse {
     pub(crate) const ALL: Self = Self(u32::MAX);
 
     /// Whether `op` is switched off.
-    pub(crate) fn contains(self, op: FusedOp) -> bool {
+    pub fn contains(self, op: Fusion) -> bool {
         self.0 & (1 << op as u32) != 0
     }
 }
@@ -88,11 +88,11 @@ impl FromStr for NoFuse {
                 "screened_head" => "head",
                 _ => name,
             };
-            match FusedOp::NAMED.iter().find(|(known, _)| *known == short) {
+            match Fusion::NAMED.iter().find(|(known, _)| *known == short) {
                 Some(&(_, op)) => Ok(Self(set.0 | 1 << op as u32)),
                 None if name == "all" => Ok(Self::ALL),
                 None => {
-                    let known = FusedOp::NAMED.map(|(known, _)| known).join(", ");
+                    let known = Fusion::NAMED.map(|(known, _)| known).join(", ");
                     Err(format!("`{name}` is not a fused op; choose from {known}, or all"))
                 }
             }

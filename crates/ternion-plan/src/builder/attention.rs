@@ -1,0 +1,136 @@
+//! Recording attention, and declaring its caches.
+
+use super::Builder;
+use crate::{
+    Attention, BLOCK_TOKENS, BasicOp, Batch, Cache, CachePool, CacheType, DType, FusedOp, NewKv, Norm, Role, Rows,
+    Store, Value,
+};
+
+/// How one layer attends. See [`Attention`] and [`NewKv`].
+#[derive(Clone, Copy)]
+pub struct AttentionSpec {
+    /// Elements in a head of the queries and the keys.
+    pub head_dim: usize,
+    /// Multiplies the scores.
+    pub scale: f32,
+    /// The earlier positions that a token sees, its own included. With horizons it sees as many later ones.
+    pub window: Option<usize>,
+    /// For each head of the queries, and of the keys.
+    pub norms: Option<[Norm; 2]>,
+    /// From [`Builder::rotations`], and no wider than a head.
+    pub rotations: Option<Value>,
+    /// From [`Builder::horizons`], if tokens see later ones.
+    pub horizons: Option<Value>,
+    /// Bounds the scores.
+    pub soft_cap: Option<f32>,
+    /// From [`Builder::vector`], with a score for each query head.
+    pub sinks: Option<Value>,
+}
+
+impl AttentionSpec {
+    /// Causal attention over the whole context, with no norms and no position encoding.
+    pub fn new(head_dim: usize, scale: f32) -> Self {
+        Self {
+            head_dim,
+            scale,
+            window: None,
+            norms: None,
+            rotations: None,
+            horizons: None,
+            soft_cap: None,
+            sinks: None,
+        }
+    }
+}
+
+impl Builder {
+    /// The cosines and sines of the step's positions at these frequencies, in radians a position, times `magnitude`.
+    pub fn rotations(&mut self, frequencies: Vec<f32>, magnitude: f32) -> Value {
+        self.rotate_by(self.ports.batch.positions, frequencies, magnitude)
+    }
+
+    /// Likewise at coordinates that the caller gives, on so many `axes`. Each pair has its axis and its frequency.
+    pub fn rotations_on_axes(&mut self, axes: usize, pairs: &[(usize, f32)], magnitude: f32) -> Value {
+        let declare = || self.graph.value(Role::Kept, Rows::Tokens, axes, DType::U32);
+        let coordinates = *self.inputs.coordinates.get_or_insert_with(declare);
+        assert!(coordinates.width == axes && pairs.iter().all(|&(axis, _)| axis < axes));
+        let on_axis = |axis| pairs.iter().map(move |&(own, frequency)| if own == axis { frequency } else { 0.0 });
+        self.rotate_by(coordinates, (0..axes).flat_map(on_axis).collect(), magnitude)
+    }
+
+    /// The last position that each token sees, which the caller gives.
+    pub fn horizons(&mut self) -> Value {
+        let declare = || self.graph.value(Role::Kept, Rows::Tokens, 1, DType::U32);
+        *self.inputs.horizons.get_or_insert_with(declare)
+    }
+
+    /// Attention over a cache of its own, which later layers may borrow.
+    pub fn attention(&mut self, [q, k, v]: [Value; 3], spec: AttentionSpec) -> (Value, Cache) {
+        let heads = k.width / spec.head_dim;
+        assert!(k.width == heads * spec.head_dim && v.width.is_multiple_of(heads));
+        let pool = if spec.window.is_some() && self.keeps_caches { CachePool::Window } else { CachePool::Full };
+        let cache = Cache { keys: self.store(pool, heads, k), values: self.store(pool, heads, v), heads };
+        let batch = self.ports.batch_in(pool);
+        let q = if cache.common_head_dim().is_some() {
+            let incoming = NewKv { k, v, norms: spec.norms, rotations: spec.rotations };
+            self.record(q, q.width, |out| FusedOp::RopeAppend { q, incoming, cache, batch, out })
+        } else {
+            let k = self.norm_and_rotate(k, spec.norms.map(|[_, norm]| norm), spec);
+            self.ops.push(BasicOp::Append { x: k, store: cache.keys, batch }.into());
+            self.ops.push(BasicOp::Append { x: v, store: cache.values, batch }.into());
+            self.norm_and_rotate(q, spec.norms.map(|[norm, _]| norm), spec)
+        };
+        (self.attend(q, cache, batch, spec), cache)
+    }
+
+    /// Attention over an earlier layer's cache. If that layer has a window, this one must have one too.
+    pub fn borrowed_attention(&mut self, q: Value, cache: Cache, spec: AttentionSpec) -> Value {
+        let Rows::Blocks(pool) = cache.keys.elements.rows else { unreachable!("a cache has a row for each block") };
+        assert!(pool == CachePool::Full || spec.window.is_some());
+        let q = self.norm_and_rotate(q, spec.norms.map(|[norm, _]| norm), spec);
+        self.attend(q, cache, self.ports.batch_in(pool), spec)
+    }
+
+    fn attend(&mut self, q: Value, cache: Cache, batch: Batch, spec: AttentionSpec) -> Value {
+        let AttentionSpec { head_dim, scale, window, norms, rotations, horizons, soft_cap, sinks } = spec;
+        let heads = q.width / head_dim;
+        assert!(head_dim == cache.keys.head_dim && q.width.is_multiple_of(cache.heads * head_dim));
+        assert!(window != Some(0) && rotations.is_none_or(|rotations| rotations.width <= head_dim));
+        assert!(norms.iter().flatten().all(|norm| norm.weight.width == head_dim));
+        assert!(sinks.is_none_or(|sinks| sinks.width == heads));
+        if cache.keys.elements.rows == Rows::Blocks(CachePool::Window) {
+            self.window = self.window.max(window);
+        }
+        self.record(q, heads * cache.values.head_dim, |out| FusedOp::Attention {
+            attention: Attention { q, cache, batch, scale, window, horizons, soft_cap, sinks, out },
+            incoming: None,
+        })
+    }
+
+    /// Declares room for the `heads` of `x`.
+    fn store(&mut self, pool: CachePool, heads: usize, x: Value) -> Store {
+        let role = if self.keeps_caches { Role::Kept } else { Role::Scratch };
+        let head_dim = x.width / heads;
+        let mut declare =
+            |each, dtype| self.graph.value(role.clone(), Rows::Blocks(pool), heads * BLOCK_TOKENS * each, dtype);
+        match self.cache_type {
+            CacheType::F16 => Store { elements: declare(head_dim, DType::F16), scales: None, head_dim },
+            CacheType::Int8 => {
+                let elements = declare(head_dim, DType::I8);
+                Store { elements, scales: Some(declare(head_dim.div_ceil(Store::GROUP), DType::F16)), head_dim }
+            }
+        }
+    }
+
+    fn norm_and_rotate(&mut self, x: Value, norm: Option<Norm>, spec: AttentionSpec) -> Value {
+        let x = norm.map_or(x, |norm| self.rms_norm(x, norm));
+        let Some(rotations) = spec.rotations else { return x };
+        self.record(x, x.width, |out| BasicOp::Rope { x, rotations, head_dim: spec.head_dim, out })
+    }
+
+    fn rotate_by(&mut self, positions: Value, frequencies: Vec<f32>, magnitude: f32) -> Value {
+        let frequencies = self.graph.constant(frequencies);
+        let width = 2 * frequencies.width / positions.width;
+        self.record(positions, width, |out| BasicOp::Rotations { positions, frequencies, magnitude, out })
+    }
+}

@@ -1,0 +1,77 @@
+//! Ending a plan: in logits, in hidden states, or in a vector for each sequence.
+
+use std::mem::take;
+
+use super::Builder;
+use crate::{
+    BasicOp, DType, Ending, FusedOp, LogProb, Mask, Op, Penalize, Plan, Pooling, Ports, Role, Rows, Stage, Value,
+};
+
+impl Builder {
+    /// Gives the rows of `x` whose logits are wanted. The first call ends the body.
+    pub fn outputs(&mut self, x: Value) -> Value {
+        if x.rows == Rows::Outputs {
+            return x;
+        }
+        let indices = self.end_body(x);
+        self.record(indices, x.width, |out| BasicOp::Gather { x, indices, out })
+    }
+
+    /// Ends the body, and gives a row for each sequence of `x`.
+    pub fn pool(&mut self, pooling: Pooling, x: Value) -> Value {
+        let outputs = self.end_body(x);
+        let spans = self.ports.batch.spans;
+        self.record(outputs, x.width, |out| BasicOp::Pool { pooling, x, spans, out })
+    }
+
+    /// Ends the plan in `logits`, which come from [`Self::outputs`].
+    pub fn finish(mut self, logits: Value) -> Plan {
+        assert_eq!(logits.rows, Rows::Outputs);
+        self.graph.keep(logits);
+        let Ports { settings, penalties, records, queries, sampled, logprobs, top_tokens, .. } = self.ports;
+        let [choices, masks] =
+            [1, Mask::words(logits.width)].map(|width| self.graph.value(Role::Kept, Rows::Outputs, width, DType::U32));
+        let mask = Mask { logits, choices, masks };
+        let choosing: [Op; 3] = [
+            BasicOp::Penalize(Penalize { logits, penalties, records, sampled }).into(),
+            BasicOp::Mask(mask).into(),
+            FusedOp::Sample { logits, settings, out: sampled }.into(),
+        ];
+        let mut plan = self.into_plan(Ending::Logits(mask));
+        plan.stages[Stage::Shortcut as usize] = [&plan.stages[Stage::Head as usize][..], &choosing].concat();
+        for (stage, op) in [Stage::Penalize, Stage::Mask, Stage::Sample].into_iter().zip(choosing) {
+            plan.stages[stage as usize].push(op);
+        }
+        let score = BasicOp::LogProb(LogProb { logits, queries, sampled, top_tokens, out: logprobs });
+        plan.stages[Stage::Score as usize].push(score.into());
+        plan
+    }
+
+    /// Ends the plan in `x`, which has a row for each token.
+    pub fn finish_with_hidden_states(mut self, x: Value) -> Plan {
+        self.end_body(x);
+        self.into_plan(Ending::HiddenStates(x))
+    }
+
+    /// Ends the plan in `x`, which comes from [`Self::pool`].
+    pub fn finish_pooled(mut self, x: Value) -> Plan {
+        assert_eq!(x.rows, Rows::Outputs);
+        self.graph.keep(x);
+        self.into_plan(Ending::Pooled(x))
+    }
+
+    /// Returns the port that has a row for each output.
+    fn end_body(&mut self, x: Value) -> Value {
+        assert!(x.rows == Rows::Tokens && self.body.is_empty());
+        self.graph.keep(x);
+        self.body = take(&mut self.ops);
+        self.ports.output_rows
+    }
+
+    fn into_plan(self, ending: Ending) -> Plan {
+        let mut stages: [Vec<Op>; Stage::ALL.len()] = Default::default();
+        stages[Stage::Body as usize] = self.body;
+        stages[Stage::Head as usize] = self.ops;
+        Plan { graph: self.graph, ports: self.ports, inputs: self.inputs, ending, window: self.window, stages }
+    }
+}

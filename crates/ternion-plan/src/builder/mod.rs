@@ -1,0 +1,130 @@
+//! The builder, on which a model records its forward pass once.
+
+mod attention;
+mod endings;
+mod experts;
+mod linear;
+mod recurrent;
+mod rowwise;
+
+pub use attention::AttentionSpec;
+pub use experts::{Experts, Router};
+pub use linear::LinearLayer;
+
+use crate::{
+    BasicOp, Batch, CacheType, DType, Graph, Matrix, Op, OptionalInputs, PenaltyRow, Plan, Ports, Query, Role, Rows,
+    SamplingRow, TokenRecord, Value, Weight,
+};
+
+/// Records ops. Operands that do not fit together are a bug in the model's definition, and panic.
+pub struct Builder {
+    graph: Graph,
+    ports: Ports,
+    inputs: OptionalInputs,
+    cache_type: CacheType,
+    /// False if every sequence comes whole, so that a layer's keys and values need not outlive the layer.
+    keeps_caches: bool,
+    /// See [`Plan::window`].
+    window: Option<usize>,
+    body: Vec<Op>,
+    ops: Vec<Op>,
+}
+
+impl Default for Builder {
+    fn default() -> Self {
+        let mut graph = Graph::default();
+        let mut words = |rows, width| graph.value(Role::Kept, rows, width, DType::U32);
+        let ports = Ports {
+            tokens: words(Rows::Tokens, 1),
+            batch: Batch {
+                positions: words(Rows::Tokens, 1),
+                table_starts: words(Rows::Tokens, 1),
+                spans: words(Rows::Sequences, 2),
+                tables: words(Rows::TableEntries, 1),
+            },
+            window_table_starts: words(Rows::Tokens, 1),
+            slots: words(Rows::Sequences, 2),
+            output_rows: words(Rows::Outputs, 1),
+            settings: words(Rows::Outputs, SamplingRow::WORDS),
+            penalties: words(Rows::Outputs, PenaltyRow::WORDS),
+            records: words(Rows::Records, TokenRecord::WORDS),
+            queries: words(Rows::Outputs, Query::WORDS),
+            sampled: words(Rows::Outputs, 1),
+            top_tokens: words(Rows::Outputs, Query::MAX_TOP),
+            logprobs: graph.value(Role::Kept, Rows::Outputs, 1 + Query::MAX_TOP, DType::F32),
+        };
+        Self::on(graph, ports)
+    }
+}
+
+impl Builder {
+    fn on(graph: Graph, ports: Ports) -> Self {
+        Self {
+            graph,
+            ports,
+            inputs: OptionalInputs::default(),
+            cache_type: CacheType::default(),
+            keeps_caches: true,
+            window: None,
+            body: Vec::new(),
+            ops: Vec::new(),
+        }
+    }
+
+    /// For a second model that takes turns with `first` on one device. Its plan has the same ports, and its graph has
+    /// the values and the matrices of both.
+    pub fn beside(first: &Plan) -> Self {
+        Self { window: first.window, ..Self::on(first.graph.clone(), first.ports) }
+    }
+
+    /// For a model that takes each sequence whole, in one step, and so has no cache.
+    pub fn for_encoder() -> Self {
+        Self { keeps_caches: false, ..Self::default() }
+    }
+
+    /// The same, with caches of this type.
+    #[must_use]
+    pub fn with_cache_type(self, cache_type: CacheType) -> Self {
+        Self { cache_type, ..self }
+    }
+
+    /// Adds a vector to the plan.
+    pub fn vector(&mut self, numbers: Vec<f32>) -> Value {
+        self.graph.constant(numbers)
+    }
+
+    /// Adds an embedding table, or a stack of experts, to the plan.
+    pub fn matrix(&mut self, matrix: Matrix) -> Weight {
+        self.graph.weight(matrix)
+    }
+
+    /// The embeddings of the step's tokens.
+    pub fn embed(&mut self, table: Weight) -> Value {
+        self.look_up(table, self.ports.tokens)
+    }
+
+    /// The rows of `table` at the step's positions.
+    pub fn embed_positions(&mut self, table: Weight) -> Value {
+        self.look_up(table, self.ports.batch.positions)
+    }
+
+    /// The embeddings `x`, except where the caller gives others, as for the patches of an image.
+    pub fn with_given_embeddings(&mut self, x: Value) -> Value {
+        let flags = self.graph.value(Role::Kept, Rows::Tokens, 1, DType::U32);
+        let replacements = self.graph.value(Role::Kept, Rows::Tokens, x.width, DType::F32);
+        assert!(self.inputs.given_embeddings.replace([flags, replacements]).is_none());
+        self.record(x, x.width, |out| BasicOp::Replace { x, flags, replacements, out })
+    }
+
+    fn look_up(&mut self, table: Weight, tokens: Value) -> Value {
+        let sampled = self.ports.sampled;
+        self.record(tokens, table.cols, |out| BasicOp::Embed { table, tokens, sampled, out })
+    }
+
+    /// Records an op whose output has `width` columns, and the rows of `rows_of`.
+    fn record<O: Into<Op>>(&mut self, rows_of: Value, width: usize, op: impl FnOnce(Value) -> O) -> Value {
+        let out = self.graph.scratch(rows_of, width);
+        self.ops.push(op(out).into());
+        out
+    }
+}

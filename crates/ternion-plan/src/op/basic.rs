@@ -1,0 +1,149 @@
+//! The ops that every back end must have.
+
+use crate::{
+    Attention, Batch, Convolution, ExpertGroups, LogProb, Mask, Norm, Penalize, Routing, Scan, Store, Value, Weight,
+};
+
+/// Set in a step's token id to say that the other bits are a row of the previous step's sampled tokens.
+pub const FROM_SAMPLED: u32 = 1 << 31;
+
+/// An elementwise nonlinearity.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    /// `x * sigmoid(x)`.
+    Silu,
+    /// `max(x, 0)²`.
+    Relu2,
+    /// `1 / (1 + exp(-x))`.
+    Sigmoid,
+    /// `x * Φ(x)`, where `Φ` is the normal distribution function.
+    Gelu,
+    /// `x * (1 + tanh(√(2/π) * (x + 0.044715 x³))) / 2`, which approximates that.
+    GeluTanh,
+    /// `tanh(x)`.
+    Tanh,
+}
+
+/// For [`Activation::Gelu`]: with `t = 2 / (2 + z)`, `erfc(z)` is `t * exp(series(t) - z²)` to seven digits for any
+/// positive `z`. It is the Chebyshev fit of Numerical Recipes, in order of rising powers.
+pub const ERFC_SERIES: [f32; 10] = [
+    -1.265_512_2,
+    1.000_023_7,
+    0.374_091_95,
+    0.096_784_18,
+    -0.186_288_06,
+    0.278_868_08,
+    -1.135_204,
+    1.488_515_9,
+    -0.822_152_26,
+    0.170_872_77,
+];
+/// [`Activation::GeluTanh`] is `x * sigmoid(x * series(x²))`.
+pub const GELU_TANH_SERIES: [f32; 2] = [1.595_769_2, 0.071_354_814];
+
+/// An arithmetic operator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operator {
+    /// `a + b`.
+    Add,
+    /// `a - b`.
+    Sub,
+    /// `a * b`.
+    Mul,
+    /// `b` if it is less than `a`, and otherwise `a`. So a NaN in `a` stays.
+    Min,
+    /// `b` if it is greater than `a`, and otherwise `a`.
+    Max,
+}
+
+/// How a sequence's rows become one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pooling {
+    /// The mean of them all.
+    Mean,
+    /// That of its first token.
+    First,
+    /// That of its last token.
+    Last,
+}
+
+/// An op that has no fallback.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[expect(missing_docs, reason = "each variant's text describes its fields")]
+pub enum BasicOp {
+    /// Looks up `tokens` (`U32`) in `table`, following [`FROM_SAMPLED`] into `sampled` (`U32`, whose rows are those
+    /// of an earlier step). An id past the table gives zeros.
+    Embed { table: Weight, tokens: Value, sampled: Value, out: Value },
+    /// Copies the rows of `x` that `indices` (`U32`) names.
+    Gather { x: Value, indices: Value, out: Value },
+    /// Cuts each row of `x` into `heads` equal parts, and keeps `out.width / heads` columns of each from `start` on.
+    Slice { x: Value, heads: usize, start: usize, out: Value },
+    /// Cuts each row of `a` and of `b` into `heads` equal parts, and puts each part of `b` after that of `a`.
+    Join { a: Value, b: Value, heads: usize, out: Value },
+    /// The row of `replacements` where that of `flags` (`U32`) is not zero, and otherwise the row of `x`.
+    Replace { x: Value, flags: Value, replacements: Value, out: Value },
+    /// One row for each of `spans`, which are as in [`Batch`] and none of which is empty.
+    Pool { pooling: Pooling, x: Value, spans: Value, out: Value },
+    /// Elementwise. `b` is shaped like `a`, or is a vector repeated for each row, or has one element in each row, or
+    /// is a vector of one element.
+    Binary { operator: Operator, a: Value, b: Value, out: Value },
+    /// Elementwise.
+    Activate { activation: Activation, x: Value, out: Value },
+    /// Rounds to nearest, from any float type to any other.
+    Cast { x: Value, out: Value },
+    /// `1 / sqrt(x + eps)`, elementwise.
+    InverseRoot { x: Value, eps: f32, out: Value },
+    /// `out` has one element in each row.
+    RowMean { x: Value, out: Value },
+    /// The sum of all rows, which is zero if there are none. `out` is a vector of any float type.
+    ColumnSum { x: Value, out: Value },
+    /// `x` is of any float type. If the weight is narrower, each head of that width is normalized by itself.
+    RmsNorm { x: Value, norm: Norm, out: Value },
+    /// With `s = 127 / max(max|x|, 1e-5)` for each row, `codes` (`I8`) are `x * s` rounded with ties to even, and
+    /// `steps` (one in each row) is `1 / s`. `x` is of any float type. Both `s` and `x * s` are computed in `F32`.
+    /// Codes cannot hold a NaN, so a row that has one gets a NaN step.
+    Quantize { x: Value, codes: Value, steps: Value },
+    /// `x` (of any float type, or `I8` unless `weight` is affine) times the transpose of `weight`, scale included.
+    MatMul { x: Value, weight: Weight, out: Value },
+    /// For each token, its products with the experts of `weight` that `chosen` (`U32`, distinct) names, side by side.
+    /// `x` has one input for them all, or one for each.
+    IndexedMatMul { x: Value, weight: Weight, chosen: Value, out: Value },
+    /// Adds to each part of `x` the bias of the expert that `chosen` names for it. `biases` is a vector of all of them.
+    AddExpertBias { x: Value, biases: Value, chosen: Value, out: Value },
+    /// See [`ExpertGroups`].
+    KeepGroups { x: Value, groups: ExpertGroups, out: Value },
+    /// See [`Routing`].
+    Route(Routing),
+    /// The sum of the parts of each row of `x`, each as wide as `out` and multiplied by its element of `shares`.
+    WeightedSum { x: Value, shares: Value, out: Value },
+    /// For each of `positions` (`U32`), the cosines and then the sines of `position * frequencies`, with that
+    /// product rounded to `F32` as models were trained. Each is multiplied by `magnitude`.
+    ///
+    /// A position may have several axes. `frequencies` is then laid out as `[axis][pair]`, and a pair's frequency is
+    /// zero on all axes but one.
+    Rotations { positions: Value, frequencies: Value, magnitude: f32, out: Value },
+    /// Rotates the first `n = rotations.width` elements of each head of `x`, pairing `i` with `i + n / 2`, and copies
+    /// the rest.
+    Rope { x: Value, rotations: Value, head_dim: usize, out: Value },
+    /// Writes each token's heads to its slot of `store`.
+    Append { x: Value, store: Store, batch: Batch },
+    /// Attention with no demands on the shape.
+    PlainAttention(Attention),
+    /// A convolution with no demands on the shape.
+    PlainConvolution(Convolution),
+    /// A scan with no demands on the shape.
+    PlainScan(Scan),
+    /// See [`Penalize`].
+    Penalize(Penalize),
+    /// See [`Mask`].
+    Mask(Mask),
+    /// The index (`U32`) of each row's first largest element, or [`crate::NO_TOKEN`].
+    ArgMax { x: Value, out: Value },
+    /// `(logit - largest) / temperature` for the tokens that `settings` ([`crate::SamplingRow`]) keeps, and minus
+    /// infinity for the rest. A greedy row is copied. Any other row that would give [`crate::NO_TOKEN`] is all NaN.
+    Filter { logits: Value, settings: Value, out: Value },
+    /// Adds [`crate::SamplingRow::gumbel`] to each element of the rows that are not greedy.
+    AddGumbel { x: Value, settings: Value, out: Value },
+    /// See [`LogProb`].
+    LogProb(LogProb),
+}
