@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use ternion_engine::Engine;
 use ternion_formats::{GenerationDefaults, TextFiles, TokenizerSource};
 use ternion_text::{
-    Binding, CallReader, ChatTemplate, Grammars, STAND_IN_TEMPLATE, StopStrings, TextStream, Thinking, ThinkingReader,
+    AnswerReader, Binding, ChatTemplate, Form, Grammars, STAND_IN_TEMPLATE, StopStrings, TextStream, Thinking,
     Tokenizer,
 };
 
@@ -26,6 +26,8 @@ pub struct Prompter {
     template_source: Option<String>,
     special_tokens: BTreeMap<String, String>,
     header_tokens: usize,
+    /// That of a request without tools. With tools, trying the template may tell more.
+    form: Form,
     defaults: GenerationDefaults,
     /// Made for the first request that has a grammar.
     grammars: OnceLock<ternion_text::Result<Grammars>>,
@@ -45,31 +47,36 @@ impl Prompter {
         }
         let compile = |source: String| ChatTemplate::new(&source, &text.special_tokens);
         let template = text.chat_template.clone().map(|it| it.map_err(ternion_text::Error::Template).and_then(compile));
+        let tool_template = text.tool_template.clone().map(compile);
         Ok(Self {
-            tool_template: text.tool_template.clone().map(compile),
             template_source: text.chat_template.clone().and_then(Result::ok),
             special_tokens: text.special_tokens.clone(),
-            ..Self::new(tokenizer, template, defaults)
+            ..Self::new(tokenizer, template, tool_template, defaults)
         })
     }
 
     /// One for random weights. See [`Tokenizer::stand_in`].
     pub fn stand_in(vocabulary: usize, template: Option<&str>) -> Result<Self> {
         let template = ChatTemplate::new(template.unwrap_or(STAND_IN_TEMPLATE), &Default::default());
-        Ok(Self::new(Tokenizer::stand_in(vocabulary)?, Some(template), GenerationDefaults::NEUTRAL))
+        Ok(Self::new(Tokenizer::stand_in(vocabulary)?, Some(template), None, GenerationDefaults::NEUTRAL))
     }
 
     fn new(
         tokenizer: Tokenizer,
         template: Option<ternion_text::Result<ChatTemplate>>,
-        defaults: GenerationDefaults,
+        tool_template: Option<ternion_text::Result<ChatTemplate>>,
+        mut defaults: GenerationDefaults,
     ) -> Self {
         // It is only a hint to the prefix cache, so a template that refuses the trial conversation may go without.
         let header_tokens = template.iter().flatten().find_map(|it| it.header_tokens(&tokenizer).ok()).unwrap_or(0);
+        let form =
+            tool_template.iter().chain(&template).flatten().next().map(ChatTemplate::evident_form).unwrap_or_default();
+        form.correct_stop_tokens(&tokenizer, &mut defaults.stop_tokens);
         Self {
             tokenizer,
             template,
-            tool_template: None,
+            tool_template,
+            form,
             template_source: None,
             special_tokens: BTreeMap::new(),
             header_tokens,
@@ -195,7 +202,7 @@ impl Prompter {
     }
 
     fn grammars(&self, shape: EngineLimits) -> Result<&Grammars> {
-        let new = || Grammars::new(&self.tokenizer, shape.vocabulary, &self.defaults.stop_tokens);
+        let new = || Grammars::new(&self.tokenizer, self.form, shape.vocabulary, &self.defaults.stop_tokens);
         Ok(self.grammars.get_or_init(new).as_ref().map_err(Clone::clone)?)
     }
 
@@ -208,15 +215,23 @@ impl Prompter {
         template: Option<&ChatTemplate>,
     ) -> Transcript {
         let is_fresh = matches!(&request.prompt, Prompt::Chat(conversation) if conversation.beginning.is_empty());
+        let is_chat = matches!(request.prompt, Prompt::Chat(_));
         let is_structured = template.is_some() || request.format.is_some();
-        let reads_thinking = is_fresh && (request.separates_reasoning || is_structured);
-        let markers = if reads_thinking || is_structured { self.tokenizer.markers(is_structured) } else { Vec::new() };
+        let hides_thinking = is_chat && self.form.hides_thinking(&self.tokenizer, thinking);
+        let reads_thinking = hides_thinking || is_fresh && (request.separates_reasoning || is_structured);
+        let markers = if reads_thinking || is_structured {
+            self.form.markers(&self.tokenizer, is_structured)
+        } else {
+            Vec::new()
+        };
+        // A raw text is continued as the model writes it, whatever its chats look like.
+        let form = if is_chat { template.map_or(self.form, ChatTemplate::form) } else { Form::default() };
         Transcript {
             // An answer starts afresh, but a continuation's first token may need the space or the bytes before it.
             stream: TextStream::new(if is_fresh { &[] } else { prompt }).spelling(markers),
-            thinking: reads_thinking.then(|| ThinkingReader::new(thinking)),
+            reader: AnswerReader::new(form, thinking, reads_thinking, request.tools(), guide::binding(request)),
             stops: StopStrings::new(request.stop.clone()),
-            calls: template.map(|template| CallReader::new(request.tools(), template.form(), guide::binding(request))),
+            has_answered: false,
             tokens_owed: request.min_tokens,
             parallel_calls: request.parallel_calls,
             has_called: false,

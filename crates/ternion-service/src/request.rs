@@ -62,7 +62,8 @@ pub struct Request {
     pub min_tokens: usize,
     /// Only requests with the same salt share cached prefixes.
     pub cache_salt: Option<Arc<str>>,
-    /// Takes the thinking out of a chat's text. Tools and schemas always do.
+    /// Takes the thinking out of a chat's text. Tools and schemas always do, and so does a model that marks its
+    /// thinking with control tokens.
     pub separates_reasoning: bool,
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use ternion_engine::{FinishReason, Logprobs};
-use ternion_text::{CallHead, CallReader, Part, Sequel, StopStrings, TextStream, ThinkingReader, Tokenizer};
+use ternion_text::{AnswerReader, CallHead, Part, Sequel, StopStrings, TextStream, Tokenizer};
 
 use crate::{Error, Result};
 
@@ -30,7 +30,7 @@ pub struct Piece {
     pub parts: Vec<Part>,
     /// The token.
     pub token: Option<u32>,
-    /// Whether it is part of the thinking or its tags. Then so are all the tokens before it.
+    /// Whether it is part of the thinking that the answer begins with, or of its tags. Then so are all the tokens before it.
     pub(crate) is_thought: bool,
     /// Its log-probabilities, if they were asked for.
     pub logprobs: Option<Logprobs>,
@@ -47,13 +47,14 @@ pub struct Piece {
 #[derive(Clone, Debug)]
 pub struct Transcript {
     pub(crate) stream: TextStream,
-    pub(crate) thinking: Option<ThinkingReader>,
-    pub(crate) calls: Option<CallReader>,
+    pub(crate) reader: AnswerReader,
     pub(crate) stops: StopStrings,
     /// How many more tokens must come before a stop string can end the text.
     pub(crate) tokens_owed: usize,
     pub(crate) parallel_calls: bool,
     pub(crate) has_called: bool,
+    /// Whether there has been anything but thinking.
+    pub(crate) has_answered: bool,
     /// The keywords of lenient schemas that the answer is not held to.
     pub(crate) unenforced: Arc<[String]>,
 }
@@ -87,8 +88,10 @@ impl Transcript {
             Some(Ending::Stop | Ending::Calls) => Sequel::End,
             Some(Ending::Length) => Sequel::Cut,
         };
-        let was_thinking = self.is_thinking();
-        let (reasoning, found) = self.take_apart(text, sequel);
+        let was_thinking = self.reader.is_thinking();
+        let (reasoning, found) = self.reader.push(&text, sequel);
+        let is_thought = !self.has_answered && (was_thinking || self.reader.is_thinking());
+        self.has_answered |= !found.is_empty();
         let (mut parts, stop) = self.up_to_stop(found);
         if stop.is_some() || self.has_called && !self.parallel_calls {
             ending = Some(Ending::Stop);
@@ -101,30 +104,7 @@ impl Transcript {
         }
         parts.retain(|part| part.text() != Some(""));
         let text = parts.iter().filter_map(Part::text).collect();
-        let is_thought = was_thinking || self.is_thinking();
         Piece { reasoning, text, parts, token: None, is_thought, logprobs: None, ending, stop, time: Instant::now() }
-    }
-
-    fn is_thinking(&self) -> bool {
-        self.thinking.as_ref().is_some_and(ThinkingReader::is_thinking)
-    }
-
-    /// The thinking that `text` settles, and the parts after it.
-    fn take_apart(&mut self, text: String, sequel: Sequel) -> (String, Vec<Part>) {
-        let was_thinking = self.is_thinking();
-        let (mut thought, text) = match &mut self.thinking {
-            Some(reader) => reader.push(&text, sequel != Sequel::More),
-            None => (String::new(), text),
-        };
-        let is_thinking = self.is_thinking();
-        let Some(calls) = &mut self.calls else { return (thought, vec![Part::Text(text)]) };
-        if is_thinking {
-            return calls.push_thought(&thought, sequel);
-        }
-        if was_thinking {
-            thought = calls.close_thought() + &thought;
-        }
-        (thought, calls.push(&text, sequel))
     }
 
     /// The parts before a stop string, or before a second call where one is allowed, and that stop string.

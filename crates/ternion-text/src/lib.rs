@@ -17,7 +17,7 @@ mod stream;
 mod template;
 mod tokenizer;
 
-pub use answer::{Binding, CallHead, CallReader, Part, Sequel, ThinkingReader};
+pub use answer::{AnswerReader, Binding, CallHead, CallReader, Part, Sequel, ThinkingReader};
 pub use conversation::{Call, Conversation, CustomInput, Message, Tool};
 pub use error::{Error, Result};
 pub use form::{Form, Thinking};

@@ -10,25 +10,26 @@ use serde_json::Value;
 
 use super::custom::InputReader;
 use super::quoted::QuotedArguments;
-use super::syntax::{Body, Field, MAX_SYNTAX_BYTES, Miss, Openers, Opening, Parsed, Parser, Tail};
+use super::tagged::Parameters;
 use super::transcode::Transcoder;
-use super::xml::Parameters;
 use super::{CallHead, Malformed, Part, append, may_become};
-use crate::Tool;
-use crate::form::{FUNCTION_END, GRANITE, LLAMA, MISTRAL, TAG_END};
+use crate::form::Syntax;
+use crate::form::parser::{Body, Evidence, Field, MAX_SYNTAX_BYTES, Miss, Parsed, Parser, Site, Tail};
+use crate::{Form, Tool};
 
 /// JSON with no marker, or a tag within a sentence, may be an example while its arguments are no longer than this.
 const EXAMPLE_BYTES: usize = 64;
-const CLOSING_TAGS: [&str; 2] = [TAG_END, FUNCTION_END];
 
 #[derive(Clone, Debug)]
 pub struct Attempt {
     /// The text that is not part of a whole, committed call. It is read again as prose if the attempt fails.
     pub source: String,
-    openers: Openers,
+    site: Site,
     /// Whether a grammar has made it a call, or it goes on from one.
     is_certain: bool,
-    marker: Option<&'static str>,
+    /// The one that it turned out to be in.
+    form: Form,
+    evidence: Evidence,
     is_in_list: bool,
     stage: Stage,
     /// What the stage has yet to parse.
@@ -72,12 +73,13 @@ pub enum Verdict {
 }
 
 impl Attempt {
-    pub fn new(openers: Openers, is_certain: bool) -> Self {
+    pub fn new(site: Site, is_certain: bool) -> Self {
         Self {
             source: String::new(),
-            openers,
+            site,
             is_certain,
-            marker: None,
+            form: site.form,
+            evidence: Evidence::None,
             is_in_list: false,
             stage: Stage::Opening,
             syntax: String::new(),
@@ -102,12 +104,15 @@ impl Attempt {
     /// Ends at the token limit. A call stays unfinished, and markup that has not got as far as a name is dropped.
     pub fn cut(&mut self, tools: &[Tool], parts: &mut Vec<Part>) -> Verdict {
         let may_be_prose = match self.stage {
-            Stage::Opening if self.source.len() == 1 => !self.openers.starts_line,
+            Stage::Opening if self.site.recipient.is_some() => false,
+            // A word may only have looked like the start of a tool's name.
+            Stage::Opening if !self.source.starts_with(['<', '[', '{']) => true,
+            Stage::Opening if self.source.len() == 1 => !self.site.starts_line,
             Stage::Opening => self.source.starts_with('[') && !self.source.starts_with("[T") && !self.is_certain,
             Stage::Fields | Stage::Json(_) | Stage::Quoted(_) | Stage::Parameters(_) | Stage::Tail => {
                 let begins_with_name = self.call.unnamed.is_empty() && self.syntax.trim_start().starts_with("\"name");
                 let is_named = self.argument_bytes > 0 || self.call.tool.is_some() || begins_with_name;
-                self.marker.is_none() && !self.is_certain && !is_named
+                !self.is_marked() && !self.is_certain && !is_named
             }
         };
         if may_be_prose {
@@ -118,9 +123,17 @@ impl Attempt {
         Verdict::Ended(String::new())
     }
 
+    fn is_marked(&self) -> bool {
+        self.evidence != Evidence::None
+    }
+
     fn may_be_example(&self) -> bool {
-        let is_special = matches!(self.marker, Some(GRANITE | LLAMA | MISTRAL));
-        !self.is_certain && !is_special && (self.marker.is_none() || !self.openers.starts_line)
+        match self.evidence {
+            _ if self.is_certain => false,
+            Evidence::None => true,
+            Evidence::Tag => !self.site.starts_line,
+            Evidence::Token => false,
+        }
     }
 
     fn commit(&mut self, parts: &mut Vec<Part>) {
@@ -160,43 +173,61 @@ impl Attempt {
         Ok(Verdict::Undecided)
     }
 
-    fn is_in_arguments(&self) -> bool {
+    pub fn is_in_arguments(&self) -> bool {
         matches!(self.stage, Stage::Json(_) | Stage::Quoted(_) | Stage::Parameters(_))
     }
 
     /// Takes one step through the syntax, and says whether the calls are over.
     fn parse(&mut self, parser: &mut Parser<'_>, tools: &[Tool], parts: &mut Vec<Part>) -> Parsed<bool> {
         match self.stage {
-            Stage::Opening => self.open(parser.opening(self.openers, tools)?),
+            Stage::Opening => {
+                let (form, opening) = parser.opening(self.site, tools)?;
+                self.form = form;
+                self.evidence = opening.evidence;
+                self.is_in_list = opening.is_in_list;
+                self.begin_body(opening.body, tools);
+            }
             Stage::Fields => self.take_field(parser, tools)?,
-            Stage::Tail => return self.take_tail(parser, parts),
+            Stage::Tail => return self.take_tail(parser, tools, parts),
             Stage::Json(_) | Stage::Quoted(_) | Stage::Parameters(_) => {}
         }
         Ok(false)
     }
 
-    fn open(&mut self, Opening { marker, body }: Opening) {
-        self.marker = marker;
-        self.is_in_list = matches!(body, Body::Object { is_in_list: true });
-        (self.call.tool, self.stage) = match body {
-            Body::Object { .. } => (None, Stage::Fields),
-            Body::Json(tool) => (Some(tool), Stage::Json(Transcoder::default())),
-            Body::Parameters(tool) => (Some(tool), Stage::Parameters(Parameters::default())),
-        };
-        self.call.has_fields = self.call.tool.is_none();
+    fn begin_body(&mut self, body: Body, tools: &[Tool]) {
+        self.call = Progress::default();
+        match body {
+            Body::Object => {
+                self.call.has_fields = true;
+                self.stage = Stage::Fields;
+            }
+            Body::Arguments(tool, syntax) => {
+                self.call.tool = Some(tool);
+                self.stage = match syntax {
+                    Syntax::Json | Syntax::Delimited(_) | Syntax::Keywords => Stage::Json(Transcoder::new(syntax)),
+                    Syntax::Tagged(tags) => Stage::Parameters(Parameters::new(tags)),
+                };
+            }
+            Body::Empty(tool) => {
+                self.call.tool = Some(tool);
+                self.end_without_arguments(tools);
+            }
+        }
+    }
+
+    fn end_without_arguments(&mut self, tools: &[Tool]) {
+        self.add_arguments("{}", tools);
+        self.end_call();
+        self.stage = Stage::Tail;
     }
 
     fn take_field(&mut self, parser: &mut Parser<'_>, tools: &[Tool]) -> Parsed<()> {
-        let is_marked = self.marker.is_some();
+        let is_marked = self.is_marked();
         match parser.field(is_marked, tools)? {
             Field::Other => {}
             Field::End if self.call.has_ended => self.stage = Stage::Tail,
             // Only after a marker is a name alone a call.
-            Field::End if is_marked && self.call.tool.is_some() => {
-                self.add_arguments("{}", tools);
-                self.end_call();
-                self.stage = Stage::Tail;
-            }
+            Field::End if is_marked && self.call.tool.is_some() => self.end_without_arguments(tools),
             Field::Name(tool) if self.call.tool.is_none() => {
                 self.call.tool = Some(tool);
                 if !self.call.unnamed.is_empty() {
@@ -216,31 +247,29 @@ impl Attempt {
         Ok(())
     }
 
-    fn take_tail(&mut self, parser: &mut Parser<'_>, parts: &mut Vec<Part>) -> Parsed<bool> {
-        // Mistral's and Granite's calls have no closing tag to wait for.
-        if matches!(self.marker, Some(MISTRAL | GRANITE)) {
+    fn take_tail(&mut self, parser: &mut Parser<'_>, tools: &[Tool], parts: &mut Vec<Part>) -> Parsed<bool> {
+        // After such a token, no closing tag is needed to show that the call is meant.
+        if self.evidence == Evidence::Token {
             self.commit(parts);
         }
         let before = parser.text;
-        let tail = parser.tail(self.marker.is_some())?;
+        let tail = parser.tail(self.form, self.site, self.is_marked(), tools)?;
         let confirms = match tail {
             Tail::Closer { confirms } => confirms,
-            Tail::Object => self.marker.is_some() || !self.is_in_list,
+            Tail::Next(_) => self.is_marked() || !self.is_in_list,
             Tail::End => true,
         };
         if confirms {
             self.commit(parts);
         }
-        if matches!(tail, Tail::Object) {
-            self.call = Progress { has_fields: true, ..Progress::default() };
-            self.stage = Stage::Fields;
-            if replace(&mut self.is_committed, false) {
-                self.source = before.into();
-                self.argument_bytes = 0;
-                self.is_certain = true;
-            }
+        let Tail::Next(body) = tail else { return Ok(matches!(tail, Tail::End)) };
+        if replace(&mut self.is_committed, false) {
+            self.source = before.into();
+            self.argument_bytes = 0;
+            self.is_certain = true;
         }
-        Ok(matches!(tail, Tail::End))
+        self.begin_body(body, tools);
+        Ok(false)
     }
 
     fn read_arguments(&mut self, character: Option<char>, tools: &[Tool]) -> Result<(), Malformed> {
@@ -248,6 +277,7 @@ impl Attempt {
         // The JSON of a strict tool already fits, so none of its values may change its type.
         let is_typed = |tool: &&Tool| !tool.is_strict || !matches!(self.stage, Stage::Json(_));
         let schema = tool.filter(is_typed).map_or(&Value::Null, |tool| &tool.parameters);
+        let closing_tags = self.form.definition().closing_tags;
         let mut json = String::new();
         let rest = match (&mut self.stage, character) {
             (Stage::Json(_), None) if !self.syntax.is_empty() => Err(Malformed),
@@ -257,11 +287,11 @@ impl Attempt {
                 if !self.syntax.is_empty() || character == '<' && transcoder.lacks_only_last_brace() =>
             {
                 self.syntax.push(character);
-                if CLOSING_TAGS.iter().any(|tag| may_become(&self.syntax, tag)) {
+                if closing_tags.iter().any(|tag| may_become(&self.syntax, tag)) {
                     return Ok(());
                 }
                 let held = take(&mut self.syntax);
-                if CLOSING_TAGS.contains(&&*held) {
+                if closing_tags.contains(&&*held) {
                     transcoder.finish(schema, &mut json).map(|()| Some(held))
                 } else {
                     held.chars().try_for_each(|it| transcoder.push(it, schema, &mut json)).map(|()| None)

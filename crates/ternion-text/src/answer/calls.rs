@@ -1,7 +1,6 @@
 //! Picks the calls out of an answer, and out of the end of thinking that the model forgot to close.
 
-use std::mem::take;
-use std::sync::Arc;
+use std::mem::{replace, take};
 
 use super::scanner::Scanner;
 use super::{Part, Sequel};
@@ -35,14 +34,29 @@ struct Thought {
     parts: Vec<Part>,
 }
 
+impl Thought {
+    fn beside(answer: &Scanner) -> Self {
+        Self { scanner: answer.for_thinking(), held: String::new(), parts: Vec::new() }
+    }
+}
+
 impl CallReader {
-    /// Reads calls of `tools` in `form`, and if the answer is free, in any other form that has an opener.
+    /// Reads calls of `tools` in `form`, and if the answer is free, in the common forms too.
     pub fn new(tools: &[Tool], form: Form, binding: Binding) -> Self {
-        let tools: Arc<[Tool]> = tools.into();
-        // This form has no calls without a marker.
-        let scanner = Scanner::new(tools.clone(), Form::Hermes, binding);
-        let thought = (binding == Binding::Free).then(|| Thought { scanner, held: String::new(), parts: Vec::new() });
-        Self { answer: Scanner::new(tools, form, binding), thought }
+        let answer = Scanner::new(tools.into(), form, binding);
+        Self { thought: (binding == Binding::Free).then(|| Thought::beside(&answer)), answer }
+    }
+
+    /// Settles one message's text, and starts on another's, which is a call if it has a `recipient`.
+    pub(super) fn next_message(&mut self, recipient: Option<usize>) -> Vec<Part> {
+        let parts = self.answer.push("", Sequel::End);
+        self.answer.begin_message(recipient);
+        parts
+    }
+
+    /// Whether the next character is part of a call's arguments.
+    pub(super) fn is_in_arguments(&self) -> bool {
+        self.answer.is_in_arguments()
     }
 
     /// The parts that `piece` settles. The last piece settles everything.
@@ -74,6 +88,7 @@ impl CallReader {
 
     /// The thinking that was held back, now that its closing tag has come.
     pub fn close_thought(&mut self) -> String {
-        self.thought.take().map(|thought| thought.held).unwrap_or_default()
+        let Some(thought) = &mut self.thought else { return String::new() };
+        replace(thought, Thought::beside(&self.answer)).held
     }
 }

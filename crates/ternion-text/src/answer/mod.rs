@@ -4,17 +4,24 @@ mod attempt;
 mod calls;
 mod code;
 mod custom;
+mod delimited;
 mod escape;
+mod filter;
+mod messages;
 mod quoted;
+mod reader;
 mod scanner;
-mod syntax;
+mod tagged;
 mod thinking;
 mod transcode;
 mod types;
-mod xml;
 
 pub use calls::{Binding, CallReader};
+pub use reader::AnswerReader;
 pub use thinking::ThinkingReader;
+pub use types::{PathSegment, Types};
+
+use crate::form::parser::may_become;
 
 /// A stretch of an answer, after its thinking.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,11 +77,6 @@ fn append(parts: &mut Vec<Part>, part: Part) {
         }
         (_, part) => parts.push(part),
     }
-}
-
-/// Whether `text` is too short to tell if it starts with `marker`.
-fn may_become(text: &str, marker: &str) -> bool {
-    text.len() < marker.len() && marker.starts_with(text)
 }
 
 /// What the model wrote cannot be read as a call, or not in one way only.

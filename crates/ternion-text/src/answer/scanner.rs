@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use super::attempt::{Attempt, Verdict};
 use super::code::Code;
-use super::syntax::Openers;
 use super::{Binding, Part, Sequel, append};
-use crate::form::OPENERS;
+use crate::form::BareStart;
+use crate::form::parser::Site;
 use crate::{Form, Tool};
 
 /// A failed attempt is read again, since a call may begin inside it. Once an answer has been read this many times over,
@@ -20,6 +20,8 @@ pub struct Scanner {
     tools: Arc<[Tool]>,
     form: Form,
     binding: Binding,
+    /// Whether the text may begin with a call that has no marker.
+    takes_bare: bool,
     place: Place,
     /// White space, which is given out unless a call comes next.
     space: String,
@@ -47,6 +49,8 @@ impl Scanner {
             tools,
             form,
             binding,
+            // A grammar knows of such calls only if it writes them itself.
+            takes_bare: binding == Binding::Free || form.definition().bare_start.is_some(),
             place: Place::default(),
             space: String::new(),
             attempt: None,
@@ -55,6 +59,22 @@ impl Scanner {
             reread_bytes: 0,
             prose_end: 0,
         }
+    }
+
+    /// One for thinking, where only a marker begins a call.
+    pub fn for_thinking(&self) -> Self {
+        Self { takes_bare: false, ..Self::new(self.tools.clone(), self.form, self.binding) }
+    }
+
+    /// Starts afresh on a message, which is a call if it has a `recipient`.
+    pub fn begin_message(&mut self, recipient: Option<usize>) {
+        self.place = Place::default();
+        self.space.clear();
+        self.attempt = recipient.map(|_| Attempt::new(Site { recipient, ..self.site() }, true));
+    }
+
+    pub fn is_in_arguments(&self) -> bool {
+        self.attempt.as_ref().is_some_and(Attempt::is_in_arguments)
     }
 
     /// How many of the last bytes are calls and white space, or may be.
@@ -88,7 +108,7 @@ impl Scanner {
     fn catch_up(&mut self, parts: &mut Vec<Part>) {
         while let Some(character) = self.unread.pop() {
             if self.attempt.is_none() && self.may_begin_call(character) {
-                self.attempt = Some(self.begin_attempt());
+                self.attempt = Some(Attempt::new(self.site(), self.binding == Binding::Calls));
             }
             match &mut self.attempt {
                 Some(attempt) => {
@@ -108,17 +128,19 @@ impl Scanner {
             Binding::CallsOrJson => !place.has_text,
         };
         let is_affordable = self.unread.is_empty() || self.reread_bytes <= MAX_READINGS * self.pushed_bytes;
-        is_in_place && is_affordable && matches!(character, '<' | '[' | '{')
+        let starts_with_name = self.form.definition().bare_start == Some(BareStart::Name);
+        let may_be_name = starts_with_name && self.takes_bare && !place.has_text && !character.is_whitespace();
+        is_in_place && is_affordable && (matches!(character, '<' | '[' | '{') || may_be_name)
     }
 
-    fn begin_attempt(&self) -> Attempt {
-        let (markers, has_bare_calls) = match self.binding {
-            Binding::Free => (&OPENERS[..], self.form.has_bare_calls()),
-            Binding::Calls | Binding::CallsOrJson => (self.form.openers(), self.form == Form::Llama),
-        };
-        let takes_bare = has_bare_calls && !self.place.has_text;
-        let openers = Openers { markers, takes_bare, starts_line: !self.place.line_has_text };
-        Attempt::new(openers, self.binding == Binding::Calls)
+    fn site(&self) -> Site {
+        Site {
+            form: self.form,
+            is_free: self.binding == Binding::Free,
+            takes_bare: self.takes_bare && !self.place.has_text,
+            starts_line: !self.place.line_has_text,
+            recipient: None,
+        }
     }
 
     fn settle(&mut self, verdict: Verdict, parts: &mut Vec<Part>) {

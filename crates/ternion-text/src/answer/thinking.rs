@@ -29,7 +29,7 @@ impl ThinkingReader {
     pub fn new(thinking: Thinking) -> Self {
         let stage = match thinking {
             Thinking::Open([_, closer]) => Stage::Thinking(closer),
-            Thinking::Possible(_) | Thinking::Unexpected => Stage::Undecided,
+            Thinking::Possible(_) | Thinking::InHeader(_) | Thinking::Unexpected => Stage::Undecided,
         };
         Self { stage, follows_tag: stage != Stage::Undecided, held: String::new(), space: String::new() }
     }

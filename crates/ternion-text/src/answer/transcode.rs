@@ -3,14 +3,18 @@
 //! It mends what has one meaning: Python's literals, bare keys, a comma too many or too few, raw line ends, unknown
 //! escapes, quotes that come in pairs inside a string, and a value that is not of its schema's type but spells one that
 //! is. Numbers are copied as they were written. What has been given out is always the beginning of valid JSON.
+//!
+//! Python's keyword arguments and Gemma's arguments differ from JSON only in their signs, so they are read here too.
 
 use std::mem::{replace, take};
 
 use serde_json::Value;
 
 use super::Malformed;
+use super::delimited::Requoter;
 use super::escape::{Unescaper, escape, quoted};
 use super::types::{PathSegment, Types};
+use crate::form::{Syntax, is_in_bare_key};
 use crate::json::is_number;
 
 /// Common parsers of JSON stop at 128.
@@ -19,6 +23,8 @@ const MAX_DEPTH: usize = 120;
 /// Reads one object or list.
 #[derive(Clone, Debug, Default)]
 pub struct Transcoder {
+    syntax: Syntax,
+    requoter: Requoter,
     state: State,
     /// From the root of the arguments to the value that is being read.
     path: Vec<PathSegment>,
@@ -54,6 +60,8 @@ struct Quoted {
     follows_quote: bool,
     /// Whether an unescaped quote inside the string waits for its partner.
     has_open_quote: bool,
+    /// Whether the last character but for such a quote was a letter.
+    follows_letter: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -66,32 +74,53 @@ enum Role {
 }
 
 impl Transcoder {
+    pub fn new(syntax: Syntax) -> Self {
+        Self { syntax, ..Self::default() }
+    }
+
     pub fn is_done(&self) -> bool {
         matches!(self.state, State::Done)
     }
 
     /// Adds to `json` what `character` settles. `schema` is that of all the arguments.
     pub fn push(&mut self, character: char, schema: &Value, json: &mut String) -> Result<(), Malformed> {
+        let is_in_quotes = matches!(self.state, State::String(_)) && !self.requoter.is_in_string();
+        match self.syntax {
+            Syntax::Delimited(delimiter) if !is_in_quotes => {
+                self.requoter.push(character, delimiter)?.chars().try_for_each(|it| self.read(it, schema, json))
+            }
+            Syntax::Json | Syntax::Delimited(_) | Syntax::Keywords | Syntax::Tagged(_) => {
+                self.read(character, schema, json)
+            }
+        }
+    }
+
+    fn read(&mut self, character: char, schema: &Value, json: &mut String) -> Result<(), Malformed> {
         let is_in_word = character.is_alphanumeric() || "_+-.$".contains(character);
+        // Where no key has quotes, models write whatever the schema's keys are.
+        let is_in_key = if self.syntax == Syntax::Json { is_in_word } else { is_in_bare_key(character) };
+        let is_in_object = self.is_in_object();
         match &mut self.state {
             State::String(_) => return self.push_in_string(character, schema, json),
-            State::Word(word) | State::BareKey(word) if is_in_word => word.push(character),
+            State::Word(word) if is_in_word => word.push(character),
+            State::BareKey(key) if is_in_key => key.push(character),
             State::Word(_) | State::BareKey(_) => {
                 self.end_scalar(schema, json)?;
-                return self.push(character, schema, json);
+                return self.read(character, schema, json);
             }
             _ if character.is_whitespace() => {}
             State::Value if self.closers.is_empty() => self.open(character, json)?,
             State::Colon if character == ':' => self.state = State::Value,
+            State::Colon if character == '=' && self.syntax == Syntax::Keywords => self.state = State::Value,
             State::Key | State::AfterValue if self.closers.last() == Some(&character) => self.close(json),
-            State::Value if character != '}' && self.closers.last() == Some(&character) => self.close(json),
+            State::Value if !is_in_object && self.closers.last() == Some(&character) => self.close(json),
             State::Key if is_quote(character) => self.begin_string(character, Role::Key),
-            State::Key if is_in_word => self.state = State::BareKey(character.into()),
+            State::Key if is_in_key => self.state = State::BareKey(character.into()),
             State::Value if is_quote(character) => self.begin_string_value(character, schema, json),
             State::Value if is_in_word => self.state = State::Word(character.into()),
             State::Value => self.open(character, json)?,
             State::AfterValue if character == ',' => self.next_member(),
-            State::AfterValue if is_quote(character) && self.closers.last() == Some(&'}') => {
+            State::AfterValue if is_quote(character) && is_in_object => {
                 self.next_member();
                 self.begin_string(character, Role::Key);
             }
@@ -118,7 +147,11 @@ impl Transcoder {
             self.state,
             State::AfterValue | State::Word(_) | State::String(Quoted { follows_quote: true, .. })
         );
-        ends_value && self.closers == ['}']
+        ends_value && self.closers.len() == 1 && self.is_in_object()
+    }
+
+    fn is_in_object(&self) -> bool {
+        matches!(self.path.last(), Some(PathSegment::Key(_)))
     }
 
     fn open(&mut self, bracket: char, json: &mut String) -> Result<(), Malformed> {
@@ -126,6 +159,9 @@ impl Transcoder {
             _ if self.path.len() >= MAX_DEPTH => return Err(Malformed),
             '{' => ('{', '}', PathSegment::Key(String::new()), State::Key),
             '[' => ('[', ']', PathSegment::Index(0), State::Value),
+            '(' if self.syntax == Syntax::Keywords && self.closers.is_empty() => {
+                ('{', ')', PathSegment::Key(String::new()), State::Key)
+            }
             '(' => ('[', ')', PathSegment::Index(0), State::Value),
             _ => return Err(Malformed),
         };
@@ -137,7 +173,8 @@ impl Transcoder {
     }
 
     fn close(&mut self, json: &mut String) {
-        json.push(if self.closers.pop() == Some('}') { '}' } else { ']' });
+        json.push(if self.is_in_object() { '}' } else { ']' });
+        self.closers.pop();
         self.path.pop();
         self.lead.clear();
         self.state = if self.closers.is_empty() { State::Done } else { State::AfterValue };
@@ -174,6 +211,7 @@ impl Transcoder {
             is_empty: true,
             follows_quote: false,
             has_open_quote: false,
+            follows_letter: false,
         });
     }
 
@@ -182,14 +220,15 @@ impl Transcoder {
         if take(&mut string.follows_quote) {
             if character.is_whitespace() || character == ',' || self.closers.last() == Some(&character) {
                 self.end_scalar(schema, json)?;
-                return self.push(character, schema, json);
+                return self.read(character, schema, json);
             }
             // Python's triple quotes are not a pair inside a string.
             if string.is_empty && character == string.quote {
                 return Err(Malformed);
             }
             string.text.push(string.quote);
-            string.has_open_quote = true;
+            // An apostrophe within a word has no partner.
+            string.has_open_quote = !(string.quote == '\'' && string.follows_letter && character.is_alphabetic());
         }
         if character == string.quote && !string.unescaper.follows_backslash() && !take(&mut string.has_open_quote) {
             string.unescaper.flush(&mut string.text);
@@ -197,6 +236,7 @@ impl Transcoder {
         } else {
             string.unescaper.push(character, &mut string.text);
             string.is_empty = false;
+            string.follows_letter = character.is_alphabetic();
         }
         match string.role {
             Role::Key if string.follows_quote => return self.end_scalar(schema, json),
@@ -206,14 +246,22 @@ impl Transcoder {
         Ok(())
     }
 
+    fn end_key(&mut self, key: String) {
+        self.lead += &(quoted(&key) + ":");
+        self.path.pop();
+        self.path.push(PathSegment::Key(key));
+        self.state = State::Colon;
+    }
+
     /// Ends a key, a string or a word.
     fn end_scalar(&mut self, schema: &Value, json: &mut String) -> Result<(), Malformed> {
         let value = match replace(&mut self.state, State::AfterValue) {
-            State::BareKey(key) | State::String(Quoted { role: Role::Key, text: key, .. }) => {
-                self.lead += &(quoted(&key) + ":");
-                self.path.pop();
-                self.path.push(PathSegment::Key(key));
-                self.state = State::Colon;
+            State::BareKey(key) => {
+                self.end_key(key.trim_end().into());
+                return Ok(());
+            }
+            State::String(Quoted { role: Role::Key, text, .. }) => {
+                self.end_key(text);
                 return Ok(());
             }
             State::String(Quoted { role: Role::Text, .. }) => "\"".into(),

@@ -15,7 +15,7 @@ pub enum PathSegment {
 }
 
 /// A set of JSON's types.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Types(u8);
 
 impl Types {

@@ -31,7 +31,7 @@ impl Constraint {
             None => return Ok(false),
         }
         if let Some(budget) = spent {
-            budget.close(&self.vocabulary, mask);
+            budget.narrow(&self.vocabulary, mask);
         }
         Ok(true)
     }

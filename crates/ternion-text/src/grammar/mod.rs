@@ -12,6 +12,7 @@ mod cfg;
 mod constraint;
 mod format;
 mod lower;
+mod messages;
 mod meter;
 mod notation;
 mod parser;
@@ -35,16 +36,16 @@ use self::meter::Meter;
 use self::parser::Parser;
 pub use self::rules::{CallRules, Rules};
 use self::vocabulary::Vocabulary;
-use crate::{Error, Result, Thinking, Tokenizer, sandbox};
+use crate::{Error, Form, Result, Thinking, Tokenizer, sandbox};
 
 /// Compiles grammars for one vocabulary. Making one goes through all of that, so it is kept.
 #[derive(Clone)]
 pub struct Grammars(Arc<Vocabulary>);
 
 impl Grammars {
-    /// For logits of width `vocabulary`. A finished answer is followed by one of `stop_tokens`.
-    pub fn new(tokenizer: &Tokenizer, vocabulary: usize, stop_tokens: &[u32]) -> Result<Self> {
-        Vocabulary::of(tokenizer, vocabulary, stop_tokens).map(Arc::new).map(Self)
+    /// For a model with `form`, and logits of width `vocabulary`. A finished answer is followed by one of `stop_tokens`.
+    pub fn new(tokenizer: &Tokenizer, form: Form, vocabulary: usize, stop_tokens: &[u32]) -> Result<Self> {
+        Vocabulary::of(tokenizer, form, vocabulary, stop_tokens).map(Arc::new).map(Self)
     }
 
     /// Refuses a strict schema as [`Self::compile`] would, with no model at hand.

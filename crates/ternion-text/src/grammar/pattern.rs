@@ -166,6 +166,13 @@ impl<'a> Patterns<'a> {
         }
     }
 
+    /// The texts that have any of `words` in them.
+    pub fn containing(&mut self, words: &[&str]) -> Pattern {
+        let words: Vec<_> = words.iter().map(|word| self.literal(word)).collect();
+        let parts = [Pattern::ANY, self.or(&words), Pattern::ANY];
+        self.concat(&parts)
+    }
+
     pub fn multiple_of(&mut self, digits: u32, scale: u32) -> Pattern {
         self.add(Node::MultipleOf(digits, scale))
     }

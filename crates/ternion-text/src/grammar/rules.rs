@@ -5,11 +5,14 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::cfg::{Cfg, Symbol};
+use super::messages::{self, Endings};
 use super::meter::{Fault, Outcome};
 use super::pattern::Pattern;
-use super::schema::{self, Options, Signs};
+use super::schema::{self, Level, Options, Signs, Style};
 use super::{Format, notation};
-use crate::form::Spelling;
+use crate::answer::Types;
+use crate::form::parser::NAMESPACE;
+use crate::form::{BareStart, Spelling, Syntax};
 use crate::{Error, Form, Result, Thinking, Tool};
 
 /// Of all of a request's schemas and grammars together, the schemas as compact JSON.
@@ -92,20 +95,18 @@ impl<'a> Answer<'a, '_> {
         // Those before which white space does no harm, and the others.
         let mut spaced = Vec::new();
         let mut exact = Vec::new();
-        let mut prose = Symbol::NOTHING;
-        if let Some(calls) = &rules.calls {
-            let body = self.calls(calls)?;
-            let opener = self.cfg.literal(calls.form.spelling().opener);
-            spaced.push(self.cfg.sequence(&[opener, body]));
-            if rules.format.is_none() && !calls.is_forced {
-                prose = self.prose(calls.form, rules.thinking, body)?;
-            }
+        let mut calls = Symbol::NOTHING;
+        if let Some(call_rules) = &rules.calls {
+            calls = self.calls(call_rules)?;
+            let opener = self.cfg.literal(call_rules.form.definition().spelling.opener);
+            spaced.push(self.cfg.sequence(&[opener, calls]));
         }
+        let mut formatted = Symbol::NOTHING;
         if let Some(format) = rules.format.filter(|_| rules.calls.as_ref().is_none_or(|calls| !calls.is_forced)) {
             self.part = Part::Format(format);
-            let text = self.format(format, false)?;
-            self.parts.push((self.part, text));
-            if format.schema().is_some() { &mut spaced } else { &mut exact }.push(text);
+            formatted = self.format(format, false)?;
+            self.parts.push((self.part, formatted));
+            if format.schema().is_some() { &mut spaced } else { &mut exact }.push(formatted);
         }
         let productive = self.cfg.productive_rules()?;
         for (part, symbol) in std::mem::take(&mut self.parts) {
@@ -115,6 +116,16 @@ impl<'a> Answer<'a, '_> {
             }
         }
 
+        let optional_calls = rules.calls.as_ref().filter(|calls| rules.format.is_none() && !calls.is_forced);
+        let header_form = if let Thinking::InHeader(form) = rules.thinking { Some(form) } else { None };
+        if let Some(form) = header_form.or(rules.calls.as_ref().map(|calls| calls.form))
+            && let Some(headers) = form.headers()
+        {
+            let endings = Endings { calls, formatted, takes_prose: optional_calls.is_some() };
+            return Ok(messages::answer(self.cfg, form.definition(), headers, header_form.is_some(), endings));
+        }
+
+        let prose = optional_calls.map_or(Ok(Symbol::NOTHING), |it| self.prose(it, rules.thinking, calls))?;
         let thought = self.thought(rules.thinking, space);
         let space = Symbol::Lexeme(space);
         let [spaced, exact] = [spaced, exact].map(|choices| self.cfg.any_of(choices));
@@ -128,7 +139,7 @@ impl<'a> Answer<'a, '_> {
     fn thought(&mut self, thinking: Thinking, space: Pattern) -> Symbol {
         let patterns = &mut self.cfg.patterns;
         let parts = match thinking {
-            Thinking::Unexpected => return Symbol::NOTHING,
+            Thinking::Unexpected | Thinking::InHeader(_) => return Symbol::NOTHING,
             Thinking::Open([_, closer]) => vec![Pattern::ANY, patterns.literal(closer)],
             Thinking::Possible([opener, closer]) => {
                 vec![space, patterns.literal(opener), Pattern::ANY, patterns.literal(closer)]
@@ -157,7 +168,7 @@ impl<'a> Answer<'a, '_> {
         let pattern = match format {
             Format::Json { .. } if is_escaped => return Err(Fault::Unenforceable("it is JSON inside JSON".into())),
             Format::Json { schema, is_strict } => {
-                return self.json(schema, Options { is_strict: *is_strict, is_arguments: false });
+                return self.json(schema, Options { is_strict: *is_strict, arguments: None });
             }
             Format::Lark(source) => {
                 self.count(source.len())?;
@@ -180,64 +191,104 @@ impl<'a> Answer<'a, '_> {
 
     /// All that follows the form's opener.
     fn calls(&mut self, rules: &CallRules<'a>) -> Outcome<Symbol> {
-        let Spelling { opener: _, first, between, last, before_name, before_arguments, after_arguments } =
-            rules.form.spelling();
-        let any = self.json(&json!({}), Options { is_strict: true, is_arguments: true })?;
+        let spelling = rules.form.definition().spelling;
+        let Spelling { first, between, last, syntax, after_arguments, .. } = spelling;
+        // Between tags, any text is a string.
+        let any = match syntax {
+            Syntax::Tagged(_) => json!({"additionalProperties": {"type": "string"}}),
+            Syntax::Json | Syntax::Delimited(_) | Syntax::Keywords => json!({}),
+        };
+        let any = self.json(&any, Options { is_strict: true, arguments: Some(syntax) })?;
         let mut choices = Vec::new();
         for &tool in &rules.tools {
             self.part = Part::Tool(tool);
             let arguments = match &tool.custom {
-                Some(custom) => self.custom_input(custom.format.as_ref())?,
+                Some(custom) => self.custom_input(custom.format.as_ref(), syntax)?,
                 None if rules.is_forced || tool.is_strict => {
                     let mut parameters = tool.parameters.clone();
                     crate::json::round(&mut parameters);
-                    self.json(&parameters, Options { is_strict: tool.is_strict, is_arguments: true })?
+                    self.json(&parameters, Options { is_strict: tool.is_strict, arguments: Some(syntax) })?
                 }
                 None => any,
             };
             self.parts.push((self.part, arguments));
-            choices.push(vec![self.cfg.literal(&format!("{}{before_arguments}", tool.name)), arguments]);
+            let heads: Vec<_> =
+                spelling.heads_of(&tool.name).iter().map(|head| self.cfg.patterns.literal(head)).collect();
+            choices.push(vec![Symbol::Lexeme(self.cfg.patterns.or(&heads)), arguments]);
         }
         self.part = Part::Calls;
         let call = self.cfg.choice(choices);
-        let [start, next, end] =
-            [&[first, before_name][..], &[after_arguments, between, before_name], &[after_arguments, last]]
-                .map(|parts| self.cfg.literal(&parts.concat()));
+        let [start, next, end] = [&[first][..], &[after_arguments, between], &[after_arguments, last]]
+            .map(|parts| self.cfg.literal(&parts.concat()));
         let next = self.cfg.sequence(&[next, call]);
         let more = self.cfg.repeat(next, 0, Some(rules.most.saturating_sub(1) as u32));
         Ok(self.cfg.sequence(&[start, call, more, end]))
     }
 
     /// The arguments of a custom tool. Its input is left free if its grammar cannot be compiled.
-    fn custom_input(&mut self, format: Option<&Format>) -> Outcome<Symbol> {
-        let mut text = Symbol::Lexeme(self.cfg.patterns.escape(Pattern::ANY)?);
+    fn custom_input(&mut self, format: Option<&Format>, syntax: Syntax) -> Outcome<Symbol> {
+        let level = if matches!(syntax, Syntax::Tagged(_)) { Level::Tagged(Types::STRING) } else { Level::Inner };
+        let style = Style { syntax, level, is_in_set: false };
+        let mut input = self.input(Pattern::ANY, style)?;
         if let Some(format) = format {
-            let held = self.format(format, true).and_then(|held| {
+            let held = self.held_input(format, style).and_then(|held| {
                 let productive = self.cfg.productive_rules()?;
                 Ok(self.cfg.has_text(held, &productive)?.then_some(held))
             });
             match held {
-                Ok(Some(held)) => text = held,
+                Ok(Some(held)) => input = held,
                 Ok(None) | Err(Fault::Invalid(_) | Fault::Unenforceable(_)) => drop(self.unenforced.insert("grammar")),
                 Err(fault @ Fault::Exhausted(_)) => return Err(fault),
             }
         }
-        let Signs { open_object, colon, close_object, .. } = Signs::new(self.cfg)?;
-        let [key, quote] = ["\"input\"", "\""].map(|text| self.cfg.literal(text));
-        Ok(self.cfg.sequence(&[open_object, key, colon, quote, text, quote, close_object]))
+        let object = Style { level: Level::Arguments, ..style };
+        let json = Signs::new(self.cfg)?;
+        let Signs { open_object, colon, close_object, .. } = object.signs(self.cfg, json)?;
+        let key = Symbol::Lexeme(object.key(&mut self.cfg.patterns, Tool::INPUT)?);
+        Ok(self.cfg.sequence(&[open_object, key, colon, input, close_object]))
+    }
+
+    /// A custom tool's input that fits `format`, as a string.
+    fn held_input(&mut self, format: &Format, style: Style) -> Outcome<Symbol> {
+        if matches!(style.syntax, Syntax::Json | Syntax::Keywords) {
+            let parts = [self.cfg.literal("\""), self.format(format, true)?, self.cfg.literal("\"")];
+            return Ok(self.cfg.sequence(&parts));
+        }
+        // Only a pattern can be kept clear of what ends raw text.
+        let Symbol::Lexeme(texts) = self.format(format, false)? else {
+            return Err(Fault::Unenforceable("it is recursive".into()));
+        };
+        self.input(texts, style)
+    }
+
+    fn input(&mut self, texts: Pattern, style: Style) -> Outcome<Symbol> {
+        let string = style.string(&mut self.cfg.patterns, texts)?;
+        Ok(Symbol::Lexeme(style.closed(&mut self.cfg.patterns, string)))
     }
 
     /// Prose, which turns into `calls` at the first of the form's openers.
-    fn prose(&mut self, form: Form, thinking: Thinking, calls: Symbol) -> Outcome<Symbol> {
+    fn prose(&mut self, rules: &CallRules<'_>, thinking: Thinking, calls: Symbol) -> Outcome<Symbol> {
+        let form = rules.form.definition();
         let patterns = &mut self.cfg.patterns;
         // What is read as thinking, or as a call with no opener, must not pass for prose.
-        let thought = if let Thinking::Possible([opener, _]) = thinking { Some(opener) } else { None };
-        let starts = thought.into_iter().chain((form == Form::Llama).then_some("{"));
-        let starts: Vec<_> = starts.map(|start| patterns.literal(start)).collect();
+        let mut starts = Vec::new();
+        if let Thinking::Possible([opener, _]) = thinking {
+            starts.push(patterns.literal(opener));
+        }
+        match form.bare_start {
+            Some(BareStart::Object) => starts.push(patterns.literal("{")),
+            Some(BareStart::Name) => {
+                let names: Vec<_> = rules.tools.iter().map(|tool| patterns.literal(&tool.name)).collect();
+                let namespace = patterns.literal(NAMESPACE);
+                let parts = [patterns.repeat(namespace, 0, Some(1)), patterns.or(&names), patterns.regex(r"\s*\{")?];
+                starts.push(patterns.concat(&parts));
+            }
+            None => {}
+        }
         let excluded = [patterns.regex(r"\s*")?, patterns.or(&starts), Pattern::ANY];
         let excluded = patterns.concat(&excluded);
         let prose = patterns.meet(&[], &[excluded]);
-        let openers: Vec<_> = form.openers().iter().map(|opener| patterns.literal(opener)).collect();
+        let openers: Vec<_> = form.openers.iter().map(|opener| patterns.literal(opener)).collect();
         let lead = [prose, patterns.or(&openers)];
         let lead = Symbol::Lazy(patterns.concat(&lead));
         Ok(self.cfg.choice(vec![vec![Symbol::Lexeme(prose)], vec![lead, calls]]))

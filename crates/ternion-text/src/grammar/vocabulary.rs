@@ -6,7 +6,7 @@ use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
 use llguidance::{ParserFactory, panic_utils};
 
 use super::parser::summary;
-use crate::{Error, Result, Tokenizer};
+use crate::{Error, Form, Result, Tokenizer};
 
 /// derivre's units of work for one mask, which are a few seconds' worth. Its default is for masks that hold up a batch.
 const MASK_FUEL: u64 = 20_000_000;
@@ -20,9 +20,9 @@ pub struct Vocabulary {
 }
 
 impl Vocabulary {
-    pub fn of(tokenizer: &Tokenizer, size: usize, stop_tokens: &[u32]) -> Result<Self> {
+    pub fn of(tokenizer: &Tokenizer, form: Form, size: usize, stop_tokens: &[u32]) -> Result<Self> {
         let stop_tokens: Vec<u32> = stop_tokens.iter().copied().filter(|&id| (id as usize) < size).collect();
-        let markers = tokenizer.markers(true);
+        let markers = form.markers(tokenizer, true);
         let bytes = |id: u32| {
             let is_text =
                 !stop_tokens.contains(&id) && (markers.contains(&id) || tokenizer.visible_token(id).is_some());

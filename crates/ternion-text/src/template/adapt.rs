@@ -6,7 +6,6 @@ use std::mem::take;
 
 use super::habits::Habits;
 use super::mend;
-use crate::form::Spelling;
 use crate::{Call, Conversation, Form, Message, Tool, json};
 
 /// `habits` takes some renderings to find, so a lone question does without.
@@ -60,8 +59,10 @@ fn add(messages: &mut Vec<Message>, mut message: Message, habits: &Habits) {
             joins_last = last_role == Some("user");
             message = as_users(&message);
         }
-        // Its template writes any role, and this is the one that the model knows.
-        "tool" if habits.form == Form::Granite && !habits.writes_calls => message.role = "tool_response".into(),
+        "tool" if !habits.writes_calls => {
+            message.role = habits.form.definition().result_role.unwrap_or("tool").into();
+            joins_last = false;
+        }
         "tool" => joins_last = false,
         // Where users and the assistant must take turns, one who has had none gets a few words.
         "user" if last_role == Some("tool") && !habits.takes_repeated_roles => {
@@ -98,12 +99,10 @@ fn describe_tools(messages: &mut Vec<Message>, tools: &[Tool], form: Form) {
         .append(&format!("You can call these tools:\n{list}\nTo call one, write this and then stop:\n{example}"));
 }
 
+/// Calls as a part of a message's text, which can have no headers in it.
 fn spell(calls: &[Call], form: Form) -> String {
-    let Spelling { opener, first, between, last, before_name, before_arguments, after_arguments } = form.spelling();
-    let spell_one = |call: &Call| {
-        format!("{before_name}{}{before_arguments}{}{after_arguments}", call.name, json::to_string(&call.arguments))
-    };
-    format!("{opener}{first}{}{last}", calls.iter().map(spell_one).collect::<Vec<_>>().join(between))
+    let form = if form.headers().is_some() { Form::Hermes } else { form };
+    form.definition().spelling.spell(calls)
 }
 
 /// Mistral's templates insist on nine letters or digits.

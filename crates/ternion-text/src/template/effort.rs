@@ -16,7 +16,8 @@ pub struct Efforts([OnceLock<[bool; LEVELS.len()]>; 3]);
 
 impl ChatTemplate {
     pub(super) fn adapt_effort(&self, conversation: &mut Conversation) {
-        if !self.source.contains(VARIABLE) {
+        let known = self.evident_form().definition().efforts;
+        if !self.source.contains(VARIABLE) && known.is_empty() {
             return;
         }
         let is_named =
@@ -35,8 +36,9 @@ impl ChatTemplate {
         };
         let Some(wanted) = wanted else { return };
         let thinking = conversation.thinking;
+        let is_known = |level| known.is_empty() || known.contains(&level);
         let taken = self.efforts.0[thinking.map_or(0, |is_on| 1 + usize::from(is_on))]
-            .get_or_init(|| LEVELS.map(|level| self.try_effort(thinking, Some(level)).is_some()));
+            .get_or_init(|| LEVELS.map(|level| is_known(level) && self.try_effort(thinking, Some(level)).is_some()));
         // Some thinking is never answered with none, and of two that are as near, the higher one wins.
         let distance = |level: &usize| (*level == 0 && wanted > 0, level.abs_diff(wanted), *level < wanted);
         match (0..LEVELS.len()).filter(|&level| taken[level]).min_by_key(distance) {

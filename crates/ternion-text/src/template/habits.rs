@@ -3,7 +3,6 @@
 use serde_json::json;
 
 use super::ChatTemplate;
-use crate::form::{GRANITE, MISTRAL};
 use crate::{Call, Conversation, Form, Message, Tool};
 
 #[derive(Debug)]
@@ -133,18 +132,9 @@ impl Habits {
             writes_calls,
             takes_single_calls: writes_calls && !double.contains("trialid02"),
             writes_results: single.contains("trial_result") && (lists_tools || writes_calls),
-            form: form_of(if writes_calls { &single } else { &listing }),
+            form: template
+                .evident_form
+                .unwrap_or_else(|| Form::of_trial(if writes_calls { &single } else { &listing })),
         }
     }
-}
-
-fn form_of(text: &str) -> Form {
-    let signs = [
-        ("<parameter=", Form::Xml),
-        ("[TOOL_CALLS]trial_call", Form::Mistral),
-        (MISTRAL, Form::MistralList),
-        ("\"trial_call\", \"parameters\"", Form::Llama),
-        (GRANITE, Form::Granite),
-    ];
-    signs.into_iter().find(|(sign, _)| text.contains(sign)).map_or(Form::Hermes, |(_, form)| form)
 }

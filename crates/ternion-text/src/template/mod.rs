@@ -37,6 +37,7 @@ pub struct ChatTemplate {
     source: String,
     special_tokens: BTreeMap<String, String>,
     thinking_tags: Option<Tags>,
+    evident_form: Option<Form>,
     habits: OnceLock<Habits>,
     efforts: Efforts,
 }
@@ -48,6 +49,7 @@ impl ChatTemplate {
         sandbox::run(Error::Template, || program::compile(&source).map(drop))?;
         let thinking_tags = THINKING_TAGS.into_iter().find(|tags| tags.iter().any(|tag| source.contains(tag)));
         Ok(Self {
+            evident_form: Form::of_source(&source),
             source,
             special_tokens: special_tokens.clone(),
             thinking_tags,
@@ -63,7 +65,9 @@ impl ChatTemplate {
     /// the template would refuse or drop is first put in a way that it takes.
     pub fn encode(&self, tokenizer: &Tokenizer, conversation: &Conversation) -> Result<(Vec<u32>, Thinking)> {
         let is_named = |token: &str| self.special_tokens.values().any(|named| named == token);
-        let controls = tokenizer.added_tokens().filter(|&(token, special)| special || is_named(token));
+        let is_forms = |token: &str| self.evident_form().definition().controls.contains(&token);
+        let controls =
+            tokenizer.added_tokens().filter(|&(token, special)| special || is_named(token) || is_forms(token));
         let mut conversation = conversation.clone();
         let originals = disguise(&mut conversation, &Controls::new(controls.map(|(token, _)| token)))?;
         self.adapt_effort(&mut conversation);
@@ -82,7 +86,12 @@ impl ChatTemplate {
 
     /// How its model writes calls.
     pub fn form(&self) -> Form {
-        self.habits().form
+        self.evident_form.unwrap_or_else(|| self.habits().form)
+    }
+
+    /// Its form as far as that shows without trying the template. All forms that differ in more than calls do.
+    pub fn evident_form(&self) -> Form {
+        self.evident_form.unwrap_or_default()
     }
 
     /// Whether it can lay out more than one call in a turn, and so its model is likely to know when to stop calling.
@@ -104,7 +113,8 @@ impl ChatTemplate {
 
     /// The text that transformers gives. What the messages spell is no longer told apart from the template's own.
     pub fn render(&self, conversation: &Conversation, add_generation_prompt: bool) -> Result<String> {
-        let (variables, size) = variables::of(conversation, add_generation_prompt);
+        let adapt = |variables: &mut _| (self.evident_form().definition().adapt)(variables, &self.source);
+        let (variables, size) = variables::of(conversation, add_generation_prompt, adapt);
         let environment = dialect::environment(&self.special_tokens);
         sandbox::run(Error::Template, || program::render(&self.source, environment, variables, Budget::for_size(size)))
     }
@@ -156,6 +166,13 @@ impl ChatTemplate {
 
     fn prompt(&self, conversation: &Conversation) -> Result<(String, Thinking)> {
         let mut text = self.render(conversation, true)?;
+        let form = self.evident_form();
+        if let Some(headers) = form.headers().filter(|headers| !text.ends_with(headers.end)) {
+            return Ok(match conversation.beginning.is_empty() {
+                true => (text, Thinking::InHeader(form)),
+                false => (text + headers.answers[0] + &conversation.beginning, Thinking::Unexpected),
+            });
+        }
         let may_think = conversation.thinking != Some(false) && conversation.beginning.is_empty();
         let thinking = match self.thinking_tags {
             Some(tags @ [opener, _]) if text.trim_end().ends_with(opener) && may_think => Thinking::Open(tags),

@@ -13,8 +13,8 @@ use crate::{Call, Conversation, Message, Tool};
 /// What a message counts for in a conversation's size besides its text.
 const MESSAGE_BYTES: usize = 256;
 
-/// The variables, and their size in bytes.
-pub fn of(conversation: &Conversation, add_generation_prompt: bool) -> (Value, usize) {
+/// The variables once `adapt` has changed them, and their size in bytes.
+pub fn of(conversation: &Conversation, add_generation_prompt: bool, adapt: impl FnOnce(&mut Json)) -> (Value, usize) {
     let Conversation { messages, tools, thinking, variables, beginning: _, omits_generation_prompt: _ } = conversation;
     let mut all = json!({"documents": null});
     if let Some(thinking) = *thinking {
@@ -26,6 +26,7 @@ pub fn of(conversation: &Conversation, add_generation_prompt: bool) -> (Value, u
     all["messages"] = messages.iter().map(|it| message(it, &mut names)).collect();
     all["tools"] = if tools.is_empty() { Json::Null } else { tools.iter().map(Tool::to_json).collect() };
     all["add_generation_prompt"] = add_generation_prompt.into();
+    adapt(&mut all);
     let mut size = MESSAGE_BYTES * messages.len();
     (convert(all, &mut size), size)
 }

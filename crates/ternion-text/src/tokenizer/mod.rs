@@ -13,7 +13,6 @@ use tokenizers::{
     PreTokenizer, PreTokenizerWrapper, Token, TokenizerImpl,
 };
 
-use crate::form::{CALL_MARKERS, THINKING_TAGS};
 use crate::{Error, Result};
 
 /// Turns text into token ids and back.
@@ -105,12 +104,6 @@ impl Tokenizer {
         tokens.map(|token| (token.content.as_str(), token.special))
     }
 
-    /// The special tokens that mark thinking, and with `of_calls` those that mark calls too.
-    pub fn markers(&self, of_calls: bool) -> Vec<u32> {
-        let markers = THINKING_TAGS.as_flattened().iter().chain(CALL_MARKERS.iter().filter(|_| of_calls));
-        markers.filter(|marker| self.is_special(marker)).filter_map(|marker| self.token_id(marker)).collect()
-    }
-
     /// The spelling of `id`, unless decoding skips it.
     pub(crate) fn visible_token(&self, id: u32) -> Option<String> {
         self.inner.id_to_token(id).filter(|token| !self.is_special(token))
@@ -163,7 +156,7 @@ impl Tokenizer {
         Ok(())
     }
 
-    fn is_special(&self, token: &str) -> bool {
+    pub(crate) fn is_special(&self, token: &str) -> bool {
         self.inner.get_added_vocabulary().is_special_token(token)
     }
 }

@@ -23,7 +23,7 @@ pub fn tools() -> [Tool; 2] {
 }
 
 /// Whole, in two at each place, and a character at a time.
-fn cuttings(text: &str) -> impl Iterator<Item = Vec<&str>> {
+pub fn cuttings(text: &str) -> impl Iterator<Item = Vec<&str>> {
     let halves = text.char_indices().map(|(at, _)| vec![&text[..at], &text[at..]]);
     halves.chain([text.split_inclusive(|_| true).collect()])
 }
@@ -41,16 +41,16 @@ pub fn read_bound(form: Form, binding: Binding, answer: &str) -> (String, Value)
 
 /// What a client makes of an answer's parts.
 #[derive(Debug, Default, PartialEq)]
-struct Reading {
-    text: String,
-    calls: Vec<Written>,
+pub struct Reading {
+    pub text: String,
+    pub calls: Vec<Written>,
 }
 
 #[derive(Debug, PartialEq)]
-struct Written {
-    name: String,
-    arguments: String,
-    is_whole: bool,
+pub struct Written {
+    pub name: String,
+    pub arguments: String,
+    pub is_whole: bool,
 }
 
 impl Reading {
@@ -60,7 +60,7 @@ impl Reading {
         Self::of_parts(pieces.flat_map(|(piece, sequel)| reader.push(piece, sequel)))
     }
 
-    fn of_parts(parts: impl IntoIterator<Item = Part>) -> Self {
+    pub fn of_parts(parts: impl IntoIterator<Item = Part>) -> Self {
         let mut reading = Self::default();
         let mut is_in_call = false;
         for part in parts {
@@ -133,19 +133,19 @@ fn calls_with(text: &str) -> [(Form, String); 9] {
     ]
 }
 
-struct Random(u64);
+pub struct Random(pub u64);
 
 impl Random {
-    fn below(&mut self, bound: usize) -> usize {
+    pub fn below(&mut self, bound: usize) -> usize {
         self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
         (self.0 >> 33) as usize % bound
     }
 
-    fn text(&mut self, words: &[&str], most: usize) -> String {
+    pub fn text(&mut self, words: &[&str], most: usize) -> String {
         (0..self.below(most)).map(|_| words[self.below(words.len())]).collect()
     }
 
-    fn pieces<'a>(&mut self, mut text: &'a str) -> Vec<&'a str> {
+    pub fn pieces<'a>(&mut self, mut text: &'a str) -> Vec<&'a str> {
         let mut pieces = Vec::new();
         while !text.is_empty() {
             let piece;
@@ -155,7 +155,7 @@ impl Random {
         pieces
     }
 
-    fn value(&mut self, depth: usize) -> Value {
+    pub fn value(&mut self, depth: usize) -> Value {
         match self.below(if depth == 0 { 4 } else { 6 }) {
             0 => [json!(null), json!(true), json!(-12), json!(2.5e-30)][self.below(4)].clone(),
             1..4 => self.text(&AWKWARD, 8).into(),
@@ -165,7 +165,7 @@ impl Random {
     }
 }
 
-const AWKWARD: [&str; 18] =
+pub const AWKWARD: [&str; 18] =
     ["\"", "'", "\\", "\n", " ", ",", ":", "{", "}", "[", "]", "<", "u", "é", "😀", "\u{1}", "1", "<tool_call>"];
 
 #[test]

@@ -17,8 +17,9 @@ use crate::fixture::{BOS, EOT, byte_level, bytes};
 const VOCABULARY: usize = 270;
 const TAGS: [&str; 2] = ["<think>", "</think>"];
 
-fn compile(rules: &Rules<'_>) -> ternion_text::Result<Constraint> {
-    static GRAMMARS: LazyLock<Grammars> = LazyLock::new(|| Grammars::new(&byte_level(), VOCABULARY, &[EOT]).unwrap());
+pub fn compile(rules: &Rules<'_>) -> ternion_text::Result<Constraint> {
+    static GRAMMARS: LazyLock<Grammars> =
+        LazyLock::new(|| Grammars::new(&byte_level(), Form::Hermes, VOCABULARY, &[EOT]).unwrap());
     GRAMMARS.compile(rules)
 }
 
@@ -26,7 +27,7 @@ fn of_format(format: &Format, thinking: Thinking) -> ternion_text::Result<Constr
     compile(&Rules { thinking, thinking_budget: None, format: Some(format), calls: None })
 }
 
-fn json_format(schema: &Value, is_strict: bool) -> Format {
+pub fn json_format(schema: &Value, is_strict: bool) -> Format {
     Format::Json { schema: schema.clone(), is_strict }
 }
 
@@ -39,7 +40,7 @@ fn try_calls(tools: &[Tool], form: Form, is_forced: bool, thinking: Thinking) ->
     compile(&Rules { thinking, thinking_budget: None, format: None, calls: Some(calls) })
 }
 
-fn of_calls(tools: &[Tool], form: Form, is_forced: bool, thinking: Thinking) -> Constraint {
+pub fn of_calls(tools: &[Tool], form: Form, is_forced: bool, thinking: Thinking) -> Constraint {
     try_calls(tools, form, is_forced, thinking).unwrap()
 }
 
@@ -66,7 +67,7 @@ fn wander(constraint: &Constraint, seed: &mut u64) -> String {
 
 /// Each of `good` is taken, and none of `bad`.
 #[track_caller]
-fn check(constraint: &Constraint, good: &[&str], bad: &[&str]) {
+pub fn check(constraint: &Constraint, good: &[&str], bad: &[&str]) {
     for answer in good {
         assert!(takes(constraint, answer), "{answer} is refused");
     }
@@ -75,13 +76,13 @@ fn check(constraint: &Constraint, good: &[&str], bad: &[&str]) {
     }
 }
 
-fn allowed(constraint: &mut Constraint) -> Vec<u32> {
+pub fn allowed(constraint: &mut Constraint) -> Vec<u32> {
     let mut mask = [u32::MAX; VOCABULARY.div_ceil(32)];
     constraint.allow(&mut mask).unwrap();
     (0..32 * mask.len() as u32).filter(|token| mask[*token as usize / 32] >> (token % 32) & 1 == 1).collect()
 }
 
-fn takes(constraint: &Constraint, answer: &str) -> bool {
+pub fn takes(constraint: &Constraint, answer: &str) -> bool {
     let mut constraint = constraint.clone();
     let step = |token| allowed(&mut constraint).contains(&token) && constraint.advance(token).is_ok();
     bytes(answer).into_iter().all(step) && allowed(&mut constraint).contains(&EOT)

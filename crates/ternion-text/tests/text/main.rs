@@ -3,6 +3,7 @@
 mod answer;
 mod dialect;
 mod fixture;
+mod forms;
 mod grammar;
 mod limits;
 mod spelling;

@@ -127,7 +127,7 @@ impl<'a, 'meter> Compiler<'a, 'meter> {
                 return Err(Fault::Unenforceable("`%json` cannot be used in a tool's input".into()));
             }
             Expression::Json(schema) => {
-                schema::compile(self.cfg, schema, schema::Options { is_strict: true, is_arguments: false })?.0
+                schema::compile(self.cfg, schema, schema::Options { is_strict: true, arguments: None })?.0
             }
             Expression::Name(_) | Expression::Pattern(_) | Expression::And(_) | Expression::Not(_) => {
                 let pattern = self.pattern(expression, 0)?;

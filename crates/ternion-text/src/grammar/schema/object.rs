@@ -5,8 +5,11 @@ use std::collections::{BTreeSet, HashMap};
 use indexmap::IndexSet;
 
 use super::shape::{Kind, Object};
+use super::syntax::{Level, Style};
 use super::term::{Id, MembersId, Name, Size, Type};
 use super::write::{Place, Signs, Writer, is_scarce};
+use crate::answer::{PathSegment, Types};
+use crate::form::Syntax;
 use crate::grammar::cfg::{Cfg, Symbol};
 use crate::grammar::meter::{Fault, Outcome, attempt};
 use crate::grammar::pattern::Pattern;
@@ -43,16 +46,21 @@ struct Region {
 
 impl Writer<'_, '_> {
     /// All that follows the opening brace.
-    pub fn object(&mut self, object: &Object, is_in_set: bool) -> Outcome<Symbol> {
+    pub fn object(&mut self, object: &Object, style: Style, signs: Signs) -> Outcome<Symbol> {
         let mut names = self.solver.names_of(object);
         let allowed = self.allowed_names(object, &mut names)?;
+        let is_delimited = matches!(style.syntax, Syntax::Delimited(_));
+        if is_delimited {
+            // The model has only ever seen them in this order.
+            names.sort_by_cached_key(|name| name.to_lowercase());
+        }
         let mut properties = Vec::new();
         for name in &names {
             let fits = object.names.is_empty() || self.solver.cfg.patterns.matches(allowed.all, name)?;
             let id = if fits { self.solver.value_of(&object.members, name)? } else { Id::NEVER };
             properties.push(Property {
-                key: self.solver.cfg.literal(&serde_json::Value::from(&**name).to_string()),
-                value: self.value(Place { id, is_in_set }),
+                key: Symbol::Lexeme(style.key(&mut self.solver.cfg.patterns, name)?),
+                value: self.value(self.place_of(name, id, style)),
                 is_required: false,
                 needs: Vec::new(),
                 needed_by: Vec::new(),
@@ -64,13 +72,17 @@ impl Writer<'_, '_> {
             properties[place(name)].needs.push(place(needed));
             properties[place(needed)].needed_by.push(place(name));
         }
-        let other = match attempt(self.other_property(object, &names, allowed.unlisted, is_in_set))? {
+        let other = match attempt(self.other_property(object, &names, allowed.unlisted, style, signs))? {
             Ok(other) => other,
             Err(reason) => {
                 self.note_gap("patternProperties", &reason);
-                self.other_property(&Object::default(), &names, Pattern::ANY, is_in_set)?
+                self.other_property(&Object::default(), &names, Pattern::ANY, style, signs)?
             }
         };
+
+        if is_delimited && style.is_in_set && other != Symbol::NOTHING {
+            self.note_gap("uniqueItems", "this model's objects can be told apart only if their properties are listed");
+        }
 
         let mut size = object.size;
         // Nothing keeps the model from repeating a name that is not listed, so only one of those counts.
@@ -79,8 +91,7 @@ impl Writer<'_, '_> {
             size.min = names.len() as u32 + 1;
         }
         size.max = size.max.filter(|&max| other != Symbol::NOTHING || (max as usize) < names.len());
-        let mut layout =
-            Layout { properties, other, needs_other: !object.violated.is_empty(), size, signs: self.signs };
+        let mut layout = Layout { properties, other, needs_other: !object.violated.is_empty(), size, signs };
         if let Some(symbol) = layout.write(self.solver.cfg)? {
             return Ok(symbol);
         }
@@ -94,6 +105,15 @@ impl Writer<'_, '_> {
             property.needed_by.clear();
         }
         Ok(layout.write(self.solver.cfg)?.expect("it has one state for each property"))
+    }
+
+    /// Where the value of the property `name` lies, in an object of that `style`.
+    fn place_of(&self, name: &str, id: Id, style: Style) -> Place {
+        let level = match style.property_tags() {
+            Some(_) => Level::Tagged(Types::at(self.schema, &[PathSegment::Key(name.into())])),
+            None => Level::Inner,
+        };
+        Place { id, is_in_set: style.is_in_set, level }
     }
 
     /// What `propertyNames` allows. Those that it lists join `names`, so that each comes at most once.
@@ -124,7 +144,8 @@ impl Writer<'_, '_> {
         object: &Object,
         names: &IndexSet<Name>,
         allowed: Pattern,
-        is_in_set: bool,
+        style: Style,
+        signs: Signs,
     ) -> Outcome<Symbol> {
         let members = object.members.iter().chain(object.violated.iter().map(|(_, members)| members));
         let members: Vec<_> = members.map(|&members| self.solver.terms.members(members)).collect();
@@ -144,12 +165,14 @@ impl Writer<'_, '_> {
             let taken: Vec<_> = names.iter().map(|name| patterns.literal(name)).collect();
             let is_free = allowed == Pattern::ANY && splitters.is_empty();
             let key = patterns.meet(&[&region.inside[..], &[allowed]].concat(), &[region.outside, taken].concat());
-            let key = patterns.quote(key)?;
+            let key = style.unlisted_keys(patterns, key)?;
             if !patterns.is_void(key)? {
-                if is_in_set && !is_free && is_scarce(&mut patterns.automaton(key)?) {
+                if style.is_in_set && !is_free && is_scarce(&mut patterns.automaton(key)?) {
                     self.scarce.insert(Symbol::Lexeme(key));
                 }
-                choices.push(vec![Symbol::Lexeme(key), self.signs.colon, self.value(Place { id, is_in_set })]);
+                // The empty name stands for any that the schema does not list.
+                let value = self.value(self.place_of("", id, style));
+                choices.push(vec![Symbol::Lexeme(key), signs.colon, value]);
             }
         }
         Ok(self.solver.cfg.choice(choices))
@@ -245,7 +268,7 @@ impl Layout {
             rests = level.into_iter().map(rest_from).collect();
         }
         let Rest { more, may_end } = rests[&State::default()];
-        let empty = if may_end { cfg.literal("}") } else { Symbol::NOTHING };
+        let empty = if may_end { self.signs.close_empty_object } else { Symbol::NOTHING };
         Ok(Some(cfg.any_of([more, empty])))
     }
 

@@ -2,10 +2,15 @@
 
 use std::collections::{HashMap, HashSet};
 
+use serde_json::Value;
+
 use super::number;
 use super::shape::{Array, Kind, Scalar, Shape};
 use super::solver::Solver;
+use super::syntax::{Level, Style};
 use super::term::{Gap, Id, Keyword, Size, Type};
+use crate::answer::Types;
+use crate::form::Syntax;
 use crate::grammar::automaton::Automaton;
 use crate::grammar::cfg::{Cfg, Flattening, Symbol, too_large};
 use crate::grammar::meter::{Fault, Outcome, attempt};
@@ -28,6 +33,7 @@ pub struct Signs {
     pub colon: Symbol,
     pub open_object: Symbol,
     pub close_object: Symbol,
+    pub close_empty_object: Symbol,
     pub close_array: Symbol,
 }
 
@@ -44,6 +50,7 @@ impl Signs {
             colon: sign("_:_")?,
             open_object: sign(r"\{_")?,
             close_object: sign(r"_\}")?,
+            close_empty_object: sign(r"\}")?,
             close_array: sign(r"_\]")?,
         })
     }
@@ -59,10 +66,14 @@ pub struct Place {
     pub id: Id,
     /// Inside an array whose items differ, a number has one spelling, so that values can be compared as text.
     pub is_in_set: bool,
+    pub level: Level,
 }
 
 pub struct Writer<'a, 'meter> {
     pub solver: Solver<'a, 'meter>,
+    /// The whole one, from which the reader of arguments between tags takes their types.
+    pub schema: &'a Value,
+    syntax: Syntax,
     pub signs: Signs,
     pub gaps: Vec<Gap>,
     rules: HashMap<Place, usize>,
@@ -86,10 +97,17 @@ struct SetKind {
 
 impl<'a, 'meter> Writer<'a, 'meter> {
     /// The symbol for `root`, and what it does not enforce.
-    pub fn write(solver: Solver<'a, 'meter>, root: Id) -> Outcome<(Symbol, Vec<Gap>)> {
+    pub fn write(
+        solver: Solver<'a, 'meter>,
+        root: Id,
+        schema: &'a Value,
+        syntax: Syntax,
+    ) -> Outcome<(Symbol, Vec<Gap>)> {
         let signs = Signs::new(solver.cfg)?;
         let mut writer = Self {
             solver,
+            schema,
+            syntax,
             signs,
             gaps: Vec::new(),
             rules: HashMap::new(),
@@ -98,7 +116,8 @@ impl<'a, 'meter> Writer<'a, 'meter> {
             inner_sets: HashSet::new(),
             scarce: HashSet::new(),
         };
-        let root = writer.value(Place { id: root, is_in_set: false });
+        let level = if syntax == Syntax::Json { Level::Inner } else { Level::Arguments };
+        let root = writer.value(Place { id: root, is_in_set: false, level });
         while let Some((place, rule)) = writer.unwritten.pop() {
             let body = writer.alternatives(place)?;
             writer.solver.cfg.define(rule, body);
@@ -130,35 +149,48 @@ impl<'a, 'meter> Writer<'a, 'meter> {
         let has_fractions = has_fractions(&shapes, whole);
         let mut scalars = Vec::new();
         let mut choices = Vec::new();
+        let style = Style { syntax: self.syntax, level: place.level, is_in_set: place.is_in_set };
         for shape in shapes {
             self.solver.cfg.check_limits()?;
+            if style.own_tags().is_some_and(|(_, types)| !is_among(shape.of(), types)) {
+                continue;
+            }
             shape.gaps.iter().for_each(|gap| self.note_gap(gap.keyword, &gap.reason));
             match &shape.kind {
                 Kind::Scalar(scalar) if scalar.of == Type::Number => {
                     scalars.push(self.number(scalar, whole, place.is_in_set && has_fractions)?);
                 }
-                Kind::Scalar(scalar) if scalar.of == Type::String => scalars.push(self.string(scalar)?),
-                Kind::Scalar(scalar) => scalars.push(self.solver.pattern_of(scalar)?),
+                Kind::Scalar(scalar) if scalar.of == Type::String => scalars.push(self.string(scalar, style)?),
+                Kind::Scalar(scalar) => {
+                    let literals = self.solver.pattern_of(scalar)?;
+                    scalars.push(style.literals(&mut self.solver.cfg.patterns, literals)?);
+                }
                 Kind::Array(array) => choices.extend(self.array(array, place.is_in_set)?),
                 Kind::Object(object) => {
-                    choices.push(vec![self.signs.open_object, self.object(object, place.is_in_set)?])
+                    let signs = style.signs(self.solver.cfg, self.signs)?;
+                    choices.push(vec![signs.open_object, self.object(object, style, signs)?]);
                 }
             }
         }
-        let scalars = self.solver.cfg.patterns.or(&scalars);
-        self.solver.cfg.patterns.is_void(scalars)?;
+        let cfg = &mut *self.solver.cfg;
+        if let Some((tags, _)) = style.own_tags() {
+            choices.iter_mut().for_each(|parts| parts.push(cfg.literal(tags.after_value)));
+        }
+        let scalars = cfg.patterns.or(&scalars);
+        let scalars = style.closed(&mut cfg.patterns, scalars);
+        cfg.patterns.is_void(scalars)?;
         choices.push(vec![Symbol::Lexeme(scalars)]);
-        Ok(self.solver.cfg.factored(&choices.iter().map(Vec::as_slice).collect::<Vec<_>>()))
+        Ok(cfg.factored(&choices.iter().map(Vec::as_slice).collect::<Vec<_>>()))
     }
 
-    fn string(&mut self, scalar: &Scalar) -> Outcome<Pattern> {
+    fn string(&mut self, scalar: &Scalar, style: Style) -> Outcome<Pattern> {
         let pattern = self.solver.pattern_of(scalar)?;
         let patterns = &mut self.solver.cfg.patterns;
-        let quoted = patterns.quote(pattern).and_then(|quoted| patterns.is_void(quoted).map(|_| quoted));
+        let quoted = style.string(patterns, pattern).and_then(|quoted| patterns.is_void(quoted).map(|_| quoted));
         match attempt(quoted)? {
             Err(reason) if !scalar.all.is_empty() || !scalar.none.is_empty() => {
                 self.note_gap("pattern", &reason);
-                self.string(&Scalar { all: Vec::new(), none: Vec::new(), ..scalar.clone() })
+                self.string(&Scalar { all: Vec::new(), none: Vec::new(), ..scalar.clone() }, style)
             }
             quoted => quoted.map_err(Fault::Unenforceable),
         }
@@ -206,7 +238,7 @@ impl<'a, 'meter> Writer<'a, 'meter> {
             self.note_gap("uniqueItems", "`contains` tells whole numbers from others");
             is_set = false;
         }
-        let place = |id| Place { id, is_in_set: is_in_set || is_set };
+        let place = |id| Place { id, is_in_set: is_in_set || is_set, level: Level::Inner };
         let Signs { space, comma, close_array, .. } = self.signs;
         let rest = self.value(place(array.rest));
         let mut items = self.items(array, rest, place);
@@ -331,6 +363,17 @@ impl<'a, 'meter> Writer<'a, 'meter> {
 
 pub fn is_scarce(automaton: &mut Automaton) -> bool {
     !automaton.has_more_than(automaton.start, FEW)
+}
+
+fn is_among(of: Type, types: Types) -> bool {
+    match of {
+        Type::Null => types.has(Types::NULL),
+        Type::Boolean => types.has(Types::BOOLEAN),
+        Type::Number => types.has_numbers(),
+        Type::String => types.has(Types::STRING),
+        Type::Array => types.has(Types::ARRAY),
+        Type::Object => types.has(Types::OBJECT),
+    }
 }
 
 /// `whole` is the pattern of whole numbers.

@@ -1,7 +1,7 @@
 //! Thinking that is closed when its tokens are spent.
 
 use serde_json::json;
-use ternion_text::{Constraint, Format, Grammars, Rules, Thinking};
+use ternion_text::{Constraint, Form, Format, Grammars, Rules, Thinking};
 
 use super::{TAGS, VOCABULARY, allowed, check, compile, json_format, wander};
 use crate::fixture::{EOT, byte_level, byte_level_description, bytes, open};
@@ -52,7 +52,7 @@ fn a_tag_that_is_one_token_is_written_as_that() {
     closer["id"] = 262.into();
     closer["content"] = "</think>".into();
     description["added_tokens"].as_array_mut().unwrap().push(closer);
-    let grammars = Grammars::new(&open(description.to_string()).unwrap(), VOCABULARY, &[EOT]).unwrap();
+    let grammars = Grammars::new(&open(description.to_string()).unwrap(), Form::Hermes, VOCABULARY, &[EOT]).unwrap();
     assert_eq!(forced_after(grammars.compile(&rules(Thinking::Open(TAGS), 1, None)).unwrap(), &bytes("a")), [262]);
 }
 

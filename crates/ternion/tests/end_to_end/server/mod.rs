@@ -7,6 +7,7 @@ mod connections;
 mod fairness;
 mod faults;
 mod fields;
+mod forms;
 mod histories;
 mod protocol;
 mod refusals;

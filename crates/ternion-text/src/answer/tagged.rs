@@ -1,4 +1,5 @@
-//! Turns Qwen's `<parameter=a>1</parameter>` into JSON as it streams. Values are raw text, so the schema gives their types.
+//! Turns arguments such as `<parameter=a>1</parameter>` into JSON as they stream. Values are raw text, so the schema
+//! gives their types.
 
 use std::mem::{replace, take};
 
@@ -6,19 +7,18 @@ use serde_json::Value;
 
 use super::Malformed;
 use super::escape::{escape, quoted};
-use super::syntax::{MAX_SYNTAX_BYTES, Miss, Parsed, Parser};
 use super::transcode::spelled;
 use super::types::{PathSegment, Types};
-use crate::form::{FUNCTION, FUNCTION_END, TAG, TAG_END};
+use crate::form::ParameterTags;
+use crate::form::parser::{MAX_SYNTAX_BYTES, Miss, Parsed, Parser};
 
-const PARAMETERS: [&str; 2] = ["<parameter=", "<parameter name="];
-const PARAMETER_END: &str = "</parameter>";
 /// A boolean or null is no longer, with the white space around it.
 const MAX_LITERAL_BYTES: usize = 16;
 
-/// Reads what follows `<function=f>`.
-#[derive(Clone, Debug, Default)]
+/// Reads what follows a tool's name.
+#[derive(Clone, Debug)]
 pub struct Parameters {
+    tags: &'static ParameterTags,
     /// What may be a tag. Once the parameters are done, it is all that follows them.
     pub held: String,
     pub is_done: bool,
@@ -38,6 +38,10 @@ struct Parameter {
 }
 
 impl Parameters {
+    pub fn new(tags: &'static ParameterTags) -> Self {
+        Self { tags, held: String::new(), is_done: false, has_members: false, current: None }
+    }
+
     /// Adds to `json` what `character` settles, or with none, the end of the answer.
     pub fn push(&mut self, character: Option<char>, schema: &Value, json: &mut String) -> Result<(), Malformed> {
         self.held.extend(character);
@@ -45,8 +49,8 @@ impl Parameters {
             let mut parser = Parser { text: &self.held, is_last: character.is_none() };
             let may_wait = character.is_some() && self.held.len() < MAX_SYNTAX_BYTES;
             let found = match self.current {
-                Some(_) => end_of_value(&mut parser, schema).map(|()| None),
-                None => next_key(&mut parser),
+                Some(_) => end_of_value(&mut parser, self.tags, schema).map(|()| None),
+                None => next_key(&mut parser, self.tags),
             };
             let length = self.held.len() - parser.text.len();
             match found {
@@ -80,8 +84,7 @@ impl Parameters {
 
     fn push_in_value(&mut self, character: char, json: &mut String) {
         let Some(parameter) = &mut self.current else { return };
-        // A value has a line of its own.
-        if !replace(&mut parameter.has_begun, true) && character == '\n' {
+        if !replace(&mut parameter.has_begun, true) && character == '\n' && self.tags.pads_values() {
             return;
         }
         let Some(text) = &mut parameter.undecided else { return escape(character.encode_utf8(&mut [0; 4]), json) };
@@ -123,38 +126,37 @@ fn begin_member(key: &str, has_members: &mut bool, json: &mut String) {
     *json += &(quoted(key) + ":");
 }
 
-/// Passes a parameter's opening tag, or finds the end of the function and leaves it.
-fn next_key(parser: &mut Parser<'_>) -> Parsed<Option<String>> {
-    if parser.skip_any(&PARAMETERS)?.is_none() {
-        let is_end = parser.text.trim().is_empty() || { *parser }.skip_any(&[FUNCTION_END, TAG_END])?.is_some();
+/// Passes a parameter's opening tags, or finds the end of the call and leaves it.
+fn next_key(parser: &mut Parser<'_>, tags: &ParameterTags) -> Parsed<Option<String>> {
+    if parser.skip_any(tags.key_openers)?.is_none() {
+        let is_end = parser.is_at_end()? || { *parser }.skip_any(tags.call_closers)?.is_some();
         return if is_end { Ok(None) } else { Err(Miss::Prose) };
     }
-    let (key, rest) = parser.text.split_at(parser.text.find(['>', '<', '\n']).ok_or(Miss::Unfinished)?);
-    parser.text = rest.strip_prefix('>').ok_or(Miss::Prose)?;
+    let key;
+    (key, parser.text) = parser.text.split_at(parser.text.find(['>', '<', '\n']).ok_or(Miss::Unfinished)?);
+    tags.key_closers.iter().try_for_each(|closer| parser.expect(closer))?;
     Ok(Some(key.trim().trim_matches(['"', '\'']).into()))
 }
 
 /// Passes the end of a value. A value may hold the closing tag itself, or lack it before another of the schema's
 /// parameters and before the end of the call.
-fn end_of_value(parser: &mut Parser<'_>, schema: &Value) -> Parsed<()> {
-    let starts_line = parser.text.starts_with('\n');
+fn end_of_value(parser: &mut Parser<'_>, tags: &ParameterTags, schema: &Value) -> Parsed<()> {
+    let starts_line = tags.pads_values() && parser.text.starts_with('\n');
     parser.text = &parser.text[usize::from(starts_line)..];
     if !parser.text.is_empty() && !parser.text.starts_with('<') {
         return Err(Miss::Prose);
     }
-    if parser.skip(PARAMETER_END)? {
-        let mut after = *parser;
-        let tags = [PARAMETERS[0], PARAMETERS[1], FUNCTION_END, TAG_END];
-        let is_end = after.skip_any(&tags)?.is_some() || after.text.trim().is_empty();
-        return if is_end { Ok(()) } else { Err(Miss::Prose) };
-    }
+    let is_closed = parser.skip(tags.value_closer())?;
     let mut after = *parser;
-    let is_end = if after.skip(FUNCTION_END)? {
-        after.skip_any(&[TAG_END, TAG, FUNCTION])?.is_some() || after.text.trim().is_empty()
-    } else if after.skip(TAG_END)? {
-        after.skip(TAG)? || after.text.trim().is_empty()
+    let is_end = if is_closed {
+        after.skip_any(tags.key_openers)?.is_some()
+            || after.skip_any(tags.call_closers)?.is_some()
+            || after.is_at_end()?
+    } else if let Some(closer) = after.skip_any(tags.call_closers)? {
+        let outer = tags.call_closers.split(|&tag| tag == closer).next_back().unwrap_or_default();
+        after.skip_any(outer)?.is_some() || after.skip_any(tags.call_openers)?.is_some() || after.is_at_end()?
     } else {
-        starts_line && next_key(&mut after)?.is_some_and(|key| schema["properties"].get(key).is_some())
+        starts_line && next_key(&mut after, tags)?.is_some_and(|key| schema["properties"].get(key).is_some())
     };
     if is_end { Ok(()) } else { Err(Miss::Prose) }
 }
