@@ -30,7 +30,7 @@ pub struct Piece {
     pub parts: Vec<Part>,
     /// The token.
     pub token: Option<u32>,
-    /// Whether it is part of the thinking that the answer begins with, or of its tags. Then so are all the tokens before it.
+    /// Whether it is part of the answer's opening thinking, or its tags. Then so are all the tokens before it.
     pub(crate) is_thought: bool,
     /// Its log-probabilities, if they were asked for.
     pub logprobs: Option<Logprobs>,

@@ -91,7 +91,7 @@ pub fn messages(variables: &mut Value) -> &mut Vec<Value> {
     variables["messages"].as_array_mut().expect("a template is always given a list of messages")
 }
 
-/// Moves what a message says before its calls to the end of its thinking, for a template that has no other place for it.
+/// Moves the text before a message's calls to the end of its thinking, for a template that has no place for it.
 pub fn move_preamble_to_thinking(message: &mut Value) {
     let preamble = message["content"].as_str().unwrap_or_default();
     if message.get("tool_calls").is_none() || preamble.is_empty() {

@@ -1,4 +1,4 @@
-//! A name, and tags for each key and each value: on one line in GLM-4.7 and 5, and on lines of their own in 4.5 and 4.6.
+//! A name, and tags for each key and each value: on one line in GLM-4.7 and 5, and on several in 4.5 and 4.6.
 
 use super::hermes::{self, TAG, TAG_END};
 use super::parser::{Body, Evidence, Opening, Parsed, Parser, Site};

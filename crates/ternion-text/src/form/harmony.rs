@@ -61,7 +61,7 @@ pub struct Header<'a> {
 }
 
 impl<'a> Header<'a> {
-    /// Takes its parts in any order, since models put the recipient on either side of the channel and leave markers out.
+    /// Takes its parts in any order, since the recipient may be on either side of the channel, and a marker missing.
     pub fn parse(parser: &mut Parser<'a>, markers: &[&'static str]) -> Parsed<Self> {
         let mut header = Self::default();
         loop {

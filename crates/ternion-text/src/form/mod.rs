@@ -146,7 +146,7 @@ impl Form {
         markers.filter(|marker| tokenizer.is_special(marker)).filter_map(|marker| tokenizer.token_id(marker)).collect()
     }
 
-    /// Adds the tokens that end its answers to a checkpoint's `stop_tokens`, and takes out those that only end a message.
+    /// Adds the tokens that end its answers to a checkpoint's `stop_tokens`, and removes those that end only a message.
     pub fn correct_stop_tokens(self, tokenizer: &Tokenizer, stop_tokens: &mut Vec<u32>) {
         let Definition { stops, envelope, .. } = self.definition();
         let breaks = envelope.iter().flat_map(|envelope| envelope.breaks).filter(|marker| !stops.contains(marker));

@@ -4,7 +4,8 @@ use serde_json::{Map, Value};
 
 use crate::{Call, json};
 
-/// Calls are spelled `{opener}{first}{call}{between}{call}{last}`, where each call is `{head}{arguments}{after_arguments}`.
+/// Calls are spelled `{opener}{first}{call}{between}{call}{last}`, where each call is
+/// `{head}{arguments}{after_arguments}`.
 #[derive(Clone, Copy)]
 pub struct Spelling {
     pub opener: &'static str,

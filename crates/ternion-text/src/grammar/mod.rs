@@ -43,7 +43,7 @@ use crate::{Error, Form, Result, Thinking, Tokenizer, sandbox};
 pub struct Grammars(Arc<Vocabulary>);
 
 impl Grammars {
-    /// For a model with `form`, and logits of width `vocabulary`. A finished answer is followed by one of `stop_tokens`.
+    /// For a model with `form`, and logits of width `vocabulary`. A finished answer ends at one of `stop_tokens`.
     pub fn new(tokenizer: &Tokenizer, form: Form, vocabulary: usize, stop_tokens: &[u32]) -> Result<Self> {
         Vocabulary::of(tokenizer, form, vocabulary, stop_tokens).map(Arc::new).map(Self)
     }

@@ -51,6 +51,9 @@ pub enum Node {
     Repeat(Pattern, u32, Option<u32>),
     /// Decimals without a sign that are multiples of the first, over ten to the power of the second.
     MultipleOf(u32, u32),
+    /// Any text, as bytes. Only with that does derivre see at once that a difference has ruled out all that could
+    /// follow. With any characters, it searches through every length that the other side allows.
+    Bytes,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -166,10 +169,17 @@ impl<'a> Patterns<'a> {
         }
     }
 
-    /// The texts that have any of `words` in them.
+    /// The texts that have any of `words` in them. It is meant for ruling them out.
     pub fn containing(&mut self, words: &[&str]) -> Pattern {
         let words: Vec<_> = words.iter().map(|word| self.literal(word)).collect();
-        let parts = [Pattern::ANY, self.or(&words), Pattern::ANY];
+        let parts = [self.add(Node::Bytes), self.or(&words)];
+        let start = self.concat(&parts);
+        self.starting_with(start)
+    }
+
+    /// The texts that begin with one of `start`'s. It is meant for ruling them out.
+    pub fn starting_with(&mut self, start: Pattern) -> Pattern {
+        let parts = [start, self.add(Node::Bytes)];
         self.concat(&parts)
     }
 
@@ -216,7 +226,7 @@ impl<'a> Patterns<'a> {
                 let part = self.escape(part)?;
                 self.repeat(part, min, max)
             }
-            Node::MultipleOf(..) => pattern,
+            Node::MultipleOf(..) | Node::Bytes => pattern,
         };
         self.escaped.insert(pattern, escaped);
         Ok(escaped)
@@ -306,6 +316,7 @@ impl<'a> Patterns<'a> {
                 RegexAst::Repeat(Box::new(lower_each(&[part])?.remove(0)), min, max.unwrap_or(u32::MAX))
             }
             &Node::MultipleOf(digits, scale) => RegexAst::MultipleOf(digits, scale),
+            Node::Bytes => RegexAst::ExprRef(ExprRef::ANY_BYTE_STRING),
         };
         let expression = builder.mk(&ast).map_err(|cause| Fault::Invalid(cause.to_string()))?;
         if builder.exprset().cost() > MAX_BUILD_COST {
@@ -333,7 +344,7 @@ impl<'a> Patterns<'a> {
 
     fn measure(&self, node: &Node) -> Measure {
         let parts = match node {
-            Node::Literal(_) | Node::Class(_) | Node::MultipleOf(..) => Vec::new(),
+            Node::Literal(_) | Node::Class(_) | Node::MultipleOf(..) | Node::Bytes => Vec::new(),
             Node::Concat(parts) | Node::Or(parts) => parts.clone(),
             Node::Meet(all, none) => [&all[..], none].concat(),
             Node::Repeat(part, ..) => vec![*part],
@@ -343,6 +354,7 @@ impl<'a> Patterns<'a> {
         let is_nullable = match node {
             Node::Literal(text) => text.is_empty(),
             Node::Class(_) | Node::MultipleOf(..) => false,
+            Node::Bytes => true,
             Node::Concat(_) => parts.iter().all(|part| part.is_nullable),
             Node::Or(_) => parts.iter().any(|part| part.is_nullable),
             Node::Meet(all, _) => parts.iter().enumerate().all(|(at, part)| part.is_nullable == (at < all.len())),
@@ -351,7 +363,7 @@ impl<'a> Patterns<'a> {
         let (length, optionals) = match node {
             Node::Literal(text) => (text.len() as u64, 0),
             Node::Concat(_) => (sum(|part| part.length), sum(|part| part.optionals)),
-            Node::Class(_) | Node::MultipleOf(..) | Node::Or(_) | Node::Meet(..) | Node::Repeat(..) => {
+            Node::Class(_) | Node::MultipleOf(..) | Node::Or(_) | Node::Meet(..) | Node::Repeat(..) | Node::Bytes => {
                 (1, is_nullable.into())
             }
         };

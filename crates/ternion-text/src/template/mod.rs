@@ -111,7 +111,8 @@ impl ChatTemplate {
         if self.thinking_tags.is_some() { Ok(usual.max(header(Some(false))?)) } else { Ok(usual) }
     }
 
-    /// The text that transformers gives. What the messages spell is no longer told apart from the template's own.
+    /// The text that transformers gives, for messages in the shape that the form wants. What they spell is no longer
+    /// told apart from the template's own.
     pub fn render(&self, conversation: &Conversation, add_generation_prompt: bool) -> Result<String> {
         let adapt = |variables: &mut _| (self.evident_form().definition().adapt)(variables, &self.source);
         let (variables, size) = variables::of(conversation, add_generation_prompt, adapt);

@@ -63,8 +63,8 @@ fn weather_call(form: Form, city: &str) -> String {
     match form {
         Form::Hermes => format!("<tool_call>\n{object}\n</tool_call>"),
         Form::Xml => format!(
-            "<tool_call>\n<function=weather>\n<parameter=city>\n{city}\n</parameter>\n<parameter=days>\n3\n</parameter>\n\
-             </function>\n</tool_call>"
+            "<tool_call>\n<function=weather>\n<parameter=city>\n{city}\n</parameter>\n\
+             <parameter=days>\n3\n</parameter>\n</function>\n</tool_call>"
         ),
         Form::Llama => format!(r#"{{"name": "weather", "parameters": {json}}}"#),
         Form::MistralList => format!("[TOOL_CALLS][{object}]"),

@@ -166,7 +166,7 @@ impl<'a, 'meter> Compiler<'a, 'meter> {
                 let characters: Outcome<Vec<_>> = characters.into_iter().map(|it| self.spell_out(it)).collect();
                 self.cfg.sequence(&characters?)
             }
-            Node::Meet(..) | Node::MultipleOf(..) => {
+            Node::Meet(..) | Node::MultipleOf(..) | Node::Bytes => {
                 return Err(Fault::Unenforceable("a tool's recursive grammar cannot have `&` or `~`".into()));
             }
         };

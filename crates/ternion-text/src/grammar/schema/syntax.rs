@@ -105,11 +105,15 @@ impl Style {
                 (types.has(Types::NULL), r"null|None"),
                 (types.has(Types::BOOLEAN), r"true|True|false|False"),
                 (types.has_numbers(), r"-?[0-9][0-9.eE+-]*"),
-                (types.has(Types::ARRAY), r"\[[\s\S]*"),
-                (types.has(Types::OBJECT), r"\{[\s\S]*"),
             ] {
                 if is_expected {
                     excluded.push(patterns.regex(&format!(r"[\s\x85]*({spelling})[\s\x85]*"))?);
+                }
+            }
+            for (container, bracket) in [(Types::ARRAY, r"\["), (Types::OBJECT, r"\{")] {
+                if types.has(container) {
+                    let start = patterns.regex(&format!(r"[\s\x85]*{bracket}"))?;
+                    excluded.push(patterns.starting_with(start));
                 }
             }
             return Ok(patterns.meet(&[texts], &excluded));

@@ -65,7 +65,8 @@ fn whatever_a_forced_call_lets_through_is_read_as_fitting_arguments() {
         "text": short,
         "a key": {"enum": ["1", "true", "x\"\\y"]},
         "mixed": {"anyOf": [short, {"enum": [7, null, [false]]}]},
-        "inner": {"type": "object", "properties": {"on": {"type": "boolean"}, "s": {"const": ""}}, "required": ["on", "s"]},
+        "inner": {"type": "object", "properties": {"on": {"type": "boolean"}, "s": {"const": ""}},
+                  "required": ["on", "s"]},
         "set": {"type": "array", "items": {"enum": ["a", "b"]}, "uniqueItems": true, "minItems": 2},
     });
     let tools = strict(json!({"properties": properties, "required": ["text", "a key", "mixed", "inner", "set"]}));
@@ -124,6 +125,16 @@ fn a_raw_string_is_held_to_all_that_a_quoted_one_is() {
     }}));
     for form in [Form::Gemma, Form::Xml] {
         assert!(of_calls(&tools, form, true, Thinking::Unexpected).unenforced().is_empty());
+    }
+}
+
+/// The lexer would run out of fuel if it tried every length to learn that a string cannot go on past its end.
+#[test]
+fn a_raw_string_with_a_far_bound_can_end() {
+    let city = json!({"type": ["string", "array"], "maxLength": 100_000});
+    let tools = strict(json!({"properties": {"city": city, "days": {}}}));
+    for form in [Form::Gemma, Form::Xml, Form::Glm, Form::Muse] {
+        assert!(takes(&of_calls(&tools, form, true, thinking_of(form)), &weather_call(form, "Oslo")), "{form:?}");
     }
 }
 

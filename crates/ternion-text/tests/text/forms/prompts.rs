@@ -9,7 +9,8 @@ use crate::fixture::{EOT, byte_level, byte_level_description, open};
 /// One that has `signs` in a comment, and writes `each` for every message `m`.
 fn template(signs: &str, each: &str, ending: &str) -> ChatTemplate {
     let source = format!(
-        "{{# {signs} #}}{{{{ tools[0].function.name if tools }}}}{{% for m in messages %}}|{{{{ m.role }}}}:{each}{{% endfor %}}{ending}"
+        "{{# {signs} #}}{{{{ tools[0].function.name if tools }}}}\
+         {{% for m in messages %}}|{{{{ m.role }}}}:{each}{{% endfor %}}{ending}"
     );
     ChatTemplate::new(&source, &Default::default()).unwrap()
 }
@@ -43,7 +44,8 @@ fn with_tokens(tokens: &[&str], are_special: bool) -> Tokenizer {
 
 const HARMONY: &str = "<|start|> <|channel|> <|message|>";
 const MUSE: &str = "<|start|> <|message|> <|eom|>";
-const CALLS: &str = "{% for c in m.tool_calls %}({{ c.function.name }} {{ c.function.arguments | list | first }} {{ c.id }}){% endfor %}";
+const CALLS: &str = "{% for c in m.tool_calls %}\
+                     ({{ c.function.name }} {{ c.function.arguments | list | first }} {{ c.id }}){% endfor %}";
 
 #[test]
 fn calls_that_a_template_drops_are_written_in_its_form() {

@@ -181,7 +181,8 @@ fn glms_turns_are_calls_only_if_they_begin_with_a_name_and_json() {
 #[test]
 fn python_calls_become_json() {
     let first = r#"weather(city='Côte d'Or (21)', x-y = {'a': (1, None), "b": [True]}, days="3",)"#;
-    let calls = json!([["weather", {"city": "Côte d'Or (21)", "x-y": {"a": [1, null], "b": [true]}, "days": 3}], ["weather_now", {}]]);
+    let arguments = json!({"city": "Côte d'Or (21)", "x-y": {"a": [1, null], "b": [true]}, "days": 3});
+    let calls = json!([["weather", arguments], ["weather_now", {}]]);
     for (form, text, prose) in [
         (Form::Lfm, format!("<|tool_call_start|>[{first}, weather_now()]<|tool_call_end|>Checking."), "Checking."),
         (Form::Lfm, format!("[{first}, {{\"name\": \"weather_now\", \"arguments\": {{}}}}]"), ""),

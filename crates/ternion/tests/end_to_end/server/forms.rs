@@ -26,16 +26,17 @@ struct Family {
 const GEMMA: Family = Family {
     tokens: &["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|\"|>", "<|tool_response>"],
     template: "{# <|channel> <channel|> #}{{ messages[-1].content }}",
-    answer: "<|channel>thought\nIt rains.\n<channel|>I'll look.<|tool_call>call:weather{city:<|\"|>Oslo<|\"|>}<tool_call|>\
-             <|tool_response>",
+    answer: "<|channel>thought\nIt rains.\n<channel|>I'll look.\
+             <|tool_call>call:weather{city:<|\"|>Oslo<|\"|>}<tool_call|><|tool_response>",
     thinking: "<|channel>thought\nIt rains.\n<channel|>",
 };
 
 const HARMONY: Family = Family {
     tokens: &["<|start|>", "<|channel|>", "<|message|>", "<|constrain|>", "<|end|>", "<|call|>", "<|return|>"],
     template: "{# <|channel|> #}<|start|>user<|message|>{{ messages[-1].content }}<|end|><|start|>assistant",
-    answer: "<|channel|>analysis<|message|>It rains.<|end|><|start|>assistant<|channel|>commentary<|message|>I'll look.<|end|>\
-             <|start|>assistant<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{\"city\":\"Oslo\"}<|call|>",
+    answer: "<|channel|>analysis<|message|>It rains.<|end|><|start|>assistant\
+             <|channel|>commentary<|message|>I'll look.<|end|><|start|>assistant\
+             <|channel|>commentary to=functions.weather <|constrain|>json<|message|>{\"city\":\"Oslo\"}<|call|>",
     thinking: "<|channel|>analysis<|message|>It rains.<|end|><|start|>assistant",
 };
 
