@@ -174,6 +174,7 @@ impl Blueprint {
         if let Some(draft) = &mut draft {
             plan.graph = take(&mut draft.graph);
             plan.window = draft.window;
+            plan.long_from = draft.long_from;
         }
         let mut programs =
             LoweredStage::all(Model::Main, &mut plan.graph, &plan.stages, largest, backend, limits.no_fuse)?;

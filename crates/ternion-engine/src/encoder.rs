@@ -32,6 +32,7 @@ pub struct Encoder {
     inputs: OptionalInputs,
     result: Value,
     vocabulary: usize,
+    long_from: Option<usize>,
 }
 
 impl Encoder {
@@ -59,9 +60,9 @@ impl Encoder {
             ..Sizes::default()
         };
         let stages = LoweredStage::all(Model::Main, &mut plan.graph, &plan.stages, capacity, &*backend, no_fuse)?;
-        let inputs = plan.inputs;
+        let (inputs, long_from) = (plan.inputs, plan.long_from);
         let executor = Executor::load(backend, plan, stages, Vec::new(), capacity)?;
-        Ok(Self { executor, step: Step::new(capacity), inputs, result, vocabulary })
+        Ok(Self { executor, step: Step::new(capacity), inputs, result, vocabulary, long_from })
     }
 
     /// For each of `sequences`, its vector, or the hidden states of its tokens end to end.
@@ -108,12 +109,15 @@ impl Encoder {
     }
 
     fn run_step(&mut self, sequences: &[EncoderInput<'_>]) -> Result<Vec<f32>> {
-        let Self { executor, step, inputs, .. } = self;
+        let Self { executor, step, inputs, long_from, .. } = self;
         step.clear_for(Model::Main);
         let mut blocks = 0..;
         for (slot, sequence) in (0..).zip(sequences) {
             let table = Vec::from_iter(blocks.by_ref().take(sequence.tokens.len().div_ceil(BLOCK_TOKENS)));
             step.push(sequence.tokens, 0, [&table; 2], [NO_SLOT, slot]);
+            if let Some(least) = *long_from {
+                step.set_length_of_last(sequence.tokens.len() >= least);
+            }
         }
         if let Some(port) = inputs.horizons {
             let horizons = step.spans.iter().flat_map(|&[_, count]| (0..count).map(move |_| count - 1));

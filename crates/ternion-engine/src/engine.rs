@@ -100,7 +100,8 @@ impl Engine {
             "scoring overwrites cache blocks and a state slot"
         );
         check_ids(tokens, self.vocabulary)?;
-        score::score(&mut self.pipeline.device, self.context, tokens, chunk, &advance)
+        let long_from = self.pipeline.scheduler.resources.long_from;
+        score::score(&mut self.pipeline.device, self.context, long_from, tokens, chunk, &advance)
     }
 
     /// Runs `work` with each op timed on its own, which is slower.

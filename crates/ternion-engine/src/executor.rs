@@ -145,6 +145,7 @@ impl Executor {
         }
         self.backend.write(self.address(self.ports.output_rows), &self.staging)?;
         self.write_any(self.ports.records, cast_slice(&step.records))?;
+        self.write_any(self.ports.positions_by_length, cast_slice(&step.positions_by_length))?;
         // The body does not depend on the outputs, so leaving them out lets more steps share a recording.
         let tokens = step.tokens.len();
         let sequences = step.spans.len();

@@ -20,6 +20,7 @@ pub struct Scores {
 pub fn score(
     executor: &mut Executor,
     context: usize,
+    long_from: Option<usize>,
     tokens: &[u32],
     chunk: usize,
     advance: &dyn Fn(usize),
@@ -52,6 +53,10 @@ pub fn score(
             let tables = [&blocks, &window_blocks].map(|table| &table[..(end - window_start).div_ceil(BLOCK_TOKENS)]);
             let source = if start == window_start { NO_SLOT } else { 0 };
             step.push(&inputs[start..end], start - window_start, tables, [source, 0]);
+            if let Some(least) = long_from {
+                // The window's text has one token more than its inputs.
+                step.set_length_of_last(window_end - window_start + 1 >= least);
+            }
             executor.forward(&step)?;
             for first in (scores.logprobs.len()..end).step_by(slice) {
                 let targets = &tokens[first + 1..=end.min(first + slice)];

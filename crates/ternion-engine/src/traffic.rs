@@ -2,7 +2,9 @@
 
 use std::ops::RangeInclusive;
 
-use ternion_plan::{Attention, Backend, BasicOp, FusedOp, Moe, Op, Routing, RowClass, Rows, SamplingRow, Stage};
+use ternion_plan::{
+    Attention, Backend, BasicOp, FusedOp, Moe, Op, Routing, RowClass, Rows, SamplingRow, Segment, Stage,
+};
 
 use crate::{Blueprint, Model};
 
@@ -46,7 +48,7 @@ fn share_read(op: &Op, batch: usize) -> f64 {
     if let Op::Basic(BasicOp::Embed { table, .. }) = op {
         batch as f64 / table.rows as f64
     } else if let Op::Basic(BasicOp::IndexedMatMul { weight, chosen, .. })
-    | Op::Fused(FusedOp::Moe(Moe { gate: weight, routing: Routing { chosen, .. }, .. })) = op
+    | Op::Fused(FusedOp::Moe(Moe { up: Segment { weight, .. }, routing: Routing { chosen, .. }, .. })) = op
     {
         1.0 - (1.0 - chosen.width as f64 / weight.experts as f64).powi(batch as i32)
     } else {

@@ -48,6 +48,12 @@ impl Object {
         self
     }
 
+    /// The same, with this value for `key`.
+    pub fn with(mut self, key: &str, value: Value) -> Self {
+        self.entries.insert(key.into(), value);
+        self
+    }
+
     /// `None` if there is no such file.
     pub fn read_optional(path: &Path) -> Result<Option<Self>> {
         file::is_listed(path).then(|| Self::read(path)).transpose()

@@ -20,6 +20,15 @@ pub fn of_part(runs: usize, widths: &[usize], part: usize) -> Vec<Range<usize>> 
     (0..runs).map(|run| run * run_width + offset).map(|start| start..start + widths[part]).collect()
 }
 
+/// The rows of a projection to heads of this width, in which the first `turned` of each are in pairs of neighbours. In
+/// this order, each pair has one in the first half of those and one in the second.
+pub fn with_pairs_apart(whole: &Projection, head_dim: usize, turned: usize) -> Projection {
+    let half = turned / 2;
+    let stored = |at: usize| if at < turned { at % half * 2 + at / half } else { at };
+    let rows = (0..whole.matrix.rows).map(|row| row - row % head_dim + stored(row % head_dim));
+    select_rows(whole, &Vec::from_iter(rows.map(|row| row..row + 1)))
+}
+
 /// These ranges of the rows of each expert.
 pub(crate) fn select(whole: &Matrix, ranges: &[Range<usize>]) -> Matrix {
     let count = ranges.iter().map(Range::len).sum();
@@ -34,6 +43,27 @@ pub(crate) fn select(whole: &Matrix, ranges: &[Range<usize>]) -> Matrix {
         Layout::Ternary(_) => select_ternary(whole.clone(), ranges.to_vec(), count),
     };
     Matrix { rows: count, data, ..*whole }
+}
+
+/// The even (0) or the odd (1) rows of a matrix of floats or of affine codes.
+pub(crate) fn alternate(whole: Matrix, parity: usize) -> Matrix {
+    let row_bytes = whole.layout.bytes(1, whole.cols) as usize;
+    let source = whole.data.clone();
+    let data = lazy::by_rows(row_bytes, move |first, out| {
+        let mut pairs = vec![0; 2 * out.len()];
+        source.read_at(2 * first * row_bytes as u64, &mut pairs)?;
+        let kept = pairs.chunks(row_bytes).skip(parity).step_by(2);
+        out.chunks_mut(row_bytes).zip(kept).for_each(|(out, row)| out.copy_from_slice(row));
+        Ok(())
+    });
+    Matrix { rows: whole.rows / 2, data, ..whole }
+}
+
+/// One matrix of a stack.
+pub(crate) fn expert(stack: &Matrix, index: usize) -> Matrix {
+    let bytes = stack.layout.bytes(stack.rows, stack.cols);
+    let start = index as u64 * bytes;
+    Matrix { experts: 1, data: lazy::joined([(stack.data.clone(), start..start + bytes)]), ..*stack }
 }
 
 /// One stack of `experts`, which are alike in shape and layout. There is at least one.

@@ -66,7 +66,12 @@ KERNEL(BOUNDS) CLUSTERED attention_split(Batch batch, NewKv incoming, const floa
                                           const float* sinks, float* out, Partial* partials, u32* arrivals, u32 heads,
                                           u32 kv_heads, float scale) {
     __shared__ Staged<Query> staged;
+#if SLICES > 1
+    // These exceed what static shared memory may hold.
+    extern __shared__ Partial of_warp[][GROUP];
+#else
     __shared__ Partial of_warp[WARPS][GROUP];
+#endif
     u64 token = blockIdx.x / (heads / GROUP);
     u32 first_head = blockIdx.x % (heads / GROUP) * GROUP, kv_head = first_head / (heads / kv_heads);
 
@@ -88,7 +93,7 @@ KERNEL(BOUNDS) CLUSTERED attention_split(Batch batch, NewKv incoming, const floa
         float elements[SPAN / WARP];
         if (job < GROUP) load_head(elements, query_head(incoming, q, token, first_head + job, heads));
         else if (job == GROUP) load_head(elements, key_head(incoming, token, kv_head, kv_heads));
-        else load_head(elements, incoming.v + (token * kv_heads + kv_head) * HEAD_DIM);
+        else load_head(elements, value_head(incoming, token, kv_head, kv_heads));
         UNROLL for (u32 i = 0; i < SPAN / WARP; i++) {
             u32 at = i * WARP + threadIdx.x % WARP;
             if (job < GROUP) {
@@ -104,13 +109,13 @@ KERNEL(BOUNDS) CLUSTERED attention_split(Batch batch, NewKv incoming, const floa
     }
     __syncthreads();
     walker.walk(context, start, staged);
-    walker.finish(of_warp[threadIdx.x / WARP]);
+    walker.finish(of_warp[threadIdx.x / WARP / SLICES]);
     __syncthreads();
 
     float* results = out + token * heads * HEAD_DIM;
     u32 clusters = div_ceil(splits, CLUSTER), cluster = blockIdx.y / CLUSTER;
     Partial* of_cluster = partials + (u64)blockIdx.x * gridDim.y * GROUP;
-    auto over_warps = [&](u32 head, u32 quad) { return merge<WARPS>([&](u32 warp) { return &of_warp[warp][head]; }, WARPS, quad); };
+    auto over_warps = [&](u32 head, u32 quad) { return merge<WALKERS>([&](u32 warp) { return &of_warp[warp][head]; }, WALKERS, quad); };
     auto finish_cluster = [&](Merged merged, u32 head, u32 quad) {
         if (clusters == 1) merged.finish(results, sinks, first_head + head, quad);
         else merged.store(of_cluster[cluster * GROUP + head], quad);

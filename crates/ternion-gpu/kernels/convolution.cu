@@ -1,4 +1,4 @@
-// Causal convolutions. A thread takes one channel of one sequence. Defines: CHANNELS, TAPS, TILE_TOKENS.
+// Causal convolutions. A thread takes one channel of one sequence. Defines: CHANNELS, TAPS, TILE_TOKENS, HAS_SILU.
 
 constexpr u32 THREADS = 128, KEPT = TAPS - 1;
 constexpr u32 CHANNEL_BLOCKS = div_ceil(CHANNELS, THREADS);
@@ -25,7 +25,7 @@ KERNEL(THREADS) convolution_plain(State state, const float* x, const float* weig
     }
 }
 
-// With SiLU, and with a sequence's tiles of tokens spread over the blocks. Only the first tile reaches back into the
+// With any SiLU, and with a sequence's tiles of tokens spread over the blocks. Only the first tile reaches back into the
 // state, so its thread is the one to replace that.
 KERNEL(THREADS) convolution(State state, const float* x, const float* weights, const float* bias, float* out, u32 sequences) {
     u32 channel = least_of(blockIdx.x % CHANNEL_BLOCKS * THREADS + threadIdx.x, CHANNELS - 1);
@@ -48,7 +48,7 @@ KERNEL(THREADS) convolution(State state, const float* x, const float* weights, c
                 if (first + token >= sequence.tokens) break;
                 float sum = start;
                 UNROLL for (u32 tap = 0; tap < TAPS; tap++) sum += taps[tap] * inputs[token + tap];
-                out[(u64)(sequence.first_token + first + token) * CHANNELS + channel] = activate<Silu>(sum);
+                out[(u64)(sequence.first_token + first + token) * CHANNELS + channel] = HAS_SILU ? activate<Silu>(sum) : sum;
             }
         }
     }

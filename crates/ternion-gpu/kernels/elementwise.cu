@@ -17,7 +17,7 @@ KERNEL(256) binary(const float* a, const float* b, float* out, u32 rows, u32 wid
 // With `up`, this is the gate.
 KERNEL(256) activation(const float* x, const float* up, float* out, u32 rows, u32 width) {
     wait_for_inputs();
-    FOR_EACH_ELEMENT(at, (u64)rows * width) out[at] = activate<ACTIVATION>(x[at]) * (up ? up[at] : 1.0f);
+    FOR_EACH_ELEMENT(at, (u64)rows * width) out[at] = up ? gated<ACTIVATION>(x[at], up[at]) : activate<ACTIVATION>(x[at]);
 }
 
 KERNEL(256) inverse_root(const float* x, float* out, u32 rows, u32 width, float eps) {
@@ -28,6 +28,11 @@ KERNEL(256) inverse_root(const float* x, float* out, u32 rows, u32 width, float 
 KERNEL(256) gather(const float* x, const u32* indices, float* out, u32 rows, u32 width) {
     wait_for_inputs();
     FOR_EACH_ELEMENT(at, (u64)rows * width) out[at] = x[(u64)indices[at / width] * width + at % width];
+}
+
+KERNEL(256) position_scales(const u32* positions, float* out, u32 rows, u32 width, float growth, u32 period) {
+    wait_for_inputs();
+    FOR_EACH_ELEMENT(at, (u64)rows * width) out[at] = 1.0f + growth * logf(1.0f + positions[at] / period);
 }
 
 // For each position, `width / 2` cosines and then as many sines.

@@ -54,7 +54,7 @@ KERNEL(WARPS * WARP) float_gemv(Product product, const INPUT* x, const float* no
         UNROLL for (u32 t = 0; t < TOKENS; t++) rows_of_x[t] = x + (u64)these.input(t) * COLS;
         // Lane ROWS * t + r finishes row r of token t.
         u32 my_token = these.output(lane / ROWS), my_row = lane / ROWS < these.count ? tile.first_row + lane % ROWS : tile.rows;
-        RowAddends addends = load_addends(tile, my_token, my_row);
+        RowAddends addends = load_addends(tile, these.expert, my_token, my_row);
         float sums[TOKENS][MATRICES][ROWS] = {}, squares[TOKENS] = {};
         _Pragma("unroll 1") for (u32 first_step = 0; first_step < STEPS; first_step += BATCH) {
             if (ROUTING != Unrouted || first_step > 0 || index != blockIdx.y) load_batch(these.expert, first_step);

@@ -67,5 +67,5 @@ KERNEL(THREADS) gemm(Product product, const uint4* x, const Prepared* prepared, 
         ((Total*)results.of[token])[slot] = multiplier.sums[i][j][at % 4];
     }
     __syncthreads();
-    if (gridDim.y == 1 || join_splits(results, these.count, partials, arrivals)) store_results(tile, results, destinations, these.count);
+    if (gridDim.y == 1 || join_splits(results, these.count, partials, arrivals)) store_results(tile, these.expert, results, destinations, these.count);
 }

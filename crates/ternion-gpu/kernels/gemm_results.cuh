@@ -34,11 +34,11 @@ DEVICE bool join_splits(Results& results, u32 count, FourTotals* partials, u32* 
 }
 
 // A thread has one row, and its neighbours the next ones, so that memory sees whole lines.
-DEVICE void store_results(const Tile& tile, const Results& results, const Destination* destinations, u32 count) {
+DEVICE void store_results(const Tile& tile, u32 expert, const Results& results, const Destination* destinations, u32 count) {
     constexpr u32 STRIDE = div_ceil(THREADS, TILE_ROWS), LOADS = least_of(TILE_TOKENS / STRIDE, 16);
     for (u32 in_tile = threadIdx.x % TILE_ROWS; in_tile < TILE_ROWS && tile.first_row + in_tile < tile.rows; in_tile += THREADS) {
         u32 row = tile.first_row + in_tile;
-        PerMatrix biases = load_biases(tile, row);
+        PerMatrix biases = load_biases(tile, expert, row);
         for (u32 first = threadIdx.x / TILE_ROWS; first < count; first += LOADS * STRIDE) {
             // All the loads go before the stores, which the compiler must assume could overwrite them.
             float residuals[LOADS];

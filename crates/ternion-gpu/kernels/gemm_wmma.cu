@@ -127,7 +127,7 @@ KERNEL(THREADS) gemm_wmma(Product product, const Chunk* x, const Prepared* prepa
             UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) {
                 mine.at[matrix] = sums[result + matrix][at / 8][at % 8] - (TERNARY ? input.code_sum : 0);
             }
-            store(tile, token, row, mine, input.step / GAIN, load_addends(tile, token, row));
+            store(tile, token, row, mine, input.step / GAIN, load_addends(tile, these.expert, token, row));
         }
     }
 }

@@ -88,7 +88,13 @@ template <class T, class Combine> DEVICE T block_reduce(T value, T identity, Com
     return warp_reduce(lane < blockDim.x / WARP ? of_warp[lane] : identity, combine);
 }
 
-enum Activation { Silu, Relu2, Sigmoid, Gelu, GeluTanh, Tanh };
+enum Activation { Silu, Relu2, Sigmoid, Gelu, GeluTanh, Tanh, ClampedSwish, ClampedPlusOne };
+
+// The constants of the last two, which other kernels leave out.
+#ifndef LIMIT
+#define LIMIT 0.0f
+#define SLOPE 0.0f
+#endif
 
 // The series are `ERFC_SERIES` and `GELU_TANH_SERIES` of the plan.
 template <Activation KIND> DEVICE float activate(float x) {
@@ -107,7 +113,15 @@ template <Activation KIND> DEVICE float activate(float x) {
         float square = x * x, series = x * (1.0f + square * (-1.0f / 3 + square * (2.0f / 15 - 17.0f / 315 * square)));
         return fabsf(x) < 0.25f ? series : 1.0f - 2.0f / (1.0f + expf(2.0f * x));
     }
+    // These comparisons keep a NaN.
+    float capped = x > LIMIT ? LIMIT : x;
+    if constexpr (KIND == ClampedSwish) return capped / (1.0f + expf(-SLOPE * capped));
+    if constexpr (KIND == ClampedPlusOne) return (x < -LIMIT ? -LIMIT : capped) + 1.0f;
     return x < 0.0f ? 0.0f : x * x;
+}
+
+template <Activation KIND> DEVICE float gated(float gate, float up) {
+    return activate<KIND>(gate) * (KIND == ClampedSwish ? activate<ClampedPlusOne>(up) : up);
 }
 
 // What a row is multiplied by before it is rounded to int8.

@@ -1,7 +1,8 @@
 // What the product kernels share: segments, tiles of weights and of tokens, and what becomes of their sums.
-// Defines: ROW_BYTES, FINISH, ACTIVATION, ROUTING, and SHARING, the consecutive choices that have the same input.
+// Defines: ROW_BYTES, FINISH, ACTIVATION, ROUTING, EXPERT_BIASES, and SHARING, the consecutive choices that have the same
+// input.
 
-enum Finish { Store, Gate, Residual };
+enum Finish { Store, Gate, Activate, Residual };
 
 enum Routing {
     // There are no experts.
@@ -101,7 +102,8 @@ template <u32 TILE> DEVICE TokenTile locate_tokens(const Routes& routes, u32 ind
 typedef Pack<float, MATRICES> PerMatrix;
 
 // These two take a row that exists.
-DEVICE PerMatrix load_biases(const Tile& tile, u32 row) {
+DEVICE PerMatrix load_biases(const Tile& tile, u32 expert, u32 row) {
+    if constexpr (EXPERT_BIASES) row += expert * tile.rows;
     PerMatrix biases;
     UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) {
         biases.at[matrix] = tile.of[matrix].bias ? tile.of[matrix].bias[row] : 0.0f;
@@ -121,8 +123,17 @@ struct RowAddends {
     float residual;
 };
 
-DEVICE RowAddends load_addends(const Tile& tile, u64 token, u32 row) {
-    return row < tile.rows ? RowAddends{load_biases(tile, row), load_residual(tile, token, row)} : RowAddends{};
+DEVICE RowAddends load_addends(const Tile& tile, u32 expert, u64 token, u32 row) {
+    return row < tile.rows ? RowAddends{load_biases(tile, expert, row), load_residual(tile, token, row)} : RowAddends{};
+}
+
+// The biases of a token's experts, each times its share.
+DEVICE PerMatrix mix_biases(const Tile& tile, const Routes& routes, u64 token, u32 row) {
+    PerMatrix sum = {};
+    UNROLL for (u32 slot = 0; slot < CHOSEN; slot++) {
+        sum.at[0] += routes.shares[token * CHOSEN + slot] * load_biases(tile, routes.chosen[token * CHOSEN + slot], row).at[0];
+    }
+    return sum;
 }
 
 // `step` is what the token's input was divided by.
@@ -130,7 +141,8 @@ DEVICE float finished(const Tile& tile, PerMatrix sums, float step, RowAddends a
     UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) {
         sums.at[matrix] = sums.at[matrix] * (tile.of[matrix].scale * step) + addends.biases.at[matrix];
     }
-    return FINISH == Gate ? activate<ACTIVATION>(sums.at[0]) * sums.at[MATRICES - 1] : sums.at[0] + addends.residual;
+    if constexpr (FINISH == Activate) return activate<ACTIVATION>(sums.at[0]);
+    return FINISH == Gate ? gated<ACTIVATION>(sums.at[0], sums.at[MATRICES - 1]) : sums.at[0] + addends.residual;
 }
 
 DEVICE void store(const Tile& tile, u64 token, u32 row, PerMatrix sums, float step, RowAddends addends) {

@@ -23,7 +23,7 @@ KERNEL(256) rope_append(Batch batch, NewKv incoming, const float* q, float* out,
         } else if (head -= q_heads; head < k_heads) {
             copy(key_head(incoming, token, head, k_heads), into(keys, head, k_heads));
         } else if (head -= k_heads; head < v_heads) {
-            copy(incoming.v + (token * v_heads + head) * HEAD_DIM, into(values, head, v_heads));
+            copy(value_head(incoming, token, head, v_heads), into(values, head, v_heads));
         }
     }
 }

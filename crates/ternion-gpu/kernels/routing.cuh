@@ -10,6 +10,8 @@ struct Routes {
     const float* logits;
     // What the experts are chosen by, which may be the logits.
     const float* ranking;
+    // One for each expert, which multiplies its share.
+    const float* factors;
     u32* chosen;
     float* shares;
     // The choices, sorted by expert, and the tiles that cover them. Spare tiles are empty.
@@ -69,5 +71,5 @@ DEVICE void store_route(const Routes& routes, u64 token) {
     if (routes.is_sigmoid) total = routes.renormalize ? total + 1e-20f : 1.0f;
     if (lane >= CHOSEN) return;
     routes.chosen[token * CHOSEN + lane] = expert;
-    routes.shares[token * CHOSEN + lane] = weight / total;
+    routes.shares[token * CHOSEN + lane] = weight / total * (routes.factors ? routes.factors[expert] : 1.0f);
 }

@@ -1,7 +1,8 @@
 // What the prefill kernels on NVIDIA's tensor cores share: a running softmax over TILE_KEYS keys at a time, in base two.
-// A warp takes 16 of its block's tokens. Lane 4g + t has parts of tokens g and g + 8 of those.
+// A warp takes 16 of its block's tokens. Lane 4g + t has parts of tokens g and g + 8 of those. With two SLICES, a pair of
+// warps takes them, each for half of the head. Defines: SLICES, STAGES.
 
-constexpr u32 THREADS = TILE_TOKENS / 16 * WARP, CHUNKS = HEAD_DIM / 8;
+constexpr u32 THREADS = SLICES * TILE_TOKENS / 16 * WARP, CHUNKS = HEAD_DIM / 8, SLICE_DIM = HEAD_DIM / SLICES;
 
 typedef Swizzled<TILE_KEYS, CHUNKS> KeyTile;
 typedef float Scores[TILE_KEYS / 8][4];
@@ -48,7 +49,7 @@ DEVICE void widen_tile(KeyTile tile) {
 // Starts to copy keys or values from `first` on, with zeros where there are none. A thread's chunks have one column and,
 // within each block of the cache, lie a fixed way apart.
 DEVICE void fetch_tile(KeyTile to, Store store, const PrefillTile& tile, u32 kv_heads, u32 first) {
-    constexpr u32 LANES = CHUNKS <= 8 ? 8 : CHUNKS <= 16 ? 16 : 32, ROWS = least_of(THREADS / LANES, BLOCK_TOKENS);
+    constexpr u32 LANES = CHUNKS <= 8 ? 8 : CHUNKS <= 16 ? 16 : CHUNKS <= 32 ? 32 : 64, ROWS = least_of(THREADS / LANES, BLOCK_TOKENS);
     static_assert(TILE_KEYS % BLOCK_TOKENS == 0 && BLOCK_TOKENS % ROWS == 0);
     u32 chunk = threadIdx.x % LANES, row = threadIdx.x / LANES;
     if (chunk >= CHUNKS || row >= ROWS) return;
@@ -64,12 +65,13 @@ DEVICE void fetch_tile(KeyTile to, Store store, const PrefillTile& tile, u32 kv_
 DEVICE void widen_tile(KeyTile) {}
 #endif
 
-// Two stages, which steps take in turn.
+// Steps take the stages in turn.
 struct Stages {
     Shared start = AlignedShared().start;
 
-    __device__ KeyTile keys(u32 step) const { return {start + step % 2 * 2 * KeyTile::BYTES}; }
+    __device__ KeyTile keys(u32 step) const { return {start + step % STAGES * 2 * KeyTile::BYTES}; }
     __device__ KeyTile values(u32 step) const { return {keys(step).start + KeyTile::BYTES}; }
+    __device__ Shared end() const { return start + STAGES * 2 * KeyTile::BYTES; }
 };
 
 DEVICE float fast_exp2(float x) {
@@ -81,14 +83,15 @@ struct Softmax {
     const Batch& batch;
     const PrefillTile& tile;
     u32 heads;
-    u32 warp_token = threadIdx.x / WARP * 16, upper = warp_token + threadIdx.x % WARP / 4;
-    float largest[2] = {NO_SCORE, NO_SCORE}, total[2] = {}, sums[HEAD_DIM / 8][4] = {};
+    u32 first_element = threadIdx.x / WARP % SLICES * SLICE_DIM;
+    u32 warp_token = threadIdx.x / WARP / SLICES * 16, upper = warp_token + threadIdx.x % WARP / 4;
+    float largest[2] = {NO_SCORE, NO_SCORE}, total[2] = {}, sums[SLICE_DIM / 8][4] = {};
 
     // Of this lane's first pair of elements, in the queries and in the output.
-    __device__ u64 start_of(u32 token) const { return ((u64)(tile.first_token + token) * heads + tile.head) * HEAD_DIM + threadIdx.x % 4 * 2; }
+    __device__ u64 start_of(u32 token) const { return ((u64)(tile.first_token + token) * heads + tile.head) * HEAD_DIM + first_element + threadIdx.x % 4 * 2; }
 
-    __device__ void load_queries(u32 (&query)[HEAD_DIM / 16][4], const float* q, float scale) const {
-        UNROLL for (u32 i = 0; i < HEAD_DIM / 4; i++) {
+    __device__ void load_queries(u32 (&query)[SLICE_DIM / 16][4], const float* q, float scale) const {
+        UNROLL for (u32 i = 0; i < SLICE_DIM / 4; i++) {
             u32 token = upper + i % 2 * 8;
             float2 pair = token < tile.tokens ? *(const float2*)(q + start_of(token) + i / 2 * 8) : float2{0.0f, 0.0f};
             f16 low = saturate_to_f16(pair.x * (scale * LOG2_E)), high = saturate_to_f16(pair.y * (scale * LOG2_E));
@@ -123,7 +126,7 @@ struct Softmax {
 
     // Fades the sums, and narrows the shares for the product that adds to them.
     __device__ void advance(const Scores& scores, const float (&fades)[2], Shares& shares) {
-        UNROLL for (u32 i = 0; i < HEAD_DIM / 2; i++) sums[i / 4][i % 4] *= fades[i / 2 % 2];
+        UNROLL for (u32 i = 0; i < SLICE_DIM / 2; i++) sums[i / 4][i % 4] *= fades[i / 2 % 2];
         UNROLL for (u32 i = 0; i < TILE_KEYS / 4; i++) {
             shares[i / 2][i % 2] = pack_f16(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
         }
@@ -133,7 +136,7 @@ struct Softmax {
         UNROLL for (u32 half = 0; half < 2; half++) {
             float inverse = 1.0f / with_sink(warp_reduce<4>(total[half], Sum()), largest[half], sinks, tile.head);
             if (upper + 8 * half >= tile.tokens) continue;
-            UNROLL for (u32 d = 0; d < HEAD_DIM / 8; d++) {
+            UNROLL for (u32 d = 0; d < SLICE_DIM / 8; d++) {
                 *(float2*)(out + start_of(upper + 8 * half) + 8 * d) = {sums[d][2 * half] * inverse, sums[d][2 * half + 1] * inverse};
             }
         }

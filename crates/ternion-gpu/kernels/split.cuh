@@ -1,10 +1,10 @@
 // What `attention_split.cu` shares with its ways of walking the context.
-// Defines: GROUP, WARPS, and INCOMING: whether the token's query and key still have to be normalized and rotated, and its
-// key and value appended.
+// Defines: GROUP; WARPS; SLICES, the warps that share a head; and INCOMING: whether the token's query and key still have to
+// be normalized and rotated, and its key and value appended.
 
-constexpr u32 THREADS = WARPS * WARP;
+constexpr u32 THREADS = WARPS * WARP, WALKERS = WARPS / SLICES;
 // A head's elements, padded with zeros to a power of two.
-constexpr u32 SPAN = HEAD_DIM <= 32 ? 32 : HEAD_DIM <= 64 ? 64 : HEAD_DIM <= 128 ? 128 : 256;
+constexpr u32 SPAN = HEAD_DIM <= 32 ? 32 : HEAD_DIM <= 64 ? 64 : HEAD_DIM <= 128 ? 128 : HEAD_DIM <= 256 ? 256 : 512;
 
 typedef Pack<float, 4> Quad;
 

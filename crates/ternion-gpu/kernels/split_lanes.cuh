@@ -1,22 +1,22 @@
-// Walks the context with plain arithmetic. A key is spread over KEY_LANES lanes, eight elements each.
+// Walks the context with plain arithmetic. A key is spread over KEY_LANES lanes, each with every KEY_LANESth octet.
 
-constexpr u32 KEY_LANES = SPAN / 8, TEAMS = THREADS / KEY_LANES;
+constexpr u32 KEY_LANES = least_of(SPAN / 8, WARP), OCTETS = SPAN / 8 / KEY_LANES, TEAMS = THREADS / KEY_LANES;
 // The keys that each lane has in flight, and that the block takes at a time.
-constexpr u32 KEYS = 4, PASS = TEAMS * KEYS;
+constexpr u32 KEYS = 4 / OCTETS, PASS = TEAMS * KEYS;
 
 typedef float Query;
 
 struct Walker {
-    Run<1> key[KEYS][1], value[KEYS][1];
+    Run<1> key[KEYS][OCTETS], value[KEYS][OCTETS];
     // The lanes of a warp share `largest`, so that their sums can simply be added at the end.
-    float largest[GROUP], total[GROUP] = {}, sums[GROUP][8] = {};
+    float largest[GROUP], total[GROUP] = {}, sums[GROUP][8 * OCTETS] = {};
     u32 team = threadIdx.x / KEY_LANES, part = threadIdx.x % KEY_LANES;
 
     __device__ void load(const Context& context, u32 first) {
         UNROLL for (u32 i = 0; i < KEYS; i++) {
             u32 position = first + i * TEAMS + team;
-            context.load(key[i], 0, position, context.slot(position), part, 0);
-            context.load(value[i], 1, position, context.slot(position), part, 0);
+            context.load(key[i], 0, position, context.slot(position), part, KEY_LANES);
+            context.load(value[i], 1, position, context.slot(position), part, KEY_LANES);
         }
     }
 
@@ -26,18 +26,20 @@ struct Walker {
         for (u32 first = start; first < context.end; first += PASS) {
             if (first > start) load(context, first);
             UNROLL for (u32 i = 0; i < KEYS; i++) {
-                context.patch(key[i], staged.newest_store(0), first + i * TEAMS + team, part, 0);
-                context.patch(value[i], staged.newest_store(1), first + i * TEAMS + team, part, 0);
+                context.patch(key[i], staged.newest_store(0), first + i * TEAMS + team, part, KEY_LANES);
+                context.patch(value[i], staged.newest_store(1), first + i * TEAMS + team, part, KEY_LANES);
             }
-            UNROLL for (u32 head = 0; head < GROUP; head++) absorb(head, staged.queries[head][part], context, first);
+            UNROLL for (u32 head = 0; head < GROUP; head++) absorb(head, &staged.queries[head][part], context, first);
         }
     }
 
-    __device__ void absorb(u32 head, Pack<float, 8> query, const Context& context, u32 first) {
+    __device__ void absorb(u32 head, const Pack<float, 8>* staged, const Context& context, u32 first) {
+        Pack<float, 8> query[OCTETS];
+        UNROLL for (u32 i = 0; i < OCTETS; i++) query[i] = staged[i * KEY_LANES];
         float scores[KEYS], raised = largest[head];
         UNROLL for (u32 i = 0; i < KEYS; i++) {
             float score = 0.0f;
-            UNROLL for (u32 at = 0; at < 8; at++) score += query.at[at] * key[i][0][at];
+            UNROLL for (u32 at = 0; at < 8 * OCTETS; at++) score += query[at / 8].at[at % 8] * key[i][at / 8][at % 8];
             score = soft_capped(warp_reduce<KEY_LANES>(score, Sum()));
             scores[i] = context.is_seen(first + i * TEAMS + team) ? score : MINUS_INFINITY;
             raised = fmaxf(raised, scores[i]);
@@ -46,11 +48,11 @@ struct Walker {
         float fade = exp2f(largest[head] - raised);
         largest[head] = raised;
         total[head] *= fade;
-        UNROLL for (u32 at = 0; at < 8; at++) sums[head][at] *= fade;
+        UNROLL for (u32 at = 0; at < 8 * OCTETS; at++) sums[head][at] *= fade;
         UNROLL for (u32 i = 0; i < KEYS; i++) {
             float share = exp2f(scores[i] - raised);
             total[head] += share;
-            UNROLL for (u32 at = 0; at < 8; at++) sums[head][at] += share * value[i][0][at];
+            UNROLL for (u32 at = 0; at < 8 * OCTETS; at++) sums[head][at] += share * value[i][at / 8][at % 8];
         }
     }
 
@@ -59,10 +61,10 @@ struct Walker {
         UNROLL for (u32 head = 0; head < GROUP; head++) {
             UNROLL for (u32 mask = KEY_LANES; mask < WARP; mask *= 2) {
                 total[head] += from_lane_xor(total[head], mask);
-                UNROLL for (u32 at = 0; at < 8; at++) sums[head][at] += from_lane_xor(sums[head][at], mask);
+                UNROLL for (u32 at = 0; at < 8 * OCTETS; at++) sums[head][at] += from_lane_xor(sums[head][at], mask);
             }
             if (threadIdx.x % WARP >= KEY_LANES) continue;
-            UNROLL for (u32 at = 0; at < 8; at++) partials[head].sum(8 * part + at) = sums[head][at];
+            UNROLL for (u32 at = 0; at < 8 * OCTETS; at++) partials[head].sum(8 * (at / 8 * KEY_LANES + part) + at % 8) = sums[head][at];
             if (part == 0) partials[head].largest = largest[head], partials[head].total = total[head];
         }
     }

@@ -1,8 +1,8 @@
 // Walks the context on tensor cores, for up to eight heads at the cost of one. A warp takes 16 keys at a time, straight
 // from memory into fragments. The scores are queries by keys, and the sums are values by heads, since one product's
-// result is then the other's operand as it lies. HEAD_DIM is 64, 128 or 256.
+// result is then the other's operand as it lies. HEAD_DIM is 64, 128, 256, or 512 in two slices.
 
-constexpr u32 PASS = 16 * WARPS, KEY_OCTETS = HEAD_DIM / 32, VALUE_OCTETS = HEAD_DIM / 64;
+constexpr u32 PASS = 16 * WALKERS, KEY_OCTETS = HEAD_DIM / SLICES / 32, VALUE_OCTETS = HEAD_DIM / SLICES / 64;
 // The octets in a run, which is 16 bytes where a lane has so many.
 constexpr u32 KEY_RUN = QUANTIZED ? 2 : 1, VALUE_RUN = least_of(KEY_RUN, VALUE_OCTETS);
 static_assert(GROUP <= 8);
@@ -17,28 +17,54 @@ struct Walker {
     // These two are of head g, and the sums are of heads 2t and 2t + 1.
     float largest = NO_SCORE, total = 0.0f, sums[VALUE_OCTETS][4][4] = {};
     u32 g = threadIdx.x % WARP / 4, t = threadIdx.x % 4;
+    // Its first run of a key, and of a value.
+    u32 key_run = threadIdx.x / WARP % SLICES * (4 * KEY_OCTETS / KEY_RUN) + t;
+    u32 value_run = threadIdx.x / WARP % SLICES * (8 * VALUE_OCTETS / VALUE_RUN) + g;
     // Of the first of the warp's keys in the pass that is loaded next. All 16 lie in one block of the cache.
     u64 slot;
 
-    __device__ u32 warp_key(u32 first) const { return first + threadIdx.x / WARP * 16; }
+    __device__ u32 warp_key(u32 first) const { return first + threadIdx.x / WARP / SLICES * 16; }
     __device__ u32 value_key(u32 i) const { return i / 2 * 8 + 2 * t + i % 2; }
     // Where a lane's `i`th octet lies in the head.
-    __device__ u32 key_octet(u32 i) const { return (i / KEY_RUN * 4 + t) * KEY_RUN + i % KEY_RUN; }
-    __device__ u32 value_octet(u32 i) const { return (i / VALUE_RUN * 8 + g) * VALUE_RUN + i % VALUE_RUN; }
+    __device__ u32 key_octet(u32 i) const { return (i / KEY_RUN * 4 + key_run) * KEY_RUN + i % KEY_RUN; }
+    __device__ u32 value_octet(u32 i) const { return (i / VALUE_RUN * 8 + value_run) * VALUE_RUN + i % VALUE_RUN; }
+
+    // Past the end of the context, it is that of the last 16.
+    __device__ u64 slot_in(const Context& context, u32 first) const {
+        return context.slot(QUANTIZED ? least_of(warp_key(first), (context.end - 1) / 16 * 16) : warp_key(first));
+    }
+
+    // Like `Context::load`. Any code is finite, so where there is no key it is enough that the scale is zero.
+    template <u32 COUNT, u32 OCTETS>
+    __device__ void load(const Context& context, Run<OCTETS> (&runs)[COUNT], u32 store, u32 first, u32 key, u32 run, u32 stride) const {
+        if (!QUANTIZED) return context.load(runs, store, warp_key(first) + key, slot + key, run, stride);
+        UNROLL for (u32 i = 0; i < COUNT; i++) {
+            bool exists = warp_key(first) + key < least_of(context.cached, context.end);
+            runs[i] = context.stores[store].read<OCTETS>(slot + key, (run + i * stride) * OCTETS, exists);
+        }
+    }
+
+    // Adds the other warp's part to the scores. Passes take two places in turn, so that one barrier is enough.
+    __device__ void join_slices(float (&scores)[2][4], u32 first) const {
+        __shared__ Quad parts[2][SLICES > 1 ? THREADS : 1];
+        Quad* of_pass = parts[first / PASS % 2];
+        of_pass[threadIdx.x] = {{scores[0][0], scores[0][1], scores[1][0], scores[1][1]}};
+        sync_pair_of_warps();
+        Quad other = of_pass[threadIdx.x ^ WARP];
+        UNROLL for (u32 i = 0; i < 4; i++) scores[i / 2][i % 2] += other.at[i];
+    }
 
     __device__ void load_keys(const Context& context, u32 first) {
-        UNROLL for (u32 i = 0; i < 2; i++) context.load(key[i], 0, warp_key(first) + 8 * i + g, slot + 8 * i + g, t, 4);
+        UNROLL for (u32 i = 0; i < 2; i++) load(context, key[i], 0, first, 8 * i + g, key_run, 4);
     }
 
     __device__ void load_values(const Context& context, u32 first) {
-        UNROLL for (u32 i = 0; i < 4; i++) {
-            context.load(value[i], 1, warp_key(first) + value_key(i), slot + value_key(i), g, 8);
-        }
-        slot = context.slot(warp_key(first + PASS));
+        UNROLL for (u32 i = 0; i < 4; i++) load(context, value[i], 1, first, value_key(i), value_run, 8);
+        slot = slot_in(context, first + PASS);
     }
 
     __device__ void load(const Context& context, u32 first) {
-        slot = context.slot(warp_key(first));
+        slot = slot_in(context, first);
         load_keys(context, first);
         load_values(context, first);
     }
@@ -49,7 +75,8 @@ struct Walker {
         UNROLL for (u32 i = 0; i < KEY_OCTETS; i++) query[i] = *(const uint4*)&staged.queries[least_of(g, GROUP - 1)][key_octet(i)];
         for (u32 first = start; warp_key(first) < context.end; first += PASS) {
             float scores[2][4] = {};
-            UNROLL for (u32 n = 0; n < 2; n++) context.patch(key[n], staged.newest_store(0), warp_key(first) + 8 * n + g, t, 4);
+            bool has_newest = INCOMING && warp_key(first) + 16 > context.cached;
+            if (has_newest) UNROLL for (u32 n = 0; n < 2; n++) context.patch(key[n], staged.newest_store(0), warp_key(first) + 8 * n + g, key_run, 4);
             UNROLL for (u32 i = 0; i < KEY_OCTETS; i++) {
                 Octet keys[2] = {key[0][i / KEY_RUN].octet(i % KEY_RUN), key[1][i / KEY_RUN].octet(i % KEY_RUN)};
                 UNROLL for (u32 n = 0; n < 2; n++) {
@@ -60,6 +87,7 @@ struct Walker {
                 }
             }
             load_keys(context, first + PASS);
+            if constexpr (SLICES > 1) join_slices(scores, first);
 
             float shares[4], raised = largest;
             UNROLL for (u32 i = 0; i < 4; i++) {
@@ -67,19 +95,23 @@ struct Walker {
                 raised = fmaxf(raised, shares[i]);
             }
             raised = warp_reduce<4>(raised, Max());
-            float fade = exp2f(largest - raised), fades[2] = {__shfl_sync(~0u, fade, 8 * t), __shfl_sync(~0u, fade, 8 * t + 4)};
+            float fade = exp2f(largest - raised);
             largest = raised;
             total *= fade;
             UNROLL for (float& share : shares) total += share = exp2f(share - raised);
 
-            UNROLL for (u32 i = 0; i < 4; i++) context.patch(value[i], staged.newest_store(1), warp_key(first) + value_key(i), g, 8);
+            if (has_newest) UNROLL for (u32 i = 0; i < 4; i++) context.patch(value[i], staged.newest_store(1), warp_key(first) + value_key(i), value_run, 8);
+            // Late in a long context, the largest score seldom rises.
+            if (__any_sync(~0u, fade != 1.0f)) {
+                float fades[2] = {__shfl_sync(~0u, fade, 8 * t), __shfl_sync(~0u, fade, 8 * t + 4)};
+                UNROLL for (u32 i = 0; i < 16 * VALUE_OCTETS; i++) sums[i / 16][i / 4 % 4][i % 4] *= fades[i % 2];
+            }
             UNROLL for (u32 i = 0; i < VALUE_OCTETS; i++) {
                 Octet values[4];
                 UNROLL for (u32 n = 0; n < 4; n++) values[n] = value[n][i / VALUE_RUN].octet(i % VALUE_RUN);
                 UNROLL for (u32 word = 0; word < 4; word++) {
                     // Rows g and g + 8 are the two elements of a word.
                     auto pair = [&](u32 n, u32 selector) { return __byte_perm(values[n].words[word], values[n + 1].words[word], selector); };
-                    UNROLL for (u32 j = 0; j < 4; j++) sums[i][word][j] *= fades[j % 2];
                     mma<f16>(sums[i][word], {pair(0, 0x5410), pair(0, 0x7632), pair(2, 0x5410), pair(2, 0x7632)},
                              pack_f16(shares[0], shares[1]), pack_f16(shares[2], shares[3]));
                 }

@@ -62,8 +62,8 @@ struct Store {
         return number * (to_float(scales[slot * div_ceil(DIM, GROUP_ELEMENTS) + index / GROUP_ELEMENTS]) * (1.0f / 128));
     }
 
-    // From an octet that starts within the head, with zeros past its end.
-    template <u32 OCTETS> __device__ Run<OCTETS> read(u64 slot, u32 first_octet) const {
+    // From an octet that starts within the head, with zeros past its end. Codes that are not `scaled` count as zeros.
+    template <u32 OCTETS> __device__ Run<OCTETS> read(u64 slot, u32 first_octet, bool scaled = true) const {
         Run<OCTETS> run = {};
         const ELEMENT* head = elements + slot * HEAD_DIM;
         if constexpr (HEAD_DIM % (8 * OCTETS) == 0) {
@@ -73,7 +73,7 @@ struct Store {
             Pack<ELEMENT, 8 * OCTETS> pack = load_pack<8 * OCTETS, HEAD_DIM>(head, 8 * first_octet);
             UNROLL for (u32 i = 0; i < 8 * OCTETS; i++) run.words.at[i / PER_WORD] |= bits_of(pack.at[i]) << i % PER_WORD * (32 / PER_WORD);
         }
-        if (QUANTIZED) run.scale_bits = scales[slot * GROUPS + 8 * first_octet / GROUP_ELEMENTS].bits;
+        if (QUANTIZED && scaled) run.scale_bits = scales[slot * GROUPS + 8 * first_octet / GROUP_ELEMENTS].bits;
         return run;
     }
 

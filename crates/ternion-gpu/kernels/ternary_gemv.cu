@@ -67,7 +67,7 @@ KERNEL(THREADS) ternary_gemv(Product product, const INPUT* x, const float* norm,
     for (u64 token = blockIdx.y; token < tokens; token += gridDim.y) {
         // Unpacked once for all the tokens, the weights would need four times the registers.
         UNROLL for (StepWeights& step : held) UNROLL for (auto& rows : step.words) UNROLL for (u32& word : rows) pin(word);
-        RowAddends addends = load_addends(tile, token, my_row);
+        RowAddends addends = load_addends(tile, 0, token, my_row);
         float step = prepared[token].step;
         store(tile, token, my_row, multiply(tile, held, (const uint4*)x + token * WORDS), step, addends);
     }
@@ -83,7 +83,7 @@ KERNEL(THREADS) ternary_gemv(Product product, const INPUT* x, const float* norm,
     UNROLL for (u32 i = 0; i < QUADS; i++) {
         quads[i] = statistics.weigh(load_pack<4, COLS>(x, 4 * (i * THREADS + threadIdx.x)), quads[i]);
     }
-    RowAddends addends = load_addends(tile, 0, my_row);
+    RowAddends addends = load_addends(tile, 0, 0, my_row);
     statistics = {warp_reduce(statistics.squares, Sum()), warp_reduce(statistics.largest, Max())};
     if (lane == 0) of_warp[warp] = statistics;
     __syncthreads();

@@ -8,7 +8,7 @@ use ternion_formats::packing::{LinearClass, Quantization};
 use ternion_formats::{Result, folder, gguf};
 
 use crate::convert::Export;
-use crate::gguf::Metadata;
+use crate::gguf::{Metadata, ollama};
 use crate::layers::{Decoder, Net, Recorded};
 
 /// A family's network, with the sizes and constants of one checkpoint.
@@ -84,6 +84,6 @@ impl Family {
 impl GgufForm {
     /// One with no quirks.
     pub const fn new(architectures: &'static [&'static str], read: FromGguf) -> Self {
-        Self { architectures, claims: None, keys: &[], read, repair: None }
+        Self { architectures, claims: None, keys: &[], read, repair: Some(ollama::name_pre_tokenizer) }
     }
 }

@@ -7,9 +7,10 @@ use crate::ModelConfig;
 
 impl ModelConfig {
     /// The names that [`Self::preset`] knows.
-    pub const PRESETS: &[&str] = &["bitnet-2b", "llama-1b", "llama-8b", "qwen3-30b-a3b"];
+    pub const PRESETS: &[&str] =
+        &["bitnet-2b", "gemma4-26b-a4b", "gemma4-31b", "gpt-oss-20b", "llama-1b", "llama-8b", "qwen3-30b-a3b"];
 
-    /// The shape of BitNet b1.58 2B4T, Llama 3.2 1B, Llama 3.1 8B or Qwen3-30B-A3B.
+    /// The shape of BitNet b1.58 2B4T, Gemma 4 26B-A4B or 31B, gpt-oss-20b, Llama 3.2 1B, Llama 3.1 8B or Qwen3-30B-A3B.
     pub fn preset(name: &str) -> Option<Self> {
         let llama3 = |factor: f64| {
             let scaling = json!({"rope_type": "llama3", "factor": factor, "low_freq_factor": 1, "high_freq_factor": 4,
@@ -17,11 +18,21 @@ impl ModelConfig {
             json!({"model_type": "llama", "vocab_size": 128_256, "intermediate_size": 14_336, "num_key_value_heads": 8,
                 "max_position_embeddings": 131_072, "rms_norm_eps": 1e-5, "rope_theta": 5e5, "rope_scaling": scaling})
         };
+        let gemma4 = json!({"model_type": "gemma4_text", "max_position_embeddings": 262_144, "sliding_window": 1024,
+            "attention_k_eq_v": true, "final_logit_softcapping": 30, "hidden_size_per_layer_input": 0});
         let keys = |keys| Object::literal(name, &keys);
         let json = match name {
             "bitnet-2b" => {
                 keys(json!({"model_type": "bitnet", "max_position_embeddings": 4096, "tie_word_embeddings": true}))
             }
+            "gemma4-26b-a4b" => keys(json!({"hidden_size": 2816, "intermediate_size": 2112, "num_attention_heads": 16,
+                "num_key_value_heads": 8, "num_global_key_value_heads": 2, "enable_moe_block": true, "num_experts": 128,
+                "top_k_experts": 8, "moe_intermediate_size": 704}))
+            .with_defaults(&gemma4),
+            "gemma4-31b" => keys(json!({"hidden_size": 5376, "intermediate_size": 21_504, "num_hidden_layers": 60,
+                "num_attention_heads": 32, "num_key_value_heads": 16, "num_global_key_value_heads": 4}))
+            .with_defaults(&gemma4),
+            "gpt-oss-20b" => keys(json!({"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32})),
             "llama-1b" => keys(json!({"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16,
                 "tie_word_embeddings": true}))
             .with_defaults(&llama3(32.0)),

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use ternion_formats::folder::PARTS;
 use ternion_formats::{Bits, Weights, group_for, lazy};
 use ternion_plan::{
-    Affine, ByteSource, DType, Error, InputPrecision, Layout, Matrix, Projection, Result, TernaryScale, WeightSource,
+    Affine, ByteSource, DType, Error, ExpertShape, ExpertStacks, InputPrecision, Layout, Matrix, Projection, Result,
+    Stack, TernaryScale, WeightSource,
 };
 
 /// Random attention averages its tokens, and random recurrences do too. At full strength that makes the tokens alike
@@ -67,13 +69,16 @@ impl WeightSource for RandomWeights {
         Ok([part("gate_proj", inner, hidden)?, part("up_proj", inner, hidden)?, part("down_proj", hidden, inner)?])
     }
 
-    fn experts(&self, block: &str, count: usize, hidden: usize, inner: usize) -> Result<[Matrix; 3]> {
+    fn experts(&self, block: &str, shape: ExpertShape) -> Result<ExpertStacks> {
         if self.body == RandomFormat::Ternary {
             return Err(Error::Invalid("experts cannot be ternary; choose 4bit, 8bit or bf16 weights".into()));
         }
         // A generator has no end, so a stack only reads further.
-        let parts = self.feed_forward(&format!("{block}.experts"), hidden, inner, false)?;
-        Ok(parts.map(|part| Matrix { experts: count, ..part.matrix }))
+        shape.load(|part, rows, cols| {
+            let module = format!("{block}.experts.{}", PARTS[part]);
+            let matrix = Matrix { experts: shape.count, ..matrix(self.body, &module, rows, cols, 1.0) };
+            Ok(Stack { matrix, biases: shape.biased.then(|| near(0.0, &module, shape.count * rows)) })
+        })
     }
 
     fn convolution(&self, module: &str, channels: usize, taps: usize) -> Result<Vec<f32>> {

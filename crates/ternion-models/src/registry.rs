@@ -13,15 +13,28 @@ use crate::gguf::{ARCHITECTURE, Metadata};
 static FAMILIES: &[&Family] = &[
     &bitnet::FAMILY,
     &bitnet::ONE_BIT_LLM,
+    &gemma2::FAMILY,
     &gemma3::FAMILY,
+    &gemma4::FAMILY,
+    &gemma4::UNIFIED,
+    &glm4::FAMILY,
     &gpt2::FAMILY,
+    &gpt_oss::FAMILY,
     &granite::FAMILY,
     &granitemoe::FAMILY,
     &granitemoehybrid::FAMILY,
+    &lfm2::FAMILY,
+    &lfm2::WITH_EXPERTS,
     &llama::FAMILY,
     &mamba2::FAMILY,
+    &ministral3::FAMILY,
     &mistral::FAMILY,
     &mixtral::FAMILY,
+    &muse_glimmer::FAMILY,
+    &nemotron_h::FAMILY,
+    &olmo2::FAMILY,
+    &olmo2::OLMO3,
+    &phi3::FAMILY,
     &qwen2::FAMILY,
     &qwen2_moe::FAMILY,
     &qwen3::FAMILY,
@@ -29,6 +42,7 @@ static FAMILIES: &[&Family] = &[
     &qwen3_5::WITH_EXPERTS,
     &qwen3_moe::FAMILY,
     &qwen3_next::FAMILY,
+    &smollm3::FAMILY,
 ];
 
 /// The family of a `config.json`.
@@ -69,8 +83,13 @@ fn find<T>(
         }
     }
     unconditional.ok_or_else(|| {
-        let known = Vec::from_iter(known).join(", ");
-        source.error(key, format_args!("is `{name:.100}`; the supported ones are {known}"))
+        let name = format!("{name:.100}");
+        let likeness = |other: &&str| strsim::jaro_winkler(&name.to_lowercase(), other);
+        let nearest = known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default();
+        source.error(
+            key,
+            format_args!("is `{name}`, which is not supported; the nearest that is supported is `{nearest}`"),
+        )
     })
 }
 

@@ -28,7 +28,9 @@ fn ends_of_names(bytes: &[u8]) -> Vec<usize> {
 }
 
 fn mutate(rng: &mut Rng, bytes: &mut [u8], ends: &[usize]) {
-    let end = *rng.choice(ends).unwrap();
+    // The keys come first, and are favoured: most changes to a tensor's entry are refused alike.
+    let among = rng.usize(1..=ends.len());
+    let end = ends[rng.usize(..among)];
     let number = match rng.u8(..4) {
         0 => rng.u64(..45),
         1 => (1u64 << rng.u32(..64)).wrapping_add_signed(rng.i64(-1..=1)),
@@ -55,6 +57,7 @@ fn mutated_headers_are_refused_or_read() {
     let copy = tempfile::NamedTempFile::new().unwrap();
     let mut outcomes = Vec::new();
     for fixture in fixtures() {
+        assert!(reads(&fixture), "{}", fixture.display());
         let original = fs::read(&fixture).unwrap();
         let ends = ends_of_names(&original);
         for round in 0..watched::rounds() {

@@ -92,6 +92,11 @@ fn merge(
         {
             Some(FusedOp::Linear(Linear { epilogue: Epilogue::Gate { activation, out }, ..linear.clone() }))
         }
+        (Fused(FusedOp::Linear(linear)), &Basic(BasicOp::Activate { activation, x, out }))
+            if stores(linear, &[x]) && !no_fuse.contains(Fusion::Gate) =>
+        {
+            Some(FusedOp::Linear(Linear { epilogue: Epilogue::Activate { activation, out }, ..linear.clone() }))
+        }
         (Fused(FusedOp::Linear(linear)), &Basic(BasicOp::Binary { operator: Operator::Add, a, b, out }))
             if stores(linear, &[b]) && same_shape(a, b) =>
         {

@@ -28,7 +28,7 @@ mod weights;
 
 pub use affine::{Affine, Factors, Form, Table};
 pub use backend::{ALIGNMENT, Address, Backend, DeviceInfo, Program, Shortcut};
-pub use builder::{AttentionSpec, Builder, Experts, LinearLayer, Router};
+pub use builder::{AttentionSpec, Builder, LinearLayer, Router};
 pub use dtype::DType;
 pub use error::{Error, Result};
 pub use fallback::fallback;
@@ -46,6 +46,6 @@ pub use op::{
 pub use placement::{Placement, allocate_all, place};
 pub use plan::{Ending, OptionalInputs, Plan, Ports, Stage};
 pub use sampling::{NO_TOKEN, SamplingRow};
-pub use source::{InputNorm, Projection, WeightSource};
+pub use source::{ExpertShape, ExpertStacks, InputNorm, Projection, Stack, WeightSource};
 pub use value::{BLOCK_TOKENS, CachePool, RowClass, Rows, Sizes, Value, Weight};
 pub use weights::{ByteSource, InputPrecision, Layout, Matrix, TernaryScale};

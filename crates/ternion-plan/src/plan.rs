@@ -39,6 +39,8 @@ pub struct Ports {
     pub batch: Batch,
     /// In: where each token's table of [`CachePool::Window`] starts, among the same tables.
     pub window_table_starts: Value,
+    /// In, if the plan has [`Plan::long_from`]: each token's position and then zero, or the reverse in a long sequence.
+    pub positions_by_length: Value,
     /// In: the slots of each sequence's recurrent state. See [`crate::State`].
     pub slots: Value,
     /// In: the tokens of the step whose logits are wanted.
@@ -104,6 +106,8 @@ pub struct Plan {
     pub ending: Ending,
     /// The widest window among the layers of [`CachePool::Window`], if it has any.
     pub window: Option<usize>,
+    /// The length from which a sequence is *long*, if that changes the keys of all of its tokens, as under LongRoPE.
+    pub long_from: Option<usize>,
     /// The ops of each of [`Stage::ALL`].
     pub stages: [Vec<Op>; Stage::ALL.len()],
 }

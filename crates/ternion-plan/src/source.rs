@@ -24,6 +24,50 @@ pub struct InputNorm {
     pub eps: f32,
 }
 
+/// One projection of all of a layer's experts.
+#[derive(Clone)]
+pub struct Stack {
+    /// The weights.
+    pub matrix: Matrix,
+    /// Each expert's bias in turn.
+    pub biases: Option<Vec<f32>>,
+}
+
+/// A layer's routed experts.
+#[derive(Clone)]
+pub struct ExpertStacks {
+    /// Absent if they have no gates.
+    pub gate: Option<Stack>,
+    /// To their inner width.
+    pub up: Stack,
+    /// Back from it.
+    pub down: Stack,
+}
+
+/// What a model expects of a layer's experts.
+#[derive(Clone, Copy, Debug)]
+pub struct ExpertShape {
+    /// How many there are.
+    pub count: usize,
+    /// The width of their input and their output.
+    pub hidden: usize,
+    /// Their inner width.
+    pub inner: usize,
+    /// Whether they have gates.
+    pub gated: bool,
+    /// Whether their projections have biases.
+    pub biased: bool,
+}
+
+impl ExpertShape {
+    /// Loads each projection, given its index among the gate, the up and the down, and its rows and columns.
+    pub fn load<E>(self, load: impl Fn(usize, usize, usize) -> Result<Stack, E>) -> Result<ExpertStacks, E> {
+        let Self { hidden, inner, .. } = self;
+        let gate = self.gated.then(|| load(0, inner, hidden)).transpose()?;
+        Ok(ExpertStacks { gate, up: load(1, inner, hidden)?, down: load(2, hidden, inner)? })
+    }
+}
+
 /// Named weights. A model asks with the shape that it expects, and a mismatch is an error that names the tensor.
 pub trait WeightSource {
     /// The linear layer `module` (such as `model.layers.0.mlp.up_proj`), with its bias if `biased`.
@@ -35,11 +79,16 @@ pub trait WeightSource {
     /// The linear layer `module`, whose outputs choose or weigh experts.
     fn router(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix>;
 
+    /// Likewise, for a family whose routers stay in floats when the rest is quantized.
+    fn float_router(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {
+        self.router(module, rows, cols)
+    }
+
     /// The gate, up and down projections of `block` (such as `model.layers.0.mlp`), however they are stored.
     fn feed_forward(&self, block: &str, hidden: usize, inner: usize, biased: bool) -> Result<[Projection; 3]>;
 
-    /// The gate, up and down stacks of the `count` experts in `block`, however they are stored.
-    fn experts(&self, block: &str, count: usize, hidden: usize, inner: usize) -> Result<[Matrix; 3]>;
+    /// The routed experts of `block`, however they are stored.
+    fn experts(&self, block: &str, shape: ExpertShape) -> Result<ExpertStacks>;
 
     /// The weights of the convolution `module`, as `[channel][tap]`.
     fn convolution(&self, module: &str, channels: usize, taps: usize) -> Result<Vec<f32>>;

@@ -56,7 +56,9 @@ fn element(at: u32, row: u32, column: u32) -> f32 {
     }
     return select(minus_infinity(), x_at(at), better < args.kept || is_nan(x_at(at)));
     # elif op == "activate"
-    return {{ activation }}(x_at(at)) {{ "* up_at(at)" if up }};
+    return {{ activation }}(x_at(at)) {{ "* " ~ of_up ~ "(up_at(at))" if up }};
+    # elif op == "position_scales"
+    return 1.0 + args.growth * log(f32(1u + positions[at] / args.period));
     # elif op == "cast"
     return x_at(at);
     # elif op == "inverse_root"

@@ -52,7 +52,12 @@ fn run() {
         # if added
         sum_set(start + column, value);
         # endif
-        out_set(start + column, (value - mean) * inverse_root * gain(column) {{ "+ bias_at(column)" if bias }});
+        let normed = (value - mean) * inverse_root * gain(column);
+        # if op == "rms_norm_add"
+        out_set(start + column, (residual_at(start + column) + normed) {{ "* scale_at(0u)" if scale }});
+        # else
+        out_set(start + column, normed {{ "+ bias_at(column)" if bias }});
+        # endif
     }
     #   endif
     # endif

@@ -72,6 +72,17 @@ fn log1p(x: f32) -> f32 {
 fn sigmoid(x: f32) -> f32 { return 1.0 / (1.0 + exp(-x)); }
 fn silu(x: f32) -> f32 { return x * sigmoid(x); }
 
+# if LIMIT_BITS is defined
+fn clamped_swish(x: f32) -> f32 {
+    let capped = select(min(x, from_bits(LIMIT_BITS)), x, is_nan(x));
+    return capped * sigmoid(max(capped * from_bits(SLOPE_BITS), -87.0));
+}
+
+fn clamped_plus_one(x: f32) -> f32 {
+    return select(clamp(x, -from_bits(LIMIT_BITS), from_bits(LIMIT_BITS)), x, is_nan(x)) + 1.0;
+}
+# endif
+
 // The series are `GELU_TANH_SERIES` and `ERFC_SERIES` of the plan. Metal's fast math must not meet an infinity.
 fn gelu_tanh(x: f32) -> f32 { return x * sigmoid(max(x * (1.5957692 + 0.071354814 * x * x), -87.0)); }
 

@@ -14,6 +14,8 @@ var<private> first_slot: u32;
 var<private> slots: u32;
 // The expert's first row in this piece.
 var<private> first_row: u32;
+// Its first among the biases of all.
+var<private> first_bias: u32;
 
 // Whether this workgroup has anything to do. Neighbours share a block, which is then read from memory once.
 fn locate(block_slots: u32) -> bool {
@@ -30,11 +32,13 @@ fn locate(block_slots: u32) -> bool {
     # endfor
     # if route == "none"
     first_row = 0u;
+    first_bias = 0u;
     return true;
     # else
     let of_stack = {{ "chosen[tile]" if route == "indexed" else "tiles[tile * (TOKENS + 1u) + TOKENS]" }};
     let expert = of_stack - args.first_expert;
     first_row = expert * args.count_0;
+    first_bias = of_stack * args.width_0;
     return expert < args.experts;
     # endif
 }
@@ -63,7 +67,7 @@ fn matrix_row(slot: u32) -> u32 {
 
 # for index in range(SEGMENTS)
 fn completed_{{ index }}(column: u32, product: f32) -> f32 {
-    return product * args.multiplier_{{ index }} {{ "+ bias_" ~ index ~ "_at(column)" if biased[index] }};
+    return product * args.multiplier_{{ index }} {{ "+ bias_" ~ index ~ "_at(first_bias + column)" if biased[index] }};
 }
 # endfor
 
@@ -85,7 +89,10 @@ fn store(row: u32, slot: u32, product: f32, other: f32) {
     }
     let column = args.first_column + (first_slot + slot) / SLOTS_PER_COLUMN;
     # if finish == "gate"
-    out_0_set(row * args.width_0 + column, {{ activation }}(completed_0(column, product)) * completed_1(column, other));
+    let up = {{ of_up }}(completed_1(column, other));
+    out_0_set(row * args.width_0 + column, {{ activation }}(completed_0(column, product)) * up);
+    # elif finish == "activate"
+    out_0_set(row * args.width_0 + column, {{ activation }}(completed_0(column, product)));
     # else
     #   for index in range(SEGMENTS)
     if segment == {{ index }}u {

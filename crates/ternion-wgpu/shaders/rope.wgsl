@@ -1,6 +1,6 @@
-// Heads of `q` and of `k`, normalized and then rotated.
+// Heads of `q`, `k` and `v`, normalized, and for the first two then rotated.
 
-# for name, is_normed in [("q", q_norm), ("k", k_norm)] if name == "q" and q or name == "k" and k
+# for name, is_normed in [("q", q_norm), ("k", k_norm), ("v", v_norm)] if {"q": q, "k": k, "v": v}[name]
 // What the head at `start` is multiplied by. A team calls this together.
 fn {{ name }}_inverse_root(start: u32, lanes: u32) -> f32 {
     # if is_normed
@@ -18,6 +18,7 @@ fn {{ name }}_weighted(start: u32, at: u32) -> f32 {
     return {{ name }}[start + at] {{ "* " ~ name ~ "_norm[at]" if is_normed }};
 }
 
+# if name != "v"
 fn {{ name }}_rotated(token: u32, start: u32, at: u32) -> f32 {
     let own = {{ name }}_weighted(start, at);
     # if rotations
@@ -31,4 +32,5 @@ fn {{ name }}_rotated(token: u32, start: u32, at: u32) -> f32 {
     # endif
     return own;
 }
+# endif
 # endfor

@@ -48,12 +48,13 @@ fn run() {
     #   if k
     let k_gain = k_inverse_root(start, lanes);
     #   endif
+    let v_gain = v_inverse_root(start, lanes);
     if is_live && head < args.key_heads {
         let slot = slot_of(token, head, positions[token]);
         # if k
         {{ append("keys", "k_rotated(token, start, at) * k_gain") }}
         # endif
-        {{ append("values", "v[start + at]") }}
+        {{ append("values", "v_weighted(start, at) * v_gain") }}
     }
     # endif
 }

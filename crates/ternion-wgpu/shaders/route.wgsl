@@ -40,6 +40,6 @@ fn run() {
     # endif
     if thread < args.choices {
         chosen[group * args.choices + thread] = ranked[thread];
-        shares[group * args.choices + thread] = weight / mass;
+        shares[group * args.choices + thread] = weight / mass {{ "* factors[ranked[thread]]" if factors }};
     }
 }

@@ -21,9 +21,9 @@ var<workgroup> fresh_octets: array<vec4u, 2u * LANES>;
 
 fn stage_fresh(token: u32, key_head: u32) {
     let start = (token * args.key_heads + key_head) * args.head_dim;
-    let gain = k_inverse_root(start, LANES);
+    let gains = vec2f(k_inverse_root(start, LANES), v_inverse_root(start, LANES));
     for (var at = thread; at < args.head_dim; at += THREADS) {
-        fresh[at] = vec2f(k_rotated(token, start, at) * gain, v[start + at]);
+        fresh[at] = vec2f(k_rotated(token, start, at), v_weighted(start, at)) * gains;
     }
     workgroupBarrier();
     if thread < 2u * LANES && thread % LANES < args.head_dim / 8u {

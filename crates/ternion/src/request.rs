@@ -156,7 +156,8 @@ impl Request {
         Self { thinking: Some(is_on), ..self }
     }
 
-    /// Keeps the thinking out of the text, for the answer's `reasoning` to give.
+    /// Keeps the thinking out of the text, for the answer's `reasoning` to give. Thinking that a model marks with
+    /// control tokens, as gpt-oss and Gemma 4 do, is always kept out.
     pub fn separate_reasoning(mut self) -> Self {
         self.inner.separates_reasoning = true;
         self

@@ -26,7 +26,6 @@ pub fn list(kind: BackendKind) -> Result<Vec<DeviceInfo>> {
 #[derive(Clone, Copy, PartialEq)]
 pub enum SelfCheck {
     Run,
-    #[cfg_attr(not(feature = "cli"), expect(dead_code, reason = "only commands want every kernel, or none"))]
     Skip,
 }
 

@@ -22,7 +22,38 @@ pub fn activate<S: Simd>(s: S, activation: Activation, x: S::Floats) -> S::Float
         Activation::Gelu => gelu(s, x),
         Activation::GeluTanh => gelu_tanh(s, x),
         Activation::Tanh => tanh(s, x),
+        Activation::ClampedSwish { limit, slope } => clamped_swish(s, x, limit, slope),
+        Activation::ClampedPlusOne { limit } => clamped_plus_one(s, x, limit),
     }
+}
+
+#[inline(always)]
+pub fn gated<S: Simd>(s: S, activation: Activation, gate: S::Floats, up: S::Floats) -> S::Floats {
+    let up = if let Some(Activation::ClampedPlusOne { limit }) = activation.of_up() {
+        clamped_plus_one(s, up, limit)
+    } else {
+        up
+    };
+    activate(s, activation, gate) * up
+}
+
+/// A NaN stays.
+#[inline(always)]
+fn at_most<S: Simd>(s: S, x: S::Floats, limit: f32) -> S::Floats {
+    s.if_less(s.splat(limit), x, s.splat(limit), x)
+}
+
+#[inline(always)]
+fn clamped_plus_one<S: Simd>(s: S, x: S::Floats, limit: f32) -> S::Floats {
+    s.if_less(x, s.splat(-limit), s.splat(-limit), at_most(s, x, limit)) + s.splat(1.0)
+}
+
+#[inline(never)]
+fn clamped_swish<S: Simd>(s: S, x: S::Floats, limit: f32, slope: f32) -> S::Floats {
+    vectorized!(s, {
+        let x = at_most(s, x, limit);
+        x * sigmoid(s, x * s.splat(slope))
+    })
 }
 
 #[inline(always)]

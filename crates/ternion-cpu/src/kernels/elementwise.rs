@@ -3,7 +3,7 @@
 use ternion_plan::{Activation, Operator, Result, Value};
 
 use super::Context;
-use super::activation::activate;
+use super::activation::{activate, gated};
 use super::row::{FloatRows, Numbers, row};
 use crate::pool::row_tasks;
 use crate::simd::{LANES, Simd, VectorMath, vectorized};
@@ -50,8 +50,12 @@ pub fn gate<S: Simd>(
         let up = up.map(|up| row(up, width, index));
         vectorized!(s, {
             for at in (0..width).step_by(LANES) {
-                let active = activate(s, activation, s.load(&x[at..]));
-                s.store(if let Some(up) = up { active * s.load(&up[at..]) } else { active }, &mut out[at..]);
+                let x = s.load(&x[at..]);
+                let result = match up {
+                    Some(up) => gated(s, activation, x, s.load(&up[at..])),
+                    None => activate(s, activation, x),
+                };
+                s.store(result, &mut out[at..]);
             }
         });
     });

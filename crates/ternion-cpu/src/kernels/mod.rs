@@ -105,6 +105,9 @@ fn run_basic<S: Simd>(mut cx: Context<'_, S>, op: &BasicOp) -> Result<()> {
         BasicOp::PlainScan(ref it) => recurrent::plain::scan(cx, it),
         BasicOp::Penalize(it) => penalties::penalize(cx, it),
         BasicOp::Mask(it) => mask::mask(cx, it),
+        BasicOp::PositionScales { positions, growth, period, out } => {
+            rope::position_scales(cx, positions, growth, period, out)
+        }
         BasicOp::ArgMax { x, out } => sampling::argmax(cx, x, out),
         BasicOp::Filter { logits, settings, out } => sampling::filter(cx, logits, settings, out),
         BasicOp::AddGumbel { x, settings, out } => sampling::add_gumbel(cx, x, settings, out),
@@ -122,7 +125,8 @@ fn run_fused<S: Simd>(cx: Context<'_, S>, op: &FusedOp) -> Result<()> {
         FusedOp::Moe(ref it) => experts::moe(cx, it),
         FusedOp::RopeAppend { q, incoming, cache, batch, out } => rope::rope_append(cx, q, incoming, cache, batch, out),
         FusedOp::Attention { attention, incoming } => attention::attend(cx, attention, incoming),
-        FusedOp::Convolution(it) => recurrent::convolve(cx, it),
+        FusedOp::Convolution { convolution, has_silu } => recurrent::convolve(cx, convolution, has_silu),
+        FusedOp::NormAdd { x, norm, residual, scale, out } => norm::norm_add(cx, x, norm, residual, scale, out),
         FusedOp::Sample { logits, settings, out } => sampling::sample(cx, logits, settings, out),
         FusedOp::Scan(ref it) => recurrent::scan(cx, it),
     }

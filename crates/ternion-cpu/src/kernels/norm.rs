@@ -20,6 +20,33 @@ pub fn rms_norm<S: Simd>(cx: Context<'_, S>, x: Value, norm: Norm, out: Value) -
     Ok(())
 }
 
+pub fn norm_add<S: Simd>(
+    cx: Context<'_, S>,
+    x: Value,
+    norm: Norm,
+    residual: Value,
+    scale: Option<Value>,
+    out: Value,
+) -> Result<()> {
+    let s = cx.simd;
+    let width = x.width;
+    let norm = Normalizer::read(cx.frame, norm)?;
+    let x = cx.frame.read(x)?;
+    let residual = cx.frame.read(residual)?;
+    let scale = scale.map_or(Ok(&[1.0][..]), |scale| cx.frame.read(scale))?[0];
+    cx.pool.for_rows(cx.frame.write(out)?, width, width, |index, out| {
+        let residual = row(residual, width, index);
+        out.copy_from_slice(row(x, width, index));
+        norm.apply(s, out);
+        vectorized!(s, {
+            for at in (0..width).step_by(LANES) {
+                s.store((s.load(&residual[at..]) + s.load(&out[at..])) * s.splat(scale), &mut out[at..]);
+            }
+        });
+    });
+    Ok(())
+}
+
 pub fn add_rms_norm<S: Simd>(cx: Context<'_, S>, [a, b]: [Value; 2], norm: Norm, sum: Value, out: Value) -> Result<()> {
     let s = cx.simd;
     let width = a.width;

@@ -34,6 +34,13 @@ pub fn rotations<S>(
     Ok(())
 }
 
+pub fn position_scales<S>(cx: Context<'_, S>, positions: Value, growth: f32, period: usize, out: Value) -> Result<()> {
+    for (scale, &position) in cx.frame.write::<f32>(out)?.iter_mut().zip(cx.frame.read::<u32>(positions)?) {
+        *scale = 1.0 + growth * ((position as usize / period.max(1)) as f32).ln_1p();
+    }
+    Ok(())
+}
+
 pub fn rope<S: Simd>(cx: Context<'_, S>, x: Value, rotations: Value, head_dim: usize, out: Value) -> Result<()> {
     Heads::read(cx.frame, x, head_dim, None, Some(rotations))?.copy(cx.simd, cx.pool, cx.frame.write(out)?);
     Ok(())
@@ -68,10 +75,10 @@ pub fn receive<'a, S: Simd>(
 ) -> Result<[StoreReader<'a>; 2]> {
     let mut keys = StoreWriter::open(cx.frame, cache.keys)?;
     let mut values = StoreWriter::open(cx.frame, cache.values)?;
-    let NewKv { k, v, norms, rotations } = incoming;
+    let NewKv { k, v, norms, value_norm, rotations } = incoming;
     Heads::read(cx.frame, k, cache.keys.head_dim, norms.map(|[_, norm]| norm), rotations)?
         .append(cx.simd, cx.pool, paging, &mut keys)?;
-    Heads::read(cx.frame, v, cache.values.head_dim, None, None)?.append(cx.simd, cx.pool, paging, &mut values)?;
+    Heads::read(cx.frame, v, cache.values.head_dim, value_norm, None)?.append(cx.simd, cx.pool, paging, &mut values)?;
     Ok([keys.into_reader(), values.into_reader()])
 }
 

@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use ternion_cpu::{CpuBackend, Isa};
 use ternion_plan::{
     Activation, Address, Backend, BasicOp, DType, Error, FROM_SAMPLED, FusedOp, Layout, LogProb, Mask, Moe, NO_SLOT,
-    Op, Penalize, PenaltyRow, Result, Routing, Rows, TokenRecord,
+    Op, Penalize, PenaltyRow, Result, Routing, Rows, Segment, TokenRecord,
 };
 
 use crate::rig::{Rig, TERNARY, affine};
@@ -157,7 +157,7 @@ fn experts_that_are_not_in_the_stack() {
     let mut backend = backend();
     let mut rig = Rig::new(2);
     let moe = rig.moe(affine(4));
-    let Moe { x, routing: routing @ Routing { chosen, .. }, gate: weight, hidden: out, .. } = moe;
+    let Moe { x, routing: routing @ Routing { chosen, .. }, up: Segment { weight, .. }, hidden: out, .. } = moe;
     for expert in [7, u32::MAX] {
         rig.set(chosen, &[0, 1, 2, 6, expert, 3]);
         let op = BasicOp::IndexedMatMul { x, weight, chosen, out };
@@ -165,7 +165,7 @@ fn experts_that_are_not_in_the_stack() {
     }
     let too_few = Routing { logits: rig.input(2), ..routing };
     assert_invalid(rig.run(&mut backend, &BasicOp::Route(too_few), 2), "3 of 2 experts");
-    let down = rig.stack(2, moe.down.rows, moe.down.cols, affine(4));
+    let down = Segment { weight: rig.stack(2, moe.down.weight.rows, moe.down.weight.cols, affine(4)), bias: None };
     assert_invalid(rig.run(&mut backend, &FusedOp::Moe(Moe { down, ..moe }), 2), "do not fit");
     rig.run(&mut backend, &FusedOp::Moe(moe), 2).unwrap();
 }

@@ -7,7 +7,7 @@ use ternion_cpu::CpuBackend;
 use ternion_plan::{
     Activation, Address, Affine, Attention, BLOCK_TOKENS, Backend, Batch, Cache, CachePool, Convolution, DType,
     FusedOp, Graph, Layout, Matrix, Moe, Norm, Op, Program, Result, Role, Routing, RowClass, Rows, Rule, Scan,
-    ScanShape, SharedExpert, Sizes, State, Store, TernaryScale, Value, Weight, fallback,
+    ScanShape, Segment, SharedExpert, Sizes, State, Store, TernaryScale, Value, Weight, fallback,
 };
 
 pub const TERNARY: Layout = Layout::Ternary(TernaryScale { value: 1.0, inverted: false });
@@ -116,10 +116,10 @@ impl Rig {
             x,
             norm: Some(Norm { weight: self.vector(width), eps: 1e-5 }),
             routing: Routing::softmax(logits, false, chosen, shares),
-            gate: self.stack(experts, inner, width, layout),
-            up: self.stack(experts, inner, width, layout).scaled(0.3),
+            gate: Some(Segment { weight: self.stack(experts, inner, width, layout), bias: None }),
+            up: Segment { weight: self.stack(experts, inner, width, layout).scaled(0.3), bias: None },
             // Small enough that rounding the addends in another order would show.
-            down: self.stack(experts, width, inner, layout).scaled(1e-4),
+            down: Segment { weight: self.stack(experts, width, inner, layout).scaled(1e-4), bias: None },
             activation: Activation::Silu,
             shared: Some(SharedExpert { product, gate: Some(gate) }),
             residual: Some(residual),
@@ -144,7 +144,9 @@ impl Rig {
         let weights = self.vector(4 * x.width);
         let bias = Some(self.vector(x.width));
         let out = self.output(x.width);
-        let convolution = FusedOp::Convolution(Convolution { x, weights, bias, state: window, out }).into();
+        let convolution =
+            FusedOp::Convolution { convolution: Convolution { x, weights, bias, state: window, out }, has_silu: true }
+                .into();
 
         let rates = self.value(Rows::One, heads, DType::F32);
         self.set(rates, &vec![-0.2f32; heads]);

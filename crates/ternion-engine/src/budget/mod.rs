@@ -115,6 +115,7 @@ impl Budget {
             vocabulary,
             blocks,
             window: plan.window,
+            long_from: plan.long_from,
             prefix_blocks: if follows_load { PREFIX_TOKENS / BLOCK_TOKENS } else { usize::MAX },
             beside_decode,
             recurrent: costs.state > 0,

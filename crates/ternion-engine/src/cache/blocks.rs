@@ -25,8 +25,14 @@ pub enum Parent {
     Block(u32),
 }
 
-/// See [`crate::Request::cache_salt`].
-pub type Salt = Option<Arc<str>>;
+/// What keeps equal tokens from sharing their blocks.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Salt {
+    /// See [`crate::Request::cache_salt`].
+    pub of_client: Option<Arc<str>>,
+    /// See [`ternion_plan::Plan::long_from`].
+    pub is_long: bool,
+}
 
 impl Parent {
     /// That of the block after `blocks`.

@@ -18,7 +18,8 @@ use std::collections::{HashMap, HashSet};
 
 use ternion_plan::{BLOCK_TOKENS, CachePool, NO_SLOT};
 
-use self::blocks::{Blocks, Parent, Salt};
+pub use self::blocks::Salt;
+use self::blocks::{Blocks, Parent};
 use self::states::States;
 use self::windows::Windows;
 use crate::scheduler::Resources;

@@ -8,7 +8,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 
-use super::Scheduler;
+use super::{Scheduler, Sequence};
 use crate::{Event, SequenceId};
 
 /// See [`crate::Request::group`].
@@ -38,6 +38,17 @@ struct Place {
 }
 
 impl Scheduler {
+    /// A sequence that becomes long has other keys for all of its tokens, so it computes them again.
+    pub(super) fn restart_the_newly_long(&mut self) {
+        let resources = self.resources;
+        let is_newly_long =
+            |it: &Sequence| !it.salt.is_long && it.ready() > 0 && resources.is_long(it.fed + it.ready());
+        while let Some((&id, _)) = self.running.iter().find(|(_, sequence)| is_newly_long(sequence)) {
+            self.preempt(id);
+            self.waiting.entry(id).and_modify(|sequence| sequence.salt.is_long = true);
+        }
+    }
+
     pub(super) fn make_room_to_decode(&mut self) {
         while !self.running.values_mut().all(|it| {
             let tokens = it.fed + it.ready();

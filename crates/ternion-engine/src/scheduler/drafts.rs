@@ -73,7 +73,10 @@ impl Scheduler {
             let (needs_model, chances) = sequence.drafts.prospects(drafting);
             // A match is of use only if the token in flight keeps it up.
             let chances = chances.skip(usize::from(!needs_model && sequence.fed == sequence.tokens.len()));
-            let places = (sequence.fed + 1..sequence.end()).take(longest).zip(chances).enumerate();
+            // A guess must not be what makes its sequence long.
+            let stays_alike = |position: &usize| resources.is_long(position + 1) == sequence.salt.is_long;
+            let places =
+                (sequence.fed + 1..sequence.end()).take_while(stays_alike).take(longest).zip(chances).enumerate();
             offers.extend(places.map(|(depth, (position, chance))| Offer { id, depth, position, chance, needs_model }));
         }
         drafting.choose(decoding.map(|(_, sequence)| sequence.fed), offers);

@@ -36,6 +36,8 @@ pub struct Resources {
     pub blocks: [usize; 2],
     /// The widest sliding window, if a layer has one.
     pub window: Option<usize>,
+    /// See [`ternion_plan::Plan::long_from`].
+    pub long_from: Option<usize>,
     /// The blocks that old prefixes may keep however light the load. Where memory is committed only as it is touched,
     /// this is less than the pool, whose other blocks are then used only as the load needs them.
     pub prefix_blocks: usize,
@@ -44,6 +46,12 @@ pub struct Resources {
     pub recurrent: bool,
     /// See [`crate::Workload::Service`].
     pub serves: bool,
+}
+
+impl Resources {
+    fn is_long(&self, length: usize) -> bool {
+        self.long_from.is_some_and(|least| length >= least)
+    }
 }
 
 /// How busy an engine is, and what it has done since it was loaded.
@@ -147,6 +155,7 @@ impl Scheduler {
     pub fn schedule(&mut self, events: &mut impl Extend<(SequenceId, Event)>) {
         self.running.values_mut().for_each(|sequence| sequence.publish(&mut self.cache));
         let preemptions = self.totals.preemptions;
+        self.restart_the_newly_long();
         self.make_room_to_decode();
         // A sequence that was just preempted may have a token in flight, and cannot come back without it.
         if self.totals.preemptions == preemptions {
@@ -188,6 +197,8 @@ impl Scheduler {
         if let Some(finish) = sequence.accept(output, token, logprobs, events) {
             events.extend([(id, Event::Finished(finish))]);
             self.remove(id);
+        } else if let Some(sequence) = self.waiting.get_mut(&id) {
+            sequence.salt.is_long |= self.resources.is_long(sequence.tokens.len());
         }
     }
 }

@@ -6,7 +6,7 @@ use ternion_plan::{BLOCK_TOKENS, NO_TOKEN};
 
 use super::drafts::Drafts;
 use super::{GroupId, Guess, Input, Output, Resources, Schedule};
-use crate::cache::{Cache, Holding, Match};
+use crate::cache::{Cache, Holding, Match, Salt};
 use crate::guide::{Guidance, MaskRules};
 use crate::penalties::History;
 use crate::{Event, FinishReason, Logprobs, Request, SequenceId};
@@ -39,6 +39,7 @@ pub struct Sequence {
     pub crowded_out: usize,
     /// The tokens that it has been granted outside of decode.
     pub prefilled: usize,
+    pub salt: Salt,
     pub holding: Holding,
     /// Tokens that the cache has, or will have once the queued steps are done.
     pub fed: usize,
@@ -78,6 +79,7 @@ impl Sequence {
             held_back: 0,
             crowded_out: 0,
             prefilled: 0,
+            salt: Salt { of_client: request.cache_salt.clone(), is_long: resources.is_long(prompt_len) },
             holding: Holding::default(),
             fed: 0,
             last_row: 0,
@@ -132,7 +134,7 @@ impl Sequence {
     /// Whether it is about to compute blocks that `follower` could start from. If so, it saves its state after them.
     pub fn lead(&mut self, follower: &Self) -> bool {
         // One that is scored recomputes what the cache may have already.
-        if self.is_decoding() || self.is_scoring() || self.request.cache_salt != follower.request.cache_salt {
+        if self.is_decoding() || self.is_scoring() || self.salt != follower.salt {
             return false;
         }
         if self.held_back > FOLLOWERS_PATIENCE && self.group != follower.group {
@@ -148,7 +150,7 @@ impl Sequence {
 
     /// What `cache` has of its tokens.
     pub fn find_in(&self, cache: &Cache) -> Match {
-        cache.find(&self.request.cache_salt, self.skippable())
+        cache.find(&self.salt, self.skippable())
     }
 
     /// Takes its place in the cache, unless that would leave fewer than `spare` blocks.
@@ -168,7 +170,7 @@ impl Sequence {
         let in_both_models = self.drafts.model_fed.map_or(self.fed, |model_fed| model_fed.min(self.fed));
         // The host may not know the last token that was fed, if the sequence failed in the step before.
         if let Some(computed) = self.tokens.get(..in_both_models) {
-            cache.publish(&mut self.holding, &self.request.cache_salt, computed, self.branches.contains(&self.fed));
+            cache.publish(&mut self.holding, &self.salt, computed, self.branches.contains(&self.fed));
         }
         cache.slide(&mut self.holding, in_both_models, &self.branches);
     }

@@ -14,13 +14,16 @@ impl Step {
         let sequence_of = |id| scheduler.running(id).expect("only running sequences are scheduled");
         self.clear_for(schedule.model);
         for &Chunk { id, position, input, slots } in &schedule.chunks {
-            let Sequence { tokens, holding, .. } = sequence_of(id);
+            let Sequence { tokens, holding, salt, .. } = sequence_of(id);
             match input {
                 Input::Known(count) => {
                     self.push(&tokens[position..position + count], position, holding.tables(), slots)
                 }
                 Input::Sampled(row) => self.push(&[FROM_SAMPLED | row], position, holding.tables(), slots),
                 Input::Next(token) => self.push_next(token),
+            }
+            if scheduler.resources.long_from.is_some() {
+                self.set_length_of_last(salt.is_long);
             }
         }
 

@@ -18,6 +18,8 @@ pub struct Step {
     pub takes_shortcut: bool,
     pub tokens: Vec<u32>,
     pub positions: Vec<u32>,
+    /// Empty unless the plan takes them.
+    pub positions_by_length: Vec<[u32; 2]>,
     /// In each pool.
     pub table_starts: [Vec<u32>; 2],
     pub spans: Vec<[u32; 2]>,
@@ -70,6 +72,7 @@ impl Step {
         self.takes_shortcut = false;
         self.tokens.clear();
         self.positions.clear();
+        self.positions_by_length.clear();
         self.table_starts.iter_mut().for_each(Vec::clear);
         self.spans.clear();
         self.slots.clear();
@@ -106,6 +109,12 @@ impl Step {
         self.tokens.push(token);
         self.positions.push(self.positions[last] + 1);
         self.table_starts.iter_mut().for_each(|starts| starts.extend(starts.last().copied()));
+    }
+
+    /// Says whether the sequence just added is [long](ternion_plan::Plan::long_from), for a plan that asks.
+    pub fn set_length_of_last(&mut self, is_long: bool) {
+        let new = self.positions[self.positions_by_length.len()..].iter();
+        self.positions_by_length.extend(new.map(|&at| if is_long { [0, at] } else { [at, 0] }));
     }
 
     /// Asks for a token to be sampled after the step's token at `row`, and returns its output row.

@@ -94,6 +94,12 @@ fn mxfp4(codes: &Arc<Tensor>, scales: &Arc<Tensor>, shape: StackShape) -> Result
     }
     expect_shape(codes, shape, cols / 8, "mode", "mxfp4")?;
     expect_shape(scales, shape, cols / affine.group, "mode", "mxfp4")?;
+    Ok(of_exponents(codes, scales, shape))
+}
+
+/// MXFP4 codes and their exponents, whose shapes have been checked.
+pub(super) fn of_exponents(codes: &Arc<Tensor>, scales: &Arc<Tensor>, shape: StackShape) -> Matrix {
+    let affine = Affine::tabled(Table::Fp4);
     let [scales, biases] = [0, 1].map(|term| {
         let exponents = scales.clone();
         lazy::by_rows(2, move |first, out| {
@@ -103,7 +109,7 @@ fn mxfp4(codes: &Arc<Tensor>, scales: &Arc<Tensor>, shape: StackShape) -> Result
             Ok(())
         })
     });
-    Ok(shape.matrix(Layout::Affine(affine), side_by_side([codes.clone(), scales, biases], affine, cols)))
+    shape.matrix(Layout::Affine(affine), side_by_side([codes.clone(), scales, biases], affine, shape.cols))
 }
 
 fn stored_module(codes: &Tensor) -> &str {

@@ -1,6 +1,7 @@
 //! A folder of model files, as a source of named weights.
 
 mod affine;
+mod experts;
 mod feed_forward;
 mod foreign;
 mod header;
@@ -12,7 +13,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use safetensors::Dtype;
-use ternion_plan::{ByteSource, InputPrecision, Layout, Matrix, Projection, WeightSource};
+use ternion_plan::{ByteSource, ExpertShape, ExpertStacks, InputPrecision, Layout, Matrix, Projection, WeightSource};
 
 use crate::json::Object;
 use crate::packing::Quantization;
@@ -181,8 +182,8 @@ impl WeightSource for Folder {
         Ok(self.dense_block(block, hidden, inner, biased)?)
     }
 
-    fn experts(&self, block: &str, count: usize, hidden: usize, inner: usize) -> ternion_plan::Result<[Matrix; 3]> {
-        Ok(self.expert_stacks(block, count, hidden, inner)?)
+    fn experts(&self, block: &str, shape: ExpertShape) -> ternion_plan::Result<ExpertStacks> {
+        Ok(self.expert_stacks(block, shape)?)
     }
 
     fn convolution(&self, module: &str, channels: usize, taps: usize) -> ternion_plan::Result<Vec<f32>> {

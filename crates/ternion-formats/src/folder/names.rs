@@ -37,6 +37,9 @@ pub struct TensorMap {
     pub fused_experts: Option<[&'static str; 2]>,
     /// The gate, up and down projections of experts that are stored one by one.
     pub expert_parts: Option<[&'static str; 3]>,
+    /// Whether transformers stores its experts with biases, with the rows of their gates and ups in turn, and either as
+    /// floats with a row for each input or as MXFP4.
+    pub alternating_experts: bool,
     /// The ends of its own names for routers, and for projections that do not read the residual stream.
     pub atypical_modules: &'static [&'static str],
     /// The norms that multiply by one more than what is stored.
@@ -55,6 +58,7 @@ impl TensorMap {
         fused_feed_forward: None,
         fused_experts: None,
         expert_parts: None,
+        alternating_experts: false,
         atypical_modules: &[],
         centred_norms: None,
     };

@@ -18,7 +18,7 @@ pub struct TensorMap {
     pub layers: usize,
     /// Modules outside the layers. If one is listed several times, the first name that the file has counts.
     pub outer: Vec<(String, &'static str)>,
-    /// Likewise within a layer. A feed-forward block or a mixture is listed by the start of its modules' names.
+    /// Likewise within a layer. A feed-forward block is listed by the start of its modules' names.
     pub inner: Vec<(String, &'static str)>,
     /// Modules that a file may have merged.
     pub fused: Vec<Fused>,
@@ -26,6 +26,10 @@ pub struct TensorMap {
     pub interleaved: Vec<(&'static str, usize)>,
     /// Whether the layers were trained on inputs that are int8 by token. Two-bit blocks with one scale then run so.
     pub has_int8_inputs: bool,
+    /// Whether a feed-forward block's up projection may have the rows of its gate before its own.
+    pub has_gate_within_up: bool,
+    /// The starts of the names of tensors that a file may have, and that the model is meant not to use.
+    pub spare: Vec<String>,
 }
 
 /// A module whose outputs are runs of those of others.
@@ -64,6 +68,8 @@ impl TensorMap {
             fused: Vec::new(),
             interleaved: Vec::new(),
             has_int8_inputs: false,
+            has_gate_within_up: false,
+            spare: Vec::new(),
         }
     }
 

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use ternion_plan::{DType, InputPrecision, Layout, Matrix, Projection, WeightSource};
+use ternion_plan::{DType, ExpertShape, ExpertStacks, InputPrecision, Layout, Matrix, Projection, Stack, WeightSource};
 
 use super::names::{Part, TensorMap};
 use super::split::{Stored, Tensors};
@@ -13,8 +13,8 @@ use super::types::Type;
 use super::{blocks, ternary};
 use crate::{Error, Result, Weights, rows};
 
-/// A vision tower's tensors, and those that predict further tokens.
-const IGNORED_PREFIXES: [&str; 3] = ["v.", "mm.", "mtp."];
+/// The tensors for images and sound, those that predict further tokens, and RoPE's, which are read with the keys.
+const IGNORED_PREFIXES: [&str; 7] = ["v.", "a.", "mm.", "model.vision_tower.", "mtp.", "rope_freqs.", "rope_factors_"];
 
 pub struct Mapped {
     pub path: PathBuf,
@@ -117,19 +117,32 @@ impl WeightSource for Mapped {
         let block = self.stored(block);
         let suffix = if self.has(&format!("{block}_down_shexp")) { "_shexp" } else { "" };
         let load = |part, rows, cols| self.linear(Part::whole(&format!("{block}_{part}{suffix}"), rows), cols);
+        // Some families have the gate's rows before the up's, in one matrix.
+        if !self.has(&format!("{block}_gate{suffix}")) && self.map.has_gate_within_up {
+            let both = load("up", 2 * inner, hidden)?;
+            let [gate, up] = [0..inner, inner..2 * inner].map(|half| rows::select_rows(&both, &[half]));
+            return Ok([gate, up, load("down", hidden, inner)?]);
+        }
         Ok([load("gate", inner, hidden)?, load("up", inner, hidden)?, load("down", hidden, inner)?])
     }
 
-    fn experts(&self, block: &str, count: usize, hidden: usize, inner: usize) -> ternion_plan::Result<[Matrix; 3]> {
-        let module = |part| format!("{}_{part}_exps", self.stored(block));
-        let load = |part, rows, cols| self.stack(&module(part), [count, rows, cols]);
-        let [gate, up] = if self.has(&module("gate_up")) {
-            let both = load("gate_up", 2 * inner, hidden)?;
-            [0..inner, inner..2 * inner].map(|half| rows::select(&both, &[half]))
-        } else {
-            [load("gate", inner, hidden)?, load("up", inner, hidden)?]
-        };
-        Ok([gate, up, load("down", hidden, inner)?])
+    fn experts(&self, block: &str, shape: ExpertShape) -> ternion_plan::Result<ExpertStacks> {
+        let layer = block.split('.').nth(2).unwrap_or_default();
+        let module = |part| format!("blk.{layer}.ffn_{part}_exps");
+        let count = shape.count;
+        let stacks = shape.load(|part, rows, cols| {
+            let own = module(["gate", "up", "down"][part]);
+            let matrix = if part < 2 && self.has(&module("gate_up")) {
+                let half = part * rows..(part + 1) * rows;
+                rows::select(&self.stack(&module("gate_up"), [count, 2 * rows, cols])?, &[half])
+            } else {
+                self.stack(&own, [count, rows, cols])?
+            };
+            let biases =
+                shape.biased.then(|| floats(self.require(&format!("{own}.bias"))?, count * rows)).transpose()?;
+            Ok::<_, Error>(Stack { matrix, biases })
+        });
+        Ok(stacks?)
     }
 
     fn convolution(&self, module: &str, channels: usize, taps: usize) -> ternion_plan::Result<Vec<f32>> {
@@ -151,7 +164,8 @@ impl Weights for Mapped {
         let is_ignored = |name: &str| {
             let layer = name.strip_prefix("blk.").and_then(|rest| rest.split('.').next()?.parse::<usize>().ok());
             let predicts_further = layer.is_some_and(|layer| layer >= self.map.layers) && has_predictor;
-            predicts_further || name == "rope_freqs.weight" || IGNORED_PREFIXES.iter().any(|it| name.starts_with(it))
+            let mut prefixes = IGNORED_PREFIXES.into_iter().chain(self.map.spare.iter().map(String::as_str));
+            predicts_further || prefixes.any(|prefix| name.starts_with(prefix))
         };
         let unused = self.tensors.iter().filter(|(name, _)| !self.used.borrow().contains(*name) && !is_ignored(name));
         unused.min_by_key(|(name, _)| *name).map_or(Ok(()), |(_, tensor)| {

@@ -34,6 +34,8 @@ impl Quantization {
 
         let ternary = match (&block, method) {
             (Some(block), Some("bitnet")) => Some(Ternary::parse(block)?),
+            // Its tensors have names of their own, and say all that there is to know.
+            (_, Some("mxfp4")) => None,
             (Some(block), _) if mlx.is_none() => return Err(refusal(block, method)),
             _ => None,
         };

@@ -4,7 +4,7 @@ mod encode;
 
 use std::cell::Cell;
 
-use ternion_plan::{Affine, Layout, Matrix, Projection, Result, WeightSource};
+use ternion_plan::{Affine, ExpertShape, ExpertStacks, Layout, Matrix, Projection, Result, Stack, WeightSource};
 
 /// A width to quantize to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,12 +77,18 @@ impl WeightSource for Quantizer<'_> {
         Ok(self.matrix(module, self.source.router(module, rows, cols)?, Bits::Eight))
     }
 
+    fn float_router(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {
+        self.source.float_router(module, rows, cols)
+    }
+
     fn feed_forward(&self, block: &str, hidden: usize, inner: usize, biased: bool) -> Result<[Projection; 3]> {
         Ok(self.source.feed_forward(block, hidden, inner, biased)?.map(|part| self.layer(block, part)))
     }
 
-    fn experts(&self, block: &str, count: usize, hidden: usize, inner: usize) -> Result<[Matrix; 3]> {
-        Ok(self.source.experts(block, count, hidden, inner)?.map(|stack| self.matrix(block, stack, self.bits)))
+    fn experts(&self, block: &str, shape: ExpertShape) -> Result<ExpertStacks> {
+        let ExpertStacks { gate, up, down } = self.source.experts(block, shape)?;
+        let quantize = |stack: Stack| Stack { matrix: self.matrix(block, stack.matrix, self.bits), ..stack };
+        Ok(ExpertStacks { gate: gate.map(quantize), up: quantize(up), down: quantize(down) })
     }
 
     fn convolution(&self, module: &str, channels: usize, taps: usize) -> Result<Vec<f32>> {

@@ -7,8 +7,10 @@ use crate::launch::{Arg, Argument, GRID_AXIS_LIMIT, Launch, args, fields_of};
 use crate::source::{File, Source, kernel_file};
 use crate::target::MatrixUnits;
 
-/// A key of `attention_split.cu` is spread over at most a warp, eight elements to a lane.
-const WIDEST_HEAD: usize = 8 * WARP;
+/// A key of `attention_split.cu` is spread over at most a warp, 16 elements to a lane.
+const WIDEST_HEAD: usize = 16 * WARP;
+/// The most of a head whose queries and sums fit in a warp's registers on tensor cores. Two warps share a wider one.
+pub const WIDEST_SLICE: usize = 256;
 
 impl Selector {
     pub(super) fn attention(&self, attention: &Attention, incoming: Option<NewKv>) -> Option<Vec<Launch>> {
@@ -23,12 +25,17 @@ impl Selector {
         // Beside a prompt, a sequence in decode would fill one row of a tile, and walk its whole context alone.
         let split_tokens = |sizes: &Sizes| if is_mostly_decode(sizes) { sizes.tokens } else { sizes.singles };
         let split = self.split_attention(attention, None).into_iter().map(|launch| launch.only_first(split_tokens));
-        Some([tiled(attention, units).only_if(|sizes| !is_mostly_decode(sizes))].into_iter().chain(split).collect())
+        Some(
+            [tiled(attention, units, self.target.shared_bytes).only_if(|sizes| !is_mostly_decode(sizes))]
+                .into_iter()
+                .chain(split)
+                .collect(),
+        )
     }
 }
 
 /// `units` takes heads this wide.
-fn tiled(attention: &Attention, units: MatrixUnits) -> Launch {
+fn tiled(attention: &Attention, units: MatrixUnits, most_shared: usize) -> Launch {
     let cache = attention.cache;
     let nvidia = [kernel_file!("tensor_core.cuh"), kernel_file!("softmax.cuh")];
     let (entry, files, [tile_tokens, tile_keys]) = match units {
@@ -47,26 +54,32 @@ fn tiled(attention: &Attention, units: MatrixUnits) -> Launch {
     };
     let source = attention_source(attention, &[vec![kernel_file!("prefill.cuh")], files].concat());
     let heads = attention.heads();
+    let slices = cache.keys.head_dim.div_ceil(WIDEST_SLICE);
+    // Stages of keys and values, what `AlignedShared` needs, and the scores that warps exchange.
+    let exchanged = if slices > 1 { slices * tile_tokens * tile_keys * size_of::<f32>() } else { 0 };
+    let stage = 2 * tile_keys * cache.keys.head_dim.next_multiple_of(64) * size_of::<u16>();
+    let stages = if units == MatrixUnits::Wmma || 2 * stage + 1024 + exchanged <= most_shared { 2 } else { 1 };
     let source = source.define("TILE_TOKENS", tile_tokens).define("TILE_KEYS", tile_keys);
+    let source = source.define("SLICES", slices).define("STAGES", stages);
     let args = attention_args(attention, args![], args![singles: Arg::Singles, sequences: Arg::Sequences]);
-    let mut launch = Launch::new(source, entry, tile_tokens / 16 * WARP, args, move |sizes| {
+    let mut launch = Launch::new(source, entry, slices * tile_tokens / 16 * WARP, args, move |sizes| {
         let left_out = sizes.singles / tile_tokens + sizes.singles;
         [(sizes.tokens / tile_tokens + sizes.sequences - left_out) * heads, 1]
     });
     if units != MatrixUnits::Wmma {
-        // Two stages, each of keys and values, and what `AlignedShared` needs.
-        launch.shared_bytes = 4 * tile_keys * cache.keys.head_dim.next_multiple_of(64) * size_of::<u16>() + 1024;
+        launch.shared_bytes = stages * stage + 1024 + exchanged;
     }
     launch
 }
 
 /// Whether the tiled kernel takes heads of this width. Its queries and sums stay in registers.
 fn has_tiles(units: MatrixUnits, head_dim: usize) -> bool {
-    let widest = match units {
-        MatrixUnits::TensorCores | MatrixUnits::Warpgroups => WIDEST_HEAD,
-        MatrixUnits::Wmma => 128,
-    };
-    head_dim <= widest && head_dim.is_multiple_of(16)
+    match units {
+        MatrixUnits::TensorCores | MatrixUnits::Warpgroups => {
+            head_dim.is_multiple_of(16 * head_dim.div_ceil(WIDEST_SLICE))
+        }
+        MatrixUnits::Wmma => head_dim <= 128 && head_dim.is_multiple_of(16),
+    }
 }
 
 pub fn plain(attention: &Attention) -> Launch {
@@ -78,12 +91,12 @@ pub fn plain(attention: &Attention) -> Launch {
 }
 
 pub fn rope(x: Value, rotations: Value, head_dim: usize, out: Value) -> Launch {
-    let incoming = NewKv { k: x, v: x, norms: None, rotations: Some(rotations) };
+    let incoming = NewKv { k: x, v: x, norms: None, value_norm: None, rotations: Some(rotations) };
     move_heads(head_dim, None, x, incoming, Some(out), [None, None])
 }
 
 pub fn append(x: Value, store: Store, batch: Batch) -> Launch {
-    let incoming = NewKv { k: x, v: x, norms: None, rotations: None };
+    let incoming = NewKv { k: x, v: x, norms: None, value_norm: None, rotations: None };
     move_heads(store.head_dim, Some(batch), x, incoming, None, [None, Some(store)])
 }
 
@@ -141,6 +154,7 @@ fn source(head_dim: usize, store: Option<Store>, attention: Option<&Attention>, 
 pub fn with_incoming(source: Source, incoming: Option<NewKv>) -> Source {
     source
         .define("NORMED", incoming.is_some_and(|it| it.norms.is_some()))
+        .define("VALUES_NORMED", incoming.is_some_and(|it| it.value_norm.is_some()))
         .define("ROTATED", incoming.and_then(|it| it.rotations).map_or(0, |rotations| rotations.width))
 }
 
@@ -166,7 +180,11 @@ pub fn incoming_args(incoming: Option<NewKv>) -> Vec<Argument> {
     let norms = incoming.and_then(|it| it.norms);
     let [q_norm, k_norm] = [0, 1].map(|which| norms.map(|norms| norms[which].weight));
     let [q_eps, k_eps] = norms.map_or([0.0; 2], |norms| norms.map(|norm| norm.eps));
-    fields_of("incoming", args![k, v, rotations, q_norm, k_norm, q_eps, k_eps])
+    let (v_norm, v_eps) = incoming.and_then(|it| it.value_norm).map(|norm| (norm.weight, norm.eps)).unzip();
+    fields_of(
+        "incoming",
+        args![k, v, rotations, q_norm, k_norm, v_norm, q_eps, k_eps, v_eps: v_eps.unwrap_or(0.0), padding: 0],
+    )
 }
 
 fn batch_args(batch: Option<Batch>, horizons: Option<Value>) -> Vec<Argument> {

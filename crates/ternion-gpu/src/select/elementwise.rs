@@ -3,7 +3,7 @@
 use ternion_gpu_common::packing;
 use ternion_plan::{Activation, FROM_SAMPLED, Operator, Pooling, Rows, Value, Weight};
 
-use super::{activation_name, with_weights};
+use super::{with_activation, with_weights};
 use crate::launch::{Arg, Argument, Launch, args};
 use crate::source::{Source, kernel_file};
 
@@ -50,6 +50,10 @@ pub fn rotations(positions: Value, frequencies: Value, magnitude: f32, out: Valu
     launch(arithmetic(None), "rotations", args![positions, frequencies], out, args![axes: positions.width, magnitude])
 }
 
+pub fn position_scales(positions: Value, growth: f32, period: usize, out: Value) -> Launch {
+    launch(arithmetic(None), "position_scales", args![positions], out, args![growth, period])
+}
+
 pub fn slice(x: Value, heads: usize, start: usize, out: Value) -> Launch {
     launch(reshaping(), "slice", args![x], out, args![head_dim: x.width / heads, start, kept: out.width / heads])
 }
@@ -73,7 +77,7 @@ pub fn pool(pooling: Pooling, x: Value, spans: Value, out: Value) -> Launch {
 }
 
 fn arithmetic(activation: Option<Activation>) -> Source {
-    Source::new(&[kernel_file!("elementwise.cu")]).define("ACTIVATION", activation_name(activation))
+    with_activation(Source::new(&[kernel_file!("elementwise.cu")]), activation)
 }
 
 fn reshaping() -> Source {

@@ -1,8 +1,7 @@
 //! Launches for routing, and for mixtures of experts.
 
 use ternion_plan::{
-    ALIGNMENT, Epilogue, ExpertGroups, Linear, Moe, Routing, RowClass, ScoreFunction, Segment, SharedExpert, Sizes,
-    Value, Weight,
+    ALIGNMENT, ExpertGroups, Linear, Moe, Routing, RowClass, ScoreFunction, SharedExpert, Sizes, Value, Weight,
 };
 
 use super::product::{Product, Route};
@@ -70,7 +69,11 @@ impl Routes {
             ScoreFunction::Softmax => false,
             ScoreFunction::Sigmoid => true,
         });
-        fields_of("routes", args![logits, ranking, chosen: self.chosen, shares, order, tiles, renormalize, is_sigmoid])
+        let factors = self.routing.and_then(|routing| routing.factors);
+        fields_of(
+            "routes",
+            args![logits, ranking, factors, chosen: self.chosen, shares, order, tiles, renormalize, is_sigmoid],
+        )
     }
 }
 
@@ -112,14 +115,12 @@ impl Selector {
 
     /// For few tokens with affine experts this is two launches: one chooses and gates, and one projects and sums.
     pub(super) fn moe(&self, moe: &Moe) -> Option<Vec<Launch>> {
-        let Moe { routing: routing @ Routing { chosen, shares, .. }, hidden, products, out, .. } = *moe;
-        if moe.gate.layout != moe.up.layout {
+        let Moe { routing: routing @ Routing { chosen, shares, .. }, products, out, .. } = *moe;
+        if moe.gate.is_some_and(|gate| gate.weight.layout != moe.up.weight.layout) {
             return None;
         }
-        let segments = [moe.gate, moe.up].map(|weight| Segment { weight, bias: None }).to_vec();
-        let epilogue = Epilogue::Gate { activation: moe.activation, out: hidden };
-        let up = &Linear { norm: moe.norm, segments, epilogue, ..Linear::bare(moe.x, moe.gate, hidden) };
-        let down = &Linear::bare(hidden, moe.down, products);
+        let up = &moe.first_product();
+        let down = &moe.second_product(products);
         let addends = Addends { residual: moe.residual, shared: moe.shared };
         let sum = weighted_sum(products, shares, addends, out);
         if self.class == RowClass::Many {
@@ -127,10 +128,12 @@ impl Selector {
         }
 
         let mut launches = self.product(Product { linear: up, route: Route::Choosing(routing) })?;
-        let mixed = Product { linear: &Linear::bare(hidden, moe.down, out), route: Route::Mixed(routing, addends) };
+        let mixed = Product { linear: &moe.second_product(out), route: Route::Mixed(routing, addends) };
         match affine_gemv::launch(self, mixed) {
             Some(launch) => launches.push(launch),
-            None => launches.extend(self.indexed_matmul(hidden, moe.down, chosen, products)?.into_iter().chain([sum])),
+            None => launches.extend(
+                self.product(Product { linear: down, route: Route::Indexed { chosen } })?.into_iter().chain([sum]),
+            ),
         }
         Some(launches)
     }

@@ -79,6 +79,9 @@ impl Selector {
             BasicOp::Activate { activation, x, out } => elementwise::activate(activation, x, None, out),
             BasicOp::Cast { x, out } => elementwise::cast(x, out),
             BasicOp::InverseRoot { x, eps, out } => elementwise::inverse_root(x, eps, out),
+            BasicOp::PositionScales { positions, growth, period, out } => {
+                elementwise::position_scales(positions, growth, period, out)
+            }
             BasicOp::Rotations { positions, frequencies, magnitude, out } => {
                 elementwise::rotations(positions, frequencies, magnitude, out)
             }
@@ -115,7 +118,8 @@ impl Selector {
                 attention::rope_append(q, incoming, cache, batch, out)
             }
             FusedOp::Gate { activation, gate, up, out } => elementwise::activate(activation, gate, Some(up), out),
-            FusedOp::Convolution(ref it) => self.convolution(it),
+            FusedOp::Convolution { ref convolution, has_silu } => self.convolution(convolution, has_silu),
+            FusedOp::NormAdd { x, norm, residual, scale, out } => norm::norm_add(x, norm, residual, scale, out),
             FusedOp::Normalize { input, bias, out } => self.normalize(input, bias, out),
             FusedOp::AddRmsNorm { a, b, norm, sum, out } => norm::rms_norm(a, Some((b, sum)), norm, out),
             FusedOp::Sample { logits, settings, out } => self.sample(logits, settings, out),
@@ -173,14 +177,19 @@ fn with_weights(weight: Weight, source: Source) -> Source {
     }
 }
 
-/// The enumerator in `prelude.cuh`. A kernel that applies none takes any.
-fn activation_name(activation: Option<Activation>) -> &'static str {
-    match activation {
+/// Defines the enumerator in `prelude.cuh`, and its constants. A kernel that applies none takes any.
+fn with_activation(source: Source, activation: Option<Activation>) -> Source {
+    let name = match activation {
         Some(Activation::Silu) | None => "Silu",
         Some(Activation::Relu2) => "Relu2",
         Some(Activation::Sigmoid) => "Sigmoid",
         Some(Activation::Gelu) => "Gelu",
         Some(Activation::GeluTanh) => "GeluTanh",
         Some(Activation::Tanh) => "Tanh",
-    }
+        Some(Activation::ClampedSwish { .. }) => "ClampedSwish",
+        Some(Activation::ClampedPlusOne { .. }) => "ClampedPlusOne",
+    };
+    let source = source.define("ACTIVATION", name);
+    let Some([limit, slope]) = activation.and_then(Activation::constants) else { return source };
+    source.define("LIMIT", format!("{limit:e}f")).define("SLOPE", format!("{slope:e}f"))
 }

@@ -112,6 +112,11 @@ impl Selector {
     }
 }
 
+pub fn norm_add(x: Value, norm: Norm, residual: Value, scale: Option<Value>, out: Value) -> Launch {
+    let args = args![x, weight: norm.weight, residual, scale, out, rows: Arg::RowsOf(x), width: x.width, eps: norm.eps];
+    per_part("norm_add", x, x.width, args)
+}
+
 /// `added` is the other term, and where the sum goes.
 pub fn rms_norm(x: Value, added: Option<(Value, Value)>, norm: Norm, out: Value) -> Launch {
     let (b, sum) = added.unzip();
@@ -127,8 +132,10 @@ pub fn quantize(x: Value, codes: Value, steps: Value) -> Launch {
 
 /// A block for each part of `width` elements.
 fn per_part(entry: &'static str, x: Value, width: usize, args: Vec<Argument>) -> Launch {
-    let source = Source::new(&[kernel_file!("norm.cu")]).define("INPUT", x.dtype);
-    Launch::new(source, entry, width.next_multiple_of(WARP).min(512), args, move |sizes| {
+    let threads = width.next_multiple_of(WARP).min(512);
+    let kept = width.div_ceil(threads).min(16);
+    let source = Source::new(&[kernel_file!("norm.cu")]).define("INPUT", x.dtype).define("KEPT", kept);
+    Launch::new(source, entry, threads, args, move |sizes| {
         [(sizes.rows(x) * (x.width / width)).min(GRID_AXIS_LIMIT), 1]
     })
 }

@@ -6,7 +6,7 @@ use ternion_plan::{
 };
 
 use super::experts::{Addends, Grouping, Routes};
-use super::{Selector, WARP, activation_name, affine_gemv, gemm, with_weights};
+use super::{Selector, WARP, affine_gemv, gemm, with_activation, with_weights};
 use crate::launch::{Arg, Argument, GRID_AXIS_LIMIT, Launch, args, fields_of};
 use crate::source::{File, Source, kernel_file};
 use crate::target::MatrixUnits;
@@ -180,6 +180,7 @@ impl Product<'_> {
         let (epilogue, activation) = match self.linear.epilogue {
             Epilogue::Store(_) => ("Store", None),
             Epilogue::Gate { activation, .. } => ("Gate", Some(activation)),
+            Epilogue::Activate { activation, .. } => ("Activate", Some(activation)),
             Epilogue::Residual { .. } => ("Residual", None),
         };
         let routing = match self.route {
@@ -191,10 +192,11 @@ impl Product<'_> {
         };
         let weight = self.linear.segments[0].weight;
         let headers = [kernel_file!("routing.cuh"), kernel_file!("product.cuh")];
-        with_weights(weight, of_width(weight.cols, &[&headers, files].concat()))
+        let has_expert_biases = weight.experts > 1 && self.linear.segments.iter().any(|it| it.bias.is_some());
+        with_activation(with_weights(weight, of_width(weight.cols, &[&headers, files].concat())), activation)
             .define("ROW_BYTES", format!("{}ull", row_bytes(weight.layout, weight.cols)))
             .define("FINISH", epilogue)
-            .define("ACTIVATION", activation_name(activation))
+            .define("EXPERT_BIASES", has_expert_biases)
             .define("ROUTING", routing)
             .define("EXPERTS", weight.experts)
             .define("CHOSEN", self.chosen())
@@ -213,7 +215,7 @@ impl Product<'_> {
         };
         let residual = match linear.epilogue {
             Epilogue::Residual { residual, .. } => Some(residual),
-            Epilogue::Store(_) | Epilogue::Gate { .. } => None,
+            Epilogue::Store(_) | Epilogue::Gate { .. } | Epilogue::Activate { .. } => None,
         };
         let own = Addends { residual, shared: None };
         let (addends, routes) = match self.route {

@@ -32,14 +32,14 @@ impl Among {
 }
 
 impl Selector {
-    pub(super) fn convolution(&self, it: &Convolution) -> Launch {
+    pub(super) fn convolution(&self, it: &Convolution, has_silu: bool) -> Launch {
         // Only a sequence's first tile may reach back into its state.
         let tile = match self.class {
             RowClass::One => 1,
             RowClass::Few => RowClass::FEW,
             RowClass::Many => it.taps().max(16),
         };
-        convolve(it, "convolution", tile, move |sizes| tiles(sizes, tile))
+        convolve(it, has_silu, "convolution", tile, move |sizes| tiles(sizes, tile))
     }
 
     pub(super) fn scan(&self, scan: &Scan) -> Vec<Launch> {
@@ -127,11 +127,12 @@ fn tiles(sizes: &Sizes, tile: usize) -> usize {
 }
 
 pub fn plain_convolution(it: &Convolution) -> Launch {
-    convolve(it, "convolution_plain", 1, |_| 1)
+    convolve(it, false, "convolution_plain", 1, |_| 1)
 }
 
 fn convolve(
     it: &Convolution,
+    has_silu: bool,
     entry: &'static str,
     tile: usize,
     tiles: impl Fn(&Sizes) -> usize + Send + 'static,
@@ -139,7 +140,7 @@ fn convolve(
     let Convolution { x, weights, bias, state, out } = *it;
     let source = source(state, &[kernel_file!("convolution.cu")]).define("CHANNELS", x.width).define("TAPS", it.taps());
     let args = [state_args(state), args![x, weights, bias, out, sequences: Arg::Sequences]].concat();
-    Launch::new(source.define("TILE_TOKENS", tile), entry, THREADS, args, move |sizes| {
+    Launch::new(source.define("TILE_TOKENS", tile).define("HAS_SILU", has_silu), entry, THREADS, args, move |sizes| {
         [x.width.div_ceil(THREADS) * tiles(sizes), Among::All.count(sizes)]
     })
 }

@@ -2,7 +2,7 @@
 
 use ternion_plan::{Attention, NewKv, RowClass, Sizes};
 
-use super::attention::{attention_args, attention_source, incoming_args, with_incoming};
+use super::attention::{WIDEST_SLICE, attention_args, attention_source, incoming_args, with_incoming};
 use super::{COUNTERS, Selector, WARP};
 use crate::launch::{Arg, Launch, args};
 use crate::source::kernel_file;
@@ -31,7 +31,7 @@ pub fn coarsened(sizes: Sizes) -> Sizes {
 
 impl Selector {
     pub(super) fn split_attention(&self, attention: &Attention, incoming: Option<NewKv>) -> Vec<Launch> {
-        let on_tensor_cores = self.has_tensor_cores() && matches!(attention.cache.keys.head_dim, 64 | 128 | 256);
+        let on_tensor_cores = self.has_tensor_cores() && matches!(attention.cache.keys.head_dim, 64 | 128 | 256 | 512);
         let launch = |division| self.divided(attention, incoming, division);
         let alone = Division { on_tensor_cores, heads: 8, warps: 8, blocks: 1, resident: 1, cluster: 1 };
         // A warp has half as many bytes in flight with codes, so it takes twice the warps to hide the latency.
@@ -65,9 +65,10 @@ impl Selector {
         let Division { warps, cluster, .. } = division;
         // `Partial` in `split.cuh`. Static shared memory holds one for each head of each warp, and two more.
         let partial_bytes = (cache.keys.head_dim.next_power_of_two().max(WARP) + 4) * size_of::<f32>();
-        let suits = |group: &usize| {
-            (heads / cache.heads).is_multiple_of(*group) && (warps + 2) * group * partial_bytes <= 46 << 10
-        };
+        // Where warps share a head, theirs lie in dynamic shared memory.
+        let slices = if division.on_tensor_cores { cache.keys.head_dim.div_ceil(WIDEST_SLICE) } else { 1 };
+        let fits = |group: usize| slices > 1 || (warps + 2) * group * partial_bytes <= 46 << 10;
+        let suits = |&group: &usize| (heads / cache.heads).is_multiple_of(group) && fits(group);
         let group = (1..=division.heads).rev().find(suits).unwrap_or(1);
 
         let walker: &[_] = match division.on_tensor_cores {
@@ -79,6 +80,7 @@ impl Selector {
         let source = with_incoming(attention_source(attention, &files), incoming)
             .define("GROUP", group)
             .define("WARPS", warps)
+            .define("SLICES", slices)
             .define("RESIDENT", division.resident)
             .define("CLUSTER", cluster)
             .define("INCOMING", incoming.is_some());
@@ -89,6 +91,7 @@ impl Selector {
             let groups = sizes.tokens * heads / group;
             [groups, (most_blocks / groups.max(1) / cluster).max(1) * cluster]
         });
+        launch.shared_bytes = if slices > 1 { warps / slices * group * partial_bytes } else { 0 };
         launch.workspace_bytes = (most_blocks * group * partial_bytes) as u64;
         launch
     }

@@ -56,6 +56,8 @@ fn model_launches(target: Target, class: RowClass) -> Vec<(String, Launch)> {
         ("llama-1b", bf16, bf16),
         ("llama-8b", four_bits, four_bits),
         ("qwen3-30b-a3b", four_bits, four_bits),
+        ("gemma4-26b-a4b", four_bits, four_bits),
+        ("gpt-oss-20b", four_bits, four_bits),
     ];
     for (name, body, head) in models {
         let weights = RandomWeights::new(body, head);

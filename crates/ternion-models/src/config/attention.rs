@@ -78,6 +78,7 @@ impl HeadKeys {
             kv_heads,
             head_dim,
             scale: (head_dim as f32).sqrt().recip(),
+            soft_cap: None,
             rope: None,
             head_norm_eps: None,
             qkv_bias: false,

@@ -2,7 +2,7 @@
 
 use ternion_formats::Result;
 use ternion_formats::json::Object;
-use ternion_plan::{Activation, Routing};
+use ternion_plan::{Activation, ExpertGroups, Routing};
 
 use super::values::{ExpertCount, Size, Width};
 use crate::layers::Experts;
@@ -23,4 +23,29 @@ pub fn optional_experts(json: &Object, width_key: &str, activation: Activation) 
 /// Transformers takes either spelling in every family.
 fn count_key(json: &Object) -> &'static str {
     if json.mentions("num_local_experts") { "num_local_experts" } else { "num_experts" }
+}
+
+/// The groups that a router chooses among first, unless it keeps them all. Each count comes with its key in `source`.
+pub fn expert_groups(
+    source: &Object,
+    experts: &Experts,
+    (count_key, count): (&str, usize),
+    (kept_key, kept): (&str, usize),
+) -> Result<Option<ExpertGroups>> {
+    if kept >= count {
+        return Ok(None);
+    }
+    if !experts.count.is_multiple_of(count) || experts.count < 2 * count {
+        return Err(source.error(
+            count_key,
+            format_args!("is {count}, but must divide the {} experts into groups of two or more", experts.count),
+        ));
+    }
+    if kept * experts.count / count < experts.per_token {
+        return Err(source.error(
+            kept_key,
+            format_args!("is {kept}, which leaves fewer than the {} experts that a token takes", experts.per_token),
+        ));
+    }
+    Ok(Some(ExpertGroups { count, kept, sums_best_two: true }))
 }

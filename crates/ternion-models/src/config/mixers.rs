@@ -27,6 +27,13 @@ pub fn recurrent(json: &Object, layers: usize, recurs: impl Fn(usize) -> Result<
     pattern(json, layers, Other::Recurrence, true, recurs)
 }
 
+/// Whether each layer's entry in the list under `key` is not zero, if there is such a list.
+pub fn nonzero(json: &Object, key: &str, layers: usize) -> Result<Option<Vec<bool>>> {
+    json.typed(key, format_args!("a list with a number for each of the {layers} layers"), |list| {
+        list.as_array()?.get(..layers)?.iter().map(|entry| Some(entry.as_f64()? != 0.0)).collect()
+    })
+}
+
 /// Refuses a list that has anything but attention with this window, which transformers gives every layer regardless.
 pub fn expect_all_attend(json: &Object, layers: usize, window: Option<usize>) -> Result<()> {
     pattern(json, layers, window.map_or(Other::Nothing, |_| Other::Window), window.is_none(), |_| Ok(true)).map(drop)
@@ -52,7 +59,7 @@ fn pattern(
     }
     let is_other = |name| match (name, other) {
         ("full_attention" | "attention", _) if allows_full => Ok(false),
-        ("sliding_attention", Other::Window) | ("linear_attention" | "mamba", Other::Recurrence) => Ok(true),
+        ("sliding_attention", Other::Window) | ("linear_attention" | "mamba" | "conv", Other::Recurrence) => Ok(true),
         ("sliding_attention", _) => Err(json.error(key, "has `sliding_attention`, but no `sliding_window` is in use")),
         _ => Err(json.error(key, format_args!("has `{name}`, which this model cannot have"))),
     };

@@ -16,9 +16,9 @@ use ternion_formats::Result;
 use ternion_formats::json::Object;
 
 pub use attention::{HeadKeys, Rotary, attention, extend_context};
-pub use experts::{experts, optional_experts};
+pub use experts::{expert_groups, experts, optional_experts};
 pub use recurrence::{check_scan, expect_silu, mamba_head_dim};
-pub use rope::of_layer_type as rope_of_layer_type;
+pub use rope::{long as long_rope, of_layer_type as rope_of_layer_type, parameters as rope_parameters};
 use values::{Context, Epsilon, HiddenSize, Layers, VocabSize};
 
 use crate::layers::Decoder;
@@ -34,7 +34,13 @@ pub fn inherit(mut own: Value, relative: Value) -> Value {
 }
 
 /// The sizes of a decoder whose norms have this epsilon.
-pub fn decoder(json: &Object, Epsilon(eps): Epsilon) -> Result<Decoder> {
+pub fn decoder(json: &Object, eps: Epsilon) -> Result<Decoder> {
+    expect(json, "per_layer_config", &json!({}))?;
+    decoder_with_unlike_layers(json, eps)
+}
+
+/// Likewise, in a family that reads `per_layer_config`.
+pub fn decoder_with_unlike_layers(json: &Object, Epsilon(eps): Epsilon) -> Result<Decoder> {
     #[derive(Deserialize)]
     struct Keys {
         vocab_size: VocabSize,
@@ -52,6 +58,7 @@ pub fn decoder(json: &Object, Epsilon(eps): Epsilon) -> Result<Decoder> {
         eps,
         embedding_scale: 1.0,
         logit_scale: 1.0,
+        logit_cap: None,
     })
 }
 
@@ -62,11 +69,15 @@ fn refuse_unusual(json: &Object) -> Result<()> {
         ("input_bits", json!(8)),
         ("is_causal", json!(true)),
         ("normalization_function", json!("rmsnorm")),
-        ("per_layer_config", json!({})),
         ("rope_traditional", json!(false)),
     ];
-    usual.iter().try_for_each(|(key, usual)| {
-        let expected = format_args!("{usual} (nothing else is supported)");
-        json.typed(key, expected, |value| (value == usual).then_some(())).map(drop)
+    usual.iter().try_for_each(|(key, usual)| expect(json, key, usual))
+}
+
+/// Refuses a key that has any value but the `usual` one.
+pub fn expect(json: &Object, key: &str, usual: &Value) -> Result<()> {
+    json.typed(key, format_args!("{usual} (nothing else is supported)"), |value| {
+        (value == usual || value.as_f64().is_some_and(|it| Some(it) == usual.as_f64())).then_some(())
     })
+    .map(drop)
 }

@@ -8,14 +8,18 @@ use super::Rotary;
 use super::values::{Context, Correction, Stretch, Theta};
 use crate::layers::{Rope, RopeScaling, Yarn};
 
+/// A `rope_scaling` with anything in it replaces `rope_parameters` whole.
+pub fn parameters(config: &Object) -> Result<Option<Object>> {
+    match config.object("rope_scaling")?.filter(|scaling| scaling.keys().next().is_some()) {
+        Some(scaling) => Ok(Some(scaling)),
+        None => config.object("rope_parameters"),
+    }
+}
+
 /// `context` is `max_position_embeddings`.
 pub fn read(config: &Object, head_dim: usize, rotary: Rotary, context: usize) -> Result<Rope> {
     let partial = rotary == Rotary::Partial;
-    // A `rope_scaling` with anything in it replaces `rope_parameters` whole.
-    let parameters = match config.object("rope_scaling")?.filter(|scaling| scaling.keys().next().is_some()) {
-        Some(scaling) => Some(scaling),
-        None => config.object("rope_parameters")?,
-    };
+    let parameters = parameters(config)?;
     let innermost = |key| parameters.as_ref().filter(|inner| inner.get(key).is_some()).unwrap_or(config);
 
     let key = "partial_rotary_factor";
@@ -26,11 +30,12 @@ pub fn read(config: &Object, head_dim: usize, rotary: Rotary, context: usize) ->
     })?;
 
     let Theta(theta) = innermost("rope_theta").require("rope_theta")?;
+    let width = width.unwrap_or(head_dim);
     let scaling = match &parameters {
-        Some(parameters) => scaling(config, parameters, context)?,
+        Some(parameters) => scaling(config, parameters, width, context)?,
         None => RopeScaling::None,
     };
-    Ok(Rope { width: width.unwrap_or(head_dim), theta, scaling, divisors: Vec::new() })
+    Ok(Rope { width, theta, scaling, divisors: Vec::new() })
 }
 
 /// The RoPE of one type of layer, where `rope_parameters` has an entry for each. Transformers 4 has its base under
@@ -48,11 +53,49 @@ pub fn of_layer_type(
     let parameters = older.map(|older| older.with_defaults(own_keys)).or(own);
     let stated = parameters.as_ref().map(|it| it.field("rope_theta")).transpose()?.flatten();
     let Theta(theta) = stated.map_or_else(|| config.require(theta_key), Ok)?;
-    let scaling = parameters.map_or(Ok(RopeScaling::None), |it| scaling(config, &it, context))?;
-    Ok(Rope { width: head_dim, theta, scaling, divisors: Vec::new() })
+    let Some(parameters) = parameters else { return Ok(Rope::plain(head_dim, theta)) };
+    if parameters.string("rope_type")? == Some("proportional") {
+        return proportional(&parameters, head_dim, theta);
+    }
+    super::expect(&parameters, "partial_rotary_factor", &1.0.into())?;
+    Ok(Rope { scaling: scaling(config, &parameters, head_dim, context)?, ..Rope::plain(head_dim, theta) })
 }
 
-fn scaling(config: &Object, parameters: &Object, context: usize) -> Result<RopeScaling> {
+/// The pairs and their frequencies are those of the whole head, but only the first of them turn.
+fn proportional(parameters: &Object, head_dim: usize, theta: f64) -> Result<Rope> {
+    let turning =
+        (parameters.number("partial_rotary_factor", 0.0..=1.0)?.unwrap_or(1.0) * head_dim as f64) as usize / 2;
+    let factor = parameters.field::<Stretch>("factor")?.map_or(1.0, |factor| factor.0 as f32);
+    let divisors = (0..head_dim / 2).map(|pair| if pair < turning { factor } else { f32::INFINITY }).collect();
+    Ok(Rope { divisors, ..Rope::plain(head_dim, theta) })
+}
+
+/// LongRoPE, whose `attention_factor` follows from how far it stretches the context unless it is stated.
+pub fn long(
+    divisors: [Vec<f32>; 2],
+    attention_factor: Option<f64>,
+    stretch: f64,
+    original_context: usize,
+) -> RopeScaling {
+    let implied = (1.0 + stretch.max(1.0).ln() / (original_context.max(2) as f64).ln()).sqrt();
+    RopeScaling::Long { divisors, attention_factor: attention_factor.unwrap_or(implied), original_context }
+}
+
+fn read_long(parameters: &Object, width: usize, original_context: usize, context: usize) -> Result<RopeScaling> {
+    let list = |key| {
+        let divisor = |value: &Value| value.as_f64().filter(|it| (1e-6..=1e6).contains(it)).map(|it| it as f32);
+        let convert =
+            |list: &Value| list.as_array().filter(|list| list.len() == width / 2)?.iter().map(divisor).collect();
+        parameters
+            .typed(key, format_args!("a list of {} positive numbers", width / 2), convert)?
+            .ok_or_else(|| parameters.missing(key))
+    };
+    let number = |key| parameters.field::<Stretch>(key).map(|it| it.map(|it| it.0));
+    let stretch = number("factor")?.unwrap_or(context as f64 / original_context as f64);
+    Ok(long([list("short_factor")?, list("long_factor")?], number("attention_factor")?, stretch, original_context))
+}
+
+fn scaling(config: &Object, parameters: &Object, width: usize, context: usize) -> Result<RopeScaling> {
     if let Some(key) = parameters.keys().find(|key| parameters.get(key).is_some_and(|value| value.is_object())) {
         return Err(parameters.error(key, "is an object; this architecture has no RoPE settings for each layer type"));
     }
@@ -65,10 +108,16 @@ fn scaling(config: &Object, parameters: &Object, context: usize) -> Result<RopeS
         None | Some("default") => Ok(RopeScaling::None),
         Some("linear") => Ok(RopeScaling::Linear { factor: parameters.require::<Stretch>("factor")?.0 }),
         Some("llama3") => llama3(parameters, original_context),
+        // The first Phi-3 models have the older names.
+        Some("longrope" | "su") => read_long(parameters, width, original_context, context),
+        Some("yarn") if parameters.get("long_factor").is_some() => {
+            read_long(parameters, width, original_context, context)
+        }
         Some("yarn") => yarn(parameters, original_context, context).map(RopeScaling::Yarn),
         Some(other) => {
-            let problem =
-                format_args!("is `{other}`; only `default`, `linear`, `llama3` and `yarn` RoPE are supported");
+            let problem = format_args!(
+                "is `{other}`; only `default`, `linear`, `llama3`, `yarn` and `longrope` RoPE are supported"
+            );
             Err(parameters.error(key, problem))
         }
     }

@@ -4,7 +4,7 @@
 //! its version 4. So the result states everything, in both spellings.
 
 use serde_json::{Value, json};
-use ternion_formats::folder::{FusedFeedForward, NESTED_BY_MLX, Prefixes};
+use ternion_formats::folder::{self, FusedFeedForward, NESTED_BY_MLX, Prefixes};
 use ternion_formats::json::Object;
 use ternion_formats::write::Item;
 use ternion_formats::{Bits, Result};
@@ -29,7 +29,7 @@ pub fn quantization(bits: Bits, items: &[Item]) -> Value {
             if packing(affine.group, affine.bits) != usual {
                 block[module] = packing(affine.group, affine.bits);
             }
-        } else if tensors[0].shape.len() > 1 && !module.ends_with(".conv1d") {
+        } else if tensors[0].shape.len() > 1 && !module.ends_with(".conv1d") && !module.ends_with(".conv") {
             block[module] = json!(false);
         }
     }
@@ -39,6 +39,8 @@ pub fn quantization(bits: Bits, items: &[Item]) -> Value {
 /// A model as mlx-lm will get it, which its family fills in.
 pub struct Export<'a> {
     pub model: &'a ModelConfig,
+    /// The name that mlx-lm knows it by.
+    pub model_type: &'static str,
     /// Picks out the norms that are written as their weights less one.
     pub centred_norms: Option<fn(&str) -> bool>,
     /// The only nonlinearity that mlx-lm has in this family.
@@ -47,6 +49,8 @@ pub struct Export<'a> {
     pub has_pytorch_convolutions: bool,
     /// Whether a feed-forward block that the family stores with its gate and up in one matrix stays so.
     pub keeps_fused: bool,
+    /// Parts of names, and what mlx-lm has in their place.
+    pub renames: &'static [(&'static str, &'static str)],
     /// The language model's keys in the source, with the family's defaults.
     source: Object,
     keys: Value,
@@ -62,10 +66,12 @@ impl<'a> Export<'a> {
         let activation = source.field::<HiddenAct>("hidden_act")?;
         let mut export = Self {
             model,
+            model_type: model.family.model_types[0],
             centred_norms: None,
             activation: Activation::Silu,
             has_pytorch_convolutions: false,
             keeps_fused: false,
+            renames: &[],
             keys: entries(&source),
             source,
             is_nested: false,
@@ -109,15 +115,25 @@ impl<'a> Export<'a> {
         self.lacks("RoPE scaling", attention.rope.as_ref().is_some_and(|rope| rope.scaling != RopeScaling::None));
     }
 
+    /// Lists the layers by their windows.
+    pub fn layer_types(&mut self, windows: impl IntoIterator<Item = Option<usize>>) {
+        let kinds = windows.into_iter().map(|window| window.map_or("full_attention", |_| "sliding_attention"));
+        self.set(json!({"layer_types": Vec::from_iter(kinds)}));
+    }
+
     /// States the heads and the RoPE in full.
     pub fn attention(&mut self, attention: &Attention, rotary: Rotary) -> Result<()> {
         self.set(json!({"num_key_value_heads": attention.kv_heads, "head_dim": attention.head_dim}));
-        let Some(Rope { width, theta, scaling, .. }) = attention.rope else { return Ok(()) };
+        let Some(Rope { width, theta, ref scaling, .. }) = attention.rope else { return Ok(()) };
         let stated = self.source.object("rope_scaling")?.filter(|scaling| scaling.keys().next().is_some());
         let mut rope = stated.or(self.source.object("rope_parameters")?).map_or(json!({}), |stated| entries(&stated));
-        let (kind, implied) = match scaling {
+        let (kind, implied) = match *scaling {
             RopeScaling::None => ("default", json!({})),
             RopeScaling::Linear { .. } => ("linear", json!({})),
+            RopeScaling::Long { original_context, .. } => {
+                self.lacks("short factors of LongRoPE", true);
+                ("longrope", json!({"original_max_position_embeddings": original_context}))
+            }
             RopeScaling::Llama3 { original_context, .. } => {
                 ("llama3", json!({"original_max_position_embeddings": original_context}))
             }
@@ -135,11 +151,27 @@ impl<'a> Export<'a> {
             extend(&mut rope, keys);
         }
         self.set(base);
-        self.set(json!({"rope_scaling": (scaling != RopeScaling::None).then_some(&rope), "rope_parameters": rope}));
+        self.set(json!({"rope_scaling": (*scaling != RopeScaling::None).then_some(&rope), "rope_parameters": rope}));
         Ok(())
     }
 
-    pub(super) fn prefixes(&self) -> Prefixes {
+    /// States the RoPE of the layers with no window as transformers 4 does, in a family that has one for each type of layer.
+    pub fn full_attention_rope(&mut self, rope: &Rope) -> Result<()> {
+        let by_type =
+            self.source.object("rope_parameters")?.map(|all| all.object("full_attention")).transpose()?.flatten();
+        let stated = self.source.object("rope_scaling")?.or(by_type).filter(|_| rope.scaling != RopeScaling::None);
+        self.set(json!({"rope_theta": rope.theta, "rope_scaling": stated.as_ref().map(entries)}));
+        Ok(())
+    }
+
+    /// What mlx-lm calls a tensor or a module.
+    pub(super) fn spell(&self, name: &str) -> String {
+        let name = format!("{}.", folder::spell(self.prefixes(), name));
+        let renamed = self.renames.iter().fold(name, |name, (usual, own)| name.replace(usual, own));
+        renamed.trim_end_matches('.').into()
+    }
+
+    fn prefixes(&self) -> Prefixes {
         let map = &self.model.family.safetensors;
         match map.mlx_prefixes {
             _ if self.is_nested => NESTED_BY_MLX,
@@ -158,7 +190,7 @@ impl<'a> Export<'a> {
         for feature in self.lacking {
             tracing::warn!("mlx-lm lacks this model's {feature}, so only Ternion will run the result as intended");
         }
-        let name = self.model.family.model_types[0];
+        let name = self.model_type;
         let mut whole = self.keys;
         if self.is_nested {
             whole["model_type"] = json!(format!("{name}_text"));

@@ -3,10 +3,10 @@
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
-use ternion_formats::folder::{self, PARTS};
+use ternion_formats::folder::PARTS;
 use ternion_formats::lazy;
 use ternion_formats::write::{Item, Tensor};
-use ternion_plan::{DType, Error, Layout, Matrix, Projection, Result, WeightSource};
+use ternion_plan::{DType, Error, ExpertShape, ExpertStacks, Layout, Matrix, Projection, Result, Stack, WeightSource};
 
 use super::Export;
 
@@ -29,7 +29,7 @@ impl<'a> Gatherer<'a> {
     }
 
     fn keep_matrix(&self, module: &str, axes: &[usize], matrix: &Matrix) -> Result<()> {
-        let item = Item::module(&folder::spell(self.export.prefixes(), module), axes, matrix.clone());
+        let item = Item::module(&self.export.spell(module), axes, matrix.clone());
         let item = item.ok_or_else(|| Error::Weights(format!("`{module}` is {}, and not floats", matrix.layout)))?;
         self.items.borrow_mut().push(item);
         Ok(())
@@ -46,7 +46,7 @@ impl<'a> Gatherer<'a> {
         let is_exact = |dtype: &DType| dtype.decode(&dtype.encode(&numbers)) == numbers;
         let dtype = Some(self.float.get()).filter(is_exact).unwrap_or(DType::F32);
         let matrix = Matrix::new(1, numbers.len(), Layout::Dense(dtype), Arc::new(dtype.encode(&numbers)));
-        let tensors = vec![Tensor { name: folder::spell(self.export.prefixes(), name), dtype, shape: shape.into() }];
+        let tensors = vec![Tensor { name: self.export.spell(name), dtype, shape: shape.into() }];
         self.items.borrow_mut().push(Item { matrix, tensors });
     }
 }
@@ -78,6 +78,11 @@ impl WeightSource for Gatherer<'_> {
         self.keep_matrix(module, &[rows], &matrix).map(|()| matrix)
     }
 
+    fn float_router(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {
+        let matrix = self.source.float_router(module, rows, cols)?;
+        self.keep_matrix(module, &[rows], &matrix).map(|()| matrix)
+    }
+
     fn feed_forward(&self, block: &str, hidden: usize, inner: usize, biased: bool) -> Result<[Projection; 3]> {
         let parts = self.source.feed_forward(block, hidden, inner, biased)?;
         let fused = self.export.fused(block);
@@ -97,10 +102,14 @@ impl WeightSource for Gatherer<'_> {
         Ok(parts)
     }
 
-    fn experts(&self, block: &str, count: usize, hidden: usize, inner: usize) -> Result<[Matrix; 3]> {
-        let stacks = self.source.experts(block, count, hidden, inner)?;
-        for (name, stack) in PARTS.iter().zip(&stacks) {
-            self.keep_matrix(&format!("{block}.switch_mlp.{name}"), &[count, stack.rows], stack)?;
+    fn experts(&self, block: &str, shape: ExpertShape) -> Result<ExpertStacks> {
+        let stacks = self.source.experts(block, shape)?;
+        for (name, stack) in PARTS.iter().zip([stacks.gate.as_ref(), Some(&stacks.up), Some(&stacks.down)]) {
+            let Some(Stack { matrix, biases }) = stack else { continue };
+            let module = format!("{block}.switch_mlp.{name}");
+            let axes = [shape.count, matrix.rows];
+            biases.iter().for_each(|biases| self.keep_floats(&format!("{module}.bias"), &axes, biases));
+            self.keep_matrix(&module, &axes, matrix)?;
         }
         Ok(stacks)
     }

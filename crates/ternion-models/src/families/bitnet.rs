@@ -120,7 +120,7 @@ fn repair(metadata: &Object, id_of: &dyn Fn(&str) -> Option<u32>, text: &mut ggu
     const TEMPLATE: &str = "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content | trim }}\
                             <|eot_id|>{% endfor %}{% if add_generation_prompt %}Assistant: {% endif %}";
 
-    if !metadata.string(crate::gguf::ARCHITECTURE)?.is_some_and(is_from_microsoft) {
+    if !text.is_byte_level || !metadata.string(crate::gguf::ARCHITECTURE)?.is_some_and(is_from_microsoft) {
         return Ok(());
     }
     if text.pre_tokenizer.is_none() {

@@ -69,6 +69,7 @@ fn from_config(json: &Object) -> Result<Box<dyn Network>> {
         eps: config.layer_norm_epsilon.0,
         embedding_scale: 1.0,
         logit_scale: 1.0,
+        logit_cap: None,
     };
     let heads = config::HeadKeys { heads: config.n_head, kv_heads: None, head_dim: None };
     let mut attention = heads.check(json, ["n_head", "n_head", "n_head", "n_embd"], decoder.hidden_size)?;
@@ -148,6 +149,6 @@ fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)>
     let mut tensors = file.tensor_map(&decoder).with_names("", GGUF_NAMES);
     tensors.outer.push(("model.wpe".into(), "position_embd"));
     let mlp_width = file.feed_forward(&decoder)?.width;
-    let activation = file.get::<HiddenAct>("hidden_activation")?.map_or(Activation::GeluTanh, |stated| stated.0);
+    let activation = file.activation_or(Activation::GeluTanh)?;
     Ok((Box::new(Gpt2 { decoder, attention, scales_by_layer: false, mlp_width, activation }), tensors))
 }

@@ -9,8 +9,7 @@ use super::prelude::*;
 pub const FAMILY: Family = Family { stop_token: Some(2), ..Family::new(&["granite"], defaults, from_config) };
 
 pub fn defaults() -> Json {
-    let own =
-        json!({"embedding_multiplier": 1, "attention_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1});
+    let own = json!({"embedding_multiplier": 1.0, "attention_multiplier": 1.0, "residual_multiplier": 1.0, "logits_scaling": 1.0});
     inherit(own, llama::defaults())
 }
 

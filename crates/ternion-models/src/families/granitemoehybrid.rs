@@ -174,8 +174,7 @@ impl Network for GraniteMoeHybrid {
     }
 }
 
-const GGUF_NAMES: gguf::Names =
-    &[("block_sparse_moe.router.layer", "ffn_gate_inp"), ("block_sparse_moe", "ffn"), ("shared_mlp", "ffn")];
+const GGUF_NAMES: gguf::Names = &[("block_sparse_moe.router.layer", "ffn_gate_inp"), ("shared_mlp", "ffn")];
 
 fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)> {
     let factor = |key| file.get::<Multiplier>(key).map(|factor| factor.map_or(1.0, |factor| factor.0));

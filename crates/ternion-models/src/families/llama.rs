@@ -72,12 +72,17 @@ pub fn forward(
         let h = attention.forward(net, "self_attn", h, rope, window)?;
         x = net.plan.add(x, h);
 
-        x = decoder.needed_rows(net, layer, x);
-        let h = net.rms_norm("post_attention_layernorm", x, decoder.eps)?;
-        let h = mlp.forward(net, "mlp", h)?;
-        x = net.plan.add(x, h);
+        x = feed_forward(net, decoder, layer, mlp, x)?;
     }
     decoder.head(net, table, x)
+}
+
+/// The second half of a layer, from the residual stream to the residual stream.
+pub fn feed_forward(net: &mut Net<'_>, decoder: &Decoder, layer: usize, mlp: &FeedForward, x: Value) -> Recorded {
+    let x = decoder.needed_rows(net, layer, x);
+    let h = net.rms_norm("post_attention_layernorm", x, decoder.eps)?;
+    let h = mlp.forward(net, "mlp", h)?;
+    Ok(net.plan.add(x, h))
 }
 
 pub const GGUF_NAMES: gguf::Names = &[

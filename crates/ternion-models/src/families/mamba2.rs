@@ -93,10 +93,14 @@ impl Network for Mamba2Model {
 
 /// What holds for Mamba2 in any family.
 pub fn export_mixer(mlx: &mut Export<'_>, mixer: &Mamba2) {
+    mlx.set(json!({"time_step_limit": finite_step_limits(mixer)}));
+    mlx.lacks("norm by groups in Mamba2", mixer.shape.key_heads > 1);
+}
+
+pub fn finite_step_limits(mixer: &Mamba2) -> [f64; 2] {
     /// JSON has no infinity that every version reads, but this rounds to one.
     const BEYOND_F32: f64 = 1e39;
-    mlx.set(json!({"time_step_limit": mixer.step_limits.map(|limit| f64::from(limit).min(BEYOND_F32))}));
-    mlx.lacks("norm by groups in Mamba2", mixer.shape.key_heads > 1);
+    mixer.step_limits.map(|limit| f64::from(limit).min(BEYOND_F32))
 }
 
 /// Within the mixer's block.
@@ -104,6 +108,7 @@ pub const GGUF_NAMES: gguf::Names = &[
     ("in_proj", "ssm_in"),
     ("conv1d", "ssm_conv1d"),
     ("dt_bias", "ssm_dt.bias"),
+    ("dt_bias", "ssm_dt"),
     ("A_log", "ssm_a"),
     ("D", "ssm_d"),
     ("norm", "ssm_norm"),

@@ -1,14 +1,15 @@
 //! Mistral: Llama without biases, whose attention may see only a sliding window of the latest tokens.
 //!
-//! Ministral has the window in only the layers that its config lists. GGUF calls most of these models `llama`.
+//! Ministral has the window in only the layers that its config lists. GGUF calls most of these models `llama`. Mistral 3
+//! puts one of them beside a vision tower, which is not loaded.
 
-use super::llama;
 use super::prelude::*;
+use super::{llama, ministral3};
 
 pub const FAMILY: Family = Family {
     stop_token: Some(2),
     gguf: Some(GgufForm { claims: Some(claims_gguf), keys: GGUF_KEYS, ..GgufForm::new(GGUF_ARCHITECTURES, from_gguf) }),
-    ..Family::new(&["mistral", "ministral"], defaults, from_config)
+    ..Family::new(&["mistral", "ministral", "mistral3"], defaults, from_config)
 };
 
 pub fn defaults() -> Json {
@@ -35,6 +36,9 @@ struct Mistral {
 }
 
 fn from_config(json: &Object) -> Result<Box<dyn Network>> {
+    json.typed("model_type", "`mistral`, `ministral` or `ministral3`", |name| {
+        matches!(name.as_str()?, "mistral" | "ministral").then_some(())
+    })?;
     let config: Config = json.parse()?;
     let mut decoder = config::decoder(json, config.rms_norm_eps)?;
     let window = config.sliding_window.map(|window| window.0);
@@ -65,13 +69,13 @@ impl Network for Mistral {
 }
 
 pub const GGUF_ARCHITECTURES: &[&str] = &["llama", "mistral3"];
-pub const GGUF_KEYS: &[&str] = &[WINDOW, TEMPERATURE_SCALE];
+pub const GGUF_KEYS: &[&str] = &[WINDOW];
 const WINDOW: &str = "attention.sliding_window";
-const TEMPERATURE_SCALE: &str = "attention.temperature_scale";
 
 /// A `llama` file with no window runs as Llama.
 fn claims_gguf(file: &Metadata<'_>) -> Result<bool> {
-    Ok(!file.has_experts()? && (file.architecture != "llama" || file.get::<Context>(WINDOW)?.is_some()))
+    let is_another = file.has_experts()? || ministral3::claims_gguf(file)?;
+    Ok(!is_another && (file.architecture != "llama" || file.get::<Context>(WINDOW)?.is_some()))
 }
 
 fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)> {
@@ -84,17 +88,6 @@ fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)>
 /// The decoder, its attention, and the window of all its layers.
 pub fn attention_from_gguf(file: &Metadata<'_>) -> Result<(Decoder, Attention, Option<usize>)> {
     let mut decoder = file.decoder()?;
-    let stated_context = decoder.context;
     let attention = file.attention(&mut decoder, Rotary::Whole)?;
-    // Ministral 3 scales its queries by 1 + scale * ln(1 + floor(position / original context)), which is 1 up to there.
-    if file.get::<Json>(TEMPERATURE_SCALE)?.is_some() {
-        let original = file.get::<Context>("rope.scaling.original_context_length")?;
-        let original = original.map_or(stated_context, |original| original.0);
-        if original < decoder.context {
-            let key = file.key(TEMPERATURE_SCALE);
-            tracing::warn!("the context is held to {original} tokens, since `{key}` is not supported beyond them");
-            decoder.context = original;
-        }
-    }
     Ok((decoder, attention, file.get::<Context>(WINDOW)?.map(|window| window.0)))
 }

@@ -86,7 +86,7 @@ impl Network for Mixtral {
     }
 }
 
-const GGUF_NAMES: gguf::Names = &[("block_sparse_moe.gate", "ffn_gate_inp"), ("block_sparse_moe", "ffn")];
+const GGUF_NAMES: gguf::Names = &[("block_sparse_moe.gate", "ffn_gate_inp")];
 
 fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)> {
     let (decoder, attention, window) = mistral::attention_from_gguf(file)?;

@@ -1,21 +1,32 @@
 //! One file for each family. Each opens with how it differs from its nearest relative.
 
 pub mod bitnet;
+pub mod gemma2;
 pub mod gemma3;
+pub mod gemma4;
+pub mod glm4;
 pub mod gpt2;
+pub mod gpt_oss;
 pub mod granite;
 pub mod granitemoe;
 pub mod granitemoehybrid;
+pub mod lfm2;
 pub mod llama;
 pub mod mamba2;
+pub mod ministral3;
 pub mod mistral;
 pub mod mixtral;
+pub mod muse_glimmer;
+pub mod nemotron_h;
+pub mod olmo2;
+pub mod phi3;
 pub mod qwen2;
 pub mod qwen2_moe;
 pub mod qwen3;
 pub mod qwen3_5;
 pub mod qwen3_moe;
 pub mod qwen3_next;
+pub mod smollm3;
 
 /// What families are written in.
 mod prelude {

@@ -164,6 +164,9 @@ pub fn export_blocks(mlx: &mut Export<'_>, blocks: &[Mlp]) {
     mlx.set(json!({"decoder_sparse_step": 1, "mlp_only_layers": dense, "norm_topk_prob": renormalize}));
 }
 
+/// Those that Ollama adds for the later Qwens. The second says that the heads are in llama.cpp's order.
+pub const GGUF_KEYS: &[&str] = &["expert_weights_norm", "ssm.v_head_reordered"];
+
 pub const GGUF_NAMES: gguf::Names =
     &[("mlp.gate", "ffn_gate_inp"), ("mlp.shared_expert_gate", "ffn_gate_inp_shexp"), ("mlp.shared_expert", "ffn")];
 
@@ -182,6 +185,7 @@ pub fn blocks_from_gguf(file: &Metadata<'_>, decoder: &Decoder, renormalize: boo
         if file.has(layer, "ffn_down.weight") || !file.has_experts()? {
             return file.feed_forward(decoder).map(Mlp::Dense);
         }
+        let renormalize = file.get::<Flag>("expert_weights_norm")?.map_or(renormalize, |stated| stated.0);
         let experts = Experts { renormalize, ..file.experts(decoder)? };
         let shared = file.inner_width(decoder.layers, "ffn_down_shexp")?;
         Ok(Mlp::Sparse { experts, shared: shared.map(|width| FeedForward::new(width.0, experts.activation)) })

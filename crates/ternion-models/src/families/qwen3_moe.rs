@@ -5,7 +5,7 @@ use super::qwen2_moe::{self, Mlp};
 use super::{llama, qwen2, qwen3};
 
 pub const FAMILY: Family = Family {
-    gguf: Some(GgufForm::new(&["qwen3moe"], from_gguf)),
+    gguf: Some(GgufForm { keys: qwen2_moe::GGUF_KEYS, ..GgufForm::new(&["qwen3moe"], from_gguf) }),
     ..Family::new(&["qwen3_moe"], defaults, from_config)
 };
 

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use ternion_formats::Result;
 
-use super::{Metadata, by_layer};
+use super::{Metadata, by_layer, ollama};
 
 /// Keys of every family that are applied, or that repeat what the tensors show.
 const KNOWN: &str = "attention.head_count attention.head_count_kv attention.key_length attention.layer_norm_epsilon \
@@ -20,7 +20,7 @@ const IGNORED: &str =
     "deepstack_mapping pooling_type rope.dimension_sections rope.scaling.yarn_attn_factor rope.scaling.yarn_ext_factor";
 /// Keys that change nothing at 1, or when true. Any other changes nothing at 0, or when false.
 const NEUTRAL_AT_ONE: &str = "attention.causal attention.rope_pattern expert_gating_func expert_group_count \
-    expert_group_used_count expert_weights_scale rope.scaling.attn_factor";
+    expert_group_used_count expert_weights_scale rope.scaling.attn_factor rope.scaling.extrapolation_factor rope.scaling.mscale";
 /// Some quantizers say under keys of their own that they transformed the weights, and want the same of the inputs.
 const TRANSFORMS: [&str; 2] = ["hadamard", "rotation"];
 
@@ -39,12 +39,13 @@ impl Metadata<'_> {
         let Some(suffix) = key.strip_prefix(self.architecture).and_then(|rest| rest.strip_prefix('.')) else {
             return number(value) == Some(0.0) || !TRANSFORMS.iter().any(|word| key.contains(word));
         };
+        let suffix = ollama::KEYS.iter().find(|(_, other)| *other == suffix).map_or(suffix, |(usual, _)| usual);
         let is_in = |list: &str| list.split_whitespace().any(|known| known == suffix);
         let neutral = Some(f64::from(is_in(NEUTRAL_AT_ONE)));
         is_in(KNOWN)
             || is_in(IGNORED)
             || own.contains(&suffix)
-            || suffix.starts_with("vision.")
+            || ollama::OTHER_MEDIA.iter().any(|start| suffix.starts_with(start))
             || !by_layer(value).is_empty() && by_layer(value).iter().all(|value| number(value) == neutral)
     }
 }

@@ -37,6 +37,7 @@ impl Metadata<'_> {
             eps,
             embedding_scale: 1.0,
             logit_scale: 1.0,
+            logit_cap: None,
         })
     }
 
@@ -47,19 +48,25 @@ impl Metadata<'_> {
 
     /// Plain attention, whose projections have biases if the file does. Its RoPE may extend the context of `decoder`.
     pub fn attention(&self, decoder: &mut Decoder, rotary: Rotary) -> Result<Attention> {
-        let suffixes = ["attention.head_count", "attention.head_count_kv", "attention.key_length", "embedding_length"];
-        let [heads, kv_heads, head_dim, _] = suffixes;
-        let stated =
-            HeadKeys { heads: self.require(heads)?, kv_heads: self.get(kv_heads)?, head_dim: self.get(head_dim)? };
-        let keys = suffixes.map(|suffix| self.key(suffix));
-        let mut attention = stated.check(self.entries, keys.each_ref().map(String::as_str), decoder.hidden_size)?;
-        if self.get::<HeadDim>("attention.value_length")?.is_some_and(|width| width.0 != attention.head_dim) {
-            return Err(self.entries.error(&self.key("attention.value_length"), "must equal the length of the keys"));
-        }
+        let mut attention = self.heads(decoder, self.get("attention.head_count_kv")?, "")?;
         if rotary != Rotary::None {
             let rope = self.rope(attention.head_dim, rotary, decoder.context)?;
             config::extend_context(decoder, &rope);
             attention.rope = Some(rope);
+        }
+        Ok(attention)
+    }
+
+    /// Attention without RoPE. `ending` ends the keys of its heads' lengths.
+    pub fn heads(&self, decoder: &Decoder, kv_heads: Option<Heads>, ending: &str) -> Result<Attention> {
+        let [key_length, value_length] = ["key", "value"].map(|which| format!("attention.{which}_length{ending}"));
+        let stated =
+            HeadKeys { heads: self.require("attention.head_count")?, kv_heads, head_dim: self.get(&key_length)? };
+        let keys =
+            ["attention.head_count", "attention.head_count_kv", &key_length, "embedding_length"].map(|it| self.key(it));
+        let attention = stated.check(self.entries, keys.each_ref().map(String::as_str), decoder.hidden_size)?;
+        if self.get::<HeadDim>(&value_length)?.is_some_and(|width| width.0 != attention.head_dim) {
+            return Err(self.entries.error(&self.key(&value_length), "must equal the length of the keys"));
         }
         Ok(attention)
     }
@@ -72,7 +79,17 @@ impl Metadata<'_> {
 
     /// The gate's nonlinearity, which is SiLU unless the file names another.
     pub fn activation(&self) -> Result<Activation> {
-        Ok(self.get::<HiddenAct>("hidden_activation")?.map_or(Activation::Silu, |stated| stated.0))
+        self.activation_or(Activation::Silu)
+    }
+
+    /// Likewise, in a family that usually has another.
+    pub fn activation_or(&self, usual: Activation) -> Result<Activation> {
+        Ok(self.get::<HiddenAct>("hidden_activation")?.map_or(usual, |stated| stated.0))
+    }
+
+    /// A factor or a bound, if the file states it.
+    pub fn number(&self, suffix: &str) -> Result<Option<f32>> {
+        Ok(self.get::<Multiplier>(suffix)?.map(|number| number.0))
     }
 
     /// The dense feed-forward block.
@@ -94,7 +111,8 @@ impl Metadata<'_> {
                 .entries
                 .error(&self.key(key), format_args!("must be from 1 to {count}, but is {per_token}")));
         }
-        Ok(Experts::new(count, per_token, self.width_of(decoder, "ffn_down_exps")?, self.activation()?))
+        let experts = Experts::new(count, per_token, self.width_of(decoder, "ffn_down_exps")?, self.activation()?);
+        Ok(Experts { output_scale: self.get::<Multiplier>("expert_weights_scale")?.map_or(1.0, |it| it.0), ..experts })
     }
 
     /// Each layer's sliding window. Unless the file lists them, the last of each `period` layers has none.
@@ -135,7 +153,7 @@ impl Metadata<'_> {
         Ok(self.inner_width(decoder.layers, down)?.map_or_else(|| self.require("feed_forward_length"), Ok)?.0)
     }
 
-    fn rope(&self, head_dim: usize, rotary: Rotary, context: usize) -> Result<Rope> {
+    pub fn rope(&self, head_dim: usize, rotary: Rotary, context: usize) -> Result<Rope> {
         let key = "rope.dimension_count";
         let width = self.get::<HeadDim>(key)?.map_or(head_dim, |width| width.0);
         if width != head_dim && (rotary == Rotary::Whole || width > head_dim || !width.is_multiple_of(2)) {
@@ -143,21 +161,40 @@ impl Metadata<'_> {
             let problem = format_args!("must be {expected} ({head_dim}) in this architecture, but is {width}");
             return Err(self.entries.error(&self.key(key), problem));
         }
-        let mut divisors = Vec::new();
-        if let Some(tensor) = self.tensors.get("rope_freqs.weight") {
-            divisors = floats(tensor, width / 2)?;
-            if !divisors.iter().all(|&divisor| divisor >= 1e-6) {
-                return Err(tensor.error("must be positive"));
-            }
-        }
+        let divisors = self.divisors("rope_freqs", width)?.unwrap_or_default();
         let theta = self.get::<Theta>("rope.freq_base")?.map_or(1e4, |theta| theta.0);
-        Ok(Rope { width, theta, scaling: self.rope_scaling(context)?, divisors })
+        Ok(Rope { width, theta, scaling: self.rope_scaling(width, context)?, divisors })
     }
 
-    fn rope_scaling(&self, context: usize) -> Result<RopeScaling> {
+    /// A tensor with a divisor for each frequency of a RoPE of this width.
+    fn divisors(&self, name: &str, width: usize) -> Result<Option<Vec<f32>>> {
+        let Some(tensor) = self.tensors.get(&format!("{name}.weight")) else { return Ok(None) };
+        let divisors = floats(tensor, width / 2)?;
+        if divisors.iter().all(|&divisor| divisor >= 1e-6) {
+            Ok(Some(divisors))
+        } else {
+            Err(tensor.error("must be positive"))
+        }
+    }
+
+    fn rope_scaling(&self, width: usize, context: usize) -> Result<RopeScaling> {
+        match [self.divisors("rope_factors_short", width)?, self.divisors("rope_factors_long", width)?] {
+            [Some(short), Some(long)] => {
+                let original = self.require::<Context>("rope.scaling.original_context_length")?.0;
+                let stated = self.get::<Stretch>("rope.scaling.attn_factor")?.map(|factor| factor.0);
+                return Ok(config::long_rope([short, long], stated, context as f64 / original as f64, original));
+            }
+            [None, None] => {}
+            _ => {
+                return Err(Error::file(
+                    self.entries.path(),
+                    "only one of LongRoPE's two `rope_factors` tensors is there",
+                ));
+            }
+        }
         let key = self.key("rope.scaling.type");
         let kind = self.entries.string(&key)?.unwrap_or("linear");
-        if matches!(kind, "none" | "default") {
+        if matches!(kind, "" | "none" | "default") {
             return Ok(RopeScaling::None);
         }
         // The second is the older spelling.
@@ -173,7 +210,7 @@ impl Metadata<'_> {
         }
     }
 
-    fn yarn(&self, factor: f64, context: usize) -> Result<Yarn> {
+    pub fn yarn(&self, factor: f64, context: usize) -> Result<Yarn> {
         let original = self.get::<Context>("rope.scaling.original_context_length")?;
         let usual = Yarn::new(factor, original.map_or(context, |original| original.0));
         let setting = |name, usual| {

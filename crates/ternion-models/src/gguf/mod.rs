@@ -2,6 +2,7 @@
 
 mod keys;
 mod layers;
+pub mod ollama;
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -33,9 +34,22 @@ impl<'a> Metadata<'a> {
         Ok(Self { architecture, entries, tensors })
     }
 
-    /// The whole name of a key.
+    /// The whole name of a key, in Ollama's spelling if the file has only that.
     pub fn key(&self, suffix: &str) -> String {
-        format!("{}.{suffix}", self.architecture)
+        let whole = |suffix: &str| format!("{}.{suffix}", self.architecture);
+        let other = ollama::KEYS.iter().find(|(usual, _)| *usual == suffix).map(|(_, other)| whole(other));
+        other
+            .filter(|other| self.entries.mentions(other) && !self.entries.mentions(&whole(suffix)))
+            .unwrap_or(whole(suffix))
+    }
+
+    /// A key's value in one layer, where it may differ between them.
+    pub fn of_layer<T: DeserializeOwned>(&self, suffix: &str, layer: usize) -> Result<Option<T>> {
+        let key = self.key(suffix);
+        let Some(list) = self.entries.get(&key).and_then(Value::as_array) else { return self.get(suffix) };
+        let value =
+            list.get(layer).ok_or_else(|| self.entries.error(&key, format_args!("has no entry for layer {layer}")))?;
+        T::deserialize(value).map(Some).map_err(|error| self.entries.error(&key, error))
     }
 
     /// A zero means that the key does not apply. A list by layer counts if the layers that it applies to agree.
@@ -67,8 +81,12 @@ impl<'a> Metadata<'a> {
 
     /// The inner width of the first of `layers` to have this down projection. Older files state none for experts.
     pub fn inner_width(&self, layers: usize, down: &str) -> Result<Option<Width>> {
-        let tensor = (0..layers).find_map(|layer| self.tensors.get(&format!("blk.{layer}.{down}.weight")));
-        let Some(tensor) = tensor else { return Ok(None) };
+        (0..layers).find_map(|layer| self.columns(layer, down).transpose()).transpose()
+    }
+
+    /// The width of the input of a layer's projection, if it has that.
+    pub fn columns(&self, layer: usize, module: &str) -> Result<Option<Width>> {
+        let Some(tensor) = self.tensors.get(&format!("blk.{layer}.{module}.weight")) else { return Ok(None) };
         match tensor.shape.last() {
             Some(&cols @ 1..=Width::MAX) => Ok(Some(Size(cols))),
             Some(_) | None => Err(tensor.error(format_args!("must have from 1 to {} columns", Width::MAX))),

@@ -16,6 +16,8 @@ pub struct Attention {
     pub head_dim: usize,
     /// Multiplies the scores.
     pub scale: f32,
+    /// Bounds them.
+    pub soft_cap: Option<f32>,
     pub rope: Option<Rope>,
     /// The epsilon of an RMSNorm on each head of the queries and the keys, if they have one before RoPE.
     pub head_norm_eps: Option<f32>,
@@ -38,7 +40,7 @@ impl Attention {
 
     /// The cosines and sines of the step's positions, which all layers with this RoPE share.
     pub fn rotations(&self, net: &mut Net<'_>) -> Option<Value> {
-        self.rope.as_ref().map(|rope| net.plan.rotations(rope.frequencies(), rope.magnitude()))
+        self.rope.as_ref().map(|rope| rope.rotations(net))
     }
 
     /// The whole block. With a `window`, a token sees only that many of the latest positions, its own included.
@@ -75,15 +77,25 @@ impl Attention {
         rotations: Option<Value>,
         window: Option<usize>,
     ) -> Recorded {
-        let Self { head_dim, scale, .. } = *self;
+        let spec = self.spec(net, block, rotations, window)?;
+        Ok(net.plan.attention(qkv, spec).0)
+    }
+
+    /// How [`Self::attend`] attends, for a family that adds to that.
+    pub fn spec(
+        &self,
+        net: &mut Net<'_>,
+        block: &str,
+        rotations: Option<Value>,
+        window: Option<usize>,
+    ) -> Recorded<AttentionSpec> {
+        let Self { head_dim, scale, soft_cap, .. } = *self;
         let mut norm = |module, eps| net.norm(&format!("{block}.{module}"), head_dim, eps);
         let norms = match self.head_norm_eps {
             Some(eps) => Some([norm("q_norm", eps)?, norm("k_norm", eps)?]),
             None => None,
         };
-        let (h, _) =
-            net.plan.attention(qkv, AttentionSpec { window, norms, rotations, ..AttentionSpec::new(head_dim, scale) });
-        Ok(h)
+        Ok(AttentionSpec { window, norms, rotations, soft_cap, ..AttentionSpec::new(head_dim, scale) })
     }
 
     pub fn output(&self, net: &mut Net<'_>, block: &str, h: Value) -> Recorded {

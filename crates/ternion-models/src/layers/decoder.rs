@@ -1,6 +1,6 @@
 //! What decoder-only models share: the embedding at one end of the residual stream, and the head at the other.
 
-use ternion_plan::{LinearLayer, Value, Weight};
+use ternion_plan::{Activation, LinearLayer, Value, Weight};
 
 use super::{Net, Recorded};
 
@@ -18,6 +18,8 @@ pub struct Decoder {
     pub embedding_scale: f32,
     /// Multiplies the logits.
     pub logit_scale: f32,
+    /// If set, each logit `x` then becomes `cap * tanh(x / cap)`.
+    pub logit_cap: Option<f32>,
 }
 
 impl Decoder {
@@ -43,11 +45,14 @@ impl Decoder {
 
     /// The projection to logits alone, of the output rows `x`.
     pub fn logits(&self, net: &mut Net<'_>, table: Weight, x: Value) -> Recorded {
+        let scale = self.logit_scale / self.logit_cap.unwrap_or(1.0);
         let head = match net.tied_head {
-            true => LinearLayer::tied(table.scaled(self.logit_scale)),
-            false => net.plan.layer(net.load("lm_head", x, self.vocab_size, false)?, self.logit_scale),
+            true => LinearLayer::tied(table.scaled(scale)),
+            false => net.plan.layer(net.load("lm_head", x, self.vocab_size, false)?, scale),
         };
         let [logits] = net.plan.project(x, [head]);
-        Ok(logits)
+        let Some(cap) = self.logit_cap else { return Ok(logits) };
+        let bounded = net.plan.activate(Activation::Tanh, logits);
+        Ok(net.plan.scale(bounded, cap))
     }
 }

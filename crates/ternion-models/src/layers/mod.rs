@@ -2,6 +2,7 @@
 
 mod attention;
 mod decoder;
+mod experts;
 mod feed_forward;
 mod hybrid;
 mod net;
@@ -10,8 +11,9 @@ mod rope;
 
 pub use attention::Attention;
 pub use decoder::Decoder;
-pub use feed_forward::{Experts, FeedForward};
+pub use experts::Experts;
+pub use feed_forward::FeedForward;
 pub use hybrid::{Mixer, Mixers};
 pub use net::{Net, Recorded};
-pub use recurrence::{GatedDelta, Mamba2};
+pub use recurrence::{GatedDelta, Mamba2, ShortConvolution};
 pub use rope::{Rope, RopeScaling, Yarn};

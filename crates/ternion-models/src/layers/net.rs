@@ -39,6 +39,17 @@ impl<'a> Net<'a> {
         Ok(self.plan.rms_norm(x, norm))
     }
 
+    /// `residual + norm(x)`, in a family that normalizes the results of its blocks.
+    pub fn add_normed(&mut self, residual: Value, module: &str, x: Value, eps: f32) -> Recorded {
+        let norm = self.norm(module, x.width, eps)?;
+        Ok(self.plan.norm_add(x, norm, residual, None))
+    }
+
+    /// A norm that has no weights.
+    pub fn bare_norm(&mut self, width: usize, eps: f32) -> Norm {
+        self.plan.norm(vec![1.0; width], eps)
+    }
+
     /// A LayerNorm with a bias.
     pub fn layer_norm(&mut self, module: &str, x: Value, eps: f32) -> Recorded {
         let norm = self.norm(module, x.width, eps)?;
@@ -51,7 +62,7 @@ impl<'a> Net<'a> {
         if groups == 1 {
             return self.rms_norm(module, x, eps);
         }
-        let unweighted = self.plan.norm(vec![1.0; x.width / groups], eps);
+        let unweighted = self.bare_norm(x.width / groups, eps);
         let h = self.plan.rms_norm(x, unweighted);
         let weight = self.vector(&format!("{module}.weight"), x.width)?;
         Ok(self.plan.multiply(h, weight))
@@ -94,6 +105,12 @@ impl<'a> Net<'a> {
         Ok(Projection { matrix, bias: None, precision: InputPrecision::Float, norm: None })
     }
 
+    /// Likewise, for one that is not to be quantized.
+    pub fn load_float_router(&self, module: &str, input: Value, experts: usize) -> Recorded<Projection> {
+        let matrix = self.weights.float_router(&self.path(module), experts, input.width)?;
+        Ok(Projection { matrix, bias: None, precision: InputPrecision::Float, norm: None })
+    }
+
     /// Applies each of `projections` to `x`, in as few matmuls as their formats allow.
     pub fn project<const N: usize>(&mut self, x: Value, projections: [Projection; N]) -> [Value; N] {
         let layers = projections.map(|projection| self.plan.layer(projection, 1.0));
@@ -107,11 +124,12 @@ impl<'a> Net<'a> {
         out
     }
 
-    pub(super) fn numbers(&self, name: &str, len: usize) -> Recorded<Vec<f32>> {
+    pub fn numbers(&self, name: &str, len: usize) -> Recorded<Vec<f32>> {
         self.weights.vector(&self.path(name), len)
     }
 
+    /// An empty name stands for the layer itself.
     pub(super) fn path(&self, name: &str) -> String {
-        format!("{}{name}", self.prefix)
+        format!("{}{name}", self.prefix).trim_end_matches('.').into()
     }
 }

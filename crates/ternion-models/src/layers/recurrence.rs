@@ -1,4 +1,4 @@
-//! Mixers that carry a state of fixed size from token to token: Mamba2 and the gated delta rule.
+//! Mixers that carry a state of fixed size from token to token: Mamba2, the gated delta rule and short convolutions.
 
 use ternion_plan::{Activation, Projection, Rule, ScanShape, Value};
 
@@ -67,11 +67,32 @@ impl GatedDelta {
     }
 }
 
+/// `out(c * convolution(b * x))`, where one projection gives `b`, `c` and `x`.
+#[derive(Clone, Copy, Debug)]
+pub struct ShortConvolution {
+    /// The tokens that it sees.
+    pub taps: usize,
+    /// Whether it and the two projections have biases.
+    pub bias: bool,
+}
+
+impl ShortConvolution {
+    pub fn forward(&self, net: &mut Net<'_>, block: &str, x: Value) -> Recorded {
+        let [b, c, h] = net.project(x, net.load_split(&format!("{block}.in_proj"), x, (1, [x.width; 3]), self.bias)?);
+        let h = net.plan.multiply(h, b);
+        let weights = net.weights.convolution(&net.path(&format!("{block}.conv")), x.width, self.taps)?;
+        let bias = self.bias.then(|| net.numbers(&format!("{block}.conv.bias"), x.width)).transpose()?;
+        let h = net.plan.convolve(h, &weights, bias, false);
+        let h = net.plan.multiply(h, c);
+        net.linear(&format!("{block}.out_proj"), h, x.width, self.bias)
+    }
+}
+
 /// The causal convolution of `block`, and SiLU.
 fn convolve(net: &mut Net<'_>, block: &str, x: Value, taps: usize, biased: bool) -> Recorded {
     let weights = net.weights.convolution(&net.path(&format!("{block}.conv1d")), x.width, taps)?;
     let bias = biased.then(|| net.numbers(&format!("{block}.conv1d.bias"), x.width)).transpose()?;
-    Ok(net.plan.convolve(x, &weights, bias))
+    Ok(net.plan.convolve(x, &weights, bias, true))
 }
 
 /// The recurrence of `block`, whose states decay by `exp(-exp(A_log) * softplus(steps + dt_bias))` a token.

@@ -2,6 +2,10 @@
 
 use std::f64::consts::TAU;
 
+use ternion_plan::Value;
+
+use super::Net;
+
 /// Rotary position encoding, which pairs the first half of what it turns with the second.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
@@ -16,7 +20,7 @@ pub struct Rope {
 }
 
 /// An adjustment of the rotary frequencies, for contexts longer than the model first learned.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum RopeScaling {
     /// The frequencies are used as they are.
     None,
@@ -35,6 +39,15 @@ pub enum RopeScaling {
         low_freq_factor: f64,
         /// Wavelengths below `original_context / high_freq_factor` are short. Never below `low_freq_factor`.
         high_freq_factor: f64,
+        /// The context before it was extended.
+        original_context: usize,
+    },
+    /// LongRoPE: each frequency has a divisor for sequences that fit the original context, and one for longer ones.
+    Long {
+        /// Those two, for each pair.
+        divisors: [Vec<f32>; 2],
+        /// Multiplies the cosines and sines, at any length.
+        attention_factor: f64,
         /// The context before it was extended.
         original_context: usize,
     },
@@ -71,6 +84,20 @@ impl Yarn {
 }
 
 impl Rope {
+    /// One with no scaling.
+    pub fn plain(width: usize, theta: f64) -> Self {
+        Self { width, theta, scaling: RopeScaling::None, divisors: Vec::new() }
+    }
+
+    /// The cosines and sines of the step's positions, which all layers with this RoPE share.
+    pub fn rotations(&self, net: &mut Net<'_>) -> Value {
+        let RopeScaling::Long { divisors, original_context, .. } = &self.scaling else {
+            return net.plan.rotations(self.frequencies(), self.magnitude());
+        };
+        let frequencies = divisors.clone().map(|divisors| Self { divisors, ..self.clone() }.frequencies());
+        net.plan.rotations_by_length(frequencies, original_context + 1, self.magnitude())
+    }
+
     /// Radians a position, for each pair of elements that turns.
     pub fn frequencies(&self) -> Vec<f32> {
         let scaled = (0..self.width / 2).map(|pair| {
@@ -78,7 +105,7 @@ impl Rope {
             // Pairs that turn often within the original context are kept, slow ones are slowed by `factor`, and those
             // between are blended.
             let (kept, factor) = match self.scaling {
-                RopeScaling::None => return frequency,
+                RopeScaling::None | RopeScaling::Long { .. } => return frequency,
                 RopeScaling::Linear { factor } => (0.0, factor),
                 RopeScaling::Llama3 { factor, low_freq_factor, high_freq_factor, original_context } => {
                     let turns = original_context as f64 * frequency / TAU;
@@ -99,6 +126,7 @@ impl Rope {
     pub fn magnitude(&self) -> f32 {
         match self.scaling {
             RopeScaling::Yarn(yarn) => yarn.attention_factor as f32,
+            RopeScaling::Long { attention_factor, .. } => attention_factor as f32,
             RopeScaling::None | RopeScaling::Linear { .. } | RopeScaling::Llama3 { .. } => 1.0,
         }
     }

@@ -56,8 +56,13 @@ fn only_llama_has_feed_forward_biases() {
 #[test]
 fn presets_have_the_published_parameter_counts() {
     let count = |name: &&str| Recorded::of(&ModelConfig::preset(name).unwrap()).parameters;
-    let counts: Vec<_> = ModelConfig::PRESETS.iter().map(count).collect();
-    assert_eq!(counts, [2_412_820_480, 1_235_814_400, 8_030_261_248, 30_532_122_624]);
+    let (gemmas, others): (Vec<&str>, Vec<&str>) =
+        ModelConfig::PRESETS.iter().partition(|name| name.starts_with("gemma"));
+    let counts = Vec::from_iter(others.iter().map(count));
+    assert_eq!(counts, [2_412_820_480, 20_914_757_184, 1_235_814_400, 8_030_261_248, 30_532_122_624]);
+    // Their plans also have ones for the norms that lack weights, and a second set of frequencies.
+    let millions = Vec::from_iter(gemmas.iter().map(|name| count(name) / 1_000_000));
+    assert_eq!(millions, [25_233, 30_697]);
     assert!(ModelConfig::preset("llama-2b").is_none());
 }
 

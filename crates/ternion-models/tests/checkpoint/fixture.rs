@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use ternion_models::{Checkpoint, Result};
-use ternion_plan::{DType, Matrix, reference};
+use ternion_plan::{DType, ExpertShape, Matrix, WeightSource, reference};
 
 pub struct Tensor {
     name: String,
@@ -99,4 +99,14 @@ pub fn refused<T>(result: Result<T, impl Display>, parts: &[&str]) {
     let Err(error) = result else { panic!("expected an error with {parts:?}") };
     let message = error.to_string();
     assert!(parts.iter().all(|part| message.contains(part)), "expected {parts:?} in: {message}");
+}
+
+/// The gate, up and down stacks of so many experts, with this hidden size and inner width.
+pub fn experts(
+    source: &dyn WeightSource,
+    block: &str,
+    [count, hidden, inner]: [usize; 3],
+) -> ternion_plan::Result<[Matrix; 3]> {
+    let stacks = source.experts(block, ExpertShape { count, hidden, inner, gated: true, biased: false })?;
+    Ok([stacks.gate.unwrap(), stacks.up, stacks.down].map(|stack| stack.matrix))
 }

@@ -111,7 +111,7 @@ fn experts_stored_one_by_one_must_be_alike() {
         };
         let tensors: Vec<_> =
             [expert(0, 4, 0x11), expert(1, second_bits, 0x44)].into_iter().flatten().flatten().collect();
-        open(&tensors).experts(BLOCK, 2, 32, 1)
+        crate::fixture::experts(&*open(&tensors), BLOCK, [2, 32, 1])
     };
     let expected = [[-0.5, 1.0], [-1.0, -1.0], [0.0, 1.0]].map(|rows| rows.map(|value| [value; 32]).concat());
     assert_eq!(experts(4).unwrap().each_ref().map(values), expected);
@@ -119,7 +119,7 @@ fn experts_stored_one_by_one_must_be_alike() {
 
     let name = |part| format!("{BLOCK}.experts.0.gate_proj.{part}");
     let ternary = open(&[raw(&name("weight"), "U8", &[1, 1], &[0]), floats(&name("weight_scale"), F32, &[1], &[1.0])]);
-    refused(ternary.experts(BLOCK, 1, 1, 4), &["gate_proj.weight`", "ternary experts"]);
+    refused(crate::fixture::experts(&*ternary, BLOCK, [1, 1, 4]), &["gate_proj.weight`", "ternary experts"]);
 }
 
 #[test]
@@ -130,7 +130,7 @@ fn fused_experts_are_found_under_their_new_names() {
         floats("layers.0.mlp.experts.down_proj", F32, &[2, 1, 1], &[5.0, 6.0]),
     ]);
     assert_eq!(values(&checkpoint.router(&format!("{BLOCK}.gate"), 2, 1).unwrap()), [7.0, 8.0]);
-    let stacks = checkpoint.experts(BLOCK, 2, 1, 1).unwrap();
+    let stacks = crate::fixture::experts(&*checkpoint, BLOCK, [2, 1, 1]).unwrap();
     assert_eq!(stacks.each_ref().map(values), [[1.0, 3.0], [2.0, 4.0], [5.0, 6.0]]);
 }
 

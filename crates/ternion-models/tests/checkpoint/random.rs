@@ -33,8 +33,8 @@ fn any_slice_agrees_with_the_whole() {
 #[test]
 fn no_two_rows_of_experts_are_alike() {
     for format in [Affine(Bits::Four), Bf16] {
-        let stacks =
-            ["0.mlp", "1.mlp"].map(|block| RandomWeights::new(format, Bf16).experts(block, 5, 64, 64).unwrap());
+        let stacks = ["0.mlp", "1.mlp"]
+            .map(|block| crate::fixture::experts(&RandomWeights::new(format, Bf16), block, [5, 64, 64]).unwrap());
         let bytes: Vec<u8> = stacks.iter().flatten().flat_map(|stack| stack.read().unwrap()).collect();
         let rows: HashSet<_> = bytes.chunks(stacks[0][0].layout.bytes(1, 64) as usize).collect();
         assert_eq!(rows.len(), 2 * 3 * 5 * 64);

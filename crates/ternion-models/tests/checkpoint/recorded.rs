@@ -57,7 +57,7 @@ impl Recorded {
                 let is_shared = matches!(ops[index + 2], Op::Fused(FusedOp::Moe(_)));
                 *(if is_shared { &mut shared_width } else { &mut found.sizes[2] }) = gate.width;
             } else if let Op::Fused(FusedOp::Moe(moe)) = op {
-                found.experts = [moe.gate.experts, moe.routing.chosen.width, moe.gate.rows, shared_width];
+                found.experts = [moe.up.weight.experts, moe.routing.chosen.width, moe.up.weight.rows, shared_width];
                 let letter = found.layers.pop().unwrap();
                 found.layers.push(letter.to_ascii_uppercase());
             }

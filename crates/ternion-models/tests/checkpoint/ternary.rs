@@ -87,9 +87,9 @@ fn routers_and_experts_cannot_be_masters() {
         .map(|module| floats(&format!("mlp.{module}.weight"), F32, &[1, 1], &[0.5]));
     let weights = online(&tensors).weights;
     refused(weights.router("mlp.gate", 1, 1), &["`mlp.gate`", "modules_to_not_convert"]);
-    refused(weights.experts("mlp", 1, 1, 1), &["`mlp.experts`", "modules_to_not_convert"]);
+    refused(crate::fixture::experts(&*weights, "mlp", [1; 3]), &["`mlp.experts`", "modules_to_not_convert"]);
     let weights = open(json!({"quantization_mode": "online", "modules_to_not_convert": ["mlp"]}), &tensors).weights;
-    assert!(weights.router("mlp.gate", 1, 1).is_ok() && weights.experts("mlp", 1, 1, 1).is_ok());
+    assert!(weights.router("mlp.gate", 1, 1).is_ok() && crate::fixture::experts(&*weights, "mlp", [1; 3]).is_ok());
 }
 
 #[test]

@@ -17,6 +17,8 @@ pub struct AttentionSpec {
     pub window: Option<usize>,
     /// For each head of the queries, and of the keys.
     pub norms: Option<[Norm; 2]>,
+    /// For each head of the values.
+    pub value_norm: Option<Norm>,
     /// From [`Builder::rotations`], and no wider than a head.
     pub rotations: Option<Value>,
     /// From [`Builder::horizons`], if tokens see later ones.
@@ -35,6 +37,7 @@ impl AttentionSpec {
             scale,
             window: None,
             norms: None,
+            value_norm: None,
             rotations: None,
             horizons: None,
             soft_cap: None,
@@ -49,7 +52,20 @@ impl Builder {
         self.rotate_by(self.ports.batch.positions, frequencies, magnitude)
     }
 
-    /// Likewise at coordinates that the caller gives, on so many `axes`. Each pair has its axis and its frequency.
+    /// Likewise, at the second frequencies throughout a sequence that has `long_from` tokens or more. Two models that share a
+    /// device take the length of the first to have one.
+    pub fn rotations_by_length(&mut self, frequencies: [Vec<f32>; 2], long_from: usize, magnitude: f32) -> Value {
+        self.long_from.get_or_insert(long_from);
+        self.rotate_by(self.ports.positions_by_length, frequencies.concat(), magnitude)
+    }
+
+    /// For each token, a factor that grows with its position. See [`BasicOp::PositionScales`].
+    pub fn position_scales(&mut self, growth: f32, period: usize) -> Value {
+        let positions = self.ports.batch.positions;
+        self.record(positions, 1, |out| BasicOp::PositionScales { positions, growth, period, out })
+    }
+
+    /// Rotations at coordinates that the caller gives, on so many `axes`. Each pair has its axis and its frequency.
     pub fn rotations_on_axes(&mut self, axes: usize, pairs: &[(usize, f32)], magnitude: f32) -> Value {
         let declare = || self.graph.value(Role::Kept, Rows::Tokens, axes, DType::U32);
         let coordinates = *self.inputs.coordinates.get_or_insert_with(declare);
@@ -72,10 +88,11 @@ impl Builder {
         let cache = Cache { keys: self.store(pool, heads, k), values: self.store(pool, heads, v), heads };
         let batch = self.ports.batch_in(pool);
         let q = if cache.common_head_dim().is_some() {
-            let incoming = NewKv { k, v, norms: spec.norms, rotations: spec.rotations };
+            let incoming = NewKv { k, v, norms: spec.norms, value_norm: spec.value_norm, rotations: spec.rotations };
             self.record(q, q.width, |out| FusedOp::RopeAppend { q, incoming, cache, batch, out })
         } else {
             let k = self.norm_and_rotate(k, spec.norms.map(|[_, norm]| norm), spec);
+            let v = spec.value_norm.map_or(v, |norm| self.rms_norm(v, norm));
             self.ops.push(BasicOp::Append { x: k, store: cache.keys, batch }.into());
             self.ops.push(BasicOp::Append { x: v, store: cache.values, batch }.into());
             self.norm_and_rotate(q, spec.norms.map(|[norm, _]| norm), spec)
@@ -92,11 +109,12 @@ impl Builder {
     }
 
     fn attend(&mut self, q: Value, cache: Cache, batch: Batch, spec: AttentionSpec) -> Value {
-        let AttentionSpec { head_dim, scale, window, norms, rotations, horizons, soft_cap, sinks } = spec;
+        let AttentionSpec { head_dim, scale, window, norms, value_norm, rotations, horizons, soft_cap, sinks } = spec;
         let heads = q.width / head_dim;
         assert!(head_dim == cache.keys.head_dim && q.width.is_multiple_of(cache.heads * head_dim));
         assert!(window != Some(0) && rotations.is_none_or(|rotations| rotations.width <= head_dim));
         assert!(norms.iter().flatten().all(|norm| norm.weight.width == head_dim));
+        assert!(value_norm.is_none_or(|norm| norm.weight.width == cache.values.head_dim));
         assert!(sinks.is_none_or(|sinks| sinks.width == heads));
         if cache.keys.elements.rows == Rows::Blocks(CachePool::Window) {
             self.window = self.window.max(window);

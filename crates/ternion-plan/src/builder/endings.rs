@@ -72,6 +72,14 @@ impl Builder {
         let mut stages: [Vec<Op>; Stage::ALL.len()] = Default::default();
         stages[Stage::Body as usize] = self.body;
         stages[Stage::Head as usize] = self.ops;
-        Plan { graph: self.graph, ports: self.ports, inputs: self.inputs, ending, window: self.window, stages }
+        Plan {
+            graph: self.graph,
+            ports: self.ports,
+            inputs: self.inputs,
+            ending,
+            window: self.window,
+            long_from: self.long_from,
+            stages,
+        }
     }
 }

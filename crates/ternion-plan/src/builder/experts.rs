@@ -1,8 +1,9 @@
-//! Recording mixtures of experts: as one fused op, or in parts for experts that are not plain gated blocks.
+//! Recording mixtures of experts.
 
 use super::Builder;
 use crate::{
-    Activation, BasicOp, DType, ExpertGroups, FusedOp, Moe, Role, Routing, ScoreFunction, SharedExpert, Value, Weight,
+    Activation, BasicOp, DType, ExpertGroups, ExpertStacks, FusedOp, Moe, Role, Routing, ScoreFunction, SharedExpert,
+    Value,
 };
 
 /// How a layer chooses its experts. See [`Routing`].
@@ -18,30 +19,28 @@ pub struct Router {
     pub per_token: usize,
     /// Whether their shares add up to one.
     pub renormalize: bool,
-}
-
-/// One layer's routed experts, from [`Builder::matrix`]. See [`Moe`].
-#[derive(Clone, Copy)]
-pub struct Experts {
-    /// The projections that are activated.
-    pub gate: Weight,
-    /// The projections that those multiply.
-    pub up: Weight,
-    /// The projections back to the residual stream.
-    pub down: Weight,
-    /// The gate's nonlinearity.
-    pub activation: Activation,
+    /// A vector with a factor for each one's share.
+    pub factors: Option<Value>,
 }
 
 impl Builder {
-    /// The mixture of the experts that `router` chooses for each token of `x`, plus `shared`.
-    pub fn moe(&mut self, x: Value, router: Router, experts: Experts, shared: Option<SharedExpert>) -> Value {
-        let Experts { gate, up, down, activation } = experts;
-        assert!([gate, up, down].iter().all(|weight| weight.experts == router.logits.width));
-        assert!([gate, up].iter().all(|weight| (weight.rows, weight.cols) == (down.cols, x.width)));
+    /// The mixture of the experts that `router` chooses for each token of `x`, times `factor`, plus `shared`.
+    pub fn moe(
+        &mut self,
+        x: Value,
+        router: Router,
+        stacks: ExpertStacks,
+        (activation, factor): (Activation, f32),
+        shared: Option<SharedExpert>,
+    ) -> Value {
+        let gate = stacks.gate.map(|gate| self.segment(gate.matrix, gate.biases, 1.0));
+        let up = self.segment(stacks.up.matrix, stacks.up.biases, 1.0);
+        let down = self.segment(stacks.down.matrix, stacks.down.biases, factor);
+        assert!(gate.iter().chain([&up, &down]).all(|it| it.weight.experts == router.logits.width));
+        assert!(gate.iter().chain([&up]).all(|it| (it.weight.rows, it.weight.cols) == (down.weight.cols, x.width)));
         let routing = self.routing(router);
-        let [hidden, products] = [gate.rows, down.rows].map(|each| self.graph.scratch(x, router.per_token * each));
-        self.record(x, down.rows, |out| {
+        let [hidden, products] = [up, down].map(|it| self.graph.scratch(x, router.per_token * it.weight.rows));
+        self.record(x, down.weight.rows, |out| {
             FusedOp::Moe(Moe {
                 x,
                 norm: None,
@@ -65,35 +64,11 @@ impl Builder {
         self.record(scores, scores.width, |out| BasicOp::KeepGroups { x: scores, groups, out })
     }
 
-    /// Chooses the experts for [`Self::project_chosen`] and [`Self::mix`].
-    pub fn route(&mut self, router: Router) -> Routing {
-        let routing = self.routing(router);
-        self.ops.push(BasicOp::Route(routing).into());
-        routing
-    }
-
-    /// Applies each chosen expert of `weight`, to `x` or to its own part of `x`. `biases` is a vector of all of theirs.
-    pub fn project_chosen(&mut self, x: Value, routing: Routing, weight: Weight, biases: Option<Value>) -> Value {
-        let chosen = routing.chosen;
-        assert!(
-            weight.experts == routing.logits.width && [1, chosen.width].map(|n| n * weight.cols).contains(&x.width)
-        );
-        let x = self.record(x, chosen.width * weight.rows, |out| BasicOp::IndexedMatMul { x, weight, chosen, out });
-        let Some(biases) = biases else { return x };
-        assert_eq!(biases.width, weight.experts * weight.rows);
-        self.record(x, x.width, |out| BasicOp::AddExpertBias { x, biases, chosen, out })
-    }
-
-    /// The sum of the chosen experts' parts of `x`, each times its share.
-    pub fn mix(&mut self, x: Value, routing: Routing) -> Value {
-        let shares = routing.shares;
-        self.record(x, x.width / shares.width, |out| BasicOp::WeightedSum { x, shares, out })
-    }
-
-    fn routing(&mut self, Router { logits, ranking, score, per_token, renormalize }: Router) -> Routing {
-        assert!(logits.width <= Routing::MAX_EXPERTS && ranking.is_none_or(|ranking| ranking.width == logits.width));
+    fn routing(&mut self, Router { logits, ranking, score, per_token, renormalize, factors }: Router) -> Routing {
+        assert!(logits.width <= Routing::MAX_EXPERTS);
+        assert!(ranking.into_iter().chain(factors).all(|value| value.width == logits.width));
         assert!((1..=logits.width.min(Routing::MAX_CHOSEN)).contains(&per_token));
         let chosen = self.graph.value(Role::Scratch, logits.rows, per_token, DType::U32);
-        Routing { logits, ranking, score, renormalize, chosen, shares: self.graph.scratch(logits, per_token) }
+        Routing { logits, ranking, score, renormalize, factors, chosen, shares: self.graph.scratch(logits, per_token) }
     }
 }

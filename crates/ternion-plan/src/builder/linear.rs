@@ -1,7 +1,7 @@
 //! Recording matmuls with weights.
 
 use super::Builder;
-use crate::{Epilogue, FusedOp, InputPrecision, Linear, Norm, Projection, Segment, Value, Weight};
+use crate::{Epilogue, FusedOp, InputPrecision, Linear, Matrix, Norm, Projection, Segment, Value, Weight};
 
 /// A projection whose weights belong to the plan, so that it can be applied any number of times.
 #[derive(Clone, Copy)]
@@ -26,12 +26,16 @@ impl LinearLayer {
 impl Builder {
     /// Adds a projection to the plan, with its result multiplied by `factor`.
     pub fn layer(&mut self, projection: Projection, factor: f32) -> LinearLayer {
-        let bias = projection.bias.map(|bias| self.vector(bias.iter().map(|element| element * factor).collect()));
         LinearLayer {
-            segment: Segment { weight: self.graph.weight(projection.matrix).scaled(factor), bias },
+            segment: self.segment(projection.matrix, projection.bias, factor),
             precision: projection.precision,
             norm: projection.norm.map(|norm| self.norm(norm.weight, norm.eps)),
         }
+    }
+
+    pub(super) fn segment(&mut self, matrix: Matrix, bias: Option<Vec<f32>>, factor: f32) -> Segment {
+        let bias = bias.map(|bias| self.vector(bias.iter().map(|element| element * factor).collect()));
+        Segment { weight: self.graph.weight(matrix).scaled(factor), bias }
     }
 
     /// Applies each of `layers` to `x`.

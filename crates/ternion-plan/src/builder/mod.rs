@@ -8,7 +8,7 @@ mod recurrent;
 mod rowwise;
 
 pub use attention::AttentionSpec;
-pub use experts::{Experts, Router};
+pub use experts::Router;
 pub use linear::LinearLayer;
 
 use crate::{
@@ -26,6 +26,8 @@ pub struct Builder {
     keeps_caches: bool,
     /// See [`Plan::window`].
     window: Option<usize>,
+    /// See [`Plan::long_from`].
+    long_from: Option<usize>,
     body: Vec<Op>,
     ops: Vec<Op>,
 }
@@ -43,6 +45,7 @@ impl Default for Builder {
                 tables: words(Rows::TableEntries, 1),
             },
             window_table_starts: words(Rows::Tokens, 1),
+            positions_by_length: words(Rows::Tokens, 2),
             slots: words(Rows::Sequences, 2),
             output_rows: words(Rows::Outputs, 1),
             settings: words(Rows::Outputs, SamplingRow::WORDS),
@@ -66,6 +69,7 @@ impl Builder {
             cache_type: CacheType::default(),
             keeps_caches: true,
             window: None,
+            long_from: None,
             body: Vec::new(),
             ops: Vec::new(),
         }
@@ -74,7 +78,7 @@ impl Builder {
     /// For a second model that takes turns with `first` on one device. Its plan has the same ports, and its graph has
     /// the values and the matrices of both.
     pub fn beside(first: &Plan) -> Self {
-        Self { window: first.window, ..Self::on(first.graph.clone(), first.ports) }
+        Self { window: first.window, long_from: first.long_from, ..Self::on(first.graph.clone(), first.ports) }
     }
 
     /// For a model that takes each sequence whole, in one step, and so has no cache.

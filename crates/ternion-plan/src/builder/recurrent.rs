@@ -4,15 +4,18 @@ use super::Builder;
 use crate::{Convolution, DType, FusedOp, Role, Rows, Rule, Scan, ScanShape, State, Value};
 
 impl Builder {
-    /// SiLU of a causal convolution of each channel, with a state of its own. `weights` is `[channel][tap]`.
-    pub fn convolve(&mut self, x: Value, weights: &[f32], bias: Option<Vec<f32>>) -> Value {
+    /// A causal convolution of each channel, with a state of its own. `weights` is `[channel][tap]`.
+    pub fn convolve(&mut self, x: Value, weights: &[f32], bias: Option<Vec<f32>>, has_silu: bool) -> Value {
         let taps = weights.len() / x.width;
         assert!(taps >= 2 && weights.len() == taps * x.width);
         let by_tap = (0..taps).flat_map(|tap| weights.iter().skip(tap).step_by(taps).copied());
         let weights = self.vector(by_tap.collect());
         let bias = bias.map(|bias| self.vector(bias));
         let state = self.state((taps - 1) * x.width);
-        self.record(x, x.width, |out| FusedOp::Convolution(Convolution { x, weights, bias, state, out }))
+        self.record(x, x.width, |out| FusedOp::Convolution {
+            convolution: Convolution { x, weights, bias, state, out },
+            has_silu,
+        })
     }
 
     /// A [`Scan`] with a state of its own. `step_bias` and `rates` come from [`Self::vector`].

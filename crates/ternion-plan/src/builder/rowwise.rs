@@ -15,6 +15,13 @@ impl Builder {
         self.record(x, x.width, |out| BasicOp::RmsNorm { x, norm, out })
     }
 
+    /// `(residual + norm(x)) * scale`, where `scale` is a vector of one element.
+    pub fn norm_add(&mut self, x: Value, norm: Norm, residual: Value, scale: Option<Value>) -> Value {
+        assert!((x.rows, x.width) == (residual.rows, residual.width) && norm.weight.width == x.width);
+        assert!(scale.is_none_or(|scale| (scale.rows, scale.width) == (Rows::One, 1)));
+        self.record(x, x.width, |out| FusedOp::NormAdd { x, norm, residual, scale, out })
+    }
+
     /// LayerNorm: each row of `x` less its mean, normalized, and then plus the vector `bias`.
     pub fn layer_norm(&mut self, x: Value, norm: Norm, bias: Option<Value>) -> Value {
         assert!(norm.weight.width == x.width && bias.is_none_or(|bias| bias.width == x.width));
@@ -37,22 +44,9 @@ impl Builder {
         self.with_constant(Operator::Mul, x, factor)
     }
 
-    /// `x`, kept within whichever bounds are given.
-    pub fn clamp(&mut self, x: Value, least: Option<f32>, most: Option<f32>) -> Value {
-        let x = least.map_or(x, |least| self.with_constant(Operator::Max, x, least));
-        most.map_or(x, |most| self.with_constant(Operator::Min, x, most))
-    }
-
     /// `activation(x)`.
     pub fn activate(&mut self, activation: Activation, x: Value) -> Value {
         self.record(x, x.width, |out| BasicOp::Activate { activation, x, out })
-    }
-
-    /// `cap * tanh(x / cap)`.
-    pub fn soft_cap(&mut self, x: Value, cap: f32) -> Value {
-        let x = self.scale(x, cap.recip());
-        let x = self.activate(Activation::Tanh, x);
-        self.scale(x, cap)
     }
 
     /// `activation(gate) * up`.

@@ -2,17 +2,23 @@
 
 use super::Writer;
 use crate::Operator::{Add, Mul};
-use crate::{Activation, BasicOp, Moe, Routing, SharedExpert, Value};
+use crate::{Activation, BasicOp, Moe, Routing, Segment, SharedExpert, Value};
 
 impl Writer<'_> {
     pub(super) fn moe(&mut self, moe: Moe) {
         let Moe { routing: routing @ Routing { chosen, shares, .. }, hidden, products, out, .. } = moe;
         let x = self.normed(moe.x, moe.norm);
         self.ops.push(BasicOp::Route(routing));
-        let [gate, up] = [moe.gate, moe.up]
-            .map(|weight| self.record(x, hidden.width, |out| BasicOp::IndexedMatMul { x, weight, chosen, out }));
-        self.gate(moe.activation, gate, up, hidden);
-        self.ops.push(BasicOp::IndexedMatMul { x: hidden, weight: moe.down, chosen, out: products });
+        let up = self.like(hidden);
+        self.project_chosen(x, moe.up, chosen, up);
+        if let Some(stack) = moe.gate {
+            let gate = self.like(hidden);
+            self.project_chosen(x, stack, chosen, gate);
+            self.gate(moe.activation, gate, up, hidden);
+        } else {
+            self.ops.push(BasicOp::Activate { activation: moe.activation, x: up, out: hidden });
+        }
+        self.project_chosen(hidden, moe.down, chosen, products);
 
         let shared = moe.shared.map(|shared| self.gated_product(shared));
         let addends: Vec<Value> = shared.into_iter().chain(moe.residual).collect();
@@ -21,6 +27,12 @@ impl Writer<'_> {
         for (b, link) in addends.into_iter().zip(sums.windows(2)) {
             self.ops.push(BasicOp::Binary { operator: Add, a: link[0], b, out: link[1] });
         }
+    }
+
+    fn project_chosen(&mut self, x: Value, Segment { weight, bias }: Segment, chosen: Value, out: Value) {
+        let product = if bias.is_some() { self.like(out) } else { out };
+        self.ops.push(BasicOp::IndexedMatMul { x, weight, chosen, out: product });
+        self.ops.extend(bias.map(|biases| BasicOp::AddExpertBias { x: product, biases, chosen, out }));
     }
 
     fn gated_product(&mut self, SharedExpert { product, gate }: SharedExpert) -> Value {

@@ -39,7 +39,16 @@ impl Writer<'_> {
                 self.ops.push(BasicOp::PlainAttention(Attention { q, ..attention }));
             }
             FusedOp::Moe(moe) => self.moe(moe),
-            FusedOp::Convolution(it) => {
+            FusedOp::NormAdd { x, norm, residual, scale, out } => {
+                let b = self.normed(x, Some(norm));
+                let sum = if scale.is_some() { self.like(out) } else { out };
+                self.ops.push(BasicOp::Binary { operator: Operator::Add, a: residual, b, out: sum });
+                self.ops.extend(scale.map(|b| BasicOp::Binary { operator: Operator::Mul, a: sum, b, out }));
+            }
+            FusedOp::Convolution { convolution, has_silu: false } => {
+                self.ops.push(BasicOp::PlainConvolution(convolution))
+            }
+            FusedOp::Convolution { convolution: it, has_silu: true } => {
                 let x = self.record(it.x, it.x.width, |out| BasicOp::PlainConvolution(Convolution { out, ..it }));
                 self.ops.push(BasicOp::Activate { activation: Activation::Silu, x, out: it.out });
             }
@@ -74,7 +83,7 @@ impl Writer<'_> {
         };
         let products: Vec<Value> = match &linear.epilogue {
             Epilogue::Store(outs) => outs.clone(),
-            Epilogue::Gate { out, .. } | Epilogue::Residual { out, .. } => {
+            Epilogue::Gate { out, .. } | Epilogue::Activate { out, .. } | Epilogue::Residual { out, .. } => {
                 linear.segments.iter().map(|_| self.like(*out)).collect()
             }
         };
@@ -91,6 +100,9 @@ impl Writer<'_> {
         match linear.epilogue {
             Epilogue::Store(_) => {}
             Epilogue::Gate { activation, out } => self.gate(activation, products[0], products[1], out),
+            Epilogue::Activate { activation, out } => {
+                self.ops.push(BasicOp::Activate { activation, x: products[0], out })
+            }
             Epilogue::Residual { residual, out } => {
                 self.ops.push(BasicOp::Binary { operator: Operator::Add, a: residual, b: products[0], out });
             }
@@ -98,13 +110,18 @@ impl Writer<'_> {
     }
 
     fn gate(&mut self, activation: Activation, gate: Value, up: Value, out: Value) {
+        let up = activation
+            .of_up()
+            .map_or(up, |activation| self.record(up, up.width, |out| BasicOp::Activate { activation, x: up, out }));
         let active = self.like(gate);
         self.ops.push(BasicOp::Activate { activation, x: gate, out: active });
         self.ops.push(BasicOp::Binary { operator: Operator::Mul, a: active, b: up, out });
     }
 
     fn rope_append(&mut self, q: Value, incoming: NewKv, cache: Cache, batch: Batch, out: Value) {
-        let (NewKv { k, v, norms, rotations }, head_dim) = (incoming, cache.keys.head_dim);
+        let NewKv { k, v, norms, value_norm, rotations } = incoming;
+        let head_dim = cache.keys.head_dim;
+        let v = self.normed(v, value_norm);
         let keys = self.like(k);
         for (which, (x, out)) in [(q, out), (k, keys)].into_iter().enumerate() {
             let x = self.normed(x, norms.map(|norms| norms[which]));

@@ -123,7 +123,7 @@ impl Attention {
 }
 
 /// A step's keys and values on their way into the cache. Each head of `k` and of the queries is normalized and
-/// then rotated, and `v` is left as it is.
+/// then rotated.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct NewKv {
     /// Keys, head after head.
@@ -132,6 +132,8 @@ pub struct NewKv {
     pub v: Value,
     /// For the queries and for the keys, each as wide as a head.
     pub norms: Option<[Norm; 2]>,
+    /// For the values, likewise.
+    pub value_norm: Option<Norm>,
     /// As [`crate::BasicOp::Rope`] takes them. A model with no position encoding has none.
     pub rotations: Option<Value>,
 }

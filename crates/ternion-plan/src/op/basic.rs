@@ -8,7 +8,7 @@ use crate::{
 pub const FROM_SAMPLED: u32 = 1 << 31;
 
 /// An elementwise nonlinearity.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     /// `x * sigmoid(x)`.
     Silu,
@@ -22,6 +22,34 @@ pub enum Activation {
     GeluTanh,
     /// `tanh(x)`.
     Tanh,
+    /// `y * sigmoid(slope * y)`, where `y = min(x, limit)`. A gate with it also clamps its other input: see [`Self::of_up`].
+    ClampedSwish {
+        /// The greatest input that counts.
+        limit: f32,
+        /// How steep the sigmoid is.
+        slope: f32,
+    },
+    /// `clamp(x, -limit, limit) + 1`.
+    ClampedPlusOne {
+        /// The greatest magnitude that counts.
+        limit: f32,
+    },
+}
+
+impl Activation {
+    /// What a gate with this activation applies to its other input, if anything.
+    pub fn of_up(self) -> Option<Self> {
+        if let Self::ClampedSwish { limit, .. } = self { Some(Self::ClampedPlusOne { limit }) } else { None }
+    }
+
+    /// Its limit and its slope, if it clamps.
+    pub fn constants(self) -> Option<[f32; 2]> {
+        match self {
+            Self::ClampedSwish { limit, slope } => Some([limit, slope]),
+            Self::ClampedPlusOne { limit } => Some([limit, 1.0]),
+            Self::Silu | Self::Relu2 | Self::Sigmoid | Self::Gelu | Self::GeluTanh | Self::Tanh => None,
+        }
+    }
 }
 
 /// For [`Activation::Gelu`]: with `t = 2 / (2 + z)`, `erfc(z)` is `t * exp(series(t) - z²)` to seven digits for any
@@ -119,9 +147,11 @@ pub enum BasicOp {
     /// For each of `positions` (`U32`), the cosines and then the sines of `position * frequencies`, with that
     /// product rounded to `F32` as models were trained. Each is multiplied by `magnitude`.
     ///
-    /// A position may have several axes. `frequencies` is then laid out as `[axis][pair]`, and a pair's frequency is
-    /// zero on all axes but one.
+    /// A position may have several axes. `frequencies` is then laid out as `[axis][pair]`, and on all axes but one
+    /// either a pair's frequency or the position is zero.
     Rotations { positions: Value, frequencies: Value, magnitude: f32, out: Value },
+    /// `1 + growth * ln(1 + floor(position / period))` for each of `positions` (`U32`).
+    PositionScales { positions: Value, growth: f32, period: usize, out: Value },
     /// Rotates the first `n = rotations.width` elements of each head of `x`, pairing `i` with `i + n / 2`, and copies
     /// the rest.
     Rope { x: Value, rotations: Value, head_dim: usize, out: Value },

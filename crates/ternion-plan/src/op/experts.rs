@@ -1,6 +1,6 @@
 //! The operands of a mixture of experts.
 
-use crate::{Activation, Norm, Value, Weight};
+use crate::{Activation, Epilogue, Linear, Norm, Segment, Value};
 
 /// What turns a router's logits into its experts' shares.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +23,8 @@ pub struct Routing {
     pub score: ScoreFunction,
     /// Whether the chosen experts' shares are divided by their sum.
     pub renormalize: bool,
+    /// A vector with a factor for each expert, which then multiplies its share.
+    pub factors: Option<Value>,
     /// Written: the experts (`U32`). Its width is how many a token takes, at most [`Self::MAX_CHOSEN`].
     pub chosen: Value,
     /// Written: their shares, shaped like `chosen`.
@@ -39,7 +41,7 @@ impl Routing {
 
     /// Ranks by the logits, and takes their softmax.
     pub fn softmax(logits: Value, renormalize: bool, chosen: Value, shares: Value) -> Self {
-        Self { logits, ranking: None, score: ScoreFunction::Softmax, renormalize, chosen, shares }
+        Self { logits, ranking: None, score: ScoreFunction::Softmax, renormalize, factors: None, chosen, shares }
     }
 }
 
@@ -74,13 +76,13 @@ pub struct Moe {
     pub norm: Option<Norm>,
     /// The choice of experts.
     pub routing: Routing,
+    /// Shaped like `up`. A back end may decline the op if their layouts differ.
+    pub gate: Option<Segment>,
     /// A stack of experts.
-    pub gate: Weight,
-    /// Shaped like `gate`. A back end may decline the op if their layouts differ.
-    pub up: Weight,
+    pub up: Segment,
     /// A stack of experts, back to the width of `out`.
-    pub down: Weight,
-    /// Applied to the gate's products.
+    pub down: Segment,
+    /// Applied to the gate's products, or with no gate to those of `up`.
     pub activation: Activation,
     /// Added to the sum.
     pub shared: Option<SharedExpert>,
@@ -92,4 +94,23 @@ pub struct Moe {
     pub products: Value,
     /// The result.
     pub out: Value,
+}
+
+impl Moe {
+    /// What each chosen expert does to give its part of `hidden`.
+    pub fn first_product(&self) -> Linear {
+        let Self { activation, hidden: out, .. } = *self;
+        let epilogue = if self.gate.is_some() {
+            Epilogue::Gate { activation, out }
+        } else {
+            Epilogue::Activate { activation, out }
+        };
+        let segments = self.gate.into_iter().chain([self.up]).collect();
+        Linear { norm: self.norm, segments, epilogue, ..Linear::bare(self.x, self.up.weight, out) }
+    }
+
+    /// What it then does to give its part of `out`.
+    pub fn second_product(&self, out: Value) -> Linear {
+        Linear { segments: vec![self.down], ..Linear::bare(self.hidden, self.down.weight, out) }
+    }
 }

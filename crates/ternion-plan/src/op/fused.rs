@@ -14,6 +14,8 @@ pub enum FusedOp {
     Gate { activation: Activation, gate: Value, up: Value, out: Value },
     /// `sum = a + b`, and `out` is its norm.
     AddRmsNorm { a: Value, b: Value, norm: Norm, sum: Value, out: Value },
+    /// `(residual + norm(x)) * scale`, where `scale` is a vector of one element and the norm is as wide as `x`.
+    NormAdd { x: Value, norm: Norm, residual: Value, scale: Option<Value>, out: Value },
     /// Normalizes and rotates `q` into `out`, and appends `incoming` to `cache`, whose values are as wide as its keys.
     RopeAppend { q: Value, incoming: NewKv, cache: Cache, batch: Batch, out: Value },
     /// Tiled for prefill, and split along the context for decode. With `incoming`, which is only proposed for one
@@ -21,8 +23,8 @@ pub enum FusedOp {
     Attention { attention: Attention, incoming: Option<NewKv> },
     /// See [`Moe`]. Few tokens read only their own experts, and many are grouped by expert.
     Moe(Moe),
-    /// A convolution and then SiLU, over many tokens at once.
-    Convolution(Convolution),
+    /// A convolution over many tokens at once, and then perhaps SiLU.
+    Convolution { convolution: Convolution, has_silu: bool },
     /// A scan that reads and writes each state once, however many tokens it has.
     Scan(Scan),
     /// Filters the logits, adds Gumbel noise, and takes the largest.

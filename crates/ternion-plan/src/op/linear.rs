@@ -7,7 +7,7 @@ use crate::{Activation, InputPrecision, Layout, Norm, Value, Weight};
 pub struct Segment {
     /// The matrix, with its own scale.
     pub weight: Weight,
-    /// A vector added to the scaled product.
+    /// A vector added to the scaled product. A stack of experts has theirs end to end.
     pub bias: Option<Value>,
 }
 
@@ -19,6 +19,13 @@ pub enum Epilogue {
     /// Stores `activation(first) * second`. There are two segments of one shape.
     Gate {
         /// Applied to the first segment.
+        activation: Activation,
+        /// The result.
+        out: Value,
+    },
+    /// Stores `activation(product)`. There is one segment.
+    Activate {
+        /// Applied to it.
         activation: Activation,
         /// The result.
         out: Value,
@@ -68,7 +75,9 @@ impl Linear {
     pub fn outputs(&self) -> &[Value] {
         match &self.epilogue {
             Epilogue::Store(outs) => outs,
-            Epilogue::Gate { out, .. } | Epilogue::Residual { out, .. } => std::slice::from_ref(out),
+            Epilogue::Gate { out, .. } | Epilogue::Activate { out, .. } | Epilogue::Residual { out, .. } => {
+                std::slice::from_ref(out)
+            }
         }
     }
 }

@@ -29,6 +29,7 @@ pub use scoring::{LogProb, Query};
 
 /// One step of a plan.
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "ops are made once, and most are of the larger kind")]
 pub enum Op {
     /// A back end must have a kernel for it.
     Basic(BasicOp),

@@ -57,6 +57,7 @@ impl BasicOp {
             Self::Mask(_) => "mask",
             Self::ArgMax { .. } => "argmax",
             Self::Filter { .. } => "filter",
+            Self::PositionScales { .. } => "position_scales",
             Self::AddGumbel { .. } => "add_gumbel",
             Self::LogProb(_) => "log_prob",
         }
@@ -74,10 +75,11 @@ impl FusedOp {
             },
             Self::Gate { .. } => "gate",
             Self::AddRmsNorm { .. } => "add_rms_norm",
+            Self::NormAdd { .. } => "rms_norm_add",
             Self::RopeAppend { .. } => "rope_append",
             Self::Attention { .. } => "attention",
             Self::Moe(_) => "moe",
-            Self::Convolution(_) => "convolution",
+            Self::Convolution { .. } => "convolution",
             Self::Scan(scan) => match scan.rule {
                 Rule::Selective { .. } => "selective_scan",
                 Rule::GatedDelta { .. } => "gated_delta",
@@ -103,11 +105,11 @@ impl FusedOp {
                 Layout::Affine(_) => Fusion::QuantizedLinear,
             },
             Self::Gate { .. } => Fusion::Gate,
-            Self::AddRmsNorm { .. } => Fusion::AddRmsNorm,
+            Self::AddRmsNorm { .. } | Self::NormAdd { .. } => Fusion::AddRmsNorm,
             Self::RopeAppend { .. } => Fusion::RopeAppend,
             Self::Attention { .. } => Fusion::Attention,
             Self::Moe(_) => Fusion::Moe,
-            Self::Convolution(_) => Fusion::Convolution,
+            Self::Convolution { .. } => Fusion::Convolution,
             Self::Scan(scan) => match scan.rule {
                 Rule::Selective { .. } => Fusion::SelectiveScan,
                 Rule::GatedDelta { .. } => Fusion::GatedDelta,
@@ -134,6 +136,7 @@ impl fmt::Display for Op {
             f.write_str(match linear.epilogue {
                 Epilogue::Store(_) => "",
                 Epilogue::Gate { .. } => "+gate",
+                Epilogue::Activate { .. } => "+activate",
                 Epilogue::Residual { .. } => "+residual",
             })?;
         }

@@ -32,7 +32,7 @@ impl Batch {
 
 impl NewKv {
     fn values(self) -> Vec<Value> {
-        let norms = self.norms.into_iter().flatten().map(|norm| norm.weight);
+        let norms = self.norms.into_iter().flatten().chain(self.value_norm).map(|norm| norm.weight);
         [self.k, self.v].into_iter().chain(self.rotations).chain(norms).collect()
     }
 }
@@ -70,13 +70,18 @@ impl Scan {
 
 impl Moe {
     fn operands(&self) -> Operands {
-        let Routing { logits, ranking, chosen, shares, .. } = self.routing;
-        let (shared, its_gate) = (self.shared.map(|it| it.product), self.shared.and_then(|it| it.gate));
+        let Routing { logits, ranking, factors, chosen, shares, .. } = self.routing;
+        let shared = self.shared.map(|it| it.product);
+        let its_gate = self.shared.and_then(|it| it.gate);
         Operands {
             reads: present([
                 Some(self.x),
                 Some(logits),
                 ranking,
+                factors,
+                self.gate.and_then(|it| it.bias),
+                self.up.bias,
+                self.down.bias,
                 self.norm.map(|it| it.weight),
                 shared,
                 its_gate,
@@ -84,7 +89,7 @@ impl Moe {
             ]),
             writes: vec![self.out],
             room: vec![chosen, shares, self.hidden, self.products],
-            weights: vec![self.gate, self.up, self.down],
+            weights: self.gate.iter().chain([&self.up, &self.down]).map(|it| it.weight).collect(),
         }
     }
 }
@@ -143,14 +148,15 @@ impl BasicOp {
             Self::IndexedMatMul { x, weight, chosen, out } => {
                 Operands { weights: vec![weight], ..of(&[x, chosen], &[out]) }
             }
-            Self::Route(Routing { logits, ranking, chosen, shares, .. }) => {
-                of(&present([Some(logits), ranking]), &[chosen, shares])
+            Self::Route(Routing { logits, ranking, factors, chosen, shares, .. }) => {
+                of(&present([Some(logits), ranking, factors]), &[chosen, shares])
             }
             Self::PlainAttention(attention) => attention.operands(None),
             Self::PlainConvolution(convolution) => convolution.operands(),
             Self::PlainScan(scan) => scan.operands(),
             Self::Activate { x, out, .. }
             | Self::Cast { x, out }
+            | Self::PositionScales { positions: x, out, .. }
             | Self::Slice { x, out, .. }
             | Self::InverseRoot { x, out, .. }
             | Self::RowMean { x, out }
@@ -184,13 +190,16 @@ impl FusedOp {
             Self::Linear(ref linear) => linear.operands(),
             Self::Gate { gate, up, out, .. } => of(&[gate, up], &[out]),
             Self::AddRmsNorm { a, b, norm, sum, out } => of(&[a, b, norm.weight], &[sum, out]),
+            Self::NormAdd { x, norm, residual, scale, out } => {
+                of(&present([Some(x), Some(norm.weight), Some(residual), scale]), &[out])
+            }
             Self::RopeAppend { q, incoming, cache, batch, out } => {
                 let reads = [&[q][..], &incoming.values(), &batch.values()].concat();
                 of(&reads, &[vec![out], cache.operands()].concat())
             }
             Self::Attention { attention, incoming } => attention.operands(incoming),
             Self::Moe(ref moe) => moe.operands(),
-            Self::Convolution(convolution) => convolution.operands(),
+            Self::Convolution { convolution, .. } => convolution.operands(),
             Self::Scan(scan) => scan.operands(),
             Self::Sample { logits, settings, out } => of(&[logits, settings], &[out]),
             Self::Normalize { input, bias, out } => of(&present([Some(input.x), input.weight, bias]), &[out]),

@@ -76,7 +76,7 @@ impl Reference {
             }
         });
         self.append(k, cache.keys, batch);
-        self.append(self.get(incoming.v).to_vec(), cache.values, batch);
+        self.append(self.normed(incoming.v, incoming.value_norm), cache.values, batch);
         q
     }
 

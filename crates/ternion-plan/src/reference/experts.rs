@@ -1,7 +1,7 @@
 //! The reference for routing, and for mixtures of experts.
 
-use super::{Reference, activate, gated, largest};
-use crate::{Activation, ExpertGroups, Moe, Routing, ScoreFunction, Value, Weight};
+use super::{Reference, activate, activated, gated, largest};
+use crate::{Activation, ExpertGroups, Moe, Routing, ScoreFunction, Segment, Value, Weight};
 
 impl Reference {
     pub(super) fn route(&mut self, routing: Routing) {
@@ -28,7 +28,8 @@ impl Reference {
             (ScoreFunction::Sigmoid, false) => 1.0,
             (ScoreFunction::Sigmoid, true) => chosen.iter().map(weight).sum::<f64>() + f64::from(Routing::LEAST_TOTAL),
         };
-        chosen.iter().map(|expert| (*expert, weight(expert) / total)).collect()
+        let factor = |expert: usize| routing.factors.map_or(1.0, |factors| self.get(factors)[expert]);
+        chosen.iter().map(|&expert| (expert, weight(&expert) / total * factor(expert))).collect()
     }
 
     pub(super) fn with_biases(&self, x: Value, biases: Value, chosen: Value) -> Vec<f64> {
@@ -58,8 +59,15 @@ impl Reference {
             let x = &input[token * moe.x.width..][..moe.x.width];
             let mut sums = moe.residual.map_or(vec![0.0; moe.out.width], |it| self.row(it, token).to_vec());
             for (expert, share) in self.choose(moe.routing, token) {
-                let [gate, up] = [moe.gate, moe.up].map(|weight| self.product(x, weight, expert));
-                add(&mut sums, share, &self.product(&gated(moe.activation, &gate, &up), moe.down, expert));
+                let project = |x: &[f64], Segment { weight, bias }| {
+                    let product = self.product(x, weight, expert);
+                    bias.map_or(product.clone(), |bias| super::added(&product, &self.get(bias)[expert * weight.rows..]))
+                };
+                let hidden = match moe.gate {
+                    Some(gate) => gated(moe.activation, &project(x, gate), &project(x, moe.up)),
+                    None => activated(moe.activation, &project(x, moe.up)),
+                };
+                add(&mut sums, share, &project(&hidden, moe.down));
             }
             if let Some(shared) = moe.shared {
                 let share = shared.gate.map_or(1.0, |gate| activate(Activation::Sigmoid, self.get(gate)[token]));

@@ -89,6 +89,10 @@ impl Reference {
             BasicOp::WeightedSum { x, shares, out } => self.set(out, self.weighted_sums(x, shares)),
             BasicOp::PlainConvolution(it) => self.convolve(&it, |x| x),
             BasicOp::PlainScan(scan) => self.scan(&scan),
+            BasicOp::PositionScales { positions, growth, period, out } => {
+                let scale = |position: &f64| 1.0 + f64::from(growth) * (position / period as f64).floor().ln_1p();
+                self.set(out, self.get(positions).iter().map(scale).collect());
+            }
             BasicOp::Rotations { positions, frequencies, magnitude, out } => {
                 self.set(out, self.rotations(positions, frequencies, magnitude));
             }
@@ -115,7 +119,16 @@ impl Reference {
     fn run_fused(&mut self, op: &FusedOp) {
         match *op {
             FusedOp::Moe(moe) => self.set(moe.out, self.mixture(&moe)),
-            FusedOp::Convolution(it) => self.convolve(&it, |x| activate(Activation::Silu, x)),
+            FusedOp::Convolution { convolution, has_silu } => {
+                self.convolve(&convolution, |x| if has_silu { activate(Activation::Silu, x) } else { x })
+            }
+            FusedOp::NormAdd { x, norm, residual, scale, out } => {
+                let scale = scale.map_or(1.0, |scale| self.get(scale)[0]);
+                self.set(
+                    out,
+                    added(self.get(residual), &self.normed(x, Some(norm))).iter().map(|sum| sum * scale).collect(),
+                );
+            }
             FusedOp::Scan(scan) => self.scan(&scan),
             FusedOp::Normalize { input, bias, out } => self.set(out, self.normalize(input, bias)),
             FusedOp::NormVjp(vjp) => self.norm_vjp(vjp),
@@ -218,6 +231,7 @@ impl Reference {
         match linear.epilogue {
             Epilogue::Store(ref outs) => outs.iter().zip(products).for_each(|(&out, product)| self.set(out, product)),
             Epilogue::Gate { activation, out } => self.set(out, gated(activation, &products[0], &products[1])),
+            Epilogue::Activate { activation, out } => self.set(out, activated(activation, &products[0])),
             Epilogue::Residual { residual, out } => self.set(out, added(self.get(residual), &products[0])),
         }
     }
@@ -267,10 +281,20 @@ fn activate(activation: Activation, x: f64) -> f64 {
         Activation::Gelu => x * libm::erfc(-x / SQRT_2) / 2.0,
         Activation::GeluTanh => x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044_715 * x.powi(3))).tanh()) / 2.0,
         Activation::Tanh => x.tanh(),
+        Activation::ClampedSwish { limit, slope } => {
+            let x = x.clamp(f64::NEG_INFINITY, limit.into());
+            x * activate(Activation::Sigmoid, f64::from(slope) * x)
+        }
+        Activation::ClampedPlusOne { limit } => x.clamp((-limit).into(), limit.into()) + 1.0,
     }
 }
 
+fn activated(activation: Activation, x: &[f64]) -> Vec<f64> {
+    x.iter().map(|&x| activate(activation, x)).collect()
+}
+
 fn gated(activation: Activation, gate: &[f64], up: &[f64]) -> Vec<f64> {
+    let up = activation.of_up().map_or(up.to_vec(), |of_up| activated(of_up, up));
     gate.iter().zip(up).map(|(&gate, up)| activate(activation, gate) * up).collect()
 }
 

@@ -1,6 +1,6 @@
 //! Attention, and what fills its cache.
 
-use ternion_plan::{Attention, BLOCK_TOKENS, Batch, Cache, NewKv, Norm, RowClass, Store, Value};
+use ternion_plan::{Attention, BLOCK_TOKENS, Batch, Cache, NewKv, RowClass, Store, Value};
 
 use super::Selector;
 use crate::launch::{Binding, Launch, Room, RowSlice};
@@ -9,7 +9,7 @@ use crate::watchdog::Work;
 
 const ATTENTION_THREADS: usize = 128;
 /// The fused kernels read a head in vectors of eight elements, and no wider one than this.
-const WIDEST_HEAD: usize = 256;
+const WIDEST_HEAD: usize = 512;
 /// A wider head would not fit in the workgroup memory of `matrix_attention.wgsl`.
 const WIDEST_MATRIX_HEAD: usize = 128;
 /// The most stretches that a step's contexts are split into, all together.
@@ -45,9 +45,12 @@ impl Launch {
     }
 
     /// For `rope.wgsl`.
-    fn rotating(self, k: Option<Value>, norms: Option<[Norm; 2]>, rotations: Option<Value>) -> Self {
-        let [q_norm, k_norm] = [0, 1].map(|index| norms.map(|norms| norms[index]));
-        self.value("k", k)
+    fn rotating(self, incoming: Option<NewKv>, rotations: Option<Value>) -> Self {
+        let [q_norm, k_norm] = [0, 1].map(|index| Some(incoming?.norms?[index]));
+        let v_norm = incoming.and_then(|it| it.value_norm);
+        self.value("k", incoming.map(|it| it.k))
+            .value("v_norm", v_norm.map(|norm| norm.weight))
+            .float("v_eps", v_norm.map_or(0.0, |norm| norm.eps))
             .value("q_norm", q_norm.map(|norm| norm.weight))
             .value("k_norm", k_norm.map(|norm| norm.weight))
             .value("rotations", rotations)
@@ -82,19 +85,19 @@ impl Selector {
     }
 
     pub(super) fn rope(self, x: Value, rotations: Value, head_dim: usize, out: Value) -> Launch {
-        let launch = self.per_head(x, head_dim).named("rope").rotating(None, None, Some(rotations));
+        let launch = self.per_head(x, head_dim).named("rope").rotating(None, Some(rotations));
         launch.value("q", x).value("v", None).value("out", out)
     }
 
     pub(super) fn append(self, x: Value, store: Store, batch: Batch) -> Launch {
         let head_dim = store.head_dim;
-        let launch = self.per_head(x, head_dim).named("append").rotating(None, None, None);
+        let launch = self.per_head(x, head_dim).named("append").rotating(None, None);
         launch.paged(batch, x.width / head_dim, false).value("q", None).value("v", x).store("values", store, false)
     }
 
     pub(super) fn rope_append(self, q: Value, incoming: NewKv, cache: Cache, batch: Batch, out: Value) -> Launch {
         self.per_head(q, cache.keys.head_dim)
-            .rotating(Some(incoming.k), incoming.norms, incoming.rotations)
+            .rotating(Some(incoming), incoming.rotations)
             .paged(batch, cache.heads, false)
             .value("q", q)
             .value("v", incoming.v)
@@ -155,7 +158,7 @@ impl Selector {
             .cache(cache, true)
             .value("q", q)
             .value("v", incoming.map(|it| it.v))
-            .rotating(incoming.map(|it| it.k), incoming.and_then(|it| it.norms), incoming.and_then(|it| it.rotations))
+            .rotating(incoming, incoming.and_then(|it| it.rotations))
             .groups(move |step| tokens(step) * fours * splits(step))
             .walking(attention, 4, splits);
         let join = with_output(self.launch("join_attention", q))

@@ -2,7 +2,7 @@
 
 use ternion_plan::{Activation, ExpertGroups, FROM_SAMPLED, Operator, Pooling, Rows, SharedExpert, Value, Weight};
 
-use super::{Selector, activation_name};
+use super::Selector;
 use crate::launch::{Binding, Launch};
 use crate::shader::View;
 use crate::weights::pieces;
@@ -62,7 +62,7 @@ impl Selector {
     }
 
     pub(super) fn activate(self, activation: Activation, x: Value, up: Option<Value>, out: Value) -> Launch {
-        self.elementwise("activate", out).set("activation", activation_name(activation)).value("x", x).value("up", up)
+        self.elementwise("activate", out).activating(activation).value("x", x).value("up", up)
     }
 
     pub(super) fn weighted_sum(

@@ -1,6 +1,6 @@
 //! Mixtures of experts.
 
-use ternion_plan::{Epilogue, Linear, Moe, Routing, RowClass, ScoreFunction, Segment, Value};
+use ternion_plan::{Moe, Routing, RowClass, ScoreFunction, Value};
 
 use super::Selector;
 use super::product::Route;
@@ -36,7 +36,7 @@ impl Grouping {
 
 impl Selector {
     pub(super) fn route(self, routing: Routing) -> Launch {
-        let Routing { logits, ranking, score, renormalize, chosen, shares } = routing;
+        let Routing { logits, ranking, score, renormalize, factors, chosen, shares } = routing;
         let score = match score {
             ScoreFunction::Softmax => "softmax",
             ScoreFunction::Sigmoid => "sigmoid",
@@ -50,6 +50,7 @@ impl Selector {
             .float("least_total", Routing::LEAST_TOTAL)
             .value("logits", logits)
             .value("ranking", ranking)
+            .value("factors", factors)
             .value("chosen", chosen)
             .value("shares", shares)
             .word("experts", logits.width)
@@ -57,24 +58,18 @@ impl Selector {
     }
 
     pub(super) fn moe(self, moe: &Moe) -> Option<Vec<Launch>> {
-        let Moe { x, norm, routing, gate, up, down, activation, shared, residual, hidden, products, out } = *moe;
-        if !gate.layout.is_like(up.layout) {
+        let Moe { routing, gate, up, shared, residual, products, out, .. } = *moe;
+        if gate.is_some_and(|gate| !gate.weight.layout.is_like(up.weight.layout)) {
             return None;
         }
-        let segments = [gate, up].map(|weight| Segment { weight, bias: None }).into();
-        let first = Linear {
-            norm,
-            segments,
-            epilogue: Epilogue::Gate { activation, out: hidden },
-            ..Linear::bare(x, gate, hidden)
-        };
-        let second = Linear::bare(hidden, down, products);
+        let first = moe.first_product();
+        let second = moe.second_product(products);
 
         let mut launches = vec![self.route(routing)];
         let route = if self.class == RowClass::Many {
             let side = self.matrix_side(&first).and(self.matrix_side(&second));
             let tokens = side.map_or(self.gemv_tokens(), |_| MATRIX_TILE);
-            let grouping = Grouping { chosen: routing.chosen, experts: gate.experts, tokens, side };
+            let grouping = Grouping { chosen: routing.chosen, experts: up.weight.experts, tokens, side };
             launches.push(self.group_pairs(grouping));
             Route::Grouped(grouping)
         } else {

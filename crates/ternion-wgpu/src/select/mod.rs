@@ -77,6 +77,11 @@ impl Selector {
             BasicOp::InverseRoot { x, eps, out } => {
                 self.elementwise("inverse_root", out).value("x", x).float("eps", eps)
             }
+            BasicOp::PositionScales { positions, growth, period, out } => self
+                .elementwise("position_scales", out)
+                .value("positions", positions)
+                .float("growth", growth)
+                .word("period", period),
             BasicOp::Rotations { positions, frequencies, magnitude, out } => {
                 self.rotations(positions, frequencies, magnitude, out)
             }
@@ -106,7 +111,8 @@ impl Selector {
             FusedOp::Gate { activation, gate, up, out } => self.activate(activation, gate, Some(up), out),
             FusedOp::RopeAppend { q, incoming, cache, batch, out } => self.rope_append(q, incoming, cache, batch, out),
             FusedOp::Attention { ref attention, incoming } => return self.attention(attention, incoming),
-            FusedOp::Convolution(ref it) => self.convolution(it, true),
+            FusedOp::Convolution { ref convolution, has_silu } => self.convolution(convolution, has_silu),
+            FusedOp::NormAdd { x, norm, residual, scale, out } => self.norm_add(x, norm, residual, scale, out),
             FusedOp::AddRmsNorm { a, b, norm, sum, out } => self.rms_norm(a, Some((b, sum)), norm, out),
             FusedOp::Normalize { input, bias, out } => self.normalize(input, bias, out),
             FusedOp::NormVjp(vjp) => return Some(self.norm_vjp(vjp)),
@@ -128,8 +134,16 @@ pub fn read_all(features: Features, value: Value) -> Launch {
         .groups(move |_| count.div_ceil(TURNS * THREADS))
 }
 
-/// The function in `numbers.wgsl`.
-fn activation_name(activation: Activation) -> &'static str {
+impl Launch {
+    /// Names the functions in `numbers.wgsl` for `activation` and for the other input of a gate, and their constants.
+    fn activating(self, activation: Activation) -> Self {
+        let launch = self.set("activation", function(activation)).set("of_up", activation.of_up().map_or("", function));
+        let Some([limit, slope]) = activation.constants() else { return launch };
+        launch.set("LIMIT_BITS", limit.to_bits()).set("SLOPE_BITS", slope.to_bits())
+    }
+}
+
+fn function(activation: Activation) -> &'static str {
     match activation {
         Activation::Silu => "silu",
         Activation::Relu2 => "relu2",
@@ -137,5 +151,7 @@ fn activation_name(activation: Activation) -> &'static str {
         Activation::Gelu => "gelu",
         Activation::GeluTanh => "gelu_tanh",
         Activation::Tanh => "exact_tanh",
+        Activation::ClampedSwish { .. } => "clamped_swish",
+        Activation::ClampedPlusOne { .. } => "clamped_plus_one",
     }
 }

@@ -42,6 +42,11 @@ impl Selector {
         self.rowwise("mean", NormInput { kind: NormKind::Layer, x, weight: None, eps: 0.0 }, None).value("out", out)
     }
 
+    pub(super) fn norm_add(self, x: Value, norm: Norm, residual: Value, scale: Option<Value>, out: Value) -> Launch {
+        let input = NormInput { kind: NormKind::Rms, x, weight: Some(norm.weight), eps: norm.eps };
+        self.rowwise("rms_norm_add", input, None).value("residual", residual).value("scale", scale).value("out", out)
+    }
+
     /// `added` is the other term, and where the sum goes.
     pub(super) fn rms_norm(self, x: Value, added: Option<(Value, Value)>, norm: Norm, out: Value) -> Launch {
         let (input, (added, sum)) =

@@ -3,8 +3,8 @@
 use ternion_gpu_common::packing;
 use ternion_plan::{Epilogue, Linear, Segment, Weight};
 
+use super::Selector;
 use super::product::Route;
-use super::{Selector, activation_name};
 use crate::launch::{Binding, Launch};
 use crate::shader::View;
 use crate::watchdog::Work;
@@ -39,7 +39,9 @@ impl Share {
         let counts = self.parts.iter().map(|&(_, piece)| Self::count(piece));
         match self.epilogue {
             Epilogue::Gate { .. } => counts.sum::<usize>().div_ceil(block_slots),
-            Epilogue::Store(_) | Epilogue::Residual { .. } => counts.map(|count| count.div_ceil(block_slots)).sum(),
+            Epilogue::Store(_) | Epilogue::Activate { .. } | Epilogue::Residual { .. } => {
+                counts.map(|count| count.div_ceil(block_slots)).sum()
+            }
         }
     }
 
@@ -59,8 +61,9 @@ impl Share {
         let Piece { weight, first, count, .. } = self.parts[0].1;
         let (mut launch, outs) = match self.epilogue {
             Epilogue::Store(ref outs) => (launch.set("finish", "store"), outs.clone()),
-            Epilogue::Gate { activation, out } => {
-                (launch.set("finish", "gate").set("activation", activation_name(activation)), vec![out])
+            Epilogue::Gate { activation, out } => (launch.set("finish", "gate").activating(activation), vec![out]),
+            Epilogue::Activate { activation, out } => {
+                (launch.set("finish", "activate").activating(activation), vec![out])
             }
             Epilogue::Residual { residual, out } => {
                 (launch.set("finish", "residual").value("residual", residual), vec![out])
@@ -110,7 +113,10 @@ impl Selector {
                     .flat_map(|(parts, &out)| parts.iter().map(move |&it| alone(it, out)))
                     .collect()
             }
-            epilogue @ (Epilogue::Store(_) | Epilogue::Gate { .. } | Epilogue::Residual { .. }) => {
+            epilogue @ (Epilogue::Store(_)
+            | Epilogue::Gate { .. }
+            | Epilogue::Activate { .. }
+            | Epilogue::Residual { .. }) => {
                 let parts = |index: usize| segments.iter().map(|parts| parts[index]).collect();
                 (0..segments[0].len()).map(|index| Share { parts: parts(index), epilogue: epilogue.clone() }).collect()
             }

@@ -233,7 +233,8 @@ pub struct WeightOptions {
     /// A folder, a GGUF file, or a hub name such as owner/name or owner/name:Q4_K_M
     #[arg(short, long, required_unless_present = "random", conflicts_with_all = ["random", "weights", "head"])]
     model: Option<String>,
-    /// Use random weights in this shape: bitnet-2b, llama-1b, llama-8b, qwen3-30b-a3b, or the path of a config.json
+    /// Use random weights in this shape: bitnet-2b, gemma4-26b-a4b, gemma4-31b, gpt-oss-20b, llama-1b, llama-8b,
+    /// qwen3-30b-a3b, or the path of a config.json
     #[arg(long, value_name = "SHAPE", conflicts_with = "draft_model")]
     random: Option<String>,
     /// The format of the random projections [default: ternary for BitNet, else bf16]

@@ -35,7 +35,7 @@ fn a_damaged_checkpoint_is_refused_by_file_tensor_or_key() {
         ("num_hidden_layers", json!(3), "model.layers.2.input_layernorm.weight"),
         ("intermediate_size", json!(80), "model.layers.0.mlp.gate_proj.weight"),
         ("model_type", json!("bloom"), "bloom"),
-        ("rope_scaling", json!({"rope_type": "longrope", "factor": 4.0}), "longrope"),
+        ("rope_scaling", json!({"rope_type": "dynamic", "factor": 4.0}), "dynamic"),
         ("hidden_size", json!(1u64 << 40), "hidden_size"),
         ("num_attention_heads", json!(0), "num_attention_heads"),
     ];

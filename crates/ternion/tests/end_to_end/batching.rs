@@ -12,8 +12,9 @@ use crate::limited::Limited;
 use crate::support::{Errors, backend, data, engine, limits};
 
 const CONTEXT: usize = 256;
-/// Rounding may choose another expert where the last one chosen leads by less than this many standard deviations.
-const NEAR_TIE: f64 = 0.02;
+/// Rounding may choose another expert where the last one chosen leads by less than this many standard deviations. The
+/// fixtures' texts keep the same margin.
+const NEAR_TIE: f64 = 0.1;
 
 #[derive(Default)]
 struct Answer {
@@ -132,6 +133,16 @@ fn dense() {
 #[test]
 fn with_wide_heads() {
     ["gpt2", "gemma3-vision", "gemma3"].into_iter().for_each(assert_same_as_alone);
+}
+
+#[test]
+fn with_borrowed_caches_and_heads_of_512() {
+    ["gemma4", "gemma4-e"].into_iter().for_each(assert_same_as_alone);
+}
+
+#[test]
+fn with_short_convolutions() {
+    assert_same_as_alone("lfm2");
 }
 
 #[test]

@@ -13,7 +13,26 @@ use ternion_models::{Bits, Checkpoint, Conversion};
 use crate::commands::{Ran, ternion};
 use crate::support::{STORY, builder, copy_of, data, json, set_key};
 
-const FLOAT_FIXTURES: [&str; 18] = [
+const FLOAT_FIXTURES: &[&str] = &[
+    "gemma2",
+    "gemma4",
+    "gemma4-e",
+    "gemma4-moe",
+    "gemma4-unified",
+    "glm4",
+    "gpt-oss",
+    "lfm2",
+    "lfm2-moe",
+    "ministral3",
+    "mistral3-vision",
+    "muse-glimmer",
+    "nemotron-h",
+    "nemotron-h-latent",
+    "nemotron-h-moe",
+    "olmo2",
+    "olmo3",
+    "phi3-long",
+    "smollm3",
     "gemma3",
     "gemma3-vision",
     "gpt2",
@@ -57,13 +76,15 @@ fn header(folder: &Path) -> (BTreeMap<String, Value>, usize) {
 #[test]
 fn the_result_gives_the_same_bits_as_quantizing_while_loading() {
     let formats = [("4bit", Quantization::FourBit), ("8bit", Quantization::EightBit)];
-    for (name, (flag, format)) in FLOAT_FIXTURES.into_iter().zip(formats.into_iter().cycle()) {
+    for (name, (flag, format)) in FLOAT_FIXTURES.iter().zip(formats.into_iter().cycle()) {
         let source = data(name);
         let target = TempDir::new().unwrap();
         let ran = convert(&source, target.path(), &["--quantize", flag, "--shard-size", "20kB"]);
         assert_eq!(ran.status, 0, "{name}: {}", ran.stderr);
         let [before, after] = [&source, target.path()].map(|folder| Checkpoint::open(folder).unwrap());
-        assert_eq!(format!("{:?}", before.config), format!("{:?}", after.config), "{name}");
+        // mlx-lm knows the unified Gemma 4's language model by the usual name.
+        let config = format!("{:?}", before.config).replace("gemma4_unified_text", "gemma4_text");
+        assert_eq!(config, format!("{:?}", after.config), "{name}");
         assert_eq!(before.generation, after.generation, "{name}");
 
         let expected = json(source.join("expected.json"));
@@ -94,6 +115,15 @@ fn tables_and_nested_models_are_named_as_in_mlx_lm() {
         let [ours, theirs] = [target.path(), &data(&format!("mlx-{name}"))].map(|folder| header(folder).0);
         assert_eq!(theirs.keys().find(|&tensor| !ours.contains_key(tensor)), None, "{name}");
     }
+}
+
+#[test]
+fn nemotrons_routers_stay_floats_as_mlx_lm_needs_them() {
+    let target = TempDir::new().unwrap();
+    assert_eq!(convert(&data("nemotron-h-moe"), target.path(), &[]).status, 0);
+    let tensors = header(target.path()).0;
+    let has = |name: &str| tensors.contains_key(&format!("backbone.layers.1.mixer.{name}"));
+    assert_eq!(["gate.weight", "gate.scales", "switch_mlp.fc1.scales"].map(has), [true, false, true]);
 }
 
 #[test]

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use ternion_engine::{Encoder, EncoderInput};
 use ternion_plan::{
-    Activation, AttentionSpec, Builder, DType, Ending, ExpertGroups, InputPrecision, Layout, Matrix, Plan, Pooling,
-    Projection, Router, ScoreFunction, Stage, Value, Weight,
+    Activation, AttentionSpec, Builder, DType, Ending, ExpertGroups, ExpertStacks, InputPrecision, Layout, Matrix,
+    Plan, Pooling, Projection, Router, ScoreFunction, Stack, Stage, Value,
 };
 
 use crate::interpreter::with_inputs;
@@ -33,22 +33,18 @@ fn linear(plan: &mut Builder, x: Value, outputs: usize, seed: usize) -> Value {
     out
 }
 
-/// Ungated, biased and clamped experts, under a sigmoid router with a bias and groups.
+/// Ungated and biased experts, under a sigmoid router with a bias and groups.
 fn experts(plan: &mut Builder, x: Value) -> Value {
     let logits = linear(plan, x, 8, 1);
     let scores = plan.activate(Activation::Sigmoid, logits);
     let bias = plan.vector(numbers(8, 2));
     let scores = plan.add(scores, bias);
     let ranking = Some(plan.keep_groups(scores, ExpertGroups { count: 4, kept: 2, sums_best_two: true }));
-    let routing =
-        plan.route(Router { logits, ranking, score: ScoreFunction::Sigmoid, per_token: 3, renormalize: true });
-    let [up, down]: [Weight; 2] = [matrix(8, 32, WIDTH, 3), matrix(8, WIDTH, 32, 4)].map(|stack| plan.matrix(stack));
-    let biases = plan.vector(numbers(8 * 32, 5));
-    let h = plan.project_chosen(x, routing, up, Some(biases));
-    let h = plan.clamp(h, Some(-0.5), Some(0.7));
-    let h = plan.activate(Activation::Gelu, h);
-    let h = plan.project_chosen(h, routing, down, None);
-    plan.mix(h, routing)
+    let router =
+        Router { logits, ranking, score: ScoreFunction::Sigmoid, per_token: 3, renormalize: true, factors: None };
+    let up = Stack { matrix: matrix(8, 32, WIDTH, 3), biases: Some(numbers(8 * 32, 5)) };
+    let down = Stack { matrix: matrix(8, WIDTH, 32, 4), biases: None };
+    plan.moe(x, router, ExpertStacks { gate: None, up, down }, (Activation::Gelu, 0.5), None)
 }
 
 fn record(pooling: Option<Pooling>) -> Plan {
@@ -77,7 +73,7 @@ fn record(pooling: Option<Pooling>) -> Plan {
     let Some(pooling) = pooling else { return plan.finish_with_hidden_states(x) };
     let pooled = plan.pool(pooling, x);
     let vector = linear(&mut plan, pooled, 24, 10);
-    let vector = plan.soft_cap(vector, 2.0);
+    let vector = plan.activate(Activation::Tanh, vector);
     plan.finish_pooled(vector)
 }
 

@@ -42,7 +42,12 @@ pub fn with_inputs(plan: &Plan, tokens: &[u32]) -> Reference {
     }
     let ports = plan.ports;
     let counting = |count: usize| (0..count as u32).collect();
+    let is_long = plan.long_from.is_some_and(|least| inputs + 1 >= least);
     for (port, words) in [
+        (
+            ports.positions_by_length,
+            (0..inputs as u32).flat_map(|at| if is_long { [0, at] } else { [at, 0] }).collect(),
+        ),
         (ports.tokens, tokens.to_vec()),
         (ports.output_rows, counting(inputs)),
         (ports.slots, vec![NO_SLOT, 0]),

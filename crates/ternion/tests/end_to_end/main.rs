@@ -22,6 +22,7 @@ mod library;
 mod limited;
 #[cfg(feature = "cli")]
 mod loading;
+mod long_rope;
 mod ops;
 mod random;
 mod reference;

@@ -13,7 +13,7 @@ use crate::support::{FOX, STORY, backend, builder, copy_of, data, engine, json, 
 const NEAR_TIE: f32 = 0.05;
 
 /// `name` with a draft model, or else with look-up.
-fn speculating(name: &str, draft: Option<&str>, backend: Box<dyn Backend>, limits: Limits) -> Engine {
+pub fn speculating(name: &str, draft: Option<&str>, backend: Box<dyn Backend>, limits: Limits) -> Engine {
     let record = |builder, name| {
         let Checkpoint { config, weights, .. } = Checkpoint::open(&data(name)).unwrap();
         ternion_models::record_on(builder, &config, &*weights).unwrap()

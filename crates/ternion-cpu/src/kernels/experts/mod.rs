@@ -2,13 +2,13 @@
 
 mod routing;
 
-use ternion_plan::{Activation, Moe, Result, RowClass, Value, Weight};
+use ternion_plan::{Activation, Moe, Result, RowClass, Segment, Value, Weight};
 
 pub use routing::{keep_groups, route};
 
 use super::Context;
 use super::activation::activate;
-use super::linear::{self, InputRows, Merge, Outputs, Picks};
+use super::linear::{self, Factor, InputRows, Merge, Outputs, Picks};
 use super::lookup::check_indices;
 use super::row::{Normalizer, Numbers, row};
 use crate::pool::Pool;
@@ -16,14 +16,16 @@ use crate::simd::{LANES, Simd, VectorMath, vectorized};
 
 /// One pass reads the gate and the up projection, so their layouts must be the same.
 pub fn name<S: Simd>(s: S, moe: &Moe, class: RowClass) -> Option<String> {
-    linear::name(s, moe.down, false, class).filter(|_| moe.gate.layout == moe.up.layout)?;
-    Some(format!("moe_{}", linear::name(s, moe.gate, false, class)?))
+    let are_alike = moe.gate.is_none_or(|gate| gate.weight.layout == moe.up.weight.layout);
+    linear::name(s, moe.down.weight, false, class).filter(|_| are_alike)?;
+    Some(format!("moe_{}", linear::name(s, moe.up.weight, false, class)?))
 }
 
 pub fn indexed_matmul<S: Simd>(cx: Context<'_, S>, x: Value, weight: Weight, chosen: Value, out: Value) -> Result<()> {
+    let stack = Factor::read(&cx, Segment { weight, bias: None })?;
     let picks = Picks::sort(cx.ledger, cx.frame.read(chosen)?, weight.experts)?;
     let source = InputRows::picked(Numbers::read(cx.frame, x)?, weight.cols, picks)?;
-    let outputs = Outputs::of_experts(cx.weights, &[weight], Merge::Nothing, picks, cx.frame.write(out)?)?;
+    let outputs = Outputs::of_experts(&[stack], Merge::Nothing, picks, cx.frame.write(out)?)?;
     linear::multiply(cx.simd, cx.pool, cx.workspace, source, &outputs)
 }
 
@@ -51,18 +53,22 @@ pub fn weighted_sum<S: Simd>(cx: Context<'_, S>, x: Value, shares: Value, out: V
 
 pub fn moe<S: Simd>(mut cx: Context<'_, S>, moe: &Moe) -> Result<()> {
     let (chosen, shares) = route(&mut cx, moe.routing)?;
-    let Context { simd: s, pool, workspace, ledger, weights, frame } = cx;
-    let picks = Picks::sort(ledger, chosen, moe.gate.experts)?;
+    let first = Factor::read(&cx, moe.gate.unwrap_or(moe.up))?;
+    let up = Factor::read(&cx, moe.up)?;
+    let down = Factor::read(&cx, moe.down)?;
+    let Context { simd: s, pool, workspace, ledger, frame, .. } = cx;
+    let picks = Picks::sort(ledger, chosen, moe.up.weight.experts)?;
     let hidden = frame.write(moe.hidden)?;
     let products = frame.write(moe.products)?;
 
     let norm = moe.norm.map(|norm| Normalizer::read(frame, norm)).transpose()?;
     let source = InputRows { norm, ..InputRows::picked(Numbers::read(frame, moe.x)?, moe.x.width, picks)? };
-    let gated = Outputs::of_experts(weights, &[moe.gate, moe.up], Merge::Gate(moe.activation), picks, hidden)?;
+    let merge = if moe.gate.is_some() { Merge::Gate(moe.activation) } else { Merge::Activate(moe.activation) };
+    let gated = Outputs::of_experts(&[first, up], merge, picks, hidden)?;
     linear::multiply(s, pool, workspace, source, &gated)?;
 
-    let source = InputRows::picked(Numbers::F32(hidden), moe.gate.rows, picks)?;
-    let lowered = Outputs::of_experts(weights, &[moe.down], Merge::Nothing, picks, products)?;
+    let source = InputRows::picked(Numbers::F32(hidden), moe.up.weight.rows, picks)?;
+    let lowered = Outputs::of_experts(&[down], Merge::Nothing, picks, products)?;
     linear::multiply(s, pool, workspace, source, &lowered)?;
 
     let read = |value: Option<Value>| value.map(|value| frame.read(value)).transpose();

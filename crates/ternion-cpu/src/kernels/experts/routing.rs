@@ -20,6 +20,7 @@ pub fn route<'a, S: Simd>(cx: &mut Context<'a, S>, routing: Routing) -> Result<(
     }
     let logits = cx.frame.read::<f32>(routing.logits)?;
     let ranking = routing.ranking.map_or(Ok(logits), |ranking| cx.frame.read(ranking))?;
+    let factors = routing.factors.map(|factors| cx.frame.read::<f32>(factors)).transpose()?;
     let chosen = cx.frame.write(routing.chosen)?;
     let shares = cx.frame.write(routing.shares)?;
     let all_shares = Disjoint::new(shares);
@@ -28,10 +29,13 @@ pub fn route<'a, S: Simd>(cx: &mut Context<'a, S>, routing: Routing) -> Result<(
         // SAFETY: each row is visited once.
         let shares = unsafe { all_shares.part(token * count, count) };
         choose(row(ranking, experts, token), chosen);
-        shares.iter_mut().zip(chosen).for_each(|(share, expert)| *share = logits[*expert as usize]);
+        shares.iter_mut().zip(&*chosen).for_each(|(share, expert)| *share = logits[*expert as usize]);
         match routing.score {
             ScoreFunction::Softmax => softmax(s, (!routing.renormalize).then_some(logits), shares),
             ScoreFunction::Sigmoid => sigmoid(s, routing.renormalize, shares),
+        }
+        if let Some(factors) = factors {
+            shares.iter_mut().zip(chosen).for_each(|(share, expert)| *share *= factors[*expert as usize]);
         }
     });
     Ok((chosen, shares))

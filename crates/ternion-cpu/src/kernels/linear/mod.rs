@@ -74,6 +74,7 @@ pub fn linear<S: Simd>(cx: Context<'_, S>, linear: &Linear) -> Result<()> {
     let merge = match linear.epilogue {
         Epilogue::Store(_) => Merge::Nothing,
         Epilogue::Gate { activation, .. } => Merge::Gate(activation),
+        Epilogue::Activate { activation, .. } => Merge::Activate(activation),
         Epilogue::Residual { residual, .. } => Merge::Residual(cx.frame.read(residual)?),
     };
     let outputs = Outputs::new(&cx, &linear.segments, linear.outputs(), merge)?;

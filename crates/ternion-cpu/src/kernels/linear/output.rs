@@ -3,16 +3,17 @@
 use std::ops::Range;
 
 use bytemuck::cast;
-use ternion_plan::{Activation, Error, Linear, Result, Segment, Value, Weight};
+use ternion_plan::{Activation, Error, Linear, Result, Segment, Value};
 
 use super::format::Math;
 use super::input::Scaling;
 use super::picks::Picks;
 use crate::disjoint::Disjoint;
 use crate::kernels::Context;
-use crate::kernels::activation::activate;
+use crate::kernels::activation::{activate, gated};
+use crate::kernels::row::row;
 use crate::simd::{LANES, Line, Simd, VectorMath, prefetch};
-use crate::weights::{MatrixShape, Packed, Weights};
+use crate::weights::{MatrixShape, Packed};
 
 /// The most matrices behind one output.
 pub const MAX_FACTORS: usize = 2;
@@ -22,6 +23,7 @@ pub const MAX_FACTORS: usize = 2;
 pub enum Merge<'a> {
     Nothing,
     Gate(Activation),
+    Activate(Activation),
     Residual(&'a [f32]),
 }
 
@@ -30,7 +32,7 @@ impl Merge<'_> {
     fn factors(self) -> usize {
         match self {
             Self::Gate(_) => MAX_FACTORS,
-            Self::Nothing | Self::Residual(_) => 1,
+            Self::Nothing | Self::Activate(_) | Self::Residual(_) => 1,
         }
     }
 }
@@ -48,6 +50,11 @@ impl<'a> Factor<'a> {
         let matrix = cx.weights.get(weight)?;
         let bias = bias.map(|bias| cx.frame.read(bias)).transpose()?;
         Ok(Self { matrix, multiplier: weight.multiplier(), bias })
+    }
+
+    fn of_expert(self, expert: usize) -> Self {
+        let bias = self.bias.map(|all| row(all, self.matrix.shape.rows, expert));
+        Self { matrix: self.matrix.expert(expert), bias, ..self }
     }
 
     #[inline(always)]
@@ -125,8 +132,9 @@ impl<'a> Output<'a> {
         let result = match self.merge {
             Merge::Nothing => first,
             Merge::Gate(activation) => {
-                activate(s, activation, first) * self.factors[1].product::<S, M>(s, sums[1], scaling, row)
+                gated(s, activation, first, self.factors[1].product::<S, M>(s, sums[1], scaling, row))
             }
+            Merge::Activate(activation) => activate(s, activation, first),
             Merge::Residual(residual) => s.load(&residual[start..]) + first,
         };
         // SAFETY: the part is this token's and this panel's alone.
@@ -159,19 +167,12 @@ impl<'a> Outputs<'a> {
     }
 
     /// One output, with a row for each of `picks`. There is a stack in `stacks` for each factor of `merge`.
-    pub fn of_experts(
-        weights: &'a Weights,
-        stacks: &[Weight],
-        merge: Merge<'a>,
-        picks: Picks<'a>,
-        out: &'a mut [f32],
-    ) -> Result<Self> {
-        let factor = |stack: Weight| {
-            weights.get(stack).map(|matrix| Factor { matrix, multiplier: stack.multiplier(), bias: None })
-        };
-        let factors = [factor(stacks[0])?, factor(stacks[merge.factors() - 1])?];
+    pub fn of_experts(stacks: &[Factor<'a>], merge: Merge<'a>, picks: Picks<'a>, out: &'a mut [f32]) -> Result<Self> {
+        let factors = [stacks[0], stacks[merge.factors() - 1]];
+
         let [shape, other] = factors.map(|factor| factor.matrix.shape);
-        if shape != other || !picks.suit(shape.experts) || out.len() != picks.len() * shape.rows {
+        let biases_fit = factors.iter().flat_map(|factor| factor.bias).all(|it| it.len() == shape.experts * shape.rows);
+        if shape != other || !biases_fit || !picks.suit(shape.experts) || out.len() != picks.len() * shape.rows {
             return Err(misfit());
         }
         Ok(Self::only(Output { factors, merge, tokens: 0..picks.len(), picks: Some(picks), out: Disjoint::new(out) }))
@@ -238,7 +239,7 @@ impl<'a> Outputs<'a> {
             let groups = output.shape().panels().div_ceil(panels);
             if let Some(picks) = output.picks {
                 let (expert, tokens) = picks.crowd(index / groups);
-                let factors = output.factors.map(|factor| Factor { matrix: factor.matrix.expert(expert), ..factor });
+                let factors = output.factors.map(|factor| factor.of_expert(expert));
                 return (Output { factors, tokens, ..*output }, index % groups);
             }
             match index.checked_sub(groups) {

@@ -1,4 +1,4 @@
-//! The causal convolution, with SiLU. A task takes a *band* of channels through all of one sequence's tokens.
+//! The causal convolution, and any SiLU after it. A task takes a *band* of channels through all of one sequence's tokens.
 
 use ternion_plan::{Activation, Convolution, Result};
 
@@ -12,7 +12,7 @@ use crate::simd::{LANES, Simd, VectorMath, prefetch, vectorized};
 /// Narrow enough that the weights and the rows in the window stay in the first-level cache.
 const BAND: usize = 512;
 
-pub fn convolve<S: Simd>(cx: Context<'_, S>, it: Convolution) -> Result<()> {
+pub fn convolve<S: Simd>(cx: Context<'_, S>, it: Convolution, has_silu: bool) -> Result<()> {
     let s = cx.simd;
     let channels = it.x.width;
     let kept = it.taps().saturating_sub(1);
@@ -53,7 +53,9 @@ pub fn convolve<S: Simd>(cx: Context<'_, S>, it: Convolution) -> Result<()> {
                     // A band's rows are too far apart for the hardware to guess the next.
                     prefetch(newest.wrapping_add(channels + at));
                     prefetch(out.as_ptr().wrapping_add(channels + at));
-                    s.store(activate(s, Activation::Silu, s.load(&out[at..])), &mut out[at..]);
+                    if has_silu {
+                        s.store(activate(s, Activation::Silu, s.load(&out[at..])), &mut out[at..]);
+                    }
                 }
             });
         }

@@ -39,7 +39,7 @@ pub fn stages<'a>(metadata: &'a Object, vocabulary: &Vocabulary, pre_tokenizer: 
 }
 
 /// A merge that is listed twice keeps its first rank.
-fn merges<'a>(metadata: &'a Object, vocabulary: &Vocabulary) -> Result<Vec<(&'a str, &'a str)>> {
+pub fn merges<'a>(metadata: &'a Object, vocabulary: &Vocabulary) -> Result<Vec<(&'a str, &'a str)>> {
     let merges = metadata.strings(MERGES)?.ok_or_else(|| metadata.missing(MERGES))?;
     let mut seen = HashSet::with_capacity(merges.len());
     let pair = |merge: &'a str| {

@@ -22,14 +22,16 @@ pub struct Stages<'a> {
     pub adds_bos: bool,
 }
 
-pub fn write(metadata: &Object, vocabulary: &Vocabulary, stages: Stages) -> Result<String> {
+pub fn write(metadata: &Object, vocabulary: &Vocabulary, stages: Stages, strips_after_markers: bool) -> Result<String> {
     let Stages { normalizers, pre_tokenizers, mut model, merges, mut decoders, adds_bos } = stages;
     let mut ids = Map::with_capacity(vocabulary.tokens.len());
     let mut added = Vec::new();
     for token @ Token { id, spelling, kind } in vocabulary.used() {
         if !vocabulary.is_shadowed(token) {
             ids.insert(spelling.into(), id.into());
-            added.extend(matches!(kind, Kind::Control | Kind::UserDefined).then(|| added_token(token)));
+            added.extend(
+                matches!(kind, Kind::Control | Kind::UserDefined).then(|| added_token(token, strips_after_markers)),
+            );
         } else if kind != Kind::Control {
             ids.insert(format!("{spelling}{SHADOWED}{id}"), id.into());
         }
@@ -71,10 +73,11 @@ pub fn replace(pattern: &str, with: &str) -> Value {
     json!({"type": "Replace", "pattern": {"Regex": pattern}, "content": with})
 }
 
-fn added_token(Token { id, spelling, kind }: Token) -> Value {
+fn added_token(Token { id, spelling, kind }: Token, strips_after_markers: bool) -> Value {
+    let rstrip = strips_after_markers && !["<unk>", "<s>", "<|endoftext|>"].contains(&spelling);
     json!({
         "id": id, "content": spelling, "special": kind == Kind::Control,
-        "normalized": false, "single_word": false, "lstrip": false, "rstrip": false,
+        "normalized": false, "single_word": false, "lstrip": false, "rstrip": rstrip,
     })
 }
 

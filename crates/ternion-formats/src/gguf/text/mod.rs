@@ -32,46 +32,61 @@ const TEMPLATE_TOKENS: [(&str, &str); 6] = [
 
 /// What a file says of its text besides the vocabulary, and may have wrong.
 pub struct Conventions<'a> {
+    /// Whether its tokens are made of bytes, and not of characters.
+    pub is_byte_level: bool,
     /// The name of the pattern that splits a text.
     pub pre_tokenizer: Option<&'a str>,
     /// The source of the template.
     pub chat_template: Result<Option<&'a str>>,
     /// The tokens that end a reply.
     pub stop_tokens: Vec<u32>,
+    /// Whether the markers of turns take the white space that follows them, which no key records.
+    pub strips_after_markers: bool,
 }
 
-/// Corrects what a family's converter writes for a byte-level vocabulary, given the file's metadata and a way to find
+/// Corrects what a family's converter writes, given the file's metadata and a way to find
 /// a token's id by its spelling.
 pub type Repair = fn(&Object, &dyn Fn(&str) -> Option<u32>, &mut Conventions) -> Result<()>;
 
 pub fn read(metadata: &Object, repair: Option<Repair>) -> Result<(TextFiles, GenerationDefaults)> {
-    let is_byte_level = match metadata.string(MODEL)?.ok_or_else(|| metadata.missing(MODEL))? {
-        "gpt2" => true,
-        "llama" => false,
-        other => {
-            let problem =
-                format_args!("is `{other:.100}`; only `gpt2` (BPE) and `llama` (SentencePiece) are supported");
-            return Err(metadata.error(MODEL, problem));
-        }
-    };
+    let model = metadata.string(MODEL)?.ok_or_else(|| metadata.missing(MODEL))?;
+    if !matches!(model, "gpt2" | "llama" | "gemma4") {
+        let problem =
+            format_args!("is `{model:.100}`; only `gpt2` (BPE), `llama` (SentencePiece) and `gemma4` are supported");
+        return Err(metadata.error(MODEL, problem));
+    }
+    let is_byte_level = model == "gpt2";
     let vocabulary = Vocabulary::read(metadata, is_byte_level)?;
     let stops = ["eos", "eot", "eom"].into_iter().filter_map(|role| vocabulary.special(role).transpose());
     let mut conventions = Conventions {
+        is_byte_level,
         pre_tokenizer: metadata.string(PRE_TOKENIZER)?.filter(|name| !name.is_empty()),
         chat_template: metadata.string("tokenizer.chat_template"),
-        stop_tokens: stops.map(|token| Ok(token?.id)).collect::<Result<_>>()?,
+        stop_tokens: stops
+            .map(|token| Ok(token?.id))
+            .chain(vocabulary.listed_stops()?.map(Ok))
+            .collect::<Result<_>>()?,
+        strips_after_markers: false,
     };
-    let stages = if is_byte_level {
-        if let Some(repair) = repair {
-            repair(metadata, &|spelling| vocabulary.find(spelling).map(|token| token.id), &mut conventions)?;
+    if let Some(repair) = repair {
+        repair(metadata, &|spelling| vocabulary.find(spelling).map(|token| token.id), &mut conventions)?;
+    }
+    let stages = match model {
+        "gpt2" => byte_level::stages(metadata, &vocabulary, conventions.pre_tokenizer)?,
+        // Ollama calls it `llama`, and names it as the pre-tokenizer.
+        _ if model == "gemma4" || conventions.pre_tokenizer == Some("gemma4") => {
+            sentencepiece::with_listed_merges(metadata, &vocabulary)?
         }
-        byte_level::stages(metadata, &vocabulary, conventions.pre_tokenizer)?
-    } else {
-        sentencepiece::stages(metadata, &vocabulary)?
+        _ => sentencepiece::stages(metadata, &vocabulary)?,
     };
 
     let mut text = TextFiles {
-        tokenizer: TokenizerSource::Json(description::write(metadata, &vocabulary, stages)?),
+        tokenizer: TokenizerSource::Json(description::write(
+            metadata,
+            &vocabulary,
+            stages,
+            conventions.strips_after_markers,
+        )?),
         chat_template: deferred_template(conventions.chat_template.map(|source| source.map(str::to_owned))),
         tool_template: metadata.get("tokenizer.chat_template.tool_use").and_then(|it| it.as_str()).map(Into::into),
         special_tokens: Default::default(),

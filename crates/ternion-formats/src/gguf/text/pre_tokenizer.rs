@@ -55,7 +55,8 @@ impl PreTokenizer {
             "llama-bpe" | "llama3" | "llama-v3" | "falcon3" | "falcon-h1" | "pixtral" | "midm-2.0" | "lfm2" => {
                 like_llama3(llama3)
             }
-            "dbrx" | "smaug-bpe" => plain(&[llama3]),
+            "dbrx" | "smaug-bpe" | "chatglm-bpe" => plain(&[llama3]),
+            "glm4" | "glm5" => Self { prefers_whole_words: true, ..plain(&[llama3]) },
             "qwen2" | "deepseek-r1-qwen" | "stablelm2" | "megrez" | "kormo" | "f2llmv2" => {
                 plain(&[&gpt4(&word(r"\p{L}"), DIGIT, symbols)])
             }

@@ -14,9 +14,7 @@ const SPACE: &str = "▁";
 const MAX_MERGE_BYTES: u64 = 1 << 28;
 
 pub fn stages<'a>(metadata: &Object, vocabulary: &Vocabulary<'a>) -> Result<Stages<'a>> {
-    let mut normalizers = vec![replace(" ", SPACE)];
-    let mut pre_tokenizers = Vec::new();
-    let mut decoders = vec![replace(SPACE, " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})];
+    let Stages { mut normalizers, mut pre_tokenizers, model, mut decoders, adds_bos, .. } = without_merges(vocabulary)?;
     let scheme = metadata.typed(PREPEND_SCHEME, "`always`, `first` or `never`", |value| {
         value.as_str().filter(|scheme| matches!(*scheme, "always" | "first" | "never"))
     })?;
@@ -30,13 +28,22 @@ pub fn stages<'a>(metadata: &Object, vocabulary: &Vocabulary<'a>) -> Result<Stag
         }
         decoders.push(json!({"type": "Strip", "content": " ", "start": 1, "stop": 0}));
     }
+    Ok(Stages { normalizers, pre_tokenizers, model, merges: merges(metadata, vocabulary)?, decoders, adds_bos })
+}
+
+/// Gemma 4's: the same characters and bytes, merged in a listed order, and with no space put before a text.
+pub fn with_listed_merges<'a>(metadata: &'a Object, vocabulary: &Vocabulary<'a>) -> Result<Stages<'a>> {
+    Ok(Stages { merges: super::byte_level::merges(metadata, vocabulary)?, ..without_merges(vocabulary)? })
+}
+
+fn without_merges<'a>(vocabulary: &Vocabulary) -> Result<Stages<'a>> {
     let unknown = vocabulary.special("unknown")?.and_then(|token| vocabulary.find(token.spelling));
     Ok(Stages {
-        normalizers,
-        pre_tokenizers,
+        normalizers: vec![replace(" ", SPACE)],
+        pre_tokenizers: Vec::new(),
         model: json!({"byte_fallback": true, "unk_token": unknown.map(|token| token.spelling), "fuse_unk": true}),
-        merges: merges(metadata, vocabulary)?,
-        decoders,
+        merges: Vec::new(),
+        decoders: vec![replace(SPACE, " "), json!({"type": "ByteFallback"}), json!({"type": "Fuse"})],
         adds_bos: true,
     })
 }

@@ -108,7 +108,9 @@ fn qwen35_keeps_marks_with_their_letters() {
 fn merges_go_by_their_first_rank_and_some_families_take_whole_words() {
     let file = File::byte_level("gpt-2", &["b c", "a b"]).add(NORMAL, ["abc"]);
     assert_eq!(file.clone().with(json!({"merges": ["b c", "a b", "b c"]})).split("abc"), "a|bc");
-    assert_eq!(file.with(json!({"pre": "llama-bpe", "add_bos_token": false})).split("abc"), "abc");
+    for pre in ["llama-bpe", "glm4"] {
+        assert_eq!(file.clone().with(json!({"pre": pre, "add_bos_token": false})).split("abc"), "abc");
+    }
 }
 
 #[test]
@@ -119,6 +121,16 @@ fn sentencepiece_merges_by_score_and_falls_back_to_bytes() {
     assert_eq!(bare.split("ab a"), "ab|▁a|</s>");
     for tokenizer in [file.tokenizer(), bare.tokenizer()] {
         assert_eq!(tokenizer.decode(&tokenizer.encode(" abc é").unwrap()).unwrap(), " abc é");
+    }
+}
+
+#[test]
+fn gemma4_merges_in_the_listed_order_and_puts_no_space_first() {
+    // By their scores, `bc` would merge first.
+    let file =
+        File::sentencepiece(&["bc", "ab", "▁a", "a", "b", "c", "▁"]).with(json!({"merges": ["a b", "b c", "▁ a"]}));
+    for keys in [json!({"model": "gemma4"}), json!({"pre": "gemma4"})] {
+        assert_eq!(file.clone().with(keys).split("abc aé"), "<s>|ab|c|▁a|<0xC3>|<0xA9>");
     }
 }
 
@@ -185,6 +197,7 @@ fn turns_end_at_declared_tokens_and_at_well_known_ones() {
     assert_eq!(generation.stop_tokens, [1, first, first + 2]);
     assert_eq!(json!(text.special_tokens), json!({"bos_token": "<s>", "eos_token": "<|end_of_text|>"}));
     assert_eq!(File::sentencepiece(&[]).read().unwrap().1.stop_tokens, [2]);
+    assert_eq!(File::sentencepiece(&[]).with(json!({"eos_token_ids": [2, 7]})).read().unwrap().1.stop_tokens, [2, 7]);
 }
 
 #[test]

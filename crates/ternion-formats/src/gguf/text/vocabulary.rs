@@ -117,6 +117,13 @@ impl<'a> Vocabulary<'a> {
         Ok(declared.flatten().or(usual.filter(|_| !self.is_byte_level).map(|(_, token)| token)).copied())
     }
 
+    /// Ollama lists the tokens that end a reply.
+    pub fn listed_stops(&self) -> Result<impl Iterator<Item = u32>> {
+        let id = |value: &Value| Some(self.tokens.get(usize::try_from(value.as_u64()?).ok()?)?.id);
+        let ids = |list: &Value| list.as_array()?.iter().map(id).collect::<Option<Vec<_>>>();
+        Ok(self.metadata.typed("tokenizer.ggml.eos_token_ids", "a list of token ids", ids)?.into_iter().flatten())
+    }
+
     pub fn turn_ends(&self) -> impl Iterator<Item = Token<'a>> {
         let spelled = TURN_ENDS.into_iter().chain([SENTENCE_END]).filter_map(|spelling| self.find(spelling));
         spelled.filter(|token| token.kind == Kind::Control)

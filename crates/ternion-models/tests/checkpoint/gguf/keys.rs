@@ -71,12 +71,23 @@ fn keys_for_images_and_embeddings_and_neutral_lists_change_nothing() {
 }
 
 #[test]
-fn a_model_that_scales_late_queries_runs_as_far_as_it_scales_none() {
-    let context = |scale: f64| {
-        let file = converted("mistral3", &yarn()).key("mistral3.attention.temperature_scale", json!(scale));
-        file.open().unwrap().config.context
+fn keys_in_ollamas_spelling_mean_what_they_do_in_llama_cpps() {
+    let config = |keys: &[(&str, Value)]| {
+        let sizes = [("attention.head_dim", json!(128)), ("rope.scaling.original_context_length", json!(4096))];
+        let file = converted("mistral3", &[&yarn()[..], &sizes, keys].concat());
+        format!("{:?}", file.open().unwrap().config)
     };
-    assert_eq!([0.0, 0.1].map(context), [16, 4]);
+    for (usual, ollamas, value) in [
+        ("attention.key_length", "attention.head_dim", json!(64)),
+        ("attention.temperature_scale", "rope.scaling_beta", json!(0.1)),
+        ("rope.scaling.yarn_beta_fast", "rope.scaling.beta_fast", json!(16.0)),
+        ("rope.scaling.yarn_beta_slow", "rope.scaling.beta_slow", json!(2.0)),
+    ] {
+        let expected = config(&[(usual, value.clone())]);
+        assert_ne!(expected, config(&[]), "{usual}");
+        assert_eq!(config(&[(ollamas, value)]), expected, "{ollamas}");
+    }
+    assert_eq!(config(&[("vision.block_count", json!(24)), ("spatial_merge_size", json!(2))]), config(&[]));
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! GGUF files: what their types hold, and what is refused.
 
-mod bitnet;
 mod file;
 mod keys;
 mod refusals;
+mod repairs;
 mod side_files;
 mod types;

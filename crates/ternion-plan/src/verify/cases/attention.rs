@@ -88,7 +88,7 @@ pub fn cases() -> Vec<Case> {
     let random = usual.into_iter().chain(variants).flat_map(|(heads, step, variant)| of_step(heads, step, variant));
     let rising = [((2, 1, 128), (400, 70)), ((2, 2, 80), (150, 20)), ((2, 1, 256), (200, 12)), ((4, 1, 64), (900, 1))];
     let rising = rising.map(|(heads, sequence)| with_rising_scores(heads, sequence, None));
-    random.chain(rising).chain(in_8_bits()).chain(with_other_scores()).collect()
+    random.chain(rising).chain(in_8_bits()).chain(with_other_scores()).chain(with_widest_heads()).collect()
 }
 
 fn in_8_bits() -> Vec<Case> {
@@ -105,6 +105,20 @@ fn in_8_bits() -> Vec<Case> {
         ((3, 1, 100), &[(20, 19)], Variant::new(true, 50, None)),
     ];
     steps.into_iter().flat_map(|(heads, step, variant)| of_step(heads, step, variant.in_8_bits())).collect()
+}
+
+/// Heads of 512, which some kernels share among warps.
+fn with_widest_heads() -> Vec<Case> {
+    let normed = Variant::new(true, 512, None);
+    let steps: [(Heads, Sequences<'_>, Variant); 6] = [
+        ((8, 1, 512), &[(150, 1)], normed),
+        ((4, 2, 512), &[(2100, 1)], normed.in_8_bits()),
+        ((3, 1, 512), &[(70, 1), (0, 3)], Variant { capped: true, ..normed }),
+        ((2, 1, 512), &[(40, 1), (35, 70)], normed),
+        ((2, 2, 512), &[(90, 20)], Variant { window: Some(50), ..normed.in_8_bits() }),
+        ((2, 1, 384), &[(30, 1), (0, 12)], Variant::new(false, 64, None)),
+    ];
+    steps.into_iter().flat_map(|(heads, step, variant)| of_step(heads, step, variant)).collect()
 }
 
 /// Soft caps and sinks, attention that looks both ways, and heads that only the plain kernels take.
@@ -137,7 +151,14 @@ pub fn quick() -> Vec<Case> {
     let unusual = Variant { two_way: Some(16), capped: true, ..variant };
     let narrow_values = Variant { value_dim: Some(32), ..variant };
     let others = [unusual, narrow_values].map(|variant| attention_of_step((2, 1, 64), steps[1], variant));
-    usual.chain(wide).chain([rising]).chain(quantized).chain(others.into_iter().flatten()).collect()
+    let widest = [&[(40, 1)][..], &[(25, 10)]].map(|step| of_step((2, 1, 512), step, variant).pop());
+    usual
+        .chain(wide)
+        .chain(widest.into_iter().flatten())
+        .chain([rising])
+        .chain(quantized)
+        .chain(others.into_iter().flatten())
+        .collect()
 }
 
 /// The heads of BitNet 2B, Llama 1B, Llama 8B and Qwen3-30B-A3B, in short and long decode, in a batch, in prefill,
@@ -303,7 +324,15 @@ fn new_heads(d: &mut CaseBuilder, cache: Cache, variant: Variant) -> NewKv {
     let [k, v] = [(); 2].map(|()| d.input(cache.heads * cache.keys.head_dim, DType::F32, 2.0));
     let norms =
         variant.normed.then(|| [d.norm(cache.keys.head_dim), Norm { eps: 0.05, ..d.norm(cache.keys.head_dim) }]);
-    NewKv { k, v, norms, rotations: (variant.rotated > 0).then(|| d.input(variant.rotated, DType::F32, 1.0)) }
+    // As in Gemma 4, whose heads are the wide ones.
+    let value_norm = (variant.normed && cache.values.head_dim >= 256).then(|| d.norm(cache.values.head_dim));
+    NewKv {
+        k,
+        v,
+        norms,
+        value_norm,
+        rotations: (variant.rotated > 0).then(|| d.input(variant.rotated, DType::F32, 1.0)),
+    }
 }
 
 /// Heads of which some elements lie beyond the range of f16.

@@ -5,7 +5,7 @@ use super::{FOUR_BITS, PAST_GRID, affine_layouts, special_layouts};
 use crate::DType::{BF16, F16, F32, U32};
 use crate::verify::case::{Case, CaseBuilder, tolerance};
 use crate::{
-    Activation, BasicOp, ExpertGroups, FusedOp, Layout, Moe, Routing, Rows, ScoreFunction, SharedExpert, Value,
+    Activation, BasicOp, ExpertGroups, FusedOp, Layout, Moe, Routing, Rows, ScoreFunction, Segment, SharedExpert, Value,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -81,6 +81,12 @@ pub fn cases() -> Vec<Case> {
             indexed(ragged, Layout::Dense(F16), merged == merges[2]),
         ]);
     }
+    for layout in [FOUR_BITS, Layout::Dense(BF16), Layout::Dense(F32)] {
+        let shapes = [shape(1, [6, 3], [192, 320]), shape(5, [6, 2], [192, 128]), shape(70, [4, 2], [320, 192])];
+        cases.extend(
+            shapes.into_iter().flat_map(|shape| [false, true].map(|gated| biased_mixture(shape, layout, gated))),
+        );
+    }
     // One layout for each bit width.
     for (layout, tokens) in affine_layouts().step_by(3).flat_map(|layout| [(layout, 1), (layout, 17)]) {
         cases.push(mixture(shape(tokens, [4, 2], [96, 160]), layout, merges[2]));
@@ -102,6 +108,10 @@ pub fn quick() -> Vec<Case> {
     cases.push(ranked_route(shape(3, [40, 4], [0; 2]), ScoreFunction::Sigmoid, true));
     cases.push(keep_groups(9, 40, ExpertGroups { count: 4, kept: 2, sums_best_two: true }));
     cases.push(add_bias(shape(3, [5, 2], [0, 77])));
+    cases.extend(
+        [(1, true), (20, false)]
+            .map(|(tokens, gated)| biased_mixture(shape(tokens, [3, 2], [192, 64]), FOUR_BITS, gated)),
+    );
     cases.push(mixture(shape(1, [4, 4], [64, 7680]), FOUR_BITS, Merged::Nothing));
     for (layout, tokens) in
         [FOUR_BITS, Layout::Dense(BF16), Layout::Dense(F32)].into_iter().flat_map(|it| [1, 3, 20].map(|n| (it, n)))
@@ -112,10 +122,11 @@ pub fn quick() -> Vec<Case> {
     cases
 }
 
-/// The experts of Qwen3-30B-A3B, for one token, a batch and prefill.
+/// The experts of Qwen3-30B-A3B and some of gpt-oss's, for one token, a batch and prefill.
 pub fn at_model_shapes() -> Vec<Case> {
     let of = |tokens, merged| mixture(shape(tokens, [128, 8], [2048, 768]), FOUR_BITS, merged);
-    vec![of(1, Merged::NormAndResidual), of(32, Merged::Nothing), of(170, Merged::Nothing)]
+    let biased = |tokens| biased_mixture(shape(tokens, [8, 4], [2880, 2880]), FOUR_BITS, true);
+    vec![of(1, Merged::NormAndResidual), of(32, Merged::Nothing), of(170, Merged::Nothing), biased(1), biased(40)]
 }
 
 /// Low experts are favoured. Some rows have ties, or experts that are ruled out.
@@ -147,11 +158,12 @@ fn route(MixtureShape { tokens, experts, chosen, .. }: MixtureShape, renormalize
     d.finish(BasicOp::Route(Routing::softmax(logits, renormalize, chosen, shares)))
 }
 
-/// A routing whose ranking has nothing to do with its logits.
+/// A routing whose ranking has nothing to do with its logits. Under a softmax, its experts have factors too.
 fn ranked(d: &mut CaseBuilder, routing: Routing, score: ScoreFunction) -> Routing {
     let experts = routing.logits.width;
     let ranking = logits(d, experts);
-    Routing { ranking: Some(d.given(Rows::Tokens, experts, F32, &ranking)), score, ..routing }
+    let factors = (score == ScoreFunction::Softmax).then(|| d.vector(experts));
+    Routing { ranking: Some(d.given(Rows::Tokens, experts, F32, &ranking)), score, factors, ..routing }
 }
 
 fn ranked_route(
@@ -236,6 +248,20 @@ fn mixture(shape: MixtureShape, layout: Layout, merged: Merged) -> Case {
     d.finish(FusedOp::Moe(Moe { norm, shared, residual, ..moe }))
 }
 
+/// Experts with biases and factors: with a gate that clamps many of its inputs, or with no gate.
+fn biased_mixture(shape: MixtureShape, layout: Layout, gated: bool) -> Case {
+    let mut d = CaseBuilder::new(format!("{shape:?} by {layout:?} with biases, gated: {gated}"), shape.tokens);
+    let numbers = small_codes(&mut d, shape, layout);
+    let x = d.given(Rows::Tokens, shape.width, F32, &numbers);
+    let moe = bare(&mut d, shape, layout, x, true);
+    let mut biased = |it: Segment| Segment { bias: Some(d.vector(shape.experts * it.weight.rows)), ..it };
+    let gate = moe.gate.filter(|_| gated).map(&mut biased);
+    let [up, down] = [moe.up, moe.down].map(biased);
+    let activation = if gated { Activation::ClampedSwish { limit: 1.25, slope: 1.702 } } else { Activation::Relu2 };
+    let routing = Routing { factors: Some(d.vector(shape.experts)), ..moe.routing };
+    d.finish(FusedOp::Moe(Moe { routing, gate, up, down, activation, ..moe }))
+}
+
 /// A NaN must reach every output of its token, and of no other that shares an expert with it.
 fn not_a_number(shape: MixtureShape, layout: Layout) -> Case {
     let mut d = CaseBuilder::new(format!("a NaN, {shape:?} by {layout:?}"), shape.tokens);
@@ -265,9 +291,9 @@ fn bare(d: &mut CaseBuilder, shape: MixtureShape, layout: Layout, x: Value, reno
         x,
         norm: None,
         routing: Routing::softmax(logits, renormalize, d.room(chosen, U32), d.room(chosen, F32)),
-        gate: d.stack(experts, inner, width, layout),
-        up: d.stack(experts, inner, width, layout).scaled(1.5),
-        down: d.stack(experts, width, inner, layout).scaled(0.75),
+        gate: Some(Segment { weight: d.stack(experts, inner, width, layout), bias: None }),
+        up: Segment { weight: d.stack(experts, inner, width, layout).scaled(1.5), bias: None },
+        down: Segment { weight: d.stack(experts, width, inner, layout).scaled(0.75), bias: None },
         activation: Activation::Silu,
         shared: None,
         residual: None,

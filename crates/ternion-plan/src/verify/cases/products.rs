@@ -36,6 +36,7 @@ enum Merged {
     /// Queries, and keys and values of this width.
     NormAndKeys(usize),
     NormAndGate(Activation),
+    NormAndActivation(Activation),
     NormAndResidual,
     Residual,
 }
@@ -65,6 +66,11 @@ pub fn cases() -> Vec<Case> {
         }
     }
     cases.extend(affine_cases());
+    let half = (Layout::Dense(DType::F16), InputPrecision::Float);
+    for (layout, precision) in [half, (FOUR_BITS, InputPrecision::Float), (DIVIDING, InputPrecision::Int8)] {
+        let merged = Merged::NormAndActivation(Activation::GeluTanh);
+        cases.extend([1, 5, 70].map(|rows| linear((rows, 320, 75), DType::F32, layout, precision, merged)));
+    }
     cases
 }
 
@@ -225,6 +231,7 @@ fn linear(
         | Merged::NormAndFourSegments
         | Merged::NormAndKeys(_)
         | Merged::NormAndGate(_)
+        | Merged::NormAndActivation(_)
         | Merged::NormAndResidual => {
             if layout == Layout::Dense(DType::F16) {
                 d.tolerance = tolerance::F16;
@@ -249,6 +256,9 @@ fn linear(
         }
         Merged::NormAndGate(activation) => {
             (vec![(outs, rows != 1), (outs, true)], Epilogue::Gate { activation, out: d.output(outs) })
+        }
+        Merged::NormAndActivation(activation) => {
+            (vec![(outs, true)], Epilogue::Activate { activation, out: d.output(outs) })
         }
         Merged::NormAndResidual | Merged::Residual => {
             let residual = d.input(outs, DType::F32, 3.0);

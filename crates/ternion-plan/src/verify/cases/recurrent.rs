@@ -6,7 +6,10 @@ use crate::verify::case::{Case, CaseBuilder};
 use crate::{BasicOp, Convolution, FusedOp, NO_SLOT, Op, Rows, Rule, Scan, ScanShape, State};
 
 const PLAIN_CONVOLUTION: fn(Convolution) -> Op = |op| BasicOp::PlainConvolution(op).into();
-const FUSED_CONVOLUTION: fn(Convolution) -> Op = |op| FusedOp::Convolution(op).into();
+const FUSED_CONVOLUTION: fn(Convolution) -> Op =
+    |convolution| FusedOp::Convolution { convolution, has_silu: true }.into();
+const FUSED_WITHOUT_SILU: fn(Convolution) -> Op =
+    |convolution| FusedOp::Convolution { convolution, has_silu: false }.into();
 const PLAIN_SCAN: fn(Scan) -> Op = |op| BasicOp::PlainScan(op).into();
 const FUSED_SCAN: fn(Scan) -> Op = |op| FusedOp::Scan(op).into();
 
@@ -63,7 +66,9 @@ pub fn at_model_shapes() -> Vec<Case> {
 }
 
 fn of_step(step: Lengths<'_>, convolved: [usize; 2], shape: ScanShape) -> Vec<Case> {
-    let mut cases = Vec::from([PLAIN_CONVOLUTION, FUSED_CONVOLUTION].map(|op| convolution(op, step, convolved)));
+    let mut cases = Vec::from(
+        [PLAIN_CONVOLUTION, FUSED_CONVOLUTION, FUSED_WITHOUT_SILU].map(|op| convolution(op, step, convolved)),
+    );
     for op in [PLAIN_SCAN, FUSED_SCAN] {
         cases.extend([false, true].map(|delta| scan(op, step, shape, delta)));
     }

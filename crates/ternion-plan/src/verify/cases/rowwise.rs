@@ -1,7 +1,7 @@
 //! Cases for the ops that treat each row alone: lookups, arithmetic, norms and rotations.
 
 use super::{PAST_GRID, affine_layouts, special_layouts};
-use crate::Activation::{Gelu, GeluTanh, Relu2, Sigmoid, Silu, Tanh};
+use crate::Activation::{ClampedPlusOne, ClampedSwish, Gelu, GeluTanh, Relu2, Sigmoid, Silu, Tanh};
 use crate::verify::case::{Case, CaseBuilder};
 use crate::{BasicOp, DType, FROM_SAMPLED, FusedOp, Layout, NO_TOKEN, Operator, Pooling, Rows, TernaryScale};
 
@@ -39,7 +39,8 @@ fn of_shapes(shapes: &[(usize, usize)], heads: &[(usize, usize, usize)]) -> Vec<
             cases.push(binary(draft("a constant, "), operator, width, (Rows::One, 1)));
         }
         cases.push(replace(draft(""), width));
-        for activation in [Silu, Relu2, Sigmoid, Gelu, GeluTanh, Tanh] {
+        let clamped = [ClampedSwish { limit: 3.5, slope: 1.702 }, ClampedPlusOne { limit: 3.5 }];
+        for activation in [Silu, Relu2, Sigmoid, Gelu, GeluTanh, Tanh].into_iter().chain(clamped) {
             // Far enough out that exp overflows.
             let limit = if width > 4096 { 120.0 } else { 6.0 };
             let mut d = draft(&format!("{activation:?}, "));
@@ -79,10 +80,12 @@ fn of_shapes(shapes: &[(usize, usize)], heads: &[(usize, usize, usize)]) -> Vec<
         let sum = d.output(width);
         let out = d.output(width);
         cases.push(d.finish(FusedOp::AddRmsNorm { a, b, norm, sum, out }));
+        cases.extend([norm_add(draft(""), width, false), norm_add(draft("scaled, "), width, true)]);
     }
     for &(rows, heads, head_dim) in heads {
         let draft = || CaseBuilder::new(format!("{heads} heads of {head_dim}"), rows);
         cases.extend([1, 3].map(|axes| rotations(draft(), head_dim, axes)));
+        cases.push(position_scales(draft(), 1000 * head_dim));
         cases.extend(slice_and_join(draft, heads, head_dim));
         cases.extend([Pooling::Mean, Pooling::First, Pooling::Last].map(|it| pool(draft(), it, heads * head_dim)));
         for rotated in [head_dim, head_dim.div_ceil(8) * 2] {
@@ -194,4 +197,22 @@ fn rotations(mut d: CaseBuilder, head_dim: usize, axes: usize) -> Case {
     let frequencies = d.given(Rows::One, axes * pairs, DType::F32, &frequencies);
     let out = d.output(head_dim);
     d.finish(BasicOp::Rotations { positions, frequencies, magnitude: 1.25, out })
+}
+
+fn norm_add(mut d: CaseBuilder, width: usize, is_scaled: bool) -> Case {
+    d.terms = 1.0;
+    let x = d.input(width, DType::F32, 30.0);
+    let residual = d.input(width, DType::F32, 1.0);
+    let norm = d.norm(width);
+    let scale = is_scaled.then(|| d.vector(1));
+    let out = d.output(width);
+    d.finish(FusedOp::NormAdd { x, norm, residual, scale, out })
+}
+
+/// The positions lie on both sides of the period's multiples.
+fn position_scales(mut d: CaseBuilder, period: usize) -> Case {
+    let positions = Vec::from_iter((0..d.sizes.tokens).map(|token| (token % 100 / 2 + 1) * period - token % 2));
+    let positions = d.indices(Rows::Tokens, 1, &positions);
+    let out = d.output(1);
+    d.finish(BasicOp::PositionScales { positions, growth: 0.1, period, out })
 }

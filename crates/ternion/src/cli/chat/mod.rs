@@ -110,16 +110,27 @@ impl Chat<'_> {
         let interrupt = async { if io::stdin().is_terminal() { signals::interrupt().await } else { pending().await } };
         let mut text = String::new();
         let mut interrupt = std::pin::pin!(interrupt);
+        let mut thinking_shown = 0;
+        let mut show_thinking = |reasoning: &str| {
+            if reasoning.len() > thinking_shown {
+                terminal::note(format_args!("[thinking: {}]", &reasoning[thinking_shown..]));
+                thinking_shown = reasoning.len();
+            }
+        };
         while let Some(piece) =
             tokio::select! { biased; Ok(()) = &mut interrupt => None, piece = reply.next() => piece }
         {
             let piece = piece?;
             stopwatch.note_piece();
+            if !piece.is_empty() {
+                show_thinking(reply.reasoning());
+            }
             write!(out, "{piece}")?;
             out.flush()?;
             text += &piece;
         }
         writeln!(out)?;
+        show_thinking(reply.reasoning());
 
         let cached = reply.cached_tokens();
         let generated = reply.tokens().len();

@@ -1,4 +1,4 @@
-//! The corrections to the text side of Microsoft's BitNet file.
+//! The corrections to what some files say of their text.
 
 use serde_json::json;
 use ternion_formats::{TextFiles, TokenizerSource};
@@ -50,4 +50,31 @@ fn the_published_file_is_corrected_and_a_repaired_one_is_left_alone() {
         let text = repaired.key("tokenizer.chat_template", json!("mine")).open().unwrap().text;
         assert_eq!((split(&text), text.chat_template), ("(|a".into(), Some(Ok("mine".into()))));
     }
+}
+
+#[test]
+fn a_marker_shows_how_to_split_where_ollama_named_no_pattern() {
+    let with_last = |marker: &str| {
+        let mut tokens = tokens();
+        *tokens.last_mut().unwrap() = marker.into();
+        published("llama").key("tokenizer.ggml.tokens", json!(tokens)).key("tokenizer.ggml.pre", json!("default"))
+    };
+    let splits = ["<|start_header_id|>", "<|other|>"].map(|marker| split(&with_last(marker).open().unwrap().text));
+    assert_eq!(splits, ["<s>|(a", "(|a"]);
+}
+
+#[test]
+fn phi3s_markers_take_the_white_space_after_them() {
+    let ids = |architecture| {
+        let file = Gguf::new(architecture)
+            .key("tokenizer.ggml.tokens", json!(["<unk>", "<s>", "</s>", "<|user|>", "\n", "a"]));
+        let keys = [
+            ("token_type", json!([3, 3, 3, 3, 1, 1])),
+            ("add_bos_token", json!(false)),
+            ("add_space_prefix", json!(false)),
+        ];
+        let file = keys.into_iter().fold(file, |file, (key, value)| file.key(&format!("tokenizer.ggml.{key}"), value));
+        tokenizer(&file.open().unwrap().text).encode("<|user|>\na").unwrap()
+    };
+    assert_eq!(["phi3", "llama"].map(ids), [&[3, 5][..], &[3, 4, 5]]);
 }
