@@ -123,6 +123,7 @@ KERNEL(THREADS) affine_gemv(Product product, const INPUT* x, const float* norm, 
         if (these.count == 0) break;
         // Otherwise every comparison with the lane is kept, as a mask, in scalar registers that wide waves run out of.
         pin(lane), pin(first_tile);
+        if (EXPERT_BIASES) pin(these.first);
         load_batch(locate<ROWS>(product, first_tile), these, 0);
         if (ROUTING == Unrouted) wait_for_inputs();
         if (index != blockIdx.y) __syncthreads();  // The last tokens have been read.
@@ -153,6 +154,7 @@ KERNEL(THREADS) affine_gemv(Product product, const INPUT* x, const float* norm, 
                 if (first_step > 0 || at != first_tile) load_batch(tile, these, first_step);
                 UNROLL for (u32 step = 0; step < BATCH; step++) {
                     u32 unit = (first_step + step) * TEAM + lane;
+                    pin(unit);
                     if (UNITS % (BATCH * TEAM) != 0 && unit >= UNITS) continue;
                     UNROLL for (u32 t = 0; t < TOKENS; t++) {
                         if (t >= these.count) continue;
