@@ -36,8 +36,7 @@ struct Walker {
 
     // Like `Context::load`. Any code is finite, so where there is no key it is enough that the scale is zero.
     template <u32 COUNT, u32 OCTETS>
-    __device__ void load(const Context& context, Run<OCTETS> (&runs)[COUNT], u32 store, u32 first, u32 key, u32 run, u32 stride) const {
-        if (!QUANTIZED) return context.load(runs, store, warp_key(first) + key, slot + key, run, stride);
+    __device__ void load_codes(const Context& context, Run<OCTETS> (&runs)[COUNT], u32 store, u32 first, u32 key, u32 run, u32 stride) const {
         UNROLL for (u32 i = 0; i < COUNT; i++) {
             bool exists = warp_key(first) + key < least_of(context.cached, context.end);
             runs[i] = context.stores[store].read<OCTETS>(slot + key, (run + i * stride) * OCTETS, exists);
@@ -55,11 +54,17 @@ struct Walker {
     }
 
     __device__ void load_keys(const Context& context, u32 first) {
-        UNROLL for (u32 i = 0; i < 2; i++) load(context, key[i], 0, first, 8 * i + g, key_run, 4);
+        UNROLL for (u32 i = 0; i < 2; i++) {
+            if (QUANTIZED) load_codes(context, key[i], 0, first, 8 * i + g, key_run, 4);
+            else context.load(key[i], 0, warp_key(first) + 8 * i + g, slot + 8 * i + g, key_run, 4);
+        }
     }
 
     __device__ void load_values(const Context& context, u32 first) {
-        UNROLL for (u32 i = 0; i < 4; i++) load(context, value[i], 1, first, value_key(i), value_run, 8);
+        UNROLL for (u32 i = 0; i < 4; i++) {
+            if (QUANTIZED) load_codes(context, value[i], 1, first, value_key(i), value_run, 8);
+            else context.load(value[i], 1, warp_key(first) + value_key(i), slot + value_key(i), value_run, 8);
+        }
         slot = slot_in(context, first + PASS);
     }
 
@@ -75,8 +80,9 @@ struct Walker {
         UNROLL for (u32 i = 0; i < KEY_OCTETS; i++) query[i] = *(const uint4*)&staged.queries[least_of(g, GROUP - 1)][key_octet(i)];
         for (u32 first = start; warp_key(first) < context.end; first += PASS) {
             float scores[2][4] = {};
-            bool has_newest = INCOMING && warp_key(first) + 16 > context.cached;
-            if (has_newest) UNROLL for (u32 n = 0; n < 2; n++) context.patch(key[n], staged.newest_store(0), warp_key(first) + 8 * n + g, key_run, 4);
+            // Codes are bound by arithmetic, so they skip what they can. For f16, such branches cost registers and time.
+            bool may_have_newest = !QUANTIZED || (INCOMING && warp_key(first) + 16 > context.cached);
+            if (may_have_newest) UNROLL for (u32 n = 0; n < 2; n++) context.patch(key[n], staged.newest_store(0), warp_key(first) + 8 * n + g, key_run, 4);
             UNROLL for (u32 i = 0; i < KEY_OCTETS; i++) {
                 Octet keys[2] = {key[0][i / KEY_RUN].octet(i % KEY_RUN), key[1][i / KEY_RUN].octet(i % KEY_RUN)};
                 UNROLL for (u32 n = 0; n < 2; n++) {
@@ -95,15 +101,17 @@ struct Walker {
                 raised = fmaxf(raised, shares[i]);
             }
             raised = warp_reduce<4>(raised, Max());
-            float fade = exp2f(largest - raised);
+            float fade = exp2f(largest - raised), fades[2];
+            auto share_fades = [&] { fades[0] = __shfl_sync(~0u, fade, 8 * t), fades[1] = __shfl_sync(~0u, fade, 8 * t + 4); };
+            if (!QUANTIZED) share_fades();
             largest = raised;
             total *= fade;
             UNROLL for (float& share : shares) total += share = exp2f(share - raised);
 
-            if (has_newest) UNROLL for (u32 i = 0; i < 4; i++) context.patch(value[i], staged.newest_store(1), warp_key(first) + value_key(i), value_run, 8);
+            if (may_have_newest) UNROLL for (u32 i = 0; i < 4; i++) context.patch(value[i], staged.newest_store(1), warp_key(first) + value_key(i), value_run, 8);
             // Late in a long context, the largest score seldom rises.
-            if (__any_sync(~0u, fade != 1.0f)) {
-                float fades[2] = {__shfl_sync(~0u, fade, 8 * t), __shfl_sync(~0u, fade, 8 * t + 4)};
+            if (QUANTIZED && __any_sync(~0u, fade != 1.0f)) {
+                share_fades();
                 UNROLL for (u32 i = 0; i < 16 * VALUE_OCTETS; i++) sums[i / 16][i / 4 % 4][i % 4] *= fades[i % 2];
             }
             UNROLL for (u32 i = 0; i < VALUE_OCTETS; i++) {
@@ -112,6 +120,7 @@ struct Walker {
                 UNROLL for (u32 word = 0; word < 4; word++) {
                     // Rows g and g + 8 are the two elements of a word.
                     auto pair = [&](u32 n, u32 selector) { return __byte_perm(values[n].words[word], values[n + 1].words[word], selector); };
+                    if (!QUANTIZED) UNROLL for (u32 j = 0; j < 4; j++) sums[i][word][j] *= fades[j % 2];
                     mma<f16>(sums[i][word], {pair(0, 0x5410), pair(0, 0x7632), pair(2, 0x5410), pair(2, 0x7632)},
                              pack_f16(shares[0], shares[1]), pack_f16(shares[2], shares[3]));
                 }
