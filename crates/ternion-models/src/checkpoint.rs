@@ -68,7 +68,7 @@ impl Checkpoint {
         let (family, form) = registry::of_gguf(&metadata)?;
         let (network, map) = (form.read)(&metadata)?;
         let config = ModelConfig::new(family, network, !file.tensors.contains_key("output.weight"));
-        let (text, generation) = file.text(form.repair)?;
+        let (text, generation) = file.text(Some(form.repair))?;
         Ok(Self { config, generation, text, sources: file.sources(), weights: file.into_weights(map) })
     }
 }

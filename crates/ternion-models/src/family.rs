@@ -57,7 +57,7 @@ pub struct GgufForm {
     pub keys: &'static [&'static str],
     pub read: FromGguf,
     /// Corrects the tokenizer and the template.
-    pub repair: Option<gguf::Repair>,
+    pub repair: gguf::Repair,
 }
 
 impl Family {
@@ -84,6 +84,6 @@ impl Family {
 impl GgufForm {
     /// One with no quirks.
     pub const fn new(architectures: &'static [&'static str], read: FromGguf) -> Self {
-        Self { architectures, claims: None, keys: &[], read, repair: Some(ollama::name_pre_tokenizer) }
+        Self { architectures, claims: None, keys: &[], read, repair: ollama::name_pre_tokenizer }
     }
 }

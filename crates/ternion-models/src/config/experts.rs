@@ -9,12 +9,21 @@ use crate::layers::Experts;
 
 /// The routed experts, whose inner width is under `width_key`.
 pub fn experts(json: &Object, width_key: &str, activation: Activation) -> Result<Experts> {
-    let count = json.require::<ExpertCount>(count_key(json))?.0;
-    let per_token = json.size("num_experts_per_tok", count.min(Routing::MAX_CHOSEN))?;
+    experts_under(json, [count_key(json), "num_experts_per_tok", width_key], activation)
+}
+
+/// Likewise, in a family with its own keys for how many there are and how many a token takes.
+pub fn experts_under(
+    json: &Object,
+    [count_key, per_token_key, width_key]: [&str; 3],
+    activation: Activation,
+) -> Result<Experts> {
+    let count = json.require::<ExpertCount>(count_key)?.0;
+    let per_token = json.size(per_token_key, count.min(Routing::MAX_CHOSEN))?;
     Ok(Experts::new(count, per_token, json.require::<Width>(width_key)?.0, activation))
 }
 
-/// Likewise, in a family that may have none.
+/// As [`experts`], in a family that may have none.
 pub fn optional_experts(json: &Object, width_key: &str, activation: Activation) -> Result<Option<Experts>> {
     let count = json.field::<Size<{ ExpertCount::MAX }, 0>>(count_key(json))?;
     count.filter(|count| count.0 > 0).map(|_| experts(json, width_key, activation)).transpose()

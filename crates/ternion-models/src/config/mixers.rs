@@ -27,6 +27,11 @@ pub fn recurrent(json: &Object, layers: usize, recurs: impl Fn(usize) -> Result<
     pattern(json, layers, Other::Recurrence, true, recurs)
 }
 
+/// For each layer, false if it is the last of a `period`.
+pub fn periodic(layers: usize, period: usize) -> Vec<bool> {
+    (1..=layers).map(|layer| !layer.is_multiple_of(period)).collect()
+}
+
 /// Whether each layer's entry in the list under `key` is not zero, if there is such a list.
 pub fn nonzero(json: &Object, key: &str, layers: usize) -> Result<Option<Vec<bool>>> {
     json.typed(key, format_args!("a list with a number for each of the {layers} layers"), |list| {

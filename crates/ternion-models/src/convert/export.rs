@@ -11,8 +11,8 @@ use ternion_formats::{Bits, Result};
 use ternion_plan::{Activation, Layout};
 
 use crate::ModelConfig;
-use crate::config::Rotary;
 use crate::config::values::HiddenAct;
+use crate::config::{self, Rotary};
 use crate::layers::{Attention, Rope, RopeScaling, Yarn};
 
 /// What most rows divide into.
@@ -125,8 +125,7 @@ impl<'a> Export<'a> {
     pub fn attention(&mut self, attention: &Attention, rotary: Rotary) -> Result<()> {
         self.set(json!({"num_key_value_heads": attention.kv_heads, "head_dim": attention.head_dim}));
         let Some(Rope { width, theta, ref scaling, .. }) = attention.rope else { return Ok(()) };
-        let stated = self.source.object("rope_scaling")?.filter(|scaling| scaling.keys().next().is_some());
-        let mut rope = stated.or(self.source.object("rope_parameters")?).map_or(json!({}), |stated| entries(&stated));
+        let mut rope = config::rope_parameters(&self.source)?.map_or(json!({}), |stated| entries(&stated));
         let (kind, implied) = match *scaling {
             RopeScaling::None => ("default", json!({})),
             RopeScaling::Linear { .. } => ("linear", json!({})),

@@ -13,7 +13,7 @@ pub const FAMILY: Family = Family {
     safetensors: SAFETENSORS,
     // mlx-lm's block replaces BitNet's own, and mlx-lm then always multiplies by the scales.
     ternary: Some(|declared| declared.mlx.as_ref().map(|_| LinearClass::AutoBitLinear)),
-    gguf: Some(GgufForm { repair: Some(repair), ..GgufForm::new(&["bitnet", "bitnet-25", "bitnet-b1.58"], from_gguf) }),
+    gguf: Some(GgufForm { repair, ..GgufForm::new(&["bitnet", "bitnet-25", "bitnet-b1.58"], from_gguf) }),
     ..Family::new(&["bitnet"], defaults, from_config)
 };
 

@@ -94,6 +94,11 @@ impl Network for Gemma3 {
     }
 }
 
+/// That of the layers with a window, in Gemma 4 too.
+pub fn local_rope_from_gguf(file: &Metadata<'_>, head_dim: usize) -> Result<Rope> {
+    Ok(Rope::plain(head_dim, file.get::<Theta>("rope.freq_base_swa")?.map_or(1e4, |theta| theta.0)))
+}
+
 fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)> {
     // Ollama's first files leave out what its own code assumed.
     let eps = file.get("attention.layer_norm_rms_epsilon")?.unwrap_or(Epsilon(1e-6));
@@ -111,10 +116,7 @@ fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)>
         llama::tensors(file, &decoder, &attention).with_names("", qwen3::GGUF_NAMES).with_names("", gemma2::GGUF_NAMES);
     let network = Gemma3 {
         decoder,
-        local_rope: Rope::plain(
-            attention.head_dim,
-            file.get::<Theta>("rope.freq_base_swa")?.map_or(1e4, |theta| theta.0),
-        ),
+        local_rope: local_rope_from_gguf(file, attention.head_dim)?,
         attention,
         windows: file.windows(&decoder, USUAL_PERIOD)?,
         mlp: FeedForward { activation: file.activation_or(Activation::GeluTanh)?, ..file.feed_forward(&decoder)? },

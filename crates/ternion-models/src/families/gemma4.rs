@@ -8,8 +8,7 @@
 use ternion_plan::{AttentionSpec, Cache, Router};
 
 use super::prelude::*;
-use super::{gemma2, llama, qwen3};
-use crate::layers::Rope;
+use super::{gemma2, gemma3, llama, qwen3};
 
 pub const FAMILY: Family = Family {
     stop_token: Some(1),
@@ -114,11 +113,7 @@ fn from_config(json: &Object) -> Result<Box<dyn Network>> {
         let mlp = FeedForward::new(doubling * config.intermediate_size.0, activation);
         Layer { window, keys_are_values: config.attention_k_eq_v.0 && window.is_none(), mlp }
     };
-    let experts = || -> Result<Experts> {
-        let count = json.require::<ExpertCount>("num_experts")?.0;
-        let per_token = json.size("top_k_experts", count.min(ternion_plan::Routing::MAX_CHOSEN))?;
-        Ok(Experts::new(count, per_token, json.require::<Width>("moe_intermediate_size")?.0, activation))
-    };
+    let experts = || config::experts_under(json, ["num_experts", "top_k_experts", "moe_intermediate_size"], activation);
     let input_width = config.hidden_size_per_layer_input.map_or(0, |width| width.0);
     if input_width > 0 {
         config::expect(json, "vocab_size_per_layer_input", &decoder.vocab_size.into())?;
@@ -274,7 +269,7 @@ fn attend(
     rope: Option<Value>,
 ) -> Recorded<(Value, Cache)> {
     let qkv = if layer.keys_are_values {
-        let q = net.load("self_attn.q_proj", x, attention.heads * attention.head_dim, attention.qkv_bias)?;
+        let q = attention.load_query(net, "self_attn", x)?;
         let k = net.load("self_attn.k_proj", x, attention.kv_heads * attention.head_dim, attention.qkv_bias)?;
         let [q, k] = net.project(x, [q, k]);
         [q, k, k]
@@ -295,7 +290,7 @@ fn borrow(
     rotations: Option<Value>,
     cache: Cache,
 ) -> Recorded {
-    let q = net.linear("self_attn.q_proj", x, attention.heads * attention.head_dim, attention.qkv_bias)?;
+    let [q] = net.project(x, [attention.load_query(net, "self_attn", x)?]);
     let norm = attention.head_norm_eps.map(|eps| net.norm("self_attn.q_norm", attention.head_dim, eps)).transpose()?;
     let plain = AttentionSpec::new(attention.head_dim, attention.scale);
     let spec = AttentionSpec { window: layer.window, norms: norm.map(|norm| [norm; 2]), rotations, ..plain };
@@ -340,8 +335,7 @@ fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)>
     global.rope = Some(file.rope(global.head_dim, Rotary::Whole, decoder.context)?);
     let mut local = heads_of(true, "_swa")?;
     config::expect(file.entries, &file.key("rope.dimension_count_swa"), &local.head_dim.into())?;
-    local.rope =
-        Some(Rope::plain(local.head_dim, file.get::<Theta>("rope.freq_base_swa")?.map_or(1e4, |theta| theta.0)));
+    local.rope = Some(gemma3::local_rope_from_gguf(file, local.head_dim)?);
 
     let key = "attention.shared_kv_layers";
     let first_borrower =

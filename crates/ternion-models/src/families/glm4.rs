@@ -12,7 +12,7 @@ use super::{llama, phi3};
 pub const FAMILY: Family = Family {
     stop_token: Some(151_329),
     safetensors: phi3::SAFETENSORS,
-    gguf: Some(GgufForm { repair: Some(repair), ..GgufForm::new(&["glm4"], from_gguf) }),
+    gguf: Some(GgufForm { repair, ..GgufForm::new(&["glm4"], from_gguf) }),
     ..Family::new(&["glm4"], defaults, from_config)
 };
 
@@ -60,7 +60,7 @@ impl Network for Glm4 {
         for layer in 0..decoder.layers {
             net.enter_layer(layer);
             let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
-            let q = net.load("self_attn.q_proj", h, attention.heads * attention.head_dim, attention.qkv_bias)?;
+            let q = attention.load_query(net, "self_attn", h)?;
             let [k, v] = attention.load_key_value(net, "self_attn", h)?;
             let [q, k] = [q, k].map(|projection| with_pairs_apart(&projection, attention.head_dim, turned));
             let qkv = net.project(h, [q, k, v]);

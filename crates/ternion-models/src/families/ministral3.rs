@@ -22,14 +22,6 @@ fn defaults() -> Json {
     inherit(own, mistral::defaults())
 }
 
-#[derive(Deserialize)]
-struct Config {
-    rms_norm_eps: Epsilon,
-    sliding_window: Option<Context>,
-    intermediate_size: Width,
-    hidden_act: HiddenAct,
-}
-
 #[derive(Debug)]
 struct Ministral3 {
     decoder: Decoder,
@@ -43,18 +35,15 @@ struct Ministral3 {
 }
 
 fn from_config(json: &Object) -> Result<Box<dyn Network>> {
-    let config: Config = json.parse()?;
-    let mut decoder = config::decoder(json, config.rms_norm_eps)?;
-    let window = config.sliding_window.map(|window| window.0);
-    mixers::expect_all_attend(json, decoder.layers, window)?;
+    let (decoder, attention, window, mlp) = mistral::uniform_layers(json, Rotary::Whole)?;
     let rope = config::rope_parameters(json)?.ok_or_else(|| json.missing("rope_parameters"))?;
     Ok(Box::new(Ministral3 {
-        attention: config::attention(json, &mut decoder, Rotary::Whole)?,
         decoder,
+        attention,
         window,
         growth: rope.require::<Correction>("llama_4_scaling_beta")?.0 as f32,
         original_context: rope.require::<Context>("original_max_position_embeddings")?.0,
-        mlp: FeedForward::new(config.intermediate_size.0, config.hidden_act.0),
+        mlp,
     }))
 }
 
@@ -95,7 +84,7 @@ pub fn claims_gguf(file: &Metadata<'_>) -> Result<bool> {
 }
 
 fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)> {
-    let (decoder, attention, window) = mistral::attention_from_gguf(file)?;
+    let (decoder, attention, window) = mistral::attention_from_gguf(file, Rotary::Whole)?;
     let tensors = llama::permuted_tensors(file, &decoder, &attention);
     let original = file.get::<Context>("rope.scaling.original_context_length")?;
     let network = Ministral3 {

@@ -26,6 +26,16 @@ struct Config {
     hidden_act: HiddenAct,
 }
 
+/// The decoder, attention, the window of all layers and their feed-forward block, in a family that has Mistral's keys.
+pub fn uniform_layers(json: &Object, rotary: Rotary) -> Result<(Decoder, Attention, Option<usize>, FeedForward)> {
+    let config: Config = json.parse()?;
+    let mut decoder = config::decoder(json, config.rms_norm_eps)?;
+    let window = config.sliding_window.map(|window| window.0);
+    mixers::expect_all_attend(json, decoder.layers, window)?;
+    let attention = config::attention(json, &mut decoder, rotary)?;
+    Ok((decoder, attention, window, FeedForward::new(config.intermediate_size.0, config.hidden_act.0)))
+}
+
 #[derive(Debug)]
 struct Mistral {
     decoder: Decoder,
@@ -79,15 +89,15 @@ fn claims_gguf(file: &Metadata<'_>) -> Result<bool> {
 }
 
 fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)> {
-    let (decoder, attention, window) = attention_from_gguf(file)?;
+    let (decoder, attention, window) = attention_from_gguf(file, Rotary::Whole)?;
     let tensors = llama::permuted_tensors(file, &decoder, &attention);
     let windows = vec![window; decoder.layers];
     Ok((Box::new(Mistral { decoder, attention, windows, mlp: file.feed_forward(&decoder)? }), tensors))
 }
 
 /// The decoder, its attention, and the window of all its layers.
-pub fn attention_from_gguf(file: &Metadata<'_>) -> Result<(Decoder, Attention, Option<usize>)> {
+pub fn attention_from_gguf(file: &Metadata<'_>, rotary: Rotary) -> Result<(Decoder, Attention, Option<usize>)> {
     let mut decoder = file.decoder()?;
-    let attention = file.attention(&mut decoder, Rotary::Whole)?;
+    let attention = file.attention(&mut decoder, rotary)?;
     Ok((decoder, attention, file.get::<Context>(WINDOW)?.map(|window| window.0)))
 }

@@ -89,7 +89,7 @@ impl Network for Mixtral {
 const GGUF_NAMES: gguf::Names = &[("block_sparse_moe.gate", "ffn_gate_inp")];
 
 fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)> {
-    let (decoder, attention, window) = mistral::attention_from_gguf(file)?;
+    let (decoder, attention, window) = mistral::attention_from_gguf(file, Rotary::Whole)?;
     let tensors = llama::permuted_tensors(file, &decoder, &attention).with_names("", GGUF_NAMES);
     Ok((Box::new(Mixtral { decoder, attention, window, experts: file.experts(&decoder)? }), tensors))
 }

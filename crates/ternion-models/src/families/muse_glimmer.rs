@@ -106,7 +106,7 @@ impl Network for MuseGlimmer {
         for (layer, (&has_rope, &window)) in self.has_rope.iter().zip(&self.windows).enumerate() {
             net.enter_layer(layer);
             let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
-            let q = net.load("self_attn.q_proj", h, width, attention.qkv_bias)?;
+            let q = attention.load_query(net, "self_attn", h)?;
             let [k, v] = attention.load_key_value(net, "self_attn", h)?;
             let [q, k, v, gate] = net.project(h, [q, k, v, net.load("self_attn.gate_proj", h, width, false)?]);
             let spec = attention.spec(net, "self_attn", rope.filter(|_| has_rope), window)?;

@@ -123,13 +123,12 @@ fn feed_forward(json: &Object, width_key: &str) -> Result<FeedForward> {
 
 fn mixture(json: &Object) -> Result<Mixture> {
     let shared = feed_forward(json, "moe_shared_expert_intermediate_size")?;
-    let count = json.require::<ExpertCount>("n_routed_experts")?.0;
-    let per_token = json.size("num_experts_per_tok", count.min(ternion_plan::Routing::MAX_CHOSEN))?;
+    let keys = ["n_routed_experts", "num_experts_per_tok", "moe_intermediate_size"];
     let experts = Experts {
         gated: false,
         renormalize: json.is_set("norm_topk_prob")?,
         output_scale: json.require::<Multiplier>("routed_scaling_factor")?.0,
-        ..Experts::new(count, per_token, json.require::<Width>("moe_intermediate_size")?.0, shared.activation)
+        ..config::experts_under(json, keys, shared.activation)?
     };
     let counted = |key| json.require::<ExpertCount>(key).map(|count| (key, count.0));
     let groups = config::expert_groups(json, &experts, counted("n_group")?, counted("topk_group")?)?;

@@ -3,18 +3,18 @@
 //! RoPE may turn only part of a head, and may be LongRoPE. As in transformers, a sequence that outgrows the original
 //! context takes the long frequencies for all of its tokens.
 
-use super::llama;
 use super::prelude::*;
+use super::{llama, mistral};
 
 pub const FAMILY: Family = Family {
     stop_token: Some(32_000),
     safetensors: SAFETENSORS,
     gguf: Some(GgufForm {
         keys: &["attention.sliding_window", "rope.scaling.attn_factor"],
-        repair: Some(|_, _, text| {
+        repair: |_, _, text| {
             text.strips_after_markers = !text.is_byte_level;
             Ok(())
-        }),
+        },
         ..GgufForm::new(&["phi3"], from_gguf)
     }),
     ..Family::new(&["phi3"], defaults, from_config)
@@ -36,14 +36,6 @@ fn defaults() -> Json {
     inherit(own, llama::defaults())
 }
 
-#[derive(Deserialize)]
-struct Config {
-    rms_norm_eps: Epsilon,
-    sliding_window: Option<Context>,
-    intermediate_size: Width,
-    hidden_act: HiddenAct,
-}
-
 #[derive(Debug)]
 struct Phi3 {
     decoder: Decoder,
@@ -54,12 +46,7 @@ struct Phi3 {
 }
 
 fn from_config(json: &Object) -> Result<Box<dyn Network>> {
-    let config: Config = json.parse()?;
-    let mut decoder = config::decoder(json, config.rms_norm_eps)?;
-    let window = config.sliding_window.map(|window| window.0);
-    mixers::expect_all_attend(json, decoder.layers, window)?;
-    let attention = config::attention(json, &mut decoder, Rotary::Partial)?;
-    let mlp = FeedForward::new(config.intermediate_size.0, config.hidden_act.0);
+    let (decoder, attention, window, mlp) = mistral::uniform_layers(json, Rotary::Partial)?;
     Ok(Box::new(Phi3 { decoder, attention, window, mlp }))
 }
 
@@ -95,9 +82,7 @@ impl Network for Phi3 {
 }
 
 fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)> {
-    let mut decoder = file.decoder()?;
-    let attention = file.attention(&mut decoder, Rotary::Partial)?;
-    let window = file.get::<Context>("attention.sliding_window")?.map(|window| window.0);
+    let (decoder, attention, window) = mistral::attention_from_gguf(file, Rotary::Partial)?;
     let tensors = file
         .tensor_map(&decoder)
         .with_names("", llama::GGUF_NAMES)

@@ -46,7 +46,7 @@ fn from_config(json: &Object) -> Result<Box<dyn Network>> {
     // Despite its name, the list has a one where a layer has RoPE.
     let has_rope = match mixers::nonzero(json, "no_rope_layers", decoder.layers)? {
         Some(listed) => listed,
-        None => periodic(decoder.layers, json.require::<Layers>("no_rope_layer_interval")?.0),
+        None => mixers::periodic(decoder.layers, json.require::<Layers>("no_rope_layer_interval")?.0),
     };
     let window = config.sliding_window.filter(|_| config.use_sliding_window.0).map(|window| window.0);
     let windows = mixers::windows(json, decoder.layers, window, |layer| Ok(!has_rope[layer]))?;
@@ -54,10 +54,6 @@ fn from_config(json: &Object) -> Result<Box<dyn Network>> {
     let mlp =
         FeedForward { bias: config.mlp_bias.0, ..FeedForward::new(config.intermediate_size.0, config.hidden_act.0) };
     Ok(Box::new(SmolLm3 { decoder, attention, has_rope, windows, mlp }))
-}
-
-fn periodic(layers: usize, period: usize) -> Vec<bool> {
-    (1..=layers).map(|layer| !layer.is_multiple_of(period)).collect()
 }
 
 impl Network for SmolLm3 {
@@ -91,7 +87,7 @@ fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)>
     let mut decoder = file.decoder()?;
     let attention = file.attention(&mut decoder, Rotary::Whole)?;
     let tensors = llama::permuted_tensors(file, &decoder, &attention);
-    let has_rope = periodic(decoder.layers, USUAL_PERIOD);
+    let has_rope = mixers::periodic(decoder.layers, USUAL_PERIOD);
     let windows = vec![None; decoder.layers];
     Ok((Box::new(SmolLm3 { mlp: file.feed_forward(&decoder)?, decoder, attention, has_rope, windows }), tensors))
 }

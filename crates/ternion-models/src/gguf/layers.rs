@@ -112,7 +112,7 @@ impl Metadata<'_> {
                 .error(&self.key(key), format_args!("must be from 1 to {count}, but is {per_token}")));
         }
         let experts = Experts::new(count, per_token, self.width_of(decoder, "ffn_down_exps")?, self.activation()?);
-        Ok(Experts { output_scale: self.get::<Multiplier>("expert_weights_scale")?.map_or(1.0, |it| it.0), ..experts })
+        Ok(Experts { output_scale: self.number("expert_weights_scale")?.unwrap_or(1.0), ..experts })
     }
 
     /// Each layer's sliding window. Unless the file lists them, the last of each `period` layers has none.
@@ -120,7 +120,7 @@ impl Metadata<'_> {
         let window = self.get::<Context>("attention.sliding_window")?.map(|window| window.0);
         let key = self.key("attention.sliding_window_pattern");
         let expected = format_args!("a period, or true or false for each of the {} layers", decoder.layers);
-        let periodic = |period| Vec::from_iter((1..=decoder.layers).map(|layer| !layer.is_multiple_of(period)));
+        let periodic = |period| config::mixers::periodic(decoder.layers, period);
         let stated = self.entries.typed(&key, expected, |pattern| match pattern.as_array() {
             Some(list) => list.get(..decoder.layers)?.iter().map(serde_json::Value::as_bool).collect(),
             None => Some(periodic(usize::try_from(pattern.as_u64()?).ok()?)),

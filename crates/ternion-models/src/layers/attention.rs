@@ -58,9 +58,13 @@ impl Attention {
     }
 
     pub fn query_key_value(&self, net: &mut Net<'_>, block: &str, x: Value) -> Recorded<[Value; 3]> {
-        let q = net.load(&format!("{block}.q_proj"), x, self.heads * self.head_dim, self.qkv_bias)?;
+        let q = self.load_query(net, block, x)?;
         let [k, v] = self.load_key_value(net, block, x)?;
         Ok(net.project(x, [q, k, v]))
+    }
+
+    pub fn load_query(&self, net: &Net<'_>, block: &str, x: Value) -> Recorded<Projection> {
+        net.load(&format!("{block}.q_proj"), x, self.heads * self.head_dim, self.qkv_bias)
     }
 
     pub fn load_key_value(&self, net: &Net<'_>, block: &str, x: Value) -> Recorded<[Projection; 2]> {
