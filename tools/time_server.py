@@ -13,7 +13,10 @@ import selectors
 import socket
 import statistics
 import subprocess
+import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # A token that ends within a character has no event of its own, so the speed errs on the low side.
 EVENT = b'"finish_reason":null'
@@ -23,6 +26,26 @@ def through_bench(binary: str, options: list[str], streams: int, prompt: int, to
     work = ["--batch", str(streams), "--prompt", str(prompt), "--tokens", str(tokens), "--runs", "1"]
     ran = subprocess.run([binary, "bench", "--json", *work, *options], check=True, capture_output=True)
     return float(json.loads(ran.stdout)["decode_tok_s"])
+
+
+@contextmanager
+def serving(binary: str, options: list[str], context: int, batch: int) -> Iterator[int]:
+    """Runs a server, and gives its port."""
+    command = [binary, "serve", "--port", "0", "--ctx-size", str(context), "--max-batch", str(batch), *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            lines = []
+            for line in server.stderr or []:
+                lines.append(line)
+                if line.startswith("listening on"):
+                    break
+            else:
+                raise SystemExit("".join(lines))
+            # A full pipe would stall its log.
+            threading.Thread(target=list, args=[server.stderr], daemon=True).start()
+            yield int(lines[-1].rsplit(":", 1)[1])
+        finally:
+            server.terminate()
 
 
 def open_stream(port: int, prompt: int, tokens: int) -> socket.socket:
@@ -75,29 +98,15 @@ def main() -> None:
     parser.add_argument("options", nargs="+")
     args = parser.parse_args()
 
-    context = ["--ctx-size", str(args.prompt + args.tokens + 1), "--max-batch", str(max(args.streams))]
-    command = [args.binary, "serve", "--port", "0", *context, *args.options]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            lines = []
-            for line in server.stderr or []:
-                lines.append(line)
-                if line.startswith("listening on"):
-                    break
-            else:
-                raise SystemExit("".join(lines))
-            port = int(lines[-1].rsplit(":", 1)[1])
-            print("streams      bench      serve  ratio")
-            for streams in args.streams:
-                work = streams, args.prompt, args.tokens
-                pairs = [
-                    (through_bench(args.binary, args.options, *work), through_server(port, *work))
-                    for _ in range(args.runs)
-                ]
-                bench, serve = map(statistics.median, zip(*pairs, strict=True))
-                print(f"{streams:7} {bench:10.1f} {serve:10.1f} {serve / bench:6.2f}", flush=True)
-        finally:
-            server.terminate()
+    with serving(args.binary, args.options, args.prompt + args.tokens + 1, max(args.streams)) as port:
+        print("streams      bench      serve  ratio")
+        for streams in args.streams:
+            work = streams, args.prompt, args.tokens
+            pairs = [
+                (through_bench(args.binary, args.options, *work), through_server(port, *work)) for _ in range(args.runs)
+            ]
+            bench, serve = map(statistics.median, zip(*pairs, strict=True))
+            print(f"{streams:7} {bench:10.1f} {serve:10.1f} {serve / bench:6.2f}", flush=True)
 
 
 if __name__ == "__main__":

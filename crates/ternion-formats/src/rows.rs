@@ -33,7 +33,7 @@ pub fn with_pairs_apart(whole: &Projection, head_dim: usize, turned: usize) -> P
 pub(crate) fn select(whole: &Matrix, ranges: &[Range<usize>]) -> Matrix {
     let count = ranges.iter().map(Range::len).sum();
     let data = match whole.layout {
-        Layout::Dense(_) | Layout::Affine(_) => {
+        Layout::Dense(_) | Layout::Affine(_) | Layout::Fp8(_) => {
             let offset = |expert: usize, row: usize| whole.layout.bytes(expert * whole.rows + row, whole.cols);
             let part = |expert, rows: &Range<usize>| {
                 (whole.data.clone(), offset(expert, rows.start)..offset(expert, rows.end))

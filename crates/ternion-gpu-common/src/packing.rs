@@ -7,10 +7,12 @@
 //! An affine row is its codes, and then its [scalings](scaling). The codes of every 32 columns, a unit, are split into a
 //! low plane of 2, 4 or 8 bits and a high plane with the rest. Every four units have their low planes together, and
 //! then their high ones.
+//!
+//! An FP8 row is its codes, and then its scales.
 
 use std::ops::Range;
 
-use ternion_plan::{Affine, Layout, Matrix, Result, Weight};
+use ternion_plan::{Affine, Fp8, Layout, Matrix, Result, Weight};
 
 use crate::in_parallel;
 
@@ -36,6 +38,8 @@ pub fn row_bytes(layout: Layout, cols: usize) -> usize {
         // The next row starts on a whole 16-byte chunk.
         Layout::Affine(affine) => (padded(cols) / COLUMN_MULTIPLE * stage_bytes(affine)).next_multiple_of(16),
         Layout::Ternary(_) => padded(cols) / 4,
+        // A product reads a line of each row at a time, so rows start on one where that wastes little.
+        Layout::Fp8(fp8) => (padded(cols) + 4 * fp8.scales(cols)).next_multiple_of(if cols >= 2048 { 128 } else { 32 }),
     }
 }
 
@@ -88,6 +92,7 @@ fn pack(matrix: &Matrix, slab: Range<usize>) -> Result<Vec<(u64, Vec<u8>)>> {
     };
     Ok(match matrix.layout {
         Layout::Affine(affine) => vec![piece(slab.start, &|from, to| pack_affine(affine, matrix.cols, from, to))],
+        Layout::Fp8(fp8) => vec![piece(slab.start, &|from, to| pack_fp8(fp8, matrix.cols, from, to))],
         Layout::Dense(_) => {
             vec![piece(slab.start, &|from, to| to[..from.len()].copy_from_slice(from))]
         }
@@ -97,6 +102,12 @@ fn pack(matrix: &Matrix, slab: Range<usize>) -> Result<Vec<(u64, Vec<u8>)>> {
             })
             .collect(),
     })
+}
+
+fn pack_fp8(fp8: Fp8, cols: usize, source: &[u8], packed: &mut [u8]) {
+    let (codes, scales) = packed.split_at_mut(padded(cols));
+    codes[..cols].copy_from_slice(&source[..cols]);
+    fp8.runs(source, cols).zip(scales.as_chunks_mut().0).for_each(|((_, scale), place)| *place = scale.to_le_bytes());
 }
 
 fn pack_affine(affine: Affine, cols: usize, source: &[u8], packed: &mut [u8]) {

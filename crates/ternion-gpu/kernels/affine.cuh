@@ -9,8 +9,8 @@ constexpr u32 LOW_BITS = CODE_BITS == 8 ? 8 : CODE_BITS >= 4 ? 4 : 2, HIGH_BITS 
 constexpr u32 LEVELS[4] = {TABLE};
 constexpr bool TABLED = LEVELS[0] != 0;
 constexpr u32 LARGEST_CODE = TABLED ? 255 : (1 << CODE_BITS) - 1;
-// Weights are multiplied by this as they are rounded to f16, so that small scales do not become denormal.
-constexpr float F16_GAIN = 64.0f;
+// What the weights have been multiplied by, once they are f16.
+constexpr float WIDENED_GAIN = F16_GAIN;
 
 enum Factors { NoFactors, Bytes, Signed, Nibbles };
 // The groups in a unit.
@@ -68,7 +68,7 @@ DEVICE uint2 octet_of(const u32* low, const u32* high, u32 octet) {
 }
 
 // Eight weights of a row, from a multiple of eight columns on.
-struct AffineOctet {
+struct CodedOctet {
     uint2 codes;
     Scaling scaling;
     u32 first_col;

@@ -146,8 +146,8 @@ KERNEL(THREADS) affine_gemv(Product product, const INPUT* x, const float* norm, 
             pin(lane);
             Tile tile = locate<ROWS>(product, at);
             u32 my_row = lane / ROWS < these.count ? tile.first_row + lane % ROWS : tile.rows;
-            RowAddends addends = load_addends(tile, these.expert, my_token, my_row);
-            if (ROUTING == Mixed && EXPERT_BIASES && my_row < tile.rows) addends.biases = mix_biases(tile, product.routes, my_token, my_row);
+            RowTerms row_terms = load_terms(tile, these.expert, my_token, my_row);
+            if (ROUTING == Mixed && EXPERT_BIASES && my_row < tile.rows) row_terms.biases = mix_biases(tile, product.routes, my_token, my_row);
             PerMatrix mine = {};
             float sums[TOKENS][MATRICES][ROWS] = {};
             _Pragma("unroll 1") for (u32 first_step = 0; first_step < STEPS; first_step += BATCH) {
@@ -173,7 +173,7 @@ KERNEL(THREADS) affine_gemv(Product product, const INPUT* x, const float* norm, 
                     if (lane == i) mine.at[matrix] = sum;
                 }
             }
-            store(tile, my_token, my_row, mine, inverse_root, addends);
+            store(tile, my_token, my_row, mine, inverse_root, row_terms);
         }
     }
 }

@@ -1,7 +1,7 @@
 // Attention for any shape. A warp takes one head of one token, and walks its context with a running softmax.
 // Defines: VALUE_DIM.
 
-KERNEL(WARP) attention_plain(Batch batch, const float* q, Store keys, Store values, const float* sinks, float* out, u32 tokens,
+KERNEL(WARP) attention_plain(Batch batch, const float* q, Store keys, Store values, const float* sinks, OUTPUT* out, u32 tokens,
                              u32 heads, u32 kv_heads, float scale) {
     wait_for_inputs();
     constexpr u32 PER_LANE = div_ceil(VALUE_DIM, WARP);
@@ -25,7 +25,7 @@ KERNEL(WARP) attention_plain(Batch batch, const float* q, Store keys, Store valu
         total = with_sink(total, largest, sinks, head);
         UNROLL for (u32 i = 0; i < PER_LANE; i++) {
             u32 at = i * WARP + threadIdx.x;
-            if (at < VALUE_DIM) out[index * VALUE_DIM + at] = sums[i] / total;
+            if (at < VALUE_DIM) out[index * VALUE_DIM + at] = round_to<OUTPUT>(sums[i] / total);
         }
     }
 }

@@ -15,9 +15,9 @@ struct Merged {
     }
 
     // `out` has all of the token's heads.
-    __device__ void finish(float* out, const float* sinks, u32 head, u32 quad) const {
+    __device__ void finish(OUTPUT* out, const float* sinks, u32 head, u32 quad) const {
         float whole = with_sink(total, largest, sinks, head);
-        UNROLL for (u32 i = 0; i < 4; i++) if (4 * quad + i < HEAD_DIM) out[head * HEAD_DIM + 4 * quad + i] = sums.at[i] / whole;
+        UNROLL for (u32 i = 0; i < 4; i++) if (4 * quad + i < HEAD_DIM) out[head * HEAD_DIM + 4 * quad + i] = round_to<OUTPUT>(sums.at[i] / whole);
     }
 };
 
@@ -63,7 +63,7 @@ template <class Visit> DEVICE void for_each_quad(Visit visit) {
 }
 
 KERNEL(BOUNDS) CLUSTERED attention_split(Batch batch, NewKv incoming, const float* q, Store keys, Store values,
-                                          const float* sinks, float* out, Partial* partials, u32* arrivals, u32 heads,
+                                          const float* sinks, OUTPUT* out, Partial* partials, u32* arrivals, u32 heads,
                                           u32 kv_heads, float scale) {
     __shared__ Staged<Query> staged;
 #if SLICES > 1
@@ -112,7 +112,7 @@ KERNEL(BOUNDS) CLUSTERED attention_split(Batch batch, NewKv incoming, const floa
     walker.finish(of_warp[threadIdx.x / WARP / SLICES]);
     __syncthreads();
 
-    float* results = out + token * heads * HEAD_DIM;
+    OUTPUT* results = out + token * heads * HEAD_DIM;
     u32 clusters = div_ceil(splits, CLUSTER), cluster = blockIdx.y / CLUSTER;
     Partial* of_cluster = partials + (u64)blockIdx.x * gridDim.y * GROUP;
     auto over_warps = [&](u32 head, u32 quad) { return merge<WALKERS>([&](u32 warp) { return &of_warp[warp][head]; }, WALKERS, quad); };

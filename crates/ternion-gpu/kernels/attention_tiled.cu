@@ -1,4 +1,15 @@
-// Prefill attention on the instructions that a warp issues alone. SLICE_DIM is a multiple of 16.
+// Prefill attention on the instructions that a warp issues alone. SLICE_DIM is a multiple of 16. Defines: STAGES.
+
+constexpr u32 THREADS = COPIERS;
+
+// Steps take the stages in turn.
+struct Stages {
+    Shared start = AlignedShared().start;
+
+    __device__ KeyTile keys(u32 step) const { return {start + step % STAGES * 2 * KeyTile::BYTES}; }
+    __device__ KeyTile values(u32 step) const { return {keys(step).start + KeyTile::BYTES}; }
+    __device__ Shared end() const { return start + STAGES * 2 * KeyTile::BYTES; }
+};
 
 // Adds the other warp's part to the scores. The barrier at the start of a step keeps this from overtaking its reads.
 DEVICE void join_slices(Scores& scores, Shared room) {
@@ -15,11 +26,11 @@ DEVICE void join_slices(Scores& scores, Shared room) {
     }
 }
 
-KERNEL(THREADS) attention_tiled(Batch batch, const float* q, Store keys, Store values, const float* sinks, float* out,
+KERNEL(THREADS) attention_tiled(Batch batch, const float* q, Store keys, Store values, const float* sinks, OUTPUT* out,
                                 u32 singles, u32 sequences, u32 heads, u32 kv_heads, float scale) {
     const Stages stages;
     wait_for_inputs();
-    const PrefillTile tile = locate_prefill(batch, singles, sequences, heads, kv_heads);
+    const PrefillTile tile = locate_prefill(batch, blockIdx.x, gridDim.x, singles, sequences, heads, kv_heads);
     if (tile.tokens == 0) return;
     u32 first_step = oldest_seen(tile.first_position) / TILE_KEYS, end = div_ceil(tile.length, TILE_KEYS);
     auto fetch = [&](u32 step) {

@@ -15,13 +15,13 @@ DEVICE void limit_loads_ahead(u32 fragment) {
     if (fragment % 4 == 3) __builtin_amdgcn_sched_barrier(0);
 }
 
-KERNEL(THREADS) attention_wmma(Batch batch, const float* q, Store keys, Store values, const float* sinks, float* out,
+KERNEL(THREADS) attention_wmma(Batch batch, const float* q, Store keys, Store values, const float* sinks, OUTPUT* out,
                                u32 singles, u32 sequences, u32 heads, u32 kv_heads, float scale) {
     // Each row has one spare chunk, so that neighbouring rows lie in different banks. The values are transposed.
     __shared__ Chunk staged_keys[TILE_KEYS][CHUNKS + 1];
     alignas(Chunk) __shared__ u16 staged_values[HEAD_DIM][TILE_KEYS + 8];
     wait_for_inputs();
-    const PrefillTile tile = locate_prefill(batch, singles, sequences, heads, kv_heads);
+    const PrefillTile tile = locate_prefill(batch, blockIdx.x, gridDim.x, singles, sequences, heads, kv_heads);
     if (tile.tokens == 0) return;
 
     // Lanes past the tile's last token repeat it, and store nothing.
@@ -87,6 +87,6 @@ KERNEL(THREADS) attention_wmma(Batch batch, const float* q, Store keys, Store va
     float inverse = 1.0f / with_sink(total + from_lane_xor(total, FRAGMENT), largest, sinks, tile.head);
     if (warp_token + lane_in_half() >= tile.tokens) return;
     UNROLL for (u32 at = 0; at < 8 * HEAD_FRAGMENTS; at++) {
-        out[start + at / 8 * FRAGMENT + row_of_sum(at % 8)] = sums[at / 8][at % 8] * inverse;
+        out[start + at / 8 * FRAGMENT + row_of_sum(at % 8)] = round_to<OUTPUT>(sums[at / 8][at % 8] * inverse);
     }
 }

@@ -14,6 +14,12 @@ DEVICE f16 round_to_f16(float x) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
     return narrow;
 }
+// Good to a few units in the last place, in four instructions. A product's epilogue has no time for a true division.
+DEVICE float logistic(float x) {
+    float result = x * -1.4426950408889634f;
+    asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(result));
+    return result;
+}
 // Four int8 codes as f16, each divided by 128 and multiplied by the f16 in the low half of `scale_bits`.
 DEVICE uint2 widen_codes(u32 codes, u32 scale_bits) {
     // Under a high byte of 0x48, a biased code is 9 + code / 128 exactly.

@@ -1,4 +1,4 @@
-// Looks up tokens in an embedding table. Defines: WEIGHT, AFFINE, FROM_SAMPLED.
+// Looks up tokens in an embedding table. Defines: WEIGHT, AFFINE, FP8, FROM_SAMPLED.
 
 template <class T> DEVICE float element(const T* row, u32 col) {
     if constexpr (same_type<T, ternary>) {
@@ -8,11 +8,15 @@ template <class T> DEVICE float element(const T* row, u32 col) {
     }
 }
 
-#if AFFINE
-DEVICE float element(const affine* row, u32 col) {
-    AffineOctet weights;
+#if AFFINE || FP8
+DEVICE float element(const WEIGHT* row, u32 col) {
+    CodedOctet weights;
     weights.load((const char*)row, col & ~7u);
+#if FP8 && !BLOCKED
+    return weights[col % 8] * *scales_of((const char*)row);
+#else
     return weights[col % 8];
+#endif
 }
 #endif
 

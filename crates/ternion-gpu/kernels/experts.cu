@@ -27,7 +27,9 @@ KERNEL(THREADS) group_by_expert(Routes routes, u32 tokens, u32 tile) {
     }
     first = warp_sum(first), first_tile = warp_sum(first_tile);
     _Pragma("unroll 4") for (u32 choice = threadIdx.x; choice < choices; choice += THREADS) {
-        if (routes.chosen[choice] == expert) routes.order[first + atomicAdd(&placed, 1u)] = choice;
+        if (routes.chosen[choice] != expert) continue;
+        u32 place = first + atomicAdd(&placed, 1u);
+        routes.order[place] = choice, routes.places[choice] = place;
     }
     // The last expert also empties the spare tiles.
     u32 tiles = expert == EXPERTS - 1 ? most_tiles(choices, tile) - first_tile : div_ceil(count, tile);

@@ -1,32 +1,9 @@
 // Weights of any layout times inputs of any type, in f32, TOKENS tokens at a time. A warp takes ROWS rows, and a lane
 // eight columns of each at a step. The norm's root is applied to the finished sums, so no barrier is needed.
-// Defines: WEIGHT, INPUT, NORM, ROWS, WARPS, TOKENS, and BATCH, the steps whose loads are in flight together.
+// Defines: INPUT, NORM, ROWS, WARPS, TOKENS, and BATCH, the steps whose loads are in flight together.
 
 constexpr u32 STEP_COLS = 8 * WARP;
 constexpr u32 STEPS = div_ceil(PADDED_COLS, STEP_COLS);
-
-// Eight weights as they are stored.
-template <class T> struct Octet {
-    uint4 words[sizeof(T) / 2];
-
-    __device__ void load(const char* row, u32 col) {
-        UNROLL for (u32 i = 0; i < sizeof(T) / 2; i++) words[i] = load_weights((const uint4*)((const T*)row + col) + i);
-    }
-
-    __device__ float operator[](u32 i) const { return to_float(((const T*)words)[i]); }
-};
-
-template <> struct Octet<ternary> {
-    u32 codes;
-
-    __device__ void load(const char* row, u32 col) { codes = load_weights((const u32*)row + col / 16) >> col % 16 / 2; }
-
-    __device__ float operator[](u32 i) const { return (float)(codes >> (i % 4 * 8 + i / 4 * 2) & 3) - 1.0f; }
-};
-
-#if AFFINE
-template <> struct Octet<affine> : AffineOctet {};
-#endif
 
 KERNEL(WARPS * WARP) float_gemv(Product product, const INPUT* x, const float* norm, u32 tokens, float eps) {
     u32 lane = threadIdx.x % WARP;
@@ -54,7 +31,7 @@ KERNEL(WARPS * WARP) float_gemv(Product product, const INPUT* x, const float* no
         UNROLL for (u32 t = 0; t < TOKENS; t++) rows_of_x[t] = x + (u64)these.input(t) * COLS;
         // Lane ROWS * t + r finishes row r of token t.
         u32 my_token = these.output(lane / ROWS), my_row = lane / ROWS < these.count ? tile.first_row + lane % ROWS : tile.rows;
-        RowAddends addends = load_addends(tile, these.expert, my_token, my_row);
+        RowTerms row_terms = load_terms(tile, these.expert, my_token, my_row);
         float sums[TOKENS][MATRICES][ROWS] = {}, squares[TOKENS] = {};
         _Pragma("unroll 1") for (u32 first_step = 0; first_step < STEPS; first_step += BATCH) {
             if (ROUTING != Unrouted || first_step > 0 || index != blockIdx.y) load_batch(these.expert, first_step);
@@ -89,6 +66,6 @@ KERNEL(WARPS * WARP) float_gemv(Product product, const INPUT* x, const float* no
                 }
             }
         }
-        store(tile, my_token, my_row, mine, NORM ? rsqrtf(my_squares / COLS + eps) : 1.0f, addends);
+        store(tile, my_token, my_row, mine, NORM ? rsqrtf(my_squares / COLS + eps) : 1.0f, row_terms);
     }
 }

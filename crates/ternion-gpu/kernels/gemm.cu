@@ -1,71 +1,77 @@
-// A tile of tokens times a tile of ternary, affine, f16 or bf16 weights, on tensor cores, after `prepare_input`.
-// Where there are too few tiles to fill the device, the grid's second axis splits the columns. Defines: STAGES.
+// Many tokens times ternary, affine, E4M3, f16 or bf16 weights, on the instructions that a warp issues alone, after
+// `prepare_input`. All warps copy and multiply. A tile's first steps are on their way while the last tile is stored.
+// Defines: STAGES; RESIDENT, the blocks on a multiprocessor.
 
 // The steps that are on their way while one is multiplied.
-constexpr u32 AHEAD = STAGES - 1 - LAGGING;
-static_assert(AHEAD > 0 && THREADS >= TILE_TOKENS);
+constexpr u32 AHEAD = STAGES - 1;
+static_assert(AHEAD > 0 && DEPTH == 1 && CLUSTER == 1);
 
-KERNEL(THREADS) gemm(Product product, const uint4* x, const Prepared* prepared, FourTotals* partials, u32* arrivals, u32 tokens) {
-    __shared__ Destination destinations[TILE_TOKENS];
-    // Neighbouring blocks share the weights, which therefore come from memory once, or else an expert's tokens.
-    u32 across = token_tiles<TILE_TOKENS>(tokens), down = gridDim.x / across;
-    Tile tile = locate<TILE_ROWS>(product, ROUTING == Grouped ? blockIdx.x % down : blockIdx.x / across);
-    u32 first_step = STEPS * blockIdx.y / gridDim.y, steps = STEPS * (blockIdx.y + 1) / gridDim.y - first_step;
-
-    if (ROUTING != Unrouted) wait_for_inputs();
-    TokenTile these = locate_tokens<TILE_TOKENS>(product.routes, ROUTING == Grouped ? blockIdx.x / down : blockIdx.x % across, tokens);
-    if (these.count == 0) return;
-    const AlignedShared shared;
-    RowCopier<WEIGHT_CHUNKS, 16> weights(tile, these.expert, first_step * SLOT_BYTES, [](u32 slot, u32 byte) { return weight_at(slot, byte); });
-#if AFFINE
-    RowCopier<STEP_SCALINGS, sizeof(Scaling)> scalings(tile, these.expert, CODE_BYTES + first_step * SCALING_BYTES,
-                                                     [](u32 slot, u32 byte) { return SCALINGS_AT + slot * SCALING_BYTES + byte; });
-#endif
-    auto fetch_weights = [&](Shared stage, bool wanted) {
-        weights.next(stage, wanted);
-#if AFFINE
-        scalings.next(stage, wanted);
-#endif
-    };
-    UNROLL for (u32 step = 0; step < AHEAD; step++) fetch_weights(shared.start + step * STAGE_BYTES, step < steps);
-    TokenCopier inputs(these, x, first_step);
-    if (ROUTING == Unrouted) wait_for_inputs();
-    UNROLL for (u32 step = 0; step < AHEAD; step++) {
-        inputs.next(shared.start + step * STAGE_BYTES, step < steps);
-        end_copy_group();
+// One step, for the warp's first FRAGMENTS fragments of tokens.
+template <u32 FRAGMENTS> DEVICE void multiply_step(Sums& sums, const SpanWeights<DIRECT>& weights, TokenPanels tokens, u32 count) {
+    // An expert's tile is often far from full, so its empty fragments are left out, a quarter at a time.
+    constexpr u32 FEWER = FRAGMENTS - greatest_of(TOKEN_FRAGMENTS / 4, 2);
+    if constexpr (ROUTING == Grouped && FEWER > 0) {
+        if (warp_token() + 8 * FEWER >= count) return multiply_step<FEWER>(sums, weights, tokens, count);
     }
-    u32 my_token = these.output(threadIdx.x);
-    Destination mine = {my_token, prepared[my_token / SHARING]};
+    u32 lane = threadIdx.x % WARP;
+    UNROLL for (u32 part = 0; part < PARTS; part++) {
+        Operands a[ROW_FRAGMENTS];
+        UNROLL for (u32 i = 0; i < ROW_FRAGMENTS; i++) a[i] = weights.part(i, part);
+        UNROLL for (u32 j = 0; j < FRAGMENTS; j++) {
+            uint4 b = load_matrices<false>(tokens.at(warp_token() + lane % 8, 4 * part + lane / 8) + 8 * j * tokens.ROW);
+            UNROLL for (u32 i = 0; i < ROW_FRAGMENTS; i++) mma<NARROW>(sums[i][j], a[i].first, b.x, b.y);
+            UNROLL for (u32 i = 0; i < ROW_FRAGMENTS; i++) mma<NARROW>(sums[i][j], a[i].second, b.z, b.w);
+        }
+    }
+}
 
-    Multiplier multiplier;
-    auto load = [&](u32 stage) {
-        wait_for_copies<AHEAD - 1>();
-        publish_copies();
-        __syncthreads();  // This stage has arrived for everyone, and the oldest is free to be refilled.
-        multiplier.weights.load(shared.start + stage);
-    };
-    load(0);
-    multiplier.begin();
-    u32 used = 0, refilled = AHEAD * STAGE_BYTES;
-    auto following = [](u32 stage) { return stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES; };
-    _Pragma("unroll 1") for (u32 left = steps; left > 0; left--, used = following(used), refilled = following(refilled)) {
-        auto refill = [&] {
-            fetch_weights(shared.start + refilled, left > AHEAD);
-            inputs.next(shared.start + refilled, left > AHEAD);
+#define BOUNDS THREADS, RESIDENT
+
+KERNEL(BOUNDS) gemm(const __grid_constant__ Product product, const NARROW* x, const Prepared* prepared, Sharing sharing, u32 tokens,
+                    u32 row_tiles, u32 sharers) {
+    const Shared start = AlignedShared().start;
+    Schedule schedule(product.routes, tokens, row_tiles, sharers);
+    Copiers copiers;
+    auto start_work = [&](const Work& work, bool is_early) {
+        copiers.aim(product, work, (const uint4*)x);
+        UNROLL for (u32 n = 0; n < AHEAD; n++) copiers.copy_weights(start + n * STAGE_BYTES, work.first_step + n, work.first_step + n < work.end_step);
+        if (is_early) wait_for_inputs();
+        UNROLL for (u32 n = 0; n < AHEAD; n++) {
+            copiers.tokens.copy(start + n * STAGE_BYTES, work.first_step + n, work.first_step + n < work.end_step);
             end_copy_group();
-        };
-        // After the last step, this loads weights that are never used.
-        multiplier.step(TokenPanels{shared.start + used}, these.count, refill, [&] { load(following(used)); });
-    }
+        }
+    };
+    if (ROUTING != Unrouted) wait_for_inputs();
+    Work work = schedule.next();
+    if (work.exists()) start_work(work, ROUTING == Unrouted);
 
-    __syncthreads();  // The stages have been read.
-    Results& results = *(Results*)shared.pointer;
-    if (threadIdx.x < TILE_TOKENS) destinations[threadIdx.x] = mine;
-    UNROLL for (u32 at = 0; at < ROW_FRAGMENTS * TOKEN_FRAGMENTS * 4; at++) {
-        u32 i = at / 4 / TOKEN_FRAGMENTS, j = at / 4 % TOKEN_FRAGMENTS;
-        u32 token = warp_token() + 8 * j + threadIdx.x % 4 * 2 + at % 2, slot = warp_slot() + 16 * i + at / 2 % 2 * 8 + threadIdx.x % WARP / 4;
-        ((Total*)results.of[token])[slot] = multiplier.sums[i][j][at % 4];
+    const Place place;
+    SpanWeights<DIRECT> weights;
+    while (work.exists()) {
+        Sums sums = {};
+        u32 used = 0, refilled = AHEAD * STAGE_BYTES;
+        _Pragma("unroll 1") for (u32 step = work.first_step; step < work.end_step; step++) {
+            wait_for_copies<AHEAD - 1>();
+            __syncthreads();  // This stage has arrived for everyone, and the oldest is free to be refilled.
+            weights.load(start + used, place, step, 0);
+            copiers.copy_weights(start + refilled, step + AHEAD, step + AHEAD < work.end_step);
+            copiers.tokens.copy(start + refilled, step + AHEAD, step + AHEAD < work.end_step);
+            end_copy_group();
+            if constexpr (SCALES_SUMS) {
+                Sums of_step = {};
+                multiply_step<TOKEN_FRAGMENTS>(of_step, weights, {start + used}, work.tokens.count);
+                UNROLL for (u32 i = 0; i < ROW_FRAGMENTS; i++) {
+                    add_scaled<TOKEN_FRAGMENTS>(sums[i], of_step[i], place.block_scale(start + used, i, step), place.block_scale(start + used, ROW_FRAGMENTS + i, step));
+                }
+            } else {
+                multiply_step<TOKEN_FRAGMENTS>(sums, weights, {start + used}, work.tokens.count);
+            }
+            refilled = used, used = used == AHEAD * STAGE_BYTES ? 0 : used + STAGE_BYTES;
+        }
+        const Work done = work;
+        work = schedule.next();
+        __syncthreads();  // The stages have been read.
+        if (work.exists()) start_work(work, false);
+        finish_tile(sums, product, done, schedule, prepared, sharing);
     }
-    __syncthreads();
-    if (gridDim.y == 1 || join_splits(results, these.count, partials, arrivals)) store_results(tile, these.expert, results, destinations, these.count);
 }

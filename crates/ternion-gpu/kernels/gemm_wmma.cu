@@ -1,7 +1,7 @@
-// Many tokens times ternary, affine, f16 or bf16 weights, on AMD's matrix instructions, after `prepare_input`.
+// Many tokens times ternary, affine, E4M3, f16 or bf16 weights, on AMD's matrix instructions, after `prepare_input`.
 // Tokens are the A operand and weights are B, so a lane ends up with one weight row, and its neighbours store beside it.
 // A warp takes two fragments of weights and all of the block's tokens. Ternary weights stay packed until they are in
-// registers, and affine ones become f16 on their way to the LDS. Defines: WEIGHT, AFFINE, WARPS, TILE_TOKENS.
+// registers, and other codes become f16 on their way to the LDS. Defines: WARPS, TILE_TOKENS.
 //
 // A step is eight 16-byte chunks of each token. The next one travels into registers while this one is multiplied.
 
@@ -18,14 +18,15 @@ static_assert(TILE_TOKENS * 8 % THREADS == 0);
 template <class T> struct Arithmetic { typedef T Element; typedef FloatSums Sums; };
 template <> struct Arithmetic<ternary> { typedef i8 Element; typedef IntegerSums Sums; };
 template <> struct Arithmetic<affine> : Arithmetic<f16> {};
+template <> struct Arithmetic<e4m3> : Arithmetic<f16> {};
 typedef Arithmetic<WEIGHT>::Element Element;
 
 // One chunk of a row on its way to the LDS.
-#if AFFINE
-constexpr float GAIN = F16_GAIN;
+#if AFFINE || FP8
+constexpr float GAIN = WIDENED_GAIN;
 
 struct Incoming {
-    AffineOctet weights;
+    CodedOctet weights;
 
     __device__ void load(const char* row, u32 chunk) { weights.load(row, 8 * chunk); }
 
@@ -127,7 +128,7 @@ KERNEL(THREADS) gemm_wmma(Product product, const Chunk* x, const Prepared* prepa
             UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) {
                 mine.at[matrix] = sums[result + matrix][at / 8][at % 8] - (TERNARY ? input.code_sum : 0);
             }
-            store(tile, token, row, mine, input.step / GAIN, load_addends(tile, these.expert, token, row));
+            store(tile, token, row, mine, input.step / GAIN, load_terms(tile, these.expert, token, row));
         }
     }
 }

@@ -90,6 +90,8 @@ template <class T> DEVICE T from_lane_xor(T value, u32 mask) {
 DEVICE float to_float(f16 x) { return __builtin_bit_cast(_Float16, x.bits); }
 DEVICE f16 round_to_f16(float x) { return {__builtin_bit_cast(u16, (_Float16)x)}; }
 
+DEVICE float logistic(float x) { return 1.0f / (1.0f + expf(-x)); }
+
 // Four int8 codes as f16, each divided by 128 and multiplied by the f16 in the low half of `scale_bits`.
 DEVICE uint2 widen_codes(u32 codes, u32 scale_bits) {
     float step = to_float(f16{(u16)scale_bits}) * (1.0f / 128);

@@ -12,9 +12,9 @@ struct PrefillTile {
 
 // Sequence s owns the tiles from first_token / TILE_TOKENS + s on, which is enough for it and needs no prefix sum.
 // Later tiles see more keys, so they start first. The first `singles` sequences have a token each, and are left out.
-DEVICE PrefillTile locate_prefill(const Batch& batch, u32 singles, u32 sequences, u32 heads, u32 kv_heads) {
-    u32 tile = singles / TILE_TOKENS + singles + (gridDim.x - 1 - blockIdx.x) / heads;
-    u32 head = blockIdx.x % heads, sequence = singles;
+DEVICE PrefillTile locate_prefill(const Batch& batch, u32 index, u32 count, u32 singles, u32 sequences, u32 heads, u32 kv_heads) {
+    u32 tile = singles / TILE_TOKENS + singles + (count - 1 - index) / heads;
+    u32 head = index % heads, sequence = singles;
     for (u32 beyond = sequences; beyond - sequence > 1;) {
         u32 middle = (sequence + beyond) / 2;
         bool reached = batch.spans[middle].x / TILE_TOKENS + middle <= tile;

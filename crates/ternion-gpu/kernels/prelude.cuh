@@ -9,18 +9,27 @@
     for (u64 at = (u64)blockIdx.x * blockDim.x + threadIdx.x; at < (count); at += (u64)gridDim.x * blockDim.x)
 
 constexpr float F16_MAX = 65504.0f;
+// Weights are multiplied by this as they are rounded to f16, so that small scales do not become denormal.
+constexpr float F16_GAIN = 64.0f;
 constexpr float LOG2_E = 1.4426950408889634f;
 
 static constexpr u32 div_ceil(u32 a, u32 b) { return (a + b - 1) / b; }
 static constexpr u32 least_of(u32 a, u32 b) { return a < b ? a : b; }
+static constexpr u32 greatest_of(u32 a, u32 b) { return a > b ? a : b; }
 
 DEVICE float to_float(float x) { return x; }
 DEVICE float to_float(i8 x) { return x; }
 DEVICE float to_float(bf16 x) { return __uint_as_float((u32)x.bits << 16); }
 
 DEVICE bf16 round_to_bf16(float x) {
+#if __CUDA_ARCH__ >= 800
+    bf16 narrow;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
+    return narrow;
+#else
     u32 bits = __float_as_uint(x);
     return {(u16)(x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+#endif
 }
 
 template <class T> DEVICE T round_to(float x) {
@@ -73,7 +82,7 @@ DEVICE u32 warp_max(u32 value) {
 #if __CUDA_ARCH__ >= 800
     return __reduce_max_sync(~0u, value);
 #else
-    return warp_reduce(value, [](u32 a, u32 b) { return a > b ? a : b; });
+    return warp_reduce(value, [](u32 a, u32 b) { return greatest_of(a, b); });
 #endif
 }
 
@@ -98,9 +107,9 @@ enum Activation { Silu, Relu2, Sigmoid, Gelu, GeluTanh, Tanh, ClampedSwish, Clam
 
 // The series are `ERFC_SERIES` and `GELU_TANH_SERIES` of the plan.
 template <Activation KIND> DEVICE float activate(float x) {
-    if constexpr (KIND == Silu) return x / (1.0f + expf(-x));
+    if constexpr (KIND == Silu) return x * logistic(x);
     if constexpr (KIND == Sigmoid) return 1.0f / (1.0f + expf(-x));
-    if constexpr (KIND == GeluTanh) return x / (1.0f + expf(-x * (1.5957692f + 0.071354814f * x * x)));
+    if constexpr (KIND == GeluTanh) return x * logistic(x * (1.5957692f + 0.071354814f * x * x));
     if constexpr (KIND == Gelu) {
         float z = fabsf(x) * 0.70710678f, t = 2.0f / (2.0f + z);
         float high = 0.27886808f + t * (-1.135204f + t * (1.4885159f + t * (-0.82215226f + t * 0.17087277f)));
@@ -115,7 +124,7 @@ template <Activation KIND> DEVICE float activate(float x) {
     }
     // These comparisons keep a NaN.
     float capped = x > LIMIT ? LIMIT : x;
-    if constexpr (KIND == ClampedSwish) return capped / (1.0f + expf(-SLOPE * capped));
+    if constexpr (KIND == ClampedSwish) return capped * logistic(SLOPE * capped);
     if constexpr (KIND == ClampedPlusOne) return (x < -LIMIT ? -LIMIT : capped) + 1.0f;
     return x < 0.0f ? 0.0f : x * x;
 }

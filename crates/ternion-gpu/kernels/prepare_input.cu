@@ -1,61 +1,93 @@
 // Normalizes a product's input and narrows it, once for all the blocks that will read it. A block takes a row.
-// Defines: THREADS, INPUT, NARROW, which is i8, f16 or bf16, and INPUTS, the rows that a token has. PARTS is
-// as in `gemm_stage.cuh` if the columns are to be in its order, and zero if they are to keep their own.
+// Defines: THREADS; INPUT; NARROW, which is i8, e4m3, f16 or bf16; INPUTS, the rows that a token has; ORDER; and COPIES,
+// the places that a row goes to, or zero if it keeps its own.
 
-constexpr u32 QUADS = div_ceil(PADDED_COLS / 4, THREADS);
-// Whether a thread's share of a row fits in registers. If not, it is read twice.
-constexpr bool HELD = QUADS <= 8;
+// Of the columns within each 128.
+enum Order {
+    Natural,
+    // The four quarters take turns, word by word, as the lanes of `gemm_weights.cuh` hold them.
+    Quartered,
+    // Likewise, with each quad in the order 0, 2, 1, 3.
+    QuarteredAndSwapped,
+};
 
-DEVICE u32 narrow_bits(float x) { return same_type<NARROW, bf16> ? round_to_bf16(x).bits : round_to_f16(x).bits; }
+// A thread's share of 128 columns is the same quad of each quarter, so that it reads and writes whole sectors.
+constexpr u32 SHARES = PADDED_COLS / 16, TURNS = div_ceil(SHARES, THREADS), QUAD_WORDS = sizeof(NARROW);
+// Whether a thread's part of a row fits in registers. If not, it is read twice.
+constexpr bool HELD = TURNS <= 2;
+constexpr float E4M3_MAX = 448.0f;
 
-KERNEL(THREADS) prepare_input(const INPUT* x, const float* norm, char* narrow, Prepared* prepared, u32 tokens, float eps) {
+template <class T> DEVICE Pack<u32, QUAD_WORDS> narrowed(Quad x, float scale) {
+    if constexpr (same_type<T, i8>) {
+        return {quantize_quad(x, scale)};
+    } else if constexpr (same_type<T, e4m3>) {
+#if __CUDA_ARCH__ >= 890
+        u32 codes;
+        asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+            : "=r"(codes) : "f"(x.at[0] * scale), "f"(x.at[1] * scale), "f"(x.at[2] * scale), "f"(x.at[3] * scale));
+        return {codes};
+#endif
+    } else {
+        auto pair = [&](u32 low, u32 high) { return round_to<T>(x.at[low] * scale).bits | (u32)round_to<T>(x.at[high] * scale).bits << 16; };
+        if (ORDER == QuarteredAndSwapped) return {pair(0, 2), pair(1, 3)};
+        return {pair(0, 1), pair(2, 3)};
+    }
+}
+
+DEVICE u32 first_col(u32 share, u32 quarter) { return share / 8 * 128 + 32 * quarter + share % 8 * 4; }
+
+DEVICE void store_share(char* row, u32 share, const Pack<u32, QUAD_WORDS> (&quads)[4]) {
+    if constexpr (ORDER == Natural) {
+        UNROLL for (u32 quarter = 0; quarter < 4; quarter++) ((Pack<u32, QUAD_WORDS>*)row)[first_col(share, quarter) / 4] = quads[quarter];
+    } else {
+        UNROLL for (u32 word = 0; word < QUAD_WORDS; word++) {
+            ((uint4*)row)[QUAD_WORDS * share + word] = {quads[0].at[word], quads[1].at[word], quads[2].at[word], quads[3].at[word]};
+        }
+    }
+}
+
+KERNEL(THREADS) prepare_input(const INPUT* x, const float* norm, const u32* places, char* narrow, Prepared* prepared, u32 tokens, float eps) {
     // The norm's weights come from memory, and the row only from the cache.
-    if constexpr (NORM) for (u32 col = 32 * threadIdx.x; col < COLS; col += 32 * THREADS) prefetch(norm + col);
+    if constexpr (NORM) if (blockIdx.x == 0) for (u32 col = 32 * threadIdx.x; col < COLS; col += 32 * THREADS) prefetch(norm + col);
     wait_for_inputs();
     FOR_EACH_ROW(token, (u64)tokens * INPUTS) {
-        const INPUT* row = x + token * COLS;
+        constexpr u32 TARGETS = greatest_of(COPIES, 1);
+        u32 targets[TARGETS];
+        UNROLL for (u32 copy = 0; copy < TARGETS; copy++) targets[copy] = COPIES > 0 ? places[token * COPIES + copy] : token;
+        auto weigh = [&](RowStatistics& statistics, u32 share, u32 quarter) {
+            u32 first = first_col(share, quarter);
+            return statistics.weigh(load_pack<4, COLS>(x + token * COLS, first), load_norm(norm, first));
+        };
         RowStatistics statistics = {};
-        Quad held[HELD ? QUADS : 1];
-        _Pragma("unroll 8") for (u32 quad = 0; quad < QUADS; quad++) {
-            u32 first = 4 * (quad * THREADS + threadIdx.x);
-            held[HELD ? quad : 0] = statistics.weigh(load_pack<4, COLS>(row, first), load_norm(norm, first));
+        Quad held[HELD ? TURNS : 1][4];
+        _Pragma("unroll 2") for (u32 turn = 0; turn < TURNS; turn++) {
+            UNROLL for (u32 quarter = 0; quarter < 4; quarter++) held[HELD ? turn : 0][quarter] = weigh(statistics, turn * THREADS + threadIdx.x, quarter);
         }
         statistics = statistics.of_block();
-        float inverse_root = statistics.inverse_root(eps), scale, step;
-        if constexpr (same_type<NARROW, i8>) {
-            scale = int8_scale(statistics.largest * inverse_root) * inverse_root;
+        float inverse_root = statistics.inverse_root(eps), largest = fminf(fmaxf(statistics.largest, 1e-20f), 1e38f), scale, step;
+        if constexpr (sizeof(NARROW) == 1) {
+            scale = same_type<NARROW, i8> ? int8_scale(statistics.largest * inverse_root) * inverse_root : E4M3_MAX / largest;
             step = inverse_root / scale;
         } else {
             // A power of two brings the row within the range of f16 without rounding anything.
-            int exponent = ilogbf(fminf(fmaxf(statistics.largest, 1e-20f), 1e38f)) - 14;
+            int exponent = ilogbf(largest) - 14;
             scale = ldexpf(1.0f, -exponent);
             step = ldexpf(inverse_root, exponent);
         }
 
         int code_sum = 0;
-        _Pragma("unroll 8") for (u32 quad = 0; quad < QUADS; quad++) {
-            u32 first = 4 * (quad * THREADS + threadIdx.x);
-            if (first >= PADDED_COLS) continue;
-            Quad weighted = HELD ? held[HELD ? quad : 0] : RowStatistics{}.weigh(load_pack<4, COLS>(row, first), load_norm(norm, first));
-            auto word = [&](u32 index) -> u32& {
-                // The four lanes' quarters of a step take turns, word by word.
-                if constexpr (constexpr u32 QUARTER = 4 * (PARTS > 0 ? PARTS : 1); PARTS > 0) {
-                    index = index / (4 * QUARTER) * (4 * QUARTER) + index % QUARTER * 4 + index / QUARTER % 4;
-                }
-                return ((u32*)(narrow + token * PADDED_COLS * sizeof(NARROW)))[index];
-            };
-            if constexpr (same_type<NARROW, i8>) {
-                u32 codes = quantize_quad(weighted, scale);
-                code_sum = dot4(0x01010101, codes, code_sum);
-                word(first / 4) = codes;
-            } else {
-                auto pair = [&](u32 low, u32 high) { return narrow_bits(weighted.at[low] * scale) | narrow_bits(weighted.at[high] * scale) << 16; };
-                // Only affine weights have four parts.
-                word(first / 2) = PARTS == 4 ? pair(0, 2) : pair(0, 1);
-                word(first / 2 + 1) = PARTS == 4 ? pair(1, 3) : pair(2, 3);
+        _Pragma("unroll 2") for (u32 turn = 0; turn < TURNS; turn++) {
+            u32 share = turn * THREADS + threadIdx.x;
+            if (share >= SHARES) continue;
+            Pack<u32, QUAD_WORDS> quads[4];
+            UNROLL for (u32 quarter = 0; quarter < 4; quarter++) {
+                RowStatistics unused = {};
+                quads[quarter] = narrowed<NARROW>(HELD ? held[HELD ? turn : 0][quarter] : weigh(unused, share, quarter), scale);
+                if constexpr (same_type<NARROW, i8>) code_sum = dot4(0x01010101, quads[quarter].at[0], code_sum);
             }
+            UNROLL for (u32 target : targets) store_share(narrow + (u64)target * PADDED_COLS * sizeof(NARROW), share, quads);
         }
         if constexpr (same_type<NARROW, i8>) code_sum = block_reduce(code_sum, 0, Sum());
-        if (threadIdx.x == 0) prepared[token] = {step, code_sum};
+        if (threadIdx.x == 0) UNROLL for (u32 target : targets) prepared[target] = {step, code_sum};
     }
 }

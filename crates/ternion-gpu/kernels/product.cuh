@@ -1,5 +1,5 @@
 // What the product kernels share: segments, tiles of weights and of tokens, and what becomes of their sums.
-// Defines: ROW_BYTES, FINISH, ACTIVATION, ROUTING, EXPERT_BIASES, and SHARING, the consecutive choices that have the same
+// Defines: ROW_BYTES, OUTPUT, FINISH, ACTIVATION, ROUTING, EXPERT_BIASES, and SHARING, the consecutive choices that have the same
 // input.
 
 enum Finish { Store, Gate, Activate, Residual };
@@ -23,7 +23,7 @@ constexpr u32 MATRICES = FINISH == Gate ? 2 : 1;
 struct Segment {
     const char* weights;
     const float* bias;
-    float* out;
+    OUTPUT* out;
     float scale;
     u32 rows;
 };
@@ -38,6 +38,7 @@ struct Product {
 struct Tile {
     Segment of[MATRICES];
     Addends addends;
+    u32 segment;
     u32 first_row;
     u32 rows;
 };
@@ -45,6 +46,7 @@ struct Tile {
 // Tiles are counted through the segments in turn, and none straddles two.
 template <u32 TILE_ROWS> DEVICE Tile locate(const Product& product, u32 index) {
     Tile tile;
+    tile.segment = 0;
     UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) tile.of[matrix] = product.segments[matrix];
     if constexpr (FINISH == Store) {
         // Field by field, since choosing between whole segments would copy the parameters to local memory.
@@ -54,6 +56,7 @@ template <u32 TILE_ROWS> DEVICE Tile locate(const Product& product, u32 index) {
             bool beyond = index >= tiles;
             [[maybe_unused]] const Segment& next = product.segments[later];
             index -= beyond ? tiles : 0;
+            tile.segment += beyond;
             chosen = {beyond ? next.weights : chosen.weights, beyond ? next.bias : chosen.bias, beyond ? next.out : chosen.out,
                       beyond ? next.scale : chosen.scale, beyond ? next.rows : chosen.rows};
         }
@@ -101,7 +104,7 @@ template <u32 TILE> DEVICE TokenTile locate_tokens(const Routes& routes, u32 ind
 
 typedef Pack<float, MATRICES> PerMatrix;
 
-// These two take a row that exists.
+// These take a row that exists.
 DEVICE PerMatrix load_biases(const Tile& tile, u32 expert, u32 row) {
     if constexpr (EXPERT_BIASES) row += expert * tile.rows;
     PerMatrix biases;
@@ -111,20 +114,35 @@ DEVICE PerMatrix load_biases(const Tile& tile, u32 expert, u32 row) {
     return biases;
 }
 
+DEVICE PerMatrix load_scales(const Tile& tile, u32 expert, u32 row) {
+    PerMatrix scales;
+    UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) {
+#if FP8 && !BLOCKED
+        scales.at[matrix] = *scales_of(tile.of[matrix].weights + row_offset(tile, expert, row));
+#else
+        scales.at[matrix] = 1.0f;
+#endif
+    }
+    return scales;
+}
+
 DEVICE float load_residual(const Tile& tile, u64 token, u32 row) {
     if constexpr (ROUTING == Mixed) return tile.addends.at(token, tile.rows, row);
     return FINISH == Residual ? tile.addends.residual[token * tile.rows + row] : 0.0f;
 }
 
-// The biases and the residual. They are apart from `store` so that a kernel can ask for them early, and are added up
-// only there, since an addition would wait for its load.
-struct RowAddends {
-    PerMatrix biases;
+// What a row's sums still need. They are apart from `store` so that a kernel can ask for them early, and are applied
+// only there, since arithmetic would wait for their loads.
+struct RowTerms {
+    PerMatrix scales, biases;
     float residual;
 };
 
-DEVICE RowAddends load_addends(const Tile& tile, u32 expert, u64 token, u32 row) {
-    return row < tile.rows ? RowAddends{load_biases(tile, expert, row), load_residual(tile, token, row)} : RowAddends{};
+DEVICE RowTerms load_terms(const Tile& tile, u32 expert, u64 token, u32 row) {
+    // Where there is no scale for each row, this keeps the compiler sure that it is one.
+    RowTerms terms = {FP8 ? PerMatrix{} : load_scales(tile, expert, row)};
+    if (row < tile.rows) terms = {load_scales(tile, expert, row), load_biases(tile, expert, row), load_residual(tile, token, row)};
+    return terms;
 }
 
 // The biases of a token's experts, each times its share.
@@ -137,14 +155,15 @@ DEVICE PerMatrix mix_biases(const Tile& tile, const Routes& routes, u64 token, u
 }
 
 // `step` is what the token's input was divided by.
-DEVICE float finished(const Tile& tile, PerMatrix sums, float step, RowAddends addends) {
+DEVICE float finished(const Tile& tile, PerMatrix sums, float step, RowTerms terms) {
     UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) {
-        sums.at[matrix] = sums.at[matrix] * (tile.of[matrix].scale * step) + addends.biases.at[matrix];
+        sums.at[matrix] = sums.at[matrix] * (tile.of[matrix].scale * terms.scales.at[matrix] * step) + terms.biases.at[matrix];
     }
     if constexpr (FINISH == Activate) return activate<ACTIVATION>(sums.at[0]);
-    return FINISH == Gate ? gated<ACTIVATION>(sums.at[0], sums.at[MATRICES - 1]) : sums.at[0] + addends.residual;
+    if constexpr (FINISH == Gate) return gated<ACTIVATION>(sums.at[0], sums.at[MATRICES - 1]);
+    return FINISH == Residual || ROUTING == Mixed ? sums.at[0] + terms.residual : sums.at[0];
 }
 
-DEVICE void store(const Tile& tile, u64 token, u32 row, PerMatrix sums, float step, RowAddends addends) {
-    if (row < tile.rows) tile.of[0].out[token * tile.rows + row] = finished(tile, sums, step, addends);
+DEVICE void store(const Tile& tile, u64 token, u32 row, PerMatrix sums, float step, RowTerms terms) {
+    if (row < tile.rows) tile.of[0].out[token * tile.rows + row] = round_to<OUTPUT>(finished(tile, sums, step, terms));
 }

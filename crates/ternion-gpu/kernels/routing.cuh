@@ -16,6 +16,8 @@ struct Routes {
     float* shares;
     // The choices, sorted by expert, and the tiles that cover them. Spare tiles are empty.
     u32* order;
+    // Where each choice is in that order.
+    u32* places;
     ExpertTile* tiles;
     u32 renormalize;
     // Otherwise the shares are those of a softmax.

@@ -1,8 +1,8 @@
 // What the prefill kernels on NVIDIA's tensor cores share: a running softmax over TILE_KEYS keys at a time, in base two.
 // A warp takes 16 of its block's tokens. Lane 4g + t has parts of tokens g and g + 8 of those. With two SLICES, a pair of
-// warps takes them, each for half of the head. Defines: SLICES, STAGES.
+// warps takes them, each for half of the head. Defines: SLICES; COPIERS, the threads that fetch keys and values.
 
-constexpr u32 THREADS = SLICES * TILE_TOKENS / 16 * WARP, CHUNKS = HEAD_DIM / 8, SLICE_DIM = HEAD_DIM / SLICES;
+constexpr u32 CHUNKS = HEAD_DIM / 8, SLICE_DIM = HEAD_DIM / SLICES;
 
 typedef Swizzled<TILE_KEYS, CHUNKS> KeyTile;
 typedef float Scores[TILE_KEYS / 8][4];
@@ -18,8 +18,8 @@ DEVICE bool is_cached(const PrefillTile& tile, u32 position) {
 // later widens its own copies in place, which needs no barrier and no more memory.
 template <class Visit> DEVICE void for_each_own_pair(Visit visit) {
     constexpr u32 PAIRS = CHUNKS / 2;
-    UNROLL for (u32 first = 0; first < TILE_KEYS * PAIRS; first += THREADS) {
-        u32 index = first + threadIdx.x;
+    _Pragma("unroll 4") for (u32 first = 0; first < TILE_KEYS * PAIRS; first += COPIERS) {
+        u32 index = first + threadIdx.x % COPIERS;
         if (index < TILE_KEYS * PAIRS) visit(index / PAIRS, index % PAIRS * 2);
     }
 }
@@ -49,9 +49,9 @@ DEVICE void widen_tile(KeyTile tile) {
 // Starts to copy keys or values from `first` on, with zeros where there are none. A thread's chunks have one column and,
 // within each block of the cache, lie a fixed way apart.
 DEVICE void fetch_tile(KeyTile to, Store store, const PrefillTile& tile, u32 kv_heads, u32 first) {
-    constexpr u32 LANES = CHUNKS <= 8 ? 8 : CHUNKS <= 16 ? 16 : CHUNKS <= 32 ? 32 : 64, ROWS = least_of(THREADS / LANES, BLOCK_TOKENS);
+    constexpr u32 LANES = CHUNKS <= 8 ? 8 : CHUNKS <= 16 ? 16 : CHUNKS <= 32 ? 32 : 64, ROWS = least_of(COPIERS / LANES, BLOCK_TOKENS);
     static_assert(TILE_KEYS % BLOCK_TOKENS == 0 && BLOCK_TOKENS % ROWS == 0);
-    u32 chunk = threadIdx.x % LANES, row = threadIdx.x / LANES;
+    u32 chunk = threadIdx.x % LANES, row = threadIdx.x % COPIERS / LANES;
     if (chunk >= CHUNKS || row >= ROWS) return;
     UNROLL for (u32 block = 0; block < TILE_KEYS; block += BLOCK_TOKENS) {
         u32 position = least_of(first + block, (tile.length - 1) / BLOCK_TOKENS * BLOCK_TOKENS);
@@ -64,15 +64,6 @@ DEVICE void fetch_tile(KeyTile to, Store store, const PrefillTile& tile, u32 kv_
 
 DEVICE void widen_tile(KeyTile) {}
 #endif
-
-// Steps take the stages in turn.
-struct Stages {
-    Shared start = AlignedShared().start;
-
-    __device__ KeyTile keys(u32 step) const { return {start + step % STAGES * 2 * KeyTile::BYTES}; }
-    __device__ KeyTile values(u32 step) const { return {keys(step).start + KeyTile::BYTES}; }
-    __device__ Shared end() const { return start + STAGES * 2 * KeyTile::BYTES; }
-};
 
 DEVICE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -132,12 +123,13 @@ struct Softmax {
         }
     }
 
-    __device__ void store(float* out, const float* sinks) const {
+    __device__ void store(OUTPUT* out, const float* sinks) const {
         UNROLL for (u32 half = 0; half < 2; half++) {
             float inverse = 1.0f / with_sink(warp_reduce<4>(total[half], Sum()), largest[half], sinks, tile.head);
             if (upper + 8 * half >= tile.tokens) continue;
             UNROLL for (u32 d = 0; d < SLICE_DIM / 8; d++) {
-                *(float2*)(out + start_of(upper + 8 * half) + 8 * d) = {sums[d][2 * half] * inverse, sums[d][2 * half + 1] * inverse};
+                OUTPUT first = round_to<OUTPUT>(sums[d][2 * half] * inverse), second = round_to<OUTPUT>(sums[d][2 * half + 1] * inverse);
+                *(Pack<OUTPUT, 2>*)(out + start_of(upper + 8 * half) + 8 * d) = {{first, second}};
             }
         }
     }

@@ -3,14 +3,16 @@
 // In a fragment, lane 4g + t holds parts of rows g and g + 8 of A and of the sums, and of column g of B.
 // Its sums are those of columns 2t and 2t + 1.
 
-// 16 rows by 8 columns, over 32 bytes of each. With `ternary`, A is unsigned bytes and B is signed ones.
+// 16 rows by 8 columns, over 32 bytes of each. With `i8`, A is unsigned bytes and B is signed ones.
 template <class T, class Total> DEVICE void mma(Total (&sums)[4], uint4 a, u32 b0, u32 b1) {
 #define MMA(instruction, total)                                                                             \
     asm("mma.sync.aligned." instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
         : total(sums[0]), total(sums[1]), total(sums[2]), total(sums[3])                                    \
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
-    if constexpr (same_type<T, ternary>) {
+    if constexpr (same_type<T, i8>) {
         MMA("m16n8k32.row.col.s32.u8.s8.s32", "+r");
+    } else if constexpr (same_type<T, e4m3>) {
+        MMA("m16n8k32.row.col.f32.e4m3.e4m3.f32", "+f");
     } else if constexpr (same_type<T, bf16>) {
         MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
     } else {
@@ -93,17 +95,35 @@ template <u32 BYTES> DEVICE void start_copy_or_zero(Shared to, const void* from,
 #undef COPY
 }
 
-// Starts to copy 4, 8 or 16 bytes to shared memory if they are wanted, with no branch.
-template <u32 BYTES> DEVICE void start_copy(Shared to, const void* from, bool wanted) {
-#define COPY(cache)                                                                                                \
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async." cache ".shared.global.L2::256B [%0], [%1], %3; }" \
-                 :: "r"(to), "l"(from), "r"((u32)wanted), "n"(BYTES) : "memory")
-    if constexpr (BYTES == 16) COPY("cg");
-    else COPY("ca");
-#undef COPY
+// Starts to copy 16 bytes to shared memory if they are wanted, with no branch.
+DEVICE void start_copy(Shared to, const void* from, bool wanted) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global.L2::256B [%0], [%1], 16; }"
+                 :: "r"(to), "l"(from), "r"((u32)wanted) : "memory");
 }
 
 DEVICE void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most PENDING of this thread's groups are unfinished.
 template <u32 PENDING> DEVICE void wait_for_copies() { asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory"); }
+
+// These have no branch, which would keep the compiler from mixing the work for one with that for the next. They stay
+// in their order. A load that is not wanted gives zero.
+DEVICE void store_if(float* to, float value, bool wanted) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.f32 [%0], %1; }" :: "l"(to), "f"(value), "r"((u32)wanted));
+}
+
+DEVICE void store_if(bf16* to, float value, bool wanted) {
+    asm volatile("{ .reg .pred p; .reg .b16 narrow; setp.ne.u32 p, %2, 0; cvt.rn.bf16.f32 narrow, %1; @p st.global.b16 [%0], narrow; }"
+                 :: "l"(to), "f"(value), "r"((u32)wanted));
+}
+
+template <class T> DEVICE T load_if(const T* from, bool wanted) {
+    u32 word = 0;
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.u32 %0, [%1]; }" : "+r"(word) : "l"(from), "r"((u32)wanted));
+    if constexpr (same_type<T, float>) return __uint_as_float(word);
+    else return word;
+}
+
+// Tells the compiler that all lanes have the same `value`, so that it needs one register for the warp.
+DEVICE u32 uniform(u32 value) { return __shfl_sync(~0u, value, 0); }
+DEVICE u32 warp_index() { return uniform(threadIdx.x / WARP); }

@@ -67,9 +67,9 @@ KERNEL(THREADS) ternary_gemv(Product product, const INPUT* x, const float* norm,
     for (u64 token = blockIdx.y; token < tokens; token += gridDim.y) {
         // Unpacked once for all the tokens, the weights would need four times the registers.
         UNROLL for (StepWeights& step : held) UNROLL for (auto& rows : step.words) UNROLL for (u32& word : rows) pin(word);
-        RowAddends addends = load_addends(tile, 0, token, my_row);
+        RowTerms row_terms = load_terms(tile, 0, token, my_row);
         float step = prepared[token].step;
-        store(tile, token, my_row, multiply(tile, held, (const uint4*)x + token * WORDS), step, addends);
+        store(tile, token, my_row, multiply(tile, held, (const uint4*)x + token * WORDS), step, row_terms);
     }
 #else
     constexpr u32 QUADS = div_ceil(PADDED_COLS / 4, THREADS);
@@ -83,7 +83,7 @@ KERNEL(THREADS) ternary_gemv(Product product, const INPUT* x, const float* norm,
     UNROLL for (u32 i = 0; i < QUADS; i++) {
         quads[i] = statistics.weigh(load_pack<4, COLS>(x, 4 * (i * THREADS + threadIdx.x)), quads[i]);
     }
-    RowAddends addends = load_addends(tile, 0, 0, my_row);
+    RowTerms row_terms = load_terms(tile, 0, 0, my_row);
     statistics = {warp_reduce(statistics.squares, Sum()), warp_reduce(statistics.largest, Max())};
     if (lane == 0) of_warp[warp] = statistics;
     __syncthreads();
@@ -99,6 +99,6 @@ KERNEL(THREADS) ternary_gemv(Product product, const INPUT* x, const float* norm,
         if (quad < PADDED_COLS / 4) ((u32*)codes)[quad] = quantize_quad(quads[i], scale);
     }
     __syncthreads();
-    store(tile, 0, my_row, multiply(tile, held, codes), inverse_root / scale, addends);
+    store(tile, 0, my_row, multiply(tile, held, codes), inverse_root / scale, row_terms);
 #endif
 }

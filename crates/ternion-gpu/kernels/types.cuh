@@ -4,6 +4,7 @@
 // leaves its warp, so one kernel is right at both widths.
 
 typedef signed char i8;
+typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
@@ -11,6 +12,8 @@ typedef unsigned long long u64;
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 typedef float f32;
+// A float with four bits of exponent and three of fraction, which `fp8.cuh` reads.
+struct e4m3 { u8 bits; };
 // Sixteen two-bit codes, each a weight plus one. Column 4s + b is in byte b at shift 2s, so one shift and mask gives
 // four consecutive columns as bytes.
 struct ternary { u32 codes; };

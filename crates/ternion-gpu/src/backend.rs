@@ -7,16 +7,17 @@ use std::time::Duration;
 use ternion_gpu_common::{CompileFailures, Compiling, DiskCache, Rejections, SelfChecking, packing};
 use ternion_plan::verify::Case;
 use ternion_plan::{
-    Address, Backend, DeviceInfo, Error, Matrix, Op, Program, Result, RowClass, Sizes, Weight, allocate_all,
+    Address, Backend, DType, DeviceInfo, Error, Linear, Matrix, Op, Program, Result, RowClass, Sizes, Weight,
+    allocate_all,
 };
 
 use crate::compiler::{Compiler, Toolchain};
 use crate::driver::{Context, Copier, DeviceMemory, Module};
-use crate::launch::{Arg, Launch};
+use crate::launch::{Arg, Base, Launch};
 use crate::program::{Bound, Compiled, Programs};
 use crate::select::{self, Selector};
 use crate::source::Source;
-use crate::target::Family;
+use crate::target::{Family, MatrixUnits};
 use crate::transfer::Transfers;
 use crate::{cuda, rocm, signature};
 
@@ -166,11 +167,19 @@ impl Backend for GpuBackend {
     }
 
     fn step_tokens(&self) -> usize {
+        // With Hopper's large tiles, a product's last round and an expert's last tile waste much of a shorter step.
+        if self.context.target.matrix_units() == Some(MatrixUnits::Warpgroups) {
+            return 8192;
+        }
         (12 * self.context.target.multiprocessors).next_power_of_two().clamp(512, 2048)
     }
 
     fn kernel(&self, op: &Op, class: RowClass) -> Option<String> {
         Some(select::kernel_name(&self.select(op, class, Sizes::default())?))
+    }
+
+    fn narrow_input(&self, linear: &Linear, class: RowClass) -> Option<DType> {
+        Selector::new(self.context.target, class, Sizes::default()).narrow_input(linear)
     }
 
     fn packed_bytes(&self, weight: Weight) -> u64 {
@@ -232,15 +241,26 @@ impl Backend for GpuBackend {
 
         let own = self.allocate(own_bytes(ops.iter().flatten().map(|launch| launch.workspace_bytes)))?;
         self.write(Address { buffer: own, offset: 0 }, &[0; COUNTER_BYTES])?;
+        let place = |value| {
+            let Address { buffer, offset } = program.address(value);
+            self.buffers[buffer].pointer(offset, program.capacity.bytes(value))
+        };
         let pointer = |arg: Arg| match arg {
-            Arg::Value(value) => {
-                let Address { buffer, offset } = program.address(value);
-                self.buffers[buffer].pointer(offset, program.capacity.bytes(value)).map(Arg::Pointer)
-            }
+            Arg::Value(value) => place(value).map(Arg::Pointer),
             Arg::Weight(weight) => Ok(Arg::Pointer(self.weights[weight.id])),
             Arg::Counters => self.buffers[own].pointer(0, 0).map(Arg::Pointer),
             Arg::Workspace(offset) => self.buffers[own].pointer(COUNTER_BYTES as u64 + offset, 0).map(Arg::Pointer),
+            Arg::Map(base, boxes) => {
+                let start = match base {
+                    Base::Weight(weight) => self.weights[weight.id],
+                    Base::Value(value) => place(value)?,
+                    Base::Workspace => self.buffers[own].pointer(COUNTER_BYTES as u64, 0)?,
+                };
+                self.context.encode_map(start, boxes).map(Arg::Encoded)
+            }
             Arg::Pointer(_)
+            | Arg::Encoded(_)
+            | Arg::Counted
             | Arg::Wide(_)
             | Arg::Word(_)
             | Arg::Float(_)

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use ternion_plan::{Error, Result, Sizes, Value, Weight};
 
+use crate::driver::{Boxes, TensorMap};
 use crate::source::Source;
 
 /// The most blocks along a grid's second axis. Kernels that loop over their work use it for the first too.
@@ -18,7 +19,7 @@ pub enum Arg {
     Weight(Weight),
     /// A pointer this far into memory that the op's launches share, and that the next op reuses.
     Workspace(u64),
-    /// A pointer to words that are zero between launches, one for each of `select::COUNTERS` blocks.
+    /// A pointer to words that are zero between launches, of which there are `select::COUNTERS`.
     Counters,
     /// A device address, which is what the others become once they are bound.
     Pointer(u64),
@@ -31,6 +32,20 @@ pub enum Arg {
     Sequences,
     /// The step's [`Sizes::singles`], as a word.
     Singles,
+    /// A word: what [`Launch::counting`] makes of the step's sizes.
+    Counted,
+    /// A `TensorMap` of `bulk_copy.cuh`, for the matrix at an offset from here.
+    Map(Base, Boxes),
+    /// What that becomes once it is bound.
+    Encoded(TensorMap),
+}
+
+/// The memory that an [`Arg::Map`] describes.
+#[derive(Clone, Copy, Debug)]
+pub enum Base {
+    Weight(Weight),
+    Value(Value),
+    Workspace,
 }
 
 impl Arg {
@@ -108,6 +123,7 @@ pub struct Launch {
     pub workspace_bytes: u64,
     pub args: Vec<Argument>,
     grid: Grid,
+    count: Box<dyn Fn(&Sizes) -> usize + Send>,
 }
 
 impl Launch {
@@ -119,7 +135,26 @@ impl Launch {
         args: Vec<Argument>,
         grid: impl Fn(&Sizes) -> [usize; 2] + Send + 'static,
     ) -> Self {
-        Self { source, entry, threads, shared_bytes: 0, workspace_bytes: 0, args, grid: Box::new(grid) }
+        Self {
+            source,
+            entry,
+            threads,
+            shared_bytes: 0,
+            workspace_bytes: 0,
+            args,
+            grid: Box::new(grid),
+            count: Box::new(|_| 0),
+        }
+    }
+
+    /// Says what its [`Arg::Counted`] is.
+    pub fn counting(self, count: impl Fn(&Sizes) -> usize + Send + 'static) -> Self {
+        Self { count: Box::new(count), ..self }
+    }
+
+    /// Its [`Arg::Counted`] in a step.
+    pub fn count(&self, sizes: &Sizes) -> usize {
+        (self.count)(sizes)
     }
 
     /// For a kernel that uses `FOR_EACH_ROW` over the rows of `value`.

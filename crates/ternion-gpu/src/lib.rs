@@ -11,6 +11,7 @@ mod cuda;
 mod driver;
 mod launch;
 mod program;
+mod recordings;
 mod rocm;
 mod rtc;
 mod select;

@@ -1,18 +1,13 @@
 //! A compiled program: its launches with their pointers filled in, and the graphs recorded from them.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use ternion_plan::{Error, Result, Sizes};
 
-use crate::driver::{Context, Event, Function, Geometry, Graph};
+use crate::driver::{Context, Event, Function, Geometry, Graph, Parameters, TensorMap};
 use crate::launch::{Arg, Launch};
-
-/// Recording a graph costs several plain runs, so it is kept for decode, whose sizes recur. Every batch up to this size
-/// is recorded. A larger one takes long enough to hide its launches, so only the first few of those are.
-const ALWAYS_RECORDED: usize = 64;
-const MOST_LARGE_GRAPHS: usize = 16;
+use crate::recordings::Recordings;
 
 /// A launch whose pointers are all [`Arg::Pointer`], and its loaded kernel.
 pub struct Bound {
@@ -31,7 +26,7 @@ pub struct Compiled {
 pub struct Programs {
     pub compiled: Vec<Compiled>,
     queued: Vec<(usize, Sizes)>,
-    graphs: HashMap<Vec<(usize, Sizes)>, Graph>,
+    graphs: Recordings<Graph>,
 }
 
 impl Programs {
@@ -53,21 +48,13 @@ impl Programs {
 
     fn launch_queued(&mut self, context: &Arc<Context>) -> Result<()> {
         let Self { compiled, queued, graphs } = self;
-        if let Some(graph) = graphs.get(queued) {
-            return graph.replay();
-        }
         let of_program =
             |&(program, sizes): &(usize, Sizes)| compiled[program].ops.iter().flatten().map(move |it| (it, sizes));
         let launch_all = || launch(context, queued.iter().flat_map(of_program));
-        let is_decode = |(_, it): &(usize, Sizes)| it.tokens == it.sequences && [0, it.tokens].contains(&it.outputs);
-        let is_large = |step: &[(usize, Sizes)]| step.iter().any(|(_, sizes)| sizes.tokens > ALWAYS_RECORDED);
-        if !queued.iter().all(is_decode)
-            || (is_large(queued) && graphs.keys().filter(|step| is_large(step)).count() >= MOST_LARGE_GRAPHS)
-        {
-            return launch_all();
+        match graphs.of(queued, || Graph::record(context, launch_all))? {
+            Some(graph) => graph.replay(),
+            None => launch_all(),
         }
-        let graph = Graph::record(context, launch_all)?;
-        graphs.entry(queued.clone()).or_insert(graph).replay()
     }
 }
 
@@ -87,30 +74,39 @@ impl Compiled {
 /// what earlier steps wrote before they call `wait_for_inputs`.
 fn launch<'a>(context: &Context, launches: impl Iterator<Item = (&'a Bound, Sizes)>) -> Result<()> {
     let mut parameters = Vec::new();
+    let mut starts = Vec::new();
     let mut overlaps = false;
     for (Bound { launch, function }, sizes) in launches {
         let Some(grid) = launch.grid(&sizes)? else { continue };
         parameters.clear();
+        starts.clear();
+        let mut parent = None;
         for argument in &launch.args {
             let bytes: &[u8] = match argument.arg {
+                Arg::Encoded(ref map) => &map.0,
+                Arg::Counted => &row_count(launch.count(&sizes))?.to_le_bytes(),
                 Arg::Pointer(number) | Arg::Wide(number) => &number.to_le_bytes(),
                 Arg::Word(word) => &word.to_le_bytes(),
                 Arg::Float(number) => &number.to_le_bytes(),
                 Arg::RowsOf(value) => &row_count(sizes.rows(value))?.to_le_bytes(),
                 Arg::Sequences => &row_count(sizes.sequences)?.to_le_bytes(),
                 Arg::Singles => &row_count(sizes.singles)?.to_le_bytes(),
-                Arg::Value(_) | Arg::Weight(_) | Arg::Workspace(_) | Arg::Counters => {
+                Arg::Value(_) | Arg::Weight(_) | Arg::Workspace(_) | Arg::Counters | Arg::Map(..) => {
                     unreachable!("pointers are bound")
                 }
             };
-            parameters.resize(parameters.len().next_multiple_of(bytes.len()), 0);
+            parameters.resize(parameters.len().next_multiple_of(bytes.len().min(TensorMap::ALIGNMENT)), 0);
+            if argument.parent.is_none() || argument.parent != parent {
+                starts.push(parameters.len());
+            }
+            parent = argument.parent;
             parameters.extend_from_slice(bytes);
         }
         let geometry =
             Geometry { grid, threads: launch.threads as u32, shared_bytes: launch.shared_bytes as u32, overlaps };
         // SAFETY: `signature::check` has held the arguments to the kernel's declaration, and the back end keeps its
         // modules for as long as its programs.
-        unsafe { context.launch(*function, &geometry, &parameters) }?;
+        unsafe { context.launch(*function, &geometry, Parameters { bytes: &parameters, starts: &starts }) }?;
         overlaps = context.target.has_dependent_launch();
     }
     Ok(())

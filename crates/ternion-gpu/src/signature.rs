@@ -5,6 +5,7 @@
 
 use ternion_plan::{DType, Error, Result};
 
+use crate::driver::TensorMap;
 use crate::launch::{Arg, Argument, Launch};
 use crate::source::Source;
 
@@ -21,7 +22,8 @@ pub fn check(launch: &Launch) -> Result<()> {
     let refusal = |problem: String| Error::Invalid(format!("the arguments of the kernel {entry} are wrong: {problem}"));
     let declarations = parameters(source, entry).ok_or_else(|| refusal("it is not declared".into()))?;
     let mut fields = Vec::new();
-    flatten(source, declarations.split(','), None, &mut 0, &mut fields).map_err(refusal)?;
+    let mut total = 0;
+    flatten(source, declarations.split(','), None, &mut total, &mut fields).map_err(refusal)?;
     if fields.len() != args.len() {
         return Err(refusal(format!("it takes {}, and is given {}", fields.len(), args.len())));
     }
@@ -38,10 +40,13 @@ pub fn check(launch: &Launch) -> Result<()> {
         }
         // A launch aligns each argument to its own size, and knows nothing of the padding around a struct.
         let size = size_of_type(field.type_name).unwrap_or(1);
-        if field.offset != end.next_multiple_of(size) {
+        if field.offset != aligned(end, size) {
             return Err(refusal(format!("`{name}` comes after a struct's padding")));
         }
         end = field.offset + size;
+    }
+    if end != total {
+        return Err(refusal("the last struct has padding".into()));
     }
     Ok(())
 }
@@ -74,15 +79,16 @@ fn flatten(
 ) -> Result<(), String> {
     for declaration in declarations.map(str::trim) {
         let unreadable = || format!("`{declaration}` cannot be read");
-        let (type_name, name) = declaration.rsplit_once(' ').ok_or_else(unreadable)?;
+        let (type_name, name) =
+            declaration.trim_start_matches("const __grid_constant__ ").rsplit_once(' ').ok_or_else(unreadable)?;
         let (name, count) = match name.strip_suffix(']').and_then(|array| array.split_once('[')) {
             Some((name, count)) => (name, count.parse().map_err(|_| unreadable())?),
             None => (name, 1),
         };
         for _ in 0..count {
             if let Some(size) = size_of_type(type_name) {
-                fields.push(Field { parent, name, type_name, offset: offset.next_multiple_of(size) });
-                *offset = offset.next_multiple_of(size) + size;
+                fields.push(Field { parent, name, type_name, offset: aligned(*offset, size) });
+                *offset = aligned(*offset, size) + size;
             } else {
                 *offset = offset.next_multiple_of(size_of::<u64>());
                 let inner = struct_fields(source, type_name).ok_or_else(unreadable)?;
@@ -94,10 +100,15 @@ fn flatten(
     Ok(())
 }
 
-/// `None` for a struct.
+fn aligned(offset: usize, size: usize) -> usize {
+    offset.next_multiple_of(size.min(TensorMap::ALIGNMENT))
+}
+
+/// `None` for a struct that has fields to check.
 fn size_of_type(type_name: &str) -> Option<usize> {
     match type_name {
         "u32" | "float" => Some(4),
+        "TensorMap" => Some(size_of::<TensorMap>()),
         _ => (type_name == "u64" || type_name.ends_with('*')).then_some(8),
     }
 }
@@ -110,7 +121,8 @@ fn fits(source: &Source, arg: Arg, type_name: &str) -> bool {
         Arg::Counters => type_name == "u32*",
         Arg::Workspace(_) | Arg::Pointer(_) => pointee.is_some(),
         Arg::Wide(_) => type_name == "u64",
-        Arg::Word(_) | Arg::RowsOf(_) | Arg::Sequences | Arg::Singles => type_name == "u32",
+        Arg::Word(_) | Arg::RowsOf(_) | Arg::Sequences | Arg::Singles | Arg::Counted => type_name == "u32",
+        Arg::Map(..) | Arg::Encoded(_) => type_name == "TensorMap",
         Arg::Float(_) => type_name == "float",
     }
 }

@@ -81,6 +81,11 @@ impl Target {
         }
     }
 
+    /// Whether its tensor cores multiply E4M3 numbers.
+    pub fn has_fp8(&self) -> bool {
+        matches!(self.family, Family::Nvidia { capability: 89..=NEWEST_CAPABILITY })
+    }
+
     /// Whether blocks can be launched in groups that read each other's shared memory.
     pub fn has_clusters(&self) -> bool {
         self.has_dependent_launch()

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use ternion_formats::folder::PARTS;
 use ternion_formats::{Bits, Weights, group_for, lazy};
 use ternion_plan::{
-    Affine, ByteSource, DType, Error, ExpertShape, ExpertStacks, InputPrecision, Layout, Matrix, Projection, Result,
-    Stack, TernaryScale, WeightSource,
+    Affine, ByteSource, DType, Error, ExpertShape, ExpertStacks, Fp8, InputPrecision, Layout, Matrix, Projection,
+    Result, Stack, TernaryScale, WeightSource,
 };
 
 /// Random attention averages its tokens, and random recurrences do too. At full strength that makes the tokens alike
@@ -20,6 +20,8 @@ pub enum RandomFormat {
     Ternary,
     /// What [`ternion_formats::Quantizer`] makes of bf16.
     Affine(Bits),
+    /// E4M3 with a scale for each row, and inputs that may be rounded to it too.
+    Fp8,
     /// Dense bf16.
     Bf16,
 }
@@ -45,7 +47,7 @@ impl WeightSource for RandomWeights {
         let format = if module == "lm_head" { self.head } else { self.body };
         let precision = match format {
             RandomFormat::Ternary => InputPrecision::Int8,
-            RandomFormat::Affine(_) | RandomFormat::Bf16 => InputPrecision::Float,
+            RandomFormat::Affine(_) | RandomFormat::Fp8 | RandomFormat::Bf16 => InputPrecision::Float,
         };
         let gain = if module.ends_with(".o_proj") || module.ends_with(".out_proj") { MIXER_GAIN } else { 1.0 };
         let bias = biased.then(|| near(0.0, &format!("{module}.bias"), rows).iter().map(|bias| gain * bias).collect());
@@ -59,7 +61,7 @@ impl WeightSource for RandomWeights {
     fn router(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {
         let format = match self.body {
             RandomFormat::Affine(_) => RandomFormat::Affine(Bits::Eight),
-            RandomFormat::Ternary | RandomFormat::Bf16 => RandomFormat::Bf16,
+            RandomFormat::Ternary | RandomFormat::Fp8 | RandomFormat::Bf16 => RandomFormat::Bf16,
         };
         Ok(matrix(format, module, rows, cols, 1.0))
     }
@@ -71,7 +73,7 @@ impl WeightSource for RandomWeights {
 
     fn experts(&self, block: &str, shape: ExpertShape) -> Result<ExpertStacks> {
         if self.body == RandomFormat::Ternary {
-            return Err(Error::Invalid("experts cannot be ternary; choose 4bit, 8bit or bf16 weights".into()));
+            return Err(Error::Invalid("experts cannot be ternary; choose 4bit, 8bit, fp8 or bf16 weights".into()));
         }
         // A generator has no end, so a stack only reads further.
         shape.load(|part, rows, cols| {
@@ -105,6 +107,17 @@ fn matrix(format: RandomFormat, name: &str, rows: usize, cols: usize, gain: f32)
             let affine = Affine::plain(bits as usize, group, DType::BF16);
             (Layout::Affine(affine), affine_rows(stream, affine, cols, target))
         }
+        (RandomFormat::Fp8, _) => {
+            // Magnitudes lie from 16 to 240, over four exponents, so none is a denormal or a NaN.
+            const CODE_RMS: f32 = 108.0;
+            const EVERY_LANE: u64 = 0x0101_0101_0101_0101;
+            let shape = |bits: u64| (bits & (0x9f * EVERY_LANE)) + 0x58 * EVERY_LANE;
+            let fp8 = Fp8 { blocked: false, rounds_input: true };
+            (
+                Layout::Fp8(fp8),
+                with_tails(Generated { stream, shape }, fp8.row_bytes(cols), (target / CODE_RMS).to_le_bytes().into()),
+            )
+        }
         (RandomFormat::Bf16, _) | (RandomFormat::Affine(_), None) => {
             // Only signs and mantissas are random, so no weight is a denormal or a NaN.
             const MANTISSA_RMS: f32 = 1.53;
@@ -123,8 +136,11 @@ fn affine_rows(stream: Stream, affine: Affine, cols: usize, target: f32) -> Arc<
     let scale = (f64::from(target) * 12f64.sqrt() / levels).log2().round().exp2();
     let [scales, biases] = [scale, -scale * (levels - 1.0) / 2.0].map(|number| vec![number; cols / affine.group]);
     let tail = affine.scales.encode(&[scales, biases].concat());
-    let codes = Generated { stream, shape: |bits| bits };
-    let row_bytes = affine.row_bytes(cols);
+    with_tails(Generated { stream, shape: |bits| bits }, affine.row_bytes(cols), tail)
+}
+
+/// Rows of `codes` that all end in `tail`.
+fn with_tails(codes: impl ByteSource + 'static, row_bytes: usize, tail: Vec<u8>) -> Arc<dyn ByteSource> {
     lazy::by_rows(row_bytes, move |first, out| {
         codes.read_at(first * row_bytes as u64, out)?;
         out.chunks_mut(row_bytes).for_each(|row| row[row_bytes - tail.len()..].copy_from_slice(&tail));

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{BackendKind, Matrix, Op, Result, RowClass, SamplingRow, Sizes, Value, Weight};
+use crate::{BackendKind, DType, Linear, Matrix, Op, Result, RowClass, SamplingRow, Sizes, Value, Weight};
 
 /// Every value starts at a multiple of this many bytes into its buffer, and buffers are aligned likewise.
 pub const ALIGNMENT: u64 = 256;
@@ -101,6 +101,11 @@ pub trait Backend: Send {
 
     /// The name of the kernel that would run `op` on this class of rows, or `None` to decline it.
     fn kernel(&self, op: &Op, class: RowClass) -> Option<String>;
+
+    /// A float type that it would rather have the input of `linear` in, since it rounds that at least as far itself.
+    fn narrow_input(&self, _linear: &Linear, _class: RowClass) -> Option<DType> {
+        None
+    }
 
     /// The bytes that `weight` takes in this back end's packing.
     fn packed_bytes(&self, weight: Weight) -> u64;

@@ -9,13 +9,10 @@ use crate::{
 /// Merges each op into the one before it wherever a rule applies and `accepts` agrees.
 pub fn fuse(graph: &Graph, ops: &[Op], class: RowClass, no_fuse: NoFuse, accepts: impl Fn(&Op) -> bool) -> Vec<Op> {
     let mut ops = ops.to_vec();
-    if class == RowClass::One && !no_fuse.contains(Fusion::RmsNorm) {
+    if !no_fuse.contains(Fusion::RmsNorm) {
         spread_norms(graph, &mut ops, &accepts);
     }
-    let mut readers = HashMap::new();
-    for value in ops.iter().flat_map(|op| op.operands().reads) {
-        *readers.entry(value.id).or_insert(0) += 1;
-    }
+    let readers = readers(ops.iter());
     // A merge does away with the value between two ops, so nothing else may need it.
     let private = |value: Value| graph.is_scratch(value) && readers.get(&value.id) == Some(&1);
     let mut fused: Vec<Op> = Vec::new();
@@ -32,7 +29,17 @@ pub fn fuse(graph: &Graph, ops: &[Op], class: RowClass, no_fuse: NoFuse, accepts
     fused
 }
 
-/// Moves a norm that several ops read into each of them. For one row, repeating it costs less than a stage of its own.
+/// How often each value is read, by its id.
+pub fn readers<'a>(ops: impl Iterator<Item = &'a Op>) -> HashMap<usize, usize> {
+    let mut readers = HashMap::new();
+    for value in ops.flat_map(|op| op.operands().reads) {
+        *readers.entry(value.id).or_insert(0) += 1;
+    }
+    readers
+}
+
+/// Moves a norm that several ops read into each of them. Each passes over its input anyway, so that costs less than a
+/// stage of its own.
 fn spread_norms(graph: &Graph, ops: &mut Vec<Op>, accepts: impl Fn(&Op) -> bool) {
     let mut readers: HashMap<usize, Vec<usize>> = HashMap::new();
     for (index, op) in ops.iter().enumerate() {

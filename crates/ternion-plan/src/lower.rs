@@ -2,6 +2,7 @@
 
 use crate::fallback::fallback;
 use crate::fusion::fuse;
+use crate::narrowing::narrow;
 use crate::{Backend, BackendKind, Error, Graph, NoFuse, Op, Result, RowClass};
 
 /// An op and the kernel chosen for it.
@@ -23,10 +24,12 @@ pub fn lower(
     backend: &dyn Backend,
     no_fuse: NoFuse,
 ) -> Result<Vec<Lowered>> {
-    lower_for(graph, ops, class, backend.info().kind, |op| backend.kernel(op, class), no_fuse)
+    let mut steps = lower_for(graph, ops, class, backend.info().kind, |op| backend.kernel(op, class), no_fuse)?;
+    narrow(graph, &mut steps, class, backend);
+    Ok(steps)
 }
 
-/// Like [`lower`], with no device at hand: `offered` stands for [`Backend::kernel`].
+/// Like [`lower`], with no device at hand and no value narrowed: `offered` stands for [`Backend::kernel`].
 pub fn lower_for(
     graph: &mut Graph,
     ops: &[Op],

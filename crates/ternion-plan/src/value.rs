@@ -95,7 +95,7 @@ impl Weight {
     /// What sums over its stored elements are multiplied by.
     pub fn multiplier(self) -> f32 {
         match self.layout {
-            Layout::Dense(_) | Layout::Affine(_) => self.scale,
+            Layout::Dense(_) | Layout::Affine(_) | Layout::Fp8(_) => self.scale,
             Layout::Ternary(scale) => self.scale * scale.multiplier(),
         }
     }

@@ -6,7 +6,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{Affine, DType, Error, Result};
+use crate::{Affine, DType, Error, Fp8, Result};
 
 /// The bytes of one tensor: part of a file, a vector, or a generator.
 pub trait ByteSource: Send + Sync {
@@ -33,6 +33,8 @@ pub enum Layout {
     Ternary(TernaryScale),
     /// Unsigned codes, each standing for `scale * code + bias`.
     Affine(Affine),
+    /// Eight-bit floats, each times a scale.
+    Fp8(Fp8),
 }
 
 /// The one scale of a ternary matrix.
@@ -58,6 +60,7 @@ impl Layout {
             Self::Dense(dtype) => rows as u64 * cols as u64 * dtype.size() as u64,
             Self::Ternary(_) => rows.div_ceil(4) as u64 * cols as u64,
             Self::Affine(affine) => rows as u64 * affine.row_bytes(cols) as u64,
+            Self::Fp8(fp8) => rows as u64 * fp8.row_bytes(cols) as u64,
         }
     }
 
@@ -73,6 +76,7 @@ impl fmt::Display for Layout {
             Self::Dense(dtype) => dtype.fmt(f),
             Self::Ternary(_) => f.write_str("ternary"),
             Self::Affine(affine) => affine.fmt(f),
+            Self::Fp8(fp8) => fp8.fmt(f),
         }
     }
 }
@@ -110,7 +114,8 @@ impl Matrix {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum InputPrecision {
     /// Nothing, except that a back end may round it to the precision of 16-bit weights. Over affine weights it may
-    /// round both sides to `F16`, or the input to int8 with a scale for every 32 columns.
+    /// round both sides to `F16`, or the input to int8 with a scale for every 32 columns. Over FP8 weights it may round
+    /// both sides to `F16`, or the input as [`Fp8::rounds_input`] says.
     Float,
     /// Quantizes each row to int8, as BitNet was trained. See [`crate::BasicOp::Quantize`].
     Int8,

@@ -17,7 +17,7 @@ const STAGE_CHUNKS = 2u * STAGE_OCTETS / QUADS;
 const PITCH = STAGE_OCTETS + 1u;
 const AREA = SIDE * SIDE;
 // Keeps small weights clear of the subnormal numbers.
-const GAIN = {{ "64.0" if layout in ["affine", "bf16"] else "1.0" }};
+const GAIN = {{ "64.0" if layout in ["affine", "bf16", "fp8"] else "1.0" }};
 
 // The block's rows, and then the tile's.
 var<workgroup> stage: array<Staged, (BLOCK + TOKENS) * PITCH * SPREAD>;

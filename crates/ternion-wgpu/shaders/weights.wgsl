@@ -37,6 +37,8 @@ fn {{ name }}_chunk(row: u32, index: u32) -> Chunk {
     #   if SCALING_WORDS == 2
     chunk.scaling.y = {{ name }}_word(start + args.code_vectors, scaling + 1u) {{ ">> (index % 2u * 16u)" if factors }};
     #   endif
+    # elif layout == "fp8"
+    chunk.scaling.x = {{ name }}_word(start + args.code_vectors, {{ "index / 8u" if is_blocked else "0u" }});
     # endif
     return chunk;
 }
@@ -91,6 +93,10 @@ fn code_quad(chunk: Chunk, quad: u32) -> vec4f {
     # elif layout == "bf16"
     let pairs = select(chunk.words.xy, chunk.words.zw, quad == 1u);
     return bitcast<vec4f>(vec4u(pairs.x << 16u, pairs.x & 0xffff0000u, pairs.y << 16u, pairs.y & 0xffff0000u));
+    # elif layout == "fp8"
+    // In the places of an f16's bits, a code is 256 times too small, which `scaling_of` makes up for.
+    let spread = vec2u(chunk.words[quad] << 8u, chunk.words[quad]);
+    return f16_quad(spread & vec2u(0x80008000u) | spread >> vec2u(1u) & vec2u(0x3f803f80u)).xzyw;
     # else
     return vec4f(unpack4xU8(code_bytes(chunk, quad)));
     # endif
@@ -100,6 +106,8 @@ fn code_quad(chunk: Chunk, quad: u32) -> vec4f {
 fn scaling_of(chunk: Chunk, run: u32) -> vec2f {
     # if layout == "ternary"
     return vec2f(1.0, -1.0);
+    # elif layout == "fp8"
+    return vec2f(256.0 * from_bits(chunk.scaling.x), 0.0);
     # elif layout != "affine"
     return vec2f(1.0, 0.0);
     # else

@@ -141,7 +141,9 @@ fn spread<const BITS: usize>(stream: u32) -> u32 {
 pub fn unpack_row(affine: Affine, panel: &[Line], lane: usize, out: &mut [f32]) {
     for (lines, out) in panel.chunks(span_lines(affine)).zip(out.chunks_mut(affine.span())) {
         let ((header, runs), mut numbers) = (lines.split_at(header_lines(affine)), [0.0; 2]);
-        Encoding::dense(affine.scales).into_iter().for_each(|dense| dense.unpack_row(header, lane, &mut numbers));
+        Encoding::dense(affine.scales)
+            .into_iter()
+            .for_each(|dense| dense.unpack_row(numbers.len(), header, lane, &mut numbers));
         let factor_bytes = || std::array::from_fn::<_, FACTOR_LINES, _>(|at| header[1 + at].0[lane].to_le_bytes());
         let factors = affine.factors().map(|factors| (factors, factor_bytes()));
         for (index, out) in out.chunks_mut(4).enumerate() {

@@ -9,18 +9,20 @@
 //! | `bf16` | 2 | the low and high halves of word `r` |
 //! | `f16` | 2 | halves `r` and `16 + r` of the line |
 //! | ternary | 16 | word `r`: column `4 * i + j` is the code at bit `2 * i` of byte `j` |
+//! | FP8 | 4 | halves `r` and `16 + r`: see [`fp8`] |
 //! | affine | 32 in every `bits` lines | word `r`: see [`affine`] |
 //!
 //! Zero bits fill the last line of a panel, and the panels up to a multiple of [`PANEL_GROUP`]. The experts of a
 //! stack follow one another, each packed like a matrix of its own.
 
 pub mod affine;
+pub mod fp8;
 mod pack;
 mod screen;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16};
-use ternion_plan::{Affine, DType, Error, Layout, Matrix, Result, Weight};
+use ternion_plan::{Affine, DType, Error, Fp8, Layout, Matrix, Result, Weight};
 
 pub use screen::{Norms, Screen};
 
@@ -41,6 +43,7 @@ pub enum Encoding {
     Bf16,
     Ternary,
     Affine(Affine),
+    Fp8(Fp8),
 }
 
 impl Encoding {
@@ -55,7 +58,7 @@ impl Encoding {
     }
 
     /// Unpacks the row in one lane of a panel.
-    fn unpack_row(self, panel: &[Line], lane: usize, out: &mut [f32]) {
+    fn unpack_row(self, cols: usize, panel: &[Line], lane: usize, out: &mut [f32]) {
         let word = |line: usize| panel[line].0[lane];
         let columns = out.iter_mut().enumerate();
         match self {
@@ -68,6 +71,7 @@ impl Encoding {
                 columns.for_each(|(col, out)| *out = (word(col / 16) >> ternary_shift(col % 16) & 3) as f32 - 1.0)
             }
             Self::Affine(format) => affine::unpack_row(format, panel, lane, out),
+            Self::Fp8(_) => fp8::unpack_row(cols, panel, lane, out),
         }
     }
 }
@@ -88,6 +92,7 @@ impl MatrixShape {
             Layout::Dense(dtype) => Encoding::dense(dtype),
             Layout::Ternary(_) => (experts == 1).then_some(Encoding::Ternary),
             Layout::Affine(format) => format.fits(cols).then_some(Encoding::Affine(format)),
+            Layout::Fp8(format) => Some(Encoding::Fp8(format)),
         };
         let unfit = || Error::Weights(format!("{experts} by {rows} by {cols} weights cannot be {layout}"));
         Ok(Self { encoding: encoding.ok_or_else(unfit)?, experts, rows, cols })
@@ -108,6 +113,7 @@ impl MatrixShape {
             Encoding::F16 | Encoding::Bf16 => self.cols.div_ceil(2),
             Encoding::Ternary => self.cols.div_ceil(16),
             Encoding::Affine(format) => self.cols / format.span() * affine::span_lines(format),
+            Encoding::Fp8(format) => self.cols.div_ceil(fp8::LINE_COLS) + format.scales(self.cols),
         }
     }
 
@@ -149,7 +155,7 @@ impl<'a> Packed<'a> {
     /// Unpacks one row, without the matrix's scale.
     pub fn row(&self, row: usize, out: &mut [f32]) {
         let len = out.len().min(self.shape.cols);
-        self.shape.encoding.unpack_row(self.panel(row / LANES), row % LANES, &mut out[..len]);
+        self.shape.encoding.unpack_row(self.shape.cols, self.panel(row / LANES), row % LANES, &mut out[..len]);
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use ternion_plan::{Matrix, Result};
 
-use super::{CODE_MASK, Encoding, MatrixShape, affine};
+use super::{CODE_MASK, Encoding, MatrixShape, affine, fp8};
 use crate::disjoint::Disjoint;
 use crate::pool::Pool;
 use crate::simd::{LANES, Line, padded};
@@ -26,6 +26,7 @@ pub fn pack(pool: &mut Pool, matrix: &Matrix, shape: MatrixShape, lines: &mut [L
         Encoding::Bf16 => &|rows, panel| pack_dense::<u16>(cols, rows, panel, by_pair),
         Encoding::F16 => &|rows, panel| pack_dense::<u16>(cols, rows, panel, by_column),
         Encoding::Affine(format) => &move |rows, panel| affine::pack_panel(format, cols, rows, panel),
+        Encoding::Fp8(format) => &move |rows, panel| fp8::pack_panel(format, cols, rows, panel),
         Encoding::Ternary => return pack_ternary(pool, matrix, lines),
     };
     let lines = Disjoint::new(lines);

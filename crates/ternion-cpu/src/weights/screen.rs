@@ -125,6 +125,6 @@ fn column<S: Simd>(s: S, encoding: Encoding, panel: &[Line], col: usize) -> S::F
     match encoding {
         Encoding::F16 => s.widen_f16(&cast_slice(panel)[col]),
         Encoding::Bf16 => cast(s.and(s.shift_left(cast(panel[col / 2]), (1 - col as u32 % 2) * 16), 0xffff_0000)),
-        Encoding::F32 | Encoding::Ternary | Encoding::Affine(_) => cast(panel[col]),
+        Encoding::F32 | Encoding::Ternary | Encoding::Affine(_) | Encoding::Fp8(_) => cast(panel[col]),
     }
 }

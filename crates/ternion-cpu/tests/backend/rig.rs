@@ -90,6 +90,13 @@ impl Rig {
                 let byte = |_| (0..4).fold(0, |byte, _| byte << 2 | self.below(3) as u8);
                 (0..layout.bytes(rows, cols)).map(byte).collect()
             }
+            Layout::Fp8(fp8) => {
+                let row = |_| {
+                    let codes = Vec::from_iter((0..cols).map(|_| (self.below(0x7f) + 0x80 * self.below(2)) as u8));
+                    [codes, self.numbers(fp8.scales(cols), DType::F32)].concat()
+                };
+                (0..experts * rows).flat_map(row).collect()
+            }
             Layout::Affine(affine) => {
                 let row = |_| {
                     let [code_bytes, .., factor_bytes] = affine.row_parts(cols);

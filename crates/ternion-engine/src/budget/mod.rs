@@ -24,6 +24,8 @@ const TYPICAL_RECORDS: usize = 4096;
 const PREFIX_TOKENS: usize = 32 << 10;
 /// The default batch is one whose sequences all fit at this length.
 const TYPICAL_TOKENS: usize = 1024;
+/// The most tokens of prompts in a step that has decode too. More would only lengthen the wait between tokens.
+const MOST_BESIDE_DECODE: usize = 1024;
 /// A service exceeds its share of the memory sooner than it shrinks its context below this.
 const USEFUL_CONTEXT: usize = 4096;
 /// However small the batch, a service may keep two full contexts, so that one request need not evict all others.
@@ -106,7 +108,8 @@ impl Budget {
         let table_entries = seats * context.div_ceil(BLOCK_TOKENS);
         let step = Sizes { blocks, table_entries, ..step };
         // A prompt's token takes a processor far longer than a GPU, beside what a decode step takes anyway.
-        let beside_decode = step.tokens.div_ceil(if backend.uses_host_memory() { 16 } else { 4 });
+        let beside_decode =
+            step.tokens.div_ceil(if backend.uses_host_memory() { 16 } else { 4 }).min(MOST_BESIDE_DECODE);
         let follows_load = backend.commits_memory_lazily() && self.limits.max_memory.is_none();
         let resources = Resources {
             step: costs.on_device(step),

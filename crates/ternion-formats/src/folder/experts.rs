@@ -32,11 +32,13 @@ impl Folder {
         let own = map.expert_parts.filter(|parts| parts.iter().any(|part| has(&format!("experts.0.{part}.weight"))));
         shape.load(|part, rows, cols| {
             let matrix = match fused {
-                Some([_, down]) if part == 2 => self.dense(&format!("{block}.{down}"), stacked(rows, cols))?,
-                Some(_) if !shape.gated => self.dense(&format!("{block}.experts.up_proj"), stacked(rows, cols))?,
+                Some([_, down]) if part == 2 => self.floats_or_fp8(&format!("{block}.{down}"), stacked(rows, cols))?,
+                Some(_) if !shape.gated => {
+                    self.floats_or_fp8(&format!("{block}.experts.up_proj"), stacked(rows, cols))?
+                }
                 Some([both, _]) => {
                     let half = part * rows..(part + 1) * rows;
-                    rows::select(&self.dense(&format!("{block}.{both}"), stacked(2 * rows, cols))?, &[half])
+                    rows::select(&self.floats_or_fp8(&format!("{block}.{both}"), stacked(2 * rows, cols))?, &[half])
                 }
                 None => {
                     let modules =
@@ -88,7 +90,8 @@ impl Folder {
         let mut experts: Vec<Matrix> = Vec::new();
         for module in modules {
             let refuse = |problem: &str| Err(self.tensors.require(&format!("{module}.weight"))?.error(problem));
-            if self.tensors.has(&format!("{module}.weight_scale")) {
+            let is_fp8 = self.tensors.find(&format!("{module}.weight")).is_some_and(|it| it.dtype == Dtype::F8_E4M3);
+            if !is_fp8 && self.tensors.has(&format!("{module}.weight_scale")) {
                 return refuse("has a `weight_scale`, and ternary experts are not supported");
             }
             let expert = self.matrix(&module, shape)?;

@@ -8,12 +8,13 @@ use crate::tensor::Tensor;
 use crate::{Result, adapter};
 
 /// The last component of a name, and the method that stores it. The telling ones come first.
-const SIGNS: [(&str, &str); 7] = [
+const SIGNS: [(&str, &str); 8] = [
     ("g_idx", "GPTQ"),
     ("qweight", "AWQ or GPTQ"),
     ("absmax", "bitsandbytes"),
     ("SCB", "bitsandbytes"),
     ("weight_packed", "compressed-tensors"),
+    ("weight_scale_2", "NVFP4"),
     ("q_weight", "EXL2"),
     ("trellis", "EXL3"),
 ];
@@ -30,7 +31,7 @@ pub fn refuse(tensors: &Tensors, quantization: &Quantization) -> Result<()> {
     let by_name = |(sign, method)| first(method, &|tensor| tensor.name.rsplit('.').next() == Some(sign));
     let is_scaled_int8 = |tensor: &Tensor| tensor.dtype == Dtype::I8 && tensors.has(&format!("{}_scale", tensor.name));
     let found = (SIGNS.into_iter().find_map(by_name))
-        .or_else(|| first("FP8", &|tensor| matches!(tensor.dtype, Dtype::F8_E4M3 | Dtype::F8_E5M2)))
+        .or_else(|| first("FP8 with five bits of exponent", &|tensor| tensor.dtype == Dtype::F8_E5M2))
         .or_else(|| first("compressed-tensors", &is_scaled_int8).filter(|_| quantization.ternary.is_none()));
     found.map_or(Ok(()), |(tensor, method)| {
         Err(tensor.error(format_args!("shows that the weights are {method}, which is not supported; {OTHER_RELEASES}")))

@@ -4,6 +4,7 @@ mod affine;
 mod experts;
 mod feed_forward;
 mod foreign;
+mod fp8;
 mod header;
 mod names;
 mod ternary;
@@ -113,7 +114,7 @@ impl Folder {
         [module, EMBEDDING, HEAD].into_iter().filter(|_| is_tied).find(is_stored).unwrap_or(module)
     }
 
-    /// A module's weights, in floats or affine codes.
+    /// A module's weights, in floats, FP8 or affine codes.
     fn matrix(&self, module: &str, shape: StackShape) -> Result<Matrix> {
         let name = format!("{module}.weight");
         match self.affine(module, shape)? {
@@ -121,8 +122,17 @@ impl Folder {
             None if self.tensors.is_transposed(module) => {
                 Ok(transpose(self.dense(&name, StackShape::new(shape.cols, shape.rows))?))
             }
-            None => self.dense(&name, shape),
+            None => self.floats_or_fp8(&name, shape),
         }
+    }
+
+    fn floats_or_fp8(&self, name: &str, shape: StackShape) -> Result<Matrix> {
+        let tensor = self.tensors.require(name)?;
+        if tensor.dtype != Dtype::F8_E4M3 {
+            return self.dense(name, shape);
+        }
+        tensor.expect_shape(&shape.dimensions())?;
+        self.fp8(name, tensor, shape)
     }
 
     fn dense(&self, name: &str, shape: StackShape) -> Result<Matrix> {
@@ -148,7 +158,7 @@ impl Folder {
 
 /// As in transformers, a stored head that differs from the embedding overrules the configuration.
 fn has_own_head(tensors: &Tensors) -> Result<bool> {
-    for part in ["weight", "scales", "biases"] {
+    for part in ["weight", "scales", "biases", "weight_scale", "weight_scale_inv"] {
         if let [Some(head), Some(embedding)] = [HEAD, EMBEDDING].map(|module| tensors.find(&format!("{module}.{part}")))
             && !head.equals(embedding)?
         {
@@ -205,7 +215,10 @@ impl WeightSource for Folder {
 impl Weights for Folder {
     fn check_unused(&self) -> Result<()> {
         // Transformers saves a block of width zero, and older versions saved RoPE's frequencies.
-        let has_weights = |tensor: &&Arc<Tensor>| !tensor.shape.contains(&0) && !tensor.name.ends_with(".inv_freq");
+        let has_weights = |tensor: &&Arc<Tensor>| {
+            !tensor.shape.contains(&0)
+                && !fp8::CALIBRATIONS.iter().chain(&[".inv_freq"]).any(|end| tensor.name.ends_with(end))
+        };
         let unused: Vec<_> = self.tensors.unused("model.layers.").filter(has_weights).collect();
         if let Some(first) = unused.iter().map(|tensor| &tensor.name).min() {
             let count = unused.len();

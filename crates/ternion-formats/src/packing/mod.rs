@@ -1,8 +1,11 @@
 //! The blocks of `config.json` that say how weights are packed.
 
+mod fp8;
 mod mlx;
 mod ternary;
 
+pub use fp8::Fp8Schemes;
+pub(crate) use fp8::Scheme;
 pub use mlx::Mlx;
 pub(crate) use mlx::Packing;
 pub use ternary::{LinearClass, Ternary};
@@ -19,6 +22,8 @@ pub struct Quantization {
     pub ternary: Option<Ternary>,
     /// mlx-lm's affine codes.
     pub mlx: Option<Mlx>,
+    /// Eight-bit floats.
+    pub fp8: Option<Fp8Schemes>,
 }
 
 impl Quantization {
@@ -32,14 +37,15 @@ impl Quantization {
         let mirror = block.clone().filter(|block| method.is_none() && block.mentions("bits"));
         let mlx = config.object("quantization")?.or(mirror).map(|block| Mlx::parse(&block)).transpose()?;
 
+        let fp8 = block.as_ref().map(|block| Fp8Schemes::parse(block, method)).transpose()?.flatten();
         let ternary = match (&block, method) {
             (Some(block), Some("bitnet")) => Some(Ternary::parse(block)?),
             // Its tensors have names of their own, and say all that there is to know.
             (_, Some("mxfp4")) => None,
-            (Some(block), _) if mlx.is_none() => return Err(refusal(block, method)),
+            (Some(block), _) if mlx.is_none() && fp8.is_none() => return Err(refusal(block, method)),
             _ => None,
         };
-        Ok(Self { ternary, mlx })
+        Ok(Self { ternary, mlx, fp8 })
     }
 }
 

@@ -53,7 +53,7 @@ impl<'a> Quantizer<'a> {
                 (&self.quantized, encode::lazily(name, matrix, Affine::plain(bits as usize, group, scales)))
             }
             (Layout::Dense(_), None) => (&self.indivisible, matrix),
-            (Layout::Ternary(_) | Layout::Affine(_), _) => (&self.packed, matrix),
+            (Layout::Ternary(_) | Layout::Affine(_) | Layout::Fp8(_), _) => (&self.packed, matrix),
         };
         count.update(|count| count + 1);
         matrix

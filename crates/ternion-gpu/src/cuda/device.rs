@@ -1,8 +1,7 @@
 //! What is particular to CUDA's driver: primary contexts, attributes and dependent launch.
 
-use std::ffi::c_void;
 use std::path::Path;
-use std::ptr::null_mut;
+use std::ptr::null;
 use std::sync::OnceLock;
 use std::time::Duration;
 
@@ -10,7 +9,7 @@ use ternion_gpu_common::Pool;
 use ternion_plan::{BackendKind, Error, Result};
 
 use crate::bindings::bindings;
-use crate::driver::{Api, Function, Geometry, Handle, VendorDriver, call};
+use crate::driver::{Api, Boxes, Function, Geometry, Handle, Parameters, TensorMap, VendorDriver, call};
 use crate::target::{Family, Target, Vendor};
 
 const MULTIPROCESSOR_COUNT: i32 = 16;
@@ -20,9 +19,9 @@ const COMPUTE_CAPABILITY_MINOR: i32 = 76;
 const MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: i32 = 97;
 const FUNCTION_MAX_DYNAMIC_SHARED_BYTES: i32 = 8;
 const LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION: u32 = 6;
-const PARAMETER_END: usize = 0;
-const PARAMETER_BUFFER_POINTER: usize = 1;
-const PARAMETER_BUFFER_SIZE: usize = 2;
+const MAP_OF_BYTES: i32 = 0;
+const MAP_SWIZZLE_128: i32 = 3;
+const MAP_FETCHES_256: i32 = 3;
 
 /// Dependent launches can be recorded in graphs from CUDA 12.3 on.
 const OLDEST_VERSION: i32 = 12_030;
@@ -44,13 +43,19 @@ pub struct LaunchConfig {
     attribute_count: u32,
 }
 
+#[repr(C, align(64))]
+pub struct AlignedMap([u8; 128]);
+
 bindings!(Cuda {
     fn cuDeviceGetAttribute(*mut i32, i32, i32);
     fn cuDevicePrimaryCtxRetain(*mut Handle, i32);
     fn cuDevicePrimaryCtxRelease_v2(i32);
     fn cuCtxSetCurrent(Handle);
     fn cuFuncSetAttribute(Handle, i32, i32);
-    fn cuLaunchKernelEx(*const LaunchConfig, Handle, *mut *mut c_void, *const usize);
+    fn cuTensorMapEncodeTiled(
+        *mut AlignedMap, i32, u32, u64, *const [u64; 2], *const u64, *const [u32; 2], *const [u32; 2], i32, i32, i32, i32
+    );
+    fn cuLaunchKernelEx(*const LaunchConfig, Handle, *const *const u8, *const usize);
 });
 
 pub struct Driver {
@@ -139,7 +144,43 @@ impl VendorDriver for CudaDevice {
         unsafe { call!(api, cuda.cuFuncSetAttribute(function.0, FUNCTION_MAX_DYNAMIC_SHARED_BYTES, bytes as i32)) }
     }
 
-    unsafe fn launch(&self, function: Function, geometry: &Geometry, parameters: &[u8], stream: Handle) -> Result<()> {
+    fn encode_map(&self, pointer: u64, boxes: Boxes) -> Result<TensorMap> {
+        let Driver { api, cuda } = self.driver;
+        let mut map = AlignedMap([0; 128]);
+        let (start, pitch) = (pointer + boxes.offset, boxes.pitch as u64);
+        let shape = [boxes.row_bytes, boxes.rows].map(|length| length.max(1) as u64);
+        let box_shape = [boxes.box_bytes, boxes.box_rows].map(|length| length as u32);
+        let swizzle = if boxes.box_bytes == 128 { MAP_SWIZZLE_128 } else { 0 };
+        // SAFETY: the pointers are to live locals, with an entry for each of two axes, or for each but the first.
+        unsafe {
+            call!(
+                api,
+                cuda.cuTensorMapEncodeTiled(
+                    &mut map,
+                    MAP_OF_BYTES,
+                    2,
+                    start,
+                    &shape,
+                    &pitch,
+                    &box_shape,
+                    &[1; 2],
+                    0,
+                    swizzle,
+                    MAP_FETCHES_256,
+                    0
+                )
+            )
+        }?;
+        Ok(TensorMap(map.0))
+    }
+
+    unsafe fn launch(
+        &self,
+        function: Function,
+        geometry: &Geometry,
+        parameters: Parameters<'_>,
+        stream: Handle,
+    ) -> Result<()> {
         let Driver { api, cuda } = self.driver;
         let overlap = LaunchAttribute { id: LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION, value: [1, 0, 0, 0, 0, 0, 0, 0] };
         let config = LaunchConfig {
@@ -150,12 +191,9 @@ impl VendorDriver for CudaDevice {
             attributes: &overlap,
             attribute_count: geometry.overlaps.into(),
         };
-        let size = parameters.len();
-        let buffer = parameters.as_ptr().expose_provenance();
-        let size = (&raw const size).expose_provenance();
-        let extra = [PARAMETER_BUFFER_POINTER, buffer, PARAMETER_BUFFER_SIZE, size, PARAMETER_END];
+        let pointers = Vec::from_iter(parameters.starts.iter().map(|&start| parameters.bytes[start..].as_ptr()));
         // SAFETY: everything pointed to outlives the call, which copies it. The rest is the caller's promise.
-        unsafe { call!(api, cuda.cuLaunchKernelEx(&config, function.0, null_mut(), extra.as_ptr())) }
+        unsafe { call!(api, cuda.cuLaunchKernelEx(&config, function.0, pointers.as_ptr(), null())) }
     }
 }
 

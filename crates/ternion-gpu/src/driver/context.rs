@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use ternion_gpu_common::Pool;
 use ternion_plan::{DeviceInfo, Error, Result};
 
-use super::Function;
 use super::api::{self, Api, Handle, call};
+use super::{Boxes, Function, TensorMap};
 use crate::target::Target;
 
 static ANY_HUNG: AtomicBool = AtomicBool::new(false);
@@ -29,6 +29,14 @@ pub struct Geometry {
     pub overlaps: bool,
 }
 
+/// A launch's arguments, laid out as its kernel declares them.
+#[derive(Clone, Copy)]
+pub struct Parameters<'a> {
+    pub bytes: &'a [u8],
+    /// Where each parameter starts. CUDA places those itself, since it aligns a tensor map within memory of its own.
+    pub starts: &'a [usize],
+}
+
 /// What the two drivers do differently.
 pub trait VendorDriver: Send + Sync {
     fn api(&self) -> &'static Api;
@@ -45,9 +53,20 @@ pub trait VendorDriver: Send + Sync {
     /// Lets a kernel of a loaded module have this much dynamic shared memory.
     fn allow_shared(&self, function: Function, bytes: usize) -> Result<()>;
 
+    /// Describes the matrix at `pointer`. Only Hopper's kernels ask.
+    fn encode_map(&self, _pointer: u64, _boxes: Boxes) -> Result<TensorMap> {
+        Err(Error::Invalid("this GPU has no copy engine for boxes".into()))
+    }
+
     /// # Safety
     /// As for [`Context::launch`], and the stream is this device's, which is current.
-    unsafe fn launch(&self, function: Function, geometry: &Geometry, parameters: &[u8], stream: Handle) -> Result<()>;
+    unsafe fn launch(
+        &self,
+        function: Function,
+        geometry: &Geometry,
+        parameters: Parameters<'_>,
+        stream: Handle,
+    ) -> Result<()>;
 }
 
 /// Every driver object holds on to its context.
@@ -98,6 +117,10 @@ impl Context {
         }
     }
 
+    pub fn encode_map(&self, pointer: u64, boxes: Boxes) -> Result<TensorMap> {
+        self.bind().and_then(|_| self.device.encode_map(pointer, boxes))
+    }
+
     /// What can still be allocated.
     pub fn free_memory(&self) -> Result<u64> {
         let api = self.bind()?;
@@ -142,7 +165,7 @@ impl Context {
     ///
     /// # Safety
     /// `parameters` must be laid out as the kernel declares them, and `function`'s module must still be loaded.
-    pub unsafe fn launch(&self, function: Function, geometry: &Geometry, parameters: &[u8]) -> Result<()> {
+    pub unsafe fn launch(&self, function: Function, geometry: &Geometry, parameters: Parameters<'_>) -> Result<()> {
         self.bind()?;
         // SAFETY: the caller's promise, and the device has just been made current.
         unsafe { self.device.launch(function, geometry, parameters, self.stream) }

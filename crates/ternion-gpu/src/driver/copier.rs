@@ -2,7 +2,7 @@
 
 use ternion_plan::Result;
 
-use super::{Context, Function, Geometry, Module};
+use super::{Context, Function, Geometry, Module, Parameters};
 
 const THREADS: usize = 256;
 /// Beyond this the copy engine is quicker.
@@ -30,9 +30,10 @@ impl Copier {
         let words = length / size_of::<u32>();
         let grid = [words.div_ceil(THREADS) as u32, 1];
         let geometry = Geometry { grid, threads: THREADS as u32, shared_bytes: 0, overlaps: false };
+        let bytes = [to, from, words as u64].map(u64::to_le_bytes);
         // SAFETY: these are the kernel's three parameters, and `self` keeps its module.
         unsafe {
-            context.launch(self.function, &geometry, [to, from, words as u64].map(u64::to_le_bytes).as_flattened())
+            context.launch(self.function, &geometry, Parameters { bytes: bytes.as_flattened(), starts: &[0, 8, 16] })
         }
     }
 }

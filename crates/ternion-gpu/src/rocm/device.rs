@@ -8,7 +8,7 @@ use ternion_gpu_common::{CarveOut, Pool, setting};
 use ternion_plan::{Error, Result};
 
 use super::Hip;
-use crate::driver::{Api, Function, Geometry, Handle, VendorDriver, call};
+use crate::driver::{Api, Function, Geometry, Handle, Parameters, VendorDriver, call};
 use crate::target::{Family, Target};
 
 /// Compiles for 64-lane waves on a GPU that prefers 32.
@@ -130,11 +130,17 @@ impl VendorDriver for HipDevice {
         Ok(())
     }
 
-    unsafe fn launch(&self, function: Function, geometry: &Geometry, parameters: &[u8], stream: Handle) -> Result<()> {
+    unsafe fn launch(
+        &self,
+        function: Function,
+        geometry: &Geometry,
+        parameters: Parameters<'_>,
+        stream: Handle,
+    ) -> Result<()> {
         let Hip { api, runtime, .. } = self.hip;
         let Geometry { grid: [x, y], threads, shared_bytes, .. } = *geometry;
-        let size = parameters.len();
-        let buffer = parameters.as_ptr().expose_provenance();
+        let size = parameters.bytes.len();
+        let buffer = parameters.bytes.as_ptr().expose_provenance();
         let size = (&raw const size).expose_provenance();
         let extra = [PARAMETER_BUFFER_POINTER, buffer, PARAMETER_BUFFER_SIZE, size, PARAMETER_END];
         let kernel = function.0;

@@ -5,7 +5,7 @@ use ternion_plan::{Attention, BLOCK_TOKENS, Batch, Cache, DType, NewKv, RowClass
 use super::{Selector, WARP, is_mostly_decode};
 use crate::launch::{Arg, Argument, GRID_AXIS_LIMIT, Launch, args, fields_of};
 use crate::source::{File, Source, kernel_file};
-use crate::target::MatrixUnits;
+use crate::target::{MatrixUnits, Target};
 
 /// A key of `attention_split.cu` is spread over at most a warp, 16 elements to a lane.
 const WIDEST_HEAD: usize = 16 * WARP;
@@ -26,7 +26,7 @@ impl Selector {
         let split_tokens = |sizes: &Sizes| if is_mostly_decode(sizes) { sizes.tokens } else { sizes.singles };
         let split = self.split_attention(attention, None).into_iter().map(|launch| launch.only_first(split_tokens));
         Some(
-            [tiled(attention, units, self.target.shared_bytes).only_if(|sizes| !is_mostly_decode(sizes))]
+            [tiled(attention, units, self.target).only_if(|sizes| !is_mostly_decode(sizes))]
                 .into_iter()
                 .chain(split)
                 .collect(),
@@ -34,14 +34,44 @@ impl Selector {
     }
 }
 
+/// The tiles of `locate_prefill` in `prefill.cuh`, some of which are empty.
+fn prefill_tiles(sizes: &Sizes, tile_tokens: usize, heads: usize) -> usize {
+    let left_out = sizes.singles / tile_tokens + sizes.singles;
+    (sizes.tokens / tile_tokens + sizes.sequences - left_out) * heads
+}
+
+fn on_warpgroups(attention: &Attention, multiprocessors: usize) -> Launch {
+    const TILE: usize = 128;
+    const COPIERS: usize = 128;
+    const STAGES: usize = 6;
+    let files = [
+        kernel_file!("prefill.cuh"),
+        kernel_file!("tensor_core.cuh"),
+        kernel_file!("softmax.cuh"),
+        kernel_file!("warpgroup.cuh"),
+        kernel_file!("bulk_copy.cuh"),
+        kernel_file!("attention_warpgroup.cu"),
+    ];
+    let source = attention_source(attention, &files).define("TILE_TOKENS", TILE).define("TILE_KEYS", TILE);
+    let source = source.define("SLICES", 1).define("COPIERS", COPIERS).define("STAGES", STAGES);
+    let own = args![drawn: Arg::Counters, count: Arg::Counted, singles: Arg::Singles, sequences: Arg::Sequences];
+    let heads = attention.heads();
+    let tiles = move |sizes: &Sizes| prefill_tiles(sizes, TILE, heads);
+    let grid = move |sizes: &Sizes| [tiles(sizes).min(multiprocessors), 1];
+    let args = attention_args(attention, args![], own);
+    let mut launch = Launch::new(source, "attention_warpgroup", TILE / 16 * WARP + COPIERS, args, grid).counting(tiles);
+    // `AlignedShared` needs 1,024 bytes, and the barriers follow the stages.
+    launch.shared_bytes = STAGES * TILE * attention.cache.keys.head_dim * size_of::<u16>() + 1024 + 512;
+    launch
+}
+
 /// `units` takes heads this wide.
-fn tiled(attention: &Attention, units: MatrixUnits, most_shared: usize) -> Launch {
+fn tiled(attention: &Attention, units: MatrixUnits, target: Target) -> Launch {
     let cache = attention.cache;
     let nvidia = [kernel_file!("tensor_core.cuh"), kernel_file!("softmax.cuh")];
     let (entry, files, [tile_tokens, tile_keys]) = match units {
         MatrixUnits::Warpgroups if matches!(cache.keys.head_dim, 64 | 128) => {
-            let files = [nvidia, [kernel_file!("warpgroup.cuh"), kernel_file!("attention_warpgroup.cu")]];
-            ("attention_warpgroup", files.concat(), [128, 128])
+            return on_warpgroups(attention, target.multiprocessors);
         }
         MatrixUnits::TensorCores | MatrixUnits::Warpgroups => {
             // Wide heads leave fewer registers for the scores.
@@ -58,14 +88,13 @@ fn tiled(attention: &Attention, units: MatrixUnits, most_shared: usize) -> Launc
     // Stages of keys and values, what `AlignedShared` needs, and the scores that warps exchange.
     let exchanged = if slices > 1 { slices * tile_tokens * tile_keys * size_of::<f32>() } else { 0 };
     let stage = 2 * tile_keys * cache.keys.head_dim.next_multiple_of(64) * size_of::<u16>();
-    let stages = if units == MatrixUnits::Wmma || 2 * stage + 1024 + exchanged <= most_shared { 2 } else { 1 };
+    let stages = if units == MatrixUnits::Wmma || 2 * stage + 1024 + exchanged <= target.shared_bytes { 2 } else { 1 };
     let source = source.define("TILE_TOKENS", tile_tokens).define("TILE_KEYS", tile_keys);
-    let source = source.define("SLICES", slices).define("STAGES", stages);
+    let threads = slices * tile_tokens / 16 * WARP;
+    let source = source.define("SLICES", slices).define("STAGES", stages).define("COPIERS", threads);
     let args = attention_args(attention, args![], args![singles: Arg::Singles, sequences: Arg::Sequences]);
-    let mut launch = Launch::new(source, entry, slices * tile_tokens / 16 * WARP, args, move |sizes| {
-        let left_out = sizes.singles / tile_tokens + sizes.singles;
-        [(sizes.tokens / tile_tokens + sizes.sequences - left_out) * heads, 1]
-    });
+    let mut launch =
+        Launch::new(source, entry, threads, args, move |sizes| [prefill_tiles(sizes, tile_tokens, heads), 1]);
     if units != MatrixUnits::Wmma {
         launch.shared_bytes = stages * stage + 1024 + exchanged;
     }
@@ -133,6 +162,7 @@ fn move_heads(
 
 pub fn attention_source(attention: &Attention, files: &[File]) -> Source {
     source(attention.cache.keys.head_dim, Some(attention.cache.keys), Some(attention), files)
+        .define("OUTPUT", attention.out.dtype)
 }
 
 /// Puts `paged.cuh` and `store.cuh` before `files`.

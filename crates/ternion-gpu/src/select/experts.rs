@@ -5,7 +5,7 @@ use ternion_plan::{
 };
 
 use super::product::{Product, Route};
-use super::{Selector, WARP, affine_gemv, gemm, gemv};
+use super::{Selector, WARP, affine_gemv, float_gemm, gemv, tiling};
 use crate::launch::{Arg, Argument, GRID_AXIS_LIMIT, Launch, args, fields_of};
 use crate::source::{Source, kernel_file};
 
@@ -21,17 +21,22 @@ pub struct Grouping {
     experts: usize,
     /// The most choices in a tile.
     pub tile: usize,
-    /// Where the tiles start. The order comes before them.
-    tiles_offset: u64,
+    /// Of the order, and of the places, which follow it. Then come the tiles.
+    order_bytes: u64,
     pub bytes: u64,
 }
 
 impl Grouping {
     fn new(chosen: Value, experts: usize, tile: usize, capacity: Sizes) -> Self {
-        let tiles_offset = capacity.bytes(chosen).next_multiple_of(ALIGNMENT);
-        let grouping = Self { chosen, experts, tile, tiles_offset, bytes: 0 };
+        let order_bytes = capacity.bytes(chosen).next_multiple_of(ALIGNMENT);
+        let grouping = Self { chosen, experts, tile, order_bytes, bytes: 0 };
         let tiles = (grouping.most_tiles(&capacity) * TILE_BYTES) as u64;
-        Self { bytes: tiles_offset + tiles.next_multiple_of(ALIGNMENT), ..grouping }
+        Self { bytes: 2 * order_bytes + tiles.next_multiple_of(ALIGNMENT), ..grouping }
+    }
+
+    /// `Routes::places` in `routing.cuh`.
+    pub fn places(self) -> Arg {
+        Arg::Workspace(self.order_bytes)
     }
 
     /// As `most_tiles` in `routing.cuh` counts them.
@@ -62,7 +67,8 @@ pub struct Routes {
 impl Routes {
     pub fn args(self) -> Vec<Argument> {
         let (logits, shares) = self.routing.map(|routing| (routing.logits, routing.shares)).unzip();
-        let [order, tiles] = self.grouping.map_or([Arg::NULL; 2], |it| [0, it.tiles_offset].map(Arg::Workspace));
+        let [order, places, tiles] =
+            [0, 1, 2].map(|part| self.grouping.map_or(Arg::NULL, |it| Arg::Workspace(part * it.order_bytes)));
         let ranking = self.routing.and_then(|routing| routing.ranking).or(logits);
         let renormalize = self.routing.is_some_and(|routing| routing.renormalize);
         let is_sigmoid = self.routing.is_some_and(|routing| match routing.score {
@@ -72,7 +78,7 @@ impl Routes {
         let factors = self.routing.and_then(|routing| routing.factors);
         fields_of(
             "routes",
-            args![logits, ranking, factors, chosen: self.chosen, shares, order, tiles, renormalize, is_sigmoid],
+            args![logits, ranking, factors, chosen: self.chosen, shares, order, places, tiles, renormalize, is_sigmoid],
         )
     }
 }
@@ -141,13 +147,15 @@ impl Selector {
     /// Each of `products` in turn, over tiles of the tokens that share an expert. Those with like tiles share them.
     fn grouped(&self, products: &[&Linear], chosen: Value) -> Option<Vec<Launch>> {
         let units = |linear: &Linear| self.matrix_arithmetic(linear).map(|(units, _)| units);
+        let plain_tile =
+            |linear: &Linear| if self.takes_float_tiles(linear) { float_gemm::TILE_TOKENS } else { gemv::TILE_TOKENS };
         let experts = products[0].segments[0].weight.experts;
         let mut launches = Vec::new();
-        for alike in products.chunk_by(|a, b| units(a) == units(b)) {
-            let plain = || vec![gemm::Band { tile: gemv::TILE_TOKENS, tokens: 0..=usize::MAX }];
-            for band in
-                units(alike[0]).map_or_else(plain, |units| gemm::bands(units, self.class, [chosen.width, experts]))
-            {
+        for alike in
+            products.chunk_by(|a, b| units(a) == units(b) && (units(a).is_some() || plain_tile(a) == plain_tile(b)))
+        {
+            let plain = || vec![tiling::Band { tile: plain_tile(alike[0]), tokens: 0..=usize::MAX }];
+            for band in units(alike[0]).map_or_else(plain, |units| tiling::bands(units, [chosen.width, experts])) {
                 let grouping = Grouping::new(chosen, experts, band.tile, self.capacity);
                 let mut of_band = vec![grouping.launch()];
                 for linear in alike {

@@ -1,8 +1,8 @@
-//! Launches for products of few tokens with ternary or float weights.
+//! Launches for products of few tokens with ternary, FP8 or float weights.
 
 use ternion_plan::{DType, RowClass};
 
-use super::product::Product;
+use super::product::{Product, Route};
 use super::{Selector, WARP};
 use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
 use crate::source::kernel_file;
@@ -37,6 +37,32 @@ impl Selector {
         })
     }
 
+    /// `None` unless there is one token, whose input fits in a block's registers.
+    pub(super) fn fp8_gemv(&self, product: Product<'_>) -> Option<Launch> {
+        /// Those that a warp loads at once.
+        const RUN_COLS: usize = 16 * WARP;
+        let all_runs = product.cols().div_ceil(RUN_COLS);
+        if self.class != RowClass::One || !matches!(product.route, Route::Unrouted) || !(2..=64).contains(&all_runs) {
+            return None;
+        }
+        let runs = all_runs.div_ceil(16);
+        let warps = all_runs.div_ceil(runs);
+        let loads = 8;
+        let rows = (loads / runs.next_power_of_two() / product.matrices()).max(1);
+        let resident = (16 / warps).max(1);
+        let x = product.linear.x;
+        let source = product
+            .source(&[kernel_file!("fp8_gemv.cu")])
+            .define("NORM", product.linear.norm.is_some())
+            .define("INPUT", x.dtype)
+            .define("WARPS", warps)
+            .define("ROWS", rows);
+        let ([norm, eps], tiles) = (product.norm(), product.row_tiles(rows));
+        let blocks = tiles.min(resident * self.target.multiprocessors);
+        let args = product.args(args![x, norm, tiles, eps]);
+        Some(Launch::new(source, "fp8_gemv", warps * WARP, args, move |sizes| [blocks * sizes.rows(x), 1]))
+    }
+
     pub(super) fn float_gemv(&self, product: Product<'_>) -> Launch {
         const WARPS: usize = 4;
         let x = product.linear.x;
@@ -50,7 +76,7 @@ impl Selector {
         let batch = (8 / (rows * matrices)).min(product.cols().div_ceil(8 * WARP)).min(8 / tokens);
 
         let source = product
-            .source(&[kernel_file!("float_gemv.cu")])
+            .source(&[kernel_file!("octet.cuh"), kernel_file!("float_gemv.cu")])
             .define("NORM", product.linear.norm.is_some())
             .define("INPUT", x.dtype)
             .define("ROWS", rows)

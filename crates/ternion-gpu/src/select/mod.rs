@@ -4,13 +4,16 @@ mod affine_gemv;
 mod attention;
 mod elementwise;
 mod experts;
+mod float_gemm;
 mod gemm;
 mod gemv;
 mod norm;
 mod product;
 mod recurrent;
 mod sampling;
+mod schedule;
 mod split_attention;
+mod tiling;
 
 use ternion_gpu_common::{joined_name, packing};
 use ternion_plan::{Activation, BasicOp, Factors, FusedOp, Layout, Linear, Op, RowClass, Sizes, Table, Weight};
@@ -21,8 +24,8 @@ use crate::source::{Source, kernel_file};
 use crate::target::{MatrixUnits, Target};
 
 const WARP: usize = 32;
-/// Work is split over blocks only while that gives at most this many, each group of which needs a counter.
-pub const COUNTERS: usize = 1024;
+/// Work is shared only among so many groups of blocks or of warps, each of which needs a counter.
+pub const COUNTERS: usize = 4096;
 
 /// What a choice depends on, besides the op.
 #[derive(Clone, Copy)]
@@ -153,8 +156,16 @@ fn is_mostly_decode(sizes: &Sizes) -> bool {
 
 /// Tells a kernel how `weight` is stored.
 fn with_weights(weight: Weight, source: Source) -> Source {
+    let source = source
+        .define("AFFINE", u8::from(matches!(weight.layout, Layout::Affine(_))))
+        .define("FP8", u8::from(matches!(weight.layout, Layout::Fp8(_))));
     match weight.layout {
-        Layout::Dense(_) | Layout::Ternary(_) => source.define("WEIGHT", weight.layout).define("AFFINE", 0),
+        Layout::Dense(_) | Layout::Ternary(_) => source.define("WEIGHT", weight.layout),
+        Layout::Fp8(fp8) => source
+            .after(kernel_file!("fp8.cuh"))
+            .define("WEIGHT", "e4m3")
+            .define("BLOCKED", u8::from(fp8.blocked))
+            .define("CODE_BYTES", packing::padded(weight.cols)),
         Layout::Affine(affine) => {
             let factors = match affine.factors() {
                 None => "NoFactors",
@@ -166,7 +177,6 @@ fn with_weights(weight: Weight, source: Source) -> Source {
             source
                 .after(kernel_file!("affine.cuh"))
                 .define("WEIGHT", "affine")
-                .define("AFFINE", 1)
                 .define("CODE_BITS", affine.bits)
                 .define("SCALING_COLS", packing::scaling(affine).0)
                 .define("SCALE", affine.scales)

@@ -1,12 +1,14 @@
 //! Which kernels run a product, and what all of them are told about it.
 
+use std::fmt;
+
 use ternion_gpu_common::packing::{COLUMN_MULTIPLE, padded, row_bytes};
 use ternion_plan::{
     ALIGNMENT, DType, Epilogue, InputPrecision, Layout, Linear, Routing, RowClass, Segment, Sizes, Value,
 };
 
 use super::experts::{Addends, Grouping, Routes};
-use super::{Selector, WARP, affine_gemv, gemm, with_activation, with_weights};
+use super::{Selector, WARP, affine_gemv, float_gemm, with_activation, with_weights};
 use crate::launch::{Arg, Argument, GRID_AXIS_LIMIT, Launch, args, fields_of};
 use crate::source::{File, Source, kernel_file};
 use crate::target::MatrixUnits;
@@ -15,6 +17,31 @@ use crate::target::MatrixUnits;
 const WIDEST_SELF_QUANTIZED: usize = 12_288;
 /// `Prepared` in `columns.cuh`.
 const PREPARED_BYTES: u64 = 8;
+
+/// The type that `prepare_input` gives a product's input.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Narrow {
+    Of(DType),
+    E4m3,
+}
+
+impl Narrow {
+    pub fn size(self) -> usize {
+        match self {
+            Self::Of(dtype) => dtype.size(),
+            Self::E4m3 => 1,
+        }
+    }
+}
+
+impl fmt::Display for Narrow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Of(dtype) => dtype.fmt(f),
+            Self::E4m3 => f.write_str("e4m3"),
+        }
+    }
+}
 
 /// `Routing` in `product.cuh`, with its operands.
 #[derive(Clone, Copy)]
@@ -41,41 +68,45 @@ impl Selector {
     pub(super) fn product(&self, product: Product<'_>) -> Option<Vec<Launch>> {
         let takes_tiles = matches!(product.route, Route::Unrouted | Route::Grouped(_));
         if let Some((units, narrow)) = self.matrix_arithmetic(product.linear).filter(|_| takes_tiles) {
-            let prepare = self.prepare_input(product, narrow, units != MatrixUnits::Wmma);
-            let prepared_bytes = prepare.workspace_bytes;
-            let launch = |tile| gemm::launch(self, product, units, tile, prepared_bytes);
-            let mut launches = vec![prepare];
-            if let Route::Grouped(grouping) = product.route {
-                launches.push(launch(grouping.tile));
-            } else {
-                let bands = gemm::bands(units, self.class, [1; 2]).into_iter();
-                launches.extend(bands.map(|band| launch(band.tile).only_for(product.linear.x, band.tokens)));
+            if self.reads_input_in_place(product) {
+                return Some(self.gemm(product, units, narrow, 0));
             }
-            return Some(launches);
+            let prepare = self.prepare_input(product, narrow, units != MatrixUnits::Wmma);
+            let products = self.gemm(product, units, narrow, prepare.workspace_bytes);
+            return Some([prepare].into_iter().chain(products).collect());
         }
         Some(match (product.linear.layout(), product.linear.precision) {
             (Layout::Ternary(_), InputPrecision::Int8) => {
                 if self.class == RowClass::One && product.cols() <= WIDEST_SELF_QUANTIZED {
                     vec![self.ternary_gemv(product, false)]
                 } else {
-                    vec![self.prepare_input(product, DType::I8, false), self.ternary_gemv(product, true)]
+                    vec![self.prepare_input(product, Narrow::Of(DType::I8), false), self.ternary_gemv(product, true)]
                 }
             }
-            (Layout::Dense(_) | Layout::Affine(_), InputPrecision::Int8) => return None,
+            (Layout::Dense(_) | Layout::Affine(_) | Layout::Fp8(_), InputPrecision::Int8) => return None,
+            (_, InputPrecision::Float) if self.takes_float_tiles(product.linear) && takes_tiles => {
+                vec![float_gemm::launch(product)]
+            }
             (Layout::Affine(_), InputPrecision::Float) => {
                 vec![affine_gemv::launch(self, product).unwrap_or_else(|| self.float_gemv(product))]
             }
-            (Layout::Dense(_) | Layout::Ternary(_), InputPrecision::Float) => vec![self.float_gemv(product)],
+            (Layout::Fp8(_), InputPrecision::Float) => {
+                vec![self.fp8_gemv(product).unwrap_or_else(|| self.float_gemv(product))]
+            }
+            (Layout::Dense(_) | Layout::Ternary(_), InputPrecision::Float) => {
+                vec![self.float_gemv(product)]
+            }
         })
     }
 
     /// The matrix instructions that run `linear`, if any do, and the type that they take its input in.
-    pub(super) fn matrix_arithmetic(&self, linear: &Linear) -> Option<(MatrixUnits, DType)> {
+    pub(super) fn matrix_arithmetic(&self, linear: &Linear) -> Option<(MatrixUnits, Narrow)> {
         let narrow = match (linear.layout(), linear.precision) {
-            (Layout::Ternary(_), InputPrecision::Int8) => DType::I8,
-            (Layout::Dense(dtype @ (DType::F16 | DType::BF16)), InputPrecision::Float) => dtype,
-            (Layout::Affine(_), InputPrecision::Float) => DType::F16,
-            (Layout::Dense(_) | Layout::Ternary(_) | Layout::Affine(_), _) => return None,
+            (Layout::Ternary(_), InputPrecision::Int8) => Narrow::Of(DType::I8),
+            (Layout::Dense(dtype @ (DType::F16 | DType::BF16)), InputPrecision::Float) => Narrow::Of(dtype),
+            (Layout::Fp8(fp8), InputPrecision::Float) if fp8.rounds_input && self.target.has_fp8() => Narrow::E4m3,
+            (Layout::Affine(_) | Layout::Fp8(_), InputPrecision::Float) => Narrow::Of(DType::F16),
+            (Layout::Dense(_) | Layout::Ternary(_) | Layout::Affine(_) | Layout::Fp8(_), _) => return None,
         };
         let pays = |units: &MatrixUnits| match (self.class, units) {
             (RowClass::Many, _) | (RowClass::Few, MatrixUnits::TensorCores | MatrixUnits::Warpgroups) => true,
@@ -84,37 +115,81 @@ impl Selector {
         self.matrix_units.filter(pays).map(|units| (units, narrow))
     }
 
+    /// See [`ternion_plan::Backend::narrow_input`]. An f16 would not hold every result.
+    pub fn narrow_input(&self, linear: &Linear) -> Option<DType> {
+        let (units, narrow) = self.matrix_arithmetic(linear)?;
+        let pays = units != MatrixUnits::Wmma && matches!(narrow, Narrow::Of(DType::BF16) | Narrow::E4m3);
+        (pays && linear.norm.is_none() && linear.x.dtype == DType::F32).then_some(DType::BF16)
+    }
+
+    /// Whether its input is already as `prepare_input` would leave it.
+    pub(super) fn reads_input_in_place(&self, product: Product<'_>) -> bool {
+        let Product { linear, route } = product;
+        matches!(
+            (route, linear.x.dtype, linear.layout(), linear.norm),
+            (Route::Unrouted, DType::BF16, Layout::Dense(DType::BF16), None)
+        ) && self.has_tensor_cores()
+            && product.cols().is_multiple_of(COLUMN_MULTIPLE)
+    }
+
+    /// Whether `linear` is for `float_gemm` if no matrix instructions run it. Affine weights have byte products instead.
+    pub(super) fn takes_float_tiles(&self, linear: &Linear) -> bool {
+        self.class == RowClass::Many
+            && linear.precision == InputPrecision::Float
+            && !matches!(linear.layout(), Layout::Affine(_))
+    }
+
+    /// Whether each choice of an expert gets a copy of its input, so that a tile's inputs lie together.
+    pub(super) fn sorts_inputs(&self, product: Product<'_>) -> bool {
+        matches!((product.route, self.matrix_units), (Route::Grouped(_), Some(MatrixUnits::Warpgroups)))
+    }
+
+    /// The most rows that `prepare_input` writes.
+    pub(super) fn prepared_rows(&self, product: Product<'_>) -> usize {
+        self.capacity.rows(product.linear.x)
+            * if self.sorts_inputs(product) { product.chosen() } else { product.inputs() }
+    }
+
     /// Where the narrowed rows start in the workspace, and their `Prepared` records. Any grouping comes before both.
     pub(super) fn prepared_offsets(&self, product: Product<'_>) -> [u64; 2] {
         let records = if let Route::Grouped(grouping) = product.route { grouping.bytes } else { 0 };
-        let rows = self.capacity.rows(product.linear.x) * product.inputs();
-        [records + (rows as u64 * PREPARED_BYTES).next_multiple_of(ALIGNMENT), records]
+        [records + (self.prepared_rows(product) as u64 * PREPARED_BYTES).next_multiple_of(ALIGNMENT), records]
     }
 
-    fn prepare_input(&self, product: Product<'_>, narrow: DType, reordered: bool) -> Launch {
-        let parts = match product.linear.layout() {
-            Layout::Ternary(_) if reordered => 2,
-            Layout::Affine(_) if reordered => 4,
-            Layout::Dense(_) | Layout::Ternary(_) | Layout::Affine(_) => 0,
+    fn prepare_input(&self, product: Product<'_>, narrow: Narrow, reordered: bool) -> Launch {
+        let order = match product.linear.layout() {
+            Layout::Affine(_) if reordered => "QuarteredAndSwapped",
+            Layout::Ternary(_) | Layout::Fp8(_) if reordered && narrow != Narrow::E4m3 => "Quartered",
+            Layout::Dense(_) | Layout::Ternary(_) | Layout::Affine(_) | Layout::Fp8(_) => "Natural",
         };
-        // A thread holds up to eight quads, and is quickest with few.
-        let threads = product.cols().div_ceil(16).next_multiple_of(WARP).min(512);
+        // A thread holds up to two shares of 16 columns, and is quickest with one.
+        let shares = padded(product.cols()) / 16;
+        let threads = shares.div_ceil(shares.div_ceil(512)).next_multiple_of(WARP);
+        let (places, copies) = match product.route {
+            Route::Grouped(grouping) if self.sorts_inputs(product) => {
+                (grouping.places(), product.chosen() / product.inputs())
+            }
+            Route::Unrouted | Route::Indexed { .. } | Route::Choosing(_) | Route::Grouped(_) | Route::Mixed(..) => {
+                (Arg::NULL, 0)
+            }
+        };
         let (x, inputs, [rows, records]) = (product.linear.x, product.inputs(), self.prepared_offsets(product));
         let source = of_width(product.cols(), &[kernel_file!("input_row.cuh"), kernel_file!("prepare_input.cu")])
             .define("NORM", product.linear.norm.is_some())
             .define("INPUT", x.dtype)
             .define("NARROW", narrow)
             .define("INPUTS", inputs)
-            .define("PARTS", parts)
+            .define("ORDER", order)
+            .define("COPIES", copies)
             .define("THREADS", threads);
         let [norm, eps] = product.norm();
         let [into, prepared] = [rows, records].map(Arg::Workspace);
-        let args = args![x, norm, narrow: into, prepared, tokens: Arg::RowsOf(x), eps];
+        let args = args![x, norm, places, narrow: into, prepared, tokens: Arg::RowsOf(x), eps];
         let mut launch = Launch::new(source, "prepare_input", threads, args, move |sizes| {
             [(sizes.rows(x) * inputs).min(GRID_AXIS_LIMIT), 1]
         });
         launch.workspace_bytes = rows
-            + ((self.capacity.rows(x) * inputs * padded(product.cols()) * narrow.size()) as u64)
+            + ((self.prepared_rows(product) * padded(product.cols()) * narrow.size()) as u64)
                 .next_multiple_of(ALIGNMENT);
         launch
     }
@@ -151,7 +226,7 @@ impl Product<'_> {
     }
 
     /// As `token_tiles` in `product.cuh` counts them.
-    pub fn token_tiles(self, tile: usize) -> impl Fn(&Sizes) -> usize + Send + use<> {
+    pub fn token_tiles(self, tile: usize) -> impl Fn(&Sizes) -> usize + Copy + Send + Sync + use<> {
         let x = self.linear.x;
         let route = self.route;
         let chosen = self.chosen();
@@ -195,6 +270,7 @@ impl Product<'_> {
         let has_expert_biases = weight.experts > 1 && self.linear.segments.iter().any(|it| it.bias.is_some());
         with_activation(with_weights(weight, of_width(weight.cols, &[&headers, files].concat())), activation)
             .define("ROW_BYTES", format!("{}ull", row_bytes(weight.layout, weight.cols)))
+            .define("OUTPUT", self.linear.outputs()[0].dtype)
             .define("FINISH", epilogue)
             .define("EXPERT_BIASES", has_expert_biases)
             .define("ROUTING", routing)

@@ -13,7 +13,8 @@ use crate::select::{copy_source, read_all};
 use crate::source::Source;
 use crate::target::Target;
 
-const NVIDIA_ONLY: &[&str] = &["attention_tiled.cu", "attention_warpgroup.cu", "gemm.cu", "scan_chunked.cu"];
+const NVIDIA_ONLY: &[&str] =
+    &["attention_tiled.cu", "attention_warpgroup.cu", "gemm.cu", "gemm_warpgroup.cu", "scan_chunked.cu"];
 const WMMA_ONLY: &[&str] = &["attention_wmma.cu", "gemm_wmma.cu"];
 
 /// Compiles what `cases` and real models need, which must draw on every kernel file but those `absent`.
@@ -66,8 +67,13 @@ fn nvrtc_compiles_every_kernel_for_sm_80_and_sm_90() {
     let sample = sample.filter(|(index, case)| index % 23 == 0 || case.label.contains("heads of 256"));
     let cases = verify::quick_table().into_iter().chain(sample.map(|(_, case)| case)).collect();
     let toolchain = |capability| Nvrtc::find(13_000).unwrap().toolchain(capability).unwrap();
-    compile(toolchain(90), HOPPER, cases, WMMA_ONLY);
-    compile(toolchain(80), AMPERE, verify::quick_table(), &[WMMA_ONLY, &["attention_warpgroup.cu"]].concat());
+    compile(toolchain(90), HOPPER, cases, &[WMMA_ONLY, &["gemm.cu"]].concat());
+    compile(
+        toolchain(80),
+        AMPERE,
+        verify::quick_table(),
+        &[WMMA_ONLY, &["attention_warpgroup.cu", "gemm_warpgroup.cu"]].concat(),
+    );
 }
 
 /// `.ci/oldest-nvrtc` runs this with 12.0, whose assembler knows fewer forms of Hopper's instructions.
@@ -87,7 +93,7 @@ fn any_nvrtc_compiles_each_kind_of_kernel_for_hopper() {
             compiler.compile(&launch.source).unwrap();
         }
     }
-    assert!(seen.contains(&("gemm.cu", Some("WEIGHT=ternary".into()))));
+    assert!(seen.contains(&("gemm_warpgroup.cu", Some("WEIGHT=ternary".into()))));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use ternion_models::Checkpoint;
 use ternion_plan::{Backend, NoFuse, Result, Sizes, verify};
 
 use crate::compiler::Compiler;
-use crate::driver::{Geometry, Graph, Module};
+use crate::driver::{Geometry, Graph, Module, Parameters};
 use crate::launch::Launch;
 use crate::select::read_all;
 use crate::{GpuBackend, rocm};
@@ -27,7 +27,7 @@ fn our_grid_limit_is_the_runtimes_and_a_refused_launch_leaves_no_graph() {
         let geometry =
             Geometry { grid: grid.map(|blocks| blocks as u32), threads: 256, shared_bytes: 0, overlaps: false };
         // SAFETY: the kernel takes two pointers and a count, and with a count of zero it follows neither.
-        unsafe { context.launch(function, &geometry, &[0; 24]) }
+        unsafe { context.launch(function, &geometry, Parameters { bytes: &[0; 24], starts: &[0, 8, 16] }) }
     };
 
     for (grid, allowed) in [([(1 << 24) - 1, 1], true), ([1 << 12, 65_535], true), ([1 << 24, 1], false)] {

@@ -55,6 +55,7 @@ fn model_launches(target: Target, class: RowClass) -> Vec<(String, Launch)> {
         ("bitnet-2b", RandomFormat::Ternary, bf16),
         ("llama-1b", bf16, bf16),
         ("llama-8b", four_bits, four_bits),
+        ("llama-8b", RandomFormat::Fp8, bf16),
         ("qwen3-30b-a3b", four_bits, four_bits),
         ("gemma4-26b-a4b", four_bits, four_bits),
         ("gpt-oss-20b", four_bits, four_bits),

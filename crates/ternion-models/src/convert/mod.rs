@@ -92,8 +92,9 @@ pub fn check_conversion(json: &Object) -> Result<()> {
         let key = if json.mentions("quantization_config") { "quantization_config" } else { "model_type" };
         return Err(json.error(key, format_args!("is that of a ternary model; {REMEDY}")));
     }
-    if packing.mlx.is_some() {
-        return Err(json.error("quantization", format_args!("says that the model is already quantized; {REMEDY}")));
+    if packing.mlx.is_some() || packing.fp8.is_some() {
+        let key = if packing.mlx.is_some() { "quantization" } else { "quantization_config" };
+        return Err(json.error(key, format_args!("says that the model is already quantized; {REMEDY}")));
     }
     Ok(())
 }

@@ -113,7 +113,7 @@ fn what_cannot_run_is_refused_by_name() {
 
 #[test]
 fn other_quantization_methods_are_refused_by_name() {
-    for method in ["gptq", "awq", "fp8", "bitsandbytes", "compressed-tensors"] {
+    for method in ["gptq", "awq", "bitsandbytes", "quark"] {
         let block = json!({"quant_method": method, "bits": 4, "group_size": 128});
         refused(read(json!({"quantization_config": block})), &[&format!("quant_method` is `{method}`"), "release"]);
     }

@@ -4,6 +4,7 @@ mod architectures;
 mod config;
 mod files;
 mod fixture;
+mod fp8;
 mod gguf;
 mod packed;
 mod random;

@@ -3,15 +3,19 @@
 mod experts;
 mod norms;
 
+use crate::narrowing::writing;
 use crate::{
     Activation, Attention, BasicOp, Batch, Cache, Convolution, DType, Epilogue, FusedOp, Graph, InputPrecision, Linear,
-    NewKv, Norm, Operator, Role, Value,
+    NewKv, Norm, Op, Operator, Role, Value,
 };
 
 /// The basic ops that do the work of `op`, with their temporaries declared in `graph`.
 pub fn fallback(graph: &mut Graph, op: &FusedOp) -> Vec<BasicOp> {
     let mut writer = Writer { graph, ops: Vec::new() };
-    writer.expand(op);
+    let whole = Op::Fused(op.clone());
+    let wide = whole.narrowed_result().map(|out| (writer.like(out), out));
+    writer.expand(wide.and_then(|(x, out)| writing(&whole, out, x)).as_ref().unwrap_or(op));
+    writer.ops.extend(wide.map(|(x, out)| BasicOp::Cast { x, out }));
     writer.ops
 }
 

@@ -71,7 +71,7 @@ impl FusedOp {
             Self::Linear(linear) => match linear.layout() {
                 Layout::Ternary(_) => "bitlinear_matmul",
                 Layout::Dense(_) => "linear",
-                Layout::Affine(_) => "quantized_linear",
+                Layout::Affine(_) | Layout::Fp8(_) => "quantized_linear",
             },
             Self::Gate { .. } => "gate",
             Self::AddRmsNorm { .. } => "add_rms_norm",
@@ -102,7 +102,7 @@ impl FusedOp {
             Self::Linear(linear) => match linear.layout() {
                 Layout::Ternary(_) => Fusion::Bitlinear,
                 Layout::Dense(_) => Fusion::Linear,
-                Layout::Affine(_) => Fusion::QuantizedLinear,
+                Layout::Affine(_) | Layout::Fp8(_) => Fusion::QuantizedLinear,
             },
             Self::Gate { .. } => Fusion::Gate,
             Self::AddRmsNorm { .. } | Self::NormAdd { .. } => Fusion::AddRmsNorm,

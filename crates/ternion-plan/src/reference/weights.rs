@@ -1,7 +1,7 @@
 //! The numbers that each layout's bytes stand for.
 
 use super::map_rows;
-use crate::{Affine, Layout, Matrix, Result};
+use crate::{Affine, DType, Fp8, Layout, Matrix, Result};
 
 /// Every weight of `matrix`, row after row.
 pub fn unpack(matrix: &Matrix) -> Result<Vec<f64>> {
@@ -16,6 +16,12 @@ pub fn unpack(matrix: &Matrix) -> Result<Vec<f64>> {
         }
         Layout::Affine(affine) => map_rows(&bytes, matrix.layout.bytes(1, matrix.cols) as usize, |row| {
             unpack_affine(affine, row, matrix.cols)
+        }),
+        Layout::Fp8(fp8) => map_rows(&bytes, fp8.row_bytes(matrix.cols), |row| {
+            let (codes, scales) = row.split_at(matrix.cols);
+            let scales = DType::F32.decode(scales);
+            let scale = |col: usize| scales[if fp8.blocked { col / Fp8::BLOCK } else { 0 }];
+            Vec::from_iter(codes.iter().enumerate().map(|(col, &code)| f64::from(Fp8::decode(code)) * scale(col)))
         }),
     })
 }

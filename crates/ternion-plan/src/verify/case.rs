@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::random::Random;
+use crate::narrowing::writing;
 use crate::{
-    Affine, DType, Factors, Graph, Layout, Matrix, Norm, Op, Role, RowClass, Rows, Sizes, Value, Weight, fallback,
+    Affine, DType, Factors, Fp8, Graph, Layout, Matrix, Norm, Op, Role, RowClass, Rows, Sizes, Value, Weight, fallback,
 };
 
 /// Tolerances are shares of the largest expected magnitude in the output's row. Integers must be exact.
@@ -18,6 +19,11 @@ pub mod tolerance {
     /// A product's input is rounded to int8, by up to 1/254 of the largest of 32 elements. That is about 1% of the
     /// typical element of a gate's output, and the worst of many sums is off by 1.2% of the largest.
     pub const INT8: f64 = 2e-2;
+    /// The instructions for E4M3 keep 14 bits of a running sum, and cut off the rest at every 32 columns.
+    pub const FP8_SUMS: f64 = 8e-3;
+    /// A product's input is rounded to E4M3, by up to 2^-4. A sum is then off by about 3% of a typical one, and the
+    /// worst of many by 6% of the largest.
+    pub const FP8: f64 = 8e-2;
 }
 
 /// An op with concrete inputs.
@@ -42,6 +48,14 @@ impl Case {
     /// The class of the step.
     pub fn class(&self) -> RowClass {
         RowClass::of(self.sizes.tokens)
+    }
+
+    /// The same with a result in bf16, as a back end may ask for.
+    pub(super) fn narrowed(mut self) -> Self {
+        let wide = self.op.operands().writes[0];
+        let out = self.graph.value(Role::Kept, wide.rows, wide.width, DType::BF16);
+        let op = writing(&self.op, wide, out).expect("its result can be narrowed").into();
+        Self { label: format!("{}, to bf16", self.label), op, ..self }
     }
 
     /// Its op, and then the ops of any fallback.
@@ -86,11 +100,12 @@ impl CaseBuilder {
         Case { label, op: op.into(), graph, sizes, inputs, tolerance, terms, known }
     }
 
-    /// Affine weights may be rounded to f16 as they are used. Others are used exactly.
+    /// Affine and FP8 weights may be rounded to f16 as they are used. Others are used exactly.
     pub fn allow_rounding_of(&mut self, layout: Layout) {
         match layout {
             Layout::Dense(_) | Layout::Ternary(_) => {}
-            Layout::Affine(_) => self.tolerance = tolerance::F16,
+            Layout::Fp8(Fp8 { rounds_input: true, .. }) => self.tolerance = tolerance::FP8_SUMS,
+            Layout::Affine(_) | Layout::Fp8(_) => self.tolerance = tolerance::F16,
         }
     }
 
@@ -157,8 +172,20 @@ impl CaseBuilder {
                 (0..layout.bytes(rows, cols)).map(|_| byte()).collect()
             }
             Layout::Affine(affine) => (0..experts * rows).flat_map(|_| self.affine_row(affine, cols, limit)).collect(),
+            Layout::Fp8(fp8) => (0..experts * rows).flat_map(|_| self.fp8_row(fp8, cols, limit)).collect(),
         };
         self.graph.weight(Matrix { experts, rows, cols, layout, data: Arc::new(bytes) })
+    }
+
+    /// Most codes are spread as real weights are. The others are any but NaN, so that each is met.
+    fn fp8_row(&mut self, fp8: Fp8, cols: usize, limit: f64) -> Vec<u8> {
+        let mut code = || match self.random.below(4) {
+            0 => self.random.below(0x7f) as u8 | (self.random.below(2) as u8) << 7,
+            _ => Fp8::encode(self.random.between(-1.0, 1.0) as f32 * Fp8::MAX),
+        };
+        let codes = Vec::from_iter((0..cols).map(|_| code()));
+        let scales = (0..fp8.scales(cols)).map(|_| limit / f64::from(Fp8::MAX) * self.random.between(0.3, 1.5));
+        [codes, DType::F32.encode(&Vec::from_iter(scales))].concat()
     }
 
     /// Each group has a range of its own, off centre, and half of the scales are negative.

@@ -52,7 +52,13 @@ pub enum Fault {
 
 /// Checks the kernel for the case's op and, if it is fused, its fallback.
 pub fn check(backend: &mut dyn Backend, case: &Case) -> Vec<(Form, Outcome)> {
-    let forms: &[Form] = if case.op.is_fused() { &[Form::Kernel, Form::Fallback] } else { &[Form::Kernel] };
+    // Only a back end that asks for narrowed results is ever given such an op.
+    let is_foreign = case.op.narrowed_result().is_some() && backend.kernel(&case.op, case.class()).is_none();
+    let forms: &[Form] = match (is_foreign, case.op.is_fused()) {
+        (true, _) => &[],
+        (false, true) => &[Form::Kernel, Form::Fallback],
+        (false, false) => &[Form::Kernel],
+    };
     let reference = expect(case);
     forms.iter().map(|&form| (form, outcome(backend, case, form, &reference))).collect()
 }
@@ -158,11 +164,14 @@ fn compare(value: Value, got: &[f64], expected: &[f64], case: &Case) -> Result<(
         return compare_cache_codes(value, got, expected, case);
     }
     let cancellation = case.tolerance * case.terms;
+    let is_narrowed = case.op.narrowed_result() == Some(value);
     for (row, (got, expected)) in got.chunks(value.width).zip(expected.chunks(value.width)).enumerate() {
         let largest = expected.iter().filter(|x| x.is_finite()).fold(0.0, |top: f64, x| top.max(x.abs()));
         let allowed = |expected: f64| match value.dtype {
             DType::I8 | DType::U32 => 0.0,
             DType::F32 => (case.tolerance * largest).max(cancellation),
+            // It is rounded by up to 2^-8 after all else.
+            DType::BF16 if is_narrowed => (case.tolerance * largest).max(cancellation) + expected.abs() / 256.0,
             // A stored element may round the other way. Cache rows hold many tokens, so `largest` would be too lax.
             DType::F16 => (expected.abs().max(0.01) / 1024.0).max(cancellation),
             DType::BF16 => (expected.abs().max(0.01) / 128.0).max(cancellation),

@@ -54,13 +54,13 @@ impl Selector {
         let weight = linear.segments[0].weight;
         let (narrowing, is_bytes) = match (weight.layout, linear.precision) {
             (Layout::Ternary(_), InputPrecision::Int8) => ("row", true),
-            (Layout::Dense(_) | Layout::Affine(_), InputPrecision::Int8) => return None,
+            (Layout::Dense(_) | Layout::Affine(_) | Layout::Fp8(_), InputPrecision::Int8) => return None,
             (_, InputPrecision::Float) if on_matrices => ("half", false),
             (Layout::Affine(_), InputPrecision::Float) if self.features.packed_dot => ("chunk", true),
             (Layout::Ternary(_), InputPrecision::Float) => {
                 ("none", linear.x.dtype == DType::I8 && linear.norm.is_none())
             }
-            (Layout::Dense(_) | Layout::Affine(_), InputPrecision::Float) => ("none", false),
+            (Layout::Dense(_) | Layout::Affine(_) | Layout::Fp8(_), InputPrecision::Float) => ("none", false),
         };
         // The padding spreads a transposed row's writes over the banks.
         let (quad_type, quad_bytes, padding) = match (on_matrices, is_bytes && self.features.packed_dot) {

@@ -9,14 +9,15 @@ use crate::launch::Launch;
 pub fn chunk_quads(layout: Layout) -> usize {
     match layout {
         Layout::Dense(_) => 2,
+        Layout::Fp8(_) => 4,
         Layout::Affine(_) => 8,
         Layout::Ternary(_) => 16,
     }
 }
 
-/// Whether weights are codes, with a scale and a bias.
+/// Whether weights are whole numbers, with a scale and a bias.
 pub fn is_coded(layout: Layout) -> bool {
-    !matches!(layout, Layout::Dense(_))
+    !matches!(layout, Layout::Dense(_) | Layout::Fp8(_))
 }
 
 /// The chunks in a packed row.
@@ -36,6 +37,10 @@ impl Launch {
         let affine = match layout {
             Layout::Dense(dtype) => return launch.set("layout", dtype.to_string()),
             Layout::Ternary(_) => return launch.set("layout", "ternary").set("table", false),
+            Layout::Fp8(fp8) => {
+                let launch = launch.set("layout", "fp8").set("is_blocked", fp8.blocked);
+                return launch.word("code_vectors", packing::padded(cols) / 16);
+            }
             Layout::Affine(affine) => affine,
         };
         let (factors, runs) = match affine.factors() {

@@ -44,7 +44,7 @@ impl Selector {
 
     /// `None` declines the op.
     fn launches(self, op: &Op) -> Option<Vec<Launch>> {
-        if op.operands().are_too_wide() {
+        if op.operands().are_too_wide() || op.narrowed_result().is_some() {
             return None;
         }
         match op {

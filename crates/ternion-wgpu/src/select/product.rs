@@ -65,7 +65,7 @@ impl Selector {
         let fits_f16 = match linear.layout() {
             Layout::Ternary(_) => linear.precision == InputPrecision::Int8 || linear.x.dtype == DType::I8,
             Layout::Dense(dtype) => dtype != DType::F32,
-            Layout::Affine(_) => true,
+            Layout::Affine(_) | Layout::Fp8(_) => true,
         };
         self.features.matrix_side.filter(|_| fits_f16 && self.class == RowClass::Many)
     }

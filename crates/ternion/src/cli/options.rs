@@ -252,6 +252,7 @@ enum Format {
     FourBit,
     #[value(name = "8bit")]
     EightBit,
+    Fp8,
     Bf16,
 }
 
@@ -261,6 +262,7 @@ impl From<Format> for RandomFormat {
             Format::Ternary => Self::Ternary,
             Format::FourBit => Self::Affine(Bits::Four),
             Format::EightBit => Self::Affine(Bits::Eight),
+            Format::Fp8 => Self::Fp8,
             Format::Bf16 => Self::Bf16,
         }
     }

@@ -17,8 +17,9 @@ const CACHE_ERROR: Errors = Errors::with_mean(0.002);
 /// A fixture's `drift` is how far that moved its reference. Other roundings of that size move it about as far, though
 /// the largest move varies more than the mean.
 fn with_rounded_inputs(name: &str) -> Errors {
-    let [mean, largest] =
-        ["drift", "largest_drift"].map(|key| json(data(name).join("expected.json"))[key].as_f64().unwrap());
+    let expected = json(data(name).join("expected.json"));
+    let drifts = expected.get("with_fp8_inputs").filter(|_| device() == "cuda").unwrap_or(&expected);
+    let [mean, largest] = ["drift", "largest_drift"].map(|key| drifts[key].as_f64().unwrap());
     CACHE_ERROR.plus(Errors { mean: 1.5 * mean, largest: 3.0 * largest })
 }
 
@@ -120,6 +121,10 @@ fixtures! {
     ternary_1bitllm: "ternary-1bitllm",
     ternary_masters_with_inner_norms: "ternary-masters",
     ternary_unpacked_with_split_rows: "ternary-unpacked",
+    fp8_in_blocks: "fp8-blocks",
+    fp8_in_fused_experts: "fp8-fused-experts",
+    fp8_by_compressed_tensors: "fp8-compressed-tensors",
+    fp8_by_modelopt: "fp8-modelopt",
     mlx_with_every_width_and_group: "mlx-mixed",
     mlx_mxfp4: "mlx-mxfp4",
     mlx_gemma3: "mlx-gemma3",

@@ -7,7 +7,7 @@ use bytemuck::{cast, cast_ref};
 use half::f16;
 
 use crate::simd::{LANES, Line, Simd};
-use crate::weights::{CODE_MASK, ternary_shift};
+use crate::weights::{CODE_MASK, Packed, fp8, ternary_shift};
 
 /// The arithmetic of a step. Vectors of either type travel as words.
 pub trait Math {
@@ -69,7 +69,48 @@ pub trait Format {
     /// The steps that one line serves.
     const STEPS: usize;
 
+    /// Whether a panel ends in lines of scales, which multiply what [`Self::decode`] gives.
+    const SCALED: bool = false;
+
     fn decode<S: Simd>(s: S, line: &Line, step: usize) -> S::Words;
+
+    /// A panel's lines of weights from `line` on, and what scales them for the rest of its slab.
+    #[inline(always)]
+    fn lines_from<'a>(matrix: &Packed<'a>, panel: usize, line: usize) -> Lines<'a> {
+        let all = matrix.panel(panel);
+        if !Self::SCALED {
+            return Lines::unscaled(&all[line..]);
+        }
+        let (weights, scales) = all.split_at(matrix.shape.cols.div_ceil(Self::STEPS));
+        Lines { weights: &weights[line..], scales: fp8::scales_at(scales, line * Self::STEPS) }
+    }
+
+    /// How many lines of weights a panel has.
+    #[inline(always)]
+    fn lines(matrix: &Packed<'_>) -> usize {
+        if Self::SCALED { matrix.shape.cols.div_ceil(Self::STEPS) } else { matrix.panel(0).len() }
+    }
+}
+
+/// Some lines of one panel.
+#[derive(Clone, Copy)]
+pub struct Lines<'a> {
+    pub weights: &'a [Line],
+    scales: &'a Line,
+}
+
+impl<'a> Lines<'a> {
+    #[inline(always)]
+    pub fn unscaled(weights: &'a [Line]) -> Self {
+        Self { weights, scales: &Line::ZERO }
+    }
+
+    /// The weights of one step, ready to multiply.
+    #[inline(always)]
+    pub fn step<S: Simd, F: Format>(&self, s: S, line: usize, step: usize) -> S::Words {
+        let decoded = F::decode(s, &self.weights[line], step);
+        if F::SCALED { cast(cast::<_, S::Floats>(decoded) * cast(*self.scales)) } else { decoded }
+    }
 }
 
 /// Lines that hold one step each, ready to multiply.
@@ -108,6 +149,28 @@ impl Format for Bf16 {
     #[inline(always)]
     fn decode<S: Simd>(s: S, line: &Line, step: usize) -> S::Words {
         if step == 0 { s.shift_left(cast(*line), 16) } else { s.and(cast(*line), 0xffff_0000) }
+    }
+}
+
+pub struct E4m3;
+
+impl Format for E4m3 {
+    type Math = Float;
+    const STEPS: usize = fp8::LINE_COLS;
+    const SCALED: bool = true;
+
+    #[inline(always)]
+    fn decode<S: Simd>(s: S, line: &Line, step: usize) -> S::Words {
+        const SIGNS: u32 = fp8::SIGN as u32 * 0x0001_0001;
+        const MAGNITUDES: u32 = fp8::MAGNITUDE as u32 * 0x0001_0001;
+        let pairs = cast(*line);
+        let halves = if step.is_multiple_of(2) {
+            s.and(pairs, SIGNS | MAGNITUDES)
+        } else {
+            let [sign, rest] = fp8::SECOND_SHIFTS;
+            s.or(s.and(s.shift_left(pairs, sign), SIGNS), s.and(s.shift_left(pairs, rest), MAGNITUDES))
+        };
+        cast(s.widen_f16(&cast::<_, [[f16; LANES]; 2]>(halves)[step / 2]))
     }
 }
 

@@ -8,7 +8,7 @@ use std::ops::Range;
 use bytemuck::{Pod, cast, cast_slice_mut};
 use ternion_plan::Result;
 
-use super::format::{Decoded, Format, Math};
+use super::format::{Decoded, Format, Lines, Math};
 use super::input::{Input, SLAB_STEPS, Scaling, Slab};
 use super::output::Outputs;
 use super::tile::{self, Streamed};
@@ -112,14 +112,14 @@ fn sum<S: Simd, F: Format, const P: usize>(
     strip: &mut Strip<P>,
     sums: &mut [[Line; P]],
 ) {
-    let panel_lines = matrix.shape.panel_lines();
+    let panel_lines = F::lines(matrix);
     let slab_lines = SLAB_STEPS / F::STEPS;
     for (slab, start) in (0..panel_lines).step_by(slab_lines).enumerate() {
         let lines = start..panel_lines.min(start + slab_lines);
         let x = &input.slab(slab)[tokens.clone()];
         for (first, sums) in panels.clone().step_by(P).zip(sums.chunks_mut(tokens.len())) {
             for (panel, decoded) in (first..).zip(strip.iter_mut()) {
-                decode::<S, F>(s, &matrix.panel(panel)[lines.clone()], decoded);
+                decode::<S, F>(s, F::lines_from(matrix, panel, start), decoded);
             }
             let decoded = strip.each_ref().map(|panel| &panel[..lines.len() * F::STEPS]);
             sweep::<S, F::Math, P>(s, decoded, x, tile::run_steps(matrix), sums);
@@ -127,12 +127,12 @@ fn sum<S: Simd, F: Format, const P: usize>(
     }
 }
 
-fn decode<S: Simd, F: Format>(s: S, lines: &[Line], decoded: &mut [Line; SLAB_STEPS]) {
+fn decode<S: Simd, F: Format>(s: S, lines: Lines<'_>, decoded: &mut [Line; SLAB_STEPS]) {
     vectorized!(s, {
-        for (line, decoded) in lines.iter().zip(decoded.chunks_exact_mut(F::STEPS)) {
-            prefetch(std::ptr::from_ref(line).wrapping_add(lines.len()));
+        for (line, decoded) in (0..lines.weights.len()).zip(decoded.chunks_exact_mut(F::STEPS)) {
+            prefetch(lines.weights.as_ptr().wrapping_add(line + SLAB_STEPS / F::STEPS));
             for (step, decoded) in decoded.iter_mut().enumerate() {
-                *decoded = cast(F::decode(s, line, step));
+                *decoded = cast(lines.step::<S, F>(s, line, step));
             }
         }
     })
@@ -156,7 +156,14 @@ fn tiles<S: Simd, M: Math, const P: usize, const T: usize>(
 ) {
     vectorized!(s, {
         for (x, sums) in x.iter().zip(sums) {
-            tile::accumulate::<S, Decoded<M>, P, T>(s, strip, x, Streamed::Tokens, run_steps, sums);
+            tile::accumulate::<S, Decoded<M>, P, T>(
+                s,
+                strip.map(Lines::unscaled),
+                x,
+                Streamed::Tokens,
+                run_steps,
+                sums,
+            );
         }
     })
 }

@@ -126,11 +126,10 @@ fn sum<S: Simd, F: Format, const P: usize, const T: usize>(
     for (sums, scaling) in sums.iter_mut().zip(&input.scalings[first..]) {
         *sums = [Line([scaling.start; _]); P];
     }
-    let panels = panels.map(|panel| matrix.panel(panel));
     let run_steps = tile::run_steps(matrix);
-    for (slab, line) in (0..panels[0].len()).step_by(SLAB_STEPS / F::STEPS).enumerate() {
+    for (slab, line) in (0..F::lines(matrix)).step_by(SLAB_STEPS / F::STEPS).enumerate() {
         let tokens = input.slab(slab)[first..].first_chunk().expect("the pass's tokens are in the step");
-        let lines = panels.map(|panel| &panel[line..]);
+        let lines = panels.map(|panel| F::lines_from(matrix, panel, line));
         tile::accumulate::<S, F, P, T>(s, lines, tokens, Streamed::Weights, run_steps, sums);
     }
 }

@@ -27,7 +27,7 @@ pub use input::InputRows;
 pub use output::{Factor, Merge, Outputs};
 pub use picks::Picks;
 
-use self::format::{Bf16, F16, F32, Format, Math, TernaryByFloat, TernaryByInt8};
+use self::format::{Bf16, E4m3, F16, F32, Format, Math, TernaryByFloat, TernaryByInt8};
 use self::input::{Coding, Input};
 use super::Context;
 use super::row::Normalizer;
@@ -44,6 +44,7 @@ pub fn name<S: Simd>(s: S, weight: Weight, int8: bool, class: RowClass) -> Optio
         Encoding::F32 => "f32",
         Encoding::F16 => "f16",
         Encoding::Bf16 => "bf16",
+        Encoding::Fp8(_) => "fp8",
         Encoding::Ternary if int8 => "ternary",
         Encoding::Ternary => "ternary_float",
         Encoding::Affine(_) if int8 => return None,
@@ -109,13 +110,19 @@ pub fn multiply<S: Simd>(
             Encoding::Affine(format) if amx::affine::suits(outputs) => {
                 return amx::affine::multiply(amx, pool, workspace, source, format, outputs);
             }
-            Encoding::F32 | Encoding::F16 | Encoding::Bf16 | Encoding::Ternary | Encoding::Affine(_) => {}
+            Encoding::F32
+            | Encoding::F16
+            | Encoding::Bf16
+            | Encoding::Ternary
+            | Encoding::Affine(_)
+            | Encoding::Fp8(_) => {}
         }
     }
     let multiply = match shape.encoding {
         Encoding::F32 => multiply_as::<S, F32>,
         Encoding::F16 => multiply_as::<S, F16>,
         Encoding::Bf16 => multiply_as::<S, Bf16>,
+        Encoding::Fp8(_) => multiply_as::<S, E4m3>,
         Encoding::Ternary if source.is_int8() => multiply_as::<S, TernaryByInt8>,
         Encoding::Ternary => multiply_as::<S, TernaryByFloat>,
         Encoding::Affine(format) => return affine::multiply(s, pool, workspace, source, format, outputs),
@@ -136,7 +143,9 @@ pub fn multiply_some<S: Simd>(
         Encoding::F32 => gemv::multiply_some::<S, F32>,
         Encoding::F16 => gemv::multiply_some::<S, F16>,
         Encoding::Bf16 => gemv::multiply_some::<S, Bf16>,
-        Encoding::Ternary | Encoding::Affine(_) => return Err(Error::Invalid("the matrix is not dense".into())),
+        Encoding::Ternary | Encoding::Affine(_) | Encoding::Fp8(_) => {
+            return Err(Error::Invalid("the matrix is not dense".into()));
+        }
     };
     let input = &Input::prepare(s, pool, workspace, source, Coding::Float)?;
     multiply(s, pool, input, outputs, &is_wanted);

@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 
-use super::format::{Format, Math};
+use super::format::{Format, Lines, Math};
 use super::input::{SLAB_STEPS, Slab};
 use crate::simd::{Line, Simd, prefetch, prefetch_stream};
 use crate::weights::Packed;
@@ -23,16 +23,16 @@ pub fn run_steps(matrix: &Packed<'_>) -> usize {
 #[inline(always)]
 pub fn accumulate<S: Simd, F: Format, const P: usize, const T: usize>(
     s: S,
-    mut panels: [&[Line]; P],
+    mut panels: [Lines<'_>; P],
     tokens: &[Slab; T],
     streamed: Streamed,
     run_steps: usize,
     sums: &mut [[Line; P]; T],
 ) {
     // Bounding the lengths here removes the checks from the loop.
-    let lines = panels[0].len().min(SLAB_STEPS / F::STEPS);
+    let lines = panels[0].weights.len().min(SLAB_STEPS / F::STEPS);
     for panel in &mut panels {
-        *panel = &panel[..lines];
+        panel.weights = &panel.weights[..lines];
     }
     let mut start = 0;
     while start < lines {
@@ -46,7 +46,7 @@ pub fn accumulate<S: Simd, F: Format, const P: usize, const T: usize>(
         for line in start..end {
             add_line::<S, F, P, T>(s, &panels, tokens, line, &mut runs);
             match streamed {
-                Streamed::Weights => panels.iter().for_each(|panel| prefetch_stream(&panel[line])),
+                Streamed::Weights => panels.iter().for_each(|panel| prefetch_stream(&panel.weights[line])),
                 // Over a whole slab, this covers the next tile's tokens.
                 Streamed::Tokens => {
                     prefetch(tokens.as_ptr_range().end.cast::<[u32; T]>().wrapping_add(line * F::STEPS))
@@ -65,7 +65,7 @@ pub fn accumulate<S: Simd, F: Format, const P: usize, const T: usize>(
 #[inline(always)]
 fn add_line<S: Simd, F: Format, const P: usize, const T: usize>(
     s: S,
-    panels: &[&[Line]; P],
+    panels: &[Lines<'_>; P],
     tokens: &[Slab; T],
     line: usize,
     runs: &mut [[S::Words; P]; T],
@@ -74,7 +74,7 @@ fn add_line<S: Simd, F: Format, const P: usize, const T: usize>(
         // Finishing one panel before the next keeps fewer registers live.
         for p in 0..P {
             for step in 0..F::STEPS {
-                let weights = F::decode(s, &panels[p][line], step);
+                let weights = panels[p].step::<S, F>(s, line, step);
                 let x = tokens[0][line * F::STEPS + step];
                 runs[0][p] = F::Math::step(s, runs[0][p], weights, x);
             }
@@ -84,7 +84,7 @@ fn add_line<S: Simd, F: Format, const P: usize, const T: usize>(
     for step in 0..F::STEPS {
         let mut weights = [S::Words::zeroed(); P];
         for p in 0..P {
-            weights[p] = F::decode(s, &panels[p][line], step);
+            weights[p] = panels[p].step::<S, F>(s, line, step);
         }
         for t in 0..T {
             for p in 0..P {

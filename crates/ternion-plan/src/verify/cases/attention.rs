@@ -45,7 +45,7 @@ pub fn cases() -> Vec<Case> {
     let short_sequences = vec![(0, 30); PAST_GRID / 30];
     // More sequences in decode than a tile of prefill has tokens, and then two prompts.
     let mixed: Vec<_> = decode_batch.iter().cycle().take(130).copied().chain([(0, 140), (50, 9)]).collect();
-    let steps: [(Heads, Sequences<'_>); 21] = [
+    let steps: [(Heads, Sequences<'_>); 22] = [
         ((2, 1, 64), &[]),
         ((4, 2, 128), &[(0, 1)]),
         ((20, 5, 128), &[(600, 1)]),
@@ -63,6 +63,8 @@ pub fn cases() -> Vec<Case> {
         ((2, 2, 256), &[(10, 40)]),
         ((3, 1, 100), &[(20, 19)]),
         ((2, 1, 32), &[(1500, 12)]),
+        // More tiles than a large GPU has blocks.
+        ((36, 2, 64), &[(130, 6), (0, 9), (260, 3), (0, 5)]),
         ((8, 2, 64), &decode_batch),
         ((2, 1, 64), &mixed),
         ((4, 1, 256), &[(700, 1), (9, 1), (30, 35), (64, 1)]),
@@ -88,7 +90,19 @@ pub fn cases() -> Vec<Case> {
     let random = usual.into_iter().chain(variants).flat_map(|(heads, step, variant)| of_step(heads, step, variant));
     let rising = [((2, 1, 128), (400, 70)), ((2, 2, 80), (150, 20)), ((2, 1, 256), (200, 12)), ((4, 1, 64), (900, 1))];
     let rising = rising.map(|(heads, sequence)| with_rising_scores(heads, sequence, None));
-    random.chain(rising).chain(in_8_bits()).chain(with_other_scores()).chain(with_widest_heads()).collect()
+    let narrowed: [(Heads, Sequences<'_>); 3] =
+        [((4, 2, 128), &[(40, 1), (0, 30)]), ((2, 1, 96), &[(7, 20)]), ((6, 2, 64), &[(300, 1), (62, 4)])];
+    let narrowed = narrowed.map(|(heads, step)| {
+        let (d, attention) = attending(heads, step, Variant::new(false, 0, None), true);
+        d.finish(FusedOp::Attention { attention, incoming: None }).narrowed()
+    });
+    random
+        .chain(rising)
+        .chain(narrowed)
+        .chain(in_8_bits())
+        .chain(with_other_scores())
+        .chain(with_widest_heads())
+        .collect()
 }
 
 fn in_8_bits() -> Vec<Case> {

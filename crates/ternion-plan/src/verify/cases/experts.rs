@@ -1,7 +1,7 @@
 //! Cases for routing, for products with chosen experts, and for whole mixtures.
 
 use super::inputs::{codes, exact_input, normed_input};
-use super::{FOUR_BITS, PAST_GRID, affine_layouts, special_layouts};
+use super::{FOUR_BITS, FP8_LAYOUTS, PAST_GRID, affine_layouts, special_layouts};
 use crate::DType::{BF16, F16, F32, U32};
 use crate::verify::case::{Case, CaseBuilder, tolerance};
 use crate::{
@@ -93,6 +93,10 @@ pub fn cases() -> Vec<Case> {
     }
     for (layout, tokens) in special_layouts().flat_map(|layout| [(layout, 1), (layout, 17)]) {
         cases.push(mixture(shape(tokens, [4, 2], [256, 256]), layout, merges[2]));
+    }
+    for (layout, tokens) in FP8_LAYOUTS.into_iter().flat_map(|layout| [1, 5, 17, 150].map(|tokens| (layout, tokens))) {
+        let shape = shape(tokens, [4, 2], [320, 192]);
+        cases.extend([mixture(shape, layout, merges[tokens % 4]), indexed(shape, layout, tokens % 2 == 0)]);
     }
     // The chosen experts' inputs together are wider than a kernel keeps on chip.
     cases.push(mixture(shape(1, [8, 8], [64, 15_360]), FOUR_BITS, merges[0]));
@@ -281,8 +285,9 @@ fn bare(d: &mut CaseBuilder, shape: MixtureShape, layout: Layout, x: Value, reno
     // The input of `down` is whatever the gate makes it, so the rounding that is allowed shows.
     d.tolerance = match layout {
         Layout::Affine(_) => tolerance::INT8,
+        Layout::Fp8(fp8) if fp8.rounds_input => tolerance::FP8,
         Layout::Dense(BF16) => tolerance::BF16,
-        Layout::Dense(F16) => tolerance::F16,
+        Layout::Dense(F16) | Layout::Fp8(_) => tolerance::F16,
         Layout::Dense(_) | Layout::Ternary(_) => tolerance::F32,
     };
     let logits = logits(d, experts);

@@ -1,17 +1,18 @@
 //! Inputs for products, made so that the rounding which a back end is allowed changes nothing.
 
 use crate::verify::case::CaseBuilder;
-use crate::{DType, Layout, Norm, Rows, Value};
+use crate::{DType, Fp8, Layout, Norm, Rows, Value};
 
 /// The columns that may share one int8 scale.
 fn run_length(layout: Layout, cols: usize) -> usize {
     match layout {
-        Layout::Dense(_) | Layout::Ternary(_) => cols,
+        Layout::Dense(_) | Layout::Ternary(_) | Layout::Fp8(_) => cols,
         Layout::Affine(_) => 32,
     }
 }
 
-/// A row of whole int8 codes. Each run reaches the largest code, and has a power of two of its own.
+/// A row of whole int8 codes. Each run reaches the largest code, and has a power of two of its own. For FP8
+/// weights they are also E4M3 codes, over four.
 pub fn codes(d: &mut CaseBuilder, cols: usize, layout: Layout) -> Vec<f64> {
     jittered_codes(d, cols, layout, 0.0)
 }
@@ -23,6 +24,9 @@ fn jittered_codes(d: &mut CaseBuilder, cols: usize, layout: Layout, jitter: f64)
         let mut code = || d.random.below(253) as f64 - 126.0 + d.random.between(-jitter, jitter);
         let mut codes: Vec<f64> = (0..length).map(|_| code()).collect();
         codes[d.random.below(length)] = if d.random.below(2) == 0 { 127.0 } else { -127.0 };
+        if matches!(layout, Layout::Fp8(_)) {
+            codes.iter_mut().for_each(|code| *code = f64::from(Fp8::decode(Fp8::encode(4.0 * *code as f32))) / 4.0);
+        }
         row.extend(codes.iter().map(|code| code * 0.5f64.powi(run as i32 % 3)));
     }
     row
@@ -48,7 +52,7 @@ pub fn exact_input(d: &mut CaseBuilder, cols: usize, dtype: DType, layout: Layou
 pub fn normed_input(d: &mut CaseBuilder, cols: usize, layout: Layout) -> (Value, Norm) {
     let jitter = match layout {
         Layout::Dense(_) | Layout::Ternary(_) => 0.4,
-        Layout::Affine(_) => 0.0,
+        Layout::Affine(_) | Layout::Fp8(_) => 0.0,
     };
     let weights: Vec<f64> = d.random.numbers(cols, 1.0).iter().map(|w| w + 0.5f64.copysign(*w)).collect();
     let mut numbers = Vec::new();

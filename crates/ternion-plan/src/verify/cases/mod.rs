@@ -10,7 +10,7 @@ mod rowwise;
 mod sampling;
 
 use super::Case;
-use crate::{Affine, DType, Layout};
+use crate::{Affine, DType, Fp8, Layout};
 
 /// More rows than a GPU grid may have along its second or third axis.
 const PAST_GRID: usize = 66_000;
@@ -31,6 +31,14 @@ fn affine_layouts() -> impl Iterator<Item = Layout> {
 fn special_layouts() -> impl Iterator<Item = Layout> {
     Affine::SPECIAL.into_iter().map(Layout::Affine)
 }
+
+/// Both kinds of scales, with inputs that may be rounded to E4M3 and with those that may not.
+const FP8_LAYOUTS: [Layout; 4] = [
+    Layout::Fp8(Fp8 { blocked: false, rounds_input: true }),
+    Layout::Fp8(Fp8 { blocked: true, rounds_input: true }),
+    Layout::Fp8(Fp8 { blocked: false, rounds_input: false }),
+    Layout::Fp8(Fp8 { blocked: true, rounds_input: false }),
+];
 
 /// Every case of ordinary size.
 pub fn table() -> Vec<Case> {

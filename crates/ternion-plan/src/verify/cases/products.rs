@@ -1,7 +1,7 @@
 //! Cases for products with one matrix, or with several that share an input.
 
 use super::inputs::{codes, exact_input, normed_input};
-use super::{FOUR_BITS, PAST_GRID, affine_layouts, special_layouts};
+use super::{FOUR_BITS, FP8_LAYOUTS, PAST_GRID, affine_layouts, special_layouts};
 use crate::verify::case::{Case, CaseBuilder, tolerance};
 use crate::{
     Activation, BasicOp, DType, Epilogue, FusedOp, InputPrecision, Layout, Linear, Norm, Op, Rows, Segment,
@@ -65,7 +65,15 @@ pub fn cases() -> Vec<Case> {
             }
         }
     }
-    cases.extend(affine_cases());
+    cases.extend(affine_cases().into_iter().chain(fp8_cases()).chain(many_tiles()));
+    for (layout, rows) in
+        [Layout::Dense(DType::BF16), FP8_LAYOUTS[0]].into_iter().flat_map(|it| [5, 40, 300].map(|n| (it, n)))
+    {
+        let float = InputPrecision::Float;
+        cases
+            .push(linear((rows, 384, 75), DType::F32, layout, float, Merged::NormAndGate(Activation::Silu)).narrowed());
+        cases.push(linear((rows, 384, 75), DType::BF16, layout, float, Merged::Residual));
+    }
     let half = (Layout::Dense(DType::F16), InputPrecision::Float);
     for (layout, precision) in [half, (FOUR_BITS, InputPrecision::Float), (DIVIDING, InputPrecision::Int8)] {
         let merged = Merged::NormAndActivation(Activation::GeluTanh);
@@ -105,6 +113,38 @@ fn affine_cases() -> Vec<Case> {
     cases
 }
 
+fn fp8_cases() -> Vec<Case> {
+    let float = InputPrecision::Float;
+    let mut cases = Vec::new();
+    for (kind, layout) in FP8_LAYOUTS.into_iter().enumerate() {
+        for (index, shape) in SHAPES.into_iter().enumerate().filter(|(index, _)| kind < 2 || index % 3 == kind - 1) {
+            let dtype = DType::FLOATS[(kind + index) % 3];
+            cases.push(linear(shape, dtype, layout, float, Merged::Nothing));
+        }
+        let gate = Merged::NormAndGate(Activation::Silu);
+        for shape in [(1, 1100, 150), (6, 300, 45), (70, 520, 141)] {
+            let merges = [Merged::NormAndFourSegments, gate, Merged::Residual];
+            cases.extend(merges.map(|merged| linear(shape, DType::F32, layout, float, merged)));
+            cases.extend([not_a_number(shape.0, layout, float), not_a_number_in_codes(shape.0, layout)]);
+        }
+    }
+    cases
+}
+
+/// Steps on either side of each size at which a GPU changes its tiles, with columns enough for blocks to share one.
+fn many_tiles() -> Vec<Case> {
+    let float = [FOUR_BITS, Layout::Dense(DType::BF16), FP8_LAYOUTS[0], FP8_LAYOUTS[1], FP8_LAYOUTS[3]];
+    let kinds =
+        float.map(|layout| (layout, InputPrecision::Float)).into_iter().chain([(DIVIDING, InputPrecision::Int8)]);
+    let merges = [Merged::NormAndGate(Activation::Silu), Merged::Residual, Merged::NormAndFourSegments];
+    let shapes = [(16, 4224, 70), (31, 2176, 150), (64, 2304, 77), (120, 2176, 33), (290, 1152, 45), (1100, 384, 70)];
+    let of_kind = |(kind, (layout, precision))| {
+        let merges = merges.into_iter().cycle().skip(kind);
+        shapes.into_iter().zip(merges).map(move |(shape, merged)| linear(shape, DType::F32, layout, precision, merged))
+    };
+    kinds.enumerate().flat_map(of_kind).collect()
+}
+
 pub fn quick() -> Vec<Case> {
     let dense = [DType::F16, DType::BF16].map(|dtype| (Layout::Dense(dtype), InputPrecision::Float, DType::F32));
     let packed = [(DIVIDING, InputPrecision::Int8, DType::I8), (FOUR_BITS, InputPrecision::Float, DType::F32)];
@@ -120,7 +160,16 @@ pub fn quick() -> Vec<Case> {
     for (layout, rows) in special_layouts().zip([3, 20, 1].into_iter().cycle()) {
         cases.push(linear((rows, 256, 24), DType::F32, layout, InputPrecision::Float, Merged::Nothing));
     }
-    cases.push(linear((3, 200, 40), DType::F32, DIVIDING, InputPrecision::Float, Merged::Nothing));
+    for (layout, rows) in FP8_LAYOUTS.into_iter().flat_map(|layout| [(layout, 1), (layout, 20)]) {
+        cases.push(linear((rows, 200, 24), DType::F32, layout, InputPrecision::Float, Merged::Nothing));
+    }
+    let rest = [
+        ((3, 200, 40), DIVIDING),
+        ((20, 200, 40), DIVIDING),
+        ((20, 200, 40), Layout::Dense(DType::F32)),
+        ((1, 600, 24), FP8_LAYOUTS[0]),
+    ];
+    cases.extend(rest.map(|(shape, layout)| linear(shape, DType::F32, layout, InputPrecision::Float, Merged::Nothing)));
     cases.push(linear((1, 120_000, 2), DType::F32, FOUR_BITS, InputPrecision::Float, Merged::Nothing));
     cases
 }
@@ -135,6 +184,8 @@ pub fn at_model_shapes() -> Vec<Case> {
         (Layout::Dense(DType::BF16), float, silu, Merged::Residual, [2048, 2048, 512, 8192]),
         (FOUR_BITS, float, silu, Merged::Residual, [4096, 4096, 1024, 14_336]),
         (FOUR_BITS, float, silu, Merged::Residual, [2048, 4096, 512, 0]),
+        (FP8_LAYOUTS[0], float, silu, Merged::Residual, [4096, 4096, 1024, 14_336]),
+        (FP8_LAYOUTS[1], float, silu, Merged::Residual, [2048, 4096, 512, 0]),
     ];
     let mut cases = Vec::new();
     for (layout, precision, activation, closing, [stream, queries, keys, inner]) in models {
@@ -206,6 +257,25 @@ fn not_a_number_in_norm(rows: usize, layout: Layout, precision: InputPrecision) 
     d.finish(FusedOp::Linear(Linear { x, norm, precision, segments: vec![segment], epilogue }))
 }
 
+/// A NaN among a row's codes must reach that row's output for every token.
+fn not_a_number_in_codes(rows: usize, layout: Layout) -> Case {
+    let mut d = CaseBuilder::new(format!("a NaN among {layout:?}"), rows);
+    d.allow_rounding_of(layout);
+    let x = exact_input(&mut d, 200, DType::F32, layout);
+    let scales = DType::F32.encode(&[0.01, 0.02]);
+    let mut row = |code: u8| {
+        let mut codes = Vec::from_iter((0..200).map(|_| d.random.below(0x7f) as u8));
+        codes[150] = code;
+        [&codes, &scales[..layout.bytes(1, 200) as usize - 200]].concat()
+    };
+    let bytes = [0x7e, 0x7f, 0xfe, 0xff].map(&mut row).concat();
+    let weight = d.packed(4, 200, layout, bytes);
+    // With only two finite outputs, both may be small beside their terms.
+    d.terms = 100.0;
+    let op = plain(&mut d, x, Segment { weight, bias: None }, InputPrecision::Float);
+    d.finish(op)
+}
+
 fn matmul((rows, cols, outs): (usize, usize, usize), dtype: DType, layout: Layout) -> Case {
     let mut d = CaseBuilder::new(format!("{dtype} by {layout:?}, {cols} to {outs}"), rows);
     d.allow_rounding_of(layout);
@@ -268,7 +338,7 @@ fn linear(
     let mut segments = Vec::new();
     for ((width, biased), factor) in parts.into_iter().zip([1.0, 1.5, 0.6, 0.8]) {
         let layout = match layout {
-            Layout::Dense(_) | Layout::Affine(_) => layout,
+            Layout::Dense(_) | Layout::Affine(_) | Layout::Fp8(_) => layout,
             Layout::Ternary(scale) => Layout::Ternary(TernaryScale { value: scale.value * factor, ..scale }),
         };
         segments.push(Segment {

@@ -1,6 +1,6 @@
 //! Cases for the ops that treat each row alone: lookups, arithmetic, norms and rotations.
 
-use super::{PAST_GRID, affine_layouts, special_layouts};
+use super::{FP8_LAYOUTS, PAST_GRID, affine_layouts, special_layouts};
 use crate::Activation::{ClampedPlusOne, ClampedSwish, Gelu, GeluTanh, Relu2, Sigmoid, Silu, Tanh};
 use crate::verify::case::{Case, CaseBuilder};
 use crate::{BasicOp, DType, FROM_SAMPLED, FusedOp, Layout, NO_TOKEN, Operator, Pooling, Rows, TernaryScale};
@@ -13,8 +13,9 @@ const HEADS: [(usize, usize, usize); 5] = [(0, 2, 8), (1, 20, 128), (7, 3, 6), (
 
 pub fn cases() -> Vec<Case> {
     let layouts = affine_layouts().map(|layout| (layout, 384)).chain(special_layouts().map(|layout| (layout, 512)));
-    let affine = layouts.map(|(layout, width)| embed(CaseBuilder::new(format!("{layout:?}"), 7), width, layout));
-    of_shapes(&SHAPES, &HEADS).into_iter().chain(affine).collect()
+    let layouts = layouts.chain(FP8_LAYOUTS[..2].iter().map(|&layout| (layout, 300)));
+    let coded = layouts.map(|(layout, width)| embed(CaseBuilder::new(format!("{layout:?}"), 7), width, layout));
+    of_shapes(&SHAPES, &HEADS).into_iter().chain(coded).collect()
 }
 
 pub fn quick() -> Vec<Case> {

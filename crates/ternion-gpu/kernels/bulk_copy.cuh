@@ -1,0 +1,75 @@
+// Hopper's copy engine, and the barriers in shared memory that it reports to.
+
+// What the driver encodes of a matrix of bytes, and of the boxes that it is copied in. Bytes outside it read as zeros.
+struct alignas(64) TensorMap { u64 words[16]; };
+
+// A phase ends once its arrivals are in, with all the bytes that they announced.
+struct Barrier {
+    Shared at;
+
+    __device__ void init(u32 arrivals) const { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(at), "r"(arrivals) : "memory"); }
+
+    // A new barrier counts as having ended a phase of parity one.
+    __device__ void wait(u32 parity) const {
+        asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }" :: "r"(at), "r"(parity) : "memory");
+    }
+
+    __device__ void arrive_and_expect(u32 bytes) const {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(at), "r"(bytes) : "memory");
+    }
+
+    // The warp arrives once in each of the cluster's BLOCKS, with no branch.
+    template <u32 BLOCKS> __device__ void arrive_as_warp(bool wanted = true) const {
+        u32 lane = threadIdx.x % WARP, acts = wanted && lane < BLOCKS;
+        if constexpr (BLOCKS == 1) {
+            asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" :: "r"(at), "r"(acts) : "memory");
+        } else {
+            asm volatile("{ .reg .pred p; .reg .u32 there; setp.ne.u32 p, %1, 0; mapa.shared::cluster.u32 there, %0, %2;"
+                         "@p mbarrier.arrive.shared::cluster.b64 _, [there]; }" :: "r"(at), "r"(acts), "r"(lane % BLOCKS) : "memory");
+        }
+    }
+};
+
+// A place in a ring of COUNT stages. Each has two barriers, which follow the last stage.
+template <u32 COUNT, u32 BYTES> struct Ring {
+    Shared start;
+    // `lap` is a parity.
+    u32 index = 0, lap = 0;
+
+    __device__ Shared stage() const { return start + index * BYTES; }
+    __device__ Barrier barrier(u32 number) const { return {start + COUNT * BYTES + 8 * number}; }
+    __device__ Barrier filled() const { return barrier(index); }
+    __device__ Barrier emptied() const { return barrier(COUNT + index); }
+    __device__ void wait_until_filled() const { filled().wait(lap); }
+    __device__ void wait_until_emptied() const { emptied().wait(lap ^ 1); }
+
+    __device__ void advance() { lap ^= index == COUNT - 1, index = index == COUNT - 1 ? 0 : index + 1; }
+    __device__ void skip(u32 steps) { lap ^= (index + steps) / COUNT % 2, index = (index + steps) % COUNT; }
+
+    // The block's first threads take part. They are given the arrivals that each barrier waits for.
+    __device__ void init(u32 fillers, u32 emptiers) const {
+        if (threadIdx.x < 2 * COUNT) barrier(threadIdx.x).init(threadIdx.x < COUNT ? fillers : emptiers);
+    }
+};
+
+// Comes between initializing barriers and the block's or the cluster's barrier before they are used.
+DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// True in one lane. Unlike a comparison, it tells the compiler that there is no other.
+DEVICE bool is_elected() {
+    u32 elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
+
+DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
+
+// Starts to copy the box at this byte and row, to the same place and barrier in each of the cluster's BLOCKS.
+template <u32 BLOCKS = 1> DEVICE void start_box_copy(Shared to, const TensorMap& map, u32 byte, u32 row, Barrier done) {
+#define COPY "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define OPERANDS "r"(to), "l"(&map), "r"(byte), "r"(row), "r"(done.at)
+    if constexpr (BLOCKS == 1) asm volatile(COPY " [%0], [%1, {%2, %3}], [%4];" :: OPERANDS : "memory");
+    else asm volatile(COPY ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" :: OPERANDS, "h"((u16)((1 << BLOCKS) - 1)) : "memory");
+#undef COPY
+#undef OPERANDS
+}
