@@ -45,16 +45,8 @@ DEVICE void fetch_steps(const PrefillTile& tile, Store keys, Store values, u32 k
 }
 
 // The warpgroups start their products in turn. Barrier zero is the block's.
-DEVICE void take_turn() {
-#ifndef X_FREE
-    asm volatile("bar.sync %0, 256;" :: "r"(1 + threadIdx.x / 128) : "memory");
-#endif
-}
-DEVICE void pass_turn() {
-#ifndef X_FREE
-    asm volatile("bar.arrive %0, 256;" :: "r"(2 - threadIdx.x / 128) : "memory");
-#endif
-}
+DEVICE void take_turn() { asm volatile("bar.sync %0, 256;" :: "r"(1 + threadIdx.x / 128) : "memory"); }
+DEVICE void pass_turn() { asm volatile("bar.arrive %0, 256;" :: "r"(2 - threadIdx.x / 128) : "memory"); }
 
 DEVICE void attend(Softmax& softmax, const float* q, float scale, Stages& ring) {
     u32 query[HEAD_DIM / 16][4];

@@ -44,7 +44,6 @@ template <u32 COUNT, u32 BYTES> struct Ring {
     __device__ void wait_until_emptied() const { emptied().wait(lap ^ 1); }
 
     __device__ void advance() { lap ^= index == COUNT - 1, index = index == COUNT - 1 ? 0 : index + 1; }
-    __device__ void skip(u32 steps) { lap ^= (index + steps) / COUNT % 2, index = (index + steps) % COUNT; }
 
     // The block's first threads take part. They are given the arrivals that each barrier waits for.
     __device__ void init(u32 fillers, u32 emptiers) const {

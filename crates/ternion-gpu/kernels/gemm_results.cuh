@@ -14,7 +14,7 @@ struct Sharing {
 // the order of the steps, so the result does not depend on timing.
 DEVICE bool join_shares(Sums& sums, const Work& work, const Schedule& schedule, Sharing sharing) {
     constexpr u32 QUADS = ROW_FRAGMENTS * TOKEN_FRAGMENTS, LOADS = least_of(QUADS, 8);
-    u32 warp = blockIdx.x % CLUSTER * TILE_WARPS + warp_index() % TILE_WARPS, lane = threadIdx.x % WARP;
+    u32 warp = blockIdx.x % CLUSTER * TILE_WARPS + warp_index(), lane = threadIdx.x % WARP;
     u32 first = schedule.sharer_of(work.shared_tile * STEPS), last = schedule.sharer_of((work.shared_tile + 1) * STEPS - 1);
     // From one piece of work to the next the sharer or the tile goes up, so their sum tells the pieces apart.
     auto part_of = [&](u32 sharer) { return sharing.partials + ((sharer + work.shared_tile) * CLUSTER * TILE_WARPS + warp) * QUADS * WARP + lane; };

@@ -1,15 +1,14 @@
 // Many tokens times ternary, affine, E4M3, f16 or bf16 weights, on Hopper's instructions, after `prepare_input`.
 //
 // One warp has the copy engine fill a ring of STAGES, and runs on into the next tile while the others finish the last.
-// Those form TEAMS, which take the tiles in turn, so that one stores its results while another multiplies. The blocks of
-// a cluster each copy a part of the tokens to all. Defines: STAGES; TEAMS; RESIDENT, the blocks on a multiprocessor;
-// REGISTERS, those of a thread that multiplies if the copying warp is to give up its own, or else zero.
+// The blocks of a cluster each copy a part of the tokens to all. Defines: STAGES; RESIDENT, the blocks on a multiprocessor;
+// REGISTERS, those of a thread that multiplies if the copying warp is to give up its own, or else zero; NARROWEST, the
+// fewest fragments of tokens that an expert's tile is cut down to; GROUP_PARTS, the parts that are unpacked at once.
 
 static_assert(ROW_WARPS % 4 == 0 && TOKEN_WARPS == 1);
 
-constexpr u32 MULTIPLYING_WARPS = TEAMS * TILE_WARPS;
 // Registers change hands only between whole warpgroups.
-constexpr u32 THREADS = (MULTIPLYING_WARPS + (REGISTERS > 0 ? 4 : 1)) * WARP;
+constexpr u32 THREADS = (TILE_WARPS + (REGISTERS > 0 ? 4 : 1)) * WARP;
 constexpr u32 BOX_ROWS = INTERLEAVED ? 8 : TILE_ROWS, BOX_TOKENS = TILE_TOKENS / CLUSTER;
 
 struct Maps {
@@ -19,9 +18,6 @@ struct Maps {
 };
 
 typedef Ring<STAGES, STAGE_BYTES> Stages;
-
-// After the stages' own barriers, each team has one.
-DEVICE Barrier turn_of(const Stages& ring, u32 team) { return ring.barrier(2 * STAGES + team); }
 
 // The boxes of one tile.
 struct Boxes {
@@ -92,11 +88,11 @@ template <u32 FRAGMENTS, bool ADDS> DEVICE void start_direct(Total (*sums)[4], S
 }
 
 // The steps of one tile, for its first FRAGMENTS fragments of tokens.
-template <u32 FRAGMENTS, class Finish> DEVICE void multiply_steps(const Work& work, Stages& ring, Barrier next_turn, Finish finish) {
+template <u32 FRAGMENTS, class Finish> DEVICE void multiply_steps(const Work& work, Stages& ring, Finish finish) {
     // An expert's tile is often far from full.
     if constexpr (ROUTING == Grouped && FRAGMENTS > NARROWEST) {
         constexpr u32 FEWER = FRAGMENTS > 16 ? FRAGMENTS - 8 : FRAGMENTS / 2;
-        if (work.tokens.count <= 8 * FEWER) return multiply_steps<FEWER>(work, ring, next_turn, finish);
+        if (work.tokens.count <= 8 * FEWER) return multiply_steps<FEWER>(work, ring, finish);
     }
     const Place place;
     const u32 first_slot = slot_of_octet(row_warp() / 4 * 4, 0);
@@ -105,7 +101,6 @@ template <u32 FRAGMENTS, class Finish> DEVICE void multiply_steps(const Work& wo
     hold(sums);
     _Pragma("unroll 1") for (u32 step = work.first_step; step < work.end_step; step++, ring.advance()) {
         ring.wait_until_filled();
-        if (TEAMS > 1) next_turn.arrive_as_warp<1>(step + 1 == work.end_step);
         const Shared stage = uniform(ring.stage());
         if constexpr (SCALES_SUMS) {
             UNROLL for (u32 i = 0; i < ROW_FRAGMENTS; i++) {
@@ -129,9 +124,6 @@ template <u32 FRAGMENTS, class Finish> DEVICE void multiply_steps(const Work& wo
             previous.arrive_as_warp<CLUSTER>(step > work.first_step);
             previous = ring.emptied();
         } else {
-#ifdef X_NOTHING
-            ring.emptied().arrive_as_warp<CLUSTER>(); continue;
-#endif
             UNROLL for (u32 span = 0; span < DEPTH; span++) {
                 SpanWeights<false> weights;
                 weights.load(stage, place, step, span);
@@ -144,9 +136,6 @@ template <u32 FRAGMENTS, class Finish> DEVICE void multiply_steps(const Work& wo
                     begin_products();
                     UNROLL for (u32 n = 0; n < GROUP_PARTS * ROW_FRAGMENTS; n++) {
                         u32 chunk = 4 * (span * PARTS + first + n / ROW_FRAGMENTS);
-#ifdef X_NO_MMA
-                        sums[0][0][n % 4] += __uint_as_float(a[n].first.x ^ a[n].first.y ^ a[n].first.z ^ a[n].first.w ^ a[n].second.x ^ a[n].second.y ^ a[n].second.z ^ a[n].second.w) ; continue;
-#endif
                         warpgroup_mma<NARROW, FRAGMENTS>(sums[n % ROW_FRAGMENTS], a[n].first, describe(TokenPanels{stage}, 0, chunk));
                         warpgroup_mma<NARROW, FRAGMENTS>(sums[n % ROW_FRAGMENTS], a[n].second, describe(TokenPanels{stage}, 0, chunk + 2));
                     }
@@ -167,16 +156,8 @@ template <u32 FRAGMENTS, class Finish> DEVICE void multiply_steps(const Work& wo
 
 DEVICE void multiply_tiles(const Product& product, Schedule schedule, Stages ring, const Prepared* prepared, Sharing sharing) {
     wait_for_inputs();
-    u32 team = warp_index() / TILE_WARPS, count = 0;
-    for (Work work = schedule.next(); work.exists(); work = schedule.next(), count++) {
-        if (TEAMS > 1 && count % TEAMS != team) {
-            ring.skip(work.end_step - work.first_step);
-            continue;
-        }
-        // A barrier tells only the parity of its phase, so a team must not look at the ring before it is that far.
-        if (TEAMS > 1) turn_of(ring, team).wait(count / TEAMS % 2 ^ (team == 0));
-        auto finish = [&](auto& sums) { finish_tile(sums, product, work, schedule, prepared, sharing); };
-        multiply_steps<TOKEN_FRAGMENTS>(work, ring, turn_of(ring, (team + 1) % TEAMS), finish);
+    for (Work work = schedule.next(); work.exists(); work = schedule.next()) {
+        multiply_steps<TOKEN_FRAGMENTS>(work, ring, [&](auto& sums) { finish_tile(sums, product, work, schedule, prepared, sharing); });
     }
 }
 
@@ -193,16 +174,15 @@ KERNEL(BOUNDS) CLUSTERED gemm_warpgroup(const __grid_constant__ Maps maps, const
     u32 warp = warp_index();
     if (warp == 0) {
         ring.init(1, CLUSTER * TILE_WARPS);
-        if (threadIdx.x < TEAMS) turn_of(ring, threadIdx.x).init(TILE_WARPS);
         publish_barriers();
     }
-    if (threadIdx.x == MULTIPLYING_WARPS * WARP) prefetch_map(maps.tokens);
+    if (threadIdx.x == TILE_WARPS * WARP) prefetch_map(maps.tokens);
     if (CLUSTER > 1) sync_cluster();
     else __syncthreads();
 
-    if (warp >= MULTIPLYING_WARPS) {
+    if (warp >= TILE_WARPS) {
         if constexpr (REGISTERS > 0) keep_registers<40>();
-        if (warp == MULTIPLYING_WARPS) copy_tiles(product, maps, {product.routes, tokens, row_tiles, sharers}, ring);
+        if (warp == TILE_WARPS) copy_tiles(product, maps, {product.routes, tokens, row_tiles, sharers}, ring);
         // The other blocks may still arrive at this one's barriers.
         if (CLUSTER > 1) leave_cluster(false);
     } else {

@@ -54,12 +54,6 @@ struct Quarter {
     __device__ u32 pair(u32 group, u32 codes, u32 mask, u32 offset) const {
         u32 raised, exact, weights;
         asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(raised) : "r"(codes), "r"(mask), "r"(offset));
-#if X_CHEAP == 2
-        return raised;
-#elif X_CHEAP == 1
-        asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(weights) : "r"(raised), "r"(scales[group]), "r"(biases[group]));
-        return weights;
-#endif
         asm("sub.f16x2 %0, %1, %2;" : "=r"(exact) : "r"(raised), "r"(offset + MIDDLE * (mask & ~(mask << 1))));
         asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(weights) : "r"(exact), "r"(scales[group]), "r"(biases[group]));
         return weights;

@@ -88,7 +88,7 @@ impl Selector {
         prepared_bytes: u64,
     ) -> Launch {
         let span = Span::new(product.linear.layout(), narrow);
-        let Tiling { tokens: tile, row_fragments, row_warps, token_warps, depth, teams, cluster, resident, .. } =
+        let Tiling { tokens: tile, row_fragments, row_warps, token_warps, depth, cluster, resident, .. } =
             tiling;
         let in_place = self.reads_input_in_place(product);
         let stages = tiling.stages(span, self.target.shared_bytes);
@@ -132,16 +132,15 @@ impl Selector {
             args![tokens: Arg::RowsOf(product.linear.x), row_tiles, sharers: Arg::Counted],
         ];
         let launch = if warpgroups {
-            let warps = teams * tiling.warps();
+            let warps = tiling.warps();
             // Every fourth warp shares 512 registers in whole eights, of which a copying warp keeps 40.
             let pool = 512 / (warps / 4 + 1) / 8 * 8 * (warps / 4 + 1);
             let registers =
                 if row_fragments * tile >= 128 && resident == 1 { (pool - 40) / (warps / 4) / 8 * 8 } else { 0 };
             let source = source
-                .define("TEAMS", teams)
                 .define("REGISTERS", registers)
                 .define("NARROWEST", if is_grouped { (tile / 32).max(2) } else { tile / 8 })
-                .define("GROUP_PARTS", if row_fragments * tile * teams > 128 { 1 } else { 2 });
+                .define("GROUP_PARTS", if row_fragments * tile > 128 { 1 } else { 2 });
             let threads = (warps + if registers > 0 { 4 } else { 1 }) * WARP;
             let maps = self.maps(product, narrow, span, tiling);
             Launch::new(source, "gemm_warpgroup", threads, [maps, product.args(rest.concat())].concat(), grid)

@@ -47,9 +47,9 @@ impl Selector {
         }
         let runs = all_runs.div_ceil(16);
         let warps = all_runs.div_ceil(runs);
-        let loads = 8;
+        // Small blocks share a multiprocessor, where one's loads go on while another adds up its sums.
+        let (loads, resident) = if warps <= 8 { (4, 32 / warps) } else { (8, 1) };
         let rows = (loads / runs.next_power_of_two() / product.matrices()).max(1);
-        let resident = (16 / warps).max(1);
         let x = product.linear.x;
         let source = product
             .source(&[kernel_file!("fp8_gemv.cu")])

@@ -73,7 +73,6 @@ pub struct Tiling {
     pub row_warps: usize,
     pub token_warps: usize,
     pub depth: usize,
-    pub teams: usize,
     pub cluster: usize,
     pub resident: usize,
 }
@@ -86,7 +85,6 @@ impl Tiling {
             row_warps: 8,
             token_warps: 1,
             depth: 1,
-            teams: 1,
             cluster: 1,
             resident: 1,
         };
@@ -99,7 +97,6 @@ impl Tiling {
                 16 if is_grouped => Self { resident: 3, ..usual },
                 ..=32 => Self { resident: 2, ..usual },
                 // Each warp takes all the tokens, so that no weight is unpacked twice.
-                _ if span.scaling_bytes > 0 && tokens > 64 => usual,
                 _ if span.scaling_bytes > 0 || tokens == 64 => {
                     Self { row_fragments: 2, row_warps: 4, resident: 2, ..usual }
                 }
@@ -116,7 +113,7 @@ impl Tiling {
             128 if is_grouped && is_packed => Self { row_fragments: 2, ..usual },
             128 if is_grouped => usual,
             128 => Self { cluster: if is_packed { 1 } else { 2 }, ..usual },
-            _ if matches!(layout, Layout::Ternary(_)) => Self { tokens: 128, row_fragments: 2, ..deep },
+            _ if matches!(layout, Layout::Ternary(_)) => Self { tokens: 128, row_fragments: 2, cluster: 2, ..deep },
             // A step's own sums need registers too.
             _ if !is_packed && span.scaling_bytes > 0 => Self { tokens: 192, cluster: 2, ..usual },
             _ if usual.stages(span, selector.target.shared_bytes) < 3 => Self { tokens: 192, cluster: 2, ..usual },
@@ -128,7 +125,6 @@ impl Tiling {
         16 * self.row_fragments * self.row_warps
     }
 
-    /// Those that multiply one tile.
     pub fn warps(self) -> usize {
         self.row_warps * self.token_warps
     }
