@@ -14,6 +14,7 @@ KERNEL(WARP) attention_plain(Batch batch, const float* q, Store keys, Store valu
             float score = 0.0f;
             for (u32 at = threadIdx.x; at < HEAD_DIM; at += WARP) score += q[index * HEAD_DIM + at] * keys.at<HEAD_DIM>(slot, at);
             score = soft_capped(warp_reduce(score, Sum()) * (scale * LOG2_E));
+            if (BIAS_ENTRIES > 0) score += batch.bias(head, batch.positions[token], position);
             float raised = fmaxf(largest, score), fade = exp2f(largest - raised), share = exp2f(score - raised);
             largest = raised;
             total = total * fade + share;

@@ -94,3 +94,14 @@ DEVICE void leave_cluster(bool was_reading) {
     if (!was_reading) asm volatile("barrier.cluster.wait;" ::: "memory");
 }
 #endif
+
+// Two floats as a pair of f16, and then a pair of what those leave over.
+DEVICE uint2 halves_of(float first, float second) {
+    uint2 halves = {};
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(halves.x) : "f"(first), "f"(second));
+    first -= to_float(f16{(u16)halves.x}), second -= to_float(f16{(u16)(halves.x >> 16)});
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(halves.y) : "f"(first), "f"(second));
+#endif
+    return halves;
+}

@@ -1,4 +1,4 @@
-// Many tokens times ternary, affine, E4M3, f16 or bf16 weights, on the instructions that a warp issues alone, after
+// Many tokens times weights of any layout, on the instructions that a warp issues alone, after
 // `prepare_input`. All warps copy and multiply. A tile's first steps are on their way while the last tile is stored.
 // Defines: STAGES; RESIDENT, the blocks on a multiprocessor.
 
@@ -20,7 +20,8 @@ template <u32 FRAGMENTS> DEVICE void multiply_step(Sums& sums, const SpanWeights
         UNROLL for (u32 j = 0; j < FRAGMENTS; j++) {
             uint4 b = load_matrices<false>(tokens.at(warp_token() + lane % 8, 4 * part + lane / 8) + 8 * j * tokens.ROW);
             UNROLL for (u32 i = 0; i < ROW_FRAGMENTS; i++) mma<NARROW>(sums[i][j], a[i].first, b.x, b.y);
-            UNROLL for (u32 i = 0; i < ROW_FRAGMENTS; i++) mma<NARROW>(sums[i][j], a[i].second, b.z, b.w);
+            UNROLL for (u32 i = 0; i < ROW_FRAGMENTS; i++) mma<NARROW>(sums[i][j], IN_HALVES ? a[i].first : a[i].second, b.z, b.w);
+            UNROLL for (u32 i = 0; i < ROW_FRAGMENTS && IN_HALVES; i++) mma<NARROW>(sums[i][j], a[i].second, b.x, b.y);
         }
     }
 }
@@ -57,12 +58,11 @@ KERNEL(BOUNDS) gemm(const __grid_constant__ Product product, const NARROW* x, co
             copiers.copy_weights(start + refilled, step + AHEAD, step + AHEAD < work.end_step);
             copiers.tokens.copy(start + refilled, step + AHEAD, step + AHEAD < work.end_step);
             end_copy_group();
-            if constexpr (SCALES_SUMS) {
+            if constexpr (SCALES_SUMS || IN_HALVES) {
                 Sums of_step = {};
                 multiply_step<TOKEN_FRAGMENTS>(of_step, weights, {start + used}, work.tokens.count);
-                UNROLL for (u32 i = 0; i < ROW_FRAGMENTS; i++) {
-                    add_scaled<TOKEN_FRAGMENTS>(sums[i], of_step[i], place.block_scale(start + used, i, step), place.block_scale(start + used, ROW_FRAGMENTS + i, step));
-                }
+                auto scale = [&](u32 octet) { return SCALES_SUMS ? place.block_scale(start + used, octet, step) : 1.0f; };
+                UNROLL for (u32 i = 0; i < ROW_FRAGMENTS; i++) add_scaled<TOKEN_FRAGMENTS>(sums[i], of_step[i], scale(i), scale(ROW_FRAGMENTS + i));
             } else {
                 multiply_step<TOKEN_FRAGMENTS>(sums, weights, {start + used}, work.tokens.count);
             }

@@ -7,12 +7,15 @@
 constexpr bool TERNARY = same_type<WEIGHT, ternary>;
 // Whether the weights are multiplied as they are stored.
 constexpr bool DIRECT = same_type<WEIGHT, NARROW>;
+// An f32 is the sum of two f16, to 22 bits. Three of the four products of those are taken, and the least is left out.
+// The instructions round their sums towards zero, so each step has sums of its own, lest that add up over a long row.
+constexpr bool IN_HALVES = same_type<WEIGHT, float>;
 constexpr u32 TILE_WARPS = ROW_WARPS * TOKEN_WARPS;
 // A slot holds one row of one matrix.
 constexpr u32 SLOTS = 16 * ROW_FRAGMENTS * ROW_WARPS, TILE_ROWS = SLOTS / MATRICES;
 constexpr u32 TILE_TOKENS = 8 * TOKEN_FRAGMENTS * TOKEN_WARPS;
 // A span is what a lane unpacks of a row at once, and a part of it is what two instructions use up.
-constexpr u32 SPAN_COLS = DIRECT ? 128 / sizeof(NARROW) : 128, PARTS = SPAN_COLS * sizeof(NARROW) / 64;
+constexpr u32 SPAN_COLS = IN_HALVES ? 32 : DIRECT ? 128 / sizeof(NARROW) : 128, PARTS = IN_HALVES ? 2 : SPAN_COLS * sizeof(NARROW) / 64;
 constexpr u32 STEPS = div_ceil(PADDED_COLS, DEPTH * SPAN_COLS), TOKEN_CHUNKS = 4 * PARTS * DEPTH;
 
 // The bytes of a row's span: of its codes, and of what scales them.
@@ -24,7 +27,7 @@ constexpr u32 SPAN_BYTES = 128, SPAN_SCALING_BYTES = BLOCKED ? sizeof(float) : 0
 constexpr float GAIN = DIRECT ? 1.0f : BLOCKED ? WIDENED_GAIN : E4M3_GAIN;
 #else
 constexpr u32 SPAN_BYTES = TERNARY ? 32 : 128, SPAN_SCALING_BYTES = 0;
-constexpr float GAIN = 1.0f;
+constexpr float GAIN = IN_HALVES ? F16_GAIN : 1.0f;
 #endif
 
 // Whether each step has sums of its own, which are scaled as they join the tile's.

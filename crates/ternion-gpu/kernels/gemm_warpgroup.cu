@@ -1,4 +1,4 @@
-// Many tokens times ternary, affine, E4M3, f16 or bf16 weights, on Hopper's instructions, after `prepare_input`.
+// Many tokens times weights of any layout, on Hopper's instructions, after `prepare_input`.
 //
 // One warp has the copy engine fill a ring of STAGES, and runs on into the next tile while the others finish the last.
 // The blocks of a cluster each copy a part of the tokens to all. Defines: STAGES; RESIDENT, the blocks on a multiprocessor;
@@ -87,6 +87,26 @@ template <u32 FRAGMENTS, bool ADDS> DEVICE void start_direct(Total (*sums)[4], S
     }
 }
 
+// One step of f32 weights. The small products go first, so that fewer sums are rounded at full size.
+template <u32 FRAGMENTS> DEVICE void multiply_halves(Total (&sums)[ROW_FRAGMENTS][FRAGMENTS][4], Shared stage, const Place& place, u32 step) {
+    SpanWeights<false> weights;
+    weights.load(stage, place, step, 0);
+    UNROLL for (u32 i = 0; i < ROW_FRAGMENTS; i++) {
+        Operands a[2] = {weights.part(i, 0), weights.part(i, 1)};
+        UNROLL for (Operands& part : a) hold(part.first), hold(part.second);
+        auto tokens = [&](u32 chunk) { return describe(TokenPanels{stage}, 0, chunk); };
+        Total of_step[FRAGMENTS][4];
+        begin_products();
+        warpgroup_mma<NARROW, FRAGMENTS, false>(of_step, a[0].second, tokens(0));
+        warpgroup_mma<NARROW, FRAGMENTS>(of_step, a[1].second, tokens(4));
+        UNROLL for (u32 n = 0; n < 4; n++) warpgroup_mma<NARROW, FRAGMENTS>(of_step, a[n % 2].first, tokens(n % 2 * 4 + (n < 2 ? 2 : 0)));
+        end_product_group();
+        wait_for_products<0>();
+        hold(of_step);
+        add_scaled<FRAGMENTS>(sums[i], of_step, 1.0f, 1.0f);
+    }
+}
+
 // The steps of one tile, for its first FRAGMENTS fragments of tokens.
 template <u32 FRAGMENTS, class Finish> DEVICE void multiply_steps(const Work& work, Stages& ring, Finish finish) {
     // An expert's tile is often far from full.
@@ -114,6 +134,9 @@ template <u32 FRAGMENTS, class Finish> DEVICE void multiply_steps(const Work& wo
                 hold(of_step);
                 add_scaled<FRAGMENTS>(sums[i], of_step, upper, lower);
             }
+            ring.emptied().arrive_as_warp<CLUSTER>();
+        } else if constexpr (IN_HALVES) {
+            multiply_halves<FRAGMENTS>(sums, stage, place, step);
             ring.emptied().arrive_as_warp<CLUSTER>();
         } else if constexpr (DIRECT) {
             // The last step's products run on until this one's are queued behind them.

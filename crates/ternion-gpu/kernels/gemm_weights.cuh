@@ -1,7 +1,8 @@
 // How a warp turns a stage's weights into operands. Of packed weights, lane 4g + t takes quarter t of a row's span in
 // one wide load. A sum does not care about the order of its columns, and `prepare_input` gives the tokens the same.
 
-// One part of one fragment, as the A of its two instructions.
+// One part of one fragment, as the A of its two instructions. Of f32, they are the high and the low halves of the same
+// columns, and so are the tokens' two.
 struct Operands { uint4 first, second; };
 
 // Where in a stage this lane's quarter of its first row lies.
@@ -97,7 +98,21 @@ struct Quarter {
     }
 };
 #else
-struct Quarter {
+struct Halves {
+    u32 words[8];
+
+    __device__ void load(Shared stage, const Place& place, u32 octet, u32, u32 span) {
+        UNROLL for (u32 half = 0; half < 2; half++) load_shared<4>(words + 4 * half, stage + place.codes(octet, span, 16 * half, 8));
+    }
+
+    __device__ uint4 part(u32 index) const {
+        auto pair = [&](u32 at) { return halves_of(__uint_as_float(words[4 * index + at]) * GAIN, __uint_as_float(words[4 * index + at + 1]) * GAIN); };
+        uint2 first = pair(0), second = pair(2);
+        return {first.x, second.x, first.y, second.y};
+    }
+};
+
+struct Trits {
     u32 words[2];
 
     __device__ void load(Shared stage, const Place& place, u32 octet, u32, u32 span) { load_shared<2>(words, stage + place.codes(octet, span, 0, 2)); }
@@ -107,6 +122,10 @@ struct Quarter {
         return {word & 0x03030303, word >> 2 & 0x03030303, word >> 4 & 0x03030303, word >> 6 & 0x03030303};
     }
 };
+
+template <bool IS_TERNARY> struct QuarterOf : Halves {};
+template <> struct QuarterOf<true> : Trits {};
+typedef QuarterOf<TERNARY> Quarter;
 #endif
 
 // The warp's weights for one span.

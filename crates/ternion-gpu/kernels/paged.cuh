@@ -1,5 +1,6 @@
 // Where positions lie in the paged KV cache, and which of them a token attends to.
-// Defines: BLOCK_TOKENS; WINDOW and SOFT_CAP, which are zero if there is none; TWO_WAY, if tokens have horizons; SINKS.
+// Defines: BLOCK_TOKENS; WINDOW and SOFT_CAP, which are zero if there is none; TWO_WAY, if tokens have horizons; SINKS;
+// BIAS_ENTRIES, those of a relative bias for each head, or zero.
 
 struct Batch {
     const u32* positions;
@@ -7,6 +8,7 @@ struct Batch {
     const uint2* spans;
     const u32* tables;
     const u32* horizons;
+    const float* relative_bias;
 
     __device__ const u32* table_of(u64 token) const { return tables + table_starts[token]; }
 
@@ -14,6 +16,12 @@ struct Batch {
     __device__ u32 newest_seen(u64 token) const {
         if (!TWO_WAY) return positions[token];
         return WINDOW > 0 ? least_of(horizons[token], positions[token] + WINDOW - 1) : horizons[token];
+    }
+
+    // What a token at `position` adds to the score of `key`, in base two.
+    __device__ float bias(u32 head, u32 position, u32 key) const {
+        u32 entry = least_of(greatest_of(key + BIAS_ENTRIES / 2, position) - position, BIAS_ENTRIES - 1);
+        return relative_bias[head * BIAS_ENTRIES + entry] * LOG2_E;
     }
 };
 

@@ -1,5 +1,5 @@
 // Normalizes a product's input and narrows it, once for all the blocks that will read it. A block takes a row.
-// Defines: THREADS; INPUT; NARROW, which is i8, e4m3, f16 or bf16; INPUTS, the rows that a token has; ORDER; and COPIES,
+// Defines: THREADS; INPUT; NARROW, which is i8, e4m3, f16, bf16 or halves; INPUTS, the rows that a token has; ORDER; and COPIES,
 // the places that a row goes to, or zero if it keeps its own.
 
 // Of the columns within each 128.
@@ -11,13 +11,16 @@ enum Order {
     QuarteredAndSwapped,
 };
 
-// A thread's share of 128 columns is the same quad of each quarter, so that it reads and writes whole sectors.
+// An f32 as two f16. Each 16 columns of a span are quartered, with their high halves before their low ones.
+struct halves { f16 high, low; };
+
+// A thread's share of a span of columns is the same quad of each quarter, so that it reads and writes whole sectors.
 constexpr u32 SHARES = PADDED_COLS / 16, TURNS = div_ceil(SHARES, THREADS), QUAD_WORDS = sizeof(NARROW);
 // Whether a thread's part of a row fits in registers. If not, it is read twice.
 constexpr bool HELD = TURNS <= 2;
 constexpr float E4M3_MAX = 448.0f;
 
-template <class T> DEVICE Pack<u32, QUAD_WORDS> narrowed(Quad x, float scale) {
+template <class T> DEVICE Pack<u32, sizeof(T)> narrowed(Quad x, float scale) {
     if constexpr (same_type<T, i8>) {
         return {quantize_quad(x, scale)};
     } else if constexpr (same_type<T, e4m3>) {
@@ -27,6 +30,11 @@ template <class T> DEVICE Pack<u32, QUAD_WORDS> narrowed(Quad x, float scale) {
             : "=r"(codes) : "f"(x.at[0] * scale), "f"(x.at[1] * scale), "f"(x.at[2] * scale), "f"(x.at[3] * scale));
         return {codes};
 #endif
+    } else if constexpr (same_type<T, halves>) {
+#ifdef __CUDA_ARCH__
+        uint2 first = halves_of(x.at[0] * scale, x.at[1] * scale), second = halves_of(x.at[2] * scale, x.at[3] * scale);
+        return {first.x, second.x, first.y, second.y};
+#endif
     } else {
         auto pair = [&](u32 low, u32 high) { return round_to<T>(x.at[low] * scale).bits | (u32)round_to<T>(x.at[high] * scale).bits << 16; };
         if (ORDER == QuarteredAndSwapped) return {pair(0, 2), pair(1, 3)};
@@ -34,7 +42,10 @@ template <class T> DEVICE Pack<u32, QUAD_WORDS> narrowed(Quad x, float scale) {
     }
 }
 
-DEVICE u32 first_col(u32 share, u32 quarter) { return share / 8 * 128 + 32 * quarter + share % 8 * 4; }
+DEVICE u32 first_col(u32 share, u32 quarter) {
+    constexpr u32 SPAN_COLS = same_type<NARROW, halves> ? 32 : 128, SPAN_SHARES = SPAN_COLS / 16;
+    return share / SPAN_SHARES * SPAN_COLS + SPAN_COLS / 4 * quarter + share % SPAN_SHARES * 4;
+}
 
 DEVICE void store_share(char* row, u32 share, const Pack<u32, QUAD_WORDS> (&quads)[4]) {
     if constexpr (ORDER == Natural) {

@@ -19,16 +19,19 @@ KERNEL(256) replace(const float* x, const u32* flags, const float* replacements,
     FOR_EACH_ELEMENT(at, (u64)rows * width) out[at] = flags[at / width] ? replacements[at] : x[at];
 }
 
-enum Pooling { Mean, First, Last };
+enum Pooling { Mean, First, Last, Largest, RootMean, WeightedMean };
 
-KERNEL(256) pool(const float* x, const uint2* spans, float* out, u32 rows, u32 width, u32 pooling) {
+KERNEL(256) pool(const float* x, const uint2* spans, const u32* skipped, float* out, u32 rows, u32 width, u32 pooling) {
     wait_for_inputs();
     FOR_EACH_ELEMENT(at, (u64)rows * width) {
         uint2 span = spans[at / width];
-        u64 first = pooling == Last ? span.x + span.y - 1 : span.x;
-        u32 count = pooling == Mean ? span.y : 1;
-        float sum = 0.0f;
-        for (u32 token = 0; token < count; token++) sum += x[(first + token) * width + at % width];
-        out[at] = sum / count;
+        u32 start = pooling == Last ? span.y - 1 : skipped[at / width], end = pooling == First ? start + 1 : span.y;
+        float sum = 0.0f, total = 0.0f, largest = MINUS_INFINITY;
+        _Pragma("unroll 8") for (u32 index = start; index < end; index++) {
+            float term = x[(u64)(span.x + index) * width + at % width], weight = pooling == WeightedMean ? index + 1 : 1;
+            sum += weight * term, total += weight;
+            if (term > largest || term != term) largest = term;
+        }
+        out[at] = pooling == Largest ? largest : sum / (pooling == RootMean ? sqrtf(total) : total);
     }
 }

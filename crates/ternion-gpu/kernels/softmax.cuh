@@ -93,6 +93,9 @@ struct Softmax {
     // Turns scores into shares, in place, and gives what the sums so far must be multiplied by.
     __device__ void weigh(Scores& scores, u32 first_key, float (&fades)[2]) {
         UNROLL for (u32 i = 0; i < TILE_KEYS / 2; i++) scores[i / 4][i % 4] = soft_capped(scores[i / 4][i % 4]);
+        UNROLL for (u32 i = 0; i < TILE_KEYS / 2 && BIAS_ENTRIES > 0; i++) {
+            scores[i / 4][i % 4] += batch.bias(tile.head, tile.first_position + upper + i / 2 % 2 * 8, first_key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
+        }
         u32 first_position = tile.first_position + warp_token;
         if (first_key + TILE_KEYS > first_position || first_key < oldest_seen(first_position + 15)) {
             UNROLL for (u32 i = 0; i < TILE_KEYS / 2; i++) {

@@ -71,13 +71,17 @@ impl Ports {
     }
 }
 
-/// The inputs that only some plans have. Each has a row for every token of the step.
+/// The inputs that only some plans have. All but `unpooled` have a row for every token of the step.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct OptionalInputs {
     /// See [`crate::Attention::horizons`].
     pub horizons: Option<Value>,
     /// Positions for RoPE (`U32`), on one axis or several, which need not be the tokens' indices in the cache.
     pub coordinates: Option<Value>,
+    /// Which of a pair's texts each token belongs to (`U32`).
+    pub token_types: Option<Value>,
+    /// For each sequence, how many of its first tokens the pooling leaves out (`U32`).
+    pub unpooled: Option<Value>,
     /// Whether each token's embedding is given (`U32`), and those embeddings.
     pub given_embeddings: Option<[Value; 2]>,
 }

@@ -36,14 +36,22 @@ fn element(at: u32, row: u32, column: u32) -> f32 {
     # elif op == "replace"
     return select(x_at(at), replacements_at(at), flags[row] != 0u);
     # elif op == "pool"
-    let tokens = spans[2u * row + 1u];
-    let first = spans[2u * row] {{ "+ tokens - 1u" if pooling == "last" }};
-    let count = {{ "tokens" if pooling == "mean" else "1u" }};
-    var sum = 0.0;
-    for (var token = first; token < first + count; token++) {
-        sum += x_at(token * args.width + column);
+    let start = {{ "spans[2u * row + 1u] - 1u" if pooling == "last" else "skipped[row]" }};
+    let end = {{ "start + 1u" if pooling in ["first", "last"] else "spans[2u * row + 1u]" }};
+    var pooled = 0.0;
+    var total = 0.0;
+    for (var index = start; index < end; index++) {
+        let term = x_at((spans[2u * row] + index) * args.width + column);
+        # if pooling == "max"
+        pooled = select(pooled, term, index == start || is_nan(term) || (!is_nan(pooled) && term > pooled));
+        total = 1.0;
+        # else
+        let weight = {{ "f32(index + 1u)" if pooling == "weighted_mean" else "1.0" }};
+        pooled += weight * term;
+        total += weight;
+        # endif
     }
-    return sum / f32(count);
+    return pooled / {{ "sqrt(total)" if pooling == "root_mean" else "total" }};
     # elif op == "add_expert_bias"
     return x_at(at) + biases_at(chosen[at / args.part] * args.part + at % args.part);
     # elif op == "keep_groups"

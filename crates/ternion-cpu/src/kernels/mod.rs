@@ -81,7 +81,7 @@ fn run_basic<S: Simd>(mut cx: Context<'_, S>, op: &BasicOp) -> Result<()> {
         BasicOp::Slice { x, heads, start, out } => reshaping::slice(cx, x, heads, start, out),
         BasicOp::Join { a, b, heads, out } => reshaping::join(cx, a, b, heads, out),
         BasicOp::Replace { x, flags, replacements, out } => reshaping::replace(cx, x, flags, replacements, out),
-        BasicOp::Pool { pooling, x, spans, out } => reshaping::pool(cx, pooling, x, spans, out),
+        BasicOp::Pool { pooling, x, spans, skipped, out } => reshaping::pool(cx, pooling, x, [spans, skipped], out),
         BasicOp::Binary { operator, a, b, out } => elementwise::binary(cx, operator, a, b, out),
         BasicOp::Activate { activation, x, out } => elementwise::gate(cx, activation, x, None, out),
         BasicOp::Cast { x, out } => elementwise::cast(cx, x, out),

@@ -37,27 +37,41 @@ pub fn replace<S>(cx: Context<'_, S>, x: Value, flags: Value, replacements: Valu
     Ok(())
 }
 
-pub fn pool<S>(cx: Context<'_, S>, pooling: Pooling, x: Value, spans: Value, out: Value) -> Result<()> {
+pub fn pool<S>(cx: Context<'_, S>, pooling: Pooling, x: Value, [spans, skipped]: [Value; 2], out: Value) -> Result<()> {
     let spans = cx.frame.read::<[u32; 2]>(spans)?;
+    let skipped = cx.frame.read::<u32>(skipped)?;
     check_spans(spans, cx.frame.rows(x))?;
-    if spans.len() != cx.frame.rows(out) || spans.iter().any(|&[_, count]| count == 0) {
+    if spans.len() != cx.frame.rows(out) || spans.iter().zip(skipped).any(|([_, count], skipped)| count <= skipped) {
         return Err(Error::Invalid("pooling needs a span with some tokens for each output".into()));
     }
     let cost = out.width * cx.frame.rows(x) / spans.len().max(1);
     let x = cx.frame.read::<f32>(x)?;
     cx.pool.for_rows(cx.frame.write::<f32>(out)?, out.width, cost, |sequence, out| {
-        let [first, count] = spans[sequence].map(|number| number as usize);
-        let tokens = match pooling {
-            Pooling::Mean => first..first + count,
-            Pooling::First => first..first + 1,
-            Pooling::Last => first + count - 1..first + count,
+        let [first, end] = spans[sequence].map(|number| number as usize);
+        let start = skipped[sequence] as usize;
+        let indices = match pooling {
+            Pooling::First => start..start + 1,
+            Pooling::Last => end - 1..end,
+            Pooling::Mean | Pooling::Max | Pooling::RootMean | Pooling::WeightedMean => start..end,
         };
-        out.fill(0.0);
-        for token in tokens.clone() {
-            let terms = row(x, out.len(), token);
-            out.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+        out.fill(if pooling == Pooling::Max { f32::NEG_INFINITY } else { 0.0 });
+        let mut total = 0.0_f32;
+        for index in indices {
+            let terms = row(x, out.len(), first + index);
+            let pairs = out.iter_mut().zip(terms);
+            let weight = if pooling == Pooling::WeightedMean { index as f32 + 1.0 } else { 1.0 };
+            match pooling == Pooling::Max {
+                true => pairs.filter(|(top, term)| **term > **top || term.is_nan()).for_each(|(top, term)| *top = *term),
+                false => pairs.for_each(|(sum, term)| *sum += weight * term),
+            }
+            total += weight;
         }
-        out.iter_mut().for_each(|sum| *sum /= tokens.len() as f32);
+        let divisor = match pooling {
+            Pooling::Mean | Pooling::WeightedMean => total,
+            Pooling::RootMean => total.sqrt(),
+            Pooling::First | Pooling::Last | Pooling::Max => 1.0,
+        };
+        out.iter_mut().for_each(|sum| *sum /= divisor);
     });
     Ok(())
 }

@@ -17,14 +17,19 @@ impl Selector {
         let Some(head_dim) = attention.cache.common_head_dim().filter(|&head_dim| head_dim <= WIDEST_HEAD) else {
             return incoming.is_none().then(|| vec![plain(attention)]);
         };
-        if incoming.is_some() && self.class != RowClass::One {
+        let is_biased = attention.relative_bias.is_some();
+        if incoming.is_some() && (self.class != RowClass::One || is_biased) {
             return None;
         }
-        let units = self.matrix_units.filter(|&units| self.class == RowClass::Many && has_tiles(units, head_dim));
-        let Some(units) = units else { return Some(self.split_attention(attention, incoming)) };
+        // Only encoders have a bias, and they do not decode.
+        let untiled = |incoming| if is_biased { vec![plain(attention)] } else { self.split_attention(attention, incoming) };
+        let takes = |&units: &MatrixUnits| has_tiles(units, head_dim) && !(is_biased && units == MatrixUnits::Wmma);
+        let Some(units) = self.matrix_units.filter(|units| self.class == RowClass::Many && takes(units)) else {
+            return Some(untiled(incoming));
+        };
         // Beside a prompt, a sequence in decode would fill one row of a tile, and walk its whole context alone.
         let split_tokens = |sizes: &Sizes| if is_mostly_decode(sizes) { sizes.tokens } else { sizes.singles };
-        let split = self.split_attention(attention, None).into_iter().map(|launch| launch.only_first(split_tokens));
+        let split = untiled(None).into_iter().map(|launch| launch.only_first(split_tokens));
         Some(
             [tiled(attention, units, self.target).only_if(|sizes| !is_mostly_decode(sizes))]
                 .into_iter()
@@ -178,6 +183,7 @@ fn source(head_dim: usize, store: Option<Store>, attention: Option<&Attention>, 
         .define("TWO_WAY", attention.is_some_and(|it| it.horizons.is_some()))
         .define("SOFT_CAP", format!("{:e}f", attention.and_then(|it| it.soft_cap).unwrap_or(0.0)))
         .define("SINKS", attention.is_some_and(|it| it.sinks.is_some()))
+        .define("BIAS_ENTRIES", attention.and_then(Attention::bias_reach).map_or(0, |reach| 2 * reach + 1))
 }
 
 /// Adds the definitions of `incoming.cuh`.
@@ -190,9 +196,9 @@ pub fn with_incoming(source: Source, incoming: Option<NewKv>) -> Source {
 
 /// What every attention kernel takes, with its `own` after the operands.
 pub fn attention_args(attention: &Attention, incoming: Vec<Argument>, own: Vec<Argument>) -> Vec<Argument> {
-    let Attention { q, cache, batch, scale, horizons, sinks, out, .. } = *attention;
+    let Attention { q, cache, batch, scale, sinks, out, .. } = *attention;
     let parts = [
-        batch_args(Some(batch), horizons),
+        batch_args(Some(batch), Some(attention)),
         incoming,
         args![q],
         store_args("keys", Some(cache.keys)),
@@ -217,10 +223,11 @@ pub fn incoming_args(incoming: Option<NewKv>) -> Vec<Argument> {
     )
 }
 
-fn batch_args(batch: Option<Batch>, horizons: Option<Value>) -> Vec<Argument> {
+fn batch_args(batch: Option<Batch>, attention: Option<&Attention>) -> Vec<Argument> {
+    let [horizons, relative_bias] = attention.map_or([None; 2], |it| [it.horizons, it.relative_bias]);
     let [positions, table_starts, spans, tables] =
         batch.map_or([None; 4], |batch| [batch.positions, batch.table_starts, batch.spans, batch.tables].map(Some));
-    fields_of("batch", args![positions, table_starts, spans, tables, horizons])
+    fields_of("batch", args![positions, table_starts, spans, tables, horizons, relative_bias])
 }
 
 fn store_args(name: &'static str, store: Option<Store>) -> Vec<Argument> {

@@ -66,14 +66,17 @@ pub fn replace(x: Value, flags: Value, replacements: Value, out: Value) -> Launc
     launch(reshaping(), "replace", args![x, flags, replacements], out, args![])
 }
 
-pub fn pool(pooling: Pooling, x: Value, spans: Value, out: Value) -> Launch {
+pub fn pool(pooling: Pooling, x: Value, [spans, skipped]: [Value; 2], out: Value) -> Launch {
     // As `reshaping.cu` numbers them.
     let pooling: usize = match pooling {
         Pooling::Mean => 0,
         Pooling::First => 1,
         Pooling::Last => 2,
+        Pooling::Max => 3,
+        Pooling::RootMean => 4,
+        Pooling::WeightedMean => 5,
     };
-    launch(reshaping(), "pool", args![x, spans], out, args![pooling])
+    launch(reshaping(), "pool", args![x, spans, skipped], out, args![pooling])
 }
 
 fn arithmetic(activation: Option<Activation>) -> Source {

@@ -106,7 +106,7 @@ impl Selector {
         };
         let source = product
             .source(&[&common, own].concat())
-            .define("NARROW", narrow)
+            .define("NARROW", narrow.multiplied())
             .define("WARPGROUPS", warpgroups)
             .define("PREPARED", !in_place)
             .define("SORTED", self.sorts_inputs(product))
@@ -176,7 +176,7 @@ impl Selector {
             box_rows: tiling.tokens / tiling.cluster,
         };
         let layout = product.linear.layout();
-        let is_direct = matches!((layout, narrow), (Layout::Dense(_), _) | (_, Narrow::E4m3));
+        let is_direct = matches!((layout, narrow), (Layout::Dense(_), Narrow::Of(_)) | (_, Narrow::E4m3));
         let is_interleaved = is_direct && tiling.row_fragments < product.matrices();
         let code_bytes = padded(product.cols()) / span.cols * span.code_bytes;
         let pitch = packing::row_bytes(layout, product.cols());

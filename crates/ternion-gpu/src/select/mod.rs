@@ -77,7 +77,7 @@ impl Selector {
             BasicOp::Slice { x, heads, start, out } => elementwise::slice(x, heads, start, out),
             BasicOp::Join { a, b, heads, out } => elementwise::join(a, b, heads, out),
             BasicOp::Replace { x, flags, replacements, out } => elementwise::replace(x, flags, replacements, out),
-            BasicOp::Pool { pooling, x, spans, out } => elementwise::pool(pooling, x, spans, out),
+            BasicOp::Pool { pooling, x, spans, skipped, out } => elementwise::pool(pooling, x, [spans, skipped], out),
             BasicOp::Binary { operator, a, b, out } => elementwise::binary(operator, a, b, out),
             BasicOp::Activate { activation, x, out } => elementwise::activate(activation, x, None, out),
             BasicOp::Cast { x, out } => elementwise::cast(x, out),

@@ -23,6 +23,8 @@ const PREPARED_BYTES: u64 = 8;
 pub enum Narrow {
     Of(DType),
     E4m3,
+    /// Two f16, whose sum is the number to 22 bits.
+    Halves,
 }
 
 impl Narrow {
@@ -30,7 +32,13 @@ impl Narrow {
         match self {
             Self::Of(dtype) => dtype.size(),
             Self::E4m3 => 1,
+            Self::Halves => 4,
         }
+    }
+
+    /// What the instructions take.
+    pub fn multiplied(self) -> Self {
+        if self == Self::Halves { Self::Of(DType::F16) } else { self }
     }
 }
 
@@ -39,6 +47,7 @@ impl fmt::Display for Narrow {
         match self {
             Self::Of(dtype) => dtype.fmt(f),
             Self::E4m3 => f.write_str("e4m3"),
+            Self::Halves => f.write_str("halves"),
         }
     }
 }
@@ -104,6 +113,7 @@ impl Selector {
         let narrow = match (linear.layout(), linear.precision) {
             (Layout::Ternary(_), InputPrecision::Int8) => Narrow::Of(DType::I8),
             (Layout::Dense(dtype @ (DType::F16 | DType::BF16)), InputPrecision::Float) => Narrow::Of(dtype),
+            (Layout::Dense(DType::F32), InputPrecision::Float) if self.has_tensor_cores() => Narrow::Halves,
             (Layout::Fp8(fp8), InputPrecision::Float) if fp8.rounds_input && self.target.has_fp8() => Narrow::E4m3,
             (Layout::Affine(_) | Layout::Fp8(_), InputPrecision::Float) => Narrow::Of(DType::F16),
             (Layout::Dense(_) | Layout::Ternary(_) | Layout::Affine(_) | Layout::Fp8(_), _) => return None,
@@ -160,6 +170,7 @@ impl Selector {
         let order = match product.linear.layout() {
             Layout::Affine(_) if reordered => "QuarteredAndSwapped",
             Layout::Ternary(_) | Layout::Fp8(_) if reordered && narrow != Narrow::E4m3 => "Quartered",
+            Layout::Dense(_) if narrow == Narrow::Halves => "Quartered",
             Layout::Dense(_) | Layout::Ternary(_) | Layout::Affine(_) | Layout::Fp8(_) => "Natural",
         };
         // A thread holds up to two shares of 16 columns, and is quickest with one.

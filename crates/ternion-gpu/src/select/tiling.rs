@@ -51,17 +51,20 @@ pub struct Span {
     pub token_bytes: usize,
     pub code_bytes: usize,
     pub scaling_bytes: usize,
+    /// Whether each step has sums of its own, which take as many registers again.
+    pub has_own_sums: bool,
 }
 
 impl Span {
     pub fn new(layout: Layout, narrow: Narrow) -> Self {
         let (cols, code_bytes, scaling_bytes) = match layout {
-            Layout::Dense(_) => (64, 128, 0),
+            Layout::Dense(dtype) => (128 / dtype.size(), 128, 0),
             Layout::Ternary(_) => (128, 32, 0),
             Layout::Affine(affine) => (128, 16 * affine.bits, packing::stage_bytes(affine) - 16 * affine.bits),
             Layout::Fp8(fp8) => (128, 128, if fp8.blocked { size_of::<f32>() } else { 0 }),
         };
-        Self { cols, token_bytes: cols * narrow.size(), code_bytes, scaling_bytes }
+        let has_own_sums = narrow == Narrow::Halves || narrow == Narrow::E4m3 && scaling_bytes > 0;
+        Self { cols, token_bytes: cols * narrow.size(), code_bytes, scaling_bytes, has_own_sums }
     }
 }
 
@@ -96,6 +99,7 @@ impl Tiling {
                 // Experts with few tokens each make many short tiles, and one's start and end hide behind the others.
                 16 if is_grouped => Self { resident: 3, ..usual },
                 ..=32 => Self { resident: 2, ..usual },
+                _ if span.has_own_sums => usual,
                 // Each warp takes all the tokens, so that no weight is unpacked twice.
                 _ if span.scaling_bytes > 0 || tokens == 64 => {
                     Self { row_fragments: 2, row_warps: 4, resident: 2, ..usual }
@@ -114,8 +118,7 @@ impl Tiling {
             128 if is_grouped => usual,
             128 => Self { cluster: if is_packed { 1 } else { 2 }, ..usual },
             _ if matches!(layout, Layout::Ternary(_)) => Self { tokens: 128, row_fragments: 2, cluster: 2, ..deep },
-            // A step's own sums need registers too.
-            _ if !is_packed && span.scaling_bytes > 0 => Self { tokens: 192, cluster: 2, ..usual },
+            _ if span.has_own_sums => Self { tokens: 192, cluster: 2, ..usual },
             _ if usual.stages(span, selector.target.shared_bytes) < 3 => Self { tokens: 192, cluster: 2, ..usual },
             _ => Self { cluster: 2, ..usual },
         }

@@ -27,6 +27,8 @@ pub struct AttentionSpec {
     pub soft_cap: Option<f32>,
     /// From [`Builder::vector`], with a score for each query head.
     pub sinks: Option<Value>,
+    /// From [`Builder::vector`] too.
+    pub relative_bias: Option<Value>,
 }
 
 impl AttentionSpec {
@@ -42,6 +44,7 @@ impl AttentionSpec {
             horizons: None,
             soft_cap: None,
             sinks: None,
+            relative_bias: None,
         }
     }
 }
@@ -109,18 +112,19 @@ impl Builder {
     }
 
     fn attend(&mut self, q: Value, cache: Cache, batch: Batch, spec: AttentionSpec) -> Value {
-        let AttentionSpec { head_dim, scale, window, norms, value_norm, rotations, horizons, soft_cap, sinks } = spec;
+        let AttentionSpec { head_dim, scale, window, norms, value_norm, rotations, horizons, soft_cap, sinks, relative_bias } = spec;
         let heads = q.width / head_dim;
         assert!(head_dim == cache.keys.head_dim && q.width.is_multiple_of(cache.heads * head_dim));
         assert!(window != Some(0) && rotations.is_none_or(|rotations| rotations.width <= head_dim));
         assert!(norms.iter().flatten().all(|norm| norm.weight.width == head_dim));
         assert!(value_norm.is_none_or(|norm| norm.weight.width == cache.values.head_dim));
         assert!(sinks.is_none_or(|sinks| sinks.width == heads));
+        assert!(relative_bias.is_none_or(|bias| bias.width.is_multiple_of(heads) && bias.width / heads % 2 == 1));
         if cache.keys.elements.rows == Rows::Blocks(CachePool::Window) {
             self.window = self.window.max(window);
         }
         self.record(q, heads * cache.values.head_dim, |out| FusedOp::Attention {
-            attention: Attention { q, cache, batch, scale, window, horizons, soft_cap, sinks, out },
+            attention: Attention { q, cache, batch, scale, window, horizons, soft_cap, sinks, relative_bias, out },
             incoming: None,
         })
     }

@@ -17,11 +17,15 @@ impl Builder {
         self.record(indices, x.width, |out| BasicOp::Gather { x, indices, out })
     }
 
-    /// Ends the body, and gives a row for each sequence of `x`.
+    /// Gives a row for each sequence of `x`. The first call ends the body, and any other pools the same `x`.
     pub fn pool(&mut self, pooling: Pooling, x: Value) -> Value {
-        let outputs = self.end_body(x);
+        let skipped = self.inputs.unpooled.unwrap_or_else(|| {
+            self.end_body(x);
+            self.graph.value(Role::Kept, Rows::Sequences, 1, DType::U32)
+        });
+        self.inputs.unpooled = Some(skipped);
         let spans = self.ports.batch.spans;
-        self.record(outputs, x.width, |out| BasicOp::Pool { pooling, x, spans, out })
+        self.record(self.ports.output_rows, x.width, |out| BasicOp::Pool { pooling, x, spans, skipped, out })
     }
 
     /// Ends the plan in `logits`, which come from [`Self::outputs`].

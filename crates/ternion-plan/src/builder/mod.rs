@@ -112,6 +112,13 @@ impl Builder {
         self.look_up(table, self.ports.batch.positions)
     }
 
+    /// The rows of `table` at the types of the step's tokens, which the caller gives.
+    pub fn embed_token_types(&mut self, table: Weight) -> Value {
+        let declare = || self.graph.value(Role::Kept, Rows::Tokens, 1, DType::U32);
+        let types = *self.inputs.token_types.get_or_insert_with(declare);
+        self.look_up(table, types)
+    }
+
     /// The embeddings `x`, except where the caller gives others, as for the patches of an image.
     pub fn with_given_embeddings(&mut self, x: Value) -> Value {
         let flags = self.graph.value(Role::Kept, Rows::Tokens, 1, DType::U32);

@@ -99,6 +99,9 @@ pub struct Attention {
     pub soft_cap: Option<f32>,
     /// A vector with a score for each query head, which joins the softmax as it is and has no value.
     pub sinks: Option<Value>,
+    /// A vector that is added to the capped scores. Each query head has an odd number of entries, of which the middle
+    /// one is for the token's own position, and the next for the position after. The outermost serve all beyond them.
+    pub relative_bias: Option<Value>,
     /// For each query head, as many elements as a value has.
     pub out: Value,
 }
@@ -106,12 +109,17 @@ pub struct Attention {
 impl Attention {
     /// Plain causal attention over the whole context.
     pub fn causal(q: Value, cache: Cache, batch: Batch, scale: f32, out: Value) -> Self {
-        Self { q, cache, batch, scale, window: None, horizons: None, soft_cap: None, sinks: None, out }
+        Self { q, cache, batch, scale, window: None, horizons: None, soft_cap: None, sinks: None, relative_bias: None, out }
     }
 
     /// Query heads.
     pub fn heads(&self) -> usize {
         self.q.width / self.cache.keys.head_dim
+    }
+
+    /// How many entries a head's relative bias has on each side of the middle one.
+    pub fn bias_reach(&self) -> Option<usize> {
+        self.relative_bias.map(|bias| bias.width / self.heads() / 2)
     }
 
     /// The positions that a token attends to. Without horizons, its `horizon` is its `position`.

@@ -93,6 +93,17 @@ pub enum Pooling {
     First,
     /// That of its last token.
     Last,
+    /// The largest in each column, or NaN if there is one.
+    Max,
+    /// Their sum over the root of their count.
+    RootMean,
+    /// Their mean, in which each counts as often as its number in the sequence, from one.
+    WeightedMean,
+}
+
+impl Pooling {
+    /// Each of them.
+    pub const ALL: [Self; 6] = [Self::Mean, Self::First, Self::Last, Self::Max, Self::RootMean, Self::WeightedMean];
 }
 
 /// An op that has no fallback.
@@ -110,8 +121,9 @@ pub enum BasicOp {
     Join { a: Value, b: Value, heads: usize, out: Value },
     /// The row of `replacements` where that of `flags` (`U32`) is not zero, and otherwise the row of `x`.
     Replace { x: Value, flags: Value, replacements: Value, out: Value },
-    /// One row for each of `spans`, which are as in [`Batch`] and none of which is empty.
-    Pool { pooling: Pooling, x: Value, spans: Value, out: Value },
+    /// One row for each of `spans`, which are as in [`Batch`]. It leaves out as many of the span's first tokens as
+    /// `skipped` (`U32`) says, which is never all.
+    Pool { pooling: Pooling, x: Value, spans: Value, skipped: Value, out: Value },
     /// Elementwise. `b` is shaped like `a`, or is a vector repeated for each row, or has one element in each row, or
     /// is a vector of one element.
     Binary { operator: Operator, a: Value, b: Value, out: Value },

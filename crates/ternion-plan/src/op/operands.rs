@@ -98,7 +98,7 @@ impl Attention {
     fn operands(&self, incoming: Option<NewKv>) -> Operands {
         let stores = self.cache.operands();
         let mut operands = of(&[&[self.q][..], &stores, &self.batch.values()].concat(), &[self.out]);
-        operands.reads.extend(present([self.horizons, self.sinks]));
+        operands.reads.extend(present([self.horizons, self.sinks, self.relative_bias]));
         if let Some(incoming) = incoming {
             operands.reads.extend(incoming.values());
             operands.writes.extend(stores);
@@ -151,6 +151,7 @@ impl BasicOp {
             Self::Route(Routing { logits, ranking, factors, chosen, shares, .. }) => {
                 of(&present([Some(logits), ranking, factors]), &[chosen, shares])
             }
+            Self::Pool { x, spans, skipped, out, .. } => of(&[x, spans, skipped], &[out]),
             Self::PlainAttention(attention) => attention.operands(None),
             Self::PlainConvolution(convolution) => convolution.operands(),
             Self::PlainScan(scan) => scan.operands(),
@@ -166,7 +167,6 @@ impl BasicOp {
             Self::Gather { x: a, indices: b, out }
             | Self::Binary { a, b, out, .. }
             | Self::Join { a, b, out, .. }
-            | Self::Pool { x: a, spans: b, out, .. }
             | Self::Rotations { positions: a, frequencies: b, out, .. }
             | Self::Rope { x: a, rotations: b, out, .. }
             | Self::WeightedSum { x: a, shares: b, out }

@@ -91,9 +91,15 @@ impl Reference {
             let horizon = self.index(horizons.unwrap_or(batch.positions), token);
             let own = self.index(batch.positions, token);
             let seen = (0..=horizon).filter(|position| window.is_none_or(|window| position.abs_diff(own) < window));
-            let slots = Vec::from_iter(seen.map(|position| self.slot(batch, token, position, kv_head)));
+            let slots = Vec::from_iter(seen.clone().map(|position| self.slot(batch, token, position, kv_head)));
             let product = |slot| self.stored(cache.keys, slot).zip(q).map(|(k, q)| k * q).sum::<f64>();
             let mut scores = Vec::from_iter(slots.iter().map(|&slot| capped(product(slot) * f64::from(scale))));
+            if let Some((bias, reach)) = attention.relative_bias.zip(attention.bias_reach()) {
+                let of_head = &self.get(bias)[index % heads * (2 * reach + 1)..];
+                for (score, position) in scores.iter_mut().zip(seen) {
+                    *score += of_head[(position + reach).saturating_sub(own).min(2 * reach)];
+                }
+            }
             scores.extend(sinks.map(|sinks| self.get(sinks)[index % heads]));
             let total = log_sum_exp(&scores);
             let mut sums = vec![0.0; cache.values.head_dim];

@@ -61,7 +61,7 @@ impl Reference {
             BasicOp::Slice { x, heads, start, out } => self.set(out, self.slice(x, heads, start, out.width / heads)),
             BasicOp::Join { a, b, heads, out } => self.set(out, self.join(a, b, heads)),
             BasicOp::Replace { x, flags, replacements, out } => self.set(out, self.replace(x, flags, replacements)),
-            BasicOp::Pool { pooling, x, spans, out } => self.set(out, self.pool(pooling, x, spans)),
+            BasicOp::Pool { pooling, x, spans, skipped, out } => self.set(out, self.pool(pooling, x, spans, skipped)),
             BasicOp::Binary { operator, a, b, out } => self.set(out, self.binary(operator, a, b)),
             BasicOp::Activate { activation, x, out } => {
                 self.set(out, self.get(x).iter().map(|&x| activate(activation, x)).collect());

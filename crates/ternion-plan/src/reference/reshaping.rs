@@ -1,7 +1,6 @@
 //! The reference for the ops that cut, join, replace and pool rows.
 
 use super::Reference;
-use super::norms::column_sums;
 use crate::{Pooling, Value};
 
 impl Reference {
@@ -18,14 +17,26 @@ impl Reference {
         self.per_row(flags, |row, flag| self.row(if flag[0] == 0.0 { x } else { replacements }, row).to_vec())
     }
 
-    pub(super) fn pool(&self, pooling: Pooling, x: Value, spans: Value) -> Vec<f64> {
-        self.per_row(spans, |_, span| {
-            let rows = &self.get(x)[span[0] as usize * x.width..][..span[1] as usize * x.width];
-            match pooling {
-                Pooling::Mean => column_sums(rows, x.width).iter().map(|sum| sum / span[1]).collect(),
-                Pooling::First => rows[..x.width].to_vec(),
-                Pooling::Last => rows[rows.len() - x.width..].to_vec(),
-            }
+    pub(super) fn pool(&self, pooling: Pooling, x: Value, spans: Value, skipped: Value) -> Vec<f64> {
+        self.per_row(spans, |sequence, span| {
+            let indices = self.index(skipped, sequence)..span[1] as usize;
+            let numbers = || indices.clone().map(|index| index as f64 + 1.0);
+            let count = indices.len() as f64;
+            let of_column = |column: usize| {
+                let terms = Vec::from_iter(indices.clone().map(|index| self.row(x, span[0] as usize + index)[column]));
+                match pooling {
+                    Pooling::Mean => terms.iter().sum::<f64>() / count,
+                    Pooling::First => terms[0],
+                    Pooling::Last => terms[terms.len() - 1],
+                    Pooling::Max if terms.iter().any(|term| term.is_nan()) => f64::NAN,
+                    Pooling::Max => terms.into_iter().fold(f64::NEG_INFINITY, f64::max),
+                    Pooling::RootMean => terms.iter().sum::<f64>() / count.sqrt(),
+                    Pooling::WeightedMean => {
+                        numbers().zip(terms).map(|(number, term)| number * term).sum::<f64>() / numbers().sum::<f64>()
+                    }
+                }
+            };
+            (0..x.width).map(of_column).collect()
         })
     }
 }

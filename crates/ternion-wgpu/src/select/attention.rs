@@ -125,6 +125,8 @@ impl Selector {
             .value("q", attention.q)
             .value("out", attention.out)
             .cache(attention.cache, false)
+            .value("relative_bias", attention.relative_bias)
+            .word("reach", attention.bias_reach().unwrap_or(0))
             .word("value_dim", attention.cache.values.head_dim)
             .groups(move |step| step.rows * heads)
             .walking(attention, 1, |_| 1)
@@ -132,7 +134,8 @@ impl Selector {
 
     pub(super) fn attention(self, attention: &Attention, incoming: Option<NewKv>) -> Option<Vec<Launch>> {
         let Attention { q, cache, batch, out, .. } = *attention;
-        if cache.common_head_dim().is_some_and(|head_dim| head_dim.is_multiple_of(8) && head_dim <= WIDEST_HEAD) {
+        let fits = |head_dim: usize| head_dim.is_multiple_of(8) && head_dim <= WIDEST_HEAD;
+        if cache.common_head_dim().is_some_and(fits) && attention.relative_bias.is_none() {
             let tiled = (self.class == RowClass::Many).then(|| self.tiled_attention(attention));
             return Some(self.split_attention(attention, incoming).into_iter().chain(tiled).collect());
         }

@@ -42,13 +42,16 @@ impl Selector {
         self.elementwise("replace", out).value("x", x).value("flags", flags).value("replacements", replacements)
     }
 
-    pub(super) fn pool(self, pooling: Pooling, x: Value, spans: Value, out: Value) -> Launch {
+    pub(super) fn pool(self, pooling: Pooling, x: Value, [spans, skipped]: [Value; 2], out: Value) -> Launch {
         let pooling = match pooling {
             Pooling::Mean => "mean",
             Pooling::First => "first",
             Pooling::Last => "last",
+            Pooling::Max => "max",
+            Pooling::RootMean => "root_mean",
+            Pooling::WeightedMean => "weighted_mean",
         };
-        self.elementwise("pool", out).unsliced().set("pooling", pooling).whole("x", x).whole("spans", spans)
+        self.elementwise("pool", out).unsliced().set("pooling", pooling).whole("x", x).whole("spans", spans).whole("skipped", skipped)
     }
 
     pub(super) fn add_expert_bias(self, x: Value, biases: Value, chosen: Value, out: Value) -> Launch {

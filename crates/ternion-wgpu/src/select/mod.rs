@@ -70,7 +70,7 @@ impl Selector {
             BasicOp::Slice { x, heads, start, out } => self.slice(x, heads, start, out),
             BasicOp::Join { a, b, heads, out } => self.join(a, b, heads, out),
             BasicOp::Replace { x, flags, replacements, out } => self.replace(x, flags, replacements, out),
-            BasicOp::Pool { pooling, x, spans, out } => self.pool(pooling, x, spans, out),
+            BasicOp::Pool { pooling, x, spans, skipped, out } => self.pool(pooling, x, [spans, skipped], out),
             BasicOp::Binary { operator, a, b, out } => self.binary(operator, a, b, out),
             BasicOp::Activate { activation, x, out } => self.activate(activation, x, None, out),
             BasicOp::Cast { x, out } => self.elementwise("cast", out).value("x", x),

@@ -24,6 +24,7 @@ use crate::simd::{LANES, Simd, VectorMath, vectorized};
 pub fn name(attention: &Attention, class: RowClass) -> &'static str {
     match class {
         _ if attention.cache.common_head_dim().is_none() => "plain_attention",
+        RowClass::One | RowClass::Few if attention.relative_bias.is_some() => "plain_attention",
         RowClass::One | RowClass::Few => "attention_split",
         RowClass::Many => "attention_tiled",
     }
@@ -45,6 +46,7 @@ struct Problem<'a> {
     window: Option<usize>,
     soft_cap: Option<f32>,
     sinks: Option<&'a [f32]>,
+    relative_bias: Option<&'a [f32]>,
     out: Disjoint<'a, f32>,
 }
 
@@ -71,6 +73,15 @@ impl Problem<'_> {
     /// What a head's sink adds to the total of a softmax whose weights are relative to the score `top`.
     fn sink_weight(&self, head: usize, top: f32) -> f32 {
         self.sinks.map_or(0.0, |sinks| (sinks[head] - top).exp())
+    }
+
+    /// What one head of a token adds to the score of each position, if it adds anything.
+    #[inline(always)]
+    fn bias(&self, token: usize, head: usize) -> Option<impl Fn(usize) -> f32> {
+        let all = self.relative_bias?;
+        let entries = all.len() / (self.kv_heads * self.group);
+        let own = self.paging.position(token);
+        Some(move |position: usize| all[head * entries + (position + entries / 2).saturating_sub(own).min(entries - 1)])
     }
 
     /// A head's length in whole vectors' worth of elements.
@@ -115,20 +126,25 @@ fn soft_cap<S: Simd>(s: S, cap: f32, scores: &mut [f32]) {
 pub fn attend<S: Simd>(mut cx: Context<'_, S>, attention: Attention, incoming: Option<NewKv>) -> Result<()> {
     let problem = prepare(&mut cx, attention, incoming)?;
     if problem.head_dim != problem.value_dim {
-        return plain::attend(cx.simd, cx.pool, &problem);
+        return plain::attend(cx.simd, cx.pool, &problem, 0..problem.paging.tokens());
     }
     prefill::attend(cx.simd, cx.pool, cx.workspace, &problem)?;
+    // Only encoders have a bias, and they do not decode.
+    if problem.relative_bias.is_some() {
+        let mut short = problem.paging.spans().filter(|&(_, count)| !is_tiled(count));
+        return short.try_for_each(|(first, count)| plain::attend(cx.simd, cx.pool, &problem, first..first + count));
+    }
     decode::attend(cx.simd, cx.pool, cx.workspace, &problem)
 }
 
 pub fn attend_plainly<S: Simd>(mut cx: Context<'_, S>, attention: Attention) -> Result<()> {
     let problem = prepare(&mut cx, attention, None)?;
-    plain::attend(cx.simd, cx.pool, &problem)
+    plain::attend(cx.simd, cx.pool, &problem, 0..problem.paging.tokens())
 }
 
 /// Checks the operands, and appends `incoming`.
 fn prepare<'a, S: Simd>(cx: &mut Context<'a, S>, attention: Attention, incoming: Option<NewKv>) -> Result<Problem<'a>> {
-    let Attention { q, cache, batch, scale, window, horizons, soft_cap, sinks, out } = attention;
+    let Attention { q, cache, batch, scale, window, horizons, soft_cap, sinks, relative_bias, out } = attention;
     if window == Some(0) {
         return Err(Error::Invalid("attention needs a window of at least one position".into()));
     }
@@ -150,6 +166,7 @@ fn prepare<'a, S: Simd>(cx: &mut Context<'a, S>, attention: Attention, incoming:
         window,
         soft_cap,
         sinks: sinks.map(|sinks| cx.frame.read(sinks)).transpose()?,
+        relative_bias: relative_bias.map(|bias| cx.frame.read(bias)).transpose()?,
         out: Disjoint::new(cx.frame.write(out)?),
     })
 }

@@ -1,18 +1,20 @@
 //! Attention as it is defined, one head of one token at a time. It takes any shape.
 
+use std::ops::Range;
+
 use ternion_plan::{BLOCK_TOKENS, Result};
 
 use super::Problem;
 use crate::pool::Pool;
 use crate::simd::Simd;
 
-pub fn attend<S: Simd>(s: S, pool: &mut Pool, problem: &Problem<'_>) -> Result<()> {
+pub fn attend<S: Simd>(s: S, pool: &mut Pool, problem: &Problem<'_>, tokens: Range<usize>) -> Result<()> {
     let &Problem { paging, kv_heads, group, head_dim, value_dim, scale, soft_cap, .. } = problem;
     let heads = kv_heads * group;
-    let longest = (0..paging.tokens()).map(|token| problem.seen(token).len()).max().unwrap_or(0);
+    let longest = tokens.clone().map(|token| problem.seen(token).len()).max().unwrap_or(0);
     let scratch = [head_dim, head_dim, value_dim, longest];
-    pool.run_with_scratch(paging.tokens() * heads, scratch, |task, [query, key, value, scores]| {
-        let token = task / heads;
+    pool.run_with_scratch(tokens.len() * heads, scratch, |task, [query, key, value, scores]| {
+        let token = tokens.start + task / heads;
         let head = task % heads;
         let seen = problem.seen(token);
         let table = paging.table(token);
@@ -25,6 +27,9 @@ pub fn attend<S: Simd>(s: S, pool: &mut Pool, problem: &Problem<'_>) -> Result<(
             problem.keys.read(s, slot(position), key);
             let scaled = scale * query.iter().zip(key.iter()).map(|(q, k)| q * k).sum::<f32>();
             *score = soft_cap.map_or(scaled, |cap| cap * (scaled / cap).tanh());
+        }
+        if let Some(bias) = problem.bias(token, head) {
+            seen.clone().zip(scores.iter_mut()).for_each(|(position, score)| *score += bias(position));
         }
         let top = scores.iter().copied().fold(f32::MIN, f32::max);
         scores.iter_mut().for_each(|score| *score = (*score - top).exp());

@@ -96,7 +96,7 @@ unsafe fn attend_tile<S: Simd, const P: usize, const T: usize>(
             }
         }
         let strips = q.chunks(strip_len).zip(sums.chunks_mut(strip_len)).zip(tallies.as_chunks_mut().0);
-        for (((q, sums), tallies), seen) in strips.zip(seen[..tile.len].chunks(width)) {
+        for (strip, (((q, sums), tallies), seen)) in strips.zip(seen[..tile.len].chunks(width)).enumerate() {
             let [first, last] = [0, seen.len() - 1].map(|query| within_block(&seen[query], index));
             if first.start == last.end {
                 continue;
@@ -105,6 +105,12 @@ unsafe fn attend_tile<S: Simd, const P: usize, const T: usize>(
             score::<S, P, T>(s, cast_slice(q), keys, &mut scores[..slots.next_multiple_of(T)]);
             if let Some(cap) = problem.soft_cap {
                 soft_cap(s, cap, cast_slice_mut(&mut scores[..slots]));
+            }
+            for query in 0..seen.len() {
+                let (token, head) = token_and_head(strip * width + query);
+                let Some(bias) = problem.bias(token, head) else { break };
+                let scores = cast_slice_mut::<_, f32>(&mut scores[..slots]).chunks_mut(width);
+                scores.zip(index * BLOCK_TOKENS..).for_each(|(scores, position)| scores[query] += bias(position));
             }
             if first.end < slots || last.start > 0 {
                 let scores: &mut [f32] = cast_slice_mut(&mut scores);

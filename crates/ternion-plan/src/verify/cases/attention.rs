@@ -28,11 +28,13 @@ struct Variant {
     two_way: Option<usize>,
     /// Whether the scores have a soft cap, and the heads have sinks.
     capped: bool,
+    /// The reach of a relative bias.
+    bias: Option<usize>,
 }
 
 impl Variant {
     fn new(normed: bool, rotated: usize, window: Option<usize>) -> Self {
-        Self { normed, rotated, window, cache_type: CacheType::F16, value_dim: None, two_way: None, capped: false }
+        Self { normed, rotated, window, cache_type: CacheType::F16, value_dim: None, two_way: None, capped: false, bias: None }
     }
 
     fn in_8_bits(self) -> Self {
@@ -135,12 +137,17 @@ fn with_widest_heads() -> Vec<Case> {
     steps.into_iter().flat_map(|(heads, step, variant)| of_step(heads, step, variant)).collect()
 }
 
-/// Soft caps and sinks, attention that looks both ways, and heads that only the plain kernels take.
+/// Soft caps, sinks and biases, attention that looks both ways, and heads that only the plain kernels take.
 fn with_other_scores() -> Vec<Case> {
     let plain = Variant::new(false, 0, None);
     let capped = Variant { capped: true, ..plain };
     let two_way = |run, window| Variant { two_way: Some(run), window, ..plain };
-    let steps: [(Heads, Sequences<'_>, Variant); 10] = [
+    let steps: [(Heads, Sequences<'_>, Variant); 15] = [
+        ((3, 3, 64), &[(0, 1), (0, 300), (0, 5), (0, 20)], Variant { bias: Some(128), ..two_way(usize::MAX, None) }),
+        ((4, 2, 32), &[(0, 70)], Variant { bias: Some(9), ..two_way(usize::MAX, Some(20)) }),
+        ((2, 1, 128), &[(30, 1)], Variant { bias: Some(5), ..capped }),
+        ((2, 2, 64), &[(0, 4), (9, 2)], Variant { bias: Some(1), ..two_way(3, None) }),
+        ((12, 12, 32), &[(0, 2), (0, 33), (0, 130), (0, 9)], two_way(usize::MAX, None)),
         ((8, 2, 64), &[(700, 1)], capped),
         ((4, 2, 128), &[(5, 1), (0, 140)], Variant { window: Some(30), ..capped }),
         ((2, 1, 80), &[(3, 2), (20, 30)], capped.in_8_bits()),
@@ -164,7 +171,7 @@ pub fn quick() -> Vec<Case> {
     let quantized = steps.iter().flat_map(|step| of_step((2, 1, 64), step, variant.in_8_bits()));
     let unusual = Variant { two_way: Some(16), capped: true, ..variant };
     let narrow_values = Variant { value_dim: Some(32), ..variant };
-    let others = [unusual, narrow_values].map(|variant| attention_of_step((2, 1, 64), steps[1], variant));
+    let others = [unusual, narrow_values, Variant { bias: Some(7), ..unusual }].map(|variant| attention_of_step((2, 1, 64), steps[1], variant));
     let widest = [&[(40, 1)][..], &[(25, 10)]].map(|step| of_step((2, 1, 512), step, variant).pop());
     usual
         .chain(wide)
@@ -329,6 +336,7 @@ fn attending(heads: Heads, step: Sequences<'_>, variant: Variant, appended: bool
         // Low enough to bend most scores.
         soft_cap: variant.capped.then_some(2.5),
         sinks: variant.capped.then(|| d.vector(heads.0)),
+        relative_bias: variant.bias.map(|reach| d.vector(heads.0 * (2 * reach + 1))),
         out: d.output(heads.0 * cache.values.head_dim),
     };
     (d, attention)

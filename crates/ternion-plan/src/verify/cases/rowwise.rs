@@ -88,7 +88,7 @@ fn of_shapes(shapes: &[(usize, usize)], heads: &[(usize, usize, usize)]) -> Vec<
         cases.extend([1, 3].map(|axes| rotations(draft(), head_dim, axes)));
         cases.push(position_scales(draft(), 1000 * head_dim));
         cases.extend(slice_and_join(draft, heads, head_dim));
-        cases.extend([Pooling::Mean, Pooling::First, Pooling::Last].map(|it| pool(draft(), it, heads * head_dim)));
+        cases.extend(Pooling::ALL.map(|it| pool(draft(), it, heads * head_dim)));
         for rotated in [head_dim, head_dim.div_ceil(8) * 2] {
             let mut d = CaseBuilder::new(format!("{rotated} of {heads} heads of {head_dim}"), rows);
             let x = d.input(heads * head_dim, DType::F32, 3.0);
@@ -182,9 +182,11 @@ fn pool(mut d: CaseBuilder, pooling: Pooling, width: usize) -> Case {
     d.sizes.outputs = spans.len();
     d.terms = 1.0;
     let x = d.input(width, DType::F32, 3.0);
+    let skipped = Vec::from_iter(spans.iter().map(|[first, count]| first % count));
+    let skipped = d.indices(Rows::Sequences, 1, &skipped);
     let spans = d.indices(Rows::Sequences, 2, spans.as_flattened());
     let out = d.typed_output(Rows::Outputs, width, DType::F32);
-    d.finish(BasicOp::Pool { pooling, x, spans, out })
+    d.finish(BasicOp::Pool { pooling, x, spans, skipped, out })
 }
 
 /// The pairs take the axes in turn.
