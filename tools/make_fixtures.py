@@ -3,7 +3,8 @@
 
 usage: make_fixtures.py crates/ternion/tests/data [NAME...]
 
-It needs torch, transformers, accelerate, mlx-lm, gguf and sentencepiece, and for GGUF what those modules say.
+It needs torch, transformers, sentence-transformers, accelerate, mlx-lm, gguf and sentencepiece, and for GGUF what those
+modules say.
 """
 
 import os
@@ -12,12 +13,23 @@ from pathlib import Path
 
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
-from fixtures import architectures, converted, fp8, gguf_blocks, gguf_models, mxfp4, quantized, sharded, ternary
+from fixtures import (
+    architectures,
+    converted,
+    encoders,
+    fp8,
+    gguf_blocks,
+    gguf_models,
+    mxfp4,
+    quantized,
+    sharded,
+    ternary,
+)
 
 if __name__ == "__main__":
     data, names = Path(sys.argv[1]), sys.argv[2:]
     writers = sharded.WRITERS | architectures.WRITERS | converted.WRITERS | quantized.WRITERS | ternary.WRITERS
-    writers |= gguf_blocks.WRITERS | gguf_models.WRITERS | mxfp4.WRITERS | fp8.WRITERS
+    writers |= gguf_blocks.WRITERS | gguf_models.WRITERS | mxfp4.WRITERS | fp8.WRITERS | encoders.WRITERS
     for name in names or writers:
         print(name, flush=True)
         writers[name](data / name)

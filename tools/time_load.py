@@ -30,7 +30,9 @@ class Stream:
 def implied_rate(binary: str, options: list[str], clients: int, prompt: int, tokens: int) -> float:
     """Requests a second, if prompts and answers took turns at the speeds of `bench`. A prompt gives the first token."""
     work = ["--batch", str(clients), "--prompt", str(prompt), "--tokens", str(tokens - 1), "--runs", "1"]
-    speeds = json.loads(subprocess.run([binary, "bench", "--json", *work, *options], check=True, capture_output=True).stdout)
+    speeds = json.loads(
+        subprocess.run([binary, "bench", "--json", *work, *options], check=True, capture_output=True).stdout
+    )
     return float(1 / (prompt / speeds["prefill_tok_s"] + (tokens - 1) / speeds["decode_tok_s"]))
 
 

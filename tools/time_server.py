@@ -16,7 +16,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 # A token that ends within a character has no event of its own, so the speed errs on the low side.
 EVENT = b'"finish_reason":null'
@@ -28,11 +28,16 @@ def through_bench(binary: str, options: list[str], streams: int, prompt: int, to
     return float(json.loads(ran.stdout)["decode_tok_s"])
 
 
+def serving(binary: str, options: list[str], context: int, batch: int) -> AbstractContextManager[int]:
+    return serving_with(binary, ["--ctx-size", str(context), "--max-batch", str(batch), *options])
+
+
 @contextmanager
-def serving(binary: str, options: list[str], context: int, batch: int) -> Iterator[int]:
+def serving_with(binary: str, options: list[str]) -> Iterator[int]:
     """Runs a server, and gives its port."""
-    command = [binary, "serve", "--port", "0", "--ctx-size", str(context), "--max-batch", str(batch), *options]
+    command = [binary, "serve", "--port", "0", *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        reader = threading.Thread(target=list, args=[server.stderr], daemon=True)
         try:
             lines = []
             for line in server.stderr or []:
@@ -42,10 +47,12 @@ def serving(binary: str, options: list[str], context: int, batch: int) -> Iterat
             else:
                 raise SystemExit("".join(lines))
             # A full pipe would stall its log.
-            threading.Thread(target=list, args=[server.stderr], daemon=True).start()
+            reader.start()
             yield int(lines[-1].rsplit(":", 1)[1])
         finally:
             server.terminate()
+            if reader.is_alive():
+                reader.join()
 
 
 def open_stream(port: int, prompt: int, tokens: int) -> socket.socket:

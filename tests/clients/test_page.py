@@ -450,3 +450,15 @@ def test_it_works_under_a_proxys_path(serve, chat):
     chat.open(f"{server.url}/models/one")
     chat.send()
     expect(chat.answers).to_have_text("Once upon a")
+
+
+def test_with_several_models_one_that_can_chat_is_chosen_and_remembered(serve, chat):
+    embedder = ROOT / "crates/ternion/tests/data/encoders/bert"
+    chat.open(serve("-m", f"vectors={embedder}", "-m", f"tales={STORY}", "-m", f"<b>more={STORY}", "-n", "3").url)
+    expect(chat.field("Model").locator("option")).to_have_text(["tales", "<b>more"])
+    chat.field("Model").select_option("<b>more")
+    chat.page.reload()
+    expect(chat.page).to_have_title("<b>more · Ternion")
+    chat.send()
+    expect(chat.page.locator(".notice")).to_contain_text("cut off")
+    assert [body["model"] for body in chat.bodies()] == ["<b>more"]

@@ -7,7 +7,6 @@ use ternion_plan::{
     Address, Backend, BackendKind, DeviceInfo, Error, Matrix, Op, Program, Result, RowClass, Shortcut, Sizes, Weight,
 };
 
-use crate::Isa;
 use crate::frame::{Frame, Places, bounds};
 use crate::kernels::{self, Context, ScreenedHead};
 use crate::pool::Pool;
@@ -15,6 +14,7 @@ use crate::region::{Pages, Region};
 use crate::simd::{Target, with_simd};
 use crate::weights::{MatrixShape, Weights};
 use crate::workspace::Workspace;
+use crate::{Isa, Threads};
 
 /// The shared scratch to start with, which is enough to decode.
 const WORKSPACE_BYTES: usize = 16 << 20;
@@ -56,6 +56,11 @@ pub struct CpuBackend {
 impl CpuBackend {
     /// Starts the threads: by default, one for each core that this process may use, with the fastest [`Isa`] it has.
     pub fn new(threads: Option<usize>, isa: Option<Isa>) -> Result<Self> {
+        Self::on(&Threads::new(threads), isa)
+    }
+
+    /// Likewise, on threads that other back ends may use too.
+    pub fn on(threads: &Threads, isa: Option<Isa>) -> Result<Self> {
         let isa = isa.unwrap_or_else(Isa::best);
         let target = Target::detect(isa).ok_or_else(|| Error::Unavailable {
             backend: BackendKind::Cpu,
@@ -65,7 +70,7 @@ impl CpuBackend {
             info: device_info(),
             isa,
             target,
-            pool: Pool::new(threads.unwrap_or_else(|| host::default_threads().min(Pool::MAX_THREADS)))?,
+            pool: Pool::on(threads)?,
             workspace: Workspace::with_capacity(WORKSPACE_BYTES)?,
             ledger: Workspace::with_capacity(LEDGER_BYTES)?,
             weights: Weights::none()?,
@@ -84,6 +89,7 @@ impl CpuBackend {
         if counts(sizes).into_iter().zip(counts(capacity)).any(|(count, most)| count > most) {
             return Err(Error::Invalid(format!("a step of {sizes:?} exceeds its program's {capacity:?}")));
         }
+        let pool = &mut *pool.turn();
         for (index, op) in compiled.ops.iter().enumerate() {
             let frame = &Frame::new(buffers, &compiled.places, sizes);
             with_simd!(*target, simd => {
@@ -145,7 +151,7 @@ impl Backend for CpuBackend {
     fn load(&mut self, matrices: &[Matrix]) -> Result<()> {
         // Any earlier matrices go first, so that the two sets are never resident together.
         self.weights = Weights::none()?;
-        self.weights = Weights::load(&mut self.pool, matrices, host::memory().available)?;
+        self.weights = Weights::load(&mut self.pool.turn(), matrices, host::memory().available)?;
         Ok(())
     }
 
@@ -206,7 +212,7 @@ impl Backend for CpuBackend {
         }
         let screened_head = ScreenedHead::find(program.ops).map(|(head, _)| head);
         if let Some(head) = screened_head {
-            with_simd!(self.target, simd => self.weights.add_screen(simd, &mut self.pool, head.segment.weight))?;
+            with_simd!(self.target, simd => self.weights.add_screen(simd, &mut self.pool.turn(), head.segment.weight))?;
         }
         self.programs.push(Compiled { ops: program.ops.to_vec(), screened_head, places });
         Ok(self.programs.len() - 1)
@@ -227,6 +233,6 @@ impl Backend for CpuBackend {
     }
 
     fn read_bandwidth(&mut self) -> Result<f64> {
-        with_simd!(self.target, simd => kernels::read_bandwidth(simd, &mut self.pool, self.weights.lines()))
+        with_simd!(self.target, simd => kernels::read_bandwidth(simd, &mut self.pool.turn(), self.weights.lines()))
     }
 }

@@ -10,6 +10,7 @@ mod isa;
 mod kernels;
 mod pool;
 mod region;
+mod rota;
 mod simd;
 mod weights;
 mod workspace;
@@ -18,3 +19,4 @@ const _: () = assert!(cfg!(target_endian = "little"), "the weight packing assume
 
 pub use backend::{CpuBackend, device_info};
 pub use isa::Isa;
+pub use rota::Threads;

@@ -6,6 +6,7 @@
 
 use std::any::Any;
 use std::cell::UnsafeCell;
+use std::ops::{Deref, DerefMut};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 
 use ternion_plan::{BackendKind, Error, Result};
 
+use crate::Threads;
 use crate::disjoint::Disjoint;
 use crate::workspace::{Workspace, carve, room_for};
 
@@ -22,6 +24,8 @@ use crate::workspace::{Workspace, carve, room_for};
 const SPIN: Duration = Duration::from_micros(50);
 /// How long it then offers the core to others before it sleeps: longer than the gap between two steps.
 const PATIENCE: Duration = Duration::from_millis(1);
+/// How long a pool keeps the threads while another waits: long enough to fill the caches, and less than a reader notices.
+const TURN: Duration = Duration::from_millis(10);
 /// The elements that make a task worth handing to another thread.
 const GRAIN: usize = 16_384;
 /// The scratch that each thread starts with, which is enough to decode.
@@ -56,36 +60,88 @@ struct Shared {
 // SAFETY: `job` is written only while the gate is shut, after every worker that found it open has left.
 unsafe impl Sync for Shared {}
 
-struct Crew {
+pub struct Crew {
     shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
 }
 
 /// The threads, the caller among them, and their scratch memory.
 pub struct Pool {
-    crew: Crew,
+    threads: Threads,
+    count: usize,
+    /// While it is this pool's turn, and since when.
+    crew: Option<(Crew, Instant)>,
     scratch: Workspace,
+}
+
+/// Ends a pool's turn with the threads when it is dropped.
+pub struct Turn<'a>(&'a mut Pool);
+
+impl Deref for Turn<'_> {
+    type Target = Pool;
+
+    fn deref(&self) -> &Pool {
+        self.0
+    }
+}
+
+impl DerefMut for Turn<'_> {
+    fn deref_mut(&mut self) -> &mut Pool {
+        self.0
+    }
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        self.0.end_turn();
+    }
 }
 
 impl Pool {
     /// More than any machine has cores for.
     pub const MAX_THREADS: usize = 1024;
 
+    #[cfg(test)]
     pub fn new(threads: usize) -> Result<Self> {
-        if !(1..=Self::MAX_THREADS).contains(&threads) {
-            let most = Self::MAX_THREADS;
-            return Err(Error::Invalid(format!("the thread count must be from 1 to {most}, not {threads}")));
-        }
-        Ok(Self { crew: Crew::new(threads)?, scratch: Workspace::with_capacity(threads * SCRATCH_BYTES)? })
+        Self::on(&Threads::new(Some(threads)))
+    }
+
+    pub fn on(threads: &Threads) -> Result<Self> {
+        let count = threads.start()?;
+        Ok(Self {
+            threads: threads.clone(),
+            count,
+            crew: None,
+            scratch: Workspace::with_capacity(count * SCRATCH_BYTES)?,
+        })
     }
 
     pub fn threads(&self) -> usize {
-        self.crew.shared.shares.len()
+        self.count
+    }
+
+    /// For a stretch of work, after which others may have the threads at once.
+    pub fn turn(&mut self) -> Turn<'_> {
+        Turn(self)
+    }
+
+    fn end_turn(&mut self) {
+        if let Some((crew, _)) = self.crew.take() {
+            self.threads.give_back(crew);
+        }
+    }
+
+    /// With it comes the scratch.
+    fn crew(&mut self) -> (&mut Crew, &mut Workspace) {
+        if self.threads.are_wanted() && self.crew.as_ref().is_some_and(|(_, since)| since.elapsed() >= TURN) {
+            self.end_turn();
+        }
+        (&mut self.crew.get_or_insert_with(|| (self.threads.take(), Instant::now())).0, &mut self.scratch)
     }
 
     /// Calls `work` once for each of `0..tasks`. A panic reaches the caller once every thread has stopped.
     pub fn run(&mut self, tasks: usize, work: impl Fn(usize) + Sync) {
-        self.crew.run(tasks, &|task, _| work(task));
+        self.crew().0.run(tasks, &|task, _| work(task));
     }
 
     /// Like [`Self::run`], lending each task slices of these lengths, as [`Workspace::slices`] does.
@@ -97,8 +153,9 @@ impl Pool {
     ) -> Result<()> {
         let each = room_for(lens);
         let threads = self.threads();
-        let scratch = Disjoint::new(self.scratch.words(each * threads)?);
-        self.crew.run(tasks, &|task, thread| {
+        let (crew, scratch) = self.crew();
+        let scratch = Disjoint::new(scratch.words(each * threads)?);
+        crew.run(tasks, &|task, thread| {
             // SAFETY: each thread has its own part, and runs one task at a time.
             work(task, carve(unsafe { scratch.part(thread * each, each) }, lens));
         });
@@ -136,7 +193,11 @@ pub fn row_tasks(rows: usize, cost: usize) -> (usize, impl Fn(usize) -> std::ops
 }
 
 impl Crew {
-    fn new(threads: usize) -> Result<Self> {
+    pub fn new(threads: usize) -> Result<Self> {
+        if !(1..=Pool::MAX_THREADS).contains(&threads) {
+            let most = Pool::MAX_THREADS;
+            return Err(Error::Invalid(format!("the thread count must be from 1 to {most}, not {threads}")));
+        }
         let shared = Arc::new(Shared {
             gate: AtomicU64::new(0),
             job: UnsafeCell::new(&|_, _| {}),
@@ -288,7 +349,7 @@ mod tests {
     fn idle_workers_sleep_and_wake_with_scratch_of_their_own() {
         let mut pool = Pool::new(4).unwrap();
         let all_inside = Barrier::new(4);
-        while pool.crew.shared.sleepers.load(SeqCst) < 3 {
+        while pool.crew().0.shared.sleepers.load(SeqCst) < 3 {
             thread::yield_now();
         }
         let work = |task: usize, [scratch]: [&mut [f32]; 1]| {

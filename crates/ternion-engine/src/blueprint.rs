@@ -38,6 +38,8 @@ pub struct Limits {
     pub step_tokens: usize,
     /// The memory budget in bytes. By default it is what the device has free.
     pub max_memory: Option<u64>,
+    /// The bytes that count as free on the device, where other models come and go. By default the device is asked.
+    pub free_memory: Option<u64>,
     /// The fused ops that must take their fallback.
     pub no_fuse: NoFuse,
 }
@@ -48,7 +50,7 @@ impl Limits {
     /// The most sequences that may run together.
     pub const MAX_SEQUENCES: usize = 1024;
 
-    fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let context = self.context.unwrap_or(self.model_context);
         let most = self.model_context;
         if !(2..=most).contains(&context) {

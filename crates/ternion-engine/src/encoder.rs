@@ -1,28 +1,63 @@
 //! Runs a plan that ends in hidden states or a pooled vector. Whole sequences are packed into steps with no padding, and
 //! nothing is kept from one step for the next.
 
-use bytemuck::cast_slice;
-use ternion_plan::{
-    BLOCK_TOKENS, Backend, CachePool, Ending, NO_SLOT, NoFuse, OptionalInputs, Plan, Rows, Sizes, Value,
-};
+use std::iter::repeat;
 
+use bytemuck::cast_slice;
+use ternion_plan::{BLOCK_TOKENS, Backend, Ending, NO_SLOT, OptionalInputs, Plan, Rows, Sizes, Value};
+
+use crate::blueprint::can_meet;
+use crate::budget::Budget;
 use crate::executor::Executor;
 use crate::request::check_ids;
 use crate::step::Step;
-use crate::{Error, LoweredStage, Model, Result};
-
-/// Each sequence of a step may take a block of its own for its keys and values, however short it is.
-const MOST_SEQUENCES: usize = 128;
+use crate::{Error, Limits, LoweredStage, Memory, Model, Result};
 
 /// One sequence.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct EncoderInput<'a> {
     /// At least one.
     pub tokens: &'a [u32],
+    /// For a plan that takes them: each token's type, unless all have the first.
+    pub types: &'a [u32],
+    /// The first tokens that a pooling leaves out, which are not all.
+    pub unpooled: usize,
     /// For a plan that takes them: each token's position on each axis in turn.
     pub coordinates: &'a [u32],
     /// For a plan that takes them: the embeddings that replace those of the tokens at these indices.
     pub embeddings: &'a [(usize, &'a [f32])],
+}
+
+/// Everything that is decided about an encoder before it is loaded.
+pub struct EncoderBlueprint {
+    /// Each stage for each class of rows that it can meet.
+    pub programs: Vec<LoweredStage>,
+    /// The longest sequence.
+    pub context: usize,
+    /// The memory needed.
+    pub memory: Memory,
+    plan: Plan,
+    result: Value,
+    capacity: Sizes,
+    step_tokens: usize,
+}
+
+impl EncoderBlueprint {
+    /// Chooses kernels and sizes the steps. Refuses what `backend` cannot run, and what does not fit.
+    pub fn new(mut plan: Plan, backend: &dyn Backend, limits: Limits) -> Result<Self> {
+        let (Ending::HiddenStates(result) | Ending::Pooled(result)) = plan.ending else {
+            return Err(Error::request("model", "this model generates text, and gives no vectors"));
+        };
+        limits.check()?;
+        let budget = Budget::new(backend, limits, false)?;
+        let largest = budget.encoder_step(&plan, budget.most_encoded_tokens());
+        let mut programs =
+            LoweredStage::all(Model::Main, &mut plan.graph, &plan.stages, largest, backend, limits.no_fuse)?;
+        let (context, capacity, memory) = budget.fit_encoder(&plan, &programs, backend)?;
+        programs.retain(|program| can_meet(program.stage, program.class, capacity));
+        let step_tokens = limits.step_tokens.min(capacity.tokens);
+        Ok(Self { programs, context, memory, plan, result, capacity, step_tokens })
+    }
 }
 
 /// A loaded plan. Where its attention looks both ways, a token sees the whole of its sequence.
@@ -32,51 +67,53 @@ pub struct Encoder {
     inputs: OptionalInputs,
     result: Value,
     vocabulary: usize,
+    context: usize,
+    /// Only a sequence alone makes a step longer than this.
+    step_tokens: usize,
     long_from: Option<usize>,
 }
 
 impl Encoder {
-    /// Loads the weights and compiles the kernels. No sequence may be longer than `step_tokens`.
-    pub fn load(
-        backend: Box<dyn Backend>,
-        mut plan: Plan,
-        vocabulary: usize,
-        step_tokens: usize,
-        no_fuse: NoFuse,
-    ) -> Result<Self> {
-        let (Ending::HiddenStates(result) | Ending::Pooled(result)) = plan.ending else {
-            return Err(Error::request("model", "this model generates text, and gives no vectors"));
-        };
-        let sequences = step_tokens.min(MOST_SEQUENCES);
-        let is_used = |pool| plan.graph.values().iter().any(|(value, _)| value.rows == Rows::Blocks(pool));
-        let blocks = CachePool::ALL.map(|pool| if is_used(pool) { step_tokens / BLOCK_TOKENS + sequences } else { 0 });
-        let capacity = Sizes {
-            tokens: step_tokens,
-            sequences,
-            outputs: sequences,
-            slots: sequences,
-            blocks,
-            table_entries: blocks.iter().sum(),
-            ..Sizes::default()
-        };
-        let stages = LoweredStage::all(Model::Main, &mut plan.graph, &plan.stages, capacity, &*backend, no_fuse)?;
+    /// Loads the weights and compiles the kernels. `blueprint` was made for `backend`.
+    pub fn load(backend: Box<dyn Backend>, blueprint: EncoderBlueprint, vocabulary: usize) -> Result<Self> {
+        let EncoderBlueprint { programs, context, plan, result, capacity, step_tokens, .. } = blueprint;
         let (inputs, long_from) = (plan.inputs, plan.long_from);
-        let executor = Executor::load(backend, plan, stages, Vec::new(), capacity)?;
-        Ok(Self { executor, step: Step::new(capacity), inputs, result, vocabulary, long_from })
+        let executor = Executor::load(backend, plan, programs, Vec::new(), capacity)?;
+        Ok(Self { executor, step: Step::new(capacity), inputs, result, vocabulary, context, step_tokens, long_from })
     }
 
-    /// For each of `sequences`, its vector, or the hidden states of its tokens end to end.
+    /// The longest sequence.
+    pub fn context(&self) -> usize {
+        self.context
+    }
+
+    /// The number of token ids.
+    pub fn vocabulary(&self) -> usize {
+        self.vocabulary
+    }
+
+    /// The numbers in a row of the result.
+    pub fn width(&self) -> usize {
+        self.result.width
+    }
+
+    /// Whether so many `sequences` share one step, if they have so many `tokens` in all.
+    pub fn takes_together(&self, sequences: usize, tokens: usize) -> bool {
+        sequences == 1 || sequences <= self.executor.capacity.sequences && tokens <= self.step_tokens
+    }
+
+    /// For each of `sequences`, its vector, or the hidden states of its tokens end to end. Damaged weights may give
+    /// numbers that are not finite.
     pub fn encode(&mut self, mut sequences: &[EncoderInput<'_>]) -> Result<Vec<Vec<f32>>> {
         sequences.iter().try_for_each(|sequence| self.check(sequence))?;
-        let capacity = self.executor.capacity;
         let mut results = Vec::new();
         while !sequences.is_empty() {
             let mut tokens = 0;
-            let fits = |sequence: &&EncoderInput<'_>| {
+            let fits = |(sequence, count): &(&EncoderInput<'_>, usize)| {
                 tokens += sequence.tokens.len();
-                tokens <= capacity.tokens
+                self.takes_together(*count, tokens)
             };
-            let (packed, rest) = sequences.split_at(sequences.iter().take(capacity.sequences).take_while(fits).count());
+            let (packed, rest) = sequences.split_at(sequences.iter().zip(1..).take_while(fits).count());
             let mut numbers = self.run_step(packed)?.into_iter();
             for sequence in packed {
                 let rows = if self.result.rows == Rows::Tokens { sequence.tokens.len() } else { 1 };
@@ -84,13 +121,19 @@ impl Encoder {
             }
             sequences = rest;
         }
-        if results.iter().flatten().all(|number| number.is_finite()) { Ok(results) } else { Err(Error::NotFinite) }
+        Ok(results)
     }
 
-    fn check(&self, &EncoderInput { tokens, coordinates, embeddings }: &EncoderInput<'_>) -> Result<()> {
-        let most = self.executor.capacity.tokens;
+    fn check(
+        &self,
+        &EncoderInput { tokens, types, unpooled, coordinates, embeddings }: &EncoderInput<'_>,
+    ) -> Result<()> {
+        let most = self.context;
         if !(1..=most).contains(&tokens.len()) {
             return Err(Error::request("input", format!("an input has from 1 to {most} tokens, not {}", tokens.len())));
+        }
+        if unpooled >= tokens.len() || !types.is_empty() && types.len() != tokens.len() {
+            return Err(Error::request("input", "the input's types, or its unpooled start, do not fit its tokens"));
         }
         let wanted = self.inputs.coordinates.map_or(0, |port| port.width * tokens.len());
         if coordinates.len() != wanted {
@@ -122,6 +165,13 @@ impl Encoder {
         if let Some(port) = inputs.horizons {
             let horizons = step.spans.iter().flat_map(|&[_, count]| (0..count).map(move |_| count - 1));
             executor.write_any(port, cast_slice(&Vec::from_iter(horizons)))?;
+        }
+        if let Some(port) = inputs.token_types {
+            let types = sequences.iter().flat_map(|it| it.types.iter().copied().chain(repeat(0)).take(it.tokens.len()));
+            executor.write_any(port, cast_slice(&Vec::from_iter(types)))?;
+        }
+        if let Some(port) = inputs.unpooled {
+            executor.write_any(port, cast_slice(&Vec::from_iter(sequences.iter().map(|it| it.unpooled as u32))))?;
         }
         if let Some(port) = inputs.coordinates {
             executor.write_any(

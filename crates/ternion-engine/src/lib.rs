@@ -21,8 +21,8 @@ mod step;
 mod traffic;
 
 pub use blueprint::{Blueprint, Limits, LoweredStage, Workload};
-pub use budget::{Memory, megabytes};
-pub use encoder::{Encoder, EncoderInput};
+pub use budget::{HEADROOM_BYTES, Memory, megabytes};
+pub use encoder::{Encoder, EncoderBlueprint, EncoderInput};
 pub use engine::Engine;
 pub use executor::Timing;
 pub use guide::Guide;

@@ -33,6 +33,11 @@ impl Sources {
         Ok(Self { texts: texts.filter(|path| file::is_listed(path)).collect(), weights: shards::paths(folder)? })
     }
 
+    /// The size of the files of weights.
+    pub fn weight_bytes(&self) -> u64 {
+        self.weights.iter().map(|path| file::len(path)).sum()
+    }
+
     /// Every byte of the weights counts. A text counts as it reads, with any line ends and byte-order mark.
     pub fn digest(&self) -> Result<[u8; 32]> {
         let mut hasher = Sha256::new();

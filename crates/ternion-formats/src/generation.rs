@@ -30,6 +30,10 @@ pub struct GenerationDefaults {
     pub min_p: f32,
     /// Scales down the tokens that have occurred, also in greedy decoding; 1 changes nothing.
     pub repetition_penalty: f32,
+    /// The system prompt of a conversation that has none. Only Ollama's models have one.
+    pub system: Option<String>,
+    /// Likewise, the strings that end a reply to a request that names none.
+    pub stops: Vec<String>,
 }
 
 impl GenerationDefaults {
@@ -42,6 +46,8 @@ impl GenerationDefaults {
         top_p: 1.0,
         min_p: 0.0,
         repetition_penalty: 1.0,
+        system: None,
+        stops: Vec::new(),
     };
 
     /// Those of a folder with this config. `usual_stop_token` ends a reply if no file names a token that does.
@@ -107,6 +113,7 @@ impl GenerationDefaults {
             top_p: settings.number(top_p, 0.0..=1.0)?.unwrap_or(1.0) as f32,
             min_p: settings.number(min_p, 0.0..=1.0)?.unwrap_or(0.0) as f32,
             repetition_penalty: settings.number(repetition_penalty, 0.01..=100.0)?.unwrap_or(1.0) as f32,
+            ..Self::NEUTRAL
         })
     }
 }

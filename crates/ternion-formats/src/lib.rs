@@ -17,6 +17,7 @@ pub mod json;
 pub mod lazy;
 mod numbers;
 pub mod packing;
+pub mod pipeline;
 mod quantize;
 pub mod rows;
 pub mod shards;

@@ -30,7 +30,7 @@ pub fn with_pairs_apart(whole: &Projection, head_dim: usize, turned: usize) -> P
 }
 
 /// These ranges of the rows of each expert.
-pub(crate) fn select(whole: &Matrix, ranges: &[Range<usize>]) -> Matrix {
+pub fn select(whole: &Matrix, ranges: &[Range<usize>]) -> Matrix {
     let count = ranges.iter().map(Range::len).sum();
     let data = match whole.layout {
         Layout::Dense(_) | Layout::Affine(_) | Layout::Fp8(_) => {

@@ -96,7 +96,7 @@ DEVICE void leave_cluster(bool was_reading) {
 #endif
 
 // Two floats as a pair of f16, and then a pair of what those leave over.
-DEVICE uint2 halves_of(float first, float second) {
+DEVICE uint2 f16_halves(float first, float second) {
     uint2 halves = {};
 #if __CUDA_ARCH__ >= 800
     asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(halves.x) : "f"(first), "f"(second));

@@ -98,7 +98,7 @@ struct Quarter {
     }
 };
 #else
-struct Halves {
+struct Floats {
     u32 words[8];
 
     __device__ void load(Shared stage, const Place& place, u32 octet, u32, u32 span) {
@@ -106,7 +106,7 @@ struct Halves {
     }
 
     __device__ uint4 part(u32 index) const {
-        auto pair = [&](u32 at) { return halves_of(__uint_as_float(words[4 * index + at]) * GAIN, __uint_as_float(words[4 * index + at + 1]) * GAIN); };
+        auto pair = [&](u32 at) { return f16_halves(__uint_as_float(words[4 * index + at]) * GAIN, __uint_as_float(words[4 * index + at + 1]) * GAIN); };
         uint2 first = pair(0), second = pair(2);
         return {first.x, second.x, first.y, second.y};
     }
@@ -123,7 +123,7 @@ struct Trits {
     }
 };
 
-template <bool IS_TERNARY> struct QuarterOf : Halves {};
+template <bool IS_TERNARY> struct QuarterOf : Floats {};
 template <> struct QuarterOf<true> : Trits {};
 typedef QuarterOf<TERNARY> Quarter;
 #endif

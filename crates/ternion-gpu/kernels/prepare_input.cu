@@ -32,7 +32,7 @@ template <class T> DEVICE Pack<u32, sizeof(T)> narrowed(Quad x, float scale) {
 #endif
     } else if constexpr (same_type<T, halves>) {
 #ifdef __CUDA_ARCH__
-        uint2 first = halves_of(x.at[0] * scale, x.at[1] * scale), second = halves_of(x.at[2] * scale, x.at[3] * scale);
+        uint2 first = f16_halves(x.at[0] * scale, x.at[1] * scale), second = f16_halves(x.at[2] * scale, x.at[3] * scale);
         return {first.x, second.x, first.y, second.y};
 #endif
     } else {

@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use ternion_formats::json::Object;
-use ternion_formats::{file, shards};
+use ternion_formats::{file, pipeline, shards};
 
 use crate::cache::{self, Cache};
 use crate::integrity::{self, State};
@@ -49,6 +49,11 @@ impl Stored {
             names.push(file::WEIGHTS.into());
         }
         names.extend(file::OPTIONAL.into_iter().filter(|name| has(name)).map(String::from));
+        if has(pipeline::MODULES) {
+            let of_modules = pipeline::files_of_modules(folder).unwrap_or_default();
+            let own = [pipeline::MODULES].into_iter().chain(pipeline::SETTINGS).map(String::from);
+            names.extend(own.chain(of_modules).filter(|name| has(name)));
+        }
         let files = names.iter().map(|name| folder.join(name)).collect();
         names.iter().all(|name| has(name)).then(|| Self { path: folder.into(), files })
     }

@@ -11,6 +11,7 @@ mod download;
 mod edit;
 mod error;
 mod fetch;
+mod foreign;
 mod integrity;
 mod inventory;
 mod name;
@@ -29,6 +30,7 @@ use ternion_formats::gguf::SideFile;
 use ternion_formats::{adapter, file};
 
 pub use error::{Error, Result};
+pub use foreign::{Foreign, Owner};
 pub use inventory::Cached;
 use name::Name;
 pub use purpose::{Checks, Purpose};
@@ -46,7 +48,8 @@ pub trait Progress {
     fn finish(&mut self);
 }
 
-/// The folder or the first GGUF file of `model`, which is a path already or else a hub name.
+/// The folder or the first GGUF file of `model`, which is a path already, or else a hub name, or a name
+/// that Ollama or LM Studio has for one of its downloads.
 ///
 /// A hub model is downloaded into the cache that Python's `huggingface_hub` uses. Once it is there, this only looks
 /// for a newer revision, and does without the answer if none comes. No weights are downloaded that plainly cannot
@@ -59,10 +62,18 @@ pub fn locate(purpose: Purpose, checks: Checks, model: &str, progress: &mut dyn 
         within_folder(path)
     } else if path.exists() {
         Ok(path.into())
+    } else if let Some(foreign) = find_foreign(model) {
+        if Name::parse(model).is_some() {
+            tracing::warn!("using {}'s copy of {model}; `ternion pull {model}` fetches the hub's", foreign.owner);
+        }
+        foreign.runnable_path()
     } else if let Some(name) = Name::parse(model) {
         fetch::fetch(name, purpose, checks, &Settings::from_environment()?, progress)
     } else {
-        Err(Error::NotFound { model: model.into(), reason: format!("it is not {FORM}") })
+        Err(Error::NotFound {
+            model: model.into(),
+            reason: format!("it is not {FORM}, nor a name that `ternion list` shows"),
+        })
     }
 }
 
@@ -72,8 +83,30 @@ pub fn list_cache(checks: Checks) -> Result<(PathBuf, Vec<Cached>)> {
     inventory::list(&root, checks).map(|models| (root, models))
 }
 
+/// What Ollama and LM Studio have downloaded.
+pub fn list_foreign() -> Vec<Foreign> {
+    foreign::list(|name| std::env::var_os(name), std::env::home_dir())
+}
+
+/// The one of those that `model` stands for. A path, and a model in the hub's cache, go first.
+pub fn find_foreign(model: &str) -> Option<Foreign> {
+    let is_cached = |name: Name| {
+        let settings = Settings::from_environment();
+        settings.is_ok_and(|it| inventory::find(&cache::Cache::new(&it.cache, name.model), name).is_some())
+    };
+    if Path::new(model).exists() || Name::parse(model).is_some_and(is_cached) {
+        return None;
+    }
+    list_foreign().into_iter().find(|foreign| foreign.answers_to(model))
+}
+
 /// Deletes a model from the cache, or only the revision or quantization that is named. Gives the bytes freed.
 pub fn remove_from_cache(checks: Checks, model: &str) -> Result<u64> {
+    if let Some(Foreign { owner, .. }) = find_foreign(model) {
+        return Err(Error::Name(format!(
+            "{model} belongs to {owner}, whose files Ternion never changes; remove it there"
+        )));
+    }
     removal::remove(&Settings::from_environment()?.cache, hub_name(model)?, checks)
 }
 

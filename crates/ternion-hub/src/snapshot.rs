@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use ternion_formats::gguf::Header;
-use ternion_formats::{adapter, file, shards};
+use ternion_formats::{adapter, file, pipeline, shards};
 
 use crate::cache::Cache;
 use crate::client::{Client, Description, RemoteFile};
@@ -65,8 +65,10 @@ impl Snapshot<'_> {
         self.purpose.check_config(self.checks, &folder.join(file::CONFIG))?;
         self.refuse_added_adapter(progress)?;
         self.obtain(&self.require(file::TOKENIZER)?, progress)?;
-        for name in file::OPTIONAL {
-            self.find_optional(name)?.iter().try_for_each(|source| self.obtain(source, progress))?;
+        self.obtain_any(file::OPTIONAL.into_iter().chain([pipeline::MODULES]), progress)?;
+        if self.path(pipeline::MODULES).is_file() {
+            self.obtain_any(pipeline::SETTINGS, progress)?;
+            self.obtain_any(pipeline::files_of_modules(&folder)?, progress)?;
         }
         let weights = match self.find_optional(file::WEIGHTS)? {
             Some(single) => vec![single],
@@ -85,6 +87,14 @@ impl Snapshot<'_> {
             )
         };
         self.obtain_weights(&weights, check, progress).map(|()| folder)
+    }
+
+    /// Those of `names` that the model has.
+    fn obtain_any(&self, names: impl IntoIterator<Item: AsRef<str>>, progress: &mut dyn Progress) -> Result<()> {
+        for name in names {
+            self.find_optional(name.as_ref())?.iter().try_for_each(|source| self.obtain(source, progress))?;
+        }
+        Ok(())
     }
 
     /// Gives the first of the parts.

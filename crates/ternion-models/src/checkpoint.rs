@@ -7,10 +7,11 @@ use ternion_formats::folder::{self, Folder};
 use ternion_formats::gguf::{Gguf, Header, SideFile};
 use ternion_formats::json::Object;
 use ternion_formats::packing::Quantization;
+use ternion_formats::pipeline::Pipeline;
 use ternion_formats::{Error, GenerationDefaults, Result, Sources, TextFiles, Weights};
 
 use crate::gguf::Metadata;
-use crate::{ModelConfig, registry};
+use crate::{ModelConfig, encoding, registry};
 
 /// Everything that running a model takes.
 pub struct Checkpoint {
@@ -20,6 +21,8 @@ pub struct Checkpoint {
     pub generation: GenerationDefaults,
     /// The tokenizer and the chat template.
     pub text: TextFiles,
+    /// Set if it embeds or ranks texts.
+    pub pipeline: Option<Pipeline>,
     /// They stay on disk until a back end reads them.
     pub weights: Box<dyn Weights>,
     sources: Sources,
@@ -56,6 +59,7 @@ impl Checkpoint {
         Ok(Self {
             generation: GenerationDefaults::read(path, &file.text_part()?, config.family.stop_token)?,
             text: TextFiles::read(path)?,
+            pipeline: encoding::of_folder(path, &file, &config)?,
             config,
             weights: Box::new(weights),
             sources: Sources::of_folder(path)?,
@@ -66,10 +70,15 @@ impl Checkpoint {
         let file = Gguf::open(path)?;
         let metadata = Metadata::new(&file.metadata, &file.tensors)?;
         let (family, form) = registry::of_gguf(&metadata)?;
-        let (network, map) = (form.read)(&metadata)?;
+        let (network, mut map) = (form.read)(&metadata)?;
         let config = ModelConfig::new(family, network, !file.tensors.contains_key("output.weight"));
         let (text, generation) = file.text(Some(form.repair))?;
-        Ok(Self { config, generation, text, sources: file.sources(), weights: file.into_weights(map) })
+        let pipeline = encoding::of_gguf(&metadata, &config, &mut map)?;
+        let dense = encoding::dense_layers(&metadata);
+        let (sources, weights) = (file.sources(), file.into_weights(map));
+        let pipeline =
+            pipeline.map(|pipeline| encoding::with_dense_layers(pipeline, dense, &config, &*weights)).transpose()?;
+        Ok(Self { config, generation, text, pipeline, sources, weights })
     }
 }
 

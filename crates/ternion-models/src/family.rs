@@ -7,6 +7,8 @@ use ternion_formats::json::Object;
 use ternion_formats::packing::{LinearClass, Quantization};
 use ternion_formats::{Result, folder, gguf};
 
+use ternion_plan::{Pooling, Value};
+
 use crate::convert::Export;
 use crate::gguf::{Metadata, ollama};
 use crate::layers::{Decoder, Net, Recorded};
@@ -16,8 +18,24 @@ pub trait Network: Debug + Send + Sync {
     /// The sizes of its two ends.
     fn decoder(&self) -> &Decoder;
 
-    /// Records the pass from token ids to logits.
+    /// Records the pass from token ids to logits, or to hidden states if [`Net::gives_states`].
     fn forward(&self, net: &mut Net<'_>) -> Recorded;
+
+    /// Whether its tokens see later ones too, so that it cannot generate.
+    fn is_two_way(&self) -> bool {
+        false
+    }
+
+    /// The width of the hidden states that it gives.
+    fn state_width(&self) -> usize {
+        self.decoder().hidden_size
+    }
+
+    /// Records the classifier that transformers puts on its hidden states `x`, to a logit for each of `labels`.
+    fn classify(&self, net: &mut Net<'_>, x: Value, labels: usize) -> Recorded {
+        let last = net.plan.pool(Pooling::Last, x);
+        net.linear("score", last, labels, false)
+    }
 
     /// Says what `convert` writes for mlx-lm beyond the source's own keys and names, and what mlx-lm would get wrong.
     fn export(&self, _mlx: &mut Export<'_>) -> Result<()> {
@@ -45,6 +63,8 @@ pub struct Family {
     /// Set if it is trained with ternary weights. It gives their class where a config implies one and declares none.
     pub ternary: Option<fn(&Quantization) -> Option<LinearClass>>,
     pub gguf: Option<GgufForm>,
+    /// Set if it has rerankers whose files are those of a chat model: their prompt, and its usual instruction.
+    pub reranker: Option<[&'static str; 2]>,
 }
 
 /// A family as llama.cpp's converter writes it.
@@ -72,6 +92,7 @@ impl Family {
             safetensors: folder::TensorMap::USUAL,
             ternary: None,
             gguf: None,
+            reranker: None,
         }
     }
 

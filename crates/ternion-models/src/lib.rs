@@ -9,6 +9,7 @@
 mod checkpoint;
 mod config;
 mod convert;
+mod encoding;
 mod families;
 mod family;
 mod gguf;
@@ -17,9 +18,12 @@ mod model;
 mod presets;
 mod random;
 mod registry;
+mod summary;
 
 pub use checkpoint::{Checkpoint, check_config, check_gguf};
 pub use convert::{Conversion, check_conversion};
+pub use encoding::record_encoder;
 pub use model::{ModelConfig, record, record_on};
 pub use random::{RandomFormat, RandomWeights};
+pub use summary::Summary;
 pub use ternion_formats::{Bits, Error, Result};

@@ -39,6 +39,16 @@ impl ModelConfig {
         Self::parse(&Object::read(path)?)
     }
 
+    /// The name of its family, as `config.json` has it.
+    pub fn model_type(&self) -> &'static str {
+        self.family.model_types[0]
+    }
+
+    /// The width of its hidden states.
+    pub fn hidden_size(&self) -> usize {
+        self.network.state_width()
+    }
+
     /// Whether its family is trained with ternary weights.
     pub fn is_ternary(&self) -> bool {
         self.family.ternary.is_some()
@@ -81,6 +91,9 @@ pub fn record(config: &ModelConfig, weights: &dyn WeightSource) -> ternion_plan:
 
 /// Likewise, on a builder that may have another model's operands already.
 pub fn record_on(builder: Builder, config: &ModelConfig, weights: &dyn WeightSource) -> ternion_plan::Result<Plan> {
+    if config.network.is_two_way() {
+        return Err(ternion_plan::Error::Invalid("this model embeds or ranks texts, and cannot generate".into()));
+    }
     let mut net = Net::new(builder, weights, config.tied_head);
     let logits = config.network.forward(&mut net)?;
     Ok(net.plan.finish(logits))

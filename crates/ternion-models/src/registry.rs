@@ -11,10 +11,13 @@ use crate::gguf::{ARCHITECTURE, Metadata};
 
 /// Their order does not matter. Of those that share a name, one that claims a checkpoint wins over one with no test.
 static FAMILIES: &[&Family] = &[
+    &bert::FAMILY,
     &bitnet::FAMILY,
     &bitnet::ONE_BIT_LLM,
+    &embedding_gemma2::FAMILY,
     &gemma2::FAMILY,
     &gemma3::FAMILY,
+    &gemma3::EMBEDDING,
     &gemma4::FAMILY,
     &gemma4::UNIFIED,
     &glm4::FAMILY,
@@ -30,8 +33,11 @@ static FAMILIES: &[&Family] = &[
     &ministral3::FAMILY,
     &mistral::FAMILY,
     &mixtral::FAMILY,
+    &modernbert::FAMILY,
+    &mpnet::FAMILY,
     &muse_glimmer::FAMILY,
     &nemotron_h::FAMILY,
+    &nomic_bert::FAMILY,
     &olmo2::FAMILY,
     &olmo2::OLMO3,
     &phi3::FAMILY,
@@ -42,6 +48,7 @@ static FAMILIES: &[&Family] = &[
     &qwen3_5::WITH_EXPERTS,
     &qwen3_moe::FAMILY,
     &qwen3_next::FAMILY,
+    &roberta::FAMILY,
     &smollm3::FAMILY,
 ];
 

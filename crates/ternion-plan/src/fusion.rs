@@ -126,6 +126,7 @@ fn merge(
             &Fused(FusedOp::Attention { attention, incoming: None }),
         ) if class == RowClass::One
             && (attention.q, attention.cache) == (out, cache)
+            && attention.relative_bias.is_none()
             && private(out)
             && !no_fuse.contains(Fusion::RopeAppend) =>
         {

@@ -8,9 +8,10 @@ export class Failure extends Error {
   }
 }
 
-export async function modelName(key) {
+/** Of those that can chat. */
+export async function modelNames(key) {
   const response = await call("v1/models", key);
-  return (await response.json()).data[0].id;
+  return (await response.json()).data.filter(({ task }) => (task ?? "generate") === "generate").map(({ id }) => id);
 }
 
 /** The chunks of an answer, as they come. Aborting the signal closes the connection, which cancels the work. */

@@ -2,6 +2,7 @@
 
 import * as api from "./api.js";
 import { announce, byId, isComposing } from "./dom.js";
+import * as models from "./models.js";
 import * as settings from "./settings.js";
 import { savedChat } from "./storage.js";
 import * as transcript from "./transcript.js";
@@ -15,7 +16,6 @@ const saved = savedChat.load();
 let exchanges = saved?.exchanges ?? [];
 /** The AbortController of the answer that is streaming. */
 let running = null;
-let model;
 
 function send() {
   const prompt = message.value;
@@ -53,7 +53,7 @@ async function answer(prompt, history, takeBack) {
   const messages = [...history.flatMap(messagesOf), { role: "user", content: prompt }];
   let failure = null;
   try {
-    const chunks = api.chat({ model, ...settings.request(messages) }, settings.key(), running.signal);
+    const chunks = api.chat({ model: models.chosen(), ...settings.request(messages) }, settings.key(), running.signal);
     exchange.ending = await receive(exchange, chunks);
   } catch (error) {
     failure = running.signal.aborted ? null : error;
@@ -104,7 +104,7 @@ async function receive(exchange, chunks) {
     const decoding = elapsed - exchange.wait;
     exchange.tokensPerSecond = decoding > BURST ? (exchange.tokens - 1) / decoding : exchange.tokens / elapsed;
     ending = reason ?? ending;
-    if (name && name !== model) showModel(name);
+    if (name) models.noteAnswerFrom(name);
     frame ??= requestAnimationFrame(() => {
       frame = null;
       transcript.update(exchange);
@@ -141,18 +141,14 @@ function showProblem(text) {
 function report(failure) {
   if (failure.status === 401) settings.askForKey(failure.message);
   else showProblem(failure.message);
+  if (failure.code === "model_not_found") api.modelNames(settings.key()).then(models.offer, () => {});
 }
 
-function showModel(name) {
-  model = name;
-  Object.assign(byId("model"), { textContent: name, title: name });
-  document.title = `${name} · Ternion`;
-}
-
-/** Asks for the model's name, which also tries the key. */
+/** Asks for the models' names, which also tries the key. */
 async function connect() {
-  showModel(await api.modelName(settings.key()));
-  showProblem("");
+  const names = await api.modelNames(settings.key());
+  models.offer(names);
+  showProblem(names.length ? "" : "This server has no model that can chat.");
 }
 
 byId("composer").addEventListener("submit", (event) => {

@@ -23,6 +23,7 @@ function slot(area, name) {
 }
 
 export const savedOptions = slot("localStorage", "options");
+export const savedModel = slot("localStorage", "model");
 // Whatever serves this port next can read its local storage, so what is private goes with the tab.
 export const savedKey = slot("sessionStorage", "key");
 export const savedChat = slot("sessionStorage", "chat");

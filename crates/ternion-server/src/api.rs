@@ -3,10 +3,10 @@
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
-use serde_json::{Value, json};
 use ternion_service::{Request, Sampling, Service};
 
-use crate::metrics::Metrics;
+use crate::metrics::Latencies;
+use crate::models::Lease;
 use crate::openai::Spellings;
 use crate::responses::Store;
 
@@ -26,48 +26,31 @@ impl Defaults {
     }
 }
 
-/// One model, as clients see it.
+/// One model that generates, as clients see it.
+#[derive(Clone)]
 pub struct Api {
     pub(crate) service: Service,
-    pub(crate) metrics: Metrics,
+    pub(crate) latencies: Latencies,
     pub(crate) name: String,
-    pub(crate) defaults: Defaults,
-    pub(crate) spellings: Spellings,
-    pub(crate) store: Store,
-    created: u64,
+    pub(crate) defaults: Arc<Defaults>,
+    pub(crate) spellings: Arc<Spellings>,
+    pub(crate) store: Arc<Store>,
+    /// Each request of a server has a clone with this, which keeps the model loaded while it is answered.
+    pub(crate) _lease: Option<Arc<Lease>>,
 }
 
 impl Api {
-    /// Serves a model under `name`. Requests may give any other.
-    pub fn new(service: Service, name: String, defaults: Defaults) -> Arc<Self> {
-        let spellings = (0..service.shape().vocabulary).map(|_| OnceLock::new()).collect();
-        Arc::new(Self {
+    /// Answers from `service` under `name`, whatever name a request gives.
+    pub fn new(service: Service, name: String, defaults: Defaults) -> Self {
+        Self {
+            spellings: Arc::new((0..service.shape().vocabulary).map(|_| OnceLock::new()).collect()),
             service,
-            metrics: Metrics::new(&name),
+            latencies: Latencies::default(),
             name,
-            defaults,
-            created: unix_seconds(),
-            spellings,
-            store: Store::default(),
-        })
-    }
-
-    /// An entry of `/v1/models`, for both protocols. Anthropic's takes the epoch for an unknown date.
-    pub(crate) fn model(&self) -> Value {
-        let context = self.service.shape().context;
-        json!({
-            "id": self.name,
-            "object": "model",
-            "created": self.created,
-            "owned_by": "ternion",
-            "max_model_len": context,
-            "context_length": context,
-            "type": "model",
-            "display_name": self.name,
-            "created_at": "1970-01-01T00:00:00Z",
-            "lifecycle": "active",
-            "max_input_tokens": context,
-        })
+            defaults: defaults.into(),
+            store: Arc::default(),
+            _lease: None,
+        }
     }
 }
 

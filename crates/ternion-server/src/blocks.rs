@@ -1,5 +1,5 @@
-//! An answer as a list of blocks that open, grow and close in turn. Anthropic's messages and OpenAI's responses are both
-//! such lists, and each has a [`ProtocolWriter`] that tells it in its own events.
+//! An answer as a list of blocks that open, grow and close in turn. Anthropic's messages, OpenAI's responses and
+//! Ollama's answers are such lists, and each has a [`ProtocolWriter`] that tells it in its own events.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::error::Names;
 use crate::metrics::Pace;
-use crate::read::Fields;
+use crate::read::{Field, Fields};
 use crate::{Api, ApiError, Record, Result};
 
 /// A stream that has been silent for this long says something, so that nothing on the way gives up on it.
@@ -39,6 +39,7 @@ pub struct Outcome {
     /// It has the counts of tokens, and the ending.
     pub reply: Reply,
     pub stop: Option<String>,
+    pub record: Record,
 }
 
 impl Outcome {
@@ -81,6 +82,7 @@ impl From<Value> for Event {
 
 pub trait ProtocolWriter: Send + Sized + 'static {
     const NAMES: Names;
+    const STREAMS_BY_DEFAULT: bool = false;
 
     /// Checks a request's body, and gives what it asks of the model.
     fn read(body: Fields, api: &Api) -> Result<(Self, Request)>;
@@ -111,7 +113,7 @@ impl<N: ProtocolWriter> Blocks<N> {
     /// Checks a request and queues it. Tokenizing takes time, so an async caller does this on a blocking thread.
     pub fn submit(api: &Arc<Api>, body: Value, record: &Record) -> Result<Self> {
         let mut body = Fields::of_body(body)?;
-        let is_streamed = body.flag("stream")?;
+        let is_streamed = body.get("stream", Field::boolean)?.unwrap_or(N::STREAMS_BY_DEFAULT);
         let (writer, mut request) = N::read(body, api)?;
         request.max_tokens = api.defaults.max_tokens(&request);
         request.sampling = request.sampling.or(&api.defaults.sampling);
@@ -121,7 +123,13 @@ impl<N: ProtocolWriter> Blocks<N> {
         record.set_unenforced(admitted.unenforced());
         let mut replies = admitted.queue();
         record.queued(&replies, 1);
-        let outcome = Outcome { api: api.clone(), blocks: Vec::new(), reply: replies.remove(0), stop: None };
+        let outcome = Outcome {
+            api: api.clone(),
+            blocks: Vec::new(),
+            reply: replies.remove(0),
+            stop: None,
+            record: record.clone(),
+        };
         Ok(Self { is_streamed, writer, names, outcome, pace: Pace::new(record), events: Vec::new() })
     }
 
@@ -164,7 +172,7 @@ impl<N: ProtocolWriter> Blocks<N> {
             self.pace.record.failed(error);
             self.writer.conclude(&self.outcome, Some(error));
         })?;
-        self.pace.note(&self.outcome.api.metrics, &piece);
+        self.pace.note(&self.outcome.api.latencies, &piece);
         let Piece { reasoning, parts, ending, stop, .. } = piece;
         self.outcome.stop = stop;
         self.add(Kind::Reasoning, &reasoning);

@@ -1,11 +1,11 @@
-//! Failures, in the shapes that OpenAI's and Anthropic's clients read.
+//! Failures, in the shapes that each protocol's clients read.
 
 use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use ternion_engine::Error::{DoesNotFit, NotFinite, Plan, Request, TooLong};
-use ternion_service::Error::{Busy, Engine, Oversized, Stopped, Text};
+use ternion_service::Error::{Busy, Engine, InputTooLong, Oversized, Stopped, Text};
 
 use crate::Route;
 
@@ -80,6 +80,10 @@ impl ApiError {
         Self { param: Some(param.into()), ..self }
     }
 
+    pub(crate) fn with_summary(self, summary: &'static str) -> Self {
+        Self { summary: Some(summary), ..self }
+    }
+
     pub(crate) fn message(&self) -> &str {
         &self.message
     }
@@ -99,7 +103,7 @@ impl ApiError {
             Engine(Request { setting: "schema", .. }) => Some("the format cannot be enforced"),
             Engine(Request { setting: "tools" | "tool_choice", .. }) => Some("the tools are not valid"),
             Text(_) => Some("the model's tokenizer or chat template failed"),
-            Engine(_) | Oversized { .. } | Busy(_) | Stopped(_) => None,
+            Engine(_) | Oversized { .. } | InputTooLong { .. } | Busy(_) | Stopped(_) => None,
         };
         let error = match error {
             Engine(Request { setting: "prompt" | "messages", .. }) => Self::field(names.prompt, error),
@@ -107,6 +111,10 @@ impl ApiError {
             Engine(Request { setting: "stop", .. }) => Self::field(names.stop, error),
             Engine(Request { setting, .. }) => Self::field(setting, error),
             Engine(TooLong { .. }) | Oversized { .. } => Self::too_long(names.prompt, &error),
+            InputTooLong { .. } => {
+                let problem = format!("{error}; shorten it, or set `truncate` to true");
+                Self::field(names.prompt, problem).with_code("context_length_exceeded")
+            }
             Engine(DoesNotFit { .. } | NotFinite | Plan(_)) | Text(_) => {
                 Self::new(StatusCode::INTERNAL_SERVER_ERROR, "model_error", error)
             }
@@ -126,6 +134,11 @@ impl ApiError {
             _ => "invalid_request_error",
         };
         json!({"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}})
+    }
+
+    /// Likewise, for Ollama's clients.
+    pub(crate) fn ollama_body(&self) -> Value {
+        json!({"error": self.message})
     }
 
     /// Likewise, for Anthropic's clients.

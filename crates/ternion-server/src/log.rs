@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Write};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::http::{Method, StatusCode};
 use jiff::Timestamp;
@@ -24,6 +24,11 @@ struct Entry {
     status: Option<StatusCode>,
     error: Option<String>,
     unenforced: Vec<String>,
+    /// Given if the server has several.
+    model: Option<String>,
+    /// When its model was at hand.
+    model_ready: Option<Instant>,
+    truncated_inputs: usize,
     /// The answers that have been queued, and have not ended.
     unfinished: usize,
     prompt_tokens: usize,
@@ -42,6 +47,9 @@ impl Default for Entry {
             status: None,
             error: None,
             unenforced: Vec::new(),
+            model: None,
+            model_ready: None,
+            truncated_inputs: 0,
             unfinished: 0,
             prompt_tokens: 0,
             cached_tokens: 0,
@@ -65,6 +73,28 @@ impl Record {
 
     pub(crate) fn arrived(&self) -> Instant {
         self.entry().arrived
+    }
+
+    /// Notes that its model is at hand, and which that is if the server has several.
+    pub(crate) fn found_model(&self, name: Option<&str>) {
+        let mut entry = self.entry();
+        entry.model = name.map(|name| name.escape_debug().to_string());
+        entry.model_ready = Some(Instant::now());
+    }
+
+    /// The time so far: in all, until its model was at hand, from then to the first token, and from then to the last.
+    pub(crate) fn durations(&self) -> [Duration; 4] {
+        let entry = self.entry();
+        let now = Instant::now();
+        let ready = entry.model_ready.unwrap_or(entry.arrived);
+        let (first, last) = entry.output_times.unwrap_or((now, now));
+        [now - entry.arrived, ready - entry.arrived, first - ready, last - first]
+    }
+
+    /// Notes the tokens that an encoder read, and how many of the inputs it cut.
+    pub(crate) fn encoded(&self, tokens: usize, truncated: usize) {
+        let mut entry = self.entry();
+        (entry.prompt_tokens, entry.truncated_inputs) = (tokens, truncated);
     }
 
     /// Notes the answers that were queued, `choices` for each prompt.
@@ -116,9 +146,15 @@ impl Entry {
         // nginx logs this status for a client that left.
         let status = self.status.map_or(499, |status| status.as_u16());
         let mut line = format!("{status} in {:.3} s", self.arrived.elapsed().as_secs_f64());
+        if let Some(model) = &self.model {
+            write!(line, ", by {model}")?;
+        }
         if self.prompt_tokens > 0 {
             let Self { prompt_tokens, cached_tokens, output_tokens, .. } = self;
             write!(line, ", {prompt_tokens} prompt tokens ({cached_tokens} cached), {output_tokens} output tokens")?;
+        }
+        if self.truncated_inputs > 0 {
+            write!(line, ", {} inputs truncated", self.truncated_inputs)?;
         }
         if let Some((first, last)) = self.output_times {
             write!(line, ", the first after {:.3} s", (first - self.arrived).as_secs_f64())?;

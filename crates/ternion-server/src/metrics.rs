@@ -1,8 +1,9 @@
 //! What `/metrics` reports. The names are vLLM's, since routers and dashboards know them.
 
-use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
 use prometheus_client::encoding::text::encode;
@@ -36,35 +37,102 @@ const COUNTERS: [Reading<u64>; 6] = [
     ("vllm:spec_decode_num_accepted_tokens", "Drafted tokens that were accepted", |it| it.accepted_tokens),
 ];
 
-pub struct Metrics {
-    registry: Registry,
-    gauges: [Gauge<f64, AtomicU64>; GAUGES.len()],
-    counters: [Counter; COUNTERS.len()],
-    first_token: Histogram,
-    next_token: Histogram,
-    pub responses: Family<[(&'static str, u16); 1], Counter>,
+type ByModel<M> = Family<[(&'static str, String); 1], M>;
+
+fn label(model: &str) -> [(&'static str, String); 1] {
+    [("model_name", model.into())]
 }
 
-impl Metrics {
-    pub fn new(model: &str) -> Self {
-        let mut registry = Registry::with_labels([(Cow::from("model_name"), Cow::from(model.to_owned()))].into_iter());
-        let gauges = GAUGES.map(|(name, help, _)| registered(&mut registry, name, help, Gauge::default()));
-        let counters = COUNTERS.map(|(name, help, _)| registered(&mut registry, name, help, Counter::default()));
-        let [first_token, next_token] = [
+/// One model's, in seconds.
+#[derive(Clone)]
+pub struct Latencies {
+    first_token: Histogram,
+    next_token: Histogram,
+}
+
+fn latencies() -> Histogram {
+    Histogram::new(exponential_buckets(5e-4, 2.0, 20))
+}
+
+impl Default for Latencies {
+    fn default() -> Self {
+        Self { first_token: latencies(), next_token: latencies() }
+    }
+}
+
+pub struct Metrics {
+    registry: Registry,
+    gauges: [ByModel<Gauge<f64, AtomicU64>>; GAUGES.len()],
+    counters: [ByModel<Counter>; COUNTERS.len()],
+    /// What each model had counted when it was last unloaded.
+    earlier_counts: Mutex<BTreeMap<String, [u64; COUNTERS.len()]>>,
+    latencies: [ByModel<Histogram>; 2],
+    memory: ByModel<Gauge<u64, AtomicU64>>,
+    loads: ByModel<Counter>,
+    responses: Family<Vec<(&'static str, String)>, Counter>,
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let mut registry = Registry::default();
+        let gauges = GAUGES.map(|(name, help, _)| registered(&mut registry, name, help, Family::default()));
+        let counters = COUNTERS.map(|(name, help, _)| registered(&mut registry, name, help, Family::default()));
+        let latencies = [
             ("vllm:time_to_first_token_seconds", "From a request's arrival to its first token"),
             ("vllm:inter_token_latency_seconds", "From each token to the next"),
         ]
-        .map(|(name, help)| registered(&mut registry, name, help, Histogram::new(exponential_buckets(5e-4, 2.0, 20))));
+        .map(|(name, help)| registered(&mut registry, name, help, ByModel::new_with_constructor(latencies)));
+        let memory = registered(
+            &mut registry,
+            "ternion:model_memory_bytes",
+            "What a model holds, or zero if it is not loaded",
+            Family::default(),
+        );
+        let loads =
+            registered(&mut registry, "ternion:model_loads", "Times that a model was loaded", Family::default());
         let responses = registered(&mut registry, "ternion:http_responses", "Responses by status", Family::default());
-        Self { registry, gauges, counters, first_token, next_token, responses }
+        Self { registry, gauges, counters, earlier_counts: Mutex::default(), latencies, memory, loads, responses }
+    }
+}
+
+impl Metrics {
+    /// Counts that a model has been loaded, and gives what its answers are timed in.
+    pub fn loaded(&self, model: &str) -> Latencies {
+        self.loads.get_or_create(&label(model)).inc();
+        let [first_token, next_token] = self.latencies.each_ref().map(|it| it.get_or_create(&label(model)).clone());
+        Latencies { first_token, next_token }
     }
 
-    pub fn report(&self, activity: &Activity) -> String {
-        for (gauge, (_, _, read)) in self.gauges.iter().zip(GAUGES) {
-            gauge.set(read(activity));
-        }
-        for (counter, (_, _, read)) in self.counters.iter().zip(COUNTERS) {
-            counter.inner().fetch_max(read(activity), Relaxed);
+    /// `activity` is its last.
+    pub fn unloaded(&self, model: &str, activity: &Activity) {
+        let mut earlier = self.earlier_counts.lock().unwrap_or_else(PoisonError::into_inner);
+        let counts = earlier.entry(model.into()).or_default();
+        counts.iter_mut().zip(COUNTERS).for_each(|(count, (_, _, read))| *count += read(activity));
+    }
+
+    /// `model` is given if the server has no other.
+    pub fn responded(&self, model: Option<&str>, status: u16) {
+        let labels = model.into_iter().flat_map(label).chain([("status", status.to_string())]);
+        self.responses.get_or_create(&labels.collect()).inc();
+    }
+
+    /// `loaded` gives the name, the activity and the bytes of each model that is loaded.
+    pub fn report(&self, loaded: impl FnOnce() -> Vec<(String, Activity, u64)>) -> String {
+        // While this is held, no model's counts can move from its activity to the earlier ones.
+        let earlier = self.earlier_counts.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut models = BTreeMap::from_iter(earlier.keys().map(|name| (name.clone(), Default::default())));
+        models.extend(loaded().into_iter().map(|(name, activity, bytes)| (name, (activity, bytes))));
+        self.memory.clear();
+        for (name, (activity, bytes)) in models {
+            let label = label(&name);
+            self.memory.get_or_create(&label).set(bytes);
+            for (gauges, (_, _, read)) in self.gauges.iter().zip(GAUGES) {
+                gauges.get_or_create(&label).set(read(&activity));
+            }
+            let counts = earlier.get(&name).copied().unwrap_or_default();
+            for ((counters, (_, _, read)), count) in self.counters.iter().zip(COUNTERS).zip(counts) {
+                counters.get_or_create(&label).inner().fetch_max(count + read(&activity), Relaxed);
+            }
         }
         let mut text = String::new();
         encode(&mut text, &self.registry).expect("a string takes any text");
@@ -85,10 +153,10 @@ impl Pace {
         Self { record: record.clone(), last: record.arrived(), has_begun: false }
     }
 
-    pub fn note(&mut self, metrics: &Metrics, piece: &Piece) {
+    pub fn note(&mut self, latencies: &Latencies, piece: &Piece) {
         self.record.piece(piece);
         if !self.has_begun || piece.token.is_some() {
-            let latency = if self.has_begun { &metrics.next_token } else { &metrics.first_token };
+            let latency = if self.has_begun { &latencies.next_token } else { &latencies.first_token };
             latency.observe((piece.time - self.last).as_secs_f64());
             self.last = piece.time;
             self.has_begun = true;

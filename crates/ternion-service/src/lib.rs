@@ -2,8 +2,9 @@
 //!
 //! A [`Prompter`] turns a [`Request`] into the engine's tokens, and a [`Transcript`] turns the engine's events back
 //! into text. A [`Service`] does both for any number of callers, around an engine on a thread of its own.
-//! This crate knows no wire protocol.
+//! An [`EncoderService`] does the like for a model that embeds or ranks texts. This crate knows no wire protocol.
 
+mod encoding;
 mod guide;
 mod limits;
 mod prompter;
@@ -11,9 +12,11 @@ mod reply;
 mod request;
 mod sampling;
 mod service;
+mod thread;
 mod transcript;
 mod worker;
 
+pub use encoding::{Embeddings, EncoderService, Framer, Input, Scores, Sequence, Wording};
 pub use prompter::{EngineLimits, Prompter};
 pub use reply::Reply;
 pub use request::{Prompt, Request, ToolChoice};
@@ -41,6 +44,16 @@ pub enum Error {
         /// The prompt's length.
         bytes: usize,
         /// The longest sequence.
+        context: usize,
+    },
+    /// One of an encoder's inputs is longer than the model takes.
+    #[error("input {index} is too long: it has {size}, and this model's maximum context length is {context} tokens")]
+    InputTooLong {
+        /// Which, from zero.
+        index: usize,
+        /// Its tokens, or its bytes if those are too many to count, with the unit.
+        size: String,
+        /// The longest input.
         context: usize,
     },
     /// It may be sent again later.

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use ternion_engine::Engine;
 use ternion_formats::{GenerationDefaults, TextFiles, TokenizerSource};
 use ternion_text::{
-    AnswerReader, Binding, ChatTemplate, Form, Grammars, STAND_IN_TEMPLATE, StopStrings, TextStream, Thinking,
+    AnswerReader, Binding, ChatTemplate, Form, Grammars, Message, STAND_IN_TEMPLATE, StopStrings, TextStream, Thinking,
     Tokenizer,
 };
 
@@ -36,10 +36,7 @@ pub struct Prompter {
 impl Prompter {
     /// A checkpoint's.
     pub fn open(text: &TextFiles, mut defaults: GenerationDefaults) -> Result<Self> {
-        let tokenizer = match &text.tokenizer {
-            TokenizerSource::File(path) => Tokenizer::open(path)?,
-            TokenizerSource::Json(json) => Tokenizer::from_json(json)?,
-        };
+        let tokenizer = open_tokenizer(text)?;
         defaults.stop_tokens.extend(text.special_tokens.get("eos_token").and_then(|token| tokenizer.token_id(token)));
         if defaults.suppress_tokens.len() > ternion_engine::Penalties::MAX_BIASES {
             let most = ternion_engine::Penalties::MAX_BIASES;
@@ -132,7 +129,13 @@ impl Prompter {
                 let tools = conversation.tools.iter().map(|tool| tool.description.len());
                 let values = conversation.values().map(|value| value.to_string().len());
                 check_bytes(texts.chain(tools).chain(values).sum::<usize>() + conversation.beginning.len(), context)?;
-                Ok(self.template(!conversation.tools.is_empty())?.encode(&self.tokenizer, conversation)?)
+                let template = self.template(!conversation.tools.is_empty())?;
+                let Some(system) = self.defaults.system.as_ref().filter(|_| messages[0].role != "system") else {
+                    return Ok(template.encode(&self.tokenizer, conversation)?);
+                };
+                let mut conversation = conversation.clone();
+                conversation.messages.insert(0, Message::new("system", system));
+                Ok(template.encode(&self.tokenizer, &conversation)?)
             }
         }
     }
@@ -230,7 +233,9 @@ impl Prompter {
             // An answer starts afresh, but a continuation's first token may need the space or the bytes before it.
             stream: TextStream::new(if is_fresh { &[] } else { prompt }).spelling(markers),
             reader: AnswerReader::new(form, thinking, reads_thinking, request.tools(), guide::binding(request)),
-            stops: StopStrings::new(request.stop.clone()),
+            stops: StopStrings::new(
+                if request.stop.is_empty() && is_chat { &self.defaults.stops } else { &request.stop }.clone(),
+            ),
             has_answered: false,
             tokens_owed: request.min_tokens,
             parallel_calls: request.parallel_calls,
@@ -256,8 +261,20 @@ impl EngineLimits {
     }
 }
 
+pub(crate) fn open_tokenizer(text: &TextFiles) -> Result<Tokenizer> {
+    Ok(match &text.tokenizer {
+        TokenizerSource::File(path) => Tokenizer::open(path)?,
+        TokenizerSource::Json(json) => Tokenizer::from_json(json)?,
+    })
+}
+
+/// The most bytes whose tokens are counted.
+pub(crate) fn most_bytes(context: usize) -> usize {
+    context.saturating_mul(MAX_BYTES_PER_TOKEN).max(ALWAYS_TOKENIZED_BYTES)
+}
+
 fn check_bytes(bytes: usize, context: usize) -> Result<()> {
-    if bytes <= context.saturating_mul(MAX_BYTES_PER_TOKEN).max(ALWAYS_TOKENIZED_BYTES) {
+    if bytes <= most_bytes(context) {
         return Ok(());
     }
     Err(Error::Oversized { bytes, context })

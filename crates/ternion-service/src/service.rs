@@ -3,11 +3,11 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, PoisonError, mpsc};
-use std::thread::{self, JoinHandle};
 
 use futures_channel::mpsc::unbounded;
 use ternion_engine::{Activity, Engine};
 
+use crate::thread::{ModelThread, drop_last};
 use crate::worker::{self, Client, Job, Seat, Status};
 use crate::{EngineLimits, Error, Prompter, Reply, Request, Result, Transcript};
 
@@ -25,20 +25,7 @@ struct Shared {
     queued: AtomicU64,
     /// Dropped before the thread, which ends when it is.
     jobs: mpsc::Sender<Job>,
-    _thread: JoinOnDrop,
-}
-
-/// The device's memory is free, and the device quiet, by the time that the last handle is gone.
-struct JoinOnDrop(Option<JoinHandle<()>>);
-
-impl Drop for JoinOnDrop {
-    fn drop(&mut self) {
-        // Waking a reader can drop its task, and so the last handle, on that very thread.
-        if let Some(worker) = self.0.take().filter(|worker| worker.thread().id() != thread::current().id()) {
-            // A panic has already failed its requests.
-            let _ = worker.join();
-        }
-    }
+    _thread: ModelThread,
 }
 
 impl Service {
@@ -51,9 +38,7 @@ impl Service {
         let (prompter, status, (jobs, inbox)) = (Arc::new(prompter), Arc::<Status>::default(), mpsc::channel());
         let (its_prompter, its_status) = (prompter.clone(), status.clone());
         let work = move || worker::run(engine, its_prompter.tokenizer(), &inbox, &its_status);
-        let thread = thread::Builder::new().name("ternion-engine".into()).spawn(work);
-        let thread = thread.map_err(|cause| Error::Stopped(format!("cannot start its thread: {cause}")))?;
-        let (seats, _thread) = (max_batch.saturating_add(max_queue), JoinOnDrop(Some(thread)));
+        let (seats, _thread) = (max_batch.saturating_add(max_queue), ModelThread::start("ternion-engine", work)?);
         Ok(Self(Arc::new(Shared {
             prompter,
             shape,
@@ -79,6 +64,11 @@ impl Service {
         let prepared = requests.iter().map(|request| prompter.prepare(request, choices, *shape));
         let prepared = prepared.collect::<Result<Vec<_>>>()?.into_iter().flatten();
         Ok(Admitted { service: self, answers: prepared.zip(taken).collect() })
+    }
+
+    /// Waits for all other handles to be dropped, and then until the device's memory is free.
+    pub fn shut_down(self) {
+        drop_last(self.0);
     }
 
     /// The fault that stopped it, if one has.

@@ -1,7 +1,6 @@
 //! The thread that steps an engine. It never waits for a caller.
 
 use std::collections::HashMap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::Receiver;
@@ -12,6 +11,7 @@ use ternion_engine::{Activity, Engine, Event, SequenceId};
 use ternion_text::Tokenizer;
 
 use crate::reply::Update;
+use crate::thread::fault_of;
 use crate::{Error, Piece, Result, Transcript};
 
 /// Each takes time in proportion to its prompt, which running sequences should not wait long for.
@@ -90,11 +90,7 @@ impl Client {
 /// Serves `inbox` until it closes. After a fault, every request fails with its message.
 pub fn run(engine: Engine, tokenizer: &Tokenizer, inbox: &Receiver<Job>, status: &Status) {
     let mut worker = Worker { engine, tokenizer, status, clients: HashMap::new(), events: Vec::new() };
-    let fault = match catch_unwind(AssertUnwindSafe(|| worker.serve(inbox))) {
-        Ok(Ok(())) => return,
-        Ok(Err(error)) => error.to_string(),
-        Err(_) => "Ternion met a bug of its own, which standard error describes".into(),
-    };
+    let Some(fault) = fault_of(|| worker.serve(inbox)) else { return };
     let error = Error::Stopped(status.fault.get_or_init(|| fault).clone());
     tracing::error!("{error}");
     status.publish(Activity { running: 0, cache_usage: 0.0, ..worker.engine.activity() });

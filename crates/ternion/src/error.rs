@@ -27,7 +27,7 @@ pub enum ErrorKind {
     Device,
     /// The model does not fit in memory.
     OutOfMemory,
-    /// A [`crate::SharedModel`]'s queue is full. The request may be made again later.
+    /// The queue of a model that many callers share is full. The request may be made again later.
     Busy,
 }
 
@@ -69,10 +69,10 @@ impl Error {
     }
 
     pub(crate) fn service(error: ternion_service::Error) -> Self {
-        use ternion_service::Error::{Busy, Engine, Oversized, Stopped, Text};
+        use ternion_service::Error::{Busy, Engine, InputTooLong, Oversized, Stopped, Text};
         match error {
             Engine(error) => Self::engine(error),
-            Oversized { .. } => Self::invalid(error),
+            Oversized { .. } | InputTooLong { .. } => Self::invalid(error),
             Text(_) => Self::model(error),
             Busy(_) => Self::new(ErrorKind::Busy, error),
             Stopped(_) => Self::new(ErrorKind::Device, error),

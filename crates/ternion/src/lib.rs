@@ -13,7 +13,8 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! A [`Model`] does one thing at a time. A [`SharedModel`] batches the requests of many threads or tasks.
+//! A [`Model`] does one thing at a time. A [`SharedModel`] batches the requests of many threads or tasks. An
+//! [`Embedder`] turns texts into vectors, and a [`Reranker`] scores documents against a query.
 //!
 //! Notices and diagnostics are [`tracing`] events; the library itself prints nothing.
 
@@ -22,6 +23,7 @@
 pub mod cli;
 mod device;
 mod download;
+mod encoders;
 mod error;
 mod generation;
 mod load;
@@ -37,6 +39,7 @@ mod tool;
 
 pub use device::{BackendKind, Device, DeviceChoice};
 pub use download::Download;
+pub use encoders::{Embedder, EncodeOptions, Reranker};
 pub use error::{Error, ErrorKind, Result};
 pub use generation::{FinishReason, Generation};
 pub use load::{KvCache, ModelBuilder, Quantization};

@@ -1,6 +1,6 @@
 //! The one place where a back-end kind becomes a back end.
 
-use ternion_cpu::CpuBackend;
+use ternion_cpu::{CpuBackend, Threads};
 use ternion_gpu::GpuBackend;
 use ternion_gpu_common::{Compiling, DiskCache, SelfChecking};
 use ternion_plan::{Backend, DeviceInfo, Error, Result};
@@ -30,7 +30,7 @@ pub enum SelfCheck {
 }
 
 /// Opens the chosen device.
-pub fn resolve(choice: DeviceChoice, threads: Option<usize>, check: SelfCheck) -> crate::Result<Box<dyn Backend>> {
+pub fn resolve(choice: DeviceChoice, threads: &Threads, check: SelfCheck) -> crate::Result<Box<dyn Backend>> {
     let (mut passed_over, open) = (Vec::new(), |kind, index| open(kind, index, threads, check));
     let backend = match choice {
         DeviceChoice::Named(kind, index) => open(kind, index),
@@ -55,13 +55,13 @@ pub fn resolve(choice: DeviceChoice, threads: Option<usize>, check: SelfCheck) -
     backend.map_err(crate::Error::plan)
 }
 
-fn open(kind: BackendKind, index: usize, threads: Option<usize>, check: SelfCheck) -> Result<Box<dyn Backend>> {
+fn open(kind: BackendKind, index: usize, threads: &Threads, check: SelfCheck) -> Result<Box<dyn Backend>> {
     match kind {
         BackendKind::Cpu if index != 0 => Err(Error::Invalid(format!("there is no cpu:{index}; use --device cpu"))),
         BackendKind::Cpu => {
             let isa = std::env::var(CPU_ISA_VARIABLE).ok().filter(|name| !name.is_empty()).map(|name| name.parse());
             let isa = isa.transpose().map_err(|why| Error::Invalid(format!("{CPU_ISA_VARIABLE}: {why}")))?;
-            Ok(announced(CpuBackend::new(threads, isa)?))
+            Ok(announced(CpuBackend::on(threads, isa)?))
         }
         BackendKind::Cuda => Ok(on_gpu(GpuBackend::cuda(index)?, check)),
         BackendKind::Rocm => checked(GpuBackend::rocm(index)?, check),

@@ -19,22 +19,42 @@ pub fn activate<S: Simd>(s: S, activation: Activation, x: S::Floats) -> S::Float
             let positive = s.max(s.zero(), x);
             positive * positive
         }
-        Activation::Gelu => gelu(s, x),
-        Activation::GeluTanh => gelu_tanh(s, x),
+        Activation::Gelu => gelu(s, [x])[0],
+        Activation::GeluTanh => gelu_tanh(s, [x])[0],
         Activation::Tanh => tanh(s, x),
         Activation::ClampedSwish { limit, slope } => clamped_swish(s, x, limit, slope),
         Activation::ClampedPlusOne { limit } => clamped_plus_one(s, x, limit),
     }
 }
 
+/// The same for several vectors. GELU is a long chain of instructions, so theirs go in step.
 #[inline(always)]
-pub fn gated<S: Simd>(s: S, activation: Activation, gate: S::Floats, up: S::Floats) -> S::Floats {
-    let up = if let Some(Activation::ClampedPlusOne { limit }) = activation.of_up() {
+pub fn activate_all<S: Simd, const N: usize>(s: S, activation: Activation, mut x: [S::Floats; N]) -> [S::Floats; N] {
+    if activation == Activation::Gelu {
+        return gelu(s, x);
+    }
+    if activation == Activation::GeluTanh {
+        return gelu_tanh(s, x);
+    }
+    for x in &mut x {
+        *x = activate(s, activation, *x);
+    }
+    x
+}
+
+/// What a gate with this activation multiplies.
+#[inline(always)]
+pub fn gated_side<S: Simd>(s: S, activation: Activation, up: S::Floats) -> S::Floats {
+    if let Some(Activation::ClampedPlusOne { limit }) = activation.of_up() {
         clamped_plus_one(s, up, limit)
     } else {
         up
-    };
-    activate(s, activation, gate) * up
+    }
+}
+
+#[inline(always)]
+pub fn gated<S: Simd>(s: S, activation: Activation, gate: S::Floats, up: S::Floats) -> S::Floats {
+    activate(s, activation, gate) * gated_side(s, activation, up)
 }
 
 /// A NaN stays.
@@ -73,18 +93,38 @@ fn polynomial<S: Simd, const N: usize>(s: S, coefficients: [f32; N], x: S::Float
 }
 
 #[inline(never)]
-fn gelu<S: Simd>(s: S, x: S::Floats) -> S::Floats {
+fn gelu<S: Simd, const N: usize>(s: S, mut x: [S::Floats; N]) -> [S::Floats; N] {
     vectorized!(s, {
-        let z = s.abs(x) * s.splat(FRAC_1_SQRT_2);
-        let t = s.splat(2.0) / (s.splat(2.0) + z);
-        let tail = s.splat(0.5) * t * s.exp(polynomial(s, ERFC_SERIES, t) - z * z);
-        x * s.if_less(x, s.zero(), tail, s.splat(1.0) - tail)
+        let (mut z, mut t, mut exponents) = (x, x, [s.splat(ERFC_SERIES[ERFC_SERIES.len() - 1]); N]);
+        for i in 0..N {
+            z[i] = s.abs(x[i]) * s.splat(FRAC_1_SQRT_2);
+            t[i] = s.splat(2.0) / (s.splat(2.0) + z[i]);
+        }
+        for power in (0..ERFC_SERIES.len() - 1).rev() {
+            for i in 0..N {
+                exponents[i] = s.mul_add(exponents[i], t[i], s.splat(ERFC_SERIES[power]));
+            }
+        }
+        for i in 0..N {
+            exponents[i] = exponents[i] - z[i] * z[i];
+        }
+        let powers = s.exps(exponents);
+        for i in 0..N {
+            let tail = s.splat(0.5) * t[i] * powers[i];
+            x[i] = x[i] * s.if_less(x[i], s.zero(), tail, s.splat(1.0) - tail);
+        }
+        x
     })
 }
 
 #[inline(never)]
-fn gelu_tanh<S: Simd>(s: S, x: S::Floats) -> S::Floats {
-    vectorized!(s, x * sigmoid(s, x * polynomial(s, GELU_TANH_SERIES, x * x)))
+fn gelu_tanh<S: Simd, const N: usize>(s: S, mut x: [S::Floats; N]) -> [S::Floats; N] {
+    vectorized!(s, {
+        for x in &mut x {
+            *x = *x * sigmoid(s, *x * polynomial(s, GELU_TANH_SERIES, *x * *x));
+        }
+        x
+    })
 }
 
 #[inline(never)]

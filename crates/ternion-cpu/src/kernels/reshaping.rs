@@ -61,7 +61,9 @@ pub fn pool<S>(cx: Context<'_, S>, pooling: Pooling, x: Value, [spans, skipped]:
             let pairs = out.iter_mut().zip(terms);
             let weight = if pooling == Pooling::WeightedMean { index as f32 + 1.0 } else { 1.0 };
             match pooling == Pooling::Max {
-                true => pairs.filter(|(top, term)| **term > **top || term.is_nan()).for_each(|(top, term)| *top = *term),
+                true => {
+                    pairs.filter(|(top, term)| **term > **top || term.is_nan()).for_each(|(top, term)| *top = *term)
+                }
                 false => pairs.for_each(|(sum, term)| *sum += weight * term),
             }
             total += weight;

@@ -59,7 +59,8 @@ impl<'a> Costs<'a> {
     ) -> Self {
         let programs: Vec<_> = programs.iter().filter(|program| has_shortcut || program.shortcut.is_none()).collect();
         let values = || plan.graph.values().iter();
-        let row_bytes = |rows| values().filter(|(it, _)| it.rows == rows).map(|(it, _)| it.row_bytes() as u64).sum();
+        let kept = || values().filter(|(_, role)| *role == Role::Kept);
+        let row_bytes = |rows| kept().filter(|(it, _)| it.rows == rows).map(|(it, _)| it.row_bytes() as u64).sum();
         let vectors = values().filter(|(_, role)| matches!(role, Role::Constant(_)));
         let vectors = vectors.map(|(vector, _)| (vector.row_bytes() as u64).next_multiple_of(ALIGNMENT));
         let shortcut_of = |model| {
@@ -88,7 +89,11 @@ impl<'a> Costs<'a> {
     }
 
     pub fn memory(&self, sizes: Sizes) -> Memory {
-        let sizes = self.on_device(sizes);
+        self.memory_at(self.on_device(sizes))
+    }
+
+    /// Likewise, for the sizes that the device has.
+    pub fn memory_at(&self, sizes: Sizes) -> Memory {
         let kept = self.plan.graph.values().iter().filter(|(_, role)| *role == Role::Kept).map(|&(value, _)| value);
         let kept = kept.filter(|value| !matches!(value.rows, Rows::Blocks(_) | Rows::Slots));
         let scratch = self.programs.iter().map(|program| program.scratch(self.plan, sizes).bytes).max();

@@ -1,6 +1,7 @@
 //! Shares memory out among the steps, the KV cache and the recurrent states, and so sizes the batch and the context.
 
 mod costs;
+mod encoder;
 mod setup;
 
 use ternion_plan::{BLOCK_TOKENS, Backend, CachePool, Plan, Rows, Sizes};
@@ -16,7 +17,7 @@ use crate::{Error, Limits, LoweredStage, Penalties, Result, Setting, Speculation
 /// Logits are computed for at most this many rows at once when scoring, since each row is as wide as the vocabulary.
 const SCORED_ROWS: usize = 64;
 /// Left to the driver and the rest of the process.
-const HEADROOM_BYTES: u64 = 256 << 20;
+pub const HEADROOM_BYTES: u64 = 256 << 20;
 /// A step has room for this many penalty records for each sequence, and for one history of the greatest length. It is
 /// about the number of distinct tokens in a text of 25,000.
 const TYPICAL_RECORDS: usize = 4096;
@@ -69,7 +70,7 @@ impl Budget {
         // Other programs need the host's memory too, and a processor is bound by arithmetic at a smaller batch.
         let (share, tokens_each, default_batch) =
             if backend.uses_host_memory() { (0.25, TYPICAL_TOKENS, 32) } else { (0.9, usize::MAX, 256) };
-        let free = backend.available_memory()?;
+        let free = limits.free_memory.map_or_else(|| backend.available_memory(), Ok)?;
         // A user who gives a budget may know that little else needs the memory.
         let most = free - HEADROOM_BYTES.min(free / 8);
         let (bytes, source, share, tokens_each) = match limits.max_memory {

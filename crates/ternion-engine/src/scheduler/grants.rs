@@ -5,6 +5,9 @@ use std::cmp::Reverse;
 use super::sequence::Sequence;
 use super::{Resources, Scheduler};
 
+/// The most tokens in a tile of any GPU's products.
+const TILE_TOKENS: usize = 256;
+
 impl Scheduler {
     /// Decode gets a token each. The oldest prompt gets half of what prompts may have, and the shortest get the rest,
     /// so that a long prompt holds up no short one and is not held up for ever itself. A prompt counts as longer by what
@@ -28,7 +31,9 @@ impl Scheduler {
                 decoding += sequence.granted;
             }
         }
-        let share = if decoding == 0 { step.tokens } else { beside_decode };
+        // A GPU takes as long for a part of a tile as for all of it, so the step as a whole ends on a tile's edge.
+        let overhang = if beside_decode >= 2 * TILE_TOKENS { decoding % TILE_TOKENS } else { 0 };
+        let share = if decoding == 0 { step.tokens } else { beside_decode - overhang };
         let mut tokens = share.min(step.tokens - decoding);
         // Each prompt may end in an output row, and one that is scored has a row for every token.
         let mut scored_rows = step.outputs - decoding - prompts.iter().filter(|it| !it.is_scoring()).count();

@@ -7,8 +7,12 @@ use crate::rows;
 /// Modules as a model asks for them, and GGUF's names for them.
 pub type Names = &'static [(&'static str, &'static str)];
 
-const OUTSIDE_LAYERS: Names =
-    &[("model.embed_tokens", "token_embd"), ("model.norm", "output_norm"), ("lm_head", "output")];
+const OUTSIDE_LAYERS: Names = &[
+    ("model.embed_tokens", "token_embd"),
+    ("model.norm", "output_norm"),
+    ("lm_head", "output"),
+    ("score", "cls.output"),
+];
 
 /// A family's names for its tensors, and how their rows differ from those in safetensors.
 pub struct TensorMap {
@@ -58,7 +62,7 @@ impl Part {
 }
 
 impl TensorMap {
-    /// One that names only the embedding, the last norm and the head.
+    /// One that names only the embedding, the last norm, the head and a classifier in its place.
     pub fn new(architecture: &str, layers: usize) -> Self {
         Self {
             architecture: architecture.into(),
@@ -77,6 +81,13 @@ impl TensorMap {
     #[must_use]
     pub fn with_names(mut self, prefix: &str, names: Names) -> Self {
         self.inner.splice(..0, names.iter().map(|&(asked, stored)| (format!("{prefix}{asked}"), stored)));
+        self
+    }
+
+    /// Adds modules outside the layers.
+    #[must_use]
+    pub fn with_outer_names(mut self, names: Names) -> Self {
+        self.outer.extend(names.iter().map(|&(asked, stored)| (asked.into(), stored)));
         self
     }
 

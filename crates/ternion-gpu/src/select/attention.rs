@@ -22,7 +22,8 @@ impl Selector {
             return None;
         }
         // Only encoders have a bias, and they do not decode.
-        let untiled = |incoming| if is_biased { vec![plain(attention)] } else { self.split_attention(attention, incoming) };
+        let untiled =
+            |incoming| if is_biased { vec![plain(attention)] } else { self.split_attention(attention, incoming) };
         let takes = |&units: &MatrixUnits| has_tiles(units, head_dim) && !(is_biased && units == MatrixUnits::Wmma);
         let Some(units) = self.matrix_units.filter(|units| self.class == RowClass::Many && takes(units)) else {
             return Some(untiled(incoming));

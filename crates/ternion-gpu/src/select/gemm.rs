@@ -88,8 +88,7 @@ impl Selector {
         prepared_bytes: u64,
     ) -> Launch {
         let span = Span::new(product.linear.layout(), narrow);
-        let Tiling { tokens: tile, row_fragments, row_warps, token_warps, depth, cluster, resident, .. } =
-            tiling;
+        let Tiling { tokens: tile, row_fragments, row_warps, token_warps, depth, cluster, resident, .. } = tiling;
         let in_place = self.reads_input_in_place(product);
         let stages = tiling.stages(span, self.target.shared_bytes);
 

@@ -78,6 +78,8 @@ pub struct Tiling {
     pub depth: usize,
     pub cluster: usize,
     pub resident: usize,
+    /// Fewer than fit leave room for the next kernel, which starts to fetch its weights meanwhile.
+    pub most_stages: usize,
 }
 
 impl Tiling {
@@ -90,9 +92,11 @@ impl Tiling {
             depth: 1,
             cluster: 1,
             resident: 1,
+            most_stages: 8,
         };
         let is_grouped = matches!(product.route, Route::Grouped(_));
         let layout = product.linear.layout();
+        let is_affine = matches!(layout, Layout::Affine(_));
         let is_packed = span.code_bytes < span.token_bytes;
         if !warpgroups {
             let wanted = match tokens {
@@ -113,6 +117,11 @@ impl Tiling {
         let deep = Self { depth: if span.code_bytes <= 64 { 2 } else { 1 }, ..usual };
         match tokens {
             ..=32 if is_grouped => Self { resident: 2, ..deep },
+            ..=64 if is_grouped => deep,
+            // Few tokens give few tiles, and smaller ones leave less to be shared out by steps.
+            ..=16 if is_affine => Self { resident: 2, most_stages: 3, ..deep },
+            ..=64 if is_affine => Self { row_warps: 4, resident: 2, most_stages: 3, ..deep },
+            32 | 64 if matches!(layout, Layout::Dense(_)) => Self { row_warps: 4, ..deep },
             ..=64 => deep,
             128 if is_grouped && is_packed => Self { row_fragments: 2, ..usual },
             128 if is_grouped => usual,
@@ -145,8 +154,7 @@ impl Tiling {
         (self.depth * span.token_bytes * self.tokens + slot_bytes * self.slots()).next_multiple_of(1024)
     }
 
-    /// As many as fit, while more would still help.
     pub fn stages(self, span: Span, shared_bytes: usize) -> usize {
-        ((shared_bytes / self.resident - SPARE_SHARED_BYTES) / self.stage_bytes(span)).min(8)
+        ((shared_bytes / self.resident - SPARE_SHARED_BYTES) / self.stage_bytes(span)).min(self.most_stages)
     }
 }

@@ -94,7 +94,15 @@ fn first_tokens(backend: GpuBackend) -> Vec<u32> {
     let plan = ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap();
     let workload = Workload::Batch(1);
     let no_fuse = NoFuse::default();
-    let limits = Limits { model_context: 64, context: None, workload, step_tokens: 32, max_memory: None, no_fuse };
+    let limits = Limits {
+        model_context: 64,
+        context: None,
+        workload,
+        step_tokens: 32,
+        max_memory: None,
+        free_memory: None,
+        no_fuse,
+    };
     let blueprint = Blueprint::new(plan, &backend, limits).unwrap();
     let mut engine = Engine::load(Box::new(backend), blueprint).unwrap();
     engine.submit(Request { prompt: Vec::from_iter(300..310), max_tokens: 3, ..Request::default() }).unwrap();

@@ -378,3 +378,19 @@ fn revisions_are_kept_apart() {
     assert_eq!([setup.fetch().unwrap(), setup.get("@refs/pr/1").unwrap()], [main, request]);
     assert!(setup.requests().is_empty());
 }
+
+#[test]
+fn the_files_of_an_embedders_modules_come_with_it() {
+    let setup = Setup::new();
+    let modules =
+        |path| format!(r#"[{{"type": "a.Transformer", "path": ""}}, {{"type": "a.Dense", "path": "{path}"}}]"#);
+    let wanted = ["2_Dense/config.json", "2_Dense/model.safetensors", "sentence_bert_config.json"];
+    for name in wanted.into_iter().chain(["2_Dense/pytorch_model.bin"]) {
+        setup.put(name, "{}");
+    }
+    let folder = setup.put("modules.json", modules("2_Dense")).fetch().unwrap();
+    assert!(
+        wanted.iter().all(|name| folder.join(name).is_file()) && !folder.join("2_Dense/pytorch_model.bin").exists()
+    );
+    Setup::new().put("modules.json", modules("../..")).fails_with("a `path` inside the folder");
+}

@@ -18,6 +18,9 @@ use gather::Gatherer;
 /// Ternion reads none of these, but other programs' tokenizers may.
 const OTHER_TOKENIZER_FILES: [&str; 4] = ["tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"];
 
+const NO_ENCODERS: &str =
+    "mlx-lm loads no model that embeds or ranks texts, so none is converted; `--quantize` quantizes one as it loads";
+
 /// A quantized checkpoint that is yet to be written. Its matrices are still unread in the source.
 pub struct Conversion {
     source: PathBuf,
@@ -39,6 +42,9 @@ impl Conversion {
         let checkpoint = Checkpoint::open(source)?;
         let json = Object::read(&source.join(file::CONFIG))?;
         check_conversion(&json)?;
+        if checkpoint.pipeline.as_ref().is_some_and(|pipeline| !pipeline.also_generates()) {
+            return Err(Error::file(source, NO_ENCODERS));
+        }
 
         let quantizer = Quantizer::new(&*checkpoint.weights, bits);
         let export = Export::new(&json, &checkpoint.config)?;
@@ -87,6 +93,9 @@ impl Conversion {
 pub fn check_conversion(json: &Object) -> Result<()> {
     const REMEDY: &str = "only float weights can be converted, and Ternion runs this model as it is";
     let config = ModelConfig::parse(json)?;
+    if config.network.is_two_way() {
+        return Err(Error::file(json.path(), NO_ENCODERS));
+    }
     let packing = config.quantization(json)?;
     if packing.ternary.is_some() || config.is_ternary() {
         let key = if json.mentions("quantization_config") { "quantization_config" } else { "model_type" };

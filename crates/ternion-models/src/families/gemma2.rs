@@ -44,16 +44,10 @@ pub struct Config {
     intermediate_size: Width,
     hidden_activation: HiddenAct,
     final_logit_softcapping: Option<Multiplier>,
-    use_bidirectional_attention: Flag,
 }
 
 impl Config {
     pub fn read(&self, json: &Object, rotary: Rotary) -> Result<(Decoder, Attention, FeedForward)> {
-        if self.use_bidirectional_attention.0 {
-            return Err(
-                json.error("use_bidirectional_attention", "is true, so this model embeds text and cannot generate it")
-            );
-        }
         let logit_cap = self.final_logit_softcapping.map(|cap| cap.0);
         let mut decoder = with_scaled_embeddings(config::decoder(json, self.rms_norm_eps)?, logit_cap);
         let attention = config::attention(json, &mut decoder, rotary)?.with_bias(self.attention_bias.0);
@@ -76,6 +70,7 @@ struct Gemma2 {
 }
 
 fn from_config(json: &Object) -> Result<Box<dyn Network>> {
+    config::expect(json, "use_bidirectional_attention", &json!(false))?;
     let config: Config = json.parse()?;
     let (decoder, attention, mlp) = config.read(json, Rotary::Whole)?;
     let soft_cap = json.field::<Multiplier>("attn_logit_softcapping")?.map(|cap| cap.0);

@@ -2,7 +2,7 @@
 //! window in most layers.
 //!
 //! Layers with a window have a RoPE of their own, which the scaling of the others does not touch. A vision tower is not
-//! loaded.
+//! loaded. EmbeddingGemma is the same network, looking both ways.
 
 use super::prelude::*;
 use super::{gemma2, llama, qwen3};
@@ -23,6 +23,27 @@ pub const FAMILY: Family = Family {
     ..Family::new(&["gemma3_text", "gemma3"], defaults, from_config)
 };
 
+/// Only GGUF gives it a name of its own.
+pub const EMBEDDING: Family = Family {
+    model_types: &["gemma3_text"],
+    claims: Some(|json| json.text_part()?.is_set(TWO_WAY)),
+    gguf: Some(GgufForm {
+        keys: &[
+            "attention.causal",
+            "attention.sliding_window",
+            "attention.sliding_window_pattern",
+            "dense_2_feat_in",
+            "dense_2_feat_out",
+            "dense_3_feat_in",
+            "dense_3_feat_out",
+            "rope.freq_base_swa",
+        ],
+        ..GgufForm::new(&["gemma-embedding"], from_gguf)
+    }),
+    ..FAMILY
+};
+
+const TWO_WAY: &str = "use_bidirectional_attention";
 /// Of so many layers, the last attends to the whole context.
 const USUAL_PERIOD: usize = 6;
 
@@ -42,13 +63,21 @@ struct Gemma3 {
     /// Each layer's.
     windows: Vec<Option<usize>>,
     mlp: FeedForward,
+    is_two_way: bool,
+}
+
+/// The window of a token that sees half of `width` positions on each side.
+pub fn two_way_window(width: usize) -> usize {
+    width / 2 + 1
 }
 
 fn from_config(json: &Object) -> Result<Box<dyn Network>> {
     let config: gemma2::Config = json.parse()?;
     let (mut decoder, heads, mlp) = config.read(json, Rotary::None)?;
     let slides = |layer: usize| Ok(!(layer + 1).is_multiple_of(json.require::<Layers>("sliding_window_pattern")?.0));
-    let windows = mixers::windows(json, decoder.layers, config.sliding_window.map(|window| window.0), slides)?;
+    let is_two_way = json.is_set(TWO_WAY)?;
+    let window = config.sliding_window.map(|window| if is_two_way { two_way_window(window.0) } else { window.0 });
+    let windows = mixers::windows(json, decoder.layers, window, slides)?;
 
     let rope = |layer_type, theta_key| {
         config::rope_of_layer_type(json, layer_type, theta_key, heads.head_dim, decoder.context)
@@ -57,12 +86,16 @@ fn from_config(json: &Object) -> Result<Box<dyn Network>> {
     let local_rope = rope("sliding_attention", "rope_local_base_freq")?;
     config::extend_context(&mut decoder, &global_rope);
     let attention = Attention { rope: Some(global_rope), ..heads }.with_head_norms(decoder.eps);
-    Ok(Box::new(Gemma3 { decoder, attention, local_rope, windows, mlp }))
+    Ok(Box::new(Gemma3 { decoder, attention, local_rope, windows, mlp, is_two_way }))
 }
 
 impl Network for Gemma3 {
     fn decoder(&self) -> &Decoder {
         &self.decoder
+    }
+
+    fn is_two_way(&self) -> bool {
+        self.is_two_way
     }
 
     fn forward(&self, net: &mut Net<'_>) -> Recorded {
@@ -114,11 +147,14 @@ fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)>
     }
     let tensors =
         llama::tensors(file, &decoder, &attention).with_names("", qwen3::GGUF_NAMES).with_names("", gemma2::GGUF_NAMES);
+    let is_two_way = file.architecture == "gemma-embedding";
+    let windows = file.windows(&decoder, USUAL_PERIOD)?.into_iter();
     let network = Gemma3 {
+        is_two_way,
         decoder,
         local_rope: local_rope_from_gguf(file, attention.head_dim)?,
         attention,
-        windows: file.windows(&decoder, USUAL_PERIOD)?,
+        windows: windows.map(|window| if is_two_way { window.map(two_way_window) } else { window }).collect(),
         mlp: FeedForward { activation: file.activation_or(Activation::GeluTanh)?, ..file.feed_forward(&decoder)? },
     };
     Ok((Box::new(network), tensors))

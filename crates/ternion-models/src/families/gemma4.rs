@@ -86,9 +86,7 @@ struct Layer {
 fn from_config(json: &Object) -> Result<Box<dyn Network>> {
     let config: Config = json.parse()?;
     if json.string("use_bidirectional_attention")? == Some("all") {
-        return Err(
-            json.error("use_bidirectional_attention", "is `all`, so this model embeds text and cannot generate it")
-        );
+        return Err(json.error("use_bidirectional_attention", "is `all`, which is not supported"));
     }
     let decoder = config::decoder_with_unlike_layers(json, config.rms_norm_eps)?;
     let mut decoder = gemma2::with_scaled_embeddings(decoder, config.final_logit_softcapping.map(|cap| cap.0));
@@ -96,15 +94,8 @@ fn from_config(json: &Object) -> Result<Box<dyn Network>> {
     let mut windows = mixers::windows(json, decoder.layers, Some(config.sliding_window.0), slides)?;
     windows[decoder.layers - 1] = None;
 
-    let mut attention_of = |json: &Object, layer_type| {
-        let heads = config::attention(json, &mut decoder, Rotary::None)?.with_bias(config.attention_bias.0);
-        let rope = config::rope_of_layer_type(json, layer_type, "rope_theta", heads.head_dim, decoder.context)?;
-        Ok::<_, ternion_formats::Error>(
-            Attention { scale: 1.0, rope: Some(rope), ..heads }.with_head_norms(decoder.eps),
-        )
-    };
-    let global = attention_of(&global_keys(json, &windows, config.attention_k_eq_v.0)?, "full_attention")?;
-    let local = attention_of(json, "sliding_attention")?;
+    let global = attention(&global_keys(json, &windows, config.attention_k_eq_v.0)?, &mut decoder, "full_attention")?;
+    let local = attention(json, &mut decoder, "sliding_attention")?;
 
     let first_borrower = first_borrower(json, ("num_kv_shared_layers", config.num_kv_shared_layers.0), &windows)?;
     let activation = config.hidden_activation.0;
@@ -120,7 +111,7 @@ fn from_config(json: &Object) -> Result<Box<dyn Network>> {
     }
     Ok(Box::new(Gemma4 {
         decoder,
-        attention: [global, local],
+        attention: [global, local].map(|attention| attention.with_bias(config.attention_bias.0)),
         layers: windows.iter().enumerate().map(layer).collect(),
         first_borrower,
         experts: config.enable_moe_block.0.then(experts).transpose()?,
@@ -128,8 +119,15 @@ fn from_config(json: &Object) -> Result<Box<dyn Network>> {
     }))
 }
 
+/// That of one type of layer, without biases.
+pub fn attention(json: &Object, decoder: &mut Decoder, layer_type: &str) -> Result<Attention> {
+    let heads = config::attention(json, decoder, Rotary::None)?;
+    let rope = config::rope_of_layer_type(json, layer_type, "rope_theta", heads.head_dim, decoder.context)?;
+    Ok(Attention { scale: 1.0, rope: Some(rope), ..heads }.with_head_norms(decoder.eps))
+}
+
 /// The config as the layers with no window see it. Transformers has listed their keys by layer since version 5.
-fn global_keys(json: &Object, windows: &[Option<usize>], keys_are_values: bool) -> Result<Object> {
+pub fn global_keys(json: &Object, windows: &[Option<usize>], keys_are_values: bool) -> Result<Object> {
     let Some(by_layer) = json.object("per_layer_config")? else {
         let json = json.clone().with("head_dim", json.require::<HeadDim>("global_head_dim")?.0.into());
         let heads = json.field::<Heads>("num_global_key_value_heads")?.filter(|_| keys_are_values);

@@ -130,7 +130,7 @@ impl Network for Lfm2 {
             x = net.plan.add(x, h);
         }
         net.leave_layers();
-        let x = net.plan.outputs(x);
+        let x = net.outputs(x);
         let x = net.rms_norm("model.embedding_norm", x, decoder.eps)?;
         decoder.logits(net, table, x)
     }

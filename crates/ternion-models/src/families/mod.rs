@@ -1,6 +1,8 @@
 //! One file for each family. Each opens with how it differs from its nearest relative.
 
+pub mod bert;
 pub mod bitnet;
+pub mod embedding_gemma2;
 pub mod gemma2;
 pub mod gemma3;
 pub mod gemma4;
@@ -16,8 +18,11 @@ pub mod mamba2;
 pub mod ministral3;
 pub mod mistral;
 pub mod mixtral;
+pub mod modernbert;
+pub mod mpnet;
 pub mod muse_glimmer;
 pub mod nemotron_h;
+pub mod nomic_bert;
 pub mod olmo2;
 pub mod phi3;
 pub mod qwen2;
@@ -26,6 +31,7 @@ pub mod qwen3;
 pub mod qwen3_5;
 pub mod qwen3_moe;
 pub mod qwen3_next;
+pub mod roberta;
 pub mod smollm3;
 
 /// What families are written in.
@@ -34,7 +40,7 @@ mod prelude {
     pub use serde_json::{Value as Json, json};
     pub use ternion_formats::json::Object;
     pub use ternion_formats::{Result, folder, gguf};
-    pub use ternion_plan::{Activation, Value};
+    pub use ternion_plan::{Activation, Pooling, Value};
 
     pub use crate::config::values::*;
     pub(crate) use crate::config::{self, Rotary, inherit, mixers};

@@ -3,8 +3,17 @@
 use super::prelude::*;
 use super::{llama, qwen2};
 
-pub const FAMILY: Family =
-    Family { gguf: Some(GgufForm::new(&["qwen3"], from_gguf)), ..Family::new(&["qwen3"], defaults, from_config) };
+pub const FAMILY: Family = Family {
+    gguf: Some(GgufForm::new(&["qwen3"], from_gguf)),
+    reranker: Some([RERANKER_PROMPT, "Given a web search query, retrieve relevant passages that answer the query"]),
+    ..Family::new(&["qwen3"], defaults, from_config)
+};
+
+/// What Qwen3-Reranker was trained on, as its model card gives it.
+const RERANKER_PROMPT: &str = "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query \
+    and the Instruct provided. Note that the answer can only be \"yes\" or \"no\".<|im_end|>\n<|im_start|>user\n\
+    <Instruct>: {prompt}\n<Query>: {query}\n<Document>: {document}<|im_end|>\n\
+    <|im_start|>assistant\n<think>\n\n</think>\n\n";
 
 fn defaults() -> Json {
     inherit(json!({"head_dim": 128}), qwen2::defaults())

@@ -74,6 +74,17 @@ impl<'a> Metadata<'a> {
         self.tensors.contains_key(&format!("blk.{layer}.{tensor}"))
     }
 
+    /// The rows of a module outside the layers, if the file has it. A matrix of one row may be stored as a vector.
+    pub fn rows(&self, module: &str) -> Option<usize> {
+        let shape = &self.tensors.get(&format!("{module}.weight"))?.shape;
+        Some(if shape.len() > 1 { shape[0] } else { 1 })
+    }
+
+    /// Whether a module outside the layers has a bias.
+    pub fn has_bias(&self, module: &str) -> bool {
+        self.tensors.contains_key(&format!("{module}.bias"))
+    }
+
     /// Whether any layer has it.
     pub fn has_anywhere(&self, tensor: &str) -> bool {
         self.tensors.keys().any(|name| name.splitn(3, '.').nth(2) == Some(tensor))

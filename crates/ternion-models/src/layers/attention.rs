@@ -1,4 +1,4 @@
-//! Causal self-attention with grouped keys and values.
+//! Self-attention with grouped keys and values.
 
 use ternion_plan::{AttentionSpec, Projection, Value};
 
@@ -44,6 +44,7 @@ impl Attention {
     }
 
     /// The whole block. With a `window`, a token sees only that many of the latest positions, its own included.
+    /// If it looks both ways, it sees as many of the next.
     pub fn forward(
         &self,
         net: &mut Net<'_>,
@@ -99,7 +100,14 @@ impl Attention {
             Some(eps) => Some([norm("q_norm", eps)?, norm("k_norm", eps)?]),
             None => None,
         };
-        Ok(AttentionSpec { window, norms, rotations, soft_cap, ..AttentionSpec::new(head_dim, scale) })
+        Ok(AttentionSpec {
+            window,
+            norms,
+            rotations,
+            horizons: net.horizons,
+            soft_cap,
+            ..AttentionSpec::new(head_dim, scale)
+        })
     }
 
     pub fn output(&self, net: &mut Net<'_>, block: &str, h: Value) -> Recorded {

@@ -1,5 +1,6 @@
-//! What decoder-only models share: the embedding at one end of the residual stream, and the head at the other.
+//! What all families share: the embedding at one end of the residual stream, and the head at the other.
 
+use ternion_formats::rows::{select, select_rows};
 use ternion_plan::{Activation, LinearLayer, Value, Weight};
 
 use super::{Net, Recorded};
@@ -32,27 +33,47 @@ impl Decoder {
     /// The rows of `x` that the dense block which ends `layer` must take. No other token reads the result of the last
     /// layer's, so that one takes only the tokens whose logits are wanted.
     pub fn needed_rows(&self, net: &mut Net<'_>, layer: usize, x: Value) -> Value {
-        if layer + 1 == self.layers { net.plan.outputs(x) } else { x }
+        if layer + 1 == self.layers { net.outputs(x) } else { x }
     }
 
     /// The last norm, and the projection to logits. `table` is from [`Self::embed`].
     pub fn head(&self, net: &mut Net<'_>, table: Weight, x: Value) -> Recorded {
         net.leave_layers();
-        let x = net.plan.outputs(x);
+        let x = net.outputs(x);
         let x = net.rms_norm("model.norm", x, self.eps)?;
         self.logits(net, table, x)
     }
 
     /// The projection to logits alone, of the output rows `x`.
     pub fn logits(&self, net: &mut Net<'_>, table: Weight, x: Value) -> Recorded {
-        let scale = self.logit_scale / self.logit_cap.unwrap_or(1.0);
         let head = match net.tied_head {
-            true => LinearLayer::tied(table.scaled(scale)),
-            false => net.plan.layer(net.load("lm_head", x, self.vocab_size, false)?, scale),
+            _ if net.gives_states => return Ok(x),
+            true => LinearLayer::tied(table.scaled(self.head_scale())),
+            false => net.plan.layer(net.load("lm_head", x, self.vocab_size, false)?, self.head_scale()),
         };
+        Ok(self.apply_head(net, head, x))
+    }
+
+    /// Likewise, for only these `tokens`, each of which is in the vocabulary.
+    pub fn logits_of(&self, net: &mut Net<'_>, tokens: &[u32], x: Value) -> Recorded {
+        let rows = Vec::from_iter(tokens.iter().map(|&token| token as usize..token as usize + 1));
+        let head = if net.tied_head {
+            let table = net.load_table("model.embed_tokens", self.vocab_size, self.hidden_size)?;
+            LinearLayer::tied(net.plan.matrix(select(&table, &rows)).scaled(self.head_scale()))
+        } else {
+            net.plan.layer(select_rows(&net.load("lm_head", x, self.vocab_size, false)?, &rows), self.head_scale())
+        };
+        Ok(self.apply_head(net, head, x))
+    }
+
+    fn head_scale(&self) -> f32 {
+        self.logit_scale / self.logit_cap.unwrap_or(1.0)
+    }
+
+    fn apply_head(&self, net: &mut Net<'_>, head: LinearLayer, x: Value) -> Value {
         let [logits] = net.plan.project(x, [head]);
-        let Some(cap) = self.logit_cap else { return Ok(logits) };
+        let Some(cap) = self.logit_cap else { return logits };
         let bounded = net.plan.activate(Activation::Tanh, logits);
-        Ok(net.plan.scale(bounded, cap))
+        net.plan.scale(bounded, cap)
     }
 }

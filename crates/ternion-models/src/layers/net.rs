@@ -1,7 +1,7 @@
 //! A plan while it is being recorded, and the weights that go into it: projections, norms and vectors.
 
 use ternion_formats::rows::{of_part, select_rows};
-use ternion_plan::{Builder, InputPrecision, Norm, Projection, Value, Weight, WeightSource};
+use ternion_plan::{Builder, Error, InputPrecision, Layout, Matrix, Norm, Projection, Value, Weight, WeightSource};
 
 /// What recording gives, unless a weight is missing or has the wrong shape.
 pub type Recorded<T = Value> = ternion_plan::Result<T>;
@@ -12,12 +12,21 @@ pub struct Net<'a> {
     pub(super) weights: &'a dyn WeightSource,
     /// Whether the checkpoint's embedding is also its head.
     pub(super) tied_head: bool,
+    /// Whether the pass ends before the head, with a row for every token.
+    pub gives_states: bool,
+    /// Set if tokens see later ones.
+    pub horizons: Option<Value>,
     prefix: String,
 }
 
 impl<'a> Net<'a> {
     pub fn new(plan: Builder, weights: &'a dyn WeightSource, tied_head: bool) -> Self {
-        Self { plan, weights, tied_head, prefix: String::new() }
+        Self { plan, weights, tied_head, gives_states: false, horizons: None, prefix: String::new() }
+    }
+
+    /// The rows of `x` that the result is made of.
+    pub fn outputs(&mut self, x: Value) -> Value {
+        if self.gives_states { x } else { self.plan.outputs(x) }
     }
 
     pub fn enter_layer(&mut self, layer: usize) {
@@ -52,9 +61,14 @@ impl<'a> Net<'a> {
 
     /// A LayerNorm with a bias.
     pub fn layer_norm(&mut self, module: &str, x: Value, eps: f32) -> Recorded {
+        self.layer_norm_with(module, x, eps, true)
+    }
+
+    /// One that has a bias only if it is `biased`.
+    pub fn layer_norm_with(&mut self, module: &str, x: Value, eps: f32, biased: bool) -> Recorded {
         let norm = self.norm(module, x.width, eps)?;
-        let bias = self.vector(&format!("{module}.bias"), x.width)?;
-        Ok(self.plan.layer_norm(x, norm, Some(bias)))
+        let bias = biased.then(|| self.vector(&format!("{module}.bias"), x.width)).transpose()?;
+        Ok(self.plan.layer_norm(x, norm, bias))
     }
 
     /// Normalizes each of `groups` parts of `x` by itself, with a weight for every column.
@@ -73,7 +87,20 @@ impl<'a> Net<'a> {
     }
 
     pub fn embedding(&mut self, module: &str, rows: usize, cols: usize) -> Recorded<Weight> {
-        Ok(self.plan.matrix(self.weights.embedding(&self.path(module), rows, cols)?))
+        Ok(self.plan.matrix(self.load_table(module, rows, cols)?))
+    }
+
+    pub fn load_table(&self, module: &str, rows: usize, cols: usize) -> Recorded<Matrix> {
+        self.weights.embedding(&self.path(module), rows, cols)
+    }
+
+    /// A small table of floats, row after row.
+    pub fn table_numbers(&self, module: &str, rows: usize, cols: usize) -> Recorded<Vec<f32>> {
+        let table = self.weights.float_router(&self.path(module), rows, cols)?;
+        let Layout::Dense(dtype) = table.layout else {
+            return Err(Error::Weights(format!("`{module}` is quantized, but must be floats")));
+        };
+        Ok(dtype.decode(&table.read()?).into_iter().map(|number| number as f32).collect())
     }
 
     /// Loads a projection from `x` to `outputs` columns, and applies it.

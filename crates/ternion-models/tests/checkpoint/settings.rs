@@ -21,6 +21,8 @@ fn sampling_is_greedy_unless_asked_for() {
     let expected = |temperature, top_k, top_p, min_p| GenerationDefaults {
         stop_tokens: vec![],
         suppress_tokens: vec![],
+        system: None,
+        stops: vec![],
         temperature,
         top_k,
         top_p,

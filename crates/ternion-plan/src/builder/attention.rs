@@ -112,7 +112,18 @@ impl Builder {
     }
 
     fn attend(&mut self, q: Value, cache: Cache, batch: Batch, spec: AttentionSpec) -> Value {
-        let AttentionSpec { head_dim, scale, window, norms, value_norm, rotations, horizons, soft_cap, sinks, relative_bias } = spec;
+        let AttentionSpec {
+            head_dim,
+            scale,
+            window,
+            norms,
+            value_norm,
+            rotations,
+            horizons,
+            soft_cap,
+            sinks,
+            relative_bias,
+        } = spec;
         let heads = q.width / head_dim;
         assert!(head_dim == cache.keys.head_dim && q.width.is_multiple_of(cache.heads * head_dim));
         assert!(window != Some(0) && rotations.is_none_or(|rotations| rotations.width <= head_dim));

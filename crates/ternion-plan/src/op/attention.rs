@@ -109,7 +109,18 @@ pub struct Attention {
 impl Attention {
     /// Plain causal attention over the whole context.
     pub fn causal(q: Value, cache: Cache, batch: Batch, scale: f32, out: Value) -> Self {
-        Self { q, cache, batch, scale, window: None, horizons: None, soft_cap: None, sinks: None, relative_bias: None, out }
+        Self {
+            q,
+            cache,
+            batch,
+            scale,
+            window: None,
+            horizons: None,
+            soft_cap: None,
+            sinks: None,
+            relative_bias: None,
+            out,
+        }
     }
 
     /// Query heads.

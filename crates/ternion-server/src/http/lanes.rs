@@ -16,8 +16,8 @@ use crate::{ApiError, Result};
 
 /// The requests that are worked on at once in a lane, for each [`Size`]. These limits are the whole process's.
 const WIDTHS: [usize; 3] = [4, 2, 1];
-/// The blocking threads that fill every lane, with two more that write responses.
-pub const BLOCKING_THREADS: usize = 2 * (WIDTHS[0] + WIDTHS[1] + WIDTHS[2]) + 2;
+/// The blocking threads that fill every lane, with two more that write responses, and one that looks for models.
+pub const BLOCKING_THREADS: usize = 2 * (WIDTHS[0] + WIDTHS[1] + WIDTHS[2]) + 3;
 
 static PLAIN: [Semaphore; 3] = lanes();
 static WITH_GRAMMAR: [Semaphore; 3] = lanes();
@@ -34,7 +34,15 @@ pub async fn with_json<T: Send + 'static>(
     with_expanding_json(body, |_| 0, work).await
 }
 
-/// Likewise, for a body that may refer to stored items. `stored_bytes` gives their size.
+/// For a quick look at a body that is read in full later.
+pub async fn glance<T: Send + 'static>(
+    bytes: Bytes,
+    look: impl FnOnce(Value) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    Lane { size: Size::of(bytes.len()), has_grammar: false }.run(bytes, look).await
+}
+
+/// Like [`with_json`], for a body that may refer to stored items. `stored_bytes` gives their size.
 pub async fn with_expanding_json<T: Send + 'static>(
     body: Body,
     stored_bytes: impl FnOnce(&Value) -> usize + Send + 'static,

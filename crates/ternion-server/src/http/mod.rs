@@ -3,9 +3,11 @@
 mod access;
 mod body;
 mod budget;
+mod choosing;
 mod connections;
 mod generation;
 mod lanes;
+mod ollama;
 mod page;
 mod routes;
 
@@ -30,7 +32,7 @@ pub use self::body::MAX_BODY_BYTES;
 use self::connections::Connections;
 pub use self::lanes::BLOCKING_THREADS;
 use self::routes::{Loaded, Model};
-use crate::Api;
+use crate::Models;
 
 /// A connection that sends no request or reads nothing for this long is closed. Proxies give up on theirs sooner.
 const IDLE_CONNECTION: Duration = Duration::from_secs(120);
@@ -51,13 +53,13 @@ pub struct Endpoint {
     pub access: Access,
 }
 
-/// Serves the model that `api` loads until `stop` completes. Then it takes no more connections, and returns once its
-/// requests are answered. While the model loads, `/health` says so, and other requests wait.
-pub async fn serve(endpoint: Endpoint, api: impl Future<Output = Arc<Api>>, stop: impl Future<Output = ()>) {
+/// Serves `models` until `stop` completes. Then it takes no more connections, and returns once its requests are
+/// answered. Until `models` is ready, `/health` says so, and other requests wait.
+pub async fn serve(endpoint: Endpoint, models: impl Future<Output = Arc<Models>>, stop: impl Future<Output = ()>) {
     let model = Model::default();
     let load = async {
         // Nothing else sets it.
-        let _ = model.set(Loaded::new(api.await));
+        let _ = model.set(Loaded::new(models.await));
         pending().await
     };
     let graceful = GracefulShutdown::new();
@@ -112,7 +114,6 @@ async fn stays_idle(model: &Model) {
     let mut idle_ticks = 0;
     while idle_ticks < TICKS {
         sleep(LINGER / TICKS).await;
-        let activity = model.get().map(|loaded| loaded.api.service.activity()).unwrap_or_default();
-        idle_ticks = if activity.running + activity.waiting == 0 { idle_ticks + 1 } else { 0 };
+        idle_ticks = if model.get().is_none_or(|loaded| loaded.models.is_idle()) { idle_ticks + 1 } else { 0 };
     }
 }

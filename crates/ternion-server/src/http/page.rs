@@ -7,7 +7,7 @@ use axum::routing::get;
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
 /// Each file's path, type and text.
-const FILES: [(&str, &str, &str); 10] = [
+const FILES: [(&str, &str, &str); 11] = [
     ("/", "text/html; charset=utf-8", include_str!("../../page/index.html")),
     ("/page/icon.svg", "image/svg+xml", include_str!("../../page/icon.svg")),
     ("/page/style.css", "text/css; charset=utf-8", include_str!("../../page/style.css")),
@@ -15,6 +15,7 @@ const FILES: [(&str, &str, &str); 10] = [
     ("/page/chat.js", SCRIPT, include_str!("../../page/chat.js")),
     ("/page/dom.js", SCRIPT, include_str!("../../page/dom.js")),
     ("/page/markdown.js", SCRIPT, include_str!("../../page/markdown.js")),
+    ("/page/models.js", SCRIPT, include_str!("../../page/models.js")),
     ("/page/settings.js", SCRIPT, include_str!("../../page/settings.js")),
     ("/page/storage.js", SCRIPT, include_str!("../../page/storage.js")),
     ("/page/transcript.js", SCRIPT, include_str!("../../page/transcript.js")),

@@ -101,7 +101,7 @@ impl Choice {
 
     fn delta(&mut self, piece: Piece) -> Result<Delta> {
         let mut delta = Delta { index: self.index, ..self.echo()? };
-        self.pace.note(&self.api.metrics, &piece);
+        self.pace.note(&self.api.latencies, &piece);
         if self.echo_only {
             delta.ending = piece.ending.and(Some(Ending::Length));
         } else {

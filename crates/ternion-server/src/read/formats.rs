@@ -33,7 +33,7 @@ pub fn may_compile(body: &Value) -> bool {
         inner.any(|it| it["strict"] == true || it["format"]["type"] == "grammar") || members.any(is_bound)
     }
     let formats = FIELDS.iter().map(|(name, _)| &body[name]);
-    let mut formats = formats.chain([&body["text"]["format"], &body["output_config"]["format"]]);
+    let mut formats = formats.chain([&body["text"]["format"], &body["output_config"]["format"], &body["format"]]);
     let choice = body["tool_choice"].get("type").unwrap_or(&body["tool_choice"]);
     let is_forced = !choice.is_null() && choice != "auto" && choice != "none";
     let added_tools = body["input"].as_array().into_iter().flatten();

@@ -77,6 +77,13 @@ pub const IN_STRUCTURED_OUTPUTS: &[Unsupported] = &[
     (&["disable_any_whitespace", "whitespace_pattern"], is_off, "rules for white space"),
 ];
 
+pub const IN_ENCODING: &[Unsupported] = &[
+    (&["add_special_tokens"], |it| *it == true, "texts without the tokenizer's special tokens, other than as ids,"),
+    (&["truncation_side", "truncation_direction"], |it| *it == "right" || *it == "Right", "cuts at a text's start"),
+    (&["embed_dtype", "output_dtype"], |it| *it == "float32" || *it == "float", "numbers other than 32-bit floats"),
+    (&["rank_fields", "max_chunks_per_doc"], is_off, "documents in several parts"),
+];
+
 pub const IN_MESSAGE: &[Unsupported] =
     &[(&["function_call"], never, "calls, other than as `tool_calls`,"), (&["audio"], never, "inputs other than text")];
 

@@ -94,27 +94,27 @@ impl Input {
     }
 }
 
-impl Api {
+impl Store {
     /// How much a request for a response brings in from the store.
     pub(crate) fn stored_bytes(&self, body: &Value) -> usize {
-        let previous = body[PREVIOUS].as_str().and_then(|id| self.store.response(id));
-        let items = body["input"].as_array().into_iter().flatten().filter_map(|it| self.store.item(reference(it)?));
+        let previous = body[PREVIOUS].as_str().and_then(|id| self.response(id));
+        let items = body["input"].as_array().into_iter().flatten().filter_map(|it| self.item(reference(it)?));
         previous.map_or(0, |(_, turn)| turn.history_bytes) + items.map(|item| item.bytes()).sum::<usize>()
     }
 
     /// Its JSON.
     pub(crate) fn stored_response(&self, id: &str) -> Result<String> {
-        Ok(self.store.response(id).ok_or_else(|| missing("response"))?.0.to_string())
+        Ok(self.response(id).ok_or_else(|| missing("response"))?.0.to_string())
     }
 
     pub(crate) fn delete_response(&self, id: &str) -> Result<Value> {
-        let deleted = self.store.delete(id).then(|| json!({"id": id, "object": "response.deleted", "deleted": true}));
+        let deleted = self.delete(id).then(|| json!({"id": id, "object": "response.deleted", "deleted": true}));
         deleted.ok_or_else(|| missing("response"))
     }
 
     /// The JSON of one page of all that a response followed. `query` may have `order`, `after` and `limit`.
     pub(crate) fn input_items(&self, id: &str, query: &str) -> Result<String> {
-        let (_, turn) = self.store.response(id).ok_or_else(|| missing("response"))?;
+        let (_, turn) = self.response(id).ok_or_else(|| missing("response"))?;
         let option = |name: &str| query.split('&').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
         let mut items = turn.input();
         match option("order") {

@@ -1,5 +1,6 @@
 //! The tokenizer that a `tokenizer.json` describes.
 
+mod framing;
 mod infill;
 mod pieces;
 
@@ -41,11 +42,11 @@ impl Tokenizer {
         Self::new(json.parse().map_err(|cause| error(format!("this is not a valid tokenizer: {cause}")))?)
     }
 
-    /// Reads a description that Ternion wrote itself, whose model is BPE.
+    /// Reads a description that Ternion wrote itself.
     pub fn from_json(json: &str) -> Result<Self> {
-        // Naming the model's type spares the vocabulary two copies.
+        // Naming the model's type spares the vocabulary two copies. Only encoders have another.
         type Bpe = TokenizerImpl<BPE, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
-        Self::new(json.parse::<Bpe>().map_err(failure)?.into())
+        Self::new(json.parse::<Bpe>().map(Into::into).or_else(|_| json.parse()).map_err(failure)?)
     }
 
     fn new(mut inner: tokenizers::Tokenizer) -> Result<Self> {

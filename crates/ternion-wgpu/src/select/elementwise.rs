@@ -51,7 +51,12 @@ impl Selector {
             Pooling::RootMean => "root_mean",
             Pooling::WeightedMean => "weighted_mean",
         };
-        self.elementwise("pool", out).unsliced().set("pooling", pooling).whole("x", x).whole("spans", spans).whole("skipped", skipped)
+        self.elementwise("pool", out)
+            .unsliced()
+            .set("pooling", pooling)
+            .whole("x", x)
+            .whole("spans", spans)
+            .whole("skipped", skipped)
     }
 
     pub(super) fn add_expert_bias(self, x: Value, biases: Value, chosen: Value, out: Value) -> Launch {

@@ -39,7 +39,15 @@ fn decoding_engine() -> (Engine, Arc<Gpu>) {
     let plan = ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap();
     let workload = Workload::Batch(1);
     let no_fuse = NoFuse::default();
-    let limits = Limits { model_context: 64, context: None, workload, step_tokens: 32, max_memory: None, no_fuse };
+    let limits = Limits {
+        model_context: 64,
+        context: None,
+        workload,
+        step_tokens: 32,
+        max_memory: None,
+        free_memory: None,
+        no_fuse,
+    };
     let blueprint = Blueprint::new(plan, &backend, limits).unwrap();
     let mut engine = Engine::load(Box::new(backend), blueprint).unwrap();
     engine.submit(Request { prompt: vec![5, 6, 7], max_tokens: 40, ..Request::default() }).unwrap();

@@ -60,7 +60,8 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let mut builder = args.weights.builder(&args.load).context_size(args.load.model.ctx_size.unwrap_or(length));
     let backend = builder.open_device()?;
     let device = Device::of(&*backend);
-    let Opened { config, weights, draft } = args.weights.open(&mut builder, &*backend)?;
+    let Opened { config, weights, pipeline, draft } = args.weights.open(&mut builder, &*backend)?;
+    builder.expect_generator(pipeline.as_ref())?;
     let blueprint = builder.blueprint(&config, &*weights, draft.as_ref(), &*backend, Workload::Batch(work.batch))?;
     let lengths = work.prompt + 1..=work.prompt + work.tokens;
     let row = settings.row(&GenerationDefaults::NEUTRAL, 0);

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use indicatif::DecimalBytes;
 use serde_json::json;
-use ternion_hub::{Cached, Purpose};
+use ternion_hub::{Cached, Foreign, Purpose};
 
 use super::{Outcome, terminal};
 use crate::download::{CHECKS, Reporter};
@@ -45,19 +45,30 @@ pub fn pull(args: PullArgs, out: &mut impl Write) -> Outcome {
 
 pub fn list(args: ListArgs, out: &mut impl Write) -> Outcome {
     let (cache, models) = ternion_hub::list_cache(CHECKS)?;
+    let foreign = ternion_hub::list_foreign();
     if args.json {
         let entry = |Cached { name, bytes, place, is_damaged }: &Cached| {
             let (commit, path) = place.as_ref().map(|(commit, path)| (commit, path.to_string_lossy())).unzip();
             let complete = place.is_some() && !is_damaged;
             json!({"name": name, "bytes": bytes, "complete": complete, "commit": commit, "path": path})
         };
-        let models: Vec<_> = models.iter().map(entry).collect();
+        let foreign_entry = |Foreign { name, bytes, path, owner, .. }: &Foreign| {
+            let (path, owner) = (path.to_string_lossy(), owner.to_string());
+            json!({"name": name, "bytes": bytes, "complete": true, "commit": null, "path": path, "owner": owner})
+        };
+        let models = Vec::from_iter(models.iter().map(entry).chain(foreign.iter().map(foreign_entry)));
         return Ok(writeln!(out, "{}", json!({"cache": cache.to_string_lossy(), "models": models}))?);
     }
-    if models.is_empty() {
+    if models.is_empty() && foreign.is_empty() {
         terminal::note(format_args!("{} has no models; `ternion pull owner/name` fetches one", cache.display()));
     }
-    let width = models.iter().map(|model| model.name.chars().count()).max().unwrap_or(0);
+    let width = models
+        .iter()
+        .map(|it| &it.name)
+        .chain(foreign.iter().map(|it| &it.name))
+        .map(|name| name.chars().count())
+        .max()
+        .unwrap_or(0);
     for Cached { name, bytes, place, is_damaged } in &models {
         let state = match place {
             None => "unfinished".into(),
@@ -65,6 +76,9 @@ pub fn list(args: ListArgs, out: &mut impl Write) -> Outcome {
             Some((commit, _)) => format!("{commit:.7}"),
         };
         writeln!(out, "{name:width$}  {:>9}  {state}", DecimalBytes(*bytes).to_string())?;
+    }
+    for Foreign { name, bytes, owner, .. } in &foreign {
+        writeln!(out, "{name:width$}  {:>9}  {owner}", DecimalBytes(*bytes).to_string())?;
     }
     Ok(())
 }

@@ -8,6 +8,8 @@ use ternion_engine::megabytes;
 
 use super::options::{DEVICE_VARIABLE, device};
 use super::{Failure, Outcome};
+use ternion_cpu::Threads;
+
 use crate::routing::SelfCheck;
 use crate::{BackendKind, Device, routing};
 
@@ -47,7 +49,7 @@ pub fn welcome(out: &mut impl Write) -> Outcome {
     const BUNDLED: &str = "models/story-bitnet";
     let named = std::env::var(DEVICE_VARIABLE).ok().map(|name| device(&name)).transpose();
     let choice = named.map_err(Failure::Usage)?.unwrap_or_default();
-    let device = Device(routing::resolve(choice, Some(1), SelfCheck::Skip)?.info().clone());
+    let device = Device(routing::resolve(choice, &Threads::new(Some(1)), SelfCheck::Skip)?.info().clone());
     let (model, prompt) = match Path::new(BUNDLED).is_dir() {
         true => (BUNDLED, "Tell me a story about a brave fox."),
         false => ("HuggingFaceTB/SmolLM2-135M-Instruct", "Why is the sky blue?"),

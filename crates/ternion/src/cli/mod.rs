@@ -6,6 +6,7 @@ mod cache;
 mod chat;
 mod convert;
 mod devices;
+mod embed;
 mod escape;
 mod generate;
 mod options;
@@ -48,17 +49,19 @@ enum Command {
     Generate(generate::Args),
     /// Hold a conversation in the terminal
     Chat(chat::Args),
-    /// Serve many users at once, with OpenAI's and Anthropic's protocols and a chat page
+    /// Serve models to many users at once, with OpenAI's, Anthropic's and Ollama's protocols and a chat page
     Serve(serve::Args),
     /// Answer a file of requests, one on each line
     Batch(batch::Args),
+    /// Turn each line of a file into a vector
+    Embed(embed::Args),
     /// Measure how probable a model finds a text
     Score(score::Args),
     /// Measure prefill and decode speed
     Bench(bench::Args),
     /// Download a model from the hub
     Pull(cache::PullArgs),
-    /// List the models that have been downloaded
+    /// List the models that have been downloaded, by Ollama and LM Studio too
     List(cache::ListArgs),
     /// Delete a downloaded model
     Rm(cache::RemoveArgs),
@@ -84,6 +87,15 @@ enum Failure {
     Failed(String),
     /// Nobody reads the output any more, as after `| head`.
     OutputClosed,
+}
+
+impl Failure {
+    fn into_message(self) -> String {
+        match self {
+            Self::Usage(message) | Self::Failed(message) => message,
+            Self::OutputClosed => "the output is closed".into(),
+        }
+    }
 }
 
 type Outcome<T = ()> = Result<T, Failure>;
@@ -148,6 +160,7 @@ pub fn main() -> ExitCode {
         Some(Command::Chat(args)) => chat::run(args, out),
         Some(Command::Serve(args)) => serve::run(args),
         Some(Command::Batch(args)) => batch::run(args),
+        Some(Command::Embed(args)) => embed::run(args, out),
         Some(Command::Score(args)) => score::run(args, out),
         Some(Command::Bench(args)) => bench::run(args, out),
         Some(Command::Pull(args)) => cache::pull(args, out),

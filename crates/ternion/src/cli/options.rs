@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use clap::ValueEnum;
 use clap::builder::RangedU64ValueParser;
 use serde_json::Value;
-use ternion_engine::{Engine, Limits, Setting, Speculation};
+use ternion_engine::{Limits, Setting, Speculation};
 use ternion_formats::Weights;
+use ternion_formats::pipeline::Pipeline;
 use ternion_models::{Bits, Checkpoint, ModelConfig, RandomFormat, RandomWeights};
 use ternion_plan::{Backend, NoFuse};
 use ternion_server::Defaults;
-use ternion_service::{Prompt, Prompter, Request, Service};
+use ternion_service::{Prompt, Request, Service};
 use ternion_text::ChatTemplate;
 
 use super::sampling::SamplingOptions;
@@ -176,8 +177,8 @@ pub struct TemplateOption {
 
 impl TemplateOption {
     /// The template is compiled here too, so that an error can name its file.
-    pub fn apply(&self, builder: ModelBuilder) -> Outcome<ModelBuilder> {
-        let Some(path) = &self.chat_template else { return Ok(builder) };
+    pub fn read(&self) -> Outcome<Option<String>> {
+        let Some(path) = &self.chat_template else { return Ok(None) };
         let source = terminal::read_text(path)?;
         let refusal = |why: &dyn Display| Failure::Failed(format!("{}: {why}", path.display()));
         if source.parse::<Value>().is_ok_and(|json| json.is_object()) {
@@ -187,7 +188,11 @@ impl TemplateOption {
         if !source.contains("messages") {
             return Err(refusal(&"the template never reads `messages`, so the model would see no prompt"));
         }
-        Ok(builder.chat_template(source))
+        Ok(Some(source))
+    }
+
+    pub fn apply(&self, builder: ModelBuilder) -> Outcome<ModelBuilder> {
+        Ok(with(builder, self.read()?, ModelBuilder::chat_template))
     }
 }
 
@@ -233,15 +238,21 @@ pub struct WeightOptions {
     /// A folder, a GGUF file, or a hub name such as owner/name or owner/name:Q4_K_M
     #[arg(short, long, required_unless_present = "random", conflicts_with_all = ["random", "weights", "head"])]
     model: Option<String>,
+    #[command(flatten)]
+    random: RandomOptions,
+}
+
+#[derive(clap::Args)]
+pub struct RandomOptions {
     /// Use random weights in this shape: bitnet-2b, gemma4-26b-a4b, gemma4-31b, gpt-oss-20b, llama-1b, llama-8b,
     /// qwen3-30b-a3b, or the path of a config.json
-    #[arg(long, value_name = "SHAPE", conflicts_with = "draft_model")]
-    random: Option<String>,
+    #[arg(id = "random", long, value_name = "SHAPE", conflicts_with = "draft_model")]
+    pub shape: Option<String>,
     /// The format of the random projections [default: ternary for BitNet, else bf16]
-    #[arg(long, value_name = "FORMAT")]
+    #[arg(long, value_name = "FORMAT", requires = "random")]
     weights: Option<Format>,
     /// The format of the random embedding and head [default: bf16]
-    #[arg(long, value_name = "FORMAT")]
+    #[arg(long, value_name = "FORMAT", requires = "random")]
     head: Option<Format>,
 }
 
@@ -272,6 +283,7 @@ impl From<Format> for RandomFormat {
 pub struct Opened {
     pub config: ModelConfig,
     pub weights: Box<dyn Weights>,
+    pub pipeline: Option<Pipeline>,
     pub draft: Option<Checkpoint>,
 }
 
@@ -282,29 +294,21 @@ impl WeightOptions {
 
     /// The model's name or shape, as it was given.
     pub fn name(&self) -> &str {
-        self.model.as_deref().or(self.random.as_deref()).unwrap_or_default()
+        self.model.as_deref().or(self.random.shape.as_deref()).unwrap_or_default()
     }
 
     pub fn open(&self, builder: &mut ModelBuilder, backend: &dyn Backend) -> Outcome<Opened> {
-        if let Some((config, weights)) = self.random()? {
-            return Ok(Opened { config, weights: Box::new(weights), draft: None });
+        if let Some((config, weights)) = self.random.read()? {
+            return Ok(Opened { config, weights: Box::new(weights), pipeline: None, draft: None });
         }
-        let (Checkpoint { config, weights, .. }, draft) = builder.open_checkpoints(backend)?;
-        Ok(Opened { config, weights, draft })
+        let (Checkpoint { config, weights, pipeline, .. }, draft) = builder.open_checkpoints(backend)?;
+        Ok(Opened { config, weights, pipeline, draft })
     }
+}
 
-    /// Loads an engine for many callers. Random weights get a stand-in for a tokenizer.
-    pub fn load_shared(&self, builder: &mut ModelBuilder) -> Outcome<(Engine, Prompter)> {
-        let workload = builder.shared_workload();
-        let Some((config, weights)) = self.random()? else { return Ok(builder.load_checkpoint(workload)?) };
-        let backend = builder.open_device()?;
-        let blueprint = builder.blueprint(&config, &weights, None, &*backend, workload)?;
-        let prompter = Prompter::stand_in(config.vocab_size, builder.chat_template.as_deref())?;
-        Ok((Engine::load(backend, blueprint).map_err(Error::engine)?, prompter))
-    }
-
-    fn random(&self) -> Outcome<Option<(ModelConfig, RandomWeights)>> {
-        let Some(shape) = &self.random else { return Ok(None) };
+impl RandomOptions {
+    pub fn read(&self) -> Outcome<Option<(ModelConfig, RandomWeights)>> {
+        let Some(shape) = &self.shape else { return Ok(None) };
         let config = match ModelConfig::preset(shape) {
             Some(config) => config,
             None if Path::new(shape).exists() => ModelConfig::read_shape(Path::new(shape)).map_err(Error::model)?,

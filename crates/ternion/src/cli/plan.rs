@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use serde_json::json;
-use ternion_engine::{Blueprint, LoweredStage, Memory, Model, Workload, megabytes};
+use ternion_engine::{LoweredStage, Memory, Model, Workload, megabytes};
 use ternion_plan::Lowered;
 
 use super::Outcome;
@@ -24,11 +24,17 @@ pub struct Args {
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let mut builder = args.weights.builder(&args.load);
     let backend = builder.open_device()?;
-    let Opened { config, mut weights, mut draft } = args.weights.open(&mut builder, &*backend)?;
+    let Opened { config, mut weights, pipeline, mut draft } = args.weights.open(&mut builder, &*backend)?;
     weights.outline();
     draft.iter_mut().for_each(|draft| draft.weights.outline());
-    let Blueprint { programs, context, memory, .. } =
-        builder.blueprint(&config, &*weights, draft.as_ref(), &*backend, Workload::Batch(1))?;
+    let (programs, context, memory) = if let Some(pipeline) = &pipeline {
+        // Which tokens a reranker compares changes neither its memory nor its kernels.
+        let blueprint = builder.encoder_blueprint(&config, pipeline, &*weights, &|_| Some(0), &*backend)?;
+        (blueprint.programs, blueprint.context, blueprint.memory)
+    } else {
+        let blueprint = builder.blueprint(&config, &*weights, draft.as_ref(), &*backend, Workload::Batch(1))?;
+        (blueprint.programs, blueprint.context, blueprint.memory)
+    };
     let device = Device::of(&*backend);
     if args.json {
         let step = |s: &Lowered| json!({"op": s.op.to_string(), "kernel": s.kernel, "fallback_of": s.fallback_of});

@@ -53,7 +53,8 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     }
     cases.retain(|case| args.ops.is_empty() || args.ops.iter().any(|asked| picks(asked, case.op.name())));
 
-    let mut backend = routing::resolve(args.target.device, args.target.threads, SelfCheck::Skip)?;
+    let mut backend =
+        routing::resolve(args.target.device, &ternion_cpu::Threads::new(args.target.threads), SelfCheck::Skip)?;
     if let Err(why) = verify::anticipate(&mut *backend, &cases) {
         // Each case then compiles for itself, so that the report shows which of them this touches.
         tracing::info!("{why}");

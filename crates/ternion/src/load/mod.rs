@@ -1,15 +1,22 @@
 //! The options for loading a model.
 
+mod encoder;
+mod share;
 mod steps;
 mod vocabulary;
 
+use std::path::PathBuf;
+
+use ternion_cpu::Threads;
 use ternion_engine::Workload;
+use ternion_formats::pipeline::Task;
 use ternion_models::Bits;
 use ternion_plan::CacheType;
 use ternion_service::Service;
 
+pub(crate) use self::share::Share;
 use crate::download::Reporter;
-use crate::{DeviceChoice, Download, Model, Result, SharedModel};
+use crate::{DeviceChoice, Download, Embedder, Model, Reranker, Result, SharedModel};
 
 /// A format that float weights can be given while they load: MLX's affine codes, in groups of 64, or of 32
 /// where only that divides a row.
@@ -51,7 +58,7 @@ impl KvCache {
     }
 }
 
-/// Options for loading a [`Model`] or a [`SharedModel`].
+/// Options for loading a [`Model`], a [`SharedModel`], an [`Embedder`] or a [`Reranker`].
 ///
 /// ```
 /// use ternion::{BackendKind, Model};
@@ -69,13 +76,17 @@ pub struct ModelBuilder {
     no_fuse: String,
     quantization: Option<Quantization>,
     kv_cache: KvCache,
-    context: Option<usize>,
-    max_memory: Option<u64>,
-    threads: Option<usize>,
+    pub(crate) context: Option<usize>,
+    pub(crate) max_memory: Option<u64>,
+    pub(crate) threads: Threads,
+    /// Set where other models share the device.
+    pub(crate) share: Option<Share>,
+    /// Where the model is, if it has been found already. Nothing is downloaded then.
+    pub(crate) path: Option<PathBuf>,
     max_batch: Option<usize>,
     max_queue: usize,
     prompt_lookup: bool,
-    draft_model: Option<String>,
+    pub(crate) draft_model: Option<String>,
     pub(crate) draft_tokens: Option<usize>,
     pub(crate) chat_template: Option<String>,
     reporter: Reporter,
@@ -91,7 +102,9 @@ impl ModelBuilder {
             kv_cache: KvCache::default(),
             context: None,
             max_memory: None,
-            threads: None,
+            threads: Threads::new(None),
+            share: None,
+            path: None,
             max_batch: None,
             max_queue: Service::DEFAULT_QUEUE,
             prompt_lookup: false,
@@ -142,7 +155,7 @@ impl ModelBuilder {
 
     /// CPU threads. The default is one for each core that the process may use.
     pub fn threads(mut self, threads: usize) -> Self {
-        self.threads = Some(threads);
+        self.threads = Threads::new(Some(threads));
         self
     }
 
@@ -205,5 +218,15 @@ impl ModelBuilder {
     pub fn load_shared(mut self) -> Result<SharedModel> {
         let (engine, prompter) = self.load_checkpoint(self.shared_workload())?;
         self.share(engine, prompter)
+    }
+
+    /// Like [`Self::load`], for a model that embeds texts. The options for generating do not apply.
+    pub fn load_embedder(self) -> Result<Embedder> {
+        self.load_encoder(Task::Embed).map(|(service, device)| Embedder { service, device })
+    }
+
+    /// Likewise, for one that reranks documents.
+    pub fn load_reranker(self) -> Result<Reranker> {
+        self.load_encoder(Task::Rerank).map(|(service, device)| Reranker { service, device })
     }
 }

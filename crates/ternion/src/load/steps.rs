@@ -1,12 +1,14 @@
 //! The steps from a model's name to a running engine. Commands that plan or time a model take them one by one.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use ternion_engine::{Blueprint, Engine, Limits, Speculation, Workload, megabytes};
+use ternion_formats::pipeline::{Pipeline, Task};
 use ternion_formats::{Quantizer, Weights};
 use ternion_hub::Purpose;
 use ternion_models::{Checkpoint, ModelConfig};
-use ternion_plan::{Backend, Builder, NoFuse, Plan};
+use ternion_plan::{Backend, Builder, NoFuse, Plan, WeightSource};
 use ternion_service::Prompter;
 use ternion_text::ChatTemplate;
 
@@ -29,23 +31,50 @@ impl ModelBuilder {
             ChatTemplate::new(source, &Default::default()).map_err(Error::invalid)?;
         }
         let backend = self.open_device()?;
-        let mut checkpoint = self.open_checkpoint(&self.name.clone(), &*backend)?;
-        self.chat_template.iter().for_each(|source| checkpoint.text.replace_templates(source));
-        let prompter = open_prompter(&checkpoint)?;
-        let draft = self.open_draft(&checkpoint, &prompter, &*backend)?;
-        let blueprint =
-            self.blueprint(&checkpoint.config, &*checkpoint.weights, draft.as_ref(), &*backend, workload)?;
+        let checkpoint = self.open_main(&*backend)?;
+        let (blueprint, prompter) = self.plan_generator(checkpoint, &*backend, workload)?;
         Ok((Engine::load(backend, blueprint).map_err(Error::engine)?, prompter))
     }
 
+    pub(crate) fn plan_generator(
+        &mut self,
+        mut checkpoint: Checkpoint,
+        backend: &dyn Backend,
+        workload: Workload,
+    ) -> Result<(Blueprint, Prompter)> {
+        self.expect_generator(checkpoint.pipeline.as_ref())?;
+        self.chat_template.iter().for_each(|source| checkpoint.text.replace_templates(source));
+        let prompter = open_prompter(&checkpoint)?;
+        let draft = self.open_draft(&checkpoint, &prompter, backend)?;
+        Ok((self.blueprint(&checkpoint.config, &*checkpoint.weights, draft.as_ref(), backend, workload)?, prompter))
+    }
+
+    pub(crate) fn expect_generator(&self, pipeline: Option<&Pipeline>) -> Result<()> {
+        pipeline.filter(|it| !it.also_generates()).map_or(Ok(()), |it| Err(self.wrong_task(Some(it.task), None)))
+    }
+
+    pub(super) fn wrong_task(&self, own: Option<Task>, wanted: Option<Task>) -> Error {
+        let [own, wanted] = [own, wanted].map(Task::describe);
+        Error::model(format_args!("{} {own}, and this needs a model that {wanted}", self.name))
+    }
+
     pub(crate) fn open_device(&self) -> Result<Box<dyn Backend>> {
-        routing::resolve(self.device, self.threads, SelfCheck::Run)
+        routing::resolve(self.device, &self.threads, SelfCheck::Run)
+    }
+
+    pub(crate) fn open_main(&mut self, backend: &dyn Backend) -> Result<Checkpoint> {
+        let path = self.path.clone().map_or_else(|| self.locate(&self.name.clone(), backend), Ok)?;
+        let mut checkpoint = Checkpoint::open(&path).map_err(Error::model)?;
+        if let Some(foreign) = ternion_hub::find_foreign(&self.name).filter(|foreign| foreign.path == path) {
+            foreign.runnable_path().and_then(|_| foreign.apply_to(&mut checkpoint.generation)).map_err(Error::model)?;
+        }
+        Ok(checkpoint)
     }
 
     /// The model's files, and those of any draft model, for a caller that has no text.
     #[cfg(feature = "cli")]
     pub(crate) fn open_checkpoints(&mut self, backend: &dyn Backend) -> Result<(Checkpoint, Option<Checkpoint>)> {
-        let main = self.open_checkpoint(&self.name.clone(), backend)?;
+        let main = self.open_main(backend)?;
         let draft = match self.draft_model {
             Some(_) => self.open_draft(&main, &open_prompter(&main)?, backend)?,
             None => None,
@@ -60,11 +89,12 @@ impl ModelBuilder {
         backend: &dyn Backend,
     ) -> Result<Option<Checkpoint>> {
         let Some(name) = self.draft_model.clone() else { return Ok(None) };
-        let draft = self.open_checkpoint(&name, backend)?;
+        let draft = Checkpoint::open(&self.locate(&name, backend)?).map_err(Error::model)?;
         check_shared(main, prompter.tokenizer(), &draft).map(|()| Some(draft))
     }
 
-    fn open_checkpoint(&mut self, name: &str, backend: &dyn Backend) -> Result<Checkpoint> {
+    /// Downloads a model if need be.
+    pub(crate) fn locate(&mut self, name: &str, backend: &dyn Backend) -> Result<PathBuf> {
         let memory = backend.available_memory().map_err(Error::plan)?.min(self.max_memory.unwrap_or(u64::MAX));
         let purpose = Purpose::Run { memory, quantize: self.quantization.map(Quantization::bits) };
         let path = ternion_hub::locate(purpose, CHECKS, name, &mut self.reporter).map_err(|error| {
@@ -72,7 +102,7 @@ impl ModelBuilder {
             Error::new(if is_too_large { ErrorKind::OutOfMemory } else { ErrorKind::Model }, error)
         })?;
         tracing::info!("model files in {}", path.display());
-        Checkpoint::open(&path).map_err(Error::model)
+        Ok(path)
     }
 
     pub(crate) fn blueprint(
@@ -83,16 +113,14 @@ impl ModelBuilder {
         backend: &dyn Backend,
         workload: Workload,
     ) -> Result<Blueprint> {
-        let limits = Limits {
-            model_context: config.context,
-            context: self.context,
-            workload,
-            step_tokens: backend.step_tokens(),
-            max_memory: self.max_memory,
-            no_fuse: self.unfused_ops()?,
+        let record = |builder: Builder, config, weights| {
+            let builder = builder.with_cache_type(self.kv_cache.cache_type());
+            self.record(weights, |weights| ternion_models::record_on(builder, config, weights))
         };
-        let plan = self.record(Builder::default(), config, weights)?;
-        let draft_model = draft.map(|it| self.record(Builder::beside(&plan), &it.config, &*it.weights)).transpose()?;
+        let limits = self.limits(config, backend, workload)?;
+        let plan = record(Builder::default(), config, weights)?;
+        let limits = self.share.map_or(limits, |share| share.of_generator(&plan, backend, limits));
+        let draft_model = draft.map(|it| record(Builder::beside(&plan), &it.config, &*it.weights)).transpose()?;
         let speculation =
             Speculation { prompt_lookup: self.prompt_lookup, draft_model, draft_tokens: self.draft_tokens };
         let blueprint = Blueprint::speculating(plan, speculation, backend, limits).map_err(Error::engine)?;
@@ -113,11 +141,27 @@ impl ModelBuilder {
         format!("{},{more}", self.no_fuse).parse().map_err(Error::invalid)
     }
 
-    fn record(&self, builder: Builder, config: &ModelConfig, weights: &dyn Weights) -> Result<Plan> {
-        let builder = builder.with_cache_type(self.kv_cache.cache_type());
+    pub(super) fn limits(&self, config: &ModelConfig, backend: &dyn Backend, workload: Workload) -> Result<Limits> {
+        Ok(Limits {
+            model_context: config.context,
+            context: self.context,
+            workload,
+            step_tokens: backend.step_tokens(),
+            max_memory: self.max_memory,
+            free_memory: None,
+            no_fuse: self.unfused_ops()?,
+        })
+    }
+
+    /// `record` is given the weights as they will be loaded.
+    pub(super) fn record(
+        &self,
+        weights: &dyn Weights,
+        record: impl FnOnce(&dyn WeightSource) -> ternion_plan::Result<Plan>,
+    ) -> Result<Plan> {
         let plan = match self.quantization.map(|format| Quantizer::new(weights, format.bits())) {
-            Some(quantizer) => ternion_models::record_on(builder, config, &quantizer).inspect(|_| quantizer.report()),
-            None => ternion_models::record_on(builder, config, weights),
+            Some(quantizer) => record(&quantizer).inspect(|_| quantizer.report()),
+            None => record(weights),
         };
         let plan = plan.map_err(Error::plan)?;
         weights.check_unused().map(|()| plan).map_err(Error::model)

@@ -15,6 +15,7 @@ mod bitlinear;
 mod norm;
 mod tensor;
 
+use ternion_cpu::Threads;
 use ternion_plan::{Backend, Graph, NoFuse, Op, Role, Rows, Value, run_once};
 
 pub use self::bitlinear::BitLinear;
@@ -33,7 +34,7 @@ pub struct Ops {
 impl Ops {
     /// Opens a device.
     pub fn new(device: impl Into<DeviceChoice>) -> Result<Self> {
-        let backend = routing::resolve(device.into(), None, SelfCheck::Run)?;
+        let backend = routing::resolve(device.into(), &Threads::new(None), SelfCheck::Run)?;
         Ok(Self { device: Device::of(&*backend), backend, no_fuse: NoFuse::default() })
     }
 

@@ -12,7 +12,10 @@ use crate::support::{copy_of, data};
 fn a_cached_model_is_pulled_listed_run_and_removed() {
     let cache = TempDir::new().unwrap();
     let run = |args: &[&str]| {
-        let output = command(args).env("HF_HUB_CACHE", cache.path()).output().unwrap();
+        let output = command(args)
+            .envs(["HF_HUB_CACHE", "HOME", "OLLAMA_MODELS"].map(|name| (name, cache.path())))
+            .output()
+            .unwrap();
         let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         if output.status.success() { Ok(stdout) } else { Err(stderr) }
     };

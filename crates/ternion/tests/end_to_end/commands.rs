@@ -241,3 +241,23 @@ fn a_closed_pipe_ends_it_quietly() {
     let output = command(&["generate", "-m", STORY, "-p", FOX]).stdout(writer).output().unwrap();
     assert_eq!(output.status.code(), Some(0), "{}", String::from_utf8_lossy(&output.stderr));
 }
+
+#[test]
+fn embed_gives_a_vector_for_each_line_and_names_one_that_is_too_long() {
+    let model = data("encoders/bert");
+    let args = ["embed", "-m", model.to_str().unwrap(), "-f", "-"];
+    let result = json(&args, b"The fox was brave.\n\nyes\n");
+    let expected = crate::support::json(model.join("expected.json"));
+    for (line, text) in [(0, 0), (2, 1)] {
+        let (got, expected) = (numbers(&result["embeddings"][line]), numbers(&expected["plain"][text]));
+        assert!(got.len() == 32 && got.iter().zip(expected).all(|(got, expected)| (got - expected).abs() < 1e-3));
+    }
+    let lines = ternion(&args, "\u{feff}The fox was brave.\r\n\ryes\r\n \r\n".as_bytes()).stdout;
+    assert_eq!(Value::from_iter(lines.lines().map(|line| line.parse::<Value>().unwrap())), result["embeddings"]);
+    assert_eq!(json(&args, b"")["embeddings"], serde_json::json!([]));
+
+    let long = format!("fox\n{}", "fox ".repeat(400));
+    let refused = ternion(&args, long.as_bytes());
+    assert!(refused.stdout.is_empty() && refused.stderr.contains("line 2 has 402 tokens"), "{}", refused.stderr);
+    assert_eq!(json(&[&args[..], &["--truncate"]].concat(), long.as_bytes())["truncated"], 1);
+}

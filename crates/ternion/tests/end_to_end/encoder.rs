@@ -3,14 +3,14 @@
 
 use std::sync::Arc;
 
-use ternion_engine::{Encoder, EncoderInput};
+use ternion_engine::{Encoder, EncoderBlueprint, EncoderInput, Limits, Workload};
 use ternion_plan::{
     Activation, AttentionSpec, Builder, DType, Ending, ExpertGroups, ExpertStacks, InputPrecision, Layout, Matrix,
     Plan, Pooling, Projection, Router, ScoreFunction, Stack, Stage, Value,
 };
 
 use crate::interpreter::with_inputs;
-use crate::support::backend;
+use crate::support::{backend, limits};
 
 const VOCABULARY: usize = 30;
 const WIDTH: usize = 128;
@@ -77,11 +77,19 @@ fn record(pooling: Option<Pooling>) -> Plan {
     plan.finish_pooled(vector)
 }
 
+fn load(plan: Plan, no_fuse: &str) -> Encoder {
+    let backend = backend();
+    let limits = Limits { no_fuse: no_fuse.parse().unwrap(), ..limits(Workload::Batch(1), STEP_TOKENS, STEP_TOKENS) };
+    let blueprint = EncoderBlueprint::new(plan, &*backend, limits).unwrap();
+    Encoder::load(backend, blueprint, VOCABULARY).unwrap()
+}
+
 fn on_the_reference(plan: &Plan, input: EncoderInput<'_>) -> Vec<f64> {
     let count = input.tokens.len();
     let mut values = with_inputs(plan, input.tokens);
     values.set(plan.inputs.horizons.unwrap(), vec![(count - 1) as f64; count]);
     values.set(plan.inputs.coordinates.unwrap(), input.coordinates.iter().map(|&it| it.into()).collect());
+    plan.inputs.unpooled.into_iter().for_each(|port| values.set(port, vec![input.unpooled as f64]));
     let given = |index| input.embeddings.iter().find(|(at, _)| *at == index).map(|&(_, row)| row);
     let [flags, rows] = plan.inputs.given_embeddings.unwrap();
     values.set(flags, (0..count).map(|index| given(index).is_some().into()).collect());
@@ -104,14 +112,15 @@ fn packed_sequences_give_what_each_gives_alone_on_the_reference() {
                 tokens: &tokens[first..first + count],
                 coordinates: &coordinates[..2 * count],
                 embeddings: &embeddings[..first % 2],
+                unpooled: count / 3,
+                types: &[],
             }
         });
     for (pooling, no_fuse) in
         [(None, ""), (Some(Pooling::Mean), ""), (Some(Pooling::First), "all"), (Some(Pooling::Last), "")]
     {
         let plan = record(pooling);
-        let mut encoder =
-            Encoder::load(backend(), plan.clone(), VOCABULARY, STEP_TOKENS, no_fuse.parse().unwrap()).unwrap();
+        let mut encoder = load(plan.clone(), no_fuse);
         for (got, input) in encoder.encode(&inputs).unwrap().into_iter().zip(inputs) {
             let expected = on_the_reference(&plan, input);
             assert_eq!(got.len(), expected.len());
@@ -130,9 +139,8 @@ fn packed_sequences_give_what_each_gives_alone_on_the_reference() {
 
 #[test]
 fn a_token_sees_those_after_it_and_an_input_that_does_not_fit_is_refused() {
-    let mut encoder =
-        Encoder::load(backend(), record(Some(Pooling::First)), VOCABULARY, STEP_TOKENS, Default::default()).unwrap();
-    let input = |tokens| EncoderInput { tokens, coordinates: &[0; 6], embeddings: &[] };
+    let mut encoder = load(record(Some(Pooling::First)), "");
+    let input = |tokens| EncoderInput { tokens, coordinates: &[0; 6], ..EncoderInput::default() };
     let vectors = encoder.encode(&[input(&[1, 2, 3]), input(&[1, 2, 4])]).unwrap();
     assert!(vectors[0].iter().zip(&vectors[1]).any(|(a, b)| (a - b).abs() > 0.02));
     for (bad, words) in [

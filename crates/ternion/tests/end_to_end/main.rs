@@ -14,7 +14,10 @@ mod chat;
 mod commands;
 #[cfg(feature = "cli")]
 mod convert;
+mod embedding;
 mod encoder;
+#[cfg(feature = "cli")]
+mod foreign;
 mod guides;
 mod interpreter;
 mod kv_cache;

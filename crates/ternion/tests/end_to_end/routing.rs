@@ -17,6 +17,7 @@ fn blueprint(backend: &dyn Backend, no_fuse: NoFuse) -> ternion_engine::Result<B
         workload: Workload::Batch(1),
         step_tokens: 100,
         max_memory: None,
+        free_memory: None,
         no_fuse,
     };
     Blueprint::new(ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap(), backend, limits)
@@ -58,6 +59,7 @@ fn long_steps_give_way_when_memory_is_short() {
             workload: Workload::Batch(1),
             step_tokens,
             max_memory,
+            free_memory: None,
             no_fuse,
         };
         let plan = ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap();

@@ -50,7 +50,15 @@ pub fn outcomes<const N: usize>(engine: &mut Engine, requests: [Request; N]) -> 
 
 pub fn limits(workload: Workload, context: usize, step_tokens: usize) -> Limits {
     let no_fuse = NoFuse::default();
-    Limits { model_context: context, context: Some(context), workload, step_tokens, max_memory: None, no_fuse }
+    Limits {
+        model_context: context,
+        context: Some(context),
+        workload,
+        step_tokens,
+        max_memory: None,
+        free_memory: None,
+        no_fuse,
+    }
 }
 
 pub fn builder(folder: impl AsRef<Path>) -> ModelBuilder {
@@ -114,10 +122,18 @@ pub fn eventually(what: &str, mut has_happened: impl FnMut() -> bool) {
 /// A copy of a model that a test may damage.
 pub fn copy_of(folder: impl AsRef<Path>) -> tempfile::TempDir {
     let copy = tempfile::Builder::new().prefix("modèle copié ").tempdir().unwrap();
-    for entry in folder.as_ref().read_dir().unwrap().map(Result::unwrap) {
-        std::fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
-    }
+    copy_into(folder.as_ref(), copy.path());
     copy
+}
+
+pub fn copy_into(folder: &Path, copy: &Path) {
+    std::fs::create_dir_all(copy).unwrap();
+    for entry in folder.read_dir().unwrap().map(Result::unwrap) {
+        match entry.path().is_dir() {
+            true => copy_into(&entry.path(), &copy.join(entry.file_name())),
+            false => drop(std::fs::copy(entry.path(), copy.join(entry.file_name())).unwrap()),
+        }
+    }
 }
 
 pub fn set_key(path: PathBuf, key: &str, value: Value) {

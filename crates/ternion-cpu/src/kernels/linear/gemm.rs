@@ -10,10 +10,10 @@ use ternion_plan::Result;
 
 use super::format::{Decoded, Format, Lines, Math};
 use super::input::{Input, SLAB_STEPS, Scaling, Slab};
-use super::output::Outputs;
+use super::output::{MAX_FACTORS, Outputs};
 use super::tile::{self, Streamed};
 use crate::pool::Pool;
-use crate::simd::{LANES, Line, Simd, prefetch, vectorized};
+use crate::simd::{LANES, Line, Simd, prefetch_early, vectorized};
 use crate::weights::{PANEL_GROUP, Packed};
 
 /// With one panel the sums take 12 of AVX2's 16 registers, and with four, 24 of AVX-512's 32.
@@ -83,13 +83,16 @@ pub fn blocked<S: Simd, M: Math, D: Pod, const P: usize>(
         vectorized!(s, {
             for (t, token) in tokens.clone().enumerate() {
                 let ahead = (token + FINISH_AHEAD).min(tokens.end - 1);
-                for (p, panel) in panels.clone().enumerate() {
-                    output.prefetch(ahead, [panel]);
-                    let at = p / P * tokens.len() + t;
+                for first in (0..panels.len()).step_by(PANEL_GROUP) {
+                    let mut group = [[&Line::ZERO; MAX_FACTORS]; PANEL_GROUP];
+                    for (p, own) in (first..).zip(&mut group) {
+                        output.prefetch(ahead, [panels.start + p]);
+                        let at = p / P * tokens.len() + t;
+                        *own = [&sums[0][at][p % P], &sums[1][at][p % P]];
+                    }
                     let token = (token, scalings[token]);
-                    let sums = [&sums[0][at][p % P], &sums[1][at][p % P]];
                     // SAFETY: each token and panel is in one task's block.
-                    unsafe { output.finish::<S, M>(s, token, panel, sums) };
+                    unsafe { output.finish_panels::<S, M, PANEL_GROUP>(s, token, panels.start + first, group) };
                 }
             }
         });
@@ -122,7 +125,12 @@ fn sum<S: Simd, F: Format, const P: usize>(
                 decode::<S, F>(s, F::lines_from(matrix, panel, start), decoded);
             }
             let decoded = strip.each_ref().map(|panel| &panel[..lines.len() * F::STEPS]);
-            sweep::<S, F::Math, P>(s, decoded, x, tile::run_steps(matrix), sums);
+            let (next, from) = if first + P < panels.end { (first + P, start) } else { (panels.start, lines.end) };
+            let upcoming = std::array::from_fn(|p| {
+                let rest = F::lines_from(matrix, next + p, from).weights;
+                &rest[..rest.len().min(slab_lines)]
+            });
+            sweep::<S, F::Math, P>(s, [decoded, upcoming], x, tile::run_steps(matrix), sums);
         }
     }
 }
@@ -130,7 +138,6 @@ fn sum<S: Simd, F: Format, const P: usize>(
 fn decode<S: Simd, F: Format>(s: S, lines: Lines<'_>, decoded: &mut [Line; SLAB_STEPS]) {
     vectorized!(s, {
         for (line, decoded) in (0..lines.weights.len()).zip(decoded.chunks_exact_mut(F::STEPS)) {
-            prefetch(lines.weights.as_ptr().wrapping_add(line + SLAB_STEPS / F::STEPS));
             for (step, decoded) in decoded.iter_mut().enumerate() {
                 *decoded = cast(lines.step::<S, F>(s, line, step));
             }
@@ -138,24 +145,37 @@ fn decode<S: Simd, F: Format>(s: S, lines: Lines<'_>, decoded: &mut [Line; SLAB_
     })
 }
 
-/// Runs every token over one strip.
-fn sweep<S: Simd, M: Math, const P: usize>(s: S, strip: [&[Line]; P], x: &[Slab], run: usize, sums: &mut [[Line; P]]) {
+/// Runs every token over one strip, and meanwhile asks for the weights that are decoded next.
+fn sweep<S: Simd, M: Math, const P: usize>(
+    s: S,
+    [strip, upcoming]: [[&[Line]; P]; 2],
+    x: &[Slab],
+    run: usize,
+    sums: &mut [[Line; P]],
+) {
     let ((x, x_left), (sums, sums_left)) = (x.as_chunks::<TILE_TOKENS>(), sums.as_chunks_mut());
-    tiles::<S, M, P, _>(s, strip, x, run, sums);
+    tiles::<S, M, P, _>(s, [strip, upcoming], x, run, sums);
+    let strips = [strip, if x.is_empty() { upcoming } else { [&[]; P] }];
     let ((x, x_left), (sums, sums_left)) = (x_left.as_chunks::<2>(), sums_left.as_chunks_mut());
-    tiles::<S, M, P, _>(s, strip, x, run, sums);
-    tiles::<S, M, P, 1>(s, strip, x_left.as_chunks().0, run, sums_left.as_chunks_mut().0);
+    tiles::<S, M, P, _>(s, strips, x, run, sums);
+    tiles::<S, M, P, 1>(s, strips, x_left.as_chunks().0, run, sums_left.as_chunks_mut().0);
 }
 
 fn tiles<S: Simd, M: Math, const P: usize, const T: usize>(
     s: S,
-    strip: [&[Line]; P],
+    [strip, upcoming]: [[&[Line]; P]; 2],
     x: &[[Slab; T]],
     run_steps: usize,
     sums: &mut [[[Line; P]; T]],
 ) {
     vectorized!(s, {
-        for (x, sums) in x.iter().zip(sums) {
+        let share = upcoming[0].len().div_ceil(x.len().max(1));
+        for (index, (x, sums)) in x.iter().zip(sums).enumerate() {
+            for line in index * share..upcoming[0].len().min((index + 1) * share) {
+                for panel in upcoming {
+                    prefetch_early(panel.as_ptr().wrapping_add(line));
+                }
+            }
             tile::accumulate::<S, Decoded<M>, P, T>(
                 s,
                 strip.map(Lines::unscaled),

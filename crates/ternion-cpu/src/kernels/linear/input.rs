@@ -1,6 +1,6 @@
 //! A product's prologue: widens, normalizes and quantizes each token, and lays the tokens out for the tiles.
 
-use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut, try_cast_slice};
 use ternion_plan::{Error, Result, Value};
 
 use super::paired;
@@ -97,9 +97,11 @@ impl<'a> Input<'a> {
                 // SAFETY: each token belongs to one task.
                 let capped = unsafe { capped_out.part(token * capped_len, capped_len) };
                 let codes: &mut [i8] = cast_slice_mut(codes);
-                let step = source.convert(s, source.row_of(token), coding, floats, codes);
+                let ready = source.as_slabs(token).filter(|_| coding == Coding::Float);
+                let step =
+                    if ready.is_some() { 1.0 } else { source.convert(s, source.row_of(token), coding, floats, codes) };
                 let (start, converted): (_, &[Slab]) = match coding {
-                    Coding::Float => (0, cast_slice(floats)),
+                    Coding::Float => (0, ready.unwrap_or(cast_slice(floats))),
                     Coding::Int8 => (negated_sum(s, codes), cast_slice(codes)),
                     Coding::Capped => (paired::cap(s, codes, capped), cast_slice(codes)),
                 };
@@ -166,6 +168,12 @@ impl<'a> InputRows<'a> {
         if let Some(norm) = self.norm {
             norm.apply(s, floats);
         }
+    }
+
+    /// A token's row, if it is whole slabs of floats as it stands.
+    fn as_slabs(&self, token: usize) -> Option<&'a [Slab]> {
+        let (Numbers::F32(all), None, false) = (self.numbers, self.norm, self.quantize) else { return None };
+        try_cast_slice(row(all, self.width, self.row_of(token))).ok()
     }
 
     /// Leaves row `index` in `floats` or in `codes`, and returns what one unit of it stands for.

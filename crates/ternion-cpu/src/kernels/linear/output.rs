@@ -10,7 +10,7 @@ use super::input::Scaling;
 use super::picks::Picks;
 use crate::disjoint::Disjoint;
 use crate::kernels::Context;
-use crate::kernels::activation::{activate, gated};
+use crate::kernels::activation::{activate, activate_all, gated, gated_side};
 use crate::kernels::row::row;
 use crate::simd::{LANES, Line, Simd, VectorMath, prefetch};
 use crate::weights::{MatrixShape, Packed};
@@ -139,6 +139,47 @@ impl<'a> Output<'a> {
         };
         // SAFETY: the part is this token's and this panel's alone.
         s.store(result, unsafe { self.out.part(start, LANES.min(width - row)) });
+    }
+
+    /// The same for `N` panels from `first` on.
+    ///
+    /// # Safety
+    /// As for [`Self::finish`].
+    #[inline(always)]
+    pub unsafe fn finish_panels<S: Simd, M: Math, const N: usize>(
+        &self,
+        s: S,
+        (token, scaling): (usize, Scaling),
+        first: usize,
+        sums: [[&Line; MAX_FACTORS]; N],
+    ) {
+        if (first + N) * LANES > self.shape().rows {
+            for (panel, sums) in (first..).zip(sums) {
+                // SAFETY: the caller vouches for each of them.
+                unsafe { self.finish::<S, M>(s, (token, scaling), panel, sums) };
+            }
+            return;
+        }
+        let (start, mut results) = (self.start_of(token) + first * LANES, [s.zero(); N]);
+        for p in 0..N {
+            results[p] = self.factors[0].product::<S, M>(s, sums[p][0], scaling, (first + p) * LANES);
+        }
+        if let Merge::Gate(activation) | Merge::Activate(activation) = self.merge {
+            results = activate_all(s, activation, results);
+        }
+        // SAFETY: the part is this token's and these panels' alone.
+        let out = unsafe { self.out.part(start, N * LANES) };
+        for p in 0..N {
+            let result = match self.merge {
+                Merge::Nothing | Merge::Activate(_) => results[p],
+                Merge::Gate(activation) => {
+                    let up = self.factors[1].product::<S, M>(s, sums[p][1], scaling, (first + p) * LANES);
+                    results[p] * gated_side(s, activation, up)
+                }
+                Merge::Residual(residual) => s.load(&residual[start + p * LANES..]) + results[p],
+            };
+            s.store(result, &mut out[p * LANES..]);
+        }
     }
 }
 

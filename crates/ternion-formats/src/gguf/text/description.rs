@@ -47,7 +47,7 @@ pub fn write(metadata: &Object, vocabulary: &Vocabulary, stages: Stages, strips_
         "added_tokens": added,
         "normalizer": {"type": "Sequence", "normalizers": ([unicode_normalizers(metadata)?, normalizers].concat())},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre_tokenizers},
-        "post_processor": post_processor(metadata, vocabulary, adds_bos)?,
+        "post_processor": post_processor(frame(metadata, vocabulary, [adds_bos, false])?, 0),
         "decoder": {"type": "Sequence", "decoders": decoders},
     });
     // `json!` would copy it.
@@ -73,7 +73,7 @@ pub fn replace(pattern: &str, with: &str) -> Value {
     json!({"type": "Replace", "pattern": {"Regex": pattern}, "content": with})
 }
 
-fn added_token(Token { id, spelling, kind }: Token, strips_after_markers: bool) -> Value {
+pub fn added_token(Token { id, spelling, kind }: Token, strips_after_markers: bool) -> Value {
     let rstrip = strips_after_markers && !["<unk>", "<s>", "<|endoftext|>"].contains(&spelling);
     json!({
         "id": id, "content": spelling, "special": kind == Kind::Control,
@@ -81,22 +81,36 @@ fn added_token(Token { id, spelling, kind }: Token, strips_after_markers: bool) 
     })
 }
 
-/// Puts BOS and EOS around a text, if the file asks for them.
-fn post_processor(metadata: &Object, vocabulary: &Vocabulary, adds_bos: bool) -> Result<Value> {
-    let mut tokens = Map::new();
-    let mut piece = |role: &str, by_default: bool| {
+/// BOS and EOS, if the file asks for them around a text, or says nothing and they come `by_default`.
+pub fn frame<'a>(
+    metadata: &Object,
+    vocabulary: &Vocabulary<'a>,
+    by_default: [bool; 2],
+) -> Result<[Option<Token<'a>>; 2]> {
+    let side = |role: &str, by_default: bool| {
         let key = format!("tokenizer.ggml.add_{role}_token");
         match (metadata.flag(&key)?, vocabulary.special(role)?) {
             (Some(true), None) => Err(metadata.error(&key, format_args!("is true, but no token is the {role} token"))),
-            (asked, Some(Token { id, spelling, .. })) if asked.unwrap_or(by_default) => {
-                tokens.insert(role.into(), json!({"id": role, "ids": [id], "tokens": [spelling]}));
-                Ok(Some(json!({"SpecialToken": {"id": role, "type_id": 0}})))
-            }
-            _ => Ok(None),
+            (asked, token) => Ok(token.filter(|_| asked.unwrap_or(by_default))),
         }
     };
-    let text = json!({"Sequence": {"id": "A", "type_id": 0}});
-    let single: Vec<Value> =
-        [piece("bos", adds_bos)?, Some(text), piece("eos", false)?].into_iter().flatten().collect();
-    Ok(json!({"type": "TemplateProcessing", "single": single, "pair": single, "special_tokens": tokens}))
+    Ok([side("bos", by_default[0])?, side("eos", by_default[1])?])
+}
+
+/// Puts `first` before a text or a pair, and `last` after each text. A pair's second has tokens of `second_type`.
+pub fn post_processor([first, last]: [Option<Token>; 2], second_type: u32) -> Value {
+    let mut tokens = Map::new();
+    let mut mark = |role: &str, token: Option<Token>, type_id: u32| {
+        let Token { id, spelling, .. } = token?;
+        tokens.insert(role.into(), json!({"id": role, "ids": [id], "tokens": [spelling]}));
+        Some(json!({"SpecialToken": {"id": role, "type_id": type_id}}))
+    };
+    let text = |id: &str, type_id: u32| Some(json!({"Sequence": {"id": id, "type_id": type_id}}));
+    let single = [mark("bos", first, 0), text("A", 0), mark("eos", last, 0)];
+    // RoBERTa and its heirs have theirs twice between the texts, which no key records.
+    let again = mark("eos", last.filter(|token| token.spelling == "</s>"), 0);
+    let second = [again, text("B", second_type), mark("eos", last, second_type)];
+    let pair = Vec::from_iter(single.iter().chain(&second).flatten());
+    let single = Vec::from_iter(single.iter().flatten());
+    json!({"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": tokens})
 }

@@ -5,6 +5,7 @@
 
 mod byte_level;
 mod description;
+mod encoders;
 mod pre_tokenizer;
 mod sentencepiece;
 #[cfg(test)]
@@ -50,11 +51,22 @@ pub type Repair = fn(&Object, &dyn Fn(&str) -> Option<u32>, &mut Conventions) ->
 
 pub fn read(metadata: &Object, repair: Option<Repair>) -> Result<(TextFiles, GenerationDefaults)> {
     let model = metadata.string(MODEL)?.ok_or_else(|| metadata.missing(MODEL))?;
-    if !matches!(model, "gpt2" | "llama" | "gemma4") {
-        let problem =
-            format_args!("is `{model:.100}`; only `gpt2` (BPE), `llama` (SentencePiece) and `gemma4` are supported");
-        return Err(metadata.error(MODEL, problem));
-    }
+    let description = match model {
+        "gpt2" | "llama" | "gemma4" => return read_merging(metadata, model, repair),
+        "bert" => encoders::word_piece(metadata)?,
+        "t5" => encoders::unigram(metadata)?,
+        _ => {
+            let known = "`gpt2` (BPE), `llama` (SentencePiece), `gemma4`, `bert` (WordPiece) and `t5` (Unigram)";
+            return Err(metadata.error(MODEL, format_args!("is `{model:.100}`; only {known} are supported")));
+        }
+    };
+    let tokenizer = TokenizerSource::Json(description);
+    let text = TextFiles { tokenizer, chat_template: None, tool_template: None, special_tokens: Default::default() };
+    Ok((text, GenerationDefaults::NEUTRAL))
+}
+
+/// For the kinds of tokenizer that merge pairs.
+fn read_merging(metadata: &Object, model: &str, repair: Option<Repair>) -> Result<(TextFiles, GenerationDefaults)> {
     let is_byte_level = model == "gpt2";
     let vocabulary = Vocabulary::read(metadata, is_byte_level)?;
     let stops = ["eos", "eot", "eom"].into_iter().filter_map(|role| vocabulary.special(role).transpose());

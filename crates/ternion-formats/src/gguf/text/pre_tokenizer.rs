@@ -65,9 +65,8 @@ impl PreTokenizer {
             "minicpm5" => Self { prefers_whole_words: true, ..plain(&[r"\p{N}{1,3}", llama3]) },
             "tekken" => like_llama3(&cased(DIGIT, "")),
             "gpt-4o" | "llama4" => plain(&[&cased(r"\p{N}{1,3}", &format!("(?:{ENDINGS_IN_ANY_CASE})?"))]),
-            "gpt-2" | "phi-2" | "mpt" | "olmo" | "mellum" | "trillion" | "a.x-4.0" | "granite-docling" => {
-                plain(&[gpt2])
-            }
+            "gpt-2" | "roberta-bpe" | "modern-bert" | "phi-2" | "mpt" | "olmo" | "mellum" | "trillion" | "a.x-4.0"
+            | "granite-docling" => plain(&[gpt2]),
             "smollm" | "refact" | "starcoder" | "command-r" | "codeshell" | "exaone" | "minerva-7b" | "mellum2" => {
                 plain(&[DIGIT, gpt2])
             }

@@ -224,7 +224,7 @@ fn a_fault_is_named() {
     let long =
         json!({"model": "llama", "tokens": ["a", "b", "c", "d".repeat(20_000)], "token_type": null, "scores": null});
     for (keys, expected) in [
-        (json!({"model": "t5"}), "`tokenizer.ggml.model` is `t5`"),
+        (json!({"model": "rwkv"}), "`tokenizer.ggml.model` is `rwkv`"),
         (json!({"pre": "novel"}), "`tokenizer.ggml.pre` is `novel`"),
         (json!({"tokens": null}), "`tokenizer.ggml.tokens` is missing"),
         (json!({"merges": null}), "`tokenizer.ggml.merges` is missing"),

@@ -34,7 +34,16 @@ struct Variant {
 
 impl Variant {
     fn new(normed: bool, rotated: usize, window: Option<usize>) -> Self {
-        Self { normed, rotated, window, cache_type: CacheType::F16, value_dim: None, two_way: None, capped: false, bias: None }
+        Self {
+            normed,
+            rotated,
+            window,
+            cache_type: CacheType::F16,
+            value_dim: None,
+            two_way: None,
+            capped: false,
+            bias: None,
+        }
     }
 
     fn in_8_bits(self) -> Self {
@@ -145,7 +154,7 @@ fn with_other_scores() -> Vec<Case> {
     let steps: [(Heads, Sequences<'_>, Variant); 15] = [
         ((3, 3, 64), &[(0, 1), (0, 300), (0, 5), (0, 20)], Variant { bias: Some(128), ..two_way(usize::MAX, None) }),
         ((4, 2, 32), &[(0, 70)], Variant { bias: Some(9), ..two_way(usize::MAX, Some(20)) }),
-        ((2, 1, 128), &[(30, 1)], Variant { bias: Some(5), ..capped }),
+        ((2, 1, 128), &[(30, 1), (0, 1)], Variant { bias: Some(5), ..capped }),
         ((2, 2, 64), &[(0, 4), (9, 2)], Variant { bias: Some(1), ..two_way(3, None) }),
         ((12, 12, 32), &[(0, 2), (0, 33), (0, 130), (0, 9)], two_way(usize::MAX, None)),
         ((8, 2, 64), &[(700, 1)], capped),
@@ -171,7 +180,8 @@ pub fn quick() -> Vec<Case> {
     let quantized = steps.iter().flat_map(|step| of_step((2, 1, 64), step, variant.in_8_bits()));
     let unusual = Variant { two_way: Some(16), capped: true, ..variant };
     let narrow_values = Variant { value_dim: Some(32), ..variant };
-    let others = [unusual, narrow_values, Variant { bias: Some(7), ..unusual }].map(|variant| attention_of_step((2, 1, 64), steps[1], variant));
+    let others = [unusual, narrow_values, Variant { bias: Some(7), ..unusual }]
+        .map(|variant| attention_of_step((2, 1, 64), steps[1], variant));
     let widest = [&[(40, 1)][..], &[(25, 10)]].map(|step| of_step((2, 1, 512), step, variant).pop());
     usual
         .chain(wide)

@@ -136,7 +136,7 @@ fn many_tiles() -> Vec<Case> {
     let float = [FOUR_BITS, Layout::Dense(DType::BF16), FP8_LAYOUTS[0], FP8_LAYOUTS[1], FP8_LAYOUTS[3]];
     let kinds =
         float.map(|layout| (layout, InputPrecision::Float)).into_iter().chain([(DIVIDING, InputPrecision::Int8)]);
-    let merges = [Merged::NormAndGate(Activation::Silu), Merged::Residual, Merged::NormAndFourSegments];
+    let merges = [Merged::NormAndGate(Activation::Silu), Merged::Residual, Merged::NormAndKeys(40)];
     let shapes = [(16, 4224, 70), (31, 2176, 150), (64, 2304, 77), (120, 2176, 33), (290, 1152, 45), (1100, 384, 70)];
     let of_kind = |(kind, (layout, precision))| {
         let merges = merges.into_iter().cycle().skip(kind);

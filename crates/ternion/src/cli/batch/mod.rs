@@ -79,7 +79,7 @@ pub fn run(args: Args) -> Outcome {
     if skipped < requests {
         let model = load(&builder, backend, checkpoint, draft)?;
         check_defaults(&defaults, &model.service)?;
-        let api = Api::new(model.service.clone(), args.model.clone(), defaults);
+        let api = Arc::new(Api::new(model.service.clone(), args.model.clone(), defaults));
         runtime::start()?.block_on(args.work(&model, &api, &settings, &mut output, &mut tally))?;
     }
     output.close(&tally.requests)?;

@@ -1,24 +1,34 @@
 //! `ternion serve`
 
+mod offers;
+mod shelf;
 mod socket;
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
 use ternion_engine::megabytes;
-use ternion_server::{Access, Api, Endpoint, Hosts};
+use ternion_server::{Access, Catalog, Endpoint, Hosts, KeepAlive, Models};
 use ternion_service::Service;
 use tokio::sync::{Notify, SetOnce};
 
-use super::options::{LoadOptions, RequestOptions, TemplateOption, WeightOptions, check_defaults, with};
+use self::offers::Source;
+use self::shelf::{Settings, Shelf};
+use super::options::{LoadOptions, RandomOptions, RequestOptions, TemplateOption};
 use super::signals::StopSignals;
 use super::{Failure, Outcome, runtime, stderr, terminal};
-use crate::ModelBuilder;
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// A folder, a GGUF file or a hub name, with an optional name for requests; may be given more than once [default: every model that `ternion list` shows]
+    #[arg(short, long, value_name = "[NAME=]MODEL", conflicts_with_all = ["random", "weights", "head"])]
+    model: Vec<String>,
     #[command(flatten)]
-    weights: WeightOptions,
+    random: RandomOptions,
+    /// Unload a model that has been idle for this long, such as 90s or 1h; -1 is never [default: 5m, or never if one model is named]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    keep_alive: Option<KeepAlive>,
     /// The address to listen on; 0.0.0.0 lets other machines in
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -34,7 +44,7 @@ pub struct Args {
     /// Answer to this host name, such as a proxy's, or * for all; may be given more than once [default: on loopback with no key, only local names]
     #[arg(long, value_name = "NAME", value_parser = host_name)]
     allow_host: Vec<String>,
-    /// The model's name in responses [default: as given to --model]
+    /// The name of the one model, as NAME= gives it
     #[arg(long, value_name = "NAME")]
     alias: Option<String>,
     #[command(flatten)]
@@ -50,6 +60,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Outcome {
     let defaults = args.requests.defaults()?;
+    let named = args.named_models()?;
     let api_key = args.api_key()?;
     let runtime = runtime::start()?;
     // The server listens while the model loads, so a port that is taken is found at once, and `/health` answers.
@@ -62,31 +73,36 @@ pub fn run(args: Args) -> Outcome {
     let hosts = args.hosts(address.ip().is_loopback() && api_key.is_none());
     let access = Access { api_key, origins: args.allow_origin.clone(), hosts };
     let endpoint = Endpoint { listener, max_connections: socket::max_connections(), access };
-    let loaded = Arc::<SetOnce<Arc<Api>>>::default();
+    let ready = Arc::<SetOnce<Arc<Models>>>::default();
     let stop = Arc::<Notify>::default();
     let server = runtime.spawn({
-        let loaded = loaded.clone();
+        let ready = ready.clone();
         let stop = stop.clone();
-        async move { ternion_server::serve(endpoint, async { loaded.wait().await.clone() }, stop.notified()).await }
+        async move { ternion_server::serve(endpoint, async { ready.wait().await.clone() }, stop.notified()).await }
     });
 
-    let builder = args.template.apply(args.weights.builder(&args.load))?.max_queue(args.max_queue);
-    let mut builder = with(builder, args.requests.max_batch, ModelBuilder::max_batch);
-    let (engine, prompter) = args.weights.load_shared(&mut builder)?;
-    let memory = megabytes(engine.memory().total());
-    let model = builder.share(engine, prompter)?;
-    check_defaults(&defaults, &model.service)?;
-    let name = args.alias.as_deref().unwrap_or(args.weights.name());
+    let only = if let [(name, ..)] = &named[..] { Some(name.clone()) } else { None };
+    let Args { load, max_queue, keep_alive, requests, template, .. } = args;
+    let settings = Settings {
+        load,
+        template: template.read()?,
+        max_batch: requests.max_batch,
+        max_queue,
+        defaults: defaults.clone(),
+    };
+    let shelf = Arc::new(Shelf::open(settings, named)?);
+    let keep_alive = keep_alive.unwrap_or(if only.is_some() { KeepAlive::FOREVER } else { KeepAlive::USUAL });
+    let models = Models::new(shelf.clone(), defaults, keep_alive).map_err(runtime::failure)?;
+    match only {
+        Some(name) => runtime.block_on(models.preload(&name)).map_err(Failure::Failed)?,
+        None => introduce(&shelf),
+    }
     stderr::never_block().map_err(runtime::failure)?;
 
     runtime.block_on(async {
         let mut signals = StopSignals::catch()?;
         // Nothing else sets it.
-        let _ = loaded.set(Api::new(model.service.clone(), name.into(), defaults));
-        let device = model.device();
-        let context = model.context_size();
-        let batch = model.max_batch();
-        terminal::note(format_args!("{name} on {device}: a context of {context}, a batch of {batch}, and {memory}"));
+        let _ = ready.set(models);
         terminal::note(format_args!("listening on http://{address}"));
         let second_signal = async {
             signals.next().await;
@@ -101,7 +117,45 @@ pub fn run(args: Args) -> Outcome {
     })
 }
 
+fn introduce(shelf: &Shelf) {
+    let names = Vec::from_iter(shelf.entries().iter().map(|entry| entry.name.clone()));
+    if names.is_empty() {
+        return tracing::warn!(
+            "no model has been downloaded; any that `ternion pull owner/name` fetches will be served"
+        );
+    }
+    let (device, budget, names) = (shelf.device(), megabytes(shelf.budget()), names.join(", "));
+    terminal::note(format_args!("loading these on {device} as they are asked for, within {budget}: {names}"));
+}
+
 impl Args {
+    /// Each one's name, what was given for it, and its source if that is no checkpoint.
+    fn named_models(&self) -> Outcome<Vec<(String, String, Option<Source>)>> {
+        let random = self.random.read()?.zip(self.random.shape.clone());
+        let mut named = Vec::from_iter(
+            random.map(|((config, weights), shape)| (shape.clone(), shape, Some(Source::Random(config, weights)))),
+        );
+        for model in &self.model {
+            // A path may have an equals sign of its own.
+            let parts = model.split_once('=').filter(|_| !Path::new(model).exists());
+            let (name, given) = parts.unwrap_or((model, model));
+            if name.is_empty() || named.iter().any(|(earlier, ..)| earlier == name) {
+                return Err(Failure::Usage(format!(
+                    "`{model}` needs a name that no other model has; give it as NAME=MODEL"
+                )));
+            }
+            named.push((name.into(), given.into(), None));
+        }
+        match (&self.alias, &mut named[..]) {
+            (None, _) => {}
+            (Some(alias), [(name, ..)]) => name.clone_from(alias),
+            (Some(_), _) => {
+                return Err(Failure::Usage("--alias needs exactly one model; name several as -m NAME=MODEL".into()));
+            }
+        }
+        Ok(named)
+    }
+
     /// It is checked here, since the parser's message would repeat it.
     fn api_key(&self) -> Outcome<Option<String>> {
         // A key that was read from a file may end in a newline.

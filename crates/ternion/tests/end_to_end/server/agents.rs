@@ -239,3 +239,32 @@ fn a_response_has_an_item_for_each_part() {
     let cut_off = server.says("One two three", RESPONSES, responses(json!({"max_output_tokens": 2}))).json();
     assert_eq!([&cut_off["status"], &cut_off["output"][0]["status"]], ["incomplete"; 2]);
 }
+
+#[test]
+fn ollamas_chat_has_thinking_and_whole_calls_and_takes_their_results_by_name() {
+    let server = Server::start();
+    let lines = server.says(ANSWER, "/api/chat", chat(json!({"think": true})));
+    assert_eq!(lines.headers["content-type"], "application/x-ndjson");
+    let objects = Vec::from_iter(lines.text.lines().map(|line| line.parse::<Value>().unwrap()));
+    assert_eq!([joined(&objects, "/message/thinking"), joined(&objects, "/message/content")], [THOUGHT, "I'll look."]);
+    let arguments = ARGUMENTS.map(|text| text.parse::<Value>().unwrap());
+    assert_eq!(each(&objects, "/message/tool_calls/0/function/arguments"), arguments);
+    assert_eq!(objects.iter().position(|it| it["done"] == true), Some(objects.len() - 1));
+
+    let whole = server.says(ANSWER, "/api/chat", chat(json!({"stream": false}))).json();
+    assert_eq!([&whole["message"]["thinking"], &whole["done_reason"]], [THOUGHT, "stop"]);
+    assert_eq!(each(whole["message"]["tool_calls"].as_array().unwrap(), "/function/arguments"), arguments);
+
+    // The same history in OpenAI's form makes the same prompt.
+    let history = |call: Value, result: Value| {
+        json!([{"role": "user", "content": "Rain?"}, {"role": "assistant", "content": "", "tool_calls": [call]},
+            with(json!({"role": "tool", "content": "wet"}), result)])
+    };
+    let own =
+        history(json!({"function": {"name": "weather", "arguments": arguments[0]}}), json!({"tool_name": "weather"}));
+    let call = json!({"id": "a", "type": "function", "function": {"name": "weather", "arguments": ARGUMENTS[0]}});
+    let other =
+        server.says("Yes.", CHAT, chat(json!({"messages": history(call, json!({"tool_call_id": "a"}))}))).json();
+    let answer = server.says("Yes.", "/api/chat", chat(json!({"messages": own, "stream": false}))).json();
+    assert_eq!(answer["prompt_eval_count"], other["usage"]["prompt_tokens"]);
+}

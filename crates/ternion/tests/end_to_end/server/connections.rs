@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 use serde_json::json;
-use ternion_server::{Access, Api, Defaults, Endpoint, MAX_BODY_BYTES};
+use ternion_server::{Access, Defaults, Endpoint, MAX_BODY_BYTES};
 use tokio::sync::oneshot;
 
 use super::rig::{CHAT, MAX_CONNECTIONS, Server, fox, read_until};
@@ -86,7 +86,9 @@ fn while_the_model_loads_the_health_check_says_so_and_requests_wait() {
     let get = |path| send(address, &format!("GET {path} HTTP/1.1\r\n\r\n"));
     let mut early = get("/v1/models");
     read_until(&mut get("/health"), "HTTP/1.1 503");
-    assert!(finish_loading.send(Api::new(service, "story".into(), Defaults::default())).is_ok());
+    assert!(
+        finish_loading.send(runtime.block_on(super::rig::only_model(service, "story", Defaults::default()))).is_ok()
+    );
     read_until(&mut early, "HTTP/1.1 200");
     eventually("good health", || read_until(&mut get("/health"), "content-type")[0].contains("200"));
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use ternion_engine::Workload;
-use ternion_server::{Access, Api, Defaults, Endpoint};
+use ternion_server::{Access, Catalog, Defaults, Endpoint, Entry, KeepAlive, Models, Prepared, Running};
 use ternion_service::Service;
 use tokio::runtime::Runtime;
 use tokio::sync::oneshot;
@@ -118,7 +118,7 @@ impl Server {
         let (service, runtime) = (Service::start(engine, prompter, queue).unwrap(), Runtime::new().unwrap());
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
         let (address, (stop, stopped)) = (listener.local_addr().unwrap(), oneshot::channel());
-        let api = Api::new(service.clone(), r#"a "story"\model"#.into(), defaults);
+        let api = runtime.block_on(only_model(service.clone(), r#"a "story"\model"#, defaults));
         let endpoint = Endpoint { listener, max_connections: MAX_CONNECTIONS, access };
         let task = runtime.spawn(ternion_server::serve(endpoint, async { api }, async { drop(stopped.await) }));
         Self { address, service, stop: Some(stop), task, steps, runtime }
@@ -215,4 +215,33 @@ pub fn read_until(socket: &mut BufReader<TcpStream>, start: &str) -> Vec<String>
         lines.push(line);
     }
     panic!("no line starts with {start}: {lines:?}");
+}
+
+/// A catalog of one model that is running already.
+struct Only(Service, Arc<[Entry]>);
+
+impl Catalog for Only {
+    fn entries(&self) -> Arc<[Entry]> {
+        self.1.clone()
+    }
+
+    fn budget(&self) -> u64 {
+        u64::MAX
+    }
+
+    fn is_on_gpu(&self) -> bool {
+        false
+    }
+
+    fn prepare(&self, _: &str) -> Result<Prepared<Running>, String> {
+        let service = self.0.clone();
+        Ok(Prepared { bytes: 1, load: Box::new(|| Ok(Running::Generator(service))) })
+    }
+}
+
+pub async fn only_model(service: Service, name: &str, defaults: Defaults) -> Arc<Models> {
+    let modified = std::time::SystemTime::now();
+    let entry = Entry { name: name.into(), aliases: Vec::new(), summary: None, format: "safetensors", modified };
+    let models = Models::new(Arc::new(Only(service, [entry].into())), defaults, KeepAlive::FOREVER).unwrap();
+    models.preload(name).await.map(|()| models).unwrap()
 }

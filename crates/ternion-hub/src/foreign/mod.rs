@@ -1,0 +1,74 @@
+//! Models that other programs have downloaded. Their files are only ever read.
+
+mod lm_studio;
+mod ollama;
+
+use std::ffi::OsString;
+use std::fmt;
+use std::path::PathBuf;
+
+use ternion_formats::GenerationDefaults;
+
+use crate::{Error, Result};
+
+/// A program that keeps models.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    /// It names them such as `llama3.2:1b`.
+    Ollama,
+    /// It names them such as `llama-3.2-1b-instruct@q4_k_m`.
+    LmStudio,
+}
+
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Ollama => "Ollama",
+            Self::LmStudio => "LM Studio",
+        })
+    }
+}
+
+/// One of their models.
+#[derive(Clone, Debug)]
+pub struct Foreign {
+    /// What its owner calls it.
+    pub name: String,
+    /// Other names that mean it.
+    pub aliases: Vec<String>,
+    /// Whose it is.
+    pub owner: Owner,
+    /// Its folder or first GGUF file.
+    pub path: PathBuf,
+    /// The size of its weights.
+    pub bytes: u64,
+    modelfile: ollama::Modelfile,
+}
+
+impl Foreign {
+    /// Both programs ignore the case of a name.
+    pub fn answers_to(&self, name: &str) -> bool {
+        [&self.name].into_iter().chain(&self.aliases).any(|own| own.eq_ignore_ascii_case(name))
+    }
+
+    /// Its path, unless it would not run there as it does for its owner.
+    pub fn runnable_path(&self) -> Result<PathBuf> {
+        if !self.modelfile.has_adapter {
+            return Ok(self.path.clone());
+        }
+        Err(Error::Name(format!("{} has a LoRA adapter, and adapters are not supported yet", self.name)))
+    }
+
+    /// Puts its owner's system prompt and settings for it ahead of the checkpoint's.
+    pub fn apply_to(&self, defaults: &mut GenerationDefaults) -> Result<()> {
+        Ok(self.modelfile.apply_to(defaults)?)
+    }
+}
+
+/// A store that cannot be read has no models.
+pub fn list(variable: impl Fn(&str) -> Option<OsString>, home: Option<PathBuf>) -> Vec<Foreign> {
+    let named_store = variable("OLLAMA_MODELS").filter(|path| !path.is_empty()).map(PathBuf::from);
+    let mut all = ollama::list(named_store, home.as_deref());
+    all.extend(home.iter().flat_map(|home| lm_studio::list(home)));
+    all
+}

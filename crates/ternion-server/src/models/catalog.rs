@@ -1,0 +1,72 @@
+//! The models that a server offers, and what their names mean.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use ternion_formats::pipeline::Task;
+use ternion_models::Summary;
+use ternion_service::{EncoderService, Service};
+
+use super::Prepared;
+
+/// A model that may be asked for, loaded or not.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    /// What requests and responses call it.
+    pub name: String,
+    /// Other names that requests may give.
+    pub aliases: Vec<String>,
+    /// Absent if its files could not be read. Its requests then say why.
+    pub summary: Option<Summary>,
+    /// `gguf` or `safetensors`.
+    pub format: &'static str,
+    /// When its files were written.
+    pub modified: SystemTime,
+}
+
+/// A model that is loaded.
+#[derive(Clone)]
+pub enum Running {
+    /// It generates.
+    Generator(Service),
+    /// It embeds or reranks.
+    Encoder(EncoderService),
+}
+
+/// Where a server's models come from. Nothing that a request says reaches it but the name of one of its entries.
+pub trait Catalog: Send + Sync {
+    /// As of the last refresh.
+    fn entries(&self) -> Arc<[Entry]>;
+
+    /// Looks for models that have come or gone. It may read the disk.
+    fn refresh(&self) {}
+
+    /// The bytes that the loaded models may take together.
+    fn budget(&self) -> u64;
+
+    /// Whether those are a GPU's.
+    fn is_on_gpu(&self) -> bool;
+
+    /// Sizes the model of an entry. It downloads nothing.
+    fn prepare(&self, name: &str) -> Result<Prepared<Running>, String>;
+}
+
+impl Entry {
+    /// Whether it may be a model for `task`.
+    pub(super) fn may_do(&self, task: Option<Task>) -> bool {
+        self.summary.as_ref().is_none_or(|summary| summary.task == task)
+    }
+}
+
+/// The entry with this name. Failing that, it is the one whose name differs only by case or by a tag.
+pub fn find<'a>(entries: &'a [Entry], name: &str) -> Option<&'a Entry> {
+    let stem = name.strip_suffix(":latest").unwrap_or(name);
+    let is_alike = |own: &String| own.strip_suffix(":latest").unwrap_or(own).eq_ignore_ascii_case(stem);
+    let only = |matches: &dyn Fn(&Entry) -> bool| {
+        let mut found = entries.iter().filter(|entry| matches(entry));
+        found.next().filter(|_| found.next().is_none())
+    };
+    only(&|entry| entry.name == name)
+        .or_else(|| only(&|entry| is_alike(&entry.name) || entry.aliases.iter().any(is_alike)))
+        .or_else(|| only(&|entry| entry.name.rsplit_once(':').is_some_and(|(own, _)| own.eq_ignore_ascii_case(stem))))
+}

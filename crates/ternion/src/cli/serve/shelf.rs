@@ -1,0 +1,243 @@
+//! Loads a server's models, all on one device, with one budget and one set of threads.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use ternion_cpu::Threads;
+use ternion_engine::{Blueprint, Engine, HEADROOM_BYTES, megabytes};
+use ternion_plan::Backend;
+use ternion_server::{Catalog, Defaults, Entry, Prepared, Running};
+use ternion_service::{Prompter, Service};
+
+use super::offers::{self, Offer, Source};
+use crate::cli::options::{LoadOptions, check_defaults, with};
+use crate::cli::{Failure, Outcome, terminal};
+use crate::load::Share;
+use crate::{BackendKind, Device, Error, ModelBuilder};
+
+/// A model that generates leaves room for so many encoders: an embedder and a reranker.
+const ENCODERS_BESIDE: usize = 2;
+
+/// The command line's options for every model.
+pub struct Settings {
+    pub load: LoadOptions,
+    pub template: Option<String>,
+    pub max_batch: Option<usize>,
+    pub max_queue: usize,
+    pub defaults: Defaults,
+}
+
+pub struct Shelf {
+    settings: Settings,
+    device: Device,
+    threads: Threads,
+    /// Absent if one model was named, which then has the device to itself.
+    budget: Option<u64>,
+    /// Whether it offers whatever has been downloaded.
+    follows_cache: bool,
+    /// Where the draft model's files are.
+    draft: Option<String>,
+    /// With their entries.
+    offers: Mutex<(Vec<Offer>, Arc<[Entry]>)>,
+    /// The back end that was opened to find the device, for the first model to take.
+    spare: Mutex<Option<Box<dyn Backend>>>,
+    /// What each encoder takes, by its name.
+    encoder_bytes: Mutex<HashMap<String, u64>>,
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Shelf {
+    /// Opens the device, and downloads what is `named`. Each has its name, what was given, and its source if that is known.
+    pub fn open(settings: Settings, named: Vec<(String, String, Option<Source>)>) -> Outcome<Self> {
+        let mut builder = settings.load.builder("");
+        let backend = builder.open_device()?;
+        let (draft, max_memory, threads) = (builder.draft_model.clone(), builder.max_memory, builder.threads.clone());
+        let mut locate = |name: &str| {
+            let path = builder.locate(name, &*backend)?;
+            std::path::absolute(&path).map_err(|why| Failure::Failed(format!("{}: {why}", path.display())))
+        };
+        let mut offers = Vec::new();
+        let count = named.len();
+        for (name, given, source) in named {
+            let source = match source.map_or_else(|| locate(&given).map(Source::Files), Ok) {
+                Ok(source) => source,
+                Err(failure) if count == 1 => return Err(failure),
+                Err(failure) => Source::Missing(failure.into_message()),
+            };
+            offers.push(Offer::new(&name, &given, source));
+        }
+        let draft = draft.map(|name| locate(&name)).transpose()?.map(|path| path.to_string_lossy().into());
+        let free = backend.available_memory().map_err(Error::plan)?;
+        let budget = (free - HEADROOM_BYTES.min(free / 8)).min(max_memory.unwrap_or(u64::MAX));
+        let shelf = Self {
+            settings,
+            device: Device::of(&*backend),
+            threads,
+            budget: (count != 1).then_some(budget),
+            follows_cache: count == 0,
+            draft,
+            offers: Mutex::default(),
+            spare: Mutex::new(Some(backend)),
+            encoder_bytes: Mutex::default(),
+        };
+        shelf.offer(offers);
+        shelf.refresh();
+        shelf.check().map(|()| shelf)
+    }
+
+    /// Refuses options that cannot be meant for all of several models, and tells of those that will fail.
+    fn check(&self) -> Outcome {
+        let offers = self.offers();
+        if self.budget.is_none() {
+            return Ok(());
+        }
+        let is_for_one = !self.follows_cache && offers.iter().filter(|offer| offer.generates()).count() <= 1;
+        if !is_for_one && (self.draft.is_some() || self.settings.template.is_some()) {
+            let problem = "--draft-model and --chat-template need -m, with no more than one model that generates";
+            return Err(Failure::Usage(problem.into()));
+        }
+        for offer in offers.iter().filter(|offer| offer.entry.summary.is_none() && !self.follows_cache) {
+            let why = self.prepare(&offer.entry.name).err().unwrap_or_default();
+            if offers.iter().all(|offer| offer.entry.summary.is_none()) {
+                return Err(Failure::Failed(why));
+            }
+            tracing::warn!("requests for {} will fail: {why}", offer.entry.name);
+        }
+        Ok(())
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    fn offers(&self) -> Vec<Offer> {
+        locked(&self.offers).0.clone()
+    }
+
+    fn offer(&self, offers: Vec<Offer>) {
+        // The caches also have models of kinds that Ternion does not run.
+        let shown = offers.iter().filter(|offer| offer.entry.summary.is_some() || !self.follows_cache);
+        let entries = shown.map(|offer| offer.entry.clone()).collect();
+        *locked(&self.offers) = (offers, entries);
+    }
+
+    fn builder(&self, offer: &Offer) -> ModelBuilder {
+        let Settings { load, template, max_batch, max_queue, .. } = &self.settings;
+        let builder = load.builder(&offer.given).device(&self.device).max_queue(*max_queue);
+        let mut builder = with(builder, *max_batch, ModelBuilder::max_batch);
+        builder.threads = self.threads.clone();
+        builder.draft_model = self.draft.clone();
+        builder.chat_template = template.clone();
+        builder.path = if let Source::Files(path) = &offer.source { Some(path.clone()) } else { None };
+        builder.share = self.budget.map(|budget| Share { budget, for_encoders: 0, generators: 0 });
+        if self.budget.is_some() {
+            // Among several, `--ctx-size` is a limit for those that generate.
+            let own = offer.entry.summary.as_ref().filter(|_| offer.generates()).map(|summary| summary.context);
+            builder.context = builder.context.zip(own).map(|(limit, own)| limit.min(own));
+        }
+        builder
+    }
+
+    /// What the largest encoders take. One that cannot be loaded takes nothing.
+    fn bytes_of_encoders(&self, offers: &[Offer], backend: &dyn Backend) -> u64 {
+        let summaries = offers.iter().filter_map(|offer| Some((offer, offer.entry.summary.as_ref()?)));
+        let mut encoders = Vec::from_iter(summaries.filter(|(_, summary)| summary.task.is_some()));
+        encoders.sort_by_key(|(_, summary)| std::cmp::Reverse(summary.bytes));
+        let size = |offer| {
+            let mut builder = self.builder(offer);
+            let checkpoint = builder.open_main(backend).ok()?;
+            let pipeline = checkpoint.pipeline.as_ref()?;
+            let blueprint =
+                builder.encoder_blueprint(&checkpoint.config, pipeline, &*checkpoint.weights, &|_| Some(0), backend);
+            Some(blueprint.ok()?.memory.total())
+        };
+        let mut known = locked(&self.encoder_bytes);
+        let largest = encoders.into_iter().take(ENCODERS_BESIDE);
+        largest
+            .map(|(offer, _)| *known.entry(offer.entry.name.clone()).or_insert_with(|| size(offer).unwrap_or(0)))
+            .sum()
+    }
+
+    fn plan(&self, name: &str) -> Outcome<Prepared<Running>> {
+        let offers = self.offers();
+        let offer = offers.iter().find(|offer| offer.entry.name == name);
+        let offer = offer.ok_or_else(|| Failure::Failed("it has been removed".into()))?;
+        let mut builder = self.builder(offer);
+        let spare = locked(&self.spare).take();
+        let backend = spare.map_or_else(|| builder.open_device(), Ok)?;
+        let workload = builder.shared_workload();
+        let heading = format!("{name} on {}", self.device);
+        let (blueprint, prompter) = match &offer.source {
+            Source::Missing(why) => return Err(Failure::Failed(why.clone())),
+            Source::Random(config, weights) => {
+                let prompter = Prompter::stand_in(config.vocab_size, builder.chat_template.as_deref())?;
+                (builder.blueprint(config, weights, None, &*backend, workload)?, prompter)
+            }
+            Source::Files(_) => {
+                let checkpoint = builder.open_main(&*backend)?;
+                if let Some(pipeline) = &checkpoint.pipeline {
+                    let planned = builder.plan_encoder(&checkpoint, pipeline, &*backend)?;
+                    let (bytes, context) = (planned.blueprint.memory.total(), planned.blueprint.context);
+                    let note = format!("{heading}: texts of up to {context} tokens, and {}", megabytes(bytes));
+                    return Ok(announced(bytes, note, move || Ok(Running::Encoder(planned.start(backend)?))));
+                }
+                if let Some(share) = &mut builder.share {
+                    share.for_encoders = self.bytes_of_encoders(&offers, &*backend);
+                    share.generators = offers.iter().filter(|offer| offer.generates()).count();
+                }
+                builder.plan_generator(checkpoint, &*backend, workload)?
+            }
+        };
+        Ok(self.generator(&heading, backend, blueprint, prompter))
+    }
+
+    fn generator(
+        &self,
+        heading: &str,
+        backend: Box<dyn Backend>,
+        blueprint: Blueprint,
+        prompter: Prompter,
+    ) -> Prepared<Running> {
+        let (bytes, context, batch) = (blueprint.memory.total(), blueprint.context, blueprint.max_batch());
+        let note = format!("{heading}: a context of {context}, a batch of {batch}, and {}", megabytes(bytes));
+        let (defaults, max_queue) = (self.settings.defaults.clone(), self.settings.max_queue);
+        announced(bytes, note, move || {
+            let service =
+                Service::start(Engine::load(backend, blueprint).map_err(Error::engine)?, prompter, max_queue)?;
+            check_defaults(&defaults, &service).map(|()| Running::Generator(service))
+        })
+    }
+}
+
+/// `note` is printed once the model has been loaded.
+fn announced(bytes: u64, note: String, load: impl FnOnce() -> Outcome<Running> + 'static) -> Prepared<Running> {
+    let load = move || load().inspect(|_| terminal::note(format_args!("{note}"))).map_err(Failure::into_message);
+    Prepared { bytes, load: Box::new(load) }
+}
+
+impl Catalog for Shelf {
+    fn entries(&self) -> Arc<[Entry]> {
+        locked(&self.offers).1.clone()
+    }
+
+    fn refresh(&self) {
+        if self.follows_cache {
+            self.offer(offers::downloaded(&self.offers()));
+        }
+    }
+
+    fn budget(&self) -> u64 {
+        self.budget.unwrap_or(u64::MAX)
+    }
+
+    fn is_on_gpu(&self) -> bool {
+        self.device.kind() != BackendKind::Cpu
+    }
+
+    fn prepare(&self, name: &str) -> Result<Prepared<Running>, String> {
+        self.plan(name).map_err(Failure::into_message)
+    }
+}
