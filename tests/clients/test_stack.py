@@ -218,3 +218,28 @@ def test_two_thousand_requests_over_four_models_in_a_budget_for_two(serve):
     assert max(held) <= budget and min(loads.values()) > 5
     # Hundreds of loads leave nothing behind.
     assert max(memory) < max(memory[: len(memory) // 4]) + 4 * budget + (32 << 20)
+
+
+def test_a_stream_that_nobody_reads_keeps_no_model_loaded(serve):
+    server = serve(*named(chat=STORY, embed=ENCODERS / "bert"), "--keep-alive", "0", "--ctx-size", "512")
+    # Tens of megabytes, which no socket holds.
+    body = {"model": "chat", "messages": FOX, "stream": True, "n": 16, "logprobs": True, "top_logprobs": 20}
+    with httpx.stream("POST", f"{server.url}/v1/chat/completions", json=body | {"ignore_eos": True}) as response:
+        eventually(lambda: loaded(server) == [])
+        assert response.read().endswith(b"data: [DONE]\n\n")
+
+
+def test_limits_on_tokens_apply_to_what_they_name(serve):
+    server = serve(*named(bert=ENCODERS / "bert-reranker", qwen=ENCODERS / "qwen3-reranker"))
+
+    def rerank(model, query, documents, **options):
+        return post(server, "/v1/rerank", model=model, query=query, documents=documents, **options)
+
+    for model in ["bert", "qwen"]:
+        short, limited = (
+            rerank(model, TEXTS[2], [text], **options).json()["results"][0]["relevance_score"]
+            for text, options in [("a", {}), ("a b c", {"max_tokens_per_doc": 1})]
+        )
+        assert limited == short
+        assert rerank(model, LONG, ["fox"], truncate=True).json()["usage"]["total_tokens"] <= 640
+    assert "tokens in all" in rerank("bert", "fox " * 390, 16_000 * [""]).json()["error"]["message"]

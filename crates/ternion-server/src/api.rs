@@ -1,9 +1,9 @@
 //! One model as clients see it, apart from any transport: JSON comes in, and JSON or a stream of it goes out.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::time::SystemTime;
 
-use ternion_service::{Request, Sampling, Service};
+use ternion_service::{Admitted, Reply, Request, Sampling, Service};
 
 use crate::metrics::Latencies;
 use crate::models::Lease;
@@ -35,8 +35,8 @@ pub struct Api {
     pub(crate) defaults: Arc<Defaults>,
     pub(crate) spellings: Arc<Spellings>,
     pub(crate) store: Arc<Store>,
-    /// Each request of a server has a clone with this, which keeps the model loaded while it is answered.
-    pub(crate) _lease: Option<Arc<Lease>>,
+    /// Each request of a server has a clone with this, which keeps the model loaded until it is queued.
+    pub(crate) lease: Arc<Mutex<Option<Lease>>>,
 }
 
 impl Api {
@@ -49,8 +49,13 @@ impl Api {
             name,
             defaults: defaults.into(),
             store: Arc::default(),
-            _lease: None,
+            lease: Arc::default(),
         }
+    }
+
+    /// The engine takes over the lease, so a client that reads slowly keeps no model loaded.
+    pub(crate) fn queue(&self, admitted: Admitted<'_>) -> Vec<Reply> {
+        admitted.queue_holding(Arc::new(self.lease.lock().unwrap_or_else(PoisonError::into_inner).take()))
     }
 }
 

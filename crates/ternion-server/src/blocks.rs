@@ -121,7 +121,7 @@ impl<N: ProtocolWriter> Blocks<N> {
         let admitted = api.service.admit(&[request], 1).map_err(|error| ApiError::of_service(error, names))?;
         writer.admit(api)?;
         record.set_unenforced(admitted.unenforced());
-        let mut replies = admitted.queue();
+        let mut replies = api.queue(admitted);
         record.queued(&replies, 1);
         let outcome = Outcome {
             api: api.clone(),

@@ -12,6 +12,8 @@ use crate::{ApiError, Record, Result};
 
 /// Of one request.
 const MAX_INPUTS: usize = 16_384;
+/// Of one request. A body of text alone has fewer.
+const MAX_TOKENS: usize = 1 << 22;
 /// Of one response, in which each takes about 12 bytes.
 const MAX_NUMBERS: usize = 1 << 23;
 
@@ -29,12 +31,17 @@ fn wording(body: &mut Fields, truncates_by_default: bool) -> Result<Wording> {
         if field.value.is_string() { Ok(field.one_of(&["END", "NONE"])? == "END") } else { field.boolean() }
     };
     let limit = |field: Field| if field.value == -1 { Ok(usize::MAX) } else { field.count(1..=u32::MAX) };
-    let max_tokens = body.get_any(&["truncate_prompt_tokens", "max_tokens_per_doc"], limit)?;
+    let max_tokens = body.get("truncate_prompt_tokens", limit)?;
+    let max_document_tokens = body.get("max_tokens_per_doc", limit)?;
     Ok(Wording {
         prompt: body.get("instruction", Field::string)?,
         prompt_name: body.get_any(&["prompt_name", "input_type"], Field::string)?,
-        truncates: body.get("truncate", truncation)?.unwrap_or(truncates_by_default || max_tokens.is_some()),
+        truncates: body
+            .get("truncate", truncation)?
+            .unwrap_or(truncates_by_default || max_tokens.or(max_document_tokens).is_some()),
         max_tokens,
+        max_document_tokens,
+        max_total_tokens: Some(MAX_TOKENS),
     })
 }
 

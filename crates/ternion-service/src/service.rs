@@ -2,12 +2,12 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, PoisonError, mpsc};
+use std::sync::{Arc, PoisonError, RwLock, mpsc};
 
 use futures_channel::mpsc::unbounded;
 use ternion_engine::{Activity, Engine};
 
-use crate::thread::{ModelThread, drop_last};
+use crate::thread::ModelThread;
 use crate::worker::{self, Client, Job, Seat, Status};
 use crate::{EngineLimits, Error, Prompter, Reply, Request, Result, Transcript};
 
@@ -23,9 +23,8 @@ struct Shared {
     status: Arc<Status>,
     /// Numbers the groups.
     queued: AtomicU64,
-    /// Dropped before the thread, which ends when it is.
-    jobs: mpsc::Sender<Job>,
-    _thread: ModelThread,
+    /// Until it is shut down. The sender is dropped first, which ends the thread.
+    worker: RwLock<Option<(mpsc::Sender<Job>, ModelThread)>>,
 }
 
 impl Service {
@@ -38,7 +37,7 @@ impl Service {
         let (prompter, status, (jobs, inbox)) = (Arc::new(prompter), Arc::<Status>::default(), mpsc::channel());
         let (its_prompter, its_status) = (prompter.clone(), status.clone());
         let work = move || worker::run(engine, its_prompter.tokenizer(), &inbox, &its_status);
-        let (seats, _thread) = (max_batch.saturating_add(max_queue), ModelThread::start("ternion-engine", work)?);
+        let (seats, thread) = (max_batch.saturating_add(max_queue), ModelThread::start("ternion-engine", work)?);
         Ok(Self(Arc::new(Shared {
             prompter,
             shape,
@@ -46,8 +45,7 @@ impl Service {
             seats,
             status,
             queued: AtomicU64::new(0),
-            jobs,
-            _thread,
+            worker: RwLock::new(Some((jobs, thread))),
         })))
     }
 
@@ -66,9 +64,10 @@ impl Service {
         Ok(Admitted { service: self, answers: prepared.zip(taken).collect() })
     }
 
-    /// Waits for all other handles to be dropped, and then until the device's memory is free.
+    /// Waits until the queued requests are done and the device's memory is free. Their replies can still be read.
     pub fn shut_down(self) {
-        drop_last(self.0);
+        let worker = self.0.worker.write().unwrap_or_else(PoisonError::into_inner).take();
+        drop(worker);
     }
 
     /// The fault that stopped it, if one has.
@@ -117,13 +116,21 @@ impl Admitted<'_> {
 
     /// Hands them to the engine, where they get one request's share between them.
     pub fn queue(self) -> Vec<Reply> {
+        self.queue_holding(Arc::new(()))
+    }
+
+    /// Likewise. `held` is dropped once the engine is done with them all, whether or not they have been read.
+    pub fn queue_holding(self, held: Arc<dyn Send + Sync>) -> Vec<Reply> {
+        let worker = self.service.0.worker.read().unwrap_or_else(PoisonError::into_inner);
         let group = Some(self.service.0.queued.fetch_add(1, SeqCst));
         let queue = |((mut work, transcript), seat): ((ternion_engine::Request, _), _)| {
             work.group = group;
             let (updates, receiver) = unbounded();
             let reply = Reply::new(work.prompt.clone(), receiver, self.service.clone());
             // If the thread is gone, the reply says so.
-            let _ = self.service.0.jobs.send(Job { work, client: Client { transcript, updates, seat } });
+            if let Some((jobs, _)) = &*worker {
+                let _ = jobs.send(Job { work, client: Client { transcript, updates, seat, held: held.clone() } });
+            }
             reply
         };
         self.answers.into_iter().map(queue).collect()

@@ -76,12 +76,13 @@ pub struct Client {
     pub transcript: Transcript,
     pub updates: UnboundedSender<Update>,
     pub seat: Seat,
+    pub held: Arc<dyn Send + Sync>,
 }
 
 impl Client {
     /// Gives up the seat first, so that the caller finds it free for its next request.
     fn end(self, last: Result<Piece>) {
-        drop(self.seat);
+        drop((self.seat, self.held));
         // The caller may have gone.
         let _ = self.updates.unbounded_send(Update::Piece(last));
     }

@@ -1,6 +1,6 @@
 //! Launches for products of few tokens with ternary, FP8 or float weights.
 
-use ternion_plan::{DType, RowClass};
+use ternion_plan::{DType, Layout, RowClass};
 
 use super::product::{Product, Route};
 use super::{Selector, WARP};
@@ -72,8 +72,10 @@ impl Selector {
         let fills_device =
             |rows: &usize| product.row_tiles(*rows) * product.chosen() >= 12 * self.target.multiprocessors;
         let rows = [4 / matrices, 2].into_iter().find(fills_device).unwrap_or(1);
-        // Eight loads of weights in flight for each lane.
-        let batch = (8 / (rows * matrices)).min(product.cols().div_ceil(8 * WARP)).min(8 / tokens);
+        // Eight loads of weights in flight for each lane. FP8 is widened once for all tokens, which takes registers.
+        let is_widened = matches!(product.linear.layout(), Layout::Fp8(_)) && tokens > 1;
+        let most = if is_widened { 1 } else { 8 / tokens };
+        let batch = (8 / (rows * matrices)).min(product.cols().div_ceil(8 * WARP)).min(most);
 
         let source = product
             .source(&[kernel_file!("octet.cuh"), kernel_file!("float_gemv.cu")])

@@ -14,13 +14,14 @@ use super::lanes::{glance, with_json};
 use crate::encoding::Queued;
 use crate::models::{Encoder, Wish};
 use crate::read::{Field, Fields};
-use crate::{Api, ApiError, KeepAlive, Models, Record, Result};
+use crate::{Api, ApiError, KeepAlive, Models, Record, Result, ollama};
 
 /// A request whose body has arrived. While it waits for its model, it holds no more than its bytes.
 pub struct Call {
     pub models: Arc<Models>,
     pub record: Record,
     bytes: Bytes,
+    is_for_ollama: bool,
 }
 
 impl FromRequest<Arc<Models>> for Call {
@@ -28,8 +29,9 @@ impl FromRequest<Arc<Models>> for Call {
 
     async fn from_request(request: Request, models: &Arc<Models>) -> Result<Self> {
         let record = request.extensions().get::<Record>().cloned().unwrap_or_default();
+        let is_for_ollama = request.uri().path().starts_with(ollama::PATH);
         let bytes = to_bytes(request.into_body(), usize::MAX).await.map_err(ApiError::bug)?;
-        Ok(Self { models: models.clone(), record, bytes })
+        Ok(Self { models: models.clone(), record, bytes, is_for_ollama })
     }
 }
 
@@ -40,14 +42,15 @@ impl Call {
 
     /// What it says of its model, and what `look` finds in it.
     pub async fn wish_and<T: Send + 'static>(&self, look: fn(&Value) -> T) -> Result<(Wish, T)> {
-        let is_alone = self.models.only_name().is_some();
+        let (is_alone, is_for_ollama) = (self.models.only_name().is_some(), self.is_for_ollama);
         let read = move |body: Value| {
             let found = look(&body);
             let mut body = Fields::of_body(body)?;
             // The second is Ollama's older field. With one model, a name may be anything at all.
             let name = body.take("model").or_else(|| body.take("name")).filter(|it| !is_alone || it.value.is_string());
+            let time = body.take("keep_alive").filter(|time| is_for_ollama && time.value != "");
             Ok((
-                Wish { name: name.map(Field::string).transpose()?, keep_alive: body.get("keep_alive", keep_alive)? },
+                Wish { name: name.map(Field::string).transpose()?, keep_alive: time.map(keep_alive).transpose()? },
                 found,
             ))
         };

@@ -58,15 +58,16 @@ impl Entry {
     }
 }
 
-/// The entry with this name. Failing that, it is the one whose name differs only by case or by a tag.
+/// The entry with this name. Failing that, it is the one whose name differs only by case or `:latest`, or adds a tag.
 pub fn find<'a>(entries: &'a [Entry], name: &str) -> Option<&'a Entry> {
-    let stem = name.strip_suffix(":latest").unwrap_or(name);
-    let is_alike = |own: &String| own.strip_suffix(":latest").unwrap_or(own).eq_ignore_ascii_case(stem);
+    let stem = |name: &str| name.to_lowercase().trim_end_matches(":latest").to_owned();
+    let wanted = stem(name);
+    let is_alike = |own: &String| stem(own) == wanted;
     let only = |matches: &dyn Fn(&Entry) -> bool| {
         let mut found = entries.iter().filter(|entry| matches(entry));
         found.next().filter(|_| found.next().is_none())
     };
     only(&|entry| entry.name == name)
         .or_else(|| only(&|entry| is_alike(&entry.name) || entry.aliases.iter().any(is_alike)))
-        .or_else(|| only(&|entry| entry.name.rsplit_once(':').is_some_and(|(own, _)| own.eq_ignore_ascii_case(stem))))
+        .or_else(|| only(&|entry| entry.name.rsplit_once(':').is_some_and(|(own, _)| own.eq_ignore_ascii_case(name))))
 }

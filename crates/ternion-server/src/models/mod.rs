@@ -8,7 +8,7 @@ mod tests;
 
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use axum::http::StatusCode;
 use ternion_engine::Activity;
@@ -73,6 +73,17 @@ impl Served {
     }
 }
 
+/// A model, as its files were when it was loaded.
+#[derive(Clone)]
+struct Version {
+    served: Served,
+    modified: Option<SystemTime>,
+}
+
+fn modified(entries: &[Entry], name: &str) -> Option<SystemTime> {
+    entries.iter().find(|entry| entry.name == name).map(|entry| entry.modified)
+}
+
 /// A model that embeds or reranks, which stays loaded while this is kept.
 pub struct Encoder {
     pub service: EncoderService,
@@ -95,7 +106,7 @@ pub struct Models {
     pub(crate) metrics: Arc<Metrics>,
     /// One for all, so that a conversation may go on with another model.
     pub(crate) store: Arc<Store>,
-    residence: Residence<Served>,
+    residence: Residence<Version>,
     refreshed: Mutex<Instant>,
 }
 
@@ -107,26 +118,29 @@ struct CatalogLoader {
 }
 
 impl Loader for CatalogLoader {
-    type Model = Served;
+    type Model = Version;
 
-    fn prepare(&self, name: &str) -> Result<Prepared<Served>, String> {
+    fn prepare(&self, name: &str) -> Result<Prepared<Version>, String> {
+        self.catalog.refresh();
+        let modified = modified(&self.catalog.entries(), name);
         let Prepared { bytes, load } = self.catalog.prepare(name)?;
         let (name, metrics, store, defaults) =
             (name.to_owned(), self.metrics.clone(), self.store.clone(), self.defaults.clone());
         let load = move || {
             let running = load()?;
             let latencies = metrics.loaded(&name);
-            Ok(match running {
+            let served = match running {
                 Running::Generator(service) => {
                     Served::Generator(Api { latencies, store, ..Api::new(service, name, defaults) })
                 }
                 Running::Encoder(service) => Served::Encoder(service),
-            })
+            };
+            Ok(Version { served, modified })
         };
         Ok(Prepared { bytes, load: Box::new(load) })
     }
 
-    fn unload(&self, name: &str, model: Served) {
+    fn unload(&self, name: &str, Version { served: model, .. }: Version) {
         self.metrics.unloaded(name, &model.activity());
         match model {
             Served::Generator(api) => api.service.shut_down(),
@@ -165,7 +179,14 @@ impl Models {
             // After a panic, the last entries stand.
             let _ = spawn_blocking(move || catalog.refresh()).await;
         }
-        self.catalog.entries()
+        let entries = self.catalog.entries();
+        self.dismiss_outdated(&entries);
+        entries
+    }
+
+    /// Those that have been replaced or removed since they were loaded.
+    fn dismiss_outdated(&self, entries: &[Entry]) {
+        self.residence.dismiss(|name, version| version.modified != modified(entries, name));
     }
 
     /// With one model, any name means that. With no name, the only one that `suits` does.
@@ -211,11 +232,12 @@ impl Models {
         let has_others = self.only_name().is_none();
         // Alone, a model that has met a fault fails the health check instead, for whatever restarts the server.
         if has_others {
-            self.residence.dismiss(name, |served| served.health().is_err());
+            self.residence.dismiss(|own, version| own == name && version.served.health().is_err());
         }
+        self.dismiss_outdated(&self.catalog.entries());
         let leased = self.residence.lease(name, wish.keep_alive).await;
         record.found_model(has_others.then_some(name));
-        leased.map_err(|why| {
+        leased.map(|(version, lease)| (version.served, lease)).map_err(|why| {
             ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, "model_error", format!("cannot load {name}: {why}"))
         })
     }
@@ -231,7 +253,7 @@ impl Models {
 
     pub(crate) async fn generator(&self, wish: &Wish, record: &Record) -> Result<Arc<Api>> {
         match self.lease(wish, None, record).await? {
-            (_, Served::Generator(api), lease) => Ok(Arc::new(Api { _lease: Some(lease.into()), ..api })),
+            (_, Served::Generator(api), lease) => Ok(Arc::new(Api { lease: Arc::new(Some(lease).into()), ..api })),
             (_, Served::Encoder(_), _) => unreachable!("an encoder has a task"),
         }
     }
@@ -247,7 +269,7 @@ impl Models {
     pub(crate) async fn load_or_unload(&self, wish: &Wish, record: &Record) -> Result<String> {
         let name = self.entry(wish.name.as_deref(), |_| true).await?.name;
         match wish.keep_alive == Some(KeepAlive::NOT_AT_ALL) {
-            true => self.residence.dismiss(&name, |_| true),
+            true => self.residence.dismiss(|own, _| own == name),
             false => drop(self.lease_entry(&name, wish, record).await?),
         }
         Ok(name)
@@ -257,7 +279,7 @@ impl Models {
         self.residence.residents(|name, it| Status {
             name: name.into(),
             bytes: it.bytes,
-            context: it.model.context(),
+            context: it.model.served.context(),
             time_left: it.time_left(),
         })
     }
@@ -270,17 +292,18 @@ impl Models {
 
     /// The fault of a model that has no other beside it.
     pub(crate) fn health(&self) -> Result<()> {
-        let states = self.residence.residents(|_, it| it.model.health());
+        let states = self.residence.residents(|_, it| it.model.served.health());
         Ok(states.into_iter().filter(|_| self.only_name().is_some()).collect::<Result<(), _>>()?)
     }
 
     pub(crate) fn is_idle(&self) -> bool {
-        let activities = self.residence.residents(|_, it| it.model.activity());
+        let activities = self.residence.residents(|_, it| it.model.served.activity());
         self.residence.waiting() == 0 && activities.iter().all(|it| it.running + it.waiting == 0)
     }
 
     pub(crate) fn report(&self) -> String {
-        self.metrics.report(|| self.residence.residents(|name, it| (name.to_owned(), it.model.activity(), it.bytes)))
+        self.metrics
+            .report(|| self.residence.residents(|name, it| (name.to_owned(), it.model.served.activity(), it.bytes)))
     }
 }
 

@@ -117,9 +117,9 @@ impl<M: Clone + Send + 'static> Residence<M> {
         leased.await.unwrap_or_else(|_| Err("the server is stopping".into()))
     }
 
-    /// Has a model unloaded once its requests are done, if `applies` to it.
-    pub fn dismiss(&self, name: &str, applies: impl FnOnce(&M) -> bool) {
-        if let Some(resident) = self.0.state().residents.get_mut(name).filter(|resident| applies(&resident.model)) {
+    /// Has each model that this `applies` to unloaded, once its requests are done.
+    pub fn dismiss(&self, applies: impl Fn(&str, &M) -> bool) {
+        for (_, resident) in self.0.state().residents.iter_mut().filter(|(name, it)| applies(name, &it.model)) {
             resident.is_dismissed = true;
             self.0.changed.notify_one();
         }
@@ -215,7 +215,8 @@ impl<M: Clone + Send + 'static> Shared<M> {
                 waiters.retain(|waiter| !waiter.reply.is_closed());
                 !waiters.is_empty()
             });
-            let first = state.line.front().map(|(name, _)| name.clone()).filter(|it| !state.residents.contains_key(it));
+            // One that waits to be unloaded and loaded again holds up no other.
+            let first = state.line.iter().map(|(name, _)| name).find(|it| !state.residents.contains_key(*it)).cloned();
             next.take_if(|(name, _)| Some(&*name) != first.as_ref());
             state.choose_leavers(next.as_ref().map_or(0, |(_, prepared)| prepared.bytes), self.budget);
 

@@ -110,3 +110,16 @@ async fn a_model_expires_only_once_it_is_idle_and_one_that_fails_harms_no_other(
     eventually(|| log.0.lock().unwrap().len() == 4).await;
     assert_eq!(log.take(), "+a1 +b1 -a1 -b1");
 }
+
+#[tokio::test]
+async fn a_dismissed_model_that_is_still_busy_holds_up_no_other() {
+    let (log, residence) = start(10);
+    let running = residence.lease("a1", None).await.unwrap();
+    residence.dismiss(|_, ()| true);
+    let mut again = pin!(residence.lease("a1", None));
+    assert!(again.as_mut().now_or_never().is_none());
+    timeout(Duration::from_secs(60), residence.lease("b1", None)).await.unwrap().unwrap();
+    drop(running);
+    again.await.unwrap();
+    assert_eq!(log.take(), "+a1 +b1 -a1 +a1");
+}

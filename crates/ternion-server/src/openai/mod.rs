@@ -58,7 +58,7 @@ impl Api {
         let admitted = admitted.map_err(|error| ApiError::of_service(error, order.names))?;
         order.check_size(admitted.prompt_tokens(), self.service.shape().context)?;
         record.set_unenforced(admitted.unenforced());
-        let replies = admitted.queue();
+        let replies = self.queue(admitted);
         record.queued(&replies, order.choices);
         Ok(Answer::new(self, route, order, replies, record))
     }

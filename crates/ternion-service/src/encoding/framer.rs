@@ -1,6 +1,8 @@
 //! From texts to an encoder's sequences.
 
 use std::num::NonZero;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
 use ternion_formats::TextFiles;
@@ -35,6 +37,10 @@ pub struct Wording {
     pub truncates: bool,
     /// A limit on a text's tokens, below the model's.
     pub max_tokens: Option<usize>,
+    /// A reranker reads only so many tokens of each document.
+    pub max_document_tokens: Option<usize>,
+    /// A limit on the tokens of all sequences together, each of which repeats the prompt and the query.
+    pub max_total_tokens: Option<usize>,
 }
 
 /// One input of the encoder.
@@ -60,6 +66,8 @@ pub struct Framing<'a> {
     prompt: &'a str,
     limit: usize,
     truncates: bool,
+    document_limit: Option<usize>,
+    total_limit: usize,
 }
 
 impl Framer {
@@ -92,7 +100,9 @@ impl Framer {
             return Err(Error::request("prompt", "this model takes no instruction"));
         }
         let limit = wording.max_tokens.map_or(context, |most| most.min(context));
-        Ok(Framing { framer: self, prompt, limit, truncates: wording.truncates })
+        let (document_limit, total_limit) =
+            (wording.max_document_tokens, wording.max_total_tokens.unwrap_or(usize::MAX));
+        Ok(Framing { framer: self, prompt, limit, truncates: wording.truncates, document_limit, total_limit })
     }
 
     /// A model that has no prompt for queries or for documents takes them as they are.
@@ -117,7 +127,7 @@ impl Framing<'_> {
     pub fn inputs(&self, inputs: &[Input], vocabulary: usize) -> Result<Vec<Sequence>> {
         let unpooled = self.unpooled()?;
         let bytes = inputs.iter().map(|input| if let Input::Text(text) = input { text.len() } else { 0 }).sum();
-        map_in_parallel(inputs, bytes, |index, input| match input {
+        self.each(inputs, bytes, |index, input| match input {
             Input::Tokens(tokens) => self.ids(index, tokens, vocabulary),
             Input::Text(text) if self.framer.pipeline.layout != Layout::Framed => self.laid_out(index, None, text),
             Input::Text(text) => {
@@ -130,11 +140,31 @@ impl Framing<'_> {
     pub fn pairs(&self, query: &str, documents: &[String]) -> Result<Vec<Sequence>> {
         let bytes = documents.iter().map(String::len).sum();
         if self.framer.pipeline.layout != Layout::Framed {
-            return map_in_parallel(documents, bytes, |index, document| self.laid_out(index, Some(query), document));
+            return self.each(documents, bytes, |index, document| self.laid_out(index, Some(query), document));
         }
         let query = self.tokenize(0, self.prompt, query)?;
-        map_in_parallel(documents, bytes, |index, text| {
-            self.framed(index, &query, Some(&self.tokenize(index, "", text)?))
+        self.each(documents, bytes, |index, text| {
+            let document = self.tokenize(index, "", text)?;
+            self.framed(index, &query, Some(&document[..document.len().min(self.document_limit.unwrap_or(usize::MAX))]))
+        })
+    }
+
+    /// [`map_in_parallel`], which stops as soon as there are too many tokens.
+    fn each<T: Sync>(
+        &self,
+        items: &[T],
+        bytes: usize,
+        frame: impl Fn(usize, &T) -> Result<Sequence> + Sync,
+    ) -> Result<Vec<Sequence>> {
+        let (total, most) = (AtomicUsize::new(0), self.total_limit);
+        map_in_parallel(items, bytes, |index, item| {
+            let sequence = frame(index, item)?;
+            if total.fetch_add(sequence.tokens.len(), Relaxed) + sequence.tokens.len() > most {
+                let problem =
+                    format!("with their prompt or query, the texts have over {most} tokens in all; send fewer");
+                return Err(Error::request("prompt", problem));
+            }
+            Ok(sequence)
         })
     }
 
@@ -196,28 +226,44 @@ impl Framing<'_> {
         not_empty(index, Sequence { tokens, types, unpooled: 0, is_truncated: kept != lengths })
     }
 
-    /// Within a template or a form, whose own words must all stay. So only `text` is cut.
-    fn laid_out(&self, index: usize, query: Option<&str>, whole: &str) -> Result<Sequence> {
-        let tokenizer = &self.framer.tokenizer;
+    /// Within a template or a form, whose own words must all stay. So only the query and the text are cut.
+    fn laid_out(&self, index: usize, query: Option<&str>, text: &str) -> Result<Sequence> {
         let most = most_bytes(self.limit);
-        let bytes = query.map_or(0, str::len) + if self.truncates { 0 } else { whole.len() };
-        if bytes > most {
-            return Err(self.too_long(index, bytes, "bytes"));
+        let whole = [query.unwrap_or_default(), text];
+        if !self.truncates && whole[0].len() + whole[1].len() > most {
+            return Err(self.too_long(index, whole[0].len() + whole[1].len(), "bytes"));
         }
-        let mut text = whole[..whole.floor_char_boundary(most)].to_owned();
+        let mut texts = whole.map(|text| &text[..text.floor_char_boundary(most)]);
+        if let Some(count) = self.document_limit.filter(|_| query.is_some()) {
+            texts[1] = self.start_of(texts[1], &self.own_tokens(texts[1])?, count)?;
+        }
         loop {
-            let tokens = self.lay_out(query, &text)?;
+            let tokens = self.lay_out(query.map(|_| texts[0]), texts[1])?;
             let Some(excess @ 1..) = tokens.len().checked_sub(self.limit) else {
-                return not_empty(index, Sequence { tokens, is_truncated: text != whole, ..Sequence::default() });
+                return not_empty(index, Sequence { tokens, is_truncated: texts != whole, ..Sequence::default() });
             };
-            if !self.truncates || text.is_empty() {
+            let own = [self.own_tokens(texts[0])?, self.own_tokens(texts[1])?];
+            let count = own[0].len() + own[1].len();
+            if !self.truncates || count == 0 || texts == ["", ""] {
                 return Err(self.too_long(index, tokens.len(), "tokens"));
             }
-            let own = tokenizer
-                .encode_laid_out(vec![Message::new("user", &*text)].into(), |it| Ok(it.messages[0].content.clone()))?;
-            let kept = tokenizer.decode_with_special(&own[..own.len().saturating_sub(excess)])?;
-            text.truncate(text.floor_char_boundary(kept.len().min(text.len() - 1)));
+            let kept = longest_first([own[0].len(), own[1].len()], count.saturating_sub(excess));
+            texts = [self.start_of(texts[0], &own[0], kept[0])?, self.start_of(texts[1], &own[1], kept[1])?];
         }
+    }
+
+    fn own_tokens(&self, text: &str) -> Result<Vec<u32>> {
+        let conversation = vec![Message::new("user", text)].into();
+        Ok(self.framer.tokenizer.encode_laid_out(conversation, |it| Ok(it.messages[0].content.clone()))?)
+    }
+
+    /// The part of `text` that `count` of its `tokens` spell. Unless that is all of them, it is shorter.
+    fn start_of<'t>(&self, text: &'t str, tokens: &[u32], count: usize) -> Result<&'t str> {
+        if count >= tokens.len() {
+            return Ok(text);
+        }
+        let kept = self.framer.tokenizer.decode_with_special(&tokens[..count])?;
+        Ok(&text[..text.floor_char_boundary(kept.len().min(text.len().saturating_sub(1)))])
     }
 
     fn lay_out(&self, query: Option<&str>, text: &str) -> Result<Vec<u32>> {

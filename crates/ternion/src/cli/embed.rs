@@ -45,7 +45,7 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let service = &embedder.service;
     let started = Instant::now();
     let wording =
-        Wording { prompt: args.prompt, prompt_name: args.prompt_name, truncates: args.truncate, max_tokens: None };
+        Wording { prompt: args.prompt, prompt_name: args.prompt_name, truncates: args.truncate, ..Wording::default() };
     // All lines are checked before the first vector is written.
     let mut sequences = service.frame(&inputs, &wording).map_err(by_line)?.into_iter();
     let mut queue_more = || service.embed(sequences.by_ref().take(TEXTS_AT_ONCE).collect(), args.dimensions);

@@ -104,7 +104,7 @@ fn their_models_are_listed_and_run_by_their_names_and_never_changed() {
 }
 
 #[test]
-fn a_server_with_no_model_named_offers_them_and_notices_a_new_one() {
+fn a_server_with_no_model_named_offers_them_and_notices_a_new_or_updated_one() {
     let home = Home::new();
     let mut server = home.command(&["serve", "--port", "0"]).spawn().unwrap();
     let mut log = BufReader::new(server.stderr.take().unwrap()).lines();
@@ -122,9 +122,13 @@ fn a_server_with_no_model_named_offers_them_and_notices_a_new_one() {
         assert!(post("/api/generate", json!({"model": "tuned", "prompt": "fox"})).contains("LoRA adapter"));
         home.add_to_ollama("hf.co/me/new/Q8_0", &[("model", &fs::read(data("encoders/nomic.gguf")).unwrap())]);
         eventually("a new model", || tags().contains(&"hf.co/me/new:Q8_0".into()));
-        assert!(
-            post("/api/embed", json!({"model": "hf.co/me/new:Q8_0", "input": "fox"})).contains("\"embeddings\":[[")
-        );
+        let first_number = || {
+            let response = post("/api/embed", json!({"model": "hf.co/me/new:Q8_0", "input": "fox"}));
+            response.parse::<Value>().unwrap()["embeddings"][0][0].as_f64().expect(&response)
+        };
+        let before = first_number();
+        home.add_to_ollama("hf.co/me/new/Q8_0", &[("model", &fs::read(data("encoders/qwen3.gguf")).unwrap())]);
+        eventually("the new weights", || !tags().is_empty() && first_number() != before);
     });
     server.kill().and_then(|()| server.wait()).unwrap();
     checks.unwrap();
