@@ -1,16 +1,14 @@
-//! A plan fitted to a back end and a memory budget, before anything is allocated.
+//! A plan fitted to its devices and their memory, before anything is allocated.
 
 use std::mem::take;
 
-use ternion_plan::{
-    Backend, Ending, Fusion, Graph, Lowered, Mask, NoFuse, Op, OptionalInputs, Placement, Plan, RowClass, Shortcut,
-    Sizes, Stage, lower, place,
-};
+use ternion_plan::{Backend, Ending, Mask, NoFuse, OptionalInputs, Plan};
 
-use crate::budget::{Budget, Fit};
+use crate::program::can_meet;
 use crate::scheduler::Resources;
 use crate::speculation::{DraftModel, Drafting, Odds, Prices};
-use crate::{Error, Memory, Model, Result, Speculation};
+use crate::spread::{Arranged, DeviceBudget, Portion, Problem};
+use crate::{Error, LoweredStage, Memory, Model, Result, Speculation};
 
 /// How a model's requests share it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,65 +65,6 @@ impl Limits {
     }
 }
 
-/// One stage of the plan, lowered for one class of rows.
-pub struct LoweredStage {
-    /// Whose plan it is.
-    pub model: Model,
-    /// The stage.
-    pub stage: Stage,
-    /// The class.
-    pub class: RowClass,
-    /// Its ops and their kernels.
-    pub steps: Vec<Lowered>,
-    /// Set for [`Stage::Shortcut`]. Its first op is an index into `steps`.
-    pub(crate) shortcut: Option<Shortcut>,
-}
-
-impl LoweredStage {
-    /// Lowers `stages` for each class of rows that steps within `largest` can give them.
-    pub(crate) fn all(
-        model: Model,
-        graph: &mut Graph,
-        stages: &[Vec<Op>],
-        largest: Sizes,
-        backend: &dyn Backend,
-        no_fuse: NoFuse,
-    ) -> Result<Vec<Self>> {
-        let mut all = Vec::new();
-        for (stage, ops) in Stage::ALL.into_iter().zip(stages) {
-            let shortcut = backend.shortcut(ops).filter(|_| !no_fuse.contains(Fusion::Head));
-            let is_used = match stage {
-                Stage::Body | Stage::Head | Stage::Penalize | Stage::Sample => true,
-                Stage::Mask | Stage::Score => model == Model::Main,
-                Stage::Shortcut => shortcut.is_some(),
-            };
-            let (ordinary, taken) = ops.split_at(shortcut.as_ref().map_or(ops.len(), |it| it.first_op));
-            for class in
-                RowClass::ALL.into_iter().filter(|&class| is_used && !ops.is_empty() && can_meet(stage, class, largest))
-            {
-                let mut steps = lower(graph, ordinary, class, backend, no_fuse)?;
-                let shortcut = shortcut.clone().map(|it| Shortcut { first_op: steps.len(), ..it });
-                let mut own_kernel = shortcut.as_ref().map(|it| it.kernel.clone());
-                steps.extend(taken.iter().map(|op| {
-                    let kernel = own_kernel.take().or_else(|| backend.kernel(op, class)).unwrap_or_default();
-                    Lowered { op: op.clone(), kernel, fallback_of: None }
-                }));
-                all.push(Self { model, stage, class, steps, shortcut });
-            }
-        }
-        Ok(all)
-    }
-
-    pub(crate) fn scratch(&self, plan: &Plan, capacity: Sizes) -> Placement {
-        place(&plan.graph, self.steps.iter().map(|step| &step.op), capacity)
-    }
-}
-
-/// Whether steps within `capacity` can give `stage` this class of rows.
-pub fn can_meet(stage: Stage, class: RowClass, capacity: Sizes) -> bool {
-    class.least() <= if stage == Stage::Body { capacity.tokens } else { capacity.outputs }
-}
-
 /// Refuses a plan that cannot generate from token ids alone.
 fn logits_of(plan: &Plan) -> Result<Mask> {
     match plan.ending {
@@ -143,8 +82,12 @@ pub struct Blueprint {
     pub programs: Vec<LoweredStage>,
     /// The longest sequence.
     pub context: usize,
-    /// The memory needed.
+    /// The memory needed on the first device.
     pub memory: Memory,
+    /// Why the context is less than the model's, if memory is the cause.
+    pub warning: Option<String>,
+    /// What each device has, in their order.
+    pub portions: Vec<Portion>,
     /// Its graph has the draft model's values and matrices too.
     pub(crate) plan: Plan,
     /// Of each [`Model`].
@@ -159,18 +102,23 @@ impl Blueprint {
     }
 
     /// Likewise, with drafts. A draft model has its part of every block of the cache, so the two share all bookkeeping.
-    pub fn speculating(
+    pub fn speculating(plan: Plan, speculation: Speculation, backend: &dyn Backend, limits: Limits) -> Result<Self> {
+        Self::spread(plan, speculation, &[DeviceBudget::within(backend, limits)], None, limits)
+    }
+
+    /// Likewise, over `devices`, whose budgets replace that of `limits`. If the last is the CPU, it gets only what the others
+    /// cannot hold, or else the routed experts of so many layers as `cpu_experts` says. A draft model is on the first.
+    pub fn spread(
         mut plan: Plan,
         speculation: Speculation,
-        backend: &dyn Backend,
+        devices: &[DeviceBudget<'_>],
+        cpu_experts: Option<usize>,
         limits: Limits,
     ) -> Result<Self> {
         limits.check()?;
         let mut speculation = speculation.suited_to(&plan)?;
-        let budget = Budget::new(backend, limits, speculation.is_on())?;
+        let speculates = speculation.is_on();
         let mask = logits_of(&plan)?;
-        let vocabulary = mask.logits.width;
-        let largest = budget.largest_step(vocabulary);
         let mut draft = speculation.draft_model.take();
         let draft_mask = draft.as_ref().map(logits_of).transpose()?;
         if let Some(draft) = &mut draft {
@@ -178,25 +126,19 @@ impl Blueprint {
             plan.window = draft.window;
             plan.long_from = draft.long_from;
         }
-        let mut programs =
-            LoweredStage::all(Model::Main, &mut plan.graph, &plan.stages, largest, backend, limits.no_fuse)?;
-        if let Some(draft) = &draft {
-            programs.extend(LoweredStage::all(
-                Model::Draft,
-                &mut plan.graph,
-                &draft.stages,
-                largest,
-                backend,
-                limits.no_fuse,
-            )?);
-        }
-        let Fit { context, memory, mut resources, has_shortcut } = budget.fit(&plan, vocabulary, &programs, backend)?;
-        if !has_shortcut && programs.iter().any(|program| program.shortcut.is_some()) {
+        let vocabulary = mask.logits.width;
+        let problem = Problem { plan: &plan, draft: draft.as_ref(), devices, limits, speculates, vocabulary };
+        let Arranged { plan, mut programs, fit, portions } = problem.solve(cpu_experts)?;
+        let (context, mut resources, backend) = (fit.context, fit.resources, devices[0].backend);
+        if !fit.has_shortcut && programs.iter().any(|program| program.shortcut.is_some()) {
             tracing::info!("memory is short, so the head takes no shortcut");
             programs.retain(|program| program.shortcut.is_none());
         }
         programs.retain(|program| can_meet(program.stage, program.class, resources.step));
 
+        // The device that is slowest at arithmetic sets the pace.
+        let used = devices.iter().zip(&portions).filter(|(_, portion)| portion.computes()).map(|(it, _)| it.backend);
+        let backend = used.min_by_key(|&backend| Prices::most_rows(backend)).unwrap_or(backend);
         let prices = |model| Prices::of(model, &programs, backend);
         resources.drafting = (speculation.prompt_lookup || draft.is_some()).then(|| Drafting {
             looks_up: speculation.prompt_lookup,
@@ -212,7 +154,16 @@ impl Blueprint {
             );
         }
         let masks = [mask].into_iter().chain(draft_mask).collect();
-        Ok(Self { programs, context, memory, plan, masks, resources })
+        Ok(Self {
+            programs,
+            context,
+            memory: portions[0].memory,
+            warning: fit.warning,
+            portions,
+            plan,
+            masks,
+            resources,
+        })
     }
 
     /// The most sequences that run together.

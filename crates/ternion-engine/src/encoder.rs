@@ -4,11 +4,13 @@
 use std::iter::repeat;
 
 use bytemuck::cast_slice;
-use ternion_plan::{BLOCK_TOKENS, Backend, Ending, NO_SLOT, OptionalInputs, Plan, Rows, Sizes, Value};
+use ternion_plan::{
+    Assignment, BLOCK_TOKENS, Backend, Ending, NO_SLOT, OptionalInputs, Plan, Rows, Sizes, Value, partition,
+};
 
-use crate::blueprint::can_meet;
 use crate::budget::Budget;
 use crate::executor::Executor;
+use crate::program::can_meet;
 use crate::request::check_ids;
 use crate::step::Step;
 use crate::{Error, Limits, LoweredStage, Memory, Model, Result};
@@ -51,8 +53,9 @@ impl EncoderBlueprint {
         limits.check()?;
         let budget = Budget::new(backend, limits, false)?;
         let largest = budget.encoder_step(&plan, budget.most_encoded_tokens());
+        let stages = partition(&mut plan.graph, &plan.stages, &Assignment::default());
         let mut programs =
-            LoweredStage::all(Model::Main, &mut plan.graph, &plan.stages, largest, backend, limits.no_fuse)?;
+            LoweredStage::all(Model::Main, &mut plan.graph, &stages, largest, &[backend], limits.no_fuse)?;
         let (context, capacity, memory) = budget.fit_encoder(&plan, &programs, backend)?;
         programs.retain(|program| can_meet(program.stage, program.class, capacity));
         let step_tokens = limits.step_tokens.min(capacity.tokens);
@@ -78,7 +81,7 @@ impl Encoder {
     pub fn load(backend: Box<dyn Backend>, blueprint: EncoderBlueprint, vocabulary: usize) -> Result<Self> {
         let EncoderBlueprint { programs, context, plan, result, capacity, step_tokens, .. } = blueprint;
         let (inputs, long_from) = (plan.inputs, plan.long_from);
-        let executor = Executor::load(backend, plan, programs, Vec::new(), capacity)?;
+        let executor = Executor::load(vec![backend], plan, programs, Vec::new(), capacity)?;
         Ok(Self { executor, step: Step::new(capacity), inputs, result, vocabulary, context, step_tokens, long_from })
     }
 

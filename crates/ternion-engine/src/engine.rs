@@ -19,7 +19,12 @@ pub struct Engine {
 impl Engine {
     /// Loads the weights and compiles the kernels. `blueprint` was made for `backend`.
     pub fn load(backend: Box<dyn Backend>, blueprint: Blueprint) -> Result<Self> {
-        let Blueprint { plan, programs, masks: logit_masks, resources, memory, context } = blueprint;
+        Self::load_on(vec![backend], blueprint)
+    }
+
+    /// Likewise, on the devices of a blueprint that is spread over several.
+    pub fn load_on(backends: Vec<Box<dyn Backend>>, blueprint: Blueprint) -> Result<Self> {
+        let Blueprint { plan, programs, masks: logit_masks, resources, memory, context, .. } = blueprint;
         let masks: Box<dyn MaskMaker> =
             if resources.serves { Box::new(MaskPool::start()?) } else { Box::new(Inline::default()) };
         Ok(Self {
@@ -27,14 +32,14 @@ impl Engine {
             context,
             vocabulary: resources.vocabulary,
             pipeline: Pipeline::new(
-                Executor::load(backend, plan, programs, logit_masks, resources.step)?,
+                Executor::load(backends, plan, programs, logit_masks, resources.step)?,
                 masks,
                 resources,
             ),
         })
     }
 
-    /// What it takes on its device.
+    /// What it takes on its first device.
     pub fn memory(&self) -> Memory {
         self.memory
     }
@@ -54,9 +59,9 @@ impl Engine {
         self.pipeline.scheduler.resources.seats
     }
 
-    /// The back end.
+    /// The back end of its first device.
     pub fn backend(&mut self) -> &mut dyn Backend {
-        &mut *self.pipeline.device.backend
+        self.pipeline.device.backends().next().expect("there is a device")
     }
 
     /// Whether every request has finished.

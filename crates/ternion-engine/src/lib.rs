@@ -1,6 +1,6 @@
 //! Internal to Ternion, with no stable interface: use the `ternion` crate.
 //!
-//! A [`Blueprint`] fits a plan to a back end and a memory budget. An [`Engine`] loads it, and runs the steps that
+//! A [`Blueprint`] fits a plan to one device or several, and their memory. An [`Engine`] loads it, and runs the steps that
 //! the scheduler forms. A plan that does not end in logits runs on an [`Encoder`]. This crate knows no particular back
 //! end, and no command line.
 
@@ -13,24 +13,28 @@ mod executor;
 mod guide;
 mod penalties;
 mod pipeline;
+mod program;
 mod request;
 mod scheduler;
 mod score;
 mod speculation;
+mod spread;
 mod step;
 mod traffic;
 
-pub use blueprint::{Blueprint, Limits, LoweredStage, Workload};
-pub use budget::{HEADROOM_BYTES, Memory, megabytes};
+pub use blueprint::{Blueprint, Limits, Workload};
+pub use budget::{HEADROOM_BYTES, Memory, USEFUL_CONTEXT, megabytes};
 pub use encoder::{Encoder, EncoderBlueprint, EncoderInput};
 pub use engine::Engine;
 pub use executor::Timing;
 pub use guide::Guide;
 pub use penalties::Penalties;
+pub use program::{LoweredStage, Segment};
 pub use request::{Event, FinishReason, Logprobs, Request, SequenceId};
 pub use scheduler::Activity;
 pub use score::Scores;
 pub use speculation::{Model, Speculation};
+pub use spread::{DeviceBudget, Portion};
 
 /// A result whose failure is the engine's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

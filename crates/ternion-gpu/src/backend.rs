@@ -239,7 +239,8 @@ impl Backend for GpuBackend {
         };
         let ops = program.ops.iter().map(select).collect::<Result<Vec<_>>>()?;
 
-        let own = self.allocate(own_bytes(ops.iter().flatten().map(|launch| launch.workspace_bytes)))?;
+        let bytes = own_bytes(ops.iter().flatten().map(|launch| launch.workspace_bytes));
+        let own = program.workspace.map_or_else(|| self.allocate(bytes), Ok)?;
         self.write(Address { buffer: own, offset: 0 }, &[0; COUNTER_BYTES])?;
         let place = |value| {
             let Address { buffer, offset } = program.address(value);

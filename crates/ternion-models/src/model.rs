@@ -49,6 +49,11 @@ impl ModelConfig {
         self.network.state_width()
     }
 
+    /// How many layers it has.
+    pub fn layers(&self) -> usize {
+        self.network.decoder().layers
+    }
+
     /// Whether its family is trained with ternary weights.
     pub fn is_ternary(&self) -> bool {
         self.family.ternary.is_some()

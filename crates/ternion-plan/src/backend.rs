@@ -1,5 +1,6 @@
 //! What a back end must offer: memory, the basic ops, and an ordered queue of work.
 
+use std::fmt;
 use std::time::Duration;
 
 use crate::{BackendKind, DType, Linear, Matrix, Op, Result, RowClass, SamplingRow, Sizes, Value, Weight};
@@ -18,6 +19,14 @@ pub struct DeviceInfo {
     pub name: String,
     /// All of its memory.
     pub memory_bytes: u64,
+}
+
+/// As users name it: `cpu`, or such as `cuda:0`.
+impl fmt::Display for DeviceInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let index = if self.kind == BackendKind::Cpu { String::new() } else { format!(":{}", self.ordinal) };
+        f.pad(&format!("{}{index}", self.kind))
+    }
 }
 
 /// A place in device memory.
@@ -39,6 +48,8 @@ pub struct Program<'a> {
     pub capacity: Sizes,
     /// Where each value lies, by id. Those that the ops do not touch may have no place.
     pub addresses: &'a [Option<Address>],
+    /// A buffer of [`Backend::workspace_bytes`] or more, which other programs use in turn. Otherwise it gets its own.
+    pub workspace: Option<usize>,
 }
 
 impl Program<'_> {

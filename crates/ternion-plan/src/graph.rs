@@ -7,6 +7,8 @@ use crate::{DType, Matrix, Rows, Value, Weight};
 pub enum Role {
     /// From the op that writes it to its last reader in the same program.
     Scratch,
+    /// Likewise, but its readers are in later segments of the stage, perhaps on other devices.
+    Crossing,
     /// Beyond a program: the host or another program touches it.
     Kept,
     /// For good: these numbers are written at load.
@@ -18,6 +20,11 @@ pub enum Role {
 pub struct Graph {
     values: Vec<(Value, Role)>,
     matrices: Vec<Matrix>,
+    /// The layer that is being recorded, if any.
+    pub(crate) layer: Option<usize>,
+    /// What that was when each value was declared, and each matrix.
+    value_layers: Vec<Option<usize>>,
+    matrix_layers: Vec<Option<usize>>,
 }
 
 impl Graph {
@@ -25,6 +32,7 @@ impl Graph {
     pub fn value(&mut self, role: Role, rows: Rows, width: usize, dtype: DType) -> Value {
         let value = Value { id: self.values.len(), rows, width, dtype };
         self.values.push((value, role));
+        self.value_layers.push(self.layer);
         value
     }
 
@@ -43,12 +51,35 @@ impl Graph {
     pub fn weight(&mut self, matrix: Matrix) -> Weight {
         let weight = handle(self.matrices.len(), &matrix);
         self.matrices.push(matrix);
+        self.matrix_layers.push(self.layer);
         weight
     }
 
     /// Makes `value` outlive the program that writes it.
     pub(crate) fn keep(&mut self, value: Value) {
         self.values[value.id].1 = Role::Kept;
+    }
+
+    /// Makes a scratch value outlive the segment that writes it.
+    pub(crate) fn let_cross(&mut self, value: Value) {
+        if self.is_scratch(value) {
+            self.values[value.id].1 = Role::Crossing;
+        }
+    }
+
+    /// Whether `value` keeps its place from load to unload.
+    pub fn is_lasting(&self, value: Value) -> bool {
+        matches!(self.values[value.id].1, Role::Kept | Role::Constant(_))
+    }
+
+    /// The layer that declared `value`.
+    pub fn layer_of(&self, value: Value) -> Option<usize> {
+        self.value_layers[value.id]
+    }
+
+    /// The layer that declared `weight`.
+    pub fn layer_of_weight(&self, weight: Weight) -> Option<usize> {
+        self.matrix_layers[weight.id]
     }
 
     /// Whether only the ops of one program see `value`.

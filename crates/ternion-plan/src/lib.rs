@@ -19,6 +19,7 @@ mod narrowing;
 mod no_fuse;
 mod once;
 mod op;
+mod partition;
 mod placement;
 mod plan;
 pub mod reference;
@@ -46,6 +47,7 @@ pub use op::{
     NormVjp, Op, Operands, Operator, Penalize, PenaltyRow, Pooling, Query, Routing, Rule, Scan, ScanShape,
     ScoreFunction, Segment, SharedExpert, State, Store, TokenRecord,
 };
+pub use partition::{Assignment, LayerDevices, Piece, partition};
 pub use placement::{Placement, allocate_all, place};
 pub use plan::{Ending, OptionalInputs, Plan, Ports, Stage};
 pub use sampling::{NO_TOKEN, SamplingRow};

@@ -25,7 +25,7 @@ pub fn run_once(
         let allocate =
             |&(value, _): &(Value, _)| Ok(Some(Address { buffer: backend.allocate(sizes.bytes(value))?, offset: 0 }));
         let addresses = graph.values().iter().map(allocate).collect::<Result<Vec<_>>>()?;
-        let program = Program { ops: &ops, class, capacity: sizes, addresses: &addresses };
+        let program = Program { ops: &ops, class, capacity: sizes, addresses: &addresses, workspace: None };
         inputs.iter().try_for_each(|&(value, bytes)| backend.write(program.address(value), bytes))?;
         let handle = backend.compile(&program)?;
         backend.run(handle, sizes)?;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use crate::{ALIGNMENT, Address, Backend, Graph, Op, Result, Sizes};
+use crate::{ALIGNMENT, Address, Backend, Graph, Operands, Result, Sizes};
 
 /// Allocates room for each of `lengths`, end to end. A new buffer starts where one would outgrow
 /// [`Backend::largest_value`].
@@ -31,8 +31,7 @@ pub struct Placement {
 }
 
 /// Gives each scratch value the lowest offset that is free from its writer to its last reader.
-pub fn place<'a>(graph: &Graph, ops: impl Iterator<Item = &'a Op>, capacity: Sizes) -> Placement {
-    let operands: Vec<_> = ops.map(Op::operands).collect();
+pub fn place(graph: &Graph, operands: &[Operands], capacity: Sizes) -> Placement {
     let mut last_use = HashMap::new();
     for (index, op) in operands.iter().enumerate() {
         last_use.extend(op.reads.iter().chain(&op.writes).chain(&op.room).map(|value| (value.id, index)));
@@ -41,7 +40,7 @@ pub fn place<'a>(graph: &Graph, ops: impl Iterator<Item = &'a Op>, capacity: Siz
     // Sorted by offset.
     let mut live: Vec<(Range<u64>, usize)> = Vec::new();
     for (index, op) in operands.iter().enumerate() {
-        for &value in op.writes.iter().chain(&op.room).filter(|&&value| graph.is_scratch(value)) {
+        for &value in op.writes.iter().chain(&op.room).filter(|&&value| !graph.is_lasting(value)) {
             let bytes = capacity.bytes(value).next_multiple_of(ALIGNMENT);
             let mut start = 0;
             let mut slot = 0;

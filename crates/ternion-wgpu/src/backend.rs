@@ -83,7 +83,8 @@ impl WgpuBackend {
 
     /// The shaders of `ops` have been compiled.
     fn bind(&mut self, program: &Program<'_>, ops: Vec<(Vec<Launch>, Slicing)>) -> Result<Compiled> {
-        let workspace = self.allocate(ops.iter().map(|(_, slicing)| slicing.workspace_bytes()).max().unwrap_or(0))?;
+        let bytes = ops.iter().map(|(_, slicing)| slicing.workspace_bytes()).max().unwrap_or(0);
+        let workspace = program.workspace.map_or_else(|| self.allocate(bytes), Ok)?;
         let buffers = &self.buffers;
         let weights = &self.weights;
         let memory = Memory { program, buffers, weights, workspace: &buffers[workspace] };
@@ -236,7 +237,13 @@ impl Backend for WgpuBackend {
         let launches = vec![select::read_all(self.device.features, all)];
         self.compile_sources(vec![&launches[0].shader])?.into_values().next().map_or(Ok(()), Err)?;
         let addresses = [Some(Address { buffer: self.allocate(bytes)?, offset: 0 })];
-        let program = Program { ops: &[], class: RowClass::One, capacity: Sizes::default(), addresses: &addresses };
+        let program = Program {
+            ops: &[],
+            class: RowClass::One,
+            capacity: Sizes::default(),
+            addresses: &addresses,
+            workspace: None,
+        };
         let slicing = Slicing::new(&launches, program.class, program.capacity, bytes).map_err(Error::OutOfMemory)?;
         let compiled = self.bind(&program, vec![(launches, slicing)]);
         self.buffers.truncate(buffers);

@@ -87,12 +87,7 @@ impl Device {
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.kind() {
-            BackendKind::Cpu => self.kind().fmt(f),
-            BackendKind::Cuda | BackendKind::Rocm | BackendKind::Metal | BackendKind::Vulkan => {
-                f.pad(&format!("{}:{}", self.kind(), self.index()))
-            }
-        }
+        self.0.fmt(f)
     }
 }
 

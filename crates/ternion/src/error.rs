@@ -13,6 +13,9 @@ pub struct Error {
     /// The command line names its options for these.
     #[cfg_attr(not(feature = "cli"), expect(dead_code))]
     pub(crate) remedies: &'static [ternion_engine::Setting],
+    /// Devices that would hold a model which does not fit, as the command line names them.
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
+    pub(crate) devices: Option<String>,
 }
 
 /// Where the cause of an [`Error`] lies.
@@ -33,7 +36,11 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl ToString) -> Self {
-        Self { kind, message: message.to_string(), remedies: &[] }
+        Self { kind, message: message.to_string(), remedies: &[], devices: None }
+    }
+
+    pub(crate) fn with_devices(self, devices: Option<String>) -> Self {
+        Self { devices, ..self }
     }
 
     pub(crate) fn invalid(message: impl ToString) -> Self {

@@ -209,7 +209,8 @@ impl Rig {
         for &(value, _) in self.graph.values() {
             addresses.push(Some(Address { buffer: backend.allocate(self.sizes.bytes(value))?, offset: 0 }));
         }
-        let program = Program { ops, class: RowClass::of(tokens), capacity: self.sizes, addresses: &addresses };
+        let program =
+            Program { ops, class: RowClass::of(tokens), capacity: self.sizes, addresses: &addresses, workspace: None };
         for (value, bytes) in &self.contents {
             backend.write(program.address(*value), bytes)?;
         }

@@ -1,7 +1,8 @@
 //! Counts the bytes that a model takes on its device.
 
-use ternion_plan::{ALIGNMENT, BLOCK_TOKENS, Backend, CachePool, Plan, Role, Rows, Sizes};
+use ternion_plan::{ALIGNMENT, BLOCK_TOKENS, Backend, CachePool, Plan, Role, Rows, Sizes, Value};
 
+use crate::program::Holdings;
 use crate::{LoweredStage, Model};
 
 /// What a sequence may hold of [`CachePool::Window`] beyond its window and its chunk: each of those two may end within
@@ -9,7 +10,7 @@ use crate::{LoweredStage, Model};
 const SPARE_WINDOW_BLOCKS: usize = 4;
 
 /// The bytes that a model needs on its device.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Memory {
     /// Matrices, vectors, and what a shortcut adds to them.
     pub weights: u64,
@@ -33,10 +34,15 @@ pub fn megabytes(bytes: u64) -> String {
     format!("{} MB", bytes.div_ceil(1_000_000))
 }
 
-/// What a model's parts take, in bytes.
+/// What a model's parts take on one device, in bytes.
 pub struct Costs<'a> {
     pub plan: &'a Plan,
     programs: Vec<&'a LoweredStage>,
+    /// The device's place in their list, and the values that last there but for constants.
+    device: usize,
+    kept: Vec<Value>,
+    /// Whether any device has each [`CachePool`].
+    has_pool: [bool; 2],
     pub has_shortcut: bool,
     pub weights: u64,
     /// The part of `weights` that the heads' shortcuts add.
@@ -55,23 +61,40 @@ impl<'a> Costs<'a> {
         programs: &'a [LoweredStage],
         has_shortcut: bool,
         step_tokens: usize,
-        backend: &'a dyn Backend,
+        (device, backend): (usize, &'a dyn Backend),
     ) -> Self {
+        let holdings = Holdings::of(&plan.graph, programs, device);
         let programs: Vec<_> = programs.iter().filter(|program| has_shortcut || program.shortcut.is_none()).collect();
-        let values = || plan.graph.values().iter();
-        let kept = || values().filter(|(_, role)| *role == Role::Kept);
-        let row_bytes = |rows| kept().filter(|(it, _)| it.rows == rows).map(|(it, _)| it.row_bytes() as u64).sum();
-        let vectors = values().filter(|(_, role)| matches!(role, Role::Constant(_)));
-        let vectors = vectors.map(|(vector, _)| (vector.row_bytes() as u64).next_multiple_of(ALIGNMENT));
+        let is_kept = |value: &Value| plan.graph.values()[value.id].1 == Role::Kept;
+        let (kept, vectors): (Vec<_>, Vec<_>) = holdings.values.into_iter().partition(is_kept);
+        let row_bytes = |rows| kept.iter().filter(|it| it.rows == rows).map(|it| it.row_bytes() as u64).sum();
+        let vectors = vectors.iter().map(|vector| (vector.row_bytes() as u64).next_multiple_of(ALIGNMENT));
         let shortcut_of = |model| {
-            let mut shortcuts = programs.iter().filter(|it| it.model == model).flat_map(|it| &it.shortcut);
+            let mut shortcuts =
+                programs.iter().filter(|it| it.model == model && device == 0).flat_map(|it| &it.shortcut);
             shortcuts.next().map_or(0, |shortcut| shortcut.bytes)
         };
         let shortcut = shortcut_of(Model::Main) + shortcut_of(Model::Draft);
-        let weights = plan.graph.weights().map(|it| backend.packed_bytes(it)).chain(vectors).chain([shortcut]).sum();
+        let matrices = plan.graph.weights().filter(|weight| holdings.matrices[weight.id]);
+        let weights = matrices.map(|it| backend.packed_bytes(it)).chain(vectors).chain([shortcut]).sum();
         let block = CachePool::ALL.map(|pool| row_bytes(Rows::Blocks(pool)));
         let state = row_bytes(Rows::Slots);
-        Self { plan, programs, has_shortcut, weights, shortcut, block, state, step_tokens, backend }
+        let is_in = |pool, value: &Value| value.rows == Rows::Blocks(pool) && is_kept(value);
+        let has_pool = CachePool::ALL.map(|pool| plan.graph.values().iter().any(|(value, _)| is_in(pool, value)));
+        Self {
+            plan,
+            programs,
+            device,
+            kept,
+            has_pool,
+            has_shortcut,
+            weights,
+            shortcut,
+            block,
+            state,
+            step_tokens,
+            backend,
+        }
     }
 
     /// The most of `rows` that a kernel can address, in the widest value that has them.
@@ -94,12 +117,11 @@ impl<'a> Costs<'a> {
 
     /// Likewise, for the sizes that the device has.
     pub fn memory_at(&self, sizes: Sizes) -> Memory {
-        let kept = self.plan.graph.values().iter().filter(|(_, role)| *role == Role::Kept).map(|&(value, _)| value);
-        let kept = kept.filter(|value| !matches!(value.rows, Rows::Blocks(_) | Rows::Slots));
-        let scratch = self.programs.iter().map(|program| program.scratch(self.plan, sizes).bytes).max();
-        let workspaces = self.programs.iter().map(|program| {
-            self.backend.workspace_bytes(&mut program.steps.iter().map(|step| &step.op), program.class, sizes)
-        });
+        let kept = self.kept.iter().copied().filter(|value| !matches!(value.rows, Rows::Blocks(_) | Rows::Slots));
+        let scratch =
+            self.programs.iter().map(|program| program.scratch(&self.plan.graph, self.device, sizes).bytes).max();
+        let own = self.programs.iter().filter(|program| program.ops_on(self.device).next().is_some());
+        let workspaces = own.map(|it| self.backend.workspace_bytes(&mut it.ops_on(self.device), it.class, sizes));
         Memory {
             weights: self.weights,
             working: kept
@@ -114,7 +136,7 @@ impl<'a> Costs<'a> {
 
     /// `sizes` has room for the tables of one pool. A pool that no layer uses has no blocks on the device, and no tables.
     pub fn on_device(&self, sizes: Sizes) -> Sizes {
-        let is_used = self.block.map(|bytes| usize::from(bytes > 0));
+        let is_used = self.has_pool.map(usize::from);
         let blocks = [0, 1].map(|pool| is_used[pool] * sizes.blocks[pool]);
         Sizes { blocks, table_entries: (is_used[0] + is_used[1]) * sizes.table_entries, ..sizes }
     }

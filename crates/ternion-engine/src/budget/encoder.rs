@@ -32,7 +32,7 @@ impl Budget {
         backend: &dyn Backend,
     ) -> Result<(usize, Sizes, Memory)> {
         let Self { wanted, source, .. } = *self;
-        let costs = Costs::new(plan, programs, false, self.limits.step_tokens, backend);
+        let costs = Costs::new(plan, programs, false, self.limits.step_tokens, (0, backend));
         let memory = |tokens| costs.memory_at(self.encoder_step(plan, tokens));
         let fits = |tokens| {
             memory(tokens).total() <= self.bytes && costs.can_address_blocks(self.encoder_step(plan, tokens).blocks)

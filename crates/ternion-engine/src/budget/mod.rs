@@ -6,8 +6,7 @@ mod setup;
 
 use ternion_plan::{BLOCK_TOKENS, Backend, CachePool, Plan, Rows, Sizes};
 
-use self::costs::Costs;
-pub use self::costs::{Memory, megabytes};
+pub use self::costs::{Costs, Memory, megabytes};
 use self::setup::Setup;
 use crate::cache::BLOCKS_PER_STATE;
 use crate::scheduler::Resources;
@@ -28,7 +27,7 @@ const TYPICAL_TOKENS: usize = 1024;
 /// The most tokens of prompts in a step that has decode too. More would only lengthen the wait between tokens.
 const MOST_BESIDE_DECODE: usize = 1024;
 /// A service exceeds its share of the memory sooner than it shrinks its context below this.
-const USEFUL_CONTEXT: usize = 4096;
+pub const USEFUL_CONTEXT: usize = 4096;
 /// However small the batch, a service may keep two full contexts, so that one request need not evict all others.
 const LEAST_CONTEXTS: usize = 2;
 /// With no full attention, its blocks only index the prefix cache, and cost a few hundred bytes of the host's memory each.
@@ -36,9 +35,55 @@ const INDEX_BLOCKS: usize = 1 << 18;
 
 pub struct Fit {
     pub context: usize,
-    pub memory: Memory,
     pub resources: Resources,
     pub has_shortcut: bool,
+    /// Why the context is less than was wanted.
+    pub warning: Option<String>,
+    /// Whether the device has a part of each pool.
+    has_pool: [bool; 2],
+}
+
+impl Fit {
+    /// What two devices can both do. Each size is the lesser, so all that held of it on either device still does.
+    pub fn and(self, other: Self) -> Self {
+        let (a, b) = (self.resources, other.resources);
+        // A device has no say in what it holds nothing of.
+        let least = |[a, b]: [usize; 2], has: [bool; 2]| {
+            if has[0] == has[1] {
+                a.min(b)
+            } else if has[0] {
+                a
+            } else {
+                b
+            }
+        };
+        let of_pools = |a: [usize; 2], b: [usize; 2]| {
+            [0, 1].map(|it| least([a[it], b[it]], [self.has_pool[it], other.has_pool[it]]))
+        };
+        let step = Sizes {
+            tokens: a.step.tokens.min(b.step.tokens),
+            sequences: a.step.sequences.min(b.step.sequences),
+            outputs: a.step.outputs.min(b.step.outputs),
+            blocks: of_pools(a.step.blocks, b.step.blocks),
+            table_entries: a.step.table_entries.min(b.step.table_entries),
+            slots: least([a.step.slots, b.step.slots], [a.recurrent, b.recurrent]),
+            records: a.step.records.min(b.step.records),
+            ..a.step
+        };
+        let resources = Resources {
+            step,
+            seats: a.seats.min(b.seats),
+            blocks: of_pools(a.blocks, b.blocks),
+            prefix_blocks: least([a.prefix_blocks, b.prefix_blocks], [self.has_pool[0], other.has_pool[0]]),
+            beside_decode: a.beside_decode.min(b.beside_decode),
+            recurrent: a.recurrent || b.recurrent,
+            ..a
+        };
+        let has_pool = [0, 1].map(|pool| self.has_pool[pool] || other.has_pool[pool]);
+        let (context, warning) =
+            if other.context < self.context { (other.context, other.warning) } else { (self.context, self.warning) };
+        Self { context, resources, has_shortcut: self.has_shortcut, warning, has_pool }
+    }
 }
 
 struct Shares {
@@ -46,6 +91,8 @@ struct Shares {
     context: usize,
     /// In each pool.
     blocks: [usize; 2],
+    /// What they were taken from.
+    bytes: u64,
 }
 
 pub struct Budget {
@@ -91,13 +138,27 @@ impl Budget {
         self.step(self.sequences, self.limits.step_tokens, vocabulary)
     }
 
-    pub fn fit(&self, plan: &Plan, vocabulary: usize, programs: &[LoweredStage], backend: &dyn Backend) -> Result<Fit> {
-        let costs = |has_shortcut| Costs::new(plan, programs, has_shortcut, self.limits.step_tokens, backend);
+    /// The most that it may take.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Sizes the part that `programs` give the device with this index.
+    pub fn fit(
+        &self,
+        plan: &Plan,
+        vocabulary: usize,
+        programs: &[LoweredStage],
+        device: (usize, &dyn Backend),
+    ) -> Result<Fit> {
+        let (_, backend) = device;
+        let costs = |has_shortcut| Costs::new(plan, programs, has_shortcut, self.limits.step_tokens, device);
         let [quick, plain] = [true, false].map(costs);
         let setup = &self.choose(vocabulary, &quick, &plain);
         let Setup { costs, seats, .. } = *setup;
         let serves = matches!(self.limits.workload, Workload::Service { .. });
-        let Shares { step, context, blocks } = if serves { self.fit_service(setup) } else { self.fit_batch(setup) }?;
+        let Shares { step, context, blocks, bytes } =
+            if serves { self.fit_service(setup) } else { self.fit_batch(setup) }?;
         if !costs.can_address(step) {
             let message = format!(
                 "{}: this device cannot address the states or histories of {seats} sequences at once; use a smaller \
@@ -125,12 +186,22 @@ impl Budget {
             recurrent: costs.state > 0,
             serves,
         };
-        Ok(Fit { context, memory: costs.memory(step), resources, has_shortcut: costs.has_shortcut })
+        let warning = (context < self.wanted).then(|| {
+            let (wanted, source, budget) = (self.wanted, self.source, megabytes(bytes));
+            format!("the context is shrunk from {wanted} to {context} tokens, to fit the {budget} that {source}")
+        });
+        let has_pool = costs.block.map(|bytes| bytes > 0);
+        Ok(Fit { context, resources, has_shortcut: costs.has_shortcut, warning, has_pool })
     }
 
     fn fit_batch(&self, setup: &Setup) -> Result<Shares> {
         let context = self.context(self.bytes, setup, setup.seats)?;
-        Ok(Shares { step: setup.step, context, blocks: setup.costs.blocks_for(setup.seats, context) })
+        Ok(Shares {
+            step: setup.step,
+            context,
+            blocks: setup.costs.blocks_for(setup.seats, context),
+            bytes: self.bytes,
+        })
     }
 
     /// The pools hold at least one whole context, so the oldest sequence can always finish.
@@ -162,7 +233,7 @@ impl Budget {
         if is_index {
             blocks[0] = wanted_blocks;
         }
-        Ok(Shares { step, context, blocks })
+        Ok(Shares { step, context, blocks, bytes })
     }
 
     /// What a service takes in all, unless it needs more.
@@ -209,9 +280,6 @@ impl Budget {
         }
         let budget = megabytes(bytes);
         if fitting > 0 && self.limits.context.is_none() {
-            tracing::warn!(
-                "the context is shrunk from {wanted} to {fitting} tokens, to fit the {budget} that {source}"
-            );
             return Ok(fitting);
         }
         let (context, remedy, remedies): (_, _, &[_]) = match fitting {

@@ -16,7 +16,7 @@ pub use self::prices::{Offer, Prices};
 use crate::{Error, Result};
 
 /// Where drafts come from. By default there are none.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Speculation {
     /// Guesses that a sequence goes on as it did where its last tokens came before.
     pub prompt_lookup: bool,

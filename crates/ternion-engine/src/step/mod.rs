@@ -2,6 +2,8 @@
 
 mod fill;
 
+use std::ops::Range;
+
 use bytemuck::cast_slice;
 use ternion_plan::{Mask, PenaltyRow, Ports, Query, SamplingRow, Sizes, TokenRecord, Value};
 
@@ -65,6 +67,38 @@ impl Step {
             (ports.slots, cast_slice(&self.slots)),
             (ports.batch.tables, cast_slice(&self.tables)),
         ]
+    }
+
+    /// Those of its body. That does not depend on the outputs, so leaving them out lets more steps share a recording.
+    pub fn sizes(&self, capacity: Sizes) -> Sizes {
+        let longest = self.positions.iter().max().map_or(0, |&last| last as usize + 1);
+        let singles = self.spans.iter().take_while(|&&[_, count]| count == 1).count();
+        Sizes { tokens: self.tokens.len(), sequences: self.spans.len(), singles, outputs: 0, longest, ..capacity }
+    }
+
+    /// The body's inputs for some of its `tokens`, as a step that comes after one with those before them.
+    pub fn part(&self, tokens: Range<usize>) -> Self {
+        fn of<T: Copy>(list: &[T], tokens: &Range<usize>) -> Vec<T> {
+            list.get(tokens.clone()).unwrap_or_default().to_vec()
+        }
+        let [start, end] = [tokens.start as u32, tokens.end as u32];
+        let clip = |(&[first, count], &[from, to]): (&[u32; 2], &[u32; 2])| {
+            let own = first.max(start)..(first + count).min(end);
+            // A sequence that has begun goes on from the state that it left.
+            (!own.is_empty())
+                .then(|| ([own.start - start, own.end - own.start], [if first < start { to } else { from }, to]))
+        };
+        let (spans, slots) = self.spans.iter().zip(&self.slots).filter_map(clip).unzip();
+        Self {
+            tokens: of(&self.tokens, &tokens),
+            positions: of(&self.positions, &tokens),
+            positions_by_length: of(&self.positions_by_length, &tokens),
+            table_starts: self.table_starts.each_ref().map(|starts| of(starts, &tokens)),
+            tables: self.tables.clone(),
+            spans,
+            slots,
+            ..Self::default()
+        }
     }
 
     pub fn clear_for(&mut self, model: Model) {

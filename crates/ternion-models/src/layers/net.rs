@@ -31,10 +31,12 @@ impl<'a> Net<'a> {
 
     pub fn enter_layer(&mut self, layer: usize) {
         self.prefix = format!("model.layers.{layer}.");
+        self.plan.set_layer(Some(layer));
     }
 
     pub fn leave_layers(&mut self) {
         self.prefix.clear();
+        self.plan.set_layer(None);
     }
 
     /// The weights of a norm.

@@ -92,6 +92,11 @@ impl Builder {
         Self { cache_type, ..self }
     }
 
+    /// Says which layer the next ops and operands belong to, if any. A model is spread over devices by its layers.
+    pub fn set_layer(&mut self, layer: Option<usize>) {
+        self.graph.layer = layer;
+    }
+
     /// Adds a vector to the plan.
     pub fn vector(&mut self, numbers: Vec<f32>) -> Value {
         self.graph.constant(numbers)

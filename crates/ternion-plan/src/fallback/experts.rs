@@ -2,7 +2,7 @@
 
 use super::Writer;
 use crate::Operator::{Add, Mul};
-use crate::{Activation, BasicOp, Moe, Routing, Segment, SharedExpert, Value};
+use crate::{Activation, BasicOp, Graph, Moe, Routing, Segment, SharedExpert, Value};
 
 impl Writer<'_> {
     pub(super) fn moe(&mut self, moe: Moe) {
@@ -40,4 +40,13 @@ impl Writer<'_> {
         let share = self.record(x, 1, |out| BasicOp::Activate { activation: Activation::Sigmoid, x, out });
         self.binary(Mul, product, share)
     }
+}
+
+/// `moe` as its routed experts alone, and the ops that then add its shared one. The two may run on different devices.
+pub fn without_shared_expert(graph: &mut Graph, moe: Moe) -> (Moe, Vec<BasicOp>) {
+    let mut writer = Writer { graph, ops: Vec::new() };
+    let Some(shared) = moe.shared else { return (moe, Vec::new()) };
+    let [a, b] = [writer.like(moe.out), writer.gated_product(shared)];
+    writer.ops.push(BasicOp::Binary { operator: Add, a, b, out: moe.out });
+    (Moe { shared: None, out: a, ..moe }, writer.ops)
 }

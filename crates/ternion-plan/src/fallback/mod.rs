@@ -3,6 +3,7 @@
 mod experts;
 mod norms;
 
+pub use self::experts::without_shared_expert;
 use crate::narrowing::writing;
 use crate::{
     Activation, Attention, BasicOp, Batch, Cache, Convolution, DType, Epilogue, FusedOp, Graph, InputPrecision, Linear,

@@ -6,6 +6,7 @@ use crate::{
 };
 
 /// Everything that an op touches.
+#[derive(Default)]
 pub struct Operands {
     /// The values read. The first is the main input.
     pub reads: Vec<Value>,

@@ -120,7 +120,8 @@ fn run(backend: &mut dyn Backend, case: &Case, form: Form, reference: &Reference
         addresses.push(Some(Address { buffer, offset: GUARD_BYTES as u64 }));
         images.push((value, buffer, image));
     }
-    let program = Program { ops: &ops, class: case.class(), capacity: case.sizes, addresses: &addresses };
+    let program =
+        Program { ops: &ops, class: case.class(), capacity: case.sizes, addresses: &addresses, workspace: None };
     let program = backend.compile(&program)?;
 
     let outputs = case.op.operands().writes;

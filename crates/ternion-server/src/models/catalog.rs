@@ -41,11 +41,11 @@ pub trait Catalog: Send + Sync {
     /// Looks for models that have come or gone. It may read the disk.
     fn refresh(&self) {}
 
-    /// The bytes that the loaded models may take together.
-    fn budget(&self) -> u64;
+    /// The bytes that the loaded models may take together, on each device.
+    fn budgets(&self) -> Vec<u64>;
 
-    /// Whether those are a GPU's.
-    fn is_on_gpu(&self) -> bool;
+    /// Whether the device at this place in that list is a GPU.
+    fn is_gpu(&self, device: usize) -> bool;
 
     /// Sizes the model of an entry. It downloads nothing.
     fn prepare(&self, name: &str) -> Result<Prepared<Running>, String>;

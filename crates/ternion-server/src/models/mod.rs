@@ -94,7 +94,8 @@ pub struct Encoder {
 /// What is known of a model while it is loaded.
 pub struct Status {
     pub name: String,
-    pub bytes: u64,
+    /// On each device.
+    pub bytes: Vec<u64>,
     pub context: usize,
     /// Unless it stays for ever.
     pub time_left: Option<Duration>,
@@ -156,7 +157,7 @@ impl Models {
         let (metrics, store) = (Arc::<Metrics>::default(), Arc::<Store>::default());
         let loader =
             CatalogLoader { catalog: catalog.clone(), metrics: metrics.clone(), store: store.clone(), defaults };
-        let residence = Residence::start(loader, catalog.budget(), keep_alive)?;
+        let residence = Residence::start(loader, catalog.budgets(), keep_alive)?;
         Ok(Arc::new(Self { catalog, metrics, store, residence, refreshed: Mutex::new(Instant::now()) }))
     }
 
@@ -278,7 +279,7 @@ impl Models {
     pub(crate) fn loaded(&self) -> Vec<Status> {
         self.residence.residents(|name, it| Status {
             name: name.into(),
-            bytes: it.bytes,
+            bytes: it.bytes.clone(),
             context: it.model.served.context(),
             time_left: it.time_left(),
         })
@@ -302,8 +303,9 @@ impl Models {
     }
 
     pub(crate) fn report(&self) -> String {
-        self.metrics
-            .report(|| self.residence.residents(|name, it| (name.to_owned(), it.model.served.activity(), it.bytes)))
+        self.metrics.report(|| {
+            self.residence.residents(|name, it| (name.to_owned(), it.model.served.activity(), it.bytes.iter().sum()))
+        })
     }
 }
 

@@ -1,4 +1,4 @@
-//! Which models are loaded, within one budget of memory.
+//! Which models are loaded, within a budget of memory for each device.
 //!
 //! One thread loads them, in the order in which they were first asked for. If a model does not fit, those used least
 //! recently *leave*: they finish the requests that they have, and their new ones wait in line behind it. So no request
@@ -16,8 +16,8 @@ use super::KeepAlive;
 
 /// A model that has been sized, and has taken no memory yet.
 pub struct Prepared<M> {
-    /// What it will take.
-    pub bytes: u64,
+    /// What it will take of each device, as far as it uses them.
+    pub bytes: Vec<u64>,
     /// Loads it, or says why it cannot.
     pub load: Box<dyn FnOnce() -> Result<M, String>>,
 }
@@ -42,7 +42,7 @@ impl Drop for Lease {
 #[derive(Clone)]
 pub struct Resident<M> {
     pub model: M,
-    pub bytes: u64,
+    pub bytes: Vec<u64>,
     users: usize,
     last_used: Instant,
     keep_alive: KeepAlive,
@@ -82,7 +82,7 @@ struct State<M> {
 struct Shared<M> {
     state: Mutex<State<M>>,
     changed: Condvar,
-    budget: u64,
+    budgets: Vec<u64>,
     keep_alive: KeepAlive,
 }
 
@@ -90,9 +90,9 @@ pub struct Residence<M>(Arc<Shared<M>>);
 
 impl<M: Clone + Send + 'static> Residence<M> {
     /// `keep_alive` applies until a request names another time.
-    pub fn start(loader: impl Loader<Model = M>, budget: u64, keep_alive: KeepAlive) -> io::Result<Self> {
+    pub fn start(loader: impl Loader<Model = M>, budgets: Vec<u64>, keep_alive: KeepAlive) -> io::Result<Self> {
         let state = Mutex::new(State { residents: BTreeMap::new(), line: VecDeque::new(), is_closed: false });
-        let shared = Arc::new(Shared { state, changed: Condvar::new(), budget, keep_alive });
+        let shared = Arc::new(Shared { state, changed: Condvar::new(), budgets, keep_alive });
         let its_own = shared.clone();
         // Reading a model needs as much stack as it has on the main thread.
         thread::Builder::new().name("ternion-loader".into()).stack_size(8 << 20).spawn(move || its_own.run(&loader))?;
@@ -218,7 +218,7 @@ impl<M: Clone + Send + 'static> Shared<M> {
             // One that waits to be unloaded and loaded again holds up no other.
             let first = state.line.iter().map(|(name, _)| name).find(|it| !state.residents.contains_key(*it)).cloned();
             next.take_if(|(name, _)| Some(&*name) != first.as_ref());
-            state.choose_leavers(next.as_ref().map_or(0, |(_, prepared)| prepared.bytes), self.budget);
+            state.choose_leavers(next.as_ref().map_or(&[], |(_, prepared)| &prepared.bytes), &self.budgets);
 
             let State { residents, line, .. } = &mut *state;
             let is_open = |name: &String| residents.get(name).is_some_and(Resident::takes_requests);
@@ -248,7 +248,7 @@ impl<M: Clone + Send + 'static> Shared<M> {
         None
     }
 
-    fn move_in(&self, name: String, model: M, bytes: u64) {
+    fn move_in(&self, name: String, model: M, bytes: Vec<u64>) {
         let (last_used, keep_alive) = (Instant::now(), self.keep_alive);
         let resident =
             Resident { model, bytes, users: 0, last_used, keep_alive, is_leaving: false, is_dismissed: false };
@@ -266,20 +266,26 @@ impl<M: Clone + Send + 'static> Shared<M> {
 
 impl<M> State<M> {
     /// Marks those that must leave for `wanted` more bytes to fit, and no others.
-    fn choose_leavers(&mut self, wanted: u64, budget: u64) {
+    fn choose_leavers(&mut self, wanted: &[u64], budgets: &[u64]) {
         let mut residents = Vec::from_iter(self.residents.values_mut());
         // Idle ones go first. One that is busy and has begun to leave goes on with that, or it might never be done.
         residents.sort_by_key(|it| (!it.is_dismissed, it.users > 0, !it.is_leaving, it.last_used));
-        let mut needed = wanted + residents.iter().map(|resident| resident.bytes).sum::<u64>();
+        // What is left of each budget, or how far it is exceeded.
+        let mut left = Vec::from_iter(budgets.iter().map(|&bytes| i128::from(bytes)));
+        let add = |left: &mut [i128], bytes: &[u64], sign: i128| {
+            left.iter_mut().zip(bytes).for_each(|(left, &bytes)| *left += sign * i128::from(bytes));
+        };
+        add(&mut left, wanted, -1);
+        residents.iter().for_each(|resident| add(&mut left, &resident.bytes, -1));
         for resident in &mut residents {
-            resident.is_leaving = needed > budget;
-            needed -= if resident.is_leaving { resident.bytes } else { 0 };
+            resident.is_leaving = left.iter().zip(&resident.bytes).any(|(&left, &bytes)| left < 0 && bytes > 0);
+            add(&mut left, &resident.bytes, resident.is_leaving.into());
         }
         // A large one that came later may have made room enough for a small one to stay.
         for resident in residents.iter_mut().rev().filter(|resident| resident.is_leaving) {
-            if needed + resident.bytes <= budget {
+            if left.iter().zip(&resident.bytes).all(|(&left, &bytes)| left >= bytes.into()) {
                 resident.is_leaving = false;
-                needed += resident.bytes;
+                add(&mut left, &resident.bytes, -1);
             }
         }
     }

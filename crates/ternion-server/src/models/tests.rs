@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use super::KeepAlive;
 use super::residence::{Loader, Prepared, Residence};
 
-/// A model's name ends in its size. The log has `+name` and `-name`.
+/// A model's name ends in its size on each device, with commas between. The log has `+name` and `-name`.
 #[derive(Clone, Default)]
 struct Log(Arc<Mutex<Vec<String>>>);
 
@@ -24,7 +24,7 @@ impl Loader for Log {
     type Model = ();
 
     fn prepare(&self, name: &str) -> Result<Prepared<()>, String> {
-        let bytes = name[1..].parse().map_err(|_| "it has no size")?;
+        let bytes = name[1..].split(',').map(str::parse).collect::<Result<_, _>>().map_err(|_| "it has no size")?;
         let (log, name) = (self.clone(), name.to_owned());
         let load = move || {
             assert!(!name.starts_with('!'), "a bug that this test is after");
@@ -41,7 +41,7 @@ impl Loader for Log {
 
 fn start(budget: u64) -> (Log, Residence<()>) {
     let log = Log::default();
-    (log.clone(), Residence::start(log, budget, KeepAlive::FOREVER).unwrap())
+    (log.clone(), Residence::start(log, vec![budget; 2], KeepAlive::FOREVER).unwrap())
 }
 
 async fn eventually(mut holds: impl FnMut() -> bool) {
@@ -122,4 +122,13 @@ async fn a_dismissed_model_that_is_still_busy_holds_up_no_other() {
     drop(running);
     again.await.unwrap();
     assert_eq!(log.take(), "+a1 +b1 -a1 +a1");
+}
+
+#[tokio::test]
+async fn only_those_give_way_that_have_a_part_of_the_device_that_is_short() {
+    let (log, residence) = start(10);
+    for name in ["a3", "b2,8", "c2,3"] {
+        drop(residence.lease(name, None).await.unwrap());
+    }
+    assert_eq!(log.take(), "+a3 +b2,8 -b2,8 +c2,3");
 }

@@ -26,8 +26,9 @@ pub fn running(models: &Models) -> Value {
     let entries = models.catalog.entries();
     let running = models.loaded().into_iter().filter_map(|status| {
         let mut object = describe(entries.iter().find(|entry| entry.name == status.name)?);
-        object["size"] = status.bytes.into();
-        object["size_vram"] = if models.catalog.is_on_gpu() { status.bytes } else { 0 }.into();
+        let on_gpus = status.bytes.iter().enumerate().filter(|&(device, _)| models.catalog.is_gpu(device));
+        object["size"] = status.bytes.iter().sum::<u64>().into();
+        object["size_vram"] = on_gpus.map(|(_, bytes)| bytes).sum::<u64>().into();
         object["context_length"] = status.context.into();
         object["expires_at"] = date(SystemTime::now() + status.time_left.unwrap_or(CENTURY));
         Some(object)

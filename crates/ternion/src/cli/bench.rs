@@ -62,11 +62,11 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let device = Device::of(&*backend);
     let Opened { config, weights, pipeline, draft } = args.weights.open(&mut builder, &*backend)?;
     builder.expect_generator(pipeline.as_ref())?;
-    let blueprint = builder.blueprint(&config, &*weights, draft.as_ref(), &*backend, Workload::Batch(work.batch))?;
+    let planned = builder.plan(&config, &*weights, draft.as_ref(), &*backend, Workload::Batch(work.batch))?;
     let lengths = work.prompt + 1..=work.prompt + work.tokens;
     let row = settings.row(&GenerationDefaults::NEUTRAL, 0);
-    let bytes_per_token = blueprint.bytes_per_token(&*backend, work.batch, lengths, &row);
-    let mut engine = Engine::load(backend, blueprint).map_err(Error::engine)?;
+    let bytes_per_token = planned.blueprint.bytes_per_token(&*backend, work.batch, lengths, &row);
+    let mut engine = planned.load(backend)?;
 
     let time = |work: Benchmark, engine: &mut Engine| work.time(engine, config.vocab_size, &settings);
     time(Benchmark { prompt: work.prompt.min(32), tokens: work.tokens.min(2), ..work }, &mut engine)?;

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::json;
 use ternion_engine::megabytes;
 
-use super::options::{DEVICE_VARIABLE, device};
+use super::options::{DEVICE_VARIABLE, devices};
 use super::{Failure, Outcome};
 use ternion_cpu::Threads;
 
@@ -47,7 +47,7 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
 /// Names the device that would be used, and one command that works from here.
 pub fn welcome(out: &mut impl Write) -> Outcome {
     const BUNDLED: &str = "models/story-bitnet";
-    let named = std::env::var(DEVICE_VARIABLE).ok().map(|name| device(&name)).transpose();
+    let named = std::env::var(DEVICE_VARIABLE).ok().map(|name| devices(&name).map(|all| all[0])).transpose();
     let choice = named.map_err(Failure::Usage)?.unwrap_or_default();
     let device = Device(routing::resolve(choice, &Threads::new(Some(1)), SelfCheck::Skip)?.info().clone());
     let (model, prompt) = match Path::new(BUNDLED).is_dir() {

@@ -103,11 +103,9 @@ type Outcome<T = ()> = Result<T, Failure>;
 impl From<crate::Error> for Failure {
     fn from(error: crate::Error) -> Self {
         let options = Vec::from_iter(error.remedies.iter().copied().map(options::option_for));
-        Self::Failed(if options.is_empty() {
-            error.to_string()
-        } else {
-            format!("{error} (see {})", options.join(" and "))
-        })
+        let options = if options.is_empty() { String::new() } else { format!(" (see {})", options.join(" and ")) };
+        let devices = error.devices.as_ref().map(|devices| format!("; with `--device {devices}` it runs as it is"));
+        Self::Failed(format!("{error}{options}{}", devices.unwrap_or_default()))
     }
 }
 

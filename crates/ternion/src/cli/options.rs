@@ -40,6 +40,9 @@ pub fn count_up_to(most: u32) -> RangedU64ValueParser<usize> {
 /// A number of tokens, or no limit. The alias keeps clap from taking the `Option` for an absent argument.
 pub type TokenLimit = Option<usize>;
 
+/// Values with commas between. The alias keeps clap from taking the `Vec` for an argument that is repeated.
+pub type List<T> = Vec<T>;
+
 /// As in llama.cpp and in the server's `max_tokens`, -1 is no limit.
 pub fn token_limit(text: &str) -> Result<TokenLimit, String> {
     match text.parse::<u32>() {
@@ -52,9 +55,9 @@ pub fn token_limit(text: &str) -> Result<TokenLimit, String> {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Device options")]
 pub struct DeviceOptions {
-    /// auto, cpu, cuda, rocm, metal or vulkan, with an optional index as in cuda:1
-    #[arg(long, env = DEVICE_VARIABLE, default_value = "auto", value_parser = device)]
-    pub device: DeviceChoice,
+    /// auto, cpu, cuda, rocm, metal or vulkan, with an optional index as in cuda:1; or several to spread a model over, as in cuda,cpu
+    #[arg(long, env = DEVICE_VARIABLE, default_value = "auto", value_parser = devices)]
+    pub device: List<DeviceChoice>,
     /// CPU threads [default: one for each core]
     #[arg(long, value_name = "N", value_parser = count_up_to(1024))]
     pub threads: Option<usize>,
@@ -108,9 +111,12 @@ pub struct ModelOptions {
     /// Context limit per sequence, in tokens [default: the model's, shrunk to fit memory]
     #[arg(long, value_name = "N", value_parser = count_up_to(u32::MAX))]
     pub ctx_size: Option<usize>,
-    /// Memory budget, such as 8GB or 512MiB [default: what the device has free, or a part of it for many requests]
-    #[arg(long, value_name = "SIZE", value_parser = byte_count)]
-    max_memory: Option<u64>,
+    /// Memory budget, such as 8GB or 512MiB, or one for each device, as in 6GB,32GB [default: what the device has free, or a part of it for many requests]
+    #[arg(long, value_name = "SIZE", value_parser = byte_counts)]
+    max_memory: Option<List<u64>>,
+    /// Keep the routed experts of this many layers on the CPU, or of all [default: as few as let the rest fit the GPU]
+    #[arg(long, value_name = "N|all", value_parser = layer_count)]
+    cpu_experts: Option<usize>,
     #[command(flatten)]
     target: DeviceOptions,
 }
@@ -159,11 +165,12 @@ impl From<CacheOption> for KvCache {
 
 impl ModelOptions {
     pub fn builder(&self, model: &str) -> ModelBuilder {
-        let builder = Model::builder(model).device(self.target.device).no_fuse(self.no_fuse.join(","));
+        let builder = Model::builder(model).devices(self.target.device.clone()).no_fuse(self.no_fuse.join(","));
         let builder = with(builder.kv_cache(self.kv_cache.into()), self.target.threads, ModelBuilder::threads);
         let builder = with(builder, self.quantize.map(Into::into), ModelBuilder::quantize);
         let builder = with(builder, self.ctx_size, ModelBuilder::context_size);
-        with(builder, self.max_memory, ModelBuilder::max_memory).on_download(terminal::download_bars())
+        let builder = with(builder, self.cpu_experts, ModelBuilder::cpu_experts);
+        with(builder, self.max_memory.clone(), ModelBuilder::max_memories).on_download(terminal::download_bars())
     }
 }
 
@@ -323,10 +330,19 @@ impl RandomOptions {
 }
 
 /// A variable that is empty counts as unset.
-pub fn device(name: &str) -> Result<DeviceChoice, String> {
-    let is_from_variable = std::env::var_os(DEVICE_VARIABLE).is_some_and(|value| value == name);
+pub fn devices(list: &str) -> Result<List<DeviceChoice>, String> {
+    let is_from_variable = std::env::var_os(DEVICE_VARIABLE).is_some_and(|value| value == list);
     let source = if is_from_variable { format!("{DEVICE_VARIABLE}: ") } else { String::new() };
-    if name.is_empty() { Ok(DeviceChoice::Auto) } else { name.parse().map_err(|why| format!("{source}{why}")) }
+    let names = if list.is_empty() { "auto" } else { list }.split(',');
+    names.map(|name| name.parse().map_err(|why| format!("{source}{why}"))).collect()
+}
+
+fn layer_count(text: &str) -> Result<usize, &'static str> {
+    if text == "all" { Ok(usize::MAX) } else { text.parse().map_err(|_| "give a number of layers, or all") }
+}
+
+fn byte_counts(list: &str) -> Result<List<u64>, String> {
+    list.split(',').map(str::trim).map(byte_count).collect()
 }
 
 fn fused_ops(list: &str) -> Result<String, String> {

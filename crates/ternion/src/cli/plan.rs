@@ -3,12 +3,13 @@
 use std::io::{self, Write};
 
 use serde_json::json;
-use ternion_engine::{LoweredStage, Memory, Model, Workload, megabytes};
+use ternion_engine::{LoweredStage, Memory, Model, Portion, Workload, megabytes};
 use ternion_plan::Lowered;
 
 use super::Outcome;
 use super::options::{LoadOptions, Opened, WeightOptions};
 use crate::Device;
+use crate::load::spread::describe;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,38 +28,58 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let Opened { config, mut weights, pipeline, mut draft } = args.weights.open(&mut builder, &*backend)?;
     weights.outline();
     draft.iter_mut().for_each(|draft| draft.weights.outline());
-    let (programs, context, memory) = if let Some(pipeline) = &pipeline {
+    let device = Device::of(&*backend);
+    let (programs, context, portions) = if let Some(pipeline) = &pipeline {
         // Which tokens a reranker compares changes neither its memory nor its kernels.
         let blueprint = builder.encoder_blueprint(&config, pipeline, &*weights, &|_| Some(0), &*backend)?;
-        (blueprint.programs, blueprint.context, blueprint.memory)
+        let layers = config.layers();
+        (
+            blueprint.programs,
+            blueprint.context,
+            vec![Portion { device: device.0.clone(), layers, expert_layers: 0, memory: blueprint.memory }],
+        )
     } else {
-        let blueprint = builder.blueprint(&config, &*weights, draft.as_ref(), &*backend, Workload::Batch(1))?;
-        (blueprint.programs, blueprint.context, blueprint.memory)
+        let blueprint = builder.plan(&config, &*weights, draft.as_ref(), &*backend, Workload::Batch(1))?.blueprint;
+        (blueprint.programs, blueprint.context, blueprint.portions)
     };
-    let device = Device::of(&*backend);
+    let sum = |part: fn(&Memory) -> u64| portions.iter().map(|portion| part(&portion.memory)).sum::<u64>();
     if args.json {
-        let step = |s: &Lowered| json!({"op": s.op.to_string(), "kernel": s.kernel, "fallback_of": s.fallback_of});
+        let step = |(device, step): (usize, &Lowered)| {
+            let device = portions[device].device.to_string();
+            json!({"op": step.op.to_string(), "kernel": step.kernel, "fallback_of": step.fallback_of, "device": device})
+        };
+        let portion = |Portion { device, layers, expert_layers, memory }: &Portion| json!({"device": device.to_string(), "layers": layers, "expert_layers": expert_layers, "memory_bytes": memory.total()});
         let program = |lowered: &LoweredStage| {
             let (stage, rows) = names(lowered);
-            json!({"stage": stage, "rows": rows, "steps": lowered.steps.iter().map(step).collect::<Vec<_>>()})
+            json!({"stage": stage, "rows": rows, "steps": lowered.placed_steps().map(step).collect::<Vec<_>>()})
         };
         let result = json!({
             "device": device.to_string(),
             "context": context,
-            "memory_bytes": memory.total(),
-            "weight_bytes": memory.weights,
-            "cache_bytes": memory.cache,
-            "state_bytes": memory.states,
+            "memory_bytes": sum(Memory::total),
+            "weight_bytes": sum(|memory| memory.weights),
+            "cache_bytes": sum(|memory| memory.cache),
+            "state_bytes": sum(|memory| memory.states),
+            "placement": portions.iter().map(portion).collect::<Vec<_>>(),
             "programs": programs.iter().map(program).collect::<Vec<_>>(),
         });
         return Ok(writeln!(out, "{result}")?);
     }
-    writeln!(out, "device  {device} ({})", device.name())?;
-    writeln!(out, "memory  {}: {}", megabytes(memory.total()), uses(memory, context))?;
+    let is_spread = portions.len() > 1;
+    for portion in &portions {
+        let heading = if is_spread { describe(portion) } else { portion.device.to_string() };
+        writeln!(out, "device  {heading} ({})", portion.device.name)?;
+        if portion.memory.total() > 0 {
+            writeln!(out, "memory  {}: {}", megabytes(portion.memory.total()), uses(portion.memory, context))?;
+        }
+    }
     for lowered in &programs {
         let (stage, rows) = names(lowered);
         writeln!(out, "\n{stage}, rows: {rows}")?;
-        write_folded(out, &lowered.steps.iter().map(line).collect::<Vec<_>>(), 2)?;
+        let placed = |(device, step): (usize, _)| {
+            if is_spread { format!("{:9} {}", portions[device].device, line(step)) } else { line(step) }
+        };
+        write_folded(out, &lowered.placed_steps().map(placed).collect::<Vec<_>>(), 2)?;
     }
     Ok(())
 }

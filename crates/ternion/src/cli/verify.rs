@@ -53,8 +53,10 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     }
     cases.retain(|case| args.ops.is_empty() || args.ops.iter().any(|asked| picks(asked, case.op.name())));
 
-    let mut backend =
-        routing::resolve(args.target.device, &ternion_cpu::Threads::new(args.target.threads), SelfCheck::Skip)?;
+    let [choice] = args.target.device[..] else {
+        return Err(Failure::Usage("verify takes one device at a time".into()));
+    };
+    let mut backend = routing::resolve(choice, &ternion_cpu::Threads::new(args.target.threads), SelfCheck::Skip)?;
     if let Err(why) = verify::anticipate(&mut *backend, &cases) {
         // Each case then compiles for itself, so that the report shows which of them this touches.
         tracing::info!("{why}");

@@ -2,6 +2,7 @@
 
 mod encoder;
 mod share;
+pub(crate) mod spread;
 mod steps;
 mod vocabulary;
 
@@ -72,12 +73,20 @@ impl KvCache {
 #[must_use]
 pub struct ModelBuilder {
     name: String,
-    device: DeviceChoice,
+    /// The first.
+    pub(crate) device: DeviceChoice,
+    other_devices: Vec<DeviceChoice>,
+    /// Whether no device was named, so that others may help the first.
+    is_automatic: bool,
+    cpu_experts: Option<usize>,
     no_fuse: String,
     quantization: Option<Quantization>,
     kv_cache: KvCache,
     pub(crate) context: Option<usize>,
     pub(crate) max_memory: Option<u64>,
+    pub(crate) other_budgets: Vec<u64>,
+    /// What counts as free on the other devices, where models come and go. By default each is asked.
+    pub(crate) other_free: Vec<u64>,
     pub(crate) threads: Threads,
     /// Set where other models share the device.
     pub(crate) share: Option<Share>,
@@ -102,6 +111,11 @@ impl ModelBuilder {
             kv_cache: KvCache::default(),
             context: None,
             max_memory: None,
+            other_budgets: Vec::new(),
+            other_free: Vec::new(),
+            other_devices: Vec::new(),
+            is_automatic: true,
+            cpu_experts: None,
             threads: Threads::new(None),
             share: None,
             path: None,
@@ -115,9 +129,24 @@ impl ModelBuilder {
         }
     }
 
-    /// The device to run on. The default is [`DeviceChoice::Auto`].
-    pub fn device(mut self, device: impl Into<DeviceChoice>) -> Self {
-        self.device = device.into();
+    /// The device to run on. The default is [`DeviceChoice::Auto`], which adds others if a model does not fit the first.
+    pub fn device(self, device: impl Into<DeviceChoice>) -> Self {
+        self.devices([device])
+    }
+
+    /// Spreads the layers of a model that generates over these devices, by their memory. If the last is the CPU, it gets
+    /// only what the others cannot hold: routed experts first, and then whole layers.
+    pub fn devices(mut self, devices: impl IntoIterator<Item: Into<DeviceChoice>>) -> Self {
+        let mut devices = devices.into_iter().map(Into::into);
+        self.device = devices.next().unwrap_or_default();
+        self.other_devices = devices.collect();
+        self.is_automatic = self.device == DeviceChoice::Auto;
+        self
+    }
+
+    /// Keeps the routed experts of this many layers on the CPU, or of all if there are fewer, whether or not a GPU has room.
+    pub fn cpu_experts(mut self, layers: usize) -> Self {
+        self.cpu_experts = Some(layers);
         self
     }
 
@@ -148,8 +177,15 @@ impl ModelBuilder {
 
     /// The most device memory to use. The default is what is free, of which a [`SharedModel`] takes only a part.
     /// More than the device can spare counts as that much.
-    pub fn max_memory(mut self, bytes: u64) -> Self {
-        self.max_memory = Some(bytes);
+    pub fn max_memory(self, bytes: u64) -> Self {
+        self.max_memories([bytes])
+    }
+
+    /// Likewise, for the first of several [`Self::devices`], the second, and so on.
+    pub fn max_memories(mut self, bytes: impl IntoIterator<Item = u64>) -> Self {
+        let mut bytes = bytes.into_iter();
+        self.max_memory = bytes.next();
+        self.other_budgets = bytes.collect();
         self
     }
 

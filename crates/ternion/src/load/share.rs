@@ -3,13 +3,11 @@
 //! It depends only on the budget and on the models that are offered, and not on which are loaded. So a model has the
 //! same context each time that it is loaded.
 
-use ternion_engine::{Blueprint, HEADROOM_BYTES, Limits};
+use ternion_engine::{Blueprint, HEADROOM_BYTES, Limits, USEFUL_CONTEXT};
 use ternion_plan::{Backend, Plan};
 
 /// A model makes room for others only as far as it keeps this much context.
 const ROOMY_CONTEXT: usize = 32 << 10;
-/// For the encoders that work beside it, it goes down to this.
-const USEFUL_CONTEXT: usize = 4096;
 /// More models that generate are seldom used at once.
 const MOST_TOGETHER: u64 = 4;
 

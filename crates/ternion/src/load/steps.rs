@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use ternion_engine::{Blueprint, Engine, Limits, Speculation, Workload, megabytes};
+use ternion_engine::{Engine, Limits, Speculation, Workload, megabytes};
 use ternion_formats::pipeline::{Pipeline, Task};
 use ternion_formats::{Quantizer, Weights};
 use ternion_hub::Purpose;
@@ -12,6 +12,7 @@ use ternion_plan::{Backend, Builder, NoFuse, Plan, WeightSource};
 use ternion_service::Prompter;
 use ternion_text::ChatTemplate;
 
+use super::spread::Planned;
 use super::vocabulary::{check_shared, open_prompter};
 use crate::download::CHECKS;
 use crate::routing::SelfCheck;
@@ -32,8 +33,8 @@ impl ModelBuilder {
         }
         let backend = self.open_device()?;
         let checkpoint = self.open_main(&*backend)?;
-        let (blueprint, prompter) = self.plan_generator(checkpoint, &*backend, workload)?;
-        Ok((Engine::load(backend, blueprint).map_err(Error::engine)?, prompter))
+        let (planned, prompter) = self.plan_generator(checkpoint, &*backend, workload)?;
+        Ok((planned.load(backend)?, prompter))
     }
 
     pub(crate) fn plan_generator(
@@ -41,12 +42,12 @@ impl ModelBuilder {
         mut checkpoint: Checkpoint,
         backend: &dyn Backend,
         workload: Workload,
-    ) -> Result<(Blueprint, Prompter)> {
+    ) -> Result<(Planned, Prompter)> {
         self.expect_generator(checkpoint.pipeline.as_ref())?;
         self.chat_template.iter().for_each(|source| checkpoint.text.replace_templates(source));
         let prompter = open_prompter(&checkpoint)?;
         let draft = self.open_draft(&checkpoint, &prompter, backend)?;
-        Ok((self.blueprint(&checkpoint.config, &*checkpoint.weights, draft.as_ref(), backend, workload)?, prompter))
+        Ok((self.plan(&checkpoint.config, &*checkpoint.weights, draft.as_ref(), backend, workload)?, prompter))
     }
 
     pub(crate) fn expect_generator(&self, pipeline: Option<&Pipeline>) -> Result<()> {
@@ -95,7 +96,7 @@ impl ModelBuilder {
 
     /// Downloads a model if need be.
     pub(crate) fn locate(&mut self, name: &str, backend: &dyn Backend) -> Result<PathBuf> {
-        let memory = backend.available_memory().map_err(Error::plan)?.min(self.max_memory.unwrap_or(u64::MAX));
+        let memory = self.memory_at_hand(backend)?;
         let purpose = Purpose::Run { memory, quantize: self.quantization.map(Quantization::bits) };
         let path = ternion_hub::locate(purpose, CHECKS, name, &mut self.reporter).map_err(|error| {
             let is_too_large = matches!(error, ternion_hub::Error::TooLarge(_));
@@ -105,14 +106,14 @@ impl ModelBuilder {
         Ok(path)
     }
 
-    pub(crate) fn blueprint(
+    pub(crate) fn plan(
         &self,
         config: &ModelConfig,
         weights: &dyn Weights,
         draft: Option<&Checkpoint>,
         backend: &dyn Backend,
         workload: Workload,
-    ) -> Result<Blueprint> {
+    ) -> Result<Planned> {
         let record = |builder: Builder, config, weights| {
             let builder = builder.with_cache_type(self.kv_cache.cache_type());
             self.record(weights, |weights| ternion_models::record_on(builder, config, weights))
@@ -123,13 +124,17 @@ impl ModelBuilder {
         let draft_model = draft.map(|it| record(Builder::beside(&plan), &it.config, &*it.weights)).transpose()?;
         let speculation =
             Speculation { prompt_lookup: self.prompt_lookup, draft_model, draft_tokens: self.draft_tokens };
-        let blueprint = Blueprint::speculating(plan, speculation, backend, limits).map_err(Error::engine)?;
+        let planned = self.spread(plan, speculation, backend, limits)?;
+        let blueprint = &planned.blueprint;
+        if let Some(warning) = &blueprint.warning {
+            tracing::warn!("{warning}");
+        }
         tracing::info!("{} of memory, with a context of {}", megabytes(blueprint.memory.total()), blueprint.context);
         let steps = blueprint.programs.iter().flat_map(|program| &program.steps);
         for op in steps.filter_map(|step| step.fallback_of).collect::<BTreeSet<_>>() {
             tracing::info!("{op} takes its fallback");
         }
-        Ok(blueprint)
+        Ok(planned)
     }
 
     fn unfused_ops(&self) -> Result<NoFuse> {

@@ -37,7 +37,7 @@ pub fn with_inputs(plan: &Plan, tokens: &[u32]) -> Reference {
             Role::Kept | Role::Scratch if matches!(value.rows, Rows::Blocks(_) | Rows::Slots) => {
                 values.set(*value, vec![f64::NAN; blocks * value.width]);
             }
-            Role::Kept | Role::Scratch => {}
+            Role::Kept | Role::Scratch | Role::Crossing => {}
         }
     }
     let ports = plan.ports;

@@ -38,6 +38,7 @@ mod server;
 mod shared;
 #[cfg(feature = "cli")]
 mod speculation;
+mod spread;
 mod support;
 #[cfg(feature = "cli")]
 mod templates;

@@ -11,7 +11,6 @@ use std::sync::Arc;
 
 use futures_util::{TryStreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
-use ternion_engine::Engine;
 use ternion_models::Checkpoint;
 use ternion_plan::Backend;
 use ternion_server::{Api, ApiError, Record};
@@ -24,7 +23,7 @@ use self::settings::Settings;
 use super::options::{LoadOptions, RequestOptions, TemplateOption, check_defaults, with};
 use super::signals::StopSignals;
 use super::{Failure, Outcome, runtime, terminal};
-use crate::{Error, ModelBuilder, SharedModel};
+use crate::{ModelBuilder, SharedModel};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -107,8 +106,8 @@ fn load(
     builder.chat_template.iter().for_each(|source| checkpoint.text.replace_templates(source));
     let prompter = Prompter::open(&checkpoint.text, checkpoint.generation.clone())?;
     let workload = builder.shared_workload();
-    let blueprint = builder.blueprint(&checkpoint.config, &*checkpoint.weights, draft.as_ref(), &*backend, workload)?;
-    Ok(builder.share(Engine::load(backend, blueprint).map_err(Error::engine)?, prompter)?)
+    let planned = builder.plan(&checkpoint.config, &*checkpoint.weights, draft.as_ref(), &*backend, workload)?;
+    Ok(builder.share(planned.load(backend)?, prompter)?)
 }
 
 impl Args {

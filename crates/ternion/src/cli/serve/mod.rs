@@ -124,7 +124,7 @@ fn introduce(shelf: &Shelf) {
             "no model has been downloaded; any that `ternion pull owner/name` fetches will be served"
         );
     }
-    let (device, budget, names) = (shelf.device(), megabytes(shelf.budget()), names.join(", "));
+    let (device, budget, names) = (shelf.device(), megabytes(shelf.budgets()[0]), names.join(", "));
     terminal::note(format_args!("loading these on {device} as they are asked for, within {budget}: {names}"));
 }
 

@@ -1,10 +1,10 @@
-//! Loads a server's models, all on one device, with one budget and one set of threads.
+//! Loads a server's models, all on the same devices, with one budget for each and one set of threads.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ternion_cpu::Threads;
-use ternion_engine::{Blueprint, Engine, HEADROOM_BYTES, megabytes};
+use ternion_engine::{HEADROOM_BYTES, megabytes};
 use ternion_plan::Backend;
 use ternion_server::{Catalog, Defaults, Entry, Prepared, Running};
 use ternion_service::{Prompter, Service};
@@ -13,7 +13,9 @@ use super::offers::{self, Offer, Source};
 use crate::cli::options::{LoadOptions, check_defaults, with};
 use crate::cli::{Failure, Outcome, terminal};
 use crate::load::Share;
-use crate::{BackendKind, Device, Error, ModelBuilder};
+use crate::load::spread::Planned;
+use crate::routing::{self, SelfCheck};
+use crate::{BackendKind, Device, DeviceChoice, Error, ModelBuilder};
 
 /// A model that generates leaves room for so many encoders: an embedder and a reranker.
 const ENCODERS_BESIDE: usize = 2;
@@ -31,8 +33,10 @@ pub struct Shelf {
     settings: Settings,
     device: Device,
     threads: Threads,
-    /// Absent if one model was named, which then has the device to itself.
+    /// Absent if one model was named, which then has the devices to itself.
     budget: Option<u64>,
+    /// The devices that may take a part of a model, with their budgets.
+    others: Vec<(DeviceChoice, u64)>,
     /// Whether it offers whatever has been downloaded.
     follows_cache: bool,
     /// Where the draft model's files are.
@@ -70,13 +74,26 @@ impl Shelf {
             offers.push(Offer::new(&name, &given, source));
         }
         let draft = draft.map(|name| locate(&name)).transpose()?.map(|path| path.to_string_lossy().into());
-        let free = backend.available_memory().map_err(Error::plan)?;
-        let budget = (free - HEADROOM_BYTES.min(free / 8)).min(max_memory.unwrap_or(u64::MAX));
+        let budget = budget_of(&*backend, max_memory)?;
+        let of_other = |(index, choice): (usize, DeviceChoice)| {
+            if count == 1 {
+                return Ok((choice, u64::MAX));
+            }
+            let backend = routing::resolve(choice, &threads, SelfCheck::Run)?;
+            Ok((choice, budget_of(&*backend, builder.other_budgets.get(index).copied())?))
+        };
+        let others = builder
+            .candidates(&Device::of(&*backend))?
+            .into_iter()
+            .enumerate()
+            .map(of_other)
+            .collect::<Outcome<_>>()?;
         let shelf = Self {
             settings,
             device: Device::of(&*backend),
             threads,
             budget: (count != 1).then_some(budget),
+            others,
             follows_cache: count == 0,
             draft,
             offers: Mutex::default(),
@@ -126,14 +143,16 @@ impl Shelf {
 
     fn builder(&self, offer: &Offer) -> ModelBuilder {
         let Settings { load, template, max_batch, max_queue, .. } = &self.settings;
-        let builder = load.builder(&offer.given).device(&self.device).max_queue(*max_queue);
+        let builder = load.builder(&offer.given).max_queue(*max_queue);
         let mut builder = with(builder, *max_batch, ModelBuilder::max_batch);
+        builder.device = (&self.device).into();
         builder.threads = self.threads.clone();
         builder.draft_model = self.draft.clone();
         builder.chat_template = template.clone();
         builder.path = if let Source::Files(path) = &offer.source { Some(path.clone()) } else { None };
         builder.share = self.budget.map(|budget| Share { budget, for_encoders: 0, generators: 0 });
         if self.budget.is_some() {
+            builder.other_free = self.others.iter().map(|(_, budget)| budget + HEADROOM_BYTES).collect();
             // Among several, `--ctx-size` is a limit for those that generate.
             let own = offer.entry.summary.as_ref().filter(|_| offer.generates()).map(|summary| summary.context);
             builder.context = builder.context.zip(own).map(|(limit, own)| limit.min(own));
@@ -170,11 +189,11 @@ impl Shelf {
         let backend = spare.map_or_else(|| builder.open_device(), Ok)?;
         let workload = builder.shared_workload();
         let heading = format!("{name} on {}", self.device);
-        let (blueprint, prompter) = match &offer.source {
+        let (planned, prompter) = match &offer.source {
             Source::Missing(why) => return Err(Failure::Failed(why.clone())),
             Source::Random(config, weights) => {
                 let prompter = Prompter::stand_in(config.vocab_size, builder.chat_template.as_deref())?;
-                (builder.blueprint(config, weights, None, &*backend, workload)?, prompter)
+                (builder.plan(config, weights, None, &*backend, workload)?, prompter)
             }
             Source::Files(_) => {
                 let checkpoint = builder.open_main(&*backend)?;
@@ -182,7 +201,7 @@ impl Shelf {
                     let planned = builder.plan_encoder(&checkpoint, pipeline, &*backend)?;
                     let (bytes, context) = (planned.blueprint.memory.total(), planned.blueprint.context);
                     let note = format!("{heading}: texts of up to {context} tokens, and {}", megabytes(bytes));
-                    return Ok(announced(bytes, note, move || Ok(Running::Encoder(planned.start(backend)?))));
+                    return Ok(announced(vec![bytes], note, move || Ok(Running::Encoder(planned.start(backend)?))));
                 }
                 if let Some(share) = &mut builder.share {
                     share.for_encoders = self.bytes_of_encoders(&offers, &*backend);
@@ -191,29 +210,36 @@ impl Shelf {
                 builder.plan_generator(checkpoint, &*backend, workload)?
             }
         };
-        Ok(self.generator(&heading, backend, blueprint, prompter))
+        Ok(self.generator(&heading, backend, planned, prompter))
     }
 
     fn generator(
         &self,
         heading: &str,
         backend: Box<dyn Backend>,
-        blueprint: Blueprint,
+        planned: Planned,
         prompter: Prompter,
     ) -> Prepared<Running> {
-        let (bytes, context, batch) = (blueprint.memory.total(), blueprint.context, blueprint.max_batch());
-        let note = format!("{heading}: a context of {context}, a batch of {batch}, and {}", megabytes(bytes));
+        let blueprint = &planned.blueprint;
+        let bytes = Vec::from_iter(blueprint.portions.iter().map(|portion| portion.memory.total()));
+        let (context, batch) = (blueprint.context, blueprint.max_batch());
+        let note =
+            format!("{heading}: a context of {context}, a batch of {batch}, and {}", megabytes(bytes.iter().sum()));
         let (defaults, max_queue) = (self.settings.defaults.clone(), self.settings.max_queue);
         announced(bytes, note, move || {
-            let service =
-                Service::start(Engine::load(backend, blueprint).map_err(Error::engine)?, prompter, max_queue)?;
+            let service = Service::start(planned.load(backend)?, prompter, max_queue)?;
             check_defaults(&defaults, &service).map(|()| Running::Generator(service))
         })
     }
 }
 
+fn budget_of(backend: &dyn Backend, max_memory: Option<u64>) -> Outcome<u64> {
+    let free = backend.available_memory().map_err(Error::plan)?;
+    Ok((free - HEADROOM_BYTES.min(free / 8)).min(max_memory.unwrap_or(u64::MAX)))
+}
+
 /// `note` is printed once the model has been loaded.
-fn announced(bytes: u64, note: String, load: impl FnOnce() -> Outcome<Running> + 'static) -> Prepared<Running> {
+fn announced(bytes: Vec<u64>, note: String, load: impl FnOnce() -> Outcome<Running> + 'static) -> Prepared<Running> {
     let load = move || load().inspect(|_| terminal::note(format_args!("{note}"))).map_err(Failure::into_message);
     Prepared { bytes, load: Box::new(load) }
 }
@@ -229,12 +255,13 @@ impl Catalog for Shelf {
         }
     }
 
-    fn budget(&self) -> u64 {
-        self.budget.unwrap_or(u64::MAX)
+    fn budgets(&self) -> Vec<u64> {
+        [self.budget.unwrap_or(u64::MAX)].into_iter().chain(self.others.iter().map(|&(_, budget)| budget)).collect()
     }
 
-    fn is_on_gpu(&self) -> bool {
-        self.device.kind() != BackendKind::Cpu
+    fn is_gpu(&self, device: usize) -> bool {
+        let choice = device.checked_sub(1).map_or((&self.device).into(), |other| self.others[other].0);
+        choice != BackendKind::Cpu.into()
     }
 
     fn prepare(&self, name: &str) -> Result<Prepared<Running>, String> {

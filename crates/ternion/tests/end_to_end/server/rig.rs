@@ -225,17 +225,17 @@ impl Catalog for Only {
         self.1.clone()
     }
 
-    fn budget(&self) -> u64 {
-        u64::MAX
+    fn budgets(&self) -> Vec<u64> {
+        vec![u64::MAX]
     }
 
-    fn is_on_gpu(&self) -> bool {
+    fn is_gpu(&self, _: usize) -> bool {
         false
     }
 
     fn prepare(&self, _: &str) -> Result<Prepared<Running>, String> {
         let service = self.0.clone();
-        Ok(Prepared { bytes: 1, load: Box::new(|| Ok(Running::Generator(service))) })
+        Ok(Prepared { bytes: vec![1], load: Box::new(|| Ok(Running::Generator(service))) })
     }
 }
 

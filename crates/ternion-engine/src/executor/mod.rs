@@ -1,0 +1,264 @@
+//! A plan loaded on its devices: buffers are placed once, and programs are replayed.
+
+mod device;
+mod relay;
+
+use std::time::Duration;
+
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use ternion_plan::{
+    Address, Backend, Lowered, Mask, NO_TOKEN, Plan, Ports, Query, Result, RowClass, Rows, Shortcut, Sizes, Stage,
+    Value,
+};
+
+use self::device::Device;
+use self::relay::Parcels;
+use crate::pipeline::StepRunner;
+use crate::step::Step;
+use crate::{Logprobs, LoweredStage, Model};
+
+/// The time spent in one kind of op while profiling.
+#[derive(Clone, Debug)]
+pub struct Timing {
+    /// The class of rows that it ran on.
+    pub class: RowClass,
+    /// The op, with its shapes.
+    pub op: String,
+    /// The kernel that ran it.
+    pub kernel: String,
+    /// How often it ran.
+    pub calls: u64,
+    /// The sum over those calls.
+    pub total: Duration,
+}
+
+impl Timing {
+    fn add_all(profile: &mut Vec<Self>, class: RowClass, steps: &[Lowered], times: &[Duration]) {
+        for (step, &time) in steps.iter().zip(times) {
+            let op = step.op.to_string();
+            match profile.iter_mut().find(|it| it.class == class && it.op == op && it.kernel == step.kernel) {
+                Some(timing) => (timing.calls, timing.total) = (timing.calls + 1, timing.total + time),
+                None => profile.push(Self { class, op, kernel: step.kernel.clone(), calls: 1, total: time }),
+            }
+        }
+    }
+}
+
+/// Reads of a step's results that have been queued.
+pub struct Tickets {
+    rows: usize,
+    tokens: Option<usize>,
+    /// For the log-probabilities, and for the most probable tokens.
+    scores: Option<[usize; 2]>,
+}
+
+/// A step's results, by output row.
+#[derive(Default)]
+pub struct Results {
+    pub tokens: Vec<u32>,
+    pub logprobs: Vec<[f32; 1 + Query::MAX_TOP]>,
+    pub top_tokens: Vec<[u32; Query::MAX_TOP]>,
+}
+
+impl Results {
+    /// The answer to a row's query.
+    pub fn logprobs(&self, row: usize) -> Logprobs {
+        let [logprob, of_top @ ..] = self.logprobs[row];
+        let top = self.top_tokens[row].into_iter().zip(of_top).take_while(|&(token, _)| token != NO_TOKEN);
+        Logprobs { logprob, top: top.collect() }
+    }
+}
+
+pub struct Executor {
+    pub capacity: Sizes,
+    /// Filled while it is `Some`.
+    pub profile: Option<Vec<Timing>>,
+    /// The first has the head, and so every result.
+    devices: Vec<Device>,
+    ports: Ports,
+    masks: Vec<Mask>,
+    programs: Vec<LoweredStage>,
+    /// Whether more than one device has a part.
+    is_spread: bool,
+    /// Whether they can work on different chunks of a long step at once.
+    overlaps: bool,
+    parcels: Parcels,
+    /// Those of the step being run.
+    sizes: Sizes,
+    model: Model,
+}
+
+impl Executor {
+    /// `masks` has those of each model's logits.
+    pub fn load(
+        backends: Vec<Box<dyn Backend>>,
+        mut plan: Plan,
+        mut programs: Vec<LoweredStage>,
+        masks: Vec<Mask>,
+        capacity: Sizes,
+    ) -> Result<Self> {
+        let mut devices = Vec::from_iter(backends.into_iter().map(Device::new));
+        let has_part = |&index: &usize| programs.iter().any(|program| program.ops_on(index).next().is_some());
+        let used = Vec::from_iter((0..devices.len()).filter(has_part));
+        let is_spread = used.len() > 1;
+        let blame = |device: &Device, error| if is_spread { device.blame(error) } else { error };
+        for &index in &used {
+            let device = &mut devices[index];
+            device.compile_kernels(index, &mut plan.graph, &mut programs).map_err(|error| blame(device, error))?;
+        }
+        for &index in &used {
+            let device = &mut devices[index];
+            device.load(index, &plan.graph, plan.ports, &programs, capacity).map_err(|error| blame(device, error))?;
+        }
+        let is_long_body =
+            |it: &&LoweredStage| (it.model, it.stage, it.class) == (Model::Main, Stage::Body, RowClass::Many);
+        Ok(Self {
+            capacity,
+            profile: None,
+            devices,
+            ports: plan.ports,
+            masks,
+            is_spread,
+            overlaps: programs.iter().find(is_long_body).is_some_and(|body| body.can_overlap(&plan.graph)),
+            programs,
+            parcels: Parcels::default(),
+            sizes: capacity,
+            model: Model::Main,
+        })
+    }
+
+    pub fn backends(&mut self) -> impl Iterator<Item = &mut dyn Backend> {
+        self.devices.iter_mut().map(|device| &mut *device.backend as _)
+    }
+
+    /// With several devices, an error says whose it is.
+    fn on<T>(&mut self, device: usize, work: impl FnOnce(&mut Device) -> Result<T>) -> Result<T> {
+        let device = &mut self.devices[device];
+        work(device).map_err(|error| if self.is_spread { device.blame(error) } else { error })
+    }
+
+    /// Whether there is a shortcut, and it is the faster way to all that `step` asks for.
+    fn suits_shortcut(&self, step: &Step) -> bool {
+        let vocabulary = self.masks[step.model as usize].logits.width;
+        let mut shortcuts = self.programs.iter().filter(|it| it.model == step.model).flat_map(|it| &it.shortcut);
+        let suits = |shortcut: &Shortcut| step.settings.iter().all(|row| (shortcut.suits)(row, vocabulary));
+        step.queries.is_empty() && shortcuts.next().is_some_and(suits)
+    }
+
+    /// Queues the body.
+    pub fn forward(&mut self, step: &Step) -> Result<()> {
+        let (ports, capacity) = (self.ports, self.capacity);
+        (self.sizes, self.model) = (step.sizes(capacity), step.model);
+        let chunks = self.chunks(step.tokens.len()).filter(|_| step.model == Model::Main);
+        if let Some(chunks) = &chunks {
+            self.run_in_chunks(self.program(Stage::Body, RowClass::Many), step, chunks)?;
+        }
+        (0..self.devices.len()).try_for_each(|device| self.on(device, |it| it.write_inputs(step, ports, capacity)))?;
+        if chunks.is_none() {
+            self.run(Stage::Body)?;
+        }
+        self.sizes.outputs = step.output_rows.len();
+        Ok(())
+    }
+
+    /// Queues the head and `queries` for the last step's tokens from `first_row` on.
+    pub fn score(&mut self, first_row: usize, queries: &[Query]) -> Result<Tickets> {
+        let rows: Vec<u32> = (first_row as u32..).take(queries.len()).collect();
+        self.write_any(self.ports.output_rows, cast_slice(&rows))?;
+        self.write_any(self.ports.queries, cast_slice(queries))?;
+        self.sizes.outputs = queries.len();
+        self.run(Stage::Head)?;
+        Ok(Tickets { rows: queries.len(), tokens: None, scores: Some(self.answer_queries()?) })
+    }
+
+    fn answer_queries(&mut self) -> Result<[usize; 2]> {
+        self.run(Stage::Score)?;
+        Ok([self.start_read(self.ports.logprobs)?, self.start_read(self.ports.top_tokens)?])
+    }
+
+    /// Runs the head on this many outputs of the last step, if it has one, and reads all of `result`.
+    pub fn read_result(&mut self, outputs: usize, result: Value) -> Result<Vec<f32>> {
+        self.sizes.outputs = outputs;
+        if result.rows == Rows::Outputs {
+            self.run(Stage::Head)?;
+        }
+        let mut numbers = vec![0.0; self.sizes.rows(result) * result.width];
+        let address = self.address(result);
+        self.on(0, |it| it.backend.read(address, cast_slice_mut(&mut numbers)))?;
+        Ok(numbers)
+    }
+
+    /// Writes a port on each device that has it.
+    pub fn write_any(&mut self, port: Value, bytes: &[u8]) -> Result<()> {
+        (0..self.devices.len()).try_for_each(|device| self.on(device, |it| it.write(port, bytes)))
+    }
+
+    fn start_read(&mut self, port: Value) -> Result<usize> {
+        let (address, bytes) = (self.address(port), self.sizes.bytes(port) as usize);
+        self.on(0, |it| it.backend.start_read(address, bytes))
+    }
+
+    fn finish_read<Row: Pod>(&mut self, ticket: usize, rows: usize, out: &mut Vec<Row>) -> Result<()> {
+        out.resize(rows, Row::zeroed());
+        self.on(0, |it| it.backend.finish_read(ticket, cast_slice_mut(out)))
+    }
+
+    fn address(&self, port: Value) -> Address {
+        self.devices[0].address(port).expect("results are kept on the first device")
+    }
+
+    fn program(&self, stage: Stage, class: RowClass) -> usize {
+        let found = self.programs.iter().position(|it| (it.model, it.stage, it.class) == (self.model, stage, class));
+        found.expect("every class within the capacity is compiled")
+    }
+
+    fn run(&mut self, stage: Stage) -> Result<()> {
+        let rows = if stage == Stage::Body { self.sizes.tokens } else { self.sizes.outputs };
+        if rows == 0 { Ok(()) } else { self.run_program(self.program(stage, RowClass::of(rows))) }
+    }
+}
+
+impl StepRunner for Executor {
+    type Tickets = Tickets;
+
+    fn runs_ahead(&self) -> bool {
+        // The host carries values between devices, so it has waited for most of a step by the time that is queued.
+        !self.is_spread && self.devices[0].backend.runs_ahead()
+    }
+
+    fn begin(&mut self, step: &mut Step) -> Result<()> {
+        if self.suits_shortcut(step) {
+            step.take_shortcut();
+        }
+        self.forward(step)?;
+        if !step.takes_shortcut {
+            self.run(Stage::Head)?;
+            if !step.penalties.is_empty() {
+                self.run(Stage::Penalize)?;
+            }
+        }
+        if step.is_guided { self.on(0, |it| it.backend.submit()) } else { Ok(()) }
+    }
+
+    fn conclude(&mut self, step: &Step) -> Result<Tickets> {
+        let Mask { choices, masks, .. } = self.masks[step.model as usize];
+        self.write_any(choices, cast_slice(&step.mask_choices))?;
+        self.write_any(masks, cast_slice(&step.masks))?;
+        let stages: &[Stage] = match (step.takes_shortcut, step.masks.is_empty()) {
+            (true, _) => &[Stage::Shortcut],
+            (false, true) => &[Stage::Sample],
+            (false, false) => &[Stage::Mask, Stage::Sample],
+        };
+        stages.iter().try_for_each(|&stage| self.run(stage))?;
+        let scores = (!step.queries.is_empty()).then(|| self.answer_queries()).transpose()?;
+        Ok(Tickets { rows: self.sizes.outputs, tokens: Some(self.start_read(self.ports.sampled)?), scores })
+    }
+
+    fn collect(&mut self, Tickets { rows, tokens, scores }: Tickets, results: &mut Results) -> Result<()> {
+        if let Some([logprobs, top_tokens]) = scores {
+            self.finish_read(logprobs, rows, &mut results.logprobs)?;
+            self.finish_read(top_tokens, rows, &mut results.top_tokens)?;
+        }
+        tokens.map_or(Ok(()), |tokens| self.finish_read(tokens, rows, &mut results.tokens))
+    }
+}

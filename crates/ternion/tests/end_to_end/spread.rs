@@ -1,0 +1,173 @@
+//! Models over several devices. The GPUs here are the CPU under another name, so the results must be those of one device.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+
+use ternion_cpu::CpuBackend;
+use ternion_engine::{Blueprint, DeviceBudget, Engine, Event, Limits, Portion, Request, Speculation, Workload};
+use ternion_models::{Checkpoint, ModelConfig, RandomFormat, RandomWeights};
+use ternion_plan::{Backend, Builder, Error, Plan};
+
+use crate::architectures::tolerance;
+use crate::limited::Limited;
+use crate::support::{Errors, data, json, limits, numbers, outcomes};
+
+const CONTEXT: usize = 512;
+
+fn record(name: &str) -> Plan {
+    let checkpoint = Checkpoint::open(&data(name)).unwrap();
+    ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap()
+}
+
+fn gpu() -> Box<dyn Backend> {
+    Box::new(Limited::new(|_| true))
+}
+
+fn cpu() -> Box<dyn Backend> {
+    Box::new(CpuBackend::new(Some(2), None).unwrap())
+}
+
+/// A model over some devices.
+#[derive(Default)]
+struct Spread {
+    budgets: Vec<u64>,
+    cpu_experts: Option<usize>,
+    speculation: Speculation,
+}
+
+impl Spread {
+    fn plan(&self, plan: &Plan, backends: &[Box<dyn Backend>], limits: Limits) -> ternion_engine::Result<Blueprint> {
+        let device = |(index, backend)| DeviceBudget {
+            backend,
+            max_memory: self.budgets.get(index).copied(),
+            free_memory: Some(1 << 40),
+        };
+        let devices = Vec::from_iter(backends.iter().map(|backend| &**backend).enumerate().map(device));
+        Blueprint::spread(plan.clone(), self.speculation.clone(), &devices, self.cpu_experts, limits)
+    }
+
+    fn load(&self, plan: &Plan, backends: Vec<Box<dyn Backend>>, limits: Limits) -> (Engine, Vec<Portion>) {
+        let blueprint = self.plan(plan, &backends, limits).unwrap();
+        let portions = blueprint.portions.clone();
+        (Engine::load_on(backends, blueprint).unwrap(), portions)
+    }
+}
+
+/// Over two GPUs, over a GPU that is short of memory and the CPU, and with all experts on the CPU.
+fn each_way(plan: &Plan, limits: Limits, speculation: &Speculation) -> Vec<Engine> {
+    let usual = || Spread { speculation: speculation.clone(), ..Spread::default() };
+    let (two, portions) = usual().load(plan, vec![gpu(), gpu()], limits);
+    assert!(portions.iter().all(|portion| portion.layers > 0), "{portions:?}");
+
+    let with_budget = |bytes| Spread { budgets: vec![bytes], ..usual() };
+    let whole = usual().plan(plan, &[gpu()], limits).unwrap().memory.total();
+    let backends = vec![gpu(), cpu()];
+    let moves_layers =
+        |bytes: &u64| with_budget(*bytes).plan(plan, &backends, limits).is_ok_and(|it| it.portions[1].layers > 0);
+    let budget =
+        std::iter::successors(Some(whole), |bytes| Some(bytes * 97 / 100)).take(200).find(moves_layers).unwrap();
+    let (short, portions) = with_budget(budget).load(plan, backends, limits);
+    assert!(portions[0].memory.total() <= budget);
+
+    let (beside, portions) = Spread { cpu_experts: Some(usize::MAX), ..usual() }.load(plan, vec![gpu(), cpu()], limits);
+    assert!(portions[0].expert_layers == 0 && portions[1].layers == 0);
+    [two, short].into_iter().chain((portions[1].expert_layers > 0).then_some(beside)).collect()
+}
+
+#[test]
+fn each_kind_of_family_scores_as_its_reference_however_it_is_spread() {
+    let dense = ["qwen3", "gemma3", "gemma4-e", "gpt2", "phi3-long", "ternary-unpacked"];
+    let sparse = ["qwen3-moe", "qwen2-moe", "gpt-oss", "gemma4-moe", "mlx-mixtral"];
+    let recurrent = ["mamba2", "granitehybrid-moe", "qwen3-next", "lfm2-moe", "nemotron-h-moe"];
+    for name in dense.into_iter().chain(sparse).chain(recurrent) {
+        let expected = json(data(name).join("expected.json"));
+        let letter = |letter| "abcdefghijklmnopqrstuvwxyz ,.".find(letter).unwrap() as u32;
+        let tokens = Vec::from_iter(expected["text"].as_str().unwrap().chars().map(letter));
+        let limits = limits(Workload::Batch(1), CONTEXT, CONTEXT);
+        for (way, mut engine) in each_way(&record(name), limits, &Speculation::default()).into_iter().enumerate() {
+            // The first is long enough for the devices to work on two chunks at once.
+            for chunk in [CONTEXT, 7, 1] {
+                let logprobs = engine.score(&tokens, chunk, drop).unwrap().logprobs;
+                let errors = Errors::between(&logprobs, &numbers(&expected["logprobs"]));
+                assert!(errors.are_within(tolerance(name)), "{name}, way {way}, chunks of {chunk}: {errors:?}");
+            }
+        }
+    }
+}
+
+/// The tokens of three requests together, and then of one that goes on from a cached prefix.
+fn answers(engine: &mut Engine) -> Vec<Vec<u32>> {
+    let request = |length: u32| Request {
+        prompt: (0..length).map(|at| at * at % 23).collect(),
+        max_tokens: 12,
+        ..Request::default()
+    };
+    let tokens = |events: Vec<Event>| {
+        events
+            .into_iter()
+            .filter_map(|event| if let Event::Token(token, _) = event { Some(token) } else { None })
+            .collect()
+    };
+    let together = outcomes(engine, [5, 310, 150].map(request));
+    let later = outcomes(engine, [request(330)]);
+    assert!(engine.activity().cached_tokens >= 256);
+    together.into_iter().chain(later).map(tokens).collect()
+}
+
+#[test]
+fn batches_cached_prefixes_and_drafts_give_the_tokens_of_one_device() {
+    let limits = limits(Workload::Service { sequences: Some(3) }, CONTEXT, CONTEXT);
+    for (name, drafts) in [("qwen3-next", false), ("gemma3", false), ("qwen2-moe", true)] {
+        let plan = record(name);
+        let expected = answers(&mut Spread::default().load(&plan, vec![cpu()], limits).0);
+        let small = Checkpoint::open(&data("qwen3")).unwrap();
+        let draft = || ternion_models::record_on(Builder::beside(&plan), &small.config, &*small.weights).unwrap();
+        let speculation = Speculation { prompt_lookup: drafts, draft_model: drafts.then(draft), draft_tokens: Some(2) };
+        for (way, mut engine) in each_way(&plan, limits, &speculation).into_iter().enumerate() {
+            assert_eq!(answers(&mut engine), expected, "{name}, way {way}");
+        }
+    }
+}
+
+#[test]
+fn a_gpu_gives_up_tables_then_experts_then_layers_and_stays_within_its_budget() {
+    let config = ModelConfig::preset("qwen3-30b-a3b").unwrap();
+    let format = RandomFormat::Affine(ternion_models::Bits::Four);
+    let plan = ternion_models::record(&config, &RandomWeights::new(format, format)).unwrap();
+    let (backends, limits) = ([gpu(), cpu()], limits(Workload::Batch(1), 8192, CONTEXT));
+    let on_the_gpu = |megabytes: u64| {
+        let spread = Spread { budgets: vec![megabytes * 1_000_000], ..Spread::default() };
+        let [gpu, cpu] = &spread.plan(&plan, &backends, limits).unwrap().portions[..] else { unreachable!() };
+        assert_eq!([gpu.layers + cpu.layers, gpu.expert_layers + cpu.expert_layers], [48; 2]);
+        // One more layer's experts would not have fitted.
+        let spare = spread.budgets[0].checked_sub(gpu.memory.total()).expect("it is within its budget");
+        assert!(cpu.memory.total() == 0 || spare < 400_000_000, "{spare}");
+        (gpu.layers, gpu.expert_layers)
+    };
+    assert_eq!(on_the_gpu(24_000), (48, 48));
+    assert!(matches!(on_the_gpu(6000), (48, 10..=14)));
+    assert!(matches!(on_the_gpu(1000), (10..=40, 0)));
+
+    let short = Spread { budgets: vec![6_000_000_000, 4_000_000_000], ..Spread::default() };
+    let refusal = short.plan(&plan, &backends, limits).err().unwrap().to_string();
+    assert!(
+        ["take about 1", "6000 MB on vulkan:0 and 4000 MB on cpu"].iter().all(|it| refusal.contains(it)),
+        "{refusal}"
+    );
+}
+
+#[test]
+fn devices_work_on_a_long_step_in_chunks_and_one_that_fails_is_named() {
+    let steps = Arc::new(AtomicUsize::new(0));
+    let (mut second, counted) = (Limited::new(|_| true), steps.clone());
+    second.before_step =
+        Box::new(
+            move || if counted.fetch_add(1, SeqCst) < 3 { Ok(()) } else { Err(Error::Device("it is lost".into())) },
+        );
+    let limits = limits(Workload::Batch(1), CONTEXT, CONTEXT);
+    let (mut engine, _) = Spread::default().load(&record("qwen3"), vec![cpu(), Box::new(second)], limits);
+    engine.score(&[1; 400], CONTEXT, drop).unwrap();
+    assert_eq!(steps.load(SeqCst), 3);
+    assert_eq!(engine.score(&[1; 400], CONTEXT, drop).unwrap_err().to_string(), "vulkan:0: it is lost");
+}
