@@ -15,6 +15,7 @@ mod foreign;
 mod integrity;
 mod inventory;
 mod name;
+mod outline;
 mod purpose;
 mod quants;
 mod removal;
@@ -75,6 +76,18 @@ pub fn locate(purpose: Purpose, checks: Checks, model: &str, progress: &mut dyn 
             reason: format!("it is not {FORM}, nor a name that `ternion list` shows"),
         })
     }
+}
+
+/// For a hub name that would have to be downloaded: a copy in `room` whose weights are only their shapes.
+pub fn outline(checks: Checks, model: &str, room: &Path, progress: &mut dyn Progress) -> Result<Option<PathBuf>> {
+    let Some(name) = Name::parse(model).filter(|_| !Path::new(model).exists() && find_foreign(model).is_none()) else {
+        return Ok(None);
+    };
+    let settings = Settings::from_environment()?;
+    if settings.offline || inventory::find(&cache::Cache::new(&settings.cache, name.model), name).is_some() {
+        return Ok(None);
+    }
+    fetch::fetch(name, Purpose::Outline, checks, &Settings { cache: room.into(), ..settings }, progress).map(Some)
 }
 
 /// The cache's folder, and the models in it by name.

@@ -35,6 +35,8 @@ pub enum Purpose {
     Pull,
     /// To be written out quantized.
     Convert,
+    /// To be sized. Its weights are only their headers, so the cache must be one that is thrown away.
+    Outline,
 }
 
 impl Purpose {
@@ -43,7 +45,9 @@ impl Purpose {
         match self {
             Self::Pull => false,
             Self::Run { .. } if copy.is_file() => true,
-            Self::Run { .. } | Self::Convert => self.check_config(checks, &copy.join(file::CONFIG)).is_ok(),
+            Self::Run { .. } | Self::Convert | Self::Outline => {
+                self.check_config(checks, &copy.join(file::CONFIG)).is_ok()
+            }
         }
     }
 
@@ -51,7 +55,7 @@ impl Purpose {
     pub(super) fn check_config(self, checks: Checks, path: &Path) -> Result<()> {
         let config = Object::read(path)?;
         Ok(match self {
-            Self::Run { .. } | Self::Pull => (checks.config)(&config).map(drop),
+            Self::Run { .. } | Self::Pull | Self::Outline => (checks.config)(&config).map(drop),
             Self::Convert => (checks.conversion)(&config),
         }?)
     }

@@ -9,7 +9,7 @@ use crate::cache::Cache;
 use crate::client::{Client, Description, RemoteFile};
 use crate::edit::Edit;
 use crate::integrity::{self, State};
-use crate::{Checks, Progress, Purpose, Result, cache, download};
+use crate::{Checks, Progress, Purpose, Result, cache, download, outline};
 
 pub const ABSENT: &str = "the model has no such file";
 
@@ -125,6 +125,12 @@ impl Snapshot<'_> {
         check: impl Fn() -> Result<()>,
         progress: &mut dyn Progress,
     ) -> Result<()> {
+        if self.purpose == Purpose::Outline {
+            return all.iter().try_for_each(|source| match source {
+                Origin::Cache(_) => Ok(()),
+                Origin::Hub(remote) => outline::write(self.client, remote, &self.path(&remote.name)),
+            });
+        }
         let to_come = |source: &Origin| match source {
             Origin::Cache(_) => 0,
             Origin::Hub(remote) => download::bytes_to_come(remote, &self.cache.blob(&remote.etag)),

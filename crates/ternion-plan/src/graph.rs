@@ -1,6 +1,8 @@
 //! The values and matrices that a plan's ops refer to.
 
-use crate::{DType, Matrix, Rows, Value, Weight};
+use std::sync::Arc;
+
+use crate::{ByteSource, DType, Matrix, Rows, Value, Weight};
 
 /// How long a value's contents matter.
 #[derive(Clone, Debug, PartialEq)]
@@ -95,6 +97,11 @@ impl Graph {
     /// Every matrix, by id.
     pub fn matrices(&self) -> &[Matrix] {
         &self.matrices
+    }
+
+    /// Has every matrix read through what `wrap` makes of its source.
+    pub fn wrap_sources(&mut self, wrap: impl Fn(Arc<dyn ByteSource>) -> Arc<dyn ByteSource>) {
+        self.matrices.iter_mut().for_each(|matrix| matrix.data = wrap(matrix.data.clone()));
     }
 
     /// The handle of every matrix.

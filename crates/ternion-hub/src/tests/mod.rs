@@ -394,3 +394,11 @@ fn the_files_of_an_embedders_modules_come_with_it() {
     );
     Setup::new().put("modules.json", modules("../..")).fails_with("a `path` inside the folder");
 }
+
+#[test]
+fn an_outline_has_the_header_and_the_length_of_the_weights_and_none_of_them() {
+    let header = [&2_u64.to_le_bytes()[..], b"{}"].concat();
+    let setup = Setup::new();
+    let path = setup.put(WEIGHTS, [&header[..], &[7; 5000]].concat()).get_for(Purpose::Outline, "").unwrap();
+    assert_eq!(fs::read(path.join(WEIGHTS)).unwrap(), [&header[..], &[0; 5000]].concat());
+}

@@ -170,7 +170,9 @@ impl ModelOptions {
         let builder = with(builder, self.quantize.map(Into::into), ModelBuilder::quantize);
         let builder = with(builder, self.ctx_size, ModelBuilder::context_size);
         let builder = with(builder, self.cpu_experts, ModelBuilder::cpu_experts);
-        with(builder, self.max_memory.clone(), ModelBuilder::max_memories).on_download(terminal::download_bars())
+        with(builder, self.max_memory.clone(), ModelBuilder::max_memories)
+            .on_download(terminal::download_bars())
+            .on_load(terminal::load_bar())
     }
 }
 

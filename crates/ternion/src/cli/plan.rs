@@ -1,15 +1,16 @@
 //! `ternion plan`
 
 use std::io::{self, Write};
+use std::path::Path;
 
 use serde_json::json;
-use ternion_engine::{LoweredStage, Memory, Model, Portion, Workload, megabytes};
+use ternion_engine::{LoweredStage, Memory, Model, Portion, USEFUL_CONTEXT, Workload, megabytes};
 use ternion_plan::Lowered;
 
-use super::Outcome;
 use super::options::{LoadOptions, Opened, WeightOptions};
-use crate::Device;
+use super::{Failure, Outcome};
 use crate::load::spread::describe;
+use crate::{Device, ErrorKind, ModelBuilder};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,11 +25,16 @@ pub struct Args {
 
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let mut builder = args.weights.builder(&args.load);
+    let may_be_on_hub = args.weights.name().contains('/') && !Path::new(args.weights.name()).exists();
+    let room = may_be_on_hub.then(tempfile::tempdir).transpose();
+    let room = room.map_err(|why| Failure::Failed(format!("cannot make a temporary folder: {why}")))?;
+    builder.outline_room = room.as_ref().map(|room| room.path().into());
     let backend = builder.open_device()?;
     let Opened { config, mut weights, pipeline, mut draft } = args.weights.open(&mut builder, &*backend)?;
     weights.outline();
     draft.iter_mut().for_each(|draft| draft.weights.outline());
     let device = Device::of(&*backend);
+    let mut verdict = Ok(());
     let (programs, context, portions) = if let Some(pipeline) = &pipeline {
         // Which tokens a reranker compares changes neither its memory nor its kernels.
         let blueprint = builder.encoder_blueprint(&config, pipeline, &*weights, &|_| Some(0), &*backend)?;
@@ -39,7 +45,19 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
             vec![Portion { device: device.0.clone(), layers, expert_layers: 0, memory: blueprint.memory }],
         )
     } else {
-        let blueprint = builder.plan(&config, &*weights, draft.as_ref(), &*backend, Workload::Batch(1))?.blueprint;
+        let plan =
+            |builder: &ModelBuilder| builder.plan(&config, &*weights, draft.as_ref(), &*backend, Workload::Batch(1));
+        let blueprint = match plan(&builder) {
+            // What it would take is shown all the same.
+            Err(refusal) if refusal.kind() == ErrorKind::OutOfMemory => {
+                builder.assumes_room = true;
+                builder.context = builder.context.or(Some(USEFUL_CONTEXT.min(config.context)));
+                let Ok(planned) = plan(&builder) else { return Err(refusal.into()) };
+                verdict = Err(refusal.into());
+                planned.blueprint
+            }
+            planned => planned?.blueprint,
+        };
         (blueprint.programs, blueprint.context, blueprint.portions)
     };
     let sum = |part: fn(&Memory) -> u64| portions.iter().map(|portion| part(&portion.memory)).sum::<u64>();
@@ -63,7 +81,8 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
             "placement": portions.iter().map(portion).collect::<Vec<_>>(),
             "programs": programs.iter().map(program).collect::<Vec<_>>(),
         });
-        return Ok(writeln!(out, "{result}")?);
+        writeln!(out, "{result}")?;
+        return verdict;
     }
     let is_spread = portions.len() > 1;
     for portion in &portions {
@@ -81,7 +100,7 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
         };
         write_folded(out, &lowered.placed_steps().map(placed).collect::<Vec<_>>(), 2)?;
     }
-    Ok(())
+    verdict
 }
 
 /// What the memory goes to, leaving out what the model lacks.

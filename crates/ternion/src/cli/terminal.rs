@@ -5,8 +5,9 @@ use std::fmt;
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
 use std::path::Path;
+use std::sync::OnceLock;
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::Writer;
@@ -89,6 +90,18 @@ pub fn download_bars() -> impl FnMut(&Download) + Send {
         bar.set_position(download.done);
         if download.done >= download.total {
             bar.finish_and_clear();
+        }
+    }
+}
+
+/// Draws a bar on a terminal, for a model that is large enough to keep its user waiting.
+pub fn load_bar() -> impl Fn(u64, u64) + Send + Sync {
+    const LEAST_BYTES: u64 = 1 << 30;
+    let bar = OnceLock::new();
+    move |done, total| {
+        if total >= LEAST_BYTES {
+            let bar = bar.get_or_init(|| byte_bar("loading", total).with_finish(ProgressFinish::AndClear));
+            if done < total { bar.set_position(done) } else { bar.finish_and_clear() }
         }
     }
 }

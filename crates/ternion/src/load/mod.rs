@@ -1,12 +1,14 @@
 //! The options for loading a model.
 
 mod encoder;
+mod progress;
 mod share;
 pub(crate) mod spread;
 mod steps;
 mod vocabulary;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use ternion_cpu::Threads;
 use ternion_engine::Workload;
@@ -92,6 +94,11 @@ pub struct ModelBuilder {
     pub(crate) share: Option<Share>,
     /// Where the model is, if it has been found already. Nothing is downloaded then.
     pub(crate) path: Option<PathBuf>,
+    /// Set if the model is only to be sized: where to keep the outline of one that has not been downloaded.
+    pub(crate) outline_room: Option<PathBuf>,
+    /// Sizes the model as if its last device had all the memory that it needs.
+    pub(crate) assumes_room: bool,
+    on_load: Option<Arc<dyn Fn(u64, u64) + Send + Sync>>,
     max_batch: Option<usize>,
     max_queue: usize,
     prompt_lookup: bool,
@@ -119,6 +126,9 @@ impl ModelBuilder {
             threads: Threads::new(None),
             share: None,
             path: None,
+            outline_room: None,
+            assumes_room: false,
+            on_load: None,
             max_batch: None,
             max_queue: Service::DEFAULT_QUEUE,
             prompt_lookup: false,
@@ -186,6 +196,13 @@ impl ModelBuilder {
         let mut bytes = bytes.into_iter();
         self.max_memory = bytes.next();
         self.other_budgets = bytes.collect();
+        self
+    }
+
+    /// Tells `listener` how many bytes of a generating model's matrices have been loaded, and how many there are. It is
+    /// called from the threads that read them.
+    pub fn on_load(mut self, listener: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
+        self.on_load = Some(Arc::new(listener));
         self
     }
 

@@ -52,11 +52,14 @@ impl ModelBuilder {
                 max_memory: self.other_budgets.get(index).copied(),
                 free_memory: self.other_free.get(index).copied(),
             }));
+            if let Some(last) = devices.last_mut().filter(|_| self.assumes_room) {
+                (last.max_memory, last.free_memory) = (None, Some(1 << 60));
+            }
             let blueprint = Blueprint::spread(plan.clone(), speculation.clone(), &devices, cpu_experts, limits);
             Ok::<_, Error>(Planned { blueprint: blueprint.map_err(Error::engine)?, others })
         };
         let (device, cpu) = (Device::of(first), DeviceChoice::from(BackendKind::Cpu));
-        let named = self.named_others(&device)?;
+        let named = if self.assumes_room { self.candidates(&device) } else { self.named_others(&device) }?;
         if !named.is_empty() || device.kind() == BackendKind::Cpu {
             return on(&named, self.cpu_experts);
         }

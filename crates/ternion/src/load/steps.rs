@@ -12,6 +12,7 @@ use ternion_plan::{Backend, Builder, NoFuse, Plan, WeightSource};
 use ternion_service::Prompter;
 use ternion_text::ChatTemplate;
 
+use super::progress;
 use super::spread::Planned;
 use super::vocabulary::{check_shared, open_prompter};
 use crate::download::CHECKS;
@@ -96,6 +97,10 @@ impl ModelBuilder {
 
     /// Downloads a model if need be.
     pub(crate) fn locate(&mut self, name: &str, backend: &dyn Backend) -> Result<PathBuf> {
+        let outline = |room: &PathBuf| ternion_hub::outline(CHECKS, name, room, &mut self.reporter).transpose();
+        if let Some(path) = self.outline_room.as_ref().and_then(outline) {
+            return path.map_err(Error::model);
+        }
         let memory = self.memory_at_hand(backend)?;
         let purpose = Purpose::Run { memory, quantize: self.quantization.map(Quantization::bits) };
         let path = ternion_hub::locate(purpose, CHECKS, name, &mut self.reporter).map_err(|error| {
@@ -119,8 +124,9 @@ impl ModelBuilder {
             self.record(weights, |weights| ternion_models::record_on(builder, config, weights))
         };
         let limits = self.limits(config, backend, workload)?;
-        let plan = record(Builder::default(), config, weights)?;
+        let mut plan = record(Builder::default(), config, weights)?;
         let limits = self.share.map_or(limits, |share| share.of_generator(&plan, backend, limits));
+        self.on_load.iter().for_each(|listener| progress::follow(&mut plan.graph, listener.clone()));
         let draft_model = draft.map(|it| record(Builder::beside(&plan), &it.config, &*it.weights)).transpose()?;
         let speculation =
             Speculation { prompt_lookup: self.prompt_lookup, draft_model, draft_tokens: self.draft_tokens };

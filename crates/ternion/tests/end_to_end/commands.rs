@@ -261,3 +261,11 @@ fn embed_gives_a_vector_for_each_line_and_names_one_that_is_too_long() {
     assert!(refused.stdout.is_empty() && refused.stderr.contains("line 2 has 402 tokens"), "{}", refused.stderr);
     assert_eq!(json(&[&args[..], &["--truncate"]].concat(), long.as_bytes())["truncated"], 1);
 }
+
+#[test]
+fn plan_shows_what_a_model_would_take_and_then_says_that_it_does_not_fit() {
+    let ran = ternion(&["plan", "--random", "llama-1b", "--max-memory", "1GB", "--json"], b"");
+    assert!(ran.status == 1 && ran.stderr.contains("the memory limit allows 1000 MB"), "{}", ran.stderr);
+    let placement = &ran.stdout.parse::<Value>().unwrap()["placement"][0];
+    assert!(placement["layers"] == 16 && placement["memory_bytes"].as_u64() > Some(2_400_000_000), "{placement}");
+}

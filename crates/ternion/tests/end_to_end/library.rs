@@ -200,3 +200,11 @@ fn weights_that_are_not_numbers_fail_the_request() {
         assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Model, "{name}");
     }
 }
+
+#[test]
+fn loading_is_followed_to_its_last_byte() {
+    let (sender, reports) = std::sync::mpsc::channel();
+    builder(STORY).on_load(move |done, total| sender.send((done, total)).unwrap()).load().unwrap();
+    let reports = Vec::from_iter(reports.try_iter());
+    assert!(reports.len() > 30 && reports.iter().any(|(done, total)| done == total), "{:?}", reports.last());
+}
