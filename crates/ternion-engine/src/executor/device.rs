@@ -12,12 +12,19 @@ use crate::LoweredStage;
 use crate::program::Holdings;
 use crate::step::Step;
 
+/// A device's part of one program.
+struct Compiled {
+    /// Of its scratch values too.
+    addresses: Vec<Option<Address>>,
+    /// Of each segment that is on the device.
+    handles: Vec<Option<usize>>,
+}
+
 pub struct Device {
     pub backend: Box<dyn Backend>,
     /// Of the lasting values, by id.
     addresses: Vec<Option<Address>>,
-    /// For each program: its scratch values, and the handle of each of its segments that is on this device.
-    programs: Vec<(Vec<Option<Address>>, Vec<Option<usize>>)>,
+    programs: Vec<Compiled>,
     staging: Vec<u8>,
 }
 
@@ -67,7 +74,7 @@ impl Device {
                 addresses[id] = Some(Address { buffer, offset });
             }
             let handles = self.compile(index, program, &addresses, capacity)?;
-            self.programs.push((addresses, handles));
+            self.programs.push(Compiled { addresses, handles });
         }
         Ok(())
     }
@@ -129,11 +136,11 @@ impl Device {
     }
 
     pub fn address_in(&self, program: usize, value: Value) -> Address {
-        self.programs[program].0[value.id].expect("what a segment sends or receives is placed")
+        self.programs[program].addresses[value.id].expect("what a segment sends or receives is placed")
     }
 
     pub fn handle(&self, program: usize, segment: usize) -> usize {
-        self.programs[program].1[segment].expect("the segment is on this device")
+        self.programs[program].handles[segment].expect("the segment is on this device")
     }
 
     pub fn write_inputs(&mut self, step: &Step, ports: Ports, capacity: Sizes) -> Result<()> {
