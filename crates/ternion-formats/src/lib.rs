@@ -39,6 +39,6 @@ pub trait Weights: ternion_plan::WeightSource {
         Ok(())
     }
 
-    /// Promises that the weights will only be planned for, so that a scale which takes a pass over them is left out.
+    /// Promises that the weights will only be planned for, so that a ternary matrix's scale need not be read.
     fn outline(&mut self) {}
 }

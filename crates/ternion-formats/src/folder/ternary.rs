@@ -90,7 +90,8 @@ impl Folder {
         if tensor.shape.iter().any(|&size| size != 1) {
             return Err(tensor.error(format_args!("has shape {:?}, but must hold one number", tensor.shape)));
         }
-        let scale = TernaryScale { value: tensor.read_floats()?[0], inverted: class == LinearClass::BitLinear };
+        let value = if self.is_outline { 1.0 } else { tensor.read_floats()?[0] };
+        let scale = TernaryScale { value, inverted: class == LinearClass::BitLinear };
         if !scale.value.is_finite() {
             return Err(tensor.error(format_args!("is {}, but must be finite", scale.value)));
         }

@@ -156,3 +156,11 @@ fn every_cached_quantization_works_without_the_hub() {
     fs::remove_file(newer.with_file_name("m-Q8_0-00002-of-00002.gguf")).unwrap();
     refused(setup.get(":Q8_0"), &["no complete copy"]);
 }
+
+#[test]
+fn an_outline_keeps_the_factors_of_rope() {
+    let setup = release(&[]);
+    let whole = file_with(&json!({"general.architecture": "llama"}), "rope_freqs.weight", F32);
+    let path = setup.put("m-F32.gguf", whole.clone()).get_for(crate::Purpose::Outline, ":F32").unwrap();
+    assert_eq!(fs::read(path).unwrap()[..1024], whole[..1024]);
+}
