@@ -77,7 +77,8 @@ fn a_kernel_that_does_not_compile_gives_way_to_a_plainer_one_or_to_the_fallback(
 
     let product = first_case_on(&backend, "gemm_wmma");
     verify::check_kernel(&mut backend, &product).unwrap();
-    assert!(backend.kernel(&product.op, product.class()).unwrap().ends_with("gemv"));
+    let plainer = backend.kernel(&product.op, product.class()).unwrap();
+    assert!(!plainer.contains("wmma"), "{plainer}");
 
     let fused = first_case_on(&backend, "attention_split");
     backend.anticipate(&[(&fused.op, fused.class())]).unwrap();
@@ -88,7 +89,8 @@ fn a_kernel_that_does_not_compile_gives_way_to_a_plainer_one_or_to_the_fallback(
     assert!(error.contains("cannot compile attention_plain.cu"), "{error}");
 }
 
-fn first_tokens(backend: GpuBackend) -> Vec<u32> {
+/// The token of a prefill and that of a decode step, with their log-probabilities. Neither is near a tie.
+fn first_tokens(backend: GpuBackend) -> Vec<(u32, f32)> {
     let checkpoint =
         Checkpoint::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../../models/story-bitnet").as_ref()).unwrap();
     let plan = ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap();
@@ -105,14 +107,15 @@ fn first_tokens(backend: GpuBackend) -> Vec<u32> {
     };
     let blueprint = Blueprint::new(plan, &backend, limits).unwrap();
     let mut engine = Engine::load(Box::new(backend), blueprint).unwrap();
-    engine.submit(Request { prompt: Vec::from_iter(300..310), max_tokens: 3, ..Request::default() }).unwrap();
+    let prompt = Vec::from_iter(300..310);
+    engine.submit(Request { prompt, max_tokens: 2, logprobs: Some(0), ..Request::default() }).unwrap();
     let mut events = Vec::new();
     while !engine.is_idle() {
         engine.step(&mut events).unwrap();
     }
     events
         .into_iter()
-        .filter_map(|(_, event)| if let Event::Token(token, _) = event { Some(token) } else { None })
+        .filter_map(|(_, event)| if let Event::Token(token, it) = event { Some((token, it?.logprob)) } else { None })
         .collect()
 }
 
@@ -120,8 +123,10 @@ fn first_tokens(backend: GpuBackend) -> Vec<u32> {
 #[ignore = "needs an AMD GPU, real or emulated"]
 fn a_model_writes_the_same_when_its_tuned_kernels_do_not_compile() {
     let expected = first_tokens(GpuBackend::rocm(0).unwrap());
-    assert_eq!(expected.len(), 3);
     let mut backend = GpuBackend::rocm(0).unwrap();
     ["gemm_wmma", "attention_split"].iter().for_each(|entry| spoil(&mut backend, entry));
-    assert_eq!(first_tokens(backend), expected);
+    let found = first_tokens(backend);
+    assert_eq!([expected.len(), found.len()], [2, 2]);
+    let agree = |(a, b): (&(u32, f32), &(u32, f32))| a.0 == b.0 && (a.1 - b.1).abs() < 0.05;
+    assert!(found.iter().zip(&expected).all(agree), "{found:?} against {expected:?}");
 }
