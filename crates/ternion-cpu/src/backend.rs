@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use ternion_host as host;
 use ternion_plan::{
-    Address, Backend, BackendKind, DeviceInfo, Error, Matrix, Op, Program, Result, RowClass, Shortcut, Sizes, Weight,
+    Address, Backend, BackendKind, DeviceInfo, Error, Loan, Matrix, Op, Program, Result, RowClass, Shortcut, Sizes,
+    Weight,
 };
 
 use crate::frame::{Frame, Places, bounds};
@@ -153,6 +154,10 @@ impl Backend for CpuBackend {
         self.weights = Weights::none()?;
         self.weights = Weights::load(&mut self.pool.turn(), matrices, host::memory().available)?;
         Ok(())
+    }
+
+    fn lend(&self, layers: &[Vec<Weight>]) -> Result<Loan> {
+        self.weights.lend(layers)
     }
 
     fn allocate(&mut self, bytes: u64) -> Result<usize> {

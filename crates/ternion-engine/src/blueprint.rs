@@ -7,7 +7,7 @@ use ternion_plan::{Backend, Ending, Mask, NoFuse, OptionalInputs, Plan};
 use crate::program::can_meet;
 use crate::scheduler::Resources;
 use crate::speculation::{DraftModel, Drafting, Odds, Prices};
-use crate::spread::{Arranged, DeviceBudget, Portion, Problem};
+use crate::spread::{Arranged, DeviceBudget, Portion, Problem, Spill};
 use crate::{Error, LoweredStage, Memory, Model, Result, Speculation};
 
 /// How a model's requests share it.
@@ -103,16 +103,16 @@ impl Blueprint {
 
     /// Likewise, with drafts. A draft model has its part of every block of the cache, so the two share all bookkeeping.
     pub fn speculating(plan: Plan, speculation: Speculation, backend: &dyn Backend, limits: Limits) -> Result<Self> {
-        Self::spread(plan, speculation, &[DeviceBudget::within(backend, limits)], None, limits)
+        Self::spread(plan, speculation, &[DeviceBudget::within(backend, limits)], Spill::default(), limits)
     }
 
     /// Likewise, over `devices`, whose budgets replace that of `limits`. If the last is the CPU, it gets only what the others
-    /// cannot hold, or else the routed experts of so many layers as `cpu_experts` says. A draft model is on the first.
+    /// cannot hold, unless `spill` says otherwise. A draft model is on the first.
     pub fn spread(
         mut plan: Plan,
         speculation: Speculation,
         devices: &[DeviceBudget<'_>],
-        cpu_experts: Option<usize>,
+        spill: Spill,
         limits: Limits,
     ) -> Result<Self> {
         limits.check()?;
@@ -128,7 +128,7 @@ impl Blueprint {
         }
         let vocabulary = mask.logits.width;
         let problem = Problem { plan: &plan, draft: draft.as_ref(), devices, limits, speculates, vocabulary };
-        let Arranged { plan, mut programs, fit, portions } = problem.solve(cpu_experts)?;
+        let Arranged { plan, mut programs, fit, portions } = problem.solve(spill)?;
         let (context, mut resources, backend) = (fit.context, fit.resources, devices[0].backend);
         if !fit.has_shortcut && programs.iter().any(|program| program.shortcut.is_some()) {
             tracing::info!("memory is short, so the head takes no shortcut");

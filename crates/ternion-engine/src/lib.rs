@@ -34,7 +34,7 @@ pub use request::{Event, FinishReason, Logprobs, Request, SequenceId};
 pub use scheduler::Activity;
 pub use score::Scores;
 pub use speculation::{Model, Speculation};
-pub use spread::{DeviceBudget, Portion};
+pub use spread::{DeviceBudget, Portion, Spill, Streaming};
 
 /// A result whose failure is the engine's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

@@ -8,7 +8,7 @@ use ternion_plan::{
     Value, lower, place,
 };
 
-use crate::{Model, Result};
+use crate::{Model, Result, Streaming};
 
 /// A run of a program's steps on one device.
 #[derive(Clone, Debug)]
@@ -19,6 +19,8 @@ pub struct Segment {
     pub steps: Range<usize>,
     pub(crate) receives: Vec<Value>,
     pub(crate) sends: Vec<Value>,
+    /// The lent layer that it is the first to need.
+    pub(crate) brings: Option<usize>,
 }
 
 /// One stage of the plan, lowered for one class of rows.
@@ -33,6 +35,8 @@ pub struct LoweredStage {
     pub steps: Vec<Lowered>,
     /// They cover the steps in order. On one device there is one.
     pub segments: Vec<Segment>,
+    /// Set for a second program of the body, in which a GPU multiplies by the CPU's weights. It comes after the first.
+    pub streaming: Option<Streaming>,
     /// Set for [`Stage::Shortcut`]. Its first op is an index into `steps`.
     pub(crate) shortcut: Option<Shortcut>,
 }
@@ -57,7 +61,7 @@ impl LoweredStage {
                 Stage::Shortcut => shortcut.is_some(),
             };
             for class in RowClass::ALL.into_iter().filter(|&class| is_used && can_meet(stage, class, largest)) {
-                let mut program = Self { model, stage, class, steps: Vec::new(), segments: Vec::new(), shortcut: None };
+                let mut program = Self::empty(model, stage, class);
                 for (piece, count) in pieces.iter().zip(1..) {
                     let shortcut = shortcut.clone().filter(|_| count == pieces.len());
                     program.push(graph, piece, shortcut, backends[piece.device], no_fuse)?;
@@ -66,6 +70,30 @@ impl LoweredStage {
             }
         }
         Ok(all)
+    }
+
+    /// Lowers the pieces that `streaming` was made for.
+    pub(crate) fn streamed(
+        graph: &mut Graph,
+        pieces: &[Piece],
+        streaming: Streaming,
+        backends: &[&dyn Backend],
+        no_fuse: NoFuse,
+    ) -> Result<Self> {
+        let mut program = Self::empty(Model::Main, Stage::Body, RowClass::Many);
+        let mut brought = None;
+        for (index, piece) in pieces.iter().enumerate() {
+            program.push(graph, piece, None, backends[piece.device], no_fuse)?;
+            let needed = piece.ops.iter().flat_map(|op| op.operands().weights).find_map(|it| streaming.layer_of(it));
+            if piece.device == streaming.borrower && needed.is_some() && needed != brought {
+                (program.segments[index].brings, brought) = (needed, needed);
+            }
+        }
+        Ok(Self { streaming: Some(streaming), ..program })
+    }
+
+    fn empty(model: Model, stage: Stage, class: RowClass) -> Self {
+        Self { model, stage, class, steps: Vec::new(), segments: Vec::new(), streaming: None, shortcut: None }
     }
 
     fn push(
@@ -86,7 +114,13 @@ impl LoweredStage {
             Lowered { op: op.clone(), kernel, fallback_of: None }
         }));
         let (receives, sends) = (piece.receives.clone(), piece.sends.clone());
-        self.segments.push(Segment { device: piece.device, steps: start..self.steps.len(), receives, sends });
+        self.segments.push(Segment {
+            device: piece.device,
+            steps: start..self.steps.len(),
+            receives,
+            sends,
+            brings: None,
+        });
         Ok(())
     }
 
@@ -150,11 +184,13 @@ impl Holdings {
         // For each value and each matrix: whether this device touches it, and whether any does.
         let mut values = vec![[false; 2]; graph.values().len()];
         let mut matrices = vec![[false; 2]; graph.matrices().len()];
-        for (own, step) in programs.iter().flat_map(LoweredStage::placed_steps) {
+        for (program, (own, step)) in programs.iter().flat_map(|it| it.placed_steps().map(move |step| (it, step))) {
             let operands = step.op.operands();
             let mark = |marks: &mut [bool; 2]| *marks = [marks[0] || own == device, true];
             operands.reads.iter().chain(&operands.writes).for_each(|value| mark(&mut values[value.id]));
-            operands.weights.iter().for_each(|weight| mark(&mut matrices[weight.id]));
+            // What a streamed program multiplies by stays with the device that has it in the usual one.
+            let held = operands.weights.iter().filter(|_| program.streaming.is_none());
+            held.for_each(|weight| mark(&mut matrices[weight.id]));
         }
         let is_held = |[is_touched_here, is_touched]: [bool; 2]| is_touched_here || device == 0 && !is_touched;
         let all = graph.values().iter().map(|&(value, _)| value);

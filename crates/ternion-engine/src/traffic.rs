@@ -19,7 +19,8 @@ impl Blueprint {
         lengths: RangeInclusive<usize>,
         settings: &SamplingRow,
     ) -> u64 {
-        let programs = self.programs.iter().filter(|program| program.model == Model::Main);
+        let programs =
+            self.programs.iter().filter(|program| program.model == Model::Main && program.streaming.is_none());
         let mut shortcuts = programs.clone().flat_map(|program| &program.shortcut);
         let takes_shortcut = shortcuts.any(|shortcut| (shortcut.suits)(settings, self.resources.vocabulary));
         let idle = if takes_shortcut { Stage::Head } else { Stage::Shortcut };
@@ -44,7 +45,7 @@ pub fn weight_bytes(op: &Op, batch: usize, backend: &dyn Backend) -> f64 {
 }
 
 /// The share of its matrices that `op` reads for `batch` tokens, if they choose their experts independently and evenly.
-fn share_read(op: &Op, batch: usize) -> f64 {
+pub fn share_read(op: &Op, batch: usize) -> f64 {
     if let Op::Basic(BasicOp::Embed { table, .. }) = op {
         batch as f64 / table.rows as f64
     } else if let Op::Basic(BasicOp::IndexedMatMul { weight, chosen, .. })

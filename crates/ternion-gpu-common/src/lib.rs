@@ -8,6 +8,7 @@ mod compiling;
 mod memory;
 pub mod packing;
 mod parallel;
+pub mod repacking;
 mod self_check;
 
 pub use cache::{DiskCache, Key};

@@ -19,7 +19,7 @@ use crate::in_parallel;
 /// One stage of the tensor-core product.
 pub const COLUMN_MULTIPLE: usize = 128;
 /// About how much of a matrix is held in host memory at once, by each thread.
-const SLAB_BYTES: usize = 2 << 20;
+pub(crate) const SLAB_BYTES: usize = 2 << 20;
 
 /// The columns that a row of `cols` has once it is packed.
 pub fn padded(cols: usize) -> usize {

@@ -7,10 +7,11 @@ use std::time::Duration;
 use ternion_gpu_common::{CompileFailures, Compiling, DiskCache, Rejections, SelfChecking, packing};
 use ternion_plan::verify::Case;
 use ternion_plan::{
-    Address, Backend, DType, DeviceInfo, Error, Linear, Matrix, Op, Program, Result, RowClass, Sizes, Weight,
-    allocate_all,
+    Address, Backend, DType, DeviceInfo, Error, Linear, Loan, LoanTerms, Matrix, Op, Program, Result, RowClass, Sizes,
+    Weight, allocate_all,
 };
 
+use crate::borrower::{self, Borrower};
 use crate::compiler::{Compiler, Toolchain};
 use crate::driver::{Context, Copier, DeviceMemory, Module};
 use crate::launch::{Arg, Base, Launch};
@@ -36,6 +37,7 @@ pub struct GpuBackend {
     rejections: Rejections,
     compile_failures: CompileFailures<Source>,
     programs: Programs,
+    borrower: Option<Borrower>,
     modules: HashMap<Source, Module>,
     transfers: Transfers,
     buffers: Vec<DeviceMemory>,
@@ -71,6 +73,7 @@ impl GpuBackend {
             rejections: Rejections::default(),
             compile_failures: CompileFailures::default(),
             programs: Programs::default(),
+            borrower: None,
             modules: HashMap::new(),
             transfers: Transfers::new(&context, copier)?,
             buffers: Vec::new(),
@@ -88,13 +91,23 @@ impl GpuBackend {
         })
     }
 
-    fn bind(&self, mut launch: Launch, pointer: impl Fn(Arg) -> Result<Arg>) -> Result<Bound> {
-        signature::check(&launch)?;
-        for argument in &mut launch.args {
-            argument.arg = pointer(argument.arg)?;
-        }
-        Ok(Bound { function: self.modules[&launch.source].function(launch.entry, launch.shared_bytes)?, launch })
+    /// Compiles a kernel that has no plainer one to give way to.
+    fn require(&mut self, source: &Source) -> Result<()> {
+        self.compile_sources(vec![source])?.into_values().next().map_or(Ok(()), Err)
     }
+
+    fn note_memory(&mut self) {
+        let own: u64 = self.buffers.iter().map(|buffer| buffer.bytes).sum();
+        self.peak_memory = self.peak_memory.max(own + self.borrower.as_ref().map_or(0, Borrower::bytes));
+    }
+}
+
+fn bind(modules: &HashMap<Source, Module>, mut launch: Launch, pointer: impl Fn(Arg) -> Result<Arg>) -> Result<Bound> {
+    signature::check(&launch)?;
+    for argument in &mut launch.args {
+        argument.arg = pointer(argument.arg)?;
+    }
+    Ok(Bound { function: modules[&launch.source].function(launch.entry, launch.shared_bytes)?, launch })
 }
 
 impl Compiling for GpuBackend {
@@ -195,14 +208,36 @@ impl Backend for GpuBackend {
         })
     }
 
+    fn loan_terms(&self, layers: &[Vec<Weight>]) -> Option<LoanTerms> {
+        Some(borrower::terms(layers))
+    }
+
+    fn borrow(&mut self, loan: Loan) -> Result<()> {
+        self.require(&borrower::source())?;
+        self.programs.flush(&self.context)?;
+        let last = loan.layers.len() - 1;
+        let mut borrower = Borrower::new(&self.context, &mut self.transfers, loan, |it| bind(&self.modules, it, Ok))?;
+        borrower.check(last, &mut self.transfers)?;
+        borrower.pointers()?.into_iter().for_each(|(id, pointer)| self.weights[id] = pointer);
+        self.borrower = Some(borrower);
+        self.note_memory();
+        Ok(())
+    }
+
+    fn bring(&mut self, layer: usize) -> Result<()> {
+        self.programs.flush(&self.context)?;
+        self.borrower.as_mut().ok_or_else(|| Error::Invalid("nothing has been borrowed".into()))?.bring(layer)
+    }
+
     fn allocate(&mut self, bytes: u64) -> Result<usize> {
         self.buffers.push(DeviceMemory::new(&self.context, bytes)?);
-        self.peak_memory = self.peak_memory.max(self.buffers.iter().map(|buffer| buffer.bytes).sum());
+        self.note_memory();
         Ok(self.buffers.len() - 1)
     }
 
     fn clear(&mut self) -> Result<()> {
         self.programs = Programs::default();
+        self.borrower = None;
         self.buffers.clear();
         self.weights.clear();
         self.context.synchronize()
@@ -269,8 +304,9 @@ impl Backend for GpuBackend {
             | Arg::Sequences
             | Arg::Singles => Ok(arg),
         };
-        let bind = |launches: Vec<Launch>| launches.into_iter().map(|launch| self.bind(launch, pointer)).collect();
-        let ops = ops.into_iter().map(bind).collect::<Result<_>>()?;
+        let bind_all =
+            |launches: Vec<Launch>| launches.into_iter().map(|it| bind(&self.modules, it, pointer)).collect();
+        let ops = ops.into_iter().map(bind_all).collect::<Result<_>>()?;
         self.programs.compiled.push(Compiled { ops });
         Ok(self.programs.compiled.len() - 1)
     }
@@ -292,8 +328,8 @@ impl Backend for GpuBackend {
         // Far beyond any L2, unless memory is short.
         let memory = DeviceMemory::new(&self.context, (self.available_memory()? / 2).min(2 << 30))?;
         let launch = select::read_all(self.context.target, memory.pointer(0, memory.bytes)?, memory.bytes);
-        self.compile_sources(vec![&launch.source])?.into_values().next().map_or(Ok(()), Err)?;
-        let program = Compiled { ops: vec![vec![self.bind(launch, Ok)?]] };
+        self.require(&launch.source)?;
+        let program = Compiled { ops: vec![vec![bind(&self.modules, launch, Ok)?]] };
         let mut best = Duration::MAX;
         for _ in 0..5 {
             best = best.min(program.run_timed(&self.context, Sizes::default())?[0]);

@@ -6,6 +6,7 @@
 
 mod backend;
 mod bindings;
+mod borrower;
 mod compiler;
 mod cuda;
 mod driver;

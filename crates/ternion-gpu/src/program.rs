@@ -59,6 +59,11 @@ impl Programs {
 }
 
 impl Compiled {
+    /// Queues it at once, and as no graph.
+    pub fn launch(&self, context: &Context, sizes: Sizes) -> Result<()> {
+        launch(context, self.ops.iter().flatten().map(|bound| (bound, sizes)))
+    }
+
     pub fn run_timed(&self, context: &Arc<Context>, sizes: Sizes) -> Result<Vec<Duration>> {
         let marks = (0..=self.ops.len()).map(|_| Event::new(context, true)).collect::<Result<Vec<_>>>()?;
         marks[0].record()?;

@@ -3,7 +3,9 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::{BackendKind, DType, Linear, Matrix, Op, Result, RowClass, SamplingRow, Sizes, Value, Weight};
+use crate::{
+    BackendKind, DType, Error, Linear, Loan, LoanTerms, Matrix, Op, Result, RowClass, SamplingRow, Sizes, Value, Weight,
+};
 
 /// Every value starts at a multiple of this many bytes into its buffer, and buffers are aligned likewise.
 pub const ALIGNMENT: u64 = 256;
@@ -133,6 +135,27 @@ pub trait Backend: Send {
 
     /// Packs a plan's matrices, whose indices are their [`Weight::id`].
     fn load(&mut self, matrices: &[Matrix]) -> Result<()>;
+
+    /// Lends these of its loaded matrices. Only the CPU does.
+    fn lend(&self, _layers: &[Vec<Weight>]) -> Result<Loan> {
+        Err(Error::Invalid(format!("{} lends no weights", self.info())))
+    }
+
+    /// What borrowing `layers` would cost it, or `None` if it borrows nothing.
+    fn loan_terms(&self, _layers: &[Vec<Weight>]) -> Option<LoanTerms> {
+        None
+    }
+
+    /// Gives the layers of `loan` one place, which they take in turn. It comes after [`Self::load`], which was given
+    /// empty matrices for them, and before any program that uses them is compiled.
+    fn borrow(&mut self, _loan: Loan) -> Result<()> {
+        Err(Error::Invalid(format!("{} borrows no weights", self.info())))
+    }
+
+    /// Queues putting a layer of the loan in that place. It may also start to fetch the next.
+    fn bring(&mut self, _layer: usize) -> Result<()> {
+        Err(Error::Invalid(format!("{} borrows no weights", self.info())))
+    }
 
     /// Allocates a buffer whose contents are unspecified. It may be empty.
     fn allocate(&mut self, bytes: u64) -> Result<usize>;

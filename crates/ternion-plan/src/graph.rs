@@ -69,6 +69,12 @@ impl Graph {
         }
     }
 
+    /// Makes every value that crosses a scratch value again, before the plan is cut in another way.
+    pub(crate) fn forget_crossings(&mut self) {
+        let crossing = self.values.iter_mut().filter(|(_, role)| *role == Role::Crossing);
+        crossing.for_each(|(_, role)| *role = Role::Scratch);
+    }
+
     /// Whether `value` keeps its place from load to unload.
     pub fn is_lasting(&self, value: Value) -> bool {
         matches!(self.values[value.id].1, Role::Kept | Role::Constant(_))

@@ -7,7 +7,8 @@ use std::time::Duration;
 use ternion_gpu_common::{CompileFailures, Compiling, Rejections, SelfChecking, packing};
 use ternion_plan::verify::Case;
 use ternion_plan::{
-    Address, Backend, DType, DeviceInfo, Error, Matrix, Op, Program, Result, RowClass, Rows, Sizes, Value, Weight,
+    Address, Backend, DType, DeviceInfo, Error, Loan, LoanTerms, Matrix, Op, Program, Result, RowClass, Rows, Sizes,
+    Value, Weight,
 };
 use wgpu::{Buffer, BufferUsages, DeviceType};
 
@@ -18,7 +19,7 @@ use crate::program::{Compiled, Memory, Slicing};
 use crate::queue::Queue;
 use crate::select::{self, Selector};
 use crate::shader::Shader;
-use crate::weights::Weights;
+use crate::weights::{self, Weights};
 use crate::{Api, memory_size};
 
 /// Lets a binding be rounded up to whole quads, even if its value is empty and comes last.
@@ -168,6 +169,20 @@ impl Backend for WgpuBackend {
         self.weights = Weights::load(&self.device, &mut self.queue, matrices)?;
         self.peak_memory = self.peak_memory.max(self.memory_in_use());
         Ok(())
+    }
+
+    fn loan_terms(&self, layers: &[Vec<Weight>]) -> Option<LoanTerms> {
+        weights::loan_terms(&self.device, layers)
+    }
+
+    fn borrow(&mut self, loan: Loan) -> Result<()> {
+        self.weights.borrow(&self.device, loan)?;
+        self.peak_memory = self.peak_memory.max(self.memory_in_use());
+        Ok(())
+    }
+
+    fn bring(&mut self, layer: usize) -> Result<()> {
+        self.weights.bring(&mut self.queue, layer)
     }
 
     fn allocate(&mut self, bytes: u64) -> Result<usize> {

@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use ternion_gpu_common::packing;
-use ternion_plan::{ALIGNMENT, Error, Layout, Matrix, Result, Weight};
+use ternion_gpu_common::repacking::repack_layer;
+use ternion_plan::{ALIGNMENT, Error, Layout, Loan, LoanTerms, Matrix, Result, Weight};
 use wgpu::{Buffer, BufferBinding, BufferUsages};
 
 use crate::device::Gpu;
@@ -11,6 +12,8 @@ use crate::queue::Queue;
 
 /// Pieces share buffers of about this size, since each buffer that a step uses costs time to submit.
 const ARENA_BYTES: u64 = 1 << 30;
+/// Eight cores multiply by some 1,000 billion weights a second, and one of them stages about 5 GB.
+const PRODUCTS_PER_BYTE: f64 = 200.0;
 
 /// As much of a matrix as one binding holds: whole rows, or whole experts if it is a stack.
 #[derive(Clone, Copy)]
@@ -45,54 +48,109 @@ struct Place {
     offset: u64,
 }
 
+/// Places matrices end to end, in arenas that are numbered from `first_arena`. Also returns the size of each of those.
+fn arrange(
+    device: &Gpu,
+    matrices: impl Iterator<Item = ([usize; 3], Layout)>,
+    first_arena: usize,
+) -> Result<(Vec<Vec<Place>>, Vec<u64>)> {
+    let binding_bytes = device.features.binding_bytes;
+    let mut sizes = Vec::<u64>::new();
+    let mut places = Vec::new();
+    let arena_bytes = ARENA_BYTES.min(device.raw.limits().max_buffer_size);
+    for (shape @ [experts, rows, cols], layout) in matrices {
+        let (ranges, bytes) = cut(shape, layout, binding_bytes).ok_or_else(|| {
+            let kind = device.info.kind;
+            let part = if experts > 1 { "an expert" } else { "a row" };
+            Error::OutOfMemory(format!(
+                "{kind}: {part} of a {rows} by {cols} matrix exceeds the {binding_bytes} bytes that this device can \
+                 bind; try another --device"
+            ))
+        })?;
+        let place = |range: Range<usize>| {
+            let length = (range.len() as u64 * bytes).next_multiple_of(ALIGNMENT);
+            if sizes.last().is_none_or(|size| size + length > arena_bytes) {
+                sizes.push(0);
+            }
+            let arena = sizes.len() - 1;
+            sizes[arena] += length;
+            let of_matrix = range.start as u64 * bytes..range.end as u64 * bytes;
+            Place { of_matrix, arena: first_arena + arena, offset: sizes[arena] - length }
+        };
+        places.push(Vec::from_iter(ranges.into_iter().map(place)));
+    }
+    Ok((places, sizes))
+}
+
+/// Likewise for all the matrices of `layers`, each of which has the same arenas in its turn.
+fn arrange_layers(device: &Gpu, layers: &[Vec<Weight>], first_arena: usize) -> Result<(Vec<Vec<Place>>, Vec<u64>)> {
+    let (mut all_places, mut largest) = (Vec::new(), Vec::new());
+    for layer in layers {
+        let shapes = layer.iter().map(|it| ([it.experts, it.rows, it.cols], it.layout));
+        let (places, sizes) = arrange(device, shapes, first_arena)?;
+        all_places.extend(places);
+        largest.resize(largest.len().max(sizes.len()), 0);
+        largest.iter_mut().zip(sizes).for_each(|(largest, size)| *largest = size.max(*largest));
+    }
+    Ok((all_places, largest))
+}
+
+/// `None` if a matrix cannot be bound.
+pub fn loan_terms(device: &Gpu, layers: &[Vec<Weight>]) -> Option<LoanTerms> {
+    let (_, sizes) = arrange_layers(device, layers, 0).ok()?;
+    Some(LoanTerms { bytes: sizes.iter().sum(), products_per_byte: PRODUCTS_PER_BYTE })
+}
+
 #[derive(Default)]
 pub struct Weights {
     arenas: Vec<Buffer>,
     /// By matrix, and then by piece.
     places: Vec<Vec<Place>>,
+    loan: Option<Loan>,
 }
 
 impl Weights {
     pub fn load(device: &Gpu, queue: &mut Queue, matrices: &[Matrix]) -> Result<Self> {
-        let binding_bytes = device.features.binding_bytes;
-        let mut sizes = Vec::<u64>::new();
-        let mut places = Vec::new();
-        let arena_bytes = ARENA_BYTES.min(device.raw.limits().max_buffer_size);
-        for &Matrix { experts, rows, cols, layout, .. } in matrices {
-            let (ranges, bytes) = cut([experts, rows, cols], layout, binding_bytes).ok_or_else(|| {
-                let kind = device.info.kind;
-                let part = if experts > 1 { "an expert" } else { "a row" };
-                Error::OutOfMemory(format!(
-                    "{kind}: {part} of a {rows} by {cols} matrix exceeds the {binding_bytes} bytes that this device \
-                     can bind; try another --device"
-                ))
-            })?;
-            let place = |range: Range<usize>| {
-                let length = (range.len() as u64 * bytes).next_multiple_of(ALIGNMENT);
-                if sizes.last().is_none_or(|size| size + length > arena_bytes) {
-                    sizes.push(0);
-                }
-                let arena = sizes.len() - 1;
-                sizes[arena] += length;
-                let of_matrix = range.start as u64 * bytes..range.end as u64 * bytes;
-                Place { of_matrix, arena, offset: sizes[arena] - length }
-            };
-            places.push(Vec::from_iter(ranges.into_iter().map(place)));
+        let shapes = matrices.iter().map(|it| ([it.experts, it.rows, it.cols], it.layout));
+        let (places, sizes) = arrange(device, shapes, 0)?;
+        let mut weights = Self { places, ..Self::default() };
+        weights.add_arenas(device, sizes)?;
+        packing::pack_all(matrices, |matrix, offset, bytes| weights.write(queue, matrix, offset, bytes))?;
+        Ok(weights)
+    }
+
+    pub fn borrow(&mut self, device: &Gpu, loan: Loan) -> Result<()> {
+        let (places, sizes) = arrange_layers(device, &loan.weights(), self.arenas.len())?;
+        self.add_arenas(device, sizes)?;
+        loan.layers.iter().flatten().zip(places).for_each(|(lent, places)| self.places[lent.weight.id] = places);
+        self.loan = Some(loan);
+        Ok(())
+    }
+
+    /// wgpu has one queue, and copies only from buffers of its own. So the host repacks a layer as it fills those.
+    pub fn bring(&self, queue: &mut Queue, layer: usize) -> Result<()> {
+        let loan = self.loan.as_ref().ok_or_else(|| Error::Invalid("nothing has been borrowed".into()))?;
+        repack_layer(loan, layer, |matrix, offset, bytes| self.write(queue, matrix, offset, bytes))
+    }
+
+    fn add_arenas(&mut self, device: &Gpu, sizes: Vec<u64>) -> Result<()> {
+        for size in sizes {
+            self.arenas.push(device.buffer(size, BufferUsages::STORAGE | BufferUsages::COPY_DST)?);
         }
-        let usage = BufferUsages::STORAGE | BufferUsages::COPY_DST;
-        let arenas = sizes.into_iter().map(|size| device.buffer(size, usage)).collect::<Result<Vec<_>>>()?;
-        packing::pack_all(matrices, |matrix, offset, bytes| {
-            for Place { of_matrix, arena, offset: base } in &places[matrix] {
-                let start = offset.max(of_matrix.start);
-                let end = of_matrix.end.min(offset + bytes.len() as u64);
-                if start < end {
-                    let part = &bytes[(start - offset) as usize..(end - offset) as usize];
-                    queue.write(&arenas[*arena], base + start - of_matrix.start, part)?;
-                }
+        Ok(())
+    }
+
+    /// Writes packed rows at an `offset` in their matrix.
+    fn write(&self, queue: &mut Queue, matrix: usize, offset: u64, bytes: &[u8]) -> Result<()> {
+        for Place { of_matrix, arena, offset: base } in &self.places[matrix] {
+            let start = offset.max(of_matrix.start);
+            let end = of_matrix.end.min(offset + bytes.len() as u64);
+            if start < end {
+                let part = &bytes[(start - offset) as usize..(end - offset) as usize];
+                queue.write(&self.arenas[*arena], base + start - of_matrix.start, part)?;
             }
-            Ok(())
-        })?;
-        Ok(Self { arenas, places })
+        }
+        Ok(())
     }
 
     pub fn binding(&self, piece: Piece) -> BufferBinding<'_> {

@@ -13,16 +13,19 @@
 //! | affine | 32 in every `bits` lines | word `r`: see [`affine`] |
 //!
 //! Zero bits fill the last line of a panel, and the panels up to a multiple of [`PANEL_GROUP`]. The experts of a
-//! stack follow one another, each packed like a matrix of its own.
+//! stack follow one another, each packed like a matrix of its own. A GPU that borrows a matrix reads these panels too,
+//! by `repacking.rs` of `ternion-gpu-common`.
 
 pub mod affine;
 pub mod fp8;
 mod pack;
 mod screen;
 
+use std::sync::Arc;
+
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16};
-use ternion_plan::{Affine, DType, Error, Fp8, Layout, Matrix, Result, Weight};
+use ternion_plan::{Affine, DType, Error, Fp8, Layout, Lent, Loan, Matrix, Result, Weight};
 
 pub use screen::{Norms, Screen};
 
@@ -174,13 +177,13 @@ struct Entry {
 
 /// A plan's matrices, end to end in one region.
 pub struct Weights {
-    region: Region,
+    region: Arc<Region>,
     entries: Vec<Entry>,
 }
 
 impl Weights {
     pub fn none() -> Result<Self> {
-        Ok(Self { region: Region::new(0, Pages::Small)?, entries: Vec::new() })
+        Ok(Self { region: Region::new(0, Pages::Small)?.into(), entries: Vec::new() })
     }
 
     /// Packs `matrices` on all threads, unless they need more than `available_bytes`.
@@ -195,15 +198,16 @@ impl Weights {
             let [needed, available] = [bytes, available_bytes].map(|bytes| bytes / 1_000_000);
             return Err(Error::OutOfMemory(format!("the weights need {needed} MB, but {available} MB are available")));
         }
-        let mut weights = Self { region: Region::new(bytes, Pages::Huge)?, entries: Vec::new() };
+        let mut region = Region::new(bytes, Pages::Huge)?;
+        let mut entries = Vec::new();
         let mut first_line = 0;
         for (matrix, shape) in matrices.iter().zip(shapes) {
-            let lines = &mut cast_slice_mut(&mut weights.region)[first_line..][..shape.lines()];
+            let lines = &mut cast_slice_mut(&mut region)[first_line..][..shape.lines()];
             let has_spare_code = pack::pack(pool, matrix, shape, lines)?;
-            weights.entries.push(Entry { shape, first_line, has_spare_code, screen: None });
+            entries.push(Entry { shape, first_line, has_spare_code, screen: None });
             first_line += shape.lines();
         }
-        Ok(weights)
+        Ok(Self { region: region.into(), entries })
     }
 
     pub fn get(&self, weight: Weight) -> Result<Packed<'_>> {
@@ -218,6 +222,16 @@ impl Weights {
             panel_lines: shape.panel_lines(),
             lines,
         })
+    }
+
+    pub fn lend(&self, layers: &[Vec<Weight>]) -> Result<Loan> {
+        let lend = |&weight: &Weight| {
+            let length = size_of_val(self.get(weight)?.lines);
+            let start = self.entries[weight.id].first_line * size_of::<Line>();
+            Ok(Lent { weight, bytes: start..start + length })
+        };
+        let layers = layers.iter().map(|layer| layer.iter().map(lend).collect()).collect::<Result<_>>()?;
+        Ok(Loan { memory: self.region.clone(), layers })
     }
 
     /// Gives `head` a screen, unless it has one.

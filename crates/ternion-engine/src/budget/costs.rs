@@ -3,7 +3,7 @@
 use ternion_plan::{ALIGNMENT, BLOCK_TOKENS, Backend, CachePool, Plan, Role, Rows, Sizes, Value};
 
 use crate::program::Holdings;
-use crate::{LoweredStage, Model};
+use crate::{LoweredStage, Model, Streaming};
 
 /// What a sequence may hold of [`CachePool::Window`] beyond its window and its chunk: each of those two may end within
 /// a block, a draft model may lag by one, and a draft may reach into another.
@@ -14,7 +14,7 @@ const SPARE_WINDOW_BLOCKS: usize = 4;
 pub struct Memory {
     /// Matrices, vectors, and what a shortcut adds to them.
     pub weights: u64,
-    /// Activations, logits and step inputs.
+    /// Activations, logits, step inputs, and the room for weights that are streamed.
     pub working: u64,
     /// Keys and values.
     pub cache: u64,
@@ -97,6 +97,10 @@ impl<'a> Costs<'a> {
         }
     }
 
+    pub fn streaming(&self) -> Option<&Streaming> {
+        self.programs.iter().find_map(|program| program.streaming.as_ref())
+    }
+
     /// The most of `rows` that a kernel can address, in the widest value that has them.
     pub fn most(&self, rows: Rows) -> usize {
         let widths = self.plan.graph.values().iter().filter(|(it, _)| it.rows == rows).map(|(it, _)| it.row_bytes());
@@ -122,12 +126,14 @@ impl<'a> Costs<'a> {
             self.programs.iter().map(|program| program.scratch(&self.plan.graph, self.device, sizes).bytes).max();
         let own = self.programs.iter().filter(|program| program.ops_on(self.device).next().is_some());
         let workspaces = own.map(|it| self.backend.workspace_bytes(&mut it.ops_on(self.device), it.class, sizes));
+        let borrowed = self.streaming().filter(|it| it.borrower == self.device).map(|it| it.bytes);
         Memory {
             weights: self.weights,
             working: kept
                 .map(|value| sizes.bytes(value).next_multiple_of(ALIGNMENT))
                 .chain(scratch)
                 .chain(workspaces)
+                .chain(borrowed)
                 .sum(),
             cache: self.of_blocks(sizes.blocks),
             states: sizes.slots as u64 * self.state,

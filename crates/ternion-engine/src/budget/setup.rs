@@ -45,13 +45,15 @@ impl Budget {
     ) -> Setup<'a> {
         let least_seats =
             if self.limits.workload == (Workload::Service { sequences: None }) { 1 } else { self.sequences };
-        let least_tokens = self.limits.step_tokens.min(Limits::STEP_TOKENS);
+        // A step that streams weights takes as long however few its tokens are, so it is never shortened.
+        let most_tokens = self.limits.step_tokens;
+        let least_tokens = if plain.streaming().is_some() { most_tokens } else { most_tokens.min(Limits::STEP_TOKENS) };
         let halves = |most, least| successors(Some(most), move |&it: &usize| (it > least).then(|| (it / 2).max(least)));
         let mut most_cache = u64::MAX;
         let mut plainest = None;
         for seats in halves(self.sequences, least_seats) {
             for costs in [quick, plain] {
-                for tokens in halves(self.limits.step_tokens, least_tokens) {
+                for tokens in halves(most_tokens, least_tokens) {
                     let step = self.step(seats, tokens, vocabulary);
                     if seats > least_seats && !costs.can_address(step) {
                         continue;

@@ -34,7 +34,15 @@ impl Device {
         Self { backend, addresses: Vec::new(), programs: Vec::new(), staging: Vec::new() }
     }
 
-    /// Loads the part of the device with this `index`.
+    /// Loads the matrices of the device with this `index`.
+    pub fn load_matrices(&mut self, index: usize, graph: &Graph, programs: &[LoweredStage]) -> Result<()> {
+        // An empty matrix keeps the place of one that is elsewhere, since a matrix's id is its index.
+        let absent = Matrix::new(0, 1, Layout::Dense(DType::F32), Arc::new(Vec::new()));
+        let matrices = graph.matrices().iter().zip(Holdings::of(graph, programs, index).matrices);
+        self.backend.load(&Vec::from_iter(matrices.map(|(it, is_held)| if is_held { it } else { &absent }.clone())))
+    }
+
+    /// Loads the rest of its part.
     pub fn load(
         &mut self,
         index: usize,
@@ -44,12 +52,6 @@ impl Device {
         capacity: Sizes,
     ) -> Result<()> {
         let holdings = Holdings::of(graph, programs, index);
-        // An empty matrix keeps the place of one that is elsewhere, since a matrix's id is its index.
-        let absent = Matrix::new(0, 1, Layout::Dense(DType::F32), Arc::new(Vec::new()));
-        let matrices = graph.matrices().iter().zip(&holdings.matrices);
-        self.backend
-            .load(&Vec::from_iter(matrices.map(|(it, &is_held)| if is_held { it } else { &absent }.clone())))?;
-
         // The step's inputs come first and in their order, so that one copy carries them all.
         let inputs = Step::default().inputs(ports).map(|(port, _)| port);
         let lasting = inputs.into_iter().chain(holdings.values.into_iter().filter(|value| !inputs.contains(value)));

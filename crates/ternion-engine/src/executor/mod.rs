@@ -82,6 +82,8 @@ pub struct Executor {
     is_spread: bool,
     /// Whether they can work on different chunks of a long step at once.
     overlaps: bool,
+    /// The program in which a GPU borrows the CPU's weights, and the fewest tokens that it is for.
+    streamed: Option<(usize, usize)>,
     parcels: Parcels,
     /// Those of the step being run.
     sizes: Sizes,
@@ -108,6 +110,16 @@ impl Executor {
         }
         for &index in &used {
             let device = &mut devices[index];
+            device.load_matrices(index, &plan.graph, &programs).map_err(|error| blame(device, error))?;
+        }
+        let streamed = programs.iter().enumerate().find_map(|(index, it)| Some((index, it.streaming.as_ref()?)));
+        if let Some((_, streaming)) = streamed {
+            let loan = devices[streaming.lender].backend.lend(&streaming.layers)?;
+            let device = &mut devices[streaming.borrower];
+            device.backend.borrow(loan).map_err(|error| device.blame(error))?;
+        }
+        for &index in &used {
+            let device = &mut devices[index];
             device.load(index, &plan.graph, plan.ports, &programs, capacity).map_err(|error| blame(device, error))?;
         }
         let is_long_body =
@@ -120,6 +132,7 @@ impl Executor {
             masks,
             is_spread,
             overlaps: programs.iter().find(is_long_body).is_some_and(|body| body.can_overlap(&plan.graph)),
+            streamed: streamed.map(|(index, streaming)| (index, streaming.least_tokens)),
             programs,
             parcels: Parcels::default(),
             sizes: capacity,
@@ -149,12 +162,15 @@ impl Executor {
     pub fn forward(&mut self, step: &Step) -> Result<()> {
         let (ports, capacity) = (self.ports, self.capacity);
         (self.sizes, self.model) = (step.sizes(capacity), step.model);
-        let chunks = self.chunks(step.tokens.len()).filter(|_| step.model == Model::Main);
+        let streamed = self.streamed.filter(|&(_, least)| step.model == Model::Main && step.tokens.len() >= least);
+        let chunks = self.chunks(step.tokens.len()).filter(|_| step.model == Model::Main && streamed.is_none());
         if let Some(chunks) = &chunks {
             self.run_in_chunks(self.program(Stage::Body, RowClass::Many), step, chunks)?;
         }
         (0..self.devices.len()).try_for_each(|device| self.on(device, |it| it.write_inputs(step, ports, capacity)))?;
-        if chunks.is_none() {
+        if let Some((program, _)) = streamed {
+            self.run_program(program)?;
+        } else if chunks.is_none() {
             self.run(Stage::Body)?;
         }
         self.sizes.outputs = step.output_rows.len();

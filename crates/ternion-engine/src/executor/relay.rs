@@ -97,6 +97,9 @@ impl Executor {
 
     fn run_segment(&mut self, program: usize, segment: usize, chunk: usize, sizes: Sizes) -> Result<()> {
         let device = self.programs[program].segments[segment].device;
+        if let Some(layer) = self.programs[program].segments[segment].brings {
+            self.on(device, |it| it.backend.bring(layer))?;
+        }
         for index in 0..self.programs[program].segments[segment].receives.len() {
             self.deliver(program, device, self.programs[program].segments[segment].receives[index], chunk, 0)?;
         }

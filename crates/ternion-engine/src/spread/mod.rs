@@ -1,13 +1,16 @@
 //! Decides what each device gets of a model.
 //!
 //! Layers are divided among the devices by their memory. A CPU that comes last gets the least that lets the others hold
-//! the rest: first the embedding tables, then routed experts, and then whole layers.
+//! the rest: first the embedding tables, then routed experts, and then whole layers. In long steps a GPU borrows those,
+//! unless the room for that would cost decode too much.
 
 mod layers;
+mod streaming;
 
-use ternion_plan::{Assignment, Backend, BackendKind, DeviceInfo, Plan, partition};
+use ternion_plan::{Assignment, Backend, BackendKind, DeviceInfo, Plan, RowClass, Stage, partition, with_loan};
 
 use self::layers::{Layers, Overflow};
+pub use self::streaming::Streaming;
 use crate::budget::{Budget, Costs, Fit, USEFUL_CONTEXT};
 use crate::{Error, Limits, LoweredStage, Memory, Model, Result, Setting, Workload, megabytes};
 
@@ -15,6 +18,18 @@ use crate::{Error, Limits, LoweredStage, Memory, Model, Result, Setting, Workloa
 const ROOMY_CONTEXT: usize = 16 << 10;
 /// The most tokens in a step that the CPU has a part in. More would only lengthen the wait for it.
 const MOST_STEP_TOKENS: usize = 2048;
+
+/// Streaming is left out if its room on the GPU would give the CPU this many times the weights, or more.
+const MOST_GROWTH: f64 = 4.0 / 3.0;
+
+/// What the user has decided about the CPU's part of a model.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Spill {
+    /// The number of layers whose routed experts it has.
+    pub cpu_experts: Option<usize>,
+    /// Whether a GPU borrows its weights in every step of a prompt, or in none.
+    pub streams: Option<bool>,
+}
 
 /// A device, and what a model may take of it.
 #[derive(Clone, Copy)]
@@ -45,6 +60,8 @@ pub struct Portion {
     pub expert_layers: usize,
     /// What that takes.
     pub memory: Memory,
+    /// If it borrows the CPU's weights, the fewest tokens in a step for which it does.
+    pub streams_from: Option<usize>,
 }
 
 impl Portion {
@@ -86,7 +103,25 @@ impl Attempt {
 }
 
 impl Problem<'_> {
-    pub fn solve(&self, cpu_experts: Option<usize>) -> Result<Arranged> {
+    pub fn solve(&self, spill: Spill) -> Result<Arranged> {
+        if spill.streams.is_some() {
+            return self.solve_with(spill);
+        }
+        let plain = self.solve_with(Spill { streams: Some(false), ..spill })?;
+        let cpu = self.devices.len() - 1;
+        if cpu == 0 || !plain.portions[cpu].computes() {
+            return Ok(plain);
+        }
+        let on_cpu = |it: &Arranged| it.portions[cpu].memory.weights as f64;
+        let pays = |it: &Arranged| {
+            it.portions.iter().flat_map(|it| it.streams_from).any(|least| least <= it.fit.resources.step.tokens / 2)
+                && on_cpu(it) < MOST_GROWTH * on_cpu(&plain)
+                && it.fit.context >= plain.fit.context.min(ROOMY_CONTEXT)
+        };
+        Ok(self.solve_with(spill).ok().filter(pays).unwrap_or(plain))
+    }
+
+    fn solve_with(&self, Spill { cpu_experts, streams }: Spill) -> Result<Arranged> {
         let has_cpu =
             self.devices.len() > 1 && self.devices[self.devices.len() - 1].backend.info().kind == BackendKind::Cpu;
         let front = self.devices.len() - usize::from(has_cpu);
@@ -97,7 +132,8 @@ impl Problem<'_> {
         let rooms =
             (0..front).map(|device| Ok(self.budget(device, self.limits)?.bytes().saturating_sub(working).max(1)));
         let rooms = rooms.collect::<Result<Vec<_>>>()?;
-        let attempt = |overflow| self.attempt(layers.assign(&rooms, overflow));
+        let attempt =
+            |overflow| self.attempt(layers.assign(&rooms, overflow), if has_cpu { streams } else { Some(false) });
         if !has_cpu {
             return self.arrange(attempt(Overflow::default())?, &layers);
         }
@@ -121,7 +157,7 @@ impl Problem<'_> {
 
     /// About what any device needs beside its weights and its cache, at the least.
     fn working_bytes(&self) -> Result<u64> {
-        let Attempt { plan, programs, .. } = self.attempt(Assignment::default())?;
+        let Attempt { plan, programs, .. } = self.attempt(Assignment::default(), Some(false))?;
         let workload =
             if let Workload::Batch(_) = self.limits.workload { self.limits.workload } else { Workload::Batch(1) };
         let limits = Limits { workload, step_tokens: self.limits.step_tokens.min(Limits::STEP_TOKENS), ..self.limits };
@@ -134,12 +170,12 @@ impl Problem<'_> {
         Budget::new(backend, Limits { max_memory, free_memory, ..limits }, self.speculates)
     }
 
-    fn attempt(&self, assignment: Assignment) -> Result<Attempt> {
+    fn attempt(&self, assignment: Assignment, streams: Option<bool>) -> Result<Attempt> {
         let backends = Vec::from_iter(self.devices.iter().map(|device| device.backend));
         let is_slow = |device: usize| device > 0 && backends[device].uses_host_memory();
         let has_slow_part = assignment.layers.iter().any(|layer| is_slow(layer.dense) || is_slow(layer.experts));
         let step_tokens = self.limits.step_tokens.min(if has_slow_part { MOST_STEP_TOKENS } else { usize::MAX });
-        let limits = Limits { step_tokens, ..self.limits };
+        let mut limits = Limits { step_tokens, ..self.limits };
         let largest = self.budget(0, limits)?.largest_step(self.vocabulary);
 
         let mut plan = self.plan.clone();
@@ -151,6 +187,17 @@ impl Problem<'_> {
             let Some(own) = own else { continue };
             let stages = partition(&mut plan.graph, &own.stages, assignment);
             programs.extend(LoweredStage::all(model, &mut plan.graph, &stages, largest, &backends, limits.no_fuse)?);
+            if model == Model::Main && streams != Some(false) && RowClass::of(largest.tokens) == RowClass::Many {
+                // The CPU's layers follow those of the last GPU.
+                let lender = backends.len() - 1;
+                let borrower = assignment.layers.iter().map(|it| it.dense).filter(|&it| it < lender).max().unwrap_or(0);
+                let (pieces, layers) = with_loan(&mut plan.graph, &stages[Stage::Body as usize], lender, borrower);
+                let is_forced = streams == Some(true);
+                if let Some(it) = Streaming::new((&pieces, layers), [lender, borrower], backends[borrower], is_forced) {
+                    limits.step_tokens = it.step_tokens(self.limits.step_tokens);
+                    programs.push(LoweredStage::streamed(&mut plan.graph, &pieces, it, &backends, limits.no_fuse)?);
+                }
+            }
         }
         Ok(Attempt { plan, programs, assignment, limits })
     }
@@ -181,6 +228,7 @@ impl Problem<'_> {
                     .filter(|&(at, layer)| layer.experts == index && layers.has_experts(at))
                     .count(),
                 memory: if attempt.uses(index) { costs.memory_at(fit.resources.step) } else { Memory::default() },
+                streams_from: costs.streaming().filter(|it| it.borrower == index).map(|it| it.least_tokens),
             }
         };
         let portions = self.devices.iter().enumerate().map(portion).collect();

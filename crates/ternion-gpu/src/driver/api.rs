@@ -33,12 +33,15 @@ bindings!(Functions for vendor {
     fn free(u64) as "cuMemFree_v2" | "hipFree";
     fn allocate_pinned(*mut usize, usize, u32) as "cuMemHostAlloc" | "hipHostMalloc";
     fn free_pinned(usize) as "cuMemFreeHost" | "hipHostFree";
+    fn pin(usize, usize, u32) as "cuMemHostRegister_v2" | "hipHostRegister";
+    fn unpin(usize) as "cuMemHostUnregister" | "hipHostUnregister";
     fn upload(u64, *const c_void, usize, Handle) as "cuMemcpyHtoDAsync_v2" | "hipMemcpyHtoDAsync";
     fn download(*mut c_void, u64, usize, Handle) as "cuMemcpyDtoHAsync_v2" | "hipMemcpyDtoHAsync";
     fn create_stream(*mut Handle, u32) as "cuStreamCreate" | "hipStreamCreateWithFlags";
     fn destroy_stream(Handle) as "cuStreamDestroy_v2" | "hipStreamDestroy";
     fn query_stream(Handle) as "cuStreamQuery" | "hipStreamQuery";
     fn wait_for_stream(Handle) as "cuStreamSynchronize" | "hipStreamSynchronize";
+    fn hold_stream(Handle, Handle, u32) as "cuStreamWaitEvent" | "hipStreamWaitEvent";
     fn begin_capture(Handle, i32) as "cuStreamBeginCapture_v2" | "hipStreamBeginCapture";
     fn end_capture(Handle, *mut Handle) as "cuStreamEndCapture" | "hipStreamEndCapture";
     fn create_event(*mut Handle, u32) as "cuEventCreate" | "hipEventCreateWithFlags";

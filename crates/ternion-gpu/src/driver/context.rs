@@ -1,4 +1,4 @@
-//! A GPU and the one stream that all work on it goes through.
+//! A GPU and the one stream that all of its kernels go through.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -10,14 +10,14 @@ use super::api::{self, Api, Functions, Handle, call};
 use super::{Context, Copier};
 
 /// A handle, and the function that frees it.
-struct Owned<T: Copy> {
-    context: Arc<Context>,
-    handle: T,
+pub(super) struct Owned<T: Copy> {
+    pub context: Arc<Context>,
+    pub handle: T,
     free: unsafe extern "C" fn(T) -> i32,
 }
 
 impl<T: Copy + Default> Owned<T> {
-    fn new(
+    pub fn new(
         context: &Arc<Context>,
         free: fn(&Functions) -> unsafe extern "C" fn(T) -> i32,
         create: impl FnOnce(&Api, &mut T) -> Result<()>,
@@ -128,7 +128,7 @@ impl PinnedMemory {
 }
 
 /// A point in the stream.
-pub struct Event(Owned<Handle>);
+pub struct Event(pub(super) Owned<Handle>);
 
 impl Event {
     pub fn new(context: &Arc<Context>, timed: bool) -> Result<Self> {

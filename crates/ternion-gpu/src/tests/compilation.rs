@@ -22,7 +22,8 @@ fn compile(toolchain: Toolchain, target: Target, cases: Vec<verify::Case>, absen
     let of_cases = case_launches(target, cases).into_iter().map(|(launch, _)| launch);
     let of_models = RowClass::ALL.into_iter().flat_map(|class| model_launches(target, class)).map(|(_, launch)| launch);
     let launches = of_cases.chain(of_models).chain([read_all(target, 0, 0)]);
-    let sources: HashSet<Source> = launches.map(|launch| launch.source).chain([copy_source()]).collect();
+    let sources: HashSet<Source> =
+        launches.map(|launch| launch.source).chain([copy_source(), crate::borrower::source()]).collect();
     let compiler = Compiler { toolchain, cache: DiskCache::standard() };
     let mut compiled = Vec::new();
     let take = |(source, binary): (&Source, Result<Vec<u8>>)| {

@@ -58,6 +58,20 @@ fn an_apus_memory_is_the_hosts() {
     assert_eq!(backend.uses_host_memory(), target.starts_with("gfx115"), "{target}");
 }
 
+#[test]
+#[ignore = "needs an AMD GPU, real or emulated"]
+fn the_cpus_weights_of_every_layout_are_repacked() {
+    let graph = verify::lendable_matrices();
+    let mut cpu = ternion_cpu::CpuBackend::new(Some(1), None).unwrap();
+    cpu.load(graph.matrices()).unwrap();
+    let mut backend = GpuBackend::rocm(0).unwrap();
+    backend.load(graph.matrices()).unwrap();
+    // Borrowing checks each matrix of the last layer.
+    let layers = [Vec::from_iter(graph.weights().take(2)), graph.weights().skip(2).collect()];
+    backend.borrow(cpu.lend(&layers).unwrap()).unwrap();
+    assert!(backend.peak_memory() > backend.loan_terms(&layers).unwrap().bytes);
+}
+
 /// Makes a kernel's source malformed.
 fn spoil(backend: &mut GpuBackend, entry: &str) {
     backend.compiler.cache = DiskCache::in_folder(None);

@@ -2,11 +2,13 @@
 
 mod case;
 mod cases;
+mod lendable;
 mod random;
 mod run;
 
 pub use case::Case;
 pub use cases::{large_table, model_table, quick_table, table};
+pub use lendable::lendable_matrices;
 pub use run::{Fault, Form, Outcome, check, check_kernel};
 
 use crate::{Backend, Op, Result};

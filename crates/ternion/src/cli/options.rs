@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use serde_json::Value;
 use ternion_engine::{Limits, Setting, Speculation};
 use ternion_formats::Weights;
@@ -117,6 +117,9 @@ pub struct ModelOptions {
     /// Keep the routed experts of this many layers on the CPU, or of all [default: as few as let the rest fit the GPU]
     #[arg(long, value_name = "N|all", value_parser = layer_count)]
     cpu_experts: Option<usize>,
+    /// Have the GPU fetch the CPU's weights for every step of a prompt, or for none [default: for those where it pays]
+    #[arg(long, value_name = "WHEN", value_parser = PossibleValuesParser::new(["always", "never"]).map(|it| it == "always"))]
+    stream_weights: Option<bool>,
     #[command(flatten)]
     target: DeviceOptions,
 }
@@ -170,6 +173,7 @@ impl ModelOptions {
         let builder = with(builder, self.quantize.map(Into::into), ModelBuilder::quantize);
         let builder = with(builder, self.ctx_size, ModelBuilder::context_size);
         let builder = with(builder, self.cpu_experts, ModelBuilder::cpu_experts);
+        let builder = with(builder, self.stream_weights, ModelBuilder::stream_weights);
         with(builder, self.max_memory.clone(), ModelBuilder::max_memories)
             .on_download(terminal::download_bars())
             .on_load(terminal::load_bar())

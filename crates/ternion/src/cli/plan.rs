@@ -42,7 +42,13 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
         (
             blueprint.programs,
             blueprint.context,
-            vec![Portion { device: device.0.clone(), layers, expert_layers: 0, memory: blueprint.memory }],
+            vec![Portion {
+                device: device.0.clone(),
+                layers,
+                expert_layers: 0,
+                memory: blueprint.memory,
+                streams_from: None,
+            }],
         )
     } else {
         let plan =
@@ -66,7 +72,15 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
             let device = portions[device].device.to_string();
             json!({"op": step.op.to_string(), "kernel": step.kernel, "fallback_of": step.fallback_of, "device": device})
         };
-        let portion = |Portion { device, layers, expert_layers, memory }: &Portion| json!({"device": device.to_string(), "layers": layers, "expert_layers": expert_layers, "memory_bytes": memory.total()});
+        let portion = |it: &Portion| {
+            json!({
+                "device": it.device.to_string(),
+                "layers": it.layers,
+                "expert_layers": it.expert_layers,
+                "memory_bytes": it.memory.total(),
+                "streams_from_tokens": it.streams_from,
+            })
+        };
         let program = |lowered: &LoweredStage| {
             let (stage, rows) = names(lowered);
             json!({"stage": stage, "rows": rows, "steps": lowered.placed_steps().map(step).collect::<Vec<_>>()})
@@ -116,7 +130,13 @@ fn uses(memory: Memory, context: usize) -> String {
 }
 
 fn names(lowered: &LoweredStage) -> (String, String) {
-    let model = if lowered.model == Model::Draft { "draft " } else { "" };
+    let model = if lowered.model == Model::Draft {
+        "draft "
+    } else if lowered.streaming.is_some() {
+        "streamed "
+    } else {
+        ""
+    };
     (format!("{model}{:?}", lowered.stage).to_lowercase(), format!("{:?}", lowered.class).to_lowercase())
 }
 

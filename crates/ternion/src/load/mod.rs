@@ -80,7 +80,7 @@ pub struct ModelBuilder {
     other_devices: Vec<DeviceChoice>,
     /// Whether no device was named, so that others may help the first.
     is_automatic: bool,
-    cpu_experts: Option<usize>,
+    spill: ternion_engine::Spill,
     no_fuse: String,
     quantization: Option<Quantization>,
     kv_cache: KvCache,
@@ -122,7 +122,7 @@ impl ModelBuilder {
             other_free: Vec::new(),
             other_devices: Vec::new(),
             is_automatic: true,
-            cpu_experts: None,
+            spill: Default::default(),
             threads: Threads::new(None),
             share: None,
             path: None,
@@ -156,7 +156,14 @@ impl ModelBuilder {
 
     /// Keeps the routed experts of this many layers on the CPU, or of all if there are fewer, whether or not a GPU has room.
     pub fn cpu_experts(mut self, layers: usize) -> Self {
-        self.cpu_experts = Some(layers);
+        self.spill.cpu_experts = Some(layers);
+        self
+    }
+
+    /// Whether a GPU fetches the CPU's weights for every step of 32 tokens or more, or for none. By default it does for
+    /// steps that are long enough to pay for that, unless the room for them would slow decode much.
+    pub fn stream_weights(mut self, always: bool) -> Self {
+        self.spill.streams = Some(always);
         self
     }
 

@@ -1,6 +1,6 @@
 //! Which devices a model that generates is given: those that were named, or as many as it needs.
 
-use ternion_engine::{Blueprint, DeviceBudget, Engine, Limits, Portion, Speculation, USEFUL_CONTEXT, megabytes};
+use ternion_engine::{Blueprint, DeviceBudget, Engine, Limits, Portion, Speculation, Spill, USEFUL_CONTEXT, megabytes};
 use ternion_plan::{Backend, Plan};
 
 use crate::routing::{self, SelfCheck};
@@ -24,7 +24,7 @@ impl Planned {
 }
 
 /// Such as `cpu, with the experts of 35 layers in 11900 MB`.
-pub fn describe(Portion { device, layers, expert_layers, memory }: &Portion) -> String {
+pub fn describe(Portion { device, layers, expert_layers, memory, streams_from }: &Portion) -> String {
     let count = |count: usize| if count == 1 { "1 layer".into() } else { format!("{count} layers") };
     let parts = match (*layers, *expert_layers) {
         (0, 0) => "no layer".into(),
@@ -32,7 +32,9 @@ pub fn describe(Portion { device, layers, expert_layers, memory }: &Portion) -> 
         (layers, 0) => count(layers),
         (layers, experts) => format!("{} and the experts of {experts}", count(layers)),
     };
-    format!("{device}, with {parts} in {}", megabytes(memory.total()))
+    let streams =
+        streams_from.map(|least| format!(", which fetches the CPU's weights for steps of {least} tokens or more"));
+    format!("{device}, with {parts} in {}{}", megabytes(memory.total()), streams.unwrap_or_default())
 }
 
 impl ModelBuilder {
@@ -44,6 +46,7 @@ impl ModelBuilder {
         limits: Limits,
     ) -> Result<Planned> {
         let on = |others: &[DeviceChoice], cpu_experts| {
+            let spill = Spill { cpu_experts, ..self.spill };
             let open = |&choice| routing::resolve(choice, &self.threads, SelfCheck::Run);
             let others = others.iter().map(open).collect::<Result<Vec<_>>>()?;
             let mut devices = vec![DeviceBudget::within(first, limits)];
@@ -55,13 +58,13 @@ impl ModelBuilder {
             if let Some(last) = devices.last_mut().filter(|_| self.assumes_room) {
                 (last.max_memory, last.free_memory) = (None, Some(1 << 60));
             }
-            let blueprint = Blueprint::spread(plan.clone(), speculation.clone(), &devices, cpu_experts, limits);
+            let blueprint = Blueprint::spread(plan.clone(), speculation.clone(), &devices, spill, limits);
             Ok::<_, Error>(Planned { blueprint: blueprint.map_err(Error::engine)?, others })
         };
         let (device, cpu) = (Device::of(first), DeviceChoice::from(BackendKind::Cpu));
         let named = if self.assumes_room { self.candidates(&device) } else { self.named_others(&device) }?;
         if !named.is_empty() || device.kind() == BackendKind::Cpu {
-            return on(&named, self.cpu_experts);
+            return on(&named, self.spill.cpu_experts);
         }
         let alone = on(&[], None);
         let is_short = match &alone {
@@ -81,14 +84,14 @@ impl ModelBuilder {
     fn named_others(&self, first: &Device) -> Result<Vec<DeviceChoice>> {
         let cpu = DeviceChoice::from(BackendKind::Cpu);
         let mut all = [&[DeviceChoice::from(first)], &self.other_devices[..]].concat();
-        if self.cpu_experts.is_some() && !all.contains(&cpu) {
+        if self.spill.cpu_experts.is_some() && !all.contains(&cpu) {
             all.push(cpu);
         }
         if all.iter().enumerate().any(|(index, choice)| *choice == DeviceChoice::Auto || all[..index].contains(choice))
         {
             return Err(Error::invalid("of several devices, each must be named, and only once"));
         }
-        if self.cpu_experts.is_some() && all[all.len() - 1] != cpu {
+        if self.spill.cpu_experts.is_some() && all[all.len() - 1] != cpu {
             return Err(Error::invalid("to keep experts on the CPU, name it last among the devices"));
         }
         if self.other_budgets.len() >= all.len() {

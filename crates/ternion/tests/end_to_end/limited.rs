@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use ternion_cpu::CpuBackend;
-use ternion_plan::{Address, Backend, DeviceInfo, Matrix, Op, Program, Result, RowClass, Shortcut, Sizes, Weight};
+use ternion_plan::{
+    Address, Backend, DeviceInfo, Loan, LoanTerms, Matrix, Op, Program, Result, RowClass, Shortcut, Sizes, Weight,
+};
 
 /// The CPU under another kind's name, with only some of its kernels. Like a GPU, it has steps queued ahead.
 pub struct Limited {
@@ -18,6 +20,17 @@ pub struct Limited {
     pub before_step: Box<dyn FnMut() -> Result<()> + Send>,
     /// May put a token in place of the one that a lone sequence sampled.
     pub next_token: Box<dyn FnMut() -> Option<u32> + Send>,
+    /// With a model's matrices it can borrow. It loads them all, and only checks that each is brought before its use.
+    pub lendable: Option<Vec<Matrix>>,
+    /// How many layers' worth of memory that takes.
+    pub loan_slots: u64,
+    /// Called with each layer that is brought.
+    pub on_bring: Box<dyn FnMut(usize) + Send>,
+    /// The ids of the matrices that are its own, of each lent layer's, and of each program's.
+    own: Vec<usize>,
+    lent: Vec<Vec<usize>>,
+    needed: Vec<Vec<usize>>,
+    brought: Option<usize>,
 }
 
 impl Limited {
@@ -32,6 +45,13 @@ impl Limited {
             available_memory: None,
             before_step: Box::new(|| Ok(())),
             next_token: Box::new(|| None),
+            lendable: None,
+            loan_slots: 0,
+            on_bring: Box::new(drop),
+            own: Vec::new(),
+            lent: Vec::new(),
+            needed: Vec::new(),
+            brought: None,
         }
     }
 }
@@ -48,9 +68,12 @@ impl Backend for Limited {
     }
     fn compile(&mut self, program: &Program<'_>) -> Result<usize> {
         assert!(program.ops.iter().all(self.offers), "a declined op was compiled");
+        self.needed.push(program.ops.iter().flat_map(|op| op.operands().weights).map(|weight| weight.id).collect());
         self.cpu.compile(program)
     }
     fn run(&mut self, program: usize, sizes: Sizes) -> Result<()> {
+        let is_at_hand = |id| self.own.contains(id) || self.brought.is_some_and(|it| self.lent[it].contains(id));
+        assert!(self.needed[program].iter().all(is_at_hand), "a matrix was not brought");
         if sizes.outputs == 0 {
             (self.before_step)()?;
         }
@@ -78,12 +101,30 @@ impl Backend for Limited {
         self.cpu.shortcut(ops).filter(|_| ops.iter().all(self.offers))
     }
     fn load(&mut self, matrices: &[Matrix]) -> Result<()> {
-        self.cpu.load(matrices)
+        self.own = (0..matrices.len()).filter(|&id| matrices[id].rows > 0).collect();
+        let all = matrices.iter().enumerate().map(|(id, it)| self.lendable.iter().flatten().nth(id).unwrap_or(it));
+        self.cpu.load(&Vec::from_iter(all.cloned()))
+    }
+    fn loan_terms(&self, layers: &[Vec<Weight>]) -> Option<LoanTerms> {
+        let bytes =
+            layers.iter().map(|layer| layer.iter().map(|&it| self.loan_slots * self.packed_bytes(it)).sum()).max()?;
+        self.lendable.is_some().then_some(LoanTerms { bytes, products_per_byte: 40.0 })
+    }
+    fn borrow(&mut self, loan: Loan) -> Result<()> {
+        self.lent = loan.layers.iter().map(|layer| layer.iter().map(|lent| lent.weight.id).collect()).collect();
+        assert!(self.lent.iter().flatten().all(|id| !self.own.contains(id)), "a lent matrix was loaded too");
+        Ok(())
+    }
+    fn bring(&mut self, layer: usize) -> Result<()> {
+        self.brought = Some(layer);
+        (self.on_bring)(layer);
+        Ok(())
     }
     fn allocate(&mut self, bytes: u64) -> Result<usize> {
         self.cpu.allocate(bytes)
     }
     fn clear(&mut self) -> Result<()> {
+        self.needed.clear();
         self.cpu.clear()
     }
     fn write(&mut self, to: Address, bytes: &[u8]) -> Result<()> {

@@ -1,17 +1,18 @@
 //! Models over several devices. The GPUs here are the CPU under another name, so the results must be those of one device.
+//! The families are also run on any GPU that the tests are given.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
 
 use ternion_cpu::CpuBackend;
-use ternion_engine::{Blueprint, DeviceBudget, Engine, Event, Limits, Portion, Request, Speculation, Workload};
+use ternion_engine::{Blueprint, DeviceBudget, Engine, Event, Limits, Portion, Request, Speculation, Spill, Workload};
 use ternion_models::{Checkpoint, ModelConfig, RandomFormat, RandomWeights};
 use ternion_plan::{Backend, Builder, Error, Plan};
 
 use crate::architectures::tolerance;
 use crate::limited::Limited;
-use crate::support::{Errors, data, json, limits, numbers, outcomes};
+use crate::support::{Errors, backend, data, device, json, limits, numbers, outcomes};
 
 const CONTEXT: usize = 512;
 
@@ -24,6 +25,12 @@ fn gpu() -> Box<dyn Backend> {
     Box::new(Limited::new(|_| true))
 }
 
+fn borrower(plan: &Plan) -> Limited {
+    let mut gpu = Limited::new(|_| true);
+    gpu.lendable = Some(plan.graph.matrices().to_vec());
+    gpu
+}
+
 fn cpu() -> Box<dyn Backend> {
     Box::new(CpuBackend::new(Some(2), None).unwrap())
 }
@@ -32,7 +39,7 @@ fn cpu() -> Box<dyn Backend> {
 #[derive(Default)]
 struct Spread {
     budgets: Vec<u64>,
-    cpu_experts: Option<usize>,
+    spill: Spill,
     speculation: Speculation,
 }
 
@@ -44,7 +51,7 @@ impl Spread {
             free_memory: Some(1 << 40),
         };
         let devices = Vec::from_iter(backends.iter().map(|backend| &**backend).enumerate().map(device));
-        Blueprint::spread(plan.clone(), self.speculation.clone(), &devices, self.cpu_experts, limits)
+        Blueprint::spread(plan.clone(), self.speculation.clone(), &devices, self.spill, limits)
     }
 
     fn load(&self, plan: &Plan, backends: Vec<Box<dyn Backend>>, limits: Limits) -> (Engine, Vec<Portion>) {
@@ -54,25 +61,38 @@ impl Spread {
     }
 }
 
-/// Over two GPUs, over a GPU that is short of memory and the CPU, and with all experts on the CPU.
-fn each_way(plan: &Plan, limits: Limits, speculation: &Speculation) -> Vec<Engine> {
+/// Over two GPUs, over a GPU that is short of memory and the CPU, and with all experts on the CPU. The last two also
+/// have the CPU's weights streamed.
+fn each_way(plan: &Plan, limits: Limits, speculation: &Speculation, gpu: &dyn Fn() -> Box<dyn Backend>) -> Vec<Engine> {
     let usual = || Spread { speculation: speculation.clone(), ..Spread::default() };
     let (two, portions) = usual().load(plan, vec![gpu(), gpu()], limits);
     assert!(portions.iter().all(|portion| portion.layers > 0), "{portions:?}");
+    let mut engines = vec![two];
 
-    let with_budget = |bytes| Spread { budgets: vec![bytes], ..usual() };
     let whole = usual().plan(plan, &[gpu()], limits).unwrap().memory.total();
-    let backends = vec![gpu(), cpu()];
-    let moves_layers =
-        |bytes: &u64| with_budget(*bytes).plan(plan, &backends, limits).is_ok_and(|it| it.portions[1].layers > 0);
-    let budget =
-        std::iter::successors(Some(whole), |bytes| Some(bytes * 97 / 100)).take(200).find(moves_layers).unwrap();
-    let (short, portions) = with_budget(budget).load(plan, backends, limits);
-    assert!(portions[0].memory.total() <= budget);
+    for streams in [false, true] {
+        let spill = Spill { cpu_experts: None, streams: Some(streams) };
+        let with_budget = |bytes| Spread { budgets: vec![bytes], spill, ..usual() };
+        let backends = vec![gpu(), cpu()];
+        let moves_layers =
+            |&bytes: &u64| with_budget(bytes).plan(plan, &backends, limits).is_ok_and(|it| it.portions[1].layers > 0);
+        let budgets = std::iter::successors(Some(whole), |bytes| Some(bytes * 97 / 100));
+        // A real GPU needs as much room to borrow the layers of a small fixture as to hold them.
+        if let Some(budget) = budgets.take(200).find(moves_layers) {
+            let (short, portions) = with_budget(budget).load(plan, backends, limits);
+            assert!(portions[0].memory.total() <= budget && portions[0].streams_from.is_some() == streams);
+            engines.push(short);
+        } else {
+            assert!(streams && device() != "cpu");
+        }
 
-    let (beside, portions) = Spread { cpu_experts: Some(usize::MAX), ..usual() }.load(plan, vec![gpu(), cpu()], limits);
-    assert!(portions[0].expert_layers == 0 && portions[1].layers == 0);
-    [two, short].into_iter().chain((portions[1].expert_layers > 0).then_some(beside)).collect()
+        let spill = Spill { cpu_experts: Some(usize::MAX), ..spill };
+        let (beside, portions) = Spread { spill, ..usual() }.load(plan, vec![gpu(), cpu()], limits);
+        assert!(portions[0].expert_layers == 0 && portions[1].layers == 0);
+        assert_eq!(portions[0].streams_from.is_some(), streams && portions[1].expert_layers > 0);
+        engines.extend((portions[1].expert_layers > 0).then_some(beside));
+    }
+    engines
 }
 
 #[test]
@@ -85,9 +105,12 @@ fn each_kind_of_family_scores_as_its_reference_however_it_is_spread() {
         let letter = |letter| "abcdefghijklmnopqrstuvwxyz ,.".find(letter).unwrap() as u32;
         let tokens = Vec::from_iter(expected["text"].as_str().unwrap().chars().map(letter));
         let limits = limits(Workload::Batch(1), CONTEXT, CONTEXT);
-        for (way, mut engine) in each_way(&record(name), limits, &Speculation::default()).into_iter().enumerate() {
+        let plan = record(name);
+        let gpu = || if device() == "cpu" { Box::new(borrower(&plan)) } else { backend() };
+        let engines = each_way(&plan, limits, &Speculation::default(), &gpu);
+        for (way, mut engine) in engines.into_iter().enumerate() {
             // The first is long enough for the devices to work on two chunks at once.
-            for chunk in [CONTEXT, 7, 1] {
+            for chunk in [CONTEXT, 40, 7].into_iter().chain((device() == "cpu").then_some(1)) {
                 let logprobs = engine.score(&tokens, chunk, drop).unwrap().logprobs;
                 let errors = Errors::between(&logprobs, &numbers(&expected["logprobs"]));
                 assert!(errors.are_within(tolerance(name)), "{name}, way {way}, chunks of {chunk}: {errors:?}");
@@ -124,7 +147,9 @@ fn batches_cached_prefixes_and_drafts_give_the_tokens_of_one_device() {
         let small = Checkpoint::open(&data("qwen3")).unwrap();
         let draft = || ternion_models::record_on(Builder::beside(&plan), &small.config, &*small.weights).unwrap();
         let speculation = Speculation { prompt_lookup: drafts, draft_model: drafts.then(draft), draft_tokens: Some(2) };
-        for (way, mut engine) in each_way(&plan, limits, &speculation).into_iter().enumerate() {
+        for (way, mut engine) in
+            each_way(&plan, limits, &speculation, &|| Box::new(borrower(&plan))).into_iter().enumerate()
+        {
             assert_eq!(answers(&mut engine), expected, "{name}, way {way}");
         }
     }
@@ -155,6 +180,40 @@ fn a_gpu_gives_up_tables_then_experts_then_layers_and_stays_within_its_budget() 
         ["take about 1", "6000 MB on vulkan:0 and 4000 MB on cpu"].iter().all(|it| refusal.contains(it)),
         "{refusal}"
     );
+}
+
+#[test]
+fn weights_are_streamed_for_steps_that_pay_for_it_unless_decode_would_lose_much() {
+    let format = RandomFormat::Affine(ternion_models::Bits::Four);
+    let streams_from = |preset: &str, megabytes: u64| {
+        let config = ModelConfig::preset(preset).unwrap();
+        let plan = ternion_models::record(&config, &RandomWeights::new(format, format)).unwrap();
+        let spread = Spread { budgets: vec![megabytes * 1_000_000], ..Spread::default() };
+        let mut gpu = borrower(&plan);
+        gpu.loan_slots = 2;
+        let backends = [Box::new(gpu), cpu()];
+        let gpu = spread.plan(&plan, &backends, limits(Workload::Batch(1), 8192, CONTEXT)).unwrap().portions.remove(0);
+        assert!(gpu.memory.total() <= spread.budgets[0]);
+        gpu.streams_from
+    };
+    // A token takes one expert in 16, and a weight has 4.5 bits.
+    assert_eq!(streams_from("qwen3-30b-a3b", 6000), Some(40 * 16 * 9 / 16));
+    assert_eq!(streams_from("llama-8b", 3000), Some(32));
+    assert_eq!(streams_from("llama-8b", 5000), None);
+}
+
+#[test]
+fn only_a_long_step_brings_the_cpus_layers_and_each_of_them_once() {
+    let (plan, brought) = (record("qwen3-moe"), Arc::new(Mutex::new(Vec::new())));
+    let (mut gpu, noted) = (borrower(&plan), brought.clone());
+    gpu.on_bring = Box::new(move |layer| noted.lock().unwrap().push(layer));
+    let spread = Spread { spill: Spill { cpu_experts: Some(usize::MAX), streams: Some(true) }, ..Spread::default() };
+    let (mut engine, portions) =
+        spread.load(&plan, vec![Box::new(gpu), cpu()], limits(Workload::Batch(1), CONTEXT, CONTEXT));
+    engine.score(&[1; 100], 31, drop).unwrap();
+    assert!(brought.lock().unwrap().is_empty());
+    engine.score(&[1; 400], CONTEXT, drop).unwrap();
+    assert_eq!(*brought.lock().unwrap(), Vec::from_iter(0..portions[1].expert_layers));
 }
 
 #[test]

@@ -1,0 +1,66 @@
+//! Decides from which length on a step has a GPU borrow the CPU's weights, and so how long steps should be.
+//!
+//! The length comes from the plan and not from a clock, so the same request gives the same bits each time.
+
+use ternion_plan::{Backend, Piece, Weight};
+
+use crate::Limits;
+use crate::traffic::share_read;
+
+/// No shorter step streams, since values that pass between the devices then take as long as the products.
+const LEAST_TOKENS: usize = 32;
+/// A whole step is this many times as long as one that only just pays for the copies.
+const STEP_FACTOR: usize = 4;
+/// Beyond this, the working memory would cost decode too many layers.
+const MOST_STEP_TOKENS: usize = 4096;
+
+/// How the body's second program, for long steps, gets its weights.
+#[derive(Clone, Debug)]
+pub struct Streaming {
+    /// The fewest tokens in a step that runs it.
+    pub least_tokens: usize,
+    /// The places of the CPU and of the GPU in the list of devices.
+    pub(crate) lender: usize,
+    pub(crate) borrower: usize,
+    pub(crate) layers: Vec<Vec<Weight>>,
+    /// What that takes of the borrower's memory.
+    pub(crate) bytes: u64,
+}
+
+impl Streaming {
+    /// `None` if there is nothing to lend, or the borrower cannot take it.
+    pub(crate) fn new(
+        (pieces, layers): (&[Piece], Vec<Vec<Weight>>),
+        [lender, borrower]: [usize; 2],
+        backend: &dyn Backend,
+        is_forced: bool,
+    ) -> Option<Self> {
+        let terms = backend.loan_terms(&layers).filter(|_| !layers.is_empty())?;
+        let bytes: u64 = layers.iter().flatten().map(|&weight| backend.packed_bytes(weight)).sum();
+        let mut streaming = Self { least_tokens: LEAST_TOKENS, lender, borrower, layers, bytes: terms.bytes };
+        let mut products = 0.0;
+        for op in pieces.iter().filter(|piece| piece.device == borrower).flat_map(|piece| &piece.ops) {
+            let lent = op.operands().weights.into_iter().filter(|&weight| streaming.layer_of(weight).is_some());
+            products += share_read(op, 1) * lent.map(|it| (it.experts * it.rows * it.cols) as f64).sum::<f64>();
+        }
+        if !is_forced {
+            streaming.least_tokens = LEAST_TOKENS.max((terms.products_per_byte * bytes as f64 / products) as usize);
+        }
+        Some(streaming)
+    }
+
+    /// Which of the lent layers has `weight`.
+    pub(crate) fn layer_of(&self, weight: Weight) -> Option<usize> {
+        self.layers.iter().position(|layer| layer.iter().any(|it| it.id == weight.id))
+    }
+
+    /// The tokens that make good use of one round of copies.
+    pub(crate) fn ample_tokens(&self) -> usize {
+        (STEP_FACTOR * self.least_tokens).next_power_of_two().min(MOST_STEP_TOKENS)
+    }
+
+    /// The length of a whole step. A caller that asks for unusually short ones keeps them.
+    pub(crate) fn step_tokens(&self, asked: usize) -> usize {
+        if asked < Limits::STEP_TOKENS { asked } else { self.ample_tokens().max(Limits::STEP_TOKENS) }
+    }
+}
