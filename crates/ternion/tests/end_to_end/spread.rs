@@ -66,7 +66,8 @@ impl Spread {
 fn each_way(plan: &Plan, limits: Limits, speculation: &Speculation, gpu: &dyn Fn() -> Box<dyn Backend>) -> Vec<Engine> {
     let usual = || Spread { speculation: speculation.clone(), ..Spread::default() };
     let (two, portions) = usual().load(plan, vec![gpu(), gpu()], limits);
-    assert!(portions.iter().all(|portion| portion.layers > 0), "{portions:?}");
+    // In a real GPU's packing, a fixture's head may outweigh all of its layers.
+    assert!(portions[1].layers > 0 && (portions[0].layers > 0 || device() != "cpu"), "{portions:?}");
     let mut engines = vec![two];
 
     let whole = usual().plan(plan, &[gpu()], limits).unwrap().memory.total();
