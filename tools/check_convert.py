@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Converts float models to 4 and 8 bits, loads each result in mlx-lm, and compares it with `ternion score`.
+"""Converts float models to 4, 6 and 8 bits, loads each result in mlx-lm, and compares it with `ternion score`.
 
     tools/check_convert.py target/release/ternion HuggingFaceTB/SmolLM2-135M-Instruct crates/ternion/tests/data/qwen3
 
@@ -71,7 +71,7 @@ def main() -> int:
     ternion, *sources = sys.argv[1:]
     failures = 0
     for source in sources:
-        for width in ("4bit", "8bit"):
+        for width in ("4bit", "6bit", "8bit"):
             with tempfile.TemporaryDirectory() as folder:
                 passed, report = check(ternion, source, width, Path(folder) / "converted")
             print("ok  " if passed else "FAIL", Path(source).name, width, report, flush=True)

@@ -3,8 +3,8 @@
 
 usage: make_fixtures.py crates/ternion/tests/data [NAME...]
 
-It needs torch, transformers, sentence-transformers, accelerate, mlx-lm, gguf and sentencepiece, and for GGUF what those
-modules say.
+It needs torch, transformers, sentence-transformers, accelerate, peft, compressed-tensors, auto-round, mlx-lm, gguf and
+sentencepiece, and for GGUF what those modules say.
 """
 
 import os
@@ -14,14 +14,17 @@ from pathlib import Path
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 from fixtures import (
+    adapters,
     architectures,
     converted,
     encoders,
     fp8,
     gguf_blocks,
     gguf_models,
+    integers,
     mxfp4,
     quantized,
+    rotated,
     sharded,
     ternary,
 )
@@ -30,6 +33,7 @@ if __name__ == "__main__":
     data, names = Path(sys.argv[1]), sys.argv[2:]
     writers = sharded.WRITERS | architectures.WRITERS | converted.WRITERS | quantized.WRITERS | ternary.WRITERS
     writers |= gguf_blocks.WRITERS | gguf_models.WRITERS | mxfp4.WRITERS | fp8.WRITERS | encoders.WRITERS
+    writers |= integers.WRITERS | rotated.WRITERS | adapters.WRITERS
     for name in names or writers:
         print(name, flush=True)
         writers[name](data / name)

@@ -6,7 +6,7 @@ use crate::executor::Executor;
 use crate::guide::{Inline, MaskMaker, MaskPool};
 use crate::pipeline::Pipeline;
 use crate::request::check_ids;
-use crate::{Activity, Blueprint, Event, Memory, Request, Result, Scores, SequenceId, Timing, score};
+use crate::{Activity, Blueprint, Error, Event, Memory, Request, Result, Scores, SequenceId, Timing, score};
 
 /// A model loaded on a device, and the requests that it is serving.
 pub struct Engine {
@@ -77,6 +77,9 @@ impl Engine {
     /// Queues a request. It ends at the context's end, if `max_tokens` reaches further.
     pub fn submit(&mut self, mut request: Request) -> Result<SequenceId> {
         request.check(self.context, self.vocabulary)?;
+        if request.adapter > self.pipeline.scheduler.resources.adapters {
+            return Err(Error::request("adapter", format!("the model has no adapter number {}", request.adapter)));
+        }
         request.max_tokens = request.max_tokens.min(self.context - request.prompt.len());
         Ok(self.pipeline.scheduler.submit(request))
     }
@@ -105,8 +108,8 @@ impl Engine {
             "scoring overwrites cache blocks and a state slot"
         );
         check_ids(tokens, self.vocabulary)?;
-        let long_from = self.pipeline.scheduler.resources.long_from;
-        score::score(&mut self.pipeline.device, self.context, long_from, tokens, chunk, &advance)
+        let resources = self.pipeline.scheduler.resources;
+        score::score(&mut self.pipeline.device, self.context, resources, tokens, chunk, &advance)
     }
 
     /// Runs `work` with each op timed on its own, which is slower.

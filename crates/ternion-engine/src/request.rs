@@ -39,6 +39,8 @@ pub struct Request {
     pub score_prompt: bool,
     /// It shares cached prefixes only with requests that have the same salt, or that have none if it has none.
     pub cache_salt: Option<Arc<str>>,
+    /// The number, from one, of the adapter that it takes among those that the plan has to choose from, or zero for none.
+    pub adapter: usize,
     /// Requests with the same number, such as the choices of one prompt, count as one where the engine is shared out.
     pub group: Option<u64>,
 }

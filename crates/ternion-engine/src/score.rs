@@ -4,6 +4,7 @@ use ternion_plan::{BLOCK_TOKENS, CachePool, NO_SLOT, Query};
 
 use crate::executor::{Executor, Results};
 use crate::pipeline::StepRunner;
+use crate::scheduler::Resources;
 use crate::step::Step;
 use crate::{Error, Model, Result};
 
@@ -20,7 +21,7 @@ pub struct Scores {
 pub fn score(
     executor: &mut Executor,
     context: usize,
-    long_from: Option<usize>,
+    Resources { long_from, adapters, .. }: Resources,
     tokens: &[u32],
     chunk: usize,
     advance: &dyn Fn(usize),
@@ -56,6 +57,10 @@ pub fn score(
             if let Some(least) = long_from {
                 // The window's text has one token more than its inputs.
                 step.set_length_of_last(window_end - window_start + 1 >= least);
+            }
+            if adapters > 0 {
+                step.set_adapter_of_last(0);
+                step.output_adapters.resize(slice, 0);
             }
             executor.forward(&step)?;
             for first in (scores.logprobs.len()..end).step_by(slice) {

@@ -1,7 +1,7 @@
 //! Sources whose bytes are made as they are read, so that no matrix is ever held whole.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use ternion_plan::{ByteSource, Error, Result};
 
@@ -14,6 +14,16 @@ pub fn by_rows(
     make: impl Fn(u64, &mut [u8]) -> Result<()> + Send + Sync + 'static,
 ) -> Arc<dyn ByteSource> {
     Arc::new(ByRows { row_bytes, make })
+}
+
+/// Likewise, for so many `rows` that are each made from all over some tensors. What `read` gives is read for the first
+/// of them, and kept only until as many bytes as they have are handed out. Threads make their rows at the same time.
+pub fn by_scattered_rows<T: Send + Sync + 'static>(
+    [rows, row_bytes]: [usize; 2],
+    read: impl Fn() -> Result<T> + Send + Sync + 'static,
+    make: impl Fn(&T, usize, &mut [u8]) + Send + Sync + 'static,
+) -> Arc<dyn ByteSource> {
+    Arc::new(Scattered { rows, row_bytes, read, make, held: Mutex::default() })
 }
 
 /// Ranges of bytes of other sources, end to end.
@@ -46,6 +56,38 @@ impl<F: Fn(u64, &mut [u8]) -> Result<()> + Send + Sync> ByteSource for ByRows<F>
             rest[..len].copy_from_slice(&whole[skipped..][..len]);
             Ok(len)
         })
+    }
+}
+
+struct Scattered<T, R, M> {
+    rows: usize,
+    row_bytes: usize,
+    read: R,
+    make: M,
+    /// What has been read, and how many more bytes are expected to be asked for.
+    held: Mutex<Option<(Arc<T>, usize)>>,
+}
+
+impl<T, R, M> ByteSource for Scattered<T, R, M>
+where
+    T: Send + Sync,
+    R: Fn() -> Result<T> + Send + Sync,
+    M: Fn(&T, usize, &mut [u8]) + Send + Sync,
+{
+    fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
+        let total = self.rows * self.row_bytes;
+        if offset + out.len() as u64 > total as u64 {
+            return Err(Error::Weights("a weight was read past its end".into()));
+        }
+        let mut held = self.held.lock().unwrap_or_else(PoisonError::into_inner);
+        let (stored, left) = held.take().map_or_else(|| (self.read)().map(|it| (Arc::new(it), total)), Ok)?;
+        *held = (left > out.len()).then(|| (stored.clone(), left - out.len()));
+        drop(held);
+        let make = |first: u64, out: &mut [u8]| {
+            (self.make)(&stored, first as usize, out);
+            Ok(())
+        };
+        ByRows { row_bytes: self.row_bytes, make }.read_at(offset, out)
     }
 }
 

@@ -6,6 +6,7 @@
 //! It is internal to Ternion, and its API may change in any release.
 
 pub mod adapter;
+mod codes;
 mod digest;
 mod error;
 pub mod file;
@@ -37,6 +38,11 @@ pub trait Weights: ternion_plan::WeightSource {
     /// Once a model has been recorded: warns of the tensors that it did not ask for, or refuses them.
     fn check_unused(&self) -> Result<()> {
         Ok(())
+    }
+
+    /// Set if they are those of a GGUF file, whose names and order an adapter may follow.
+    fn gguf_map(&self) -> Option<&gguf::TensorMap> {
+        None
     }
 
     /// Promises that the weights will only be planned for, so that a ternary matrix's scale need not be read.

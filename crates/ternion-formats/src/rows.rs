@@ -3,14 +3,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ternion_plan::{ByteSource, Layout, Matrix, Projection};
+use ternion_plan::{ByteSource, Layout, LowRank, Matrix, Projection};
 
 use crate::lazy;
 
 /// The projection that gives these ranges of the outputs of `whole`, in this order.
 pub fn select_rows(whole: &Projection, ranges: &[Range<usize>]) -> Projection {
     let bias = whole.bias.as_ref().map(|bias| ranges.iter().cloned().flatten().map(|row| bias[row]).collect());
-    Projection { matrix: select(&whole.matrix, ranges), bias, precision: whole.precision, norm: whole.norm.clone() }
+    let low_rank = whole.low_rank.as_ref().map(|it| LowRank { up: select(&it.up, ranges), ..it.clone() });
+    Projection { matrix: select(&whole.matrix, ranges), bias, low_rank, ..whole.clone() }
 }
 
 /// The rows of one part of a fused projection, whose outputs are `runs` runs of parts of these widths.

@@ -4,6 +4,7 @@
 //!
 //! It is internal to Ternion, and its API may change in any release.
 
+mod adapters;
 mod cache;
 mod checksum;
 mod client;
@@ -67,7 +68,7 @@ pub fn locate(purpose: Purpose, checks: Checks, model: &str, progress: &mut dyn 
         if Name::parse(model).is_some() {
             tracing::warn!("using {}'s copy of {model}; `ternion pull {model}` fetches the hub's", foreign.owner);
         }
-        foreign.runnable_path()
+        Ok(foreign.path)
     } else if let Some(name) = Name::parse(model) {
         fetch::fetch(name, purpose, checks, &Settings::from_environment()?, progress)
     } else {
@@ -76,6 +77,15 @@ pub fn locate(purpose: Purpose, checks: Checks, model: &str, progress: &mut dyn 
             reason: format!("it is not {FORM}, nor a name that `ternion list` shows"),
         })
     }
+}
+
+/// The folder or the file of `adapter`, which is a path already, or else a hub name.
+pub fn locate_adapter(checks: Checks, adapter: &str, progress: &mut dyn Progress) -> Result<PathBuf> {
+    if Path::new(adapter).exists() {
+        return Ok(adapter.into());
+    }
+    let unknown = || Error::NotFound { model: adapter.into(), reason: format!("it is not {FORM}") };
+    adapters::fetch(Name::parse(adapter).ok_or_else(unknown)?, checks, &Settings::from_environment()?, progress)
 }
 
 /// For a hub name that would have to be downloaded: a copy in `room` whose weights are only their shapes.

@@ -35,6 +35,8 @@ pub enum Purpose {
     Pull,
     /// To be written out quantized.
     Convert,
+    /// To adapt another model.
+    Adapt,
     /// To be sized. Its weights are only their headers, so the cache must be one that is thrown away.
     Outline,
 }
@@ -44,6 +46,7 @@ impl Purpose {
     pub(super) fn can_make_do_with(self, checks: Checks, copy: &Path) -> bool {
         match self {
             Self::Pull => false,
+            Self::Adapt => true,
             Self::Run { .. } if copy.is_file() => true,
             Self::Run { .. } | Self::Convert | Self::Outline => {
                 self.check_config(checks, &copy.join(file::CONFIG)).is_ok()
@@ -55,7 +58,7 @@ impl Purpose {
     pub(super) fn check_config(self, checks: Checks, path: &Path) -> Result<()> {
         let config = Object::read(path)?;
         Ok(match self {
-            Self::Run { .. } | Self::Pull | Self::Outline => (checks.config)(&config).map(drop),
+            Self::Run { .. } | Self::Pull | Self::Adapt | Self::Outline => (checks.config)(&config).map(drop),
             Self::Convert => (checks.conversion)(&config),
         }?)
     }
@@ -71,7 +74,7 @@ impl Purpose {
         let kept_bits = match quantize {
             // Ternary weights may be stored as floats.
             _ if packing.ternary.is_some() => 2,
-            Some(bits) if packing.mlx.is_none() => bits as u64,
+            Some(bits) if packing.mlx.is_none() && packing.fp8.is_none() && packing.integers.is_none() => bits as u64,
             Some(_) | None => float_bits,
         };
         // The files may also hold a vision tower, or a second copy of a tied head.

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use ternion_formats::gguf::Header;
+use ternion_formats::gguf::{Header, SideFile};
 use ternion_formats::{adapter, file, pipeline, shards};
 
 use crate::cache::Cache;
@@ -56,6 +56,28 @@ impl Snapshot<'_> {
             }
         }
         Ok(())
+    }
+
+    /// An adapter's settings and its safetensors, or nothing unless it has both.
+    pub fn files_of_adapter(&self) -> Result<Vec<String>> {
+        for weights in adapter::WEIGHTS.into_iter().filter(|name| name.ends_with(".safetensors")) {
+            if self.exists(adapter::CONFIG)? && self.exists(weights)? {
+                return Ok(vec![adapter::CONFIG.into(), weights.into()]);
+            }
+        }
+        Ok(Vec::new())
+    }
+
+    /// Brings an adapter's files. A GGUF file that is none is refused by its header.
+    pub fn fill_with(&self, names: &[String], progress: &mut dyn Progress) -> Result<()> {
+        let files = self.require_all(names)?;
+        let check = || match &files[..] {
+            [gguf] if SideFile::of_part(&self.header(gguf)?) != Some(SideFile::Adapter) => {
+                Err(self.client.error(&names[0], "this GGUF file is no adapter"))
+            }
+            _ => Ok(()),
+        };
+        self.obtain_weights(&files, check, progress)
     }
 
     /// Gives the folder.

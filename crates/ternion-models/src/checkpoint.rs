@@ -75,7 +75,7 @@ impl Checkpoint {
         let (text, generation) = file.text(Some(form.repair))?;
         let pipeline = encoding::of_gguf(&metadata, &config, &mut map)?;
         let dense = encoding::dense_layers(&metadata);
-        let (sources, weights) = (file.sources(), file.into_weights(map));
+        let (sources, weights) = (file.sources(), file.into_weights(map)?);
         let pipeline =
             pipeline.map(|pipeline| encoding::with_dense_layers(pipeline, dense, &config, &*weights)).transpose()?;
         Ok(Self { config, generation, text, pipeline, sources, weights })

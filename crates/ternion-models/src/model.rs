@@ -5,6 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use ternion_formats::Result;
+use ternion_formats::Weights;
+use ternion_formats::adapter::{Adapter, Base};
 use ternion_formats::json::Object;
 use ternion_formats::packing::{Quantization, Ternary};
 use ternion_plan::{Builder, Plan, WeightSource};
@@ -57,6 +59,11 @@ impl ModelConfig {
     /// Whether its family is trained with ternary weights.
     pub fn is_ternary(&self) -> bool {
         self.family.ternary.is_some()
+    }
+
+    /// Opens the adapter at `path`, for this model with these `weights`.
+    pub fn open_adapter<'a>(&self, weights: &'a dyn Weights, path: &Path) -> Result<Adapter<'a>> {
+        Adapter::open(path, Base { folder: &self.family.safetensors, gguf: weights.gguf_map() })
     }
 
     pub(crate) fn new(family: &'static Family, network: Box<dyn Network>, tied_head: bool) -> Self {

@@ -51,7 +51,7 @@ impl WeightSource for RandomWeights {
         };
         let gain = if module.ends_with(".o_proj") || module.ends_with(".out_proj") { MIXER_GAIN } else { 1.0 };
         let bias = biased.then(|| near(0.0, &format!("{module}.bias"), rows).iter().map(|bias| gain * bias).collect());
-        Ok(Projection { matrix: matrix(format, module, rows, cols, gain), bias, precision, norm: None })
+        Ok(Projection { precision, ..Projection::new(matrix(format, module, rows, cols, gain), bias) })
     }
 
     fn embedding(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {

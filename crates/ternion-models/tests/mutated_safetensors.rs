@@ -9,10 +9,21 @@ use std::path::Path;
 use fastrand::Rng;
 use folders::{copy_of, fixtures};
 use serde_json::{Map, Value, json};
+use ternion_formats::adapter::Adapted;
 use ternion_models::{Checkpoint, record};
 
-const DTYPES: [(&str, usize); 9] =
-    [("F64", 8), ("F32", 4), ("U32", 4), ("I32", 4), ("F16", 2), ("BF16", 2), ("U8", 1), ("I8", 1), ("F8_E4M3", 1)];
+const DTYPES: [(&str, usize); 10] = [
+    ("F64", 8),
+    ("I64", 8),
+    ("F32", 4),
+    ("U32", 4),
+    ("I32", 4),
+    ("F16", 2),
+    ("BF16", 2),
+    ("U8", 1),
+    ("I8", 1),
+    ("F8_E4M3", 1),
+];
 
 #[derive(Clone)]
 struct Tensor {
@@ -110,6 +121,33 @@ fn a_mutated_header_is_refused_or_read() {
             fs::write(&path, file).unwrap();
             let input = format_args!("{} and {header}, in round {round}", folder.display());
             outcomes.push(watched::survive(|| load(copy.path()), input));
+        }
+    }
+    watched::assert_mixed(&outcomes);
+}
+
+#[test]
+fn a_mutated_adapter_is_refused_or_read() {
+    let data = Path::new(env!("CARGO_MANIFEST_DIR")).join("../ternion/tests/data");
+    let mut rng = Rng::with_seed(0);
+    let mut outcomes = Vec::new();
+    for (name, base) in [("qwen3", "qwen3"), ("mlx-qwen3", "qwen3"), ("qwen3.5-moe", "gguf-qwen3.5-moe/model.gguf")] {
+        let (original, base) = (data.join("adapters").join(name), data.join(base));
+        let copy = copy_of(&original);
+        let path =
+            copy.path().join(if name == "mlx-qwen3" { "adapters.safetensors" } else { "adapter_model.safetensors" });
+        let tensors = parse(&fs::read(&path).unwrap());
+        let load = || {
+            let Checkpoint { config, weights, .. } = Checkpoint::open(&base).ok()?;
+            let [changed, whole] = [copy.path(), &original].map(|path| config.open_adapter(&*weights, path).ok());
+            let adapted = Adapted::new(&*weights, vec![(changed?, None), (whole?, None)]);
+            let plan = record(&config, &adapted).ok()?;
+            plan.graph.matrices().iter().try_for_each(|matrix| matrix.read().map(drop)).ok()
+        };
+        for round in 0..4 * watched::rounds() {
+            let (header, file) = mutate(&mut rng, tensors.clone());
+            fs::write(&path, file).unwrap();
+            outcomes.push(watched::survive(|| load().is_some(), format_args!("{name} and {header}, in round {round}")));
         }
     }
     watched::assert_mixed(&outcomes);

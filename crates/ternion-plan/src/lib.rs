@@ -44,15 +44,15 @@ pub use lower::{Lowered, lower, lower_for};
 pub use no_fuse::{Fusion, NoFuse};
 pub use once::run_once;
 pub use op::{
-    Activation, Attention, BasicOp, Batch, Cache, CacheType, Convolution, ERFC_SERIES, Epilogue, ExpertGroups,
-    FROM_SAMPLED, FusedOp, GELU_TANH_SERIES, Linear, LogProb, Mask, Moe, NO_SLOT, NewKv, Norm, NormInput, NormKind,
-    NormVjp, Op, Operands, Operator, Penalize, PenaltyRow, Pooling, Query, Routing, Rule, Scan, ScanShape,
+    Activation, Attention, BasicOp, BasisChange, Batch, Cache, CacheType, Convolution, ERFC_SERIES, Epilogue,
+    ExpertGroups, FROM_SAMPLED, FusedOp, GELU_TANH_SERIES, Linear, LogProb, Mask, Moe, NO_SLOT, NewKv, Norm, NormInput,
+    NormKind, NormVjp, Op, Operands, Operator, Penalize, PenaltyRow, Pooling, Query, Routing, Rule, Scan, ScanShape,
     ScoreFunction, Segment, SharedExpert, State, Store, TokenRecord,
 };
 pub use partition::{Assignment, LayerDevices, Piece, partition, with_loan};
 pub use placement::{Placement, allocate_all, place};
 pub use plan::{Ending, OptionalInputs, Plan, Ports, Stage};
 pub use sampling::{NO_TOKEN, SamplingRow};
-pub use source::{ExpertShape, ExpertStacks, InputNorm, Projection, Stack, WeightSource};
+pub use source::{Basis, ExpertShape, ExpertStacks, InputNorm, LowRank, Projection, Stack, Term, WeightSource};
 pub use value::{BLOCK_TOKENS, CachePool, RowClass, Rows, Sizes, Value, Weight};
 pub use weights::{ByteSource, InputPrecision, Layout, Matrix, TernaryScale};

@@ -41,6 +41,10 @@ pub struct Ports {
     pub window_table_starts: Value,
     /// In, if the plan has [`Plan::long_from`]: each token's position and then zero, or the reverse in a long sequence.
     pub positions_by_length: Value,
+    /// In, if the plan has [`Plan::adapters`]: the number of the adapter that each token takes, or zero for none.
+    pub adapters: Value,
+    /// Likewise, for each output.
+    pub output_adapters: Value,
     /// In: the slots of each sequence's recurrent state. See [`crate::State`].
     pub slots: Value,
     /// In: the tokens of the step whose logits are wanted.
@@ -112,6 +116,8 @@ pub struct Plan {
     pub window: Option<usize>,
     /// The length from which a sequence is *long*, if that changes the keys of all of its tokens, as under LongRoPE.
     pub long_from: Option<usize>,
+    /// How many adapters a token may choose from.
+    pub adapters: usize,
     /// The ops of each of [`Stage::ALL`].
     pub stages: [Vec<Op>; Stage::ALL.len()],
 }

@@ -13,6 +13,60 @@ pub struct Projection {
     pub precision: InputPrecision,
     /// A norm of its own, which the input passes through first.
     pub norm: Option<InputNorm>,
+    /// What the matrix expects to have been done to its input, after any norm.
+    pub basis: Option<Basis>,
+    /// What adapters add to the result. They read the input as it comes.
+    pub low_rank: Option<LowRank>,
+}
+
+impl Projection {
+    /// One that is no more than a product and a bias.
+    pub fn new(matrix: Matrix, bias: Option<Vec<f32>>) -> Self {
+        Self { matrix, bias, precision: InputPrecision::Float, norm: None, basis: None, low_rank: None }
+    }
+}
+
+/// The steps of a [`crate::BasicOp::ChangeBasis`].
+#[derive(Clone, Debug, PartialEq)]
+pub struct Basis {
+    /// The column of the input that each of the matrix's takes, if they are in another order.
+    pub order: Option<Vec<u32>>,
+    /// Then a factor for each.
+    pub signs: Option<Vec<f32>>,
+    /// Then the size of the Hadamard transform's blocks, which is one if there is none.
+    pub block: usize,
+}
+
+impl Basis {
+    /// The largest block. It is what every GPU's shared memory holds.
+    pub const MAX_BLOCK: usize = 4096;
+
+    /// Whether rows of `cols` can be transformed in blocks of this size.
+    pub fn suits(block: usize, cols: usize) -> bool {
+        block.is_power_of_two() && block <= Self::MAX_BLOCK && cols.is_multiple_of(block)
+    }
+}
+
+/// `up(down(x))`, in which each of some adapters has a run of the inner columns.
+#[derive(Clone)]
+pub struct LowRank {
+    /// To the sum of their ranks.
+    pub down: Matrix,
+    /// Back from it.
+    pub up: Matrix,
+    /// In the order of their runs.
+    pub terms: Vec<Term>,
+}
+
+/// One adapter's part of a [`LowRank`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Term {
+    /// The length of its run.
+    pub rank: usize,
+    /// Multiplies it.
+    pub scale: f32,
+    /// The number, from one, that a token must have in [`crate::Ports::adapters`] to get it. With none, all tokens do.
+    pub number: Option<usize>,
 }
 
 /// The RMS norm inside a [`Projection`].
@@ -75,6 +129,11 @@ pub trait WeightSource {
 
     /// The embedding table `module` (such as `model.embed_tokens`), one row per token.
     fn embedding(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix>;
+
+    /// The basis that the rows of the table `module` are in, if it is not the residual stream's.
+    fn table_basis(&self, _module: &str, _cols: usize) -> Result<Option<Basis>> {
+        Ok(None)
+    }
 
     /// The linear layer `module`, whose outputs choose or weigh experts.
     fn router(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix>;

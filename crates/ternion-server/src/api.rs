@@ -32,6 +32,8 @@ pub struct Api {
     pub(crate) service: Service,
     pub(crate) latencies: Latencies,
     pub(crate) name: String,
+    /// The adapter that its requests take.
+    pub(crate) adapter: Option<Arc<str>>,
     pub(crate) defaults: Arc<Defaults>,
     pub(crate) spellings: Arc<Spellings>,
     pub(crate) store: Arc<Store>,
@@ -47,10 +49,17 @@ impl Api {
             service,
             latencies: Latencies::default(),
             name,
+            adapter: None,
             defaults: defaults.into(),
             store: Arc::default(),
             lease: Arc::default(),
         }
+    }
+
+    /// See [`Service::admit`].
+    pub(crate) fn admit(&self, requests: &mut [Request], choices: usize) -> ternion_service::Result<Admitted<'_>> {
+        requests.iter_mut().for_each(|request| request.adapter.clone_from(&self.adapter));
+        self.service.admit(requests, choices)
     }
 
     /// The engine takes over the lease, so a client that reads slowly keeps no model loaded.

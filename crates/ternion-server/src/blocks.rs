@@ -118,7 +118,7 @@ impl<N: ProtocolWriter> Blocks<N> {
         request.max_tokens = api.defaults.max_tokens(&request);
         request.sampling = request.sampling.or(&api.defaults.sampling);
         let names = N::NAMES.of(&request);
-        let admitted = api.service.admit(&[request], 1).map_err(|error| ApiError::of_service(error, names))?;
+        let admitted = api.admit(&mut [request], 1).map_err(|error| ApiError::of_service(error, names))?;
         writer.admit(api)?;
         record.set_unenforced(admitted.unenforced());
         let mut replies = api.queue(admitted);

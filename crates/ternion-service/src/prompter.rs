@@ -29,6 +29,8 @@ pub struct Prompter {
     /// That of a request without tools. With tools, trying the template may tell more.
     form: Form,
     defaults: GenerationDefaults,
+    /// The names of the adapters that requests may choose, in the order of their numbers.
+    adapters: Vec<String>,
     /// Made for the first request that has a grammar.
     grammars: OnceLock<ternion_text::Result<Grammars>>,
 }
@@ -73,6 +75,7 @@ impl Prompter {
             tokenizer,
             template,
             tool_template,
+            adapters: Vec::new(),
             form,
             template_source: None,
             special_tokens: BTreeMap::new(),
@@ -149,6 +152,17 @@ impl Prompter {
         Ok((infill.encode(prefix, suffix)?, infill.stop_tokens()))
     }
 
+    /// The same, for a model whose requests may choose among adapters of these names.
+    #[must_use]
+    pub fn with_adapters(self, adapters: Vec<String>) -> Self {
+        Self { adapters, ..self }
+    }
+
+    fn adapter_number(&self, name: &str) -> Result<usize> {
+        let unknown = || format!("the model has no adapter `{name:.200}`; it has {:?}", self.adapters);
+        Ok(1 + self.adapters.iter().position(|own| own == name).ok_or_else(|| Error::request("adapter", unknown()))?)
+    }
+
     fn template(&self, for_tools: bool) -> Result<&ChatTemplate> {
         let missing = || Error::request("messages", "this model has no chat template; it only continues text");
         let template = self.tool_template.as_ref().filter(|_| for_tools).or(self.template.as_ref());
@@ -189,6 +203,7 @@ impl Prompter {
             stop_tokens: [&usual_stops[..], &request.stop_tokens].concat(),
             min_tokens: request.min_tokens,
             cache_salt: request.cache_salt.clone(),
+            adapter: request.adapter.as_deref().map_or(Ok(0), |name| self.adapter_number(name))?,
             logprobs: request.logprobs,
             score_prompt: request.score_prompt,
             ..Default::default()

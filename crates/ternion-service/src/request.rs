@@ -62,6 +62,8 @@ pub struct Request {
     pub min_tokens: usize,
     /// Only requests with the same salt share cached prefixes.
     pub cache_salt: Option<Arc<str>>,
+    /// The name of one of the adapters that the model was loaded with.
+    pub adapter: Option<Arc<str>>,
     /// Takes the thinking out of a chat's text. Tools and schemas always do, and so does a model that marks its
     /// thinking with control tokens.
     pub separates_reasoning: bool,
@@ -86,6 +88,7 @@ impl Request {
             thinking_budget: None,
             min_tokens: 0,
             cache_salt: None,
+            adapter: None,
             separates_reasoning: false,
         }
     }

@@ -75,6 +75,12 @@ impl Request {
         self
     }
 
+    /// Takes the adapter that [`crate::ModelBuilder::named_adapter`] gave this name.
+    pub fn adapter(mut self, name: &str) -> Self {
+        self.inner.adapter = Some(name.into());
+        self
+    }
+
     /// Shares a [`crate::SharedModel`]'s prefix cache only with the requests that have the same salt.
     pub fn cache_salt(mut self, salt: &str) -> Self {
         self.inner.cache_salt = Some(salt.into());

@@ -7,6 +7,7 @@
 mod activation;
 mod attention;
 mod bandwidth;
+mod basis;
 mod cache;
 mod elementwise;
 mod experts;
@@ -80,6 +81,7 @@ fn run_basic<S: Simd>(mut cx: Context<'_, S>, op: &BasicOp) -> Result<()> {
         BasicOp::Gather { x, indices, out } => lookup::gather(cx, x, indices, out),
         BasicOp::Slice { x, heads, start, out } => reshaping::slice(cx, x, heads, start, out),
         BasicOp::Join { a, b, heads, out } => reshaping::join(cx, a, b, heads, out),
+        BasicOp::ChangeBasis { x, change, out } => basis::change_basis(cx, x, change, out),
         BasicOp::Replace { x, flags, replacements, out } => reshaping::replace(cx, x, flags, replacements, out),
         BasicOp::Pool { pooling, x, spans, skipped, out } => reshaping::pool(cx, pooling, x, [spans, skipped], out),
         BasicOp::Binary { operator, a, b, out } => elementwise::binary(cx, operator, a, b, out),

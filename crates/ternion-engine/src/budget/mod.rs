@@ -182,6 +182,7 @@ impl Budget {
             blocks,
             window: plan.window,
             long_from: plan.long_from,
+            adapters: plan.adapters,
             prefix_blocks: if follows_load { PREFIX_TOKENS / BLOCK_TOKENS } else { usize::MAX },
             beside_decode,
             recurrent: costs.state > 0,

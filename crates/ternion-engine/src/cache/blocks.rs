@@ -32,6 +32,8 @@ pub struct Salt {
     pub of_client: Option<Arc<str>>,
     /// See [`ternion_plan::Plan::long_from`].
     pub is_long: bool,
+    /// See [`crate::Request::adapter`].
+    pub adapter: usize,
 }
 
 impl Parent {

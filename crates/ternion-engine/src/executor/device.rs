@@ -155,6 +155,8 @@ impl Device {
         }
         self.backend.write(start, &self.staging)?;
         self.write(ports.records, cast_slice(&step.records))?;
+        self.write(ports.adapters, cast_slice(&step.adapters))?;
+        self.write(ports.output_adapters, cast_slice(&step.output_adapters))?;
         self.write(ports.positions_by_length, cast_slice(&step.positions_by_length))
     }
 

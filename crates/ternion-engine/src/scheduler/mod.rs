@@ -38,6 +38,8 @@ pub struct Resources {
     pub window: Option<usize>,
     /// See [`ternion_plan::Plan::long_from`].
     pub long_from: Option<usize>,
+    /// See [`ternion_plan::Plan::adapters`].
+    pub adapters: usize,
     /// The blocks that old prefixes may keep however light the load. Where memory is committed only as it is touched,
     /// this is less than the pool, whose other blocks are then used only as the load needs them.
     pub prefix_blocks: usize,

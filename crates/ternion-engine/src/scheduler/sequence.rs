@@ -79,7 +79,11 @@ impl Sequence {
             held_back: 0,
             crowded_out: 0,
             prefilled: 0,
-            salt: Salt { of_client: request.cache_salt.clone(), is_long: resources.is_long(prompt_len) },
+            salt: Salt {
+                of_client: request.cache_salt.clone(),
+                is_long: resources.is_long(prompt_len),
+                adapter: request.adapter,
+            },
             holding: Holding::default(),
             fed: 0,
             last_row: 0,

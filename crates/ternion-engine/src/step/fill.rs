@@ -25,6 +25,9 @@ impl Step {
             if scheduler.resources.long_from.is_some() {
                 self.set_length_of_last(salt.is_long);
             }
+            if scheduler.resources.adapters > 0 {
+                self.set_adapter_of_last(salt.adapter);
+            }
         }
 
         let draft_model = scheduler.resources.drafting.as_ref().and_then(|drafting| drafting.model.as_ref());

@@ -22,6 +22,9 @@ pub struct Step {
     pub positions: Vec<u32>,
     /// Empty unless the plan takes them.
     pub positions_by_length: Vec<[u32; 2]>,
+    /// Of each token and of each output. Empty unless the plan takes them.
+    pub adapters: Vec<u32>,
+    pub output_adapters: Vec<u32>,
     /// In each pool.
     pub table_starts: [Vec<u32>; 2],
     pub spans: Vec<[u32; 2]>,
@@ -93,6 +96,7 @@ impl Step {
             tokens: of(&self.tokens, &tokens),
             positions: of(&self.positions, &tokens),
             positions_by_length: of(&self.positions_by_length, &tokens),
+            adapters: of(&self.adapters, &tokens),
             table_starts: self.table_starts.each_ref().map(|starts| of(starts, &tokens)),
             tables: self.tables.clone(),
             spans,
@@ -107,6 +111,8 @@ impl Step {
         self.tokens.clear();
         self.positions.clear();
         self.positions_by_length.clear();
+        self.adapters.clear();
+        self.output_adapters.clear();
         self.table_starts.iter_mut().for_each(Vec::clear);
         self.spans.clear();
         self.slots.clear();
@@ -151,9 +157,15 @@ impl Step {
         self.positions_by_length.extend(new.map(|&at| if is_long { [0, at] } else { [at, 0] }));
     }
 
+    /// Says which adapter the sequence just added takes, for a plan that asks.
+    pub fn set_adapter_of_last(&mut self, adapter: usize) {
+        self.adapters.resize(self.tokens.len(), adapter as u32);
+    }
+
     /// Asks for a token to be sampled after the step's token at `row`, and returns its output row.
     pub fn output(&mut self, row: usize, settings: SamplingRow) -> u32 {
         self.output_rows.push(row as u32);
+        self.output_adapters.extend(self.adapters.get(row));
         self.settings.push(settings);
         if !self.penalties.is_empty() {
             self.penalties.push(PenaltyRow::NEUTRAL);

@@ -29,7 +29,8 @@ impl Folder {
             return shape.load(|part, rows, cols| self.alternating(block, part, [count, rows, cols]));
         }
         let fused = [FUSED].into_iter().chain(map.fused_experts).find(|names| names.iter().any(|name| has(name)));
-        let own = map.expert_parts.filter(|parts| parts.iter().any(|part| has(&format!("experts.0.{part}.weight"))));
+        let is_stored = |part: &&str| self.has_matrix(&format!("{block}.experts.0.{part}"));
+        let own = map.expert_parts.filter(|parts| parts.iter().any(is_stored));
         shape.load(|part, rows, cols| {
             let matrix = match fused {
                 Some([_, down]) if part == 2 => self.floats_or_fp8(&format!("{block}.{down}"), stacked(rows, cols))?,
@@ -89,9 +90,10 @@ impl Folder {
     fn stack(&self, modules: impl Iterator<Item = String>, shape: StackShape) -> Result<Matrix> {
         let mut experts: Vec<Matrix> = Vec::new();
         for module in modules {
-            let refuse = |problem: &str| Err(self.tensors.require(&format!("{module}.weight"))?.error(problem));
+            let refuse = |problem: &str| Err(self.refuse(&module, problem));
             let is_fp8 = self.tensors.find(&format!("{module}.weight")).is_some_and(|it| it.dtype == Dtype::F8_E4M3);
-            if !is_fp8 && self.tensors.has(&format!("{module}.weight_scale")) {
+            let has_integers = self.config.quantization.integers.is_some();
+            if !is_fp8 && !has_integers && self.tensors.has(&format!("{module}.weight_scale")) {
                 return refuse("has a `weight_scale`, and ternary experts are not supported");
             }
             let expert = self.matrix(&module, shape)?;

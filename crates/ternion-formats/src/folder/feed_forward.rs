@@ -18,7 +18,7 @@ impl Folder {
     ) -> Result<[Projection; 3]> {
         let fused = self.config.map.fused_feed_forward.filter(|fused| block.ends_with(fused.block));
         let split = fused.map_or(block.into(), |fused| fused.split_name(block));
-        let Some(fused) = fused.filter(|_| !self.tensors.has(&format!("{split}.gate_proj.weight"))) else {
+        let Some(fused) = fused.filter(|_| !self.has_matrix(&format!("{split}.gate_proj"))) else {
             let load = |part: usize, rows, cols| self.linear(&format!("{split}.{}", PARTS[part]), rows, cols, biased);
             return Ok([load(0, inner, hidden)?, load(1, inner, hidden)?, load(2, hidden, inner)?]);
         };

@@ -6,27 +6,31 @@ mod feed_forward;
 mod foreign;
 mod fp8;
 mod header;
+mod integers;
 mod names;
 mod ternary;
 mod trits;
 
+use std::fmt::Display;
 use std::path::Path;
 use std::sync::Arc;
 
 use safetensors::Dtype;
-use ternion_plan::{ByteSource, ExpertShape, ExpertStacks, InputPrecision, Layout, Matrix, Projection, WeightSource};
+use ternion_plan::{Basis, ByteSource, ExpertShape, ExpertStacks, Layout, Matrix, Projection, WeightSource};
 
 use crate::json::Object;
-use crate::packing::Quantization;
+use crate::packing::{OTHER_RELEASES, Quantization};
 use crate::tensor::Tensor;
 use crate::transpose::transpose;
-use crate::{Result, Weights, adapter, file, shards};
+use crate::{Error, Result, Weights, adapter, file, shards};
 pub use feed_forward::PARTS;
 pub use header::read_header;
 pub use names::{CentredNorms, FusedFeedForward, NESTED_BY_MLX, Prefixes, TensorMap, Tensors, spell};
 
 const EMBEDDING: &str = "model.embed_tokens";
 const HEAD: &str = "lm_head";
+/// What a module's matrix is called: as floats or most codes, by AWQ and GPTQ, and by compressed-tensors.
+const MATRIX_PARTS: [&str; 3] = ["weight", "qweight", "weight_packed"];
 
 /// A safetensors checkpoint in a layout that transformers or mlx-lm saves.
 pub struct Folder {
@@ -103,27 +107,76 @@ impl Folder {
         if let Some(format) = self.ternary_format(module)? {
             return self.ternary(module, StackShape::new(rows, cols), biased, format);
         }
-        let matrix = self.matrix(module, StackShape::new(rows, cols))?;
-        Ok(Projection { matrix, bias: self.bias(module, rows, biased)?, precision: InputPrecision::Float, norm: None })
+        let (matrix, basis) = self.matrix_and_basis(module, StackShape::new(rows, cols))?;
+        Ok(Projection { basis, ..Projection::new(matrix, self.bias(module, rows, biased)?) })
+    }
+
+    /// Whether `module` has a matrix, in any format.
+    fn has_matrix(&self, module: &str) -> bool {
+        MATRIX_PARTS.iter().any(|part| self.tensors.has(&format!("{module}.{part}")))
+    }
+
+    /// `problem` continues a sentence that starts with the name of the module's matrix.
+    fn refuse(&self, module: &str, problem: impl Display) -> Error {
+        let tensor = MATRIX_PARTS.iter().find_map(|part| self.tensors.find(&format!("{module}.{part}")));
+        tensor.map_or_else(|| self.tensors.error(format_args!("`{module}` {problem}")), |it| it.error(&problem))
+    }
+
+    /// The Hadamard rotation of the module's input, if config.json lists one.
+    fn rotation(&self, module: &str, cols: usize) -> Result<Option<Basis>> {
+        let name = format!("{module}.signs");
+        let Some(&block) = self.config.quantization.rotations.get(module) else {
+            let unlisted =
+                self.tensors.find(&name).map(|it| it.error("is for a rotation that config.json does not list"));
+            return unlisted.map_or(Ok(None), Err);
+        };
+        let tensor = self.tensors.require(&name)?;
+        let signs = self.floats(&name, &[cols])?;
+        if !Basis::suits(block, cols) {
+            return Err(
+                tensor.error(format_args!("is for blocks of {block}, which {cols} columns cannot be rotated in"))
+            );
+        }
+        if !self.is_outline && signs.iter().any(|sign| sign.abs() != 1.0) {
+            return Err(tensor.error("has other numbers than 1 and -1"));
+        }
+        Ok(Some(Basis { order: None, signs: Some(signs), block }))
     }
 
     /// The module under which the weights of `module` are stored. A tied table may be under either of its names.
     fn holder<'a>(&self, module: &'a str) -> &'a str {
-        let is_stored = |module: &&str| self.tensors.has(&format!("{module}.weight"));
+        let is_stored = |module: &&str| self.has_matrix(module);
         let is_tied = self.config.tied_head && [EMBEDDING, HEAD].contains(&module);
         [module, EMBEDDING, HEAD].into_iter().filter(|_| is_tied).find(is_stored).unwrap_or(module)
     }
 
-    /// A module's weights, in floats, FP8 or affine codes.
+    /// The weights of a module that takes its input as it is.
     fn matrix(&self, module: &str, shape: StackShape) -> Result<Matrix> {
-        let name = format!("{module}.weight");
-        match self.affine(module, shape)? {
-            Some(matrix) => Ok(matrix),
-            None if self.tensors.is_transposed(module) => {
-                Ok(transpose(self.dense(&name, StackShape::new(shape.cols, shape.rows))?))
-            }
-            None => self.floats_or_fp8(&name, shape),
+        match self.matrix_and_basis(module, shape)? {
+            (matrix, None) => Ok(matrix),
+            (_, Some(_)) => Err(self.refuse(
+                module,
+                format_args!("has act-order or a rotation, which experts and routers may not; {OTHER_RELEASES}"),
+            )),
         }
+    }
+
+    /// A module's weights, in floats, FP8 or affine codes, and the basis that they expect their input in.
+    fn matrix_and_basis(&self, module: &str, shape: StackShape) -> Result<(Matrix, Option<Basis>)> {
+        if shape.experts.is_none()
+            && let Some(found) = self.integers(module, shape)?
+        {
+            return Ok(found);
+        }
+        let name = format!("{module}.weight");
+        let matrix = match self.affine(module, shape)? {
+            Some(matrix) => matrix,
+            None if self.tensors.is_transposed(module) => {
+                transpose(self.dense(&name, StackShape::new(shape.cols, shape.rows))?)
+            }
+            None => self.floats_or_fp8(&name, shape)?,
+        };
+        Ok((matrix, self.rotation(module, shape.cols)?))
     }
 
     fn floats_or_fp8(&self, name: &str, shape: StackShape) -> Result<Matrix> {
@@ -174,7 +227,17 @@ impl WeightSource for Folder {
     }
 
     fn embedding(&self, module: &str, rows: usize, cols: usize) -> ternion_plan::Result<Matrix> {
-        Ok(self.matrix(self.holder(module), StackShape::new(rows, cols))?)
+        let holder = self.holder(module);
+        match self.matrix_and_basis(holder, StackShape::new(rows, cols))? {
+            (_, Some(basis)) if basis.order.is_some() || module != EMBEDDING => {
+                Err(self.refuse(holder, "has act-order or a rotation, which this table may not").into())
+            }
+            (matrix, _) => Ok(matrix),
+        }
+    }
+
+    fn table_basis(&self, module: &str, cols: usize) -> ternion_plan::Result<Option<Basis>> {
+        Ok(self.rotation(self.holder(module), cols)?)
     }
 
     fn router(&self, module: &str, rows: usize, cols: usize) -> ternion_plan::Result<Matrix> {

@@ -105,7 +105,11 @@ pub struct Tensors {
 
 impl Tensors {
     pub(super) fn read(folder: &Path, map: &'static TensorMap) -> Result<Self> {
-        let stored = shards::read_headers(folder)?;
+        Ok(Self::new(folder, shards::read_headers(folder)?, map))
+    }
+
+    /// Errors name `place`.
+    pub(crate) fn new(place: &Path, stored: HashMap<String, Arc<Tensor>>, map: &'static TensorMap) -> Self {
         let is_used = |prefixes: &Prefixes| {
             prefixes.first().is_some_and(|(_, start)| stored.keys().any(|name| name.starts_with(start)))
         };
@@ -114,7 +118,7 @@ impl Tensors {
             [] => NESTED.into_iter().find(is_used).unwrap_or_default(),
             own => own,
         };
-        Ok(Self { folder: folder.into(), stored, map, prefixes, used: RefCell::default() })
+        Self { folder: place.into(), stored, map, prefixes, used: RefCell::default() }
     }
 
     /// All of them, in no order.
@@ -133,11 +137,11 @@ impl Tensors {
         self.prefixes != self.map.mlx_prefixes && self.map.transposed.iter().any(|end| module.ends_with(end))
     }
 
-    pub(super) fn has(&self, name: &str) -> bool {
+    pub(crate) fn has(&self, name: &str) -> bool {
         self.find(name).is_some()
     }
 
-    pub(super) fn require(&self, name: &str) -> Result<&Arc<Tensor>> {
+    pub(crate) fn require(&self, name: &str) -> Result<&Arc<Tensor>> {
         let tensor = self.find(name).ok_or_else(|| {
             let name = self.spell(name);
             self.error(format_args!("tensor `{name}` is missing; do the weights match config.json?"))
@@ -149,14 +153,18 @@ impl Tensors {
     /// Those whose names start with `prefix`, and that have not been required.
     pub(super) fn unused(&self, prefix: &str) -> impl Iterator<Item = &Arc<Tensor>> {
         let prefix = self.spell(prefix);
-        self.iter().filter(move |tensor| {
+        self.all_unused().filter(move |tensor| {
             self.headless(&tensor.name).starts_with(self.headless(&prefix))
                 && !self.map.buffers.iter().any(|end| tensor.name.ends_with(end))
-                && !self.used.borrow().contains(&tensor.name)
         })
     }
 
-    pub(super) fn error(&self, problem: impl Display) -> Error {
+    /// All that have not been required.
+    pub(crate) fn all_unused(&self) -> impl Iterator<Item = &Arc<Tensor>> {
+        self.iter().filter(|tensor| !self.used.borrow().contains(&tensor.name))
+    }
+
+    pub(crate) fn error(&self, problem: impl Display) -> Error {
         Error::file(&self.folder, problem)
     }
 

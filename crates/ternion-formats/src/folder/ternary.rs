@@ -54,7 +54,8 @@ impl Folder {
         }
         let name = format!("{module}.rms_norm.weight");
         let norm = |eps| self.floats(&name, &[shape.cols]).map(|weight| InputNorm { weight, eps });
-        Ok(Projection { matrix, bias, precision: InputPrecision::Int8, norm: format.norm_eps.map(norm).transpose()? })
+        let norm = format.norm_eps.map(norm).transpose()?;
+        Ok(Projection { precision: InputPrecision::Int8, norm, ..Projection::new(matrix, bias) })
     }
 
     fn masters(&self, tensor: &Arc<Tensor>, shape: StackShape) -> Result<Matrix> {

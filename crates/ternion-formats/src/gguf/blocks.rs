@@ -6,6 +6,7 @@ use half::f16;
 use ternion_plan::{Affine, ByteSource, DType, Table};
 
 use super::types::Type;
+use crate::codes::write_stream;
 use crate::{fp4, lazy};
 
 /// The most weights in a block.
@@ -34,7 +35,7 @@ pub fn format(dtype: Type) -> Option<Affine> {
         Type::Q6_K => Affine::nested(6),
         Type::IQ4_NL | Type::IQ4_XS => Affine::tabled(Table::NonLinear),
         Type::MXFP4 => Affine::tabled(Table::Fp4),
-        Type::TQ1_0 | Type::TQ2_0 | Type::Q1_0 | Type::Q2_0_G128 => plain(2, 128),
+        Type::TQ1_0 | Type::TQ2_0 | Type::Q1_0 | Type::Q2_0_G128 | Type::PQ2_0 | Type::PTQ1_0 => plain(2, 128),
         Type::Q2_0 => plain(2, 64),
     })
 }
@@ -163,7 +164,13 @@ impl QuantBlock {
                 codes.fill(0);
                 plane::<1, 1, 1>(&bytes[2..], codes);
             }
-            Type::Q2_0 | Type::Q2_0_G128 => {
+            Type::PTQ1_0 => {
+                terms[0] = centred(half(26), 1);
+                base_three(&bytes[..16], &mut codes[..80]);
+                base_three(&bytes[16..24], &mut codes[80..120]);
+                base_three(&bytes[24..26], &mut codes[120..128]);
+            }
+            Type::Q2_0 | Type::Q2_0_G128 | Type::PQ2_0 => {
                 terms[0] = centred(half(0), 1);
                 plane::<2, 1, 0>(&bytes[2..], codes);
             }
@@ -191,27 +198,5 @@ fn base_three(bytes: &[u8], codes: &mut [u8]) {
         run.iter_mut()
             .zip(bytes)
             .for_each(|(code, byte)| *code = ((u16::from(byte.wrapping_mul(power)) * 3) >> 8) as u8);
-    }
-}
-
-/// Writes the codes as one stream of bits.
-fn write_stream(codes: &[u8], bits: usize, out: &mut [u8]) {
-    fn write<const BITS: usize>(codes: &[u8], out: &mut [u8]) {
-        for (&octet, out) in codes.as_chunks().0.iter().zip(out.as_chunks_mut::<BITS>().0) {
-            // Neighbours close up, in twos, fours and eights.
-            let mut word = u64::from_le_bytes(octet);
-            for (codes, lower) in [(1, 0x00ff_00ff_00ff_00ff), (2, 0x0000_ffff_0000_ffff), (4, 0xffff_ffff)] {
-                word = word & lower | (word & !lower) >> (codes * (8 - BITS));
-            }
-            out.copy_from_slice(&word.to_le_bytes()[..BITS]);
-        }
-    }
-    match bits {
-        2 => write::<2>(codes, out),
-        3 => write::<3>(codes, out),
-        4 => write::<4>(codes, out),
-        5 => write::<5>(codes, out),
-        6 => write::<6>(codes, out),
-        _ => out.copy_from_slice(codes),
     }
 }

@@ -4,6 +4,7 @@ mod blocks;
 mod header;
 mod names;
 mod reader;
+mod rotations;
 mod side;
 mod split;
 mod ternary;
@@ -14,10 +15,14 @@ mod weights;
 use std::path::{Path, PathBuf};
 
 pub use header::{Entry, Header};
+pub(crate) use names::Part;
 pub use names::{Fused, Names, TensorMap};
+pub use rotations::describes_rotations;
 pub use side::SideFile;
 pub use split::Tensors;
+pub(crate) use split::{Stored, read as read_parts};
 pub use text::{Conventions, Repair};
+pub(crate) use weights::expect_float;
 pub use weights::floats;
 
 use crate::json::Object;
@@ -54,7 +59,14 @@ impl Gguf {
     }
 
     /// The tensors, under the names that a model asks for.
-    pub fn into_weights(self, map: TensorMap) -> Box<dyn Weights> {
-        Box::new(weights::Mapped { path: self.path, map, tensors: self.tensors, used: Default::default() })
+    pub fn into_weights(self, map: TensorMap) -> Result<Box<dyn Weights>> {
+        let rotations = rotations::Rotations::read(&self.metadata)?;
+        Ok(Box::new(weights::Mapped {
+            path: self.path,
+            map,
+            tensors: self.tensors,
+            rotations,
+            used: Default::default(),
+        }))
     }
 }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use ternion_plan::ScanShape;
+
 use crate::rows;
 
 /// Modules as a model asks for them, and GGUF's names for them.
@@ -28,6 +30,8 @@ pub struct TensorMap {
     pub fused: Vec<Fused>,
     /// Modules in which the two halves of each head, which RoPE pairs, are interleaved; and the width of a head.
     pub interleaved: Vec<(&'static str, usize)>,
+    /// Set if the value heads of the delta rule take the key heads in turn, which is not their order in transformers.
+    pub tiled_heads: Option<ScanShape>,
     /// Whether the layers were trained on inputs that are int8 by token. Two-bit blocks with one scale then run so.
     pub has_int8_inputs: bool,
     /// Whether a feed-forward block's up projection may have the rows of its gate before its own.
@@ -47,7 +51,7 @@ pub struct Fused {
 }
 
 /// Where a projection's rows are.
-pub(super) struct Part {
+pub(crate) struct Part {
     pub module: String,
     /// All of that module's.
     pub rows: usize,
@@ -71,6 +75,7 @@ impl TensorMap {
             inner: Vec::new(),
             fused: Vec::new(),
             interleaved: Vec::new(),
+            tiled_heads: None,
             has_int8_inputs: false,
             has_gate_within_up: false,
             spare: Vec::new(),
@@ -92,7 +97,7 @@ impl TensorMap {
     }
 
     /// GGUF's name for a module or a tensor. One that it has no name for stays as it is, and is then found missing.
-    pub(super) fn stored(&self, name: &str, has: impl Fn(&str) -> bool) -> String {
+    pub(crate) fn stored(&self, name: &str, has: impl Fn(&str) -> bool) -> String {
         let suffix = [".weight", ".bias"].into_iter().find(|suffix| name.ends_with(suffix)).unwrap_or("");
         let module = &name[..name.len() - suffix.len()];
         let (table, start, module) = match module.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.')) {
@@ -103,8 +108,30 @@ impl TensorMap {
         listed.min_by_key(|module| !has(module)).map_or_else(|| name.into(), |module| module + suffix)
     }
 
+    /// Finds the gate, the up and the down of the stored `block`.
+    pub(crate) fn feed_forward(
+        &self,
+        block: &str,
+        hidden: usize,
+        inner: usize,
+        has: impl Fn(&str) -> bool,
+    ) -> [Part; 3] {
+        let parts = ["gate", "up", "down"];
+        let suffix = if parts.iter().any(|part| has(&format!("{block}_{part}_shexp"))) { "_shexp" } else { "" };
+        let [gate, up, down] = parts.map(|part| format!("{block}_{part}{suffix}"));
+        let [gate, up] = match self.has_gate_within_up && !has(&gate) {
+            true => [0, 1].map(|half| Part {
+                module: up.clone(),
+                rows: 2 * inner,
+                ranges: rows::of_part(1, &[inner; 2], half),
+            }),
+            false => [gate, up].map(|module| Part::whole(&module, inner)),
+        };
+        [gate, up, Part::whole(&down, hidden)]
+    }
+
     /// Finds the `rows` rows of the stored `module`, which a file may have reordered, or merged with those of others.
-    pub(super) fn locate(&self, module: &str, rows: usize, has: impl Fn(&str) -> bool) -> Part {
+    pub(crate) fn locate(&self, module: &str, rows: usize, has: impl Fn(&str) -> bool) -> Part {
         let (layer, name) = module.rsplit_once('.').unwrap_or(("", module));
         let within = |fused: &Fused| {
             let index = fused.parts.iter().position(|&(part, _)| part == name)?;

@@ -53,10 +53,9 @@ impl SideFile {
     /// Refuses to run it.
     pub fn refuse<T>(self, path: &Path) -> Result<T> {
         let (what, remedy) = match self {
-            Self::Adapter => (
-                "a LoRA adapter (`general.type` is `adapter`)",
-                "adapters are not supported yet, so merge it into its base model with `llama-export-lora`",
-            ),
+            Self::Adapter => {
+                ("a LoRA adapter (`general.type` is `adapter`)", "give its base as the model, and this with --adapter")
+            }
             Self::Projector => ("a projector for images or sound", "give the model that it goes with"),
             Self::ImportanceMatrix => ("an importance matrix", "give a model that was quantized with it"),
             Self::DraftHead => ("a head that drafts tokens for another model", "give that model"),

@@ -29,10 +29,12 @@ pub enum Type {
     Q2_0,
     /// Older files have blocks of 128 under the same number.
     Q2_0_G128,
+    PQ2_0,
+    PTQ1_0,
 }
 
 /// Each type's number, and the weights and the bytes of its blocks. Of two with one number, the first is the usual one.
-const TYPES: [(Type, u32, usize, usize); 22] = [
+const TYPES: [(Type, u32, usize, usize); 24] = [
     (Type::F32, 0, 1, 4),
     (Type::F16, 1, 1, 2),
     (Type::BF16, 30, 1, 2),
@@ -55,6 +57,8 @@ const TYPES: [(Type, u32, usize, usize); 22] = [
     (Type::Q1_0, 41, 128, 18),
     (Type::Q2_0, 42, 64, 18),
     (Type::Q2_0_G128, 42, 128, 34),
+    (Type::PQ2_0, 142, 128, 34),
+    (Type::PTQ1_0, 143, 128, 28),
 ];
 
 const UNSUPPORTED: [(u32, &str); 16] = [

@@ -5,9 +5,12 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use ternion_plan::{DType, ExpertShape, ExpertStacks, InputPrecision, Layout, Matrix, Projection, Stack, WeightSource};
+use ternion_plan::{
+    Basis, DType, ExpertShape, ExpertStacks, InputPrecision, Layout, Matrix, Projection, Stack, WeightSource,
+};
 
 use super::names::{Part, TensorMap};
+use super::rotations::{self, Rotations};
 use super::split::{Stored, Tensors};
 use super::types::Type;
 use super::{blocks, ternary};
@@ -20,6 +23,7 @@ pub struct Mapped {
     pub path: PathBuf,
     pub map: TensorMap,
     pub tensors: Tensors,
+    pub rotations: Rotations,
     /// The names of the tensors that have been found.
     pub used: RefCell<HashSet<String>>,
 }
@@ -53,8 +57,16 @@ impl Mapped {
         Ok(tensor)
     }
 
-    fn stack(&self, module: &str, [experts, rows, cols]: [usize; 3]) -> Result<Matrix> {
-        let tensor = self.weights(module, [experts, rows, cols])?;
+    /// A table, a router or experts. Only the embedding may be rotated.
+    fn stack(&self, module: &str, shape: [usize; 3]) -> Result<Matrix> {
+        let tensor = self.weights(module, shape)?;
+        if self.rotations.has(tensor) && tensor.name != rotations::TABLE {
+            return Err(tensor.error("is rotated, which experts and routers may not be"));
+        }
+        Self::matrix(tensor, shape)
+    }
+
+    fn matrix(tensor: &Arc<Stored>, [experts, rows, cols]: [usize; 3]) -> Result<Matrix> {
         let (layout, data) = match (float_type(tensor.dtype), blocks::format(tensor.dtype)) {
             (Some(dtype), _) => (Layout::Dense(dtype), tensor.clone() as _),
             (_, Some(affine)) => (Layout::Affine(affine), blocks::as_rows(tensor.clone(), tensor.dtype, affine, cols)),
@@ -74,13 +86,14 @@ impl Mapped {
         let picked = Vec::from_iter(ranges.iter().cloned().flatten());
         let bias = self.find(&format!("{module}.bias")).map(|bias| floats(bias, rows)).transpose()?;
         let bias = bias.map(|bias| picked.iter().map(|&row| bias[row]).collect());
+        let basis = self.rotations.of(tensor, cols, self.map.tiled_heads)?;
         let Some(scale) = scale else {
-            let matrix = rows::select(&self.stack(&module, [1, rows, cols])?, &ranges);
-            return Ok(Projection { matrix, bias, norm: None, precision: InputPrecision::Float });
+            let matrix = rows::select(&Self::matrix(tensor, [1, rows, cols])?, &ranges);
+            return Ok(Projection { basis, ..Projection::new(matrix, bias) });
         };
         let factor = self.find(&format!("{module}.scale")).map(|factor| floats(factor, 1)).transpose()?;
         let matrix = ternary::matrix(tensor.clone(), picked, cols, scale * factor.map_or(1.0, |factor| factor[0]))?;
-        Ok(Projection { matrix, bias, norm: None, precision: InputPrecision::Int8 })
+        Ok(Projection { basis, precision: InputPrecision::Int8, ..Projection::new(matrix, bias) })
     }
 }
 
@@ -89,10 +102,14 @@ fn float_type(dtype: Type) -> Option<DType> {
     floats.into_iter().find_map(|(stored, float)| (stored == dtype).then_some(float))
 }
 
+pub fn expect_float(tensor: &Stored) -> Result<DType> {
+    float_type(tensor.dtype)
+        .ok_or_else(|| tensor.error(format_args!("is {}, but must be F32, F16 or BF16", tensor.dtype)))
+}
+
 /// The `len` numbers of a small tensor, whatever its axes.
 pub fn floats(tensor: &Stored, len: usize) -> Result<Vec<f32>> {
-    let not_floats = || tensor.error(format_args!("is {}, but must be F32, F16 or BF16", tensor.dtype));
-    let dtype = float_type(tensor.dtype).ok_or_else(not_floats)?;
+    let dtype = expect_float(tensor)?;
     if tensor.len != (len * dtype.size()) as u64 {
         return Err(tensor.error(format_args!("has shape {:?}, but the metadata implies {len} numbers", tensor.shape)));
     }
@@ -109,21 +126,17 @@ impl WeightSource for Mapped {
         Ok(self.stack(&self.stored(module), [1, rows, cols])?)
     }
 
+    fn table_basis(&self, module: &str, cols: usize) -> ternion_plan::Result<Option<Basis>> {
+        Ok(self.rotations.of(self.require(&format!("{}.weight", self.stored(module)))?, cols, None)?)
+    }
+
     fn router(&self, module: &str, rows: usize, cols: usize) -> ternion_plan::Result<Matrix> {
         self.embedding(module, rows, cols)
     }
 
     fn feed_forward(&self, block: &str, hidden: usize, inner: usize, _: bool) -> ternion_plan::Result<[Projection; 3]> {
-        let block = self.stored(block);
-        let suffix = if self.has(&format!("{block}_down_shexp")) { "_shexp" } else { "" };
-        let load = |part, rows, cols| self.linear(Part::whole(&format!("{block}_{part}{suffix}"), rows), cols);
-        // Some families have the gate's rows before the up's, in one matrix.
-        if !self.has(&format!("{block}_gate{suffix}")) && self.map.has_gate_within_up {
-            let both = load("up", 2 * inner, hidden)?;
-            let [gate, up] = [0..inner, inner..2 * inner].map(|half| rows::select_rows(&both, &[half]));
-            return Ok([gate, up, load("down", hidden, inner)?]);
-        }
-        Ok([load("gate", inner, hidden)?, load("up", inner, hidden)?, load("down", hidden, inner)?])
+        let [gate, up, down] = self.map.feed_forward(&self.stored(block), hidden, inner, |module| self.has(module));
+        Ok([self.linear(gate, hidden)?, self.linear(up, hidden)?, self.linear(down, inner)?])
     }
 
     fn experts(&self, block: &str, shape: ExpertShape) -> ternion_plan::Result<ExpertStacks> {
@@ -158,6 +171,10 @@ impl WeightSource for Mapped {
 }
 
 impl Weights for Mapped {
+    fn gguf_map(&self) -> Option<&TensorMap> {
+        Some(&self.map)
+    }
+
     /// Nothing but the tensors says what a layer has, so one that is left over would have changed the result.
     fn check_unused(&self) -> Result<()> {
         let has_predictor = self.tensors.keys().any(|name| name.contains(".nextn."));

@@ -4,7 +4,8 @@
 use fancy_regex::Regex;
 use ternion_plan::Fp8;
 
-use super::OTHER_RELEASES;
+use super::integers::are_integers;
+use super::{OTHER_RELEASES, expect};
 use crate::Result;
 use crate::json::Object;
 
@@ -70,8 +71,11 @@ impl Fp8Schemes {
         for name in groups.keys() {
             let Some(group) = groups.object(name)? else { continue };
             let Some(weights) = group.object("weights")? else { continue };
+            if are_integers(&weights)? {
+                continue;
+            }
             if !is_fp8(&weights)? {
-                return Err(group.error("weights", format_args!("are not 8-bit floats; {OTHER_RELEASES}")));
+                return Err(group.error("weights", format_args!("are not integers or 8-bit floats; {OTHER_RELEASES}")));
             }
             expect(&weights, "strategy", &["tensor", "channel", "block"])?;
             let rounds_input = group.object("input_activations")?.as_ref().map(is_fp8).transpose()? == Some(true);
@@ -104,13 +108,4 @@ impl Fp8Schemes {
 
 fn is_fp8(numbers: &Object) -> Result<bool> {
     Ok(numbers.string("type")? == Some("float") && numbers.field("num_bits")?.unwrap_or(8) == 8)
-}
-
-/// The value of `key`, which must be one of `known` if it is there.
-fn expect<'a>(json: &Object, key: &str, known: &[&'a str]) -> Result<Option<&'a str>> {
-    let find = |value: &str| {
-        let found = known.iter().copied().find(|known| known.eq_ignore_ascii_case(value));
-        found.ok_or_else(|| json.error(key, format_args!("is `{value}`, which is not supported; {OTHER_RELEASES}")))
-    };
-    json.string(key)?.map(find).transpose()
 }

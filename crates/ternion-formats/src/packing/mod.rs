@@ -1,14 +1,20 @@
 //! The blocks of `config.json` that say how weights are packed.
 
 mod fp8;
+mod integers;
 mod mlx;
+mod rotations;
 mod ternary;
 
 pub use fp8::Fp8Schemes;
 pub(crate) use fp8::Scheme;
+pub use integers::Integers;
+pub(crate) use integers::Method;
 pub use mlx::Mlx;
 pub(crate) use mlx::Packing;
 pub use ternary::{LinearClass, Ternary};
+
+use std::collections::HashMap;
 
 use crate::json::Object;
 use crate::{Error, Result};
@@ -24,6 +30,10 @@ pub struct Quantization {
     pub mlx: Option<Mlx>,
     /// Eight-bit floats.
     pub fp8: Option<Fp8Schemes>,
+    /// AWQ, GPTQ, or compressed-tensors' integers.
+    pub integers: Option<Integers>,
+    /// The size of the Hadamard transform's blocks, for each module whose input is rotated.
+    pub rotations: HashMap<String, usize>,
 }
 
 impl Quantization {
@@ -38,14 +48,17 @@ impl Quantization {
         let mlx = config.object("quantization")?.or(mirror).map(|block| Mlx::parse(&block)).transpose()?;
 
         let fp8 = block.as_ref().map(|block| Fp8Schemes::parse(block, method)).transpose()?.flatten();
+        let integers = block.as_ref().map(|block| Integers::parse(block, method)).transpose()?.flatten();
         let ternary = match (&block, method) {
             (Some(block), Some("bitnet")) => Some(Ternary::parse(block)?),
             // Its tensors have names of their own, and say all that there is to know.
             (_, Some("mxfp4")) => None,
-            (Some(block), _) if mlx.is_none() && fp8.is_none() => return Err(refusal(block, method)),
+            (Some(block), _) if mlx.is_none() && fp8.is_none() && integers.is_none() => {
+                return Err(refusal(block, method));
+            }
             _ => None,
         };
-        Ok(Self { ternary, mlx, fp8 })
+        Ok(Self { ternary, mlx, fp8, integers, rotations: rotations::parse(file)? })
     }
 }
 
@@ -62,4 +75,13 @@ fn refusal(block: &Object, method: Option<&str>) -> Error {
         }
         (None, None) => block.missing("quant_method"),
     }
+}
+
+/// The value of `key`, which must be one of `known` if it is there.
+pub(crate) fn expect<'a>(json: &Object, key: &str, known: &[&'a str]) -> Result<Option<&'a str>> {
+    let find = |value: &str| {
+        let found = known.iter().copied().find(|known| known.eq_ignore_ascii_case(value));
+        found.ok_or_else(|| json.error(key, format_args!("is `{value}`, which is not supported; {OTHER_RELEASES}")))
+    };
+    json.string(key)?.map(find).transpose()
 }

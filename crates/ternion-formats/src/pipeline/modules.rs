@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::Value;
-use ternion_plan::{Activation, InputPrecision, Layout, Matrix, Pooling, Projection};
+use ternion_plan::{Activation, Layout, Matrix, Pooling, Projection};
 
 use super::{Head, Pipeline, Step, Task};
 use crate::folder::read_header;
@@ -182,6 +182,6 @@ impl<'a> ModuleWeights<'a> {
         let tensor = self.tensor(&format!("{module}.weight"), &[rows, cols])?;
         let matrix = Matrix::new(rows, cols, Layout::Dense(tensor.expect_float()?), tensor.clone());
         let bias = biased.then(|| self.vector(&format!("{module}.bias"), rows)).transpose()?;
-        Ok(Projection { matrix, bias, precision: InputPrecision::Float, norm: None })
+        Ok(Projection::new(matrix, bias))
     }
 }

@@ -1,13 +1,18 @@
-//! Floats to 4- or 8-bit affine codes, with the same bytes as MLX's `quantize` gives on a CPU.
+//! Floats to affine codes. Eight bits get the bytes that MLX's `quantize` gives on a CPU. With fewer, each group's scale
+//! and bias are fitted by least squares.
 
-use ternion_plan::{Affine, Error, Layout, Matrix};
+use half::{bf16, f16};
+use ternion_plan::{Affine, DType, Error, Layout, Matrix};
 
+use crate::codes::write_stream;
 use crate::{lazy, numbers};
 
 /// Keeps the step of a constant group from being zero.
 const LEAST_STEP: f32 = 1e-7;
 /// Adding 2^23 to a small number rounds it, ties to even, into the low bits. Unlike a call, that vectorizes.
 const ROUNDER: f32 = 8_388_608.0;
+/// A fit starts from a grid that falls short of a group's extremes by this part of a step. Few weights lie out there.
+const OVERHANG: f32 = 0.3;
 
 /// `matrix`, whose floats are of the type of the scales, as `affine`. Errors call it `name`.
 pub fn lazily(name: &str, matrix: Matrix, affine: Affine) -> Matrix {
@@ -28,35 +33,84 @@ pub fn lazily(name: &str, matrix: Matrix, affine: Affine) -> Matrix {
 }
 
 fn encode_row(row: &[f32], affine: Affine, out: &mut [u8]) {
-    let (codes, parameters) = out.split_at_mut(affine.row_parts(row.len())[0]);
+    let (stream, parameters) = out.split_at_mut(affine.row_parts(row.len())[0]);
     let top = ((1 << affine.bits) - 1) as f32;
     let groups = row.len() / affine.group;
     let mut scales_and_biases = vec![0.0; 2 * groups];
-    let group_codes = codes.chunks_mut(affine.group * affine.bits / 8);
-    for (index, (weights, codes)) in row.chunks(affine.group).zip(group_codes).enumerate() {
-        // The codes are chosen before the scale and the bias are rounded to their type.
-        let (scale, bias) = grid(weights, top);
+    let mut codes = vec![0; row.len()];
+    for (index, (weights, codes)) in row.chunks(affine.group).zip(codes.chunks_mut(affine.group)).enumerate() {
+        let pairs = codes.iter_mut().zip(weights);
+        let (scale, bias) = if affine.bits == 8 { grid(range(weights), top) } else { fit(weights, top, affine.scales) };
         (scales_and_biases[index], scales_and_biases[groups + index]) = (scale.into(), bias.into());
-        let code = |weight: f32| (((weight - bias) / scale).clamp(0.0, top) + ROUNDER).to_bits() as u8;
-        if affine.bits == 8 {
-            codes.iter_mut().zip(weights).for_each(|(byte, &weight)| *byte = code(weight));
-        } else {
-            let pairs = codes.iter_mut().zip(weights.as_chunks().0);
-            pairs.for_each(|(byte, &[low, high])| *byte = code(low) | code(high) << 4);
-        }
+        pairs.for_each(|(code, weight)| *code = (((weight - bias) / scale).clamp(0.0, top) + ROUNDER).to_bits() as u8);
     }
+    write_stream(&codes, affine.bits, stream);
     parameters.copy_from_slice(&affine.scales.encode(&scales_and_biases));
 }
 
-/// The scale and the bias of a group. Code 0 is its weight farthest from zero, and zero itself lies on the grid.
-fn grid(weights: &[f32], top: f32) -> (f32, f32) {
-    let (least, most) = (extreme(weights, |a, b| a < b), extreme(weights, |a, b| a > b));
+/// The scale and the bias of a group: the line through its weights by their codes on a first grid. Of two such grids, one
+/// suits a bell curve, and the other, which has zero on it, a group with an outlier. More rounds gain next to nothing.
+fn fit(weights: &[f32], top: f32, dtype: DType) -> (f32, f32) {
+    let range @ [least, most] = range(weights);
+    let step = (most - least) / (top + 2.0 * OVERHANG);
+    if step < LEAST_STEP {
+        return (LEAST_STEP, least);
+    }
+    let [even, with_zero] = [(step, least + OVERHANG * step), grid(range, top)].map(|it| Line::new(weights, it, top));
+    let Line { scale, mean_code, mean_weight, .. } = if with_zero.error < even.error { with_zero } else { even };
+    // They are rounded to their type here, so that the final codes make up for that.
+    let stored = |number: f32| match dtype {
+        DType::F16 => f16::from_f32(number).to_f32(),
+        DType::BF16 => bf16::from_f32(number).to_f32(),
+        DType::F32 | DType::I8 | DType::U32 => number,
+    };
+    (stored(scale), stored(mean_weight - mean_code * stored(scale)))
+}
+
+/// The least-squares line through some weights, by their codes.
+struct Line {
+    scale: f32,
+    mean_code: f32,
+    mean_weight: f32,
+    /// Its mean squared error, less the weights' variance.
+    error: f32,
+}
+
+impl Line {
+    /// With the codes of a grid that has this step and this bias.
+    fn new(weights: &[f32], (step, bias): (f32, f32), top: f32) -> Self {
+        let per_step = step.recip();
+        // Of the codes, their squares, the weights in steps, and the products of the two. Each has lanes, to vectorize.
+        let mut sums = [[0.0; 8]; 4];
+        for run in weights.as_chunks::<8>().0 {
+            for (lane, weight) in run.iter().enumerate() {
+                let steps = (weight - bias) * per_step;
+                let code = (steps.clamp(0.0, top) + ROUNDER) - ROUNDER;
+                sums[0][lane] += code;
+                sums[1][lane] += code * code;
+                sums[2][lane] += steps;
+                sums[3][lane] += code * steps;
+            }
+        }
+        let [code, square, steps, product] = sums.map(|lanes| lanes.iter().sum::<f32>() / weights.len() as f32);
+        let covariance = (product - code * steps) * step;
+        let scale = covariance / (square - code * code);
+        Self { scale, mean_code: code, mean_weight: bias + steps * step, error: -scale * covariance }
+    }
+}
+
+/// Those that MLX gives it, before they are rounded. Code 0 is its weight farthest from zero, and zero itself lies on the grid.
+fn grid([least, most]: [f32; 2], top: f32) -> (f32, f32) {
     let step = ((most - least) / top).max(LEAST_STEP);
     let (edge, step) = if least.abs() > most.abs() { (least, step) } else { (most, -step) };
     match (edge / step).round_ties_even() {
         0.0 => (step, 0.0),
         steps => (edge / steps, edge),
     }
+}
+
+fn range(weights: &[f32]) -> [f32; 2] {
+    [extreme(weights, |a, b| a < b), extreme(weights, |a, b| a > b)]
 }
 
 /// Keeps eight candidates, so that the loop vectorizes.

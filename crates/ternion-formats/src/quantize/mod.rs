@@ -4,15 +4,46 @@ mod encode;
 
 use std::cell::Cell;
 
-use ternion_plan::{Affine, ExpertShape, ExpertStacks, Layout, Matrix, Projection, Result, Stack, WeightSource};
+use ternion_plan::{Affine, Basis, ExpertShape, ExpertStacks, Layout, Matrix, Projection, Result, Stack, WeightSource};
 
-/// A width to quantize to.
+use self::Sensitivity::{Extreme, High, Low, Middling};
+
+/// A width to quantize to. Some matrices get more: see [`Quantizer`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Bits {
     /// Codes from 0 to 15.
     Four = 4,
+    /// Codes from 0 to 63.
+    Six = 6,
     /// Codes from 0 to 255.
     Eight = 8,
+}
+
+/// How much a matrix's errors move a model's answers, for its size.
+#[derive(Clone, Copy)]
+enum Sensitivity {
+    /// What widens the residual stream, whose errors are spread over many columns, and a table that is only looked up in.
+    Low,
+    /// Attention's projections, and those that write to the residual stream.
+    Middling,
+    /// The head, whose errors reach the logits as they are.
+    High,
+    /// A router, since a wrong expert costs much.
+    Extreme,
+}
+
+/// The ends of the modules that widen the residual stream, apart from the gates and ups of gated blocks.
+const WIDENING: [&str; 3] = ["up_proj", "c_fc", "in_proj"];
+
+impl Bits {
+    fn of(self, sensitivity: Sensitivity) -> usize {
+        let by_sensitivity = match self {
+            Self::Four => [4, 5, 6, 8],
+            Self::Six => [6, 6, 8, 8],
+            Self::Eight => [8; 4],
+        };
+        by_sensitivity[sensitivity as usize]
+    }
 }
 
 /// The size of the groups in rows of `cols`, if there is one that divides them.
@@ -20,19 +51,20 @@ pub fn group_for(cols: usize) -> Option<usize> {
     [64, 32].into_iter().find(|&group| cols.is_multiple_of(group))
 }
 
-/// Another source, with its float matrices made affine. Routers get 8 bits, since a wrong expert costs much.
+/// Another source, with its float matrices made affine. A matrix gets its width by its part in the model.
 pub struct Quantizer<'a> {
     source: &'a dyn WeightSource,
     bits: Bits,
+    tied_head: bool,
     quantized: Cell<usize>,
     packed: Cell<usize>,
     indivisible: Cell<usize>,
 }
 
 impl<'a> Quantizer<'a> {
-    /// Matrices that are packed already stay as they are.
-    pub fn new(source: &'a dyn WeightSource, bits: Bits) -> Self {
-        Self { source, bits, quantized: Cell::new(0), packed: Cell::new(0), indivisible: Cell::new(0) }
+    /// Matrices that are packed already stay as they are. With a `tied_head`, the embedding counts as a head.
+    pub fn new(source: &'a dyn WeightSource, bits: Bits, tied_head: bool) -> Self {
+        Self { source, bits, tied_head, quantized: Cell::new(0), packed: Cell::new(0), indivisible: Cell::new(0) }
     }
 
     /// Warns of the matrices asked for so far that were left as they are.
@@ -47,10 +79,11 @@ impl<'a> Quantizer<'a> {
         }
     }
 
-    fn matrix(&self, name: &str, matrix: Matrix, bits: Bits) -> Matrix {
+    fn matrix(&self, name: &str, matrix: Matrix, sensitivity: Sensitivity) -> Matrix {
+        let bits = self.bits.of(sensitivity);
         let (count, matrix) = match (matrix.layout, group_for(matrix.cols)) {
             (Layout::Dense(scales), Some(group)) => {
-                (&self.quantized, encode::lazily(name, matrix, Affine::plain(bits as usize, group, scales)))
+                (&self.quantized, encode::lazily(name, matrix, Affine::plain(bits, group, scales)))
             }
             (Layout::Dense(_), None) => (&self.indivisible, matrix),
             (Layout::Ternary(_) | Layout::Affine(_) | Layout::Fp8(_), _) => (&self.packed, matrix),
@@ -59,22 +92,32 @@ impl<'a> Quantizer<'a> {
         matrix
     }
 
-    fn layer(&self, name: &str, projection: Projection) -> Projection {
-        Projection { matrix: self.matrix(name, projection.matrix, self.bits), ..projection }
+    fn layer(&self, name: &str, projection: Projection, sensitivity: Sensitivity) -> Projection {
+        Projection { matrix: self.matrix(name, projection.matrix, sensitivity), ..projection }
     }
 }
 
 impl WeightSource for Quantizer<'_> {
     fn projection(&self, module: &str, rows: usize, cols: usize, biased: bool) -> Result<Projection> {
-        Ok(self.layer(module, self.source.projection(module, rows, cols, biased)?))
+        let sensitivity = match module {
+            "lm_head" => High,
+            _ if WIDENING.iter().any(|end| module.ends_with(end)) => Low,
+            _ => Middling,
+        };
+        Ok(self.layer(module, self.source.projection(module, rows, cols, biased)?, sensitivity))
     }
 
     fn embedding(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {
-        Ok(self.matrix(module, self.source.embedding(module, rows, cols)?, self.bits))
+        let sensitivity = if self.tied_head && module == "model.embed_tokens" { High } else { Low };
+        Ok(self.matrix(module, self.source.embedding(module, rows, cols)?, sensitivity))
+    }
+
+    fn table_basis(&self, module: &str, cols: usize) -> Result<Option<Basis>> {
+        self.source.table_basis(module, cols)
     }
 
     fn router(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {
-        Ok(self.matrix(module, self.source.router(module, rows, cols)?, Bits::Eight))
+        Ok(self.matrix(module, self.source.router(module, rows, cols)?, Extreme))
     }
 
     fn float_router(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {
@@ -82,13 +125,19 @@ impl WeightSource for Quantizer<'_> {
     }
 
     fn feed_forward(&self, block: &str, hidden: usize, inner: usize, biased: bool) -> Result<[Projection; 3]> {
-        Ok(self.source.feed_forward(block, hidden, inner, biased)?.map(|part| self.layer(block, part)))
+        let [gate, up, down] = self.source.feed_forward(block, hidden, inner, biased)?;
+        Ok([self.layer(block, gate, Low), self.layer(block, up, Low), self.layer(block, down, Middling)])
     }
 
     fn experts(&self, block: &str, shape: ExpertShape) -> Result<ExpertStacks> {
         let ExpertStacks { gate, up, down } = self.source.experts(block, shape)?;
-        let quantize = |stack: Stack| Stack { matrix: self.matrix(block, stack.matrix, self.bits), ..stack };
-        Ok(ExpertStacks { gate: gate.map(quantize), up: quantize(up), down: quantize(down) })
+        let quantize =
+            |stack: Stack, sensitivity| Stack { matrix: self.matrix(block, stack.matrix, sensitivity), ..stack };
+        Ok(ExpertStacks {
+            gate: gate.map(|gate| quantize(gate, Low)),
+            up: quantize(up, Low),
+            down: quantize(down, Middling),
+        })
     }
 
     fn convolution(&self, module: &str, channels: usize, taps: usize) -> Result<Vec<f32>> {

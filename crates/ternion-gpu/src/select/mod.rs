@@ -2,6 +2,7 @@
 
 mod affine_gemv;
 mod attention;
+mod basis;
 mod elementwise;
 mod experts;
 mod float_gemm;
@@ -76,6 +77,7 @@ impl Selector {
             BasicOp::Gather { x, indices, out } => elementwise::gather(x, indices, out),
             BasicOp::Slice { x, heads, start, out } => elementwise::slice(x, heads, start, out),
             BasicOp::Join { a, b, heads, out } => elementwise::join(a, b, heads, out),
+            BasicOp::ChangeBasis { x, change, out } => basis::change_basis(x, change, out),
             BasicOp::Replace { x, flags, replacements, out } => elementwise::replace(x, flags, replacements, out),
             BasicOp::Pool { pooling, x, spans, skipped, out } => elementwise::pool(pooling, x, [spans, skipped], out),
             BasicOp::Binary { operator, a, b, out } => elementwise::binary(operator, a, b, out),

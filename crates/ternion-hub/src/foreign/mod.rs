@@ -5,11 +5,11 @@ mod ollama;
 
 use std::ffi::OsString;
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use ternion_formats::GenerationDefaults;
 
-use crate::{Error, Result};
+use crate::Result;
 
 /// A program that keeps models.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,12 +51,9 @@ impl Foreign {
         [&self.name].into_iter().chain(&self.aliases).any(|own| own.eq_ignore_ascii_case(name))
     }
 
-    /// Its path, unless it would not run there as it does for its owner.
-    pub fn runnable_path(&self) -> Result<PathBuf> {
-        if !self.modelfile.has_adapter {
-            return Ok(self.path.clone());
-        }
-        Err(Error::Name(format!("{} has a LoRA adapter, and adapters are not supported yet", self.name)))
+    /// The adapter that its owner runs it with, if any.
+    pub fn adapter(&self) -> Option<&Path> {
+        self.modelfile.adapter.as_deref()
     }
 
     /// Puts its owner's system prompt and settings for it ahead of the checkpoint's.

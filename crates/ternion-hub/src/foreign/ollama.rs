@@ -19,7 +19,7 @@ const SYSTEM_STORE: &str = "/usr/share/ollama/.ollama/models";
 /// The layers that go with the weights.
 #[derive(Clone, Debug, Default)]
 pub struct Modelfile {
-    pub has_adapter: bool,
+    pub adapter: Option<PathBuf>,
     system: Option<PathBuf>,
     parameters: Option<PathBuf>,
 }
@@ -58,11 +58,7 @@ fn read(store: &Path, manifest: &str) -> Option<Foreign> {
         owner: Owner::Ollama,
         bytes: file::len(&path),
         path,
-        modelfile: Modelfile {
-            has_adapter: blob("adapter").is_some(),
-            system: blob("system"),
-            parameters: blob("params"),
-        },
+        modelfile: Modelfile { adapter: blob("adapter"), system: blob("system"), parameters: blob("params") },
     })
 }
 

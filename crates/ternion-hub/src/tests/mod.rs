@@ -298,16 +298,31 @@ fn an_unsupported_model_is_refused_before_its_weights() {
 }
 
 #[test]
+fn an_adapter_is_fetched_without_any_base_and_then_needs_no_hub() {
+    let mut setup = Setup::new();
+    let fetch = |setup: &Setup| {
+        super::adapters::fetch(Name::parse(MODEL).unwrap(), CHECKS, &setup.settings, &mut Recorder::default())
+    };
+    refused(fetch(&setup), &["owner/name is no adapter"]);
+    setup.put("adapter_config.json", "{}").put("adapters.safetensors", "deltas");
+    let folder = fetch(&setup).unwrap();
+    assert_eq!(std::fs::read(folder.join("adapters.safetensors")).unwrap(), b"deltas");
+    assert!(!folder.join(WEIGHTS).exists());
+    setup.settings.offline = true;
+    assert_eq!(fetch(&setup).unwrap(), folder);
+}
+
+#[test]
 fn an_adapter_is_refused_before_any_weights_and_a_cached_base_is_no_answer() {
     let setup = Setup::new();
     setup.fetch().unwrap();
     // Only its config, as a merge leaves it.
     setup.commit("beef").put("adapter_config.json", r#"{"base_model_name_or_path": "owner/base"}"#).fetch().unwrap();
     setup.commit("f00d").put("adapter_model.safetensors", "deltas").put(WEIGHTS, "new").requests();
-    refused(setup.fetch(), &["owner/name has a LoRA adapter", "merge_and_unload", "hf download owner/name"]);
+    refused(setup.fetch(), &["owner/name has a LoRA adapter", "--adapter", "hf download owner/name"]);
     setup.commit("fade").without(CONFIG).without(WEIGHTS);
     for fault in [Fault::None, Fault::NoListing] {
-        refused(setup.fault(fault).fetch(), &["owner/name is a LoRA adapter for owner/base", "merge_and_unload"]);
+        refused(setup.fault(fault).fetch(), &["owner/name is a LoRA adapter for owner/base", "--adapter"]);
     }
     assert_eq!(setup.transfers(), [0; 0]);
 }

@@ -46,7 +46,7 @@ impl Conversion {
             return Err(Error::file(source, NO_ENCODERS));
         }
 
-        let quantizer = Quantizer::new(&*checkpoint.weights, bits);
+        let quantizer = Quantizer::new(&*checkpoint.weights, bits, checkpoint.config.tied_head);
         let export = Export::new(&json, &checkpoint.config)?;
         let gatherer = Gatherer::new(&export, &quantizer);
         record(&checkpoint.config, &gatherer)?;
@@ -101,7 +101,7 @@ pub fn check_conversion(json: &Object) -> Result<()> {
         let key = if json.mentions("quantization_config") { "quantization_config" } else { "model_type" };
         return Err(json.error(key, format_args!("is that of a ternary model; {REMEDY}")));
     }
-    if packing.mlx.is_some() || packing.fp8.is_some() {
+    if packing.mlx.is_some() || packing.fp8.is_some() || packing.integers.is_some() {
         let key = if packing.mlx.is_some() { "quantization" } else { "quantization_config" };
         return Err(json.error(key, format_args!("says that the model is already quantized; {REMEDY}")));
     }

@@ -2,6 +2,7 @@
 //!
 //! Its RoPE has three position axes for images. For text they are equal, which is plain RoPE. The vision tower and the
 //! layers that predict further tokens are not loaded. In GGUF, the value heads take the key heads in turn.
+//! Ternary Bonsai 2 is this family with rotated weights, which are a matter of its files.
 
 use ternion_plan::{Projection, ScanShape, Value};
 
@@ -13,7 +14,7 @@ use crate::layers::GatedDelta;
 pub const FAMILY: Family = Family {
     safetensors: SAFETENSORS,
     gguf: Some(GgufForm { keys: qwen2_moe::GGUF_KEYS, ..GgufForm::new(&["qwen35"], from_gguf) }),
-    ..Family::new(&["qwen3_5", "qwen3_5_text"], dense_defaults, dense_from_config)
+    ..Family::new(&["qwen3_5", "qwen3_5_text", "prism_hadamard_qwen35"], dense_defaults, dense_from_config)
 };
 
 pub const WITH_EXPERTS: Family = Family {
@@ -109,10 +110,11 @@ const GGUF_NAMES: gguf::Names =
 fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)> {
     let mut decoder = file.decoder()?;
     let (mixers, mut tensors) = qwen3_next::mixers_from_gguf(file, &mut decoder, file.architecture != NEXT)?;
-    if let Some(GatedDelta { shape, .. }) = mixers.recurrence() {
+    if let Some(&GatedDelta { shape, .. }) = mixers.recurrence() {
         // In Qwen3-Next's files, each key head has the betas of its value heads, and then their steps.
         let sharing = shape.heads / shape.key_heads;
         let parts = vec![("ssm_beta", sharing), ("ssm_alpha", sharing)];
+        tensors.tiled_heads = Some(shape).filter(|_| shape.alternating && sharing > 1);
         tensors.fused.push(gguf::Fused { name: "ssm_ba", runs: shape.key_heads, parts });
     }
     let blocks = qwen2_moe::blocks_from_gguf(file, &decoder, true)?;

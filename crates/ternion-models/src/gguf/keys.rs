@@ -36,6 +36,9 @@ impl Metadata<'_> {
     }
 
     fn accepts(&self, own: &[&str], key: &str, value: &Value) -> bool {
+        if ternion_formats::gguf::describes_rotations(self.entries, key) {
+            return true;
+        }
         let number = |value: &Value| value.as_f64().or(value.as_bool().map(f64::from));
         let Some(suffix) = key.strip_prefix(self.architecture).and_then(|rest| rest.strip_prefix('.')) else {
             return number(value) == Some(0.0) || !TRANSFORMS.iter().any(|word| key.contains(word));

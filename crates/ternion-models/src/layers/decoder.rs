@@ -5,6 +5,8 @@ use ternion_plan::{Activation, LinearLayer, Value, Weight};
 
 use super::{Net, Recorded};
 
+const TABLE: &str = "model.embed_tokens";
+
 #[derive(Clone, Copy, Debug)]
 pub struct Decoder {
     pub vocab_size: usize,
@@ -26,8 +28,10 @@ pub struct Decoder {
 impl Decoder {
     /// The embedding table, and the embeddings of the step's tokens.
     pub fn embed(&self, net: &mut Net<'_>) -> Recorded<(Weight, Value)> {
-        let table = net.embedding("model.embed_tokens", self.vocab_size, self.hidden_size)?;
-        Ok((table, net.plan.embed(table.scaled(self.embedding_scale))))
+        let table = net.embedding(TABLE, self.vocab_size, self.hidden_size)?;
+        let x = net.plan.embed(table.scaled(self.embedding_scale));
+        let basis = net.weights.table_basis(TABLE, self.hidden_size)?;
+        Ok((table, basis.map_or(x, |basis| net.plan.restore_basis(x, basis))))
     }
 
     /// The rows of `x` that the dense block which ends `layer` must take. No other token reads the result of the last
@@ -51,29 +55,31 @@ impl Decoder {
             true => LinearLayer::tied(table.scaled(self.head_scale())),
             false => net.plan.layer(net.load("lm_head", x, self.vocab_size, false)?, self.head_scale()),
         };
-        Ok(self.apply_head(net, head, x))
+        self.apply_head(net, head, x)
     }
 
     /// Likewise, for only these `tokens`, each of which is in the vocabulary.
     pub fn logits_of(&self, net: &mut Net<'_>, tokens: &[u32], x: Value) -> Recorded {
         let rows = Vec::from_iter(tokens.iter().map(|&token| token as usize..token as usize + 1));
         let head = if net.tied_head {
-            let table = net.load_table("model.embed_tokens", self.vocab_size, self.hidden_size)?;
+            let table = net.load_table(TABLE, self.vocab_size, self.hidden_size)?;
             LinearLayer::tied(net.plan.matrix(select(&table, &rows)).scaled(self.head_scale()))
         } else {
             net.plan.layer(select_rows(&net.load("lm_head", x, self.vocab_size, false)?, &rows), self.head_scale())
         };
-        Ok(self.apply_head(net, head, x))
+        self.apply_head(net, head, x)
     }
 
     fn head_scale(&self) -> f32 {
         self.logit_scale / self.logit_cap.unwrap_or(1.0)
     }
 
-    fn apply_head(&self, net: &mut Net<'_>, head: LinearLayer, x: Value) -> Value {
+    fn apply_head(&self, net: &mut Net<'_>, head: LinearLayer, x: Value) -> Recorded {
+        let basis = if net.tied_head { net.weights.table_basis(TABLE, self.hidden_size)? } else { None };
+        let x = basis.map_or(x, |basis| net.plan.change_basis(x, basis));
         let [logits] = net.plan.project(x, [head]);
-        let Some(cap) = self.logit_cap else { return logits };
+        let Some(cap) = self.logit_cap else { return Ok(logits) };
         let bounded = net.plan.activate(Activation::Tanh, logits);
-        net.plan.scale(bounded, cap)
+        Ok(net.plan.scale(bounded, cap))
     }
 }

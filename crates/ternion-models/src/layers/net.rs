@@ -1,7 +1,7 @@
 //! A plan while it is being recorded, and the weights that go into it: projections, norms and vectors.
 
 use ternion_formats::rows::{of_part, select_rows};
-use ternion_plan::{Builder, Error, InputPrecision, Layout, Matrix, Norm, Projection, Value, Weight, WeightSource};
+use ternion_plan::{Builder, Error, Layout, Matrix, Norm, Projection, Value, Weight, WeightSource};
 
 /// What recording gives, unless a weight is missing or has the wrong shape.
 pub type Recorded<T = Value> = ternion_plan::Result<T>;
@@ -131,13 +131,13 @@ impl<'a> Net<'a> {
     /// A projection to a logit for each of `experts`.
     pub fn load_router(&self, module: &str, input: Value, experts: usize) -> Recorded<Projection> {
         let matrix = self.weights.router(&self.path(module), experts, input.width)?;
-        Ok(Projection { matrix, bias: None, precision: InputPrecision::Float, norm: None })
+        Ok(Projection::new(matrix, None))
     }
 
     /// Likewise, for one that is not to be quantized.
     pub fn load_float_router(&self, module: &str, input: Value, experts: usize) -> Recorded<Projection> {
         let matrix = self.weights.float_router(&self.path(module), experts, input.width)?;
-        Ok(Projection { matrix, bias: None, precision: InputPrecision::Float, norm: None })
+        Ok(Projection::new(matrix, None))
     }
 
     /// Applies each of `projections` to `x`, in as few matmuls as their formats allow.

@@ -85,8 +85,8 @@ fn the_text_part_of_a_vision_model_is_read() {
     assert_eq!((Recorded::of(&checkpoint.config).sizes[1], checkpoint.config.tied_head), (1024, true));
     assert_eq!(checkpoint.generation.stop_tokens, [7]);
     refused(read("qwen3_5", json!({"text_config": {"head_dim": 0}})), &["`text_config.head_dim` must be"]);
-    let packed = json!({"text_config": {}, "quantization_config": {"quant_method": "awq"}});
-    refused(read("qwen3_5", packed), &["`quantization_config.quant_method` is `awq`"]);
+    let packed = json!({"text_config": {}, "quantization_config": {"quant_method": "hqq"}});
+    refused(read("qwen3_5", packed), &["`quantization_config.quant_method` is `hqq`"]);
 }
 
 #[test]

@@ -113,7 +113,7 @@ fn what_cannot_run_is_refused_by_name() {
 
 #[test]
 fn other_quantization_methods_are_refused_by_name() {
-    for method in ["gptq", "awq", "bitsandbytes", "quark"] {
+    for method in ["auto-round", "hqq", "bitsandbytes", "quark"] {
         let block = json!({"quant_method": method, "bits": 4, "group_size": 128});
         refused(read(json!({"quantization_config": block})), &[&format!("quant_method` is `{method}`"), "release"]);
     }
@@ -123,7 +123,7 @@ fn other_quantization_methods_are_refused_by_name() {
 
 #[test]
 fn a_shape_is_read_whatever_its_weight_format() {
-    let folder = Folder::new(json!({"vocab_size": 7, "quantization_config": {"quant_method": "awq"}}), &[]);
+    let folder = Folder::new(json!({"vocab_size": 7, "quantization_config": {"quant_method": "hqq"}}), &[]);
     assert_eq!(ModelConfig::read_shape(&folder.path("config.json")).unwrap().vocab_size, 7);
 }
 

@@ -137,11 +137,11 @@ fn an_adapter_is_refused_alone_beside_its_base_or_within_it() {
         // A merge may leave the config behind.
         folder.json("adapter_config.json", json!({key: "owner/base"})).open().unwrap();
         folder.write(weights, crate::fixture::safetensors(&delta()));
-        refused(folder.open(), &["LoRA adapter", "beside its weights", "merge_and_unload", "out of the folder"]);
+        refused(folder.open(), &["LoRA adapter", "beside its weights", "--adapter", "out of the folder"]);
         for name in ["model.safetensors", "config.json"] {
-            refused(folder.remove(name).open(), &["is a LoRA adapter for owner/base", "merge_and_unload"]);
+            refused(folder.remove(name).open(), &["is a LoRA adapter for owner/base", "--adapter"]);
         }
-        refused(folder.remove("adapter_config.json").open(), &["is a LoRA adapter,"]);
+        refused(folder.remove("adapter_config.json").open(), &["is a LoRA adapter;"]);
     }
     refused(Folder::new(json!({}), &delta()).open(), &["lora_A", "LoRA adapter", "merge_and_unload"]);
 }

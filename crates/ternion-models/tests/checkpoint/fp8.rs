@@ -79,7 +79,7 @@ fn inputs_may_be_rounded_only_where_the_checkpoint_says_so() {
 
 #[test]
 fn other_schemes_and_unfit_scales_are_refused_by_name() {
-    let integers = json!({"a": {"weights": {"type": "int", "num_bits": 4}}});
+    let narrower = json!({"a": {"weights": {"type": "float", "num_bits": 4}}});
     let rotated = json!({"config_groups": {"u": {}}});
     for (block, words) in [
         (
@@ -88,7 +88,7 @@ fn other_schemes_and_unfit_scales_are_refused_by_name() {
         ),
         (json!({"quant_method": "fp8", "expert_dtype": "fp4"}), "expert_dtype` is `fp4`"),
         (json!({"quant_method": "modelopt", "quant_algo": "NVFP4"}), "quant_algo` is `NVFP4`"),
-        (json!({"quant_method": "compressed-tensors", "config_groups": integers}), "config_groups.a.weights` are not"),
+        (json!({"quant_method": "compressed-tensors", "config_groups": narrower}), "config_groups.a.weights` are not"),
         (json!({"quant_method": "compressed-tensors", "transform_config": rotated}), "transform_config` is not"),
     ] {
         refused(load(block, vec![scales("weight_scale", &[])]), &[words, "release"]);

@@ -6,6 +6,7 @@ mod files;
 mod fixture;
 mod fp8;
 mod gguf;
+mod integers;
 mod packed;
 mod random;
 mod recorded;

@@ -9,7 +9,7 @@ use ternion_models::{Bits, Checkpoint, RandomFormat, RandomWeights};
 use ternion_plan::DType::{BF16, F16, F32};
 use ternion_plan::{InputPrecision, Layout, Matrix, WeightSource};
 
-use crate::fixture::{Folder, Tensor, assert_slices_agree, floats, raw, refused, values};
+use crate::fixture::{Folder, Tensor, assert_slices_agree, experts, floats, raw, refused, values};
 
 const BLOCK: &str = "model.layers.0.block_sparse_moe";
 
@@ -29,19 +29,54 @@ fn affine_row(module: &str, bits: usize, byte: u8) -> Vec<Tensor> {
 }
 
 #[test]
-fn quantizing_gives_the_bytes_that_mlx_does() {
+fn eight_bits_are_the_bytes_that_mlx_gives_and_four_are_nearer_than_its() {
     let mlx = Checkpoint::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../ternion/tests/data/mx-quantize"))
         .unwrap()
         .weights;
     for dtype in ["float32", "float16", "bfloat16"] {
-        for (cols, bits) in [(128, Bits::Four), (128, Bits::Eight), (96, Bits::Four), (96, Bits::Eight)] {
+        for cols in [128, 96] {
             let name = format!("{dtype}.{cols}");
-            let ours = Quantizer::new(&*mlx, bits).embedding(&name, 11, cols).unwrap();
-            let theirs = mlx.embedding(&format!("{name}.{}", bits as usize), 11, cols).unwrap();
+            let both = |bits: Bits| {
+                let ours = Quantizer::new(&*mlx, bits, false).embedding(&name, 11, cols).unwrap();
+                [ours, mlx.embedding(&format!("{name}.{}", bits as usize), 11, cols).unwrap()]
+            };
+            let [ours, theirs] = both(Bits::Eight);
             assert_eq!((ours.layout, ours.read().unwrap()), (theirs.layout, theirs.read().unwrap()), "{name}");
             assert_slices_agree(&ours);
             assert_slices_agree(&theirs);
+
+            let floats = values(&mlx.embedding(&name, 11, cols).unwrap());
+            let [ours, theirs] = both(Bits::Four).map(|matrix| {
+                let squares = Vec::from_iter(values(&matrix).iter().zip(&floats).map(|(a, b)| (a - b).powi(2)));
+                Vec::from_iter(squares.chunks(cols).map(|row| row.iter().sum::<f64>()))
+            });
+            // The first four rows are noise, and the last three are constants. The sixth has outliers, so both take the same
+            // grid, and differ by how its terms round.
+            assert!(
+                (0..4).all(|row| ours[row] < theirs[row]) && ours[5] < 1.1 * theirs[5],
+                "{name}: {ours:?} {theirs:?}"
+            );
+            assert!(ours.iter().all(|error| error.is_finite()) && ours[8..] == [0.0; 3], "{name}: {ours:?}");
         }
+    }
+}
+
+#[test]
+fn a_matrix_gets_its_width_by_its_part_in_the_model() {
+    let random = RandomWeights::new(RandomFormat::Bf16, RandomFormat::Bf16);
+    for (bits, tied_head, expected) in [
+        (Bits::Four, false, [4, 6, 5, 4, 4, 4, 5, 4, 4, 5]),
+        (Bits::Four, true, [6, 6, 5, 4, 4, 4, 5, 4, 4, 5]),
+        (Bits::Six, false, [6, 8, 6, 6, 6, 6, 6, 6, 6, 6]),
+    ] {
+        let source = Quantizer::new(&random, bits, tied_head);
+        let mut matrices = vec![source.embedding("model.embed_tokens", 8, 64).unwrap()];
+        let modules = ["lm_head", "self_attn.v_proj", "mixer.in_proj"];
+        matrices.extend(modules.map(|module| source.projection(module, 8, 64, false).unwrap().matrix));
+        matrices.extend(source.feed_forward("mlp", 64, 64, false).unwrap().map(|it| it.matrix));
+        matrices.extend(experts(&source, "mlp", [2, 64, 64]).unwrap());
+        let widths = matrices.iter().map(|it| if let Layout::Affine(affine) = it.layout { affine.bits } else { 0 });
+        assert_eq!(Vec::from_iter(widths), expected);
     }
 }
 
@@ -49,7 +84,7 @@ fn quantizing_gives_the_bytes_that_mlx_does() {
 fn quantizing_never_hides_a_weight_that_is_not_finite() {
     for weight in [f64::NAN, f64::NEG_INFINITY] {
         let checkpoint = open(&[floats("table.weight", F32, &[1, 32], &[&[0.5; 31][..], &[weight]].concat())]);
-        let matrix = Quantizer::new(&*checkpoint, Bits::Four).embedding("table", 1, 32).unwrap();
+        let matrix = Quantizer::new(&*checkpoint, Bits::Four, false).embedding("table", 1, 32).unwrap();
         refused(matrix.read(), &["`table`", "not finite"]);
     }
 }
@@ -152,7 +187,7 @@ fn rows_can_be_selected_in_every_layout() {
 #[test]
 fn a_matrix_of_many_runs_is_read_whole() {
     let random = RandomWeights::new(RandomFormat::Bf16, RandomFormat::Bf16);
-    let [float, quantized]: [Matrix; 2] = [&random as &dyn WeightSource, &Quantizer::new(&random, Bits::Four)]
+    let [float, quantized]: [Matrix; 2] = [&random as &dyn WeightSource, &Quantizer::new(&random, Bits::Four, false)]
         .map(|it| it.router("gate", 300, 1024).unwrap());
     assert!(matches!(quantized.layout, Layout::Affine(affine) if affine.bits == 8));
     // Half a step, and a bf16's rounding of the scale, are each about 1/256 of the range.

@@ -83,6 +83,7 @@ impl Builder {
             ending,
             window: self.window,
             long_from: self.long_from,
+            adapters: self.adapters,
             stages,
         }
     }

@@ -1,5 +1,6 @@
 //! The builder, on which a model records its forward pass once.
 
+mod adapters;
 mod attention;
 mod endings;
 mod experts;
@@ -12,8 +13,8 @@ pub use experts::Router;
 pub use linear::LinearLayer;
 
 use crate::{
-    BasicOp, Batch, CacheType, DType, Graph, Matrix, Op, OptionalInputs, PenaltyRow, Plan, Ports, Query, Role, Rows,
-    SamplingRow, TokenRecord, Value, Weight,
+    BasicOp, Basis, BasisChange, Batch, CacheType, DType, Graph, Matrix, Op, OptionalInputs, PenaltyRow, Plan, Ports,
+    Query, Role, Rows, SamplingRow, TokenRecord, Value, Weight,
 };
 
 /// Records ops. Operands that do not fit together are a bug in the model's definition, and panic.
@@ -28,6 +29,12 @@ pub struct Builder {
     window: Option<usize>,
     /// See [`Plan::long_from`].
     long_from: Option<usize>,
+    /// See [`Plan::adapters`].
+    adapters: usize,
+    /// The distinct bases of projections, each with its vectors in the plan.
+    bases: Vec<(Basis, BasisChange)>,
+    /// The distinct lists of adapters' terms.
+    mixes: Vec<adapters::Mix>,
     body: Vec<Op>,
     ops: Vec<Op>,
 }
@@ -46,6 +53,8 @@ impl Default for Builder {
             },
             window_table_starts: words(Rows::Tokens, 1),
             positions_by_length: words(Rows::Tokens, 2),
+            adapters: words(Rows::Tokens, 1),
+            output_adapters: words(Rows::Outputs, 1),
             slots: words(Rows::Sequences, 2),
             output_rows: words(Rows::Outputs, 1),
             settings: words(Rows::Outputs, SamplingRow::WORDS),
@@ -70,6 +79,9 @@ impl Builder {
             keeps_caches: true,
             window: None,
             long_from: None,
+            adapters: 0,
+            bases: Vec::new(),
+            mixes: Vec::new(),
             body: Vec::new(),
             ops: Vec::new(),
         }
@@ -90,6 +102,12 @@ impl Builder {
     #[must_use]
     pub fn with_cache_type(self, cache_type: CacheType) -> Self {
         Self { cache_type, ..self }
+    }
+
+    /// The same, for a model whose tokens each choose one of so many adapters, or none.
+    #[must_use]
+    pub fn with_adapters(self, adapters: usize) -> Self {
+        Self { adapters, ..self }
     }
 
     /// Says which layer the next ops and operands belong to, if any. A model is spread over devices by its layers.

@@ -106,6 +106,18 @@ impl Pooling {
     pub const ALL: [Self; 6] = [Self::Mean, Self::First, Self::Last, Self::Max, Self::RootMean, Self::WeightedMean];
 }
 
+/// Reorders the columns of each row, multiplies them by signs, and then multiplies each run of `block` by Sylvester's
+/// Hadamard matrix over the root of `block`. That matrix has -1 where its row and its column share an odd number of bits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct BasisChange {
+    /// A vector with the column of the input for each of the output's. Its elements are `F32`, as all constants are.
+    pub order: Option<Value>,
+    /// A vector.
+    pub signs: Option<Value>,
+    /// One that [`crate::Basis::suits`] the rows.
+    pub block: usize,
+}
+
 /// An op that has no fallback.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[expect(missing_docs, reason = "each variant's text describes its fields")]
@@ -119,6 +131,8 @@ pub enum BasicOp {
     Slice { x: Value, heads: usize, start: usize, out: Value },
     /// Cuts each row of `a` and of `b` into `heads` equal parts, and puts each part of `b` after that of `a`.
     Join { a: Value, b: Value, heads: usize, out: Value },
+    /// Puts the rows of `x` in the basis that a matrix expects.
+    ChangeBasis { x: Value, change: BasisChange, out: Value },
     /// The row of `replacements` where that of `flags` (`U32`) is not zero, and otherwise the row of `x`.
     Replace { x: Value, flags: Value, replacements: Value, out: Value },
     /// One row for each of `spans`, which are as in [`Batch`]. It leaves out as many of the span's first tokens as

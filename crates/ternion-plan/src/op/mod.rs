@@ -16,7 +16,7 @@ mod recurrent;
 mod scoring;
 
 pub use attention::{Attention, Batch, Cache, CacheType, NewKv, Store};
-pub use basic::{Activation, BasicOp, ERFC_SERIES, FROM_SAMPLED, GELU_TANH_SERIES, Operator, Pooling};
+pub use basic::{Activation, BasicOp, BasisChange, ERFC_SERIES, FROM_SAMPLED, GELU_TANH_SERIES, Operator, Pooling};
 pub use experts::{ExpertGroups, Moe, Routing, ScoreFunction, SharedExpert};
 pub use fused::FusedOp;
 pub use linear::{Epilogue, Linear, Segment};

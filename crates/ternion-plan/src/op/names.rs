@@ -32,6 +32,7 @@ impl BasicOp {
             Self::Binary { operator: Operator::Max, .. } => "max",
             Self::Slice { .. } => "slice",
             Self::Join { .. } => "join",
+            Self::ChangeBasis { .. } => "change_basis",
             Self::Replace { .. } => "replace",
             Self::Pool { .. } => "pool",
             Self::Activate { .. } => "activate",

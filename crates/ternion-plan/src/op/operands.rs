@@ -152,6 +152,7 @@ impl BasicOp {
             Self::Route(Routing { logits, ranking, factors, chosen, shares, .. }) => {
                 of(&present([Some(logits), ranking, factors]), &[chosen, shares])
             }
+            Self::ChangeBasis { x, change, out } => of(&present([Some(x), change.order, change.signs]), &[out]),
             Self::Pool { x, spans, skipped, out, .. } => of(&[x, spans, skipped], &[out]),
             Self::PlainAttention(attention) => attention.operands(None),
             Self::PlainConvolution(convolution) => convolution.operands(),

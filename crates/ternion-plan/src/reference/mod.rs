@@ -60,6 +60,7 @@ impl Reference {
             }
             BasicOp::Slice { x, heads, start, out } => self.set(out, self.slice(x, heads, start, out.width / heads)),
             BasicOp::Join { a, b, heads, out } => self.set(out, self.join(a, b, heads)),
+            BasicOp::ChangeBasis { x, change, out } => self.set(out, self.change_basis(x, change)),
             BasicOp::Replace { x, flags, replacements, out } => self.set(out, self.replace(x, flags, replacements)),
             BasicOp::Pool { pooling, x, spans, skipped, out } => self.set(out, self.pool(pooling, x, spans, skipped)),
             BasicOp::Binary { operator, a, b, out } => self.set(out, self.binary(operator, a, b)),

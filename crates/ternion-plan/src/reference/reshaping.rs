@@ -1,7 +1,7 @@
-//! The reference for the ops that cut, join, replace and pool rows.
+//! The reference for the ops that cut, join, rotate, replace and pool rows.
 
 use super::Reference;
-use crate::{Pooling, Value};
+use crate::{BasisChange, Pooling, Value};
 
 impl Reference {
     pub(super) fn slice(&self, x: Value, heads: usize, start: usize, len: usize) -> Vec<f64> {
@@ -11,6 +11,19 @@ impl Reference {
     pub(super) fn join(&self, a: Value, b: Value, heads: usize) -> Vec<f64> {
         let [a, b] = [a, b].map(|value| self.get(value).chunks(value.width / heads));
         a.zip(b).flat_map(|(a, b)| [a, b].concat()).collect()
+    }
+
+    pub(super) fn change_basis(&self, x: Value, BasisChange { order, signs, block }: BasisChange) -> Vec<f64> {
+        self.per_row(x, |_, row| {
+            let source = |col: usize| order.map_or(col, |order| self.get(order)[col] as usize);
+            let signed = |col: usize| row[source(col)] * signs.map_or(1.0, |signs| self.get(signs)[col]);
+            let of_block = |terms: &[f64]| {
+                let entry = |a: usize, b: usize| if (a & b).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 };
+                let sum = |a| terms.iter().enumerate().map(|(b, term)| entry(a, b) * term).sum::<f64>();
+                Vec::from_iter((0..block).map(|a| sum(a) / (block as f64).sqrt()))
+            };
+            Vec::from_iter((0..x.width).map(signed)).chunks(block).flat_map(of_block).collect()
+        })
     }
 
     pub(super) fn replace(&self, x: Value, flags: Value, replacements: Value) -> Vec<f64> {

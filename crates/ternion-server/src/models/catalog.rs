@@ -16,6 +16,8 @@ pub struct Entry {
     pub name: String,
     /// Other names that requests may give.
     pub aliases: Vec<String>,
+    /// Set if it is an adapter: the name of the entry that is loaded for it.
+    pub base: Option<String>,
     /// Absent if its files could not be read. Its requests then say why.
     pub summary: Option<Summary>,
     /// `gguf` or `safetensors`.
@@ -52,6 +54,11 @@ pub trait Catalog: Send + Sync {
 }
 
 impl Entry {
+    /// The name that its model is loaded under.
+    pub(crate) fn loaded_as(&self) -> &str {
+        self.base.as_ref().unwrap_or(&self.name)
+    }
+
     /// Whether it may be a model for `task`.
     pub(super) fn may_do(&self, task: Option<Task>) -> bool {
         self.summary.as_ref().is_none_or(|summary| summary.task == task)

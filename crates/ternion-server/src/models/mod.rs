@@ -166,9 +166,11 @@ impl Models {
         self.residence.lease(name, None).await.map(drop)
     }
 
-    /// The name of the one model, if there is no other.
+    /// The name of the one model, if there is no other. It may have adapters.
     pub(crate) fn only_name(&self) -> Option<String> {
-        if let [only] = &*self.catalog.entries() { Some(only.name.clone()) } else { None }
+        let entries = self.catalog.entries();
+        let mut models = entries.iter().filter(|entry| entry.base.is_none());
+        models.next().filter(|_| models.next().is_none()).map(|only| only.name.clone())
     }
 
     /// As they are now.
@@ -190,14 +192,14 @@ impl Models {
         self.residence.dismiss(|name, version| version.modified != modified(entries, name));
     }
 
-    /// With one model, any name means that. With no name, the only one that `suits` does.
+    /// With one entry, any name means that. With no name, the only model that `suits` does.
     pub(crate) async fn entry(&self, name: Option<&str>, suits: impl Fn(&Entry) -> bool) -> Result<Entry> {
         let name = name.filter(|name| !name.is_empty());
         if let Some(entry) = name.and_then(|name| catalog::find(&self.catalog.entries(), name).cloned()) {
             return Ok(entry);
         }
         let entries = self.entries().await;
-        let mut suitable = entries.iter().filter(|entry| suits(entry));
+        let mut suitable = entries.iter().filter(|entry| entry.base.is_none() && suits(entry));
         let found = match (name, &*entries) {
             (_, [only]) => Some(only),
             (Some(name), _) => catalog::find(&entries, name),
@@ -217,16 +219,16 @@ impl Models {
     }
 
     /// Loads the model that `wish` names, if it is one for `task`.
-    async fn lease(&self, wish: &Wish, task: Option<Task>, record: &Record) -> Result<(String, Served, Lease)> {
+    async fn lease(&self, wish: &Wish, task: Option<Task>, record: &Record) -> Result<(Entry, Served, Lease)> {
         let entry = self.entry(wish.name.as_deref(), |entry| entry.may_do(task)).await?;
         if let Some(summary) = entry.summary.as_ref().filter(|summary| summary.task != task) {
             return Err(self.wrong_task(&entry.name, summary.task, task));
         }
-        let (served, lease) = self.lease_entry(&entry.name, wish, record).await?;
+        let (served, lease) = self.lease_entry(entry.loaded_as(), wish, record).await?;
         if served.task() != task {
             return Err(self.wrong_task(&entry.name, served.task(), task));
         }
-        Ok((entry.name, served, lease))
+        Ok((entry, served, lease))
     }
 
     async fn lease_entry(&self, name: &str, wish: &Wish, record: &Record) -> Result<(Served, Lease)> {
@@ -254,26 +256,30 @@ impl Models {
 
     pub(crate) async fn generator(&self, wish: &Wish, record: &Record) -> Result<Arc<Api>> {
         match self.lease(wish, None, record).await? {
-            (_, Served::Generator(api), lease) => Ok(Arc::new(Api { lease: Arc::new(Some(lease).into()), ..api })),
+            (Entry { name, base, .. }, Served::Generator(api), lease) => {
+                let adapter = base.map(|_| name.as_str().into());
+                Ok(Arc::new(Api { name, adapter, lease: Arc::new(Some(lease).into()), ..api }))
+            }
             (_, Served::Encoder(_), _) => unreachable!("an encoder has a task"),
         }
     }
 
     pub(crate) async fn encoder(&self, wish: &Wish, task: Task, record: &Record) -> Result<Encoder> {
         match self.lease(wish, Some(task), record).await? {
-            (name, Served::Encoder(service), _lease) => Ok(Encoder { service, name, _lease }),
+            (Entry { name, .. }, Served::Encoder(service), _lease) => Ok(Encoder { service, name, _lease }),
             (_, Served::Generator(_), _) => unreachable!("a generator has no task"),
         }
     }
 
     /// Loads a model of any kind, or unloads it if it is not to be kept. Gives its name.
     pub(crate) async fn load_or_unload(&self, wish: &Wish, record: &Record) -> Result<String> {
-        let name = self.entry(wish.name.as_deref(), |_| true).await?.name;
+        let entry = self.entry(wish.name.as_deref(), |_| true).await?;
+        let name = entry.loaded_as();
         match wish.keep_alive == Some(KeepAlive::NOT_AT_ALL) {
             true => self.residence.dismiss(|own, _| own == name),
-            false => drop(self.lease_entry(&name, wish, record).await?),
+            false => drop(self.lease_entry(name, wish, record).await?),
         }
-        Ok(name)
+        Ok(entry.name)
     }
 
     pub(crate) fn loaded(&self) -> Vec<Status> {
@@ -287,7 +293,7 @@ impl Models {
 
     /// The longest sequence of a model: as it is loaded, or else as its files say.
     pub(crate) fn context(&self, entry: &Entry) -> Option<usize> {
-        let loaded = self.loaded().into_iter().find(|status| status.name == entry.name);
+        let loaded = self.loaded().into_iter().find(|status| status.name == entry.loaded_as());
         loaded.map(|status| status.context).or(entry.summary.as_ref().map(|summary| summary.context))
     }
 

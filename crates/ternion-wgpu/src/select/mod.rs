@@ -1,6 +1,7 @@
 //! Which shaders run an op, and how. No variant depends on a step's sizes, so a new prompt length compiles nothing.
 
 mod attention;
+mod basis;
 mod elementwise;
 mod experts;
 mod input;
@@ -69,6 +70,7 @@ impl Selector {
             }
             BasicOp::Slice { x, heads, start, out } => self.slice(x, heads, start, out),
             BasicOp::Join { a, b, heads, out } => self.join(a, b, heads, out),
+            BasicOp::ChangeBasis { x, change, out } => self.change_basis(x, change, out),
             BasicOp::Replace { x, flags, replacements, out } => self.replace(x, flags, replacements, out),
             BasicOp::Pool { pooling, x, spans, skipped, out } => self.pool(pooling, x, [spans, skipped], out),
             BasicOp::Binary { operator, a, b, out } => self.binary(operator, a, b, out),

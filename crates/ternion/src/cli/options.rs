@@ -105,6 +105,9 @@ pub struct ModelOptions {
     /// Quantize float weights while loading
     #[arg(long, value_name = "FORMAT")]
     pub quantize: Option<Width>,
+    /// Apply a LoRA adapter: a folder, a GGUF file or a hub name; may be given more than once, and to serve as NAME=PATH
+    #[arg(long, value_name = "PATH")]
+    adapter: Vec<String>,
     /// The KV cache's type. 8bit takes about half the memory, and is faster over long contexts
     #[arg(long, value_name = "TYPE", default_value = "f16")]
     pub kv_cache: CacheOption,
@@ -128,6 +131,8 @@ pub struct ModelOptions {
 pub enum Width {
     #[value(name = "4bit")]
     Four,
+    #[value(name = "6bit")]
+    Six,
     #[value(name = "8bit")]
     Eight,
 }
@@ -136,6 +141,7 @@ impl Width {
     pub fn name(self) -> &'static str {
         match self {
             Self::Four => "4bit",
+            Self::Six => "6bit",
             Self::Eight => "8bit",
         }
     }
@@ -145,6 +151,7 @@ impl From<Width> for Quantization {
     fn from(width: Width) -> Self {
         match width {
             Width::Four => Self::FourBit,
+            Width::Six => Self::SixBit,
             Width::Eight => Self::EightBit,
         }
     }
@@ -171,6 +178,7 @@ impl ModelOptions {
         let builder = Model::builder(model).devices(self.target.device.clone()).no_fuse(self.no_fuse.join(","));
         let builder = with(builder.kv_cache(self.kv_cache.into()), self.target.threads, ModelBuilder::threads);
         let builder = with(builder, self.quantize.map(Into::into), ModelBuilder::quantize);
+        let builder = self.adapter.iter().fold(builder, ModelBuilder::adapter);
         let builder = with(builder, self.ctx_size, ModelBuilder::context_size);
         let builder = with(builder, self.cpu_experts, ModelBuilder::cpu_experts);
         let builder = with(builder, self.stream_weights, ModelBuilder::stream_weights);

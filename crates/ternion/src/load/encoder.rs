@@ -60,7 +60,13 @@ impl ModelBuilder {
         token_id: &dyn Fn(&str) -> Option<u32>,
         backend: &dyn Backend,
     ) -> Result<EncoderBlueprint> {
-        let plan = self.record(weights, |weights| record_encoder(config, pipeline, weights, token_id))?;
+        if !self.adapter_names().is_empty() {
+            return Err(Error::invalid(
+                "only the requests of a model that generates can choose an adapter by its name",
+            ));
+        }
+        let plan = self
+            .record(config, weights, &self.adapters, |weights| record_encoder(config, pipeline, weights, token_id))?;
         let model_context =
             if self.context.is_some() { config.context } else { pipeline.context_within(config.context) };
         let limits = Limits { model_context, ..self.limits(config, backend, Workload::Batch(1))? };

@@ -1,5 +1,6 @@
 //! The options for loading a model.
 
+pub(crate) mod adapters;
 mod encoder;
 mod progress;
 mod share;
@@ -26,8 +27,10 @@ use crate::{DeviceChoice, Download, Embedder, Model, Reranker, Result, SharedMod
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Quantization {
-    /// Four bits a weight, and eight in the routers of experts.
+    /// Four bits a weight in the largest matrices, and more in those whose errors matter most.
     FourBit,
+    /// Six bits a weight, and eight in the head and in routers.
+    SixBit,
     /// Eight bits a weight.
     EightBit,
 }
@@ -36,6 +39,7 @@ impl Quantization {
     pub(crate) fn bits(self) -> Bits {
         match self {
             Self::FourBit => Bits::Four,
+            Self::SixBit => Bits::Six,
             Self::EightBit => Bits::Eight,
         }
     }
@@ -83,6 +87,7 @@ pub struct ModelBuilder {
     spill: ternion_engine::Spill,
     no_fuse: String,
     quantization: Option<Quantization>,
+    pub(crate) adapters: Vec<adapters::GivenAdapter>,
     kv_cache: KvCache,
     pub(crate) context: Option<usize>,
     pub(crate) max_memory: Option<u64>,
@@ -115,6 +120,7 @@ impl ModelBuilder {
             device: DeviceChoice::Auto,
             no_fuse: String::new(),
             quantization: None,
+            adapters: Vec::new(),
             kv_cache: KvCache::default(),
             context: None,
             max_memory: None,
@@ -177,6 +183,18 @@ impl ModelBuilder {
     /// Quantizes float matrices while they are read. Those that are quantized already stay as they are, with a warning.
     pub fn quantize(mut self, format: Quantization) -> Self {
         self.quantization = Some(format);
+        self
+    }
+
+    /// Applies a LoRA adapter from PEFT, mlx-lm or llama.cpp: a folder, a GGUF file or a hub name. Several add up.
+    pub fn adapter(mut self, adapter: impl Into<String>) -> Self {
+        self.adapters.push(adapters::GivenAdapter { name: None, place: adapter.into() });
+        self
+    }
+
+    /// Likewise, but only for the requests that give `name` to [`crate::Request::adapter`]. They share batches with all others.
+    pub fn named_adapter(mut self, name: impl Into<String>, adapter: impl Into<String>) -> Self {
+        self.adapters.push(adapters::GivenAdapter { name: Some(name.into()), place: adapter.into() });
         self
     }
 

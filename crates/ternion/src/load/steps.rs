@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use ternion_engine::{Engine, Limits, Speculation, Workload, megabytes};
+use ternion_formats::adapter::Adapted;
 use ternion_formats::pipeline::{Pipeline, Task};
 use ternion_formats::{Quantizer, Weights};
 use ternion_hub::Purpose;
@@ -12,6 +13,7 @@ use ternion_plan::{Backend, Builder, NoFuse, Plan, WeightSource};
 use ternion_service::Prompter;
 use ternion_text::ChatTemplate;
 
+use super::adapters::{self, GivenAdapter};
 use super::progress;
 use super::spread::Planned;
 use super::vocabulary::{check_shared, open_prompter};
@@ -46,7 +48,7 @@ impl ModelBuilder {
     ) -> Result<(Planned, Prompter)> {
         self.expect_generator(checkpoint.pipeline.as_ref())?;
         self.chat_template.iter().for_each(|source| checkpoint.text.replace_templates(source));
-        let prompter = open_prompter(&checkpoint)?;
+        let prompter = open_prompter(&checkpoint)?.with_adapters(self.adapter_names());
         let draft = self.open_draft(&checkpoint, &prompter, backend)?;
         Ok((self.plan(&checkpoint.config, &*checkpoint.weights, draft.as_ref(), backend, workload)?, prompter))
     }
@@ -68,8 +70,11 @@ impl ModelBuilder {
         let path = self.path.clone().map_or_else(|| self.locate(&self.name.clone(), backend), Ok)?;
         let mut checkpoint = Checkpoint::open(&path).map_err(Error::model)?;
         if let Some(foreign) = ternion_hub::find_foreign(&self.name).filter(|foreign| foreign.path == path) {
-            foreign.runnable_path().and_then(|_| foreign.apply_to(&mut checkpoint.generation)).map_err(Error::model)?;
+            foreign.apply_to(&mut checkpoint.generation).map_err(Error::model)?;
+            let own = foreign.adapter().map(|path| GivenAdapter { name: None, place: path.to_string_lossy().into() });
+            self.adapters.extend(own);
         }
+        self.locate_adapters()?;
         Ok(checkpoint)
     }
 
@@ -119,15 +124,16 @@ impl ModelBuilder {
         backend: &dyn Backend,
         workload: Workload,
     ) -> Result<Planned> {
-        let record = |builder: Builder, config, weights| {
+        let record = |builder: Builder, config, weights, adapters| {
             let builder = builder.with_cache_type(self.kv_cache.cache_type());
-            self.record(weights, |weights| ternion_models::record_on(builder, config, weights))
+            self.record(config, weights, adapters, |weights| ternion_models::record_on(builder, config, weights))
         };
         let limits = self.limits(config, backend, workload)?;
-        let mut plan = record(Builder::default(), config, weights)?;
+        let mut plan =
+            record(Builder::default().with_adapters(self.adapter_names().len()), config, weights, &self.adapters)?;
         let limits = self.share.map_or(limits, |share| share.of_generator(&plan, backend, limits));
         self.on_load.iter().for_each(|listener| progress::follow(&mut plan.graph, listener.clone()));
-        let draft_model = draft.map(|it| record(Builder::beside(&plan), &it.config, &*it.weights)).transpose()?;
+        let draft_model = draft.map(|it| record(Builder::beside(&plan), &it.config, &*it.weights, &[])).transpose()?;
         let speculation =
             Speculation { prompt_lookup: self.prompt_lookup, draft_model, draft_tokens: self.draft_tokens };
         let planned = self.spread(plan, speculation, backend, limits)?;
@@ -167,14 +173,17 @@ impl ModelBuilder {
     /// `record` is given the weights as they will be loaded.
     pub(super) fn record(
         &self,
+        config: &ModelConfig,
         weights: &dyn Weights,
+        adapters: &[GivenAdapter],
         record: impl FnOnce(&dyn WeightSource) -> ternion_plan::Result<Plan>,
     ) -> Result<Plan> {
-        let plan = match self.quantization.map(|format| Quantizer::new(weights, format.bits())) {
-            Some(quantizer) => record(&quantizer).inspect(|_| quantizer.report()),
-            None => record(weights),
-        };
-        let plan = plan.map_err(Error::plan)?;
+        let quantizer = self.quantization.map(|format| Quantizer::new(weights, format.bits(), config.tied_head));
+        let base: &dyn WeightSource = if let Some(quantizer) = &quantizer { quantizer } else { weights };
+        let adapted = Adapted::new(base, adapters::open(adapters, config, weights)?);
+        let plan = record(&adapted).map_err(Error::plan)?;
+        quantizer.iter().for_each(Quantizer::report);
+        adapted.check_unused().map_err(Error::model)?;
         weights.check_unused().map(|()| plan).map_err(Error::model)
     }
 }

@@ -26,19 +26,20 @@ fn with_rounded_inputs(name: &str) -> Errors {
 pub fn tolerance(name: &str) -> Errors {
     let packed =
         ["mlx-", "ternary-", "gguf-llama-mixed", "gguf-qwen3-moe-k", "gguf-bonsai", "gpt-oss-mxfp4", "gguf-gpt-oss"];
-    let has_int8_inputs = packed.iter().any(|start| name.starts_with(start));
+    let integers = ["awq", "gptq-", "compressed-", "adapters/mlx-"];
+    let has_int8_inputs = packed.iter().chain(&integers).any(|start| name.starts_with(start));
     if device() == "cpu" && !has_int8_inputs { CACHE_ERROR } else { with_rounded_inputs(name) }
 }
 
 /// The log-probabilities of the text of the fixture `name`.
-fn score(model: ModelBuilder, name: &str, chunks: &[usize]) -> Vec<Vec<f32>> {
+pub fn score(model: ModelBuilder, name: &str, chunks: &[usize]) -> Vec<Vec<f32>> {
     let mut model = model.context_size(512).load().unwrap();
     let expected = json(data(name).join("expected.json"));
     let text = expected["text"].as_str().unwrap();
     chunks.iter().map(|&chunk| model.score_in_chunks(text, chunk).unwrap().logprobs).collect()
 }
 
-fn errors(logprobs: &[f32], name: &str) -> Errors {
+pub fn errors(logprobs: &[f32], name: &str) -> Errors {
     Errors::between(logprobs, &numbers(&json(data(name).join("expected.json"))["logprobs"]))
 }
 
@@ -125,6 +126,11 @@ fixtures! {
     fp8_in_fused_experts: "fp8-fused-experts",
     fp8_by_compressed_tensors: "fp8-compressed-tensors",
     fp8_by_modelopt: "fp8-modelopt",
+    awq_with_experts: "awq",
+    gptq_with_act_order: "gptq-act-order",
+    gptq_in_its_second_format: "gptq-v2",
+    integers_by_compressed_tensors: "compressed-integers",
+    mlx_like_ternary_bonsai_2: "mlx-bonsai2",
     mlx_with_every_width_and_group: "mlx-mixed",
     mlx_mxfp4: "mlx-mxfp4",
     mlx_gemma3: "mlx-gemma3",
@@ -178,6 +184,7 @@ fixtures! {
     gguf_with_a_type_for_each_matrix: "gguf-llama-mixed",
     gguf_with_experts_in_k_quants: "gguf-qwen3-moe-k",
     gguf_like_ternary_bonsai: "gguf-bonsai",
+    gguf_like_ternary_bonsai_2: "gguf-bonsai2",
 }
 
 #[test]
@@ -240,9 +247,7 @@ fn modules_that_the_config_does_not_list_have_the_packing_of_their_shapes() {
 }
 
 #[test]
-fn quantizing_while_loading_gives_the_model_that_mlx_lm_converts() {
-    for (name, format) in [("qwen3-moe", Quantization::FourBit), ("qwen3", Quantization::EightBit)] {
-        let converted = score(builder(data(&format!("mlx-{name}"))), name, &[512, 1]);
-        assert_eq!(score(builder(data(name)).quantize(format), name, &[512, 1]), converted, "{name}");
-    }
+fn eight_bits_while_loading_give_the_model_that_mlx_lm_converts() {
+    let converted = score(builder(data("mlx-qwen3")), "qwen3", &[512, 1]);
+    assert_eq!(score(builder(data("qwen3")).quantize(Quantization::EightBit), "qwen3", &[512, 1]), converted);
 }

@@ -127,7 +127,7 @@ fn wrong_usage_exits_with_two() {
         ("--threads", "0", "--threads"),
         ("--device", "tpu", "not a device"),
         ("--no-fuse", "bitlinear,typo", "`typo` is not a fused op"),
-        ("--quantize", "3bit", "4bit, 8bit"),
+        ("--quantize", "3bit", "4bit, 6bit, 8bit"),
         ("--max-memory", "lots", "8GB"),
         ("--max-memory", "8", "8GB"),
     ];

@@ -248,6 +248,7 @@ fn a_batch_goes_on_only_with_what_decided_its_answers() {
     refused(&["--temp", "0.8"], "made with --temp 0.7");
     for (option, value) in [
         ("--quantize", "8bit"),
+        ("--adapter", &crate::adapters::adapter("qwen3")),
         ("--chat-template", template),
         ("--max-tokens", "3"),
         ("--top-k", "3"),

@@ -75,7 +75,7 @@ fn header(folder: &Path) -> (BTreeMap<String, Value>, usize) {
 
 #[test]
 fn the_result_gives_the_same_bits_as_quantizing_while_loading() {
-    let formats = [("4bit", Quantization::FourBit), ("8bit", Quantization::EightBit)];
+    let formats = [("4bit", Quantization::FourBit), ("6bit", Quantization::SixBit), ("8bit", Quantization::EightBit)];
     for (name, (flag, format)) in FLOAT_FIXTURES.iter().zip(formats.into_iter().cycle()) {
         let source = data(name);
         let target = TempDir::new().unwrap();
@@ -96,14 +96,15 @@ fn the_result_gives_the_same_bits_as_quantizing_while_loading() {
 
 #[test]
 fn tensors_have_the_names_and_shapes_that_mlx_lm_gives_them() {
-    for (name, format) in [("qwen3", "8bit"), ("qwen3-moe", "4bit")] {
+    // In 4 bits, only the experts' gates and ups have the width that mlx-lm gives them.
+    for (name, format, part) in [("qwen3", "8bit", ""), ("qwen3-moe", "4bit", "switch_mlp.up_proj")] {
         let target = TempDir::new().unwrap();
         assert_eq!(convert(&data(name), target.path(), &["--quantize", format]).status, 0);
         let [ours, theirs] = [target.path(), &data(&format!("mlx-{name}"))].map(|folder| {
-            let tensors = header(folder).0.into_iter().filter(|(name, _)| !name.contains("switch_mlp.down_proj"));
+            let tensors = header(folder).0.into_iter().filter(|(name, _)| name.contains(part));
             tensors.map(|(name, it)| (name, it["dtype"].clone(), it["shape"].clone())).collect::<Vec<_>>()
         });
-        assert_eq!(ours, theirs);
+        assert!(ours == theirs && !ours.is_empty(), "{ours:?}");
     }
 }
 
@@ -157,7 +158,7 @@ fn the_folder_is_complete_and_says_how_each_module_is_packed() {
         (own["bits"].as_u64(), own["group_size"].as_u64())
     };
     assert_eq!([&block["bits"], &block["group_size"]], [4, 64]);
-    let expected = [(Some(8), Some(64)), (Some(4), Some(32)), (None, None)];
+    let expected = [(Some(8), Some(64)), (Some(5), Some(32)), (None, None)];
     assert_eq!(["gate", "switch_mlp.down_proj", "switch_mlp.up_proj"].map(packing), expected);
 }
 
@@ -210,6 +211,7 @@ fn a_refusal_or_a_failure_leaves_nothing() {
         (Path::new(STORY), "ternary"),
         (&data("llama-ternary"), "ternary"),
         (&data("mlx-qwen3"), "already quantized"),
+        (&data("awq"), "already quantized"),
         (&gguf, "a GGUF file runs as it is"),
         (damaged.path(), "not finite"),
     ] {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use ternion_engine::{Encoder, EncoderBlueprint, EncoderInput, Limits, Workload};
 use ternion_plan::{
-    Activation, AttentionSpec, Builder, DType, Ending, ExpertGroups, ExpertStacks, InputPrecision, Layout, Matrix,
-    Plan, Pooling, Projection, Router, ScoreFunction, Stack, Stage, Value,
+    Activation, AttentionSpec, Builder, DType, Ending, ExpertGroups, ExpertStacks, Layout, Matrix, Plan, Pooling,
+    Projection, Router, ScoreFunction, Stack, Stage, Value,
 };
 
 use crate::interpreter::with_inputs;
@@ -28,7 +28,7 @@ fn matrix(experts: usize, rows: usize, cols: usize, seed: usize) -> Matrix {
 
 fn linear(plan: &mut Builder, x: Value, outputs: usize, seed: usize) -> Value {
     let matrix = matrix(1, outputs, x.width, seed);
-    let layer = plan.layer(Projection { matrix, bias: None, precision: InputPrecision::Float, norm: None }, 1.0);
+    let layer = plan.layer(Projection::new(matrix, None), 1.0);
     let [out] = plan.project(x, [layer]);
     out
 }

@@ -8,6 +8,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
+use crate::adapters::adapter;
 use crate::commands::command;
 use crate::support::{copy_into, data, eventually};
 
@@ -23,7 +24,8 @@ impl Home {
             "registry.ollama.ai/me/terse/1b",
             &[("model", &chat), ("params", br#"{"repeat_penalty": 50}"#)],
         );
-        home.add_to_ollama("registry.ollama.ai/library/tuned/latest", &[("model", &chat), ("adapter", b"LoRA")]);
+        let adapter = gguf("adapters/granite/adapter.gguf");
+        home.add_to_ollama("registry.ollama.ai/library/tuned/latest", &[("model", &chat), ("adapter", &adapter)]);
         home.add_to_ollama("registry.ollama.ai/library/remote/cloud", &[]);
         home.write(".ollama/models/manifests/registry.ollama.ai/library/torn/latest", b"{\"layers\": [");
         for quantization in ["F32", "Q8_0"] {
@@ -98,7 +100,10 @@ fn their_models_are_listed_and_run_by_their_names_and_never_changed() {
     assert_eq!(generate("me/terse:1b"), home.run(&penalized));
     assert_ne!(generate("me/terse:1b").unwrap(), whole);
 
-    assert!(generate("tuned").unwrap_err().contains("LoRA adapter"));
+    let place = adapter("granite/adapter.gguf");
+    let adapted = ["generate", "-m", "tiny", "--raw", "-p", "the fox", "-n", "40", "--temp", "0", "--adapter", &place];
+    assert_eq!(generate("tuned"), home.run(&adapted));
+    assert_ne!(generate("tuned").unwrap(), whole);
     assert!(home.run(&["rm", "tiny"]).unwrap_err().contains("belongs to Ollama"));
     assert!(home.stores() == before);
 }
@@ -119,7 +124,6 @@ fn a_server_with_no_model_named_offers_them_and_notices_a_new_or_updated_one() {
             post("/v1/embeddings", json!({"model": "text-embedding-bert@q8_0", "input": "fox"}))
                 .contains("\"embedding\":[")
         );
-        assert!(post("/api/generate", json!({"model": "tuned", "prompt": "fox"})).contains("LoRA adapter"));
         home.add_to_ollama("hf.co/me/new/Q8_0", &[("model", &fs::read(data("encoders/nomic.gguf")).unwrap())]);
         eventually("a new model", || tags().contains(&"hf.co/me/new:Q8_0".into()));
         let first_number = || {

@@ -1,5 +1,6 @@
 //! Whole models through the library and the command line. These run on the CPU, or on `TERNION_TEST_DEVICE`.
 
+mod adapters;
 mod architectures;
 #[cfg(feature = "cli")]
 mod bad_input;

@@ -53,6 +53,7 @@ pub fn resources(kind: Kind, sequences: usize, tokens: usize, blocks: usize) -> 
         blocks,
         window,
         long_from: None,
+        adapters: 0,
         prefix_blocks: usize::MAX,
         beside_decode: tokens.div_ceil(4),
         recurrent: matches!(kind, Kind::Hybrid | Kind::Recurrent | Kind::SlidingHybrid),

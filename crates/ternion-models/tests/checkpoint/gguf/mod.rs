@@ -4,5 +4,6 @@ mod file;
 mod keys;
 mod refusals;
 mod repairs;
+mod rotations;
 mod side_files;
 mod types;

@@ -11,7 +11,7 @@ fn a_type_that_cannot_run_is_refused_by_name() {
     for (architecture, kind, message) in [
         ("llama", 16, "is IQ2_XXS"),
         ("llama", 40, "is NVFP4"),
-        ("llama", 143, "unknown type, number 143"),
+        ("llama", 200, "unknown type, number 200"),
         ("bitnet-b1.58", 39, "is TL2"),
     ] {
         refused(Gguf::new(architecture).tensor("odd", kind, &[256], &[0; 512]).open(), &["tensor `odd`", message]);

@@ -13,7 +13,7 @@ fn with_mtp(layers: &[usize]) -> Gguf {
 
 fn side_files() -> [(Gguf, &'static str); 5] {
     [
-        (Gguf::new("llama").key("general.type", json!("adapter")), "llama-export-lora"),
+        (Gguf::new("llama").key("general.type", json!("adapter")), "--adapter"),
         (Gguf::new("llama").key("general.type", json!("imatrix")), "importance matrix"),
         (Gguf::new("clip"), "projector"),
         (Gguf::new("eagle3"), "drafts tokens"),

@@ -3,7 +3,9 @@
 use super::{FP8_LAYOUTS, PAST_GRID, affine_layouts, special_layouts};
 use crate::Activation::{ClampedPlusOne, ClampedSwish, Gelu, GeluTanh, Relu2, Sigmoid, Silu, Tanh};
 use crate::verify::case::{Case, CaseBuilder};
-use crate::{BasicOp, DType, FROM_SAMPLED, FusedOp, Layout, NO_TOKEN, Operator, Pooling, Rows, TernaryScale};
+use crate::{
+    BasicOp, BasisChange, DType, FROM_SAMPLED, FusedOp, Layout, NO_TOKEN, Operator, Pooling, Rows, TernaryScale,
+};
 
 /// Rows and widths.
 const SHAPES: [(usize, usize); 6] = [(0, 16), (1, 1), (1, 2560), (5, 37), (19, 4099), (PAST_GRID, 3)];
@@ -11,15 +13,28 @@ const SHAPES: [(usize, usize); 6] = [(0, 16), (1, 1), (1, 2560), (5, 37), (19, 4
 /// Rows, heads, and the elements of each.
 const HEADS: [(usize, usize, usize); 5] = [(0, 2, 8), (1, 20, 128), (7, 3, 6), (40, 2, 80), (PAST_GRID, 1, 4)];
 
+/// Rows, their width, and that of a block.
+const BASES: [(usize, usize, usize); 8] = [
+    (0, 8, 4),
+    (5, 1101, 1),
+    (3, 1100, 4),
+    (2, 96, 32),
+    (7, 384, 128),
+    (1, 5120, 1024),
+    (2, 4096, 4096),
+    (PAST_GRID, 2, 2),
+];
+
 pub fn cases() -> Vec<Case> {
     let layouts = affine_layouts().map(|layout| (layout, 384)).chain(special_layouts().map(|layout| (layout, 512)));
     let layouts = layouts.chain(FP8_LAYOUTS[..2].iter().map(|&layout| (layout, 300)));
     let coded = layouts.map(|(layout, width)| embed(CaseBuilder::new(format!("{layout:?}"), 7), width, layout));
-    of_shapes(&SHAPES, &HEADS).into_iter().chain(coded).collect()
+    let bases = BASES.into_iter().flat_map(change_basis);
+    of_shapes(&SHAPES, &HEADS).into_iter().chain(coded).chain(bases).collect()
 }
 
 pub fn quick() -> Vec<Case> {
-    of_shapes(&[(3, 77)], &[(3, 2, 64)])
+    of_shapes(&[(3, 77)], &[(3, 2, 64)]).into_iter().chain(change_basis((3, 1536, 512)).pop()).collect()
 }
 
 fn of_shapes(shapes: &[(usize, usize)], heads: &[(usize, usize, usize)]) -> Vec<Case> {
@@ -155,6 +170,20 @@ fn replace(mut d: CaseBuilder, width: usize) -> Case {
     let [x, replacements] = [(); 2].map(|()| d.input(width, DType::F32, 3.0));
     let out = d.output(width);
     d.finish(BasicOp::Replace { x, flags, replacements, out })
+}
+
+/// Bare, with signs, and with an order too.
+fn change_basis((rows, width, block): (usize, usize, usize)) -> Vec<Case> {
+    let of_form = |(form, label): (usize, &str)| {
+        let mut d = CaseBuilder::new(format!("{label}width {width} in blocks of {block}"), rows);
+        let x = d.input(width, DType::F32, 3.0);
+        let signs = (form > 0).then(|| d.vector(width));
+        let order = Vec::from_iter(d.random.permutation(width).into_iter().map(|col| col as f64));
+        let order = (form > 1).then(|| d.given(Rows::One, width, DType::F32, &order));
+        let out = d.output(width);
+        d.finish(BasicOp::ChangeBasis { x, change: BasisChange { order, signs, block }, out })
+    };
+    ["", "signed, ", "reordered, "].into_iter().enumerate().map(of_form).collect()
 }
 
 fn slice_and_join(draft: impl Fn() -> CaseBuilder, heads: usize, head_dim: usize) -> [Case; 2] {

@@ -73,7 +73,7 @@ pub fn run(args: Args) -> Outcome {
 
     let backend = builder.open_device()?;
     let (checkpoint, draft) = builder.open_checkpoints(&*backend)?;
-    let settings = Settings::new(&checkpoint, &args.load.model, builder.chat_template.as_deref(), &defaults)?;
+    let settings = Settings::new(&checkpoint, &args.load.model, &builder, &defaults)?;
     args.expect_alike(&earlier.origins, &settings)?;
     if skipped < requests {
         let model = load(&builder, backend, checkpoint, draft)?;

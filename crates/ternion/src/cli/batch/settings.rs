@@ -4,11 +4,13 @@ use std::path::{Component, Path};
 
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
+use ternion_formats::adapter;
 use ternion_models::Checkpoint;
 use ternion_server::Defaults;
 use ternion_service::Sampling;
 
 use super::input::short_hex;
+use crate::ModelBuilder;
 use crate::cli::Outcome;
 use crate::cli::options::{CacheOption, ModelOptions};
 
@@ -23,7 +25,7 @@ impl Settings {
     pub fn new(
         checkpoint: &Checkpoint,
         options: &ModelOptions,
-        template: Option<&str>,
+        builder: &ModelBuilder,
         defaults: &Defaults,
     ) -> Outcome<Self> {
         let Defaults { sampling, max_tokens } = defaults;
@@ -42,12 +44,15 @@ impl Settings {
         let mut biases = logit_bias.clone().unwrap_or_default();
         biases.sort_by_key(|&(token, _)| token);
         let biases: String = biases.iter().map(|(token, bias)| format!("{token}={bias},")).collect();
+        let adapters = builder.adapters.iter().map(|it| adapter::sources(Path::new(&it.place))?.digest());
+        let adapters = adapters.collect::<Result<Vec<_>, _>>()?;
         // As text, so that 0.7 is not widened to 0.699999988 and a seed keeps all of its digits in any reader.
         let settings = [
             (MODEL, Some(short_hex(&checkpoint.digest()?))),
             ("quantize", options.quantize.map(|width| width.name().into())),
             ("kv-cache", (options.kv_cache == CacheOption::EightBit).then(|| "8bit".into())),
-            ("chat-template", template.map(hash)),
+            ("adapter", (!adapters.is_empty()).then(|| short_hex(&Sha256::digest(adapters.concat())))),
+            ("chat-template", builder.chat_template.as_deref().map(hash)),
             ("max-tokens", max_tokens.map(|it| it.to_string())),
             ("temp", temperature.map(|it| it.to_string())),
             ("top-k", top_k.map(|it| it.to_string())),
@@ -68,7 +73,7 @@ impl Settings {
         Some(match (name.as_str(), self.0.get(name).and_then(Value::as_str)) {
             (MODEL, _) => format!("of {model}, whose files differed from this model's"),
             (_, None) => format!("that were made without --{name}"),
-            ("chat-template" | "logit-bias", Some(_)) => format!("that were made with another --{name}"),
+            ("adapter" | "chat-template" | "logit-bias", Some(_)) => format!("that were made with another --{name}"),
             (_, Some(value)) => format!("that were made with --{name} {value}"),
         })
     }

@@ -38,7 +38,7 @@ impl Offer {
         let format = if path.is_some_and(Path::is_file) { "gguf" } else { "safetensors" };
         let modified = path.and_then(modified).unwrap_or_else(SystemTime::now);
         Self {
-            entry: Entry { name: name.into(), aliases: Vec::new(), summary, format, modified },
+            entry: Entry { name: name.into(), aliases: Vec::new(), base: None, summary, format, modified },
             given: given.into(),
             source,
         }

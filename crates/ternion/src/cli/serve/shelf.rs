@@ -1,6 +1,7 @@
 //! Loads a server's models, all on the same devices, with one budget for each and one set of threads.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use ternion_cpu::Threads;
@@ -13,6 +14,7 @@ use super::offers::{self, Offer, Source};
 use crate::cli::options::{LoadOptions, check_defaults, with};
 use crate::cli::{Failure, Outcome, terminal};
 use crate::load::Share;
+use crate::load::adapters::GivenAdapter;
 use crate::load::spread::Planned;
 use crate::routing::{self, SelfCheck};
 use crate::{BackendKind, Device, DeviceChoice, Error, ModelBuilder};
@@ -41,6 +43,8 @@ pub struct Shelf {
     follows_cache: bool,
     /// Where the draft model's files are.
     draft: Option<String>,
+    /// Those of the one model that generates, or else of the only one.
+    adapters: Vec<GivenAdapter>,
     /// With their entries.
     offers: Mutex<(Vec<Offer>, Arc<[Entry]>)>,
     /// The back end that was opened to find the device, for the first model to take.
@@ -59,6 +63,15 @@ impl Shelf {
         let mut builder = settings.load.builder("");
         let backend = builder.open_device()?;
         let (draft, max_memory, threads) = (builder.draft_model.clone(), builder.max_memory, builder.threads.clone());
+        for adapter in builder.adapters.iter_mut().filter(|adapter| !Path::new(&adapter.place).exists()) {
+            if let Some((name, place)) = adapter.place.split_once('=') {
+                *adapter = GivenAdapter { name: Some(name.into()), place: place.into() };
+            }
+        }
+        if let Some(name) = builder.adapter_names().iter().find(|&name| named.iter().any(|(own, ..)| own == name)) {
+            return Err(Failure::Usage(format!("`{name}` names both a model and an adapter")));
+        }
+        builder.locate_adapters()?;
         let mut locate = |name: &str| {
             let path = builder.locate(name, &*backend)?;
             std::path::absolute(&path).map_err(|why| Failure::Failed(format!("{}: {why}", path.display())))
@@ -96,6 +109,7 @@ impl Shelf {
             others,
             follows_cache: count == 0,
             draft,
+            adapters: builder.adapters,
             offers: Mutex::default(),
             spare: Mutex::new(Some(backend)),
             encoder_bytes: Mutex::default(),
@@ -112,8 +126,14 @@ impl Shelf {
             return Ok(());
         }
         let is_for_one = !self.follows_cache && offers.iter().filter(|offer| offer.generates()).count() <= 1;
-        if !is_for_one && (self.draft.is_some() || self.settings.template.is_some()) {
-            let problem = "--draft-model and --chat-template need -m, with no more than one model that generates";
+        if is_for_one && !self.adapters.is_empty() && !offers.iter().any(Offer::generates) {
+            return Err(Failure::Usage(
+                "among several models, --adapter is for the one that generates, and none does".into(),
+            ));
+        }
+        if !is_for_one && (self.draft.is_some() || self.settings.template.is_some() || !self.adapters.is_empty()) {
+            let problem =
+                "--adapter, --draft-model and --chat-template need -m, with no more than one model that generates";
             return Err(Failure::Usage(problem.into()));
         }
         for offer in offers.iter().filter(|offer| offer.entry.summary.is_none() && !self.follows_cache) {
@@ -137,7 +157,14 @@ impl Shelf {
     fn offer(&self, offers: Vec<Offer>) {
         // The caches also have models of kinds that Ternion does not run.
         let shown = offers.iter().filter(|offer| offer.entry.summary.is_some() || !self.follows_cache);
-        let entries = shown.map(|offer| offer.entry.clone()).collect();
+        let with_adapters = |offer: &Offer| {
+            let base = Some(offer.entry.name.clone());
+            let names = self.adapters.iter().filter_map(|adapter| adapter.name.clone()).filter(|_| offer.generates());
+            let adapted =
+                names.map(|name| Entry { name, aliases: Vec::new(), base: base.clone(), ..offer.entry.clone() });
+            Vec::from_iter([offer.entry.clone()].into_iter().chain(adapted))
+        };
+        let entries = shown.flat_map(with_adapters).collect();
         *locked(&self.offers) = (offers, entries);
     }
 
@@ -148,6 +175,7 @@ impl Shelf {
         builder.device = (&self.device).into();
         builder.threads = self.threads.clone();
         builder.draft_model = self.draft.clone();
+        builder.adapters = if offer.generates() || self.budget.is_none() { self.adapters.clone() } else { Vec::new() };
         builder.chat_template = template.clone();
         builder.path = if let Source::Files(path) = &offer.source { Some(path.clone()) } else { None };
         builder.share = self.budget.map(|budget| Share { budget, for_encoders: 0, generators: 0 });
@@ -193,7 +221,10 @@ impl Shelf {
             Source::Missing(why) => return Err(Failure::Failed(why.clone())),
             Source::Random(config, weights) => {
                 let prompter = Prompter::stand_in(config.vocab_size, builder.chat_template.as_deref())?;
-                (builder.plan(config, weights, None, &*backend, workload)?, prompter)
+                (
+                    builder.plan(config, weights, None, &*backend, workload)?,
+                    prompter.with_adapters(builder.adapter_names()),
+                )
             }
             Source::Files(_) => {
                 let checkpoint = builder.open_main(&*backend)?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ternion_engine::{Blueprint, Engine, Event, FinishReason, Limits, Request, Speculation, Workload};
-use ternion_plan::{Builder, DType, InputPrecision, Layout, Matrix, NoFuse, Plan, Projection, SamplingRow};
+use ternion_plan::{Builder, DType, Layout, Matrix, NoFuse, Plan, Projection, SamplingRow};
 
 use crate::support::{backend, limits};
 
@@ -25,8 +25,7 @@ fn plan(mut builder: Builder, logits: &[f32]) -> Plan {
         Matrix::new(logits.len(), WIDTH, Layout::Dense(DType::F32), Arc::new(bytes))
     };
     let table = builder.matrix(matrix(f32::NAN));
-    let head =
-        Projection { matrix: matrix(0.0), bias: Some(logits.to_vec()), precision: InputPrecision::Float, norm: None };
+    let head = Projection::new(matrix(0.0), Some(logits.to_vec()));
     let head = builder.layer(head, 1.0);
     let x = builder.embed(table);
     let x = builder.outputs(x);

@@ -11,15 +11,19 @@ use super::rig::{CHAT, MESSAGES, RESPONSES, fox, read_until};
 use crate::commands::command;
 use crate::support::STORY;
 
-struct Process {
+pub struct Process {
     child: Child,
-    address: String,
+    pub address: String,
     log: Lines<BufReader<ChildStderr>>,
 }
 
 impl Process {
     fn start(options: &[&str]) -> Self {
-        let serve = ["serve", "-m", STORY, "--port", "0", "--ctx-size", "64", "--max-batch", "2"];
+        Self::of_model(STORY, options)
+    }
+
+    pub fn of_model(model: &str, options: &[&str]) -> Self {
+        let serve = ["serve", "-m", model, "--port", "0", "--ctx-size", "64", "--max-batch", "2"];
         let mut child = command(&[&serve, options].concat()).spawn().unwrap();
         let mut log = BufReader::new(child.stderr.take().unwrap()).lines();
         let address = log.find_map(|line| Some(line.unwrap().strip_prefix("listening on http://")?.to_owned()));

@@ -1,5 +1,6 @@
 //! The server, in this process and on a device whose steps the tests control. `tests/clients` drives the real binary.
 
+mod adapters;
 mod agents;
 mod answers;
 mod command;

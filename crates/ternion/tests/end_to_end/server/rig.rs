@@ -241,7 +241,8 @@ impl Catalog for Only {
 
 pub async fn only_model(service: Service, name: &str, defaults: Defaults) -> Arc<Models> {
     let modified = std::time::SystemTime::now();
-    let entry = Entry { name: name.into(), aliases: Vec::new(), summary: None, format: "safetensors", modified };
+    let entry =
+        Entry { name: name.into(), aliases: Vec::new(), base: None, summary: None, format: "safetensors", modified };
     let models = Models::new(Arc::new(Only(service, [entry].into())), defaults, KeepAlive::FOREVER).unwrap();
     models.preload(name).await.map(|()| models).unwrap()
 }

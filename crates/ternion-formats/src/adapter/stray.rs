@@ -1,15 +1,12 @@
-//! Adapters, such as LoRA's. They are not supported yet, and a model is never run as if one were not there.
+//! Adapters that are given as a model, or lie beside one. A model is never run as if one were not there.
 
 use std::path::Path;
 
+use super::{CONFIG, WEIGHTS};
 use crate::json::Object;
 use crate::{Error, Result, file};
 
-/// The name of an adapter's settings.
-pub const CONFIG: &str = "adapter_config.json";
-/// As PEFT saves them, and as mlx-lm does.
-pub const WEIGHTS: [&str; 3] = ["adapter_model.safetensors", "adapter_model.bin", "adapters.safetensors"];
-/// The remedy that refusals give.
+/// The remedy for an adapter that is mixed up with its base.
 pub(crate) const MERGE: &str = "merge it into its base model, with PEFT's `merge_and_unload` or with `mlx_lm.fuse`";
 
 /// Refuses a folder that is an adapter, or has one that transformers would apply to its weights.
@@ -44,15 +41,13 @@ pub fn alone(name: &str, config: &Path) -> Error {
     // The first key is PEFT's, and the second mlx-lm's.
     let base = ["base_model_name_or_path", "model"].into_iter().find_map(|key| config.as_ref()?.get(key)?.as_str());
     let base = base.filter(|base| !base.is_empty()).map(|base| format!(" for {base:.200}")).unwrap_or_default();
-    Error::Adapter(format!(
-        "{name} is a LoRA adapter{base}, and adapters are not supported yet; {MERGE}, and run the result"
-    ))
+    Error::Adapter(format!("{name} is a LoRA adapter{base}; give its base as the model, and this with --adapter"))
 }
 
 /// The refusal of an adapter beside its base weights. `remedy` says how to run those alone.
 pub fn beside_base(name: &str, remedy: &str) -> Error {
     Error::Adapter(format!(
-        "{name} has a LoRA adapter ({CONFIG}) beside its weights, and adapters are not supported yet; {MERGE}, or to \
-         run the weights without it, {remedy}"
+        "{name} has a LoRA adapter ({CONFIG}) beside its weights, so it is unclear which is meant; {remedy}, and give \
+         the adapter with --adapter if it is wanted"
     ))
 }
