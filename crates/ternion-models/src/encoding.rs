@@ -113,7 +113,7 @@ pub fn with_dense_layers(
     if let Head::Pooled { steps, .. } = &mut pipeline.head {
         let mut width = config.hidden_size();
         for (name, rows) in layers {
-            let projection = weights.projection(name, rows, std::mem::replace(&mut width, rows), false)?;
+            let projection = Box::new(weights.projection(name, rows, std::mem::replace(&mut width, rows), false)?);
             steps.push(Step::Dense { projection, activation: None, residual: None });
         }
         steps.push(Step::Normalize);
@@ -170,7 +170,7 @@ fn record_step(net: &mut Net<'_>, step: &Step, x: Value) -> Recorded {
     Ok(match step.clone() {
         Step::Dense { projection, activation, residual } => {
             let residual = residual.map(|own| own.map_or(x, |projection| net.project_scaled(x, *projection, 1.0)));
-            let h = net.project_scaled(x, projection, 1.0);
+            let h = net.project_scaled(x, *projection, 1.0);
             let h = activation.map_or(h, |activation| net.plan.activate(activation, h));
             residual.map_or(h, |residual| net.plan.add(residual, h))
         }

@@ -172,7 +172,7 @@ impl Budget {
         // A prompt's token takes a processor far longer than a GPU, beside what a decode step takes anyway.
         let beside_decode =
             step.tokens.div_ceil(if backend.uses_host_memory() { 16 } else { 4 }).min(MOST_BESIDE_DECODE);
-        let beside_decode = costs.streaming().map_or(beside_decode, |it| it.ample_tokens().min(step.tokens));
+        let beside_decode = costs.streaming().map_or(beside_decode, |it| it.ample_tokens.min(step.tokens));
         let follows_load = backend.commits_memory_lazily() && self.limits.max_memory.is_none();
         let resources = Resources {
             step: costs.on_device(step),

@@ -19,6 +19,8 @@ const MOST_STEP_TOKENS: usize = 4096;
 pub struct Streaming {
     /// The fewest tokens in a step that runs it.
     pub least_tokens: usize,
+    /// The tokens that make good use of one round of copies.
+    pub(crate) ample_tokens: usize,
     /// The places of the CPU and of the GPU in the list of devices.
     pub(crate) lender: usize,
     pub(crate) borrower: usize,
@@ -37,16 +39,16 @@ impl Streaming {
     ) -> Option<Self> {
         let terms = backend.loan_terms(&layers).filter(|_| !layers.is_empty())?;
         let bytes: u64 = layers.iter().flatten().map(|&weight| backend.packed_bytes(weight)).sum();
-        let mut streaming = Self { least_tokens: LEAST_TOKENS, lender, borrower, layers, bytes: terms.bytes };
         let mut products = 0.0;
         for op in pieces.iter().filter(|piece| piece.device == borrower).flat_map(|piece| &piece.ops) {
-            let lent = op.operands().weights.into_iter().filter(|&weight| streaming.layer_of(weight).is_some());
+            let lent =
+                op.operands().weights.into_iter().filter(|weight| layers.iter().flatten().any(|it| it.id == weight.id));
             products += share_read(op, 1) * lent.map(|it| (it.experts * it.rows * it.cols) as f64).sum::<f64>();
         }
-        if !is_forced {
-            streaming.least_tokens = LEAST_TOKENS.max((terms.products_per_byte * bytes as f64 / products) as usize);
-        }
-        Some(streaming)
+        let paying = LEAST_TOKENS.max((terms.products_per_byte * bytes as f64 / products) as usize);
+        let least_tokens = if is_forced { LEAST_TOKENS } else { paying };
+        let ample_tokens = (STEP_FACTOR * paying).next_power_of_two().min(MOST_STEP_TOKENS);
+        Some(Self { least_tokens, ample_tokens, lender, borrower, layers, bytes: terms.bytes })
     }
 
     /// Which of the lent layers has `weight`.
@@ -54,13 +56,8 @@ impl Streaming {
         self.layers.iter().position(|layer| layer.iter().any(|it| it.id == weight.id))
     }
 
-    /// The tokens that make good use of one round of copies.
-    pub(crate) fn ample_tokens(&self) -> usize {
-        (STEP_FACTOR * self.least_tokens).next_power_of_two().min(MOST_STEP_TOKENS)
-    }
-
     /// The length of a whole step. A caller that asks for unusually short ones keeps them.
     pub(crate) fn step_tokens(&self, asked: usize) -> usize {
-        if asked < Limits::STEP_TOKENS { asked } else { self.ample_tokens().max(Limits::STEP_TOKENS) }
+        if asked < Limits::STEP_TOKENS { asked } else { self.ample_tokens.max(Limits::STEP_TOKENS) }
     }
 }

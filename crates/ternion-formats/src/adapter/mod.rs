@@ -109,8 +109,10 @@ fn rank<T>([down, up]: [(&Tensor<T>, &[usize]); 2], rows: usize, cols: usize) ->
 /// Refuses the first of some tensors that the model did not ask for.
 fn refuse_unused<'a, T: 'a>(tensors: impl Iterator<Item = &'a Tensor<T>>) -> Result<()> {
     tensors.min_by_key(|tensor| &tensor.name).map_or(Ok(()), |tensor| {
-        Err(tensor.error(format_args!(
-            "adapts none of this model's projections. If it is for an embedding, a router or an expert, {MERGE}"
-        )))
+        let problem = match tensor.name.contains("lora_") {
+            true => "adapts none of this model's projections. If it is for an embedding, a router or an expert,",
+            false => "would replace one of the model's own, which is not done;",
+        };
+        Err(tensor.error(format_args!("{problem} {MERGE}")))
     })
 }

@@ -17,8 +17,8 @@ use crate::{Result, rows};
 const WRAPPER: &str = "base_model.model.";
 /// The ends of a module's two tensors in PEFT, and in mlx-lm.
 const ENDS: [(&str, &str); 2] = [(".lora_A.weight", ".lora_a"), (".lora_B.weight", ".lora_b")];
-/// Parts of the names of what text never passes through.
-const TOWERS: [&str; 5] = ["visual", "vision", "audio", "multi_modal_projector", "mtp."];
+/// Parts of the names of what a model may have, and its text need not pass through.
+const BYPASSED: [&str; 6] = ["visual", "vision", "audio", "multi_modal_projector", "mtp.", "pooler."];
 
 pub struct Stored {
     /// By mlx-lm's spelling.
@@ -115,6 +115,6 @@ impl Pairs for Stored {
 
     fn check_unused(&self) -> Result<()> {
         let unused = self.tensors.all_unused().map(|tensor| &**tensor);
-        refuse_unused(unused.filter(|tensor| !TOWERS.iter().any(|part| tensor.name.contains(part))))
+        refuse_unused(unused.filter(|tensor| !BYPASSED.iter().any(|part| tensor.name.contains(part))))
     }
 }

@@ -22,8 +22,8 @@ const UNAPPLIED: [&str; 10] = [
     "alora_invocation_tokens",
     "arrow_config",
 ];
-/// Its ways to start an adapter that also rewrite the base weights.
-const REWRITING_STARTS: [&str; 5] = ["pissa", "olora", "corda", "loftq", "lora_ga"];
+/// Its ways to start an adapter that leave the base weights alone, as `true` and `false` do. Others, such as PiSSA, rewrite them.
+const PLAIN_STARTS: [&str; 5] = ["gaussian", "eva", "orthogonal", "mica", "nora"];
 
 pub enum Settings {
     Peft {
@@ -52,11 +52,11 @@ impl Settings {
             };
         }
         let is_on = |value: &Value| *value != false && value.as_array().is_none_or(|list| !list.is_empty());
-        let start = json.get("init_lora_weights").and_then(Value::as_str).unwrap_or_default().to_lowercase();
+        let start = json.get("init_lora_weights").and_then(Value::as_str).map(str::to_lowercase);
         let objections = [
             ("peft_type", json.string("peft_type")?.is_some_and(|kind| kind != "LORA")),
             ("bias", json.string("bias")?.is_some_and(|bias| bias != "none")),
-            ("init_lora_weights", REWRITING_STARTS.iter().any(|it| start.starts_with(it))),
+            ("init_lora_weights", start.is_some_and(|start| !PLAIN_STARTS.contains(&&*start))),
         ];
         let mut objections = objections.into_iter().chain(UNAPPLIED.map(|key| (key, json.get(key).is_some_and(is_on))));
         if let Some((key, _)) = objections.find(|&(_, holds)| holds) {

@@ -60,8 +60,9 @@ impl Folder {
         let cols = shape.cols;
         let group_size = group.filter(|&size| cols.div_ceil(size) == stored.groups);
         let group_size = group_size.unwrap_or(cols.div_ceil(stored.groups));
-        let listed = find(group_index).filter(|_| !self.is_outline);
-        let listed = listed.map(|tensor| groups_of_columns(&tensor, cols, stored.groups)).transpose()?.flatten();
+        let listed = find(group_index).map(|it| groups_of_columns(&it, cols, stored.groups)).transpose()?.flatten();
+        // An outline that was made from headers reads as zeros.
+        let listed = listed.filter(|groups| !self.is_outline || groups.iter().any(|&group| group > 0));
         let of_column = listed.unwrap_or_else(|| (0..cols).map(|col| col / group_size).collect());
         let mut order = Vec::from_iter(0..cols as u32);
         order.sort_by_key(|&col| of_column[col as usize]);

@@ -59,7 +59,7 @@ pub enum Step {
     /// `activation(projection(x))`, with `x` itself or another projection of it added if there is a residual.
     Dense {
         /// With its bias.
-        projection: Projection,
+        projection: Box<Projection>,
         /// With none, it is linear.
         activation: Option<Activation>,
         /// The inner one is absent where `x` has the result's width already.

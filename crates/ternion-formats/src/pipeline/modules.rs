@@ -148,7 +148,7 @@ fn dense(folder: &Path, config: &Object, width: &mut usize) -> Result<Step> {
         || (shape[0] != shape[1]).then(|| weights.projection("residual", shape, false).map(Box::new)).transpose();
     *width = shape[0];
     Ok(Step::Dense {
-        projection: weights.projection("linear", shape, config.flag("bias")?.unwrap_or(true))?,
+        projection: Box::new(weights.projection("linear", shape, config.flag("bias")?.unwrap_or(true))?),
         activation: activation.unwrap_or(Some(Activation::Tanh)),
         residual: config.is_set("use_residual")?.then(residual).transpose()?,
     })

@@ -79,27 +79,33 @@ struct Line {
 impl Line {
     /// With the codes of a grid that has this step and this bias.
     fn new(weights: &[f32], (step, bias): (f32, f32), top: f32) -> Self {
-        let per_step = step.recip();
-        // Of the codes, their squares, the weights in steps, and the products of the two. Each has lanes, to vectorize.
-        let mut sums = [[0.0; 8]; 4];
-        for run in weights.as_chunks::<8>().0 {
-            for (lane, weight) in run.iter().enumerate() {
-                let steps = (weight - bias) * per_step;
-                let code = (steps.clamp(0.0, top) + ROUNDER) - ROUNDER;
-                sums[0][lane] += code;
-                sums[1][lane] += code * code;
-                sums[2][lane] += steps;
-                sums[3][lane] += code * steps;
-            }
-        }
-        let [code, square, steps, product] = sums.map(|lanes| lanes.iter().sum::<f32>() / weights.len() as f32);
+        let [code, square, steps, product] = moments(weights, step, bias, top);
         let covariance = (product - code * steps) * step;
         let scale = covariance / (square - code * code);
         Self { scale, mean_code: code, mean_weight: bias + steps * step, error: -scale * covariance }
     }
 }
 
-/// Those that MLX gives it, before they are rounded. Code 0 is its weight farthest from zero, and zero itself lies on the grid.
+/// The means of the codes, of their squares, of the weights in steps, and of the products of the two. Each sum has lanes, to
+/// vectorize, which the compiler no longer does once this is inlined.
+#[inline(never)]
+fn moments(weights: &[f32], step: f32, bias: f32, top: f32) -> [f32; 4] {
+    let per_step = step.recip();
+    let mut sums = [[0.0; 8]; 4];
+    for run in weights.as_chunks::<8>().0 {
+        for (lane, weight) in run.iter().enumerate() {
+            let steps = (weight - bias) * per_step;
+            let code = (steps.clamp(0.0, top) + ROUNDER) - ROUNDER;
+            sums[0][lane] += code;
+            sums[1][lane] += code * code;
+            sums[2][lane] += steps;
+            sums[3][lane] += code * steps;
+        }
+    }
+    sums.map(|lanes| lanes.iter().sum::<f32>() / weights.len() as f32)
+}
+
+/// The scale and the bias that MLX gives a group, before they are rounded. Code 0 is its weight farthest from zero, and zero itself lies on the grid.
 fn grid([least, most]: [f32; 2], top: f32) -> (f32, f32) {
     let step = ((most - least) / top).max(LEAST_STEP);
     let (edge, step) = if least.abs() > most.abs() { (least, step) } else { (most, -step) };

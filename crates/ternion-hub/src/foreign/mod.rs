@@ -5,7 +5,7 @@ mod ollama;
 
 use std::ffi::OsString;
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use ternion_formats::GenerationDefaults;
 
@@ -51,9 +51,9 @@ impl Foreign {
         [&self.name].into_iter().chain(&self.aliases).any(|own| own.eq_ignore_ascii_case(name))
     }
 
-    /// The adapter that its owner runs it with, if any.
-    pub fn adapter(&self) -> Option<&Path> {
-        self.modelfile.adapter.as_deref()
+    /// The adapters that its owner runs it with.
+    pub fn adapters(&self) -> &[PathBuf] {
+        &self.modelfile.adapters
     }
 
     /// Puts its owner's system prompt and settings for it ahead of the checkpoint's.
@@ -64,7 +64,9 @@ impl Foreign {
 
 /// A store that cannot be read has no models.
 pub fn list(variable: impl Fn(&str) -> Option<OsString>, home: Option<PathBuf>) -> Vec<Foreign> {
-    let named_store = variable("OLLAMA_MODELS").filter(|path| !path.is_empty()).map(PathBuf::from);
+    // A model is known again by its path, which a server makes absolute.
+    let named_store = variable("OLLAMA_MODELS").and_then(|path| std::path::absolute(path).ok());
+    let home = home.and_then(|home| std::path::absolute(home).ok());
     let mut all = ollama::list(named_store, home.as_deref());
     all.extend(home.iter().flat_map(|home| lm_studio::list(home)));
     all

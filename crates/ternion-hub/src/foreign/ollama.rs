@@ -19,7 +19,7 @@ const SYSTEM_STORE: &str = "/usr/share/ollama/.ollama/models";
 /// The layers that go with the weights.
 #[derive(Clone, Debug, Default)]
 pub struct Modelfile {
-    pub adapter: Option<PathBuf>,
+    pub adapters: Vec<PathBuf>,
     system: Option<PathBuf>,
     parameters: Option<PathBuf>,
 }
@@ -46,11 +46,14 @@ fn read(store: &Path, manifest: &str) -> Option<Foreign> {
     };
     let json = Object::read(&store.join("manifests").join(manifest)).ok()?;
     let layers = json.get("layers")?.as_array()?;
-    let blob = |kind: &str| {
-        let layer = layers.iter().find(|layer| layer["mediaType"] == format!("application/vnd.ollama.image.{kind}"))?;
-        let digest = layer["digest"].as_str()?.strip_prefix("sha256:").filter(|it| crate::name::is_commit(it))?;
-        Some(store.join(format!("blobs/sha256-{digest}")))
+    let blobs = |kind: &str| {
+        let kind = format!("application/vnd.ollama.image.{kind}");
+        layers.iter().filter(move |layer| layer["mediaType"] == kind).filter_map(|layer| {
+            let digest = layer["digest"].as_str()?.strip_prefix("sha256:").filter(|it| crate::name::is_commit(it))?;
+            Some(store.join(format!("blobs/sha256-{digest}")))
+        })
     };
+    let blob = |kind: &str| blobs(kind).next();
     let path = blob("model").filter(|path| path.is_file())?;
     Some(Foreign {
         name: format!("{stem}:{tag}"),
@@ -58,7 +61,11 @@ fn read(store: &Path, manifest: &str) -> Option<Foreign> {
         owner: Owner::Ollama,
         bytes: file::len(&path),
         path,
-        modelfile: Modelfile { adapter: blob("adapter"), system: blob("system"), parameters: blob("params") },
+        modelfile: Modelfile {
+            adapters: blobs("adapter").collect(),
+            system: blob("system"),
+            parameters: blob("params"),
+        },
     })
 }
 

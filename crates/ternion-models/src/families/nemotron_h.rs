@@ -252,7 +252,9 @@ fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)>
             Block::Sparse(mixture_from_gguf(file, &decoder, layer, FeedForward::new(width.0, Activation::Relu2))?)
         } else {
             let attention = file.attention(&mut decoder, Rotary::None)?;
-            tensors.fused = llama::tensors(file, &decoder, &attention).fused;
+            // The order of the rows matters only to an adapter's, since nothing is rotated.
+            let llama = llama::permuted_tensors(file, &decoder, &attention);
+            (tensors.fused, tensors.interleaved) = (llama.fused, llama.interleaved);
             Block::Attention(attention)
         });
     }

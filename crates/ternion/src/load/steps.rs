@@ -71,8 +71,8 @@ impl ModelBuilder {
         let mut checkpoint = Checkpoint::open(&path).map_err(Error::model)?;
         if let Some(foreign) = ternion_hub::find_foreign(&self.name).filter(|foreign| foreign.path == path) {
             foreign.apply_to(&mut checkpoint.generation).map_err(Error::model)?;
-            let own = foreign.adapter().map(|path| GivenAdapter { name: None, place: path.to_string_lossy().into() });
-            self.adapters.extend(own);
+            let given = |path: &PathBuf| GivenAdapter { name: None, place: path.to_string_lossy().into() };
+            self.adapters.extend(foreign.adapters().iter().map(given));
         }
         self.locate_adapters()?;
         Ok(checkpoint)

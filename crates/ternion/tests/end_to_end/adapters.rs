@@ -16,7 +16,7 @@ fn refusal(model: ModelBuilder) -> String {
 
 #[test]
 fn each_gives_its_references_scores_over_safetensors_and_over_gguf() {
-    let peft = ["granite", "phi3-long", "glm4", "qwen3.5-moe"];
+    let peft = ["granite", "phi3-long", "glm4", "nemotron-h", "qwen3.5-moe"];
     let over_gguf = peft.map(|name| (name, format!("gguf-{name}"), ""));
     let own = peft.into_iter().chain(["qwen3", "gpt2", "mlx-qwen3"]).map(|name| (name, name.into(), ""));
     for (name, base, file) in own.chain(over_gguf).chain([("granite", "gguf-granite".into(), "/adapter.gguf")]) {
@@ -85,6 +85,7 @@ fn a_setting_that_is_not_applied_is_refused_by_its_name() {
         ("qwen3", "bias", json!("all")),
         ("qwen3", "peft_type", json!("IA3")),
         ("qwen3", "init_lora_weights", json!("pissa_niter_4")),
+        ("qwen3", "init_lora_weights", json!("astra")),
         ("mlx-qwen3", "fine_tune_type", json!("dora")),
     ] {
         let copy = copy_of(adapter(name));

@@ -25,7 +25,8 @@ impl Home {
             &[("model", &chat), ("params", br#"{"repeat_penalty": 50}"#)],
         );
         let adapter = gguf("adapters/granite/adapter.gguf");
-        home.add_to_ollama("registry.ollama.ai/library/tuned/latest", &[("model", &chat), ("adapter", &adapter)]);
+        let layers: [(_, &[u8]); 3] = [("model", &chat), ("adapter", &adapter), ("adapter", &adapter)];
+        home.add_to_ollama("registry.ollama.ai/library/tuned/latest", &layers);
         home.add_to_ollama("registry.ollama.ai/library/remote/cloud", &[]);
         home.write(".ollama/models/manifests/registry.ollama.ai/library/torn/latest", b"{\"layers\": [");
         for quantization in ["F32", "Q8_0"] {
@@ -54,7 +55,8 @@ impl Home {
         let (mut command, home) = (command(args), self.0.path());
         command
             .env("HOME", home)
-            .env("OLLAMA_MODELS", home.join(".ollama/models"))
+            .current_dir(home)
+            .env("OLLAMA_MODELS", ".ollama/models")
             .env("HF_HUB_CACHE", home.join("hub"));
         command
     }
@@ -102,7 +104,7 @@ fn their_models_are_listed_and_run_by_their_names_and_never_changed() {
 
     let place = adapter("granite/adapter.gguf");
     let adapted = ["generate", "-m", "tiny", "--raw", "-p", "the fox", "-n", "40", "--temp", "0", "--adapter", &place];
-    assert_eq!(generate("tuned"), home.run(&adapted));
+    assert_eq!(generate("tuned"), home.run(&[&adapted[..], &["--adapter", &place]].concat()));
     assert_ne!(generate("tuned").unwrap(), whole);
     assert!(home.run(&["rm", "tiny"]).unwrap_err().contains("belongs to Ollama"));
     assert!(home.stores() == before);
@@ -124,6 +126,11 @@ fn a_server_with_no_model_named_offers_them_and_notices_a_new_or_updated_one() {
             post("/v1/embeddings", json!({"model": "text-embedding-bert@q8_0", "input": "fox"}))
                 .contains("\"embedding\":[")
         );
+        let text_of = |model| {
+            let body = json!({"model": model, "prompt": "the fox", "max_tokens": 8, "temperature": 0});
+            post("/v1/completions", body).parse::<Value>().unwrap()["choices"][0]["text"].as_str().unwrap().to_owned()
+        };
+        assert_ne!(text_of("tuned"), text_of("tiny"));
         home.add_to_ollama("hf.co/me/new/Q8_0", &[("model", &fs::read(data("encoders/nomic.gguf")).unwrap())]);
         eventually("a new model", || tags().contains(&"hf.co/me/new:Q8_0".into()));
         let first_number = || {

@@ -32,6 +32,12 @@ fn the_environment_can_unfuse_the_experts() {
 }
 
 #[test]
+fn a_plan_shows_the_reordering_that_act_order_takes() {
+    let reorders = |name| ternion(&["plan", "-m", data(name).to_str().unwrap()], b"").stdout.contains("change_basis");
+    assert_eq!(["gptq-act-order", "gptq-v2"].map(reorders), [true, false]);
+}
+
+#[test]
 fn quantizing_says_what_it_leaves_alone() {
     for (name, warning) in [
         ("qwen3", None),
