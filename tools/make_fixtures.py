@@ -22,6 +22,7 @@ from fixtures import (
     gguf_blocks,
     gguf_models,
     integers,
+    maple,
     mxfp4,
     quantized,
     rotated,
@@ -33,7 +34,7 @@ if __name__ == "__main__":
     data, names = Path(sys.argv[1]), sys.argv[2:]
     writers = sharded.WRITERS | architectures.WRITERS | converted.WRITERS | quantized.WRITERS | ternary.WRITERS
     writers |= gguf_blocks.WRITERS | gguf_models.WRITERS | mxfp4.WRITERS | fp8.WRITERS | encoders.WRITERS
-    writers |= integers.WRITERS | rotated.WRITERS | adapters.WRITERS
+    writers |= integers.WRITERS | rotated.WRITERS | adapters.WRITERS | maple.WRITERS
     for name in names or writers:
         print(name, flush=True)
         writers[name](data / name)

@@ -97,12 +97,13 @@ template <class T, class Combine> DEVICE T block_reduce(T value, T identity, Com
     return warp_reduce(lane < blockDim.x / WARP ? of_warp[lane] : identity, combine);
 }
 
-enum Activation { Silu, Relu2, Sigmoid, Gelu, GeluTanh, Tanh, ClampedSwish, ClampedPlusOne };
+enum Activation { Silu, Relu2, Sigmoid, Gelu, GeluTanh, Tanh, ClampedSwish, Clamped };
 
 // The constants of the last two, which other kernels leave out.
 #ifndef LIMIT
 #define LIMIT 0.0f
 #define SLOPE 0.0f
+#define UP_OFFSET 0.0f
 #endif
 
 // The series are `ERFC_SERIES` and `GELU_TANH_SERIES` of the plan.
@@ -125,12 +126,12 @@ template <Activation KIND> DEVICE float activate(float x) {
     // These comparisons keep a NaN.
     float capped = x > LIMIT ? LIMIT : x;
     if constexpr (KIND == ClampedSwish) return capped * logistic(SLOPE * capped);
-    if constexpr (KIND == ClampedPlusOne) return (x < -LIMIT ? -LIMIT : capped) + 1.0f;
+    if constexpr (KIND == Clamped) return (x < -LIMIT ? -LIMIT : capped) + UP_OFFSET;
     return x < 0.0f ? 0.0f : x * x;
 }
 
 template <Activation KIND> DEVICE float gated(float gate, float up) {
-    return activate<KIND>(gate) * (KIND == ClampedSwish ? activate<ClampedPlusOne>(up) : up);
+    return activate<KIND>(gate) * (KIND == ClampedSwish ? activate<Clamped>(up) : up);
 }
 
 // What a row is multiplied by before it is rounded to int8.

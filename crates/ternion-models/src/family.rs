@@ -52,6 +52,8 @@ pub type FromGguf = fn(&Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorM
 pub struct Family {
     /// Its values of `model_type`. The first is the one that `convert` writes.
     pub model_types: &'static [&'static str],
+    /// Its name under `architectures`, if its published configs have no `model_type`.
+    pub class: Option<&'static str>,
     /// Whether a config is its own, if another family has the same `model_type`.
     pub claims: Option<fn(&Object) -> Result<bool>>,
     /// What its class in transformers assumes for the keys that a config leaves out. Flags are false unless listed.
@@ -85,6 +87,7 @@ impl Family {
     pub const fn new(model_types: &'static [&'static str], defaults: fn() -> Json, from_config: FromConfig) -> Self {
         Self {
             model_types,
+            class: None,
             claims: None,
             defaults,
             from_config,

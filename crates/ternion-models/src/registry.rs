@@ -30,6 +30,7 @@ static FAMILIES: &[&Family] = &[
     &lfm2::WITH_EXPERTS,
     &llama::FAMILY,
     &mamba2::FAMILY,
+    &maple::FAMILY,
     &ministral3::FAMILY,
     &mistral::FAMILY,
     &mixtral::FAMILY,
@@ -54,6 +55,12 @@ static FAMILIES: &[&Family] = &[
 
 /// The family of a `config.json`.
 pub fn of_config(file: &Object) -> Result<&'static Family> {
+    if file.get("model_type").is_none()
+        && let Some(classes) = file.strings("architectures")?
+        && let Some(family) = FAMILIES.iter().find(|family| family.class.is_some_and(|class| classes.contains(&class)))
+    {
+        return Ok(family);
+    }
     let entries = FAMILIES.iter().map(|&family| {
         let claim = family.claims.map(|claims| move || claims(file));
         (family, family.model_types, claim)

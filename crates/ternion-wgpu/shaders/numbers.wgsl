@@ -78,8 +78,8 @@ fn clamped_swish(x: f32) -> f32 {
     return capped * sigmoid(max(capped * from_bits(SLOPE_BITS), -87.0));
 }
 
-fn clamped_plus_one(x: f32) -> f32 {
-    return select(clamp(x, -from_bits(LIMIT_BITS), from_bits(LIMIT_BITS)), x, is_nan(x)) + 1.0;
+fn clamped_up(x: f32) -> f32 {
+    return select(clamp(x, -from_bits(LIMIT_BITS), from_bits(LIMIT_BITS)), x, is_nan(x)) + from_bits(UP_OFFSET_BITS);
 }
 # endif
 

@@ -22,8 +22,8 @@ pub fn activate<S: Simd>(s: S, activation: Activation, x: S::Floats) -> S::Float
         Activation::Gelu => gelu(s, [x])[0],
         Activation::GeluTanh => gelu_tanh(s, [x])[0],
         Activation::Tanh => tanh(s, x),
-        Activation::ClampedSwish { limit, slope } => clamped_swish(s, x, limit, slope),
-        Activation::ClampedPlusOne { limit } => clamped_plus_one(s, x, limit),
+        Activation::ClampedSwish { limit, slope, .. } => clamped_swish(s, x, limit, slope),
+        Activation::Clamped { limit, offset } => clamped(s, x, limit, offset),
     }
 }
 
@@ -45,8 +45,8 @@ pub fn activate_all<S: Simd, const N: usize>(s: S, activation: Activation, mut x
 /// What a gate with this activation multiplies.
 #[inline(always)]
 pub fn gated_side<S: Simd>(s: S, activation: Activation, up: S::Floats) -> S::Floats {
-    if let Some(Activation::ClampedPlusOne { limit }) = activation.of_up() {
-        clamped_plus_one(s, up, limit)
+    if let Some(Activation::Clamped { limit, offset }) = activation.of_up() {
+        clamped(s, up, limit, offset)
     } else {
         up
     }
@@ -64,8 +64,8 @@ fn at_most<S: Simd>(s: S, x: S::Floats, limit: f32) -> S::Floats {
 }
 
 #[inline(always)]
-fn clamped_plus_one<S: Simd>(s: S, x: S::Floats, limit: f32) -> S::Floats {
-    s.if_less(x, s.splat(-limit), s.splat(-limit), at_most(s, x, limit)) + s.splat(1.0)
+fn clamped<S: Simd>(s: S, x: S::Floats, limit: f32, offset: f32) -> S::Floats {
+    s.if_less(x, s.splat(-limit), s.splat(-limit), at_most(s, x, limit)) + s.splat(offset)
 }
 
 #[inline(never)]

@@ -1,4 +1,5 @@
-//! MLX's quantized matrices: `weight` and `scales`, and `biases` unless they are MXFP4.
+//! MLX's quantized matrices: `weight` and `scales`, and `biases` unless they are MXFP4. Maple's ternary
+//! ones have only a `row_alpha`.
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use ternion_plan::{Affine, ByteSource, Layout, Matrix, Table};
 use super::{Folder, StackShape};
 use crate::packing::{Mlx, Packing};
 use crate::tensor::Tensor;
-use crate::{Result, fp4, lazy};
+use crate::{Result, fp4, lazy, numbers};
 
 /// Modules that say nothing of the top of the `quantization` block. Some versions of mlx-lm gave routers more bits
 /// without listing them. The others have other than `hidden_size` columns, and so their shapes fit several packings.
@@ -21,6 +22,9 @@ impl Folder {
         let Some(mlx) = &self.config.quantization.mlx else { return Ok(None) };
         let part = |suffix| self.tensors.require(&format!("{module}.{suffix}"));
         let codes = part("weight")?;
+        if self.tensors.has(&format!("{module}.row_alpha")) {
+            return with_row_scales(codes, part("row_alpha")?, shape).map(Some);
+        }
         let has_scales = self.tensors.has(&format!("{module}.scales"));
         let listed = match mlx.listed.get(stored_module(codes)) {
             Some(None) if has_scales => return Err(codes.error("is quantized, but config.json says that it is not")),
@@ -83,6 +87,31 @@ impl Folder {
             mlx.default
         }
     }
+}
+
+/// Codes of two bits, each of which stands for `code - 1` times its row's scale.
+fn with_row_scales(codes: &Arc<Tensor>, scales: &Arc<Tensor>, shape: StackShape) -> Result<Matrix> {
+    let cols = shape.cols;
+    let group = Affine::GROUPS.into_iter().rfind(|&group| cols.is_multiple_of(group));
+    let group = group.ok_or_else(|| codes.error(format_args!("is for {cols} columns, which is no multiple of 32")))?;
+    if codes.dtype != Dtype::U32 {
+        return Err(codes.error(format_args!("is {}, but must be U32, since it has a `row_alpha`", codes.dtype)));
+    }
+    expect_shape(codes, shape, cols / 16, "bits", 2)?;
+    scales.expect_shape(&Vec::from_iter(shape.experts.into_iter().chain([shape.rows])))?;
+    let dtype = scales.expect_float()?;
+    let affine = Affine::plain(2, group, dtype);
+    let [scales, biases] = [1.0, -1.0].map(|sign| {
+        let (scales, groups) = (scales.clone(), cols / group);
+        lazy::by_rows(groups * dtype.size(), move |first, out| {
+            let read_at = |offset, bytes: &mut [u8]| scales.read_at(offset, bytes);
+            let of_rows = numbers::read(dtype, first, out.len() / (groups * dtype.size()), read_at)?;
+            let repeated = of_rows.into_iter().flat_map(|scale| std::iter::repeat_n(sign * f64::from(scale), groups));
+            out.copy_from_slice(&dtype.encode(&Vec::from_iter(repeated)));
+            Ok(())
+        })
+    });
+    Ok(shape.matrix(Layout::Affine(affine), side_by_side([codes.clone(), scales, biases], affine, cols)))
 }
 
 /// MLX's other float modes have bytes for scales too, but other shapes.

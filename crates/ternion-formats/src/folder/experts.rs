@@ -94,7 +94,9 @@ impl Folder {
             let is_fp8 = self.tensors.find(&format!("{module}.weight")).is_some_and(|it| it.dtype == Dtype::F8_E4M3);
             let has_integers = self.config.quantization.integers.is_some();
             if !is_fp8 && !has_integers && self.tensors.has(&format!("{module}.weight_scale")) {
-                return refuse("has a `weight_scale`, and ternary experts are not supported");
+                return refuse(
+                    "has a `weight_scale`, and ternary experts are supported only with float inputs, as in Maple",
+                );
             }
             let expert = self.matrix(&module, shape)?;
             if let Some(first) = experts.first().filter(|first| first.layout != expert.layout) {

@@ -199,9 +199,10 @@ fn with_activation(source: Source, activation: Option<Activation>) -> Source {
         Some(Activation::GeluTanh) => "GeluTanh",
         Some(Activation::Tanh) => "Tanh",
         Some(Activation::ClampedSwish { .. }) => "ClampedSwish",
-        Some(Activation::ClampedPlusOne { .. }) => "ClampedPlusOne",
+        Some(Activation::Clamped { .. }) => "Clamped",
     };
     let source = source.define("ACTIVATION", name);
-    let Some([limit, slope]) = activation.and_then(Activation::constants) else { return source };
-    source.define("LIMIT", format!("{limit:e}f")).define("SLOPE", format!("{slope:e}f"))
+    let Some(constants) = activation.and_then(Activation::constants) else { return source };
+    let [limit, slope, offset] = constants.map(|constant| format!("{constant:e}f"));
+    source.define("LIMIT", limit).define("SLOPE", slope).define("UP_OFFSET", offset)
 }

@@ -23,7 +23,7 @@ pub const FAMILY: Family = Family {
 
 const MLX_EXPERTS: &[(&str, &str)] = &[(".switch_mlp.", ".experts.")];
 /// That of the published models, which neither mlx-lm nor GGUF has a key for.
-const USUAL_ACTIVATION: Activation = Activation::ClampedSwish { limit: 7.0, slope: 1.702 };
+const USUAL_ACTIVATION: Activation = Activation::ClampedSwish { limit: 7.0, slope: 1.702, offset: 1.0 };
 
 fn defaults() -> Json {
     let rope =
@@ -59,7 +59,8 @@ fn from_config(json: &Object) -> Result<Box<dyn Network>> {
     let window = config.sliding_window.map(|window| window.0);
     let windows = mixers::windows(json, decoder.layers, window, |layer| Ok(layer % 2 == 0))?;
     let attention = config::attention(json, &mut decoder, Rotary::Whole)?.with_bias(config.attention_bias.0);
-    let activation = Activation::ClampedSwish { limit: config.swiglu_limit.0, slope: config.swiglu_alpha.0 };
+    let activation =
+        Activation::ClampedSwish { limit: config.swiglu_limit.0, slope: config.swiglu_alpha.0, offset: 1.0 };
     let experts = Experts { biased: true, ..config::experts(json, "intermediate_size", activation)? };
     Ok(Box::new(GptOss { decoder, attention, windows, experts }))
 }

@@ -15,6 +15,7 @@ pub mod granitemoehybrid;
 pub mod lfm2;
 pub mod llama;
 pub mod mamba2;
+pub mod maple;
 pub mod ministral3;
 pub mod mistral;
 pub mod mixtral;

@@ -28,25 +28,29 @@ pub enum Activation {
         limit: f32,
         /// How steep the sigmoid is.
         slope: f32,
+        /// What a gate adds to its other input.
+        offset: f32,
     },
-    /// `clamp(x, -limit, limit) + 1`.
-    ClampedPlusOne {
+    /// `clamp(x, -limit, limit) + offset`.
+    Clamped {
         /// The greatest magnitude that counts.
         limit: f32,
+        /// What is added.
+        offset: f32,
     },
 }
 
 impl Activation {
     /// What a gate with this activation applies to its other input, if anything.
     pub fn of_up(self) -> Option<Self> {
-        if let Self::ClampedSwish { limit, .. } = self { Some(Self::ClampedPlusOne { limit }) } else { None }
+        if let Self::ClampedSwish { limit, offset, .. } = self { Some(Self::Clamped { limit, offset }) } else { None }
     }
 
-    /// Its limit and its slope, if it clamps.
-    pub fn constants(self) -> Option<[f32; 2]> {
+    /// Its limit, its slope and its offset, if it clamps.
+    pub fn constants(self) -> Option<[f32; 3]> {
         match self {
-            Self::ClampedSwish { limit, slope } => Some([limit, slope]),
-            Self::ClampedPlusOne { limit } => Some([limit, 1.0]),
+            Self::ClampedSwish { limit, slope, offset } => Some([limit, slope, offset]),
+            Self::Clamped { limit, offset } => Some([limit, 1.0, offset]),
             Self::Silu | Self::Relu2 | Self::Sigmoid | Self::Gelu | Self::GeluTanh | Self::Tanh => None,
         }
     }

@@ -282,11 +282,11 @@ fn activate(activation: Activation, x: f64) -> f64 {
         Activation::Gelu => x * libm::erfc(-x / SQRT_2) / 2.0,
         Activation::GeluTanh => x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044_715 * x.powi(3))).tanh()) / 2.0,
         Activation::Tanh => x.tanh(),
-        Activation::ClampedSwish { limit, slope } => {
+        Activation::ClampedSwish { limit, slope, .. } => {
             let x = x.clamp(f64::NEG_INFINITY, limit.into());
             x * activate(Activation::Sigmoid, f64::from(slope) * x)
         }
-        Activation::ClampedPlusOne { limit } => x.clamp((-limit).into(), limit.into()) + 1.0,
+        Activation::Clamped { limit, offset } => x.clamp((-limit).into(), limit.into()) + f64::from(offset),
     }
 }
 

@@ -140,8 +140,11 @@ impl Launch {
     /// Names the functions in `numbers.wgsl` for `activation` and for the other input of a gate, and their constants.
     fn activating(self, activation: Activation) -> Self {
         let launch = self.set("activation", function(activation)).set("of_up", activation.of_up().map_or("", function));
-        let Some([limit, slope]) = activation.constants() else { return launch };
-        launch.set("LIMIT_BITS", limit.to_bits()).set("SLOPE_BITS", slope.to_bits())
+        let Some([limit, slope, offset]) = activation.constants() else { return launch };
+        launch
+            .set("LIMIT_BITS", limit.to_bits())
+            .set("SLOPE_BITS", slope.to_bits())
+            .set("UP_OFFSET_BITS", offset.to_bits())
     }
 }
 
@@ -154,6 +157,6 @@ fn function(activation: Activation) -> &'static str {
         Activation::GeluTanh => "gelu_tanh",
         Activation::Tanh => "exact_tanh",
         Activation::ClampedSwish { .. } => "clamped_swish",
-        Activation::ClampedPlusOne { .. } => "clamped_plus_one",
+        Activation::Clamped { .. } => "clamped_up",
     }
 }

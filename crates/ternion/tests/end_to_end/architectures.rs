@@ -24,8 +24,16 @@ fn with_rounded_inputs(name: &str) -> Errors {
 }
 
 pub fn tolerance(name: &str) -> Errors {
-    let packed =
-        ["mlx-", "ternary-", "gguf-llama-mixed", "gguf-qwen3-moe-k", "gguf-bonsai", "gpt-oss-mxfp4", "gguf-gpt-oss"];
+    let packed = [
+        "mlx-",
+        "ternary-",
+        "gguf-llama-mixed",
+        "gguf-qwen3-moe-k",
+        "gguf-bonsai",
+        "gguf-maple",
+        "gpt-oss-mxfp4",
+        "gguf-gpt-oss",
+    ];
     let integers = ["awq", "gptq-", "compressed-", "adapters/mlx-"];
     let has_int8_inputs = packed.iter().chain(&integers).any(|start| name.starts_with(start));
     if device() == "cpu" && !has_int8_inputs { CACHE_ERROR } else { with_rounded_inputs(name) }
@@ -108,6 +116,7 @@ fixtures! {
     gpt_oss_mxfp4: "gpt-oss-mxfp4",
     lfm2: "lfm2",
     lfm2_moe: "lfm2-moe",
+    maple: "maple",
     ministral3: "ministral3",
     mistral3_vision: "mistral3-vision",
     muse_glimmer: "muse-glimmer",
@@ -139,6 +148,7 @@ fixtures! {
     mlx_glm4: "mlx-glm4",
     mlx_gpt_oss: "mlx-gpt-oss",
     mlx_lfm2_moe: "mlx-lfm2-moe",
+    mlx_maple_with_a_scale_for_each_row: "mlx-maple",
     mlx_muse_glimmer: "mlx-muse-glimmer",
     mlx_nemotron_h: "mlx-nemotron-h",
     mlx_phi3: "mlx-phi3",
@@ -172,6 +182,7 @@ fixtures! {
     gguf_gpt_oss: "gguf-gpt-oss",
     gguf_lfm2: "gguf-lfm2",
     gguf_lfm2_moe: "gguf-lfm2-moe",
+    gguf_maple_with_ternary_experts: "gguf-maple",
     gguf_ministral3: "gguf-ministral3",
     gguf_muse_glimmer: "gguf-muse-glimmer",
     gguf_nemotron_h: "gguf-nemotron-h",
@@ -202,6 +213,8 @@ fn a_small_change_in_a_formula_is_far_outside_every_tolerance() {
         ("gpt-oss", "swiglu_alpha", json!(1.702)),
         ("gpt-oss-mxfp4", "swiglu_limit", json!(9)),
         ("gpt-oss", "sliding_window", json!(24)),
+        ("maple", "sliding_window", json!(24)),
+        ("maple", "partial_rotary_factor", json!(1.0)),
         ("phi3-short", "original_max_position_embeddings", json!(319)),
         ("smollm3", "no_rope_layers", json!([1, 1])),
         ("lfm2-moe", "use_expert_bias", json!(false)),

@@ -77,10 +77,22 @@ fn a_shape_that_contradicts_the_weights_is_refused_by_tensor() {
         ("mamba2", "conv_kernel", 4, "backbone.layers.0.mixer.conv1d.weight"),
         ("mamba2", "num_hidden_layers", 3, "`backbone.layers.2.norm.weight` is missing"),
         ("mlx-mixtral", "intermediate_size", 96, "switch_mlp.gate_proj.weight"),
+        ("mlx-maple", "moe_intermediate_size", 32, "switch_mlp.gate_proj.weight"),
     ] {
         let copy = copy_of(data(name));
         set_key(copy.path().join("config.json"), key, json!(value));
         assert_refused(&["plan", "-m", copy.path().to_str().unwrap()], b"", 1, cause);
+    }
+}
+
+#[test]
+fn a_variant_of_maple_that_its_makers_programs_disagree_on_is_refused() {
+    for (key, value) in
+        [("use_qk_norm", json!(false)), ("first_k_dense_replace", json!(1)), ("hidden_act", json!("gelu"))]
+    {
+        let copy = copy_of(data("maple"));
+        set_key(copy.path().join("config.json"), key, value);
+        assert_refused(&["plan", "-m", copy.path().to_str().unwrap()], b"", 1, key);
     }
 }
 

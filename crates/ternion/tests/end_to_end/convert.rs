@@ -23,6 +23,7 @@ const FLOAT_FIXTURES: &[&str] = &[
     "gpt-oss",
     "lfm2",
     "lfm2-moe",
+    "maple",
     "ministral3",
     "mistral3-vision",
     "muse-glimmer",

@@ -261,7 +261,8 @@ fn biased_mixture(shape: MixtureShape, layout: Layout, gated: bool) -> Case {
     let mut biased = |it: Segment| Segment { bias: Some(d.vector(shape.experts * it.weight.rows)), ..it };
     let gate = moe.gate.filter(|_| gated).map(&mut biased);
     let [up, down] = [moe.up, moe.down].map(biased);
-    let activation = if gated { Activation::ClampedSwish { limit: 1.25, slope: 1.702 } } else { Activation::Relu2 };
+    let activation =
+        if gated { Activation::ClampedSwish { limit: 1.25, slope: 1.702, offset: 0.5 } } else { Activation::Relu2 };
     let routing = Routing { factors: Some(d.vector(shape.experts)), ..moe.routing };
     d.finish(FusedOp::Moe(Moe { routing, gate, up, down, activation, ..moe }))
 }

@@ -1,7 +1,7 @@
 //! Cases for the ops that treat each row alone: lookups, arithmetic, norms and rotations.
 
 use super::{FP8_LAYOUTS, PAST_GRID, affine_layouts, special_layouts};
-use crate::Activation::{ClampedPlusOne, ClampedSwish, Gelu, GeluTanh, Relu2, Sigmoid, Silu, Tanh};
+use crate::Activation::{Clamped, ClampedSwish, Gelu, GeluTanh, Relu2, Sigmoid, Silu, Tanh};
 use crate::verify::case::{Case, CaseBuilder};
 use crate::{
     BasicOp, BasisChange, DType, FROM_SAMPLED, FusedOp, Layout, NO_TOKEN, Operator, Pooling, Rows, TernaryScale,
@@ -55,7 +55,7 @@ fn of_shapes(shapes: &[(usize, usize)], heads: &[(usize, usize, usize)]) -> Vec<
             cases.push(binary(draft("a constant, "), operator, width, (Rows::One, 1)));
         }
         cases.push(replace(draft(""), width));
-        let clamped = [ClampedSwish { limit: 3.5, slope: 1.702 }, ClampedPlusOne { limit: 3.5 }];
+        let clamped = [ClampedSwish { limit: 3.5, slope: 1.702, offset: 1.0 }, Clamped { limit: 3.5, offset: 0.25 }];
         for activation in [Silu, Relu2, Sigmoid, Gelu, GeluTanh, Tanh].into_iter().chain(clamped) {
             // Far enough out that exp overflows.
             let limit = if width > 4096 { 120.0 } else { 6.0 };
