@@ -141,7 +141,8 @@ fn answers(engine: &mut Engine) -> Vec<Vec<u32>> {
 
 #[test]
 fn batches_cached_prefixes_and_drafts_give_the_tokens_of_one_device() {
-    let limits = limits(Workload::Service { sequences: Some(3) }, CONTEXT, CONTEXT);
+    // Streaming lengthens steps of the usual size, whose working memory would outweigh a fixture's layers.
+    let limits = limits(Workload::Service { sequences: Some(3) }, CONTEXT, Limits::STEP_TOKENS / 2);
     for (name, drafts) in [("qwen3-next", false), ("gemma3", false), ("qwen2-moe", true)] {
         let plan = record(name);
         let expected = answers(&mut Spread::default().load(&plan, vec![cpu()], limits).0);
