@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::ops::Range;
 
 use ternion_plan::{
-    Backend, BasicOp, Fusion, Graph, Lowered, NoFuse, Op, Operands, Piece, Placement, RowClass, Shortcut, Sizes, Stage,
-    Value, lower, place,
+    Backend, BasicOp, Fusion, Graph, LentCache, Lowered, NoFuse, Op, Operands, Piece, Placement, RowClass, Shortcut,
+    Sizes, Stage, Value, lower, place,
 };
 
 use crate::{Model, Result, Streaming};
@@ -19,6 +19,7 @@ pub struct Segment {
     pub steps: Range<usize>,
     pub(crate) receives: Vec<Value>,
     pub(crate) sends: Vec<Value>,
+    pub(crate) lent_caches: Vec<LentCache>,
     /// The lent layer that it is the first to need.
     pub(crate) brings: Option<usize>,
 }
@@ -119,6 +120,7 @@ impl LoweredStage {
             steps: start..self.steps.len(),
             receives,
             sends,
+            lent_caches: piece.lent_caches.clone(),
             brings: None,
         });
         Ok(())
@@ -131,6 +133,10 @@ impl LoweredStage {
 
     pub(crate) fn ops_on(&self, device: usize) -> impl Iterator<Item = &Op> {
         self.placed_steps().filter(move |&(own, _)| own == device).map(|(_, step)| &step.op)
+    }
+
+    pub(crate) fn uses(&self, device: usize) -> bool {
+        self.ops_on(device).next().is_some()
     }
 
     /// What is touched on `device`, in order. A value that it receives counts as written, and one that it sends as read.

@@ -14,6 +14,7 @@ mod fp8;
 mod fusion;
 mod graph;
 mod kind;
+mod lending;
 mod loan;
 mod lower;
 mod narrowing;
@@ -39,6 +40,7 @@ pub use fallback::fallback;
 pub use fp8::Fp8;
 pub use graph::{Graph, Role};
 pub use kind::BackendKind;
+pub use lending::{LentCache, with_loan};
 pub use loan::{Lent, Loan, LoanTerms};
 pub use lower::{Lowered, lower, lower_for};
 pub use no_fuse::{Fusion, NoFuse};
@@ -49,7 +51,7 @@ pub use op::{
     NormKind, NormVjp, Op, Operands, Operator, Penalize, PenaltyRow, Pooling, Query, Routing, Rule, Scan, ScanShape,
     ScoreFunction, Segment, SharedExpert, State, Store, TokenRecord,
 };
-pub use partition::{Assignment, LayerDevices, Piece, partition, with_loan};
+pub use partition::{Assignment, LayerDevices, Piece, partition};
 pub use placement::{Placement, allocate_all, place};
 pub use plan::{Ending, OptionalInputs, Plan, Ports, Stage};
 pub use sampling::{NO_TOKEN, SamplingRow};

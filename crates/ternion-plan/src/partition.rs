@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 
 use crate::fallback::without_shared_expert;
-use crate::{BasicOp, FusedOp, Graph, Op, Operands, Role, Rows, Stage, Value, Weight};
+use crate::{FusedOp, Graph, LentCache, Op, Operands, Role, Rows, Stage, Value, Weight};
 
 /// Where one layer runs. Devices are known by their places in a list.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -52,6 +52,8 @@ pub struct Piece {
     pub ops: Vec<Op>,
     /// What it has made for other devices.
     pub sends: Vec<Value>,
+    /// The caches of another device that its ops use.
+    pub lent_caches: Vec<LentCache>,
 }
 
 /// The pieces of each of `stages`. Values pass only within a stage, since what a stage keeps is read where it lies.
@@ -64,61 +66,6 @@ pub fn partition(graph: &mut Graph, stages: &[Vec<Op>], assignment: &Assignment)
         pieces
     };
     Stage::ALL.into_iter().zip(stages).map(cut).collect()
-}
-
-/// The pieces of a `body`, cut anew so that `borrower` multiplies by the weights of `lender`. Caches, states and tables
-/// stay where they are. No piece has the lent weights of two layers, and those are also returned, by layer.
-///
-/// The pieces that `graph` was last cut into must have been lowered.
-pub fn with_loan(graph: &mut Graph, body: &[Piece], lender: usize, borrower: usize) -> (Vec<Piece>, Vec<Vec<Weight>>) {
-    let ops = body.iter().flat_map(|piece| piece.ops.iter().map(|op| (piece.device, op.clone())));
-    let mut placed = Vec::from_iter(ops);
-    let stays = Vec::from_iter(placed.iter().map(|(_, op)| must_stay(graph, op)));
-    // What lies between two ops that stay is not worth the trip.
-    let nearest = |at: usize| [stays[..at].iter().rev().flatten().next(), stays[at..].iter().flatten().next()];
-    let mut lent = HashMap::<_, Vec<Weight>>::new();
-    for (at, (device, op)) in placed.iter_mut().enumerate().filter(|(_, (device, _))| *device == lender) {
-        if !stays[at].unwrap_or_else(|| nearest(at) == [Some(&true); 2]) {
-            *device = borrower;
-            for weight in op.operands().weights {
-                let of_layer = lent.entry(graph.layer_of_weight(weight)).or_default();
-                of_layer.extend(of_layer.iter().all(|it| it.id != weight.id).then_some(weight));
-            }
-        }
-    }
-
-    let mut starts = vec![0];
-    let mut layers = Vec::new();
-    for (at, (_, op)) in placed.iter().enumerate() {
-        if let Some(weights) = lent.remove(&layer_of_op(graph, op)) {
-            starts.push(at);
-            layers.push(weights);
-        }
-    }
-    starts.push(placed.len());
-    let mut pieces = Vec::from_iter(starts.windows(2).flat_map(|ends| group(&placed[ends[0]..ends[1]])));
-    graph.forget_crossings();
-    connect(graph, &mut pieces);
-    (pieces, layers)
-}
-
-/// Whether `op` must run where it usually does, or `None` if it has nothing that ties it to any device.
-fn must_stay(graph: &Graph, op: &Op) -> Option<bool> {
-    let Operands { reads, writes, weights, .. } = op.operands();
-    let has_cache = reads.iter().chain(&writes).any(|value| matches!(value.rows, Rows::Blocks(_) | Rows::Slots));
-    let layer = layer_of_op(graph, op);
-    let is_lendable = |&weight: &Weight| layer.is_some() && graph.layer_of_weight(weight) == layer;
-    let stays = has_cache
-        || matches!(op, Op::Basic(BasicOp::Embed { .. }))
-        || writes.iter().any(|&value| graph.is_lasting(value))
-        || !weights.iter().all(is_lendable);
-    (stays || !weights.is_empty()).then_some(stays)
-}
-
-/// A mixture that has lost its shared expert writes a value of no layer, but still has the room of its own.
-fn layer_of_op(graph: &Graph, op: &Op) -> Option<usize> {
-    let Operands { writes, room, .. } = op.operands();
-    writes.into_iter().chain(room).find_map(|value| graph.layer_of(value))
 }
 
 /// Each op with its device. `homes` has the device of each kept value that an op has written, by its id.
@@ -168,7 +115,7 @@ fn place_ops(
 }
 
 /// Also cuts a piece where it has made all that the next one needs, so that the rest of it runs beside that.
-fn group(placed: &[(usize, Op)]) -> Vec<Piece> {
+pub(crate) fn group(placed: &[(usize, Op)]) -> Vec<Piece> {
     let runs = Vec::from_iter(placed.chunk_by(|(a, _), (b, _)| a == b));
     let mut pieces = Vec::new();
     for (index, run) in runs.iter().enumerate() {
@@ -186,7 +133,7 @@ fn group(placed: &[(usize, Op)]) -> Vec<Piece> {
 }
 
 /// Finds what each piece sends and receives. A device receives a value only once.
-fn connect(graph: &mut Graph, pieces: &mut [Piece]) {
+pub(crate) fn connect(graph: &mut Graph, pieces: &mut [Piece]) {
     // The piece that wrote each value, and the devices that have it.
     let mut sources: HashMap<usize, (usize, Vec<usize>)> = HashMap::new();
     for index in 0..pieces.len() {

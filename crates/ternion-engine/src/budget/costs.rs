@@ -124,7 +124,7 @@ impl<'a> Costs<'a> {
         let kept = self.kept.iter().copied().filter(|value| !matches!(value.rows, Rows::Blocks(_) | Rows::Slots));
         let scratch =
             self.programs.iter().map(|program| program.scratch(&self.plan.graph, self.device, sizes).bytes).max();
-        let own = self.programs.iter().filter(|program| program.ops_on(self.device).next().is_some());
+        let own = self.programs.iter().filter(|program| program.uses(self.device));
         let workspaces = own.map(|it| self.backend.workspace_bytes(&mut it.ops_on(self.device), it.class, sizes));
         let borrowed = self.streaming().filter(|it| it.borrower == self.device).map(|it| it.bytes);
         Memory {

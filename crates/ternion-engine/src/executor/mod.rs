@@ -1,6 +1,7 @@
 //! A plan loaded on its devices: buffers are placed once, and programs are replayed.
 
 mod device;
+mod lent_blocks;
 mod relay;
 
 use std::time::Duration;
@@ -12,6 +13,7 @@ use ternion_plan::{
 };
 
 use self::device::Device;
+use self::lent_blocks::LentBlocks;
 use self::relay::Parcels;
 use crate::pipeline::StepRunner;
 use crate::step::Step;
@@ -82,8 +84,9 @@ pub struct Executor {
     is_spread: bool,
     /// Whether they can work on different chunks of a long step at once.
     overlaps: bool,
-    /// The program in which a GPU borrows the CPU's weights, and the fewest tokens that it is for.
-    streamed: Option<(usize, usize)>,
+    /// The program in which a GPU borrows the CPU's weights.
+    streamed: Option<usize>,
+    lent_blocks: LentBlocks,
     parcels: Parcels,
     /// Those of the step being run.
     sizes: Sizes,
@@ -100,7 +103,7 @@ impl Executor {
         capacity: Sizes,
     ) -> Result<Self> {
         let mut devices = Vec::from_iter(backends.into_iter().map(Device::new));
-        let has_part = |&index: &usize| programs.iter().any(|program| program.ops_on(index).next().is_some());
+        let has_part = |&index: &usize| programs.iter().any(|program| program.uses(index));
         let used = Vec::from_iter((0..devices.len()).filter(has_part));
         let is_spread = used.len() > 1;
         let blame = |device: &Device, error| if is_spread { device.blame(error) } else { error };
@@ -132,7 +135,8 @@ impl Executor {
             masks,
             is_spread,
             overlaps: programs.iter().find(is_long_body).is_some_and(|body| body.can_overlap(&plan.graph)),
-            streamed: streamed.map(|(index, streaming)| (index, streaming.least_tokens)),
+            streamed: streamed.map(|(index, _)| index),
+            lent_blocks: LentBlocks::default(),
             programs,
             parcels: Parcels::default(),
             sizes: capacity,
@@ -162,14 +166,17 @@ impl Executor {
     pub fn forward(&mut self, step: &Step) -> Result<()> {
         let (ports, capacity) = (self.ports, self.capacity);
         (self.sizes, self.model) = (step.sizes(capacity), step.model);
-        let streamed = self.streamed.filter(|&(_, least)| step.model == Model::Main && step.tokens.len() >= least);
+        let pays = |&program: &usize| self.programs[program].streaming.as_ref().is_some_and(|it| it.pays_in(step));
+        let streamed = self.streamed.filter(|_| step.model == Model::Main).filter(pays);
         let chunks = self.chunks(step.tokens.len()).filter(|_| step.model == Model::Main && streamed.is_none());
         if let Some(chunks) = &chunks {
             self.run_in_chunks(self.program(Stage::Body, RowClass::Many), step, chunks)?;
         }
         (0..self.devices.len()).try_for_each(|device| self.on(device, |it| it.write_inputs(step, ports, capacity)))?;
-        if let Some((program, _)) = streamed {
+        if let Some(program) = streamed {
+            self.lent_blocks.begin(step);
             self.run_program(program)?;
+            self.return_blocks(program, |_| true)?;
         } else if chunks.is_none() {
             self.run(Stage::Body)?;
         }

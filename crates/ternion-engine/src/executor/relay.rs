@@ -97,6 +97,7 @@ impl Executor {
 
     fn run_segment(&mut self, program: usize, segment: usize, chunk: usize, sizes: Sizes) -> Result<()> {
         let device = self.programs[program].segments[segment].device;
+        self.lend_blocks(program, segment)?;
         if let Some(layer) = self.programs[program].segments[segment].brings {
             self.on(device, |it| it.backend.bring(layer))?;
         }
@@ -115,9 +116,12 @@ impl Executor {
         for index in 0..self.programs[program].segments[segment].sends.len() {
             self.send(program, device, self.programs[program].segments[segment].sends[index], chunk, sizes)?;
         }
+        self.send_blocks_back(program, segment)?;
         // It must be at work while the host waits for another device, or is one.
-        let next = self.programs[program].segments.get(segment + 1);
-        if next.is_some() { self.on(device, |it| it.backend.submit()) } else { Ok(()) }
+        if segment + 1 < self.programs[program].segments.len() {
+            self.on(device, |it| it.backend.submit())?;
+        }
+        self.return_blocks(program, |it| it.segment < segment)
     }
 
     fn send(&mut self, program: usize, device: usize, value: Value, chunk: usize, sizes: Sizes) -> Result<()> {

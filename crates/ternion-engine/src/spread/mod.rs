@@ -21,6 +21,8 @@ const MOST_STEP_TOKENS: usize = 2048;
 
 /// Streaming is left out if its room on the GPU would give the CPU this many times the weights, or more.
 const MOST_GROWTH: f64 = 4.0 / 3.0;
+/// Streamed steps are made two or four times as long, if that gives it at most so many times the weights again.
+const MOST_GROWTH_FOR_LENGTH: f64 = 1.1;
 
 /// What the user has decided about the CPU's part of a model.
 #[derive(Clone, Copy, Debug, Default)]
@@ -98,16 +100,16 @@ struct Attempt {
 
 impl Attempt {
     fn uses(&self, device: usize) -> bool {
-        self.programs.iter().any(|program| program.ops_on(device).next().is_some())
+        self.programs.iter().any(|program| program.uses(device))
     }
 }
 
 impl Problem<'_> {
     pub fn solve(&self, spill: Spill) -> Result<Arranged> {
         if spill.streams.is_some() {
-            return self.solve_with(spill);
+            return self.solve_with(spill, 1);
         }
-        let plain = self.solve_with(Spill { streams: Some(false), ..spill })?;
+        let plain = self.solve_with(Spill { streams: Some(false), ..spill }, 1)?;
         let cpu = self.devices.len() - 1;
         if cpu == 0 || !plain.portions[cpu].computes() {
             return Ok(plain);
@@ -118,10 +120,14 @@ impl Problem<'_> {
                 && on_cpu(it) < MOST_GROWTH * on_cpu(&plain)
                 && it.fit.context >= plain.fit.context.min(ROOMY_CONTEXT)
         };
-        Ok(self.solve_with(spill).ok().filter(pays).unwrap_or(plain))
+        let Some(usual) = self.solve_with(spill, 1).ok().filter(pays) else { return Ok(plain) };
+        // The copies take as long however many tokens a step has, and a GPU is done with the usual number much sooner.
+        let is_cheap = |it: &Arranged| pays(it) && on_cpu(it) <= MOST_GROWTH_FOR_LENGTH * on_cpu(&usual);
+        let longer = [4, 2].into_iter().find_map(|stretch| self.solve_with(spill, stretch).ok().filter(is_cheap));
+        Ok(longer.unwrap_or(usual))
     }
 
-    fn solve_with(&self, Spill { cpu_experts, streams }: Spill) -> Result<Arranged> {
+    fn solve_with(&self, Spill { cpu_experts, streams }: Spill, stretch: usize) -> Result<Arranged> {
         let has_cpu =
             self.devices.len() > 1 && self.devices[self.devices.len() - 1].backend.info().kind == BackendKind::Cpu;
         let front = self.devices.len() - usize::from(has_cpu);
@@ -132,8 +138,9 @@ impl Problem<'_> {
         let rooms =
             (0..front).map(|device| Ok(self.budget(device, self.limits)?.bytes().saturating_sub(working).max(1)));
         let rooms = rooms.collect::<Result<Vec<_>>>()?;
-        let attempt =
-            |overflow| self.attempt(layers.assign(&rooms, overflow), if has_cpu { streams } else { Some(false) });
+        let attempt = |overflow| {
+            self.attempt(layers.assign(&rooms, overflow), if has_cpu { streams } else { Some(false) }, stretch)
+        };
         if !has_cpu {
             return self.arrange(attempt(Overflow::default())?, &layers);
         }
@@ -157,7 +164,7 @@ impl Problem<'_> {
 
     /// About what any device needs beside its weights and its cache, at the least.
     fn working_bytes(&self) -> Result<u64> {
-        let Attempt { plan, programs, .. } = self.attempt(Assignment::default(), Some(false))?;
+        let Attempt { plan, programs, .. } = self.attempt(Assignment::default(), Some(false), 1)?;
         let workload =
             if let Workload::Batch(_) = self.limits.workload { self.limits.workload } else { Workload::Batch(1) };
         let limits = Limits { workload, step_tokens: self.limits.step_tokens.min(Limits::STEP_TOKENS), ..self.limits };
@@ -170,7 +177,7 @@ impl Problem<'_> {
         Budget::new(backend, Limits { max_memory, free_memory, ..limits }, self.speculates)
     }
 
-    fn attempt(&self, assignment: Assignment, streams: Option<bool>) -> Result<Attempt> {
+    fn attempt(&self, assignment: Assignment, streams: Option<bool>, stretch: usize) -> Result<Attempt> {
         let backends = Vec::from_iter(self.devices.iter().map(|device| device.backend));
         let is_slow = |device: usize| device > 0 && backends[device].uses_host_memory();
         let has_slow_part = assignment.layers.iter().any(|layer| is_slow(layer.dense) || is_slow(layer.experts));
@@ -194,7 +201,7 @@ impl Problem<'_> {
                 let (pieces, layers) = with_loan(&mut plan.graph, &stages[Stage::Body as usize], lender, borrower);
                 let is_forced = streams == Some(true);
                 if let Some(it) = Streaming::new((&pieces, layers), [lender, borrower], backends[borrower], is_forced) {
-                    limits.step_tokens = it.step_tokens(self.limits.step_tokens);
+                    limits.step_tokens = it.step_tokens(self.limits.step_tokens, stretch);
                     programs.push(LoweredStage::streamed(&mut plan.graph, &pieces, it, &backends, limits.no_fuse)?);
                 }
             }

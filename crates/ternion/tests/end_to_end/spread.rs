@@ -219,6 +219,21 @@ fn only_a_long_step_brings_the_cpus_layers_and_each_of_them_once() {
 }
 
 #[test]
+fn a_streamed_step_leaves_the_cpu_no_attention() {
+    let format = RandomFormat::Affine(ternion_models::Bits::Four);
+    let plan = ternion_models::record(&ModelConfig::preset("llama-8b").unwrap(), &RandomWeights::new(format, format));
+    let plan = plan.unwrap();
+    let spread = Spread { budgets: vec![2_500_000_000], ..Spread::default() };
+    let backends = [Box::new(borrower(&plan)), cpu()];
+    let blueprint = spread.plan(&plan, &backends, limits(Workload::Batch(1), 8192, CONTEXT)).unwrap();
+    let attends_on_the_cpu = |is_streamed: bool| {
+        let programs = blueprint.programs.iter().filter(|it| it.streaming.is_some() == is_streamed);
+        programs.flat_map(|it| it.placed_steps()).any(|(device, step)| device == 1 && step.op.name() == "attention")
+    };
+    assert_eq!([false, true].map(attends_on_the_cpu), [true, false]);
+}
+
+#[test]
 fn devices_work_on_a_long_step_in_chunks_and_one_that_fails_is_named() {
     let steps = Arc::new(AtomicUsize::new(0));
     let (mut second, counted) = (Limited::new(|_| true), steps.clone());
