@@ -84,3 +84,14 @@ struct CodedOctet {
         return terms.scale * ((i < 4 ? codes.x : codes.y) >> i % 4 * 8 & 255) + terms.bias;
     }
 };
+
+// An input may meet the codes as a 16-bit integer of up to this size, in two bytes.
+constexpr float FULL_SCALE = 127 * 256;
+
+// The high and the low bytes, both signed, of four inputs times `scale`.
+DEVICE uint2 fixed_quad(const float* x, float scale) {
+    // Adding 1.5 * 2^23 leaves the integer in the low bits, and 128 more centres the low byte.
+    auto fixed = [&](u32 i) { return __float_as_uint(x[i] * scale + (0x1.8p23f + 128.0f)); };
+    u32 even = (fixed(0) & 0xffff) | fixed(2) << 16, odd = (fixed(1) & 0xffff) | fixed(3) << 16;
+    return {(even >> 8 & 0x00ff00ff) | (odd & 0xff00ff00), ((even & 0x00ff00ff) | (odd << 8 & 0xff00ff00)) ^ 0x80808080};
+}

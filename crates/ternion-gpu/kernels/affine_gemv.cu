@@ -17,14 +17,6 @@ struct FixedInput {
     UnitTotals totals[UNITS];
 };
 
-// The high and the low bytes, both signed, of four inputs times `scale`.
-DEVICE uint2 fixed_quad(const float* x, float scale) {
-    // Adding 1.5 * 2^23 leaves the integer in the low bits, and 128 more centres the low byte.
-    auto fixed = [&](u32 i) { return __float_as_uint(x[i] * scale + (0x1.8p23f + 128.0f)); };
-    u32 even = (fixed(0) & 0xffff) | fixed(2) << 16, odd = (fixed(1) & 0xffff) | fixed(3) << 16;
-    return {(even >> 8 & 0x00ff00ff) | (odd & 0xff00ff00), ((even & 0x00ff00ff) | (odd << 8 & 0xff00ff00)) ^ 0x80808080};
-}
-
 // Returns this warp's part of the sum of squares. A NaN goes on through its group's sum.
 DEVICE float fix_input(FixedInput& fixed, const INPUT* x, const float* norm, const float* shares) {
     float squares = 0.0f;
@@ -44,7 +36,6 @@ DEVICE float fix_input(FixedInput& fixed, const INPUT* x, const float* norm, con
         }
         largest = warp_reduce<4>(largest, Max());
         sum = warp_reduce<4 / UNIT_GROUPS>(sum, Sum());
-        constexpr float FULL_SCALE = 127 * 256;
         uint2 front = fixed_quad(wide, FULL_SCALE / largest), back = fixed_quad(wide + 4, FULL_SCALE / largest);
         if (unit >= UNITS) continue;
         fixed.octets[octet % 4][unit] = {front.x, back.x, front.y, back.y};

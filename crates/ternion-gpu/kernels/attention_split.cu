@@ -1,6 +1,6 @@
 // Decode attention. A block takes GROUP query heads that share a key head, for one token, over one split of its
-// context. The splits are merged in their order, so the result does not depend on timing: first those of a CLUSTER of
-// blocks, through each other's shared memory, and then the clusters, by the one that finishes last.
+// context. The splits are merged in their order, so the result does not depend on timing: through each other's shared
+// memory if they are one CLUSTER, and otherwise by the block that finishes last.
 
 constexpr u32 HEAD_QUADS = div_ceil(HEAD_DIM, 4);
 
@@ -62,6 +62,22 @@ template <class Visit> DEVICE void for_each_quad(Visit visit) {
     for (u32 index = threadIdx.x; index < GROUP * HEAD_QUADS; index += THREADS) visit(index / HEAD_QUADS, index % HEAD_QUADS);
 }
 
+// Once the next kernel fetches its weights, a trip to memory takes longer than all of a short context's arithmetic.
+DEVICE void prefetch_passes(const Context& context, u32 first) {
+    constexpr u32 LINE = 128 / sizeof(ELEMENT), LINES = div_ceil(HEAD_DIM, LINE);
+    for (u32 at = first * LINES + threadIdx.x; at < context.end * LINES; at += THREADS) {
+        u64 element = context.slot(at / LINES) * HEAD_DIM + at % LINES * LINE;
+        UNROLL for (const Store& store : context.stores) prefetch(store.elements + element);
+    }
+}
+
+// The tokens before this one in the step that have its blocks: those of its span, or of its draft.
+DEVICE u32 earlier_in_step(const Batch& batch, u32 token) {
+    u32 first = token;
+    while (first > 0 && batch.table_starts[first - 1] == batch.table_starts[token]) first--;
+    return token - first;
+}
+
 KERNEL(BOUNDS) CLUSTERED attention_split(Batch batch, NewKv incoming, const float* q, Store keys, Store values,
                                           const float* sinks, OUTPUT* out, Partial* partials, u32* arrivals, u32 heads,
                                           u32 kv_heads, float scale) {
@@ -75,7 +91,7 @@ KERNEL(BOUNDS) CLUSTERED attention_split(Batch batch, NewKv incoming, const floa
     u64 token = blockIdx.x / (heads / GROUP);
     u32 first_head = blockIdx.x % (heads / GROUP) * GROUP, kv_head = first_head / (heads / kv_heads);
 
-    // With one token, all that is read before the wait was written before this step began.
+    // With the append to do, all that is read before the wait was written before this step began.
     if (!INCOMING) wait_for_inputs();
     u32 length = batch.newest_seen(token) + 1, oldest = oldest_seen(batch.positions[token]), first = oldest / BLOCK_TOKENS * BLOCK_TOKENS;
     u32 split_length = div_ceil(div_ceil(length - first, gridDim.y), PASS) * PASS, splits = div_ceil(length - first, split_length);
@@ -86,7 +102,20 @@ KERNEL(BOUNDS) CLUSTERED attention_split(Batch batch, NewKv incoming, const floa
     walker.load(context, start);
     u64 newest_slot = slot_of(context.table, length - 1, kv_head, kv_heads);
     if (NORMED && 32 * threadIdx.x < HEAD_DIM) prefetch(incoming.q_norm + 32 * threadIdx.x), prefetch(incoming.k_norm + 32 * threadIdx.x);
+    if (INCOMING && CLUSTER > 1) prefetch_passes(context, start + PASS);
+    u32 earlier = INCOMING && !ALONE ? earlier_in_step(batch, token) : 0;
     if (INCOMING) wait_for_inputs();
+
+    // No block waits for another, so each appends for itself what it needs of the step's earlier tokens. All write the same.
+    _Pragma("unroll 1") for (u32 job = threadIdx.x / WARP; job < 2 * earlier; job += WARPS) {
+        u32 back = job / 2 + 1, position = length - 1 - back;
+        if (position < start || position >= context.end) continue;
+        float elements[GROUPS];
+        if (job % 2 == 0) load_head(elements, key_head(incoming, token - back, kv_head, kv_heads));
+        else load_head(elements, value_head(incoming, token - back, kv_head, kv_heads));
+        Store store = {job % 2 == 0 ? keys.elements : values.elements, job % 2 == 0 ? keys.scales : values.scales};
+        UNROLL for (u32 i = 0; i < GROUPS; i++) store.write(context.slot(position), i * WARP + threadIdx.x % WARP, Encoded(elements[i]));
+    }
 
     // A warp takes a query, the key or the value.
     for (u32 job = threadIdx.x / WARP; job < GROUP + (INCOMING && context.end == length ? 2 : 0); job += WARPS) {
@@ -108,37 +137,37 @@ KERNEL(BOUNDS) CLUSTERED attention_split(Batch batch, NewKv incoming, const floa
         }
     }
     __syncthreads();
+    if (earlier > 0) walker.load(context, start);
     walker.walk(context, start, staged);
     walker.finish(of_warp[threadIdx.x / WARP / SLICES]);
     __syncthreads();
 
     OUTPUT* results = out + token * heads * HEAD_DIM;
-    u32 clusters = div_ceil(splits, CLUSTER), cluster = blockIdx.y / CLUSTER;
-    Partial* of_cluster = partials + (u64)blockIdx.x * gridDim.y * GROUP;
     auto over_warps = [&](u32 head, u32 quad) { return merge<WALKERS>([&](u32 warp) { return &of_warp[warp][head]; }, WALKERS, quad); };
-    auto finish_cluster = [&](Merged merged, u32 head, u32 quad) {
-        if (clusters == 1) merged.finish(results, sinks, first_head + head, quad);
-        else merged.store(of_cluster[cluster * GROUP + head], quad);
-    };
 #if CLUSTER > 1
-    if (splits > 1) {
-        __shared__ Partial of_block[GROUP];
-        for_each_quad([&](u32 head, u32 quad) { over_warps(head, quad).store(of_block[head], quad); });
-        sync_cluster();  // Every block's part is written.
-        bool leads = blockIdx.y % CLUSTER == 0;
-        if (leads) for_each_quad([&](u32 head, u32 quad) {
-            auto of_member = [&](u32 member) { return (const Partial*)__cluster_map_shared_rank(&of_block[head], member); };
-            finish_cluster(merge<CLUSTER>(of_member, least_of(CLUSTER, splits - blockIdx.y), quad), head, quad);
-        });
-        leave_cluster(leads);
-        if (!leads) return;
-    } else
+    __shared__ Partial of_block[GROUP];
+#else
+    Partial* of_splits = partials + (u64)blockIdx.x * gridDim.y * GROUP;
+    Partial* of_block = of_splits + blockIdx.y * GROUP;
 #endif
-    for_each_quad([&](u32 head, u32 quad) { finish_cluster(over_warps(head, quad), head, quad); });
-
-    if (clusters == 1 || !arrives_last(arrivals + blockIdx.x, clusters)) return;
     for_each_quad([&](u32 head, u32 quad) {
-        auto of_other = [&](u32 other) { return of_cluster + other * GROUP + head; };
-        merge<CLUSTER == 1 ? 12 : 4>(of_other, clusters, quad).finish(results, sinks, first_head + head, quad);
+        Merged merged = over_warps(head, quad);
+        if (splits == 1) merged.finish(results, sinks, first_head + head, quad);
+        else merged.store(of_block[head], quad);
     });
+    if (splits == 1) return;
+
+#if CLUSTER > 1
+    sync_cluster();  // Every block's part is written.
+    if (blockIdx.y == 0) for_each_quad([&](u32 head, u32 quad) {
+        auto of_member = [&](u32 member) { return (const Partial*)__cluster_map_shared_rank(&of_block[head], member); };
+        merge<CLUSTER>(of_member, splits, quad).finish(results, sinks, first_head + head, quad);
+    });
+    leave_cluster(blockIdx.y == 0);
+#else
+    if (!arrives_last(arrivals + blockIdx.x, splits)) return;
+    for_each_quad([&](u32 head, u32 quad) {
+        merge<12>([&](u32 other) { return of_splits + other * GROUP + head; }, splits, quad).finish(results, sinks, first_head + head, quad);
+    });
+#endif
 }

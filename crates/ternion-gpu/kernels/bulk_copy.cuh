@@ -1,55 +1,7 @@
-// Hopper's copy engine, and the barriers in shared memory that it reports to.
+// The copy engine of sm_90 and later, which reports to the barriers of `ring.cuh`.
 
 // What the driver encodes of a matrix of bytes, and of the boxes that it is copied in. Bytes outside it read as zeros.
 struct alignas(64) TensorMap { u64 words[16]; };
-
-// A phase ends once its arrivals are in, with all the bytes that they announced.
-struct Barrier {
-    Shared at;
-
-    __device__ void init(u32 arrivals) const { asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(at), "r"(arrivals) : "memory"); }
-
-    // A new barrier counts as having ended a phase of parity one.
-    __device__ void wait(u32 parity) const {
-        asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }" :: "r"(at), "r"(parity) : "memory");
-    }
-
-    __device__ void arrive_and_expect(u32 bytes) const {
-        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(at), "r"(bytes) : "memory");
-    }
-
-    // The warp arrives once in each of the cluster's BLOCKS, with no branch.
-    template <u32 BLOCKS> __device__ void arrive_as_warp(bool wanted = true) const {
-        u32 lane = threadIdx.x % WARP, acts = wanted && lane < BLOCKS;
-        if constexpr (BLOCKS == 1) {
-            asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" :: "r"(at), "r"(acts) : "memory");
-        } else {
-            asm volatile("{ .reg .pred p; .reg .u32 there; setp.ne.u32 p, %1, 0; mapa.shared::cluster.u32 there, %0, %2;"
-                         "@p mbarrier.arrive.shared::cluster.b64 _, [there]; }" :: "r"(at), "r"(acts), "r"(lane % BLOCKS) : "memory");
-        }
-    }
-};
-
-// A place in a ring of COUNT stages. Each has two barriers, which follow the last stage.
-template <u32 COUNT, u32 BYTES> struct Ring {
-    Shared start;
-    // `lap` is a parity.
-    u32 index = 0, lap = 0;
-
-    __device__ Shared stage() const { return start + index * BYTES; }
-    __device__ Barrier barrier(u32 number) const { return {start + COUNT * BYTES + 8 * number}; }
-    __device__ Barrier filled() const { return barrier(index); }
-    __device__ Barrier emptied() const { return barrier(COUNT + index); }
-    __device__ void wait_until_filled() const { filled().wait(lap); }
-    __device__ void wait_until_emptied() const { emptied().wait(lap ^ 1); }
-
-    __device__ void advance() { lap ^= index == COUNT - 1, index = index == COUNT - 1 ? 0 : index + 1; }
-
-    // The block's first threads take part. They are given the arrivals that each barrier waits for.
-    __device__ void init(u32 fillers, u32 emptiers) const {
-        if (threadIdx.x < 2 * COUNT) barrier(threadIdx.x).init(threadIdx.x < COUNT ? fillers : emptiers);
-    }
-};
 
 // Comes between initializing barriers and the block's or the cluster's barrier before they are used.
 DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -71,4 +23,12 @@ template <u32 BLOCKS = 1> DEVICE void start_box_copy(Shared to, const TensorMap&
     else asm volatile(COPY ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" :: OPERANDS, "h"((u16)((1 << BLOCKS) - 1)) : "memory");
 #undef COPY
 #undef OPERANDS
+}
+
+// Starts to copy a run of whole 16-byte chunks. They are read once, so they are the first to leave L2.
+DEVICE void start_bulk_copy(Shared to, const void* from, u32 bytes, Barrier done) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+                 :: "r"(to), "l"(from), "r"(bytes), "r"(done.at), "l"(policy) : "memory");
 }

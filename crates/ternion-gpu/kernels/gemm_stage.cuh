@@ -33,8 +33,6 @@ constexpr float GAIN = IN_HALVES ? F16_GAIN : 1.0f;
 // Whether each step has sums of its own, which are scaled as they join the tile's.
 constexpr bool SCALES_SUMS = DIRECT && SPAN_SCALING_BYTES > 0;
 
-template <bool INTEGER> struct Accumulator { typedef float Type; };
-template <> struct Accumulator<true> { typedef int Type; };
 typedef Accumulator<TERNARY>::Type Total;
 typedef Total Sums[ROW_FRAGMENTS][TOKEN_FRAGMENTS][4];
 

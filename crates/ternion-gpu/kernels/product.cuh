@@ -93,10 +93,8 @@ template <u32 TILE> DEVICE TokenTile locate_tokens(const Routes& routes, u32 ind
     } else if constexpr (ROUTING == Indexed) {
         return {routes.chosen[index], index, 1};
     } else if constexpr (ROUTING == Choosing) {
-        u32 slot = index % CHOSEN;
-        if (slot == 0 && blockIdx.x == 0 && threadIdx.x < WARP) store_route(routes, index / CHOSEN);
-        u32 expert = choose_experts(routes, index / CHOSEN, slot + 1);
-        return {warp_max(threadIdx.x % WARP == slot ? expert : 0), index, 1};
+        if (index % CHOSEN == 0 && blockIdx.x == 0 && threadIdx.x < WARP) store_route(routes, index / CHOSEN);
+        return {choose_expert(routes, index), index, 1};
     } else {
         return {0, index * TILE, TILE == 1 ? 1 : least_of(TILE, tokens - index * TILE)};
     }

@@ -60,6 +60,12 @@ DEVICE u32 choose_experts(const Routes& routes, u64 token, u32 slots) {
     return mine;
 }
 
+// Every lane gets the expert of one choice.
+DEVICE u32 choose_expert(const Routes& routes, u32 choice) {
+    u32 slot = choice % CHOSEN, expert = choose_experts(routes, choice / CHOSEN, slot + 1);
+    return warp_max(threadIdx.x % WARP == slot ? expert : 0);
+}
+
 // Writes a token's experts and their shares. The whole warp takes part.
 DEVICE void store_route(const Routes& routes, u64 token) {
     u32 lane = threadIdx.x % WARP, expert = choose_experts(routes, token, CHOSEN);

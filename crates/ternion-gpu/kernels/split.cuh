@@ -1,6 +1,6 @@
 // What `attention_split.cu` shares with its ways of walking the context.
-// Defines: GROUP; WARPS; SLICES, the warps that share a head; and INCOMING: whether the token's query and key still have to
-// be normalized and rotated, and its key and value appended.
+// Defines: GROUP; WARPS; SLICES, the warps that share a head; ALONE, if the step has one token; and INCOMING: whether the
+// token's query and key still have to be normalized and rotated, and its key and value appended.
 
 constexpr u32 THREADS = WARPS * WARP, WALKERS = WARPS / SLICES;
 // A head's elements, padded with zeros to a power of two.

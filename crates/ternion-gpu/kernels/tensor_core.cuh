@@ -3,6 +3,9 @@
 // In a fragment, lane 4g + t holds parts of rows g and g + 8 of A and of the sums, and of column g of B.
 // Its sums are those of columns 2t and 2t + 1.
 
+template <bool INTEGER> struct Accumulator { typedef float Type; };
+template <> struct Accumulator<true> { typedef int Type; };
+
 // 16 rows by 8 columns, over 32 bytes of each. With `i8`, A is unsigned bytes and B is signed ones.
 template <class T, class Total> DEVICE void mma(Total (&sums)[4], uint4 a, u32 b0, u32 b1) {
 #define MMA(instruction, total)                                                                             \
@@ -67,6 +70,12 @@ template <u32 WORDS> DEVICE void load_shared(u32* to, Shared from) {
         asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(from) : "memory");
         load_shared<WORDS - 4>(to + 4, from + 16);
     }
+}
+
+// A load that is not wanted leaves `to` as it is.
+DEVICE void load_shared_if(uint4& to, Shared from, bool wanted) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.shared.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(to.x), "+r"(to.y), "+r"(to.z), "+r"(to.w) : "r"(from), "r"((u32)wanted) : "memory");
 }
 
 DEVICE void store_shared(Shared to, const u32 (&words)[4]) {

@@ -274,6 +274,14 @@ impl Backend for GpuBackend {
         };
         let ops = program.ops.iter().map(select).collect::<Result<Vec<_>>>()?;
 
+        let mut chains = select::chains(self.context.target, program, &ops);
+        let refused = self.compile_sources(chains.iter().map(|(_, launch)| &launch.source).collect())?;
+        if let Some(why) = refused.values().next() {
+            tracing::info!("{why}");
+            tracing::warn!("a chain of products does not compile for this GPU, so each is launched by itself");
+            chains.retain(|(_, launch)| !refused.contains_key(&launch.source));
+        }
+
         let bytes = own_bytes(ops.iter().flatten().map(|launch| launch.workspace_bytes));
         let own = program.workspace.map_or_else(|| self.allocate(bytes), Ok)?;
         self.write(Address { buffer: own, offset: 0 }, &[0; COUNTER_BYTES])?;
@@ -307,7 +315,8 @@ impl Backend for GpuBackend {
         let bind_all =
             |launches: Vec<Launch>| launches.into_iter().map(|it| bind(&self.modules, it, pointer)).collect();
         let ops = ops.into_iter().map(bind_all).collect::<Result<_>>()?;
-        self.programs.compiled.push(Compiled { ops });
+        let chains = chains.into_iter().map(|(ops, launch)| Ok((ops, bind(&self.modules, launch, pointer)?)));
+        self.programs.compiled.push(Compiled { ops, chains: chains.collect::<Result<_>>()? });
         Ok(self.programs.compiled.len() - 1)
     }
 
@@ -329,7 +338,7 @@ impl Backend for GpuBackend {
         let memory = DeviceMemory::new(&self.context, (self.available_memory()? / 2).min(2 << 30))?;
         let launch = select::read_all(self.context.target, memory.pointer(0, memory.bytes)?, memory.bytes);
         self.require(&launch.source)?;
-        let program = Compiled { ops: vec![vec![bind(&self.modules, launch, Ok)?]] };
+        let program = Compiled { ops: vec![vec![bind(&self.modules, launch, Ok)?]], chains: Vec::new() };
         let mut best = Duration::MAX;
         for _ in 0..5 {
             best = best.min(program.run_timed(&self.context, Sizes::default())?[0]);

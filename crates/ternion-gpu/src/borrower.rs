@@ -103,7 +103,7 @@ impl Borrower {
         }
         let mut layers = Vec::new();
         for (matrices, places) in loan.layers.iter().zip(places) {
-            let mut layer = Layer { parts: Vec::new(), rows: Vec::new(), repack: Compiled { ops: Vec::new() } };
+            let mut layer = Layer { parts: Vec::new(), rows: Vec::new(), repack: Compiled::default() };
             for (lent, (table, panels, rows)) in matrices.iter().zip(places) {
                 let to = slot.pointer(table_bytes + rows, packing::bytes(lent.weight))?;
                 let from = fetcher.landing.pointer(panels, lent.bytes.len() as u64)?;

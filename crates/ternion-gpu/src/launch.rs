@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use ternion_plan::{Error, Result, Sizes, Value, Weight};
 
 use crate::driver::{Boxes, TensorMap};
+use crate::select::Link;
 use crate::source::Source;
 
 /// The most blocks along a grid's second axis. Kernels that loop over their work use it for the first too.
@@ -122,6 +123,10 @@ pub struct Launch {
     /// How much of [`Arg::Workspace`] it uses.
     pub workspace_bytes: u64,
     pub args: Vec<Argument>,
+    /// The products that it has, if it is a chain of them.
+    pub links: Vec<Link>,
+    /// Whether its blocks wait for one another, and so must all be resident at once.
+    pub is_cooperative: bool,
     grid: Grid,
     count: Box<dyn Fn(&Sizes) -> usize + Send>,
 }
@@ -142,6 +147,8 @@ impl Launch {
             shared_bytes: 0,
             workspace_bytes: 0,
             args,
+            links: Vec::new(),
+            is_cooperative: false,
             grid: Box::new(grid),
             count: Box::new(|_| 0),
         }
@@ -169,6 +176,12 @@ impl Launch {
         Self::new(source, entry, THREADS, args, move |sizes| [blocks(sizes), 1])
     }
 
+    /// Gives the parameter `name` another argument.
+    pub fn redirected(mut self, name: &str, arg: Arg) -> Self {
+        self.args.iter_mut().filter(|it| (it.parent, it.name) == (None, name)).for_each(|it| it.arg = arg);
+        self
+    }
+
     /// Leaves out the other steps.
     pub fn only_if(self, applies: impl Fn(&Sizes) -> bool + Send + 'static) -> Self {
         let grid = self.grid;
@@ -184,6 +197,10 @@ impl Launch {
     /// Leaves out the steps in which `value` has another number of rows.
     pub fn only_for(self, value: Value, rows: RangeInclusive<usize>) -> Self {
         self.only_if(move |sizes| rows.contains(&sizes.rows(value)))
+    }
+
+    pub fn runs_in(&self, sizes: &Sizes) -> bool {
+        !(self.grid)(sizes).contains(&0)
     }
 
     /// The grid for a step, or `None` if there is nothing to do. The limits are the tighter of CUDA's and HIP's, which

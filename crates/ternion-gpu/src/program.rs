@@ -1,5 +1,7 @@
 //! A compiled program: its launches with their pointers filled in, and the graphs recorded from them.
 
+use std::ops::Range;
+use std::slice;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,9 +17,12 @@ pub struct Bound {
     pub function: Function,
 }
 
+#[derive(Default)]
 pub struct Compiled {
     /// The launches of each op.
     pub ops: Vec<Vec<Bound>>,
+    /// Launches that stand for a run of ops in the steps that they have a grid for. They are in the order of their first ops.
+    pub chains: Vec<(Range<usize>, Bound)>,
 }
 
 /// Programs by their handles, and those that are waiting to be launched. A step's stages follow one another with no
@@ -48,8 +53,7 @@ impl Programs {
 
     fn launch_queued(&mut self, context: &Arc<Context>) -> Result<()> {
         let Self { compiled, queued, graphs } = self;
-        let of_program =
-            |&(program, sizes): &(usize, Sizes)| compiled[program].ops.iter().flatten().map(move |it| (it, sizes));
+        let of_program = |&(program, sizes): &(usize, Sizes)| compiled[program].launches(sizes);
         let launch_all = || launch(context, queued.iter().flat_map(of_program));
         match graphs.of(queued, || Graph::record(context, launch_all))? {
             Some(graph) => graph.replay(),
@@ -59,11 +63,26 @@ impl Programs {
 }
 
 impl Compiled {
-    /// Queues it at once, and as no graph.
-    pub fn launch(&self, context: &Context, sizes: Sizes) -> Result<()> {
-        launch(context, self.ops.iter().flatten().map(|bound| (bound, sizes)))
+    fn launches(&self, sizes: Sizes) -> impl Iterator<Item = (&Bound, Sizes)> {
+        let mut chains = self.chains.iter().filter(move |(_, it)| it.launch.runs_in(&sizes)).peekable();
+        let mut covered = 0;
+        let of_op = move |(index, own)| match chains.next_if(|(ops, _)| ops.start == index) {
+            Some((ops, chain)) => {
+                covered = ops.end;
+                slice::from_ref(chain)
+            }
+            None if index < covered => &[],
+            None => Vec::as_slice(own),
+        };
+        self.ops.iter().enumerate().flat_map(of_op).map(move |bound| (bound, sizes))
     }
 
+    /// Queues it at once, and as no graph.
+    pub fn launch(&self, context: &Context, sizes: Sizes) -> Result<()> {
+        launch(context, self.launches(sizes))
+    }
+
+    /// Times each op by itself, and so takes no chains.
     pub fn run_timed(&self, context: &Arc<Context>, sizes: Sizes) -> Result<Vec<Duration>> {
         let marks = (0..=self.ops.len()).map(|_| Event::new(context, true)).collect::<Result<Vec<_>>>()?;
         marks[0].record()?;
@@ -107,8 +126,13 @@ fn launch<'a>(context: &Context, launches: impl Iterator<Item = (&'a Bound, Size
             parent = argument.parent;
             parameters.extend_from_slice(bytes);
         }
-        let geometry =
-            Geometry { grid, threads: launch.threads as u32, shared_bytes: launch.shared_bytes as u32, overlaps };
+        let geometry = Geometry {
+            grid,
+            threads: launch.threads as u32,
+            shared_bytes: launch.shared_bytes as u32,
+            overlaps,
+            is_cooperative: launch.is_cooperative,
+        };
         // SAFETY: `signature::check` has held the arguments to the kernel's declaration, and the back end keeps its
         // modules for as long as its programs.
         unsafe { context.launch(*function, &geometry, Parameters { bytes: &parameters, starts: &starts }) }?;

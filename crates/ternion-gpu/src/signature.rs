@@ -20,33 +20,41 @@ struct Field {
 pub fn check(launch: &Launch) -> Result<()> {
     let Launch { source, entry, args, .. } = launch;
     let refusal = |problem: String| Error::Invalid(format!("the arguments of the kernel {entry} are wrong: {problem}"));
-    let declarations = parameters(source, entry).ok_or_else(|| refusal("it is not declared".into()))?;
+    if launch.links.is_empty() {
+        let declarations = parameters(source, entry).ok_or_else(|| refusal("it is not declared".into()))?;
+        return check_against(source, declarations, args).map_err(refusal);
+    }
+    // A macro declares a chain's first parameter, as one struct for each link.
+    let declarations = parameters(source, entry).and_then(|all| all.split_once(',')).map_or("", |(_, rest)| rest);
+    let own = &args[launch.links.iter().map(|link| link.args.len()).sum()..];
+    let mut of_links = launch.links.iter().map(|link| check_against(&link.source, "Link links", &link.args));
+    of_links.try_for_each(|checked| checked).and_then(|()| check_against(source, declarations, own)).map_err(refusal)
+}
+
+fn check_against(source: &Source, declarations: &'static str, args: &[Argument]) -> Result<(), String> {
     let mut fields = Vec::new();
     let mut total = 0;
-    flatten(source, declarations.split(','), None, &mut total, &mut fields).map_err(refusal)?;
+    flatten(source, declarations.split(','), None, &mut total, &mut fields)?;
     if fields.len() != args.len() {
-        return Err(refusal(format!("it takes {}, and is given {}", fields.len(), args.len())));
+        return Err(format!("it takes {}, and is given {}", fields.len(), args.len()));
     }
     let mut end = 0_usize;
     for (field, &Argument { parent, name, arg }) in fields.iter().zip(args) {
         if (parent, name) != (field.parent, field.name) {
-            return Err(refusal(format!(
-                "`{name}` of {parent:?} is in the place of `{}` of {:?}",
-                field.name, field.parent
-            )));
+            return Err(format!("`{name}` of {parent:?} is in the place of `{}` of {:?}", field.name, field.parent));
         }
         if !fits(source, arg, field.type_name) {
-            return Err(refusal(format!("`{name}` is a {}, and is given {arg:?}", field.type_name)));
+            return Err(format!("`{name}` is a {}, and is given {arg:?}", field.type_name));
         }
         // A launch aligns each argument to its own size, and knows nothing of the padding around a struct.
         let size = size_of_type(field.type_name).unwrap_or(1);
         if field.offset != aligned(end, size) {
-            return Err(refusal(format!("`{name}` comes after a struct's padding")));
+            return Err(format!("`{name}` comes after a struct's padding"));
         }
         end = field.offset + size;
     }
     if end != total {
-        return Err(refusal("the last struct has padding".into()));
+        return Err("the last struct has padding".into());
     }
     Ok(())
 }

@@ -120,11 +120,10 @@ fn merge(
         ) if x == sum && same_shape(a, b) && norm.weight.width == x.width => {
             Some(FusedOp::AddRmsNorm { a, b, norm, sum, out })
         }
-        // With more tokens, one token's attention would have to wait for another's append.
         (
             &Fused(FusedOp::RopeAppend { q, incoming, cache, out, .. }),
             &Fused(FusedOp::Attention { attention, incoming: None }),
-        ) if class == RowClass::One
+        ) if (class == RowClass::One || attention.horizons.is_none())
             && (attention.q, attention.cache) == (out, cache)
             && attention.relative_bias.is_none()
             && private(out)

@@ -18,6 +18,7 @@ const COMPUTE_CAPABILITY_MAJOR: i32 = 75;
 const COMPUTE_CAPABILITY_MINOR: i32 = 76;
 const MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: i32 = 97;
 const FUNCTION_MAX_DYNAMIC_SHARED_BYTES: i32 = 8;
+const LAUNCH_COOPERATIVE: u32 = 2;
 const LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION: u32 = 6;
 const MAP_OF_BYTES: i32 = 0;
 const MAP_SWIZZLE_128: i32 = 3;
@@ -182,14 +183,19 @@ impl VendorDriver for CudaDevice {
         stream: Handle,
     ) -> Result<()> {
         let Driver { api, cuda } = self.driver;
-        let overlap = LaunchAttribute { id: LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION, value: [1, 0, 0, 0, 0, 0, 0, 0] };
+        let flags = [
+            (LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION, geometry.overlaps),
+            (LAUNCH_COOPERATIVE, geometry.is_cooperative),
+        ];
+        let set = flags.into_iter().filter(|&(_, is_set)| is_set);
+        let attributes = Vec::from_iter(set.map(|(id, _)| LaunchAttribute { id, value: [1, 0, 0, 0, 0, 0, 0, 0] }));
         let config = LaunchConfig {
             grid: [geometry.grid[0], geometry.grid[1], 1],
             block: [geometry.threads, 1, 1],
             shared_bytes: geometry.shared_bytes,
             stream,
-            attributes: &overlap,
-            attribute_count: geometry.overlaps.into(),
+            attributes: attributes.as_ptr(),
+            attribute_count: attributes.len() as _,
         };
         let pointers = Vec::from_iter(parameters.starts.iter().map(|&start| parameters.bytes[start..].as_ptr()));
         // SAFETY: everything pointed to outlives the call, which copies it. The rest is the caller's promise.

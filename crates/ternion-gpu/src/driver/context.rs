@@ -27,6 +27,8 @@ pub struct Geometry {
     pub shared_bytes: u32,
     /// Whether it may start while the kernel before it still runs.
     pub overlaps: bool,
+    /// Whether the driver must have all of its blocks resident at once.
+    pub is_cooperative: bool,
 }
 
 /// A launch's arguments, laid out as its kernel declares them.

@@ -29,7 +29,8 @@ impl Copier {
     pub(super) unsafe fn copy(&self, context: &Context, to: u64, from: u64, length: usize) -> Result<()> {
         let words = length / size_of::<u32>();
         let grid = [words.div_ceil(THREADS) as u32, 1];
-        let geometry = Geometry { grid, threads: THREADS as u32, shared_bytes: 0, overlaps: false };
+        let geometry =
+            Geometry { grid, threads: THREADS as u32, shared_bytes: 0, overlaps: false, is_cooperative: false };
         let bytes = [to, from, words as u64].map(u64::to_le_bytes);
         // SAFETY: these are the kernel's three parameters, and `self` keeps its module.
         unsafe {

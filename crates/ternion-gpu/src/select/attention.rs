@@ -1,6 +1,6 @@
 //! Launches for RoPE, the cache and attention.
 
-use ternion_plan::{Attention, BLOCK_TOKENS, Batch, Cache, DType, NewKv, RowClass, Sizes, Store, Value};
+use ternion_plan::{ALIGNMENT, Attention, BLOCK_TOKENS, Batch, Cache, DType, NewKv, RowClass, Sizes, Store, Value};
 
 use super::{Selector, WARP, is_mostly_decode};
 use crate::launch::{Arg, Argument, GRID_AXIS_LIMIT, Launch, args, fields_of};
@@ -18,8 +18,11 @@ impl Selector {
             return incoming.is_none().then(|| vec![plain(attention)]);
         };
         let is_biased = attention.relative_bias.is_some();
-        if incoming.is_some() && (self.class != RowClass::One || is_biased) {
+        if incoming.is_some() && is_biased {
             return None;
+        }
+        if let (Some(incoming), RowClass::Many) = (incoming, self.class) {
+            return self.appending_first(attention, incoming);
         }
         // Only encoders have a bias, and they do not decode.
         let untiled =
@@ -38,6 +41,19 @@ impl Selector {
                 .collect(),
         )
     }
+
+    /// A step that only decodes is one launch. Any other rotates its queries into the workspace first.
+    fn appending_first(&self, attention: &Attention, incoming: NewKv) -> Option<Vec<Launch>> {
+        let Attention { q, cache, batch, out, .. } = *attention;
+        let attend = self.attention(attention, None)?;
+        let start = attend.iter().map(|launch| launch.workspace_bytes).max()?.next_multiple_of(ALIGNMENT);
+        let mut rotate = rope_append(q, incoming, cache, batch, out).redirected("out", Arg::Workspace(start));
+        rotate.workspace_bytes = start + self.capacity.bytes(q);
+        let apart = [rotate].into_iter().chain(attend.into_iter().map(|it| it.redirected("q", Arg::Workspace(start))));
+        let only_decodes = |sizes: &Sizes| sizes.tokens == sizes.sequences;
+        let together = self.split_attention(attention, Some(incoming)).into_iter().map(|it| it.only_if(only_decodes));
+        Some(apart.map(|launch| launch.only_if(move |sizes| !only_decodes(sizes))).chain(together).collect())
+    }
 }
 
 /// The tiles of `locate_prefill` in `prefill.cuh`, some of which are empty.
@@ -55,6 +71,7 @@ fn on_warpgroups(attention: &Attention, multiprocessors: usize) -> Launch {
         kernel_file!("tensor_core.cuh"),
         kernel_file!("softmax.cuh"),
         kernel_file!("warpgroup.cuh"),
+        kernel_file!("ring.cuh"),
         kernel_file!("bulk_copy.cuh"),
         kernel_file!("attention_warpgroup.cu"),
     ];

@@ -5,9 +5,12 @@ use ternion_plan::{
 };
 
 use super::product::{Product, Route};
-use super::{Selector, WARP, affine_gemv, float_gemm, gemv, tiling};
+use super::{Selector, WARP, affine_gemv, float_gemm, gemv, link, tiling};
 use crate::launch::{Arg, Argument, GRID_AXIS_LIMIT, Launch, args, fields_of};
 use crate::source::{Source, kernel_file};
+
+/// Grouped experts take the ring while each expects no more tokens than this, so that few of them need a second tile.
+const RING_TOKENS_EACH: usize = 5;
 
 /// Of `experts.cu`.
 const THREADS: usize = 256;
@@ -133,8 +136,12 @@ impl Selector {
             return Some([route(routing)].into_iter().chain(self.grouped(&[up, down], chosen)?).chain([sum]).collect());
         }
 
-        let mut launches = self.product(Product { linear: up, route: Route::Choosing(routing) })?;
+        let choosing = Product { linear: up, route: Route::Choosing(routing) };
         let mixed = Product { linear: &moe.second_product(out), route: Route::Mixed(routing, addends) };
+        if let Some(launch) = self.on_ring(&[choosing, mixed], 1) {
+            return Some(vec![launch]);
+        }
+        let mut launches = self.product(choosing)?;
         match affine_gemv::launch(self, mixed) {
             Some(launch) => launches.push(launch),
             None => launches.extend(
@@ -150,7 +157,13 @@ impl Selector {
         let plain_tile =
             |linear: &Linear| if self.takes_float_tiles(linear) { float_gemm::TILE_TOKENS } else { gemv::TILE_TOKENS };
         let experts = products[0].segments[0].weight.experts;
-        let mut launches = Vec::new();
+        let (mut launches, mut least) = (Vec::new(), 0);
+        let grouping = Grouping::new(chosen, experts, link::MOST_TOKENS, self.capacity);
+        let grouped = Vec::from_iter(products.iter().map(|linear| Product { linear, route: Route::Grouped(grouping) }));
+        if let Some(launch) = self.on_ring(&grouped, grouping.tile) {
+            least = RING_TOKENS_EACH * experts / chosen.width + 1;
+            launches.extend([grouping.launch(), launch].map(|it| it.only_for(chosen, 0..=least - 1)));
+        }
         for alike in
             products.chunk_by(|a, b| units(a) == units(b) && (units(a).is_some() || plain_tile(a) == plain_tile(b)))
         {
@@ -161,7 +174,10 @@ impl Selector {
                 for linear in alike {
                     of_band.extend(self.product(Product { linear, route: Route::Grouped(grouping) })?);
                 }
-                launches.extend(of_band.into_iter().map(|launch| launch.only_for(chosen, band.tokens.clone())));
+                let tokens = least.max(*band.tokens.start())..=*band.tokens.end();
+                if !tokens.is_empty() {
+                    launches.extend(of_band.into_iter().map(|launch| launch.only_for(chosen, tokens.clone())));
+                }
             }
         }
         Some(launches)

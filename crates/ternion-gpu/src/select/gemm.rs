@@ -95,12 +95,18 @@ impl Selector {
         let common = [
             kernel_file!("tensor_core.cuh"),
             kernel_file!("gemm_stage.cuh"),
+            kernel_file!("quarter.cuh"),
             kernel_file!("gemm_weights.cuh"),
             kernel_file!("gemm_schedule.cuh"),
             kernel_file!("gemm_results.cuh"),
         ];
         let own: &[_] = match warpgroups {
-            true => &[kernel_file!("warpgroup.cuh"), kernel_file!("bulk_copy.cuh"), kernel_file!("gemm_warpgroup.cu")],
+            true => &[
+                kernel_file!("warpgroup.cuh"),
+                kernel_file!("ring.cuh"),
+                kernel_file!("bulk_copy.cuh"),
+                kernel_file!("gemm_warpgroup.cu"),
+            ],
             false => &[kernel_file!("gemm_fetch.cuh"), kernel_file!("gemm.cu")],
         };
         let source = product

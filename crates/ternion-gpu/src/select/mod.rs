@@ -3,11 +3,13 @@
 mod affine_gemv;
 mod attention;
 mod basis;
+mod chain;
 mod elementwise;
 mod experts;
 mod float_gemm;
 mod gemm;
 mod gemv;
+mod link;
 mod norm;
 mod product;
 mod recurrent;
@@ -19,6 +21,8 @@ mod tiling;
 use ternion_gpu_common::{joined_name, packing};
 use ternion_plan::{Activation, BasicOp, Factors, FusedOp, Layout, Linear, Op, RowClass, Sizes, Table, Weight};
 
+pub use self::chain::chains;
+pub use self::link::Link;
 pub use self::split_attention::coarsened;
 use crate::launch::{Arg, Launch, args};
 use crate::source::{Source, kernel_file};

@@ -8,7 +8,7 @@ use ternion_plan::{
 };
 
 use super::experts::{Addends, Grouping, Routes};
-use super::{Selector, WARP, affine_gemv, float_gemm, with_activation, with_weights};
+use super::{Selector, WARP, affine_gemv, chain, float_gemm, link, with_activation, with_weights};
 use crate::launch::{Arg, Argument, GRID_AXIS_LIMIT, Launch, args, fields_of};
 use crate::source::{File, Source, kernel_file};
 use crate::target::MatrixUnits;
@@ -71,7 +71,33 @@ pub struct Product<'a> {
 
 impl Selector {
     pub(super) fn linear(&self, linear: &Linear) -> Option<Vec<Launch>> {
-        self.product(Product { linear, route: Route::Unrouted })
+        let product = Product { linear, route: Route::Unrouted };
+        let tiles: &[usize] = match self.class {
+            // A ternary product of one token is over before the ring has paid for its start.
+            RowClass::One if linear.precision == InputPrecision::Int8 => &[],
+            RowClass::One => &[1],
+            RowClass::Few => &[2, 4, link::MOST_TOKENS],
+            RowClass::Many => &[],
+        };
+        let (mut launches, mut least) = (Vec::new(), self.class.least());
+        for &tokens in tiles {
+            let Some(launch) = self.on_ring(&[product], tokens) else { break };
+            launches.push(launch.only_for(linear.x, least..=tokens));
+            least = tokens + 1;
+        }
+        if launches.is_empty() {
+            return self.product(product);
+        }
+        if least <= self.class.most() {
+            launches.extend(self.product(product)?.into_iter().map(|it| it.only_for(linear.x, least..=usize::MAX)));
+        }
+        Some(launches)
+    }
+
+    /// Each of `products` in turn, for tiles of so many `tokens`, if `ring_gemv.cu` takes them all. They have the same routes.
+    pub(super) fn on_ring(&self, products: &[Product<'_>], tokens: usize) -> Option<Launch> {
+        let links = products.iter().enumerate().map(|(index, &product)| self.link(product, tokens, index > 0));
+        chain::in_turn(self.target, links.collect::<Option<_>>()?)
     }
 
     pub(super) fn product(&self, product: Product<'_>) -> Option<Vec<Launch>> {
@@ -113,7 +139,11 @@ impl Selector {
         let narrow = match (linear.layout(), linear.precision) {
             (Layout::Ternary(_), InputPrecision::Int8) => Narrow::Of(DType::I8),
             (Layout::Dense(dtype @ (DType::F16 | DType::BF16)), InputPrecision::Float) => Narrow::Of(dtype),
-            (Layout::Dense(DType::F32), InputPrecision::Float) if self.has_tensor_cores() => Narrow::Halves,
+            (Layout::Dense(DType::F32), InputPrecision::Float)
+                if self.has_tensor_cores() && self.class == RowClass::Many =>
+            {
+                Narrow::Halves
+            }
             (Layout::Fp8(fp8), InputPrecision::Float) if fp8.rounds_input && self.target.has_fp8() => Narrow::E4m3,
             (Layout::Affine(_) | Layout::Fp8(_), InputPrecision::Float) => Narrow::Of(DType::F16),
             (Layout::Dense(_) | Layout::Ternary(_) | Layout::Affine(_) | Layout::Fp8(_), _) => return None,

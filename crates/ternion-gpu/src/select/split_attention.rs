@@ -7,8 +7,10 @@ use super::{COUNTERS, Selector, WARP};
 use crate::launch::{Arg, Launch, args};
 use crate::source::kernel_file;
 
-/// Up to here one token's attention is bound by latency, and beyond by reading the cache.
+/// Up to here a few tokens' attention is bound by latency, and beyond by reading the cache.
 const SHORT_CONTEXT: usize = 2048;
+/// The blocks in a cluster, which take all of one context.
+const CLUSTER: usize = 8;
 
 /// How `attention_split.cu` divides its work.
 #[derive(Clone, Copy)]
@@ -17,7 +19,7 @@ struct Division {
     /// The most query heads in a block.
     heads: usize,
     warps: usize,
-    /// Blocks for each multiprocessor, as far as the context has splits for them.
+    /// Blocks for each multiprocessor, as far as the context has splits for them. Clusters take no more splits.
     blocks: usize,
     /// How many of them must fit on one at once.
     resident: usize,
@@ -26,7 +28,10 @@ struct Division {
 
 /// Forgets what no launch looks at, so that more steps share a graph.
 pub fn coarsened(sizes: Sizes) -> Sizes {
-    Sizes { longest: if sizes.tokens == 1 && sizes.longest <= SHORT_CONTEXT { 0 } else { usize::MAX }, ..sizes }
+    Sizes {
+        longest: if sizes.tokens <= RowClass::FEW && sizes.longest <= SHORT_CONTEXT { 0 } else { usize::MAX },
+        ..sizes
+    }
 }
 
 impl Selector {
@@ -38,23 +43,28 @@ impl Selector {
         let keys = attention.cache.keys;
         let is_narrow = keys.scales.is_some() && keys.head_dim <= 128;
         let long = if is_narrow { Division { blocks: 2, resident: 2, ..alone } } else { alone };
+        let batched = match is_narrow {
+            true => Division { warps: 4, blocks: 4, resident: 4, ..alone },
+            false => Division { warps: 4, blocks: 5, ..alone },
+        };
+        // A cluster merges its splits sooner, but too few clusters fit on a device to read at its full speed. Its blocks are
+        // small, so that they fit beside a chain's.
+        let clustered = |heads, long| {
+            let short = Division { heads, warps: 4, blocks: 0, cluster: CLUSTER, ..alone };
+            vec![
+                launch(short).only_if(|it| it.longest <= SHORT_CONTEXT),
+                launch(long).only_if(|it| it.longest > SHORT_CONTEXT),
+            ]
+        };
         match (self.class, on_tensor_cores) {
-            // A cluster merges its splits sooner, but too few clusters fit on a device to read at its full speed.
             (RowClass::One, true) if self.target.has_clusters() => {
-                const CLUSTER: usize = 8;
                 let heads = (attention.heads() * CLUSTER).div_ceil(self.target.multiprocessors * 3 / 4 + 1);
-                let short = Division { heads: heads.next_power_of_two().min(8), blocks: 2, cluster: CLUSTER, ..alone };
-                vec![
-                    launch(short).only_if(|it| it.longest <= SHORT_CONTEXT),
-                    launch(long).only_if(|it| it.longest > SHORT_CONTEXT),
-                ]
+                clustered(heads.next_power_of_two().min(8), long)
             }
             (RowClass::One, true) => vec![launch(long)],
             (RowClass::One, false) => vec![launch(Division { heads: 2, ..alone })],
-            (RowClass::Few | RowClass::Many, true) if is_narrow => {
-                vec![launch(Division { warps: 4, blocks: 4, resident: 4, ..alone })]
-            }
-            (RowClass::Few | RowClass::Many, true) => vec![launch(Division { warps: 4, blocks: 5, ..alone })],
+            (RowClass::Few, true) if self.target.has_clusters() => clustered(4, batched),
+            (RowClass::Few | RowClass::Many, true) => vec![launch(batched)],
             (RowClass::Few | RowClass::Many, false) => vec![launch(Division { heads: 4, blocks: 4, ..alone })],
         }
     }
@@ -83,13 +93,14 @@ impl Selector {
             .define("SLICES", slices)
             .define("RESIDENT", division.resident)
             .define("CLUSTER", cluster)
-            .define("INCOMING", incoming.is_some());
+            .define("INCOMING", incoming.is_some())
+            .define("ALONE", self.class == RowClass::One);
         let own = args![partials: Arg::Workspace(0), arrivals: Arg::Counters];
         let args = attention_args(attention, incoming_args(incoming), own);
         let most_blocks = COUNTERS.min(division.blocks * self.target.multiprocessors);
         let mut launch = Launch::new(source, "attention_split", warps * WARP, args, move |sizes| {
             let groups = sizes.tokens * heads / group;
-            [groups, (most_blocks / groups.max(1) / cluster).max(1) * cluster]
+            [groups, (most_blocks / groups.max(1)).max(cluster)]
         });
         launch.shared_bytes = if slices > 1 { warps / slices * group * partial_bytes } else { 0 };
         launch.workspace_bytes = (most_blocks * group * partial_bytes) as u64;

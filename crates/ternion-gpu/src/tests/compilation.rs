@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashSet};
 use ternion_gpu_common::DiskCache;
 use ternion_plan::{Result, RowClass, verify};
 
+use super::chains::model_chains;
 use super::{AMPERE, GFX942, GFX1100, GFX1151, GFX1201, HOPPER, amd, case_launches, model_launches};
 use crate::compiler::{Compiler, Toolchain};
 use crate::cuda::Nvrtc;
@@ -13,15 +14,23 @@ use crate::select::{copy_source, read_all};
 use crate::source::Source;
 use crate::target::Target;
 
-const NVIDIA_ONLY: &[&str] =
-    &["attention_tiled.cu", "attention_warpgroup.cu", "gemm.cu", "gemm_warpgroup.cu", "scan_chunked.cu"];
+const NVIDIA_ONLY: &[&str] = &[
+    "attention_tiled.cu",
+    "attention_warpgroup.cu",
+    "gemm.cu",
+    "gemm_warpgroup.cu",
+    "ring_gemv.cu",
+    "scan_chunked.cu",
+];
 const WMMA_ONLY: &[&str] = &["attention_wmma.cu", "gemm_wmma.cu"];
 
 /// Compiles what `cases` and real models need, which must draw on every kernel file but those `absent`.
 fn compile(toolchain: Toolchain, target: Target, cases: Vec<verify::Case>, absent: &[&str]) -> Vec<(Source, Vec<u8>)> {
     let of_cases = case_launches(target, cases).into_iter().map(|(launch, _)| launch);
     let of_models = RowClass::ALL.into_iter().flat_map(|class| model_launches(target, class)).map(|(_, launch)| launch);
-    let launches = of_cases.chain(of_models).chain([read_all(target, 0, 0)]);
+    let chained = [("llama-8b", 8), ("qwen3-30b-a3b", 1), ("gpt-oss-20b", 2)];
+    let chains = chained.into_iter().flat_map(|(name, rows)| model_chains(target, name, rows)).map(|(_, it)| it);
+    let launches = of_cases.chain(of_models).chain(chains).chain([read_all(target, 0, 0)]);
     let sources: HashSet<Source> =
         launches.map(|launch| launch.source).chain([copy_source(), crate::borrower::source()]).collect();
     let compiler = Compiler { toolchain, cache: DiskCache::standard() };

@@ -1,12 +1,13 @@
 //! Targets and launches that the tests share.
 
+mod chains;
 mod compilation;
 mod hip_runtime;
 mod selection;
 
 use ternion_models::{Bits, ModelConfig, RandomFormat, RandomWeights};
 use ternion_plan::verify::Case;
-use ternion_plan::{BackendKind, NoFuse, Op, RowClass, Sizes, Stage, lower_for};
+use ternion_plan::{BackendKind, Graph, NoFuse, Op, RowClass, Sizes, Stage, lower_for};
 
 use crate::launch::Launch;
 use crate::select::Selector;
@@ -42,13 +43,22 @@ fn case_launches(target: Target, cases: Vec<Case>) -> Vec<(Launch, Sizes)> {
     all
 }
 
-/// The distinct launches of real models, each with a line that describes it.
-fn model_launches(target: Target, class: RowClass) -> Vec<(String, Launch)> {
-    let mut all: Vec<(String, Launch)> = Vec::new();
-    let kind = match target.family {
+/// The lowered ops of the first so many `stages` of a real model.
+fn model_ops(selector: Selector, name: &str, weights: RandomWeights, stages: usize) -> (Graph, Vec<Op>) {
+    let kind = match selector.target.family {
         Family::Nvidia { .. } => BackendKind::Cuda,
         Family::Amd { .. } => BackendKind::Rocm,
     };
+    let mut plan = ternion_models::record(&ModelConfig::preset(name).unwrap(), &weights).unwrap();
+    let offered = |op: &Op| selector.launches(op).map(|_| String::new());
+    let ops = plan.stages[..stages].concat();
+    let steps = lower_for(&mut plan.graph, &ops, selector.class, kind, offered, NoFuse::default()).unwrap();
+    (plan.graph, steps.into_iter().map(|step| step.op).collect())
+}
+
+/// The distinct launches of real models, each with a line that describes it.
+fn model_launches(target: Target, class: RowClass) -> Vec<(String, Launch)> {
+    let mut all: Vec<(String, Launch)> = Vec::new();
     let bf16 = RandomFormat::Bf16;
     let four_bits = RandomFormat::Affine(Bits::Four);
     let models = [
@@ -61,21 +71,10 @@ fn model_launches(target: Target, class: RowClass) -> Vec<(String, Launch)> {
         ("gpt-oss-20b", four_bits, four_bits),
     ];
     for (name, body, head) in models {
-        let weights = RandomWeights::new(body, head);
-        let mut plan = ternion_models::record(&ModelConfig::preset(name).unwrap(), &weights).unwrap();
         let selector = Selector::new(target, class, Sizes::default());
-        let offered = |op: &Op| selector.launches(op).map(|_| String::new());
-        let steps = lower_for(
-            &mut plan.graph,
-            &plan.stages[..Stage::Shortcut as usize].concat(),
-            class,
-            kind,
-            offered,
-            NoFuse::default(),
-        );
-        for step in steps.unwrap() {
-            for launch in selector.launches(&step.op).unwrap() {
-                let line = format!("{name} {class:?}: {}: {} {}", step.op, launch.entry, launch.source.definitions());
+        for op in model_ops(selector, name, RandomWeights::new(body, head), Stage::Shortcut as usize).1 {
+            for launch in selector.launches(&op).unwrap() {
+                let line = format!("{name} {class:?}: {op}: {} {}", launch.entry, launch.source.definitions());
                 if all.iter().all(|(seen, _)| *seen != line) {
                     all.push((line, launch));
                 }

@@ -9,7 +9,8 @@ use crate::{BLOCK_TOKENS, Norm, Value};
 pub struct Batch {
     /// Each token's position in its sequence.
     pub positions: Value,
-    /// For each token, where its sequence's block table starts in `tables`.
+    /// For each token, where its sequence's block table starts in `tables`. Neighbouring sequences may have the same, as
+    /// the tokens of a draft do. Their positions are then consecutive too.
     pub table_starts: Value,
     /// For each sequence, its first token in the step and its token count. The spans are in order and leave no gap,
     /// and the positions in one are consecutive.

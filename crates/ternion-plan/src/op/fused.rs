@@ -18,8 +18,8 @@ pub enum FusedOp {
     NormAdd { x: Value, norm: Norm, residual: Value, scale: Option<Value>, out: Value },
     /// Normalizes and rotates `q` into `out`, and appends `incoming` to `cache`, whose values are as wide as its keys.
     RopeAppend { q: Value, incoming: NewKv, cache: Cache, batch: Batch, out: Value },
-    /// Tiled for prefill, and split along the context for decode. With `incoming`, which is only proposed for one
-    /// token, it first does the work of [`Self::RopeAppend`].
+    /// Tiled for prefill, and split along the context for decode. With `incoming` it first does the work of
+    /// [`Self::RopeAppend`], and then has no horizons.
     Attention { attention: Attention, incoming: Option<NewKv> },
     /// See [`Moe`]. Few tokens read only their own experts, and many are grouped by expert.
     Moe(Moe),

@@ -135,14 +135,19 @@ impl Selector {
     pub(super) fn attention(self, attention: &Attention, incoming: Option<NewKv>) -> Option<Vec<Launch>> {
         let Attention { q, cache, batch, out, .. } = *attention;
         let fits = |head_dim: usize| head_dim.is_multiple_of(8) && head_dim <= WIDEST_HEAD;
-        if cache.common_head_dim().is_some_and(fits) && attention.relative_bias.is_none() {
-            let tiled = (self.class == RowClass::Many).then(|| self.tiled_attention(attention));
-            return Some(self.split_attention(attention, incoming).into_iter().chain(tiled).collect());
+        let is_tuned = cache.common_head_dim().is_some_and(fits) && attention.relative_bias.is_none();
+        // Only a token that is alone has no other's append to wait for.
+        if let Some(incoming) = incoming.filter(|_| !is_tuned || self.class != RowClass::One) {
+            let room = Room { name: "queries", bytes: 0, row_bytes: q.row_bytes() };
+            let rotate = self.rope_append(q, incoming, cache, batch, out).redirected("out", room);
+            let attend = self.attention(attention, None)?.into_iter().map(|launch| launch.redirected("q", room));
+            return Some([rotate].into_iter().chain(attend).collect());
         }
-        let Some(incoming) = incoming else { return Some(vec![self.plain_attention(attention)]) };
-        let room = Room { name: "queries", bytes: 0, row_bytes: q.row_bytes() };
-        let rotate = self.rope_append(q, incoming, cache, batch, out).redirected("out", room);
-        Some(vec![rotate, self.plain_attention(attention).redirected("q", room)])
+        if !is_tuned {
+            return Some(vec![self.plain_attention(attention)]);
+        }
+        let tiled = (self.class == RowClass::Many).then(|| self.tiled_attention(attention));
+        Some(self.split_attention(attention, incoming).into_iter().chain(tiled).collect())
     }
 
     /// For every token of a small step, and for the leading one-token sequences of a large one.

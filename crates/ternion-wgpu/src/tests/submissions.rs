@@ -32,7 +32,7 @@ fn submissions(features: Features, tokens: usize, sequences: usize, context: usi
             0
         };
         for launch in Selector::choices(features, class, &lowered.op).next().unwrap().0 {
-            let is_helper = ["prepare_input", "join_attention"].contains(&launch.name);
+            let is_helper = ["prepare_input", "rope_append", "join_attention"].contains(&launch.name);
             for part in launch.parts(step, features.speed) {
                 while !load.admit(&part) {
                     load = Load::default();

@@ -107,7 +107,15 @@ pub fn cases() -> Vec<Case> {
         let (d, attention) = attending(heads, step, Variant::new(false, 0, None), true);
         d.finish(FusedOp::Attention { attention, incoming: None }).narrowed()
     });
+    // Some cross a block's end, or that of a kernel's share of the context.
+    let drafts: [(Heads, Sequences<'_>, Variant); 4] = [
+        ((8, 2, 128), &[(125, 6), (30, 2)], Variant::new(true, 128, None)),
+        ((4, 2, 64), &[(2300, 4)], Variant::new(false, 64, Some(3)).in_8_bits()),
+        ((4, 1, 256), &[(0, 16), (250, 9), (70, 1)], Variant::new(true, 64, None)),
+        ((2, 2, 80), &[(60, 7), (1020, 12)], Variant::new(false, 20, None)),
+    ];
     random
+        .chain(drafts.map(|(heads, step, variant)| as_drafts(heads, step, variant)))
         .chain(rising)
         .chain(narrowed)
         .chain(in_8_bits())
@@ -186,7 +194,7 @@ pub fn quick() -> Vec<Case> {
     usual
         .chain(wide)
         .chain(widest.into_iter().flatten())
-        .chain([rising])
+        .chain([rising, as_drafts((2, 1, 64), &[(30, 4), (9, 1)], variant)])
         .chain(quantized)
         .chain(others.into_iter().flatten())
         .collect()
@@ -197,7 +205,7 @@ pub fn quick() -> Vec<Case> {
 pub fn at_model_shapes() -> Vec<Case> {
     let batch: Vec<_> = (0..32).map(|sequence| (400 + 7 * sequence, 1)).collect();
     let mixed = [&batch[..], &[(64, 100)]].concat();
-    let steps: [Sequences<'_>; 5] = [&[(575, 1)], &[(8200, 1)], &batch, &[(300, 200)], &mixed];
+    let steps: [Sequences<'_>; 6] = [&[(575, 1)], &[(8200, 1)], &batch[..4], &batch, &[(300, 200)], &mixed];
     let mut cases = Vec::new();
     for (heads, normed) in [((20, 5, 128), false), ((32, 8, 64), false), ((32, 8, 128), false), ((32, 4, 128), true)] {
         let variant = Variant::new(normed, heads.2, None);
@@ -228,12 +236,25 @@ fn attention_of_step(heads: Heads, step: Sequences<'_>, variant: Variant) -> Vec
     let mut cases = vec![d.finish(BasicOp::PlainAttention(attention))];
     let (d, attention) = attending(heads, step, variant, true);
     cases.push(d.finish(FusedOp::Attention { attention, incoming: None }));
-    if let [(_, 1)] = step {
+    if variant.two_way.is_none() && variant.bias.is_none() && variant.value_dim.is_none() {
         let (mut d, attention) = attending(heads, step, variant, false);
         let incoming = Some(new_heads(&mut d, attention.cache, variant));
         cases.push(d.finish(FusedOp::Attention { attention, incoming }));
     }
     cases
+}
+
+/// Each token is a sequence of its own, and sees those before it that have its blocks.
+fn as_drafts(heads: Heads, step: Sequences<'_>, variant: Variant) -> Case {
+    let (mut d, attention) = attending(heads, step, variant, false);
+    let incoming = Some(new_heads(&mut d, attention.cache, variant));
+    let mut case = d.finish(FusedOp::Attention { attention, incoming });
+    case.label += ", as drafts";
+    let tokens = case.sizes.tokens;
+    (case.sizes.sequences, case.sizes.singles) = (tokens, tokens);
+    let (_, spans) = case.inputs.iter_mut().find(|(input, _)| *input == attention.batch.spans).expect("it is given");
+    *spans = (0..tokens).flat_map(|token| [token as f64, 1.0]).collect();
+    case
 }
 
 /// One sequence in which the scores of every other token climb along the context, and those of the rest fall. Random

@@ -126,11 +126,12 @@ pub fn quick() -> Vec<Case> {
     cases
 }
 
-/// The experts of Qwen3-30B-A3B and some of gpt-oss's, for one token, a batch and prefill.
+/// The experts of Qwen3-30B-A3B and some of gpt-oss's, for one token, a few, a batch and prefill.
 pub fn at_model_shapes() -> Vec<Case> {
     let of = |tokens, merged| mixture(shape(tokens, [128, 8], [2048, 768]), FOUR_BITS, merged);
     let biased = |tokens| biased_mixture(shape(tokens, [8, 4], [2880, 2880]), FOUR_BITS, true);
-    vec![of(1, Merged::NormAndResidual), of(32, Merged::Nothing), of(170, Merged::Nothing), biased(1), biased(40)]
+    let few = [1, 5].map(|tokens| of(tokens, Merged::NormAndResidual));
+    few.into_iter().chain([32, 170].map(|tokens| of(tokens, Merged::Nothing))).chain([1, 3, 40].map(biased)).collect()
 }
 
 /// Low experts are favoured. Some rows have ties, or experts that are ruled out.

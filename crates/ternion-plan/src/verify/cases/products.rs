@@ -65,7 +65,7 @@ pub fn cases() -> Vec<Case> {
             }
         }
     }
-    cases.extend(affine_cases().into_iter().chain(fp8_cases()).chain(many_tiles()));
+    cases.extend(affine_cases().into_iter().chain(fp8_cases()).chain(few_rows()).chain(many_tiles()));
     for (layout, rows) in
         [Layout::Dense(DType::BF16), FP8_LAYOUTS[0]].into_iter().flat_map(|it| [5, 40, 300].map(|n| (it, n)))
     {
@@ -131,6 +131,20 @@ fn fp8_cases() -> Vec<Case> {
     cases
 }
 
+/// Each tile of a few tokens, with rows that a GPU takes several at a time, in parts, or over several blocks.
+fn few_rows() -> Vec<Case> {
+    let special = special_layouts().step_by(2);
+    let float = [FOUR_BITS, Layout::Dense(DType::BF16), FP8_LAYOUTS[2], FP8_LAYOUTS[3]].into_iter().chain(special);
+    let kinds = float.map(|layout| (layout, InputPrecision::Float)).chain([(DIVIDING, InputPrecision::Int8)]);
+    let merges = [Merged::NormAndGate(Activation::Silu), Merged::Residual, Merged::NormAndKeys(9)];
+    let shapes = [(2, 9472, 21), (4, 4352, 35), (7, 9472, 13), (2, 256, 4300), (8, 256, 2200)];
+    let of_kind = |(kind, (layout, precision))| {
+        let merges = merges.into_iter().cycle().skip(kind);
+        shapes.into_iter().zip(merges).map(move |(shape, merged)| linear(shape, DType::F32, layout, precision, merged))
+    };
+    kinds.enumerate().flat_map(of_kind).collect()
+}
+
 /// Steps on either side of each size at which a GPU changes its tiles, with columns enough for blocks to share one.
 fn many_tiles() -> Vec<Case> {
     let float = [FOUR_BITS, Layout::Dense(DType::BF16), FP8_LAYOUTS[0], FP8_LAYOUTS[1], FP8_LAYOUTS[3]];
@@ -174,7 +188,7 @@ pub fn quick() -> Vec<Case> {
     cases
 }
 
-/// The products of BitNet 2B, Llama 1B, Llama 8B and Qwen3-30B-A3B, for one token, a batch and prefill.
+/// The products of BitNet 2B, Llama 1B, Llama 8B and Qwen3-30B-A3B, for one token, a few, a batch and prefill.
 pub fn at_model_shapes() -> Vec<Case> {
     let float = InputPrecision::Float;
     let silu = Activation::Silu;
@@ -192,7 +206,9 @@ pub fn at_model_shapes() -> Vec<Case> {
         let attention = [(stream, queries, Merged::NormAndKeys(keys)), (queries, stream, closing)];
         let feed_forward = [(stream, inner, Merged::NormAndGate(activation)), (inner, stream, closing)];
         for (cols, outs, merged) in attention.into_iter().chain(feed_forward.into_iter().filter(|_| inner > 0)) {
-            cases.extend([1, 32, 130].map(|rows| linear((rows, cols, outs), DType::F32, layout, precision, merged)));
+            cases.extend(
+                [1, 2, 3, 7, 32, 130].map(|rows| linear((rows, cols, outs), DType::F32, layout, precision, merged)),
+            );
         }
     }
     // With more tokens, a head has the kernels that the queries have.
