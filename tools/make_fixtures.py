@@ -21,6 +21,7 @@ from fixtures import (
     fp8,
     gguf_blocks,
     gguf_models,
+    heads,
     integers,
     maple,
     mxfp4,
@@ -34,7 +35,7 @@ if __name__ == "__main__":
     data, names = Path(sys.argv[1]), sys.argv[2:]
     writers = sharded.WRITERS | architectures.WRITERS | converted.WRITERS | quantized.WRITERS | ternary.WRITERS
     writers |= gguf_blocks.WRITERS | gguf_models.WRITERS | mxfp4.WRITERS | fp8.WRITERS | encoders.WRITERS
-    writers |= integers.WRITERS | rotated.WRITERS | adapters.WRITERS | maple.WRITERS
+    writers |= integers.WRITERS | rotated.WRITERS | adapters.WRITERS | maple.WRITERS | heads.WRITERS
     for name in names or writers:
         print(name, flush=True)
         writers[name](data / name)

@@ -2,11 +2,11 @@
 
 use std::mem::take;
 
-use ternion_plan::{Backend, Ending, Mask, NoFuse, OptionalInputs, Plan};
+use ternion_plan::{Backend, Ending, Mask, NoFuse, OptionalInputs, Plan, Stage};
 
 use crate::program::can_meet;
 use crate::scheduler::Resources;
-use crate::speculation::{DraftModel, Drafting, Odds, Prices};
+use crate::speculation::{DraftKind, DraftModel, Drafting, Prices};
 use crate::spread::{Arranged, DeviceBudget, Portion, Problem, Spill};
 use crate::{Error, LoweredStage, Memory, Model, Result, Speculation};
 
@@ -110,24 +110,26 @@ impl Blueprint {
     /// cannot hold, unless `spill` says otherwise. A draft model is on the first.
     pub fn spread(
         mut plan: Plan,
-        speculation: Speculation,
+        mut speculation: Speculation,
         devices: &[DeviceBudget<'_>],
         spill: Spill,
         limits: Limits,
     ) -> Result<Self> {
         limits.check()?;
-        let mut speculation = speculation.suited_to(&plan)?;
-        let speculates = speculation.is_on();
+        let recurrent_tokens = speculation.recurrent_tokens();
         let mask = logits_of(&plan)?;
         let mut draft = speculation.draft_model.take();
         let draft_mask = draft.as_ref().map(logits_of).transpose()?;
+        let kind = draft.as_ref().map(DraftKind::of);
         if let Some(draft) = &mut draft {
             plan.graph = take(&mut draft.graph);
-            plan.window = draft.window;
+            // A borrowing head looks from the position before the newest token's.
+            plan.window = draft.window.map(|window| window + usize::from(kind == Some(DraftKind::BorrowingHead)));
             plan.long_from = draft.long_from;
+            plan.stages[Stage::Follow as usize] = take(&mut draft.stages[Stage::Follow as usize]);
         }
         let vocabulary = mask.logits.width;
-        let problem = Problem { plan: &plan, draft: draft.as_ref(), devices, limits, speculates, vocabulary };
+        let problem = Problem { plan: &plan, draft: draft.as_ref(), devices, limits, recurrent_tokens, vocabulary };
         let Arranged { plan, mut programs, fit, portions } = problem.solve(spill)?;
         let (context, mut resources, backend) = (fit.context, fit.resources, devices[0].backend);
         if !fit.has_shortcut && programs.iter().any(|program| program.shortcut.is_some()) {
@@ -140,15 +142,18 @@ impl Blueprint {
         let used = devices.iter().zip(&portions).filter(|(_, portion)| portion.computes()).map(|(it, _)| it.backend);
         let backend = used.min_by_key(|&backend| Prices::most_rows(backend)).unwrap_or(backend);
         let prices = |model| Prices::of(model, &programs, backend);
-        resources.drafting = (speculation.prompt_lookup || draft.is_some()).then(|| Drafting {
+        let model =
+            |(kind, mask): (_, Mask)| DraftModel { kind, vocabulary: mask.logits.width, prices: prices(Model::Draft) };
+        resources.drafting = (recurrent_tokens > 0).then(|| Drafting {
             looks_up: speculation.prompt_lookup,
-            model: draft_mask.map(|mask| DraftModel { vocabulary: mask.logits.width, prices: prices(Model::Draft) }),
+            model: kind.zip(draft_mask).map(model),
             fixed_tokens: speculation.draft_tokens,
             rows: Prices::most_rows(backend).min(resources.step.sequences),
+            guesses: if resources.recurrent { resources.draft_slots } else { usize::MAX },
             prices: prices(Model::Main),
         });
         let break_even = resources.drafting.filter(|it| it.fixed_tokens.is_none()).and_then(|it| it.break_even());
-        if break_even.is_some_and(|chance| chance >= Odds::OF_MODEL.chance()) {
+        if kind.zip(break_even).is_some_and(|(kind, chance)| !kind.is_head() && chance >= kind.prior()) {
             tracing::warn!(
                 "the draft model is too slow beside this one to save time, and will not draft; choose a smaller one"
             );

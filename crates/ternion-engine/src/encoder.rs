@@ -51,7 +51,7 @@ impl EncoderBlueprint {
             return Err(Error::request("model", "this model generates text, and gives no vectors"));
         };
         limits.check()?;
-        let budget = Budget::new(backend, limits, false)?;
+        let budget = Budget::new(backend, limits, 0)?;
         let largest = budget.encoder_step(&plan, budget.most_encoded_tokens());
         let stages = partition(&mut plan.graph, &plan.stages, &Assignment::default());
         let mut programs =

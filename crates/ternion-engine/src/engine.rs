@@ -6,7 +6,9 @@ use crate::executor::Executor;
 use crate::guide::{Inline, MaskMaker, MaskPool};
 use crate::pipeline::Pipeline;
 use crate::request::check_ids;
-use crate::{Activity, Blueprint, Error, Event, Memory, Request, Result, Scores, SequenceId, Timing, score};
+use crate::{
+    Activity, Blueprint, Error, Event, Memory, Model, Request, Result, Scores, SequenceId, Speculation, Timing, score,
+};
 
 /// A model loaded on a device, and the requests that it is serving.
 pub struct Engine {
@@ -27,16 +29,14 @@ impl Engine {
         let Blueprint { plan, programs, masks: logit_masks, resources, memory, context, .. } = blueprint;
         let masks: Box<dyn MaskMaker> =
             if resources.serves { Box::new(MaskPool::start()?) } else { Box::new(Inline::default()) };
-        Ok(Self {
-            memory,
-            context,
-            vocabulary: resources.vocabulary,
-            pipeline: Pipeline::new(
-                Executor::load(backends, plan, programs, logit_masks, resources.step)?,
-                masks,
-                resources,
-            ),
-        })
+        let mut executor = Executor::load(backends, plan, programs, logit_masks, resources.step)?;
+        if let Some(drafting) = resources.drafting {
+            let guesses = drafting.fixed_tokens.unwrap_or(Speculation::MAX_TOKENS).min(drafting.guesses);
+            executor.rehearse(Model::Main, drafting.rows.min(1 + guesses))?;
+            executor.rehearse(Model::Draft, usize::from(drafting.model.is_some()))?;
+        }
+        let pipeline = Pipeline::new(executor, masks, resources);
+        Ok(Self { memory, context, vocabulary: resources.vocabulary, pipeline })
     }
 
     /// What it takes on its first device.

@@ -3,6 +3,7 @@
 //! A mask depends on those tokens, but the forward pass does not. So a guided step goes forward first, and the device
 //! works on that while the host reads the last tokens and the masks are made. Drafts depend on them too, and
 //! a step's length on its drafts, so a step with drafts is never queued behind another, nor another behind it.
+//! The device waits for the host only once in such a step, since the last guess is read after the step is queued.
 
 use std::mem::swap;
 use std::time::{Duration, Instant};
@@ -12,8 +13,9 @@ use ternion_plan::Result;
 use crate::executor::Results;
 use crate::guide::MaskMaker;
 use crate::scheduler::{Output, Resources, Schedule, Scheduler};
+use crate::speculation::DraftKind;
 use crate::step::Step;
-use crate::{Event, SequenceId};
+use crate::{Event, Model, SequenceId};
 
 /// How long a call waits for masks while there is nothing else to do, before its caller may look for arrivals.
 const IDLE_WAIT: Duration = Duration::from_millis(5);
@@ -55,6 +57,8 @@ pub struct Pipeline<D: StepRunner> {
     /// Whether `step` has gone forward, and is waiting for its masks.
     is_begun: bool,
     has_drafts: bool,
+    /// For the last guesses of `step`, if those have not been read.
+    guesses: Option<D::Tickets>,
     /// When the last step had what masks it would get.
     last_step: Instant,
     /// Half of the time that a step takes, so that waiting for masks leaves others two thirds of their speed.
@@ -74,6 +78,7 @@ impl<D: StepRunner> Pipeline<D> {
             masks,
             is_begun: false,
             has_drafts: false,
+            guesses: None,
             last_step: Instant::now(),
             patience: LEAST_PATIENCE,
         }
@@ -97,7 +102,7 @@ impl<D: StepRunner> Pipeline<D> {
             self.step.fill_masks(&mut self.schedule.outputs, &mut self.scheduler);
         }
         let tickets = self.device.conclude(&self.step)?;
-        let landed = self.land(events);
+        let landed = self.read_last_guesses().and_then(|()| self.land(events));
         self.tickets = Some(tickets);
         swap(&mut self.schedule.outputs, &mut self.in_flight);
         landed?;
@@ -115,6 +120,10 @@ impl<D: StepRunner> Pipeline<D> {
         self.has_drafts = self.tickets.is_none() && self.scheduler.start_drafts();
         self.run_draft_model()?;
         self.scheduler.lay_out(&mut self.schedule);
+        if self.schedule.tokens > 0 && self.scheduler.resources.draft_kind() == Some(DraftKind::InStep) {
+            self.step.fill_body(Model::Draft, &self.schedule, &self.scheduler);
+            self.device.begin(&mut self.step)?;
+        }
         self.step.fill(&self.schedule, &self.scheduler);
         if self.step.tokens.is_empty() {
             if self.tickets.is_none() && self.scheduler.is_held_back() {
@@ -171,9 +180,9 @@ impl<D: StepRunner> Pipeline<D> {
         true
     }
 
-    /// Each of its steps takes its input from the one before on the device, so the host waits only once.
+    /// Each of its steps takes its input from the one before on the device, so they are all queued before any is read.
     fn run_draft_model(&mut self) -> Result<()> {
-        if self.scheduler.resources.drafting.is_none_or(|drafting| drafting.model.is_none()) {
+        if self.scheduler.resources.draft_kind().is_none() {
             return Ok(());
         }
         while self.scheduler.lay_out_backlog(&mut self.schedule) {
@@ -186,10 +195,21 @@ impl<D: StepRunner> Pipeline<D> {
             self.device.begin(&mut self.step)?;
             depths.push(self.device.conclude(&self.step)?);
         }
+        // A guide needs all of a draft's tokens for its masks.
+        if self.device.runs_ahead() && self.scheduler.guided() == 0 {
+            self.guesses = depths.pop().inspect(|_| self.scheduler.leave_guesses(depths.len()));
+        }
         for (depth, tickets) in depths.into_iter().enumerate() {
             self.device.collect(tickets, &mut self.results)?;
             self.scheduler.take_guesses(depth, &self.results.tokens);
         }
+        Ok(())
+    }
+
+    fn read_last_guesses(&mut self) -> Result<()> {
+        let Some(tickets) = self.guesses.take() else { return Ok(()) };
+        self.device.collect(tickets, &mut self.results)?;
+        self.scheduler.fill_in_guesses(&mut self.schedule.outputs, &self.results.tokens);
         Ok(())
     }
 

@@ -57,7 +57,7 @@ impl LoweredStage {
             let last = &pieces[pieces.len() - 1];
             let shortcut = backends[last.device].shortcut(&last.ops).filter(|_| !no_fuse.contains(Fusion::Head));
             let is_used = match stage {
-                Stage::Body | Stage::Head | Stage::Penalize | Stage::Sample => true,
+                Stage::Body | Stage::Head | Stage::Penalize | Stage::Sample | Stage::Follow => true,
                 Stage::Mask | Stage::Score => model == Model::Main,
                 Stage::Shortcut => shortcut.is_some(),
             };
@@ -174,7 +174,7 @@ impl LoweredStage {
 
 /// Whether steps within `capacity` can give `stage` this class of rows.
 pub fn can_meet(stage: Stage, class: RowClass, capacity: Sizes) -> bool {
-    class.least() <= if stage == Stage::Body { capacity.tokens } else { capacity.outputs }
+    class.least() <= stage.rows(capacity)
 }
 
 /// The matrices and the lasting values of one device.

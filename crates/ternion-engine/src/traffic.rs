@@ -29,9 +29,7 @@ impl Blueprint {
             for (index, step) in program.steps.iter().enumerate() {
                 let shortcut = program.shortcut.as_ref().filter(|shortcut| shortcut.first_op == index);
                 let weights = shortcut.map_or_else(|| weight_bytes(&step.op, batch, backend), |it| it.bytes as f64);
-                let states = step.op.operands().reads.into_iter().filter(|value| value.rows == Rows::Slots);
-                let states: usize = states.map(|state| state.row_bytes()).sum();
-                bytes += weights / batch as f64 + cache_bytes(&step.op, lengths.clone()) + states as f64;
+                bytes += weights / batch as f64 + cache_bytes(&step.op, lengths.clone()) + state_bytes(&step.op) as f64;
             }
         }
         bytes as u64
@@ -66,4 +64,9 @@ pub fn cache_bytes(op: &Op, lengths: RangeInclusive<usize>) -> f64 {
     let seen: usize = lengths.clone().map(|length| length.min(window.unwrap_or(length))).sum();
     let bytes_each = cache.keys.token_bytes() + cache.values.token_bytes();
     bytes_each as f64 * seen as f64 / lengths.count() as f64
+}
+
+/// The recurrent state that `op` reads for one sequence.
+pub fn state_bytes(op: &Op) -> usize {
+    op.operands().reads.into_iter().filter(|value| value.rows == Rows::Slots).map(|state| state.row_bytes()).sum()
 }

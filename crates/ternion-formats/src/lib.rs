@@ -40,6 +40,16 @@ pub trait Weights: ternion_plan::WeightSource {
         Ok(())
     }
 
+    /// Whether there is a matrix for `module`, which a model may do without.
+    fn has_module(&self, _module: &str) -> bool {
+        true
+    }
+
+    /// The 64-bit integers in the tensor that is stored as `name`, if there is one.
+    fn longs(&self, _name: &str) -> Result<Option<Vec<i64>>> {
+        Ok(None)
+    }
+
     /// Set if they are those of a GGUF file, whose names and order an adapter may follow.
     fn gguf_map(&self) -> Option<&gguf::TensorMap> {
         None

@@ -81,6 +81,13 @@ impl<Type> Tensor<Type> {
         Ok(dtype.decode(&bytes).into_iter().map(|element| element as f32).collect())
     }
 
+    /// Every element of a small tensor of 64-bit integers.
+    pub fn read_longs(&self) -> Result<Vec<i64>> {
+        let mut bytes = vec![0; self.len as usize];
+        self.read(0, &mut bytes)?;
+        Ok(bytes.as_chunks().0.iter().copied().map(i64::from_le_bytes).collect())
+    }
+
     pub fn read(&self, offset: u64, out: &mut [u8]) -> Result<()> {
         if offset.saturating_add(out.len() as u64) > self.len {
             return Err(self.error(format_args!("has {} bytes, and was read past its end", self.len)));

@@ -13,7 +13,7 @@ KERNEL(THREADS) convolution_plain(State state, const float* x, const float* weig
     wait_for_inputs();
     u32 channel = blockIdx.x * THREADS + threadIdx.x;
     if (channel >= CHANNELS) return;
-    FOR_EACH_SEQUENCE(index, sequences) {
+    FOR_EACH_LEAD(lead, state, sequences) FOR_EACH_FROM(index, lead, state, sequences) {
         Sequence sequence = state[index];
         for (u32 token = 0; token < sequence.tokens; token++) {
             float sum = bias ? bias[channel] : 0.0f;
@@ -33,7 +33,7 @@ KERNEL(THREADS) convolution(State state, const float* x, const float* weights, c
     UNROLL for (u32 tap = 0; tap < TAPS; tap++) taps[tap] = weights[tap * CHANNELS + channel];
     wait_for_inputs();
     if (blockIdx.x % CHANNEL_BLOCKS * THREADS + threadIdx.x >= CHANNELS) return;
-    FOR_EACH_SEQUENCE(index, sequences) {
+    FOR_EACH_LEAD(lead, state, sequences) FOR_EACH_FROM(index, lead, state, sequences) {
         Sequence sequence = state[index];
         for (u32 first = blockIdx.x / CHANNEL_BLOCKS * TILE_TOKENS; first < sequence.tokens; first += gridDim.x / CHANNEL_BLOCKS * TILE_TOKENS) {
             float inputs[KEPT + TILE_TOKENS], kept[KEPT];

@@ -16,7 +16,15 @@ struct State {
         uint2 span = spans[sequence], slot = slots[sequence];
         return {span.x, span.y, slot.x == NO_SLOT ? nullptr : store + (u64)slot.x * STATE_WIDTH, store + (u64)slot.y * STATE_WIDTH};
     }
+
+    // Whether it goes on from the state that the sequence before it leaves in this step.
+    __device__ bool continues(u64 sequence) const { return sequence > 0 && slots[sequence].x == slots[sequence - 1].y; }
 };
 
 // Loops past the grid's second axis.
 #define FOR_EACH_SEQUENCE(index, sequences) for (u64 index = blockIdx.y; index < (sequences); index += gridDim.y)
+// Likewise, over those that continue no other.
+#define FOR_EACH_LEAD(lead, state, sequences) FOR_EACH_SEQUENCE(lead, sequences) if (!(state).continues(lead))
+// Over one of those, and then over all that continue it.
+#define FOR_EACH_FROM(index, lead, state, sequences) \
+    for (u64 index = lead; index == lead || (index < (sequences) && (state).continues(index)); index++)

@@ -324,6 +324,11 @@ impl Backend for GpuBackend {
         self.programs.queue(&self.context, program, select::coarsened(sizes))
     }
 
+    fn rehearse(&mut self, programs: &[(usize, Sizes)]) -> Result<()> {
+        let step = Vec::from_iter(programs.iter().map(|&(program, sizes)| (program, select::coarsened(sizes))));
+        self.programs.rehearse(&self.context, &step)
+    }
+
     fn submit(&mut self) -> Result<()> {
         self.programs.flush(&self.context)
     }

@@ -51,15 +51,23 @@ impl Programs {
         launched
     }
 
+    /// Records the graph that `step` will have, if it is one that gets one.
+    pub fn rehearse(&mut self, context: &Arc<Context>, step: &[(usize, Sizes)]) -> Result<()> {
+        self.flush(context)?;
+        self.graphs.of(step, || Graph::record(context, || launch_step(context, &self.compiled, step))).map(drop)
+    }
+
     fn launch_queued(&mut self, context: &Arc<Context>) -> Result<()> {
-        let Self { compiled, queued, graphs } = self;
-        let of_program = |&(program, sizes): &(usize, Sizes)| compiled[program].launches(sizes);
-        let launch_all = || launch(context, queued.iter().flat_map(of_program));
-        match graphs.of(queued, || Graph::record(context, launch_all))? {
+        let launch_all = || launch_step(context, &self.compiled, &self.queued);
+        match self.graphs.of(&self.queued, || Graph::record(context, launch_all))? {
             Some(graph) => graph.replay(),
             None => launch_all(),
         }
     }
+}
+
+fn launch_step(context: &Context, compiled: &[Compiled], step: &[(usize, Sizes)]) -> Result<()> {
+    launch(context, step.iter().flat_map(|&(program, sizes)| compiled[program].launches(sizes)))
 }
 
 impl Compiled {

@@ -32,21 +32,21 @@ impl<Graph> Default for Recordings<Graph> {
 
 impl<Graph> Recordings<Graph> {
     /// The graph of `step`, which `record` may be asked for, or `None` if it is to be launched plainly.
-    pub fn of(&mut self, step: &Step, record: impl FnOnce() -> Result<Graph>) -> Result<Option<&Graph>> {
+    pub fn of(&mut self, step: &[(usize, Sizes)], record: impl FnOnce() -> Result<Graph>) -> Result<Option<&Graph>> {
         if !step.iter().all(|(_, it)| it.tokens == it.sequences && [0, it.tokens].contains(&it.outputs)) {
             return Ok(None);
         }
         if step.iter().all(|(_, sizes)| sizes.tokens <= ALWAYS_RECORDED) {
             if !self.small.contains_key(step) {
-                self.small.insert(step.clone(), record()?);
+                self.small.insert(step.to_vec(), record()?);
             }
             return Ok(self.small.get(step));
         }
         if let Some(at) = self.large.iter().position(|(recorded, _)| recorded == step) {
             self.large[at..].rotate_left(1);
         } else {
-            if self.candidate.0 != *step {
-                self.candidate = (step.clone(), 0);
+            if self.candidate.0 != step {
+                self.candidate = (step.to_vec(), 0);
             }
             self.candidate.1 += 1;
             if self.candidate.1 <= PLAIN_RUNS {
@@ -55,7 +55,7 @@ impl<Graph> Recordings<Graph> {
             if self.large.len() == MOST_LARGE_GRAPHS {
                 self.large.remove(0);
             }
-            self.large.push((step.clone(), record()?));
+            self.large.push((step.to_vec(), record()?));
         }
         Ok(self.large.last().map(|(_, graph)| graph))
     }

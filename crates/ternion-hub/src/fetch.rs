@@ -91,13 +91,21 @@ fn update(
     progress: &mut dyn Progress,
 ) -> Result<PathBuf> {
     let snapshot = |commit| Snapshot { client, cache, purpose, checks, commit };
-    let gguf = |Listing { commit, files }, progress| {
-        let choices = quants::choices(files);
+    let gguf = |Listing { commit, files }, progress: &mut dyn Progress| {
+        let choices = quants::choices(files.iter().cloned());
         let snapshot = snapshot(commit);
         if purpose == Purpose::Convert {
             return Err(Error::File(write::refuse_gguf(name.to_string().as_ref())));
         }
-        Ok((snapshot.fill_with_gguf(&choose(name, &choices)?.files, progress)?, snapshot.commit))
+        let parts = &choose(name, &choices)?.files;
+        let path = snapshot.fill_with_gguf(parts, progress)?;
+        if let Some(head) = quants::draft_head(files, &parts[0]).filter(|_| purpose.wants_draft_head()) {
+            match snapshot.fill_with_draft_head(&head, &path, progress) {
+                Err(error) if purpose != Purpose::Pull => tracing::warn!("the draft head was not fetched: {error}"),
+                result => result?,
+            }
+        }
+        Ok((path, snapshot.commit))
     };
     let (path, commit) = if name.quant.is_some() {
         gguf(client.list()?, progress)?

@@ -5,6 +5,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use ternion_formats::gguf::SideFile;
 use ternion_formats::json::Object;
 use ternion_formats::{file, pipeline, shards};
 
@@ -36,7 +37,8 @@ pub struct Stored {
 impl Stored {
     fn safetensors(folder: &Path) -> Option<Self> {
         let has = |name: &str| file::is_listed(&folder.join(name));
-        let mut names = Vec::from([file::CONFIG, file::TOKENIZER].map(String::from));
+        let mut names = vec![file::CONFIG.to_owned()];
+        names.extend(needs_tokenizer(folder).then(|| file::TOKENIZER.to_owned()));
         if !has(file::WEIGHTS) && has(file::WEIGHTS_INDEX) {
             let index = folder.join(file::WEIGHTS_INDEX);
             match shards::names_in(&index) {
@@ -68,6 +70,11 @@ impl Stored {
         let states = self.files.iter().map(|path| (path.as_path(), integrity::inspect(path)));
         states.filter(|&(_, state)| state != State::Intact)
     }
+}
+
+/// A draft head has its model's tokenizer.
+pub fn needs_tokenizer(folder: &Path) -> bool {
+    !Object::read(&folder.join(file::CONFIG)).is_ok_and(|config| SideFile::of_config(&config).is_some())
 }
 
 /// The complete copy of `name`, if there is one.

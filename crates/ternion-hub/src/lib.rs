@@ -79,6 +79,18 @@ pub fn locate(purpose: Purpose, checks: Checks, model: &str, progress: &mut dyn 
     }
 }
 
+/// The draft head that was published with the GGUF file `model`: beside it, or where its release keeps those.
+pub fn find_draft_head(model: &Path) -> Option<PathBuf> {
+    let model = std::path::absolute(model).ok()?;
+    let folder = model.parent()?;
+    let above = folder
+        .parent()
+        .filter(|_| folder.file_name().is_some_and(|it| quants::is_named_for_one(&it.to_string_lossy())));
+    let mut folders = [folder].into_iter().chain(above).flat_map(|it| [it.to_owned(), it.join("MTP")]);
+    let name = model.file_name()?.to_string_lossy();
+    folders.find_map(|folder| Some(folder.join(quants::draft_head(cache::sizes(&folder, 1), &name)?)))
+}
+
 /// The folder or the file of `adapter`, which is a path already, or else a hub name.
 pub fn locate_adapter(checks: Checks, adapter: &str, progress: &mut dyn Progress) -> Result<PathBuf> {
     if Path::new(adapter).exists() {

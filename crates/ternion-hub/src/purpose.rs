@@ -30,6 +30,8 @@ pub enum Purpose {
         memory: u64,
         /// What its floats will be quantized to.
         quantize: Option<Bits>,
+        /// Whether a draft head that is published beside it is wanted too.
+        draft_head: bool,
     },
     /// To be in the cache. An older copy is then no answer to a failure.
     Pull,
@@ -42,6 +44,10 @@ pub enum Purpose {
 }
 
 impl Purpose {
+    pub(super) fn wants_draft_head(self) -> bool {
+        matches!(self, Self::Run { draft_head: true, .. } | Self::Pull | Self::Outline)
+    }
+
     /// Whether this copy in the cache will do if the hub fails.
     pub(super) fn can_make_do_with(self, checks: Checks, copy: &Path) -> bool {
         match self {
@@ -65,7 +71,7 @@ impl Purpose {
 
     /// Refuses safetensors files of `bytes` that cannot fit, whatever their tensors are.
     pub(super) fn check_safetensors(self, checks: Checks, model: &str, config: &Path, bytes: u64) -> Result<()> {
-        let Self::Run { memory, quantize } = self else { return Ok(()) };
+        let Self::Run { memory, quantize, .. } = self else { return Ok(()) };
         let json = Object::read(config)?;
         let packing = (checks.config)(&json)?;
         let text = json.text_part()?;
@@ -83,13 +89,13 @@ impl Purpose {
 
     /// Refuses the parts of a GGUF model if they cannot fit.
     pub(super) fn check_gguf(self, model: &str, parts: &[Header]) -> Result<()> {
-        let Self::Run { memory, quantize } = self else { return Ok(()) };
+        let Self::Run { memory, quantize, .. } = self else { return Ok(()) };
         let loaded = parts.iter().flat_map(|part| &part.tensors).map(|tensor| {
             let weights = tensor.shape.iter().fold(1, |product, &size| (size as u64).saturating_mul(product));
             let is_float = tensor.len / 2 >= weights;
             quantize.filter(|_| is_float).map_or(tensor.len, |bits| weights / 8 * bits as u64)
         });
-        // Layers for multi-token prediction are not loaded.
+        // Layers for multi-token prediction may be left out.
         fit(model, loaded.fold(0, u64::saturating_add) / 10 * 9, memory)
     }
 }

@@ -11,9 +11,10 @@ use ternion_formats::gguf::SideFile;
 
 use crate::cache;
 
+const HEAD_PREFIX: &str = "mtp-";
 const FLOATS: &str = "B?FP?16|FP?32";
 /// How llama.cpp's tools begin the names of files that are no models. The last is macOS's, for a file's attributes.
-const SIDE_PREFIXES: [&str; 7] = ["mtp-", "eagle3-", "dflash-", "dspark-", "ple-", "ggml-vocab-", "._"];
+const SIDE_PREFIXES: [&str; 7] = [HEAD_PREFIX, "eagle3-", "dflash-", "dspark-", "ple-", "ggml-vocab-", "._"];
 /// Elsewhere in a name these only raise a doubt, since whole models are also named after what they include.
 const SIDE_WORDS: [&str; 6] = ["mtp", "eagle3", "dflash", "dspark", "lora", "adapter"];
 
@@ -66,6 +67,25 @@ pub fn cached_choices(snapshot: &Path) -> Vec<Choice> {
 
 /// Those whose names allow that they are models, with no tags yet.
 pub fn candidates(files: impl IntoIterator<Item = (String, u64)>) -> Vec<Choice> {
+    Vec::from_iter(grouped(files).into_iter().filter(Choice::is_model))
+}
+
+/// The file among `files` that llama.cpp's converter would have named as the draft head of the file `model`. One in the
+/// same quantization goes first, and then the smallest.
+pub fn draft_head(files: impl IntoIterator<Item = (String, u64)>, model: &str) -> Option<String> {
+    let model = grouped([(model.to_owned(), 0)]).pop()?;
+    let is_its_head = |it: &Choice| it.is_whole && it.base_name().strip_prefix(HEAD_PREFIX) == Some(&model.base_name());
+    let heads = grouped(files).into_iter().filter(|it| it.files.len() == 1 && is_its_head(it));
+    heads.min_by_key(|head| head.quant != model.quant)?.files.pop()
+}
+
+/// Whether a folder with this name holds the files of one quantization.
+pub fn is_named_for_one(folder: &str) -> bool {
+    QUANT.is_match(folder).unwrap_or(false)
+}
+
+/// The GGUF files with their parts together, from the smallest.
+fn grouped(files: impl IntoIterator<Item = (String, u64)>) -> Vec<Choice> {
     let mut models = BTreeMap::<_, BTreeMap<usize, _>>::new();
     for (path, bytes) in files.into_iter().filter(|(path, _)| file::stays_inside(path)) {
         let Ok(Some(found)) = PART.captures(&path) else { continue };
@@ -80,7 +100,7 @@ pub fn candidates(files: impl IntoIterator<Item = (String, u64)>) -> Vec<Choice>
         tag: String::new(),
         stem,
     };
-    let mut choices: Vec<Choice> = models.into_iter().map(choice).filter(Choice::is_model).collect();
+    let mut choices: Vec<Choice> = models.into_iter().map(choice).collect();
     choices.sort_by_key(|choice| choice.bytes);
     choices
 }
@@ -109,6 +129,13 @@ impl Choice {
         let name = name.to_lowercase();
         let is_quantized = self.quant.as_ref().is_some_and(|quant| FLOAT.is_match(quant).is_ok_and(|float| !float));
         !name.contains("mmproj") && name.find("imatrix").is_none_or(|start| start > 0 && is_quantized)
+    }
+
+    /// Its file's name up to the quantization, in lower case.
+    fn base_name(&self) -> String {
+        let name = self.stem.rsplit('/').next().unwrap_or_default();
+        let quant = QUANT.captures(name).ok().flatten().and_then(|found| found.get(1));
+        name[..quant.map_or(name.len(), |it| it.start())].trim_end_matches(['-', '.', '_']).to_lowercase()
     }
 
     fn is_doubtful(&self) -> bool {

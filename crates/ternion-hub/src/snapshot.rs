@@ -9,6 +9,7 @@ use crate::cache::Cache;
 use crate::client::{Client, Description, RemoteFile};
 use crate::edit::Edit;
 use crate::integrity::{self, State};
+use crate::inventory::needs_tokenizer;
 use crate::{Checks, Progress, Purpose, Result, cache, download, outline};
 
 pub const ABSENT: &str = "the model has no such file";
@@ -86,7 +87,9 @@ impl Snapshot<'_> {
         self.obtain(&self.require(file::CONFIG)?, progress)?;
         self.purpose.check_config(self.checks, &folder.join(file::CONFIG))?;
         self.refuse_added_adapter(progress)?;
-        self.obtain(&self.require(file::TOKENIZER)?, progress)?;
+        if needs_tokenizer(&folder) {
+            self.obtain(&self.require(file::TOKENIZER)?, progress)?;
+        }
         self.obtain_any(file::OPTIONAL.into_iter().chain([pipeline::MODULES]), progress)?;
         if self.path(pipeline::MODULES).is_file() {
             self.obtain_any(pipeline::SETTINGS, progress)?;
@@ -128,6 +131,20 @@ impl Snapshot<'_> {
             self.purpose.check_gguf(&self.client.name.to_string(), &headers)
         };
         self.obtain_weights(&parts, check, progress).map(|()| self.path(&names[0]))
+    }
+
+    /// Brings the draft head `name`, unless the file `model` has one within it.
+    pub fn fill_with_draft_head(&self, name: &str, model: &Path, progress: &mut dyn Progress) -> Result<()> {
+        let head = [self.require(name)?];
+        if let [Origin::Hub(_)] = head {
+            let metadata = self.header(&Origin::Cache(model.into()))?.metadata;
+            let has_layers =
+                |key: &str| key.ends_with(".nextn_predict_layers") && metadata.get(key).is_some_and(|it| it != 0);
+            if metadata.keys().any(has_layers) {
+                return Ok(());
+            }
+        }
+        self.obtain_weights(&head, || Ok(()), progress)
     }
 
     fn header(&self, part: &Origin) -> Result<Header> {

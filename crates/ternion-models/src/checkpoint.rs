@@ -1,7 +1,7 @@
 //! A model's files, opened: a folder of safetensors, or GGUF.
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use ternion_formats::folder::{self, Folder};
 use ternion_formats::gguf::{Gguf, Header, SideFile};
@@ -15,6 +15,8 @@ use crate::{ModelConfig, encoding, registry};
 
 /// Everything that running a model takes.
 pub struct Checkpoint {
+    /// What it was opened from.
+    pub path: PathBuf,
     /// The shape of the model.
     pub config: ModelConfig,
     /// How to sample and when to stop, unless a request says otherwise.
@@ -60,6 +62,7 @@ impl Checkpoint {
             generation: GenerationDefaults::read(path, &file.text_part()?, config.family.stop_token)?,
             text: TextFiles::read(path)?,
             pipeline: encoding::of_folder(path, &file, &config)?,
+            path: path.into(),
             config,
             weights: Box::new(weights),
             sources: Sources::of_folder(path)?,
@@ -78,7 +81,7 @@ impl Checkpoint {
         let (sources, weights) = (file.sources(), file.into_weights(map)?);
         let pipeline =
             pipeline.map(|pipeline| encoding::with_dense_layers(pipeline, dense, &config, &*weights)).transpose()?;
-        Ok(Self { config, generation, text, pipeline, sources, weights })
+        Ok(Self { path: path.into(), config, generation, text, pipeline, sources, weights })
     }
 }
 

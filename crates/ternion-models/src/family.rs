@@ -11,6 +11,7 @@ use ternion_plan::{Pooling, Value};
 
 use crate::convert::Export;
 use crate::gguf::{Metadata, ollama};
+use crate::heads::Head;
 use crate::layers::{Decoder, Net, Recorded};
 
 /// A family's network, with the sizes and constants of one checkpoint.
@@ -35,6 +36,11 @@ pub trait Network: Debug + Send + Sync {
     fn classify(&self, net: &mut Net<'_>, x: Value, labels: usize) -> Recorded {
         let last = net.plan.pool(Pooling::Last, x);
         net.linear("score", last, labels, false)
+    }
+
+    /// The draft head that its checkpoints may have beside it.
+    fn own_head(&self) -> Option<Box<dyn Head>> {
+        None
     }
 
     /// Says what `convert` writes for mlx-lm beyond the source's own keys and names, and what mlx-lm would get wrong.

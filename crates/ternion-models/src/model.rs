@@ -7,12 +7,13 @@ use std::sync::Arc;
 use ternion_formats::Result;
 use ternion_formats::Weights;
 use ternion_formats::adapter::{Adapter, Base};
+use ternion_formats::gguf::SideFile;
 use ternion_formats::json::Object;
 use ternion_formats::packing::{Quantization, Ternary};
 use ternion_plan::{Builder, Plan, WeightSource};
 
 use crate::family::{Family, Network};
-use crate::layers::Net;
+use crate::layers::{Net, Trace};
 use crate::registry;
 
 /// Everything about a model but its weights. Only its family knows more of it than these few facts.
@@ -72,6 +73,7 @@ impl ModelConfig {
     }
 
     pub(crate) fn parse(file: &Object) -> Result<Self> {
+        SideFile::of_config(file).map_or(Ok(()), |side| side.refuse(file.path()))?;
         let family = registry::of_config(file)?;
         let json = family.complete(file)?;
         let network = (family.from_config)(&json)?;
@@ -103,10 +105,21 @@ pub fn record(config: &ModelConfig, weights: &dyn WeightSource) -> ternion_plan:
 
 /// Likewise, on a builder that may have another model's operands already.
 pub fn record_on(builder: Builder, config: &ModelConfig, weights: &dyn WeightSource) -> ternion_plan::Result<Plan> {
+    record_traced(builder, config, weights, Trace::default()).map(|(plan, _)| plan)
+}
+
+/// Likewise, and fills in `trace`.
+pub(crate) fn record_traced(
+    builder: Builder,
+    config: &ModelConfig,
+    weights: &dyn WeightSource,
+    trace: Trace,
+) -> ternion_plan::Result<(Plan, Trace)> {
     if config.network.is_two_way() {
         return Err(ternion_plan::Error::Invalid("this model embeds or ranks texts, and cannot generate".into()));
     }
     let mut net = Net::new(builder, weights, config.tied_head);
+    net.trace = trace;
     let logits = config.network.forward(&mut net)?;
-    Ok(net.plan.finish(logits))
+    Ok((net.plan.finish(logits), net.trace))
 }

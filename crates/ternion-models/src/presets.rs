@@ -7,10 +7,21 @@ use crate::ModelConfig;
 
 impl ModelConfig {
     /// The names that [`Self::preset`] knows.
-    pub const PRESETS: &[&str] =
-        &["bitnet-2b", "gemma4-26b-a4b", "gemma4-31b", "gpt-oss-20b", "llama-1b", "llama-8b", "qwen3-30b-a3b"];
+    pub const PRESETS: &[&str] = &[
+        "bitnet-2b",
+        "gemma4-26b-a4b",
+        "gemma4-31b",
+        "gpt-oss-20b",
+        "llama-1b",
+        "llama-8b",
+        "qwen3-30b-a3b",
+        "qwen3.5-4b",
+        "qwen3.5-27b",
+        "qwen3.5-35b-a3b",
+    ];
 
-    /// The shape of BitNet b1.58 2B4T, Gemma 4 26B-A4B or 31B, gpt-oss-20b, Llama 3.2 1B, Llama 3.1 8B or Qwen3-30B-A3B.
+    /// The shape of BitNet b1.58 2B4T, Gemma 4 26B-A4B or 31B, gpt-oss-20b, Llama 3.2 1B, Llama 3.1 8B, Qwen3-30B-A3B,
+    /// or Qwen3.5 4B, 27B or 35B-A3B.
     pub fn preset(name: &str) -> Option<Self> {
         let llama3 = |factor: f64| {
             let scaling = json!({"rope_type": "llama3", "factor": factor, "low_freq_factor": 1, "high_freq_factor": 4,
@@ -20,6 +31,8 @@ impl ModelConfig {
         };
         let gemma4 = json!({"model_type": "gemma4_text", "max_position_embeddings": 262_144, "sliding_window": 1024,
             "attention_k_eq_v": true, "final_logit_softcapping": 30, "hidden_size_per_layer_input": 0});
+        let qwen3_5 = json!({"model_type": "qwen3_5_text", "max_position_embeddings": 262_144, "mtp_num_hidden_layers": 1,
+            "rope_theta": 1e7});
         let keys = |keys| Object::literal(name, &keys);
         let json = match name {
             "bitnet-2b" => {
@@ -39,6 +52,12 @@ impl ModelConfig {
             "llama-8b" => keys(llama3(8.0)),
             "qwen3-30b-a3b" => keys(json!({"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128,
                 "max_position_embeddings": 40_960, "norm_topk_prob": true, "rope_theta": 1e6})),
+            "qwen3.5-4b" => keys(json!({"hidden_size": 2560, "intermediate_size": 9216, "tie_word_embeddings": true}))
+                .with_defaults(&qwen3_5),
+            "qwen3.5-27b" => keys(json!({"hidden_size": 5120, "intermediate_size": 17_408, "num_hidden_layers": 64,
+                "num_attention_heads": 24, "linear_num_value_heads": 48}))
+            .with_defaults(&qwen3_5),
+            "qwen3.5-35b-a3b" => keys(json!({"model_type": "qwen3_5_moe_text"})).with_defaults(&qwen3_5),
             _ => return None,
         };
         Some(Self::parse(&json).expect("every preset is valid"))

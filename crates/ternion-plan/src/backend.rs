@@ -184,6 +184,11 @@ pub trait Backend: Send {
     /// Queues a compiled program. `sizes` fits its class and capacity, or has no rows at all.
     fn run(&mut self, program: usize, sizes: Sizes) -> Result<()>;
 
+    /// Says that these programs will be run together, with these sizes. A back end that records its steps does so now.
+    fn rehearse(&mut self, _programs: &[(usize, Sizes)]) -> Result<()> {
+        Ok(())
+    }
+
     /// Starts the programs that it has held back to send with later ones, since the host has other work to do first.
     fn submit(&mut self) -> Result<()> {
         Ok(())

@@ -1,6 +1,6 @@
 //! A model's forward pass as data, and the values through which the host talks to it.
 
-use crate::{Batch, CachePool, Graph, Mask, Op, Value};
+use crate::{Batch, CachePool, Graph, Mask, Op, Sizes, Value};
 
 /// The parts of a plan that are submitted separately.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,12 +22,20 @@ pub enum Stage {
     /// The head, the penalties, the masks and sampling in one. It stands in for those four when no row needs all of its
     /// logits, on a back end that has a [`crate::Shortcut`] for it.
     Shortcut,
+    /// Gives a draft head the hidden states of the outputs, and fills its cache for the step's tokens. It comes after
+    /// sampling, since a head takes each token's state with the token after it.
+    Follow,
 }
 
 impl Stage {
     /// Every stage, in order.
-    pub const ALL: [Self; 7] =
-        [Self::Body, Self::Head, Self::Penalize, Self::Mask, Self::Sample, Self::Score, Self::Shortcut];
+    pub const ALL: [Self; 8] =
+        [Self::Body, Self::Head, Self::Penalize, Self::Mask, Self::Sample, Self::Score, Self::Shortcut, Self::Follow];
+
+    /// How many rows it has in a step of these `sizes`.
+    pub fn rows(self, sizes: Sizes) -> usize {
+        if [Self::Body, Self::Follow].contains(&self) { sizes.tokens } else { sizes.outputs }
+    }
 }
 
 /// The values through which the host talks to a plan.
@@ -45,6 +53,12 @@ pub struct Ports {
     pub adapters: Value,
     /// Likewise, for each output.
     pub output_adapters: Value,
+    /// In, for [`Stage::Follow`]: the token after each, which may be [`crate::FROM_SAMPLED`] in the same step.
+    pub next_tokens: Value,
+    /// In, for a draft head: each token's position plus one.
+    pub next_positions: Value,
+    /// In, for a draft head: the output of the step before whose hidden state goes with each token.
+    pub state_rows: Value,
     /// In: the slots of each sequence's recurrent state. See [`crate::State`].
     pub slots: Value,
     /// In: the tokens of the step whose logits are wanted.
@@ -118,6 +132,6 @@ pub struct Plan {
     pub long_from: Option<usize>,
     /// How many adapters a token may choose from.
     pub adapters: usize,
-    /// The ops of each of [`Stage::ALL`].
+    /// The ops of each of [`Stage::ALL`]. Only a draft head has [`Stage::Follow`], which runs in its model's steps.
     pub stages: [Vec<Op>; Stage::ALL.len()],
 }

@@ -4,13 +4,13 @@
 var<workgroup> tile: array<f32, TILE>;
 
 fn run() {
-    let start = group / args.tiles * args.width;
+    let row = group / args.tiles;
     let first = group % args.tiles * TILE;
     let count = min(TILE, args.width - first);
     for (var at = thread; at < count; at += THREADS) {
         let column = first + at;
-        let source = {{ "min(u32(order_at(column)), args.width - 1u)" if order else "column" }};
-        tile[at] = x_at(start + source) * {{ "signs_at(column) * " if signs }}args.scale;
+        let source = {{ "min(u32(order_at(column)), args.inputs - 1u)" if order else "column" }};
+        tile[at] = x_at(row * args.inputs + source) * {{ "signs_at(column) * " if signs }}args.scale;
     }
     for (var stride = 1u; stride < args.block; stride *= 2u) {
         workgroupBarrier();
@@ -24,6 +24,6 @@ fn run() {
     }
     workgroupBarrier();
     for (var at = thread; at < count; at += THREADS) {
-        out_set(start + first + at, tile[at]);
+        out_set(row * args.width + first + at, tile[at]);
     }
 }

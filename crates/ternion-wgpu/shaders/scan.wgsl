@@ -1,5 +1,6 @@
 // Mamba2 and the gated delta rule. A workgroup keeps `ROWS` rows of one head's state in registers for a whole sequence,
 // and stages `TOKENS` tokens at a time. A team of `LANES` has two rows, and each thread two quads of both.
+# include "continuing"
 
 const ROWS = 2u * THREADS / LANES;
 const KEY_QUADS = 2u * LANES;
@@ -73,6 +74,13 @@ fn run() {
     let lane = thread % LANES;
     let own = thread / LANES * 2u;
     let row = first_row + own;
+    if continues(sequence) {
+        return;
+    }
+    var last = sequence;
+    while continues(last + 1u) {
+        last++;
+    }
 
     // The thread's first quads and its second, each with a column for each row.
     var low = mat2x4f();
@@ -85,7 +93,7 @@ fn run() {
         # endfor
     }
 
-    let end = spans[2u * sequence] + spans[2u * sequence + 1u];
+    let end = spans[2u * last] + spans[2u * last + 1u];
     for (var first = spans[2u * sequence]; first < end; first += TOKENS) {
         let count = min(end - first, TOKENS);
         workgroupBarrier();
@@ -112,14 +120,16 @@ fn run() {
                 let results = read {{ "+ skip[head] * value" if skip }};
                 out[((first + token) * args.heads + head) * args.value_dim + row + lane] = results[lane];
             }
+            let later = end - 1u - first - token;
+            if later <= last - sequence {
+                # for it in range(2)
+                if row + {{ it }}u < args.value_dim {
+                    let start = state_start(slots[2u * (last - later) + 1u], head, row + {{ it }}u);
+                    save(start, lane, low[{{ it }}]);
+                    save(start, LANES + lane, high[{{ it }}]);
+                }
+                # endfor
+            }
         }
     }
-
-    # for it in range(2)
-    if row + {{ it }}u < args.value_dim {
-        let start = state_start(slots[2u * sequence + 1u], head, row + {{ it }}u);
-        save(start, lane, low[{{ it }}]);
-        save(start, LANES + lane, high[{{ it }}]);
-    }
-    # endfor
 }

@@ -7,6 +7,13 @@ pub(crate) const CHECKS: ternion_hub::Checks = ternion_hub::Checks {
     gguf: ternion_models::check_gguf,
 };
 
+/// Likewise, for what may also be a draft head.
+pub(crate) const DRAFT_CHECKS: ternion_hub::Checks = ternion_hub::Checks {
+    config: ternion_models::check_draft_config,
+    gguf: ternion_models::check_draft_gguf,
+    ..CHECKS
+};
+
 /// How far one file's download has come.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]

@@ -16,6 +16,9 @@ pub struct Error {
     /// Devices that would hold a model which does not fit, as the command line names them.
     #[cfg_attr(not(feature = "cli"), expect(dead_code))]
     pub(crate) devices: Option<String>,
+    /// Whether the command line's options do not go together.
+    #[cfg_attr(not(feature = "cli"), expect(dead_code))]
+    pub(crate) is_misuse: bool,
 }
 
 /// Where the cause of an [`Error`] lies.
@@ -36,7 +39,7 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl ToString) -> Self {
-        Self { kind, message: message.to_string(), remedies: &[], devices: None }
+        Self { kind, message: message.to_string(), remedies: &[], devices: None, is_misuse: false }
     }
 
     pub(crate) fn with_devices(self, devices: Option<String>) -> Self {
@@ -45,6 +48,10 @@ impl Error {
 
     pub(crate) fn invalid(message: impl ToString) -> Self {
         Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    pub(crate) fn misuse(message: impl ToString) -> Self {
+        Self { is_misuse: true, ..Self::invalid(message) }
     }
 
     pub(crate) fn model(message: impl ToString) -> Self {

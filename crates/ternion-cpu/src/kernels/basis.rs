@@ -7,18 +7,18 @@ use super::row::row;
 use crate::simd::{LANES, Simd, VectorMath, vectorized};
 
 pub fn change_basis<S: Simd>(cx: Context<'_, S>, x: Value, change: BasisChange, out: Value) -> Result<()> {
-    let (s, width, block) = (cx.simd, x.width, change.block);
+    let (s, inputs, width, block) = (cx.simd, x.width, out.width, change.block);
     let x = cx.frame.read::<f32>(x)?;
     let order = change.order.map(|order| cx.frame.read::<f32>(order)).transpose()?;
     let signs = change.signs.map(|signs| cx.frame.read::<f32>(signs)).transpose()?;
-    if order.is_some_and(|order| order.iter().fold(false, |found, &col| found | (col >= width as f32))) {
+    if order.is_some_and(|order| order.iter().fold(false, |found, &col| found | (col >= inputs as f32))) {
         return Err(Error::Invalid("an order of columns names one past the end".into()));
     }
     let scale = (block as f32).sqrt().recip();
     // Threads share even one row, if its blocks are large.
     let part = if block >= 256 { block } else { width };
     cx.pool.for_rows(cx.frame.write::<f32>(out)?, part, part * (1 + block.ilog2() as usize), |index, out| {
-        let (x, first) = (row(x, width, index * part / width), index * part % width);
+        let (x, first) = (row(x, inputs, index * part / width), index * part % width);
         match order {
             Some(order) => out.iter_mut().zip(&order[first..]).for_each(|(out, &col)| *out = x[col as usize]),
             None => out.copy_from_slice(&x[first..][..part]),

@@ -27,8 +27,8 @@ pub fn embed<S>(cx: Context<'_, S>, table: Weight, tokens: Value, sampled: Value
 pub fn gather<S>(cx: Context<'_, S>, x: Value, indices: Value, out: Value) -> Result<()> {
     let indices = cx.frame.read::<u32>(indices)?;
     let width = x.row_bytes();
-    check_indices("row", indices.iter().copied(), cx.frame.rows(x))?;
-    let x = cx.frame.read::<u8>(x)?;
+    let x = cx.frame.read_to_capacity::<u8>(x)?;
+    check_indices("row", indices.iter().copied(), x.len() / width)?;
     cx.pool.for_rows(cx.frame.write(out)?, width, out.width, |index, out| {
         out.copy_from_slice(row(x, width, indices[index] as usize));
     });

@@ -74,6 +74,10 @@ impl<'a> Paging<'a> {
         self.horizons[token] as usize
     }
 
+    pub fn share_blocks(&self, token: usize, other: usize) -> bool {
+        self.table_starts[token] == self.table_starts[other]
+    }
+
     /// The blocks of the token's sequence, up to the one that holds its horizon.
     pub fn table(&self, token: usize) -> &'a [u32] {
         &self.tables[self.table_starts[token] as usize..][..=self.horizon(token) / BLOCK_TOKENS]

@@ -1,9 +1,11 @@
 //! Counts the bytes that a model takes on its device.
 
+use std::collections::HashMap;
+
 use ternion_plan::{ALIGNMENT, BLOCK_TOKENS, Backend, CachePool, Plan, Role, Rows, Sizes, Value};
 
 use crate::program::Holdings;
-use crate::{LoweredStage, Model, Streaming};
+use crate::{LoweredStage, Streaming};
 
 /// What a sequence may hold of [`CachePool::Window`] beyond its window and its chunk: each of those two may end within
 /// a block, a draft model may lag by one, and a draft may reach into another.
@@ -69,12 +71,12 @@ impl<'a> Costs<'a> {
         let (kept, vectors): (Vec<_>, Vec<_>) = holdings.values.into_iter().partition(is_kept);
         let row_bytes = |rows| kept.iter().filter(|it| it.rows == rows).map(|it| it.row_bytes() as u64).sum();
         let vectors = vectors.iter().map(|vector| (vector.row_bytes() as u64).next_multiple_of(ALIGNMENT));
-        let shortcut_of = |model| {
-            let mut shortcuts =
-                programs.iter().filter(|it| it.model == model && device == 0).flat_map(|it| &it.shortcut);
-            shortcuts.next().map_or(0, |shortcut| shortcut.bytes)
+        // A draft head that shares the model's own shares its shortcut too.
+        let of_program = |it: &&LoweredStage| {
+            let shortcut = it.shortcut.as_ref().filter(|_| device == 0)?;
+            Some((it.steps[shortcut.first_op].op.operands().weights[0].id, shortcut.bytes))
         };
-        let shortcut = shortcut_of(Model::Main) + shortcut_of(Model::Draft);
+        let shortcut = HashMap::<_, _>::from_iter(programs.iter().filter_map(of_program)).into_values().sum();
         let matrices = plan.graph.weights().filter(|weight| holdings.matrices[weight.id]);
         let weights = matrices.map(|it| backend.packed_bytes(it)).chain(vectors).chain([shortcut]).sum();
         let block = CachePool::ALL.map(|pool| row_bytes(Rows::Blocks(pool)));

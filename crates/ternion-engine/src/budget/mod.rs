@@ -77,6 +77,7 @@ impl Fit {
             prefix_blocks: least([a.prefix_blocks, b.prefix_blocks], [self.has_pool[0], other.has_pool[0]]),
             beside_decode: a.beside_decode.min(b.beside_decode),
             recurrent: a.recurrent || b.recurrent,
+            draft_slots: a.draft_slots.min(b.draft_slots),
             ..a
         };
         let has_pool = [0, 1].map(|pool| self.has_pool[pool] || other.has_pool[pool]);
@@ -110,10 +111,12 @@ pub struct Budget {
     sequences: usize,
     /// The most rows in a step that has drafts, or zero.
     draft_rows: usize,
+    /// See [`Speculation::recurrent_tokens`].
+    recurrent_tokens: usize,
 }
 
 impl Budget {
-    pub fn new(backend: &dyn Backend, limits: Limits, speculates: bool) -> Result<Self> {
+    pub fn new(backend: &dyn Backend, limits: Limits, recurrent_tokens: usize) -> Result<Self> {
         // Other programs need the host's memory too, and a processor is bound by arithmetic at a smaller batch.
         let (share, tokens_each, default_batch) =
             if backend.uses_host_memory() { (0.25, TYPICAL_TOKENS, 32) } else { (0.9, usize::MAX, 256) };
@@ -130,8 +133,8 @@ impl Budget {
             Workload::Service { sequences } => sequences.unwrap_or(default_batch),
         };
         let wanted = limits.context.unwrap_or(limits.model_context);
-        let draft_rows = if speculates { Prices::most_rows(backend) } else { 0 };
-        Ok(Self { limits, wanted, bytes, source, share, tokens_each, sequences, draft_rows })
+        let draft_rows = if recurrent_tokens > 0 { Prices::most_rows(backend) } else { 0 };
+        Ok(Self { limits, wanted, bytes, source, share, tokens_each, sequences, draft_rows, recurrent_tokens })
     }
 
     pub fn largest_step(&self, vocabulary: usize) -> Sizes {
@@ -186,6 +189,7 @@ impl Budget {
             prefix_blocks: if follows_load { PREFIX_TOKENS / BLOCK_TOKENS } else { usize::MAX },
             beside_decode,
             recurrent: costs.state > 0,
+            draft_slots: self.draft_slots(seats),
             serves,
         };
         let warning = (context < self.wanted).then(|| {
@@ -243,6 +247,11 @@ impl Budget {
         costs.weights + (self.bytes.saturating_sub(costs.weights) as f64 * self.share) as u64
     }
 
+    /// Enough for one whole draft, and a guess for each of the other `sequences`.
+    fn draft_slots(&self, sequences: usize) -> usize {
+        (self.recurrent_tokens + sequences - 1).min(self.draft_rows.saturating_sub(1))
+    }
+
     /// The sizes of a step, with no cache yet.
     fn step(&self, sequences: usize, tokens: usize, vocabulary: usize) -> Sizes {
         let tokens = tokens.min(self.wanted * sequences);
@@ -254,6 +263,7 @@ impl Budget {
                 (tokens.max(sequences + SCORED_ROWS), sequences + SCORED_ROWS, 2 * sequences + 4)
             }
         };
+        let slots = slots + self.draft_slots(sequences);
         let table_entries = sequences * self.wanted.div_ceil(BLOCK_TOKENS);
         // To the device, each drafted token is a sequence in decode, which borrows another's table.
         let sequences = sequences.max(self.draft_rows.min(sequences * (1 + Speculation::MAX_TOKENS)).min(outputs));

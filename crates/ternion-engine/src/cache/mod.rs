@@ -8,6 +8,7 @@
 //! evicted before them, so a hit is the longest prefix that all three can serve.
 //!
 //! A state is saved without a copy: its slot is kept, and the sequence's next step reads it and writes to a new one.
+//! A guess is taken back likewise: each writes a slot of its own, which becomes the sequence's if the guess was right.
 
 mod blocks;
 mod idle;
@@ -40,6 +41,8 @@ pub struct Holding {
     slot: Option<u32>,
     /// The slot with its state before the step that was begun, while that step may be taken back.
     earlier_slot: Option<u32>,
+    /// The slots with its states after each guess of the step that has yet to be confirmed.
+    guess_slots: Vec<u32>,
     /// The block whose saved state it goes on from.
     source: Option<u32>,
     /// The block after which it last saved its state.
@@ -50,6 +53,11 @@ impl Holding {
     /// Its block table in each pool.
     pub fn tables(&self) -> [&[u32]; 2] {
         [&self.blocks, &self.window_blocks]
+    }
+
+    /// The slot for its state after so many unconfirmed guesses and one more, if the model is recurrent.
+    pub fn slot_after_guess(&self, depth: usize) -> Option<u32> {
+        self.guess_slots.get(depth).copied()
     }
 
     /// The blocks that it holds in each.
@@ -82,13 +90,13 @@ pub struct Cache {
 }
 
 impl Cache {
-    /// A recurrent model has two slots for each sequence if it serves, and otherwise one.
+    /// A recurrent model has two slots for each sequence if it serves, and otherwise one, besides those for guesses.
     pub fn new(resources: &Resources) -> Self {
         let &Resources { step, blocks: [full, sliding], window, prefix_blocks, recurrent, serves, .. } = resources;
         Self {
             blocks: Blocks::new(full, prefix_blocks),
             windows: window.map(|window| Windows::new(window, sliding, prefix_blocks)),
-            states: recurrent.then(|| States::new(step.slots)),
+            states: recurrent.then(|| States::new(step.slots, resources.draft_slots)),
             keeps_prefixes: serves,
         }
     }
@@ -210,14 +218,44 @@ impl Cache {
     /// The slots that the sequence's next step reads and writes. A step that `is_tentative` leaves the state that it reads
     /// intact, until [`Self::keep_step`] or [`Self::undo_step`].
     pub fn slots(&mut self, holding: &mut Holding, is_tentative: bool) -> [u32; 2] {
+        let source = self.state_of(holding);
         let Some(states) = &mut self.states else { return [NO_SLOT, 0] };
         if let Some(slot) = holding.slot.filter(|_| !is_tentative) {
             return [slot, slot];
         }
-        let source = holding.slot.or_else(|| states.slot_after(holding.source?));
         let destination = states.take(self.blocks.worth_using() / BLOCKS_PER_STATE);
         holding.earlier_slot = holding.slot.replace(destination);
-        [source.unwrap_or(NO_SLOT), destination]
+        [source, destination]
+    }
+
+    /// The slot with the sequence's state, or [`NO_SLOT`] if it has none yet.
+    pub fn state_of(&self, holding: &Holding) -> u32 {
+        holding.slot.or_else(|| self.states.as_ref()?.slot_after(holding.source?)).unwrap_or(NO_SLOT)
+    }
+
+    /// Whether another sequence holds the block of `position` too.
+    pub fn is_shared(&self, holding: &Holding, position: usize) -> bool {
+        self.blocks.holders(holding.blocks[position / BLOCK_TOKENS]) > 1
+    }
+
+    /// Holds a slot for the state after one more guess.
+    pub fn reserve_guess(&mut self, holding: &mut Holding) {
+        holding.guess_slots.extend(self.states.as_mut().map(States::take_spare));
+    }
+
+    /// Makes the state after the first unconfirmed guess the sequence's own.
+    pub fn keep_guess(&mut self, holding: &mut Holding) {
+        let Some(states) = &mut self.states else { return };
+        let earlier = holding.slot.replace(holding.guess_slots.remove(0));
+        let spare = earlier.unwrap_or_else(|| states.take(self.blocks.worth_using() / BLOCKS_PER_STATE));
+        states.return_spare(spare);
+    }
+
+    /// Lets go of the states after the guesses that were not confirmed.
+    pub fn drop_guesses(&mut self, holding: &mut Holding) {
+        if let Some(states) = &mut self.states {
+            holding.guess_slots.drain(..).for_each(|slot| states.return_spare(slot));
+        }
     }
 
     pub fn keep_step(&mut self, holding: &mut Holding) {
@@ -274,7 +312,8 @@ impl Cache {
     }
 
     /// Lets go of everything. What was published stays until its room is needed.
-    pub fn release(&mut self, holding: Holding) {
+    pub fn release(&mut self, mut holding: Holding) {
+        self.drop_guesses(&mut holding);
         if let Some(states) = &mut self.states {
             holding.earlier_slot.into_iter().for_each(|slot| states.release(slot));
             holding.source.into_iter().for_each(|block| states.stop_reading(block));
@@ -304,6 +343,7 @@ impl Cache {
         }
         if let Some((mut all, readers)) = self.states.as_ref().map(States::census) {
             all.extend(holdings.iter().flat_map(|holding| [holding.slot, holding.earlier_slot]).flatten());
+            all.extend(holdings.iter().flat_map(|holding| &holding.guess_slots));
             all.sort_unstable();
             assert!(all.into_iter().eq(0..slots as u32));
             assert_eq!(readers, holdings.iter().filter(|holding| holding.source.is_some()).count());

@@ -13,6 +13,8 @@ struct Saved {
 
 pub struct States {
     free: Vec<u32>,
+    /// Kept for the states after guesses, so that a guess never evicts a saved state.
+    spare: Vec<u32>,
     /// By block.
     saved: HashMap<u32, Saved>,
     /// The blocks whose states nobody is about to read.
@@ -20,8 +22,19 @@ pub struct States {
 }
 
 impl States {
-    pub fn new(slots: usize) -> Self {
-        Self { free: (0..slots as u32).rev().collect(), saved: HashMap::new(), idle: Idle::default() }
+    /// Of the `slots`, so many are `spare`.
+    pub fn new(slots: usize, spare: usize) -> Self {
+        let [spare, free] = [0..spare as u32, spare as u32..slots as u32].map(|range| range.rev().collect());
+        Self { free, spare, saved: HashMap::new(), idle: Idle::default() }
+    }
+
+    pub fn take_spare(&mut self) -> u32 {
+        self.spare.pop().expect("a step has no more guesses than there are spare slots")
+    }
+
+    /// Takes back a spare slot, or any other in its place.
+    pub fn return_spare(&mut self, slot: u32) {
+        self.spare.push(slot);
     }
 
     pub fn slot_after(&self, block: u32) -> Option<u32> {
@@ -77,7 +90,7 @@ impl States {
     /// Every slot that no sequence writes to, and how many readers they have.
     #[cfg(test)]
     pub fn census(&self) -> (Vec<u32>, usize) {
-        let slots = self.saved.values().map(|saved| saved.slot).chain(self.free.iter().copied());
+        let slots = self.saved.values().map(|saved| saved.slot).chain(self.free.iter().chain(&self.spare).copied());
         (slots.collect(), self.saved.values().map(|saved| saved.readers).sum())
     }
 }

@@ -157,6 +157,9 @@ impl Device {
         self.write(ports.records, cast_slice(&step.records))?;
         self.write(ports.adapters, cast_slice(&step.adapters))?;
         self.write(ports.output_adapters, cast_slice(&step.output_adapters))?;
+        self.write(ports.next_tokens, cast_slice(&step.next_tokens))?;
+        self.write(ports.next_positions, cast_slice(&step.next_positions))?;
+        self.write(ports.state_rows, cast_slice(&step.state_rows))?;
         self.write(ports.positions_by_length, cast_slice(&step.positions_by_length))
     }
 

@@ -162,6 +162,27 @@ impl Executor {
         step.queries.is_empty() && shortcuts.next().is_some_and(suits)
     }
 
+    fn is_followed(&self, model: Model) -> bool {
+        self.programs.iter().any(|it| (it.model, it.stage) == (model, Stage::Follow))
+    }
+
+    /// Has the device record the plainest steps of `model` in which up to so many `rows` decode, before an answer waits for that.
+    pub fn rehearse(&mut self, model: Model, rows: usize) -> Result<()> {
+        self.model = model;
+        for rows in (1..=rows).filter(|_| !self.is_spread) {
+            let body = Sizes { tokens: rows, sequences: rows, singles: rows, outputs: 0, longest: 1, ..self.capacity };
+            let handle = |stage| {
+                let outputs = if stage == Stage::Body { 0 } else { rows };
+                (self.devices[0].handle(self.program(stage, RowClass::of(rows)), 0), Sizes { outputs, ..body })
+            };
+            let step = [Stage::Body, Stage::Head, Stage::Sample].map(handle);
+            let follow = self.is_followed(model).then(|| handle(Stage::Follow));
+            self.devices[0].backend.rehearse(&step)?;
+            follow.map_or(Ok(()), |follow| self.devices[0].backend.rehearse(&[follow]))?;
+        }
+        Ok(())
+    }
+
     /// Queues the body.
     pub fn forward(&mut self, step: &Step) -> Result<()> {
         let (ports, capacity) = (self.ports, self.capacity);
@@ -236,7 +257,7 @@ impl Executor {
     }
 
     fn run(&mut self, stage: Stage) -> Result<()> {
-        let rows = if stage == Stage::Body { self.sizes.tokens } else { self.sizes.outputs };
+        let rows = stage.rows(self.sizes);
         if rows == 0 { Ok(()) } else { self.run_program(self.program(stage, RowClass::of(rows))) }
     }
 }
@@ -274,7 +295,13 @@ impl StepRunner for Executor {
         };
         stages.iter().try_for_each(|&stage| self.run(stage))?;
         let scores = (!step.queries.is_empty()).then(|| self.answer_queries()).transpose()?;
-        Ok(Tickets { rows: self.sizes.outputs, tokens: Some(self.start_read(self.ports.sampled)?), scores })
+        let tokens = Some(self.start_read(self.ports.sampled)?);
+        // The device does this while the host takes the tokens and forms the next step.
+        if self.is_followed(step.model) {
+            self.run(Stage::Follow)?;
+            self.on(0, |it| it.backend.submit())?;
+        }
+        Ok(Tickets { rows: self.sizes.outputs, tokens, scores })
     }
 
     fn collect(&mut self, Tickets { rows, tokens, scores }: Tickets, results: &mut Results) -> Result<()> {

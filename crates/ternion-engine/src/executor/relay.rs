@@ -5,7 +5,6 @@ use std::ops::Range;
 use ternion_plan::{Result, Rows, Sizes, Value};
 
 use super::{Executor, Timing};
-use crate::Segment;
 use crate::step::Step;
 
 /// The fewest tokens in a chunk. With fewer, a device is bound by reading its weights, which it does once for each.
@@ -59,40 +58,45 @@ impl Executor {
     pub(super) fn run_in_chunks(&mut self, program: usize, step: &Step, chunks: &[Range<usize>]) -> Result<()> {
         let parts = Vec::from_iter(chunks.iter().map(|tokens| step.part(tokens.clone())));
         let segments = self.programs[program].segments.len();
-        // What the body keeps for the head. Each chunk overwrites it, so it is put together on the host.
-        let (writer, hidden) = self.result_of_body(program);
-        let home = self.programs[program].segments[writer].device;
-
+        // Each chunk overwrites what the body keeps for later stages, so that is put together on the host.
+        let results = self.results_of_body(program);
         for wave in 0..parts.len() + segments - 1 {
             for segment in wave.saturating_sub(parts.len() - 1)..segments.min(wave + 1) {
                 let (chunk, device) = (wave - segment, self.programs[program].segments[segment].device);
                 let (ports, capacity, sizes) = (self.ports, self.capacity, parts[chunk].sizes(self.capacity));
                 self.on(device, |it| it.write_inputs(&parts[chunk], ports, capacity))?;
                 self.run_segment(program, segment, chunk, sizes)?;
-                if segment == writer {
-                    self.send(program, device, hidden, chunk, sizes)?;
+                for &(_, result) in results.iter().filter(|&&(writer, _)| writer == segment) {
+                    if !self.programs[program].segments[segment].sends.contains(&result) {
+                        self.send(program, device, result, chunk, sizes)?;
+                    }
                 }
                 if segment + 1 == segments {
-                    self.parcels.discard(|parcel| parcel.chunk == chunk && parcel.value != hidden);
+                    let is_result = |value| results.iter().any(|&(_, result)| result == value);
+                    self.parcels.discard(|parcel| parcel.chunk == chunk && !is_result(parcel.value));
                 }
             }
         }
-        for (chunk, tokens) in chunks.iter().enumerate() {
-            self.deliver(program, home, hidden, chunk, tokens.start)?;
+        for (writer, result) in results {
+            let home = self.programs[program].segments[writer].device;
+            for (chunk, tokens) in chunks.iter().enumerate() {
+                self.deliver(program, home, result, chunk, tokens.start)?;
+            }
         }
         self.parcels.discard(|_| true);
         Ok(())
     }
 
-    /// The hidden states, and the segment that writes them.
-    fn result_of_body(&self, program: usize) -> (usize, Value) {
+    /// The hidden states that last, each after the segment that writes it.
+    fn results_of_body(&self, program: usize) -> Vec<(usize, Value)> {
         let body = &self.programs[program];
-        let of_segment = |(index, segment): (usize, &Segment)| {
-            let mut written = body.steps[segment.steps.clone()].iter().rev().flat_map(|step| step.op.operands().writes);
+        let mut results = Vec::new();
+        for (index, segment) in body.segments.iter().enumerate() {
+            let written = body.steps[segment.steps.clone()].iter().flat_map(|step| step.op.operands().writes);
             let is_kept = |&it: &Value| it.rows == Rows::Tokens && self.devices[segment.device].address(it).is_some();
-            Some((index, written.find(is_kept)?))
-        };
-        body.segments.iter().enumerate().rev().find_map(of_segment).expect("a body has a result")
+            results.extend(written.filter(is_kept).map(|value| (index, value)));
+        }
+        results
     }
 
     fn run_segment(&mut self, program: usize, segment: usize, chunk: usize, sizes: Sizes) -> Result<()> {

@@ -76,6 +76,7 @@ impl Sequence {
     fn unfeed(&mut self) {
         self.fed -= 1;
         self.drafts.model_fed = self.drafts.model_fed.map(|model_fed| model_fed.min(self.fed));
+        self.drafts.has_state = false;
         self.held_back = 1;
     }
 }

@@ -20,7 +20,7 @@ pub use self::admission::GroupId;
 pub use self::schedule::{Chunk, Guess, Input, Output, Schedule};
 pub use self::sequence::Sequence;
 use crate::cache::Cache;
-use crate::speculation::{Drafting, Offer};
+use crate::speculation::{DraftKind, Drafting, Offer};
 use crate::{Event, Logprobs, Model, Request, SequenceId};
 
 /// What there is to share out.
@@ -46,11 +46,17 @@ pub struct Resources {
     /// The most prompt tokens in a step that also decodes, so that no stream waits long behind them.
     pub beside_decode: usize,
     pub recurrent: bool,
+    /// The slots that are kept for the states after guesses.
+    pub draft_slots: usize,
     /// See [`crate::Workload::Service`].
     pub serves: bool,
 }
 
 impl Resources {
+    pub fn draft_kind(&self) -> Option<DraftKind> {
+        Some(self.drafting.as_ref()?.model.as_ref()?.kind)
+    }
+
     fn is_long(&self, length: usize) -> bool {
         self.long_from.is_some_and(|least| length >= least)
     }
@@ -123,6 +129,11 @@ impl Scheduler {
         self.running.get(&id)
     }
 
+    /// One that is in the schedule that was made last.
+    pub fn scheduled(&self, id: SequenceId) -> &Sequence {
+        self.running(id).expect("only running sequences are scheduled")
+    }
+
     /// Queues a request whose prompt and output fit the pool.
     pub fn submit(&mut self, request: Request) -> SequenceId {
         self.submitted += 1;
@@ -155,7 +166,10 @@ impl Scheduler {
 
     /// Decides who is in the batch for the next step, before [`Self::grant_tokens`]. At most one step may be in flight.
     pub fn schedule(&mut self, events: &mut impl Extend<(SequenceId, Event)>) {
-        self.running.values_mut().for_each(|sequence| sequence.publish(&mut self.cache));
+        for sequence in self.running.values_mut() {
+            self.cache.drop_guesses(&mut sequence.holding);
+            sequence.publish(&mut self.cache);
+        }
         let preemptions = self.totals.preemptions;
         self.restart_the_newly_long();
         self.make_room_to_decode();
@@ -168,6 +182,7 @@ impl Scheduler {
     /// Lists that step's tokens and output rows.
     pub fn lay_out(&mut self, schedule: &mut Schedule) {
         schedule.clear_for(Model::Main);
+        self.running.values_mut().for_each(|sequence| sequence.drafts.has_state = false);
         // Single tokens come first, where kernels can tell them from the prompts.
         for counts in [1..=1, 2..=usize::MAX] {
             for (&id, sequence) in self.running.iter_mut().filter(|(_, it)| counts.contains(&it.granted)) {
@@ -178,7 +193,7 @@ impl Scheduler {
                 sequence.feed(id, slots, self.resources.vocabulary, schedule);
             }
         }
-        self.totals.drafted_tokens += schedule.drafts.len() as u64;
+        self.totals.drafted_tokens += schedule.outputs.iter().filter(|it| it.guess.is_some()).count() as u64;
     }
 
     /// Takes the results of an output row. One that was queued past its sequence's end, or a wrong guess, is dropped.
@@ -191,7 +206,7 @@ impl Scheduler {
     ) {
         let id = output.id;
         let Some(sequence) = self.running.get_mut(&id).or_else(|| self.waiting.get_mut(&id)) else { return };
-        if output.is_void || output.guess.is_some_and(|guess| !sequence.confirm(guess)) {
+        if output.is_void || output.guess.is_some_and(|guess| !sequence.confirm(guess, &mut self.cache)) {
             return;
         }
         self.totals.accepted_tokens += u64::from(output.guess.is_some());

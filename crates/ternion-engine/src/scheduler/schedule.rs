@@ -14,6 +14,8 @@ pub struct Schedule {
     pub outputs: Vec<Output>,
     /// The tokens of its drafts, end to end.
     pub drafts: Vec<u32>,
+    /// For a draft head: the output of the step before whose hidden state goes with each token.
+    pub state_rows: Vec<u32>,
     /// How many tokens the chunks have.
     pub tokens: usize,
 }
@@ -35,6 +37,8 @@ pub enum Input {
     Known(usize),
     /// The token of this output row of the step before, which the host has not read yet.
     Sampled(u32),
+    /// One token, whichever the sequence has at that position.
+    Given(u32),
     /// One token after those of the chunk before. To the device it is a sequence of its own with the same blocks.
     Next(u32),
 }
@@ -51,7 +55,7 @@ pub struct Output {
     pub sampled: bool,
     /// Whether its log-probability is wanted.
     pub scored: bool,
-    /// The output row of the step before with a token that the sequence's history lacks.
+    /// The output row of the step before with a token that the sequence's history lacks. That is the guess, if it has one.
     pub pending: Option<u32>,
     /// The tokens of [`Schedule::drafts`] that the history lacks.
     pub draft: Range<usize>,
@@ -68,6 +72,8 @@ pub struct Output {
 pub struct Guess {
     pub token: u32,
     pub(super) position: usize,
+    /// The tokens before it in the draft.
+    pub(super) depth: usize,
     pub(super) is_from_model: bool,
     /// Whether the draft model has it in its cache, as it has all of its own draft but the last.
     pub(super) is_fed_to_model: bool,
@@ -79,6 +85,7 @@ impl Schedule {
         self.chunks.clear();
         self.outputs.clear();
         self.drafts.clear();
+        self.state_rows.clear();
         self.tokens = 0;
     }
 
@@ -86,7 +93,7 @@ impl Schedule {
         self.chunks.push(Chunk { id, position, input, slots });
         self.tokens += match input {
             Input::Known(count) => count,
-            Input::Sampled(_) | Input::Next(_) => 1,
+            Input::Sampled(_) | Input::Given(_) | Input::Next(_) => 1,
         };
     }
 

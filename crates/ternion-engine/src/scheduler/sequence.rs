@@ -2,7 +2,7 @@
 
 use std::mem::take;
 
-use ternion_plan::{BLOCK_TOKENS, NO_TOKEN};
+use ternion_plan::{BLOCK_TOKENS, FROM_SAMPLED, NO_TOKEN};
 
 use super::drafts::Drafts;
 use super::{GroupId, Guess, Input, Output, Resources, Schedule};
@@ -43,7 +43,7 @@ pub struct Sequence {
     pub holding: Holding,
     /// Tokens that the cache has, or will have once the queued steps are done.
     pub fed: usize,
-    /// The output row in which it was last sampled. That is its next input if the host has not read it yet.
+    /// The output row in which its newest token was sampled. That is its next input if the host has not read it yet.
     pub last_row: u32,
     /// The first position of the prompt whose logits still have to score the next token, if there is one.
     unscored: Option<usize>,
@@ -89,7 +89,7 @@ impl Sequence {
             last_row: 0,
             started: false,
             granted: 0,
-            drafts: Drafts::new(resources.drafting.as_ref()),
+            drafts: Drafts::new(resources),
             mask_rules,
             request,
             prompt_len,
@@ -183,6 +183,7 @@ impl Sequence {
         self.publish(cache);
         cache.release(take(&mut self.holding));
         self.fed = 0;
+        self.drafts.has_state = false;
     }
 
     /// Shortens a chunk of its prompt to end where a state can be saved.
@@ -217,54 +218,64 @@ impl Sequence {
             self.last_row =
                 schedule.output(Output { scored, pending, needs_mask, ..schedule.sample_last(id, self.fed) });
             self.needs_mask = needs_mask;
+            self.drafts.has_state = true;
             self.feed_draft(id, slots, vocabulary, schedule);
         }
     }
 
     /// Adds a row like the last for each token of its draft. They count as fed only once they are confirmed, so a wrong
     /// one is never published, and is overwritten by the next step.
-    fn feed_draft(&mut self, id: SequenceId, slots: [u32; 2], vocabulary: usize, schedule: &mut Schedule) {
+    fn feed_draft(&mut self, id: SequenceId, mut slots: [u32; 2], vocabulary: usize, schedule: &mut Schedule) {
         let from_model = take(&mut self.drafts.from_model);
         let is_from_model = from_model > 0;
         let can_be_fed = |token: &&u32| (**token as usize) < vocabulary && !self.request.stop_tokens.contains(token);
-        let first = schedule.drafts.len();
-        for (depth, &token) in self.drafts.tokens.iter().take_while(can_be_fed).enumerate() {
+        let known = self.drafts.tokens.iter().take_while(can_be_fed).map(|&token| (token, None));
+        let unread = self.drafts.unread.take().filter(|_| known.clone().count() == self.drafts.tokens.len());
+        let (first, rows) = (schedule.drafts.len(), schedule.tokens);
+        for (depth, (token, pending)) in known.chain(unread.map(|row| (FROM_SAMPLED | row, Some(row)))).enumerate() {
             let position = self.fed + depth;
+            slots = self.holding.slot_after_guess(depth).map_or(slots, |own| [slots[1], own]);
             schedule.push(id, position, Input::Next(token), slots);
-            schedule.drafts.push(token);
+            schedule.drafts.extend(pending.is_none().then_some(token));
             schedule.output(Output {
                 scored: self.request.logprobs.is_some(),
+                pending,
                 draft: first..schedule.drafts.len(),
-                guess: Some(Guess { token, position, is_from_model, is_fed_to_model: depth + 1 < from_model }),
+                guess: Some(Guess { token, position, depth, is_from_model, is_fed_to_model: depth + 1 < from_model }),
                 ..schedule.sample_last(id, position + 1)
             });
         }
-        let draft = &schedule.drafts[first..];
         if let Some(guidance) = &mut self.guidance {
-            guidance.draft.extend(draft);
+            guidance.draft.extend(&schedule.drafts[first..]);
         }
-        match (is_from_model, draft.len()) {
-            (false, _) => self.drafts.model_odds.rest(),
-            (true, 0) => self.drafts.model_odds.note(false),
-            (true, _) => {}
+        self.drafts.model_odds.rest_beyond(from_model);
+        if is_from_model && schedule.tokens == rows {
+            self.drafts.model_odds.note(0, false);
         }
         self.drafts.tokens.clear();
     }
 
     /// Whether it has the token that was guessed, and had those before it. If so, the cache has that token too.
-    pub fn confirm(&mut self, guess: Guess) -> bool {
+    pub fn confirm(&mut self, guess: Guess, cache: &mut Cache) -> bool {
         if self.fed != guess.position {
             return false;
         }
         let is_right = self.tokens[self.fed] == guess.token;
         if guess.is_from_model {
-            self.drafts.model_odds.note(is_right);
+            self.drafts.model_odds.note(guess.depth, is_right);
         }
-        if is_right {
-            self.fed += 1;
-            self.drafts.model_fed = if guess.is_fed_to_model { Some(self.fed) } else { self.drafts.model_fed };
+        if !is_right {
+            return false;
         }
-        is_right
+        // No step will end here, so this is the only chance to save the state after a block.
+        if self.fed.is_multiple_of(BLOCK_TOKENS) && self.holding.slot_after_guess(0).is_some() {
+            self.publish(cache);
+        }
+        cache.keep_guess(&mut self.holding);
+        self.fed += 1;
+        self.last_row += 1;
+        self.drafts.model_fed = self.drafts.model_fed.map(|own| if guess.is_fed_to_model { self.fed } else { own });
+        true
     }
 
     /// Takes the results of one of its output rows, and says how it ended, if it did.

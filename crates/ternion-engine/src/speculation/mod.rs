@@ -8,19 +8,18 @@ mod lookup;
 mod odds;
 mod prices;
 
-use ternion_plan::{Plan, Rows};
+use ternion_plan::{Plan, Rows, Stage};
 
 pub use self::lookup::Lookup;
-pub use self::odds::Odds;
+pub use self::odds::{ModelOdds, Odds};
 pub use self::prices::{Offer, Prices};
-use crate::{Error, Result};
 
 /// Where drafts come from. By default there are none.
 #[derive(Clone, Default)]
 pub struct Speculation {
     /// Guesses that a sequence goes on as it did where its last tokens came before.
     pub prompt_lookup: bool,
-    /// A cheaper model with the same tokens, recorded with [`ternion_plan::Builder::beside`] the main one.
+    /// A cheaper model with the same tokens, or a draft head, recorded with [`ternion_plan::Builder::beside`] the main one.
     pub draft_model: Option<Plan>,
     /// Drafts this many tokens wherever they fit, whether or not that pays. By default the odds decide.
     pub draft_tokens: Option<usize>,
@@ -30,26 +29,52 @@ impl Speculation {
     /// The longest draft.
     pub const MAX_TOKENS: usize = 15;
 
-    pub(crate) fn is_on(&self) -> bool {
-        self.prompt_lookup || self.draft_model.is_some()
+    /// The longest draft of a recurrent model by default, since each of its tokens takes a copy of the states.
+    const RECURRENT_TOKENS: usize = 4;
+
+    /// The longest draft that a recurrent model has room for, which is zero if there are no drafts.
+    pub(crate) fn recurrent_tokens(&self) -> usize {
+        let is_on = self.prompt_lookup || self.draft_model.is_some();
+        if is_on { self.draft_tokens.unwrap_or(Self::RECURRENT_TOKENS) } else { 0 }
+    }
+}
+
+/// How a draft model keeps up with a sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DraftKind {
+    /// It takes tokens only when it drafts, or a block at a time.
+    Lagging,
+    /// It takes the tokens of each of the main model's steps. Where either model is recurrent, the two share their slots, and so
+    /// must be at the same token.
+    InStep,
+    /// It reads the main model's hidden states, and fills its cache as it [follows](Stage::Follow) each step.
+    Head,
+    /// Likewise, but it has only the main model's cache, and so makes all of its guesses at one position.
+    BorrowingHead,
+}
+
+impl DraftKind {
+    /// That of `draft`, whose graph has the main model's values too.
+    pub fn of(draft: &Plan) -> Self {
+        let follow = &draft.stages[Stage::Follow as usize];
+        if follow.iter().flat_map(|op| op.operands().writes).any(|value| matches!(value.rows, Rows::Blocks(_))) {
+            Self::Head
+        } else if !follow.is_empty() {
+            Self::BorrowingHead
+        } else if draft.graph.values().iter().any(|(value, _)| value.rows == Rows::Slots) {
+            Self::InStep
+        } else {
+            Self::Lagging
+        }
     }
 
-    /// As much of it as `plan` can use.
-    pub(crate) fn suited_to(self, plan: &Plan) -> Result<Self> {
-        let is_recurrent = |plan: &Plan| plan.graph.values().iter().any(|(value, _)| value.rows == Rows::Slots);
-        if self.is_on() && is_recurrent(plan) {
-            tracing::warn!(
-                "this model cannot use speculative decoding, since its recurrent layers cannot take back a rejected \
-                 draft; it runs without"
-            );
-            return Ok(Self::default());
-        }
-        if self.draft_model.as_ref().is_some_and(is_recurrent) {
-            let message = "the draft model has recurrent layers, which cannot take back a rejected draft; choose one \
-                           that has only attention";
-            return Err(Error::request("draft_model", message));
-        }
-        Ok(self)
+    /// The chance that its first guesses are taken to have. A head was trained on its model's own answers.
+    pub fn prior(self) -> f32 {
+        if self.is_head() { 0.8 } else { 0.7 }
+    }
+
+    pub fn is_head(self) -> bool {
+        matches!(self, Self::Head | Self::BorrowingHead)
     }
 }
 
@@ -72,12 +97,15 @@ pub struct Drafting {
     pub fixed_tokens: Option<usize>,
     /// The most rows in a step that has drafts.
     pub rows: usize,
+    /// The most of those that are guesses.
+    pub guesses: usize,
     /// Of the main model's steps.
     pub prices: Prices,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct DraftModel {
+    pub kind: DraftKind,
     /// It may be padded to another width than the main model's.
     pub vocabulary: usize,
     pub prices: Prices,

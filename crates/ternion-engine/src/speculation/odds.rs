@@ -15,9 +15,6 @@ pub struct Odds {
 }
 
 impl Odds {
-    /// A draft model's, before it has guessed.
-    pub const OF_MODEL: Self = Self::new(0.7);
-
     pub const fn new(prior: f32) -> Self {
         Self { prior, hits: 0.0, guesses: 0.0 }
     }
@@ -35,5 +32,30 @@ impl Odds {
     pub fn rest(&mut self) {
         self.hits *= KEPT_PER_REST;
         self.guesses *= KEPT_PER_REST;
+    }
+}
+
+/// A draft model's odds at each depth of a draft, if it was right up to there. A head's fall, since it was trained for the first.
+#[derive(Clone, Copy, Debug)]
+pub struct ModelOdds([Odds; 4]);
+
+impl ModelOdds {
+    /// `prior` is its chance before it has guessed.
+    pub fn new(prior: f32) -> Self {
+        Self([Odds::new(prior); _])
+    }
+
+    /// A later guess is taken to be no better than those before it, of which more is known.
+    pub fn chance(&self, depth: usize) -> f32 {
+        self.0.iter().take(depth + 1).map(|odds| odds.chance()).fold(1.0, f32::min)
+    }
+
+    pub fn note(&mut self, depth: usize, is_hit: bool) {
+        self.0[depth.min(self.0.len() - 1)].note(is_hit);
+    }
+
+    /// Takes a step whose draft from the model had so many `tokens`.
+    pub fn rest_beyond(&mut self, tokens: usize) {
+        self.0.iter_mut().skip(tokens).for_each(Odds::rest);
     }
 }

@@ -7,7 +7,7 @@ use std::array::from_fn;
 use ternion_plan::{Backend, Op, RowClass, Stage};
 
 use super::{Drafting, Model, Speculation};
-use crate::traffic::{cache_bytes, weight_bytes};
+use crate::traffic::{cache_bytes, state_bytes, weight_bytes};
 use crate::{LoweredStage, SequenceId};
 
 /// Beyond this many rows a device is bound by arithmetic: one that uses the host's memory, and one with its own.
@@ -32,16 +32,20 @@ pub struct Prices {
 
 impl Prices {
     pub fn of(model: Model, programs: &[LoweredStage], backend: &dyn Backend) -> Self {
-        let decodes = |it: &&LoweredStage| {
-            (it.model, it.class) == (model, RowClass::One) && [Stage::Body, Stage::Head].contains(&it.stage)
-        };
-        let ops: Vec<&Op> = programs.iter().filter(decodes).flat_map(|it| &it.steps).map(|step| &step.op).collect();
+        let programs = programs.iter().filter(|it| (it.model, it.class) == (model, RowClass::One));
+        // Most requests take a shortcut in place of the head, if there is one.
+        let shortcut = programs.clone().find_map(|program| program.shortcut.as_ref());
+        let decodes = |it: &&LoweredStage| it.stage == Stage::Body || it.stage == Stage::Head && shortcut.is_none();
+        let ops: Vec<&Op> = programs.filter(decodes).flat_map(|it| &it.steps).map(|step| &step.op).collect();
         let runs_ahead = f32::from(backend.runs_ahead());
-        let launches = runs_ahead * LAUNCH_BYTES * ops.len() as f32;
-        let reads = |rows| launches + ops.iter().map(|op| weight_bytes(op, rows, backend)).sum::<f64>() as f32;
+        let fixed = runs_ahead * LAUNCH_BYTES * ops.len() as f32 + shortcut.map_or(0, |it| it.bytes) as f32;
+        let reads = |rows| fixed + ops.iter().map(|op| weight_bytes(op, rows, backend)).sum::<f64>() as f32;
+        // Each row reads a recurrent state, and writes another.
+        let states: usize = ops.iter().map(|op| 2 * state_bytes(op)).sum();
         let per_row = reads(1) * ROW_SHARES[usize::from(!backend.uses_host_memory())];
+        let of_step = |rows: usize| reads(rows) + per_row * (rows - 1) as f32 + (states * rows) as f32;
         Self {
-            by_rows: from_fn(|rows| if rows == 0 { 0.0 } else { reads(rows) + per_row * (rows - 1) as f32 }),
+            by_rows: from_fn(|rows| if rows == 0 { 0.0 } else { of_step(rows) }),
             per_position: ops.iter().map(|op| cache_bytes(op, 1..=1)).sum::<f64>() as f32,
             waiting: runs_ahead * IDLE_SHARE * reads(1),
         }
@@ -77,7 +81,7 @@ impl Drafting {
         let add = |(rows, price), position| (rows + 1, price + self.prices.of_row(rows, position));
         let (rows, plain) = positions.fold((0, 0.0), add);
         offers.sort_unstable_by(|a, b| b.chance.total_cmp(&a.chance).then((a.depth, a.id).cmp(&(b.depth, b.id))));
-        offers.truncate(self.rows - rows);
+        offers.truncate(self.guesses.min(self.rows - rows));
         if self.fixed_tokens.is_some() {
             return;
         }

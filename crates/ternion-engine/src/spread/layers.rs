@@ -33,18 +33,21 @@ pub struct Layers {
 }
 
 impl Layers {
-    /// As `backend` packs them, with room for so many `sequences` of so many `tokens`. The graph may also have a draft model.
-    pub fn of(plan: &Plan, backend: &dyn Backend, sequences: usize, tokens: usize) -> Self {
+    /// As `backend` packs them, with room for so many `sequences` of so many `tokens`. The graph has `draft` too.
+    pub fn of(plan: &Plan, draft: Option<&Plan>, backend: &dyn Backend, sequences: usize, tokens: usize) -> Self {
         let graph = &plan.graph;
-        let (mut weights, mut values, mut multiplied) = (HashMap::new(), HashMap::new(), HashSet::new());
+        let (mut weights, mut values, mut pinned) = (HashMap::new(), HashMap::new(), HashSet::new());
         for op in plan.stages.iter().flatten() {
             let operands = op.operands();
             values.extend(operands.writes.iter().map(|&value| (value.id, value)));
             weights.extend(operands.weights.iter().map(|&weight| (weight.id, weight)));
             if !matches!(op, Op::Basic(BasicOp::Embed { .. })) {
-                multiplied.extend(operands.weights.iter().map(|weight| weight.id));
+                pinned.extend(operands.weights.iter().map(|weight| weight.id));
             }
         }
+        // A draft head's steps feed one another on the first device, so the table that it shares must be there.
+        let of_draft = draft.iter().flat_map(|draft| draft.stages.iter().flatten());
+        pinned.extend(of_draft.flat_map(|op| op.operands().weights).map(|weight| weight.id));
         let last = weights.values().filter_map(|&weight| graph.layer_of_weight(weight)).max();
         let mut all = Self {
             layers: vec![Layer::default(); last.map_or(0, |it| it + 1)],
@@ -57,7 +60,7 @@ impl Layers {
             match graph.layer_of_weight(weight).filter(|_| is_own) {
                 Some(layer) if weight.experts > 1 => all.layers[layer].experts += bytes,
                 Some(layer) => all.layers[layer].dense += bytes,
-                None if is_own && !multiplied.contains(&weight.id) => {
+                None if is_own && !pinned.contains(&weight.id) => {
                     all.tables.push(weight.id);
                     all.table_bytes += bytes;
                 }

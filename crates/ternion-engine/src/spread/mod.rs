@@ -79,7 +79,8 @@ pub struct Problem<'a> {
     pub draft: Option<&'a Plan>,
     pub devices: &'a [DeviceBudget<'a>],
     pub limits: Limits,
-    pub speculates: bool,
+    /// See [`crate::Speculation::recurrent_tokens`].
+    pub recurrent_tokens: usize,
     pub vocabulary: usize,
 }
 
@@ -133,7 +134,7 @@ impl Problem<'_> {
         let front = self.devices.len() - usize::from(has_cpu);
         let context = |most: usize| self.limits.context.unwrap_or(most.min(self.limits.model_context));
         let sequences = if let Workload::Batch(count) = self.limits.workload { count } else { 1 };
-        let layers = Layers::of(self.plan, self.devices[0].backend, sequences, context(ROOMY_CONTEXT));
+        let layers = Layers::of(self.plan, self.draft, self.devices[0].backend, sequences, context(ROOMY_CONTEXT));
         let working = if front > 1 { self.working_bytes()? } else { 0 };
         let rooms =
             (0..front).map(|device| Ok(self.budget(device, self.limits)?.bytes().saturating_sub(working).max(1)));
@@ -174,7 +175,7 @@ impl Problem<'_> {
 
     fn budget(&self, device: usize, limits: Limits) -> Result<Budget> {
         let DeviceBudget { backend, max_memory, free_memory } = self.devices[device];
-        Budget::new(backend, Limits { max_memory, free_memory, ..limits }, self.speculates)
+        Budget::new(backend, Limits { max_memory, free_memory, ..limits }, self.recurrent_tokens)
     }
 
     fn attempt(&self, assignment: Assignment, streams: Option<bool>, stretch: usize) -> Result<Attempt> {
@@ -187,12 +188,9 @@ impl Problem<'_> {
 
         let mut plan = self.plan.clone();
         let mut programs = Vec::new();
-        let alone = Assignment::default();
-        for (model, own, assignment) in
-            [(Model::Main, Some(self.plan), &assignment), (Model::Draft, self.draft, &alone)]
-        {
+        for (model, own) in [(Model::Main, Some(self.plan)), (Model::Draft, self.draft)] {
             let Some(own) = own else { continue };
-            let stages = partition(&mut plan.graph, &own.stages, assignment);
+            let stages = partition(&mut plan.graph, &own.stages, &assignment);
             programs.extend(LoweredStage::all(model, &mut plan.graph, &stages, largest, &backends, limits.no_fuse)?);
             if model == Model::Main && streams != Some(false) && RowClass::of(largest.tokens) == RowClass::Many {
                 // The CPU's layers follow those of the last GPU.

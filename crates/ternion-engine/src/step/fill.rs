@@ -7,20 +7,27 @@ use ternion_plan::{FROM_SAMPLED, NO_TOKEN, Query, SamplingRow};
 use super::Step;
 use crate::Model;
 use crate::scheduler::{Chunk, Input, Output, Schedule, Scheduler, Sequence};
+use crate::speculation::DraftKind;
 
 impl Step {
-    /// Everything but the masks. `scheduler` has just made `schedule`.
-    pub fn fill(&mut self, schedule: &Schedule, scheduler: &Scheduler) {
-        let sequence_of = |id| scheduler.running(id).expect("only running sequences are scheduled");
-        self.clear_for(schedule.model);
+    /// Only the tokens of `schedule`, for `model`. `scheduler` has just made it.
+    pub fn fill_body(&mut self, model: Model, schedule: &Schedule, scheduler: &Scheduler) {
+        self.clear_for(model);
+        let kind = scheduler.resources.draft_kind();
         for &Chunk { id, position, input, slots } in &schedule.chunks {
-            let Sequence { tokens, holding, salt, .. } = sequence_of(id);
+            let Sequence { tokens, holding, salt, .. } = scheduler.scheduled(id);
             match input {
                 Input::Known(count) => {
                     self.push(&tokens[position..position + count], position, holding.tables(), slots)
                 }
                 Input::Sampled(row) => self.push(&[FROM_SAMPLED | row], position, holding.tables(), slots),
-                Input::Next(token) => self.push_next(token),
+                Input::Given(token) => self.push(&[token], position, holding.tables(), slots),
+                Input::Next(token) => self.push_next(token, slots),
+            }
+            if (model, kind) == (Model::Main, Some(DraftKind::Head)) {
+                // Those that are yet to be sampled are filled in with the outputs.
+                let next = self.positions[self.next_tokens.len()..].iter().map(|&at| tokens.get(at as usize + 1));
+                self.next_tokens.extend(next.map(|token| token.copied().unwrap_or(NO_TOKEN)));
             }
             if scheduler.resources.long_from.is_some() {
                 self.set_length_of_last(salt.is_long);
@@ -29,17 +36,28 @@ impl Step {
                 self.set_adapter_of_last(salt.adapter);
             }
         }
+        self.state_rows.extend(&schedule.state_rows);
+        if (model, kind) == (Model::Draft, Some(DraftKind::BorrowingHead)) {
+            self.next_positions.extend(self.positions.iter().map(|position| position + 1));
+        }
+    }
 
+    /// Everything but the masks.
+    pub fn fill(&mut self, schedule: &Schedule, scheduler: &Scheduler) {
+        self.fill_body(schedule.model, schedule, scheduler);
         let draft_model = scheduler.resources.drafting.as_ref().and_then(|drafting| drafting.model.as_ref());
         let draft_model = draft_model.filter(|_| schedule.model == Model::Draft);
         let vocabulary = draft_model.map_or(scheduler.resources.vocabulary, |model| model.vocabulary);
         for output in &schedule.outputs {
-            let Sequence { request, tokens, history, .. } = sequence_of(output.id);
+            let Sequence { request, tokens, history, .. } = scheduler.scheduled(output.id);
             let target = if output.sampled {
                 let row =
                     self.output(output.token_row, SamplingRow { position: output.position as u32, ..request.sampling });
                 if let Some(history) = history {
                     self.penalize_last(history, &schedule.drafts[output.draft.clone()], output.pending, vocabulary);
+                }
+                if let Some(next) = self.next_tokens.get_mut(output.token_row) {
+                    *next = FROM_SAMPLED | row;
                 }
                 FROM_SAMPLED | row
             } else {

@@ -25,6 +25,10 @@ pub struct Step {
     /// Of each token and of each output. Empty unless the plan takes them.
     pub adapters: Vec<u32>,
     pub output_adapters: Vec<u32>,
+    /// Empty unless a draft head takes them.
+    pub next_tokens: Vec<u32>,
+    pub next_positions: Vec<u32>,
+    pub state_rows: Vec<u32>,
     /// In each pool.
     pub table_starts: [Vec<u32>; 2],
     pub spans: Vec<[u32; 2]>,
@@ -113,6 +117,9 @@ impl Step {
         self.positions_by_length.clear();
         self.adapters.clear();
         self.output_adapters.clear();
+        self.next_tokens.clear();
+        self.next_positions.clear();
+        self.state_rows.clear();
         self.table_starts.iter_mut().for_each(Vec::clear);
         self.spans.clear();
         self.slots.clear();
@@ -142,10 +149,10 @@ impl Step {
 
     /// Adds the token after the last, as a sequence of its own with the same blocks. A layer's keys are all written
     /// before any are read, so it sees those before it, and the step still takes decode's kernels and recordings.
-    pub fn push_next(&mut self, token: u32) {
+    pub fn push_next(&mut self, token: u32, slots: [u32; 2]) {
         let last = self.tokens.len() - 1;
         self.spans.push([last as u32 + 1, 1]);
-        self.slots.push(self.slots[self.slots.len() - 1]);
+        self.slots.push(slots);
         self.tokens.push(token);
         self.positions.push(self.positions[last] + 1);
         self.table_starts.iter_mut().for_each(|starts| starts.extend(starts.last().copied()));

@@ -290,6 +290,18 @@ impl Weights for Folder {
         Ok(())
     }
 
+    fn has_module(&self, module: &str) -> bool {
+        self.has_matrix(module)
+    }
+
+    fn longs(&self, name: &str) -> Result<Option<Vec<i64>>> {
+        let read = |tensor: &Arc<Tensor>| match tensor.dtype == Dtype::I64 {
+            true => tensor.read_longs(),
+            false => Err(tensor.error(format_args!("is {}, but must be I64", tensor.dtype))),
+        };
+        self.tensors.find(name).map(read).transpose()
+    }
+
     fn outline(&mut self) {
         self.is_outline = true;
     }

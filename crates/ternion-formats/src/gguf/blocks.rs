@@ -24,7 +24,7 @@ pub struct QuantBlock {
 pub fn format(dtype: Type) -> Option<Affine> {
     let plain = |bits, group| Affine::plain(bits, group, DType::F16);
     Some(match dtype {
-        Type::F32 | Type::F16 | Type::BF16 | Type::I2_S => return None,
+        Type::F32 | Type::F16 | Type::BF16 | Type::I2_S | Type::I32 | Type::I64 => return None,
         Type::Q4_0 | Type::Q4_1 => plain(4, 32),
         Type::Q5_0 | Type::Q5_1 => plain(5, 32),
         Type::Q8_0 => plain(8, 32),
@@ -80,7 +80,7 @@ impl QuantBlock {
         // The code `zero` stands for a weight of zero.
         let centred = |scale: f16, zero: u8| pair(scale, f16::from_f32(-f32::from(zero) * scale.to_f32()));
         match dtype {
-            Type::F32 | Type::F16 | Type::BF16 => {}
+            Type::F32 | Type::F16 | Type::BF16 | Type::I32 | Type::I64 => {}
             Type::Q4_0 | Type::IQ4_NL => {
                 terms[0] = centred(half(0), if dtype == Type::Q4_0 { 8 } else { Table::NonLinear.zero() });
                 plane::<4, 16, 0>(&bytes[2..], codes);

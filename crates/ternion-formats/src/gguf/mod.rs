@@ -41,11 +41,19 @@ pub struct Gguf {
 impl Gguf {
     /// `path` may be any part. A file that only goes with a model is refused.
     pub fn open(path: &Path) -> Result<Self> {
+        let file = Self::open_any(path)?;
+        file.side().map_or(Ok(file), |side| side.refuse(path))
+    }
+
+    /// Likewise, whatever it holds.
+    pub fn open_any(path: &Path) -> Result<Self> {
         let (metadata, tensors, parts) = split::read(path)?;
-        match SideFile::of(&metadata, tensors.keys().map(String::as_str)) {
-            Some(side) => side.refuse(path),
-            None => Ok(Self { metadata, tensors, path: path.into(), parts }),
-        }
+        Ok(Self { metadata, tensors, path: path.into(), parts })
+    }
+
+    /// What it holds, if that only goes with a model.
+    pub fn side(&self) -> Option<SideFile> {
+        SideFile::of(&self.metadata, self.tensors.keys().map(String::as_str))
     }
 
     /// The tokenizer, the chat template and the defaults for sampling.

@@ -17,6 +17,7 @@ const OUTSIDE_LAYERS: Names = &[
 ];
 
 /// A family's names for its tensors, and how their rows differ from those in safetensors.
+#[derive(Clone)]
 pub struct TensorMap {
     /// The file's `general.architecture`, for messages.
     pub architecture: String,
@@ -41,6 +42,7 @@ pub struct TensorMap {
 }
 
 /// A module whose outputs are runs of those of others.
+#[derive(Clone)]
 pub struct Fused {
     /// Its name within a layer.
     pub name: &'static str,
@@ -100,12 +102,22 @@ impl TensorMap {
     pub(crate) fn stored(&self, name: &str, has: impl Fn(&str) -> bool) -> String {
         let suffix = [".weight", ".bias"].into_iter().find(|suffix| name.ends_with(suffix)).unwrap_or("");
         let module = &name[..name.len() - suffix.len()];
-        let (table, start, module) = match module.strip_prefix("model.layers.").and_then(|rest| rest.split_once('.')) {
-            Some((layer, module)) => (&self.inner, format!("blk.{layer}."), module),
+        let (table, start, module) = match self.within_layer(module) {
+            Some((start, module)) => (&self.inner, start, module),
             None => (&self.outer, String::new(), module),
         };
         let listed = table.iter().filter(|(asked, _)| asked == module).map(|(_, stored)| format!("{start}{stored}"));
         listed.min_by_key(|module| !has(module)).map_or_else(|| name.into(), |module| module + suffix)
+    }
+
+    /// If `module` is in a layer, the start of that layer's stored names, and the rest of its own. A draft head's modules are
+    /// all in the layer after the last.
+    pub(crate) fn within_layer<'a>(&self, module: &'a str) -> Option<(String, &'a str)> {
+        if let Some(rest) = module.strip_prefix("mtp.") {
+            return Some((format!("blk.{}.", self.layers), rest.strip_prefix("layers.0.").unwrap_or(rest)));
+        }
+        let (layer, rest) = module.strip_prefix("model.layers.")?.split_once('.')?;
+        Some((format!("blk.{layer}."), rest))
     }
 
     /// Finds the gate, the up and the down of the stored `block`.

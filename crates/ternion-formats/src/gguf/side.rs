@@ -15,7 +15,7 @@ pub enum SideFile {
     Projector,
     /// The statistics that guide a quantizer.
     ImportanceMatrix,
-    /// Layers that guess tokens from another model's hidden states: MTP, EAGLE-3, DFlash or DSpark.
+    /// Layers that guess tokens from another model's hidden states: MTP, Gemma's assistant, EAGLE-3, DFlash or DSpark.
     DraftHead,
 }
 
@@ -27,13 +27,23 @@ impl SideFile {
             (Some("adapter"), _) => Some(Self::Adapter),
             (Some("imatrix"), _) => Some(Self::ImportanceMatrix),
             (Some("mmproj"), _) | (_, Some("clip")) => Some(Self::Projector),
-            (_, Some("eagle3" | "dflash")) => Some(Self::DraftHead),
+            (_, Some("eagle3" | "dflash" | "gemma4-assistant")) => Some(Self::DraftHead),
             // A file of only MTP layers has the whole model's metadata.
             (_, architecture) => {
                 let predicting = metadata.get(&format!("{}.nextn_predict_layers", architecture?))?.as_u64()?;
                 (predicting > 0 && !tensors.any(|name| name.starts_with("blk.0."))).then_some(Self::DraftHead)
             }
         }
+    }
+
+    /// What a folder with this `config.json` holds, if that is of the same kind.
+    pub fn of_config(config: &Object) -> Option<Self> {
+        let is_assistant =
+            config.get("model_type").and_then(|it| it.as_str()).is_some_and(|it| it.ends_with("_assistant"));
+        let classes = config.strings("architectures").ok().flatten().unwrap_or_default();
+        let is_named =
+            classes.iter().any(|class| ["Eagle", "DFlash", "DSpark"].iter().any(|word| class.contains(word)));
+        (is_assistant || is_named || config.get("draft_vocab_size").is_some()).then_some(Self::DraftHead)
     }
 
     /// As far as the header of one part shows.
@@ -58,7 +68,9 @@ impl SideFile {
             }
             Self::Projector => ("a projector for images or sound", "give the model that it goes with"),
             Self::ImportanceMatrix => ("an importance matrix", "give a model that was quantized with it"),
-            Self::DraftHead => ("a head that drafts tokens for another model", "give that model"),
+            Self::DraftHead => {
+                ("a head that drafts tokens for another model", "give that model, and this with --draft-model")
+            }
         };
         Err(Error::file(path, format_args!("this is {what}, and not a language model; {remedy}")))
     }

@@ -31,10 +31,13 @@ pub enum Type {
     Q2_0_G128,
     PQ2_0,
     PTQ1_0,
+    /// These two are only for the tables of draft heads.
+    I32,
+    I64,
 }
 
 /// Each type's number, and the weights and the bytes of its blocks. Of two with one number, the first is the usual one.
-const TYPES: [(Type, u32, usize, usize); 24] = [
+const TYPES: [(Type, u32, usize, usize); 26] = [
     (Type::F32, 0, 1, 4),
     (Type::F16, 1, 1, 2),
     (Type::BF16, 30, 1, 2),
@@ -59,9 +62,11 @@ const TYPES: [(Type, u32, usize, usize); 24] = [
     (Type::Q2_0_G128, 42, 128, 34),
     (Type::PQ2_0, 142, 128, 34),
     (Type::PTQ1_0, 143, 128, 28),
+    (Type::I32, 26, 1, 4),
+    (Type::I64, 27, 1, 8),
 ];
 
-const UNSUPPORTED: [(u32, &str); 16] = [
+const UNSUPPORTED: [(u32, &str); 14] = [
     (9, "Q8_1"),
     (15, "Q8_K"),
     (16, "IQ2_XXS"),
@@ -72,8 +77,6 @@ const UNSUPPORTED: [(u32, &str); 16] = [
     (22, "IQ2_S"),
     (24, "I8"),
     (25, "I16"),
-    (26, "I32"),
-    (27, "I64"),
     (28, "F64"),
     (29, "IQ1_M"),
     (38, "TL1"),

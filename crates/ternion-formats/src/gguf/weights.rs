@@ -70,7 +70,10 @@ impl Mapped {
         let (layout, data) = match (float_type(tensor.dtype), blocks::format(tensor.dtype)) {
             (Some(dtype), _) => (Layout::Dense(dtype), tensor.clone() as _),
             (_, Some(affine)) => (Layout::Affine(affine), blocks::as_rows(tensor.clone(), tensor.dtype, affine, cols)),
-            (None, None) => return Err(tensor.error("is I2_S, which only the projections of a dense model may be")),
+            (None, None) if tensor.dtype == Type::I2_S => {
+                return Err(tensor.error("is I2_S, which only the projections of a dense model may be"));
+            }
+            (None, None) => return Err(tensor.error(format_args!("is {}, which no matrix may be", tensor.dtype))),
         };
         Ok(Matrix { experts, rows, cols, layout, data })
     }
@@ -140,8 +143,8 @@ impl WeightSource for Mapped {
     }
 
     fn experts(&self, block: &str, shape: ExpertShape) -> ternion_plan::Result<ExpertStacks> {
-        let layer = block.split('.').nth(2).unwrap_or_default();
-        let module = |part| format!("blk.{layer}.ffn_{part}_exps");
+        let start = self.map.within_layer(&format!("{block}.")).map(|(start, _)| start).unwrap_or_default();
+        let module = |part| format!("{start}ffn_{part}_exps");
         let count = shape.count;
         let stacks = shape.load(|part, rows, cols| {
             let own = module(["gate", "up", "down"][part]);
@@ -173,6 +176,18 @@ impl WeightSource for Mapped {
 impl Weights for Mapped {
     fn gguf_map(&self) -> Option<&TensorMap> {
         Some(&self.map)
+    }
+
+    fn has_module(&self, module: &str) -> bool {
+        self.has(&self.stored(module))
+    }
+
+    fn longs(&self, name: &str) -> Result<Option<Vec<i64>>> {
+        let read = |tensor: &Arc<Stored>| match tensor.dtype == Type::I64 {
+            true => tensor.read_longs(),
+            false => Err(tensor.error(format_args!("is {}, but must be I64", tensor.dtype))),
+        };
+        self.find(name).map(read).transpose()
     }
 
     /// Nothing but the tensors says what a layer has, so one that is left over would have changed the result.

@@ -11,8 +11,8 @@ pub fn change_basis(x: Value, BasisChange { order, signs, block }: BasisChange, 
     let tile = block.max(THREADS);
     let source = Source::new(&[kernel_file!("basis.cu")]).define("TILE", tile);
     let scale = (block as f32).sqrt().recip();
-    let args = args![x, order, signs, out, rows: Arg::RowsOf(x), width: x.width, block, scale];
+    let args = args![x, order, signs, out, rows: Arg::RowsOf(x), width: out.width, inputs: x.width, block, scale];
     Launch::new(source, "change_basis", THREADS, args, move |sizes| {
-        [(sizes.rows(x) * x.width.div_ceil(tile)).min(GRID_AXIS_LIMIT), 1]
+        [(sizes.rows(x) * out.width.div_ceil(tile)).min(GRID_AXIS_LIMIT), 1]
     })
 }

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use ternion_formats::Bits;
 
 use super::{CONFIG, Fault, RUN, Setup, TOKENIZER, WEIGHTS, refused};
-use crate::Purpose;
+use crate::{Purpose, find_draft_head};
 
 pub const F32: u32 = 0;
 const IQ2_XXS: u32 = 16;
@@ -100,6 +100,23 @@ fn a_side_file_is_no_model_on_the_hub_or_in_the_cache() {
 }
 
 #[test]
+fn a_draft_head_comes_with_the_model_that_it_is_named_for() {
+    let heads = ["MTP/mtp-m-BF16.gguf", "MTP/mtp-m-Q8_0.gguf", "mtp-other-Q4_0.gguf"];
+    let setup = release(&[&SPLIT[..], &["m-Q4_0.gguf"], &heads].concat());
+    let without = Purpose::Run { memory: u64::MAX, quantize: None, draft_head: false };
+    assert_eq!(find_draft_head(&setup.get_for(without, ":Q8_0").unwrap()), None);
+
+    // A model with layers of its own for this needs none.
+    let keys = json!({"general.architecture": "llama", "llama.nextn_predict_layers": 1});
+    setup.put("m-Q4_0.gguf", file_with(&keys, "blk.0.weight", F32));
+    assert_eq!(find_draft_head(&setup.get(":Q4_0").unwrap()), None);
+
+    let head = find_draft_head(&setup.get(":Q8_0").unwrap()).unwrap();
+    assert_eq!(fs::read(&head).unwrap(), file(heads[1]));
+    assert_eq!(fs::read_dir(head.parent().unwrap()).unwrap().count(), 1);
+}
+
+#[test]
 fn what_cannot_be_chosen_is_explained() {
     refused(Setup::new().get(":Q4_0"), &["no GGUF models; leave out `:Q4_0`"]);
     refused(release(&[SPLIT[0]]).get(":Q8_0"), &["lacks some parts of Q8_0"]);
@@ -115,7 +132,7 @@ fn a_header_rules_a_model_out_before_any_of_it_is_kept() {
     let setup = release(&["m-F32.gguf", "m-Q4_0.gguf", SPLIT[0]]);
     setup.put(SPLIT[1], file_of("llama", IQ2_XXS, "")).put("m-Q4_0.gguf", "<html>");
     setup.put("m-F16.gguf", file_of("gemma", F32, ""));
-    let run = |memory, quantize| setup.get_for(Purpose::Run { memory, quantize }, ":F32");
+    let run = |memory, quantize| setup.get_for(Purpose::Run { memory, quantize, draft_head: true }, ":F32");
     refused(setup.get(":Q8_0"), &[SPLIT[1], "IQ2_XXS"]);
     for purpose in [RUN, Purpose::Pull] {
         refused(setup.get_for(purpose, ":F16"), &["m-F16.gguf", "`general.architecture` is `gemma`"]);

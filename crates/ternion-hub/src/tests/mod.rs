@@ -28,7 +28,7 @@ const CHECKS: Checks = Checks {
     conversion: ternion_models::check_conversion,
     gguf: ternion_models::check_gguf,
 };
-const RUN: Purpose = Purpose::Run { memory: u64::MAX, quantize: None };
+const RUN: Purpose = Purpose::Run { memory: u64::MAX, quantize: None, draft_head: true };
 
 fn fetch(name: &str, settings: &Settings, progress: &mut Recorder) -> Result<PathBuf> {
     super::fetch::fetch(Name::parse(name).unwrap(), RUN, CHECKS, settings, progress)
@@ -331,7 +331,7 @@ fn an_adapter_is_refused_before_any_weights_and_a_cached_base_is_no_answer() {
 fn weights_that_cannot_fit_are_not_downloaded() {
     let setup = Setup::new();
     setup.put(CONFIG, r#"{"model_type": "llama", "torch_dtype": "bfloat16"}"#);
-    let run = |memory, quantize| setup.get_for(Purpose::Run { memory, quantize }, "");
+    let run = |memory, quantize| setup.get_for(Purpose::Run { memory, quantize, draft_head: true }, "");
     refused(run(500, None), &["--max-memory", "500 B"]);
     refused(run(300, Some(Bits::Eight)), &["--max-memory"]);
     setup.fault(Fault::ClaimsSize(1 << 60));
@@ -349,7 +349,7 @@ fn the_size_of_floats_is_read_in_either_spelling() {
     ] {
         let setup = Setup::new();
         setup.put(CONFIG, format!(r#"{{"model_type": "llama", {keys}}}"#));
-        let result = setup.get_for(Purpose::Run { memory: 300, quantize: Some(Bits::Eight) }, "");
+        let result = setup.get_for(Purpose::Run { memory: 300, quantize: Some(Bits::Eight), draft_head: true }, "");
         assert_eq!(result.is_ok(), fits, "{keys}");
     }
 }
@@ -358,7 +358,10 @@ fn the_size_of_floats_is_read_in_either_spelling() {
 fn packed_weights_neither_shrink_nor_convert() {
     let setup = Setup::new();
     setup.put(CONFIG, r#"{"model_type": "llama", "quantization": {"bits": 8}}"#);
-    refused(setup.get_for(Purpose::Run { memory: 300, quantize: Some(Bits::Four) }, ""), &["--max-memory"]);
+    refused(
+        setup.get_for(Purpose::Run { memory: 300, quantize: Some(Bits::Four), draft_head: true }, ""),
+        &["--max-memory"],
+    );
     refused(setup.get_for(Purpose::Convert, ""), &["already quantized"]);
     assert_eq!(setup.transfers(), [0; 0]);
 }

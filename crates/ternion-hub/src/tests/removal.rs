@@ -55,6 +55,14 @@ fn a_quantization_goes_from_one_revision_or_from_all() {
 }
 
 #[test]
+#[cfg_attr(not(unix), ignore = "without links, revisions share nothing")]
+fn a_draft_head_goes_with_the_last_model_that_uses_it() {
+    let setup = release(&["m-Q4_0.gguf", "m-Q8_0.gguf", "mtp-m-Q8_0.gguf"]);
+    [":Q4_0", ":Q8_0"].into_iter().for_each(|tag| drop(setup.get(tag).unwrap()));
+    assert_eq!([setup.remove(":Q8_0").unwrap(), setup.remove(":Q4_0").unwrap()], [FILE_BYTES, 2 * FILE_BYTES]);
+}
+
+#[test]
 fn a_bare_name_takes_unfinished_files_too_and_no_other_model() {
     let setup = Setup::new();
     let other = setup.cache.path().join("models--owner--name2/blobs");

@@ -49,6 +49,8 @@ pub struct Export<'a> {
     pub has_pytorch_convolutions: bool,
     /// Whether a feed-forward block that the family stores with its gate and up in one matrix stays so.
     pub keeps_fused: bool,
+    /// Whether mlx-lm passes over the tensors of the family's draft head, so that they can stay.
+    pub keeps_draft_head: bool,
     /// Parts of names, and what mlx-lm has in their place.
     pub renames: &'static [(&'static str, &'static str)],
     /// The language model's keys in the source, with the family's defaults.
@@ -71,6 +73,7 @@ impl<'a> Export<'a> {
             activation: Activation::Silu,
             has_pytorch_convolutions: false,
             keeps_fused: false,
+            keeps_draft_head: false,
             renames: &[],
             keys: entries(&source),
             source,

@@ -10,8 +10,9 @@ use serde_json::Value;
 use ternion_formats::json::Object;
 use ternion_formats::write::{self, Draft, Item};
 use ternion_formats::{Bits, Error, Quantizer, Result, file};
+use ternion_plan::Builder;
 
-use crate::{Checkpoint, ModelConfig, record};
+use crate::{Checkpoint, DraftHead, ModelConfig, record};
 pub use export::Export;
 use gather::Gatherer;
 
@@ -49,7 +50,13 @@ impl Conversion {
         let quantizer = Quantizer::new(&*checkpoint.weights, bits, checkpoint.config.tied_head);
         let export = Export::new(&json, &checkpoint.config)?;
         let gatherer = Gatherer::new(&export, &quantizer);
-        record(&checkpoint.config, &gatherer)?;
+        let Checkpoint { config, weights, .. } = &checkpoint;
+        match DraftHead::within(config, &**weights).filter(|_| export.keeps_draft_head) {
+            Some(head) => {
+                drop(head.record((Builder::default(), config, &gatherer), |it| Builder::beside(it), &gatherer)?)
+            }
+            None => drop(record(config, &gatherer)?),
+        }
         let items = gatherer.finish();
         quantizer.report();
         checkpoint.weights.check_unused()?;

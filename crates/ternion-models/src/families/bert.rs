@@ -111,7 +111,7 @@ impl Bert {
         let [query, key, value, output, norm] = names;
         let [queries, keys] = [self.attention.heads, self.attention.kv_heads].map(|it| it * self.attention.head_dim);
         for layer in 0..layers {
-            net.enter_layer(layer);
+            net.enter_layer(layer, x);
             let qkv =
                 [net.load(query, x, queries, true)?, net.load(key, x, keys, true)?, net.load(value, x, keys, true)?];
             let qkv = net.project(x, qkv);

@@ -72,7 +72,7 @@ impl Network for BitNet {
         let (table, mut x) = decoder.embed(net)?;
         let rope = attention.rotations(net);
         for layer in 0..decoder.layers {
-            net.enter_layer(layer);
+            net.enter_layer(layer, x);
             let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
             let qkv = attention.query_key_value(net, "self_attn", h)?;
             let h = attention.attend(net, "self_attn", qkv, rope, None)?;

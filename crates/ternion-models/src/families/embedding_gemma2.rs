@@ -86,7 +86,7 @@ impl Network for EmbeddingGemma2 {
         let ropes = self.attention.each_ref().map(|attention| attention.rotations(net));
         let mut x = embeddings;
         for (layer, &window) in self.windows.iter().enumerate() {
-            net.enter_layer(layer);
+            net.enter_layer(layer, x);
             let kind = usize::from(window.is_some());
             let attention = &self.attention[kind];
             let h = net.rms_norm("input_layernorm", x, eps)?;

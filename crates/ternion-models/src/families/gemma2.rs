@@ -109,7 +109,7 @@ pub fn forward(
 ) -> Recorded {
     let (table, mut x) = decoder.embed(net)?;
     for (layer, &window) in windows.iter().enumerate() {
-        net.enter_layer(layer);
+        net.enter_layer(layer, x);
         let rope = if window.is_some() { local_rope } else { global_rope };
         let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
         let h = attention.forward(net, "self_attn", h, rope, window)?;

@@ -63,8 +63,8 @@ struct Config {
 }
 
 #[derive(Debug)]
-struct Gemma4 {
-    decoder: Decoder,
+pub struct Gemma4 {
+    pub decoder: Decoder,
     /// That of the layers with no window, and that of the others.
     attention: [Attention; 2],
     layers: Vec<Layer>,
@@ -84,6 +84,10 @@ struct Layer {
 }
 
 fn from_config(json: &Object) -> Result<Box<dyn Network>> {
+    Ok(Box::new(read_config(json)?))
+}
+
+pub fn read_config(json: &Object) -> Result<Gemma4> {
     let config: Config = json.parse()?;
     if json.string("use_bidirectional_attention")? == Some("all") {
         return Err(json.error("use_bidirectional_attention", "is `all`, which is not supported"));
@@ -109,14 +113,14 @@ fn from_config(json: &Object) -> Result<Box<dyn Network>> {
     if input_width > 0 {
         config::expect(json, "vocab_size_per_layer_input", &decoder.vocab_size.into())?;
     }
-    Ok(Box::new(Gemma4 {
+    Ok(Gemma4 {
         decoder,
         attention: [global, local].map(|attention| attention.with_bias(config.attention_bias.0)),
         layers: windows.iter().enumerate().map(layer).collect(),
         first_borrower,
         experts: config.enable_moe_block.0.then(experts).transpose()?,
         input_width,
-    }))
+    })
 }
 
 /// That of one type of layer, without biases.
@@ -168,16 +172,44 @@ impl Network for Gemma4 {
     }
 
     fn forward(&self, net: &mut Net<'_>) -> Recorded {
+        let (table, x) = self.decoder.embed(net)?;
+        let x = self.run_layers(net, x, self.first_borrower, [None; 2])?;
+        self.decoder.head(net, table, x)
+    }
+
+    fn export(&self, mlx: &mut Export<'_>) -> Result<()> {
+        let [global, _] = &self.attention;
+        let last = &self.layers[self.layers.len() - 1];
+        mlx.renames = MLX_EXPERTS;
+        mlx.activation = Activation::GeluTanh;
+        mlx.lacks("activation", last.mlp.activation != Activation::GeluTanh);
+        mlx.lacks("attention biases", global.qkv_bias);
+        mlx.layer_types(self.layers.iter().map(|layer| layer.window));
+        mlx.set(json!({"global_head_dim": global.head_dim, "num_global_key_value_heads": global.kv_heads,
+            "use_double_wide_mlp": last.mlp.width != self.layers[0].mlp.width}));
+        mlx.model_type = "gemma4_text";
+        Ok(())
+    }
+}
+
+impl Gemma4 {
+    /// From the embeddings `x` to the last layer's result. The layers from `first_borrower` on read the last of `caches` of
+    /// their kind, which earlier ones replace.
+    pub fn run_layers(
+        &self,
+        net: &mut Net<'_>,
+        mut x: Value,
+        first_borrower: usize,
+        mut caches: [Option<Cache>; 2],
+    ) -> Recorded {
         let Decoder { hidden_size, eps, .. } = self.decoder;
-        let (table, mut x) = self.decoder.embed(net)?;
         let inputs = (self.input_width > 0).then(|| self.inputs_of_layers(net, x)).transpose()?;
         let ropes = self.attention.each_ref().map(|attention| attention.rotations(net));
-        let mut caches = [None; 2];
         for (index, layer) in self.layers.iter().enumerate() {
-            net.enter_layer(index);
+            net.enter_layer(index, x);
             let kind = usize::from(layer.window.is_some());
             let h = net.rms_norm("input_layernorm", x, eps)?;
-            let h = match caches[kind].filter(|_| index >= self.first_borrower) {
+            let h = match caches[kind].filter(|_| index >= first_borrower) {
                 Some(cache) => borrow(net, &self.attention[kind], layer, h, ropes[kind], cache)?,
                 None => {
                     let (h, cache) = attend(net, &self.attention[kind], layer, h, ropes[kind])?;
@@ -205,25 +237,18 @@ impl Network for Gemma4 {
             let scale = net.vector("layer_scalar", 1)?;
             x = net.plan.norm_add(h, norm, x, Some(scale));
         }
-        self.decoder.head(net, table, x)
+        net.trace.caches = caches;
+        Ok(x)
     }
 
-    fn export(&self, mlx: &mut Export<'_>) -> Result<()> {
-        let [global, _] = &self.attention;
-        let last = &self.layers[self.layers.len() - 1];
-        mlx.renames = MLX_EXPERTS;
-        mlx.activation = Activation::GeluTanh;
-        mlx.lacks("activation", last.mlp.activation != Activation::GeluTanh);
-        mlx.lacks("attention biases", global.qkv_bias);
-        mlx.layer_types(self.layers.iter().map(|layer| layer.window));
-        mlx.set(json!({"global_head_dim": global.head_dim, "num_global_key_value_heads": global.kv_heads,
-            "use_double_wide_mlp": last.mlp.width != self.layers[0].mlp.width}));
-        mlx.model_type = "gemma4_text";
-        Ok(())
+    /// Whether each of its layers could read the one of `caches` that is of its kind.
+    pub fn can_borrow(&self, caches: [Option<Cache>; 2]) -> bool {
+        self.layers.iter().map(|layer| usize::from(layer.window.is_some())).all(|kind| {
+            let Attention { heads, head_dim, .. } = self.attention[kind];
+            caches[kind].is_some_and(|it| it.common_head_dim() == Some(head_dim) && heads.is_multiple_of(it.heads))
+        })
     }
-}
 
-impl Gemma4 {
     /// Every layer's own embedding of each token, side by side.
     fn inputs_of_layers(&self, net: &mut Net<'_>, embeddings: Value) -> Recorded {
         let Decoder { vocab_size, hidden_size, layers, eps, .. } = self.decoder;
@@ -295,7 +320,7 @@ fn borrow(
     Ok(net.plan.borrowed_attention(q, cache, spec))
 }
 
-const GGUF_KEYS: &[&str] = &[
+pub const GGUF_KEYS: &[&str] = &[
     "attention.key_length_swa",
     "attention.shared_kv_layers",
     "attention.sliding_window",
@@ -322,6 +347,10 @@ const GGUF_NAMES: gguf::Names = &[
 ];
 
 fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)> {
+    read_gguf(file).map(|(network, tensors)| (Box::new(network) as _, tensors))
+}
+
+pub fn read_gguf(file: &Metadata<'_>) -> Result<(Gemma4, gguf::TensorMap)> {
     let decoder = gemma2::with_scaled_embeddings(file.decoder()?, file.number("final_logit_softcapping")?);
     let windows = file.windows(&decoder, USUAL_PERIOD)?;
     let heads_of = |slides: bool, ending| {
@@ -364,5 +393,5 @@ fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)>
         experts: experts.map(|experts| Experts { activation, ..experts }),
         input_width: file.get::<HeadDim>("embedding_length_per_layer_input")?.map_or(0, |width| width.0),
     };
-    Ok((Box::new(network), tensors))
+    Ok((network, tensors))
 }

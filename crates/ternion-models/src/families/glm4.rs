@@ -58,7 +58,7 @@ impl Network for Glm4 {
         let rope = attention.rotations(net);
         let turned = rope.map_or(0, |rope| rope.width);
         for layer in 0..decoder.layers {
-            net.enter_layer(layer);
+            net.enter_layer(layer, x);
             let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
             let q = attention.load_query(net, "self_attn", h)?;
             let [k, v] = attention.load_key_value(net, "self_attn", h)?;

@@ -97,7 +97,7 @@ impl Network for Gpt2 {
         let positions = net.plan.embed_positions(position_table);
         let mut x = net.plan.add(tokens, positions);
         for layer in 0..layers {
-            net.enter_layer(layer);
+            net.enter_layer(layer, x);
             let divisor = if self.scales_by_layer { layer + 1 } else { 1 };
             let attention = Attention { scale: self.attention.scale / divisor as f32, ..self.attention.clone() };
             let h = net.layer_norm("ln_1", x, eps)?;

@@ -75,7 +75,7 @@ impl Network for GptOss {
         let (table, mut x) = decoder.embed(net)?;
         let rope = attention.rotations(net);
         for (layer, &window) in self.windows.iter().enumerate() {
-            net.enter_layer(layer);
+            net.enter_layer(layer, x);
             let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
             let qkv = attention.query_key_value(net, "self_attn", h)?;
             let sinks = Some(net.vector("self_attn.sinks", attention.heads)?);

@@ -53,7 +53,7 @@ impl Network for GraniteMoe {
         let (table, mut x) = decoder.embed(net)?;
         let rope = attention.rotations(net);
         for layer in 0..decoder.layers {
-            net.enter_layer(layer);
+            net.enter_layer(layer, x);
             let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
             let h = attention.forward(net, "self_attn", h, rope, None)?;
             x = net.plan.add(x, h);

@@ -122,7 +122,7 @@ impl Network for GraniteMoeHybrid {
         let (table, mut x) = decoder.embed(net)?;
         let rope = mixers.attention().and_then(|attention| attention.rotations(net));
         for (layer, mixer) in mixers.iter().enumerate() {
-            net.enter_layer(layer);
+            net.enter_layer(layer, x);
             let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
             let h = match mixer {
                 Mixer::Attention(attention) => attention.forward(net, "self_attn", h, rope, None),

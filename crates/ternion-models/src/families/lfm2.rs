@@ -105,7 +105,7 @@ impl Network for Lfm2 {
         let (table, mut x) = decoder.embed(net)?;
         let rope = self.mixers.attention().and_then(|attention| attention.rotations(net));
         for (layer, mixer) in self.mixers.iter().enumerate() {
-            net.enter_layer(layer);
+            net.enter_layer(layer, x);
             let h = net.rms_norm("operator_norm", x, decoder.eps)?;
             let h = match mixer {
                 Mixer::Attention(attention) => attend(net, attention, decoder.eps, h, rope)?,

@@ -74,7 +74,7 @@ impl Network for Mamba2Model {
         let Self { decoder, mixer } = self;
         let (table, mut x) = decoder.embed(net)?;
         for layer in 0..decoder.layers {
-            net.enter_layer(layer);
+            net.enter_layer(layer, x);
             let h = net.rms_norm("norm", x, decoder.eps)?;
             let h = mixer.forward(net, "mixer", h)?;
             x = net.plan.add(x, h);

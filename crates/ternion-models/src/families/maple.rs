@@ -81,7 +81,7 @@ impl Network for Maple {
         let (table, mut x) = decoder.embed(net)?;
         let rope = attention.rotations(net);
         for (layer, &window) in windows.iter().enumerate() {
-            net.enter_layer(layer);
+            net.enter_layer(layer, x);
             let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
             let h = attention.forward(net, "self_attn", h, rope.filter(|_| window.is_some()), window)?;
             x = net.plan.add(x, h);

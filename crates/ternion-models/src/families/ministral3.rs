@@ -58,7 +58,7 @@ impl Network for Ministral3 {
         let rope = attention.rotations(net);
         let scales = net.plan.position_scales(self.growth, self.original_context);
         for layer in 0..decoder.layers {
-            net.enter_layer(layer);
+            net.enter_layer(layer, x);
             let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
             let [q, k, v] = attention.query_key_value(net, "self_attn", h)?;
             let q = net.plan.multiply(q, scales);

@@ -122,7 +122,7 @@ impl Network for ModernBert {
         let mut x = self.norm(net, "model.embeddings.norm", x)?;
         let ropes = [self.attention.rotations(net), Some(self.local_rope.rotations(net))];
         for (layer, &window) in self.windows.iter().enumerate() {
-            net.enter_layer(layer);
+            net.enter_layer(layer, x);
             let h = if layer == 0 { x } else { self.norm(net, "attn_norm", x)? };
             let widths = [heads, kv_heads, kv_heads].map(|heads| heads * head_dim);
             let qkv = net.project(h, net.load_split("attn.Wqkv", h, (1, widths), qkv_bias)?);

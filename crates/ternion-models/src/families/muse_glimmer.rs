@@ -104,7 +104,7 @@ impl Network for MuseGlimmer {
         let rope = attention.rotations(net);
         let head_norm = net.bare_norm(attention.head_dim, decoder.eps);
         for (layer, (&has_rope, &window)) in self.has_rope.iter().zip(&self.windows).enumerate() {
-            net.enter_layer(layer);
+            net.enter_layer(layer, x);
             let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
             let q = attention.load_query(net, "self_attn", h)?;
             let [k, v] = attention.load_key_value(net, "self_attn", h)?;

@@ -148,7 +148,7 @@ impl Network for NemotronH {
     fn forward(&self, net: &mut Net<'_>) -> Recorded {
         let (table, mut x) = self.decoder.embed(net)?;
         for (layer, block) in self.blocks.iter().enumerate() {
-            net.enter_layer(layer);
+            net.enter_layer(layer, x);
             if let Block::Dense(_) = block {
                 x = self.decoder.needed_rows(net, layer, x);
             }

@@ -90,7 +90,7 @@ impl Network for Nomic {
         let mut x = net.layer_norm("model.embeddings.LayerNorm", x, eps)?;
         let rope = self.attention.rotations(net);
         for layer in 0..layers {
-            net.enter_layer(layer);
+            net.enter_layer(layer, x);
             let widths = [heads, kv_heads, kv_heads].map(|heads| heads * head_dim);
             let qkv = net.project(x, net.load_split("attn.Wqkv", x, (1, widths), false)?);
             let h = self.attention.attend(net, "attn", qkv, rope, None)?;

@@ -80,7 +80,7 @@ impl Network for Olmo {
         let global_rope = attention.rotations(net);
         let local_rope = self.local_rope.as_ref().map(|rope| rope.rotations(net));
         for (layer, &window) in self.windows.iter().enumerate() {
-            net.enter_layer(layer);
+            net.enter_layer(layer, x);
             let [q, k, v] = attention.query_key_value(net, "self_attn", x)?;
             let q = net.rms_norm("self_attn.q_norm", q, decoder.eps)?;
             let k = net.rms_norm("self_attn.k_norm", k, decoder.eps)?;

@@ -61,7 +61,7 @@ impl Network for Phi3 {
         let (table, mut x) = decoder.embed(net)?;
         let rope = attention.rotations(net);
         for layer in 0..decoder.layers {
-            net.enter_layer(layer);
+            net.enter_layer(layer, x);
             let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
             let qkv = net.project(h, net.load_split("self_attn.qkv_proj", h, (1, widths), false)?);
             let h = attention.attend(net, "self_attn", qkv, rope, self.window)?;

@@ -95,7 +95,7 @@ impl Network for Qwen2Moe {
         let (table, mut x) = decoder.embed(net)?;
         let rope = attention.rotations(net);
         for (layer, (&window, block)) in windows.iter().zip(blocks).enumerate() {
-            net.enter_layer(layer);
+            net.enter_layer(layer, x);
             let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
             let h = attention.forward(net, "self_attn", h, rope, window)?;
             x = net.plan.add(x, h);

@@ -1,7 +1,7 @@
 //! Qwen3.5, with or without experts: Qwen3-Next with a projection for each input of the gated delta rule.
 //!
-//! Its RoPE has three position axes for images. For text they are equal, which is plain RoPE. The vision tower and the
-//! layers that predict further tokens are not loaded. In GGUF, the value heads take the key heads in turn.
+//! Its RoPE has three position axes for images. For text they are equal, which is plain RoPE. The vision tower is not
+//! loaded. In GGUF, the value heads take the key heads in turn.
 //! Ternary Bonsai 2 is this family with rotated weights, which are a matter of its files.
 
 use ternion_plan::{Projection, ScanShape, Value};
@@ -9,6 +9,7 @@ use ternion_plan::{Projection, ScanShape, Value};
 use super::prelude::*;
 use super::qwen2_moe::{self, Mlp};
 use super::qwen3_next::{self, SAFETENSORS};
+use crate::heads::Head;
 use crate::layers::GatedDelta;
 
 pub const FAMILY: Family = Family {
@@ -82,8 +83,13 @@ impl Network for Qwen35 {
         qwen3_next::forward(net, &self.decoder, &self.mixers, &self.blocks, delta_inputs)
     }
 
+    fn own_head(&self) -> Option<Box<dyn Head>> {
+        qwen3_next::own_head(&self.decoder, &self.mixers, &self.blocks)
+    }
+
     fn export(&self, mlx: &mut Export<'_>) -> Result<()> {
         mlx.nest();
+        mlx.keeps_draft_head = true;
         // From convolutions in PyTorch's order, mlx-lm knows to add the one to the norms. Adding it here takes f32 to
         // be exact, and mlx-lm would then run the whole model in f32.
         if self.mixers.recurrence().is_some() {

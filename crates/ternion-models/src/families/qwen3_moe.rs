@@ -52,7 +52,7 @@ impl Network for Qwen3Moe {
         let (table, mut x) = decoder.embed(net)?;
         let rope = attention.rotations(net);
         for (layer, block) in blocks.iter().enumerate() {
-            net.enter_layer(layer);
+            net.enter_layer(layer, x);
             let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
             let h = attention.forward(net, "self_attn", h, rope, *window)?;
             x = net.plan.add(x, h);

@@ -9,6 +9,8 @@ use ternion_plan::{Projection, ScanShape};
 use super::prelude::*;
 use super::qwen2_moe::{self, Mlp};
 use super::{llama, mamba2, qwen2, qwen3};
+use crate::heads::Head;
+use crate::heads::mtp::{self, Mtp};
 use crate::layers::GatedDelta;
 
 pub const FAMILY: Family = Family {
@@ -23,7 +25,7 @@ pub const SAFETENSORS: folder::TensorMap = folder::TensorMap {
 };
 
 pub fn is_centred_norm(name: &str) -> bool {
-    name.ends_with("norm.weight") && !name.contains(".linear_attn.")
+    name.ends_with("norm.weight") && !name.contains(".linear_attn.") || name.starts_with("mtp.pre_fc_norm_")
 }
 
 /// mlx-lm adds the one to the norms as it turns the convolutions, and only its other changes show that it has.
@@ -107,9 +109,18 @@ impl Network for Qwen3Next {
         forward(net, &self.decoder, &self.mixers, &self.blocks, delta_inputs)
     }
 
+    fn own_head(&self) -> Option<Box<dyn Head>> {
+        own_head(&self.decoder, &self.mixers, &self.blocks)
+    }
+
     fn export(&self, mlx: &mut Export<'_>) -> Result<()> {
         export_layers(mlx, &self.mixers, &self.blocks)
     }
+}
+
+/// Its layer is like the model's last one that attends.
+pub fn own_head(decoder: &Decoder, mixers: &Mixers<GatedDelta>, blocks: &[Mlp]) -> Option<Box<dyn Head>> {
+    Some(Box::new(Mtp { decoder: *decoder, attention: mixers.attention()?.clone(), block: *blocks.last()? }))
 }
 
 /// Loads the projections into a gated delta layer, which checkpoints fuse in different ways.
@@ -125,7 +136,7 @@ pub fn forward(
     let (table, mut x) = decoder.embed(net)?;
     let rope = mixers.attention().and_then(|attention| attention.rotations(net));
     for (layer, (mixer, block)) in mixers.iter().zip(blocks).enumerate() {
-        net.enter_layer(layer);
+        net.enter_layer(layer, x);
         let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
         let h = match mixer {
             Mixer::Attention(attention) => gated_attention(net, attention, h, rope),
@@ -204,6 +215,7 @@ pub fn mixers_from_gguf(
         .with_names("", qwen3::GGUF_NAMES)
         .with_names("", qwen2_moe::GGUF_NAMES)
         .with_names("", &[("post_attention_layernorm", "post_attention_norm")])
+        .with_names("", mtp::GGUF_NAMES)
         .with_names("linear_attn.", mamba2::GGUF_NAMES);
     // The queries are twice as wide, for their gates.
     tensors.fused.extend(mixers.attention().map(|it| Metadata::fused_qkv(it, 2 * it.heads * it.head_dim)));

@@ -66,7 +66,7 @@ impl Network for SmolLm3 {
         let (table, mut x) = decoder.embed(net)?;
         let rope = attention.rotations(net);
         for (layer, (&has_rope, &window)) in self.has_rope.iter().zip(&self.windows).enumerate() {
-            net.enter_layer(layer);
+            net.enter_layer(layer, x);
             let h = net.rms_norm("input_layernorm", x, decoder.eps)?;
             let h = attention.forward(net, "self_attn", h, rope.filter(|_| has_rope), window)?;
             x = net.plan.add(x, h);

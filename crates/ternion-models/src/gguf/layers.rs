@@ -15,8 +15,22 @@ impl Metadata<'_> {
         self.decoder_with(self.require("attention.layer_norm_rms_epsilon")?)
     }
 
+    /// Likewise, for a draft head that may have no embedding to show its `vocab_size`.
+    pub fn decoder_for(&self, vocab_size: usize) -> Result<Decoder> {
+        self.sizes(self.require("attention.layer_norm_rms_epsilon")?, || Ok(vocab_size))
+    }
+
     /// Likewise, with norms that have this epsilon.
-    pub fn decoder_with(&self, Epsilon(eps): Epsilon) -> Result<Decoder> {
+    pub fn decoder_with(&self, eps: Epsilon) -> Result<Decoder> {
+        self.sizes(eps, || {
+            let missing = || Error::file(self.entries.path(), "tensor `token_embd.weight` is missing");
+            let embedding = self.tensors.get("token_embd.weight").ok_or_else(missing)?;
+            let rows = Some(embedding.shape[0]).filter(|rows| (1..=VocabSize::MAX).contains(rows));
+            rows.ok_or_else(|| embedding.error(format_args!("must have from 1 to {} rows", VocabSize::MAX)))
+        })
+    }
+
+    fn sizes(&self, Epsilon(eps): Epsilon, vocab_size: impl FnOnce() -> Result<usize>) -> Result<Decoder> {
         let key = self.key("block_count");
         let blocks = self.entries.size(&key, 2 * Layers::MAX)?;
         let layers = blocks - self.entries.integer(&self.key("nextn_predict_layers"), 0..=blocks - 1)?.unwrap_or(0);
@@ -24,13 +38,8 @@ impl Metadata<'_> {
             return Err(self.entries.error(&key, format_args!("must be at most {}, but is {blocks}", Layers::MAX)));
         }
         let hidden_size = self.require::<HiddenSize>("embedding_length")?.0;
-        let missing = || Error::file(self.entries.path(), "tensor `token_embd.weight` is missing");
-        let embedding = self.tensors.get("token_embd.weight").ok_or_else(missing)?;
-        if !(1..=VocabSize::MAX).contains(&embedding.shape[0]) {
-            return Err(embedding.error(format_args!("must have from 1 to {} rows", VocabSize::MAX)));
-        }
         Ok(Decoder {
-            vocab_size: embedding.shape[0],
+            vocab_size: vocab_size()?,
             hidden_size,
             layers,
             context: self.require::<Context>("context_length")?.0,

@@ -1,9 +1,9 @@
 //! What all families share: the embedding at one end of the residual stream, and the head at the other.
 
 use ternion_formats::rows::{select, select_rows};
-use ternion_plan::{Activation, LinearLayer, Value, Weight};
+use ternion_plan::{LinearLayer, Value, Weight};
 
-use super::{Net, Recorded};
+use super::{Embedding, Net, Recorded, Unembedding};
 
 const TABLE: &str = "model.embed_tokens";
 
@@ -29,22 +29,26 @@ impl Decoder {
     /// The embedding table, and the embeddings of the step's tokens.
     pub fn embed(&self, net: &mut Net<'_>) -> Recorded<(Weight, Value)> {
         let table = net.embedding(TABLE, self.vocab_size, self.hidden_size)?;
-        let x = net.plan.embed(table.scaled(self.embedding_scale));
         let basis = net.weights.table_basis(TABLE, self.hidden_size)?;
-        Ok((table, basis.map_or(x, |basis| net.plan.restore_basis(x, basis))))
+        let embedding = Embedding { table: table.scaled(self.embedding_scale), basis };
+        let x = embedding.of_tokens(net);
+        net.trace.embedding = Some(embedding);
+        Ok((table, x))
     }
 
     /// The rows of `x` that the dense block which ends `layer` must take. No other token reads the result of the last
     /// layer's, so that one takes only the tokens whose logits are wanted.
     pub fn needed_rows(&self, net: &mut Net<'_>, layer: usize, x: Value) -> Value {
-        if layer + 1 == self.layers { net.outputs(x) } else { x }
+        if layer + 1 == self.layers && !net.trace.keeps_all_rows { net.outputs(x) } else { x }
     }
 
     /// The last norm, and the projection to logits. `table` is from [`Self::embed`].
     pub fn head(&self, net: &mut Net<'_>, table: Weight, x: Value) -> Recorded {
         net.leave_layers();
+        let norm = net.norm("model.norm", x.width, self.eps)?;
+        net.trace.last = Some((x, norm));
         let x = net.outputs(x);
-        let x = net.rms_norm("model.norm", x, self.eps)?;
+        let x = net.plan.rms_norm(x, norm);
         self.logits(net, table, x)
     }
 
@@ -74,12 +78,11 @@ impl Decoder {
         self.logit_scale / self.logit_cap.unwrap_or(1.0)
     }
 
-    fn apply_head(&self, net: &mut Net<'_>, head: LinearLayer, x: Value) -> Recorded {
+    fn apply_head(&self, net: &mut Net<'_>, layer: LinearLayer, x: Value) -> Recorded {
         let basis = if net.tied_head { net.weights.table_basis(TABLE, self.hidden_size)? } else { None };
-        let x = basis.map_or(x, |basis| net.plan.change_basis(x, basis));
-        let [logits] = net.plan.project(x, [head]);
-        let Some(cap) = self.logit_cap else { return Ok(logits) };
-        let bounded = net.plan.activate(Activation::Tanh, logits);
-        Ok(net.plan.scale(bounded, cap))
+        let unembedding = Unembedding { layer, basis, cap: self.logit_cap };
+        let logits = unembedding.apply(net, x);
+        net.trace.unembedding = Some(Unembedding { layer: layer.unadapted(), ..unembedding });
+        Ok(logits)
     }
 }

@@ -8,6 +8,7 @@ mod hybrid;
 mod net;
 mod recurrence;
 mod rope;
+mod trace;
 
 pub use attention::Attention;
 pub use decoder::Decoder;
@@ -17,3 +18,4 @@ pub use hybrid::{Mixer, Mixers};
 pub use net::{Net, Recorded};
 pub use recurrence::{GatedDelta, Mamba2, ShortConvolution};
 pub use rope::{Rope, RopeScaling, Yarn};
+pub use trace::{Embedding, Trace, Unembedding};

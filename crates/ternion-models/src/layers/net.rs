@@ -1,7 +1,9 @@
 //! A plan while it is being recorded, and the weights that go into it: projections, norms and vectors.
 
 use ternion_formats::rows::{of_part, select_rows};
-use ternion_plan::{Builder, Error, Layout, Matrix, Norm, Projection, Value, Weight, WeightSource};
+use ternion_plan::{Builder, Error, Layout, LinearLayer, Matrix, Norm, Projection, Value, Weight, WeightSource};
+
+use super::Trace;
 
 /// What recording gives, unless a weight is missing or has the wrong shape.
 pub type Recorded<T = Value> = ternion_plan::Result<T>;
@@ -16,12 +18,21 @@ pub struct Net<'a> {
     pub gives_states: bool,
     /// Set if tokens see later ones.
     pub horizons: Option<Value>,
+    pub trace: Trace,
     prefix: String,
 }
 
 impl<'a> Net<'a> {
     pub fn new(plan: Builder, weights: &'a dyn WeightSource, tied_head: bool) -> Self {
-        Self { plan, weights, tied_head, gives_states: false, horizons: None, prefix: String::new() }
+        Self {
+            plan,
+            weights,
+            tied_head,
+            gives_states: false,
+            horizons: None,
+            trace: Trace::default(),
+            prefix: String::new(),
+        }
     }
 
     /// The rows of `x` that the result is made of.
@@ -29,9 +40,16 @@ impl<'a> Net<'a> {
         if self.gives_states { x } else { self.plan.outputs(x) }
     }
 
-    pub fn enter_layer(&mut self, layer: usize) {
+    /// `x` is the residual stream that the layer takes.
+    pub fn enter_layer(&mut self, layer: usize, x: Value) {
+        self.trace.layer_inputs.push(x);
         self.prefix = format!("model.layers.{layer}.");
         self.plan.set_layer(Some(layer));
+    }
+
+    /// For a part of a draft head, whose names start with `prefix`.
+    pub fn enter(&mut self, prefix: &str) {
+        self.prefix = prefix.into();
     }
 
     pub fn leave_layers(&mut self) {
@@ -114,6 +132,12 @@ impl<'a> Net<'a> {
     /// A projection from `input` to `outputs` columns.
     pub fn load(&self, module: &str, input: Value, outputs: usize, biased: bool) -> Recorded<Projection> {
         self.weights.projection(&self.path(module), outputs, input.width, biased)
+    }
+
+    /// A projection from so many `inputs`, which may be applied more than once.
+    pub fn layer(&mut self, module: &str, [inputs, outputs]: [usize; 2], biased: bool) -> Recorded<LinearLayer> {
+        let projection = self.weights.projection(&self.path(module), outputs, inputs, biased)?;
+        Ok(self.plan.layer(projection, 1.0))
     }
 
     /// The parts of a fused projection, whose outputs are `runs` runs of parts of these widths.

@@ -52,7 +52,7 @@ impl AttentionSpec {
 impl Builder {
     /// The cosines and sines of the step's positions at these frequencies, in radians a position, times `magnitude`.
     pub fn rotations(&mut self, frequencies: Vec<f32>, magnitude: f32) -> Value {
-        self.rotate_by(self.ports.batch.positions, frequencies, magnitude)
+        self.rotate_by(self.rope_positions, frequencies, magnitude)
     }
 
     /// Likewise, at the second frequencies throughout a sequence that has `long_from` tokens or more. Two models that share a
@@ -85,12 +85,34 @@ impl Builder {
 
     /// Attention over a cache of its own, which later layers may borrow.
     pub fn attention(&mut self, [q, k, v]: [Value; 3], spec: AttentionSpec) -> (Value, Cache) {
+        let cache = self.cache([k, v], spec);
+        (self.attention_in(cache, [q, k, v], spec), cache)
+    }
+
+    /// Declares a cache for keys and values like these.
+    pub fn cache(&mut self, [k, v]: [Value; 2], spec: AttentionSpec) -> Cache {
         let heads = k.width / spec.head_dim;
         assert!(k.width == heads * spec.head_dim && v.width.is_multiple_of(heads));
         let pool = if spec.window.is_some() && self.keeps_caches { CachePool::Window } else { CachePool::Full };
-        let cache = Cache { keys: self.store(pool, heads, k), values: self.store(pool, heads, v), heads };
-        let batch = self.ports.batch_in(pool);
-        let q = if cache.common_head_dim().is_some() {
+        Cache { keys: self.store(pool, heads, k), values: self.store(pool, heads, v), heads }
+    }
+
+    /// Attention over `cache`, to which the step's keys and values are added first.
+    pub fn attention_in(&mut self, cache: Cache, qkv: [Value; 3], spec: AttentionSpec) -> Value {
+        let q = self.append(cache, qkv, spec);
+        self.attend(q, cache, spec)
+    }
+
+    /// Only adds them.
+    pub fn fill_cache(&mut self, cache: Cache, [k, v]: [Value; 2], spec: AttentionSpec) {
+        // The keys stand in for queries, so that this is one op.
+        self.append(cache, [k, k, v], spec);
+    }
+
+    /// Returns the queries, normalized and rotated.
+    fn append(&mut self, cache: Cache, [q, k, v]: [Value; 3], spec: AttentionSpec) -> Value {
+        let batch = self.batch_of(cache);
+        if cache.common_head_dim().is_some() {
             let incoming = NewKv { k, v, norms: spec.norms, value_norm: spec.value_norm, rotations: spec.rotations };
             self.record(q, q.width, |out| FusedOp::RopeAppend { q, incoming, cache, batch, out })
         } else {
@@ -99,19 +121,22 @@ impl Builder {
             self.ops.push(BasicOp::Append { x: k, store: cache.keys, batch }.into());
             self.ops.push(BasicOp::Append { x: v, store: cache.values, batch }.into());
             self.norm_and_rotate(q, spec.norms.map(|[norm, _]| norm), spec)
-        };
-        (self.attend(q, cache, batch, spec), cache)
+        }
+    }
+
+    fn batch_of(&self, cache: Cache) -> Batch {
+        let Rows::Blocks(pool) = cache.keys.elements.rows else { unreachable!("a cache has a row for each block") };
+        self.ports.batch_in(pool)
     }
 
     /// Attention over an earlier layer's cache. If that layer has a window, this one must have one too.
     pub fn borrowed_attention(&mut self, q: Value, cache: Cache, spec: AttentionSpec) -> Value {
-        let Rows::Blocks(pool) = cache.keys.elements.rows else { unreachable!("a cache has a row for each block") };
-        assert!(pool == CachePool::Full || spec.window.is_some());
+        assert!(cache.keys.elements.rows == Rows::Blocks(CachePool::Full) || spec.window.is_some());
         let q = self.norm_and_rotate(q, spec.norms.map(|[norm, _]| norm), spec);
-        self.attend(q, cache, self.ports.batch_in(pool), spec)
+        self.attend(q, cache, spec)
     }
 
-    fn attend(&mut self, q: Value, cache: Cache, batch: Batch, spec: AttentionSpec) -> Value {
+    fn attend(&mut self, q: Value, cache: Cache, spec: AttentionSpec) -> Value {
         let AttentionSpec {
             head_dim,
             scale,
@@ -124,7 +149,7 @@ impl Builder {
             sinks,
             relative_bias,
         } = spec;
-        let heads = q.width / head_dim;
+        let (heads, batch) = (q.width / head_dim, self.batch_of(cache));
         assert!(head_dim == cache.keys.head_dim && q.width.is_multiple_of(cache.heads * head_dim));
         assert!(window != Some(0) && rotations.is_none_or(|rotations| rotations.width <= head_dim));
         assert!(norms.iter().flatten().all(|norm| norm.weight.width == head_dim));

@@ -64,11 +64,13 @@ impl Builder {
         self.into_plan(Ending::Pooled(x))
     }
 
-    /// Returns the port that has a row for each output.
-    fn end_body(&mut self, x: Value) -> Value {
-        assert!(x.rows == Rows::Tokens && self.body.is_empty());
+    /// Ends the body if it has not ended, and keeps `x` from it. Returns the port that has a row for each output.
+    pub(super) fn end_body(&mut self, x: Value) -> Value {
+        assert_eq!(x.rows, Rows::Tokens);
         self.graph.keep(x);
-        self.body = take(&mut self.ops);
+        if self.body.is_empty() {
+            self.body = take(&mut self.ops);
+        }
         self.ports.output_rows
     }
 
@@ -76,6 +78,7 @@ impl Builder {
         let mut stages: [Vec<Op>; Stage::ALL.len()] = Default::default();
         stages[Stage::Body as usize] = self.body;
         stages[Stage::Head as usize] = self.ops;
+        stages[Stage::Follow as usize] = self.follow;
         Plan {
             graph: self.graph,
             ports: self.ports,

@@ -24,6 +24,12 @@ impl LinearLayer {
         Self { segment, precision: InputPrecision::Float, norm: None, change: None, adaptation: None }
     }
 
+    /// The same projection, as it is with no adapter.
+    #[must_use]
+    pub fn unadapted(self) -> Self {
+        Self { adaptation: None, ..self }
+    }
+
     fn shares_kernel_with(&self, other: &Self) -> bool {
         self.segment.weight.layout.is_like(other.segment.weight.layout)
             && (self.precision, self.norm, self.change) == (other.precision, other.norm, other.change)

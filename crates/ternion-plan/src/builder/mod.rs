@@ -2,6 +2,7 @@
 
 mod adapters;
 mod attention;
+mod draft_head;
 mod endings;
 mod experts;
 mod linear;
@@ -35,6 +36,11 @@ pub struct Builder {
     bases: Vec<(Basis, BasisChange)>,
     /// The distinct lists of adapters' terms.
     mixes: Vec<adapters::Mix>,
+    /// False for a model that is not spread over devices.
+    has_layers: bool,
+    /// The port that RoPE takes its positions from.
+    rope_positions: Value,
+    follow: Vec<Op>,
     body: Vec<Op>,
     ops: Vec<Op>,
 }
@@ -55,6 +61,9 @@ impl Default for Builder {
             positions_by_length: words(Rows::Tokens, 2),
             adapters: words(Rows::Tokens, 1),
             output_adapters: words(Rows::Outputs, 1),
+            next_tokens: words(Rows::Tokens, 1),
+            next_positions: words(Rows::Tokens, 1),
+            state_rows: words(Rows::Tokens, 1),
             slots: words(Rows::Sequences, 2),
             output_rows: words(Rows::Outputs, 1),
             settings: words(Rows::Outputs, SamplingRow::WORDS),
@@ -82,15 +91,23 @@ impl Builder {
             adapters: 0,
             bases: Vec::new(),
             mixes: Vec::new(),
+            has_layers: true,
+            rope_positions: ports.batch.positions,
+            follow: Vec::new(),
             body: Vec::new(),
             ops: Vec::new(),
         }
     }
 
-    /// For a second model that takes turns with `first` on one device. Its plan has the same ports, and its graph has
+    /// For a second model that takes turns with `first` on its first device. Its plan has the same ports, and its graph has
     /// the values and the matrices of both.
     pub fn beside(first: &Plan) -> Self {
-        Self { window: first.window, long_from: first.long_from, ..Self::on(first.graph.clone(), first.ports) }
+        Self {
+            window: first.window,
+            long_from: first.long_from,
+            has_layers: false,
+            ..Self::on(first.graph.clone(), first.ports)
+        }
     }
 
     /// For a model that takes each sequence whole, in one step, and so has no cache.
@@ -112,7 +129,7 @@ impl Builder {
 
     /// Says which layer the next ops and operands belong to, if any. A model is spread over devices by its layers.
     pub fn set_layer(&mut self, layer: Option<usize>) {
-        self.graph.layer = layer;
+        self.graph.layer = layer.filter(|_| self.has_layers);
     }
 
     /// Adds a vector to the plan.

@@ -114,7 +114,8 @@ impl Pooling {
 /// Hadamard matrix over the root of `block`. That matrix has -1 where its row and its column share an odd number of bits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BasisChange {
-    /// A vector with the column of the input for each of the output's. Its elements are `F32`, as all constants are.
+    /// A vector with the column of the input for each of the output's, of which there may be more. Its elements are `F32`, as
+    /// all constants are.
     pub order: Option<Value>,
     /// A vector.
     pub signs: Option<Value>,
@@ -129,7 +130,7 @@ pub enum BasicOp {
     /// Looks up `tokens` (`U32`) in `table`, following [`FROM_SAMPLED`] into `sampled` (`U32`, whose rows are those
     /// of an earlier step). An id past the table gives zeros.
     Embed { table: Weight, tokens: Value, sampled: Value, out: Value },
-    /// Copies the rows of `x` that `indices` (`U32`) names.
+    /// Copies the rows of `x` that `indices` (`U32`) names. They may be those of an earlier step, which had more.
     Gather { x: Value, indices: Value, out: Value },
     /// Cuts each row of `x` into `heads` equal parts, and keeps `out.width / heads` columns of each from `start` on.
     Slice { x: Value, heads: usize, start: usize, out: Value },

@@ -14,6 +14,9 @@ pub struct State {
     pub spans: Value,
     /// For each sequence (`U32`), the slot that it reads or [`NO_SLOT`], and the slot that it writes. The two may be
     /// the same, but no sequence writes a slot that another uses.
+    ///
+    /// There is one exception, in a step whose sequences have one token each. A sequence that reads the slot which the one
+    /// before it writes *continues* that one, from its new state. So a draft leaves a state after each of its tokens.
     pub slots: Value,
 }
 

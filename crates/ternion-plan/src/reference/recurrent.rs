@@ -62,7 +62,7 @@ impl Reference {
         for (span, slots) in self.get(state.spans).chunks(2).zip(self.get(state.slots).chunks(2)) {
             let mut current = match slots[0] as u32 {
                 NO_SLOT => vec![0.0; width],
-                source => self.row(state.store, source as usize).to_vec(),
+                source => store[source as usize * width..][..width].to_vec(),
             };
             let tokens = (span[0] as usize..).take(span[1] as usize);
             rows.extend(tokens.flat_map(|token| advance(self, token, &mut current)));

@@ -22,7 +22,7 @@ impl Reference {
                 let sum = |a| terms.iter().enumerate().map(|(b, term)| entry(a, b) * term).sum::<f64>();
                 Vec::from_iter((0..block).map(|a| sum(a) / (block as f64).sqrt()))
             };
-            Vec::from_iter((0..x.width).map(signed)).chunks(block).flat_map(of_block).collect()
+            Vec::from_iter((0..order.unwrap_or(x).width).map(signed)).chunks(block).flat_map(of_block).collect()
         })
     }
 

@@ -9,7 +9,7 @@ use crate::launch::Launch;
 impl Selector {
     pub(super) fn change_basis(self, x: Value, BasisChange { order, signs, block }: BasisChange, out: Value) -> Launch {
         let tile = block.max(THREADS);
-        let tiles = x.width.div_ceil(tile);
+        let tiles = out.width.div_ceil(tile);
         self.launch("basis", out)
             .named("change_basis")
             .set("TILE", tile)
@@ -17,7 +17,8 @@ impl Selector {
             .value("order", order)
             .value("signs", signs)
             .value("out", out)
-            .word("width", x.width)
+            .word("width", out.width)
+            .word("inputs", x.width)
             .word("tiles", tiles)
             .word("block", block)
             .float("scale", (block as f32).sqrt().recip())

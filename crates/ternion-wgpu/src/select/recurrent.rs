@@ -67,6 +67,7 @@ impl Selector {
             .quads("store", scan.state.store, key_dim)
             .whole("spans", scan.state.spans)
             .whole("slots", scan.state.slots)
+            .per_step("sequences", |step| step.sizes.sequences)
             .word("heads", heads)
             .word("key_heads", key_heads)
             .word("key_dim", key_dim)

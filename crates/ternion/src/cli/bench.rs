@@ -4,7 +4,7 @@ use std::io::Write;
 use std::time::Instant;
 
 use serde_json::{Value, json};
-use ternion_engine::{Engine, Event, FinishReason, Limits, Request, Timing, Workload, megabytes};
+use ternion_engine::{Engine, Event, FinishReason, Limits, Request, SequenceId, Timing, Workload, megabytes};
 use ternion_formats::GenerationDefaults;
 use ternion_service::Sampling;
 
@@ -60,8 +60,10 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let mut builder = args.weights.builder(&args.load).context_size(args.load.model.ctx_size.unwrap_or(length));
     let backend = builder.open_device()?;
     let device = Device::of(&*backend);
-    let Opened { config, weights, pipeline, draft } = args.weights.open(&mut builder, &*backend)?;
+    let Opened { config, weights, pipeline, mut draft } = args.weights.open(&mut builder, &*backend)?;
     builder.expect_generator(pipeline.as_ref())?;
+    // A random head is timed apart, since next to none of its guesses are right.
+    let random_head = draft.take_if(|_| args.weights.is_random()).map(|head| (head, builder.draft_tokens.take()));
     let planned = builder.plan(&config, &*weights, draft.as_ref(), &*backend, Workload::Batch(work.batch))?;
     let lengths = work.prompt + 1..=work.prompt + work.tokens;
     let row = settings.row(&GenerationDefaults::NEUTRAL, 0);
@@ -75,6 +77,20 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let timings = args.profile.then(|| engine.profile(|engine| time(work, engine).map(drop))).transpose()?;
     let peak_memory = engine.backend().peak_memory();
     let bandwidth = engine.backend().read_bandwidth().map_err(Error::plan)? / 1e9;
+    drop(engine);
+
+    let mut draft_cost = None;
+    if let Some((head, Some(guesses))) = random_head {
+        builder.draft_tokens = Some(guesses);
+        builder.context = Some(length + work.tokens * guesses);
+        let backend = builder.open_device()?;
+        let planned = builder.plan(&config, &*weights, Some(&head), &*backend, Workload::Batch(work.batch))?;
+        let engine = &mut planned.load(backend)?;
+        let mut time = |work: Benchmark| work.time_drafts(guesses, engine, config.vocab_size, &settings);
+        time(Benchmark { prompt: work.prompt.min(32), tokens: work.tokens.min(2), ..work })?;
+        let seconds = median((0..args.runs).map(|_| time(work)).collect::<Outcome<_>>()?);
+        draft_cost = Some((guesses, seconds * decode / work.batch as f64));
+    }
 
     if args.json {
         let mut result = json!({
@@ -86,6 +102,7 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
             "read_gb_s": bandwidth,
             "peak_memory_bytes": peak_memory,
         });
+        draft_cost.into_iter().for_each(|(_, cost)| result["draft_step_cost"] = cost.into());
         if let Some(timings) = timings {
             result["profile"] = timings.iter().map(timing_json).collect();
         }
@@ -95,15 +112,17 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     writeln!(out, "device   {device} ({})", device.name())?;
     writeln!(out, "prefill  {prefill:.1} tokens/s ({} x {} tokens)", work.batch, work.prompt)?;
     writeln!(out, "decode   {decode:.1} tokens/s ({} x {} tokens)", work.batch, work.tokens)?;
+    if let Some((guesses, cost)) = draft_cost {
+        writeln!(out, "drafts   a step with {guesses} guesses costs {cost:.2} plain ones")?;
+    }
     writeln!(out, "reads    {} a token: {achieved:.1} of {bandwidth:.1} GB/s", megabytes(bytes_per_token))?;
     writeln!(out, "memory   {} at its peak", megabytes(peak_memory))?;
     timings.map_or(Ok(()), |timings| write_profile(out, timings))
 }
 
 impl Benchmark {
-    /// Prefill and decode speeds by the wall clock, in tokens a second over the whole batch.
-    fn time(self, engine: &mut Engine, vocabulary: usize, settings: &Sampling) -> Result<[f64; 2]> {
-        let started = Instant::now();
+    /// Submits the batch, and runs it up to each sequence's first token.
+    fn prefill(self, engine: &mut Engine, vocabulary: usize, settings: &Sampling) -> Result<Vec<(SequenceId, Event)>> {
         for sequence in 0..self.batch {
             let token = |position: usize| ((sequence * self.prompt + position + 1) * 7919 % vocabulary) as u32;
             let request = Request {
@@ -121,6 +140,30 @@ impl Benchmark {
         while events.len() < 2 * self.batch {
             engine.step(&mut events).map_err(Error::engine)?;
         }
+        Ok(events)
+    }
+
+    /// The seconds that a step with so many `guesses` for each sequence takes, theirs included.
+    fn time_drafts(self, guesses: usize, engine: &mut Engine, vocabulary: usize, settings: &Sampling) -> Outcome<f64> {
+        // No draft is cut short by the end of its sequence, however many are right.
+        let mut events = Self { tokens: self.tokens * (1 + guesses), ..self }.prefill(engine, vocabulary, settings)?;
+        let (started, before) = (Instant::now(), engine.activity().drafted_tokens);
+        (0..self.tokens).try_for_each(|_| engine.step(&mut events)).map_err(Error::engine)?;
+        let seconds = started.elapsed().as_secs_f64();
+        let drafted = engine.activity().drafted_tokens - before;
+        engine.cancel_all();
+        if drafted != (self.tokens * self.batch * guesses) as u64 {
+            return Err(Failure::Usage(
+                "a step has no room for so many guesses; lower --batch or --draft-tokens".into(),
+            ));
+        }
+        Ok(seconds / self.tokens as f64)
+    }
+
+    /// Prefill and decode speeds by the wall clock, in tokens a second over the whole batch.
+    fn time(self, engine: &mut Engine, vocabulary: usize, settings: &Sampling) -> Result<[f64; 2]> {
+        let started = Instant::now();
+        let mut events = self.prefill(engine, vocabulary, settings)?;
         let prefilled = Instant::now();
         while !engine.is_idle() {
             engine.step(&mut events).map_err(Error::engine)?;

@@ -7,7 +7,7 @@ use serde_json::json;
 use ternion_hub::{Cached, Foreign, Purpose};
 
 use super::{Outcome, terminal};
-use crate::download::{CHECKS, Reporter};
+use crate::download::{CHECKS, DRAFT_CHECKS, Reporter};
 
 #[derive(clap::Args)]
 pub struct PullArgs {
@@ -36,7 +36,7 @@ pub struct RemoveArgs {
 
 pub fn pull(args: PullArgs, out: &mut impl Write) -> Outcome {
     let reporter = &mut Reporter::to(terminal::download_bars());
-    let path = ternion_hub::locate(Purpose::Pull, CHECKS, &args.model, reporter)?;
+    let path = ternion_hub::locate(Purpose::Pull, DRAFT_CHECKS, &args.model, reporter)?;
     Ok(match args.json {
         true => writeln!(out, "{}", json!({"name": args.model, "path": path.to_string_lossy()})),
         false => writeln!(out, "{}", path.display()),

@@ -92,10 +92,12 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
         text += &piece;
     }
 
-    let prompt = generation.prompt_tokens();
-    let tokens = generation.tokens();
-    let reasoning = generation.reasoning();
+    let prompt = generation.prompt_tokens().to_vec();
+    let tokens = generation.tokens().to_vec();
+    let reasoning = generation.reasoning().to_owned();
     let finish = generation.finish_reason().expect("a generation that ends without an error has a reason");
+    drop(generation);
+    let Activity { drafted_tokens, accepted_tokens, .. } = model.activity();
     if args.json {
         let mut result = json!({
             "device": device,
@@ -103,6 +105,8 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
             "tokens": tokens,
             "text": text,
             "finish_reason": finish.to_string(),
+            "draft_tokens": drafted_tokens,
+            "accepted_draft_tokens": accepted_tokens,
         });
         if !reasoning.is_empty() {
             result["reasoning"] = reasoning.into();
@@ -121,11 +125,10 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
         tracing::warn!("the output was cut off at the end of the context, {context} tokens");
     }
     let speeds = stopwatch.speeds(prompt.len(), tokens.len());
-    let drafts = match model.activity() {
-        Activity { drafted_tokens: 0, .. } => String::new(),
-        Activity { drafted_tokens, accepted_tokens, .. } => {
-            format!(", {accepted_tokens} of {drafted_tokens} guesses accepted")
-        }
+    let drafts = if drafted_tokens > 0 {
+        format!(", {accepted_tokens} of {drafted_tokens} guesses accepted")
+    } else {
+        String::new()
     };
     terminal::note(format_args!("[{device}: {speeds}{drafts}]"));
     Ok(())

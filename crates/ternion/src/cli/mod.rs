@@ -105,7 +105,8 @@ impl From<crate::Error> for Failure {
         let options = Vec::from_iter(error.remedies.iter().copied().map(options::option_for));
         let options = if options.is_empty() { String::new() } else { format!(" (see {})", options.join(" and ")) };
         let devices = error.devices.as_ref().map(|devices| format!("; with `--device {devices}` it runs as it is"));
-        Self::Failed(format!("{error}{options}{}", devices.unwrap_or_default()))
+        let message = format!("{error}{options}{}", devices.unwrap_or_default());
+        if error.is_misuse { Self::Usage(message) } else { Self::Failed(message) }
     }
 }
 

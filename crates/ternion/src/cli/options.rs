@@ -9,7 +9,7 @@ use serde_json::Value;
 use ternion_engine::{Limits, Setting, Speculation};
 use ternion_formats::Weights;
 use ternion_formats::pipeline::Pipeline;
-use ternion_models::{Bits, Checkpoint, ModelConfig, RandomFormat, RandomWeights};
+use ternion_models::{Bits, Checkpoint, DraftHead, ModelConfig, RandomFormat, RandomWeights};
 use ternion_plan::{Backend, NoFuse};
 use ternion_server::Defaults;
 use ternion_service::{Prompt, Request, Service};
@@ -17,6 +17,7 @@ use ternion_text::ChatTemplate;
 
 use super::sampling::SamplingOptions;
 use super::{Failure, Outcome, terminal};
+use crate::load::Drafter;
 use crate::{DeviceChoice, Error, KvCache, Model, ModelBuilder, Quantization};
 
 pub const DEVICE_VARIABLE: &str = "TERNION_DEVICE";
@@ -74,8 +75,8 @@ pub struct LoadOptions {
 
 impl LoadOptions {
     pub fn builder(&self, model: &str) -> ModelBuilder {
-        let SpeculationOptions { prompt_lookup, ref draft_model, draft_tokens } = self.speculation;
-        let mut builder = self.model.builder(model).prompt_lookup(prompt_lookup);
+        let SpeculationOptions { prompt_lookup, no_draft_head, ref draft_model, draft_tokens } = self.speculation;
+        let mut builder = self.model.builder(model).prompt_lookup(prompt_lookup).draft_head(!no_draft_head);
         builder.draft_tokens = draft_tokens;
         with(builder, draft_model.clone(), ModelBuilder::draft_model)
     }
@@ -83,16 +84,18 @@ impl LoadOptions {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Speculative decoding (the output stays the same, up to rounding)")]
-#[command(group = clap::ArgGroup::new("drafts").args(["prompt_lookup", "draft_model"]).multiple(true))]
 struct SpeculationOptions {
     /// Guess the next tokens from where the last ones came before, which speeds up answers that copy
     #[arg(long)]
     prompt_lookup: bool,
-    /// Guess the next tokens with a much smaller model that has the same vocabulary
+    /// Do not guess the next tokens with the model's own draft head
+    #[arg(long)]
+    no_draft_head: bool,
+    /// Guess the next tokens with a much smaller model that has the same vocabulary, or with a draft head
     #[arg(long, value_name = "MODEL")]
     draft_model: Option<String>,
     /// Guess this many tokens at a time, and never back off [default: as many as are likely to pay]
-    #[arg(long, value_name = "N", requires = "drafts", value_parser = count_up_to(Speculation::MAX_TOKENS as u32))]
+    #[arg(long, value_name = "N", value_parser = count_up_to(Speculation::MAX_TOKENS as u32))]
     draft_tokens: Option<usize>,
 }
 
@@ -305,12 +308,16 @@ pub struct Opened {
     pub config: ModelConfig,
     pub weights: Box<dyn Weights>,
     pub pipeline: Option<Pipeline>,
-    pub draft: Option<Checkpoint>,
+    pub draft: Option<Drafter>,
 }
 
 impl WeightOptions {
     pub fn builder(&self, load: &LoadOptions) -> ModelBuilder {
         load.builder(self.name())
+    }
+
+    pub fn is_random(&self) -> bool {
+        self.random.shape.is_some()
     }
 
     /// The model's name or shape, as it was given.
@@ -320,7 +327,10 @@ impl WeightOptions {
 
     pub fn open(&self, builder: &mut ModelBuilder, backend: &dyn Backend) -> Outcome<Opened> {
         if let Some((config, weights)) = self.random.read()? {
-            return Ok(Opened { config, weights: Box::new(weights), pipeline: None, draft: None });
+            // Random weights guess nothing right, so they have a head only for one who asks what its steps cost.
+            let draft = DraftHead::within(&config, &weights)
+                .filter(|_| builder.draft_tokens.is_some() && !builder.prompt_lookup);
+            return Ok(Opened { config, weights: Box::new(weights), pipeline: None, draft: draft.map(Drafter::Head) });
         }
         let (Checkpoint { config, weights, pipeline, .. }, draft) = builder.open_checkpoints(backend)?;
         Ok(Opened { config, weights, pipeline, draft })

@@ -9,6 +9,7 @@ use ternion_plan::Lowered;
 
 use super::options::{LoadOptions, Opened, WeightOptions};
 use super::{Failure, Outcome};
+use crate::load::Drafter;
 use crate::load::spread::describe;
 use crate::{Device, ErrorKind, ModelBuilder};
 
@@ -32,7 +33,7 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let backend = builder.open_device()?;
     let Opened { config, mut weights, pipeline, mut draft } = args.weights.open(&mut builder, &*backend)?;
     weights.outline();
-    draft.iter_mut().for_each(|draft| draft.weights.outline());
+    draft.iter_mut().for_each(Drafter::outline);
     let device = Device::of(&*backend);
     let mut verdict = Ok(());
     let (programs, context, portions) = if let Some(pipeline) = &pipeline {

@@ -1,6 +1,7 @@
 //! The options for loading a model.
 
 pub(crate) mod adapters;
+mod drafter;
 mod encoder;
 mod progress;
 mod share;
@@ -18,6 +19,7 @@ use ternion_models::Bits;
 use ternion_plan::CacheType;
 use ternion_service::Service;
 
+pub(crate) use self::drafter::Drafter;
 pub(crate) use self::share::Share;
 use crate::download::Reporter;
 use crate::{DeviceChoice, Download, Embedder, Model, Reranker, Result, SharedModel};
@@ -106,7 +108,8 @@ pub struct ModelBuilder {
     on_load: Option<Arc<dyn Fn(u64, u64) + Send + Sync>>,
     max_batch: Option<usize>,
     max_queue: usize,
-    prompt_lookup: bool,
+    pub(crate) prompt_lookup: bool,
+    draft_head: bool,
     pub(crate) draft_model: Option<String>,
     pub(crate) draft_tokens: Option<usize>,
     pub(crate) chat_template: Option<String>,
@@ -138,6 +141,7 @@ impl ModelBuilder {
             max_batch: None,
             max_queue: Service::DEFAULT_QUEUE,
             prompt_lookup: false,
+            draft_head: true,
             draft_model: None,
             draft_tokens: None,
             chat_template: None,
@@ -251,16 +255,22 @@ impl ModelBuilder {
     }
 
     /// Speculative decoding by look-up: where the last tokens came before, in the prompt or the output, those that
-    /// followed them are tried all in one step. The output is the same, and comes sooner where it copies. A model with
-    /// recurrent layers runs without, and warns of that.
+    /// followed them are tried all in one step. The output is the same, and comes sooner where it copies.
     pub fn prompt_lookup(mut self, is_on: bool) -> Self {
         self.prompt_lookup = is_on;
         self
     }
 
-    /// Speculative decoding with a much smaller model, named as in [`Model::builder`], which guesses the next tokens.
-    /// It runs on the same device and within the same memory budget. Loading fails if it has another vocabulary or
-    /// recurrent layers. Otherwise it is like [`Self::prompt_lookup`], and the two can be combined.
+    /// Whether to speculate with the checkpoint's own draft head, if it has one. By default it does, unless there is a
+    /// [`Self::draft_model`], or the head's memory would shrink the context.
+    pub fn draft_head(mut self, is_on: bool) -> Self {
+        self.draft_head = is_on;
+        self
+    }
+
+    /// Speculative decoding with a much smaller model or a draft head, named as in [`Model::builder`], which guesses the next
+    /// tokens. It runs on the same device and within the same memory budget. Loading fails if it has another vocabulary.
+    /// Otherwise it is like [`Self::prompt_lookup`], and the two can be combined.
     pub fn draft_model(mut self, name: impl Into<String>) -> Self {
         self.draft_model = Some(name.into());
         self
@@ -283,7 +293,7 @@ impl ModelBuilder {
     #[cfg(feature = "cli")]
     pub(crate) fn without_shortcut(mut self) -> Self {
         self.no_fuse += ",head";
-        self
+        self.draft_head(false)
     }
 
     /// Opens the device, fetches the model if need be, and loads it.

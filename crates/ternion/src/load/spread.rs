@@ -14,6 +14,10 @@ pub(crate) struct Planned {
 }
 
 impl Planned {
+    pub fn is_spread(&self) -> bool {
+        self.blueprint.portions.iter().filter(|it| it.memory.total() > 0).count() > 1
+    }
+
     pub fn load(self, first: Box<dyn Backend>) -> Result<Engine> {
         let used = Vec::from_iter(self.blueprint.portions.iter().filter(|it| it.memory.total() > 0).map(describe));
         if used.len() > 1 {

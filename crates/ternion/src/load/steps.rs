@@ -3,20 +3,20 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use ternion_engine::{Engine, Limits, Speculation, Workload, megabytes};
+use ternion_engine::{Engine, Limits, Workload, megabytes};
 use ternion_formats::adapter::Adapted;
 use ternion_formats::pipeline::{Pipeline, Task};
 use ternion_formats::{Quantizer, Weights};
-use ternion_hub::Purpose;
+use ternion_hub::{Checks, Purpose};
 use ternion_models::{Checkpoint, ModelConfig};
 use ternion_plan::{Backend, Builder, NoFuse, Plan, WeightSource};
 use ternion_service::Prompter;
 use ternion_text::ChatTemplate;
 
 use super::adapters::{self, GivenAdapter};
-use super::progress;
+use super::drafter::Drafter;
 use super::spread::Planned;
-use super::vocabulary::{check_shared, open_prompter};
+use super::vocabulary::open_prompter;
 use crate::download::CHECKS;
 use crate::routing::SelfCheck;
 use crate::{Error, ErrorKind, ModelBuilder, Quantization, Result, SharedModel, routing};
@@ -49,7 +49,7 @@ impl ModelBuilder {
         self.expect_generator(checkpoint.pipeline.as_ref())?;
         self.chat_template.iter().for_each(|source| checkpoint.text.replace_templates(source));
         let prompter = open_prompter(&checkpoint)?.with_adapters(self.adapter_names());
-        let draft = self.open_draft(&checkpoint, &prompter, backend)?;
+        let draft = self.open_drafter(&checkpoint, Some(&prompter), backend)?;
         Ok((self.plan(&checkpoint.config, &*checkpoint.weights, draft.as_ref(), backend, workload)?, prompter))
     }
 
@@ -80,35 +80,26 @@ impl ModelBuilder {
 
     /// The model's files, and those of any draft model, for a caller that has no text.
     #[cfg(feature = "cli")]
-    pub(crate) fn open_checkpoints(&mut self, backend: &dyn Backend) -> Result<(Checkpoint, Option<Checkpoint>)> {
+    pub(crate) fn open_checkpoints(&mut self, backend: &dyn Backend) -> Result<(Checkpoint, Option<Drafter>)> {
         let main = self.open_main(backend)?;
-        let draft = match self.draft_model {
-            Some(_) => self.open_draft(&main, &open_prompter(&main)?, backend)?,
-            None => None,
-        };
+        let draft = self.open_drafter(&main, None, backend)?;
         Ok((main, draft))
-    }
-
-    fn open_draft(
-        &mut self,
-        main: &Checkpoint,
-        prompter: &Prompter,
-        backend: &dyn Backend,
-    ) -> Result<Option<Checkpoint>> {
-        let Some(name) = self.draft_model.clone() else { return Ok(None) };
-        let draft = Checkpoint::open(&self.locate(&name, backend)?).map_err(Error::model)?;
-        check_shared(main, prompter.tokenizer(), &draft).map(|()| Some(draft))
     }
 
     /// Downloads a model if need be.
     pub(crate) fn locate(&mut self, name: &str, backend: &dyn Backend) -> Result<PathBuf> {
-        let outline = |room: &PathBuf| ternion_hub::outline(CHECKS, name, room, &mut self.reporter).transpose();
+        self.locate_with(CHECKS, name, backend)
+    }
+
+    pub(crate) fn locate_with(&mut self, checks: Checks, name: &str, backend: &dyn Backend) -> Result<PathBuf> {
+        let outline = |room: &PathBuf| ternion_hub::outline(checks, name, room, &mut self.reporter).transpose();
         if let Some(path) = self.outline_room.as_ref().and_then(outline) {
             return path.map_err(Error::model);
         }
         let memory = self.memory_at_hand(backend)?;
-        let purpose = Purpose::Run { memory, quantize: self.quantization.map(Quantization::bits) };
-        let path = ternion_hub::locate(purpose, CHECKS, name, &mut self.reporter).map_err(|error| {
+        let draft_head = self.draft_head && self.draft_model.is_none();
+        let purpose = Purpose::Run { memory, quantize: self.quantization.map(Quantization::bits), draft_head };
+        let path = ternion_hub::locate(purpose, checks, name, &mut self.reporter).map_err(|error| {
             let is_too_large = matches!(error, ternion_hub::Error::TooLarge(_));
             Error::new(if is_too_large { ErrorKind::OutOfMemory } else { ErrorKind::Model }, error)
         })?;
@@ -120,23 +111,15 @@ impl ModelBuilder {
         &self,
         config: &ModelConfig,
         weights: &dyn Weights,
-        draft: Option<&Checkpoint>,
+        drafter: Option<&Drafter>,
         backend: &dyn Backend,
         workload: Workload,
     ) -> Result<Planned> {
-        let record = |builder: Builder, config, weights, adapters| {
-            let builder = builder.with_cache_type(self.kv_cache.cache_type());
-            self.record(config, weights, adapters, |weights| ternion_models::record_on(builder, config, weights))
-        };
         let limits = self.limits(config, backend, workload)?;
-        let mut plan =
-            record(Builder::default().with_adapters(self.adapter_names().len()), config, weights, &self.adapters)?;
+        let builder = self.plan_builder(Builder::default());
+        let plan = self.record(config, weights, &self.adapters, |it| ternion_models::record_on(builder, config, it))?;
         let limits = self.share.map_or(limits, |share| share.of_generator(&plan, backend, limits));
-        self.on_load.iter().for_each(|listener| progress::follow(&mut plan.graph, listener.clone()));
-        let draft_model = draft.map(|it| record(Builder::beside(&plan), &it.config, &*it.weights, &[])).transpose()?;
-        let speculation =
-            Speculation { prompt_lookup: self.prompt_lookup, draft_model, draft_tokens: self.draft_tokens };
-        let planned = self.spread(plan, speculation, backend, limits)?;
+        let planned = self.plan_with_drafter(plan, (config, weights), drafter, backend, limits)?;
         let blueprint = &planned.blueprint;
         if let Some(warning) = &blueprint.warning {
             tracing::warn!("{warning}");
@@ -147,6 +130,11 @@ impl ModelBuilder {
             tracing::info!("{op} takes its fallback");
         }
         Ok(planned)
+    }
+
+    /// `builder`, with the options that change a plan.
+    pub(super) fn plan_builder(&self, builder: Builder) -> Builder {
+        builder.with_cache_type(self.kv_cache.cache_type()).with_adapters(self.adapter_names().len())
     }
 
     fn unfused_ops(&self) -> Result<NoFuse> {
@@ -170,6 +158,10 @@ impl ModelBuilder {
         })
     }
 
+    pub(super) fn quantizer<'a>(&self, weights: &'a dyn Weights, tied_head: bool) -> Option<Quantizer<'a>> {
+        self.quantization.map(|format| Quantizer::new(weights, format.bits(), tied_head))
+    }
+
     /// `record` is given the weights as they will be loaded.
     pub(super) fn record(
         &self,
@@ -178,7 +170,7 @@ impl ModelBuilder {
         adapters: &[GivenAdapter],
         record: impl FnOnce(&dyn WeightSource) -> ternion_plan::Result<Plan>,
     ) -> Result<Plan> {
-        let quantizer = self.quantization.map(|format| Quantizer::new(weights, format.bits(), config.tied_head));
+        let quantizer = self.quantizer(weights, config.tied_head);
         let base: &dyn WeightSource = if let Some(quantizer) = &quantizer { quantizer } else { weights };
         let adapted = Adapted::new(base, adapters::open(adapters, config, weights)?);
         let plan = record(&adapted).map_err(Error::plan)?;

@@ -44,7 +44,10 @@ fn keys(object: &Value) -> Vec<&str> {
 fn generate_streams_the_text_that_json_reports() {
     let args = ["generate", "-m", STORY, "-p", FOX, "-n", "8"];
     let result = json(&args, b"");
-    assert_eq!(keys(&result), ["device", "prompt_tokens", "tokens", "text", "finish_reason"]);
+    assert_eq!(
+        keys(&result),
+        ["device", "prompt_tokens", "tokens", "text", "finish_reason", "draft_tokens", "accepted_draft_tokens"]
+    );
     assert_eq!((ids(&result["tokens"]).len(), &result["finish_reason"]), (8, &"length".into()));
     assert_eq!(ternion(&args, b"").stdout, format!("{}\n", result["text"].as_str().unwrap()));
 }

@@ -28,9 +28,15 @@ pub fn interpret_on(
 
 /// The constants of `plan`, and the inputs of a step that has `tokens` as its one sequence.
 pub fn with_inputs(plan: &Plan, tokens: &[u32]) -> Reference {
+    let mut values = with_room_for(plan, tokens.len());
+    feed(&mut values, plan, tokens, 0);
+    values
+}
+
+/// The constants of `plan`, and empty caches for one sequence of so many `tokens`.
+pub fn with_room_for(plan: &Plan, tokens: usize) -> Reference {
     let mut values = Reference::new(plan.graph.matrices()).unwrap();
-    let inputs = tokens.len();
-    let blocks = tokens.len().div_ceil(BLOCK_TOKENS);
+    let blocks = tokens.div_ceil(BLOCK_TOKENS);
     for (value, role) in plan.graph.values() {
         match role {
             Role::Constant(numbers) => values.set(*value, numbers.iter().map(|&number| number.into()).collect()),
@@ -40,26 +46,29 @@ pub fn with_inputs(plan: &Plan, tokens: &[u32]) -> Reference {
             Role::Kept | Role::Scratch | Role::Crossing => {}
         }
     }
-    let ports = plan.ports;
+    values.set(plan.ports.batch.tables, (0..blocks as u32).map(f64::from).collect());
+    values
+}
+
+/// Sets the inputs of a step that has `tokens` from the position `start` on.
+pub fn feed(values: &mut Reference, plan: &Plan, tokens: &[u32], start: u32) {
+    let (ports, inputs) = (plan.ports, tokens.len());
+    let positions = start..start + inputs as u32;
     let counting = |count: usize| (0..count as u32).collect();
     let is_long = plan.long_from.is_some_and(|least| inputs + 1 >= least);
     for (port, words) in [
-        (
-            ports.positions_by_length,
-            (0..inputs as u32).flat_map(|at| if is_long { [0, at] } else { [at, 0] }).collect(),
-        ),
+        (ports.positions_by_length, positions.clone().flat_map(|at| if is_long { [0, at] } else { [at, 0] }).collect()),
         (ports.tokens, tokens.to_vec()),
         (ports.output_rows, counting(inputs)),
         (ports.slots, vec![NO_SLOT, 0]),
-        (ports.batch.positions, counting(inputs)),
+        (ports.batch.positions, positions.clone().collect()),
+        (ports.next_positions, positions.map(|at| at + 1).collect()),
         (ports.batch.spans, vec![0, inputs as u32]),
         (ports.batch.table_starts, vec![0; inputs]),
         (ports.window_table_starts, vec![0; inputs]),
-        (ports.batch.tables, counting(blocks)),
     ] {
         values.set(port, words.into_iter().map(f64::from).collect());
     }
-    values
 }
 
 /// The log-probability of each target, from [`interpret`].

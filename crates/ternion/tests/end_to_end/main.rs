@@ -15,6 +15,8 @@ mod chat;
 mod commands;
 #[cfg(feature = "cli")]
 mod convert;
+#[cfg(feature = "cli")]
+mod draft_heads;
 mod embedding;
 mod encoder;
 #[cfg(feature = "cli")]
@@ -39,6 +41,7 @@ mod server;
 mod shared;
 #[cfg(feature = "cli")]
 mod speculation;
+#[cfg(feature = "cli")]
 mod spread;
 mod support;
 #[cfg(feature = "cli")]

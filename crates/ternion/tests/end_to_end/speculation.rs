@@ -2,8 +2,8 @@
 
 use ternion::ErrorKind;
 use ternion_engine::{Blueprint, Engine, Event, Limits, Penalties, Request, Speculation, Workload};
-use ternion_models::Checkpoint;
-use ternion_plan::{Backend, Builder};
+use ternion_models::{Checkpoint, DraftHead};
+use ternion_plan::{Backend, Builder, Plan};
 
 use crate::commands::ternion;
 use crate::limited::Limited;
@@ -12,14 +12,31 @@ use crate::support::{FOX, STORY, backend, builder, copy_of, data, engine, json, 
 /// In log-probability. A step of several rows may round otherwise than a step of one.
 const NEAR_TIE: f32 = 0.05;
 
+/// As a draft model, the head within the main one.
+pub const OWN_HEAD: &str = "";
+
+/// The plans of `name`, and of any draft model or head for it.
+pub fn record(name: &str, draft: Option<&str>) -> (Plan, Option<Plan>) {
+    let main = Checkpoint::open(&data(name)).unwrap();
+    let head = draft.and_then(|draft| match draft {
+        OWN_HEAD => Some(DraftHead::within(&main.config, &*main.weights).unwrap()),
+        _ => DraftHead::open(&data(draft), &main).unwrap(),
+    });
+    if let Some(head) = head {
+        let model = (Builder::default(), &main.config, &*main.weights as _);
+        let weights = head.weights.as_deref().unwrap_or(&*main.weights);
+        let [plan, head] = head.record(model, |plan| Builder::beside(plan), weights).unwrap();
+        return (plan, Some(head));
+    }
+    let plan = ternion_models::record(&main.config, &*main.weights).unwrap();
+    let draft = draft.map(|draft| Checkpoint::open(&data(draft)).unwrap());
+    let draft = draft.map(|it| ternion_models::record_on(Builder::beside(&plan), &it.config, &*it.weights).unwrap());
+    (plan, draft)
+}
+
 /// `name` with a draft model, or else with look-up.
 pub fn speculating(name: &str, draft: Option<&str>, backend: Box<dyn Backend>, limits: Limits) -> Engine {
-    let record = |builder, name| {
-        let Checkpoint { config, weights, .. } = Checkpoint::open(&data(name)).unwrap();
-        ternion_models::record_on(builder, &config, &*weights).unwrap()
-    };
-    let plan = record(Builder::default(), name);
-    let draft_model = draft.map(|draft| record(Builder::beside(&plan), draft));
+    let (plan, draft_model) = record(name, draft);
     let speculation = Speculation { prompt_lookup: draft.is_none(), draft_model, draft_tokens: Some(4) };
     let blueprint = Blueprint::speculating(plan, speculation, &*backend, limits).unwrap();
     Engine::load(backend, blueprint).unwrap()
@@ -60,26 +77,44 @@ fn assert_same(got: &[Event], expected: &[Event]) -> usize {
 
 #[test]
 fn greedy_answers_are_those_without_it_also_when_preempted_and_cached() {
-    let service = limits(Workload::Service { sequences: Some(3) }, 128, 64);
-    let backends: [fn() -> Box<dyn Backend>; 2] = [backend, || Box::new(Limited::new(|_| true))];
     let narrow = [("qwen3", None), ("mistral", Some("mistral")), ("qwen3", Some("qwen2"))];
     let wide = [("gpt2", Some("gpt2")), ("gemma3-vision", Some("gemma3-vision")), ("gemma3", Some("gemma3"))];
     for (name, draft) in narrow.into_iter().chain(wide) {
-        let expected = outcomes(&mut engine(data(name), backend(), limits(Workload::Batch(1), 128, 64)).0, requests());
-        for backend in backends {
-            let roomy = speculating(name, draft, backend(), service).memory();
-            let max_memory = Some(roomy.total() - roomy.cache / 2);
-            let engine = &mut speculating(name, draft, backend(), Limits { max_memory, ..service });
-            let got = outcomes(engine, requests());
-            let same: usize = got.iter().zip(&expected).map(|(got, expected)| assert_same(got, expected)).sum();
-            let it = engine.activity();
-            assert!(same > 100 && it.cached_tokens > 0 && it.drafted_tokens > 50, "{name}: {same} {it:?}");
-            // All of Mistral's layers have a short window, so its sequences stop growing.
-            assert!(it.preemptions > 0 || name == "mistral", "{name}: {it:?}");
-            // Only a model's own drafts are nearly all right, and random weights seldom agree.
-            assert_eq!(it.accepted_tokens > it.drafted_tokens * 3 / 4, draft == Some(name), "{it:?}");
-            assert!(it.accepted_tokens > 0, "{it:?}");
-        }
+        assert_answers_stay(name, draft);
+    }
+}
+
+#[test]
+fn recurrent_models_take_guesses_back_and_can_guess() {
+    let own = ["mamba2", "granitehybrid", "qwen3.5-vision", "lfm2"].map(|name| (name, Some(name)));
+    let others = [("nemotron-h", None), ("granitehybrid", Some("granite")), ("granite", Some("granitehybrid"))];
+    own.into_iter().chain(others).for_each(|(name, draft)| assert_answers_stay(name, draft));
+}
+
+#[test]
+fn so_it_is_with_each_kind_of_head() {
+    assert_answers_stay("heads/mtp", Some(OWN_HEAD));
+    assert_answers_stay("heads/assistant", Some("heads/assistant/head"));
+    assert_answers_stay("heads/eagle3", Some("heads/eagle3/nested"));
+}
+
+fn assert_answers_stay(name: &str, draft: Option<&str>) {
+    let service = limits(Workload::Service { sequences: Some(3) }, 128, 64);
+    let backends: [fn() -> Box<dyn Backend>; 2] = [backend, || Box::new(Limited::new(|_| true))];
+    let expected = outcomes(&mut engine(data(name), backend(), limits(Workload::Batch(1), 128, 64)).0, requests());
+    for backend in backends {
+        let roomy = speculating(name, draft, backend(), service).memory();
+        let max_memory = Some(roomy.total() - roomy.cache / 2);
+        let engine = &mut speculating(name, draft, backend(), Limits { max_memory, ..service });
+        let got = outcomes(engine, requests());
+        let same: usize = got.iter().zip(&expected).map(|(got, expected)| assert_same(got, expected)).sum();
+        let it = engine.activity();
+        assert!(same > 100 && it.cached_tokens > 0 && it.drafted_tokens > 50, "{name}: {same} {it:?}");
+        // Mistral's layers all have a short window, and Mamba's have no cache, so their sequences stop growing.
+        assert!(it.preemptions > 0 || ["mistral", "mamba2"].contains(&name), "{name}: {it:?}");
+        // Only a model's own drafts are nearly all right, and random weights seldom agree.
+        assert_eq!(it.accepted_tokens > it.drafted_tokens * 3 / 4, draft == Some(name), "{it:?}");
+        assert!(it.accepted_tokens > 0 || name == "heads/assistant", "{name}: {it:?}");
     }
 }
 
@@ -104,15 +139,6 @@ fn generate_gives_the_same_story_and_says_what_was_accepted() {
     assert!(drafted.stderr.contains("guesses accepted") && !drafted.stderr.contains(" 0 of "));
     assert!(generate(&["--draft-model", STORY]).stderr.contains("too slow beside this one"));
     assert_eq!(ternion(&["generate", "-m", STORY, "-p", FOX, "--draft-tokens", "3"], b"").status, 2);
-}
-
-#[test]
-fn a_recurrent_model_says_that_it_runs_without_and_cannot_draft_either() {
-    let [hybrid, dense] = ["granitehybrid", "granite"].map(|name| data(name).to_str().unwrap().to_owned());
-    let ran = ternion(&["generate", "-m", &hybrid, "--raw", "-p", "abab", "-n", "3", "--prompt-lookup"], b"");
-    assert!(ran.status == 0 && ran.stderr.contains("cannot use speculative decoding"), "{}", ran.stderr);
-    let refusal = builder(dense).draft_model(hybrid).load().err().unwrap();
-    assert!(refusal.to_string().contains("the draft model has recurrent layers"), "{refusal}");
 }
 
 #[test]

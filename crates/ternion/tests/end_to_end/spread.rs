@@ -8,10 +8,11 @@ use std::sync::{Arc, Mutex};
 use ternion_cpu::CpuBackend;
 use ternion_engine::{Blueprint, DeviceBudget, Engine, Event, Limits, Portion, Request, Speculation, Spill, Workload};
 use ternion_models::{Checkpoint, ModelConfig, RandomFormat, RandomWeights};
-use ternion_plan::{Backend, Builder, Error, Plan};
+use ternion_plan::{Backend, Error, Plan};
 
 use crate::architectures::tolerance;
 use crate::limited::Limited;
+use crate::speculation::{self, OWN_HEAD};
 use crate::support::{Errors, backend, data, device, json, limits, numbers, outcomes};
 
 const CONTEXT: usize = 512;
@@ -143,12 +144,16 @@ fn answers(engine: &mut Engine) -> Vec<Vec<u32>> {
 fn batches_cached_prefixes_and_drafts_give_the_tokens_of_one_device() {
     // Streaming lengthens steps of the usual size, whose working memory would outweigh a fixture's layers.
     let limits = limits(Workload::Service { sequences: Some(3) }, CONTEXT, Limits::STEP_TOKENS / 2);
-    for (name, drafts) in [("qwen3-next", false), ("gemma3", false), ("qwen2-moe", true)] {
-        let plan = record(name);
-        let expected = answers(&mut Spread::default().load(&plan, vec![cpu()], limits).0);
-        let small = Checkpoint::open(&data("qwen3")).unwrap();
-        let draft = || ternion_models::record_on(Builder::beside(&plan), &small.config, &*small.weights).unwrap();
-        let speculation = Speculation { prompt_lookup: drafts, draft_model: drafts.then(draft), draft_tokens: Some(2) };
+    let plain = [("qwen3-next", None), ("gemma3", None)];
+    let heads = [
+        ("heads/mtp-moe", Some(OWN_HEAD)),
+        ("heads/assistant", Some("heads/assistant/head")),
+        ("heads/eagle3", Some("heads/eagle3/plain")),
+    ];
+    for (name, draft) in plain.into_iter().chain([("qwen2-moe", Some("qwen3"))]).chain(heads) {
+        let expected = answers(&mut Spread::default().load(&record(name), vec![cpu()], limits).0);
+        let (plan, draft_model) = speculation::record(name, draft);
+        let speculation = Speculation { prompt_lookup: draft.is_some(), draft_model, draft_tokens: Some(2) };
         for (way, mut engine) in
             each_way(&plan, limits, &speculation, &|| Box::new(borrower(&plan))).into_iter().enumerate()
         {

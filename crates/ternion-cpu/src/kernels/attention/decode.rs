@@ -1,7 +1,8 @@
 //! Attention for single tokens, which is bound by reading the cache.
 //!
 //! What a token sees is cut into *splits*, whose number depends on its length alone. A task takes one split of one key
-//! head, with the lanes along the head, and a second pass merges the splits' partial results.
+//! head, with the lanes along the head, and a second pass merges the splits' partial results. Neighbours with the
+//! same blocks, such as the tokens of a draft, share their tasks, so that a split comes from memory once.
 
 use std::ops::Range;
 
@@ -28,6 +29,8 @@ struct Query {
     token: usize,
     first_split: usize,
     splits: usize,
+    /// How many queries, from this one on, its tasks are for. It is zero if an earlier one's are for it.
+    served: usize,
 }
 
 pub fn attend<S: Simd>(s: S, pool: &mut Pool, workspace: &mut Workspace, problem: &Problem<'_>) -> Result<()> {
@@ -44,8 +47,11 @@ pub fn attend<S: Simd>(s: S, pool: &mut Pool, workspace: &mut Workspace, problem
     let (queries, partials): (&mut [Query], &mut [Line]) = (cast_slice_mut(queries), cast_slice_mut(partials));
     let mut first_split = 0;
     for (query, token) in queries.iter_mut().zip(tokens()) {
-        *query = Query { token, first_split, splits: splits_of(token) };
+        *query = Query { token, first_split, splits: splits_of(token), served: 0 };
         first_split += query.splits;
+    }
+    for alike in queries.chunk_by_mut(|a, b| a.splits == b.splits && paging.share_blocks(a.token, b.token)) {
+        alike[0].served = alike.len();
     }
 
     // Tasks, and their partial results, are ordered by token, then key head, then split.
@@ -53,20 +59,22 @@ pub fn attend<S: Simd>(s: S, pool: &mut Pool, workspace: &mut Workspace, problem
     let attend_split = if problem.keys.is_quantized() { attend_split::<S, i8> } else { attend_split::<S, f16> };
     // Each half of the staging holds a block's padded elements, and then any multipliers.
     pool.run_with_scratch(tasks, [sums_lines * LANES, BLOCK_TOKENS * dim], |task, [q, staging]| {
-        let query = queries[queries.partition_point(|query| query.first_split * kv_heads <= task) - 1];
-        let index = task - query.first_split * kv_heads;
-        let blocks = problem.blocks(query.token);
-        let kv_head = index / query.splits;
-        let split = index % query.splits;
-        let start_of = |split| blocks.start + blocks.len() * split / query.splits;
-        let blocks = start_of(split)..start_of(split + 1);
-        // SAFETY: each task has its own partial result.
-        let partial = unsafe { parts.part(task * partial_lines, partial_lines) };
-        attend_split(s, problem, (query.token, kv_head), blocks, cast_slice_mut(q), staging, partial);
+        let first = queries.partition_point(|query| query.first_split * kv_heads <= task) - 1;
+        let index = task - queries[first].first_split * kv_heads;
+        for query in &queries[first..][..queries[first].served] {
+            let blocks = problem.blocks(query.token);
+            let kv_head = index / query.splits;
+            let split = index % query.splits;
+            let start_of = |split| blocks.start + blocks.len() * split / query.splits;
+            let blocks = start_of(split)..start_of(split + 1);
+            // SAFETY: one task makes each partial result.
+            let partial = unsafe { parts.part((query.first_split * kv_heads + index) * partial_lines, partial_lines) };
+            attend_split(s, problem, (query.token, kv_head), blocks, cast_slice_mut(q), staging, partial);
+        }
     })?;
     // In the same order, so that most partial results are merged on the core that holds them.
     pool.run(queries.len() * kv_heads, |task| {
-        let (Query { token, first_split, splits }, kv_head) = (queries[task / kv_heads], task % kv_heads);
+        let (Query { token, first_split, splits, .. }, kv_head) = (queries[task / kv_heads], task % kv_heads);
         let partials =
             &partials[(first_split * kv_heads + kv_head * splits) * partial_lines..][..splits * partial_lines];
         for member in 0..group {

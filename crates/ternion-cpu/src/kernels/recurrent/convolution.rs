@@ -22,12 +22,10 @@ pub fn convolve<S: Simd>(cx: Context<'_, S>, it: Convolution, has_silu: bool) ->
     let bias = it.bias.map(|bias| cx.frame.read::<f32>(bias)).transpose()?;
     let out = Disjoint::new(cx.frame.write(it.out)?);
     let bands = channels.div_ceil(BAND);
-    cx.pool.run_with_scratch(states.sequences() * bands, [kept * BAND], |task, [earlier]| {
-        let sequence = task / bands;
-        let start = task % bands * BAND;
+    let convolve_band = |sequence: usize, start: usize, earlier: &mut [f32]| {
         let tokens = states.tokens(sequence);
         let len = BAND.min(channels - start);
-        // SAFETY: each band of each sequence is one task, which holds one row of it at a time.
+        // SAFETY: each band of a sequence and of those that continue it is one task, which holds one row of it at a time.
         let state_row = |index: usize| unsafe { states.resume(sequence, index * channels + start, len) };
         for (index, earlier) in earlier.chunks_mut(BAND).enumerate() {
             earlier[..len].copy_from_slice(state_row(index));
@@ -60,6 +58,9 @@ pub fn convolve<S: Simd>(cx: Context<'_, S>, it: Convolution, has_silu: bool) ->
             });
         }
         (0..kept).for_each(|index| state_row(index).copy_from_slice(input(tokens.len() + index)));
+    };
+    cx.pool.run_with_scratch(states.sequences() * bands, [kept * BAND], |task, [earlier]| {
+        states.led_by(task / bands).for_each(|sequence| convolve_band(sequence, task % bands * BAND, earlier));
     })
 }
 

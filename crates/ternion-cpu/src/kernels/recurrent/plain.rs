@@ -16,8 +16,8 @@ pub fn convolve<S>(cx: Context<'_, S>, it: Convolution) -> Result<()> {
     let weights = cx.frame.read::<f32>(it.weights)?;
     let bias = it.bias.map(|bias| cx.frame.read::<f32>(bias)).transpose()?;
     let out = Disjoint::new(cx.frame.write::<f32>(it.out)?);
-    cx.pool.run_with_scratch(states.sequences(), [kept + channels], |sequence, [window]| {
-        // SAFETY: each sequence is one task.
+    let convolve_sequence = |sequence: usize, window: &mut [f32]| {
+        // SAFETY: a sequence and those that continue it are one task.
         let state = unsafe { states.resume(sequence, 0, kept) };
         for token in states.tokens(sequence) {
             window[..kept].copy_from_slice(state);
@@ -29,6 +29,9 @@ pub fn convolve<S>(cx: Context<'_, S>, it: Convolution) -> Result<()> {
                 *out = terms.sum::<f32>() + bias.map_or(0.0, |bias| bias[channel]);
             }
         }
+    };
+    cx.pool.run_with_scratch(states.sequences(), [kept + channels], |lead, [window]| {
+        states.led_by(lead).for_each(|sequence| convolve_sequence(sequence, window));
     })
 }
 
@@ -42,10 +45,8 @@ pub fn scan<S>(cx: Context<'_, S>, scan: &Scan) -> Result<()> {
     let [x, steps, step_bias, rates, of_rule] = [x?, steps?, step_bias?, rates?, of_rule?];
     let out = Disjoint::new(cx.frame.write::<f32>(scan.out)?);
     let [queries, keys, values] = scan.starts();
-    cx.pool.run_with_scratch(states.sequences() * heads, [key_dim; 2], |task, [query, key]| {
-        let sequence = task / heads;
-        let head = task % heads;
-        // SAFETY: each head of each sequence is one task.
+    let scan_head = |sequence: usize, head: usize, query: &mut [f32], key: &mut [f32]| {
+        // SAFETY: each head of a sequence and of those that continue it is one task.
         let state = unsafe { states.resume(sequence, head * value_dim * key_dim, value_dim * key_dim) };
         for token in states.tokens(sequence) {
             let x = row(x, scan.x.width, token);
@@ -78,6 +79,9 @@ pub fn scan<S>(cx: Context<'_, S>, scan: &Scan) -> Result<()> {
                 *out = dot(state, query) + skipped;
             }
         }
+    };
+    cx.pool.run_with_scratch(states.sequences() * heads, [key_dim; 2], |task, [query, key]| {
+        states.led_by(task / heads).for_each(|sequence| scan_head(sequence, task % heads, query, key));
     })
 }
 

@@ -1,5 +1,6 @@
 //! A pretend device whose next token is a hash of the sequence so far, which it keeps both in cache blocks and as a
 //! recurrent state. Penalties move that token by a sum over the history, and a mask to the next that it allows.
+//! A draft head takes that hash as its state.
 
 use std::array::from_fn;
 use std::collections::{HashMap, HashSet};
@@ -11,6 +12,7 @@ use ternion_plan::{
 use crate::executor::Results;
 use crate::pipeline::StepRunner;
 use crate::scheduler::Resources;
+use crate::speculation::DraftKind;
 use crate::step::Step;
 use crate::{Event, FinishReason, Logprobs, Model, Request};
 
@@ -97,7 +99,12 @@ pub struct Pretend {
     caches: [HashMap<u32, [u32; BLOCK_TOKENS]>; 2],
     /// Likewise, each token with the hash up to it.
     windows: [HashMap<u32, [(u32, u32); BLOCK_TOKENS]>; 2],
-    states: HashMap<u32, u32>,
+    /// Likewise.
+    states: [HashMap<u32, u32>; 2],
+    /// A head's cache, with the hash up to each token and the token after it.
+    followed: HashMap<u32, [(u32, u32); BLOCK_TOKENS]>,
+    /// The hash up to each token of the step that was begun last.
+    all_hashes: Vec<u32>,
     /// Of the output rows of the step that was begun last.
     hashes: Vec<u32>,
     sampled: Vec<u32>,
@@ -116,6 +123,10 @@ impl StepRunner for Pretend {
         self.calls.push("begin");
         check_sizes(step, self.resources.step);
         let tokens: Vec<u32> = step.tokens.iter().map(|&token| self.resolve(token)).collect();
+        if step.model == Model::Draft && self.resources.draft_kind().is_some_and(DraftKind::is_head) {
+            self.hashes = self.guess(step, &tokens);
+            return Ok(());
+        }
         let from_states = self.resources.recurrent.then(|| self.recur(step, &tokens));
         let from_cache = (self.resources.step.blocks[0] > 0).then(|| self.attend(step, &tokens));
         let from_window = self.resources.window.map(|window| self.attend_within(window, step, &tokens));
@@ -123,6 +134,7 @@ impl StepRunner for Pretend {
         let hashes = all.next().unwrap();
         assert!(all.all(|other| other == hashes));
         self.hashes = step.output_rows.iter().map(|&row| hashes[row as usize]).collect();
+        self.all_hashes = hashes;
         Ok(())
     }
 
@@ -140,6 +152,9 @@ impl StepRunner for Pretend {
         };
         if !self.hashes.is_empty() {
             self.sampled = self.hashes.iter().enumerate().map(sample).collect();
+        }
+        for (row, &next) in step.next_tokens.iter().enumerate() {
+            self.follow(step, row, (self.all_hashes[row], self.resolve(next)));
         }
         let answer =
             |row: usize, it: &Query| answer(self.hashes[row], Query { target: self.resolve(it.target), ..*it });
@@ -160,8 +175,46 @@ impl StepRunner for Pretend {
 
 impl Pretend {
     pub fn new(resources: Resources, runs_ahead: bool) -> Self {
-        let (caches, windows, states, hashes, sampled, calls) = Default::default();
-        Self { resources, runs_ahead, draft_errors: 0, caches, windows, states, hashes, sampled, calls }
+        let (caches, windows, states, followed, all_hashes, hashes, sampled, calls) = Default::default();
+        let draft_errors = 0;
+        Self {
+            resources,
+            runs_ahead,
+            draft_errors,
+            caches,
+            windows,
+            states,
+            followed,
+            all_hashes,
+            hashes,
+            sampled,
+            calls,
+        }
+    }
+
+    fn follow(&mut self, step: &Step, row: usize, entry: (u32, u32)) {
+        let position = step.positions[row] as usize;
+        let block = step.tables[step.table_starts[0][row] as usize + position / BLOCK_TOKENS];
+        self.followed.entry(block).or_default()[position % BLOCK_TOKENS] = entry;
+    }
+
+    /// A head's step. Each entry of its cache must lead to the next, except where a block was cached before another token.
+    fn guess(&mut self, step: &Step, tokens: &[u32]) -> Vec<u32> {
+        let states = Vec::from_iter(step.state_rows.iter().map(|&row| self.hashes[row as usize]));
+        let has_head = self.resources.draft_kind() == Some(DraftKind::Head);
+        for row in (0..tokens.len()).filter(|_| has_head) {
+            let (position, table) = (step.positions[row] as usize, &step.tables[step.table_starts[0][row] as usize..]);
+            assert_eq!(readers(step, 0, usize::MAX, table[position / BLOCK_TOKENS]), 1, "a shared block is written");
+            self.follow(step, row, (states[row], tokens[row]));
+            let entries = Vec::from_iter(table.iter().flat_map(|block| self.followed[block]).take(position + 1));
+            for (at, pair) in (1usize..).zip(entries.windows(2)) {
+                assert!(
+                    absorb(pair[0].0, pair[0].1) == pair[1].0 || at.is_multiple_of(BLOCK_TOKENS),
+                    "entry {at} is stale"
+                );
+            }
+        }
+        states.into_iter().zip(tokens).map(|(state, &token)| absorb(state, token)).collect()
     }
 
     fn resolve(&self, token: u32) -> u32 {
@@ -177,14 +230,18 @@ impl Pretend {
     /// The hash up to each token, from the states.
     fn recur(&mut self, step: &Step, tokens: &[u32]) -> Vec<u32> {
         let mut hashes = Vec::new();
-        for (&[first, count], &[source, destination]) in step.spans.iter().zip(&step.slots) {
-            assert_eq!(step.slots.iter().filter(|slots| slots.contains(&destination)).count(), 1, "a slot is shared");
-            let mut state = if source == NO_SLOT { 0 } else { self.states[&source] };
+        let states = &mut self.states[step.model as usize];
+        for (index, (&[first, count], &[source, destination])) in step.spans.iter().zip(&step.slots).enumerate() {
+            let is_continued = step.slots.get(index + 1).is_some_and(|&[next, _]| next == destination);
+            assert!(!is_continued || step.spans.len() == tokens.len());
+            let users = step.slots.iter().filter(|slots| slots.contains(&destination)).count();
+            assert_eq!(users, 1 + usize::from(is_continued), "a slot is shared");
+            let mut state = if source == NO_SLOT { 0 } else { states[&source] };
             for &token in &tokens[first as usize..][..count as usize] {
                 state = absorb(state, token);
                 hashes.push(state);
             }
-            self.states.insert(destination, state);
+            states.insert(destination, state);
         }
         hashes
     }

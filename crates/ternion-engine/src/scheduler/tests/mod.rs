@@ -12,7 +12,7 @@ use std::sync::Arc;
 use ternion_plan::{BLOCK_TOKENS, NO_TOKEN};
 
 use self::guide::Whimsical;
-use self::rig::{KINDS, Kind, Rig, STATELESS_KINDS, WINDOW, request, resources, text, with_window_blocks};
+use self::rig::{KINDS, Kind, Rig, WINDOW, request, resources, text, with_window_blocks};
 use super::*;
 use crate::{FinishReason, Guide, Penalties};
 

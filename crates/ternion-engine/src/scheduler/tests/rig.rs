@@ -26,8 +26,6 @@ pub enum Kind {
 
 pub const KINDS: [Kind; 6] =
     [Kind::Attention, Kind::Sliding, Kind::WindowOnly, Kind::Hybrid, Kind::Recurrent, Kind::SlidingHybrid];
-/// Those that can take a draft back.
-pub const STATELESS_KINDS: [Kind; 3] = [KINDS[0], KINDS[1], KINDS[2]];
 pub const WINDOW: usize = 40;
 
 /// A service's, with the fewest slots and output rows that it may have.
@@ -57,6 +55,7 @@ pub fn resources(kind: Kind, sequences: usize, tokens: usize, blocks: usize) -> 
         prefix_blocks: usize::MAX,
         beside_decode: tokens.div_ceil(4),
         recurrent: matches!(kind, Kind::Hybrid | Kind::Recurrent | Kind::SlidingHybrid),
+        draft_slots: 0,
         serves: true,
     }
 }

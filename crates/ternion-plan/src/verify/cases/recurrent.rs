@@ -25,13 +25,14 @@ const ALTERNATING: ScanShape = ScanShape { alternating: true, ..heads(6, 2, 32, 
 pub fn cases() -> Vec<Case> {
     let many_sequences = vec![1; PAST_GRID];
     // A step, the channels and taps of a convolution, and the heads of a scan.
-    let steps: [(Lengths<'_>, [usize; 2], ScanShape); 16] = [
+    let steps: [(Lengths<'_>, [usize; 2], ScanShape); 17] = [
         (&[], [8, 4], heads(2, 1, 16, 8)),
         (&[1], [3328, 4], heads(6, 1, 128, 64)),
         (&[1], [5, 2], heads(3, 3, 7, 5)),
         (&[1], [70, 9], heads(1, 1, 1024, 3)),
         (&[2], [130, 4], heads(4, 2, 64, 64)),
         (&[1, 3, 1, 2], [333, 4], heads(4, 2, 128, 128)),
+        (&[1; 5], [333, 4], heads(4, 2, 128, 128)),
         (&[1; 19], [64, 3], heads(2, 1, 32, 24)),
         (&[150], [576, 4], heads(4, 2, 128, 40)),
         (&[33, 1, 2, 64, 17], [301, 4], heads(6, 2, 64, 64)),
@@ -49,14 +50,14 @@ pub fn cases() -> Vec<Case> {
 pub fn quick() -> Vec<Case> {
     // Keys of 12 are left to the kernel that needs no tensor cores.
     let unaligned = scan(FUSED_SCAN, &[21, 2], heads(2, 1, 12, 8), true);
-    let steps = [&[1][..], &[21, 2]];
+    let steps = [&[1][..], &[1; 3], &[21, 2]];
     steps.iter().flat_map(|step| of_step(step, [40, 4], heads(2, 1, 32, 8))).chain([unaligned]).collect()
 }
 
-/// The fused ops of Qwen3.5 0.8B and 35B, and of Granite 4.0 H Tiny: in decode, in prefill, and in both at once.
+/// The fused ops of Qwen3.5 0.8B and 35B, and of Granite 4.0 H Tiny: in decode, in a draft, in prefill, and beside decode.
 pub fn at_model_shapes() -> Vec<Case> {
     let shapes = [(heads(16, 16, 128, 128), true), (heads(32, 16, 128, 128), true), (heads(48, 1, 128, 64), false)];
-    let steps: [Lengths<'_>; 3] = [&[1], &[300], &[1, 1, 1, 40, 7]];
+    let steps: [Lengths<'_>; 4] = [&[1], &[1; 4], &[300], &[1, 1, 1, 40, 7]];
     let of_shape = |(shape, delta): (ScanShape, bool)| {
         steps.map(|step| {
             [convolution(FUSED_CONVOLUTION, step, [shape.input_width(), 4]), scan(FUSED_SCAN, step, shape, delta)]
@@ -108,8 +109,8 @@ fn scan(op: fn(Scan) -> Op, step: Lengths<'_>, shape: ScanShape, delta: bool) ->
     d.finish(op(Scan { shape, rule, x, steps, step_bias, rates, state, out }))
 }
 
-/// Sequences take turns to go on in place, to start afresh, and twice to move from one shared slot.
-/// Every slot that is not read holds NaN.
+/// Sequences take turns to go on in place, to start afresh, and twice to move from one shared slot. Where all have one token,
+/// some continue the one before them instead. Every slot that is not read holds NaN.
 fn stateful(label: String, step: Lengths<'_>, width: usize) -> (CaseBuilder, State) {
     let shown = &step[..step.len().min(5)];
     let mut d = CaseBuilder::new(format!("{label}, {} sequences {shown:?}", step.len()), step.iter().sum());
@@ -121,8 +122,10 @@ fn stateful(label: String, step: Lengths<'_>, width: usize) -> (CaseBuilder, Sta
     let mut slots = Vec::new();
     let mut first = 0;
     for (sequence, (&tokens, &own)) in step.iter().zip(&free[1..]).enumerate() {
-        let source = [Some(own), None, Some(free[0]), Some(free[0])][sequence % 4];
-        if let Some(source) = source {
+        let mut source = [Some(own), None, Some(free[0]), Some(free[0])][sequence % 4];
+        if d.sizes.singles == step.len() && [1, 2, 4].contains(&(sequence % 7)) {
+            source = Some(free[sequence]);
+        } else if let Some(source) = source {
             store[source * width..][..width].copy_from_slice(&d.random.numbers(width, 1.0));
         }
         spans.extend([first, tokens]);

@@ -172,18 +172,18 @@ fn replace(mut d: CaseBuilder, width: usize) -> Case {
     d.finish(BasicOp::Replace { x, flags, replacements, out })
 }
 
-/// Bare, with signs, and with an order too.
+/// Bare, with signs, with an order too, and with one that widens the rows.
 fn change_basis((rows, width, block): (usize, usize, usize)) -> Vec<Case> {
     let of_form = |(form, label): (usize, &str)| {
         let mut d = CaseBuilder::new(format!("{label}width {width} in blocks of {block}"), rows);
-        let x = d.input(width, DType::F32, 3.0);
+        let x = d.input(if form > 2 { width.div_ceil(3) } else { width }, DType::F32, 3.0);
         let signs = (form > 0).then(|| d.vector(width));
-        let order = Vec::from_iter(d.random.permutation(width).into_iter().map(|col| col as f64));
+        let order = Vec::from_iter(d.random.permutation(width).into_iter().map(|col| (col % x.width) as f64));
         let order = (form > 1).then(|| d.given(Rows::One, width, DType::F32, &order));
         let out = d.output(width);
         d.finish(BasicOp::ChangeBasis { x, change: BasisChange { order, signs, block }, out })
     };
-    ["", "signed, ", "reordered, "].into_iter().enumerate().map(of_form).collect()
+    ["", "signed, ", "reordered, ", "widened, "].into_iter().enumerate().map(of_form).collect()
 }
 
 fn slice_and_join(draft: impl Fn() -> CaseBuilder, heads: usize, head_dim: usize) -> [Case; 2] {

@@ -23,6 +23,7 @@ use self::settings::Settings;
 use super::options::{LoadOptions, RequestOptions, TemplateOption, check_defaults, with};
 use super::signals::StopSignals;
 use super::{Failure, Outcome, runtime, terminal};
+use crate::load::Drafter;
 use crate::{ModelBuilder, SharedModel};
 
 #[derive(clap::Args)]
@@ -101,7 +102,7 @@ fn load(
     builder: &ModelBuilder,
     backend: Box<dyn Backend>,
     mut checkpoint: Checkpoint,
-    draft: Option<Checkpoint>,
+    draft: Option<Drafter>,
 ) -> Outcome<SharedModel> {
     builder.chat_template.iter().for_each(|source| checkpoint.text.replace_templates(source));
     let prompter = Prompter::open(&checkpoint.text, checkpoint.generation.clone())?;

@@ -13,6 +13,7 @@ use ternion_service::{Prompter, Service};
 use super::offers::{self, Offer, Source};
 use crate::cli::options::{LoadOptions, check_defaults, with};
 use crate::cli::{Failure, Outcome, terminal};
+use crate::download::{CHECKS, DRAFT_CHECKS};
 use crate::load::Share;
 use crate::load::adapters::GivenAdapter;
 use crate::load::spread::Planned;
@@ -72,21 +73,22 @@ impl Shelf {
             return Err(Failure::Usage(format!("`{name}` names both a model and an adapter")));
         }
         builder.locate_adapters()?;
-        let mut locate = |name: &str| {
-            let path = builder.locate(name, &*backend)?;
+        let mut locate = |checks, name: &str| {
+            let path = builder.locate_with(checks, name, &*backend)?;
             std::path::absolute(&path).map_err(|why| Failure::Failed(format!("{}: {why}", path.display())))
         };
         let mut offers = Vec::new();
         let count = named.len();
         for (name, given, source) in named {
-            let source = match source.map_or_else(|| locate(&given).map(Source::Files), Ok) {
+            let source = match source.map_or_else(|| locate(CHECKS, &given).map(Source::Files), Ok) {
                 Ok(source) => source,
                 Err(failure) if count == 1 => return Err(failure),
                 Err(failure) => Source::Missing(failure.into_message()),
             };
             offers.push(Offer::new(&name, &given, source));
         }
-        let draft = draft.map(|name| locate(&name)).transpose()?.map(|path| path.to_string_lossy().into());
+        let draft =
+            draft.map(|name| locate(DRAFT_CHECKS, &name)).transpose()?.map(|path| path.to_string_lossy().into());
         let budget = budget_of(&*backend, max_memory)?;
         let of_other = |(index, choice): (usize, DeviceChoice)| {
             if count == 1 {

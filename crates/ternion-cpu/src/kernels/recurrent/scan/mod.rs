@@ -36,15 +36,14 @@ pub fn scan<S: Simd>(cx: Context<'_, S>, scan: &Scan) -> Result<()> {
     let out = Disjoint::new(frame.write::<f32>(scan.out)?);
     let bands = value_dim.div_ceil(LANES);
     let band_len = LANES * key_dim.next_multiple_of(LANES);
-    pool.run_with_scratch(states.sequences() * heads * bands, [band_len], |task, [staging]| {
-        let sequence = task / bands / heads;
-        let head = task / bands % heads;
-        let first_row = task % bands * LANES;
+    let scan_band = |sequence: usize, band: usize, staging: &mut [f32]| {
+        let head = band / bands;
+        let first_row = band % bands * LANES;
         let column = head * value_dim + first_row;
         let rows = LANES.min(value_dim - first_row);
         let tokens = states.tokens(sequence);
         let key_head = scan.shape.key_head(head);
-        // SAFETY: each band of each sequence is one task.
+        // SAFETY: each band of a sequence and of those that continue it is one task.
         let state = unsafe { states.resume(sequence, column * key_dim, rows * key_dim) };
         with_whole_vectors(state, key_dim, staging, |band| {
             vectorized!(s, {
@@ -64,6 +63,9 @@ pub fn scan<S: Simd>(cx: Context<'_, S>, scan: &Scan) -> Result<()> {
                 }
             });
         });
+    };
+    pool.run_with_scratch(states.sequences() * heads * bands, [band_len], |task, [staging]| {
+        states.led_by(task / bands / heads).for_each(|sequence| scan_band(sequence, task % (heads * bands), staging));
     })
 }
 

@@ -1,0 +1,136 @@
+//! What guesses a model's tokens: a draft model that was named, or the model's own draft head if there is room for it.
+
+use ternion_engine::{Limits, Speculation};
+use ternion_formats::Weights;
+use ternion_formats::adapter::Adapted;
+use ternion_models::{Checkpoint, DraftHead, ModelConfig};
+use ternion_plan::{Backend, Builder, Plan, WeightSource};
+use ternion_service::Prompter;
+
+use super::spread::Planned;
+use super::vocabulary::{check_shared, open_prompter};
+use super::{adapters, progress};
+use crate::download::DRAFT_CHECKS;
+use crate::{Error, ModelBuilder, Result};
+
+pub(crate) enum Drafter {
+    Model(Box<Checkpoint>),
+    /// A head that was named.
+    Head(DraftHead),
+    /// One that came with the model.
+    OwnHead(DraftHead),
+}
+
+impl Drafter {
+    /// See [`Weights::outline`].
+    #[cfg(feature = "cli")]
+    pub fn outline(&mut self) {
+        match self {
+            Self::Model(checkpoint) => checkpoint.weights.outline(),
+            Self::Head(head) | Self::OwnHead(head) => head.weights.iter_mut().for_each(|weights| weights.outline()),
+        }
+    }
+}
+
+impl ModelBuilder {
+    /// `prompter` is that of `main`, if it has been opened.
+    pub(super) fn open_drafter(
+        &mut self,
+        main: &Checkpoint,
+        prompter: Option<&Prompter>,
+        backend: &dyn Backend,
+    ) -> Result<Option<Drafter>> {
+        let Some(name) = self.draft_model.clone() else {
+            return Ok(self.draft_head.then(|| own_head(main)).flatten().map(Drafter::OwnHead));
+        };
+        let path = self.locate_with(DRAFT_CHECKS, &name, backend)?;
+        if let Some(head) = DraftHead::open(&path, main).map_err(Error::model)? {
+            return Ok(Some(Drafter::Head(head)));
+        }
+        let draft = Checkpoint::open(&path).map_err(Error::model)?;
+        match prompter {
+            Some(prompter) => check_shared(main, prompter.tokenizer(), &draft),
+            None => check_shared(main, open_prompter(main)?.tokenizer(), &draft),
+        }?;
+        Ok(Some(Drafter::Model(draft.into())))
+    }
+
+    /// `plan` is that of the `model` alone.
+    pub(super) fn plan_with_drafter(
+        &self,
+        mut plan: Plan,
+        model: (&ModelConfig, &dyn Weights),
+        drafter: Option<&Drafter>,
+        backend: &dyn Backend,
+        limits: Limits,
+    ) -> Result<Planned> {
+        let spread = |plan, draft_model| {
+            let Self { prompt_lookup, draft_tokens, .. } = *self;
+            self.spread(plan, Speculation { prompt_lookup, draft_model, draft_tokens }, backend, limits)
+        };
+        let with_head = |head| self.record_with_head(model, head).and_then(|[plan, head]| spread(plan, Some(head)));
+        self.follow_progress(&mut plan);
+        match drafter {
+            None if self.draft_tokens.is_some() && !self.prompt_lookup && self.share.is_none() => Err(Error::misuse(
+                "--draft-tokens needs --prompt-lookup, --draft-model, or a model that has a draft head",
+            )),
+            None => spread(plan, None),
+            Some(Drafter::Model(draft)) => {
+                let builder = self.plan_builder(Builder::beside(&plan));
+                let record = |weights: &dyn WeightSource| ternion_models::record_on(builder, &draft.config, weights);
+                let draft = self.record(&draft.config, &*draft.weights, &[], record)?;
+                spread(plan, Some(draft))
+            }
+            Some(Drafter::Head(head)) => with_head(head),
+            Some(Drafter::OwnHead(head)) if self.draft_tokens.is_some() && !self.prompt_lookup => with_head(head),
+            Some(Drafter::OwnHead(head)) => match with_head(head) {
+                Ok(planned) if planned.blueprint.warning.is_none() && !planned.is_spread() => Ok(planned),
+                with_head => Ok(unless_it_costs(with_head, spread(plan, None)?)),
+            },
+        }
+    }
+
+    fn record_with_head(&self, (config, weights): (&ModelConfig, &dyn Weights), head: &DraftHead) -> Result<[Plan; 2]> {
+        let own = head.weights.as_deref().unwrap_or(weights);
+        let quantizers = [self.quantizer(weights, config.tied_head), self.quantizer(own, head.tied_head)];
+        let base: &dyn WeightSource = if let Some(quantizer) = &quantizers[0] { quantizer } else { weights };
+        let of_head: &dyn WeightSource = if let Some(quantizer) = &quantizers[1] { quantizer } else { own };
+        let adapted = Adapted::new(base, adapters::open(&self.adapters, config, weights)?);
+        let beside = |plan: &mut Plan| {
+            self.follow_progress(plan);
+            self.plan_builder(Builder::beside(plan))
+        };
+        let plans = head.record((self.plan_builder(Builder::default()), config, &adapted), beside, of_head);
+        let plans = plans.map_err(Error::plan)?;
+        head.weights.iter().try_for_each(|weights| weights.check_unused()).map_err(Error::model)?;
+        Ok(plans)
+    }
+
+    fn follow_progress(&self, plan: &mut Plan) {
+        self.on_load.iter().for_each(|listener| progress::follow(&mut plan.graph, listener.clone()));
+    }
+}
+
+/// The one within the checkpoint, or else the one that was published beside its GGUF file.
+fn own_head(main: &Checkpoint) -> Option<DraftHead> {
+    DraftHead::within(&main.config, &*main.weights).or_else(|| {
+        let path = ternion_hub::find_draft_head(&main.path).filter(|_| main.path.is_file())?;
+        DraftHead::open(&path, main).inspect_err(|why| tracing::warn!("the draft head is left out: {why}")).ok()?
+    })
+}
+
+/// A model's own head must cost it neither context nor its place on one device.
+fn unless_it_costs(with_head: Result<Planned>, without: Planned) -> Planned {
+    match with_head {
+        Ok(it) if it.is_spread() && !without.is_spread() => {
+            tracing::warn!("the draft head is left out, since the model fits on one device only without it");
+        }
+        Ok(it) if it.blueprint.context < without.blueprint.context => {
+            let context = it.blueprint.context;
+            tracing::warn!("the draft head is left out; a context size of {context} would leave room for it");
+        }
+        Ok(it) => return it,
+        Err(why) => tracing::warn!("the draft head is left out, since with it {why}"),
+    }
+    without
+}
