@@ -24,6 +24,7 @@ from fixtures import (
     heads,
     integers,
     maple,
+    microscaled,
     mxfp4,
     quantized,
     rotated,
@@ -36,6 +37,7 @@ if __name__ == "__main__":
     writers = sharded.WRITERS | architectures.WRITERS | converted.WRITERS | quantized.WRITERS | ternary.WRITERS
     writers |= gguf_blocks.WRITERS | gguf_models.WRITERS | mxfp4.WRITERS | fp8.WRITERS | encoders.WRITERS
     writers |= integers.WRITERS | rotated.WRITERS | adapters.WRITERS | maple.WRITERS | heads.WRITERS
+    writers |= microscaled.WRITERS
     for name in names or writers:
         print(name, flush=True)
         writers[name](data / name)

@@ -13,6 +13,7 @@ pub fn write_stream(codes: &[u8], bits: usize, out: &mut [u8]) {
         }
     }
     match bits {
+        1 => write::<1>(codes, out),
         2 => write::<2>(codes, out),
         3 => write::<3>(codes, out),
         4 => write::<4>(codes, out),

@@ -5,14 +5,14 @@
 //! q * P / 8, at shift q * P % 8, so one shift and mask gives four columns as bytes. A ternary row is one such plane.
 //!
 //! An affine row is its codes, and then its [scalings](scaling). The codes of every 32 columns, a unit, are split into a
-//! low plane of 2, 4 or 8 bits and a high plane with the rest. Every four units have their low planes together, and
-//! then their high ones.
+//! low plane of 1, 2, 4 or 8 bits and a high plane with the rest. Every four units have their low planes together, and
+//! then their high ones. A lattice's words lie in the same places, as they are.
 //!
 //! An FP8 row is its codes, and then its scales.
 
 use std::ops::Range;
 
-use ternion_plan::{Affine, Fp8, Layout, Matrix, Result, Weight};
+use ternion_plan::{Affine, Form, Fp8, Lattice, Layout, Matrix, Result, Weight};
 
 use crate::in_parallel;
 
@@ -43,9 +43,12 @@ pub fn row_bytes(layout: Layout, cols: usize) -> usize {
     }
 }
 
-/// The columns that share a scaling, and its bytes: a scale, a bias and any factors. A nested block repeats its
+/// The columns that share a scaling, and its bytes: a record, or a scale, a bias and any factors. A nested block repeats its
 /// scale and bias beside every word of factors, so that a kernel needs one load.
 pub fn scaling(affine: Affine) -> (usize, usize) {
+    if let Some(words) = affine.record_words() {
+        return (affine.span(), 4 * words);
+    }
     affine.factors().map_or((affine.group, 2 * affine.scales.size()), |_| (64, 8))
 }
 
@@ -114,12 +117,17 @@ fn pack_affine(affine: Affine, cols: usize, source: &[u8], packed: &mut [u8]) {
     let [codes, scales, biases, factors] = affine.split_row(source, cols);
     let (planes, scalings) = packed.split_at_mut(code_bytes(affine, cols));
     match affine.bits {
+        _ if matches!(affine.form, Form::Lattice(_)) => place_words(codes, affine.bits, planes),
+        1 => pack_planes::<1, 1>(codes, planes),
         2 => pack_planes::<2, 2>(codes, planes),
         3 => pack_planes::<3, 2>(codes, planes),
         4 => pack_planes::<4, 4>(codes, planes),
         5 => pack_planes::<5, 4>(codes, planes),
         6 => pack_planes::<6, 4>(codes, planes),
         _ => pack_planes::<8, 8>(codes, planes),
+    }
+    if affine.record_words().is_some() {
+        return scalings[..factors.len()].copy_from_slice(factors);
     }
     let (size, (scaling_cols, scaling_bytes)) = (affine.scales.size(), scaling(affine));
     for (index, scaling) in scalings.chunks_mut(scaling_bytes).take(cols / scaling_cols).enumerate() {
@@ -128,6 +136,25 @@ fn pack_affine(affine: Affine, cols: usize, source: &[u8], packed: &mut [u8]) {
         floats[size..].copy_from_slice(&biases[stored..][..size]);
         rest.copy_from_slice(&factors[index * rest.len()..][..rest.len()]);
     }
+}
+
+/// Where a unit's `word` lies among those of a row.
+pub(crate) fn word_place(bits: usize, unit: usize, word: usize) -> usize {
+    let low = 1 << bits.ilog2();
+    unit / 4 * 4 * bits + if word < low { unit % 4 * low + word } else { 3 * low + unit % 4 * (bits - low) + word }
+}
+
+fn place_words(words: &[u8], bits: usize, planes: &mut [u8]) {
+    for (unit, words) in words.as_chunks::<4>().0.chunks(bits).enumerate() {
+        words.iter().enumerate().for_each(|(at, &word)| planes.as_chunks_mut().0[word_place(bits, unit, at)] = word);
+    }
+}
+
+/// A lattice's points as the kernels look them up: a word for every four coordinates, each a byte that is 128 more than its value
+/// with a plus.
+pub fn lattice_words(lattice: Lattice) -> Vec<u32> {
+    let byte = |rank: u8| lattice.values()[usize::from(rank)] as u8 ^ 0x80;
+    lattice.ranks().as_chunks().0.iter().map(|quad| u32::from_le_bytes(quad.map(byte))).collect()
 }
 
 /// Splits a stream of codes of `BITS` bits into planes, of which the low one has `LOW`.

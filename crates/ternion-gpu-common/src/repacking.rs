@@ -7,7 +7,7 @@
 use ternion_plan::{Affine, DType, Error, Layout, Lent, Loan, Result, Weight};
 
 use crate::in_parallel;
-use crate::packing::{SLAB_BYTES, code_bytes, padded, row_bytes, scaling};
+use crate::packing::{SLAB_BYTES, code_bytes, padded, row_bytes, scaling, word_place};
 
 /// The rows in a panel.
 pub const PANEL_ROWS: usize = 16;
@@ -52,22 +52,23 @@ fn floats(dtype: DType, cols: usize, line: usize) -> Vec<u32> {
 /// Returns the lines in a panel.
 fn place_affine(affine: Affine, cols: usize, places: &mut [u32]) -> usize {
     let Affine { bits, scales, .. } = affine;
-    let low = 1 << bits.ilog2();
     let units = affine.span() / 32;
     let float_lines = scales.size() / 2;
-    let header_lines = float_lines + affine.factors().map_or(0, |_| 4);
+    let header_lines = affine.record_words().unwrap_or(float_lines + affine.factors().map_or(0, |_| 4));
     let span_lines = header_lines + units * bits;
 
     let (codes, scalings) = places.split_at_mut(code_bytes(affine, cols) / 2);
     for (unit, plane) in (0..cols / 32).flat_map(|unit| (0..bits).map(move |plane| (unit, plane))) {
-        let within = if plane < low { unit % 4 * low + plane } else { 3 * low + unit % 4 * (bits - low) + plane };
         let line = unit / units * span_lines + header_lines + unit % units * bits + plane;
-        codes.as_chunks_mut().0[unit / 4 * 4 * bits + within] = word(line);
+        codes.as_chunks_mut().0[word_place(bits, unit, plane)] = word(line);
     }
     let (scaling_cols, scaling_bytes) = scaling(affine);
     for (index, scaling) in scalings.chunks_mut(scaling_bytes / 2).take(cols / scaling_cols).enumerate() {
         let header = index * scaling_cols / affine.span() * span_lines;
-        let halves = floats(scales, 2, header).into_iter().chain(word(header + float_lines + index % 4));
+        let halves = match affine.record_words() {
+            Some(words) => floats(DType::U32, words, header),
+            None => [floats(scales, 2, header), word(header + float_lines + index % 4).into()].concat(),
+        };
         scaling.iter_mut().zip(halves).for_each(|(place, half)| *place = half);
     }
     cols / affine.span() * span_lines

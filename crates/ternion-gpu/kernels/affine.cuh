@@ -1,21 +1,20 @@
-// Affine weights, `scale * code + bias`. Defines: CODE_BITS, SCALE, SCALING_COLS, FACTORS, CODE_BYTES, those of a row's
-// codes, and TABLE, the four words of what the codes count for, or zeros.
+// Affine weights, `scale * code + bias`. Defines: CODE_BITS, SCALE, SCALING_COLS, SCALING_WORDS, FACTORS, UNIT_GROUPS, CODE_BYTES,
+// those of a row's codes, and TABLE, the four words of what the codes count for, or zeros. With LATTICE, `lattice.cuh` comes first.
 //
 // A row is its codes, and then a `Scaling` for every SCALING_COLS columns. A unit is 32 columns, and so has one.
 // `packing.rs` gives the order of its codes.
 
 constexpr u32 UNIT_COLS = 32;
-constexpr u32 LOW_BITS = CODE_BITS == 8 ? 8 : CODE_BITS >= 4 ? 4 : 2, HIGH_BITS = CODE_BITS - LOW_BITS;
+constexpr u32 LOW_BITS = CODE_BITS == 8 ? 8 : CODE_BITS >= 4 ? 4 : CODE_BITS >= 2 ? 2 : 1, HIGH_BITS = CODE_BITS - LOW_BITS;
 constexpr u32 LEVELS[4] = {TABLE};
 constexpr bool TABLED = LEVELS[0] != 0;
-constexpr u32 LARGEST_CODE = TABLED ? 255 : (1 << CODE_BITS) - 1;
+constexpr u32 LARGEST_CODE = TABLED || LATTICE ? 255 : (1 << CODE_BITS) - 1;
+// A code that stands for about zero. In a symmetric format, it is exactly that.
+constexpr u32 MIDDLE = LATTICE ? 128 : TABLED ? LEVELS[2] & 255 : 1 << (CODE_BITS - 1);
 // What the weights have been multiplied by, once they are f16.
 constexpr float WIDENED_GAIN = F16_GAIN;
 
-enum Factors { NoFactors, Bytes, Signed, Nibbles };
-// The groups in a unit.
-constexpr u32 UNIT_GROUPS = FACTORS == Signed || FACTORS == Nibbles ? 2 : 1;
-constexpr u32 SCALING_WORDS = sizeof(SCALE) / 2 + (FACTORS != NoFactors);
+enum Factors { NoFactors, Bytes, Signed, Nibbles, Floats };
 
 template <class T> DEVICE float float_in(const u32* words, u32 i) {
     if constexpr (sizeof(T) == 4) return __uint_as_float(words[i]);
@@ -24,14 +23,27 @@ template <class T> DEVICE float float_in(const u32* words, u32 i) {
 
 struct Terms { float scale, bias; };
 
-// A scale and a bias. In a nested format they are the block's, and the factors of two units follow.
-struct alignas(4 * SCALING_WORDS) Scaling {
+// A record, or a scale and a bias. In a nested format those are the block's, and the factors of two units follow.
+struct alignas(SCALING_WORDS == 3 ? 4 : 4 * SCALING_WORDS) Scaling {
     u32 words[SCALING_WORDS];
+
+    // See `lattice.rs`. Other formats have none.
+    __device__ u32 extras(u32 unit) const {
+        u32 bits = words[0] >> (16 + unit % 4 * 4) & 15;
+        UNROLL for (u32 i = 1; i < SCALING_WORDS; i++) bits |= (words[i] >> unit % 4 * 8 & 255) << (8 * i - 4);
+        return LATTICE ? bits : 0;
+    }
 
     // Those of one of a unit's groups.
     __device__ Terms terms(u32 unit, u32 group) const {
+        auto symmetric = [](float scale) { return Terms{scale, scale * -(float)MIDDLE}; };
         float scale = float_in<SCALE>(words, 0), bias = float_in<SCALE>(words, 1);
         u32 factors = words[SCALING_WORDS - 1] >> (unit % 2 * 16 + group * 8);
+#if LATTICE
+        return symmetric(scale * lattice_factor(extras(unit), group));
+#endif
+        // In the places of an f16's bits, an E4M3 number is 256 times too small.
+        if constexpr (FACTORS == Floats) return symmetric(scale * (256.0f * to_float(f16{(u16)((factors & 255) << 7)})));
         if constexpr (FACTORS == Bytes) return {scale * (factors & 255), bias * (factors >> 8 & 255)};
         if constexpr (FACTORS == Signed) return {scale * (i8)factors, bias * (i8)factors};
         if constexpr (FACTORS == Nibbles) return {scale * (factors & 15), bias * (factors >> 4 & 15)};
@@ -58,7 +70,10 @@ DEVICE u32 look_up(u32 codes) {
 }
 
 // What the codes of a unit's columns from `8 * octet` on count for, as eight bytes.
-DEVICE uint2 octet_of(const u32* low, const u32* high, u32 octet) {
+DEVICE uint2 octet_of(const u32* low, const u32* high, u32 extras, u32 octet) {
+#if LATTICE
+    return lattice_octet(low, high, extras, octet);
+#endif
     uint2 codes = octet_of_plane<LOW_BITS>(low, octet);
     if constexpr (HIGH_BITS > 0) {
         uint2 upper = octet_of_plane<HIGH_BITS>(high, octet);
@@ -74,8 +89,9 @@ struct CodedOctet {
     u32 first_col;
 
     __device__ void load(const char* row, u32 col) {
-        codes = octet_of(low_plane(row, col / UNIT_COLS), high_plane(row, col / UNIT_COLS), col / 8 % 4);
+        u32 unit = col / UNIT_COLS;
         scaling = scalings_of(row)[col / SCALING_COLS];
+        codes = octet_of(low_plane(row, unit), high_plane(row, unit), scaling.extras(unit), col / 8 % 4);
         first_col = col;
     }
 

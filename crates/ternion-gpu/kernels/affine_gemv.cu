@@ -46,7 +46,7 @@ DEVICE float fix_input(FixedInput& fixed, const INPUT* x, const float* norm, con
 }
 
 template <u32 WORDS> DEVICE void load_words(u32* to, const void* from) {
-    if constexpr (WORDS == 1) to[0] = load_weights((const u32*)from);
+    if constexpr (WORDS % 2 == 1) UNROLL for (u32 i = 0; i < WORDS; i++) to[i] = load_weights((const u32*)from + i);
     if constexpr (WORDS == 2) {
         uint2 words = load_weights((const uint2*)from);
         to[0] = words.x, to[1] = words.y;
@@ -72,7 +72,7 @@ struct Unit {
         UNROLL for (u32 group = 0; group < UNIT_GROUPS; group++) {
             int high = 0, low = 0;
             UNROLL for (u32 i = 4 / UNIT_GROUPS * group; i < 4 / UNIT_GROUPS * (group + 1); i++) {
-                uint2 codes = octet_of(planes, planes + LOW_BITS, i);
+                uint2 codes = octet_of(planes, planes + LOW_BITS, scaling.extras(unit), i);
                 high = dot4<LARGEST_CODE>(codes.y, octets[i].y, dot4<LARGEST_CODE>(codes.x, octets[i].x, high));
                 low = dot4<LARGEST_CODE>(codes.y, octets[i].w, dot4<LARGEST_CODE>(codes.x, octets[i].z, low));
             }

@@ -75,6 +75,8 @@ struct Copiers {
 
     __device__ void copy_weights(Shared stage, u32 step, bool wanted) const {
         codes.copy(stage, step * SLOT_BYTES, wanted);
+        // A second chunk that the step does not reach into may lie beyond the matrix.
+        if (SCALINGS_STRADDLE && threadIdx.x % 2 == 1) wanted &= step * STEP_SCALING_BYTES % 16 + STEP_SCALING_BYTES > 16;
         if (SLOT_SCALING_BYTES > 0) scalings.copy(stage, step * STEP_SCALING_BYTES / 16 * 16, wanted);
     }
 };

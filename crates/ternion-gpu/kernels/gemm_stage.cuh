@@ -40,7 +40,10 @@ typedef Total Sums[ROW_FRAGMENTS][TOKEN_FRAGMENTS][4];
 // a step may use only a piece.
 typedef Swizzled<TILE_TOKENS, TOKEN_CHUNKS> TokenPanels;
 constexpr u32 SLOT_BYTES = DEPTH * SPAN_BYTES, STEP_SCALING_BYTES = DEPTH * SPAN_SCALING_BYTES;
-constexpr u32 SLOT_SCALING_BYTES = div_ceil(STEP_SCALING_BYTES, 16) * 16;
+// Records of three words may run on into one more chunk.
+constexpr bool SCALINGS_STRADDLE = SPAN_SCALING_BYTES == 12;
+constexpr u32 SLOT_SCALING_BYTES = SCALINGS_STRADDLE ? 32 : div_ceil(STEP_SCALING_BYTES, 16) * 16;
+static_assert(!SCALINGS_STRADDLE || DEPTH <= 2);
 constexpr u32 WEIGHTS_AT = TokenPanels::BYTES, SCALINGS_AT = WEIGHTS_AT + SLOTS * SLOT_BYTES;
 constexpr u32 USED_BYTES = SCALINGS_AT + SLOTS * SLOT_SCALING_BYTES, STAGE_BYTES = div_ceil(USED_BYTES, 1024) * 1024;
 

@@ -25,13 +25,11 @@ struct CodedQuarter {
     // As bytes.
     __device__ uint2 octet(u32 index) const {
         if constexpr (IN_NIBBLES) return {words[index] & 0x0f0f0f0f, words[index] & 0xf0f0f0f0};
-        else return octet_of(words, words + LOW_BITS, index);
+        else return octet_of(words, words + LOW_BITS, scaling.extras(threadIdx.x), index);
     }
 };
 
-// Codes count from their middle. From zero, the scale's term and the bias would cancel, and their roundings would not.
-constexpr u32 MIDDLE = TABLED ? LEVELS[2] & 255 : 1 << (CODE_BITS - 1);
-
+// Codes count from their MIDDLE. From zero, the scale's term and the bias would cancel, and their roundings would not.
 struct Quarter {
     CodedQuarter coded;
     // Each twice over, as f16.

@@ -1,5 +1,5 @@
 // How a block of `ring_gemv.cu` narrows its tokens, and how shared memory holds them. A warp takes spans of one token, and a
-// lane a quad of each. Defines: NARROW; BY_UNITS, which `ring_sums.cuh` explains.
+// lane a quad of each. Defines: NARROW; BY_UNITS and IN_PAIRS, which `ring_sums.cuh` explains.
 //
 // For ternary weights a token is int8, with one step. Otherwise it is 16 bits with a step for each span, so that no warp
 // waits for another. The norm's root is applied last.
@@ -16,7 +16,8 @@ constexpr u32 READERS = WARPS / TOKENS, TURNS = div_ceil(INPUT_SPANS, READERS), 
 #if BY_UNITS
 // What the products of a group's codes are multiplied by, and what its bias is.
 struct alignas(8) GroupTerms { float step, sum; };
-struct SpanTerms { GroupTerms groups[TOKENS][4 * UNIT_GROUPS]; };
+constexpr u32 SPAN_GROUPS = IN_PAIRS ? 2 : 4 * UNIT_GROUPS;
+struct SpanTerms { GroupTerms groups[TOKENS][SPAN_GROUPS]; };
 #else
 struct alignas(8) SpanTerms { float steps[greatest_of(COLUMNS, 2)]; };
 #endif
@@ -68,7 +69,7 @@ DEVICE float largest_of_span(Quad x) {
 // A span has the first quads of its octets and then the second ones. In each, a unit has its high bytes and then its low ones.
 // `share` multiplies the span's sums. A NaN goes on through its group's sum.
 DEVICE void narrow_span(Inputs& inputs, u32 token, u32 span, Quad x, float share, bool exists) {
-    constexpr u32 LANES = 8 / UNIT_GROUPS;
+    constexpr u32 LANES = WARP / SPAN_GROUPS;
     constexpr float CODE_GAIN = CodedQuarter::IN_NIBBLES ? 16.0f : 1.0f;
     u32 lane = threadIdx.x % WARP;
     float largest = largest_of_span(x), sum = warp_reduce<LANES>((x.at[0] + x.at[1]) + (x.at[2] + x.at[3]), Sum());

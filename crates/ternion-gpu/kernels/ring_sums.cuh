@@ -34,10 +34,14 @@ static_assert(sizeof(TileSums) <= SUMS_BYTES);
 // For a few tokens, scaling each weight would take longer than reading it. So codes are multiplied as bytes, and a token takes
 // all the columns: 2t has its high bytes in unit t and zeros elsewhere, and 2t + 1 its low ones. Lane 4g + t then gets the
 // sums of its own unit, and scales those.
+//
+// Where two units share their scale, they can share those columns, and tokens go IN_PAIRS. Lane 4g + t then gets the sums of both,
+// for token t % 2 of the pair.
 struct WarpSums {
+    static constexpr u32 TOGETHER = 1 + IN_PAIRS, PASSES = TOKENS / TOGETHER;
     // Fewer would have had a smaller tile.
     static constexpr u32 LEAST_TOKENS = ROUTING == Unrouted ? TOKENS / 2 + 1 : 1;
-    float sums[TOKENS][2] = {};
+    float sums[PASSES][2] = {};
     // Only the lanes that have a part of that diagonal ever load these.
     uint4 quads[2] = {};
 
@@ -52,21 +56,22 @@ struct WarpSums {
             codes[i][0] = {a.x, b.x, c.x, d.x}, codes[i][1] = {a.y, b.y, c.y, d.y};
             UNROLL for (u32 group = 0; group < UNIT_GROUPS; group++) terms[i][group] = weights.rows[i].terms(group);
         }
-        UNROLL for (u32 token = 0; token < TOKENS; token++) {
+        UNROLL for (u32 pass = 0; pass < PASSES; pass++) {
+            u32 token = pass * TOGETHER;
             if (token >= LEAST_TOKENS && token >= tokens) break;
-            Shared bytes = place_of(inputs.columns[token]) + input_span * SPAN_INPUT_BYTES + 16 * g;
-            UNROLL for (u32 quad = 0; quad < 2; quad++) load_shared_if(quads[quad], bytes + 128 * quad, g / 2 == t);
+            Shared bytes = place_of(inputs.columns[token + g / 2 % TOGETHER]) + input_span * SPAN_INPUT_BYTES + 16 * (IN_PAIRS ? 2 * t + g % 2 : g);
+            UNROLL for (u32 quad = 0; quad < 2; quad++) load_shared_if(quads[quad], bytes + 128 * quad, g / 2 / TOGETHER == t / TOGETHER);
             UNROLL for (u32 group = 0; group < UNIT_GROUPS; group++) {
                 int first[4] = {}, second[4] = {};
                 UNROLL for (u32 i = group; i < 2 / UNIT_GROUPS + group; i++) {
                     mma<i8>(first, codes[i][0], i ? quads[0].z : quads[0].x, i ? quads[0].w : quads[0].y);
                     mma<i8>(CodedQuarter::IN_NIBBLES ? second : first, codes[i][1], i ? quads[1].z : quads[1].x, i ? quads[1].w : quads[1].y);
                 }
-                GroupTerms of_token = inputs.terms[input_span].groups[token][UNIT_GROUPS * t + group];
+                GroupTerms of_token = inputs.terms[input_span].groups[token + t % TOGETHER][UNIT_GROUPS * t / TOGETHER + group];
                 UNROLL for (u32 half = 0; half < 2; half++) {
                     int product = 256 * first[2 * half] + first[2 * half + 1];
                     if (CodedQuarter::IN_NIBBLES) product = 16 * product + 256 * second[2 * half] + second[2 * half + 1];
-                    sums[token][half] = sums[token][half] + terms[half][group].scale * (product * of_token.step) + terms[half][group].bias * of_token.sum;
+                    sums[pass][half] = sums[pass][half] + terms[half][group].scale * (product * of_token.step) + terms[half][group].bias * of_token.sum;
                 }
             }
         }
@@ -75,12 +80,13 @@ struct WarpSums {
     // Leaves the warp with sums of zero.
     __device__ void move_to(TileSums& tile, u32 tokens) {
         u32 half = threadIdx.x / 2 % 2;
-        UNROLL for (u32 token = 0; token < TOKENS; token++) {
+        UNROLL for (u32 pass = 0; pass < PASSES; pass++) {
+            u32 token = pass * TOGETHER;
             if (token >= LEAST_TOKENS && token >= tokens) break;
-            float sum = (half ? sums[token][1] : sums[token][0]) + from_lane_xor(half ? sums[token][0] : sums[token][1], 2);
-            sum += from_lane_xor(sum, 1);
-            if (threadIdx.x % 2 == 0) tile.of[token][8 * half + lane_slot()][threadIdx.x / WARP] = sum;
-            sums[token][0] = sums[token][1] = 0.0f;
+            float sum = (half ? sums[pass][1] : sums[pass][0]) + from_lane_xor(half ? sums[pass][0] : sums[pass][1], 2);
+            if (!IN_PAIRS) sum += from_lane_xor(sum, 1);
+            if (IN_PAIRS || threadIdx.x % 2 == 0) tile.of[token + threadIdx.x % TOGETHER][8 * half + lane_slot()][threadIdx.x / WARP] = sum;
+            sums[pass][0] = sums[pass][1] = 0.0f;
         }
     }
 };

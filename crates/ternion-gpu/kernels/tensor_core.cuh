@@ -66,6 +66,7 @@ DEVICE void sync_pair_of_warps() { asm volatile("bar.sync %0, 64;" :: "r"(1 + th
 template <u32 WORDS> DEVICE void load_shared(u32* to, Shared from) {
     if constexpr (WORDS == 1) asm volatile("ld.shared.u32 %0, [%1];" : "=r"(to[0]) : "r"(from) : "memory");
     if constexpr (WORDS == 2) asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "r"(from) : "memory");
+    if constexpr (WORDS == 3) UNROLL for (u32 i = 0; i < 3; i++) load_shared<1>(to + i, from + 4 * i);
     if constexpr (WORDS >= 4) {
         asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(from) : "memory");
         load_shared<WORDS - 4>(to + 4, from + 16);

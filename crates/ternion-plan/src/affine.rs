@@ -1,10 +1,11 @@
 //! The formats of grouped codes, onto which every quantized weight but a ternary one maps.
 //!
-//! A row is its codes, as one little-endian stream of bits, then its scales, its biases, and any factors.
+//! A row is its codes, as one little-endian stream of bits, then its scales, its biases, and any factors. The formats that are
+//! *symmetric* about zero have no biases, and in place of those three a *record* of a few words for each span.
 
 use std::fmt;
 
-use crate::DType;
+use crate::{DType, Fp8, Lattice};
 
 /// A format in which a weight is `scale * code + bias`, with a scale and a bias for each group of columns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +29,10 @@ pub enum Form {
     Tabled(Table),
     /// A scale and a bias are stored for every [`Affine::BLOCK`] columns, and each group multiplies them by its factors.
     Nested(Factors),
+    /// The codes are those of [`Table::Fp4`]. A record is an f32 scale, and then four E4M3 factors that are neither negative nor NaN.
+    Nvfp4,
+    /// Several columns share a code.
+    Lattice(Lattice),
 }
 
 /// What the 16 codes of four bits stand for. Entries are raised by that of zero, which the bias takes off again.
@@ -91,13 +96,15 @@ impl Factors {
 
 impl Affine {
     /// The widths that a code may have.
-    pub const BITS: [usize; 6] = [2, 3, 4, 5, 6, 8];
+    pub const BITS: [usize; 7] = [1, 2, 3, 4, 5, 6, 8];
     /// The sizes that a plain group may have.
     pub const GROUPS: [usize; 3] = [32, 64, 128];
     /// The columns under one stored scale of a nested format.
     pub const BLOCK: usize = 256;
+    /// NVIDIA's four-bit floats.
+    pub const NVFP4: Self = Self { bits: 4, group: 16, scales: DType::F32, form: Form::Nvfp4 };
     /// All the formats that are not plain.
-    pub const SPECIAL: [Self; 7] = [
+    pub const SPECIAL: [Self; 15] = [
         Self::nested(2),
         Self::nested(3),
         Self::nested(4),
@@ -105,6 +112,14 @@ impl Affine {
         Self::nested(6),
         Self::tabled(Table::NonLinear),
         Self::tabled(Table::Fp4),
+        Self::NVFP4,
+        Self::lattice(Lattice::Iq1S),
+        Self::lattice(Lattice::Iq1M),
+        Self::lattice(Lattice::Iq2Xxs),
+        Self::lattice(Lattice::Iq2Xs),
+        Self::lattice(Lattice::Iq2S),
+        Self::lattice(Lattice::Iq3Xxs),
+        Self::lattice(Lattice::Iq3S),
     ];
 
     /// The format with a stored scale and bias for each group.
@@ -131,6 +146,12 @@ impl Affine {
         Self { bits: 4, group: 32, scales, form: Form::Tabled(table) }
     }
 
+    /// The format with this lattice.
+    #[inline]
+    pub const fn lattice(lattice: Lattice) -> Self {
+        Self { bits: lattice.words(), group: lattice.group(), scales: DType::F16, form: Form::Lattice(lattice) }
+    }
+
     /// Whether this is a known format, and rows of `cols` can have it.
     pub fn fits(self, cols: usize) -> bool {
         let Self { bits, group, scales, form } = self;
@@ -146,13 +167,38 @@ impl Affine {
 
     /// The table, if it has one.
     pub const fn table(self) -> Option<Table> {
-        if let Form::Tabled(table) = self.form { Some(table) } else { None }
+        match self.form {
+            Form::Tabled(table) => Some(table),
+            Form::Nvfp4 => Some(Table::Fp4),
+            Form::Plain | Form::Nested(_) | Form::Lattice(_) => None,
+        }
+    }
+
+    /// The words of a record, if it is symmetric.
+    #[inline]
+    pub const fn record_words(self) -> Option<usize> {
+        match self.form {
+            Form::Plain | Form::Tabled(_) | Form::Nested(_) => None,
+            Form::Nvfp4 => Some(2),
+            Form::Lattice(lattice) => Some(lattice.record_words()),
+        }
+    }
+
+    /// The scale and the bias of one of the four groups under a record of NVFP4.
+    pub fn nvfp4_terms(record: &[u8], group: usize) -> [f32; 2] {
+        let scale = f32::from_le_bytes(std::array::from_fn(|at| record[at])) * Fp8::decode(record[4 + group]);
+        [scale, -f32::from(Table::Fp4.zero()) * scale]
     }
 
     /// The columns under one stored scale.
     #[inline]
     pub const fn span(self) -> usize {
-        if self.factors().is_some() { Self::BLOCK } else { self.group }
+        match self.form {
+            Form::Plain | Form::Tabled(_) => self.group,
+            Form::Nested(_) => Self::BLOCK,
+            Form::Nvfp4 => 64,
+            Form::Lattice(_) => Lattice::SPAN,
+        }
     }
 
     /// What `code` counts for.
@@ -160,8 +206,11 @@ impl Affine {
         self.table().map_or(code, |table| table.entries()[usize::from(code)])
     }
 
-    /// The bytes of a row's codes, scales, biases and factors.
+    /// The bytes of a row's codes, scales, biases, and factors or records.
     pub fn row_parts(self, cols: usize) -> [usize; 4] {
+        if let Some(words) = self.record_words() {
+            return [cols * self.bits / 8, 0, 0, cols / self.span() * 4 * words];
+        }
         let scales = cols / self.span() * self.scales.size();
         [cols * self.bits / 8, scales, scales, self.factors().map_or(0, |_| cols / 16)]
     }
@@ -171,7 +220,7 @@ impl Affine {
         self.row_parts(cols).iter().sum()
     }
 
-    /// A row's codes, scales, biases and factors.
+    /// Those parts of a row.
     pub fn split_row(self, mut row: &[u8], cols: usize) -> [&[u8]; 4] {
         self.row_parts(cols).map(|len| row.split_off(..len).expect("the row is whole"))
     }
@@ -190,6 +239,8 @@ impl fmt::Display for Affine {
             Form::Nested(_) => write!(f, "{bits}bit/{group}/{}", Self::BLOCK),
             Form::Tabled(Table::NonLinear) => write!(f, "iq4/{group}"),
             Form::Tabled(Table::Fp4) => write!(f, "fp4/{group}"),
+            Form::Nvfp4 => f.write_str("nvfp4"),
+            Form::Lattice(lattice) => lattice.fmt(f),
         }
     }
 }

@@ -34,7 +34,7 @@ fn weight_words(chunk: Chunk, quad: u32) -> vec2u {
     return f16_words(GAIN * weight_quad(chunk, quad){{ ".xzyw" if is_coded }});
     # else
     // A code in the low bits of 1024 is 1024 more than itself. Metal's fast math might not subtract that first.
-    let middle = {{ 1 if layout == "ternary" else (table | min + table | max) // 2 if table else 2 ** (BITS - 1) }}.0;
+    let middle = {{ 1 if layout == "ternary" else 128 if lattice else (table | min + table | max) // 2 if table else 2 ** (BITS - 1) }}.0;
     let bytes = code_bytes(chunk, quad);
     let raised = vec2u(bytes, bytes >> 8u) & vec2u(0x00ff00ffu) | vec2u(0x64006400u);
     var pairs = array(bitcast<vec2h>(raised.x) - f16(1024.0 + middle), bitcast<vec2h>(raised.y) - f16(1024.0 + middle));

@@ -5,7 +5,7 @@
 # set is_packed = quad_type == "u32"
 # set is_staged = STAGED_QUADS is defined
 // Packed products are signed, so codes that fill a byte are taken less 128.
-# set is_centred = is_packed and layout == "affine" and (BITS == 8 or table)
+# set is_centred = is_packed and layout == "affine" and (BITS == 8 or table or lattice)
 
 # if is_staged
 #   include "input"

@@ -4,7 +4,7 @@ struct Chunk {
     // The codes' low plane, or dense numbers. `more` has the rest of either.
     words: vec4u,
     more: vec4u,
-    // A scale, a bias, and any factors.
+    // A scale, a bias, and any factors. With a lattice, the record's first word and the unit's extras.
     scaling: vec2u,
 }
 
@@ -24,8 +24,9 @@ fn {{ name }}_chunk(row: u32, index: u32) -> Chunk {
     #   if LOW_BITS == 4
     chunk.words = {{ name }}[four + index % 4u];
     #   else
-    chunk.words.x = {{ name }}_word(four, index % 4u * 2u);
-    chunk.words.y = {{ name }}_word(four, index % 4u * 2u + 1u);
+    #     for word in range(LOW_BITS)
+    chunk.words[{{ word }}] = {{ name }}_word(four, index % 4u * LOW_BITS + {{ word }}u);
+    #     endfor
     #   endif
     #   for word in range(BITS - LOW_BITS)
     chunk.more[{{ word }}] = {{ name }}_word(four + LOW_BITS, index % 4u * (BITS - LOW_BITS) + {{ word }}u);
@@ -34,7 +35,13 @@ fn {{ name }}_chunk(row: u32, index: u32) -> Chunk {
     # if layout == "affine"
     let scaling = index / SCALING_CHUNKS * SCALING_WORDS;
     chunk.scaling.x = {{ name }}_word(start + args.code_vectors, scaling);
-    #   if SCALING_WORDS == 2
+    #   if lattice
+    chunk.scaling.y = chunk.scaling.x >> (16u + index % 4u * 4u) & 15u;
+    #     for word in range(1, SCALING_WORDS)
+    let word_{{ word }} = {{ name }}_word(start + args.code_vectors, scaling + {{ word }}u);
+    chunk.scaling.y |= (word_{{ word }} >> (index % 4u * 8u) & 255u) << {{ 8 * word - 4 }}u;
+    #     endfor
+    #   elif SCALING_WORDS == 2
     chunk.scaling.y = {{ name }}_word(start + args.code_vectors, scaling + 1u) {{ ">> (index % 2u * 16u)" if factors }};
     #   endif
     # elif layout == "fp8"
@@ -72,6 +79,18 @@ fn looked_up(codes: u32) -> u32 {
 fn code_bytes(chunk: Chunk, quad: u32) -> u32 {
     # if layout == "ternary"
     return plane_quad(chunk.words, 2u, quad);
+    # elif lattice
+    // See `lattice.rs` for the layout. The bytes of `points` are 128 more than their values, and a sign mirrors them in that.
+    let point = quad / POINT_QUADS;
+    let high = chunk.scaling.y >> (4u + point * INDEX_BITS) & ((1u << INDEX_BITS) - 1u);
+    let index = (chunk.words[point / 4u] >> (point % 4u * 8u) & 255u) | high << 8u;
+    let bytes = points[index * POINT_QUADS + quad % POINT_QUADS];
+    #   if BITS == 1
+    return bytes - (chunk.scaling.y >> (SIGNS_PLACE + point) & 1u) * 0x02020202u;
+    #   else
+    let signs = {{ "chunk.more.x" if BITS == 3 else "chunk.words.y" }} >> quad & LOW_BYTES;
+    return (bytes ^ signs * 255u) + signs;
+    #   endif
     # elif BITS == 8
     return select(chunk.words, chunk.more, quad >= 4u)[quad % 4u];
     # elif table
@@ -110,6 +129,13 @@ fn scaling_of(chunk: Chunk, run: u32) -> vec2f {
     return vec2f(256.0 * from_bits(chunk.scaling.x), 0.0);
     # elif layout != "affine"
     return vec2f(1.0, 0.0);
+    # elif lattice
+    let factor = 2u * (chunk.scaling.y >> (run * SECOND_FACTOR_PLACE) & 15u) + 1u;
+    return unpack2x16float(chunk.scaling.x).x * f32(factor) / f32(STEPS_IN_ONE) * vec2f(1.0, -128.0);
+    # elif factors == "floats"
+    // In the places of an f16's bits, an E4M3 number is 256 times too small.
+    let factor = 256.0 * unpack2x16float((chunk.scaling.y >> (8u * run) & 255u) << 7u).x;
+    return from_bits(chunk.scaling.x) * factor * vec2f(1.0, -{{ table[0] }}.0);
     # else
     let word = chunk.scaling.x;
     #   if scales == "f32"

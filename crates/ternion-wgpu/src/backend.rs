@@ -176,7 +176,7 @@ impl Backend for WgpuBackend {
     }
 
     fn borrow(&mut self, loan: Loan) -> Result<()> {
-        self.weights.borrow(&self.device, loan)?;
+        self.weights.borrow(&self.device, &mut self.queue, loan)?;
         self.peak_memory = self.peak_memory.max(self.memory_in_use());
         Ok(())
     }

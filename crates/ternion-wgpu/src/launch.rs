@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ternion_plan::{DType, Rows, Sizes, Value};
+use ternion_plan::{DType, Lattice, Rows, Sizes, Value};
 
 use crate::Api;
 use crate::features::{Features, THREADS};
@@ -43,6 +43,7 @@ pub enum Binding {
     Rows(Value),
     Whole(Value),
     Weights(Piece),
+    Points(Lattice),
     Room(Room),
 }
 

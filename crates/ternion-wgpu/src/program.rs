@@ -37,7 +37,7 @@ impl Slicing {
                 Binding::Rows(value) => (0, value.row_bytes() as u64),
                 Binding::Whole(value) => (capacity.bytes(value), 0),
                 Binding::Room(room) => (room.bytes as u64, room.row_bytes as u64),
-                Binding::Weights(_) => continue,
+                Binding::Weights(_) | Binding::Points(_) => continue,
             };
             let left = binding_bytes.checked_sub(fixed).ok_or_else(|| format!("a value of {fixed} bytes"))?;
             most = most.min(left.checked_div(row_bytes).map_or(usize::MAX, |rows| rows as usize));
@@ -90,6 +90,7 @@ impl Memory<'_> {
     fn binding(&self, binding: Binding, slicing: &Slicing, slice: &Range<usize>) -> BufferBinding<'_> {
         let (value, rows) = match binding {
             Binding::Weights(piece) => return self.weights.binding(piece),
+            Binding::Points(lattice) => return self.weights.points(lattice),
             Binding::Room(room) => {
                 let Range { start, end } = slicing.rooms[room.name];
                 return BufferBinding { buffer: self.workspace, offset: start, size: (end - start).try_into().ok() };

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use ternion_gpu_common::packing;
 use ternion_gpu_common::repacking::repack_layer;
-use ternion_plan::{ALIGNMENT, Error, Layout, Loan, LoanTerms, Matrix, Result, Weight};
+use ternion_plan::{ALIGNMENT, Affine, Error, Form, Lattice, Layout, Loan, LoanTerms, Matrix, Result, Weight};
 use wgpu::{Buffer, BufferBinding, BufferUsages};
 
 use crate::device::Gpu;
@@ -106,6 +106,8 @@ pub struct Weights {
     arenas: Vec<Buffer>,
     /// By matrix, and then by piece.
     places: Vec<Vec<Place>>,
+    /// Those of each lattice that a matrix has.
+    points: [Option<Buffer>; Lattice::ALL.len()],
     loan: Option<Loan>,
 }
 
@@ -115,11 +117,13 @@ impl Weights {
         let (places, sizes) = arrange(device, shapes, 0)?;
         let mut weights = Self { places, ..Self::default() };
         weights.add_arenas(device, sizes)?;
+        weights.add_points(device, queue, matrices.iter().map(|it| it.layout))?;
         packing::pack_all(matrices, |matrix, offset, bytes| weights.write(queue, matrix, offset, bytes))?;
         Ok(weights)
     }
 
-    pub fn borrow(&mut self, device: &Gpu, loan: Loan) -> Result<()> {
+    pub fn borrow(&mut self, device: &Gpu, queue: &mut Queue, loan: Loan) -> Result<()> {
+        self.add_points(device, queue, loan.layers.iter().flatten().map(|lent| lent.weight.layout))?;
         let (places, sizes) = arrange_layers(device, &loan.weights(), self.arenas.len())?;
         self.add_arenas(device, sizes)?;
         loan.layers.iter().flatten().zip(places).for_each(|(lent, places)| self.places[lent.weight.id] = places);
@@ -138,6 +142,23 @@ impl Weights {
             self.arenas.push(device.buffer(size, BufferUsages::STORAGE | BufferUsages::COPY_DST)?);
         }
         Ok(())
+    }
+
+    fn add_points(&mut self, device: &Gpu, queue: &mut Queue, layouts: impl Iterator<Item = Layout>) -> Result<()> {
+        for layout in layouts {
+            if let Layout::Affine(Affine { form: Form::Lattice(lattice), .. }) = layout
+                && let points @ None = &mut self.points[lattice as usize]
+            {
+                let bytes = Vec::from_iter(packing::lattice_words(lattice).into_iter().flat_map(u32::to_le_bytes));
+                let buffer = device.buffer(bytes.len() as u64, BufferUsages::STORAGE | BufferUsages::COPY_DST)?;
+                queue.write(points.insert(buffer), 0, &bytes)?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn points(&self, lattice: Lattice) -> BufferBinding<'_> {
+        self.points[lattice as usize].as_ref().expect("a matrix has this lattice").as_entire_buffer_binding()
     }
 
     /// Writes packed rows at an `offset` in their matrix.

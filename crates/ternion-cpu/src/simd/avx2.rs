@@ -193,6 +193,18 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn look_up_shorts(self, table: &[Line], x: Words) -> Words {
+        assert!(table.len() >= 2);
+        let last = 2 * LANES as u32 * (table.len() as u32 - 1) - 1;
+        let mut found = [self.and(x, last), self.and(self.shift_right(x, 16), last)];
+        for indices in found.as_flattened_mut() {
+            // SAFETY: the indices have been cut to the entries, and the spare line has what is read beyond the last.
+            *indices = unsafe { _mm256_i32gather_epi32::<2>(table.as_ptr().cast(), *indices) };
+        }
+        self.or(self.and(found[0], 0xffff), self.shift_left(found[1], 16))
+    }
+
+    #[inline(always)]
     fn add_shorts(self, a: Words, b: Words) -> Words {
         halves!(_mm256_add_epi16, a, b)
     }

@@ -193,6 +193,35 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn look_up_shorts(self, table: &[Line], x: __m512i) -> __m512i {
+        // A permutation picks from two lines, and beyond so many of those two gathers are sooner done.
+        const MOST_PAIRS: usize = 16;
+        let (pairs, last) = (table.len() / 2, 2 * LANES as u32 * (table.len() as u32 - 1) - 1);
+        if pairs > MOST_PAIRS {
+            let [low, high] = [self.and(x, last), self.and(self.shift_right(x, 16), last)];
+            // SAFETY: the indices have been cut to the entries, and the spare line has what is read beyond the last.
+            let [low, high] = unsafe {
+                [
+                    _mm512_i32gather_epi32::<2>(low, table.as_ptr().cast()),
+                    _mm512_i32gather_epi32::<2>(high, table.as_ptr().cast()),
+                ]
+            };
+            return self.or(self.and(low, 0xffff), self.shift_left(high, 16));
+        }
+        let mut found = [x; MOST_PAIRS];
+        for pair in 0..pairs {
+            found[pair] = avx512!(_mm512_permutex2var_epi16(cast(table[2 * pair]), x, cast(table[2 * pair + 1])));
+        }
+        for level in 0..pairs.ilog2() {
+            let is_odd = avx512!(_mm512_test_epi16_mask(x, _mm512_set1_epi16(64 << level)));
+            for at in 0..pairs >> (level + 1) {
+                found[at] = avx512!(_mm512_mask_blend_epi16(is_odd, found[2 * at], found[2 * at + 1]));
+            }
+        }
+        found[0]
+    }
+
+    #[inline(always)]
     fn add_shorts(self, a: __m512i, b: __m512i) -> __m512i {
         avx512!(_mm512_add_epi16(a, b))
     }

@@ -113,6 +113,17 @@ pub trait Simd: Copy + Send + Sync {
     /// The entries of `table` that the bytes pick. Each must be less than 16.
     fn look_up_bytes(self, table: [u8; 16], x: Self::Words) -> Self::Words;
 
+    /// The 16-bit entries of `table` that the lanes' halves pick. It has a power of two of them, and then one more line.
+    #[inline(always)]
+    fn look_up_shorts(self, table: &[Line], x: Self::Words) -> Self::Words {
+        let entries: &[u16] = bytemuck::cast_slice(&table[..table.len() - 1]);
+        let mut shorts: [u16; 2 * LANES] = cast(x);
+        for short in &mut shorts {
+            *short = entries[usize::from(*short) & (entries.len() - 1)];
+        }
+        cast(shorts)
+    }
+
     /// Adds the 16-bit halves of the lanes, wrapping.
     fn add_shorts(self, a: Self::Words, b: Self::Words) -> Self::Words;
     /// Subtracts the 16-bit halves of the lanes, wrapping.

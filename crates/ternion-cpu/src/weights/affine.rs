@@ -1,15 +1,18 @@
 //! Where a panel of affine weights keeps its codes, scales and biases.
 //!
 //! The columns under each stored scale start with a *header*: the scales and the biases, packed as two columns of a
-//! dense matrix, and then any factors, four bytes of a row to a line. A *run* of `bits` lines follows for every 32 of
+//! dense matrix, and then any factors, four bytes of a row to a line. A symmetric format has its record there
+//! instead, a word to a line. A *run* of `bits` lines follows for every 32 of
 //! the columns. A run is read in eight *steps*, each of which gives a row four consecutive codes, one in each byte of
 //! its word.
 //!
 //! Codes never straddle bytes. Those of 3, 5 and 6 bits are cut into two *planes*, of 2 + 1, 4 + 1 and 4 + 2 bits,
-//! and each plane has as many of the run's lines as it has bits.
+//! and each plane has as many of the run's lines as it has bits. A lattice's words are not codes, and lie as they are.
+
+use std::array::from_fn;
 
 use bytemuck::cast_slice_mut;
-use ternion_plan::{Affine, DType};
+use ternion_plan::{Affine, DType, Form};
 
 use super::Encoding;
 use crate::simd::{LANES, Line};
@@ -22,7 +25,7 @@ const FACTOR_LINES: usize = Affine::BLOCK / RUN_COLUMNS / 2;
 /// Evaluates an expression with a constant bound to one of [`Affine::BITS`].
 macro_rules! with_bits {
     ($bits:expr, $name:ident => $body:expr) => {
-        $crate::weights::affine::with_bits!($bits, $name => $body, 2 3 4 5 6 8)
+        $crate::weights::affine::with_bits!($bits, $name => $body, 1 2 3 4 5 6 8)
     };
     ($bits:expr, $name:ident => $body:expr, $($width:literal)+) => {
         match $bits {
@@ -64,7 +67,7 @@ pub fn fields(bits: usize, step: usize) -> [Field; 2] {
 
 #[inline(always)]
 pub fn header_lines(affine: Affine) -> usize {
-    affine.scales.size() / 2 + affine.factors().map_or(0, |_| FACTOR_LINES)
+    affine.record_words().unwrap_or(affine.scales.size() / 2 + affine.factors().map_or(0, |_| FACTOR_LINES))
 }
 
 pub fn span_lines(affine: Affine) -> usize {
@@ -73,7 +76,7 @@ pub fn span_lines(affine: Affine) -> usize {
 
 /// Packs up to 16 rows of a source.
 pub fn pack_panel(affine: Affine, cols: usize, rows: &[u8], panel: &mut [Line]) {
-    let size = affine.scales.size();
+    let size = if affine.record_words().is_some() { 0 } else { affine.scales.size() };
     let row_bytes = affine.row_bytes(cols);
     let mut parts = [[&rows[..0]; 4]; LANES];
     parts.iter_mut().zip(rows.chunks(row_bytes)).for_each(|(parts, row)| *parts = affine.split_row(row, cols));
@@ -83,10 +86,11 @@ pub fn pack_panel(affine: Affine, cols: usize, rows: &[u8], panel: &mut [Line]) 
         let (header, factor_lines) = header.split_at_mut(size / 2);
         let header: &mut [[u8; 2]] = cast_slice_mut(header);
         for (lane, [_, scales, biases, factors]) in parts.iter().enumerate() {
-            for (line, &word) in factor_lines.iter_mut().zip(factors.as_chunks().0.iter().skip(span * FACTOR_LINES)) {
+            let words = factors.as_chunks().0.iter().skip(span * factor_lines.len());
+            for (line, &word) in factor_lines.iter_mut().zip(words) {
                 line.0[lane] = u32::from_le_bytes(word);
             }
-            for (column, numbers) in [scales, biases].into_iter().enumerate() {
+            for (column, numbers) in [scales, biases].into_iter().enumerate().filter(|_| size > 0) {
                 let halves = numbers[span * size..][..size].as_chunks().0;
                 match affine.scales {
                     DType::F16 => header[column * LANES + lane] = halves[0],
@@ -99,19 +103,25 @@ pub fn pack_panel(affine: Affine, cols: usize, rows: &[u8], panel: &mut [Line]) 
         }
         with_bits!(affine.bits, BITS => {
             for (index, run) in (span * affine.span() / RUN_COLUMNS..).zip(runs.as_chunks_mut().0) {
-                *run = pack_run::<BITS>(parts, index);
+                let words = words_of_run::<BITS>(parts, index);
+                *run = if matches!(affine.form, Form::Lattice(_)) { words } else { into_planes(words) };
             }
         });
     }
 }
 
-fn pack_run<const BITS: usize>(rows: &[[&[u8]; 4]], index: usize) -> [Line; BITS] {
+#[inline(always)]
+fn words_of_run<const BITS: usize>(rows: &[[&[u8]; 4]], index: usize) -> [Line; BITS] {
     let mut streams = [Line::ZERO; BITS];
     for (lane, [codes, ..]) in rows.iter().enumerate() {
         for (stream, &word) in streams.iter_mut().zip(&codes.as_chunks().0[index * BITS..][..BITS]) {
             stream.0[lane] = u32::from_le_bytes(word);
         }
     }
+    streams
+}
+
+fn into_planes<const BITS: usize>(streams: [Line; BITS]) -> [Line; BITS] {
     let mut run = [Line::ZERO; BITS];
     for step in 0..RUN_STEPS {
         let word = 4 * BITS * step / 32;
@@ -140,17 +150,28 @@ fn spread<const BITS: usize>(stream: u32) -> u32 {
 /// Unpacks the row in one lane of a panel.
 pub fn unpack_row(affine: Affine, panel: &[Line], lane: usize, out: &mut [f32]) {
     for (lines, out) in panel.chunks(span_lines(affine)).zip(out.chunks_mut(affine.span())) {
-        let ((header, runs), mut numbers) = (lines.split_at(header_lines(affine)), [0.0; 2]);
+        let (header, runs) = lines.split_at(header_lines(affine));
+        let bytes =
+            |lines: &[Line]| from_fn::<_, 4, _>(|at| lines.get(at).map_or([0; 4], |it| it.0[lane].to_le_bytes()));
+        if let Form::Lattice(lattice) = affine.form {
+            for (place, (words, out)) in runs.chunks(affine.bits).zip(out.chunks_mut(RUN_COLUMNS)).enumerate() {
+                out.copy_from_slice(&lattice.weights(bytes(words).as_flattened(), bytes(header).as_flattened(), place));
+            }
+            continue;
+        }
+        let mut numbers = [0.0; 2];
         Encoding::dense(affine.scales)
             .into_iter()
             .for_each(|dense| dense.unpack_row(numbers.len(), header, lane, &mut numbers));
-        let factor_bytes = || std::array::from_fn::<_, FACTOR_LINES, _>(|at| header[1 + at].0[lane].to_le_bytes());
-        let factors = affine.factors().map(|factors| (factors, factor_bytes()));
+        let factors = affine.factors().map(|factors| (factors, bytes(&header[1..])));
         for (index, out) in out.chunks_mut(4).enumerate() {
             let run = &runs[index / RUN_STEPS * affine.bits..];
             let step = index % RUN_STEPS;
             let factors = factors.map_or([1; 2], |(it, bytes)| it.of(bytes.as_flattened(), 4 * index / it.group()));
-            let [scale, bias] = [0, 1].map(|at| numbers[at] * f32::from(factors[at]));
+            let [scale, bias] = match affine == Affine::NVFP4 {
+                true => Affine::nvfp4_terms(bytes(header).as_flattened(), index / 4),
+                false => [0, 1].map(|at| numbers[at] * f32::from(factors[at])),
+            };
             let [low, high] =
                 fields(affine.bits, step).map(|it| (run[it.line].0[lane] >> it.shift & it.mask) << it.place);
             for (out, code) in out.iter_mut().zip((low | high).to_le_bytes()) {

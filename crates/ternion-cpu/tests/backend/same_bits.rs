@@ -179,7 +179,7 @@ fn affine_sums_are_exact_at_the_largest_codes() {
         let row =
             [vec![u8::MAX; cols * bits / 8], DType::F16.encode(&[1.0; 4]), DType::F16.encode(&[-2.0; 4])].concat();
         let op = BasicOp::MatMul { x, weight: rig.packed(rows, cols, affine(bits), row.repeat(rows)), out };
-        let row_sum = (cols * ((1 << bits) - 3)) as f32;
+        let row_sum = cols as f32 * ((1 << bits) - 3) as f32;
         let expected: Vec<u32> = inputs.flat_map(|input| vec![(input * row_sum).to_bits(); rows]).collect();
         for isa in isas() {
             let got = rig.run(&mut CpuBackend::new(Some(2), Some(isa)).unwrap(), &op, tokens).unwrap();

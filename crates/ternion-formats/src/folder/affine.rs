@@ -1,16 +1,15 @@
-//! MLX's quantized matrices: `weight` and `scales`, and `biases` unless they are MXFP4. Maple's ternary
-//! ones have only a `row_alpha`.
+//! MLX's affine matrices: `weight`, `scales` and `biases`. Maple's ternary ones have only a `row_alpha`.
 
 use std::fmt::Display;
 use std::sync::Arc;
 
 use safetensors::Dtype;
-use ternion_plan::{Affine, ByteSource, Layout, Matrix, Table};
+use ternion_plan::{Affine, ByteSource, Layout, Matrix};
 
 use super::{Folder, StackShape};
 use crate::packing::{Mlx, Packing};
 use crate::tensor::Tensor;
-use crate::{Result, fp4, lazy, numbers};
+use crate::{Result, lazy, numbers};
 
 /// Modules that say nothing of the top of the `quantization` block. Some versions of mlx-lm gave routers more bits
 /// without listing them. The others have other than `hidden_size` columns, and so their shapes fit several packings.
@@ -37,9 +36,6 @@ impl Folder {
         if codes.dtype != Dtype::U32 {
             return Err(codes.error(format_args!("is {}, but must be U32, since it has scales", codes.dtype)));
         }
-        if scales.dtype == Dtype::U8 {
-            return mxfp4(codes, scales, shape).map(Some);
-        }
         let bits = bits(codes, shape.cols);
         let group = group(scales, shape.cols);
         let stated = listed.unwrap_or_else(|| self.unlisted_packing(mlx, bits, group));
@@ -48,6 +44,9 @@ impl Folder {
             stated.group.or(group).ok_or_else(|| unknown(scales, shape, "group sizes", &Affine::GROUPS))?,
             scales.expect_float()?,
         );
+        if affine.group == Affine::NVFP4.group {
+            return Err(scales.error(format_args!("is {}, but must be U8, since `mode` is `nvfp4`", scales.dtype)));
+        }
         if !shape.cols.is_multiple_of(affine.group) {
             let cols = shape.cols;
             let group = affine.group;
@@ -114,33 +113,6 @@ fn with_row_scales(codes: &Arc<Tensor>, scales: &Arc<Tensor>, shape: StackShape)
     Ok(shape.matrix(Layout::Affine(affine), side_by_side([codes.clone(), scales, biases], affine, cols)))
 }
 
-/// MLX's other float modes have bytes for scales too, but other shapes.
-fn mxfp4(codes: &Arc<Tensor>, scales: &Arc<Tensor>, shape: StackShape) -> Result<Matrix> {
-    let affine = Affine::tabled(Table::Fp4);
-    let cols = shape.cols;
-    if (bits(codes, cols), group(scales, cols)) != (Some(affine.bits), Some(affine.group)) {
-        return Err(scales.error("is U8, but does not have the shape of mxfp4; nvfp4 and mxfp8 are not supported"));
-    }
-    expect_shape(codes, shape, cols / 8, "mode", "mxfp4")?;
-    expect_shape(scales, shape, cols / affine.group, "mode", "mxfp4")?;
-    Ok(of_exponents(codes, scales, shape))
-}
-
-/// MXFP4 codes and their exponents, whose shapes have been checked.
-pub(super) fn of_exponents(codes: &Arc<Tensor>, scales: &Arc<Tensor>, shape: StackShape) -> Matrix {
-    let affine = Affine::tabled(Table::Fp4);
-    let [scales, biases] = [0, 1].map(|term| {
-        let exponents = scales.clone();
-        lazy::by_rows(2, move |first, out| {
-            let mut bytes = vec![0; out.len() / 2];
-            exponents.read_at(first, &mut bytes)?;
-            out.as_chunks_mut().0.iter_mut().zip(bytes).for_each(|(out, byte)| *out = fp4::terms(byte)[term]);
-            Ok(())
-        })
-    });
-    shape.matrix(Layout::Affine(affine), side_by_side([codes.clone(), scales, biases], affine, shape.cols))
-}
-
 fn stored_module(codes: &Tensor) -> &str {
     codes.name.strip_suffix(".weight").unwrap_or(&codes.name)
 }
@@ -172,13 +144,17 @@ fn expect_shape(tensor: &Tensor, shape: StackShape, width: usize, key: &str, val
     Ok(())
 }
 
-/// Rows made of a row of the codes, of the scales and of the biases.
-fn side_by_side(tensors: [Arc<dyn ByteSource>; 3], affine: Affine, cols: usize) -> Arc<dyn ByteSource> {
+/// Rows made of a row of each of the parts that the format has.
+pub(super) fn side_by_side<const PARTS: usize>(
+    tensors: [Arc<dyn ByteSource>; PARTS],
+    affine: Affine,
+    cols: usize,
+) -> Arc<dyn ByteSource> {
     let widths = affine.row_parts(cols);
     let row_bytes = affine.row_bytes(cols);
     lazy::by_rows(row_bytes, move |first, out| {
         let mut start = 0;
-        for (tensor, width) in tensors.iter().zip(widths) {
+        for (tensor, width) in tensors.iter().zip(widths.into_iter().filter(|&width| width > 0)) {
             let mut parts = vec![0; out.len() / row_bytes * width];
             tensor.read_at(first * width as u64, &mut parts)?;
             for (row, part) in out.chunks_mut(row_bytes).zip(parts.chunks(width)) {

@@ -3,7 +3,7 @@
 use safetensors::Dtype;
 use ternion_plan::{ExpertShape, ExpertStacks, Matrix, Stack};
 
-use super::{Folder, PARTS, StackShape, affine};
+use super::{Folder, PARTS, StackShape, microscaled};
 use crate::transpose::transpose;
 use crate::{Result, rows};
 
@@ -84,16 +84,18 @@ impl Folder {
         let groups = StackShape { cols: shape.cols / 32, ..shape }.dimensions();
         scales.expect_shape(&groups)?;
         codes.expect_shape(&[&groups[..], &[16]].concat())?;
-        Ok(affine::of_exponents(codes, scales, shape))
+        Ok(microscaled::mxfp4(codes, scales, shape))
     }
 
     fn stack(&self, modules: impl Iterator<Item = String>, shape: StackShape) -> Result<Matrix> {
         let mut experts: Vec<Matrix> = Vec::new();
         for module in modules {
             let refuse = |problem: &str| Err(self.refuse(&module, problem));
-            let is_fp8 = self.tensors.find(&format!("{module}.weight")).is_some_and(|it| it.dtype == Dtype::F8_E4M3);
-            let has_integers = self.config.quantization.integers.is_some();
-            if !is_fp8 && !has_integers && self.tensors.has(&format!("{module}.weight_scale")) {
+            let has = |part: &str, dtypes: &[Dtype]| {
+                self.tensors.find(&format!("{module}.{part}")).is_some_and(|it| dtypes.contains(&it.dtype))
+            };
+            let has_other_scales = self.config.quantization.fp8.is_some() || has("weight", &[Dtype::F8_E4M3]);
+            if !has_other_scales && has("weight_scale", &[Dtype::F32, Dtype::F16, Dtype::BF16]) {
                 return refuse(
                     "has a `weight_scale`, and ternary experts are supported only with float inputs, as in Maple",
                 );

@@ -8,11 +8,10 @@ use crate::tensor::Tensor;
 use crate::{Result, adapter};
 
 /// The last component of a name, and the method that stores it. The telling ones come first.
-const SIGNS: [(&str, &str); 6] = [
+const SIGNS: [(&str, &str); 5] = [
     ("absmax", "bitsandbytes"),
     ("SCB", "bitsandbytes"),
-    ("weight_global_scale", "NVFP4"),
-    ("weight_scale_2", "NVFP4"),
+    ("pre_quant_scale", "ModelOpt's AWQ"),
     ("q_weight", "EXL2"),
     ("trellis", "EXL3"),
 ];
@@ -37,7 +36,8 @@ pub fn refuse(tensors: &Tensors, quantization: &Quantization) -> Result<()> {
         let problem = format_args!("shows that the weights are {method}, which is not supported; {OTHER_RELEASES}");
         return Err(tensor.error(problem));
     }
-    let integers = (SIGNS_OF_INTEGERS.into_iter().find_map(by_name))
+    // Four-bit floats are packed in bytes, and say all that there is to know.
+    let integers = (SIGNS_OF_INTEGERS.into_iter().find_map(by_name).filter(|(tensor, _)| tensor.dtype != Dtype::U8))
         .or_else(|| first("compressed-tensors", &is_scaled_int8).filter(|_| quantization.ternary.is_none()));
     integers.filter(|_| quantization.integers.is_none()).map_or(Ok(()), |(tensor, method)| {
         let problem = "but config.json has no `quantization_config` that describes them";

@@ -13,8 +13,16 @@ use crate::{Result, lazy};
 /// What follows a matrix's name in that of its scales. Both multiply.
 const SCALE_SUFFIXES: [&str; 2] = ["_scale_inv", "_scale"];
 /// The ends of tensors that calibrate inputs and caches. Each token's own range serves better.
-pub const CALIBRATIONS: [&str; 7] =
-    ["input_scale", "activation_scale", "output_scale", ".q_scale", ".k_scale", ".v_scale", ".kv_scale"];
+pub const CALIBRATIONS: [&str; 8] = [
+    "input_scale",
+    "input_global_scale",
+    "activation_scale",
+    "output_scale",
+    ".q_scale",
+    ".k_scale",
+    ".v_scale",
+    ".kv_scale",
+];
 
 /// The scales of a stack, as a grid for each of its matrices.
 struct Scales {

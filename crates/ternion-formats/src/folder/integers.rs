@@ -114,7 +114,7 @@ impl Folder {
         let part = |part: &str| self.tensors.require(&format!("{module}.{part}")).cloned();
         let (codes, bits) = if let Ok(codes) = part("weight_packed") {
             let fits = |&bits: &usize| codes.shape.last() == Some(&(cols * bits / 32));
-            let bits = Affine::BITS.into_iter().find(fits).unwrap_or(4);
+            let bits = Affine::BITS.into_iter().skip(1).find(fits).unwrap_or(4);
             expect_words(&codes, &[rows, cols * bits / 32])?;
             (codes, bits)
         } else if let Some(codes) = part("weight").ok().filter(|codes| codes.dtype == Dtype::I8) {

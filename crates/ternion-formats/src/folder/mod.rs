@@ -7,6 +7,7 @@ mod foreign;
 mod fp8;
 mod header;
 mod integers;
+mod microscaled;
 mod names;
 mod ternary;
 mod trits;
@@ -163,6 +164,9 @@ impl Folder {
 
     /// A module's weights, in floats, FP8 or affine codes, and the basis that they expect their input in.
     fn matrix_and_basis(&self, module: &str, shape: StackShape) -> Result<(Matrix, Option<Basis>)> {
+        if let Some(matrix) = self.microscaled(module, shape)? {
+            return Ok((matrix, self.rotation(module, shape.cols)?));
+        }
         if shape.experts.is_none()
             && let Some(found) = self.integers(module, shape)?
         {
@@ -211,7 +215,7 @@ impl Folder {
 
 /// As in transformers, a stored head that differs from the embedding overrules the configuration.
 fn has_own_head(tensors: &Tensors) -> Result<bool> {
-    for part in ["weight", "scales", "biases", "weight_scale", "weight_scale_inv"] {
+    for part in ["weight", "scales", "biases", "weight_scale", "weight_scale_inv", "weight_scale_2"] {
         if let [Some(head), Some(embedding)] = [HEAD, EMBEDDING].map(|module| tensors.find(&format!("{module}.{part}")))
             && !head.equals(embedding)?
         {

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use half::f16;
-use ternion_plan::{Affine, ByteSource, DType, Table};
+use ternion_plan::{Affine, ByteSource, DType, Form, Lattice, Table};
 
+use super::lattices;
 use super::types::Type;
 use crate::codes::write_stream;
 use crate::{fp4, lazy};
@@ -35,7 +36,16 @@ pub fn format(dtype: Type) -> Option<Affine> {
         Type::Q6_K => Affine::nested(6),
         Type::IQ4_NL | Type::IQ4_XS => Affine::tabled(Table::NonLinear),
         Type::MXFP4 => Affine::tabled(Table::Fp4),
-        Type::TQ1_0 | Type::TQ2_0 | Type::Q1_0 | Type::Q2_0_G128 | Type::PQ2_0 | Type::PTQ1_0 => plain(2, 128),
+        Type::NVFP4 => Affine::NVFP4,
+        Type::IQ1_S => Affine::lattice(Lattice::Iq1S),
+        Type::IQ1_M => Affine::lattice(Lattice::Iq1M),
+        Type::IQ2_XXS => Affine::lattice(Lattice::Iq2Xxs),
+        Type::IQ2_XS => Affine::lattice(Lattice::Iq2Xs),
+        Type::IQ2_S => Affine::lattice(Lattice::Iq2S),
+        Type::IQ3_XXS => Affine::lattice(Lattice::Iq3Xxs),
+        Type::IQ3_S => Affine::lattice(Lattice::Iq3S),
+        Type::Q1_0 => plain(1, 128),
+        Type::TQ1_0 | Type::TQ2_0 | Type::Q2_0_G128 | Type::PQ2_0 | Type::PTQ1_0 => plain(2, 128),
         Type::Q2_0 => plain(2, 64),
     })
 }
@@ -51,13 +61,18 @@ pub fn as_rows(blocks: Arc<dyn ByteSource>, dtype: Type, affine: Affine, cols: u
         for (stored, row) in stored.chunks(stored_bytes).zip(out.chunks_mut(row_bytes)) {
             let [codes, scales, biases, factors] = affine.split_row_mut(row, cols);
             for (index, (bytes, codes)) in stored.chunks(block_bytes).zip(codes.chunks_mut(code_bytes)).enumerate() {
+                let factors = &mut factors[index * factor_bytes..][..factor_bytes];
+                if let Form::Lattice(lattice) = affine.form {
+                    lattices::rearrange(lattice, bytes, codes, factors);
+                    continue;
+                }
                 block.read(dtype, bytes);
                 write_stream(&block.codes[..weights], affine.bits, codes);
                 for (at, [scale, bias]) in (index * scale_bytes..).step_by(2).zip(&block.terms[..scale_bytes / 2]) {
                     scales[at..][..2].copy_from_slice(scale);
                     biases[at..][..2].copy_from_slice(bias);
                 }
-                factors[index * factor_bytes..][..factor_bytes].copy_from_slice(&block.factors[..factor_bytes]);
+                factors.copy_from_slice(&block.factors[..factor_bytes]);
             }
         }
         Ok(())
@@ -72,7 +87,7 @@ impl QuantBlock {
         f16::from_le_bytes(self.terms[0][0]).into()
     }
 
-    /// Takes the place of what it held. `bytes` is one block of `dtype`.
+    /// Takes the place of what it held. `bytes` is one block of `dtype`, which has no lattice.
     pub fn read(&mut self, dtype: Type, bytes: &[u8]) {
         let Self { codes, terms, factors } = self;
         let half = |at: usize| f16::from_le_bytes([bytes[at], bytes[at + 1]]);
@@ -81,6 +96,7 @@ impl QuantBlock {
         let centred = |scale: f16, zero: u8| pair(scale, f16::from_f32(-f32::from(zero) * scale.to_f32()));
         match dtype {
             Type::F32 | Type::F16 | Type::BF16 | Type::I32 | Type::I64 => {}
+            Type::IQ1_S | Type::IQ1_M | Type::IQ2_XXS | Type::IQ2_XS | Type::IQ2_S | Type::IQ3_XXS | Type::IQ3_S => {}
             Type::Q4_0 | Type::IQ4_NL => {
                 terms[0] = centred(half(0), if dtype == Type::Q4_0 { 8 } else { Table::NonLinear.zero() });
                 plane::<4, 16, 0>(&bytes[2..], codes);
@@ -144,6 +160,12 @@ impl QuantBlock {
                 terms[0] = fp4::terms(bytes[0]);
                 plane::<4, 16, 0>(&bytes[1..], codes);
             }
+            Type::NVFP4 => {
+                // Its factors have no sign, and what would be NaN stands for zero.
+                let of_groups = std::array::from_fn(|at| if bytes[at] & 0x7f == 0x7f { 0 } else { bytes[at] & 0x7f });
+                factors[..8].copy_from_slice(&fp4::record(1.0, of_groups));
+                plane::<4, 8, 0>(&bytes[4..], codes);
+            }
             Type::I2_S => {
                 for (codes, shift) in codes.as_chunks_mut::<32>().0.iter_mut().zip([6, 4, 2, 0]) {
                     codes.iter_mut().zip(bytes).for_each(|(code, byte)| *code = byte >> shift & 3);
@@ -160,9 +182,8 @@ impl QuantBlock {
                 plane::<2, 32, 0>(&bytes[..64], codes);
             }
             Type::Q1_0 => {
-                terms[0] = centred(half(0), 1);
-                codes.fill(0);
-                plane::<1, 1, 1>(&bytes[2..], codes);
+                terms[0] = pair(half(0) + half(0), -half(0));
+                plane::<1, 1, 0>(&bytes[2..], codes);
             }
             Type::PTQ1_0 => {
                 terms[0] = centred(half(26), 1);

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod header;
+mod lattices;
 mod names;
 mod reader;
 mod rotations;

@@ -19,9 +19,17 @@ pub enum Type {
     Q4_K,
     Q5_K,
     Q6_K,
+    IQ1_S,
+    IQ1_M,
+    IQ2_XXS,
+    IQ2_XS,
+    IQ2_S,
+    IQ3_XXS,
+    IQ3_S,
     IQ4_NL,
     IQ4_XS,
     MXFP4,
+    NVFP4,
     I2_S,
     TQ1_0,
     TQ2_0,
@@ -37,7 +45,7 @@ pub enum Type {
 }
 
 /// Each type's number, and the weights and the bytes of its blocks. Of two with one number, the first is the usual one.
-const TYPES: [(Type, u32, usize, usize); 26] = [
+const TYPES: [(Type, u32, usize, usize); 34] = [
     (Type::F32, 0, 1, 4),
     (Type::F16, 1, 1, 2),
     (Type::BF16, 30, 1, 2),
@@ -51,9 +59,17 @@ const TYPES: [(Type, u32, usize, usize); 26] = [
     (Type::Q4_K, 12, 256, 144),
     (Type::Q5_K, 13, 256, 176),
     (Type::Q6_K, 14, 256, 210),
+    (Type::IQ1_S, 19, 256, 50),
+    (Type::IQ1_M, 29, 256, 56),
+    (Type::IQ2_XXS, 16, 256, 66),
+    (Type::IQ2_XS, 17, 256, 74),
+    (Type::IQ2_S, 22, 256, 82),
+    (Type::IQ3_XXS, 18, 256, 98),
+    (Type::IQ3_S, 21, 256, 110),
     (Type::IQ4_NL, 20, 32, 18),
     (Type::IQ4_XS, 23, 256, 136),
     (Type::MXFP4, 39, 32, 17),
+    (Type::NVFP4, 40, 64, 36),
     (Type::I2_S, 36, 128, 32),
     (Type::TQ1_0, 34, 256, 54),
     (Type::TQ2_0, 35, 256, 66),
@@ -66,22 +82,8 @@ const TYPES: [(Type, u32, usize, usize); 26] = [
     (Type::I64, 27, 1, 8),
 ];
 
-const UNSUPPORTED: [(u32, &str); 14] = [
-    (9, "Q8_1"),
-    (15, "Q8_K"),
-    (16, "IQ2_XXS"),
-    (17, "IQ2_XS"),
-    (18, "IQ3_XXS"),
-    (19, "IQ1_S"),
-    (21, "IQ3_S"),
-    (22, "IQ2_S"),
-    (24, "I8"),
-    (25, "I16"),
-    (28, "F64"),
-    (29, "IQ1_M"),
-    (38, "TL1"),
-    (40, "NVFP4"),
-];
+const UNSUPPORTED: [(u32, &str); 7] =
+    [(9, "Q8_1"), (15, "Q8_K"), (24, "I8"), (25, "I16"), (28, "F64"), (38, "TL1"), (43, "F8_E4M3")];
 
 /// After the codes of an `I2_S` tensor: its one f32 scale, and padding.
 const I2_S_TRAILER_BYTES: u64 = 32;

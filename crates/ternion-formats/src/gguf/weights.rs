@@ -14,7 +14,7 @@ use super::rotations::{self, Rotations};
 use super::split::{Stored, Tensors};
 use super::types::Type;
 use super::{blocks, ternary};
-use crate::{Error, Result, Weights, rows};
+use crate::{Error, Result, Weights, fp4, rows};
 
 /// The tensors for images and sound, those that predict further tokens, and RoPE's, which are read with the keys.
 const IGNORED_PREFIXES: [&str; 7] = ["v.", "a.", "mm.", "model.vision_tower.", "mtp.", "rope_freqs.", "rope_factors_"];
@@ -63,10 +63,10 @@ impl Mapped {
         if self.rotations.has(tensor) && tensor.name != rotations::TABLE {
             return Err(tensor.error("is rotated, which experts and routers may not be"));
         }
-        Self::matrix(tensor, shape)
+        self.matrix(tensor, shape)
     }
 
-    fn matrix(tensor: &Arc<Stored>, [experts, rows, cols]: [usize; 3]) -> Result<Matrix> {
+    fn matrix(&self, tensor: &Arc<Stored>, [experts, rows, cols]: [usize; 3]) -> Result<Matrix> {
         let (layout, data) = match (float_type(tensor.dtype), blocks::format(tensor.dtype)) {
             (Some(dtype), _) => (Layout::Dense(dtype), tensor.clone() as _),
             (_, Some(affine)) => (Layout::Affine(affine), blocks::as_rows(tensor.clone(), tensor.dtype, affine, cols)),
@@ -75,7 +75,13 @@ impl Mapped {
             }
             (None, None) => return Err(tensor.error(format_args!("is {}, which no matrix may be", tensor.dtype))),
         };
-        Ok(Matrix { experts, rows, cols, layout, data })
+        let matrix = Matrix { experts, rows, cols, layout, data };
+        if tensor.dtype != Type::NVFP4 {
+            return Ok(matrix);
+        }
+        // Inputs are not rounded to four bits, and so need no scale.
+        let [scales, _] = ["scale", "input_scale"].map(|part| self.find(&tensor.name.replace("weight", part)));
+        scales.map_or(Ok(matrix.clone()), |scales| Ok(fp4::with_scales(matrix, floats(scales, experts)?)))
     }
 
     fn linear(&self, Part { module, rows, ranges }: Part, cols: usize) -> Result<Projection> {
@@ -91,7 +97,7 @@ impl Mapped {
         let bias = bias.map(|bias| picked.iter().map(|&row| bias[row]).collect());
         let basis = self.rotations.of(tensor, cols, self.map.tiled_heads)?;
         let Some(scale) = scale else {
-            let matrix = rows::select(&Self::matrix(tensor, [1, rows, cols])?, &ranges);
+            let matrix = rows::select(&self.matrix(tensor, [1, rows, cols])?, &ranges);
             return Ok(Projection { basis, ..Projection::new(matrix, bias) });
         };
         let factor = self.find(&format!("{module}.scale")).map(|factor| floats(factor, 1)).transpose()?;

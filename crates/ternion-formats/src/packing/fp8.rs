@@ -31,12 +31,13 @@ impl Scheme {
 
     fn read(json: &Object, block_key: &str, rounds_input: bool) -> Result<Self> {
         let block: [usize; 2] = json.field(block_key)?.unwrap_or(Self::USUAL_BLOCK);
-        if block.contains(&0) || !block[1].is_multiple_of(Fp8::BLOCK) {
+        if block != [1, 32] && (block.contains(&0) || !block[1].is_multiple_of(Fp8::BLOCK)) {
             let problem =
                 format_args!("is {block:?}, but a block's columns must be a multiple of 128; {OTHER_RELEASES}");
             return Err(json.error(block_key, problem));
         }
-        Ok(Self { block, rounds_input })
+        // MXFP8 is known by its tensors.
+        Ok(Self { block: if block == [1, 32] { Self::USUAL_BLOCK } else { block }, rounds_input })
     }
 }
 
@@ -54,7 +55,16 @@ impl Fp8Schemes {
             Some("compressed-tensors") => Self::of_groups(json)?,
             // Earlier versions of ModelOpt name no method.
             Some("modelopt") | None if json.mentions("quant_algo") => {
-                let algorithm = expect(json, "quant_algo", &["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"])?;
+                let known = [
+                    "FP8",
+                    "FP8_PER_CHANNEL_PER_TOKEN",
+                    "FP8_PB_WO",
+                    "MXFP8",
+                    "NVFP4",
+                    "W4A16_NVFP4",
+                    "MIXED_PRECISION",
+                ];
+                let algorithm = expect(json, "quant_algo", &known)?;
                 everywhere(Scheme { block: Scheme::USUAL_BLOCK, rounds_input: algorithm != Some("FP8_PB_WO") })
             }
             Some("modelopt") => Self::of_groups(json)?,
@@ -71,11 +81,15 @@ impl Fp8Schemes {
         for name in groups.keys() {
             let Some(group) = groups.object(name)? else { continue };
             let Some(weights) = group.object("weights")? else { continue };
-            if are_integers(&weights)? {
+            // The tensors say all about floats in small groups.
+            if are_integers(&weights)? || matches!(weights.field("group_size")?, Some(16_i64 | 32)) {
                 continue;
             }
             if !is_fp8(&weights)? {
-                return Err(group.error("weights", format_args!("are not integers or 8-bit floats; {OTHER_RELEASES}")));
+                return Err(group.error(
+                    "weights",
+                    format_args!("are not integers, 8-bit floats, NVFP4 or MXFP4; {OTHER_RELEASES}"),
+                ));
             }
             expect(&weights, "strategy", &["tensor", "channel", "block"])?;
             let rounds_input = group.object("input_activations")?.as_ref().map(is_fp8).transpose()? == Some(true);

@@ -70,7 +70,7 @@ fn has_integer_group(json: &Object) -> Result<bool> {
         let weights = groups.object(name)?.map(|group| group.object("weights")).transpose()?.flatten();
         let Some(weights) = weights else { continue };
         if are_integers(&weights)? {
-            expect_bits(&weights, "num_bits", &Affine::BITS)?;
+            expect_bits(&weights, "num_bits", &Affine::BITS[1..])?;
             expect(&weights, "strategy", &["tensor", "channel", "group"])?;
             has_one = true;
         }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use serde_json::Value;
 use ternion_plan::Affine;
 
+use super::expect;
 use crate::Result;
 use crate::json::Object;
 
@@ -45,11 +46,8 @@ impl Packing {
     }
 
     fn parse(json: &Object) -> Result<Self> {
-        if let Some(mode) = json.string("mode")?.filter(|mode| !matches!(*mode, "affine" | "mxfp4")) {
-            let problem = format_args!(
-                "is `{mode}`; only `affine` and `mxfp4` are supported, so use such a release of the model"
-            );
-            return Err(json.error("mode", problem));
+        if expect(json, "mode", &["affine", "mxfp4", "mxfp8", "nvfp4"])? == Some("nvfp4") {
+            return Ok(Self { bits: Some(Affine::NVFP4.bits), group: Some(Affine::NVFP4.group) });
         }
         let one_of = |key, choices: &[usize]| {
             json.typed(key, format_args!("one of {choices:?}"), |value| {

@@ -161,7 +161,13 @@ impl<'a> Job<'a> {
 
     /// Whether codes are multiplied as they are. See `ring_sums.cuh`.
     fn is_by_units(self) -> bool {
-        matches!(self.product.linear.layout(), Layout::Affine(_)) && self.tokens <= 2
+        matches!(self.product.linear.layout(), Layout::Affine(_)) && self.tokens <= 2 || self.is_in_pairs()
+    }
+
+    /// With eight tokens, scaling the weights is quicker.
+    fn is_in_pairs(self) -> bool {
+        matches!(self.product.linear.layout(), Layout::Affine(affine) if affine.group >= 64)
+            && (2..=4).contains(&self.tokens)
     }
 
     /// The kernel checks these against its structs.
@@ -169,6 +175,7 @@ impl<'a> Job<'a> {
         let Division { piece_spans, pieces, panels } = division;
         let slot_bytes = (piece_spans * self.code_bytes + (piece_spans * self.scaling_bytes).next_multiple_of(16)) | 16;
         let (columns, term_bytes) = match self.product.linear.layout() {
+            Layout::Affine(_) if self.is_in_pairs() => (self.tokens, 16),
             Layout::Affine(affine) if self.is_by_units() => (self.tokens, 8 * COLUMN_MULTIPLE / affine.group.min(32)),
             Layout::Affine(_) | Layout::Fp8(_) => (self.tokens, 8),
             Layout::Dense(_) => (self.tokens.max(2), 4),
@@ -204,6 +211,7 @@ impl<'a> Job<'a> {
             .define("FOLLOWS_ROUTED", follows_routed)
             .define("TOKENS", self.tokens)
             .define("BY_UNITS", u8::from(self.is_by_units()))
+            .define("IN_PAIRS", self.is_in_pairs())
             .define("PIECE_SPANS", division.piece_spans)
             .define("PIECES", division.pieces)
             .define("PANELS", division.panels)

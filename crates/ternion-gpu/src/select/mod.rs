@@ -19,7 +19,9 @@ mod split_attention;
 mod tiling;
 
 use ternion_gpu_common::{joined_name, packing};
-use ternion_plan::{Activation, BasicOp, Factors, FusedOp, Layout, Linear, Op, RowClass, Sizes, Table, Weight};
+use ternion_plan::{
+    Activation, Affine, BasicOp, Factors, Form, FusedOp, Layout, Linear, Op, RowClass, Sizes, Table, Weight,
+};
 
 pub use self::chain::chains;
 pub use self::link::Link;
@@ -173,24 +175,41 @@ fn with_weights(weight: Weight, source: Source) -> Source {
             .define("BLOCKED", u8::from(fp8.blocked))
             .define("CODE_BYTES", packing::padded(weight.cols)),
         Layout::Affine(affine) => {
-            let factors = match affine.factors() {
-                None => "NoFactors",
-                Some(Factors::Bytes) => "Bytes",
-                Some(Factors::Signed) => "Signed",
-                Some(Factors::Nibbles) => "Nibbles",
-            };
-            let table: [u32; 4] = bytemuck::cast(affine.table().map_or([0; 16], Table::entries));
-            source
-                .after(kernel_file!("affine.cuh"))
-                .define("WEIGHT", "affine")
-                .define("CODE_BITS", affine.bits)
-                .define("SCALING_COLS", packing::scaling(affine).0)
-                .define("SCALE", affine.scales)
-                .define("FACTORS", factors)
-                .define("TABLE", table.map(|word| format!("{word:#x}")).join(", "))
-                .define("CODE_BYTES", packing::code_bytes(affine, weight.cols))
+            with_affine(affine, source).define("CODE_BYTES", packing::code_bytes(affine, weight.cols))
         }
     }
+}
+
+fn with_affine(affine: Affine, source: Source) -> Source {
+    let factors = match affine.form {
+        Form::Plain | Form::Tabled(_) | Form::Lattice(_) => "NoFactors",
+        Form::Nested(Factors::Bytes) => "Bytes",
+        Form::Nested(Factors::Signed) => "Signed",
+        Form::Nested(Factors::Nibbles) => "Nibbles",
+        Form::Nvfp4 => "Floats",
+    };
+    let listed = |words: &[u32]| Vec::from_iter(words.iter().map(|word| format!("{word:#x}"))).join(", ");
+    let table: [u32; 4] = bytemuck::cast(affine.table().map_or([0; 16], Table::entries));
+    let (scaling_cols, scaling_bytes) = packing::scaling(affine);
+    let source = source
+        .after(kernel_file!("affine.cuh"))
+        .define("WEIGHT", "affine")
+        .define("CODE_BITS", affine.bits)
+        .define("SCALING_COLS", scaling_cols)
+        .define("SCALING_WORDS", format!("{}u", scaling_bytes / 4))
+        .define("SCALE", affine.scales)
+        .define("FACTORS", factors)
+        .define("UNIT_GROUPS", format!("{}u", 32usize.div_ceil(affine.group)))
+        .define("TABLE", listed(&table));
+    let Form::Lattice(lattice) = affine.form else { return source.define("LATTICE", 0) };
+    source
+        .after(kernel_file!("lattice.cuh"))
+        .define("LATTICE", 1)
+        .define("INDEX_BITS", lattice.high_bits())
+        .define("SECOND_FACTOR_PLACE", lattice.factor_place(1))
+        .define("SIGNS_PLACE", lattice.signs_place())
+        .define("LATTICE_STEP", lattice.step())
+        .define("POINTS", listed(&packing::lattice_words(lattice)))
 }
 
 /// Defines the enumerator in `prelude.cuh`, and its constants. A kernel that applies none takes any.

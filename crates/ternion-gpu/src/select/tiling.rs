@@ -146,7 +146,7 @@ impl Tiling {
     }
 
     pub fn slot_scaling_bytes(self, span: Span) -> usize {
-        (self.depth * span.scaling_bytes).next_multiple_of(16)
+        if span.scaling_bytes == 12 { 32 } else { (self.depth * span.scaling_bytes).next_multiple_of(16) }
     }
 
     pub fn stage_bytes(self, span: Span) -> usize {

@@ -6,7 +6,7 @@ use ternion_gpu_common::DiskCache;
 use ternion_plan::{Result, RowClass, verify};
 
 use super::chains::model_chains;
-use super::{AMPERE, GFX942, GFX1100, GFX1151, GFX1201, HOPPER, amd, case_launches, model_launches};
+use super::{AMPERE, GFX942, GFX1100, GFX1151, GFX1201, HOPPER, TURING, amd, case_launches, model_launches};
 use crate::compiler::{Compiler, Toolchain};
 use crate::cuda::Nvrtc;
 use crate::rocm::{Hip, processor_number};
@@ -22,6 +22,8 @@ const NVIDIA_ONLY: &[&str] = &[
     "ring_gemv.cu",
     "scan_chunked.cu",
 ];
+/// On tensor cores, the ring takes its place.
+const FP8_GEMV: &str = "fp8_gemv.cu";
 const WMMA_ONLY: &[&str] = &["attention_wmma.cu", "gemm_wmma.cu"];
 
 /// Compiles what `cases` and real models need, which must draw on every kernel file but those `absent`.
@@ -77,13 +79,18 @@ fn nvrtc_compiles_every_kernel_for_sm_80_and_sm_90() {
     let sample = sample.filter(|(index, case)| index % 23 == 0 || case.label.contains("heads of 256"));
     let cases = verify::quick_table().into_iter().chain(sample.map(|(_, case)| case)).collect();
     let toolchain = |capability| Nvrtc::find(13_000).unwrap().toolchain(capability).unwrap();
-    compile(toolchain(90), HOPPER, cases, &[WMMA_ONLY, &["gemm.cu"]].concat());
+    compile(toolchain(90), HOPPER, cases, &[WMMA_ONLY, &["gemm.cu", FP8_GEMV]].concat());
     compile(
         toolchain(80),
         AMPERE,
         verify::quick_table(),
-        &[WMMA_ONLY, &["attention_warpgroup.cu", "gemm_warpgroup.cu"]].concat(),
+        &[WMMA_ONLY, &["attention_warpgroup.cu", "gemm_warpgroup.cu", FP8_GEMV]].concat(),
     );
+
+    let mut older = case_launches(TURING, verify::quick_table()).into_iter().map(|(launch, _)| launch.source);
+    let source = older.find(|source| source.name() == FP8_GEMV).unwrap();
+    let compiler = Compiler { toolchain: toolchain(75), cache: DiskCache::standard() };
+    compiler.compile_all(vec![&source], |(_, binary)| binary.map(drop)).unwrap();
 }
 
 /// `.ci/oldest-nvrtc` runs this with 12.0, whose assembler knows fewer forms of Hopper's instructions.

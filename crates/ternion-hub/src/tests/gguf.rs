@@ -9,7 +9,7 @@ use super::{CONFIG, Fault, RUN, Setup, TOKENIZER, WEIGHTS, refused};
 use crate::{Purpose, find_draft_head};
 
 pub const F32: u32 = 0;
-const IQ2_XXS: u32 = 16;
+const Q8_K: u32 = 15;
 /// A header of one tensor, and then its 256 floats.
 pub const FILE_BYTES: u64 = 1280;
 const SPLIT: [&str; 2] = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"];
@@ -130,10 +130,10 @@ fn what_cannot_be_chosen_is_explained() {
 #[test]
 fn a_header_rules_a_model_out_before_any_of_it_is_kept() {
     let setup = release(&["m-F32.gguf", "m-Q4_0.gguf", SPLIT[0]]);
-    setup.put(SPLIT[1], file_of("llama", IQ2_XXS, "")).put("m-Q4_0.gguf", "<html>");
+    setup.put(SPLIT[1], file_of("llama", Q8_K, "")).put("m-Q4_0.gguf", "<html>");
     setup.put("m-F16.gguf", file_of("gemma", F32, ""));
     let run = |memory, quantize| setup.get_for(Purpose::Run { memory, quantize, draft_head: true }, ":F32");
-    refused(setup.get(":Q8_0"), &[SPLIT[1], "IQ2_XXS"]);
+    refused(setup.get(":Q8_0"), &[SPLIT[1], "Q8_K"]);
     for purpose in [RUN, Purpose::Pull] {
         refused(setup.get_for(purpose, ":F16"), &["m-F16.gguf", "`general.architecture` is `gemma`"]);
     }

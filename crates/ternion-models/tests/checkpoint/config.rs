@@ -99,7 +99,7 @@ fn what_cannot_run_is_refused_by_name() {
         (json!({"rope_scaling": {"type": "dynamic"}}), "`rope_scaling.type` is `dynamic`"),
         (json!({"rope_scaling": {"rope_type": "llama3"}}), "`rope_scaling.low_freq_factor` is missing"),
         (json!({"rope_scaling": llama3(0.0)}), "`rope_scaling.factor` must be"),
-        (json!({"quantization": {"bits": 4, "mode": "mxfp8"}}), "`quantization.mode` is `mxfp8`"),
+        (json!({"quantization": {"bits": 4, "mode": "mxfp6"}}), "`quantization.mode` is `mxfp6`"),
         (ternary("quantization_mode", json!("lazy")), "must be `offline` or `online`"),
         (ternary("use_rms_norm", json!(1)), "use_rms_norm"),
         (ternary("linear_class", json!("linear")), "linear_class"),

@@ -83,11 +83,11 @@ fn other_schemes_and_unfit_scales_are_refused_by_name() {
     let rotated = json!({"config_groups": {"u": {}}});
     for (block, words) in [
         (
-            json!({"quant_method": "fp8", "weight_block_size": [1, 32]}),
-            "`quantization_config.weight_block_size` is [1, 32]",
+            json!({"quant_method": "fp8", "weight_block_size": [1, 64]}),
+            "`quantization_config.weight_block_size` is [1, 64]",
         ),
         (json!({"quant_method": "fp8", "expert_dtype": "fp4"}), "expert_dtype` is `fp4`"),
-        (json!({"quant_method": "modelopt", "quant_algo": "NVFP4"}), "quant_algo` is `NVFP4`"),
+        (json!({"quant_method": "modelopt", "quant_algo": "INT4_AWQ"}), "quant_algo` is `INT4_AWQ`"),
         (json!({"quant_method": "compressed-tensors", "config_groups": narrower}), "config_groups.a.weights` are not"),
         (json!({"quant_method": "compressed-tensors", "transform_config": rotated}), "transform_config` is not"),
     ] {

@@ -96,7 +96,7 @@ fn an_incomplete_affine_matrix_is_named() {
         (2, None, "`table.biases` is missing"),
         (0, Some(floats("table.weight", BF16, &[1, 32], &[0.0; 32])), "`table.weight` is BF16, but must be U32"),
         (0, Some(raw("table.weight", "U32", &[], &[0; 4])), "`table.weight` has shape []"),
-        (1, Some(raw("table.scales", "U8", &[1, 2], &[127; 2])), "nvfp4"),
+        (1, Some(raw("table.scales", "U8", &[1, 2], &[127; 2])), "32 columns, which is no multiple of 64"),
         (2, Some(floats("table.biases", F16, &[1, 1], &[0.0])), "`table.biases` is F16, but its scales are BF16"),
         (2, Some(floats("table.biases", BF16, &[1, 2], &[0.0; 2])), "`table.biases` has shape [1, 2]"),
     ] {

@@ -118,7 +118,7 @@ fn other_quantization_methods_are_known_by_their_tensors() {
         ("GPTQ", "g_idx:I32 qweight:I32 qzeros:I32 scales:F32"),
         ("AWQ or GPTQ", "qweight:I32 qzeros:I32 scales:F32"),
         ("FP8 with five bits of exponent", "weight:F8_E5M2 weight_scale_inv:F32"),
-        ("NVFP4", "weight_scale_2:F32 weight:U8 weight_scale:F8_E4M3"),
+        ("ModelOpt's AWQ", "pre_quant_scale:F32 weight:U8 weight_scale:F8_E4M3"),
         ("bitsandbytes", "weight.absmax:F32 weight:U8"),
         ("bitsandbytes", "SCB:F32 weight:I8"),
         ("compressed-tensors", "weight_packed:I32 weight_scale:F32"),

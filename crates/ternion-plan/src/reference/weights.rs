@@ -1,7 +1,7 @@
 //! The numbers that each layout's bytes stand for.
 
 use super::map_rows;
-use crate::{Affine, DType, Fp8, Layout, Matrix, Result};
+use crate::{Affine, DType, Form, Fp8, Layout, Matrix, Result, Table};
 
 /// Every weight of `matrix`, row after row.
 pub fn unpack(matrix: &Matrix) -> Result<Vec<f64>> {
@@ -28,10 +28,23 @@ pub fn unpack(matrix: &Matrix) -> Result<Vec<f64>> {
 
 fn unpack_affine(affine: Affine, row: &[u8], cols: usize) -> Vec<f64> {
     let [codes, scales, biases, factors] = affine.split_row(row, cols);
+    let record_bytes = 4 * affine.record_words().unwrap_or(0);
+    let record = |col: usize| &factors[col / affine.span() * record_bytes..][..record_bytes];
+    if let Form::Lattice(lattice) = affine.form {
+        let units = codes.chunks(4 * affine.bits).enumerate();
+        return units
+            .flat_map(|(unit, words)| lattice.weights(words, record(32 * unit), unit % 4))
+            .map(f64::from)
+            .collect();
+    }
     let [scales, biases] = [scales, biases].map(|bytes| affine.scales.decode(bytes));
     let bit = |at: usize| codes[at / 8] >> (at % 8) & 1;
     let code = |col: usize| (0..affine.bits).map(|place| bit(col * affine.bits + place) << place).sum::<u8>();
     let weight = |col: usize| {
+        if affine.form == Form::Nvfp4 {
+            let [scale, _] = Affine::nvfp4_terms(record(col), col / 16 % 4);
+            return f64::from(scale) * (f64::from(affine.level(code(col))) - f64::from(Table::Fp4.zero()));
+        }
         let [of_scale, of_bias] =
             affine.factors().map_or([1; 2], |it| it.of(factors, col / affine.group)).map(f64::from);
         let stored = col / affine.span();

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::random::Random;
 use crate::narrowing::writing;
 use crate::{
-    Affine, DType, Factors, Fp8, Graph, Layout, Matrix, Norm, Op, Role, RowClass, Rows, Sizes, Value, Weight, fallback,
+    Affine, DType, Factors, Form, Fp8, Graph, Layout, Matrix, Norm, Op, Role, RowClass, Rows, Sizes, Value, Weight,
+    fallback,
 };
 
 /// Tolerances are shares of the largest expected magnitude in the output's row. Integers must be exact.
@@ -191,8 +192,27 @@ impl CaseBuilder {
     /// Each group has a range of its own, off centre, and half of the scales are negative.
     fn affine_row(&mut self, affine: Affine, cols: usize, limit: f64) -> Vec<u8> {
         let [code_bytes, .., factor_bytes] = affine.row_parts(cols);
-        let [codes, factors] =
+        let [codes, mut factors] =
             [code_bytes, factor_bytes].map(|len| Vec::from_iter((0..len).map(|_| self.random.bits() as u8)));
+        if let Some(words) = affine.record_words() {
+            let largest = match affine.form {
+                Form::Lattice(lattice) => {
+                    31.0 * lattice.step() * f32::from(lattice.values().into_iter().fold(0, i8::max))
+                }
+                Form::Plain | Form::Tabled(_) | Form::Nested(_) | Form::Nvfp4 => 12.0 * Fp8::MAX,
+            };
+            for record in factors.chunks_mut(4 * words) {
+                let scale =
+                    limit / f64::from(largest) * self.random.between(0.3, 1.0) * [1.0, -1.0][self.random.below(2)];
+                let (of_scale, rest) = record.split_at_mut(affine.scales.size());
+                of_scale.copy_from_slice(&affine.scales.encode(&[scale]));
+                if affine == Affine::NVFP4 {
+                    // Most factors are near the largest, as real ones are.
+                    rest.iter_mut().for_each(|byte| *byte = if *byte < 127 { 95 + *byte / 4 } else { *byte % 127 });
+                }
+            }
+            return [codes, factors].concat();
+        }
         let largest_level = (0..=u8::MAX >> (8 - affine.bits)).map(|code| affine.level(code)).max().unwrap_or(1);
         let largest_factor = match affine.factors() {
             None => 1.0,

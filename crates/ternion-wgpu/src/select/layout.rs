@@ -1,9 +1,10 @@
 //! What `weights.wgsl` is told of how a matrix is stored.
 
 use ternion_gpu_common::packing;
-use ternion_plan::{Factors, Layout, Weight};
+use ternion_plan::{Factors, Form, Lattice, Layout, Weight};
 
-use crate::launch::Launch;
+use crate::launch::{Binding, Launch};
+use crate::shader::View;
 
 /// The quads of columns in a chunk, which is what one thread reads at once.
 pub fn chunk_quads(layout: Layout) -> usize {
@@ -32,6 +33,7 @@ impl Launch {
         let launch = self
             .set("QUADS", chunk_quads(layout))
             .set("RUNS", 1)
+            .set("lattice", false)
             .set("is_coded", is_coded(layout))
             .word("row_vectors", packing::row_bytes(layout, cols) / 16);
         let affine = match layout {
@@ -43,12 +45,14 @@ impl Launch {
             }
             Layout::Affine(affine) => affine,
         };
-        let (factors, runs) = match affine.factors() {
-            None => ("", 1),
-            Some(Factors::Bytes) => ("bytes", 1),
-            Some(Factors::Signed) => ("signed", 2),
-            Some(Factors::Nibbles) => ("nibbles", 2),
+        let factors = match affine.form {
+            Form::Plain | Form::Tabled(_) | Form::Lattice(_) => "",
+            Form::Nested(Factors::Bytes) => "bytes",
+            Form::Nested(Factors::Signed) => "signed",
+            Form::Nested(Factors::Nibbles) => "nibbles",
+            Form::Nvfp4 => "floats",
         };
+        let launch = if let Form::Lattice(lattice) = affine.form { launch.with_lattice(lattice) } else { launch };
         let (scaling_cols, scaling_bytes) = packing::scaling(affine);
         launch
             .set("layout", "affine")
@@ -56,10 +60,20 @@ impl Launch {
             .set("LOW_BITS", 1usize << affine.bits.ilog2())
             .set("SCALING_CHUNKS", scaling_cols / 32)
             .set("SCALING_WORDS", scaling_bytes / 4)
-            .set("RUNS", runs)
+            .set("RUNS", 32usize.div_ceil(affine.group))
             .set("scales", affine.scales.to_string())
             .set("factors", factors)
             .set("table", minijinja::Value::from_iter(affine.table().into_iter().flat_map(|table| table.entries())))
             .word("code_vectors", packing::code_bytes(affine, cols) / 16)
+    }
+
+    fn with_lattice(self, lattice: Lattice) -> Self {
+        self.bind("points", View::Array("u32"), Binding::Points(lattice))
+            .set("lattice", true)
+            .set("POINT_QUADS", lattice.width() / 4)
+            .set("INDEX_BITS", lattice.high_bits())
+            .set("SECOND_FACTOR_PLACE", lattice.factor_place(1))
+            .set("SIGNS_PLACE", lattice.signs_place())
+            .set("STEPS_IN_ONE", lattice.step().recip() as usize)
     }
 }

@@ -19,6 +19,7 @@ use ternion_models::Bits;
 use ternion_plan::CacheType;
 use ternion_service::Service;
 
+#[cfg(feature = "cli")]
 pub(crate) use self::drafter::Drafter;
 pub(crate) use self::share::Share;
 use crate::download::Reporter;

@@ -1,6 +1,6 @@
 //! A tiny checkpoint of each architecture, against what transformers or mlx-lm gave in f32.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde_json::json;
 use ternion::{ModelBuilder, Quantization};
@@ -8,7 +8,7 @@ use ternion_models::Checkpoint;
 use ternion_service::Prompter;
 
 use crate::interpreter::{self, interpret};
-use crate::support::{Errors, builder, copy_of, data, device, json, numbers, set_key};
+use crate::support::{Errors, builder, copy_of, data, device, json, model_in, numbers, set_key};
 
 /// The errors in log-probabilities that the f16 cache explains.
 const CACHE_ERROR: Errors = Errors::with_mean(0.002);
@@ -28,7 +28,9 @@ pub fn tolerance(name: &str) -> Errors {
         "mlx-",
         "ternary-",
         "gguf-llama-mixed",
-        "gguf-qwen3-moe-k",
+        "gguf-qwen3-moe-",
+        "gguf-nvfp4",
+        "nvfp4-",
         "gguf-bonsai",
         "gguf-maple",
         "gpt-oss-mxfp4",
@@ -53,9 +55,7 @@ pub fn errors(logprobs: &[f32], name: &str) -> Errors {
 
 /// The same, with no kernel and no rounding but the cache's.
 fn interpreted_score(folder: &Path, name: &str) -> Vec<f32> {
-    let gguf = ["model.gguf", "model-00002-of-00003.gguf"].map(|name| folder.join(name));
-    let path = gguf.iter().find(|path| path.exists()).map_or(folder, PathBuf::as_path);
-    let checkpoint = Checkpoint::open(path).unwrap();
+    let checkpoint = Checkpoint::open(&model_in(folder)).unwrap();
     let expected = json(data(name).join("expected.json"));
     let prompter = Prompter::open(&checkpoint.text, checkpoint.generation).unwrap();
     let tokens = prompter.tokenizer().encode(expected["text"].as_str().unwrap());
@@ -135,6 +135,9 @@ fixtures! {
     fp8_in_fused_experts: "fp8-fused-experts",
     fp8_by_compressed_tensors: "fp8-compressed-tensors",
     fp8_by_modelopt: "fp8-modelopt",
+    nvfp4_by_modelopt: "nvfp4-modelopt",
+    small_floats_by_compressed_tensors: "compressed-floats",
+    mlx_nvfp4_and_mxfp8: "mlx-nvfp4-mxfp8",
     awq_with_experts: "awq",
     gptq_with_act_order: "gptq-act-order",
     gptq_in_its_second_format: "gptq-v2",
@@ -194,6 +197,8 @@ fixtures! {
     gguf_smollm3: "gguf-smollm3",
     gguf_with_a_type_for_each_matrix: "gguf-llama-mixed",
     gguf_with_experts_in_k_quants: "gguf-qwen3-moe-k",
+    gguf_with_every_lattice_and_one_bit: "gguf-qwen3-moe-iq",
+    gguf_nvfp4: "gguf-nvfp4",
     gguf_like_ternary_bonsai: "gguf-bonsai",
     gguf_like_ternary_bonsai_2: "gguf-bonsai2",
 }

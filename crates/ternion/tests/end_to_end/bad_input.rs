@@ -57,7 +57,7 @@ fn a_packing_that_contradicts_the_shapes_is_refused_by_tensor() {
         (json!({"bits": 4, "group_size": 64, ROUTER: true}), "`model.layers.1.mlp.gate.weight` has shape [4, 16]"),
         (json!({"bits": 4, "group_size": 64, ROUTER: false}), "`model.layers.1.mlp.gate.weight` is quantized"),
         (json!({"bits": 4, "group_size": 64, UP: {"bits": 3}}), "up_proj.weight` has shape [4, 64, 8]"),
-        (json!({"bits": 4, "group_size": 64, UP: {"mode": "nvfp4"}}), "up_proj.mode` is `nvfp4`"),
+        (json!({"bits": 4, "group_size": 64, UP: {"mode": "nvfp4"}}), "must be U8, since `mode` is `nvfp4`"),
         (json!({"bits": 7, "group_size": 64}), "`quantization.bits` must be one of"),
     ] {
         let copy = copy_of(data("mlx-qwen3-moe"));

@@ -13,12 +13,12 @@ use ternion_plan::{Backend, Error, Plan};
 use crate::architectures::tolerance;
 use crate::limited::Limited;
 use crate::speculation::{self, OWN_HEAD};
-use crate::support::{Errors, backend, data, device, json, limits, numbers, outcomes};
+use crate::support::{Errors, backend, data, device, json, limits, model_in, numbers, outcomes};
 
 const CONTEXT: usize = 512;
 
 fn record(name: &str) -> Plan {
-    let checkpoint = Checkpoint::open(&data(name)).unwrap();
+    let checkpoint = Checkpoint::open(&model_in(&data(name))).unwrap();
     ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap()
 }
 
@@ -97,26 +97,52 @@ fn each_way(plan: &Plan, limits: Limits, speculation: &Speculation, gpu: &dyn Fn
     engines
 }
 
-#[test]
-fn each_kind_of_family_scores_as_its_reference_however_it_is_spread() {
-    let dense = ["qwen3", "gemma3", "gemma4-e", "gpt2", "phi3-long", "ternary-unpacked"];
-    let sparse = ["qwen3-moe", "qwen2-moe", "gpt-oss", "gemma4-moe", "mlx-mixtral"];
-    let recurrent = ["mamba2", "granitehybrid-moe", "qwen3-next", "lfm2-moe", "nemotron-h-moe"];
-    for name in dense.into_iter().chain(sparse).chain(recurrent) {
-        let expected = json(data(name).join("expected.json"));
-        let letter = |letter| "abcdefghijklmnopqrstuvwxyz ,.".find(letter).unwrap() as u32;
-        let tokens = Vec::from_iter(expected["text"].as_str().unwrap().chars().map(letter));
-        let limits = limits(Workload::Batch(1), CONTEXT, CONTEXT);
-        let plan = record(name);
-        let gpu = || if device() == "cpu" { Box::new(borrower(&plan)) } else { backend() };
-        let engines = each_way(&plan, limits, &Speculation::default(), &gpu);
-        for (way, mut engine) in engines.into_iter().enumerate() {
-            // The first is long enough for the devices to work on two chunks at once.
-            for chunk in [CONTEXT, 40, 7].into_iter().chain((device() == "cpu").then_some(1)) {
-                let logprobs = engine.score(&tokens, chunk, drop).unwrap().logprobs;
-                let errors = Errors::between(&logprobs, &numbers(&expected["logprobs"]));
-                assert!(errors.are_within(tolerance(name)), "{name}, way {way}, chunks of {chunk}: {errors:?}");
+/// A test for each, since a GPU takes long to compile their kernels.
+mod each_kind_of_family {
+    macro_rules! fixtures {
+        ($($test:ident: $name:literal,)+) => {$(
+            #[test]
+            fn $test() {
+                super::assert_scores_as_its_reference_however_it_is_spread($name);
             }
+        )+};
+    }
+
+    fixtures! {
+        qwen3: "qwen3",
+        gemma3: "gemma3",
+        gemma4_e: "gemma4-e",
+        gpt2: "gpt2",
+        phi3_long: "phi3-long",
+        ternary_unpacked: "ternary-unpacked",
+        qwen3_moe: "qwen3-moe",
+        qwen2_moe: "qwen2-moe",
+        gpt_oss: "gpt-oss",
+        gemma4_moe: "gemma4-moe",
+        mlx_mixtral: "mlx-mixtral",
+        mamba2: "mamba2",
+        granitehybrid_moe: "granitehybrid-moe",
+        qwen3_next: "qwen3-next",
+        lfm2_moe: "lfm2-moe",
+        nemotron_h_moe: "nemotron-h-moe",
+        gguf_qwen3_moe_iq: "gguf-qwen3-moe-iq",
+    }
+}
+
+fn assert_scores_as_its_reference_however_it_is_spread(name: &str) {
+    let expected = json(data(name).join("expected.json"));
+    let letter = |letter| "abcdefghijklmnopqrstuvwxyz ,.".find(letter).unwrap() as u32;
+    let tokens = Vec::from_iter(expected["text"].as_str().unwrap().chars().map(letter));
+    let limits = limits(Workload::Batch(1), CONTEXT, CONTEXT);
+    let plan = record(name);
+    let gpu = || if device() == "cpu" { Box::new(borrower(&plan)) } else { backend() };
+    let engines = each_way(&plan, limits, &Speculation::default(), &gpu);
+    for (way, mut engine) in engines.into_iter().enumerate() {
+        // The first is long enough for the devices to work on two chunks at once.
+        for chunk in [CONTEXT, 40, 7].into_iter().chain((device() == "cpu").then_some(1)) {
+            let logprobs = engine.score(&tokens, chunk, drop).unwrap().logprobs;
+            let errors = Errors::between(&logprobs, &numbers(&expected["logprobs"]));
+            assert!(errors.are_within(tolerance(name)), "{name}, way {way}, chunks of {chunk}: {errors:?}");
         }
     }
 }

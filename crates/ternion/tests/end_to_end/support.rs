@@ -69,6 +69,12 @@ pub fn data(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data").join(name)
 }
 
+/// A fixture's GGUF file, or else its folder.
+pub fn model_in(folder: &Path) -> PathBuf {
+    let gguf = ["model.gguf", "model-00002-of-00003.gguf"].map(|name| folder.join(name));
+    gguf.into_iter().find(|path| path.exists()).unwrap_or(folder.into())
+}
+
 pub fn json(path: impl AsRef<Path>) -> Value {
     serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
 }

@@ -9,8 +9,8 @@ use crate::recorded::Recorded;
 #[test]
 fn a_type_that_cannot_run_is_refused_by_name() {
     for (architecture, kind, message) in [
-        ("llama", 16, "is IQ2_XXS"),
-        ("llama", 40, "is NVFP4"),
+        ("llama", 15, "is Q8_K"),
+        ("llama", 43, "is F8_E4M3"),
         ("llama", 200, "unknown type, number 200"),
         ("bitnet-b1.58", 39, "is TL2"),
     ] {

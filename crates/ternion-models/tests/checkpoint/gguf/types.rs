@@ -8,7 +8,7 @@ use super::file::{Gguf, I2_S, TQ2_0};
 use crate::fixture::{assert_slices_agree, values};
 
 /// Each type, and its bits for a weight on disk.
-const TYPES: [(&str, f64); 18] = [
+const TYPES: [(&str, f64); 26] = [
     ("Q4_0", 4.5),
     ("Q4_1", 5.0),
     ("Q5_0", 5.5),
@@ -22,6 +22,14 @@ const TYPES: [(&str, f64); 18] = [
     ("IQ4_NL", 4.5),
     ("IQ4_XS", 4.25),
     ("MXFP4", 4.25),
+    ("IQ1_S", 1.5625),
+    ("IQ1_M", 1.75),
+    ("IQ2_XXS", 2.0625),
+    ("IQ2_XS", 2.3125),
+    ("IQ2_S", 2.5625),
+    ("IQ3_XXS", 3.0625),
+    ("IQ3_S", 3.4375),
+    ("NVFP4", 4.5),
     ("TQ1_0", 1.6875),
     ("TQ2_0", 2.0625),
     ("Q1_0", 1.125),
@@ -52,10 +60,15 @@ fn every_type_has_the_values_of_the_reference() {
 }
 
 #[test]
-fn weights_take_at_most_a_quarter_more_than_on_disk_or_else_two_bits() {
+fn weights_take_little_more_than_on_disk() {
     for (kind, stored_bits) in TYPES {
         let bits = sample(kind)[0].layout.bytes(1, 512) as f64 * 8.0 / 512.0;
-        assert!(bits <= 1.25 * f64::max(stored_bits, 2.0), "{kind} takes {bits} bits");
+        let most = match kind {
+            "TQ1_0" => 2.25,
+            "IQ4_XS" | "MXFP4" => 5.0,
+            _ => 1.15 * stored_bits,
+        };
+        assert!(bits <= most, "{kind} takes {bits} bits");
     }
 }
 

@@ -117,7 +117,6 @@ pub fn quick() -> Vec<Case> {
             .map(|(tokens, gated)| biased_mixture(shape(tokens, [3, 2], [192, 64]), FOUR_BITS, gated)),
     );
     cases.push(mixture(shape(1, [4, 4], [64, 7680]), FOUR_BITS, Merged::Nothing));
-    cases.push(mixture(shape(1, [3, 2], [128, 128]), FP8_LAYOUTS[2], Merged::Nothing));
     for (layout, tokens) in
         [FOUR_BITS, Layout::Dense(BF16), Layout::Dense(F32)].into_iter().flat_map(|it| [1, 3, 20].map(|n| (it, n)))
     {

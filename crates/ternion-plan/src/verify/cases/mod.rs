@@ -27,7 +27,7 @@ fn affine_layouts() -> impl Iterator<Item = Layout> {
     })
 }
 
-/// The nested and the tabled layouts. Rows of a multiple of 256 columns fit them all.
+/// The layouts that are not plain. Rows of a multiple of 256 columns fit them all.
 fn special_layouts() -> impl Iterator<Item = Layout> {
     Affine::SPECIAL.into_iter().map(Layout::Affine)
 }

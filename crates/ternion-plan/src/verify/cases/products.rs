@@ -97,7 +97,7 @@ fn affine_cases() -> Vec<Case> {
             .extend([1, 20].map(|rows| of((rows, 512, 45), DType::F32, layout, Merged::NormAndGate(Activation::Silu))));
         cases.push(not_a_number(3, layout, InputPrecision::Float));
     }
-    let layouts = [FOUR_BITS, affine_layouts().nth(3).expect("there are more")];
+    let layouts = [FOUR_BITS, affine_layouts().nth(6).expect("there are more")];
     // The second has groups of 32, so its rows can end anywhere within a kernel's step.
     for (index, (rows, cols, outs)) in SHAPES.into_iter().chain([(1, 120_000, 5)]).enumerate() {
         let (layout, multiple) = [(layouts[0], 64), (layouts[1], 32)][index % 2];

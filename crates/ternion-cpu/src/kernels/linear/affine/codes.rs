@@ -9,7 +9,7 @@ use crate::weights::affine::{Field, fields};
 pub trait Codes {
     const BITS: usize;
     const FORM: Form;
-    const TABLE: Option<Table> = if let Form::Tabled(table) = Self::FORM { Some(table) } else { None };
+    const TABLE: Option<Table> = Affine { form: Self::FORM, ..Affine::NVFP4 }.table();
     /// The bits of what a code counts for.
     const LEVEL_BITS: usize = match Self::TABLE {
         Some(Table::NonLinear) => 8,
@@ -43,13 +43,13 @@ impl<const INDEX: usize> Codes for Special<INDEX> {
     const FORM: Form = Affine::SPECIAL[INDEX].form;
 }
 
-/// Evaluates an expression with a type bound to a format's [`Codes`].
+/// Evaluates an expression with a type bound to the [`Codes`] of a format that is not symmetric.
 macro_rules! with_codes {
     ($affine:expr, $name:ident => $body:expr) => {
         with_codes!($affine, $name => $body, 0 1 2 3 4 5 6)
     };
     ($affine:expr, $name:ident => $body:expr, $($index:literal)+) => {{
-        const { assert!([$($index),+].len() == Affine::SPECIAL.len()) };
+        const { assert!(Affine::SPECIAL[[$($index),+].len()].record_words().is_some()) };
         match Affine::SPECIAL.iter().position(|&special| special == $affine) {
             $(Some($index) => {
                 type $name = codes::Special<$index>;

@@ -55,6 +55,10 @@ impl<'a> Input<'a> {
         Ok(Self { runs, source })
     }
 
+    pub fn tokens(&self) -> usize {
+        self.source.tokens()
+    }
+
     #[inline(always)]
     pub fn token(&self, token: usize) -> &'a [Run] {
         row(self.runs, self.source.width / RUN_COLUMNS, self.source.row_of(token))

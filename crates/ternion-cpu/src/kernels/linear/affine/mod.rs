@@ -2,10 +2,13 @@
 //!
 //! The [`input`] is int8 with a step for each run of 32 columns. A [`tile`] takes a run's integer dot products and
 //! adds them, scaled, to float sums. It decodes the weights in registers, so one kernel streams them for a single token
-//! and runs many tokens over them while they stay in the second-level cache.
+//! and runs many tokens over them while they stay in the second-level cache. The [`symmetric`] formats take
+//! longer to decode, so that is done [a block at a time](block).
 
+pub mod block;
 pub mod codes;
 pub mod input;
+pub mod symmetric;
 pub mod tile;
 
 use std::ops::Range;
@@ -44,6 +47,7 @@ pub fn name(affine: Affine) -> String {
         Form::Plain => format!("affine{}", affine.bits),
         Form::Nested(_) => format!("nested{}", affine.bits),
         Form::Tabled(_) => "tabled".into(),
+        Form::Nvfp4 | Form::Lattice(_) => affine.to_string(),
     }
 }
 
@@ -56,6 +60,9 @@ pub fn multiply<S: Simd>(
     outputs: &Outputs<'_>,
 ) -> Result<()> {
     let input = &Input::prepare(s, pool, workspace, source, affine)?;
+    if let Some(decode) = symmetric::decoder(affine) {
+        return block::multiply(s, pool, input, (affine, decode), outputs);
+    }
     let (blocks, block_tokens) =
         outputs.token_blocks(BLOCK_TOKENS, if S::ROOMY { TILE_TOKENS } else { TIGHT_TILE_TOKENS });
     let groups = outputs.groups(PANEL_GROUP);

@@ -25,7 +25,6 @@ macro_rules! for_steps {
         })+
     };
 }
-#[cfg(target_arch = "x86_64")]
 pub(crate) use for_steps;
 
 /// The products of the tokens with the panels' rows.
@@ -37,7 +36,7 @@ pub fn products<S: Simd, C: Codes, const P: usize, const T: usize>(
     tokens: [&[Run]; T],
 ) -> [[S::Floats; P]; T] {
     let affine = match C::FORM {
-        Form::Plain => Affine { form: C::FORM, ..affine },
+        Form::Plain | Form::Nvfp4 | Form::Lattice(_) => Affine { form: C::FORM, ..affine },
         Form::Nested(_) => Affine::nested(C::BITS),
         Form::Tabled(table) => Affine::tabled(table),
     };
@@ -217,7 +216,7 @@ fn add_line_by_line<S: Simd, C: Codes, const P: usize>(s: S, codes: [&[Line]; P]
 
 /// Adds to `sums` the dot products with the `width` bits of each code from `place`.
 #[inline(always)]
-fn add_digit<S: Simd, C: Codes, const P: usize, const T: usize>(
+pub fn add_digit<S: Simd, C: Codes, const P: usize, const T: usize>(
     s: S,
     codes: [&[Line]; P],
     x: [&[Run]; T],

@@ -8,8 +8,10 @@ use ternion_plan::{Affine, Result};
 
 use super::Lookahead;
 use crate::disjoint::Disjoint;
+use crate::kernels::linear::affine::block::{BLOCK_RUNS, Decode, Decoded, MAX_GROUPS, groups_per_run};
 use crate::kernels::linear::affine::codes::{self, Codes, digits, with_codes};
 use crate::kernels::linear::affine::input::{Run, quantize_row, row_scratch};
+use crate::kernels::linear::affine::symmetric;
 use crate::kernels::linear::affine::tile::{factors, for_steps, read_headers};
 use crate::kernels::linear::format::Float;
 use crate::kernels::linear::gemm::blocked;
@@ -23,10 +25,7 @@ use crate::workspace::Workspace;
 
 /// With more panels, what a block needs would not fit in the first-level cache.
 const P: usize = 2;
-const BLOCK_RUNS: usize = Affine::BLOCK / RUN_COLUMNS;
 const BLOCK_STEPS: usize = BLOCK_RUNS * RUN_STEPS;
-/// Here a *group* is the columns whose dot products are scaled together: a run, or for some formats half of one.
-const MAX_GROUPS: usize = 2 * BLOCK_RUNS;
 
 /// One token's [`Run`]s for a block, by group.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -37,16 +36,6 @@ struct Token {
     totals: [f32; MAX_GROUPS],
 }
 
-/// One panel's weights for a block.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Decoded {
-    codes: [[Line; RUN_STEPS]; BLOCK_RUNS],
-    /// By group, as are the biases.
-    scales: [Line; MAX_GROUPS],
-    biases: [Line; MAX_GROUPS],
-}
-
 /// A unit's dot products, by group and then by token.
 type Dots = [[Line; TILE_ROWS]; MAX_GROUPS];
 
@@ -55,10 +44,6 @@ type Dots = [[Line; TILE_ROWS]; MAX_GROUPS];
 struct Scratch {
     panels: [Decoded; P],
     dots: Dots,
-}
-
-fn groups_per_run(affine: Affine) -> usize {
-    RUN_COLUMNS.div_ceil(affine.group)
 }
 
 /// With fewer tokens to a matrix, storing the decoded weights costs more than the tiles save.
@@ -150,7 +135,7 @@ fn sum<'a>(
 ) {
     let s = amx.simd();
     let panel_lines = matrix.shape.panel_lines();
-    let decode = with_codes!(affine, C => decode::<_, C> as fn(_, _, &_, &mut _));
+    let decode = symmetric::decoder(affine).unwrap_or_else(|| with_codes!(affine, C => decode::<_, C> as Decode<_>));
     let block_lines = Affine::BLOCK / affine.span() * span_lines(affine);
     let panels: [_; P] = std::array::from_fn(|p| matrix.panel(first + p));
     for (start, tokens) in (0..panel_lines).step_by(block_lines).zip(blocks) {
