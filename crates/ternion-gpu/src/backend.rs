@@ -85,10 +85,21 @@ impl GpuBackend {
 
     /// The best launches that have neither been rejected nor failed to compile.
     pub(crate) fn select(&self, op: &Op, class: RowClass, capacity: Sizes) -> Option<Vec<Launch>> {
-        Selector::new(self.context.target, class, capacity).choices(op).find(|launches| {
+        self.select_by(Selector::new(self.context.target, class, capacity), op)
+    }
+
+    fn select_by(&self, selector: Selector, op: &Op) -> Option<Vec<Launch>> {
+        selector.choices(op).find(|launches| {
             !self.rejections.cover(op, &select::kernel_name(launches))
                 && !self.compile_failures.include_any(launches.iter().map(|launch| &launch.source))
         })
+    }
+
+    fn select_all(&self, program: &Program<'_>, beside_chains: bool) -> Result<Vec<Vec<Launch>>> {
+        let selector =
+            Selector { beside_chains, ..Selector::new(self.context.target, program.class, program.capacity) };
+        let unsupported = |op: &Op| Error::Unsupported { op: op.to_string(), backend: self.info().kind };
+        program.ops.iter().map(|op| self.select_by(selector, op).ok_or_else(|| unsupported(op))).collect()
     }
 
     /// Compiles a kernel that has no plainer one to give way to.
@@ -268,13 +279,14 @@ impl Backend for GpuBackend {
 
     fn compile(&mut self, program: &Program<'_>) -> Result<usize> {
         self.compile_kernels(&Vec::from_iter(program.ops.iter().map(|op| (op, program.class))))?;
-        let select = |op: &Op| {
-            let launches = self.select(op, program.class, program.capacity);
-            launches.ok_or_else(|| Error::Unsupported { op: op.to_string(), backend: self.info().kind })
-        };
-        let ops = program.ops.iter().map(select).collect::<Result<Vec<_>>>()?;
-
+        let mut ops = self.select_all(program, true)?;
         let mut chains = select::chains(self.context.target, program, &ops);
+        if chains.is_empty() && program.class == RowClass::One {
+            let roomy = self.select_all(program, false)?;
+            if self.compile_sources(roomy.iter().flatten().map(|launch| &launch.source).collect())?.is_empty() {
+                ops = roomy;
+            }
+        }
         let refused = self.compile_sources(chains.iter().map(|(_, launch)| &launch.source).collect())?;
         if let Some(why) = refused.values().next() {
             tracing::info!("{why}");

@@ -43,12 +43,14 @@ pub struct Selector {
     pub class: RowClass,
     /// It sizes the workspace and the grids that fill it, and has no say in which kernels run.
     pub capacity: Sizes,
+    /// Whether a block should leave room for one of a chain on its multiprocessor. It has no say in the workspace.
+    pub beside_chains: bool,
 }
 
 impl Selector {
     pub fn new(target: Target, class: RowClass, capacity: Sizes) -> Self {
         let capacity = Sizes { tokens: capacity.tokens.min(class.most()), ..capacity };
-        Self { target, matrix_units: target.matrix_units(), class, capacity }
+        Self { target, matrix_units: target.matrix_units(), class, capacity, beside_chains: true }
     }
 
     /// The ways to run `op`, best first. The later ones need less of the GPU and its compiler, and the last has no

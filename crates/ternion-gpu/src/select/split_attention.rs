@@ -47,10 +47,10 @@ impl Selector {
             true => Division { warps: 4, blocks: 4, resident: 4, ..alone },
             false => Division { warps: 4, blocks: 5, ..alone },
         };
-        // A cluster merges its splits sooner, but too few clusters fit on a device to read at its full speed. Its blocks are
-        // small, so that they fit beside a chain's.
+        // A cluster merges its splits sooner, but too few clusters fit on a device to read at its full speed.
         let clustered = |heads, long| {
-            let short = Division { heads, warps: 4, blocks: 0, cluster: CLUSTER, ..alone };
+            let warps = if self.beside_chains { 4 } else { 8 };
+            let short = Division { heads, warps, blocks: 0, cluster: CLUSTER, ..alone };
             vec![
                 launch(short).only_if(|it| it.longest <= SHORT_CONTEXT),
                 launch(long).only_if(|it| it.longest > SHORT_CONTEXT),

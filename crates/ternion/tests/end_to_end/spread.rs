@@ -76,11 +76,16 @@ fn each_way(plan: &Plan, limits: Limits, speculation: &Speculation, gpu: &dyn Fn
         let spill = Spill { cpu_experts: None, streams: Some(streams) };
         let with_budget = |bytes| Spread { budgets: vec![bytes], spill, ..usual() };
         let backends = vec![gpu(), cpu()];
-        let moves_layers =
-            |&bytes: &u64| with_budget(bytes).plan(plan, &backends, limits).is_ok_and(|it| it.portions[1].layers > 0);
-        let budgets = std::iter::successors(Some(whole), |bytes| Some(bytes * 97 / 100));
+        let layers_moved =
+            |bytes| with_budget(bytes).plan(plan, &backends, limits).ok().map(|it| it.portions[1].layers);
+        // The largest budget that moves any. Beside a real GPU's working memory, a fixture's layers leave a narrow range.
+        let (mut budget, mut too_much) = (0, 2 * whole);
+        while too_much - budget > 1000 {
+            let middle = budget.midpoint(too_much);
+            *(if layers_moved(middle) == Some(0) { &mut too_much } else { &mut budget }) = middle;
+        }
         // A real GPU needs as much room to borrow the layers of a small fixture as to hold them.
-        if let Some(budget) = budgets.take(200).find(moves_layers) {
+        if layers_moved(budget).is_some() {
             let (short, portions) = with_budget(budget).load(plan, backends, limits);
             assert!(portions[0].memory.total() <= budget && portions[0].streams_from.is_some() == streams);
             engines.push(short);
