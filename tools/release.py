@@ -35,7 +35,9 @@ def third_party_notices(host: str) -> str:
         for text in found or ["These packages hold no text of their licences; their sources do."]:
             heading = f"{name} {version} ({crate['license']}), https://crates.io/crates/{name}/{version}"
             texts.setdefault(text.strip(), []).append(heading)
-    texts[(ROOT / "crates/ternion-plan/lattices/LICENSE").read_text("utf-8").strip()] = ["The lattices of GGUF's IQ types"]
+    texts[(ROOT / "crates/ternion-plan/lattices/LICENSE").read_text("utf-8").strip()] = [
+        "The lattices of GGUF's IQ types"
+    ]
     return "\n\n".join("\n".join(["=" * 79, *crates, "", text]) for text, crates in texts.items()) + "\n"
 
 
