@@ -44,7 +44,7 @@ def check(ternion: str, source: str, width: str, folder: Path) -> tuple[bool, st
         return False, converted.stderr.strip()
     # A fixture's own text has only the letters of its vocabulary.
     expected = Path(source) / "expected.json"
-    text = json.loads(expected.read_text())["text"] if expected.exists() else STORY
+    text = json.loads(expected.read_text()).get("text", STORY.lower()) if expected.exists() else STORY
     scored = run("score", "-m", folder, "-f", "-", "--device", "cpu", "--json", text=text)
     if scored.returncode:
         return False, scored.stderr.strip()

@@ -100,6 +100,8 @@ fn update(
         let parts = &choose(name, &choices)?.files;
         let path = snapshot.fill_with_gguf(parts, progress)?;
         if let Some(head) = quants::draft_head(files, &parts[0]).filter(|_| purpose.wants_draft_head()) {
+            // The model is of use without it.
+            cache.set_commit(name.revision_or_main(), &snapshot.commit)?;
             match snapshot.fill_with_draft_head(&head, &path, progress) {
                 Err(error) if purpose != Purpose::Pull => tracing::warn!("the draft head was not fetched: {error}"),
                 result => result?,

@@ -133,7 +133,9 @@ fn contents(cache: &Cache, checks: Checks) -> Vec<Cached> {
             add(None, stored);
         }
         for choice in quants::cached_choices(&folder) {
-            Stored::gguf(&folder, &choice).into_iter().for_each(|stored| add(Some(&choice.tag), stored));
+            let Some(mut stored) = Stored::gguf(&folder, &choice) else { continue };
+            stored.files.extend(crate::find_draft_head(&stored.path));
+            add(Some(&choice.tag), stored);
         }
     }
     if cache.has_unfinished() {

@@ -82,11 +82,7 @@ pub fn locate(purpose: Purpose, checks: Checks, model: &str, progress: &mut dyn 
 /// The draft head that was published with the GGUF file `model`: beside it, or where its release keeps those.
 pub fn find_draft_head(model: &Path) -> Option<PathBuf> {
     let model = std::path::absolute(model).ok()?;
-    let folder = model.parent()?;
-    let above = folder
-        .parent()
-        .filter(|_| folder.file_name().is_some_and(|it| quants::is_named_for_one(&it.to_string_lossy())));
-    let mut folders = [folder].into_iter().chain(above).flat_map(|it| [it.to_owned(), it.join("MTP")]);
+    let mut folders = quants::head_folders(model.parent()?).into_iter();
     let name = model.file_name()?.to_string_lossy();
     folders.find_map(|folder| Some(folder.join(quants::draft_head(cache::sizes(&folder, 1), &name)?)))
 }

@@ -19,6 +19,8 @@ pub struct Checks {
     pub conversion: fn(&Object) -> ternion_formats::Result<()>,
     /// Of the header of a GGUF model's first part.
     pub gguf: fn(&Header) -> ternion_formats::Result<()>,
+    /// Whether the draft head with this header is of a kind that runs.
+    pub runs_head: fn(&Header) -> bool,
 }
 
 /// What a model is wanted for.
@@ -80,7 +82,7 @@ impl Purpose {
         let kept_bits = match quantize {
             // Ternary weights may be stored as floats.
             _ if packing.ternary.is_some() => 2,
-            Some(bits) if packing.mlx.is_none() && packing.fp8.is_none() && packing.integers.is_none() => bits as u64,
+            Some(bits) if !packing.is_packed() => bits as u64,
             Some(_) | None => float_bits,
         };
         // The files may also hold a vision tower, or a second copy of a tied head.

@@ -1,7 +1,7 @@
 //! The GGUF models among some files, told apart by the quantizations in their names.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use bytesize::ByteSize;
@@ -73,15 +73,19 @@ pub fn candidates(files: impl IntoIterator<Item = (String, u64)>) -> Vec<Choice>
 /// The file among `files` that llama.cpp's converter would have named as the draft head of the file `model`. One in the
 /// same quantization goes first, and then the smallest.
 pub fn draft_head(files: impl IntoIterator<Item = (String, u64)>, model: &str) -> Option<String> {
+    let folders = head_folders(Path::new(model).parent()?);
+    let files = files.into_iter().filter(|(path, _)| folders.iter().any(|it| Path::new(path).parent() == Some(it)));
     let model = grouped([(model.to_owned(), 0)]).pop()?;
     let is_its_head = |it: &Choice| it.is_whole && it.base_name().strip_prefix(HEAD_PREFIX) == Some(&model.base_name());
     let heads = grouped(files).into_iter().filter(|it| it.files.len() == 1 && is_its_head(it));
     heads.min_by_key(|head| head.quant != model.quant)?.files.pop()
 }
 
-/// Whether a folder with this name holds the files of one quantization.
-pub fn is_named_for_one(folder: &str) -> bool {
-    QUANT.is_match(folder).unwrap_or(false)
+/// Where the heads of the models in `folder` may be: there, above it if it is that of one quantization, or in a folder for them.
+pub fn head_folders(folder: &Path) -> Vec<PathBuf> {
+    let is_of_one = folder.file_name().is_some_and(|name| QUANT.is_match(&name.to_string_lossy()).unwrap_or(false));
+    let near = [folder].into_iter().chain(folder.parent().filter(|_| is_of_one));
+    near.flat_map(|it| [it.to_owned(), it.join("MTP"), it.join("mtp")]).collect()
 }
 
 /// The GGUF files with their parts together, from the smallest.

@@ -133,14 +133,14 @@ impl Snapshot<'_> {
         self.obtain_weights(&parts, check, progress).map(|()| self.path(&names[0]))
     }
 
-    /// Brings the draft head `name`, unless the file `model` has one within it.
+    /// Brings the draft head `name`, unless the file `model` has one within it, or it would not run.
     pub fn fill_with_draft_head(&self, name: &str, model: &Path, progress: &mut dyn Progress) -> Result<()> {
         let head = [self.require(name)?];
         if let [Origin::Hub(_)] = head {
             let metadata = self.header(&Origin::Cache(model.into()))?.metadata;
             let has_layers =
                 |key: &str| key.ends_with(".nextn_predict_layers") && metadata.get(key).is_some_and(|it| it != 0);
-            if metadata.keys().any(has_layers) {
+            if metadata.keys().any(has_layers) || !(self.checks.runs_head)(&self.header(&head[0])?) {
                 return Ok(());
             }
         }

@@ -24,7 +24,7 @@ mod summary;
 pub use checkpoint::{Checkpoint, check_config, check_gguf};
 pub use convert::{Conversion, check_conversion};
 pub use encoding::record_encoder;
-pub use heads::{DraftHead, check_draft_config, check_draft_gguf};
+pub use heads::{DraftHead, check_draft_config, check_draft_gguf, runs_gguf_head};
 pub use model::{ModelConfig, record, record_on};
 pub use random::{RandomFormat, RandomWeights};
 pub use summary::Summary;

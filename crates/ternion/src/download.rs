@@ -5,6 +5,7 @@ pub(crate) const CHECKS: ternion_hub::Checks = ternion_hub::Checks {
     config: ternion_models::check_config,
     conversion: ternion_models::check_conversion,
     gguf: ternion_models::check_gguf,
+    runs_head: ternion_models::runs_gguf_head,
 };
 
 /// Likewise, for what may also be a draft head.

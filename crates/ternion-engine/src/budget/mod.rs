@@ -4,7 +4,7 @@ mod costs;
 mod encoder;
 mod setup;
 
-use ternion_plan::{BLOCK_TOKENS, Backend, CachePool, Plan, Rows, Sizes};
+use ternion_plan::{BLOCK_TOKENS, Backend, CachePool, Plan, RowClass, Rows, Sizes};
 
 pub use self::costs::{Costs, Memory, megabytes};
 use self::setup::Setup;
@@ -247,9 +247,10 @@ impl Budget {
         costs.weights + (self.bytes.saturating_sub(costs.weights) as f64 * self.share) as u64
     }
 
-    /// Enough for one whole draft, and a guess for each of the other `sequences`.
+    /// Enough for one whole draft, and a guess for each of the other `sequences` up to a few. A larger batch gains more from
+    /// the memory than from guesses.
     fn draft_slots(&self, sequences: usize) -> usize {
-        (self.recurrent_tokens + sequences - 1).min(self.draft_rows.saturating_sub(1))
+        (self.recurrent_tokens + sequences.min(RowClass::FEW / 2) - 1).min(self.draft_rows.saturating_sub(1))
     }
 
     /// The sizes of a step, with no cache yet.

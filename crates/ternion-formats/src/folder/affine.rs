@@ -75,10 +75,10 @@ impl Folder {
             codes.dtype == Dtype::U32
                 && !ATYPICAL.iter().chain(self.config.map.atypical_modules).any(|name| module.ends_with(name))
                 && !mlx.listed.contains_key(module)
-                && self
-                    .tensors
-                    .find(&format!("{module}.scales"))
-                    .is_some_and(|scales| mlx.default.allows(self::bits(codes, cols), self::group(scales, cols)))
+                && self.tensors.find(&format!("{module}.scales")).is_some_and(|scales| {
+                    // Only floats have bytes for scales, and their shapes are checked where they are read.
+                    scales.dtype == Dtype::U8 || mlx.default.allows(self::bits(codes, cols), self::group(scales, cols))
+                })
         };
         if mlx.default.allows(bits, group) || self.tensors.iter().any(bears_out) {
             Packing::default()

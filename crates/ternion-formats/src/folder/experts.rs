@@ -31,15 +31,17 @@ impl Folder {
         let fused = [FUSED].into_iter().chain(map.fused_experts).find(|names| names.iter().any(|name| has(name)));
         let is_stored = |part: &&str| self.has_matrix(&format!("{block}.experts.0.{part}"));
         let own = map.expert_parts.filter(|parts| parts.iter().any(is_stored));
+        let whole = |name: &str, shape| {
+            let name = format!("{block}.{name}");
+            self.microscaled(&name, shape)?.map_or_else(|| self.floats_or_fp8(&name, shape), Ok)
+        };
         shape.load(|part, rows, cols| {
             let matrix = match fused {
-                Some([_, down]) if part == 2 => self.floats_or_fp8(&format!("{block}.{down}"), stacked(rows, cols))?,
-                Some(_) if !shape.gated => {
-                    self.floats_or_fp8(&format!("{block}.experts.up_proj"), stacked(rows, cols))?
-                }
+                Some([_, down]) if part == 2 => whole(down, stacked(rows, cols))?,
+                Some(_) if !shape.gated => whole("experts.up_proj", stacked(rows, cols))?,
                 Some([both, _]) => {
                     let half = part * rows..(part + 1) * rows;
-                    rows::select(&self.floats_or_fp8(&format!("{block}.{both}"), stacked(2 * rows, cols))?, &[half])
+                    rows::select(&whole(both, stacked(2 * rows, cols))?, &[half])
                 }
                 None => {
                     let modules =

@@ -13,6 +13,7 @@ use ternion_plan::{Affine, ByteSource, Fp8, Layout, Matrix, Table};
 
 use super::affine::side_by_side;
 use super::{Folder, StackShape};
+use crate::packing::OTHER_RELEASES;
 use crate::tensor::Tensor;
 use crate::{Result, fp4, lazy};
 
@@ -20,12 +21,21 @@ use crate::{Result, fp4, lazy};
 const MX_GROUP: usize = 32;
 
 impl Folder {
-    /// `None` if the module has no such scales.
+    /// `None` if the module has no such scales. Transformers' stacks of experts are tensors and no modules, and the names of their
+    /// scales go on from their own.
     pub(super) fn microscaled(&self, module: &str, shape: StackShape) -> Result<Option<Matrix>> {
-        let find = |part: &str| self.tensors.require(&format!("{module}.{part}")).ok();
+        let name = |part: &str| {
+            let of_stack =
+                part.strip_prefix("weight").map(|rest| [format!("{module}{rest}"), format!("{module}_{part}")]);
+            [format!("{module}.{part}")]
+                .into_iter()
+                .chain(of_stack.into_iter().flatten())
+                .find(|name| self.tensors.has(name))
+        };
+        let find = |part: &str| self.tensors.require(&name(part)?).ok();
         let first_of = |parts: &[&str]| parts.iter().find_map(|part| find(part));
         let has = |part: &str, wanted: &[Dtype]| {
-            self.tensors.find(&format!("{module}.{part}")).is_some_and(|it| wanted.contains(&it.dtype))
+            name(part).and_then(|name| self.tensors.find(&name)).is_some_and(|it| wanted.contains(&it.dtype))
         };
         let scale_types = [Dtype::U8, Dtype::F8_E8M0, Dtype::F8_E4M3];
         let scales = ["weight_scale", "scales", "weight_scale_inv"].into_iter().find(|part| has(part, &scale_types));
@@ -35,8 +45,11 @@ impl Folder {
         let (cols, group) = (shape.cols, shape.cols / scales.shape.last().map_or(1, |&last| last.max(1)));
         let codes_each = codes.shape.last().map_or(0, |last| last.saturating_mul(codes.dtype.bitsize()));
         let bits = if codes.dtype == Dtype::F8_E4M3 || codes_each == 8 * cols { 8 } else { 4 };
-        if codes.dtype == Dtype::F8_E4M3 && group != MX_GROUP {
+        if codes.dtype == Dtype::F8_E4M3 && (group != MX_GROUP || scales.shape.len() != codes.shape.len()) {
             return Ok(None);
+        }
+        if let Some(order) = find("weight_g_idx") {
+            return Err(order.error(format_args!("shows act-order, which only integers may have; {OTHER_RELEASES}")));
         }
         if ![Dtype::U8, Dtype::U32, Dtype::F8_E4M3].contains(&codes.dtype) {
             return Err(codes.error(format_args!("is {}, which cannot have scales of {}", codes.dtype, scales.dtype)));
@@ -57,11 +70,12 @@ impl Folder {
 
         let count = shape.experts.unwrap_or(1);
         let read = |tensor: &Arc<Tensor>, to_scale: fn(f32) -> f32| {
-            let numbers = Vec::from_iter(tensor.read_floats()?.into_iter().map(to_scale));
-            if ![1, count].contains(&numbers.len()) || !self.is_outline && !numbers.iter().all(|it| it.is_finite()) {
+            let numbers = tensor.read_floats()?;
+            let is_usable = |&number: &f32| self.is_outline || number.is_finite() && to_scale(number).is_finite();
+            if ![1, count].contains(&numbers.len()) || !numbers.iter().all(is_usable) {
                 return Err(tensor.error("must have one usable scale, or one for each expert"));
             }
-            Ok(numbers.into_iter().cycle().take(count).collect())
+            Ok(numbers.into_iter().map(to_scale).cycle().take(count).collect())
         };
         let whole = match ["weight_scale_2", "weight_global_scale", "global_scale"].map(find) {
             [Some(tensor), ..] => read(tensor, |scale| scale)?,

@@ -202,6 +202,16 @@ impl Folder {
         Ok(shape.matrix(layout, tensor.clone()))
     }
 
+    /// Some converters add the one to a model's norms, and not to those of its draft head. Only their sizes show that.
+    fn is_of_centred_head(&self, name: &str) -> Result<bool> {
+        let is_one = name.starts_with("mtp.") && self.config.map.centred_norms.is_some_and(|it| (it.is_one)(name));
+        let Some(witness) = self.tensors.find("mtp.layers.0.input_layernorm.weight").filter(|_| is_one) else {
+            return Ok(false);
+        };
+        witness.expect_shape(&[self.config.hidden_size])?;
+        Ok(witness.read_floats()?.iter().sum::<f32>() < 0.5 * self.config.hidden_size as f32)
+    }
+
     fn bias(&self, module: &str, len: usize, biased: bool) -> Result<Option<Vec<f32>>> {
         biased.then(|| self.floats(&format!("{module}.bias"), &[len])).transpose()
     }
@@ -215,7 +225,14 @@ impl Folder {
 
 /// As in transformers, a stored head that differs from the embedding overrules the configuration.
 fn has_own_head(tensors: &Tensors) -> Result<bool> {
-    for part in ["weight", "scales", "biases", "weight_scale", "weight_scale_inv", "weight_scale_2"] {
+    let kind = |module| MATRIX_PARTS.into_iter().find(|part| tensors.has(&format!("{module}.{part}")));
+    if kind(HEAD).zip(kind(EMBEDDING)).is_some_and(|(head, embedding)| head != embedding) {
+        return Ok(true);
+    }
+    let packed = ["weight_packed", "qweight"];
+    for part in
+        packed.into_iter().chain(["weight", "scales", "biases", "weight_scale", "weight_scale_inv", "weight_scale_2"])
+    {
         if let [Some(head), Some(embedding)] = [HEAD, EMBEDDING].map(|module| tensors.find(&format!("{module}.{part}")))
             && !head.equals(embedding)?
         {
@@ -272,7 +289,7 @@ impl WeightSource for Folder {
 
     fn vector(&self, name: &str, len: usize) -> ternion_plan::Result<Vec<f32>> {
         let mut numbers = self.floats(name, &[len])?;
-        if self.is_centred.is_some_and(|is_centred| is_centred(name)) {
+        if self.is_centred.is_some_and(|is_centred| is_centred(name)) || self.is_of_centred_head(name)? {
             numbers.iter_mut().for_each(|number| *number += 1.0);
         }
         Ok(numbers)

@@ -81,6 +81,9 @@ impl Mapped {
         }
         // Inputs are not rounded to four bits, and so need no scale.
         let [scales, _] = ["scale", "input_scale"].map(|part| self.find(&tensor.name.replace("weight", part)));
+        // A family that has a name for them applies them itself.
+        let scales =
+            scales.filter(|it| self.map.inner.iter().all(|(_, stored)| !it.name.ends_with(&format!(".{stored}"))));
         scales.map_or(Ok(matrix.clone()), |scales| Ok(fp4::with_scales(matrix, floats(scales, experts)?)))
     }
 

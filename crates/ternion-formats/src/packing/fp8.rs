@@ -46,7 +46,7 @@ impl Fp8Schemes {
     pub(super) fn parse(json: &Object, method: Option<&str>) -> Result<Option<Self>> {
         let everywhere = |scheme| Self { named: Vec::new(), others: Some(scheme) };
         Ok(Some(match method {
-            Some("fp8" | "fbgemm_fp8") => {
+            Some("fp8" | "fbgemm_fp8" | "mxfp8") => {
                 expect(json, "fmt", &["e4m3"])?;
                 expect(json, "expert_dtype", &["fp8"])?;
                 expect(json, "activation_scheme", &["dynamic", "static"])?;

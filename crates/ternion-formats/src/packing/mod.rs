@@ -32,6 +32,8 @@ pub struct Quantization {
     pub fp8: Option<Fp8Schemes>,
     /// AWQ, GPTQ, or compressed-tensors' integers.
     pub integers: Option<Integers>,
+    /// Whether it is transformers' `mxfp4`, whose tensors say all that there is to know.
+    pub is_mxfp4: bool,
     /// The size of the Hadamard transform's blocks, for each module whose input is rotated.
     pub rotations: HashMap<String, usize>,
 }
@@ -51,14 +53,18 @@ impl Quantization {
         let integers = block.as_ref().map(|block| Integers::parse(block, method)).transpose()?.flatten();
         let ternary = match (&block, method) {
             (Some(block), Some("bitnet")) => Some(Ternary::parse(block)?),
-            // Its tensors have names of their own, and say all that there is to know.
             (_, Some("mxfp4")) => None,
             (Some(block), _) if mlx.is_none() && fp8.is_none() && integers.is_none() => {
                 return Err(refusal(block, method));
             }
             _ => None,
         };
-        Ok(Self { ternary, mlx, fp8, integers, rotations: rotations::parse(file)? })
+        Ok(Self { ternary, mlx, fp8, integers, is_mxfp4: method == Some("mxfp4"), rotations: rotations::parse(file)? })
+    }
+
+    /// Whether it declares any format but the ternary one, whose weights may be stored as floats.
+    pub fn is_packed(&self) -> bool {
+        self.mlx.is_some() || self.fp8.is_some() || self.integers.is_some() || self.is_mxfp4
     }
 }
 

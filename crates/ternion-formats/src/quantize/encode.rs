@@ -3,6 +3,7 @@
 
 use half::{bf16, f16};
 use ternion_plan::{Affine, DType, Error, Layout, Matrix};
+use wide::f32x8;
 
 use crate::codes::write_stream;
 use crate::{lazy, numbers};
@@ -39,10 +40,11 @@ fn encode_row(row: &[f32], affine: Affine, out: &mut [u8]) {
     let mut scales_and_biases = vec![0.0; 2 * groups];
     let mut codes = vec![0; row.len()];
     for (index, (weights, codes)) in row.chunks(affine.group).zip(codes.chunks_mut(affine.group)).enumerate() {
-        let pairs = codes.iter_mut().zip(weights);
         let (scale, bias) = if affine.bits == 8 { grid(range(weights), top) } else { fit(weights, top, affine.scales) };
         (scales_and_biases[index], scales_and_biases[groups + index]) = (scale.into(), bias.into());
-        pairs.for_each(|(code, weight)| *code = (((weight - bias) / scale).clamp(0.0, top) + ROUNDER).to_bits() as u8);
+        for (codes, run) in codes.as_chunks_mut().0.iter_mut().zip(runs(weights)) {
+            *codes = rounded((run - bias) / scale, top).to_array().map(|code| code.to_bits() as u8);
+        }
     }
     write_stream(&codes, affine.bits, stream);
     parameters.copy_from_slice(&affine.scales.encode(&scales_and_biases));
@@ -86,23 +88,28 @@ impl Line {
     }
 }
 
-/// The means of the codes, of their squares, of the weights in steps, and of the products of the two. Each sum has lanes, to
-/// vectorize, which the compiler no longer does once this is inlined.
-#[inline(never)]
+/// The means of the codes, of their squares, of the weights in steps, and of the products of the two.
 fn moments(weights: &[f32], step: f32, bias: f32, top: f32) -> [f32; 4] {
     let per_step = step.recip();
-    let mut sums = [[0.0; 8]; 4];
-    for run in weights.as_chunks::<8>().0 {
-        for (lane, weight) in run.iter().enumerate() {
-            let steps = (weight - bias) * per_step;
-            let code = (steps.clamp(0.0, top) + ROUNDER) - ROUNDER;
-            sums[0][lane] += code;
-            sums[1][lane] += code * code;
-            sums[2][lane] += steps;
-            sums[3][lane] += code * steps;
-        }
+    let [mut codes, mut squares, mut all_steps, mut products] = [f32x8::ZERO; 4];
+    for run in runs(weights) {
+        let steps = (run - bias) * per_step;
+        let code = rounded(steps, top) - ROUNDER;
+        codes += code;
+        squares += code * code;
+        all_steps += steps;
+        products += code * steps;
     }
-    sums.map(|lanes| lanes.iter().sum::<f32>() / weights.len() as f32)
+    [codes, squares, all_steps, products].map(|lanes| lanes.to_array().iter().sum::<f32>() / weights.len() as f32)
+}
+
+fn runs(weights: &[f32]) -> impl Iterator<Item = f32x8> {
+    weights.as_chunks().0.iter().map(|&run| f32x8::from_array(run))
+}
+
+/// The nearest code plus [`ROUNDER`].
+fn rounded(steps: f32x8, top: f32) -> f32x8 {
+    steps.max(f32x8::ZERO).fast_min(f32x8::splat(top)) + ROUNDER
 }
 
 /// The scale and the bias that MLX gives a group, before they are rounded. Code 0 is its weight farthest from zero, and zero itself lies on the grid.
@@ -115,14 +122,10 @@ fn grid([least, most]: [f32; 2], top: f32) -> (f32, f32) {
     }
 }
 
+/// The least and the most.
 fn range(weights: &[f32]) -> [f32; 2] {
-    [extreme(weights, |a, b| a < b), extreme(weights, |a, b| a > b)]
-}
-
-/// Keeps eight candidates, so that the loop vectorizes.
-fn extreme(weights: &[f32], beats: impl Fn(f32, f32) -> bool) -> f32 {
-    let better = |best: f32, weight: f32| if beats(weight, best) { weight } else { best };
-    let runs = weights.as_chunks::<8>().0;
-    let lanes = runs.iter().fold(runs[0], |best, run| std::array::from_fn(|lane| better(best[lane], run[lane])));
-    lanes.into_iter().fold(lanes[0], better)
+    let first = f32x8::splat(weights[0]);
+    let (least, most) =
+        runs(weights).fold((first, first), |(least, most), run| (least.fast_min(run), most.fast_max(run)));
+    [least.to_array().into_iter().fold(weights[0], f32::min), most.to_array().into_iter().fold(weights[0], f32::max)]
 }

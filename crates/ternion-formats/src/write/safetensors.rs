@@ -6,7 +6,7 @@ use std::io::{self, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
-use ternion_plan::{DType, Layout, Matrix};
+use ternion_plan::{Affine, DType, Form, Layout, Matrix};
 
 use super::draft::Draft;
 use crate::{Error, Result, file};
@@ -40,7 +40,7 @@ impl Item {
         };
         let tensors = if let Layout::Dense(dtype) = matrix.layout {
             vec![tensor("weight", dtype, matrix.cols * dtype.size())]
-        } else if let Layout::Affine(affine) = matrix.layout {
+        } else if let Layout::Affine(affine @ Affine { form: Form::Plain, .. }) = matrix.layout {
             let ([codes, scales, biases, _], float) = (affine.row_parts(matrix.cols), affine.scales);
             vec![tensor("weight", DType::U32, codes), tensor("scales", float, scales), tensor("biases", float, biases)]
         } else {

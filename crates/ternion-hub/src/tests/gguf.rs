@@ -96,12 +96,12 @@ fn a_side_file_is_no_model_on_the_hub_or_in_the_cache() {
     fs::write(model.with_file_name("m-DFlash-Q8_0.gguf"), file_of("dflash", F32, "")).unwrap();
     setup.settings.offline = true;
     assert_eq!([setup.get(":Q8_0").unwrap(), setup.get("").unwrap()], [model.clone(), model]);
-    assert_eq!(setup.listed(), [(":Q8_0".into(), FILE_BYTES)]);
+    assert_eq!(setup.listed(), [(":Q8_0".into(), 2 * FILE_BYTES)]);
 }
 
 #[test]
 fn a_draft_head_comes_with_the_model_that_it_is_named_for() {
-    let heads = ["MTP/mtp-m-BF16.gguf", "MTP/mtp-m-Q8_0.gguf", "mtp-other-Q4_0.gguf"];
+    let heads = ["MTP/mtp-m-BF16.gguf", "MTP/mtp-m-Q8_0.gguf", "mtp-other-Q4_0.gguf", "A/mtp-m-Q8_0.gguf"];
     let setup = release(&[&SPLIT[..], &["m-Q4_0.gguf"], &heads].concat());
     let without = Purpose::Run { memory: u64::MAX, quantize: None, draft_head: false };
     assert_eq!(find_draft_head(&setup.get_for(without, ":Q8_0").unwrap()), None);
@@ -111,7 +111,11 @@ fn a_draft_head_comes_with_the_model_that_it_is_named_for() {
     setup.put("m-Q4_0.gguf", file_with(&keys, "blk.0.weight", F32));
     assert_eq!(find_draft_head(&setup.get(":Q4_0").unwrap()), None);
 
-    let head = find_draft_head(&setup.get(":Q8_0").unwrap()).unwrap();
+    setup.put(heads[1], file_of("deepseek2", F32, ""));
+    assert_eq!(find_draft_head(&setup.get(":Q8_0").unwrap()), None);
+
+    let head = find_draft_head(&setup.put(heads[1], file(heads[1])).get(":Q8_0").unwrap()).unwrap();
+    assert_eq!(setup.listed(), [(":Q4_0".into(), 2 * FILE_BYTES), (":Q8_0".into(), 3 * FILE_BYTES)]);
     assert_eq!(fs::read(&head).unwrap(), file(heads[1]));
     assert_eq!(fs::read_dir(head.parent().unwrap()).unwrap().count(), 1);
 }

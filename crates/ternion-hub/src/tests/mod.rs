@@ -27,6 +27,7 @@ const CHECKS: Checks = Checks {
     config: ternion_models::check_config,
     conversion: ternion_models::check_conversion,
     gguf: ternion_models::check_gguf,
+    runs_head: |header| header.metadata.get("general.architecture").is_some_and(|it| it == "llama"),
 };
 const RUN: Purpose = Purpose::Run { memory: u64::MAX, quantize: None, draft_head: true };
 

@@ -49,15 +49,16 @@ impl Conversion {
 
         let quantizer = Quantizer::new(&*checkpoint.weights, bits, checkpoint.config.tied_head);
         let export = Export::new(&json, &checkpoint.config)?;
-        let gatherer = Gatherer::new(&export, &quantizer);
         let Checkpoint { config, weights, .. } = &checkpoint;
-        match DraftHead::within(config, &**weights).filter(|_| export.keeps_draft_head) {
-            Some(head) => {
-                drop(head.record((Builder::default(), config, &gatherer), |it| Builder::beside(it), &gatherer)?)
-            }
-            None => drop(record(config, &gatherer)?),
-        }
-        let items = gatherer.finish();
+        let alone = Gatherer::new(&export, &quantizer);
+        record(config, &alone)?;
+        let with_head = |head: DraftHead| {
+            let both = Gatherer::new(&export, &quantizer);
+            let plans = head.record((Builder::default(), config, &both), |it| Builder::beside(it), &both);
+            plans.map(|_| both).inspect_err(|why| tracing::warn!("the draft head is left out: {why}")).ok()
+        };
+        let head = DraftHead::within(config, &**weights).filter(|_| export.keeps_draft_head);
+        let items = head.and_then(with_head).unwrap_or(alone).finish();
         quantizer.report();
         checkpoint.weights.check_unused()?;
         let config = export.finish(&json, export::quantization(bits, &items));
@@ -108,7 +109,7 @@ pub fn check_conversion(json: &Object) -> Result<()> {
         let key = if json.mentions("quantization_config") { "quantization_config" } else { "model_type" };
         return Err(json.error(key, format_args!("is that of a ternary model; {REMEDY}")));
     }
-    if packing.mlx.is_some() || packing.fp8.is_some() || packing.integers.is_some() {
+    if packing.is_packed() {
         let key = if packing.mlx.is_some() { "quantization" } else { "quantization_config" };
         return Err(json.error(key, format_args!("says that the model is already quantized; {REMEDY}")));
     }

@@ -20,6 +20,7 @@ pub const FAMILY: Family = Family {
 };
 
 pub const SAFETENSORS: folder::TensorMap = folder::TensorMap {
+    aliases: &[("mtp.", "language_model.mtp."), ("mtp.", "model.language_model.mtp.")],
     centred_norms: Some(folder::CentredNorms { is_one: is_centred_norm, are_in: |it| !is_converted_by_mlx(it) }),
     ..qwen2_moe::SAFETENSORS
 };

@@ -108,7 +108,14 @@ pub fn check_draft_config(file: &Object) -> Result<Quantization> {
 
 /// Like [`check_gguf`], likewise.
 pub fn check_draft_gguf(header: &Header) -> Result<()> {
-    if SideFile::of_part(header) == Some(SideFile::DraftHead) { Ok(()) } else { check_gguf(header) }
+    if runs_gguf_head(header) { Ok(()) } else { check_gguf(header) }
+}
+
+/// Whether this is the header of a head, and of a kind that runs.
+pub fn runs_gguf_head(header: &Header) -> bool {
+    let known = ["eagle3", "gemma4-assistant", "qwen35", "qwen35moe", "qwen3next"];
+    SideFile::of_part(header) == Some(SideFile::DraftHead)
+        && header.metadata.get(ARCHITECTURE).is_some_and(|own| known.iter().any(|name| own == name))
 }
 
 fn open_folder(

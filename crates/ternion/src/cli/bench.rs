@@ -58,6 +58,10 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     }
     let settings = args.sampling.read()?;
     let mut builder = args.weights.builder(&args.load).context_size(args.load.model.ctx_size.unwrap_or(length));
+    // Guesses at a made-up prompt say nothing of real ones, and would spoil the bytes for a token.
+    if builder.draft_tokens.is_none() {
+        builder = builder.draft_head(false);
+    }
     let backend = builder.open_device()?;
     let device = Device::of(&*backend);
     let Opened { config, weights, pipeline, mut draft } = args.weights.open(&mut builder, &*backend)?;

@@ -44,7 +44,7 @@ pub fn pull(args: PullArgs, out: &mut impl Write) -> Outcome {
 }
 
 pub fn list(args: ListArgs, out: &mut impl Write) -> Outcome {
-    let (cache, models) = ternion_hub::list_cache(CHECKS)?;
+    let (cache, models) = ternion_hub::list_cache(DRAFT_CHECKS)?;
     let foreign = ternion_hub::list_foreign();
     if args.json {
         let entry = |Cached { name, bytes, place, is_damaged }: &Cached| {

@@ -1,6 +1,6 @@
 //! What guesses a model's tokens: a draft model that was named, or the model's own draft head if there is room for it.
 
-use ternion_engine::{Limits, Speculation};
+use ternion_engine::{Limits, Speculation, Workload};
 use ternion_formats::Weights;
 use ternion_formats::adapter::Adapted;
 use ternion_models::{Checkpoint, DraftHead, ModelConfig};
@@ -12,6 +12,9 @@ use super::vocabulary::{check_shared, open_prompter};
 use super::{adapters, progress};
 use crate::download::DRAFT_CHECKS;
 use crate::{Error, ModelBuilder, Result};
+
+/// Below this, a larger batch is worth more than a draft head.
+const USEFUL_BATCH: usize = 8;
 
 pub(crate) enum Drafter {
     Model(Box<Checkpoint>),
@@ -69,6 +72,7 @@ impl ModelBuilder {
             self.spread(plan, Speculation { prompt_lookup, draft_model, draft_tokens }, backend, limits)
         };
         let with_head = |head| self.record_with_head(model, head).and_then(|[plan, head]| spread(plan, Some(head)));
+        let sizes_batch = matches!(limits.workload, Workload::Service { sequences: None });
         self.follow_progress(&mut plan);
         match drafter {
             None if self.draft_tokens.is_some() && !self.prompt_lookup && self.share.is_none() => Err(Error::misuse(
@@ -84,7 +88,7 @@ impl ModelBuilder {
             Some(Drafter::Head(head)) => with_head(head),
             Some(Drafter::OwnHead(head)) if self.draft_tokens.is_some() && !self.prompt_lookup => with_head(head),
             Some(Drafter::OwnHead(head)) => match with_head(head) {
-                Ok(planned) if planned.blueprint.warning.is_none() && !planned.is_spread() => Ok(planned),
+                Ok(it) if it.blueprint.warning.is_none() && it.devices() == 1 && !sizes_batch => Ok(it),
                 with_head => Ok(unless_it_costs(with_head, spread(plan, None)?)),
             },
         }
@@ -119,15 +123,25 @@ fn own_head(main: &Checkpoint) -> Option<DraftHead> {
     })
 }
 
-/// A model's own head must cost it neither context nor its place on one device.
+/// A model's own head must cost it neither context nor another device. It may cost a server part of a large batch.
 fn unless_it_costs(with_head: Result<Planned>, without: Planned) -> Planned {
+    let batch = without.blueprint.max_batch();
     match with_head {
-        Ok(it) if it.is_spread() && !without.is_spread() => {
-            tracing::warn!("the draft head is left out, since the model fits on one device only without it");
+        Ok(it) if it.devices() > without.devices() => {
+            tracing::warn!("the draft head is left out, since with it the model would need another device");
+        }
+        Ok(it) if it.blueprint.max_batch() < batch.min(USEFUL_BATCH) => {
+            let lesser = it.blueprint.max_batch();
+            tracing::warn!("the draft head is left out; a batch of {lesser} would leave room for it");
         }
         Ok(it) if it.blueprint.context < without.blueprint.context => {
             let context = it.blueprint.context;
             tracing::warn!("the draft head is left out; a context size of {context} would leave room for it");
+        }
+        Ok(it) if it.blueprint.max_batch() < batch => {
+            let lesser = it.blueprint.max_batch();
+            tracing::warn!("the draft head leaves room for a batch of {lesser}; without it, that would be {batch}");
+            return it;
         }
         Ok(it) => return it,
         Err(why) => tracing::warn!("the draft head is left out, since with it {why}"),

@@ -14,8 +14,9 @@ pub(crate) struct Planned {
 }
 
 impl Planned {
-    pub fn is_spread(&self) -> bool {
-        self.blueprint.portions.iter().filter(|it| it.memory.total() > 0).count() > 1
+    /// Those that have a part.
+    pub fn devices(&self) -> usize {
+        self.blueprint.portions.iter().filter(|it| it.memory.total() > 0).count()
     }
 
     pub fn load(self, first: Box<dyn Backend>) -> Result<Engine> {

@@ -207,12 +207,16 @@ fn a_refusal_or_a_failure_leaves_nothing() {
     let mut bytes = fs::read(&weights).unwrap();
     bytes[place..][..4].fill(0xff);
     fs::write(weights, bytes).unwrap();
+    let undeclared = copy_of(data("nvfp4-modelopt"));
+    set_key(undeclared.path().join("config.json"), "quantization_config", Value::Null);
 
     for (source, cause) in [
         (Path::new(STORY), "ternary"),
         (&data("llama-ternary"), "ternary"),
         (&data("mlx-qwen3"), "already quantized"),
         (&data("awq"), "already quantized"),
+        (&data("gpt-oss-mxfp4"), "already quantized"),
+        (undeclared.path(), "is nvfp4, and not floats"),
         (&gguf, "a GGUF file runs as it is"),
         (damaged.path(), "not finite"),
     ] {

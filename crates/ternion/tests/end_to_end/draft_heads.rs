@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, Mutex};
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tempfile::{NamedTempFile, TempDir};
 use ternion_engine::{Guide, Request, Workload};
 use ternion_plan::reference::Reference;
-use ternion_plan::{Ending, Plan, Rows, Stage};
+use ternion_plan::{DType, Ending, Plan, Rows, Stage};
 
 use crate::commands::ternion;
 use crate::interpreter::{feed, with_room_for};
@@ -157,6 +157,54 @@ fn a_head_is_found_within_a_gguf_file_or_beside_it_and_convert_keeps_it() {
     }
     let head = data("heads/eagle3/plain");
     assert!(guesses_with(&data("heads/eagle3"), &["--draft-model", head.to_str().unwrap(), "--quantize", "8bit"]) > 0);
+}
+
+/// A copy of `model`, with the header of its weights and their bytes changed.
+fn edited(model: &str, change: impl FnOnce(&mut Map<String, Value>, &mut [u8])) -> TempDir {
+    let copy = copy_of(data(model));
+    let path = copy.path().join("model.safetensors");
+    let mut bytes = std::fs::read(&path).unwrap();
+    let length = u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize;
+    let (header, tensors) = bytes[8..].split_at_mut(length);
+    let mut header = serde_json::from_slice(header).unwrap();
+    change(&mut header, tensors);
+    let header = Value::Object(header).to_string();
+    std::fs::write(path, [&(header.len() as u64).to_le_bytes(), header.as_bytes(), tensors].concat()).unwrap();
+    copy
+}
+
+#[test]
+fn other_converters_nest_a_head_and_leave_its_norms_centred() {
+    let copy = edited(TRAINED, |header, bytes| {
+        for (name, mut tensor) in std::mem::take(header) {
+            let is_of_head = name.starts_with("mtp.");
+            if name.ends_with("conv1d.weight") {
+                tensor["shape"].as_array_mut().unwrap().swap(1, 2);
+            } else if !is_of_head && name.ends_with("norm.weight") && !name.contains("linear_attn") {
+                let [start, end] = [0, 1].map(|at| tensor["data_offsets"][at].as_u64().unwrap() as usize);
+                let whole = Vec::from_iter(DType::BF16.decode(&bytes[start..end]).iter().map(|weight| weight + 1.0));
+                bytes[start..end].copy_from_slice(&DType::BF16.encode(&whole));
+            }
+            header.insert(if is_of_head { format!("language_model.{name}") } else { name }, tensor);
+        }
+    });
+    let (result, _) = generate(copy.path(), &["-p", FOX, "-n", "150", "--temp", "0", "--draft-tokens", "1"]);
+    // Rounding the norms again makes it another story. With the wrong ones, no guess is right.
+    assert!(share_accepted(&result) >= 0.7, "{result}");
+}
+
+#[test]
+fn a_model_whose_head_is_incomplete_runs_and_converts_without_it() {
+    let copy = edited("heads/mtp", |header, _| {
+        let tensor = header.remove("mtp.norm.weight").unwrap();
+        header.insert("mtp.other.weight".into(), tensor);
+    });
+    let (result, said) = generate(copy.path(), &["--raw", "-p", "abab", "-n", "3"]);
+    assert!(result["draft_tokens"] == 0 && said.contains("`mtp.norm.weight` is missing"), "{said}");
+    let target = TempDir::new().unwrap();
+    let [from, to] = [&copy, &target].map(|folder| folder.path().to_str().unwrap());
+    let ran = ternion(&["convert", "-m", from, "-o", to, "--quantize", "8bit"], b"");
+    assert!(ran.status == 0 && ran.stderr.contains("the draft head is left out"), "{}", ran.stderr);
 }
 
 #[test]

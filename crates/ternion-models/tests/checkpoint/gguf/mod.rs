@@ -1,6 +1,6 @@
 //! GGUF files: what their types hold, and what is refused.
 
-mod file;
+pub mod file;
 mod keys;
 mod refusals;
 mod repairs;
