@@ -223,10 +223,11 @@ fn the_budget_counts_all_that_is_allocated() {
 #[ignore = "needs Vulkan"]
 fn attention_follows_steep_scores() {
     let steepened = |mut case: Case| {
-        let Op::Fused(FusedOp::Attention { attention, .. }) = &mut case.op else { return None };
-        // Any steeper, and rounding the queries to `f16`, which the op allows, would move the results too far.
+        let Op::Fused(FusedOp::Attention { attention, incoming }) = &mut case.op else { return None };
+        // Any steeper, and rounding the queries to `f16`, which the op allows, would move the results too far. It already
+        // would for the many queries of a step that are normed and turned first.
         attention.scale *= 4.0;
-        Some(case)
+        (incoming.is_none() || case.sizes.tokens == 1).then_some(case)
     };
     assert_pass(&mut backend_with(|own| own), verify::quick_table().into_iter().filter_map(steepened));
 }
