@@ -130,6 +130,9 @@ fn unless_it_costs(with_head: Result<Planned>, without: Planned) -> Planned {
         Ok(it) if it.devices() > without.devices() => {
             tracing::warn!("the draft head is left out, since with it the model would need another device");
         }
+        Ok(it) if displaces_layers(&it, &without) => {
+            tracing::warn!("the draft head is left out, since it would take the place of too many layers");
+        }
         Ok(it) if it.blueprint.max_batch() < batch.min(USEFUL_BATCH) => {
             let lesser = it.blueprint.max_batch();
             tracing::warn!("the draft head is left out; a batch of {lesser} would leave room for it");
@@ -147,4 +150,12 @@ fn unless_it_costs(with_head: Result<Planned>, without: Planned) -> Planned {
         Err(why) => tracing::warn!("the draft head is left out, since with it {why}"),
     }
     without
+}
+
+/// Whether the first device would lose more than an eighth of all the layers, or of their experts.
+fn displaces_layers(with_head: &Planned, without: &Planned) -> bool {
+    let [with_head, without] = [with_head, without].map(|it| &it.blueprint.portions);
+    let layers: usize = without.iter().map(|it| it.layers).sum();
+    let (before, after) = (&without[0], &with_head[0]);
+    before.layers > after.layers + layers / 8 || before.expert_layers > after.expert_layers + layers / 8
 }
