@@ -47,19 +47,27 @@ impl Conversion {
             return Err(Error::file(source, NO_ENCODERS));
         }
 
-        let quantizer = Quantizer::new(&*checkpoint.weights, bits, checkpoint.config.tied_head);
         let export = Export::new(&json, &checkpoint.config)?;
         let Checkpoint { config, weights, .. } = &checkpoint;
-        let alone = Gatherer::new(&export, &quantizer);
-        record(config, &alone)?;
-        let with_head = |head: DraftHead| {
-            let both = Gatherer::new(&export, &quantizer);
-            let plans = head.record((Builder::default(), config, &both), |it| Builder::beside(it), &both);
-            plans.map(|_| both).inspect_err(|why| tracing::warn!("the draft head is left out: {why}")).ok()
+        // Each attempt has its own quantizer, which counts the matrices that it is asked for.
+        let gather = |head: Option<&DraftHead>| -> ternion_plan::Result<Vec<Item>> {
+            let quantizer = Quantizer::new(&**weights, bits, config.tied_head);
+            let gatherer = Gatherer::new(&export, &quantizer);
+            if let Some(head) = head {
+                head.record((Builder::default(), config, &gatherer), |it| Builder::beside(it), &gatherer)?;
+            } else {
+                record(config, &gatherer)?;
+            }
+            quantizer.report();
+            Ok(gatherer.finish())
         };
         let head = DraftHead::within(config, &**weights).filter(|_| export.keeps_draft_head);
-        let items = head.and_then(with_head).unwrap_or(alone).finish();
-        quantizer.report();
+        let items = match gather(head.as_ref()) {
+            Err(why) if head.is_some() => {
+                gather(None).inspect(|_| tracing::warn!("the draft head is left out: {why}"))?
+            }
+            items => items?,
+        };
         checkpoint.weights.check_unused()?;
         let config = export.finish(&json, export::quantization(bits, &items));
         Ok(Self { source: source.into(), config, items })

@@ -208,6 +208,26 @@ fn a_model_whose_head_is_incomplete_runs_and_converts_without_it() {
 }
 
 #[test]
+fn convert_counts_each_matrix_of_a_model_and_its_head_once() {
+    // Each feed-forward block is cut from 64 to 48 wide, so that its last matrix cannot be quantized.
+    let copy = edited("heads/mtp", |header, _| {
+        for (name, mut tensor) in header.clone().into_iter().filter(|(name, _)| name.contains(".mlp.")) {
+            let [start, end] = [0, 1].map(|at| tensor["data_offsets"][at].as_u64().unwrap());
+            let cut = start + (end - start) * 3 / 4;
+            tensor["shape"][usize::from(name.contains("down_proj"))] = json!(48);
+            tensor["data_offsets"][1] = json!(cut);
+            let rest = json!({"dtype": "U8", "shape": [end - cut], "data_offsets": [cut, end]});
+            header.extend([(name, tensor), (format!("mtp.rest{cut}"), rest)]);
+        }
+    });
+    set_key(copy.path().join("config.json"), "intermediate_size", json!(48));
+    let target = TempDir::new().unwrap();
+    let [from, to] = [&copy, &target].map(|folder| folder.path().to_str().unwrap());
+    let ran = ternion(&["convert", "-m", from, "-o", to, "--quantize", "8bit"], b"");
+    assert!(ran.status == 0 && ran.stderr.contains(" 3 of the "), "{}", ran.stderr);
+}
+
+#[test]
 fn a_head_that_would_cost_context_is_left_out() {
     let model = data(TRAINED);
     let plan = |options: &[&str]| {
