@@ -171,9 +171,9 @@ fn pack_planes<const BITS: usize, const LOW: usize>(codes: &[u8], planes: &mut [
                     (bytes >> start & (((1 << bits) - 1) * 0x0101_0101)) << (quad * bits % 8);
             }
         }
-        let (low, high) = planes[index / 4 * 16 * BITS..].as_chunks_mut().0.split_at_mut(4 * LOW);
-        let places = low[index % 4 * LOW..][..LOW].iter_mut().chain(&mut high[index % 4 * (BITS - LOW)..]);
-        places.zip(words).for_each(|(place, word)| *place = word.to_le_bytes());
+        for (at, word) in words.into_iter().enumerate() {
+            planes.as_chunks_mut().0[word_place(BITS, index, at)] = word.to_le_bytes();
+        }
     }
 }
 

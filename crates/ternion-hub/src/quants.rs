@@ -76,7 +76,8 @@ pub fn draft_head(files: impl IntoIterator<Item = (String, u64)>, model: &str) -
     let folders = head_folders(Path::new(model).parent()?);
     let files = files.into_iter().filter(|(path, _)| folders.iter().any(|it| Path::new(path).parent() == Some(it)));
     let model = grouped([(model.to_owned(), 0)]).pop()?;
-    let is_its_head = |it: &Choice| it.is_whole && it.base_name().strip_prefix(HEAD_PREFIX) == Some(&model.base_name());
+    let name = format!("{HEAD_PREFIX}{}", model.base_name());
+    let is_its_head = |it: &Choice| it.is_whole && it.base_name() == name;
     let heads = grouped(files).into_iter().filter(|it| it.files.len() == 1 && is_its_head(it));
     heads.min_by_key(|head| head.quant != model.quant)?.files.pop()
 }

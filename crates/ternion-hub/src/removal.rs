@@ -20,7 +20,8 @@ pub fn remove(root: &Path, name: Name, checks: Checks) -> Result<u64> {
                 let choices = quants::cached_choices(&folder);
                 let Some(choice) = quants::pick(&choices, Some(quant)) else { continue };
                 // Its draft head goes with it, unless another quantization uses that.
-                let head_of = |it: &quants::Choice| quants::draft_head(cache::sizes(&folder, usize::MAX), &it.files[0]);
+                let files = cache::sizes(&folder, usize::MAX);
+                let head_of = |it: &quants::Choice| quants::draft_head(files.iter().cloned(), &it.files[0]);
                 let is_alone =
                     |head: &String| choices.iter().filter(|it| head_of(it).as_ref() == Some(head)).count() == 1;
                 choice.files.iter().cloned().chain(head_of(choice).filter(is_alone)).collect::<Vec<_>>()

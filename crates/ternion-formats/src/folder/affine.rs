@@ -1,6 +1,5 @@
 //! MLX's affine matrices: `weight`, `scales` and `biases`. Maple's ternary ones have only a `row_alpha`.
 
-use std::fmt::Display;
 use std::sync::Arc;
 
 use safetensors::Dtype;
@@ -134,7 +133,7 @@ fn unknown(tensor: &Tensor, shape: StackShape, what: &str, choices: &[usize]) ->
 }
 
 /// Checks a tensor whose rows have `width` elements when `key` is `value`.
-fn expect_shape(tensor: &Tensor, shape: StackShape, width: usize, key: &str, value: impl Display) -> Result<()> {
+fn expect_shape(tensor: &Tensor, shape: StackShape, width: usize, key: &str, value: usize) -> Result<()> {
     let found = &tensor.shape;
     let implied = StackShape { cols: width, ..shape }.dimensions();
     if *found != implied {

@@ -229,10 +229,8 @@ fn has_own_head(tensors: &Tensors) -> Result<bool> {
     if kind(HEAD).zip(kind(EMBEDDING)).is_some_and(|(head, embedding)| head != embedding) {
         return Ok(true);
     }
-    let packed = ["weight_packed", "qweight"];
-    for part in
-        packed.into_iter().chain(["weight", "scales", "biases", "weight_scale", "weight_scale_inv", "weight_scale_2"])
-    {
+    let scalings = ["scales", "biases", "weight_scale", "weight_scale_inv", "weight_scale_2"];
+    for part in MATRIX_PARTS.into_iter().chain(scalings) {
         if let [Some(head), Some(embedding)] = [HEAD, EMBEDDING].map(|module| tensors.find(&format!("{module}.{part}")))
             && !head.equals(embedding)?
         {

@@ -11,7 +11,7 @@ use ternion_formats::json::Object;
 use ternion_formats::{Error, Result, Weights, folder};
 use ternion_plan::{Activation, Value};
 
-use super::{DraftHead, Head, KINDS, expect_size, fill_cache, lacks, open_folder};
+use super::{DraftHead, Head, KINDS, Step, expect_size, follow_model, lacks, open_folder};
 use crate::ModelConfig;
 use crate::config::values::{Epsilon, Flag, HiddenAct, HiddenSize, Width};
 use crate::config::{self, Rotary};
@@ -177,15 +177,8 @@ impl Head for Eagle {
             (if self.norms_residual { normed } else { states }, net.plan.join(embeddings, normed, 1))
         };
 
-        let embeddings = embedding.of_next_tokens(net);
-        let rotations = attention.rotations(net);
-        let (_, h) = inputs(net, embeddings, of_model);
-        let ([k, v], cache, mut spec) = fill_cache(net, attention, rotations, h)?;
-        let [states, own_states] = net.plan.end_following(of_model);
-
-        let embeddings = embedding.of_tokens(net);
-        spec.rotations = attention.rotations(net);
-        let (x, h) = inputs(net, embeddings, own_states);
+        let Step { states, residual: x, input: h, key_value: [k, v], cache, spec } =
+            follow_model(net, &embedding, attention, of_model, inputs)?;
         let q = attention.load_query(net, "self_attn", h)?;
         let q = net.plan.layer(q, 1.0);
         let qkv = net.plan.project(h, [q, k, v]);

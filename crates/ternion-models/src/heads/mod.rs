@@ -14,7 +14,7 @@ use ternion_formats::{Error, Result, Weights, file};
 use ternion_plan::{AttentionSpec, Builder, Cache, LinearLayer, Plan, Value, WeightSource};
 
 use crate::gguf::{ARCHITECTURE, Metadata};
-use crate::layers::{Attention, Net, Recorded, Trace};
+use crate::layers::{Attention, Embedding, Net, Recorded, Trace};
 use crate::model::record_traced;
 use crate::{Checkpoint, ModelConfig, check_config, check_gguf};
 
@@ -149,17 +149,39 @@ fn last_states(net: &mut Net<'_>, model: &Trace) -> Recorded<Value> {
     Ok(net.plan.rms_norm(x, norm))
 }
 
-/// Gives a head's one layer the keys and values of `h`, with no attention. Returns what its own steps need to do both.
-fn fill_cache(
+/// A head's one layer, as far as its own steps have come before attention.
+struct Step {
+    /// What the step passes on to the next.
+    states: Value,
+    residual: Value,
+    /// The input of attention.
+    input: Value,
+    key_value: [LinearLayer; 2],
+    cache: Cache,
+    spec: AttentionSpec,
+}
+
+/// Records the part that follows the model, which only fills the head's cache, and then the start of the head's own step.
+/// `inputs` turns embeddings and states into the residual stream and the input of attention.
+fn follow_model(
     net: &mut Net<'_>,
+    embedding: &Embedding,
     attention: &Attention,
-    rotations: Option<Value>,
-    h: Value,
-) -> Recorded<([LinearLayer; 2], Cache, AttentionSpec)> {
-    let layers = attention.load_key_value(net, "self_attn", h)?.map(|it| net.plan.layer(it, 1.0));
-    let spec = attention.spec(net, "self_attn", rotations, None)?;
-    let keys_and_values = net.plan.project(h, layers);
+    of_model: Value,
+    inputs: impl Fn(&mut Net<'_>, Value, Value) -> (Value, Value),
+) -> Recorded<Step> {
+    let embeddings = embedding.of_next_tokens(net);
+    let rotations = attention.rotations(net);
+    let (_, h) = inputs(net, embeddings, of_model);
+    let key_value = attention.load_key_value(net, "self_attn", h)?.map(|it| net.plan.layer(it, 1.0));
+    let mut spec = attention.spec(net, "self_attn", rotations, None)?;
+    let keys_and_values = net.plan.project(h, key_value);
     let cache = net.plan.cache(keys_and_values, spec);
     net.plan.fill_cache(cache, keys_and_values, spec);
-    Ok((layers, cache, spec))
+    let [states, own_states] = net.plan.end_following(of_model);
+
+    let embeddings = embedding.of_tokens(net);
+    spec.rotations = attention.rotations(net);
+    let (residual, input) = inputs(net, embeddings, own_states);
+    Ok(Step { states, residual, input, key_value, cache, spec })
 }

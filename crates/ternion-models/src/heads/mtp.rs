@@ -6,7 +6,7 @@
 use ternion_formats::gguf::Names;
 use ternion_plan::{Activation, Value};
 
-use super::{Head, fill_cache, lacks, last_states};
+use super::{Head, Step, follow_model, lacks, last_states};
 use crate::families::qwen2_moe::Mlp;
 use crate::layers::{Attention, Decoder, Net, Recorded, Trace};
 
@@ -47,15 +47,8 @@ impl Head for Mtp {
         };
 
         let of_model = last_states(net, model)?;
-        let embeddings = embedding.of_next_tokens(net);
-        let rotations = attention.rotations(net);
-        let (_, h) = inputs(net, embeddings, of_model);
-        let ([k, v], cache, mut spec) = fill_cache(net, attention, rotations, h)?;
-        let [states, own_states] = net.plan.end_following(of_model);
-
-        let embeddings = embedding.of_tokens(net);
-        spec.rotations = attention.rotations(net);
-        let (x, h) = inputs(net, embeddings, own_states);
+        let Step { states, residual: x, input: h, key_value: [k, v], cache, spec } =
+            follow_model(net, embedding, attention, of_model, inputs)?;
         let halves = (attention.heads, [attention.head_dim; 2]);
         let [q, gate] =
             net.load_split("self_attn.q_proj", h, halves, attention.qkv_bias)?.map(|it| net.plan.layer(it, 1.0));

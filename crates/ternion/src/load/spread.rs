@@ -14,13 +14,17 @@ pub(crate) struct Planned {
 }
 
 impl Planned {
-    /// Those that have a part.
+    /// The portions of the devices that have a part.
+    fn used(&self) -> impl Iterator<Item = &Portion> {
+        self.blueprint.portions.iter().filter(|it| it.memory.total() > 0)
+    }
+
     pub fn devices(&self) -> usize {
-        self.blueprint.portions.iter().filter(|it| it.memory.total() > 0).count()
+        self.used().count()
     }
 
     pub fn load(self, first: Box<dyn Backend>) -> Result<Engine> {
-        let used = Vec::from_iter(self.blueprint.portions.iter().filter(|it| it.memory.total() > 0).map(describe));
+        let used = Vec::from_iter(self.used().map(describe));
         if used.len() > 1 {
             tracing::warn!("the model is spread over {}", used.join("; and "));
         }
