@@ -93,11 +93,12 @@ fn update(
     let snapshot = |commit| Snapshot { client, cache, purpose, checks, commit };
     let gguf = |Listing { commit, files }, progress: &mut dyn Progress| {
         let choices = quants::choices(files.iter().cloned());
+        let heads = quants::heads(files.iter().cloned(), &choices);
         let snapshot = snapshot(commit);
         if purpose == Purpose::Convert {
             return Err(Error::File(write::refuse_gguf(name.to_string().as_ref())));
         }
-        let parts = &choose(name, &choices)?.files;
+        let parts = &choose(name, &choices, &heads)?.files;
         let path = snapshot.fill_with_gguf(parts, progress)?;
         if let Some(head) = quants::draft_head(files, &parts[0]).filter(|_| purpose.wants_draft_head()) {
             // The model is of use without it.
@@ -139,11 +140,17 @@ pub fn is_gguf(path: &str) -> bool {
     path.to_lowercase().ends_with(".gguf")
 }
 
-fn choose<'a>(name: Name, choices: &'a [quants::Choice]) -> Result<&'a quants::Choice> {
+fn choose<'a>(name: Name, choices: &'a [quants::Choice], heads: &'a [quants::Choice]) -> Result<&'a quants::Choice> {
     let model = Name { quant: None, ..name };
-    let problem = match (quants::pick(choices, name.quant), name.quant) {
+    let menu = |choices| quants::menu(choices, |choice| Name { quant: Some(&choice.tag), ..name }.to_string());
+    let picked = quants::pick(choices, name.quant).or_else(|| quants::pick(heads, Some(name.quant?)));
+    let problem = match (picked, name.quant) {
         (Some(choice), _) if choice.is_whole => return Ok(choice),
         (Some(choice), _) => return Err(Error::Name(format!("{model} lacks some parts of {}", choice.tag))),
+        (None, _) if choices.is_empty() && !heads.is_empty() => {
+            let menu = menu(heads);
+            return Err(Error::Name(format!("{model} has only draft heads; give --draft-model one of these:{menu}")));
+        }
         (None, Some(quant)) if choices.is_empty() => {
             return Err(Error::Name(format!("{model} has no GGUF models; leave out `:{quant}`")));
         }
@@ -152,6 +159,5 @@ fn choose<'a>(name: Name, choices: &'a [quants::Choice]) -> Result<&'a quants::C
         (None, Some(quant)) if choices.iter().any(|choice| choice.answers_to(quant)) => format!("several in {quant}"),
         (None, Some(quant)) => format!("no {quant}"),
     };
-    let menu = quants::menu(choices, |choice| Name { quant: Some(&choice.tag), ..name }.to_string());
-    Err(Error::Name(format!("{model} has {problem}; name one of these:{menu}")))
+    Err(Error::Name(format!("{model} has {problem}; name one of these:{}", menu(choices))))
 }

@@ -86,7 +86,7 @@ pub fn find(cache: &Cache, name: Name) -> Option<Stored> {
         commits.extend(cache.commits().into_iter().filter(|commit| refs.iter().all(|(_, named)| named != commit)));
     }
     commits.iter().map(|commit| cache.snapshot(commit)).find_map(|folder| {
-        let gguf = || Stored::gguf(&folder, quants::pick(&quants::cached_choices(&folder), name.quant)?);
+        let gguf = || Stored::gguf(&folder, &quants::pick_cached(&folder, name.quant)?);
         name.quant.is_none().then(|| Stored::safetensors(&folder)).flatten().or_else(gguf)
     })
 }
@@ -132,8 +132,13 @@ fn contents(cache: &Cache, checks: Checks) -> Vec<Cached> {
         {
             add(None, stored);
         }
-        for choice in quants::cached_choices(&folder) {
-            let Some(mut stored) = Stored::gguf(&folder, &choice) else { continue };
+        let (files, models) = (cache::sizes(&folder, usize::MAX), quants::cached_choices(&folder));
+        // A head that came with a model counts as part of it.
+        let of_models =
+            Vec::from_iter(models.iter().filter_map(|it| quants::draft_head(files.iter().cloned(), &it.files[0])));
+        let heads = quants::heads(files, &models);
+        for choice in models.iter().chain(heads.iter().filter(|head| !of_models.contains(&head.files[0]))) {
+            let Some(mut stored) = Stored::gguf(&folder, choice) else { continue };
             stored.files.extend(crate::find_draft_head(&stored.path));
             add(Some(&choice.tag), stored);
         }

@@ -17,6 +17,8 @@ const FLOATS: &str = "B?FP?16|FP?32";
 const SIDE_PREFIXES: [&str; 7] = [HEAD_PREFIX, "eagle3-", "dflash-", "dspark-", "ple-", "ggml-vocab-", "._"];
 /// Elsewhere in a name these only raise a doubt, since whole models are also named after what they include.
 const SIDE_WORDS: [&str; 6] = ["mtp", "eagle3", "dflash", "dspark", "lora", "adapter"];
+/// Those of them that mark a draft head which may run.
+const HEAD_WORDS: [&str; 2] = ["mtp", "eagle3"];
 
 static PART: LazyLock<Regex> = LazyLock::new(|| pattern(r"^(.+?)(?:-(\d{5})-of-(\d{5}))?\.gguf$"));
 /// The greedy start makes this the last quantization that is named, unless that splits off Unsloth's `UD-`.
@@ -31,7 +33,7 @@ fn pattern(source: &str) -> Regex {
 }
 
 /// One model: a file, or the parts of a split one.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Choice {
     /// What picks it: its quantization, or its stem if that is not enough.
     pub tag: String,
@@ -68,6 +70,23 @@ pub fn cached_choices(snapshot: &Path) -> Vec<Choice> {
 /// Those whose names allow that they are models, with no tags yet.
 pub fn candidates(files: impl IntoIterator<Item = (String, u64)>) -> Vec<Choice> {
     Vec::from_iter(grouped(files).into_iter().filter(Choice::is_model))
+}
+
+/// The draft heads among `files`, of which `models` are the models. Each answers only to its own name, and never to its
+/// quantization, which a model may share.
+pub fn heads(files: impl IntoIterator<Item = (String, u64)>, models: &[Choice]) -> Vec<Choice> {
+    let is_head = |it: &Choice| {
+        let is_attributes = it.stem.rsplit('/').next().is_some_and(|name| name.starts_with("._"));
+        it.has_any_of(&HEAD_WORDS) && !is_attributes && models.iter().all(|model| model.files != it.files)
+    };
+    tagged(grouped(files).into_iter().filter(is_head).map(|head| Choice { quant: None, ..head }).collect())
+}
+
+/// The model in a snapshot of the cache that `tag` picks, or else the draft head that it names.
+pub fn pick_cached(snapshot: &Path, tag: Option<&str>) -> Option<Choice> {
+    let models = cached_choices(snapshot);
+    let head = || pick(&heads(cache::sizes(snapshot, usize::MAX), &models), Some(tag?)).cloned();
+    pick(&models, tag).cloned().or_else(head)
 }
 
 /// The file among `files` that llama.cpp's converter would have named as the draft head of the file `model`. One in the
@@ -144,8 +163,12 @@ impl Choice {
     }
 
     fn is_doubtful(&self) -> bool {
+        self.has_any_of(&SIDE_WORDS)
+    }
+
+    fn has_any_of(&self, wanted: &[&str]) -> bool {
         let mut words = self.stem.split(|c: char| !c.is_ascii_alphanumeric());
-        words.any(|word| SIDE_WORDS.iter().any(|side| side.eq_ignore_ascii_case(word)))
+        words.any(|word| wanted.iter().any(|it| it.eq_ignore_ascii_case(word)))
     }
 }
 

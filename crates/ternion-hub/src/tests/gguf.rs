@@ -121,6 +121,26 @@ fn a_draft_head_comes_with_the_model_that_it_is_named_for() {
 }
 
 #[test]
+fn a_draft_head_is_fetched_listed_and_removed_by_its_own_name() {
+    let mut setup = release(&["m-Q8_0.gguf", "eagle3-m-Q8_0.gguf"]);
+    let head = setup.get(":eagle3-m-q8_0").unwrap();
+    assert_eq!(fs::read(&head).unwrap(), file("eagle3-m-Q8_0.gguf"));
+    assert_eq!(setup.listed(), [(":eagle3-m-Q8_0".into(), FILE_BYTES)]);
+
+    setup.settings.offline = true;
+    assert_eq!(setup.get(":eagle3-m-Q8_0").unwrap(), head);
+    // It is no answer for the model in the same quantization.
+    for tag in ["", ":Q8_0"] {
+        refused(setup.get(tag), &["HF_HUB_OFFLINE"]);
+    }
+    assert_eq!(setup.remove(":eagle3-m-Q8_0").unwrap(), FILE_BYTES);
+
+    let heads = release(&["MTP/mtp-m-Q8_0.gguf"]);
+    refused(heads.get(""), &["only draft heads", "owner/name:MTP/mtp-m-Q8_0"]);
+    assert!(heads.get(":MTP/mtp-m-Q8_0").unwrap().is_file());
+}
+
+#[test]
 fn what_cannot_be_chosen_is_explained() {
     refused(Setup::new().get(":Q4_0"), &["no GGUF models; leave out `:Q4_0`"]);
     refused(release(&[SPLIT[0]]).get(":Q8_0"), &["lacks some parts of Q8_0"]);

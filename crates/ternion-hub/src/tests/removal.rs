@@ -8,7 +8,7 @@ use super::{CHECKS, CONFIG, Fault, MODEL, Name, Setup, WEIGHTS, refused, weights
 use crate::{Result, removal};
 
 impl Setup {
-    fn remove(&self, suffixes: &str) -> Result<u64> {
+    pub(super) fn remove(&self, suffixes: &str) -> Result<u64> {
         removal::remove(self.cache.path(), Name::parse(&format!("{MODEL}{suffixes}")).unwrap(), CHECKS)
     }
 
