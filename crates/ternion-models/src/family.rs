@@ -83,6 +83,8 @@ pub struct GgufForm {
     pub claims: Option<fn(&Metadata<'_>) -> Result<bool>>,
     /// The keys that it reads besides the common ones. Any other key that could change the arithmetic is refused.
     pub keys: &'static [&'static str],
+    /// Whether it reads layers for multi-token prediction, which may also come as a file of their own.
+    pub has_draft_head: bool,
     pub read: FromGguf,
     /// Corrects the tokenizer and the template.
     pub repair: gguf::Repair,
@@ -114,6 +116,6 @@ impl Family {
 impl GgufForm {
     /// One with no quirks.
     pub const fn new(architectures: &'static [&'static str], read: FromGguf) -> Self {
-        Self { architectures, claims: None, keys: &[], read, repair: ollama::name_pre_tokenizer }
+        Self { architectures, claims: None, keys: &[], has_draft_head: false, read, repair: ollama::name_pre_tokenizer }
     }
 }

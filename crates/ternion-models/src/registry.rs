@@ -78,6 +78,12 @@ pub fn of_gguf(file: &Metadata<'_>) -> Result<(&'static Family, &'static GgufFor
     file.refuse_other_keys(form.keys).map(|()| (family, form))
 }
 
+/// Whether a family reads the draft heads of GGUF files that have this `architecture`.
+pub fn has_draft_head(architecture: &str) -> bool {
+    let mut forms = FAMILIES.iter().filter_map(|family| family.gguf.as_ref());
+    forms.any(|form| form.has_draft_head && form.architectures.contains(&architecture))
+}
+
 /// Picks by the name under `key`. Each entry has its names, and perhaps a further test.
 fn find<T>(
     source: &Object,

@@ -14,7 +14,7 @@ mod trits;
 
 use std::fmt::Display;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use safetensors::Dtype;
 use ternion_plan::{Basis, ByteSource, ExpertShape, ExpertStacks, Layout, Matrix, Projection, WeightSource};
@@ -39,6 +39,8 @@ pub struct Folder {
     tensors: Tensors,
     /// Picks out the tensors that are stored as their weights less one.
     is_centred: Option<fn(&str) -> bool>,
+    /// Whether a draft head's norms are, once that has been looked into.
+    has_centred_head: OnceLock<bool>,
     /// Whether only the weights' shapes and layouts matter.
     is_outline: bool,
 }
@@ -96,7 +98,7 @@ impl Folder {
         foreign::refuse(&tensors, &config.quantization)?;
         config.tied_head = config.tied_head && !has_own_head(&tensors)?;
         let is_centred = config.map.centred_norms.filter(|norms| (norms.are_in)(&tensors)).map(|norms| norms.is_one);
-        Ok(Self { config, tensors, is_centred, is_outline: false })
+        Ok(Self { config, tensors, is_centred, has_centred_head: OnceLock::new(), is_outline: false })
     }
 
     /// Whether the embedding really is the head. A head of master weights has the embedding's floats, but rounds them.
@@ -208,8 +210,12 @@ impl Folder {
         let Some(witness) = self.tensors.find("mtp.layers.0.input_layernorm.weight").filter(|_| is_one) else {
             return Ok(false);
         };
+        if let Some(&is_centred) = self.has_centred_head.get() {
+            return Ok(is_centred);
+        }
         witness.expect_shape(&[self.config.hidden_size])?;
-        Ok(witness.read_floats()?.iter().sum::<f32>() < 0.5 * self.config.hidden_size as f32)
+        let sum: f32 = witness.read_floats()?.iter().sum();
+        Ok(*self.has_centred_head.get_or_init(|| sum < 0.5 * self.config.hidden_size as f32))
     }
 
     fn bias(&self, module: &str, len: usize, biased: bool) -> Result<Option<Vec<f32>>> {

@@ -2,7 +2,7 @@
 //! and bias are fitted by least squares.
 
 use half::{bf16, f16};
-use ternion_plan::{Affine, DType, Error, Layout, Matrix};
+use ternion_plan::{Affine, DType, Error, Layout, Matrix, Result};
 use wide::f32x8;
 
 use crate::codes::write_stream;
@@ -24,13 +24,29 @@ pub fn lazily(name: &str, matrix: Matrix, affine: Affine) -> Matrix {
     let data = lazy::by_rows(row_bytes, move |first, out| {
         let read_at = |offset, bytes: &mut [u8]| floats.data.read_at(offset, bytes);
         let weights = numbers::read(affine.scales, first * cols as u64, out.len() / row_bytes * cols, read_at)?;
-        if weights.iter().fold(false, |found, weight| found | !weight.is_finite()) {
-            return Err(Error::Weights(format!("`{name}` has a weight that is not finite, and cannot be quantized")));
-        }
+        expect_finite(&name, &weights)?;
         weights.chunks(cols).zip(out.chunks_mut(row_bytes)).for_each(|(row, out)| encode_row(row, affine, out));
         Ok(())
     });
     Matrix { layout: Layout::Affine(affine), data, ..matrix }
+}
+
+/// Reads all of a `matrix` of floats, and fails where reading what [`lazily`] makes of it would.
+pub fn check(name: &str, matrix: &Matrix, dtype: DType) -> Result<()> {
+    const SLAB_WEIGHTS: usize = 1 << 20;
+    let (step, rows) = (SLAB_WEIGHTS.div_ceil(matrix.cols.max(1)), matrix.experts * matrix.rows);
+    (0..rows).step_by(step).try_for_each(|first| {
+        let read_at = |offset, bytes: &mut [u8]| matrix.data.read_at(offset, bytes);
+        let count = step.min(rows - first) * matrix.cols;
+        expect_finite(name, &numbers::read(dtype, first as u64 * matrix.cols as u64, count, read_at)?)
+    })
+}
+
+fn expect_finite(name: &str, weights: &[f32]) -> Result<()> {
+    if weights.iter().fold(false, |found, weight| found | !weight.is_finite()) {
+        return Err(Error::Weights(format!("`{name}` has a weight that is not finite, and cannot be quantized")));
+    }
+    Ok(())
 }
 
 fn encode_row(row: &[f32], affine: Affine, out: &mut [u8]) {

@@ -56,6 +56,7 @@ pub struct Quantizer<'a> {
     source: &'a dyn WeightSource,
     bits: Bits,
     tied_head: bool,
+    checks_at_once: Cell<bool>,
     quantized: Cell<usize>,
     packed: Cell<usize>,
     indivisible: Cell<usize>,
@@ -64,7 +65,14 @@ pub struct Quantizer<'a> {
 impl<'a> Quantizer<'a> {
     /// Matrices that are packed already stay as they are. With a `tied_head`, the embedding counts as a head.
     pub fn new(source: &'a dyn WeightSource, bits: Bits, tied_head: bool) -> Self {
-        Self { source, bits, tied_head, quantized: Cell::new(0), packed: Cell::new(0), indivisible: Cell::new(0) }
+        let [quantized, packed, indivisible] = [0; 3].map(Cell::new);
+        Self { source, bits, tied_head, checks_at_once: Cell::new(false), quantized, packed, indivisible }
+    }
+
+    /// From now on, a matrix that cannot be quantized is refused when it is asked for, and not in the middle of loading.
+    /// That reads it twice, so it is for a small part that the model can do without.
+    pub fn check_at_once(&self) {
+        self.checks_at_once.set(true);
     }
 
     /// Warns of the matrices asked for so far that were left as they are.
@@ -79,21 +87,24 @@ impl<'a> Quantizer<'a> {
         }
     }
 
-    fn matrix(&self, name: &str, matrix: Matrix, sensitivity: Sensitivity) -> Matrix {
+    fn matrix(&self, name: &str, matrix: Matrix, sensitivity: Sensitivity) -> Result<Matrix> {
         let bits = self.bits.of(sensitivity);
         let (count, matrix) = match (matrix.layout, group_for(matrix.cols)) {
             (Layout::Dense(scales), Some(group)) => {
+                if self.checks_at_once.get() {
+                    encode::check(name, &matrix, scales)?;
+                }
                 (&self.quantized, encode::lazily(name, matrix, Affine::plain(bits, group, scales)))
             }
             (Layout::Dense(_), None) => (&self.indivisible, matrix),
             (Layout::Ternary(_) | Layout::Affine(_) | Layout::Fp8(_), _) => (&self.packed, matrix),
         };
         count.update(|count| count + 1);
-        matrix
+        Ok(matrix)
     }
 
-    fn layer(&self, name: &str, projection: Projection, sensitivity: Sensitivity) -> Projection {
-        Projection { matrix: self.matrix(name, projection.matrix, sensitivity), ..projection }
+    fn layer(&self, name: &str, projection: Projection, sensitivity: Sensitivity) -> Result<Projection> {
+        Ok(Projection { matrix: self.matrix(name, projection.matrix, sensitivity)?, ..projection })
     }
 }
 
@@ -104,12 +115,12 @@ impl WeightSource for Quantizer<'_> {
             _ if WIDENING.iter().any(|end| module.ends_with(end)) => Low,
             _ => Middling,
         };
-        Ok(self.layer(module, self.source.projection(module, rows, cols, biased)?, sensitivity))
+        self.layer(module, self.source.projection(module, rows, cols, biased)?, sensitivity)
     }
 
     fn embedding(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {
         let sensitivity = if self.tied_head && module == "model.embed_tokens" { High } else { Low };
-        Ok(self.matrix(module, self.source.embedding(module, rows, cols)?, sensitivity))
+        self.matrix(module, self.source.embedding(module, rows, cols)?, sensitivity)
     }
 
     fn table_basis(&self, module: &str, cols: usize) -> Result<Option<Basis>> {
@@ -117,7 +128,7 @@ impl WeightSource for Quantizer<'_> {
     }
 
     fn router(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {
-        Ok(self.matrix(module, self.source.router(module, rows, cols)?, Extreme))
+        self.matrix(module, self.source.router(module, rows, cols)?, Extreme)
     }
 
     fn float_router(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {
@@ -126,17 +137,18 @@ impl WeightSource for Quantizer<'_> {
 
     fn feed_forward(&self, block: &str, hidden: usize, inner: usize, biased: bool) -> Result<[Projection; 3]> {
         let [gate, up, down] = self.source.feed_forward(block, hidden, inner, biased)?;
-        Ok([self.layer(block, gate, Low), self.layer(block, up, Low), self.layer(block, down, Middling)])
+        Ok([self.layer(block, gate, Low)?, self.layer(block, up, Low)?, self.layer(block, down, Middling)?])
     }
 
     fn experts(&self, block: &str, shape: ExpertShape) -> Result<ExpertStacks> {
         let ExpertStacks { gate, up, down } = self.source.experts(block, shape)?;
-        let quantize =
-            |stack: Stack, sensitivity| Stack { matrix: self.matrix(block, stack.matrix, sensitivity), ..stack };
+        let quantize = |stack: Stack, sensitivity| -> Result<Stack> {
+            Ok(Stack { matrix: self.matrix(block, stack.matrix, sensitivity)?, ..stack })
+        };
         Ok(ExpertStacks {
-            gate: gate.map(|gate| quantize(gate, Low)),
-            up: quantize(up, Low),
-            down: quantize(down, Middling),
+            gate: gate.map(|gate| quantize(gate, Low)).transpose()?,
+            up: quantize(up, Low)?,
+            down: quantize(down, Middling)?,
         })
     }
 

@@ -10,7 +10,7 @@ use serde_json::Value;
 use ternion_formats::json::Object;
 use ternion_formats::write::{self, Draft, Item};
 use ternion_formats::{Bits, Error, Quantizer, Result, file};
-use ternion_plan::Builder;
+use ternion_plan::{Builder, Plan};
 
 use crate::{Checkpoint, DraftHead, ModelConfig, record};
 pub use export::Export;
@@ -54,7 +54,11 @@ impl Conversion {
             let quantizer = Quantizer::new(&**weights, bits, config.tied_head);
             let gatherer = Gatherer::new(&export, &quantizer);
             if let Some(head) = head {
-                head.record((Builder::default(), config, &gatherer), |it| Builder::beside(it), &gatherer)?;
+                let beside = |plan: &mut Plan| {
+                    quantizer.check_at_once();
+                    Builder::beside(plan)
+                };
+                head.record((Builder::default(), config, &gatherer), beside, &gatherer)?;
             } else {
                 record(config, &gatherer)?;
             }

@@ -14,7 +14,7 @@ use crate::layers::GatedDelta;
 
 pub const FAMILY: Family = Family {
     safetensors: SAFETENSORS,
-    gguf: Some(GgufForm { keys: qwen2_moe::GGUF_KEYS, ..GgufForm::new(&["qwen35"], from_gguf) }),
+    gguf: Some(GgufForm { keys: qwen2_moe::GGUF_KEYS, has_draft_head: true, ..GgufForm::new(&["qwen35"], from_gguf) }),
     ..Family::new(&["qwen3_5", "qwen3_5_text", "prism_hadamard_qwen35"], dense_defaults, dense_from_config)
 };
 
@@ -24,6 +24,7 @@ pub const WITH_EXPERTS: Family = Family {
         // Newer files of Qwen3-Next keep the delta rule's inputs apart too.
         claims: Some(|file| Ok(file.architecture != NEXT || !file.has_anywhere("ssm_in.weight"))),
         keys: qwen2_moe::GGUF_KEYS,
+        has_draft_head: true,
         ..GgufForm::new(&["qwen35moe", NEXT], from_gguf)
     }),
     ..Family::new(&["qwen3_5_moe", "qwen3_5_moe_text"], sparse_defaults, sparse_from_config)

@@ -15,7 +15,11 @@ use crate::layers::GatedDelta;
 
 pub const FAMILY: Family = Family {
     safetensors: SAFETENSORS,
-    gguf: Some(GgufForm { keys: qwen2_moe::GGUF_KEYS, ..GgufForm::new(&["qwen3next"], from_gguf) }),
+    gguf: Some(GgufForm {
+        keys: qwen2_moe::GGUF_KEYS,
+        has_draft_head: true,
+        ..GgufForm::new(&["qwen3next"], from_gguf)
+    }),
     ..Family::new(&["qwen3_next"], defaults, from_config)
 };
 

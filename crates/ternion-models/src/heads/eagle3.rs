@@ -21,6 +21,8 @@ use crate::layers::{Attention, Decoder, Embedding, FeedForward, Net, Recorded, T
 
 const SAFETENSORS: folder::TensorMap =
     folder::TensorMap { aliases: &[("layers.0.", "midlayer.")], ..folder::TensorMap::USUAL };
+/// That of its GGUF files.
+pub const ARCHITECTURE: &str = "eagle3";
 const TABLE: &str = "model.embed_tokens";
 const TAPS: &str = "eagle_aux_hidden_state_layer_ids";
 

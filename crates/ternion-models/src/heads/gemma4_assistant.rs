@@ -17,9 +17,11 @@ use crate::families::gemma4::{self, Gemma4};
 use crate::gguf::Metadata;
 use crate::layers::{Decoder, Net, Recorded, Trace};
 
+/// That of its GGUF files.
+pub const ARCHITECTURE: &str = "gemma4-assistant";
+
 struct Assistant {
     layers: Gemma4,
-    tied_head: bool,
 }
 
 pub fn claims(file: &Object) -> bool {
@@ -35,13 +37,13 @@ pub fn from_folder(path: &Path, file: &Object, model: &ModelConfig) -> Result<Dr
     let is_tied = file.flag("tie_word_embeddings")? != Some(false);
     let weights = open_folder(path, file, &folder::TensorMap::USUAL, layers.decoder.hidden_size, is_tied)?;
     let tied_head = weights.has_tied_head()?;
-    Ok(DraftHead { head: Box::new(Assistant { layers, tied_head }), weights: Some(Box::new(weights)), tied_head })
+    Ok(DraftHead { head: Box::new(Assistant { layers }), weights: Some(Box::new(weights)), tied_head })
 }
 
 pub fn from_gguf(mut file: Gguf, model: &ModelConfig) -> Result<DraftHead> {
     // The file counts all of its layers as ones that predict further tokens, and that borrow.
     for key in ["nextn_predict_layers", "attention.shared_kv_layers"] {
-        file.metadata = file.metadata.with(&format!("gemma4-assistant.{key}"), 0.into());
+        file.metadata = file.metadata.with(&format!("{ARCHITECTURE}.{key}"), 0.into());
     }
     let metadata = Metadata::new(&file.metadata, &file.tensors)?;
     metadata.refuse_other_keys(&[gemma4::GGUF_KEYS, &["embedding_length_out"]].concat())?;
@@ -55,7 +57,7 @@ pub fn from_gguf(mut file: Gguf, model: &ModelConfig) -> Result<DraftHead> {
     let ends = &[("pre_projection", "nextn.pre_projection"), ("post_projection", "nextn.post_projection")];
     let mut map = map.with_outer_names(ends);
     map.spare.push("masked_embd_".into());
-    let head = Box::new(Assistant { layers, tied_head: true });
+    let head = Box::new(Assistant { layers });
     Ok(DraftHead { head, weights: Some(file.into_weights(map)?), tied_head: true })
 }
 
@@ -85,7 +87,7 @@ impl Head for Assistant {
         net.plan.pass_on(next, states);
 
         let x = net.plan.outputs(x);
-        let head = match self.tied_head {
+        let head = match net.tied_head {
             true => LinearLayer::tied(net.embedding("model.embed_tokens", vocab_size, hidden_size)?),
             false => net.layer("lm_head", [hidden_size, vocab_size], false)?,
         };

@@ -16,7 +16,7 @@ use ternion_plan::{AttentionSpec, Builder, Cache, LinearLayer, Plan, Value, Weig
 use crate::gguf::{ARCHITECTURE, Metadata};
 use crate::layers::{Attention, Embedding, Net, Recorded, Trace};
 use crate::model::record_traced;
-use crate::{Checkpoint, ModelConfig, check_config, check_gguf};
+use crate::{Checkpoint, ModelConfig, check_config, check_gguf, registry};
 
 const KINDS: &str = "only Qwen's MTP layers, Gemma 4's assistants and EAGLE-3 are supported";
 
@@ -65,8 +65,8 @@ impl DraftHead {
         let architecture = Metadata::new(&file.metadata, &file.tensors)?.architecture;
         let map = model.weights.gguf_map().filter(|map| map.architecture == architecture);
         match (architecture, model.config.network.own_head().zip(map)) {
-            ("eagle3", _) => eagle3::from_gguf(file, &model.config),
-            ("gemma4-assistant", _) => gemma4_assistant::from_gguf(file, &model.config),
+            (eagle3::ARCHITECTURE, _) => eagle3::from_gguf(file, &model.config),
+            (gemma4_assistant::ARCHITECTURE, _) => gemma4_assistant::from_gguf(file, &model.config),
             (_, Some((head, map))) => {
                 // Such a file also repeats the ends of its model.
                 let mut map = map.clone();
@@ -113,9 +113,10 @@ pub fn check_draft_gguf(header: &Header) -> Result<()> {
 
 /// Whether this is the header of a head, and of a kind that runs.
 pub fn runs_gguf_head(header: &Header) -> bool {
-    let known = ["eagle3", "gemma4-assistant", "qwen35", "qwen35moe", "qwen3next"];
+    let runs =
+        |name| [eagle3::ARCHITECTURE, gemma4_assistant::ARCHITECTURE].contains(&name) || registry::has_draft_head(name);
     SideFile::of_part(header) == Some(SideFile::DraftHead)
-        && header.metadata.get(ARCHITECTURE).is_some_and(|own| known.iter().any(|name| own == name))
+        && header.metadata.get(ARCHITECTURE).and_then(|name| name.as_str()).is_some_and(runs)
 }
 
 fn open_folder(

@@ -13,7 +13,7 @@ pub struct Net<'a> {
     pub plan: Builder,
     pub(super) weights: &'a dyn WeightSource,
     /// Whether the checkpoint's embedding is also its head.
-    pub(super) tied_head: bool,
+    pub tied_head: bool,
     /// Whether the pass ends before the head, with a row for every token.
     pub gives_states: bool,
     /// Set if tokens see later ones.

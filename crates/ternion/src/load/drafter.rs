@@ -1,15 +1,14 @@
 //! What guesses a model's tokens: a draft model that was named, or the model's own draft head if there is room for it.
 
 use ternion_engine::{Limits, Speculation, Workload};
-use ternion_formats::Weights;
-use ternion_formats::adapter::Adapted;
+use ternion_formats::{Quantizer, Weights};
 use ternion_models::{Checkpoint, DraftHead, ModelConfig};
 use ternion_plan::{Backend, Builder, Plan, WeightSource};
 use ternion_service::Prompter;
 
+use super::progress;
 use super::spread::Planned;
 use super::vocabulary::{check_shared, open_prompter};
-use super::{adapters, progress};
 use crate::download::DRAFT_CHECKS;
 use crate::{Error, ModelBuilder, Result};
 
@@ -58,53 +57,74 @@ impl ModelBuilder {
         Ok(Some(Drafter::Model(draft.into())))
     }
 
-    /// `plan` is that of the `model` alone.
+    /// The model is recorded alone only where that plan is needed, since a head records it again.
     pub(super) fn plan_with_drafter(
         &self,
-        mut plan: Plan,
-        model: (&ModelConfig, &dyn Weights),
+        (config, weights): (&ModelConfig, &dyn Weights),
         drafter: Option<&Drafter>,
         backend: &dyn Backend,
         limits: Limits,
     ) -> Result<Planned> {
-        let spread = |plan, draft_model| {
-            let Self { prompt_lookup, draft_tokens, .. } = *self;
-            self.spread(plan, Speculation { prompt_lookup, draft_model, draft_tokens }, backend, limits)
-        };
-        let with_head = |head| self.record_with_head(model, head).and_then(|[plan, head]| spread(plan, Some(head)));
-        let sizes_batch = matches!(limits.workload, Workload::Service { sequences: None });
-        self.follow_progress(&mut plan);
-        match drafter {
-            None if self.draft_tokens.is_some() && !self.prompt_lookup && self.share.is_none() => Err(Error::misuse(
-                "--draft-tokens needs --prompt-lookup, --draft-model, or a model that has a draft head",
-            )),
-            None => spread(plan, None),
-            Some(Drafter::Model(draft)) => {
-                let builder = self.plan_builder(Builder::beside(&plan));
-                let record = |weights: &dyn WeightSource| ternion_models::record_on(builder, &draft.config, weights);
-                let draft = self.record(&draft.config, &*draft.weights, &[], record)?;
-                spread(plan, Some(draft))
+        self.with_weights(config, weights, &self.adapters, |loaded, check| {
+            let record_alone = || -> Result<Plan> {
+                let builder = self.plan_builder(Builder::default());
+                let mut plan = ternion_models::record_on(builder, config, loaded).map_err(Error::plan)?;
+                self.follow_progress(&mut plan);
+                check().map(|()| plan)
+            };
+            let for_share = self.share.map(|_| record_alone()).transpose()?;
+            let share = self.share.zip(for_share.as_ref());
+            let limits = share.map_or(limits, |(share, plan)| share.of_generator(plan, backend, limits));
+            let alone = || for_share.map_or_else(record_alone, Ok);
+            let spread = |plan, draft_model| {
+                let Self { prompt_lookup, draft_tokens, .. } = *self;
+                self.spread(plan, Speculation { prompt_lookup, draft_model, draft_tokens }, backend, limits)
+            };
+            let with_head = |head, is_optional| {
+                let [plan, head] = self.record_with_head((config, weights, loaded), head, is_optional)?;
+                check().and_then(|()| spread(plan, Some(head)))
+            };
+            let sizes_batch = matches!(limits.workload, Workload::Service { sequences: None });
+            let needs_drafter = self.draft_tokens.is_some() && !self.prompt_lookup;
+            match drafter {
+                None if needs_drafter && self.share.is_none() => Err(Error::misuse(
+                    "--draft-tokens needs --prompt-lookup, --draft-model, or a model that has a draft head",
+                )),
+                None => spread(alone()?, None),
+                Some(Drafter::Model(draft)) => {
+                    let plan = alone()?;
+                    let builder = self.plan_builder(Builder::beside(&plan));
+                    let record =
+                        |weights: &dyn WeightSource| ternion_models::record_on(builder, &draft.config, weights);
+                    let draft = self.record(&draft.config, &*draft.weights, &[], record)?;
+                    spread(plan, Some(draft))
+                }
+                Some(Drafter::Head(head)) => with_head(head, false),
+                Some(Drafter::OwnHead(head)) if needs_drafter => with_head(head, false),
+                Some(Drafter::OwnHead(head)) => match with_head(head, true) {
+                    Ok(it) if it.blueprint.warning.is_none() && it.devices() == 1 && !sizes_batch => Ok(it),
+                    with_head => Ok(unless_it_costs(with_head, spread(alone()?, None)?)),
+                },
             }
-            Some(Drafter::Head(head)) => with_head(head),
-            Some(Drafter::OwnHead(head)) if self.draft_tokens.is_some() && !self.prompt_lookup => with_head(head),
-            Some(Drafter::OwnHead(head)) => match with_head(head) {
-                Ok(it) if it.blueprint.warning.is_none() && it.devices() == 1 && !sizes_batch => Ok(it),
-                with_head => Ok(unless_it_costs(with_head, spread(plan, None)?)),
-            },
-        }
+        })
     }
 
-    fn record_with_head(&self, (config, weights): (&ModelConfig, &dyn Weights), head: &DraftHead) -> Result<[Plan; 2]> {
+    /// `loaded` is the model's `weights` as they will be loaded. A head that `is_optional` must not fail later, with the model.
+    fn record_with_head(
+        &self,
+        (config, weights, loaded): (&ModelConfig, &dyn Weights, &dyn WeightSource),
+        head: &DraftHead,
+        is_optional: bool,
+    ) -> Result<[Plan; 2]> {
         let own = head.weights.as_deref().unwrap_or(weights);
-        let quantizers = [self.quantizer(weights, config.tied_head), self.quantizer(own, head.tied_head)];
-        let base: &dyn WeightSource = if let Some(quantizer) = &quantizers[0] { quantizer } else { weights };
-        let of_head: &dyn WeightSource = if let Some(quantizer) = &quantizers[1] { quantizer } else { own };
-        let adapted = Adapted::new(base, adapters::open(&self.adapters, config, weights)?);
+        let quantizer = self.quantizer(own, head.tied_head);
+        quantizer.iter().filter(|_| is_optional).for_each(Quantizer::check_at_once);
+        let of_head: &dyn WeightSource = if let Some(quantizer) = &quantizer { quantizer } else { own };
         let beside = |plan: &mut Plan| {
             self.follow_progress(plan);
             self.plan_builder(Builder::beside(plan))
         };
-        let plans = head.record((self.plan_builder(Builder::default()), config, &adapted), beside, of_head);
+        let plans = head.record((self.plan_builder(Builder::default()), config, loaded), beside, of_head);
         let plans = plans.map_err(Error::plan)?;
         head.weights.iter().try_for_each(|weights| weights.check_unused()).map_err(Error::model)?;
         Ok(plans)

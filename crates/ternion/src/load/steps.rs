@@ -1,5 +1,6 @@
 //! The steps from a model's name to a running engine. Commands that plan or time a model take them one by one.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
@@ -116,10 +117,7 @@ impl ModelBuilder {
         workload: Workload,
     ) -> Result<Planned> {
         let limits = self.limits(config, backend, workload)?;
-        let builder = self.plan_builder(Builder::default());
-        let plan = self.record(config, weights, &self.adapters, |it| ternion_models::record_on(builder, config, it))?;
-        let limits = self.share.map_or(limits, |share| share.of_generator(&plan, backend, limits));
-        let planned = self.plan_with_drafter(plan, (config, weights), drafter, backend, limits)?;
+        let planned = self.plan_with_drafter((config, weights), drafter, backend, limits)?;
         let blueprint = &planned.blueprint;
         if let Some(warning) = &blueprint.warning {
             tracing::warn!("{warning}");
@@ -170,12 +168,32 @@ impl ModelBuilder {
         adapters: &[GivenAdapter],
         record: impl FnOnce(&dyn WeightSource) -> ternion_plan::Result<Plan>,
     ) -> Result<Plan> {
+        self.with_weights(config, weights, adapters, |weights, check| {
+            let plan = record(weights).map_err(Error::plan)?;
+            check().map(|()| plan)
+        })
+    }
+
+    /// Likewise, for `work` that may record the model several times. After each it calls a check of what was left unused,
+    /// which gives its warnings once.
+    pub(super) fn with_weights<T>(
+        &self,
+        config: &ModelConfig,
+        weights: &dyn Weights,
+        adapters: &[GivenAdapter],
+        work: impl FnOnce(&dyn WeightSource, &dyn Fn() -> Result<()>) -> Result<T>,
+    ) -> Result<T> {
         let quantizer = self.quantizer(weights, config.tied_head);
         let base: &dyn WeightSource = if let Some(quantizer) = &quantizer { quantizer } else { weights };
         let adapted = Adapted::new(base, adapters::open(adapters, config, weights)?);
-        let plan = record(&adapted).map_err(Error::plan)?;
-        quantizer.iter().for_each(Quantizer::report);
-        adapted.check_unused().map_err(Error::model)?;
-        weights.check_unused().map(|()| plan).map_err(Error::model)
+        let has_passed = Cell::new(false);
+        work(&adapted, &|| {
+            if !has_passed.get() {
+                adapted.check_unused().and_then(|()| weights.check_unused()).map_err(Error::model)?;
+                quantizer.iter().for_each(Quantizer::report);
+                has_passed.set(true);
+            }
+            Ok(())
+        })
     }
 }

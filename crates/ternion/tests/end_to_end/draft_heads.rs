@@ -243,6 +243,27 @@ fn a_head_that_would_cost_context_is_left_out() {
 }
 
 #[test]
+fn a_head_that_cannot_be_quantized_is_left_out() {
+    let (model, room) = (copy_of(data("heads/mtp")), TempDir::new().unwrap());
+    crate::convert::spoil(model.path(), "mtp.fc.weight");
+    let converted = room.path().join("converted");
+    let [model, converted] = [model.path(), &converted].map(|path| path.to_str().unwrap());
+    let generate = ["generate", "-m", model, "--quantize", "4bit", "--device", "cpu", "--raw", "-p", "a", "-n", "8"];
+    let without = ternion(&[&generate[..], &["--no-draft-head"]].concat(), b"");
+    let ran =
+        [&generate[..], &["convert", "-m", model, "--quantize", "4bit", "-o", converted]].map(|it| ternion(it, b""));
+    for ran in &ran {
+        let is_explained =
+            ran.stderr.contains("the draft head is left out") && ran.stderr.contains("`mtp.fc` has a weight");
+        assert!(ran.status == 0 && is_explained, "{}", ran.stderr);
+    }
+    assert_eq!(ran[0].stdout, without.stdout);
+
+    let needed = ternion(&[&generate[..], &["--draft-tokens", "2"]].concat(), b"");
+    assert!(needed.status == 1 && needed.stderr.contains("not finite"), "{}", needed.stderr);
+}
+
+#[test]
 fn a_head_for_another_model_or_of_another_kind_is_refused() {
     let medusa = copy_of(data("heads/eagle3/nested"));
     set_key(medusa.path().join("config.json"), "speculators_model_type", "medusa".into());
