@@ -44,12 +44,17 @@ pub fn row_bytes(layout: Layout, cols: usize) -> usize {
 }
 
 /// The columns that share a scaling, and its bytes: a record, or a scale, a bias and any factors. A nested block repeats its
-/// scale and bias beside every word of factors, so that a kernel needs one load.
+/// scale and bias beside every word of factors, so that a kernel needs one load. Three-bit codes would grow by a sixth that way,
+/// and so have them beside every two.
 pub fn scaling(affine: Affine) -> (usize, usize) {
     if let Some(words) = affine.record_words() {
         return (affine.span(), 4 * words);
     }
-    affine.factors().map_or((affine.group, 2 * affine.scales.size()), |_| (64, 8))
+    match affine.factors() {
+        None => (affine.group, 2 * affine.scales.size()),
+        Some(_) if affine.bits == 3 => (128, 12),
+        Some(_) => (64, 8),
+    }
 }
 
 /// The codes and the scalings of [`COLUMN_MULTIPLE`] columns.

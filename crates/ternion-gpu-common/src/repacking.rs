@@ -63,15 +63,18 @@ fn place_affine(affine: Affine, cols: usize, places: &mut [u32]) -> usize {
         codes.as_chunks_mut().0[word_place(bits, unit, plane)] = word(line);
     }
     let (scaling_cols, scaling_bytes) = scaling(affine);
-    for (index, scaling) in scalings.chunks_mut(scaling_bytes / 2).take(cols / scaling_cols).enumerate() {
+    for (index, scaling) in scalings.chunks_mut(scaling_bytes / 2).take(cols.div_ceil(scaling_cols)).enumerate() {
         let header = index * scaling_cols / affine.span() * span_lines;
         let halves = match affine.record_words() {
             Some(words) => floats(DType::U32, words, header),
-            None => [floats(scales, 2, header), word(header + float_lines + index % 4).into()].concat(),
+            None => {
+                let first_factors = header + float_lines + index * scaling_cols / 64 % 4;
+                [floats(scales, 2, header), floats(DType::U32, 2, first_factors)].concat()
+            }
         };
         scaling.iter_mut().zip(halves).for_each(|(place, half)| *place = half);
     }
-    cols / affine.span() * span_lines
+    cols.div_ceil(affine.span()) * header_lines + cols / 32 * bits
 }
 
 impl Repacking {

@@ -9,12 +9,14 @@ constexpr u32 LOW_BITS = CODE_BITS == 8 ? 8 : CODE_BITS >= 4 ? 4 : CODE_BITS >= 
 constexpr u32 LEVELS[4] = {TABLE};
 constexpr bool TABLED = LEVELS[0] != 0;
 constexpr u32 LARGEST_CODE = TABLED || LATTICE ? 255 : (1 << CODE_BITS) - 1;
-// A code that stands for about zero. In a symmetric format, it is exactly that.
-constexpr u32 MIDDLE = LATTICE ? 128 : TABLED ? LEVELS[2] & 255 : 1 << (CODE_BITS - 1);
+// A code that stands for about zero. In a symmetric table or a lattice, it is exactly that. A table's ninth entry
+// is that even number, or one more.
+constexpr u32 MIDDLE = LATTICE ? 128 : TABLED ? LEVELS[2] & 254 : 1 << (CODE_BITS - 1);
 // What the weights have been multiplied by, once they are f16.
 constexpr float WIDENED_GAIN = F16_GAIN;
 
-enum Factors { NoFactors, Bytes, Signed, Nibbles, Floats };
+// What a scaling holds beyond a plain scale and bias. `with_affine` pairs these with the forms of `affine.rs`.
+enum Factors { NoFactors, Bytes, Signed, Nibbles, Floats, ZeroPoint, AboutOne, SignedByUnit, TwoScales };
 
 template <class T> DEVICE float float_in(const u32* words, u32 i) {
     if constexpr (sizeof(T) == 4) return __uint_as_float(words[i]);
@@ -23,7 +25,7 @@ template <class T> DEVICE float float_in(const u32* words, u32 i) {
 
 struct Terms { float scale, bias; };
 
-// A record, or a scale and a bias. In a nested format those are the block's, and the factors of two units follow.
+// A record, or a scale and a bias. In a nested format those are the block's, and words follow with the factors of two units each.
 struct alignas(SCALING_WORDS == 3 ? 4 : 4 * SCALING_WORDS) Scaling {
     u32 words[SCALING_WORDS];
 
@@ -37,8 +39,14 @@ struct alignas(SCALING_WORDS == 3 ? 4 : 4 * SCALING_WORDS) Scaling {
     // Those of one of a unit's groups.
     __device__ Terms terms(u32 unit, u32 group) const {
         auto symmetric = [](float scale) { return Terms{scale, scale * -(float)MIDDLE}; };
-        float scale = float_in<SCALE>(words, 0), bias = float_in<SCALE>(words, 1);
-        u32 factors = words[SCALING_WORDS - 1] >> (unit % 2 * 16 + group * 8);
+        if constexpr (FACTORS == TwoScales) return symmetric(__uint_as_float(unit % 2 ? words[0] & 0xffff0000 : words[0] << 16));
+        float scale = float_in<SCALE>(words, 0);
+        if constexpr (FACTORS == AboutOne) return {scale, -scale};
+        if constexpr (FACTORS == SignedByUnit) return symmetric(scale * (i8)(words[SCALING_WORDS - 1] >> unit % 4 * 8));
+        float bias = float_in<SCALE>(words, 1);
+        if constexpr (FACTORS == ZeroPoint) return {scale, scale * bias};
+        u32 first = words[SCALING_WORDS / 2], last = words[SCALING_WORDS - 1];
+        u32 factors = (unit % 4 < 2 ? first : last) >> (unit % 2 * 16 + group * 8);
 #if LATTICE
         return symmetric(scale * lattice_factor(extras(unit), group));
 #endif

@@ -73,7 +73,9 @@ impl WeightSource for RandomWeights {
 
     fn experts(&self, block: &str, shape: ExpertShape) -> Result<ExpertStacks> {
         if self.body == RandomFormat::Ternary {
-            return Err(Error::Invalid("experts cannot be ternary; choose 4bit, 8bit, fp8 or bf16 weights".into()));
+            return Err(Error::Invalid(
+                "random experts cannot be ternary; choose 4bit, 8bit, fp8 or bf16 weights".into(),
+            ));
         }
         // A generator has no end, so a stack only reads further.
         shape.load(|part, rows, cols| {

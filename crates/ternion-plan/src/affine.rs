@@ -1,4 +1,4 @@
-//! The formats of grouped codes, onto which every quantized weight but a ternary one maps.
+//! The formats of grouped codes, onto which every quantized weight maps but FP8 and BitNet's projections.
 //!
 //! A row is its codes, as one little-endian stream of bits, then its scales, its biases, and any factors. The formats that are
 //! *symmetric* about zero have no biases, and in place of those three a *record* of a few words for each span.
@@ -25,10 +25,19 @@ pub struct Affine {
 pub enum Form {
     /// It does not.
     Plain,
-    /// A code stands for its entry in a table.
-    Tabled(Table),
+    /// A stored bias is in units of its scale: minus the code that stands for zero. Sixteen bits could not hold their product.
+    ZeroPoint,
+    /// A code of two bits stands for one less than itself. A record is one group's f32 scale.
+    Trits,
     /// A scale and a bias are stored for every [`Affine::BLOCK`] columns, and each group multiplies them by its factors.
     Nested(Factors),
+    /// A code stands for its entry in [`Table::NonLinear`].
+    Iq4Nl,
+    /// Likewise, but a record is an f32 scale, and then a signed byte for each of four groups, which multiplies it.
+    Iq4Xs,
+    /// The codes are those of [`Table::Fp4`]. A record is the bf16 scales of two groups. A row may end after the first, and
+    /// then the second is zero.
+    Mxfp4,
     /// The codes are those of [`Table::Fp4`]. A record is an f32 scale, and then four E4M3 factors that are neither negative nor NaN.
     Nvfp4,
     /// Several columns share a code.
@@ -101,17 +110,24 @@ impl Affine {
     pub const GROUPS: [usize; 3] = [32, 64, 128];
     /// The columns under one stored scale of a nested format.
     pub const BLOCK: usize = 256;
+    /// GGUF's non-linear codes, with a scale for each group.
+    pub const IQ4_NL: Self = Self { bits: 4, group: 32, scales: DType::F16, form: Form::Iq4Nl };
+    /// The same codes, with a factor for each group.
+    pub const IQ4_XS: Self = Self { bits: 4, group: 32, scales: DType::F32, form: Form::Iq4Xs };
+    /// Four-bit floats whose scales are powers of two, over the range of bf16.
+    pub const MXFP4: Self = Self { bits: 4, group: 32, scales: DType::BF16, form: Form::Mxfp4 };
     /// NVIDIA's four-bit floats.
     pub const NVFP4: Self = Self { bits: 4, group: 16, scales: DType::F32, form: Form::Nvfp4 };
-    /// All the formats that are not plain.
-    pub const SPECIAL: [Self; 15] = [
+    /// All the formats whose form fixes their group.
+    pub const SPECIAL: [Self; 16] = [
         Self::nested(2),
         Self::nested(3),
         Self::nested(4),
         Self::nested(5),
         Self::nested(6),
-        Self::tabled(Table::NonLinear),
-        Self::tabled(Table::Fp4),
+        Self::IQ4_NL,
+        Self::IQ4_XS,
+        Self::MXFP4,
         Self::NVFP4,
         Self::lattice(Lattice::Iq1S),
         Self::lattice(Lattice::Iq1M),
@@ -139,11 +155,14 @@ impl Affine {
         Self { bits, group: factors.group(), scales: DType::F16, form: Form::Nested(factors) }
     }
 
-    /// The format with this table. MXFP4's scales are powers of two, over the range of bf16.
-    #[inline]
-    pub const fn tabled(table: Table) -> Self {
-        let scales = if matches!(table, Table::Fp4) { DType::BF16 } else { DType::F16 };
-        Self { bits: 4, group: 32, scales, form: Form::Tabled(table) }
+    /// The format with a stored scale and zero point for each group.
+    pub const fn with_zero_points(bits: usize, group: usize, scales: DType) -> Self {
+        Self { bits, group, scales, form: Form::ZeroPoint }
+    }
+
+    /// The format of -1, 0 and 1 times any scale.
+    pub const fn trits(group: usize) -> Self {
+        Self { bits: 2, group, scales: DType::F32, form: Form::Trits }
     }
 
     /// The format with this lattice.
@@ -156,7 +175,15 @@ impl Affine {
     pub fn fits(self, cols: usize) -> bool {
         let Self { bits, group, scales, form } = self;
         let is_plain = Self::BITS.contains(&bits) && Self::GROUPS.contains(&group) && DType::FLOATS.contains(&scales);
-        (form == Form::Plain && is_plain || Self::SPECIAL.contains(&self)) && cols.is_multiple_of(self.span())
+        let is_known = is_plain && (matches!(form, Form::Plain | Form::ZeroPoint) || self == Self::trits(group));
+        let multiple = if form == Form::Mxfp4 { group } else { self.span() };
+        (is_known || Self::SPECIAL.contains(&self)) && cols.is_multiple_of(multiple)
+    }
+
+    /// The groups, or the part of one, in a *unit* of 32 columns.
+    #[inline]
+    pub const fn unit_groups(self) -> usize {
+        32usize.div_ceil(self.group)
     }
 
     /// The factors, if it is nested.
@@ -168,9 +195,9 @@ impl Affine {
     /// The table, if it has one.
     pub const fn table(self) -> Option<Table> {
         match self.form {
-            Form::Tabled(table) => Some(table),
-            Form::Nvfp4 => Some(Table::Fp4),
-            Form::Plain | Form::Nested(_) | Form::Lattice(_) => None,
+            Form::Iq4Nl | Form::Iq4Xs => Some(Table::NonLinear),
+            Form::Mxfp4 | Form::Nvfp4 => Some(Table::Fp4),
+            Form::Plain | Form::ZeroPoint | Form::Trits | Form::Nested(_) | Form::Lattice(_) => None,
         }
     }
 
@@ -178,25 +205,35 @@ impl Affine {
     #[inline]
     pub const fn record_words(self) -> Option<usize> {
         match self.form {
-            Form::Plain | Form::Tabled(_) | Form::Nested(_) => None,
-            Form::Nvfp4 => Some(2),
+            Form::Plain | Form::ZeroPoint | Form::Nested(_) | Form::Iq4Nl => None,
+            Form::Trits | Form::Mxfp4 => Some(1),
+            Form::Iq4Xs | Form::Nvfp4 => Some(2),
             Form::Lattice(lattice) => Some(lattice.record_words()),
         }
     }
 
-    /// The scale and the bias of one of the four groups under a record of NVFP4.
-    pub fn nvfp4_terms(record: &[u8], group: usize) -> [f32; 2] {
-        let scale = f32::from_le_bytes(std::array::from_fn(|at| record[at])) * Fp8::decode(record[4 + group]);
-        [scale, -f32::from(Table::Fp4.zero()) * scale]
+    /// The scale of one of the groups under a record, and the level that stands for zero. `None` for a lattice, and for
+    /// a format that has no records.
+    pub fn read_record(self, record: &[u8], group: usize) -> Option<[f32; 2]> {
+        let first = || f32::from_le_bytes(std::array::from_fn(|at| record[at]));
+        let scale = match self.form {
+            Form::Plain | Form::ZeroPoint | Form::Nested(_) | Form::Iq4Nl | Form::Lattice(_) => return None,
+            Form::Trits => first(),
+            Form::Iq4Xs => first() * f32::from(record[4 + group] as i8),
+            Form::Mxfp4 => f32::from_le_bytes([0, 0, record[2 * group], record[2 * group + 1]]),
+            Form::Nvfp4 => first() * Fp8::decode(record[4 + group]),
+        };
+        Some([scale, self.table().map_or(1, Table::zero).into()])
     }
 
-    /// The columns under one stored scale.
+    /// The columns under one stored scale, or one record.
     #[inline]
     pub const fn span(self) -> usize {
         match self.form {
-            Form::Plain | Form::Tabled(_) => self.group,
+            Form::Plain | Form::ZeroPoint | Form::Trits | Form::Iq4Nl => self.group,
             Form::Nested(_) => Self::BLOCK,
-            Form::Nvfp4 => 64,
+            Form::Mxfp4 | Form::Nvfp4 => 64,
+            Form::Iq4Xs => 128,
             Form::Lattice(_) => Lattice::SPAN,
         }
     }
@@ -209,7 +246,7 @@ impl Affine {
     /// The bytes of a row's codes, scales, biases, and factors or records.
     pub fn row_parts(self, cols: usize) -> [usize; 4] {
         if let Some(words) = self.record_words() {
-            return [cols * self.bits / 8, 0, 0, cols / self.span() * 4 * words];
+            return [cols * self.bits / 8, 0, 0, cols.div_ceil(self.span()) * 4 * words];
         }
         let scales = cols / self.span() * self.scales.size();
         [cols * self.bits / 8, scales, scales, self.factors().map_or(0, |_| cols / 16)]
@@ -237,8 +274,11 @@ impl fmt::Display for Affine {
         match self.form {
             Form::Plain => write!(f, "{bits}bit/{group}"),
             Form::Nested(_) => write!(f, "{bits}bit/{group}/{}", Self::BLOCK),
-            Form::Tabled(Table::NonLinear) => write!(f, "iq4/{group}"),
-            Form::Tabled(Table::Fp4) => write!(f, "fp4/{group}"),
+            Form::ZeroPoint => write!(f, "int{bits}/{group}"),
+            Form::Trits => write!(f, "trits/{group}"),
+            Form::Iq4Nl => f.write_str("iq4_nl"),
+            Form::Iq4Xs => f.write_str("iq4_xs"),
+            Form::Mxfp4 => f.write_str("mxfp4"),
             Form::Nvfp4 => f.write_str("nvfp4"),
             Form::Lattice(lattice) => lattice.fmt(f),
         }

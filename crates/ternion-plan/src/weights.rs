@@ -84,7 +84,7 @@ impl fmt::Display for Layout {
 /// A weight matrix with one row per output and one column per input, or a stack of them.
 #[derive(Clone)]
 pub struct Matrix {
-    /// The matrices in the stack, which is one unless they are experts. Experts are never ternary.
+    /// The matrices in the stack, which is one unless they are experts. Ternary experts have an affine layout.
     pub experts: usize,
     /// Outputs, of each.
     pub rows: usize,

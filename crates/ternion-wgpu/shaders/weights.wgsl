@@ -41,8 +41,15 @@ fn {{ name }}_chunk(row: u32, index: u32) -> Chunk {
     let word_{{ word }} = {{ name }}_word(start + args.code_vectors, scaling + {{ word }}u);
     chunk.scaling.y |= (word_{{ word }} >> (index % 4u * 8u) & 255u) << {{ 8 * word - 4 }}u;
     #     endfor
+    #   elif factors == "two_scales"
+    chunk.scaling.x = chunk.scaling.x >> (index % 2u * 16u) << 16u;
+    #   elif factors == "signed_by_unit"
+    chunk.scaling.y = {{ name }}_word(start + args.code_vectors, scaling + 1u) >> (index % 4u * 8u);
+    #   elif factors in ["bytes", "nibbles", "signed", "floats"]
+    let factors = scaling + 1u + index % SCALING_CHUNKS / 2u;
+    chunk.scaling.y = {{ name }}_word(start + args.code_vectors, factors) >> (index % 2u * 16u);
     #   elif SCALING_WORDS == 2
-    chunk.scaling.y = {{ name }}_word(start + args.code_vectors, scaling + 1u) {{ ">> (index % 2u * 16u)" if factors }};
+    chunk.scaling.y = {{ name }}_word(start + args.code_vectors, scaling + 1u);
     #   endif
     # elif layout == "fp8"
     chunk.scaling.x = {{ name }}_word(start + args.code_vectors, {{ "index / 8u" if is_blocked else "0u" }});
@@ -136,6 +143,12 @@ fn scaling_of(chunk: Chunk, run: u32) -> vec2f {
     // In the places of an f16's bits, an E4M3 number is 256 times too small.
     let factor = 256.0 * unpack2x16float((chunk.scaling.y >> (8u * run) & 255u) << 7u).x;
     return from_bits(chunk.scaling.x) * factor * vec2f(1.0, -{{ table[0] }}.0);
+    # elif factors == "two_scales"
+    return from_bits(chunk.scaling.x) * vec2f(1.0, -{{ table[0] }}.0);
+    # elif factors == "signed_by_unit"
+    return from_bits(chunk.scaling.x) * i8_from_bits(chunk.scaling.y) * vec2f(1.0, -128.0);
+    # elif factors == "about_one"
+    return from_bits(chunk.scaling.x) * vec2f(1.0, -1.0);
     # else
     let word = chunk.scaling.x;
     #   if scales == "f32"
@@ -152,6 +165,8 @@ fn scaling_of(chunk: Chunk, run: u32) -> vec2f {
     return pair * vec2f(vec2u(factors, factors >> 4u) & vec2u(15u));
     #   elif factors == "signed"
     return pair * i8_from_bits(factors);
+    #   elif factors == "zero_point"
+    return pair * vec2f(1.0, pair.x);
     #   else
     return pair;
     #   endif

@@ -74,6 +74,11 @@ pub fn span_lines(affine: Affine) -> usize {
     header_lines(affine) + affine.span() / RUN_COLUMNS * affine.bits
 }
 
+/// The last span may lack a run.
+pub fn panel_lines(affine: Affine, cols: usize) -> usize {
+    cols.div_ceil(affine.span()) * header_lines(affine) + cols / RUN_COLUMNS * affine.bits
+}
+
 /// Packs up to 16 rows of a source.
 pub fn pack_panel(affine: Affine, cols: usize, rows: &[u8], panel: &mut [Line]) {
     let size = if affine.record_words().is_some() { 0 } else { affine.scales.size() };
@@ -160,17 +165,21 @@ pub fn unpack_row(affine: Affine, panel: &[Line], lane: usize, out: &mut [f32]) 
             continue;
         }
         let mut numbers = [0.0; 2];
-        Encoding::dense(affine.scales)
-            .into_iter()
-            .for_each(|dense| dense.unpack_row(numbers.len(), header, lane, &mut numbers));
+        if let Some(dense) = Encoding::dense(affine.scales).filter(|_| affine.record_words().is_none()) {
+            dense.unpack_row(numbers.len(), header, lane, &mut numbers);
+        }
+        if affine.form == Form::ZeroPoint {
+            numbers[1] *= numbers[0];
+        }
+        let record = bytes(header);
         let factors = affine.factors().map(|factors| (factors, bytes(&header[1..])));
         for (index, out) in out.chunks_mut(4).enumerate() {
             let run = &runs[index / RUN_STEPS * affine.bits..];
             let step = index % RUN_STEPS;
             let factors = factors.map_or([1; 2], |(it, bytes)| it.of(bytes.as_flattened(), 4 * index / it.group()));
-            let [scale, bias] = match affine == Affine::NVFP4 {
-                true => Affine::nvfp4_terms(bytes(header).as_flattened(), index / 4),
-                false => [0, 1].map(|at| numbers[at] * f32::from(factors[at])),
+            let [scale, bias] = match affine.read_record(record.as_flattened(), 4 * index / affine.group) {
+                Some([scale, zero]) => [scale, -zero * scale],
+                None => [0, 1].map(|at| numbers[at] * f32::from(factors[at])),
             };
             let [low, high] =
                 fields(affine.bits, step).map(|it| (run[it.line].0[lane] >> it.shift & it.mask) << it.place);

@@ -115,7 +115,7 @@ impl MatrixShape {
             Encoding::F32 => self.cols,
             Encoding::F16 | Encoding::Bf16 => self.cols.div_ceil(2),
             Encoding::Ternary => self.cols.div_ceil(16),
-            Encoding::Affine(format) => self.cols / format.span() * affine::span_lines(format),
+            Encoding::Affine(format) => affine::panel_lines(format, self.cols),
             Encoding::Fp8(format) => self.cols.div_ceil(fp8::LINE_COLS) + format.scales(self.cols),
         }
     }

@@ -100,8 +100,15 @@ impl Rig {
             Layout::Affine(affine) => {
                 let row = |_| {
                     let [code_bytes, .., factor_bytes] = affine.row_parts(cols);
-                    let [codes, factors] =
+                    let [codes, mut factors] =
                         [code_bytes, factor_bytes].map(|len| Vec::from_iter((0..len).map(|_| self.below(256) as u8)));
+                    if let Some(words) = affine.record_words() {
+                        // Random bytes would give scales that overflow. Each record of MXFP4 is two of them.
+                        for record in factors.chunks_mut(if affine == Affine::MXFP4 { 2 } else { 4 * words }) {
+                            record[..affine.scales.size()].copy_from_slice(&self.numbers(1, affine.scales));
+                        }
+                        return [codes, factors].concat();
+                    }
                     [codes, self.numbers(2 * (cols / affine.span()), affine.scales), factors].concat()
                 };
                 (0..experts * rows).flat_map(row).collect()

@@ -97,12 +97,8 @@ impl Folder {
                 self.tensors.find(&format!("{module}.{part}")).is_some_and(|it| dtypes.contains(&it.dtype))
             };
             let has_other_scales = self.config.quantization.fp8.is_some() || has("weight", &[Dtype::F8_E4M3]);
-            if !has_other_scales && has("weight_scale", &[Dtype::F32, Dtype::F16, Dtype::BF16]) {
-                return refuse(
-                    "has a `weight_scale`, and ternary experts are supported only with float inputs, as in Maple",
-                );
-            }
-            let expert = self.matrix(&module, shape)?;
+            let is_ternary = !has_other_scales && has("weight_scale", &[Dtype::F32, Dtype::F16, Dtype::BF16]);
+            let expert = if is_ternary { self.ternary_expert(&module, shape)? } else { self.matrix(&module, shape)? };
             if let Some(first) = experts.first().filter(|first| first.layout != expert.layout) {
                 return refuse(&format!("is {}, but the layer's first expert is {}", expert.layout, first.layout));
             }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use half::{bf16, f16};
 use safetensors::Dtype;
-use ternion_plan::{Affine, Basis, DType, Layout, Matrix};
+use ternion_plan::{Affine, Basis, DType, Form, Layout, Matrix};
 
 use super::{Folder, StackShape};
 use crate::codes::{read_code, write_stream};
@@ -76,8 +76,8 @@ impl Folder {
 
         // A bias is a multiple of its scale, which 16 bits hold only if that is a power of two.
         let dtype = stored.scales.expect_float()?;
-        let dtype = if is_symmetric || stored.zeros.is_none() { dtype } else { DType::F32 };
-        let affine = Affine::plain(stored.bits, run, dtype);
+        let format = if is_symmetric || stored.zeros.is_none() { Affine::plain } else { Affine::with_zero_points };
+        let affine = format(stored.bits, run, dtype);
         let order = Some(order).filter(|order| !order.is_sorted());
         let basis = order.clone().map(|order| Basis { order: Some(order), signs: None, block: 1 });
         let of_run = Vec::from_iter(sorted.into_iter().step_by(run));
@@ -191,7 +191,8 @@ impl Module {
             let [_, scales, biases, _] = affine.split_row_mut(bytes, self.cols);
             for (&group, places) in of_run.iter().zip(scales.chunks_mut(size).zip(biases.chunks_mut(size))) {
                 let (scale, zero) = self.scaling(contents, row, group);
-                for (place, number) in [(places.0, scale), (places.1, -f32::from(zero) * scale)] {
+                let bias = -f32::from(zero) * if affine.form == Form::ZeroPoint { 1.0 } else { scale };
+                for (place, number) in [(places.0, scale), (places.1, bias)] {
                     match affine.scales {
                         DType::F16 => place.copy_from_slice(&f16::from_f32(number).to_le_bytes()),
                         DType::BF16 => place.copy_from_slice(&bf16::from_f32(number).to_le_bytes()),

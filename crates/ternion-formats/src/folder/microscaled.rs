@@ -9,7 +9,7 @@
 use std::sync::Arc;
 
 use safetensors::Dtype;
-use ternion_plan::{Affine, ByteSource, Fp8, Layout, Matrix, Table};
+use ternion_plan::{Affine, ByteSource, Fp8, Layout, Matrix};
 
 use super::affine::side_by_side;
 use super::{Folder, StackShape};
@@ -86,38 +86,38 @@ impl Folder {
                 return Err(codes.error("is NVFP4, but has no `weight_scale_2` or `weight_global_scale`"));
             }
         };
-        Ok(Some(fp4::with_scales(nvfp4(codes, scales, shape), whole)))
+        Ok(Some(nvfp4(codes, scales, whole, shape)))
     }
 }
 
 /// Here and below, the tensors' shapes have been checked.
 pub(super) fn mxfp4(codes: &Arc<Tensor>, scales: &Arc<Tensor>, shape: StackShape) -> Matrix {
-    let affine = Affine::tabled(Table::Fp4);
-    let [scales, biases] = [0, 1].map(|term| {
-        let exponents = scales.clone();
-        lazy::by_rows(2, move |first, out| {
-            let mut bytes = vec![0; out.len() / 2];
-            exponents.read_at(first, &mut bytes)?;
-            out.as_chunks_mut().0.iter_mut().zip(bytes).for_each(|(out, byte)| *out = fp4::terms(byte)[term]);
-            Ok(())
-        })
+    let (exponents, groups) = (scales.clone(), shape.cols / MX_GROUP);
+    let [.., record_bytes] = Affine::MXFP4.row_parts(shape.cols);
+    let records = lazy::by_rows(record_bytes, move |first, out| {
+        let mut bytes = vec![0; out.len() / record_bytes * groups];
+        exponents.read_at(first * groups as u64, &mut bytes)?;
+        out.fill(0);
+        for (row, bytes) in out.chunks_mut(record_bytes).zip(bytes.chunks(groups)) {
+            row.as_chunks_mut().0.iter_mut().zip(bytes).for_each(|(out, &byte)| *out = fp4::scale(byte));
+        }
+        Ok(())
     });
-    shape.matrix(Layout::Affine(affine), side_by_side([codes.clone(), scales, biases], affine, shape.cols))
+    shape.matrix(Layout::Affine(Affine::MXFP4), side_by_side([codes.clone(), records], Affine::MXFP4, shape.cols))
 }
 
-fn nvfp4(codes: &Arc<Tensor>, factors: &Arc<Tensor>, shape: StackShape) -> Matrix {
-    let factors = factors.clone();
+/// `scales` has one for each matrix of the stack.
+fn nvfp4(codes: &Arc<Tensor>, factors: &Arc<Tensor>, scales: Vec<f32>, shape: StackShape) -> Matrix {
+    let (factors, records_each) = (factors.clone(), shape.rows * shape.cols / Affine::NVFP4.span());
     let records = lazy::by_rows(8, move |first, out| {
         let mut bytes = vec![0; out.len() / 2];
         factors.read_at(4 * first, &mut bytes)?;
         if bytes.iter().any(|&byte| byte >= 0x7f) {
             return Err(factors.error("has a scale that is negative or NaN").into());
         }
-        out.as_chunks_mut()
-            .0
-            .iter_mut()
-            .zip(bytes.as_chunks().0)
-            .for_each(|(out, &four)| *out = fp4::record(1.0, four));
+        for (index, (out, &four)) in (first as usize..).zip(out.as_chunks_mut().0.iter_mut().zip(bytes.as_chunks().0)) {
+            *out = fp4::record(scales[index / records_each], four);
+        }
         Ok(())
     });
     shape.matrix(Layout::Affine(Affine::NVFP4), side_by_side([codes.clone(), records], Affine::NVFP4, shape.cols))

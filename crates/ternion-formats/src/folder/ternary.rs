@@ -1,15 +1,16 @@
-//! BitNet's projections: packed, unpacked, or the master weights that it was trained with.
+//! BitNet's projections and experts: packed, unpacked, or the master weights that it was trained with.
 
 use std::sync::Arc;
 
 use safetensors::Dtype;
-use ternion_plan::{DType, InputNorm, InputPrecision, Layout, Matrix, Projection, TernaryScale};
+use ternion_plan::{Affine, DType, InputNorm, InputPrecision, Layout, Matrix, Projection, TernaryScale};
 
 use super::trits::Unpacked;
 use super::{Folder, StackShape};
-use crate::Result;
+use crate::codes::write_stream;
 use crate::packing::{LinearClass, Ternary};
 use crate::tensor::Tensor;
+use crate::{Result, lazy};
 
 impl Folder {
     /// The format of `module`, if it is a linear layer that transformers would make ternary.
@@ -28,7 +29,7 @@ impl Folder {
     pub(super) fn expect_no_masters(&self, module: &str) -> Result<()> {
         if self.has_masters(module)? {
             return Err(self.tensors.error(format_args!(
-                "`quantization_mode` is `online`, but routers and experts cannot be ternary; if `{module}` was \
+                "`quantization_mode` is `online`, but routers and experts cannot be ternary that way; if `{module}` was \
                  trained in floats, list it in `modules_to_not_convert`"
             )));
         }
@@ -56,6 +57,26 @@ impl Folder {
         let norm = |eps| self.floats(&name, &[shape.cols]).map(|weight| InputNorm { weight, eps });
         let norm = format.norm_eps.map(norm).transpose()?;
         Ok(Projection { precision: InputPrecision::Int8, norm, ..Projection::new(matrix, bias) })
+    }
+
+    /// An expert that has a `weight_scale`. Its input is not rounded by token, as a projection's is.
+    pub(super) fn ternary_expert(&self, module: &str, shape: StackShape) -> Result<Matrix> {
+        let Some(format) = self.ternary_format(module)? else {
+            return Err(self
+                .refuse(module, "has a `weight_scale`, but config.json has no `quantization_config` that covers it"));
+        };
+        self.expect_no_masters(module)?;
+        if format.norm_eps.is_some() {
+            return Err(self.refuse(module, "is a ternary expert, to which `use_rms_norm` cannot be applied"));
+        }
+        let cols = shape.cols;
+        let Some(group) = Affine::GROUPS.into_iter().rfind(|&group| cols.is_multiple_of(group)) else {
+            return Err(
+                self.refuse(module, format_args!("is a ternary expert of {cols} columns, which is no multiple of 32"))
+            );
+        };
+        let packed = self.trits(module, self.tensors.require(&format!("{module}.weight"))?, shape, format.class)?;
+        Ok(as_affine(packed, self.scale(module, format.class)?.multiplier(), group))
     }
 
     fn masters(&self, tensor: &Arc<Tensor>, shape: StackShape) -> Result<Matrix> {
@@ -101,4 +122,23 @@ impl Folder {
         }
         Ok(scale)
     }
+}
+
+/// The rows of a `packed` matrix, whose bytes each hold a row from every quarter of it.
+fn as_affine(packed: Matrix, scale: f32, group: usize) -> Matrix {
+    let (affine, source, cols) = (Affine::trits(group), packed.data.clone(), packed.cols);
+    let (quarter, row_bytes) = (packed.rows.div_ceil(4), affine.row_bytes(cols));
+    let data = lazy::by_rows(row_bytes, move |first, out| {
+        let mut bytes = vec![0; cols];
+        for (index, row) in (first as usize..).zip(out.chunks_mut(row_bytes)) {
+            source.read_at((index % quarter * cols) as u64, &mut bytes)?;
+            let shift = 2 * (index / quarter);
+            bytes.iter_mut().for_each(|byte| *byte = *byte >> shift & 3);
+            let [codes, .., records] = affine.split_row_mut(row, cols);
+            write_stream(&bytes, affine.bits, codes);
+            records.as_chunks_mut().0.fill(scale.to_le_bytes());
+        }
+        Ok(())
+    });
+    Matrix { layout: Layout::Affine(affine), data, ..packed }
 }

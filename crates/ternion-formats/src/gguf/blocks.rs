@@ -1,4 +1,4 @@
-//! GGUF's quantized blocks, rearranged as affine rows. No weight changes, but for the rounding of `IQ4_XS`'s scales.
+//! GGUF's quantized blocks, rearranged as affine rows. No weight changes.
 
 use std::sync::Arc;
 
@@ -18,7 +18,10 @@ pub struct QuantBlock {
     pub codes: [u8; LARGEST],
     /// The bytes of each stored scale, and of its bias.
     terms: [[[u8; 2]; 2]; LARGEST / 32],
+    /// Or the block's part of the records.
     factors: [u8; LARGEST / 16],
+    /// That of the matrix which the next block belongs to. Only NVFP4 has one.
+    matrix_scale: f32,
 }
 
 /// The format that `dtype` becomes, unless it is a float or has one scale for the whole tensor.
@@ -34,8 +37,9 @@ pub fn format(dtype: Type) -> Option<Affine> {
         Type::Q4_K => Affine::nested(4),
         Type::Q5_K => Affine::nested(5),
         Type::Q6_K => Affine::nested(6),
-        Type::IQ4_NL | Type::IQ4_XS => Affine::tabled(Table::NonLinear),
-        Type::MXFP4 => Affine::tabled(Table::Fp4),
+        Type::IQ4_NL => Affine::IQ4_NL,
+        Type::IQ4_XS => Affine::IQ4_XS,
+        Type::MXFP4 => Affine::MXFP4,
         Type::NVFP4 => Affine::NVFP4,
         Type::IQ1_S => Affine::lattice(Lattice::Iq1S),
         Type::IQ1_M => Affine::lattice(Lattice::Iq1M),
@@ -50,16 +54,26 @@ pub fn format(dtype: Type) -> Option<Affine> {
     })
 }
 
-/// `blocks`, in rows of `cols`, as `affine`, which is the format of `dtype`.
-pub fn as_rows(blocks: Arc<dyn ByteSource>, dtype: Type, affine: Affine, cols: usize) -> Arc<dyn ByteSource> {
+/// `blocks` as `affine`, which is the format of `dtype`. They are a stack of matrices, each of which has one of `scales` if there are any.
+pub fn as_rows(
+    blocks: Arc<dyn ByteSource>,
+    dtype: Type,
+    affine: Affine,
+    [rows, cols]: [usize; 2],
+    scales: Vec<f32>,
+) -> Arc<dyn ByteSource> {
     let ((weights, block_bytes), row_bytes) = (dtype.block(), affine.row_bytes(cols));
     let stored_bytes = cols / weights * block_bytes;
-    let [code_bytes, scale_bytes, _, factor_bytes] = affine.row_parts(weights);
+    let [code_bytes, scale_bytes, _, factor_bytes] = affine.row_parts(LARGEST).map(|bytes| bytes * weights / LARGEST);
     lazy::by_rows(row_bytes, move |first, out| {
         let (mut stored, mut block) = (vec![0; out.len() / row_bytes * stored_bytes], QuantBlock::EMPTY);
         blocks.read_at(first * stored_bytes as u64, &mut stored)?;
-        for (stored, row) in stored.chunks(stored_bytes).zip(out.chunks_mut(row_bytes)) {
+        for (number, (stored, row)) in
+            (first as usize..).zip(stored.chunks(stored_bytes).zip(out.chunks_mut(row_bytes)))
+        {
+            block.matrix_scale = scales.get(number / rows).copied().unwrap_or(1.0);
             let [codes, scales, biases, factors] = affine.split_row_mut(row, cols);
+            factors[cols / weights * factor_bytes..].fill(0);
             for (index, (bytes, codes)) in stored.chunks(block_bytes).zip(codes.chunks_mut(code_bytes)).enumerate() {
                 let factors = &mut factors[index * factor_bytes..][..factor_bytes];
                 if let Form::Lattice(lattice) = affine.form {
@@ -80,7 +94,7 @@ pub fn as_rows(blocks: Arc<dyn ByteSource>, dtype: Type, affine: Affine, cols: u
 }
 
 impl QuantBlock {
-    pub const EMPTY: Self = Self { codes: [0; _], terms: [[[0; 2]; 2]; _], factors: [0; _] };
+    pub const EMPTY: Self = Self { codes: [0; _], terms: [[[0; 2]; 2]; _], factors: [0; _], matrix_scale: 1.0 };
 
     /// The first scale, of a type whose scales are f16.
     pub fn scale(&self) -> f32 {
@@ -89,7 +103,7 @@ impl QuantBlock {
 
     /// Takes the place of what it held. `bytes` is one block of `dtype`, which has no lattice.
     pub fn read(&mut self, dtype: Type, bytes: &[u8]) {
-        let Self { codes, terms, factors } = self;
+        let Self { codes, terms, factors, matrix_scale } = self;
         let half = |at: usize| f16::from_le_bytes([bytes[at], bytes[at + 1]]);
         let pair = |scale: f16, bias: f16| [scale.to_le_bytes(), bias.to_le_bytes()];
         // The code `zero` stands for a weight of zero.
@@ -148,22 +162,23 @@ impl QuantBlock {
                 plane::<2, 32, 4>(&bytes[128..192], codes);
             }
             Type::IQ4_XS => {
-                plane::<4, 1, 0>(&bytes[4..8], factors);
-                plane::<2, 1, 4>(&bytes[2..4], factors);
-                for (terms, &factor) in terms.iter_mut().zip(&*factors) {
-                    let scale = f16::from_f32(half(0).to_f32() * (f32::from(factor) - 32.0));
-                    *terms = centred(scale, Table::NonLinear.zero());
+                let mut raised = [0; 8];
+                plane::<4, 1, 0>(&bytes[4..8], &mut raised);
+                plane::<2, 1, 4>(&bytes[2..4], &mut raised);
+                for (record, &four) in factors.chunks_mut(8).zip(raised.as_chunks::<4>().0) {
+                    record[..4].copy_from_slice(&half(0).to_f32().to_le_bytes());
+                    record[4..].copy_from_slice(&four.map(|factor| factor.wrapping_sub(32)));
                 }
                 plane::<4, 16, 0>(&bytes[8..], codes);
             }
             Type::MXFP4 => {
-                terms[0] = fp4::terms(bytes[0]);
+                factors[..2].copy_from_slice(&fp4::scale(bytes[0]));
                 plane::<4, 16, 0>(&bytes[1..], codes);
             }
             Type::NVFP4 => {
                 // Its factors have no sign, and what would be NaN stands for zero.
                 let of_groups = std::array::from_fn(|at| if bytes[at] & 0x7f == 0x7f { 0 } else { bytes[at] & 0x7f });
-                factors[..8].copy_from_slice(&fp4::record(1.0, of_groups));
+                factors[..8].copy_from_slice(&fp4::record(*matrix_scale, of_groups));
                 plane::<4, 8, 0>(&bytes[4..], codes);
             }
             Type::I2_S => {

@@ -14,7 +14,7 @@ use super::rotations::{self, Rotations};
 use super::split::{Stored, Tensors};
 use super::types::Type;
 use super::{blocks, ternary};
-use crate::{Error, Result, Weights, fp4, rows};
+use crate::{Error, Result, Weights, rows};
 
 /// The tensors for images and sound, those that predict further tokens, and RoPE's, which are read with the keys.
 const IGNORED_PREFIXES: [&str; 7] = ["v.", "a.", "mm.", "model.vision_tower.", "mtp.", "rope_freqs.", "rope_factors_"];
@@ -69,22 +69,29 @@ impl Mapped {
     fn matrix(&self, tensor: &Arc<Stored>, [experts, rows, cols]: [usize; 3]) -> Result<Matrix> {
         let (layout, data) = match (float_type(tensor.dtype), blocks::format(tensor.dtype)) {
             (Some(dtype), _) => (Layout::Dense(dtype), tensor.clone() as _),
-            (_, Some(affine)) => (Layout::Affine(affine), blocks::as_rows(tensor.clone(), tensor.dtype, affine, cols)),
+            (_, Some(affine)) => {
+                let scales = self.matrix_scales(tensor, experts)?;
+                (Layout::Affine(affine), blocks::as_rows(tensor.clone(), tensor.dtype, affine, [rows, cols], scales))
+            }
             (None, None) if tensor.dtype == Type::I2_S => {
                 return Err(tensor.error("is I2_S, which only the projections of a dense model may be"));
             }
             (None, None) => return Err(tensor.error(format_args!("is {}, which no matrix may be", tensor.dtype))),
         };
-        let matrix = Matrix { experts, rows, cols, layout, data };
+        Ok(Matrix { experts, rows, cols, layout, data })
+    }
+
+    /// One for each expert of a tensor of NVFP4, or else none.
+    fn matrix_scales(&self, tensor: &Stored, experts: usize) -> Result<Vec<f32>> {
         if tensor.dtype != Type::NVFP4 {
-            return Ok(matrix);
+            return Ok(Vec::new());
         }
         // Inputs are not rounded to four bits, and so need no scale.
         let [scales, _] = ["scale", "input_scale"].map(|part| self.find(&tensor.name.replace("weight", part)));
         // A family that has a name for them applies them itself.
         let scales =
             scales.filter(|it| self.map.inner.iter().all(|(_, stored)| !it.name.ends_with(&format!(".{stored}"))));
-        scales.map_or(Ok(matrix.clone()), |scales| Ok(fp4::with_scales(matrix, floats(scales, experts)?)))
+        scales.map_or(Ok(Vec::new()), |scales| floats(scales, experts))
     }
 
     fn linear(&self, Part { module, rows, ranges }: Part, cols: usize) -> Result<Projection> {

@@ -26,7 +26,7 @@ pub fn launch(selector: &Selector, product: Product<'_>) -> Option<Launch> {
         Route::Mixed(..) => (x.width / UNIT_COLS, 1),
     };
     // `FixedInput` in the kernel.
-    let token_bytes = (64 * (units + 2) + 8 * UNIT_COLS.div_ceil(affine.group) * units).next_multiple_of(16);
+    let token_bytes = (64 * (units + 2) + 8 * affine.unit_groups() * units).next_multiple_of(16);
     let fitting = (selector.target.shared_bytes - STATIC_BYTES) / token_bytes;
     let tokens = product.tile_tokens(if selector.class == RowClass::One { 1 } else { fitting.clamp(1, TILE_TOKENS) });
     if tokens > fitting {

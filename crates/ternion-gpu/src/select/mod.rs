@@ -184,7 +184,11 @@ fn with_weights(weight: Weight, source: Source) -> Source {
 
 fn with_affine(affine: Affine, source: Source) -> Source {
     let factors = match affine.form {
-        Form::Plain | Form::Tabled(_) | Form::Lattice(_) => "NoFactors",
+        Form::Plain | Form::Iq4Nl | Form::Lattice(_) => "NoFactors",
+        Form::ZeroPoint => "ZeroPoint",
+        Form::Trits => "AboutOne",
+        Form::Iq4Xs => "SignedByUnit",
+        Form::Mxfp4 => "TwoScales",
         Form::Nested(Factors::Bytes) => "Bytes",
         Form::Nested(Factors::Signed) => "Signed",
         Form::Nested(Factors::Nibbles) => "Nibbles",
@@ -201,7 +205,7 @@ fn with_affine(affine: Affine, source: Source) -> Source {
         .define("SCALING_WORDS", format!("{}u", scaling_bytes / 4))
         .define("SCALE", affine.scales)
         .define("FACTORS", factors)
-        .define("UNIT_GROUPS", format!("{}u", 32usize.div_ceil(affine.group)))
+        .define("UNIT_GROUPS", format!("{}u", affine.unit_groups()))
         .define("TABLE", listed(&table));
     let Form::Lattice(lattice) = affine.form else { return source.define("LATTICE", 0) };
     source

@@ -154,7 +154,40 @@ fn experts_stored_one_by_one_must_be_alike() {
 
     let name = |part| format!("{BLOCK}.experts.0.gate_proj.{part}");
     let ternary = open(&[raw(&name("weight"), "U8", &[1, 1], &[0]), floats(&name("weight_scale"), F32, &[1], &[1.0])]);
-    refused(crate::fixture::experts(&*ternary, BLOCK, [1, 1, 4]), &["gate_proj.weight`", "ternary experts"]);
+    refused(crate::fixture::experts(&*ternary, BLOCK, [1, 1, 4]), &["gate_proj.weight`", "has a `weight_scale`"]);
+}
+
+#[test]
+fn ternary_experts_have_the_values_of_such_projections() {
+    let module = |expert: usize, part: &str| format!("{BLOCK}.experts.{expert}.{part}");
+    let open = |block, inner: usize| {
+        let mut tensors = Vec::new();
+        for (expert, (part, [rows, cols])) in (0..2)
+            .flat_map(|it| [("w1", [inner, 128]), ("w3", [inner, 128]), ("w2", [128, inner])].map(|part| (it, part)))
+        {
+            let byte =
+                |at: usize| (0..4).map(|quarter| (((at * at / 7 + quarter + expert) % 3) << (2 * quarter)) as u8).sum();
+            let (name, bytes) = (module(expert, part), Vec::from_iter((0..rows / 4 * cols).map(byte)));
+            tensors.push(raw(&format!("{name}.weight"), "U8", &[rows / 4, cols], &bytes));
+            tensors.push(floats(&format!("{name}.weight_scale"), BF16, &[1], &[3.0 + 4.0 * expert as f64]));
+        }
+        let keys = json!({"model_type": "mixtral", "hidden_size": 128, "head_dim": 2, "quantization_config": block});
+        Folder::new(keys, &tensors).open().unwrap().weights
+    };
+    for class in ["bitlinear", "autobitlinear"] {
+        let weights = open(json!({"quant_method": "bitnet", "linear_class": class}), 96);
+        for (stack, part) in experts(&*weights, BLOCK, [2, 128, 96]).unwrap().iter().zip(["w1", "w3", "w2"]) {
+            let alone = |expert| weights.projection(&module(expert, part), stack.rows, stack.cols, false).unwrap();
+            // The stack has the reciprocal of a scale in f32.
+            let expected = (0..2).flat_map(|expert| values(&alone(expert).matrix)).map(|it| f64::from(it as f32));
+            assert_eq!(values(stack), Vec::from_iter(expected), "{class}, {part}");
+            assert_slices_agree(stack);
+        }
+    }
+    let normed = open(json!({"quant_method": "bitnet", "use_rms_norm": true}), 96);
+    refused(experts(&*normed, BLOCK, [2, 128, 96]), &["experts.0.w1.weight`", "`use_rms_norm`"]);
+    let ragged = open(json!({"quant_method": "bitnet"}), 40);
+    refused(experts(&*ragged, BLOCK, [2, 128, 40]), &["experts.0.w2.weight`", "40 columns"]);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The numbers that each layout's bytes stand for.
 
 use super::map_rows;
-use crate::{Affine, DType, Form, Fp8, Layout, Matrix, Result, Table};
+use crate::{Affine, DType, Form, Fp8, Layout, Matrix, Result};
 
 /// Every weight of `matrix`, row after row.
 pub fn unpack(matrix: &Matrix) -> Result<Vec<f64>> {
@@ -41,14 +41,15 @@ fn unpack_affine(affine: Affine, row: &[u8], cols: usize) -> Vec<f64> {
     let bit = |at: usize| codes[at / 8] >> (at % 8) & 1;
     let code = |col: usize| (0..affine.bits).map(|place| bit(col * affine.bits + place) << place).sum::<u8>();
     let weight = |col: usize| {
-        if affine.form == Form::Nvfp4 {
-            let [scale, _] = Affine::nvfp4_terms(record(col), col / 16 % 4);
-            return f64::from(scale) * (f64::from(affine.level(code(col))) - f64::from(Table::Fp4.zero()));
+        let level = f64::from(affine.level(code(col)));
+        if let Some([scale, zero]) = affine.read_record(record(col), col % affine.span() / affine.group) {
+            return f64::from(scale) * (level - f64::from(zero));
         }
         let [of_scale, of_bias] =
             affine.factors().map_or([1; 2], |it| it.of(factors, col / affine.group)).map(f64::from);
         let stored = col / affine.span();
-        scales[stored] * of_scale * f64::from(affine.level(code(col))) + biases[stored] * of_bias
+        let of_bias = if affine.form == Form::ZeroPoint { scales[stored] } else { of_bias };
+        scales[stored] * of_scale * level + biases[stored] * of_bias
     };
     (0..cols).map(weight).collect()
 }

@@ -199,9 +199,16 @@ impl CaseBuilder {
                 Form::Lattice(lattice) => {
                     31.0 * lattice.step() * f32::from(lattice.values().into_iter().fold(0, i8::max))
                 }
-                Form::Plain | Form::Tabled(_) | Form::Nested(_) | Form::Nvfp4 => 12.0 * Fp8::MAX,
+                Form::Nvfp4 => 12.0 * Fp8::MAX,
+                Form::Mxfp4 => 12.0,
+                Form::Iq4Xs => 127.0 * 32.0,
+                Form::Plain | Form::ZeroPoint | Form::Trits | Form::Nested(_) | Form::Iq4Nl => 1.0,
             };
-            for record in factors.chunks_mut(4 * words) {
+            // Each record of MXFP4 is two scales.
+            let (bytes, count) =
+                if affine == Affine::MXFP4 { (2, cols / affine.group) } else { (4 * words, cols / affine.span()) };
+            factors[bytes * count..].fill(0);
+            for record in factors.chunks_mut(bytes).take(count) {
                 let scale =
                     limit / f64::from(largest) * self.random.between(0.3, 1.0) * [1.0, -1.0][self.random.below(2)];
                 let (of_scale, rest) = record.split_at_mut(affine.scales.size());
@@ -209,6 +216,8 @@ impl CaseBuilder {
                 if affine == Affine::NVFP4 {
                     // Most factors are near the largest, as real ones are.
                     rest.iter_mut().for_each(|byte| *byte = if *byte < 127 { 95 + *byte / 4 } else { *byte % 127 });
+                } else if affine == Affine::IQ4_XS {
+                    rest.iter_mut().for_each(|byte| *byte = (*byte % 64).wrapping_sub(32));
                 }
             }
             return [codes, factors].concat();
@@ -222,7 +231,8 @@ impl CaseBuilder {
         };
         let mut group = || {
             let first = limit / largest_factor * self.random.between(0.3, 1.0) * [1.0, -1.0][self.random.below(2)];
-            (-first * self.random.between(1.6, 2.4) / f64::from(largest_level), first)
+            let scale = -first * self.random.between(1.6, 2.4) / f64::from(largest_level);
+            (scale, if affine.form == Form::ZeroPoint { (first / scale).round() } else { first })
         };
         let (scales, biases): (Vec<f64>, Vec<f64>) = (0..cols / affine.span()).map(|_| group()).unzip();
         [codes, affine.scales.encode(&scales), affine.scales.encode(&biases), factors].concat()

@@ -9,13 +9,16 @@ use crate::{Affine, DType, Fp8, Graph, Layout, Matrix, TernaryScale};
 pub fn lendable_matrices() -> Graph {
     let plain = |bits| Affine::GROUPS.into_iter().zip(DType::FLOATS).map(move |(it, of)| Affine::plain(bits, it, of));
     let affine = Affine::BITS.into_iter().flat_map(plain).chain(Affine::SPECIAL);
+    let affine = affine.chain([Affine::with_zero_points(4, 32, DType::F16), Affine::trits(128)]);
+    // The last ends within a record.
+    let affine = affine.map(|it| (it, 5 * it.span())).chain([(Affine::MXFP4, 160)]);
     let others = DType::FLOATS.map(Layout::Dense).into_iter();
     let others = others.chain([false, true].map(|blocked| Layout::Fp8(Fp8 { blocked, rounds_input: false })));
     let others = others.chain([Layout::Ternary(TernaryScale { value: 1.0, inverted: false })]);
 
     let mut random = Random::seeded_by("lendable");
     let mut graph = Graph::default();
-    for (layout, cols) in affine.map(|it| (Layout::Affine(it), 5 * it.span())).chain(others.map(|it| (it, 299))) {
+    for (layout, cols) in affine.map(|(it, cols)| (Layout::Affine(it), cols)).chain(others.map(|it| (it, 299))) {
         let experts = if matches!(layout, Layout::Ternary(_)) { 1 } else { 3 };
         let rows = 71;
         let mut bytes = Vec::from_iter((0..experts as u64 * layout.bytes(rows, cols)).map(|_| random.bits() as u8));

@@ -46,7 +46,11 @@ impl Launch {
             Layout::Affine(affine) => affine,
         };
         let factors = match affine.form {
-            Form::Plain | Form::Tabled(_) | Form::Lattice(_) => "",
+            Form::Plain | Form::Iq4Nl | Form::Lattice(_) => "",
+            Form::ZeroPoint => "zero_point",
+            Form::Trits => "about_one",
+            Form::Iq4Xs => "signed_by_unit",
+            Form::Mxfp4 => "two_scales",
             Form::Nested(Factors::Bytes) => "bytes",
             Form::Nested(Factors::Signed) => "signed",
             Form::Nested(Factors::Nibbles) => "nibbles",
@@ -60,7 +64,7 @@ impl Launch {
             .set("LOW_BITS", 1usize << affine.bits.ilog2())
             .set("SCALING_CHUNKS", scaling_cols / 32)
             .set("SCALING_WORDS", scaling_bytes / 4)
-            .set("RUNS", 32usize.div_ceil(affine.group))
+            .set("RUNS", affine.unit_groups())
             .set("scales", affine.scales.to_string())
             .set("factors", factors)
             .set("table", minijinja::Value::from_iter(affine.table().into_iter().flat_map(|table| table.entries())))

@@ -129,6 +129,7 @@ fixtures! {
     phi3_short: "phi3-short",
     smollm3: "smollm3",
     ternary_1bitllm: "ternary-1bitllm",
+    ternary_experts: "ternary-experts",
     ternary_masters_with_inner_norms: "ternary-masters",
     ternary_unpacked_with_split_rows: "ternary-unpacked",
     fp8_in_blocks: "fp8-blocks",

@@ -39,6 +39,7 @@ mod schemas;
 #[cfg(feature = "cli")]
 mod server;
 mod shared;
+mod sizes;
 #[cfg(feature = "cli")]
 mod speculation;
 #[cfg(feature = "cli")]

@@ -7,35 +7,8 @@ use ternion_plan::{InputPrecision, Layout, Matrix};
 use super::file::{Gguf, I2_S, TQ2_0};
 use crate::fixture::{assert_slices_agree, values};
 
-/// Each type, and its bits for a weight on disk.
-const TYPES: [(&str, f64); 26] = [
-    ("Q4_0", 4.5),
-    ("Q4_1", 5.0),
-    ("Q5_0", 5.5),
-    ("Q5_1", 6.0),
-    ("Q8_0", 8.5),
-    ("Q2_K", 2.625),
-    ("Q3_K", 3.4375),
-    ("Q4_K", 4.5),
-    ("Q5_K", 5.5),
-    ("Q6_K", 6.5625),
-    ("IQ4_NL", 4.5),
-    ("IQ4_XS", 4.25),
-    ("MXFP4", 4.25),
-    ("IQ1_S", 1.5625),
-    ("IQ1_M", 1.75),
-    ("IQ2_XXS", 2.0625),
-    ("IQ2_XS", 2.3125),
-    ("IQ2_S", 2.5625),
-    ("IQ3_XXS", 3.0625),
-    ("IQ3_S", 3.4375),
-    ("NVFP4", 4.5),
-    ("TQ1_0", 1.6875),
-    ("TQ2_0", 2.0625),
-    ("Q1_0", 1.125),
-    ("Q2_0", 2.25),
-    ("Q2_0_G128", 2.125),
-];
+const TYPES: &str = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S \
+    IQ3_XXS IQ3_S NVFP4 TQ1_0 TQ2_0 Q1_0 Q2_0 Q2_0_G128";
 
 /// Random blocks of a type, and the reference's values for them.
 fn sample(kind: &str) -> [Matrix; 2] {
@@ -46,10 +19,10 @@ fn sample(kind: &str) -> [Matrix; 2] {
 
 #[test]
 fn every_type_has_the_values_of_the_reference() {
-    for (kind, _) in TYPES {
+    for kind in TYPES.split_whitespace() {
         let [blocks, expected] = sample(kind);
-        // The reference rounds to f32, and subtracts. Only `IQ4_XS` has scales that are not f16 already.
-        let precision = if kind == "IQ4_XS" { 0.5f64.powi(11) } else { 0.5f64.powi(23) };
+        // The reference rounds to f32, and subtracts.
+        let precision = 0.5f64.powi(23);
         for (got, expected) in values(&blocks).chunks(32).zip(values(&expected).chunks(32)) {
             let tolerance = precision * expected.iter().fold(0.0, |largest, weight| weight.abs().max(largest));
             let agree = got.iter().zip(expected).all(|(got, expected)| (got - expected).abs() <= tolerance);
@@ -60,16 +33,15 @@ fn every_type_has_the_values_of_the_reference() {
 }
 
 #[test]
-fn weights_take_little_more_than_on_disk() {
-    for (kind, stored_bits) in TYPES {
-        let bits = sample(kind)[0].layout.bytes(1, 512) as f64 * 8.0 / 512.0;
-        let most = match kind {
-            "TQ1_0" => 2.25,
-            "IQ4_XS" | "MXFP4" => 5.0,
-            _ => 1.15 * stored_bits,
-        };
-        assert!(bits <= most, "{kind} takes {bits} bits");
-    }
+fn a_row_of_mxfp4_may_end_within_a_record() {
+    const MXFP4: u32 = 39;
+    // The codes 2 and 13 stand for 1 and -3.
+    let blocks = Vec::from_iter((0..6).flat_map(|block| [125 + block].into_iter().chain([0xd2; 16])));
+    let file = Gguf::new("qwen3").tensor("blk.0.ffn_up.weight", MXFP4, &[2, 96], &blocks).open().unwrap();
+    let matrix = file.weights.projection("blk.0.ffn_up", 2, 96, false).unwrap().matrix;
+    let expected = (0..192).map(|at| 2f64.powi(at / 32 - 2) * if at % 32 < 16 { 1.0 } else { -3.0 });
+    assert_eq!(values(&matrix), Vec::from_iter(expected));
+    assert_slices_agree(&matrix);
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Cases for routing, for products with chosen experts, and for whole mixtures.
 
 use super::inputs::{codes, exact_input, normed_input};
-use super::{FOUR_BITS, FP8_LAYOUTS, PAST_GRID, affine_layouts, special_layouts};
+use super::{FOUR_BITS, FP8_LAYOUTS, NARROW_LAYOUTS, PAST_GRID, affine_layouts, special_layouts};
 use crate::DType::{BF16, F16, F32, U32};
 use crate::verify::case::{Case, CaseBuilder, tolerance};
 use crate::{
@@ -93,6 +93,9 @@ pub fn cases() -> Vec<Case> {
     }
     for (layout, tokens) in special_layouts().flat_map(|layout| [(layout, 1), (layout, 17)]) {
         cases.push(mixture(shape(tokens, [4, 2], [256, 256]), layout, merges[2]));
+    }
+    for (layout, tokens) in NARROW_LAYOUTS.into_iter().flat_map(|layout| [(layout, 1), (layout, 17)]) {
+        cases.push(mixture(shape(tokens, [4, 2], [160, 96]), layout, merges[2]));
     }
     for (layout, tokens) in FP8_LAYOUTS.into_iter().flat_map(|layout| [1, 5, 17, 150].map(|tokens| (layout, tokens))) {
         let shape = shape(tokens, [4, 2], [320, 192]);

@@ -29,8 +29,16 @@ fn affine_layouts() -> impl Iterator<Item = Layout> {
 
 /// The layouts that are not plain. Rows of a multiple of 256 columns fit them all.
 fn special_layouts() -> impl Iterator<Item = Layout> {
-    Affine::SPECIAL.into_iter().map(Layout::Affine)
+    let others = [Affine::with_zero_points(4, 64, DType::F16), Affine::trits(128)];
+    Affine::SPECIAL.into_iter().chain(others).map(Layout::Affine)
 }
+
+/// Those that are not plain either, but whose rows may be any multiple of 32 columns.
+const NARROW_LAYOUTS: [Layout; 3] = [
+    Layout::Affine(Affine::MXFP4),
+    Layout::Affine(Affine::with_zero_points(8, 32, DType::BF16)),
+    Layout::Affine(Affine::trits(32)),
+];
 
 /// Both kinds of scales, with inputs that may be rounded to E4M3 and with those that may not.
 const FP8_LAYOUTS: [Layout; 4] = [

@@ -1,7 +1,7 @@
 //! Cases for products with one matrix, or with several that share an input.
 
 use super::inputs::{codes, exact_input, normed_input};
-use super::{FOUR_BITS, FP8_LAYOUTS, PAST_GRID, affine_layouts, special_layouts};
+use super::{FOUR_BITS, FP8_LAYOUTS, NARROW_LAYOUTS, PAST_GRID, affine_layouts, special_layouts};
 use crate::verify::case::{Case, CaseBuilder, tolerance};
 use crate::{
     Activation, BasicOp, DType, Epilogue, FusedOp, InputPrecision, Layout, Linear, Norm, Op, Rows, Segment,
@@ -96,6 +96,10 @@ fn affine_cases() -> Vec<Case> {
         cases
             .extend([1, 20].map(|rows| of((rows, 512, 45), DType::F32, layout, Merged::NormAndGate(Activation::Silu))));
         cases.push(not_a_number(3, layout, InputPrecision::Float));
+    }
+    for layout in NARROW_LAYOUTS {
+        let shapes = [(1, 32, 17), (1, 1120, 70), (5, 352, 37), (70, 288, 19)];
+        cases.extend(shapes.map(|shape| of(shape, DType::F32, layout, Merged::Nothing)));
     }
     let layouts = [FOUR_BITS, affine_layouts().nth(6).expect("there are more")];
     // The second has groups of 32, so its rows can end anywhere within a kernel's step.

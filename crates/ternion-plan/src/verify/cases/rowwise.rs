@@ -1,6 +1,6 @@
 //! Cases for the ops that treat each row alone: lookups, arithmetic, norms and rotations.
 
-use super::{FP8_LAYOUTS, PAST_GRID, affine_layouts, special_layouts};
+use super::{FP8_LAYOUTS, NARROW_LAYOUTS, PAST_GRID, affine_layouts, special_layouts};
 use crate::Activation::{Clamped, ClampedSwish, Gelu, GeluTanh, Relu2, Sigmoid, Silu, Tanh};
 use crate::verify::case::{Case, CaseBuilder};
 use crate::{
@@ -27,6 +27,7 @@ const BASES: [(usize, usize, usize); 8] = [
 
 pub fn cases() -> Vec<Case> {
     let layouts = affine_layouts().map(|layout| (layout, 384)).chain(special_layouts().map(|layout| (layout, 512)));
+    let layouts = layouts.chain(NARROW_LAYOUTS.map(|layout| (layout, 96)));
     let layouts = layouts.chain(FP8_LAYOUTS[..2].iter().map(|&layout| (layout, 300)));
     let coded = layouts.map(|(layout, width)| embed(CaseBuilder::new(format!("{layout:?}"), 7), width, layout));
     let bases = BASES.into_iter().flat_map(change_basis);

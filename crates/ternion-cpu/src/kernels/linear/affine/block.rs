@@ -13,7 +13,6 @@ use super::tile::add_digit;
 use super::{TIGHT_TILE_TOKENS, TILE_TOKENS};
 use crate::kernels::linear::format::Float;
 use crate::kernels::linear::gemm::{BLOCK_TOKENS, blocked};
-use crate::kernels::linear::input::Scaling;
 use crate::kernels::linear::output::Outputs;
 use crate::pool::Pool;
 use crate::simd::{Line, Simd, VectorMath, vectorized};
@@ -37,10 +36,6 @@ pub struct Decoded {
 /// Takes the lines of up to a block.
 pub type Decode<S> = fn(S, Affine, &[Line], &mut Decoded);
 
-pub fn groups_per_run(affine: Affine) -> usize {
-    RUN_COLUMNS.div_ceil(affine.group)
-}
-
 /// The format must decode to codes of seven bits, and its groups must be no longer than a run.
 pub fn multiply<S: Simd>(
     s: S,
@@ -49,15 +44,14 @@ pub fn multiply<S: Simd>(
     format: (Affine, Decode<S>),
     outputs: &Outputs<'_>,
 ) -> Result<()> {
-    let scalings = &vec![Scaling::NONE; input.tokens()];
     let blocks = outputs.token_blocks(BLOCK_TOKENS, TILE_TOKENS);
     // One panel after another makes one stream, while two share their loads of many tokens.
     if const { S::ROOMY } && RowClass::of(outputs.token_counts().max().unwrap_or(0)) == RowClass::Many {
-        blocked::<S, Float, _, 2>(s, pool, scalings, outputs, blocks, &|matrix, block, decoded, sums| {
+        blocked::<S, Float, _, 2>(s, pool, input.scalings, outputs, blocks, &|matrix, block, decoded, sums| {
             sum(s, input, (format, matrix), block, decoded, sums)
         })
     } else {
-        blocked::<S, Float, _, 1>(s, pool, scalings, outputs, blocks, &|matrix, block, decoded, sums| {
+        blocked::<S, Float, _, 1>(s, pool, input.scalings, outputs, blocks, &|matrix, block, decoded, sums| {
             sum(s, input, (format, matrix), block, decoded, sums)
         })
     }
@@ -72,7 +66,7 @@ fn sum<S: Simd, const P: usize>(
     sums: &mut [[Line; P]],
 ) {
     let (panel_lines, block_lines) = (matrix.shape.panel_lines(), Affine::BLOCK / affine.span() * span_lines(affine));
-    let sweep = if groups_per_run(affine) == 1 { sweep::<S, 1, P> } else { sweep::<S, 2, P> };
+    let sweep = if affine.unit_groups() == 1 { sweep::<S, 1, P> } else { sweep::<S, 2, P> };
     for (first, sums) in panels.step_by(P).zip(sums.chunks_mut(tokens.len())) {
         for (block, start) in (0..panel_lines).step_by(block_lines).enumerate() {
             for (panel, decoded) in (first..).zip(&mut *decoded) {

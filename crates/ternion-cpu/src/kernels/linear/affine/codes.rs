@@ -18,7 +18,7 @@ pub trait Codes {
     };
 }
 
-/// Plain codes, whose group size and type of scale are read at run time.
+/// Codes that count for themselves. Their group size and the contents of their header are read at run time.
 pub struct Plain<const BITS: usize>;
 
 impl<const BITS: usize> Codes for Plain<BITS> {
@@ -43,13 +43,13 @@ impl<const INDEX: usize> Codes for Special<INDEX> {
     const FORM: Form = Affine::SPECIAL[INDEX].form;
 }
 
-/// Evaluates an expression with a type bound to the [`Codes`] of a format that is not symmetric.
+/// Evaluates an expression with a type bound to the [`Codes`] of a format that needs no [decoder](super::symmetric::decoder).
 macro_rules! with_codes {
     ($affine:expr, $name:ident => $body:expr) => {
-        with_codes!($affine, $name => $body, 0 1 2 3 4 5 6)
+        with_codes!($affine, $name => $body, 0 1 2 3 4 5 6 7)
     };
     ($affine:expr, $name:ident => $body:expr, $($index:literal)+) => {{
-        const { assert!(Affine::SPECIAL[[$($index),+].len()].record_words().is_some()) };
+        const { assert!(matches!(Affine::SPECIAL[[$($index),+].len()].form, ternion_plan::Form::Nvfp4)) };
         match Affine::SPECIAL.iter().position(|&special| special == $affine) {
             $(Some($index) => {
                 type $name = codes::Special<$index>;

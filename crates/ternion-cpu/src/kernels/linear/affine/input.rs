@@ -1,10 +1,10 @@
 //! The prologue of an affine product: normalizes each token, and quantizes it to int8 a run at a time.
 
 use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
-use ternion_plan::{Affine, Result};
+use ternion_plan::{Affine, Form, Result};
 
 use crate::disjoint::Disjoint;
-use crate::kernels::linear::input::InputRows;
+use crate::kernels::linear::input::{InputRows, Scaling};
 use crate::kernels::row::row;
 use crate::pool::{Pool, row_tasks};
 use crate::simd::{Simd, VectorMath, vectorized};
@@ -25,13 +25,15 @@ pub struct Run {
     /// What one unit of a code stands for.
     pub step: f32,
     /// For each group that starts in the run, the sum of what all of its codes stand for. The bias multiplies it.
-    /// Codes cannot hold a NaN, so this carries it.
+    /// For MXFP4 and `IQ4_XS` the scale does, so it is times minus the level of zero. Codes cannot hold a NaN, so this carries it.
     pub totals: [f32; 2],
 }
 
 /// The prepared input. A row that several experts take is held once.
 pub struct Input<'a> {
     runs: &'a [Run],
+    /// One for each token. They change nothing, since each run has its own step.
+    pub scalings: &'a [Scaling],
     source: InputRows<'a>,
 }
 
@@ -44,7 +46,10 @@ impl<'a> Input<'a> {
         affine: Affine,
     ) -> Result<Self> {
         let (len, (tasks, rows_of)) = (source.width / RUN_COLUMNS, row_tasks(source.rows, source.width));
-        let runs: &mut [Run] = cast_slice_mut(workspace.words(source.rows * len * size_of::<Run>() / 4)?);
+        let bytes = [source.rows * len * size_of::<Run>(), source.tokens() * size_of::<Scaling>()];
+        let [runs, scalings] = workspace.slices(bytes.map(|bytes| bytes / 4))?;
+        let (runs, scalings): (&mut [Run], &mut [Scaling]) = (cast_slice_mut(runs), cast_slice_mut(scalings));
+        scalings.fill(Scaling::NONE);
         let out = Disjoint::new(runs);
         pool.run_with_scratch(tasks, [row_scratch(source.width)], |task, [floats]| {
             for index in rows_of(task) {
@@ -52,11 +57,7 @@ impl<'a> Input<'a> {
                 quantize_row(s, &source, index, affine, floats, unsafe { out.part(index * len, len) });
             }
         })?;
-        Ok(Self { runs, source })
-    }
-
-    pub fn tokens(&self) -> usize {
-        self.source.tokens()
+        Ok(Self { runs, scalings, source })
     }
 
     #[inline(always)]
@@ -82,7 +83,8 @@ pub fn quantize_row<S: Simd>(
     let (row, padding) = floats.split_at_mut(source.width);
     source.normalized(s, index, row);
     padding.fill(0.0);
-    quantize(s, cast_slice(floats), affine.group, runs);
+    let table = affine.table().filter(|_| matches!(affine.form, Form::Iq4Xs | Form::Mxfp4));
+    quantize(s, cast_slice(floats), affine.group, table.map_or(1.0, |table| -f32::from(table.zero())), runs);
 }
 
 /// How far a token moves as it is quantized, as a Euclidean norm.
@@ -91,7 +93,7 @@ pub fn rounding_of_input<S: Simd>(s: S, x: &[f32]) -> f64 {
     for x in x.chunks(RUNS_AT_ONCE * RUN_COLUMNS) {
         let (mut padded, mut runs) = ([[0.0; RUN_COLUMNS]; RUNS_AT_ONCE], [Run::zeroed(); RUNS_AT_ONCE]);
         padded.as_flattened_mut()[..x.len()].copy_from_slice(x);
-        quantize(s, &[padded], RUN_COLUMNS, &mut runs);
+        quantize(s, &[padded], RUN_COLUMNS, 1.0, &mut runs);
         for (x, run) in padded.iter().zip(runs) {
             let moved = |(&x, code): (&f32, i8)| (f64::from(x) - f64::from(code) * f64::from(run.step)).powi(2);
             squares += x.iter().zip(cast::<_, [i8; RUN_COLUMNS]>(run.codes)).map(moved).sum::<f64>();
@@ -100,7 +102,7 @@ pub fn rounding_of_input<S: Simd>(s: S, x: &[f32]) -> f64 {
     squares.sqrt()
 }
 
-fn quantize<S: Simd>(s: S, x: &[[[f32; RUN_COLUMNS]; RUNS_AT_ONCE]], group: usize, runs: &mut [Run]) {
+fn quantize<S: Simd>(s: S, x: &[[[f32; RUN_COLUMNS]; RUNS_AT_ONCE]], group: usize, totals_gain: f32, runs: &mut [Run]) {
     /// Adding 1.5 * 2^23 and taking it off again rounds to an integer.
     const ROUNDER: f32 = 12_582_912.0;
     vectorized!(s, {
@@ -123,7 +125,8 @@ fn quantize<S: Simd>(s: S, x: &[[[f32; RUN_COLUMNS]; RUNS_AT_ONCE]], group: usiz
             for (r, run) in (0..RUNS_AT_ONCE).zip(runs) {
                 let codes = cast([s.narrow_i8(x[r][0]), s.narrow_i8(x[r][1])]);
                 let step = tops[r] / 127.0;
-                *run = Run { codes, step, totals: [step * firsts[r], step * seconds[r]] };
+                *run =
+                    Run { codes, step, totals: [step * (totals_gain * firsts[r]), step * (totals_gain * seconds[r])] };
             }
         }
         for runs in runs.chunks_mut(group.div_ceil(RUN_COLUMNS)) {

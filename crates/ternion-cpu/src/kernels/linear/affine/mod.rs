@@ -2,7 +2,7 @@
 //!
 //! The [`input`] is int8 with a step for each run of 32 columns. A [`tile`] takes a run's integer dot products and
 //! adds them, scaled, to float sums. It decodes the weights in registers, so one kernel streams them for a single token
-//! and runs many tokens over them while they stay in the second-level cache. The [`symmetric`] formats take
+//! and runs many tokens over them while they stay in the second-level cache. NVFP4 and the [lattices](symmetric) take
 //! longer to decode, so that is done [a block at a time](block).
 
 pub mod block;
@@ -44,9 +44,9 @@ type Kernel<S> = fn(S, Affine, &Packed<'_>, Panels, &Input<'_>, usize, &mut Sums
 
 pub fn name(affine: Affine) -> String {
     match affine.form {
-        Form::Plain => format!("affine{}", affine.bits),
+        Form::Plain | Form::ZeroPoint | Form::Trits => format!("affine{}", affine.bits),
         Form::Nested(_) => format!("nested{}", affine.bits),
-        Form::Tabled(_) => "tabled".into(),
+        Form::Iq4Nl | Form::Iq4Xs | Form::Mxfp4 => "tabled".into(),
         Form::Nvfp4 | Form::Lattice(_) => affine.to_string(),
     }
 }

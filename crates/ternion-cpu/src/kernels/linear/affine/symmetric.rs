@@ -10,7 +10,6 @@ use super::block::{Decode, Decoded};
 use super::codes::{Codes, digits};
 use super::tile::for_steps;
 use crate::simd::{LANES, Line, Simd, prefetch_stream, vectorized};
-use crate::weights::affine::RUN_COLUMNS;
 
 const LOW_BITS: u32 = 0x0101_0101;
 
@@ -38,7 +37,7 @@ impl Codes for Fp4 {
     const FORM: Form = Form::Nvfp4;
 }
 
-/// `None` if the format is not symmetric.
+/// `None` if the format is decoded in registers.
 pub fn decoder<S: Simd>(affine: Affine) -> Option<Decode<S>> {
     let lattices: [Decode<S>; Lattice::ALL.len()] = [
         decode_lattice::<S, 0>,
@@ -50,7 +49,7 @@ pub fn decoder<S: Simd>(affine: Affine) -> Option<Decode<S>> {
         decode_lattice::<S, 6>,
     ];
     match affine.form {
-        Form::Plain | Form::Tabled(_) | Form::Nested(_) => None,
+        Form::Plain | Form::ZeroPoint | Form::Trits | Form::Nested(_) | Form::Iq4Nl | Form::Iq4Xs | Form::Mxfp4 => None,
         Form::Nvfp4 => Some(decode_nvfp4::<S>),
         Form::Lattice(lattice) => Some(lattices[lattice as usize]),
     }
@@ -106,7 +105,8 @@ fn decode_lattice<S: Simd, const KIND: usize>(s: S, _: Affine, lines: &[Line], d
     let points = &POINTS[KIND];
     vectorized!(s, {
         let (lattice, (raised, zero)) = const { (Lattice::ALL[KIND], raised_values(Lattice::ALL[KIND])) };
-        let (words, record_words, groups) = (lattice.words(), lattice.record_words(), RUN_COLUMNS / lattice.group());
+        let (words, record_words, groups) =
+            (lattice.words(), lattice.record_words(), Affine::lattice(lattice).unit_groups());
         let points = &points[..=(256 << lattice.high_bits()) / (2 * LANES)];
         for (span, lines) in lines.chunks_exact(record_words + 4 * words).enumerate() {
             let (record, runs) = lines.split_at(record_words);

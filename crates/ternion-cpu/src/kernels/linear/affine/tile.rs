@@ -36,45 +36,55 @@ pub fn products<S: Simd, C: Codes, const P: usize, const T: usize>(
     tokens: [&[Run]; T],
 ) -> [[S::Floats; P]; T] {
     let affine = match C::FORM {
-        Form::Plain | Form::Nvfp4 | Form::Lattice(_) => Affine { form: C::FORM, ..affine },
+        Form::Plain | Form::ZeroPoint | Form::Trits | Form::Nvfp4 | Form::Lattice(_) => affine,
         Form::Nested(_) => Affine::nested(C::BITS),
-        Form::Tabled(table) => Affine::tabled(table),
+        Form::Iq4Nl => Affine::IQ4_NL,
+        Form::Iq4Xs => Affine::IQ4_XS,
+        Form::Mxfp4 => Affine::MXFP4,
     };
+    let is_nested = const { matches!(C::FORM, Form::Nested(_)) };
+    let has_run_scales = const { matches!(C::FORM, Form::Iq4Xs | Form::Mxfp4) };
+    let may_end_early = const { matches!(C::FORM, Form::Mxfp4) };
     let runs = tokens[0].len();
     let span_runs = affine.span() / RUN_COLUMNS;
     let header_lines = header_lines(affine);
     // Checked once, because with a single token the loop is short of time for more.
-    let lines = runs / span_runs * (header_lines + span_runs * C::BITS);
-    assert!(runs.is_multiple_of(span_runs) && tokens.iter().all(|token| token.len() == runs));
+    let lines = runs.div_ceil(span_runs) * header_lines + runs * C::BITS;
+    assert!((may_end_early || runs.is_multiple_of(span_runs)) && tokens.iter().all(|token| token.len() == runs));
     assert!(header_lines >= 1 && panels.iter().all(|panel| panel.len() == lines));
     let (mut sums, mut line, mut run) = ([[s.zero(); P]; T], 0, 0);
     while run < runs {
-        // SAFETY: `run` starts a span, and the panels and the tokens have whole spans, as many as each other.
+        // SAFETY: `run` starts a span, and the panels have a header for each span that the tokens start.
         let (headers, x) = unsafe { (parts(panels, line, header_lines), parts(tokens, run, 1)) };
-        let stored = read_headers(s, affine.scales, headers);
-        if affine.factors().is_some() {
+        let stored = read_headers(s, affine, headers);
+        if is_nested {
             prefetch_lines(headers, 1..header_lines);
-        } else {
-            for p in 0..P {
-                for t in 0..T {
-                    sums[t][p] = s.mul_add(stored[p][1], s.splat(x[t][0].totals[0]), sums[t][p]);
-                }
-            }
+        } else if !has_run_scales {
+            add_biases(s, stored, x, &mut sums);
         }
         line += header_lines;
         for within in 0..span_runs {
-            // SAFETY: the run is in the same span.
+            if may_end_early && run == runs {
+                break;
+            }
+            // SAFETY: the run is in the same span, which is whole unless the row's end was just looked for.
             let (codes, x) = unsafe { (parts(panels, line, C::BITS), parts(tokens, run, 1)) };
+            let mut terms = stored;
+            if has_run_scales {
+                for p in 0..P {
+                    terms[p] = group_terms::<S, C>(s, stored[p], headers[p], within, 0);
+                }
+                // After the dot products, there would be too few registers for this.
+                add_biases(s, terms, x, &mut sums);
+            }
             // A run has one group, or a part of one, or else two.
             macro_rules! add_group {
                 ($half:expr, $steps:expr) => {{
                     let dots = dots::<S, C, P, T>(s, codes, x, $steps);
                     for p in 0..P {
-                        let [mut scales, biases] = stored[p];
-                        if let Some(kind) = affine.factors() {
-                            let [of_scale, of_bias] = factors(s, kind, headers[p], within, $half);
-                            let biases = biases * of_bias;
-                            scales = scales * of_scale;
+                        let [mut scales, mut biases] = terms[p];
+                        if is_nested {
+                            [scales, biases] = group_terms::<S, C>(s, [scales, biases], headers[p], within, $half);
                             for t in 0..T {
                                 sums[t][p] = s.mul_add(biases, s.splat(x[t][0].totals[$half]), sums[t][p]);
                             }
@@ -98,18 +108,58 @@ pub fn products<S: Simd, C: Codes, const P: usize, const T: usize>(
     sums
 }
 
+#[inline(always)]
+fn add_biases<S: Simd, const P: usize, const T: usize>(
+    s: S,
+    terms: [[S::Floats; 2]; P],
+    x: [&[Run]; T],
+    sums: &mut [[S::Floats; P]; T],
+) {
+    for p in 0..P {
+        for t in 0..T {
+            sums[t][p] = s.mul_add(terms[p][1], s.splat(x[t][0].totals[0]), sums[t][p]);
+        }
+    }
+}
+
+/// The scales and the biases in one half of a span's `run`. `stored` is what [`read_headers`] gave. A symmetric table's scales serve
+/// as its biases, since the input's [totals](Run::totals) have the rest.
+#[inline(always)]
+pub fn group_terms<S: Simd, C: Codes>(
+    s: S,
+    stored: [S::Floats; 2],
+    header: &[Line],
+    run: usize,
+    half: u32,
+) -> [S::Floats; 2] {
+    match C::FORM {
+        Form::Plain | Form::ZeroPoint | Form::Trits | Form::Iq4Nl | Form::Nvfp4 | Form::Lattice(_) => stored,
+        Form::Nested(kind) => {
+            let [of_scale, of_bias] = factors(s, kind, header, run, half);
+            [stored[0] * of_scale, stored[1] * of_bias]
+        }
+        Form::Iq4Xs => [raised_bytes(s, cast(header[1]), run as u32) * (stored[0] * s.splat(LOWERING)); 2],
+        Form::Mxfp4 => [cast(s.and(s.shift_left(cast(header[0]), 16 - 16 * run as u32), 0xffff_0000)); 2],
+    }
+}
+
+/// What undoes the shift of [`raised_bytes`].
+const LOWERING: f32 = 1.0 / 16_777_216.0;
+
+/// Byte `index` of each lane, at the top of its word, where it has the word's sign.
+#[inline(always)]
+fn raised_bytes<S: Simd>(s: S, words: S::Words, index: u32) -> S::Floats {
+    s.to_floats(s.and(s.shift_left(words, 24 - 8 * index), 0xff00_0000))
+}
+
 /// Those of the scales and of the biases in one half of a span's `run`.
 #[inline(always)]
-pub fn factors<S: Simd>(s: S, kind: Factors, header: &[Line], run: usize, half: u32) -> [S::Floats; 2] {
+fn factors<S: Simd>(s: S, kind: Factors, header: &[Line], run: usize, half: u32) -> [S::Floats; 2] {
     let bytes = s.shift_right(cast(header[1 + run / 2]), run as u32 % 2 * 16);
     let (place, width) = match kind {
         Factors::Bytes => (0, 8),
         Factors::Nibbles => (8 * half, 4),
-        // At the top of its word, a byte has the word's sign.
-        Factors::Signed => {
-            let raised = s.and(s.shift_left(bytes, 24 - 8 * half), 0xff00_0000);
-            return [s.to_floats(raised) * s.splat(1.0 / 16_777_216.0); 2];
-        }
+        Factors::Signed => return [raised_bytes(s, bytes, half) * s.splat(LOWERING); 2],
     };
     let mask = (1 << width) - 1;
     [
@@ -138,9 +188,9 @@ fn prefetch_lines<const P: usize>(panels: [&[Line]; P], lines: Range<usize>) {
     }
 }
 
-/// The scales and the biases that start each of `headers`.
+/// The scales and the biases that start each of `headers`. A record of several groups is left to [`group_terms`].
 #[inline(always)]
-pub fn read_headers<S: Simd, const P: usize>(s: S, dtype: DType, headers: [&[Line]; P]) -> [[S::Floats; 2]; P] {
+pub fn read_headers<S: Simd, const P: usize>(s: S, affine: Affine, headers: [&[Line]; P]) -> [[S::Floats; 2]; P] {
     let mut stored = [[s.zero(); 2]; P];
     prefetch_lines(headers, 0..1);
     macro_rules! read {
@@ -151,12 +201,18 @@ pub fn read_headers<S: Simd, const P: usize>(s: S, dtype: DType, headers: [&[Lin
             }
         };
     }
-    match dtype {
+    match affine.scales {
         DType::F16 => read!(lines => [F16::decode(s, &lines[0], 0), F16::decode(s, &lines[0], 1)]),
         DType::BF16 => read!(lines => [Bf16::decode(s, &lines[0], 0), Bf16::decode(s, &lines[0], 1)]),
+        DType::F32 if affine.form == Form::Trits => read!(lines => [cast(lines[0]), s.splat(-1.0) * cast(lines[0])]),
         DType::F32 | DType::I8 | DType::U32 => {
             prefetch_lines(headers, 1..2);
             read!(lines => [lines[0], lines[1]]);
+        }
+    }
+    if affine.form == Form::ZeroPoint {
+        for [scales, biases] in &mut stored {
+            *biases = *biases * *scales;
         }
     }
     stored

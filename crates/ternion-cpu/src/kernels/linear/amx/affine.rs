@@ -8,11 +8,11 @@ use ternion_plan::{Affine, Result};
 
 use super::Lookahead;
 use crate::disjoint::Disjoint;
-use crate::kernels::linear::affine::block::{BLOCK_RUNS, Decode, Decoded, MAX_GROUPS, groups_per_run};
+use crate::kernels::linear::affine::block::{BLOCK_RUNS, Decode, Decoded, MAX_GROUPS};
 use crate::kernels::linear::affine::codes::{self, Codes, digits, with_codes};
 use crate::kernels::linear::affine::input::{Run, quantize_row, row_scratch};
 use crate::kernels::linear::affine::symmetric;
-use crate::kernels::linear::affine::tile::{factors, for_steps, read_headers};
+use crate::kernels::linear::affine::tile::{for_steps, group_terms, read_headers};
 use crate::kernels::linear::format::Float;
 use crate::kernels::linear::gemm::blocked;
 use crate::kernels::linear::input::{InputRows, Scaling, slab_stride};
@@ -94,7 +94,7 @@ fn prepare<'a, S: Simd>(
 ) -> Result<(&'a [Token], &'a [Scaling])> {
     let tokens = source.tokens();
     let width = source.width;
-    let halves = groups_per_run(affine);
+    let halves = affine.unit_groups();
     let len = width / RUN_COLUMNS;
     let padded = slab_stride(tokens + TILE_ROWS);
     let [blocks, scalings] =
@@ -143,7 +143,8 @@ fn sum<'a>(
         for (panel, decoded) in panels.iter().zip(&mut scratch.panels) {
             decode(s, affine, &panel[start..end], decoded);
         }
-        let groups = (end - start) / span_lines(affine) * affine.span() / RUN_COLUMNS * groups_per_run(affine);
+        let cols = Affine::BLOCK.min(matrix.shape.cols - start / block_lines * Affine::BLOCK);
+        let groups = cols / RUN_COLUMNS * affine.unit_groups();
         let lookahead = Lookahead::new(panels, end, block_lines, P * sums.len().div_ceil(TILE_ROWS));
         add_block(s, tiles, (affine, groups), tokens, scratch, sums, lookahead);
     }
@@ -151,22 +152,18 @@ fn sum<'a>(
 
 fn decode<S: Simd, C: Codes>(s: S, affine: Affine, lines: &[Line], decoded: &mut Decoded) {
     let span_runs = affine.span() / RUN_COLUMNS;
-    let halves = groups_per_run(affine);
+    let halves = affine.unit_groups();
     vectorized!(s, {
         for (span, lines) in lines.chunks(span_lines(affine)).enumerate() {
             let (header, runs) = lines.split_at(header_lines(affine));
-            let [stored] = read_headers(s, affine.scales, [header]);
+            let [stored] = read_headers(s, affine, [header]);
             for (within, codes) in runs.chunks_exact(C::BITS).enumerate() {
                 let run = span * span_runs + within;
                 for_steps!(step => {
                     decoded.codes[run][step] = cast(digits::<S, C>(s, codes, step, (0, C::LEVEL_BITS as u32)));
                 });
                 for half in 0..halves {
-                    let [mut scales, mut biases] = stored;
-                    if let Some(kind) = affine.factors() {
-                        let [of_scale, of_bias] = factors(s, kind, header, within, half as u32);
-                        (scales, biases) = (scales * of_scale, biases * of_bias);
-                    }
+                    let [scales, biases] = group_terms::<S, C>(s, stored, header, within, half as u32);
                     (decoded.scales[run * halves + half], decoded.biases[run * halves + half]) =
                         (cast(scales), cast(biases));
                 }
@@ -186,7 +183,7 @@ fn add_block<S: Simd>(
     mut lookahead: Lookahead<P>,
 ) {
     const LINE: usize = size_of::<Line>();
-    let steps = RUN_STEPS / groups_per_run(affine);
+    let steps = RUN_STEPS / affine.unit_groups();
     let units = P * sums.len().div_ceil(TILE_ROWS);
     let [of_sums, of_tokens, of_weights] = [(TILE_ROWS, LINE), (TILE_ROWS, 4 * steps), (steps, LINE)];
     tiles.shape([of_sums, of_sums, of_sums, of_sums, of_tokens, of_tokens, of_weights, of_weights]);
