@@ -188,6 +188,18 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn pin<const T: usize>(self, sum: Self::Floats) -> Self::Floats {
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        fn hide(mut sum: __m512) -> __m512 {
+            // SAFETY: there is no instruction.
+            unsafe { std::arch::asm!("/* {} */", inout(zmm_reg) sum, options(nomem, nostack, preserves_flags)) };
+            sum
+        }
+        if T > 1 { cast(avx512!(hide(cast(sum)))) } else { sum }
+    }
+
+    #[inline(always)]
     fn look_up_bytes(self, table: [u8; 16], x: __m512i) -> __m512i {
         avx512!(_mm512_shuffle_epi8(cast([table; 4]), x))
     }

@@ -145,6 +145,13 @@ pub trait Simd: Copy + Send + Sync {
         sum
     }
 
+    /// Has a float sum finished here, in a tile of `T` tokens. The compiler would put its last term off until the sum is next
+    /// used, when there may be no register to spare.
+    #[inline(always)]
+    fn pin<const T: usize>(self, sum: Self::Floats) -> Self::Floats {
+        sum
+    }
+
     /// The matrix unit, if it is to be used.
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]

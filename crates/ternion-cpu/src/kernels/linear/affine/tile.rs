@@ -76,6 +76,9 @@ pub fn products<S: Simd, C: Codes, const P: usize, const T: usize>(
                 }
                 // After the dot products, there would be too few registers for this.
                 add_biases(s, terms, x, &mut sums);
+                for at in 0..T * P {
+                    sums[at / P][at % P] = s.pin::<T>(sums[at / P][at % P]);
+                }
             }
             // A run has one group, or a part of one, or else two.
             macro_rules! add_group {
