@@ -18,11 +18,6 @@ constexpr float WIDENED_GAIN = F16_GAIN;
 // What a scaling holds beyond a plain scale and bias. `with_affine` pairs these with the forms of `affine.rs`.
 enum Factors { NoFactors, Bytes, Signed, Nibbles, Floats, ZeroPoint, AboutOne, SignedByUnit, TwoScales };
 
-template <class T> DEVICE float float_in(const u32* words, u32 i) {
-    if constexpr (sizeof(T) == 4) return __uint_as_float(words[i]);
-    else return to_float(T{(u16)(words[i / 2] >> i % 2 * 16)});
-}
-
 struct Terms { float scale, bias; };
 
 // A record, or a scale and a bias. In a nested format those are the block's, and words follow with the factors of two units each.

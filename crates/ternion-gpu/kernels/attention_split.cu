@@ -52,12 +52,6 @@ template <u32 MOST, class Parts> DEVICE Merged merge(Parts parts, u32 count, u32
 #define BOUNDS THREADS
 #endif
 
-#if CLUSTER > 1
-#define CLUSTERED __cluster_dims__(1, CLUSTER, 1)
-#else
-#define CLUSTERED
-#endif
-
 template <class Visit> DEVICE void for_each_quad(Visit visit) {
     for (u32 index = threadIdx.x; index < GROUP * HEAD_QUADS; index += THREADS) visit(index / HEAD_QUADS, index % HEAD_QUADS);
 }
@@ -78,9 +72,8 @@ DEVICE u32 earlier_in_step(const Batch& batch, u32 token) {
     return token - first;
 }
 
-KERNEL(BOUNDS) CLUSTERED attention_split(Batch batch, NewKv incoming, const float* q, Store keys, Store values,
-                                          const float* sinks, OUTPUT* out, Partial* partials, u32* arrivals, u32 heads,
-                                          u32 kv_heads, float scale) {
+KERNEL(BOUNDS) attention_split(Batch batch, NewKv incoming, const float* q, Store keys, Store values, const float* sinks, OUTPUT* out,
+                               Partial* partials, u32* arrivals, u32 heads, u32 kv_heads, float scale) {
     __shared__ Staged<Query> staged;
 #if SLICES > 1
     // These exceed what static shared memory may hold.
@@ -88,16 +81,17 @@ KERNEL(BOUNDS) CLUSTERED attention_split(Batch batch, NewKv incoming, const floa
 #else
     __shared__ Partial of_warp[WARPS][GROUP];
 #endif
-    u64 token = blockIdx.x / (heads / GROUP);
-    u32 first_head = blockIdx.x % (heads / GROUP) * GROUP, kv_head = first_head / (heads / kv_heads);
-
     // With the append to do, all that is read before the wait was written before this step began.
     if (!INCOMING) wait_for_inputs();
-    u32 length = batch.newest_seen(token) + 1, oldest = oldest_seen(batch.positions[token]), first = oldest / BLOCK_TOKENS * BLOCK_TOKENS;
-    u32 split_length = div_ceil(div_ceil(length - first, gridDim.y), PASS) * PASS, splits = div_ceil(length - first, split_length);
-    u32 start = first + blockIdx.y * split_length;
+    const Split split = locate_split(batch, heads / GROUP);
+    if (split.count == 0) return;
+    u64 token = split.token;
+    u32 first_head = split.group * GROUP, kv_head = first_head / (heads / kv_heads);
+    const Extent extent(batch, token);
+    u32 length = extent.end, split_length = div_ceil(div_ceil(length - extent.first, split.count), PASS) * PASS;
+    u32 splits = div_ceil(length - extent.first, split_length), start = extent.first + split.index * split_length;
     if (start >= length) return;
-    Context context = {batch.table_of(token), {keys, values}, kv_head, kv_heads, oldest, length - INCOMING, least_of(length, start + split_length)};
+    Context context = {batch.table_of(token), {keys, values}, kv_head, kv_heads, extent.oldest, length - INCOMING, least_of(length, start + split_length)};
     Walker walker;
     walker.load(context, start);
     u64 newest_slot = slot_of(context.table, length - 1, kv_head, kv_heads);
@@ -117,38 +111,44 @@ KERNEL(BOUNDS) CLUSTERED attention_split(Batch batch, NewKv incoming, const floa
         UNROLL for (u32 i = 0; i < GROUPS; i++) store.write(context.slot(position), i * WARP + threadIdx.x % WARP, Encoded(elements[i]));
     }
 
-    // A warp takes a query, the key or the value.
-    for (u32 job = threadIdx.x / WARP; job < GROUP + (INCOMING && context.end == length ? 2 : 0); job += WARPS) {
-        float elements[SPAN / WARP];
-        if (job < GROUP) load_head(elements, query_head(incoming, q, token, first_head + job, heads));
-        else if (job == GROUP) load_head(elements, key_head(incoming, token, kv_head, kv_heads));
-        else load_head(elements, value_head(incoming, token, kv_head, kv_heads));
+    // A warp takes queries and the key in turns, and the last one the value. All are loaded before any is stored.
+    constexpr u32 TURNS = div_ceil(GROUP + INCOMING, WARPS);
+    const u32 warp = threadIdx.x / WARP;
+    float turned[TURNS][SPAN / WARP], value[SPAN / WARP];
+    if (INCOMING) load_head(value, value_head(incoming, token, kv_head, kv_heads));
+    UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
+        u32 job = turn * WARPS + warp;
+        load_head(turned[turn], query_or_key(incoming, q, token, INCOMING && job >= GROUP, first_head + least_of(job, GROUP - 1), heads, kv_head, kv_heads));
+    }
+    auto append = [&](u32 which, Store store, const float (&elements)[SPAN / WARP]) {
+        if (!INCOMING || context.end < length) return;
         UNROLL for (u32 i = 0; i < SPAN / WARP; i++) {
-            u32 at = i * WARP + threadIdx.x % WARP;
-            if (job < GROUP) {
-                float scaled = elements[i] * (scale * LOG2_E);
-                ((Query*)staged.queries[job])[at] = round_to<Query>(same_type<Query, f16> ? clamp_to_f16(scaled) : scaled);
-                continue;
-            }
             Encoded encoded(elements[i]);
-            staged.newest_store(job - GROUP).write(0, at, encoded);
-            Store store = {job == GROUP ? keys.elements : values.elements, job == GROUP ? keys.scales : values.scales};
-            if (first_head % (heads / kv_heads) == 0) store.write(newest_slot, at, encoded);
+            staged.newest_store(which).write(0, i * WARP + threadIdx.x % WARP, encoded);
+            if (first_head % (heads / kv_heads) == 0) store.write(newest_slot, i * WARP + threadIdx.x % WARP, encoded);
+        }
+    };
+    UNROLL for (u32 turn = 0; turn < TURNS; turn++) {
+        if (u32 job = turn * WARPS + warp; job < GROUP) UNROLL for (u32 i = 0; i < SPAN / WARP; i++) {
+            float scaled = turned[turn][i] * (scale * LOG2_E);
+            ((Query*)staged.queries[job])[i * WARP + threadIdx.x % WARP] = round_to<Query>(same_type<Query, f16> ? clamp_to_f16(scaled) : scaled);
         }
     }
+    if (warp == GROUP % WARPS) append(0, keys, turned[TURNS - 1]);
+    if (warp == WARPS - 1) append(1, values, value);
     __syncthreads();
     if (earlier > 0) walker.load(context, start);
     walker.walk(context, start, staged);
-    walker.finish(of_warp[threadIdx.x / WARP / SLICES]);
+    walker.finish(of_warp[warp / SLICES]);
     __syncthreads();
 
     OUTPUT* results = out + token * heads * HEAD_DIM;
-    auto over_warps = [&](u32 head, u32 quad) { return merge<WALKERS>([&](u32 warp) { return &of_warp[warp][head]; }, WALKERS, quad); };
+    auto over_warps = [&](u32 head, u32 quad) { return merge<WALKERS>([&](u32 walker) { return &of_warp[walker][head]; }, WALKERS, quad); };
 #if CLUSTER > 1
     __shared__ Partial of_block[GROUP];
 #else
-    Partial* of_splits = partials + (u64)blockIdx.x * gridDim.y * GROUP;
-    Partial* of_block = of_splits + blockIdx.y * GROUP;
+    Partial* of_splits = partials + split.first_part * GROUP;
+    Partial* of_block = of_splits + split.index * GROUP;
 #endif
     for_each_quad([&](u32 head, u32 quad) {
         Merged merged = over_warps(head, quad);
@@ -165,7 +165,7 @@ KERNEL(BOUNDS) CLUSTERED attention_split(Batch batch, NewKv incoming, const floa
     });
     leave_cluster(blockIdx.y == 0);
 #else
-    if (!arrives_last(arrivals + blockIdx.x, splits)) return;
+    if (!arrives_last(arrivals + split.first_part, splits)) return;
     for_each_quad([&](u32 head, u32 quad) {
         merge<12>([&](u32 other) { return of_splits + other * GROUP + head; }, splits, quad).finish(results, sinks, first_head + head, quad);
     });

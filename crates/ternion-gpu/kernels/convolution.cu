@@ -25,16 +25,46 @@ KERNEL(THREADS) convolution_plain(State state, const float* x, const float* weig
     }
 }
 
+// A run of sequences that have one token each and continue one another, as a draft's do. The state stays in registers, and the
+// loads of STEP_TOKENS of them go together. `finish(token, inputs)` stores a result.
+template <class Finish> DEVICE void convolve_singles(const State& state, u64 lead, u32 sequences, const float* x, u32 channel, Finish finish) {
+    constexpr u32 STEP_TOKENS = least_of(TILE_TOKENS, 4);
+    // The state and its slots were written before this step began.
+    float inputs[KEPT + STEP_TOKENS];
+    UNROLL for (u32 at = 0; at < KEPT; at++) inputs[at] = history(state[lead], x, channel, at);
+    for (u64 first = lead, end = state.end_of_run(lead, sequences); first < end; first += STEP_TOKENS) {
+        Sequence of_step[STEP_TOKENS];
+        UNROLL for (u32 i = 0; i < STEP_TOKENS; i++) of_step[i] = state[first + i < end ? first + i : first];
+        wait_for_inputs();
+        UNROLL for (u32 i = 0; i < STEP_TOKENS; i++) inputs[KEPT + i] = history(of_step[i], x, channel, KEPT);
+        UNROLL for (u32 i = 0; i < STEP_TOKENS; i++) {
+            if (first + i >= end) break;
+            finish(of_step[i].first_token, inputs + i);
+            UNROLL for (u32 at = 0; at < KEPT; at++) of_step[i].after[at * CHANNELS + channel] = inputs[i + 1 + at];
+        }
+        UNROLL for (u32 at = 0; at < KEPT; at++) inputs[at] = inputs[STEP_TOKENS + at];
+    }
+}
+
 // With any SiLU, and with a sequence's tiles of tokens spread over the blocks. Only the first tile reaches back into the
 // state, so its thread is the one to replace that.
 KERNEL(THREADS) convolution(State state, const float* x, const float* weights, const float* bias, float* out, u32 sequences) {
     u32 channel = least_of(blockIdx.x % CHANNEL_BLOCKS * THREADS + threadIdx.x, CHANNELS - 1);
     float taps[TAPS], start = bias ? bias[channel] : 0.0f;
     UNROLL for (u32 tap = 0; tap < TAPS; tap++) taps[tap] = weights[tap * CHANNELS + channel];
-    wait_for_inputs();
     if (blockIdx.x % CHANNEL_BLOCKS * THREADS + threadIdx.x >= CHANNELS) return;
-    FOR_EACH_LEAD(lead, state, sequences) FOR_EACH_FROM(index, lead, state, sequences) {
-        Sequence sequence = state[index];
+    auto finish = [&](u64 token, const float* inputs) {
+        float sum = start;
+        UNROLL for (u32 tap = 0; tap < TAPS; tap++) sum += taps[tap] * inputs[tap];
+        out[token * CHANNELS + channel] = HAS_SILU ? activate<Silu>(sum) : sum;
+    };
+    FOR_EACH_LEAD(lead, state, sequences) {
+        Sequence sequence = state[lead];
+        if (sequence.tokens == 1) {
+            if (blockIdx.x < CHANNEL_BLOCKS) convolve_singles(state, lead, sequences, x, channel, finish);
+            continue;
+        }
+        wait_for_inputs();
         for (u32 first = blockIdx.x / CHANNEL_BLOCKS * TILE_TOKENS; first < sequence.tokens; first += gridDim.x / CHANNEL_BLOCKS * TILE_TOKENS) {
             float inputs[KEPT + TILE_TOKENS], kept[KEPT];
             UNROLL for (u32 at = 0; at < KEPT + TILE_TOKENS; at++) {
@@ -46,9 +76,7 @@ KERNEL(THREADS) convolution(State state, const float* x, const float* weights, c
             }
             UNROLL for (u32 token = 0; token < TILE_TOKENS; token++) {
                 if (first + token >= sequence.tokens) break;
-                float sum = start;
-                UNROLL for (u32 tap = 0; tap < TAPS; tap++) sum += taps[tap] * inputs[token + tap];
-                out[(u64)(sequence.first_token + first + token) * CHANNELS + channel] = HAS_SILU ? activate<Silu>(sum) : sum;
+                finish(sequence.first_token + first + token, inputs + token);
             }
         }
     }

@@ -44,7 +44,9 @@ struct Boxes {
     }
 };
 
-// So that the stores do not wait for memory.
+// So that the stores do not wait for memory, it comes so many steps before them. Those of integers are over sooner.
+constexpr u32 RESIDUAL_LEAD = TERNARY ? 8 : 4;
+
 DEVICE void prefetch_residuals(const Tile& tile, const TokenTile& these) {
     constexpr u32 LINES = TILE_ROWS / 32;
     _Pragma("unroll 1") for (u32 line = threadIdx.x % WARP; line < these.count * LINES; line += WARP) {
@@ -73,7 +75,7 @@ DEVICE void copy_tiles(const Product& product, const Maps& maps, Schedule schedu
         _Pragma("unroll 1") for (; step < work.end_step; step++, ring.advance()) {
             ring.wait_until_emptied();
             if (is_elected()) boxes.copy_weights(ring, step), boxes.copy_tokens(ring, step);
-            if (FINISH == Residual && work.is_whole() && step + 4 == STEPS) prefetch_residuals(tile, work.tokens);
+            if (FINISH == Residual && work.is_whole() && step + RESIDUAL_LEAD == STEPS) prefetch_residuals(tile, work.tokens);
         }
     }
 }
@@ -180,7 +182,9 @@ template <u32 FRAGMENTS, class Finish> DEVICE void multiply_steps(const Work& wo
 DEVICE void multiply_tiles(const Product& product, Schedule schedule, Stages ring, const Prepared* prepared, Sharing sharing) {
     wait_for_inputs();
     for (Work work = schedule.next(); work.exists(); work = schedule.next()) {
-        multiply_steps<TOKEN_FRAGMENTS>(work, ring, [&](auto& sums) { finish_tile(sums, product, work, schedule, prepared, sharing); });
+        multiply_steps<TOKEN_FRAGMENTS>(work, ring, [&](auto& sums) {
+            finish_tile(sums, product, work, schedule, prepared, sharing);
+        });
     }
 }
 

@@ -52,6 +52,12 @@ DEVICE Head<NORMED, ROTATED> key_head(const NewKv& incoming, u64 token, u32 head
     return {incoming.k + (token * heads + head) * HEAD_DIM, incoming.k_norm, incoming.k_eps, incoming.rotations + token * ROTATED};
 }
 
+// Either of those, with no branch.
+DEVICE Head<NORMED, ROTATED> query_or_key(const NewKv& incoming, const float* q, u64 token, bool is_key, u32 head, u32 heads, u32 kv_head, u32 kv_heads) {
+    const float* x = is_key ? incoming.k + (token * kv_heads + kv_head) * HEAD_DIM : q + (token * heads + head) * HEAD_DIM;
+    return {x, is_key ? incoming.k_norm : incoming.q_norm, is_key ? incoming.k_eps : incoming.q_eps, incoming.rotations + token * ROTATED};
+}
+
 DEVICE Head<VALUES_NORMED, 0> value_head(const NewKv& incoming, u64 token, u32 head, u32 heads) {
     return {incoming.v + (token * heads + head) * HEAD_DIM, incoming.v_norm, incoming.v_eps, nullptr};
 }

@@ -21,6 +21,12 @@ DEVICE float to_float(float x) { return x; }
 DEVICE float to_float(i8 x) { return x; }
 DEVICE float to_float(bf16 x) { return __uint_as_float((u32)x.bits << 16); }
 
+// Number `i` of those that are packed in `words`.
+template <class T> DEVICE float float_in(const u32* words, u32 i) {
+    if constexpr (sizeof(T) == 4) return __uint_as_float(words[i]);
+    else return to_float(T{(u16)(words[i / 2] >> i % 2 * 16)});
+}
+
 DEVICE bf16 round_to_bf16(float x) {
 #if __CUDA_ARCH__ >= 800
     bf16 narrow;

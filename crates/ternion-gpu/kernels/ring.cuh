@@ -15,12 +15,21 @@ struct Barrier {
 #endif
     }
 
+    __device__ bool has_ended(u32 parity) const {
+        u32 ended;
+        asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }" : "=r"(ended) : "r"(at), "r"(parity) : "memory");
+        return ended;
+    }
+
     __device__ void arrive_and_expect(u32 bytes) const {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(at), "r"(bytes) : "memory");
     }
 
     // The thread arrives once the copies that it has started are done.
     __device__ void arrive_after_copies() const { asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(at) : "memory"); }
+
+    // The phase waits for them too, but the thread does not count as an arrival.
+    __device__ void hold_for_copies() const { asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" :: "r"(at) : "memory"); }
 
     // The warp arrives once in each of the cluster's BLOCKS, with no branch.
     template <u32 BLOCKS> __device__ void arrive_as_warp(bool wanted = true) const {
@@ -48,6 +57,9 @@ template <u32 COUNT, u32 BYTES> struct Ring {
     __device__ void wait_until_emptied() const { emptied().wait(lap ^ 1); }
 
     __device__ void advance() { lap ^= index == COUNT - 1, index = index == COUNT - 1 ? 0 : index + 1; }
+
+    // The place up to COUNT stages back. In the first lap, those before the start count as filled.
+    __device__ Ring before(u32 count) const { return {start, index < count ? index + COUNT - count : index - count, lap ^ (index < count)}; }
 
     // The block's first threads take part. They are given the arrivals that each barrier waits for.
     __device__ void init(u32 fillers, u32 emptiers) const {

@@ -5,6 +5,8 @@
 constexpr u32 THREADS = WARPS * WARP, FINISHER_THREADS = FINISHERS * WARP;
 // Each link's counter has a line to itself.
 constexpr u32 MOST_LINKS = 8, COUNTER_WORDS = 32;
+// After the counters, each link has so many words for its blocks to post numbers in, and then a count of their readers.
+constexpr u32 POSTED_WORDS = 128;
 
 // One ring has the weights, and the other the warps' sums of a tile. Each is followed by its barriers.
 typedef Ring<STAGES, STAGE_BYTES> Stages;
@@ -31,15 +33,32 @@ struct Chain {
     SumsRing sums = {stages.start + SUMS_AT};
 
     __device__ u32 after(u32 link) const { return afters >> 8 * link & 255; }
+    __device__ u32* posted(u32 link) const { return counters + (MOST_LINKS + 1 + link) * COUNTER_WORDS + link * POSTED_WORDS; }
     // Opens once, when so many links are done.
     __device__ Barrier gate(u32 links) const { return {stages.start + GATES_AT + 8 * links}; }
     template <class Sums> __device__ Sums& sums_at_hand() const { return shared_at<Sums>(SUMS_AT + sums.index * SUMS_BYTES); }
+
+    // A finisher has read them.
+    __device__ void release_sums() {
+        __syncwarp();
+        sums.emptied().arrive_as_warp<1>();
+        sums.advance();
+    }
 
     // The first warps take part.
     __device__ void init(u32 fillers) const {
         stages.init(fillers, WARPS);
         sums.init(WARPS, FINISHERS);
         if (threadIdx.x < MOST_LINKS) gate(threadIdx.x).init(1);
+    }
+
+    // For the next stage of a link. Each load and fence of the block queues behind the stages that are on their way, so those are no
+    // more than keep memory busy. Until the link's gate opens they are fewer still, since they slow the very work that it waits for.
+    __device__ void wait_for_room(u32 link) const {
+        constexpr u32 FLYING_BYTES = 54 << 10, EARLY_BYTES = 16 << 10;
+        stages.wait_until_emptied();
+        u32 flying = gate(after(link)).has_ended(0) ? div_ceil(FLYING_BYTES, STAGE_BYTES) : div_ceil(EARLY_BYTES, STAGE_BYTES);
+        stages.before(least_of(STAGES, flying)).wait_until_filled();
     }
 
     __device__ void enter(u32 link) const {
@@ -56,6 +75,7 @@ struct Chain {
         }
         __syncwarp();
         enter(link);
+        if (link == 0 && finisher_thread() < WARP) gate(0).arrive_as_warp<1>();
     }
 
     // The finishers tell the other blocks that they have stored a link's results, if any link waits for that.
@@ -65,6 +85,13 @@ struct Chain {
         if (!is_awaited) return;
         sync_finishers();
         if (finisher_thread() == 0) asm volatile("red.release.gpu.global.add.u32 [%0], 1;" :: "l"(counters + (link + 1) * COUNTER_WORDS) : "memory");
+    }
+
+    // One warp of each of the `readers` calls it, once its block has read a link's posted words. The last leaves them at zero.
+    __device__ void clear_posted(u32 link, u32 readers) const {
+        u32 lane = threadIdx.x % WARP;
+        if (uniform(lane == 0 ? atomicInc(posted(link) + POSTED_WORDS, readers - 1) : 0) != readers - 1) return;
+        UNROLL for (u32 word = 0; word < POSTED_WORDS; word += WARP) posted(link)[word + lane] = 0;
     }
 
     // One warp of each block calls it. The last block to pass every gate leaves the counters at zero for the next launch.
@@ -82,7 +109,11 @@ constexpr u32 FILLERS = 1;
 
 DEVICE bool is_filler() { return is_elected(); }
 DEVICE void start_run(Shared to, const char* from, u32 bytes, Barrier filled) { start_bulk_copy(to, from, bytes, filled); }
-DEVICE void end_stage(Barrier filled, u32 bytes) { filled.arrive_and_expect(bytes); }
+// `bytes` are those of its runs.
+template <bool HAS_CHUNKS> DEVICE void end_stage(Barrier filled, u32 bytes) {
+    if (HAS_CHUNKS) filled.hold_for_copies(), __syncwarp();
+    if (is_elected()) filled.arrive_and_expect(bytes);
+}
 #else
 constexpr u32 FILLERS = WARP;
 
@@ -90,5 +121,5 @@ DEVICE bool is_filler() { return true; }
 DEVICE void start_run(Shared to, const char* from, u32 bytes, Barrier) {
     for (u32 first = 0, own = threadIdx.x % WARP * 16; first < bytes; first += 16 * WARP) start_copy(to + first + own, from + first + own, first + own < bytes);
 }
-DEVICE void end_stage(Barrier filled, u32) { filled.arrive_after_copies(); }
+template <bool> DEVICE void end_stage(Barrier filled, u32) { filled.arrive_after_copies(); }
 #endif

@@ -1,20 +1,26 @@
 // The warp of `ring_gemv.cu` that fills the ring. Defines: FOLLOWS_ROUTED, if the link before has the same routes.
 
-// Starts to copy a piece's `rows` of one matrix, and returns their bytes. The slots of rows that do not exist are left as they are.
+constexpr bool SCALINGS_APART = ROW_PIECES > 1 && SPAN_SCALING_BYTES > 0;
+
+// They are too short for the copy engine, so two lanes take those of each row.
+DEVICE void fetch_scalings(Shared to, const char* from, u32 rows, const Piece& piece) {
+    u32 row = threadIdx.x % WARP / 2, own = threadIdx.x % 2 * 16, bytes = row < rows ? scaling_bytes(piece.spans) : 0;
+    to += row * SLOT_BYTES + SCALINGS_AT + own, from += row * ROW_BYTES + ROW_SPANS * SPAN_BYTES + piece.first_span * SPAN_SCALING_BYTES + own;
+    UNROLL for (u32 first = 0; first < scaling_bytes(PIECE_SPANS); first += 32) start_copy(to + first, from + first, first + own < bytes);
+}
+
+// Starts to copy a piece's `rows` of one matrix, and returns the bytes of its runs. The slots of rows that do not exist are left as
+// they are.
 DEVICE u32 fetch_rows(Shared to, const char* from, u32 rows, const Piece& piece, Barrier filled) {
-    u32 codes = piece.spans * SPAN_BYTES, scalings = scaling_bytes(piece.spans);
-    if constexpr (ROW_PIECES == 1 && SLOT_BYTES == ROW_BYTES) {
-        if (is_filler()) start_run(to, from, rows * SLOT_BYTES, filled);
-        return rows * SLOT_BYTES;
-    }
+    u32 bytes = ROW_PIECES == 1 ? SLOT_BYTES : piece.spans * SPAN_BYTES;
     if (is_filler()) {
-        _Pragma("unroll 2") for (u32 row = 0; row < rows; row++, to += SLOT_BYTES, from += ROW_BYTES) {
-            start_run(to, from + piece.first_span * SPAN_BYTES, ROW_PIECES == 1 ? codes + scalings : codes, filled);
-            if (ROW_PIECES == 1 || SPAN_SCALING_BYTES == 0) continue;
-            start_run(to + SCALINGS_AT, from + ROW_SPANS * SPAN_BYTES + piece.first_span * SPAN_SCALING_BYTES, scalings, filled);
+        _Pragma("unroll 2") for (u32 run = 0; run * RUN_ROWS < rows; run++) {
+            const char* start = from + run * RUN_ROWS * ROW_BYTES + piece.first_span * SPAN_BYTES;
+            start_run(to + run * slot_at(RUN_ROWS), start, least_of(RUN_ROWS, rows - run * RUN_ROWS) * bytes, filled);
         }
     }
-    return rows * (codes + scalings);
+    if (SCALINGS_APART) fetch_scalings(to, from, rows, piece);
+    return rows * bytes;
 }
 
 // The expert of a tile of tokens. In a mixed product, lane s gets that of slot s.
@@ -31,12 +37,12 @@ DEVICE void fetch_stage(const Stages& ring, const Tile& tile, u32 experts, u32 p
         u32 expert = ROUTING == Unrouted ? 0 : __shfl_sync(~0u, experts, piece.side), row = tile.first_row + in_stage % STACKED * PIECE_ROWS;
         if (piece.spans == 0 || row >= tile.rows) break;
         UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) {
-            Shared to = ring.stage() + in_stage * PIECE_BYTES + matrix * PIECE_ROWS * SLOT_BYTES;
+            Shared to = ring.stage() + in_stage * PIECE_BYTES + slot_at(matrix * PIECE_ROWS);
             const char* from = tile.of[matrix].weights + row_offset(tile, expert, row);
             bytes += fetch_rows(to, from, least_of(PIECE_ROWS, tile.rows - row), piece, ring.filled());
         }
     }
-    if (is_filler()) end_stage(ring.filled(), bytes);
+    end_stage<SCALINGS_APART>(ring.filled(), bytes);
 }
 
 DEVICE void fetch_link(const Link& link, u32 index, Chain& chain) {
@@ -47,7 +53,7 @@ DEVICE void fetch_link(const Link& link, u32 index, Chain& chain) {
         _Pragma("unroll 1") for (u32 row_tile = first; row_tile < end; row_tile++) {
             const Tile tile = locate<TILE_ROWS>(link.product, row_tile);
             _Pragma("unroll 1") for (u32 step = 0; step < STEPS; step++, chain.stages.advance()) {
-                chain.stages.wait_until_emptied();
+                chain.wait_for_room(index);
                 fetch_stage(chain.stages, tile, experts, panel, step);
             }
         }

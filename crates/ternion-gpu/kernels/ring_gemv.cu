@@ -29,7 +29,7 @@ KERNEL(1024) ring_gemv(const __grid_constant__ Links links, u32* counters, u64 a
         FOR_EACH_LINK(FINISH_LINK)
     } else {
         FOR_EACH_LINK(FETCH)
-        if (FILLERS > 1) end_copy_group(), wait_for_copies<0>();
+        end_copy_group(), wait_for_copies<0>();
         chain.leave();
     }
 }

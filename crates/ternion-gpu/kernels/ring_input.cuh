@@ -1,5 +1,6 @@
 // How a block of `ring_gemv.cu` narrows its tokens, and how shared memory holds them. A warp takes spans of one token, and a
-// lane a quad of each. Defines: NARROW; BY_UNITS and IN_PAIRS, which `ring_sums.cuh` explains.
+// lane a quad of each. Defines: NARROW; BY_UNITS and IN_PAIRS, which `ring_sums.cuh` explains; GATED, with GATING, its
+// activation, and HEAD_COLS, those under its norm or zero.
 //
 // For ternary weights a token is int8, with one step. Otherwise it is 16 bits with a step for each span, so that no warp
 // waits for another. The norm's root is applied last.
@@ -8,10 +9,11 @@
 constexpr u32 HALVES = DENSE && TOKENS == 1 ? 2 : 1, COLUMNS = TOKENS * HALVES;
 // The padding puts neighbouring tokens in different banks.
 constexpr u32 SPAN_INPUT_BYTES = TERNARY ? SPAN_COLS : 2 * SPAN_COLS, INPUT_PITCH = INPUT_SPANS * SPAN_INPUT_BYTES + (TERNARY ? 16 : 64);
+// The registers that a lane has for loads in flight, and those that each span takes.
+constexpr u32 LOAD_WORDS = ADAPTED || TERNARY ? 42 : 32, SPAN_WORDS = 4 * (1 + NORM + GATED) + ADAPTED * sizeof(ADAPTER);
 // The warps that take a token, the spans that each takes, and those whose loads are in flight together.
-// The quads that a lane has in flight.
-constexpr u32 LOADS = 8;
-constexpr u32 READERS = WARPS / TOKENS, TURNS = div_ceil(INPUT_SPANS, READERS), BATCH = div_ceil(TURNS, div_ceil(TURNS, LOADS / (1 + NORM)));
+constexpr u32 READERS = WARPS / TOKENS, TURNS = div_ceil(INPUT_SPANS, READERS);
+constexpr u32 BATCH = ROTATED ? 2 : div_ceil(TURNS, div_ceil(TURNS, LOAD_WORDS / SPAN_WORDS));
 
 #if BY_UNITS
 // What the products of a group's codes are multiplied by, and what its bias is.
@@ -25,7 +27,9 @@ struct alignas(8) SpanTerms { float steps[greatest_of(COLUMNS, 2)]; };
 struct alignas(16) Inputs {
     char columns[COLUMNS][INPUT_PITCH];
     SpanTerms terms[TERNARY ? 1 : INPUT_SPANS];
+    // With adapters, `largest` has the warp's part of the block's inner column instead.
     RowStatistics statistics[WARPS];
+    StagedSpans staged;
 };
 static_assert(sizeof(Inputs) <= INPUT_BYTES);
 
@@ -41,22 +45,47 @@ struct TokenNote {
 struct Quads {
     u32 first_span;
     Pack<INPUT, 4> stored[BATCH];
-    Quad weights[BATCH];
+    Quad weights[BATCH], gates[BATCH], signs[BATCH], head_weights;
+    AdapterRun<4> downs[BATCH];
     float shares[BATCH];
 
     // `row` is that of the input.
-    __device__ Quads(const Link& link, u64 row, u32 panel, u32 first_turn) : first_span(first_turn * READERS + threadIdx.x / WARP % READERS) {
+    __device__ Quads(const Link& link, u64 row, u32 panel, u32 first_turn, const InnerColumn* inner = nullptr)
+        : first_span(first_turn * READERS + threadIdx.x / WARP % READERS) {
+        u32 cols[BATCH];
         UNROLL for (u32 i = 0; i < BATCH; i++) {
-            u32 side = SIDE_BY_SIDE > 1 ? least_of(span(i) / ROW_SPANS, CHOSEN - 1) : 0;
-            u32 col = has(i) ? (panel * INPUT_SPANS + span(i) - side * ROW_SPANS) * SPAN_COLS + threadIdx.x % WARP * 4 : PADDED_COLS;
-            stored[i] = load_pack<4, COLS>(link.x + (row * SIDE_BY_SIDE + side) * COLS, col);
-            weights[i] = load_norm(link.norm, col);
+            u32 side = SIDE_BY_SIDE > 1 ? least_of(span(i) / ROW_SPANS, CHOSEN - 1) : 0, first = (panel * INPUT_SPANS + span(i) - side * ROW_SPANS) * SPAN_COLS;
+            if (REORDERED && has(i)) first = link.change.order[first];
+            cols[i] = has(i) ? first + threadIdx.x % WARP * 4 : PADDED_COLS;
+            stored[i] = load_pack<4, COLS>(link.x + (row * SIDE_BY_SIDE + side) * COLS, cols[i]);
             shares[i] = ROUTING == Mixed ? link.product.routes.shares[row * CHOSEN + side] : 1.0f;
+        }
+        if (HEAD_COLS > 0) head_weights = *(const Quad*)(link.gating.norm + threadIdx.x * 4 % greatest_of(HEAD_COLS, 4));
+        UNROLL for (u32 i = 0; i < BATCH; i++) {
+            weights[i] = load_norm(link.norm, cols[i]);
+            if (GATED) gates[i] = load_pack<4, COLS>(link.gating.gate + row * COLS, cols[i]);
+            if (SIGNED) signs[i] = load_pack<4, COLS>(link.change.signs, span(i) * SPAN_COLS + threadIdx.x % WARP * 4);
+            if (ADAPTED) downs[i] = inner->load(cols[i]);
         }
     }
 
     __device__ u32 span(u32 i) const { return first_span + i * READERS; }
     __device__ bool has(u32 i) const { return INPUT_SPANS % (BATCH * READERS) == 0 || span(i) < INPUT_SPANS; }
+
+    // After any gating and the norm's weights. It adds to the lane's sum of `squares`. The whole warp takes part.
+    __device__ Quad weighted(const Link& link, u32 i, float& squares) const {
+        Quad x;
+        UNROLL for (u32 j = 0; j < 4; j++) x.at[j] = to_float(stored[i].at[j]);
+        if constexpr (HEAD_COLS > 0) {
+            float of_lane = (x.at[0] * x.at[0] + x.at[1] * x.at[1]) + (x.at[2] * x.at[2] + x.at[3] * x.at[3]);
+            // A head past the row's end has only zeros, and must keep them even with no eps.
+            float inverse_root = rsqrtf(fmaxf(link.gating.eps, 0x1p-126f) + warp_reduce<HEAD_COLS / 4>(of_lane, Sum()) / greatest_of(HEAD_COLS, 1));
+            UNROLL for (u32 j = 0; j < 4; j++) x.at[j] *= inverse_root * head_weights.at[j];
+        }
+        if (GATED) UNROLL for (u32 j = 0; j < 4; j++) x.at[j] *= GATING == Sigmoid ? logistic(gates[i].at[j]) : activate<GATING>(gates[i].at[j]);
+        if (NORM) UNROLL for (u32 j = 0; j < 4; j++) squares += x.at[j] * x.at[j], x.at[j] *= weights[i].at[j];
+        return x;
+    }
 };
 
 // The whole warp takes part.
@@ -102,20 +131,49 @@ DEVICE void narrow_span(Inputs& inputs, u32 token, u32 span, Quad x, float share
 }
 #endif
 
-DEVICE void narrow_token(Inputs& inputs, const Link& link, u32 token, u64 row, u32 panel, TokenNote& note) {
+// All the warps that multiply take part. Each batch's loads are on their way while the last one's spans are mixed.
+DEVICE void narrow_rotated_token(Inputs& inputs, const Link& link, const SpanTransform& transform, TokenNote& note) {
     float squares = 0.0f;
+    Quads quads(link, 0, 0, 0);
     _Pragma("unroll 1") for (u32 turn = 0; turn < TURNS; turn += BATCH) {
-        const Quads quads(link, row, panel, turn);
+        Quad x[BATCH];
         UNROLL for (u32 i = 0; i < BATCH; i++) {
-            Quad quad;
-            UNROLL for (u32 j = 0; j < 4; j++) {
-                quad.at[j] = to_float(quads.stored[i].at[j]);
-                if constexpr (NORM) squares += quad.at[j] * quad.at[j], quad.at[j] *= quads.weights[i].at[j];
-            }
-            narrow_span(inputs, token, quads.span(i), quad, quads.shares[i], quads.has(i));
+            x[i] = quads.weighted(link, i, squares);
+            if (SIGNED) UNROLL for (u32 j = 0; j < 4; j++) x[i].at[j] *= quads.signs[i].at[j];
+        }
+        if (turn + BATCH < TURNS) quads = Quads(link, 0, 0, turn + BATCH);
+        UNROLL for (Quad& quad : x) quad = transform(quad);
+        if (turn > 0) sync_multipliers();  // The last batch has been mixed.
+        UNROLL for (u32 i = 0; i < BATCH; i++) inputs.staged[i * WARPS + threadIdx.x / WARP][threadIdx.x % WARP] = x[i];
+        sync_multipliers();
+        if (turn * WARPS + warp_index() / MixedSpans::APART * ROTATED_SPANS >= INPUT_SPANS) break;
+        const MixedSpans mixed(inputs.staged);
+        UNROLL for (u32 i = 0; i < 2; i++) narrow_span(inputs, 0, turn * WARPS + mixed.span(i), mixed.quads[i], rsqrtf(ROTATED_SPANS * SPAN_COLS), true);
+    }
+    if constexpr (NORM) note.part = warp_reduce(squares, Sum());
+}
+
+DEVICE void narrow_token(Inputs& inputs, const Link& link, const InnerColumn& column, u32 token, u64 row, u32 panel, TokenNote& note) {
+    float squares = 0.0f, inner = 0.0f;
+    _Pragma("unroll 1") for (u32 turn = 0; turn < TURNS; turn += BATCH) {
+        const Quads quads(link, row, panel, turn, &column);
+        UNROLL for (u32 i = 0; i < BATCH; i++) {
+            Quad x = quads.weighted(link, i, squares);
+            if (ADAPTED) UNROLL for (u32 j = 0; j < 4; j++) inner += x.at[j] * quads.downs[i][j];
+            narrow_span(inputs, token, quads.span(i), x, quads.shares[i], quads.has(i));
         }
     }
     if constexpr (NORM) note.part = (panel > 0 ? note.part : 0.0f) + warp_reduce(squares, Sum());
+    if constexpr (ADAPTED) {
+        inner = warp_reduce(inner, Sum());
+        if (threadIdx.x % WARP == 0) inputs.statistics[threadIdx.x / WARP] = {note.part, inner};
+    }
+}
+
+// One warp calls it, once all have narrowed their spans.
+DEVICE void post_inner_column(const Inputs& inputs, const Link& link, float factor, u32* word) {
+    RowStatistics part = inputs.statistics[threadIdx.x % WARPS], all = {warp_reduce<WARPS>(part.squares, Sum()), warp_reduce<WARPS>(part.largest, Sum())};
+    if (threadIdx.x == 0) post(word, all.largest * factor * all.inverse_root(link.eps));
 }
 
 // All the warps that multiply take part. A token that does not fit in their registers is read twice.

@@ -7,13 +7,13 @@ constexpr float GAIN = BLOCKED ? WIDENED_GAIN : E4M3_GAIN;
 constexpr float GAIN = AFFINE && !BY_UNITS ? F16_GAIN : 1.0f;
 #endif
 
-// This lane's quarters of slots g and g + 8.
+// This lane's quarters of its two slots.
 template <class Row> struct SpanWeights {
     Row rows[2];
 
     __device__ SpanWeights(Shared piece, u32 span) {
         UNROLL for (u32 half = 0; half < 2; half++) {
-            Shared slot = piece + (8 * half + lane_slot()) * SLOT_BYTES;
+            Shared slot = piece + slot_at(slot_in(0, lane_row())) + half * slot_at(slot_in(1, 0));
             auto codes = [&](u32 plane, u32 words) { return slot + span * SPAN_BYTES + plane + threadIdx.x % 4 * 4 * words; };
             rows[half].load(codes, slot + SCALINGS_AT + span * SPAN_SCALING_BYTES);
         }
@@ -22,8 +22,8 @@ template <class Row> struct SpanWeights {
 
 // What the warps leave for the finishers of one tile.
 struct TileSums {
-    // The spare places put neighbouring slots in different banks.
-    alignas(16) float of[COLUMNS][16][WARPS + 4];
+    // The spare places put the columns of neighbouring lanes in different banks.
+    float of[WARPS][COLUMNS][16 + 4];
     // Each warp's `TokenNote`.
     alignas(16) float parts[WARPS];
     float steps[WARPS];
@@ -40,7 +40,7 @@ static_assert(sizeof(TileSums) <= SUMS_BYTES);
 struct WarpSums {
     static constexpr u32 TOGETHER = 1 + IN_PAIRS, PASSES = TOKENS / TOGETHER;
     // Fewer would have had a smaller tile.
-    static constexpr u32 LEAST_TOKENS = ROUTING == Unrouted ? TOKENS / 2 + 1 : 1;
+    static constexpr u32 LEAST_TOKENS = ONE_TILE ? TOKENS / 2 + 1 : 1;
     float sums[PASSES][2] = {};
     // Only the lanes that have a part of that diagonal ever load these.
     uint4 quads[2] = {};
@@ -85,7 +85,7 @@ struct WarpSums {
             if (token >= LEAST_TOKENS && token >= tokens) break;
             float sum = (half ? sums[pass][1] : sums[pass][0]) + from_lane_xor(half ? sums[pass][0] : sums[pass][1], 2);
             if (!IN_PAIRS) sum += from_lane_xor(sum, 1);
-            if (IN_PAIRS || threadIdx.x % 2 == 0) tile.of[token + threadIdx.x % TOGETHER][8 * half + lane_slot()][threadIdx.x / WARP] = sum;
+            if (IN_PAIRS || threadIdx.x % 2 == 0) tile.of[threadIdx.x / WARP][token + threadIdx.x % TOGETHER][8 * half + lane_row()] = sum;
             sums[pass][0] = sums[pass][1] = 0.0f;
         }
     }
@@ -119,7 +119,7 @@ struct WarpSums {
     // Leaves the warp with sums of zero.
     __device__ void move_to(TileSums& tile, u32) {
         UNROLL for (u32 i = 0; i < 4; i++) {
-            if (u32 column = threadIdx.x % 4 * 2 + i % 2; column < COLUMNS) tile.of[column][i / 2 * 8 + lane_slot()][threadIdx.x / WARP] = sums[i];
+            if (u32 column = threadIdx.x % 4 * 2 + i % 2; column < COLUMNS) tile.of[threadIdx.x / WARP][column][i / 2 * 8 + lane_row()] = sums[i];
             sums[i] = 0;
         }
     }
@@ -130,8 +130,8 @@ struct WarpSums {
 DEVICE void multiply_tile(WarpSums& sums, Stages& ring, const Inputs& inputs, u32 warp, u32 panel, u32 tokens) {
     _Pragma("unroll 1") for (u32 step = 0; step < STEPS; step++, ring.advance()) {
         const Piece piece(panel, step, warp / TEAM);
-        // The warps go on taking turns from one stage to the next.
-        u32 span = PIECE_SPANS % TEAM == 0 ? warp % TEAM : (warp + step * (TEAM - PIECE_SPANS % TEAM)) % TEAM;
+        // The warps go on taking turns from one piece to the next, which evens out the work of their four schedulers.
+        u32 span = PIECE_SPANS % TEAM == 0 ? warp % TEAM : (warp + (step + warp / TEAM) * (TEAM - PIECE_SPANS % TEAM)) % TEAM;
         ring.wait_until_filled();
         _Pragma("unroll 2") for (u32 turn = 0; turn < div_ceil(PIECE_SPANS, TEAM); turn++, span += TEAM) {
             if ((turn + 1) * TEAM <= piece.spans || span < piece.spans) sums.add(ring.stage() + warp / TEAM * PIECE_BYTES, span, inputs, piece.first_input_span + span, tokens);
@@ -146,13 +146,18 @@ DEVICE void multiply_link(const Link& link, u32 index, Chain& chain) {
     const u32 warp = warp_index(), token = warp / READERS;
     if (ROUTING == Grouped) chain.enter(index);
     Share share(link, index);
+    const SpanTransform transform;
+    const InnerColumn column(link, share.block);
     if (ROUTING != Grouped) chain.enter(index);
+    const float inner_factor = column.factor();
     TokenNote note = {};
     share.for_each_run([&](u32 token_tile, u32 panel, u32 first, u32 end) {
         const TokenTile these = tokens_of(link, token_tile);
         if constexpr (TERNARY) note = quantize_token(inputs, link, token, these.input(token));
-        else if (TOKENS == 1 || token < these.count) narrow_token(inputs, link, token, these.input(token), panel, note);
+        else if constexpr (ROTATED) narrow_rotated_token(inputs, link, transform, note);
+        else if (TOKENS == 1 || token < these.count) narrow_token(inputs, link, column, token, these.input(token), panel, note);
         sync_multipliers();
+        if (ADAPTED && warp == 0 && share.block < RANKS) post_inner_column(inputs, link, inner_factor, chain.posted(index) + share.block);
         WarpSums sums;
         _Pragma("unroll 1") for (u32 row_tile = first; row_tile < end; row_tile++, chain.sums.advance()) {
             multiply_tile(sums, chain.stages, inputs, warp, panel, these.count);
@@ -165,5 +170,5 @@ DEVICE void multiply_link(const Link& link, u32 index, Chain& chain) {
             chain.sums.filled().arrive_as_warp<1>();
         }
         sync_multipliers();  // The inputs have been read.
-    });
+    }, ADAPTED && share.block < RANKS);
 }

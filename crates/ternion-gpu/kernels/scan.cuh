@@ -9,6 +9,9 @@ DEVICE u32 key_head(u32 head) { return ALTERNATING ? head % KEY_HEADS : head / (
 // What the state is multiplied by, and what the update is.
 struct alignas(8) Gates { float decay, strength; };
 
+// What they are made of, as it is loaded.
+struct RawGates { float step, bias, rate, beta; };
+
 struct Scan {
     State state;
     const float* x;
@@ -27,12 +30,18 @@ struct Scan {
     __device__ float& output(u64 token, u32 head, u32 row) const { return out[(token * HEADS + head) * VALUE_DIM + row]; }
     __device__ float skip(u32 head) const { return DELTA ? 0.0f : of_rule[head]; }
 
-    __device__ Gates gates(u64 token, u32 head) const {
-        float raw = steps[token * HEADS + head] + step_bias[head], beta = DELTA ? of_rule[token * HEADS + head] : 0.0f;
+    __device__ RawGates raw_gates(u64 token, u32 head) const {
+        return {steps[token * HEADS + head], step_bias[head], rates[head], DELTA ? of_rule[token * HEADS + head] : 0.0f};
+    }
+
+    __device__ Gates gates(u64 token, u32 head) const { return gates(raw_gates(token, head)); }
+
+    __device__ Gates gates(RawGates from) const {
+        float raw = from.step + from.bias;
         float step = fmaxf(raw, 0.0f) + log1pf(expf(-fabsf(raw)));
         // Comparisons keep a NaN, as fminf and fmaxf would not.
         if (!DELTA) step = step < least_step ? least_step : step > most_step ? most_step : step;
-        return {expf(step * rates[head]), DELTA ? activate<Sigmoid>(beta) : step};
+        return {expf(step * from.rate), DELTA ? activate<Sigmoid>(from.beta) : step};
     }
 };
 

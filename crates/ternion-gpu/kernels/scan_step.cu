@@ -1,13 +1,25 @@
 // A scan over one token or a few of each sequence, which is bound by reading and writing the state. A team takes ROWS
-// rows of one head, so that their loads are in flight together.
+// rows of one head, so that their loads are in flight together. If it LOOKS_AHEAD, the next token's are too, while it works on one.
 
 constexpr u32 HEAD_BLOCKS = div_ceil(VALUE_DIM, TEAMS * ROWS);
 
-DEVICE void advance(const Scan& scan, u32 token, u32 head, u32 first_row, Share (&state)[ROWS]) {
-    Share query = load_head(scan.query(token, head)), key = load_head(scan.key(token, head));
-    float values[ROWS], skip = scan.skip(head);
-    UNROLL for (u32 i = 0; i < ROWS; i++) values[i] = scan.value(token, head, least_of(first_row + i, VALUE_DIM - 1));
-    Gates gates = scan.gates(token, head);
+// What a team needs of a token.
+struct Token {
+    u32 index;
+    Share query, key;
+    float values[ROWS];
+    RawGates gates;
+
+    __device__ Token(const Scan& scan, u32 index, u32 head, u32 first_row)
+        : index(index), query(load_head(scan.query(index, head))), key(load_head(scan.key(index, head))), gates(scan.raw_gates(index, head)) {
+        UNROLL for (u32 i = 0; i < ROWS; i++) values[i] = scan.value(index, head, least_of(first_row + i, VALUE_DIM - 1));
+    }
+};
+
+DEVICE void advance(const Scan& scan, const Token& token, u32 head, u32 first_row, Share (&state)[ROWS]) {
+    const auto& [index, query, key, values, raw_gates] = token;
+    float skip = scan.skip(head);
+    Gates gates = scan.gates(raw_gates);
     float squares[2] = {lane_dot(query, query), lane_dot(key, key)}, recalled[ROWS], results[ROWS];
     UNROLL for (u32 i = 0; i < ROWS; i++) recalled[i] = lane_dot(state[i], key);
     if constexpr (DELTA) team_sums(squares), team_sums(recalled);
@@ -19,7 +31,24 @@ DEVICE void advance(const Scan& scan, u32 token, u32 head, u32 first_row, Share 
     }
     team_sums(results);
     UNROLL for (u32 i = 0; i < ROWS; i++) {
-        if (team_lane() == 0 && first_row + i < VALUE_DIM) scan.output(token, head, first_row + i) = results[i] * of_query + skip * values[i];
+        if (team_lane() == 0 && first_row + i < VALUE_DIM) scan.output(index, head, first_row + i) = results[i] * of_query + skip * values[i];
+    }
+}
+
+// Over the sequences from `lead` to `end`, which continue one another.
+DEVICE void advance_looking_ahead(const Scan& scan, u64 lead, u64 end, u32 head, u32 first_row, Share (&state)[ROWS]) {
+    Sequence sequence = scan.state[lead];
+    Token token(scan, sequence.first_token, head, first_row);
+    for (u64 index = lead, done = 1; index < end; done++) {
+        // After the last token of all, it loads one that it has had.
+        bool is_last = done == sequence.tokens;
+        Sequence next = is_last && index + 1 < end ? scan.state[index + 1] : sequence;
+        const Token present = token;
+        token = Token(scan, is_last ? next.first_token : token.index + 1, head, first_row);
+        advance(scan, present, head, first_row, state);
+        if (!is_last) continue;
+        UNROLL for (u32 i = 0; i < ROWS; i++) store_state(sequence, head, first_row + i, state[i]);
+        sequence = next, index++, done = 0;
     }
 }
 
@@ -30,10 +59,12 @@ KERNEL(THREADS) scan_step(Scan scan, u32 sequences) {
         Sequence sequence = scan.state[lead];
         Share state[ROWS];
         UNROLL for (u32 i = 0; i < ROWS; i++) state[i] = load_state(sequence, head, first_row + i);
+        u64 end = scan.state.end_of_run(lead, sequences);
         wait_for_inputs();
-        FOR_EACH_FROM(index, lead, scan.state, sequences) {
+        if (LOOKS_AHEAD) advance_looking_ahead(scan, lead, end, head, first_row, state);
+        else for (u64 index = lead; index < end; index++) {
             if (index > lead) sequence = scan.state[index];
-            for (u32 at = 0; at < sequence.tokens; at++) advance(scan, sequence.first_token + at, head, first_row, state);
+            for (u32 at = 0; at < sequence.tokens; at++) advance(scan, {scan, sequence.first_token + at, head, first_row}, head, first_row, state);
             UNROLL for (u32 i = 0; i < ROWS; i++) store_state(sequence, head, first_row + i, state[i]);
         }
     }

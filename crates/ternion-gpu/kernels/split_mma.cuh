@@ -1,6 +1,6 @@
 // Walks the context on tensor cores, for up to eight heads at the cost of one. A warp takes 16 keys at a time, straight
 // from memory into fragments. The scores are queries by keys, and the sums are values by heads, since one product's
-// result is then the other's operand as it lies. HEAD_DIM is 64, 128, 256, or 512 in two slices.
+// result is then the other's operand as it lies. HEAD_DIM is 64, 128 or 256 times the SLICES, of which there are one or two.
 
 constexpr u32 PASS = 16 * WALKERS, KEY_OCTETS = HEAD_DIM / SLICES / 32, VALUE_OCTETS = HEAD_DIM / SLICES / 64;
 // The octets in a run, which is 16 bytes where a lane has so many.

@@ -19,6 +19,13 @@ struct State {
 
     // Whether it goes on from the state that the sequence before it leaves in this step.
     __device__ bool continues(u64 sequence) const { return sequence > 0 && slots[sequence].x == slots[sequence - 1].y; }
+
+    // The first after `lead` that does not.
+    __device__ u64 end_of_run(u64 lead, u32 sequences) const {
+        u64 end = lead + 1;
+        while (end < sequences && continues(end)) end++;
+        return end;
+    }
 };
 
 // Loops past the grid's second axis.

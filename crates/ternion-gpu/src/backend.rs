@@ -118,7 +118,10 @@ fn bind(modules: &HashMap<Source, Module>, mut launch: Launch, pointer: impl Fn(
     for argument in &mut launch.args {
         argument.arg = pointer(argument.arg)?;
     }
-    Ok(Bound { function: modules[&launch.source].function(launch.entry, launch.shared_bytes)?, launch })
+    Ok(Bound {
+        function: modules[&launch.source].function(launch.entry, launch.shared_bytes, launch.leaves_room)?,
+        launch,
+    })
 }
 
 impl Compiling for GpuBackend {

@@ -127,6 +127,11 @@ pub struct Launch {
     pub links: Vec<Link>,
     /// Whether its blocks wait for one another, and so must all be resident at once.
     pub is_cooperative: bool,
+    /// Whether the blocks along its grid's second axis form a cluster.
+    pub is_clustered: bool,
+    /// Whether it leaves shared memory as large as it can be, at the cost of L1. A multiprocessor has to fall idle to change that
+    /// split, so a chain could not otherwise start beside it.
+    pub leaves_room: bool,
     grid: Grid,
     count: Box<dyn Fn(&Sizes) -> usize + Send>,
 }
@@ -149,9 +154,16 @@ impl Launch {
             args,
             links: Vec::new(),
             is_cooperative: false,
+            is_clustered: false,
+            leaves_room: false,
             grid: Box::new(grid),
             count: Box::new(|_| 0),
         }
+    }
+
+    /// Sets [`Self::leaves_room`]. That is a setting of the kernel, so it gets a module of its own.
+    pub fn leaving_room(self) -> Self {
+        Self { source: self.source.define("LEAVES_ROOM", true), leaves_room: true, ..self }
     }
 
     /// Says what its [`Arg::Counted`] is.

@@ -140,6 +140,7 @@ fn launch<'a>(context: &Context, launches: impl Iterator<Item = (&'a Bound, Size
             shared_bytes: launch.shared_bytes as u32,
             overlaps,
             is_cooperative: launch.is_cooperative,
+            is_clustered: launch.is_clustered,
         };
         // SAFETY: `signature::check` has held the arguments to the kernel's declaration, and the back end keeps its
         // modules for as long as its programs.

@@ -48,10 +48,10 @@ pub use lower::{Lowered, lower, lower_for};
 pub use no_fuse::{Fusion, NoFuse};
 pub use once::run_once;
 pub use op::{
-    Activation, Attention, BasicOp, BasisChange, Batch, Cache, CacheType, Convolution, ERFC_SERIES, Epilogue,
-    ExpertGroups, FROM_SAMPLED, FusedOp, GELU_TANH_SERIES, Linear, LogProb, Mask, Moe, NO_SLOT, NewKv, Norm, NormInput,
-    NormKind, NormVjp, Op, Operands, Operator, Penalize, PenaltyRow, Pooling, Query, Routing, Rule, Scan, ScanShape,
-    ScoreFunction, Segment, SharedExpert, State, Store, TokenRecord,
+    Activation, Adapter, Attention, BasicOp, BasisChange, Batch, Cache, CacheType, Convolution, ERFC_SERIES, Epilogue,
+    ExpertGroups, Extras, FROM_SAMPLED, FusedOp, GELU_TANH_SERIES, Gating, Linear, LogProb, Mask, Moe, NO_SLOT, NewKv,
+    Norm, NormInput, NormKind, NormVjp, Op, Operands, Operator, Penalize, PenaltyRow, Pooling, Query, Routing, Rule,
+    Scan, ScanShape, ScoreFunction, Segment, SharedExpert, State, Store, TokenRecord,
 };
 pub use partition::{Assignment, LayerDevices, Piece, partition};
 pub use placement::{Placement, allocate_all, place};

@@ -44,8 +44,8 @@ pub fn writing(op: &Op, result: Value, out: Value) -> Option<FusedOp> {
 }
 
 impl Op {
-    /// Its result, if that has been narrowed. A back end that never asks for this declines such an op.
-    pub fn narrowed_result(&self) -> Option<Value> {
+    /// Its result, if that has been narrowed.
+    pub(crate) fn narrowed_result(&self) -> Option<Value> {
         let mut narrow = self.operands().writes.into_iter().filter(|value| value.dtype != DType::F32);
         narrow.find(|&value| writing(self, value, value).is_some())
     }

@@ -52,7 +52,7 @@ pub struct Context<'a, S> {
 /// The kernel's name, without its instruction set.
 pub fn name<S: Simd>(s: S, op: &Op, class: RowClass) -> Option<String> {
     Some(match op {
-        _ if op.narrowed_result().is_some() => return None,
+        _ if op.is_by_request() => return None,
         Op::Basic(BasicOp::MatMul { x, weight, .. }) => linear::name(s, *weight, x.dtype == DType::I8, class)?,
         Op::Basic(BasicOp::IndexedMatMul { weight, .. }) => {
             format!("indexed_{}", linear::name(s, *weight, false, class)?)

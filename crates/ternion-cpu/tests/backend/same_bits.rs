@@ -33,7 +33,7 @@ fn products(tokens: usize, layout: Layout) -> (Rig, Vec<Op>) {
     ];
     let norm = Some(Norm { weight, eps: 1e-5 });
     let op = |(count, epilogue)| {
-        FusedOp::Linear(Linear { x, norm, precision, segments: segments[..count].to_vec(), epilogue }).into()
+        FusedOp::Linear(Linear { norm, ..Linear::new(x, precision, segments[..count].to_vec(), epilogue) }).into()
     };
     (rig, finishes.map(op).into())
 }

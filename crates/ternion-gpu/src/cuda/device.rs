@@ -18,7 +18,9 @@ const COMPUTE_CAPABILITY_MAJOR: i32 = 75;
 const COMPUTE_CAPABILITY_MINOR: i32 = 76;
 const MAX_SHARED_MEMORY_PER_BLOCK_OPTIN: i32 = 97;
 const FUNCTION_MAX_DYNAMIC_SHARED_BYTES: i32 = 8;
+const FUNCTION_PREFERRED_SHARED_PERCENT: i32 = 9;
 const LAUNCH_COOPERATIVE: u32 = 2;
+const LAUNCH_CLUSTER_DIMENSION: u32 = 4;
 const LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION: u32 = 6;
 const MAP_OF_BYTES: i32 = 0;
 const MAP_SWIZZLE_128: i32 = 3;
@@ -32,6 +34,15 @@ const LIBRARY: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 pub struct LaunchAttribute {
     id: u32,
     value: [u64; 8],
+}
+
+impl LaunchAttribute {
+    /// `words` are the start of its value.
+    fn new(id: u32, words: [u32; 3]) -> Self {
+        let mut value = [0; 8];
+        bytemuck::cast_slice_mut(&mut value)[..words.len()].copy_from_slice(&words);
+        Self { id, value }
+    }
 }
 
 #[repr(C)]
@@ -145,6 +156,12 @@ impl VendorDriver for CudaDevice {
         unsafe { call!(api, cuda.cuFuncSetAttribute(function.0, FUNCTION_MAX_DYNAMIC_SHARED_BYTES, bytes as i32)) }
     }
 
+    fn prefer_shared(&self, function: Function) -> Result<()> {
+        let Driver { api, cuda } = self.driver;
+        // SAFETY: the function's module is loaded.
+        unsafe { call!(api, cuda.cuFuncSetAttribute(function.0, FUNCTION_PREFERRED_SHARED_PERCENT, 100)) }
+    }
+
     fn encode_map(&self, pointer: u64, boxes: Boxes) -> Result<TensorMap> {
         let Driver { api, cuda } = self.driver;
         let mut map = AlignedMap([0; 128]);
@@ -183,12 +200,13 @@ impl VendorDriver for CudaDevice {
         stream: Handle,
     ) -> Result<()> {
         let Driver { api, cuda } = self.driver;
-        let flags = [
-            (LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION, geometry.overlaps),
-            (LAUNCH_COOPERATIVE, geometry.is_cooperative),
+        let wanted = [
+            (LAUNCH_PROGRAMMATIC_STREAM_SERIALIZATION, geometry.overlaps, [1, 0, 0]),
+            (LAUNCH_COOPERATIVE, geometry.is_cooperative, [1, 0, 0]),
+            (LAUNCH_CLUSTER_DIMENSION, geometry.is_clustered, [1, geometry.grid[1], 1]),
         ];
-        let set = flags.into_iter().filter(|&(_, is_set)| is_set);
-        let attributes = Vec::from_iter(set.map(|(id, _)| LaunchAttribute { id, value: [1, 0, 0, 0, 0, 0, 0, 0] }));
+        let set = wanted.into_iter().filter(|&(_, is_set, _)| is_set);
+        let attributes = Vec::from_iter(set.map(|(id, _, words)| LaunchAttribute::new(id, words)));
         let config = LaunchConfig {
             grid: [geometry.grid[0], geometry.grid[1], 1],
             block: [geometry.threads, 1, 1],

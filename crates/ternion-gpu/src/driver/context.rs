@@ -21,6 +21,7 @@ pub fn any_gpu_hung() -> bool {
 }
 
 /// The shape of a launch.
+#[derive(Default)]
 pub struct Geometry {
     pub grid: [u32; 2],
     pub threads: u32,
@@ -29,6 +30,8 @@ pub struct Geometry {
     pub overlaps: bool,
     /// Whether the driver must have all of its blocks resident at once.
     pub is_cooperative: bool,
+    /// Whether those along the grid's second axis form a cluster.
+    pub is_clustered: bool,
 }
 
 /// A launch's arguments, laid out as its kernel declares them.
@@ -54,6 +57,11 @@ pub trait VendorDriver: Send + Sync {
 
     /// Lets a kernel of a loaded module have this much dynamic shared memory.
     fn allow_shared(&self, function: Function, bytes: usize) -> Result<()>;
+
+    /// Asks that its multiprocessors keep the most shared memory while a kernel of a loaded module runs.
+    fn prefer_shared(&self, _function: Function) -> Result<()> {
+        Ok(())
+    }
 
     /// Describes the matrix at `pointer`. Only Hopper's kernels ask.
     fn encode_map(&self, _pointer: u64, _boxes: Boxes) -> Result<TensorMap> {

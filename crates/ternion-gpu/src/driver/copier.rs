@@ -16,7 +16,7 @@ pub struct Copier {
 
 impl Copier {
     pub fn new(module: Module) -> Result<Self> {
-        Ok(Self { function: module.function("copy_words", 0)?, _module: module })
+        Ok(Self { function: module.function("copy_words", 0, false)?, _module: module })
     }
 
     /// Whether it takes a copy of `length` bytes at this device pointer.
@@ -29,8 +29,7 @@ impl Copier {
     pub(super) unsafe fn copy(&self, context: &Context, to: u64, from: u64, length: usize) -> Result<()> {
         let words = length / size_of::<u32>();
         let grid = [words.div_ceil(THREADS) as u32, 1];
-        let geometry =
-            Geometry { grid, threads: THREADS as u32, shared_bytes: 0, overlaps: false, is_cooperative: false };
+        let geometry = Geometry { grid, threads: THREADS as u32, ..Geometry::default() };
         let bytes = [to, from, words as u64].map(u64::to_le_bytes);
         // SAFETY: these are the kernel's three parameters, and `self` keeps its module.
         unsafe {

@@ -181,8 +181,8 @@ impl Module {
         Owned::new(context, |api| api.unload_module, create).map(Self)
     }
 
-    /// The kernel `entry`, allowed `shared_bytes` of dynamic shared memory.
-    pub fn function(&self, entry: &str, shared_bytes: usize) -> Result<Function> {
+    /// The kernel `entry`, allowed `shared_bytes` of dynamic shared memory. See `Launch::leaves_room`.
+    pub fn function(&self, entry: &str, shared_bytes: usize, leaves_room: bool) -> Result<Function> {
         let api = self.0.context.bind()?;
         let entry = CString::new(entry).expect("names have no NUL");
         let mut function = 0;
@@ -190,6 +190,9 @@ impl Module {
         unsafe { call!(api, get_function(&mut function, self.0.handle, entry.as_ptr())) }?;
         if shared_bytes > 0 {
             self.0.context.device.allow_shared(Function(function), shared_bytes)?;
+        }
+        if leaves_room {
+            self.0.context.device.prefer_shared(Function(function))?;
         }
         Ok(Function(function))
     }

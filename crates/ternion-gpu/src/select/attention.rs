@@ -177,9 +177,12 @@ fn move_heads(
         args![tokens: Arg::RowsOf(q), q_heads, k_heads, v_heads],
     ];
     let source = source(head_dim, values, None, &[kernel_file!("incoming.cuh"), kernel_file!("rope.cu")]);
-    let slices = (q_heads + k_heads + v_heads).div_ceil(WARPS);
-    Launch::new(with_incoming(source, Some(incoming)), "rope_append", WARPS * WARP, args.concat(), move |sizes| {
-        [sizes.rows(q).min(GRID_AXIS_LIMIT), slices]
+    // With less in flight for each warp, memory would be far from busy.
+    let heads_each = (512 / head_dim).clamp(1, 4);
+    let jobs: usize = [q_heads, k_heads, v_heads].iter().map(|heads| heads.div_ceil(heads_each)).sum();
+    let source = with_incoming(source, Some(incoming)).define("HEADS_EACH", heads_each);
+    Launch::new(source, "rope_append", WARPS * WARP, args.concat(), move |sizes| {
+        [(sizes.rows(q) * jobs).div_ceil(WARPS).min(GRID_AXIS_LIMIT), 1]
     })
 }
 

@@ -17,7 +17,7 @@ const FINISHERS: usize = 3;
 const MOST_LINKS: usize = 8;
 const MOST_STAGES: usize = 12;
 /// Of shared memory, so that the next kernel may start beside this one.
-const LEFT_BYTES: usize = 32 << 10;
+pub const LEFT_BYTES: usize = 28 << 10;
 /// The definitions of a link that `prelude.cuh` takes, which is not in its namespace.
 const ACTIVATION_CONSTANTS: [&str; 3] = ["LIMIT", "SLOPE", "UP_OFFSET"];
 
@@ -55,6 +55,9 @@ pub fn in_turn(target: Target, links: Vec<Link>) -> Option<Launch> {
 fn launch(target: Target, links: Vec<Link>, afters: &[usize]) -> Option<Launch> {
     let room = Room::of(&links);
     let stages = stages(target, room).filter(|_| links.len() <= MOST_LINKS)?;
+    // With no more than it can use, it may start beside a kernel that has much shared memory.
+    let stages =
+        links.iter().map(|link| link.stages).sum::<Option<usize>>().map_or(stages, |used| used.clamp(2, stages));
     let files = [
         kernel_file!("tensor_core.cuh"),
         kernel_file!("ring.cuh"),
@@ -86,7 +89,7 @@ fn launch(target: Target, links: Vec<Link>, afters: &[usize]) -> Option<Launch> 
     let threads = (WARPS + FINISHERS + 1) * WARP;
     let mut launch = Launch::new(source, "ring_gemv", threads, args, move |sizes| [blocks * sizes.rows(x).min(1), 1]);
     launch.shared_bytes = room.bytes(stages);
-    launch.is_cooperative = packed > 0;
+    launch.is_cooperative = packed > 0 || links.iter().any(|link| link.is_cooperative);
     launch.links = links;
     Some(launch)
 }

@@ -1,24 +1,26 @@
 //! How a product of up to eight tokens is divided as a link of `ring_gemv.cu`. `ring_link.cuh` says what the parts are.
 
-use ternion_gpu_common::packing::{COLUMN_MULTIPLE, padded};
-use ternion_plan::{DType, InputPrecision, Layout, Value};
+use ternion_gpu_common::packing::{COLUMN_MULTIPLE, padded, row_bytes};
+use ternion_plan::{DType, InputPrecision, Layout, RowClass, Value};
 
-use super::Selector;
 use super::chain::{self, WARPS};
 use super::product::{Narrow, Product, Route};
 use super::tiling::Span;
+use super::{Selector, extras};
 use crate::launch::{Arg, Argument, args, fields_of};
 use crate::source::{Source, kernel_file};
 
 /// The columns of the instruction.
 pub const MOST_TOKENS: usize = 8;
 /// Those of a piece.
-const SLOTS: usize = 16;
+pub const SLOTS: usize = 16;
 /// Memory serves so long a run of a row at its full speed.
 const RUN_BYTES: usize = 1400;
 /// Of a stage that has several pieces.
 const MOST_STACKED_BYTES: usize = 28 << 10;
 const MOST_PANELS: usize = 8;
+/// Of a block. Each finisher's thread takes four.
+const MOST_ADAPTED_ROWS: usize = 384;
 
 /// One product of a chain.
 #[derive(Clone)]
@@ -26,7 +28,11 @@ pub struct Link {
     pub source: Source,
     pub args: Vec<Argument>,
     pub x: Value,
+    /// Whether its blocks wait for one another.
+    pub is_cooperative: bool,
     pub room: Room,
+    /// About how many a block fills, unless that depends on routing.
+    pub stages: Option<usize>,
 }
 
 /// What a link needs of shared memory, in bytes.
@@ -45,6 +51,8 @@ struct Job<'a> {
     tokens: usize,
     /// About how many tiles of tokens there are.
     across: usize,
+    /// Whether no step has more than one.
+    is_one_tile: bool,
     blocks: usize,
     narrow: DType,
     code_bytes: usize,
@@ -61,10 +69,10 @@ struct Division {
 impl Selector {
     /// For tiles of so many `tokens`. `None` without tensor cores, for other layouts, or if a tile does not fit.
     pub(super) fn link(&self, product: Product<'_>, tokens: usize, follows_routed: bool) -> Option<Link> {
-        let job = Job::new(self, product, tokens)?;
+        let job = Job::new(self, product, tokens).filter(|_| extras::suit(product.linear, tokens))?;
         // The ring is to have most of shared memory.
         let most_input_bytes = self.target.shared_bytes / 3;
-        let has_panels = matches!(product.route, Route::Unrouted) && job.narrow != DType::I8;
+        let has_panels = job.is_one_tile && job.narrow != DType::I8 && !extras::needs_whole_input(product.linear);
         let with_runs = |run_bytes: usize, least_stages: usize| {
             let mut divisions = (1..=if has_panels { MOST_PANELS } else { 1 }).map(|it| job.divided(run_bytes, it));
             let division = divisions.find(|&it| job.room(it).inputs <= most_input_bytes)?;
@@ -75,7 +83,8 @@ impl Selector {
         let is_long = matches!(product.linear.layout(), Layout::Dense(_))
             || has_panels && product.row_tiles(SLOTS / product.matrices()) > job.blocks;
         let long = with_runs(2 * RUN_BYTES, 3).filter(|_| is_long);
-        Some(job.link(long.or_else(|| with_runs(RUN_BYTES, 2))?, follows_routed))
+        let division = long.or_else(|| with_runs(RUN_BYTES, 2)).filter(|&it| job.takes_adapters(it))?;
+        Some(job.link(division, follows_routed))
     }
 }
 
@@ -97,14 +106,31 @@ impl<'a> Job<'a> {
             (Layout::Dense(_) | Layout::Ternary(_) | Layout::Affine(_) | Layout::Fp8(_), ..) => return None,
         };
         let across = match product.route {
-            Route::Unrouted => 1,
+            Route::Unrouted => selector.class.least().div_ceil(tokens),
             Route::Mixed(..) => selector.class.least(),
             Route::Indexed { .. } | Route::Choosing(_) => selector.class.least() * product.chosen(),
             Route::Grouped(_) => product.linear.segments[0].weight.experts,
         };
         let blocks = selector.target.multiprocessors;
-        let job = Self { product, tokens, across, blocks, narrow, code_bytes, scaling_bytes };
+        let is_one_tile = matches!(product.route, Route::Unrouted) && selector.class != RowClass::Many;
+        let job = Self { product, tokens, across, is_one_tile, blocks, narrow, code_bytes, scaling_bytes };
         selector.has_tensor_cores().then_some(job)
+    }
+
+    fn is_adapted(self) -> bool {
+        !self.product.linear.extras.adapters.is_empty()
+    }
+
+    /// Each inner column needs a block, and the finishers hold the terms of all their block's rows at once.
+    fn takes_adapters(self, division: Division) -> bool {
+        let tile_rows = self.tile_rows(division);
+        let has_blocks = extras::ranks(self.product.linear) <= self.blocks;
+        !self.is_adapted() || has_blocks && self.most_tiles(division) * tile_rows <= MOST_ADAPTED_ROWS
+    }
+
+    /// The tiles whose sums a block keeps until later.
+    fn kept_tiles(self, division: Division) -> usize {
+        if division.panels > 1 || self.is_adapted() { self.most_tiles(division) } else { 0 }
     }
 
     fn row_spans(self) -> usize {
@@ -170,10 +196,22 @@ impl<'a> Job<'a> {
             && (2..=4).contains(&self.tokens)
     }
 
+    /// The rows that one copy takes, and the bytes from one to the next. See `ring_link.cuh`.
+    fn run(self, Division { piece_spans, .. }: Division) -> (usize, usize) {
+        /// Below this, copying the rows in pairs costs more than sharing some banks.
+        const SHORT_BYTES: usize = 640;
+        if piece_spans < self.row_spans() {
+            return (1, (piece_spans * self.code_bytes + (piece_spans * self.scaling_bytes).next_multiple_of(16)) | 16);
+        }
+        let bytes = row_bytes(self.product.linear.layout(), self.product.cols());
+        let is_spread = bytes % 32 == 16 || bytes < SHORT_BYTES && !bytes.is_multiple_of(128);
+        (if is_spread { SLOTS } else { 2 }, bytes)
+    }
+
     /// The kernel checks these against its structs.
     fn room(self, division: Division) -> Room {
         let Division { piece_spans, pieces, panels } = division;
-        let slot_bytes = (piece_spans * self.code_bytes + (piece_spans * self.scaling_bytes).next_multiple_of(16)) | 16;
+        let (run_rows, slot_bytes) = self.run(division);
         let (columns, term_bytes) = match self.product.linear.layout() {
             Layout::Affine(_) if self.is_in_pairs() => (self.tokens, 16),
             Layout::Affine(affine) if self.is_by_units() => (self.tokens, 8 * COLUMN_MULTIPLE / affine.group.min(32)),
@@ -185,10 +223,11 @@ impl<'a> Job<'a> {
         let column_bytes = spans * (COLUMN_MULTIPLE * self.narrow.size() + term_bytes) + 64;
         let tile_sums = self.tokens * SLOTS * pieces * size_of::<f32>();
         Room {
-            stage: pieces * SLOTS * slot_bytes,
-            sums: (columns * SLOTS * (WARPS + 4) + 2 * WARPS) * size_of::<f32>(),
-            inputs: (columns * column_bytes + 8 * WARPS).next_multiple_of(16),
-            panel_sums: if panels > 1 { self.most_tiles(division) * tile_sums } else { 0 },
+            stage: pieces * SLOTS * (slot_bytes + if run_rows == 2 { 8 } else { 0 }),
+            sums: WARPS * (columns * (SLOTS + 4) + 2) * size_of::<f32>(),
+            inputs: (columns * column_bytes + 8 * WARPS).next_multiple_of(16)
+                + extras::staged_bytes(self.product.linear),
+            panel_sums: self.kept_tiles(division) * tile_sums + extras::inner_bytes(self.product.linear),
         }
     }
 
@@ -199,25 +238,40 @@ impl<'a> Job<'a> {
             kernel_file!("quarter.cuh"),
             kernel_file!("ring_link.cuh"),
             kernel_file!("ring_fetch.cuh"),
+            kernel_file!("ring_rotation.cuh"),
+            kernel_file!("ring_adapters.cuh"),
             kernel_file!("ring_input.cuh"),
             kernel_file!("ring_sums.cuh"),
             kernel_file!("ring_finish.cuh"),
         ];
-        let source = product
-            .source(&files)
+        let (run_rows, slot_bytes) = self.run(division);
+        let source = extras::define(product.source(&files), product.linear)
+            .define("RUN_ROWS", run_rows)
+            .define("SLOT_BYTES", slot_bytes)
             .define("NORM", product.linear.norm.is_some())
             .define("INPUT", x.dtype)
             .define("NARROW", self.narrow)
             .define("FOLLOWS_ROUTED", follows_routed)
             .define("TOKENS", self.tokens)
+            .define("ONE_TILE", self.is_one_tile)
             .define("BY_UNITS", u8::from(self.is_by_units()))
             .define("IN_PAIRS", self.is_in_pairs())
             .define("PIECE_SPANS", division.piece_spans)
             .define("PIECES", division.pieces)
             .define("PANELS", division.panels)
-            .define("MOST_TILES", if division.panels > 1 { self.most_tiles(division) } else { 0 });
+            .define("MOST_TILES", self.kept_tiles(division));
         let ([norm, eps], row_tiles) = (product.norm(), product.row_tiles(self.tile_rows(division)));
-        let args = product.args(args![x, norm, tokens: Arg::RowsOf(x), row_tiles, eps, padding: 0]);
-        Link { source, args: fields_of("links", args), x, room: self.room(division) }
+        let own = args![x, norm, tokens: Arg::RowsOf(x), row_tiles, eps, padding: 0];
+        let args = product.args([extras::args(product.linear), own].concat());
+        let is_unrouted = matches!(product.route, Route::Unrouted);
+        let stages = is_unrouted.then(|| self.most_tiles(division) * division.panels * self.steps(division));
+        Link {
+            source,
+            args: fields_of("links", args),
+            x,
+            stages,
+            is_cooperative: self.is_adapted(),
+            room: self.room(division),
+        }
     }
 }

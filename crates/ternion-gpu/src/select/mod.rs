@@ -6,6 +6,7 @@ mod basis;
 mod chain;
 mod elementwise;
 mod experts;
+mod extras;
 mod float_gemm;
 mod gemm;
 mod gemv;
@@ -70,10 +71,14 @@ impl Selector {
         if op.operands().are_too_wide() {
             return None;
         }
-        match op {
+        let launches = match op {
             Op::Basic(op) => self.basic(op),
             Op::Fused(op) => self.fused(op),
-        }
+        }?;
+        let meets_chains = self.beside_chains && self.class != RowClass::Many && self.target.has_dependent_launch();
+        // Products and attention need L1 for their many loads in flight.
+        let is_small = op.operands().weights.is_empty() && !matches!(op, Op::Fused(FusedOp::Attention { .. }));
+        Some(if meets_chains && is_small { launches.into_iter().map(Launch::leaving_room).collect() } else { launches })
     }
 
     fn basic(&self, op: &BasicOp) -> Option<Vec<Launch>> {
@@ -218,19 +223,23 @@ fn with_affine(affine: Affine, source: Source) -> Source {
         .define("POINTS", listed(&packing::lattice_words(lattice)))
 }
 
-/// Defines the enumerator in `prelude.cuh`, and its constants. A kernel that applies none takes any.
+/// Its enumerator in `prelude.cuh`.
+fn activation_name(activation: Activation) -> &'static str {
+    match activation {
+        Activation::Silu => "Silu",
+        Activation::Relu2 => "Relu2",
+        Activation::Sigmoid => "Sigmoid",
+        Activation::Gelu => "Gelu",
+        Activation::GeluTanh => "GeluTanh",
+        Activation::Tanh => "Tanh",
+        Activation::ClampedSwish { .. } => "ClampedSwish",
+        Activation::Clamped { .. } => "Clamped",
+    }
+}
+
+/// Defines it, and its constants. A kernel that applies none takes any.
 fn with_activation(source: Source, activation: Option<Activation>) -> Source {
-    let name = match activation {
-        Some(Activation::Silu) | None => "Silu",
-        Some(Activation::Relu2) => "Relu2",
-        Some(Activation::Sigmoid) => "Sigmoid",
-        Some(Activation::Gelu) => "Gelu",
-        Some(Activation::GeluTanh) => "GeluTanh",
-        Some(Activation::Tanh) => "Tanh",
-        Some(Activation::ClampedSwish { .. }) => "ClampedSwish",
-        Some(Activation::Clamped { .. }) => "Clamped",
-    };
-    let source = source.define("ACTIVATION", name);
+    let source = source.define("ACTIVATION", activation_name(activation.unwrap_or(Activation::Silu)));
     let Some(constants) = activation.and_then(Activation::constants) else { return source };
     let [limit, slope, offset] = constants.map(|constant| format!("{constant:e}f"));
     source.define("LIMIT", limit).define("SLOPE", slope).define("UP_OFFSET", offset)

@@ -72,18 +72,23 @@ pub struct Product<'a> {
 impl Selector {
     pub(super) fn linear(&self, linear: &Linear) -> Option<Vec<Launch>> {
         let product = Product { linear, route: Route::Unrouted };
-        let tiles: &[usize] = match self.class {
+        // Each has the tokens of a tile, and the most of a step that takes it.
+        let tiles = match self.class {
             // A ternary product of one token is over before the ring has paid for its start.
-            RowClass::One if linear.precision == InputPrecision::Int8 => &[],
-            RowClass::One => &[1],
-            RowClass::Few => &[2, 4, link::MOST_TOKENS],
-            RowClass::Many => &[],
+            RowClass::One if linear.precision == InputPrecision::Int8 => vec![],
+            RowClass::One => vec![(1, 1)],
+            RowClass::Few => [2, 4, link::MOST_TOKENS].map(|tokens| (tokens, tokens)).to_vec(),
+            // A product as thin as a router's leaves most of the device idle, unless blocks take the tokens in pairs.
+            RowClass::Many => {
+                let pairs = self.target.multiprocessors / product.row_tiles(link::SLOTS / product.matrices());
+                Vec::from_iter((pairs > RowClass::FEW).then_some((2, 4 * pairs)))
+            }
         };
         let (mut launches, mut least) = (Vec::new(), self.class.least());
-        for &tokens in tiles {
+        for (tokens, most) in tiles {
             let Some(launch) = self.on_ring(&[product], tokens) else { break };
-            launches.push(launch.only_for(linear.x, least..=tokens));
-            least = tokens + 1;
+            launches.push(launch.only_for(linear.x, least..=most));
+            least = most + 1;
         }
         if launches.is_empty() {
             return self.product(product);
@@ -101,6 +106,10 @@ impl Selector {
     }
 
     pub(super) fn product(&self, product: Product<'_>) -> Option<Vec<Launch>> {
+        // Only the ring takes those.
+        if !product.linear.extras.is_empty() {
+            return None;
+        }
         let takes_tiles = matches!(product.route, Route::Unrouted | Route::Grouped(_));
         if let Some((units, narrow)) = self.matrix_arithmetic(product.linear).filter(|_| takes_tiles) {
             if self.reads_input_in_place(product) {
@@ -159,7 +168,8 @@ impl Selector {
     pub fn narrow_input(&self, linear: &Linear) -> Option<DType> {
         let (units, narrow) = self.matrix_arithmetic(linear)?;
         let pays = units != MatrixUnits::Wmma && matches!(narrow, Narrow::Of(DType::BF16) | Narrow::E4m3);
-        (pays && linear.norm.is_none() && linear.x.dtype == DType::F32).then_some(DType::BF16)
+        (pays && linear.norm.is_none() && linear.extras.is_empty() && linear.x.dtype == DType::F32)
+            .then_some(DType::BF16)
     }
 
     /// Whether its input is already as `prepare_input` would leave it.

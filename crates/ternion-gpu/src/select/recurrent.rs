@@ -44,7 +44,9 @@ impl Selector {
 
     pub(super) fn scan(&self, scan: &Scan) -> Vec<Launch> {
         match self.class {
-            RowClass::One | RowClass::Few => vec![step(scan, Among::All)],
+            RowClass::One => vec![step(scan, Among::All)],
+            // Here a draft's tokens follow one another. Elsewhere the registers are better spent on more blocks.
+            RowClass::Few => vec![step_with(scan, Among::All, true)],
             RowClass::Many => {
                 let long = self.chunked_scan(scan).unwrap_or_else(|| self.tiled_scan(scan));
                 let long = long.into_iter().map(|launch| launch.only_if(|sizes| !is_mostly_decode(sizes)));
@@ -156,13 +158,18 @@ pub fn plain_scan(scan: &Scan) -> Launch {
     )
 }
 
-/// `among` must start with the first sequence.
 fn step(scan: &Scan, among: Among) -> Launch {
+    step_with(scan, among, false)
+}
+
+/// `among` must start with the first sequence.
+fn step_with(scan: &Scan, among: Among, looks_ahead: bool) -> Launch {
     let quads = scan.shape.key_dim.div_ceil(4);
     let team = quads.next_power_of_two().min(WARP);
     // Four quads of the state to a lane.
     let rows = (4 / quads.div_ceil(team)).max(1);
-    let source = team_source(scan, team, kernel_file!("scan_step.cu")).define("ROWS", rows);
+    let source =
+        team_source(scan, team, kernel_file!("scan_step.cu")).define("ROWS", rows).define("LOOKS_AHEAD", looks_ahead);
     let args = scan_args(scan, args![sequences: if among == Among::Singles { Arg::Singles } else { Arg::Sequences }]);
     Launch::new(source, "scan_step", THREADS, args, over_rows(scan.shape, THREADS / team * rows, among))
 }

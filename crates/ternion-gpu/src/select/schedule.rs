@@ -26,11 +26,14 @@ impl Schedule {
         let instructions = tiling.slots() / 64 * depth * span.token_bytes / 32;
         let multiplying = instructions * if warpgroups { 16 + tokens / 2 } else { 24 + tokens };
         let reading = tiling.slots() * depth * (span.code_bytes + span.scaling_bytes) / 24;
+        // With so few bytes of weights, it is the tokens that L2 has trouble to deliver. A cluster's blocks each read a part.
+        let is_ternary = span.code_bytes + span.scaling_bytes == span.cols / 4;
+        let fetching = if is_ternary { depth * tokens * span.token_bytes / cluster / 22 } else { 0 };
         Self {
             most_workers: (multiprocessors * resident / cluster).max(1),
             steps,
             warps: cluster * tiling.warps(),
-            step_cycles: resident * multiplying.max(reading),
+            step_cycles: resident * multiplying.max(reading).max(fetching),
             sums_cycles: resident * tiling.slots() * tokens / 7,
         }
     }

@@ -68,6 +68,16 @@ fn all_the_products_between_two_layers_attentions_are_one_launch() {
 }
 
 #[test]
+fn a_hybrids_gates_and_their_norms_are_within_its_chains() {
+    for rows in [1, 4] {
+        let all = model_chains(HOPPER, "qwen3.5-27b", rows);
+        // Between two is attention, or a convolution and a scan.
+        let gaps = Vec::from_iter(all.windows(2).map(|pair| pair[1].0.start - pair[0].0.end));
+        assert_eq!(gaps[..8], [2, 2, 1, 2, 2, 2, 1, 2]);
+    }
+}
+
+#[test]
 fn a_link_waits_only_for_those_whose_memory_it_shares() {
     let value = |id| Value { id, rows: Rows::Tokens, width: 256, dtype: DType::F32 };
     let weight = Weight { id: 0, experts: 1, scale: 1.0, rows: 256, cols: 256, layout: Layout::Dense(DType::F16) };

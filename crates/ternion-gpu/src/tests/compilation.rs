@@ -154,8 +154,7 @@ fn hiprtc_reports_the_spills_of_a_kernel_that_is_denied_registers() {
     let Toolchain { rtc, options, platform, .. } = Hip::get().unwrap().toolchain("gfx1151", GFX1151.family).unwrap();
     let mut launches = model_launches(GFX1151, RowClass::One).into_iter().map(|(_, launch)| launch);
     let text = launches.find(|launch| launch.entry == "attention_split").unwrap().source.text(platform);
-    let starved =
-        text.replace("CLUSTERED attention_split", "CLUSTERED __attribute__((amdgpu_num_vgpr(24))) attention_split");
+    let starved = text.replace(") attention_split(", ") __attribute__((amdgpu_num_vgpr(24))) attention_split(");
     assert_eq!([text, starved].map(|text| spills(&rtc.compile("k.cu", &text, &options).unwrap())), [false, true]);
 }
 

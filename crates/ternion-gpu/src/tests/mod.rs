@@ -35,7 +35,7 @@ fn case_launches(target: Target, cases: Vec<Case>) -> Vec<(Launch, Sizes)> {
     let mut all = Vec::new();
     for case in cases {
         let selector = Selector::new(target, case.class(), case.sizes);
-        for op in &case.all_ops() {
+        for op in case.all_ops().iter().filter(|op| !op.is_by_request() || selector.launches(op).is_some()) {
             let launches = selector.launches(op).unwrap_or_else(|| panic!("{op} is declined ({})", case.label));
             all.extend(launches.into_iter().map(|launch| (launch, case.sizes)));
         }

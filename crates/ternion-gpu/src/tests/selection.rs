@@ -114,8 +114,8 @@ fn changing_any_inputs_dtype_changes_the_cache_key() {
 #[test]
 fn the_self_check_meets_every_kernel_that_an_op_can_be_given() {
     let choices = |target, cases: &[verify::Case]| -> BTreeSet<(&str, String)> {
-        let kernel = |case: &verify::Case| Selector::new(target, case.class(), case.sizes).launches(&case.op).unwrap();
-        cases.iter().map(|case| (case.op.name(), kernel_name(&kernel(case)))).collect()
+        let kernel = |case: &verify::Case| Selector::new(target, case.class(), case.sizes).launches(&case.op);
+        cases.iter().filter_map(|case| Some((case.op.name(), kernel_name(&kernel(case)?)))).collect()
     };
     let all = verify::table();
     let quick = verify::quick_table();

@@ -104,9 +104,7 @@ impl Builder {
             }
             let segments = group.iter().map(|layer| layer.segment).collect();
             let epilogue = Epilogue::Store(unclaimed.by_ref().take(group.len()).collect());
-            self.ops.push(
-                FusedOp::Linear(Linear { x, norm: None, precision: group[0].precision, segments, epilogue }).into(),
-            );
+            self.ops.push(FusedOp::Linear(Linear::new(x, group[0].precision, segments, epilogue)).into());
         }
         outs
     }

@@ -6,8 +6,8 @@ mod norms;
 pub use self::experts::without_shared_expert;
 use crate::narrowing::writing;
 use crate::{
-    Activation, Attention, BasicOp, Batch, Cache, Convolution, DType, Epilogue, FusedOp, Graph, InputPrecision, Linear,
-    NewKv, Norm, Op, Operator, Role, Value,
+    Activation, Adapter, Attention, BasicOp, Batch, Cache, Convolution, DType, Epilogue, Extras, FusedOp, Graph,
+    InputPrecision, Linear, NewKv, Norm, Op, Operator, Role, Value,
 };
 
 /// The basic ops that do the work of `op`, with their temporaries declared in `graph`.
@@ -75,7 +75,15 @@ impl Writer<'_> {
     }
 
     fn linear(&mut self, linear: &Linear) {
-        let mut x = self.normed(linear.x, linear.norm);
+        let Extras { gating, change, adapters } = &linear.extras;
+        let mut x = gating.map_or(linear.x, |it| {
+            let (up, out) = (self.normed(linear.x, it.norm), self.like(linear.x));
+            self.gate(it.activation, it.gate, up, out);
+            out
+        });
+        x = self.normed(x, linear.norm);
+        let terms = Vec::from_iter(adapters.iter().map(|&it| (it.segment, self.adapter(x, it))));
+        x = change.map_or(x, |change| self.record(x, x.width, |out| BasicOp::ChangeBasis { x, change, out }));
         let steps = match linear.precision {
             InputPrecision::Float => None,
             InputPrecision::Int8 => {
@@ -92,9 +100,10 @@ impl Writer<'_> {
                 linear.segments.iter().map(|_| self.like(*out)).collect()
             }
         };
-        for (segment, &product) in linear.segments.iter().zip(&products) {
-            let after = [steps.map(|steps| (Operator::Mul, steps)), segment.bias.map(|bias| (Operator::Add, bias))];
-            let after: Vec<_> = after.into_iter().flatten().collect();
+        for (index, (segment, &product)) in linear.segments.iter().zip(&products).enumerate() {
+            let term = terms.iter().find(|&&(of, _)| of == index).map(|&(_, term)| term);
+            let addends = segment.bias.into_iter().chain(term).map(|addend| (Operator::Add, addend));
+            let after = Vec::from_iter(steps.map(|steps| (Operator::Mul, steps)).into_iter().chain(addends));
             let mut chain: Vec<Value> = after.iter().map(|_| self.like(product)).collect();
             chain.push(product);
             self.ops.push(BasicOp::MatMul { x, weight: segment.weight, out: chain[0] });
@@ -112,6 +121,12 @@ impl Writer<'_> {
                 self.ops.push(BasicOp::Binary { operator: Operator::Add, a: residual, b: products[0], out });
             }
         }
+    }
+
+    fn adapter(&mut self, x: Value, Adapter { down, scales, up, .. }: Adapter) -> Value {
+        let inner = self.record(x, down.rows, |out| BasicOp::MatMul { x, weight: down, out });
+        let inner = scales.map_or(inner, |scales| self.binary(Operator::Mul, inner, scales));
+        self.record(x, up.rows, |out| BasicOp::MatMul { x: inner, weight: up, out })
     }
 
     fn gate(&mut self, activation: Activation, gate: Value, up: Value, out: Value) {

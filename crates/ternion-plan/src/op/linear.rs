@@ -1,6 +1,6 @@
 //! The operands of products with weights.
 
-use crate::{Activation, InputPrecision, Layout, Norm, Value, Weight};
+use crate::{Activation, Extras, InputPrecision, Layout, Norm, Value, Weight};
 
 /// One of the products that share a [`Linear`]'s input.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -53,6 +53,8 @@ pub struct Linear {
     pub segments: Vec<Segment>,
     /// What becomes of them.
     pub epilogue: Epilogue,
+    /// What else it has taken over.
+    pub extras: Extras,
 }
 
 impl Linear {
@@ -61,9 +63,12 @@ impl Linear {
 
     /// `x` times `weight`, with nothing merged around it.
     pub fn bare(x: Value, weight: Weight, out: Value) -> Self {
-        let segments = vec![Segment { weight, bias: None }];
-        let epilogue = Epilogue::Store(vec![out]);
-        Self { x, norm: None, precision: InputPrecision::Float, segments, epilogue }
+        Self::new(x, InputPrecision::Float, vec![Segment { weight, bias: None }], Epilogue::Store(vec![out]))
+    }
+
+    /// With nothing merged before it.
+    pub fn new(x: Value, precision: InputPrecision, segments: Vec<Segment>, epilogue: Epilogue) -> Self {
+        Self { x, norm: None, precision, segments, epilogue, extras: Extras::default() }
     }
 
     /// The layout that the segments share, apart from their scales.

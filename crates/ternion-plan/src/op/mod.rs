@@ -5,6 +5,7 @@
 mod attention;
 mod basic;
 mod experts;
+mod extras;
 mod fused;
 mod linear;
 mod mask;
@@ -18,6 +19,7 @@ mod scoring;
 pub use attention::{Attention, Batch, Cache, CacheType, NewKv, Store};
 pub use basic::{Activation, BasicOp, BasisChange, ERFC_SERIES, FROM_SAMPLED, GELU_TANH_SERIES, Operator, Pooling};
 pub use experts::{ExpertGroups, Moe, Routing, ScoreFunction, SharedExpert};
+pub use extras::{Adapter, Extras, Gating};
 pub use fused::FusedOp;
 pub use linear::{Epilogue, Linear, Segment};
 pub use mask::Mask;
@@ -35,6 +37,13 @@ pub enum Op {
     Basic(BasicOp),
     /// A back end may decline it, and then runs its [fallback](crate::fallback).
     Fused(FusedOp),
+}
+
+impl Op {
+    /// Whether it has a form that only a back end which asks for it is given: with a narrowed result, or with [`Extras`].
+    pub fn is_by_request(&self) -> bool {
+        self.narrowed_result().is_some() || matches!(self, Self::Fused(FusedOp::Linear(it)) if !it.extras.is_empty())
+    }
 }
 
 impl From<BasicOp> for Op {

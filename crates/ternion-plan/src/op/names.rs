@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{BasicOp, Epilogue, FusedOp, Fusion, Layout, Moe, NormKind, Op, Operator, Rule};
+use crate::{BasicOp, Epilogue, Extras, FusedOp, Fusion, Layout, Moe, NormKind, Op, Operator, Rule};
 
 impl Op {
     /// The name under which `plan` and `verify` list it.
@@ -133,7 +133,14 @@ impl fmt::Display for Op {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())?;
         if let Self::Fused(FusedOp::Linear(linear)) = self {
-            f.write_str(if linear.norm.is_some() { "+norm" } else { "" })?;
+            let Extras { gating, change, adapters } = &linear.extras;
+            let merged = [
+                (gating.is_some(), "+gating"),
+                (linear.norm.is_some(), "+norm"),
+                (change.is_some(), "+basis"),
+                (!adapters.is_empty(), "+adapter"),
+            ];
+            merged.iter().filter(|(present, _)| *present).try_for_each(|(_, name)| f.write_str(name))?;
             f.write_str(match linear.epilogue {
                 Epilogue::Store(_) => "",
                 Epilogue::Gate { .. } => "+gate",

@@ -116,7 +116,9 @@ impl Linear {
         if let Epilogue::Residual { residual, .. } = self.epilogue {
             operands.reads.push(residual);
         }
+        operands.reads.extend(self.extras.values());
         operands.weights.extend(self.segments.iter().map(|segment| segment.weight));
+        operands.weights.extend(self.extras.adapters.iter().flat_map(|it| [it.down, it.up]));
         operands
     }
 }

@@ -18,8 +18,8 @@ use std::thread;
 use self::sampling::{add_gumbel, argmax, filter};
 pub use self::weights::unpack;
 use crate::{
-    Activation, BasicOp, Epilogue, FROM_SAMPLED, FusedOp, InputPrecision, Linear, Matrix, Norm, Op, Operator, Result,
-    Value, Weight,
+    Activation, Adapter, BasicOp, Epilogue, Extras, FROM_SAMPLED, FusedOp, InputPrecision, Linear, Matrix, Norm, Op,
+    Operator, Result, Value, Weight,
 };
 
 /// Values by id, and the matrices, as numbers.
@@ -60,7 +60,9 @@ impl Reference {
             }
             BasicOp::Slice { x, heads, start, out } => self.set(out, self.slice(x, heads, start, out.width / heads)),
             BasicOp::Join { a, b, heads, out } => self.set(out, self.join(a, b, heads)),
-            BasicOp::ChangeBasis { x, change, out } => self.set(out, self.change_basis(x, change)),
+            BasicOp::ChangeBasis { x, change, out } => {
+                self.set(out, self.per_row(x, |_, row| self.in_basis(row, change)))
+            }
             BasicOp::Replace { x, flags, replacements, out } => self.set(out, self.replace(x, flags, replacements)),
             BasicOp::Pool { pooling, x, spans, skipped, out } => self.set(out, self.pool(pooling, x, spans, skipped)),
             BasicOp::Binary { operator, a, b, out } => self.set(out, self.binary(operator, a, b)),
@@ -200,12 +202,16 @@ impl Reference {
     }
 
     fn normed(&self, x: Value, norm: Option<Norm>) -> Vec<f64> {
-        let Some(norm) = norm else { return self.get(x).to_vec() };
+        self.normalized(self.get(x), norm)
+    }
+
+    fn normalized(&self, x: &[f64], norm: Option<Norm>) -> Vec<f64> {
+        let Some(norm) = norm else { return x.to_vec() };
         let normed = |head: &[f64]| -> Vec<f64> {
             let root = (dot(head, head) / head.len() as f64 + f64::from(norm.eps)).sqrt();
             head.iter().zip(self.get(norm.weight)).map(|(x, weight)| x / root * weight).collect()
         };
-        self.get(x).chunks(norm.weight.width).flat_map(normed).collect()
+        x.chunks(norm.weight.width).flat_map(normed).collect()
     }
 
     fn product(&self, x: &[f64], weight: Weight, expert: usize) -> Vec<f64> {
@@ -214,8 +220,24 @@ impl Reference {
         map_rows(matrix, weight.cols, |row| [dot(x, row) * f64::from(weight.scale)])
     }
 
+    fn adapter(&self, input: &[f64], Adapter { down, scales, up, .. }: Adapter) -> Vec<f64> {
+        let inner = input.chunks(down.cols).flat_map(|row| self.product(row, down, 0));
+        let scales = scales.map_or(&[1.0][..], |scales| self.get(scales));
+        let scaled = Vec::from_iter(inner.zip(scales.iter().cycle()).map(|(inner, scale)| inner * scale));
+        scaled.chunks(up.cols).flat_map(|row| self.product(row, up, 0)).collect()
+    }
+
     fn linear(&mut self, linear: &Linear) {
-        let mut input = self.normed(linear.x, linear.norm);
+        let Extras { gating, change, adapters } = &linear.extras;
+        let mut input = self.normed(linear.x, gating.and_then(|it| it.norm));
+        if let Some(gating) = gating {
+            input = gated(gating.activation, self.get(gating.gate), &input);
+        }
+        input = self.normalized(&input, linear.norm);
+        let terms = Vec::from_iter(adapters.iter().map(|&it| (it.segment, self.adapter(&input, it))));
+        if let Some(change) = *change {
+            input = input.chunks(linear.x.width).flat_map(|row| self.in_basis(row, change)).collect();
+        }
         match linear.precision {
             InputPrecision::Float => {}
             InputPrecision::Int8 => input.chunks_mut(linear.x.width).for_each(|row| {
@@ -229,6 +251,7 @@ impl Reference {
             let rows = input.chunks(linear.x.width);
             products.push(rows.flat_map(|row| added(&self.product(row, segment.weight, 0), &bias)).collect());
         }
+        terms.into_iter().for_each(|(segment, term)| products[segment] = added(&products[segment], &term));
         match linear.epilogue {
             Epilogue::Store(ref outs) => outs.iter().zip(products).for_each(|(&out, product)| self.set(out, product)),
             Epilogue::Gate { activation, out } => self.set(out, gated(activation, &products[0], &products[1])),

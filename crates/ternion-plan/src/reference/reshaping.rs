@@ -13,17 +13,18 @@ impl Reference {
         a.zip(b).flat_map(|(a, b)| [a, b].concat()).collect()
     }
 
-    pub(super) fn change_basis(&self, x: Value, BasisChange { order, signs, block }: BasisChange) -> Vec<f64> {
-        self.per_row(x, |_, row| {
-            let source = |col: usize| order.map_or(col, |order| self.get(order)[col] as usize);
-            let signed = |col: usize| row[source(col)] * signs.map_or(1.0, |signs| self.get(signs)[col]);
-            let of_block = |terms: &[f64]| {
-                let entry = |a: usize, b: usize| if (a & b).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 };
-                let sum = |a| terms.iter().enumerate().map(|(b, term)| entry(a, b) * term).sum::<f64>();
-                Vec::from_iter((0..block).map(|a| sum(a) / (block as f64).sqrt()))
-            };
-            Vec::from_iter((0..order.unwrap_or(x).width).map(signed)).chunks(block).flat_map(of_block).collect()
-        })
+    pub(super) fn in_basis(&self, row: &[f64], BasisChange { order, signs, block }: BasisChange) -> Vec<f64> {
+        let source = |col: usize| order.map_or(col, |order| self.get(order)[col] as usize);
+        let signed = |col: usize| row[source(col)] * signs.map_or(1.0, |signs| self.get(signs)[col]);
+        let of_block = |terms: &[f64]| {
+            let entry = |a: usize, b: usize| if (a & b).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 };
+            let sum = |a| terms.iter().enumerate().map(|(b, term)| entry(a, b) * term).sum::<f64>();
+            Vec::from_iter((0..block).map(|a| sum(a) / (block as f64).sqrt()))
+        };
+        Vec::from_iter((0..order.map_or(row.len(), |it| it.width)).map(signed))
+            .chunks(block)
+            .flat_map(of_block)
+            .collect()
     }
 
     pub(super) fn replace(&self, x: Value, flags: Value, replacements: Value) -> Vec<f64> {

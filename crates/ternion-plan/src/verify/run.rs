@@ -52,8 +52,7 @@ pub enum Fault {
 
 /// Checks the kernel for the case's op and, if it is fused, its fallback.
 pub fn check(backend: &mut dyn Backend, case: &Case) -> Vec<(Form, Outcome)> {
-    // Only a back end that asks for narrowed results is ever given such an op.
-    let is_foreign = case.op.narrowed_result().is_some() && backend.kernel(&case.op, case.class()).is_none();
+    let is_foreign = case.op.is_by_request() && backend.kernel(&case.op, case.class()).is_none();
     let forms: &[Form] = match (is_foreign, case.op.is_fused()) {
         (true, _) => &[],
         (false, true) => &[Form::Kernel, Form::Fallback],

@@ -45,7 +45,7 @@ impl Selector {
 
     /// `None` declines the op.
     fn launches(self, op: &Op) -> Option<Vec<Launch>> {
-        if op.operands().are_too_wide() || op.narrowed_result().is_some() {
+        if op.operands().are_too_wide() || op.is_by_request() {
             return None;
         }
         match op {

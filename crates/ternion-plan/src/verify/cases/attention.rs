@@ -56,7 +56,10 @@ pub fn cases() -> Vec<Case> {
     let short_sequences = vec![(0, 30); PAST_GRID / 30];
     // More sequences in decode than a tile of prefill has tokens, and then two prompts.
     let mixed: Vec<_> = decode_batch.iter().cycle().take(130).copied().chain([(0, 140), (50, 9)]).collect();
-    let steps: [(Heads, Sequences<'_>); 22] = [
+    // A few long contexts among many short ones, so that only some are split, and over more than a warp of tokens.
+    let uneven = |count: usize| Vec::from_iter((0..count).map(|at| (if at % 37 == 5 { 900 + at } else { at % 20 }, 1)));
+    let uneven = [44, 60, 140].map(uneven);
+    let steps: [(Heads, Sequences<'_>); 25] = [
         ((2, 1, 64), &[]),
         ((4, 2, 128), &[(0, 1)]),
         ((20, 5, 128), &[(600, 1)]),
@@ -78,6 +81,9 @@ pub fn cases() -> Vec<Case> {
         ((36, 2, 64), &[(130, 6), (0, 9), (260, 3), (0, 5)]),
         ((8, 2, 64), &decode_batch),
         ((2, 1, 64), &mixed),
+        ((2, 1, 64), &uneven[0]),
+        ((2, 2, 128), &uneven[1]),
+        ((4, 4, 64), &uneven[2]),
         ((4, 1, 256), &[(700, 1), (9, 1), (30, 35), (64, 1)]),
         ((1, 1, 16), &short_sequences),
     ];

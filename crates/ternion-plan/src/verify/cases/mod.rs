@@ -2,6 +2,7 @@
 
 mod attention;
 mod experts;
+mod extras;
 mod inputs;
 mod norms;
 mod products;
@@ -54,6 +55,7 @@ pub fn table() -> Vec<Case> {
         rowwise::cases,
         norms::cases,
         products::cases,
+        extras::cases,
         experts::cases,
         attention::cases,
         recurrent::cases,
@@ -68,6 +70,7 @@ pub fn quick_table() -> Vec<Case> {
         rowwise::quick,
         norms::quick,
         products::quick,
+        extras::quick,
         experts::quick,
         attention::quick,
         recurrent::quick,

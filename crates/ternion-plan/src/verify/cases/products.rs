@@ -224,7 +224,7 @@ pub fn at_model_shapes() -> Vec<Case> {
 
 fn plain(d: &mut CaseBuilder, x: Value, segment: Segment, precision: InputPrecision) -> Op {
     let epilogue = Epilogue::Store(vec![d.output(segment.weight.rows)]);
-    FusedOp::Linear(Linear { x, norm: None, precision, segments: vec![segment], epilogue }).into()
+    FusedOp::Linear(Linear::new(x, precision, vec![segment], epilogue)).into()
 }
 
 fn known_bitlinear(dtype: DType) -> Case {
@@ -262,7 +262,7 @@ fn not_a_number(rows: usize, layout: Layout, precision: InputPrecision) -> Case 
     let x = d.given(Rows::Tokens, cols, DType::F32, &numbers);
     let segments = (0..2).map(|_| Segment { weight: d.matrix(40, cols, layout), bias: None }).collect();
     let epilogue = Epilogue::Gate { activation: Activation::Relu2, out: d.output(40) };
-    d.finish(FusedOp::Linear(Linear { x, norm: None, precision, segments, epilogue }))
+    d.finish(FusedOp::Linear(Linear::new(x, precision, segments, epilogue)))
 }
 
 /// A NaN in the norm's weight must reach every output.
@@ -274,7 +274,7 @@ fn not_a_number_in_norm(rows: usize, layout: Layout, precision: InputPrecision) 
     let x = d.input(96, DType::F32, 3.0);
     let segment = Segment { weight: d.matrix(40, 96, layout), bias: None };
     let epilogue = Epilogue::Store(vec![d.output(40)]);
-    d.finish(FusedOp::Linear(Linear { x, norm, precision, segments: vec![segment], epilogue }))
+    d.finish(FusedOp::Linear(Linear { norm, ..Linear::new(x, precision, vec![segment], epilogue) }))
 }
 
 /// A NaN among a row's codes must reach that row's output for every token.
@@ -366,5 +366,5 @@ fn linear(
             bias: biased.then(|| d.vector(width)),
         });
     }
-    d.finish(FusedOp::Linear(Linear { x, norm, precision, segments, epilogue }))
+    d.finish(FusedOp::Linear(Linear { norm, ..Linear::new(x, precision, segments, epilogue) }))
 }

@@ -1,30 +1,45 @@
 //! The fusion pass: it proposes merges of neighbouring ops, and the back end accepts or declines each.
 
+mod adapters;
+#[cfg(test)]
+mod tests;
+
 use std::collections::HashMap;
 
 use crate::{
-    Attention, BasicOp, Epilogue, FusedOp, Fusion, Graph, Linear, Moe, NoFuse, Norm, Op, Operator, RowClass, Value,
+    Attention, BasicOp, BasisChange, Epilogue, Extras, FusedOp, Fusion, Gating, Graph, Linear, Moe, NoFuse, Norm, Op,
+    Operator, Role, RowClass, Value,
 };
 
 /// Merges each op into the one before it wherever a rule applies and `accepts` agrees.
 pub fn fuse(graph: &Graph, ops: &[Op], class: RowClass, no_fuse: NoFuse, accepts: impl Fn(&Op) -> bool) -> Vec<Op> {
     let mut ops = ops.to_vec();
-    if !no_fuse.contains(Fusion::RmsNorm) {
-        spread_norms(graph, &mut ops, &accepts);
-    }
+    let accepts = |op: &FusedOp| accepts(&op.clone().into());
+    adapters::attach(graph, &mut ops, accepts);
+    spread(graph, &mut ops, accepts, |op, reader, _| match *op {
+        Op::Basic(BasicOp::ChangeBasis { x, change, out }) if keeps_runs(graph, x, change) => {
+            with_change(reader, x, change, out)
+        }
+        Op::Basic(_) | Op::Fused(_) => None,
+    });
+    // A norm with one reader may have a better merge with the op before it.
+    spread(graph, &mut ops, accepts, |op, reader, readers| match *op {
+        Op::Basic(BasicOp::RmsNorm { x, norm, out }) if readers > 1 && !no_fuse.contains(Fusion::RmsNorm) => {
+            with_norm(reader, x, norm, out)
+        }
+        Op::Basic(_) | Op::Fused(_) => None,
+    });
     let readers = readers(ops.iter());
     // A merge does away with the value between two ops, so nothing else may need it.
     let private = |value: Value| graph.is_scratch(value) && readers.get(&value.id) == Some(&1);
     let mut fused: Vec<Op> = Vec::new();
-    for op in ops {
-        if let Some(last) = fused.last_mut()
-            && let Some(merged) = merge(last, &op, class, no_fuse, private).map(Op::Fused)
-            && accepts(&merged)
+    for mut op in ops {
+        while let Some(merged) = fused.last().and_then(|last| merge(last, &op, class, no_fuse, private)).filter(accepts)
         {
-            *last = merged;
-        } else {
-            fused.push(op);
+            fused.pop();
+            op = merged.into();
         }
+        fused.push(op);
     }
     fused
 }
@@ -38,23 +53,25 @@ pub fn readers<'a>(ops: impl Iterator<Item = &'a Op>) -> HashMap<usize, usize> {
     readers
 }
 
-/// Moves a norm that several ops read into each of them. Each passes over its input anyway, so that costs less than a
-/// stage of its own.
-fn spread_norms(graph: &Graph, ops: &mut Vec<Op>, accepts: impl Fn(&Op) -> bool) {
+/// Moves an op into each of those that read its result, if `merged(op, reader, readers)` allows that for all of them. Each passes
+/// over its input anyway, so that costs less than a stage of its own.
+fn spread(
+    graph: &Graph,
+    ops: &mut Vec<Op>,
+    accepts: impl Fn(&FusedOp) -> bool,
+    merged: impl Fn(&Op, &Op, usize) -> Option<FusedOp>,
+) {
     let mut readers: HashMap<usize, Vec<usize>> = HashMap::new();
     for (index, op) in ops.iter().enumerate() {
         op.operands().reads.iter().for_each(|value| readers.entry(value.id).or_default().push(index));
     }
     let mut kept = vec![true; ops.len()];
     for index in 0..ops.len() {
-        let Op::Basic(BasicOp::RmsNorm { x, norm, out }) = ops[index] else { continue };
-        let Some(readers) = readers.get(&out.id).filter(|them| them.len() > 1 && graph.is_scratch(out)) else {
-            continue;
-        };
-        let merged =
-            readers.iter().map(|&reader| with_norm(&ops[reader], x, norm, out).map(Op::Fused).filter(&accepts));
-        if let Some(merged) = merged.collect::<Option<Vec<Op>>>() {
-            readers.iter().zip(merged).for_each(|(&reader, op)| ops[reader] = op);
+        let [out] = ops[index].operands().writes[..] else { continue };
+        let Some(readers) = readers.get(&out.id).filter(|_| graph.is_scratch(out)) else { continue };
+        let all = readers.iter().map(|&reader| merged(&ops[index], &ops[reader], readers.len()).filter(&accepts));
+        if let Some(all) = all.collect::<Option<Vec<_>>>() {
+            readers.iter().zip(all).for_each(|(&reader, op)| ops[reader] = op.into());
             kept[index] = false;
         }
     }
@@ -62,10 +79,38 @@ fn spread_norms(graph: &Graph, ops: &mut Vec<Op>, accepts: impl Fn(&Op) -> bool)
     ops.retain(|_| kept.next() == Some(true));
 }
 
+fn is_read_once(op: &Op, value: Value) -> bool {
+    op.operands().reads.iter().filter(|&&read| read == value).count() == 1
+}
+
+/// Whether a change of the basis of `x` is one that [`Extras`] may have.
+fn keeps_runs(graph: &Graph, x: Value, BasisChange { order, signs, .. }: BasisChange) -> bool {
+    let holds = |vector: Option<Value>, test: &dyn Fn(&[f32]) -> bool| {
+        vector.is_none_or(|it| matches!(&graph.values()[it.id].1, Role::Constant(numbers) if test(numbers)))
+    };
+    let moves_runs = |order: &[f32]| {
+        let mut runs = Vec::from_iter(order.chunks(Extras::RUN));
+        runs.sort_by(|a, b| a[0].total_cmp(&b[0]));
+        x.width.is_multiple_of(Extras::RUN) && runs.concat().into_iter().eq((0..x.width).map(|col| col as f32))
+    };
+    holds(order, &moves_runs) && holds(signs, &|signs| signs.iter().all(|sign| sign.abs() == 1.0))
+}
+
+/// `op` as it would be if it made `changed`, its input, from `x` itself.
+fn with_change(op: &Op, x: Value, change: BasisChange, changed: Value) -> Option<FusedOp> {
+    let Op::Fused(FusedOp::Linear(it)) = op else { return None };
+    let extras = Extras { change: Some(change), ..Extras::default() };
+    ((it.x, it.norm) == (changed, None) && it.extras.is_empty() && is_read_once(op, changed))
+        .then(|| FusedOp::Linear(Linear { x, extras, ..it.clone() }))
+}
+
 /// `op` as it would be if it made `normed`, its input, from `x` itself.
 fn with_norm(op: &Op, x: Value, norm: Norm, normed: Value) -> Option<FusedOp> {
-    let is_read_once = op.operands().reads.iter().filter(|&&value| value == normed).count() == 1;
     let merged = match (op, Some(norm).filter(|norm| norm.weight.width == x.width)) {
+        (Op::Fused(FusedOp::Linear(it @ Linear { extras: Extras { gating: Some(gating), .. }, .. })), _) => {
+            let extras = Extras { gating: Some(Gating { norm: Some(norm), ..*gating }), ..it.extras.clone() };
+            ((it.x, gating.norm) == (normed, None)).then(|| FusedOp::Linear(Linear { x, extras, ..it.clone() }))?
+        }
         (Op::Fused(FusedOp::Linear(it)), norm @ Some(_)) if (it.x, it.norm) == (normed, None) => {
             FusedOp::Linear(Linear { x, norm, ..it.clone() })
         }
@@ -74,7 +119,7 @@ fn with_norm(op: &Op, x: Value, norm: Norm, normed: Value) -> Option<FusedOp> {
         }
         _ => return None,
     };
-    is_read_once.then_some(merged)
+    is_read_once(op, normed).then_some(merged)
 }
 
 fn merge(
@@ -98,6 +143,12 @@ fn merge(
             if stores(linear, &[gate, up]) && !no_fuse.contains(Fusion::Gate) =>
         {
             Some(FusedOp::Linear(Linear { epilogue: Epilogue::Gate { activation, out }, ..linear.clone() }))
+        }
+        (&Fused(FusedOp::Gate { activation, gate, up, out }), Fused(FusedOp::Linear(linear)))
+            if (linear.x, linear.extras.gating) == (out, None) && private(out) && !no_fuse.contains(Fusion::Gate) =>
+        {
+            let extras = Extras { gating: Some(Gating { activation, gate, norm: None }), ..linear.extras.clone() };
+            Some(FusedOp::Linear(Linear { x: up, extras, ..linear.clone() }))
         }
         (Fused(FusedOp::Linear(linear)), &Basic(BasicOp::Activate { activation, x, out }))
             if stores(linear, &[x]) && !no_fuse.contains(Fusion::Gate) =>
