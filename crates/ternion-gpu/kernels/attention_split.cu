@@ -76,7 +76,7 @@ KERNEL(BOUNDS) attention_split(Batch batch, NewKv incoming, const float* q, Stor
                                Partial* partials, u32* arrivals, u32 heads, u32 kv_heads, float scale) {
     __shared__ Staged<Query> staged;
 #if SLICES > 1
-    // These exceed what static shared memory may hold.
+    // Of the widest heads, these exceed what static shared memory may hold.
     extern __shared__ Partial of_warp[][GROUP];
 #else
     __shared__ Partial of_warp[WARPS][GROUP];

@@ -54,11 +54,12 @@ struct Chain {
 
     // For the next stage of a link. Each load and fence of the block queues behind the stages that are on their way, so those are no
     // more than keep memory busy. Until the link's gate opens they are fewer still, since they slow the very work that it waits for.
-    __device__ void wait_for_room(u32 link) const {
+    // With `at_once`, the link's start is what holds things up, since it could fetch nothing early.
+    __device__ void wait_for_room(u32 link, bool at_once) const {
         constexpr u32 FLYING_BYTES = 54 << 10, EARLY_BYTES = 16 << 10;
         stages.wait_until_emptied();
-        u32 flying = gate(after(link)).has_ended(0) ? div_ceil(FLYING_BYTES, STAGE_BYTES) : div_ceil(EARLY_BYTES, STAGE_BYTES);
-        stages.before(least_of(STAGES, flying)).wait_until_filled();
+        u32 flying = at_once ? STAGES : greatest_of(div_ceil(FLYING_BYTES, STAGE_BYTES), 2);
+        stages.before(least_of(STAGES, gate(after(link)).has_ended(0) ? flying : div_ceil(EARLY_BYTES, STAGE_BYTES))).wait_until_filled();
     }
 
     __device__ void enter(u32 link) const {

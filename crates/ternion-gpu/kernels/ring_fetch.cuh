@@ -53,7 +53,7 @@ DEVICE void fetch_link(const Link& link, u32 index, Chain& chain) {
         _Pragma("unroll 1") for (u32 row_tile = first; row_tile < end; row_tile++) {
             const Tile tile = locate<TILE_ROWS>(link.product, row_tile);
             _Pragma("unroll 1") for (u32 step = 0; step < STEPS; step++, chain.stages.advance()) {
-                chain.wait_for_room(index);
+                chain.wait_for_room(index, ROUTING == Choosing || ROUTING == Mixed);
                 fetch_stage(chain.stages, tile, experts, panel, step);
             }
         }

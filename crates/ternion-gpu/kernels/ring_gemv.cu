@@ -1,9 +1,9 @@
-// A chain of products of up to eight tokens with weights of any packed or 16-bit layout, on tensor cores.
+// A chain of products, in tiles of up to eight tokens, with weights of any packed or 16-bit layout, on tensor cores.
 //
 // Such a product is bound by memory, which would idle while one kernel ends and the next reads its input. So a block stays
 // on each multiprocessor for several products, the LINKS, and one of its warps keeps a ring of stages filled with their weights,
 // however far the others have got. Those share out each stage's columns, and the finishers add up their sums and store them.
-// Blocks wait for one another between links, so the launch of such a chain is cooperative.
+// Blocks wait for one another between links, and for their adapters, so the launch of such a chain is cooperative.
 //
 // Each link has the files from `ring_link.cuh` on in a namespace of its own. FOR_EACH_LINK(X) is X(0) X(1) and so on.
 

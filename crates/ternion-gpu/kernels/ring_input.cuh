@@ -41,6 +41,16 @@ struct TokenNote {
     float step;
 };
 
+// What a link's input is multiplied by would otherwise come from memory only once the input is there. All the warps that multiply
+// take part, and the blocks share the work.
+DEVICE void prefetch_vectors(const Link& link) {
+    u32 col = (threadIdx.x * GRID_BLOCKS + blockIdx.x) * 16;
+    if (NORM && col < COLS) prefetch(link.norm + col);
+    if (HEAD_COLS > 0 && col < HEAD_COLS) prefetch(link.gating.norm + col);
+    if (SIGNED && col < COLS) prefetch(link.change.signs + col);
+    if (REORDERED && col < COLS && col % SPAN_COLS == 0) prefetch(link.change.order + col);
+}
+
 // This lane's quads of a batch of turns.
 struct Quads {
     u32 first_span;
@@ -95,6 +105,15 @@ DEVICE float largest_of_span(Quad x) {
 }
 
 #if BY_UNITS
+// As `fixed_quad` does, with the largest magnitude at full scale, in the fewest of NVIDIA's instructions.
+DEVICE uint2 fixed_bytes(Quad x, float largest) {
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(largest));
+    auto fixed = [&](u32 i) { return __float_as_uint(x.at[i] * (inverse * FULL_SCALE) + (0x1.8p23f + 128.0f)); };
+    u32 first = __byte_perm(fixed(0), fixed(1), 0x4051), second = __byte_perm(fixed(2), fixed(3), 0x4051);
+    return {__byte_perm(first, second, 0x5410), __byte_perm(first, second, 0x7632) ^ 0x80808080};
+}
+
 // A span has the first quads of its octets and then the second ones. In each, a unit has its high bytes and then its low ones.
 // `share` multiplies the span's sums. A NaN goes on through its group's sum.
 DEVICE void narrow_span(Inputs& inputs, u32 token, u32 span, Quad x, float share, bool exists) {
@@ -102,7 +121,7 @@ DEVICE void narrow_span(Inputs& inputs, u32 token, u32 span, Quad x, float share
     constexpr float CODE_GAIN = CodedQuarter::IN_NIBBLES ? 16.0f : 1.0f;
     u32 lane = threadIdx.x % WARP;
     float largest = largest_of_span(x), sum = warp_reduce<LANES>((x.at[0] + x.at[1]) + (x.at[2] + x.at[3]), Sum());
-    uint2 bytes = fixed_quad(x.at, __fdividef(FULL_SCALE, largest));
+    uint2 bytes = fixed_bytes(x, largest);
     u32* words = (u32*)(inputs.columns[token] + span * SPAN_INPUT_BYTES) + lane % 2 * 32 + lane / 8 * 8 + lane / 2 % 4;
     if (exists) words[0] = bytes.x, words[4] = bytes.y;
     if (exists && lane % LANES == 0) inputs.terms[span].groups[token][lane / LANES] = {largest * share * (1.0f / FULL_SCALE / CODE_GAIN), sum * share};

@@ -144,6 +144,7 @@ DEVICE void multiply_tile(WarpSums& sums, Stages& ring, const Inputs& inputs, u3
 DEVICE void multiply_link(const Link& link, u32 index, Chain& chain) {
     Inputs& inputs = shared_at<Inputs>(INPUTS_AT);
     const u32 warp = warp_index(), token = warp / READERS;
+    prefetch_vectors(link);
     if (ROUTING == Grouped) chain.enter(index);
     Share share(link, index);
     const SpanTransform transform;

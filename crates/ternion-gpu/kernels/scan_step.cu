@@ -52,7 +52,14 @@ DEVICE void advance_looking_ahead(const Scan& scan, u64 lead, u64 end, u32 head,
     }
 }
 
-KERNEL(THREADS) scan_step(Scan scan, u32 sequences) {
+// With more than 48 registers, its blocks would keep a chain's from starting beside them.
+#if defined(LEAVES_ROOM) && !LOOKS_AHEAD && KEY_DIM <= 128
+#define BOUNDS THREADS, 10
+#else
+#define BOUNDS THREADS
+#endif
+
+KERNEL(BOUNDS) scan_step(Scan scan, u32 sequences) {
     u32 head = blockIdx.x / HEAD_BLOCKS, first_row = (blockIdx.x % HEAD_BLOCKS * TEAMS + team_index()) * ROWS;
     FOR_EACH_LEAD(lead, scan.state, sequences) {
         // The state and its slots were written before this step began.

@@ -33,6 +33,10 @@ DEVICE u32 running_sum(u32 own) {
 // The first blocks take the first splits, and the spare ones any others. A block that is left over gets a count of zero.
 DEVICE Split locate_split(const Batch& batch, u32 groups) {
     u32 tokens = (gridDim.x - SPARE_BLOCKS) / groups, lane = threadIdx.x % WARP;
+    bool is_spare = blockIdx.x >= tokens * groups;
+    u32 own = blockIdx.x / groups, group = blockIdx.x % groups;
+    // Every block reads every length, which with so many would take longer than splits could save.
+    if (tokens > 512) return {own, group, 0, !is_spare};
     auto length = [&](u32 token) {
         Extent extent(batch, token);
         return (float)(extent.end - extent.first);
@@ -42,9 +46,6 @@ DEVICE Split locate_split(const Batch& batch, u32 groups) {
     // The factor keeps a whole quotient from being rounded down, and is too small to give out one block more.
     float per_position = SPARE_BLOCKS * (1.0f + 0x1p-16f) / (warp_reduce(total, Sum()) * groups);
     auto splits = [&](u32 token) { return greatest_of(length(token) * per_position, 1); };
-
-    bool is_spare = blockIdx.x >= tokens * groups;
-    u32 own = blockIdx.x / groups, group = blockIdx.x % groups;
     if (!is_spare && splits(own) == 1) return {own, group, 0, 1};
     // These count the splits that are not first ones, and those that have a part.
     u32 later = 0, parts = 0;

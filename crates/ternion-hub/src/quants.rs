@@ -77,7 +77,10 @@ pub fn candidates(files: impl IntoIterator<Item = (String, u64)>) -> Vec<Choice>
 pub fn heads(files: impl IntoIterator<Item = (String, u64)>, models: &[Choice]) -> Vec<Choice> {
     let is_head = |it: &Choice| {
         let is_attributes = it.stem.rsplit('/').next().is_some_and(|name| name.starts_with("._"));
-        it.has_any_of(&HEAD_WORDS) && !is_attributes && models.iter().all(|model| model.files != it.files)
+        it.has_any_of(&HEAD_WORDS)
+            && !is_attributes
+            && !it.is_projector_or_matrix()
+            && models.iter().all(|model| model.files != it.files)
     };
     tagged(grouped(files).into_iter().filter(is_head).map(|head| Choice { quant: None, ..head }).collect())
 }
@@ -147,12 +150,14 @@ impl Choice {
     /// Draft heads, projectors and importance matrices are GGUF too. But a model may be named after the matrix it used.
     fn is_model(&self) -> bool {
         let name = self.stem.rsplit('/').next().unwrap_or_default();
-        if SIDE_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
-            return false;
-        }
-        let name = name.to_lowercase();
+        !SIDE_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) && !self.is_projector_or_matrix()
+    }
+
+    /// Whether it is a vision tower, or an importance matrix.
+    fn is_projector_or_matrix(&self) -> bool {
+        let name = self.stem.rsplit('/').next().unwrap_or_default().to_lowercase();
         let is_quantized = self.quant.as_ref().is_some_and(|quant| FLOAT.is_match(quant).is_ok_and(|float| !float));
-        !name.contains("mmproj") && name.find("imatrix").is_none_or(|start| start > 0 && is_quantized)
+        name.contains("mmproj") || name.find("imatrix").is_some_and(|start| start == 0 || !is_quantized)
     }
 
     /// Its file's name up to the quantization, in lower case.

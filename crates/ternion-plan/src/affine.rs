@@ -276,9 +276,8 @@ impl fmt::Display for Affine {
             Form::Nested(_) => write!(f, "{bits}bit/{group}/{}", Self::BLOCK),
             Form::ZeroPoint => write!(f, "int{bits}/{group}"),
             Form::Trits => write!(f, "trits/{group}"),
-            Form::Iq4Nl => f.write_str("iq4_nl"),
-            Form::Iq4Xs => f.write_str("iq4_xs"),
-            Form::Mxfp4 => f.write_str("mxfp4"),
+            Form::Iq4Nl | Form::Iq4Xs => write!(f, "iq4/{group}"),
+            Form::Mxfp4 => write!(f, "fp4/{group}"),
             Form::Nvfp4 => f.write_str("nvfp4"),
             Form::Lattice(lattice) => lattice.fmt(f),
         }

@@ -32,14 +32,20 @@ pub struct Prices {
 
 impl Prices {
     pub fn of(model: Model, programs: &[LoweredStage], backend: &dyn Backend) -> Self {
-        let programs = programs.iter().filter(|it| (it.model, it.class) == (model, RowClass::One));
+        let of_class = |class| programs.iter().filter(move |it| (it.model, it.class) == (model, class));
         // Most requests take a shortcut in place of the head, if there is one.
-        let shortcut = programs.clone().find_map(|program| program.shortcut.as_ref());
+        let shortcut = of_class(RowClass::One).find_map(|program| program.shortcut.as_ref());
         let decodes = |it: &&LoweredStage| it.stage == Stage::Body || it.stage == Stage::Head && shortcut.is_none();
-        let ops: Vec<&Op> = programs.filter(decodes).flat_map(|it| &it.steps).map(|step| &step.op).collect();
+        let ops_of = |class| of_class(class).filter(decodes).flat_map(|it| &it.steps).map(|step| &step.op);
+        let ops: Vec<&Op> = ops_of(RowClass::One).collect();
+        // One row may have more of its ops fused, such as those of adapters.
+        let launches = [ops.len(), ops_of(RowClass::Few).count().max(ops.len())];
         let runs_ahead = f32::from(backend.runs_ahead());
-        let fixed = runs_ahead * LAUNCH_BYTES * ops.len() as f32 + shortcut.map_or(0, |it| it.bytes) as f32;
-        let reads = |rows| fixed + ops.iter().map(|op| weight_bytes(op, rows, backend)).sum::<f64>() as f32;
+        let fixed = |rows| {
+            runs_ahead * LAUNCH_BYTES * launches[usize::from(rows > 1)] as f32
+                + shortcut.map_or(0, |it| it.bytes) as f32
+        };
+        let reads = |rows| fixed(rows) + ops.iter().map(|op| weight_bytes(op, rows, backend)).sum::<f64>() as f32;
         // Each row reads a recurrent state, and writes another.
         let states: usize = ops.iter().map(|op| 2 * state_bytes(op)).sum();
         let per_row = reads(1) * ROW_SHARES[usize::from(!backend.uses_host_memory())];

@@ -1,4 +1,4 @@
-//! How a product of up to eight tokens is divided as a link of `ring_gemv.cu`. `ring_link.cuh` says what the parts are.
+//! How a product is divided as a link of `ring_gemv.cu`. `ring_link.cuh` says what the parts are.
 
 use ternion_gpu_common::packing::{COLUMN_MULTIPLE, padded, row_bytes};
 use ternion_plan::{DType, InputPrecision, Layout, RowClass, Value};
@@ -16,6 +16,8 @@ pub const MOST_TOKENS: usize = 8;
 pub const SLOTS: usize = 16;
 /// Memory serves so long a run of a row at its full speed.
 const RUN_BYTES: usize = 1400;
+/// With longer ones, the ring would have only two stages.
+const LONGEST_RUN_BYTES: usize = 2900;
 /// Of a stage that has several pieces.
 const MOST_STACKED_BYTES: usize = 28 << 10;
 const MOST_PANELS: usize = 8;
@@ -153,7 +155,7 @@ impl<'a> Job<'a> {
         // Each piece's scalings start on a 16-byte chunk.
         let multiple = 16 >> (self.scaling_bytes | 16).trailing_zeros();
         let piece_spans = match panels {
-            1 if 2 * spans <= 3 * usual => spans,
+            1 if 2 * spans <= 3 * usual && spans * (self.code_bytes + self.scaling_bytes) <= LONGEST_RUN_BYTES => spans,
             _ => spans.div_ceil(spans.div_ceil(usual)).next_multiple_of(multiple),
         };
         // Shorter rows go several to a stage, which keeps more warps busy but shares the tiles out less evenly.

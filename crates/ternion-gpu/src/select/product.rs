@@ -78,13 +78,9 @@ impl Selector {
             RowClass::One if linear.precision == InputPrecision::Int8 => vec![],
             RowClass::One => vec![(1, 1)],
             RowClass::Few => [2, 4, link::MOST_TOKENS].map(|tokens| (tokens, tokens)).to_vec(),
-            // A product as thin as a router's leaves most of the device idle, unless blocks take the tokens in pairs.
-            RowClass::Many => {
-                let pairs = self.target.multiprocessors / product.row_tiles(link::SLOTS / product.matrices());
-                Vec::from_iter((pairs > RowClass::FEW).then_some((2, 4 * pairs)))
-            }
+            RowClass::Many => Vec::from_iter(self.most_thin_tokens(product).map(|most| (2, most))),
         };
-        let (mut launches, mut least) = (Vec::new(), self.class.least());
+        let (mut launches, mut least) = (Vec::new(), 0);
         for (tokens, most) in tiles {
             let Some(launch) = self.on_ring(&[product], tokens) else { break };
             launches.push(launch.only_for(linear.x, least..=most));
@@ -97,6 +93,15 @@ impl Selector {
             launches.extend(self.product(product)?.into_iter().map(|it| it.only_for(linear.x, least..=usize::MAX)));
         }
         Some(launches)
+    }
+
+    /// A router's few long rows would leave most of the device idle in a GEMM. So blocks of the ring take its tokens in pairs,
+    /// while that is at most two pairs for each.
+    fn most_thin_tokens(&self, product: Product<'_>) -> Option<usize> {
+        let is_router =
+            matches!(&product.linear.epilogue, Epilogue::Store(outs) if outs.len() == 1) && product.cols() >= 1024;
+        let pairs = self.target.multiprocessors / product.row_tiles(link::SLOTS).max(1);
+        (is_router && pairs > RowClass::FEW).then_some(4 * pairs)
     }
 
     /// Each of `products` in turn, for tiles of so many `tokens`, if `ring_gemv.cu` takes them all. They have the same routes.

@@ -168,8 +168,9 @@ fn step_with(scan: &Scan, among: Among, looks_ahead: bool) -> Launch {
     let team = quads.next_power_of_two().min(WARP);
     // Four quads of the state to a lane.
     let rows = (4 / quads.div_ceil(team)).max(1);
-    let source =
-        team_source(scan, team, kernel_file!("scan_step.cu")).define("ROWS", rows).define("LOOKS_AHEAD", looks_ahead);
+    let source = team_source(scan, team, kernel_file!("scan_step.cu"))
+        .define("ROWS", rows)
+        .define("LOOKS_AHEAD", u8::from(looks_ahead));
     let args = scan_args(scan, args![sequences: if among == Among::Singles { Arg::Singles } else { Arg::Sequences }]);
     Launch::new(source, "scan_step", THREADS, args, over_rows(scan.shape, THREADS / team * rows, among))
 }

@@ -83,7 +83,10 @@ impl Selector {
             }
             (RowClass::One, true) => vec![launch(long)],
             (RowClass::One, false) => vec![launch(Division { heads: 2, ..alone })],
-            (RowClass::Few, true) if self.target.has_clusters() => clustered(8, batched),
+            (RowClass::Few, true) if self.target.has_clusters() => {
+                // More of the widest heads would not fit in every such GPU's shared memory.
+                clustered(if keys.head_dim > WIDEST_SLICE { 4 } else { 8 }, batched)
+            }
             (RowClass::Few, true) => vec![launch(batched)],
             // The more contexts there are, the fewer warps each gets, so that all run at once with no splits to merge.
             (RowClass::Many, true) => {

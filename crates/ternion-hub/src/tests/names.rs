@@ -73,3 +73,10 @@ fn every_choice_has_a_tag_that_picks_it() {
     assert!(choices.iter().all(|choice| pick(&choices, Some(&choice.tag)).unwrap().files == choice.files));
     assert!(pick(&choices, Some("Q4_0")).is_none());
 }
+
+#[test]
+fn a_projector_or_an_importance_matrix_is_no_head_whatever_its_model_is_called() {
+    let files = ["m-MTP.mmproj-f16.gguf", "m-MTP.imatrix.gguf", "mtp-m-Q8_0.gguf"].map(|name| (name.to_owned(), 1));
+    let heads = crate::quants::heads(files, &[]);
+    assert_eq!(Vec::from_iter(heads.into_iter().flat_map(|head| head.files)), ["mtp-m-Q8_0.gguf"]);
+}

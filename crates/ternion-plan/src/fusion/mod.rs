@@ -11,11 +11,14 @@ use crate::{
     Operator, Role, RowClass, Value,
 };
 
-/// Merges each op into the one before it wherever a rule applies and `accepts` agrees.
+/// Moves some ops into those that read their results, and then merges each with the one before it, wherever a rule applies and
+/// `accepts` agrees.
 pub fn fuse(graph: &Graph, ops: &[Op], class: RowClass, no_fuse: NoFuse, accepts: impl Fn(&Op) -> bool) -> Vec<Op> {
     let mut ops = ops.to_vec();
     let accepts = |op: &FusedOp| accepts(&op.clone().into());
-    adapters::attach(graph, &mut ops, accepts);
+    if !no_fuse.contains(Fusion::Linear) {
+        adapters::attach(graph, &mut ops, accepts);
+    }
     spread(graph, &mut ops, accepts, |op, reader, _| match *op {
         Op::Basic(BasicOp::ChangeBasis { x, change, out }) if keeps_runs(graph, x, change) => {
             with_change(reader, x, change, out)

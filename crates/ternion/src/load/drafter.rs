@@ -81,8 +81,8 @@ impl ModelBuilder {
                 self.spread(plan, Speculation { prompt_lookup, draft_model, draft_tokens }, backend, limits)
             };
             let with_head = |head, is_optional| {
-                let [plan, head] = self.record_with_head((config, weights, loaded), head, is_optional)?;
-                check().and_then(|()| spread(plan, Some(head)))
+                let [plan, head] = self.record_with_head((config, weights, loaded), head, is_optional, check)?;
+                spread(plan, Some(head))
             };
             let sizes_batch = matches!(limits.workload, Workload::Service { sequences: None });
             let needs_drafter = self.draft_tokens.is_some() && !self.prompt_lookup;
@@ -115,17 +115,21 @@ impl ModelBuilder {
         (config, weights, loaded): (&ModelConfig, &dyn Weights, &dyn WeightSource),
         head: &DraftHead,
         is_optional: bool,
+        check: &dyn Fn() -> Result<()>,
     ) -> Result<[Plan; 2]> {
         let own = head.weights.as_deref().unwrap_or(weights);
         let quantizer = self.quantizer(own, head.tied_head);
         quantizer.iter().filter(|_| is_optional).for_each(Quantizer::check_at_once);
         let of_head: &dyn WeightSource = if let Some(quantizer) = &quantizer { quantizer } else { own };
+        // It counts the model's matrices, so it comes before the head can fail and have the model recorded again.
+        let mut checked = Ok(());
         let beside = |plan: &mut Plan| {
+            checked = check();
             self.follow_progress(plan);
             self.plan_builder(Builder::beside(plan))
         };
         let plans = head.record((self.plan_builder(Builder::default()), config, loaded), beside, of_head);
-        let plans = plans.map_err(Error::plan)?;
+        let plans = checked.and(plans.map_err(Error::plan))?;
         head.weights.iter().try_for_each(|weights| weights.check_unused()).map_err(Error::model)?;
         Ok(plans)
     }

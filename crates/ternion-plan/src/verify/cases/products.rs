@@ -74,6 +74,12 @@ pub fn cases() -> Vec<Case> {
             .push(linear((rows, 384, 75), DType::F32, layout, float, Merged::NormAndGate(Activation::Silu)).narrowed());
         cases.push(linear((rows, 384, 75), DType::BF16, layout, float, Merged::Residual));
     }
+    // A GPU takes a router's tokens in pairs.
+    for layout in [FOUR_BITS, Layout::Dense(DType::BF16)] {
+        cases.extend(
+            [33, 64].map(|rows| linear((rows, 2048, 128), DType::F32, layout, InputPrecision::Float, Merged::Norm)),
+        );
+    }
     let half = (Layout::Dense(DType::F16), InputPrecision::Float);
     for (layout, precision) in [half, (FOUR_BITS, InputPrecision::Float), (DIVIDING, InputPrecision::Int8)] {
         let merged = Merged::NormAndActivation(Activation::GeluTanh);
