@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 use tempfile::{NamedTempFile, TempDir};
 use ternion_engine::{Guide, Request, Workload};
 use ternion_plan::reference::Reference;
@@ -11,7 +11,7 @@ use ternion_plan::{DType, Ending, Plan, Rows, Stage};
 use crate::commands::ternion;
 use crate::interpreter::{feed, with_room_for};
 use crate::speculation::{OWN_HEAD, record, speculating};
-use crate::support::{FOX, backend, copy_of, data, device, ids, json, limits, outcomes, set_key};
+use crate::support::{FOX, backend, copy_of, data, device, edited, ids, json, limits, outcomes, set_key};
 
 /// A model, its head, and the file with the reference's rounds of guesses.
 const HEADS: [[&str; 3]; 10] = [
@@ -157,20 +157,6 @@ fn a_head_is_found_within_a_gguf_file_or_beside_it_and_convert_keeps_it() {
     }
     let head = data("heads/eagle3/plain");
     assert!(guesses_with(&data("heads/eagle3"), &["--draft-model", head.to_str().unwrap(), "--quantize", "8bit"]) > 0);
-}
-
-/// A copy of `model`, with the header of its weights and their bytes changed.
-fn edited(model: &str, change: impl FnOnce(&mut Map<String, Value>, &mut [u8])) -> TempDir {
-    let copy = copy_of(data(model));
-    let path = copy.path().join("model.safetensors");
-    let mut bytes = std::fs::read(&path).unwrap();
-    let length = u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize;
-    let (header, tensors) = bytes[8..].split_at_mut(length);
-    let mut header = serde_json::from_slice(header).unwrap();
-    change(&mut header, tensors);
-    let header = Value::Object(header).to_string();
-    std::fs::write(path, [&(header.len() as u64).to_le_bytes(), header.as_bytes(), tensors].concat()).unwrap();
-    copy
 }
 
 #[test]

@@ -3,11 +3,11 @@
 use ternion::ErrorKind;
 use ternion_engine::{Blueprint, Engine, Event, Limits, Penalties, Request, Speculation, Workload};
 use ternion_models::{Checkpoint, DraftHead};
-use ternion_plan::{Backend, Builder, Plan};
+use ternion_plan::{Backend, Builder, DType, Plan};
 
 use crate::commands::ternion;
 use crate::limited::Limited;
-use crate::support::{FOX, STORY, backend, builder, copy_of, data, engine, json, limits, outcomes};
+use crate::support::{FOX, STORY, backend, builder, copy_of, data, edited, engine, json, limits, outcomes};
 
 /// In log-probability. A step of several rows may round otherwise than a step of one.
 const NEAR_TIE: f32 = 0.05;
@@ -93,7 +93,12 @@ fn recurrent_models_take_guesses_back_and_can_guess() {
 
 #[test]
 fn so_it_is_with_each_kind_of_head() {
-    assert_answers_stay("heads/mtp", Some(OWN_HEAD));
+    // A GPU rounds several rows to the weights' type. In bf16, that alone moves this model by more than a near tie.
+    let in_f16 = edited("heads/mtp", |header, bytes| {
+        header.values_mut().filter_map(|tensor| tensor.get_mut("dtype")).for_each(|dtype| *dtype = "F16".into());
+        bytes.copy_from_slice(&DType::F16.encode(&DType::BF16.decode(bytes)));
+    });
+    assert_answers_stay(in_f16.path().to_str().unwrap(), Some(OWN_HEAD));
     assert_answers_stay("heads/assistant", Some("heads/assistant/head"));
     assert_answers_stay("heads/eagle3", Some("heads/eagle3/nested"));
 }

@@ -1,7 +1,7 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 use ternion::{BackendKind, DeviceChoice, Model, ModelBuilder};
 use ternion_cpu::CpuBackend;
 use ternion_engine::{Blueprint, Engine, Event, Limits, Request, Workload};
@@ -146,4 +146,18 @@ pub fn set_key(path: PathBuf, key: &str, value: Value) {
     let mut object = json(&path);
     object[key] = value;
     std::fs::write(path, object.to_string()).unwrap();
+}
+
+/// A copy of `model`, with the header of its weights and their bytes changed.
+pub fn edited(model: &str, change: impl FnOnce(&mut Map<String, Value>, &mut [u8])) -> tempfile::TempDir {
+    let copy = copy_of(data(model));
+    let path = copy.path().join("model.safetensors");
+    let mut bytes = std::fs::read(&path).unwrap();
+    let length = u64::from_le_bytes(*bytes.first_chunk().unwrap()) as usize;
+    let (header, tensors) = bytes[8..].split_at_mut(length);
+    let mut header = serde_json::from_slice(header).unwrap();
+    change(&mut header, tensors);
+    let header = Value::Object(header).to_string();
+    std::fs::write(path, [&(header.len() as u64).to_le_bytes(), header.as_bytes(), tensors].concat()).unwrap();
+    copy
 }
