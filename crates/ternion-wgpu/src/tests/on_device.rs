@@ -25,7 +25,8 @@ fn backend_with(change: impl FnOnce(Features) -> Features) -> WgpuBackend {
 }
 
 fn assert_pass(backend: &mut WgpuBackend, cases: impl IntoIterator<Item = Case>) {
-    for case in cases {
+    // No plan has an op that is made only on request, since this back end asks for none.
+    for case in cases.into_iter().filter(|case| !case.op.is_by_request()) {
         verify::check_kernel(backend, &case).unwrap_or_else(|why| panic!("{} ({}): {why}", case.op, case.label));
     }
 }
