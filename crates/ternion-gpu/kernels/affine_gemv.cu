@@ -147,13 +147,15 @@ KERNEL(THREADS) affine_gemv(Product product, const INPUT* x, const float* norm, 
                     u32 unit = (first_step + step) * TEAM + lane;
                     pin(unit);
                     if (UNITS % (BATCH * TEAM) != 0 && unit >= UNITS) continue;
+                    // Each expert's row starts a scaling anew, also where the last one ended within one.
+                    u32 in_row = COLS % SCALING_COLS == 0 ? unit : unit % MATRIX_UNITS;
                     UNROLL for (u32 t = 0; t < TOKENS; t++) {
                         if (t >= these.count) continue;
                         uint4 octets[4];
                         UNROLL for (u32 i = 0; i < 4; i++) octets[i] = inputs[t].octets[i][unit];
                         UnitTotals totals = inputs[t].totals[unit];
                         UNROLL for (u32 i = 0; i < MATRICES * ROWS; i++) {
-                            sums[t][i / ROWS][i % ROWS] = weights[step][i / ROWS][i % ROWS].times(unit, octets, totals, sums[t][i / ROWS][i % ROWS]);
+                            sums[t][i / ROWS][i % ROWS] = weights[step][i / ROWS][i % ROWS].times(in_row, octets, totals, sums[t][i / ROWS][i % ROWS]);
                         }
                     }
                 }
