@@ -86,7 +86,8 @@ pub fn find(cache: &Cache, name: Name) -> Option<Stored> {
         commits.extend(cache.commits().into_iter().filter(|commit| refs.iter().all(|(_, named)| named != commit)));
     }
     commits.iter().map(|commit| cache.snapshot(commit)).find_map(|folder| {
-        let gguf = || Stored::gguf(&folder, &quants::pick_cached(&folder, name.quant)?);
+        let gguf =
+            || Stored::gguf(&folder, &quants::pick_cached(&folder, &quants::cached_choices(&folder), name.quant)?);
         name.quant.is_none().then(|| Stored::safetensors(&folder)).flatten().or_else(gguf)
     })
 }

@@ -85,11 +85,10 @@ pub fn heads(files: impl IntoIterator<Item = (String, u64)>, models: &[Choice]) 
     tagged(grouped(files).into_iter().filter(is_head).map(|head| Choice { quant: None, ..head }).collect())
 }
 
-/// The model in a snapshot of the cache that `tag` picks, or else the draft head that it names.
-pub fn pick_cached(snapshot: &Path, tag: Option<&str>) -> Option<Choice> {
-    let models = cached_choices(snapshot);
-    let head = || pick(&heads(cache::sizes(snapshot, usize::MAX), &models), Some(tag?)).cloned();
-    pick(&models, tag).cloned().or_else(head)
+/// That of the `models` in a snapshot of the cache which `tag` picks, or else the draft head that it names.
+pub fn pick_cached(snapshot: &Path, models: &[Choice], tag: Option<&str>) -> Option<Choice> {
+    let head = || pick(&heads(cache::sizes(snapshot, usize::MAX), models), Some(tag?)).cloned();
+    pick(models, tag).cloned().or_else(head)
 }
 
 /// The file among `files` that llama.cpp's converter would have named as the draft head of the file `model`. One in the

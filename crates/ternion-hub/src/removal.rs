@@ -18,7 +18,7 @@ pub fn remove(root: &Path, name: Name, checks: Checks) -> Result<u64> {
             None => cache::sizes(&folder, usize::MAX).into_iter().map(|(name, _)| name).collect(),
             Some(quant) => {
                 let choices = quants::cached_choices(&folder);
-                let Some(choice) = quants::pick_cached(&folder, Some(quant)) else { continue };
+                let Some(choice) = quants::pick_cached(&folder, &choices, Some(quant)) else { continue };
                 // Its draft head goes with it, unless another quantization uses that.
                 let files = cache::sizes(&folder, usize::MAX);
                 let head_of = |it: &quants::Choice| quants::draft_head(files.iter().cloned(), &it.files[0]);
