@@ -13,7 +13,7 @@ KERNEL(THREADS) convolution_plain(State state, const float* x, const float* weig
     wait_for_inputs();
     u32 channel = blockIdx.x * THREADS + threadIdx.x;
     if (channel >= CHANNELS) return;
-    FOR_EACH_LEAD(lead, state, sequences) FOR_EACH_FROM(index, lead, state, sequences) {
+    FOR_EACH_LEAD(lead, state, sequences) for (u64 index = lead, end = state.end_of_run(lead, sequences); index < end; index++) {
         Sequence sequence = state[index];
         for (u32 token = 0; token < sequence.tokens; token++) {
             float sum = bias ? bias[channel] : 0.0f;

@@ -182,9 +182,7 @@ template <u32 FRAGMENTS, class Finish> DEVICE void multiply_steps(const Work& wo
 DEVICE void multiply_tiles(const Product& product, Schedule schedule, Stages ring, const Prepared* prepared, Sharing sharing) {
     wait_for_inputs();
     for (Work work = schedule.next(); work.exists(); work = schedule.next()) {
-        multiply_steps<TOKEN_FRAGMENTS>(work, ring, [&](auto& sums) {
-            finish_tile(sums, product, work, schedule, prepared, sharing);
-        });
+        multiply_steps<TOKEN_FRAGMENTS>(work, ring, [&](auto& sums) { finish_tile(sums, product, work, schedule, prepared, sharing); });
     }
 }
 

@@ -8,7 +8,7 @@ KERNEL(WARP) scan_plain(Scan scan, u32 sequences) {
         for (u32 at = threadIdx.x; at < KEY_DIM; at += WARP) sum += a[at] * b[at];
         return warp_reduce(sum, Sum());
     };
-    FOR_EACH_LEAD(lead, scan.state, sequences) FOR_EACH_FROM(index, lead, scan.state, sequences) {
+    FOR_EACH_LEAD(lead, scan.state, sequences) for (u64 index = lead, end = scan.state.end_of_run(lead, sequences); index < end; index++) {
         Sequence sequence = scan.state[index];
         u64 start = (u64)blockIdx.x * KEY_DIM;
         float* state = sequence.after + start;

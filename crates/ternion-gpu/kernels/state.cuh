@@ -32,6 +32,3 @@ struct State {
 #define FOR_EACH_SEQUENCE(index, sequences) for (u64 index = blockIdx.y; index < (sequences); index += gridDim.y)
 // Likewise, over those that continue no other.
 #define FOR_EACH_LEAD(lead, state, sequences) FOR_EACH_SEQUENCE(lead, sequences) if (!(state).continues(lead))
-// Over one of those, and then over all that continue it.
-#define FOR_EACH_FROM(index, lead, state, sequences) \
-    for (u64 index = lead; index == lead || (index < (sequences) && (state).continues(index)); index++)

@@ -24,14 +24,7 @@ fn our_grid_limit_is_the_runtimes_and_a_refused_launch_leaves_no_graph() {
     Compiler { toolchain, cache: DiskCache::in_folder(None) }.compile_all(vec![&source], load).unwrap();
     let function = module.as_ref().unwrap().function(entry, 0, false).unwrap();
     let launch = |grid: [usize; 2]| -> Result<()> {
-        let geometry = Geometry {
-            grid: grid.map(|blocks| blocks as u32),
-            threads: 256,
-            shared_bytes: 0,
-            overlaps: false,
-            is_cooperative: false,
-            is_clustered: false,
-        };
+        let geometry = Geometry { grid: grid.map(|blocks| blocks as u32), threads: 256, ..Geometry::default() };
         // SAFETY: the kernel takes two pointers and a count, and with a count of zero it follows neither.
         unsafe { context.launch(function, &geometry, Parameters { bytes: &[0; 24], starts: &[0, 8, 16] }) }
     };
