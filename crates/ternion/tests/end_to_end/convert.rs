@@ -11,7 +11,7 @@ use ternion::Quantization;
 use ternion_models::{Bits, Checkpoint, Conversion};
 
 use crate::commands::{Ran, ternion};
-use crate::support::{STORY, builder, copy_of, data, json, set_key};
+use crate::support::{STORY, builder, copy_of, data, json, set_key, spoiled};
 
 const FLOAT_FIXTURES: &[&str] = &[
     "gemma2",
@@ -196,21 +196,11 @@ fn an_attention_factor_is_also_spelled_as_mlx_lm_reads_it() {
     }
 }
 
-/// Starts one tensor of the checkpoint in `folder` with a NaN.
-pub fn spoil(folder: &Path, tensor: &str) {
-    let (weights, (tensors, start)) = (folder.join("model.safetensors"), header(folder));
-    let place = start + tensors[tensor]["data_offsets"][0].as_u64().unwrap() as usize;
-    let mut bytes = fs::read(&weights).unwrap();
-    bytes[place..][..4].fill(0xff);
-    fs::write(weights, bytes).unwrap();
-}
-
 #[test]
 fn a_refusal_or_a_failure_leaves_nothing() {
-    let damaged = copy_of(data("qwen3"));
+    let damaged = spoiled("qwen3", "model.layers.1.mlp.up_proj.weight");
     let gguf = damaged.path().join("model.gguf");
     fs::write(&gguf, "GGUF").unwrap();
-    spoil(damaged.path(), "model.layers.1.mlp.up_proj.weight");
     let undeclared = copy_of(data("nvfp4-modelopt"));
     set_key(undeclared.path().join("config.json"), "quantization_config", Value::Null);
 

@@ -11,7 +11,7 @@ use ternion_plan::{DType, Ending, Plan, Rows, Stage};
 use crate::commands::ternion;
 use crate::interpreter::{feed, with_room_for};
 use crate::speculation::{OWN_HEAD, record, speculating};
-use crate::support::{FOX, backend, copy_of, data, device, edited, ids, json, limits, outcomes, set_key};
+use crate::support::{FOX, backend, copy_of, data, device, edited, ids, json, limits, outcomes, set_key, spoiled};
 
 /// A model, its head, and the file with the reference's rounds of guesses.
 const HEADS: [[&str; 3]; 10] = [
@@ -230,8 +230,7 @@ fn a_head_that_would_cost_context_is_left_out() {
 
 #[test]
 fn a_head_that_cannot_be_quantized_is_left_out() {
-    let (model, room) = (copy_of(data("heads/mtp")), TempDir::new().unwrap());
-    crate::convert::spoil(model.path(), "mtp.fc.weight");
+    let (model, room) = (spoiled("heads/mtp", "mtp.fc.weight"), TempDir::new().unwrap());
     let converted = room.path().join("converted");
     let [model, converted] = [model.path(), &converted].map(|path| path.to_str().unwrap());
     let generate = ["generate", "-m", model, "--quantize", "4bit", "--device", "cpu", "--raw", "-p", "a", "-n", "8"];

@@ -161,3 +161,11 @@ pub fn edited(model: &str, change: impl FnOnce(&mut Map<String, Value>, &mut [u8
     std::fs::write(path, [&(header.len() as u64).to_le_bytes(), header.as_bytes(), tensors].concat()).unwrap();
     copy
 }
+
+/// A copy of `model` in which one tensor starts with a NaN.
+pub fn spoiled(model: &str, tensor: &str) -> tempfile::TempDir {
+    edited(model, |header, bytes| {
+        let start = header[tensor]["data_offsets"][0].as_u64().unwrap() as usize;
+        bytes[start..][..4].fill(0xff);
+    })
+}
