@@ -21,6 +21,8 @@ struct Barrier {
         return ended;
     }
 
+    __device__ void arrive() const { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(at) : "memory"); }
+
     __device__ void arrive_and_expect(u32 bytes) const {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(at), "r"(bytes) : "memory");
     }

@@ -167,8 +167,7 @@ DEVICE void multiply_link(const Link& link, u32 index, Chain& chain) {
             sums.move_to(of_tile, these.count);
             if ((NORM || TERNARY) && threadIdx.x % WARP == 0) of_tile.parts[warp] = note.part;
             if (TERNARY && threadIdx.x % WARP == 0) of_tile.steps[warp] = note.step;
-            __syncwarp();
-            chain.sums.filled().arrive_as_warp<1>();
+            chain.sums.filled().arrive();
         }
         sync_multipliers();  // The inputs have been read.
     }, ADAPTED && share.block < RANKS);
