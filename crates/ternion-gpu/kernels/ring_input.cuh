@@ -59,22 +59,27 @@ struct Quads {
     AdapterRun<4> downs[BATCH];
     float shares[BATCH];
 
-    // `row` is that of the input.
-    __device__ Quads(const Link& link, u64 row, u32 panel, u32 first_turn, const InnerColumn* inner = nullptr)
+    // `row` is that of the input, which need not be there until `enter` returns.
+    template <class Enter> __device__ Quads(const Link& link, u64 row, u32 panel, u32 first_turn, Enter enter, const InnerColumn* inner = nullptr)
         : first_span(first_turn * READERS + threadIdx.x / WARP % READERS) {
+        auto side = [&](u32 i) { return SIDE_BY_SIDE > 1 ? least_of(span(i) / ROW_SPANS, CHOSEN - 1) : 0; };
         u32 cols[BATCH];
-        UNROLL for (u32 i = 0; i < BATCH; i++) {
-            u32 side = SIDE_BY_SIDE > 1 ? least_of(span(i) / ROW_SPANS, CHOSEN - 1) : 0, first = (panel * INPUT_SPANS + span(i) - side * ROW_SPANS) * SPAN_COLS;
-            if (REORDERED && has(i)) first = link.change.order[first];
-            cols[i] = has(i) ? first + threadIdx.x % WARP * 4 : PADDED_COLS;
-            stored[i] = load_pack<4, COLS>(link.x + (row * SIDE_BY_SIDE + side) * COLS, cols[i]);
-            shares[i] = ROUTING == Mixed ? link.product.routes.shares[row * CHOSEN + side] : 1.0f;
-        }
         if (HEAD_COLS > 0) head_weights = *(const Quad*)(link.gating.norm + threadIdx.x * 4 % greatest_of(HEAD_COLS, 4));
         UNROLL for (u32 i = 0; i < BATCH; i++) {
-            weights[i] = load_norm(link.norm, cols[i]);
-            if (GATED) gates[i] = load_pack<4, COLS>(link.gating.gate + row * COLS, cols[i]);
             if (SIGNED) signs[i] = load_pack<4, COLS>(link.change.signs, span(i) * SPAN_COLS + threadIdx.x % WARP * 4);
+            u32 first = (panel * INPUT_SPANS + span(i) - side(i) * ROW_SPANS) * SPAN_COLS;
+            if (REORDERED && has(i)) first = link.change.order[first];
+            cols[i] = has(i) ? first + threadIdx.x % WARP * 4 : PADDED_COLS;
+            if (ROTATED) weights[i] = load_norm(link.norm, cols[i]);
+        }
+        enter();
+        UNROLL for (u32 i = 0; i < BATCH; i++) {
+            stored[i] = load_pack<4, COLS>(link.x + (row * SIDE_BY_SIDE + side(i)) * COLS, cols[i]);
+            shares[i] = ROUTING == Mixed ? link.product.routes.shares[row * CHOSEN + side(i)] : 1.0f;
+        }
+        UNROLL for (u32 i = 0; i < BATCH; i++) {
+            if (!ROTATED) weights[i] = load_norm(link.norm, cols[i]);
+            if (GATED) gates[i] = load_pack<4, COLS>(link.gating.gate + row * COLS, cols[i]);
             if (ADAPTED) downs[i] = inner->load(cols[i]);
         }
     }
@@ -150,17 +155,18 @@ DEVICE void narrow_span(Inputs& inputs, u32 token, u32 span, Quad x, float share
 }
 #endif
 
-// All the warps that multiply take part. Each batch's loads are on their way while the last one's spans are mixed.
-DEVICE void narrow_rotated_token(Inputs& inputs, const Link& link, const SpanTransform& transform, TokenNote& note) {
+// All the warps that multiply take part, and `enter` the link only once the first batch's order and signs are on their way. Each later
+// batch's loads are on their way while the last one's spans are mixed.
+template <class Enter> DEVICE void narrow_rotated_token(Inputs& inputs, const Link& link, const SpanTransform& transform, TokenNote& note, Enter enter) {
     float squares = 0.0f;
-    Quads quads(link, 0, 0, 0);
+    Quads quads(link, 0, 0, 0, enter);
     _Pragma("unroll 1") for (u32 turn = 0; turn < TURNS; turn += BATCH) {
         Quad x[BATCH];
         UNROLL for (u32 i = 0; i < BATCH; i++) {
             x[i] = quads.weighted(link, i, squares);
             if (SIGNED) UNROLL for (u32 j = 0; j < 4; j++) x[i].at[j] *= quads.signs[i].at[j];
         }
-        if (turn + BATCH < TURNS) quads = Quads(link, 0, 0, turn + BATCH);
+        if (turn + BATCH < TURNS) quads = Quads(link, 0, 0, turn + BATCH, [] {});
         UNROLL for (Quad& quad : x) quad = transform(quad);
         if (turn > 0) sync_multipliers();  // The last batch has been mixed.
         UNROLL for (u32 i = 0; i < BATCH; i++) inputs.staged[i * WARPS + threadIdx.x / WARP][threadIdx.x % WARP] = x[i];
@@ -175,7 +181,7 @@ DEVICE void narrow_rotated_token(Inputs& inputs, const Link& link, const SpanTra
 DEVICE void narrow_token(Inputs& inputs, const Link& link, const InnerColumn& column, u32 token, u64 row, u32 panel, TokenNote& note) {
     float squares = 0.0f, inner = 0.0f;
     _Pragma("unroll 1") for (u32 turn = 0; turn < TURNS; turn += BATCH) {
-        const Quads quads(link, row, panel, turn, &column);
+        const Quads quads(link, row, panel, turn, [] {}, &column);
         UNROLL for (u32 i = 0; i < BATCH; i++) {
             Quad x = quads.weighted(link, i, squares);
             if (ADAPTED) UNROLL for (u32 j = 0; j < 4; j++) inner += x.at[j] * quads.downs[i][j];
@@ -202,7 +208,7 @@ DEVICE TokenNote quantize_token(Inputs& inputs, const Link& link, u32 token, u64
     RowStatistics statistics = {};
     Quad weighted[BATCH];
     auto weigh = [&](RowStatistics& into, u32 turn) {
-        const Quads quads(link, row, 0, turn);
+        const Quads quads(link, row, 0, turn, [] {});
         UNROLL for (u32 i = 0; i < BATCH; i++) weighted[i] = into.weigh(quads.stored[i], quads.weights[i]);
     };
     _Pragma("unroll 1") for (u32 turn = 0; turn < TURNS; turn += BATCH) weigh(statistics, turn);

@@ -149,13 +149,13 @@ DEVICE void multiply_link(const Link& link, u32 index, Chain& chain) {
     Share share(link, index);
     const SpanTransform transform;
     const InnerColumn column(link, share.block);
-    if (ROUTING != Grouped) chain.enter(index);
+    if (ROUTING != Grouped && (ADAPTED || !ROTATED)) chain.enter(index);
     const float inner_factor = column.factor();
     TokenNote note = {};
     share.for_each_run([&](u32 token_tile, u32 panel, u32 first, u32 end) {
         const TokenTile these = tokens_of(link, token_tile);
         if constexpr (TERNARY) note = quantize_token(inputs, link, token, these.input(token));
-        else if constexpr (ROTATED) narrow_rotated_token(inputs, link, transform, note);
+        else if constexpr (ROTATED) narrow_rotated_token(inputs, link, transform, note, [&] { chain.enter(index); });
         else if (TOKENS == 1 || token < these.count) narrow_token(inputs, link, column, token, these.input(token), panel, note);
         sync_multipliers();
         if (ADAPTED && warp == 0 && share.block < RANKS) post_inner_column(inputs, link, inner_factor, chain.posted(index) + share.block);

@@ -74,7 +74,8 @@ impl Selector {
         let job = Job::new(self, product, tokens).filter(|_| extras::suit(product.linear, tokens))?;
         // The ring is to have most of shared memory.
         let most_input_bytes = self.target.shared_bytes / 3;
-        let has_panels = job.is_one_tile && job.narrow != DType::I8 && !extras::needs_whole_input(product.linear);
+        let is_float_tile = job.is_one_tile && job.narrow != DType::I8;
+        let has_panels = is_float_tile && !extras::needs_whole_input(product.linear);
         let with_runs = |run_bytes: usize, least_stages: usize| {
             let mut divisions = (1..=if has_panels { MOST_PANELS } else { 1 }).map(|it| job.divided(run_bytes, it));
             let division = divisions.find(|&it| job.room(it).inputs <= most_input_bytes)?;
@@ -83,7 +84,7 @@ impl Selector {
         // Longer runs give each warp two spans between barriers. A chain's stages are all as large as its largest, so a
         // product that is soon over would only take room from its neighbours' weights.
         let is_long = matches!(product.linear.layout(), Layout::Dense(_))
-            || has_panels && product.row_tiles(SLOTS / product.matrices()) > job.blocks;
+            || is_float_tile && !job.is_adapted() && product.row_tiles(SLOTS / product.matrices()) > job.blocks;
         let long = with_runs(2 * RUN_BYTES, 3).filter(|_| is_long);
         let division = long.or_else(|| with_runs(RUN_BYTES, 2)).filter(|&it| job.takes_adapters(it))?;
         Some(job.link(division, follows_routed))

@@ -37,7 +37,7 @@ pub fn cases() -> Vec<Case> {
         let changes = [
             (5120, Recipe { has_norm: true, change: Some((1024, true, false)), segments: 3, ..one }),
             (17_408, Recipe { change: Some((1024, true, false)), ..one }),
-            (3072, Recipe { gating: by_heads, change: Some((1024, true, true)), ..one }),
+            (6144, Recipe { gating: by_heads, change: Some((1024, true, true)), ..one }),
             (1280, Recipe { has_norm: true, change: Some((256, false, true)), segments: 2, ..one }),
             (8192, Recipe { change: Some((4096, true, false)), ..one }),
         ];
