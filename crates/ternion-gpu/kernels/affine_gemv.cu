@@ -1,29 +1,34 @@
 // Affine weights times TOKENS tokens at a time. Each block first rounds the tokens to 16-bit integers, with a step for
 // each unit, and keeps them as high and low bytes. So two byte dot products serve four weights, and lose next to nothing.
 // A team of TEAM lanes then takes ROWS rows, and each lane every TEAMth unit of them. The norm's root is applied last.
-// Defines: INPUT, NORM, TOKENS, WARPS, TEAM, ROWS, and BATCH, the steps whose loads are in flight together.
+// Defines: INPUT, NORM, TOKENS, WARPS, TEAM, ROWS; BATCH, the steps whose loads are in flight together; and PANEL_UNITS, those that
+// the block holds of each token. With several panels, each is rounded again for each of the block's tiles.
 
 constexpr u32 THREADS = WARPS * WARP, TEAMS = THREADS / TEAM;
 constexpr u32 MATRIX_UNITS = COLS / UNIT_COLS, UNITS = MATRIX_UNITS * (ROUTING == Mixed ? CHOSEN : 1);
 constexpr u32 STEPS = div_ceil(UNITS, TEAM);
-static_assert(ROWS * TOKENS <= TEAM);
+constexpr bool IN_PANELS = PANEL_UNITS < UNITS;
+// The threads that round one token.
+constexpr u32 READERS = THREADS / TOKENS;
+static_assert(ROWS * TOKENS <= TEAM && WARPS % TOKENS == 0 && (!IN_PANELS || PANEL_UNITS % (BATCH * TEAM) == 0));
 
 struct alignas(8 * UNIT_GROUPS) UnitTotals { float step, sums[UNIT_GROUPS]; };
 
 // One token. Each octet of a unit is two words of high bytes and two of low ones.
 struct FixedInput {
     // The spare columns put the octets of a unit in different banks.
-    uint4 octets[4][UNITS + 2];
-    UnitTotals totals[UNITS];
+    uint4 octets[4][PANEL_UNITS + 2];
+    UnitTotals totals[PANEL_UNITS];
 };
 
 // Returns this warp's part of the sum of squares. A NaN goes on through its group's sum.
-DEVICE float fix_input(FixedInput& fixed, const INPUT* x, const float* norm, const float* shares) {
+DEVICE float fix_input(FixedInput& fixed, const INPUT* x, const float* norm, const float* shares, u32 first_unit) {
     float squares = 0.0f;
-    _Pragma("unroll 4") for (u32 first = 0; first < 4 * UNITS; first += THREADS) {
-        u32 octet = first + threadIdx.x;
+    _Pragma("unroll 4") for (u32 first = 0; first < 4 * PANEL_UNITS; first += READERS) {
+        u32 octet = 4 * first_unit + first + threadIdx.x % READERS;
         pin(octet);
-        u32 unit = octet / 4;
+        u32 unit = octet / 4, held = unit - first_unit;
+        if (IN_PANELS && held >= PANEL_UNITS) break;
         Pack<INPUT, 8> stored = load_pack<8, UNITS * UNIT_COLS>(x, 8 * octet);
         Pack<float, 8> weights = NORM ? load_pack<8, COLS>(norm, 8 * octet) : Pack<float, 8>{};
         float share = ROUTING == Mixed ? shares[least_of(unit / MATRIX_UNITS, CHOSEN - 1)] : 1.0f;
@@ -38,9 +43,9 @@ DEVICE float fix_input(FixedInput& fixed, const INPUT* x, const float* norm, con
         sum = warp_reduce<4 / UNIT_GROUPS>(sum, Sum());
         uint2 front = fixed_quad(wide, FULL_SCALE / largest), back = fixed_quad(wide + 4, FULL_SCALE / largest);
         if (unit >= UNITS) continue;
-        fixed.octets[octet % 4][unit] = {front.x, back.x, front.y, back.y};
-        if (octet % 4 == 0) fixed.totals[unit].step = largest * (share / FULL_SCALE);
-        if (octet % (4 / UNIT_GROUPS) == 0) fixed.totals[unit].sums[octet / 2 % UNIT_GROUPS] = sum * share;
+        fixed.octets[octet % 4][held] = {front.x, back.x, front.y, back.y};
+        if (octet % 4 == 0) fixed.totals[held].step = largest * (share / FULL_SCALE);
+        if (octet % (4 / UNIT_GROUPS) == 0) fixed.totals[held].sums[octet / 2 % UNIT_GROUPS] = sum * share;
     }
     return NORM ? warp_reduce(squares, Sum()) : 0.0f;
 }
@@ -87,7 +92,7 @@ struct Unit {
 KERNEL(THREADS) affine_gemv(Product product, const INPUT* x, const float* norm, u32 tokens, u32 tiles, float eps) {
     extern __shared__ uint4 shared[];
     FixedInput* inputs = (FixedInput*)shared;
-    __shared__ float squares[TOKENS][WARPS];
+    __shared__ float squares[TOKENS][READERS / WARP];
     u32 lane = threadIdx.x % TEAM, first_tile = blockIdx.x * TEAMS + threadIdx.x / TEAM;
 
     // Rows and units past the end repeat the last, and count for nothing.
@@ -107,6 +112,26 @@ KERNEL(THREADS) affine_gemv(Product product, const INPUT* x, const float* norm, 
         }
     };
 
+    // The whole block takes part.
+    auto fix_inputs = [&](const TokenTile& these, u32 first_unit, bool is_first) {
+        if (!is_first) __syncthreads();  // The last ones have been read.
+        u32 thread = threadIdx.x;
+        pin(thread);
+        if (u32 t = TOKENS == 1 ? 0 : thread / READERS; TOKENS == 1 || t < these.count) {
+            u64 token = these.input(t);
+            float part = fix_input(inputs[t], x + token * (UNITS * UNIT_COLS), norm, product.routes.shares + token * CHOSEN, first_unit);
+            float& of_warp = squares[t][thread % READERS / WARP];
+            if (NORM && thread % WARP == 0) of_warp = first_unit > 0 ? of_warp + part : part;
+        }
+        __syncthreads();
+    };
+    // Lane ROWS * t + r of a team finishes row r of token t.
+    auto own_inverse_root = [&](const TokenTile& these) {
+        float sum = 0.0f;
+        if constexpr (NORM) UNROLL for (float part : squares[least_of(lane / ROWS, these.count - 1)]) sum += part;
+        return NORM ? rsqrtf(sum / COLS + eps) : 1.0f;
+    };
+
     if (NORM && blockIdx.x + blockIdx.y == 0) for (u32 col = 32 * threadIdx.x; col < COLS; col += 32 * THREADS) prefetch(norm + col);
     if (ROUTING != Unrouted) wait_for_inputs();
     for (u64 index = blockIdx.y; index < token_tiles<TOKENS>(tokens); index += gridDim.y) {
@@ -114,26 +139,18 @@ KERNEL(THREADS) affine_gemv(Product product, const INPUT* x, const float* norm, 
         if (these.count == 0) break;
         // Otherwise every comparison with the lane is kept, as a mask, in scalar registers that wide waves run out of.
         pin(lane), pin(first_tile);
-        if (EXPERT_BIASES) pin(these.first);
+        if (EXPERT_BIASES || TOKENS > 4) pin(these.first);
+        if (TOKENS > 4) pin(these.count);
         load_batch(locate<ROWS>(product, first_tile), these, 0);
         if (ROUTING == Unrouted) wait_for_inputs();
-        if (index != blockIdx.y) __syncthreads();  // The last tokens have been read.
-        _Pragma("unroll 1") for (u32 t = 0; t < these.count; t++) {
-            u64 token = these.input(t);
-            float part = fix_input(inputs[t], x + token * (UNITS * UNIT_COLS), norm, product.routes.shares + token * CHOSEN);
-            if (NORM && threadIdx.x % WARP == 0) squares[t][threadIdx.x / WARP] = part;
-        }
-        __syncthreads();
+        if (!IN_PANELS) fix_inputs(these, 0, index == blockIdx.y);
 
         pin(lane);
-        // Lane ROWS * t + r of a team finishes row r of token t.
         u32 my_token = these.output(lane / ROWS);
-        float my_squares = 0.0f;
-        if constexpr (NORM) UNROLL for (float part : squares[least_of(lane / ROWS, these.count - 1)]) my_squares += part;
-        float inverse_root = NORM ? rsqrtf(my_squares / COLS + eps) : 1.0f;
+        float inverse_root = IN_PANELS ? 1.0f : own_inverse_root(these);
 
-        // The teams of a warp go round together.
-        for (u32 at = first_tile; at - threadIdx.x % WARP / TEAM < tiles; at += gridDim.x * TEAMS) {
+        // The teams of a warp go round together, and with panels those of the block.
+        for (u32 at = first_tile; at - threadIdx.x % (IN_PANELS ? THREADS : WARP) / TEAM < tiles; at += gridDim.x * TEAMS) {
             pin(lane);
             Tile tile = locate<ROWS>(product, at);
             u32 my_row = lane / ROWS < these.count ? tile.first_row + lane % ROWS : tile.rows;
@@ -143,17 +160,20 @@ KERNEL(THREADS) affine_gemv(Product product, const INPUT* x, const float* norm, 
             float sums[TOKENS][MATRICES][ROWS] = {};
             _Pragma("unroll 1") for (u32 first_step = 0; first_step < STEPS; first_step += BATCH) {
                 if (first_step > 0 || at != first_tile) load_batch(tile, these, first_step);
+                if (IN_PANELS && first_step * TEAM % PANEL_UNITS == 0) fix_inputs(these, first_step * TEAM, false);
                 UNROLL for (u32 step = 0; step < BATCH; step++) {
                     u32 unit = (first_step + step) * TEAM + lane;
+                    u32 count = these.count;
                     pin(unit);
+                    if (TOKENS > 4) pin(count);
                     if (UNITS % (BATCH * TEAM) != 0 && unit >= UNITS) continue;
                     // Each expert's row starts a scaling anew, also where the last one ended within one.
-                    u32 in_row = COLS % SCALING_COLS == 0 ? unit : unit % MATRIX_UNITS;
+                    u32 in_row = COLS % SCALING_COLS == 0 ? unit : unit % MATRIX_UNITS, held = IN_PANELS ? unit % PANEL_UNITS : unit;
                     UNROLL for (u32 t = 0; t < TOKENS; t++) {
-                        if (t >= these.count) continue;
+                        if (t >= count) continue;
                         uint4 octets[4];
-                        UNROLL for (u32 i = 0; i < 4; i++) octets[i] = inputs[t].octets[i][unit];
-                        UnitTotals totals = inputs[t].totals[unit];
+                        UNROLL for (u32 i = 0; i < 4; i++) octets[i] = inputs[t].octets[i][held];
+                        UnitTotals totals = inputs[t].totals[held];
                         UNROLL for (u32 i = 0; i < MATRICES * ROWS; i++) {
                             sums[t][i / ROWS][i % ROWS] = weights[step][i / ROWS][i % ROWS].times(in_row, octets, totals, sums[t][i / ROWS][i % ROWS]);
                         }
@@ -166,7 +186,7 @@ KERNEL(THREADS) affine_gemv(Product product, const INPUT* x, const float* norm, 
                     if (lane == i) mine.at[matrix] = sum;
                 }
             }
-            store(tile, my_token, my_row, mine, inverse_root, row_terms);
+            store(tile, my_token, my_row, mine, IN_PANELS ? own_inverse_root(these) : inverse_root, row_terms);
         }
     }
 }

@@ -54,6 +54,8 @@ KERNEL(WARPS * WARP) float_gemv(Product product, const INPUT* x, const float* no
             }
         }
 
+        // Otherwise every comparison with the lane is kept, as a mask, in scalar registers that wide waves run out of.
+        pin(lane);
         PerMatrix mine = {};
         float my_squares = 0.0f;
         UNROLL for (u32 t = 0; t < TOKENS; t++) {

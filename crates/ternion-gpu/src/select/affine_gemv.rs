@@ -1,8 +1,7 @@
 //! The launch for a product of few tokens with affine weights.
 
-use ternion_plan::{Layout, RowClass};
+use ternion_plan::Affine;
 
-use super::gemv::TILE_TOKENS;
 use super::product::{Product, Route};
 use super::{Selector, WARP};
 use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
@@ -13,9 +12,8 @@ const UNIT_COLS: usize = 32;
 /// Left for the kernel's static shared memory.
 const STATIC_BYTES: usize = 1 << 10;
 
-/// `None` if the weights are not affine, or if the tokens of a tile do not fit in shared memory.
-pub fn launch(selector: &Selector, product: Product<'_>) -> Option<Launch> {
-    let Layout::Affine(affine) = product.linear.layout() else { return None };
+/// For tiles of so many `tokens`, unless the product's routes say otherwise. `affine` is its layout.
+pub fn launch(selector: &Selector, product: Product<'_>, affine: Affine, tokens: usize) -> Launch {
     let x = product.linear.x;
     let multiprocessors = selector.target.multiprocessors;
     let (units, tiles_per_token) = match product.route {
@@ -25,13 +23,7 @@ pub fn launch(selector: &Selector, product: Product<'_>) -> Option<Launch> {
         }
         Route::Mixed(..) => (x.width / UNIT_COLS, 1),
     };
-    // `FixedInput` in the kernel.
-    let token_bytes = (64 * (units + 2) + 8 * affine.unit_groups() * units).next_multiple_of(16);
-    let fitting = (selector.target.shared_bytes - STATIC_BYTES) / token_bytes;
-    let tokens = product.tile_tokens(if selector.class == RowClass::One { 1 } else { fitting.clamp(1, TILE_TOKENS) });
-    if tokens > fitting {
-        return None;
-    }
+    let tokens = product.tile_tokens(tokens);
 
     // Every block repeats the rounding of the input, so there are only enough of them to hide the memory's latency.
     let warps = 8;
@@ -44,8 +36,16 @@ pub fn launch(selector: &Selector, product: Product<'_>) -> Option<Launch> {
     let rows = [4, 2].into_iter().filter(|&rows| rows <= most_rows).find(fills_device).unwrap_or(1);
     let words_in_flight = if tokens == 1 { 32 } else { 16 };
     let steps = units.div_ceil(team);
-    let most = (words_in_flight / (affine.bits.max(4) * rows * product.matrices())).max(1);
+    let most = (words_in_flight / (affine.bits.max(4) * rows * product.matrices())).clamp(1, 16 / tokens);
     let batch = steps.div_ceil(steps.div_ceil(most));
+
+    // `FixedInput` in the kernel, for each token.
+    let held_bytes = |units: usize| tokens * (64 * (units + 2) + 8 * affine.unit_groups() * units).next_multiple_of(16);
+    let room = selector.target.shared_bytes - STATIC_BYTES;
+    // Blocks that stop for each panel need others beside them.
+    let mut panels = (1..steps.div_ceil(batch)).rev().map(|batches| batches * batch * team);
+    let in_panels = panels.find(|&units| 2 * held_bytes(units) <= room).unwrap_or(batch * team);
+    let panel_units = if held_bytes(units) <= room { units } else { in_panels };
 
     let source = product
         .source(&[kernel_file!("affine_gemv.cu")])
@@ -55,13 +55,14 @@ pub fn launch(selector: &Selector, product: Product<'_>) -> Option<Launch> {
         .define("WARPS", warps)
         .define("TEAM", team)
         .define("ROWS", rows)
-        .define("BATCH", batch);
+        .define("BATCH", batch)
+        .define("PANEL_UNITS", panel_units);
     let ([norm, eps], tiles, token_tiles) = (product.norm(), product.row_tiles(rows), product.token_tiles(tokens));
     let args = product.args(args![x, norm, tokens: Arg::RowsOf(x), tiles, eps]);
     let mut launch = Launch::new(source, "affine_gemv", warps * WARP, args, move |sizes| {
         let across = token_tiles(sizes).min(GRID_AXIS_LIMIT);
         [tiles.div_ceil(teams).min((resident / across.max(1)).max(1)), across]
     });
-    launch.shared_bytes = tokens * token_bytes;
-    Some(launch)
+    launch.shared_bytes = held_bytes(panel_units);
+    launch
 }

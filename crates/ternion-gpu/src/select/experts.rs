@@ -1,7 +1,7 @@
 //! Launches for routing, and for mixtures of experts.
 
 use ternion_plan::{
-    ALIGNMENT, ExpertGroups, Linear, Moe, Routing, RowClass, ScoreFunction, SharedExpert, Sizes, Value, Weight,
+    ALIGNMENT, ExpertGroups, Layout, Linear, Moe, Routing, RowClass, ScoreFunction, SharedExpert, Sizes, Value, Weight,
 };
 
 use super::product::{Product, Route};
@@ -142,11 +142,11 @@ impl Selector {
             return Some(vec![launch]);
         }
         let mut launches = self.product(choosing)?;
-        match affine_gemv::launch(self, mixed) {
-            Some(launch) => launches.push(launch),
-            None => launches.extend(
-                self.product(Product { linear: down, route: Route::Indexed { chosen } })?.into_iter().chain([sum]),
-            ),
+        if let Layout::Affine(affine) = down.layout() {
+            launches.push(affine_gemv::launch(self, mixed, affine, 1));
+        } else {
+            launches.extend(self.product(Product { linear: down, route: Route::Indexed { chosen } })?);
+            launches.push(sum);
         }
         Some(launches)
     }

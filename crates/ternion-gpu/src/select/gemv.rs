@@ -7,10 +7,23 @@ use super::{Selector, WARP};
 use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
 use crate::source::kernel_file;
 
-/// The tokens that a kernel without matrix instructions takes together.
+/// The tokens that a kernel without matrix instructions takes together, if they are few or share an expert.
 pub const TILE_TOKENS: usize = 4;
 
 impl Selector {
+    /// What `launch` makes for each size of tile. Up to eight rows are one tile, so that they read each weight once.
+    pub(super) fn in_tiles(&self, product: Product<'_>, launch: impl Fn(usize) -> Launch) -> Vec<Launch> {
+        let x = product.linear.x;
+        match self.class {
+            RowClass::One => vec![launch(1)],
+            RowClass::Few if matches!(product.route, Route::Unrouted) => vec![
+                launch(TILE_TOKENS).only_for(x, 0..=TILE_TOKENS),
+                launch(RowClass::FEW).only_for(x, TILE_TOKENS + 1..=usize::MAX),
+            ],
+            RowClass::Few | RowClass::Many => vec![launch(RowClass::FEW)],
+        }
+    }
+
     /// Aims at one block on each multiprocessor, since every block repeats the quantization.
     pub(super) fn ternary_gemv(&self, product: Product<'_>, prepared: bool) -> Launch {
         const MOST_WARPS: usize = 16;
@@ -63,11 +76,12 @@ impl Selector {
         Some(Launch::new(source, "fp8_gemv", warps * WARP, args, move |sizes| [blocks * sizes.rows(x), 1]))
     }
 
-    pub(super) fn float_gemv(&self, product: Product<'_>) -> Launch {
+    /// For tiles of so many `tokens`, unless the product's routes say otherwise.
+    pub(super) fn float_gemv(&self, product: Product<'_>, tokens: usize) -> Launch {
         const WARPS: usize = 4;
         let x = product.linear.x;
         let matrices = product.matrices();
-        let tokens = product.tile_tokens(if self.class == RowClass::One { 1 } else { TILE_TOKENS });
+        let tokens = product.tile_tokens(tokens);
         // More rows to a warp share more of the input's loads, while there are warps enough to fill the device.
         let fills_device =
             |rows: &usize| product.row_tiles(*rows) * product.chosen() >= 12 * self.target.multiprocessors;

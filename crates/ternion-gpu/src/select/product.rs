@@ -136,14 +136,13 @@ impl Selector {
             (_, InputPrecision::Float) if self.takes_float_tiles(product.linear) && takes_tiles => {
                 vec![float_gemm::launch(product)]
             }
-            (Layout::Affine(_), InputPrecision::Float) => {
-                vec![affine_gemv::launch(self, product).unwrap_or_else(|| self.float_gemv(product))]
+            (Layout::Affine(affine), InputPrecision::Float) => {
+                self.in_tiles(product, |tokens| affine_gemv::launch(self, product, affine, tokens))
             }
-            (Layout::Fp8(_), InputPrecision::Float) => {
-                vec![self.fp8_gemv(product).unwrap_or_else(|| self.float_gemv(product))]
-            }
+            (Layout::Fp8(_), InputPrecision::Float) => self
+                .in_tiles(product, |tokens| self.fp8_gemv(product).unwrap_or_else(|| self.float_gemv(product, tokens))),
             (Layout::Dense(_) | Layout::Ternary(_), InputPrecision::Float) => {
-                vec![self.float_gemv(product)]
+                self.in_tiles(product, |tokens| self.float_gemv(product, tokens))
             }
         })
     }

@@ -194,7 +194,9 @@ pub fn quick() -> Vec<Case> {
         ((1, 600, 24), FP8_LAYOUTS[0]),
     ];
     cases.extend(rest.map(|(shape, layout)| linear(shape, DType::F32, layout, InputPrecision::Float, Merged::Nothing)));
-    cases.push(linear((1, 120_000, 2), DType::F32, FOUR_BITS, InputPrecision::Float, Merged::Nothing));
+    // A GPU holds the first two of these inputs a part at a time.
+    let wide = [((1, 120_000, 2), FOUR_BITS), ((6, 4224, 5), FOUR_BITS), ((6, 192, 40), Layout::Dense(DType::BF16))];
+    cases.extend(wide.map(|(shape, layout)| linear(shape, DType::F32, layout, InputPrecision::Float, Merged::Norm)));
     cases
 }
 
