@@ -4,12 +4,12 @@ use std::time::{Duration, Instant};
 
 use ternion_host as host;
 use ternion_plan::{
-    Address, Backend, BackendKind, DeviceInfo, Error, Loan, Matrix, Op, Program, Result, RowClass, Shortcut, Sizes,
-    Weight,
+    Address, Backend, BackendKind, DeviceInfo, Error, Loan, Matrix, Op, Program, Result, RowClass, SampledHead,
+    Shortcut, Sizes, Weight,
 };
 
 use crate::frame::{Frame, Places, bounds};
-use crate::kernels::{self, Context, ScreenedHead};
+use crate::kernels::{self, Context};
 use crate::pool::Pool;
 use crate::region::{Pages, Region};
 use crate::simd::{Target, with_simd};
@@ -24,7 +24,7 @@ const LEDGER_BYTES: usize = 256 << 10;
 
 struct Compiled {
     ops: Vec<Op>,
-    screened_head: Option<ScreenedHead>,
+    screened_head: Option<SampledHead>,
     places: Places,
 }
 
@@ -145,7 +145,7 @@ impl Backend for CpuBackend {
     }
 
     fn shortcut(&self, ops: &[Op]) -> Option<Shortcut> {
-        let (_, shortcut) = ScreenedHead::find(ops)?;
+        let (_, shortcut) = kernels::screened_head(ops)?;
         Some(Shortcut { kernel: format!("{}.{}", shortcut.kernel, self.isa), ..shortcut })
     }
 
@@ -215,7 +215,7 @@ impl Backend for CpuBackend {
             }
             operands.weights.iter().try_for_each(|&weight| self.weights.get(weight).map(drop))?;
         }
-        let screened_head = ScreenedHead::find(program.ops).map(|(head, _)| head);
+        let screened_head = kernels::screened_head(program.ops).map(|(head, _)| head);
         if let Some(head) = screened_head {
             with_simd!(self.target, simd => self.weights.add_screen(simd, &mut self.pool.turn(), head.segment.weight))?;
         }

@@ -56,12 +56,12 @@ impl LoweredStage {
         for (stage, pieces) in Stage::ALL.into_iter().zip(stages).filter(|(_, pieces)| !pieces.is_empty()) {
             let last = &pieces[pieces.len() - 1];
             let shortcut = backends[last.device].shortcut(&last.ops).filter(|_| !no_fuse.contains(Fusion::Head));
-            let is_used = match stage {
+            let is_used = |class: RowClass| match stage {
                 Stage::Body | Stage::Head | Stage::Penalize | Stage::Sample | Stage::Follow => true,
                 Stage::Mask | Stage::Score => model == Model::Main,
-                Stage::Shortcut => shortcut.is_some(),
+                Stage::Shortcut => shortcut.as_ref().is_some_and(|it| class.least() <= it.most_rows),
             };
-            for class in RowClass::ALL.into_iter().filter(|&class| is_used && can_meet(stage, class, largest)) {
+            for class in RowClass::ALL.into_iter().filter(|&class| is_used(class) && can_meet(stage, class, largest)) {
                 let mut program = Self::empty(model, stage, class);
                 for (piece, count) in pieces.iter().zip(1..) {
                     let shortcut = shortcut.clone().filter(|_| count == pieces.len());

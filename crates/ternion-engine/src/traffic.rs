@@ -22,7 +22,7 @@ impl Blueprint {
         let programs =
             self.programs.iter().filter(|program| program.model == Model::Main && program.streaming.is_none());
         let mut shortcuts = programs.clone().flat_map(|program| &program.shortcut);
-        let takes_shortcut = shortcuts.any(|shortcut| (shortcut.suits)(settings, self.resources.vocabulary));
+        let takes_shortcut = shortcuts.any(|shortcut| shortcut.pays(batch, &[*settings], self.resources.vocabulary));
         let idle = if takes_shortcut { Stage::Head } else { Stage::Shortcut };
         let mut bytes = 0.0;
         for program in programs.filter(|it| it.class == RowClass::of(batch) && it.stage != idle) {

@@ -46,7 +46,7 @@ pub trait SelfChecking: Backend + Compiling + Sized {
     /// Holds each kind of kernel to the reference on a small case, or recalls having done so. It is an error, and is
     /// not remembered, if a basic op is left with no kernel.
     fn self_check(&mut self, cache: &DiskCache) -> Result<()> {
-        let cases = verify::quick_table();
+        let cases = Vec::from_iter(verify::quick_table().into_iter().chain(verify::quick_shortcuts()));
         let device = format!("self-check {} {:?}", self.info().name, self.details());
         let key = Key::new(&self.code_for(&cases), &[device], env!("CARGO_PKG_VERSION"));
         // An entry has a line for each rejection: the op, a space, and the kernel.
@@ -83,7 +83,7 @@ fn reject_failures(backend: &mut impl SelfChecking, cases: &[Case]) -> Result<Ve
     }
     let mut verdict = Verdict::Lasting;
     for case in cases {
-        while let Some(kernel) = backend.kernel(&case.op, case.class()) {
+        while let Some(kernel) = case.kernel(backend) {
             let Err(why) = verify::check_kernel(backend, case) else { break };
             match why {
                 Fault::Wrong(_) => {}

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::{
-    BackendKind, DType, Error, Linear, Loan, LoanTerms, Matrix, Op, Result, RowClass, SamplingRow, Sizes, Value, Weight,
+    BackendKind, DType, Error, Linear, Loan, LoanTerms, Matrix, Op, Result, RowClass, Shortcut, Sizes, Value, Weight,
 };
 
 /// Every value starts at a multiple of this many bytes into its buffer, and buffers are aligned likewise.
@@ -59,20 +59,6 @@ impl Program<'_> {
     pub fn address(&self, value: Value) -> Address {
         self.addresses[value.id].expect("every operand is placed")
     }
-}
-
-/// A back end's private fusion of the ops from a head to its tokens. It gives the same tokens, need not leave the
-/// logits behind, and is used by any program that ends in those ops.
-#[derive(Clone, Debug)]
-pub struct Shortcut {
-    /// The index of the first op that it takes. It takes all from there on as they are, with no merge or fallback.
-    pub first_op: usize,
-    /// What runs that op.
-    pub kernel: String,
-    /// The memory that it adds, and reads in place of that op's weights.
-    pub bytes: u64,
-    /// Whether it is the faster way for a row with these settings, and with this many logits.
-    pub suits: fn(&SamplingRow, usize) -> bool,
 }
 
 /// One device. Writes, runs and reads take effect in the order that they are called.

@@ -8,9 +8,7 @@
 //! high bar for the second round, which works out whatever the bounds cannot rule out.
 
 use bytemuck::{cast, cast_slice_mut};
-use ternion_plan::{
-    BasicOp, Epilogue, FusedOp, InputPrecision, Mask, Op, Penalize, Result, SamplingRow, Segment, Shortcut, Value,
-};
+use ternion_plan::{Op, Result, SampledHead, SamplingRow, Shortcut};
 
 use super::Context;
 use super::linear::{self, Factor, InputRows, Outputs};
@@ -34,56 +32,28 @@ const SLACK: f32 = 16.0 * f32::EPSILON;
 /// More than is lost of a logit when its terms underflow.
 const LEAST_DOUBT: f32 = 1e-25;
 
-/// The last ops of a program: a head, penalties, masks and sampling.
-#[derive(Clone, Copy)]
-pub struct ScreenedHead {
-    /// The index of the head among the ops.
-    pub first_op: usize,
-    pub segment: Segment,
-    x: Value,
-    penalize: Penalize,
-    mask: Mask,
-    settings: Value,
+/// With fewer tokens than this for each that top-k keeps, the screen saves too little.
+const TOKENS_PER_KEPT: usize = 256;
+
+/// Finds one at the end of `ops`, and says what the engine needs to know of it.
+pub fn screened_head(ops: &[Op]) -> Option<(SampledHead, Shortcut)> {
+    let head @ SampledHead { first_op, segment, .. } = SampledHead::find(ops)?;
+    let shape = MatrixShape::of(segment.weight).ok()?;
+    let bytes = Screen::bytes(shape, Screen::format(shape)?);
+    Some((head, Shortcut { first_op, kernel: "screened_head".into(), bytes, most_rows: usize::MAX, suits }))
 }
 
-impl ScreenedHead {
-    /// With fewer tokens than this for each that top-k keeps, the screen saves too little.
-    const TOKENS_PER_KEPT: usize = 256;
-
-    /// Finds one at the end of `ops`, and says what the engine needs to know of it.
-    pub fn find(ops: &[Op]) -> Option<(Self, Shortcut)> {
-        let &[
-            Op::Fused(FusedOp::Linear(ref head)),
-            Op::Basic(BasicOp::Penalize(penalize)),
-            Op::Basic(BasicOp::Mask(mask)),
-            Op::Fused(FusedOp::Sample { logits, settings, .. }),
-        ] = ops.last_chunk()?
-        else {
-            return None;
-        };
-        let is_bare = head.norm.is_none()
-            && head.precision == InputPrecision::Float
-            && head.epilogue == Epilogue::Store(vec![logits]);
-        let segment = *head.segments.first().filter(|_| is_bare && [penalize.logits, mask.logits] == [logits; 2])?;
-        let shape = MatrixShape::of(segment.weight).ok()?;
-        let bytes = Screen::bytes(shape, Screen::format(shape)?);
-        let first_op = ops.len() - 4;
-        let shortcut = Shortcut { first_op, kernel: "screened_head".into(), bytes, suits: Self::suits };
-        Some((Self { first_op, segment, x: head.x, penalize, mask, settings }, shortcut))
-    }
-
-    /// Whether few logits decide the token. Top-p needs the mass of all that top-k keeps.
-    fn suits(settings: &SamplingRow, vocabulary: usize) -> bool {
-        match settings.top_k as usize {
-            _ if settings.temperature == 0.0 => true,
-            0 => settings.top_p >= 1.0,
-            kept => kept <= vocabulary / Self::TOKENS_PER_KEPT,
-        }
+/// Whether few logits decide the token. Top-p needs the mass of all that top-k keeps.
+fn suits(settings: &SamplingRow, vocabulary: usize) -> bool {
+    match settings.top_k as usize {
+        _ if settings.temperature == 0.0 => true,
+        0 => settings.top_p >= 1.0,
+        kept => kept <= vocabulary / TOKENS_PER_KEPT,
     }
 }
 
 /// Stands in for the head alone.
-pub fn screened_logits<S: Simd>(cx: Context<'_, S>, op: ScreenedHead) -> Result<()> {
+pub fn screened_logits<S: Simd>(cx: Context<'_, S>, op: SampledHead) -> Result<()> {
     let s = cx.simd;
     let width = op.penalize.logits.width;
     let rows = cx.frame.rows(op.x);

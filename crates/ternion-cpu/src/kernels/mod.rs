@@ -29,7 +29,7 @@ mod sampling;
 use ternion_plan::{BasicOp, DType, FusedOp, InputPrecision, Op, Result, RowClass};
 
 pub use bandwidth::read_bandwidth;
-pub use head::{ScreenedHead, screened_logits};
+pub use head::{screened_head, screened_logits};
 
 use crate::frame::Frame;
 use crate::pool::Pool;

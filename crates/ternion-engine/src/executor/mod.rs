@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use ternion_plan::{
-    Address, Backend, Lowered, Mask, NO_TOKEN, Plan, Ports, Query, Result, RowClass, Rows, Shortcut, Sizes, Stage,
+    Address, Backend, Lowered, Mask, NO_TOKEN, Plan, Ports, Query, Result, RowClass, Rows, SamplingRow, Sizes, Stage,
     Value,
 };
 
@@ -79,6 +79,8 @@ pub struct Executor {
     devices: Vec<Device>,
     ports: Ports,
     masks: Vec<Mask>,
+    /// For each model, whether every row's choice of a mask is known to be none.
+    has_no_mask_chosen: Vec<bool>,
     programs: Vec<LoweredStage>,
     /// Whether more than one device has a part.
     is_spread: bool,
@@ -132,6 +134,7 @@ impl Executor {
             profile: None,
             devices,
             ports: plan.ports,
+            has_no_mask_chosen: vec![false; masks.len()],
             masks,
             is_spread,
             overlaps: programs.iter().find(is_long_body).is_some_and(|body| body.can_overlap(&plan.graph)),
@@ -154,12 +157,11 @@ impl Executor {
         work(device).map_err(|error| if self.is_spread { device.blame(error) } else { error })
     }
 
-    /// Whether there is a shortcut, and it is the faster way to all that `step` asks for.
-    fn suits_shortcut(&self, step: &Step) -> bool {
-        let vocabulary = self.masks[step.model as usize].logits.width;
-        let mut shortcuts = self.programs.iter().filter(|it| it.model == step.model).flat_map(|it| &it.shortcut);
-        let suits = |shortcut: &Shortcut| step.settings.iter().all(|row| (shortcut.suits)(row, vocabulary));
-        step.queries.is_empty() && shortcuts.next().is_some_and(suits)
+    /// Whether `model` has a shortcut, and it is the faster way to tokens for these rows.
+    fn pays_to_take_shortcut(&self, model: Model, rows: usize, settings: &[SamplingRow]) -> bool {
+        let vocabulary = self.masks[model as usize].logits.width;
+        let mut shortcuts = self.programs.iter().filter(|it| it.model == model).flat_map(|it| &it.shortcut);
+        shortcuts.next().is_some_and(|shortcut| shortcut.pays(rows, settings, vocabulary))
     }
 
     fn is_followed(&self, model: Model) -> bool {
@@ -176,8 +178,11 @@ impl Executor {
                 (self.devices[0].handle(self.program(stage, RowClass::of(rows)), 0), Sizes { outputs, ..body })
             };
             let step = [Stage::Body, Stage::Head, Stage::Sample].map(handle);
+            let short =
+                self.pays_to_take_shortcut(model, rows, &[]).then(|| [Stage::Body, Stage::Shortcut].map(handle));
             let follow = self.is_followed(model).then(|| handle(Stage::Follow));
             self.devices[0].backend.rehearse(&step)?;
+            short.map_or(Ok(()), |short| self.devices[0].backend.rehearse(&short))?;
             follow.map_or(Ok(()), |follow| self.devices[0].backend.rehearse(&[follow]))?;
         }
         Ok(())
@@ -271,8 +276,13 @@ impl StepRunner for Executor {
     }
 
     fn begin(&mut self, step: &mut Step) -> Result<()> {
-        if self.suits_shortcut(step) {
+        if step.queries.is_empty() && self.pays_to_take_shortcut(step.model, step.settings.len(), &step.settings) {
             step.take_shortcut();
+            // A shortcut always reads them. Later, this write would cut a GPU's step in two.
+            if !std::mem::replace(&mut self.has_no_mask_chosen[step.model as usize], true) {
+                let choices = self.masks[step.model as usize].choices;
+                self.write_any(choices, cast_slice(&vec![Mask::NONE; self.capacity.rows(choices)]))?;
+            }
         }
         self.forward(step)?;
         if !step.takes_shortcut {
@@ -286,8 +296,11 @@ impl StepRunner for Executor {
 
     fn conclude(&mut self, step: &Step) -> Result<Tickets> {
         let Mask { choices, masks, .. } = self.masks[step.model as usize];
-        self.write_any(choices, cast_slice(&step.mask_choices))?;
-        self.write_any(masks, cast_slice(&step.masks))?;
+        if !step.masks.is_empty() {
+            self.has_no_mask_chosen[step.model as usize] = false;
+            self.write_any(choices, cast_slice(&step.mask_choices))?;
+            self.write_any(masks, cast_slice(&step.masks))?;
+        }
         let stages: &[Stage] = match (step.takes_shortcut, step.masks.is_empty()) {
             (true, _) => &[Stage::Shortcut],
             (false, true) => &[Stage::Sample],

@@ -203,12 +203,10 @@ impl Step {
         self.mask_choices[row] = (self.masks.len() / mask.len() - 1) as u32;
     }
 
-    /// Takes its tokens from the shortcut, which always reads the penalties and the choices of masks. It must have
-    /// all of its output rows.
+    /// Takes its tokens from the shortcut, which always reads the penalties. It must have all of its output rows.
     pub fn take_shortcut(&mut self) {
         self.takes_shortcut = true;
         self.penalties.resize(self.settings.len(), PenaltyRow::NEUTRAL);
-        self.mask_choices.resize(self.settings.len(), Mask::NONE);
     }
 
     /// Scores the last output row.

@@ -16,6 +16,7 @@ mod product;
 mod recurrent;
 mod sampling;
 mod schedule;
+mod screen;
 mod split_attention;
 mod tiling;
 
@@ -26,6 +27,7 @@ use ternion_plan::{
 
 pub use self::chain::chains;
 pub use self::link::Link;
+pub use self::screen::Screen;
 pub use self::split_attention::coarsened;
 use crate::launch::{Arg, Launch, args};
 use crate::source::{Source, kernel_file};

@@ -7,7 +7,7 @@ use crate::launch::{Arg, Argument, Launch, args};
 use crate::source::{File, Source, kernel_file};
 
 /// As in `sampling.cuh`.
-const THREADS: usize = 1024;
+pub const THREADS: usize = 1024;
 
 impl Selector {
     pub(super) fn sample(&self, logits: Value, settings: Value, out: Value) -> Launch {
@@ -33,10 +33,13 @@ impl Selector {
 }
 
 pub fn penalize(Penalize { logits, penalties, records, sampled }: Penalize) -> Launch {
-    let source = source(&[kernel_file!("penalize.cu")]);
-    let source = source.define("NONE_PENDING", format!("{}u", PenaltyRow::NONE_PENDING));
+    let source = with_penalties(source(&[kernel_file!("penalize.cu")]));
     let args = [args![all_logits: logits, penalties, records, sampled], shape(logits)].concat();
     Launch::per_row(source, "penalize", 512, logits, args)
+}
+
+pub fn with_penalties(source: Source) -> Source {
+    source.after(kernel_file!("penalties.cuh")).define("NONE_PENDING", format!("{}u", PenaltyRow::NONE_PENDING))
 }
 
 pub fn mask(Mask { logits, choices, masks }: Mask) -> Launch {
@@ -77,6 +80,6 @@ fn shape(logits: Value) -> Vec<Argument> {
     args![rows: Arg::RowsOf(logits), vocabulary: logits.width]
 }
 
-fn source(files: &[File]) -> Source {
+pub fn source(files: &[File]) -> Source {
     Source::new(files).define("NO_TOKEN", format!("{NO_TOKEN}u"))
 }

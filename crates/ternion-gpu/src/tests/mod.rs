@@ -6,11 +6,11 @@ mod hip_runtime;
 mod selection;
 
 use ternion_models::{Bits, ModelConfig, RandomFormat, RandomWeights};
-use ternion_plan::verify::Case;
+use ternion_plan::verify::{self, Case};
 use ternion_plan::{BackendKind, Graph, NoFuse, Op, RowClass, Sizes, Stage, lower_for};
 
 use crate::launch::Launch;
-use crate::select::Selector;
+use crate::select::{Screen, Selector};
 use crate::target::{Family, Target};
 
 const fn nvidia(capability: u32, multiprocessors: usize, shared_kib: usize) -> Target {
@@ -41,6 +41,19 @@ fn case_launches(target: Target, cases: Vec<Case>) -> Vec<(Launch, Sizes)> {
         }
     }
     all
+}
+
+/// Those of the screened head in each of its quick cases.
+fn screen_launches(target: Target) -> Vec<Launch> {
+    let of_case = |case: Case| {
+        let (screen, selector) =
+            (Screen::find(&case.program()).unwrap(), Selector::new(target, case.class(), case.sizes));
+        screen
+            .launches(selector, selector.launches(&screen.estimating()).unwrap())
+            .into_iter()
+            .chain([screen.making([0; 2])])
+    };
+    verify::quick_shortcuts().into_iter().flat_map(of_case).collect()
 }
 
 /// The lowered ops of the first so many `stages` of a real model.

@@ -8,7 +8,7 @@ use ternion_plan::{
     Sizes, TernaryScale, Value, Weight, verify,
 };
 
-use super::{ADA, GFX942, GFX1151, HOPPER, TURING, amd, case_launches, model_launches, nvidia};
+use super::{ADA, GFX942, GFX1151, HOPPER, TURING, amd, case_launches, model_launches, nvidia, screen_launches};
 use crate::select::{Selector, kernel_name};
 use crate::source::kernel_file;
 
@@ -53,6 +53,7 @@ fn every_case_has_kernels_that_take_its_arguments_and_stay_within_the_limits() {
             assert!(launch.threads <= 1024 && launch.threads.is_multiple_of(32), "{}", launch.entry);
             assert!(launch.shared_bytes <= target.shared_bytes, "{} on {target:?}", launch.entry);
         }
+        screen_launches(target).iter().for_each(|launch| crate::signature::check(launch).unwrap());
     }
 }
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::random::Random;
 use crate::narrowing::writing;
 use crate::{
-    Affine, DType, Factors, Form, Fp8, Graph, Layout, Matrix, Norm, Op, Role, RowClass, Rows, Sizes, Value, Weight,
-    fallback,
+    Affine, Backend, DType, Factors, Form, Fp8, Graph, Layout, Matrix, Norm, Op, Role, RowClass, Rows, Sizes, Value,
+    Weight, fallback,
 };
 
 /// Tolerances are shares of the largest expected magnitude in the output's row. Integers must be exact.
@@ -33,6 +33,8 @@ pub struct Case {
     pub label: String,
     /// The op under test.
     pub op: Op,
+    /// The ops after it, if the case is for a back end's [`crate::Shortcut`].
+    pub then: Vec<Op>,
     /// Its operands.
     pub graph: Graph,
     /// The step's sizes.
@@ -46,9 +48,28 @@ pub struct Case {
 }
 
 impl Case {
+    /// What `verify` lists it under.
+    pub fn name(&self) -> &'static str {
+        if self.then.is_empty() { self.op.name() } else { "screened_head" }
+    }
+
     /// The class of the step.
     pub fn class(&self) -> RowClass {
         RowClass::of(self.sizes.tokens)
+    }
+
+    /// Its op, and any after it.
+    pub fn program(&self) -> Vec<Op> {
+        [std::slice::from_ref(&self.op), &self.then].concat()
+    }
+
+    /// What `backend` would run it on, or `None` if it has no such kernel.
+    pub fn kernel(&self, backend: &dyn Backend) -> Option<String> {
+        if self.then.is_empty() {
+            backend.kernel(&self.op, self.class())
+        } else {
+            backend.shortcut(&self.program()).map(|shortcut| shortcut.kernel)
+        }
     }
 
     /// The same with a result in bf16, as a back end may ask for.
@@ -98,7 +119,7 @@ impl CaseBuilder {
 
     pub fn finish(self, op: impl Into<Op>) -> Case {
         let Self { label, graph, sizes, inputs, tolerance, terms, known, .. } = self;
-        Case { label, op: op.into(), graph, sizes, inputs, tolerance, terms, known }
+        Case { label, op: op.into(), then: Vec::new(), graph, sizes, inputs, tolerance, terms, known }
     }
 
     /// Affine and FP8 weights may be rounded to f16 as they are used. Others are used exactly.

@@ -7,7 +7,7 @@ mod random;
 mod run;
 
 pub use case::Case;
-pub use cases::{large_table, model_table, quick_table, table};
+pub use cases::{large_table, model_table, quick_shortcuts, quick_table, shortcuts, table};
 pub use lendable::lendable_matrices;
 pub use run::{Fault, Form, Outcome, check, check_kernel};
 

@@ -52,12 +52,12 @@ pub enum Fault {
 
 /// Checks the kernel for the case's op and, if it is fused, its fallback.
 pub fn check(backend: &mut dyn Backend, case: &Case) -> Vec<(Form, Outcome)> {
-    let is_foreign = case.op.is_by_request() && backend.kernel(&case.op, case.class()).is_none();
-    let forms: &[Form] = match (is_foreign, case.op.is_fused()) {
-        (true, _) => &[],
-        (false, true) => &[Form::Kernel, Form::Fallback],
-        (false, false) => &[Form::Kernel],
-    };
+    let is_shortcut = !case.then.is_empty();
+    if (is_shortcut || case.op.is_by_request()) && case.kernel(backend).is_none() {
+        return Vec::new();
+    }
+    let forms: &[Form] =
+        if case.op.is_fused() && !is_shortcut { &[Form::Kernel, Form::Fallback] } else { &[Form::Kernel] };
     let reference = expect(case);
     forms.iter().map(|&form| (form, outcome(backend, case, form, &reference))).collect()
 }
@@ -79,10 +79,15 @@ fn outcome(backend: &mut dyn Backend, case: &Case, form: Form, reference: &Resul
     }
 }
 
-fn expect(case: &Case) -> Result<Reference> {
+fn with_inputs(case: &Case) -> Result<Reference> {
     let mut reference = Reference::new(case.graph.matrices())?;
     case.inputs.iter().for_each(|(value, numbers)| reference.set(*value, numbers.clone()));
-    reference.run(&case.op);
+    Ok(reference)
+}
+
+fn expect(case: &Case) -> Result<Reference> {
+    let mut reference = with_inputs(case)?;
+    case.program().iter().for_each(|op| reference.run(op));
     let first = case.op.operands().writes[0];
     match &case.known {
         Some(known) if known != reference.get(first) => {
@@ -103,7 +108,7 @@ fn run(backend: &mut dyn Backend, case: &Case, form: Form, reference: &Reference
     };
     let mut graph = case.graph.clone();
     let lowered = lower(&mut graph, std::slice::from_ref(&case.op), case.class(), backend, no_fuse)?;
-    let ops: Vec<Op> = lowered.into_iter().map(|step| step.op).collect();
+    let ops: Vec<Op> = lowered.into_iter().map(|step| step.op).chain(case.then.iter().cloned()).collect();
     backend.load(graph.matrices())?;
 
     let mut images = Vec::new();
@@ -123,12 +128,12 @@ fn run(backend: &mut dyn Backend, case: &Case, form: Form, reference: &Reference
         Program { ops: &ops, class: case.class(), capacity: case.sizes, addresses: &addresses, workspace: None };
     let program = backend.compile(&program)?;
 
-    let outputs = case.op.operands().writes;
+    let outputs = Vec::from_iter(case.program().iter().flat_map(|op| op.operands().writes));
     let mut first_results = Vec::new();
     // The second run is a replay, which shows state left behind and results that depend on timing.
     for replay in [false, true] {
         backend.run(program, case.sizes)?;
-        let mut results = Vec::new();
+        let (mut results, mut numbers) = (Vec::new(), Vec::new());
         for (value, buffer, before) in &images {
             let (start, mut after) = (Address { buffer: *buffer, offset: 0 }, vec![0; before.len()]);
             backend.read(start, &mut after)?;
@@ -143,12 +148,16 @@ fn run(backend: &mut dyn Backend, case: &Case, form: Form, reference: &Reference
                     return Err(Fault::Wrong(format!("left value {} unwritten", value.id)));
                 }
                 if !replay {
-                    compare(*value, &value.dtype.decode(&after[inside]), reference.get(*value), case)?;
+                    numbers.push((*value, value.dtype.decode(&after[inside])));
                 }
                 results.push(after);
             } else if !graph.is_scratch(*value) && after != *before {
                 return Err(Fault::Wrong(format!("changed its input, value {}", value.id)));
             }
+        }
+        match (case.then.last(), &numbers[..]) {
+            (Some(sample), [logits, tokens]) => compare_shortcut(sample, logits, tokens, reference, case)?,
+            _ => numbers.iter().try_for_each(|(value, got)| compare(*value, got, reference.get(*value), case))?,
         }
         if replay && results != first_results {
             return Err(Fault::Wrong("a replay gave other bits".into()));
@@ -156,6 +165,24 @@ fn run(backend: &mut dyn Backend, case: &Case, form: Form, reference: &Reference
         first_results = results;
     }
     Ok(())
+}
+
+/// A shortcut may rule a logit out, if that changes no token. Near ties are settled by those that it leaves.
+fn compare_shortcut(
+    sample: &Op,
+    (logits, got): &(Value, Vec<f64>),
+    (tokens, chosen): &(Value, Vec<f64>),
+    reference: &Reference,
+    case: &Case,
+) -> Result<(), Fault> {
+    let pairs = got.iter().zip(reference.get(*logits));
+    let (left, filled_in): (Vec<f64>, Vec<f64>) =
+        pairs.map(|(&got, &expected)| if got == f64::NEG_INFINITY { (got, expected) } else { (expected, got) }).unzip();
+    compare(*logits, got, &left, case)?;
+    let mut again = with_inputs(case)?;
+    again.set(*logits, filled_in);
+    again.run(sample);
+    compare(*tokens, chosen, again.get(*tokens), case)
 }
 
 fn compare(value: Value, got: &[f64], expected: &[f64], case: &Case) -> Result<(), Fault> {

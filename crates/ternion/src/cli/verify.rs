@@ -37,12 +37,12 @@ pub struct Args {
 
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let mut cases = match (args.quick, args.large, args.model_shapes) {
-        (true, ..) => verify::quick_table(),
+        (true, ..) => verify::quick_table().into_iter().chain(verify::quick_shortcuts()).collect(),
         (_, true, _) => verify::large_table(),
         (.., true) => verify::model_table(),
-        (false, false, false) => verify::table(),
+        (false, false, false) => verify::table().into_iter().chain(verify::shortcuts()).collect(),
     };
-    let known: BTreeSet<&str> = cases.iter().map(|case| case.op.name()).collect();
+    let known: BTreeSet<&str> = cases.iter().map(|case| case.name()).collect();
     // A full name picks that op alone, so that `add` does not bring `add_rms_norm`.
     let picks = |asked: &str, name: &str| if known.contains(asked) { name == asked } else { name.starts_with(asked) };
     if let Some(asked) = args.ops.iter().find(|asked| !known.iter().any(|name| picks(asked, name))) {
@@ -51,7 +51,7 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
             Vec::from_iter(known).join(", ")
         )));
     }
-    cases.retain(|case| args.ops.is_empty() || args.ops.iter().any(|asked| picks(asked, case.op.name())));
+    cases.retain(|case| args.ops.is_empty() || args.ops.iter().any(|asked| picks(asked, case.name())));
 
     let [choice] = args.target.device[..] else {
         return Err(Failure::Usage("verify takes one device at a time".into()));
@@ -64,7 +64,7 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let mut ops = BTreeMap::<&str, Tally>::new();
     let bar = ProgressBar::new(cases.len() as u64);
     for case in bar.wrap_iter(cases.iter()) {
-        let tally = ops.entry(case.op.name()).or_default();
+        let tally = ops.entry(case.name()).or_default();
         for (form, outcome) in verify::check(&mut *backend, case) {
             let (count, verdict, why) = match &outcome {
                 verify::Outcome::Passed => {
@@ -75,7 +75,7 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
                 verify::Outcome::Failed(why) => (&mut tally.failed, "FAILED", why.as_str()),
             };
             *count += 1;
-            bar.suspend(|| terminal::note(format_args!("{verdict} {} {form} ({}): {why}", case.op.name(), case.label)));
+            bar.suspend(|| terminal::note(format_args!("{verdict} {} {form} ({}): {why}", case.name(), case.label)));
         }
     }
     bar.finish_and_clear();

@@ -3,6 +3,7 @@
 mod attention;
 mod experts;
 mod extras;
+mod heads;
 mod inputs;
 mod norms;
 mod products;
@@ -10,6 +11,7 @@ mod recurrent;
 mod rowwise;
 mod sampling;
 
+pub use self::heads::{quick_shortcuts, shortcuts};
 use super::Case;
 use crate::{Affine, DType, Fp8, Layout};
 

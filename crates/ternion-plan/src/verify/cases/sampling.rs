@@ -10,9 +10,9 @@ use crate::{
 };
 
 /// Temperature, top-k, top-p and min-p.
-type Settings = (f32, u32, f32, f32);
+pub type Settings = (f32, u32, f32, f32);
 
-const SETTINGS: [Settings; 11] = [
+pub const SETTINGS: [Settings; 11] = [
     (0.8, 40, 0.9, 0.0),
     (0.0, 5, 0.5, 0.3),
     (1.0, 0, 1.0, 0.0),
@@ -132,7 +132,7 @@ fn logits(d: &mut CaseBuilder, vocabulary: usize) -> Value {
     d.given(Rows::Outputs, vocabulary, DType::F32, &numbers)
 }
 
-fn settings(d: &mut CaseBuilder, choices: &[Settings]) -> Value {
+pub fn settings(d: &mut CaseBuilder, choices: &[Settings]) -> Value {
     let mut rows = Vec::new();
     for &(temperature, top_k, top_p, min_p) in choices.iter().cycle().take(d.sizes.outputs) {
         let seed = bytemuck::cast(d.random.bits());
@@ -143,7 +143,7 @@ fn settings(d: &mut CaseBuilder, choices: &[Settings]) -> Value {
 }
 
 /// A row's pending token is by turns new to it, in its records, absent, and missing after a fault.
-fn penalize(d: &mut CaseBuilder, logits: Value) -> Penalize {
+pub fn penalize(d: &mut CaseBuilder, logits: Value) -> Penalize {
     let rows = d.sizes.outputs;
     let mut penalties = Vec::new();
     let mut records = Vec::new();
@@ -173,7 +173,7 @@ fn penalize(d: &mut CaseBuilder, logits: Value) -> Penalize {
 }
 
 /// A row by turns allows half of its tokens, has no mask, allows a few, has whole words set or clear, and allows none.
-fn mask(d: &mut CaseBuilder, logits: Value) -> Mask {
+pub fn mask(d: &mut CaseBuilder, logits: Value) -> Mask {
     let rows = d.sizes.outputs;
     let width = Mask::words(logits.width);
     let (mut choices, mut masks) = (Vec::new(), vec![0; rows * width]);
@@ -208,6 +208,6 @@ fn log_prob(d: &mut CaseBuilder, logits: Value) -> Op {
 }
 
 /// An input with one of `structs` in each row.
-fn words<T: Pod>(d: &mut CaseBuilder, rows: Rows, structs: &[T]) -> Value {
+pub fn words<T: Pod>(d: &mut CaseBuilder, rows: Rows, structs: &[T]) -> Value {
     d.given(rows, size_of::<T>() / 4, DType::U32, &DType::U32.decode(bytemuck::cast_slice(structs)))
 }

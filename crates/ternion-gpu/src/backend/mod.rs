@@ -1,5 +1,7 @@
 //! The back end: memory, modules and programs on one GPU.
 
+mod screens;
+
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,8 +9,8 @@ use std::time::Duration;
 use ternion_gpu_common::{CompileFailures, Compiling, DiskCache, Rejections, SelfChecking, packing};
 use ternion_plan::verify::Case;
 use ternion_plan::{
-    Address, Backend, DType, DeviceInfo, Error, Linear, Loan, LoanTerms, Matrix, Op, Program, Result, RowClass, Sizes,
-    Weight, allocate_all,
+    Address, Backend, DType, DeviceInfo, Error, Linear, Loan, LoanTerms, Matrix, Op, Program, Result, RowClass,
+    SampledHead, Shortcut, Sizes, Weight, allocate_all,
 };
 
 use crate::borrower::{self, Borrower};
@@ -16,7 +18,7 @@ use crate::compiler::{Compiler, Toolchain};
 use crate::driver::{Context, Copier, DeviceMemory, Module};
 use crate::launch::{Arg, Base, Launch};
 use crate::program::{Bound, Compiled, Programs};
-use crate::select::{self, Selector};
+use crate::select::{self, Screen, Selector};
 use crate::source::Source;
 use crate::target::{Family, MatrixUnits};
 use crate::transfer::Transfers;
@@ -43,6 +45,8 @@ pub struct GpuBackend {
     buffers: Vec<DeviceMemory>,
     /// The device pointer of each matrix.
     weights: Vec<u64>,
+    /// For the id of a head, that of its screen. Those follow the plan's matrices.
+    screens: HashMap<usize, usize>,
     peak_memory: u64,
 }
 
@@ -78,6 +82,7 @@ impl GpuBackend {
             transfers: Transfers::new(&context, copier)?,
             buffers: Vec::new(),
             weights: Vec::new(),
+            screens: HashMap::new(),
             peak_memory: 0,
             context,
         })
@@ -159,7 +164,13 @@ impl SelfChecking for GpuBackend {
     fn code_for(&self, cases: &[Case]) -> String {
         let Toolchain { platform, options, .. } = &self.compiler.toolchain;
         let launches = cases.iter().filter_map(|case| self.select(&case.op, case.class(), case.sizes)).flatten();
-        launches.map(|launch| launch.source.text(*platform)).chain(options.iter().cloned()).collect()
+        let screens = cases.iter().filter_map(|case| Screen::find(&case.program())).map(Screen::source);
+        launches
+            .map(|launch| launch.source)
+            .chain(screens)
+            .map(|source| source.text(*platform))
+            .chain(options.iter().cloned())
+            .collect()
     }
 
     fn forget_peak_memory(&mut self) {
@@ -213,6 +224,10 @@ impl Backend for GpuBackend {
         packing::bytes(weight)
     }
 
+    fn shortcut(&self, ops: &[Op]) -> Option<Shortcut> {
+        Some(self.screen(ops)?.shortcut(self.context.target))
+    }
+
     fn load(&mut self, matrices: &[Matrix]) -> Result<()> {
         let lengths = matrices.iter().map(|it| (it.experts * it.rows * packing::row_bytes(it.layout, it.cols)) as u64);
         let starts = allocate_all(self, lengths)?;
@@ -254,6 +269,7 @@ impl Backend for GpuBackend {
         self.borrower = None;
         self.buffers.clear();
         self.weights.clear();
+        self.screens.clear();
         self.context.synchronize()
     }
 
@@ -276,8 +292,12 @@ impl Backend for GpuBackend {
     }
 
     fn workspace_bytes(&self, ops: &mut dyn Iterator<Item = &Op>, class: RowClass, capacity: Sizes) -> u64 {
+        let ops = Vec::from_iter(ops);
+        let last = Vec::from_iter(ops[ops.len().saturating_sub(SampledHead::OPS)..].iter().copied().cloned());
+        let screened = self.screen(&last).and_then(|screen| self.select_screened(screen, class, capacity));
         // An op that has no kernel is refused when it is compiled.
-        own_bytes(ops.filter_map(|op| self.select(op, class, capacity)).flatten().map(|it| it.workspace_bytes))
+        let launches = ops.into_iter().filter_map(|op| self.select(op, class, capacity)).chain(screened).flatten();
+        own_bytes(launches.map(|it| it.workspace_bytes))
     }
 
     fn compile(&mut self, program: &Program<'_>) -> Result<usize> {
@@ -290,6 +310,7 @@ impl Backend for GpuBackend {
                 ops = roomy;
             }
         }
+        self.use_screen(program, &mut ops)?;
         let refused = self.compile_sources(chains.iter().map(|(_, launch)| &launch.source).collect())?;
         if let Some(why) = refused.values().next() {
             tracing::info!("{why}");
