@@ -38,15 +38,15 @@ struct Chain {
     __device__ Barrier gate(u32 links) const { return {stages.start + GATES_AT + 8 * links}; }
     template <class Sums> __device__ Sums& sums_at_hand() const { return shared_at<Sums>(SUMS_AT + sums.index * SUMS_BYTES); }
 
-    // A finisher has read them. Each lane arrives for itself, here and as it fills them, which costs nothing and lets racecheck follow.
+    // A finisher has read them.
     __device__ void release_sums() {
         sums.emptied().arrive();
         sums.advance();
     }
 
-    // The first warps take part.
+    // The first warps take part. Each lane arrives for itself, which costs nothing and lets racecheck follow.
     __device__ void init(u32 fillers) const {
-        stages.init(fillers, WARPS);
+        stages.init(fillers, THREADS);
         sums.init(THREADS, FINISHER_THREADS);
         if (threadIdx.x < MOST_LINKS) gate(threadIdx.x).init(1);
     }

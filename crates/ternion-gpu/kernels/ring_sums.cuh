@@ -136,8 +136,7 @@ DEVICE void multiply_tile(WarpSums& sums, Stages& ring, const Inputs& inputs, u3
         _Pragma("unroll 2") for (u32 turn = 0; turn < div_ceil(PIECE_SPANS, TEAM); turn++, span += TEAM) {
             if ((turn + 1) * TEAM <= piece.spans || span < piece.spans) sums.add(ring.stage() + warp / TEAM * PIECE_BYTES, span, inputs, piece.first_input_span + span, tokens);
         }
-        __syncwarp();
-        ring.emptied().arrive_as_warp<1>();
+        ring.emptied().arrive();
     }
 }
 
