@@ -46,7 +46,7 @@ pub fn speculating(name: &str, draft: Option<&str>, backend: Box<dyn Backend>, l
 fn requests() -> [Request; 4] {
     let request = |seed: u32, max_tokens| {
         let prompt = (0..40 + seed).map(|at| if at < 35 { at * at % 29 } else { seed }).collect();
-        Request { prompt, max_tokens, logprobs: Some(2), ..Request::default() }
+        Request { prompt, max_tokens, logprobs: Some(5), ..Request::default() }
     };
     let penalties = Penalties { repetition: 1.2, frequency: 0.05, ..Penalties::default() };
     [
@@ -65,8 +65,9 @@ fn assert_same(got: &[Event], expected: &[Event]) -> usize {
             continue;
         };
         if token != wanted {
-            let [(_, best), (second, its)] = wanted_logprobs.top[..] else { panic!("two were asked for") };
-            assert!(*token == second && best - its < NEAR_TIE, "{pair:?}");
+            // More than two tokens may be in a near tie.
+            let is_tied = |&(other, its): &(u32, f32)| other == *token && wanted_logprobs.top[0].1 - its < NEAR_TIE;
+            assert!(wanted_logprobs.top.iter().any(is_tied), "{pair:?}");
             return index;
         }
         assert!((logprobs.logprob - wanted_logprobs.logprob).abs() < NEAR_TIE, "{pair:?}");
@@ -93,14 +94,16 @@ fn recurrent_models_take_guesses_back_and_can_guess() {
 
 #[test]
 fn so_it_is_with_each_kind_of_head() {
-    // A GPU rounds several rows to the weights' type. In bf16, that alone moves this model by more than a near tie.
-    let in_f16 = edited("heads/mtp", |header, bytes| {
-        header.values_mut().filter_map(|tensor| tensor.get_mut("dtype")).for_each(|dtype| *dtype = "F16".into());
-        bytes.copy_from_slice(&DType::F16.encode(&DType::BF16.decode(bytes)));
-    });
-    assert_answers_stay(in_f16.path().to_str().unwrap(), Some(OWN_HEAD));
-    assert_answers_stay("heads/assistant", Some("heads/assistant/head"));
-    assert_answers_stay("heads/eagle3", Some("heads/eagle3/nested"));
+    let heads = [("mtp", OWN_HEAD), ("assistant", "heads/assistant/head"), ("eagle3", "heads/eagle3/nested")];
+    for (name, head) in heads {
+        // A GPU rounds several rows to the weights' type. In bf16, that alone moves these models by more than a near tie.
+        let in_f16 = edited(&format!("heads/{name}"), |header, bytes| {
+            let dtypes = header.values_mut().filter_map(|tensor| tensor.get_mut("dtype"));
+            dtypes.for_each(|dtype| *dtype = "F16".into());
+            bytes.copy_from_slice(&DType::F16.encode(&DType::BF16.decode(bytes)));
+        });
+        assert_answers_stay(in_f16.path().to_str().unwrap(), Some(head));
+    }
 }
 
 fn assert_answers_stay(name: &str, draft: Option<&str>) {
@@ -119,7 +122,7 @@ fn assert_answers_stay(name: &str, draft: Option<&str>) {
         assert!(it.preemptions > 0 || ["mistral", "mamba2"].contains(&name), "{name}: {it:?}");
         // Only a model's own drafts are nearly all right, and random weights seldom agree.
         assert_eq!(it.accepted_tokens > it.drafted_tokens * 3 / 4, draft == Some(name), "{it:?}");
-        assert!(it.accepted_tokens > 0 || name == "heads/assistant", "{name}: {it:?}");
+        assert!(it.accepted_tokens > 0 || draft == Some("heads/assistant/head"), "{name}: {it:?}");
     }
 }
 
