@@ -120,7 +120,7 @@ KERNEL(BOUNDS) attention_warpgroup(Batch batch, const float* q, Store keys, Stor
                                    u32 count, u32 singles, u32 sequences, u32 heads, u32 kv_heads, float scale) {
     Stages ring = {AlignedShared().start};
     Tiles tiles = {{ring.barrier(2 * STAGES).at}};
-    ring.init(COPIERS / WARP, MULTIPLIERS / WARP), tiles.init(1, THREADS / WARP);
+    ring.init(COPIERS / WARP, MULTIPLIERS / WARP), tiles.init(1, THREADS);
     __syncthreads();
     wait_for_inputs();
 
@@ -138,8 +138,7 @@ KERNEL(BOUNDS) attention_warpgroup(Batch batch, const float* q, Store keys, Stor
             }
             tiles.wait_until_filled();
             const PrefillTile tile = tiles.tile();
-            __syncwarp();
-            tiles.emptied().arrive_as_warp<1>();
+            tiles.emptied().arrive();
             if (tile.tokens == 0) return;
             if (u32 token = threadIdx.x % COPIERS; token < tile.tokens) {
                 UNROLL for (u32 at = 0; at < HEAD_DIM; at += 32) prefetch(q + ((u64)(tile.first_token + token) * heads + tile.head) * HEAD_DIM + at);
@@ -155,8 +154,7 @@ KERNEL(BOUNDS) attention_warpgroup(Batch batch, const float* q, Store keys, Stor
             Softmax softmax = {batch, tiles.tile(), heads};
             attend(softmax, q, scale, ring);
             softmax.store(out, sinks);
-            __syncwarp();
-            tiles.emptied().arrive_as_warp<1>();
+            tiles.emptied().arrive();
         }
         // The other warpgroup has passed once more than this one has taken.
         if (threadIdx.x < 128) take_turn();
