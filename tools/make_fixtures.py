@@ -3,8 +3,8 @@
 
 usage: make_fixtures.py crates/ternion/tests/data [NAME...]
 
-It needs torch, transformers, sentence-transformers, accelerate, peft, compressed-tensors, auto-round, mlx-lm, gguf and
-sentencepiece, and for GGUF what those modules say.
+It needs torch, transformers, sentence-transformers, accelerate, peft, compressed-tensors, auto-round, mlx-lm, gguf,
+sentencepiece, Pillow and torchvision, and for GGUF what those modules say.
 """
 
 import os
@@ -26,10 +26,12 @@ from fixtures import (
     maple,
     microscaled,
     mxfp4,
+    pictures,
     quantized,
     rotated,
     sharded,
     ternary,
+    towers,
 )
 
 if __name__ == "__main__":
@@ -37,7 +39,7 @@ if __name__ == "__main__":
     writers = sharded.WRITERS | architectures.WRITERS | converted.WRITERS | quantized.WRITERS | ternary.WRITERS
     writers |= gguf_blocks.WRITERS | gguf_models.WRITERS | mxfp4.WRITERS | fp8.WRITERS | encoders.WRITERS
     writers |= integers.WRITERS | rotated.WRITERS | adapters.WRITERS | maple.WRITERS | heads.WRITERS
-    writers |= microscaled.WRITERS
+    writers |= microscaled.WRITERS | pictures.WRITERS | towers.WRITERS
     for name in names or writers:
         print(name, flush=True)
         writers[name](data / name)

@@ -65,11 +65,14 @@ impl Limits {
     }
 }
 
-/// Refuses a plan that cannot generate from token ids alone.
+/// Refuses a plan that cannot generate from tokens and images alone.
 fn logits_of(plan: &Plan) -> Result<Mask> {
+    let OptionalInputs { given_embeddings, coordinates, horizons, token_types, unpooled, patches } = plan.inputs;
+    let suits_images = coordinates.is_none_or(|it| it.width == 3)
+        && (given_embeddings.is_some() || coordinates.or(horizons).is_none());
     match plan.ending {
-        Ending::Logits(mask) if plan.inputs == OptionalInputs::default() => Ok(mask),
-        Ending::Logits(_) => Err(Error::request("model", "this model needs other inputs than tokens")),
+        Ending::Logits(mask) if suits_images && token_types.or(unpooled).or(patches).is_none() => Ok(mask),
+        Ending::Logits(_) => Err(Error::request("model", "this model needs other inputs than tokens and images")),
         Ending::HiddenStates(_) | Ending::Pooled(_) => {
             Err(Error::request("model", "this model does not generate text"))
         }

@@ -28,6 +28,8 @@ pub struct EncoderInput<'a> {
     pub coordinates: &'a [u32],
     /// For a plan that takes them: the embeddings that replace those of the tokens at these indices.
     pub embeddings: &'a [(usize, &'a [f32])],
+    /// For a plan that takes them: each token's numbers in turn.
+    pub patches: &'a [f32],
 }
 
 /// Everything that is decided about an encoder before it is loaded.
@@ -74,15 +76,26 @@ pub struct Encoder {
     /// Only a sequence alone makes a step longer than this.
     step_tokens: usize,
     long_from: Option<usize>,
+    cell_tokens: Option<usize>,
 }
 
 impl Encoder {
     /// Loads the weights and compiles the kernels. `blueprint` was made for `backend`.
     pub fn load(backend: Box<dyn Backend>, blueprint: EncoderBlueprint, vocabulary: usize) -> Result<Self> {
         let EncoderBlueprint { programs, context, plan, result, capacity, step_tokens, .. } = blueprint;
-        let (inputs, long_from) = (plan.inputs, plan.long_from);
+        let (inputs, long_from, cell_tokens) = (plan.inputs, plan.long_from, plan.cell_tokens);
         let executor = Executor::load(vec![backend], plan, programs, Vec::new(), capacity)?;
-        Ok(Self { executor, step: Step::new(capacity), inputs, result, vocabulary, context, step_tokens, long_from })
+        Ok(Self {
+            executor,
+            step: Step::new(capacity),
+            inputs,
+            result,
+            vocabulary,
+            context,
+            step_tokens,
+            long_from,
+            cell_tokens,
+        })
     }
 
     /// The longest sequence.
@@ -105,7 +118,7 @@ impl Encoder {
         sequences == 1 || sequences <= self.executor.capacity.sequences && tokens <= self.step_tokens
     }
 
-    /// For each of `sequences`, its vector, or the hidden states of its tokens end to end. Damaged weights may give
+    /// For each of `sequences`, its vector, or the rows of its tokens or its cells end to end. Damaged weights may give
     /// numbers that are not finite.
     pub fn encode(&mut self, mut sequences: &[EncoderInput<'_>]) -> Result<Vec<Vec<f32>>> {
         sequences.iter().try_for_each(|sequence| self.check(sequence))?;
@@ -119,7 +132,8 @@ impl Encoder {
             let (packed, rest) = sequences.split_at(sequences.iter().zip(1..).take_while(fits).count());
             let mut numbers = self.run_step(packed)?.into_iter();
             for sequence in packed {
-                let rows = if self.result.rows == Rows::Tokens { sequence.tokens.len() } else { 1 };
+                let rows =
+                    if self.result.rows == Rows::Tokens { sequence.tokens.len() } else { self.outputs(sequence) };
                 results.push(Vec::from_iter(numbers.by_ref().take(rows * self.result.width)));
             }
             sequences = rest;
@@ -127,9 +141,13 @@ impl Encoder {
         Ok(results)
     }
 
+    fn outputs(&self, sequence: &EncoderInput<'_>) -> usize {
+        self.cell_tokens.map_or(1, |each| sequence.tokens.len() / each)
+    }
+
     fn check(
         &self,
-        &EncoderInput { tokens, types, unpooled, coordinates, embeddings }: &EncoderInput<'_>,
+        &EncoderInput { tokens, types, unpooled, coordinates, embeddings, patches }: &EncoderInput<'_>,
     ) -> Result<()> {
         let most = self.context;
         if !(1..=most).contains(&tokens.len()) {
@@ -138,12 +156,17 @@ impl Encoder {
         if unpooled >= tokens.len() || !types.is_empty() && types.len() != tokens.len() {
             return Err(Error::request("input", "the input's types, or its unpooled start, do not fit its tokens"));
         }
-        let wanted = self.inputs.coordinates.map_or(0, |port| port.width * tokens.len());
-        if coordinates.len() != wanted {
-            return Err(Error::request(
-                "input",
-                format!("the input needs {wanted} coordinates, not {}", coordinates.len()),
-            ));
+        if let Some(each) = self.cell_tokens.filter(|&each| !tokens.len().is_multiple_of(each)) {
+            return Err(Error::request("input", format!("{} tokens are not whole cells of {each}", tokens.len())));
+        }
+        let OptionalInputs { coordinates: of_coordinates, patches: of_patches, .. } = self.inputs;
+        for (port, given, name) in
+            [(of_coordinates, coordinates.len(), "coordinates"), (of_patches, patches.len(), "numbers")]
+        {
+            let wanted = port.map_or(0, |port| port.width * tokens.len());
+            if given != wanted {
+                return Err(Error::request("input", format!("the input needs {wanted} {name}, not {given}")));
+            }
         }
         let width = self.inputs.given_embeddings.map(|[_, port]| port.width);
         if let Some((index, _)) =
@@ -155,6 +178,7 @@ impl Encoder {
     }
 
     fn run_step(&mut self, sequences: &[EncoderInput<'_>]) -> Result<Vec<f32>> {
+        let outputs = sequences.iter().map(|sequence| self.outputs(sequence)).sum();
         let Self { executor, step, inputs, long_from, .. } = self;
         step.clear_for(Model::Main);
         let mut blocks = 0..;
@@ -182,6 +206,9 @@ impl Encoder {
                 cast_slice(&Vec::from_iter(sequences.iter().flat_map(|it| it.coordinates).copied())),
             )?;
         }
+        if let Some(port) = inputs.patches {
+            executor.write_any(port, cast_slice(&Vec::from_iter(sequences.iter().map(|it| it.patches)).concat()))?;
+        }
         if let Some([flags_port, port]) = inputs.given_embeddings {
             let mut flags = vec![0_u32; step.tokens.len()];
             let mut rows = vec![0.0; step.tokens.len() * port.width];
@@ -195,6 +222,6 @@ impl Encoder {
             executor.write_any(port, cast_slice(&rows))?;
         }
         executor.forward(step)?;
-        Ok(executor.read_result(sequences.len(), self.result)?)
+        Ok(executor.read_result(outputs, self.result)?)
     }
 }

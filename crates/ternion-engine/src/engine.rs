@@ -4,8 +4,10 @@ use ternion_plan::Backend;
 
 use crate::executor::Executor;
 use crate::guide::{Inline, MaskMaker, MaskPool};
+use crate::images::{self, Sight};
 use crate::pipeline::Pipeline;
 use crate::request::check_ids;
+use crate::scheduler::Resources;
 use crate::{
     Activity, Blueprint, Error, Event, Memory, Model, Request, Result, Scores, SequenceId, Speculation, Timing, score,
 };
@@ -80,6 +82,16 @@ impl Engine {
         if request.adapter > self.pipeline.scheduler.resources.adapters {
             return Err(Error::request("adapter", format!("the model has no adapter number {}", request.adapter)));
         }
+        let Resources { sight, step, seats, window, .. } = self.pipeline.scheduler.resources;
+        let longest = match sight {
+            None if !request.images.is_empty() => {
+                return Err(Error::request("images", "the model does not see images"));
+            }
+            // The other sequences may all be in decode, and a window reaches only so far ahead.
+            Some(Sight { is_two_way: true, .. }) => (step.tokens + 1 - seats).min(window.unwrap_or(usize::MAX)),
+            Some(_) | None => usize::MAX,
+        };
+        images::check(&request.images, &request.prompt, longest)?;
         request.max_tokens = request.max_tokens.min(self.context - request.prompt.len());
         Ok(self.pipeline.scheduler.submit(request))
     }
@@ -95,7 +107,7 @@ impl Engine {
     }
 
     /// Advances the requests by a step, and adds what came of it to `events`. A GPU's tokens come a call later.
-    /// While all are waiting for their guides, it sleeps for a few milliseconds instead.
+    /// While all are waiting for their guides or their images, it sleeps for a few milliseconds instead.
     pub fn step(&mut self, events: &mut impl Extend<(SequenceId, Event)>) -> Result<()> {
         Ok(self.pipeline.advance(events)?)
     }

@@ -19,6 +19,8 @@ use crate::{Event, Model, SequenceId};
 
 /// How long a call waits for masks while there is nothing else to do, before its caller may look for arrivals.
 const IDLE_WAIT: Duration = Duration::from_millis(5);
+/// Likewise for the features of an image, whose arrival wakes nothing.
+const IMAGE_WAIT: Duration = Duration::from_micros(500);
 /// The bounds on how long other sequences wait for a mask. The least is about the time to wake a thread.
 const LEAST_PATIENCE: Duration = Duration::from_micros(100);
 const MOST_PATIENCE: Duration = Duration::from_millis(20);
@@ -128,6 +130,9 @@ impl<D: StepRunner> Pipeline<D> {
         if self.step.tokens.is_empty() {
             if self.tickets.is_none() && self.scheduler.is_held_back() {
                 self.receive_masks(IDLE_WAIT);
+                self.last_step = Instant::now();
+            } else if self.tickets.is_none() && self.scheduler.awaits_image() {
+                std::thread::sleep(IMAGE_WAIT);
                 self.last_step = Instant::now();
             }
             return self.land(events).map(|()| false);

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ternion_plan::{Query, SamplingRow};
 
-use crate::{Error, Guide, Penalties, Result};
+use crate::{Error, Guide, ImageRun, Penalties, Result};
 
 /// The prefix cache keeps a salt for as long as its blocks.
 const MAX_SALT_BYTES: usize = 1024;
@@ -18,6 +18,8 @@ pub struct SequenceId(pub(crate) u64);
 pub struct Request {
     /// At least one token.
     pub prompt: Vec<u32>,
+    /// Those among them that stand for images, in their order.
+    pub images: Vec<ImageRun>,
     /// How many tokens at the prompt's end a follow-up may spell differently, such as a template's header for the
     /// reply. A recurrent state is saved before them.
     pub unsettled: usize,
@@ -65,6 +67,9 @@ impl Request {
             let message = format!("a cache salt has at most {MAX_SALT_BYTES} bytes, not {bytes}");
             return Err(Error::request("cache_salt", message));
         }
+        if self.score_prompt && !self.images.is_empty() {
+            return Err(Error::request("images", "a prompt that has images cannot be scored"));
+        }
         check_ids(&self.prompt, vocabulary)?;
         self.penalties.check_for(vocabulary)
     }
@@ -102,6 +107,8 @@ pub enum FinishReason {
     Fault,
     /// Its guide failed for this reason, or left it no token.
     GuideFailed(String),
+    /// One of its images got no features, for this reason.
+    ImageFailed(String),
 }
 
 /// What became of a sequence. Its events come in the order of these variants.

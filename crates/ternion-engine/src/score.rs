@@ -3,6 +3,7 @@
 use ternion_plan::{BLOCK_TOKENS, CachePool, NO_SLOT, Query};
 
 use crate::executor::{Executor, Results};
+use crate::images::Images;
 use crate::pipeline::StepRunner;
 use crate::scheduler::Resources;
 use crate::step::Step;
@@ -21,7 +22,7 @@ pub struct Scores {
 pub fn score(
     executor: &mut Executor,
     context: usize,
-    Resources { long_from, adapters, .. }: Resources,
+    Resources { long_from, adapters, sight, .. }: Resources,
     tokens: &[u32],
     chunk: usize,
     advance: &dyn Fn(usize),
@@ -57,6 +58,9 @@ pub fn score(
             if let Some(least) = long_from {
                 // The window's text has one token more than its inputs.
                 step.set_length_of_last(window_end - window_start + 1 >= least);
+            }
+            if let Some(sight) = sight {
+                step.set_images_of_last(&Images::default(), sight);
             }
             if adapters > 0 {
                 step.set_adapter_of_last(0);

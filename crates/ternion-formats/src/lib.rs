@@ -32,6 +32,7 @@ pub use error::{Error, Result};
 pub use generation::GenerationDefaults;
 pub use quantize::{Bits, Quantizer, group_for};
 pub use text_files::{TextFiles, TokenizerSource};
+pub use transpose::transpose;
 
 /// A model's weights, from files or drawn at random.
 pub trait Weights: ternion_plan::WeightSource {

@@ -20,6 +20,7 @@ mod presets;
 mod random;
 mod registry;
 mod summary;
+mod towers;
 
 pub use checkpoint::{Checkpoint, check_config, check_gguf};
 pub use convert::{Conversion, check_conversion};
@@ -29,3 +30,4 @@ pub use model::{ModelConfig, record, record_on};
 pub use random::{RandomFormat, RandomWeights};
 pub use summary::Summary;
 pub use ternion_formats::{Bits, Error, Result};
+pub use towers::{TowerInput, VisionTower};

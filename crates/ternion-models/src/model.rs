@@ -13,8 +13,8 @@ use ternion_formats::packing::{Quantization, Ternary};
 use ternion_plan::{Builder, Plan, WeightSource};
 
 use crate::family::{Family, Network};
-use crate::layers::{Net, Trace};
-use crate::registry;
+use crate::layers::{Net, Sight, Trace};
+use crate::{VisionTower, registry};
 
 /// Everything about a model but its weights. Only its family knows more of it than these few facts.
 #[derive(Clone)]
@@ -27,6 +27,7 @@ pub struct ModelConfig {
     pub tied_head: bool,
     pub(crate) family: &'static Family,
     pub(crate) network: Arc<dyn Network>,
+    sight: Option<Sight>,
 }
 
 impl ModelConfig {
@@ -40,6 +41,12 @@ impl ModelConfig {
     /// Like [`Self::read`], for weights that come from elsewhere: the format that the file declares does not matter.
     pub fn read_shape(path: &Path) -> Result<Self> {
         Self::parse(&Object::read(path)?)
+    }
+
+    /// The same model, whose plan also takes the features that its `tower` gives.
+    #[must_use]
+    pub fn seeing(&self, tower: &VisionTower) -> Self {
+        Self { sight: Some(tower.sight()), ..self.clone() }
     }
 
     /// The name of its family, as `config.json` has it.
@@ -69,7 +76,14 @@ impl ModelConfig {
 
     pub(crate) fn new(family: &'static Family, network: Box<dyn Network>, tied_head: bool) -> Self {
         let decoder = *network.decoder();
-        Self { vocab_size: decoder.vocab_size, context: decoder.context, tied_head, family, network: network.into() }
+        Self {
+            vocab_size: decoder.vocab_size,
+            context: decoder.context,
+            tied_head,
+            family,
+            network: network.into(),
+            sight: None,
+        }
     }
 
     pub(crate) fn parse(file: &Object) -> Result<Self> {
@@ -119,7 +133,7 @@ pub(crate) fn record_traced(
         return Err(ternion_plan::Error::Invalid("this model embeds or ranks texts, and cannot generate".into()));
     }
     let mut net = Net::new(builder, weights, config.tied_head);
-    net.trace = trace;
+    (net.trace, net.sight) = (trace, config.sight);
     let logits = config.network.forward(&mut net)?;
     Ok((net.plan.finish(logits), net.trace))
 }

@@ -45,6 +45,7 @@ static FAMILIES: &[&Family] = &[
     &qwen2::FAMILY,
     &qwen2_moe::FAMILY,
     &qwen3::FAMILY,
+    &qwen3::BESIDE_TOWER,
     &qwen3_5::FAMILY,
     &qwen3_5::WITH_EXPERTS,
     &qwen3_moe::FAMILY,

@@ -102,6 +102,8 @@ pub struct OptionalInputs {
     pub unpooled: Option<Value>,
     /// Whether each token's embedding is given (`U32`), and those embeddings.
     pub given_embeddings: Option<[Value; 2]>,
+    /// The numbers that each token is made from, such as the pixels of a patch.
+    pub patches: Option<Value>,
 }
 
 /// What a plan gives.
@@ -111,7 +113,7 @@ pub enum Ending {
     Logits(Mask),
     /// A row for each token, which the body writes.
     HiddenStates(Value),
-    /// A row for each sequence, which the head writes.
+    /// A row for each sequence, or for each of [`Plan::cell_tokens`], which the head writes.
     Pooled(Value),
 }
 
@@ -132,6 +134,8 @@ pub struct Plan {
     pub long_from: Option<usize>,
     /// How many adapters a token may choose from.
     pub adapters: usize,
+    /// Set if its outputs are not its sequences, but *cells* of so many neighbouring tokens.
+    pub cell_tokens: Option<usize>,
     /// The ops of each of [`Stage::ALL`]. Only a draft head has [`Stage::Follow`], which runs in its model's steps.
     pub stages: [Vec<Op>; Stage::ALL.len()],
 }

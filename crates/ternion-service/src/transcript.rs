@@ -75,6 +75,9 @@ impl Transcript {
             FinishReason::GuideFailed(problem) => {
                 return Err(Error::request("schema", format!("the answer could not go on in its schema: {problem}")));
             }
+            FinishReason::ImageFailed(problem) => {
+                return Err(Error::request("images", format!("an image could not be encoded: {problem}")));
+            }
             FinishReason::Length => Ending::Length,
             FinishReason::Stop => Ending::Stop,
         };

@@ -16,7 +16,8 @@ impl Budget {
         let is_used = |pool| plan.graph.values().iter().any(|(value, _)| value.rows == Rows::Blocks(pool));
         let blocks = CachePool::ALL.map(|pool| if is_used(pool) { tokens / BLOCK_TOKENS + sequences } else { 0 });
         let table_entries = blocks.iter().sum();
-        Sizes { tokens, sequences, outputs: sequences, slots: sequences, blocks, table_entries, ..Sizes::default() }
+        let outputs = plan.cell_tokens.map_or(sequences, |each| tokens / each);
+        Sizes { tokens, sequences, outputs, slots: sequences, blocks, table_entries, ..Sizes::default() }
     }
 
     /// Enough for the longest sequence, and to keep the device busy.

@@ -9,6 +9,7 @@ use ternion_plan::{BLOCK_TOKENS, Backend, CachePool, Plan, RowClass, Rows, Sizes
 pub use self::costs::{Costs, Memory, megabytes};
 use self::setup::Setup;
 use crate::cache::BLOCKS_PER_STATE;
+use crate::images::Sight;
 use crate::scheduler::Resources;
 use crate::speculation::Prices;
 use crate::{Error, Limits, LoweredStage, Penalties, Result, Setting, Speculation, Workload};
@@ -186,6 +187,7 @@ impl Budget {
             window: plan.window,
             long_from: plan.long_from,
             adapters: plan.adapters,
+            sight: Sight::of(&plan.inputs),
             prefix_blocks: if follows_load { PREFIX_TOKENS / BLOCK_TOKENS } else { usize::MAX },
             beside_decode,
             recurrent: costs.state > 0,

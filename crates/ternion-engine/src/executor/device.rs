@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use bytemuck::cast_slice;
 use ternion_plan::{
-    ALIGNMENT, Address, Backend, DType, Error, Graph, Layout, Lowered, Matrix, NoFuse, Op, Ports, Program, Result,
-    Role, Sizes, Value, allocate_all, lower,
+    ALIGNMENT, Address, Backend, DType, Error, Graph, Layout, Lowered, Matrix, NoFuse, Op, OptionalInputs, Ports,
+    Program, Result, Role, Sizes, Value, allocate_all, lower,
 };
 
 use crate::LoweredStage;
@@ -25,13 +25,14 @@ pub struct Device {
     /// Of the lasting values, by id.
     addresses: Vec<Option<Address>>,
     programs: Vec<Compiled>,
+    inputs: OptionalInputs,
     staging: Vec<u8>,
 }
 
 impl Device {
-    /// Nothing is loaded yet.
-    pub fn new(backend: Box<dyn Backend>) -> Self {
-        Self { backend, addresses: Vec::new(), programs: Vec::new(), staging: Vec::new() }
+    /// For a plan with these `inputs`. Nothing is loaded yet.
+    pub fn new(backend: Box<dyn Backend>, inputs: OptionalInputs) -> Self {
+        Self { backend, addresses: Vec::new(), programs: Vec::new(), inputs, staging: Vec::new() }
     }
 
     /// Loads the matrices of the device with this `index`.
@@ -160,7 +161,24 @@ impl Device {
         self.write(ports.next_tokens, cast_slice(&step.next_tokens))?;
         self.write(ports.next_positions, cast_slice(&step.next_positions))?;
         self.write(ports.state_rows, cast_slice(&step.state_rows))?;
-        self.write(ports.positions_by_length, cast_slice(&step.positions_by_length))
+        self.write(ports.positions_by_length, cast_slice(&step.positions_by_length))?;
+        self.write_images(step)
+    }
+
+    fn write_images(&mut self, step: &Step) -> Result<()> {
+        let OptionalInputs { given_embeddings: Some([flags, rows]), coordinates, horizons, .. } = self.inputs else {
+            return Ok(());
+        };
+        self.write(flags, cast_slice(&step.is_given))?;
+        coordinates.map_or(Ok(()), |port| self.write(port, cast_slice(&step.coordinates)))?;
+        horizons.map_or(Ok(()), |port| self.write(port, cast_slice(&step.horizons)))?;
+        let Some(start) = self.address(rows) else { return Ok(()) };
+        // The rows of other tokens are left as they are, since nothing comes of them.
+        step.given.iter().try_for_each(|given| {
+            let to = Address { offset: start.offset + (given.tokens.start * rows.row_bytes()) as u64, ..start };
+            self.backend
+                .write(to, cast_slice(&given.rows[given.first_row * rows.width..][..given.tokens.len() * rows.width]))
+        })
     }
 
     /// Writes a lasting value, if it has that. Even an empty write would cut a GPU's step in two.

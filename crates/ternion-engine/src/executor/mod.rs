@@ -104,7 +104,7 @@ impl Executor {
         masks: Vec<Mask>,
         capacity: Sizes,
     ) -> Result<Self> {
-        let mut devices = Vec::from_iter(backends.into_iter().map(Device::new));
+        let mut devices = Vec::from_iter(backends.into_iter().map(|backend| Device::new(backend, plan.inputs)));
         let has_part = |&index: &usize| programs.iter().any(|program| program.uses(index));
         let used = Vec::from_iter((0..devices.len()).filter(has_part));
         let is_spread = used.len() > 1;
@@ -194,7 +194,8 @@ impl Executor {
         (self.sizes, self.model) = (step.sizes(capacity), step.model);
         let pays = |&program: &usize| self.programs[program].streaming.as_ref().is_some_and(|it| it.pays_in(step));
         let streamed = self.streamed.filter(|_| step.model == Model::Main).filter(pays);
-        let chunks = self.chunks(step.tokens.len()).filter(|_| step.model == Model::Main && streamed.is_none());
+        let may_be_cut = step.model == Model::Main && streamed.is_none() && !step.looks_ahead();
+        let chunks = self.chunks(step.tokens.len()).filter(|_| may_be_cut);
         if let Some(chunks) = &chunks {
             self.run_in_chunks(self.program(Stage::Body, RowClass::Many), step, chunks)?;
         }

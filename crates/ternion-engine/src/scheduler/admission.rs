@@ -52,7 +52,7 @@ impl Scheduler {
     pub(super) fn make_room_to_decode(&mut self) {
         while !self.running.values_mut().all(|it| {
             let tokens = it.fed + it.ready();
-            self.cache.reserve(&mut it.holding, it.fed, tokens)
+            self.cache.reserve(&mut it.holding, it.images.horizon(it.fed), tokens)
         }) {
             let last = self.places().max().expect("one of them could not grow");
             self.preempt(last.id);

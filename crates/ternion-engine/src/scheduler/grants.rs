@@ -38,20 +38,30 @@ impl Scheduler {
         // Each prompt may end in an output row, and one that is scored has a row for every token.
         let mut scored_rows = step.outputs - decoding - prompts.iter().filter(|it| !it.is_scoring()).count();
 
+        // An image that must be read whole may take the rest of the step too.
+        let mut spare = step.tokens - decoding - tokens;
+
         let half = tokens.div_ceil(2);
         let mut grant = |sequence: &mut Sequence, most: usize| {
             let most = if sequence.is_scoring() { most.min(scored_rows) } else { most };
-            let more = (sequence.ready() - sequence.granted).min(most).min(tokens);
+            let start = sequence.fed + sequence.granted;
+            let mut more = (sequence.ready() - sequence.granted).min(most).min(tokens);
+            let least = sequence.images.horizon(start) + 1 - start;
+            if sequence.granted == 0 && (1..least).contains(&more) && least <= tokens + spare {
+                more = least;
+            }
+            let more = sequence.images.last_end(start..start + more) - start;
             sequence.granted += more;
-            tokens -= more;
+            spare -= more.saturating_sub(tokens);
+            tokens = tokens.saturating_sub(more);
             scored_rows -= if sequence.is_scoring() { more } else { 0 };
         };
         prompts.iter_mut().min_by_key(|it| it.turn).into_iter().for_each(|oldest| grant(oldest, half));
         prompts.sort_by_key(|it| it.ready() - it.granted + self.groups[&it.group].prefilled - it.prefilled);
         for sequence in prompts {
             grant(sequence, usize::MAX);
-            sequence.granted =
-                self.cache.extend_window(&mut sequence.holding, sequence.fed + sequence.granted) - sequence.fed;
+            let end = self.cache.extend_window(&mut sequence.holding, sequence.fed + sequence.granted);
+            sequence.granted = sequence.images.last_end(sequence.fed..end) - sequence.fed;
             if recurrent && serves {
                 sequence.align_grant();
             }

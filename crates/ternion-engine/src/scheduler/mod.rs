@@ -20,8 +20,9 @@ pub use self::admission::GroupId;
 pub use self::schedule::{Chunk, Guess, Input, Output, Schedule};
 pub use self::sequence::Sequence;
 use crate::cache::Cache;
+use crate::images::{Marks, Sight};
 use crate::speculation::{DraftKind, Drafting, Offer};
-use crate::{Event, Logprobs, Model, Request, SequenceId};
+use crate::{Event, FinishReason, Logprobs, Model, Request, SequenceId};
 
 /// What there is to share out.
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +41,8 @@ pub struct Resources {
     pub long_from: Option<usize>,
     /// See [`ternion_plan::Plan::adapters`].
     pub adapters: usize,
+    /// Set if the plan takes images.
+    pub sight: Option<Sight>,
     /// The blocks that old prefixes may keep however light the load. Where memory is committed only as it is touched,
     /// this is less than the pool, whose other blocks are then used only as the load needs them.
     pub prefix_blocks: usize,
@@ -91,6 +94,7 @@ pub struct Scheduler {
     waiting: BTreeMap<SequenceId, Sequence>,
     running: BTreeMap<SequenceId, Sequence>,
     groups: BTreeMap<GroupId, Group>,
+    marks: Marks,
     submitted: u64,
     /// Ticks at each arrival and each start.
     clock: u64,
@@ -108,6 +112,7 @@ impl Scheduler {
             waiting: BTreeMap::new(),
             running: BTreeMap::new(),
             groups: BTreeMap::new(),
+            marks: Marks::default(),
             submitted: 0,
             clock: 0,
             offers: Vec::new(),
@@ -139,7 +144,7 @@ impl Scheduler {
         self.submitted += 1;
         self.clock += 1;
         let id = SequenceId(self.submitted);
-        let sequence = Sequence::new(id, self.clock, request, &self.resources);
+        let sequence = Sequence::new(id, self.clock, request, &mut self.marks, &self.resources);
         self.groups.entry(sequence.group).or_default().waiting.insert(id);
         self.waiting.insert(id, sequence);
         id
@@ -177,6 +182,26 @@ impl Scheduler {
         if self.totals.preemptions == preemptions {
             self.admit(events);
         }
+        self.fetch_images(events);
+    }
+
+    /// Features are asked for a step ahead, so that a tower works beside the prompt, and a long conversation's are never all held.
+    fn fetch_images(&mut self, events: &mut impl Extend<(SequenceId, Event)>) {
+        let Some(Sight { width, .. }) = self.resources.sight else { return };
+        let ahead = 2 * self.resources.step.tokens;
+        let failures = self
+            .running
+            .iter_mut()
+            .filter_map(|(&id, it)| Some((id, it.images.fetch(it.fed..it.fed + ahead, width).err()?)));
+        for (id, reason) in Vec::from_iter(failures) {
+            events.extend([(id, Event::Finished(FinishReason::ImageFailed(reason)))]);
+            self.remove(id);
+        }
+    }
+
+    /// Whether a sequence cannot go on until it has the features of an image.
+    pub fn awaits_image(&self) -> bool {
+        self.running.values().any(|sequence| sequence.images.is_awaited(sequence.fed))
     }
 
     /// Lists that step's tokens and output rows.

@@ -8,6 +8,7 @@ use super::drafts::Drafts;
 use super::{GroupId, Guess, Input, Output, Resources, Schedule};
 use crate::cache::{Cache, Holding, Match, Salt};
 use crate::guide::{Guidance, MaskRules};
+use crate::images::{Images, Marks};
 use crate::penalties::History;
 use crate::{Event, FinishReason, Logprobs, Request, SequenceId};
 
@@ -17,7 +18,7 @@ const RESERVED_TOKENS: usize = 4096;
 const FOLLOWERS_PATIENCE: usize = 8;
 
 pub struct Sequence {
-    /// Its prompt has moved to `tokens`, and its guide to `guidance`.
+    /// Its prompt, its images and its guide have moved to fields of their own.
     pub request: Request,
     pub group: GroupId,
     /// Its place in line among the sequences of other groups. It is final once it has started.
@@ -25,6 +26,7 @@ pub struct Sequence {
     prompt_len: usize,
     /// The prompt, and the output as far as the host has read it.
     pub tokens: Vec<u32>,
+    pub images: Images,
     /// Kept only if it has penalties.
     pub history: Option<History>,
     pub mask_rules: MaskRules,
@@ -56,7 +58,7 @@ pub struct Sequence {
 }
 
 impl Sequence {
-    pub fn new(id: SequenceId, turn: u64, mut request: Request, resources: &Resources) -> Self {
+    pub fn new(id: SequenceId, turn: u64, mut request: Request, marks: &mut Marks, resources: &Resources) -> Self {
         let mask_rules = MaskRules::new(&request, resources.vocabulary);
         let mut tokens = take(&mut request.prompt);
         let reserved = request.max_tokens.min(RESERVED_TOKENS);
@@ -67,8 +69,10 @@ impl Sequence {
             request.guide.take().map(|guide| Guidance::new(id, group, guide, mask_rules.clone(), prompt_len));
         // A repeat of the request has to run at least the last token.
         let settled = prompt_len.saturating_sub(request.unsettled.max(1));
+        let history = History::new(&request.penalties, &tokens, reserved);
         Self {
-            history: History::new(&request.penalties, &tokens, reserved),
+            history,
+            images: Images::new(take(&mut request.images), &mut tokens, marks, resources.sight),
             unscored: (request.score_prompt && prompt_len > 1).then_some(0),
             branches: vec![settled / BLOCK_TOKENS * BLOCK_TOKENS],
             group,
@@ -183,6 +187,7 @@ impl Sequence {
         self.publish(cache);
         cache.release(take(&mut self.holding));
         self.fed = 0;
+        self.images.release();
         self.drafts.has_state = false;
     }
 

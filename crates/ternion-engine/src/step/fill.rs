@@ -15,7 +15,8 @@ impl Step {
         self.clear_for(model);
         let kind = scheduler.resources.draft_kind();
         for &Chunk { id, position, input, slots } in &schedule.chunks {
-            let Sequence { tokens, holding, salt, .. } = scheduler.scheduled(id);
+            let Sequence { tokens, images, holding, salt, .. } = scheduler.scheduled(id);
+            let first = self.tokens.len();
             match input {
                 Input::Known(count) => {
                     self.push(&tokens[position..position + count], position, holding.tables(), slots)
@@ -24,10 +25,18 @@ impl Step {
                 Input::Given(token) => self.push(&[token], position, holding.tables(), slots),
                 Input::Next(token) => self.push_next(token, slots),
             }
+            if let Some(sight) = scheduler.resources.sight {
+                (self.tokens[first..].iter_mut().zip(position..))
+                    .for_each(|(token, at)| *token = images.unmarked(at, *token));
+                // A draft model guesses without seeing.
+                if model == Model::Main {
+                    self.set_images_of_last(images, sight);
+                }
+            }
             if (model, kind) == (Model::Main, Some(DraftKind::Head)) {
                 // Those that are yet to be sampled are filled in with the outputs.
-                let next = self.positions[self.next_tokens.len()..].iter().map(|&at| tokens.get(at as usize + 1));
-                self.next_tokens.extend(next.map(|token| token.copied().unwrap_or(NO_TOKEN)));
+                let next = self.positions[self.next_tokens.len()..].iter().map(|&at| at as usize + 1);
+                self.next_tokens.extend(next.map(|at| tokens.get(at).map_or(NO_TOKEN, |&it| images.unmarked(at, it))));
             }
             if scheduler.resources.long_from.is_some() {
                 self.set_length_of_last(salt.is_long);

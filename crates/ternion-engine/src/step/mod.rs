@@ -8,6 +8,7 @@ use bytemuck::cast_slice;
 use ternion_plan::{Mask, PenaltyRow, Ports, Query, SamplingRow, Sizes, TokenRecord, Value};
 
 use crate::Model;
+use crate::images::{Given, Images, Sight};
 use crate::penalties::History;
 
 /// The contents of a plan's input ports. It is cleared and refilled, so that decode allocates nothing.
@@ -25,6 +26,12 @@ pub struct Step {
     /// Of each token and of each output. Empty unless the plan takes them.
     pub adapters: Vec<u32>,
     pub output_adapters: Vec<u32>,
+    /// Empty unless the plan takes images: whether each token's embedding is given, and then its coordinates and its horizon if it
+    /// takes those.
+    pub is_given: Vec<u32>,
+    pub coordinates: Vec<[u32; 3]>,
+    pub horizons: Vec<u32>,
+    pub given: Vec<Given>,
     /// Empty unless a draft head takes them.
     pub next_tokens: Vec<u32>,
     pub next_positions: Vec<u32>,
@@ -101,6 +108,10 @@ impl Step {
             positions: of(&self.positions, &tokens),
             positions_by_length: of(&self.positions_by_length, &tokens),
             adapters: of(&self.adapters, &tokens),
+            is_given: of(&self.is_given, &tokens),
+            coordinates: of(&self.coordinates, &tokens),
+            horizons: of(&self.horizons, &tokens),
+            given: self.given.iter().filter_map(|it| it.within(&tokens)).collect(),
             table_starts: self.table_starts.each_ref().map(|starts| of(starts, &tokens)),
             tables: self.tables.clone(),
             spans,
@@ -117,6 +128,10 @@ impl Step {
         self.positions_by_length.clear();
         self.adapters.clear();
         self.output_adapters.clear();
+        self.is_given.clear();
+        self.coordinates.clear();
+        self.horizons.clear();
+        self.given.clear();
         self.next_tokens.clear();
         self.next_positions.clear();
         self.state_rows.clear();
@@ -167,6 +182,30 @@ impl Step {
     /// Says which adapter the sequence just added takes, for a plan that asks.
     pub fn set_adapter_of_last(&mut self, adapter: usize) {
         self.adapters.resize(self.tokens.len(), adapter as u32);
+    }
+
+    /// Says which `images` the sequence just added has, for a plan with this `sight`.
+    pub fn set_images_of_last(&mut self, images: &Images, sight: Sight) {
+        let first = self.is_given.len();
+        let start = self.positions[first] as usize;
+        let indices = start..start + self.tokens.len() - first;
+        self.is_given.resize(self.tokens.len(), 0);
+        for given in images.given(indices.clone()) {
+            let tokens = first + given.tokens.start..first + given.tokens.end;
+            self.is_given[tokens.clone()].fill(1);
+            self.given.push(Given { tokens, ..given });
+        }
+        if sight.has_axes {
+            self.coordinates.extend(indices.clone().map(|index| images.coordinates(index)));
+        }
+        if sight.is_two_way {
+            self.horizons.extend(indices.map(|index| images.horizon(index) as u32));
+        }
+    }
+
+    /// Whether a token sees a later one, so that the step cannot be run in parts.
+    pub fn looks_ahead(&self) -> bool {
+        self.horizons.iter().zip(&self.positions).any(|(horizon, position)| horizon > position)
     }
 
     /// Asks for a token to be sampled after the step's token at `row`, and returns its output row.

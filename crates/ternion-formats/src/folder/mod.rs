@@ -106,6 +106,15 @@ impl Folder {
         Ok(!self.has_masters(HEAD)? && self.config.tied_head)
     }
 
+    /// A tensor of floats that has one of these `shapes`, and which of them. Each run of its last axis is a row.
+    pub fn tensor(&self, name: &str, shapes: &[&[usize]]) -> Result<(Matrix, usize)> {
+        let tensor = self.tensors.require(name)?;
+        let found = shapes.iter().position(|&shape| tensor.shape == shape).unwrap_or(0);
+        tensor.expect_shape(shapes[found])?;
+        let (&cols, rows) = shapes[found].split_last().unwrap_or((&1, &[]));
+        Ok((Matrix::new(rows.iter().product(), cols, Layout::Dense(tensor.expect_float()?), tensor.clone()), found))
+    }
+
     fn linear(&self, module: &str, rows: usize, cols: usize, biased: bool) -> Result<Projection> {
         if let Some(format) = self.ternary_format(module)? {
             return self.ternary(module, StackShape::new(rows, cols), biased, format);

@@ -315,7 +315,8 @@ fn borrow(
 ) -> Recorded {
     let [q] = net.project(x, [attention.load_query(net, "self_attn", x)?]);
     let norm = attention.head_norm_eps.map(|eps| net.norm("self_attn.q_norm", attention.head_dim, eps)).transpose()?;
-    let plain = AttentionSpec::new(attention.head_dim, attention.scale);
+    let horizons = net.horizons_in(layer.window);
+    let plain = AttentionSpec { horizons, ..AttentionSpec::new(attention.head_dim, attention.scale) };
     let spec = AttentionSpec { window: layer.window, norms: norm.map(|norm| [norm; 2]), rotations, ..plain };
     Ok(net.plan.borrowed_attention(q, cache, spec))
 }

@@ -73,6 +73,7 @@ pub fn forward(
         x = net.plan.add(x, h);
 
         x = feed_forward(net, decoder, layer, mlp, x)?;
+        x = net.with_deep_features(layer, x)?;
     }
     decoder.head(net, table, x)
 }

@@ -9,6 +9,17 @@ pub const FAMILY: Family = Family {
     ..Family::new(&["qwen3"], defaults, from_config)
 };
 
+/// The language model of Qwen3-VL, which differs only where it is given an image.
+pub const BESIDE_TOWER: Family = Family {
+    // `convert` writes it as Qwen3.
+    claims: Some(|json| Ok(json.string("model_type")? != Some("qwen3"))),
+    ..Family::new(&["qwen3", "qwen3_vl", "qwen3_vl_text"], beside_tower_defaults, from_config)
+};
+
+fn beside_tower_defaults() -> Json {
+    inherit(json!({"rope_theta": 5e5, "max_position_embeddings": 128_000}), defaults())
+}
+
 /// What Qwen3-Reranker was trained on, as its model card gives it.
 const RERANKER_PROMPT: &str = "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query \
     and the Instruct provided. Note that the answer can only be \"yes\" or \"no\".<|im_end|>\n<|im_start|>user\n\

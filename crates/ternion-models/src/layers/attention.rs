@@ -104,7 +104,7 @@ impl Attention {
             window,
             norms,
             rotations,
-            horizons: net.horizons,
+            horizons: net.horizons_in(window),
             soft_cap,
             ..AttentionSpec::new(head_dim, scale)
         })

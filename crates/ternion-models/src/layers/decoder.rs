@@ -33,7 +33,7 @@ impl Decoder {
         let embedding = Embedding { table: table.scaled(self.embedding_scale), basis };
         let x = embedding.of_tokens(net);
         net.trace.embedding = Some(embedding);
-        Ok((table, x))
+        Ok((table, net.with_images(x)))
     }
 
     /// The rows of `x` that the dense block which ends `layer` must take. No other token reads the result of the last

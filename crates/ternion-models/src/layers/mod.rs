@@ -8,6 +8,7 @@ mod hybrid;
 mod net;
 mod recurrence;
 mod rope;
+mod sight;
 mod trace;
 
 pub use attention::Attention;
@@ -18,4 +19,5 @@ pub use hybrid::{Mixer, Mixers};
 pub use net::{Net, Recorded};
 pub use recurrence::{GatedDelta, Mamba2, ShortConvolution};
 pub use rope::{Rope, RopeScaling, Yarn};
+pub use sight::{Sight, TwoWay};
 pub use trace::{Embedding, Trace, Unembedding};

@@ -3,7 +3,7 @@
 use ternion_formats::rows::{of_part, select_rows};
 use ternion_plan::{Builder, Error, Layout, LinearLayer, Matrix, Norm, Projection, Value, Weight, WeightSource};
 
-use super::Trace;
+use super::{Sight, Trace};
 
 /// What recording gives, unless a weight is missing or has the wrong shape.
 pub type Recorded<T = Value> = ternion_plan::Result<T>;
@@ -18,6 +18,10 @@ pub struct Net<'a> {
     pub gives_states: bool,
     /// Set if tokens see later ones.
     pub horizons: Option<Value>,
+    /// Set if the pass takes images.
+    pub sight: Option<Sight>,
+    /// Their features, once the embeddings have been recorded.
+    pub(super) features: Option<Value>,
     pub trace: Trace,
     prefix: String,
 }
@@ -30,6 +34,8 @@ impl<'a> Net<'a> {
             tied_head,
             gives_states: false,
             horizons: None,
+            sight: None,
+            features: None,
             trace: Trace::default(),
             prefix: String::new(),
         }

@@ -4,7 +4,7 @@ use std::f64::consts::TAU;
 
 use ternion_plan::Value;
 
-use super::Net;
+use super::{Net, Sight};
 
 /// Rotary position encoding, which pairs the first half of what it turns with the second.
 #[derive(Clone, Debug, PartialEq)]
@@ -91,6 +91,10 @@ impl Rope {
 
     /// The cosines and sines of the step's positions, which all layers with this RoPE share.
     pub fn rotations(&self, net: &mut Net<'_>) -> Value {
+        if let Some(sections) = net.sight.and_then(|sight| sight.sections) {
+            let pairs = self.frequencies().into_iter().enumerate().map(|(pair, it)| (Sight::axis(sections, pair), it));
+            return net.plan.rotations_on_axes(3, &Vec::from_iter(pairs), self.magnitude());
+        }
         let RopeScaling::Long { divisors, original_context, .. } = &self.scaling else {
             return net.plan.rotations(self.frequencies(), self.magnitude());
         };

@@ -28,6 +28,14 @@ impl Builder {
         self.record(self.ports.output_rows, x.width, |out| BasicOp::Pool { pooling, x, spans, skipped, out })
     }
 
+    /// Gives a row for every so many `tokens` of `x`, with theirs side by side. They lie so already, so this records no op. The first
+    /// call ends the body.
+    pub fn cells(&mut self, x: Value, tokens: usize) -> Value {
+        assert_eq!(*self.cell_tokens.get_or_insert(tokens), tokens);
+        self.end_body(x);
+        Value { rows: Rows::Outputs, width: tokens * x.width, ..x }
+    }
+
     /// Ends the plan in `logits`, which come from [`Self::outputs`].
     pub fn finish(mut self, logits: Value) -> Plan {
         assert_eq!(logits.rows, Rows::Outputs);
@@ -57,7 +65,7 @@ impl Builder {
         self.into_plan(Ending::HiddenStates(x))
     }
 
-    /// Ends the plan in `x`, which comes from [`Self::pool`].
+    /// Ends the plan in `x`, which comes from [`Self::pool`] or [`Self::cells`].
     pub fn finish_pooled(mut self, x: Value) -> Plan {
         assert_eq!(x.rows, Rows::Outputs);
         self.graph.keep(x);
@@ -87,6 +95,7 @@ impl Builder {
             window: self.window,
             long_from: self.long_from,
             adapters: self.adapters,
+            cell_tokens: self.cell_tokens,
             stages,
         }
     }

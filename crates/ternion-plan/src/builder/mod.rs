@@ -32,6 +32,8 @@ pub struct Builder {
     long_from: Option<usize>,
     /// See [`Plan::adapters`].
     adapters: usize,
+    /// See [`Plan::cell_tokens`].
+    cell_tokens: Option<usize>,
     /// The distinct bases of projections, each with its vectors in the plan.
     bases: Vec<(Basis, BasisChange)>,
     /// The distinct lists of adapters' terms.
@@ -89,6 +91,7 @@ impl Builder {
             window: None,
             long_from: None,
             adapters: 0,
+            cell_tokens: None,
             bases: Vec::new(),
             mixes: Vec::new(),
             has_layers: true,
@@ -159,12 +162,26 @@ impl Builder {
         self.look_up(table, types)
     }
 
-    /// The embeddings `x`, except where the caller gives others, as for the patches of an image.
-    pub fn with_given_embeddings(&mut self, x: Value) -> Value {
+    /// A row of so many numbers for those tokens that the caller gives one, such as an image's. The other rows may hold anything.
+    pub fn given_rows(&mut self, width: usize) -> Value {
         let flags = self.graph.value(Role::Kept, Rows::Tokens, 1, DType::U32);
-        let replacements = self.graph.value(Role::Kept, Rows::Tokens, x.width, DType::F32);
-        assert!(self.inputs.given_embeddings.replace([flags, replacements]).is_none());
+        let rows = self.graph.value(Role::Kept, Rows::Tokens, width, DType::F32);
+        assert!(self.inputs.given_embeddings.replace([flags, rows]).is_none());
+        rows
+    }
+
+    /// `x`, except that a token which has one of [`Self::given_rows`] takes its row of `replacements`.
+    pub fn where_given(&mut self, x: Value, replacements: Value) -> Value {
+        let [flags, _] = self.inputs.given_embeddings.expect("rows are given");
+        assert_eq!((x.rows, x.width), (replacements.rows, replacements.width));
         self.record(x, x.width, |out| BasicOp::Replace { x, flags, replacements, out })
+    }
+
+    /// A row of so many numbers for each token, which the caller gives.
+    pub fn patches(&mut self, width: usize) -> Value {
+        let patches = self.graph.value(Role::Kept, Rows::Tokens, width, DType::F32);
+        assert!(self.inputs.patches.replace(patches).is_none());
+        patches
     }
 
     fn look_up(&mut self, table: Weight, tokens: Value) -> Value {

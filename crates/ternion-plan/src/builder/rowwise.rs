@@ -44,6 +44,12 @@ impl Builder {
         self.with_constant(Operator::Mul, x, factor)
     }
 
+    /// `x`, raised to `least` and then lowered to `most`. An infinite bound takes no op.
+    pub fn clamp(&mut self, x: Value, [least, most]: [f32; 2]) -> Value {
+        let bounds = [(Operator::Max, least), (Operator::Min, most)].into_iter().filter(|(_, bound)| bound.is_finite());
+        bounds.fold(x, |x, (operator, bound)| self.with_constant(operator, x, bound))
+    }
+
     /// `activation(x)`.
     pub fn activate(&mut self, activation: Activation, x: Value) -> Value {
         self.record(x, x.width, |out| BasicOp::Activate { activation, x, out })

@@ -51,7 +51,8 @@ fn record(pooling: Option<Pooling>) -> Plan {
     let mut plan = Builder::for_encoder();
     let table = plan.matrix(matrix(1, VOCABULARY, WIDTH, 6)).scaled(8.0);
     let x = plan.embed(table);
-    let x = plan.with_given_embeddings(x);
+    let given = plan.given_rows(WIDTH);
+    let x = plan.where_given(x, given);
     let h = experts(&mut plan, x);
     let x = plan.add(x, h);
 
@@ -113,7 +114,7 @@ fn packed_sequences_give_what_each_gives_alone_on_the_reference() {
                 coordinates: &coordinates[..2 * count],
                 embeddings: &embeddings[..first % 2],
                 unpooled: count / 3,
-                types: &[],
+                ..EncoderInput::default()
             }
         });
     for (pooling, no_fuse) in

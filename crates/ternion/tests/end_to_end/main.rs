@@ -22,6 +22,7 @@ mod encoder;
 #[cfg(feature = "cli")]
 mod foreign;
 mod guides;
+mod images;
 mod interpreter;
 mod kv_cache;
 mod library;
@@ -47,3 +48,4 @@ mod spread;
 mod support;
 #[cfg(feature = "cli")]
 mod templates;
+mod towers;
