@@ -10,6 +10,7 @@ use ternion_plan::{
 
 use crate::budget::Budget;
 use crate::executor::Executor;
+use crate::images::Given;
 use crate::program::can_meet;
 use crate::request::check_ids;
 use crate::step::Step;
@@ -184,14 +185,17 @@ impl Encoder {
         let mut blocks = 0..;
         for (slot, sequence) in (0..).zip(sequences) {
             let table = Vec::from_iter(blocks.by_ref().take(sequence.tokens.len().div_ceil(BLOCK_TOKENS)));
+            let first = step.tokens.len();
             step.push(sequence.tokens, 0, [&table; 2], [NO_SLOT, slot]);
+            step.horizons.resize(step.tokens.len(), sequence.tokens.len() as u32 - 1);
+            step.coordinates.extend(sequence.coordinates);
+            step.is_given.resize(step.tokens.len(), 0);
+            for &(index, row) in sequence.embeddings {
+                step.give(first, Given { tokens: index..index + 1, rows: row.into(), first_row: 0 });
+            }
             if let Some(least) = *long_from {
                 step.set_length_of_last(sequence.tokens.len() >= least);
             }
-        }
-        if let Some(port) = inputs.horizons {
-            let horizons = step.spans.iter().flat_map(|&[_, count]| (0..count).map(move |_| count - 1));
-            executor.write_any(port, cast_slice(&Vec::from_iter(horizons)))?;
         }
         if let Some(port) = inputs.token_types {
             let types = sequences.iter().flat_map(|it| it.types.iter().copied().chain(repeat(0)).take(it.tokens.len()));
@@ -200,26 +204,8 @@ impl Encoder {
         if let Some(port) = inputs.unpooled {
             executor.write_any(port, cast_slice(&Vec::from_iter(sequences.iter().map(|it| it.unpooled as u32))))?;
         }
-        if let Some(port) = inputs.coordinates {
-            executor.write_any(
-                port,
-                cast_slice(&Vec::from_iter(sequences.iter().flat_map(|it| it.coordinates).copied())),
-            )?;
-        }
         if let Some(port) = inputs.patches {
             executor.write_any(port, cast_slice(&Vec::from_iter(sequences.iter().map(|it| it.patches)).concat()))?;
-        }
-        if let Some([flags_port, port]) = inputs.given_embeddings {
-            let mut flags = vec![0_u32; step.tokens.len()];
-            let mut rows = vec![0.0; step.tokens.len() * port.width];
-            for (sequence, &[first, _]) in sequences.iter().zip(&step.spans) {
-                for &(index, embedding) in sequence.embeddings {
-                    flags[first as usize + index] = 1;
-                    rows[(first as usize + index) * port.width..][..port.width].copy_from_slice(embedding);
-                }
-            }
-            executor.write_any(flags_port, cast_slice(&flags))?;
-            executor.write_any(port, cast_slice(&rows))?;
         }
         executor.forward(step)?;
         Ok(executor.read_result(outputs, self.result)?)

@@ -135,13 +135,14 @@ impl Images {
         images
     }
 
-    /// Those that end after `index`.
-    fn from(&self, index: usize) -> &[Placed] {
-        &self.runs[self.runs.partition_point(|it| it.run.tokens.end <= index)..]
+    /// Those that end after `tokens` start, and start before they end.
+    fn among(&self, tokens: Range<usize>) -> impl Iterator<Item = &Placed> {
+        let first = self.runs.partition_point(|it| it.run.tokens.end <= tokens.start);
+        self.runs[first..].iter().take_while(move |it| it.run.tokens.start < tokens.end)
     }
 
     fn at(&self, index: usize) -> Option<&Placed> {
-        self.from(index).first().filter(|it| it.run.tokens.start <= index)
+        self.among(index..index + 1).next()
     }
 
     /// Asks for the features of the runs that have tokens among `due`, and lets go of all others.
@@ -173,8 +174,7 @@ impl Images {
     /// The latest that a step may end, if it would have these `tokens`. That is their start if it can have none.
     pub fn last_end(&self, tokens: Range<usize>) -> usize {
         let is_cut = |it: &Placed| it.rows.is_none() || self.is_two_way && tokens.end < it.run.tokens.end;
-        let mut met = self.from(tokens.start).iter().take_while(|it| it.run.tokens.start < tokens.end);
-        met.find(|it| is_cut(it)).map_or(tokens.end, |it| it.run.tokens.start.max(tokens.start))
+        self.among(tokens.clone()).find(|it| is_cut(it)).map_or(tokens.end, |it| it.run.tokens.start.max(tokens.start))
     }
 
     /// Whether the token at `index` is waiting for its features.
@@ -213,8 +213,7 @@ impl Images {
             rows: rows.clone().expect("only tokens whose features are there are granted"),
             first_row: run.first_row,
         };
-        let met = self.from(tokens.start).iter().take_while(move |it| it.run.tokens.start < tokens.end);
-        met.map(whole).filter_map(move |it| it.within(&tokens))
+        self.among(tokens.clone()).map(whole).filter_map(move |it| it.within(&tokens))
     }
 }
 

@@ -162,16 +162,15 @@ impl Device {
         self.write(ports.next_positions, cast_slice(&step.next_positions))?;
         self.write(ports.state_rows, cast_slice(&step.state_rows))?;
         self.write(ports.positions_by_length, cast_slice(&step.positions_by_length))?;
-        self.write_images(step)
+        self.write_optional_inputs(step)
     }
 
-    fn write_images(&mut self, step: &Step) -> Result<()> {
-        let OptionalInputs { given_embeddings: Some([flags, rows]), coordinates, horizons, .. } = self.inputs else {
-            return Ok(());
-        };
-        self.write(flags, cast_slice(&step.is_given))?;
+    fn write_optional_inputs(&mut self, step: &Step) -> Result<()> {
+        let OptionalInputs { given_embeddings, coordinates, horizons, .. } = self.inputs;
         coordinates.map_or(Ok(()), |port| self.write(port, cast_slice(&step.coordinates)))?;
         horizons.map_or(Ok(()), |port| self.write(port, cast_slice(&step.horizons)))?;
+        let Some([flags, rows]) = given_embeddings else { return Ok(()) };
+        self.write(flags, cast_slice(&step.is_given))?;
         let Some(start) = self.address(rows) else { return Ok(()) };
         // The rows of other tokens are left as they are, since nothing comes of them.
         step.given.iter().try_for_each(|given| {

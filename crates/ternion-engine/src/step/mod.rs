@@ -26,10 +26,9 @@ pub struct Step {
     /// Of each token and of each output. Empty unless the plan takes them.
     pub adapters: Vec<u32>,
     pub output_adapters: Vec<u32>,
-    /// Empty unless the plan takes images: whether each token's embedding is given, and then its coordinates and its horizon if it
-    /// takes those.
+    /// Whether each token's embedding is given, its coordinates in turn, and its horizon. Each may be empty unless the plan takes it.
     pub is_given: Vec<u32>,
-    pub coordinates: Vec<[u32; 3]>,
+    pub coordinates: Vec<u32>,
     pub horizons: Vec<u32>,
     pub given: Vec<Given>,
     /// Empty unless a draft head takes them.
@@ -102,6 +101,7 @@ impl Step {
             (!own.is_empty())
                 .then(|| ([own.start - start, own.end - own.start], [if first < start { to } else { from }, to]))
         };
+        let axes = self.coordinates.len() / self.tokens.len();
         let (spans, slots) = self.spans.iter().zip(&self.slots).filter_map(clip).unzip();
         Self {
             tokens: of(&self.tokens, &tokens),
@@ -109,7 +109,7 @@ impl Step {
             positions_by_length: of(&self.positions_by_length, &tokens),
             adapters: of(&self.adapters, &tokens),
             is_given: of(&self.is_given, &tokens),
-            coordinates: of(&self.coordinates, &tokens),
+            coordinates: of(&self.coordinates, &(axes * tokens.start..axes * tokens.end)),
             horizons: of(&self.horizons, &tokens),
             given: self.given.iter().filter_map(|it| it.within(&tokens)).collect(),
             table_starts: self.table_starts.each_ref().map(|starts| of(starts, &tokens)),
@@ -190,17 +190,20 @@ impl Step {
         let start = self.positions[first] as usize;
         let indices = start..start + self.tokens.len() - first;
         self.is_given.resize(self.tokens.len(), 0);
-        for given in images.given(indices.clone()) {
-            let tokens = first + given.tokens.start..first + given.tokens.end;
-            self.is_given[tokens.clone()].fill(1);
-            self.given.push(Given { tokens, ..given });
-        }
+        images.given(indices.clone()).for_each(|given| self.give(first, given));
         if sight.has_axes {
-            self.coordinates.extend(indices.clone().map(|index| images.coordinates(index)));
+            self.coordinates.extend(indices.clone().flat_map(|index| images.coordinates(index)));
         }
         if sight.is_two_way {
             self.horizons.extend(indices.map(|index| images.horizon(index) as u32));
         }
+    }
+
+    /// Replaces embeddings with those `given`, whose tokens count from the step's token at `first`.
+    pub fn give(&mut self, first: usize, given: Given) {
+        let tokens = first + given.tokens.start..first + given.tokens.end;
+        self.is_given[tokens.clone()].fill(1);
+        self.given.push(Given { tokens, ..given });
     }
 
     /// Whether a token sees a later one, so that the step cannot be run in parts.

@@ -94,17 +94,31 @@ impl PatchKernel<'_> {
     }
 }
 
-/// Two projections with biases, and an activation between them.
+/// The attention of `block`, whose last projection is named `output`. All four are as wide as `x`.
+pub fn attention(
+    net: &mut Net<'_>,
+    [block, output]: [&str; 2],
+    x: Value,
+    spec: AttentionSpec,
+    biased: bool,
+) -> Recorded {
+    let load = |module| net.load(&format!("{block}.{module}"), x, x.width, biased);
+    let qkv = net.project(x, [load("q_proj")?, load("k_proj")?, load("v_proj")?]);
+    let (h, _) = net.plan.attention(qkv, spec);
+    net.linear(&format!("{block}.{output}"), h, x.width, biased)
+}
+
+/// Two projections, each with its name and its outputs, and an activation between them.
 pub fn perceptron(
     net: &mut Net<'_>,
-    modules: [&str; 2],
+    [up, down]: [(&str, usize); 2],
     x: Value,
-    widths: [usize; 2],
     activation: Activation,
+    biased: bool,
 ) -> Recorded {
-    let h = net.linear(modules[0], x, widths[0], true)?;
+    let h = net.linear(up.0, x, up.1, biased)?;
     let h = net.plan.activate(activation, h);
-    net.linear(modules[1], h, widths[1], true)
+    net.linear(down.0, h, down.1, biased)
 }
 
 /// The mean of each cell's `patches` rows of `x`, times `factor`.

@@ -5,6 +5,7 @@ use ternion_plan::Basis;
 
 use super::prelude::*;
 use crate::config::expect;
+use crate::layers::FeedForward;
 
 pub(super) const KIND: Kind = Kind {
     model_types: &["mistral3"],
@@ -36,11 +37,10 @@ struct ProjectorConfig {
 struct Pixtral {
     processor: Processor,
     width: usize,
-    inner: usize,
     layers: usize,
     head_dim: usize,
     theta: f64,
-    activation: Activation,
+    mlp: FeedForward,
     projector: Projector,
 }
 
@@ -65,7 +65,6 @@ fn from_config(configs: &Configs) -> Result<Box<dyn Tower>> {
     Ok(Box::new(Pixtral {
         processor: preprocessor::processor(of_images, sizing, config.patch_size.0, of_projector.spatial_merge_size.0)?,
         width: config.hidden_size.0,
-        inner: config.intermediate_size.0,
         layers: config.num_hidden_layers.0,
         head_dim: layers::head_dim(
             json,
@@ -74,7 +73,7 @@ fn from_config(configs: &Configs) -> Result<Box<dyn Tower>> {
             4,
         )?,
         theta: layers::theta(json, 10_000.0)?,
-        activation: config.hidden_act.0,
+        mlp: FeedForward::new(config.intermediate_size.0, config.hidden_act.0),
         projector: Projector {
             text_width: configs.text_width(5120)?,
             eps: whole.text_part()?.field::<Epsilon>("rms_norm_eps")?.map_or(EPS, |it| it.0),
@@ -106,17 +105,11 @@ impl Tower for Pixtral {
         for layer in 0..self.layers {
             net.enter(&format!("model.vision_tower.transformer.layers.{layer}."));
             let h = net.rms_norm("attention_norm", x, EPS)?;
-            let load = |module| net.load(module, h, width, false);
-            let qkv = net.project(h, [load("attention.q_proj")?, load("attention.k_proj")?, load("attention.v_proj")?]);
-            let (h, _) = net.plan.attention(qkv, spec);
-            let h = net.linear("attention.o_proj", h, width, false)?;
+            let h = layers::attention(net, ["attention", "o_proj"], h, spec, false)?;
             x = net.plan.add(x, h);
 
             let h = net.rms_norm("ffn_norm", x, EPS)?;
-            let load = |module| net.load(module, h, self.inner, false);
-            let [gate, up] = net.project(h, [load("feed_forward.gate_proj")?, load("feed_forward.up_proj")?]);
-            let h = net.plan.gate(self.activation, gate, up);
-            let h = net.linear("feed_forward.down_proj", h, width, false)?;
+            let h = self.mlp.forward(net, "feed_forward", h)?;
             x = net.plan.add(x, h);
         }
         net.enter("model.multi_modal_projector.");
@@ -132,8 +125,7 @@ impl Projector {
         let order = (0..cells.width).map(|column| (column % patches * x.width + column / patches) as u32);
         let cells = net.plan.change_basis(cells, Basis { order: Some(order.collect()), signs: None, block: 1 });
         let h = net.linear("patch_merger.merging_layer", cells, x.width, false)?;
-        let h = net.linear("linear_1", h, self.text_width, self.biased)?;
-        let h = net.plan.activate(self.activation, h);
-        net.linear("linear_2", h, self.text_width, self.biased)
+        let modules = [("linear_1", self.text_width), ("linear_2", self.text_width)];
+        layers::perceptron(net, modules, h, self.activation, self.biased)
     }
 }

@@ -131,8 +131,8 @@ impl Tower for Qwen {
             x = net.plan.add(x, h);
 
             let h = net.layer_norm("norm2", x, EPS)?;
-            let h =
-                layers::perceptron(net, ["mlp.linear_fc1", "mlp.linear_fc2"], h, [self.inner, width], self.activation)?;
+            let modules = [("mlp.linear_fc1", self.inner), ("mlp.linear_fc2", width)];
+            let h = layers::perceptron(net, modules, h, self.activation, true)?;
             x = net.plan.add(x, h);
             taps.extend(self.tapped.contains(&layer).then_some(x));
         }
@@ -177,6 +177,7 @@ impl Qwen {
     }
 
     fn merge(&self, net: &mut Net<'_>, cells: Value) -> Recorded {
-        layers::perceptron(net, ["linear_fc1", "linear_fc2"], cells, [cells.width, self.text_width], Activation::Gelu)
+        let modules = [("linear_fc1", cells.width), ("linear_fc2", self.text_width)];
+        layers::perceptron(net, modules, cells, Activation::Gelu, true)
     }
 }

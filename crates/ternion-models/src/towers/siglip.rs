@@ -73,14 +73,11 @@ impl Siglip {
         for layer in 0..self.layers {
             net.enter(&format!("{root}.encoder.layers.{layer}."));
             let h = net.layer_norm("layer_norm1", x, eps)?;
-            let load = |module| net.load(module, h, width, true);
-            let qkv = net.project(h, [load("self_attn.q_proj")?, load("self_attn.k_proj")?, load("self_attn.v_proj")?]);
-            let (h, _) = net.plan.attention(qkv, spec);
-            let h = net.linear("self_attn.out_proj", h, width, true)?;
+            let h = layers::attention(net, ["self_attn", "out_proj"], h, spec, true)?;
             x = net.plan.add(x, h);
 
             let h = net.layer_norm("layer_norm2", x, eps)?;
-            let h = layers::perceptron(net, ["mlp.fc1", "mlp.fc2"], h, [self.inner, width], self.activation)?;
+            let h = layers::perceptron(net, [("mlp.fc1", self.inner), ("mlp.fc2", width)], h, self.activation, true)?;
             x = net.plan.add(x, h);
         }
         net.leave_layers();
