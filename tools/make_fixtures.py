@@ -30,6 +30,7 @@ from fixtures import (
     quantized,
     rotated,
     sharded,
+    smolvlm,
     ternary,
     towers,
 )
@@ -39,7 +40,7 @@ if __name__ == "__main__":
     writers = sharded.WRITERS | architectures.WRITERS | converted.WRITERS | quantized.WRITERS | ternary.WRITERS
     writers |= gguf_blocks.WRITERS | gguf_models.WRITERS | mxfp4.WRITERS | fp8.WRITERS | encoders.WRITERS
     writers |= integers.WRITERS | rotated.WRITERS | adapters.WRITERS | maple.WRITERS | heads.WRITERS
-    writers |= microscaled.WRITERS | pictures.WRITERS | towers.WRITERS
+    writers |= microscaled.WRITERS | pictures.WRITERS | smolvlm.WRITERS | towers.WRITERS
     for name in names or writers:
         print(name, flush=True)
         writers[name](data / name)

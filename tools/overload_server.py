@@ -29,7 +29,8 @@ from pathlib import Path
 MODEL = Path(__file__).resolve().parents[1] / "models/story-bitnet"
 CHAT = "/v1/chat/completions"
 FOX = [{"role": "user", "content": "Tell me a story about a brave fox."}]
-MAX_BODY = 8 << 20
+MAX_TEXT = 8 << 20
+MAX_BODY = 64 << 20
 MAX_RESIDENT = 10**9
 
 
@@ -81,9 +82,8 @@ def with_schema(schema: object, tokens: int) -> bytes:
     return chat(response_format={"type": "json_schema", "json_schema": {"schema": schema}}, max_tokens=tokens)
 
 
-def filled(start: str, unit: str, end: str) -> bytes:
-    """A body of the largest size."""
-    return (start + unit * ((MAX_BODY - len(start) - len(end)) // len(unit)) + end).encode()
+def filled(start: str, unit: str, end: str, size: int = MAX_TEXT) -> bytes:
+    return (start + unit * ((size - len(start) - len(end)) // len(unit)) + end).encode()
 
 
 def heavy_requests() -> Iterator[tuple[str, str, bytes, set[str]]]:
@@ -91,6 +91,9 @@ def heavy_requests() -> Iterator[tuple[str, str, bytes, set[str]]]:
     for _ in range(4):
         yield "a prompt of 8 MiB", "/tokenize", filled('{"prompt": "', "1,", '"}'), {"200"}
         yield "nested lists of 8 MiB", CHAT, filled('{"unknown": [', "[[[[0]]]],", "0]}"), {"413"}
+    image = filled('{"messages": [{"role": "user", "content": "a", "images": ["', "A", '"]}]}', MAX_BODY)
+    for _ in range(2):
+        yield "an image of 64 MiB", "/api/chat", image, {"400"}
     arguments = '{"a": [' + ("[" * 50 + "1" + "]" * 50 + ",") * 4900 + "1]}"
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
     yield "nested lists in past calls", CHAT, chat(messages=[call] * 16), {"413"}
@@ -111,7 +114,7 @@ def heavy_requests() -> Iterator[tuple[str, str, bytes, set[str]]]:
 def stalled_connections(server: Server) -> list[socket.socket]:
     upload = f"POST /tokenize HTTP/1.1\r\nContent-Length: {MAX_BODY}\r\n\r\n".encode() + b" " * (MAX_BODY - 1)
     headers = b"GET /health HTTP/1.1\r\nCookie: " + b"a" * 30_000
-    return [server.stall(start) for start in [b""] * 1100 + [headers] * 500 + [upload] * 33]
+    return [server.stall(start) for start in [b""] * 1100 + [headers] * 500 + [upload] * 5]
 
 
 def waits(server: Server, body: bytes, is_over: Callable[[], bool]) -> list[float]:

@@ -52,6 +52,8 @@ pub struct CpuBackend {
     buffers: Vec<Region>,
     programs: Vec<Compiled>,
     tickets: Vec<Ticket>,
+    may_round: bool,
+    is_abandoned: Option<Box<dyn Fn() -> bool + Send>>,
 }
 
 impl CpuBackend {
@@ -78,11 +80,13 @@ impl CpuBackend {
             buffers: Vec::new(),
             programs: Vec::new(),
             tickets: Vec::new(),
+            may_round: false,
+            is_abandoned: None,
         })
     }
 
     fn run_ops(&mut self, program: usize, sizes: Sizes, mut after_each: impl FnMut()) -> Result<()> {
-        let Self { target, pool, workspace, ledger, weights, buffers, programs, .. } = self;
+        let Self { target, pool, workspace, ledger, weights, buffers, programs, may_round, is_abandoned, .. } = self;
         let compiled = programs.get(program).ok_or_else(|| Error::Invalid(format!("there is no program {program}")))?;
         let counts =
             |it: Sizes| [it.tokens, it.sequences, it.outputs, it.blocks[0], it.blocks[1], it.table_entries, it.records];
@@ -92,9 +96,12 @@ impl CpuBackend {
         }
         let pool = &mut *pool.turn();
         for (index, op) in compiled.ops.iter().enumerate() {
+            if is_abandoned.as_ref().is_some_and(|is_abandoned| is_abandoned()) {
+                return Err(Error::Invalid("the step was abandoned".into()));
+            }
             let frame = &Frame::new(buffers, &compiled.places, sizes);
             with_simd!(*target, simd => {
-                let context = Context { simd, pool, workspace, ledger, weights, frame };
+                let context = Context { simd, pool, workspace, ledger, weights, frame, may_round: *may_round };
                 match compiled.screened_head.filter(|head| head.first_op == index) {
                     Some(head) => kernels::screened_logits(context, head),
                     None => kernels::run(context, op),
@@ -225,6 +232,14 @@ impl Backend for CpuBackend {
 
     fn run(&mut self, program: usize, sizes: Sizes) -> Result<()> {
         self.run_ops(program, sizes, || {})
+    }
+
+    fn allow_rounding(&mut self) {
+        self.may_round = true;
+    }
+
+    fn watch(&mut self, is_abandoned: Box<dyn Fn() -> bool + Send>) {
+        self.is_abandoned = Some(is_abandoned);
     }
 
     fn run_timed(&mut self, program: usize, sizes: Sizes) -> Result<Vec<Duration>> {

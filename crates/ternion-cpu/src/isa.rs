@@ -10,8 +10,10 @@ use crate::simd::Target;
 /// A set of vector instructions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Isa {
-    /// The next, with the int8 products of AMX: Sapphire Rapids and later, under Linux.
+    /// The next, with the int8 and bf16 products of AMX: Sapphire Rapids and later, under Linux.
     Amx,
+    /// The next, with products of bf16 pairs: Cooper Lake, Zen 4 and later.
+    Avx512Bf16,
     /// AVX-512 (F, BW, DQ and VL) with VNNI: Cascade Lake, Zen 4 and later.
     Avx512Vnni,
     /// AVX2 with FMA and F16C: Haswell, Zen and later.
@@ -26,12 +28,14 @@ pub enum Isa {
 
 impl Isa {
     /// Every set, from the fastest.
-    pub const ALL: [Self; 6] = [Self::Amx, Self::Avx512Vnni, Self::Avx2, Self::NeonDot, Self::Neon, Self::Portable];
+    pub const ALL: [Self; 7] =
+        [Self::Amx, Self::Avx512Bf16, Self::Avx512Vnni, Self::Avx2, Self::NeonDot, Self::Neon, Self::Portable];
 
     /// The name that it is parsed from, and that ends its kernels' names.
     pub fn name(self) -> &'static str {
         match self {
             Self::Amx => "amx",
+            Self::Avx512Bf16 => "avx512-bf16",
             Self::Avx512Vnni => "avx512-vnni",
             Self::Avx2 => "avx2",
             Self::NeonDot => "neon-dotprod",

@@ -6,7 +6,7 @@
 
 use std::any::Any;
 use std::cell::UnsafeCell;
-use std::ops::{Deref, DerefMut};
+use std::ops::{Deref, DerefMut, Range};
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -54,6 +54,8 @@ struct Shared {
     shares: Box<[Share]>,
     sleepers: AtomicUsize,
     stopping: AtomicBool,
+    /// Set once another pool is to have the threads, so that no more of the job's tasks are started.
+    pausing: AtomicBool,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
@@ -131,17 +133,9 @@ impl Pool {
         }
     }
 
-    /// With it comes the scratch.
-    fn crew(&mut self) -> (&mut Crew, &mut Workspace) {
-        if self.threads.are_wanted() && self.crew.as_ref().is_some_and(|(_, since)| since.elapsed() >= TURN) {
-            self.end_turn();
-        }
-        (&mut self.crew.get_or_insert_with(|| (self.threads.take(), Instant::now())).0, &mut self.scratch)
-    }
-
     /// Calls `work` once for each of `0..tasks`. A panic reaches the caller once every thread has stopped.
     pub fn run(&mut self, tasks: usize, work: impl Fn(usize) + Sync) {
-        self.crew().0.run(tasks, &|task, _| work(task));
+        take_turns(&self.threads, &mut self.crew, tasks, &|task, _| work(task));
     }
 
     /// Like [`Self::run`], lending each task slices of these lengths, as [`Workspace::slices`] does.
@@ -152,10 +146,8 @@ impl Pool {
         work: impl Fn(usize, [&mut [f32]; N]) + Sync,
     ) -> Result<()> {
         let each = room_for(lens);
-        let threads = self.threads();
-        let (crew, scratch) = self.crew();
-        let scratch = Disjoint::new(scratch.words(each * threads)?);
-        crew.run(tasks, &|task, thread| {
+        let scratch = Disjoint::new(self.scratch.words(each * self.count)?);
+        take_turns(&self.threads, &mut self.crew, tasks, &|task, thread| {
             // SAFETY: each thread has its own part, and runs one task at a time.
             work(task, carve(unsafe { scratch.part(thread * each, each) }, lens));
         });
@@ -181,13 +173,30 @@ impl Pool {
     }
 }
 
+/// Runs a job with the crew that is `held`, or that comes next. Another pool gets its turn even within a job, since one op of a
+/// vision tower may take as long as a thousand steps of decode.
+fn take_turns(threads: &Threads, held: &mut Option<(Crew, Instant)>, tasks: usize, job: &Job<'_>) {
+    let is_over = |since: Instant| threads.are_wanted() && since.elapsed() >= TURN;
+    let mut left = Vec::new();
+    loop {
+        if let Some((crew, _)) = held.take_if(|(_, since)| !left.is_empty() || is_over(*since)) {
+            threads.give_back(crew);
+        }
+        let (crew, since) = held.get_or_insert_with(|| (threads.take(), Instant::now()));
+        crew.run(tasks, &mut left, job, || is_over(*since));
+        if left.is_empty() {
+            return;
+        }
+    }
+}
+
 /// How many rows, of `cost` elements each, to put in one task.
 pub fn rows_per_task(cost: usize) -> usize {
     GRAIN.div_ceil(cost.max(1))
 }
 
 /// Shares out `rows` rows of `cost` elements each: how many tasks, and the rows of each.
-pub fn row_tasks(rows: usize, cost: usize) -> (usize, impl Fn(usize) -> std::ops::Range<usize> + Copy) {
+pub fn row_tasks(rows: usize, cost: usize) -> (usize, impl Fn(usize) -> Range<usize> + Copy) {
     let batch = rows_per_task(cost);
     (rows.div_ceil(batch), move |task| task * batch..rows.min((task + 1) * batch))
 }
@@ -204,6 +213,7 @@ impl Crew {
             shares: (0..threads).map(|_| Share::default()).collect(),
             sleepers: AtomicUsize::new(0),
             stopping: AtomicBool::new(false),
+            pausing: AtomicBool::new(false),
             panic: Mutex::new(None),
         });
         let mut crew = Self { shared, workers: Vec::new() };
@@ -218,16 +228,20 @@ impl Crew {
         Ok(crew)
     }
 
-    fn run(&mut self, tasks: usize, job: &Job<'_>) {
-        if tasks <= 1 || self.workers.is_empty() {
+    /// Stops early if it `must_pause`. Then `left` has what remains of each thread's share, from which a later call goes on.
+    fn run(&mut self, tasks: usize, left: &mut Vec<Range<usize>>, job: &Job<'_>, must_pause: impl Fn() -> bool) {
+        if tasks <= 1 {
             return (0..tasks).for_each(|task| job(task, 0));
         }
         let shared = &*self.shared;
         let threads = self.shared.shares.len();
         for (thread, share) in shared.shares.iter().enumerate() {
-            share.next.store((tasks * thread).div_ceil(threads), Relaxed);
-            share.end.store((tasks * (thread + 1)).div_ceil(threads), Relaxed);
+            let whole = (tasks * thread).div_ceil(threads)..(tasks * (thread + 1)).div_ceil(threads);
+            let own = left.get(thread).unwrap_or(&whole);
+            share.next.store(own.start, Relaxed);
+            share.end.store(own.end, Relaxed);
         }
+        left.clear();
         // SAFETY: the gate is shut, so no worker reads the cell. The job outlives its use, because nothing below
         // returns or unwinds until the gate is shut again and the workers have left.
         unsafe { *shared.job.get() = std::mem::transmute::<&Job<'_>, &'static Job<'static>>(job) };
@@ -236,9 +250,17 @@ impl Crew {
         if shared.sleepers.load(SeqCst) > 0 {
             self.wake();
         }
-        shared.work(job, 0);
+        shared.work(job, 0, || {
+            if must_pause() {
+                shared.pausing.store(true, Relaxed);
+            }
+        });
         shared.gate.fetch_and(!OPEN, AcqRel);
         wait(|| shared.gate.load(Acquire) & INSIDE == 0, || thread::sleep(SPIN));
+        if shared.pausing.load(Relaxed) {
+            shared.pausing.store(false, Relaxed);
+            left.extend(shared.shares.iter().map(|share| share.next.load(Relaxed)..share.end.load(Relaxed)));
+        }
         let panic = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
         if let Some(panic) = panic {
             resume_unwind(panic);
@@ -271,7 +293,7 @@ impl Shared {
             let gate = self.gate.fetch_add(1, AcqRel);
             if gate & OPEN != 0 {
                 // SAFETY: the gate was open, so the caller keeps the job in place and alive until this worker leaves.
-                self.work(unsafe { *self.job.get() }, thread);
+                self.work(unsafe { *self.job.get() }, thread, || ());
             }
             self.gate.fetch_sub(1, Release);
             served = gate / NEXT_JOB;
@@ -286,17 +308,18 @@ impl Shared {
         self.sleepers.fetch_sub(1, SeqCst);
     }
 
-    /// Runs tasks until none is left to start.
-    fn work(&self, job: &Job<'_>, thread: usize) {
+    /// Runs tasks until none is left to start, or the job is paused.
+    fn work(&self, job: &Job<'_>, thread: usize, after_each: impl Fn()) {
         let (before, from_own) = self.shares.split_at(thread);
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             for share in from_own.iter().chain(before) {
                 let end = share.end.load(Relaxed);
                 // Reading first keeps a finished share's cache line from bouncing between the threads that pass by.
-                while share.next.load(Relaxed) < end {
+                while share.next.load(Relaxed) < end && !self.pausing.load(Relaxed) {
                     let task = share.next.fetch_add(1, Relaxed);
                     if task < end {
                         job(task, thread);
+                        after_each();
                     }
                 }
             }
@@ -346,10 +369,34 @@ mod tests {
     }
 
     #[test]
+    fn another_pool_has_its_turns_within_a_job_whose_tasks_all_still_run_once() {
+        for count in [1, 3] {
+            let threads = Threads::new(Some(count));
+            let [mut long, mut short] = [(); 2].map(|()| Pool::on(&threads).unwrap());
+            let runs = Vec::from_iter((0..5000).map(|_| AtomicUsize::new(0)));
+            let turns = AtomicUsize::new(0);
+            let slow_until_others_are_done = |task: usize| {
+                runs[task].fetch_add(1, Relaxed);
+                thread::sleep(if turns.load(Relaxed) < 3 { TURN } else { Duration::ZERO });
+            };
+            thread::scope(|scope| {
+                scope.spawn(|| long.turn().run(runs.len(), slow_until_others_are_done));
+                wait(|| runs[0].load(Relaxed) > 0, thread::yield_now);
+                for _ in 0..3 {
+                    short.turn().run(2, |_| assert!(runs.iter().any(|runs| runs.load(Relaxed) == 0)));
+                    turns.fetch_add(1, Relaxed);
+                }
+            });
+            assert!(runs.iter().all(|runs| runs.load(Relaxed) == 1));
+        }
+    }
+
+    #[test]
     fn idle_workers_sleep_and_wake_with_scratch_of_their_own() {
         let mut pool = Pool::new(4).unwrap();
         let all_inside = Barrier::new(4);
-        while pool.crew().0.shared.sleepers.load(SeqCst) < 3 {
+        pool.run(0, |_| ());
+        while pool.crew.as_ref().unwrap().0.shared.sleepers.load(SeqCst) < 3 {
             thread::yield_now();
         }
         let work = |task: usize, [scratch]: [&mut [f32]; 1]| {

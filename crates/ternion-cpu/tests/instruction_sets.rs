@@ -6,10 +6,12 @@ use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Failed, Trial};
 use ternion_cpu::{CpuBackend, Isa};
+use ternion_plan::Backend;
 use ternion_plan::verify::{Outcome, check, shortcuts, table};
 
 fn passes_every_case(isa: Isa) -> Result<(), Failed> {
     let mut backend = CpuBackend::new(Some(3), Some(isa))?;
+    backend.allow_rounding();
     let mut passed = 0;
     let mut faults = Vec::new();
     for case in table().into_iter().chain(shortcuts()) {

@@ -40,6 +40,17 @@ pub struct Limits {
     pub free_memory: Option<u64>,
     /// The fused ops that must take their fallback.
     pub no_fuse: NoFuse,
+    /// What a vision tower asks of it.
+    pub tower: TowerNeeds,
+}
+
+/// What a language model must leave room for, if it has a vision tower.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct TowerNeeds {
+    /// Of the first device's budget.
+    pub bytes: u64,
+    /// The most tokens of an image that must share a step, even beside a full batch.
+    pub unbroken_tokens: usize,
 }
 
 impl Limits {
@@ -177,5 +188,15 @@ impl Blueprint {
     /// The most sequences that run together.
     pub fn max_batch(&self) -> usize {
         self.resources.seats
+    }
+
+    /// Whether it has a draft model or a draft head.
+    pub fn has_drafter(&self) -> bool {
+        self.masks.len() > 1
+    }
+
+    /// The most tokens that one view of an image may have.
+    pub fn longest_image_run(&self) -> usize {
+        self.resources.longest_image_run()
     }
 }

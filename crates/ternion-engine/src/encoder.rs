@@ -131,11 +131,11 @@ impl Encoder {
                 self.takes_together(*count, tokens)
             };
             let (packed, rest) = sequences.split_at(sequences.iter().zip(1..).take_while(fits).count());
-            let mut numbers = self.run_step(packed)?.into_iter();
+            let mut numbers = &self.run_step(packed)?[..];
             for sequence in packed {
                 let rows =
                     if self.result.rows == Rows::Tokens { sequence.tokens.len() } else { self.outputs(sequence) };
-                results.push(Vec::from_iter(numbers.by_ref().take(rows * self.result.width)));
+                results.push(numbers.split_off(..rows * self.result.width).expect("the step had them").to_vec());
             }
             sequences = rest;
         }
@@ -205,7 +205,11 @@ impl Encoder {
             executor.write_any(port, cast_slice(&Vec::from_iter(sequences.iter().map(|it| it.unpooled as u32))))?;
         }
         if let Some(port) = inputs.patches {
-            executor.write_any(port, cast_slice(&Vec::from_iter(sequences.iter().map(|it| it.patches)).concat()))?;
+            let mut first_row = 0;
+            for sequence in sequences {
+                executor.write_rows(port, first_row, cast_slice(sequence.patches))?;
+                first_row += sequence.tokens.len();
+            }
         }
         executor.forward(step)?;
         Ok(executor.read_result(outputs, self.result)?)

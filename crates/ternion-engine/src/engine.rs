@@ -4,10 +4,9 @@ use ternion_plan::Backend;
 
 use crate::executor::Executor;
 use crate::guide::{Inline, MaskMaker, MaskPool};
-use crate::images::{self, Sight};
+use crate::images;
 use crate::pipeline::Pipeline;
 use crate::request::check_ids;
-use crate::scheduler::Resources;
 use crate::{
     Activity, Blueprint, Error, Event, Memory, Model, Request, Result, Scores, SequenceId, Speculation, Timing, score,
 };
@@ -82,16 +81,11 @@ impl Engine {
         if request.adapter > self.pipeline.scheduler.resources.adapters {
             return Err(Error::request("adapter", format!("the model has no adapter number {}", request.adapter)));
         }
-        let Resources { sight, step, seats, window, .. } = self.pipeline.scheduler.resources;
-        let longest = match sight {
-            None if !request.images.is_empty() => {
-                return Err(Error::request("images", "the model does not see images"));
-            }
-            // The other sequences may all be in decode, and a window reaches only so far ahead.
-            Some(Sight { is_two_way: true, .. }) => (step.tokens + 1 - seats).min(window.unwrap_or(usize::MAX)),
-            Some(_) | None => usize::MAX,
-        };
-        images::check(&request.images, &request.prompt, longest)?;
+        let resources = &self.pipeline.scheduler.resources;
+        if resources.sight.is_none() && !request.images.is_empty() {
+            return Err(Error::request("images", "the model does not see images"));
+        }
+        images::check(&request.images, &request.prompt, resources.longest_image_run())?;
         request.max_tokens = request.max_tokens.min(self.context - request.prompt.len());
         Ok(self.pipeline.scheduler.submit(request))
     }

@@ -25,14 +25,25 @@ pub trait Features: Debug + Send + Sync {
 
     /// Starts to make the rows unless that has begun, and never waits. The engine asks only for those that it is about to use, and
     /// again if it has to compute their tokens anew.
-    fn poll(&self) -> Poll<Result<Arc<[f32]>, String>>;
+    fn poll(&self) -> Poll<Result<Arc<[f32]>, ImageFailure>>;
+}
+
+/// Why an image has no features.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ImageFailure {
+    /// Its file is at fault.
+    File(String),
+    /// The tower or its device is.
+    Tower(String),
 }
 
 /// Neighbouring tokens of a prompt that take neighbouring rows of some features.
 #[derive(Clone, Debug)]
 pub struct ImageRun {
-    /// Their places. The prompt has one id at all of them, for whatever else the model looks up.
+    /// Their places. The prompt has one id at all of them.
     pub tokens: Range<usize>,
+    /// What the model looks up for them besides their features, if not that id.
+    pub stand_in: Option<u32>,
     /// How many of them lie side by side in the image, if the model's positions have axes.
     pub columns: usize,
     /// Where they come from.
@@ -101,7 +112,7 @@ impl Marks {
 
 struct Placed {
     run: ImageRun,
-    /// What the prompt had in its place.
+    /// What the device looks up in its place.
     id: u32,
     /// That of its first token, on every axis.
     position: usize,
@@ -128,7 +139,8 @@ impl Images {
     pub fn new(runs: Vec<ImageRun>, tokens: &mut [u32], marks: &mut Marks, sight: Option<Sight>) -> Self {
         let mut images = Self { runs: Vec::new(), is_two_way: sight.is_some_and(|it| it.is_two_way) };
         for run in runs {
-            let (id, [position, ..]) = (tokens[run.tokens.start], images.coordinates(run.tokens.start));
+            let id = run.stand_in.unwrap_or(tokens[run.tokens.start]);
+            let [position, ..] = images.coordinates(run.tokens.start);
             tokens[run.tokens.clone()].fill(marks.of(&run));
             images.runs.push(Placed { run, id, position: position as usize, rows: None });
         }
@@ -146,7 +158,7 @@ impl Images {
     }
 
     /// Asks for the features of the runs that have tokens among `due`, and lets go of all others.
-    pub fn fetch(&mut self, due: Range<usize>, width: usize) -> Result<(), String> {
+    pub fn fetch(&mut self, due: Range<usize>, width: usize) -> Result<(), ImageFailure> {
         for Placed { run, rows, .. } in &mut self.runs {
             if run.tokens.end <= due.start || due.end <= run.tokens.start {
                 *rows = None;
@@ -155,10 +167,9 @@ impl Images {
             {
                 let (made, wanted) = (made?, (run.first_row + run.tokens.len()) * width);
                 if made.len() < wanted || !made.len().is_multiple_of(width) {
-                    return Err(format!(
-                        "its features are {} numbers, and it needs {wanted} in rows of {width}",
-                        made.len()
-                    ));
+                    let problem =
+                        format!("it gave {} numbers, and the model needs {wanted} in rows of {width}", made.len());
+                    return Err(ImageFailure::Tower(problem));
                 }
                 *rows = Some(made);
             }

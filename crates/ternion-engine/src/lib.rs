@@ -23,13 +23,13 @@ mod spread;
 mod step;
 mod traffic;
 
-pub use blueprint::{Blueprint, Limits, Workload};
+pub use blueprint::{Blueprint, Limits, TowerNeeds, Workload};
 pub use budget::{HEADROOM_BYTES, Memory, USEFUL_CONTEXT, megabytes};
 pub use encoder::{Encoder, EncoderBlueprint, EncoderInput};
 pub use engine::Engine;
 pub use executor::Timing;
 pub use guide::Guide;
-pub use images::{Features, ImageRun};
+pub use images::{Features, ImageFailure, ImageRun};
 pub use penalties::Penalties;
 pub use program::{LoweredStage, Segment};
 pub use request::{Event, FinishReason, Logprobs, Request, SequenceId};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ternion_plan::{Query, SamplingRow};
 
-use crate::{Error, Guide, ImageRun, Penalties, Result};
+use crate::{Error, Guide, ImageFailure, ImageRun, Penalties, Result};
 
 /// The prefix cache keeps a salt for as long as its blocks.
 const MAX_SALT_BYTES: usize = 1024;
@@ -71,6 +71,7 @@ impl Request {
             return Err(Error::request("images", "a prompt that has images cannot be scored"));
         }
         check_ids(&self.prompt, vocabulary)?;
+        check_ids(&Vec::from_iter(self.images.iter().filter_map(|run| run.stand_in)), vocabulary)?;
         self.penalties.check_for(vocabulary)
     }
 }
@@ -108,7 +109,7 @@ pub enum FinishReason {
     /// Its guide failed for this reason, or left it no token.
     GuideFailed(String),
     /// One of its images got no features, for this reason.
-    ImageFailed(String),
+    ImageFailed(ImageFailure),
 }
 
 /// What became of a sequence. Its events come in the order of these variants.

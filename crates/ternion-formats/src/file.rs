@@ -22,6 +22,8 @@ pub const SPECIAL_TOKENS_MAP: &str = "special_tokens_map.json";
 pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
 /// The chat template of a model that also sees images.
 pub const CHAT_TEMPLATE_JSON: &str = "chat_template.json";
+/// The settings of a model's image processor: nested among others in newer checkpoints, and by themselves in older ones.
+pub const PROCESSORS: [&str; 2] = ["processor_config.json", "preprocessor_config.json"];
 /// The weights, if they are in one file.
 pub const WEIGHTS: &str = "model.safetensors";
 /// The shard of each tensor, if there are several.

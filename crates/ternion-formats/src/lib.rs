@@ -46,6 +46,11 @@ pub trait Weights: ternion_plan::WeightSource {
         true
     }
 
+    /// A tensor of floats that has one of these `shapes`, and which of them. Each run of its last axis is a row.
+    fn tensor(&self, name: &str, _shapes: &[&[usize]]) -> Result<(ternion_plan::Matrix, usize)> {
+        Err(Error::file(name.as_ref(), "only files have such a tensor"))
+    }
+
     /// The 64-bit integers in the tensor that is stored as `name`, if there is one.
     fn longs(&self, _name: &str) -> Result<Option<Vec<i64>>> {
         Ok(None)

@@ -46,6 +46,23 @@ pub fn select(whole: &Matrix, ranges: &[Range<usize>]) -> Matrix {
     Matrix { rows: count, data, ..*whole }
 }
 
+/// A projection to heads of `head_dim`, each of which gets zeros after it until it is `padded` wide. It must not be ternary.
+pub fn with_heads_padded(whole: &Projection, head_dim: usize, padded: usize) -> Projection {
+    let Matrix { rows, cols, layout, ref data, .. } = whole.matrix;
+    let [head_bytes, zero_bytes] = [head_dim, padded - head_dim].map(|rows| layout.bytes(rows, cols));
+    // Codes whose scales are zero are zeros too.
+    let zeros: Arc<dyn ByteSource> = Arc::new(vec![0; zero_bytes as usize]);
+    let starts = (0..(rows / head_dim) as u64).map(|head| head * head_bytes);
+    let parts = starts.flat_map(|start| [(data.clone(), start..start + head_bytes), (zeros.clone(), 0..zero_bytes)]);
+    let pad = |head: &[f32]| [head, &vec![0.0; padded - head_dim]].concat();
+    let bias = whole.bias.as_ref().map(|bias| bias.chunks(head_dim).flat_map(pad).collect());
+    Projection {
+        matrix: Matrix::new(rows / head_dim * padded, cols, layout, lazy::joined(parts)),
+        bias,
+        ..whole.clone()
+    }
+}
+
 /// The even (0) or the odd (1) rows of a matrix of floats or of affine codes.
 pub(crate) fn alternate(whole: Matrix, parity: usize) -> Matrix {
     let row_bytes = whole.layout.bytes(1, whole.cols) as usize;

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use safetensors::Dtype;
-use ternion_plan::{ByteSource, DType};
+use ternion_plan::{ByteSource, DType, Layout, Matrix};
 
 use crate::{Error, Result, file};
 
@@ -94,6 +94,14 @@ impl<Type> Tensor<Type> {
         }
         file::read_exact_at(&self.shard.file, self.start + offset, out)
             .map_err(|error| self.error(format_args!("cannot be read: {error}; did the file change while loading?")))
+    }
+}
+
+impl<Type: Send + Sync + 'static> Tensor<Type> {
+    /// With a row for each run of its last axis. It has floats of `dtype`.
+    pub fn in_rows(self: &Arc<Self>, dtype: DType) -> Matrix {
+        let (&cols, rows) = self.shape.split_last().unwrap_or((&1, &[]));
+        Matrix::new(rows.iter().product(), cols, Layout::Dense(dtype), self.clone())
     }
 }
 

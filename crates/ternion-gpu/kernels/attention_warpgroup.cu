@@ -1,4 +1,4 @@
-// Prefill attention on Hopper's instructions. HEAD_DIM is 64 or 128.
+// Prefill attention on Hopper's instructions. HEAD_DIM is 64, 80 or 128.
 //
 // Blocks stay, and draw tiles until none is left. One warpgroup fetches keys and values into a ring of STAGES, and runs on
 // into the next tile. The other two take turns on the tensor cores, so that one takes its softmax while the other

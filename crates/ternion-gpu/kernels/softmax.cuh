@@ -76,6 +76,8 @@ struct Softmax {
     u32 heads;
     u32 first_element = threadIdx.x / WARP % SLICES * SLICE_DIM;
     u32 warp_token = threadIdx.x / WARP / SLICES * 16, upper = warp_token + threadIdx.x % WARP / 4;
+    // The last position that every token of the warp attends to. A later token never sees less far.
+    u32 seen_by_all = newest_seen(batch, tile, warp_token);
     float largest[2] = {NO_SCORE, NO_SCORE}, total[2] = {}, sums[SLICE_DIM / 8][4] = {};
 
     // Of this lane's first pair of elements, in the queries and in the output.
@@ -97,7 +99,7 @@ struct Softmax {
             scores[i / 4][i % 4] += batch.bias(tile.head, tile.first_position + upper + i / 2 % 2 * 8, first_key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
         }
         u32 first_position = tile.first_position + warp_token;
-        if (first_key + TILE_KEYS > first_position || first_key < oldest_seen(first_position + 15)) {
+        if (first_key + TILE_KEYS - 1 > seen_by_all || first_key < oldest_seen(first_position + 15)) {
             UNROLL for (u32 i = 0; i < TILE_KEYS / 2; i++) {
                 u32 key = first_key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, token = upper + i / 2 % 2 * 8;
                 bool is_hidden = key > newest_seen(batch, tile, token) || key < oldest_seen(tile.first_position + token);

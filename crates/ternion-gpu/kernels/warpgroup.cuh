@@ -13,7 +13,8 @@ template <class B> DEVICE u64 describe(B b, u32 row, u32 chunk, u32 stride = 8) 
 #define SUMS_2 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define SUMS_4 SUMS_2 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define SUMS_8 SUMS_4 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define SUMS_16 SUMS_8 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+#define SUMS_10 SUMS_8 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define SUMS_16 SUMS_10 ", %40, %41, %42, %43, %44, %45, %46, %47" \
     ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define SUMS_24 SUMS_16 ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
     ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
@@ -22,12 +23,14 @@ template <class B> DEVICE u64 describe(B b, u32 row, u32 chunk, u32 stride = 8) 
 #define HELD_2 "{%8, %9, %10, %11}, %12"
 #define HELD_4 "{%16, %17, %18, %19}, %20"
 #define HELD_8 "{%32, %33, %34, %35}, %36"
+#define HELD_10 "{%40, %41, %42, %43}, %44"
 #define HELD_16 "{%64, %65, %66, %67}, %68"
 #define HELD_24 "{%96, %97, %98, %99}, %100"
 #define HELD_32 "{%128, %129, %130, %131}, %132"
 #define DESCRIBED_2 "%8, %9"
 #define DESCRIBED_4 "%16, %17"
 #define DESCRIBED_8 "%32, %33"
+#define DESCRIBED_10 "%40, %41"
 #define DESCRIBED_16 "%64, %65"
 #define DESCRIBED_24 "%96, %97"
 #define DESCRIBED_32 "%128, %129"
@@ -37,6 +40,7 @@ template <class B> DEVICE u64 describe(B b, u32 row, u32 chunk, u32 stride = 8) 
 #define BIND_2(c, j) BIND_1(c, j), BIND_1(c, j + 1)
 #define BIND_4(c, j) BIND_2(c, j), BIND_2(c, j + 2)
 #define BIND_8(c, j) BIND_4(c, j), BIND_4(c, j + 4)
+#define BIND_10(c, j) BIND_8(c, j), BIND_2(c, j + 8)
 #define BIND_16(c, j) BIND_8(c, j), BIND_8(c, j + 8)
 #define BIND_24(c, j) BIND_16(c, j), BIND_8(c, j + 16)
 #define BIND_32(c, j) BIND_16(c, j), BIND_16(c, j + 16)
@@ -45,9 +49,10 @@ template <class B> DEVICE u64 describe(B b, u32 row, u32 chunk, u32 stride = 8) 
         asm volatile("wgmma.mma_async.sync.aligned.m64" shape " {" SUMS_##count "}, " a##_##count ", " rest ";" \
                      : BIND_##count(c, 0) : BIND_##a, "l"(b));
 #define ISSUE_ANY(types, a, c, rest)                                                                                  \
-    static_assert(FRAGMENTS == 2 || FRAGMENTS == 4 || (FRAGMENTS % 8 == 0 && FRAGMENTS <= 32));                       \
+    static_assert(FRAGMENTS == 2 || FRAGMENTS == 4 || FRAGMENTS == 10 || (FRAGMENTS % 8 == 0 && FRAGMENTS <= 32));    \
     ISSUE(2, "n16" types, a, c, rest) ISSUE(4, "n32" types, a, c, rest) ISSUE(8, "n64" types, a, c, rest)             \
-    ISSUE(16, "n128" types, a, c, rest) ISSUE(24, "n192" types, a, c, rest) ISSUE(32, "n256" types, a, c, rest)
+    ISSUE(10, "n80" types, a, c, rest) ISSUE(16, "n128" types, a, c, rest) ISSUE(24, "n192" types, a, c, rest)        \
+    ISSUE(32, "n256" types, a, c, rest)
 
 // Adds to the first FRAGMENTS fragments of sums. A row of B is a column of the product, unless it is TRANSPOSED.
 // Unless it ADDS, it overwrites the sums.

@@ -100,14 +100,25 @@ fn update(
         }
         let parts = &choose(name, &choices, &heads)?.files;
         let path = snapshot.fill_with_gguf(parts, progress)?;
-        if let Some(head) = quants::draft_head(files, &parts[0]).filter(|_| purpose.wants_draft_head()) {
-            // The model is of use without it.
+        let head = quants::draft_head(files.iter().cloned(), &parts[0]).filter(|_| purpose.wants_draft_head());
+        // One that is here already serves, whichever of its kind it is.
+        let cached = crate::find_mmproj(&path)
+            .and_then(|it| Some(it.strip_prefix(cache.snapshot(&snapshot.commit)).ok()?.to_str()?.into()));
+        let mmproj = cached.or_else(|| quants::mmproj(files, &parts[0])).filter(|_| purpose.wants_mmproj());
+        // The model is of use without either.
+        if head.is_some() || mmproj.is_some() {
             cache.set_commit(name.revision_or_main(), &snapshot.commit)?;
-            match snapshot.fill_with_draft_head(&head, &path, progress) {
-                Err(error) if purpose != Purpose::Pull => tracing::warn!("the draft head was not fetched: {error}"),
-                result => result?,
-            }
         }
+        let unless_optional = |what, fetched| match fetched {
+            Some(Err(error)) if purpose == Purpose::Pull => Err(error),
+            Some(Err(error)) => {
+                tracing::warn!("the {what} was not fetched: {error}");
+                Ok(())
+            }
+            Some(Ok(())) | None => Ok(()),
+        };
+        unless_optional("draft head", head.map(|head| snapshot.fill_with_draft_head(&head, &path, progress)))?;
+        unless_optional("vision tower", mmproj.map(|mmproj| snapshot.fill_with_mmproj(&mmproj, progress)))?;
         Ok((path, snapshot.commit))
     };
     let (path, commit) = if name.quant.is_some() {

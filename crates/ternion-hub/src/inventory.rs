@@ -140,7 +140,9 @@ fn contents(cache: &Cache, checks: Checks) -> Vec<Cached> {
         let heads = quants::heads(files, &models);
         for choice in models.iter().chain(heads.iter().filter(|head| !of_models.contains(&head.files[0]))) {
             let Some(mut stored) = Stored::gguf(&folder, choice) else { continue };
-            stored.files.extend(crate::find_draft_head(&stored.path));
+            stored
+                .files
+                .extend(crate::find_draft_head(&stored.path).into_iter().chain(crate::find_mmproj(&stored.path)));
             add(Some(&choice.tag), stored);
         }
     }

@@ -87,6 +87,17 @@ pub fn find_draft_head(model: &Path) -> Option<PathBuf> {
     folders.find_map(|folder| Some(folder.join(quants::draft_head(cache::sizes(&folder, 1), &name)?)))
 }
 
+/// The mmproj file that was published with the GGUF file `model`, or that Ollama keeps for it.
+pub fn find_mmproj(model: &Path) -> Option<PathBuf> {
+    let model = std::path::absolute(model).ok()?;
+    let name = model.file_name()?.to_string_lossy();
+    if name.starts_with("sha256-") {
+        return list_foreign().into_iter().filter(|foreign| foreign.path == model).find_map(Foreign::mmproj);
+    }
+    let mut folders = quants::release_folders(model.parent()?);
+    folders.find_map(|folder| Some(folder.join(quants::mmproj(cache::sizes(folder, 1), &name)?)))
+}
+
 /// The folder or the file of `adapter`, which is a path already, or else a hub name.
 pub fn locate_adapter(checks: Checks, adapter: &str, progress: &mut dyn Progress) -> Result<PathBuf> {
     if Path::new(adapter).exists() {

@@ -21,6 +21,8 @@ pub struct Checks {
     pub gguf: fn(&Header) -> ternion_formats::Result<()>,
     /// Whether the draft head with this header is of a kind that runs.
     pub runs_head: fn(&Header) -> bool,
+    /// Of the header of an mmproj file.
+    pub mmproj: fn(&Header) -> ternion_formats::Result<()>,
 }
 
 /// What a model is wanted for.
@@ -34,6 +36,8 @@ pub enum Purpose {
         quantize: Option<Bits>,
         /// Whether a draft head that is published beside it is wanted too.
         draft_head: bool,
+        /// Likewise for a vision tower.
+        mmproj: bool,
     },
     /// To be in the cache. An older copy is then no answer to a failure.
     Pull,
@@ -48,6 +52,10 @@ pub enum Purpose {
 impl Purpose {
     pub(super) fn wants_draft_head(self) -> bool {
         matches!(self, Self::Run { draft_head: true, .. } | Self::Pull | Self::Outline)
+    }
+
+    pub(super) fn wants_mmproj(self) -> bool {
+        matches!(self, Self::Run { mmproj: true, .. } | Self::Pull | Self::Outline)
     }
 
     /// Whether this copy in the cache will do if the hub fails.

@@ -103,11 +103,35 @@ pub fn draft_head(files: impl IntoIterator<Item = (String, u64)>, model: &str) -
     heads.min_by_key(|head| head.quant != model.quant)?.files.pop()
 }
 
-/// Where the heads of the models in `folder` may be: there, above it if it is that of one quantization, or in a folder for them.
-pub fn head_folders(folder: &Path) -> Vec<PathBuf> {
+/// The mmproj file among `files` that goes with the file `model`: the one that is named for it, or else that of a release with no other
+/// model. Floats of 16 bits go first, as they were trained, and then the largest.
+pub fn mmproj(files: impl IntoIterator<Item = (String, u64)>, model: &str) -> Option<String> {
+    let folders = Vec::from_iter(release_folders(Path::new(model).parent()?));
+    let files = files.into_iter().filter(|(path, _)| folders.iter().any(|it| Path::new(path).parent() == Some(it)));
+    let (mut found, others): (Vec<_>, Vec<_>) = grouped(files).into_iter().partition(Choice::is_mmproj);
+    // Publishers differ in where they put the word, and in their hyphens.
+    let bare = |it: &Choice| it.base_name().replace("mmproj", "").replace(|c: char| !c.is_alphanumeric(), "");
+    let name = bare(&grouped([(model.to_owned(), 0)]).pop()?);
+    let is_alone = others.iter().filter(|it| it.is_model() && !it.is_doubtful()).all(|it| bare(it) == name);
+    let has_own = found.iter().any(|it| bare(it) == name);
+    let is_unnamed = |it: &Choice| matches!(&*bare(it), "" | "model");
+    let is_of_this_name = |it: &Choice| name.contains(&bare(it)) || bare(it).contains(&name);
+    found.retain(|it| if has_own { bare(it) == name } else { is_alone && (is_unnamed(it) || is_of_this_name(it)) });
+    let rank = |it: &Choice| {
+        (it.quant.as_deref() == Some("BF16"), matches!(it.quant.as_deref(), Some("F16" | "FP16")), it.bytes)
+    };
+    found.into_iter().filter(|it| it.is_whole && it.files.len() == 1).max_by_key(rank)?.files.pop()
+}
+
+/// `folder`, and the one above it if it is that of one quantization.
+pub fn release_folders(folder: &Path) -> impl Iterator<Item = &Path> {
     let is_of_one = folder.file_name().is_some_and(|name| QUANT.is_match(&name.to_string_lossy()).unwrap_or(false));
-    let near = [folder].into_iter().chain(folder.parent().filter(|_| is_of_one));
-    near.flat_map(|it| [it.to_owned(), it.join("MTP"), it.join("mtp")]).collect()
+    [folder].into_iter().chain(folder.parent().filter(|_| is_of_one))
+}
+
+/// Where the heads of the models in `folder` may be: in those of their release, or in a folder for them.
+pub fn head_folders(folder: &Path) -> Vec<PathBuf> {
+    release_folders(folder).flat_map(|it| [it.to_owned(), it.join("MTP"), it.join("mtp")]).collect()
 }
 
 /// The GGUF files with their parts together, from the smallest.
@@ -150,6 +174,11 @@ impl Choice {
     fn is_model(&self) -> bool {
         let name = self.stem.rsplit('/').next().unwrap_or_default();
         !SIDE_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) && !self.is_projector_or_matrix()
+    }
+
+    fn is_mmproj(&self) -> bool {
+        let name = self.stem.rsplit('/').next().unwrap_or_default().to_lowercase();
+        name.contains("mmproj") && !name.starts_with("._")
     }
 
     /// Whether it is a vision tower, or an importance matrix.

@@ -19,12 +19,15 @@ pub fn remove(root: &Path, name: Name, checks: Checks) -> Result<u64> {
             Some(quant) => {
                 let choices = quants::cached_choices(&folder);
                 let Some(choice) = quants::pick_cached(&folder, &choices, Some(quant)) else { continue };
-                // Its draft head goes with it, unless another quantization uses that.
+                // Its draft head and its vision tower go with it, unless another quantization uses them.
                 let files = cache::sizes(&folder, usize::MAX);
-                let head_of = |it: &quants::Choice| quants::draft_head(files.iter().cloned(), &it.files[0]);
-                let is_alone =
-                    |head: &String| choices.iter().filter(|it| head_of(it).as_ref() == Some(head)).count() == 1;
-                choice.files.iter().cloned().chain(head_of(&choice).filter(is_alone)).collect::<Vec<_>>()
+                let sides_of = |it: &quants::Choice| {
+                    [quants::draft_head(files.clone(), &it.files[0]), quants::mmproj(files.clone(), &it.files[0])]
+                        .into_iter()
+                        .flatten()
+                };
+                let is_alone = |side: &String| choices.iter().flat_map(sides_of).filter(|it| it == side).count() == 1;
+                choice.files.iter().cloned().chain(sides_of(&choice).filter(is_alone)).collect::<Vec<_>>()
             }
         };
         doomed.extend(names.iter().map(|name| folder.join(name)));

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use ternion_formats::gguf::{Header, SideFile};
+use ternion_formats::json::Object;
 use ternion_formats::{adapter, file, pipeline, shards};
 
 use crate::cache::Cache;
@@ -91,6 +92,9 @@ impl Snapshot<'_> {
             self.obtain(&self.require(file::TOKENIZER)?, progress)?;
         }
         self.obtain_any(file::OPTIONAL.into_iter().chain([pipeline::MODULES]), progress)?;
+        if Object::read(&folder.join(file::CONFIG))?.mentions("vision_config") {
+            self.obtain_any(file::PROCESSORS, progress)?;
+        }
         if self.path(pipeline::MODULES).is_file() {
             self.obtain_any(pipeline::SETTINGS, progress)?;
             self.obtain_any(pipeline::files_of_modules(&folder)?, progress)?;
@@ -145,6 +149,18 @@ impl Snapshot<'_> {
             }
         }
         self.obtain_weights(&head, || Ok(()), progress)
+    }
+
+    /// Brings the mmproj file `name`, unless its tower would not run.
+    pub fn fill_with_mmproj(&self, name: &str, progress: &mut dyn Progress) -> Result<()> {
+        let file = [self.require(name)?];
+        if matches!(file, [Origin::Hub(_)])
+            && let Err(why) = (self.checks.mmproj)(&self.header(&file[0])?)
+        {
+            tracing::info!("the vision tower is not fetched: {why}");
+            return Ok(());
+        }
+        self.obtain_weights(&file, || Ok(()), progress)
     }
 
     fn header(&self, part: &Origin) -> Result<Header> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits};
 
-use crate::{Pixels, Size};
+use crate::{Pixels, Size, damage};
 
 /// Of a file.
 pub const MAX_BYTES: usize = 32 << 20;
@@ -18,9 +18,9 @@ pub const MAX_ASPECT_RATIO: usize = 200;
 /// Why a file is refused.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
-    /// It has this many bytes.
-    #[error("the image has {0} bytes, and the most is {MAX_BYTES}")]
-    TooManyBytes(usize),
+    /// Its file is too large.
+    #[error("the image's file is over the limit of {} MiB", MAX_BYTES >> 20)]
+    TooManyBytes,
     /// It has this size, and may have so many pixels.
     #[error("the image has {0} pixels, and the most is {1}")]
     TooManyPixels(Size, usize),
@@ -42,7 +42,7 @@ impl From<image::ImageError> for Error {
 }
 
 /// A file whose header is sound and within the limits. Of an animation, the first frame counts.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct Image {
     bytes: Arc<[u8]>,
     format: ImageFormat,
@@ -51,17 +51,15 @@ pub struct Image {
 }
 
 impl Image {
-    /// Reads the header, and allocates no pixels.
+    /// Reads the header and checks that the file is whole. It allocates no pixels.
     pub fn new(bytes: impl Into<Arc<[u8]>>) -> Result<Self, Error> {
         let bytes = bytes.into();
         if bytes.len() > MAX_BYTES {
-            return Err(Error::TooManyBytes(bytes.len()));
+            return Err(Error::TooManyBytes);
         }
         let format = format_of(&bytes)?;
-        if format == ImageFormat::Jpeg && is_cut_short(&bytes) {
-            return Err(Error::Damaged("the JPEG file ends before its picture does".into()));
-        }
         let (orientation, size) = read_header(&mut decoder(&bytes, format)?)?;
+        damage::find(&bytes, format).map_or(Ok(()), |damage| Err(Error::Damaged(damage.into())))?;
         Ok(Self { bytes, format, orientation, size })
     }
 
@@ -128,20 +126,4 @@ fn read_header(decoder: &mut impl ImageDecoder) -> Result<(Orientation, Size), E
         _ if width.max(height) > MAX_ASPECT_RATIO * width.min(height) => Err(Error::TooThin(size)),
         _ => Ok((orientation, size)),
     }
-}
-
-/// Whether no end marker follows a JPEG's first scan. The decoder would fill the rest with grey, and report nothing.
-fn is_cut_short(mut jpeg: &[u8]) -> bool {
-    const SCAN: u8 = 0xda;
-    const END: u8 = 0xd9;
-    // Whole segments are skipped, since one may hold a thumbnail with markers of its own.
-    while !jpeg.is_empty() {
-        let skipped = match *jpeg {
-            [0xff, SCAN, ..] => return !jpeg.windows(2).any(|pair| pair == [0xff, END]),
-            [0xff, 0xc0..=0xcf | 0xdb..=0xfe, high, low, ..] => 2 + usize::from(u16::from_be_bytes([high, low])),
-            _ => 1,
-        };
-        jpeg = jpeg.get(skipped..).unwrap_or_default();
-    }
-    true
 }

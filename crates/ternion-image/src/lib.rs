@@ -3,6 +3,7 @@
 //! Images, from their files to the patches that a vision tower takes. An [`Image`] knows its size from its header alone, so a
 //! [`Processor`] can say how many tokens it will be before any pixel is decoded. This crate knows no model and no device.
 
+mod damage;
 mod file;
 mod pixels;
 mod processor;

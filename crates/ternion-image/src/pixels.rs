@@ -76,6 +76,9 @@ impl Pixels {
     /// Rounds and clips between the two axes, so their order shows at sharp edges. The references take the width first.
     #[must_use]
     pub fn resized(&self, size: Size, filter: Filter) -> Self {
+        if size.width == self.size.width || size.height == self.size.height {
+            return self.convolved(size, filter);
+        }
         self.convolved(Size { width: size.width, ..self.size }, filter).convolved(size, filter)
     }
 

@@ -41,8 +41,19 @@ impl Processor {
     }
 
     /// No view has more.
+    pub fn most_cells(self) -> usize {
+        self.sizing.most_cells(self.cell())
+    }
+
+    /// Likewise.
     pub fn most_patches(self) -> usize {
-        self.sizing.most_cells(self.cell()) * self.merge * self.merge
+        self.most_cells() * self.merge * self.merge
+    }
+
+    /// See [`Sizing::limited_to`].
+    #[must_use]
+    pub fn limited_to(self, cells: usize) -> Self {
+        Self { sizing: self.sizing.limited_to(cells, self.cell()), ..self }
     }
 
     /// That of an image of this size.
@@ -84,8 +95,11 @@ impl View {
         let (pixels, _) = self.pixels.bytes().as_chunks::<3>();
         for y in (self.corner[0] + row * patch..).take(patch) {
             let line = &pixels[y * self.pixels.size().width + self.corner[1] + column * patch..][..patch];
-            let scaled = |pixel: &[u8; 3]| [0, 1, 2].map(|it| f32::from(pixel[it]) * scalings[it][0] + scalings[it][1]);
-            numbers.extend(line.iter().flat_map(scaled));
+            let start = numbers.len();
+            numbers.extend(line.as_flattened().iter().map(|&byte| f32::from(byte)));
+            for pixel in numbers[start..].as_chunks_mut::<3>().0 {
+                *pixel = [0, 1, 2].map(|it| pixel[it] * scalings[it][0] + scalings[it][1]);
+            }
         }
     }
 }

@@ -63,6 +63,24 @@ impl Sizing {
         Layout { view, tiles: None, between: None }
     }
 
+    /// The nearest rule under which an image has at most so many `cells`, or as few as the tower allows.
+    #[must_use]
+    pub fn limited_to(self, cells: usize, cell: usize) -> Self {
+        match self {
+            Self::Square { .. } => self,
+            Self::Area { least, most } => {
+                let most = most.min(cells.saturating_mul(cell * cell));
+                Self::Area { least: least.min(most), most }
+            }
+            Self::Filling { cells: own } => Self::Filling { cells: own.min(cells) },
+            Self::Within { longest } => Self::Within { longest: longest.min(cells.isqrt() * cell) },
+            Self::Tiles { longest, side } => {
+                let across = (cells / (side / cell).pow(2)).saturating_sub(1).isqrt().max(1);
+                Self::Tiles { longest: longest.min(across.saturating_mul(side)), side }
+            }
+        }
+    }
+
     /// No view has more cells.
     pub fn most_cells(self, cell: usize) -> usize {
         match self {

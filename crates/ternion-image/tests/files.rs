@@ -60,7 +60,8 @@ fn a_file_that_is_cut_short_is_refused_unless_its_picture_is_whole() {
     for (name, bytes) in quarters() {
         let whole = decode(&bytes).unwrap();
         for length in (0..bytes.len()).step_by(7) {
-            assert!(decode(&bytes[..length]).ok().is_none_or(|got| got == whole), "{name}, cut at {length}");
+            let accepted = Image::new(&bytes[..length]).ok();
+            assert!(accepted.is_none_or(|it| it.pixels().as_ref() == Ok(&whole)), "{name}, cut at {length}");
         }
         // Some cameras append a video.
         assert_eq!(decode(&[&bytes[..], &[0xff, 0xda, 7, 7]].concat()), Ok(whole), "{name}");
@@ -95,7 +96,10 @@ fn a_refusal_comes_from_the_header_and_names_its_cause() {
         refusal(&gif_of(40, 9000)),
         "the image has 40 x 9000 pixels, and one side may be at most 200 times the other"
     );
-    assert_eq!(refusal(&vec![0; MAX_BYTES + 1]), "the image has 33554433 bytes, and the most is 33554432");
+    assert_eq!(refusal(&vec![0; MAX_BYTES + 1]), "the image's file is over the limit of 32 MiB");
+    let mut flipped = read("scene.png");
+    flipped[200] ^= 1;
+    assert_eq!(refusal(&flipped), "the image is damaged: its pixels do not match their checksum");
     assert_eq!(refusal(b"<svg/>"), "only PNG, JPEG, WebP and GIF images are supported");
     assert!(refusal(b"II*\0\x08\0\0\0").starts_with("this is image/tiff, and only"));
     assert!(refusal(b"\0\0\0\x18ftypheic\0\0\0\0").starts_with("this is image/heic, and only"));

@@ -11,7 +11,7 @@ use ternion_formats::pipeline::Pipeline;
 use ternion_formats::{Error, GenerationDefaults, Result, Sources, TextFiles, Weights};
 
 use crate::gguf::Metadata;
-use crate::{ModelConfig, encoding, registry};
+use crate::{ModelConfig, VisionTower, encoding, registry, towers};
 
 /// Everything that running a model takes.
 pub struct Checkpoint {
@@ -27,6 +27,10 @@ pub struct Checkpoint {
     pub pipeline: Option<Pipeline>,
     /// They stay on disk until a back end reads them.
     pub weights: Box<dyn Weights>,
+    /// Its vision tower, or why that cannot be read. The model still runs on text.
+    pub tower: Option<Result<VisionTower>>,
+    /// Set for a GGUF file: what a tower in an mmproj file needs to know of it.
+    text_config: Option<serde_json::Value>,
     sources: Sources,
 }
 
@@ -40,6 +44,14 @@ impl Checkpoint {
         }?;
         checkpoint.generation.suppress_tokens.retain(|&token| (token as usize) < checkpoint.config.vocab_size);
         Ok(checkpoint)
+    }
+
+    /// Takes its vision tower from the mmproj file at `path`.
+    pub fn use_mmproj(&mut self, path: &Path) {
+        self.tower = Some(match &self.text_config {
+            Some(text_config) => VisionTower::of_mmproj(path, text_config, &self.text.special_tokens),
+            None => Err(Error::file(path, "an mmproj file goes only with a GGUF model")),
+        });
     }
 
     /// A SHA-256 of the files that it is read from, whatever their place. This reads all of the weights.
@@ -58,9 +70,13 @@ impl Checkpoint {
         };
         let weights = Folder::open(path, storage)?;
         config.tied_head = weights.has_tied_head()?;
+        let generation = GenerationDefaults::read(path, &file.text_part()?, config.family.stop_token)?;
+        let text = TextFiles::read(path)?;
         Ok(Self {
-            generation: GenerationDefaults::read(path, &file.text_part()?, config.family.stop_token)?,
-            text: TextFiles::read(path)?,
+            tower: VisionTower::of_folder(path, &file, &weights, &text.special_tokens).transpose(),
+            text_config: None,
+            generation,
+            text,
             pipeline: encoding::of_folder(path, &file, &config)?,
             path: path.into(),
             config,
@@ -78,10 +94,11 @@ impl Checkpoint {
         let (text, generation) = file.text(Some(form.repair))?;
         let pipeline = encoding::of_gguf(&metadata, &config, &mut map)?;
         let dense = encoding::dense_layers(&metadata);
+        let text_config = Some(towers::text_config_of(&metadata, config.hidden_size()));
         let (sources, weights) = (file.sources(), file.into_weights(map)?);
         let pipeline =
             pipeline.map(|pipeline| encoding::with_dense_layers(pipeline, dense, &config, &*weights)).transpose()?;
-        Ok(Self { path: path.into(), config, generation, text, pipeline, sources, weights })
+        Ok(Self { path: path.into(), config, generation, text, pipeline, tower: None, text_config, sources, weights })
     }
 }
 

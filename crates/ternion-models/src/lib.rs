@@ -30,4 +30,4 @@ pub use model::{ModelConfig, record, record_on};
 pub use random::{RandomFormat, RandomWeights};
 pub use summary::Summary;
 pub use ternion_formats::{Bits, Error, Result};
-pub use towers::{TowerInput, VisionTower};
+pub use towers::{Markup, Run, TowerInput, TowerSpec, VisionTower, check_mmproj};

@@ -14,7 +14,7 @@ use ternion_plan::{Builder, Plan, WeightSource};
 
 use crate::family::{Family, Network};
 use crate::layers::{Net, Sight, Trace};
-use crate::{VisionTower, registry};
+use crate::{TowerSpec, registry};
 
 /// Everything about a model but its weights. Only its family knows more of it than these few facts.
 #[derive(Clone)]
@@ -45,7 +45,7 @@ impl ModelConfig {
 
     /// The same model, whose plan also takes the features that its `tower` gives.
     #[must_use]
-    pub fn seeing(&self, tower: &VisionTower) -> Self {
+    pub fn seeing(&self, tower: &TowerSpec) -> Self {
         Self { sight: Some(tower.sight()), ..self.clone() }
     }
 

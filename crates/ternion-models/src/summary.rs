@@ -7,7 +7,7 @@ use ternion_formats::pipeline::{Pipeline, Task};
 use ternion_formats::{Result, TextFiles, folder};
 
 use crate::gguf::Metadata;
-use crate::{ModelConfig, encoding, registry};
+use crate::{ModelConfig, encoding, registry, towers};
 
 /// A few facts of a checkpoint.
 #[derive(Clone, Debug, Default)]
@@ -24,6 +24,8 @@ pub struct Summary {
     pub bytes: u64,
     /// The source of its chat template.
     pub template: Option<String>,
+    /// Whether it has a vision tower. That of a GGUF file lies elsewhere.
+    pub sees: bool,
 }
 
 impl Summary {
@@ -34,7 +36,8 @@ impl Summary {
             let config = ModelConfig::parse(&json)?;
             let template = TextFiles::read(path)?.chat_template.and_then(Result::ok);
             let bytes = ternion_formats::Sources::of_folder(path)?.weight_bytes();
-            return Ok(Self::new(&config, encoding::of_folder(path, &json, &config)?, bytes, template));
+            let summary = Self::new(&config, encoding::of_folder(path, &json, &config)?, bytes, template);
+            return Ok(Self { sees: towers::has_tower(&json), ..summary });
         }
         let file = Gguf::open(path)?;
         let metadata = Metadata::new(&file.metadata, &file.tensors)?;
@@ -58,6 +61,7 @@ impl Summary {
             width: config.hidden_size(),
             bytes,
             template,
+            sees: false,
         }
     }
 }

@@ -180,6 +180,12 @@ pub trait Backend: Send {
         Ok(())
     }
 
+    /// Lets products [round their input](crate::InputPrecision::Float) to 16-bit weights' type, on a back end that does not unasked.
+    fn allow_rounding(&mut self) {}
+
+    /// Lets a run fail midway once `is_abandoned`. Only a back end whose runs may take minutes needs to ask.
+    fn watch(&mut self, _is_abandoned: Box<dyn Fn() -> bool + Send>) {}
+
     /// Runs a program to its end, one op at a time, and returns how long each took.
     fn run_timed(&mut self, program: usize, sizes: Sizes) -> Result<Vec<Duration>>;
 

@@ -56,6 +56,11 @@ impl Api {
         }
     }
 
+    /// What stands for the context where a prompt is only counted, so that any text which a request can hold is.
+    pub(crate) fn counting_context(&self) -> usize {
+        self.service.shape().context.max(1 << 19)
+    }
+
     /// See [`Service::admit`].
     pub(crate) fn admit(&self, requests: &mut [Request], choices: usize) -> ternion_service::Result<Admitted<'_>> {
         requests.iter_mut().for_each(|request| request.adapter.clone_from(&self.adapter));

@@ -5,7 +5,7 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use ternion_engine::Error::{DoesNotFit, NotFinite, Plan, Request, TooLong};
-use ternion_service::Error::{Busy, Engine, InputTooLong, Oversized, Stopped, Text};
+use ternion_service::Error::{Busy, Engine, InputTooLong, Oversized, Stopped, Text, TooManyImageBytes};
 
 use crate::Route;
 
@@ -103,7 +103,7 @@ impl ApiError {
             Engine(Request { setting: "schema", .. }) => Some("the format cannot be enforced"),
             Engine(Request { setting: "tools" | "tool_choice", .. }) => Some("the tools are not valid"),
             Text(_) => Some("the model's tokenizer or chat template failed"),
-            Engine(_) | Oversized { .. } | InputTooLong { .. } | Busy(_) | Stopped(_) => None,
+            Engine(_) | Oversized { .. } | InputTooLong { .. } | Busy(_) | TooManyImageBytes(_) | Stopped(_) => None,
         };
         let error = match error {
             Engine(Request { setting: "prompt" | "messages", .. }) => Self::field(names.prompt, error),
@@ -118,7 +118,7 @@ impl ApiError {
             Engine(DoesNotFit { .. } | NotFinite | Plan(_)) | Text(_) => {
                 Self::new(StatusCode::INTERNAL_SERVER_ERROR, "model_error", error)
             }
-            Busy(_) => Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", error),
+            Busy(_) | TooManyImageBytes(_) => Self::new(StatusCode::TOO_MANY_REQUESTS, "queue_full", error),
             Stopped(_) => Self::new(StatusCode::SERVICE_UNAVAILABLE, "device_fault", error),
         };
         Self { summary, ..error }

@@ -14,6 +14,7 @@ mod sampling;
 mod service;
 mod thread;
 mod transcript;
+mod vision;
 mod worker;
 
 pub use encoding::{Embeddings, EncoderService, Framer, Input, Scores, Sequence, Wording};
@@ -23,6 +24,7 @@ pub use request::{Prompt, Request, ToolChoice};
 pub use sampling::Sampling;
 pub use service::{Admitted, Service};
 pub use transcript::{Ending, Piece, Transcript, unique_id};
+pub use vision::{Loader, MAX_IMAGES, Vision, Watch};
 
 /// A result whose failure is a request's.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -59,6 +61,9 @@ pub enum Error {
     /// It may be sent again later.
     #[error("the queue is full: the limit is {0} requests, running and waiting; try again shortly")]
     Busy(usize),
+    /// Likewise. The requests that are running and waiting hold too much of this limit.
+    #[error("the queue is full: its requests' images may take {} MiB; try again shortly", .0 >> 20)]
+    TooManyImageBytes(usize),
     /// The device failed, and the service takes no more requests.
     #[error("the model has stopped, and must be loaded again: {0}")]
     Stopped(String),

@@ -1,11 +1,11 @@
-//! The limits on a request's stop strings, tools and JSON.
+//! The limits on a request's stop strings, images, tools and JSON.
 
 use std::collections::HashSet;
 
 use serde_json::Value;
 use ternion_text::Tool;
 
-use crate::{Error, Result, ToolChoice};
+use crate::{Error, MAX_IMAGES, Result, ToolChoice};
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 256;
@@ -21,6 +21,13 @@ pub fn check_stops(stops: &[String]) -> Result<()> {
     }
     let Some(stop) = stops.iter().find(|stop| !(1..=MAX_STOP_BYTES).contains(&stop.len())) else { return Ok(()) };
     Err(Error::request("stop", format!("a stop string has from 1 to {MAX_STOP_BYTES} bytes, not {}", stop.len())))
+}
+
+pub fn check_images(count: usize) -> Result<()> {
+    if count <= MAX_IMAGES {
+        return Ok(());
+    }
+    Err(Error::request("messages", format!("there are {count} images, and the limit is {MAX_IMAGES}")))
 }
 
 pub fn check_tools(tools: &[Tool], choice: &ToolChoice) -> Result<()> {

@@ -5,12 +5,13 @@ use std::sync::OnceLock;
 
 use ternion_engine::Engine;
 use ternion_formats::{GenerationDefaults, TextFiles, TokenizerSource};
+use ternion_image::Image;
 use ternion_text::{
-    AnswerReader, Binding, ChatTemplate, Form, Grammars, Message, STAND_IN_TEMPLATE, StopStrings, TextStream, Thinking,
-    Tokenizer,
+    AnswerReader, Binding, ChatTemplate, Conversation, Form, Grammars, Message, STAND_IN_TEMPLATE, StopStrings,
+    TextStream, Thinking, Tokenizer,
 };
 
-use crate::{Error, Prompt, Request, Result, Transcript, guide};
+use crate::{Error, Prompt, Request, Result, Transcript, Vision, guide};
 
 /// A prompt with more bytes than this for each token of the context is refused without being tokenized.
 const MAX_BYTES_PER_TOKEN: usize = 64;
@@ -33,6 +34,23 @@ pub struct Prompter {
     adapters: Vec<String>,
     /// Made for the first request that has a grammar.
     grammars: OnceLock<ternion_text::Result<Grammars>>,
+    /// Its tower and the token for a cell, or why it takes no images.
+    vision: Result<(Vision, u32), String>,
+}
+
+/// A prompt's tokens, and what else came of laying it out.
+struct LaidOut {
+    tokens: Vec<u32>,
+    thinking: Thinking,
+    images: Vec<Image>,
+    /// Where each run of their cells starts.
+    starts: Vec<usize>,
+}
+
+impl LaidOut {
+    fn raw(tokens: Vec<u32>) -> Self {
+        Self { tokens, thinking: Thinking::Unexpected, images: Vec::new(), starts: Vec::new() }
+    }
 }
 
 impl Prompter {
@@ -82,7 +100,27 @@ impl Prompter {
             header_tokens,
             defaults,
             grammars: OnceLock::new(),
+            vision: Err("this model reads only text".into()),
         }
+    }
+
+    /// Lets conversations have images, for a model of so many token ids. An error says why they may not.
+    pub fn set_vision(&mut self, vision: Result<Vision, String>, vocabulary: usize) {
+        self.vision = vision.map(|vision| {
+            self.template
+                .iter_mut()
+                .chain(&mut self.tool_template)
+                .flatten()
+                .for_each(|it| it.see_with(vision.tokens()));
+            // Some GGUF files end their vocabulary before that token, whose embedding is never used.
+            let cell = self.tokenizer.token_id(vision.cell_token()).filter(|&id| (id as usize) < vocabulary);
+            (vision, cell.unwrap_or(0))
+        });
+    }
+
+    /// Its tower, or why it takes no images.
+    pub fn vision(&self) -> Result<&Vision, &str> {
+        self.vision.as_ref().map(|(vision, _)| vision).map_err(String::as_str)
     }
 
     /// The tokenizer.
@@ -112,15 +150,15 @@ impl Prompter {
 
     /// The tokens of `prompt`. One that is far too long for `context` is refused quickly.
     pub fn encode(&self, prompt: &Prompt, context: usize) -> Result<Vec<u32>> {
-        Ok(self.lay_out(prompt, context)?.0)
+        Ok(self.lay_out(prompt, context)?.tokens)
     }
 
-    fn lay_out(&self, prompt: &Prompt, context: usize) -> Result<(Vec<u32>, Thinking)> {
+    fn lay_out(&self, prompt: &Prompt, context: usize) -> Result<LaidOut> {
         match prompt {
-            Prompt::Tokens(tokens) => Ok((tokens.clone(), Thinking::Unexpected)),
+            Prompt::Tokens(tokens) => Ok(LaidOut::raw(tokens.clone())),
             Prompt::Text(text) => {
                 check_bytes(text.len(), context)?;
-                Ok((self.tokenizer.encode_prompt(text)?, Thinking::Unexpected))
+                Ok(LaidOut::raw(self.tokenizer.encode_prompt(text)?))
             }
             Prompt::Chat(conversation) => {
                 let messages = &conversation.messages;
@@ -128,19 +166,30 @@ impl Prompter {
                     return Err(Error::request("messages", "a conversation needs at least one message"));
                 }
                 // A message takes a token even if it is empty. Its reasoning may be dropped, and so is not counted.
-                let texts = messages.iter().map(|it| it.content.len().max(MAX_BYTES_PER_TOKEN));
+                let texts = messages.iter().map(|it| it.texts().map(str::len).sum::<usize>().max(MAX_BYTES_PER_TOKEN));
                 let tools = conversation.tools.iter().map(|tool| tool.description.len());
                 let values = conversation.values().map(|value| value.to_string().len());
                 check_bytes(texts.chain(tools).chain(values).sum::<usize>() + conversation.beginning.len(), context)?;
-                let template = self.template(!conversation.tools.is_empty())?;
                 let Some(system) = self.defaults.system.as_ref().filter(|_| messages[0].role != "system") else {
-                    return Ok(template.encode(&self.tokenizer, conversation)?);
+                    return self.lay_out_chat(conversation, context);
                 };
                 let mut conversation = conversation.clone();
                 conversation.messages.insert(0, Message::new("system", system));
-                Ok(template.encode(&self.tokenizer, &conversation)?)
+                self.lay_out_chat(&conversation, context)
             }
         }
+    }
+
+    fn lay_out_chat(&self, conversation: &Conversation, context: usize) -> Result<LaidOut> {
+        let template = self.template(!conversation.tools.is_empty())?;
+        if conversation.images().next().is_none() {
+            let (tokens, thinking) = template.encode(&self.tokenizer, conversation)?;
+            return Ok(LaidOut { thinking, ..LaidOut::raw(tokens) });
+        }
+        let (vision, cell) = self.vision.as_ref().map_err(|why| Error::request("messages", why))?;
+        let encoded = template.encode_around_images(&self.tokenizer, conversation, &|image| vision.texts(image))?;
+        let (tokens, starts) = vision.fill(&encoded, *cell, context)?;
+        Ok(LaidOut { tokens, thinking: encoded.thinking, images: encoded.images, starts })
     }
 
     /// The prompt for the text between `prompt` and `suffix`, and the tokens that end that text.
@@ -178,12 +227,12 @@ impl Prompter {
     ) -> Result<Vec<(ternion_engine::Request, Transcript)>> {
         request.check()?;
         let mut usual_stops = self.defaults.stop_tokens.clone();
-        let (prompt, thinking) = match &request.suffix {
+        let LaidOut { tokens: prompt, thinking, images, starts } = match &request.suffix {
             None => self.lay_out(&request.prompt, shape.context)?,
             Some(suffix) => {
                 let (prompt, stops) = self.lay_out_infill(&request.prompt, suffix, shape.context)?;
                 usual_stops.extend(stops.into_iter().filter(|&token| (token as usize) < shape.vocabulary));
-                (prompt, Thinking::Unexpected)
+                LaidOut::raw(prompt)
             }
         };
         if let Some(token) = request.stop_tokens.iter().find(|&&token| token as usize >= shape.vocabulary) {
@@ -209,6 +258,9 @@ impl Prompter {
             ..Default::default()
         };
         work.check(shape.context, shape.vocabulary)?;
+        if let Some(vision) = self.vision().ok().filter(|_| !images.is_empty()) {
+            work.images = vision.runs(&images, &starts, request.cache_salt.as_deref())?;
+        }
         let mut transcript = self.transcript(request, &work.prompt, thinking, template);
         if let Some(compiled) = guide::compile(request, thinking, template, || self.grammars(shape))? {
             work.guide = Some(compiled.guide);

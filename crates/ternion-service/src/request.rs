@@ -99,6 +99,7 @@ impl Request {
         limits::check_tools(self.tools(), &self.tool_choice)?;
         if let Prompt::Chat(conversation) = &self.prompt {
             limits::check_depth("messages", conversation.values())?;
+            limits::check_images(conversation.images().count())?;
             if !conversation.beginning.is_empty() && (self.format.is_some() || self.tool_choice != ToolChoice::Auto) {
                 let problem = "an answer that has been begun cannot be held to a schema or forced to call a tool";
                 return Err(Error::request("messages", problem));

@@ -68,6 +68,7 @@ impl Service {
     pub fn shut_down(self) {
         let worker = self.0.worker.write().unwrap_or_else(PoisonError::into_inner).take();
         drop(worker);
+        self.0.prompter.vision().iter().for_each(|vision| vision.shut_down());
     }
 
     /// The fault that stopped it, if one has.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use ternion_engine::{FinishReason, Logprobs};
+use ternion_engine::{FinishReason, ImageFailure, Logprobs};
 use ternion_text::{AnswerReader, CallHead, Part, Sequel, StopStrings, TextStream, Tokenizer};
 
 use crate::{Error, Result};
@@ -75,8 +75,10 @@ impl Transcript {
             FinishReason::GuideFailed(problem) => {
                 return Err(Error::request("schema", format!("the answer could not go on in its schema: {problem}")));
             }
-            FinishReason::ImageFailed(problem) => {
-                return Err(Error::request("images", format!("an image could not be encoded: {problem}")));
+            FinishReason::ImageFailed(ImageFailure::File(problem)) => return Err(Error::request("messages", problem)),
+            FinishReason::ImageFailed(ImageFailure::Tower(problem)) => {
+                let fault = ternion_plan::Error::Device(format!("the vision tower failed: {problem}"));
+                return Err(ternion_engine::Error::Plan(fault).into());
             }
             FinishReason::Length => Ending::Length,
             FinishReason::Stop => Ending::Stop,

@@ -1,6 +1,7 @@
 //! What a chat template lays out: messages, tools and settings, in no protocol's shape.
 
 use serde_json::{Map, Value, json};
+use ternion_image::Image;
 
 use crate::Format;
 
@@ -26,8 +27,10 @@ pub struct Conversation {
 pub struct Message {
     /// Usually `system`, `user`, `assistant` or `tool`.
     pub role: String,
-    /// What was said, or what a tool gave.
+    /// What was said, or what a tool gave, up to the first image.
     pub content: String,
+    /// Each image, and the text that follows it.
+    pub images: Vec<(Image, String)>,
     /// What the assistant thought first.
     pub reasoning: String,
     /// The tools that the assistant then called.
@@ -78,7 +81,8 @@ impl From<Vec<Message>> for Conversation {
 impl Conversation {
     /// Visits every piece of text that its author chose, the keys of objects too.
     pub(crate) fn for_each_text(&mut self, visit: &mut impl FnMut(&mut String)) {
-        for Message { role, content, reasoning, calls, call_id } in &mut self.messages {
+        for Message { role, content, images, reasoning, calls, call_id } in &mut self.messages {
+            images.iter_mut().for_each(|(_, text)| visit(text));
             [role, content, reasoning, call_id].into_iter().for_each(&mut *visit);
             for Call { id, name, arguments } in calls {
                 [id, name].into_iter().for_each(&mut *visit);
@@ -91,6 +95,11 @@ impl Conversation {
         }
         for_each_entry(&mut self.variables, visit);
         visit(&mut self.beginning);
+    }
+
+    /// Those of all of its messages, in order.
+    pub fn images(&self) -> impl Iterator<Item = &Image> {
+        self.messages.iter().flat_map(|message| &message.images).map(|(image, _)| image)
     }
 
     /// The JSON that it holds: schemas, arguments and variables.
@@ -128,12 +137,38 @@ impl Message {
         Self { call_id: call_id.into(), ..Self::new("tool", content) }
     }
 
-    /// Adds a paragraph to its content.
-    pub fn append(&mut self, text: &str) {
-        if !self.content.is_empty() && !text.is_empty() {
-            self.content += "\n\n";
+    /// Its content, and the texts after its images.
+    pub fn texts(&self) -> impl Iterator<Item = &str> {
+        [&*self.content].into_iter().chain(self.images.iter().map(|(_, text)| &**text))
+    }
+
+    /// The last of those.
+    pub fn last_text(&mut self) -> &mut String {
+        self.images.last_mut().map_or(&mut self.content, |(_, text)| text)
+    }
+
+    /// Puts `images` before all that it has.
+    pub fn begin_with_images(&mut self, images: impl IntoIterator<Item = Image>) {
+        let mut first = Vec::from_iter(images.into_iter().map(|image| (image, String::new())));
+        if let Some((_, text)) = first.last_mut() {
+            *text = std::mem::take(&mut self.content);
         }
-        self.content += text;
+        self.images.splice(..0, first);
+    }
+
+    /// Adds a paragraph at its end.
+    pub fn append(&mut self, text: &str) {
+        let last = self.last_text();
+        if !last.is_empty() && !text.is_empty() {
+            *last += "\n\n";
+        }
+        *last += text;
+    }
+
+    /// Likewise, with the texts and the images of `other`.
+    pub fn append_all(&mut self, other: &Self) {
+        self.append(&other.content);
+        self.images.extend_from_slice(&other.images);
     }
 }
 

@@ -25,5 +25,5 @@ pub use grammar::{CallRules, Constraint, Format, Grammars, Rules};
 pub use stand_in::STAND_IN_TEMPLATE;
 pub use stop::StopStrings;
 pub use stream::TextStream;
-pub use template::ChatTemplate;
+pub use template::{ChatTemplate, Encoded, ImageTokens};
 pub use tokenizer::Tokenizer;

@@ -6,6 +6,7 @@ pub(crate) const CHECKS: ternion_hub::Checks = ternion_hub::Checks {
     conversion: ternion_models::check_conversion,
     gguf: ternion_models::check_gguf,
     runs_head: ternion_models::runs_gguf_head,
+    mmproj: ternion_models::check_mmproj,
 };
 
 /// Likewise, for what may also be a draft head.

@@ -83,12 +83,12 @@ impl Error {
     }
 
     pub(crate) fn service(error: ternion_service::Error) -> Self {
-        use ternion_service::Error::{Busy, Engine, InputTooLong, Oversized, Stopped, Text};
+        use ternion_service::Error::{Busy, Engine, InputTooLong, Oversized, Stopped, Text, TooManyImageBytes};
         match error {
             Engine(error) => Self::engine(error),
             Oversized { .. } | InputTooLong { .. } => Self::invalid(error),
             Text(_) => Self::model(error),
-            Busy(_) => Self::new(ErrorKind::Busy, error),
+            Busy(_) | TooManyImageBytes(_) => Self::new(ErrorKind::Busy, error),
             Stopped(_) => Self::new(ErrorKind::Device, error),
         }
     }

@@ -1,6 +1,6 @@
 //! One turn of a conversation.
 
-use crate::ToolCall;
+use crate::{Image, ToolCall};
 
 /// Something that was said. It is always taken as text, even where it spells a special token.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,6 +25,20 @@ impl Message {
     /// What a tool gave for the call with this id.
     pub fn tool_result(call_id: impl Into<String>, text: impl Into<String>) -> Self {
         Self(ternion_text::Message::result(call_id, text))
+    }
+
+    /// With an image after all that it has so far.
+    #[must_use]
+    pub fn with_image(mut self, image: Image) -> Self {
+        self.0.images.push((image.0, String::new()));
+        self
+    }
+
+    /// With more text after all that it has so far, such as after an image.
+    #[must_use]
+    pub fn with_text(mut self, text: &str) -> Self {
+        *self.0.last_text() += text;
+        self
     }
 
     /// With the calls that the model made in this turn.

@@ -4,7 +4,7 @@ use ternion_service::{Prompt, Prompter, Sampling};
 use ternion_text::Format;
 
 use crate::tool::parse_schema;
-use crate::{Error, Message, Result, Tool, ToolChoice};
+use crate::{Error, Image, Message, Result, Tool, ToolChoice};
 
 /// A prompt and its settings. A setting that is left out comes from the checkpoint. If that is greedy, setting
 /// top-k, top-p or min-p samples at a temperature of 1.
@@ -27,6 +27,7 @@ use crate::{Error, Message, Result, Tool, ToolChoice};
 pub struct Request {
     pub(crate) inner: ternion_service::Request,
     system: Option<String>,
+    images: Vec<Image>,
     tools: Vec<Tool>,
     thinking: Option<bool>,
 }
@@ -55,12 +56,24 @@ impl Request {
     }
 
     fn new(prompt: Prompt) -> Self {
-        Self { inner: ternion_service::Request::new(prompt), system: None, tools: Vec::new(), thinking: None }
+        Self {
+            inner: ternion_service::Request::new(prompt),
+            system: None,
+            images: Vec::new(),
+            tools: Vec::new(),
+            thinking: None,
+        }
     }
 
     /// A system message before the others.
     pub fn system(self, message: impl Into<String>) -> Self {
         Self { system: Some(message.into()), ..self }
+    }
+
+    /// Adds an image before the text of the last message. [`Message::with_image`] puts one anywhere else.
+    pub fn image(mut self, image: Image) -> Self {
+        self.images.push(image);
+        self
     }
 
     /// The most tokens to generate, at least one. By default it goes on to a stop token or the context's end.
@@ -224,23 +237,29 @@ impl Request {
     /// The request as the model of `prompter` is to see it.
     pub(crate) fn resolve(&self, prompter: &Prompter) -> Result<ternion_service::Request> {
         let mut request = self.inner.clone();
-        let needs_template = self.system.is_some() || !self.tools.is_empty();
-        match &mut request.prompt {
-            Prompt::Chat(conversation) if prompter.has_template() => {
+        let has_images =
+            !self.images.is_empty() || matches!(&request.prompt, Prompt::Chat(chat) if chat.images().next().is_some());
+        let needs =
+            [(self.system.is_some(), "a system message"), (!self.tools.is_empty(), "a tool"), (has_images, "an image")];
+        let needs_template = needs.into_iter().find_map(|(is_there, what)| is_there.then_some(what));
+        match (&mut request.prompt, needs_template) {
+            (Prompt::Chat(conversation), _) if prompter.has_template() => {
+                if let Some(last) = conversation.messages.last_mut() {
+                    last.begin_with_images(self.images.iter().map(|image| image.0.clone()));
+                }
                 conversation.messages.splice(..0, self.system.iter().map(|text| Message::system(text).0));
                 conversation.tools = self.tools.iter().map(|tool| tool.0.clone()).collect();
                 conversation.thinking = self.thinking;
             }
-            _ if needs_template => {
-                let what = if self.system.is_some() { "a system message" } else { "a tool" };
+            (_, Some(what)) => {
                 let problem = format!("{what} needs a chat template: a raw prompt or a base model has none");
                 return Err(Error::invalid(problem));
             }
-            Prompt::Chat(conversation) if conversation.messages.len() == 1 => {
+            (Prompt::Chat(conversation), None) if conversation.messages.len() == 1 => {
                 tracing::warn!("this model has no chat template, so it continues the prompt as raw text");
                 request.prompt = Prompt::Text(conversation.messages.remove(0).content);
             }
-            Prompt::Chat(_) | Prompt::Text(_) | Prompt::Tokens(_) => {}
+            (Prompt::Chat(_) | Prompt::Text(_) | Prompt::Tokens(_), None) => {}
         }
         Ok(request)
     }

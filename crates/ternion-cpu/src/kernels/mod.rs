@@ -47,6 +47,8 @@ pub struct Context<'a, S> {
     pub ledger: &'a mut Workspace,
     pub weights: &'a Weights,
     pub frame: &'a Frame<'a>,
+    /// See [`ternion_plan::Backend::allow_rounding`].
+    pub may_round: bool,
 }
 
 /// The kernel's name, without its instruction set.

@@ -9,14 +9,14 @@ use super::avx512::Avx512;
 /// The most rows in a tile.
 pub const TILE_ROWS: usize = 16;
 
-/// Proves that this process may use AMX's int8 products.
+/// Proves that this process may use AMX's int8 and bf16 products.
 #[derive(Clone, Copy)]
 pub struct Amx(pub(super) Avx512);
 
 impl Amx {
     /// Linux must be asked, because the tiles make each signal's frame 8 KB larger. Other systems are not known to work.
     pub(super) fn is_granted() -> bool {
-        const TILES_AND_INT8: u32 = 0b11 << 24;
+        const BF16_TILES_AND_INT8: u32 = 0b1101 << 22;
         #[cfg(target_os = "linux")]
         let ask = || {
             const ARCH_REQ_XCOMP_PERM: libc::c_long = 0x1023;
@@ -26,7 +26,7 @@ impl Amx {
         };
         #[cfg(not(target_os = "linux"))]
         let ask = || false;
-        __cpuid_count(7, 0).edx & TILES_AND_INT8 == TILES_AND_INT8 && ask()
+        __cpuid_count(7, 0).edx & BF16_TILES_AND_INT8 == BF16_TILES_AND_INT8 && ask()
     }
 
     /// The vector instructions that come with it.
@@ -116,6 +116,18 @@ impl Tiles {
         // SAFETY: the caller vouches for it.
         unsafe {
             asm!("tdpbsud tmm{}, tmm{}, tmm{}", const SUMS, const X, const CODES, options(nomem, nostack, preserves_flags));
+        }
+    }
+
+    /// Likewise, for [`super::Simd::dot_pairs`].
+    ///
+    /// # Safety
+    /// As for [`Self::dot`].
+    #[inline(always)]
+    pub unsafe fn dot_pairs<const SUMS: u8, const X: u8, const PAIRS: u8>(&mut self) {
+        // SAFETY: the caller vouches for it.
+        unsafe {
+            asm!("tdpbf16ps tmm{}, tmm{}, tmm{}", const SUMS, const X, const PAIRS, options(nomem, nostack, preserves_flags));
         }
     }
 }

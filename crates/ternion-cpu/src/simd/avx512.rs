@@ -1,5 +1,6 @@
 //! AVX-512 with VNNI. A vector is one register.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::ops::{Add, Div, Mul, Sub};
 
@@ -11,6 +12,7 @@ use super::{Amx, LANES, Line, Simd, operator};
 #[derive(Clone, Copy)]
 pub struct Avx512 {
     is_amd: bool,
+    has_bf16: bool,
     has_amx: bool,
 }
 
@@ -21,7 +23,11 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        found.then(|| Self { is_amd: __cpuid(0).ebx.to_le_bytes() == *b"Auth", has_amx: false })
+        found.then(|| Self { is_amd: __cpuid(0).ebx.to_le_bytes() == *b"Auth", has_bf16: false, has_amx: false })
+    }
+
+    pub fn with_bf16(self) -> Option<Self> {
+        is_x86_feature_detected!("avx512bf16").then_some(Self { has_bf16: true, ..self })
     }
 
     pub fn with_amx(self) -> Option<Self> {
@@ -261,6 +267,26 @@ impl Simd for Avx512 {
     #[inline(always)]
     fn amx(self) -> Option<Amx> {
         self.has_amx.then_some(Amx(self))
+    }
+
+    #[inline(always)]
+    fn has_bf16_products(self) -> bool {
+        self.has_bf16
+    }
+
+    #[inline(always)]
+    fn dot_pairs(self, sums: __m512i, pairs: __m512i, x: u32) -> __m512i {
+        // The intrinsic would need its feature in `enter`, which processors without it use too.
+        #[inline]
+        #[target_feature(enable = "avx512f")]
+        fn dot(mut sums: __m512i, pairs: __m512i, x: __m512i) -> __m512i {
+            // SAFETY: it touches only these registers, and callers have checked that the processor has it.
+            unsafe {
+                asm!("vdpbf16ps {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) pairs, in(zmm_reg) x, options(pure, nomem, nostack, preserves_flags));
+            }
+            sums
+        }
+        avx512!(dot(sums, pairs, _mm512_set1_epi32(x as i32)))
     }
 
     /// AMD has four vector units, of which two multiply. Intel has two at this width, which do both.

@@ -152,6 +152,17 @@ pub trait Simd: Copy + Send + Sync {
         sum
     }
 
+    /// Whether [`Self::dot_pairs`] is one instruction.
+    #[inline(always)]
+    fn has_bf16_products(self) -> bool {
+        false
+    }
+    /// Adds to each lane of `sums` the dot product of its two bf16 numbers in `pairs` with the two in `x`. It is called only if
+    /// [`Self::has_bf16_products`].
+    fn dot_pairs(self, _sums: Self::Words, _pairs: Self::Words, _x: u32) -> Self::Words {
+        unreachable!("this instruction set has no products of bf16")
+    }
+
     /// The matrix unit, if it is to be used.
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
@@ -229,13 +240,15 @@ impl Target {
     pub fn detect(isa: Isa) -> Option<Self> {
         match isa {
             #[cfg(target_arch = "x86_64")]
-            Isa::Amx => avx512::Avx512::detect().and_then(avx512::Avx512::with_amx).map(Self::Avx512),
+            Isa::Amx => avx512::Avx512::detect()?.with_bf16()?.with_amx().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Isa::Avx512Bf16 => avx512::Avx512::detect()?.with_bf16().map(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512Vnni => avx512::Avx512::detect().map(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
             Isa::Avx2 => avx2::Avx2::detect().map(Self::Avx2),
             #[cfg(not(target_arch = "x86_64"))]
-            Isa::Amx | Isa::Avx512Vnni | Isa::Avx2 => None,
+            Isa::Amx | Isa::Avx512Bf16 | Isa::Avx512Vnni | Isa::Avx2 => None,
             #[cfg(target_arch = "aarch64")]
             Isa::NeonDot => neon::Neon::detect().map(Self::NeonDot),
             #[cfg(target_arch = "aarch64")]

@@ -129,6 +129,7 @@ impl Budget {
             Some(_) => (most, "the device can spare", 1.0, usize::MAX),
             None => (free.saturating_sub(HEADROOM_BYTES), "the device can spare", share, tokens_each),
         };
+        let bytes = bytes.saturating_sub(limits.tower.bytes);
         let sequences = match limits.workload {
             Workload::Batch(sequences) => sequences,
             Workload::Service { sequences } => sequences.unwrap_or(default_batch),
@@ -258,6 +259,7 @@ impl Budget {
     /// The sizes of a step, with no cache yet.
     fn step(&self, sequences: usize, tokens: usize, vocabulary: usize) -> Sizes {
         let tokens = tokens.min(self.wanted * sequences);
+        let tokens = tokens.max(sequences - 1 + self.limits.tower.unbroken_tokens.min(self.wanted));
         let (tokens, outputs, slots) = match self.limits.workload {
             Workload::Batch(_) => (tokens.max(sequences), sequences.max(SCORED_ROWS.min(tokens)), sequences),
             // A prompt must find room beside a full batch of decode. A sequence may read one state while it writes

@@ -243,6 +243,13 @@ impl Executor {
         (0..self.devices.len()).try_for_each(|device| self.on(device, |it| it.write(port, bytes)))
     }
 
+    /// Writes a port of the first device from this row on.
+    pub fn write_rows(&mut self, port: Value, first_row: usize, bytes: &[u8]) -> Result<()> {
+        let mut address = self.address(port);
+        address.offset += (first_row * port.row_bytes()) as u64;
+        self.on(0, |it| it.backend.write(address, bytes))
+    }
+
     fn start_read(&mut self, port: Value) -> Result<usize> {
         let (address, bytes) = (self.address(port), self.sizes.bytes(port) as usize);
         self.on(0, |it| it.backend.start_read(address, bytes))

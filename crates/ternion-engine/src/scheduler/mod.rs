@@ -60,6 +60,17 @@ impl Resources {
         Some(self.drafting.as_ref()?.model.as_ref()?.kind)
     }
 
+    /// The most tokens in one run of an image's.
+    pub fn longest_image_run(&self) -> usize {
+        match self.sight {
+            // The other sequences may all be in decode, and a window reaches only so far ahead.
+            Some(Sight { is_two_way: true, .. }) => {
+                (self.step.tokens + 1 - self.seats).min(self.window.unwrap_or(usize::MAX))
+            }
+            Some(_) | None => usize::MAX,
+        }
+    }
+
     fn is_long(&self, length: usize) -> bool {
         self.long_from.is_some_and(|least| length >= least)
     }

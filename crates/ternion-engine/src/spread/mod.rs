@@ -12,7 +12,7 @@ use ternion_plan::{Assignment, Backend, BackendKind, DeviceInfo, Plan, RowClass,
 use self::layers::{Layers, Overflow};
 pub use self::streaming::Streaming;
 use crate::budget::{Budget, Costs, Fit, USEFUL_CONTEXT};
-use crate::{Error, Limits, LoweredStage, Memory, Model, Result, Setting, Workload, megabytes};
+use crate::{Error, Limits, LoweredStage, Memory, Model, Result, Setting, TowerNeeds, Workload, megabytes};
 
 /// A model that must overflow anyway leaves room for this much context, unless one is given.
 const ROOMY_CONTEXT: usize = 16 << 10;
@@ -48,6 +48,12 @@ impl<'a> DeviceBudget<'a> {
     /// With the budget of `limits`.
     pub fn within(backend: &'a dyn Backend, limits: Limits) -> Self {
         Self { backend, max_memory: limits.max_memory, free_memory: limits.free_memory }
+    }
+
+    /// What a model and its vision tower may take together.
+    pub fn bytes(self, limits: Limits) -> Result<u64> {
+        let Self { backend, max_memory, free_memory } = self;
+        Ok(Budget::new(backend, Limits { max_memory, free_memory, tower: TowerNeeds::default(), ..limits }, 0)?.bytes())
     }
 }
 
@@ -175,7 +181,8 @@ impl Problem<'_> {
 
     fn budget(&self, device: usize, limits: Limits) -> Result<Budget> {
         let DeviceBudget { backend, max_memory, free_memory } = self.devices[device];
-        Budget::new(backend, Limits { max_memory, free_memory, ..limits }, self.recurrent_tokens)
+        let tower = TowerNeeds { bytes: if device == 0 { limits.tower.bytes } else { 0 }, ..limits.tower };
+        Budget::new(backend, Limits { max_memory, free_memory, tower, ..limits }, self.recurrent_tokens)
     }
 
     fn attempt(&self, assignment: Assignment, streams: Option<bool>, stretch: usize) -> Result<Attempt> {

@@ -31,8 +31,12 @@ impl Folder {
         let fused = [FUSED].into_iter().chain(map.fused_experts).find(|names| names.iter().any(|name| has(name)));
         let is_stored = |part: &&str| self.has_matrix(&format!("{block}.experts.0.{part}"));
         let own = map.expert_parts.filter(|parts| parts.iter().any(is_stored));
-        let whole = |name: &str, shape| {
+        let whole = |name: &str, shape: StackShape| {
             let name = format!("{block}.{name}");
+            let is_transposed = self.tensors.find(&name).is_some_and(|it| it.shape == [count, shape.cols, shape.rows]);
+            if map.may_transpose_experts && is_transposed && shape.rows != shape.cols {
+                return self.transposed_stack(&name, [count, shape.rows, shape.cols]);
+            }
             self.microscaled(&name, shape)?.map_or_else(|| self.floats_or_fp8(&name, shape), Ok)
         };
         shape.load(|part, rows, cols| {
@@ -61,8 +65,7 @@ impl Folder {
         let matrix = if self.tensors.has(&format!("{name}_blocks")) {
             self.blocks(&name, StackShape { experts: Some(count), rows, cols })?
         } else {
-            let stored = self.dense(&name, StackShape { experts: Some(count), rows: cols, cols: rows })?;
-            rows::stack(&Vec::from_iter((0..count).map(|expert| transpose(rows::expert(&stored, expert)))))
+            self.transposed_stack(&name, [count, rows, cols])?
         };
         Ok(match part {
             2 => Stack { matrix, biases: Some(biases) },
@@ -71,6 +74,12 @@ impl Folder {
                 biases: Some(biases.into_iter().skip(part).step_by(2).collect()),
             },
         })
+    }
+
+    /// Floats that are stored with a row for each input.
+    fn transposed_stack(&self, name: &str, [count, rows, cols]: [usize; 3]) -> Result<Matrix> {
+        let stored = self.dense(name, StackShape { experts: Some(count), rows: cols, cols: rows })?;
+        Ok(rows::stack(&Vec::from_iter((0..count).map(|expert| transpose(rows::expert(&stored, expert))))))
     }
 
     /// MXFP4 as transformers has it: the bytes of each 32 codes, and their exponent.

@@ -23,7 +23,7 @@ use crate::json::Object;
 use crate::packing::{OTHER_RELEASES, Quantization};
 use crate::tensor::Tensor;
 use crate::transpose::transpose;
-use crate::{Error, Result, Weights, adapter, file, shards};
+use crate::{Error, Result, Weights, adapter, file, shards, write};
 pub use feed_forward::PARTS;
 pub use header::read_header;
 pub use names::{CentredNorms, FusedFeedForward, NESTED_BY_MLX, Prefixes, TensorMap, Tensors, spell};
@@ -106,13 +106,26 @@ impl Folder {
         Ok(!self.has_masters(HEAD)? && self.config.tied_head)
     }
 
-    /// A tensor of floats that has one of these `shapes`, and which of them. Each run of its last axis is a row.
-    pub fn tensor(&self, name: &str, shapes: &[&[usize]]) -> Result<(Matrix, usize)> {
-        let tensor = self.tensors.require(name)?;
-        let found = shapes.iter().position(|&shape| tensor.shape == shape).unwrap_or(0);
-        tensor.expect_shape(shapes[found])?;
-        let (&cols, rows) = shapes[found].split_last().unwrap_or((&1, &[]));
-        Ok((Matrix::new(rows.iter().product(), cols, Layout::Dense(tensor.expect_float()?), tensor.clone()), found))
+    /// The same files, for another part of the model. Only the tensors that `belongs` picks by their names are kept.
+    #[must_use]
+    pub fn part(&self, config: Config, belongs: impl Fn(&str) -> bool) -> Self {
+        let tensors = self.tensors.part(config.map, belongs);
+        Self { config, tensors, is_centred: None, has_centred_head: OnceLock::new(), is_outline: false }
+    }
+
+    /// The tensors that have been asked for, to be written as they are, under the names that `rename` gives.
+    pub fn used_items(&self, rename: impl Fn(&str) -> String) -> Result<Vec<write::Item>> {
+        let mut used = Vec::from_iter(self.tensors.used());
+        used.sort_by_key(|tensor| &tensor.name);
+        let item = |stored: &Arc<Tensor>| {
+            let tensor = write::Tensor {
+                name: rename(&stored.name),
+                dtype: stored.expect_float()?,
+                shape: stored.shape.clone(),
+            };
+            Ok(write::Item { matrix: stored.in_rows(tensor.dtype), tensors: vec![tensor] })
+        };
+        used.into_iter().map(item).collect()
     }
 
     fn linear(&self, module: &str, rows: usize, cols: usize, biased: bool) -> Result<Projection> {
@@ -326,6 +339,13 @@ impl Weights for Folder {
 
     fn has_module(&self, module: &str) -> bool {
         self.has_matrix(module)
+    }
+
+    fn tensor(&self, name: &str, shapes: &[&[usize]]) -> Result<(Matrix, usize)> {
+        let tensor = self.tensors.require(name)?;
+        let found = shapes.iter().position(|&shape| tensor.shape == shape).unwrap_or(0);
+        tensor.expect_shape(shapes[found])?;
+        Ok((tensor.in_rows(tensor.expect_float()?), found))
     }
 
     fn longs(&self, name: &str) -> Result<Option<Vec<i64>>> {

@@ -14,8 +14,13 @@ pub type Prefixes = &'static [(&'static str, &'static str)];
 
 /// A language model beside a vision tower, as mlx-lm saves it.
 pub const NESTED_BY_MLX: Prefixes = &[("model.", "language_model.model."), ("lm_head.", "language_model.lm_head.")];
-/// A language model beside a vision tower, as transformers saves it, as mlx-lm does, and without its head.
-const NESTED: [Prefixes; 3] = [&[("model.", "model.language_model.")], NESTED_BY_MLX, &[("model.", "language_model.")]];
+/// A language model beside a vision tower: as transformers saves most and SmolVLM, as mlx-lm does, and without its head.
+const NESTED: [Prefixes; 4] = [
+    &[("model.", "model.language_model.")],
+    &[("model.", "model.text_model.")],
+    NESTED_BY_MLX,
+    &[("model.", "language_model.")],
+];
 
 /// How a family's safetensors differ from the names that its forward pass asks for.
 pub struct TensorMap {
@@ -40,6 +45,8 @@ pub struct TensorMap {
     /// Whether transformers stores its experts with biases, with the rows of their gates and ups in turn, and either as
     /// floats with a row for each input or as MXFP4.
     pub alternating_experts: bool,
+    /// Whether a fused stack of experts may have a row for each input, which only its shape shows.
+    pub may_transpose_experts: bool,
     /// The ends of its own names for routers, and for projections that do not read the residual stream.
     pub atypical_modules: &'static [&'static str],
     /// The norms that multiply by one more than what is stored.
@@ -59,6 +66,7 @@ impl TensorMap {
         fused_experts: None,
         expert_parts: None,
         alternating_experts: false,
+        may_transpose_experts: false,
         atypical_modules: &[],
         centred_norms: None,
     };
@@ -121,6 +129,11 @@ impl Tensors {
         Self { folder: place.into(), stored, map, prefixes, used: RefCell::default() }
     }
 
+    pub(super) fn part(&self, map: &'static TensorMap, belongs: impl Fn(&str) -> bool) -> Self {
+        let own = self.stored.iter().filter(|(name, _)| belongs(name));
+        Self::new(&self.folder, own.map(|(name, tensor)| (name.clone(), tensor.clone())).collect(), map)
+    }
+
     /// All of them, in no order.
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Tensor>> {
         self.stored.values()
@@ -157,6 +170,11 @@ impl Tensors {
             self.headless(&tensor.name).starts_with(self.headless(&prefix))
                 && !self.map.buffers.iter().any(|end| tensor.name.ends_with(end))
         })
+    }
+
+    /// All that have been required.
+    pub(super) fn used(&self) -> impl Iterator<Item = &Arc<Tensor>> {
+        self.iter().filter(|tensor| self.used.borrow().contains(&tensor.name))
     }
 
     /// All that have not been required.

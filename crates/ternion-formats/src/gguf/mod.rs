@@ -68,7 +68,7 @@ impl Gguf {
     }
 
     /// The tensors, under the names that a model asks for.
-    pub fn into_weights(self, map: TensorMap) -> Result<Box<dyn Weights>> {
+    pub fn into_weights(self, map: TensorMap) -> Result<Box<dyn Weights + Send>> {
         let rotations = rotations::Rotations::read(&self.metadata)?;
         Ok(Box::new(weights::Mapped {
             path: self.path,

@@ -66,7 +66,9 @@ impl SideFile {
             Self::Adapter => {
                 ("a LoRA adapter (`general.type` is `adapter`)", "give its base as the model, and this with --adapter")
             }
-            Self::Projector => ("a projector for images or sound", "give the model that it goes with"),
+            Self::Projector => {
+                ("a projector for images or sound", "give the model that it goes with, and this with --mmproj")
+            }
             Self::ImportanceMatrix => ("an importance matrix", "give a model that was quantized with it"),
             Self::DraftHead => {
                 ("a head that drafts tokens for another model", "give that model, and this with --draft-model")

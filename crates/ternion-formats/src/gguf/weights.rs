@@ -198,6 +198,15 @@ impl Weights for Mapped {
         self.has(&self.stored(module))
     }
 
+    fn tensor(&self, name: &str, shapes: &[&[usize]]) -> Result<(Matrix, usize)> {
+        let tensor = self.require(&self.stored(name))?;
+        let mismatch =
+            || tensor.error(format_args!("has shape {:?}, but the metadata implies {:?}", tensor.shape, shapes[0]));
+        let found = shapes.iter().position(|&shape| tensor.shape == shape).ok_or_else(mismatch)?;
+        let (&cols, rows) = shapes[found].split_last().unwrap_or((&1, &[]));
+        Ok((self.matrix(tensor, [1, rows.iter().product(), cols])?, found))
+    }
+
     fn longs(&self, name: &str) -> Result<Option<Vec<i64>>> {
         let read = |tensor: &Arc<Stored>| match tensor.dtype == Type::I64 {
             true => tensor.read_longs(),

@@ -84,7 +84,8 @@ fn on_warpgroups(attention: &Attention, multiprocessors: usize) -> Launch {
     let args = attention_args(attention, args![], own);
     let mut launch = Launch::new(source, "attention_warpgroup", TILE / 16 * WARP + COPIERS, args, grid).counting(tiles);
     // `AlignedShared` needs 1,024 bytes, and the barriers follow the stages.
-    launch.shared_bytes = STAGES * TILE * attention.cache.keys.head_dim * size_of::<u16>() + 1024 + 512;
+    launch.shared_bytes =
+        STAGES * TILE * attention.cache.keys.head_dim.next_multiple_of(64) * size_of::<u16>() + 1024 + 512;
     launch
 }
 
@@ -93,7 +94,7 @@ fn tiled(attention: &Attention, units: MatrixUnits, target: Target) -> Launch {
     let cache = attention.cache;
     let nvidia = [kernel_file!("tensor_core.cuh"), kernel_file!("softmax.cuh")];
     let (entry, files, [tile_tokens, tile_keys]) = match units {
-        MatrixUnits::Warpgroups if matches!(cache.keys.head_dim, 64 | 128) => {
+        MatrixUnits::Warpgroups if matches!(cache.keys.head_dim, 64 | 80 | 128) => {
             return on_warpgroups(attention, target.multiprocessors);
         }
         MatrixUnits::TensorCores | MatrixUnits::Warpgroups => {

@@ -116,6 +116,7 @@ fn first_tokens(backend: GpuBackend) -> Vec<(u32, f32)> {
         step_tokens: 32,
         max_memory: None,
         free_memory: None,
+        tower: Default::default(),
         no_fuse,
     };
     let blueprint = Blueprint::new(plan, &backend, limits).unwrap();

@@ -56,6 +56,10 @@ impl Foreign {
         &self.modelfile.adapters
     }
 
+    pub(crate) fn mmproj(self) -> Option<PathBuf> {
+        self.modelfile.mmproj
+    }
+
     /// Puts its owner's system prompt and settings for it ahead of the checkpoint's.
     pub fn apply_to(&self, defaults: &mut GenerationDefaults) -> Result<()> {
         Ok(self.modelfile.apply_to(defaults)?)

@@ -20,6 +20,7 @@ const SYSTEM_STORE: &str = "/usr/share/ollama/.ollama/models";
 #[derive(Clone, Debug, Default)]
 pub struct Modelfile {
     pub adapters: Vec<PathBuf>,
+    pub mmproj: Option<PathBuf>,
     system: Option<PathBuf>,
     parameters: Option<PathBuf>,
 }
@@ -63,6 +64,7 @@ fn read(store: &Path, manifest: &str) -> Option<Foreign> {
         path,
         modelfile: Modelfile {
             adapters: blobs("adapter").collect(),
+            mmproj: blob("projector"),
             system: blob("system"),
             parameters: blob("params"),
         },

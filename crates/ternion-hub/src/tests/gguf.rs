@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use ternion_formats::Bits;
 
 use super::{CONFIG, Fault, RUN, Setup, TOKENIZER, WEIGHTS, refused};
-use crate::{Purpose, find_draft_head};
+use crate::{Purpose, find_draft_head, find_mmproj, quants};
 
 pub const F32: u32 = 0;
 const Q8_K: u32 = 15;
@@ -44,7 +44,7 @@ pub fn file(name: &str) -> Vec<u8> {
 pub fn release(names: &[&str]) -> Setup {
     let setup = Setup::new();
     setup.without(WEIGHTS).without(TOKENIZER).put(CONFIG, r#"{"model_type": "bloom"}"#);
-    for name in names.iter().chain(&["mmproj-F16.gguf", "imatrix.gguf"]) {
+    for name in names.iter().chain(&["mmproj-other-F16.gguf", "imatrix.gguf"]) {
         setup.put(name, file(name));
     }
     setup
@@ -103,7 +103,7 @@ fn a_side_file_is_no_model_on_the_hub_or_in_the_cache() {
 fn a_draft_head_comes_with_the_model_that_it_is_named_for() {
     let heads = ["MTP/mtp-m-BF16.gguf", "MTP/mtp-m-Q8_0.gguf", "mtp-other-Q4_0.gguf", "A/mtp-m-Q8_0.gguf"];
     let setup = release(&[&SPLIT[..], &["m-Q4_0.gguf"], &heads].concat());
-    let without = Purpose::Run { memory: u64::MAX, quantize: None, draft_head: false };
+    let without = Purpose::Run { memory: u64::MAX, quantize: None, draft_head: false, mmproj: false };
     assert_eq!(find_draft_head(&setup.get_for(without, ":Q8_0").unwrap()), None);
 
     // A model with layers of its own for this needs none.
@@ -118,6 +118,51 @@ fn a_draft_head_comes_with_the_model_that_it_is_named_for() {
     assert_eq!(setup.listed(), [(":Q4_0".into(), 2 * FILE_BYTES), (":Q8_0".into(), 3 * FILE_BYTES)]);
     assert_eq!(fs::read(&head).unwrap(), file(heads[1]));
     assert_eq!(fs::read_dir(head.parent().unwrap()).unwrap().count(), 1);
+}
+
+#[test]
+fn a_vision_tower_comes_with_its_model_and_a_model_that_was_cached_without_it_still_runs_offline() {
+    let towers = ["mmproj-F32.gguf", "mmproj-BF16.gguf", "mmproj-F16.gguf"];
+    let mut setup = release(&[&SPLIT[..], &["m-Q4_0.gguf"], &towers].concat());
+    let model = setup
+        .get_for(Purpose::Run { memory: u64::MAX, quantize: None, draft_head: true, mmproj: false }, ":Q8_0")
+        .unwrap();
+    setup.settings.offline = true;
+    assert_eq!((setup.get(":Q8_0").unwrap(), find_mmproj(&model)), (model.clone(), None));
+
+    setup.settings.offline = false;
+    setup.put(
+        towers[1],
+        file_with(&json!({"general.architecture": "clip", "clip.projector_type": "unknown"}), "weight", F32),
+    );
+    assert_eq!(find_mmproj(&setup.get(":Q8_0").unwrap()), None);
+    setup.put(towers[1], file(towers[1]));
+    for tag in [":Q8_0", ":Q4_0"] {
+        assert_eq!(fs::read(find_mmproj(&setup.get(tag).unwrap()).unwrap()).unwrap(), file(towers[1]));
+    }
+    assert_eq!(setup.listed(), [(":Q4_0".into(), 2 * FILE_BYTES), (":Q8_0".into(), 3 * FILE_BYTES)]);
+}
+
+#[test]
+fn a_vision_tower_is_never_taken_from_another_model() {
+    let chosen = |names: &str| {
+        quants::mmproj(names.split(' ').map(|name| (format!("{name}.gguf"), 1)), "Qwen3VL-8B-Q4_K_M.gguf")
+    };
+    for (names, expected) in [
+        ("Qwen3VL-8B-Q4_K_M Qwen3VL-8B-Q8_0 mmproj-model-f16", Some("mmproj-model-f16.gguf")),
+        ("Qwen3VL-8B-Q4_K_M gemma-Q4_0 mmproj-F16", None),
+        ("Qwen3VL-8B-Q4_K_M mmproj-gemma-F16", None),
+        (
+            "Qwen3VL-8B-Q4_K_M gemma-Q4_0 mmproj-gemma-BF16 mmproj-Qwen3-VL-8B-Q8_0",
+            Some("mmproj-Qwen3-VL-8B-Q8_0.gguf"),
+        ),
+        (
+            "Qwen3VL-8B-Q4_K_M mmproj-BF16 Qwen3VL-8B.mmproj-f16 ._Qwen3VL-8B.mmproj-bf16",
+            Some("Qwen3VL-8B.mmproj-f16.gguf"),
+        ),
+    ] {
+        assert_eq!(chosen(names).as_deref(), expected, "{names}");
+    }
 }
 
 #[test]
@@ -156,7 +201,8 @@ fn a_header_rules_a_model_out_before_any_of_it_is_kept() {
     let setup = release(&["m-F32.gguf", "m-Q4_0.gguf", SPLIT[0]]);
     setup.put(SPLIT[1], file_of("llama", Q8_K, "")).put("m-Q4_0.gguf", "<html>");
     setup.put("m-F16.gguf", file_of("gemma", F32, ""));
-    let run = |memory, quantize| setup.get_for(Purpose::Run { memory, quantize, draft_head: true }, ":F32");
+    let run =
+        |memory, quantize| setup.get_for(Purpose::Run { memory, quantize, draft_head: true, mmproj: true }, ":F32");
     refused(setup.get(":Q8_0"), &[SPLIT[1], "Q8_K"]);
     for purpose in [RUN, Purpose::Pull] {
         refused(setup.get_for(purpose, ":F16"), &["m-F16.gguf", "`general.architecture` is `gemma`"]);

@@ -28,8 +28,11 @@ const CHECKS: Checks = Checks {
     conversion: ternion_models::check_conversion,
     gguf: ternion_models::check_gguf,
     runs_head: |header| header.metadata.get("general.architecture").is_some_and(|it| it == "llama"),
+    mmproj: |header| {
+        header.metadata.string("clip.projector_type")?.map_or(Ok(()), |_| Err(header.metadata.missing("tower")))
+    },
 };
-const RUN: Purpose = Purpose::Run { memory: u64::MAX, quantize: None, draft_head: true };
+const RUN: Purpose = Purpose::Run { memory: u64::MAX, quantize: None, draft_head: true, mmproj: true };
 
 fn fetch(name: &str, settings: &Settings, progress: &mut Recorder) -> Result<PathBuf> {
     super::fetch::fetch(Name::parse(name).unwrap(), RUN, CHECKS, settings, progress)
@@ -332,7 +335,7 @@ fn an_adapter_is_refused_before_any_weights_and_a_cached_base_is_no_answer() {
 fn weights_that_cannot_fit_are_not_downloaded() {
     let setup = Setup::new();
     setup.put(CONFIG, r#"{"model_type": "llama", "torch_dtype": "bfloat16"}"#);
-    let run = |memory, quantize| setup.get_for(Purpose::Run { memory, quantize, draft_head: true }, "");
+    let run = |memory, quantize| setup.get_for(Purpose::Run { memory, quantize, draft_head: true, mmproj: true }, "");
     refused(run(500, None), &["--max-memory", "500 B"]);
     refused(run(300, Some(Bits::Eight)), &["--max-memory"]);
     setup.fault(Fault::ClaimsSize(1 << 60));
@@ -350,7 +353,8 @@ fn the_size_of_floats_is_read_in_either_spelling() {
     ] {
         let setup = Setup::new();
         setup.put(CONFIG, format!(r#"{{"model_type": "llama", {keys}}}"#));
-        let result = setup.get_for(Purpose::Run { memory: 300, quantize: Some(Bits::Eight), draft_head: true }, "");
+        let result = setup
+            .get_for(Purpose::Run { memory: 300, quantize: Some(Bits::Eight), draft_head: true, mmproj: true }, "");
         assert_eq!(result.is_ok(), fits, "{keys}");
     }
 }
@@ -360,7 +364,7 @@ fn packed_weights_neither_shrink_nor_convert() {
     let setup = Setup::new();
     setup.put(CONFIG, r#"{"model_type": "llama", "quantization": {"bits": 8}}"#);
     refused(
-        setup.get_for(Purpose::Run { memory: 300, quantize: Some(Bits::Four), draft_head: true }, ""),
+        setup.get_for(Purpose::Run { memory: 300, quantize: Some(Bits::Four), draft_head: true, mmproj: true }, ""),
         &["--max-memory"],
     );
     refused(setup.get_for(Purpose::Convert, ""), &["already quantized"]);

@@ -56,10 +56,10 @@ fn a_quantization_goes_from_one_revision_or_from_all() {
 
 #[test]
 #[cfg_attr(not(unix), ignore = "without links, revisions share nothing")]
-fn a_draft_head_goes_with_the_last_model_that_uses_it() {
-    let setup = release(&["m-Q4_0.gguf", "m-Q8_0.gguf", "mtp-m-Q8_0.gguf"]);
+fn a_draft_head_and_a_vision_tower_go_with_the_last_model_that_uses_them() {
+    let setup = release(&["m-Q4_0.gguf", "m-Q8_0.gguf", "mtp-m-Q8_0.gguf", "mmproj-F16.gguf"]);
     [":Q4_0", ":Q8_0"].into_iter().for_each(|tag| drop(setup.get(tag).unwrap()));
-    assert_eq!([setup.remove(":Q8_0").unwrap(), setup.remove(":Q4_0").unwrap()], [FILE_BYTES, 2 * FILE_BYTES]);
+    assert_eq!([setup.remove(":Q8_0").unwrap(), setup.remove(":Q4_0").unwrap()], [FILE_BYTES, 3 * FILE_BYTES]);
 }
 
 #[test]

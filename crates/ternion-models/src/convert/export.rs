@@ -57,12 +57,13 @@ pub struct Export<'a> {
     source: Object,
     keys: Value,
     is_nested: bool,
+    keeps_tower: bool,
     lacking: Vec<&'static str>,
 }
 
 impl<'a> Export<'a> {
     /// `file` is what `model` was read from.
-    pub(super) fn new(file: &Object, model: &'a ModelConfig) -> Result<Self> {
+    pub(super) fn new(file: &Object, model: &'a ModelConfig, keeps_tower: bool) -> Result<Self> {
         let source = model.family.complete(file)?;
         let attention_bias = source.is_set("attention_bias")?;
         let activation = source.field::<HiddenAct>("hidden_act")?;
@@ -77,7 +78,8 @@ impl<'a> Export<'a> {
             renames: &[],
             keys: entries(&source),
             source,
-            is_nested: false,
+            is_nested: keeps_tower,
+            keeps_tower,
             lacking: Vec::new(),
         };
         export
@@ -194,16 +196,20 @@ impl<'a> Export<'a> {
         }
         let name = self.model_type;
         let mut whole = self.keys;
-        if self.is_nested {
+        if self.keeps_tower {
+            // The tower's keys stay as they are. Some of mlx-lm's classes take the vocabulary's size from beside them.
+            let own = json!({"tie_word_embeddings": self.model.tied_head, "vocab_size": self.model.vocab_size, "text_config": whole});
+            whole = entries(file);
+            extend(&mut whole, own);
+        } else if self.is_nested {
             whole["model_type"] = json!(format!("{name}_text"));
             let stop = whole["eos_token_id"].clone();
             whole = json!({"model_type": name, "tie_word_embeddings": self.model.tied_head, "text_config": whole});
             extend(&mut whole, json!({"architectures": file.get("architectures"), "eos_token_id": stop}));
+        } else {
+            whole["model_type"] = name.into();
         }
-        extend(
-            &mut whole,
-            json!({"model_type": name, "quantization": quantization, "quantization_config": quantization}),
-        );
+        extend(&mut whole, json!({"quantization": quantization, "quantization_config": quantization}));
         whole
     }
 }

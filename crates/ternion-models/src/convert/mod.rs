@@ -35,7 +35,8 @@ impl Conversion {
         write::expect_vacant(target)
     }
 
-    /// Plans to write what the forward pass asks of the checkpoint in `source`, so that nothing but the model is kept.
+    /// Plans to write what the forward pass asks of the checkpoint in `source`, so that nothing but the model is kept. Its vision
+    /// tower stays in floats.
     pub fn plan(source: &Path, bits: Bits) -> Result<Self> {
         if source.is_file() {
             return Err(write::refuse_gguf(source));
@@ -47,8 +48,13 @@ impl Conversion {
             return Err(Error::file(source, NO_ENCODERS));
         }
 
-        let export = Export::new(&json, &checkpoint.config)?;
-        let Checkpoint { config, weights, .. } = &checkpoint;
+        let Checkpoint { config, weights, tower, .. } = &checkpoint;
+        let of_tower = tower
+            .as_ref()
+            .map(|tower| tower.as_ref().map_err(Error::to_string)?.items().map_err(|why| why.to_string()));
+        let of_tower = of_tower
+            .and_then(|items| items.inspect_err(|why| tracing::warn!("the vision tower is left out: {why}")).ok());
+        let export = Export::new(&json, config, of_tower.is_some())?;
         // Each attempt has its own quantizer, which counts the matrices that it is asked for.
         let gather = |head: Option<&DraftHead>| -> ternion_plan::Result<Vec<Item>> {
             let quantizer = Quantizer::new(&**weights, bits, config.tied_head);
@@ -66,7 +72,7 @@ impl Conversion {
             Ok(gatherer.finish())
         };
         let head = DraftHead::within(config, &**weights).filter(|_| export.keeps_draft_head);
-        let items = match gather(head.as_ref()) {
+        let mut items = match gather(head.as_ref()) {
             Err(why) if head.is_some() => {
                 gather(None).inspect(|_| tracing::warn!("the draft head is left out: {why}"))?
             }
@@ -74,6 +80,7 @@ impl Conversion {
         };
         checkpoint.weights.check_unused()?;
         let config = export.finish(&json, export::quantization(bits, &items));
+        items.extend(of_tower.into_iter().flatten());
         Ok(Self { source: source.into(), config, items })
     }
 
@@ -93,7 +100,7 @@ impl Conversion {
         let draft = Draft::start(target)?;
         file::expect_space(target, self.bytes(), "free some, or write to another disk")?;
         let is_there = |name: &&str| self.source.join(name).exists();
-        for name in [file::TOKENIZER].into_iter().chain(file::OPTIONAL).filter(is_there) {
+        for name in [file::TOKENIZER].into_iter().chain(file::OPTIONAL).chain(file::PROCESSORS).filter(is_there) {
             // This drops a byte-order mark, which Python refuses in JSON.
             draft.add(name, file::read_text(&self.source.join(name))?.as_bytes())?;
         }

@@ -11,6 +11,21 @@ pub const FAMILY: Family = Family {
     ..Family::new(&["llama"], defaults, from_config)
 };
 
+/// The language model of SmolVLM and Idefics 3.
+pub const BESIDE_TOWER: Family = Family {
+    // `convert` writes it as Llama if its tower is missing.
+    claims: Some(|json| Ok(json.string("model_type")? != Some("llama"))),
+    model_types: &["llama", "idefics3", "smolvlm"],
+    // mlx-vlm keeps the head within the language model.
+    safetensors: folder::TensorMap { aliases: &[("lm_head.", "language_model.lm_head.")], ..folder::TensorMap::USUAL },
+    from_config: |json| {
+        config::expect(json, "model_type", &json!("llama"))?;
+        from_config(json)
+    },
+    gguf: None,
+    ..FAMILY
+};
+
 pub fn defaults() -> Json {
     json!({"vocab_size": 32_000, "hidden_size": 4096, "intermediate_size": 11_008, "num_hidden_layers": 32,
         "num_attention_heads": 32, "max_position_embeddings": 2048, "rms_norm_eps": 1e-6, "rope_theta": 1e4})

@@ -11,8 +11,9 @@ pub const FAMILY: Family = Family {
 
 /// The language model of Qwen3-VL, which differs only where it is given an image.
 pub const BESIDE_TOWER: Family = Family {
-    // `convert` writes it as Qwen3.
+    // `convert` writes it as Qwen3 if its tower is missing.
     claims: Some(|json| Ok(json.string("model_type")? != Some("qwen3"))),
+    gguf: Some(GgufForm::new(&["qwen3vl"], from_gguf)),
     ..Family::new(&["qwen3", "qwen3_vl", "qwen3_vl_text"], beside_tower_defaults, from_config)
 };
 

@@ -9,6 +9,24 @@ pub const FAMILY: Family = Family {
     ..Family::new(&["qwen3_moe"], defaults, from_config)
 };
 
+/// The language model of Qwen3-VL's mixtures, whose routers always renormalize.
+pub const BESIDE_TOWER: Family = Family {
+    // `convert` writes it as Qwen3-MoE if its tower is missing.
+    claims: Some(|json| Ok(json.string("model_type")? != Some("qwen3_moe"))),
+    safetensors: folder::TensorMap { may_transpose_experts: true, ..folder::TensorMap::USUAL },
+    gguf: Some(GgufForm { keys: qwen2_moe::GGUF_KEYS, ..GgufForm::new(&["qwen3vlmoe"], from_gguf) }),
+    ..Family::new(&["qwen3_moe", "qwen3_vl_moe", "qwen3_vl_moe_text"], beside_tower_defaults, |json| {
+        from_config(&json.clone().with("norm_topk_prob", true.into()))
+    })
+};
+
+fn beside_tower_defaults() -> Json {
+    let own = json!({"intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 16, "num_experts": 60,
+        "num_experts_per_tok": 4, "moe_intermediate_size": 1408, "norm_topk_prob": true, "rope_theta": 5e5,
+        "max_position_embeddings": 128_000});
+    inherit(own, defaults())
+}
+
 fn defaults() -> Json {
     let own = json!({"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 24,
         "num_key_value_heads": 4, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768});
@@ -58,6 +76,7 @@ impl Network for Qwen3Moe {
             x = net.plan.add(x, h);
 
             x = block.residual(net, decoder, layer, x)?;
+            x = net.with_deep_features(layer, x)?;
         }
         decoder.head(net, table, x)
     }

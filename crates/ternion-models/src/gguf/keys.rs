@@ -15,10 +15,9 @@ const KNOWN: &str = "attention.head_count attention.head_count_kv attention.key_
     rope.scaling.type rope.scaling.yarn_beta_fast rope.scaling.yarn_beta_slow rope.scaling.yarn_log_multiplier \
     rope.scaling.yarn_truncate ssm.conv_kernel ssm.group_count ssm.inner_size ssm.state_size ssm.time_step_rank \
     vocab_size";
-/// Keys that change no generated text in llama.cpp or in transformers. The first two are for images.
+/// Keys that change no generated text in llama.cpp or in transformers. The first three are for images.
 /// The converter copies the last two from `attn_factor` and `extrapolation_factor`, and neither program reads them.
-const IGNORED: &str =
-    "deepstack_mapping rope.dimension_sections rope.scaling.yarn_attn_factor rope.scaling.yarn_ext_factor";
+const IGNORED: &str = "deepstack_mapping n_deepstack_layers rope.dimension_sections rope.scaling.yarn_attn_factor rope.scaling.yarn_ext_factor";
 /// Keys that change nothing at 1, or when true. Any other changes nothing at 0, or when false.
 const NEUTRAL_AT_ONE: &str = "attention.causal attention.rope_pattern expert_gating_func expert_group_count \
     expert_group_used_count expert_weights_scale rope.scaling.attn_factor rope.scaling.extrapolation_factor rope.scaling.mscale";

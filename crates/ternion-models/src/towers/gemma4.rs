@@ -7,7 +7,8 @@ use ternion_plan::{Norm, Projection};
 
 use super::prelude::*;
 
-pub(super) const KIND: Kind = Kind { model_types: &["gemma4"], safetensors: NAMES, from_config };
+pub(super) const KIND: Kind =
+    Kind { model_types: &["gemma4"], safetensors: NAMES, from_config, projector_type: "gemma4v", from_mmproj };
 
 #[derive(Deserialize)]
 struct Config {
@@ -42,12 +43,40 @@ struct Gemma4 {
     positions: usize,
     is_clamped: bool,
     is_standardized: bool,
-    text_width: usize,
-    two_way: TwoWay,
-    pad_token: u32,
+    text: Text,
 }
 
-fn from_config(configs: &Configs) -> Result<Box<dyn Tower>> {
+/// What Gemma 4's two kinds of tower know of their language model.
+#[derive(Debug)]
+pub struct Text {
+    pub width: usize,
+    /// Whether the tokens of an image see one another both ways.
+    pub looks_ahead: bool,
+    pub pad_token: u32,
+    pub markup: Markup,
+}
+
+impl Text {
+    pub fn from_config(configs: &Configs<'_>) -> Result<Self> {
+        let json = configs.whole.text_part()?;
+        let ends = [configs.token("boi_token", "<|image>"), configs.token("eoi_token", "<image|>")];
+        Ok(Self {
+            width: configs.text_width(2304)?,
+            looks_ahead: json.string("use_bidirectional_attention")? == Some("vision"),
+            pad_token: json.integer("pad_token_id", 0..=VocabSize::MAX)?.unwrap_or(0) as u32,
+            markup: Markup { ends, ..Markup::repeating(configs.token("image_token", "<|image|>")) },
+        })
+    }
+}
+
+/// For a tower that has positions for so many `cells` along an axis. A thin image has all of its cells along one.
+pub fn processor(configs: &Configs<'_>, cells: usize, patch: usize, merge: usize) -> Result<Processor> {
+    let json = &configs.preprocessor.clone().with_defaults(&json!({"resample": 3, "do_normalize": false}));
+    let cells = json.integer("max_soft_tokens", 1..=cells)?.unwrap_or(cells.clamp(1, 280));
+    preprocessor::processor(json, Sizing::Filling { cells }, patch, merge)
+}
+
+fn from_config(configs: &Configs<'_>) -> Result<Box<dyn Tower>> {
     let json = &configs.vision.clone().with_defaults(&json!({"hidden_size": 768, "intermediate_size": 3072,
         "num_hidden_layers": 16, "num_attention_heads": 12, "num_key_value_heads": 12, "head_dim": 64, "patch_size": 16,
         "hidden_activation": "gelu_pytorch_tanh", "rms_norm_eps": 1e-6, "pooling_kernel_size": 3,
@@ -57,15 +86,9 @@ fn from_config(configs: &Configs) -> Result<Box<dyn Tower>> {
     if !queries.is_multiple_of(keys) {
         return Err(json.error("num_key_value_heads", format_args!("is {keys}, which does not divide {queries} heads")));
     }
-    let of_images = &configs.preprocessor.clone().with_defaults(&json!({"resample": 3, "do_normalize": false}));
     let (merge, positions) = (config.pooling_kernel_size.0, config.position_embedding_size.0);
-    // A thin image has all of its cells along one axis.
-    let cells =
-        of_images.integer("max_soft_tokens", 1..=positions / merge)?.unwrap_or(280.min(positions / merge).max(1));
-    let mut processor = preprocessor::processor(of_images, Sizing::Filling { cells }, config.patch_size.0, merge)?;
+    let mut processor = processor(configs, positions / merge, config.patch_size.0, merge)?;
     processor.scalings = processor.scalings.map(|[factor, addend]| [2.0 * factor, 2.0 * addend - 1.0]);
-    let text = configs.whole.text_part()?;
-    let looks_ahead = text.string("use_bidirectional_attention")? == Some("vision");
     Ok(Box::new(Gemma4 {
         processor,
         width: config.hidden_size.0,
@@ -79,9 +102,7 @@ fn from_config(configs: &Configs) -> Result<Box<dyn Tower>> {
         positions,
         is_clamped: config.use_clipped_linears.0,
         is_standardized: config.standardize.0,
-        text_width: configs.text_width(2304)?,
-        two_way: if looks_ahead { TwoWay::InWindows } else { TwoWay::Nowhere },
-        pad_token: text.integer("pad_token_id", 0..=VocabSize::MAX)?.unwrap_or(0) as u32,
+        text: Text::from_config(configs)?,
     }))
 }
 
@@ -90,12 +111,16 @@ impl Tower for Gemma4 {
         self.processor
     }
 
+    fn markup(&self) -> &Markup {
+        &self.text.markup
+    }
+
     fn sight(&self) -> Sight {
-        Sight { two_way: self.two_way, ..Sight::default() }
+        Sight { two_way: if self.text.looks_ahead { TwoWay::InWindows } else { TwoWay::Nowhere }, ..Sight::default() }
     }
 
     fn stand_in(&self) -> Option<u32> {
-        Some(self.pad_token)
+        Some(self.text.pad_token)
     }
 
     fn locate(&self, place @ [row, column]: [usize; 2], _: Grid, input: &mut TowerInput) {
@@ -103,17 +128,18 @@ impl Tower for Gemma4 {
         input.types.push((self.positions + row) as u32);
     }
 
-    fn forward(&self, net: &mut Net<'_>, weights: &Folder) -> Recorded {
+    fn forward(&self, net: &mut Net<'_>, weights: &dyn Weights) -> Recorded {
         let Self { width, head_dim, eps, .. } = *self;
         let mut x = self.embed(net, weights)?;
         let rotations = layers::rotations(net, head_dim, self.theta, [1, 0], [0.0; 2]);
-        let value_norm = Some(net.bare_norm(head_dim, eps));
-        let spec = AttentionSpec { scale: 1.0, value_norm, ..layers::two_way(net, head_dim, Some(rotations)) };
+        let mut attention = layers::Attention::new(net, head_dim, Some(rotations));
+        let value_norm = Some(attention.norm(net, vec![1.0; head_dim], eps));
+        attention.spec = AttentionSpec { scale: 1.0, value_norm, ..attention.spec };
         for layer in 0..self.layers {
             let block = Block { tower: self, weights, prefix: format!("model.vision_tower.encoder.layers.{layer}.") };
             net.enter(&block.prefix);
             let h = net.rms_norm("input_layernorm", x, eps)?;
-            let h = block.attend(net, h, spec)?;
+            let h = block.attend(net, h, attention)?;
             x = net.add_normed(x, "post_attention_layernorm", h, eps)?;
 
             let h = net.rms_norm("pre_feedforward_layernorm", x, eps)?;
@@ -137,14 +163,16 @@ impl Tower for Gemma4 {
         }
         let norm = net.bare_norm(width, eps);
         let x = net.plan.rms_norm(x, norm);
-        net.linear("model.embed_vision.embedding_projection", x, self.text_width, false)
+        net.linear("model.embed_vision.embedding_projection", x, self.text.width, false)
     }
 }
 
 impl Gemma4 {
-    fn embed(&self, net: &mut Net<'_>, weights: &Folder) -> Recorded {
+    fn embed(&self, net: &mut Net<'_>, weights: &dyn Weights) -> Recorded {
         let patches = net.plan.patches(self.processor.patch_width());
-        let x = net.linear("model.vision_tower.patch_embedder.input_proj", patches, self.width, false)?;
+        let (module, side) = ("model.vision_tower.patch_embedder.input_proj", self.processor.patch);
+        let x = layers::PatchKernel { module, outputs: self.width, side, frames: 1, biased: false }
+            .apply(net, weights, patches)?;
         // The columns' positions, and then the rows'.
         let name = "model.vision_tower.patch_embedder.position_embedding_table";
         let (table, _) = weights.tensor(name, &[&[2, self.positions, self.width]])?;
@@ -158,25 +186,26 @@ impl Gemma4 {
 /// One layer, which `net` has entered.
 struct Block<'a> {
     tower: &'a Gemma4,
-    weights: &'a Folder,
+    weights: &'a dyn Weights,
     prefix: String,
 }
 
 impl Block<'_> {
     /// Each axis turns the two halves of its own half of a head. With the middle quarters swapped, that is an ordinary RoPE.
-    fn attend(&self, net: &mut Net<'_>, x: Value, spec: AttentionSpec) -> Recorded {
+    fn attend(&self, net: &mut Net<'_>, x: Value, mut attention: layers::Attention) -> Recorded {
         let Gemma4 { width, head_dim, eps, heads, .. } = *self.tower;
         let [queries, keys] = heads.map(|heads| heads * head_dim);
         let modules = [("self_attn.q_proj", queries), ("self_attn.k_proj", keys), ("self_attn.v_proj", keys)];
-        let swap = |index, it| if index < 2 { layers::with_quarters_swapped(&it, head_dim) } else { it };
-        let qkv = self.project(net, x, modules, swap)?;
+        let arrange =
+            |index, it| attention.padded(if index < 2 { layers::with_quarters_swapped(&it, head_dim) } else { it });
+        let qkv = self.project(net, x, modules, arrange)?;
         let mut norm = |name: &str| -> Recorded<Norm> {
             let mut factors = net.numbers(name, head_dim)?;
             factors[head_dim / 4..3 * head_dim / 4].rotate_left(head_dim / 4);
-            Ok(net.plan.norm(factors, eps))
+            Ok(attention.norm(net, factors, eps))
         };
-        let norms = Some([norm("self_attn.q_norm.weight")?, norm("self_attn.k_norm.weight")?]);
-        let (h, _) = net.plan.attention(qkv, AttentionSpec { norms, ..spec });
+        attention.spec.norms = Some([norm("self_attn.q_norm.weight")?, norm("self_attn.k_norm.weight")?]);
+        let h = attention.attend(net, qkv);
         let [h] = self.project(net, h, [("self_attn.o_proj", width)], |_, it| it)?;
         Ok(h)
     }
@@ -214,10 +243,51 @@ impl Block<'_> {
             return Ok([f32::NEG_INFINITY, f32::INFINITY]);
         }
         let bound = |end: &str| -> Recorded<f32> {
-            let (numbers, _) =
-                layers::numbers(self.weights, &format!("{}{module}.{side}_{end}", self.prefix), &[&[], &[1]])?;
-            Ok(numbers[0] as f32)
+            let name = format!("{}{module}.{side}_{end}", self.prefix);
+            Ok(layers::floats(&self.weights.tensor(&name, &[&[], &[1]])?.0, &name)?[0] as f32)
         };
         Ok([bound("min")?, bound("max")?])
     }
+}
+
+fn from_mmproj(file: &Mmproj<'_>) -> Result<Form> {
+    const LAYERS: &str = "model.vision_tower.encoder.layers";
+    let outer = &[
+        ("model.vision_tower.patch_embedder.input_proj", "v.patch_embd"),
+        ("model.vision_tower.patch_embedder.position_embedding_table", "v.position_embd.weight"),
+        ("model.vision_tower.std_bias", "v.std_bias"),
+        ("model.vision_tower.std_scale", "v.std_scale"),
+        ("model.embed_vision.embedding_projection", "mm.input_projection"),
+    ];
+    let norms = &[
+        ("input_layernorm", "ln1"),
+        ("self_attn.q_norm", "attn_q_norm"),
+        ("self_attn.k_norm", "attn_k_norm"),
+        ("post_attention_layernorm", "attn_post_norm"),
+        ("pre_feedforward_layernorm", "ln2"),
+        ("post_feedforward_layernorm", "ffn_post_norm"),
+    ];
+    let projections = &[
+        ("self_attn.q_proj", "attn_q"),
+        ("self_attn.k_proj", "attn_k"),
+        ("self_attn.v_proj", "attn_v"),
+        ("self_attn.o_proj", "attn_out"),
+        ("mlp.gate_proj", "ffn_gate"),
+        ("mlp.up_proj", "ffn_up"),
+        ("mlp.down_proj", "ffn_down"),
+    ];
+    let mut names = file.names(outer, LAYERS, norms)?;
+    for (stored, asked) in file.names(&[], LAYERS, projections)? {
+        names.extend([(format!("{stored}.weight"), format!("{asked}.linear.weight")), (stored, asked)]);
+    }
+    let side = |tensor: &str, axis: usize| file.shape(tensor).and_then(|shape| shape.get(axis).copied());
+    let head_dim = side("v.blk.0.attn_q_norm.weight", 0);
+    let key_heads = side("v.blk.0.attn_k.weight", 0).zip(head_dim).and_then(|(rows, each)| rows.checked_div(each));
+    let vision = file.vision_config(
+        json!({"head_dim": head_dim, "num_key_value_heads": key_heads, "rms_norm_eps": file.eps()?,
+        "pooling_kernel_size": file.size_or("projector.scale_factor", Merge::MAX, 3)?,
+        "position_embedding_size": side("v.position_embd.weight", 1), "standardize": file.shape("v.std_bias").is_some(),
+        "use_clipped_linears": file.shape("v.blk.0.attn_q.input_max").is_some()}),
+    )?;
+    Ok(Form { config: json!({"vision_config": vision}), names, ..Form::default() })
 }

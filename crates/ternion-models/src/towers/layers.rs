@@ -1,9 +1,8 @@
 //! The parts that towers share.
 
-use std::sync::Arc;
-
-use ternion_formats::rows::select_rows;
-use ternion_plan::{DType, Error, Layout, Matrix, Projection};
+use ternion_formats::lazy;
+use ternion_formats::rows::{select_rows, with_heads_padded};
+use ternion_plan::{DType, Error, Layout, Matrix, Norm, Projection};
 
 use super::prelude::*;
 
@@ -28,12 +27,54 @@ pub fn theta(json: &Object, default: f64) -> Result<f64> {
     Ok(nested.or(json.field("rope_theta")?).map_or(default, |it| it.0))
 }
 
-/// Every patch sees all of its view.
-pub fn two_way(net: &mut Net<'_>, head_dim: usize, rotations: Option<Value>) -> AttentionSpec {
-    AttentionSpec {
-        horizons: Some(net.plan.horizons()),
-        rotations,
-        ..AttentionSpec::new(head_dim, (head_dim as f32).powf(-0.5))
+/// Matrix instructions take heads whose widths are multiples of this. Others, such as SigLIP's 72, get zeros after them.
+const HEAD_MULTIPLE: usize = 16;
+
+/// Attention in which every patch sees all of its view.
+#[derive(Clone, Copy)]
+pub struct Attention {
+    head_dim: usize,
+    /// For the padded heads.
+    pub spec: AttentionSpec,
+}
+
+impl Attention {
+    pub fn new(net: &mut Net<'_>, head_dim: usize, rotations: Option<Value>) -> Self {
+        let spec = AttentionSpec::new(head_dim.next_multiple_of(HEAD_MULTIPLE), (head_dim as f32).powf(-0.5));
+        Self { head_dim, spec: AttentionSpec { horizons: Some(net.plan.horizons()), rotations, ..spec } }
+    }
+
+    /// A projection to queries, keys or values, as [`Self::attend`] wants it.
+    pub fn padded(&self, projection: Projection) -> Projection {
+        match self.spec.head_dim {
+            padded if padded == self.head_dim => projection,
+            padded => with_heads_padded(&projection, self.head_dim, padded),
+        }
+    }
+
+    /// The RMS norm of a head with these `factors`. The zeros must not count towards its mean, and must stay zeros.
+    pub fn norm(&self, net: &mut Net<'_>, mut factors: Vec<f32>, eps: f32) -> Norm {
+        let share = self.head_dim as f32 / self.spec.head_dim as f32;
+        factors.iter_mut().for_each(|factor| *factor *= share.sqrt());
+        factors.resize(self.spec.head_dim, 0.0);
+        net.plan.norm(factors, eps * share)
+    }
+
+    /// Its result has no padding.
+    pub fn attend(&self, net: &mut Net<'_>, qkv: [Value; 3]) -> Value {
+        let (h, _) = net.plan.attention(qkv, self.spec);
+        match self.spec.head_dim {
+            padded if padded == self.head_dim => h,
+            padded => net.plan.slice(h, h.width / padded, 0..self.head_dim),
+        }
+    }
+
+    /// That of `block`, whose last projection is named `output`. All four are as wide as `x`.
+    pub fn forward(&self, net: &mut Net<'_>, [block, output]: [&str; 2], x: Value, biased: bool) -> Recorded {
+        let load = |module| net.load(&format!("{block}.{module}"), x, x.width, biased).map(|it| self.padded(it));
+        let qkv = net.project(x, [load("q_proj")?, load("k_proj")?, load("v_proj")?]);
+        let h = self.attend(net, qkv);
+        net.linear(&format!("{block}.{output}"), h, x.width, biased)
     }
 }
 
@@ -53,11 +94,10 @@ pub fn add_place(input: &mut TowerInput, token: usize, place: [usize; 2]) {
     input.coordinates.extend(place.map(|it| it as u32));
 }
 
-/// The numbers of a tensor that has one of these `shapes`, and which of them.
-pub fn numbers(weights: &Folder, name: &str, shapes: &[&[usize]]) -> Recorded<(Vec<f64>, usize)> {
-    let (matrix, shape) = weights.tensor(name, shapes)?;
+/// The numbers of the tensor `name`.
+pub fn floats(matrix: &Matrix, name: &str) -> Recorded<Vec<f64>> {
     let Layout::Dense(dtype) = matrix.layout else { return Err(Error::Weights(format!("`{name}` must be floats"))) };
-    Ok((dtype.decode(&matrix.read()?), shape))
+    Ok(dtype.decode(&matrix.read()?))
 }
 
 /// A convolution whose stride is its kernel's side, as a projection of patches.
@@ -65,47 +105,52 @@ pub struct PatchKernel<'a> {
     pub module: &'a str,
     pub outputs: usize,
     pub side: usize,
-    /// Set if it spans the frames of a video, which an image repeats.
-    pub frames: Option<usize>,
+    /// It may span several frames of a video, which an image repeats.
+    pub frames: usize,
     pub biased: bool,
 }
 
 impl PatchKernel<'_> {
-    pub fn apply(&self, net: &mut Net<'_>, weights: &Folder, patches: Value) -> Recorded {
+    /// Its matrix is made only as it is read, since most runs never see an image.
+    pub fn apply(&self, net: &mut Net<'_>, weights: &dyn Weights, patches: Value) -> Recorded {
         let Self { module, outputs, side, frames, biased } = *self;
-        // PyTorch has the colours before the other axes, and MLX after them.
-        let others = Vec::from_iter(frames.into_iter().chain([side, side]));
-        let shapes = [[&[outputs, 3], &others[..]].concat(), [&[outputs], &others[..], &[3]].concat()];
-        let (stored, shape) = numbers(weights, &format!("{module}.weight"), &[&shapes[0], &shapes[1]])?;
-        let (pixels, frames) = (side * side, frames.unwrap_or(1));
-        let weight = |index: usize| {
-            let (row, pixel, colour) = (index / (3 * pixels), index / 3 % pixels, index % 3);
-            let at = |frame: usize| match shape {
-                0 => ((row * 3 + colour) * frames + frame) * pixels + pixel,
-                _ => ((row * frames + frame) * pixels + pixel) * 3 + colour,
-            };
-            (0..frames).map(|frame| stored[at(frame)]).sum()
+        let name = format!("{module}.weight");
+        // The first two have the colours before the pixels, and the others after them.
+        let shapes: [&[usize]; 5] = [
+            &[outputs, 3, side, side],
+            &[outputs, 3, frames, side, side],
+            &[outputs, side, side, 3],
+            &[outputs, frames, side, side, 3],
+            &[outputs, 3 * side * side],
+        ];
+        let (first, shape) = weights.tensor(&name, &shapes)?;
+        let within = if matches!(shape, 1 | 3) { frames } else { 1 };
+        // GGUF has a tensor for each frame.
+        let later =
+            (1..frames / within).map(|frame| Ok(weights.tensor(&format!("{name}.{frame}"), &[shapes[shape]])?.0));
+        let parts: Vec<Matrix> = [Ok(first)].into_iter().chain(later).collect::<Recorded<_>>()?;
+
+        let pixels = side * side;
+        let place = move |row: usize, column: usize, frame: usize| match shape {
+            0 | 1 => ((row * 3 + column % 3) * within + frame) * pixels + column / 3,
+            _ => (row * within + frame) * 3 * pixels + column,
         };
-        let bytes = DType::F32.encode(&Vec::from_iter((0..outputs * 3 * pixels).map(weight)));
-        let matrix = Matrix::new(outputs, 3 * pixels, Layout::Dense(DType::F32), Arc::new(bytes));
+        let read = move || parts.iter().map(|part| floats(part, &name)).collect::<Recorded<Vec<_>>>();
+        let make = move |parts: &Vec<Vec<f64>>, first_row: usize, out: &mut [u8]| {
+            for (index, bytes) in out.as_chunks_mut().0.iter_mut().enumerate() {
+                let at = |frame| place(first_row + index / (3 * pixels), index % (3 * pixels), frame);
+                let sum: f64 = parts.iter().flat_map(|part| (0..within).map(|frame| part[at(frame)])).sum();
+                *bytes = (sum as f32).to_le_bytes();
+            }
+        };
+        let data = lazy::by_scattered_rows([outputs, 3 * pixels * size_of::<f32>()], read, make);
         let bias = biased.then(|| net.numbers(&format!("{module}.bias"), outputs)).transpose()?;
-        let [x] = net.project(patches, [Projection::new(matrix, bias)]);
+        let [x] = net.project(
+            patches,
+            [Projection::new(Matrix::new(outputs, 3 * pixels, Layout::Dense(DType::F32), data), bias)],
+        );
         Ok(x)
     }
-}
-
-/// The attention of `block`, whose last projection is named `output`. All four are as wide as `x`.
-pub fn attention(
-    net: &mut Net<'_>,
-    [block, output]: [&str; 2],
-    x: Value,
-    spec: AttentionSpec,
-    biased: bool,
-) -> Recorded {
-    let load = |module| net.load(&format!("{block}.{module}"), x, x.width, biased);
-    let qkv = net.project(x, [load("q_proj")?, load("k_proj")?, load("v_proj")?]);
-    let (h, _) = net.plan.attention(qkv, spec);
-    net.linear(&format!("{block}.{output}"), h, x.width, biased)
 }
 
 /// Two projections, each with its name and its outputs, and an activation between them.

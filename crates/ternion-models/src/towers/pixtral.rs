@@ -11,6 +11,8 @@ pub(super) const KIND: Kind = Kind {
     model_types: &["mistral3"],
     safetensors: TensorMap { aliases: &[("vision_tower.", "vision_tower.vision_model.")], ..NAMES },
     from_config,
+    projector_type: "pixtral",
+    from_mmproj,
 };
 
 /// That of the tower's own norms, which no key sets.
@@ -36,6 +38,7 @@ struct ProjectorConfig {
 #[derive(Debug)]
 struct Pixtral {
     processor: Processor,
+    markup: Markup,
     width: usize,
     layers: usize,
     head_dim: usize,
@@ -52,7 +55,7 @@ struct Projector {
     biased: bool,
 }
 
-fn from_config(configs: &Configs) -> Result<Box<dyn Tower>> {
+fn from_config(configs: &Configs<'_>) -> Result<Box<dyn Tower>> {
     let json = &configs.vision.clone().with_defaults(&json!({"hidden_size": 1024, "intermediate_size": 4096,
         "num_hidden_layers": 24, "num_attention_heads": 16, "patch_size": 16, "hidden_act": "gelu"}));
     let config: Config = json.parse()?;
@@ -64,6 +67,11 @@ fn from_config(configs: &Configs) -> Result<Box<dyn Tower>> {
         Sizing::Within { longest: preprocessor::edge(of_images, "size", "longest_edge", Side::MAX)?.unwrap_or(1024) };
     Ok(Box::new(Pixtral {
         processor: preprocessor::processor(of_images, sizing, config.patch_size.0, of_projector.spatial_merge_size.0)?,
+        markup: Markup {
+            ends: [String::new(), "[IMG_END]".into()],
+            row_break: Some("[IMG_BREAK]".into()),
+            ..Markup::repeating("[IMG]".into())
+        },
         width: config.hidden_size.0,
         layers: config.num_hidden_layers.0,
         head_dim: layers::head_dim(
@@ -88,24 +96,28 @@ impl Tower for Pixtral {
         self.processor
     }
 
+    fn markup(&self) -> &Markup {
+        &self.markup
+    }
+
     fn locate(&self, place: [usize; 2], _: Grid, input: &mut TowerInput) {
         layers::add_place(input, 0, place);
     }
 
-    fn forward(&self, net: &mut Net<'_>, weights: &Folder) -> Recorded {
+    fn forward(&self, net: &mut Net<'_>, weights: &dyn Weights) -> Recorded {
         let width = self.width;
         let patches = net.plan.patches(self.processor.patch_width());
         let (module, side) = ("model.vision_tower.patch_conv", self.processor.patch);
-        let x = layers::PatchKernel { module, outputs: width, side, frames: None, biased: false }
+        let x = layers::PatchKernel { module, outputs: width, side, frames: 1, biased: false }
             .apply(net, weights, patches)?;
         let mut x = net.rms_norm("model.vision_tower.ln_pre", x, EPS)?;
         // The axes take a plain RoPE's frequencies in turn.
         let rotations = layers::rotations(net, self.head_dim, self.theta, [0, 1], [0.0, 0.5]);
-        let spec = layers::two_way(net, self.head_dim, Some(rotations));
+        let attention = layers::Attention::new(net, self.head_dim, Some(rotations));
         for layer in 0..self.layers {
             net.enter(&format!("model.vision_tower.transformer.layers.{layer}."));
             let h = net.rms_norm("attention_norm", x, EPS)?;
-            let h = layers::attention(net, ["attention", "o_proj"], h, spec, false)?;
+            let h = attention.forward(net, ["attention", "o_proj"], h, false)?;
             x = net.plan.add(x, h);
 
             let h = net.rms_norm("ffn_norm", x, EPS)?;
@@ -128,4 +140,38 @@ impl Projector {
         let modules = [("linear_1", self.text_width), ("linear_2", self.text_width)];
         layers::perceptron(net, modules, h, self.activation, self.biased)
     }
+}
+
+fn from_mmproj(file: &Mmproj<'_>) -> Result<Form> {
+    let outer = &[
+        ("model.vision_tower.patch_conv", "v.patch_embd"),
+        ("model.vision_tower.ln_pre", "v.pre_ln"),
+        ("model.multi_modal_projector.norm", "mm.input_norm"),
+        ("model.multi_modal_projector.patch_merger.merging_layer", "mm.patch_merger"),
+        ("model.multi_modal_projector.linear_1", "mm.1"),
+        ("model.multi_modal_projector.linear_2", "mm.2"),
+    ];
+    let inner = &[
+        ("attention_norm", "ln1"),
+        ("attention.q_proj", "attn_q"),
+        ("attention.k_proj", "attn_k"),
+        ("attention.v_proj", "attn_v"),
+        ("attention.o_proj", "attn_out"),
+        ("ffn_norm", "ln2"),
+        ("feed_forward_gate", "ffn_gate"),
+        ("feed_forward_up", "ffn_up"),
+        ("feed_forward_down", "ffn_down"),
+    ];
+    let activation = if file.get::<Flag>("use_silu")?.is_some_and(|it| it.0) { "silu" } else { "gelu" };
+    let vision = file.vision_config(
+        json!({"hidden_act": activation, "rope_theta": file.get::<Theta>("rope.freq_base")?.map(|it| it.0)}),
+    )?;
+    let head_dim = file.size("embedding_length", HiddenSize::MAX)? / file.size("attention.head_count", Heads::MAX)?;
+    Ok(Form {
+        config: json!({"vision_config": vision, "spatial_merge_size": file.size("spatial_merge_size", Merge::MAX)?,
+            "multimodal_projector_bias": file.shape("mm.1.bias").is_some()}),
+        preprocessor: json!({"size": {"longest_edge": file.size("image_size", Side::MAX)?}}),
+        names: file.names(outer, "model.vision_tower.transformer.layers", inner)?,
+        interleaved: vec![("q_proj", head_dim), ("k_proj", head_dim)],
+    })
 }

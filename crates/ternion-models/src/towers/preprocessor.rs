@@ -2,19 +2,17 @@
 
 use std::path::Path;
 
+use ternion_formats::file;
 use ternion_image::Filter;
 
 use super::prelude::*;
 use crate::config::expect;
 
-/// Newer checkpoints nest them in `processor_config.json`. With no file, each class has its defaults.
+/// With no file, the defaults of its class would seldom be those that the model was trained with.
 pub fn read(folder: &Path) -> Result<Object> {
-    let processor = Object::read_optional(&folder.join("processor_config.json"))?;
-    if let Some(nested) = processor.map(|it| it.object("image_processor")).transpose()?.flatten() {
-        return Ok(nested);
-    }
-    let path = folder.join("preprocessor_config.json");
-    Ok(Object::read_optional(&path)?.unwrap_or_else(|| Object::new(&path, serde_json::Map::new())))
+    let [nesting, own] = file::PROCESSORS.map(|name| folder.join(name));
+    let nested = Object::read_optional(&nesting)?.map(|it| it.object("image_processor")).transpose()?.flatten();
+    nested.map_or_else(|| Object::read(&own), Ok)
 }
 
 /// The means and deviations of CLIP's training images, and its filter.

@@ -8,9 +8,11 @@ use ternion_formats::rows::select;
 use super::prelude::*;
 
 pub(super) const KIND: Kind = Kind {
-    model_types: &["qwen3_vl", "qwen3_5", "qwen3_5_moe"],
+    model_types: &["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"],
     safetensors: TensorMap { aliases: &[("visual.", "vision_tower.")], ..NAMES },
     from_config,
+    projector_type: "qwen3vl_merger",
+    from_mmproj,
 };
 
 const EPS: f32 = 1e-6;
@@ -34,6 +36,7 @@ struct Config {
 #[derive(Debug)]
 struct Qwen {
     processor: Processor,
+    markup: Markup,
     width: usize,
     inner: usize,
     layers: usize,
@@ -50,13 +53,13 @@ struct Qwen {
     sections: [usize; 2],
 }
 
-fn from_config(configs: &Configs) -> Result<Box<dyn Tower>> {
+fn from_config(configs: &Configs<'_>) -> Result<Box<dyn Tower>> {
     let json =
         &configs.vision.clone().with_defaults(&json!({"hidden_size": 1152, "intermediate_size": 4304, "depth": 27,
         "num_heads": 16, "patch_size": 16, "temporal_patch_size": 2, "spatial_merge_size": 2, "out_hidden_size": 3584,
         "num_position_embeddings": 2304, "hidden_act": "gelu_pytorch_tanh"}));
     let config: Config = json.parse()?;
-    let has_taps = configs.whole.string("model_type")? == Some("qwen3_vl");
+    let has_taps = configs.whole.string("model_type")?.is_some_and(|name| name.starts_with("qwen3_vl"));
     let text = configs.whole.text_part()?;
     let rope = text.object("rope_scaling")?.or(text.object("rope_parameters")?);
     let stated = rope.map(|it| it.field::<[Size<{ HeadDim::MAX }, 0>; 3]>("mrope_section")).transpose()?.flatten();
@@ -81,6 +84,13 @@ fn from_config(configs: &Configs) -> Result<Box<dyn Tower>> {
             config.patch_size.0,
             config.spatial_merge_size.0,
         )?,
+        markup: Markup {
+            frame: [
+                configs.token("vision_start_token", "<|vision_start|>"),
+                configs.token("vision_end_token", "<|vision_end|>"),
+            ],
+            ..Markup::repeating(configs.token("image_token", "<|image_pad|>"))
+        },
         width: config.hidden_size.0,
         inner: config.intermediate_size.0,
         layers: config.depth.0,
@@ -100,6 +110,10 @@ impl Tower for Qwen {
         self.processor
     }
 
+    fn markup(&self) -> &Markup {
+        &self.markup
+    }
+
     fn sight(&self) -> Sight {
         Sight { deep_layers: self.tapped.len(), sections: Some(self.sections), ..Sight::default() }
     }
@@ -116,17 +130,18 @@ impl Tower for Qwen {
         layers::add_place(input, top * side + left, place);
     }
 
-    fn forward(&self, net: &mut Net<'_>, weights: &Folder) -> Recorded {
+    fn forward(&self, net: &mut Net<'_>, weights: &dyn Weights) -> Recorded {
         let width = self.width;
         let mut x = self.embed(net, weights)?;
         let rotations = layers::rotations(net, self.head_dim, self.theta, [0, 1], [0.0; 2]);
-        let spec = layers::two_way(net, self.head_dim, Some(rotations));
+        let attention = layers::Attention::new(net, self.head_dim, Some(rotations));
         let mut taps = Vec::new();
         for layer in 0..self.layers {
             net.enter(&format!("model.visual.blocks.{layer}."));
             let h = net.layer_norm("norm1", x, EPS)?;
-            let qkv = net.project(h, net.load_split("attn.qkv", h, (1, [width; 3]), true)?);
-            let (h, _) = net.plan.attention(qkv, spec);
+            let qkv =
+                net.project(h, net.load_split("attn.qkv", h, (1, [width; 3]), true)?.map(|it| attention.padded(it)));
+            let h = attention.attend(net, qkv);
             let h = net.linear("attn.proj", h, width, true)?;
             x = net.plan.add(x, h);
 
@@ -155,11 +170,11 @@ impl Tower for Qwen {
 }
 
 impl Qwen {
-    fn embed(&self, net: &mut Net<'_>, weights: &Folder) -> Recorded {
+    fn embed(&self, net: &mut Net<'_>, weights: &dyn Weights) -> Recorded {
         let (pixels, side) = (self.processor.patch_width(), self.positions.isqrt());
         let given = net.plan.patches(pixels + CORNERS.len());
         let patches = net.plan.slice(given, 1, 0..pixels);
-        let (module, frames) = ("model.visual.patch_embed.proj", Some(self.frames));
+        let (module, frames) = ("model.visual.patch_embed.proj", self.frames);
         let kernel =
             layers::PatchKernel { module, outputs: self.width, side: self.processor.patch, frames, biased: true };
         let mut x = kernel.apply(net, weights, patches)?;
@@ -180,4 +195,47 @@ impl Qwen {
         let modules = [("linear_fc1", cells.width), ("linear_fc2", self.text_width)];
         layers::perceptron(net, modules, cells, Activation::Gelu, true)
     }
+}
+
+fn from_mmproj(file: &Mmproj<'_>) -> Result<Form> {
+    let outer = &[
+        ("model.visual.patch_embed.proj", "v.patch_embd"),
+        ("model.visual.pos_embed", "v.position_embd"),
+        ("model.visual.merger.norm", "v.post_ln"),
+        ("model.visual.merger.linear_fc1", "mm.0"),
+        ("model.visual.merger.linear_fc2", "mm.2"),
+    ];
+    let inner = &[
+        ("norm1", "ln1"),
+        ("attn.qkv", "attn_qkv"),
+        ("attn.proj", "attn_out"),
+        ("norm2", "ln2"),
+        ("mlp.linear_fc1", "ffn_up"),
+        ("mlp.linear_fc2", "ffn_down"),
+    ];
+    let mut names = file.names(outer, "model.visual.blocks", inner)?;
+    let tapped = Vec::from_iter(
+        (0..file.layers()?).filter(|layer| file.shape(&format!("v.deepstack.{layer}.fc1.weight")).is_some()),
+    );
+    for (index, layer) in tapped.iter().enumerate() {
+        let name = |(asked, stored)| {
+            (format!("v.deepstack.{layer}.{stored}"), format!("model.visual.deepstack_merger_list.{index}.{asked}"))
+        };
+        names.extend([("norm", "norm"), ("linear_fc1", "fc1"), ("linear_fc2", "fc2")].map(name));
+    }
+    let vision = file.vision_config(json!({"depth": file.layers()?, "num_heads": file.size("attention.head_count", Heads::MAX)?,
+        "spatial_merge_size": file.size_or("spatial_merge_size", Merge::MAX, 2)?, "deepstack_visual_indexes": tapped,
+        "out_hidden_size": file.size("projection_dim", HiddenSize::MAX)?,
+        "num_position_embeddings": (file.size("image_size", Side::MAX)? / file.size("patch_size", Patch::MAX)?).pow(2)}))?;
+    // Few files state these, and every published processor has the same.
+    let pixels = |key, usual| file.size_or(key, Side::MAX.pow(2), usual);
+    let preprocessor =
+        json!({"min_pixels": pixels("image_min_pixels", 1 << 16)?, "max_pixels": pixels("image_max_pixels", 1 << 24)?});
+    let model_type = if tapped.is_empty() { "qwen3_5" } else { "qwen3_vl" };
+    Ok(Form {
+        config: json!({"model_type": model_type, "vision_config": vision}),
+        preprocessor,
+        names,
+        ..Form::default()
+    })
 }

@@ -1,6 +1,8 @@
 //! SigLIP's encoder, which SmolVLM and Gemma 3 share: square views, learned positions, LayerNorms before each block, and biases
 //! everywhere.
 
+use ternion_formats::gguf;
+
 use super::prelude::*;
 
 #[derive(Deserialize)]
@@ -60,20 +62,20 @@ impl Siglip {
     }
 
     /// Gives a row for each patch. Its names start with `root`.
-    pub fn forward(&self, net: &mut Net<'_>, weights: &Folder, root: &str) -> Recorded {
+    pub fn forward(&self, net: &mut Net<'_>, weights: &dyn Weights, root: &str) -> Recorded {
         let Self { width, patch, eps, .. } = *self;
         let patches = net.plan.patches(3 * patch * patch);
         let module = &format!("{root}.embeddings.patch_embedding");
-        let x = layers::PatchKernel { module, outputs: width, side: patch, frames: None, biased: true }
+        let x = layers::PatchKernel { module, outputs: width, side: patch, frames: 1, biased: true }
             .apply(net, weights, patches)?;
         let table = net.embedding(&format!("{root}.embeddings.position_embedding"), self.patches().pow(2), width)?;
         let positions = net.plan.embed(table);
         let mut x = net.plan.add(x, positions);
-        let spec = layers::two_way(net, self.head_dim, None);
+        let attention = layers::Attention::new(net, self.head_dim, None);
         for layer in 0..self.layers {
             net.enter(&format!("{root}.encoder.layers.{layer}."));
             let h = net.layer_norm("layer_norm1", x, eps)?;
-            let h = layers::attention(net, ["self_attn", "out_proj"], h, spec, true)?;
+            let h = attention.forward(net, ["self_attn", "out_proj"], h, true)?;
             x = net.plan.add(x, h);
 
             let h = net.layer_norm("layer_norm2", x, eps)?;
@@ -83,4 +85,36 @@ impl Siglip {
         net.leave_layers();
         net.layer_norm(&format!("{root}.post_layernorm"), x, eps)
     }
+}
+
+/// The settings and the names of an mmproj file whose tower has this `root`, and which has these `own` modules besides.
+pub fn from_mmproj(file: &Mmproj<'_>, root: &str, own: gguf::Names) -> Result<Form> {
+    const IN_LAYER: gguf::Names = &[
+        ("layer_norm1", "ln1"),
+        ("self_attn.q_proj", "attn_q"),
+        ("self_attn.k_proj", "attn_k"),
+        ("self_attn.v_proj", "attn_v"),
+        ("self_attn.out_proj", "attn_out"),
+        ("layer_norm2", "ln2"),
+    ];
+    let mut vision =
+        file.vision_config(json!({"image_size": file.size("image_size", Side::MAX)?, "layer_norm_eps": file.eps()?}))?;
+    // Older files have the two names of a block's projections the wrong way round, and some state another width than theirs.
+    let is_swapped = matches!(file.shape("v.blk.0.ffn_down.weight"), Some(&[rows, cols]) if rows != cols && vision["hidden_size"] == cols);
+    let (mlp, up): (gguf::Names, _) = match is_swapped {
+        true => (&[("mlp.fc1", "ffn_down"), ("mlp.fc2", "ffn_up")], "v.blk.0.ffn_down.weight"),
+        false => (&[("mlp.fc1", "ffn_up"), ("mlp.fc2", "ffn_down")], "v.blk.0.ffn_up.weight"),
+    };
+    if let Some(&[inner, _]) = file.shape(up) {
+        vision["intermediate_size"] = inner.into();
+    }
+    let layers = format!("{root}.encoder.layers");
+    let mut names = [file.names(own, &layers, IN_LAYER)?, file.names(&[], &layers, mlp)?].concat();
+    let outer = [
+        ("embeddings.patch_embedding", "patch_embd"),
+        ("embeddings.position_embedding", "position_embd"),
+        ("post_layernorm", "post_ln"),
+    ];
+    names.extend(outer.map(|(asked, stored)| (format!("v.{stored}"), format!("{root}.{asked}"))));
+    Ok(Form { config: json!({"vision_config": vision}), names, ..Form::default() })
 }

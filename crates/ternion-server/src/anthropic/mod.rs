@@ -21,8 +21,9 @@ pub struct Messages {
 impl Api {
     /// A conversation that is too long for the context is counted all the same.
     pub(crate) fn count_tokens(&self, body: Value) -> Result<Value> {
-        let request = request::read(Fields::of_body(body)?)?;
-        let tokens = request.check().and_then(|()| self.service.prompter().encode(&request.prompt, usize::MAX));
+        let request = request::read(Fields::of_body(body)?, self)?;
+        let tokens =
+            request.check().and_then(|()| self.service.prompter().encode(&request.prompt, self.counting_context()));
         Ok(json!({"input_tokens": tokens.map_err(|error| ApiError::of_service(error, Messages::NAMES))?.len()}))
     }
 }
@@ -34,8 +35,8 @@ fn ping() -> Value {
 impl ProtocolWriter for Messages {
     const NAMES: Names = Names { prompt: "messages", schema: "output_config.format", stop: "stop_sequences" };
 
-    fn read(body: Fields, _: &Api) -> Result<(Self, Request)> {
-        Ok((Self { id: unique_id("msg_") }, request::read(body)?))
+    fn read(body: Fields, api: &Api) -> Result<(Self, Request)> {
+        Ok((Self { id: unique_id("msg_") }, request::read(body, api)?))
     }
 
     fn tell(&mut self, change: Change<'_>, outcome: &Outcome) -> Vec<Event> {

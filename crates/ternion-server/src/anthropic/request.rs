@@ -4,17 +4,17 @@ use serde_json::json;
 use ternion_service::{Prompt, Request, ToolChoice};
 use ternion_text::{Call, Conversation, Message};
 
-use crate::Result;
 use crate::read::tools::{self, Dialect, Offer};
-use crate::read::{Field, Fields, History, formats, settings, unsupported};
+use crate::read::{Field, Fields, History, formats, join, settings, unsupported};
+use crate::{Api, Result};
 
 const DIALECT: Dialect = Dialect { kind: "custom", schema_field: "input_schema" };
 
-pub fn read(mut body: Fields) -> Result<Request> {
+pub fn read(mut body: Fields, api: &Api) -> Result<Request> {
     unsupported::refuse_any(&mut body, unsupported::IN_MESSAGES)?;
-    let mut history = History::default();
-    let system = body.get("system", |system| history.text(system))?.filter(|system| !system.is_empty());
-    history.messages.extend(system.map(|system| Message::new("system", system)));
+    let mut history = History::new(api);
+    let system = body.get("system", |system| history.message("system", system))?;
+    history.messages.extend(system.filter(|system| !system.content.is_empty() || !system.images.is_empty()));
     body.require("messages")?.list(|it| message(it.object()?, &mut history))?;
     let mut messages = history.finish()?;
     // A last message of the assistant's is the beginning of the answer.
@@ -61,7 +61,7 @@ fn offer(body: &mut Fields) -> Result<Offer> {
 fn message(mut message: Fields, history: &mut History) -> Result<()> {
     let role = history.role(&mut message, &["user", "assistant", "system"])?;
     let content = message.require("content")?;
-    let (mut texts, mut reasoning, mut calls, before) = (Vec::new(), String::new(), Vec::new(), history.messages.len());
+    let (mut parts, mut reasoning, mut calls, before) = (Vec::new(), String::new(), Vec::new(), history.messages.len());
     let read_block = |block: Field| {
         let mut block = block.object()?;
         match block.peek("type").as_str() {
@@ -74,25 +74,27 @@ fn message(mut message: Fields, history: &mut History) -> Result<()> {
             Some("thinking") => reasoning += &block.require("thinking")?.string()?,
             // The traces of the vendor's own tools, and its sealed thinking.
             Some(kind) if role == "assistant" && kind != "text" => {}
-            Some(_) | None => texts.push(history.part(block)?),
+            Some(_) | None => parts.extend(history.part(block)?),
         }
         Ok(())
     };
     if content.value.is_array() {
         content.list(read_block)?;
     } else {
-        texts.push(history.text(content)?);
+        parts = history.parts(content)?;
     }
-    if !texts.is_empty() || history.messages.len() == before {
-        history.messages.push(Message { reasoning, calls, ..Message::new(role, texts.join("\n")) });
+    if !parts.is_empty() || history.messages.len() == before {
+        history.messages.push(Message { reasoning, calls, ..join(role, parts) });
     }
     Ok(())
 }
 
 fn add_result(mut block: Fields, history: &mut History) -> Result<()> {
     history.begin_result();
-    let text = block.get("content", |content| history.text(content))?.unwrap_or_default();
-    let text = if block.flag("is_error")? { format!("Error: {text}") } else { text };
-    history.messages.push(Message::result(block.require("tool_use_id")?.string()?, text));
+    let mut result = join("tool", block.get("content", |content| history.parts(content))?.unwrap_or_default());
+    if block.flag("is_error")? {
+        result.content.insert_str(0, "Error: ");
+    }
+    history.messages.push(Message { call_id: block.require("tool_use_id")?.string()?, ..result });
     Ok(())
 }

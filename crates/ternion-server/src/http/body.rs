@@ -17,8 +17,10 @@ use super::budget::{Budget, Share};
 use super::connections::Connection;
 use crate::{ApiError, Result};
 
-/// The largest request. It has room for a million tokens.
-pub const MAX_BODY_BYTES: usize = 8 << 20;
+/// The largest request. It has room for the largest image in base64, or for a hundred screenshots.
+pub const MAX_BODY_BYTES: usize = 64 << 20;
+/// For each kind of body but the largest.
+const BUDGET_BYTES: usize = 128 << 20;
 const PATIENCE: Duration = Duration::from_secs(60);
 /// A client has this long to read a response before others can take its room.
 const READING_TIME: Duration = Duration::from_secs(10);
@@ -41,11 +43,17 @@ impl Size {
     }
 }
 
-#[derive(Default)]
 pub struct Buffers {
     /// One for each [`Size`].
     requests: [Arc<Budget>; 3],
     responses: Arc<Budget>,
+}
+
+impl Default for Buffers {
+    fn default() -> Self {
+        let requests = [BUDGET_BYTES, BUDGET_BYTES, 4 * MAX_BODY_BYTES].map(Budget::new);
+        Self { requests, responses: Budget::new(BUDGET_BYTES) }
+    }
 }
 
 /// Bytes that count against a budget for as long as they are kept.

@@ -6,13 +6,11 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
-const BUDGET_BYTES: usize = 128 << 20;
-
-#[derive(Default)]
 pub struct Budget(Mutex<Ledger>);
 
 #[derive(Default)]
 struct Ledger {
+    limit: usize,
     total: usize,
     /// By an id that grows with time.
     shares: BTreeMap<u64, Entry>,
@@ -33,6 +31,10 @@ pub struct Share {
 }
 
 impl Budget {
+    pub fn new(limit: usize) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(Ledger { limit, ..Ledger::default() })))
+    }
+
     /// An empty share. If it is taken away, `on_eviction` is notified, and its holder must free its bytes.
     pub fn share(self: &Arc<Self>, on_eviction: Arc<Notify>) -> Share {
         let mut ledger = self.ledger();
@@ -63,7 +65,7 @@ impl Share {
         let Some(entry) = ledger.shares.get_mut(&self.id) else { return false };
         let before = std::mem::replace(&mut entry.bytes, bytes);
         ledger.total = ledger.total + bytes - before;
-        while ledger.total > BUDGET_BYTES {
+        while ledger.total > ledger.limit {
             let can_go = |entry: &Entry| entry.on_eviction.is_some() && entry.since.elapsed() >= min_age;
             let Some((&oldest, _)) = ledger.shares.range(..self.id).find(|(_, entry)| can_go(entry)) else {
                 return false;
@@ -97,10 +99,10 @@ mod tests {
 
     #[test]
     fn only_the_oldest_unsettled_share_of_enough_age_is_evicted() {
-        let budget = Arc::<Budget>::default();
+        let budget = Budget::new(100);
         let holders: [Arc<Notify>; 4] = Default::default();
         let [settled, stalled, slow, newest] = holders.clone().map(|holder| budget.share(holder));
-        let third = BUDGET_BYTES / 3;
+        let third = 33;
         assert!([&settled, &stalled, &slow].iter().all(|share| share.grow_to(third, Duration::ZERO)));
         settled.settle();
 

@@ -42,7 +42,12 @@ pub fn show(models: &Models, entry: &Entry) -> Value {
     let mentions = |words: &[&str]| words.iter().any(|word| template.contains(word));
     let capabilities = match summary.task {
         None => {
-            vec![("completion", true), ("tools", mentions(&["tools"])), ("thinking", mentions(&["think", "reasoning"]))]
+            vec![
+                ("completion", true),
+                ("tools", mentions(&["tools"])),
+                ("thinking", mentions(&["think", "reasoning"])),
+                ("vision", summary.sees),
+            ]
         }
         Some(Task::Embed) => vec![("embedding", true)],
         Some(Task::Rerank) => vec![("reranking", true)],

@@ -62,7 +62,11 @@ impl<const IS_CHAT: bool> Answer<IS_CHAT> {
     /// Whether `body` asks for nothing but to load or unload its model.
     pub fn asks_nothing(body: &Value) -> bool {
         let is_empty = |value: &Value| value.is_null() || *value == "" || *value == json!([]);
-        if IS_CHAT { is_empty(&body["messages"]) } else { is_empty(&body["prompt"]) && is_empty(&body["suffix"]) }
+        if IS_CHAT {
+            is_empty(&body["messages"])
+        } else {
+            ["prompt", "suffix", "images"].iter().all(|key| is_empty(&body[key]))
+        }
     }
 
     /// The answer to that. `reason` is `load` or `unload`.
@@ -113,8 +117,12 @@ impl<const IS_CHAT: bool> ProtocolWriter for Answer<IS_CHAT> {
 
     fn read(mut body: Fields, api: &Api) -> Result<(Self, Request)> {
         let model = body.get("model", Field::string)?.unwrap_or_else(|| api.name.clone());
-        let gives_context = !IS_CHAT && *body.peek("raw") != true;
-        Ok((Self { model, gives_context }, if IS_CHAT { request::chat(body) } else { request::generate(body, api) }?))
+        // Tokens cannot carry an image to a later request.
+        let gives_context = !IS_CHAT && *body.peek("raw") != true && body.peek("images").get(0).is_none();
+        Ok((
+            Self { model, gives_context },
+            if IS_CHAT { request::chat(body, api) } else { request::generate(body, api) }?,
+        ))
     }
 
     fn tell(&mut self, change: Change<'_>, outcome: &Outcome) -> Vec<Event> {

@@ -5,11 +5,11 @@ use ternion_service::{Prompt, Request};
 use ternion_text::{Conversation, Format, Message};
 
 use crate::read::tools::{self, Offer};
-use crate::read::{Field, Fields, History, settings, unsupported};
+use crate::read::{Field, Fields, History, Part, notice, settings, unsupported};
 use crate::{Api, ApiError, Result};
 
-pub fn chat(mut body: Fields) -> Result<Request> {
-    let mut history = History::default();
+pub fn chat(mut body: Fields, api: &Api) -> Result<Request> {
+    let mut history = History::new(api);
     body.require("messages")?.list(|message| add_message(message.object()?, &mut history))?;
     let mut messages = history.finish()?;
     // A last message of the assistant's is the beginning of the answer.
@@ -22,20 +22,27 @@ pub fn chat(mut body: Fields) -> Result<Request> {
 
 pub fn generate(mut body: Fields, api: &Api) -> Result<Request> {
     let prompter = api.service.prompter();
-    for (name, feature) in [("template", "Go templates"), ("images", "images")] {
-        if let Some(field) = body.take(name).filter(|field| field.value != "" && field.value != json!([])) {
-            return Err(unsupported::refusal(&field, &format!("{feature} are not supported")));
-        }
+    if let Some(field) = body.take("template").filter(|field| field.value != "" && field.value != json!([])) {
+        return Err(unsupported::refusal(&field, "Go templates are not supported"));
     }
     let prompt = body.get("prompt", Field::string)?.unwrap_or_default();
     let system = body.get("system", Field::string)?.filter(|system| !system.is_empty());
     let suffix = body.get("suffix", Field::string)?.filter(|suffix| !suffix.is_empty());
     let earlier = body.get("context", |tokens| tokens.tokens(api.service.shape().vocabulary))?.unwrap_or_default();
-    let mut request = if body.flag("raw")? || suffix.is_some() || !prompter.has_template() {
-        Request { suffix, ..Request::new(Prompt::Text(prompt)) }
+    let is_raw = body.flag("raw")? || suffix.is_some() || !prompter.has_template();
+    let (mut history, mut question) = (History::new(api), Message::new("user", prompt));
+    add_images(&mut question, &mut body, &mut history)?;
+    history.finish()?;
+    if !question.images.is_empty() && (is_raw || !earlier.is_empty()) {
+        return Err(ApiError::field(
+            "images",
+            "these need the chat template, and no `raw`, `suffix` or `context`; /api/chat takes earlier turns",
+        ));
+    }
+    let mut request = if is_raw {
+        Request { suffix, ..Request::new(Prompt::Text(question.content)) }
     } else {
-        let messages =
-            system.map(|system| Message::new("system", system)).into_iter().chain([Message::new("user", prompt)]);
+        let messages = system.map(|system| Message::new("system", system)).into_iter().chain([question]);
         answering(Vec::from_iter(messages).into(), &mut body)?
     };
     if !earlier.is_empty() {
@@ -78,8 +85,7 @@ fn format(field: Field) -> Result<Option<Format>> {
 fn add_message(mut fields: Fields, history: &mut History) -> Result<()> {
     let role = history.role(&mut fields, &["system", "user", "assistant", "tool"])?;
     let mut message = Message::new(role, fields.get("content", Field::string)?.unwrap_or_default());
-    let image = |image: Field| history.part(Field { value: json!({"type": "image"}), ..image }.object()?);
-    fields.get("images", |images| images.list(image))?.iter().flatten().for_each(|notice| message.append(notice));
+    add_images(&mut message, &mut fields, history)?;
     message.reasoning = fields.get("thinking", Field::string)?.unwrap_or_default();
 
     let call = |call: Field| tools::past_call(call.object()?, "id", &mut history.allowance);
@@ -94,6 +100,21 @@ fn add_message(mut fields: Fields, history: &mut History) -> Result<()> {
         message.call_id = id.or_else(|| unanswered_call(&history.messages, name.as_deref())).unwrap_or_default();
     }
     history.messages.push(message);
+    Ok(())
+}
+
+/// They come before the message's text, as in Ollama.
+fn add_images(message: &mut Message, fields: &mut Fields, history: &mut History) -> Result<()> {
+    let list = fields.take("images").filter(|list| list.value != "");
+    let mut images = Vec::new();
+    for part in list.map(|list| list.list(|it| history.image(Some(&it), &it))).transpose()?.into_iter().flatten() {
+        match part {
+            Part::Image(image) if message.role != "assistant" => images.push(image),
+            Part::Image(_) => message.append(&notice("An image")),
+            Part::Text(notice) => message.append(&notice),
+        }
+    }
+    message.begin_with_images(images);
     Ok(())
 }
 

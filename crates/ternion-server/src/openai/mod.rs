@@ -52,8 +52,7 @@ impl Route {
 impl Api {
     /// Checks a request and queues it. Tokenizing takes time, so an async caller does this on a blocking thread.
     pub fn submit(self: &Arc<Self>, route: Route, body: Value, record: &Record) -> Result<Answer> {
-        let mut order =
-            CompletionRequest::read(route, Fields::of_body(body)?, &self.defaults, self.service.shape().vocabulary)?;
+        let mut order = CompletionRequest::read(route, Fields::of_body(body)?, self)?;
         let admitted = self.admit(&mut order.requests, order.choices);
         let admitted = admitted.map_err(|error| ApiError::of_service(error, order.names))?;
         order.check_size(admitted.prompt_tokens(), self.service.shape().context)?;

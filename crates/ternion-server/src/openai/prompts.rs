@@ -6,11 +6,11 @@ use ternion_text::{Conversation, Message};
 
 use crate::read::tools::{self, Offer};
 use crate::read::{Field, Fields, History, unsupported};
-use crate::{ApiError, Result};
+use crate::{Api, ApiError, Result};
 
 /// A request with the conversation in `body`, and the choice among its tools.
-pub fn chat(body: &mut Fields) -> Result<Request> {
-    let mut history = History::default();
+pub fn chat(body: &mut Fields, api: &Api) -> Result<Request> {
+    let mut history = History::new(api);
     body.require("messages")?.list(|it| add_message(it.object()?, &mut history))?;
     let Offer { tools, choice, is_parallel } = Offer::of_openai(body)?;
     let mut conversation = Conversation { tools, ..history.finish()?.into() };
@@ -46,7 +46,7 @@ fn add_message(mut fields: Fields, history: &mut History) -> Result<()> {
         message.reasoning = take_thinking(parts);
     }
     if let Some(content) = content.or_else(|| fields.take("refusal")) {
-        message.content = history.text(content)?;
+        message = Message { reasoning: message.reasoning, ..history.message(role, content)? };
     }
     if let Some(reasoning) = fields.take("reasoning_content").or_else(|| fields.take("reasoning")) {
         message.reasoning = reasoning.string()?;

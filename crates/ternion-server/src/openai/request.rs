@@ -6,7 +6,7 @@ use ternion_service::{Prompt, Request};
 use super::{Route, prompts};
 use crate::error::Names;
 use crate::read::{Field, Fields, formats, settings, unsupported};
-use crate::{ApiError, Defaults, Result};
+use crate::{Api, ApiError, Result};
 
 /// The most choices in a response, over all of its prompts.
 const MAX_CHOICES: u32 = 128;
@@ -31,11 +31,12 @@ pub struct CompletionRequest {
 }
 
 impl CompletionRequest {
-    pub fn read(route: Route, mut body: Fields, defaults: &Defaults, vocabulary: usize) -> Result<Self> {
+    pub fn read(route: Route, mut body: Fields, api: &Api) -> Result<Self> {
+        let (defaults, vocabulary) = (&api.defaults, api.service.shape().vocabulary);
         let mut names = route.names();
         names.schema = formats::field_of(&body).unwrap_or(names.schema);
         let (mut first, other_prompts, echo) = match route {
-            Route::Chat => (chat(&mut body)?, Vec::new(), false),
+            Route::Chat => (chat(&mut body, api)?, Vec::new(), false),
             Route::Completion => {
                 let mut prompts = prompts::prompts(body.require("prompt")?, vocabulary)?;
                 (completion(prompts.remove(0), &mut body)?, prompts, body.flag("echo")?)
@@ -92,13 +93,13 @@ impl CompletionRequest {
     }
 }
 
-fn chat(body: &mut Fields) -> Result<Request> {
+fn chat(body: &mut Fields, api: &Api) -> Result<Request> {
     let wants_logprobs = body.flag("logprobs")?;
     let top = body.get("top_logprobs", alternatives)?.unwrap_or(0);
     if top > 0 && !wants_logprobs {
         return Err(ApiError::field("top_logprobs", "this needs `logprobs` to be true"));
     }
-    Ok(Request { logprobs: wants_logprobs.then_some(top), ..prompts::chat(body)? })
+    Ok(Request { logprobs: wants_logprobs.then_some(top), ..prompts::chat(body, api)? })
 }
 
 fn completion(prompt: Prompt, body: &mut Fields) -> Result<Request> {

@@ -27,8 +27,8 @@ impl Api {
             for name in ["n", "best_of", "logprobs", "top_logprobs", "include_reasoning"] {
                 body.take(name);
             }
-            let request = settings::common(prompts::chat(&mut body)?, &mut body)?;
-            let tokens = request.check().and_then(|()| prompter.encode(&request.prompt, usize::MAX));
+            let request = settings::common(prompts::chat(&mut body, self)?, &mut body)?;
+            let tokens = request.check().and_then(|()| prompter.encode(&request.prompt, self.counting_context()));
             tokens.map_err(|error| ApiError::of_service(error, Route::Chat.names()))?
         } else {
             let text = body.require("prompt")?.string()?;

@@ -5,8 +5,11 @@ use std::borrow::Cow;
 use serde_json::Value;
 use ternion_text::json;
 
+use super::images;
 use crate::{ApiError, Result};
 
+/// Of a request, but for its images. It has room for a million tokens.
+pub const MAX_TEXT_BYTES: usize = 8 << 20;
 /// Each takes 72 bytes once it is parsed, though its text may take two.
 const MAX_VALUES: usize = 1 << 21;
 /// Each list or object takes some 400 bytes more.
@@ -16,7 +19,15 @@ const MAX_CONTAINERS: usize = 1 << 18;
 /// A number that 64 bits would round is [wrapped](json).
 pub fn parse_json(bytes: &[u8]) -> Result<Value> {
     let json = Allowance { values: MAX_VALUES, containers: MAX_CONTAINERS }.parse(without_mark(bytes))?;
-    json.map_err(|cause| ApiError::malformed(format!("the request is not valid JSON in UTF-8: {cause}")))
+    let json = json.map_err(|cause| ApiError::malformed(format!("the request is not valid JSON in UTF-8: {cause}")))?;
+    // An encoder that escapes slashes adds one byte in 64 to base64, and one that breaks its lines as many again.
+    if bytes.len() > MAX_TEXT_BYTES && bytes.len() > MAX_TEXT_BYTES + images::data_bytes(&json) / 16 * 17 {
+        return Err(ApiError::too_large(format!(
+            "the request is over the limit of {} MiB, not counting its images",
+            MAX_TEXT_BYTES >> 20
+        )));
+    }
+    Ok(json)
 }
 
 /// What is left of the JSON that a request may have parsed.

@@ -3,6 +3,7 @@
 mod fields;
 pub mod formats;
 mod history;
+pub mod images;
 mod json;
 mod sampling;
 pub mod settings;
@@ -10,5 +11,5 @@ pub mod tools;
 pub mod unsupported;
 
 pub use fields::{Field, Fields};
-pub use history::{History, notice};
-pub use json::{Allowance, parse_json, without_mark};
+pub use history::{History, Part, join, notice};
+pub use json::{Allowance, MAX_TEXT_BYTES, parse_json, without_mark};

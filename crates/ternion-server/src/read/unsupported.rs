@@ -85,7 +85,7 @@ pub const IN_ENCODING: &[Unsupported] = &[
 ];
 
 pub const IN_MESSAGE: &[Unsupported] =
-    &[(&["function_call"], never, "calls, other than as `tool_calls`,"), (&["audio"], never, "inputs other than text")];
+    &[(&["function_call"], never, "calls, other than as `tool_calls`,"), (&["audio"], never, "messages with audio")];
 
 pub const IN_MESSAGES: &[Unsupported] = &[(&["mcp_servers", "container"], is_off, "tools that the server runs")];
 

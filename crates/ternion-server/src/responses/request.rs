@@ -7,7 +7,7 @@ use ternion_text::{Call, Conversation, Message, json};
 use super::namespaces::{self, Namespaces};
 use super::stored::{ATTACHMENTS, Input};
 use crate::read::tools::{self, Offer};
-use crate::read::{Field, Fields, History, formats, notice, settings, unsupported};
+use crate::read::{Field, Fields, History, formats, join, notice, settings, unsupported};
 use crate::{Api, Result};
 
 pub fn read(mut body: Fields, api: &Api) -> Result<(Request, Input, Namespaces)> {
@@ -31,7 +31,6 @@ pub fn read(mut body: Fields, api: &Api) -> Result<(Request, Input, Namespaces)>
 }
 
 /// What a conversation's items come to.
-#[derive(Default)]
 struct Items {
     history: History,
     added_tools: Vec<Value>,
@@ -41,7 +40,7 @@ struct Items {
 impl Items {
     /// A previous response leaves its items to the next, but not its instructions.
     fn read(body: &mut Fields, input: &mut Input, api: &Api) -> Result<Self> {
-        let mut items = Self::default();
+        let mut items = Self { history: History::new(api), added_tools: Vec::new(), skipped: 0 };
         let instructions = body.get("instructions", Field::string)?.filter(|text| !text.is_empty());
         items.history.messages.extend(instructions.map(|text| Message::new("system", text)));
         let own = match input.earlier() {
@@ -88,8 +87,13 @@ impl Items {
             "function_call_output" | "custom_tool_call_output" => {
                 history.begin_result();
                 let id = item.require("call_id")?.string()?;
-                let text = history.text(item.require("output")?)?;
-                history.messages.push(Message::result(id, text));
+                let result = history.message("tool", item.require("output")?)?;
+                history.messages.push(Message { call_id: id, ..result });
+            }
+            "computer_call_output" if has_call_id && item.peek("output")["type"] == "computer_screenshot" => {
+                history.begin_result();
+                let result = join("tool", history.part(item.require("output")?.object()?)?);
+                history.messages.push(Message { call_id: item.require("call_id")?.string()?, ..result });
             }
             // A client ran one of OpenAI's own tools, such as its shell, for another model.
             other if other.ends_with("_call") && has_call_id => {
@@ -118,10 +122,10 @@ impl Items {
 
 fn add_message(mut message: Fields, history: &mut History) -> Result<()> {
     let role = history.role(&mut message, &["system", "developer", "user", "assistant"])?;
-    let text = history.text(message.require("content")?)?;
+    let message = history.message(role, message.require("content")?)?;
     match role {
-        "assistant" => history.assistant().append(&text),
-        _ => history.messages.push(Message::new(role, text)),
+        "assistant" => history.assistant().append(&message.content),
+        _ => history.messages.push(message),
     }
     Ok(())
 }

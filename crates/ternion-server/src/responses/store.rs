@@ -9,7 +9,7 @@ use std::iter::successors;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-const MAX_BYTES: usize = 128 << 20;
+const MAX_BYTES: usize = 256 << 20;
 /// What an item, a turn or a response takes besides its text: its allocations and its entries in the indexes.
 const OVERHEAD_BYTES: usize = 256;
 

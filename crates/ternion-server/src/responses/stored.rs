@@ -10,7 +10,7 @@ use ternion_text::json;
 use super::Responses;
 use super::store::{Item, Store, Turn};
 use crate::blocks::ProtocolWriter;
-use crate::read::{Allowance, Field, Fields};
+use crate::read::{Allowance, Field, Fields, MAX_TEXT_BYTES, images};
 use crate::{Api, ApiError, MAX_BODY_BYTES, Result};
 
 const PREVIOUS: &str = "previous_response_id";
@@ -26,7 +26,7 @@ pub struct Input {
     stored_bytes: usize,
     /// For parsing that.
     allowance: Allowance,
-    /// What the request's own items take in the store.
+    /// What the request's own items take in the store, but for their images.
     own_bytes: usize,
 }
 
@@ -64,10 +64,10 @@ impl Input {
             field.value = parse(&item, &mut self.allowance)?;
             self.items.iter_mut().for_each(|items| items.push(item.clone()));
         } else if let Some(items) = self.items.as_mut().filter(|_| field.value.is_object()) {
-            let item = to_store(&mut field.value, &api.store);
+            let item = to_store(&mut field.value, api);
             // Tiny items take many times their text, and would push everyone's responses out of the store.
-            self.own_bytes += item.bytes();
-            if self.own_bytes > 2 * MAX_BODY_BYTES {
+            self.own_bytes += item.bytes().saturating_sub(images::data_bytes(&field.value));
+            if self.own_bytes > 2 * MAX_TEXT_BYTES {
                 return Err(too_long(self.own_bytes, api));
             }
             items.push(item);
@@ -142,8 +142,8 @@ fn reference(item: &Value) -> Option<&str> {
     item["id"].as_str().filter(|_| is_reference)
 }
 
-/// Gives `item`, an object, the fields that it has in a list. The model cannot see attachments, so their data goes.
-fn to_store(item: &mut Value, store: &Store) -> Arc<Item> {
+/// Gives `item`, an object, the fields that it has in a list. The data of what the model cannot see goes.
+fn to_store(item: &mut Value, api: &Api) -> Arc<Item> {
     let given_id = item["id"].as_str().map(String::from);
     let has_own_id = given_id.is_none();
     let id = given_id.unwrap_or_else(|| unique_id(if item["role"].is_null() { "item_" } else { "msg_" }));
@@ -163,10 +163,10 @@ fn to_store(item: &mut Value, store: &Store) -> Arc<Item> {
     for name in ["content", "output"] {
         let parts = item.get_mut(name).and_then(Value::as_array_mut).into_iter().flatten();
         for part in parts.filter_map(Value::as_object_mut) {
-            part.retain(|key, _| !ATTACHMENTS.contains(&key.as_str()));
+            part.retain(|key, _| !ATTACHMENTS.contains(&key.as_str()) || key == "image_url" && sees(api));
         }
     }
-    store.new_item(id, has_own_id, json::to_string(item))
+    api.store.new_item(id, has_own_id, json::to_string(item))
 }
 
 fn parse(item: &Item, allowance: &mut Allowance) -> Result<Value> {
@@ -175,7 +175,11 @@ fn parse(item: &Item, allowance: &mut Allowance) -> Result<Value> {
 
 /// A request may bring in as much as it could have sent.
 fn check_size(bytes: usize, api: &Api) -> Result<()> {
-    if bytes <= MAX_BODY_BYTES { Ok(()) } else { Err(too_long(bytes, api)) }
+    if bytes <= if sees(api) { MAX_BODY_BYTES } else { MAX_TEXT_BYTES } { Ok(()) } else { Err(too_long(bytes, api)) }
+}
+
+fn sees(api: &Api) -> bool {
+    api.service.prompter().vision().is_ok()
 }
 
 fn too_long(bytes: usize, api: &Api) -> ApiError {

@@ -75,7 +75,7 @@ fn add(messages: &mut Vec<Message>, mut message: Message, habits: &Habits) {
     }
     match messages.last_mut().filter(|last| joins_last && last.calls.is_empty()) {
         Some(last) => {
-            last.append(&message.content);
+            last.append_all(&message);
             last.reasoning += &message.reasoning;
             last.calls = message.calls;
         }
@@ -85,7 +85,10 @@ fn add(messages: &mut Vec<Message>, mut message: Message, habits: &Habits) {
 
 /// A tool's result as a message of the user's.
 pub fn as_users(result: &Message) -> Message {
-    Message::new("user", format!("<tool_response>\n{}\n</tool_response>", result.content))
+    let mut message = Message::new("user", format!("<tool_response>\n{}", result.content));
+    message.images.clone_from(&result.images);
+    *message.last_text() += "\n</tool_response>";
+    message
 }
 
 fn describe_tools(messages: &mut Vec<Message>, tools: &[Tool], form: Form) {

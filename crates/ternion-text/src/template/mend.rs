@@ -24,8 +24,8 @@ pub fn system_into_last_question(messages: &mut Vec<Message>) {
     if messages[0].role == "system" {
         let mut system = messages.remove(0);
         let question = &mut messages[last - 1];
-        system.append(&question.content);
-        question.content = system.content;
+        system.append_all(question);
+        (question.content, question.images) = (system.content, system.images);
     }
 }
 
@@ -33,7 +33,8 @@ pub fn system_into_last_question(messages: &mut Vec<Message>) {
 pub fn turns(conversation: &mut Conversation) {
     let messages = &mut conversation.messages;
     messages.retain(|it| {
-        it.role != "assistant" || !it.content.is_empty() || !it.reasoning.is_empty() || !it.calls.is_empty()
+        let is_empty = it.content.is_empty() && it.images.is_empty() && it.reasoning.is_empty() && it.calls.is_empty();
+        it.role != "assistant" || !is_empty
     });
     developers(messages);
     stray_results(messages);

@@ -10,6 +10,7 @@ mod habits;
 mod mend;
 mod methods;
 mod nesting;
+mod parts;
 mod program;
 mod source;
 mod tojson;
@@ -19,9 +20,13 @@ use std::collections::BTreeMap;
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
+use ternion_image::Image;
+
 use self::budget::Budget;
 use self::effort::Efforts;
 use self::habits::Habits;
+pub use self::parts::ImageTokens;
+use self::parts::Parts;
 use crate::disguise::{Controls, disguise};
 use crate::form::{THINKING_TAGS, Tags};
 use crate::{Conversation, Error, Form, Message, Result, Thinking, Tokenizer, sandbox};
@@ -40,6 +45,27 @@ pub struct ChatTemplate {
     evident_form: Option<Form>,
     habits: OnceLock<Habits>,
     efforts: Efforts,
+    images: Option<ImageTokens>,
+    parts: OnceLock<Parts>,
+}
+
+/// A prompt, but for the cells of its images.
+#[derive(Clone, Debug)]
+pub struct Encoded {
+    /// The tokens before, between and after the runs of those cells.
+    pub segments: Vec<Vec<u32>>,
+    /// In the prompt's order.
+    pub images: Vec<Image>,
+    /// What it leaves to be thought.
+    pub thinking: Thinking,
+}
+
+/// A conversation as its template writes it.
+struct LaidOut {
+    text: String,
+    thinking: Thinking,
+    /// Messages may have changed places.
+    images: Vec<Image>,
 }
 
 impl ChatTemplate {
@@ -55,7 +81,15 @@ impl ChatTemplate {
             thinking_tags,
             habits: OnceLock::new(),
             efforts: Efforts::default(),
+            images: None,
+            parts: OnceLock::new(),
         })
+    }
+
+    /// For a model that sees.
+    pub fn see_with(&mut self, tokens: ImageTokens) {
+        self.images = Some(tokens);
+        self.parts = OnceLock::new();
     }
 
     /// The prompt for the reply that follows `conversation`, and what it leaves to be thought.
@@ -63,25 +97,72 @@ impl ChatTemplate {
     /// The ids are those of transformers' `apply_chat_template`, except that a special token spelled inside a message
     /// is encoded as ordinary text, that the tokenizer's BOS is added where the template leaves it out, and that what
     /// the template would refuse or drop is first put in a way that it takes.
-    pub fn encode(&self, tokenizer: &Tokenizer, conversation: &Conversation) -> Result<(Vec<u32>, Thinking)> {
+    ///
+    /// `spell` gives the texts that replace an image's placeholder: those before, between and after the runs of its cells.
+    pub fn encode_around_images(
+        &self,
+        tokenizer: &Tokenizer,
+        conversation: &Conversation,
+        spell: &dyn Fn(&Image) -> Vec<String>,
+    ) -> Result<Encoded> {
         let is_named = |token: &str| self.special_tokens.values().any(|named| named == token);
         let is_forms = |token: &str| self.evident_form().definition().controls.contains(&token);
         let controls =
             tokenizer.added_tokens().filter(|&(token, special)| special || is_named(token) || is_forms(token));
+        let of_images =
+            self.images.iter().flat_map(|it| it.reserved.iter().chain([&it.placeholder])).map(String::as_str);
         let mut conversation = conversation.clone();
-        let originals = disguise(&mut conversation, &Controls::new(controls.map(|(token, _)| token)))?;
+        let originals = disguise(&mut conversation, &Controls::new(controls.map(|(token, _)| token).chain(of_images)))?;
         self.adapt_effort(&mut conversation);
 
-        let (text, thinking) = match self.lay_out(conversation) {
+        let LaidOut { text, thinking, images } = match self.lay_out(conversation) {
             // The same request would only fail again, so the fault is put down to it.
             Err(Error::Template(problem)) if self.habits().works => Err(Error::Conversation(problem)),
             other => other,
         }?;
-        let ids = match originals.is_empty() {
-            true => tokenizer.encode_rendered(&text)?,
-            false => tokenizer.encode_disguised(&text, |it| originals.get(&it).copied().unwrap_or(it))?,
+        let bos = tokenizer.missing_bos(&text);
+        let encode = |text: &String| match originals.is_empty() {
+            true => tokenizer.encode_rendered(text),
+            false => tokenizer.encode_disguised(text, |it| originals.get(&it).copied().unwrap_or(it)),
         };
-        Ok((tokenizer.missing_bos(&text).into_iter().chain(ids).collect(), thinking))
+        let mut segments: Vec<_> =
+            self.cut_at_cells(text, &images, spell)?.iter().map(encode).collect::<Result<_>>()?;
+        segments[0].splice(..0, bos);
+        Ok(Encoded { segments, images, thinking })
+    }
+
+    /// Likewise, for a conversation that has no images.
+    pub fn encode(&self, tokenizer: &Tokenizer, conversation: &Conversation) -> Result<(Vec<u32>, Thinking)> {
+        let Encoded { segments, thinking, .. } = self.encode_around_images(tokenizer, conversation, &|_| Vec::new())?;
+        Ok((segments.concat(), thinking))
+    }
+
+    /// A special token follows each run of cells, so the texts between runs have the same tokens apart as together.
+    fn cut_at_cells(
+        &self,
+        text: String,
+        images: &[Image],
+        spell: &dyn Fn(&Image) -> Vec<String>,
+    ) -> Result<Vec<String>> {
+        if images.is_empty() {
+            return Ok(vec![text]);
+        }
+        let around = Vec::from_iter(self.images.iter().flat_map(|it| text.split(&it.placeholder)));
+        if around.len() != images.len() + 1 {
+            let shown = around.len().saturating_sub(1);
+            return Err(Error::Conversation(format!("it shows {shown} images in the place of {}", images.len())));
+        }
+        let mut texts = Vec::new();
+        let mut open = around[0].to_owned();
+        for (image, after) in images.iter().zip(&around[1..]) {
+            for (index, own) in spell(image).iter().enumerate() {
+                texts.extend((index > 0).then(|| std::mem::take(&mut open)));
+                open += own;
+            }
+            open += after;
+        }
+        texts.push(open);
+        Ok(texts)
     }
 
     /// How its model writes calls.
@@ -114,14 +195,25 @@ impl ChatTemplate {
     /// The text that transformers gives, for messages in the shape that the form wants. What they spell is no longer
     /// told apart from the template's own.
     pub fn render(&self, conversation: &Conversation, add_generation_prompt: bool) -> Result<String> {
+        let parts = self.parts.get_or_init(|| Parts::probe(self));
+        let inline = self.images.as_ref().map_or("", |it| &it.inline);
+        self.render_with(conversation, add_generation_prompt, &|message| parts.content(message, inline))
+    }
+
+    fn render_with(
+        &self,
+        conversation: &Conversation,
+        add_generation_prompt: bool,
+        content: &dyn Fn(&Message) -> serde_json::Value,
+    ) -> Result<String> {
         let adapt = |variables: &mut _| (self.evident_form().definition().adapt)(variables, &self.source);
-        let (variables, size) = variables::of(conversation, add_generation_prompt, adapt);
+        let (variables, size) = variables::of(conversation, add_generation_prompt, content, adapt);
         let environment = dialect::environment(&self.special_tokens);
         sandbox::run(Error::Template, || program::render(&self.source, environment, variables, Budget::for_size(size)))
     }
 
     /// Mends a conversation that is refused, a step at a time. If nothing helps, the first refusal stands.
-    fn lay_out(&self, mut conversation: Conversation) -> Result<(String, Thinking)> {
+    fn lay_out(&self, mut conversation: Conversation) -> Result<LaidOut> {
         let started = Instant::now();
         let refusal = match self.adapted_prompt(&conversation, None) {
             Err(refusal) if self.habits().works => refusal,
@@ -143,26 +235,34 @@ impl ChatTemplate {
     }
 
     /// By default `habits` are the template's own.
-    fn adapted_prompt(&self, conversation: &Conversation, habits: Option<&Habits>) -> Result<(String, Thinking)> {
+    fn adapted_prompt(&self, conversation: &Conversation, habits: Option<&Habits>) -> Result<LaidOut> {
         let adapted = |last: Option<Message>| {
             let mut conversation = conversation.clone();
             conversation.messages.extend(last);
             adapt::adapt(&mut conversation, || habits.unwrap_or_else(|| self.habits()));
             conversation
         };
+        let laid_out = |(text, thinking), adapted: &Conversation| LaidOut {
+            text,
+            thinking,
+            images: adapted.images().cloned().collect(),
+        };
         if !conversation.beginning.is_empty() {
             let begun = adapted(Some(Message::new("assistant", format!("{}{CONTINUE_HERE}", conversation.beginning))));
             let started = Instant::now();
             match self.render(&begun, false).map(|text| cut_at_continuation(&text)) {
-                Ok(Some(text)) => return Ok((text, Thinking::Unexpected)),
+                Ok(Some(text)) => return Ok(laid_out((text, Thinking::Unexpected), &begun)),
                 Err(error) if started.elapsed() > SLOW_FAILURE => return Err(error),
                 // The reply's header will do.
                 Ok(None) | Err(_) => {}
             }
-        } else if conversation.omits_generation_prompt {
-            return Ok((self.render(&adapted(None), false)?, Thinking::Unexpected));
         }
-        self.prompt(&adapted(None))
+        let adapted = adapted(None);
+        let prompt = match conversation.omits_generation_prompt && conversation.beginning.is_empty() {
+            true => (self.render(&adapted, false)?, Thinking::Unexpected),
+            false => self.prompt(&adapted)?,
+        };
+        Ok(laid_out(prompt, &adapted))
     }
 
     fn prompt(&self, conversation: &Conversation) -> Result<(String, Thinking)> {

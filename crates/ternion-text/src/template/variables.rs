@@ -13,8 +13,13 @@ use crate::{Call, Conversation, Message, Tool};
 /// What a message counts for in a conversation's size besides its text.
 const MESSAGE_BYTES: usize = 256;
 
-/// The variables once `adapt` has changed them, and their size in bytes.
-pub fn of(conversation: &Conversation, add_generation_prompt: bool, adapt: impl FnOnce(&mut Json)) -> (Value, usize) {
+/// The variables once `adapt` has changed them, and their size in bytes. `content` gives that of a message.
+pub fn of(
+    conversation: &Conversation,
+    add_generation_prompt: bool,
+    content: &dyn Fn(&Message) -> Json,
+    adapt: impl FnOnce(&mut Json),
+) -> (Value, usize) {
     let Conversation { messages, tools, thinking, variables, beginning: _, omits_generation_prompt: _ } = conversation;
     let mut all = json!({"documents": null});
     if let Some(thinking) = *thinking {
@@ -23,7 +28,7 @@ pub fn of(conversation: &Conversation, add_generation_prompt: bool, adapt: impl 
     }
     variables.iter().for_each(|(name, value)| all[name] = value.clone());
     let mut names = HashMap::new();
-    all["messages"] = messages.iter().map(|it| message(it, &mut names)).collect();
+    all["messages"] = messages.iter().map(|it| message(it, content(it), &mut names)).collect();
     all["tools"] = if tools.is_empty() { Json::Null } else { tools.iter().map(Tool::to_json).collect() };
     all["add_generation_prompt"] = add_generation_prompt.into();
     adapt(&mut all);
@@ -32,8 +37,8 @@ pub fn of(conversation: &Conversation, add_generation_prompt: bool, adapt: impl 
 }
 
 /// Templates ask whether a key is there, so empty ones are left out. `names` has the tool of each call so far.
-fn message<'a>(message: &'a Message, names: &mut HashMap<&'a str, &'a str>) -> Json {
-    let Message { role, content, reasoning, calls, call_id } = message;
+fn message<'a>(message: &'a Message, content: Json, names: &mut HashMap<&'a str, &'a str>) -> Json {
+    let Message { role, content: _, images: _, reasoning, calls, call_id } = message;
     let mut json = json!({"role": role, "content": content});
     if !reasoning.is_empty() {
         (json["reasoning_content"], json["reasoning"]) = (json!(reasoning), json!(reasoning));

@@ -47,6 +47,7 @@ fn decoding_engine() -> (Engine, Arc<Gpu>) {
         step_tokens: 32,
         max_memory: None,
         free_memory: None,
+        tower: Default::default(),
         no_fuse,
     };
     let blueprint = Blueprint::new(plan, &backend, limits).unwrap();

@@ -62,13 +62,16 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     if builder.draft_tokens.is_none() {
         builder = builder.draft_head(false);
     }
+    // No image comes, so no mmproj file is worth fetching.
+    builder.vision.get_or_insert(false);
     let backend = builder.open_device()?;
     let device = Device::of(&*backend);
-    let Opened { config, weights, pipeline, mut draft } = args.weights.open(&mut builder, &*backend)?;
+    let Opened { config, weights, pipeline, mut draft, tower } = args.weights.open(&mut builder, &*backend)?;
     builder.expect_generator(pipeline.as_ref())?;
     // A random head is timed apart, since next to none of its guesses are right.
     let random_head = draft.take_if(|_| args.weights.is_random()).map(|head| (head, builder.draft_tokens.take()));
-    let planned = builder.plan(&config, &*weights, draft.as_ref(), &*backend, Workload::Batch(work.batch))?;
+    let planned =
+        builder.plan(&config, &*weights, (draft.as_ref(), tower.as_ref()), &*backend, Workload::Batch(work.batch))?;
     let lengths = work.prompt + 1..=work.prompt + work.tokens;
     let row = settings.row(&GenerationDefaults::NEUTRAL, 0);
     let bytes_per_token = planned.blueprint.bytes_per_token(&*backend, work.batch, lengths, &row);
@@ -88,7 +91,8 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
         builder.draft_tokens = Some(guesses);
         builder.context = Some(length + work.tokens * guesses);
         let backend = builder.open_device()?;
-        let planned = builder.plan(&config, &*weights, Some(&head), &*backend, Workload::Batch(work.batch))?;
+        let planned =
+            builder.plan(&config, &*weights, (Some(&head), tower.as_ref()), &*backend, Workload::Batch(work.batch))?;
         let engine = &mut planned.load(backend)?;
         let mut time = |work: Benchmark| work.time_drafts(guesses, engine, config.vocab_size, &settings);
         time(Benchmark { prompt: work.prompt.min(32), tokens: work.tokens.min(2), ..work })?;

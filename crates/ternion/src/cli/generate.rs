@@ -12,7 +12,7 @@ use super::options::{LoadOptions, TemplateOption, TokenLimit, token_limit, with}
 use super::sampling::SamplingOptions;
 use super::stopwatch::Stopwatch;
 use super::{Failure, Outcome, terminal};
-use crate::{FinishReason, Request};
+use crate::{FinishReason, Image, Request};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,6 +22,9 @@ pub struct Args {
     /// The prompt; - reads standard input
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: String,
+    /// An image for the model to see before the prompt's text; may be given more than once
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    image: Vec<PathBuf>,
     /// A system message
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "raw")]
     system: Option<String>,
@@ -58,6 +61,8 @@ impl Args {
         }
         let text = if self.prompt == "-" { terminal::read_text(Path::new("-"))? } else { self.prompt.clone() };
         let request = if self.raw { Request::raw(text) } else { Request::chat(text) };
+        let request =
+            self.image.iter().try_fold(request, |request, path| Image::open(path).map(|it| request.image(it)))?;
         let request = with(request, self.system.clone(), Request::system);
         let request = with(request, self.no_think.then_some(false), Request::thinking);
         let mut request = self.stop.iter().fold(with(request, self.max_tokens, Request::max_tokens), Request::stop);
@@ -75,7 +80,9 @@ impl Args {
 
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let request = args.request()?;
-    let mut model = args.template.apply(args.load.builder(&args.model))?.load()?;
+    let mut builder = args.template.apply(args.load.builder(&args.model))?;
+    builder.vision.get_or_insert(!args.image.is_empty());
+    let mut model = builder.load()?;
     let device = model.device().to_string();
     let context = model.context_size();
 

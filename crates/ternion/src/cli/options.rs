@@ -18,6 +18,7 @@ use ternion_text::ChatTemplate;
 use super::sampling::SamplingOptions;
 use super::{Failure, Outcome, terminal};
 use crate::load::Drafter;
+use crate::load::tower::Tower;
 use crate::{DeviceChoice, Error, KvCache, Model, ModelBuilder, Quantization};
 
 pub const DEVICE_VARIABLE: &str = "TERNION_DEVICE";
@@ -70,6 +71,8 @@ pub struct LoadOptions {
     #[command(flatten)]
     speculation: SpeculationOptions,
     #[command(flatten)]
+    images: ImageOptions,
+    #[command(flatten)]
     pub model: ModelOptions,
 }
 
@@ -78,8 +81,29 @@ impl LoadOptions {
         let SpeculationOptions { prompt_lookup, no_draft_head, ref draft_model, draft_tokens } = self.speculation;
         let mut builder = self.model.builder(model).prompt_lookup(prompt_lookup).draft_head(!no_draft_head);
         builder.draft_tokens = draft_tokens;
+        let builder = with(builder, self.images.vision, ModelBuilder::vision);
+        let builder = with(builder, self.images.mmproj.clone(), ModelBuilder::mmproj);
+        let builder = with(builder, self.images.max_image_tokens, ModelBuilder::max_image_tokens);
         with(builder, draft_model.clone(), ModelBuilder::draft_model)
     }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Images")]
+struct ImageOptions {
+    /// Make room for the vision tower even if that shrinks the context, or read only text [default: where text needs no room]
+    #[arg(long, value_name = "WHEN", value_parser = always_or_never())]
+    vision: Option<bool>,
+    /// The file that has a GGUF model's vision tower [default: the one beside the model]
+    #[arg(long, value_name = "FILE")]
+    mmproj: Option<PathBuf>,
+    /// Scale larger images down to about this many tokens [default: as the model's image processor does]
+    #[arg(long, value_name = "N", value_parser = count_up_to(u32::MAX))]
+    max_image_tokens: Option<usize>,
+}
+
+fn always_or_never() -> impl TypedValueParser<Value = bool> {
+    PossibleValuesParser::new(["always", "never"]).map(|it| it == "always")
 }
 
 #[derive(clap::Args)]
@@ -124,7 +148,7 @@ pub struct ModelOptions {
     #[arg(long, value_name = "N|all", value_parser = layer_count)]
     cpu_experts: Option<usize>,
     /// Have the GPU fetch the CPU's weights for every step of a prompt, or for none [default: for those where it pays]
-    #[arg(long, value_name = "WHEN", value_parser = PossibleValuesParser::new(["always", "never"]).map(|it| it == "always"))]
+    #[arg(long, value_name = "WHEN", value_parser = always_or_never())]
     stream_weights: Option<bool>,
     #[command(flatten)]
     target: DeviceOptions,
@@ -309,6 +333,7 @@ pub struct Opened {
     pub weights: Box<dyn Weights>,
     pub pipeline: Option<Pipeline>,
     pub draft: Option<Drafter>,
+    pub tower: Option<Tower>,
 }
 
 impl WeightOptions {
@@ -330,10 +355,19 @@ impl WeightOptions {
             // Random weights guess nothing right, so they have a head only for one who asks what its steps cost.
             let draft = DraftHead::within(&config, &weights)
                 .filter(|_| builder.draft_tokens.is_some() && !builder.prompt_lookup);
-            return Ok(Opened { config, weights: Box::new(weights), pipeline: None, draft: draft.map(Drafter::Head) });
+            return Ok(Opened {
+                config,
+                weights: Box::new(weights),
+                pipeline: None,
+                draft: draft.map(Drafter::Head),
+                tower: None,
+            });
         }
-        let (Checkpoint { config, weights, pipeline, .. }, draft) = builder.open_checkpoints(backend)?;
-        Ok(Opened { config, weights, pipeline, draft })
+        let mut checkpoint = builder.open_main(backend)?;
+        let draft = builder.open_drafter(&checkpoint, None, backend)?;
+        let tower = builder.open_tower(&mut checkpoint, None)?.ok();
+        let Checkpoint { config, weights, pipeline, .. } = checkpoint;
+        Ok(Opened { config, weights, pipeline, draft, tower })
     }
 }
 

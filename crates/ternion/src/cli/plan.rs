@@ -11,6 +11,7 @@ use super::options::{LoadOptions, Opened, WeightOptions};
 use super::{Failure, Outcome};
 use crate::load::Drafter;
 use crate::load::spread::describe;
+use crate::load::tower::PlannedTower;
 use crate::{Device, ErrorKind, ModelBuilder};
 
 #[derive(clap::Args)]
@@ -31,11 +32,12 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let room = room.map_err(|why| Failure::Failed(format!("cannot make a temporary folder: {why}")))?;
     builder.outline_room = room.as_ref().map(|room| room.path().into());
     let backend = builder.open_device()?;
-    let Opened { config, mut weights, pipeline, mut draft } = args.weights.open(&mut builder, &*backend)?;
+    let Opened { config, mut weights, pipeline, mut draft, tower } = args.weights.open(&mut builder, &*backend)?;
     weights.outline();
     draft.iter_mut().for_each(Drafter::outline);
     let device = Device::of(&*backend);
     let mut verdict = Ok(());
+    let mut planned_tower = None;
     let (programs, context, portions) = if let Some(pipeline) = &pipeline {
         // Which tokens a reranker compares changes neither its memory nor its kernels.
         let blueprint = builder.encoder_blueprint(&config, pipeline, &*weights, &|_| Some(0), &*backend)?;
@@ -52,19 +54,22 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
             }],
         )
     } else {
-        let plan =
-            |builder: &ModelBuilder| builder.plan(&config, &*weights, draft.as_ref(), &*backend, Workload::Batch(1));
-        let blueprint = match plan(&builder) {
+        let plan = |builder: &ModelBuilder| {
+            builder.plan(&config, &*weights, (draft.as_ref(), tower.as_ref()), &*backend, Workload::Batch(1))
+        };
+        let planned = match plan(&builder) {
             // What it would take is shown all the same.
             Err(refusal) if refusal.kind() == ErrorKind::OutOfMemory => {
                 builder.assumes_room = true;
                 builder.context = builder.context.or(Some(USEFUL_CONTEXT.min(config.context)));
                 let Ok(planned) = plan(&builder) else { return Err(refusal.into()) };
                 verdict = Err(refusal.into());
-                planned.blueprint
+                planned
             }
-            planned => planned?.blueprint,
+            planned => planned?,
         };
+        planned_tower = planned.tower;
+        let blueprint = planned.blueprint;
         (blueprint.programs, blueprint.context, blueprint.portions)
     };
     let sum = |part: fn(&Memory) -> u64| portions.iter().map(|portion| part(&portion.memory)).sum::<u64>();
@@ -86,7 +91,7 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
             let (stage, rows) = names(lowered);
             json!({"stage": stage, "rows": rows, "steps": lowered.placed_steps().map(step).collect::<Vec<_>>()})
         };
-        let result = json!({
+        let mut result = json!({
             "device": device.to_string(),
             "context": context,
             "memory_bytes": sum(Memory::total),
@@ -96,6 +101,9 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
             "placement": portions.iter().map(portion).collect::<Vec<_>>(),
             "programs": programs.iter().map(program).collect::<Vec<_>>(),
         });
+        if let Some(Ok(PlannedTower { device, bytes, spec, .. })) = &planned_tower {
+            result["vision_tower"] = json!({"device": device.to_string(), "memory_bytes": bytes, "view_tokens": spec.processor.most_cells()});
+        }
         writeln!(out, "{result}")?;
         return verdict;
     }
@@ -106,6 +114,14 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
         if portion.memory.total() > 0 {
             writeln!(out, "memory  {}: {}", megabytes(portion.memory.total()), uses(portion.memory, context))?;
         }
+    }
+    match &planned_tower {
+        Some(Ok(PlannedTower { device, bytes, spec, .. })) => {
+            let (size, tokens) = (megabytes(*bytes), spec.processor.most_cells());
+            writeln!(out, "images  {size} more on {device} from the first one on, for views of up to {tokens} tokens")?;
+        }
+        Some(Err(why)) => writeln!(out, "images  none: {why}")?,
+        None => {}
     }
     for lowered in &programs {
         let (stage, rows) = names(lowered);

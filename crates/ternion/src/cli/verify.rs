@@ -57,6 +57,8 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
         return Err(Failure::Usage("verify takes one device at a time".into()));
     };
     let mut backend = routing::resolve(choice, &ternion_cpu::Threads::new(args.target.threads), SelfCheck::Skip)?;
+    // The cases of few rows still reach the kernels that round nothing.
+    backend.allow_rounding();
     if let Err(why) = verify::anticipate(&mut *backend, &cases) {
         // Each case then compiles for itself, so that the report shows which of them this touches.
         tracing::info!("{why}");

@@ -12,8 +12,8 @@ use super::vocabulary::{check_shared, open_prompter};
 use crate::download::DRAFT_CHECKS;
 use crate::{Error, ModelBuilder, Result};
 
-/// Below this, a larger batch is worth more than a draft head.
-const USEFUL_BATCH: usize = 8;
+/// Below this, a larger batch is worth more than a draft head or a vision tower.
+pub(super) const USEFUL_BATCH: usize = 8;
 
 pub(crate) enum Drafter {
     Model(Box<Checkpoint>),
@@ -36,7 +36,7 @@ impl Drafter {
 
 impl ModelBuilder {
     /// `prompter` is that of `main`, if it has been opened.
-    pub(super) fn open_drafter(
+    pub(crate) fn open_drafter(
         &mut self,
         main: &Checkpoint,
         prompter: Option<&Prompter>,
@@ -57,56 +57,55 @@ impl ModelBuilder {
         Ok(Some(Drafter::Model(draft.into())))
     }
 
-    /// The model is recorded alone only where that plan is needed, since a head records it again.
+    /// The model is recorded alone only where that plan is needed, since a head records it again. See [`Self::with_weights`] for
+    /// `loaded` and `check`.
     pub(super) fn plan_with_drafter(
         &self,
-        (config, weights): (&ModelConfig, &dyn Weights),
+        (config, weights, loaded): (&ModelConfig, &dyn Weights, &dyn WeightSource),
         drafter: Option<&Drafter>,
+        check: &dyn Fn() -> Result<()>,
         backend: &dyn Backend,
         limits: Limits,
     ) -> Result<Planned> {
-        self.with_weights(config, weights, &self.adapters, |loaded, check| {
-            let record_alone = || -> Result<Plan> {
-                let builder = self.plan_builder(Builder::default());
-                let mut plan = ternion_models::record_on(builder, config, loaded).map_err(Error::plan)?;
-                self.follow_progress(&mut plan);
-                check().map(|()| plan)
-            };
-            let for_share = self.share.map(|_| record_alone()).transpose()?;
-            let share = self.share.zip(for_share.as_ref());
-            let limits = share.map_or(limits, |(share, plan)| share.of_generator(plan, backend, limits));
-            let alone = || for_share.map_or_else(record_alone, Ok);
-            let spread = |plan, draft_model| {
-                let Self { prompt_lookup, draft_tokens, .. } = *self;
-                self.spread(plan, Speculation { prompt_lookup, draft_model, draft_tokens }, backend, limits)
-            };
-            let with_head = |head, is_optional| {
-                let [plan, head] = self.record_with_head((config, weights, loaded), head, is_optional, check)?;
-                spread(plan, Some(head))
-            };
-            let sizes_batch = matches!(limits.workload, Workload::Service { sequences: None });
-            let needs_drafter = self.draft_tokens.is_some() && !self.prompt_lookup;
-            match drafter {
-                None if needs_drafter && self.share.is_none() => Err(Error::misuse(
-                    "--draft-tokens needs --prompt-lookup, --draft-model, or a model that has a draft head",
-                )),
-                None => spread(alone()?, None),
-                Some(Drafter::Model(draft)) => {
-                    let plan = alone()?;
-                    let builder = self.plan_builder(Builder::beside(&plan));
-                    let record =
-                        |weights: &dyn WeightSource| ternion_models::record_on(builder, &draft.config, weights);
-                    let draft = self.record(&draft.config, &*draft.weights, &[], record)?;
-                    spread(plan, Some(draft))
-                }
-                Some(Drafter::Head(head)) => with_head(head, false),
-                Some(Drafter::OwnHead(head)) if needs_drafter => with_head(head, false),
-                Some(Drafter::OwnHead(head)) => match with_head(head, true) {
-                    Ok(it) if it.blueprint.warning.is_none() && it.devices() == 1 && !sizes_batch => Ok(it),
-                    with_head => Ok(unless_it_costs(with_head, spread(alone()?, None)?)),
-                },
+        let record_alone = || -> Result<Plan> {
+            let builder = self.plan_builder(Builder::default());
+            let mut plan = ternion_models::record_on(builder, config, loaded).map_err(Error::plan)?;
+            self.follow_progress(&mut plan);
+            check().map(|()| plan)
+        };
+        let for_share = self.share.map(|_| record_alone()).transpose()?;
+        let share = self.share.zip(for_share.as_ref());
+        let limits = share.map_or(limits, |(share, plan)| share.of_generator(plan, backend, limits));
+        let alone = || for_share.map_or_else(record_alone, Ok);
+        let spread = |plan, draft_model| {
+            let Self { prompt_lookup, draft_tokens, .. } = *self;
+            self.spread(plan, Speculation { prompt_lookup, draft_model, draft_tokens }, backend, limits)
+        };
+        let with_head = |head, is_optional| {
+            let [plan, head] = self.record_with_head((config, weights, loaded), head, is_optional, check)?;
+            spread(plan, Some(head))
+        };
+        let sizes_batch = matches!(limits.workload, Workload::Service { sequences: None });
+        let needs_drafter = self.draft_tokens.is_some() && !self.prompt_lookup;
+        match drafter {
+            None if needs_drafter && self.share.is_none() => Err(Error::misuse(
+                "--draft-tokens needs --prompt-lookup, --draft-model, or a model that has a draft head",
+            )),
+            None => spread(alone()?, None),
+            Some(Drafter::Model(draft)) => {
+                let plan = alone()?;
+                let builder = self.plan_builder(Builder::beside(&plan));
+                let record = |weights: &dyn WeightSource| ternion_models::record_on(builder, &draft.config, weights);
+                let draft = self.record(&draft.config, &*draft.weights, &[], record)?;
+                spread(plan, Some(draft))
             }
-        })
+            Some(Drafter::Head(head)) => with_head(head, false),
+            Some(Drafter::OwnHead(head)) if needs_drafter => with_head(head, false),
+            Some(Drafter::OwnHead(head)) => match with_head(head, true) {
+                Ok(it) if it.blueprint.warning.is_none() && it.devices() == 1 && !sizes_batch => Ok(it),
+                with_head => Ok(unless_it_costs(with_head, spread(alone()?, None)?)),
+            },
+        }
     }
 
     /// `loaded` is the model's `weights` as they will be loaded. A head that `is_optional` must not fail later, with the model.
@@ -148,31 +147,26 @@ fn own_head(main: &Checkpoint) -> Option<DraftHead> {
 }
 
 /// A model's own head must cost it neither context nor another device. It may cost a server part of a large batch.
-fn unless_it_costs(with_head: Result<Planned>, without: Planned) -> Planned {
+fn unless_it_costs(with_head: Result<Planned>, mut without: Planned) -> Planned {
     let batch = without.blueprint.max_batch();
-    match with_head {
-        Ok(it) if it.devices() > without.devices() => {
-            tracing::warn!("the draft head is left out, since with it the model would need another device");
-        }
-        Ok(it) if displaces_layers(&it, &without) => {
-            tracing::warn!("the draft head is left out, since it would take the place of too many layers");
-        }
+    let left_out = match with_head {
+        Ok(it) if it.devices() > without.devices() => ", since with it the model would need another device".into(),
+        Ok(it) if displaces_layers(&it, &without) => ", since it would take the place of too many layers".into(),
         Ok(it) if it.blueprint.max_batch() < batch.min(USEFUL_BATCH) => {
-            let lesser = it.blueprint.max_batch();
-            tracing::warn!("the draft head is left out; a batch of {lesser} would leave room for it");
+            format!("; a batch of {} would leave room for it", it.blueprint.max_batch())
         }
         Ok(it) if it.blueprint.context < without.blueprint.context => {
-            let context = it.blueprint.context;
-            tracing::warn!("the draft head is left out; a context size of {context} would leave room for it");
+            format!("; a context size of {} would leave room for it", it.blueprint.context)
         }
-        Ok(it) if it.blueprint.max_batch() < batch => {
+        Ok(mut it) => {
             let lesser = it.blueprint.max_batch();
-            tracing::warn!("the draft head leaves room for a batch of {lesser}; without it, that would be {batch}");
+            let note = format!("the draft head leaves room for a batch of {lesser}; without it, that would be {batch}");
+            it.note = (lesser < batch).then_some(note);
             return it;
         }
-        Ok(it) => return it,
-        Err(why) => tracing::warn!("the draft head is left out, since with it {why}"),
-    }
+        Err(why) => format!(", since with it {why}"),
+    };
+    without.note = Some(format!("the draft head is left out{left_out}"));
     without
 }
 

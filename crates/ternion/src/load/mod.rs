@@ -7,6 +7,7 @@ mod progress;
 mod share;
 pub(crate) mod spread;
 mod steps;
+pub(crate) mod tower;
 mod vocabulary;
 
 use std::path::PathBuf;
@@ -114,6 +115,10 @@ pub struct ModelBuilder {
     pub(crate) draft_model: Option<String>,
     pub(crate) draft_tokens: Option<usize>,
     pub(crate) chat_template: Option<String>,
+    /// By default the tower gets only the room that text has no use for.
+    pub(crate) vision: Option<bool>,
+    pub(crate) mmproj: Option<PathBuf>,
+    pub(crate) max_image_tokens: Option<usize>,
     reporter: Reporter,
 }
 
@@ -146,6 +151,9 @@ impl ModelBuilder {
             draft_model: None,
             draft_tokens: None,
             chat_template: None,
+            vision: None,
+            mmproj: None,
+            max_image_tokens: None,
             reporter: Reporter::default(),
         }
     }
@@ -284,6 +292,25 @@ impl ModelBuilder {
         self
     }
 
+    /// Whether the model takes images. With `true`, its vision tower gets room even if that shrinks the context, and loading fails
+    /// if it has none. By default the tower takes the memory that text has no use for. Either way, it is loaded for the first image.
+    pub fn vision(mut self, is_on: bool) -> Self {
+        self.vision = Some(is_on);
+        self
+    }
+
+    /// The mmproj file that has a GGUF model's vision tower. By default it is the one beside the model.
+    pub fn mmproj(mut self, path: impl Into<PathBuf>) -> Self {
+        self.mmproj = Some(path.into());
+        self
+    }
+
+    /// Scales larger images down to about this many tokens, which is faster. By default the model's image processor decides.
+    pub fn max_image_tokens(mut self, tokens: usize) -> Self {
+        self.max_image_tokens = Some(tokens.max(1));
+        self
+    }
+
     /// Calls `listener` as files arrive from the hub.
     pub fn on_download(mut self, listener: impl FnMut(&Download) + Send + 'static) -> Self {
         self.reporter = Reporter::to(listener);
@@ -294,7 +321,7 @@ impl ModelBuilder {
     #[cfg(feature = "cli")]
     pub(crate) fn without_shortcut(mut self) -> Self {
         self.no_fuse += ",head";
-        self.draft_head(false)
+        self.draft_head(false).vision(false)
     }
 
     /// Opens the device, fetches the model if need be, and loads it.

@@ -7,7 +7,7 @@ use ternion_engine::{Blueprint, HEADROOM_BYTES, Limits, USEFUL_CONTEXT};
 use ternion_plan::{Backend, Plan};
 
 /// A model makes room for others only as far as it keeps this much context.
-const ROOMY_CONTEXT: usize = 32 << 10;
+pub(super) const ROOMY_CONTEXT: usize = 32 << 10;
 /// More models that generate are seldom used at once.
 const MOST_TOGETHER: u64 = 4;
 

@@ -3,6 +3,7 @@
 use ternion_engine::{Blueprint, DeviceBudget, Engine, Limits, Portion, Speculation, Spill, USEFUL_CONTEXT, megabytes};
 use ternion_plan::{Backend, Plan};
 
+use super::tower::PlannedTower;
 use crate::routing::{self, SelfCheck};
 use crate::{BackendKind, Device, DeviceChoice, Error, ErrorKind, ModelBuilder, Result};
 
@@ -11,9 +12,39 @@ pub(crate) struct Planned {
     pub blueprint: Blueprint,
     /// Its devices after the first.
     others: Vec<Box<dyn Backend>>,
+    /// What it leaves of the first one's budget.
+    pub spare_bytes: u64,
+    /// What its draft head lost, or cost it.
+    pub note: Option<String>,
+    /// Its vision tower, or why the one that it has was left out.
+    pub tower: Option<Result<PlannedTower, String>>,
 }
 
 impl Planned {
+    pub fn with_tower(self, tower: &PlannedTower) -> Self {
+        Self { tower: Some(Ok(tower.clone())), ..self }
+    }
+
+    pub fn without_tower(self, why: String) -> Self {
+        Self { tower: Some(Err(why)), ..self }
+    }
+
+    /// What the user should know of it.
+    pub fn warnings(&self) -> impl Iterator<Item = &String> {
+        self.note.iter().chain(&self.blueprint.warning)
+    }
+
+    /// What it takes on each device, its tower included.
+    #[cfg(feature = "cli")]
+    pub fn bytes(&self) -> Vec<u64> {
+        let mut bytes = Vec::from_iter(self.blueprint.portions.iter().map(|portion| portion.memory.total()));
+        if let Some(Ok(tower)) = &self.tower {
+            bytes.resize(bytes.len().max(tower.index + 1), 0);
+            bytes[tower.index] += tower.bytes;
+        }
+        bytes
+    }
+
     /// The portions of the devices that have a part.
     fn used(&self) -> impl Iterator<Item = &Portion> {
         self.blueprint.portions.iter().filter(|it| it.memory.total() > 0)
@@ -59,16 +90,14 @@ impl ModelBuilder {
             let open = |&choice| routing::resolve(choice, &self.threads, SelfCheck::Run);
             let others = others.iter().map(open).collect::<Result<Vec<_>>>()?;
             let mut devices = vec![DeviceBudget::within(first, limits)];
-            devices.extend(others.iter().enumerate().map(|(index, backend)| DeviceBudget {
-                backend: &**backend,
-                max_memory: self.other_budgets.get(index).copied(),
-                free_memory: self.other_free.get(index).copied(),
-            }));
+            devices.extend(others.iter().enumerate().map(|(index, backend)| self.other_budget(index, &**backend)));
             if let Some(last) = devices.last_mut().filter(|_| self.assumes_room) {
                 (last.max_memory, last.free_memory) = (None, Some(1 << 60));
             }
             let blueprint = Blueprint::spread(plan.clone(), speculation.clone(), &devices, spill, limits);
-            Ok::<_, Error>(Planned { blueprint: blueprint.map_err(Error::engine)?, others })
+            let blueprint = blueprint.map_err(Error::engine)?;
+            let spare_bytes = devices[0].bytes(limits).map_err(Error::engine)?.saturating_sub(blueprint.memory.total());
+            Ok::<_, Error>(Planned { blueprint, others, spare_bytes, note: None, tower: None })
         };
         let (device, cpu) = (Device::of(first), DeviceChoice::from(BackendKind::Cpu));
         let named = if self.assumes_room { self.candidates(&device) } else { self.named_others(&device) }?;
@@ -86,6 +115,15 @@ impl ModelBuilder {
             alone if !is_short => alone,
             alone if self.is_automatic => on(&helpers_of(&device), None).or_else(|refusal| alone.map_err(|_| refusal)),
             alone => alone.map_err(|error| error.with_devices(on(&[cpu], None).ok().map(|_| format!("{device},cpu")))),
+        }
+    }
+
+    /// What the device with this `index` among those after the first may give.
+    pub(super) fn other_budget<'a>(&self, index: usize, backend: &'a dyn Backend) -> DeviceBudget<'a> {
+        DeviceBudget {
+            backend,
+            max_memory: self.other_budgets.get(index).copied(),
+            free_memory: self.other_free.get(index).copied(),
         }
     }
 

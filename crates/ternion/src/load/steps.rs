@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use ternion_engine::{Engine, Limits, Workload, megabytes};
+use ternion_engine::{Engine, Limits, TowerNeeds, Workload, megabytes};
 use ternion_formats::adapter::Adapted;
 use ternion_formats::pipeline::{Pipeline, Task};
 use ternion_formats::{Quantizer, Weights};
@@ -17,6 +17,7 @@ use ternion_text::ChatTemplate;
 use super::adapters::{self, GivenAdapter};
 use super::drafter::Drafter;
 use super::spread::Planned;
+use super::tower::Tower;
 use super::vocabulary::open_prompter;
 use crate::download::CHECKS;
 use crate::routing::SelfCheck;
@@ -49,9 +50,18 @@ impl ModelBuilder {
     ) -> Result<(Planned, Prompter)> {
         self.expect_generator(checkpoint.pipeline.as_ref())?;
         self.chat_template.iter().for_each(|source| checkpoint.text.replace_templates(source));
-        let prompter = open_prompter(&checkpoint)?.with_adapters(self.adapter_names());
+        let mut prompter = open_prompter(&checkpoint)?.with_adapters(self.adapter_names());
+        let tower = self.open_tower(&mut checkpoint, Some(&prompter))?;
         let draft = self.open_drafter(&checkpoint, Some(&prompter), backend)?;
-        Ok((self.plan(&checkpoint.config, &*checkpoint.weights, draft.as_ref(), backend, workload)?, prompter))
+        let Checkpoint { config, weights, .. } = &checkpoint;
+        let planned = self.plan(config, &**weights, (draft.as_ref(), tower.as_ref().ok()), backend, workload)?;
+        let vision = match (&tower, &planned.tower) {
+            (Ok(own), Some(Ok(planned))) => Ok(self.start_tower(planned, own)?),
+            (Err(why), _) | (_, Some(Err(why))) => Err(why.clone()),
+            (Ok(_), None) => unreachable!("a tower is placed or left out"),
+        };
+        prompter.set_vision(vision, config.vocab_size);
+        Ok((planned, prompter))
     }
 
     pub(crate) fn expect_generator(&self, pipeline: Option<&Pipeline>) -> Result<()> {
@@ -79,14 +89,6 @@ impl ModelBuilder {
         Ok(checkpoint)
     }
 
-    /// The model's files, and those of any draft model, for a caller that has no text.
-    #[cfg(feature = "cli")]
-    pub(crate) fn open_checkpoints(&mut self, backend: &dyn Backend) -> Result<(Checkpoint, Option<Drafter>)> {
-        let main = self.open_main(backend)?;
-        let draft = self.open_drafter(&main, None, backend)?;
-        Ok((main, draft))
-    }
-
     /// Downloads a model if need be.
     pub(crate) fn locate(&mut self, name: &str, backend: &dyn Backend) -> Result<PathBuf> {
         self.locate_with(CHECKS, name, backend)
@@ -99,7 +101,8 @@ impl ModelBuilder {
         }
         let memory = self.memory_at_hand(backend)?;
         let draft_head = self.draft_head && self.draft_model.is_none();
-        let purpose = Purpose::Run { memory, quantize: self.quantization.map(Quantization::bits), draft_head };
+        let mmproj = self.vision != Some(false) && self.mmproj.is_none() && self.draft_model.as_deref() != Some(name);
+        let purpose = Purpose::Run { memory, quantize: self.quantization.map(Quantization::bits), draft_head, mmproj };
         let path = ternion_hub::locate(purpose, checks, name, &mut self.reporter).map_err(|error| {
             let is_too_large = matches!(error, ternion_hub::Error::TooLarge(_));
             Error::new(if is_too_large { ErrorKind::OutOfMemory } else { ErrorKind::Model }, error)
@@ -112,16 +115,22 @@ impl ModelBuilder {
         &self,
         config: &ModelConfig,
         weights: &dyn Weights,
-        drafter: Option<&Drafter>,
+        (drafter, tower): (Option<&Drafter>, Option<&Tower>),
         backend: &dyn Backend,
         workload: Workload,
     ) -> Result<Planned> {
         let limits = self.limits(config, backend, workload)?;
-        let planned = self.plan_with_drafter((config, weights), drafter, backend, limits)?;
+        let planned = self.with_weights(config, weights, &self.adapters, |loaded, check| {
+            let plan = |config: &ModelConfig, tower| {
+                self.plan_with_drafter((config, weights, loaded), drafter, check, backend, Limits { tower, ..limits })
+            };
+            match tower {
+                Some(tower) => self.plan_with_tower(config, tower, backend, limits, &plan),
+                None => plan(config, TowerNeeds::default()),
+            }
+        })?;
+        planned.warnings().for_each(|warning| tracing::warn!("{warning}"));
         let blueprint = &planned.blueprint;
-        if let Some(warning) = &blueprint.warning {
-            tracing::warn!("{warning}");
-        }
         tracing::info!("{} of memory, with a context of {}", megabytes(blueprint.memory.total()), blueprint.context);
         let steps = blueprint.programs.iter().flat_map(|program| &program.steps);
         for op in steps.filter_map(|step| step.fallback_of).collect::<BTreeSet<_>>() {
@@ -152,6 +161,7 @@ impl ModelBuilder {
             step_tokens: backend.step_tokens(),
             max_memory: self.max_memory,
             free_memory: None,
+            tower: TowerNeeds::default(),
             no_fuse: self.unfused_ops()?,
         })
     }

@@ -59,7 +59,7 @@ fn each_line_gets_a_result_or_an_error_of_its_own() {
         json!({"id": "a", "prompt": "again"}).to_string(),
         json!({"id": 7, "messages": messages, "top_p": 3}).to_string(),
         json!({"custom_id": "c", "url": "/v1/embeddings", "body": {}}).to_string(),
-        "x".repeat(9 << 20),
+        json!({"prompt": "x".repeat(9 << 20)}).to_string(),
         "[]".into(),
     ];
     let files = Files::new(lines.join("\n"));

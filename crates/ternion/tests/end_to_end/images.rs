@@ -6,15 +6,16 @@ use std::task::Poll;
 
 use serde_json::Value;
 use ternion_engine::{
-    Blueprint, Engine, Event, Features, FinishReason, ImageRun, Limits, Request, Speculation, Workload,
+    Blueprint, Engine, Event, Features, FinishReason, ImageFailure, ImageRun, Limits, Request, Speculation, Workload,
 };
-use ternion_models::{Checkpoint, VisionTower};
+use ternion_models::Checkpoint;
 use ternion_plan::Plan;
 
-use crate::support::{backend, data, ids, json, limits, outcomes};
-use crate::towers::features;
+use crate::speculation::{OWN_HEAD, record_of};
+use crate::spread::{borrower, each_way};
+use crate::support::{backend, data, device, ids, json, limits, outcomes};
+use crate::towers::{FAMILIES, features, open};
 
-const FAMILIES: [&str; 6] = ["gemma3", "mistral3", "qwen3-vl", "qwen3.5", "gemma4", "gemma4-e"];
 const PLACEHOLDER: u32 = 33;
 const CONTEXT: usize = 256;
 /// In log-probability. Keys and values are f16, and a GPU rounds the inputs of products to that too.
@@ -24,7 +25,7 @@ const TOLERANCE: f32 = 0.02;
 #[derive(Debug)]
 struct Late {
     name: u8,
-    rows: Result<Arc<[f32]>, String>,
+    rows: Result<Arc<[f32]>, ImageFailure>,
     delay: AtomicUsize,
     /// How often they have been given.
     given: AtomicUsize,
@@ -35,7 +36,7 @@ impl Features for Late {
         [self.name; 32]
     }
 
-    fn poll(&self) -> Poll<Result<Arc<[f32]>, String>> {
+    fn poll(&self) -> Poll<Result<Arc<[f32]>, ImageFailure>> {
         if self.delay.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok() {
             return Poll::Pending;
         }
@@ -44,7 +45,7 @@ impl Features for Late {
     }
 }
 
-fn late(name: u8, rows: Result<Arc<[f32]>, String>, delay: usize) -> Arc<Late> {
+fn late(name: u8, rows: Result<Arc<[f32]>, ImageFailure>, delay: usize) -> Arc<Late> {
     Arc::new(Late { name, rows, delay: delay.into(), given: 0.into() })
 }
 
@@ -52,20 +53,20 @@ struct Fixture {
     name: &'static str,
     plan: Plan,
     expected: Value,
-    stand_in: u32,
-    /// Each picture's cells across, and its features.
+    stand_in: Option<u32>,
+    /// Each picture's cells across a view, and the features of all of its views.
     pictures: [(usize, Arc<[f32]>); 2],
 }
 
 impl Fixture {
     fn open(name: &'static str) -> Self {
         let folder = data("towers").join(name);
-        let (model, tower) = (Checkpoint::open(&folder).unwrap(), VisionTower::open(&folder).unwrap().unwrap());
+        let (model, tower) = open(&folder);
         Self {
             name,
-            plan: ternion_models::record(&model.config.seeing(&tower), &*model.weights).unwrap(),
+            plan: ternion_models::record(&model.config.seeing(&tower.spec), &*model.weights).unwrap(),
             expected: json(folder.join("expected.json")),
-            stand_in: tower.stand_in().unwrap_or(PLACEHOLDER),
+            stand_in: tower.spec.stand_in(),
             pictures: features(&tower, 512, "").map(|(columns, rows)| (columns, rows.into())),
         }
     }
@@ -93,13 +94,18 @@ impl Fixture {
             if run[0] == PLACEHOLDER {
                 let (columns, rows) = &self.pictures[picture];
                 let features = sources[picture].clone();
-                images.push(ImageRun { tokens: start..start + run.len(), columns: *columns, features, first_row });
+                images.push(ImageRun {
+                    tokens: start..start + run.len(),
+                    stand_in: self.stand_in,
+                    columns: *columns,
+                    features,
+                    first_row,
+                });
                 first_row = (first_row + run.len()) % (rows.len() / width);
                 picture += usize::from(first_row == 0);
             }
             start += run.len();
         }
-        let prompt = prompt.into_iter().map(|id| if id == PLACEHOLDER { self.stand_in } else { id }).collect();
         let max_tokens = self.expected["answer"].as_array().unwrap().len();
         Request { prompt, images, max_tokens, logprobs: Some(5), ..Request::default() }
     }
@@ -169,8 +175,8 @@ fn others_go_on_while_an_image_is_late_and_when_it_fails() {
         let (stuck, sources) = (fixture.sources(usize::MAX), fixture.sources(0));
         let waiting = engine.submit(Request { cache_salt: Some("apart".into()), ..fixture.request(&stuck) }).unwrap();
         let text = engine.submit(Request { prompt: vec![1, 2, 3], max_tokens: 100, ..Request::default() }).unwrap();
-        let failing =
-            engine.submit(fixture.request(&[sources[0].clone(), late(9, Err("it is damaged".into()), 4)])).unwrap();
+        let damaged = ImageFailure::File("it is damaged".into());
+        let failing = engine.submit(fixture.request(&[sources[0].clone(), late(9, Err(damaged.clone()), 4)])).unwrap();
         let mut events = Vec::new();
         (0..40).for_each(|_| engine.step(&mut events).unwrap());
         // The image now comes beside a stream, and is more than the share of prompts in such a step.
@@ -178,7 +184,7 @@ fn others_go_on_while_an_image_is_late_and_when_it_fails() {
         (0..40).for_each(|_| engine.step(&mut events).unwrap());
         let of = |id| Vec::from_iter(events.iter().filter(|(own, _)| *own == id).map(|(_, event)| event.clone()));
         assert!(of(text).len() > 75);
-        assert_eq!(of(failing)[1..], [Event::Finished(FinishReason::ImageFailed("it is damaged".into()))]);
+        assert_eq!(of(failing)[1..], [Event::Finished(FinishReason::ImageFailed(damaged))]);
         fixture.assert_right(&of(waiting));
     }
 }
@@ -204,6 +210,46 @@ fn so_it_is_when_preempted() {
             engine.activity().preemptions
         });
         assert_ne!(preemptions, [0; 4], "{}", fixture.name);
+    }
+}
+
+#[test]
+fn so_it_is_over_several_devices() {
+    for fixture in ["qwen3-vl-moe", "gemma4-e", "qwen3.5"].map(Fixture::open) {
+        let gpu = || if device() == "cpu" { Box::new(borrower(&fixture.plan)) } else { backend() };
+        let limits = limits(Workload::Batch(3), CONTEXT, 512);
+        for engine in &mut each_way(&fixture.plan, limits, &Speculation::default(), &gpu) {
+            // Together they are long enough to go in chunks.
+            let requests = [0; 3].map(|delay| fixture.request(&fixture.sources(delay)));
+            outcomes(engine, requests).iter().for_each(|events| fixture.assert_right(events));
+        }
+    }
+}
+
+#[test]
+fn no_kind_of_drafter_changes_the_answer_to_an_image() {
+    for (model, draft, tower) in [
+        ("heads/mtp", OWN_HEAD, "qwen3.5"),
+        ("heads/mtp", "heads/mtp", "qwen3.5"),
+        ("heads/assistant", "heads/assistant/head", "gemma4"),
+        ("heads/eagle3", "heads/eagle3/plain", "qwen3.5"),
+    ] {
+        let mut main = Checkpoint::open(&data(model)).unwrap();
+        main.config = main.config.seeing(&open(&data("towers").join(tower)).1.spec);
+        let rows = (0..6 * main.config.hidden_size()).map(|at| (at as f32).sin()).collect();
+        let image =
+            ImageRun { tokens: 30..36, stand_in: None, columns: 3, features: late(0, Ok(rows), 0), first_row: 0 };
+        let prompt = (0..40).map(|at| if image.tokens.contains(&at) { 1 } else { (at * at % 29) as u32 }).collect();
+        let request = Request { prompt, images: vec![image], max_tokens: 12, ..Request::default() };
+        let [plain, drafted] = [None, Some(draft)].map(|draft| {
+            let (plan, draft_model) = record_of(&main, draft);
+            let speculation = Speculation { prompt_lookup: false, draft_model, draft_tokens: draft.map(|_| 3) };
+            let (backend, limits) = (backend(), limits(Workload::Service { sequences: Some(2) }, CONTEXT, 96));
+            let blueprint = Blueprint::speculating(plan, speculation, &*backend, limits).unwrap();
+            let engine = &mut Engine::load(backend, blueprint).unwrap();
+            (outcomes(engine, [request.clone()]), engine.activity().drafted_tokens)
+        });
+        assert!(plain.0 == drafted.0 && drafted.1 > 0, "{model} with {draft}: {plain:?} and {drafted:?}");
     }
 }
 

@@ -37,6 +37,7 @@ mod routing;
 mod sampling;
 #[cfg(feature = "cli")]
 mod schemas;
+mod seeing;
 #[cfg(feature = "cli")]
 mod server;
 mod shared;

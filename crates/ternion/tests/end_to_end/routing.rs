@@ -18,6 +18,7 @@ fn blueprint(backend: &dyn Backend, no_fuse: NoFuse) -> ternion_engine::Result<B
         step_tokens: 100,
         max_memory: None,
         free_memory: None,
+        tower: Default::default(),
         no_fuse,
     };
     Blueprint::new(ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap(), backend, limits)
@@ -60,6 +61,7 @@ fn long_steps_give_way_when_memory_is_short() {
             step_tokens,
             max_memory,
             free_memory: None,
+            tower: Default::default(),
             no_fuse,
         };
         let plan = ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap();

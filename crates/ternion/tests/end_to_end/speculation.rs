@@ -17,10 +17,13 @@ pub const OWN_HEAD: &str = "";
 
 /// The plans of `name`, and of any draft model or head for it.
 pub fn record(name: &str, draft: Option<&str>) -> (Plan, Option<Plan>) {
-    let main = Checkpoint::open(&data(name)).unwrap();
+    record_of(&Checkpoint::open(&data(name)).unwrap(), draft)
+}
+
+pub fn record_of(main: &Checkpoint, draft: Option<&str>) -> (Plan, Option<Plan>) {
     let head = draft.and_then(|draft| match draft {
         OWN_HEAD => Some(DraftHead::within(&main.config, &*main.weights).unwrap()),
-        _ => DraftHead::open(&data(draft), &main).unwrap(),
+        _ => DraftHead::open(&data(draft), main).unwrap(),
     });
     if let Some(head) = head {
         let model = (Builder::default(), &main.config, &*main.weights as _);

@@ -26,7 +26,7 @@ fn gpu() -> Box<dyn Backend> {
     Box::new(Limited::new(|_| true))
 }
 
-fn borrower(plan: &Plan) -> Limited {
+pub fn borrower(plan: &Plan) -> Limited {
     let mut gpu = Limited::new(|_| true);
     gpu.lendable = Some(plan.graph.matrices().to_vec());
     gpu
@@ -64,7 +64,12 @@ impl Spread {
 
 /// Over two GPUs, over a GPU that is short of memory and the CPU, and with all experts on the CPU. The last two also
 /// have the CPU's weights streamed.
-fn each_way(plan: &Plan, limits: Limits, speculation: &Speculation, gpu: &dyn Fn() -> Box<dyn Backend>) -> Vec<Engine> {
+pub fn each_way(
+    plan: &Plan,
+    limits: Limits,
+    speculation: &Speculation,
+    gpu: &dyn Fn() -> Box<dyn Backend>,
+) -> Vec<Engine> {
     let usual = || Spread { speculation: speculation.clone(), ..Spread::default() };
     let (two, portions) = usual().load(plan, vec![gpu(), gpu()], limits);
     // In a real GPU's packing, a fixture's head may outweigh all of its layers.
@@ -84,13 +89,13 @@ fn each_way(plan: &Plan, limits: Limits, speculation: &Speculation, gpu: &dyn Fn
             let middle = budget.midpoint(too_much);
             *(if layers_moved(middle) == Some(0) { &mut too_much } else { &mut budget }) = middle;
         }
-        // A real GPU needs as much room to borrow the layers of a small fixture as to hold them.
+        // A real GPU needs as much room to borrow the layers of a small fixture as to hold them. So does any, for the tiny ones that see.
         if layers_moved(budget).is_some() {
             let (short, portions) = with_budget(budget).load(plan, backends, limits);
             assert!(portions[0].memory.total() <= budget && portions[0].streams_from.is_some() == streams);
             engines.push(short);
         } else {
-            assert!(streams && device() != "cpu");
+            assert!(streams && (device() != "cpu" || plan.inputs.given_embeddings.is_some()));
         }
 
         let spill = Spill { cpu_experts: Some(usize::MAX), ..spill };

@@ -57,6 +57,7 @@ pub fn limits(workload: Workload, context: usize, step_tokens: usize) -> Limits 
         step_tokens,
         max_memory: None,
         free_memory: None,
+        tower: Default::default(),
         no_fuse,
     }
 }

@@ -1,6 +1,6 @@
 //! How each kind of weight is decoded and multiplied.
 //!
-//! A *step* multiplies one 32-bit word of a token's input, which is a float or four int8 codes, with the matching
+//! A *step* multiplies one 32-bit word of a token's input, which is a float, two of bf16 or four int8 codes, with the matching
 //! columns of a panel's 16 rows.
 
 use bytemuck::{cast, cast_ref};
@@ -38,6 +38,28 @@ impl Math for Float {
     #[inline(always)]
     fn end<S: Simd>(_: S, run: S::Words, sums: &mut Line) {
         *sums = cast(run);
+    }
+}
+
+/// Two columns in a step, for an input that has been rounded to bf16.
+pub struct Pairs;
+
+impl Math for Pairs {
+    const INTEGER: bool = false;
+
+    #[inline(always)]
+    fn begin<S: Simd>(s: S, sums: &Line) -> S::Words {
+        Float::begin(s, sums)
+    }
+
+    #[inline(always)]
+    fn step<S: Simd>(s: S, run: S::Words, weights: S::Words, x: u32) -> S::Words {
+        s.dot_pairs(run, weights, x)
+    }
+
+    #[inline(always)]
+    fn end<S: Simd>(s: S, run: S::Words, sums: &mut Line) {
+        Float::end(s, run, sums);
     }
 }
 
@@ -127,6 +149,7 @@ impl<M: Math> Format for Decoded<M> {
 }
 
 pub type F32 = Decoded<Float>;
+pub type Bf16ByBf16 = Decoded<Pairs>;
 
 pub struct F16;
 

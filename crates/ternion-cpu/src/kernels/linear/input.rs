@@ -32,6 +32,8 @@ pub struct InputRows<'a> {
     pub width: usize,
     pub norm: Option<Normalizer<'a>>,
     pub quantize: bool,
+    /// Whether bf16 weights may take it as bf16.
+    pub may_round: bool,
     /// If set, these are the tokens, and they share the rows evenly in the order that they were chosen.
     pub picks: Option<Picks<'a>>,
 }
@@ -40,9 +42,21 @@ pub struct InputRows<'a> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Coding {
     Float,
+    Bf16,
     Int8,
     /// Int8 for [`paired`].
     Capped,
+}
+
+impl Coding {
+    /// Of one number.
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Float => 4,
+            Self::Bf16 => 2,
+            Self::Int8 | Self::Capped => 1,
+        }
+    }
 }
 
 /// What turns a token's raw sums into products.
@@ -82,7 +96,7 @@ impl<'a> Input<'a> {
     ) -> Result<Self> {
         let tokens = source.tokens();
         let width = source.width;
-        let words = if coding == Coding::Float { width } else { width.div_ceil(4) }.next_multiple_of(SLAB_STEPS);
+        let words = width.div_ceil(size_of::<u32>() / coding.bytes()).next_multiple_of(SLAB_STEPS);
         let capped_len = if coding == Coding::Capped { 1 + width } else { 0 };
         let stride = slab_stride(tokens);
         let [slabs, scalings, capped] = workspace.slices([stride * words, tokens * 2, tokens * capped_len])?;
@@ -102,6 +116,7 @@ impl<'a> Input<'a> {
                     if ready.is_some() { 1.0 } else { source.convert(s, source.row_of(token), coding, floats, codes) };
                 let (start, converted): (_, &[Slab]) = match coding {
                     Coding::Float => (0, ready.unwrap_or(cast_slice(floats))),
+                    Coding::Bf16 => (0, cast_slice(codes)),
                     Coding::Int8 => (negated_sum(s, codes), cast_slice(codes)),
                     Coding::Capped => (paired::cap(s, codes, capped), cast_slice(codes)),
                 };
@@ -139,14 +154,22 @@ impl<'a> InputRows<'a> {
     /// A token in each row of `x`.
     pub fn read(frame: &Frame<'a>, x: Value) -> Result<Self> {
         let numbers = Numbers::read(frame, x)?;
-        Ok(Self { numbers, rows: frame.rows(x), width: x.width, norm: None, quantize: false, picks: None })
+        Ok(Self {
+            numbers,
+            rows: frame.rows(x),
+            width: x.width,
+            norm: None,
+            quantize: false,
+            may_round: false,
+            picks: None,
+        })
     }
 
     /// Rows of `width` numbers, each for one of `picks` or for all of one token's.
     pub fn picked(numbers: Numbers<'a>, width: usize, picks: Picks<'a>) -> Result<Self> {
         let rows = numbers.len().checked_div(width).filter(|&rows| picks.len().is_multiple_of(rows));
         let rows = rows.ok_or_else(|| Error::Invalid("the inputs do not fit the chosen experts".into()))?;
-        Ok(Self { numbers, rows, width, norm: None, quantize: false, picks: Some(picks) })
+        Ok(Self { numbers, rows, width, norm: None, quantize: false, may_round: false, picks: Some(picks) })
     }
 
     pub fn tokens(&self) -> usize {
@@ -178,6 +201,11 @@ impl<'a> InputRows<'a> {
 
     /// Leaves row `index` in `floats` or in `codes`, and returns what one unit of it stands for.
     fn convert<S: Simd>(&self, s: S, index: usize, coding: Coding, floats: &mut [f32], codes: &mut [i8]) -> f32 {
+        if coding == Coding::Bf16 {
+            self.normalized(s, index, &mut floats[..self.width]);
+            round_to_bf16(s, &floats[..self.width], cast_slice_mut(codes));
+            return 1.0;
+        }
         let ((floats, float_padding), (codes, code_padding)) =
             (floats.split_at_mut(self.width), codes.split_at_mut(self.width));
         self.normalized(s, index, floats);
@@ -195,6 +223,17 @@ impl<'a> InputRows<'a> {
         code_padding.fill(0);
         step
     }
+}
+
+/// To nearest, with ties to even. Zeros fill the rest of `out`.
+fn round_to_bf16<S: Simd>(s: S, floats: &[f32], out: &mut [u16]) {
+    vectorized!(s, {
+        for (out, x) in out.iter_mut().zip(floats) {
+            let bits = if x.is_nan() { f32::NAN } else { *x }.to_bits();
+            *out = ((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16;
+        }
+        out[floats.len()..].fill(0);
+    })
 }
 
 fn negated_sum<S: Simd>(s: S, codes: &[i8]) -> u32 {

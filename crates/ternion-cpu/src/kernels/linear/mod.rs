@@ -5,7 +5,7 @@
 //! tile of their own. [`output`] finishes each sum. With experts, the tokens are a step's [`picks`].
 //!
 //! Integer sums are exact and float sums take their columns in order, so a token's result does not depend on what else
-//! is in its step.
+//! is in its step. The exception is a product that may round its input: see [`MOST_UNROUNDED_TOKENS`].
 
 mod affine;
 #[cfg(target_arch = "x86_64")]
@@ -27,7 +27,7 @@ pub use input::InputRows;
 pub use output::{Factor, Merge, Outputs};
 pub use picks::Picks;
 
-use self::format::{Bf16, E4m3, F16, F32, Format, Math, TernaryByFloat, TernaryByInt8};
+use self::format::{Bf16, Bf16ByBf16, E4m3, F16, F32, Format, Math, TernaryByFloat, TernaryByInt8};
 use self::input::{Coding, Input};
 use super::Context;
 use super::row::Normalizer;
@@ -35,6 +35,10 @@ use crate::pool::Pool;
 use crate::simd::Simd;
 use crate::weights::{Encoding, MatrixShape};
 use crate::workspace::Workspace;
+
+/// With more tokens, a processor that multiplies bf16 numbers rounds the input of such weights to that type, if it may. That doubles
+/// its speed at the least.
+const MOST_UNROUNDED_TOKENS: usize = 64;
 
 /// The kernel for a full step of the class. A short step may run `gemm` where this says `lut`, and so may
 /// unusual codes where it says `paired`. A short step of affine weights does without `tiles`.
@@ -68,7 +72,8 @@ pub fn name<S: Simd>(s: S, weight: Weight, int8: bool, class: RowClass) -> Optio
 
 pub fn matmul<S: Simd>(cx: Context<'_, S>, x: Value, weight: Weight, out: Value) -> Result<()> {
     let outputs = Outputs::new(&cx, &[Segment { weight, bias: None }], &[out], Merge::Nothing)?;
-    multiply(cx.simd, cx.pool, cx.workspace, InputRows::read(cx.frame, x)?, &outputs)
+    let source = InputRows { may_round: cx.may_round, ..InputRows::read(cx.frame, x)? };
+    multiply(cx.simd, cx.pool, cx.workspace, source, &outputs)
 }
 
 pub fn linear<S: Simd>(cx: Context<'_, S>, linear: &Linear) -> Result<()> {
@@ -82,6 +87,7 @@ pub fn linear<S: Simd>(cx: Context<'_, S>, linear: &Linear) -> Result<()> {
     let source = InputRows {
         norm: linear.norm.map(|norm| Normalizer::read(cx.frame, norm)).transpose()?,
         quantize: linear.precision == InputPrecision::Int8,
+        may_round: cx.may_round,
         ..InputRows::read(cx.frame, linear.x)?
     };
     multiply(cx.simd, cx.pool, cx.workspace, source, &outputs)
@@ -101,11 +107,16 @@ pub fn multiply<S: Simd>(
     if source.tokens() == 0 {
         return Ok(());
     }
+    let may_round = source.may_round && !source.is_int8() && source.tokens() > MOST_UNROUNDED_TOKENS;
+    let rounds = may_round && s.has_bf16_products() && shape.encoding == Encoding::Bf16;
     #[cfg(target_arch = "x86_64")]
     if let Some(amx) = s.amx() {
         match shape.encoding {
+            Encoding::Bf16 if rounds => {
+                return amx::unscaled::multiply::<Bf16ByBf16>(amx, pool, workspace, (source, Coding::Bf16), outputs);
+            }
             Encoding::Ternary if source.is_int8() && RowClass::of(source.tokens()) == RowClass::Many => {
-                return amx::ternary::multiply(amx, pool, workspace, source, outputs);
+                return amx::unscaled::multiply::<TernaryByInt8>(amx, pool, workspace, (source, Coding::Int8), outputs);
             }
             Encoding::Affine(format) if amx::affine::suits(outputs) => {
                 return amx::affine::multiply(amx, pool, workspace, source, format, outputs);
@@ -117,6 +128,10 @@ pub fn multiply<S: Simd>(
             | Encoding::Affine(_)
             | Encoding::Fp8(_) => {}
         }
+    }
+    if rounds {
+        let input = &Input::prepare(s, pool, workspace, source, Coding::Bf16)?;
+        return gemm::multiply::<S, Bf16ByBf16>(s, pool, input, outputs);
     }
     let multiply = match shape.encoding {
         Encoding::F32 => multiply_as::<S, F32>,

@@ -165,7 +165,7 @@ fn with_other_scores() -> Vec<Case> {
     let plain = Variant::new(false, 0, None);
     let capped = Variant { capped: true, ..plain };
     let two_way = |run, window| Variant { two_way: Some(run), window, ..plain };
-    let steps: [(Heads, Sequences<'_>, Variant); 15] = [
+    let steps: [(Heads, Sequences<'_>, Variant); 16] = [
         ((3, 3, 64), &[(0, 1), (0, 300), (0, 5), (0, 20)], Variant { bias: Some(128), ..two_way(usize::MAX, None) }),
         ((4, 2, 32), &[(0, 70)], Variant { bias: Some(9), ..two_way(usize::MAX, Some(20)) }),
         ((2, 1, 128), &[(30, 1), (0, 1)], Variant { bias: Some(5), ..capped }),
@@ -175,6 +175,7 @@ fn with_other_scores() -> Vec<Case> {
         ((4, 2, 128), &[(5, 1), (0, 140)], Variant { window: Some(30), ..capped }),
         ((2, 1, 80), &[(3, 2), (20, 30)], capped.in_8_bits()),
         ((2, 2, 64), &[(0, 1), (0, 300), (0, 20)], two_way(usize::MAX, None)),
+        ((2, 2, 80), &[(0, 400), (0, 130)], two_way(usize::MAX, None)),
         ((2, 1, 128), &[(0, 270)], two_way(usize::MAX, Some(65))),
         ((2, 1, 256), &[(40, 100)], two_way(45, Some(50))),
         ((4, 2, 64), &[(0, 3), (30, 5)], two_way(4, None)),

@@ -19,6 +19,8 @@ pub struct Line {
     pub id: Value,
     /// Tells it from every other line, and stays the same if the file is only saved otherwise.
     pub digest: String,
+    /// Its length, if it is within the limit.
+    pub bytes: usize,
     pub request: Result<(Route, Value), ApiError>,
 }
 
@@ -76,7 +78,7 @@ impl<'a> Input<'a> {
                         ApiError::malformed(format!("the line is not valid JSON in UTF-8, at byte {}", cause.column()))
                     }
                 });
-                return Ok(Some(self.line(json, rounded.ok())));
+                return Ok(Some(Line { bytes: bytes.len(), ..self.line(json, rounded.ok()) }));
             }
         }
     }
@@ -94,7 +96,7 @@ impl<'a> Input<'a> {
             json = Err(ApiError::field(key, format!("line {number} has the same one as line {first}")));
             short_hex(&Sha256::digest(format!("{id}\n{number}")))
         };
-        Line { number, id, digest, request: json.and_then(request) }
+        Line { number, id, digest, bytes: 0, request: json.and_then(request) }
     }
 }
 

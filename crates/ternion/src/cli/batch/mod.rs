@@ -7,14 +7,13 @@ mod settings;
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
+use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::{TryStreamExt, stream};
 use indicatif::{ProgressBar, ProgressStyle};
-use ternion_models::Checkpoint;
-use ternion_plan::Backend;
-use ternion_server::{Api, ApiError, Record};
-use ternion_service::Prompter;
+use ternion_server::{Api, ApiError, MAX_BODY_BYTES, Record};
+use tokio::sync::Semaphore;
 
 use self::input::{Input, Line};
 use self::output::Output;
@@ -23,8 +22,10 @@ use self::settings::Settings;
 use super::options::{LoadOptions, RequestOptions, TemplateOption, check_defaults, with};
 use super::signals::StopSignals;
 use super::{Failure, Outcome, runtime, terminal};
-use crate::load::Drafter;
 use crate::{ModelBuilder, SharedModel};
+
+/// Of the lines that are being worked on. Only those with images come near it.
+const MOST_BYTES_AT_ONCE: usize = 4 * MAX_BODY_BYTES;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -73,11 +74,13 @@ pub fn run(args: Args) -> Outcome {
     let requests = tally.requests.len();
 
     let backend = builder.open_device()?;
-    let (checkpoint, draft) = builder.open_checkpoints(&*backend)?;
+    let checkpoint = builder.open_main(&*backend)?;
     let settings = Settings::new(&checkpoint, &args.load.model, &builder, &defaults)?;
     args.expect_alike(&earlier.origins, &settings)?;
     if skipped < requests {
-        let model = load(&builder, backend, checkpoint, draft)?;
+        // These are the very files that were hashed, where the builder would ask the hub again.
+        let (planned, prompter) = builder.plan_generator(checkpoint, &*backend, builder.shared_workload())?;
+        let model = builder.share(planned.load(backend)?, prompter)?;
         check_defaults(&defaults, &model.service)?;
         let api = Arc::new(Api::new(model.service.clone(), args.model.clone(), defaults));
         runtime::start()?.block_on(args.work(&model, &api, &settings, &mut output, &mut tally))?;
@@ -95,20 +98,6 @@ pub fn run(args: Args) -> Outcome {
         tracing::warn!("{failed} failed; see their `error` fields, and --retry-errors");
     }
     Ok(())
-}
-
-/// Loads the very files that were hashed, where the builder would ask the hub again.
-fn load(
-    builder: &ModelBuilder,
-    backend: Box<dyn Backend>,
-    mut checkpoint: Checkpoint,
-    draft: Option<Drafter>,
-) -> Outcome<SharedModel> {
-    builder.chat_template.iter().for_each(|source| checkpoint.text.replace_templates(source));
-    let prompter = Prompter::open(&checkpoint.text, checkpoint.generation.clone())?;
-    let workload = builder.shared_workload();
-    let planned = builder.plan(&checkpoint.config, &*checkpoint.weights, draft.as_ref(), &*backend, workload)?;
-    Ok(builder.share(planned.load(backend)?, prompter)?)
 }
 
 impl Args {
@@ -182,12 +171,15 @@ impl Args {
             ProgressBar::new(tally.requests.len() as u64).with_style(style).with_position(tally.done.len() as u64);
         bar.reset_eta();
         let is_pending = |line: &Outcome<Line>| !line.as_ref().is_ok_and(|line| tally.done.contains(&line.digest));
-        let answers = stream::iter(self.read_again(&tally.requests)?.filter(is_pending)).map_ok(async |line| {
+        let room = Semaphore::new(MOST_BYTES_AT_ONCE);
+        let with_room = async |line: Line| Ok((room.acquire_many(line.bytes as u32).await, line));
+        let lines = stream::iter(self.read_again(&tally.requests)?.filter(is_pending)).and_then(with_room);
+        let answers = lines.map_ok(async |(_room, line)| {
             let answer = answer(api, &line).await;
             Ok((line, answer))
         });
         // A second batch waits, ready to take each seat that comes free.
-        let mut answers = answers.try_buffer_unordered(2 * model.max_batch());
+        let mut answers = pin!(answers.try_buffer_unordered(2 * model.max_batch()));
         let mut signals = StopSignals::catch()?;
         let resume = |why: &dyn std::fmt::Display| {
             let done = bar.position();

@@ -5,6 +5,7 @@ use std::path::{Component, Path};
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 use ternion_formats::adapter;
+use ternion_formats::gguf::Gguf;
 use ternion_models::Checkpoint;
 use ternion_server::Defaults;
 use ternion_service::Sampling;
@@ -46,6 +47,7 @@ impl Settings {
         let biases: String = biases.iter().map(|(token, bias)| format!("{token}={bias},")).collect();
         let adapters = builder.adapters.iter().map(|it| adapter::sources(Path::new(&it.place))?.digest());
         let adapters = adapters.collect::<Result<Vec<_>, _>>()?;
+        let digest_of_file = |path| Gguf::open_any(path)?.sources().digest();
         // As text, so that 0.7 is not widened to 0.699999988 and a seed keeps all of its digits in any reader.
         let settings = [
             (MODEL, Some(short_hex(&checkpoint.digest()?))),
@@ -53,6 +55,8 @@ impl Settings {
             ("kv-cache", (options.kv_cache == CacheOption::EightBit).then(|| "8bit".into())),
             ("adapter", (!adapters.is_empty()).then(|| short_hex(&Sha256::digest(adapters.concat())))),
             ("chat-template", builder.chat_template.as_deref().map(hash)),
+            ("mmproj", builder.mmproj.as_deref().map(digest_of_file).transpose()?.map(|it| short_hex(&it))),
+            ("max-image-tokens", builder.max_image_tokens.map(|it| it.to_string())),
             ("max-tokens", max_tokens.map(|it| it.to_string())),
             ("temp", temperature.map(|it| it.to_string())),
             ("top-k", top_k.map(|it| it.to_string())),
@@ -73,7 +77,9 @@ impl Settings {
         Some(match (name.as_str(), self.0.get(name).and_then(Value::as_str)) {
             (MODEL, _) => format!("of {model}, whose files differed from this model's"),
             (_, None) => format!("that were made without --{name}"),
-            ("adapter" | "chat-template" | "logit-bias", Some(_)) => format!("that were made with another --{name}"),
+            ("adapter" | "chat-template" | "mmproj" | "logit-bias", Some(_)) => {
+                format!("that were made with another --{name}")
+            }
             (_, Some(value)) => format!("that were made with --{name} {value}"),
         })
     }

@@ -4,6 +4,7 @@ mod keyboard;
 
 use std::future::pending;
 use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
 
 use ternion_service::Sampling;
 
@@ -12,10 +13,11 @@ use super::options::{LoadOptions, TemplateOption, TokenLimit, token_limit, with}
 use super::sampling::SamplingOptions;
 use super::stopwatch::Stopwatch;
 use super::{Failure, Outcome, runtime, signals, terminal};
-use crate::{Error, ErrorKind, FinishReason, Message, Request, SharedModel};
+use crate::{Error, ErrorKind, FinishReason, Image, Message, Request, SharedModel};
 
 const HELP: &str = "\
 Ctrl-C stops an answer. End a line with \\ to go on in the next.
+/image FILE adds an image to your next message.
 /clear starts over, /exit or Ctrl-D leaves, and /help shows this.";
 
 /// Old turns are dropped when they leave less than this for the answer, or a quarter of a small context.
@@ -26,6 +28,9 @@ pub struct Args {
     /// A folder, a GGUF file, or a hub name such as owner/name or owner/name:Q4_K_M
     #[arg(short, long)]
     model: String,
+    /// An image for the first message; may be given more than once
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
     /// A system message
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
@@ -48,7 +53,10 @@ pub struct Args {
 
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     let sampling = args.sampling.read()?;
-    let model = args.template.apply(args.load.builder(&args.model))?.max_batch(1).load_shared()?;
+    let mut images = args.image.iter().map(Image::open).collect::<crate::Result<Vec<_>>>()?;
+    let mut builder = args.template.apply(args.load.builder(&args.model))?.max_batch(1);
+    builder.vision = builder.vision.or((!images.is_empty()).then_some(true));
+    let model = builder.load_shared()?;
     if !model.service.prompter().has_template() {
         let remedy = "give one with --chat-template, or continue text with `ternion generate --raw`";
         return Err(Failure::Failed(format!("this model has no chat template; {remedy}")));
@@ -63,15 +71,35 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
         match text.trim() {
             "" => {}
             "/exit" | "/quit" | "/bye" => break,
-            "/clear" | "/reset" => chat.turns.clear(),
+            "/clear" | "/reset" => {
+                chat.turns.clear();
+                images.clear();
+            }
+            line if line.split_whitespace().next() == Some("/image") => {
+                match chat.open_image(line["/image".len()..].trim()) {
+                    Ok(image) => images.push(image),
+                    Err(refusal) if io::stdin().is_terminal() => terminal::note(format_args!("error: {refusal}")),
+                    Err(refusal) => return Err(refusal.into()),
+                }
+            }
             "/help" | "/?" => terminal::note(format_args!("{HELP}")),
             word if word.strip_prefix('/').is_some_and(|name| name.chars().all(char::is_alphabetic)) => {
                 terminal::note(format_args!("{word} is not a command; /help lists them"));
             }
-            _ => runtime.block_on(chat.answer(Message::user(text), out))?,
+            _ => {
+                let question = images.drain(..).fold(Message::user(""), Message::with_image).with_text(&text);
+                runtime.block_on(chat.answer(question, out))?;
+            }
         }
     }
     Ok(())
+}
+
+/// A terminal quotes or escapes the path of a file that is dropped on it, and no shell is there to expand a `~`.
+fn typed_path(typed: &str) -> PathBuf {
+    let words = shlex::split(typed).filter(|words| words.len() == 1 && !Path::new(typed).exists() && cfg!(unix));
+    let path = words.as_ref().map_or(typed.trim_matches('"'), |words| &words[0]);
+    path.strip_prefix("~/").and_then(|rest| Some(dirs::home_dir()?.join(rest))).unwrap_or_else(|| path.into())
 }
 
 struct Chat<'a> {
@@ -83,6 +111,20 @@ struct Chat<'a> {
 }
 
 impl Chat<'_> {
+    fn open_image(&self, typed: &str) -> crate::Result<Image> {
+        self.model.service.prompter().vision().map_err(Error::invalid)?;
+        if typed.is_empty() {
+            return Err(Error::invalid("/image needs the path of a file"));
+        }
+        let image = Image::open(typed_path(typed))?;
+        terminal::note(format_args!(
+            "[an image of {} x {} goes with your next message]",
+            image.width(),
+            image.height()
+        ));
+        Ok(image)
+    }
+
     async fn answer(&mut self, question: Message, out: &mut impl Write) -> Outcome {
         let mut stopwatch = Stopwatch::start();
         let submitted = self.turns_to_drop(&question).and_then(|dropped| {

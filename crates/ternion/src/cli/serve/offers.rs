@@ -28,7 +28,10 @@ pub enum Source {
 impl Offer {
     pub fn new(name: &str, given: &str, source: Source) -> Self {
         let (summary, path) = match &source {
-            Source::Files(path) => (Summary::read(path).ok(), Some(&**path)),
+            Source::Files(path) => {
+                let has_mmproj = path.is_file() && ternion_hub::find_mmproj(path).is_some();
+                (Summary::read(path).ok().map(|it| Summary { sees: it.sees || has_mmproj, ..it }), Some(&**path))
+            }
             Source::Random(config, _) => {
                 let (family, context, width) = (config.model_type(), config.context, config.hidden_size());
                 (Some(Summary { family, context, width, ..Summary::default() }), None)

@@ -133,9 +133,11 @@ impl Shelf {
                 "among several models, --adapter is for the one that generates, and none does".into(),
             ));
         }
-        if !is_for_one && (self.draft.is_some() || self.settings.template.is_some() || !self.adapters.is_empty()) {
-            let problem =
-                "--adapter, --draft-model and --chat-template need -m, with no more than one model that generates";
+        let has_mmproj = self.settings.load.builder("").mmproj.is_some();
+        if !is_for_one
+            && (self.draft.is_some() || self.settings.template.is_some() || has_mmproj || !self.adapters.is_empty())
+        {
+            let problem = "--adapter, --draft-model, --mmproj and --chat-template need -m, with no more than one model that generates";
             return Err(Failure::Usage(problem.into()));
         }
         for offer in offers.iter().filter(|offer| offer.entry.summary.is_none() && !self.follows_cache) {
@@ -159,12 +161,14 @@ impl Shelf {
     fn offer(&self, offers: Vec<Offer>) {
         // The caches also have models of kinds that Ternion does not run.
         let shown = offers.iter().filter(|offer| offer.entry.summary.is_some() || !self.follows_cache);
+        let ModelBuilder { vision, mmproj, .. } = self.settings.load.builder("");
         let with_adapters = |offer: &Offer| {
+            let mut entry = offer.entry.clone();
+            entry.summary.iter_mut().for_each(|it| it.sees = (it.sees || mmproj.is_some()) && vision != Some(false));
             let base = Some(offer.entry.name.clone());
             let names = self.adapters.iter().filter_map(|adapter| adapter.name.clone()).filter(|_| offer.generates());
-            let adapted =
-                names.map(|name| Entry { name, aliases: Vec::new(), base: base.clone(), ..offer.entry.clone() });
-            Vec::from_iter([offer.entry.clone()].into_iter().chain(adapted))
+            let adapted = names.map(|name| Entry { name, aliases: Vec::new(), base: base.clone(), ..entry.clone() });
+            Vec::from_iter([entry.clone()].into_iter().chain(adapted))
         };
         let entries = shown.flat_map(with_adapters).collect();
         *locked(&self.offers) = (offers, entries);
@@ -224,7 +228,7 @@ impl Shelf {
             Source::Random(config, weights) => {
                 let prompter = Prompter::stand_in(config.vocab_size, builder.chat_template.as_deref())?;
                 (
-                    builder.plan(config, weights, None, &*backend, workload)?,
+                    builder.plan(config, weights, (None, None), &*backend, workload)?,
                     prompter.with_adapters(builder.adapter_names()),
                 )
             }
@@ -254,7 +258,7 @@ impl Shelf {
         prompter: Prompter,
     ) -> Prepared<Running> {
         let blueprint = &planned.blueprint;
-        let bytes = Vec::from_iter(blueprint.portions.iter().map(|portion| portion.memory.total()));
+        let bytes = planned.bytes();
         let (context, batch) = (blueprint.context, blueprint.max_batch());
         let note =
             format!("{heading}: a context of {context}, a batch of {batch}, and {}", megabytes(bytes.iter().sum()));

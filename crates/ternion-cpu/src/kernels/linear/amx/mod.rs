@@ -1,9 +1,9 @@
-//! Integer products with many tokens on Intel's matrix unit. They give the same bits as the vector kernels.
+//! Products with many tokens on Intel's matrix unit. Those of integers give the same bits as the vector kernels.
 //!
 //! A panel's decoded lines are already what a tile of weights must be, and a tile of sums has a line for each token.
 
 pub mod affine;
-pub mod ternary;
+pub mod unscaled;
 
 use crate::simd::{Line, prefetch_early};
 

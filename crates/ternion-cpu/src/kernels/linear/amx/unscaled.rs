@@ -1,4 +1,4 @@
-//! Ternary weights. Four tiles hold the sums of 32 tokens and two panels. A decoded *stretch* of the panels stays in the
+//! Weights with no scales among their columns: ternary and bf16. Four tiles hold the sums of 32 tokens and two panels. A decoded *stretch* of the panels stays in the
 //! first-level cache, while the tokens stream past it from the second.
 
 use std::ops::Range;
@@ -7,7 +7,7 @@ use bytemuck::cast;
 use ternion_plan::Result;
 
 use super::Lookahead;
-use crate::kernels::linear::format::{Format, Integer, TernaryByInt8};
+use crate::kernels::linear::format::{Format, Math};
 use crate::kernels::linear::gemm::blocked;
 use crate::kernels::linear::input::{Coding, Input, InputRows, SLAB_STEPS, Slab};
 use crate::kernels::linear::output::Outputs;
@@ -26,28 +26,30 @@ const BLOCK_BYTES: usize = 680 << 10;
 /// Each tile of weights is a run of steps.
 type Stretch = [[[Line; TILE_ROWS]; STRETCH_STEPS / TILE_ROWS]; P];
 
-pub fn multiply(
+pub fn multiply<F: Format>(
     amx: Amx,
     pool: &mut Pool,
     workspace: &mut Workspace,
-    source: InputRows<'_>,
+    (source, coding): (InputRows<'_>, Coding),
     outputs: &Outputs<'_>,
 ) -> Result<()> {
-    let input = &Input::prepare(amx.simd(), pool, workspace, source, Coding::Int8)?;
-    let most_tokens =
-        (BLOCK_BYTES / outputs.shape().cols.max(1)).clamp(2 * PASS_TOKENS, 8 * PASS_TOKENS) / PASS_TOKENS * PASS_TOKENS;
+    let input = &Input::prepare(amx.simd(), pool, workspace, source, coding)?;
+    let most_tokens = (BLOCK_BYTES / (outputs.shape().cols * coding.bytes()).max(1))
+        .clamp(2 * PASS_TOKENS, 8 * PASS_TOKENS)
+        / PASS_TOKENS
+        * PASS_TOKENS;
     let blocks = outputs.token_blocks(most_tokens, PASS_TOKENS);
-    blocked::<_, Integer, Stretch, P>(
+    blocked::<_, F::Math, Stretch, P>(
         amx.simd(),
         pool,
         input.scalings,
         outputs,
         blocks,
-        &|matrix, block, stretch, sums| sum(amx, input, matrix, block, stretch, sums),
+        &|matrix, block, stretch, sums| sum::<F>(amx, input, matrix, block, stretch, sums),
     )
 }
 
-fn sum(
+fn sum<F: Format>(
     amx: Amx,
     input: &Input<'_>,
     matrix: &Packed<'_>,
@@ -60,41 +62,49 @@ fn sum(
     // With one pass the sums never leave their tiles, so short stretches cost nothing, and keep reads of memory even.
     let is_one_pass = tokens.len() <= PASS_TOKENS;
     let slabs = if is_one_pass { 1 } else { STRETCH_STEPS / SLAB_STEPS };
-    let lines = slabs * SLAB_STEPS / TernaryByInt8::STEPS;
+    let lines = slabs * SLAB_STEPS / F::STEPS;
     for (first, sums) in panels.step_by(P).zip(sums.chunks_mut(tokens.len())) {
         let panels = [matrix.panel(first), matrix.panel(first + 1)];
         for start in (0..panel_lines).step_by(lines) {
             let end = panel_lines.min(start + lines);
-            decode(amx.simd(), panels.map(|panel| &panel[start..end]), stretch);
-            // Past the last line the input is zero, so what the stretch holds there does not count.
-            let runs = ((end - start) * TernaryByInt8::STEPS).div_ceil(TILE_ROWS);
+            decode::<_, F>(amx.simd(), panels.map(|panel| &panel[start..end]), stretch);
+            let runs = ((end - start) * F::STEPS).div_ceil(TILE_ROWS);
             let mut lookahead = Lookahead::new(panels, end, lines, runs * tokens.len().div_ceil(PASS_TOKENS));
             let moves = [start == 0, end == panel_lines].map(|is_end| is_end || !is_one_pass);
             for (token, sums) in tokens.clone().step_by(PASS_TOKENS).zip(sums.chunks_mut(PASS_TOKENS)) {
                 let slab = |index| &input.slab(start / lines * slabs + index)[token..];
-                pass(&mut tiles, slab, stretch, runs, sums, moves, &mut lookahead);
+                pass::<F>(&mut tiles, slab, stretch, runs, sums, moves, &mut lookahead);
             }
         }
     }
 }
 
-fn decode<S: Simd>(s: S, panels: [&[Line]; P], stretch: &mut Stretch) {
+fn decode<S: Simd, F: Format>(s: S, panels: [&[Line]; P], stretch: &mut Stretch) {
     vectorized!(s, {
         for (lines, decoded) in panels.into_iter().zip(stretch) {
-            for (line, decoded) in
-                lines.iter().zip(decoded.as_flattened_mut().as_chunks_mut::<{ TernaryByInt8::STEPS }>().0)
-            {
+            let (steps, decoded) = (lines.len() * F::STEPS, decoded.as_flattened_mut());
+            // Past the last line the input is zero, but zero times a leftover NaN would still count.
+            decoded[steps..steps.next_multiple_of(TILE_ROWS)].fill(Line::ZERO);
+            for (line, decoded) in lines.iter().zip(decoded.chunks_exact_mut(F::STEPS)) {
                 for (step, decoded) in decoded.iter_mut().enumerate() {
-                    *decoded = cast(TernaryByInt8::decode(s, line, step));
+                    *decoded = cast(F::decode(s, line, step));
                 }
             }
         }
     })
 }
 
+/// # Safety
+/// As for [`Tiles::dot`].
+#[inline(always)]
+unsafe fn dot<F: Format, const SUMS: u8, const X: u8, const WEIGHTS: u8>(tiles: &mut Tiles) {
+    // SAFETY: the caller vouches for it.
+    unsafe { if F::Math::INTEGER { tiles.dot::<SUMS, X, WEIGHTS>() } else { tiles.dot_pairs::<SUMS, X, WEIGHTS>() } }
+}
+
 /// Adds the first `runs` of a stretch to the sums of up to 32 tokens. `slab` gives each of its slabs, from the first of them.
 /// Unless it `loads` and `stores` the sums, they stay in the tiles.
-fn pass<'a>(
+fn pass<'a, F: Format>(
     tiles: &mut Tiles,
     slab: impl Fn(usize) -> &'a [Slab],
     stretch: &Stretch,
@@ -128,13 +138,13 @@ fn pass<'a>(
                 let x = slab.byte_add(run % SLAB_RUNS * LINE);
                 tiles.stream::<4>(x, size_of::<Slab>());
                 tiles.load::<6>(&raw const stretch[0][run], LINE);
-                tiles.dot::<0, 4, 6>();
+                dot::<F, 0, 4, 6>(tiles);
                 tiles.load::<7>(&raw const stretch[1][run], LINE);
-                tiles.dot::<1, 4, 7>();
+                dot::<F, 1, 4, 7>(tiles);
                 if has_late {
                     tiles.stream::<5>(x.add(TILE_ROWS), size_of::<Slab>());
-                    tiles.dot::<2, 5, 6>();
-                    tiles.dot::<3, 5, 7>();
+                    dot::<F, 2, 5, 6>(tiles);
+                    dot::<F, 3, 5, 7>(tiles);
                 }
                 lookahead.turn();
             }
