@@ -199,7 +199,7 @@ def test_only_sound_image_data_is_taken(serve):
             ([part(png_header(50_000, 50_000))], "50000 x 50000 pixels"),
             ([part(WIDE + bytes(32 << 20))], "over the limit of 32 MiB"),
             ([part(WIDE)] * 1025, "at most 1024 images"),
-            ([part(WIDE)] * 100, "the prompt is too long"),
+            ([part(WIDE)] * 100, "prompt is too long"),
             ([{"type": "input_audio", "input_audio": {"data": "", "format": "wav"}}], "audio is not supported"),
             ([{"type": "video_url", "video_url": {"url": address}}], "video is not supported"),
         ]:
