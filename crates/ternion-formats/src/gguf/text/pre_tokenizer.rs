@@ -16,6 +16,10 @@ const DEEPSEEK_WORD: &str = concat!(
     r"\x{10570}-\x{105bf}\x{10d40}-\x{10d8f}\x{16e40}-\x{1dfff}]]+",
 );
 const DEEPSEEK_PUNCTUATION: &str = r"\s?[!-/:-~！-／：-～‘-‟\x{3000}-。]+";
+/// Han and the two kana.
+const DEEPSEEK_V3_CJK: &str = r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+";
+/// One sign of ASCII may begin a word in its letters, as in `.com`.
+const DEEPSEEK_V3_WORD: &str = r"[[:punct:]][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+";
 
 pub struct PreTokenizer {
     /// Each cuts the pieces that those before it left, at both ends of its matches.
@@ -35,14 +39,24 @@ impl PreTokenizer {
         let word = |letter: &str| format!(r"{ENDINGS_IN_ANY_CASE}|[^\r\n\p{{L}}\p{{N}}]?{letter}+");
         let symbols = r"[^\s\p{L}\p{N}]+[\r\n]*";
         let llama3 = &gpt4(&word(r"\p{L}"), r"\p{N}{1,3}", symbols);
-        // A capital starts a new word. As in llama.cpp, only those of ASCII count.
-        let cased = |number: &str, ending: &str| {
+        // A capital starts a new word.
+        let cased_word = |upper: &str, lower: &str, ending: &str| {
             let start = r"[^\r\n\p{L}\p{N}]?";
-            let upper = r"[\p{L}&&[^a-z]]";
-            let lower = r"[\p{L}&&[^A-Z]]";
-            let word = format!("{start}{upper}*{lower}+{ending}|{start}{upper}+{lower}*{ending}");
-            gpt4(&word, number, r"[^\s\p{L}\p{N}]+[\r\n/]*")
+            format!("{start}{upper}*{lower}+{ending}|{start}{upper}+{lower}*{ending}")
         };
+        let symbols_and_slashes = r"[^\s\p{L}\p{N}]+[\r\n/]*";
+        // As in llama.cpp, only the capitals of ASCII count.
+        let cased = |number: &str, ending: &str| {
+            gpt4(&cased_word(r"[\p{L}&&[^a-z]]", r"[\p{L}&&[^A-Z]]", ending), number, symbols_and_slashes)
+        };
+        // As in the models' own tokenizers, those of every script count, and marks stay with their letters.
+        let o200k_word = |restriction: &str| {
+            let letter = |case: &str| format!(r"[{case}\p{{Lm}}\p{{Lo}}\p{{M}}{restriction}]");
+            cased_word(&letter(r"\p{Lu}\p{Lt}"), &letter(r"\p{Ll}"), &format!("(?i:{ENDINGS})?"))
+        };
+        let o200k = &gpt4(&o200k_word(""), r"\p{N}{1,3}", symbols_and_slashes);
+        let kimi = &gpt4(&format!(r"\p{{Han}}+|{}", o200k_word(r"&&[^\p{Han}]")), r"\p{N}{1,3}", symbols);
+        let deepseek_v3 = &format!(r"{DEEPSEEK_V3_WORD}| ?[\p{{P}}\p{{S}}]+[\r\n]*|\s*[\r\n]+|{SPACES}");
         let falcon_punctuation = r"[\p{P}$+<=>^~|`]+";
 
         let plain = |patterns: &[&str]| Self {
@@ -65,6 +79,9 @@ impl PreTokenizer {
             "minicpm5" => Self { prefers_whole_words: true, ..plain(&[r"\p{N}{1,3}", llama3]) },
             "tekken" => like_llama3(&cased(DIGIT, "")),
             "gpt-4o" | "llama4" => plain(&[&cased(r"\p{N}{1,3}", &format!("(?:{ENDINGS_IN_ANY_CASE})?"))]),
+            "minimax-m2" => plain(&[o200k]),
+            "inkling2" => Self { prefers_whole_words: true, ..plain(&[o200k]) },
+            "kimi-k2" => Self { prefers_whole_words: true, ..plain(&[kimi]) },
             "gpt-2" | "roberta-bpe" | "modern-bert" | "phi-2" | "mpt" | "olmo" | "mellum" | "trillion" | "a.x-4.0"
             | "granite-docling" => plain(&[gpt2]),
             "smollm" | "refact" | "starcoder" | "command-r" | "codeshell" | "exaone" | "minerva-7b" | "mellum2" => {
@@ -75,6 +92,7 @@ impl PreTokenizer {
             "falcon_e" => plain(&[falcon_punctuation, gpt2, "[0-9]"]),
             "deepseek-coder" => plain(&[LINE_END, r"\s?\p{L}+", r"\s?\p{P}+", DEEPSEEK_CJK, DIGIT]),
             "deepseek-llm" => plain(&[LINE_END, DEEPSEEK_WORD, DEEPSEEK_PUNCTUATION, r"\s+$", DEEPSEEK_CJK, r"\p{N}+"]),
+            "deepseek-v3" => plain(&[r"\p{N}{1,3}", DEEPSEEK_V3_CJK, deepseek_v3]),
             "default" => plain(&[r"[\p{P}$+<=>^~|]+", gpt2, r"\p{N}+", "[0-9]{3}"]),
             _ => return None,
         })

@@ -86,6 +86,8 @@ fn each_family_splits_words_in_its_own_way() {
         ("tekken", "<s>|a|B|'S|Ġ(|a|Ġ|1|2|3|4"),
         ("falcon_e", "aB|'|S|Ġ|(|a|Ġ|1|2|3|4"),
         ("deepseek-llm", "aB|'|S|Ġ(|a|Ġ|1234"),
+        ("deepseek-v3", "aB|'S|Ġ(|a|Ġ|123|4"),
+        ("minimax-m2", "a|B|'S|Ġ(|a|Ġ|123|4"),
         ("default", "aB|'|S|Ġ|(|a|Ġ|123|4"),
     ] {
         assert_eq!(File::byte_level(pre, &merges).split("aB'S (a 1234"), expected, "{pre}");
@@ -105,10 +107,32 @@ fn qwen35_keeps_marks_with_their_letters() {
 }
 
 #[test]
+fn han_marks_and_capitals_beyond_ascii_split_as_in_the_models_own_tokenizers() {
+    for (name, expected) in [
+        ("minimax-m2", "a中の|Éé|Ée\u{301}'s|.com|;\n/"),
+        ("inkling2", "a中の|Éé|Ée\u{301}'s|.com|;\n/"),
+        ("kimi-k2", "a|中|のÉé|Ée\u{301}'s|.com|;\n|/"),
+        ("deepseek-v3", "a|中の|ÉéÉe\u{301}|'s|.com|;\n|/"),
+    ] {
+        let mut words = vec!["a中のÉéÉe\u{301}'s.com;\n/"];
+        for pattern in PreTokenizer::named(name).unwrap().patterns {
+            let pattern = fancy_regex::Regex::new(&pattern).unwrap();
+            let cut = |word: &'static str| {
+                let ends = pattern.find_iter(word).map(|found| found.unwrap()).flat_map(|it| [it.start(), it.end()]);
+                let ends = Vec::from_iter([0].into_iter().chain(ends).chain([word.len()]));
+                Vec::from_iter(ends.windows(2).map(|ends| &word[ends[0]..ends[1]]).filter(|word| !word.is_empty()))
+            };
+            words = words.into_iter().flat_map(cut).collect();
+        }
+        assert_eq!(words.join("|"), expected, "{name}");
+    }
+}
+
+#[test]
 fn merges_go_by_their_first_rank_and_some_families_take_whole_words() {
     let file = File::byte_level("gpt-2", &["b c", "a b"]).add(NORMAL, ["abc"]);
     assert_eq!(file.clone().with(json!({"merges": ["b c", "a b", "b c"]})).split("abc"), "a|bc");
-    for pre in ["llama-bpe", "glm4"] {
+    for pre in ["llama-bpe", "glm4", "kimi-k2", "inkling2"] {
         assert_eq!(file.clone().with(json!({"pre": pre, "add_bos_token": false})).split("abc"), "abc");
     }
 }
