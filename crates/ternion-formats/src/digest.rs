@@ -29,7 +29,8 @@ struct Piece<'a> {
 impl Sources {
     /// Those of a folder of safetensors.
     pub fn of_folder(folder: &Path) -> Result<Self> {
-        let texts = [file::CONFIG, file::TOKENIZER].into_iter().chain(file::OPTIONAL).map(|name| folder.join(name));
+        let texts =
+            [file::CONFIG, file::tokenizer_in(folder)].into_iter().chain(file::OPTIONAL).map(|name| folder.join(name));
         Ok(Self { texts: texts.filter(|path| file::is_listed(path)).collect(), weights: shards::paths(folder)? })
     }
 

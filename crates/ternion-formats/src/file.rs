@@ -14,6 +14,8 @@ pub const CONFIG: &str = "config.json";
 pub const GENERATION_CONFIG: &str = "generation_config.json";
 /// The tokenizer.
 pub const TOKENIZER: &str = "tokenizer.json";
+/// Kimi's vocabulary, which it has in place of [`TOKENIZER`].
+pub const TIKTOKEN: &str = "tiktoken.model";
 /// The special tokens, and in older checkpoints the chat template.
 pub const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 /// The special tokens, in older checkpoints.
@@ -39,6 +41,12 @@ const MAX_TEXT_BYTES: u64 = 64 << 20;
 /// A dangling link counts, so that it is reported and not taken for an optional file that was left out.
 pub fn is_listed(path: &Path) -> bool {
     path.symlink_metadata().is_ok()
+}
+
+/// The name of the file that has the vocabulary in `folder`, or that is missing there.
+pub fn tokenizer_in(folder: &Path) -> &'static str {
+    let has = |name| is_listed(&folder.join(name));
+    if !has(TOKENIZER) && has(TIKTOKEN) { TIKTOKEN } else { TOKENIZER }
 }
 
 /// Opens a regular file that holds its real contents, and gives its length.

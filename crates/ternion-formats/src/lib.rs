@@ -24,6 +24,7 @@ pub mod rows;
 pub mod shards;
 mod tensor;
 mod text_files;
+mod tiktoken;
 mod transpose;
 pub mod write;
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use crate::json::Object;
-use crate::{Error, Result, file};
+use crate::{Error, Result, file, tiktoken};
 
 const TEMPLATE_KEY: &str = "chat_template";
 const STANDARD_TOKENS: [&str; 7] =
@@ -32,21 +32,14 @@ pub struct TextFiles {
 pub enum TokenizerSource {
     /// In a folder's `tokenizer.json`.
     File(PathBuf),
-    /// Here, written from a GGUF file's vocabulary.
+    /// Here, written from a GGUF file's vocabulary or a `tiktoken.model`.
     Json(String),
 }
 
 impl TextFiles {
     /// Reads those of a folder of safetensors.
     pub fn read(folder: &Path) -> Result<Self> {
-        let tokenizer = folder.join(file::TOKENIZER);
-        if !file::is_listed(&tokenizer) && folder.join("tokenizer.model").exists() {
-            let problem = "the file is missing, and tokenizer.model cannot replace it; save the tokenizer again \
-                           with transformers, which writes it";
-            return Err(Error::file(&tokenizer, problem));
-        }
-        file::open(&tokenizer)?;
-
+        let tokenizer = find_tokenizer(folder)?;
         let config = Object::read_optional(&folder.join(file::TOKENIZER_CONFIG))?;
         let mut special_tokens = BTreeMap::new();
         // As in transformers, the older file counts only beside a config that lists no added tokens, and then wins.
@@ -61,13 +54,29 @@ impl TextFiles {
         let named = config.as_ref().filter(|_| !file::is_listed(&folder.join(file::CHAT_TEMPLATE)));
         let tool_template =
             named.and_then(|config| named_template(config.get(TEMPLATE_KEY)?, "tool_use")).map(Into::into);
-        Ok(Self { tokenizer: TokenizerSource::File(tokenizer), chat_template, tool_template, special_tokens })
+        Ok(Self { tokenizer, chat_template, tool_template, special_tokens })
     }
 
     /// Uses `source` for every conversation.
     pub fn replace_templates(&mut self, source: &str) {
         (self.chat_template, self.tool_template) = (Some(Ok(source.into())), None);
     }
+}
+
+fn find_tokenizer(folder: &Path) -> Result<TokenizerSource> {
+    let name = file::tokenizer_in(folder);
+    let path = folder.join(name);
+    if name == file::TIKTOKEN {
+        let config = Object::read(&folder.join(file::TOKENIZER_CONFIG))?;
+        return tiktoken::describe(&path, &config).map(TokenizerSource::Json);
+    }
+    if !file::is_listed(&path) && folder.join("tokenizer.model").exists() {
+        let problem = "the file is missing, and tokenizer.model cannot replace it; save the tokenizer again \
+                       with transformers, which writes it";
+        return Err(Error::file(&path, problem));
+    }
+    file::open(&path)?;
+    Ok(TokenizerSource::File(path))
 }
 
 fn add_special_tokens(json: &Object, tokens: &mut BTreeMap<String, String>) -> Result<()> {

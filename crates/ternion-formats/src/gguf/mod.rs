@@ -22,6 +22,7 @@ pub use rotations::describes_rotations;
 pub use side::SideFile;
 pub use split::Tensors;
 pub(crate) use split::{Stored, read as read_parts};
+pub(crate) use text::describe_byte_level;
 pub use text::{Conventions, Repair};
 pub(crate) use weights::expect_float;
 pub use weights::floats;

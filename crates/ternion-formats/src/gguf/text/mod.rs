@@ -65,6 +65,13 @@ pub fn read(metadata: &Object, repair: Option<Repair>) -> Result<(TextFiles, Gen
     Ok((text, GenerationDefaults::NEUTRAL))
 }
 
+/// The `tokenizer.json` of a byte-level vocabulary whose text is split by the `pre_tokenizer` of that name.
+pub fn describe_byte_level(metadata: &Object, pre_tokenizer: &str) -> Result<String> {
+    let vocabulary = Vocabulary::read(metadata, true)?;
+    let stages = byte_level::stages(metadata, &vocabulary, Some(pre_tokenizer))?;
+    description::write(metadata, &vocabulary, stages, false)
+}
+
 /// For the kinds of tokenizer that merge pairs.
 fn read_merging(metadata: &Object, model: &str, repair: Option<Repair>) -> Result<(TextFiles, GenerationDefaults)> {
     let is_byte_level = model == "gpt2";
