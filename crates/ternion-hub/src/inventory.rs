@@ -38,7 +38,12 @@ impl Stored {
     fn safetensors(folder: &Path) -> Option<Self> {
         let has = |name: &str| file::is_listed(&folder.join(name));
         let mut names = vec![file::CONFIG.to_owned()];
-        names.extend(needs_tokenizer(folder).then(|| file::TOKENIZER.to_owned()));
+        names.extend(needs_tokenizer(folder).then(|| file::tokenizer_in(folder).to_owned()));
+        // Its special tokens are nowhere else.
+        let needs_config = names.iter().any(|name| name == file::TIKTOKEN);
+        if needs_config && !has(file::TOKENIZER_CONFIG) {
+            return None;
+        }
         if !has(file::WEIGHTS) && has(file::WEIGHTS_INDEX) {
             let index = folder.join(file::WEIGHTS_INDEX);
             match shards::names_in(&index) {

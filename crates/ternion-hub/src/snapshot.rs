@@ -89,7 +89,7 @@ impl Snapshot<'_> {
         self.purpose.check_config(self.checks, &folder.join(file::CONFIG))?;
         self.refuse_added_adapter(progress)?;
         if needs_tokenizer(&folder) {
-            self.obtain(&self.require(file::TOKENIZER)?, progress)?;
+            self.obtain_tokenizer(progress)?;
         }
         self.obtain_any(file::OPTIONAL.into_iter().chain([pipeline::MODULES]), progress)?;
         if Object::read(&folder.join(file::CONFIG))?.mentions("vision_config") {
@@ -116,6 +116,16 @@ impl Snapshot<'_> {
             )
         };
         self.obtain_weights(&weights, check, progress).map(|()| folder)
+    }
+
+    /// Kimi has tiktoken's file in place of the usual one, and its special tokens only in the tokenizer's config.
+    fn obtain_tokenizer(&self, progress: &mut dyn Progress) -> Result<()> {
+        let files = match self.find_optional(file::TOKENIZER)? {
+            Some(usual) => vec![usual],
+            None if self.exists(file::TIKTOKEN)? => self.require_all([file::TIKTOKEN, file::TOKENIZER_CONFIG])?,
+            None => vec![self.require(file::TOKENIZER)?],
+        };
+        files.iter().try_for_each(|source| self.obtain(source, progress))
     }
 
     /// Those of `names` that the model has.

@@ -17,7 +17,9 @@ use std::{fs, mem, thread};
 use mock::{Fault, Hub, MODEL, Request, etag};
 use tempfile::TempDir;
 use ternion_formats::Bits;
-use ternion_formats::file::{CHAT_TEMPLATE_JSON, CONFIG, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS, WEIGHTS_INDEX};
+use ternion_formats::file::{
+    CHAT_TEMPLATE_JSON, CONFIG, TIKTOKEN, TOKENIZER, TOKENIZER_CONFIG, WEIGHTS, WEIGHTS_INDEX,
+};
 
 use super::settings::Connection;
 use super::{Checks, Name, Progress, Purpose, Settings, inventory};
@@ -177,12 +179,31 @@ fn a_download_has_the_standard_layout() {
 #[test]
 fn only_the_needed_files_are_fetched() {
     let setup = Setup::new();
-    for name in ["pytorch_model.bin", "onnx/model.onnx", "m-Q4_0.gguf", "stale.safetensors", CHAT_TEMPLATE_JSON] {
+    for name in
+        ["pytorch_model.bin", "onnx/model.onnx", "m-Q4_0.gguf", "stale.safetensors", TIKTOKEN, CHAT_TEMPLATE_JSON]
+    {
         setup.put(name, name);
     }
     let folder = setup.put(WEIGHTS_INDEX, r#"{"weight_map": {"a": "stale.safetensors"}}"#).fetch().unwrap();
     let names: Vec<_> = super::cache::sizes(&folder, usize::MAX).into_iter().map(|(name, _)| name).collect();
     assert_eq!(names, [CHAT_TEMPLATE_JSON, CONFIG, WEIGHTS, TOKENIZER, TOKENIZER_CONFIG]);
+}
+
+#[test]
+fn tiktokens_file_stands_in_for_the_tokenizer() {
+    let setup = Setup::new();
+    let folder = setup.without(TOKENIZER).put(TIKTOKEN, "IQ== 0").fetch().unwrap();
+    assert_eq!(fs::read_to_string(folder.join(TIKTOKEN)).unwrap(), "IQ== 0");
+    assert_eq!(setup.listed(), [(String::new(), 23 + 6 + 3 + 1000)]);
+    setup.requests();
+    assert_eq!(setup.fetch().unwrap(), folder);
+    assert_eq!(setup.requests().len(), 1);
+    for name in [TIKTOKEN, TOKENIZER_CONFIG] {
+        fs::remove_file(folder.join(name)).unwrap();
+        assert_eq!(setup.listed(), [], "{name}");
+        setup.fetch().unwrap();
+    }
+    Setup::new().without(TOKENIZER).without(TOKENIZER_CONFIG).put(TIKTOKEN, "IQ== 0").fails_with(TOKENIZER_CONFIG);
 }
 
 #[test]
