@@ -7,6 +7,7 @@ mod dialect;
 mod effort;
 mod filters;
 mod habits;
+mod lists;
 mod mend;
 mod methods;
 mod nesting;

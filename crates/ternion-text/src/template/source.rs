@@ -3,6 +3,7 @@
 use minijinja::machinery::{Token, tokenize};
 
 use super::dialect::{failure, syntax};
+use super::lists;
 use super::nesting::Nesting;
 use crate::{Error, Result};
 
@@ -22,6 +23,7 @@ pub fn prepare(source: &str) -> Result<String> {
     if source.trim().is_empty() {
         return Err(Error::Template("it is empty".into()));
     }
+    let source = lists::assign_changes(source)?;
 
     let (mut prepared, mut copied) = (String::with_capacity(source.len()), 0);
     let (mut previous, mut tokens_in_tag, mut elifs) = (Token::BlockEnd, 0, 0);
