@@ -9,6 +9,7 @@ const VARIABLE: &str = "reasoning_effort";
 const LEVELS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 /// The first level that every model with efforts knows.
 const LOW: usize = 2;
+const MEDIUM: usize = 3;
 
 /// Which levels a template takes: with thinking left to it, switched off, and switched on.
 #[derive(Debug, Default)]
@@ -31,6 +32,10 @@ impl ChatTemplate {
             // A template whose only switch is the effort gets the least that it knows.
             None if conversation.thinking == Some(false) && !has_switch() => {
                 (0..LOW).find(|&it| is_named(it)).or(Some(LOW))
+            }
+            // Mistral 4 thinks only with an effort, and by default has none.
+            None if conversation.thinking == Some(true) && is_named(0) && !has_switch() => {
+                (self.try_effort(Some(true), None) == self.try_effort(Some(true), Some(LEVELS[0]))).then_some(MEDIUM)
             }
             None => None,
         };

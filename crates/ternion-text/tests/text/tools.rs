@@ -183,6 +183,18 @@ fn a_template_gets_the_nearest_effort_that_it_takes() {
 }
 
 #[test]
+fn thinking_that_is_switched_on_gets_an_effort_if_the_default_is_none() {
+    let check = refuse_if("effort not in ['none', 'low', 'high']");
+    for (default, thinking, expected) in
+        [("none", Some(true), "high"), ("none", None, "none"), ("low", Some(true), "low")]
+    {
+        let source = format!("{{% set effort = reasoning_effort or '{default}' %}}{check}{{{{ effort }}}}");
+        let conversation = Conversation { thinking, ..vec![Message::new("user", "Q")].into() };
+        assert_eq!(prompt(&ChatTemplate::new(&source, &Default::default()).unwrap(), &conversation), expected);
+    }
+}
+
+#[test]
 fn a_conversation_that_is_refused_although_its_meaning_is_clear_is_mended() {
     let turns = |turns: &[(&str, &str)]| turns.iter().map(|&(role, text)| Message::new(role, text)).collect::<Vec<_>>();
     let no_user = "messages | selectattr('role', 'eq', 'user') | list == []";
