@@ -39,6 +39,11 @@ impl MessageSplitter {
     pub fn next(&mut self, is_verbatim: bool, is_last: bool) -> Option<Event> {
         while !self.held.is_empty() {
             if !self.is_in_header {
+                // Even such text is followed by what closes the last message.
+                let closer = self.envelope.headers.as_ref().map_or("", |headers| headers.closer);
+                if is_verbatim && (self.held == closer || !is_last && may_become(&self.held, closer)) {
+                    return None;
+                }
                 let breaks = if is_verbatim { &[] } else { self.envelope.breaks };
                 if !is_last && breaks.iter().any(|marker| may_become(&self.held, marker)) {
                     return None;

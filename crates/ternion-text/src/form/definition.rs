@@ -18,6 +18,8 @@ pub struct Definition {
     pub result_role: Option<&'static str>,
     /// The levels of `reasoning_effort` that the model knows, where its template would take any word.
     pub efforts: &'static [&'static str],
+    /// Whether the model has seen the keys of JSON only in alphabetical order, and so writes arguments in that order.
+    pub sorts_keys: bool,
 
     /// The parts of calls that a vocabulary may have as special tokens, and that may also be prose.
     pub markers: &'static [&'static str],
@@ -75,15 +77,19 @@ pub enum Route {
 /// What grammars write after the role of the assistant.
 #[derive(Debug)]
 pub struct Headers {
+    /// That role, if a template may leave it to the model. The prompt then gets it.
+    pub role: &'static str,
     pub thought: &'static str,
     /// Of the last message. The first is the usual one.
     pub answers: &'static [&'static str],
     /// Of prose before a call.
     pub preamble: &'static str,
-    /// The marker that each header ends with.
+    /// The marker that the header of prose ends with. Others may end with it too.
     pub end: &'static str,
     /// From the end of one message to the role of the next.
     pub gap: &'static str,
+    /// What the model writes between its last message and its stop token.
+    pub closer: &'static str,
 }
 
 /// The messages among a template's variables.

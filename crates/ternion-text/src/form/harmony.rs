@@ -28,11 +28,13 @@ pub const FORM: Definition = Definition {
         breaks: CONTROLS,
         route,
         headers: Some(Headers {
+            role: "",
             thought: "<|channel|>analysis<|message|>",
             answers: &["<|channel|>final<|message|>", "<|channel|>final <|constrain|>json<|message|>"],
             preamble: "<|channel|>commentary<|message|>",
             end: MESSAGE,
             gap: "<|end|><|start|>assistant",
+            closer: "",
         }),
     }),
     openers: &[],

@@ -14,6 +14,7 @@ pub const FORM: Definition = Definition {
     adapt: |_, _| (),
     result_role: None,
     efforts: &[],
+    sorts_keys: false,
     markers: &[TAG, TAG_END],
     controls: &[],
     stops: &[],

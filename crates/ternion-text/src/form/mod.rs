@@ -1,5 +1,6 @@
 //! The ways in which families of models write tool calls and thinking. Each has a module, with one [`Definition`].
 
+mod deepseek;
 mod definition;
 mod gemma;
 mod glm;
@@ -7,8 +8,11 @@ mod glm_turns;
 mod granite;
 mod harmony;
 mod hermes;
+mod inkling;
+mod kimi;
 mod lfm;
 mod llama;
+mod minimax;
 mod mistral;
 mod muse;
 mod nemotron;
@@ -64,14 +68,29 @@ pub enum Form {
     Phi,
     /// `<TOOLCALL>[{"name": "f", "arguments": {}}]</TOOLCALL>`
     Nemotron,
+    /// `<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>`
+    DeepSeek,
+    /// The same, with `function` in the name's place, and then the name and the arguments in a code fence.
+    DeepSeekFenced,
+    /// `<|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{}<|tool_call_end|>`, within a section.
+    Kimi,
+    /// `<minimax:tool_call><invoke name="f"><parameter name="a">1</parameter></invoke></minimax:tool_call>`
+    MiniMax,
+    /// `f<|content_invoke_tool_json|>{"name":"f","args":{}}<|end_message|>`
+    Inkling,
 }
 
 impl Form {
     /// Every form. A template has the first whose signs it shows.
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 21] = [
         Self::Gemma,
         Self::Harmony,
         Self::Muse,
+        Self::Inkling,
+        Self::DeepSeekFenced,
+        Self::DeepSeek,
+        Self::Kimi,
+        Self::MiniMax,
         Self::Glm,
         Self::GlmLines,
         Self::GlmTurns,
@@ -108,6 +127,11 @@ impl Form {
             Self::Olmo => &olmo::FORM,
             Self::Phi => &phi::FORM,
             Self::Nemotron => &nemotron::FORM,
+            Self::DeepSeek => &deepseek::FORM,
+            Self::DeepSeekFenced => &deepseek::FENCED,
+            Self::Kimi => &kimi::FORM,
+            Self::MiniMax => &minimax::FORM,
+            Self::Inkling => &inkling::FORM,
         }
     }
 

@@ -36,11 +36,13 @@ pub const FORM: Definition = Definition {
         breaks: CONTROLS,
         route,
         headers: Some(Headers {
+            role: "",
             thought: " to=self<|message|>",
             answers: &[" to=user<|message|>", MESSAGE],
             preamble: " to=user<|message|>",
             end: MESSAGE,
             gap: GAP,
+            closer: "",
         }),
     }),
     openers: &[CALLS],

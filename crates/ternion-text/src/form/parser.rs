@@ -127,6 +127,19 @@ impl<'a> Parser<'a> {
         }
     }
 
+    /// Passes the `token` before all calls. Models forget it, but a grammar knows of no call without it.
+    pub fn outer_token(&mut self, token: &str, site: Site) -> Parsed<()> {
+        if self.skip(token)? || site.is_free { Ok(()) } else { Err(Miss::Prose) }
+    }
+
+    /// The start of `tool`'s arguments as JSON, or else the `closer` of its call, which is left.
+    pub fn json_or_none(&self, tool: usize, closer: &str) -> Parsed<Body> {
+        if { *self }.skip(closer)? {
+            return Ok(Body::Empty(tool));
+        }
+        self.expect_peek('{').map(|()| Body::Arguments(tool, Syntax::Json))
+    }
+
     /// The start of one call's object, or of a list of them.
     pub fn objects(&mut self, evidence: Evidence) -> Parsed<Opening> {
         let is_in_list = self.skip("[")?;

@@ -10,9 +10,10 @@ use crate::{Call, json};
 pub struct Spelling {
     pub opener: &'static str,
     pub first: &'static str,
+    /// A grammar's lexer never goes back, so if `last` begins like another call, this must reach to where they differ.
     pub between: &'static str,
     pub last: &'static str,
-    /// Each has `{name}` for the tool's name. The first is the usual one.
+    /// Each has `{name}` for the tool's name, and may have `{number}` for the call's. The first is the usual one.
     pub heads: &'static [&'static str],
     pub syntax: Syntax,
     pub after_arguments: &'static str,
@@ -77,16 +78,18 @@ impl Spelling {
         Self { opener: "", first: "", between: "", last: "", heads, syntax, after_arguments: "" }
     }
 
-    /// The ways to begin a call of the tool `name`.
-    pub fn heads_of(&self, name: &str) -> Vec<String> {
-        self.heads.iter().map(|head| head.replace("{name}", name)).collect()
+    /// The ways to begin a call of the tool `name`, each as the texts around the call's number.
+    pub fn heads_of(&self, name: &str) -> Vec<Vec<String>> {
+        let parts = |head: &&str| head.split("{number}").map(|part| part.replace("{name}", name)).collect();
+        self.heads.iter().map(parts).collect()
     }
 
     pub fn spell(&self, calls: &[Call]) -> String {
-        let spell_one = |call: &Call| {
-            format!("{}{}{}", self.heads_of(&call.name)[0], self.syntax.spell(&call.arguments), self.after_arguments)
+        let spell_one = |(number, call): (usize, &Call)| {
+            let head = self.heads_of(&call.name)[0].join(&number.to_string());
+            format!("{head}{}{}", self.syntax.spell(&call.arguments), self.after_arguments)
         };
-        let calls: Vec<String> = calls.iter().map(spell_one).collect();
+        let calls: Vec<String> = calls.iter().enumerate().map(spell_one).collect();
         format!("{}{}{}{}", self.opener, self.first, calls.join(self.between), self.last)
     }
 }

@@ -30,11 +30,17 @@ pub fn answer(
     let calling = patterns.containing(&[form.controls, form.openers].concat());
     let prose = if takes_prose { patterns.meet(&[], &[calling]) } else { Pattern::NOTHING };
     let gap = patterns.literal(headers.gap);
+    let closer = patterns.literal(headers.closer);
+    let closer = patterns.repeat(closer, 0, Some(1));
+    let last_prose = patterns.concat(&[prose, closer]);
+    let formatted =
+        if headers.closer.is_empty() { formatted } else { cfg.sequence(&[formatted, Symbol::Lexeme(closer)]) };
+    let patterns = &mut cfg.patterns;
     if !starts_in_header {
         let before_calls = if takes_prose { patterns.concat(&[prose, gap]) } else { gap };
         return cfg.choice(vec![
             vec![formatted],
-            vec![Symbol::Lexeme(prose)],
+            vec![Symbol::Lexeme(last_prose)],
             vec![Symbol::Lexeme(before_calls), calls],
         ]);
     }
@@ -44,7 +50,7 @@ pub fn answer(
     let [thought_header, preamble_header] = [headers.thought, headers.preamble].map(|header| patterns.literal(header));
     let thought = Symbol::Lexeme(patterns.concat(&[thought_header, thinking, gap]));
     let preamble = Symbol::Lexeme(patterns.concat(&[preamble_header, prose, gap]));
-    let prose = Symbol::Lexeme(patterns.concat(&[answer_header, prose]));
+    let prose = Symbol::Lexeme(patterns.concat(&[answer_header, last_prose]));
     let last = cfg.choice(vec![vec![Symbol::Lexeme(answer_header), formatted], vec![prose], vec![calls]]);
     let parts = [cfg.optional(thought), cfg.optional(preamble), last];
     cfg.sequence(&parts)

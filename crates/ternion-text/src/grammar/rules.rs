@@ -12,7 +12,7 @@ use super::schema::{self, Level, Options, Signs, Style};
 use super::{Format, notation};
 use crate::answer::Types;
 use crate::form::parser::NAMESPACE;
-use crate::form::{BareStart, Spelling, Syntax};
+use crate::form::{BareStart, Definition, Spelling, Syntax};
 use crate::{Error, Form, Result, Thinking, Tool};
 
 /// Of all of a request's schemas and grammars together, the schemas as compact JSON.
@@ -191,7 +191,7 @@ impl<'a> Answer<'a, '_> {
 
     /// All that follows the form's opener.
     fn calls(&mut self, rules: &CallRules<'a>) -> Outcome<Symbol> {
-        let spelling = rules.form.definition().spelling;
+        let Definition { spelling, sorts_keys, .. } = *rules.form.definition();
         let Spelling { first, between, last, syntax, after_arguments, .. } = spelling;
         // Between tags, any text is a string.
         let any = match syntax {
@@ -207,13 +207,16 @@ impl<'a> Answer<'a, '_> {
                 None if rules.is_forced || tool.is_strict => {
                     let mut parameters = tool.parameters.clone();
                     crate::json::round(&mut parameters);
+                    if sorts_keys {
+                        parameters.sort_all_objects();
+                    }
                     self.json(&parameters, Options { is_strict: tool.is_strict, arguments: Some(syntax) })?
                 }
                 None => any,
             };
             self.parts.push((self.part, arguments));
-            let heads: Vec<_> =
-                spelling.heads_of(&tool.name).iter().map(|head| self.cfg.patterns.literal(head)).collect();
+            let heads =
+                spelling.heads_of(&tool.name).iter().map(|head| self.head(head)).collect::<Outcome<Vec<_>>>()?;
             choices.push(vec![Symbol::Lexeme(self.cfg.patterns.or(&heads)), arguments]);
         }
         self.part = Part::Calls;
@@ -223,6 +226,19 @@ impl<'a> Answer<'a, '_> {
         let next = self.cfg.sequence(&[next, call]);
         let more = self.cfg.repeat(next, 0, Some(rules.most.saturating_sub(1) as u32));
         Ok(self.cfg.sequence(&[start, call, more, end]))
+    }
+
+    /// The texts of a call's head, with its number between them.
+    fn head(&mut self, texts: &[String]) -> Outcome<Pattern> {
+        let patterns = &mut self.cfg.patterns;
+        let mut parts = Vec::new();
+        for text in texts {
+            if !parts.is_empty() {
+                parts.push(patterns.regex("[0-9]{1,6}")?);
+            }
+            parts.push(patterns.literal(text));
+        }
+        Ok(patterns.concat(&parts))
     }
 
     /// The arguments of a custom tool. Its input is left free if its grammar cannot be compiled.

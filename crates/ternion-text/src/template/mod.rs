@@ -270,6 +270,9 @@ impl ChatTemplate {
         let mut text = self.render(conversation, true)?;
         let form = self.evident_form();
         if let Some(headers) = form.headers().filter(|headers| !text.ends_with(headers.end)) {
+            if !text.ends_with(headers.role) {
+                text += headers.role;
+            }
             return Ok(match conversation.beginning.is_empty() {
                 true => (text, Thinking::InHeader(form)),
                 false => (text + headers.answers[0] + &conversation.beginning, Thinking::Unexpected),

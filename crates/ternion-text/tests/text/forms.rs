@@ -43,7 +43,7 @@ impl Answer {
 
 /// As a template of `form` leaves it by default.
 fn thinking_of(form: Form) -> Thinking {
-    if [Form::Harmony, Form::Muse].contains(&form) {
+    if [Form::Harmony, Form::Muse, Form::Inkling].contains(&form) {
         Thinking::InHeader(form)
     } else if form == Form::Gemma {
         Thinking::Possible(["<|channel>thought", "<channel|>"])
@@ -90,6 +90,27 @@ fn weather_call(form: Form, city: &str) -> String {
         Form::Olmo => format!(r#"<function_calls>weather(city="{city}", days=3)</function_calls>"#),
         Form::Phi => format!("<|tool_call|>[{object}]<|/tool_call|>"),
         Form::Nemotron => format!("<TOOLCALL>[{object}]</TOOLCALL>"),
+        Form::DeepSeek => {
+            format!(
+                "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>{json}<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+            )
+        }
+        Form::DeepSeekFenced => format!(
+            "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n```json\n{json}\n```\
+             <｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+        ),
+        Form::Kimi => format!(
+            "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:12<|tool_call_argument_begin|>{json}\
+             <|tool_call_end|><|tool_calls_section_end|>"
+        ),
+        Form::MiniMax => format!(
+            "<minimax:tool_call>\n<invoke name=\"weather\">\n<parameter name=\"city\">{city}</parameter>\n\
+             <parameter name=\"days\">3</parameter>\n</invoke>\n</minimax:tool_call>"
+        ),
+        Form::Inkling => {
+            let object = format!(r#"{{"name":"weather","args":{{"city":"{city}","days":3}}}}"#);
+            format!("weather<|content_invoke_tool_json|>{object}<|end_message|>")
+        }
     }
 }
 
@@ -99,6 +120,7 @@ fn thought(form: Form) -> &'static str {
         (Form::Gemma, "<|channel>thought\nHm.\n<channel|>"),
         (Form::Harmony, "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"),
         (Form::Muse, " to=self<|message|>Hm.<|eom|><|start|>assistant"),
+        (Form::Inkling, "<|content_thinking|>Hm.<|end_message|><|message_model|>"),
     ];
     own.into_iter().find(|(owner, _)| *owner == form).map_or("<think>Hm.</think>", |(_, thought)| thought)
 }

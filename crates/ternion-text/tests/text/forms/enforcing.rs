@@ -33,7 +33,10 @@ fn wander(constraint: &Constraint, words: &[&str], random: &mut Random) -> Strin
         if count > 0 {
             continue;
         }
-        choices.retain(|&token| token < 0x80 || token == EOT);
+        // DeepSeek's markers leave no choice but bytes beyond ASCII.
+        if choices.iter().any(|&token| token < 0x80) {
+            choices.retain(|&token| token < 0x80 || token == EOT);
+        }
         match choices[random.below(choices.len())] {
             EOT => return String::from_utf8(text).unwrap(),
             token => {
@@ -77,6 +80,10 @@ fn whatever_a_forced_call_lets_through_is_read_as_fitting_arguments() {
         "</atem:parameter>",
         "</tool_call>",
         "</function>",
+        "</parameter>",
+        "</invoke>",
+        "<|end_message|>",
+        "<|tool_call_end|>",
         "<|end|>",
         "<|eom|>",
         "<channel|>",
@@ -133,7 +140,7 @@ fn a_raw_string_is_held_to_all_that_a_quoted_one_is() {
 fn a_raw_string_with_a_far_bound_can_end() {
     let city = json!({"type": ["string", "array"], "maxLength": 100_000});
     let tools = strict(json!({"properties": {"city": city, "days": {}}}));
-    for form in [Form::Gemma, Form::Xml, Form::Glm, Form::Muse] {
+    for form in [Form::Gemma, Form::Xml, Form::Glm, Form::Muse, Form::MiniMax] {
         assert!(takes(&of_calls(&tools, form, true, thinking_of(form)), &weather_call(form, "Oslo")), "{form:?}");
     }
 }
@@ -185,9 +192,12 @@ fn prose_cannot_slip_a_call_past_a_strict_tools_schema() {
 #[test]
 fn a_format_binds_the_last_message() {
     let format = json_format(&json!({"const": [1]}), true);
-    for (form, header) in
-        [(Form::Harmony, "<|channel|>final<|message|>"), (Form::Muse, " to=user<|message|>"), (Form::Gemma, "")]
-    {
+    for (form, header) in [
+        (Form::Harmony, "<|channel|>final<|message|>"),
+        (Form::Muse, " to=user<|message|>"),
+        (Form::Gemma, ""),
+        (Form::Inkling, "<|content_text|>"),
+    ] {
         let tools = tools();
         let calls = CallRules { tools: tools.iter().collect(), form, is_forced: false, most: 1 };
         for calls in [None, Some(calls)] {
@@ -202,6 +212,52 @@ fn a_format_binds_the_last_message() {
             assert_eq!(answer.to_json(), json!(["Hm.", "[1]", []]));
         }
     }
+}
+
+#[test]
+fn several_calls_are_enforced_as_their_models_join_them() {
+    let tools = tools();
+    for (form, joint, between) in [
+        (Form::DeepSeek, "<｜tool▁calls▁end｜><｜tool▁calls▁begin｜>", ""),
+        (Form::DeepSeekFenced, "<｜tool▁calls▁end｜><｜tool▁calls▁begin｜>", "\n"),
+        (Form::Kimi, "<|tool_calls_section_end|><|tool_calls_section_begin|>", ""),
+        (Form::MiniMax, "</minimax:tool_call><minimax:tool_call>\n", ""),
+        (Form::Inkling, "|>weather<", "|><|message_model|>weather<"),
+    ] {
+        let apart = weather_call(form, "Oslo").repeat(2);
+        let text = apart.replace(joint, between);
+        let calls = Some(CallRules { tools: tools.iter().collect(), form, is_forced: true, most: 2 });
+        let rules = Rules { thinking: thinking_of(form), thinking_budget: None, format: None, calls };
+        check(&compile(&rules).unwrap(), &[&text], &[&apart]);
+        let call = json!(["weather", {"city": "Oslo", "days": 3}]);
+        for binding in [Binding::Calls, Binding::CallsOrJson] {
+            assert_eq!(
+                Answer::each_way(&reader(form, &tools, binding), &text).to_json(),
+                json!(["", "", [call, call]])
+            );
+        }
+    }
+    let unnumbered = weather_call(Form::Kimi, "Oslo").replace(":12", ":");
+    assert!(!takes(&of_calls(&tools, Form::Kimi, true, Thinking::Unexpected), &unnumbered));
+}
+
+#[test]
+fn inkling_sorts_its_keys_and_closes_its_last_message() {
+    let thinking = thinking_of(Form::Inkling);
+    let tools = strict(json!({"properties": {"days": {}, "city": {}}, "required": ["days", "city"]}));
+    let call = weather_call(Form::Inkling, "Oslo");
+    let after_prose = format!("<|content_text|>So.<|end_message|><|message_model|>{call}");
+    check(
+        &of_calls(&tools, Form::Inkling, false, thinking),
+        &[&call, &after_prose, "<|content_text|>So.<|end_message|>"],
+        &[&after_prose.replace("days", "hours"), "<|content_text|>So.<|end_message|>More"],
+    );
+    let json = r#"["<|end_message|>"]"#;
+    let format = json_format(&json!({"items": {"type": "string"}}), true);
+    let constraint = compile(&Rules { thinking, thinking_budget: None, format: Some(&format), calls: None }).unwrap();
+    let text = format!("<|content_text|>{json}<|end_message|>");
+    check(&constraint, &[&text], &[&format!("{text}<|message_model|>")]);
+    assert_eq!(Answer::each_way(&reader(Form::Inkling, &[], Binding::CallsOrJson), &text).reading.text, json);
 }
 
 #[test]
@@ -228,9 +284,12 @@ fn a_custom_tools_input_is_held_to_its_grammar_as_raw_text() {
 
 #[test]
 fn spent_thinking_is_closed_and_cannot_be_chosen_again() {
-    for (form, answer) in
-        [(Form::Harmony, "<|channel|>final<|message|>"), (Form::Muse, " to=user<|message|>"), (Form::Gemma, "")]
-    {
+    for (form, answer) in [
+        (Form::Harmony, "<|channel|>final<|message|>"),
+        (Form::Muse, " to=user<|message|>"),
+        (Form::Gemma, ""),
+        (Form::Inkling, "<|content_text|>"),
+    ] {
         let budget = |tokens| {
             compile(&Rules { thinking: thinking_of(form), thinking_budget: Some(tokens), format: None, calls: None })
                 .unwrap()

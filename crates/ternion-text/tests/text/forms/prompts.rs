@@ -44,6 +44,9 @@ fn with_tokens(tokens: &[&str], are_special: bool) -> Tokenizer {
 
 const HARMONY: &str = "<|start|> <|channel|> <|message|>";
 const MUSE: &str = "<|start|> <|message|> <|eom|>";
+const INKLING: &str = "<|message_model|> <|content_text|> <|end_message|>";
+const DEEPSEEK: &str = "<｜tool▁call▁begin｜> <｜tool▁sep｜>";
+const KIMI: &str = "<|tool_calls_section_begin|> <|tool_call_argument_begin|>";
 const CALLS: &str = "{% for c in m.tool_calls %}\
                      ({{ c.function.name }} {{ c.function.arguments | list | first }} {{ c.id }}){% endfor %}";
 
@@ -64,6 +67,9 @@ fn calls_that_a_template_drops_are_written_in_its_form() {
         ),
         ("<arg_key>", Form::GlmLines, "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Oslo</arg_value>\n"),
         ("<TOOLCALL>", Form::Nemotron, "<TOOLCALL>[{\"name\": \"weather\", "),
+        (DEEPSEEK, Form::DeepSeek, "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>weather<｜tool▁sep｜>{"),
+        (KIMI, Form::Kimi, "<|tool_calls_section_begin|><|tool_call_begin|>functions.weather:0<|tool_call_arg"),
+        ("<minimax:tool_call> <parameter name=", Form::MiniMax, "<minimax:tool_call>\n<invoke name=\"weather\">\n<p"),
         (HARMONY, Form::Harmony, "<tool_call>\n{\"name\": \"weather\", "),
     ] {
         let template = template(signs, "{{ m.content }}", "");
@@ -124,6 +130,40 @@ fn gemmas_first_templates_get_results_in_the_message_that_called() {
 }
 
 #[test]
+fn deepseeks_templates_get_arguments_or_whole_calls_as_text() {
+    let joining =
+        "{{ m.content }}{% for c in m.tool_calls %}{{ c.function['arguments'] + c.function.name }}{% endfor %}";
+    let (text, _) = prompt(&template(DEEPSEEK, joining, ""), &round_trip());
+    assert!(text.ends_with(r#"|assistant:P{"city":"Oslo","hourly":true}weather|tool:R"#), "{text}");
+    for flaw in ["'assistant' and message['content'] is none", "set ns.is_first = true"] {
+        let template = template(&format!("{DEEPSEEK} ```json {flaw}"), joining, "");
+        let expected = "|assistant:P<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>weather\n```json\n\
+                        {\"city\":\"Oslo\",\"hourly\":true}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>|tool:R";
+        let (text, _) = prompt(&template, &round_trip());
+        assert!(template.form() == Form::DeepSeekFenced && text.ends_with(expected), "{text}");
+    }
+}
+
+#[test]
+fn kimis_ids_name_the_tool_and_count_the_calls() {
+    let mut conversation = round_trip();
+    // Clients use an id again in a later turn, and give results in any order.
+    let mut again = conversation.messages[1].clone();
+    again.calls.push(Call { id: "b".into(), name: "time".into(), ..again.calls[0].clone() });
+    conversation.messages.extend([again, Message::result("b", "R"), Message::result("a", "R")]);
+    let each = "{% for c in m.tool_calls %}({{ c.id }} {{ c.function.arguments.a }}){% endfor %}\
+                {{ m.tool_call_id }}{{ m.content if m.role != 'assistant' }}";
+    for (signs, first, second) in [(KIMI.into(), 1, 2), (format!("{KIMI} + loop.index0"), 0, 1)] {
+        let (text, _) = prompt(&template(&signs, each, ""), &conversation);
+        let expected = format!(
+            "(weather:0 )|tool:weather:0R|assistant:(weather:{first} )(time:{second} )\
+             |tool:time:{second}R|tool:weather:{first}R"
+        );
+        assert!(text.replace("functions.", "").ends_with(&expected) && text.contains("(functions.time:"), "{text}");
+    }
+}
+
+#[test]
 fn phi_gets_its_tools_in_the_system_message() {
     let source =
         "{% for m in messages %}|{{ m.role }}:{{ m.content }}{{ m.tools ~ '<|/tool|>' if m.tools }}{% endfor %}";
@@ -143,6 +183,9 @@ fn a_prompt_says_where_the_answer_begins() {
         ("<channel|>", "{{ '<|channel>thought\\n' }}", "", ("thought\n", Thinking::Open(GEMMA))),
         ("<|channel> <channel|>", "model", "", ("model", Thinking::Possible(GEMMA))),
         (HARMONY, "assistant", "", ("assistant", Thinking::InHeader(Form::Harmony))),
+        (INKLING, "", "", ("|user:<|message_model|>", Thinking::InHeader(Form::Inkling))),
+        (INKLING, "<|message_model|>", "", ("|user:<|message_model|>", Thinking::InHeader(Form::Inkling))),
+        (INKLING, "", "So", ("|user:<|message_model|><|content_text|>So", Thinking::Unexpected)),
         (HARMONY, "assistant", "So", ("assistant<|channel|>final<|message|>So", Thinking::Unexpected)),
     ] {
         let conversation = Conversation { beginning: beginning.into(), ..vec![Message::new("user", "Q")].into() };

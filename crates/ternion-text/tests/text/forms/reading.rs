@@ -1,7 +1,7 @@
 //! Answers in each form are read the same wherever the pieces are cut, and show none of its markers.
 
 use serde_json::{Value, json};
-use ternion_text::{AnswerReader, Binding, Form, Sequel, Thinking};
+use ternion_text::{AnswerReader, Binding, Form, Sequel, Thinking, Tool};
 
 use super::{Answer, reader, thought, weather_call};
 use crate::answer::{AWKWARD, Random, Reading, tools};
@@ -42,7 +42,7 @@ fn a_call_that_is_cut_off_anywhere_is_never_prose() {
         let text = weather_call(form, "Oslo");
         // With no marker, the first few characters may be the answer itself.
         let shortest = if [Form::Llama, Form::GlmTurns].contains(&form) { "weather\n{".len() } else { 0 };
-        for end in shortest..text.len() {
+        for end in (shortest..text.len()).filter(|&end| text.is_char_boundary(end)) {
             let Reading { text: prose, calls } =
                 Answer::of(&reader(form, &tools(), Binding::Free), &[&text[..end]], Sequel::Cut).reading;
             let is_beginning = calls.iter().all(|call| r#"{"city":"Oslo","days":3}"#.starts_with(&call.arguments));
@@ -179,6 +179,70 @@ fn glms_turns_are_calls_only_if_they_begin_with_a_name_and_json() {
 }
 
 #[test]
+fn deepseeks_calls_are_read_with_and_without_a_fence() {
+    let two = json!([["weather", {"city": "```<｜tool▁call▁end｜>"}], ["weather_now", {}]]);
+    for (text, expected) in [
+        ("So.«(weather§{\"city\": \"```)\"})(weather_now§{})»", json!(["", "So.", two])),
+        ("«(function§weather\n```json\n{\"city\": \"```)\"}\n```)\n(function§weather_now)»A", json!(["", "A", two])),
+        ("(function§weather_now\n{})", json!(["", "", [["weather_now", {}]]])),
+        ("«(other§{})»", json!(["", "other{}", []])),
+    ] {
+        let tokens = [('«', "calls▁begin"), ('»', "calls▁end"), ('(', "call▁begin"), (')', "call▁end"), ('§', "sep")];
+        let spell = |text: String, (sign, token)| text.replace(sign, &format!("<｜tool▁{token}｜>"));
+        let text = tokens.into_iter().fold(text.into(), spell);
+        for form in [Form::DeepSeek, Form::DeepSeekFenced] {
+            assert_eq!(read(form, &text), expected, "{text}");
+        }
+    }
+}
+
+#[test]
+fn kimis_ids_name_the_tools() {
+    let [weather, now] = tools();
+    let tools = [weather, Tool { name: "weather:1".into(), ..now }];
+    let call = |id: &str| format!("<|tool_call_begin|>{id}<|tool_call_argument_begin|>{{}}<|tool_call_end|>");
+    let read = |text: &str, binding| Answer::each_way(&reader(Form::Kimi, &tools, binding), text).to_json();
+    let calls = ["functions.weather:1", " functions.weather:1:20\n", "weather"].map(call).join("\n");
+    let expected = json!(["", "So.", [["weather", {}], ["weather:1", {}], ["weather", {}]]]);
+    let section = format!("So.<|tool_calls_section_begin|>{calls}<|tool_calls_section_end|>");
+    assert_eq!(read(&section, Binding::Calls), expected);
+    assert_eq!(read(&format!("So.{calls}"), Binding::Free), expected);
+    // No grammar has held this one to its schema.
+    assert_eq!(read(&call("functions.weather:0"), Binding::Calls), json!(["", "functions.weather:0{}", []]));
+    assert_eq!(read(&call("call_7"), Binding::Free), json!(["", "call_7{}", []]));
+}
+
+#[test]
+fn minimaxs_calls_share_a_tag_and_follow_thinking_that_the_prompt_opened() {
+    let open = AnswerReader::new(Form::MiniMax, Thinking::Open(["<think>", "</think>"]), true, &tools(), Binding::Free);
+    let text = "Hm.\n</think>\n\nSo.\n<minimax:tool_call>\n<invoke name='weather'>\n\
+                <parameter name=\"city\">\n4</parameter>2</parameter>\n<parameter name=units>[\"a\"]</parameter>\n\
+                </invoke>\n<invoke name=weather_now>\n</invoke>\n</minimax:tool_call>";
+    let calls = json!([["weather", {"city": "\n4</parameter>2", "units": ["a"]}], ["weather_now", {}]]);
+    assert_eq!(Answer::each_way(&open, text).to_json(), json!(["Hm.", "So.", calls]));
+}
+
+#[test]
+fn inklings_messages_are_thinking_prose_and_calls() {
+    const NOW: &str = r#"§invoke_tool_json|>{"name":"weather_now","args":{}}"#;
+    let now = json!(["weather_now", {}]);
+    for (text, expected) in [
+        ("§thinking|>A¶§thinking|>B¶§text|>C¶§text|>D<|end_message|>".into(), json!(["A\n\nB", "C\n\nD", []])),
+        (format!("§text|>A¶weather_now{NOW}¶weather_now{NOW}¶§text|>B"), json!(["", "A\n\nB", [now, now]])),
+        (format!("§thinking|>A¶{NOW}<|end_message|>§model_end_sampling|>"), json!(["A", "", [now]])),
+        (format!("other{}", NOW.replace("weather_now", "other")), json!(["", r#"{"name":"other","args":{}}"#, []])),
+        ("<|message_model|>Ada§text|>A".into(), json!(["", "A", []])),
+        ("python§invoke_tool_text|>1 + 1".into(), json!(["", "1 + 1", []])),
+        ("No header".into(), json!(["", "No header", []])),
+    ] {
+        let text = text.replace('§', "<|content_").replace('¶', "<|end_message|><|message_model|>");
+        assert_eq!(read(Form::Inkling, &text), expected, "{text}");
+    }
+    let text = weather_call(Form::Inkling, "<|end_message|>");
+    assert_eq!(arguments(Form::Inkling, &text), json!({"city": "<|end_message|>", "days": 3}));
+}
+
+#[test]
 fn python_calls_become_json() {
     let first = r#"weather(city='Côte d'Or (21)', x-y = {'a': (1, None), "b": [True]}, days="3",)"#;
     let arguments = json!({"city": "Côte d'Or (21)", "x-y": {"a": [1, null], "b": [true]}, "days": 3});
@@ -201,7 +265,7 @@ fn a_damaged_answer_reads_the_same_in_any_pieces() {
     let markers = ["<|\"|>", "<channel|>", "<|channel|>", "<|end|>", "<|message|>", "<|eom|>", " to=", "(", ")", "="];
     let words = [&AWKWARD[..], &markers].concat();
     let mut counts = [0; 2];
-    for round in 0..1600 {
+    for round in 0..100 * Form::ALL.len() {
         let form = Form::ALL[round % Form::ALL.len()];
         let call = weather_call(form, &random.text(&words, 4));
         let mut text = format!("{}{call}{}{call}", thought(form), random.text(&words, 2));
@@ -231,6 +295,8 @@ fn long_answers_are_read_to_their_ends() {
     for (form, text) in [
         (Form::Harmony, "<|end|>".repeat(1_000)),
         (Form::Harmony, format!("<|channel|>{}", " ".repeat(200_000))),
+        (Form::Inkling, "<|end_message|>a".repeat(1_000)),
+        (Form::Kimi, "<|tool_call_begin|>".repeat(1_000)),
         (Form::Gemma, "<|tool_call>call:weather{days:[<|\"|>".repeat(5_000)),
         (Form::Glm, "<tool_call>weather<arg_key>days</arg_key><arg_value>".repeat(5_000)),
     ] {
