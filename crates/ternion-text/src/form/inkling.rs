@@ -1,5 +1,8 @@
 //! Inkling: an answer is messages, and a token in each one's header says whether it is thinking, prose or a call.
 
+use serde_json::Value;
+
+use super::definition::messages;
 use super::parser::{Evidence, Miss, Opening, Parsed, Parser, Site, find_tool};
 use super::{Definition, Envelope, Headers, Route, Spelling, Syntax, hermes};
 use crate::Tool;
@@ -16,6 +19,7 @@ const BREAKS: &[&str] = &[MODEL, THINKING, TEXT, TEXT_CALL, END, TURN_END];
 
 pub const FORM: Definition = Definition {
     source_signs: &[&[MODEL, TEXT, END]],
+    adapt,
     sorts_keys: true,
     controls: &[MODEL, THINKING, TEXT, CALL, TEXT_CALL, END, TURN_END],
     stops: &[TURN_END],
@@ -70,4 +74,11 @@ fn route(parser: &mut Parser<'_>, tools: &[Tool]) -> Parsed<Option<Route>> {
 fn open(parser: &mut Parser<'_>, _: Site, _: &[Tool]) -> Parsed<Opening> {
     parser.expect(CALL)?;
     Ok(Opening::new(Evidence::Token, parser.object()?))
+}
+
+/// Some of the templates would write an empty message of prose before a turn's calls.
+fn adapt(variables: &mut Value, _: &str) {
+    for message in messages(variables).iter_mut().filter(|it| it.get("tool_calls").is_some() && it["content"] == "") {
+        message["content"] = Value::Null;
+    }
 }

@@ -164,6 +164,15 @@ fn kimis_ids_name_the_tool_and_count_the_calls() {
 }
 
 #[test]
+fn inkling_gets_no_empty_text_before_a_call() {
+    let template = template(INKLING, &format!("{{{{ '[' ~ m.content ~ ']' if m.content is string }}}}{CALLS}"), "");
+    let mut conversation = round_trip();
+    assert!(prompt(&template, &conversation).0.contains("|assistant:[P](weather"));
+    conversation.messages[1].content.clear();
+    assert!(prompt(&template, &conversation).0.contains("|assistant:(weather"));
+}
+
+#[test]
 fn phi_gets_its_tools_in_the_system_message() {
     let source =
         "{% for m in messages %}|{{ m.role }}:{{ m.content }}{{ m.tools ~ '<|/tool|>' if m.tools }}{% endfor %}";
