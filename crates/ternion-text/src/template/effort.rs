@@ -33,7 +33,7 @@ impl ChatTemplate {
             None if conversation.thinking == Some(false) && !has_switch() => {
                 (0..LOW).find(|&it| is_named(it)).or(Some(LOW))
             }
-            // Mistral 4 thinks only with an effort, and by default has none.
+            // Mistral Small 4 thinks only with an effort, and by default has none.
             None if conversation.thinking == Some(true) && is_named(0) && !has_switch() => {
                 (self.try_effort(Some(true), None) == self.try_effort(Some(true), Some(LEVELS[0]))).then_some(MEDIUM)
             }
