@@ -2,9 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use ternion_plan::{
-    Attention, Backend, BasicOp, FusedOp, Moe, Op, Routing, RowClass, Rows, SamplingRow, Segment, Stage,
-};
+use ternion_plan::{Backend, BasicOp, FusedOp, Moe, Op, Routing, RowClass, Rows, SamplingRow, Segment, Stage};
 
 use crate::{Blueprint, Model};
 
@@ -57,12 +55,15 @@ pub fn share_read(op: &Op, batch: usize) -> f64 {
 
 /// The keys and values that one token of `op` sees, as a mean over `lengths`.
 pub fn cache_bytes(op: &Op, lengths: RangeInclusive<usize>) -> f64 {
-    let (Op::Basic(BasicOp::PlainAttention(attention)) | Op::Fused(FusedOp::Attention { attention, .. })) = op else {
-        return 0.0;
+    let (cache, window) = match op {
+        Op::Basic(BasicOp::PlainAttention(attention)) | Op::Fused(FusedOp::Attention { attention, .. }) => {
+            (attention.cache, attention.window)
+        }
+        Op::Fused(FusedOp::LatentAttention(attention)) => (attention.cache(), None),
+        Op::Basic(_) | Op::Fused(_) => return 0.0,
     };
-    let Attention { cache, window, .. } = *attention;
     let seen: usize = lengths.clone().map(|length| length.min(window.unwrap_or(length))).sum();
-    let bytes_each = cache.keys.token_bytes() + cache.values.token_bytes();
+    let bytes_each = cache.keys.token_bytes() + if cache.values == cache.keys { 0 } else { cache.values.token_bytes() };
     bytes_each as f64 * seen as f64 / lengths.count() as f64
 }
 

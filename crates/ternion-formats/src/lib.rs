@@ -15,6 +15,7 @@ mod fp4;
 mod generation;
 pub mod gguf;
 pub mod json;
+pub mod latent;
 pub mod lazy;
 mod numbers;
 pub mod packing;

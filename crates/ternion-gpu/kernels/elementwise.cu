@@ -25,6 +25,11 @@ KERNEL(256) inverse_root(const float* x, float* out, u32 rows, u32 width, float 
     FOR_EACH_ELEMENT(at, (u64)rows * width) out[at] = rsqrtf(x[at] + eps);
 }
 
+KERNEL(256) iota(u32* out, u32 rows, u32 width) {
+    wait_for_inputs();
+    FOR_EACH_ELEMENT(at, (u64)rows * width) out[at] = at % width;
+}
+
 KERNEL(256) gather(const float* x, const u32* indices, float* out, u32 rows, u32 width) {
     wait_for_inputs();
     FOR_EACH_ELEMENT(at, (u64)rows * width) out[at] = x[(u64)indices[at / width] * width + at % width];

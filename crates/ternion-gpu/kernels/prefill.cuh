@@ -31,5 +31,5 @@ DEVICE PrefillTile locate_prefill(const Batch& batch, u32 index, u32 count, u32 
 
 // The last position that a token of the tile attends to. It may be past the tile's last token, whose results are unused.
 DEVICE u32 newest_seen(const Batch& batch, const PrefillTile& tile, u32 token) {
-    return TWO_WAY ? batch.newest_seen(tile.first_token + least_of(token, tile.tokens - 1)) : tile.first_position + token;
+    return TWO_WAY ? batch.newest_seen(tile.first_token + least_of(token, tile.tokens - 1)) : least_of(tile.first_position + token, tile.length - 1);
 }

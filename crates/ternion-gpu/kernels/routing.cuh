@@ -10,6 +10,8 @@ struct Routes {
     const float* logits;
     // What the experts are chosen by, which may be the logits.
     const float* ranking;
+    // One for each expert, which is added to the sigmoid of that.
+    const float* bias;
     // One for each expert, which multiplies its share.
     const float* factors;
     u32* chosen;
@@ -46,10 +48,10 @@ DEVICE u32 choose_experts(const Routes& routes, u64 token, u32 slots) {
     u32 lane = threadIdx.x % WARP, mine = 0;
     // Zero is below the key of any logit, and marks an expert that is taken or does not exist.
     u32 keys[PER_LANE];
-    UNROLL for (u32 i = 0; i < PER_LANE; i++) {
-        float logit = routes.ranking[token * EXPERTS + least_of(i * WARP + lane, EXPERTS - 1)];
-        keys[i] = i * WARP + lane < EXPERTS ? key_of(logit != logit ? -MINUS_INFINITY : logit) : 0;
-    }
+    float ranks[PER_LANE];
+    UNROLL for (u32 i = 0; i < PER_LANE; i++) ranks[i] = routes.ranking[token * EXPERTS + least_of(i * WARP + lane, EXPERTS - 1)];
+    if (routes.bias) UNROLL for (u32 i = 0; i < PER_LANE; i++) ranks[i] = activate<Sigmoid>(ranks[i]) + routes.bias[least_of(i * WARP + lane, EXPERTS - 1)];
+    UNROLL for (u32 i = 0; i < PER_LANE; i++) keys[i] = i * WARP + lane < EXPERTS ? key_of(ranks[i] != ranks[i] ? -MINUS_INFINITY : ranks[i]) : 0;
     _Pragma("unroll 1") for (u32 slot = 0; slot < slots; slot++) {
         u32 best = 0, at = 0;
         UNROLL for (u32 i = 0; i < PER_LANE; i++) if (keys[i] > best) best = keys[i], at = i * WARP + lane;

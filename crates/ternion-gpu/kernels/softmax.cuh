@@ -1,8 +1,17 @@
 // What the prefill kernels on NVIDIA's tensor cores share: a running softmax over TILE_KEYS keys at a time, in base two.
-// A warp takes 16 of its block's tokens. Lane 4g + t has parts of tokens g and g + 8 of those. With two SLICES, a pair of
-// warps takes them, each for half of the head. Defines: SLICES; COPIERS, the threads that fetch keys and values.
+// A warp takes 16 of its block's tokens. Lane 4g + t has parts of tokens g and g + 8 of those. With several SLICES, as many
+// warps take them, each for a part of the head. Defines: SLICES; VALUE_DIM; COPIERS, the threads that fetch keys and values.
 
-constexpr u32 CHUNKS = HEAD_DIM / 8, SLICE_DIM = HEAD_DIM / SLICES;
+constexpr u32 CHUNKS = HEAD_DIM / 8, SLICE_DIM = VALUE_DIM / SLICES;
+
+// The warps that share 16 tokens are a team. They are neighbours, unless each slice has to be a warpgroup.
+#if WARPGROUPS
+constexpr u32 SLICE_STRIDE = 4;
+#else
+constexpr u32 SLICE_STRIDE = 1;
+#endif
+DEVICE u32 own_slice() { return threadIdx.x / WARP / SLICE_STRIDE % SLICES; }
+DEVICE u32 own_team() { return SLICE_STRIDE > 1 ? threadIdx.x / WARP % SLICE_STRIDE : threadIdx.x / WARP / SLICES; }
 
 typedef Swizzled<TILE_KEYS, CHUNKS> KeyTile;
 typedef float Scores[TILE_KEYS / 8][4];
@@ -70,12 +79,44 @@ DEVICE float fast_exp2(float x) {
     return x;
 }
 
+// Adds the products of a warp's queries with the keys' elements from `first_chunk` on, in every STRIDEth step of 16.
+template <u32 STRIDE, u32 STEPS> DEVICE void add_scores(Scores& scores, const u32 (&query)[STEPS][4], KeyTile keys, u32 first_chunk) {
+    u32 lane = threadIdx.x % WARP;
+    UNROLL for (u32 d = 0; d < STEPS; d++) {
+        UNROLL for (u32 n = 0; n < TILE_KEYS / 16; n++) {
+            uint4 b = load_matrices<false>(keys.at(16 * n + lane / 16 * 8 + lane % 8, first_chunk + 2 * STRIDE * d + lane / 8 % 2));
+            mma<f16>(scores[2 * n], {query[d][0], query[d][1], query[d][2], query[d][3]}, b.x, b.y);
+            mma<f16>(scores[2 * n + 1], {query[d][0], query[d][1], query[d][2], query[d][3]}, b.z, b.w);
+        }
+    }
+}
+
+// Makes each warp's scores the sum of all the slices', in one order, so that they agree on the softmax. The barrier at the start of a
+// step keeps this from overtaking their reads.
+DEVICE void join_slices(Scores& scores, Shared room) {
+    u32 first_thread = threadIdx.x - own_slice() * SLICE_STRIDE * WARP;
+    UNROLL for (u32 n = 0; n < TILE_KEYS / 8; n++) {
+        u32 words[4];
+        UNROLL for (u32 i = 0; i < 4; i++) words[i] = __float_as_uint(scores[n][i]);
+        store_shared(room + 16 * (n * COPIERS + threadIdx.x), words);
+    }
+    sync_team_of_warps<SLICES>(own_team());
+    UNROLL for (u32 n = 0; n < TILE_KEYS / 8; n++) {
+        UNROLL for (u32 slice = SLICES == 2; slice < SLICES; slice++) {
+            // The sum of two is the same in either order.
+            u32 words[4], thread = SLICES == 2 ? threadIdx.x ^ SLICE_STRIDE * WARP : first_thread + slice * SLICE_STRIDE * WARP;
+            load_shared<4>(words, room + 16 * (n * COPIERS + thread));
+            UNROLL for (u32 i = 0; i < 4; i++) scores[n][i] = (slice > 0 ? scores[n][i] : 0.0f) + __uint_as_float(words[i]);
+        }
+    }
+}
+
 struct Softmax {
     const Batch& batch;
     const PrefillTile& tile;
     u32 heads;
-    u32 first_element = threadIdx.x / WARP % SLICES * SLICE_DIM;
-    u32 warp_token = threadIdx.x / WARP / SLICES * 16, upper = warp_token + threadIdx.x % WARP / 4;
+    u32 first_element = own_slice() * SLICE_DIM;
+    u32 warp_token = own_team() * 16, upper = warp_token + threadIdx.x % WARP / 4;
     // The last position that every token of the warp attends to. A later token never sees less far.
     u32 seen_by_all = newest_seen(batch, tile, warp_token);
     float largest[2] = {NO_SCORE, NO_SCORE}, total[2] = {}, sums[SLICE_DIM / 8][4] = {};
@@ -120,11 +161,26 @@ struct Softmax {
         }
     }
 
-    // Fades the sums, and narrows the shares for the product that adds to them.
-    __device__ void advance(const Scores& scores, const float (&fades)[2], Shares& shares) {
-        UNROLL for (u32 i = 0; i < SLICE_DIM / 2; i++) sums[i / 4][i % 4] *= fades[i / 2 % 2];
+    // Fades the sums, and narrows the shares for the product that adds to them. With many sums and few keys in a step, it pays to
+    // check that they need it, since late in a context the largest score seldom rises.
+    template <bool CHECKS = false> __device__ void advance(const Scores& scores, const float (&fades)[2], Shares& shares) {
+        if (!CHECKS || __any_sync(~0u, fades[0] != 1.0f || fades[1] != 1.0f)) {
+            UNROLL for (u32 i = 0; i < SLICE_DIM / 2; i++) sums[i / 4][i % 4] *= fades[i / 2 % 2];
+        }
         UNROLL for (u32 i = 0; i < TILE_KEYS / 4; i++) {
             shares[i / 2][i % 2] = pack_f16(scores[i / 2][i % 2 * 2], scores[i / 2][i % 2 * 2 + 1]);
+        }
+    }
+
+    // Adds the values' elements from `first_chunk` on to the sums.
+    __device__ void add_values(const Shares& shares, KeyTile values, u32 first_chunk) {
+        u32 lane = threadIdx.x % WARP;
+        UNROLL for (u32 n = 0; n < TILE_KEYS / 8; n += 2) {
+            UNROLL for (u32 d = 0; d < SLICE_DIM / 8; d += 2) {
+                uint4 b = load_matrices<true>(values.at(8 * n + lane % 16, first_chunk + d + lane / 16));
+                mma<f16>(sums[d], {shares[n][0], shares[n][1], shares[n + 1][0], shares[n + 1][1]}, b.x, b.y);
+                mma<f16>(sums[d + 1], {shares[n][0], shares[n][1], shares[n + 1][0], shares[n + 1][1]}, b.z, b.w);
+            }
         }
     }
 

@@ -3,8 +3,8 @@
 // token's query and key still have to be normalized and rotated, and its key and value appended.
 
 constexpr u32 THREADS = WARPS * WARP, WALKERS = WARPS / SLICES;
-// A head's elements, padded with zeros to a power of two.
-constexpr u32 SPAN = HEAD_DIM <= 32 ? 32 : HEAD_DIM <= 64 ? 64 : HEAD_DIM <= 128 ? 128 : HEAD_DIM <= 256 ? 256 : 512;
+// A head's elements, padded with zeros to a power of two, or to three octets for each lane.
+constexpr u32 SPAN = HEAD_DIM <= 32 ? 32 : HEAD_DIM <= 64 ? 64 : HEAD_DIM <= 128 ? 128 : HEAD_DIM <= 256 ? 256 : HEAD_DIM <= 512 ? 512 : 768;
 
 typedef Pack<float, 4> Quad;
 

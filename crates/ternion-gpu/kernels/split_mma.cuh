@@ -48,7 +48,7 @@ struct Walker {
         __shared__ Quad parts[2][SLICES > 1 ? THREADS : 1];
         Quad* of_pass = parts[first / PASS % 2];
         of_pass[threadIdx.x] = {{scores[0][0], scores[0][1], scores[1][0], scores[1][1]}};
-        sync_pair_of_warps();
+        sync_team_of_warps<2>(threadIdx.x / (2 * WARP));
         Quad other = of_pass[threadIdx.x ^ WARP];
         UNROLL for (u32 i = 0; i < 4; i++) scores[i / 2][i % 2] += other.at[i];
     }

@@ -60,8 +60,10 @@ template <u32 ROW_COUNT, u32 CHUNK_COUNT> struct Swizzled {
     __device__ Shared at(u32 row, u32 chunk) const { return start + chunk / 8 * PANEL + row * ROW + (chunk ^ row) % 8 * 16; }
 };
 
-// A barrier for warps 2n and 2n + 1 alone. The block's own is number zero.
-DEVICE void sync_pair_of_warps() { asm volatile("bar.sync %0, 64;" :: "r"(1 + threadIdx.x / 64) : "memory"); }
+// A barrier for one `team` of so many warps alone. The block's own is number zero.
+template <u32 MEMBERS> DEVICE void sync_team_of_warps(u32 team) {
+    asm volatile("bar.sync %0, %1;" :: "r"(1 + team), "n"(MEMBERS * WARP) : "memory");
+}
 
 template <u32 WORDS> DEVICE void load_shared(u32* to, Shared from) {
     if constexpr (WORDS == 1) asm volatile("ld.shared.u32 %0, [%1];" : "=r"(to[0]) : "r"(from) : "memory");

@@ -11,6 +11,7 @@ impl ModelConfig {
         "bitnet-2b",
         "gemma4-26b-a4b",
         "gemma4-31b",
+        "glm-4.7-flash",
         "gpt-oss-20b",
         "llama-1b",
         "llama-8b",
@@ -20,7 +21,7 @@ impl ModelConfig {
         "qwen3.5-35b-a3b",
     ];
 
-    /// The shape of BitNet b1.58 2B4T, Gemma 4 26B-A4B or 31B, gpt-oss-20b, Llama 3.2 1B, Llama 3.1 8B, Qwen3-30B-A3B,
+    /// The shape of BitNet b1.58 2B4T, Gemma 4 26B-A4B or 31B, GLM-4.7-Flash, gpt-oss-20b, Llama 3.2 1B, Llama 3.1 8B, Qwen3-30B-A3B,
     /// or Qwen3.5 4B, 27B or 35B-A3B.
     pub fn preset(name: &str) -> Option<Self> {
         let llama3 = |factor: f64| {
@@ -45,6 +46,7 @@ impl ModelConfig {
             "gemma4-31b" => keys(json!({"hidden_size": 5376, "intermediate_size": 21_504, "num_hidden_layers": 60,
                 "num_attention_heads": 32, "num_key_value_heads": 16, "num_global_key_value_heads": 4}))
             .with_defaults(&gemma4),
+            "glm-4.7-flash" => keys(json!({"model_type": "glm4_moe_lite", "rope_theta": 1e6})),
             "gpt-oss-20b" => keys(json!({"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32})),
             "llama-1b" => keys(json!({"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16,
                 "tie_word_embeddings": true}))

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use ternion_formats::folder::PARTS;
 use ternion_formats::{Bits, Weights, group_for, lazy};
 use ternion_plan::{
-    Affine, ByteSource, DType, Error, ExpertShape, ExpertStacks, Fp8, InputPrecision, Layout, Matrix, Projection,
-    Result, Stack, TernaryScale, WeightSource,
+    Affine, ByteSource, DType, Error, ExpertShape, ExpertStacks, Fp8, InputPrecision, LatentShape, Layout, Matrix,
+    Projection, Result, Stack, TernaryScale, WeightSource,
 };
 
 /// Random attention averages its tokens, and random recurrences do too. At full strength that makes the tokens alike
@@ -83,6 +83,16 @@ impl WeightSource for RandomWeights {
             let matrix = Matrix { experts: shape.count, ..matrix(self.body, &module, rows, cols, 1.0) };
             Ok(Stack { matrix, biases: shape.biased.then(|| near(0.0, &module, shape.count * rows)) })
         })
+    }
+
+    fn latent_maps(&self, block: &str, shape: LatentShape) -> Result<[Matrix; 2]> {
+        // No back end has a stack of ternary matrices.
+        let format = if self.body == RandomFormat::Ternary { RandomFormat::Bf16 } else { self.body };
+        let LatentShape { heads, latent, key, value } = shape;
+        let gain = (key as f32 / latent as f32).sqrt();
+        let of_queries = matrix(format, &format!("{block}.embed_q"), latent, key, gain);
+        let of_values = matrix(format, &format!("{block}.unembed_out"), value, latent, 1.0);
+        Ok([of_queries, of_values].map(|matrix| Matrix { experts: heads, ..matrix }))
     }
 
     fn convolution(&self, module: &str, channels: usize, taps: usize) -> Result<Vec<f32>> {

@@ -14,6 +14,8 @@ static FAMILIES: &[&Family] = &[
     &bert::FAMILY,
     &bitnet::FAMILY,
     &bitnet::ONE_BIT_LLM,
+    &deepseek_v2::FAMILY,
+    &deepseek_v3::FAMILY,
     &embedding_gemma2::FAMILY,
     &gemma2::FAMILY,
     &gemma3::FAMILY,
@@ -21,6 +23,8 @@ static FAMILIES: &[&Family] = &[
     &gemma4::FAMILY,
     &gemma4::UNIFIED,
     &glm4::FAMILY,
+    &glm4_moe::FAMILY,
+    &glm4_moe_lite::FAMILY,
     &gpt2::FAMILY,
     &gpt_oss::FAMILY,
     &granite::FAMILY,
@@ -32,8 +36,11 @@ static FAMILIES: &[&Family] = &[
     &llama::BESIDE_TOWER,
     &mamba2::FAMILY,
     &maple::FAMILY,
+    &minimax_m2::FAMILY,
+    &minimax_m2::FIRST_RELEASE,
     &ministral3::FAMILY,
     &mistral::FAMILY,
+    &mistral4::FAMILY,
     &mixtral::FAMILY,
     &modernbert::FAMILY,
     &mpnet::FAMILY,
@@ -54,6 +61,14 @@ static FAMILIES: &[&Family] = &[
     &qwen3_next::FAMILY,
     &roberta::FAMILY,
     &smollm3::FAMILY,
+];
+
+/// Models whose names are near those of a family, and whose attention is not: as transformers and GGUF call them, and as people do.
+const UNSUPPORTED: [(&[&str], &str); 4] = [
+    (&["deepseek_v32", "deepseek32"], "DeepSeek V3.2"),
+    (&["deepseek_v4", "deepseek4", "deepseek_v41", "deepseek41"], "DeepSeek V4"),
+    (&["glm_moe_dsa", "glm-dsa", "glm5_next", "glm5-next"], "GLM-5"),
+    (&["minimax", "minimax_m1", "minimax_text_01", "minimax-01"], "MiniMax-01 or M1"),
 ];
 
 /// The family of a `config.json`.
@@ -106,6 +121,9 @@ fn find<T>(
         }
     }
     unconditional.ok_or_else(|| {
+        if let Some((_, model)) = UNSUPPORTED.iter().find(|(names, _)| names.contains(&name)) {
+            return source.error(key, format_args!("is `{name}`: this is {model}, which is not supported"));
+        }
         let name = format!("{name:.100}");
         let likeness = |other: &&str| strsim::jaro_winkler(&name.to_lowercase(), other);
         let nearest = known.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default();

@@ -27,6 +27,8 @@ pub struct Graph {
     /// What that was when each value was declared, and each matrix.
     value_layers: Vec<Option<usize>>,
     matrix_layers: Vec<Option<usize>>,
+    /// The ids of the stacks that have a matrix for each head, all of which every token takes.
+    pub(crate) of_heads: Vec<usize>,
 }
 
 impl Graph {
@@ -88,6 +90,11 @@ impl Graph {
     /// The layer that declared `weight`.
     pub fn layer_of_weight(&self, weight: Weight) -> Option<usize> {
         self.matrix_layers[weight.id]
+    }
+
+    /// Whether `weight` is a stack of experts, among which tokens choose.
+    pub fn is_routed(&self, weight: Weight) -> bool {
+        weight.experts > 1 && !self.of_heads.contains(&weight.id)
     }
 
     /// Whether only the ops of one program see `value`.

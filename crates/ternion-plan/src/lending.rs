@@ -3,7 +3,10 @@
 use std::collections::HashMap;
 
 use crate::partition::{connect, group};
-use crate::{Attention, BasicOp, Cache, FusedOp, Graph, Op, Operands, Piece, Role, Rows, Store, Value, Weight};
+use crate::{
+    Attention, BasicOp, Cache, FusedOp, Graph, LatentAppend, LatentAttention, Op, Operands, Piece, Role, Rows, Store,
+    Value, Weight,
+};
 
 /// A part of a cache whose blocks a piece uses on another device than their own.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -100,7 +103,10 @@ fn stand_in_for_caches(graph: &mut Graph, piece: &mut Piece, lent: &[Value], sta
 
 fn cache_parts(op: &mut Op) -> Vec<&mut Value> {
     let stores = match op {
-        Op::Basic(BasicOp::Append { store, .. }) => vec![store],
+        Op::Basic(BasicOp::Append { store, .. })
+        | Op::Fused(
+            FusedOp::LatentAppend(LatentAppend { store, .. }) | FusedOp::LatentAttention(LatentAttention { store, .. }),
+        ) => vec![store],
         Op::Basic(BasicOp::PlainAttention(Attention { cache: Cache { keys, values, .. }, .. }))
         | Op::Fused(
             FusedOp::RopeAppend { cache: Cache { keys, values, .. }, .. }

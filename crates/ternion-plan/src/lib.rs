@@ -38,7 +38,7 @@ pub use backend::{ALIGNMENT, Address, Backend, DeviceInfo, Program};
 pub use builder::{AttentionSpec, Builder, LinearLayer, Router};
 pub use dtype::DType;
 pub use error::{Error, Result};
-pub use fallback::fallback;
+pub use fallback::{fallback, parts};
 pub use fp8::Fp8;
 pub use graph::{Graph, Role};
 pub use kind::BackendKind;
@@ -50,15 +50,18 @@ pub use no_fuse::{Fusion, NoFuse};
 pub use once::run_once;
 pub use op::{
     Activation, Adapter, Attention, BasicOp, BasisChange, Batch, Cache, CacheType, Convolution, ERFC_SERIES, Epilogue,
-    ExpertGroups, Extras, FROM_SAMPLED, FusedOp, GELU_TANH_SERIES, Gating, Linear, LogProb, Mask, Moe, NO_SLOT, NewKv,
-    Norm, NormInput, NormKind, NormVjp, Op, Operands, Operator, Penalize, PenaltyRow, Pooling, Query, Routing, Rule,
-    Scan, ScanShape, ScoreFunction, Segment, SharedExpert, State, Store, TokenRecord,
+    ExpertGroups, Extras, FROM_SAMPLED, FusedOp, GELU_TANH_SERIES, Gating, LatentAppend, LatentAttention, Linear,
+    LogProb, Mask, Moe, NO_SLOT, NewKv, Norm, NormInput, NormKind, NormVjp, Op, Operands, Operator, Penalize,
+    PenaltyRow, Pooling, Query, Routing, Rule, Scan, ScanShape, ScoreFunction, Segment, SharedExpert, State, Store,
+    TokenRecord,
 };
 pub use partition::{Assignment, LayerDevices, Piece, partition};
 pub use placement::{Placement, allocate_all, place};
 pub use plan::{Ending, OptionalInputs, Plan, Ports, Stage};
 pub use sampling::{NO_TOKEN, SamplingRow};
 pub use shortcut::{SampledHead, Shortcut};
-pub use source::{Basis, ExpertShape, ExpertStacks, InputNorm, LowRank, Projection, Stack, Term, WeightSource};
+pub use source::{
+    Basis, ExpertShape, ExpertStacks, InputNorm, LatentShape, LowRank, Projection, Stack, Term, WeightSource,
+};
 pub use value::{BLOCK_TOKENS, CachePool, RowClass, Rows, Sizes, Value, Weight};
 pub use weights::{ByteSource, InputPrecision, Layout, Matrix, TernaryScale};

@@ -1,6 +1,6 @@
 //! Lowering: from the ops that a model recorded to the kernels that one back end will run.
 
-use crate::fallback::fallback;
+use crate::fallback::{fallback, parts};
 use crate::fusion::fuse;
 use crate::narrowing::narrow;
 use crate::{Backend, BackendKind, Error, Graph, NoFuse, Op, Result, RowClass};
@@ -16,7 +16,7 @@ pub struct Lowered {
     pub fallback_of: Option<&'static str>,
 }
 
-/// Fuses `ops`, and replaces each fused op that is switched off or declined with its fallback.
+/// Fuses `ops`, and replaces each fused op that is switched off or declined with its parts or its fallback.
 pub fn lower(
     graph: &mut Graph,
     ops: &[Op],
@@ -44,7 +44,15 @@ pub fn lower_for(
     };
     let unsupported = |op: &Op| Error::Unsupported { op: op.to_string(), backend };
     let mut lowered = Vec::new();
+    let mut whole_or_parts = Vec::new();
     for op in fuse(graph, ops, class, no_fuse, |op| kernel(op).is_some()) {
+        let in_parts = match &op {
+            Op::Fused(fused) if op.has_parts() && kernel(&op).is_none() => parts(graph, fused),
+            Op::Fused(_) | Op::Basic(_) => None,
+        };
+        whole_or_parts.extend(in_parts.unwrap_or_else(|| vec![op]));
+    }
+    for op in whole_or_parts {
         match (kernel(&op), &op) {
             (Some(kernel), _) => lowered.push(Lowered { op, kernel, fallback_of: None }),
             (None, Op::Basic(_)) => return Err(unsupported(&op)),

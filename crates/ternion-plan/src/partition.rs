@@ -29,7 +29,11 @@ impl Assignment {
     /// The device that holds `weight`.
     pub fn of_weight(&self, graph: &Graph, weight: Weight) -> usize {
         let layer = self.layer(graph.layer_of_weight(weight)).unwrap_or_default();
-        self.tables.get(&weight.id).copied().unwrap_or(if weight.experts > 1 { layer.experts } else { layer.dense })
+        self.tables.get(&weight.id).copied().unwrap_or(if graph.is_routed(weight) {
+            layer.experts
+        } else {
+            layer.dense
+        })
     }
 
     fn layer(&self, layer: Option<usize>) -> Option<LayerDevices> {

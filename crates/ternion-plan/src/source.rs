@@ -122,6 +122,19 @@ impl ExpertShape {
     }
 }
 
+/// The sizes of what turns a latent into each head's key and value.
+#[derive(Clone, Copy, Debug)]
+pub struct LatentShape {
+    /// Query heads.
+    pub heads: usize,
+    /// The width of the latent.
+    pub latent: usize,
+    /// That of the part of a key that is not rotated.
+    pub key: usize,
+    /// That of a value.
+    pub value: usize,
+}
+
 /// Named weights. A model asks with the shape that it expects, and a mismatch is an error that names the tensor.
 pub trait WeightSource {
     /// The linear layer `module` (such as `model.layers.0.mlp.up_proj`), with its bias if `biased`.
@@ -148,6 +161,10 @@ pub trait WeightSource {
 
     /// The routed experts of `block`, however they are stored.
     fn experts(&self, block: &str, shape: ExpertShape) -> Result<ExpertStacks>;
+
+    /// Two stacks with a matrix for each head of the attention `block`, however they are stored: from a query to the latent's
+    /// space, which is the transpose of what makes keys, and from that space to a value.
+    fn latent_maps(&self, block: &str, shape: LatentShape) -> Result<[Matrix; 2]>;
 
     /// The weights of the convolution `module`, as `[channel][tap]`.
     fn convolution(&self, module: &str, channels: usize, taps: usize) -> Result<Vec<f32>>;

@@ -17,6 +17,7 @@ fn group_worth(first: u32) -> u32 {
 }
 # endif
 
+# if op != "iota"
 fn element(at: u32, row: u32, column: u32) -> f32 {
     # if op == "gather"
     return x_at(indices[row] * args.width + column);
@@ -82,10 +83,15 @@ fn element(at: u32, row: u32, column: u32) -> f32 {
     return sum {{ "+ residual_at(at)" if residual }};
     # endif
 }
+# endif
 
 fn run() {
     let at = group * THREADS + thread;
     if at < args.rows * args.width {
+        # if op == "iota"
+        out[at] = at % args.width;
+        # else
         out_set(at, element(at, at / args.width, at % args.width));
+        # endif
     }
 }

@@ -6,7 +6,11 @@ var<workgroup> ranked: array<u32, MAX_CHOSEN>;
 fn run() {
     let start = group * args.experts;
     for (var expert = thread; expert < args.experts; expert += THREADS) {
-        keys[expert] = key_of({{ "ranking" if ranking else "logits" }}[start + expert]);
+        var worth = {{ "ranking" if ranking else "logits" }}[start + expert];
+        # if bias
+        worth = select(sigmoid(max(worth, -87.0)) + bias[expert], worth, is_nan(worth));
+        # endif
+        keys[expert] = key_of(worth);
     }
     workgroupBarrier();
     for (var expert = thread; expert < args.experts; expert += THREADS) {

@@ -26,7 +26,7 @@ mod rope;
 mod row;
 mod sampling;
 
-use ternion_plan::{BasicOp, DType, FusedOp, InputPrecision, Op, Result, RowClass};
+use ternion_plan::{BasicOp, DType, Error, FusedOp, InputPrecision, Op, Result, RowClass};
 
 pub use bandwidth::read_bandwidth;
 pub use head::{screened_head, screened_logits};
@@ -54,7 +54,7 @@ pub struct Context<'a, S> {
 /// The kernel's name, without its instruction set.
 pub fn name<S: Simd>(s: S, op: &Op, class: RowClass) -> Option<String> {
     Some(match op {
-        _ if op.is_by_request() => return None,
+        _ if op.is_by_request() || op.has_parts() => return None,
         Op::Basic(BasicOp::MatMul { x, weight, .. }) => linear::name(s, *weight, x.dtype == DType::I8, class)?,
         Op::Basic(BasicOp::IndexedMatMul { weight, .. }) => {
             format!("indexed_{}", linear::name(s, *weight, false, class)?)
@@ -95,6 +95,7 @@ fn run_basic<S: Simd>(mut cx: Context<'_, S>, op: &BasicOp) -> Result<()> {
         BasicOp::RmsNorm { x, norm, out } => norm::rms_norm(cx, x, norm, out),
         BasicOp::Quantize { x, codes, steps } => norm::quantize(cx, x, codes, steps),
         BasicOp::MatMul { x, weight, out } => linear::matmul(cx, x, weight, out),
+        BasicOp::Iota { out, .. } => reshaping::iota(cx, out),
         BasicOp::IndexedMatMul { x, weight, chosen, out } => experts::indexed_matmul(cx, x, weight, chosen, out),
         BasicOp::AddExpertBias { x, biases, chosen, out } => experts::add_bias(cx, x, biases, chosen, out),
         BasicOp::KeepGroups { x, groups, out } => experts::keep_groups(cx, x, groups, out),
@@ -129,6 +130,9 @@ fn run_fused<S: Simd>(cx: Context<'_, S>, op: &FusedOp) -> Result<()> {
         FusedOp::Linear(ref it) => linear::linear(cx, it),
         FusedOp::Moe(ref it) => experts::moe(cx, it),
         FusedOp::RopeAppend { q, incoming, cache, batch, out } => rope::rope_append(cx, q, incoming, cache, batch, out),
+        FusedOp::LatentAppend(_) | FusedOp::LatentAttention(_) => {
+            Err(Error::Invalid(format!("`{}` runs in its parts", op.name())))
+        }
         FusedOp::Attention { attention, incoming } => attention::attend(cx, attention, incoming),
         FusedOp::Convolution { convolution, has_silu } => recurrent::convolve(cx, convolution, has_silu),
         FusedOp::NormAdd { x, norm, residual, scale, out } => norm::norm_add(cx, x, norm, residual, scale, out),

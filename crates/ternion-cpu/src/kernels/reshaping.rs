@@ -27,6 +27,11 @@ pub fn join<S>(cx: Context<'_, S>, a: Value, b: Value, heads: usize, out: Value)
     Ok(())
 }
 
+pub fn iota<S>(cx: Context<'_, S>, out: Value) -> Result<()> {
+    cx.frame.write::<u32>(out)?.iter_mut().zip((0..out.width as u32).cycle()).for_each(|(out, column)| *out = column);
+    Ok(())
+}
+
 pub fn replace<S>(cx: Context<'_, S>, x: Value, flags: Value, replacements: Value, out: Value) -> Result<()> {
     let flags = cx.frame.read::<u32>(flags)?;
     let x = cx.frame.read::<f32>(x)?;

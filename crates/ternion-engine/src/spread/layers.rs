@@ -58,7 +58,7 @@ impl Layers {
         for weight in graph.weights() {
             let (bytes, is_own) = (backend.packed_bytes(weight), weights.contains_key(&weight.id));
             match graph.layer_of_weight(weight).filter(|_| is_own) {
-                Some(layer) if weight.experts > 1 => all.layers[layer].experts += bytes,
+                Some(layer) if graph.is_routed(weight) => all.layers[layer].experts += bytes,
                 Some(layer) => all.layers[layer].dense += bytes,
                 None if is_own && !pinned.contains(&weight.id) => {
                     all.tables.push(weight.id);

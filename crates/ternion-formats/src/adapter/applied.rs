@@ -1,7 +1,8 @@
 //! A model's weights, with what some adapters add to its projections.
 
 use ternion_plan::{
-    Basis, DType, ExpertShape, ExpertStacks, Layout, LowRank, Matrix, Projection, Result, Term, WeightSource,
+    Basis, DType, ExpertShape, ExpertStacks, LatentShape, Layout, LowRank, Matrix, Projection, Result, Term,
+    WeightSource,
 };
 
 use super::{Adapter, Pair};
@@ -97,6 +98,10 @@ impl WeightSource for Adapted<'_> {
 
     fn experts(&self, block: &str, shape: ExpertShape) -> Result<ExpertStacks> {
         self.source.experts(block, shape)
+    }
+
+    fn latent_maps(&self, block: &str, shape: LatentShape) -> Result<[Matrix; 2]> {
+        self.source.latent_maps(block, shape)
     }
 
     fn convolution(&self, module: &str, channels: usize, taps: usize) -> Result<Vec<f32>> {

@@ -17,7 +17,9 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use safetensors::Dtype;
-use ternion_plan::{Basis, ByteSource, ExpertShape, ExpertStacks, Layout, Matrix, Projection, WeightSource};
+use ternion_plan::{
+    Basis, ByteSource, ExpertShape, ExpertStacks, LatentShape, Layout, Matrix, Projection, WeightSource,
+};
 
 use crate::json::Object;
 use crate::packing::{OTHER_RELEASES, Quantization};
@@ -56,6 +58,9 @@ pub struct Config {
     /// Whether the embedding is said to be the head too.
     pub tied_head: bool,
 }
+
+/// What mlx-lm calls the two of [`WeightSource::latent_maps`].
+pub const MLX_LATENT_MAPS: [&str; 2] = ["embed_q", "unembed_out"];
 
 /// Reads a folder's `config.json`, or explains what the folder holds instead.
 pub fn read_config(folder: &Path) -> Result<Object> {
@@ -181,7 +186,9 @@ impl Folder {
             (matrix, None) => Ok(matrix),
             (_, Some(_)) => Err(self.refuse(
                 module,
-                format_args!("has act-order or a rotation, which experts and routers may not; {OTHER_RELEASES}"),
+                format_args!(
+                    "has act-order or a rotation, which experts, routers and `kv_b_proj` may not; {OTHER_RELEASES}"
+                ),
             )),
         }
     }
@@ -306,6 +313,17 @@ impl WeightSource for Folder {
         Ok(self.expert_stacks(block, shape)?)
     }
 
+    fn latent_maps(&self, block: &str, shape: LatentShape) -> ternion_plan::Result<[Matrix; 2]> {
+        let LatentShape { heads, latent, key, value } = shape;
+        let [of_queries, of_values] = MLX_LATENT_MAPS.map(|module| format!("{block}.{module}"));
+        if self.has_matrix(&of_queries) {
+            let stack = |module, rows, cols| self.matrix(module, StackShape { experts: Some(heads), rows, cols });
+            return Ok([stack(&of_queries, latent, key)?, stack(&of_values, value, latent)?]);
+        }
+        let whole = self.matrix(&format!("{block}.kv_b_proj"), StackShape::new(heads * (key + value), latent))?;
+        Ok(crate::latent::split(&whole, shape))
+    }
+
     fn convolution(&self, module: &str, channels: usize, taps: usize) -> ternion_plan::Result<Vec<f32>> {
         // PyTorch and MLX put the axis of length one in different places, which moves no element.
         let name = format!("{module}.weight");
@@ -324,9 +342,12 @@ impl WeightSource for Folder {
 
 impl Weights for Folder {
     fn check_unused(&self) -> Result<()> {
+        // These layers predict further tokens, and are read only for speculation.
+        let predictors = Vec::from_iter(self.tensors.iter().filter_map(|it| it.name.strip_suffix("enorm.weight")));
         // Transformers saves a block of width zero, and older versions saved RoPE's frequencies.
         let has_weights = |tensor: &&Arc<Tensor>| {
             !tensor.shape.contains(&0)
+                && !predictors.iter().any(|layer| tensor.name.starts_with(layer))
                 && !fp8::CALIBRATIONS.iter().chain(&[".inv_freq"]).any(|end| tensor.name.ends_with(end))
         };
         let unused: Vec<_> = self.tensors.unused("model.layers.").filter(has_weights).collect();

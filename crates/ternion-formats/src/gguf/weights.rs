@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use ternion_plan::{
-    Basis, DType, ExpertShape, ExpertStacks, InputPrecision, Layout, Matrix, Projection, Stack, WeightSource,
+    Basis, DType, ExpertShape, ExpertStacks, InputPrecision, LatentShape, Layout, Matrix, Projection, Stack,
+    WeightSource,
 };
 
 use super::names::{Part, TensorMap};
@@ -175,6 +176,19 @@ impl WeightSource for Mapped {
             Ok::<_, Error>(Stack { matrix, biases })
         });
         Ok(stacks?)
+    }
+
+    /// The first files have one matrix, as transformers does.
+    fn latent_maps(&self, block: &str, shape: LatentShape) -> ternion_plan::Result<[Matrix; 2]> {
+        let LatentShape { heads, latent, key, value } = shape;
+        let start = self.map.within_layer(&format!("{block}.")).map(|(start, _)| start).unwrap_or_default();
+        let [of_queries, of_values, whole] = ["k", "v", "kv"].map(|part| format!("{start}attn_{part}_b"));
+        if !self.has(&of_queries) {
+            return Ok(crate::latent::split(&self.stack(&whole, [1, heads * (key + value), latent])?, shape));
+        }
+        // Some have both forms.
+        self.find(&format!("{whole}.weight"));
+        Ok([self.stack(&of_queries, [heads, latent, key])?, self.stack(&of_values, [heads, value, latent])?])
     }
 
     fn convolution(&self, module: &str, channels: usize, taps: usize) -> ternion_plan::Result<Vec<f32>> {

@@ -4,7 +4,9 @@ mod encode;
 
 use std::cell::Cell;
 
-use ternion_plan::{Affine, Basis, ExpertShape, ExpertStacks, Layout, Matrix, Projection, Result, Stack, WeightSource};
+use ternion_plan::{
+    Affine, Basis, ExpertShape, ExpertStacks, LatentShape, Layout, Matrix, Projection, Result, Stack, WeightSource,
+};
 
 use self::Sensitivity::{Extreme, High, Low, Middling};
 
@@ -150,6 +152,11 @@ impl WeightSource for Quantizer<'_> {
             up: quantize(up, Low)?,
             down: quantize(down, Middling)?,
         })
+    }
+
+    fn latent_maps(&self, block: &str, shape: LatentShape) -> Result<[Matrix; 2]> {
+        let [of_queries, of_values] = self.source.latent_maps(block, shape)?;
+        Ok([self.matrix(block, of_queries, Middling)?, self.matrix(block, of_values, Middling)?])
     }
 
     fn convolution(&self, module: &str, channels: usize, taps: usize) -> Result<Vec<f32>> {

@@ -7,8 +7,8 @@ use crate::launch::{Arg, Argument, GRID_AXIS_LIMIT, Launch, args, fields_of};
 use crate::source::{File, Source, kernel_file};
 use crate::target::{MatrixUnits, Target};
 
-/// A key of `attention_split.cu` is spread over at most a warp, 16 elements to a lane.
-const WIDEST_HEAD: usize = 16 * WARP;
+/// A key of `attention_split.cu` is spread over at most a warp, 24 elements to a lane.
+pub const WIDEST_HEAD: usize = 24 * WARP;
 /// The most of a head whose queries and sums fit in a warp's registers on tensor cores. Two warps share a wider one.
 pub const WIDEST_SLICE: usize = 256;
 
@@ -57,7 +57,7 @@ impl Selector {
 }
 
 /// The tiles of `locate_prefill` in `prefill.cuh`, some of which are empty.
-fn prefill_tiles(sizes: &Sizes, tile_tokens: usize, heads: usize) -> usize {
+pub fn prefill_tiles(sizes: &Sizes, tile_tokens: usize, heads: usize) -> usize {
     let left_out = sizes.singles / tile_tokens + sizes.singles;
     (sizes.tokens / tile_tokens + sizes.sequences - left_out) * heads
 }
@@ -129,7 +129,7 @@ fn tiled(attention: &Attention, units: MatrixUnits, target: Target) -> Launch {
 fn has_tiles(units: MatrixUnits, head_dim: usize) -> bool {
     match units {
         MatrixUnits::TensorCores | MatrixUnits::Warpgroups => {
-            head_dim.is_multiple_of(16 * head_dim.div_ceil(WIDEST_SLICE))
+            head_dim <= 2 * WIDEST_SLICE && head_dim.is_multiple_of(16 * head_dim.div_ceil(WIDEST_SLICE))
         }
         MatrixUnits::Wmma => head_dim <= 128 && head_dim.is_multiple_of(16),
     }
@@ -137,7 +137,6 @@ fn has_tiles(units: MatrixUnits, head_dim: usize) -> bool {
 
 pub fn plain(attention: &Attention) -> Launch {
     let source = attention_source(attention, &[kernel_file!("attention_plain.cu")]);
-    let source = source.define("VALUE_DIM", attention.cache.values.head_dim);
     let args = attention_args(attention, args![], args![tokens: Arg::RowsOf(attention.q)]);
     let heads = attention.heads();
     Launch::new(source, "attention_plain", WARP, args, move |sizes| [(sizes.tokens * heads).min(GRID_AXIS_LIMIT), 1])
@@ -189,11 +188,12 @@ fn move_heads(
 
 pub fn attention_source(attention: &Attention, files: &[File]) -> Source {
     source(attention.cache.keys.head_dim, Some(attention.cache.keys), Some(attention), files)
+        .define("VALUE_DIM", attention.cache.values.head_dim)
         .define("OUTPUT", attention.out.dtype)
 }
 
 /// Puts `paged.cuh` and `store.cuh` before `files`.
-fn source(head_dim: usize, store: Option<Store>, attention: Option<&Attention>, files: &[File]) -> Source {
+pub fn source(head_dim: usize, store: Option<Store>, attention: Option<&Attention>, files: &[File]) -> Source {
     const { assert!(Store::GROUP == WARP, "a warp finds the scale of a group") };
     Source::new(&[&[kernel_file!("paged.cuh"), kernel_file!("store.cuh")], files].concat())
         .define("BLOCK_TOKENS", BLOCK_TOKENS)
@@ -245,13 +245,13 @@ pub fn incoming_args(incoming: Option<NewKv>) -> Vec<Argument> {
     )
 }
 
-fn batch_args(batch: Option<Batch>, attention: Option<&Attention>) -> Vec<Argument> {
+pub fn batch_args(batch: Option<Batch>, attention: Option<&Attention>) -> Vec<Argument> {
     let [horizons, relative_bias] = attention.map_or([None; 2], |it| [it.horizons, it.relative_bias]);
     let [positions, table_starts, spans, tables] =
         batch.map_or([None; 4], |batch| [batch.positions, batch.table_starts, batch.spans, batch.tables].map(Some));
     fields_of("batch", args![positions, table_starts, spans, tables, horizons, relative_bias])
 }
 
-fn store_args(name: &'static str, store: Option<Store>) -> Vec<Argument> {
+pub fn store_args(name: &'static str, store: Option<Store>) -> Vec<Argument> {
     fields_of(name, args![elements: store.map(|it| it.elements), scales: store.and_then(|it| it.scales)])
 }

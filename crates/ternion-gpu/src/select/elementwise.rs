@@ -15,6 +15,10 @@ pub fn embed(table: Weight, tokens: Value, sampled: Value, out: Value) -> Launch
     launch(source.define("FROM_SAMPLED", format!("{FROM_SAMPLED}u")), "embed", operands, out, rest)
 }
 
+pub fn iota(out: Value) -> Launch {
+    launch(arithmetic(None), "iota", args![], out, args![])
+}
+
 pub fn gather(x: Value, indices: Value, out: Value) -> Launch {
     launch(arithmetic(None), "gather", args![x, indices], out, args![])
 }

@@ -78,10 +78,11 @@ impl Routes {
             ScoreFunction::Softmax => false,
             ScoreFunction::Sigmoid => true,
         });
+        let bias = self.routing.and_then(|routing| routing.bias);
         let factors = self.routing.and_then(|routing| routing.factors);
         fields_of(
             "routes",
-            args![logits, ranking, factors, chosen: self.chosen, shares, order, places, tiles, renormalize, is_sigmoid],
+            args![logits, ranking, bias, factors, chosen: self.chosen, shares, order, places, tiles, renormalize, is_sigmoid],
         )
     }
 }

@@ -10,6 +10,7 @@ mod extras;
 mod float_gemm;
 mod gemm;
 mod gemv;
+mod latent;
 mod link;
 mod norm;
 mod product;
@@ -79,7 +80,8 @@ impl Selector {
         }?;
         let meets_chains = self.beside_chains && self.class != RowClass::Many && self.target.has_dependent_launch();
         // Products and attention need L1 for their many loads in flight.
-        let is_small = op.operands().weights.is_empty() && !matches!(op, Op::Fused(FusedOp::Attention { .. }));
+        let is_small = op.operands().weights.is_empty()
+            && !matches!(op, Op::Fused(FusedOp::Attention { .. } | FusedOp::LatentAttention(_)));
         Some(if meets_chains && is_small { launches.into_iter().map(Launch::leaving_room).collect() } else { launches })
     }
 
@@ -97,6 +99,7 @@ impl Selector {
             BasicOp::Pool { pooling, x, spans, skipped, out } => elementwise::pool(pooling, x, [spans, skipped], out),
             BasicOp::Binary { operator, a, b, out } => elementwise::binary(operator, a, b, out),
             BasicOp::Activate { activation, x, out } => elementwise::activate(activation, x, None, out),
+            BasicOp::Iota { out, .. } => elementwise::iota(out),
             BasicOp::Cast { x, out } => elementwise::cast(x, out),
             BasicOp::InverseRoot { x, eps, out } => elementwise::inverse_root(x, eps, out),
             BasicOp::PositionScales { positions, growth, period, out } => {
@@ -131,6 +134,8 @@ impl Selector {
         let launch = match *op {
             FusedOp::Linear(ref linear) => return self.linear(linear),
             FusedOp::Attention { ref attention, incoming } => return self.attention(attention, incoming),
+            FusedOp::LatentAttention(ref attention) => return self.latent_attention(attention),
+            FusedOp::LatentAppend(append) => latent::append(append),
             FusedOp::Moe(ref moe) => return self.moe(moe),
             FusedOp::Scan(ref scan) => return Some(self.scan(scan)),
             FusedOp::NormVjp(vjp) => return Some(self.norm_vjp(vjp)),

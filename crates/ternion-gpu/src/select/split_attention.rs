@@ -2,7 +2,7 @@
 
 use ternion_plan::{Attention, NewKv, RowClass, Sizes};
 
-use super::attention::{WIDEST_SLICE, attention_args, attention_source, incoming_args, with_incoming};
+use super::attention::{WIDEST_HEAD, WIDEST_SLICE, attention_args, attention_source, incoming_args, with_incoming};
 use super::chain::LEFT_BYTES;
 use super::{COUNTERS, Selector, WARP};
 use crate::launch::{Arg, Launch, args};
@@ -161,7 +161,7 @@ impl Selector {
 
 /// `Partial` in `split.cuh`.
 fn partial_bytes(attention: &Attention) -> usize {
-    (attention.cache.keys.head_dim.next_power_of_two().max(WARP) + 4) * size_of::<f32>()
+    (attention.cache.keys.head_dim.next_power_of_two().clamp(WARP, WIDEST_HEAD) + 4) * size_of::<f32>()
 }
 
 /// About how many blocks of large clusters get a multiprocessor each. A cluster lies within one part of the device.

@@ -21,6 +21,7 @@ const NVIDIA_ONLY: &[&str] = &[
     "attention_warpgroup.cu",
     "gemm.cu",
     "gemm_warpgroup.cu",
+    "latent_attention.cu",
     "ring_gemv.cu",
     "scan_chunked.cu",
 ];

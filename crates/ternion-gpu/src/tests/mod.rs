@@ -35,7 +35,11 @@ fn case_launches(target: Target, cases: Vec<Case>) -> Vec<(Launch, Sizes)> {
     let mut all = Vec::new();
     for case in cases {
         let selector = Selector::new(target, case.class(), case.sizes);
-        for op in case.all_ops().iter().filter(|op| !op.is_by_request() || selector.launches(op).is_some()) {
+        for op in case
+            .all_ops()
+            .iter()
+            .filter(|op| !(op.is_by_request() || op.has_parts()) || selector.launches(op).is_some())
+        {
             let launches = selector.launches(op).unwrap_or_else(|| panic!("{op} is declined ({})", case.label));
             all.extend(launches.into_iter().map(|launch| (launch, case.sizes)));
         }
@@ -81,6 +85,7 @@ fn model_launches(target: Target, class: RowClass) -> Vec<(String, Launch)> {
         ("llama-8b", RandomFormat::Fp8, bf16),
         ("qwen3-30b-a3b", four_bits, four_bits),
         ("gemma4-26b-a4b", four_bits, four_bits),
+        ("glm-4.7-flash", four_bits, four_bits),
         ("gpt-oss-20b", four_bits, four_bits),
     ];
     for (name, body, head) in models {

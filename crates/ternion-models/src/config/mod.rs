@@ -5,6 +5,7 @@
 
 mod attention;
 mod experts;
+mod latent_attention;
 pub mod mixers;
 mod recurrence;
 mod rope;
@@ -17,6 +18,7 @@ use ternion_formats::json::Object;
 
 pub use attention::{HeadKeys, Rotary, attention, extend_context};
 pub use experts::{expert_groups, experts, experts_under, optional_experts};
+pub use latent_attention::{LatentWidth, RotaryWidth, latent_attention, latent_scale, whole_pairs};
 pub use recurrence::{check_scan, expect_silu, mamba_head_dim};
 pub use rope::{long as long_rope, of_layer_type as rope_of_layer_type, parameters as rope_parameters};
 use values::{Context, Epsilon, HiddenSize, Layers, VocabSize};

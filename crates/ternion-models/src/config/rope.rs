@@ -29,8 +29,14 @@ pub fn read(config: &Object, head_dim: usize, rotary: Rotary, context: usize) ->
         Some((head_dim as f64 * fraction) as usize).filter(|&width| width > 0 && width.is_multiple_of(2))
     })?;
 
-    let Theta(theta) = innermost("rope_theta").require("rope_theta")?;
-    let width = width.unwrap_or(head_dim);
+    of_width(config, width.unwrap_or(head_dim), context)
+}
+
+/// Likewise, where another key says how many elements turn.
+pub fn of_width(config: &Object, width: usize, context: usize) -> Result<Rope> {
+    let parameters = parameters(config)?;
+    let holder = parameters.as_ref().filter(|inner| inner.get("rope_theta").is_some()).unwrap_or(config);
+    let Theta(theta) = holder.require("rope_theta")?;
     let scaling = match &parameters {
         Some(parameters) => scaling(config, parameters, width, context)?,
         None => RopeScaling::None,

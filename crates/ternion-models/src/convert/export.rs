@@ -129,7 +129,12 @@ impl<'a> Export<'a> {
     /// States the heads and the RoPE in full.
     pub fn attention(&mut self, attention: &Attention, rotary: Rotary) -> Result<()> {
         self.set(json!({"num_key_value_heads": attention.kv_heads, "head_dim": attention.head_dim}));
-        let Some(Rope { width, theta, ref scaling, .. }) = attention.rope else { return Ok(()) };
+        let Some(rope) = &attention.rope else { return Ok(()) };
+        self.rope(rope, (rotary == Rotary::Partial).then_some(attention.head_dim))
+    }
+
+    /// States a RoPE in full, and what part it turns of a head of `partial_of` elements.
+    pub fn rope(&mut self, &Rope { width, theta, ref scaling, .. }: &Rope, partial_of: Option<usize>) -> Result<()> {
         let mut rope = config::rope_parameters(&self.source)?.map_or(json!({}), |stated| entries(&stated));
         let (kind, implied) = match *scaling {
             RopeScaling::None => ("default", json!({})),
@@ -148,14 +153,28 @@ impl<'a> Export<'a> {
             }
         };
         let mut base = json!({"rope_theta": theta});
-        if rotary == Rotary::Partial {
-            base["partial_rotary_factor"] = json!(width as f64 / attention.head_dim as f64);
+        if let Some(head_dim) = partial_of {
+            base["partial_rotary_factor"] = json!(width as f64 / head_dim as f64);
         }
         for keys in [json!({"rope_type": kind, "type": kind}), implied, base.clone()] {
             extend(&mut rope, keys);
         }
         self.set(base);
         self.set(json!({"rope_scaling": (*scaling != RopeScaling::None).then_some(&rope), "rope_parameters": rope}));
+        Ok(())
+    }
+
+    /// States the RoPE of latent attention, whose scale also follows from the source's two `mscale` keys.
+    pub fn latent_rope(&mut self, rope: &Rope) -> Result<()> {
+        self.rope(rope, None)?;
+        let Some(stated) = config::rope_parameters(&self.source)? else { return Ok(()) };
+        let RopeScaling::Yarn(settings) = rope.scaling else { return Ok(()) };
+        let of_all = stated.number("mscale_all_dim", 0.0..=f64::MAX)?.unwrap_or(0.0);
+        let growth = settings.attention_factor * Yarn::growth(settings.factor, of_all);
+        let weights = json!({"mscale": weight_of(growth, settings.factor), "mscale_all_dim": of_all});
+        for key in ["rope_scaling", "rope_parameters"] {
+            extend(&mut self.keys[key], weights.clone());
+        }
         Ok(())
     }
 
@@ -223,9 +242,14 @@ fn extend(object: &mut Value, more: Value) {
     more.as_object().into_iter().flatten().for_each(|(key, value)| object[key] = value.clone());
 }
 
+/// The inverse of [`Yarn::growth`].
+fn weight_of(growth: f64, factor: f64) -> f64 {
+    if factor > 1.0 { (growth - 1.0).max(0.0) / (0.1 * factor.ln()) } else { 0.0 }
+}
+
 /// mlx-lm ignores `attention_factor`, and takes the ratio of the two `mscale` growths even if one key is absent.
 fn yarn(Yarn { factor, beta_fast, beta_slow, attention_factor, original_context, .. }: Yarn) -> Value {
-    let weight = |growth: f64| if factor > 1.0 { (growth - 1.0).max(0.0) / (0.1 * factor.ln()) } else { 0.0 };
+    let weight = |growth| weight_of(growth, factor);
     json!({"factor": factor, "original_max_position_embeddings": original_context, "beta_fast": beta_fast,
         "beta_slow": beta_slow, "attention_factor": attention_factor, "mscale": weight(attention_factor),
         "mscale_all_dim": weight(attention_factor.recip())})

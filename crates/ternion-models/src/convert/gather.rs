@@ -3,10 +3,12 @@
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
-use ternion_formats::folder::PARTS;
+use ternion_formats::folder::{MLX_LATENT_MAPS, PARTS};
 use ternion_formats::lazy;
 use ternion_formats::write::{Item, Tensor};
-use ternion_plan::{DType, Error, ExpertShape, ExpertStacks, Layout, Matrix, Projection, Result, Stack, WeightSource};
+use ternion_plan::{
+    DType, Error, ExpertShape, ExpertStacks, LatentShape, Layout, Matrix, Projection, Result, Stack, WeightSource,
+};
 
 use super::Export;
 
@@ -110,6 +112,14 @@ impl WeightSource for Gatherer<'_> {
             let axes = [shape.count, matrix.rows];
             biases.iter().for_each(|biases| self.keep_floats(&format!("{module}.bias"), &axes, biases));
             self.keep_matrix(&module, &axes, matrix)?;
+        }
+        Ok(stacks)
+    }
+
+    fn latent_maps(&self, block: &str, shape: LatentShape) -> Result<[Matrix; 2]> {
+        let stacks = self.source.latent_maps(block, shape)?;
+        for (name, stack) in MLX_LATENT_MAPS.iter().zip(&stacks) {
+            self.keep_matrix(&format!("{block}.{name}"), &[shape.heads, stack.rows], stack)?;
         }
         Ok(stacks)
     }

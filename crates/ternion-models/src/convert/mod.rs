@@ -17,7 +17,8 @@ pub use export::Export;
 use gather::Gatherer;
 
 /// Ternion reads none of these, but other programs' tokenizers may.
-const OTHER_TOKENIZER_FILES: [&str; 4] = ["tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"];
+const OTHER_TOKENIZER_FILES: [&str; 5] =
+    [file::TIKTOKEN, "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json"];
 
 const NO_ENCODERS: &str =
     "mlx-lm loads no model that embeds or ranks texts, so none is converted; `--quantize` quantizes one as it loads";

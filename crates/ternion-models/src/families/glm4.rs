@@ -101,7 +101,7 @@ fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)>
 }
 
 /// A reply ends where the next turn starts, and files name at most one of those markers.
-fn repair(_: &Object, id_of: &dyn Fn(&str) -> Option<u32>, text: &mut gguf::Conventions<'_>) -> Result<()> {
+pub fn repair(_: &Object, id_of: &dyn Fn(&str) -> Option<u32>, text: &mut gguf::Conventions<'_>) -> Result<()> {
     text.stop_tokens.extend(["<|user|>", "<|observation|>"].into_iter().filter_map(id_of));
     Ok(())
 }

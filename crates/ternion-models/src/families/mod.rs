@@ -2,11 +2,15 @@
 
 pub mod bert;
 pub mod bitnet;
+pub mod deepseek_v2;
+pub mod deepseek_v3;
 pub mod embedding_gemma2;
 pub mod gemma2;
 pub mod gemma3;
 pub mod gemma4;
 pub mod glm4;
+pub mod glm4_moe;
+pub mod glm4_moe_lite;
 pub mod gpt2;
 pub mod gpt_oss;
 pub mod granite;
@@ -16,8 +20,10 @@ pub mod lfm2;
 pub mod llama;
 pub mod mamba2;
 pub mod maple;
+pub mod minimax_m2;
 pub mod ministral3;
 pub mod mistral;
+pub mod mistral4;
 pub mod mixtral;
 pub mod modernbert;
 pub mod mpnet;

@@ -264,11 +264,7 @@ fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)>
 fn mixture_from_gguf(file: &Metadata<'_>, decoder: &Decoder, layer: usize, shared: FeedForward) -> Result<Mixture> {
     let renormalize = file.get::<Flag>("expert_weights_norm")?.is_some_and(|stated| stated.0);
     let experts = Experts { activation: shared.activation, gated: false, renormalize, ..file.experts(decoder)? };
-    let keys = ["expert_group_count", "expert_group_used_count"];
-    let count = file.get::<ExpertCount>(keys[0])?.map_or(1, |count| count.0);
-    let kept = file.get::<ExpertCount>(keys[1])?.map_or(count, |count| count.0);
-    let groups =
-        config::expert_groups(file.entries, &experts, (&file.key(keys[0]), count), (&file.key(keys[1]), kept))?;
+    let groups = file.expert_groups(&experts)?;
     let latent = file.columns(layer, "ffn_latent_up")?.or(file.columns(layer, "ffn_latent_out")?);
     Ok(Mixture { experts, groups, shared, latent_width: latent.map(|width| width.0) })
 }

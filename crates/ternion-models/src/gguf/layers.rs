@@ -2,12 +2,12 @@
 
 use ternion_formats::gguf::{Fused, TensorMap, floats};
 use ternion_formats::{Error, Result};
-use ternion_plan::{Activation, Routing, ScanShape};
+use ternion_plan::{Activation, ExpertGroups, LatentShape, Routing, ScanShape};
 
 use super::Metadata;
 use crate::config::values::*;
-use crate::config::{self, HeadKeys, Rotary};
-use crate::layers::{Attention, Decoder, Experts, FeedForward, Rope, RopeScaling, Yarn};
+use crate::config::{self, HeadKeys, LatentWidth, Rotary, RotaryWidth};
+use crate::layers::{Attention, Decoder, Experts, FeedForward, LatentAttention, Rope, RopeScaling, Yarn};
 
 impl Metadata<'_> {
     /// A decoder with RMSNorm, without the layers that predict further tokens.
@@ -78,6 +78,53 @@ impl Metadata<'_> {
             return Err(self.entries.error(&self.key(&value_length), "must equal the length of the keys"));
         }
         Ok(attention)
+    }
+
+    /// Latent attention. Its RoPE may extend the context of `decoder`.
+    pub fn latent_attention(&self, decoder: &mut Decoder) -> Result<LatentAttention> {
+        // The usual keys have the sizes of the cache, but for the first files.
+        let length = |which| match self.get::<HeadDim>(&format!("attention.{which}_length_mla"))? {
+            Some(length) => Ok(length.0),
+            None => self.require::<HeadDim>(&format!("attention.{which}_length")).map(|length| length.0),
+        };
+        let (head_dim, key) = (length("key")?, "rope.dimension_count");
+        let turned = config::whole_pairs(self.entries, &self.key(key), self.require::<RotaryWidth>(key)?)?;
+        if turned >= head_dim {
+            return Err(self.entries.error(&self.key(key), format_args!("must be less than a head's {head_dim}")));
+        }
+        let mut rope = self.rope(turned, Rotary::Whole, decoder.context)?;
+        let mut growth = 1.0;
+        // The converter multiplies `mscale_all_dim` by 0.1, and drops `mscale`, which equals it in every model.
+        if let (RopeScaling::Yarn(yarn), Some(Correction(tenth))) =
+            (&mut rope.scaling, self.get("rope.scaling.yarn_log_multiplier")?)
+        {
+            (growth, yarn.attention_factor) = (Yarn::growth(yarn.factor, 10.0 * tenth), 1.0);
+        }
+        config::extend_context(decoder, &rope);
+        Ok(LatentAttention {
+            hidden_size: decoder.hidden_size,
+            shape: LatentShape {
+                heads: self.require::<Heads>("attention.head_count")?.0,
+                latent: self.require::<LatentWidth>("attention.kv_lora_rank")?.0,
+                key: head_dim - turned,
+                value: length("value")?,
+            },
+            query_rank: self.get::<HiddenSize>("attention.q_lora_rank")?.map(|rank| rank.0),
+            rope,
+            is_interleaved: true,
+            scale: config::latent_scale(head_dim, growth),
+            growth: None,
+            bias: false,
+            has_joined_maps: false,
+        })
+    }
+
+    /// The groups that the router of `experts` chooses among first, unless it keeps them all.
+    pub fn expert_groups(&self, experts: &Experts) -> Result<Option<ExpertGroups>> {
+        let keys = ["expert_group_count", "expert_group_used_count"];
+        let count = self.get::<ExpertCount>(keys[0])?.map_or(1, |count| count.0);
+        let kept = self.get::<ExpertCount>(keys[1])?.map_or(count, |count| count.0);
+        config::expert_groups(self.entries, experts, (&self.key(keys[0]), count), (&self.key(keys[1]), kept))
     }
 
     /// The one projection that some files have for queries of this width, the keys and the values.

@@ -3,6 +3,7 @@
 mod eagle3;
 mod gemma4_assistant;
 pub mod mtp;
+pub mod next_layer;
 
 use std::path::Path;
 
@@ -18,12 +19,17 @@ use crate::layers::{Attention, Embedding, Net, Recorded, Trace};
 use crate::model::record_traced;
 use crate::{Checkpoint, ModelConfig, check_config, check_gguf, registry};
 
-const KINDS: &str = "only Qwen's MTP layers, Gemma 4's assistants and EAGLE-3 are supported";
+const KINDS: &str = "only the MTP layers of Qwen, DeepSeek and GLM, Gemma 4's assistants and EAGLE-3 are supported";
 
 /// A kind of head, with the sizes of one checkpoint.
 pub trait Head: Send + Sync {
     /// Records both of [its parts](Builder::end_following), up to the logits.
     fn record(&self, net: &mut Net<'_>, model: &Trace) -> Recorded;
+
+    /// If it can be among a model's own weights: the module that shows it there.
+    fn first_module(&self) -> Option<String> {
+        None
+    }
 
     /// Whether it reads the model's last hidden states.
     fn reads_last_states(&self) -> bool {
@@ -43,8 +49,8 @@ pub struct DraftHead {
 impl DraftHead {
     /// The one among a model's own `weights`, if there is one.
     pub fn within(config: &ModelConfig, weights: &dyn Weights) -> Option<Self> {
-        let head = config.network.own_head().filter(|_| weights.has_module(mtp::FIRST_MODULE))?;
-        Some(Self { head, weights: None, tied_head: false })
+        let head = config.network.own_head()?;
+        weights.has_module(&head.first_module()?).then_some(Self { head, weights: None, tied_head: false })
     }
 
     /// Opens a folder or a GGUF file for `model`. `None` if that is no head.

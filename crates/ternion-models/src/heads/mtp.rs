@@ -4,14 +4,13 @@
 //! embedding and head. In GGUF it is the block after the last.
 
 use ternion_formats::gguf::Names;
-use ternion_plan::{Activation, Value};
+use ternion_plan::{Activation, LinearLayer, Norm, Value};
 
 use super::{Head, Step, follow_model, lacks, last_states};
 use crate::families::qwen2_moe::Mlp;
 use crate::layers::{Attention, Decoder, Net, Recorded, Trace};
 
-/// A checkpoint has the head if it has this.
-pub const FIRST_MODULE: &str = "mtp.fc";
+const FIRST_MODULE: &str = "mtp.fc";
 
 pub const GGUF_NAMES: Names = &[
     ("fc", "nextn.eh_proj"),
@@ -26,25 +25,50 @@ pub struct Mtp {
     pub block: Mlp,
 }
 
+/// What such a layer does before its attention.
+#[derive(Clone, Copy)]
+pub(super) struct Entrance {
+    embedding_norm: Norm,
+    state_norm: Norm,
+    projection: LinearLayer,
+    input_norm: Norm,
+}
+
+impl Entrance {
+    /// `modules` are in the order of the fields.
+    pub fn load(net: &mut Net<'_>, &Decoder { hidden_size, eps, .. }: &Decoder, modules: [&str; 4]) -> Recorded<Self> {
+        Ok(Self {
+            embedding_norm: net.norm(modules[0], hidden_size, eps)?,
+            state_norm: net.norm(modules[1], hidden_size, eps)?,
+            projection: net.layer(modules[2], [2 * hidden_size, hidden_size], false)?,
+            input_norm: net.norm(modules[3], hidden_size, eps)?,
+        })
+    }
+
+    /// The residual stream, and the input of attention.
+    pub fn apply(self, net: &mut Net<'_>, embeddings: Value, states: Value) -> (Value, Value) {
+        let embeddings = net.plan.rms_norm(embeddings, self.embedding_norm);
+        let states = net.plan.rms_norm(states, self.state_norm);
+        let both = net.plan.join(embeddings, states, 1);
+        let [x] = net.plan.project(both, [self.projection]);
+        (x, net.plan.rms_norm(x, self.input_norm))
+    }
+}
+
 impl Head for Mtp {
+    fn first_module(&self) -> Option<String> {
+        Some(FIRST_MODULE.into())
+    }
+
     fn record(&self, net: &mut Net<'_>, model: &Trace) -> Recorded {
         let Self { decoder, attention, block } = self;
-        let Decoder { hidden_size, eps, .. } = *decoder;
         let embedding = model.embedding.as_ref().ok_or_else(|| lacks("embedding"))?;
-        let embedding_norm = net.norm("mtp.pre_fc_norm_embedding", hidden_size, eps)?;
-        let state_norm = net.norm("mtp.pre_fc_norm_hidden", hidden_size, eps)?;
-        let projection = net.layer(FIRST_MODULE, [2 * hidden_size, hidden_size], false)?;
-        let last_norm = net.norm("mtp.norm", hidden_size, eps)?;
+        let modules =
+            ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", FIRST_MODULE, "mtp.layers.0.input_layernorm"];
+        let entrance = Entrance::load(net, decoder, modules)?;
+        let last_norm = net.norm("mtp.norm", decoder.hidden_size, decoder.eps)?;
         net.enter("mtp.layers.0.");
-        let input_norm = net.norm("input_layernorm", hidden_size, eps)?;
-        // The residual stream, and the input of attention.
-        let inputs = |net: &mut Net<'_>, embeddings: Value, states: Value| {
-            let embeddings = net.plan.rms_norm(embeddings, embedding_norm);
-            let states = net.plan.rms_norm(states, state_norm);
-            let both = net.plan.join(embeddings, states, 1);
-            let [x] = net.plan.project(both, [projection]);
-            (x, net.plan.rms_norm(x, input_norm))
-        };
+        let inputs = |net: &mut Net<'_>, embeddings, states| entrance.apply(net, embeddings, states);
 
         let of_model = last_states(net, model)?;
         let Step { states, residual: x, input: h, key_value: [k, v], cache, spec } =

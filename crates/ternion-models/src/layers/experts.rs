@@ -37,7 +37,15 @@ impl Experts {
     /// Chooses by the softmax of `logits`.
     pub fn softmax(&self, logits: Value) -> Router {
         let Self { per_token, renormalize, .. } = *self;
-        Router { logits, ranking: None, score: ScoreFunction::Softmax, per_token, renormalize, factors: None }
+        Router {
+            logits,
+            ranking: None,
+            bias: None,
+            score: ScoreFunction::Softmax,
+            per_token,
+            renormalize,
+            factors: None,
+        }
     }
 
     /// Takes the sigmoids of `logits` as shares, and chooses by those plus any `bias`, within any best `groups`.
@@ -48,12 +56,11 @@ impl Experts {
         bias: Option<Value>,
         groups: Option<ExpertGroups>,
     ) -> Router {
-        let ranking = (bias.is_some() || groups.is_some()).then(|| {
-            let scores = net.plan.activate(Activation::Sigmoid, logits);
-            let scores = bias.map_or(scores, |bias| net.plan.add(scores, bias));
-            groups.map_or(scores, |groups| net.plan.keep_groups(scores, groups))
-        });
-        Router { ranking, score: ScoreFunction::Sigmoid, ..self.softmax(logits) }
+        let plain = Router { score: ScoreFunction::Sigmoid, ..self.softmax(logits) };
+        let Some(groups) = groups else { return Router { bias, ..plain } };
+        let scores = net.plan.activate(Activation::Sigmoid, logits);
+        let scores = bias.map_or(scores, |bias| net.plan.add(scores, bias));
+        Router { ranking: Some(net.plan.keep_groups(scores, groups)), ..plain }
     }
 
     /// The mixture of the experts of `block` that the softmax of `logits` chooses, plus `shared`.

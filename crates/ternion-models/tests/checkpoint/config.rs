@@ -59,7 +59,7 @@ fn presets_have_the_published_parameter_counts() {
     let (rounded, others): (Vec<&str>, Vec<&str>) =
         ModelConfig::PRESETS.iter().partition(|name| name.starts_with("gemma") || name.starts_with("qwen3.5"));
     let counts = Vec::from_iter(others.iter().map(count));
-    assert_eq!(counts, [2_412_820_480, 20_914_757_184, 1_235_814_400, 8_030_261_248, 30_532_122_624]);
+    assert_eq!(counts, [2_412_820_480, 29_943_393_920, 20_914_757_184, 1_235_814_400, 8_030_261_248, 30_532_122_624]);
     // These plans also have constants of their own, such as ones for the norms that lack weights.
     let millions = Vec::from_iter(rounded.iter().map(|name| count(name) / 1_000_000));
     assert_eq!(millions, [25_233, 30_697, 4205, 26_895, 34_660]);

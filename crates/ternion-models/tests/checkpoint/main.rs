@@ -7,6 +7,7 @@ mod fixture;
 mod fp8;
 mod gguf;
 mod integers;
+mod latent;
 mod microscaled;
 mod packed;
 mod random;

@@ -45,6 +45,9 @@ impl Recorded {
                 let cache = attention.cache;
                 found.heads = [attention.q.width / cache.keys.head_dim, cache.heads, cache.keys.head_dim];
                 found.layers.push(if attention.window.is_some() { 'w' } else { 'a' });
+            } else if let Op::Fused(FusedOp::LatentAttention(attention)) = op {
+                found.heads = [attention.heads(), 1, attention.store.head_dim];
+                found.layers.push('a');
             } else if let Op::Fused(FusedOp::Scan(scan)) = op {
                 found.scan = Some(*scan);
                 found.layers.push('r');

@@ -94,7 +94,11 @@ impl Builder {
         let heads = k.width / spec.head_dim;
         assert!(k.width == heads * spec.head_dim && v.width.is_multiple_of(heads));
         let pool = if spec.window.is_some() && self.keeps_caches { CachePool::Window } else { CachePool::Full };
-        Cache { keys: self.store(pool, heads, k), values: self.store(pool, heads, v), heads }
+        Cache {
+            keys: self.store(pool, heads, k.width / heads),
+            values: self.store(pool, heads, v.width / heads),
+            heads,
+        }
     }
 
     /// Attention over `cache`, to which the step's keys and values are added first.
@@ -165,10 +169,9 @@ impl Builder {
         })
     }
 
-    /// Declares room for the `heads` of `x`.
-    fn store(&mut self, pool: CachePool, heads: usize, x: Value) -> Store {
+    /// Declares room for so many `heads`.
+    pub(super) fn store(&mut self, pool: CachePool, heads: usize, head_dim: usize) -> Store {
         let role = if self.keeps_caches { Role::Kept } else { Role::Scratch };
-        let head_dim = x.width / heads;
         let mut declare =
             |each, dtype| self.graph.value(role.clone(), Rows::Blocks(pool), heads * BLOCK_TOKENS * each, dtype);
         match self.cache_type {

@@ -13,6 +13,8 @@ pub struct Router {
     pub logits: Value,
     /// What they are ranked by, if not by those.
     pub ranking: Option<Value>,
+    /// See [`Routing::bias`].
+    pub bias: Option<Value>,
     /// What gives their shares. A factor on all of them is one on the down projection.
     pub score: ScoreFunction,
     /// How many a token takes.
@@ -64,11 +66,20 @@ impl Builder {
         self.record(scores, scores.width, |out| BasicOp::KeepGroups { x: scores, groups, out })
     }
 
-    fn routing(&mut self, Router { logits, ranking, score, per_token, renormalize, factors }: Router) -> Routing {
+    fn routing(&mut self, Router { logits, ranking, bias, score, per_token, renormalize, factors }: Router) -> Routing {
         assert!(logits.width <= Routing::MAX_EXPERTS);
-        assert!(ranking.into_iter().chain(factors).all(|value| value.width == logits.width));
+        assert!(ranking.into_iter().chain(bias).chain(factors).all(|value| value.width == logits.width));
         assert!((1..=logits.width.min(Routing::MAX_CHOSEN)).contains(&per_token));
         let chosen = self.graph.value(Role::Scratch, logits.rows, per_token, DType::U32);
-        Routing { logits, ranking, score, renormalize, factors, chosen, shares: self.graph.scratch(logits, per_token) }
+        Routing {
+            logits,
+            ranking,
+            bias,
+            score,
+            renormalize,
+            factors,
+            chosen,
+            shares: self.graph.scratch(logits, per_token),
+        }
     }
 }

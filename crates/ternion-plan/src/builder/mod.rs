@@ -5,6 +5,7 @@ mod attention;
 mod draft_head;
 mod endings;
 mod experts;
+mod latent;
 mod linear;
 mod recurrent;
 mod rowwise;

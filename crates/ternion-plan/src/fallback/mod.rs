@@ -2,8 +2,10 @@
 
 mod experts;
 mod norms;
+mod parts;
 
 pub use self::experts::without_shared_expert;
+pub use self::parts::parts;
 use crate::narrowing::writing;
 use crate::{
     Activation, Adapter, Attention, BasicOp, Batch, Cache, Convolution, DType, Epilogue, Extras, FusedOp, Graph,
@@ -42,6 +44,14 @@ impl Writer<'_> {
                     self.rope_append(attention.q, incoming, attention.cache, attention.batch, q);
                 }
                 self.ops.push(BasicOp::PlainAttention(Attention { q, ..attention }));
+            }
+            FusedOp::LatentAppend(_) | FusedOp::LatentAttention(_) => {
+                for part in parts(self.graph, op).into_iter().flatten() {
+                    match part {
+                        Op::Basic(part) => self.ops.push(part),
+                        Op::Fused(part) => self.expand(&part),
+                    }
+                }
             }
             FusedOp::Moe(moe) => self.moe(moe),
             FusedOp::NormAdd { x, norm, residual, scale, out } => {

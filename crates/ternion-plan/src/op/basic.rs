@@ -136,6 +136,8 @@ pub enum BasicOp {
     Slice { x: Value, heads: usize, start: usize, out: Value },
     /// Cuts each row of `a` and of `b` into `heads` equal parts, and puts each part of `b` after that of `a`.
     Join { a: Value, b: Value, heads: usize, out: Value },
+    /// Each element (`U32`) is the index of its column. It has the rows of `like`, whose numbers do not matter.
+    Iota { like: Value, out: Value },
     /// Puts the rows of `x` in the basis that a matrix expects.
     ChangeBasis { x: Value, change: BasisChange, out: Value },
     /// The row of `replacements` where that of `flags` (`U32`) is not zero, and otherwise the row of `x`.

@@ -19,6 +19,8 @@ pub struct Routing {
     pub logits: Value,
     /// What the experts are ranked by, if not by their logits. It is shaped like them.
     pub ranking: Option<Value>,
+    /// A vector with a number for each expert. If set, they are ranked by that plus the sigmoid of what they would be ranked by.
+    pub bias: Option<Value>,
     /// What gives the shares.
     pub score: ScoreFunction,
     /// Whether the chosen experts' shares are divided by their sum.
@@ -41,7 +43,16 @@ impl Routing {
 
     /// Ranks by the logits, and takes their softmax.
     pub fn softmax(logits: Value, renormalize: bool, chosen: Value, shares: Value) -> Self {
-        Self { logits, ranking: None, score: ScoreFunction::Softmax, renormalize, factors: None, chosen, shares }
+        Self {
+            logits,
+            ranking: None,
+            bias: None,
+            score: ScoreFunction::Softmax,
+            renormalize,
+            factors: None,
+            chosen,
+            shares,
+        }
     }
 }
 

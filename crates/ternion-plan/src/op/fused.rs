@@ -1,7 +1,8 @@
 //! The ops that do the work of several basic ones in one kernel.
 
 use crate::{
-    Activation, Attention, Batch, Cache, Convolution, Linear, Moe, NewKv, Norm, NormInput, NormVjp, Scan, Value,
+    Activation, Attention, Batch, Cache, Convolution, LatentAppend, LatentAttention, Linear, Moe, NewKv, Norm,
+    NormInput, NormVjp, Scan, Value,
 };
 
 /// An op that has a [fallback](crate::fallback).
@@ -21,6 +22,10 @@ pub enum FusedOp {
     /// Tiled for prefill, and split along the context for decode. With `incoming` it first does the work of
     /// [`Self::RopeAppend`], and then has no horizons.
     Attention { attention: Attention, incoming: Option<NewKv> },
+    /// See [`LatentAppend`].
+    LatentAppend(LatentAppend),
+    /// See [`LatentAttention`].
+    LatentAttention(LatentAttention),
     /// See [`Moe`]. Few tokens read only their own experts, and many are grouped by expert.
     Moe(Moe),
     /// A convolution over many tokens at once, and then perhaps SiLU.

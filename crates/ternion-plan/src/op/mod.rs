@@ -7,6 +7,7 @@ mod basic;
 mod experts;
 mod extras;
 mod fused;
+mod latent;
 mod linear;
 mod mask;
 mod names;
@@ -21,6 +22,7 @@ pub use basic::{Activation, BasicOp, BasisChange, ERFC_SERIES, FROM_SAMPLED, GEL
 pub use experts::{ExpertGroups, Moe, Routing, ScoreFunction, SharedExpert};
 pub use extras::{Adapter, Extras, Gating};
 pub use fused::FusedOp;
+pub use latent::{LatentAppend, LatentAttention};
 pub use linear::{Epilogue, Linear, Segment};
 pub use mask::Mask;
 pub use norm::{Norm, NormInput, NormKind, NormVjp};
@@ -40,6 +42,11 @@ pub enum Op {
 }
 
 impl Op {
+    /// Whether a back end that declines it runs its [parts](crate::parts), which may be fused themselves.
+    pub fn has_parts(&self) -> bool {
+        matches!(self, Self::Fused(FusedOp::LatentAppend(_) | FusedOp::LatentAttention(_)))
+    }
+
     /// Whether it has a form that only a back end which asks for it is given: with a narrowed result, or with [`Extras`].
     pub fn is_by_request(&self) -> bool {
         self.narrowed_result().is_some() || matches!(self, Self::Fused(FusedOp::Linear(it)) if !it.extras.is_empty())

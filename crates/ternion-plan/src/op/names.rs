@@ -43,6 +43,7 @@ impl BasicOp {
             Self::RmsNorm { .. } => "rms_norm",
             Self::Quantize { .. } => "quantize",
             Self::MatMul { .. } => "matmul",
+            Self::Iota { .. } => "iota",
             Self::IndexedMatMul { .. } => "indexed_matmul",
             Self::AddExpertBias { .. } => "add_expert_bias",
             Self::KeepGroups { .. } => "keep_groups",
@@ -79,6 +80,8 @@ impl FusedOp {
             Self::NormAdd { .. } => "rms_norm_add",
             Self::RopeAppend { .. } => "rope_append",
             Self::Attention { .. } => "attention",
+            Self::LatentAppend(_) => "latent_append",
+            Self::LatentAttention(_) => "latent_attention",
             Self::Moe(_) => "moe",
             Self::Convolution { .. } => "convolution",
             Self::Scan(scan) => match scan.rule {
@@ -107,8 +110,8 @@ impl FusedOp {
             },
             Self::Gate { .. } => Fusion::Gate,
             Self::AddRmsNorm { .. } | Self::NormAdd { .. } => Fusion::AddRmsNorm,
-            Self::RopeAppend { .. } => Fusion::RopeAppend,
-            Self::Attention { .. } => Fusion::Attention,
+            Self::RopeAppend { .. } | Self::LatentAppend(_) => Fusion::RopeAppend,
+            Self::Attention { .. } | Self::LatentAttention(_) => Fusion::Attention,
             Self::Moe(_) => Fusion::Moe,
             Self::Convolution { .. } => Fusion::Convolution,
             Self::Scan(scan) => match scan.rule {

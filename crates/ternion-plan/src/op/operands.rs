@@ -1,8 +1,8 @@
 //! What each op reads and writes.
 
 use crate::{
-    Attention, BasicOp, Batch, Cache, Convolution, Epilogue, FusedOp, Linear, Moe, NewKv, NormVjp, Op, Routing, Rule,
-    Scan, State, Store, Value, Weight,
+    Attention, BasicOp, Batch, Cache, Convolution, Epilogue, FusedOp, LatentAppend, LatentAttention, Linear, Moe,
+    NewKv, NormVjp, Op, Routing, Rule, Scan, State, Store, Value, Weight,
 };
 
 /// Everything that an op touches.
@@ -71,7 +71,7 @@ impl Scan {
 
 impl Moe {
     fn operands(&self) -> Operands {
-        let Routing { logits, ranking, factors, chosen, shares, .. } = self.routing;
+        let Routing { logits, ranking, bias, factors, chosen, shares, .. } = self.routing;
         let shared = self.shared.map(|it| it.product);
         let its_gate = self.shared.and_then(|it| it.gate);
         Operands {
@@ -79,6 +79,7 @@ impl Moe {
                 Some(self.x),
                 Some(logits),
                 ranking,
+                bias,
                 factors,
                 self.gate.and_then(|it| it.bias),
                 self.up.bias,
@@ -151,8 +152,8 @@ impl BasicOp {
             Self::IndexedMatMul { x, weight, chosen, out } => {
                 Operands { weights: vec![weight], ..of(&[x, chosen], &[out]) }
             }
-            Self::Route(Routing { logits, ranking, factors, chosen, shares, .. }) => {
-                of(&present([Some(logits), ranking, factors]), &[chosen, shares])
+            Self::Route(Routing { logits, ranking, bias, factors, chosen, shares, .. }) => {
+                of(&present([Some(logits), ranking, bias, factors]), &[chosen, shares])
             }
             Self::ChangeBasis { x, change, out } => of(&present([Some(x), change.order, change.signs]), &[out]),
             Self::Pool { x, spans, skipped, out, .. } => of(&[x, spans, skipped], &[out]),
@@ -161,6 +162,7 @@ impl BasicOp {
             Self::PlainScan(scan) => scan.operands(),
             Self::Activate { x, out, .. }
             | Self::Cast { x, out }
+            | Self::Iota { like: x, out }
             | Self::PositionScales { positions: x, out, .. }
             | Self::Slice { x, out, .. }
             | Self::InverseRoot { x, out, .. }
@@ -202,6 +204,12 @@ impl FusedOp {
                 of(&reads, &[vec![out], cache.operands()].concat())
             }
             Self::Attention { attention, incoming } => attention.operands(incoming),
+            Self::LatentAppend(LatentAppend { latent, norm, rotary, rotations, store, batch }) => {
+                of(&[[latent, norm.weight, rotary, rotations], batch.values()].concat(), &store.operands())
+            }
+            Self::LatentAttention(LatentAttention { absorbed, rotary, rotations, store, batch, out, .. }) => {
+                of(&[&[absorbed, rotary, rotations][..], &store.operands(), &batch.values()].concat(), &[out])
+            }
             Self::Moe(ref moe) => moe.operands(),
             Self::Convolution { convolution, .. } => convolution.operands(),
             Self::Scan(scan) => scan.operands(),

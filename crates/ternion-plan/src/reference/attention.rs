@@ -3,7 +3,7 @@
 use half::f16;
 
 use super::{Reference, log_sum_exp};
-use crate::{Attention, BLOCK_TOKENS, Batch, Cache, NewKv, Store, Value};
+use crate::{Attention, BLOCK_TOKENS, Batch, Cache, LatentAppend, LatentAttention, NewKv, Store, Value};
 
 impl Reference {
     pub(super) fn rotations(&self, positions: Value, frequencies: Value, magnitude: f32) -> Vec<f64> {
@@ -78,6 +78,39 @@ impl Reference {
         self.append(k, cache.keys, batch);
         self.append(self.normed(incoming.v, incoming.value_norm), cache.values, batch);
         q
+    }
+
+    pub(super) fn append_latent(
+        &mut self,
+        LatentAppend { latent, norm, rotary, rotations, store, batch }: LatentAppend,
+    ) {
+        let keys = self.rope(rotary, self.get(rotary).to_vec(), rotations, rotary.width);
+        let latents = self.normed(latent, Some(norm));
+        let both = keys.chunks(rotary.width).zip(latents.chunks(latent.width)).flat_map(|(key, it)| [key, it].concat());
+        self.append(both.collect(), store, batch);
+    }
+
+    pub(super) fn attend_to_latents(&self, it: LatentAttention) -> Vec<f64> {
+        let LatentAttention { absorbed, rotary, rotations, store, batch, scale, .. } = it;
+        let turned = self.rope(rotary, self.get(rotary).to_vec(), rotations, rotations.width);
+        let queries = turned.chunks(rotations.width).zip(self.get(absorbed).chunks(absorbed.width / it.heads()));
+        let mut results = Vec::new();
+        for (index, (turned, absorbed)) in queries.enumerate() {
+            let (token, q) = (index / it.heads(), [turned, absorbed].concat());
+            let seen = 0..=self.index(batch.positions, token);
+            let slots = Vec::from_iter(seen.map(|position| self.slot(batch, token, position, [0, 1])));
+            let product = |slot| self.stored(store, slot).zip(&q).map(|(k, q)| k * q).sum::<f64>();
+            let scores = Vec::from_iter(slots.iter().map(|&slot| product(slot) * f64::from(scale)));
+            let total = log_sum_exp(&scores);
+            let mut sums = vec![0.0; absorbed.len()];
+            for (&slot, score) in slots.iter().zip(scores) {
+                let latent = self.stored(store, slot).skip(turned.len());
+                let share = (score - total).exp();
+                sums.iter_mut().zip(latent).for_each(|(sum, value)| *sum += share * value);
+            }
+            results.extend(sums);
+        }
+        results
     }
 
     pub(super) fn attend(&self, q: &[f64], attention: &Attention) -> Vec<f64> {

@@ -15,7 +15,11 @@ impl Reference {
     /// One token's experts and their shares.
     fn choose(&self, routing: Routing, token: usize) -> Vec<(usize, f64)> {
         let logits = self.row(routing.logits, token);
-        let experts = best_first(self.row(routing.ranking.unwrap_or(routing.logits), token));
+        let mut ranks = self.row(routing.ranking.unwrap_or(routing.logits), token).to_vec();
+        for (rank, bias) in ranks.iter_mut().zip(routing.bias.map_or(&[][..], |bias| self.get(bias))) {
+            *rank = activate(Activation::Sigmoid, *rank) + bias;
+        }
+        let experts = best_first(&ranks);
         let chosen = &experts[..routing.chosen.width];
         let top = largest(logits);
         let weight = |&expert: &usize| match routing.score {

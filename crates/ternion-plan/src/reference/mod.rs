@@ -60,6 +60,9 @@ impl Reference {
             }
             BasicOp::Slice { x, heads, start, out } => self.set(out, self.slice(x, heads, start, out.width / heads)),
             BasicOp::Join { a, b, heads, out } => self.set(out, self.join(a, b, heads)),
+            BasicOp::Iota { like, out } => {
+                self.set(out, self.per_row(like, |_, _| (0..out.width).map(|column| column as f64).collect()));
+            }
             BasicOp::ChangeBasis { x, change, out } => {
                 self.set(out, self.per_row(x, |_, row| self.in_basis(row, change)))
             }
@@ -154,6 +157,8 @@ impl Reference {
                 };
                 self.set(attention.out, self.attend(&q, &attention));
             }
+            FusedOp::LatentAppend(append) => self.append_latent(append),
+            FusedOp::LatentAttention(attention) => self.set(attention.out, self.attend_to_latents(attention)),
             FusedOp::Sample { logits, settings, out } => {
                 let sample = |row: &[f64], settings| argmax(&add_gumbel(&filter(row, settings), settings));
                 self.set(out, self.per_row(logits, |r, row| vec![sample(row, self.fields(settings, r)).into()]));

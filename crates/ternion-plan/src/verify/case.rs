@@ -80,13 +80,12 @@ impl Case {
         Self { label: format!("{}, to bf16", self.label), op, ..self }
     }
 
-    /// Its op, and then the ops of any fallback.
+    /// Its op, and then any parts, and the ops of any fallback.
     pub fn all_ops(&self) -> Vec<Op> {
-        let basic = match &self.op {
-            Op::Basic(_) => Vec::new(),
-            Op::Fused(op) => fallback(&mut self.graph.clone(), op),
-        };
-        [self.op.clone()].into_iter().chain(basic.into_iter().map(Op::Basic)).collect()
+        let Op::Fused(op) = &self.op else { return vec![self.op.clone()] };
+        let parts = crate::parts(&mut self.graph.clone(), op).into_iter().flatten().filter(Op::is_fused);
+        let basic = fallback(&mut self.graph.clone(), op).into_iter().map(Op::Basic);
+        [self.op.clone()].into_iter().chain(parts).chain(basic).collect()
     }
 }
 

@@ -13,7 +13,7 @@ const GUARD_BYTES: usize = 4 * ALIGNMENT as usize;
 /// How an op is run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
-    /// On the back end's kernel for it.
+    /// On the back end's kernel for it, or on those for its parts.
     Kernel,
     /// As its fallback.
     Fallback,
@@ -68,7 +68,7 @@ pub fn check_kernel(backend: &mut dyn Backend, case: &Case) -> Result<(), Fault>
 }
 
 fn outcome(backend: &mut dyn Backend, case: &Case, form: Form, reference: &Result<Reference>) -> Outcome {
-    let declined = case.op.is_fused() && backend.kernel(&case.op, case.class()).is_none();
+    let declined = case.op.is_fused() && !case.op.has_parts() && backend.kernel(&case.op, case.class()).is_none();
     match reference {
         Err(error) => Outcome::Failed(error.to_string()),
         Ok(_) if form == Form::Kernel && declined => Outcome::Skipped,

@@ -9,7 +9,9 @@ use crate::watchdog::Work;
 
 const ATTENTION_THREADS: usize = 128;
 /// The fused kernels read a head in vectors of eight elements, and no wider one than this.
-const WIDEST_HEAD: usize = 512;
+const WIDEST_HEAD: usize = 576;
+/// With a wider one, `split_attention.wgsl` has too few threads to append a key and a value at once.
+const WIDEST_APPENDED_HEAD: usize = 4 * ATTENTION_THREADS;
 /// A wider head would not fit in the workgroup memory of `matrix_attention.wgsl`.
 const WIDEST_MATRIX_HEAD: usize = 128;
 /// The most stretches that a step's contexts are split into, all together.
@@ -137,7 +139,8 @@ impl Selector {
         let fits = |head_dim: usize| head_dim.is_multiple_of(8) && head_dim <= WIDEST_HEAD;
         let is_tuned = cache.common_head_dim().is_some_and(fits) && attention.relative_bias.is_none();
         // Only a token that is alone has no other's append to wait for.
-        if let Some(incoming) = incoming.filter(|_| !is_tuned || self.class != RowClass::One) {
+        let appends = is_tuned && self.class == RowClass::One && cache.keys.head_dim <= WIDEST_APPENDED_HEAD;
+        if let Some(incoming) = incoming.filter(|_| !appends) {
             let room = Room { name: "queries", bytes: 0, row_bytes: q.row_bytes() };
             let rotate = self.rope_append(q, incoming, cache, batch, out).redirected("out", room);
             let attend = self.attention(attention, None)?.into_iter().map(|launch| launch.redirected("q", room));
@@ -185,7 +188,7 @@ impl Selector {
             let launch = self.attending("matrix_attention", attention).on_matrices(self.features, side, 4);
             (launch.set("HEAD_DIM", cache.keys.head_dim), 4 * side)
         } else {
-            let lanes = cache.keys.head_dim.div_ceil(32).next_power_of_two().max(2);
+            let lanes = cache.keys.head_dim.div_ceil(32).next_power_of_two().clamp(2, 16);
             let launch = self.attending("tiled_attention", attention).set("LANES", lanes).set("KEYS", 64 / lanes);
             (launch.set("OWN_QUADS", cache.keys.head_dim.div_ceil(4 * lanes)), ATTENTION_THREADS / lanes)
         };

@@ -1,6 +1,6 @@
 //! Mixtures of experts.
 
-use ternion_plan::{Moe, Routing, RowClass, ScoreFunction, Value};
+use ternion_plan::{Linear, Moe, Routing, RowClass, ScoreFunction, Value};
 
 use super::Selector;
 use super::product::Route;
@@ -36,7 +36,7 @@ impl Grouping {
 
 impl Selector {
     pub(super) fn route(self, routing: Routing) -> Launch {
-        let Routing { logits, ranking, score, renormalize, factors, chosen, shares } = routing;
+        let Routing { logits, ranking, bias, score, renormalize, factors, chosen, shares } = routing;
         let score = match score {
             ScoreFunction::Softmax => "softmax",
             ScoreFunction::Sigmoid => "sigmoid",
@@ -50,6 +50,7 @@ impl Selector {
             .float("least_total", Routing::LEAST_TOTAL)
             .value("logits", logits)
             .value("ranking", ranking)
+            .value("bias", bias)
             .value("factors", factors)
             .value("chosen", chosen)
             .value("shares", shares)
@@ -62,22 +63,26 @@ impl Selector {
         if gate.is_some_and(|gate| !gate.weight.layout.is_like(up.weight.layout)) {
             return None;
         }
-        let first = moe.first_product();
-        let second = moe.second_product(products);
+        let routed = self.routed(&[&moe.first_product(), &moe.second_product(products)], routing.chosen)?;
+        let sum = self.weighted_sum(products, routing.shares, shared, residual, out);
+        Some([self.route(routing)].into_iter().chain(routed).chain([sum]).collect())
+    }
 
-        let mut launches = vec![self.route(routing)];
+    /// Each of `products` in turn, with the experts that are `chosen`.
+    pub(super) fn routed(self, products: &[&Linear], chosen: Value) -> Option<Vec<Launch>> {
+        let mut launches = Vec::new();
         let route = if self.class == RowClass::Many {
-            let side = self.matrix_side(&first).and(self.matrix_side(&second));
+            let side = products.iter().map(|linear| self.matrix_side(linear)).reduce(Option::and)?;
             let tokens = side.map_or(self.gemv_tokens(), |_| MATRIX_TILE);
-            let grouping = Grouping { chosen: routing.chosen, experts: up.weight.experts, tokens, side };
+            let grouping = Grouping { chosen, experts: products[0].segments[0].weight.experts, tokens, side };
             launches.push(self.group_pairs(grouping));
             Route::Grouped(grouping)
         } else {
-            Route::Indexed(routing.chosen)
+            Route::Indexed(chosen)
         };
-        launches.extend(self.product(&first, route)?);
-        launches.extend(self.product(&second, route)?);
-        launches.push(self.weighted_sum(products, routing.shares, shared, residual, out));
+        for linear in products {
+            launches.extend(self.product(linear, route)?);
+        }
         Some(launches)
     }
 

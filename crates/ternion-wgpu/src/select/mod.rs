@@ -58,7 +58,7 @@ impl Selector {
         let launch = match *op {
             BasicOp::MatMul { x, weight, out } => return self.product(&Linear::bare(x, weight, out), Route::None),
             BasicOp::IndexedMatMul { x, weight, chosen, out } => {
-                return self.product(&Linear::bare(x, weight, out), Route::Indexed(chosen));
+                return self.routed(&[&Linear::bare(x, weight, out)], chosen);
             }
             BasicOp::AddExpertBias { x, biases, chosen, out } => self.add_expert_bias(x, biases, chosen, out),
             BasicOp::KeepGroups { x, groups, out } => self.keep_groups(x, groups, out),
@@ -75,6 +75,7 @@ impl Selector {
             BasicOp::Pool { pooling, x, spans, skipped, out } => self.pool(pooling, x, [spans, skipped], out),
             BasicOp::Binary { operator, a, b, out } => self.binary(operator, a, b, out),
             BasicOp::Activate { activation, x, out } => self.activate(activation, x, None, out),
+            BasicOp::Iota { out, .. } => self.elementwise("iota", out),
             BasicOp::Cast { x, out } => self.elementwise("cast", out).value("x", x),
             BasicOp::InverseRoot { x, eps, out } => {
                 self.elementwise("inverse_root", out).value("x", x).float("eps", eps)
@@ -112,6 +113,7 @@ impl Selector {
             FusedOp::Moe(ref moe) => return self.moe(moe),
             FusedOp::Gate { activation, gate, up, out } => self.activate(activation, gate, Some(up), out),
             FusedOp::RopeAppend { q, incoming, cache, batch, out } => self.rope_append(q, incoming, cache, batch, out),
+            FusedOp::LatentAppend(_) | FusedOp::LatentAttention(_) => return None,
             FusedOp::Attention { ref attention, incoming } => return self.attention(attention, incoming),
             FusedOp::Convolution { ref convolution, has_silu } => self.convolution(convolution, has_silu),
             FusedOp::NormAdd { x, norm, residual, scale, out } => self.norm_add(x, norm, residual, scale, out),

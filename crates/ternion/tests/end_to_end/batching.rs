@@ -131,6 +131,11 @@ fn dense() {
 }
 
 #[test]
+fn with_latent_attention() {
+    ["deepseek-v3", "glm4-moe-lite", "mistral4"].into_iter().for_each(assert_same_as_alone);
+}
+
+#[test]
 fn with_wide_heads() {
     ["gpt2", "gemma3-vision", "gemma3"].into_iter().for_each(assert_same_as_alone);
 }

@@ -40,8 +40,15 @@ fn experts(plan: &mut Builder, x: Value) -> Value {
     let bias = plan.vector(numbers(8, 2));
     let scores = plan.add(scores, bias);
     let ranking = Some(plan.keep_groups(scores, ExpertGroups { count: 4, kept: 2, sums_best_two: true }));
-    let router =
-        Router { logits, ranking, score: ScoreFunction::Sigmoid, per_token: 3, renormalize: true, factors: None };
+    let router = Router {
+        logits,
+        ranking,
+        bias: None,
+        score: ScoreFunction::Sigmoid,
+        per_token: 3,
+        renormalize: true,
+        factors: None,
+    };
     let up = Stack { matrix: matrix(8, 32, WIDTH, 3), biases: Some(numbers(8 * 32, 5)) };
     let down = Stack { matrix: matrix(8, WIDTH, 32, 4), biases: None };
     plan.moe(x, router, ExpertStacks { gate: None, up, down }, (Activation::Gelu, 0.5), None)

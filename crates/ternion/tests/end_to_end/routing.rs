@@ -125,7 +125,7 @@ fn the_case_table_fails_a_back_end_that_writes_nothing_and_counts_declined_kerne
     idle.executes = false;
     for case in verify::table().iter().filter(|case| (1..10).contains(&case.sizes.tokens)) {
         for (form, outcome) in verify::check(&mut idle, case) {
-            let declined = form == Form::Kernel && case.op.is_fused();
+            let declined = form == Form::Kernel && case.op.is_fused() && !case.op.has_parts();
             let as_expected =
                 if declined { outcome == Outcome::Skipped } else { matches!(outcome, Outcome::Failed(_)) };
             assert!(as_expected, "{} {form} ({}): {outcome:?}", case.op.name(), case.label);

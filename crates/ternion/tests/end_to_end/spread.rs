@@ -134,6 +134,11 @@ mod each_kind_of_family {
         granitehybrid_moe: "granitehybrid-moe",
         qwen3_next: "qwen3-next",
         lfm2_moe: "lfm2-moe",
+        deepseek_v3: "deepseek-v3",
+        glm4_moe: "glm4-moe",
+        glm4_moe_lite: "glm4-moe-lite",
+        minimax_m2: "minimax-m2",
+        mistral4: "mistral4",
         nemotron_h_moe: "nemotron-h-moe",
         gguf_qwen3_moe_iq: "gguf-qwen3-moe-iq",
     }

@@ -15,11 +15,12 @@ pub fn route<'a, S: Simd>(cx: &mut Context<'a, S>, routing: Routing) -> Result<(
     let s = cx.simd;
     let experts = routing.logits.width;
     let count = routing.chosen.width;
-    if !(1..=experts.min(Routing::MAX_CHOSEN)).contains(&count) {
+    if !(1..=experts.min(Routing::MAX_CHOSEN)).contains(&count) || experts > Routing::MAX_EXPERTS {
         return Err(Error::Invalid(format!("a token cannot choose {count} of {experts} experts")));
     }
     let logits = cx.frame.read::<f32>(routing.logits)?;
     let ranking = routing.ranking.map_or(Ok(logits), |ranking| cx.frame.read(ranking))?;
+    let bias = routing.bias.map(|bias| cx.frame.read::<f32>(bias)).transpose()?;
     let factors = routing.factors.map(|factors| cx.frame.read::<f32>(factors)).transpose()?;
     let chosen = cx.frame.write(routing.chosen)?;
     let shares = cx.frame.write(routing.shares)?;
@@ -28,7 +29,16 @@ pub fn route<'a, S: Simd>(cx: &mut Context<'a, S>, routing: Routing) -> Result<(
         let logits = row(logits, experts, token);
         // SAFETY: each row is visited once.
         let shares = unsafe { all_shares.part(token * count, count) };
-        choose(row(ranking, experts, token), chosen);
+        let ranks = row(ranking, experts, token);
+        if let Some(bias) = bias {
+            let biased = &mut [0.0; Routing::MAX_EXPERTS][..experts];
+            biased.copy_from_slice(ranks);
+            sigmoid(s, false, biased);
+            biased.iter_mut().zip(bias).for_each(|(rank, bias)| *rank += bias);
+            choose(biased, chosen);
+        } else {
+            choose(ranks, chosen);
+        }
         shares.iter_mut().zip(&*chosen).for_each(|(share, expert)| *share = logits[*expert as usize]);
         match routing.score {
             ScoreFunction::Softmax => softmax(s, (!routing.renormalize).then_some(logits), shares),

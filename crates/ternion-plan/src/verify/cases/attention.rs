@@ -11,7 +11,7 @@ use crate::{
 type Heads = (usize, usize, usize);
 
 /// For each sequence, its cached tokens and its tokens in the step.
-type Sequences<'a> = &'a [(usize, usize)];
+pub type Sequences<'a> = &'a [(usize, usize)];
 
 /// What sets a model's attention apart.
 #[derive(Clone, Copy, Debug)]
@@ -149,7 +149,8 @@ fn in_8_bits() -> Vec<Case> {
 /// Heads of 512, which some kernels share among warps.
 fn with_widest_heads() -> Vec<Case> {
     let normed = Variant::new(true, 512, None);
-    let steps: [(Heads, Sequences<'_>, Variant); 6] = [
+    let steps: [(Heads, Sequences<'_>, Variant); 7] = [
+        ((2, 1, 576), &[(40, 1)], Variant::new(true, 64, None)),
         ((8, 1, 512), &[(150, 1)], normed),
         ((4, 2, 512), &[(2100, 1)], normed.in_8_bits()),
         ((3, 1, 512), &[(70, 1), (0, 3)], Variant { capped: true, ..normed }),
@@ -329,6 +330,18 @@ fn paged(heads: Heads, step: Sequences<'_>, variant: Variant, appended: bool) ->
         tables: d.indices(Rows::TableEntries, 1, tables),
     };
     (d, Cache { keys, values, heads: kv_heads }, batch)
+}
+
+/// Likewise, with only one store of one head, for so many query heads.
+pub fn one_store(
+    (heads, head_dim): (usize, usize),
+    step: Sequences<'_>,
+    cache_type: CacheType,
+    appended: bool,
+) -> (CaseBuilder, Store, Batch) {
+    let variant = Variant { cache_type, value_dim: Some(1), ..Variant::new(false, 0, None) };
+    let (d, cache, batch) = paged((heads, 1, head_dim), step, variant, appended);
+    (d, cache.keys, batch)
 }
 
 /// Has numbers within ±2 in the slots that are `filled`.

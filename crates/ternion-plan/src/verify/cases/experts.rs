@@ -67,6 +67,7 @@ pub fn cases() -> Vec<Case> {
         );
     }
     cases.extend([1, 4, 20].map(|tokens| ranked_mixture(shape(tokens, [9, 3], [192, 128]))));
+    cases.extend([1, 4, 20].into_iter().flat_map(|tokens| biased(shape(tokens, [40, 3], [64, 64]))));
     let merges = [Merged::NormAndResidual, Merged::Nothing, Merged::NormGatedSharedAndResidual, Merged::Shared];
     for (kind, layout) in [FOUR_BITS, Layout::Dense(BF16), Layout::Dense(F32)].into_iter().enumerate() {
         for (index, shape) in SHAPES.into_iter().enumerate() {
@@ -185,6 +186,23 @@ fn ranked_route(
     let routing = Routing::softmax(logits, renormalize, d.typed_output(Rows::Tokens, chosen, U32), d.output(chosen));
     let routing = ranked(&mut d, routing, score);
     d.finish(BasicOp::Route(routing))
+}
+
+/// A mixture whose experts are ranked by a sigmoid and a bias, and its routing alone.
+fn biased(shape: MixtureShape) -> [Case; 2] {
+    [false, true].map(|is_whole| {
+        let mut d = CaseBuilder::new(format!("{shape:?} by a bias"), shape.tokens);
+        let numbers = small_codes(&mut d, shape, FOUR_BITS);
+        let x = d.given(Rows::Tokens, shape.width, F32, &numbers);
+        let moe = bare(&mut d, shape, FOUR_BITS, x, true);
+        let (logits, bias) = (d.input(shape.experts, F32, 4.0), Some(d.vector(shape.experts)));
+        let routing = Routing { logits, bias, score: ScoreFunction::Sigmoid, ..moe.routing };
+        if is_whole {
+            return d.finish(FusedOp::Moe(Moe { routing, ..moe }));
+        }
+        let (chosen, shares) = (d.typed_output(Rows::Tokens, shape.chosen, U32), d.output(shape.chosen));
+        d.finish(BasicOp::Route(Routing { chosen, shares, ..routing }))
+    })
 }
 
 fn ranked_mixture(shape: MixtureShape) -> Case {

@@ -5,6 +5,7 @@ mod experts;
 mod extras;
 mod heads;
 mod inputs;
+mod latent;
 mod norms;
 mod products;
 mod recurrent;
@@ -60,6 +61,7 @@ pub fn table() -> Vec<Case> {
         extras::cases,
         experts::cases,
         attention::cases,
+        latent::cases,
         recurrent::cases,
         sampling::cases,
     ];
@@ -75,6 +77,7 @@ pub fn quick_table() -> Vec<Case> {
         extras::quick,
         experts::quick,
         attention::quick,
+        latent::quick,
         recurrent::quick,
         sampling::quick,
     ];
@@ -88,8 +91,14 @@ pub fn large_table() -> Vec<Case> {
 
 /// The products, experts, attention and scans of well-known models, at their real sizes.
 pub fn model_table() -> Vec<Case> {
-    [products::at_model_shapes, experts::at_model_shapes, attention::at_model_shapes, recurrent::at_model_shapes]
-        .iter()
-        .flat_map(|cases| cases())
-        .collect()
+    [
+        products::at_model_shapes,
+        experts::at_model_shapes,
+        attention::at_model_shapes,
+        latent::at_model_shapes,
+        recurrent::at_model_shapes,
+    ]
+    .iter()
+    .flat_map(|cases| cases())
+    .collect()
 }
