@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use ternion_engine::{Engine, Event, Limits, Logprobs, Request, Workload};
 use ternion_models::Checkpoint;
-use ternion_plan::{Backend, BackendKind, FusedOp, Op, Stage};
+use ternion_plan::{Backend, BackendKind, BasicOp, FusedOp, Moe, Op, ScoreFunction, Stage};
 
 use crate::architectures::tolerance;
 use crate::interpreter::interpret;
@@ -57,22 +57,48 @@ fn run(engine: &mut Engine, prompts: Vec<Vec<u32>>) -> Vec<Answer> {
     answers.into_values().collect()
 }
 
+fn descending(numbers: &[f64]) -> Vec<f64> {
+    let mut sorted = numbers.to_vec();
+    sorted.sort_by(|a, b| b.total_cmp(a));
+    sorted
+}
+
 /// Whether a router of the scalar reference has a near tie, for each token of `tokens` but the last.
 fn near_ties(name: &str, tokens: &[u32]) -> Vec<bool> {
     let checkpoint = Checkpoint::open(&data(name)).unwrap();
     let plan = ternion_models::record(&checkpoint.config, &*checkpoint.weights).unwrap();
     let mut is_close = vec![false; tokens.len() - 1];
     let mut reference = None;
-    for op in &plan.stages[Stage::Body as usize] {
-        let Op::Fused(FusedOp::Moe(moe)) = op else { continue };
+    let body = &plan.stages[Stage::Body as usize];
+    for op in body {
+        let Op::Fused(FusedOp::Moe(Moe { routing, .. })) = op else { continue };
         let (_, values) = reference.get_or_insert_with(|| interpret(&checkpoint.config, &*checkpoint.weights, tokens));
-        let logits = values.get(moe.routing.logits);
+        let (logits, experts) = (values.get(routing.logits), routing.logits.width);
         let deviation = (logits.iter().map(|logit| logit * logit).sum::<f64>() / logits.len() as f64).sqrt();
-        for (logits, is_close) in logits.chunks(moe.routing.logits.width).zip(&mut is_close) {
-            let mut ranked = logits.to_vec();
-            ranked.sort_by(|a, b| b.total_cmp(a));
-            let chosen = moe.routing.chosen.width;
-            *is_close |= ranked[chosen - 1] - ranked[chosen] < NEAR_TIE * deviation;
+        // A sigmoid's slope is at most a quarter.
+        let margin = NEAR_TIE * deviation / if routing.score == ScoreFunction::Sigmoid { 4.0 } else { 1.0 };
+        let mut mark = |ranks: Vec<f64>, width: usize, chosen: usize| {
+            for (ranks, is_close) in ranks.chunks(width).zip(&mut is_close) {
+                let ranked = descending(ranks);
+                *is_close |= ranked[chosen - 1] - ranked[chosen] < margin;
+            }
+        };
+        let mut ranks = values.get(routing.ranking.unwrap_or(routing.logits)).to_vec();
+        if routing.score == ScoreFunction::Sigmoid && routing.ranking.is_none() {
+            let bias = routing.bias.map_or(&[0.0][..], |bias| values.get(bias));
+            ranks
+                .iter_mut()
+                .zip(bias.iter().cycle())
+                .for_each(|(rank, bias)| *rank = 1.0 / (1.0 + (-*rank).exp()) + bias);
+        }
+        mark(ranks, experts, routing.chosen.width);
+        for op in body {
+            if let Op::Basic(BasicOp::KeepGroups { x, groups, out }) = *op
+                && routing.ranking == Some(out)
+            {
+                let worth = |group| descending(group)[..1 + usize::from(groups.sums_best_two)].iter().sum();
+                mark(values.get(x).chunks(experts / groups.count).map(worth).collect(), groups.count, groups.kept);
+            }
         }
     }
     is_close
