@@ -15,13 +15,14 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use ternion_formats::Result;
 use ternion_formats::json::Object;
+use ternion_plan::Activation;
 
 pub use attention::{HeadKeys, Rotary, attention, extend_context};
 pub use experts::{expert_groups, experts, experts_under, optional_experts};
 pub use latent_attention::{LatentWidth, RotaryWidth, latent_attention, latent_scale, whole_pairs};
 pub use recurrence::{check_scan, expect_silu, mamba_head_dim};
 pub use rope::{long as long_rope, of_layer_type as rope_of_layer_type, parameters as rope_parameters};
-use values::{Context, Epsilon, HiddenSize, Layers, VocabSize};
+use values::{Context, Epsilon, HiddenAct, HiddenSize, Layers, VocabSize};
 
 use crate::layers::Decoder;
 
@@ -74,6 +75,11 @@ fn refuse_unusual(json: &Object) -> Result<()> {
         ("rope_traditional", json!(false)),
     ];
     usual.iter().try_for_each(|(key, usual)| expect(json, key, usual))
+}
+
+/// That under `hidden_act`, which is SiLU unless it is stated.
+pub fn activation(json: &Object) -> Result<Activation> {
+    Ok(json.field::<HiddenAct>("hidden_act")?.map_or(Activation::Silu, |stated| stated.0))
 }
 
 /// Refuses a key that has any value but the `usual` one.

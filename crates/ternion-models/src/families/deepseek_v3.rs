@@ -88,11 +88,7 @@ pub fn blocks(json: &Object, layers: usize, mixture: Mixture) -> Result<Vec<Mlp>
 }
 
 pub fn dense_block(json: &Object) -> Result<FeedForward> {
-    Ok(FeedForward::new(json.require::<Width>("intermediate_size")?.0, activation(json)?))
-}
-
-fn activation(json: &Object) -> Result<Activation> {
-    Ok(json.field::<HiddenAct>("hidden_act")?.map_or(Activation::Silu, |stated| stated.0))
+    Ok(FeedForward::new(json.require::<Width>("intermediate_size")?.0, config::activation(json)?))
 }
 
 /// A mixture with a softmax and no groups.
@@ -102,7 +98,7 @@ pub fn softmax_mixture(json: &Object) -> Result<Mixture> {
     let experts = Experts {
         renormalize: json.is_set("norm_topk_prob")?,
         output_scale: json.require::<Multiplier>("routed_scaling_factor")?.0,
-        ..config::experts_under(json, keys, activation(json)?)?
+        ..config::experts_under(json, keys, config::activation(json)?)?
     };
     let shared = json.integer("n_shared_experts", 0..=Width::MAX / experts.width)?.filter(|&count| count > 0);
     let shared = shared.map(|count| FeedForward::new(count * experts.width, experts.activation));

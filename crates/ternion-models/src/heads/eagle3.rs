@@ -9,11 +9,11 @@ use serde_json::{Value as Json, json};
 use ternion_formats::gguf::Gguf;
 use ternion_formats::json::Object;
 use ternion_formats::{Error, Result, Weights, folder};
-use ternion_plan::{Activation, Value};
+use ternion_plan::Value;
 
 use super::{DraftHead, Head, KINDS, Step, expect_size, follow_model, lacks, open_folder};
 use crate::ModelConfig;
-use crate::config::values::{Epsilon, Flag, HiddenAct, HiddenSize, Width};
+use crate::config::values::{Epsilon, Flag, HiddenSize, Width};
 use crate::config::{self, Rotary};
 use crate::families::llama;
 use crate::gguf::Metadata;
@@ -72,7 +72,7 @@ pub fn from_folder(path: &Path, file: &Object, model: &ModelConfig) -> Result<Dr
 
     let mut decoder = config::decoder(&json, json.require::<Epsilon>("rms_norm_eps")?)?;
     let attention = config::attention(&json, &mut decoder, Rotary::Whole)?.with_bias(json.is_set("attention_bias")?);
-    let activation = json.field::<HiddenAct>("hidden_act")?.map_or(Activation::Silu, |it| it.0);
+    let activation = config::activation(&json)?;
     let mlp = FeedForward::new(json.require::<Width>("intermediate_size")?.0, activation);
     let states = file.field::<HiddenSize>("target_hidden_size")?.map_or(decoder.hidden_size, |width| width.0);
     expect_size(path, "hidden size", states, model.hidden_size())?;
