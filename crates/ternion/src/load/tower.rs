@@ -19,6 +19,7 @@ const FEWER_TOKENS: [usize; 2] = [4096, 1024];
 
 /// A checkpoint's tower, with its pass recorded.
 pub(crate) struct Tower {
+    /// Its images are within any limit that the user set.
     spec: TowerSpec,
     plan: Plan,
 }
@@ -57,7 +58,8 @@ impl ModelBuilder {
             if prompter.is_some_and(|it| it.tokenizer().token_id(placeholder).is_none()) {
                 return Err(format!("the tokenizer has no `{placeholder}`"));
             }
-            Ok(Tower { plan: tower.record().map_err(|why| why.to_string())?, spec: tower.spec })
+            let spec = tower.spec.limited_to(self.max_image_tokens.unwrap_or(usize::MAX));
+            Ok(Tower { plan: tower.record().map_err(|why| why.to_string())?, spec })
         };
         let tower = match checkpoint.tower.take().map(|it| it.map_err(|why| why.to_string()).and_then(record)) {
             Some(tower) => {
@@ -81,8 +83,8 @@ impl ModelBuilder {
         limits: Limits,
         plan: PlanModel<'_>,
     ) -> Result<Planned> {
-        let spec = tower.spec.limited_to(self.max_image_tokens.unwrap_or(usize::MAX));
-        let seeing = config.seeing(&spec);
+        let spec = &tower.spec;
+        let seeing = config.seeing(spec);
         let beside = |bytes| plan(&seeing, TowerNeeds { bytes, unbroken_tokens: spec.unbroken_tokens() });
         // From the largest images down. One that filled a short context would leave no room for a second, or for an answer.
         let sizes = |model: &Planned, index, backend: &dyn Backend| {
@@ -144,10 +146,10 @@ impl ModelBuilder {
         }
     }
 
-    /// Hands a tower to the thread that will load it. `own` is how its checkpoint would have images sized.
+    /// Hands a tower to the thread that will load it. `own` has the sizes of images that were asked for.
     pub(super) fn start_tower(&self, tower: &PlannedTower, own: &Tower) -> Result<Vision> {
         let PlannedTower { spec, index, device, plan, limits, bytes } = tower.clone();
-        let is_reduced = spec.processor != own.spec.limited_to(self.max_image_tokens.unwrap_or(usize::MAX)).processor;
+        let is_reduced = spec.processor != own.spec.processor;
         let (tokens, threads) = (spec.processor.most_cells(), self.threads.clone());
         let load: Loader = Box::new(move |watch| {
             let mut backend = routing::resolve(DeviceChoice::from(&device), &threads, SelfCheck::Run)
