@@ -22,6 +22,7 @@ from fixtures import (
     gguf_blocks,
     gguf_models,
     heads,
+    inkling,
     integers,
     maple,
     microscaled,
@@ -40,7 +41,7 @@ if __name__ == "__main__":
     writers = sharded.WRITERS | architectures.WRITERS | converted.WRITERS | quantized.WRITERS | ternary.WRITERS
     writers |= gguf_blocks.WRITERS | gguf_models.WRITERS | mxfp4.WRITERS | fp8.WRITERS | encoders.WRITERS
     writers |= integers.WRITERS | rotated.WRITERS | adapters.WRITERS | maple.WRITERS | heads.WRITERS
-    writers |= microscaled.WRITERS | pictures.WRITERS | smolvlm.WRITERS | towers.WRITERS
+    writers |= microscaled.WRITERS | pictures.WRITERS | smolvlm.WRITERS | towers.WRITERS | inkling.WRITERS
     for name in names or writers:
         print(name, flush=True)
         writers[name](data / name)

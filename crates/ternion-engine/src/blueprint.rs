@@ -136,6 +136,10 @@ impl Blueprint {
         let draft_mask = draft.as_ref().map(logits_of).transpose()?;
         let kind = draft.as_ref().map(DraftKind::of);
         if let Some(draft) = &mut draft {
+            if !draft.ngrams.is_empty() {
+                let why = "a model with n-gram embeddings cannot be a draft model, whose guesses stay on its device";
+                return Err(ternion_plan::Error::Invalid(why.into()).into());
+            }
             plan.graph = take(&mut draft.graph);
             // A borrowing head looks from the position before the newest token's.
             plan.window = draft.window.map(|window| window + usize::from(kind == Some(DraftKind::BorrowingHead)));

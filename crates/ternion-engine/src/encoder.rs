@@ -77,6 +77,7 @@ pub struct Encoder {
     /// Only a sequence alone makes a step longer than this.
     step_tokens: usize,
     long_from: Option<usize>,
+    ngram_size: usize,
     cell_tokens: Option<usize>,
 }
 
@@ -85,6 +86,7 @@ impl Encoder {
     pub fn load(backend: Box<dyn Backend>, blueprint: EncoderBlueprint, vocabulary: usize) -> Result<Self> {
         let EncoderBlueprint { programs, context, plan, result, capacity, step_tokens, .. } = blueprint;
         let (inputs, long_from, cell_tokens) = (plan.inputs, plan.long_from, plan.cell_tokens);
+        let ngram_size = plan.ngram_size();
         let executor = Executor::load(vec![backend], plan, programs, Vec::new(), capacity)?;
         Ok(Self {
             executor,
@@ -95,6 +97,7 @@ impl Encoder {
             context,
             step_tokens,
             long_from,
+            ngram_size,
             cell_tokens,
         })
     }
@@ -180,7 +183,7 @@ impl Encoder {
 
     fn run_step(&mut self, sequences: &[EncoderInput<'_>]) -> Result<Vec<f32>> {
         let outputs = sequences.iter().map(|sequence| self.outputs(sequence)).sum();
-        let Self { executor, step, inputs, long_from, .. } = self;
+        let Self { executor, step, inputs, long_from, ngram_size, .. } = self;
         step.clear_for(Model::Main);
         let mut blocks = 0..;
         for (slot, sequence) in (0..).zip(sequences) {
@@ -192,6 +195,9 @@ impl Encoder {
             step.is_given.resize(step.tokens.len(), 0);
             for &(index, row) in sequence.embeddings {
                 step.give(first, Given { tokens: index..index + 1, rows: row.into(), first_row: 0 });
+            }
+            if *ngram_size > 0 {
+                step.set_ngrams_of_last(*ngram_size, std::iter::empty());
             }
             if let Some(least) = *long_from {
                 step.set_length_of_last(sequence.tokens.len() >= least);

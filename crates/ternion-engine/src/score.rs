@@ -22,7 +22,7 @@ pub struct Scores {
 pub fn score(
     executor: &mut Executor,
     context: usize,
-    Resources { long_from, adapters, sight, .. }: Resources,
+    Resources { long_from, adapters, ngram_size, sight, .. }: Resources,
     tokens: &[u32],
     chunk: usize,
     advance: &dyn Fn(usize),
@@ -61,6 +61,9 @@ pub fn score(
             }
             if let Some(sight) = sight {
                 step.set_images_of_last(&Images::default(), sight);
+            }
+            if ngram_size > 0 {
+                step.set_ngrams_of_last(ngram_size, inputs[window_start..start].iter().rev().copied());
             }
             if adapters > 0 {
                 step.set_adapter_of_last(0);

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use ternion_plan::{Backend, BasicOp, FusedOp, Moe, Op, Routing, RowClass, Rows, SamplingRow, Segment, Stage};
+use ternion_plan::{Backend, BasicOp, FusedOp, Moe, Op, Routing, RowClass, Rows, SamplingRow, Segment, Select, Stage};
 
 use crate::{Blueprint, Model};
 
@@ -57,9 +57,13 @@ pub fn share_read(op: &Op, batch: usize) -> f64 {
 pub fn cache_bytes(op: &Op, lengths: RangeInclusive<usize>) -> f64 {
     let (cache, window) = match op {
         Op::Basic(BasicOp::PlainAttention(attention)) | Op::Fused(FusedOp::Attention { attention, .. }) => {
-            (attention.cache, attention.window)
+            (attention.cache, attention.selection.map(|it| it.kept() * it.size).or(attention.window))
         }
         Op::Fused(FusedOp::LatentAttention(attention)) => (attention.cache(), None),
+        Op::Basic(BasicOp::Select(Select { keys, selection, .. })) => {
+            let groups = lengths.clone().map(|length| length / selection.size).filter(|&it| it > selection.kept());
+            return (keys.token_bytes() * groups.sum::<usize>()) as f64 / lengths.count() as f64;
+        }
         Op::Basic(_) | Op::Fused(_) => return 0.0,
     };
     let seen: usize = lengths.clone().map(|length| length.min(window.unwrap_or(length))).sum();

@@ -53,11 +53,6 @@ pub trait Weights: ternion_plan::WeightSource {
         Err(Error::file(name.as_ref(), "only files have such a tensor"))
     }
 
-    /// The 64-bit integers in the tensor that is stored as `name`, if there is one.
-    fn longs(&self, _name: &str) -> Result<Option<Vec<i64>>> {
-        Ok(None)
-    }
-
     /// Set if they are those of a GGUF file, whose names and order an adapter may follow.
     fn gguf_map(&self) -> Option<&gguf::TensorMap> {
         None

@@ -63,7 +63,7 @@ pub fn with_heads_padded(whole: &Projection, head_dim: usize, padded: usize) -> 
     }
 }
 
-/// The even (0) or the odd (1) rows of a matrix of floats or of affine codes.
+/// The even (0) or the odd (1) rows of a matrix that is not ternary.
 pub(crate) fn alternate(whole: Matrix, parity: usize) -> Matrix {
     let row_bytes = whole.layout.bytes(1, whole.cols) as usize;
     let source = whole.data.clone();

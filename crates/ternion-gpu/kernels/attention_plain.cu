@@ -10,11 +10,11 @@ KERNEL(WARP) attention_plain(Batch batch, const float* q, Store keys, Store valu
         u32 head = index % heads, kv_head = head / (heads / kv_heads);
         float largest = NO_SCORE, total = 0.0f, sums[PER_LANE] = {};
         for (u32 position = oldest_seen(batch.positions[token]); position <= batch.newest_seen(token); position++) {
-            u64 slot = slot_of(batch.table_of(token), position, kv_head, kv_heads);
+            u64 slot = slot_of(batch.table_of(token), true_position(batch.selected_by(token), position), kv_head, kv_heads);
             float score = 0.0f;
             for (u32 at = threadIdx.x; at < HEAD_DIM; at += WARP) score += q[index * HEAD_DIM + at] * keys.at<HEAD_DIM>(slot, at);
             score = soft_capped(warp_reduce(score, Sum()) * (scale * LOG2_E));
-            if (BIAS_ENTRIES > 0) score += batch.bias(head, batch.positions[token], position);
+            if (BIAS_ENTRIES > 0) score += bias_at(batch.biases_of(token, head), batch.positions[token], position);
             float raised = fmaxf(largest, score), fade = exp2f(largest - raised), share = exp2f(score - raised);
             largest = raised;
             total = total * fade + share;

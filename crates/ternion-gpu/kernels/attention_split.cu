@@ -91,7 +91,8 @@ KERNEL(BOUNDS) attention_split(Batch batch, NewKv incoming, const float* q, Stor
     u32 length = extent.end, split_length = div_ceil(div_ceil(length - extent.first, split.count), PASS) * PASS;
     u32 splits = div_ceil(length - extent.first, split_length), start = extent.first + split.index * split_length;
     if (start >= length) return;
-    Context context = {batch.table_of(token), {keys, values}, kv_head, kv_heads, extent.oldest, length - INCOMING, least_of(length, start + split_length)};
+    Context context = {batch.table_of(token), {keys, values}, kv_head, kv_heads, extent.oldest, length - INCOMING, least_of(length, start + split_length),
+                       batch.selected_by(token), batch.biases_of(token, first_head), batch.positions[token]};
     Walker walker;
     walker.load(context, start);
     u64 newest_slot = slot_of(context.table, length - 1, kv_head, kv_heads);

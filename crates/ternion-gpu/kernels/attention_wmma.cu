@@ -65,6 +65,7 @@ KERNEL(THREADS) attention_wmma(Batch batch, const float* q, Store keys, Store va
                 u32 seen = first_key + n * FRAGMENT + row_of_sum(i);
                 bool is_hidden = seen > newest_seen(batch, tile, token) || seen < oldest_seen(tile.first_position + token);
                 scores[n][i] = is_hidden ? MINUS_INFINITY : soft_capped(scores[n][i]);
+                if (BIAS_ENTRIES > 0) scores[n][i] += bias_at(batch.biases_of(tile.first_token + token, tile.head), tile.first_position + token, seen);
                 raised = fmaxf(raised, scores[n][i]);
             }
         }

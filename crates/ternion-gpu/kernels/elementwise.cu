@@ -2,12 +2,12 @@
 
 enum Operator { Add, Sub, Mul, Least, Most };
 
-// Element (row, col) of `b` is at row * b_row_stride + col * b_col_stride, so a stride of zero repeats it.
-KERNEL(256) binary(const float* a, const float* b, float* out, u32 rows, u32 width, u32 b_row_stride, u32 b_col_stride,
+// An element of `b` serves `b_run` columns. With a stride of zero, its one row serves all.
+KERNEL(256) binary(const float* a, const float* b, float* out, u32 rows, u32 width, u32 b_row_stride, u32 b_run,
                    u32 op) {
     wait_for_inputs();
     FOR_EACH_ELEMENT(at, (u64)rows * width) {
-        float other = b[at / width * b_row_stride + at % width * b_col_stride];
+        float other = b[at / width * b_row_stride + (u32)(at % width) / b_run];
         float own = a[at];
         if (op == Least || op == Most) out[at] = (op == Least ? other < own : other > own) ? other : own;
         else out[at] = op == Mul ? own * other : op == Sub ? own - other : own + other;
@@ -35,9 +35,23 @@ KERNEL(256) gather(const float* x, const u32* indices, float* out, u32 rows, u32
     FOR_EACH_ELEMENT(at, (u64)rows * width) out[at] = x[(u64)indices[at / width] * width + at % width];
 }
 
-KERNEL(256) position_scales(const u32* positions, float* out, u32 rows, u32 width, float growth, u32 period) {
+KERNEL(256) position_scales(const u32* positions, float* out, u32 rows, u32 width, float growth, u32 period, u32 is_smooth) {
     wait_for_inputs();
-    FOR_EACH_ELEMENT(at, (u64)rows * width) out[at] = 1.0f + growth * logf(1.0f + positions[at] / period);
+    FOR_EACH_ELEMENT(at, (u64)rows * width) {
+        out[at] = 1.0f + growth * logf(is_smooth ? fmaxf((positions[at] + 1.0f) / period, 1.0f) : 1.0f + positions[at] / period);
+    }
+}
+
+// Each thread goes through all of its element's head.
+KERNEL(256) softmax(const float* x, float* out, u32 rows, u32 width, u32 head_dim) {
+    wait_for_inputs();
+    FOR_EACH_ELEMENT(at, (u64)rows * width) {
+        const float* head = x + at / head_dim * head_dim;
+        float top = head[0], total = 0.0f;
+        for (u32 col = 1; col < head_dim; col++) top = fmaxf(top, head[col]);
+        for (u32 col = 0; col < head_dim; col++) total += expf(head[col] - top);
+        out[at] = expf(x[at] - top) / total;
+    }
 }
 
 // For each position, `width / 2` cosines and then as many sines.

@@ -92,6 +92,16 @@ DEVICE u32 warp_max(u32 value) {
 #endif
 }
 
+// The sum over this lane and those before it.
+DEVICE u32 running_sum(u32 own) {
+    u32 running = own;
+    UNROLL for (u32 mask = 1; mask < WARP; mask *= 2) {
+        u32 other = from_lane_xor(own, mask);
+        running += threadIdx.x & mask ? other : 0, own += other;
+    }
+    return running;
+}
+
 // Every thread gets the block's result. `identity` leaves a value unchanged.
 template <class T, class Combine> DEVICE T block_reduce(T value, T identity, Combine combine) {
     __shared__ T of_warp[WARP];
@@ -103,13 +113,13 @@ template <class T, class Combine> DEVICE T block_reduce(T value, T identity, Com
     return warp_reduce(lane < blockDim.x / WARP ? of_warp[lane] : identity, combine);
 }
 
-enum Activation { Silu, Relu2, Sigmoid, Gelu, GeluTanh, Tanh, ClampedSwish, Clamped };
+enum Activation { Silu, Relu2, Sigmoid, Gelu, GeluTanh, Tanh, ClampedSwish, Clamped, CappedSwish, Capped };
 
-// The constants of the last two, which other kernels leave out.
+// The constants of the last four, which other kernels leave out.
 #ifndef LIMIT
 #define LIMIT 0.0f
 #define SLOPE 0.0f
-#define UP_OFFSET 0.0f
+#define OF_UP 0.0f
 #endif
 
 // The series are `ERFC_SERIES` and `GELU_TANH_SERIES` of the plan.
@@ -129,15 +139,17 @@ template <Activation KIND> DEVICE float activate(float x) {
         float square = x * x, series = x * (1.0f + square * (-1.0f / 3 + square * (2.0f / 15 - 17.0f / 315 * square)));
         return fabsf(x) < 0.25f ? series : 1.0f - 2.0f / (1.0f + expf(2.0f * x));
     }
+    if constexpr (KIND == CappedSwish) return LIMIT * activate<Tanh>(x / LIMIT) * logistic(x);
+    if constexpr (KIND == Capped) return OF_UP * activate<Tanh>(x / OF_UP);
     // These comparisons keep a NaN.
     float capped = x > LIMIT ? LIMIT : x;
     if constexpr (KIND == ClampedSwish) return capped * logistic(SLOPE * capped);
-    if constexpr (KIND == Clamped) return (x < -LIMIT ? -LIMIT : capped) + UP_OFFSET;
+    if constexpr (KIND == Clamped) return (x < -LIMIT ? -LIMIT : capped) + OF_UP;
     return x < 0.0f ? 0.0f : x * x;
 }
 
 template <Activation KIND> DEVICE float gated(float gate, float up) {
-    return activate<KIND>(gate) * (KIND == ClampedSwish ? activate<Clamped>(up) : up);
+    return activate<KIND>(gate) * (KIND == ClampedSwish ? activate<Clamped>(up) : KIND == CappedSwish ? activate<Capped>(up) : up);
 }
 
 // What a row is multiplied by before it is rounded to int8.

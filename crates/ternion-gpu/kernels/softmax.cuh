@@ -137,7 +137,8 @@ struct Softmax {
     __device__ void weigh(Scores& scores, u32 first_key, float (&fades)[2]) {
         UNROLL for (u32 i = 0; i < TILE_KEYS / 2; i++) scores[i / 4][i % 4] = soft_capped(scores[i / 4][i % 4]);
         UNROLL for (u32 i = 0; i < TILE_KEYS / 2 && BIAS_ENTRIES > 0; i++) {
-            scores[i / 4][i % 4] += batch.bias(tile.head, tile.first_position + upper + i / 2 % 2 * 8, first_key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
+            u32 token = least_of(upper + i / 2 % 2 * 8, tile.tokens - 1);
+            scores[i / 4][i % 4] += bias_at(batch.biases_of(tile.first_token + token, tile.head), tile.first_position + token, first_key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
         }
         u32 first_position = tile.first_position + warp_token;
         if (first_key + TILE_KEYS - 1 > seen_by_all || first_key < oldest_seen(first_position + 15)) {

@@ -34,9 +34,14 @@ struct Context {
     u32 kv_head, kv_heads;
     // Positions from `cached` on are not in the cache, and those from `end` on are not this block's.
     u32 oldest, cached, end;
+    const u32* selected;
+    // The relative biases of the block's heads, and the position of their token.
+    const float* biases;
+    u32 own;
 
     __device__ bool is_seen(u32 position) const { return position >= oldest && position < end; }
-    __device__ u64 slot(u32 position) const { return slot_of(table, least_of(position, end - 1), kv_head, kv_heads); }
+    __device__ u64 slot(u32 position) const { return slot_of(table, true_position(selected, least_of(position, end - 1)), kv_head, kv_heads); }
+    __device__ float bias(u32 head, u32 position) const { return bias_at(biases + head * BIAS_ENTRIES, own, position); }
 
     // Every `stride`th run from `first` on, of the key (0) or the value (1) in `slot`. If that is not to be read, zeros.
     template <u32 COUNT, u32 OCTETS>

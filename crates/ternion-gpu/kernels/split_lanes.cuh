@@ -41,6 +41,7 @@ struct Walker {
             float score = 0.0f;
             UNROLL for (u32 at = 0; at < 8 * OCTETS; at++) score += query[at / 8].at[at % 8] * key[i][at / 8][at % 8];
             score = soft_capped(warp_reduce<KEY_LANES>(score, Sum()));
+            if (BIAS_ENTRIES > 0) score += context.bias(head, first + i * TEAMS + team);
             scores[i] = context.is_seen(first + i * TEAMS + team) ? score : MINUS_INFINITY;
             raised = fmaxf(raised, scores[i]);
         }

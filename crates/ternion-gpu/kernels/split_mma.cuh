@@ -20,7 +20,7 @@ struct Walker {
     // Its first run of a key, and of a value.
     u32 key_run = threadIdx.x / WARP % SLICES * (4 * KEY_OCTETS / KEY_RUN) + t;
     u32 value_run = threadIdx.x / WARP % SLICES * (8 * VALUE_OCTETS / VALUE_RUN) + g;
-    // Of the first of the warp's keys in the pass that is loaded next. All 16 lie in one block of the cache.
+    // Of the first of the warp's keys in the pass that is loaded next. All 16 lie in one block of the cache, unless they are selected.
     u64 slot;
 
     __device__ u32 warp_key(u32 first) const { return first + threadIdx.x / WARP / SLICES * 16; }
@@ -34,12 +34,16 @@ struct Walker {
         return context.slot(QUANTIZED ? least_of(warp_key(first), (context.end - 1) / 16 * 16) : warp_key(first));
     }
 
+    __device__ u64 slot_of_key(const Context& context, u32 first, u32 key) const {
+        return SELECTED > 0 ? context.slot(warp_key(first) + key) : slot + key;
+    }
+
     // Like `Context::load`. Any code is finite, so where there is no key it is enough that the scale is zero.
     template <u32 COUNT, u32 OCTETS>
     __device__ void load_codes(const Context& context, Run<OCTETS> (&runs)[COUNT], u32 store, u32 first, u32 key, u32 run, u32 stride) const {
         UNROLL for (u32 i = 0; i < COUNT; i++) {
             bool exists = warp_key(first) + key < least_of(context.cached, context.end);
-            runs[i] = context.stores[store].read<OCTETS>(slot + key, (run + i * stride) * OCTETS, exists);
+            runs[i] = context.stores[store].read<OCTETS>(slot_of_key(context, first, key), (run + i * stride) * OCTETS, exists);
         }
     }
 
@@ -56,14 +60,14 @@ struct Walker {
     __device__ void load_keys(const Context& context, u32 first) {
         UNROLL for (u32 i = 0; i < 2; i++) {
             if (QUANTIZED) load_codes(context, key[i], 0, first, 8 * i + g, key_run, 4);
-            else context.load(key[i], 0, warp_key(first) + 8 * i + g, slot + 8 * i + g, key_run, 4);
+            else context.load(key[i], 0, warp_key(first) + 8 * i + g, slot_of_key(context, first, 8 * i + g), key_run, 4);
         }
     }
 
     __device__ void load_values(const Context& context, u32 first) {
         UNROLL for (u32 i = 0; i < 4; i++) {
             if (QUANTIZED) load_codes(context, value[i], 1, first, value_key(i), value_run, 8);
-            else context.load(value[i], 1, warp_key(first) + value_key(i), slot + value_key(i), value_run, 8);
+            else context.load(value[i], 1, warp_key(first) + value_key(i), slot_of_key(context, first, value_key(i)), value_run, 8);
         }
         slot = slot_in(context, first + PASS);
     }
@@ -79,7 +83,8 @@ struct Walker {
         uint4 query[KEY_OCTETS];
         UNROLL for (u32 i = 0; i < KEY_OCTETS; i++) query[i] = *(const uint4*)&staged.queries[least_of(g, GROUP - 1)][key_octet(i)];
         for (u32 first = start; warp_key(first) < context.end; first += PASS) {
-            float scores[2][4] = {};
+            float scores[2][4] = {}, biases[4];
+            UNROLL for (u32 i = 0; i < 4 && BIAS_ENTRIES > 0; i++) biases[i] = context.bias(least_of(g, GROUP - 1), warp_key(first) + value_key(i));
             // Codes are bound by arithmetic, so they skip what they can. For f16, such branches cost registers and time.
             bool may_have_newest = !QUANTIZED || (INCOMING && warp_key(first) + 16 > context.cached);
             if (may_have_newest) UNROLL for (u32 n = 0; n < 2; n++) context.patch(key[n], staged.newest_store(0), warp_key(first) + 8 * n + g, key_run, 4);
@@ -98,6 +103,7 @@ struct Walker {
             float shares[4], raised = largest;
             UNROLL for (u32 i = 0; i < 4; i++) {
                 shares[i] = context.is_seen(warp_key(first) + value_key(i)) ? soft_capped(scores[i / 2][i % 2]) : MINUS_INFINITY;
+                if (BIAS_ENTRIES > 0) shares[i] += biases[i];
                 raised = fmaxf(raised, shares[i]);
             }
             raised = warp_reduce<4>(raised, Max());

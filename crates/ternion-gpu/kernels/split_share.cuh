@@ -19,16 +19,6 @@ struct Split {
 #if CLUSTER > 1
 DEVICE Split locate_split(const Batch&, u32 groups) { return {blockIdx.x / groups, blockIdx.x % groups, blockIdx.y, gridDim.y}; }
 #else
-// The sum over this lane and those before it.
-DEVICE u32 running_sum(u32 own) {
-    u32 running = own;
-    UNROLL for (u32 mask = 1; mask < WARP; mask *= 2) {
-        u32 other = from_lane_xor(own, mask);
-        running += threadIdx.x & mask ? other : 0, own += other;
-    }
-    return running;
-}
-
 // A token's splits are its share of the device by the length of its context, so a long one among short ones does not walk alone.
 // The first blocks take the first splits, and the spare ones any others. A block that is left over gets a count of zero.
 DEVICE Split locate_split(const Batch& batch, u32 groups) {

@@ -49,7 +49,8 @@ impl WeightSource for RandomWeights {
             RandomFormat::Ternary => InputPrecision::Int8,
             RandomFormat::Affine(_) | RandomFormat::Fp8 | RandomFormat::Bf16 => InputPrecision::Float,
         };
-        let gain = if module.ends_with(".o_proj") || module.ends_with(".out_proj") { MIXER_GAIN } else { 1.0 };
+        let gain =
+            if [".o_proj", ".out_proj", ".wo_ud"].iter().any(|end| module.ends_with(end)) { MIXER_GAIN } else { 1.0 };
         let bias = biased.then(|| near(0.0, &format!("{module}.bias"), rows).iter().map(|bias| gain * bias).collect());
         Ok(Projection { precision, ..Projection::new(matrix(format, module, rows, cols, gain), bias) })
     }
@@ -176,11 +177,16 @@ impl Stream {
     }
 
     fn word(self, index: u64) -> u64 {
-        let state = self.0.wrapping_add(index.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-        let state = (state ^ (state >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let state = (state ^ (state >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        state ^ (state >> 31)
+        split_mix(self.0, index)
     }
+}
+
+/// The word at `index` of SplitMix64 from this `seed`.
+pub(crate) fn split_mix(seed: u64, index: u64) -> u64 {
+    let state = seed.wrapping_add(index.wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    let state = (state ^ (state >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let state = (state ^ (state >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    state ^ (state >> 31)
 }
 
 /// The words of `stream`, each made into eight bytes of valid weights by `shape`.

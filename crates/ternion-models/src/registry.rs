@@ -30,6 +30,7 @@ static FAMILIES: &[&Family] = &[
     &granite::FAMILY,
     &granitemoe::FAMILY,
     &granitemoehybrid::FAMILY,
+    &inkling::FAMILY,
     &lfm2::FAMILY,
     &lfm2::WITH_EXPERTS,
     &llama::FAMILY,
@@ -59,6 +60,9 @@ static FAMILIES: &[&Family] = &[
     &qwen3_moe::FAMILY,
     &qwen3_moe::BESIDE_TOWER,
     &qwen3_next::FAMILY,
+    &qwen4::FAMILY,
+    &qwen4::FLASH_NEXT,
+    &qwen4::WITH_EXPERTS,
     &roberta::FAMILY,
     &smollm3::FAMILY,
 ];

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use crate::partition::{connect, group};
 use crate::{
-    Attention, BasicOp, Cache, FusedOp, Graph, LatentAppend, LatentAttention, Op, Operands, Piece, Role, Rows, Store,
-    Value, Weight,
+    Attention, BasicOp, Cache, FusedOp, Graph, LatentAppend, LatentAttention, Op, Operands, Piece, Role, Rows, Select,
+    Store, Value, Weight,
 };
 
 /// A part of a cache whose blocks a piece uses on another device than their own.
@@ -43,13 +43,16 @@ pub fn with_loan(graph: &mut Graph, body: &[Piece], lender: usize, borrower: usi
     }
 
     let mut starts = vec![0];
-    let mut layers = Vec::new();
+    // A layer that a loop comes back to starts a piece each time.
+    let (mut order, mut current) = (Vec::new(), None);
     for (at, (_, op)) in placed.iter().enumerate() {
-        if let Some(weights) = lent.remove(&layer_of_op(graph, op)) {
+        let layer = layer_of_op(graph, op);
+        if lent.contains_key(&layer) && current.replace(layer) != Some(layer) {
             starts.push(at);
-            layers.push(weights);
+            order.push(layer);
         }
     }
+    let layers = order.iter().filter_map(|layer| lent.remove(layer)).collect();
     starts.push(placed.len());
     let mut pieces = Vec::from_iter(starts.windows(2).flat_map(|ends| group(&placed[ends[0]..ends[1]])));
     let mut stand_ins = Vec::new();
@@ -103,7 +106,7 @@ fn stand_in_for_caches(graph: &mut Graph, piece: &mut Piece, lent: &[Value], sta
 
 fn cache_parts(op: &mut Op) -> Vec<&mut Value> {
     let stores = match op {
-        Op::Basic(BasicOp::Append { store, .. })
+        Op::Basic(BasicOp::Append { store, .. } | BasicOp::Select(Select { keys: store, .. }))
         | Op::Fused(
             FusedOp::LatentAppend(LatentAppend { store, .. }) | FusedOp::LatentAttention(LatentAttention { store, .. }),
         ) => vec![store],

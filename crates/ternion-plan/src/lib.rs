@@ -19,6 +19,7 @@ mod lending;
 mod loan;
 mod lower;
 mod narrowing;
+mod ngrams;
 mod no_fuse;
 mod once;
 mod op;
@@ -35,7 +36,7 @@ mod weights;
 
 pub use affine::{Affine, Factors, Form, Table};
 pub use backend::{ALIGNMENT, Address, Backend, DeviceInfo, Program};
-pub use builder::{AttentionSpec, Builder, LinearLayer, Router};
+pub use builder::{AttentionSpec, Builder, ExpertLayers, LinearLayer, Router};
 pub use dtype::DType;
 pub use error::{Error, Result};
 pub use fallback::{fallback, parts};
@@ -46,14 +47,15 @@ pub use lattice::{Lattice, LatticeUnit};
 pub use lending::{LentCache, with_loan};
 pub use loan::{Lent, Loan, LoanTerms};
 pub use lower::{Lowered, lower, lower_for};
+pub use ngrams::{NgramHash, NgramTable};
 pub use no_fuse::{Fusion, NoFuse};
 pub use once::run_once;
 pub use op::{
-    Activation, Adapter, Attention, BasicOp, BasisChange, Batch, Cache, CacheType, Convolution, ERFC_SERIES, Epilogue,
-    ExpertGroups, Extras, FROM_SAMPLED, FusedOp, GELU_TANH_SERIES, Gating, LatentAppend, LatentAttention, Linear,
-    LogProb, Mask, Moe, NO_SLOT, NewKv, Norm, NormInput, NormKind, NormVjp, Op, Operands, Operator, Penalize,
-    PenaltyRow, Pooling, Query, Routing, Rule, Scan, ScanShape, ScoreFunction, Segment, SharedExpert, State, Store,
-    TokenRecord,
+    Activation, Adapter, Attention, BasicOp, BasisChange, Batch, BiasLayout, Cache, CacheType, Convolution,
+    ERFC_SERIES, Epilogue, ExpertGroups, Extras, FROM_SAMPLED, FusedOp, GELU_TANH_SERIES, Gating, LatentAppend,
+    LatentAttention, Linear, LogProb, Mask, Moe, NO_SLOT, NewKv, Norm, NormInput, NormKind, NormVjp, Op, Operands,
+    Operator, Penalize, PenaltyRow, Pooling, Query, Routing, Rowwise, Rule, Scan, ScanShape, ScoreFunction, Segment,
+    Select, Selection, SharedExpert, State, Store, TokenRecord,
 };
 pub use partition::{Assignment, LayerDevices, Piece, partition};
 pub use placement::{Placement, allocate_all, place};

@@ -21,6 +21,8 @@ pub enum Fusion {
     GatedDelta,
     /// The gated activation.
     Gate,
+    /// A run of small ops that treat each row alone.
+    Rowwise,
     /// A residual add and the norm after it.
     AddRmsNorm,
     /// RoPE and the cache append.
@@ -42,7 +44,7 @@ pub enum Fusion {
 }
 
 impl Fusion {
-    const NAMED: [(&str, Self); 17] = [
+    const NAMED: [(&str, Self); 18] = [
         ("bitlinear", Self::Bitlinear),
         ("linear", Self::Linear),
         ("quantized_linear", Self::QuantizedLinear),
@@ -51,6 +53,7 @@ impl Fusion {
         ("selective_scan", Self::SelectiveScan),
         ("gated_delta", Self::GatedDelta),
         ("gate", Self::Gate),
+        ("rowwise", Self::Rowwise),
         ("add_rms_norm", Self::AddRmsNorm),
         ("rope_append", Self::RopeAppend),
         ("attention", Self::Attention),

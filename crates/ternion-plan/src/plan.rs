@@ -1,6 +1,6 @@
 //! A model's forward pass as data, and the values through which the host talks to it.
 
-use crate::{Batch, CachePool, Graph, Mask, Op, Sizes, Value};
+use crate::{Batch, CachePool, Graph, Mask, NgramTable, Op, Sizes, Value};
 
 /// The parts of a plan that are submitted separately.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,6 +126,8 @@ pub struct Plan {
     pub ports: Ports,
     /// Its other inputs.
     pub inputs: OptionalInputs,
+    /// The tables whose rows the host gives it. The host must then know each token before its step is queued.
+    pub ngrams: Vec<NgramTable>,
     /// Its result.
     pub ending: Ending,
     /// The widest window among the layers of [`CachePool::Window`], if it has any.
@@ -138,4 +140,11 @@ pub struct Plan {
     pub cell_tokens: Option<usize>,
     /// The ops of each of [`Stage::ALL`]. Only a draft head has [`Stage::Follow`], which runs in its model's steps.
     pub stages: [Vec<Op>; Stage::ALL.len()],
+}
+
+impl Plan {
+    /// The tokens of its longest n-gram, or zero.
+    pub fn ngram_size(&self) -> usize {
+        self.ngrams.iter().map(|table| table.hash.size()).max().unwrap_or(0)
+    }
 }

@@ -143,6 +143,11 @@ pub trait WeightSource {
     /// The embedding table `module` (such as `model.embed_tokens`), one row per token.
     fn embedding(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix>;
 
+    /// A table that may be stored in runs of its rows.
+    fn shards(&self, module: &str, rows: usize, cols: usize) -> Result<Vec<Matrix>> {
+        Ok(vec![self.embedding(module, rows, cols)?])
+    }
+
     /// The basis that the rows of the table `module` are in, if it is not the residual stream's.
     fn table_basis(&self, _module: &str, _cols: usize) -> Result<Option<Basis>> {
         Ok(None)
@@ -171,4 +176,14 @@ pub trait WeightSource {
 
     /// The one-dimensional tensor `name` (such as `model.norm.weight`). A norm's is what it multiplies by.
     fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>>;
+
+    /// The small tensor `name`, which has these `rows` and `cols`.
+    fn grid(&self, name: &str, rows: usize, cols: usize) -> Result<Vec<f32>> {
+        self.vector(name, rows * cols)
+    }
+
+    /// The 64-bit integers of the tensor `name`, if there is one.
+    fn longs(&self, _name: &str) -> Result<Option<Vec<i64>>> {
+        Ok(None)
+    }
 }

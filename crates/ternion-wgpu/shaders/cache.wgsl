@@ -1,8 +1,14 @@
 // Where positions lie in the paged cache, and how its numbers are read. A slot holds one head of one position.
 // If `quantized`, an element is an int8 code, which stands for code / 128 times the f16 scale of its group.
 
-// For the sequence that `token` is in.
-fn slot_of(token: u32, head: u32, position: u32) -> u32 {
+// For the sequence that `token` is in. The positions of its `selected` groups are counted as if they had no gaps.
+fn slot_of(token: u32, head: u32, counted: u32) -> u32 {
+    # if selected
+    let size = args.selected_size;
+    let position = selected[token * (args.kept + 1u) + counted / size] * size + counted % size;
+    # else
+    let position = counted;
+    # endif
     let block = tables[table_starts[token] + position / BLOCK_TOKENS];
     return (block * args.key_heads + head) * BLOCK_TOKENS + position % BLOCK_TOKENS;
 }
@@ -63,6 +69,8 @@ fn window_start(position: u32) -> u32 {
 fn window_end(token: u32) -> u32 {
     # if horizons
     return positions[token] + min(horizons[token] - positions[token] + 1u, args.window);
+    # elif selected
+    return min(positions[token] + 1u, args.kept * args.selected_size + (positions[token] + 1u) % args.selected_size);
     # else
     return positions[token] + 1u;
     # endif
@@ -80,6 +88,20 @@ fn capped(scores: vec4f) -> vec4f {
     # else
     return scores;
     # endif
+}
+
+// What one head of `token` adds to the score of the position `other`.
+fn bias_at(token: u32, head: u32, other: u32) -> f32 {
+    # if relative_bias
+    let entry = min(max(other + args.bias_own, positions[token]) - positions[token], args.bias_entries - 1u);
+    return relative_bias[token * args.bias_stride + head * args.bias_entries + entry];
+    # else
+    return 0.0;
+    # endif
+}
+
+fn biases_at(token: u32, heads: vec4u, others: vec4u) -> vec4f {
+    return vec4f({% for at in "xyzw" %}bias_at(token, heads.{{ at }}, others.{{ at }}), {% endfor %});
 }
 
 // The mass of a softmax whose shares are relative to `top`, once the head's sink has joined it.

@@ -23,7 +23,7 @@ fn element(at: u32, row: u32, column: u32) -> f32 {
     return x_at(indices[row] * args.width + column);
     # elif op == "binary"
     let a = x_at(at);
-    let b = b_at(row * args.row_stride + column * args.column_stride);
+    let b = b_at(row * args.row_stride + column / args.run);
     return {{ formula }};
     # elif op == "slice"
     return x_at(at / args.kept * args.head_dim + args.start + at % args.kept);
@@ -67,15 +67,31 @@ fn element(at: u32, row: u32, column: u32) -> f32 {
     # elif op == "activate"
     return {{ activation }}(x_at(at)) {{ "* " ~ of_up ~ "(up_at(at))" if up }};
     # elif op == "position_scales"
+    #   if is_smooth
+    return 1.0 + args.growth * log1p(f32(max(positions[at] + 1u, args.period) - args.period) / f32(args.period));
+    #   else
     return 1.0 + args.growth * log(f32(1u + positions[at] / args.period));
+    #   endif
+    # elif op == "softmax"
+    let first = at - at % args.head_dim;
+    var top = x_at(first);
+    var mass = 0.0;
+    for (var other = first; other < first + args.head_dim; other++) {
+        top = max(top, x_at(other));
+    }
+    for (var other = first; other < first + args.head_dim; other++) {
+        mass += exp(x_at(other) - top);
+    }
+    return exp(x_at(at) - top) / mass;
     # elif op == "cast"
     return x_at(at);
     # elif op == "inverse_root"
     return inverseSqrt(x_at(at) + args.eps);
     # elif op == "weighted_sum"
     var sum = 0.0;
-    for (var part = row * args.parts; part < (row + 1u) * args.parts; part++) {
-        sum += shares[part] * x_at(part * args.width + column);
+    let first_share = row * args.shares_stride + column / args.part_width * args.parts;
+    for (var part = 0u; part < args.parts; part++) {
+        sum += shares[first_share + part] * x_at(row * args.x_stride + part * args.part_width + column % args.part_width);
     }
     #   if shared_product
     sum += shared_product_at(at) {{ "* sigmoid(shared_gate_at(row))" if shared_gate }};

@@ -157,7 +157,8 @@ fn run() {
         var highest = vec4f(NO_SCORE);
         for (var quad = 0u; quad < OWN_QUADS; quad++) {
             let others = first + 4u * (thread % LANES * OWN_QUADS + quad) + vec4u(0u, 1u, 2u, 3u);
-            own[quad] = select(vec4f(2.0 * NO_SCORE), capped(own_quad(quad) * args.scale), sees(seen, others));
+            let scored = capped(own_quad(quad) * args.scale) {{ "+ biases_at(token, vec4u(head), others)" if relative_bias }};
+            own[quad] = select(vec4f(2.0 * NO_SCORE), scored, sees(seen, others));
             highest = max(highest, own[quad]);
         }
         let block_top = value_of(team_max(key_of(max(max(highest.x, highest.y), max(highest.z, highest.w))), LANES));

@@ -79,8 +79,11 @@ fn clamped_swish(x: f32) -> f32 {
 }
 
 fn clamped_up(x: f32) -> f32 {
-    return select(clamp(x, -from_bits(LIMIT_BITS), from_bits(LIMIT_BITS)), x, is_nan(x)) + from_bits(UP_OFFSET_BITS);
+    return select(clamp(x, -from_bits(LIMIT_BITS), from_bits(LIMIT_BITS)), x, is_nan(x)) + from_bits(OF_UP_BITS);
 }
+
+fn capped_swish(x: f32) -> f32 { return from_bits(LIMIT_BITS) * exact_tanh(x / from_bits(LIMIT_BITS)) * sigmoid(max(x, -87.0)); }
+fn capped_up(x: f32) -> f32 { return from_bits(OF_UP_BITS) * exact_tanh(x / from_bits(OF_UP_BITS)); }
 # endif
 
 // The series are `GELU_TANH_SERIES` and `ERFC_SERIES` of the plan. Metal's fast math must not meet an infinity.

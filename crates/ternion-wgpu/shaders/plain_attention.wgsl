@@ -29,11 +29,7 @@ fn run() {
         for (var at = 0u; at < args.head_dim && thread < count; at++) {
             score += q[group * args.head_dim + at] * keys_number(slot, at);
         }
-        score = capped(vec4f(score * args.scale)).x;
-        # if relative_bias
-        let entry = min(max(first + thread + args.reach, positions[token]) - positions[token], 2u * args.reach);
-        score += relative_bias[group % args.heads * (2u * args.reach + 1u) + entry];
-        # endif
+        score = capped(vec4f(score * args.scale)).x + bias_at(token, group % args.heads, first + thread);
         score = select(NO_SCORE, score, thread < count);
         let new_top = value_of(team_max(max(key_of(score), key_of(top)), THREADS));
         let kept = exp(top - new_top);

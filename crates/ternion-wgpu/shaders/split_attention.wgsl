@@ -161,7 +161,8 @@ fn run() {
         var new_top = top;
         # for it in range(4)
         let scores_{{ it }} =
-            capped(team_sums(queries_0 * quad_of(key_{{ it }}, false) + queries_1 * quad_of(key_{{ it }}, true), LANES));
+            capped(team_sums(queries_0 * quad_of(key_{{ it }}, false) + queries_1 * quad_of(key_{{ it }}, true), LANES))
+            {{ "+ biases_at(token, heads, vec4u(position_" ~ it ~ "))" if relative_bias }};
         new_top = max(new_top, scores_{{ it }});
         # endfor
         let kept = exp(top - new_top);

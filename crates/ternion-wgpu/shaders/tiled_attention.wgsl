@@ -54,8 +54,10 @@ fn run() {
                 {% for at in range(4) %}staged_keys[own + {{ at }}u * HEAD_QUADS + {{ it }}u * LANES], {% endfor %}
             );
             # endfor
-            let is_visible = sees(seen, first + key + vec4u(0u, 1u, 2u, 3u));
-            scores = select(vec4f(NO_SCORE), capped(team_sums(scores, LANES)), is_visible);
+            let others = first + key + vec4u(0u, 1u, 2u, 3u);
+            let is_visible = sees(seen, others);
+            scores = capped(team_sums(scores, LANES)) {{ "+ biases_at(token, vec4u(head), others)" if relative_bias }};
+            scores = select(vec4f(NO_SCORE), scores, is_visible);
             let new_top = max(top, max(max(scores.x, scores.y), max(scores.z, scores.w)));
             let kept = exp(top - new_top);
             top = new_top;

@@ -24,6 +24,8 @@ pub fn activate<S: Simd>(s: S, activation: Activation, x: S::Floats) -> S::Float
         Activation::Tanh => tanh(s, x),
         Activation::ClampedSwish { limit, slope, .. } => clamped_swish(s, x, limit, slope),
         Activation::Clamped { limit, offset } => clamped(s, x, limit, offset),
+        Activation::CappedSwish { limit, .. } => capped_swish(s, x, limit),
+        Activation::Capped { limit } => capped(s, x, limit),
     }
 }
 
@@ -47,6 +49,8 @@ pub fn activate_all<S: Simd, const N: usize>(s: S, activation: Activation, mut x
 pub fn gated_side<S: Simd>(s: S, activation: Activation, up: S::Floats) -> S::Floats {
     if let Some(Activation::Clamped { limit, offset }) = activation.of_up() {
         clamped(s, up, limit, offset)
+    } else if let Some(Activation::Capped { limit }) = activation.of_up() {
+        capped(s, up, limit)
     } else {
         up
     }
@@ -74,6 +78,16 @@ fn clamped_swish<S: Simd>(s: S, x: S::Floats, limit: f32, slope: f32) -> S::Floa
         let x = at_most(s, x, limit);
         x * sigmoid(s, x * s.splat(slope))
     })
+}
+
+#[inline(never)]
+fn capped<S: Simd>(s: S, x: S::Floats, limit: f32) -> S::Floats {
+    vectorized!(s, tanh(s, x * s.splat(limit.recip())) * s.splat(limit))
+}
+
+#[inline(never)]
+fn capped_swish<S: Simd>(s: S, x: S::Floats, limit: f32) -> S::Floats {
+    vectorized!(s, capped(s, x, limit) * sigmoid(s, x))
 }
 
 #[inline(always)]

@@ -10,11 +10,16 @@ use crate::simd::{LANES, Simd, VectorMath, vectorized};
 
 pub fn binary<S: Simd>(cx: Context<'_, S>, operator: Operator, a: Value, b: Value, out: Value) -> Result<()> {
     let s = cx.simd;
-    let width = a.width;
+    // A part of a row that one element of `b` serves is like a row of its own.
+    let parts = if b.width == a.width { 1 } else { b.width };
+    let width = a.width / parts;
     let all_a = cx.frame.read::<f32>(a)?;
     let all_b = cx.frame.read::<f32>(b)?;
     cx.pool.for_rows(cx.frame.write(out)?, width, width, |index, out| {
-        let (a, b) = (row(all_a, width, index), row(all_b, b.width, if b.rows == a.rows { index } else { 0 }));
+        let (a, b) = (
+            row(all_a, width, index),
+            row(all_b, b.width / parts, if b.rows == a.rows { index } else { index % parts }),
+        );
         vectorized!(s, {
             for at in (0..width).step_by(LANES) {
                 let a = s.load(&a[at..]);

@@ -25,6 +25,7 @@ mod reshaping;
 mod rope;
 mod row;
 mod sampling;
+mod selection;
 
 use ternion_plan::{BasicOp, DType, Error, FusedOp, InputPrecision, Op, Result, RowClass};
 
@@ -55,6 +56,7 @@ pub struct Context<'a, S> {
 pub fn name<S: Simd>(s: S, op: &Op, class: RowClass) -> Option<String> {
     Some(match op {
         _ if op.is_by_request() || op.has_parts() => return None,
+        Op::Fused(FusedOp::Rowwise(_)) => return None,
         Op::Basic(BasicOp::MatMul { x, weight, .. }) => linear::name(s, *weight, x.dtype == DType::I8, class)?,
         Op::Basic(BasicOp::IndexedMatMul { weight, .. }) => {
             format!("indexed_{}", linear::name(s, *weight, false, class)?)
@@ -91,6 +93,7 @@ fn run_basic<S: Simd>(mut cx: Context<'_, S>, op: &BasicOp) -> Result<()> {
         BasicOp::Cast { x, out } => elementwise::cast(cx, x, out),
         BasicOp::InverseRoot { x, eps, out } => elementwise::inverse_root(cx, x, eps, out),
         BasicOp::RowMean { x, out } => reduce::row_mean(cx, x, out),
+        BasicOp::Softmax { x, heads, out } => reduce::softmax(cx, x, heads, out),
         BasicOp::ColumnSum { x, out } => reduce::column_sum(cx, x, out),
         BasicOp::RmsNorm { x, norm, out } => norm::rms_norm(cx, x, norm, out),
         BasicOp::Quantize { x, codes, steps } => norm::quantize(cx, x, codes, steps),
@@ -100,19 +103,20 @@ fn run_basic<S: Simd>(mut cx: Context<'_, S>, op: &BasicOp) -> Result<()> {
         BasicOp::AddExpertBias { x, biases, chosen, out } => experts::add_bias(cx, x, biases, chosen, out),
         BasicOp::KeepGroups { x, groups, out } => experts::keep_groups(cx, x, groups, out),
         BasicOp::Route(routing) => experts::route(&mut cx, routing).map(drop),
-        BasicOp::WeightedSum { x, shares, out } => experts::weighted_sum(cx, x, shares, out),
+        BasicOp::WeightedSum { x, shares, parts, out } => reduce::weighted_sum(cx, x, shares, parts, out),
         BasicOp::Rotations { positions, frequencies, magnitude, out } => {
             rope::rotations(cx, positions, frequencies, magnitude, out)
         }
         BasicOp::Rope { x, rotations, head_dim, out } => rope::rope(cx, x, rotations, head_dim, out),
         BasicOp::Append { x, store, batch } => rope::append(cx, x, store, batch),
+        BasicOp::Select(it) => selection::select(cx, it),
         BasicOp::PlainAttention(it) => attention::attend_plainly(cx, it),
         BasicOp::PlainConvolution(it) => recurrent::plain::convolve(cx, it),
         BasicOp::PlainScan(ref it) => recurrent::plain::scan(cx, it),
         BasicOp::Penalize(it) => penalties::penalize(cx, it),
         BasicOp::Mask(it) => mask::mask(cx, it),
-        BasicOp::PositionScales { positions, growth, period, out } => {
-            rope::position_scales(cx, positions, growth, period, out)
+        BasicOp::PositionScales { positions, growth, period, is_smooth, out } => {
+            rope::position_scales(cx, positions, (growth, period, is_smooth), out)
         }
         BasicOp::ArgMax { x, out } => sampling::argmax(cx, x, out),
         BasicOp::Filter { logits, settings, out } => sampling::filter(cx, logits, settings, out),
@@ -130,7 +134,7 @@ fn run_fused<S: Simd>(cx: Context<'_, S>, op: &FusedOp) -> Result<()> {
         FusedOp::Linear(ref it) => linear::linear(cx, it),
         FusedOp::Moe(ref it) => experts::moe(cx, it),
         FusedOp::RopeAppend { q, incoming, cache, batch, out } => rope::rope_append(cx, q, incoming, cache, batch, out),
-        FusedOp::LatentAppend(_) | FusedOp::LatentAttention(_) => {
+        FusedOp::LatentAppend(_) | FusedOp::LatentAttention(_) | FusedOp::Rowwise(_) => {
             Err(Error::Invalid(format!("`{}` runs in its parts", op.name())))
         }
         FusedOp::Attention { attention, incoming } => attention::attend(cx, attention, incoming),

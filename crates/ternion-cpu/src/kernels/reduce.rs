@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
-use ternion_plan::{Result, Value};
+use ternion_plan::{Result, Rows, Value};
 
 use super::Context;
 use super::row::{FloatRows, row};
@@ -86,10 +86,42 @@ impl<'a> ColumnSums<'a> {
 
 pub fn row_mean<S: Simd>(cx: Context<'_, S>, x: Value, out: Value) -> Result<()> {
     let s = cx.simd;
-    let width = x.width;
+    let width = x.width / out.width;
     let x = cx.frame.read(x)?;
     cx.pool
         .for_rows(cx.frame.write(out)?, 1, width, |index, out| out[0] = vectorized!(s, mean(s, row(x, width, index))));
+    Ok(())
+}
+
+pub fn softmax<S>(cx: Context<'_, S>, x: Value, heads: usize, out: Value) -> Result<()> {
+    let width = x.width / heads;
+    let x = cx.frame.read::<f32>(x)?;
+    cx.pool.for_rows(cx.frame.write::<f32>(out)?, width, width, |head, out| {
+        let scores = row(x, width, head);
+        let top = scores.iter().copied().fold(f32::MIN, f32::max);
+        out.iter_mut().zip(scores).for_each(|(out, score)| *out = (score - top).exp());
+        let total: f32 = out.iter().sum();
+        out.iter_mut().for_each(|out| *out /= total);
+    });
+    Ok(())
+}
+
+pub fn weighted_sum<S: Simd>(cx: Context<'_, S>, x: Value, shares: Value, parts: usize, out: Value) -> Result<()> {
+    let (s, width, sets) = (cx.simd, x.width / parts, shares.width / parts);
+    let [all_parts, all_shares] = [cx.frame.read::<f32>(x)?, cx.frame.read(shares)?];
+    cx.pool.for_rows(cx.frame.write(out)?, width, x.width, |index, out| {
+        let of_row = |all, value: Value| row(all, value.width, if value.rows == Rows::One { 0 } else { index / sets });
+        let (terms, shares) = (of_row(all_parts, x), row(of_row(all_shares, shares), parts, index % sets));
+        vectorized!(s, {
+            for at in (0..width).step_by(LANES) {
+                let mut sum = s.zero();
+                for (part, &share) in terms.chunks(width).zip(shares) {
+                    sum = s.mul_add(s.load(&part[at..]), s.splat(share), sum);
+                }
+                s.store(sum, &mut out[at..]);
+            }
+        });
+    });
     Ok(())
 }
 

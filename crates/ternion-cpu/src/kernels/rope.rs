@@ -34,9 +34,18 @@ pub fn rotations<S>(
     Ok(())
 }
 
-pub fn position_scales<S>(cx: Context<'_, S>, positions: Value, growth: f32, period: usize, out: Value) -> Result<()> {
+pub fn position_scales<S>(
+    cx: Context<'_, S>,
+    positions: Value,
+    (growth, period, is_smooth): (f32, usize, bool),
+    out: Value,
+) -> Result<()> {
     for (scale, &position) in cx.frame.write::<f32>(out)?.iter_mut().zip(cx.frame.read::<u32>(positions)?) {
-        *scale = 1.0 + growth * ((position as usize / period.max(1)) as f32).ln_1p();
+        let beyond_one = match is_smooth {
+            true => (position as usize + 1).saturating_sub(period) as f32 / period as f32,
+            false => (position as usize / period.max(1)) as f32,
+        };
+        *scale = 1.0 + growth * beyond_one.ln_1p();
     }
     Ok(())
 }

@@ -17,7 +17,16 @@ impl Budget {
         let blocks = CachePool::ALL.map(|pool| if is_used(pool) { tokens / BLOCK_TOKENS + sequences } else { 0 });
         let table_entries = blocks.iter().sum();
         let outputs = plan.cell_tokens.map_or(sequences, |each| tokens / each);
-        Sizes { tokens, sequences, outputs, slots: sequences, blocks, table_entries, ..Sizes::default() }
+        Sizes {
+            tokens,
+            longest: tokens,
+            sequences,
+            outputs,
+            slots: sequences,
+            blocks,
+            table_entries,
+            ..Sizes::default()
+        }
     }
 
     /// Enough for the longest sequence, and to keep the device busy.

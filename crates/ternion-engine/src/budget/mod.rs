@@ -68,6 +68,7 @@ impl Fit {
             blocks: of_pools(a.step.blocks, b.step.blocks),
             table_entries: a.step.table_entries.min(b.step.table_entries),
             slots: least([a.step.slots, b.step.slots], [a.recurrent, b.recurrent]),
+            longest: a.step.longest.min(b.step.longest),
             records: a.step.records.min(b.step.records),
             ..a.step
         };
@@ -173,7 +174,7 @@ impl Budget {
             return Err(Error::DoesNotFit { message, remedies: &[Setting::Batch, Setting::Context] });
         }
         let table_entries = seats * context.div_ceil(BLOCK_TOKENS);
-        let step = Sizes { blocks, table_entries, ..step };
+        let step = Sizes { blocks, table_entries, longest: context, ..step };
         // A prompt's token takes a processor far longer than a GPU, beside what a decode step takes anyway.
         let beside_decode =
             step.tokens.div_ceil(if backend.uses_host_memory() { 16 } else { 4 }).min(MOST_BESIDE_DECODE);
@@ -188,6 +189,7 @@ impl Budget {
             window: plan.window,
             long_from: plan.long_from,
             adapters: plan.adapters,
+            ngram_size: plan.ngram_size(),
             sight: Sight::of(&plan.inputs),
             prefix_blocks: if follows_load { PREFIX_TOKENS / BLOCK_TOKENS } else { usize::MAX },
             beside_decode,

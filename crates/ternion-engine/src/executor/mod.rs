@@ -2,6 +2,7 @@
 
 mod device;
 mod lent_blocks;
+mod ngrams;
 mod relay;
 
 use std::time::Duration;
@@ -14,6 +15,7 @@ use ternion_plan::{
 
 use self::device::Device;
 use self::lent_blocks::LentBlocks;
+use self::ngrams::Ngrams;
 use self::relay::Parcels;
 use crate::pipeline::StepRunner;
 use crate::step::Step;
@@ -78,6 +80,7 @@ pub struct Executor {
     /// The first has the head, and so every result.
     devices: Vec<Device>,
     ports: Ports,
+    ngrams: Vec<Ngrams>,
     masks: Vec<Mask>,
     /// For each model, whether every row's choice of a mask is known to be none.
     has_no_mask_chosen: Vec<bool>,
@@ -134,6 +137,7 @@ impl Executor {
             profile: None,
             devices,
             ports: plan.ports,
+            ngrams: plan.ngrams.into_iter().map(Ngrams::new).collect(),
             has_no_mask_chosen: vec![false; masks.len()],
             masks,
             is_spread,
@@ -196,10 +200,14 @@ impl Executor {
         let streamed = self.streamed.filter(|_| step.model == Model::Main).filter(pays);
         let may_be_cut = step.model == Model::Main && streamed.is_none() && !step.looks_ahead();
         let chunks = self.chunks(step.tokens.len()).filter(|_| may_be_cut);
+        self.look_up_ngrams(step)?;
         if let Some(chunks) = &chunks {
             self.run_in_chunks(self.program(Stage::Body, RowClass::Many), step, chunks)?;
         }
-        (0..self.devices.len()).try_for_each(|device| self.on(device, |it| it.write_inputs(step, ports, capacity)))?;
+        for device in 0..self.devices.len() {
+            self.write_ngrams(device, &(0..step.tokens.len()))?;
+            self.on(device, |it| it.write_inputs(step, ports, capacity))?;
+        }
         if let Some(program) = streamed {
             self.lent_blocks.begin(step);
             self.run_program(program)?;
@@ -280,7 +288,8 @@ impl StepRunner for Executor {
 
     fn runs_ahead(&self) -> bool {
         // The host carries values between devices, so it has waited for most of a step by the time that is queued.
-        !self.is_spread && self.devices[0].backend.runs_ahead()
+        // N-grams are looked up by the host, which must therefore know every token.
+        !self.is_spread && self.ngrams.is_empty() && self.devices[0].backend.runs_ahead()
     }
 
     fn begin(&mut self, step: &mut Step) -> Result<()> {

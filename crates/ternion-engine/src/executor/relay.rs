@@ -64,6 +64,7 @@ impl Executor {
             for segment in wave.saturating_sub(parts.len() - 1)..segments.min(wave + 1) {
                 let (chunk, device) = (wave - segment, self.programs[program].segments[segment].device);
                 let (ports, capacity, sizes) = (self.ports, self.capacity, parts[chunk].sizes(self.capacity));
+                self.write_ngrams(device, &chunks[chunk])?;
                 self.on(device, |it| it.write_inputs(&parts[chunk], ports, capacity))?;
                 self.run_segment(program, segment, chunk, sizes)?;
                 for &(_, result) in results.iter().filter(|&&(writer, _)| writer == segment) {

@@ -41,6 +41,8 @@ pub struct Resources {
     pub long_from: Option<usize>,
     /// See [`ternion_plan::Plan::adapters`].
     pub adapters: usize,
+    /// See [`ternion_plan::Plan::ngram_size`].
+    pub ngram_size: usize,
     /// Set if the plan takes images.
     pub sight: Option<Sight>,
     /// The blocks that old prefixes may keep however light the load. Where memory is committed only as it is touched,

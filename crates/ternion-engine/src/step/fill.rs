@@ -33,6 +33,13 @@ impl Step {
                     self.set_images_of_last(images, sight);
                 }
             }
+            match (scheduler.resources.ngram_size, input) {
+                (size, _) if size == 0 || model == Model::Draft => {}
+                (size, Input::Next(_)) => self.continue_ngrams(size),
+                (size, Input::Known(_) | Input::Sampled(_) | Input::Given(_)) => {
+                    self.set_ngrams_of_last(size, (0..position).rev().map(|at| images.unmarked(at, tokens[at])));
+                }
+            }
             if (model, kind) == (Model::Main, Some(DraftKind::Head)) {
                 // Those that are yet to be sampled are filled in with the outputs.
                 let next = self.positions[self.next_tokens.len()..].iter().map(|&at| at as usize + 1);

@@ -2,10 +2,11 @@
 
 mod fill;
 
+use std::iter::repeat;
 use std::ops::Range;
 
 use bytemuck::cast_slice;
-use ternion_plan::{Mask, PenaltyRow, Ports, Query, SamplingRow, Sizes, TokenRecord, Value};
+use ternion_plan::{Mask, NO_TOKEN, PenaltyRow, Ports, Query, SamplingRow, Sizes, TokenRecord, Value};
 
 use crate::Model;
 use crate::images::{Given, Images, Sight};
@@ -31,6 +32,8 @@ pub struct Step {
     pub coordinates: Vec<u32>,
     pub horizons: Vec<u32>,
     pub given: Vec<Given>,
+    /// For each token, itself and those before it, latest first. Empty unless the plan has n-grams.
+    pub ngrams: Vec<u32>,
     /// Empty unless a draft head takes them.
     pub next_tokens: Vec<u32>,
     pub next_positions: Vec<u32>,
@@ -132,6 +135,7 @@ impl Step {
         self.coordinates.clear();
         self.horizons.clear();
         self.given.clear();
+        self.ngrams.clear();
         self.next_tokens.clear();
         self.next_positions.clear();
         self.state_rows.clear();
@@ -182,6 +186,22 @@ impl Step {
     /// Says which adapter the sequence just added takes, for a plan that asks.
     pub fn set_adapter_of_last(&mut self, adapter: usize) {
         self.adapters.resize(self.tokens.len(), adapter as u32);
+    }
+
+    /// Adds the n-grams of this `size` of the sequence just added, given the tokens `before` it, latest first.
+    pub fn set_ngrams_of_last(&mut self, size: usize, before: impl Iterator<Item = u32>) {
+        self.ngrams.push(self.tokens[self.ngrams.len() / size]);
+        self.ngrams.extend(before.chain(repeat(NO_TOKEN)).take(size - 1));
+        self.continue_ngrams(size);
+    }
+
+    /// Likewise, for tokens that follow the last one which has them.
+    pub fn continue_ngrams(&mut self, size: usize) {
+        for &token in &self.tokens[self.ngrams.len() / size..] {
+            let last = self.ngrams.len() - size;
+            self.ngrams.push(token);
+            self.ngrams.extend_from_within(last..last + size - 1);
+        }
     }
 
     /// Says which `images` the sequence just added has, for a plan with this `sight`.

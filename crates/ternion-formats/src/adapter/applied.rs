@@ -84,6 +84,10 @@ impl WeightSource for Adapted<'_> {
         self.source.embedding(module, rows, cols)
     }
 
+    fn shards(&self, module: &str, rows: usize, cols: usize) -> Result<Vec<Matrix>> {
+        self.source.shards(module, rows, cols)
+    }
+
     fn table_basis(&self, module: &str, cols: usize) -> Result<Option<Basis>> {
         self.source.table_basis(module, cols)
     }
@@ -110,5 +114,13 @@ impl WeightSource for Adapted<'_> {
 
     fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
         self.source.vector(name, len)
+    }
+
+    fn grid(&self, name: &str, rows: usize, cols: usize) -> Result<Vec<f32>> {
+        self.source.grid(name, rows, cols)
+    }
+
+    fn longs(&self, name: &str) -> Result<Option<Vec<i64>>> {
+        self.source.longs(name)
     }
 }

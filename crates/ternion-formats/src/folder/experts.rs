@@ -43,6 +43,9 @@ impl Folder {
             let matrix = match fused {
                 Some([_, down]) if part == 2 => whole(down, stacked(rows, cols))?,
                 Some(_) if !shape.gated => whole("experts.up_proj", stacked(rows, cols))?,
+                Some([both, _]) if map.interleaves_experts && fused != Some(FUSED) => {
+                    rows::alternate(whole(both, stacked(2 * rows, cols))?, part)
+                }
                 Some([both, _]) => {
                     let half = part * rows..(part + 1) * rows;
                     rows::select(&whole(both, stacked(2 * rows, cols))?, &[half])

@@ -5,6 +5,7 @@
 //! | ModelOpt | `weight` | `weight_scale` | `weight_scale_2` |
 //! | compressed-tensors | `weight_packed`, or `weight` for eight bits | `weight_scale` | One over `weight_global_scale` |
 //! | MLX | `weight`, as words | `scales` | Any `global_scale`, over the largest factor times the largest float |
+//! | Inkling | `weight` | `weight_scale` | `weight_amax` over `weight_outer_scale_denominator` |
 
 use std::sync::Arc;
 
@@ -77,6 +78,11 @@ impl Folder {
             }
             Ok(numbers.into_iter().map(to_scale).cycle().take(count).collect())
         };
+        if let [Some(largest), Some(divisor)] = ["weight_amax", "weight_outer_scale_denominator"].map(find) {
+            let [largest, factors]: [Vec<f32>; 2] = [read(largest, |scale| scale)?, read(divisor, f32::recip)?];
+            let whole = largest.iter().zip(factors).map(|(largest, factor)| largest * factor).collect();
+            return Ok(Some(nvfp4(codes, scales, whole, shape)));
+        }
         let whole = match ["weight_scale_2", "weight_global_scale", "global_scale"].map(find) {
             [Some(tensor), ..] => read(tensor, |scale| scale)?,
             [_, Some(tensor), _] => read(tensor, f32::recip)?,

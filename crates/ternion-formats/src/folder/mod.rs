@@ -9,6 +9,7 @@ mod header;
 mod integers;
 mod microscaled;
 mod names;
+mod sharded;
 mod ternary;
 mod trits;
 
@@ -29,6 +30,7 @@ use crate::{Error, Result, Weights, adapter, file, shards, write};
 pub use feed_forward::PARTS;
 pub use header::read_header;
 pub use names::{CentredNorms, FusedFeedForward, NESTED_BY_MLX, Prefixes, TensorMap, Tensors, spell};
+pub use sharded::shard_name;
 
 const EMBEDDING: &str = "model.embed_tokens";
 const HEAD: &str = "lm_head";
@@ -290,6 +292,10 @@ impl WeightSource for Folder {
         }
     }
 
+    fn shards(&self, module: &str, rows: usize, cols: usize) -> ternion_plan::Result<Vec<Matrix>> {
+        Ok(self.table_shards(module, rows, cols)?)
+    }
+
     fn table_basis(&self, module: &str, cols: usize) -> ternion_plan::Result<Option<Basis>> {
         Ok(self.rotation(self.holder(module), cols)?)
     }
@@ -338,12 +344,29 @@ impl WeightSource for Folder {
         }
         Ok(numbers)
     }
+
+    fn grid(&self, name: &str, rows: usize, cols: usize) -> ternion_plan::Result<Vec<f32>> {
+        Ok(self.floats(name, &[rows, cols])?)
+    }
+
+    fn longs(&self, name: &str) -> ternion_plan::Result<Option<Vec<i64>>> {
+        let read = |tensor: &Arc<Tensor>| match tensor.dtype == Dtype::I64 {
+            true => tensor.read_longs(),
+            false => Err(tensor.error(format_args!("is {}, but must be I64", tensor.dtype))),
+        };
+        Ok(self.tensors.has(name).then(|| read(self.tensors.require(name)?)).transpose()?)
+    }
 }
 
 impl Weights for Folder {
     fn check_unused(&self) -> Result<()> {
         // These layers predict further tokens, and are read only for speculation.
-        let predictors = Vec::from_iter(self.tensors.iter().filter_map(|it| it.name.strip_suffix("enorm.weight")));
+        let predictors = Vec::from_iter(
+            self.tensors
+                .iter()
+                .filter_map(|it| it.name.strip_suffix("enorm.weight"))
+                .filter(|layer| layer.ends_with('.')),
+        );
         // Transformers saves a block of width zero, and older versions saved RoPE's frequencies.
         let has_weights = |tensor: &&Arc<Tensor>| {
             !tensor.shape.contains(&0)
@@ -367,14 +390,6 @@ impl Weights for Folder {
         let found = shapes.iter().position(|&shape| tensor.shape == shape).unwrap_or(0);
         tensor.expect_shape(shapes[found])?;
         Ok((tensor.in_rows(tensor.expect_float()?), found))
-    }
-
-    fn longs(&self, name: &str) -> Result<Option<Vec<i64>>> {
-        let read = |tensor: &Arc<Tensor>| match tensor.dtype == Dtype::I64 {
-            true => tensor.read_longs(),
-            false => Err(tensor.error(format_args!("is {}, but must be I64", tensor.dtype))),
-        };
-        self.tensors.find(name).map(read).transpose()
     }
 
     fn outline(&mut self) {

@@ -40,6 +40,8 @@ pub struct TensorMap {
     pub fused_feed_forward: Option<FusedFeedForward>,
     /// The tensor that stacks each expert's gate and then its up, and the one that stacks their downs.
     pub fused_experts: Option<[&'static str; 2]>,
+    /// Whether the first of those has the rows of the gate and of the up in turn.
+    pub interleaves_experts: bool,
     /// The gate, up and down projections of experts that are stored one by one.
     pub expert_parts: Option<[&'static str; 3]>,
     /// Whether transformers stores its experts with biases, with the rows of their gates and ups in turn, and either as
@@ -64,6 +66,7 @@ impl TensorMap {
         aliases: &[],
         fused_feed_forward: None,
         fused_experts: None,
+        interleaves_experts: false,
         expert_parts: None,
         alternating_experts: false,
         may_transpose_experts: false,
@@ -137,6 +140,17 @@ impl Tensors {
     /// All of them, in no order.
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Tensor>> {
         self.stored.values()
+    }
+
+    /// The mean of all the numbers in the small tensors whose names end so. `None` if they cannot be read.
+    pub fn mean_of(&self, end: &str) -> Option<f32> {
+        const MOST_BYTES: u64 = 1 << 24;
+        let (mut sum, mut count) = (0.0, 0);
+        for tensor in self.iter().filter(|tensor| tensor.name.ends_with(end) && tensor.len <= MOST_BYTES) {
+            let numbers = tensor.read_floats().ok()?;
+            (sum, count) = (sum + numbers.iter().copied().map(f64::from).sum::<f64>(), count + numbers.len());
+        }
+        (count > 0).then(|| (sum / count as f64) as f32)
     }
 
     pub(super) fn find(&self, name: &str) -> Option<&Arc<Tensor>> {

@@ -23,7 +23,7 @@ pub struct TensorMap {
     pub architecture: String,
     /// How many layers the model runs. Any after those predict further tokens.
     pub layers: usize,
-    /// Modules outside the layers. If one is listed several times, the first name that the file has counts.
+    /// Modules that a file has outside the layers, by their whole names. If one is listed several times, the first name that the file has counts.
     pub outer: Vec<(String, &'static str)>,
     /// Likewise within a layer. A feed-forward block is listed by the start of its modules' names.
     pub inner: Vec<(String, &'static str)>,
@@ -102,7 +102,8 @@ impl TensorMap {
     pub(crate) fn stored(&self, name: &str, has: impl Fn(&str) -> bool) -> String {
         let suffix = [".weight", ".bias"].into_iter().find(|suffix| name.ends_with(suffix)).unwrap_or("");
         let module = &name[..name.len() - suffix.len()];
-        let (table, start, module) = match self.within_layer(module) {
+        let is_outer = self.outer.iter().any(|(asked, _)| asked == module);
+        let (table, start, module) = match self.within_layer(module).filter(|_| !is_outer) {
             Some((start, module)) => (&self.inner, start, module),
             None => (&self.outer, String::new(), module),
         };

@@ -201,6 +201,14 @@ impl WeightSource for Mapped {
         // The file has a recurrence's rates of decay, and models ask for the logarithms of their sizes.
         Ok(if stored.ends_with(".ssm_a") { numbers.iter().map(|rate| (-rate).ln()).collect() } else { numbers })
     }
+
+    fn longs(&self, name: &str) -> ternion_plan::Result<Option<Vec<i64>>> {
+        let read = |tensor: &Arc<Stored>| match tensor.dtype == Type::I64 {
+            true => tensor.read_longs(),
+            false => Err(tensor.error(format_args!("is {}, but must be I64", tensor.dtype))),
+        };
+        Ok(self.find(name).map(read).transpose()?)
+    }
 }
 
 impl Weights for Mapped {
@@ -219,14 +227,6 @@ impl Weights for Mapped {
         let found = shapes.iter().position(|&shape| tensor.shape == shape).ok_or_else(mismatch)?;
         let (&cols, rows) = shapes[found].split_last().unwrap_or((&1, &[]));
         Ok((self.matrix(tensor, [1, rows.iter().product(), cols])?, found))
-    }
-
-    fn longs(&self, name: &str) -> Result<Option<Vec<i64>>> {
-        let read = |tensor: &Arc<Stored>| match tensor.dtype == Type::I64 {
-            true => tensor.read_longs(),
-            false => Err(tensor.error(format_args!("is {}, but must be I64", tensor.dtype))),
-        };
-        self.find(name).map(read).transpose()
     }
 
     /// Nothing but the tensors says what a layer has, so one that is left over would have changed the result.

@@ -125,6 +125,10 @@ impl WeightSource for Quantizer<'_> {
         self.matrix(module, self.source.embedding(module, rows, cols)?, sensitivity)
     }
 
+    fn shards(&self, module: &str, rows: usize, cols: usize) -> Result<Vec<Matrix>> {
+        self.source.shards(module, rows, cols)?.into_iter().map(|shard| self.matrix(module, shard, Low)).collect()
+    }
+
     fn table_basis(&self, module: &str, cols: usize) -> Result<Option<Basis>> {
         self.source.table_basis(module, cols)
     }
@@ -165,5 +169,13 @@ impl WeightSource for Quantizer<'_> {
 
     fn vector(&self, name: &str, len: usize) -> Result<Vec<f32>> {
         self.source.vector(name, len)
+    }
+
+    fn grid(&self, name: &str, rows: usize, cols: usize) -> Result<Vec<f32>> {
+        self.source.grid(name, rows, cols)
+    }
+
+    fn longs(&self, name: &str) -> Result<Option<Vec<i64>>> {
+        self.source.longs(name)
     }
 }

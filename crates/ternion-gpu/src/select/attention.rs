@@ -17,23 +17,19 @@ impl Selector {
         let Some(head_dim) = attention.cache.common_head_dim().filter(|&head_dim| head_dim <= WIDEST_HEAD) else {
             return incoming.is_none().then(|| vec![plain(attention)]);
         };
-        let is_biased = attention.relative_bias.is_some();
-        if incoming.is_some() && is_biased {
-            return None;
+        if attention.selection.is_some() {
+            return incoming.is_none().then(|| self.sparse_attention(attention));
         }
         if let (Some(incoming), RowClass::Many) = (incoming, self.class) {
             return self.appending_first(attention, incoming);
         }
-        // Only encoders have a bias, and they do not decode.
-        let untiled =
-            |incoming| if is_biased { vec![plain(attention)] } else { self.split_attention(attention, incoming) };
-        let takes = |&units: &MatrixUnits| has_tiles(units, head_dim) && !(is_biased && units == MatrixUnits::Wmma);
-        let Some(units) = self.matrix_units.filter(|units| self.class == RowClass::Many && takes(units)) else {
-            return Some(untiled(incoming));
+        let Some(units) = self.matrix_units.filter(|&units| self.class == RowClass::Many && has_tiles(units, head_dim))
+        else {
+            return Some(self.split_attention(attention, incoming));
         };
         // Beside a prompt, a sequence in decode would fill one row of a tile, and walk its whole context alone.
         let split_tokens = |sizes: &Sizes| if is_mostly_decode(sizes) { sizes.tokens } else { sizes.singles };
-        let split = untiled(None).into_iter().map(|launch| launch.only_first(split_tokens));
+        let split = self.split_attention(attention, None).into_iter().map(|launch| launch.only_first(split_tokens));
         Some(
             [tiled(attention, units, self.target).only_if(|sizes| !is_mostly_decode(sizes))]
                 .into_iter()
@@ -195,6 +191,8 @@ pub fn attention_source(attention: &Attention, files: &[File]) -> Source {
 /// Puts `paged.cuh` and `store.cuh` before `files`.
 pub fn source(head_dim: usize, store: Option<Store>, attention: Option<&Attention>, files: &[File]) -> Source {
     const { assert!(Store::GROUP == WARP, "a warp finds the scale of a group") };
+    let bias = attention.and_then(Attention::bias_layout).unwrap_or_default();
+    let selection = attention.and_then(|it| it.selection);
     Source::new(&[&[kernel_file!("paged.cuh"), kernel_file!("store.cuh")], files].concat())
         .define("BLOCK_TOKENS", BLOCK_TOKENS)
         .define("HEAD_DIM", head_dim)
@@ -205,7 +203,11 @@ pub fn source(head_dim: usize, store: Option<Store>, attention: Option<&Attentio
         .define("TWO_WAY", attention.is_some_and(|it| it.horizons.is_some()))
         .define("SOFT_CAP", format!("{:e}f", attention.and_then(|it| it.soft_cap).unwrap_or(0.0)))
         .define("SINKS", attention.is_some_and(|it| it.sinks.is_some()))
-        .define("BIAS_ENTRIES", attention.and_then(Attention::bias_reach).map_or(0, |reach| 2 * reach + 1))
+        .define("BIAS_ENTRIES", bias.entries)
+        .define("BIAS_OWN", bias.own)
+        .define("BIAS_STRIDE", bias.token_stride)
+        .define("SELECTED", selection.map_or(0, |it| it.groups.width))
+        .define("SELECTED_SIZE", selection.map_or(1, |it| it.size))
 }
 
 /// Adds the definitions of `incoming.cuh`.
@@ -249,7 +251,8 @@ pub fn batch_args(batch: Option<Batch>, attention: Option<&Attention>) -> Vec<Ar
     let [horizons, relative_bias] = attention.map_or([None; 2], |it| [it.horizons, it.relative_bias]);
     let [positions, table_starts, spans, tables] =
         batch.map_or([None; 4], |batch| [batch.positions, batch.table_starts, batch.spans, batch.tables].map(Some));
-    fields_of("batch", args![positions, table_starts, spans, tables, horizons, relative_bias])
+    let selected = attention.and_then(|it| it.selection).map(|it| it.groups);
+    fields_of("batch", args![positions, table_starts, spans, tables, horizons, relative_bias, selected])
 }
 
 pub fn store_args(name: &'static str, store: Option<Store>) -> Vec<Argument> {

@@ -19,7 +19,7 @@ const MOST_STAGES: usize = 12;
 /// Of shared memory, so that the next kernel may start beside this one.
 pub const LEFT_BYTES: usize = 28 << 10;
 /// The definitions of a link that `prelude.cuh` takes, which is not in its namespace.
-const ACTIVATION_CONSTANTS: [&str; 3] = ["LIMIT", "SLOPE", "UP_OFFSET"];
+const ACTIVATION_CONSTANTS: [&str; 3] = ["LIMIT", "SLOPE", "OF_UP"];
 
 impl Room {
     fn of(links: &[Link]) -> Self {

@@ -32,8 +32,13 @@ pub fn binary(operator: Operator, a: Value, b: Value, out: Value) -> Launch {
         Operator::Min => 3,
         Operator::Max => 4,
     };
-    let b_row_stride = if b.rows == Rows::One { 0 } else { b.width };
-    launch(arithmetic(None), "binary", args![a, b], out, args![b_row_stride, b_col_stride: b.width > 1, op])
+    launch(
+        arithmetic(None),
+        "binary",
+        args![a, b],
+        out,
+        args![b_row_stride: row_stride(b), b_run: a.width / b.width, op],
+    )
 }
 
 /// With `up`, this is the gate.
@@ -54,8 +59,28 @@ pub fn rotations(positions: Value, frequencies: Value, magnitude: f32, out: Valu
     launch(arithmetic(None), "rotations", args![positions, frequencies], out, args![axes: positions.width, magnitude])
 }
 
-pub fn position_scales(positions: Value, growth: f32, period: usize, out: Value) -> Launch {
-    launch(arithmetic(None), "position_scales", args![positions], out, args![growth, period])
+pub fn position_scales(positions: Value, growth: f32, period: usize, is_smooth: bool, out: Value) -> Launch {
+    launch(arithmetic(None), "position_scales", args![positions], out, args![growth, period, is_smooth])
+}
+
+pub fn softmax(x: Value, heads: usize, out: Value) -> Launch {
+    launch(arithmetic(None), "softmax", args![x], out, args![head_dim: x.width / heads])
+}
+
+pub fn weighted_sums(x: Value, shares: Value, parts: usize, out: Value) -> Launch {
+    let sets = shares.width / parts;
+    let sets_each = (1..=4).rev().find(|&each| sets.is_multiple_of(each)).unwrap_or(1);
+    let source =
+        Source::new(&[kernel_file!("weighted_sums.cu")]).define("PARTS", parts).define("COLS", x.width / parts);
+    let source = source.define("SETS", sets).define("SETS_EACH", sets_each);
+    let args =
+        args![x, shares, out, rows: Arg::RowsOf(out), x_stride: row_stride(x), shares_stride: row_stride(shares)];
+    Launch::per_element(source, "weighted_sums", Value { width: out.width / sets_each, ..out }, args)
+}
+
+/// The elements from one row to the next. A vector serves every row.
+pub fn row_stride(value: Value) -> usize {
+    if value.rows == Rows::One { 0 } else { value.width }
 }
 
 pub fn slice(x: Value, heads: usize, start: usize, out: Value) -> Launch {

@@ -15,9 +15,11 @@ mod link;
 mod norm;
 mod product;
 mod recurrent;
+mod rowwise;
 mod sampling;
 mod schedule;
 mod screen;
+mod selection;
 mod split_attention;
 mod tiling;
 
@@ -102,22 +104,24 @@ impl Selector {
             BasicOp::Iota { out, .. } => elementwise::iota(out),
             BasicOp::Cast { x, out } => elementwise::cast(x, out),
             BasicOp::InverseRoot { x, eps, out } => elementwise::inverse_root(x, eps, out),
-            BasicOp::PositionScales { positions, growth, period, out } => {
-                elementwise::position_scales(positions, growth, period, out)
+            BasicOp::PositionScales { positions, growth, period, is_smooth, out } => {
+                elementwise::position_scales(positions, growth, period, is_smooth, out)
             }
             BasicOp::Rotations { positions, frequencies, magnitude, out } => {
                 elementwise::rotations(positions, frequencies, magnitude, out)
             }
             BasicOp::Rope { x, rotations, head_dim, out } => attention::rope(x, rotations, head_dim, out),
             BasicOp::Append { x, store, batch } => attention::append(x, store, batch),
+            BasicOp::Select(ref select) => self.select(select),
             BasicOp::PlainAttention(ref attention) => attention::plain(attention),
             BasicOp::AddExpertBias { x, biases, chosen, out } => experts::add_bias(x, biases, chosen, out),
             BasicOp::KeepGroups { x, groups, out } => experts::keep_groups(x, groups, out),
             BasicOp::Route(routing) => experts::route(routing),
-            BasicOp::WeightedSum { x, shares, out } => experts::weighted_sum(x, shares, Default::default(), out),
+            BasicOp::WeightedSum { x, shares, parts, out } => elementwise::weighted_sums(x, shares, parts, out),
             BasicOp::PlainConvolution(ref it) => recurrent::plain_convolution(it),
             BasicOp::PlainScan(ref scan) => recurrent::plain_scan(scan),
             BasicOp::RowMean { x, out } => self.row_mean(x, out),
+            BasicOp::Softmax { x, heads, out } => elementwise::softmax(x, heads, out),
             BasicOp::RmsNorm { x, norm, out } => norm::rms_norm(x, None, norm, out),
             BasicOp::Quantize { x, codes, steps } => norm::quantize(x, codes, steps),
             BasicOp::Penalize(it) => sampling::penalize(it),
@@ -136,6 +140,7 @@ impl Selector {
             FusedOp::Attention { ref attention, incoming } => return self.attention(attention, incoming),
             FusedOp::LatentAttention(ref attention) => return self.latent_attention(attention),
             FusedOp::LatentAppend(append) => latent::append(append),
+            FusedOp::Rowwise(ref run) => self.rowwise(run)?,
             FusedOp::Moe(ref moe) => return self.moe(moe),
             FusedOp::Scan(ref scan) => return Some(self.scan(scan)),
             FusedOp::NormVjp(vjp) => return Some(self.norm_vjp(vjp)),
@@ -241,6 +246,8 @@ fn activation_name(activation: Activation) -> &'static str {
         Activation::Tanh => "Tanh",
         Activation::ClampedSwish { .. } => "ClampedSwish",
         Activation::Clamped { .. } => "Clamped",
+        Activation::CappedSwish { .. } => "CappedSwish",
+        Activation::Capped { .. } => "Capped",
     }
 }
 
@@ -248,6 +255,6 @@ fn activation_name(activation: Activation) -> &'static str {
 fn with_activation(source: Source, activation: Option<Activation>) -> Source {
     let source = source.define("ACTIVATION", activation_name(activation.unwrap_or(Activation::Silu)));
     let Some(constants) = activation.and_then(Activation::constants) else { return source };
-    let [limit, slope, offset] = constants.map(|constant| format!("{constant:e}f"));
-    source.define("LIMIT", limit).define("SLOPE", slope).define("UP_OFFSET", offset)
+    let [limit, slope, of_up] = constants.map(|constant| format!("{constant:e}f"));
+    source.define("LIMIT", limit).define("SLOPE", slope).define("OF_UP", of_up)
 }

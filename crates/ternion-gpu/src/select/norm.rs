@@ -47,14 +47,14 @@ struct Summed {
 
 impl Selector {
     pub(super) fn row_mean(&self, x: Value, out: Value) -> Launch {
-        let source = Teams::new(x.width).source(kernel_file!("row_mean.cu"));
-        self.over_rows(source, "row_mean", x, args![x, out, rows: Arg::RowsOf(x)])
+        let source = Teams::new(x.width / out.width).source(kernel_file!("row_mean.cu"));
+        self.over_heads(source, "row_mean", (x, out.width), args![x, out, tokens: Arg::RowsOf(x), heads: out.width])
     }
 
     pub(super) fn normalize(&self, input: NormInput, bias: Option<Value>, out: Value) -> Launch {
         let source = norm_source(kernel_file!("normalize.cu"), input, out).define("BIAS", dtype_of(bias));
         let args = [args![x: input.x, weights: input.weight, biases: bias, out], norm_args(input)].concat();
-        self.over_rows(source, "normalize", out, args)
+        self.over_heads(source, "normalize", (out, 1), args)
     }
 
     /// The grid follows the capacity and not the step, so that the teams' sums always fill the same rows.
@@ -105,10 +105,16 @@ impl Selector {
     }
 
     /// For a kernel that uses `FOR_EACH_TEAM_ROW` over `x`. A block that takes many rows loads the parameters once.
-    fn over_rows(&self, source: Source, entry: &'static str, x: Value, args: Vec<Argument>) -> Launch {
-        let teams = Teams::new(x.width);
+    fn over_heads(
+        &self,
+        source: Source,
+        entry: &'static str,
+        (x, heads): (Value, usize),
+        args: Vec<Argument>,
+    ) -> Launch {
+        let teams = Teams::new(x.width / heads);
         let most = 32 * self.target.multiprocessors;
-        Launch::new(source, entry, teams.threads, args, move |sizes| [teams.blocks(sizes.rows(x)).min(most), 1])
+        Launch::new(source, entry, teams.threads, args, move |sizes| [teams.blocks(sizes.rows(x) * heads).min(most), 1])
     }
 }
 

@@ -9,7 +9,7 @@ use crate::launch::{Arg, Launch, args};
 use crate::source::kernel_file;
 
 /// Up to here a few tokens' attention is bound by latency, and beyond by reading the cache.
-const SHORT_CONTEXT: usize = 2048;
+pub const SHORT_CONTEXT: usize = 2048;
 /// The most blocks in a cluster, which takes all of one context.
 const CLUSTER: usize = 8;
 /// Static shared memory may hold a little more.
@@ -33,10 +33,8 @@ struct Division {
 
 /// Forgets what no launch looks at, so that more steps share a graph.
 pub fn coarsened(sizes: Sizes) -> Sizes {
-    Sizes {
-        longest: if sizes.tokens <= RowClass::FEW && sizes.longest <= SHORT_CONTEXT { 0 } else { usize::MAX },
-        ..sizes
-    }
+    let is_large_batch = sizes.tokens > RowClass::FEW && sizes.tokens == sizes.sequences;
+    Sizes { longest: if !is_large_batch && sizes.longest <= SHORT_CONTEXT { 0 } else { usize::MAX }, ..sizes }
 }
 
 impl Selector {

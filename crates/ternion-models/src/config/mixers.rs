@@ -9,6 +9,8 @@ enum Other {
     Nothing,
     Window,
     Recurrence,
+    /// Recurrence, in a family that has its own names for the layers that attend.
+    RecurrenceBeside(&'static [&'static str]),
 }
 
 /// Each layer's window. Where a config has no list, `slides` says which layers have the window.
@@ -25,6 +27,16 @@ pub fn windows(
 /// Whether each layer is recurrent. Where a config has no list, `recurs` says.
 pub fn recurrent(json: &Object, layers: usize, recurs: impl Fn(usize) -> Result<bool>) -> Result<Vec<bool>> {
     pattern(json, layers, Other::Recurrence, true, recurs)
+}
+
+/// Likewise, where a layer that attends may also have one of these `names`.
+pub fn recurrent_beside(
+    json: &Object,
+    layers: usize,
+    names: &'static [&'static str],
+    recurs: impl Fn(usize) -> Result<bool>,
+) -> Result<Vec<bool>> {
+    pattern(json, layers, Other::RecurrenceBeside(names), true, recurs)
 }
 
 /// For each layer, false if it is the last of a `period`.
@@ -64,7 +76,9 @@ fn pattern(
     }
     let is_other = |name| match (name, other) {
         ("full_attention" | "attention", _) if allows_full => Ok(false),
-        ("sliding_attention", Other::Window) | ("linear_attention" | "mamba" | "conv", Other::Recurrence) => Ok(true),
+        (_, Other::RecurrenceBeside(names)) if names.contains(&name) => Ok(false),
+        ("sliding_attention", Other::Window) => Ok(true),
+        ("linear_attention" | "mamba" | "conv", Other::Recurrence | Other::RecurrenceBeside(_)) => Ok(true),
         ("sliding_attention", _) => Err(json.error(key, "has `sliding_attention`, but no `sliding_window` is in use")),
         _ => Err(json.error(key, format_args!("has `{name}`, which this model cannot have"))),
     };

@@ -7,6 +7,7 @@ mod attention;
 mod experts;
 mod latent_attention;
 pub mod mixers;
+mod ngrams;
 mod recurrence;
 mod rope;
 pub mod values;
@@ -20,6 +21,7 @@ use ternion_plan::Activation;
 pub use attention::{HeadKeys, Rotary, attention, extend_context};
 pub use experts::{expert_groups, experts, experts_under, optional_experts};
 pub use latent_attention::{LatentWidth, RotaryWidth, latent_attention, latent_scale, whole_pairs};
+pub use ngrams::{NgramHeads, NgramSize, ngrams};
 pub use recurrence::{check_scan, expect_silu, mamba_head_dim};
 pub use rope::{long as long_rope, of_layer_type as rope_of_layer_type, parameters as rope_parameters};
 use values::{Context, Epsilon, HiddenAct, HiddenSize, Layers, VocabSize};
@@ -62,6 +64,7 @@ pub fn decoder_with_unlike_layers(json: &Object, Epsilon(eps): Epsilon) -> Resul
         embedding_scale: 1.0,
         logit_scale: 1.0,
         logit_cap: None,
+        padding_rows: 0,
     })
 }
 

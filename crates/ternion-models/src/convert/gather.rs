@@ -3,7 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
-use ternion_formats::folder::{MLX_LATENT_MAPS, PARTS};
+use ternion_formats::folder::{MLX_LATENT_MAPS, PARTS, shard_name};
 use ternion_formats::lazy;
 use ternion_formats::write::{Item, Tensor};
 use ternion_plan::{
@@ -75,6 +75,14 @@ impl WeightSource for Gatherer<'_> {
         Ok(matrix)
     }
 
+    fn shards(&self, module: &str, rows: usize, cols: usize) -> Result<Vec<Matrix>> {
+        let shards = self.source.shards(module, rows, cols)?;
+        for (index, shard) in shards.iter().enumerate() {
+            self.keep_matrix(&shard_name(module, index), &[shard.rows], shard)?;
+        }
+        Ok(shards)
+    }
+
     fn router(&self, module: &str, rows: usize, cols: usize) -> Result<Matrix> {
         let matrix = self.source.router(module, rows, cols)?;
         self.keep_matrix(module, &[rows], &matrix).map(|()| matrix)
@@ -136,5 +144,14 @@ impl WeightSource for Gatherer<'_> {
         let centre = if self.export.centred_norms.is_some_and(|is_centred| is_centred(name)) { 1.0 } else { 0.0 };
         self.keep_floats(name, &[len], &numbers.iter().map(|number| number - centre).collect::<Vec<_>>());
         Ok(numbers)
+    }
+
+    fn grid(&self, name: &str, rows: usize, cols: usize) -> Result<Vec<f32>> {
+        self.source.grid(name, rows, cols).inspect(|numbers| self.keep_floats(name, &[rows, cols], numbers))
+    }
+
+    /// They follow from the config, and are not kept.
+    fn longs(&self, name: &str) -> Result<Option<Vec<i64>>> {
+        self.source.longs(name)
     }
 }

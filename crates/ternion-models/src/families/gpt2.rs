@@ -70,6 +70,7 @@ fn from_config(json: &Object) -> Result<Box<dyn Network>> {
         embedding_scale: 1.0,
         logit_scale: 1.0,
         logit_cap: None,
+        padding_rows: 0,
     };
     let heads = config::HeadKeys { heads: config.n_head, kv_heads: None, head_dim: None };
     let mut attention = heads.check(json, ["n_head", "n_head", "n_head", "n_embd"], decoder.hidden_size)?;

@@ -56,7 +56,7 @@ impl Network for Ministral3 {
         let Self { decoder, attention, .. } = self;
         let (table, mut x) = decoder.embed(net)?;
         let rope = attention.rotations(net);
-        let scales = net.plan.position_scales(self.growth, self.original_context);
+        let scales = net.plan.position_scales(self.growth, self.original_context, false);
         for layer in 0..decoder.layers {
             net.enter_layer(layer, x);
             let h = net.rms_norm("input_layernorm", x, decoder.eps)?;

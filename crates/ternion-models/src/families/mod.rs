@@ -16,6 +16,7 @@ pub mod gpt_oss;
 pub mod granite;
 pub mod granitemoe;
 pub mod granitemoehybrid;
+pub mod inkling;
 pub mod lfm2;
 pub mod llama;
 pub mod mamba2;
@@ -38,6 +39,7 @@ pub mod qwen3;
 pub mod qwen3_5;
 pub mod qwen3_moe;
 pub mod qwen3_next;
+pub mod qwen4;
 pub mod roberta;
 pub mod smollm3;
 

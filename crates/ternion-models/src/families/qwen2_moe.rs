@@ -126,7 +126,13 @@ impl Mlp {
     pub fn residual(&self, net: &mut Net<'_>, decoder: &Decoder, layer: usize, x: Value) -> Recorded {
         let x = if self.experts().is_none() { decoder.needed_rows(net, layer, x) } else { x };
         let h = net.rms_norm("post_attention_layernorm", x, decoder.eps)?;
-        let h = match self {
+        let h = self.forward(net, h)?;
+        Ok(net.plan.add(x, h))
+    }
+
+    /// The block alone.
+    pub fn forward(&self, net: &mut Net<'_>, h: Value) -> Recorded {
+        match self {
             Self::Dense(mlp) => mlp.forward(net, "mlp", h),
             Self::Sparse { experts, shared: None } => {
                 let logits = experts.route(net, "mlp.gate", h)?;
@@ -139,8 +145,7 @@ impl Mlp {
                 let product = shared.forward(net, "mlp.shared_expert", h)?;
                 experts.mix(net, "mlp", h, logits, Some(SharedExpert { product, gate: Some(shared_logit) }))
             }
-        }?;
-        Ok(net.plan.add(x, h))
+        }
     }
 
     pub fn lacks_shared_expert(&self) -> bool {

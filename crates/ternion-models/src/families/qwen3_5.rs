@@ -1,7 +1,7 @@
 //! Qwen3.5, with or without experts: Qwen3-Next with a projection for each input of the gated delta rule.
 //!
-//! Its RoPE has three position axes for images. For text they are equal, which is plain RoPE. The vision tower is not
-//! loaded. In GGUF, the value heads take the key heads in turn.
+//! Its RoPE has three position axes for images. For text they are equal, which is plain RoPE.
+//! In GGUF, the value heads take the key heads in turn.
 //! Ternary Bonsai 2 is this family with rotated weights, which are a matter of its files.
 
 use ternion_plan::{Projection, ScanShape, Value};
@@ -30,13 +30,13 @@ pub const WITH_EXPERTS: Family = Family {
     ..Family::new(&["qwen3_5_moe", "qwen3_5_moe_text"], sparse_defaults, sparse_from_config)
 };
 
-fn dense_defaults() -> Json {
+pub fn dense_defaults() -> Json {
     let own = json!({"vocab_size": 248_320, "hidden_size": 4096, "intermediate_size": 12_288,
         "num_hidden_layers": 32, "num_key_value_heads": 4});
     inherit(own, qwen3_next::defaults())
 }
 
-fn sparse_defaults() -> Json {
+pub fn sparse_defaults() -> Json {
     let own = json!({"vocab_size": 248_320, "num_hidden_layers": 40, "num_experts": 256, "num_experts_per_tok": 8});
     inherit(own, qwen3_next::defaults())
 }
@@ -101,7 +101,7 @@ impl Network for Qwen35 {
     }
 }
 
-fn delta_inputs(net: &Net<'_>, shape: ScanShape, x: Value) -> Recorded<[Projection; 4]> {
+pub fn delta_inputs(net: &Net<'_>, shape: ScanShape, x: Value) -> Recorded<[Projection; 4]> {
     Ok([
         net.load("linear_attn.in_proj_qkv", x, shape.input_width(), false)?,
         net.load("linear_attn.in_proj_z", x, shape.heads * shape.value_dim, false)?,
@@ -116,7 +116,18 @@ const GGUF_NAMES: gguf::Names =
 
 fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)> {
     let mut decoder = file.decoder()?;
-    let (mixers, mut tensors) = qwen3_next::mixers_from_gguf(file, &mut decoder, file.architecture != NEXT)?;
+    let (mixers, tensors) = mixers_from_gguf(file, &mut decoder, Activation::Silu)?;
+    let blocks = qwen2_moe::blocks_from_gguf(file, &decoder, true)?;
+    Ok((Box::new(Qwen35 { decoder, mixers, blocks }), tensors))
+}
+
+/// `activation` is that of the delta rule's gate.
+pub fn mixers_from_gguf(
+    file: &Metadata<'_>,
+    decoder: &mut Decoder,
+    activation: Activation,
+) -> Result<(Mixers<GatedDelta>, gguf::TensorMap)> {
+    let (mixers, mut tensors) = qwen3_next::mixers_from_gguf(file, decoder, file.architecture != NEXT, activation)?;
     if let Some(&GatedDelta { shape, .. }) = mixers.recurrence() {
         // In Qwen3-Next's files, each key head has the betas of its value heads, and then their steps.
         let sharing = shape.heads / shape.key_heads;
@@ -124,6 +135,5 @@ fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)>
         tensors.tiled_heads = Some(shape).filter(|_| shape.alternating && sharing > 1);
         tensors.fused.push(gguf::Fused { name: "ssm_ba", runs: shape.key_heads, parts });
     }
-    let blocks = qwen2_moe::blocks_from_gguf(file, &decoder, true)?;
-    Ok((Box::new(Qwen35 { decoder, mixers, blocks }), tensors.with_names("linear_attn.", GGUF_NAMES)))
+    Ok((mixers, tensors.with_names("linear_attn.", GGUF_NAMES)))
 }

@@ -34,7 +34,7 @@ pub fn is_centred_norm(name: &str) -> bool {
 }
 
 /// mlx-lm adds the one to the norms as it turns the convolutions, and only its other changes show that it has.
-fn is_converted_by_mlx(tensors: &folder::Tensors) -> bool {
+pub fn is_converted_by_mlx(tensors: &folder::Tensors) -> bool {
     match tensors.iter().find(|tensor| tensor.name.ends_with(".conv1d.weight")) {
         Some(convolution) => convolution.shape.ends_with(&[1]),
         None => {
@@ -87,9 +87,19 @@ fn from_config(json: &Object) -> Result<Box<dyn Network>> {
 }
 
 pub fn mixers_from_config(json: &Object, decoder: &mut Decoder) -> Result<Mixers<GatedDelta>> {
+    mixers_with(json, decoder, &[], Activation::Silu)
+}
+
+/// For a relative with other `names` for the layers that attend, and another `activation` in the delta rule's gate.
+pub fn mixers_with(
+    json: &Object,
+    decoder: &mut Decoder,
+    names: &'static [&'static str],
+    activation: Activation,
+) -> Result<Mixers<GatedDelta>> {
     let eps = decoder.eps;
     let recurs = |layer: usize| Ok(!(layer + 1).is_multiple_of(json.require::<Layers>("full_attention_interval")?.0));
-    let pattern = mixers::recurrent(json, decoder.layers, recurs)?;
+    let pattern = mixers::recurrent_beside(json, decoder.layers, names, recurs)?;
     let attention = || {
         let attention = config::attention(json, decoder, Rotary::Partial)?;
         Ok(attention.with_bias(json.is_set("attention_bias")?).with_head_norms(eps))
@@ -101,7 +111,7 @@ pub fn mixers_from_config(json: &Object, decoder: &mut Decoder) -> Result<Mixers
         let key_heads = ("linear_num_key_heads", config.linear_num_key_heads);
         let shape =
             config::check_scan(json, heads, key_heads, config.linear_key_head_dim, config.linear_value_head_dim)?;
-        Ok(GatedDelta { shape, taps: config.linear_conv_kernel_dim.0, eps })
+        Ok(GatedDelta { shape, taps: config.linear_conv_kernel_dim.0, eps, activation })
     })
 }
 
@@ -154,13 +164,27 @@ pub fn forward(
     decoder.head(net, table, x)
 }
 
-/// Qwen3's attention, times a sigmoid whose logits follow each head's query.
+/// Qwen3's attention, times a sigmoid.
 fn gated_attention(net: &mut Net<'_>, attention: &Attention, x: Value, rope: Option<Value>) -> Recorded {
-    let Attention { heads, head_dim, qkv_bias, .. } = *attention;
-    let [q, gate] = net.load_split("self_attn.q_proj", x, (heads, [head_dim; 2]), qkv_bias)?;
-    let [k, v] = attention.load_key_value(net, "self_attn", x)?;
-    let [q, k, v, gate] = net.project(x, [q, k, v, gate]);
+    let [q, k, v, gate] = net.project(x, attention_inputs(net, attention, x)?);
     let h = attention.attend(net, "self_attn", [q, k, v], rope, None)?;
+    gated_output(net, attention, gate, h)
+}
+
+/// The projections to the queries, the keys, the values, and the gate, whose logits follow each head's query.
+pub fn attention_inputs(net: &Net<'_>, attention: &Attention, x: Value) -> Recorded<[Projection; 4]> {
+    let [q, gate] = query_and_gate(net, attention, x)?;
+    let [k, v] = attention.load_key_value(net, "self_attn", x)?;
+    Ok([q, k, v, gate])
+}
+
+/// Two of those.
+pub fn query_and_gate(net: &Net<'_>, attention: &Attention, x: Value) -> Recorded<[Projection; 2]> {
+    net.load_split("self_attn.q_proj", x, (attention.heads, [attention.head_dim; 2]), attention.qkv_bias)
+}
+
+/// From the results `h` of the heads to that of the block.
+pub fn gated_output(net: &mut Net<'_>, attention: &Attention, gate: Value, h: Value) -> Recorded {
     let h = net.plan.gate(Activation::Sigmoid, gate, h);
     attention.output(net, "self_attn", h)
 }
@@ -199,7 +223,7 @@ const GGUF_NAMES: gguf::Names = &[("in_proj_qkvz", "ssm_in"), ("in_proj_ba", "ss
 
 fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorMap)> {
     let mut decoder = file.decoder()?;
-    let (mixers, tensors) = mixers_from_gguf(file, &mut decoder, false)?;
+    let (mixers, tensors) = mixers_from_gguf(file, &mut decoder, false, Activation::Silu)?;
     let blocks = qwen2_moe::blocks_from_gguf(file, &decoder, true)?;
     Ok((Box::new(Qwen3Next { decoder, mixers, blocks }), tensors.with_names("linear_attn.", GGUF_NAMES)))
 }
@@ -209,11 +233,14 @@ pub fn mixers_from_gguf(
     file: &Metadata<'_>,
     decoder: &mut Decoder,
     alternating: bool,
+    activation: Activation,
 ) -> Result<(Mixers<GatedDelta>, gguf::TensorMap)> {
     let eps = decoder.eps;
     let pattern = file.recurrent_layers(decoder);
     let attention = || Ok(file.attention(decoder, Rotary::Partial)?.with_head_norms(eps));
-    let delta = || file.scan().map(|(shape, taps)| GatedDelta { shape: ScanShape { alternating, ..shape }, taps, eps });
+    let delta = || {
+        file.scan().map(|(shape, taps)| GatedDelta { shape: ScanShape { alternating, ..shape }, taps, eps, activation })
+    };
     let mixers = Mixers::new(pattern, attention, delta)?;
 
     let mut tensors = (file.tensor_map(decoder).with_names("", llama::GGUF_NAMES))

@@ -47,6 +47,7 @@ impl Metadata<'_> {
             embedding_scale: 1.0,
             logit_scale: 1.0,
             logit_cap: None,
+            padding_rows: 0,
         })
     }
 

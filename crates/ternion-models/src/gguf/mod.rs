@@ -97,7 +97,12 @@ impl<'a> Metadata<'a> {
 
     /// The width of the input of a layer's projection, if it has that.
     pub fn columns(&self, layer: usize, module: &str) -> Result<Option<Width>> {
-        let Some(tensor) = self.tensors.get(&format!("blk.{layer}.{module}.weight")) else { return Ok(None) };
+        self.columns_of(&format!("blk.{layer}.{module}"))
+    }
+
+    /// Likewise, for a module by its whole name.
+    pub fn columns_of(&self, module: &str) -> Result<Option<Width>> {
+        let Some(tensor) = self.tensors.get(&format!("{module}.weight")) else { return Ok(None) };
         match tensor.shape.last() {
             Some(&cols @ 1..=Width::MAX) => Ok(Some(Size(cols))),
             Some(_) | None => Err(tensor.error(format_args!("must have from 1 to {} columns", Width::MAX))),

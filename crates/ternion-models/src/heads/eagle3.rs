@@ -10,6 +10,7 @@ use ternion_formats::gguf::Gguf;
 use ternion_formats::json::Object;
 use ternion_formats::{Error, Result, Weights, folder};
 use ternion_plan::Value;
+use ternion_plan::WeightSource;
 
 use super::{DraftHead, Head, KINDS, Step, expect_size, follow_model, lacks, open_folder};
 use crate::ModelConfig;

@@ -3,6 +3,7 @@
 mod eagle3;
 mod gemma4_assistant;
 pub mod mtp;
+pub mod mtp_streams;
 pub mod next_layer;
 
 use std::path::Path;
@@ -157,10 +158,10 @@ fn last_states(net: &mut Net<'_>, model: &Trace) -> Recorded<Value> {
 }
 
 /// A head's one layer, as far as its own steps have come before attention.
-struct Step {
+struct Step<Residual> {
     /// What the step passes on to the next.
     states: Value,
-    residual: Value,
+    residual: Residual,
     /// The input of attention.
     input: Value,
     key_value: [LinearLayer; 2],
@@ -170,13 +171,13 @@ struct Step {
 
 /// Records the part that follows the model, which only fills the head's cache, and then the start of the head's own step.
 /// `inputs` turns embeddings and states into the residual stream and the input of attention.
-fn follow_model(
+fn follow_model<Residual>(
     net: &mut Net<'_>,
     embedding: &Embedding,
     attention: &Attention,
     of_model: Value,
-    inputs: impl Fn(&mut Net<'_>, Value, Value) -> (Value, Value),
-) -> Recorded<Step> {
+    inputs: impl Fn(&mut Net<'_>, Value, Value) -> (Residual, Value),
+) -> Recorded<Step<Residual>> {
     let embeddings = embedding.of_next_tokens(net);
     let rotations = attention.rotations(net);
     let (_, h) = inputs(net, embeddings, of_model);

@@ -4,10 +4,11 @@
 //! embedding and head. In GGUF it is the block after the last.
 
 use ternion_formats::gguf::Names;
-use ternion_plan::{Activation, LinearLayer, Norm, Value};
+use ternion_plan::{LinearLayer, Norm, Value};
 
 use super::{Head, Step, follow_model, lacks, last_states};
 use crate::families::qwen2_moe::Mlp;
+use crate::families::qwen3_next::{gated_output, query_and_gate};
 use crate::layers::{Attention, Decoder, Net, Recorded, Trace};
 
 const FIRST_MODULE: &str = "mtp.fc";
@@ -55,6 +56,15 @@ impl Entrance {
     }
 }
 
+/// The attention of a head's own `step`.
+pub(super) fn gated_attention<R>(net: &mut Net<'_>, attention: &Attention, step: &Step<R>) -> Recorded {
+    let Step { input, key_value: [k, v], cache, spec, .. } = *step;
+    let [q, gate] = query_and_gate(net, attention, input)?.map(|it| net.plan.layer(it, 1.0));
+    let [q, k, v, gate] = net.plan.project(input, [q, k, v, gate]);
+    let h = net.plan.attention_in(cache, [q, k, v], spec);
+    gated_output(net, attention, gate, h)
+}
+
 impl Head for Mtp {
     fn first_module(&self) -> Option<String> {
         Some(FIRST_MODULE.into())
@@ -71,15 +81,8 @@ impl Head for Mtp {
         let inputs = |net: &mut Net<'_>, embeddings, states| entrance.apply(net, embeddings, states);
 
         let of_model = last_states(net, model)?;
-        let Step { states, residual: x, input: h, key_value: [k, v], cache, spec } =
-            follow_model(net, embedding, attention, of_model, inputs)?;
-        let halves = (attention.heads, [attention.head_dim; 2]);
-        let [q, gate] =
-            net.load_split("self_attn.q_proj", h, halves, attention.qkv_bias)?.map(|it| net.plan.layer(it, 1.0));
-        let [q, k, v, gate] = net.plan.project(h, [q, k, v, gate]);
-        let h = net.plan.attention_in(cache, [q, k, v], spec);
-        let h = net.plan.gate(Activation::Sigmoid, gate, h);
-        let h = attention.output(net, "self_attn", h)?;
+        let step = follow_model(net, embedding, attention, of_model, inputs)?;
+        let (h, Step { states, residual: x, .. }) = (gated_attention(net, attention, &step)?, step);
         let x = net.plan.add(x, h);
         let x = block.residual(net, decoder, decoder.layers, x)?;
         let x = net.plan.rms_norm(x, last_norm);

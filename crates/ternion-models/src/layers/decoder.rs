@@ -1,5 +1,7 @@
 //! What all families share: the embedding at one end of the residual stream, and the head at the other.
 
+use std::slice;
+
 use ternion_formats::rows::{select, select_rows};
 use ternion_plan::{LinearLayer, Value, Weight};
 
@@ -10,6 +12,8 @@ const TABLE: &str = "model.embed_tokens";
 #[derive(Clone, Copy, Debug)]
 pub struct Decoder {
     pub vocab_size: usize,
+    /// The rows that the embedding and the head have beyond that, and that no token uses.
+    pub padding_rows: usize,
     /// The width of the residual stream.
     pub hidden_size: usize,
     pub layers: usize,
@@ -28,7 +32,11 @@ pub struct Decoder {
 impl Decoder {
     /// The embedding table, and the embeddings of the step's tokens.
     pub fn embed(&self, net: &mut Net<'_>) -> Recorded<(Weight, Value)> {
-        let table = net.embedding(TABLE, self.vocab_size, self.hidden_size)?;
+        let mut table = net.load_table(TABLE, self.stored_rows(), self.hidden_size)?;
+        if self.padding_rows > 0 {
+            table = select(&table, slice::from_ref(&(0..self.vocab_size)));
+        }
+        let table = net.plan.matrix(table);
         let basis = net.weights.table_basis(TABLE, self.hidden_size)?;
         let embedding = Embedding { table: table.scaled(self.embedding_scale), basis };
         let x = embedding.of_tokens(net);
@@ -57,7 +65,13 @@ impl Decoder {
         let head = match net.tied_head {
             _ if net.gives_states => return Ok(x),
             true => LinearLayer::tied(table.scaled(self.head_scale())),
-            false => net.plan.layer(net.load("lm_head", x, self.vocab_size, false)?, self.head_scale()),
+            false => {
+                let mut head = net.load("lm_head", x, self.stored_rows(), false)?;
+                if self.padding_rows > 0 {
+                    head = select_rows(&head, slice::from_ref(&(0..self.vocab_size)));
+                }
+                net.plan.layer(head, self.head_scale())
+            }
         };
         self.apply_head(net, head, x)
     }
@@ -66,12 +80,16 @@ impl Decoder {
     pub fn logits_of(&self, net: &mut Net<'_>, tokens: &[u32], x: Value) -> Recorded {
         let rows = Vec::from_iter(tokens.iter().map(|&token| token as usize..token as usize + 1));
         let head = if net.tied_head {
-            let table = net.load_table(TABLE, self.vocab_size, self.hidden_size)?;
+            let table = net.load_table(TABLE, self.stored_rows(), self.hidden_size)?;
             LinearLayer::tied(net.plan.matrix(select(&table, &rows)).scaled(self.head_scale()))
         } else {
-            net.plan.layer(select_rows(&net.load("lm_head", x, self.vocab_size, false)?, &rows), self.head_scale())
+            net.plan.layer(select_rows(&net.load("lm_head", x, self.stored_rows(), false)?, &rows), self.head_scale())
         };
         self.apply_head(net, head, x)
+    }
+
+    fn stored_rows(&self) -> usize {
+        self.vocab_size + self.padding_rows
     }
 
     fn head_scale(&self) -> f32 {

@@ -1,6 +1,6 @@
 //! Mixtures of experts.
 
-use ternion_plan::{Activation, ExpertGroups, ExpertShape, Router, ScoreFunction, SharedExpert, Value};
+use ternion_plan::{Activation, ExpertGroups, ExpertLayers, ExpertShape, Router, ScoreFunction, SharedExpert, Value};
 
 use super::{Net, Recorded};
 
@@ -84,9 +84,15 @@ impl Experts {
         router: Router,
         shared: Option<SharedExpert>,
     ) -> Recorded {
+        let experts = self.load(net, block, x.width)?;
+        Ok(net.plan.moe(x, router, experts, shared))
+    }
+
+    /// Those of `block`, whose input is `hidden` wide.
+    pub fn load(&self, net: &mut Net<'_>, block: &str, hidden: usize) -> Recorded<ExpertLayers> {
         let Self { count, width, gated, biased, .. } = *self;
-        let shape = ExpertShape { count, hidden: x.width, inner: width, gated, biased };
-        let stacks = net.weights.experts(&net.path(block), shape)?;
-        Ok(net.plan.moe(x, router, stacks, (self.activation, self.output_scale), shared))
+        let stacks =
+            net.weights.experts(&net.path(block), ExpertShape { count, hidden, inner: width, gated, biased })?;
+        Ok(net.plan.experts(stacks, self.activation, self.output_scale))
     }
 }

@@ -60,7 +60,7 @@ impl LatentAttention {
         LatentStep {
             rotations: self.rope.rotations(net),
             heads: net.plan.every_head(self.shape.heads),
-            scales: self.growth.map(|(growth, period)| net.plan.position_scales(growth, period)),
+            scales: self.growth.map(|(growth, period)| net.plan.position_scales(growth, period, false)),
         }
     }
 

@@ -49,6 +49,11 @@ impl<'a> Net<'a> {
     /// `x` is the residual stream that the layer takes.
     pub fn enter_layer(&mut self, layer: usize, x: Value) {
         self.trace.layer_inputs.push(x);
+        self.name_layer(layer);
+    }
+
+    /// For loading a layer's weights before it runs.
+    pub fn name_layer(&mut self, layer: usize) {
         self.prefix = format!("model.layers.{layer}.");
         self.plan.set_layer(Some(layer));
     }
@@ -137,13 +142,22 @@ impl<'a> Net<'a> {
 
     /// A projection from `input` to `outputs` columns.
     pub fn load(&self, module: &str, input: Value, outputs: usize, biased: bool) -> Recorded<Projection> {
-        self.weights.projection(&self.path(module), outputs, input.width, biased)
+        self.projection(module, [input.width, outputs], biased)
     }
 
     /// A projection from so many `inputs`, which may be applied more than once.
-    pub fn layer(&mut self, module: &str, [inputs, outputs]: [usize; 2], biased: bool) -> Recorded<LinearLayer> {
-        let projection = self.weights.projection(&self.path(module), outputs, inputs, biased)?;
-        Ok(self.plan.layer(projection, 1.0))
+    pub fn layer(&mut self, module: &str, widths: [usize; 2], biased: bool) -> Recorded<LinearLayer> {
+        Ok(self.plan.layer(self.projection(module, widths, biased)?, 1.0))
+    }
+
+    /// The same before it joins the plan.
+    pub fn projection(&self, module: &str, [inputs, outputs]: [usize; 2], biased: bool) -> Recorded<Projection> {
+        self.weights.projection(&self.path(module), outputs, inputs, biased)
+    }
+
+    /// Likewise, with no bias, for one whose few outputs choose or weigh.
+    pub fn router(&self, module: &str, [inputs, outputs]: [usize; 2]) -> Recorded<Projection> {
+        Ok(Projection::new(self.weights.router(&self.path(module), outputs, inputs)?, None))
     }
 
     /// The parts of a fused projection, whose outputs are `runs` runs of parts of these widths.
@@ -160,8 +174,7 @@ impl<'a> Net<'a> {
 
     /// A projection to a logit for each of `experts`.
     pub fn load_router(&self, module: &str, input: Value, experts: usize) -> Recorded<Projection> {
-        let matrix = self.weights.router(&self.path(module), experts, input.width)?;
-        Ok(Projection::new(matrix, None))
+        self.router(module, [input.width, experts])
     }
 
     /// Likewise, for one that is not to be quantized.
@@ -185,6 +198,16 @@ impl<'a> Net<'a> {
 
     pub fn numbers(&self, name: &str, len: usize) -> Recorded<Vec<f32>> {
         self.weights.vector(&self.path(name), len)
+    }
+
+    /// Those of a small tensor with two axes.
+    pub fn grid(&self, name: &str, rows: usize, cols: usize) -> Recorded<Vec<f32>> {
+        self.weights.grid(&self.path(name), rows, cols)
+    }
+
+    /// As `[channel][tap]`, from the oldest tap.
+    pub fn convolution(&self, module: &str, channels: usize, taps: usize) -> Recorded<Vec<f32>> {
+        self.weights.convolution(&self.path(module), channels, taps)
     }
 
     /// An empty name stands for the layer itself.

@@ -51,6 +51,8 @@ pub struct GatedDelta {
     pub taps: usize,
     /// That of the norm.
     pub eps: f32,
+    /// That of the gate.
+    pub activation: Activation,
 }
 
 impl GatedDelta {
@@ -61,7 +63,7 @@ impl GatedDelta {
         let h = scan(net, block, self.shape, Rule::GatedDelta { beta }, qkv, steps)?;
         let norm = net.norm(&format!("{block}.norm"), self.shape.value_dim, self.eps)?;
         let h = net.plan.rms_norm(h, norm);
-        let h = net.plan.gate(Activation::Silu, gate, h);
+        let h = net.plan.gate(self.activation, gate, h);
         let [out] = net.project(h, [net.load(&format!("{block}.out_proj"), h, x.width, false)?]);
         Ok(out)
     }
@@ -80,7 +82,7 @@ impl ShortConvolution {
     pub fn forward(&self, net: &mut Net<'_>, block: &str, x: Value) -> Recorded {
         let [b, c, h] = net.project(x, net.load_split(&format!("{block}.in_proj"), x, (1, [x.width; 3]), self.bias)?);
         let h = net.plan.multiply(h, b);
-        let weights = net.weights.convolution(&net.path(&format!("{block}.conv")), x.width, self.taps)?;
+        let weights = net.convolution(&format!("{block}.conv"), x.width, self.taps)?;
         let bias = self.bias.then(|| net.numbers(&format!("{block}.conv.bias"), x.width)).transpose()?;
         let h = net.plan.convolve(h, &weights, bias, false);
         let h = net.plan.multiply(h, c);
@@ -90,7 +92,7 @@ impl ShortConvolution {
 
 /// The causal convolution of `block`, and SiLU.
 fn convolve(net: &mut Net<'_>, block: &str, x: Value, taps: usize, biased: bool) -> Recorded {
-    let weights = net.weights.convolution(&net.path(&format!("{block}.conv1d")), x.width, taps)?;
+    let weights = net.convolution(&format!("{block}.conv1d"), x.width, taps)?;
     let bias = biased.then(|| net.numbers(&format!("{block}.conv1d.bias"), x.width)).transpose()?;
     Ok(net.plan.convolve(x, &weights, bias, true))
 }

@@ -58,6 +58,8 @@ pub struct Trace {
     pub layer_inputs: Vec<Value>,
     /// That after the last, and its norm.
     pub last: Option<(Value, Norm)>,
+    /// In its place, where there are several.
+    pub last_streams: Option<Value>,
     /// With no adapter.
     pub unembedding: Option<Unembedding>,
     /// The caches that a head may read: that of the last layer with no window, and that of the last with one.

@@ -8,7 +8,7 @@ use ternion_formats::rows::select;
 use super::prelude::*;
 
 pub(super) const KIND: Kind = Kind {
-    model_types: &["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"],
+    model_types: &["qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "qwen4_exp", "qwen4", "qwen4_moe"],
     safetensors: TensorMap { aliases: &[("visual.", "vision_tower.")], ..NAMES },
     from_config,
     projector_type: "qwen3vl_merger",

@@ -56,13 +56,14 @@ fn only_llama_has_feed_forward_biases() {
 #[test]
 fn presets_have_the_published_parameter_counts() {
     let count = |name: &&str| Recorded::of(&ModelConfig::preset(name).unwrap()).parameters;
-    let (rounded, others): (Vec<&str>, Vec<&str>) =
-        ModelConfig::PRESETS.iter().partition(|name| name.starts_with("gemma") || name.starts_with("qwen3.5"));
+    let (rounded, others): (Vec<&str>, Vec<&str>) = ModelConfig::PRESETS
+        .iter()
+        .partition(|name| ["gemma", "inkling", "qwen3."].iter().any(|it| name.starts_with(it)));
     let counts = Vec::from_iter(others.iter().map(count));
     assert_eq!(counts, [2_412_820_480, 29_943_393_920, 20_914_757_184, 1_235_814_400, 8_030_261_248, 30_532_122_624]);
     // These plans also have constants of their own, such as ones for the norms that lack weights.
     let millions = Vec::from_iter(rounded.iter().map(|name| count(name) / 1_000_000));
-    assert_eq!(millions, [25_233, 30_697, 4205, 26_895, 34_660]);
+    assert_eq!(millions, [25_233, 30_697, 26_068, 4205, 26_895, 34_660, 125_743]);
     assert!(ModelConfig::preset("llama-2b").is_none());
 }
 

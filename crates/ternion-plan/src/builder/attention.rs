@@ -3,7 +3,7 @@
 use super::Builder;
 use crate::{
     Attention, BLOCK_TOKENS, BasicOp, Batch, Cache, CachePool, CacheType, DType, FusedOp, NewKv, Norm, Role, Rows,
-    Store, Value,
+    Select, Selection, Store, Value,
 };
 
 /// How one layer attends. See [`Attention`] and [`NewKv`].
@@ -27,8 +27,10 @@ pub struct AttentionSpec {
     pub soft_cap: Option<f32>,
     /// From [`Builder::vector`], with a score for each query head.
     pub sinks: Option<Value>,
-    /// From [`Builder::vector`] too.
+    /// From [`Builder::vector`] too, or with a row for each token.
     pub relative_bias: Option<Value>,
+    /// From [`Builder::select`].
+    pub selection: Option<Selection>,
 }
 
 impl AttentionSpec {
@@ -45,6 +47,7 @@ impl AttentionSpec {
             soft_cap: None,
             sinks: None,
             relative_bias: None,
+            selection: None,
         }
     }
 }
@@ -63,9 +66,9 @@ impl Builder {
     }
 
     /// For each token, a factor that grows with its position. See [`BasicOp::PositionScales`].
-    pub fn position_scales(&mut self, growth: f32, period: usize) -> Value {
+    pub fn position_scales(&mut self, growth: f32, period: usize, is_smooth: bool) -> Value {
         let positions = self.ports.batch.positions;
-        self.record(positions, 1, |out| BasicOp::PositionScales { positions, growth, period, out })
+        self.record(positions, 1, |out| BasicOp::PositionScales { positions, growth, period, is_smooth, out })
     }
 
     /// Rotations at coordinates that the caller gives, on so many `axes`. Each pair has its axis and its frequency.
@@ -152,6 +155,7 @@ impl Builder {
             soft_cap,
             sinks,
             relative_bias,
+            selection,
         } = spec;
         let (heads, batch) = (q.width / head_dim, self.batch_of(cache));
         assert!(head_dim == cache.keys.head_dim && q.width.is_multiple_of(cache.heads * head_dim));
@@ -159,14 +163,44 @@ impl Builder {
         assert!(norms.iter().flatten().all(|norm| norm.weight.width == head_dim));
         assert!(value_norm.is_none_or(|norm| norm.weight.width == cache.values.head_dim));
         assert!(sinks.is_none_or(|sinks| sinks.width == heads));
-        assert!(relative_bias.is_none_or(|bias| bias.width.is_multiple_of(heads) && bias.width / heads % 2 == 1));
+        assert!(relative_bias.is_none_or(|bias| bias.width.is_multiple_of(heads)));
+        assert!(relative_bias.is_none_or(|bias| bias.rows != Rows::One || bias.width / heads % 2 == 1));
+        assert!(selection.is_none() || (window, horizons, relative_bias) == (None, None, None));
         if cache.keys.elements.rows == Rows::Blocks(CachePool::Window) {
             self.window = self.window.max(window);
         }
         self.record(q, heads * cache.values.head_dim, |out| FusedOp::Attention {
-            attention: Attention { q, cache, batch, scale, window, horizons, soft_cap, sinks, relative_bias, out },
+            attention: Attention {
+                q,
+                cache,
+                batch,
+                scale,
+                window,
+                horizons,
+                soft_cap,
+                sinks,
+                relative_bias,
+                selection,
+                out,
+            },
             incoming: None,
         })
+    }
+
+    /// Caches each token's `key`, and chooses so many `kept` groups of `size` positions for it by its queries. See [`Select`].
+    pub fn select(&mut self, q: Value, key: Value, [kept, size]: [usize; 2]) -> Selection {
+        assert!(q.width.is_multiple_of(key.width) && q.width <= Select::MAX_QUERY_WIDTH && kept > 0 && size > 0);
+        let (keys, batch) = (self.store(CachePool::Full, 1, key.width), self.ports.batch);
+        let selection = Selection { groups: self.graph.value(Role::Scratch, q.rows, kept + 1, DType::U32), size };
+        self.ops.push(BasicOp::Append { x: key, store: keys, batch }.into());
+        self.ops.push(BasicOp::Select(Select { q, keys, batch, selection }).into());
+        selection
+    }
+
+    /// Each head of `x`, turned by `rotations`.
+    pub fn rotate(&mut self, x: Value, head_dim: usize, rotations: Value) -> Value {
+        assert!(x.width.is_multiple_of(head_dim) && rotations.width <= head_dim);
+        self.record(x, x.width, |out| BasicOp::Rope { x, rotations, head_dim, out })
     }
 
     /// Declares room for so many `heads`.
@@ -185,8 +219,7 @@ impl Builder {
 
     fn norm_and_rotate(&mut self, x: Value, norm: Option<Norm>, spec: AttentionSpec) -> Value {
         let x = norm.map_or(x, |norm| self.rms_norm(x, norm));
-        let Some(rotations) = spec.rotations else { return x };
-        self.record(x, x.width, |out| BasicOp::Rope { x, rotations, head_dim: spec.head_dim, out })
+        spec.rotations.map_or(x, |rotations| self.rotate(x, spec.head_dim, rotations))
     }
 
     fn rotate_by(&mut self, positions: Value, frequencies: Vec<f32>, magnitude: f32) -> Value {

@@ -91,6 +91,7 @@ impl Builder {
             graph: self.graph,
             ports: self.ports,
             inputs: self.inputs,
+            ngrams: self.ngrams,
             ending,
             window: self.window,
             long_from: self.long_from,

@@ -2,8 +2,8 @@
 
 use super::Builder;
 use crate::{
-    Activation, BasicOp, DType, ExpertGroups, ExpertStacks, FusedOp, Moe, Role, Routing, ScoreFunction, SharedExpert,
-    Value,
+    Activation, BasicOp, DType, ExpertGroups, ExpertStacks, FusedOp, Moe, Role, Routing, ScoreFunction, Segment,
+    SharedExpert, Value,
 };
 
 /// How a layer chooses its experts. See [`Routing`].
@@ -25,19 +25,29 @@ pub struct Router {
     pub factors: Option<Value>,
 }
 
+/// Experts whose weights belong to the plan, so that they can be applied any number of times.
+#[derive(Clone, Copy)]
+pub struct ExpertLayers {
+    gate: Option<Segment>,
+    up: Segment,
+    down: Segment,
+    activation: Activation,
+}
+
 impl Builder {
-    /// The mixture of the experts that `router` chooses for each token of `x`, times `factor`, plus `shared`.
-    pub fn moe(
-        &mut self,
-        x: Value,
-        router: Router,
-        stacks: ExpertStacks,
-        (activation, factor): (Activation, f32),
-        shared: Option<SharedExpert>,
-    ) -> Value {
-        let gate = stacks.gate.map(|gate| self.segment(gate.matrix, gate.biases, 1.0));
-        let up = self.segment(stacks.up.matrix, stacks.up.biases, 1.0);
-        let down = self.segment(stacks.down.matrix, stacks.down.biases, factor);
+    /// Adds experts to the plan, with their results multiplied by `factor`.
+    pub fn experts(&mut self, stacks: ExpertStacks, activation: Activation, factor: f32) -> ExpertLayers {
+        ExpertLayers {
+            gate: stacks.gate.map(|gate| self.segment(gate.matrix, gate.biases, 1.0)),
+            up: self.segment(stacks.up.matrix, stacks.up.biases, 1.0),
+            down: self.segment(stacks.down.matrix, stacks.down.biases, factor),
+            activation,
+        }
+    }
+
+    /// The mixture of the `experts` that `router` chooses for each token of `x`, plus `shared`.
+    pub fn moe(&mut self, x: Value, router: Router, experts: ExpertLayers, shared: Option<SharedExpert>) -> Value {
+        let ExpertLayers { gate, up, down, activation } = experts;
         assert!(gate.iter().chain([&up, &down]).all(|it| it.weight.experts == router.logits.width));
         assert!(gate.iter().chain([&up]).all(|it| (it.weight.rows, it.weight.cols) == (down.weight.cols, x.width)));
         let routing = self.routing(router);

@@ -11,12 +11,12 @@ mod recurrent;
 mod rowwise;
 
 pub use attention::AttentionSpec;
-pub use experts::Router;
+pub use experts::{ExpertLayers, Router};
 pub use linear::LinearLayer;
 
 use crate::{
-    BasicOp, Basis, BasisChange, Batch, CacheType, DType, Graph, Matrix, Op, OptionalInputs, PenaltyRow, Plan, Ports,
-    Query, Role, Rows, SamplingRow, TokenRecord, Value, Weight,
+    BasicOp, Basis, BasisChange, Batch, CacheType, DType, Graph, Matrix, NgramHash, NgramTable, Op, OptionalInputs,
+    PenaltyRow, Plan, Ports, Query, Role, Rows, SamplingRow, TokenRecord, Value, Weight,
 };
 
 /// Records ops. Operands that do not fit together are a bug in the model's definition, and panic.
@@ -24,6 +24,7 @@ pub struct Builder {
     graph: Graph,
     ports: Ports,
     inputs: OptionalInputs,
+    ngrams: Vec<NgramTable>,
     cache_type: CacheType,
     /// False if every sequence comes whole, so that a layer's keys and values need not outlive the layer.
     keeps_caches: bool,
@@ -87,6 +88,7 @@ impl Builder {
             graph,
             ports,
             inputs: OptionalInputs::default(),
+            ngrams: Vec::new(),
             cache_type: CacheType::default(),
             keeps_caches: true,
             window: None,
@@ -161,6 +163,14 @@ impl Builder {
         let declare = || self.graph.value(Role::Kept, Rows::Tokens, 1, DType::U32);
         let types = *self.inputs.token_types.get_or_insert_with(declare);
         self.look_up(table, types)
+    }
+
+    /// For each token, the rows that `hash` picks of the table that has these `shards`, side by side.
+    pub fn embed_ngrams(&mut self, hash: NgramHash, shards: Vec<Matrix>) -> Value {
+        assert!(hash.size() >= 2 && !hash.heads.is_empty() && hash.heads.len().is_multiple_of(hash.size() - 1));
+        let port = self.graph.value(Role::Kept, Rows::Tokens, hash.heads.len() * shards[0].cols, DType::F32);
+        self.ngrams.push(NgramTable { hash, shards, port });
+        port
     }
 
     /// A row of so many numbers for those tokens that the caller gives one, such as an image's. The other rows may hold anything.

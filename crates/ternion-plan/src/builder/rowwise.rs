@@ -39,6 +39,56 @@ impl Builder {
         self.binary(Operator::Mul, a, b)
     }
 
+    /// `a - b`, likewise.
+    pub fn subtract(&mut self, a: Value, b: Value) -> Value {
+        self.binary(Operator::Sub, a, b)
+    }
+
+    /// `|x|`.
+    pub fn magnitude(&mut self, x: Value) -> Value {
+        let opposite = self.scale(x, -1.0);
+        self.binary(Operator::Max, x, opposite)
+    }
+
+    /// `1 / sqrt(max(x, least))`.
+    pub fn inverse_root(&mut self, x: Value, least: f32) -> Value {
+        let x = self.with_constant(Operator::Max, x, least);
+        self.record(x, x.width, |out| BasicOp::InverseRoot { x, eps: 0.0, out })
+    }
+
+    /// The mean of `a * b` over each of the `heads` equal parts of a row.
+    pub fn mean_products(&mut self, a: Value, b: Value, heads: usize) -> Value {
+        assert!(a.width.is_multiple_of(heads));
+        let x = self.multiply(a, b);
+        self.record(x, heads, |out| BasicOp::RowMean { x, out })
+    }
+
+    /// See [`BasicOp::Softmax`].
+    pub fn softmax(&mut self, x: Value, heads: usize) -> Value {
+        assert!(x.width.is_multiple_of(heads));
+        self.record(x, x.width, |out| BasicOp::Softmax { x, heads, out })
+    }
+
+    /// See [`BasicOp::WeightedSum`].
+    pub fn weighted_sum(&mut self, x: Value, shares: Value, parts: usize) -> Value {
+        assert!(x.width.is_multiple_of(parts) && shares.width.is_multiple_of(parts));
+        let (rows_of, width) = (if x.rows == Rows::One { shares } else { x }, x.width / parts * (shares.width / parts));
+        assert!([rows_of.rows, Rows::One].contains(&shares.rows));
+        self.record(rows_of, width, |out| BasicOp::WeightedSum { x, shares, parts, out })
+    }
+
+    /// The sum of the equal `parts` of a row, times `factor`.
+    pub fn sum_parts(&mut self, x: Value, parts: usize, factor: f32) -> Value {
+        let shares = self.vector(vec![factor; parts]);
+        self.weighted_sum(x, shares, parts)
+    }
+
+    /// So many `copies` of each row, side by side.
+    pub fn repeat(&mut self, x: Value, copies: usize) -> Value {
+        let ones = self.vector(vec![1.0; copies]);
+        self.weighted_sum(x, ones, 1)
+    }
+
     /// `x * factor`. That of a matmul's result is free with [`crate::Weight::scaled`].
     pub fn scale(&mut self, x: Value, factor: f32) -> Value {
         self.with_constant(Operator::Mul, x, factor)
@@ -73,13 +123,18 @@ impl Builder {
         self.record(a, a.width + b.width, |out| BasicOp::Join { a, b, heads, out })
     }
 
+    /// The rows of one or more `parts`, side by side.
+    pub fn join_all(&mut self, parts: &[Value]) -> Value {
+        parts[1..].iter().fold(parts[0], |all, &part| self.join(all, part, 1))
+    }
+
     fn with_constant(&mut self, operator: Operator, x: Value, constant: f32) -> Value {
         let constant = self.vector(vec![constant]);
         self.binary(operator, x, constant)
     }
 
     fn binary(&mut self, operator: Operator, a: Value, b: Value) -> Value {
-        assert!([a.rows, Rows::One].contains(&b.rows) && [a.width, 1].contains(&b.width));
+        assert!([a.rows, Rows::One].contains(&b.rows) && a.width.is_multiple_of(b.width));
         self.record(a, a.width, |out| BasicOp::Binary { operator, a, b, out })
     }
 }

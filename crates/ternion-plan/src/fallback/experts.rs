@@ -23,7 +23,7 @@ impl Writer<'_> {
         let shared = moe.shared.map(|shared| self.gated_product(shared));
         let addends: Vec<Value> = shared.into_iter().chain(moe.residual).collect();
         let sums: Vec<Value> = addends.iter().map(|_| self.like(out)).chain([out]).collect();
-        self.ops.push(BasicOp::WeightedSum { x: products, shares, out: sums[0] });
+        self.ops.push(BasicOp::WeightedSum { x: products, shares, parts: shares.width, out: sums[0] });
         for (b, link) in addends.into_iter().zip(sums.windows(2)) {
             self.ops.push(BasicOp::Binary { operator: Add, a: link[0], b, out: link[1] });
         }

@@ -31,6 +31,7 @@ impl Writer<'_> {
     fn expand(&mut self, op: &FusedOp) {
         match *op {
             FusedOp::Linear(ref linear) => self.linear(linear),
+            FusedOp::Rowwise(ref run) => self.ops.extend(&run.ops),
             FusedOp::Gate { activation, gate, up, out } => self.gate(activation, gate, up, out),
             FusedOp::AddRmsNorm { a, b, norm, sum, out } => {
                 self.ops.push(BasicOp::Binary { operator: Operator::Add, a, b, out: sum });

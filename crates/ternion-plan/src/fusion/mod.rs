@@ -1,6 +1,7 @@
 //! The fusion pass: it proposes merges of neighbouring ops, and the back end accepts or declines each.
 
 mod adapters;
+mod rowwise;
 #[cfg(test)]
 mod tests;
 
@@ -12,7 +13,7 @@ use crate::{
 };
 
 /// Moves some ops into those that read their results, and then merges each with the one before it, wherever a rule applies and
-/// `accepts` agrees.
+/// `accepts` agrees. What is left of the small ones is gathered into runs.
 pub fn fuse(graph: &Graph, ops: &[Op], class: RowClass, no_fuse: NoFuse, accepts: impl Fn(&Op) -> bool) -> Vec<Op> {
     let mut ops = ops.to_vec();
     let accepts = |op: &FusedOp| accepts(&op.clone().into());
@@ -44,7 +45,7 @@ pub fn fuse(graph: &Graph, ops: &[Op], class: RowClass, no_fuse: NoFuse, accepts
         }
         fused.push(op);
     }
-    fused
+    rowwise::gather(graph, &fused, accepts)
 }
 
 /// How often each value is read, by its id.
@@ -179,7 +180,7 @@ fn merge(
             &Fused(FusedOp::Attention { attention, incoming: None }),
         ) if (class == RowClass::One || attention.horizons.is_none())
             && (attention.q, attention.cache) == (out, cache)
-            && attention.relative_bias.is_none()
+            && attention.selection.is_none()
             && private(out)
             && !no_fuse.contains(Fusion::RopeAppend) =>
         {

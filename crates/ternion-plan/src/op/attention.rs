@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use crate::{BLOCK_TOKENS, Norm, Value};
+use crate::{BLOCK_TOKENS, Norm, Rows, Selection, Value};
 
 /// Where a step's tokens lie in their sequences and in the cache. All are `U32`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -102,7 +102,10 @@ pub struct Attention {
     pub sinks: Option<Value>,
     /// A vector that is added to the capped scores. Each query head has an odd number of entries, of which the middle
     /// one is for the token's own position, and the next for the position after. The outermost serve all beyond them.
+    /// It may instead have a row for each token. Then a head's last entry is for the token's own position.
     pub relative_bias: Option<Value>,
+    /// If set, a token attends to only these positions. There is then no window, no horizon and no bias.
+    pub selection: Option<Selection>,
     /// For each query head, as many elements as a value has.
     pub out: Value,
 }
@@ -120,6 +123,7 @@ impl Attention {
             soft_cap: None,
             sinks: None,
             relative_bias: None,
+            selection: None,
             out,
         }
     }
@@ -129,9 +133,14 @@ impl Attention {
         self.q.width / self.cache.keys.head_dim
     }
 
-    /// How many entries a head's relative bias has on each side of the middle one.
-    pub fn bias_reach(&self) -> Option<usize> {
-        self.relative_bias.map(|bias| bias.width / self.heads() / 2)
+    /// Where the entries of its relative bias lie.
+    pub fn bias_layout(&self) -> Option<BiasLayout> {
+        let bias = self.relative_bias?;
+        let entries = bias.width / self.heads();
+        Some(match bias.rows == Rows::One {
+            true => BiasLayout { entries, own: entries / 2, token_stride: 0 },
+            false => BiasLayout { entries, own: entries - 1, token_stride: bias.width },
+        })
     }
 
     /// The positions that a token attends to. Without horizons, its `horizon` is its `position`.
@@ -140,6 +149,17 @@ impl Attention {
         let reach = window.map_or(usize::MAX, |window| window - 1);
         position.saturating_sub(reach)..=horizon.min(position.saturating_add(reach))
     }
+}
+
+/// See [`Attention::relative_bias`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct BiasLayout {
+    /// Those of one head.
+    pub entries: usize,
+    /// Which of them is for the token's own position.
+    pub own: usize,
+    /// From one token's entries to the next one's.
+    pub token_stride: usize,
 }
 
 /// A step's keys and values on their way into the cache. Each head of `k` and of the queries is normalized and

@@ -1,7 +1,8 @@
 //! The ops that every back end must have.
 
 use crate::{
-    Attention, Batch, Convolution, ExpertGroups, LogProb, Mask, Norm, Penalize, Routing, Scan, Store, Value, Weight,
+    Attention, Batch, Convolution, ExpertGroups, LogProb, Mask, Norm, Penalize, Routing, Scan, Select, Store, Value,
+    Weight,
 };
 
 /// Set in a step's token id to say that the other bits are a row of the previous step's sampled tokens.
@@ -38,19 +39,39 @@ pub enum Activation {
         /// What is added.
         offset: f32,
     },
+    /// `limit * tanh(x / limit) * sigmoid(x)`. A gate with it also caps its other input.
+    CappedSwish {
+        /// The bound of the first factor.
+        limit: f32,
+        /// That of a gate's other input.
+        up_limit: f32,
+    },
+    /// `limit * tanh(x / limit)`.
+    Capped {
+        /// The bound.
+        limit: f32,
+    },
 }
 
 impl Activation {
     /// What a gate with this activation applies to its other input, if anything.
     pub fn of_up(self) -> Option<Self> {
-        if let Self::ClampedSwish { limit, offset, .. } = self { Some(Self::Clamped { limit, offset }) } else { None }
+        if let Self::ClampedSwish { limit, offset, .. } = self {
+            Some(Self::Clamped { limit, offset })
+        } else if let Self::CappedSwish { up_limit, .. } = self {
+            Some(Self::Capped { limit: up_limit })
+        } else {
+            None
+        }
     }
 
-    /// Its limit, its slope and its offset, if it clamps.
+    /// Its limit, its slope, and the offset or the limit of a gate's other input, if it has constants.
     pub fn constants(self) -> Option<[f32; 3]> {
         match self {
             Self::ClampedSwish { limit, slope, offset } => Some([limit, slope, offset]),
             Self::Clamped { limit, offset } => Some([limit, 1.0, offset]),
+            Self::CappedSwish { limit, up_limit } => Some([limit, 1.0, up_limit]),
+            Self::Capped { limit } => Some([limit, 1.0, limit]),
             Self::Silu | Self::Relu2 | Self::Sigmoid | Self::Gelu | Self::GeluTanh | Self::Tanh => None,
         }
     }
@@ -145,8 +166,8 @@ pub enum BasicOp {
     /// One row for each of `spans`, which are as in [`Batch`]. It leaves out as many of the span's first tokens as
     /// `skipped` (`U32`) says, which is never all.
     Pool { pooling: Pooling, x: Value, spans: Value, skipped: Value, out: Value },
-    /// Elementwise. `b` is shaped like `a`, or is a vector repeated for each row, or has one element in each row, or
-    /// is a vector of one element.
+    /// Elementwise. `b` has the rows of `a`, or is a vector that is repeated for each. If it is narrower, each of its
+    /// elements serves one of as many equal parts of the row.
     Binary { operator: Operator, a: Value, b: Value, out: Value },
     /// Elementwise.
     Activate { activation: Activation, x: Value, out: Value },
@@ -154,8 +175,10 @@ pub enum BasicOp {
     Cast { x: Value, out: Value },
     /// `1 / sqrt(x + eps)`, elementwise.
     InverseRoot { x: Value, eps: f32, out: Value },
-    /// `out` has one element in each row.
+    /// The mean of each of `out.width` equal parts of a row.
     RowMean { x: Value, out: Value },
+    /// The softmax of each of the `heads` equal parts of a row, which should be short.
+    Softmax { x: Value, heads: usize, out: Value },
     /// The sum of all rows, which is zero if there are none. `out` is a vector of any float type.
     ColumnSum { x: Value, out: Value },
     /// `x` is of any float type. If the weight is narrower, each head of that width is normalized by itself.
@@ -175,21 +198,25 @@ pub enum BasicOp {
     KeepGroups { x: Value, groups: ExpertGroups, out: Value },
     /// See [`Routing`].
     Route(Routing),
-    /// The sum of the parts of each row of `x`, each as wide as `out` and multiplied by its element of `shares`.
-    WeightedSum { x: Value, shares: Value, out: Value },
+    /// The sum of the equal `parts` of each row of `x`, each multiplied by its element of `shares`. That may have several sets of
+    /// so many, whose sums lie side by side. Either input may be a vector, which serves every row.
+    WeightedSum { x: Value, shares: Value, parts: usize, out: Value },
     /// For each of `positions` (`U32`), the cosines and then the sines of `position * frequencies`, with that
     /// product rounded to `F32` as models were trained. Each is multiplied by `magnitude`.
     ///
     /// A position may have several axes. `frequencies` is then laid out as `[axis][pair]`, and on all axes but one
     /// either a pair's frequency or the position is zero.
     Rotations { positions: Value, frequencies: Value, magnitude: f32, out: Value },
-    /// `1 + growth * ln(1 + floor(position / period))` for each of `positions` (`U32`).
-    PositionScales { positions: Value, growth: f32, period: usize, out: Value },
+    /// `1 + growth * ln(1 + floor(position / period))` for each of `positions` (`U32`). If it `is_smooth`, the logarithm is that of
+    /// `max(1, (position + 1) / period)`.
+    PositionScales { positions: Value, growth: f32, period: usize, is_smooth: bool, out: Value },
     /// Rotates the first `n = rotations.width` elements of each head of `x`, pairing `i` with `i + n / 2`, and copies
     /// the rest.
     Rope { x: Value, rotations: Value, head_dim: usize, out: Value },
     /// Writes each token's heads to its slot of `store`.
     Append { x: Value, store: Store, batch: Batch },
+    /// See [`Select`].
+    Select(Select),
     /// Attention with no demands on the shape.
     PlainAttention(Attention),
     /// A convolution with no demands on the shape.

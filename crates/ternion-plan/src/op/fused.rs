@@ -2,7 +2,7 @@
 
 use crate::{
     Activation, Attention, Batch, Cache, Convolution, LatentAppend, LatentAttention, Linear, Moe, NewKv, Norm,
-    NormInput, NormVjp, Scan, Value,
+    NormInput, NormVjp, Rowwise, Scan, Value,
 };
 
 /// An op that has a [fallback](crate::fallback).
@@ -13,6 +13,8 @@ pub enum FusedOp {
     Linear(Linear),
     /// `activation(gate) * up`.
     Gate { activation: Activation, gate: Value, up: Value, out: Value },
+    /// See [`Rowwise`].
+    Rowwise(Rowwise),
     /// `sum = a + b`, and `out` is its norm.
     AddRmsNorm { a: Value, b: Value, norm: Norm, sum: Value, out: Value },
     /// `(residual + norm(x)) * scale`, where `scale` is a vector of one element and the norm is as wide as `x`.

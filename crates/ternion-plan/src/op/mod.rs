@@ -15,9 +15,11 @@ mod norm;
 mod operands;
 mod penalties;
 mod recurrent;
+mod rowwise;
 mod scoring;
+mod selection;
 
-pub use attention::{Attention, Batch, Cache, CacheType, NewKv, Store};
+pub use attention::{Attention, Batch, BiasLayout, Cache, CacheType, NewKv, Store};
 pub use basic::{Activation, BasicOp, BasisChange, ERFC_SERIES, FROM_SAMPLED, GELU_TANH_SERIES, Operator, Pooling};
 pub use experts::{ExpertGroups, Moe, Routing, ScoreFunction, SharedExpert};
 pub use extras::{Adapter, Extras, Gating};
@@ -29,7 +31,9 @@ pub use norm::{Norm, NormInput, NormKind, NormVjp};
 pub use operands::Operands;
 pub use penalties::{Penalize, PenaltyRow, TokenRecord};
 pub use recurrent::{Convolution, NO_SLOT, Rule, Scan, ScanShape, State};
+pub use rowwise::Rowwise;
 pub use scoring::{LogProb, Query};
+pub use selection::{Select, Selection};
 
 /// One step of a plan.
 #[derive(Clone, Debug, PartialEq)]

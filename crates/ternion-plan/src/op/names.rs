@@ -39,6 +39,7 @@ impl BasicOp {
             Self::Cast { .. } => "cast",
             Self::InverseRoot { .. } => "inverse_root",
             Self::RowMean { .. } => "row_mean",
+            Self::Softmax { .. } => "softmax",
             Self::ColumnSum { .. } => "column_sum",
             Self::RmsNorm { .. } => "rms_norm",
             Self::Quantize { .. } => "quantize",
@@ -52,6 +53,7 @@ impl BasicOp {
             Self::Rotations { .. } => "rotations",
             Self::Rope { .. } => "rope",
             Self::Append { .. } => "append",
+            Self::Select(_) => "select",
             Self::PlainAttention(_) => "plain_attention",
             Self::PlainConvolution(_) => "plain_convolution",
             Self::PlainScan(_) => "plain_scan",
@@ -76,6 +78,7 @@ impl FusedOp {
                 Layout::Affine(_) | Layout::Fp8(_) => "quantized_linear",
             },
             Self::Gate { .. } => "gate",
+            Self::Rowwise(_) => "rowwise",
             Self::AddRmsNorm { .. } => "add_rms_norm",
             Self::NormAdd { .. } => "rms_norm_add",
             Self::RopeAppend { .. } => "rope_append",
@@ -109,6 +112,7 @@ impl FusedOp {
                 Layout::Affine(_) | Layout::Fp8(_) => Fusion::QuantizedLinear,
             },
             Self::Gate { .. } => Fusion::Gate,
+            Self::Rowwise(_) => Fusion::Rowwise,
             Self::AddRmsNorm { .. } | Self::NormAdd { .. } => Fusion::AddRmsNorm,
             Self::RopeAppend { .. } | Self::LatentAppend(_) => Fusion::RopeAppend,
             Self::Attention { .. } | Self::LatentAttention(_) => Fusion::Attention,
@@ -157,6 +161,9 @@ impl fmt::Display for Op {
         }
         if let Self::Fused(FusedOp::Attention { incoming: Some(_), .. }) = self {
             f.write_str("+rope_append")?;
+        }
+        if let Self::Fused(FusedOp::Rowwise(run)) = self {
+            write!(f, "({})", Vec::from_iter(run.ops.iter().map(BasicOp::name)).join(","))?;
         }
         let operands = self.operands();
         write!(f, " {}[{}]", operands.reads[0].dtype, operands.reads[0].width)?;

@@ -2,7 +2,7 @@
 
 use crate::{
     Attention, BasicOp, Batch, Cache, Convolution, Epilogue, FusedOp, LatentAppend, LatentAttention, Linear, Moe,
-    NewKv, NormVjp, Op, Routing, Rule, Scan, State, Store, Value, Weight,
+    NewKv, NormVjp, Op, Routing, Rule, Scan, Select, State, Store, Value, Weight,
 };
 
 /// Everything that an op touches.
@@ -101,6 +101,7 @@ impl Attention {
         let stores = self.cache.operands();
         let mut operands = of(&[&[self.q][..], &stores, &self.batch.values()].concat(), &[self.out]);
         operands.reads.extend(present([self.horizons, self.sinks, self.relative_bias]));
+        operands.reads.extend(self.selection.map(|it| it.groups));
         if let Some(incoming) = incoming {
             operands.reads.extend(incoming.values());
             operands.writes.extend(stores);
@@ -157,6 +158,9 @@ impl BasicOp {
             }
             Self::ChangeBasis { x, change, out } => of(&present([Some(x), change.order, change.signs]), &[out]),
             Self::Pool { x, spans, skipped, out, .. } => of(&[x, spans, skipped], &[out]),
+            Self::Select(Select { q, keys, batch, selection }) => {
+                of(&[&[q][..], &keys.operands(), &batch.values()].concat(), &[selection.groups])
+            }
             Self::PlainAttention(attention) => attention.operands(None),
             Self::PlainConvolution(convolution) => convolution.operands(),
             Self::PlainScan(scan) => scan.operands(),
@@ -167,6 +171,7 @@ impl BasicOp {
             | Self::Slice { x, out, .. }
             | Self::InverseRoot { x, out, .. }
             | Self::RowMean { x, out }
+            | Self::Softmax { x, out, .. }
             | Self::ColumnSum { x, out }
             | Self::KeepGroups { x, out, .. }
             | Self::ArgMax { x, out } => of(&[x], &[out]),
@@ -175,7 +180,7 @@ impl BasicOp {
             | Self::Join { a, b, out, .. }
             | Self::Rotations { positions: a, frequencies: b, out, .. }
             | Self::Rope { x: a, rotations: b, out, .. }
-            | Self::WeightedSum { x: a, shares: b, out }
+            | Self::WeightedSum { x: a, shares: b, out, .. }
             | Self::Filter { logits: a, settings: b, out }
             | Self::AddGumbel { x: a, settings: b, out } => of(&[a, b], &[out]),
             Self::Replace { x, flags, replacements, out } => of(&[x, flags, replacements], &[out]),
@@ -194,6 +199,7 @@ impl FusedOp {
     fn operands(&self) -> Operands {
         match *self {
             Self::Linear(ref linear) => linear.operands(),
+            Self::Rowwise(ref run) => of(&run.inputs(), &run.outputs),
             Self::Gate { gate, up, out, .. } => of(&[gate, up], &[out]),
             Self::AddRmsNorm { a, b, norm, sum, out } => of(&[a, b, norm.weight], &[sum, out]),
             Self::NormAdd { x, norm, residual, scale, out } => {

@@ -2,8 +2,9 @@
 
 use half::f16;
 
-use super::{Reference, log_sum_exp};
-use crate::{Attention, BLOCK_TOKENS, Batch, Cache, LatentAppend, LatentAttention, NewKv, Store, Value};
+use super::experts::best_first;
+use super::{Reference, dot, log_sum_exp};
+use crate::{Attention, BLOCK_TOKENS, Batch, Cache, LatentAppend, LatentAttention, NewKv, Select, Store, Value};
 
 impl Reference {
     pub(super) fn rotations(&self, positions: Value, frequencies: Value, magnitude: f32) -> Vec<f64> {
@@ -113,6 +114,21 @@ impl Reference {
         results
     }
 
+    pub(super) fn select(&self, Select { q, keys, batch, selection }: Select) -> Vec<f64> {
+        self.per_row(q, |token, heads| {
+            let complete = (self.index(batch.positions, token) + 1) / selection.size;
+            let score = |group: usize| {
+                let slot = self.slot(batch, token, (group + 1) * selection.size - 1, [0, 1]);
+                let key = Vec::from_iter(self.stored(keys, slot));
+                heads.chunks(keys.head_dim).map(|q| dot(q, &key).clamp(0.0, f64::INFINITY)).sum::<f64>()
+            };
+            let mut groups = best_first(&Vec::from_iter((0..complete).map(score)));
+            groups.truncate(selection.kept());
+            groups.sort();
+            groups.into_iter().chain(complete..).take(selection.groups.width).map(|group| group as f64).collect()
+        })
+    }
+
     pub(super) fn attend(&self, q: &[f64], attention: &Attention) -> Vec<f64> {
         let Attention { cache, batch, scale, window, horizons, soft_cap, sinks, .. } = *attention;
         let heads = attention.heads();
@@ -124,13 +140,16 @@ impl Reference {
             let horizon = self.index(horizons.unwrap_or(batch.positions), token);
             let own = self.index(batch.positions, token);
             let seen = (0..=horizon).filter(|position| window.is_none_or(|window| position.abs_diff(own) < window));
+            let seen = seen.filter(|position| {
+                attention.selection.is_none_or(|it| self.row(it.groups, token).contains(&((position / it.size) as f64)))
+            });
             let slots = Vec::from_iter(seen.clone().map(|position| self.slot(batch, token, position, kv_head)));
             let product = |slot| self.stored(cache.keys, slot).zip(q).map(|(k, q)| k * q).sum::<f64>();
             let mut scores = Vec::from_iter(slots.iter().map(|&slot| capped(product(slot) * f64::from(scale))));
-            if let Some((bias, reach)) = attention.relative_bias.zip(attention.bias_reach()) {
-                let of_head = &self.get(bias)[index % heads * (2 * reach + 1)..];
+            if let Some((bias, layout)) = attention.relative_bias.zip(attention.bias_layout()) {
+                let of_head = &self.get(bias)[token * layout.token_stride + index % heads * layout.entries..];
                 for (score, position) in scores.iter_mut().zip(seen) {
-                    *score += of_head[(position + reach).saturating_sub(own).min(2 * reach)];
+                    *score += of_head[(position + layout.own).saturating_sub(own).min(layout.entries - 1)];
                 }
             }
             scores.extend(sinks.map(|sinks| self.get(sinks)[index % heads]));

@@ -1,7 +1,7 @@
 //! The reference for routing, and for mixtures of experts.
 
 use super::{Reference, activate, activated, gated, largest};
-use crate::{Activation, ExpertGroups, Moe, Routing, ScoreFunction, Segment, Value, Weight};
+use crate::{Activation, ExpertGroups, Moe, Routing, Rows, ScoreFunction, Segment, Value, Weight};
 
 impl Reference {
     pub(super) fn route(&mut self, routing: Routing) {
@@ -49,11 +49,15 @@ impl Reference {
         })
     }
 
-    pub(super) fn weighted_sums(&self, x: Value, shares: Value) -> Vec<f64> {
-        self.per_row(x, |token, row| {
-            let mut sums = vec![0.0; x.width / shares.width];
-            row.chunks(sums.len()).zip(self.row(shares, token)).for_each(|(part, &share)| add(&mut sums, share, part));
-            sums
+    pub(super) fn weighted_sums(&self, x: Value, shares: Value, parts: usize) -> Vec<f64> {
+        self.per_row(if x.rows == Rows::One { shares } else { x }, |token, _| {
+            let [row, shares] = [x, shares].map(|it| self.row(it, if it.rows == Rows::One { 0 } else { token }));
+            let of_set = |shares: &[f64]| {
+                let mut sums = vec![0.0; x.width / parts];
+                row.chunks(sums.len()).zip(shares).for_each(|(part, &share)| add(&mut sums, share, part));
+                sums
+            };
+            shares.chunks(parts).flat_map(of_set).collect()
         })
     }
 
@@ -83,7 +87,7 @@ impl Reference {
 }
 
 /// The indices of `scores`, with NaN first and the lower index first among equals.
-fn best_first(scores: &[f64]) -> Vec<usize> {
+pub fn best_first(scores: &[f64]) -> Vec<usize> {
     // Adding zero makes the two zeros equal.
     let rank = |index: usize| if scores[index].is_nan() { f64::INFINITY } else { scores[index] + 0.0 };
     let mut indices = Vec::from_iter(0..scores.len());

@@ -13,6 +13,7 @@ mod weights;
 
 use std::collections::HashMap;
 use std::f64::consts::{FRAC_2_PI, SQRT_2};
+use std::iter::repeat_n;
 use std::thread;
 
 use self::sampling::{add_gumbel, argmax, filter};
@@ -76,7 +77,13 @@ impl Reference {
             BasicOp::InverseRoot { x, eps, out } => {
                 self.set(out, self.get(x).iter().map(|x| 1.0 / (x + f64::from(eps)).sqrt()).collect());
             }
-            BasicOp::RowMean { x, out } => self.set(out, self.per_row(x, |_, row| vec![norms::mean(row)])),
+            BasicOp::RowMean { x, out } => {
+                self.set(out, self.get(x).chunks(x.width / out.width).map(norms::mean).collect());
+            }
+            BasicOp::Softmax { x, heads, out } => {
+                let softmax = |head: &[f64]| Vec::from_iter(head.iter().map(|x| (x - log_sum_exp(head)).exp()));
+                self.set(out, self.get(x).chunks(x.width / heads).flat_map(softmax).collect());
+            }
             BasicOp::ColumnSum { x, out } => self.set(out, norms::column_sums(self.get(x), x.width)),
             BasicOp::RmsNorm { x, norm, out } => self.set(out, self.normed(x, Some(norm))),
             BasicOp::Quantize { x, codes, steps } => {
@@ -92,11 +99,15 @@ impl Reference {
                 self.set(out, self.per_row(x, |_, row| experts::keep_groups(row, groups)));
             }
             BasicOp::Route(routing) => self.route(routing),
-            BasicOp::WeightedSum { x, shares, out } => self.set(out, self.weighted_sums(x, shares)),
+            BasicOp::WeightedSum { x, shares, parts, out } => self.set(out, self.weighted_sums(x, shares, parts)),
             BasicOp::PlainConvolution(it) => self.convolve(&it, |x| x),
             BasicOp::PlainScan(scan) => self.scan(&scan),
-            BasicOp::PositionScales { positions, growth, period, out } => {
-                let scale = |position: &f64| 1.0 + f64::from(growth) * (position / period as f64).floor().ln_1p();
+            BasicOp::PositionScales { positions, growth, period, is_smooth, out } => {
+                let periods = |position: f64| match is_smooth {
+                    true => ((position + 1.0) / period as f64).max(1.0),
+                    false => (position / period as f64).floor() + 1.0,
+                };
+                let scale = |&position: &f64| 1.0 + f64::from(growth) * periods(position).ln();
                 self.set(out, self.get(positions).iter().map(scale).collect());
             }
             BasicOp::Rotations { positions, frequencies, magnitude, out } => {
@@ -106,6 +117,7 @@ impl Reference {
                 self.set(out, self.rope(x, self.get(x).to_vec(), rotations, head_dim));
             }
             BasicOp::Append { x, store, batch } => self.append(self.get(x).to_vec(), store, batch),
+            BasicOp::Select(it) => self.set(it.selection.groups, self.select(it)),
             BasicOp::PlainAttention(attention) => {
                 self.set(attention.out, self.attend(self.get(attention.q), &attention));
             }
@@ -124,6 +136,7 @@ impl Reference {
 
     fn run_fused(&mut self, op: &FusedOp) {
         match *op {
+            FusedOp::Rowwise(ref run) => run.ops.iter().for_each(|op| self.run_basic(op)),
             FusedOp::Moe(moe) => self.set(moe.out, self.mixture(&moe)),
             FusedOp::Convolution { convolution, has_silu } => {
                 self.convolve(&convolution, |x| if has_silu { activate(Activation::Silu, x) } else { x })
@@ -202,7 +215,7 @@ impl Reference {
                 Operator::Min => *(if b < a { b } else { a }),
                 Operator::Max => *(if b > a { b } else { a }),
             };
-            row.iter().zip(b.iter().cycle()).map(apply).collect()
+            row.iter().zip(b.iter().flat_map(|element| repeat_n(element, a.width / b.len()))).map(apply).collect()
         })
     }
 
@@ -315,6 +328,10 @@ fn activate(activation: Activation, x: f64) -> f64 {
             x * activate(Activation::Sigmoid, f64::from(slope) * x)
         }
         Activation::Clamped { limit, offset } => x.clamp((-limit).into(), limit.into()) + f64::from(offset),
+        Activation::CappedSwish { limit, .. } => {
+            activate(Activation::Capped { limit }, x) * activate(Activation::Sigmoid, x)
+        }
+        Activation::Capped { limit } => f64::from(limit) * (x / f64::from(limit)).tanh(),
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::Case;
 use crate::reference::Reference;
-use crate::{ALIGNMENT, Address, Backend, DType, Error, NoFuse, Op, Program, Result, Rows, Value, lower};
+use crate::{ALIGNMENT, Address, Backend, DType, Error, FusedOp, NoFuse, Op, Program, Result, Rows, Value, lower};
 
 /// Reads as a NaN in every float type, and as an index past any table.
 const POISON: [u8; 2] = [0xc1, 0x7f];
@@ -56,8 +56,12 @@ pub fn check(backend: &mut dyn Backend, case: &Case) -> Vec<(Form, Outcome)> {
     if (is_shortcut || case.op.is_by_request()) && case.kernel(backend).is_none() {
         return Vec::new();
     }
-    let forms: &[Form] =
-        if case.op.is_fused() && !is_shortcut { &[Form::Kernel, Form::Fallback] } else { &[Form::Kernel] };
+    let forms: &[Form] = match case.op {
+        // Only a back end that compiles its kernels as it goes has one for a run.
+        Op::Fused(FusedOp::Rowwise(_)) if case.kernel(backend).is_none() => &[Form::Fallback],
+        Op::Fused(_) if !is_shortcut => &[Form::Kernel, Form::Fallback],
+        _ => &[Form::Kernel],
+    };
     let reference = expect(case);
     forms.iter().map(|&form| (form, outcome(backend, case, form, &reference))).collect()
 }

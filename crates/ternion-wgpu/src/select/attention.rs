@@ -1,6 +1,6 @@
 //! Attention, and what fills its cache.
 
-use ternion_plan::{Attention, BLOCK_TOKENS, Batch, Cache, NewKv, RowClass, Store, Value};
+use ternion_plan::{Attention, BLOCK_TOKENS, Batch, Cache, NewKv, RowClass, Select, Store, Value};
 
 use super::Selector;
 use crate::launch::{Binding, Launch, Room, RowSlice};
@@ -18,6 +18,8 @@ const WIDEST_MATRIX_HEAD: usize = 128;
 const STRETCHES: usize = 64;
 /// A shorter stretch would not pay for joining it.
 const STRETCH_POSITIONS: usize = 32;
+/// The scores that `select.wgsl` holds at once. No context has more positions.
+const RANKS: usize = 1 << 24;
 
 impl Launch {
     /// For `cache.wgsl`.
@@ -72,6 +74,7 @@ impl Launch {
         let window = window.map(|window| if horizons.is_some() { 2 * window } else { window });
         // The windows of neighbouring tokens overlap in all but a position each.
         let widest = window.map_or(usize::MAX, |window| window.saturating_add(queries));
+        let widest = attention.selection.map_or(widest, |it| it.groups.width * it.size);
         self.work(move |step, groups| {
             let positions = step.sizes.longest.min(widest).div_ceil(splits(step));
             // Of the keys and of the values.
@@ -108,7 +111,17 @@ impl Selector {
     }
 
     fn attending(self, file: &'static str, attention: &Attention) -> Launch {
-        self.launch(file, attention.q)
+        let bias = attention.bias_layout().unwrap_or_default();
+        let launch = self.launch(file, attention.q).value("selected", attention.selection.map(|it| it.groups));
+        let launch = attention
+            .selection
+            .into_iter()
+            .fold(launch, |launch, it| launch.word("kept", it.kept()).word("selected_size", it.size));
+        let launch = attention.relative_bias.into_iter().fold(launch, |launch, entries| {
+            let launch = launch.value("relative_bias", entries).word("bias_entries", bias.entries);
+            launch.word("bias_own", bias.own).word("bias_stride", bias.token_stride)
+        });
+        launch
             .set("THREADS", ATTENTION_THREADS)
             .paged(attention.batch, attention.cache.heads, true)
             .word("heads", attention.heads())
@@ -127,8 +140,6 @@ impl Selector {
             .value("q", attention.q)
             .value("out", attention.out)
             .cache(attention.cache, false)
-            .value("relative_bias", attention.relative_bias)
-            .word("reach", attention.bias_reach().unwrap_or(0))
             .word("value_dim", attention.cache.values.head_dim)
             .groups(move |step| step.rows * heads)
             .walking(attention, 1, |_| 1)
@@ -137,7 +148,7 @@ impl Selector {
     pub(super) fn attention(self, attention: &Attention, incoming: Option<NewKv>) -> Option<Vec<Launch>> {
         let Attention { q, cache, batch, out, .. } = *attention;
         let fits = |head_dim: usize| head_dim.is_multiple_of(8) && head_dim <= WIDEST_HEAD;
-        let is_tuned = cache.common_head_dim().is_some_and(fits) && attention.relative_bias.is_none();
+        let is_tuned = cache.common_head_dim().is_some_and(fits);
         // Only a token that is alone has no other's append to wait for.
         let appends = is_tuned && self.class == RowClass::One && cache.keys.head_dim <= WIDEST_APPENDED_HEAD;
         if let Some(incoming) = incoming.filter(|_| !appends) {
@@ -149,14 +160,43 @@ impl Selector {
         if !is_tuned {
             return Some(vec![self.plain_attention(attention)]);
         }
-        let tiled = (self.class == RowClass::Many).then(|| self.tiled_attention(attention));
+        let tiled = self.takes_tiles(attention).then(|| self.tiled_attention(attention));
         Some(self.split_attention(attention, incoming).into_iter().chain(tiled).collect())
+    }
+
+    /// Tokens that each see a selection of their own share no keys.
+    fn takes_tiles(self, attention: &Attention) -> bool {
+        self.class == RowClass::Many && attention.selection.is_none()
+    }
+
+    pub(super) fn select(self, it: &Select) -> Launch {
+        let Select { q, keys, batch, selection } = *it;
+        let stride = move |step: RowSlice| (step.sizes.longest / selection.size).clamp(1, RANKS);
+        let at_once = move |step: RowSlice| step.rows.min(RANKS / stride(step));
+        self.launch("select", q)
+            .paged(batch, 1, false)
+            .store("keys", keys, false)
+            .value("q", q)
+            .value("out", selection.groups)
+            .room(Room { name: "ranks", bytes: 4 * RANKS, row_bytes: 0 }, "u32")
+            .word("heads", it.heads())
+            .word("head_dim", keys.head_dim)
+            .word("kept", selection.kept())
+            .word("size", selection.size)
+            .per_step("stride", stride)
+            .per_step("tokens", |step| step.rows)
+            .groups(at_once)
+            .work(move |step, groups| {
+                let keys_read = (groups * step.rows.div_ceil(at_once(step).max(1)) * stride(step)) as f64;
+                Work { multiply_adds: keys_read * q.width as f64, bytes: keys_read * keys.token_bytes() as f64 }
+            })
     }
 
     /// For every token of a small step, and for the leading one-token sequences of a large one.
     fn split_attention(self, attention: &Attention, incoming: Option<NewKv>) -> [Launch; 2] {
         let (Attention { q, cache, window, out, .. }, heads) = (*attention, attention.heads());
-        let tokens = move |step: RowSlice| if self.class == RowClass::Many { step.sizes.singles } else { step.rows };
+        let takes_tiles = self.takes_tiles(attention);
+        let tokens = move |step: RowSlice| if takes_tiles { step.sizes.singles } else { step.rows };
         let splits = move |step: RowSlice| {
             let longest = step.sizes.longest.min(window.unwrap_or(usize::MAX));
             longest.div_ceil(STRETCH_POSITIONS).min(STRETCHES / tokens(step).max(1)).max(1)

@@ -7,6 +7,11 @@ use crate::launch::{Binding, Launch};
 use crate::shader::View;
 use crate::weights::pieces;
 
+/// The elements from one row to the next. A vector serves every row.
+fn row_stride(value: Value) -> usize {
+    if value.rows == Rows::One { 0 } else { value.width }
+}
+
 impl Selector {
     pub(super) fn elementwise(self, op: &'static str, out: Value) -> Launch {
         self.launch("elementwise", out).named(op).set("op", op).value("out", out).per_element(out.width)
@@ -24,8 +29,8 @@ impl Selector {
             .set("formula", formula)
             .value("x", a)
             .value("b", b)
-            .word("row_stride", if b.rows == Rows::One { 0 } else { b.width })
-            .word("column_stride", usize::from(b.width > 1))
+            .word("row_stride", row_stride(b))
+            .word("run", a.width / b.width)
     }
 
     pub(super) fn slice(self, x: Value, heads: usize, start: usize, out: Value) -> Launch {
@@ -76,7 +81,7 @@ impl Selector {
     pub(super) fn weighted_sum(
         self,
         x: Value,
-        shares: Value,
+        (shares, parts): (Value, usize),
         shared: Option<SharedExpert>,
         residual: Option<Value>,
         out: Value,
@@ -87,7 +92,10 @@ impl Selector {
             .value("shared_product", shared.map(|it| it.product))
             .value("shared_gate", shared.and_then(|it| it.gate))
             .value("residual", residual)
-            .word("parts", shares.width)
+            .word("parts", parts)
+            .word("part_width", x.width / parts)
+            .word("x_stride", row_stride(x))
+            .word("shares_stride", row_stride(shares))
     }
 
     pub(super) fn rotations(self, positions: Value, frequencies: Value, magnitude: f32, out: Value) -> Launch {

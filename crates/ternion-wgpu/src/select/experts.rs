@@ -64,7 +64,7 @@ impl Selector {
             return None;
         }
         let routed = self.routed(&[&moe.first_product(), &moe.second_product(products)], routing.chosen)?;
-        let sum = self.weighted_sum(products, routing.shares, shared, residual, out);
+        let sum = self.weighted_sum(products, (routing.shares, routing.shares.width), shared, residual, out);
         Some([self.route(routing)].into_iter().chain(routed).chain([sum]).collect())
     }
 

@@ -63,7 +63,7 @@ impl Selector {
             BasicOp::AddExpertBias { x, biases, chosen, out } => self.add_expert_bias(x, biases, chosen, out),
             BasicOp::KeepGroups { x, groups, out } => self.keep_groups(x, groups, out),
             BasicOp::Route(routing) => self.route(routing),
-            BasicOp::WeightedSum { x, shares, out } => self.weighted_sum(x, shares, None, None, out),
+            BasicOp::WeightedSum { x, shares, parts, out } => self.weighted_sum(x, (shares, parts), None, None, out),
             BasicOp::Embed { table, tokens, sampled, out } => return self.embed(table, tokens, sampled, out),
             BasicOp::Gather { x, indices, out } => {
                 self.elementwise("gather", out).whole("x", x).value("indices", indices)
@@ -80,9 +80,10 @@ impl Selector {
             BasicOp::InverseRoot { x, eps, out } => {
                 self.elementwise("inverse_root", out).value("x", x).float("eps", eps)
             }
-            BasicOp::PositionScales { positions, growth, period, out } => self
+            BasicOp::PositionScales { positions, growth, period, is_smooth, out } => self
                 .elementwise("position_scales", out)
                 .value("positions", positions)
+                .set("is_smooth", is_smooth)
                 .float("growth", growth)
                 .word("period", period),
             BasicOp::Rotations { positions, frequencies, magnitude, out } => {
@@ -90,10 +91,14 @@ impl Selector {
             }
             BasicOp::Rope { x, rotations, head_dim, out } => self.rope(x, rotations, head_dim, out),
             BasicOp::Append { x, store, batch } => self.append(x, store, batch),
+            BasicOp::Select(ref select) => self.select(select),
             BasicOp::PlainAttention(ref attention) => self.plain_attention(attention),
             BasicOp::PlainConvolution(ref it) => self.convolution(it, false),
             BasicOp::PlainScan(ref scan) => self.scan(scan),
             BasicOp::RowMean { x, out } => self.row_mean(x, out),
+            BasicOp::Softmax { x, heads, out } => {
+                self.elementwise("softmax", out).value("x", x).word("head_dim", x.width / heads)
+            }
             BasicOp::ColumnSum { x, out } => return Some(self.column_sum(x, out)),
             BasicOp::RmsNorm { x, norm, out } => self.rms_norm(x, None, norm, out),
             BasicOp::Quantize { x, codes, steps } => self.quantize(x, codes, steps),
@@ -113,7 +118,7 @@ impl Selector {
             FusedOp::Moe(ref moe) => return self.moe(moe),
             FusedOp::Gate { activation, gate, up, out } => self.activate(activation, gate, Some(up), out),
             FusedOp::RopeAppend { q, incoming, cache, batch, out } => self.rope_append(q, incoming, cache, batch, out),
-            FusedOp::LatentAppend(_) | FusedOp::LatentAttention(_) => return None,
+            FusedOp::LatentAppend(_) | FusedOp::LatentAttention(_) | FusedOp::Rowwise(_) => return None,
             FusedOp::Attention { ref attention, incoming } => return self.attention(attention, incoming),
             FusedOp::Convolution { ref convolution, has_silu } => self.convolution(convolution, has_silu),
             FusedOp::NormAdd { x, norm, residual, scale, out } => self.norm_add(x, norm, residual, scale, out),
@@ -142,11 +147,8 @@ impl Launch {
     /// Names the functions in `numbers.wgsl` for `activation` and for the other input of a gate, and their constants.
     fn activating(self, activation: Activation) -> Self {
         let launch = self.set("activation", function(activation)).set("of_up", activation.of_up().map_or("", function));
-        let Some([limit, slope, offset]) = activation.constants() else { return launch };
-        launch
-            .set("LIMIT_BITS", limit.to_bits())
-            .set("SLOPE_BITS", slope.to_bits())
-            .set("UP_OFFSET_BITS", offset.to_bits())
+        let Some([limit, slope, of_up]) = activation.constants() else { return launch };
+        launch.set("LIMIT_BITS", limit.to_bits()).set("SLOPE_BITS", slope.to_bits()).set("OF_UP_BITS", of_up.to_bits())
     }
 }
 
@@ -160,5 +162,7 @@ fn function(activation: Activation) -> &'static str {
         Activation::Tanh => "exact_tanh",
         Activation::ClampedSwish { .. } => "clamped_swish",
         Activation::Clamped { .. } => "clamped_up",
+        Activation::CappedSwish { .. } => "capped_swish",
+        Activation::Capped { .. } => "capped_up",
     }
 }

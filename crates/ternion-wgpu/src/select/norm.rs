@@ -24,8 +24,11 @@ impl Launch {
 
 impl Selector {
     fn rowwise(self, op: &'static str, input: NormInput, added: Option<Value>) -> Launch {
+        self.in_parts(op, input, added, input.weight.unwrap_or(input.x).width)
+    }
+
+    fn in_parts(self, op: &'static str, input: NormInput, added: Option<Value>, width: usize) -> Launch {
         let NormInput { kind, x, weight, eps } = input;
-        let width = weight.unwrap_or(x).width;
         self.launch("norm", x)
             .named(op)
             .set("op", op)
@@ -39,7 +42,8 @@ impl Selector {
     }
 
     pub(super) fn row_mean(self, x: Value, out: Value) -> Launch {
-        self.rowwise("mean", NormInput { kind: NormKind::Layer, x, weight: None, eps: 0.0 }, None).value("out", out)
+        let input = NormInput { kind: NormKind::Layer, x, weight: None, eps: 0.0 };
+        self.in_parts("mean", input, None, x.width / out.width).value("out", out)
     }
 
     pub(super) fn norm_add(self, x: Value, norm: Norm, residual: Value, scale: Option<Value>, out: Value) -> Launch {

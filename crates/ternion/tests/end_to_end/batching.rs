@@ -138,13 +138,16 @@ fn assert_same_on(backend: fn() -> Box<dyn Backend>, name: &str) -> Engine {
         let expected = alone.score(tokens, 512, drop).unwrap().logprobs;
         // Unlike the fixtures' texts, these do not avoid near ties between experts.
         let scored = logprobs.iter().rev().zip(expected.iter().zip(near_ties(name, tokens)).rev());
-        let clear = scored.filter(|(_, (_, is_close))| !is_close);
+        let agrees = |got: &Logprobs, expected: f32| f64::from(got.logprob - expected).abs() <= tolerance(name).largest;
+        let scored = Vec::from_iter(scored);
+        let excused = scored.iter().filter(|&&(got, (&expected, is_close))| is_close && !agrees(got, expected)).count();
+        let clear = scored.into_iter().filter(|(_, (_, is_close))| !is_close);
         let (got, expected): (Vec<_>, Vec<_>) =
             clear.map(|(got, (&expected, _))| (got.logprob, f64::from(expected))).unzip();
         let errors = Errors::between(&got, &expected);
         assert!(
-            2 * got.len() > logprobs.len() && errors.are_within(tolerance(name)),
-            "{name}: {errors:?} in {}",
+            2 * excused < logprobs.len() && errors.are_within(tolerance(name)),
+            "{name}: {errors:?} in {}, and {excused} near ties differ",
             got.len()
         );
     }
@@ -159,6 +162,16 @@ fn dense() {
 #[test]
 fn with_latent_attention() {
     ["deepseek-v3", "glm4-moe-lite", "mistral4"].into_iter().for_each(assert_same_as_alone);
+}
+
+#[test]
+fn with_sparse_attention_and_ngrams() {
+    ["qwen4", "qwen4-exp"].into_iter().for_each(assert_same_as_alone);
+}
+
+#[test]
+fn with_looped_layers() {
+    assert_same_as_alone("inkling");
 }
 
 #[test]

@@ -58,6 +58,10 @@ const FLOAT_FIXTURES: &[&str] = &[
     "qwen3-next",
     "qwen3.5-moe",
     "qwen3.5-vision",
+    "qwen4",
+    "qwen4-exp",
+    "qwen4-moe",
+    "inkling",
 ];
 
 fn convert(source: &Path, target: &Path, more: &[&str]) -> Ran {

@@ -14,11 +14,12 @@ use crate::speculation::{OWN_HEAD, record, speculating};
 use crate::support::{FOX, backend, copy_of, data, device, edited, ids, json, limits, outcomes, set_key, spoiled};
 
 /// A model, its head, and the file with the reference's rounds of guesses.
-const HEADS: [[&str; 3]; 14] = [
+const HEADS: [[&str; 3]; 15] = [
     ["heads/mtp", OWN_HEAD, "heads/mtp/expected.json"],
     ["heads/mtp-moe", OWN_HEAD, "heads/mtp-moe/expected.json"],
     ["heads/mtp-moe/whole.gguf", OWN_HEAD, "heads/mtp-moe/expected.json"],
     ["heads/mtp-moe/part-BF16.gguf", "heads/mtp-moe/mtp-part-BF16.gguf", "heads/mtp-moe/expected.json"],
+    ["heads/mtp-streams", OWN_HEAD, "heads/mtp-streams/expected.json"],
     ["heads/next-layer", OWN_HEAD, "heads/next-layer/expected.json"],
     ["heads/next-layer/whole.gguf", OWN_HEAD, "heads/next-layer/expected.json"],
     ["heads/next-layer-latent", OWN_HEAD, "heads/next-layer-latent/expected.json"],

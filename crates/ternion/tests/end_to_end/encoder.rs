@@ -51,7 +51,8 @@ fn experts(plan: &mut Builder, x: Value) -> Value {
     };
     let up = Stack { matrix: matrix(8, 32, WIDTH, 3), biases: Some(numbers(8 * 32, 5)) };
     let down = Stack { matrix: matrix(8, WIDTH, 32, 4), biases: None };
-    plan.moe(x, router, ExpertStacks { gate: None, up, down }, (Activation::Gelu, 0.5), None)
+    let experts = plan.experts(ExpertStacks { gate: None, up, down }, Activation::Gelu, 0.5);
+    plan.moe(x, router, experts, None)
 }
 
 fn record(pooling: Option<Pooling>) -> Plan {

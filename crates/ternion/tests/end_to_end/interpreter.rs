@@ -2,7 +2,7 @@
 
 use ternion_models::ModelConfig;
 use ternion_plan::reference::Reference;
-use ternion_plan::{BLOCK_TOKENS, Builder, NO_SLOT, Plan, Role, Rows, Stage, WeightSource};
+use ternion_plan::{BLOCK_TOKENS, Builder, NO_SLOT, NO_TOKEN, Plan, Role, Rows, Stage, WeightSource};
 
 /// The plan, and every value in it once it has scored `tokens` in one step.
 pub fn interpret(config: &ModelConfig, weights: &dyn WeightSource, tokens: &[u32]) -> (Plan, Reference) {
@@ -68,6 +68,14 @@ pub fn feed(values: &mut Reference, plan: &Plan, tokens: &[u32], start: u32) {
         (ports.window_table_starts, vec![0; inputs]),
     ] {
         values.set(port, words.into_iter().map(f64::from).collect());
+    }
+    for table in &plan.ngrams {
+        assert_eq!(start, 0, "the tokens before are not known");
+        let size = table.hash.size();
+        let window = |at: usize| (0..size).map(move |back| at.checked_sub(back).map_or(NO_TOKEN, |at| tokens[at]));
+        let mut rows = Vec::new();
+        table.look_up(&Vec::from_iter((0..inputs).flat_map(window)), size, &mut rows).unwrap();
+        values.set(table.port, rows.into_iter().map(f64::from).collect());
     }
 }
 

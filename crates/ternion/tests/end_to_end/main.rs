@@ -30,6 +30,7 @@ mod limited;
 #[cfg(feature = "cli")]
 mod loading;
 mod long_rope;
+mod ngrams;
 mod ops;
 mod random;
 mod reference;

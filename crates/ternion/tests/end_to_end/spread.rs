@@ -133,6 +133,8 @@ mod each_kind_of_family {
         mamba2: "mamba2",
         granitehybrid_moe: "granitehybrid-moe",
         qwen3_next: "qwen3-next",
+        qwen4_exp: "qwen4-exp",
+        inkling: "inkling",
         lfm2_moe: "lfm2-moe",
         deepseek_v3: "deepseek-v3",
         glm4_moe: "glm4-moe",
@@ -185,9 +187,10 @@ fn answers(engine: &mut Engine) -> Vec<Vec<u32>> {
 fn batches_cached_prefixes_and_drafts_give_the_tokens_of_one_device() {
     // Streaming lengthens steps of the usual size, whose working memory would outweigh a fixture's layers.
     let limits = limits(Workload::Service { sequences: Some(3) }, CONTEXT, Limits::STEP_TOKENS / 2);
-    let plain = [("qwen3-next", None), ("gemma3", None)];
+    let plain = [("qwen3-next", None), ("gemma3", None), ("inkling", None)];
     let heads = [
         ("heads/mtp-moe", Some(OWN_HEAD)),
+        ("heads/mtp-streams", Some(OWN_HEAD)),
         ("heads/assistant", Some("heads/assistant/head")),
         ("heads/eagle3", Some("heads/eagle3/plain")),
     ];

@@ -17,7 +17,7 @@ const QUAD: usize = LANES / HEADS_AT_ONCE;
 pub type Heads = [Line; HEADS_AT_ONCE];
 type Quad = [[f32; HEADS_AT_ONCE]; QUAD];
 /// By slot and then by head.
-type Weights = [[f32; HEADS_AT_ONCE]; BLOCK_TOKENS];
+pub type Weights = [[f32; HEADS_AT_ONCE]; BLOCK_TOKENS];
 
 /// The running softmax of up to four heads.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -98,6 +98,8 @@ pub struct KvBlock<'a, E> {
     /// At least one.
     pub slots: usize,
     pub soft_cap: Option<f32>,
+    /// What is added to the scores.
+    pub biases: Option<&'a Weights>,
     pub ahead: Ahead,
 }
 
@@ -110,6 +112,9 @@ impl<E: Element> KvBlock<'_, E> {
             self.score::<S, H>(s, q, &mut weights);
             if let Some(cap) = self.soft_cap {
                 soft_cap(s, cap, weights.as_flattened_mut());
+            }
+            if let Some(biases) = self.biases {
+                weights.as_flattened_mut().iter_mut().zip(biases.as_flattened()).for_each(|(it, bias)| *it += bias);
             }
             let decays = weigh(s, &mut weights, tally);
             let mut first = 0;

@@ -10,7 +10,7 @@ use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
 use half::f16;
 use ternion_plan::{BLOCK_TOKENS, Result};
 
-use super::block::{Ahead, HEADS_AT_ONCE, Heads, KvBlock, Tally, Vectors};
+use super::block::{Ahead, HEADS_AT_ONCE, Heads, KvBlock, Tally, Vectors, Weights};
 use super::{Problem, is_tiled, within_block};
 use crate::disjoint::Disjoint;
 use crate::kernels::cache::{Element, StoreReader};
@@ -35,10 +35,14 @@ struct Query {
 
 pub fn attend<S: Simd>(s: S, pool: &mut Pool, workspace: &mut Workspace, problem: &Problem<'_>) -> Result<()> {
     let &Problem { paging, kv_heads, group, .. } = problem;
-    let tokens =
-        || paging.spans().filter(|&(_, count)| !is_tiled(count)).flat_map(|(first, count)| first..first + count);
-    let splits_of = |token| problem.blocks(token).len().div_ceil(MIN_SPLIT_BLOCKS).min(MAX_SPLITS);
-    let tasks = tokens().map(splits_of).sum::<usize>() * kv_heads;
+    // Each token with its splits. Those of a prompt are work enough for all threads as they are.
+    let tokens = || {
+        problem.shares().flat_map(|[_, tokens]| {
+            let most = if is_tiled(tokens.len()) { 1 } else { MAX_SPLITS };
+            tokens.map(move |token| (token, problem.blocks(token).len().div_ceil(MIN_SPLIT_BLOCKS).min(most)))
+        })
+    };
+    let tasks = tokens().map(|(_, splits)| splits).sum::<usize>() * kv_heads;
     let dim = problem.padded_dim();
     let sums_lines = sums_lines(group, dim / LANES);
     let partial_lines = sums_lines + group.div_ceil(HEADS_AT_ONCE) * size_of::<Tally>() / size_of::<Line>();
@@ -46,11 +50,12 @@ pub fn attend<S: Simd>(s: S, pool: &mut Pool, workspace: &mut Workspace, problem
     let [queries, partials] = workspace.slices(lens)?;
     let (queries, partials): (&mut [Query], &mut [Line]) = (cast_slice_mut(queries), cast_slice_mut(partials));
     let mut first_split = 0;
-    for (query, token) in queries.iter_mut().zip(tokens()) {
-        *query = Query { token, first_split, splits: splits_of(token), served: 0 };
+    for (query, (token, splits)) in queries.iter_mut().zip(tokens()) {
+        *query = Query { token, first_split, splits, served: 0 };
         first_split += query.splits;
     }
-    for alike in queries.chunk_by_mut(|a, b| a.splits == b.splits && paging.share_blocks(a.token, b.token)) {
+    let share_blocks = |a, b| paging.share_blocks(a, b) && !problem.is_sparse(b);
+    for alike in queries.chunk_by_mut(|a, b| a.splits == b.splits && share_blocks(a.token, b.token)) {
         alike[0].served = alike.len();
     }
 
@@ -119,28 +124,41 @@ fn attend_split<S: Simd, E: Element>(
     let (sums, tallies): (&mut [Heads], &mut [Tally]) = (cast_slice_mut(sums), cast_slice_mut(tallies));
     sums.fill(Heads::zeroed());
     tallies.fill(Tally::EMPTY);
-    let seen = problem.seen(token);
+    let (seen, is_sparse) = (problem.seen(token), problem.is_sparse(token));
     let (for_keys, for_values) = staging.split_at_mut(BLOCK_TOKENS * dim / 2);
     for index in blocks {
         let first_slot = problem.first_slot(table, index, kv_head);
         let within = within_block(&seen, index);
+        let positions = index * BLOCK_TOKENS + within.start..index * BLOCK_TOKENS + within.end;
         let slots = first_slot + within.start..first_slot + within.end;
-        let next = problem.first_slot(table, (index + 1).min(table.len() - 1), kv_head);
+        let scattered = is_sparse.then(|| positions.clone().map(|position| problem.slot(token, position, kv_head)));
+        let next = problem.slot(token, (index + 1).min((seen.end - 1) / BLOCK_TOKENS) * BLOCK_TOKENS, kv_head);
+        let next = next - next % BLOCK_TOKENS;
         let stores = [problem.keys, problem.values];
         if E::IS_CODE {
             let scales = stores.iter().flat_map(|store| store.scales(next..next + BLOCK_TOKENS).chunks(2 * LANES));
             scales.for_each(|line| prefetch_early(line.as_ptr()));
         }
+        let [keys, values] = [(problem.keys, &mut *for_keys), (problem.values, &mut *for_values)].map(
+            |(store, staging)| match scattered.clone() {
+                Some(slots) => gathered(s, store, slots, head_dim, staging),
+                None => vectors_of(s, store, slots.clone(), head_dim, staging),
+            },
+        );
         let block = KvBlock::<E> {
-            keys: vectors_of(s, problem.keys, slots.clone(), head_dim, for_keys),
-            values: vectors_of(s, problem.values, slots, head_dim, for_values),
+            keys,
+            values,
             slots: within.len(),
             soft_cap: problem.soft_cap,
+            biases: None,
             ahead: Ahead(stores.map(|store| store.elements::<E>(next..next + 1).as_ptr().cast())),
         };
         for (four, tally) in tallies.iter_mut().enumerate() {
             let q = row(q, vectors, four);
             let sums = &mut sums[four * vectors..][..vectors];
+            let heads = kv_head * group + four * HEADS_AT_ONCE..(kv_head + 1) * group;
+            let biases = problem.relative_bias.map(|_| biases_of(problem, token, heads, positions.clone()));
+            let block = KvBlock { biases: biases.as_ref(), ..block };
             match group - four * HEADS_AT_ONCE {
                 1 => block.absorb::<S, 1>(s, q, sums, tally),
                 2 => block.absorb::<S, 2>(s, q, sums, tally),
@@ -151,7 +169,16 @@ fn attend_split<S: Simd, E: Element>(
     }
 }
 
-/// Some slots of one block. Heads that are not whole vectors are copied to `staging`, with zeros after each.
+/// For the first four of `heads`.
+fn biases_of(problem: &Problem<'_>, token: usize, heads: Range<usize>, positions: Range<usize>) -> Weights {
+    let mut biases = Weights::zeroed();
+    for (member, bias) in heads.take(HEADS_AT_ONCE).filter_map(|head| problem.bias(token, head)).enumerate() {
+        biases.iter_mut().zip(positions.clone()).for_each(|(biases, position)| biases[member] = bias(position));
+    }
+    biases
+}
+
+/// Some slots of one block, where they lie if their heads are whole vectors.
 #[inline(always)]
 fn vectors_of<'a, S: Simd, E: Element>(
     s: S,
@@ -160,20 +187,31 @@ fn vectors_of<'a, S: Simd, E: Element>(
     head_dim: usize,
     staging: &'a mut [f32],
 ) -> Vectors<'a, E> {
-    let dim = head_dim.next_multiple_of(LANES);
-    let (padded, for_multipliers) = staging.split_at_mut(BLOCK_TOKENS * dim * size_of::<E>() / size_of::<f32>());
-    let mut elements = store.elements::<E>(slots.clone());
-    if dim != head_dim {
-        let padded = &mut cast_slice_mut::<_, E>(padded)[..slots.len() * dim];
-        padded.fill(E::zeroed());
-        elements
-            .chunks(head_dim)
-            .zip(padded.chunks_mut(dim))
-            .for_each(|(head, to)| to[..head_dim].copy_from_slice(head));
-        elements = padded;
+    if !head_dim.is_multiple_of(LANES) {
+        return gathered(s, store, slots, head_dim, staging);
     }
-    let multipliers = if E::IS_CODE { store.multipliers(s, slots, for_multipliers) } else { &[] };
-    Vectors { elements: cast_slice(elements), multipliers }
+    let multipliers = if E::IS_CODE { store.multipliers(s, slots.clone(), staging) } else { &[] };
+    Vectors { elements: cast_slice(store.elements::<E>(slots)), multipliers }
+}
+
+/// Up to a block's worth of slots, copied to `staging` with zeros after each head.
+fn gathered<'a, S: Simd, E: Element>(
+    s: S,
+    store: StoreReader<'_>,
+    slots: impl ExactSizeIterator<Item = usize>,
+    head_dim: usize,
+    staging: &'a mut [f32],
+) -> Vectors<'a, E> {
+    let dim = head_dim.next_multiple_of(LANES);
+    let (padded, multipliers) = staging.split_at_mut(BLOCK_TOKENS * dim * size_of::<E>() / size_of::<f32>());
+    let padded = &mut cast_slice_mut::<_, E>(padded)[..slots.len() * dim];
+    let mut filled = 0;
+    for (slot, to) in slots.zip(padded.chunks_mut(dim)) {
+        to[..head_dim].copy_from_slice(store.elements(slot..slot + 1));
+        to[head_dim..].fill(E::zeroed());
+        filled += store.multipliers(s, slot..slot + 1, &mut multipliers[filled..]).len();
+    }
+    Vectors { elements: cast_slice(padded), multipliers: &multipliers[..filled] }
 }
 
 /// Combines the splits' results for one member of a group.

@@ -1,6 +1,7 @@
 //! Attention over the paged cache.
 //!
-//! A sequence with many tokens in the step goes to [`prefill`], and each token of the others to [`decode`]. Both
+//! A sequence with many tokens in the step goes to [`prefill`], and each token of the others to [`decode`], as does one that
+//! sees only a selection. Both
 //! serve all the query heads of a key head in one pass, a block at a time, with a running softmax. The fallback
 //! is [`plain`], which shares no arithmetic with them.
 
@@ -11,20 +12,21 @@ mod prefill;
 
 use std::ops::Range;
 
-use ternion_plan::{Activation, Attention, BLOCK_TOKENS, Error, NewKv, Result, RowClass};
+use ternion_plan::{Activation, Attention, BLOCK_TOKENS, BiasLayout, Error, NewKv, Result, RowClass, Selection};
 
 use super::Context;
 use super::activation::activate;
 use super::cache::{StoreReader, first_slot};
+use super::lookup::check_indices;
 use super::paging::Paging;
 use super::rope::{Heads, receive};
+use super::row::row;
 use crate::disjoint::Disjoint;
 use crate::simd::{LANES, Simd, VectorMath, vectorized};
 
 pub fn name(attention: &Attention, class: RowClass) -> &'static str {
     match class {
         _ if attention.cache.common_head_dim().is_none() => "plain_attention",
-        RowClass::One | RowClass::Few if attention.relative_bias.is_some() => "plain_attention",
         RowClass::One | RowClass::Few => "attention_split",
         RowClass::Many => "attention_tiled",
     }
@@ -46,7 +48,9 @@ struct Problem<'a> {
     window: Option<usize>,
     soft_cap: Option<f32>,
     sinks: Option<&'a [f32]>,
-    relative_bias: Option<&'a [f32]>,
+    relative_bias: Option<(&'a [f32], BiasLayout)>,
+    /// With each token's groups.
+    selection: Option<(&'a [u32], Selection)>,
     out: Disjoint<'a, f32>,
 }
 
@@ -57,9 +61,35 @@ impl Problem<'_> {
         first_slot(table[index], kv_head, self.kv_heads)
     }
 
-    /// The positions that a token attends to.
+    /// The slot of one head at a position that a token has [seen](Self::seen).
+    #[inline(always)]
+    fn slot(&self, token: usize, seen: usize, kv_head: usize) -> usize {
+        let position = self.selection.map_or(seen, |(groups, Selection { groups: value, size })| {
+            row(groups, value.width, token)[seen / size] as usize * size + seen % size
+        });
+        self.first_slot(self.paging.table(token), position / BLOCK_TOKENS, kv_head) + position % BLOCK_TOKENS
+    }
+
+    /// Whether a token has more groups than it sees.
+    fn is_sparse(&self, token: usize) -> bool {
+        self.selection.is_some() && self.seen(token).end <= self.paging.position(token)
+    }
+
+    /// Each sequence's tokens that go to [`prefill`], and those that go to [`decode`].
+    fn shares(&self) -> impl Iterator<Item = [Range<usize>; 2]> {
+        self.paging.spans().map(|(first, count)| {
+            let dense = (first..first + count).take_while(|&token| !self.is_sparse(token)).count();
+            let middle = first + if is_tiled(dense) { dense } else { 0 };
+            [first..middle, middle..first + count]
+        })
+    }
+
+    /// The positions that a token attends to. Those of a selection are counted as if they had no gaps.
     #[inline(always)]
     fn seen(&self, token: usize) -> Range<usize> {
+        if let Some((_, selection)) = self.selection {
+            return 0..selection.seen(self.paging.position(token));
+        }
         let seen = Attention::seen(self.window, self.paging.position(token), self.paging.horizon(token));
         *seen.start()..seen.end() + 1
     }
@@ -78,10 +108,9 @@ impl Problem<'_> {
     /// What one head of a token adds to the score of each position, if it adds anything.
     #[inline(always)]
     fn bias(&self, token: usize, head: usize) -> Option<impl Fn(usize) -> f32> {
-        let all = self.relative_bias?;
-        let entries = all.len() / (self.kv_heads * self.group);
-        let own = self.paging.position(token);
-        Some(move |position: usize| all[head * entries + (position + entries / 2).saturating_sub(own).min(entries - 1)])
+        let (all, BiasLayout { entries, own, token_stride }) = self.relative_bias?;
+        let (of_head, of_token) = (row(&all[token * token_stride..], entries, head), self.paging.position(token));
+        Some(move |position: usize| of_head[(position + own).saturating_sub(of_token).min(entries - 1)])
     }
 
     /// A head's length in whole vectors' worth of elements.
@@ -129,11 +158,6 @@ pub fn attend<S: Simd>(mut cx: Context<'_, S>, attention: Attention, incoming: O
         return plain::attend(cx.simd, cx.pool, &problem, 0..problem.paging.tokens());
     }
     prefill::attend(cx.simd, cx.pool, cx.workspace, &problem)?;
-    // Only encoders have a bias, and they do not decode.
-    if problem.relative_bias.is_some() {
-        let mut short = problem.paging.spans().filter(|&(_, count)| !is_tiled(count));
-        return short.try_for_each(|(first, count)| plain::attend(cx.simd, cx.pool, &problem, first..first + count));
-    }
     decode::attend(cx.simd, cx.pool, cx.workspace, &problem)
 }
 
@@ -144,7 +168,8 @@ pub fn attend_plainly<S: Simd>(mut cx: Context<'_, S>, attention: Attention) -> 
 
 /// Checks the operands, and appends `incoming`.
 fn prepare<'a, S: Simd>(cx: &mut Context<'a, S>, attention: Attention, incoming: Option<NewKv>) -> Result<Problem<'a>> {
-    let Attention { q, cache, batch, scale, window, horizons, soft_cap, sinks, relative_bias, out } = attention;
+    let Attention { q, cache, batch, scale, window, horizons, soft_cap, sinks, relative_bias, selection, out } =
+        attention;
     if window == Some(0) {
         return Err(Error::Invalid("attention needs a window of at least one position".into()));
     }
@@ -153,6 +178,16 @@ fn prepare<'a, S: Simd>(cx: &mut Context<'a, S>, attention: Attention, incoming:
         Some(incoming) => receive(cx, incoming, cache, paging)?,
         None => [StoreReader::open(cx.frame, cache.keys)?, StoreReader::open(cx.frame, cache.values)?],
     };
+    let selection = selection.map(|it| cx.frame.read::<u32>(it.groups).map(|groups| (groups, it))).transpose()?;
+    if let Some((groups, it)) = selection {
+        for (token, groups) in groups.chunks(it.groups.width).enumerate() {
+            let position = paging.position(token);
+            let whole = groups[..it.seen(position) / it.size].iter().copied();
+            check_indices("selected group", whole, (position + 1) / it.size)?;
+            let last = groups[it.seen(position) / it.size..].iter().take(1).copied();
+            check_indices("selected group", last, (position + 1) / it.size + 1)?;
+        }
+    }
     Ok(Problem {
         q: Heads::queries(cx.frame, q, cache.keys.head_dim, incoming)?,
         keys,
@@ -166,7 +201,8 @@ fn prepare<'a, S: Simd>(cx: &mut Context<'a, S>, attention: Attention, incoming:
         window,
         soft_cap,
         sinks: sinks.map(|sinks| cx.frame.read(sinks)).transpose()?,
-        relative_bias: relative_bias.map(|bias| cx.frame.read(bias)).transpose()?,
+        relative_bias: relative_bias.map(|bias| cx.frame.read(bias)).transpose()?.zip(attention.bias_layout()),
+        selection,
         out: Disjoint::new(cx.frame.write(out)?),
     })
 }

@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use ternion_plan::{BLOCK_TOKENS, Result};
+use ternion_plan::Result;
 
 use super::Problem;
 use crate::pool::Pool;
 use crate::simd::Simd;
 
 pub fn attend<S: Simd>(s: S, pool: &mut Pool, problem: &Problem<'_>, tokens: Range<usize>) -> Result<()> {
-    let &Problem { paging, kv_heads, group, head_dim, value_dim, scale, soft_cap, .. } = problem;
+    let &Problem { kv_heads, group, head_dim, value_dim, scale, soft_cap, .. } = problem;
     let heads = kv_heads * group;
     let longest = tokens.clone().map(|token| problem.seen(token).len()).max().unwrap_or(0);
     let scratch = [head_dim, head_dim, value_dim, longest];
@@ -17,9 +17,7 @@ pub fn attend<S: Simd>(s: S, pool: &mut Pool, problem: &Problem<'_>, tokens: Ran
         let token = tokens.start + task / heads;
         let head = task % heads;
         let seen = problem.seen(token);
-        let table = paging.table(token);
-        let slot =
-            |position| problem.first_slot(table, position / BLOCK_TOKENS, head / group) + position % BLOCK_TOKENS;
+        let slot = |position| problem.slot(token, position, head / group);
 
         problem.q.get(s, token, head, query);
         let scores = &mut scores[..seen.len()];

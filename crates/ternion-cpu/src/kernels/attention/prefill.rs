@@ -6,7 +6,7 @@
 use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
 use ternion_plan::{BLOCK_TOKENS, Result};
 
-use super::{Problem, is_tiled, soft_cap, within_block};
+use super::{Problem, soft_cap, within_block};
 use crate::pool::Pool;
 use crate::simd::{LANES, Line, Simd, VectorMath, vectorized};
 use crate::workspace::Workspace;
@@ -34,9 +34,9 @@ pub fn attend<S: Simd>(s: S, pool: &mut Pool, workspace: &mut Workspace, problem
     let group = problem.group;
     let dim = problem.padded_dim();
     let all_tiles = || {
-        problem.paging.spans().filter(|&(_, count)| is_tiled(count)).flat_map(|(token, count)| {
-            let end = (token + count) * group;
-            (token * group..end)
+        problem.shares().flat_map(|[tokens, _]| {
+            let end = tokens.end * group;
+            (tokens.start * group..end)
                 .step_by(TILE_QUERIES)
                 .map(move |first| Tile { first, len: TILE_QUERIES.min(end - first) })
         })

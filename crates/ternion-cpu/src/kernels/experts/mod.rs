@@ -42,15 +42,6 @@ pub fn add_bias<S>(cx: Context<'_, S>, x: Value, biases: Value, chosen: Value, o
     Ok(())
 }
 
-pub fn weighted_sum<S: Simd>(cx: Context<'_, S>, x: Value, shares: Value, out: Value) -> Result<()> {
-    let parts = cx.frame.read(x)?;
-    let count = shares.width;
-    let shares = cx.frame.read(shares)?;
-    let blend = Blend { parts, shares, count, width: out.width, shared: None, gates: None, residual: None };
-    blend.store(cx.simd, cx.pool, cx.frame.write(out)?);
-    Ok(())
-}
-
 pub fn moe<S: Simd>(mut cx: Context<'_, S>, moe: &Moe) -> Result<()> {
     let (chosen, shares) = route(&mut cx, moe.routing)?;
     let first = Factor::read(&cx, moe.gate.unwrap_or(moe.up))?;

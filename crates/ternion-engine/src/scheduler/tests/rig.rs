@@ -52,6 +52,7 @@ pub fn resources(kind: Kind, sequences: usize, tokens: usize, blocks: usize) -> 
         window,
         long_from: None,
         adapters: 0,
+        ngram_size: 0,
         sight: None,
         prefix_blocks: usize::MAX,
         beside_decode: tokens.div_ceil(4),

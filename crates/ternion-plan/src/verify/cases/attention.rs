@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// Query heads, key heads, and the elements of each.
-type Heads = (usize, usize, usize);
+pub type Heads = (usize, usize, usize);
 
 /// For each sequence, its cached tokens and its tokens in the step.
 pub type Sequences<'a> = &'a [(usize, usize)];
@@ -30,6 +30,8 @@ struct Variant {
     capped: bool,
     /// The reach of a relative bias.
     bias: Option<usize>,
+    /// Whether each token has its own.
+    has_bias_rows: bool,
 }
 
 impl Variant {
@@ -43,6 +45,7 @@ impl Variant {
             two_way: None,
             capped: false,
             bias: None,
+            has_bias_rows: false,
         }
     }
 
@@ -166,7 +169,13 @@ fn with_other_scores() -> Vec<Case> {
     let plain = Variant::new(false, 0, None);
     let capped = Variant { capped: true, ..plain };
     let two_way = |run, window| Variant { two_way: Some(run), window, ..plain };
-    let steps: [(Heads, Sequences<'_>, Variant); 16] = [
+    let by_token = |reach, window| Variant { bias: Some(reach), has_bias_rows: true, window, ..capped };
+    let steps: [(Heads, Sequences<'_>, Variant); 21] = [
+        ((6, 2, 128), &[(300, 1)], by_token(100, None)),
+        ((6, 2, 128), &[(2100, 1), (5, 2)], by_token(64, Some(64)).in_8_bits()),
+        ((3, 1, 128), &[(40, 1), (70, 140)], by_token(33, None)),
+        ((2, 2, 64), &[(0, 70), (90, 12)], by_token(20, Some(20))),
+        ((5, 1, 24), &[(50, 1), (0, 11)], by_token(7, None)),
         ((3, 3, 64), &[(0, 1), (0, 300), (0, 5), (0, 20)], Variant { bias: Some(128), ..two_way(usize::MAX, None) }),
         ((4, 2, 32), &[(0, 70)], Variant { bias: Some(9), ..two_way(usize::MAX, Some(20)) }),
         ((2, 1, 128), &[(30, 1), (0, 1)], Variant { bias: Some(5), ..capped }),
@@ -244,7 +253,7 @@ fn attention_of_step(heads: Heads, step: Sequences<'_>, variant: Variant) -> Vec
     let mut cases = vec![d.finish(BasicOp::PlainAttention(attention))];
     let (d, attention) = attending(heads, step, variant, true);
     cases.push(d.finish(FusedOp::Attention { attention, incoming: None }));
-    if variant.two_way.is_none() && variant.bias.is_none() && variant.value_dim.is_none() {
+    if variant.two_way.is_none() && variant.value_dim.is_none() {
         let (mut d, attention) = attending(heads, step, variant, false);
         let incoming = Some(new_heads(&mut d, attention.cache, variant));
         cases.push(d.finish(FusedOp::Attention { attention, incoming }));
@@ -363,6 +372,11 @@ fn store(d: &mut CaseBuilder, cache_type: CacheType, [heads, head_dim]: [usize; 
     }
 }
 
+/// Causal attention over a cache that has the step's keys already.
+pub fn plainly_attending(heads: Heads, step: Sequences<'_>, cache_type: CacheType) -> (CaseBuilder, Attention) {
+    attending(heads, step, Variant { cache_type, ..Variant::new(false, 0, None) }, true)
+}
+
 fn attending(heads: Heads, step: Sequences<'_>, variant: Variant, appended: bool) -> (CaseBuilder, Attention) {
     let (mut d, cache, batch) = paged(heads, step, variant, appended);
     d.tolerance = tolerance::F16;
@@ -387,7 +401,11 @@ fn attending(heads: Heads, step: Sequences<'_>, variant: Variant, appended: bool
         // Low enough to bend most scores.
         soft_cap: variant.capped.then_some(2.5),
         sinks: variant.capped.then(|| d.vector(heads.0)),
-        relative_bias: variant.bias.map(|reach| d.vector(heads.0 * (2 * reach + 1))),
+        relative_bias: variant.bias.map(|reach| match variant.has_bias_rows {
+            true => d.input(heads.0 * (reach + 1), DType::F32, 2.0),
+            false => d.vector(heads.0 * (2 * reach + 1)),
+        }),
+        selection: None,
         out: d.output(heads.0 * cache.values.head_dim),
     };
     (d, attention)

@@ -240,7 +240,7 @@ fn weighted_sum(tokens: usize, parts: usize, width: usize) -> Case {
     let x = d.input(parts * width, F32, 3.0);
     let shares = d.input(parts, F32, 1.0);
     let out = d.output(width);
-    d.finish(BasicOp::WeightedSum { x, shares, out })
+    d.finish(BasicOp::WeightedSum { x, shares, parts: shares.width, out })
 }
 
 fn indexed(shape: MixtureShape, layout: Layout, one_input: bool) -> Case {

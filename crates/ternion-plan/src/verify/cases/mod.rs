@@ -10,7 +10,9 @@ mod norms;
 mod products;
 mod recurrent;
 mod rowwise;
+mod runs;
 mod sampling;
+mod selection;
 
 pub use self::heads::{quick_shortcuts, shortcuts};
 use super::Case;
@@ -62,6 +64,8 @@ pub fn table() -> Vec<Case> {
         experts::cases,
         attention::cases,
         latent::cases,
+        selection::cases,
+        runs::cases,
         recurrent::cases,
         sampling::cases,
     ];
@@ -78,6 +82,8 @@ pub fn quick_table() -> Vec<Case> {
         experts::quick,
         attention::quick,
         latent::quick,
+        selection::quick,
+        runs::quick,
         recurrent::quick,
         sampling::quick,
     ];
@@ -96,6 +102,7 @@ pub fn model_table() -> Vec<Case> {
         experts::at_model_shapes,
         attention::at_model_shapes,
         latent::at_model_shapes,
+        selection::at_model_shapes,
         recurrent::at_model_shapes,
     ]
     .iter()

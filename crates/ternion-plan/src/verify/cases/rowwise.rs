@@ -1,7 +1,7 @@
 //! Cases for the ops that treat each row alone: lookups, arithmetic, norms and rotations.
 
 use super::{FP8_LAYOUTS, NARROW_LAYOUTS, PAST_GRID, affine_layouts, special_layouts};
-use crate::Activation::{Clamped, ClampedSwish, Gelu, GeluTanh, Relu2, Sigmoid, Silu, Tanh};
+use crate::Activation::{Capped, CappedSwish, Clamped, ClampedSwish, Gelu, GeluTanh, Relu2, Sigmoid, Silu, Tanh};
 use crate::verify::case::{Case, CaseBuilder};
 use crate::{
     BasicOp, BasisChange, DType, FROM_SAMPLED, FusedOp, Layout, NO_TOKEN, Operator, Pooling, Rows, TernaryScale,
@@ -57,7 +57,8 @@ fn of_shapes(shapes: &[(usize, usize)], heads: &[(usize, usize, usize)]) -> Vec<
         }
         cases.push(replace(draft(""), width));
         let clamped = [ClampedSwish { limit: 3.5, slope: 1.702, offset: 1.0 }, Clamped { limit: 3.5, offset: 0.25 }];
-        for activation in [Silu, Relu2, Sigmoid, Gelu, GeluTanh, Tanh].into_iter().chain(clamped) {
+        let capped = [CappedSwish { limit: 2.0, up_limit: 1.5 }, Capped { limit: 2.5 }];
+        for activation in [Silu, Relu2, Sigmoid, Gelu, GeluTanh, Tanh].into_iter().chain(clamped).chain(capped) {
             // Far enough out that exp overflows.
             let limit = if width > 4096 { 120.0 } else { 6.0 };
             let mut d = draft(&format!("{activation:?}, "));
@@ -102,7 +103,11 @@ fn of_shapes(shapes: &[(usize, usize)], heads: &[(usize, usize, usize)]) -> Vec<
     for &(rows, heads, head_dim) in heads {
         let draft = || CaseBuilder::new(format!("{heads} heads of {head_dim}"), rows);
         cases.extend([1, 3].map(|axes| rotations(draft(), head_dim, axes)));
-        cases.push(position_scales(draft(), 1000 * head_dim));
+        cases.extend([false, true].map(|is_smooth| position_scales(draft(), 1000 * head_dim, is_smooth)));
+        cases.extend(
+            [Rows::Tokens, Rows::One].map(|rows| binary(draft(), Operator::Mul, heads * head_dim, (rows, heads))),
+        );
+        cases.extend(by_heads(draft, heads, head_dim));
         cases.extend(slice_and_join(draft, heads, head_dim));
         cases.extend(Pooling::ALL.map(|it| pool(draft(), it, heads * head_dim)));
         for rotated in [head_dim, head_dim.div_ceil(8) * 2] {
@@ -199,6 +204,31 @@ fn slice_and_join(draft: impl Fn() -> CaseBuilder, heads: usize, head_dim: usize
     [slice, d.finish(BasicOp::Join { a, b, heads, out })]
 }
 
+/// Means, softmaxes, and weighted sums with a set of shares for each head, of which either input may be a vector.
+fn by_heads(draft: impl Fn() -> CaseBuilder, heads: usize, head_dim: usize) -> Vec<Case> {
+    let mut d = draft();
+    d.terms = 1.0;
+    let (x, out) = (d.input(heads * head_dim, DType::F32, 3.0), d.output(heads));
+    let mut cases = vec![d.finish(BasicOp::RowMean { x, out })];
+
+    let mut d = draft();
+    // Far enough out that exp overflows.
+    let (x, out) = (d.input(heads * head_dim, DType::F32, 100.0), d.output(heads * head_dim));
+    cases.push(d.finish(BasicOp::Softmax { x, heads, out }));
+
+    for vector in [None, Some(0), Some(1)] {
+        let (mut d, parts) = (draft(), 5);
+        d.terms = 1.0;
+        let [x, shares] = [(0, head_dim), (1, heads)].map(|(which, each)| match vector == Some(which) {
+            true => d.vector(parts * each),
+            false => d.input(parts * each, DType::F32, 2.0),
+        });
+        let out = d.output(heads * head_dim);
+        cases.push(d.finish(BasicOp::WeightedSum { x, shares, parts, out }));
+    }
+    cases
+}
+
 /// Over sequences of 1, 2, 3 tokens and so on.
 fn pool(mut d: CaseBuilder, pooling: Pooling, width: usize) -> Case {
     let mut spans = Vec::new();
@@ -243,9 +273,9 @@ fn norm_add(mut d: CaseBuilder, width: usize, is_scaled: bool) -> Case {
 }
 
 /// The positions lie on both sides of the period's multiples.
-fn position_scales(mut d: CaseBuilder, period: usize) -> Case {
+fn position_scales(mut d: CaseBuilder, period: usize, is_smooth: bool) -> Case {
     let positions = Vec::from_iter((0..d.sizes.tokens).map(|token| (token % 100 / 2 + 1) * period - token % 2));
     let positions = d.indices(Rows::Tokens, 1, &positions);
     let out = d.output(1);
-    d.finish(BasicOp::PositionScales { positions, growth: 0.1, period, out })
+    d.finish(BasicOp::PositionScales { positions, growth: 0.1, period, is_smooth, out })
 }
