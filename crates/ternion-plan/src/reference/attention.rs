@@ -114,15 +114,20 @@ impl Reference {
         results
     }
 
-    pub(super) fn select(&self, Select { q, keys, batch, selection }: Select) -> Vec<f64> {
-        self.per_row(q, |token, heads| {
-            let complete = (self.index(batch.positions, token) + 1) / selection.size;
-            let score = |group: usize| {
-                let slot = self.slot(batch, token, (group + 1) * selection.size - 1, [0, 1]);
-                let key = Vec::from_iter(self.stored(keys, slot));
-                heads.chunks(keys.head_dim).map(|q| dot(q, &key).clamp(0.0, f64::INFINITY)).sum::<f64>()
-            };
-            let mut groups = best_first(&Vec::from_iter((0..complete).map(score)));
+    /// What an indexer makes of each group of positions that is complete at `token`.
+    pub fn group_scores(&self, Select { q, keys, batch, selection }: Select, token: usize) -> Vec<f64> {
+        let score = |group: usize| {
+            let slot = self.slot(batch, token, (group + 1) * selection.size - 1, [0, 1]);
+            let key = Vec::from_iter(self.stored(keys, slot));
+            self.row(q, token).chunks(keys.head_dim).map(|q| dot(q, &key).clamp(0.0, f64::INFINITY)).sum::<f64>()
+        };
+        (0..(self.index(batch.positions, token) + 1) / selection.size).map(score).collect()
+    }
+
+    pub(super) fn select(&self, select @ Select { q, selection, .. }: Select) -> Vec<f64> {
+        self.per_row(q, |token, _| {
+            let scores = self.group_scores(select, token);
+            let (complete, mut groups) = (scores.len(), best_first(&scores));
             groups.truncate(selection.kept());
             groups.sort();
             groups.into_iter().chain(complete..).take(selection.groups.width).map(|group| group as f64).collect()

@@ -60,7 +60,7 @@ pub fn check(backend: &mut dyn Backend, case: &Case) -> Vec<(Form, Outcome)> {
         // Only a back end that compiles its kernels as it goes has one for a run.
         Op::Fused(FusedOp::Rowwise(_)) if case.kernel(backend).is_none() => &[Form::Fallback],
         Op::Fused(_) if !is_shortcut => &[Form::Kernel, Form::Fallback],
-        _ => &[Form::Kernel],
+        Op::Basic(_) | Op::Fused(_) => &[Form::Kernel],
     };
     let reference = expect(case);
     forms.iter().map(|&form| (form, outcome(backend, case, form, &reference))).collect()
