@@ -147,7 +147,7 @@ fn attention_over_a_long_context_is_spread_over_submissions() {
         else {
             unreachable!()
         };
-        attention.window = None;
+        (attention.window, attention.selection) = (None, None);
         // The step claims a context that it does not have, so the device has little to do all the same.
         let [short, long] = [case.sizes.longest, 1 << 30].map(|longest| {
             case.sizes.longest = longest;
