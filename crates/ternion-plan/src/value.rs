@@ -61,6 +61,11 @@ impl Value {
     pub fn row_bytes(self) -> usize {
         self.width * self.dtype.size()
     }
+
+    /// The elements from one row to the next. A vector serves every row.
+    pub fn row_stride(self) -> usize {
+        if self.rows == Rows::One { 0 } else { self.width }
+    }
 }
 
 /// A matrix that the back end holds in a packing of its own.

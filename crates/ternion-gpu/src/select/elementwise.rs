@@ -1,7 +1,7 @@
 //! Launches for the ops with a thread for each element.
 
 use ternion_gpu_common::packing;
-use ternion_plan::{Activation, FROM_SAMPLED, Operator, Pooling, Rows, Value, Weight};
+use ternion_plan::{Activation, FROM_SAMPLED, Operator, Pooling, Value, Weight};
 
 use super::{with_activation, with_weights};
 use crate::launch::{Arg, Argument, Launch, args};
@@ -37,7 +37,7 @@ pub fn binary(operator: Operator, a: Value, b: Value, out: Value) -> Launch {
         "binary",
         args![a, b],
         out,
-        args![b_row_stride: row_stride(b), b_run: a.width / b.width, op],
+        args![b_row_stride: b.row_stride(), b_run: a.width / b.width, op],
     )
 }
 
@@ -74,13 +74,8 @@ pub fn weighted_sums(x: Value, shares: Value, parts: usize, out: Value) -> Launc
         Source::new(&[kernel_file!("weighted_sums.cu")]).define("PARTS", parts).define("COLS", x.width / parts);
     let source = source.define("SETS", sets).define("SETS_EACH", sets_each);
     let args =
-        args![x, shares, out, rows: Arg::RowsOf(out), x_stride: row_stride(x), shares_stride: row_stride(shares)];
+        args![x, shares, out, rows: Arg::RowsOf(out), x_stride: x.row_stride(), shares_stride: shares.row_stride()];
     Launch::per_element(source, "weighted_sums", Value { width: out.width / sets_each, ..out }, args)
-}
-
-/// The elements from one row to the next. A vector serves every row.
-pub fn row_stride(value: Value) -> usize {
-    if value.rows == Rows::One { 0 } else { value.width }
 }
 
 pub fn slice(x: Value, heads: usize, start: usize, out: Value) -> Launch {

@@ -4,7 +4,6 @@ use std::collections::HashMap;
 
 use ternion_plan::{BasicOp, Op, Operator, RowClass, Rows, Rowwise, Sizes, Value};
 
-use super::elementwise::row_stride;
 use super::{Selector, WARP, activation_name};
 use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args, fields_of};
 use crate::source::{Source, kernel_file};
@@ -29,7 +28,7 @@ impl Selector {
         }
         let (mut writer, mut prefetches) = (Writer::default(), String::new());
         for (index, &input) in inputs.iter().enumerate() {
-            writer.define(input, 1, &format!("values.inputs[{index}][row * {} + col]", row_stride(input)))?;
+            writer.define(input, 1, &format!("values.inputs[{index}][row * {} + col]", input.row_stride()))?;
             if input.rows == Rows::One {
                 prefetches += &format!("prefetch_vector(values.inputs[{index}], {}); ", input.width);
             }

@@ -8,9 +8,8 @@ use ternion_formats::json::Object;
 enum Other {
     Nothing,
     Window,
-    Recurrence,
-    /// Recurrence, in a family that has its own names for the layers that attend.
-    RecurrenceBeside(&'static [&'static str]),
+    /// With any names of its own that a family has for the layers that attend.
+    Recurrence(&'static [&'static str]),
 }
 
 /// Each layer's window. Where a config has no list, `slides` says which layers have the window.
@@ -26,7 +25,7 @@ pub fn windows(
 
 /// Whether each layer is recurrent. Where a config has no list, `recurs` says.
 pub fn recurrent(json: &Object, layers: usize, recurs: impl Fn(usize) -> Result<bool>) -> Result<Vec<bool>> {
-    pattern(json, layers, Other::Recurrence, true, recurs)
+    recurrent_beside(json, layers, &[], recurs)
 }
 
 /// Likewise, where a layer that attends may also have one of these `names`.
@@ -36,7 +35,7 @@ pub fn recurrent_beside(
     names: &'static [&'static str],
     recurs: impl Fn(usize) -> Result<bool>,
 ) -> Result<Vec<bool>> {
-    pattern(json, layers, Other::RecurrenceBeside(names), true, recurs)
+    pattern(json, layers, Other::Recurrence(names), true, recurs)
 }
 
 /// For each layer, false if it is the last of a `period`.
@@ -58,7 +57,7 @@ pub fn expect_all_attend(json: &Object, layers: usize, window: Option<usize>) ->
 
 /// Likewise for a family that has only recurrences.
 pub fn expect_all_recur(json: &Object, layers: usize) -> Result<()> {
-    pattern(json, layers, Other::Recurrence, false, |_| Ok(true)).map(drop)
+    pattern(json, layers, Other::Recurrence(&[]), false, |_| Ok(true)).map(drop)
 }
 
 /// Whether each layer has the `other` mixer.
@@ -76,9 +75,9 @@ fn pattern(
     }
     let is_other = |name| match (name, other) {
         ("full_attention" | "attention", _) if allows_full => Ok(false),
-        (_, Other::RecurrenceBeside(names)) if names.contains(&name) => Ok(false),
+        (_, Other::Recurrence(names)) if names.contains(&name) => Ok(false),
         ("sliding_attention", Other::Window) => Ok(true),
-        ("linear_attention" | "mamba" | "conv", Other::Recurrence | Other::RecurrenceBeside(_)) => Ok(true),
+        ("linear_attention" | "mamba" | "conv", Other::Recurrence(_)) => Ok(true),
         ("sliding_attention", _) => Err(json.error(key, "has `sliding_attention`, but no `sliding_window` is in use")),
         _ => Err(json.error(key, format_args!("has `{name}`, which this model cannot have"))),
     };

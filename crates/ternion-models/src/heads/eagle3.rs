@@ -9,8 +9,7 @@ use serde_json::{Value as Json, json};
 use ternion_formats::gguf::Gguf;
 use ternion_formats::json::Object;
 use ternion_formats::{Error, Result, Weights, folder};
-use ternion_plan::Value;
-use ternion_plan::WeightSource;
+use ternion_plan::{Value, WeightSource};
 
 use super::{DraftHead, Head, KINDS, Step, expect_size, follow_model, lacks, open_folder};
 use crate::ModelConfig;

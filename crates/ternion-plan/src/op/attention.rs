@@ -137,10 +137,8 @@ impl Attention {
     pub fn bias_layout(&self) -> Option<BiasLayout> {
         let bias = self.relative_bias?;
         let entries = bias.width / self.heads();
-        Some(match bias.rows == Rows::One {
-            true => BiasLayout { entries, own: entries / 2, token_stride: 0 },
-            false => BiasLayout { entries, own: entries - 1, token_stride: bias.width },
-        })
+        let own = if bias.rows == Rows::One { entries / 2 } else { entries - 1 };
+        Some(BiasLayout { entries, own, token_stride: bias.row_stride() })
     }
 
     /// The positions that a token attends to. Without horizons, its `horizon` is its `position`.

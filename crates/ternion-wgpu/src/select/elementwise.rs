@@ -1,16 +1,11 @@
 //! The ops with a thread for each element.
 
-use ternion_plan::{Activation, ExpertGroups, FROM_SAMPLED, Operator, Pooling, Rows, SharedExpert, Value, Weight};
+use ternion_plan::{Activation, ExpertGroups, FROM_SAMPLED, Operator, Pooling, SharedExpert, Value, Weight};
 
 use super::Selector;
 use crate::launch::{Binding, Launch};
 use crate::shader::View;
 use crate::weights::pieces;
-
-/// The elements from one row to the next. A vector serves every row.
-fn row_stride(value: Value) -> usize {
-    if value.rows == Rows::One { 0 } else { value.width }
-}
 
 impl Selector {
     pub(super) fn elementwise(self, op: &'static str, out: Value) -> Launch {
@@ -29,7 +24,7 @@ impl Selector {
             .set("formula", formula)
             .value("x", a)
             .value("b", b)
-            .word("row_stride", row_stride(b))
+            .word("row_stride", b.row_stride())
             .word("run", a.width / b.width)
     }
 
@@ -94,8 +89,8 @@ impl Selector {
             .value("residual", residual)
             .word("parts", parts)
             .word("part_width", x.width / parts)
-            .word("x_stride", row_stride(x))
-            .word("shares_stride", row_stride(shares))
+            .word("x_stride", x.row_stride())
+            .word("shares_stride", shares.row_stride())
     }
 
     pub(super) fn rotations(self, positions: Value, frequencies: Value, magnitude: f32, out: Value) -> Launch {
