@@ -30,3 +30,4 @@ mod isa;
 mod process;
 mod settings;
 mod simd;
+mod target;

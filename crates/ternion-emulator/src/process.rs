@@ -19,6 +19,11 @@ pub fn stop(reason: impl Display) -> ! {
     unsafe { libc::_exit(STOP_STATUS) }
 }
 
+pub fn is_loaded(library: &CStr) -> bool {
+    // SAFETY: the name is a C string, and RTLD_NOLOAD runs no initializer.
+    !unsafe { libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.is_null()
+}
+
 /// A function of a library that is already loaded, or of its dependencies. With no library, the function that one of
 /// ours hides.
 ///
@@ -33,7 +38,7 @@ pub unsafe fn function<F: Copy>(library: Option<&CStr>, name: &CStr) -> F {
         }
     };
     if address.is_null() {
-        stop(format!("{name:?} was not found in {:?}: HIP 6.3 is needed", library.unwrap_or(c"the C library")));
+        stop(format!("{name:?} was not found in {:?}: HIP 6.3 or 7 is needed", library.unwrap_or(c"the C library")));
     }
     // SAFETY: the caller vouches for the type.
     unsafe { std::mem::transmute_copy::<*mut c_void, F>(&address) }

@@ -3,30 +3,11 @@
 use std::sync::LazyLock;
 
 use crate::process::stop;
-
-pub struct Target {
-    pub name: &'static str,
-    /// Major, minor and stepping, with two decimal digits each.
-    pub version: u32,
-    pub wave_size: u32,
-    pub is_apu: bool,
-}
-
-const TARGETS: [Target; 4] = [
-    Target { name: "gfx1151", version: 11_05_01, wave_size: 32, is_apu: true },
-    Target { name: "gfx1100", version: 11_00_00, wave_size: 32, is_apu: false },
-    Target { name: "gfx1201", version: 12_00_01, wave_size: 32, is_apu: false },
-    Target { name: "gfx942", version: 9_04_02, wave_size: 64, is_apu: false },
-];
-
-impl Target {
-    pub fn is_interpreted(&self) -> bool {
-        self.version / 10_000 == 11
-    }
-}
+use crate::target::{TARGETS, Target};
 
 pub struct Settings {
     pub target: &'static Target,
+    pub compute_units: u32,
     pub trace: bool,
     execute: bool,
     skipped: Vec<String>,
@@ -47,13 +28,20 @@ impl Settings {
             Some(digit @ ("0" | "1")) => Ok(digit == "1"),
             Some(other) => Err(format!("{name} is {other}, not 0 or 1")),
         };
+        let number = |name| {
+            let parse = |text: String| text.parse::<u64>().map_err(|_| format!("{name} is {text}, not a whole number"));
+            variable(name).map(parse).transpose()
+        };
+        let compute_units = match number("TERNION_EMULATOR_COMPUTE_UNITS")?.unwrap_or(8) {
+            units @ 2..=512 if units % 2 == 0 => units as u32,
+            units => {
+                return Err(format!("TERNION_EMULATOR_COMPUTE_UNITS is {units}, not an even number from 2 to 512"));
+            }
+        };
         let execute = switch("TERNION_EMULATOR_EXECUTE", true)?;
         let trace = switch("TERNION_EMULATOR_TRACE", false)?;
-        if execute && !target.is_interpreted() {
-            return Err(format!("{name} code cannot be executed: set TERNION_EMULATOR_EXECUTE=0"));
-        }
         let skipped = variable("TERNION_EMULATOR_SKIP").unwrap_or_default().split(',').map(String::from).collect();
-        Ok(Self { target, trace, execute, skipped })
+        Ok(Self { target, compute_units, trace, execute, skipped })
     }
 
     /// Whether one of the application's kernels is executed.
@@ -80,7 +68,6 @@ mod tests {
     #[test]
     fn bad_settings_are_refused() {
         assert!(with("TARGET", "gfx9000").err().unwrap().contains("not one of"));
-        assert!(with("TARGET", "gfx942").err().unwrap().contains("TERNION_EMULATOR_EXECUTE=0"));
         assert!(with("EXECUTE", "no").is_err());
     }
 }

@@ -55,11 +55,9 @@ pub fn widen_all(words: [u32; 16]) -> [f32; 16] {
     cast(unsafe { [_mm256_cvtph_ps(_mm_packus_epi32(a, b)), _mm256_cvtph_ps(_mm_packus_epi32(c, d))] })
 }
 
-pub type Matrix = [[f32; 16]; 16];
-
 /// The transpose of `a`, times `b`. Four rows at a time keep enough sums in flight.
 #[inline(always)]
-pub fn multiply(a: &Matrix, b: &Matrix) -> Matrix {
+pub fn multiply<const DEPTH: usize>(a: &[[f32; 16]; DEPTH], b: &[[f32; 16]; DEPTH]) -> [[f32; 16]; 16] {
     let mut product = [[[0f32; 16]; 4]; 4];
     for (block, rows) in product.iter_mut().enumerate() {
         let mut sums: [[__m256; 2]; 4] = cast(*rows);

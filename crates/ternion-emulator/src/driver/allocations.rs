@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use super::topology::MEMORY_BYTES;
 use crate::gpu::kernel::Kernel;
 use crate::gpu::memory::MemoryMap;
+use crate::settings::SETTINGS;
 
 struct Allocation {
     /// What was asked for, where that is known. The driver itself is told only of whole pages.
@@ -82,7 +83,7 @@ impl Allocations {
         if let Some(kernel) = allocation.kernels.get(&descriptor) {
             return Ok(kernel.clone());
         }
-        let kernel = Arc::new(Kernel::load(&map, descriptor)?);
+        let kernel = Arc::new(Kernel::load(&map, descriptor, SETTINGS.target.generation)?);
         allocation.kernels.insert(descriptor, kernel.clone());
         Ok(kernel)
     }

@@ -149,9 +149,6 @@ impl Signal {
 }
 
 fn dispatch(packet: &DispatchPacket, id: u64) {
-    if !SETTINGS.target.is_interpreted() {
-        return;
-    }
     let kernel = allocations().kernel(packet.kernel_descriptor).unwrap_or_else(|reason| stop(reason));
     if kernel.belongs_to_runtime() || SETTINGS.executes(&kernel.name) {
         let memory = allocations().map();

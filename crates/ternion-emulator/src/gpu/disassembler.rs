@@ -4,11 +4,11 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::{LazyLock, Mutex};
 
-use crate::process::{function, stop};
+use crate::process::{function, is_loaded, stop};
 use crate::settings::SETTINGS;
 
-/// LLVM is among its dependencies.
-const COMGR: Option<&CStr> = Some(c"libamd_comgr.so.2");
+/// The compiler's library in HIP 7 and in HIP 6. LLVM is among its dependencies.
+const COMGR: [&CStr; 2] = [c"libamd_comgr.so.3", c"libamd_comgr.so.2"];
 
 type Text = *const c_char;
 type Opaque = *mut c_void;
@@ -23,22 +23,25 @@ struct Llvm {
 
 static LLVM: LazyLock<Mutex<Llvm>> = LazyLock::new(|| {
     let processor = CString::new(SETTINGS.target.name).expect("a target's name has no zero byte");
+    let comgr = COMGR.into_iter().find(|name| is_loaded(name)).or(Some(COMGR[0]));
     // SAFETY: the signatures are those of LLVM's C interface, which takes null for the callbacks.
     unsafe {
         for name in
             [c"LLVMInitializeAMDGPUTargetInfo", c"LLVMInitializeAMDGPUTargetMC", c"LLVMInitializeAMDGPUDisassembler"]
         {
-            function::<unsafe extern "C" fn()>(COMGR, name)();
+            function::<unsafe extern "C" fn()>(comgr, name)();
         }
-        let create: Create = function(COMGR, c"LLVMCreateDisasmCPUFeatures");
+        let create: Create = function(comgr, c"LLVMCreateDisasmCPUFeatures");
         let triple = c"amdgcn-amd-amdhsa".as_ptr();
-        let contexts = [c"+wavefrontsize32", c"+wavefrontsize64"].map(|features| {
+        let contexts = [32, 64].map(|lanes| {
+            let is_narrow = lanes.max(SETTINGS.target.generation.wave_size()) == 32;
+            let features = if is_narrow { c"+wavefrontsize32" } else { c"+wavefrontsize64" };
             create(triple, processor.as_ptr(), features.as_ptr(), null_mut(), 0, null_mut(), null_mut())
         });
         if contexts.contains(&0) {
             stop(format!("LLVM has no disassembler for {}", SETTINGS.target.name));
         }
-        Mutex::new(Llvm { contexts, disassemble: function(COMGR, c"LLVMDisasmInstruction") })
+        Mutex::new(Llvm { contexts, disassemble: function(comgr, c"LLVMDisasmInstruction") })
     }
 });
 

@@ -121,7 +121,7 @@ impl Dispatch<'_> {
     }
 
     fn start_wave(&self, wave: &mut Wave, group: [u32; 3], item_ids: &[u32]) {
-        wave.poison(self.kernel.halves, self.kernel.vgprs, self.packet.scratch_bytes as usize);
+        wave.poison(self.kernel.halves, self.kernel.registers, self.packet.scratch_bytes as usize);
         wave.pc = self.kernel.entry;
         wave.lds_bytes = self.packet.lds_bytes.into();
         wave.set_pair(EXEC, u64::MAX >> (64 - item_ids.len()));
@@ -135,6 +135,7 @@ impl Dispatch<'_> {
                 Preloaded::DispatchId => wave.set_pair(register, self.id),
                 Preloaded::ScratchBytes => wave.sgprs[register] = self.packet.scratch_bytes,
                 Preloaded::WorkgroupId(axis) => wave.sgprs[register] = group[axis],
+                Preloaded::PackedWorkgroupIds => wave.sgprs[register] = group[1] & 0xffff | group[2] << 16,
             }
         }
     }
@@ -144,13 +145,22 @@ impl Dispatch<'_> {
 mod tests {
     use super::*;
     use crate::gpu::program::Program;
+    use crate::gpu::wave::VectorRegisters;
+    use crate::target::Generation;
 
     /// Runs workgroups of 128 that each end by storing v2 to their own words, and returns those and the faults.
     fn run(halves: usize, items: u32, words: usize, assembly: &str) -> (Vec<u32>, Vec<String>) {
         let store = "v_lshl_add_u32 v1, s2, 7, v0\nv_lshlrev_b32_e32 v1, 2, v1\nglobal_store_b32 v1, v2, s[0:1]";
-        let program = Program::from_assembly(&format!("{assembly}\n{store}"));
+        let program = Program::from_assembly(Generation::Gfx11, &format!("{assembly}\n{store}"));
         let preloaded = vec![(0, Preloaded::ArgumentAddress), (2, Preloaded::WorkgroupId(0))];
-        let kernel = Kernel { name: "example".into(), entry: 0, halves, vgprs: 8, preloaded, program };
+        let kernel = Kernel {
+            name: "example".into(),
+            entry: 0,
+            halves,
+            registers: VectorRegisters { plain: 8, accumulators: 0 },
+            preloaded,
+            program,
+        };
         let mut output = vec![0; words];
         let start = output.as_mut_ptr() as u64;
         let packet = DispatchPacket {

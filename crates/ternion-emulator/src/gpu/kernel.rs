@@ -4,7 +4,8 @@ use super::disassembler::disassemble;
 use super::memory::MemoryMap;
 use super::program::Program;
 use super::symbols::{field, kernel_name};
-use super::wave::VGPRS;
+use super::wave::{TTMP7, TTMP9, VGPRS, VectorRegisters};
+use crate::target::Generation;
 
 /// ROCr's copy and fill kernels are bare machine code, with no names of their own.
 const UNNAMED: &str = "(a copy or fill of ROCr's)";
@@ -19,6 +20,8 @@ pub enum Preloaded {
     DispatchId,
     ScratchBytes,
     WorkgroupId(usize),
+    /// Along y and z, in 16 bits each.
+    PackedWorkgroupIds,
 }
 
 pub struct Kernel {
@@ -26,14 +29,14 @@ pub struct Kernel {
     pub entry: u64,
     /// One for wave32, and two for wave64.
     pub halves: usize,
-    pub vgprs: usize,
+    pub registers: VectorRegisters,
     /// With the first register of each.
     pub preloaded: Vec<(usize, Preloaded)>,
     pub program: Program,
 }
 
 impl Kernel {
-    pub fn load(memory: &MemoryMap, descriptor: u64) -> Result<Self, String> {
+    pub fn load(memory: &MemoryMap, descriptor: u64, generation: Generation) -> Result<Self, String> {
         let Some(code) = memory.find(descriptor, 64).cloned() else {
             return Err(format!("a kernel's descriptor is missing: {}", memory.describe_miss(descriptor, 64)));
         };
@@ -43,6 +46,7 @@ impl Kernel {
         let start = code.start;
         let offset = descriptor - code.start;
         let read = |at, bytes| field(image, offset + at, bytes).expect("the descriptor is in the image");
+        let resources3 = read(44, 4);
         let resources1 = read(48, 4);
         let resources2 = read(52, 4);
         let properties = read(56, 2);
@@ -52,9 +56,11 @@ impl Kernel {
         let kernel = Self {
             entry: descriptor.wrapping_add(read(16, 8)),
             halves,
-            vgprs: (((resources1 as usize & 63) + 1) * 8 / halves).min(VGPRS),
-            preloaded: preloaded(properties, resources2),
-            program: Program::new(code, move |address| disassemble(&image[(address - start) as usize..], halves)),
+            registers: vector_registers(generation, halves, resources1, resources3),
+            preloaded: preloaded(generation, properties, resources2),
+            program: Program::new(code, generation, move |address| {
+                disassemble(&image[(address - start) as usize..], halves)
+            }),
             name,
         };
         if resources1 >> 12 & 0xff != DEFAULT_FLOAT_MODE && !kernel.belongs_to_runtime() {
@@ -68,9 +74,19 @@ impl Kernel {
     }
 }
 
-fn preloaded(properties: u64, resources2: u64) -> Vec<(usize, Preloaded)> {
+fn vector_registers(generation: Generation, halves: usize, resources1: u64, resources3: u64) -> VectorRegisters {
+    let granules = (resources1 as usize & 63) + 1;
+    if generation != Generation::Gfx9 {
+        return VectorRegisters { plain: (granules * 8 / halves).min(VGPRS), accumulators: 0 };
+    }
+    // One allocation holds both kinds, and the accumulators start at an offset in it.
+    let plain = ((resources3 as usize & 63) + 1) * 4;
+    VectorRegisters { plain, accumulators: (granules * 8).saturating_sub(plain).min(VGPRS) }
+}
+
+fn preloaded(generation: Generation, properties: u64, resources2: u64) -> Vec<(usize, Preloaded)> {
     // By their bits in the properties, with their sizes. A scratch buffer's descriptor, the queue's address and the
-    // flat scratch base are left as poison: gfx11 code has no need of them.
+    // flat scratch base are left as poison: code for these targets has no need of them.
     let user_values = [
         (4, None),
         (2, Some(Preloaded::PacketAddress)),
@@ -87,6 +103,10 @@ fn preloaded(properties: u64, resources2: u64) -> Vec<(usize, Preloaded)> {
             values.extend(value.map(|value| (register, value)));
             register += size;
         }
+    }
+    if generation == Generation::Gfx12 {
+        values.extend([(TTMP9, Preloaded::WorkgroupId(0)), (TTMP7, Preloaded::PackedWorkgroupIds)]);
+        return values;
     }
     let first_system_register = resources2 as usize >> 1 & 31;
     let axes = (0..3).filter(|axis| resources2 >> (7 + axis) & 1 == 1);

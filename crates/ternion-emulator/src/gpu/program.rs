@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use super::wave::Wave;
-use crate::isa::{self, Action, Control, Instruction, Step};
+use crate::isa::{Action, Control, Decoder, Instruction, Step};
+use crate::target::Generation;
 
 /// The text and the size of the instruction at an address.
 type Disassembler = dyn Fn(u64) -> Option<(String, u64)> + Send + Sync;
@@ -21,6 +22,7 @@ struct Block {
 
 pub struct Program {
     code: Range<u64>,
+    generation: Generation,
     /// The block that starts at each word of the code.
     blocks: Vec<OnceLock<Box<Block>>>,
     disassemble: Box<Disassembler>,
@@ -33,9 +35,13 @@ pub enum Pause {
 }
 
 impl Program {
-    pub fn new(code: Range<u64>, disassemble: impl Fn(u64) -> Option<(String, u64)> + Send + Sync + 'static) -> Self {
+    pub fn new(
+        code: Range<u64>,
+        generation: Generation,
+        disassemble: impl Fn(u64) -> Option<(String, u64)> + Send + Sync + 'static,
+    ) -> Self {
         let blocks = code.clone().step_by(4).map(|_| OnceLock::new()).collect();
-        Self { code, blocks, disassemble: Box::new(disassemble) }
+        Self { code, generation, blocks, disassemble: Box::new(disassemble) }
     }
 
     pub fn run(&self, wave: &mut Wave) -> Result<Pause, String> {
@@ -57,7 +63,7 @@ impl Program {
                     return Ok(Pause::AtBarrier);
                 }
                 Step::End => return Ok(Pause::Ended),
-                Step::Trap => return Err(at_end("the kernel trapped")),
+                Step::Fault(problem) => return Err(at_end(problem)),
             }
         }
     }
@@ -69,10 +75,11 @@ impl Program {
     #[cold]
     fn decode_block(&self, start: u64) -> Box<Block> {
         let mut block = Block { actions: Vec::new(), addresses: Vec::new(), control: None, end: start };
+        let mut decoder = Decoder::new(self.generation);
         loop {
             let address = block.end;
             let (instruction, size) =
-                self.text_at(address).map_or((None, 0), |(text, size)| (isa::decode(&text), size));
+                self.text_at(address).map_or((None, 0), |(text, size)| (decoder.decode(&text), size));
             block.end += size;
             match instruction {
                 Some(Instruction::NoEffect) => continue,
@@ -100,8 +107,8 @@ impl Program {
 #[cfg(test)]
 impl Program {
     /// Lines of four bytes each from address 0, followed by `s_endpgm`.
-    pub fn from_assembly(assembly: &str) -> Self {
+    pub fn from_assembly(generation: Generation, assembly: &str) -> Self {
         let lines: Vec<String> = assembly.lines().map(str::trim).chain(["s_endpgm"]).map(String::from).collect();
-        Self::new(0..4 * lines.len() as u64, move |address| Some((lines[address as usize / 4].clone(), 4)))
+        Self::new(0..4 * lines.len() as u64, generation, move |address| Some((lines[address as usize / 4].clone(), 4)))
     }
 }

@@ -14,6 +14,9 @@ pub const POISON: u32 = 0x7fdb_7fdb;
 
 // Scalar registers, numbered as in the encoding. A mask has one register for each half.
 pub const VCC: usize = 106;
+/// Where gfx12 puts a workgroup's position: y and z in 16 bits each, and x.
+pub const TTMP7: usize = 115;
+pub const TTMP9: usize = 117;
 pub const M0: usize = 125;
 pub const EXEC: usize = 126;
 /// Two registers beyond the hardware's, which take what is written to `null`.
@@ -22,13 +25,29 @@ pub const DISCARD: usize = 128;
 pub const VGPRS: usize = 256;
 /// A vector register beyond the hardware's, which holds an operand after DPP has moved it between lanes.
 pub const SHUFFLED: usize = VGPRS;
+/// Three more, which hold the two sources that SDWA has selected, and the result before it is put in its place.
+pub const SELECTED: usize = SHUFFLED + 1;
+/// CDNA's accumulator registers, `a0` and on, follow those.
+pub const ACCUMULATORS: usize = SELECTED + 3;
+const VECTOR_FILE: usize = ACCUMULATORS + VGPRS;
+
+/// The vector registers that a kernel asks for.
+#[derive(Clone, Copy)]
+pub struct VectorRegisters {
+    pub plain: usize,
+    pub accumulators: usize,
+}
 
 #[repr(C, align(64))]
 pub struct Wave {
-    pub vgprs: [[Lanes; VGPRS + 1]; 2],
+    pub vgprs: [[Lanes; VECTOR_FILE]; 2],
     pub sgprs: [u32; DISCARD + 2],
     pub scc: bool,
     pub halves: usize,
+    pub allocated_vgprs: usize,
+    /// The barriers that it has arrived at, and those that it has also waited for.
+    pub barriers_signalled: u32,
+    pub barriers_passed: u32,
     /// Where it goes on from.
     pub pc: u64,
     /// Each lane's private memory in turn.
@@ -44,10 +63,13 @@ pub struct Wave {
 impl Wave {
     pub fn new() -> Box<Self> {
         Box::new(Self {
-            vgprs: [[[POISON; 32]; VGPRS + 1]; 2],
+            vgprs: [[[POISON; 32]; VECTOR_FILE]; 2],
             sgprs: [POISON; DISCARD + 2],
             scc: false,
             halves: 1,
+            allocated_vgprs: 0,
+            barriers_signalled: 0,
+            barriers_passed: 0,
             pc: 0,
             scratch: Vec::new(),
             lds: Vec::new(),
@@ -58,10 +80,16 @@ impl Wave {
     }
 
     /// Wipes out what an earlier wave left.
-    pub fn poison(&mut self, halves: usize, vgprs: usize, scratch_bytes_per_lane: usize) {
+    pub fn poison(&mut self, halves: usize, registers: VectorRegisters, scratch_bytes_per_lane: usize) {
         self.halves = halves;
         self.recent = 0..0;
-        self.vgprs[..halves].iter_mut().for_each(|half| half[..vgprs].as_flattened_mut().fill(POISON));
+        self.allocated_vgprs = registers.plain;
+        self.barriers_signalled = 0;
+        self.barriers_passed = 0;
+        for half in &mut self.vgprs[..halves] {
+            half[..registers.plain].as_flattened_mut().fill(POISON);
+            half[ACCUMULATORS..][..registers.accumulators].as_flattened_mut().fill(POISON);
+        }
         self.sgprs.fill(POISON);
         self.scratch.clear();
         self.scratch.resize(scratch_bytes_per_lane.div_ceil(4) * 32 * halves, POISON);

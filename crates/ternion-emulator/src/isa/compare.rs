@@ -2,8 +2,9 @@
 
 use super::syntax::{Place, Statement};
 use super::value::{Half, Value};
-use super::{Action, lanewise, uniform};
+use super::{Action, action, lanewise, uniform};
 use crate::gpu::wave::EXEC;
+use crate::target::Generation;
 
 // A relation is the set of outcomes for which it holds.
 const LESS: u32 = 1;
@@ -16,6 +17,7 @@ pub fn decode(name: &str, s: &mut Statement) -> Option<Action> {
     let (family, relation) = rest.rsplit_once('_')?;
     let is_vector = match family {
         "v_cmp" => true,
+        "v_cmpx" if s.generation == Generation::Gfx9 => return also_to_exec(name, s),
         "v_cmpx" => s.with_operand(0, Place::Scalar(EXEC)).is_some(),
         "s_cmp" => false,
         "s_cmpk" if type_name == "i32" => uniform::sign_extend_immediate(s).map(|_| false)?,
@@ -37,6 +39,17 @@ pub fn decode(name: &str, s: &mut Statement) -> Option<Action> {
         (_, "f64") => compare::<f64>(s, relation, is_vector),
         _ => None,
     }
+}
+
+/// gfx9's `v_cmpx` writes its mask to a destination, and to EXEC as well.
+fn also_to_exec(name: &str, s: &mut Statement) -> Option<Action> {
+    let destination = s.operands.front()?.sgpr()?;
+    let compare = decode(&name.replace("v_cmpx", "v_cmp"), s)?;
+    action(move |wave| {
+        compare(wave)?;
+        wave.set_pair(EXEC, wave.pair(destination));
+        Ok(())
+    })
 }
 
 fn outcomes(relation: &str) -> Option<u32> {

@@ -14,6 +14,11 @@ pub enum Control {
         saved: usize,
         target: Option<usize>,
     },
+    /// gfx12 splits a barrier in two: a wave signals that it has arrived, and later waits for the others' signals.
+    Barrier {
+        signals: bool,
+        waits: bool,
+    },
     Always(Step),
 }
 
@@ -22,7 +27,7 @@ pub enum Step {
     To(u64),
     Barrier,
     End,
-    Trap,
+    Fault(&'static str),
 }
 
 pub fn decode(mut s: Statement) -> Option<Control> {
@@ -40,12 +45,19 @@ pub fn decode(mut s: Statement) -> Option<Control> {
         "s_getpc_b64" => Control::Link { saved: s.scalar_destination()?, target: None },
         "s_setpc_b64" => Control::Link { saved: DISCARD, target: Some(s.operand()?.sgpr()?) },
         "s_swappc_b64" => Control::Link { saved: s.scalar_destination()?, target: Some(s.operand()?.sgpr()?) },
-        "s_barrier" => Control::Always(Step::Barrier),
+        "s_barrier" => Control::Barrier { signals: true, waits: true },
+        "s_barrier_signal" => workgroups_barrier(&mut s).map(|()| Control::Barrier { signals: true, waits: false })?,
+        "s_barrier_wait" => workgroups_barrier(&mut s).map(|()| Control::Barrier { signals: false, waits: true })?,
         "s_endpgm" => Control::Always(Step::End),
-        "s_trap" => s.operand().map(|_| Control::Always(Step::Trap))?,
+        "s_trap" => s.operand().map(|_| Control::Always(Step::Fault("the kernel trapped")))?,
         _ => return None,
     };
     s.is_used_up().then_some(control)
+}
+
+/// Takes a barrier's number. The workgroup's is -1, and the others belong to trap handlers.
+fn workgroups_barrier(s: &mut Statement) -> Option<()> {
+    (s.operand()?.integer()? as i16 == -1).then_some(())
 }
 
 impl Control {
@@ -58,6 +70,14 @@ impl Control {
                 let target = target.map_or(next, |register| wave.pair(register));
                 wave.set_pair(saved, next);
                 Step::To(target)
+            }
+            Self::Barrier { signals, waits } => {
+                wave.barriers_signalled += u32::from(signals);
+                if wave.barriers_signalled != wave.barriers_passed + 1 {
+                    return Step::Fault("the wave must signal each barrier once, and then wait for it");
+                }
+                wave.barriers_passed += u32::from(waits);
+                if waits { Step::Barrier } else { Step::To(next) }
             }
             Self::Always(step) => step,
         }

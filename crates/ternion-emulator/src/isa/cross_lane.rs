@@ -1,11 +1,12 @@
-//! Instructions that move values between lanes. Only `v_permlane64` and the scalar ones cross from half to half.
+//! Instructions that move values between lanes.
 
-use super::syntax::{Statement, integer};
+use super::syntax::{Part, Statement, integer};
 use super::uniform::Scalar;
 use super::value::Kind;
 use super::{Action, action};
 use crate::gpu::wave::{EXEC, Lanes, Wave, each_lane, lanes_of};
-use crate::simd::{permute, select};
+use crate::simd::{permute, select, sign_mask};
+use crate::target::Generation;
 
 pub fn decode(name: &str, s: &mut Statement) -> Option<Action> {
     match name {
@@ -13,6 +14,7 @@ pub fn decode(name: &str, s: &mut Statement) -> Option<Action> {
         "v_readfirstlane_b32" => read_first_lane(s),
         "v_writelane_b32" => write_lane(s),
         "v_swap_b32" => swap(s),
+        "v_swap_b16" => swap_parts(s),
         "v_permlane16_b32" => permute_rows(s, 0),
         "v_permlanex16_b32" => permute_rows(s, 16),
         "v_permlane64_b32" => swap_halves(s),
@@ -27,6 +29,14 @@ pub fn decode(name: &str, s: &mut Statement) -> Option<Action> {
 #[inline(always)]
 pub fn gather(values: &Lanes, from: &Lanes, readable: u32) -> Lanes {
     permute(&only(readable, values), from)
+}
+
+/// As `gather`, from all the lanes of a wave of 64.
+#[inline(always)]
+pub fn gather_across(wave: &Wave, register: usize, from: &Lanes) -> Lanes {
+    let low = gather(&wave.vgprs[0][register], from, wave.exec(0));
+    let high = gather(&wave.vgprs[1][register], from, wave.exec(1));
+    select(sign_mask(&each_lane(|lane| from[lane] << 26)), &high, &low)
 }
 
 /// Zeroes the lanes that are not in `mask`.
@@ -93,6 +103,26 @@ fn swap(s: &mut Statement) -> Option<Action> {
     )
 }
 
+/// Exchanges two 16-bit halves, which may be of one register.
+fn swap_parts(s: &mut Statement) -> Option<Action> {
+    let mut take = || {
+        let operand = s.operand()?;
+        Some((operand.containing_vgpr()?, if operand.part == Part::High { 16 } else { 0 }))
+    };
+    let parts = [take()?, take()?];
+    action(move |wave| {
+        for half in 0..wave.halves {
+            let values = parts.map(|(register, shift)| wave.vgprs[half][register].map(|word| word >> shift & 0xffff));
+            for ((register, shift), values) in parts.into_iter().zip(values.iter().rev()) {
+                let old = &wave.vgprs[half][register];
+                let merged = each_lane(|lane| old[lane] & !(0xffff << shift) | values[lane] << shift);
+                wave.write(half, register, &merged);
+            }
+        }
+        Ok(())
+    })
+}
+
 /// Two scalars hold a lane of the row, or of the other row, for each of a row's 16 lanes.
 fn permute_rows(s: &mut Statement, other_row: u32) -> Option<Action> {
     let destination = s.vgpr()?;
@@ -134,24 +164,47 @@ fn swap_halves(s: &mut Statement) -> Option<Action> {
     )
 }
 
-/// The lanes that byte addresses name.
-#[inline(always)]
-fn addressed_lanes(wave: &Wave, half: usize, address: usize, offset: u32) -> Lanes {
-    let addresses = &wave.vgprs[half][address];
-    each_lane(|lane| addresses[lane].wrapping_add(offset) / 4 % 32)
+/// The operands of `ds_permute` and `ds_bpermute`.
+struct Permutation {
+    destination: usize,
+    address: usize,
+    source: usize,
+    offset: u32,
+    /// In a wave of 64, gfx11 permutes each half by itself.
+    crosses_halves: bool,
+}
+
+impl Permutation {
+    fn take(s: &mut Statement) -> Option<Self> {
+        Some(Self {
+            destination: s.vgpr()?,
+            address: s.vgpr()?,
+            source: s.vgpr()?,
+            offset: s.number_or("offset", 0)? as u32,
+            crosses_halves: s.generation != Generation::Gfx11,
+        })
+    }
+
+    /// The lanes of the wave that one half's byte addresses name.
+    #[inline(always)]
+    fn addressed_lanes(&self, wave: &Wave, half: usize) -> Lanes {
+        let addresses = &wave.vgprs[half][self.address];
+        let (first, last) = if self.crosses_halves { (0, 32 * wave.halves as u32 - 1) } else { (32 * half as u32, 31) };
+        each_lane(|lane| first + ((addresses[lane].wrapping_add(self.offset) / 4) & last))
+    }
 }
 
 fn pull(s: &mut Statement) -> Option<Action> {
-    let destination = s.vgpr()?;
-    let address = s.vgpr()?;
-    let source = s.vgpr()?;
-    let offset = s.number_or("offset", 0)? as u32;
+    let permutation = Permutation::take(s)?;
     action(
         #[inline(always)]
         move |wave| {
-            for half in 0..wave.halves {
-                let from = addressed_lanes(wave, half, address, offset);
-                wave.write(half, destination, &gather(&wave.vgprs[half][source], &from, wave.exec(half)));
+            let mut values = [[0; 32]; 2];
+            for (half, values) in values.iter_mut().enumerate().take(wave.halves) {
+                *values = gather_across(wave, permutation.source, &permutation.addressed_lanes(wave, half));
+            }
+            for (half, values) in values.iter().enumerate().take(wave.halves) {
+                wave.write(half, permutation.destination, values);
             }
             Ok(())
         },
@@ -159,17 +212,19 @@ fn pull(s: &mut Statement) -> Option<Action> {
 }
 
 fn push(s: &mut Statement) -> Option<Action> {
-    let destination = s.vgpr()?;
-    let address = s.vgpr()?;
-    let source = s.vgpr()?;
-    let offset = s.number_or("offset", 0)? as u32;
+    let permutation = Permutation::take(s)?;
     action(
         #[inline(always)]
         move |wave| {
+            let mut values = [[0; 32]; 2];
             for half in 0..wave.halves {
-                let (to, mut values) = (addressed_lanes(wave, half, address, offset), [0; 32]);
-                lanes_of(wave.exec(half)).for_each(|lane| values[to[lane] as usize] = wave.vgprs[half][source][lane]);
-                wave.write(half, destination, &values);
+                let to = permutation.addressed_lanes(wave, half);
+                for lane in lanes_of(wave.exec(half)) {
+                    values.as_flattened_mut()[to[lane] as usize] = wave.vgprs[half][permutation.source][lane];
+                }
+            }
+            for (half, values) in values.iter().enumerate().take(wave.halves) {
+                wave.write(half, permutation.destination, values);
             }
             Ok(())
         },

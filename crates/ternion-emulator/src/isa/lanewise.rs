@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 use super::float::{max, min, narrow, widen};
 use super::source::{Selectors, Source};
-use super::syntax::{Place, Statement};
+use super::syntax::{Part, Place, Statement};
 use super::value::{Kind, Value};
 use super::{Action, Shared, action};
 use crate::gpu::wave::{Lanes, Wave, each_lane};
@@ -39,8 +39,9 @@ impl<T: Value> Output for (T, bool) {
 
 struct Operands {
     destination: usize,
-    /// Where a 16-bit result goes in its register, whose other half is kept.
+    /// Where a 16-bit result goes in its register, and the bits that are kept beside it.
     shift: u32,
+    kept: u32,
     is_clamped: bool,
     mask: usize,
     sources: [Source; 4],
@@ -50,7 +51,8 @@ impl Operands {
     /// `kinds` are those of the four sources and of the result.
     fn take(s: &mut Statement, kinds: [Kind; 5], has_mask: bool) -> Option<Self> {
         let result = kinds[4];
-        let destination = if result == Kind::Absent { 0 } else { s.vgpr()? };
+        let named = if result == Kind::Absent { Place::Vector(0).into() } else { s.operand()? };
+        let destination = if result.is_narrow() { named.containing_vgpr()? } else { named.vgpr()? };
         let mask = if has_mask { s.scalar_destination()? } else { 0 };
         let selectors = Selectors::take(s, &kinds);
         let mut count = 0;
@@ -63,9 +65,11 @@ impl Operands {
         };
         let sources = [source(kinds[0])?, source(kinds[1])?, source(kinds[2])?, source(kinds[3])?];
         // The bit of `op_sel` after the sources' is the destination's.
-        let is_high = selectors.op_sel.get(count) == Some(&true) || s.name == "v_fma_mixhi_f16";
+        let is_selected = selectors.op_sel.get(count) == Some(&true) || s.name == "v_fma_mixhi_f16";
+        let shift = if named.part == Part::High || is_selected { 16 } else { 0 };
+        let kept = if s.clears_high_half { 0 } else { !(0xffff << shift) };
         let is_clamped = matches!(result, Kind::F16 | Kind::F32) && s.flag("clamp");
-        Some(Self { destination, shift: if is_high { 16 } else { 0 }, is_clamped, mask, sources })
+        Some(Self { destination, shift, kept, is_clamped, mask, sources })
     }
 
     #[inline(always)]
@@ -75,7 +79,7 @@ impl Operands {
         }
         if R::VALUE.is_narrow() {
             let old = &wave.vgprs[half][self.destination];
-            low = each_lane(|lane| old[lane] & !(0xffff << self.shift) | low[lane] << self.shift);
+            low = each_lane(|lane| old[lane] & self.kept | low[lane] << self.shift);
         }
         if R::VALUE != Kind::Absent {
             wave.write(half, self.destination, &low);

@@ -1,17 +1,12 @@
-//! Loads and stores. A race between workgroups is a race between host threads, and is the kernel's own.
+//! Vector loads and stores. A race between workgroups is a race between host threads, and is the kernel's own.
 
 use super::address::{Address, Pointers, Space};
 use super::syntax::Statement;
-use super::uniform::Scalar;
-use super::value::Kind;
 use super::{Action, Shared, action};
 use crate::gpu::wave::{Wave, each_lane, lanes_of};
 use crate::simd::load_quads;
 
 pub fn decode(name: &str, s: &mut Statement) -> Option<Action> {
-    if let Some(bits) = name.strip_prefix("s_load_b") {
-        return scalar_load(s, bits.parse::<usize>().ok()? / 32);
-    }
     let (space, operation) = Space::of(name)?;
     // The 16-bit forms keep the register's other half.
     let low = |old: u32, half: u16| old & !0xffff | u32::from(half);
@@ -49,35 +44,6 @@ pub fn decode(name: &str, s: &mut Statement) -> Option<Action> {
         "store_2addr_stride64_b64" => store_two::<2>(s, 8 * 64),
         _ => None,
     }
-}
-
-fn scalar_load(s: &mut Statement, words: usize) -> Option<Action> {
-    let destination = s.operand()?.sgpr()?;
-    let base = s.operand()?.sgpr()?;
-    let is_register = s.operands.front()?.sgpr().is_some();
-    let index = Scalar::take(s, Kind::Bits32)?;
-    let offset = s.number_or("offset", 0)?;
-    for cache_policy in ["glc", "dlc"] {
-        s.flag(cache_policy);
-    }
-    action(move |wave| {
-        let index = if is_register { index.read::<u32>(wave).into() } else { i64::from(index.read::<i32>(wave)) };
-        let address = wave.pair(base).wrapping_add_signed(index + offset);
-        let bytes = 4 * words as u64;
-        if address % 4 != 0 {
-            return Err(format!("{address:#x} is not a multiple of 4, and the hardware would round it down").into());
-        }
-        // The compiler widens a load of 1 or 2 bytes to a word, and one of 3 aligned words to 4.
-        let slack = if words == 4 && address % 16 == 0 { 4 } else { 3 };
-        if !wave.can_reach(address, bytes - slack) {
-            return Err(wave.memory.describe_miss(address, bytes).into());
-        }
-        for (word, register) in wave.sgprs[destination..][..words].iter_mut().enumerate() {
-            // SAFETY: the bytes are in an allocation, but for slack that alignment keeps in the same page.
-            *register = unsafe { (address as *const u32).add(word).read_volatile() };
-        }
-        Ok(())
-    })
 }
 
 /// An action that runs `body` for each half with an active lane.

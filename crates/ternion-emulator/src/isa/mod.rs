@@ -1,4 +1,4 @@
-//! The gfx11 instructions. Each is turned once, from its disassembly, into a closure over a wave.
+//! The instructions of gfx11, gfx12 and gfx942. Each is turned once, from its disassembly, into a closure over a wave.
 //!
 //! Every family has a `decode` that gives `None` for what it does not know. So does an instruction that is left with an
 //! operand or a modifier that nothing has taken.
@@ -15,8 +15,14 @@ mod integer;
 mod lanewise;
 mod load_store;
 mod matrix;
+mod matrix_layout;
+mod paired;
+mod relative;
 mod scalar;
+mod scalar_load;
+mod sdwa;
 mod source;
+mod spelling;
 mod syntax;
 #[cfg(test)]
 mod tests;
@@ -26,10 +32,12 @@ mod vector_float;
 mod vector_integer;
 
 pub use control::{Control, Step};
+use relative::Indexed;
 use syntax::Statement;
 
 use crate::gpu::wave::Wave;
 use crate::process::stop;
+use crate::target::Generation;
 
 /// Why an instruction could not be carried out. It is boxed twice, so that a result fits in a register.
 pub struct Fault(Box<Box<str>>);
@@ -60,32 +68,70 @@ pub enum Instruction {
     Control(Control),
 }
 
-const WITHOUT_EFFECT: [&str; 12] = [
+/// The beginnings of their texts.
+const WITHOUT_EFFECT: [&str; 19] = [
     "buffer_gl0_inv",
     "buffer_gl1_inv",
+    "buffer_inv",
+    "buffer_wbl2",
+    "global_inv",
+    "global_wb",
     "s_clause",
     "s_dcache_inv",
+    "s_dcache_wb",
     "s_delay_alu",
     "s_nop",
+    "s_prefetch_",
     "s_sendmsg sendmsg(MSG_DEALLOC_VGPRS)",
     "s_set_inst_prefetch_distance",
     "s_setprio",
     "s_sleep",
+    "s_wait_",
     "s_waitcnt",
     "v_nop",
 ];
 
-pub fn decode(text: &str) -> Option<Instruction> {
-    if WITHOUT_EFFECT.iter().any(|start| text.starts_with(start)) {
-        return Some(Instruction::NoEffect);
+/// Decodes the instructions of one block, in order.
+pub struct Decoder {
+    generation: Generation,
+    /// Set between gfx9's `s_set_gpr_idx_on` and `s_set_gpr_idx_off`, which must be in the same block.
+    indexed: Option<Indexed>,
+}
+
+impl Decoder {
+    pub fn new(generation: Generation) -> Self {
+        Self { generation, indexed: None }
     }
-    if let Some((first, second)) = text.split_once(" :: ") {
-        return dual_issue(Statement::parse(first)?, Statement::parse(second)?).map(Instruction::Action);
+
+    pub fn decode(&mut self, text: &str) -> Option<Instruction> {
+        if WITHOUT_EFFECT.iter().any(|start| text.starts_with(start)) {
+            return Some(Instruction::NoEffect);
+        }
+        if let Some((first, second)) = text.split_once(" :: ") {
+            return paired::together(self.parse(first)?, self.parse(second)?).map(Instruction::Action);
+        }
+        let statement = self.parse(text)?;
+        match (statement.name.as_str(), self.indexed) {
+            ("s_set_gpr_idx_on", _) => {
+                let (indexed, set_index) = relative::start_indexing(statement)?;
+                self.indexed = Some(indexed);
+                Some(Instruction::Action(set_index))
+            }
+            ("s_set_gpr_idx_off", _) => self.indexed.take().map(|_| Instruction::NoEffect),
+            (name, Some(indexed)) if name.starts_with("v_") => {
+                relative::decode_indexed(statement, indexed).map(Instruction::Action)
+            }
+            (_, indexed) => match control::decode(statement.clone()) {
+                Some(control) => indexed.is_none().then_some(Instruction::Control(control)),
+                None => decode_action(statement).map(Instruction::Action),
+            },
+        }
     }
-    let statement = Statement::parse(text)?;
-    match control::decode(statement.clone()) {
-        Some(control) => Some(Instruction::Control(control)),
-        None => decode_action(statement).map(Instruction::Action),
+
+    fn parse(&self, text: &str) -> Option<Statement> {
+        let mut statement = Statement::parse(text, self.generation)?;
+        spelling::translate(&mut statement)?;
+        Some(statement)
     }
 }
 
@@ -97,38 +143,25 @@ fn decode_action(mut statement: Statement) -> Option<Action> {
         compare::decode,
         cross_lane::decode,
         matrix::decode,
+        paired::decode,
+        relative::decode,
+        scalar_load::decode,
         load_store::decode,
         atomic::decode,
     ];
     let name = statement.name.clone();
     let dpp = dpp::take(&mut statement)?;
+    let sdwa = sdwa::take(&mut statement)?;
     let action = families.iter().find_map(|decode| {
         let mut rest = statement.clone();
         decode(&name, &mut rest).filter(|_| rest.is_used_up())
     })?;
-    match dpp {
-        Some(dpp) => dpp.around(action),
-        None => Some(action),
+    match (dpp, sdwa) {
+        (Some(dpp), None) => dpp.around(action),
+        (None, Some(sdwa)) => sdwa.around(action),
+        (None, None) => Some(action),
+        (Some(_), Some(_)) => None,
     }
-}
-
-/// VOPD: both instructions read their operands before either writes.
-fn dual_issue(first: Statement, second: Statement) -> Option<Action> {
-    let register = first.operands.front()?.vgpr()?;
-    let is_read = second.operands.iter().any(|operand| operand.vgpr() == Some(register));
-    let first = decode_action(first)?;
-    let second = decode_action(second)?;
-    if !is_read {
-        return action(move |wave| first(wave).and_then(|()| second(wave)));
-    }
-    action(move |wave| {
-        let before = wave.vgprs[0][register];
-        first(wave)?;
-        let after = std::mem::replace(&mut wave.vgprs[0][register], before);
-        second(wave)?;
-        wave.vgprs[0][register] = after;
-        Ok(())
-    })
 }
 
 /// Compiles `body`, with all that is inlined into it, for AVX2. Loops over lanes then take four steps.

@@ -1,7 +1,7 @@
-//! The scalar ALU. The floating-point instructions are those that gfx11.5 adds.
+//! The scalar ALU. The floating-point instructions are those that gfx11.5 and gfx12 add.
 
 use super::Action;
-use super::float::{half_fma, max, min, narrow_toward_zero, widen};
+use super::float::{half_fma, max, min, narrow_toward_zero, transcendental, widen};
 use super::integer::{add_carrying, leading_sign_bits, signed_product, sub_borrowing, unsigned_product};
 use super::syntax::Statement;
 use super::uniform::{binary, bitwise, general, logical, sign_extend_immediate, test, unary, with_scc};
@@ -28,6 +28,9 @@ fn integer(name: &str, s: &mut Statement) -> Option<Action> {
         "s_add_i32" => with_scc(s, |a: i32, b: i32, _| a.overflowing_add(b)),
         "s_sub_i32" => with_scc(s, |a: i32, b: i32, _| a.overflowing_sub(b)),
         "s_addk_i32" => integer("s_add_i32", sign_extend_immediate(s)?.reading_destination(1)?),
+        "s_add_nc_u64" => binary(s, u64::wrapping_add),
+        "s_sub_nc_u64" => binary(s, u64::wrapping_sub),
+        "s_mul_u64" => binary(s, u64::wrapping_mul),
         "s_lshl1_add_u32" => shift_and_add(s, 1),
         "s_lshl2_add_u32" => shift_and_add(s, 2),
         "s_lshl3_add_u32" => shift_and_add(s, 3),
@@ -130,6 +133,12 @@ fn float(name: &str, s: &mut Statement) -> Option<Action> {
         "s_cvt_f32_f16" => unary(s, |Half(a)| a),
         "s_cvt_hi_f32_f16" => unary(s, |a: u32| widen(a >> 16)),
         "s_cvt_pk_rtz_f16_f32" => binary(s, |a, b| narrow_toward_zero(a) | narrow_toward_zero(b) << 16),
+        // gfx12 runs these on the vector unit, but on scalar registers and whatever EXEC is.
+        "v_s_exp_f32" => transcend(s, f32::exp2),
+        "v_s_log_f32" => transcend(s, f32::log2),
+        "v_s_rcp_f32" => transcend(s, f32::recip),
+        "v_s_sqrt_f32" => transcend(s, f32::sqrt),
+        "v_s_rsq_f32" => transcend(s, |a| f64::from(a).sqrt().recip() as f32),
         "s_add_f16" => binary(s, |Half(a), Half(b)| Half(a + b)),
         "s_sub_f16" => binary(s, |Half(a), Half(b)| Half(a - b)),
         "s_mul_f16" => binary(s, |Half(a), Half(b)| Half(a * b)),
@@ -140,6 +149,17 @@ fn float(name: &str, s: &mut Statement) -> Option<Action> {
         }
         _ => None,
     }
+}
+
+/// Unlike a true scalar instruction, it takes the modifiers of the sign.
+fn transcend(s: &mut Statement, function: fn(f32) -> f32) -> Option<Action> {
+    let operand = s.operands.get_mut(1)?;
+    let is_absolute = std::mem::take(&mut operand.absolute);
+    let is_negated = std::mem::take(&mut operand.negate);
+    unary(s, move |a: f32| {
+        let a = if is_absolute { a.abs() } else { a };
+        transcendental(if is_negated { -a } else { a }, function)
+    })
 }
 
 /// The low bits of `value`, as many as bits 16 to 22 of `field` say.

@@ -3,7 +3,7 @@
 use std::mem::MaybeUninit;
 
 use super::float::widen;
-use super::syntax::{Operand, Place, Statement};
+use super::syntax::{Operand, Part, Place, Statement};
 use super::value::Kind;
 use crate::gpu::wave::{Lanes, Wave, each_lane};
 
@@ -73,7 +73,11 @@ impl Source {
         let is_widened = kind == Kind::Mixed && selectors.op_sel_hi[index];
         let plain = Self::plain(operand.place, if is_widened { Kind::F16 } else { kind })?;
         let has_halves = kind.is_narrow() || kind.is_packed() || is_widened;
-        let takes_high = [has_halves && selectors.op_sel[index], !kind.is_packed() || selectors.op_sel_hi[index]];
+        if operand.sign_extends || operand.part != Part::Whole && !kind.is_narrow() && !is_widened {
+            return None;
+        }
+        let is_high = operand.part == Part::High || has_halves && selectors.op_sel[index];
+        let takes_high = [is_high, !kind.is_packed() || selectors.op_sel_hi[index]];
         let sign = if kind.is_narrow() { 1 << 15 } else { 1 << 31 };
         let only_if = |condition: bool, bits: u32| if condition { bits } else { 0 };
         let neg_lo = selectors.neg_lo[index];

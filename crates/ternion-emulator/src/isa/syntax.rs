@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 
 use crate::gpu::memory::{LDS_APERTURE, SCRATCH_APERTURE};
-use crate::gpu::wave::{DISCARD, EXEC, M0, VCC};
+use crate::gpu::wave::{ACCUMULATORS, DISCARD, EXEC, M0, TTMP7, TTMP9, VCC};
+use crate::target::Generation;
 
 /// A run of registers is known by its first.
 #[derive(Clone, Copy, PartialEq)]
@@ -20,11 +21,22 @@ pub enum Place {
     Float(f64),
 }
 
+/// What an operand names of a vector register: `v0`, or with true16 `v0.l` or `v0.h`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Part {
+    Whole,
+    Low,
+    High,
+}
+
 #[derive(Clone, Copy)]
 pub struct Operand {
     pub place: Place,
+    pub part: Part,
     pub negate: bool,
     pub absolute: bool,
+    /// SDWA's `sext(v0)`.
+    pub sign_extends: bool,
 }
 
 #[derive(Clone)]
@@ -33,11 +45,14 @@ pub struct Statement {
     pub name: String,
     pub operands: VecDeque<Operand>,
     modifiers: Vec<(String, String)>,
+    pub generation: Generation,
+    /// Whether a 16-bit result clears the high half of its register, which is otherwise kept.
+    pub clears_high_half: bool,
 }
 
 impl From<Place> for Operand {
     fn from(place: Place) -> Self {
-        Self { place, negate: false, absolute: false }
+        Self { place, part: Part::Whole, negate: false, absolute: false, sign_extends: false }
     }
 }
 
@@ -48,11 +63,31 @@ impl Operand {
             .or_else(|| text.strip_prefix('-').filter(|rest| !rest.starts_with(|c: char| c.is_ascii_digit())));
         let text = negated.unwrap_or(text);
         let absolute = within(text, "|", '|');
-        let place = Place::parse(absolute.unwrap_or(text))?;
-        Some(Self { place, negate: negated.is_some(), absolute: absolute.is_some() })
+        let text = absolute.unwrap_or(text);
+        let extended = within(text, "sext(", ')');
+        // `lit` marks a literal whose value an inline constant could also have had.
+        let text = extended.or(within(text, "lit(", ')')).unwrap_or(text);
+        let (text, part) = match text.rsplit_once('.') {
+            Some((register, "l")) => (register, Part::Low),
+            Some((register, "h")) => (register, Part::High),
+            _ => (text, Part::Whole),
+        };
+        Some(Self {
+            place: Place::parse(text)?,
+            part,
+            negate: negated.is_some(),
+            absolute: absolute.is_some(),
+            sign_extends: extended.is_some(),
+        })
     }
 
+    /// The vector register, if the operand is all of one.
     pub fn vgpr(&self) -> Option<usize> {
+        self.containing_vgpr().filter(|_| self.part == Part::Whole)
+    }
+
+    /// The vector register, if the operand is all or half of one.
+    pub fn containing_vgpr(&self) -> Option<usize> {
         if let Place::Vector(register) = self.place { Some(register) } else { None }
     }
 
@@ -67,7 +102,8 @@ impl Operand {
 
 impl Place {
     fn parse(text: &str) -> Option<Self> {
-        let first = |registers: &str| registers.trim_start_matches('[').split(':').next()?.parse().ok();
+        let first =
+            |registers: &str| -> Option<usize> { registers.trim_start_matches('[').split(':').next()?.parse().ok() };
         Some(match text {
             "null" | "off" => Self::Nothing,
             "vcc" | "vcc_lo" => Self::Scalar(VCC),
@@ -75,9 +111,12 @@ impl Place {
             "exec" | "exec_lo" => Self::Scalar(EXEC),
             "exec_hi" => Self::Scalar(EXEC + 1),
             "m0" => Self::Scalar(M0),
+            "ttmp7" => Self::Scalar(TTMP7),
+            "ttmp9" => Self::Scalar(TTMP9),
             "src_shared_base" => Self::Integer(LDS_APERTURE as i64),
             "src_private_base" => Self::Integer(SCRATCH_APERTURE as i64),
             _ if text.starts_with('v') => Self::Vector(first(&text[1..])?),
+            _ if text.starts_with('a') => Self::Vector(ACCUMULATORS + first(&text[1..])?),
             _ if text.starts_with('s') => Self::Scalar(first(&text[1..])?),
             _ if text.contains("0x") => Self::Literal(integer(text)?),
             _ if text.contains('.') => Self::Float(text.parse().ok()?),
@@ -96,11 +135,16 @@ pub fn integer(text: &str) -> Option<i64> {
 }
 
 impl Statement {
-    pub fn parse(text: &str) -> Option<Self> {
+    pub fn parse(text: &str, generation: Generation) -> Option<Self> {
         let mut words = text.split_whitespace().map(|word| word.trim_end_matches(','));
-        let name = words.next()?.trim_end_matches("_dpp").trim_end_matches("_e32").trim_end_matches("_e64");
-        let mut statement =
-            Self { name: name.replace("v_dual_", "v_"), operands: VecDeque::new(), modifiers: Vec::new() };
+        let name = ["_sdwa", "_dpp", "_e32", "_e64"].into_iter().fold(words.next()?, str::trim_end_matches);
+        let mut statement = Self {
+            name: name.replace("v_dual_", "v_"),
+            operands: VecDeque::new(),
+            modifiers: Vec::new(),
+            generation,
+            clears_high_half: false,
+        };
         for word in words {
             match Operand::parse(word) {
                 Some(operand) => statement.operands.push_back(operand),
@@ -138,7 +182,9 @@ impl Statement {
 
     /// For instructions whose destination is also their operand number `index`.
     pub fn reading_destination(&mut self, index: usize) -> Option<&mut Self> {
-        self.with_operand(index, self.operands.front()?.place)
+        let destination = *self.operands.front()?;
+        (index <= self.operands.len()).then(|| self.operands.insert(index, destination))?;
+        Some(self)
     }
 
     pub fn modifier(&mut self, name: &str) -> Option<String> {
@@ -146,8 +192,16 @@ impl Statement {
         Some(self.modifiers.remove(index).1)
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.modifiers.iter().any(|(known, _)| known == name)
+    }
+
     pub fn flag(&mut self, name: &str) -> bool {
         self.modifier(name).is_some()
+    }
+
+    pub fn set_flag(&mut self, name: &str) {
+        self.modifiers.push((name.into(), String::new()));
     }
 
     pub fn number_or(&mut self, name: &str, default: i64) -> Option<i64> {

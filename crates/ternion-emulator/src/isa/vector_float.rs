@@ -101,6 +101,7 @@ fn on_f64(name: &str, s: &mut Statement) -> Option<Action> {
         "v_add_f64" => binary(s, |a: f64, b: f64| a + b),
         "v_mul_f64" => binary(s, |a: f64, b: f64| a * b),
         "v_fma_f64" => ternary(s, f64::mul_add),
+        "v_fmac_f64" => ternary(s.reading_destination(3)?, f64::mul_add),
         "v_min_f64" => binary(s, |a: f64, b: f64| if a == b && a.is_sign_negative() { a } else { b.min(a) }),
         "v_max_f64" => binary(s, |a: f64, b: f64| if a == b && a.is_sign_positive() { a } else { b.max(a) }),
         "v_floor_f64" => unary(s, f64::floor),

@@ -101,6 +101,7 @@ fn every_f16_widens_exactly_and_ties_round_to_even() {
 #[test]
 fn the_compilers_division_is_correctly_rounded_over_the_whole_range() {
     let program = Program::from_assembly(
+        Gfx11,
         "v_div_scale_f32 v3, null, v2, v2, v1
          v_rcp_f32_e32 v4, v3
          v_fma_f32 v5, -v3, v4, 1.0

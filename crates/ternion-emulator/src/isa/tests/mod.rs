@@ -5,12 +5,13 @@ mod lanes;
 mod memory;
 
 use crate::gpu::program::{Pause, Program};
-use crate::gpu::wave::{EXEC, VGPRS, Wave};
+use crate::gpu::wave::{EXEC, VGPRS, VectorRegisters, Wave};
+use crate::target::Generation::{self, Gfx9, Gfx11, Gfx12};
 
 /// A wave with every lane active, and each lane's number in v0.
 fn wave(lanes: usize) -> Box<Wave> {
     let mut wave = Wave::new();
-    wave.poison(lanes / 32, VGPRS, 16);
+    wave.poison(lanes / 32, VectorRegisters { plain: VGPRS, accumulators: VGPRS }, 16);
     wave.set_pair(EXEC, u64::MAX >> (64 - lanes));
     set(&mut wave, 0, |lane| lane);
     wave
@@ -31,12 +32,20 @@ fn expect(wave: &Wave, register: usize, value: impl Fn(u32) -> u32) {
 }
 
 fn try_run(wave: &mut Wave, assembly: &str) -> Result<Pause, String> {
+    try_run_as(Gfx11, wave, assembly)
+}
+
+fn try_run_as(generation: Generation, wave: &mut Wave, assembly: &str) -> Result<Pause, String> {
     wave.pc = 0;
-    Program::from_assembly(assembly).run(wave)
+    Program::from_assembly(generation, assembly).run(wave)
+}
+
+fn run_as(generation: Generation, wave: &mut Wave, assembly: &str) {
+    assert_eq!(try_run_as(generation, wave, assembly), Ok(Pause::Ended));
 }
 
 fn run(wave: &mut Wave, assembly: &str) {
-    assert_eq!(try_run(wave, assembly), Ok(Pause::Ended));
+    run_as(Gfx11, wave, assembly);
 }
 
 #[test]
