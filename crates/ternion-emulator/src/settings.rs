@@ -8,6 +8,8 @@ use crate::target::{TARGETS, Target};
 pub struct Settings {
     pub target: &'static Target,
     pub compute_units: u32,
+    pub seed: u64,
+    pub count: bool,
     pub trace: bool,
     execute: bool,
     skipped: Vec<String>,
@@ -39,9 +41,11 @@ impl Settings {
             }
         };
         let execute = switch("TERNION_EMULATOR_EXECUTE", true)?;
+        let seed = number("TERNION_EMULATOR_SEED")?.unwrap_or(0);
+        let count = switch("TERNION_EMULATOR_COUNT", false)?;
         let trace = switch("TERNION_EMULATOR_TRACE", false)?;
         let skipped = variable("TERNION_EMULATOR_SKIP").unwrap_or_default().split(',').map(String::from).collect();
-        Ok(Self { target, compute_units, trace, execute, skipped })
+        Ok(Self { target, compute_units, seed, count, trace, execute, skipped })
     }
 
     /// Whether one of the application's kernels is executed.
@@ -69,5 +73,7 @@ mod tests {
     fn bad_settings_are_refused() {
         assert!(with("TARGET", "gfx9000").err().unwrap().contains("not one of"));
         assert!(with("EXECUTE", "no").is_err());
+        assert!(with("SEED", "-1").is_err());
+        assert!(with("COMPUTE_UNITS", "7").is_err());
     }
 }

@@ -6,6 +6,8 @@ use std::ffi::{CString, c_void};
 use std::process::{Command, Output};
 use std::ptr::null_mut;
 
+const TARGETS: [&str; 4] = ["gfx1151", "gfx1100", "gfx1201", "gfx942"];
+
 /// Calls a HIP function whose arguments are all integers or pointers, and checks its status.
 macro_rules! hip {
     ($name:ident($($argument:expr),*)) => {{
@@ -21,8 +23,9 @@ macro_rules! hip {
 }
 
 fn symbol(name: &str) -> *mut c_void {
-    let library = if name.starts_with("hiprtc") { "libhiprtc.so.6" } else { "libamdhip64.so.6" };
-    let path = format!("{}/{library}", std::env::var("TERNION_HIP").unwrap());
+    let library = if name.starts_with("hiprtc") { "libhiprtc" } else { "libamdhip64" };
+    let major = std::env::var("TERNION_EMULATOR_HIP").unwrap_or("6".into());
+    let path = format!("{}/{library}.so.{major}", std::env::var("TERNION_HIP").unwrap());
     let [path, name] = [path.as_str(), name].map(|text| CString::new(text).unwrap());
     // SAFETY: both are C strings, and the library is HIP's.
     let address = unsafe { libc::dlsym(libc::dlopen(path.as_ptr(), libc::RTLD_NOW), name.as_ptr()) };
@@ -32,6 +35,10 @@ fn symbol(name: &str) -> *mut c_void {
 
 /// Runs 64 threads of `body` over a new allocation `out` of so many words, and returns them.
 fn launch(body: &str, words: usize) -> Vec<u32> {
+    launch_threads(64, body, words)
+}
+
+fn launch_threads(threads: usize, body: &str, words: usize) -> Vec<u32> {
     let source = CString::new(format!("extern \"C\" __global__ void example(unsigned* out) {{ {body} }}")).unwrap();
     let [mut program, mut module, mut function, mut buffer] = [null_mut::<c_void>(); 4];
     let mut size = 0usize;
@@ -45,7 +52,7 @@ fn launch(body: &str, words: usize) -> Vec<u32> {
     hip!(hipModuleGetFunction(&raw mut function, module, c"example".as_ptr()));
     hip!(hipMalloc(&raw mut buffer, 4 * words));
     let arguments = [&raw const buffer];
-    hip!(hipModuleLaunchKernel(function, 1, 1, 1, 64, 1, 1, 0, 0, arguments.as_ptr(), 0));
+    hip!(hipModuleLaunchKernel(function, 1, 1, 1, threads, 1, 1, 0, 0, arguments.as_ptr(), 0));
     hip!(hipMemcpyDtoH(output.as_mut_ptr(), buffer, 4 * words));
     hip!(hipFree(buffer));
     hip!(hipModuleUnload(module));
@@ -79,7 +86,7 @@ fn assert_ends_with(output: &Output, status: i32, complaints: &[&str]) {
 #[test]
 #[ignore = "needs HIP"]
 fn a_module_does_not_run_the_code_of_one_that_was_unloaded() {
-    for target in ["gfx1151", "gfx1100"] {
+    for target in TARGETS {
         let output = emulated(&[("TERNION_EMULATOR_TARGET", target)], || {
             for factor in [3, 5, 7] {
                 let output = launch(&format!("out[threadIdx.x] = {factor} * threadIdx.x;"), 64);
@@ -111,4 +118,31 @@ fn one_word_past_an_allocation_stops_the_process() {
 fn an_unknown_instruction_stops_the_process() {
     let output = emulated(&[], || drop(launch("*out = __builtin_amdgcn_cubeid(out[0], out[1], out[2]);", 3)));
     assert_ends_with(&output, 97, &["kernel example", "`v_cubeid_f32 v", "unknown instruction"]);
+}
+
+/// Each thread takes the number of one in another wave.
+fn reverse_through_lds(barrier: &str) {
+    let body = format!(
+        "__shared__ unsigned staged[256]; staged[threadIdx.x] = threadIdx.x; {barrier} \
+         out[threadIdx.x] = staged[255 - threadIdx.x];"
+    );
+    assert_eq!(launch_threads(256, &body, 256), Vec::from_iter((0..256).rev()));
+}
+
+#[test]
+#[ignore = "needs HIP"]
+fn waves_exchange_through_lds_across_a_barrier() {
+    for target in TARGETS {
+        let output = emulated(&[("TERNION_EMULATOR_TARGET", target)], || reverse_through_lds("__syncthreads();"));
+        assert_ends_with(&output, 0, &[]);
+    }
+}
+
+#[test]
+#[ignore = "needs HIP"]
+fn without_the_barrier_the_race_stops_the_process() {
+    for target in TARGETS {
+        let output = emulated(&[("TERNION_EMULATOR_TARGET", target)], || reverse_through_lds(""));
+        assert_ends_with(&output, 97, &["kernel example", "a race in LDS"]);
+    }
 }

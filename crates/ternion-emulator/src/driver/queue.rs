@@ -153,7 +153,12 @@ fn dispatch(packet: &DispatchPacket, id: u64) {
     if kernel.belongs_to_runtime() || SETTINGS.executes(&kernel.name) {
         let memory = allocations().map();
         let start = Instant::now();
-        Dispatch { kernel: &kernel, packet, id, memory }.run(|reason| stop(reason));
+        let dispatch = Dispatch { kernel: &kernel, packet, id, seed: SETTINGS.seed, memory };
+        if SETTINGS.count && !kernel.belongs_to_runtime() {
+            note(dispatch.run_counted(SETTINGS.target.generation, |reason| stop(reason)));
+        } else {
+            dispatch.run(|reason| stop(reason));
+        }
         if SETTINGS.trace {
             let microseconds = start.elapsed().as_micros();
             let grid = packet.grid;

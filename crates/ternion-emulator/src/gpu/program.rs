@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
+use super::counts::Instructions;
 use super::wave::Wave;
 use crate::isa::{Action, Control, Decoder, Instruction, Step};
 use crate::target::Generation;
@@ -18,6 +19,7 @@ struct Block {
     /// `None` is an unknown instruction, which is an error only if a wave gets to it.
     control: Option<Control>,
     end: u64,
+    instructions: Instructions,
 }
 
 pub struct Program {
@@ -51,6 +53,9 @@ impl Program {
                 return Err(format!("a jump to {pc:#x} leaves the code object"));
             };
             let block = slot.get_or_init(|| self.decode_block(pc));
+            if let Some(counts) = &mut wave.counts {
+                counts.instructions += block.instructions;
+            }
             for (index, action) in block.actions.iter().enumerate() {
                 action(wave).map_err(|fault| self.locate(block.addresses[index], &fault.to_string()))?;
             }
@@ -74,14 +79,20 @@ impl Program {
 
     #[cold]
     fn decode_block(&self, start: u64) -> Box<Block> {
-        let mut block = Block { actions: Vec::new(), addresses: Vec::new(), control: None, end: start };
+        let mut block = Block {
+            actions: Vec::new(),
+            addresses: Vec::new(),
+            control: None,
+            end: start,
+            instructions: Instructions::default(),
+        };
         let mut decoder = Decoder::new(self.generation);
         loop {
             let address = block.end;
-            let (instruction, size) =
-                self.text_at(address).map_or((None, 0), |(text, size)| (decoder.decode(&text), size));
+            let (text, size) = self.text_at(address).unwrap_or_default();
             block.end += size;
-            match instruction {
+            block.instructions += Instructions::of(&text);
+            match decoder.decode(&text) {
                 Some(Instruction::NoEffect) => continue,
                 Some(Instruction::Action(action)) => {
                     block.actions.push(action);

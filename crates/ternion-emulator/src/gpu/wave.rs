@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::counts::Counts;
+use super::lds::Lds;
 use super::memory::MemoryMap;
 use crate::simd::select;
 
@@ -53,8 +55,9 @@ pub struct Wave {
     /// Each lane's private memory in turn.
     pub scratch: Vec<u32>,
     /// The workgroup's, on loan while this wave runs.
-    pub lds: Vec<u32>,
-    pub lds_bytes: u64,
+    pub lds: Lds,
+    /// The dispatch's, if it is counted, and likewise on loan.
+    pub counts: Option<Box<Counts>>,
     pub memory: Arc<MemoryMap>,
     /// The allocation that it touched last, which spares most searches.
     pub recent: Range<u64>,
@@ -72,8 +75,8 @@ impl Wave {
             barriers_passed: 0,
             pc: 0,
             scratch: Vec::new(),
-            lds: Vec::new(),
-            lds_bytes: 0,
+            lds: Lds::default(),
+            counts: None,
             memory: Arc::default(),
             recent: 0..0,
         })

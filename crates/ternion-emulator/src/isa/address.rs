@@ -2,6 +2,7 @@
 
 use super::Fault;
 use super::syntax::{Operand, Place, Statement};
+use crate::gpu::lds::Access;
 use crate::gpu::memory::{APERTURE_BYTES, LDS_APERTURE, SCRATCH_APERTURE};
 use crate::gpu::wave::{Lanes, Wave, each_lane, lanes_of};
 use crate::simd::{bounds, select, sign_mask};
@@ -28,6 +29,7 @@ impl Space {
 #[derive(Clone, Copy)]
 pub struct Address {
     space: Space,
+    access: Access,
     vector: Option<usize>,
     scalar: Option<usize>,
     offset: i64,
@@ -38,7 +40,7 @@ pub type Pointers = [u64; 32];
 
 impl Address {
     /// The vector part comes before any data operands, and the scalar part after them.
-    pub fn take(s: &mut Statement, space: Space, vector: Operand) -> Option<Self> {
+    pub fn take(s: &mut Statement, space: Space, access: Access, vector: Operand) -> Option<Self> {
         let register = |operand: Operand, number: Option<usize>| {
             (number.is_some() || operand.place == Place::Nothing).then_some(number)
         };
@@ -48,7 +50,7 @@ impl Address {
         }
         let vector = register(vector, vector.vgpr())?;
         let scalar = register(scalar, scalar.sgpr())?;
-        Some(Self { space, vector, scalar, offset: s.number_or("offset", 0)? })
+        Some(Self { space, access, vector, scalar, offset: s.number_or("offset", 0)? })
     }
 
     pub fn moved_by(self, bytes: i64) -> Self {
@@ -59,7 +61,32 @@ impl Address {
     #[inline(always)]
     pub fn resolve(&self, wave: &mut Wave, half: usize, bytes: u64, pointers: &mut Pointers) -> Result<(), Fault> {
         // SAFETY: addresses are resolved only by actions, and there are none without AVX2.
-        unsafe { self.resolve_together(wave, half, bytes, pointers) }
+        unsafe { self.resolve_together(wave, half, bytes, pointers) }?;
+        if matches!(self.space, Space::Lds | Space::Flat) {
+            // SAFETY: likewise.
+            unsafe { self.check_for_races(wave, bytes, pointers) }?;
+        }
+        if let Some(counts) = wave.counts.as_mut().filter(|_| self.access == Access::Read && self.space != Space::Lds) {
+            counts.add_load(&wave.memory, *pointers, bytes);
+        }
+        Ok(())
+    }
+
+    #[target_feature(enable = "avx2")]
+    #[inline(never)]
+    fn check_for_races(&self, wave: &mut Wave, bytes: u64, pointers: &Pointers) -> Result<(), Fault> {
+        if wave.barriers_signalled != wave.barriers_passed {
+            return Err(String::from("the use of LDS between a barrier's signal and its wait is not modelled").into());
+        }
+        Ok(match bytes {
+            1 => wave.lds.record::<1>(self.access, pointers),
+            2 => wave.lds.record::<2>(self.access, pointers),
+            4 => wave.lds.record::<4>(self.access, pointers),
+            8 => wave.lds.record::<8>(self.access, pointers),
+            12 => wave.lds.record::<12>(self.access, pointers),
+            16 => wave.lds.record::<16>(self.access, pointers),
+            _ => unreachable!("no instruction moves {bytes} bytes for a lane"),
+        }?)
     }
 
     #[target_feature(enable = "avx2,bmi1")]
@@ -79,7 +106,7 @@ impl Address {
         let start = base.wrapping_add(least.into());
         let span = u64::from(most - least) + bytes;
         let base = match self.space {
-            Space::Lds if start + span <= wave.lds_bytes => wave.lds.as_mut_ptr() as u64,
+            Space::Lds if start + span <= wave.lds.bytes() => wave.lds.start() as u64,
             Space::Global | Space::Flat if differing == 0 && wave.can_reach(start, span) => base,
             Space::Global | Space::Flat | Space::Lds | Space::Scratch => {
                 return self.resolve_each(wave, half, bytes, pointers);
@@ -136,7 +163,7 @@ fn locate(wave: &mut Wave, space: Space, lane: usize, address: u64, bytes: u64) 
         Space::Flat if address - offset == SCRATCH_APERTURE => locate(wave, Space::Scratch, lane, offset, bytes),
         Space::Global | Space::Flat if wave.can_reach(address, bytes) => Ok(address),
         Space::Global | Space::Flat => Err(wave.memory.describe_miss(address, bytes)),
-        Space::Lds => within("LDS", wave.lds.as_mut_ptr(), wave.lds_bytes),
+        Space::Lds => within("LDS", wave.lds.start(), wave.lds.bytes()),
         Space::Scratch => {
             let words = wave.scratch.len() / (32 * wave.halves);
             within("scratch", wave.scratch.as_mut_ptr().wrapping_add(lane * words), 4 * words as u64)

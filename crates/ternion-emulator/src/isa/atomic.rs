@@ -9,6 +9,7 @@ use super::float::{max, min};
 use super::load_store::for_active_halves;
 use super::syntax::Statement;
 use super::value::Value;
+use crate::gpu::lds::Access;
 use crate::gpu::wave::lanes_of;
 
 pub fn decode(name: &str, s: &mut Statement) -> Option<Action> {
@@ -70,7 +71,7 @@ impl Form {
             true => operand + words,
             false => operand,
         };
-        let address = Address::take(s, self.space, vector)?;
+        let address = Address::take(s, self.space, Access::Atomic, vector)?;
         for_active_halves(move |wave, half| {
             let pointers = &mut [0; 32];
             address.resolve(wave, half, 4 * words as u64, pointers)?;

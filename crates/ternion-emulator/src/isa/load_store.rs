@@ -3,6 +3,7 @@
 use super::address::{Address, Pointers, Space};
 use super::syntax::Statement;
 use super::{Action, Shared, action};
+use crate::gpu::lds::Access;
 use crate::gpu::wave::{Wave, each_lane, lanes_of};
 use crate::simd::load_quads;
 
@@ -64,7 +65,7 @@ pub fn for_active_halves(body: impl Fn(&mut Wave, usize) -> Result<(), super::Fa
 fn load_operands(s: &mut Statement, space: Space) -> Option<(usize, Address)> {
     let destination = s.vgpr()?;
     let vector = s.operand()?;
-    Some((destination, Address::take(s, space, vector)?))
+    Some((destination, Address::take(s, space, Access::Read, vector)?))
 }
 
 /// `merge` takes what the register held and what was loaded.
@@ -171,13 +172,13 @@ fn store<const WORDS: usize, T>(
 ) -> Option<Action> {
     let vector = s.operand()?;
     let source = s.vgpr()?;
-    store_at(Address::take(s, space, vector)?, source, part)
+    store_at(Address::take(s, space, Access::Write, vector)?, source, part)
 }
 
 fn store_two<const WORDS: usize>(s: &mut Statement, unit: i64) -> Option<Action> {
     let vector = s.operand()?;
     let sources = [s.vgpr()?, s.vgpr()?];
-    let base = Address::take(s, Space::Lds, vector)?;
+    let base = Address::take(s, Space::Lds, Access::Write, vector)?;
     let addresses = two_addresses(s, base, unit)?;
     let [first, second] = [0, 1].map(|index| store_at(addresses[index], sources[index], |words: [u32; WORDS]| words));
     let first = first?;

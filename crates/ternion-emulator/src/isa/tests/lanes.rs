@@ -1,6 +1,5 @@
 use super::*;
 use crate::gpu::wave::{POISON, VCC};
-use crate::isa::float::narrow;
 
 #[test]
 fn bpermute_stays_within_its_half_and_permlane64_crosses() {
@@ -65,61 +64,4 @@ fn an_inactive_lane_is_no_source() {
     expect(&wave, 1, |_| POISON);
     expect(&wave, 2, |lane| if lane < 16 { lane + 16 } else { POISON });
     expect(&wave, 3, |lane| if lane < 16 { 0 } else { POISON });
-}
-
-fn a(row: u32, k: u32) -> i32 {
-    (row * 7 + k * 3) as i32 % 11 - 5
-}
-
-fn b(k: u32, column: u32) -> i32 {
-    (column * 5 + k * k) as i32 % 13 - 6
-}
-
-/// A from v8 on, and B from v16 on.
-fn with_factors(lanes: usize, per_word: u32, encode: fn(i32) -> u32) -> Box<Wave> {
-    let mut wave = wave(lanes);
-    for word in 0..16 / per_word {
-        let pack = |element: &dyn Fn(u32) -> i32| {
-            (0..per_word).map(|index| encode(element(word * per_word + index)) << (32 / per_word * index)).sum()
-        };
-        set(&mut wave, 8 + word as usize, |lane| pack(&|k| a(lane % 16, k)));
-        set(&mut wave, 16 + word as usize, |lane| pack(&|k| b(k, lane % 16)));
-    }
-    wave
-}
-
-#[test]
-fn wmma_deals_the_rows_out_to_the_groups_of_lanes() {
-    type Encode = fn(i32) -> u32;
-    let float: Encode = |value| (value as f32).to_bits();
-    let cases: [(&str, &str, u32, Encode, Encode); 3] = [
-        ("f32_16x16x16_f16", "", 2, |value| narrow(value as f32), float),
-        ("f32_16x16x16_bf16", "", 2, |value| (value as f32).to_bits() >> 16, float),
-        ("i32_16x16x16_iu8", "neg_lo:[1,1,0]", 4, |value| value as u8 as u32, |value| value as u32),
-    ];
-    for (types, signs, per_word, encode, encode_sum) in cases {
-        for groups in [2, 4] {
-            let mut wave = with_factors(16 * groups as usize, per_word, encode);
-            let c = |register: u32, lane: u32| (100 * register + lane) as i32;
-            (0..8).for_each(|register| set(&mut wave, 24 + register as usize, |lane| encode_sum(c(register, lane))));
-            run(&mut wave, &format!("v_wmma_{types} v[24:31], v[8:15], v[16:23], v[24:31] {signs}"));
-            for register in 0..16 / groups {
-                expect(&wave, 24 + register as usize, |lane| {
-                    let row = register * groups + lane / 16;
-                    let column = lane % 16;
-                    encode_sum((0..16).map(|k| a(row, k) * b(k, column)).sum::<i32>() + c(register, lane))
-                });
-            }
-        }
-    }
-}
-
-#[test]
-fn wmma_needs_every_lane_and_replicated_factors() {
-    let wmma = "v_wmma_f32_16x16x16_f16 v[24:31], v[8:15], v[16:23], 0";
-    let mut wave = with_factors(32, 2, |value| narrow(value as f32));
-    wave.vgprs[0][23][20] ^= 1;
-    assert!(try_run(&mut wave, wmma).unwrap_err().contains("v23 differs between groups"));
-    wave.sgprs[EXEC] = 0xffff;
-    assert!(try_run(&mut wave, wmma).unwrap_err().contains("every lane"));
 }

@@ -11,7 +11,7 @@ fn run_on(words: &mut [u32], assembly: &str) -> Result<Box<Wave>, String> {
     // SAFETY: the words are borrowed for as long as the wave runs.
     wave.memory = Arc::new(unsafe { MemoryMap::new(Some(range.start as u64..range.end as u64), Vec::new()) });
     wave.set_pair(0, range.start as u64);
-    (wave.lds, wave.lds_bytes) = (vec![POISON; 32], 128);
+    wave.lds.reset(128);
     set(&mut wave, 1, |lane| 4 * lane);
     try_run(&mut wave, assembly).map(|_| wave)
 }

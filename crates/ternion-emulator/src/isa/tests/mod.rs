@@ -1,7 +1,9 @@
 //! Runs assembly text on one wave. Every line counts as four bytes.
 
 mod arithmetic;
+mod generations;
 mod lanes;
+mod matrix;
 mod memory;
 
 use crate::gpu::program::{Pause, Program};
