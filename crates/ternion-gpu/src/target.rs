@@ -22,9 +22,10 @@ impl Vendor {
     }
 }
 
-/// The AMD processors that have the instructions of `wmma.cuh`. A generation is no guide: gfx1170 and gfx1250 have
-/// others, and the compiler aborts the process at an instruction that its target lacks.
+/// The AMD processors that have the instructions of `matrix_core.cuh`. A generation is no guide: gfx90a, gfx1170 and gfx1250
+/// have others, and the compiler aborts the process at an instruction that its target lacks.
 const WMMA_PROCESSORS: [u32; 10] = [0x1100, 0x1101, 0x1102, 0x1103, 0x1150, 0x1151, 0x1152, 0x1153, 0x1200, 0x1201];
+const MFMA_PROCESSORS: [u32; 2] = [0x942, 0x950];
 /// NVIDIA's minor versions keep the instructions of their major one. Nothing is assumed of a later one than this.
 const NEWEST_CAPABILITY: u32 = 129;
 
@@ -44,8 +45,8 @@ pub enum MatrixUnits {
     TensorCores,
     /// Those, and the ones of `warpgroup.cuh`.
     Warpgroups,
-    /// Those of `wmma.cuh`.
-    Wmma,
+    /// Those of `matrix_core.cuh`: WMMA or MFMA.
+    MatrixCores,
 }
 
 impl MatrixUnits {
@@ -53,7 +54,7 @@ impl MatrixUnits {
     pub fn plainer(self) -> Option<Self> {
         match self {
             Self::Warpgroups => Some(Self::TensorCores),
-            Self::TensorCores | Self::Wmma => None,
+            Self::TensorCores | Self::MatrixCores => None,
         }
     }
 }
@@ -76,8 +77,17 @@ impl Target {
                 (80..=NEWEST_CAPABILITY).contains(&capability).then_some(MatrixUnits::TensorCores)
             }
             Family::Amd { processor, wave } => {
-                (WMMA_PROCESSORS.contains(&processor) && wave == 32).then_some(MatrixUnits::Wmma)
+                let processors: &[u32] = if wave == 32 { &WMMA_PROCESSORS } else { &MFMA_PROCESSORS };
+                processors.contains(&processor).then_some(MatrixUnits::MatrixCores)
             }
+        }
+    }
+
+    /// The lanes that run in lockstep.
+    pub fn wave(&self) -> usize {
+        match self.family {
+            Family::Nvidia { .. } => 32,
+            Family::Amd { wave, .. } => wave as usize,
         }
     }
 

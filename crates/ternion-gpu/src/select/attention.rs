@@ -23,19 +23,24 @@ impl Selector {
         if let (Some(incoming), RowClass::Many) = (incoming, self.class) {
             return self.appending_first(attention, incoming);
         }
-        let Some(units) = self.matrix_units.filter(|&units| self.class == RowClass::Many && has_tiles(units, head_dim))
-        else {
+        let Some(tiled) = (self.class == RowClass::Many).then(|| self.tiled(attention, head_dim)).flatten() else {
             return Some(self.split_attention(attention, incoming));
         };
         // Beside a prompt, a sequence in decode would fill one row of a tile, and walk its whole context alone.
         let split_tokens = |sizes: &Sizes| if is_mostly_decode(sizes) { sizes.tokens } else { sizes.singles };
         let split = self.split_attention(attention, None).into_iter().map(|launch| launch.only_first(split_tokens));
-        Some(
-            [tiled(attention, units, self.target).only_if(|sizes| !is_mostly_decode(sizes))]
-                .into_iter()
-                .chain(split)
-                .collect(),
-        )
+        Some([tiled.only_if(|sizes| !is_mostly_decode(sizes))].into_iter().chain(split).collect())
+    }
+
+    /// `None` unless matrix instructions take heads of this width, with their queries and sums in registers.
+    fn tiled(&self, attention: &Attention, head_dim: usize) -> Option<Launch> {
+        match self.matrix_units? {
+            MatrixUnits::Warpgroups if matches!(head_dim, 64 | 80 | 128) => {
+                Some(on_warpgroups(attention, self.target.multiprocessors))
+            }
+            MatrixUnits::TensorCores | MatrixUnits::Warpgroups => on_tensor_cores(attention, head_dim, self.target),
+            MatrixUnits::MatrixCores => self.attention_on_matrix_cores(attention, head_dim),
+        }
     }
 
     /// A step that only decodes is one launch. Any other rotates its queries into the workspace first.
@@ -85,50 +90,37 @@ fn on_warpgroups(attention: &Attention, multiprocessors: usize) -> Launch {
     launch
 }
 
-/// `units` takes heads this wide.
-fn tiled(attention: &Attention, units: MatrixUnits, target: Target) -> Launch {
-    let cache = attention.cache;
-    let nvidia = [kernel_file!("tensor_core.cuh"), kernel_file!("softmax.cuh")];
-    let (entry, files, [tile_tokens, tile_keys]) = match units {
-        MatrixUnits::Warpgroups if matches!(cache.keys.head_dim, 64 | 80 | 128) => {
-            return on_warpgroups(attention, target.multiprocessors);
-        }
-        MatrixUnits::TensorCores | MatrixUnits::Warpgroups => {
-            // Wide heads leave fewer registers for the scores.
-            let keys = if cache.keys.head_dim > 128 { 32 } else { 64 };
-            ("attention_tiled", [&nvidia[..], &[kernel_file!("attention_tiled.cu")]].concat(), [64, keys])
-        }
-        MatrixUnits::Wmma => {
-            ("attention_wmma", vec![kernel_file!("wmma.cuh"), kernel_file!("attention_wmma.cu")], [64, 32])
-        }
-    };
-    let source = attention_source(attention, &[vec![kernel_file!("prefill.cuh")], files].concat());
-    let heads = attention.heads();
-    let slices = cache.keys.head_dim.div_ceil(WIDEST_SLICE);
-    // Stages of keys and values, what `AlignedShared` needs, and the scores that warps exchange.
-    let exchanged = if slices > 1 { slices * tile_tokens * tile_keys * size_of::<f32>() } else { 0 };
-    let stage = 2 * tile_keys * cache.keys.head_dim.next_multiple_of(64) * size_of::<u16>();
-    let stages = if units == MatrixUnits::Wmma || 2 * stage + 1024 + exchanged <= target.shared_bytes { 2 } else { 1 };
-    let source = source.define("TILE_TOKENS", tile_tokens).define("TILE_KEYS", tile_keys);
-    let threads = slices * tile_tokens / 16 * WARP;
-    let source = source.define("SLICES", slices).define("STAGES", stages).define("COPIERS", threads);
-    let args = attention_args(attention, args![], args![singles: Arg::Singles, sequences: Arg::Sequences]);
-    let mut launch =
-        Launch::new(source, entry, threads, args, move |sizes| [prefill_tiles(sizes, tile_tokens, heads), 1]);
-    if units != MatrixUnits::Wmma {
-        launch.shared_bytes = stages * stage + 1024 + exchanged;
+fn on_tensor_cores(attention: &Attention, head_dim: usize, target: Target) -> Option<Launch> {
+    const TILE_TOKENS: usize = 64;
+    let slices = head_dim.div_ceil(WIDEST_SLICE);
+    if slices > 2 || !head_dim.is_multiple_of(16 * slices) {
+        return None;
     }
-    launch
+    let files = [
+        kernel_file!("prefill.cuh"),
+        kernel_file!("tensor_core.cuh"),
+        kernel_file!("softmax.cuh"),
+        kernel_file!("attention_tiled.cu"),
+    ];
+    // Wide heads leave fewer registers for the scores.
+    let tile_keys = if head_dim > 128 { 32 } else { 64 };
+    // Stages of keys and values, what `AlignedShared` needs, and the scores that warps exchange.
+    let exchanged = if slices > 1 { slices * TILE_TOKENS * tile_keys * size_of::<f32>() } else { 0 };
+    let stage = 2 * tile_keys * head_dim.next_multiple_of(64) * size_of::<u16>();
+    let stages = if 2 * stage + 1024 + exchanged <= target.shared_bytes { 2 } else { 1 };
+    let source = attention_source(attention, &files).define("TILE_TOKENS", TILE_TOKENS).define("TILE_KEYS", tile_keys);
+    let threads = slices * TILE_TOKENS / 16 * WARP;
+    let source = source.define("SLICES", slices).define("STAGES", stages).define("COPIERS", threads);
+    let mut launch = in_tiles(attention, source, "attention_tiled", threads, TILE_TOKENS);
+    launch.shared_bytes = stages * stage + 1024 + exchanged;
+    Some(launch)
 }
 
-/// Whether the tiled kernel takes heads of this width. Its queries and sums stay in registers.
-fn has_tiles(units: MatrixUnits, head_dim: usize) -> bool {
-    match units {
-        MatrixUnits::TensorCores | MatrixUnits::Warpgroups => {
-            head_dim <= 2 * WIDEST_SLICE && head_dim.is_multiple_of(16 * head_dim.div_ceil(WIDEST_SLICE))
-        }
-        MatrixUnits::Wmma => head_dim <= 128 && head_dim.is_multiple_of(16),
-    }
+/// A kernel with a block for each tile of `locate_prefill`.
+pub fn in_tiles(attention: &Attention, source: Source, entry: &'static str, threads: usize, tokens: usize) -> Launch {
+    let heads = attention.heads();
+    let args = attention_args(attention, args![], args![singles: Arg::Singles, sequences: Arg::Sequences]);
+    Launch::new(source, entry, threads, args, move |sizes| [prefill_tiles(sizes, tokens, heads), 1])
 }
 
 pub fn plain(attention: &Attention) -> Launch {

@@ -32,7 +32,7 @@ impl Selector {
             tiling::tiles(units, self.class)
         };
         let warpgroups = match units {
-            MatrixUnits::Wmma => return vec![self.on_wmma(product, tiles[0])],
+            MatrixUnits::MatrixCores => return vec![self.gemm_on_matrix_cores(product, tiles[0])],
             MatrixUnits::TensorCores => false,
             MatrixUnits::Warpgroups => true,
         };
@@ -49,17 +49,6 @@ impl Selector {
             })
         };
         tilings.iter().enumerate().map(launch).collect()
-    }
-
-    fn on_wmma(&self, product: Product<'_>, tile: usize) -> Launch {
-        const WARPS: usize = 4;
-        let source = product.source(&[kernel_file!("wmma.cuh"), kernel_file!("gemm_wmma.cu")]);
-        let source = source.define("WARPS", WARPS).define("TILE_TOKENS", tile);
-        let row_tiles = product.row_tiles(32 * WARPS / product.matrices());
-        let token_tiles = product.token_tiles(tile);
-        let [narrow, records] = self.prepared_offsets(product).map(Arg::Workspace);
-        let args = product.args(args![x: narrow, prepared: records, tokens: Arg::RowsOf(product.linear.x)]);
-        Launch::new(source, "gemm_wmma", WARPS * WARP, args, move |sizes| [row_tiles * token_tiles(sizes), 1])
     }
 
     /// With it, the tiles that its workers have in a step.

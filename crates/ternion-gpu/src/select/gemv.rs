@@ -6,6 +6,7 @@ use super::product::{Product, Route};
 use super::{Selector, WARP};
 use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args};
 use crate::source::kernel_file;
+use crate::target::Family;
 
 /// The tokens that a kernel without matrix instructions takes together, if they are few or share an expert.
 pub const TILE_TOKENS: usize = 4;
@@ -33,18 +34,24 @@ impl Selector {
         // A thread holds at most 24 inputs.
         let least_warps = if prepared { 1 } else { x.width.div_ceil(24 * WARP) };
         let warps = warps_for(rows).min(MOST_WARPS).max(least_warps).max(4);
+        // On AMD's GPUs a lone token's weights come in loads of 16 bytes, so each of a warp's rows has its own lanes. A few
+        // tokens are read from memory and not from the LDS, and there a lane's rows must share those loads.
+        let takes_wide_loads = matches!(self.target.family, Family::Amd { .. }) && !prepared;
+        let (team, rows, run) = if takes_wide_loads { (WARP / rows, 1, 4) } else { (WARP, rows, 1) };
 
         let source = product
             .source(&[kernel_file!("input_row.cuh"), kernel_file!("ternary_gemv.cu")])
             .define("NORM", product.linear.norm.is_some() && !prepared)
             .define("INPUT", if prepared { DType::I8 } else { x.dtype })
             .define("PREPARED", u8::from(prepared))
+            .define("TEAM", team)
             .define("ROWS", rows)
+            .define("RUN", run)
             .define("WARPS", warps);
         let ([narrow, records], [norm, eps]) = (self.prepared_offsets(product).map(Arg::Workspace), product.norm());
         let input = if prepared { narrow } else { x.into() };
         let args = product.args(args![x: input, norm, prepared: records, tokens: Arg::RowsOf(x), eps]);
-        let blocks = product.row_tiles(rows).div_ceil(warps);
+        let blocks = product.row_tiles(rows).div_ceil(warps * WARP / team);
         Launch::new(source, "ternary_gemv", warps * WARP, args, move |sizes| {
             [blocks, sizes.rows(x).div_ceil(RowClass::FEW).min(GRID_AXIS_LIMIT)]
         })

@@ -12,6 +12,7 @@ mod gemm;
 mod gemv;
 mod latent;
 mod link;
+mod matrix_core;
 mod norm;
 mod product;
 mod recurrent;

@@ -120,7 +120,7 @@ impl Selector {
             if self.reads_input_in_place(product) {
                 return Some(self.gemm(product, units, narrow, 0));
             }
-            let prepare = self.prepare_input(product, narrow, units != MatrixUnits::Wmma);
+            let prepare = self.prepare_input(product, narrow, units != MatrixUnits::MatrixCores);
             let products = self.gemm(product, units, narrow, prepare.workspace_bytes);
             return Some([prepare].into_iter().chain(products).collect());
         }
@@ -163,7 +163,7 @@ impl Selector {
         };
         let pays = |units: &MatrixUnits| match (self.class, units) {
             (RowClass::Many, _) | (RowClass::Few, MatrixUnits::TensorCores | MatrixUnits::Warpgroups) => true,
-            (RowClass::Few, MatrixUnits::Wmma) | (RowClass::One, _) => false,
+            (RowClass::Few, MatrixUnits::MatrixCores) | (RowClass::One, _) => false,
         };
         self.matrix_units.filter(pays).map(|units| (units, narrow))
     }
@@ -171,7 +171,7 @@ impl Selector {
     /// See [`ternion_plan::Backend::narrow_input`]. An f16 would not hold every result.
     pub fn narrow_input(&self, linear: &Linear) -> Option<DType> {
         let (units, narrow) = self.matrix_arithmetic(linear)?;
-        let pays = units != MatrixUnits::Wmma && matches!(narrow, Narrow::Of(DType::BF16) | Narrow::E4m3);
+        let pays = units != MatrixUnits::MatrixCores && matches!(narrow, Narrow::Of(DType::BF16) | Narrow::E4m3);
         (pays && linear.norm.is_none() && linear.extras.is_empty() && linear.x.dtype == DType::F32)
             .then_some(DType::BF16)
     }

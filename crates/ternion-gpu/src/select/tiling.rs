@@ -21,7 +21,7 @@ pub struct Band {
 /// The tiles of tokens that a product with no experts chooses from in each step.
 pub fn tiles(units: MatrixUnits, class: RowClass) -> &'static [usize] {
     match units {
-        MatrixUnits::Wmma => &[64],
+        MatrixUnits::MatrixCores => &[64],
         MatrixUnits::TensorCores | MatrixUnits::Warpgroups if class == RowClass::Few => &[16],
         MatrixUnits::TensorCores => &[32, 64, 128],
         MatrixUnits::Warpgroups => &[32, 64, 128, 256],
@@ -32,7 +32,7 @@ pub fn tiles(units: MatrixUnits, class: RowClass) -> &'static [usize] {
 pub fn bands(units: MatrixUnits, [chosen, experts]: [usize; 2]) -> Vec<Band> {
     // Each tile, and the most tokens that a matrix may expect for it to be the choice.
     let tiles: &[(usize, usize)] = match units {
-        MatrixUnits::Wmma => &[(64, 0)],
+        MatrixUnits::MatrixCores => &[(64, 0)],
         MatrixUnits::TensorCores => &[(16, 10), (64, 0)],
         MatrixUnits::Warpgroups => &[(16, 6), (32, 20), (64, 44), (128, 0)],
     };

@@ -27,7 +27,7 @@ const NVIDIA_ONLY: &[&str] = &[
 ];
 /// On tensor cores, the ring takes its place.
 const FP8_GEMV: &str = "fp8_gemv.cu";
-const WMMA_ONLY: &[&str] = &["attention_wmma.cu", "gemm_wmma.cu"];
+const AMD_ONLY: &[&str] = &["attention_matrix_core.cu", "gemm_matrix_core.cu"];
 
 /// Compiles what `cases` and real models need, which must draw on every kernel file but those `absent`.
 fn compile(toolchain: Toolchain, target: Target, cases: Vec<verify::Case>, absent: &[&str]) -> Vec<(Source, Vec<u8>)> {
@@ -83,12 +83,12 @@ fn nvrtc_compiles_every_kernel_for_sm_80_and_sm_90() {
     let sample = sample.filter(|(index, case)| index % 23 == 0 || case.label.contains("heads of 256"));
     let cases = verify::quick_table().into_iter().chain(sample.map(|(_, case)| case)).collect();
     let toolchain = |capability| Nvrtc::find(13_000).unwrap().toolchain(capability).unwrap();
-    compile(toolchain(90), HOPPER, cases, &[WMMA_ONLY, &["gemm.cu", FP8_GEMV]].concat());
+    compile(toolchain(90), HOPPER, cases, &[AMD_ONLY, &["gemm.cu", FP8_GEMV]].concat());
     compile(
         toolchain(80),
         AMPERE,
         verify::quick_table(),
-        &[WMMA_ONLY, &["attention_warpgroup.cu", "gemm_warpgroup.cu", FP8_GEMV]].concat(),
+        &[AMD_ONLY, &["attention_warpgroup.cu", "gemm_warpgroup.cu", FP8_GEMV]].concat(),
     );
 
     let mut older = case_launches(TURING, verify::quick_table()).into_iter().map(|(launch, _)| launch.source);
@@ -128,7 +128,7 @@ fn hiprtc_compiles_every_kernel_for_gfx11() {
 #[ignore = "needs HIP"]
 fn hiprtc_compiles_every_kernel_for_gfx1201_and_gfx942() {
     compiles_and_no_models_kernel_spills("gfx1201", GFX1201, NVIDIA_ONLY);
-    compiles_and_no_models_kernel_spills("gfx942:sramecc+:xnack-", GFX942, &[NVIDIA_ONLY, WMMA_ONLY].concat());
+    compiles_and_no_models_kernel_spills("gfx942:sramecc+:xnack-", GFX942, NVIDIA_ONLY);
 }
 
 /// A wrong choice of instructions would abort this test. HIP 6 knows only the first three.

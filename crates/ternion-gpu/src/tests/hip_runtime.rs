@@ -83,15 +83,15 @@ fn first_case_on(backend: &GpuBackend, entry: &str) -> verify::Case {
 }
 
 #[test]
-#[ignore = "needs an AMD GPU with WMMA, real or emulated"]
+#[ignore = "needs an AMD GPU with matrix cores, real or emulated"]
 fn a_kernel_that_does_not_compile_gives_way_to_a_plainer_one_or_to_the_fallback() {
     let mut backend = GpuBackend::rocm(0).unwrap();
-    ["gemm_wmma", "attention_split", "attention_plain"].iter().for_each(|entry| spoil(&mut backend, entry));
+    ["gemm_matrix_core", "attention_split", "attention_plain"].iter().for_each(|entry| spoil(&mut backend, entry));
 
-    let product = first_case_on(&backend, "gemm_wmma");
+    let product = first_case_on(&backend, "gemm_matrix_core");
     verify::check_kernel(&mut backend, &product).unwrap();
     let plainer = backend.kernel(&product.op, product.class()).unwrap();
-    assert!(!plainer.contains("wmma"), "{plainer}");
+    assert!(!plainer.contains("matrix_core"), "{plainer}");
 
     let fused = first_case_on(&backend, "attention_split");
     backend.anticipate(&[(&fused.op, fused.class())]).unwrap();
@@ -138,7 +138,7 @@ fn first_tokens(backend: GpuBackend) -> Vec<(u32, f32)> {
 fn a_model_writes_the_same_when_its_tuned_kernels_do_not_compile() {
     let expected = first_tokens(GpuBackend::rocm(0).unwrap());
     let mut backend = GpuBackend::rocm(0).unwrap();
-    ["gemm_wmma", "attention_split"].iter().for_each(|entry| spoil(&mut backend, entry));
+    ["gemm_matrix_core", "attention_split"].iter().for_each(|entry| spoil(&mut backend, entry));
     let found = first_tokens(backend);
     assert_eq!([expected.len(), found.len()], [2, 2]);
     let agree = |(a, b): (&(u32, f32), &(u32, f32))| a.0 == b.0 && (a.1 - b.1).abs() < 0.05;

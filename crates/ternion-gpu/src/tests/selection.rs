@@ -3,12 +3,16 @@
 use std::collections::{BTreeSet, HashSet};
 
 use ternion_gpu_common::Key;
+use ternion_models::{Bits, ModelConfig, RandomFormat, RandomWeights};
 use ternion_plan::{
     BasicOp, DType, FusedOp, InputPrecision, Layout, Linear, Norm, NormInput, NormKind, NormVjp, Op, RowClass, Rows,
-    Sizes, TernaryScale, Value, Weight, verify,
+    Sizes, Stage, TernaryScale, Value, Weight, verify,
 };
 
-use super::{ADA, GFX942, GFX1151, HOPPER, TURING, amd, case_launches, model_launches, nvidia, screen_launches};
+use super::{
+    ADA, GFX942, GFX1151, GFX1201, HOPPER, TURING, amd, case_launches, model_launches, model_ops, nvidia,
+    screen_launches,
+};
 use crate::select::{Selector, kernel_name};
 use crate::source::kernel_file;
 
@@ -27,12 +31,36 @@ fn each_target_chooses_the_kernels_of_its_snapshot() {
 fn only_a_target_that_is_known_to_have_matrix_instructions_is_given_them() {
     let on_matrices = |target| {
         let is_tuned =
-            |entry: &str| entry.starts_with("gemm") || ["tiled", "wmma"].iter().any(|it| entry.ends_with(it));
+            |entry: &str| entry.starts_with("gemm") || ["tiled", "matrix_core"].iter().any(|it| entry.ends_with(it));
         model_launches(target, RowClass::Many).iter().any(|(_, launch)| is_tuned(launch.entry))
     };
     let processors = [0x1153, 0x1200, 0x1036, 0x1170, 0x1250, 0x1310];
     assert_eq!(processors.map(|it| on_matrices(amd(it, 32, 20))), [true, true, false, false, false, false]);
+    let wide = [0x942, 0x950, 0x90a, 0x906, 0x1151];
+    assert_eq!(wide.map(|it| on_matrices(amd(it, 64, 20))), [true, true, false, false, false]);
     assert_eq!([100, 121, 75, 130].map(|it| on_matrices(nvidia(it, 48, 99))), [true, true, false, false]);
+}
+
+#[test]
+fn every_published_shape_prefills_on_amds_matrix_instructions() {
+    let sizes = Sizes { tokens: 512, sequences: 1, longest: 512, ..Sizes::default() };
+    let formats = [RandomFormat::Affine(Bits::Four), RandomFormat::Fp8, RandomFormat::Bf16];
+    let shapes = ModelConfig::PRESETS.iter().flat_map(|&name| formats.map(|format| (name, format)));
+    for (name, format) in shapes.chain([("bitnet-2b", RandomFormat::Ternary)]) {
+        for target in [GFX1151, GFX1201, GFX942] {
+            let selector = Selector::new(target, RowClass::Many, sizes);
+            let weights = RandomWeights::new(format, RandomFormat::Bf16);
+            let mut entries = BTreeSet::new();
+            for op in model_ops(selector, name, weights, Stage::Head as usize).1 {
+                let launches = selector.launches(&op).unwrap().into_iter();
+                let running = launches.filter(|launch| launch.grid(&sizes).unwrap().is_some());
+                entries.extend(running.map(|launch| launch.entry));
+            }
+            entries.retain(|entry| entry.contains("gem") || entry.contains("attention"));
+            let expected = ["attention_matrix_core", "gemm_matrix_core"];
+            assert_eq!(Vec::from_iter(entries), expected, "{name} in {format:?} on {target:?}");
+        }
+    }
 }
 
 #[test]

@@ -200,6 +200,8 @@ pub fn quick() -> Vec<Case> {
     let variant = Variant::new(true, 32, Some(280));
     let steps: [Sequences<'_>; 2] = [&[(300, 1)], &[(45, 1), (21, 40), (3, 2)]];
     let wide = of_step((1, 1, 128), &[(60, 10)], variant).pop();
+    // No matrix instruction takes such a head.
+    let ragged = of_step((1, 1, 40), &[(5, 10)], variant).pop();
     let rising = with_rising_scores((2, 1, 64), (190, 12), variant.window);
     let usual = steps.iter().flat_map(|step| of_step((2, 1, 64), step, variant));
     let quantized = steps.iter().flat_map(|step| of_step((2, 1, 64), step, variant.in_8_bits()));
@@ -210,6 +212,7 @@ pub fn quick() -> Vec<Case> {
     let widest = [&[(40, 1)][..], &[(25, 10)]].map(|step| of_step((2, 1, 512), step, variant).pop());
     usual
         .chain(wide)
+        .chain(ragged)
         .chain(widest.into_iter().flatten())
         .chain([rising, as_drafts((2, 1, 64), &[(30, 4), (9, 1)], variant)])
         .chain(quantized)

@@ -1,13 +1,13 @@
 // Many tokens times ternary, affine, E4M3, f16 or bf16 weights, on AMD's matrix instructions, after `prepare_input`.
 // Tokens are the A operand and weights are B, so a lane ends up with one weight row, and its neighbours store beside it.
-// A warp takes two fragments of weights and all of the block's tokens. Ternary weights stay packed until they are in
-// registers, and other codes become f16 on their way to the LDS. Defines: WARPS, TILE_TOKENS.
+// A wave takes two fragments of weights and all of the block's tokens. Ternary weights stay packed until they are in
+// registers, and other codes become f16 on their way to the LDS. Defines: WAVES, TILE_TOKENS.
 //
 // A step is eight 16-byte chunks of each token. The next one travels into registers while this one is multiplied.
 
 constexpr bool TERNARY = same_type<WEIGHT, ternary>;
-constexpr u32 THREADS = WARPS * WARP;
-constexpr u32 SLOTS = 2 * FRAGMENT * WARPS;
+constexpr u32 THREADS = WAVES * WAVE;
+constexpr u32 SLOTS = 2 * FRAGMENT * WAVES;
 constexpr u32 TOKEN_FRAGMENTS = TILE_TOKENS / FRAGMENT;
 constexpr u32 WEIGHT_CHUNKS = TERNARY ? 2 : 8;
 constexpr u32 STEP_COLS = TERNARY ? 128 : 64;
@@ -20,6 +20,7 @@ template <> struct Arithmetic<ternary> { typedef i8 Element; typedef IntegerSums
 template <> struct Arithmetic<affine> : Arithmetic<f16> {};
 template <> struct Arithmetic<e4m3> : Arithmetic<f16> {};
 typedef Arithmetic<WEIGHT>::Element Element;
+constexpr u32 SPAN_CHUNKS = SPAN<Element> * sizeof(Element) / sizeof(Chunk);
 
 // One chunk of a row on its way to the LDS.
 #if AFFINE || FP8
@@ -47,21 +48,22 @@ struct Incoming {
 };
 #endif
 
-// A gate gives a warp the same rows of its two matrices, so that one lane ends up with both sums.
+// A gate gives a wave the same rows of its two matrices, so that one lane ends up with both sums.
 DEVICE u32 row_of(u32 slot) { return MATRICES == 2 ? slot / (2 * FRAGMENT) * FRAGMENT + slot % FRAGMENT : slot; }
 
-DEVICE Operand<Element> weight_operand(const Chunk* row, u32 fragment) {
+DEVICE Operand<Element> weight_operand(const Chunk* row, u32 span) {
     if constexpr (TERNARY) {
-        u32 codes = ((const u32*)row)[fragment] >> first_element() / 2;
+        u32 first = first_element<i8>();
+        u32 codes = ((const u32*)row)[span * SPAN<i8> / 16 + first / 16] >> first % 16 / 2;
         Pack<u32, sizeof(Operand<Element>) / 4> words;
-        UNROLL for (u32 i = 0; i < DEPTH / 4; i++) words.at[i] = codes >> 2 * i & 0x03030303;
+        UNROLL for (u32 i = 0; i < DEPTH<i8> / 4; i++) words.at[i] = codes >> 2 * i & 0x03030303;
         return __builtin_bit_cast(Operand<Element>, words);
     } else {
-        return load_operand<Element>(row + 2 * fragment);
+        return load_operand<Element>(row + span * SPAN_CHUNKS);
     }
 }
 
-KERNEL(THREADS) gemm_wmma(Product product, const Chunk* x, const Prepared* prepared, u32 tokens) {
+KERNEL(THREADS) gemm_matrix_core(Product product, const Chunk* x, const Prepared* prepared, u32 tokens) {
     // Each row has one spare chunk, so that neighbouring rows lie in different banks.
     __shared__ Chunk staged_tokens[TILE_TOKENS][8 + 1], staged_weights[SLOTS][WEIGHT_CHUNKS + 1];
     // Neighbouring blocks share weights, which therefore come from memory once.
@@ -70,7 +72,7 @@ KERNEL(THREADS) gemm_wmma(Product product, const Chunk* x, const Prepared* prepa
     wait_for_inputs();
     TokenTile these = locate_tokens<TILE_TOKENS>(product.routes, blockIdx.x % across, tokens);
     if (these.count == 0) return;
-    u32 my_slot = threadIdx.x / WARP * 2 * FRAGMENT + lane_in_half();
+    u32 my_slot = threadIdx.x / WAVE * 2 * FRAGMENT + lane_in_group();
 
     // Tokens and rows past the end repeat the last one, and their sums are never stored.
     const Chunk* token_starts[TOKEN_LOADS];
@@ -105,20 +107,20 @@ KERNEL(THREADS) gemm_wmma(Product product, const Chunk* x, const Prepared* prepa
         }
         __syncthreads();  // This one has been written.
         if (step + 1 < STEPS) fetch(step + 1);
-        _Pragma("unroll 2") for (u32 fragment = 0; fragment < STEP_COLS / FRAGMENT; fragment++) {
+        _Pragma("unroll 2") for (u32 span = 0; span < STEP_COLS / SPAN<Element>; span++) {
             Operand<Element> b[2];
-            UNROLL for (u32 i = 0; i < 2; i++) b[i] = weight_operand(staged_weights[my_slot + i * FRAGMENT], fragment);
+            UNROLL for (u32 i = 0; i < 2; i++) b[i] = weight_operand(staged_weights[my_slot + i * FRAGMENT], span);
             UNROLL for (u32 j = 0; j < TOKEN_FRAGMENTS; j++) {
                 // An expert's tile is often far from full.
                 if (ROUTING == Grouped && j * FRAGMENT >= these.count) continue;
-                auto a = load_operand<Element>(&staged_tokens[j * FRAGMENT + lane_in_half()][fragment * sizeof(Element)]);
-                UNROLL for (u32 i = 0; i < 2; i++) wmma(sums[i][j], a, b[i]);
+                auto a = load_operand<Element>(&staged_tokens[j * FRAGMENT + lane_in_group()][span * SPAN_CHUNKS]);
+                UNROLL for (u32 i = 0; i < 2; i++) multiply_add(sums[i][j], a, b[i]);
             }
         }
     }
 
-    UNROLL for (u32 at = 0; at < 8 * TOKEN_FRAGMENTS; at++) {
-        u32 in_tile = at / 8 * FRAGMENT + row_of_sum(at % 8);
+    UNROLL for (u32 at = 0; at < SUMS * TOKEN_FRAGMENTS; at++) {
+        u32 in_tile = at / SUMS * FRAGMENT + row_of_sum(at % SUMS);
         if (in_tile >= these.count) continue;
         u32 token = these.output(in_tile);
         Prepared input = prepared[token / SHARING];
@@ -126,7 +128,7 @@ KERNEL(THREADS) gemm_wmma(Product product, const Chunk* x, const Prepared* prepa
             u32 row = tile.first_row + row_of(my_slot + result * FRAGMENT);
             PerMatrix mine;
             UNROLL for (u32 matrix = 0; matrix < MATRICES; matrix++) {
-                mine.at[matrix] = sums[result + matrix][at / 8][at % 8] - (TERNARY ? input.code_sum : 0);
+                mine.at[matrix] = sums[result + matrix][at / SUMS][at % SUMS] - (TERNARY ? input.code_sum : 0);
             }
             store(tile, token, row, mine, input.step / GAIN, load_terms(tile, these.expert, token, row));
         }
