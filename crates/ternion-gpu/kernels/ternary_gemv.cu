@@ -47,6 +47,8 @@ DEVICE PerMatrix multiply(const Tile& tile, const StepWeights (&held)[HELD_STEPS
     int sums[MATRICES][ROWS] = {}, code_sum = 0;
     auto accumulate = [&](const StepWeights& weights, u32 run) {
         if (run >= RUNS) return;
+        // Left alone, the compiler loads the inputs of every step before the first product, and runs out of registers.
+        if constexpr (RUN > 1) pin(sums[MATRICES - 1][ROWS - 1]), pin(code_sum), pin(run);
         UNROLL for (u32 word = 0; word < RUN; word++) {
             uint4 x = codes[place_of(run, word)];
             code_sum = dot16(0x55555555, x, code_sum);

@@ -131,13 +131,13 @@ fn hiprtc_compiles_every_kernel_for_gfx1201_and_gfx942() {
     compiles_and_no_models_kernel_spills("gfx942:sramecc+:xnack-", GFX942, NVIDIA_ONLY);
 }
 
-/// A wrong choice of instructions would abort this test. HIP 6 knows only the first three.
+/// A wrong choice of instructions would abort this test. HIP 6 knows only the first four.
 #[test]
 #[ignore = "needs HIP"]
 fn hiprtc_compiles_prefill_for_the_relatives_of_those_targets() {
     let mut known = 0;
-    for name in ["gfx1103", "gfx1152", "gfx1200", "gfx1153", "gfx1170", "gfx1250"] {
-        let target = amd(processor_number(name).unwrap(), 32, 20);
+    for name in ["gfx90a", "gfx1103", "gfx1152", "gfx1200", "gfx950", "gfx1153", "gfx1170", "gfx1250"] {
+        let target = amd(processor_number(name).unwrap(), if name.starts_with("gfx9") { 64 } else { 32 }, 20);
         let Ok(toolchain) = Hip::get().unwrap().toolchain(name, target.family) else { continue };
         let compiler = Compiler { toolchain, cache: DiskCache::standard() };
         let mut seen = HashSet::new();
@@ -149,7 +149,7 @@ fn hiprtc_compiles_prefill_for_the_relatives_of_those_targets() {
         println!("{name} compiles {seen:?}");
         known += 1;
     }
-    assert!(known >= 3);
+    assert!(known >= 4);
 }
 
 #[test]
