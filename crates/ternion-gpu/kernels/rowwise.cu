@@ -1,81 +1,63 @@
-// A run of small ops, with a block for each row. Each value is a function from a column to its element, so nothing lies between the
-// ops but the few numbers that a whole part of a row needs, in shared memory. With few rows, the blocks along the grid's second axis each
-// find those for themselves, and share the outputs. Defines: THREADS; PREFETCHES and STATEMENTS, which `select/rowwise.rs` writes.
+// A run of small ops. The BLOCKS along the grid's second axis share a row, and each of their threads, a *lane*, takes one column of
+// every tile of it. Values stay in registers, so nothing lies between the ops but means, in shared memory. With few rows the time is all
+// latency, so every load is issued before any arithmetic, and those of vectors and states before the wait.
+// Defines: THREADS; BLOCKS; CLUSTERED, if they are several and take means; NO_SLOT; and STATEMENTS, which `select/rowwise` writes.
 
-constexpr u32 WARPS = THREADS / WARP;
+constexpr u32 LANES = BLOCKS * THREADS;
 
 struct Values {
-    const float* inputs[24];
-    float* outputs[8];
+    const float* inputs[32];
+    float* outputs[12];
 };
 
 // These keep a NaN in `a`.
 DEVICE float lesser(float a, float b) { return b < a ? b : a; }
 DEVICE float greater(float a, float b) { return b > a ? b : a; }
 
-// Sets `held` to a short value, so that the many columns which read an element do not each work it out.
-template <u32 WIDTH, class Value> DEVICE void hold(float (&held)[WIDTH], Value value) {
-    for (u32 col = threadIdx.x; col < WIDTH; col += THREADS) held[col] = value(col);
-    __syncthreads();
+// An element of the state that the step's one token starts from.
+template <u32 WIDTH> DEVICE float kept(const float* store, uint2 slot, u32 at) { return slot.x == NO_SLOT ? 0.0f : store[(u64)slot.x * WIDTH + at]; }
+
+template <u32 COUNT> DEVICE void store(float* tile, u32 lane, float element) {
+    if (COUNT == LANES || lane < COUNT) tile[lane] = element;
 }
 
-// Sets `held` to `finish(mean)` of each of HEADS runs of DIM columns. Fewer heads than warps have several warps each.
-template <u32 DIM, u32 HEADS, class Value, class Finish> DEVICE void hold_means(float (&held)[HEADS], Value value, Finish finish) {
-    constexpr u32 TEAM = least_of(greatest_of(WARPS / HEADS, 1), div_ceil(DIM, WARP)), TEAMS = WARPS / TEAM, LANES = TEAM * WARP;
-    __shared__ float of_warp[WARPS];
-    _Pragma("unroll 2") for (u32 head = threadIdx.x / LANES; head < HEADS && threadIdx.x < TEAMS * LANES; head += TEAMS) {
+#if CLUSTERED
+DEVICE void sync_row() { sync_cluster(); }
+DEVICE float from_block(const float* own, u32 block) { return *(const float*)__cluster_map_shared_rank(own, block); }
+#else
+DEVICE void sync_row() { __syncthreads(); }
+DEVICE float from_block(const float* own, u32) { return *own; }
+#endif
+
+// The first step of a mean: the sum of each *unit* of so many lanes. No unit lies in two heads.
+template <u32 UNIT> DEVICE void add_up(float* units, u32 tile, float term) {
+    term = warp_reduce<UNIT>(term, Sum());
+    if (threadIdx.x % UNIT == 0) units[(tile * THREADS + threadIdx.x) / UNIT] = term;
+}
+
+// The second, which every block does for itself: `finish` of the sum of each head's PARTS units. A team of lanes takes a head, and the
+// teams before FIRST_TEAM are busy with other means.
+template <u32 UNIT, u32 PARTS, u32 FIRST_TEAM, u32 HEADS, class Finish> DEVICE void hold(float (&means)[HEADS], const float* units, Finish finish) {
+    constexpr u32 TEAM = 8, TEAMS = THREADS / TEAM;
+    u32 team = (threadIdx.x / TEAM + TEAMS - FIRST_TEAM % TEAMS) % TEAMS;
+    // All of a warp's teams go round as often as its first.
+    _Pragma("unroll 1") for (u32 head = team; head / (WARP / TEAM) < div_ceil(HEADS, WARP / TEAM); head += TEAMS) {
         float sum = 0.0f;
-        _Pragma("unroll 10") for (u32 first = 0; first < DIM; first += LANES) {
-            u32 col = first + threadIdx.x % LANES;
-            float term = value(head * DIM + least_of(col, DIM - 1));
-            sum += col < DIM ? term : 0.0f;
+        _Pragma("unroll 12") for (u32 first = 0; first < PARTS; first += TEAM) {
+            u32 part = first + threadIdx.x % TEAM, col = (least_of(head, HEADS - 1) * PARTS + least_of(part, PARTS - 1)) * UNIT;
+            float term = from_block(units + (col / LANES * THREADS + col % THREADS) / UNIT, col % LANES / THREADS);
+            sum += part < PARTS ? term : 0.0f;
         }
-        sum = warp_reduce(sum, Sum());
-        if (threadIdx.x % WARP == 0 && TEAM == 1) held[head] = finish(sum / DIM);
-        if (threadIdx.x % WARP == 0 && TEAM > 1) of_warp[threadIdx.x / WARP] = sum;
-    }
-    __syncthreads();
-    if constexpr (TEAM > 1) hold(held, [&](u32 head) {
-        float sum = 0.0f;
-        UNROLL for (u32 warp = 0; warp < TEAM; warp++) sum += of_warp[head * TEAM + warp];
-        return finish(sum / DIM);
-    });
-}
-
-template <u32 DIM, class Value> DEVICE float softmax_at(Value value, u32 col) {
-    u32 first = col / DIM * DIM;
-    float top = value(first), total = 0.0f;
-    _Pragma("unroll 8") for (u32 at = 1; at < DIM; at++) top = fmaxf(top, value(first + at));
-    _Pragma("unroll 8") for (u32 at = 0; at < DIM; at++) total += expf(value(first + at) - top);
-    return expf(value(col) - top) / total;
-}
-
-template <u32 PARTS, u32 COLS, class Parts, class Shares> DEVICE float weighted_sum_at(Parts x, Shares shares, u32 col) {
-    float sum = 0.0f;
-    UNROLL for (u32 part = 0; part < PARTS; part++) sum += x(part * COLS + col % COLS) * shares(col / COLS * PARTS + part);
-    return sum;
-}
-
-// Several elements are worked out before any is stored, so that their loads go together.
-template <u32 WIDTH, class Value> DEVICE void store(float* out, Value value) {
-    constexpr u32 BATCH = least_of(div_ceil(WIDTH, THREADS), 3);
-    _Pragma("unroll 1") for (u32 first = blockIdx.y * BATCH * THREADS + threadIdx.x; first < WIDTH; first += gridDim.y * BATCH * THREADS) {
-        float elements[BATCH];
-        UNROLL for (u32 i = 0; i < BATCH; i++) elements[i] = value(least_of(first + i * THREADS, WIDTH - 1));
-        UNROLL for (u32 i = 0; i < BATCH; i++) if (first + i * THREADS < WIDTH) out[first + i * THREADS] = elements[i];
+        sum = warp_reduce<TEAM>(sum, Sum());
+        if (threadIdx.x % TEAM == 0 && head < HEADS) means[head] = finish(sum);
     }
 }
 
-// A vector does not depend on the op before, so it is fetched ahead of it.
-DEVICE void prefetch_vector(const float* vector, u32 width) {
-    if (blockIdx.x + blockIdx.y == 0) for (u32 col = 32 * threadIdx.x; col < width; col += 32 * THREADS) prefetch(vector + col);
-}
-
-KERNEL(THREADS) rowwise(Values values, u32 rows) {
-    PREFETCHES
-    wait_for_inputs();
+KERNEL(THREADS) rowwise(Values values, const uint2* slots, u32 rows) {
+    const u32 lane = blockIdx.y * THREADS + threadIdx.x;
+    const uint2 slot = slots ? slots[0] : uint2{};
     FOR_EACH_ROW(row, rows) {
         STATEMENTS
-        __syncthreads();  // What this row holds has been read.
+        sync_row();  // What this row holds has been read.
     }
 }

@@ -3,6 +3,8 @@
 
 KERNEL(256) weighted_sums(const float* x, const float* shares, float* out, u32 rows, u32 x_stride, u32 shares_stride) {
     constexpr u32 TURNS = SETS / SETS_EACH;
+    // A vector is a table of weights, which was last read a whole step ago.
+    if (x_stride == 0) FOR_EACH_ELEMENT(line, div_ceil(PARTS * COLS, 32)) prefetch(x + 32 * line);
     wait_for_inputs();
     FOR_EACH_ELEMENT(at, (u64)rows * TURNS * COLS) {
         u64 row = at / COLS / TURNS;

@@ -6,6 +6,7 @@ use ternion_gpu_common::DiskCache;
 use ternion_plan::{Result, RowClass, verify};
 
 use super::chains::model_chains;
+use super::runs::run_launches;
 use super::{
     AMPERE, GFX942, GFX1100, GFX1151, GFX1201, HOPPER, TURING, amd, case_launches, model_launches, screen_launches,
 };
@@ -35,8 +36,9 @@ fn compile(toolchain: Toolchain, target: Target, cases: Vec<verify::Case>, absen
     let of_models = RowClass::ALL.into_iter().flat_map(|class| model_launches(target, class)).map(|(_, launch)| launch);
     let chained = [("llama-8b", 8), ("qwen3-30b-a3b", 1), ("gpt-oss-20b", 2)];
     let chains = chained.into_iter().flat_map(|(name, rows)| model_chains(target, name, rows)).map(|(_, it)| it);
-    let launches =
-        of_cases.chain(of_models).chain(chains).chain(screen_launches(target)).chain([read_all(target, 0, 0)]);
+    let runs = run_launches(target, RowClass::One);
+    let launches = of_cases.chain(of_models).chain(chains).chain(runs).chain(screen_launches(target));
+    let launches = launches.chain([read_all(target, 0, 0)]);
     let sources: HashSet<Source> =
         launches.map(|launch| launch.source).chain([copy_source(), crate::borrower::source()]).collect();
     let compiler = Compiler { toolchain, cache: DiskCache::standard() };

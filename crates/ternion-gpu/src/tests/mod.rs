@@ -3,6 +3,7 @@
 mod chains;
 mod compilation;
 mod hip_runtime;
+mod runs;
 mod selection;
 
 use ternion_models::{Bits, ModelConfig, RandomFormat, RandomWeights};

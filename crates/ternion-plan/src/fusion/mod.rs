@@ -45,7 +45,7 @@ pub fn fuse(graph: &Graph, ops: &[Op], class: RowClass, no_fuse: NoFuse, accepts
         }
         fused.push(op);
     }
-    rowwise::gather(graph, &fused, accepts)
+    rowwise::gather(graph, &fused, class, accepts)
 }
 
 /// How often each value is read, by its id.

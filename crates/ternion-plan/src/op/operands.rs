@@ -199,7 +199,7 @@ impl FusedOp {
     fn operands(&self) -> Operands {
         match *self {
             Self::Linear(ref linear) => linear.operands(),
-            Self::Rowwise(ref run) => of(&run.inputs(), &run.outputs),
+            Self::Rowwise(ref run) => of(&run.inputs(), &run.writes()),
             Self::Gate { gate, up, out, .. } => of(&[gate, up], &[out]),
             Self::AddRmsNorm { a, b, norm, sum, out } => of(&[a, b, norm.weight], &[sum, out]),
             Self::NormAdd { x, norm, residual, scale, out } => {

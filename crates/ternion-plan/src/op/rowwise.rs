@@ -1,8 +1,9 @@
 //! A run of small ops that treat each row alone, as one kernel.
 
-use crate::{BasicOp, DType, Op, Value};
+use crate::{BasicOp, Convolution, DType, Op, Value};
 
-/// Basic ops in turn, of whose results only some are stored.
+/// Basic ops in turn, of whose results only some are stored. The vectors that they read are not made in the same step. A
+/// convolution treats a row alone only where that is the step's one token.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rowwise {
     /// [`Self::takes`] holds for each, and their results have the same rows.
@@ -14,6 +15,9 @@ pub struct Rowwise {
 impl Rowwise {
     /// The result of `op`, if it may be one of a run.
     pub fn takes(op: &BasicOp) -> Option<Value> {
+        if let BasicOp::PlainConvolution(convolution) = op {
+            return Some(convolution.out);
+        }
         let is_rowwise = matches!(
             op,
             BasicOp::Slice { .. }
@@ -28,6 +32,16 @@ impl Rowwise {
         );
         let operands = is_rowwise.then(|| Op::Basic(*op).operands())?;
         operands.reads.iter().all(|value| value.dtype == DType::F32).then(|| operands.writes[0])
+    }
+
+    /// Those among its ops.
+    pub fn convolutions(&self) -> impl Iterator<Item = Convolution> {
+        self.ops.iter().filter_map(|op| if let BasicOp::PlainConvolution(it) = *op { Some(it) } else { None })
+    }
+
+    /// Its outputs, and then the state of each convolution.
+    pub fn writes(&self) -> Vec<Value> {
+        self.outputs.iter().copied().chain(self.convolutions().map(|it| it.state.store)).collect()
     }
 
     /// What its ops read and none of them makes, each once.

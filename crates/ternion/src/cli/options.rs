@@ -292,9 +292,8 @@ pub struct WeightOptions {
 
 #[derive(clap::Args)]
 pub struct RandomOptions {
-    /// Use random weights in this shape: bitnet-2b, gemma4-26b-a4b, gemma4-31b, glm-4.7-flash, gpt-oss-20b, llama-1b, llama-8b,
-    /// qwen3-30b-a3b, or the path of a config.json
     #[arg(id = "random", long, value_name = "SHAPE", conflicts_with = "draft_model")]
+    #[arg(help = format!("Use random weights in this shape: {}, or the path of a config.json", ModelConfig::PRESETS.join(", ")))]
     pub shape: Option<String>,
     /// The format of the random projections [default: ternary for BitNet, else bf16]
     #[arg(long, value_name = "FORMAT", requires = "random")]

@@ -16,8 +16,6 @@ pub struct RelativeAttention {
     pub extent: usize,
     /// The greatest length of a query or a key, and that of a head's features.
     pub longest: [f32; 2],
-    /// With no window, queries and features grow by this share of the logarithm of the position, from this position on.
-    pub growth: (f32, usize),
 }
 
 pub struct AttentionLayers {
@@ -138,25 +136,28 @@ impl RelativeAttention {
         Ok(KeyOrValue { projection, smoothing: Smoothing::new(weights, taps, factor), own_taps: Some(own_taps) })
     }
 
-    /// `inputs` has one for the queries, the keys and the values, or one for each.
-    pub fn forward(&self, net: &mut Net<'_>, layers: &AttentionLayers, inputs: &[Value]) -> Value {
+    /// `inputs` has one for the queries, the keys and the values, or one for each, as it has with no window. `growth` has each token's factor.
+    pub fn forward(&self, net: &mut Net<'_>, layers: &AttentionLayers, inputs: &[Value], growth: Value) -> Value {
         let Attention { heads, kv_heads, head_dim, scale, .. } = self.heads;
         let [q, gate, features, sinks] = net.plan.project(inputs[0], layers.of_query);
         let [key, value] = &layers.key_value;
-        let projected =
-            [(key, inputs[inputs.len() / 2]), (value, inputs[inputs.len() - 1])].map(|(it, x)| match it.own_taps {
-                Some(own_taps) => {
-                    let [h, own] = net.plan.project(x, [it.projection, own_taps]);
-                    (it, h, Some(own))
-                }
-                None => (it, net.plan.project(x, [it.projection])[0], None),
-            });
-        let [v, k] = [projected[1], projected[0]].map(|(it, h, own)| match own {
+        let apart = |it: &KeyOrValue, x, net: &mut Net<'_>| match it.own_taps {
+            Some(own_taps) => {
+                let [h, own] = net.plan.project(x, [it.projection, own_taps]);
+                (h, Some(own))
+            }
+            None => (net.plan.project(x, [it.projection])[0], None),
+        };
+        let [k, v] = match *inputs {
+            [_, of_key, of_value] => [apart(key, of_key, net), apart(value, of_value, net)],
+            _ => net.plan.project(inputs[0], [key.projection, value.projection]).map(|h| (h, None)),
+        };
+        let [v, k] = [(value, v), (key, k)].map(|(it, (h, own))| match own {
             Some(own) => it.smoothing.apply_with(net, h, own),
             None => it.smoothing.apply(net, h),
         });
 
-        let growth = self.window.is_none().then(|| net.plan.position_scales(self.growth.0, self.growth.1, true));
+        let growth = self.window.is_none().then_some(growth);
         let k = clipped(net, k, kv_heads, self.longest[0], None);
         let [q, features] = [0, 1].map(|which| {
             let x = net.plan.multiply([q, features][which], layers.gains[which]);

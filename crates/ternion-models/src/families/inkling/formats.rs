@@ -105,7 +105,6 @@ pub fn from_config(published: &Object) -> Result<Box<dyn Network>> {
             features: config.d_rel.0,
             extent: window.unwrap_or(config.rel_extent.0),
             longest: [config.qk_l2_clip_threshold.0, config.rel_l2_clip_threshold.0],
-            growth: (config.log_scaling_alpha.0 as f32, config.log_scaling_n_floor.0),
         })
     };
     let activation = Activation::CappedSwish { limit: config.mlp_gate_softcap.0, up_limit: config.mlp_up_softcap.0 };
@@ -115,6 +114,7 @@ pub fn from_config(published: &Object) -> Result<Box<dyn Network>> {
     Ok(Box::new(Inkling {
         decoder,
         attention: sliding_layers(json, decoder.layers)?.into_iter().map(attention).collect::<Result<_>>()?,
+        growth: (config.log_scaling_alpha.0 as f32, config.log_scaling_n_floor.0),
         experts: Experts { output_scale: config.route_scale.0, ..experts },
         stage_layers,
         looped,
@@ -286,7 +286,6 @@ pub fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorM
     let attention = |window: Option<usize>| {
         let has_own_length = window.is_some() && file.entries.mentions(&file.key("attention.key_length_swa"));
         let extent = if window.is_some() { "attention.sliding_window" } else { "attention.relative_extent" };
-        let growth = file.get::<Correction>("attention.log_scale_alpha")?.map_or(0.0, |growth| growth.0 as f32);
         Ok(RelativeAttention {
             heads: file.heads(
                 &decoder,
@@ -297,7 +296,6 @@ pub fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorM
             features: file.require::<Features>("attention.relative_length")?.0,
             extent: file.require::<Extent>(extent)?.0,
             longest: [number("attention.qk_clip")?, number("attention.relative_clip")?],
-            growth: (growth, file.require::<Context>("attention.log_scale_floor")?.0),
         })
     };
     let activation = Activation::CappedSwish {
@@ -305,12 +303,14 @@ pub fn from_gguf(file: &Metadata<'_>) -> Result<(Box<dyn Network>, gguf::TensorM
         up_limit: number("activation.situ_linear_beta")?,
     };
     let keys = ["start", "end", "count", "gate_rank"].map(|key| file.key(&format!("loop.{key}")));
+    let growth = file.get::<Correction>("attention.log_scale_alpha")?.map_or(0.0, |growth| growth.0 as f32);
     let (stage_layers, looped) =
         stages(file.entries, &decoder, &file.key("attn_res.block_size"), keys.each_ref().map(String::as_str))?;
     let network = Inkling {
         decoder,
         attention: file.windows(&decoder, 6)?.into_iter().map(attention).collect::<Result<_>>()?,
         experts: Experts { activation, ..file.experts(&decoder)? },
+        growth: (growth, file.require::<Context>("attention.log_scale_floor")?.0),
         stage_layers,
         looped,
         taps: file.require::<Taps>("shortconv.l_cache")?.0,

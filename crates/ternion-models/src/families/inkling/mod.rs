@@ -26,6 +26,8 @@ struct Inkling {
     decoder: Decoder,
     /// Each layer's.
     attention: Vec<RelativeAttention>,
+    /// With no window, queries and features grow by this share of the logarithm of the position, from this position on.
+    growth: (f32, usize),
     experts: Experts,
     /// The layers of a stage.
     stage_layers: usize,
@@ -84,10 +86,11 @@ impl Network for Inkling {
         let mut message_queries = self.message_queries(net)?.into_iter();
         let load = |layer| self.load(net, layer, looped.contains(&layer).then(|| message_queries.next()).flatten());
         let layers = (0..decoder.layers).map(load).collect::<Recorded<Vec<_>>>()?;
+        let growth = net.plan.position_scales(self.growth.0, self.growth.1, true);
         let run = |net: &mut Net<'_>, range, depth: &mut Depth, earlier: Option<Sources>| {
             for index in range {
                 net.enter_layer(index, depth.sum);
-                self.layer(net, index, &layers[index], depth, earlier);
+                self.layer(net, index, &layers[index], depth, earlier, growth);
             }
         };
         run(net, 0..looped.start, &mut depth, None);
@@ -146,7 +149,15 @@ impl Inkling {
     }
 
     /// `earlier` has what the messages are mixed from, in a pass after the first.
-    fn layer(&self, net: &mut Net<'_>, index: usize, layer: &Layer, depth: &mut Depth, earlier: Option<Sources>) {
+    fn layer(
+        &self,
+        net: &mut Net<'_>,
+        index: usize,
+        layer: &Layer,
+        depth: &mut Depth,
+        earlier: Option<Sources>,
+        growth: Value,
+    ) {
         let (sources, normed_sum) = Sources::new(net, &depth.stages, depth.sum);
         let mut inputs = layer.attention_queries.as_ref().map_or(vec![depth.sum], |queries| sources.mix(net, queries));
         let messages = earlier.zip(layer.messages.as_ref());
@@ -157,7 +168,7 @@ impl Inkling {
         let count = inputs.len().max(layer.input_norms.len());
         let inputs = inputs.iter().cycle().zip(layer.input_norms.iter().cycle()).take(count);
         let inputs = Vec::from_iter(inputs.map(|(&x, &norm)| net.plan.rms_norm(x, norm)));
-        let h = self.attention[index].forward(net, &layer.attention, &inputs);
+        let h = self.attention[index].forward(net, &layer.attention, &inputs, growth);
         let h = layer.after_attention.apply(net, h);
         if index.is_multiple_of(self.stage_layers) {
             depth.stages.push(normed_sum);

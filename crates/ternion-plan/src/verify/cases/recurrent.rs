@@ -111,7 +111,7 @@ fn scan(op: fn(Scan) -> Op, step: Lengths<'_>, shape: ScanShape, delta: bool) ->
 
 /// Sequences take turns to go on in place, to start afresh, and twice to move from one shared slot. Where all have one token,
 /// some continue the one before them instead. Every slot that is not read holds NaN.
-fn stateful(label: String, step: Lengths<'_>, width: usize) -> (CaseBuilder, State) {
+pub(super) fn stateful(label: String, step: Lengths<'_>, width: usize) -> (CaseBuilder, State) {
     let shown = &step[..step.len().min(5)];
     let mut d = CaseBuilder::new(format!("{label}, {} sequences {shown:?}", step.len()), step.iter().sum());
     d.terms = 1.0;

@@ -1,22 +1,33 @@
 //! Cases for runs of small ops.
 
 use super::PAST_GRID;
+use super::recurrent::stateful;
 use crate::verify::case::{Case, CaseBuilder};
-use crate::{Activation, BasicOp, DType, FusedOp, Operator, Rowwise, Value};
+use crate::{Activation, BasicOp, Convolution, DType, FusedOp, Operator, Rows, Rowwise, State, Value};
 
 /// Rows, heads, and the elements of each.
 type Shape = (usize, usize, usize);
 
 pub fn cases() -> Vec<Case> {
-    let shapes =
-        [(0, 2, 8), (1, 4, 2560), (1, 1, 5000), (3, 3, 700), (1, 24, 128), (20, 5, 37), (7, 40, 6), (PAST_GRID, 2, 2)];
+    let shapes = [
+        (0, 2, 8),
+        (1, 4, 2560),
+        (1, 1, 5000),
+        (3, 3, 700),
+        (1, 24, 128),
+        (20, 5, 37),
+        (9, 3, 2304),
+        (7, 40, 6),
+        (PAST_GRID, 2, 2),
+    ];
     // A mix of more heads than this is left in parts.
     let mixed = |(rows, heads, head_dim): Shape| (rows, heads.min(7), head_dim);
-    shapes.into_iter().flat_map(|shape| [mixing(mixed(shape)), clipping(shape)]).collect()
+    let smoothed = [(2304, 4), (1024, 2), (700, 3), (40, 5)].map(|(channels, taps)| smoothing(channels, taps));
+    shapes.into_iter().flat_map(|shape| [mixing(mixed(shape)), clipping(shape)]).chain(smoothed).collect()
 }
 
 pub fn quick() -> Vec<Case> {
-    vec![mixing((3, 3, 200)), clipping((3, 9, 20))]
+    vec![mixing((3, 3, 200)), clipping((3, 9, 20)), smoothing(600, 3)]
 }
 
 /// A case while its ops are being listed.
@@ -84,4 +95,21 @@ fn clipping(shape @ (_, heads, head_dim): Shape) -> Case {
     let rest = run.inner(heads * (head_dim - 1), |out| BasicOp::Slice { x: shifted, heads, start: 1, out });
     let joined = run.output(x.width, |out| BasicOp::Join { a: gate, b: rest, heads, out });
     run.finish(vec![gate, joined])
+}
+
+/// Two convolutions of a step's one token, with a norm between them.
+fn smoothing(channels: usize, taps: usize) -> Case {
+    let (d, state) = stateful(format!("smoothing {channels} channels of {taps} taps"), &[1], (taps - 1) * channels);
+    let mut run = Run { d, ops: Vec::new() };
+    let numbers = run.d.random.numbers(run.d.sizes.slots * state.store.width, 1.0);
+    let other = State { store: run.d.given(Rows::Slots, state.store.width, DType::F32, &numbers), ..state };
+    let (x, norm, bias) = (run.d.input(channels, DType::F32, 2.0), run.d.norm(channels), run.d.vector(channels));
+    let [first, second] = [(state, None), (other, Some(bias))].map(|(state, bias)| {
+        let weights = run.d.vector(taps * channels);
+        move |x, out| BasicOp::PlainConvolution(Convolution { x, weights, bias, state, out })
+    });
+    let x = run.inner(channels, |out| first(x, out));
+    let x = run.inner(channels, |out| BasicOp::RmsNorm { x, norm, out });
+    let out = run.output(channels, |out| second(x, out));
+    run.finish(vec![out])
 }
