@@ -9,16 +9,25 @@
 
 # if is_staged
 #   include "input"
-var<workgroup> quads: array<{{ quad_type }}, STAGED_QUADS>;
+var<workgroup> quads: array<{{ "vec4u" if is_packed else "vec4f" }}, STAGED_QUADS / VECTOR_QUADS>;
 var<workgroup> steps: array<f32, STAGED_QUADS / QUADS>;
 
-fn put_quad(at: u32, quad: vec4f) { quads[transposed(at)] = stored(quad); }
+// Only Vulkan has packed quads, and it writes no more of a vector than it is asked to.
+fn put_quad(at: u32, quad: vec4f) { quads[transposed(at) / VECTOR_QUADS]{{ "[at % 4u]" if is_packed }} = stored(quad); }
 fn put_step(chunk: u32, step: f32) { steps[chunk] = step; }
 # endif
 
+const VECTORS = QUADS / VECTOR_QUADS;
+
 alias Chunks = array<Chunk, 4>;
 
+# if route == "summed"
+fn fetch(own_rows: vec4u, of_all: u32) -> Chunks {
+    let rows = own_rows + chosen[pair_of(of_all)] * args.count_0;
+    let index = of_all % args.expert_chunks;
+# else
 fn fetch(rows: vec4u, index: u32) -> Chunks {
+# endif
     # for it in range(1 if finish == "gate" else SEGMENTS) | reverse
     #   set odd = 1 if finish == "gate" else it
     {{ "if segment == " ~ it ~ "u" if it > 0 }} {
@@ -103,6 +112,11 @@ fn run() {
     let rows = vec4u(matrix_row(slot), matrix_row(slot + 1u), matrix_row(slot + 2u), matrix_row(slot + 3u));
     var index = thread & (lanes - 1u);
     var next = fetch(rows, min(index, args.chunks - 1u));
+    # if route == "routing"
+    if group == tile && tile % args.choices == 0u {
+        store_routing(tile / args.choices);
+    }
+    # endif
 
     # if TOKENS == 1
     let early_addend = addend(output_row(0u), thread);
@@ -125,13 +139,18 @@ fn run() {
             var dots_{{ token }} = Dots();
             var total_{{ token }} = Total();
             # endfor
-            for (var at = 0u; at < QUADS / RUNS; at++) {
-                let quad = run * (QUADS / RUNS) + at;
-                let codes = codes_of(chunks, quad);
+            for (var at = 0u; at < VECTORS / RUNS; at++) {
+                let vector = run * (VECTORS / RUNS) + at;
+                # for it in range(VECTOR_QUADS)
+                let codes_{{ it }} = codes_of(chunks, vector * VECTOR_QUADS + {{ it }}u);
+                # endfor
                 # for token in range(TOKENS)
-                let quad_{{ token }} = quads[(input_{{ token }} * QUADS + quad) * args.stride + index];
-                dots_{{ token }} += dots_of(codes, quad_{{ token }});
-                total_{{ token }} += total_of(quad_{{ token }});
+                let vector_{{ token }} = quads[(input_{{ token }} * VECTORS + vector) * args.stride + index];
+                #   for it in range(VECTOR_QUADS)
+                #     set quad = "vector_" ~ token ~ ("[" ~ it ~ "]" if is_packed else "")
+                dots_{{ token }} += dots_of(codes_{{ it }}, {{ quad }});
+                total_{{ token }} += total_of({{ quad }});
+                #   endfor
                 # endfor
             }
             let scalings = transpose(mat4x2f(
@@ -147,7 +166,7 @@ fn run() {
                 # if narrowing == "chunk"
                 part *= steps[input_{{ token }} * args.chunks + index];
                 # endif
-                sums_{{ token }} += part;
+                sums_{{ token }} += part {{ "* shares[pair_of(index)]" if route == "summed" }};
             }
             # endfor
         }

@@ -20,7 +20,13 @@ fn batch_at(row: u32, first: u32) -> Batch {
     var batch: Batch;
     for (var turn = 0u; turn < BATCH; turn++) {
         let column = 4u * (first + turn * THREADS + thread);
+        # if route == "summed"
+        let padded = 4u * QUADS * args.expert_chunks;
+        let choice = min(column / padded, args.choices - 1u);
+        batch.raw[turn] = x_quad((row * args.choices + choice) * args.cols, column - choice * padded, args.cols);
+        # else
         batch.raw[turn] = x_quad(row * args.cols, column, args.cols);
+        # endif
         batch.weighted[turn] = batch.raw[turn] {{ "* norm_quad(0u, column, args.cols)" if norm }};
     }
     return batch;
@@ -90,7 +96,7 @@ fn stored(quad: vec4f) -> {{ quad_type }} {
     # endif
 }
 
-// For `gemv.wgsl`, whose neighbouring threads take neighbouring chunks.
+// For `gemv.wgsl`, whose neighbouring threads take neighbouring chunks, in *vectors* of 16 bytes.
 fn transposed(quad: u32) -> u32 {
-    return quad % QUADS * args.stride + quad / QUADS;
+    return (quad % QUADS / VECTOR_QUADS * args.stride + quad / QUADS) * VECTOR_QUADS + quad % VECTOR_QUADS;
 }

@@ -23,13 +23,13 @@ fn better(best: Best, key: u32, token: u32) -> Best {
 // This thread's best of those that rank after `bound`.
 fn own_best_after(bound: Best) -> Best {
     var best = Best(0u, NONE);
-    for (var first = thread; first < args.width; first += 4u * THREADS) {
-        let keys = four_keys(first);
-        # for it in range(4)
+    for (var first = thread; first < args.width; first += 16u * THREADS) {
+        let keys = array({% for it in range(4) %}four_keys(first + {{ 4 * it }}u * THREADS), {% endfor %});
+        # for it in range(16)
         {
             let token = first + {{ it }}u * THREADS;
-            let is_after = keys[{{ it }}] < bound.key || keys[{{ it }}] == bound.key && token >= bound.token;
-            best = better(best, select(0u, keys[{{ it }}], is_after), token);
+            let key = keys[{{ it // 4 }}][{{ it % 4 }}];
+            best = better(best, select(0u, key, (key < bound.key) | (key == bound.key) & (token >= bound.token)), token);
         }
         # endfor
     }

@@ -1,33 +1,34 @@
-// Attention for prefill, on cooperative matrices. Four subgroups, the teams, each take `SIDE` tokens of one head, and
-// go through the context a block at a time. Between the two products, `LANES` threads share each token's scores.
+// Attention for prefill, on cooperative matrices. A workgroup takes `TILE` tokens of one head through the context, `KEYS`
+// at a time. Each subgroup, a team, has `SIDE` of the tokens and one of the head's `SLICES`, which is as much as its
+// registers hold. Between the two products, `LANES` threads share each token's scores, and add up those of the slices.
 //
 // A matrix can be scaled row by row only through memory. So scores are measured from a top that is raised only when
 // one passes it by `SLACK`, which is rare.
 # include "cache"
 # include "spans"
 # include "stage"
-# set depth = HEAD_DIM // SIDE
-# set across = 32 // SIDE
+# set depth = HEAD_DIM // SLICES // SIDE
+# set across = KEYS // SIDE
 # set unrolled = across if SIDE == 16 else 1
-# set turns = (4 * HEAD_DIM + THREADS - 1) // THREADS
+# set turns = (KEYS * HEAD_DIM // 8 + THREADS - 1) // THREADS
 
-const KEYS = 32u;
-const TILE = 4u * SIDE;
-const LANES = THREADS / TILE;
+const TEAMS = TILE / SIDE * SLICES;
+const LANES = min(THREADS / TILE, KEYS / 4u);
 const OWN_QUADS = KEYS / 4u / LANES;
 const OCTETS = HEAD_DIM / 8u;
+const SLICE_OCTETS = OCTETS / SLICES;
 // Keeps the shares within `f16`.
 const SLACK = 8.0;
 
-// In octets of `stage`, which has the keys, the values and the shares. The queries pass through it first.
+// In octets of `stage`, which has the keys and the values in turn, and the shares. The queries pass through it first.
 const PITCH = OCTETS + 1u;
-const VALUES = KEYS * PITCH;
-const SHARES = 2u * KEYS * PITCH;
+const SHARES = KEYS * PITCH;
 const SHARES_PITCH = KEYS / 8u + 1u;
 var<workgroup> stage: array<Staged, (SHARES + TILE * SHARES_PITCH) * SPREAD>;
-// The tile's scores, or as many of its sums.
+// For each slice, its part of the tile's scores, or as many of its sums.
 const SCORES_PITCH = KEYS + 4u;
-var<workgroup> scores: array<f32, TILE * SCORES_PITCH>;
+const SLICE_SCORES = TILE * SCORES_PITCH;
+var<workgroup> scores: array<f32, SLICES * SLICE_SCORES>;
 
 // The last block in which a top was raised. It has four words so as not to put the arrays out of alignment.
 //
@@ -49,21 +50,33 @@ fn last_raise() -> u32 { return workgroupUniformLoad(&raised_in).x; }
 fn values_at(octet: u32) -> Right { return coopLoadT<Right>(&stage[octet * SPREAD], PITCH * SPREAD); }
 fn sums_at(at: u32) -> Sums { return coopLoadT<Sums>(&scores[at], SCORES_PITCH); }
 
+// Threads that are left over repeat the first ones, and write nothing.
+fn own_row() -> u32 { return thread / LANES % TILE; }
+fn is_writer() -> bool { return thread < TILE * LANES; }
+
 // Where this thread's part of its token's row starts in `scores`.
-fn own_scores() -> u32 { return thread / LANES * SCORES_PITCH + thread % LANES * 4u * OWN_QUADS; }
-fn own_quad(quad: u32) -> vec4f {
-    let at = own_scores() + 4u * quad;
+fn own_scores(slice: u32) -> u32 { return slice * SLICE_SCORES + own_row() * SCORES_PITCH + thread % LANES * 4u * OWN_QUADS; }
+fn own_quad(slice: u32, quad: u32) -> vec4f {
+    let at = own_scores(slice) + 4u * quad;
     return vec4f(scores[at], scores[at + 1u], scores[at + 2u], scores[at + 3u]);
 }
 
 // Positions from `end` on may never have been written, so the last stands in for them.
-# macro fetch(first)
+# macro fetch(name, first)
     # for turn in range(turns)
     {
         let at = ({{ turn }}u * THREADS + thread) % (KEYS * OCTETS);
         let slot = slot_of(tile.first, key_head, min({{ first }} + at / OCTETS, end - 1u));
-        key_{{ turn }} = keys_octet(slot, at % OCTETS);
-        value_{{ turn }} = values_octet(slot, at % OCTETS);
+        {{ name }}_{{ turn }} = {{ name }}_octet(slot, at % OCTETS);
+    }
+    # endfor
+# endmacro
+
+# macro put(name)
+    # for turn in range(turns)
+    {
+        let at = ({{ turn }}u * THREADS + thread) % (KEYS * OCTETS);
+        put_octet(at + at / OCTETS, f16_octet({{ name }}_{{ turn }}));
     }
     # endfor
 # endmacro
@@ -72,7 +85,7 @@ fn own_quad(quad: u32) -> vec4f {
 # macro move_sums(outwards, condition="true")
     workgroupBarrier();
     # for it in range(depth)
-    if piece == {{ it // across }}u && team < 4u && {{ condition }} {
+    if piece == {{ it // across }}u && team < TEAMS && {{ condition }} {
         # if outwards
         coopStoreT(sums_{{ it }}, &scores[team_scores + {{ it % across }}u * SIDE], SCORES_PITCH);
         # else
@@ -93,31 +106,43 @@ fn run() {
     }
     thread %= THREADS;
     let team = thread / subgroup_size;
-    let team_row = min(team, 3u) * SIDE;
-    let team_scores = team_row * SCORES_PITCH;
+    let team_row = team % TEAMS / SLICES * SIDE;
+    let team_octet = team % SLICES * SLICE_OCTETS;
+    let team_scores = team % SLICES * SLICE_SCORES + team_row * SCORES_PITCH;
     let begin = window_start(positions[tile.first]);
     let end = window_end(tile.first + tile.count - 1u);
-    let token = tile.first + min(thread / LANES, tile.count - 1u);
+    let token = tile.first + min(own_row(), tile.count - 1u);
     let seen = vec2u(window_start(positions[token]), window_end(token));
     # for turn in range(turns)
-    var key_{{ turn }}: vec4u;
-    var value_{{ turn }}: vec4u;
+    var keys_{{ turn }}: vec4u;
+    var values_{{ turn }}: vec4u;
     # endfor
-    {{ fetch("begin") }}
+    {{ fetch("keys", "begin") }}
+    {{ fetch("values", "begin") }}
 
-    for (var at = thread; at < TILE * 2u * OCTETS; at += THREADS) {
-        let row = at / (2u * OCTETS);
-        let quad = q[((tile.first + min(row, tile.count - 1u)) * args.heads + head) * 2u * OCTETS + at % (2u * OCTETS)];
-        put_quad(2u * row * PITCH + at % (2u * OCTETS), saturated_words(quad));
-    }
-    for (var at = 0u; at < 4u * OWN_QUADS; at++) {
-        scores[own_scores() + at] = 0.0;
+    for (var at = thread; at < SIDE * SCORES_PITCH; at += THREADS) {
+        scores[at] = 0.0;
     }
     note_raise(NONE);
-    workgroupBarrier();
+    # for it in range(depth)
+    var queries_{{ it }}: Left;
+    # endfor
+    for (var done = 0u; done < TILE; done += KEYS) {
+        workgroupBarrier();
+        for (var at = thread; at < KEYS * 2u * OCTETS; at += THREADS) {
+            let row = at / (2u * OCTETS);
+            let start = ((tile.first + min(done + row, tile.count - 1u)) * args.heads + head) * 2u * OCTETS;
+            put_quad(2u * row * PITCH + at % (2u * OCTETS), saturated_words(q[start + at % (2u * OCTETS)]));
+        }
+        workgroupBarrier();
+        if team_row - done < KEYS {
+            # for it in range(depth)
+            queries_{{ it }} = left_at((team_row - done) * PITCH + team_octet + {{ it }}u * SIDE / 8u, PITCH);
+            # endfor
+        }
+    }
     let zeros = sums_at(0u);
     # for it in range(depth)
-    let queries_{{ it }} = left_at(team_row * PITCH + {{ it }}u * SIDE / 8u, PITCH);
     var sums_{{ it }} = zeros;
     # endfor
 
@@ -125,16 +150,10 @@ fn run() {
     var mass = 0.0;
     for (var first = begin; first < end; first += KEYS) {
         workgroupBarrier();
-        # for turn in range(turns)
-        {
-            let at = ({{ turn }}u * THREADS + thread) % (KEYS * OCTETS);
-            put_octet(at + at / OCTETS, f16_octet(key_{{ turn }}));
-            put_octet(VALUES + at + at / OCTETS, f16_octet(value_{{ turn }}));
-        }
-        # endfor
+        {{ put("keys") }}
         workgroupBarrier();
-        {{ fetch("first + KEYS") }}
-        for (var key = 0u; key < KEYS && team < 4u; key += {{ unrolled }}u * SIDE) {
+        {{ fetch("keys", "first + KEYS") }}
+        for (var key = 0u; key < KEYS && team < TEAMS; key += {{ unrolled }}u * SIDE) {
             # for column in range(unrolled)
             var block_{{ column }} = zeros;
             # endfor
@@ -142,7 +161,7 @@ fn run() {
             #   for column in range(unrolled)
             block_{{ column }} = multiply_add(
                 queries_{{ it }},
-                right_at((key + {{ column }}u * SIDE) * PITCH + {{ it }}u * SIDE / 8u, PITCH),
+                right_at((key + {{ column }}u * SIDE) * PITCH + team_octet + {{ it }}u * SIDE / 8u, PITCH),
                 block_{{ column }}
             );
             #   endfor
@@ -152,12 +171,15 @@ fn run() {
             # endfor
         }
         workgroupBarrier();
+        {{ put("values") }}
+        {{ fetch("values", "first + KEYS") }}
 
         var own: array<vec4f, OWN_QUADS>;
         var highest = vec4f(NO_SCORE);
         for (var quad = 0u; quad < OWN_QUADS; quad++) {
             let others = first + 4u * (thread % LANES * OWN_QUADS + quad) + vec4u(0u, 1u, 2u, 3u);
-            let scored = capped(own_quad(quad) * args.scale) {{ "+ biases_at(token, vec4u(head), others)" if relative_bias }};
+            let products = own_quad(0u, quad) {% for slice in range(1, SLICES) %}+ own_quad({{ slice }}u, quad) {% endfor %};
+            let scored = capped(products * args.scale) {{ "+ biases_at(token, vec4u(head), others)" if relative_bias }};
             own[quad] = select(vec4f(2.0 * NO_SCORE), scored, sees(seen, others));
             highest = max(highest, own[quad]);
         }
@@ -172,26 +194,27 @@ fn run() {
         for (var quad = 0u; quad < OWN_QUADS; quad++) {
             let shares = exp(own[quad] - top);
             mass += total(shares);
-            let row_start = 2u * (SHARES + thread / LANES * SHARES_PITCH);
-            put_quad(row_start + thread % LANES * OWN_QUADS + quad, f16_words(shares));
+            if is_writer() {
+                put_quad(2u * (SHARES + own_row() * SHARES_PITCH) + thread % LANES * OWN_QUADS + quad, f16_words(shares));
+            }
         }
 
         let is_raised = last_raise() == first && first > begin;
         if {{ "first > begin" if is_metal else "is_raised" }} {
-            for (var piece = 0u; piece * KEYS < HEAD_DIM; piece++) {
+            for (var piece = 0u; piece * KEYS < HEAD_DIM / SLICES; piece++) {
                 {{ move_sums(true, "is_raised") }}
-                for (var at = 0u; at < 4u * OWN_QUADS && is_raised; at++) {
-                    scores[own_scores() + at] *= kept;
+                for (var at = 0u; at < SLICES * 4u * OWN_QUADS && is_raised && is_writer(); at++) {
+                    scores[own_scores(at % SLICES) + at / SLICES] *= kept;
                 }
                 {{ move_sums(false, "is_raised") }}
             }
         }
-        for (var done = 0u; done < KEYS && team < 4u; done += {{ unrolled }}u * SIDE) {
+        for (var done = 0u; done < KEYS && team < TEAMS; done += {{ unrolled }}u * SIDE) {
             # for row in range(unrolled)
             {
                 let key = done + {{ row }}u * SIDE;
                 let shares = left_at(SHARES + team_row * SHARES_PITCH + key / 8u, SHARES_PITCH);
-                let start = VALUES + key * PITCH;
+                let start = key * PITCH + team_octet;
                 # for it in range(depth)
                 sums_{{ it }} = multiply_add(shares, values_at(start + {{ it }}u * SIDE / 8u), sums_{{ it }});
                 # endfor
@@ -201,12 +224,14 @@ fn run() {
     }
 
     mass = with_sink(team_sum(mass, LANES), top, head);
-    for (var piece = 0u; piece * KEYS < HEAD_DIM; piece++) {
+    for (var piece = 0u; piece * KEYS < HEAD_DIM / SLICES; piece++) {
         {{ move_sums(true) }}
-        for (var quad = 0u; quad < OWN_QUADS; quad++) {
+        for (var turn = 0u; turn < SLICES * OWN_QUADS; turn++) {
+            let slice = turn / OWN_QUADS;
+            let quad = turn % OWN_QUADS;
             let at = piece * KEYS / 4u + thread % LANES * OWN_QUADS + quad;
-            if thread / LANES < tile.count && at < 2u * OCTETS {
-                out[((tile.first + thread / LANES) * args.heads + head) * 2u * OCTETS + at] = own_quad(quad) / mass;
+            if thread / LANES < tile.count && at < 2u * SLICE_OCTETS {
+                out[2u * ((token * args.heads + head) * OCTETS + slice * SLICE_OCTETS) + at] = own_quad(slice, quad) / mass;
             }
         }
     }

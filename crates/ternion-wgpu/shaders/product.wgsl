@@ -1,8 +1,13 @@
 // What both kernels of products share. A workgroup multiplies a tile of `TOKENS` input rows by a block of slots. A slot
 // is a row of one segment; under a gate, slots take the two segments in turn.
 //
-// With experts, an output row is a pair of a token and one of its choices, and all in a tile have one expert.
+// With experts, an output row is a pair of a token and one of its choices, and all in a tile have one expert. The `route` says how
+// that is found: it is "indexed" or "grouped", or the product does its own "routing". If "summed", an output row is a token's
+// whole mixture, as a product with its experts side by side.
 # include "weights"
+# if route == "routing"
+#   include "routing"
+# endif
 
 // Slots for each column of the output.
 const SLOTS_PER_COLUMN = {{ 2 if finish == "gate" else 1 }}u;
@@ -30,9 +35,14 @@ fn locate(block_slots: u32) -> bool {
         slots = args.count_{{ next }};
     }
     # endfor
-    # if route == "none"
+    # if route in ["none", "summed"]
     first_row = 0u;
     first_bias = 0u;
+    return true;
+    # elif route == "routing"
+    rank_experts(tile / args.choices);
+    first_row = ranked[tile % args.choices] * args.count_0;
+    first_bias = first_row;
     return true;
     # else
     let of_stack = {{ "chosen[tile]" if route == "indexed" else "tiles[tile * (TOKENS + 1u) + TOKENS]" }};
@@ -47,17 +57,17 @@ fn locate(block_slots: u32) -> bool {
 fn output_row(place: u32) -> u32 {
     # if route == "none"
     return select(NONE, tile * TOKENS + place, tile * TOKENS + place < args.rows);
-    # elif route == "indexed"
-    return tile;
-    # else
+    # elif route == "grouped"
     return tiles[tile * (TOKENS + 1u) + place];
+    # else
+    return tile;
     # endif
 }
 
 // An empty place repeats the first, so that loads need no test.
 fn input_row(place: u32) -> u32 {
     let row = output_row(place);
-    return select(row, output_row(0u), row == NONE) {{ "/ args.outputs_per_input" if route != "none" }};
+    return select(row, output_row(0u), row == NONE) {{ "/ args.outputs_per_input" if route not in ["none", "summed"] }};
 }
 
 // For a slot of the block. One past the end repeats the last.
@@ -67,13 +77,31 @@ fn matrix_row(slot: u32) -> u32 {
 
 # for index in range(SEGMENTS)
 fn completed_{{ index }}(column: u32, product: f32) -> f32 {
-    return product * args.multiplier_{{ index }} {{ "+ bias_" ~ index ~ "_at(first_bias + column)" if biased[index] }};
+    return product * args.multiplier_{{ index }} {{ "+ bias_" ~ index ~ "_at(first_bias + column)" if biased[index] and route != "summed" }};
 }
 # endfor
 
+# if route == "summed"
+// The pair that a chunk of the input belongs to.
+fn pair_of(chunk: u32) -> u32 { return tile * args.choices + chunk / args.expert_chunks; }
+# endif
+
 // What a slot's product is added to. It is fetched early, so as not to be waited for.
 fn addend(row: u32, slot: u32) -> f32 {
-    # if finish == "residual"
+    # if route == "summed"
+    let column = min(first_slot + slot, slots - 1u);
+    let at = row * args.width_0 + column;
+    var sum = {{ "residual_at(at)" if residual else "0.0" }};
+    #   if shared_product
+    sum += shared_product_at(at) {{ "* sigmoid(shared_gate_at(row))" if shared_gate }};
+    #   endif
+    #   if biased[0]
+    for (var pair = row * args.choices; pair < (row + 1u) * args.choices; pair++) {
+        sum += shares[pair] * bias_0_at(chosen[pair] * args.width_0 + column);
+    }
+    #   endif
+    return sum;
+    # elif finish == "residual"
     let column = args.first_column + min(first_slot + slot, slots - 1u);
     return residual_at(select(row, 0u, row == NONE) * args.width_0 + column);
     # else

@@ -5,6 +5,21 @@
 #   include "cache"
 # endif
 
+# for name, is_normed in [("q", q_norm), ("k", k_norm), ("v", v_norm)] if {"q": q, "k": k, "v": v}[name]
+// What the head at `start` is multiplied by. A team calls this together.
+fn {{ name }}_inverse_root(start: u32, lanes: u32) -> f32 {
+    # if is_normed
+    var squares = 0.0;
+    for (var at = thread % lanes; at < args.head_dim; at += lanes) {
+        squares += {{ name }}[start + at] * {{ name }}[start + at];
+    }
+    return inverseSqrt(team_sum(squares, lanes) / f32(args.head_dim) + args.{{ name }}_eps);
+    # else
+    return 1.0;
+    # endif
+}
+# endfor
+
 // `number` is an expression in `at`. A thread takes an element, or a whole group of codes.
 # macro append(name, number)
     # if quantized

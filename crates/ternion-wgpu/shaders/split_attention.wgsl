@@ -19,13 +19,8 @@ var<workgroup> fresh: array<vec2f, 8u * LANES>;
 // The same as the cache holds them: the key's octets, and then the value's.
 var<workgroup> fresh_octets: array<vec4u, 2u * LANES>;
 
-fn stage_fresh(token: u32, key_head: u32) {
-    let start = (token * args.key_heads + key_head) * args.head_dim;
-    let gains = vec2f(k_inverse_root(start, LANES), v_inverse_root(start, LANES));
-    for (var at = thread; at < args.head_dim; at += THREADS) {
-        fresh[at] = vec2f(k_rotated(token, start, at), v_weighted(start, at)) * gains;
-    }
-    workgroupBarrier();
+// `fresh` is complete.
+fn pack_fresh() {
     if thread < 2u * LANES && thread % LANES < args.head_dim / 8u {
         let first = thread % LANES * 8u;
         let which = thread / LANES;
@@ -66,22 +61,60 @@ fn append_fresh(slot: u32, octet: u32) {
 }
 # endif
 
-fn stage_queries(token: u32, heads: vec4u) {
+// A thread's elements of the token's own heads, `THREADS` apart, before they are normalized.
+const TURNS = (8u * LANES + THREADS - 1u) / THREADS;
+struct Incoming {
+    queries: array<vec4f, TURNS>,
+    key_values: array<vec2f, TURNS>,
+    query_squares: vec4f,
+    key_value_squares: vec4f,
+}
+
+// It only loads, so that all of this is on its way while the cache is looked up.
+fn incoming_of(token: u32, key_head: u32, heads: vec4u) -> Incoming {
     let starts = (token * args.heads + heads) * args.head_dim;
-    var gains = vec4f(args.scale);
-    # if k
-    gains *= vec4f({% for head in range(4) %}q_inverse_root(starts[{{ head }}], LANES), {% endfor %});
-    # endif
-    for (var at = thread; at < 8u * LANES; at += THREADS) {
-        var element = vec4f();
-        if at < args.head_dim {
-            # for head in range(4)
-            #   set start = "starts[" ~ head ~ "]"
-            element[{{ head }}] = {{ "q_rotated(token, " ~ start ~ ", at)" if k else "q[" ~ start ~ " + at]" }};
-            # endfor
-        }
-        staged[at % 8u * LANES + at / 8u] = element * gains;
+    let start = (token * args.key_heads + key_head) * args.head_dim;
+    var it: Incoming;
+    for (var turn = 0u; turn < TURNS; turn++) {
+        let is_within = turn * THREADS + thread < args.head_dim;
+        let at = min(turn * THREADS + thread, args.head_dim - 1u);
+        let queries = vec4f({% for head in "xyzw" %}q[starts.{{ head }} + at], {% endfor %});
+        # if k
+        it.queries[turn] = vec4f({% for head in "xyzw" %}q_rotated(token, starts.{{ head }}, at), {% endfor %});
+        it.key_values[turn] = vec2f(k_rotated(token, start, at), v_weighted(start, at));
+        let key_value = vec4f(k[start + at], v[start + at], 0.0, 0.0);
+        it.query_squares += select(vec4f(), queries * queries, is_within);
+        it.key_value_squares += select(vec4f(), key_value * key_value, is_within);
+        # else
+        it.queries[turn] = queries;
+        # endif
     }
+    return it;
+}
+
+fn stage(incoming: Incoming) {
+    var it = incoming;
+    var query_gains = vec4f(args.scale);
+    # if q_norm
+    query_gains *= inverseSqrt(team_sums(it.query_squares, THREADS) / f32(args.head_dim) + args.q_eps);
+    # endif
+    # if k_norm or v_norm
+    let roots = inverseSqrt(team_sums(it.key_value_squares, THREADS).xy / f32(args.head_dim) + vec2f(args.k_eps, args.v_eps));
+    # endif
+    for (var turn = 0u; turn < TURNS; turn++) {
+        let at = turn * THREADS + thread;
+        if at < 8u * LANES {
+            staged[at % 8u * LANES + at / 8u] = select(vec4f(), it.queries[turn] * query_gains, at < args.head_dim);
+            # if k
+            fresh[at] = it.key_values[turn] * vec2f({{ "roots.x" if k_norm else "1.0" }}, {{ "roots.y" if v_norm else "1.0" }});
+            # endif
+        }
+    }
+    workgroupBarrier();
+    # if k
+    pack_fresh();
+    workgroupBarrier();
+    # endif
 }
 
 # macro fetch(first)
@@ -99,7 +132,7 @@ fn hand_in(row: u32, split: u32, element: u32, sum: f32, top: f32, mass: f32) {
         out[row * args.head_dim + element] = sum / with_sink(mass, top, row % args.heads);
         return;
     }
-    let start = (row * args.splits + split) * (args.head_dim + 2u);
+    let start = (row * args.splits + split) * (args.head_dim + 4u);
     stretches[start + element] = sum;
     if element == 0u {
         stretches[start + args.head_dim] = top;
@@ -117,6 +150,7 @@ fn run() {
     let heads = key_head * sharing + min(first_head + vec4u(0u, 1u, 2u, 3u), vec4u(sharing - 1u));
 
     let position = positions[token];
+    let incoming = incoming_of(token, key_head, heads);
     let stretch = divide_up(window_end(token) - window_start(position), STRIDE * args.splits) * STRIDE;
     let begin = window_start(position) + split * stretch;
     let end = min(begin + stretch, window_end(token));
@@ -128,15 +162,14 @@ fn run() {
     var key_{{ it }}: vec4u;
     var value_{{ it }}: vec4u;
     # endfor
-    {{ fetch("begin") }}
-    stage_queries(token, heads);
     # if k
-    stage_fresh(token, key_head);
+    let fresh_slot = slot_of(token, key_head, position);
     # endif
-    workgroupBarrier();
+    {{ fetch("begin") }}
+    stage(incoming);
     # if k
     if split == 0u && first_head == 0u && thread == octet {
-        append_fresh(slot_of(token, key_head, position), octet);
+        append_fresh(fresh_slot, octet);
     }
     # endif
 

@@ -157,6 +157,11 @@ impl Backend for WgpuBackend {
         true
     }
 
+    fn step_tokens(&self) -> usize {
+        // A shorter step leaves an expert's tile half empty, and a narrow product too few workgroups.
+        if !self.uses_host_memory() && self.device.features.matrix_side.is_some() { 2048 } else { 512 }
+    }
+
     fn kernel(&self, op: &Op, class: RowClass) -> Option<String> {
         self.select(op, class).map(|(_, name)| name)
     }

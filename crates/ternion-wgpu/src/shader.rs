@@ -19,7 +19,7 @@ pub const FILES: &[(&str, &str)] = files!(
     "add_gumbel" "argmax" "basis" "buffer" "cache" "column_parts" "column_totals" "continuing" "convolution" "draw" "elementwise"
     "embed" "gemm" "gemv" "group_pairs" "input" "int8" "join_attention" "log_prob" "logits" "mask"
     "matrix_attention" "norm" "numbers" "penalize" "plain_attention" "prelude" "prepare_input" "product" "quantize"
-    "read_all" "rope" "rope_append" "rotations" "route" "sample" "scan" "select" "spans" "split_attention" "stage" "teams"
+    "read_all" "rope" "rope_append" "rotations" "route" "routing" "sample" "scan" "select" "spans" "split_attention" "stage" "teams"
     "tiled_attention" "weights"
 );
 

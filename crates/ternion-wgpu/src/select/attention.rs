@@ -12,12 +12,14 @@ const ATTENTION_THREADS: usize = 128;
 const WIDEST_HEAD: usize = 576;
 /// With a wider one, `split_attention.wgsl` has too few threads to append a key and a value at once.
 const WIDEST_APPENDED_HEAD: usize = 4 * ATTENTION_THREADS;
-/// A wider head would not fit in the workgroup memory of `matrix_attention.wgsl`.
-const WIDEST_MATRIX_HEAD: usize = 128;
+/// The most of a head whose queries and sums a subgroup of `matrix_attention.wgsl` has registers for.
+const WIDEST_SLICE: usize = 144;
 /// The most stretches that a step's contexts are split into, all together.
 const STRETCHES: usize = 64;
 /// A shorter stretch would not pay for joining it.
 const STRETCH_POSITIONS: usize = 32;
+/// In a team of `join_attention.wgsl`.
+const JOIN_LANES: usize = 8;
 /// The scores that `select.wgsl` holds at once. No context has more positions.
 const RANKS: usize = 1 << 24;
 
@@ -149,19 +151,27 @@ impl Selector {
         let Attention { q, cache, batch, out, .. } = *attention;
         let fits = |head_dim: usize| head_dim.is_multiple_of(8) && head_dim <= WIDEST_HEAD;
         let is_tuned = cache.common_head_dim().is_some_and(fits);
-        // Only a token that is alone has no other's append to wait for.
-        let appends = is_tuned && self.class == RowClass::One && cache.keys.head_dim <= WIDEST_APPENDED_HEAD;
-        if let Some(incoming) = incoming.filter(|_| !appends) {
-            let room = Room { name: "queries", bytes: 0, row_bytes: q.row_bytes() };
-            let rotate = self.rope_append(q, incoming, cache, batch, out).redirected("out", room);
-            let attend = self.attention(attention, None)?.into_iter().map(|launch| launch.redirected("q", room));
-            return Some([rotate].into_iter().chain(attend).collect());
+        let cached = if is_tuned {
+            let tiled = self.takes_tiles(attention).then(|| self.tiled_attention(attention));
+            self.split_attention(attention, None).into_iter().chain(tiled).collect()
+        } else {
+            vec![self.plain_attention(attention)]
+        };
+        let Some(incoming) = incoming else { return Some(cached) };
+        let room = Room { name: "queries", bytes: 0, row_bytes: q.row_bytes() };
+        let rotate = self.rope_append(q, incoming, cache, batch, out).redirected("out", room);
+        let apart = [rotate].into_iter().chain(cached.into_iter().map(|launch| launch.redirected("q", room)));
+        if !is_tuned || self.class == RowClass::Many || cache.keys.head_dim > WIDEST_APPENDED_HEAD {
+            return Some(apart.collect());
         }
-        if !is_tuned {
-            return Some(vec![self.plain_attention(attention)]);
+        let appending = self.split_attention(attention, Some(incoming));
+        if self.class == RowClass::One {
+            return Some(appending.into());
         }
-        let tiled = self.takes_tiles(attention).then(|| self.tiled_attention(attention));
-        Some(self.split_attention(attention, incoming).into_iter().chain(tiled).collect())
+        // Only a token that is alone in its sequence has no other's append to wait for.
+        let are_alone = |step: RowSlice| step.sizes.singles == step.rows;
+        let apart = apart.map(|launch| launch.only_if(move |step| !are_alone(step)));
+        Some(appending.into_iter().map(|launch| launch.only_if(are_alone)).chain(apart).collect())
     }
 
     /// Tokens that each see a selection of their own share no keys.
@@ -201,10 +211,12 @@ impl Selector {
             let longest = step.sizes.longest.min(window.unwrap_or(usize::MAX));
             longest.div_ceil(STRETCH_POSITIONS).min(STRETCHES / tokens(step).max(1)).max(1)
         };
-        let room = Room { name: "stretches", bytes: 4 * STRETCHES * heads * (cache.keys.head_dim + 2), row_bytes: 0 };
-        let with_output = |it: Launch| it.unsliced().value("out", out).room(room, "f32").per_step("splits", splits);
+        let room = Room { name: "stretches", bytes: 4 * STRETCHES * heads * (cache.keys.head_dim + 4), row_bytes: 0 };
         let fours = cache.heads * (heads / cache.heads).div_ceil(4);
-        let split = with_output(self.attending("split_attention", attention))
+        let split = self
+            .attending("split_attention", attention)
+            .value("out", out)
+            .room(room, "f32")
             .set("LANES", (cache.keys.head_dim / 8).next_power_of_two().max(4))
             .cache(cache, true)
             .value("q", q)
@@ -212,26 +224,49 @@ impl Selector {
             .rotating(incoming, incoming.and_then(|it| it.rotations))
             .groups(move |step| tokens(step) * fours * splits(step))
             .walking(attention, 4, splits);
-        let join = with_output(self.launch("join_attention", q))
+        let joiners = heads * cache.keys.head_dim / 4 * JOIN_LANES;
+        let join = self
+            .launch("join_attention", q)
             .set("THREADS", ATTENTION_THREADS)
+            .set("LANES", JOIN_LANES)
+            .set("STRETCHES", STRETCHES)
+            .viewed("out", View::Quads, out)
+            .room(room, "vec4f")
+            .per_step("tokens", tokens)
             .word("head_dim", cache.keys.head_dim)
             .word("heads", heads)
             .value("sinks", attention.sinks)
-            .groups(move |step| if splits(step) > 1 { tokens(step) * heads } else { 0 });
-        [split, join]
+            .groups(
+                move |step| if splits(step) > 1 { (tokens(step) * joiners).div_ceil(ATTENTION_THREADS) } else { 0 },
+            );
+        [split, join].map(|launch| launch.unsliced().per_step("splits", splits))
+    }
+
+    /// With the tokens of its tile, which is the largest that the device has room for.
+    fn matrix_attention(self, attention: &Attention) -> Option<(Launch, usize)> {
+        let (features, head_dim) = (self.features, attention.cache.keys.head_dim);
+        let slices = head_dim.div_ceil(WIDEST_SLICE).next_power_of_two();
+        let side = features.matrix_side.filter(|_| head_dim.is_multiple_of(16 * slices))?;
+        let fits = |&(down, keys): &(usize, usize)| {
+            let staged = 2 * (keys * (head_dim + 8) + down * side * (keys + 8));
+            let scores = 4 * slices * down * side * (keys + 4);
+            // Reductions and flags take less than the last term.
+            let has_room = staged + scores + 1024 <= features.shared_bytes;
+            has_room && down * slices <= 8 && features.threads_for_subgroups(down * slices) <= features.most_threads
+        };
+        let (down, keys) = [(4, 32), (4, 16), (2, 32), (2, 16), (1, 16)].into_iter().find(fits)?;
+        let launch = self.attending("matrix_attention", attention).on_matrices(features, side, down * slices);
+        let launch = launch.set("HEAD_DIM", head_dim).set("SLICES", slices).set("KEYS", keys);
+        Some((launch.set("TILE", down * side), down * side))
     }
 
     fn tiled_attention(self, attention: &Attention) -> Launch {
         let (Attention { q, cache, batch, out, .. }, heads) = (*attention, attention.heads());
-        let fits = cache.keys.head_dim.is_multiple_of(16) && cache.keys.head_dim <= WIDEST_MATRIX_HEAD;
-        let (launch, tile) = if let Some(side) = self.features.matrix_side.filter(|_| fits) {
-            let launch = self.attending("matrix_attention", attention).on_matrices(self.features, side, 4);
-            (launch.set("HEAD_DIM", cache.keys.head_dim), 4 * side)
-        } else {
+        let (launch, tile) = self.matrix_attention(attention).unwrap_or_else(|| {
             let lanes = cache.keys.head_dim.div_ceil(32).next_power_of_two().clamp(2, 16);
             let launch = self.attending("tiled_attention", attention).set("LANES", lanes).set("KEYS", 64 / lanes);
             (launch.set("OWN_QUADS", cache.keys.head_dim.div_ceil(4 * lanes)), ATTENTION_THREADS / lanes)
-        };
+        });
         launch
             .cache(cache, true)
             .quads("q", q, cache.keys.head_dim)

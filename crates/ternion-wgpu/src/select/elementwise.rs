@@ -1,6 +1,6 @@
 //! The ops with a thread for each element.
 
-use ternion_plan::{Activation, ExpertGroups, FROM_SAMPLED, Operator, Pooling, SharedExpert, Value, Weight};
+use ternion_plan::{Activation, ExpertGroups, FROM_SAMPLED, Operator, Pooling, Value, Weight};
 
 use super::Selector;
 use crate::launch::{Binding, Launch};
@@ -73,20 +73,10 @@ impl Selector {
         self.elementwise("activate", out).activating(activation).value("x", x).value("up", up)
     }
 
-    pub(super) fn weighted_sum(
-        self,
-        x: Value,
-        (shares, parts): (Value, usize),
-        shared: Option<SharedExpert>,
-        residual: Option<Value>,
-        out: Value,
-    ) -> Launch {
+    /// [`Launch::summing`] completes it.
+    pub(super) fn weighted_sum(self, x: Value, shares: Value, parts: usize, out: Value) -> Launch {
         self.elementwise("weighted_sum", out)
             .value("x", x)
-            .value("shares", shares)
-            .value("shared_product", shared.map(|it| it.product))
-            .value("shared_gate", shared.and_then(|it| it.gate))
-            .value("residual", residual)
             .word("parts", parts)
             .word("part_width", x.width / parts)
             .word("x_stride", x.row_stride())

@@ -1,9 +1,10 @@
 //! Mixtures of experts.
 
-use ternion_plan::{Linear, Moe, Routing, RowClass, ScoreFunction, Value};
+use ternion_plan::{Linear, Moe, Routing, RowClass, ScoreFunction, SharedExpert, Value};
 
 use super::Selector;
 use super::product::Route;
+use crate::features::THREADS;
 use crate::launch::{Launch, Room};
 
 /// The pairs in a tile on cooperative matrices. An expert seldom has many more.
@@ -34,28 +35,40 @@ impl Grouping {
     }
 }
 
-impl Selector {
-    pub(super) fn route(self, routing: Routing) -> Launch {
+impl Launch {
+    /// For `routing.wgsl`. `chosen` is bound already.
+    fn routing(self, routing: Routing) -> Self {
         let Routing { logits, ranking, bias, score, renormalize, factors, chosen, shares } = routing;
         let score = match score {
             ScoreFunction::Softmax => "softmax",
             ScoreFunction::Sigmoid => "sigmoid",
         };
-        self.launch("route", logits)
-            .set("THREADS", 128)
-            .set("MAX_EXPERTS", Routing::MAX_EXPERTS)
+        self.set("MOST_EXPERTS", logits.width.next_multiple_of(THREADS))
             .set("MAX_CHOSEN", Routing::MAX_CHOSEN)
             .set("renormalize", renormalize)
             .set("score", score)
             .float("least_total", Routing::LEAST_TOTAL)
             .value("logits", logits)
             .value("ranking", ranking)
-            .value("bias", bias)
-            .value("factors", factors)
-            .value("chosen", chosen)
+            .value("ranking_bias", bias)
+            .value("share_factors", factors)
             .value("shares", shares)
-            .word("experts", logits.width)
+            .word("all_experts", logits.width)
             .word("choices", chosen.width)
+    }
+
+    /// Binds the `shares` of a sum, and what is added to it.
+    pub(super) fn summing(self, shares: Value, shared: Option<SharedExpert>, residual: Option<Value>) -> Self {
+        self.value("shares", shares)
+            .value("shared_product", shared.map(|it| it.product))
+            .value("shared_gate", shared.and_then(|it| it.gate))
+            .value("residual", residual)
+    }
+}
+
+impl Selector {
+    pub(super) fn route(self, routing: Routing) -> Launch {
+        self.launch("route", routing.logits).set("THREADS", 128).value("chosen", routing.chosen).routing(routing)
     }
 
     pub(super) fn moe(self, moe: &Moe) -> Option<Vec<Launch>> {
@@ -63,9 +76,24 @@ impl Selector {
         if gate.is_some_and(|gate| !gate.weight.layout.is_like(up.weight.layout)) {
             return None;
         }
-        let routed = self.routed(&[&moe.first_product(), &moe.second_product(products)], routing.chosen)?;
-        let sum = self.weighted_sum(products, (routing.shares, routing.shares.width), shared, residual, out);
-        Some([self.route(routing)].into_iter().chain(routed).chain([sum]).collect())
+        let (route, first, second) = (self.route(routing), moe.first_product(), moe.second_product(products));
+        let sum = self.weighted_sum(products, routing.shares, routing.shares.width, out);
+        let sum = sum.summing(routing.shares, shared, residual);
+        if self.class == RowClass::Many {
+            return Some([vec![route], self.routed(&[&first, &second], routing.chosen)?, vec![sum]].concat());
+        }
+        // With few tokens, a dispatch costs more than its work. So a product that is one launch takes over its neighbour's.
+        let alone = |launches: Option<Vec<Launch>>| <[Launch; 1]>::try_from(launches?).ok();
+        let first = self.product(&first, Route::Indexed(routing.chosen))?;
+        let mut launches = match alone(Some(first.clone())) {
+            Some([product]) => vec![product.set("route", "routing").routing(routing)],
+            None => [vec![route], first].concat(),
+        };
+        match alone(self.product(&moe.second_product(out), Route::Summed(routing.chosen))) {
+            Some([product]) => launches.push(product.summing(routing.shares, shared, residual)),
+            None => launches.extend(self.product(&second, Route::Indexed(routing.chosen))?.into_iter().chain([sum])),
+        }
+        Some(launches)
     }
 
     /// Each of `products` in turn, with the experts that are `chosen`.

@@ -16,7 +16,7 @@ pub struct Input<'a> {
     narrowing: &'static str,
     pub quad_type: &'static str,
     pub quad_bytes: usize,
-    chunks: usize,
+    pub chunks: usize,
     /// Chunks, with any padding.
     stride: usize,
     /// For each token.
@@ -30,7 +30,7 @@ impl Input<'_> {
 
     pub fn describe(self, launch: Launch) -> Launch {
         let launch = launch.set("narrowing", self.narrowing).set("quad_type", self.quad_type);
-        launch.word("chunks", self.chunks).word("stride", self.stride)
+        launch.set("VECTOR_QUADS", 16 / self.quad_bytes).word("chunks", self.chunks).word("stride", self.stride)
     }
 
     /// Binds what the row is made from.
@@ -49,12 +49,12 @@ impl Input<'_> {
 }
 
 impl Selector {
-    /// `None` if there is no kernel for its precision.
-    pub(super) fn input(self, linear: &Linear, on_matrices: bool) -> Option<Input<'_>> {
+    /// `None` if there is no kernel for its precision. So many rows are `joined` into one.
+    pub(super) fn input(self, linear: &Linear, on_matrices: bool, joined: usize) -> Option<Input<'_>> {
         let weight = linear.segments[0].weight;
         let (narrowing, is_bytes) = match (weight.layout, linear.precision) {
-            (Layout::Ternary(_), InputPrecision::Int8) => ("row", true),
-            (Layout::Dense(_) | Layout::Affine(_) | Layout::Fp8(_), InputPrecision::Int8) => return None,
+            (Layout::Ternary(_), InputPrecision::Int8) if joined == 1 => ("row", true),
+            (_, InputPrecision::Int8) => return None,
             (_, InputPrecision::Float) if on_matrices => ("half", false),
             (Layout::Affine(_), InputPrecision::Float) if self.features.packed_dot => ("chunk", true),
             (Layout::Ternary(_), InputPrecision::Float) => {
@@ -68,8 +68,8 @@ impl Selector {
             (false, true) => ("u32", 4, 4),
             (false, false) => ("vec4f", 16, 4),
         };
-        let chunks = chunks(weight);
-        let rows = linear.x.width / weight.cols;
+        let chunks = joined * chunks(weight);
+        let rows = linear.x.width / weight.cols / joined;
         Some(Input { linear, narrowing, quad_type, quad_bytes, chunks, stride: chunks + padding, rows })
     }
 }

@@ -63,7 +63,9 @@ impl Selector {
             BasicOp::AddExpertBias { x, biases, chosen, out } => self.add_expert_bias(x, biases, chosen, out),
             BasicOp::KeepGroups { x, groups, out } => self.keep_groups(x, groups, out),
             BasicOp::Route(routing) => self.route(routing),
-            BasicOp::WeightedSum { x, shares, parts, out } => self.weighted_sum(x, (shares, parts), None, None, out),
+            BasicOp::WeightedSum { x, shares, parts, out } => {
+                self.weighted_sum(x, shares, parts, out).summing(shares, None, None)
+            }
             BasicOp::Embed { table, tokens, sampled, out } => return self.embed(table, tokens, sampled, out),
             BasicOp::Gather { x, indices, out } => {
                 self.elementwise("gather", out).whole("x", x).value("indices", indices)

@@ -6,7 +6,7 @@ use ternion_plan::{DType, InputPrecision, Layout, Linear, RowClass, Value};
 
 use super::Selector;
 use super::experts::Grouping;
-use super::layout::{chunk_quads, chunks, is_coded};
+use super::layout::{chunk_quads, is_coded};
 use super::share::Share;
 use crate::features::THREADS;
 use crate::launch::{Launch, RowSlice};
@@ -28,15 +28,22 @@ pub enum Route {
     Indexed(Value),
     /// Likewise, but in tiles.
     Grouped(Grouping),
+    /// Those of all of a token's experts in `chosen`, whose products are added up by their shares.
+    Summed(Value),
 }
 
 impl Route {
     /// Output rows for each token.
     fn choices(self) -> usize {
         match self {
-            Self::None => 1,
+            Self::None | Self::Summed(_) => 1,
             Self::Indexed(chosen) | Self::Grouped(Grouping { chosen, .. }) => chosen.width,
         }
+    }
+
+    /// The rows of the input that make one output row.
+    fn joined(self) -> usize {
+        if let Self::Summed(chosen) = self { chosen.width } else { 1 }
     }
 
     /// Gives `launch` a workgroup for each block of `slots` in each tile, in the steps whose tokens are `within` a range.
@@ -50,12 +57,17 @@ impl Route {
     ) -> Launch {
         let blocks = share.blocks(slots);
         let work = share.work(tokens);
+        let joined = self.joined();
         let tiles = move |step: RowSlice| match self {
-            Self::None | Self::Indexed(_) => (step.rows * self.choices()).div_ceil(tokens),
+            Self::None | Self::Indexed(_) | Self::Summed(_) => (step.rows * self.choices()).div_ceil(tokens),
             Self::Grouped(grouping) => grouping.tiles(step.rows),
         };
         let groups = move |step: RowSlice| if within.contains(&step.rows) { blocks * tiles(step) } else { 0 };
-        launch.set("TOKENS", tokens).per_step("tiles", tiles).groups(groups).work(move |step, _| work(tiles(step)))
+        launch
+            .set("TOKENS", tokens)
+            .per_step("tiles", tiles)
+            .groups(groups)
+            .work(move |step, _| work(joined * tiles(step)))
     }
 }
 
@@ -83,14 +95,17 @@ impl Selector {
         let weight = linear.segments[0].weight;
         let (side, tokens) = match route {
             Route::None => (self.matrix_side(linear), self.gemv_tokens()),
-            Route::Indexed(_) => (None, 1),
+            Route::Indexed(_) | Route::Summed(_) => (None, 1),
             Route::Grouped(grouping) => (grouping.side, grouping.tokens),
         };
-        let input = self.input(linear, side.is_some())?;
+        let input = self.input(linear, side.is_some(), route.joined())?;
         let is_staged = tokens == 1 && self.class != RowClass::Many && input.bytes() <= STAGED_BYTES;
         let mut launches = Vec::new();
         if !is_staged {
-            let prepare = self.launch("prepare_input", linear.x);
+            if let Route::Summed(_) = route {
+                return None;
+            }
+            let prepare = self.launch("prepare_input", linear.x).set("route", "none");
             let rows = input.rows;
             let prepare = input.rooms(input.sources(input.describe(prepare)), input.quad_type);
             let threads = if self.class == RowClass::Many { THREADS } else { self.features.wide_threads() };
@@ -104,28 +119,33 @@ impl Selector {
                 let quads = input.bytes().next_multiple_of(STAGED_BYTES / 3) / input.quad_bytes;
                 input.sources(launch).set("STAGED_QUADS", quads)
             } else {
-                // The product on matrices reads two quads at once.
-                input.rooms(launch, if side.is_some() { "vec4u" } else { input.quad_type })
+                input.rooms(launch, if input.quad_type == "vec4f" { "vec4f" } else { "vec4u" })
             };
             match side {
                 Some(side) => launches.extend(self.gemm(launch, &share, route, side)),
-                None => launches.push(self.gemv(launch, &share, route, tokens)),
+                None => launches.extend(self.gemv(launch, &share, route, [tokens, input.chunks])),
             }
         }
         Some(launches)
     }
 
-    fn gemv(self, launch: Launch, share: &Share, route: Route, tokens: usize) -> Launch {
+    fn gemv(self, launch: Launch, share: &Share, route: Route, [tokens, chunks]: [usize; 2]) -> Vec<Launch> {
         let blocks = |lanes: usize| share.blocks(4 * THREADS / lanes);
         // Teams are wide until there are enough workgroups. Tiles of many tokens fill the GPU by themselves, and
         // neighbouring teams then share their loads of the input.
         let (least, enough) = if self.class == RowClass::Many { (8, 0) } else { (16, self.features.enough_groups) };
-        let mut lanes = chunks(share.weight()).next_power_of_two().clamp(LEAST_LANES, THREADS);
+        let mut lanes = chunks.next_power_of_two().clamp(LEAST_LANES, THREADS);
         while lanes > least && blocks(lanes) * route.choices() > enough {
             lanes /= 2;
         }
         let launch = launch.set("LEAST_LANES", LEAST_LANES).word("log_lanes", lanes.ilog2() as usize);
-        route.tiled(launch, share, tokens, 4 * THREADS / lanes, 1..=usize::MAX)
+        let tiled = |tokens, within| route.tiled(launch.clone(), share, tokens, 4 * THREADS / lanes, within);
+        match route {
+            Route::None if self.class == RowClass::Few => vec![tiled(2, 1..=2), tiled(tokens, 3..=usize::MAX)],
+            Route::None | Route::Indexed(_) | Route::Grouped(_) | Route::Summed(_) => {
+                vec![tiled(tokens, 1..=usize::MAX)]
+            }
+        }
     }
 
     fn gemm(self, launch: Launch, share: &Share, route: Route, side: usize) -> Vec<Launch> {

@@ -4,6 +4,7 @@ use ternion_gpu_common::packing;
 use ternion_plan::{Epilogue, Linear, Segment, Weight};
 
 use super::Selector;
+use super::layout::chunks;
 use super::product::Route;
 use crate::launch::{Binding, Launch};
 use crate::shader::View;
@@ -91,6 +92,11 @@ impl Share {
         match route {
             Route::None => launch.set("route", "none"),
             Route::Indexed(chosen) => launch.set("route", "indexed").value("chosen", chosen),
+            Route::Summed(chosen) => launch
+                .set("route", "summed")
+                .value("chosen", chosen)
+                .word("choices", chosen.width)
+                .word("expert_chunks", chunks(weight)),
             Route::Grouped(grouping) => launch.set("route", "grouped").room(grouping.room(), "u32"),
         }
     }
