@@ -60,7 +60,8 @@ def main() -> None:
             (folder / "completions" / name).write_text(output(binary, "completions", shell), "utf-8")
         for path in [ROOT / "README.md", *ROOT.glob("LICENSE-*")]:
             shutil.copy(path, folder)
-        shutil.copytree(ROOT / "docs", folder / "docs")
+        for name in ["docs", "models"]:
+            shutil.copytree(ROOT / name, folder / name)
         kind = "zip" if "windows" in host else "gztar"
         print(shutil.make_archive(str(DIST / folder.name), kind, scratch, folder.name))
         print(shutil.copy(wheel, DIST))

@@ -13,6 +13,9 @@ use ternion_cpu::Threads;
 use crate::routing::SelfCheck;
 use crate::{BackendKind, Device, routing};
 
+/// Where a checkout and an archive have it.
+pub const BUNDLED_MODEL: &str = "models/story-bitnet";
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Print one JSON object
@@ -46,12 +49,11 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
 
 /// Names the device that would be used, and one command that works from here.
 pub fn welcome(out: &mut impl Write) -> Outcome {
-    const BUNDLED: &str = "models/story-bitnet";
     let named = std::env::var(DEVICE_VARIABLE).ok().map(|name| devices(&name).map(|all| all[0])).transpose();
     let choice = named.map_err(Failure::Usage)?.unwrap_or_default();
     let device = Device(routing::resolve(choice, &Threads::new(Some(1)), SelfCheck::Skip)?.info().clone());
-    let (model, prompt) = match Path::new(BUNDLED).is_dir() {
-        true => (BUNDLED, "Tell me a story about a brave fox."),
+    let (model, prompt) = match Path::new(BUNDLED_MODEL).is_dir() {
+        true => (BUNDLED_MODEL, "Tell me a story about a brave fox."),
         false => ("HuggingFaceTB/SmolLM2-135M-Instruct", "Why is the sky blue?"),
     };
     writeln!(out, "Ternion {} will run on {device} ({}). Try:\n", env!("CARGO_PKG_VERSION"), device.name())?;

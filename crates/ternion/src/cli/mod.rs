@@ -2,6 +2,7 @@
 
 mod batch;
 mod bench;
+mod bug_report;
 mod cache;
 mod chat;
 mod convert;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::io::Write;
+use std::path::PathBuf;
 
 use indicatif::ProgressBar;
 use serde_json::json;
@@ -10,9 +11,9 @@ use ternion_engine::megabytes;
 use ternion_plan::verify;
 
 use super::options::DeviceOptions;
-use super::{Failure, Outcome, terminal};
+use super::{Failure, Outcome, bug_report, terminal};
 use crate::routing::SelfCheck;
-use crate::{Device, routing};
+use crate::{Device, DeviceChoice, routing};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,6 +29,10 @@ pub struct Args {
     /// Check the kernels of well-known models, at their real sizes, in place of the usual ones; needs about 12 GB
     #[arg(long, conflicts_with_all = ["quick", "large"])]
     model_shapes: bool,
+    /// Write a file to attach to a bug report: versions, the quick checks, the bundled model's results and short benchmarks
+    #[arg(long, value_name = "FILE", num_args = 0..=1, default_missing_value = "ternion-report.txt")]
+    #[arg(conflicts_with_all = ["ops", "quick", "large", "model_shapes", "json"])]
+    report: Option<PathBuf>,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -36,6 +41,17 @@ pub struct Args {
 }
 
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {
+    let [choice] = args.target.device[..] else {
+        return Err(Failure::Usage("verify takes one device at a time".into()));
+    };
+    if let Some(path) = args.report {
+        let device = match choice {
+            DeviceChoice::Auto => "--device=auto".into(),
+            DeviceChoice::Named(kind, index) => format!("--device={kind}:{index}"),
+        };
+        let threads = args.target.threads.map(|threads| format!("--threads={threads}"));
+        return bug_report::write(&path, &Vec::from_iter([device].into_iter().chain(threads)), out);
+    }
     let mut cases = match (args.quick, args.large, args.model_shapes) {
         (true, ..) => verify::quick_table().into_iter().chain(verify::quick_shortcuts()).collect(),
         (_, true, _) => verify::large_table(),
@@ -53,9 +69,6 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     }
     cases.retain(|case| args.ops.is_empty() || args.ops.iter().any(|asked| picks(asked, case.name())));
 
-    let [choice] = args.target.device[..] else {
-        return Err(Failure::Usage("verify takes one device at a time".into()));
-    };
     let mut backend = routing::resolve(choice, &ternion_cpu::Threads::new(args.target.threads), SelfCheck::Skip)?;
     // The cases of few rows still reach the kernels that round nothing.
     backend.allow_rounding();

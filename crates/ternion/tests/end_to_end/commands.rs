@@ -195,6 +195,18 @@ fn devices_and_verify_report_in_json() {
 }
 
 #[test]
+fn a_bug_report_records_the_parts_that_fail_and_overwrites_nothing() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("report.txt");
+    let args = ["verify", "--device", "cuda:99", "--report", path.to_str().unwrap()];
+    assert!(ternion(&args, b"").stderr.contains("these parts failed: verify --quick; the bundled model; bench"));
+    let report = std::fs::read_to_string(&path).unwrap();
+    assert!(report.contains("## devices\n") && report.contains("## verify --quick: FAILED\n"), "{report}");
+    assert!(ternion(&args, b"").stderr.contains("name another file"));
+    assert_eq!(std::fs::read_to_string(&path).unwrap(), report);
+}
+
+#[test]
 fn verify_ends_with_a_report_to_paste() {
     let ran = ternion(&["verify", "--op", "gather"], b"");
     let report: Vec<_> = ran.stdout.split("\n\n").nth(1).unwrap().lines().collect();
