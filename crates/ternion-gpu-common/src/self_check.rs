@@ -106,5 +106,5 @@ fn reject_failures(backend: &mut impl SelfChecking, cases: &[Case]) -> Result<Ve
 }
 
 fn request_for_report(DeviceInfo { kind, ordinal, .. }: &DeviceInfo) -> String {
-    format!("please report what `ternion verify --device {kind}:{ordinal}` prints")
+    format!("please report it, with the file that `ternion verify --report --device {kind}:{ordinal}` writes")
 }

@@ -11,7 +11,7 @@ use crate::features::{Features, SHARED_BYTES, THREADS};
 use crate::turns::{ClosedInTurn, in_turn};
 
 /// The most that a shader binds.
-const BINDINGS: u32 = 16;
+pub const BINDINGS: u32 = 16;
 
 /// What wgpu has reported since it was last asked.
 #[derive(Default)]

@@ -24,6 +24,7 @@ const APPLE: Features = Features {
     speed: Speed::INTEGRATED,
     binding_bytes: 1 << 31,
 };
+/// As Mesa's RADV has it.
 const RDNA3: Features = Features {
     api: Api::Vulkan,
     subgroups: Some([32, 64]),
@@ -32,5 +33,9 @@ const RDNA3: Features = Features {
     shared_bytes: 64 << 10,
     ..APPLE
 };
+/// Likewise, with only waves of 64 and no matrix instructions.
+const VEGA: Features = Features { subgroups: Some([64, 64]), matrix_side: None, ..RDNA3 };
+/// As Mesa's ANV has Xe and Arc, whose matrices are not square. Their compiler chooses each shader's subgroup size.
+const INTEL: Features = Features { subgroups: Some([8, 32]), matrix_side: None, most_threads: 512, ..RDNA3 };
 const NVIDIA: Features =
     Features { subgroups: Some([32, 32]), shared_bytes: 48 << 10, speed: Speed::DISCRETE, ..RDNA3 };

@@ -5,12 +5,15 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use naga::back::msl;
 use naga::valid::{ValidationFlags, Validator};
 use ternion_gpu_common::in_parallel;
+use ternion_models::ModelConfig;
 use ternion_plan::verify::{self, Case};
-use ternion_plan::{DType, Rows, Value};
+use ternion_plan::{DType, RowClass, Rows, Value};
 
 use super::barriers::steered_barriers;
-use super::{APPLE, NVIDIA, RDNA3};
+use super::selection::model_ops;
+use super::{APPLE, INTEL, NVIDIA, RDNA3, VEGA};
 use crate::Api;
+use crate::device::BINDINGS;
 use crate::features::Features;
 use crate::select::{Selector, read_all};
 use crate::shader::Shader;
@@ -25,6 +28,14 @@ fn translate(shader: &Shader, features: Features) -> Result<(), String> {
     // Vulkan promises 128 bytes of immediates, and the prelude has two words of its own.
     if shader.args.len() > 30 {
         return Err(format!("it has {} arguments", shader.args.len()));
+    }
+    let threads = shader.settings["THREADS"].as_usize().unwrap();
+    if threads > features.most_threads || shader.buffers.len() > BINDINGS as usize {
+        return Err(format!("it has {threads} threads and {} buffers", shader.buffers.len()));
+    }
+    // The prelude refuses a workgroup that is not made of whole subgroups.
+    if features.subgroups.is_some_and(|[_, most]| !threads.is_multiple_of(most)) {
+        return Err(format!("its {threads} threads leave a subgroup part empty"));
     }
     let text = shader.text().map_err(|why| why.to_string())?;
     let module = naga::front::wgsl::parse_str(&text).map_err(|why| why.emit_to_string(&text))?;
@@ -57,10 +68,10 @@ fn translate(shader: &Shader, features: Features) -> Result<(), String> {
     entries.entry_point_names[0].as_ref().map(drop).map_err(|why| why.to_string())
 }
 
-fn translate_all(cases: &[Case]) -> HashSet<Shader> {
-    // A variant is held to the smallest device that would use it, which comes last.
-    let of_device = |features| variants(cases, features).into_iter().map(move |shader| (shader, features));
-    let shaders: HashMap<_, _> = [RDNA3, NVIDIA, APPLE].into_iter().flat_map(of_device).collect();
+/// A variant is held to the last of the `devices` that would use it, so the smallest comes last.
+fn translate_all(devices: &[Features], variants: impl Fn(Features) -> HashSet<Shader>) -> HashSet<Shader> {
+    let of_device = |&features: &Features| variants(features).into_iter().map(move |shader| (shader, features));
+    let shaders: HashMap<_, _> = devices.iter().flat_map(of_device).collect();
     let mut faults = BTreeMap::new();
     let note = |(shader, result): (&Shader, Result<(), String>)| {
         faults.extend(result.err().map(|why| (shader.file, format!("{why}\n{:?}", shader.settings))));
@@ -74,7 +85,9 @@ fn translate_all(cases: &[Case]) -> HashSet<Shader> {
 
 #[test]
 fn a_variant_of_each_shader_translates_to_metal() {
-    let used: HashSet<_> = translate_all(&verify::quick_table()).iter().map(|shader| shader.file).collect();
+    let cases = verify::quick_table();
+    let shaders = translate_all(&[RDNA3, NVIDIA, APPLE], |features| variants(&cases, features));
+    let used: HashSet<_> = shaders.iter().map(|shader| shader.file).collect();
     let entries = crate::shader::FILES.iter().filter(|(_, text)| text.contains("fn run()"));
     assert_eq!(used, entries.map(|&(name, _)| name).collect());
 }
@@ -91,5 +104,21 @@ fn workgroup_memory_steers_the_barriers_of_two_shaders_on_vulkan() {
 #[test]
 #[ignore = "slow"]
 fn every_variant_translates_to_metal() {
-    println!("{} variants were translated to Metal Shading Language", translate_all(&verify::table()).len());
+    let cases = verify::table();
+    let shaders = translate_all(&[RDNA3, NVIDIA, APPLE], |features| variants(&cases, features));
+    println!("{} variants were translated to Metal Shading Language", shaders.len());
+}
+
+#[test]
+#[ignore = "slow"]
+fn the_shaders_of_real_models_fit_each_vendors_limits() {
+    let of_models = |features| {
+        let launches = RowClass::ALL.into_iter().flat_map(|class| {
+            let ops = model_ops(features, class, ModelConfig::PRESETS);
+            ops.into_iter().flat_map(move |(_, op)| Selector::choices(features, class, &op).next().unwrap().0)
+        });
+        launches.map(|launch| launch.shader).collect()
+    };
+    let shaders = translate_all(&[VEGA, RDNA3, INTEL, NVIDIA, APPLE], of_models);
+    println!("{} variants of real models fit RADV, ANV, NVIDIA's driver and Metal", shaders.len());
 }
