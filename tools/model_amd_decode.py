@@ -65,7 +65,7 @@ class Dispatch:
         is_product = counts["kernel"].endswith("_gemv")
         matrices = [it for it in counts["loads"] if is_product and it["distinct_bytes"] >= LEAST_MATRIX_BYTES]
         return Dispatch(
-            *(counts[key] for key in ["kernel", "instructions", "registers", "scratch_bytes", "resident_waves"]),
+            **{key: counts[key] for key in ["kernel", "instructions", "registers", "scratch_bytes", "resident_waves"]},
             weight_bytes=sum(it["distinct_bytes"] for it in matrices),
             loaded_bytes=sum(sum(it["bytes_by_width"].values()) for it in matrices),
             wide_bytes=sum(it["bytes_by_width"].get("16", 0) for it in matrices),
