@@ -181,12 +181,6 @@ impl Launch {
         Self { groups: Arc::new(groups), ..self }
     }
 
-    /// Leaves it out of the steps in which it is not `wanted`.
-    pub fn only_if(self, wanted: impl Fn(RowSlice) -> bool + Send + Sync + 'static) -> Self {
-        let groups = self.groups.clone();
-        self.groups(move |step| if wanted(step) { groups(step) } else { 0 })
-    }
-
     /// For a shader that does more than pass once over its rows: the most that so many workgroups do in a step.
     pub fn work(self, work: impl Fn(RowSlice, usize) -> Work + Send + Sync + 'static) -> Self {
         Self { work: Arc::new(work), ..self }

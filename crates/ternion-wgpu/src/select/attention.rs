@@ -151,27 +151,19 @@ impl Selector {
         let Attention { q, cache, batch, out, .. } = *attention;
         let fits = |head_dim: usize| head_dim.is_multiple_of(8) && head_dim <= WIDEST_HEAD;
         let is_tuned = cache.common_head_dim().is_some_and(fits);
-        let cached = if is_tuned {
-            let tiled = self.takes_tiles(attention).then(|| self.tiled_attention(attention));
-            self.split_attention(attention, None).into_iter().chain(tiled).collect()
-        } else {
-            vec![self.plain_attention(attention)]
-        };
-        let Some(incoming) = incoming else { return Some(cached) };
-        let room = Room { name: "queries", bytes: 0, row_bytes: q.row_bytes() };
-        let rotate = self.rope_append(q, incoming, cache, batch, out).redirected("out", room);
-        let apart = [rotate].into_iter().chain(cached.into_iter().map(|launch| launch.redirected("q", room)));
-        if !is_tuned || self.class == RowClass::Many || cache.keys.head_dim > WIDEST_APPENDED_HEAD {
-            return Some(apart.collect());
+        // Only a token that is alone has no other's append to wait for. The rows of a draft count as sequences, but share a cache.
+        let appends = is_tuned && self.class == RowClass::One && cache.keys.head_dim <= WIDEST_APPENDED_HEAD;
+        if let Some(incoming) = incoming.filter(|_| !appends) {
+            let room = Room { name: "queries", bytes: 0, row_bytes: q.row_bytes() };
+            let rotate = self.rope_append(q, incoming, cache, batch, out).redirected("out", room);
+            let attend = self.attention(attention, None)?.into_iter().map(|launch| launch.redirected("q", room));
+            return Some([rotate].into_iter().chain(attend).collect());
         }
-        let appending = self.split_attention(attention, Some(incoming));
-        if self.class == RowClass::One {
-            return Some(appending.into());
+        if !is_tuned {
+            return Some(vec![self.plain_attention(attention)]);
         }
-        // Only a token that is alone in its sequence has no other's append to wait for.
-        let are_alone = |step: RowSlice| step.sizes.singles == step.rows;
-        let apart = apart.map(|launch| launch.only_if(move |step| !are_alone(step)));
-        Some(appending.into_iter().map(|launch| launch.only_if(are_alone)).chain(apart).collect())
+        let tiled = self.takes_tiles(attention).then(|| self.tiled_attention(attention));
+        Some(self.split_attention(attention, incoming).into_iter().chain(tiled).collect())
     }
 
     /// Tokens that each see a selection of their own share no keys.
