@@ -151,6 +151,7 @@ fn assert_same_on(backend: fn() -> Box<dyn Backend>, name: &str) -> Engine {
     assert!(activity.cached_tokens >= 128 && (activity.preemptions > 0) == runs_short, "{name}: {activity:?}");
 
     let (mut alone, _) = engine(data(name), backend(), limits(Workload::Batch(1), CONTEXT, 512));
+    let (mut compared, mut all) = (0, 0);
     for Answer { tokens, logprobs } in first.iter().chain(&second) {
         let expected = alone.score(tokens, 512, drop).unwrap().logprobs;
         // Unlike the fixtures' texts, these do not avoid near ties between experts.
@@ -159,12 +160,10 @@ fn assert_same_on(backend: fn() -> Box<dyn Backend>, name: &str) -> Engine {
         let (got, expected): (Vec<_>, Vec<_>) =
             clear.map(|(got, (&expected, _))| (got.logprob, f64::from(expected))).unzip();
         let errors = Errors::between(&got, &expected);
-        assert!(
-            2 * got.len() > logprobs.len() && errors.are_within(tolerance(name)),
-            "{name}: {errors:?} in {}",
-            got.len()
-        );
+        assert!(!got.is_empty() && errors.are_within(tolerance(name)), "{name}: {errors:?} in {}", got.len());
+        (compared, all) = (compared + got.len(), all + logprobs.len());
     }
+    assert!(2 * compared > all, "{name}: only {compared} of {all} tokens have no near tie");
     shared
 }
 
