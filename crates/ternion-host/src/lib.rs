@@ -6,10 +6,14 @@
 #[cfg_attr(all(unix, not(target_os = "linux")), path = "unix.rs")]
 #[cfg_attr(windows, path = "windows.rs")]
 mod os;
+mod topology;
 
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
+#[cfg(target_os = "linux")]
+pub use os::{confine_thread, prefer_node};
 pub use os::{lower_priority, peak_resident_bytes};
+pub use topology::Node;
 
 /// Memory in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,11 +31,28 @@ pub fn processor_name() -> String {
     brand.map_or_else(|| format!("{} processor", std::env::consts::ARCH), str::to_owned)
 }
 
-/// One thread for each core that this process may use. Two on one core would share its vector units and its caches.
-pub fn default_threads() -> usize {
+/// Those that have cores worth computing on. Only Linux tells them apart.
+pub fn nodes() -> Vec<Node> {
+    #[cfg(target_os = "linux")]
+    let nodes = os::nodes();
+    #[cfg(not(target_os = "linux"))]
+    let nodes = System::physical_core_count().map(|cores| vec![Node { cores, ..Node::default() }]);
+    nodes.unwrap_or_default()
+}
+
+/// Only Linux is asked to keep a thread to some cores.
+#[cfg(not(target_os = "linux"))]
+pub fn confine_thread(_cpus: &[usize]) {}
+
+/// Only Linux is asked to place memory.
+#[cfg(not(target_os = "linux"))]
+pub fn prefer_node(_memory: &[u8], _node: usize) {}
+
+/// One thread for each core of those `nodes`. Two on one core would share its vector units and its caches.
+pub fn default_threads(nodes: &[Node]) -> usize {
     // This heeds the affinity mask and a container's quota.
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
-    os::physical_cores().map_or(allowed, |cores| cores.clamp(1, allowed))
+    if nodes.is_empty() { allowed } else { nodes.iter().map(|node| node.cores).sum::<usize>().clamp(1, allowed) }
 }
 
 /// The machine's, or a container's where that is less.

@@ -1,10 +1,11 @@
 //! Linux, through `/proc` and `/sys`.
 
-use std::collections::HashSet;
+use std::ffi::{c_int, c_ulong};
 use std::fs::read_to_string;
+use std::ops::Range;
 use std::path::Path;
 
-use super::Memory;
+use super::{Memory, Node, topology};
 
 /// Where one version of control groups keeps its memory figures.
 struct Hierarchy {
@@ -59,16 +60,56 @@ pub(super) fn memory_limits() -> Vec<Memory> {
     limits
 }
 
-/// The cores that have a hardware thread in this process's affinity mask.
-pub fn physical_cores() -> Option<usize> {
-    let mut cores = HashSet::new();
-    for range in status("Cpus_allowed_list:")?.split(',') {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        let siblings =
-            |cpu: usize| read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings"));
-        cores.extend((first.parse().ok()?..=last.parse().ok()?).filter_map(|cpu| siblings(cpu).ok()));
+/// Those that have a hardware thread in this process's affinity mask.
+pub(super) fn nodes() -> Option<Vec<Node>> {
+    topology::from_sysfs(&status("Cpus_allowed_list:")?, |path| {
+        read_to_string(format!("/sys/devices/system/{path}")).ok()
+    })
+}
+
+/// A set of numbers, as the kernel takes one.
+fn mask(numbers: &[usize]) -> Vec<c_ulong> {
+    const BITS: usize = c_ulong::BITS as usize;
+    let mut words = vec![0; numbers.iter().max().map_or(0, |last| last / BITS + 1)];
+    numbers.iter().for_each(|number| words[number / BITS] |= 1 << (number % BITS));
+    words
+}
+
+/// Keeps the calling thread to these hardware threads, if any are given. A refusal costs only speed.
+pub fn confine_thread(cpus: &[usize]) {
+    let mask = mask(cpus);
+    if !mask.is_empty() {
+        // SAFETY: the kernel reads only so many bytes of the mask.
+        unsafe { libc::syscall(libc::SYS_sched_setaffinity, 0, size_of_val(&mask[..]), mask.as_ptr()) };
     }
-    (!cores.is_empty()).then_some(cores.len())
+}
+
+/// Has `node` give the huge pages that lie within `memory`, while it has any. A policy that the user has set, as with `numactl`, stands.
+pub fn prefer_node(memory: &[u8], node: usize) {
+    /// That of a huge page, which lies on one node as a whole.
+    const GRAIN: usize = 2 << 20;
+    const DEFAULT: c_int = 0;
+    const PREFERRED: c_ulong = 1;
+    let Range { start, end } = memory.as_ptr_range();
+    let start = start.addr().next_multiple_of(GRAIN);
+    let length = (end.addr() / GRAIN * GRAIN).saturating_sub(start);
+    let (mask, mut policy) = (mask(&[node]), DEFAULT);
+    // SAFETY: the first call writes only `policy`, and the second reads only the mask. A policy changes no byte of any memory.
+    unsafe {
+        libc::syscall(libc::SYS_get_mempolicy, &raw mut policy, 0usize, 0usize, 0usize, 0usize);
+        if policy == DEFAULT {
+            // The kernel takes one more than the mask's bits.
+            libc::syscall(
+                libc::SYS_mbind,
+                start,
+                length,
+                PREFERRED,
+                mask.as_ptr(),
+                8 * size_of_val(&mask[..]) + 1,
+                0usize,
+            );
+        }
+    }
 }
 
 /// The most memory that this process has had resident. `getrusage` would count its parent's from before `exec`.
@@ -108,6 +149,18 @@ mod tests {
     #[test]
     fn the_file_cache_counts_as_available() {
         assert_eq!(group("1000\n"), Some(Memory { total: 1000, available: 700 }));
+    }
+
+    #[test]
+    fn a_thread_keeps_to_the_cpus_that_it_is_given() {
+        let allowed =
+            || field(&read_to_string("/proc/thread-self/status").unwrap(), "Cpus_allowed_list:").unwrap().to_owned();
+        let last = allowed().rsplit([',', '-']).next().unwrap().to_owned();
+        let confined = || {
+            confine_thread(&[last.parse().unwrap()]);
+            allowed()
+        };
+        assert_eq!(std::thread::scope(|scope| scope.spawn(confined).join().unwrap()), last);
     }
 
     #[test]

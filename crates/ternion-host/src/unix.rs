@@ -1,9 +1,5 @@
 //! macOS and the BSDs.
 
-pub fn physical_cores() -> Option<usize> {
-    sysinfo::System::physical_core_count()
-}
-
 /// The most memory that this process has had resident.
 pub fn peak_resident_bytes() -> Option<u64> {
     const UNIT_BYTES: u64 = if cfg!(target_vendor = "apple") { 1 } else { 1024 };

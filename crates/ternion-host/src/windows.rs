@@ -5,10 +5,6 @@ use windows_sys::Win32::System::Threading::{
     GetCurrentProcess, GetCurrentThread, SetThreadPriority, THREAD_PRIORITY_BELOW_NORMAL,
 };
 
-pub fn physical_cores() -> Option<usize> {
-    sysinfo::System::physical_core_count()
-}
-
 /// The most memory that this process has had resident.
 pub fn peak_resident_bytes() -> Option<u64> {
     let mut counters = PROCESS_MEMORY_COUNTERS::default();
