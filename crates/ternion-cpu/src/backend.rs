@@ -10,7 +10,7 @@ use ternion_plan::{
 
 use crate::frame::{Frame, Places, bounds};
 use crate::kernels::{self, Context};
-use crate::pool::Pool;
+use crate::pool::{Leads, Pool};
 use crate::region::{Pages, Region};
 use crate::simd::{Target, with_simd};
 use crate::weights::{MatrixShape, Weights};
@@ -26,6 +26,8 @@ struct Compiled {
     ops: Vec<Op>,
     screened_head: Option<SampledHead>,
     places: Places,
+    /// For each op, those of the next product.
+    leads: Vec<Option<Leads>>,
 }
 
 /// A copy to the host, whose room is reused once it has been collected.
@@ -85,6 +87,22 @@ impl CpuBackend {
         })
     }
 
+    /// A step of many tokens is bound by arithmetic, and has none.
+    fn leads(&self, program: &Program<'_>, screened_head: Option<SampledHead>) -> Vec<Option<Leads>> {
+        let placement = self.pool.placement();
+        let mut leads = vec![None; program.ops.len()];
+        for (index, op) in program.ops.iter().enumerate().skip(1).rev() {
+            leads[index - 1] = match op.operands().weights.is_empty() {
+                _ if program.class == RowClass::Many || screened_head.is_some_and(|head| head.first_op == index) => {
+                    None
+                }
+                true => leads[index].clone(),
+                false => kernels::leads_of_op(&placement, &self.weights, op, program.class),
+            };
+        }
+        leads
+    }
+
     fn run_ops(&mut self, program: usize, sizes: Sizes, mut after_each: impl FnMut()) -> Result<()> {
         let Self { target, pool, workspace, ledger, weights, buffers, programs, may_round, is_abandoned, .. } = self;
         let compiled = programs.get(program).ok_or_else(|| Error::Invalid(format!("there is no program {program}")))?;
@@ -99,6 +117,7 @@ impl CpuBackend {
             if is_abandoned.as_ref().is_some_and(|is_abandoned| is_abandoned()) {
                 return Err(Error::Invalid("the step was abandoned".into()));
             }
+            pool.lead_to(compiled.leads[index].clone());
             let frame = &Frame::new(buffers, &compiled.places, sizes);
             with_simd!(*target, simd => {
                 let context = Context { simd, pool, workspace, ledger, weights, frame, may_round: *may_round };
@@ -226,7 +245,8 @@ impl Backend for CpuBackend {
         if let Some(head) = screened_head {
             with_simd!(self.target, simd => self.weights.add_screen(simd, &mut self.pool.turn(), head.segment.weight))?;
         }
-        self.programs.push(Compiled { ops: program.ops.to_vec(), screened_head, places });
+        let leads = self.leads(program, screened_head);
+        self.programs.push(Compiled { ops: program.ops.to_vec(), screened_head, places, leads });
         Ok(self.programs.len() - 1)
     }
 
@@ -253,6 +273,6 @@ impl Backend for CpuBackend {
     }
 
     fn read_bandwidth(&mut self) -> Result<f64> {
-        with_simd!(self.target, simd => kernels::read_bandwidth(simd, &mut self.pool.turn(), self.weights.lines()))
+        with_simd!(self.target, simd => kernels::read_bandwidth(simd, &mut self.pool.turn(), &self.weights))
     }
 }

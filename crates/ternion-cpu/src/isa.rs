@@ -16,8 +16,12 @@ pub enum Isa {
     Avx512Bf16,
     /// AVX-512 (F, BW, DQ and VL) with VNNI: Cascade Lake, Zen 4 and later.
     Avx512Vnni,
+    /// The next, with VNNI's dot products: Alder Lake and later laptops and desktops.
+    AvxVnni,
     /// AVX2 with FMA and F16C: Haswell, Zen and later.
     Avx2,
+    /// The next, with int8 matrix products: Cortex-A510 and A710, Neoverse V1 and N2, Apple M2, and later.
+    NeonI8mm,
     /// NEON with dot products: Cortex-A55 and A75, Neoverse, Apple M1, and later.
     NeonDot,
     /// NEON alone, as on the Cortex-A53 and A72.
@@ -28,8 +32,17 @@ pub enum Isa {
 
 impl Isa {
     /// Every set, from the fastest.
-    pub const ALL: [Self; 7] =
-        [Self::Amx, Self::Avx512Bf16, Self::Avx512Vnni, Self::Avx2, Self::NeonDot, Self::Neon, Self::Portable];
+    pub const ALL: [Self; 9] = [
+        Self::Amx,
+        Self::Avx512Bf16,
+        Self::Avx512Vnni,
+        Self::AvxVnni,
+        Self::Avx2,
+        Self::NeonI8mm,
+        Self::NeonDot,
+        Self::Neon,
+        Self::Portable,
+    ];
 
     /// The name that it is parsed from, and that ends its kernels' names.
     pub fn name(self) -> &'static str {
@@ -37,7 +50,9 @@ impl Isa {
             Self::Amx => "amx",
             Self::Avx512Bf16 => "avx512-bf16",
             Self::Avx512Vnni => "avx512-vnni",
+            Self::AvxVnni => "avx-vnni",
             Self::Avx2 => "avx2",
+            Self::NeonI8mm => "neon-i8mm",
             Self::NeonDot => "neon-dotprod",
             Self::Neon => "neon",
             Self::Portable => "portable",

@@ -1,7 +1,7 @@
 //! Persistent threads that share out numbered tasks.
 //!
 //! Each thread starts on its own contiguous share of a job's tasks, so that it reads memory in sequence, and then
-//! helps with the others'. The caller takes part, and waits only for the workers that joined the job: one that the
+//! helps with the others', first on its own node. So a slow core only does fewer tasks. The caller takes part, and waits only for the workers that joined the job: one that the
 //! system has not scheduled holds up nobody.
 
 use std::any::Any;
@@ -14,10 +14,14 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use ternion_host::Node;
 use ternion_plan::{BackendKind, Error, Result};
 
 use crate::Threads;
 use crate::disjoint::Disjoint;
+use crate::lead::Lead;
+use crate::placement::{MAX_NODES, Placement};
+use crate::share::Share;
 use crate::workspace::{Workspace, carve, room_for};
 
 /// How long a waiting thread keeps its core: longer than the gap between two ops.
@@ -36,21 +40,26 @@ const INSIDE: u64 = OPEN - 1;
 const OPEN: u64 = 1 << 16;
 const NEXT_JOB: u64 = OPEN << 1;
 
-/// Takes a task and the index of the thread that runs it.
-type Job<'a> = dyn Fn(usize, usize) + Sync + 'a;
+/// One for each thread.
+pub type Leads = Arc<[Lead]>;
 
-/// One thread's tasks, apart from the cache lines of the others and the neighbours that are fetched with them.
-#[derive(Default)]
-#[repr(align(128))]
-struct Share {
-    next: AtomicUsize,
-    end: AtomicUsize,
+#[derive(Clone, Copy)]
+struct Job<'a> {
+    /// Takes some tasks of one node, and the index of the thread that runs them.
+    work: &'a (dyn Fn(Range<usize>, usize) + Sync),
+    /// The most tasks at once.
+    batch: usize,
+    /// Where each node's tasks start, and then the end.
+    starts: &'a [usize],
+    /// Of the product that comes next, if they are known.
+    leads: &'a [Lead],
 }
 
 struct Shared {
     /// How many workers are inside, whether they may work, and the number of the job.
     gate: AtomicU64,
-    job: UnsafeCell<&'static Job<'static>>,
+    job: UnsafeCell<Job<'static>>,
+    placement: Arc<Placement>,
     shares: Box<[Share]>,
     sleepers: AtomicUsize,
     stopping: AtomicBool,
@@ -70,7 +79,8 @@ pub struct Crew {
 /// The threads, the caller among them, and their scratch memory.
 pub struct Pool {
     threads: Threads,
-    count: usize,
+    placement: Arc<Placement>,
+    leads: Option<Leads>,
     /// While it is this pool's turn, and since when.
     crew: Option<(Crew, Instant)>,
     scratch: Workspace,
@@ -109,17 +119,26 @@ impl Pool {
     }
 
     pub fn on(threads: &Threads) -> Result<Self> {
-        let count = threads.start()?;
-        Ok(Self {
-            threads: threads.clone(),
-            count,
-            crew: None,
-            scratch: Workspace::with_capacity(count * SCRATCH_BYTES)?,
-        })
+        Self::among(threads, &ternion_host::nodes())
+    }
+
+    fn among(threads: &Threads, nodes: &[Node]) -> Result<Self> {
+        let placement = threads.start(nodes)?;
+        let scratch = Workspace::with_capacity(placement.threads() * SCRATCH_BYTES)?;
+        Ok(Self { threads: threads.clone(), placement, leads: None, crew: None, scratch })
     }
 
     pub fn threads(&self) -> usize {
-        self.count
+        self.placement.threads()
+    }
+
+    pub fn placement(&self) -> Arc<Placement> {
+        self.placement.clone()
+    }
+
+    /// Says what the threads should fetch while they wait, after each job from now on. Returns what was said before.
+    pub fn lead_to(&mut self, leads: Option<Leads>) -> Option<Leads> {
+        std::mem::replace(&mut self.leads, leads)
     }
 
     /// For a stretch of work, after which others may have the threads at once.
@@ -128,6 +147,7 @@ impl Pool {
     }
 
     fn end_turn(&mut self) {
+        self.leads = None;
         if let Some((crew, _)) = self.crew.take() {
             self.threads.give_back(crew);
         }
@@ -135,7 +155,28 @@ impl Pool {
 
     /// Calls `work` once for each of `0..tasks`. A panic reaches the caller once every thread has stopped.
     pub fn run(&mut self, tasks: usize, work: impl Fn(usize) + Sync) {
-        take_turns(&self.threads, &mut self.crew, tasks, &|task, _| work(task));
+        let starts = &even_starts(&self.placement, tasks)[..=self.placement.nodes()];
+        let leads = self.leads.as_deref().unwrap_or_default();
+        take_turns(&self.threads, &mut self.crew, Job { work: &|tasks, _| work(tasks.start), batch: 1, starts, leads });
+    }
+
+    /// Likewise for so many `tasks` of each node, which its own threads begin with. `work` takes the node and up to `batch` of them.
+    pub fn run_on_nodes(
+        &mut self,
+        tasks: impl Fn(usize) -> usize,
+        batch: usize,
+        work: impl Fn(usize, Range<usize>) + Sync,
+    ) {
+        let starts = &starts(&self.placement, tasks)[..=self.placement.nodes()];
+        let work = &|tasks: Range<usize>, _| {
+            let node = starts.partition_point(|&start| start <= tasks.start) - 1;
+            work(node, tasks.start - starts[node]..tasks.end - starts[node]);
+        };
+        take_turns(
+            &self.threads,
+            &mut self.crew,
+            Job { work, batch, starts, leads: self.leads.as_deref().unwrap_or_default() },
+        );
     }
 
     /// Like [`Self::run`], lending each task slices of these lengths, as [`Workspace::slices`] does.
@@ -146,11 +187,17 @@ impl Pool {
         work: impl Fn(usize, [&mut [f32]; N]) + Sync,
     ) -> Result<()> {
         let each = room_for(lens);
-        let scratch = Disjoint::new(self.scratch.words(each * self.count)?);
-        take_turns(&self.threads, &mut self.crew, tasks, &|task, thread| {
+        let scratch = Disjoint::new(self.scratch.words(each * self.placement.threads())?);
+        let work = &|tasks: Range<usize>, thread: usize| {
             // SAFETY: each thread has its own part, and runs one task at a time.
-            work(task, carve(unsafe { scratch.part(thread * each, each) }, lens));
-        });
+            work(tasks.start, carve(unsafe { scratch.part(thread * each, each) }, lens));
+        };
+        let starts = &even_starts(&self.placement, tasks)[..=self.placement.nodes()];
+        take_turns(
+            &self.threads,
+            &mut self.crew,
+            Job { work, batch: 1, starts, leads: self.leads.as_deref().unwrap_or_default() },
+        );
         Ok(())
     }
 
@@ -173,9 +220,20 @@ impl Pool {
     }
 }
 
+/// [`Job::starts`], and zeros after them.
+fn starts(placement: &Placement, tasks_of: impl Fn(usize) -> usize) -> [usize; MAX_NODES + 1] {
+    let mut starts = [0; MAX_NODES + 1];
+    (0..placement.nodes()).for_each(|node| starts[node + 1] = starts[node] + tasks_of(node));
+    starts
+}
+
+fn even_starts(placement: &Placement, tasks: usize) -> [usize; MAX_NODES + 1] {
+    starts(placement, |node| placement.part(node, tasks).len())
+}
+
 /// Runs a job with the crew that is `held`, or that comes next. Another pool gets its turn even within a job, since one op of a
 /// vision tower may take as long as a thousand steps of decode.
-fn take_turns(threads: &Threads, held: &mut Option<(Crew, Instant)>, tasks: usize, job: &Job<'_>) {
+fn take_turns(threads: &Threads, held: &mut Option<(Crew, Instant)>, job: Job<'_>) {
     let is_over = |since: Instant| threads.are_wanted() && since.elapsed() >= TURN;
     let mut left = Vec::new();
     loop {
@@ -183,7 +241,7 @@ fn take_turns(threads: &Threads, held: &mut Option<(Crew, Instant)>, tasks: usiz
             threads.give_back(crew);
         }
         let (crew, since) = held.get_or_insert_with(|| (threads.take(), Instant::now()));
-        crew.run(tasks, &mut left, job, || is_over(*since));
+        crew.run(job, &mut left, || is_over(*since));
         if left.is_empty() {
             return;
         }
@@ -202,14 +260,15 @@ pub fn row_tasks(rows: usize, cost: usize) -> (usize, impl Fn(usize) -> Range<us
 }
 
 impl Crew {
-    pub fn new(threads: usize) -> Result<Self> {
+    pub fn new(nodes: &[Node], threads: usize) -> Result<Self> {
         if !(1..=Pool::MAX_THREADS).contains(&threads) {
             let most = Pool::MAX_THREADS;
             return Err(Error::Invalid(format!("the thread count must be from 1 to {most}, not {threads}")));
         }
         let shared = Arc::new(Shared {
             gate: AtomicU64::new(0),
-            job: UnsafeCell::new(&|_, _| {}),
+            job: UnsafeCell::new(Job { work: &|_, _| {}, batch: 1, starts: &[], leads: &[] }),
+            placement: Placement::new(nodes, threads).into(),
             shares: (0..threads).map(|_| Share::default()).collect(),
             sleepers: AtomicUsize::new(0),
             stopping: AtomicBool::new(false),
@@ -228,23 +287,26 @@ impl Crew {
         Ok(crew)
     }
 
+    pub fn placement(&self) -> Arc<Placement> {
+        self.shared.placement.clone()
+    }
+
     /// Stops early if it `must_pause`. Then `left` has what remains of each thread's share, from which a later call goes on.
-    fn run(&mut self, tasks: usize, left: &mut Vec<Range<usize>>, job: &Job<'_>, must_pause: impl Fn() -> bool) {
-        if tasks <= 1 {
-            return (0..tasks).for_each(|task| job(task, 0));
-        }
+    fn run(&mut self, job: Job<'_>, left: &mut Vec<Range<usize>>, must_pause: impl Fn() -> bool) {
         let shared = &*self.shared;
-        let threads = self.shared.shares.len();
+        let tasks = job.starts[shared.placement.nodes()];
+        if tasks <= 1 {
+            return (0..tasks).for_each(|task| (job.work)(task..task + 1, 0));
+        }
         for (thread, share) in shared.shares.iter().enumerate() {
-            let whole = (tasks * thread).div_ceil(threads)..(tasks * (thread + 1)).div_ceil(threads);
-            let own = left.get(thread).unwrap_or(&whole);
-            share.next.store(own.start, Relaxed);
-            share.end.store(own.end, Relaxed);
+            let node = shared.placement.node_of(thread);
+            let whole = || shared.placement.share(thread, job.starts[node]..job.starts[node + 1]);
+            share.set(left.get(thread).cloned().unwrap_or_else(whole));
         }
         left.clear();
         // SAFETY: the gate is shut, so no worker reads the cell. The job outlives its use, because nothing below
         // returns or unwinds until the gate is shut again and the workers have left.
-        unsafe { *shared.job.get() = std::mem::transmute::<&Job<'_>, &'static Job<'static>>(job) };
+        unsafe { *shared.job.get() = std::mem::transmute::<Job<'_>, Job<'static>>(job) };
         // Sequential consistency pairs with `Shared::sleep`: either a worker sees this job, or this sees it asleep.
         shared.gate.fetch_add(NEXT_JOB + OPEN, SeqCst);
         if shared.sleepers.load(SeqCst) > 0 {
@@ -256,10 +318,11 @@ impl Crew {
             }
         });
         shared.gate.fetch_and(!OPEN, AcqRel);
-        wait(|| shared.gate.load(Acquire) & INSIDE == 0, || thread::sleep(SPIN));
+        let lead = job.leads.first().copied().unwrap_or_default();
+        wait(|| shared.gate.load(Acquire) & INSIDE == 0, &mut { lead }, || thread::sleep(SPIN));
         if shared.pausing.load(Relaxed) {
             shared.pausing.store(false, Relaxed);
-            left.extend(shared.shares.iter().map(|share| share.next.load(Relaxed)..share.end.load(Relaxed)));
+            left.extend(shared.shares.iter().map(Share::left));
         }
         let panic = shared.panic.lock().unwrap_or_else(PoisonError::into_inner).take();
         if let Some(panic) = panic {
@@ -286,14 +349,17 @@ impl Drop for Crew {
 
 impl Shared {
     fn serve(&self, thread: usize) {
-        let mut served = 0;
+        self.placement.settle(thread);
+        let (mut served, mut lead) = (0, Lead::default());
         while !self.stopping.load(SeqCst) {
             let posted = || self.gate.load(SeqCst) / NEXT_JOB != served;
-            wait(posted, || self.sleep(posted));
+            wait(posted, &mut lead, || self.sleep(posted));
             let gate = self.gate.fetch_add(1, AcqRel);
             if gate & OPEN != 0 {
                 // SAFETY: the gate was open, so the caller keeps the job in place and alive until this worker leaves.
-                self.work(unsafe { *self.job.get() }, thread, || ());
+                let job = unsafe { *self.job.get() };
+                self.work(job, thread, || ());
+                lead.follow(job.leads.get(thread).unwrap_or(&Lead::default()));
             }
             self.gate.fetch_sub(1, Release);
             served = gate / NEXT_JOB;
@@ -309,19 +375,19 @@ impl Shared {
     }
 
     /// Runs tasks until none is left to start, or the job is paused.
-    fn work(&self, job: &Job<'_>, thread: usize, after_each: impl Fn()) {
-        let (before, from_own) = self.shares.split_at(thread);
+    fn work(&self, job: Job<'_>, thread: usize, after_each: impl Fn()) {
+        let own = &self.shares[thread];
+        let steal = || {
+            let stolen = self.placement.neighbours(thread).find_map(|other| self.shares[other].steal())?;
+            own.set(stolen.start + 1..stolen.end);
+            Some(stolen.start..stolen.start + 1)
+        };
         let outcome = catch_unwind(AssertUnwindSafe(|| {
-            for share in from_own.iter().chain(before) {
-                let end = share.end.load(Relaxed);
-                // Reading first keeps a finished share's cache line from bouncing between the threads that pass by.
-                while share.next.load(Relaxed) < end && !self.pausing.load(Relaxed) {
-                    let task = share.next.fetch_add(1, Relaxed);
-                    if task < end {
-                        job(task, thread);
-                        after_each();
-                    }
-                }
+            while !self.pausing.load(Relaxed)
+                && let Some(tasks) = own.take_first(job.batch).or_else(steal)
+            {
+                (job.work)(tasks, thread);
+                after_each();
             }
         }));
         if let Err(panic) = outcome {
@@ -330,9 +396,10 @@ impl Shared {
     }
 }
 
-/// Spins, then yields, then calls `sleep`, until `done`.
-fn wait(done: impl Fn() -> bool, sleep: impl Fn()) {
+/// Fetches its `lead`, spins, then yields, then calls `sleep`, until `done`.
+fn wait(done: impl Fn() -> bool, lead: &mut Lead, sleep: impl Fn()) {
     const SPINS_PER_CLOCK_READ: usize = 32;
+    while !done() && lead.advance() {}
     let mut since = None;
     loop {
         for _ in 0..SPINS_PER_CLOCK_READ {
@@ -369,6 +436,28 @@ mod tests {
     }
 
     #[test]
+    fn threads_begin_with_their_own_nodes_tasks_and_a_stalled_one_keeps_only_the_task_in_its_hands() {
+        let nodes = crate::placement::pretend_nodes(&[2, 2]);
+        let mut pool = Pool::among(&Threads::new(Some(4)), &nodes).unwrap();
+        let (all_inside, firsts, done) = (Barrier::new(4), Mutex::new([None; 4]), AtomicUsize::new(0));
+        let work = |node: usize, Range { start: task, .. }: Range<usize>| {
+            let name = thread::current().name().unwrap_or_default().to_owned();
+            let thread: usize = name.strip_prefix("ternion-cpu-").map_or(0, |index| index.parse().unwrap());
+            let first = *firsts.lock().unwrap()[thread].get_or_insert((node, task));
+            if first == (node, task) {
+                all_inside.wait();
+            }
+            if thread == 3 {
+                wait(|| done.load(SeqCst) == 49, &mut Lead::default(), thread::yield_now);
+            }
+            done.fetch_add(1, SeqCst);
+        };
+        pool.run_on_nodes(|node| [10, 40][node], 1, work);
+        assert_eq!(firsts.into_inner().unwrap().map(Option::unwrap), [(0, 0), (0, 5), (1, 0), (1, 20)]);
+        assert_eq!(done.into_inner(), 50);
+    }
+
+    #[test]
     fn another_pool_has_its_turns_within_a_job_whose_tasks_all_still_run_once() {
         for count in [1, 3] {
             let threads = Threads::new(Some(count));
@@ -381,7 +470,7 @@ mod tests {
             };
             thread::scope(|scope| {
                 scope.spawn(|| long.turn().run(runs.len(), slow_until_others_are_done));
-                wait(|| runs[0].load(Relaxed) > 0, thread::yield_now);
+                wait(|| runs[0].load(Relaxed) > 0, &mut Lead::default(), thread::yield_now);
                 for _ in 0..3 {
                     short.turn().run(2, |_| assert!(runs.iter().any(|runs| runs.load(Relaxed) == 0)));
                     turns.fetch_add(1, Relaxed);

@@ -4,8 +4,10 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
+use ternion_host::Node;
 use ternion_plan::Result;
 
+use crate::placement::Placement;
 use crate::pool::{Crew, Pool};
 
 /// The threads that a back end computes with. Clones share them, and the first back end starts them.
@@ -26,7 +28,7 @@ struct Rota {
 #[derive(Default)]
 struct State {
     /// Of the crew, once it has been started.
-    size: Option<usize>,
+    placement: Option<Arc<Placement>>,
     /// Absent while someone has it.
     crew: Option<Crew>,
     tickets_given: u64,
@@ -34,20 +36,21 @@ struct State {
 }
 
 impl Threads {
-    /// By default there is one for each core that this process may use.
+    /// By default there is one for each core that this process may use, but for those that are far slower than the rest.
     pub fn new(count: Option<usize>) -> Self {
         Self { count, rota: Arc::default() }
     }
 
-    /// Starts them unless they run already, and tells how many they are.
-    pub(crate) fn start(&self) -> Result<usize> {
+    /// Starts them unless they run already, and tells where they are.
+    pub(crate) fn start(&self, nodes: &[Node]) -> Result<Arc<Placement>> {
         let mut state = self.state();
-        if let Some(size) = state.size {
-            return Ok(size);
+        if let Some(placement) = &state.placement {
+            return Ok(placement.clone());
         }
-        let size = self.count.unwrap_or_else(|| ternion_host::default_threads().min(Pool::MAX_THREADS));
-        state.crew = Some(Crew::new(size)?);
-        Ok(*state.size.insert(size))
+        let size = self.count.unwrap_or_else(|| ternion_host::default_threads(nodes).min(Pool::MAX_THREADS));
+        let crew = state.crew.insert(Crew::new(nodes, size)?);
+        let placement = crew.placement();
+        Ok(state.placement.insert(placement).clone())
     }
 
     /// Waits behind those who asked earlier.

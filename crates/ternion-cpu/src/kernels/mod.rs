@@ -31,6 +31,7 @@ use ternion_plan::{BasicOp, DType, Error, FusedOp, InputPrecision, Op, Result, R
 
 pub use bandwidth::read_bandwidth;
 pub use head::{screened_head, screened_logits};
+pub use linear::leads_of_op;
 
 use crate::frame::Frame;
 use crate::pool::Pool;

@@ -1,4 +1,4 @@
-//! AVX2, FMA and F16C. A vector is a pair of registers.
+//! AVX2, FMA and F16C, with or without AVX-VNNI's dot products. A vector is a pair of registers.
 
 use std::arch::x86_64::*;
 use std::ops::{Add, Div, Mul, Sub};
@@ -6,16 +6,18 @@ use std::ops::{Add, Div, Mul, Sub};
 use bytemuck::{Pod, Zeroable, cast};
 use half::f16;
 
-use super::{LANES, Line, Simd, operator};
+use super::{LANES, Line, Simd, is_amd, operator};
 
 #[derive(Clone, Copy)]
-pub struct Avx2(());
+pub struct Avx2<const VNNI: bool> {
+    is_amd: bool,
+}
 
-impl Avx2 {
+impl<const VNNI: bool> Avx2<VNNI> {
     pub fn detect() -> Option<Self> {
         let found =
             is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
-        found.then_some(Self(()))
+        (found && (!VNNI || is_x86_feature_detected!("avxvnni"))).then(|| Self { is_amd: is_amd() })
     }
 }
 
@@ -45,10 +47,10 @@ operator!(Div, div, |a, b| halves!(_mm256_div_ps, a, b));
 
 type Words = [__m256i; 2];
 
-impl Simd for Avx2 {
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const ROOMY: bool = false;
-    const HAS_DOT_PRODUCT: bool = false;
-    const CODE_BITS: usize = 7;
+    const HAS_DOT_PRODUCT: bool = VNNI;
+    const CODE_BITS: usize = if VNNI { 8 } else { 7 };
 
     type Floats = Floats;
     type Words = Words;
@@ -59,7 +61,11 @@ impl Simd for Avx2 {
         fn enabled<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
-        avx2!(enabled(work))
+        #[target_feature(enable = "avx2,fma,f16c,avxvnni")]
+        fn with_vnni<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        if VNNI { avx2!(with_vnni(work)) } else { avx2!(enabled(work)) }
     }
 
     #[inline(always)]
@@ -215,12 +221,15 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn begin_dots(self, _: &Line) -> Words {
-        Words::zeroed()
+    fn begin_dots(self, sums: &Line) -> Words {
+        if VNNI { cast(*sums) } else { Words::zeroed() }
     }
 
     #[inline(always)]
     fn dot(self, run: Words, codes: Words, x: u32) -> Words {
+        if VNNI {
+            return halves!(_mm256_dpbusd_avx_epi32, run, codes, [_mm256_set1_epi32(x as i32); 2]);
+        }
         let pairs = halves!(_mm256_maddubs_epi16, codes, [_mm256_set1_epi32(x as i32); 2]);
         halves!(_mm256_add_epi16, run, pairs)
     }
@@ -228,7 +237,12 @@ impl Simd for Avx2 {
     #[inline(always)]
     fn end_dots(self, run: Words, sums: &mut Line) {
         let (widened, before) = (halves!(_mm256_madd_epi16, run, [_mm256_set1_epi16(1); 2]), cast::<_, Words>(*sums));
-        *sums = cast(halves!(_mm256_add_epi32, before, widened));
+        *sums = cast(if VNNI { run } else { halves!(_mm256_add_epi32, before, widened) });
+    }
+
+    #[inline(always)]
+    fn follows_streams(self) -> bool {
+        self.is_amd
     }
 
     #[inline(always)]

@@ -7,7 +7,7 @@ use std::ops::{Add, Div, Mul, Sub};
 use bytemuck::{Pod, Zeroable, cast};
 use half::f16;
 
-use super::{Amx, LANES, Line, Simd, operator};
+use super::{Amx, LANES, Line, Simd, is_amd, operator};
 
 #[derive(Clone, Copy)]
 pub struct Avx512 {
@@ -23,7 +23,7 @@ impl Avx512 {
             && is_x86_feature_detected!("avx512dq")
             && is_x86_feature_detected!("avx512vl")
             && is_x86_feature_detected!("avx512vnni");
-        found.then(|| Self { is_amd: __cpuid(0).ebx.to_le_bytes() == *b"Auth", has_bf16: false, has_amx: false })
+        found.then(|| Self { is_amd: is_amd(), has_bf16: false, has_amx: false })
     }
 
     pub fn with_bf16(self) -> Option<Self> {
@@ -290,6 +290,11 @@ impl Simd for Avx512 {
     }
 
     /// AMD has four vector units, of which two multiply. Intel has two at this width, which do both.
+    #[inline(always)]
+    fn follows_streams(self) -> bool {
+        self.is_amd
+    }
+
     #[inline(always)]
     fn has_idle_adders(self) -> bool {
         self.is_amd

@@ -44,6 +44,8 @@ pub trait Simd: Copy + Send + Sync {
     const ROOMY: bool;
     /// Whether [`Self::dot`] is one instruction.
     const HAS_DOT_PRODUCT: bool;
+    /// Whether it has [`Self::dot_woven`].
+    const HAS_WOVEN_PRODUCT: bool = false;
     /// The widest codes that [`Self::dot`] takes.
     const CODE_BITS: usize;
 
@@ -138,6 +140,20 @@ pub trait Simd: Copy + Send + Sync {
     /// Ends the run, leaving the totals in `sums`.
     fn end_dots(self, run: Self::Words, sums: &mut Line);
 
+    /// Puts the lanes of two vectors side by side, in the order that [`Self::dot_woven`] takes.
+    fn weave(self, _vectors: [Self::Words; 2]) -> [Self::Words; 2] {
+        unreachable!("this instruction set has no woven product")
+    }
+    /// Undoes [`Self::weave`].
+    fn unweave(self, _woven: [Self::Words; 2]) -> [Self::Words; 2] {
+        unreachable!("this instruction set has no woven product")
+    }
+    /// [`Self::dot`] for two tokens and two steps at once. The tokens' `sums` are woven, and so are the steps' `codes`. `x` is by
+    /// token and then by step.
+    fn dot_woven(self, _sums: [Self::Words; 2], _codes: [Self::Words; 2], _x: [[u32; 2]; 2]) -> [Self::Words; 2] {
+        unreachable!("this instruction set has no woven product")
+    }
+
     /// Keeps the compiler from regrouping the additions to an integer sum, in a tile of `T` tokens. With several, it would
     /// finish one sum at a time, which spills the weights and leaves each instruction waiting for the last.
     #[inline(always)]
@@ -168,6 +184,12 @@ pub trait Simd: Copy + Send + Sync {
     #[inline(always)]
     fn amx(self) -> Option<Amx> {
         None
+    }
+
+    /// Whether its own prefetcher keeps far enough ahead of a few streams, and is only hindered by hints from as far.
+    #[inline(always)]
+    fn follows_streams(self) -> bool {
+        false
     }
 
     /// Whether [`Self::dot_lanes`] and two of [`Self::add_bytes`] take less time than two of [`Self::dot`].
@@ -228,11 +250,15 @@ pub enum Target {
     #[cfg(target_arch = "x86_64")]
     Avx512(avx512::Avx512),
     #[cfg(target_arch = "x86_64")]
-    Avx2(avx2::Avx2),
+    AvxVnni(avx2::Avx2<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2<false>),
     #[cfg(target_arch = "aarch64")]
-    NeonDot(neon::Neon<true>),
+    NeonI8mm(neon::Neon<true, true>),
     #[cfg(target_arch = "aarch64")]
-    Neon(neon::Neon<false>),
+    NeonDot(neon::Neon<true, false>),
+    #[cfg(target_arch = "aarch64")]
+    Neon(neon::Neon<false, false>),
     Portable(portable::Portable),
 }
 
@@ -246,15 +272,19 @@ impl Target {
             #[cfg(target_arch = "x86_64")]
             Isa::Avx512Vnni => avx512::Avx512::detect().map(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
+            Isa::AvxVnni => avx2::Avx2::detect().map(Self::AvxVnni),
+            #[cfg(target_arch = "x86_64")]
             Isa::Avx2 => avx2::Avx2::detect().map(Self::Avx2),
             #[cfg(not(target_arch = "x86_64"))]
-            Isa::Amx | Isa::Avx512Bf16 | Isa::Avx512Vnni | Isa::Avx2 => None,
+            Isa::Amx | Isa::Avx512Bf16 | Isa::Avx512Vnni | Isa::AvxVnni | Isa::Avx2 => None,
+            #[cfg(target_arch = "aarch64")]
+            Isa::NeonI8mm => neon::Neon::detect().map(Self::NeonI8mm),
             #[cfg(target_arch = "aarch64")]
             Isa::NeonDot => neon::Neon::detect().map(Self::NeonDot),
             #[cfg(target_arch = "aarch64")]
             Isa::Neon => neon::Neon::detect().map(Self::Neon),
             #[cfg(not(target_arch = "aarch64"))]
-            Isa::NeonDot | Isa::Neon => None,
+            Isa::NeonI8mm | Isa::NeonDot | Isa::Neon => None,
             Isa::Portable => Some(Self::Portable(portable::Portable)),
         }
     }
@@ -267,7 +297,11 @@ macro_rules! with_simd {
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Target::Avx512($simd) => $body,
             #[cfg(target_arch = "x86_64")]
+            $crate::simd::Target::AvxVnni($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
             $crate::simd::Target::Avx2($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Target::NeonI8mm($simd) => $body,
             #[cfg(target_arch = "aarch64")]
             $crate::simd::Target::NeonDot($simd) => $body,
             #[cfg(target_arch = "aarch64")]
@@ -327,4 +361,25 @@ pub fn prefetch_early<T>(address: *const T) {
 pub fn prefetch_stream(line: &Line) {
     const LINES_AHEAD: usize = 64;
     prefetch_early(std::ptr::from_ref(line).wrapping_add(LINES_AHEAD));
+}
+
+/// Keeps streams of weights coming for a tile of `T` tokens, given a line of each.
+#[inline(always)]
+pub fn prefetch_streams<S: Simd, const P: usize, const T: usize>(s: S, lines: [&Line; P]) {
+    /// Enough to cover the way from the second-level cache.
+    const NEAR_LINES: usize = 4;
+    if T == 1 && s.follows_streams() {
+        for line in lines {
+            prefetch(std::ptr::from_ref(line).wrapping_add(NEAR_LINES));
+        }
+    } else {
+        for line in lines {
+            prefetch_stream(line);
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+fn is_amd() -> bool {
+    std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth"
 }

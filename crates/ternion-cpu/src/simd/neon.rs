@@ -1,4 +1,4 @@
-//! NEON, with or without the dot-product instructions of Armv8.2. A vector is four registers.
+//! NEON, with or without the dot products of Armv8.2 and the int8 matrix products of Armv8.6. A vector is four registers.
 
 use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
@@ -11,18 +11,20 @@ use half::f16;
 use super::{LANES, Line, Simd, operator};
 
 #[derive(Clone, Copy)]
-pub struct Neon<const DOT_PRODUCT: bool>(());
+pub struct Neon<const DOT_PRODUCT: bool, const I8MM: bool>(());
 
-impl<const DOT_PRODUCT: bool> Neon<DOT_PRODUCT> {
+impl<const DOT_PRODUCT: bool, const I8MM: bool> Neon<DOT_PRODUCT, I8MM> {
     pub fn detect() -> Option<Self> {
-        (!DOT_PRODUCT || is_aarch64_feature_detected!("dotprod")).then_some(Self(()))
+        let found = (!DOT_PRODUCT || is_aarch64_feature_detected!("dotprod"))
+            && (!I8MM || is_aarch64_feature_detected!("i8mm"));
+        found.then_some(Self(()))
     }
 }
 
 /// Calls intrinsics that take no pointers, or transmutes between types for which any bits are valid.
 macro_rules! neon {
     ($body:expr) => {
-        // SAFETY: NEON is part of every AArch64 target, and a `Neon<true>` proves the dot products.
+        // SAFETY: NEON is part of every AArch64 target, and a `Neon` proves the features that its parameters name.
         unsafe { $body }
     };
 }
@@ -51,25 +53,34 @@ fn splat_word(word: u32) -> Words {
     [neon!(vdupq_n_u32(word)); 4]
 }
 
-/// Both sides are signed. Its intrinsic is not stable yet.
-#[inline]
-#[target_feature(enable = "dotprod")]
-fn signed_dot(mut sums: uint32x4_t, a: uint32x4_t, b: uint32x4_t) -> uint32x4_t {
-    // SAFETY: it touches only its operands, and the function's feature is the instruction's.
-    unsafe {
-        asm!(
-            "sdot {0:v}.4s, {1:v}.16b, {2:v}.16b",
-            inout(vreg) sums, in(vreg) a, in(vreg) b,
-            options(pure, nomem, nostack),
-        );
-    }
-    sums
+/// Defines an instruction that adds products of bytes to its first operand. Their intrinsics are not stable yet.
+macro_rules! byte_product {
+    ($name:ident, $feature:literal) => {
+        #[inline]
+        #[target_feature(enable = $feature)]
+        fn $name(mut sums: uint32x4_t, a: uint32x4_t, b: uint32x4_t) -> uint32x4_t {
+            // SAFETY: it touches only its operands, and the function's feature is the instruction's.
+            unsafe {
+                asm!(
+                    concat!(stringify!($name), " {0:v}.4s, {1:v}.16b, {2:v}.16b"),
+                    inout(vreg) sums, in(vreg) a, in(vreg) b,
+                    options(pure, nomem, nostack),
+                );
+            }
+            sums
+        }
+    };
 }
+byte_product!(sdot, "dotprod");
+byte_product!(usdot, "i8mm");
+byte_product!(usmmla, "i8mm");
 
-impl<const DOT_PRODUCT: bool> Simd for Neon<DOT_PRODUCT> {
+impl<const DOT_PRODUCT: bool, const I8MM: bool> Simd for Neon<DOT_PRODUCT, I8MM> {
     const ROOMY: bool = false;
     const HAS_DOT_PRODUCT: bool = DOT_PRODUCT;
-    const CODE_BITS: usize = 7;
+    const HAS_WOVEN_PRODUCT: bool = I8MM;
+    // `sdot` takes the codes as signed.
+    const CODE_BITS: usize = if I8MM { 8 } else { 7 };
 
     type Floats = Floats;
     type Words = Words;
@@ -80,7 +91,15 @@ impl<const DOT_PRODUCT: bool> Simd for Neon<DOT_PRODUCT> {
         fn enabled<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
-        if DOT_PRODUCT { neon!(enabled(work)) } else { work() }
+        #[target_feature(enable = "dotprod,i8mm")]
+        fn with_i8mm<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
+        match (DOT_PRODUCT, I8MM) {
+            (_, true) => neon!(with_i8mm(work)),
+            (true, false) => neon!(enabled(work)),
+            (false, false) => work(),
+        }
     }
 
     #[inline(always)]
@@ -205,14 +224,33 @@ impl<const DOT_PRODUCT: bool> Simd for Neon<DOT_PRODUCT> {
 
     #[inline(always)]
     fn dot(self, run: Words, codes: Words, x: u32) -> Words {
+        if I8MM {
+            return quarters!(usdot, run, codes, splat_word(x));
+        }
         if DOT_PRODUCT {
-            return quarters!(signed_dot, run, codes, splat_word(x));
+            return quarters!(sdot, run, codes, splat_word(x));
         }
         // Each half of a lane takes its low byte's product, and then its high byte's.
         let [run, low, codes, x]: [Shorts; 4] = cast([run, self.and(codes, 0x00ff_00ff), codes, splat_word(x)]);
         let [low_x, high_x] = neon!([vshrq_n_s16::<8>(vshlq_n_s16::<8>(x[0])), vshrq_n_s16::<8>(x[0])]);
         let (run, high) = (quarters!(vmlaq_s16, run, low, [low_x; 4]), quarters!(vshrq_n_s16::<8>, codes));
         cast(quarters!(vmlaq_s16, run, high, [high_x; 4]))
+    }
+
+    #[inline(always)]
+    fn weave(self, [a, b]: [Words; 2]) -> [Words; 2] {
+        [quarters!(vzip1q_u32, a, b), quarters!(vzip2q_u32, a, b)]
+    }
+
+    #[inline(always)]
+    fn unweave(self, [a, b]: [Words; 2]) -> [Words; 2] {
+        [quarters!(vuzp1q_u32, a, b), quarters!(vuzp2q_u32, a, b)]
+    }
+
+    #[inline(always)]
+    fn dot_woven(self, sums: [Words; 2], codes: [Words; 2], x: [[u32; 2]; 2]) -> [Words; 2] {
+        let x: Words = [cast(x); 4];
+        [quarters!(usmmla, sums[0], codes[0], x), quarters!(usmmla, sums[1], codes[1], x)]
     }
 
     #[inline(always)]

@@ -203,6 +203,7 @@ impl Weights {
         let mut first_line = 0;
         for (matrix, shape) in matrices.iter().zip(shapes) {
             let lines = &mut cast_slice_mut(&mut region)[first_line..][..shape.lines()];
+            pool.placement().spread(cast_slice(lines));
             let has_spare_code = pack::pack(pool, matrix, shape, lines)?;
             entries.push(Entry { shape, first_line, has_spare_code, screen: None });
             first_line += shape.lines();
@@ -246,6 +247,10 @@ impl Weights {
     pub fn screen(&self, head: Weight) -> Result<&Screen> {
         let screen = self.entries.get(head.id).and_then(|entry| entry.screen.as_ref());
         screen.ok_or_else(|| Error::Invalid(format!("matrix {} has no screen", head.id)))
+    }
+
+    pub fn matrices(&self) -> impl Iterator<Item = &[Line]> {
+        self.entries.iter().map(|entry| &self.lines()[entry.first_line..][..entry.shape.lines()])
     }
 
     /// Every line of every matrix.

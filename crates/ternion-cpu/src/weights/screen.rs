@@ -1,17 +1,20 @@
-//! The screen of a dense head: a copy in affine codes of a byte each, and how far from each row that is.
+//! The screen of a dense head: a copy in narrow affine codes, and how far from each row that is.
 //!
 //! The codes are no wider than one dot product takes, so some processors leave the top bit clear.
 
 use bytemuck::{cast, cast_slice, cast_slice_mut};
 use ternion_plan::{Affine, DType, Result};
 
-use super::affine::{RUN_COLUMNS, span_lines};
+use super::affine::{Field, RUN_COLUMNS, RUN_STEPS, fields, span_lines};
 use super::{Encoding, MatrixShape, Packed};
 use crate::disjoint::Disjoint;
 use crate::pool::Pool;
 use crate::region::{Pages, Region};
 use crate::simd::{LANES, Line, Simd, VectorMath, vectorized};
 
+/// A logit's bounds widen with the root of the head's width. Up to here, six bits leave so few panels to be read in full that
+/// they save bytes. With five, most would be.
+const WIDEST_FOR_SIX_BITS: usize = 3072;
 /// More than is lost of a norm when its squares underflow.
 const LEAST_NORM: f32 = 1e-15;
 
@@ -35,7 +38,8 @@ impl Screen {
     /// That of the codes, unless this head can have none.
     pub fn format(head: MatrixShape) -> Option<Affine> {
         let is_dense = matches!(head.encoding, Encoding::F32 | Encoding::F16 | Encoding::Bf16);
-        let formats = Affine::GROUPS.into_iter().rev().map(|group| Affine::plain(8, group, DType::BF16));
+        let bits = if head.cols <= WIDEST_FOR_SIX_BITS { 6 } else { 8 };
+        let formats = Affine::GROUPS.into_iter().rev().map(|group| Affine::plain(bits, group, DType::BF16));
         formats.into_iter().find(|format| is_dense && head.experts == 1 && head.cols > 0 && format.fits(head.cols))
     }
 
@@ -47,6 +51,7 @@ impl Screen {
         let shape = MatrixShape { encoding: Encoding::Affine(format), ..head.shape };
         let mut region = Region::new(Self::bytes(head.shape, format), Pages::Huge)?;
         let (lines, norms) = region.split_at_mut(shape.bytes() as usize);
+        pool.placement().spread(lines);
         let lines = Disjoint::new(cast_slice_mut(lines));
         let norms = Disjoint::new(cast_slice_mut(norms));
         let len = shape.panel_lines();
@@ -73,7 +78,7 @@ impl Screen {
 fn copy_panel<S: Simd>(s: S, encoding: Encoding, panel: &[Line], format: Affine, copy: &mut [Line]) -> Norms {
     /// Adding 1.5 * 2^23 leaves a rounded integer in the low bits.
     const ROUNDER: f32 = 12_582_912.0;
-    let largest_code = ((1 << S::CODE_BITS) - 1) as f32;
+    let largest_code = ((1 << S::CODE_BITS.min(format.bits)) - 1) as f32;
     let cols = copy.len() / span_lines(format) * format.group;
     vectorized!(s, {
         // Sums of the squares of the errors, of the copy's weights, and of the terms that make those.
@@ -92,7 +97,7 @@ fn copy_panel<S: Simd>(s: S, encoding: Encoding, panel: &[Line], format: Affine,
             lines[0] = cast(s.or(s.shift_right(scale, 16), bias));
             let [scale, bias]: [S::Floats; 2] = cast([scale, bias]);
             let per_unit = s.splat(1.0) / scale;
-            for (line, four) in lines[1..].iter_mut().zip(weights.as_chunks::<4>().0) {
+            for (step, four) in weights[..format.group].as_chunks::<4>().0.iter().enumerate() {
                 let mut codes = cast(Line::ZERO);
                 for (byte, &weight) in four.iter().enumerate() {
                     // A NaN, as from a scale of zero, becomes the code zero.
@@ -103,7 +108,11 @@ fn copy_panel<S: Simd>(s: S, encoding: Encoding, panel: &[Line], format: Affine,
                     errors = s.mul_add(weight - copied, weight - copied, errors);
                     copies = s.mul_add(copied, copied, copies);
                 }
-                *line = cast(codes);
+                let run = &mut lines[1 + step / RUN_STEPS * format.bits..];
+                for Field { line, shift, mask, place } in fields(format.bits, step % RUN_STEPS) {
+                    let field = s.shift_left(s.and(s.shift_right(codes, place), mask), shift);
+                    run[line] = cast(s.or(cast(run[line]), field));
+                }
             }
             let largest = s.mul_add(s.abs(scale), s.splat(largest_code), s.abs(bias));
             terms = s.mul_add(largest, largest * s.splat(format.group as f32), terms);

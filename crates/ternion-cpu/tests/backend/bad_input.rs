@@ -24,7 +24,10 @@ fn bad_settings() {
     for threads in [0, usize::MAX] {
         assert_invalid(CpuBackend::new(Some(threads), None).map(drop), "thread count");
     }
-    assert_invalid("sse9".parse::<Isa>(), "amx, avx512-bf16, avx512-vnni, avx2, neon-dotprod, neon, portable");
+    assert_invalid(
+        "sse9".parse::<Isa>(),
+        "amx, avx512-bf16, avx512-vnni, avx-vnni, avx2, neon-i8mm, neon-dotprod, neon, portable",
+    );
     for isa in Isa::ALL {
         assert_eq!(isa.name().parse::<Isa>().unwrap(), isa);
         let refused = matches!(CpuBackend::new(Some(1), Some(isa)), Err(Error::Unavailable { .. }));

@@ -79,11 +79,16 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
 
     let time = |work: Benchmark, engine: &mut Engine| work.time(engine, config.vocab_size, &settings);
     time(Benchmark { prompt: work.prompt.min(32), tokens: work.tokens.min(2), ..work }, &mut engine)?;
-    let runs = (0..args.runs).map(|_| time(work, &mut engine)).collect::<Result<Vec<_>>>()?;
+    // A shared machine's bandwidth changes from moment to moment, so the best of probes on either side of each run counts.
+    let probe = |engine: &mut Engine| engine.backend().read_bandwidth().map_err(Error::plan);
+    let (mut runs, mut bandwidth) = (Vec::new(), probe(&mut engine)? / 1e9);
+    for _ in 0..args.runs {
+        runs.push(time(work, &mut engine)?);
+        bandwidth = bandwidth.max(probe(&mut engine)? / 1e9);
+    }
     let [prefill, decode] = [0, 1].map(|phase| median(runs.iter().map(|speeds| speeds[phase]).collect()));
     let timings = args.profile.then(|| engine.profile(|engine| time(work, engine).map(drop))).transpose()?;
     let peak_memory = engine.backend().peak_memory();
-    let bandwidth = engine.backend().read_bandwidth().map_err(Error::plan)? / 1e9;
     drop(engine);
 
     let mut draft_cost = None;

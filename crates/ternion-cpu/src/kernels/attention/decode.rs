@@ -1,10 +1,12 @@
 //! Attention for single tokens, which is bound by reading the cache.
 //!
 //! What a token sees is cut into *splits*, whose number depends on its length alone. A task takes one split of one key
-//! head, with the lanes along the head, and a second pass merges the splits' partial results. Neighbours with the
+//! head, with the lanes along the head, and the last of a head's tasks to finish merges their partial results. Neighbours with the
 //! same blocks, such as the tokens of a draft, share their tasks, so that a split comes from memory once.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::AcqRel;
 
 use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
 use half::f16;
@@ -46,8 +48,11 @@ pub fn attend<S: Simd>(s: S, pool: &mut Pool, workspace: &mut Workspace, problem
     let dim = problem.padded_dim();
     let sums_lines = sums_lines(group, dim / LANES);
     let partial_lines = sums_lines + group.div_ceil(HEADS_AT_ONCE) * size_of::<Tally>() / size_of::<Line>();
-    let lens = [tokens().count() * size_of::<Query>() / 4, tasks * partial_lines * LANES];
-    let [queries, partials] = workspace.slices(lens)?;
+    let lens = [tokens().count() * size_of::<Query>() / 4, tasks * partial_lines * LANES, tokens().count() * kv_heads];
+    let [queries, partials, finished] = workspace.slices(lens)?;
+    finished.fill(0.0);
+    // SAFETY: the words are borrowed exclusively, and have the size and the alignment of atomic ones.
+    let finished: &[AtomicU32] = unsafe { std::slice::from_raw_parts(finished.as_mut_ptr().cast(), finished.len()) };
     let (queries, partials): (&mut [Query], &mut [Line]) = (cast_slice_mut(queries), cast_slice_mut(partials));
     let mut first_split = 0;
     for (query, (token, splits)) in queries.iter_mut().zip(tokens()) {
@@ -66,7 +71,9 @@ pub fn attend<S: Simd>(s: S, pool: &mut Pool, workspace: &mut Workspace, problem
     pool.run_with_scratch(tasks, [sums_lines * LANES, BLOCK_TOKENS * dim], |task, [q, staging]| {
         let first = queries.partition_point(|query| query.first_split * kv_heads <= task) - 1;
         let index = task - queries[first].first_split * kv_heads;
-        for query in &queries[first..][..queries[first].served] {
+        for (query, finished) in
+            queries[first..][..queries[first].served].iter().zip(finished[first * kv_heads..].chunks(kv_heads))
+        {
             let blocks = problem.blocks(query.token);
             let kv_head = index / query.splits;
             let split = index % query.splits;
@@ -75,21 +82,20 @@ pub fn attend<S: Simd>(s: S, pool: &mut Pool, workspace: &mut Workspace, problem
             // SAFETY: one task makes each partial result.
             let partial = unsafe { parts.part((query.first_split * kv_heads + index) * partial_lines, partial_lines) };
             attend_split(s, problem, (query.token, kv_head), blocks, cast_slice_mut(q), staging, partial);
+            if finished[kv_head].fetch_add(1, AcqRel) as usize + 1 < query.splits {
+                continue;
+            }
+            let start = (query.first_split * kv_heads + kv_head * query.splits) * partial_lines;
+            // SAFETY: the count shows that all of the head's other splits have been written.
+            let partials = unsafe { parts.view(start, query.splits * partial_lines) };
+            for member in 0..group {
+                // SAFETY: only one task is the last of this key head and token.
+                let out = unsafe { problem.out(query.token, kv_head * group + member) };
+                let sink_weight = |top| problem.sink_weight(kv_head * group + member, top);
+                merge(s, partials.chunks(partial_lines), (group, member), sink_weight, out);
+            }
         }
-    })?;
-    // In the same order, so that most partial results are merged on the core that holds them.
-    pool.run(queries.len() * kv_heads, |task| {
-        let (Query { token, first_split, splits, .. }, kv_head) = (queries[task / kv_heads], task % kv_heads);
-        let partials =
-            &partials[(first_split * kv_heads + kv_head * splits) * partial_lines..][..splits * partial_lines];
-        for member in 0..group {
-            // SAFETY: each key head of each token is one task.
-            let out = unsafe { problem.out(token, kv_head * group + member) };
-            let sink_weight = |top| problem.sink_weight(kv_head * group + member, top);
-            merge(s, partials.chunks(partial_lines), (group, member), sink_weight, out);
-        }
-    });
-    Ok(())
+    })
 }
 
 /// The lines that a group's queries take, and their sums. They lie in [`Heads`], with each four heads after the last.

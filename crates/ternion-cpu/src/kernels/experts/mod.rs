@@ -56,10 +56,14 @@ pub fn moe<S: Simd>(mut cx: Context<'_, S>, moe: &Moe) -> Result<()> {
     let source = InputRows { norm, ..InputRows::picked(Numbers::read(frame, moe.x)?, moe.x.width, picks)? };
     let merge = if moe.gate.is_some() { Merge::Gate(moe.activation) } else { Merge::Activate(moe.activation) };
     let gated = Outputs::of_experts(&[first, up], merge, picks, hidden)?;
+    let lowered = Outputs::of_experts(&[down], Merge::Nothing, picks, products)?;
+    let is_streamed = RowClass::of(frame.rows(moe.x)) != RowClass::Many;
+    let leads = is_streamed.then(|| linear::leads_of_outputs(&pool.placement(), &lowered)).flatten();
+    let after = pool.lead_to(leads);
     linear::multiply(s, pool, workspace, source, &gated)?;
+    pool.lead_to(after);
 
     let source = InputRows::picked(Numbers::F32(hidden), moe.up.weight.rows, picks)?;
-    let lowered = Outputs::of_experts(&[down], Merge::Nothing, picks, products)?;
     linear::multiply(s, pool, workspace, source, &lowered)?;
 
     let read = |value: Option<Value>| value.map(|value| frame.read(value)).transpose();
@@ -75,6 +79,11 @@ pub fn moe<S: Simd>(mut cx: Context<'_, S>, moe: &Moe) -> Result<()> {
     blend.store(s, pool, frame.write(moe.out)?);
     Ok(())
 }
+
+/// The columns of one token's output that are worth a task.
+const PIECE: usize = 256;
+/// Of an element that another core has written, in additions.
+const REMOTE_COST: usize = 8;
 
 /// The terms of a mixture's output.
 #[derive(Clone, Copy)]
@@ -93,7 +102,10 @@ struct Blend<'a> {
 impl Blend<'_> {
     fn store<S: Simd>(self, s: S, pool: &mut Pool, out: &mut [f32]) {
         let Self { count, width, .. } = self;
-        pool.for_rows(out, width, count * width, |token, out| {
+        // One token's parts lie in the caches of all cores, so they too are fetched by several.
+        let piece = if width.is_multiple_of(PIECE) && out.len() == width { PIECE } else { width };
+        pool.for_rows(out, piece, REMOTE_COST * count * piece, |index, out| {
+            let (token, first) = (index * piece / width, index * piece % width);
             let parts = row(self.parts, count * width, token);
             let shares = row(self.shares, count, token);
             let [shared, residual] = [self.shared, self.residual].map(|all| all.map(|all| row(all, width, token)));
@@ -102,7 +114,7 @@ impl Blend<'_> {
                     Some(gates) => activate(s, Activation::Sigmoid, s.splat(gates[token])),
                     None => s.splat(1.0),
                 };
-                for at in (0..width).step_by(LANES) {
+                for at in (first..first + piece).step_by(LANES) {
                     let mut sum = s.zero();
                     for (index, &share) in shares.iter().enumerate() {
                         sum = s.mul_add(s.load(&row(parts, width, index)[at..]), s.splat(share), sum);
@@ -113,7 +125,7 @@ impl Blend<'_> {
                     if let Some(residual) = residual {
                         sum = sum + s.load(&residual[at..]);
                     }
-                    s.store(sum, &mut out[at..]);
+                    s.store(sum, &mut out[at - first..]);
                 }
             });
         });

@@ -1,18 +1,16 @@
 //! Products with one or a few tokens, which are bound by reading the weights.
 //!
-//! The weights are decoded in registers as they stream by. A task takes one panel from each of `P` equal parts of a
-//! matrix, so that a thread's successive tasks read `P` unbroken streams and no prefetch is wasted.
+//! The weights are decoded in registers as they [stream](super::streams) by.
 
-use super::format::Format;
+use super::format::{Format, Math};
 use super::input::{Input, SLAB_STEPS};
 use super::output::{MAX_FACTORS, Output, Outputs};
+use super::streams::{for_groups, is_narrow};
 use super::tile::{self, Streamed};
+use super::unshifted;
 use crate::pool::Pool;
 use crate::simd::{LANES, Line, Simd, vectorized};
 use crate::weights::Packed;
-
-/// The least that a task reads, so that claiming it costs little.
-const TASK_LINES: usize = 256;
 
 /// Takes a token and a panel.
 pub type IsWanted<'a> = dyn Fn(usize, usize) -> bool + Sync + 'a;
@@ -20,6 +18,7 @@ pub type IsWanted<'a> = dyn Fn(usize, usize) -> bool + Sync + 'a;
 /// Uses as many streams as the registers allow, up to four: one alone reads a quarter slower.
 pub fn multiply<S: Simd, F: Format>(s: S, pool: &mut Pool, input: &Input<'_>, outputs: &Outputs<'_>) {
     let stream = match outputs.token_counts().min().unwrap_or(1) {
+        _ if outputs.has_single_tokens() && is_narrow(&pool.placement(), outputs.extents()) => stream::<S, F, 1, 1>,
         1 => stream::<S, F, 4, 1>,
         2 if S::ROOMY => stream::<S, F, 4, 2>,
         2 => stream::<S, F, 2, 2>,
@@ -55,16 +54,6 @@ pub fn multiply_some<S: Simd, F: Format>(
     });
 }
 
-/// How many groups of `panels` panels to put in one task.
-pub fn groups_per_task(outputs: &Outputs<'_>, panels: usize) -> usize {
-    TASK_LINES.div_ceil((panels * outputs.shape().panel_lines()).max(1))
-}
-
-/// The panel at `index` in each of `P` equal parts of the output's matrices.
-pub fn streams<const P: usize>(output: &Output<'_>, index: usize) -> [usize; P] {
-    std::array::from_fn(|part| part * (output.shape().panels() / P) + index)
-}
-
 /// Takes `T` tokens at a time while the panels are in cache. The last pass may overlap the one before.
 fn stream<S: Simd, F: Format, const P: usize, const T: usize>(
     s: S,
@@ -72,16 +61,11 @@ fn stream<S: Simd, F: Format, const P: usize, const T: usize>(
     input: &Input<'_>,
     outputs: &Outputs<'_>,
 ) {
-    let groups = outputs.groups(P);
-    let batch = groups_per_task(outputs, P);
-    pool.run(groups.div_ceil(batch), |task| {
-        for group in task * batch..groups.min((task + 1) * batch) {
-            let (output, index) = outputs.group(P, group);
+    for_groups::<P>(pool, outputs, |output, groups| {
+        for panels in groups.panels() {
             for first in output.tokens.clone().step_by(T) {
                 // SAFETY: each panel is in one group, and each group in one task.
-                unsafe {
-                    pass::<S, F, P, T>(s, input, first.min(output.tokens.end - T), &output, streams(&output, index))
-                };
+                unsafe { pass::<S, F, P, T>(s, input, first.min(output.tokens.end - T), output, panels) };
             }
         }
     });
@@ -125,6 +109,9 @@ fn sum<S: Simd, F: Format, const P: usize, const T: usize>(
 ) {
     for (sums, scaling) in sums.iter_mut().zip(&input.scalings[first..]) {
         *sums = [Line([scaling.start; _]); P];
+    }
+    if const { T == 1 && F::Math::INTEGER } && unshifted::suits::<S>(matrix) {
+        return unshifted::add(s, input, first, panels.map(|panel| matrix.panel(panel)), &mut sums[0]);
     }
     let run_steps = tile::run_steps(matrix);
     for (slab, line) in (0..F::lines(matrix)).step_by(SLAB_STEPS / F::STEPS).enumerate() {

@@ -18,7 +18,10 @@ mod lut;
 mod output;
 mod paired;
 mod picks;
+mod streams;
 mod tile;
+mod unshifted;
+mod woven;
 
 use ternion_plan::{Epilogue, Error, InputPrecision, Linear, Result, RowClass, Segment, Value, Weight};
 
@@ -26,6 +29,7 @@ pub use affine::rounding_of_input;
 pub use input::InputRows;
 pub use output::{Factor, Merge, Outputs};
 pub use picks::Picks;
+pub use streams::{leads_of_op, leads_of_outputs};
 
 use self::format::{Bf16, Bf16ByBf16, E4m3, F16, F32, Format, Math, TernaryByFloat, TernaryByInt8};
 use self::input::{Coding, Input};

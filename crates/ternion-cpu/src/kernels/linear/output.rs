@@ -8,6 +8,7 @@ use ternion_plan::{Activation, Error, Linear, Result, Segment, Value};
 use super::format::Math;
 use super::input::Scaling;
 use super::picks::Picks;
+use super::streams::Extent;
 use crate::disjoint::Disjoint;
 use crate::kernels::Context;
 use crate::kernels::activation::{activate, activate_all, gated, gated_side};
@@ -234,7 +235,7 @@ impl<'a> Outputs<'a> {
         outputs
     }
 
-    fn iter(&self) -> impl Iterator<Item = &Output<'a>> {
+    fn iter(&self) -> impl Iterator<Item = &Output<'a>> + Clone {
         self.0.iter().flatten()
     }
 
@@ -253,6 +254,10 @@ impl<'a> Outputs<'a> {
         (0..self.crowds()).map(|index| picks.map_or(tokens.len(), |picks| picks.crowd(index).1.len()))
     }
 
+    pub fn has_single_tokens(&self) -> bool {
+        self.token_counts().all(|count| count == 1)
+    }
+
     fn crowds(&self) -> usize {
         self.first().picks.map_or(1, |picks| picks.crowds())
     }
@@ -269,6 +274,24 @@ impl<'a> Outputs<'a> {
         self.iter().flat_map(Output::factors).any(|factor| factor.matrix.has_spare_code)
     }
 
+    /// That of each output, or else of each chosen expert.
+    pub fn extents(&self) -> impl Iterator<Item = Extent> + Clone {
+        self.iter().flat_map(|output| {
+            let (shape, picks) = (output.shape(), output.picks);
+            let expert = move |crowd| picks.map(|picks| [picks.crowd(crowd).0, shape.experts]);
+            (0..picks.map_or(1, |picks| picks.crowds()))
+                .map(move |crowd| Extent { panels: shape.panels(), expert: expert(crowd) })
+        })
+    }
+
+    /// The output with one of those extents, narrowed to its expert.
+    pub fn nth(&self, index: usize) -> Output<'a> {
+        let first = self.first();
+        let Some(picks) = first.picks else { return self.iter().nth(index).expect("it has an extent").clone() };
+        let (expert, tokens) = picks.crowd(index);
+        Output { factors: first.factors.map(|factor| factor.of_expert(expert)), tokens, ..*first }
+    }
+
     /// How many groups of up to `panels` panels the outputs make, over all chosen experts.
     pub fn groups(&self, panels: usize) -> usize {
         self.crowds() * self.iter().map(|output| output.shape().panels().div_ceil(panels)).sum::<usize>()
@@ -278,10 +301,8 @@ impl<'a> Outputs<'a> {
     pub fn group(&self, panels: usize, mut index: usize) -> (Output<'a>, usize) {
         for output in self.iter() {
             let groups = output.shape().panels().div_ceil(panels);
-            if let Some(picks) = output.picks {
-                let (expert, tokens) = picks.crowd(index / groups);
-                let factors = output.factors.map(|factor| factor.of_expert(expert));
-                return (Output { factors, tokens, ..*output }, index % groups);
+            if output.picks.is_some() {
+                return (self.nth(index / groups), index % groups);
             }
             match index.checked_sub(groups) {
                 Some(rest) => index = rest,

@@ -4,7 +4,8 @@ use bytemuck::Zeroable;
 
 use super::format::{Format, Lines, Math};
 use super::input::{SLAB_STEPS, Slab};
-use crate::simd::{Line, Simd, prefetch, prefetch_stream};
+use super::woven;
+use crate::simd::{Line, Simd, prefetch, prefetch_streams};
 use crate::weights::Packed;
 
 /// The operand that comes from far away, and so is prefetched.
@@ -34,6 +35,12 @@ pub fn accumulate<S: Simd, F: Format, const P: usize, const T: usize>(
     for panel in &mut panels {
         panel.weights = &panel.weights[..lines];
     }
+    if const { S::HAS_WOVEN_PRODUCT && F::Math::INTEGER && T.is_multiple_of(2) } {
+        for p in 0..P {
+            accumulate_woven::<S, F, P, T>(s, (&panels[p], p), tokens, streamed, sums);
+        }
+        return;
+    }
     let mut start = 0;
     while start < lines {
         let end = lines.min(start + run_steps / F::STEPS);
@@ -46,7 +53,7 @@ pub fn accumulate<S: Simd, F: Format, const P: usize, const T: usize>(
         for line in start..end {
             add_line::<S, F, P, T>(s, &panels, tokens, line, &mut runs);
             match streamed {
-                Streamed::Weights => panels.iter().for_each(|panel| prefetch_stream(&panel.weights[line])),
+                Streamed::Weights => prefetch_streams::<S, P, T>(s, std::array::from_fn(|p| &panels[p].weights[line])),
                 // Over a whole slab, this covers the next tile's tokens.
                 Streamed::Tokens => {
                     prefetch(tokens.as_ptr_range().end.cast::<[u32; T]>().wrapping_add(line * F::STEPS))
@@ -60,6 +67,31 @@ pub fn accumulate<S: Simd, F: Format, const P: usize, const T: usize>(
         }
         start = end;
     }
+}
+
+/// The same for one of the panels. Ternary weights come in whole lines of four steps, even once they are decoded.
+#[inline(always)]
+fn accumulate_woven<S: Simd, F: Format, const P: usize, const T: usize>(
+    s: S,
+    (panel, p): (&Lines<'_>, usize),
+    tokens: &[Slab; T],
+    streamed: Streamed,
+    sums: &mut [[Line; P]; T],
+) {
+    let mut woven = woven::begin(s, sums, p);
+    for four in 0..panel.weights.len() * F::STEPS / 4 {
+        if let Streamed::Weights = streamed {
+            prefetch_streams::<S, 1, T>(s, [&panel.weights[4 * four / F::STEPS]]);
+        }
+        for at in [4 * four, 4 * four + 2] {
+            let codes = [
+                panel.step::<S, F>(s, at / F::STEPS, at % F::STEPS),
+                panel.step::<S, F>(s, (at + 1) / F::STEPS, (at + 1) % F::STEPS),
+            ];
+            woven::add(s, &mut woven, codes, std::array::from_fn(|t| [tokens[t][at], tokens[t][at + 1]]));
+        }
+    }
+    woven::end(s, woven, sums, p);
 }
 
 #[inline(always)]

@@ -13,6 +13,8 @@ use crate::workspace::Workspace;
 
 /// A run of zeros is scaled as if it reached this, which keeps its step times a weight's scale a normal number.
 const LEAST_TOP: f32 = 1e-20;
+/// Of an element, in additions. Most of it is the wait for rows that other cores have written.
+const COST: usize = 16;
 /// As many as [`Simd::maxima`] takes.
 const RUNS_AT_ONCE: usize = 4;
 
@@ -45,7 +47,7 @@ impl<'a> Input<'a> {
         source: InputRows<'a>,
         affine: Affine,
     ) -> Result<Self> {
-        let (len, (tasks, rows_of)) = (source.width / RUN_COLUMNS, row_tasks(source.rows, source.width));
+        let (len, (tasks, rows_of)) = (source.width / RUN_COLUMNS, row_tasks(source.rows, COST * source.width));
         let bytes = [source.rows * len * size_of::<Run>(), source.tokens() * size_of::<Scaling>()];
         let [runs, scalings] = workspace.slices(bytes.map(|bytes| bytes / 4))?;
         let (runs, scalings): (&mut [Run], &mut [Scaling]) = (cast_slice_mut(runs), cast_slice_mut(scalings));

@@ -21,9 +21,9 @@ pub use self::input::rounding_of_input;
 use self::codes::{Codes, Septets, with_codes};
 use self::input::Input;
 use super::format::Float;
-use super::gemv::{groups_per_task, streams};
 use super::input::{InputRows, Scaling};
 use super::output::{MAX_FACTORS, Output, Outputs};
+use super::streams::{Groups, for_groups, groups_per_task, is_narrow};
 use crate::pool::Pool;
 use crate::simd::{Line, Simd, align_spills, vectorized};
 use crate::weights::{PANEL_GROUP, Packed};
@@ -36,11 +36,10 @@ const TIGHT_TILE_TOKENS: usize = 4;
 /// Enough that fetching a task's weights costs little beside using them.
 const BLOCK_TOKENS: usize = 24 * TILE_TOKENS;
 
-type Panels = [usize; PANEL_GROUP];
 /// By token and then by panel.
 type Sums = [[Line; PANEL_GROUP]; TILE_TOKENS];
 /// Takes a matrix, its panels and the first token.
-type Kernel<S> = fn(S, Affine, &Packed<'_>, Panels, &Input<'_>, usize, &mut Sums);
+type Kernel<S> = fn(S, Affine, &Packed<'_>, &[usize], &Input<'_>, usize, &mut Sums);
 
 pub fn name(affine: Affine) -> String {
     match affine.form {
@@ -63,21 +62,37 @@ pub fn multiply<S: Simd>(
     if let Some(decode) = symmetric::decoder(affine) {
         return block::multiply(s, pool, input, (affine, decode), outputs);
     }
+    if outputs.has_single_tokens() && is_narrow(&pool.placement(), outputs.extents()) {
+        // SAFETY: each panel is in one group, and each group in one task.
+        for_groups::<1>(pool, outputs, |output, groups| unsafe {
+            multiply_block(s, affine, input, output, output.tokens.clone(), groups)
+        });
+        return Ok(());
+    }
+    if outputs.token_counts().all(|count| RowClass::of(count) != RowClass::Many) {
+        // SAFETY: each panel is in one group, and each group in one task.
+        for_groups::<PANEL_GROUP>(pool, outputs, |output, groups| unsafe {
+            multiply_block(s, affine, input, output, output.tokens.clone(), groups)
+        });
+        return Ok(());
+    }
     let (blocks, block_tokens) =
         outputs.token_blocks(BLOCK_TOKENS, if S::ROOMY { TILE_TOKENS } else { TIGHT_TILE_TOKENS });
     let groups = outputs.groups(PANEL_GROUP);
-    let batch = groups_per_task(outputs, PANEL_GROUP);
+    let batch = groups_per_task(outputs.shape().panel_lines(), PANEL_GROUP);
     pool.run(groups.div_ceil(batch) * blocks, |task| {
         for group in task / blocks * batch..groups.min((task / blocks + 1) * batch) {
             let (output, index) = outputs.group(PANEL_GROUP, group);
             let tokens = output.token_block(task % blocks, block_tokens);
             let panels = match RowClass::of(output.tokens.len()) {
-                RowClass::One | RowClass::Few => streams(&output, index),
+                RowClass::One | RowClass::Few => {
+                    Groups::streams(0..output.shape().panels() / PANEL_GROUP, index..index + 1)
+                }
                 // There is more to store than to stream, and neighbouring lines are stored faster.
-                RowClass::Many => std::array::from_fn(|panel| index * PANEL_GROUP + panel),
+                RowClass::Many => Groups::adjacent(index),
             };
             // SAFETY: each token and panel is in one task.
-            unsafe { multiply_block(s, affine, input, &output, tokens, panels) };
+            unsafe { multiply_block::<S, PANEL_GROUP>(s, affine, input, &output, tokens, panels) };
         }
     });
     Ok(())
@@ -85,44 +100,52 @@ pub fn multiply<S: Simd>(
 
 /// # Safety
 /// No other thread may be working on the same tokens and panels.
-unsafe fn multiply_block<S: Simd>(
+unsafe fn multiply_block<S: Simd, const GROUP: usize>(
     s: S,
     affine: Affine,
     input: &Input<'_>,
     output: &Output<'_>,
-    mut tokens: Range<usize>,
-    panels: Panels,
+    all_tokens: Range<usize>,
+    groups: Groups<GROUP>,
 ) {
     let mut sums = [[[Line::ZERO; PANEL_GROUP]; TILE_TOKENS]; MAX_FACTORS];
-    let next_tile = if const { S::CODE_BITS == Septets::LEVEL_BITS } && output.factors()[0].matrix.is_screen {
+    let next_tile = if const { S::CODE_BITS == Septets::LEVEL_BITS }
+        && affine.bits == Septets::BITS
+        && output.factors()[0].matrix.is_screen
+    {
         next_tile::<S, Septets>
     } else {
         with_codes!(affine, C => next_tile::<S, C>)
     };
-    while !tokens.is_empty() {
-        let (first, (count, kernel)) = (tokens.start, next_tile(tokens.len()));
-        (first..first + count).for_each(|token| output.prefetch(token, panels));
-        for (factor, sums) in output.factors().iter().zip(&mut sums) {
-            kernel(s, affine, &factor.matrix, panels, input, first, sums);
-        }
-        let sums = &sums;
-        vectorized!(s, {
-            for t in 0..count {
-                for (p, &panel) in panels.iter().enumerate() {
-                    let token = (first + t, Scaling::NONE);
-                    let sums = [&sums[0][t][p], &sums[1][t][p]];
-                    // SAFETY: the caller vouches for the token and the panel.
-                    unsafe { output.finish::<S, Float>(s, token, panel, sums) };
-                }
+    for panels in groups.panels() {
+        let mut tokens = all_tokens.clone();
+        while !tokens.is_empty() {
+            let (first, (count, kernel)) = (tokens.start, next_tile(tokens.len(), GROUP));
+            (first..first + count).for_each(|token| output.prefetch(token, panels));
+            for (factor, sums) in output.factors().iter().zip(&mut sums) {
+                kernel(s, affine, &factor.matrix, &panels, input, first, sums);
             }
-        });
-        tokens.start += count;
+            let sums = &sums;
+            vectorized!(s, {
+                for t in 0..count {
+                    for (p, &panel) in panels.iter().enumerate() {
+                        let token = (first + t, Scaling::NONE);
+                        let sums = [&sums[0][t][p], &sums[1][t][p]];
+                        // SAFETY: the caller vouches for the token and the panel.
+                        unsafe { output.finish::<S, Float>(s, token, panel, sums) };
+                    }
+                }
+            });
+            tokens.start += count;
+        }
     }
 }
 
-/// How many of the tokens that are left to take next, and the kernel for that many.
-fn next_tile<S: Simd, C: Codes>(left: usize) -> (usize, Kernel<S>) {
-    if const { S::ROOMY } {
+/// How many of the tokens that are left to take next, and the kernel for that many with so many `panels`.
+fn next_tile<S: Simd, C: Codes>(left: usize, panels: usize) -> (usize, Kernel<S>) {
+    if panels == 1 {
+        (1, sum::<S, C, 1, 1>)
+    } else if const { S::ROOMY } {
         match left {
             1 => (1, sum::<S, C, 4, 1>),
             2 => (2, sum::<S, C, 4, 2>),
@@ -144,15 +167,16 @@ fn sum<S: Simd, C: Codes, const P: usize, const T: usize>(
     s: S,
     affine: Affine,
     matrix: &Packed<'_>,
-    panels: Panels,
+    panels: &[usize],
     input: &Input<'_>,
     first: usize,
     sums: &mut Sums,
 ) {
-    let (panels, tokens) = (panels.map(|panel| matrix.panel(panel)), std::array::from_fn(|t| input.token(first + t)));
+    let tokens = std::array::from_fn(|t| input.token(first + t));
     vectorized!(s, {
         align_spills();
-        for (pass, &panels) in panels.as_chunks().0.iter().enumerate() {
+        for (pass, panels) in panels.as_chunks::<P>().0.iter().enumerate() {
+            let panels = std::array::from_fn(|p| matrix.panel(panels[p]));
             let products = tile::products::<S, C, P, T>(s, affine, panels, tokens);
             for t in 0..T {
                 for p in 0..P {

@@ -37,6 +37,10 @@ impl Codes for Fp4 {
     const FORM: Form = Form::Nvfp4;
 }
 
+pub fn is_decoded_in_blocks(affine: Affine) -> bool {
+    matches!(affine.form, Form::Nvfp4 | Form::Lattice(_))
+}
+
 /// `None` if the format is decoded in registers.
 pub fn decoder<S: Simd>(affine: Affine) -> Option<Decode<S>> {
     let lattices: [Decode<S>; Lattice::ALL.len()] = [

@@ -9,7 +9,8 @@ use ternion_plan::{Affine, DType, Factors, Form};
 use super::codes::{Codes, digits};
 use super::input::Run;
 use crate::kernels::linear::format::{Bf16, F16, Format};
-use crate::simd::{Line, Simd, VectorMath, prefetch_stream};
+use crate::kernels::linear::woven;
+use crate::simd::{Line, Simd, VectorMath, prefetch_streams};
 use crate::weights::affine::{RUN_COLUMNS, RUN_STEPS, header_lines};
 
 /// Repeats a block for each step of a run. The compiler would not unroll a loop this long, and each step's shifts
@@ -56,9 +57,9 @@ pub fn products<S: Simd, C: Codes, const P: usize, const T: usize>(
     while run < runs {
         // SAFETY: `run` starts a span, and the panels have a header for each span that the tokens start.
         let (headers, x) = unsafe { (parts(panels, line, header_lines), parts(tokens, run, 1)) };
-        let stored = read_headers(s, affine, headers);
+        let stored = read_headers::<S, P, T>(s, affine, headers);
         if is_nested {
-            prefetch_lines(headers, 1..header_lines);
+            prefetch_lines::<S, P, T>(s, headers, 1..header_lines);
         } else if !has_run_scales {
             add_biases(s, stored, x, &mut sums);
         }
@@ -183,19 +184,21 @@ unsafe fn parts<E, const N: usize>(mut slices: [&[E]; N], start: usize, len: usi
 }
 
 #[inline(always)]
-fn prefetch_lines<const P: usize>(panels: [&[Line]; P], lines: Range<usize>) {
+fn prefetch_lines<S: Simd, const P: usize, const T: usize>(s: S, panels: [&[Line]; P], lines: Range<usize>) {
     for line in lines {
-        for panel in panels {
-            prefetch_stream(&panel[line]);
-        }
+        prefetch_streams::<S, P, T>(s, std::array::from_fn(|p| &panels[p][line]));
     }
 }
 
 /// The scales and the biases that start each of `headers`. A record of several groups is left to [`group_terms`].
 #[inline(always)]
-pub fn read_headers<S: Simd, const P: usize>(s: S, affine: Affine, headers: [&[Line]; P]) -> [[S::Floats; 2]; P] {
+pub fn read_headers<S: Simd, const P: usize, const T: usize>(
+    s: S,
+    affine: Affine,
+    headers: [&[Line]; P],
+) -> [[S::Floats; 2]; P] {
     let mut stored = [[s.zero(); 2]; P];
-    prefetch_lines(headers, 0..1);
+    prefetch_lines::<S, P, T>(s, headers, 0..1);
     macro_rules! read {
         ($lines:ident => $numbers:expr) => {
             for p in 0..P {
@@ -209,7 +212,7 @@ pub fn read_headers<S: Simd, const P: usize>(s: S, affine: Affine, headers: [&[L
         DType::BF16 => read!(lines => [Bf16::decode(s, &lines[0], 0), Bf16::decode(s, &lines[0], 1)]),
         DType::F32 if affine.form == Form::Trits => read!(lines => [cast(lines[0]), s.splat(-1.0) * cast(lines[0])]),
         DType::F32 | DType::I8 | DType::U32 => {
-            prefetch_lines(headers, 1..2);
+            prefetch_lines::<S, P, T>(s, headers, 1..2);
             read!(lines => [lines[0], lines[1]]);
         }
     }
@@ -236,7 +239,7 @@ fn dots<S: Simd, C: Codes, const P: usize, const T: usize>(
         return sums;
     }
     if steps.start == 0 {
-        prefetch_lines(codes, 0..C::BITS);
+        prefetch_lines::<S, P, T>(s, codes, 0..C::BITS);
     }
     if const { C::LEVEL_BITS <= S::CODE_BITS } {
         add_digit::<S, C, P, T>(s, codes, x, &steps, (0, C::LEVEL_BITS as u32), &mut sums);
@@ -260,7 +263,7 @@ fn add_line_by_line<S: Simd, C: Codes, const P: usize>(s: S, codes: [&[Line]; P]
     }
     // If the compiler knew the count, it would unroll the loop and gather the reads.
     for line in 0..black_box(C::BITS).min(C::BITS) {
-        prefetch_lines(codes, line..line + 1);
+        prefetch_lines::<S, P, 1>(s, codes, line..line + 1);
         for p in 0..P {
             for step in 0..line_steps {
                 let digits = digits::<S, C>(s, &codes[p][line..], step, (0, C::LEVEL_BITS as u32));
@@ -283,6 +286,19 @@ pub fn add_digit<S: Simd, C: Codes, const P: usize, const T: usize>(
     (place, width): (u32, u32),
     sums: &mut [[Line; P]; T],
 ) {
+    if const { S::HAS_WOVEN_PRODUCT && T.is_multiple_of(2) } {
+        for p in 0..P {
+            let mut woven = woven::begin(s, sums, p);
+            for_steps!(step => {
+                if steps.contains(&step) {
+                    let codes = [digits::<S, C>(s, codes[p], step, (place, width)), digits::<S, C>(s, codes[p], step + 1, (place, width))];
+                    woven::add(s, &mut woven, codes, std::array::from_fn(|t| [x[t][0].codes[step], x[t][0].codes[step + 1]]));
+                }
+            }, 0 2 4 6);
+            woven::end(s, woven, sums, p);
+        }
+        return;
+    }
     let steps_at_once = if S::HAS_DOT_PRODUCT { steps.len() } else { steps.len().min(128 >> width) };
     let mut partial = [[S::Words::zeroed(); P]; T];
     for_steps!(step => {

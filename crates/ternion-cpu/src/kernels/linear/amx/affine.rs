@@ -156,7 +156,7 @@ fn decode<S: Simd, C: Codes>(s: S, affine: Affine, lines: &[Line], decoded: &mut
     vectorized!(s, {
         for (span, lines) in lines.chunks(span_lines(affine)).enumerate() {
             let (header, runs) = lines.split_at(header_lines(affine));
-            let [stored] = read_headers(s, affine, [header]);
+            let [stored] = read_headers::<_, 1, TILE_ROWS>(s, affine, [header]);
             for (within, codes) in runs.chunks_exact(C::BITS).enumerate() {
                 let run = span * span_runs + within;
                 for_steps!(step => {
