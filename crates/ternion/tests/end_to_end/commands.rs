@@ -101,9 +101,9 @@ fn bench_counts_the_bytes_that_a_token_reads() {
     let figures = ["prefill_tok_s", "decode_tok_s", "bytes_per_token", "read_gb_s", "peak_memory_bytes"];
     assert_eq!(keys(&result), [&["device", "device_name"][..], &figures].concat());
     assert!(figures.iter().all(|figure| result[figure].as_f64().unwrap() > 0.0));
-    // Two sequences share six ternary layers and a bf16 head; each reads 22 tokens of its own cache. A screen has a
-    // byte for each weight, four more for each 128, and eight for each row.
-    let head = if result["device"] == "cpu" { 4096 * (512 + 16 + 8) } else { 4096 * 512 * 2 };
+    // Two sequences share six ternary layers and a bf16 head; each reads 22 tokens of its own cache. This screen has
+    // six bits for each weight, four bytes for each 128, and eight for each row.
+    let head = if result["device"] == "cpu" { 4096 * (512 * 6 / 8 + 16 + 8) } else { 4096 * 512 * 2 };
     let expected = f64::from((6 * 512 * (2 * 512 + 2 * 256 + 3 * 1280) / 4 + head) / 2 + 22 * 6 * 2 * 256 * 2);
     assert!((result["bytes_per_token"].as_f64().unwrap() / expected - 1.0).abs() < 0.02, "{result}");
 }
