@@ -131,3 +131,8 @@ def test_it_binds_to_loopback_and_says_when_it_cannot_start(serve):
             [BINARY, "serve", *SMALL, *options], check=False, capture_output=True, text=True, timeout=60
         )
         assert ran.returncode == status and words in ran.stderr, ran.stderr
+
+
+def test_a_server_started_as_vllm_is(serve):
+    server = serve(STORY, "--served-model-name", "tales", "--max-model-len", "192")
+    assert [(model.id, model.max_model_len) for model in server.client.models.list()] == [("tales", 192)]

@@ -109,3 +109,12 @@ def test_lines_typed_ahead_are_kept_and_one_past_the_context_ends_nothing(tmp_pa
         chat.expect(expected)
     chat.sendeof()
     assert status(chat) == 0
+
+
+def test_run_with_no_prompt_is_a_chat_that_outlives_a_wrong_command(tmp_path):
+    chat = spawn(tmp_path, "run", STORY, "-n", "3")
+    for line, expected in [("/set top-k many", "error: "), ("/help", "/load FILE"), ("A story?", "cached")]:
+        type_line(chat, line)
+        chat.expect(expected)
+    type_line(chat, "/bye")
+    assert status(chat) == 0

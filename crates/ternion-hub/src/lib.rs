@@ -5,6 +5,7 @@
 //! It is internal to Ternion, and its API may change in any release.
 
 mod adapters;
+mod address;
 mod cache;
 mod checksum;
 mod client;
@@ -22,6 +23,7 @@ mod quants;
 mod removal;
 mod settings;
 mod snapshot;
+mod suggestions;
 #[cfg(test)]
 mod tests;
 mod transport;
@@ -50,16 +52,17 @@ pub trait Progress {
     fn finish(&mut self);
 }
 
-/// The folder or the first GGUF file of `model`, which is a path already, or else a hub name, or a name
-/// that Ollama or LM Studio has for one of its downloads.
+/// The folder or the first GGUF file of `model`, which is a path already, or else a hub name or address, or a
+/// name that Ollama or LM Studio has for one of its downloads.
 ///
 /// A hub model is downloaded into the cache that Python's `huggingface_hub` uses. Once it is there, this only looks
 /// for a newer revision, and does without the answer if none comes. No weights are downloaded that plainly cannot
 /// serve `purpose`.
 pub fn locate(purpose: Purpose, checks: Checks, model: &str, progress: &mut dyn Progress) -> Result<PathBuf> {
     let path = Path::new(model);
-    if purpose == Purpose::Pull {
-        fetch::fetch(hub_name(model)?, purpose, checks, &Settings::from_environment()?, progress)
+    let name = address::as_name(model);
+    let located = if purpose == Purpose::Pull {
+        fetch::fetch(hub_name(&name, checks)?, purpose, checks, &Settings::from_environment()?, progress)
     } else if path.is_dir() {
         within_folder(path)
     } else if path.exists() {
@@ -69,14 +72,29 @@ pub fn locate(purpose: Purpose, checks: Checks, model: &str, progress: &mut dyn 
             tracing::warn!("using {}'s copy of {model}; `ternion pull {model}` fetches the hub's", foreign.owner);
         }
         Ok(foreign.path)
-    } else if let Some(name) = Name::parse(model) {
+    } else if let Some(name) = Name::parse(&name) {
         fetch::fetch(name, purpose, checks, &Settings::from_environment()?, progress)
     } else {
         Err(Error::NotFound {
             model: model.into(),
             reason: format!("it is not {FORM}, nor a name that `ternion list` shows"),
         })
+    };
+    match located {
+        Err(Error::NotFound { model, reason }) => {
+            Err(Error::NotFound { model, reason: reason + &suggest(&name, checks) })
+        }
+        other => other,
     }
+}
+
+/// The end of an error message, with the other downloaded models that `model` may have been meant for.
+fn suggest(model: &str, checks: Checks) -> String {
+    let repository = |name| Name::parse(name).map(|name| name.model);
+    let cached = list_cache(checks).unwrap_or_default().1;
+    // What the cache has of the same repository is listed already.
+    let others = cached.iter().filter(|it| it.place.is_some() && repository(&it.name) != repository(model));
+    suggestions::offer(model, others.map(|it| it.name.clone()).chain(list_foreign().into_iter().map(|it| it.name)))
 }
 
 /// The draft head that was published with the GGUF file `model`: beside it, or where its release keeps those.
@@ -104,12 +122,14 @@ pub fn locate_adapter(checks: Checks, adapter: &str, progress: &mut dyn Progress
         return Ok(adapter.into());
     }
     let unknown = || Error::NotFound { model: adapter.into(), reason: format!("it is not {FORM}") };
-    adapters::fetch(Name::parse(adapter).ok_or_else(unknown)?, checks, &Settings::from_environment()?, progress)
+    let name = address::as_name(adapter);
+    adapters::fetch(Name::parse(&name).ok_or_else(unknown)?, checks, &Settings::from_environment()?, progress)
 }
 
 /// For a hub name that would have to be downloaded: a copy in `room` whose weights are only their shapes.
 pub fn outline(checks: Checks, model: &str, room: &Path, progress: &mut dyn Progress) -> Result<Option<PathBuf>> {
-    let Some(name) = Name::parse(model).filter(|_| !Path::new(model).exists() && find_foreign(model).is_none()) else {
+    let name = address::as_name(model);
+    let Some(name) = Name::parse(&name).filter(|_| !Path::new(model).exists() && find_foreign(model).is_none()) else {
         return Ok(None);
     };
     let settings = Settings::from_environment()?;
@@ -136,7 +156,7 @@ pub fn find_foreign(model: &str) -> Option<Foreign> {
         let settings = Settings::from_environment();
         settings.is_ok_and(|it| inventory::find(&cache::Cache::new(&it.cache, name.model), name).is_some())
     };
-    if Path::new(model).exists() || Name::parse(model).is_some_and(is_cached) {
+    if Path::new(model).exists() || Name::parse(&address::as_name(model)).is_some_and(is_cached) {
         return None;
     }
     list_foreign().into_iter().find(|foreign| foreign.answers_to(model))
@@ -149,11 +169,11 @@ pub fn remove_from_cache(checks: Checks, model: &str) -> Result<u64> {
             "{model} belongs to {owner}, whose files Ternion never changes; remove it there"
         )));
     }
-    removal::remove(&Settings::from_environment()?.cache, hub_name(model)?, checks)
+    removal::remove(&Settings::from_environment()?.cache, hub_name(&address::as_name(model), checks)?, checks)
 }
 
-fn hub_name(model: &str) -> Result<Name<'_>> {
-    Name::parse(model).ok_or_else(|| Error::Name(format!("`{model}` is not {FORM}")))
+fn hub_name(model: &str, checks: Checks) -> Result<Name<'_>> {
+    Name::parse(model).ok_or_else(|| Error::Name(format!("`{model}` is not {FORM}{}", suggest(model, checks))))
 }
 
 /// A folder that is no safetensors checkpoint stands for its GGUF model.

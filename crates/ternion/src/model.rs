@@ -5,7 +5,7 @@ use ternion_service::{EngineLimits, Prompter};
 
 use crate::{Device, Error, Generation, ModelBuilder, Request, Result, Score};
 
-/// A language model, loaded on a device. It keeps nothing between requests, so the same one gives the same bits.
+/// A language model, loaded on a device. It answers one request at a time, and keeps no prompt between them.
 ///
 /// ```
 /// use ternion::{Model, Request};

@@ -57,5 +57,5 @@ pub fn welcome(out: &mut impl Write) -> Outcome {
         false => ("HuggingFaceTB/SmolLM2-135M-Instruct", "Why is the sky blue?"),
     };
     writeln!(out, "Ternion {} will run on {device} ({}). Try:\n", env!("CARGO_PKG_VERSION"), device.name())?;
-    Ok(writeln!(out, "  ternion generate -m {model} -p \"{prompt}\"\n\n`ternion --help` lists the commands.")?)
+    Ok(writeln!(out, "  ternion run {model} \"{prompt}\"\n\n`ternion --help` lists the commands.")?)
 }

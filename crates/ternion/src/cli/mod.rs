@@ -1,5 +1,6 @@
 //! The command line. This module is public only so that the binary can reach it, and is not part of the API.
 
+mod answering;
 mod batch;
 mod bench;
 mod bug_report;
@@ -10,8 +11,10 @@ mod devices;
 mod embed;
 mod escape;
 mod generate;
+mod habits;
 mod options;
 mod plan;
+mod run;
 mod runtime;
 mod sampling;
 mod score;
@@ -34,7 +37,7 @@ use self::escape::Escaped;
 #[command(
     name = "ternion",
     version,
-    after_help = "Example:\n  ternion generate -m HuggingFaceTB/SmolLM2-135M-Instruct -p \"Why is the sky blue?\""
+    after_help = "Example:\n  ternion run HuggingFaceTB/SmolLM2-135M-Instruct \"Why is the sky blue?\""
 )]
 struct Cli {
     /// Print diagnostics, starting with the back end and device
@@ -46,6 +49,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Answer a prompt or piped input, or with neither hold a conversation
+    Run(run::Args),
     /// Answer or continue a prompt
     Generate(generate::Args),
     /// Hold a conversation in the terminal
@@ -63,6 +68,7 @@ enum Command {
     /// Download a model from the hub
     Pull(cache::PullArgs),
     /// List the models that have been downloaded, by Ollama and LM Studio too
+    #[command(alias = "ls")]
     List(cache::ListArgs),
     /// Delete a downloaded model
     Rm(cache::RemoveArgs),
@@ -141,6 +147,10 @@ impl From<io::Error> for Failure {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
+    let words = Vec::from_iter(std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()));
+    if let Some(refusal) = habits::refusal(&Cli::command(), &words) {
+        return report(Err(Failure::Usage(refusal))).into();
+    }
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(mistake) if mistake.use_stderr() => {
@@ -156,6 +166,7 @@ pub fn main() -> ExitCode {
     let out = &mut Escaped::new(io::stdout().lock());
     let outcome = match cli.command {
         None => devices::welcome(out),
+        Some(Command::Run(args)) => run::run(args, out),
         Some(Command::Generate(args)) => generate::run(args, out),
         Some(Command::Chat(args)) => chat::run(args, out),
         Some(Command::Serve(args)) => serve::run(args),

@@ -61,7 +61,7 @@ pub struct DeviceOptions {
     #[arg(long, env = DEVICE_VARIABLE, default_value = "auto", value_parser = devices)]
     pub device: List<DeviceChoice>,
     /// CPU threads [default: one for each core]
-    #[arg(long, value_name = "N", value_parser = count_up_to(1024))]
+    #[arg(short, long, value_name = "N", value_parser = count_up_to(1024))]
     pub threads: Option<usize>,
 }
 
@@ -139,7 +139,7 @@ pub struct ModelOptions {
     #[arg(long, value_name = "TYPE", default_value = "f16")]
     pub kv_cache: CacheOption,
     /// Context limit per sequence, in tokens [default: the model's, shrunk to fit memory]
-    #[arg(long, value_name = "N", value_parser = count_up_to(u32::MAX))]
+    #[arg(short, long, visible_alias = "max-model-len", value_name = "N", value_parser = context_size)]
     pub ctx_size: Option<usize>,
     /// Memory budget, such as 8GB or 512MiB, or one for each device, as in 6GB,32GB [default: what the device has free, or a part of it for many requests]
     #[arg(long, value_name = "SIZE", value_parser = byte_counts)]
@@ -392,6 +392,12 @@ pub fn devices(list: &str) -> Result<List<DeviceChoice>, String> {
     let source = if is_from_variable { format!("{DEVICE_VARIABLE}: ") } else { String::new() };
     let names = if list.is_empty() { "auto" } else { list }.split(',');
     names.map(|name| name.parse().map_err(|why| format!("{source}{why}"))).collect()
+}
+
+/// To llama.cpp, 0 is the model's own context.
+fn context_size(text: &str) -> Result<usize, String> {
+    let size = text.parse::<u32>().ok().filter(|&size| size > 0).map(|size| size as usize);
+    size.ok_or_else(|| format!("give a count from 1 to {}, or leave it out for the model's own context", u32::MAX))
 }
 
 fn layer_count(text: &str) -> Result<usize, &'static str> {

@@ -24,6 +24,10 @@ const MAX_TEXT_BYTES: u64 = 32 << 20;
 /// Reads UTF-8 text from a file, or from standard input if `path` is `-`. A byte-order mark and Windows line ends
 /// are how an editor saved the text, not part of it.
 pub fn read_text(path: &Path) -> Outcome<String> {
+    read_text_up_to(path, MAX_TEXT_BYTES)
+}
+
+pub fn read_text_up_to(path: &Path, max_bytes: u64) -> Outcome<String> {
     let from_stdin = path == Path::new("-");
     let name = if from_stdin { "standard input".into() } else { path.display().to_string() };
     let unreadable = |why: &dyn fmt::Display| Failure::Failed(format!("cannot read {name}: {why}"));
@@ -32,9 +36,9 @@ pub fn read_text(path: &Path) -> Outcome<String> {
         false => Box::new(File::open(path).map_err(|why| unreadable(&why))?),
     };
     let mut bytes = Vec::new();
-    source.take(MAX_TEXT_BYTES + 1).read_to_end(&mut bytes).map_err(|why| unreadable(&why))?;
-    if bytes.len() as u64 > MAX_TEXT_BYTES {
-        return Err(unreadable(&format_args!("it is over the limit of {} MiB", MAX_TEXT_BYTES >> 20)));
+    source.take(max_bytes + 1).read_to_end(&mut bytes).map_err(|why| unreadable(&why))?;
+    if bytes.len() as u64 > max_bytes {
+        return Err(unreadable(&format_args!("it is over the limit of {} MiB", max_bytes >> 20)));
     }
     // UTF-16 with no mark is valid UTF-8, full of NULs.
     let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));

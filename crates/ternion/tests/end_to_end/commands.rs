@@ -221,7 +221,7 @@ fn verify_ends_with_a_report_to_paste() {
 #[test]
 fn alone_it_names_the_device_and_a_command() {
     let ran = ternion(&[], b"");
-    assert!(ran.status == 0 && ran.stdout.contains(&device()) && ran.stdout.contains("ternion generate -m "));
+    assert!(ran.status == 0 && ran.stdout.contains(&device()) && ran.stdout.contains("ternion run "));
 }
 
 #[test]

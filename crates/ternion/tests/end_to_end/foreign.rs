@@ -107,6 +107,7 @@ fn their_models_are_listed_and_run_by_their_names_and_never_changed() {
     assert_eq!(generate("tuned"), home.run(&[&adapted[..], &["--adapter", &place]].concat()));
     assert_ne!(generate("tuned").unwrap(), whole);
     assert!(home.run(&["rm", "tiny"]).unwrap_err().contains("belongs to Ollama"));
+    assert!(generate("tunde").unwrap_err().contains("did you mean `tuned:latest`?"));
     assert!(home.stores() == before);
 }
 

@@ -22,6 +22,8 @@ mod encoder;
 #[cfg(feature = "cli")]
 mod foreign;
 mod guides;
+#[cfg(feature = "cli")]
+mod habits;
 mod images;
 mod interpreter;
 mod kv_cache;

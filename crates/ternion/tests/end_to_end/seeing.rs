@@ -227,10 +227,10 @@ fn the_commands_put_images_before_the_text() {
     let text = generated["text"].as_str().unwrap();
 
     let typed = format!("/image \"{wide}\"\n/image {tall}\nwhat is it\n");
-    assert_eq!(
-        ternion(&[&["chat", "--no-history"], &usual[..]].concat(), typed.as_bytes()).stdout,
-        format!("{text}\n")
-    );
+    let chat = |typed: &str| ternion(&[&["chat", "--no-history"], &usual[..]].concat(), typed.as_bytes()).stdout;
+    let saved = room.path().join("chat.json").display().to_string();
+    let both = chat(&format!("{typed}/save {saved}\nand now\n"));
+    assert_eq!(both.strip_prefix(&format!("{text}\n")), Some(&*chat(&format!("/load {saved}\nand now\n"))));
 
     let part = |path: &String| {
         let data = base64::prelude::BASE64_STANDARD.encode(fs::read(path).unwrap());

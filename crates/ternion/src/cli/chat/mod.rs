@@ -1,24 +1,20 @@
 //! `ternion chat`
 
+mod commands;
 mod keyboard;
+mod transcript;
 
 use std::future::pending;
 use std::io::{self, IsTerminal, Write};
-use std::path::{Path, PathBuf};
 
 use ternion_service::Sampling;
 
 use self::keyboard::Keyboard;
-use super::options::{LoadOptions, TemplateOption, TokenLimit, token_limit, with};
-use super::sampling::SamplingOptions;
+use super::answering::AnswerOptions;
+use super::options::{TokenLimit, with};
 use super::stopwatch::Stopwatch;
 use super::{Failure, Outcome, runtime, signals, terminal};
 use crate::{Error, ErrorKind, FinishReason, Image, Message, Request, SharedModel};
-
-const HELP: &str = "\
-Ctrl-C stops an answer. End a line with \\ to go on in the next.
-/image FILE adds an image to your next message.
-/clear starts over, /exit or Ctrl-D leaves, and /help shows this.";
 
 /// Old turns are dropped when they leave less than this for the answer, or a quarter of a small context.
 const ANSWER_TOKENS: usize = 1024;
@@ -26,68 +22,42 @@ const ANSWER_TOKENS: usize = 1024;
 #[derive(clap::Args)]
 pub struct Args {
     /// A folder, a GGUF file, or a hub name such as owner/name or owner/name:Q4_K_M
+    #[arg(value_name = "MODEL", required_unless_present = "model", conflicts_with = "model")]
+    plain_model: Option<String>,
+    /// The model, as an option
     #[arg(short, long)]
-    model: String,
-    /// An image for the first message; may be given more than once
-    #[arg(long, value_name = "FILE")]
-    image: Vec<PathBuf>,
-    /// A system message
-    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
-    system: Option<String>,
-    #[command(flatten)]
-    template: TemplateOption,
-    /// The most tokens in an answer; -1 goes on to a stop token, or the context's end
-    #[arg(short = 'n', long, value_name = "N", value_parser = token_limit, default_value = "-1", allow_negative_numbers = true)]
-    max_tokens: TokenLimit,
-    /// Have a reasoning model answer without thinking first
-    #[arg(long)]
-    no_think: bool,
+    model: Option<String>,
     /// Neither read nor save the lines typed in other chats
     #[arg(long)]
     no_history: bool,
-    #[command(flatten, next_help_heading = "Sampling (defaults come from the checkpoint)")]
-    sampling: SamplingOptions,
     #[command(flatten)]
-    load: LoadOptions,
+    answer: AnswerOptions,
 }
 
 pub fn run(args: Args, out: &mut impl Write) -> Outcome {
-    let sampling = args.sampling.read()?;
-    let mut images = args.image.iter().map(Image::open).collect::<crate::Result<Vec<_>>>()?;
-    let mut builder = args.template.apply(args.load.builder(&args.model))?.max_batch(1);
-    builder.vision = builder.vision.or((!images.is_empty()).then_some(true));
-    let model = builder.load_shared()?;
-    if !model.service.prompter().has_template() {
-        let remedy = "give one with --chat-template, or continue text with `ternion generate --raw`";
-        return Err(Failure::Failed(format!("this model has no chat template; {remedy}")));
-    }
+    converse(&args.plain_model.or(args.model).unwrap_or_default(), &args.answer, !args.no_history, out)
+}
+
+pub fn converse(name: &str, options: &AnswerOptions, keeps_history: bool, out: &mut impl Write) -> Outcome {
+    let mut chat = Chat::open(name, options)?;
     let runtime = runtime::start()?;
-    let mut keyboard = Keyboard::open(!args.no_history)?;
+    let mut keyboard = Keyboard::open(keeps_history)?;
     if io::stdin().is_terminal() {
-        terminal::note(format_args!("{} on {}\n{HELP}", args.model, model.device()));
+        terminal::note(format_args!("{name} on {}. /help lists the commands, and Ctrl-D leaves.", chat.model.device()));
     }
-    let mut chat = Chat { args: &args, sampling, model, turns: Vec::new() };
     while let Some(text) = keyboard.read()? {
-        match text.trim() {
-            "" => {}
-            "/exit" | "/quit" | "/bye" => break,
-            "/clear" | "/reset" => {
-                chat.turns.clear();
-                images.clear();
-            }
-            line if line.split_whitespace().next() == Some("/image") => {
-                match chat.open_image(line["/image".len()..].trim()) {
-                    Ok(image) => images.push(image),
-                    Err(refusal) if io::stdin().is_terminal() => terminal::note(format_args!("error: {refusal}")),
-                    Err(refusal) => return Err(refusal.into()),
+        match commands::split(&text) {
+            Some(("exit" | "quit" | "bye", _)) => break,
+            Some((command, rest)) => match chat.obey(command, rest) {
+                Ok(()) => {}
+                Err(refusal) if io::stdin().is_terminal() => {
+                    terminal::note(format_args!("error: {}", refusal.into_message()));
                 }
-            }
-            "/help" | "/?" => terminal::note(format_args!("{HELP}")),
-            word if word.strip_prefix('/').is_some_and(|name| name.chars().all(char::is_alphabetic)) => {
-                terminal::note(format_args!("{word} is not a command; /help lists them"));
-            }
-            _ => {
-                let question = images.drain(..).fold(Message::user(""), Message::with_image).with_text(&text);
+                Err(refusal) => return Err(Failure::Failed(refusal.into_message())),
+            },
+            None if text.trim().is_empty() => {}
+            None => {
+                let question = chat.images.drain(..).fold(Message::user(""), Message::with_image).with_text(&text);
                 runtime.block_on(chat.answer(question, out))?;
             }
         }
@@ -95,34 +65,49 @@ pub fn run(args: Args, out: &mut impl Write) -> Outcome {
     Ok(())
 }
 
-/// A terminal quotes or escapes the path of a file that is dropped on it, and no shell is there to expand a `~`.
-fn typed_path(typed: &str) -> PathBuf {
-    let words = shlex::split(typed).filter(|words| words.len() == 1 && !Path::new(typed).exists() && cfg!(unix));
-    let path = words.as_ref().map_or(typed.trim_matches('"'), |words| &words[0]);
-    path.strip_prefix("~/").and_then(|rest| Some(dirs::home_dir()?.join(rest))).unwrap_or_else(|| path.into())
-}
+/// A question and its answer.
+type Turn = [Message; 2];
 
-struct Chat<'a> {
-    args: &'a Args,
-    sampling: Sampling,
+struct Chat {
     model: SharedModel,
-    /// Each question and its answer.
-    turns: Vec<[Message; 2]>,
+    system: Option<String>,
+    sampling: Sampling,
+    max_tokens: TokenLimit,
+    thinking: Option<bool>,
+    turns: Vec<Turn>,
+    /// How many of the first turns the model no longer sees. They are still saved.
+    forgotten: usize,
+    /// For the next question.
+    images: Vec<Image>,
 }
 
-impl Chat<'_> {
-    fn open_image(&self, typed: &str) -> crate::Result<Image> {
-        self.model.service.prompter().vision().map_err(Error::invalid)?;
-        if typed.is_empty() {
-            return Err(Error::invalid("/image needs the path of a file"));
+impl Chat {
+    fn open(name: &str, options: &AnswerOptions) -> Outcome<Self> {
+        let sampling = options.sampling.read()?;
+        let images = options.image.iter().map(Image::open).collect::<crate::Result<Vec<_>>>()?;
+        let mut builder = options.template.apply(options.load.builder(name))?.max_batch(1);
+        builder.vision = builder.vision.or((!images.is_empty()).then_some(true));
+        let model = builder.load_shared()?;
+        if !model.service.prompter().has_template() {
+            let remedy = "give one with --chat-template, or continue text with `ternion generate --raw`";
+            return Err(Failure::Failed(format!("this model has no chat template; {remedy}")));
         }
-        let image = Image::open(typed_path(typed))?;
-        terminal::note(format_args!(
-            "[an image of {} x {} goes with your next message]",
-            image.width(),
-            image.height()
-        ));
-        Ok(image)
+        Ok(Self {
+            model,
+            system: options.system.clone(),
+            sampling,
+            max_tokens: options.max_tokens,
+            thinking: options.no_think.then_some(false),
+            turns: Vec::new(),
+            forgotten: 0,
+            images,
+        })
+    }
+
+    fn start_over(&mut self, turns: Vec<Turn>) {
+        self.turns = turns;
+        self.forgotten = 0;
+        self.images.clear();
     }
 
     async fn answer(&mut self, question: Message, out: &mut impl Write) -> Outcome {
@@ -130,7 +115,7 @@ impl Chat<'_> {
         let submitted = self.turns_to_drop(&question).and_then(|dropped| {
             let mut request = self.request(dropped, &question);
             request.inner.sampling = self.sampling.clone();
-            Ok((dropped, self.model.generate(&with(request, self.args.max_tokens, Request::max_tokens))?))
+            Ok((dropped, self.model.generate(&with(request, self.max_tokens, Request::max_tokens))?))
         });
         let (dropped, mut reply) = match submitted {
             // Someone who is typing can try again. A script's answers would no longer line up with its lines.
@@ -140,12 +125,12 @@ impl Chat<'_> {
             }
             submitted => submitted?,
         };
-        if dropped > 0 {
+        if dropped > self.forgotten {
             tracing::warn!(
                 "the context is nearly full, so the oldest {dropped} of {} turns are forgotten",
                 self.turns.len()
             );
-            self.turns.drain(..dropped);
+            self.forgotten = dropped;
         }
 
         // With nobody typing, Ctrl-C ends the whole chat.
@@ -195,8 +180,8 @@ impl Chat<'_> {
 
     fn request(&self, dropped: usize, question: &Message) -> Request {
         let turns = self.turns[dropped..].iter().flatten().chain([question]).cloned();
-        let request = with(Request::conversation(turns), self.args.system.clone(), Request::system);
-        with(request, self.args.no_think.then_some(false), Request::thinking)
+        let request = with(Request::conversation(turns), self.system.clone(), Request::system);
+        with(request, self.thinking, Request::thinking)
     }
 
     /// Dropping any turn loses the cache, so they go half a context at a time.
@@ -204,7 +189,7 @@ impl Chat<'_> {
         let context = self.model.context_size();
         let prompter = self.model.service.prompter();
         let mut most = context - ANSWER_TOKENS.min(context / 4);
-        for dropped in 0..self.turns.len() {
+        for dropped in self.forgotten..self.turns.len() {
             let prompt = self.request(dropped, question).resolve(prompter)?.prompt;
             if prompter.encode(&prompt, context).map_err(Error::service)?.len() <= most {
                 return Ok(dropped);

@@ -22,6 +22,9 @@ use super::{Failure, Outcome, runtime, stderr, terminal};
 #[derive(clap::Args)]
 pub struct Args {
     /// A folder, a GGUF file or a hub name, with an optional name for requests; may be given more than once [default: every model that `ternion list` shows]
+    #[arg(value_name = "[NAME=]MODEL", conflicts_with_all = ["random", "weights", "head"])]
+    plain_models: Vec<String>,
+    /// A model, as an option
     #[arg(short, long, value_name = "[NAME=]MODEL", conflicts_with_all = ["random", "weights", "head"])]
     model: Vec<String>,
     #[command(flatten)]
@@ -45,7 +48,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME", value_parser = host_name)]
     allow_host: Vec<String>,
     /// The name of the one model, as NAME= gives it
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, visible_alias = "served-model-name", value_name = "NAME")]
     alias: Option<String>,
     #[command(flatten)]
     template: TemplateOption,
@@ -135,9 +138,9 @@ impl Args {
         let mut named = Vec::from_iter(
             random.map(|((config, weights), shape)| (shape.clone(), shape, Some(Source::Random(config, weights)))),
         );
-        for model in &self.model {
-            // A path may have an equals sign of its own.
-            let parts = model.split_once('=').filter(|_| !Path::new(model).exists());
+        for model in self.plain_models.iter().chain(&self.model) {
+            // A path or an address may have an equals sign of its own.
+            let parts = model.split_once('=').filter(|(name, _)| !name.contains('?') && !Path::new(model).exists());
             let (name, given) = parts.unwrap_or((model, model));
             if name.is_empty() || named.iter().any(|(earlier, ..)| earlier == name) {
                 return Err(Failure::Usage(format!(
