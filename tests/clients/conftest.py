@@ -15,6 +15,7 @@ BINARY = os.environ.get("TERNION_BINARY", str(ROOT / "target/release/ternion"))
 STORY = str(ROOT / "models/story-bitnet")
 FOX = [{"role": "user", "content": "Tell me a story about a brave fox."}]
 
+pytest_plugins = ["page"]
 os.environ["NO_PROXY"] = os.environ["no_proxy"] = "127.0.0.1"
 os.environ.setdefault("TERNION_DEVICE", "cpu")
 

@@ -2,114 +2,21 @@
 
 import json
 import re
-import shutil
+import signal
 import urllib.error
 import urllib.request
 
 import pytest
 from conftest import FOX, ROOT, STORY, eventually, only
-from playwright.sync_api import expect, sync_playwright
+from page import CHAT, PROMPT, SMALL, delta
+from playwright.sync_api import expect
 
-SMALL = ("-m", STORY, "--alias", "tales", "--max-batch", "1", "--threads", "1")
-CHAT = "**/v1/chat/completions"
-PROMPT = FOX[0]["content"]
 # Minutes of work, so that it cannot end by itself during a test.
 ENDLESS = {"n": 128, **only(500)}
 HOSTILE = (
     "<img src=x onerror='window.pwned=1'><script>window.pwned=1</script><b>bold</b>&amp; "
     "[click](javascript:window.pwned=1) <iframe src=x></iframe>"
 )
-# Answers the page's chat requests with a stream that a test feeds, for what a real model cannot be made to say.
-SCRIPTED_STREAM = """() => {
-    const real = fetch;
-    window.sent = [];
-    window.fetch = async (url, options) => {
-        if (!url.endsWith("completions")) return real(url, options);
-        sent.push(JSON.parse(options.body));
-        return new Response(new ReadableStream({ start: (controller) => (window.stream = controller) }));
-    };
-}"""
-# Pieces of seven bytes split both events and characters.
-FEED = """(text) => {
-    const bytes = new TextEncoder().encode(text);
-    for (let at = 0; at < bytes.length; at += 7) stream.enqueue(bytes.slice(at, at + 7));
-}"""
-
-expect.set_options(timeout=20_000)
-
-
-class Chat:
-    """A tab, with all that it requested and logged."""
-
-    def __init__(self, page):
-        self.page, self.requests, self.errors = page, [], []
-        page.on("request", lambda request: self.requests.append(request))
-        page.on("pageerror", lambda error: self.errors.append(str(error)))
-        page.on("console", lambda line: line.type in ("error", "warning") and self.errors.append(line.text))
-        self.message, self.key = self.field("Message"), self.field("API key")
-        self.answers, self.problem = page.locator(".answer"), page.locator("#problem")
-
-    def open(self, url):
-        self.url = f"{url}/"
-        self.page.goto(self.url)
-
-    def field(self, label):
-        return self.page.get_by_label(label, exact=True)
-
-    def button(self, name):
-        return self.page.get_by_role("button", name=name, exact=True)
-
-    def send(self, text=PROMPT):
-        self.message.fill(text)
-        self.message.press("Enter")
-
-    def wait(self):
-        expect(self.button("Send")).to_be_visible()
-
-    def bodies(self):
-        return [request.post_data_json for request in self.requests if request.method == "POST"]
-
-    def add_to_requests(self, fields):
-        self.page.route(CHAT, lambda route: route.continue_(post_data=route.request.post_data_json | fields))
-
-    def forgive(self, cause):
-        """Chromium logs every request that fails. Playwright hears of that only during a call, such as `title`."""
-        eventually(lambda: self.page.title() and any(cause in error for error in self.errors))
-        self.errors = [error for error in self.errors if cause not in error]
-
-    def script_answers(self):
-        self.page.evaluate(SCRIPTED_STREAM)
-
-    def feed(self, *events):
-        self.page.evaluate(FEED, "".join(f":\n\ndata: {json.dumps(it, ensure_ascii=False)}\n\n" for it in events))
-
-    def end(self, *events):
-        self.feed(*events)
-        self.page.evaluate(FEED, "data: [DONE]\n\n")
-        self.page.evaluate("stream.close()")
-        self.wait()
-
-
-def delta(**fields):
-    return {"choices": [{"index": 0, "delta": fields, "finish_reason": None}]}
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    assert chromium, "these tests need `chromium` on PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
-
-
-@pytest.fixture
-def chat(browser, serve):
-    """Every test also holds the page to its own origin and to a clean console. The servers outlive the tab."""
-    with browser.new_context(permissions=["clipboard-read", "clipboard-write"]) as context:
-        chat = Chat(context.new_page())
-        yield chat
-        assert chat.errors == []
-        assert [request.url for request in chat.requests if not request.url.startswith(chat.url)] == []
 
 
 def test_a_conversation_with_the_servers_defaults(serve, chat):
@@ -182,8 +89,7 @@ def test_settings_reach_the_request_and_outlast_the_tab(serve, chat):
     chat.field("System prompt").fill("Be brief.")
     chat.page.close()
 
-    later = Chat(chat.page.context.new_page())
-    later.open(chat.url.rstrip("/"))
+    later = chat.other_tab()
     later.send()
     expect(later.page.locator(".speed")).to_contain_text("· 5 tokens")
     (body,) = later.bodies()
@@ -214,6 +120,7 @@ def test_only_the_pages_files_load_without_the_key(serve):
 
 
 def test_a_refusal_leads_to_the_key_which_only_the_tab_keeps(serve, chat):
+    chat.page.set_viewport_size({"width": 900, "height": 300})
     chat.open(serve(*SMALL, "-n", "3", key="sesame").url)
     problem = chat.page.locator("#key-problem")
     expect(chat.key).to_be_focused()
@@ -222,6 +129,7 @@ def test_a_refusal_leads_to_the_key_which_only_the_tab_keeps(serve, chat):
         chat.key.fill(key)
         chat.send()
         expect(problem).to_contain_text(words)
+        expect(problem).to_be_in_viewport(ratio=1)
         expect(chat.key).to_be_focused()
         expect(chat.message).to_have_value(PROMPT)
 
@@ -257,12 +165,17 @@ def test_the_keyboard_alone(serve, chat):
     expect(chat.button("Retry")).to_be_visible()
     assert [body["messages"] for body in chat.bodies()] == [[{"role": "user", "content": "One\ntwo日"}]]
 
-    walk("Shift+Tab", chat.button("Retry"), chat.button("Copy"), chat.field("Conversation"), chat.button("Settings"))
+    walk("Shift+Tab", *map(chat.button, ["Add images", "Retry", "Copy", "Edit"]), chat.field("Conversation"))
+    walk("Shift+Tab", chat.button("Delete all"), chat.field("Keep chats in this browser"))
+    walk("Shift+Tab", *map(chat.button, ["Delete", "Export", "Rename"]), chat.chats, chat.button("Settings"))
+    walk("Shift+Tab", chat.button("Chats"))
+    keyboard.press("Enter")
+    walk("Tab", chat.button("Settings"))
     keyboard.press("Enter")
     walk("Tab", chat.field("System prompt"), chat.field("Temperature"), chat.field("Max tokens"))
     keyboard.type("2")
     walk("Escape", chat.message)
-    walk("Shift+Tab", chat.button("Retry"))
+    walk("Shift+Tab", chat.button("Add images"), chat.button("Retry"))
     walk("Enter", chat.message)
     expect(chat.page.locator(".speed")).to_contain_text("· 2 tokens")
     walk("Tab", chat.button("Send"))
@@ -285,6 +198,10 @@ def test_a_narrow_screen_never_scrolls_sideways(serve, chat):
     expect(chat.message).to_be_hidden()
     chat.key.click()
     assert chat.page.evaluate(too_wide) == []
+    chat.button("Chats").click()
+    expect(chat.key).to_be_hidden()
+    expect(chat.chats).to_be_visible()
+    assert chat.page.evaluate(too_wide) == []
     chat.button("New chat").click()
     expect(chat.message).to_be_focused()
 
@@ -300,40 +217,11 @@ def test_no_text_is_treated_as_html(serve, chat):
         expect(chat.page.locator(place)).to_contain_text(HOSTILE)
     assert chat.answers.text_content().count(HOSTILE) == 8
     expect(chat.page.locator("body :is(img[src=x], script, b, iframe), main img")).to_have_count(0)
-    expect(chat.page.get_by_role("link")).to_have_text(["picture"])
+    expect(chat.answers.get_by_role("link")).to_have_text(["picture"])
     assert chat.page.evaluate("window.pwned") is None
     # The policy would stop a later mistake too.
     assert chat.page.evaluate("() => { try { document.body.innerHTML = '<b>' } catch { return true } }")
     chat.forgive("TrustedHTML")
-
-
-MARKDOWN = {
-    "**a *b*** ~~c~~ `*d*`": "<p><strong>a <em>b</em></strong> <del>c</del> <code>*d*</code></p>",
-    "***a*** *b **c** d*": "<p><strong><em>a</em></strong> <em>b <strong>c</strong> d</em></p>",
-    r"2*3*4, a * b * c, a_b_c, __init__, \*d\*": "<p>2*3*4, a * b * c, a_b_c, __init__, *d*</p>",
-    "## A\nb\nc\n\n---\n> d": "<h3>A</h3><p>b\nc</p><hr><blockquote><p>d</p></blockquote>",
-    "3. a\n   - b\n\n4. c\n\nd": '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li><li><p>c</p></li></ol><p>d</p>',
-    "|a|b|\n|-|:-|\n|1|2 \\| 3|": "<table><tr><th>a</th><th>b</th></tr><tr><td>1</td><td>2 | 3</td></tr></table>",
-    "````md\n```\n# a\n\n```\n````\nb": "<code>```\n# a\n\n```</code></pre></figure><p>b</p>",
-    "1. a\n   ```\n   if b:\n       c": "<code>if b:\n    c</code></pre></figure></li></ol>",
-    "[a](https://b.invalid/c_(d))": 'title="https://b.invalid/c_(d)" target="_blank" rel="noreferrer">a</a></p>',
-}
-
-
-def test_markdown_is_the_same_whole_or_by_the_letter_and_survives_repetition(serve, chat):
-    chat.open(serve(*SMALL).url)
-    render = """async (texts) => {
-        const { showMarkdown } = await import("./page/markdown.js");
-        const parent = document.createElement("div");
-        for (const text of texts) showMarkdown(parent, text);
-        return parent.innerHTML;
-    }"""
-    for text, html in MARKDOWN.items():
-        whole = chat.page.evaluate(render, [text])
-        assert html in whole
-        assert chat.page.evaluate(render, [text[: end + 1] for end in range(len(text))]) == whole
-    for unit in [">", "- + ", "*a ", "**a ", "[", "`", "| ", "1. "]:
-        assert chat.page.evaluate(render, [unit * 10_000])
 
 
 def test_code_is_copied_without_the_clipboard_that_only_secure_pages_have(serve, chat):
@@ -357,7 +245,7 @@ def test_thinking_is_shown_sent_back_and_switched_off(serve, chat):
     expect(chat.page.get_by_text("Foxes… 狐.")).to_be_visible()
     expect(chat.answers).to_have_text("A fox.")
     chat.button("Settings").click()
-    chat.page.get_by_role("switch").uncheck()
+    chat.field("Thinking, if the model can").uncheck()
     chat.send()
     chat.end(delta(content="Another."))
     expect(chat.page.locator("summary").last).to_be_hidden()
@@ -402,7 +290,7 @@ def test_failures_are_explained_and_lose_nothing(serve, chat):
     server = serve(*SMALL, "--ctx-size", "256", "-n", "3")
     chat.open(server.url)
     chat.send(PROMPT * 50)
-    expect(chat.problem).to_contain_text(re.compile(r"too long.*256"))
+    expect(chat.problem).to_contain_text(re.compile(r"message is too long.*256.*Shorten it.$"))
     expect(chat.message).to_have_value(PROMPT * 50)
     expect(chat.answers).to_have_count(0)
     chat.forgive("400")
@@ -410,6 +298,9 @@ def test_failures_are_explained_and_lose_nothing(serve, chat):
     chat.send()
     expect(chat.answers).to_have_text("Once upon a")
     expect(chat.problem).to_be_hidden()
+    chat.send(PROMPT * 50)
+    expect(chat.problem).to_contain_text("or start a new chat")
+    chat.forgive("400")
     chat.page.route(CHAT, lambda route: route.fulfill(status=429, body="a proxy's words"), times=1)
     chat.button("Retry").click()
     expect(chat.problem).to_contain_text("busy")
@@ -462,3 +353,55 @@ def test_with_several_models_one_that_can_chat_is_chosen_and_remembered(serve, c
     chat.send()
     expect(chat.page.locator(".notice")).to_contain_text("cut off")
     assert [body["model"] for body in chat.bodies()] == ["<b>more"]
+
+
+def test_code_that_is_streaming_can_be_scrolled_and_copied(serve, chat):
+    chat.open(serve(*SMALL).url).script_answers()
+    chat.send()
+    code = "wide " * 100 + "\n" + "line\n" * 60
+    chat.feed(delta(content=f"```sh\n{code}"))
+    listing = chat.page.locator("pre")
+    listing.evaluate("(it) => it.scrollLeft = 200")
+    chat.answers.get_by_role("button").hover()
+    chat.page.mouse.down()
+    chat.feed(delta(content="more\n" * 9 + "end"))
+    expect(listing).to_contain_text("end")
+    chat.page.mouse.up()
+    expect(chat.page.get_by_role("status")).to_have_text("Copied")
+    assert chat.page.evaluate("navigator.clipboard.readText()") == code + "more\n" * 9 + "end"
+    chat.end(delta(content="\n```\nDone."))
+    assert listing.evaluate("(it) => it.scrollLeft") == 200
+
+
+def test_a_click_that_was_aimed_at_stop_never_sends_the_draft(serve, chat):
+    chat.open(serve(*SMALL).url).script_answers()
+    chat.page.clock.install(time=0)
+    chat.page.clock.pause_at(1000)
+    for sent, is_pressed_before_the_end in [(1, False), (2, True)]:
+        chat.send()
+        chat.message.fill("A draft")
+        chat.button("Stop").hover()
+        if is_pressed_before_the_end:
+            chat.page.mouse.down()
+        chat.end(delta(content="Done."))
+        if is_pressed_before_the_end:
+            chat.page.clock.run_for(2000)
+        else:
+            chat.page.mouse.down()
+        chat.page.mouse.up()
+        expect(chat.message).to_have_value("A draft")
+        assert chat.page.evaluate("sent.length") == sent
+    chat.button("Send").click()
+    assert chat.page.evaluate("sent.length") == 3
+
+
+def test_a_frozen_server_is_noticed_and_the_answer_goes_on_when_it_thaws(serve, chat):
+    server = serve(*SMALL, "-n", "3")
+    chat.open(server.url)
+    expect(chat.page).to_have_title("tales · Ternion")
+    server.process.send_signal(signal.SIGSTOP)
+    chat.send()
+    expect(chat.page.locator("#silence")).to_contain_text("not responding")
+    server.process.send_signal(signal.SIGCONT)
+    expect(chat.answers).to_have_text("Once upon a")
+    expect(chat.page.locator("#silence")).to_be_hidden()

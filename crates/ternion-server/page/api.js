@@ -14,12 +14,15 @@ export async function modelNames(key) {
   return (await response.json()).data.filter(({ task }) => (task ?? "generate") === "generate").map(({ id }) => id);
 }
 
-/** The chunks of an answer, as they come. Aborting the signal closes the connection, which cancels the work. */
-export async function* chat(fields, key, signal) {
+/**
+ * The chunks of an answer, as they come. Aborting the signal closes the connection, which cancels the work.
+ * `onSign` is called for whatever arrives, even the comments that only keep the stream alive.
+ */
+export async function* chat(fields, key, { signal, onSign }) {
   const body = JSON.stringify({ ...fields, stream: true, stream_options: { include_usage: true } });
   const response = await call("v1/chat/completions", key, { method: "POST", body, signal });
   let isWhole = false;
-  for await (const data of events(response.body)) {
+  for await (const data of events(response.body, onSign)) {
     // Reading on to the end keeps the connection for the next request.
     isWhole ||= data === "[DONE]";
     if (isWhole) continue;
@@ -46,19 +49,20 @@ async function call(url, key, options) {
 function explain({ status, code, message }, key) {
   if (status === 401) return key ? "The server refused this key." : "This server needs an API key.";
   if (status === 429) return "The server is busy. Try again in a moment.";
-  if (code === "context_length_exceeded") {
-    return `The chat is too long for the model: ${message.replace(/^`\w+`: /, "")}. A new chat has more room.`;
-  }
-  return message ? `The server answered ${status}: ${message}` : `The server answered ${status}.`;
+  // The reader never saw the request, so the name of its field would not help.
+  const cause = message?.replace(/^`[\w.[\]]+`: /, "");
+  if (code === "context_length_exceeded") return cause;
+  return cause ? `The server answered ${status}: ${cause}` : `The server answered ${status}.`;
 }
 
 /** The data of server-sent events, until the stream ends or breaks. Ternion gives each event one line of it. */
-async function* events(body) {
+async function* events(body, onSign) {
   const reader = body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (;;) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
     if (done) return;
+    onSign();
     const lines = (unfinished + value).split("\n");
     unfinished = lines.pop();
     for (const line of lines) if (line.startsWith("data:")) yield line.slice("data:".length).trim();

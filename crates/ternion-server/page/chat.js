@@ -1,192 +1,240 @@
-// The conversation: sending, stopping, retrying, and what happens when a request fails.
+// The conversation that is shown: sending, stopping, retrying and editing, and what happens when a request fails.
 
 import * as api from "./api.js";
-import { announce, byId, isComposing } from "./dom.js";
+import * as composer from "./composer.js";
+import { asRequest } from "./conversation.js";
+import * as conversations from "./conversations.js";
+import { announce, byId, isComposing, showProblem } from "./dom.js";
 import * as models from "./models.js";
+import * as panels from "./panels.js";
+import { scrollToEnd } from "./scroll.js";
 import * as settings from "./settings.js";
-import { savedChat } from "./storage.js";
+import * as sidebar from "./sidebar.js";
+import { watchSilence } from "./silence.js";
 import * as transcript from "./transcript.js";
 
 /** In seconds. Tokens that arrive within less than this came together, and say nothing of the pace between them. */
 const BURST = 0.05;
+/** In milliseconds: how much of an answer a crash of the browser can lose. */
+const SAVE_INTERVAL = 1000;
 
-const message = byId("message");
-const saved = savedChat.load();
-/** Each is a prompt with its answer. That has no `ending` while it streams. */
-let exchanges = saved?.exchanges ?? [];
-/** The AbortController of the answer that is streaming. */
+let current = null;
+/** The `controller` of the answer that is streaming, and its `conversation`, which need not be the one that is shown. */
 let running = null;
 
+const canAsk = () => !running && settings.validate();
+const stop = () => running?.controller.abort();
+
 function send() {
-  const prompt = message.value;
-  if (running || !prompt.trim() || !settings.validate()) return;
-  setDraft("");
-  answer(prompt, exchanges, () => setDraft(message.value ? `${prompt}\n\n${message.value}` : prompt));
+  if (composer.isEmpty() || !canAsk()) return;
+  const { draft } = current;
+  const fields = composer.take();
+  const parent = current.path().at(-1)?.id ?? null;
+  ask(parent, fields, () => composer.putBack(draft, fields));
 }
 
-function retry() {
-  if (running || !settings.validate()) return;
-  message.focus();
-  answer(exchanges.at(-1).prompt, exchanges.slice(0, -1));
+/** Gives false if it cannot be sent now. */
+function edit(question, content) {
+  if (!canAsk()) return false;
+  composer.focus();
+  ask(question.parent, { content, images: question.images }, () => transcript.edit(question, content));
+  return true;
 }
 
-function newChat() {
-  running?.abort();
-  exchanges = [];
-  transcript.show(exchanges);
-  showProblem("");
-  if (getComputedStyle(message).visibility === "hidden") settings.setOpen(false);
-  message.focus();
-  announce("New chat.");
+function retry(answer) {
+  if (!canAsk()) return;
+  composer.focus();
+  ask(answer.parent, null);
 }
 
-/** Answers `prompt` after `history`. If nothing comes of it, puts the chat back as it was and calls `takeBack`. */
-async function answer(prompt, history, takeBack) {
-  const before = exchanges;
-  const exchange = { prompt, content: "", reasoning: "", tokens: 0 };
-  exchanges = [...history, exchange];
-  transcript.show(exchanges);
+/**
+ * Adds an answer after `parent`, and before it a question with these `fields` if there are any. If nothing comes of it,
+ * puts the conversation back as it was and calls `takeBack`.
+ */
+async function ask(parent, fields, takeBack) {
+  const conversation = current;
+  const { leaf, updated } = conversation;
+  const question = fields && conversation.add(parent, { role: "user", ...fields });
+  const history = conversation.pathTo(question?.id ?? parent);
+  const asked = { model: models.chosen(), system: settings.system(), options: settings.options() };
+  const isAlike = ({ model, system, options }) => JSON.stringify({ model, system, options }) === JSON.stringify(asked);
+  const repeats = conversation.after(history.at(-1).id).filter((it) => isAlike(it) && it.ending !== "failed").length;
+  const answer = conversation.add(history.at(-1).id, { role: "assistant", content: "", reasoning: "", ...asked });
+
+  running = { conversation, controller: new AbortController() };
+  composer.setRunning(true);
   showProblem("");
   announce("Answering.");
-  setRunning(new AbortController());
+  draw();
+  scrollToEnd();
+  const options = repeats ? settings.varied(asked.options, repeats) : asked.options;
+  const failure = await stream(answer, { model: asked.model, messages: asRequest(asked.system, history), ...options });
+  running = null;
+  composer.setRunning(false);
 
-  const messages = [...history.flatMap(messagesOf), { role: "user", content: prompt }];
-  let failure = null;
-  try {
-    const chunks = api.chat({ model: models.chosen(), ...settings.request(messages) }, settings.key(), running.signal);
-    exchange.ending = await receive(exchange, chunks);
-  } catch (error) {
-    failure = running.signal.aborted ? null : error;
-    exchange.ending = failure ? "failed" : "stopped";
-    exchange.problem = failure?.message;
-    // After a chunk that made no sense, the server is still working.
-    running.abort();
-  }
-  setRunning(null);
-
-  // A new chat may have begun meanwhile.
-  if (!exchanges.includes(exchange)) return;
-  if (["failed", "stopped"].includes(exchange.ending) && !exchange.content && !exchange.reasoning) {
-    exchanges = before;
-    transcript.show(exchanges);
+  if (["failed", "stopped"].includes(answer.ending) && !answer.content && !answer.reasoning) {
+    for (const message of question ? [question, answer] : [answer]) conversation.remove(message);
+    Object.assign(conversation, { leaf, updated });
+    draw();
     takeBack?.();
-    if (failure) report(failure);
+    if (failure) report(failure, history.length);
     else announce("Stopped.");
   } else {
-    transcript.update(exchange);
-    announce(transcript.spoken(exchange));
+    draw();
+    conversations.save(conversation);
+    if (conversation === current) announce(transcript.spoken(answer));
   }
 }
 
-function messagesOf({ prompt, content, reasoning }) {
-  return [
-    { role: "user", content: prompt },
-    { role: "assistant", content, ...(reasoning && { reasoning_content: reasoning }) },
-  ];
+/** Fills the answer, and gives the failure that ended it, if any. */
+async function stream(answer, request) {
+  const { controller, conversation } = running;
+  const silence = watchSilence();
+  const saving = setInterval(() => answer.tokens && conversations.save(conversation), SAVE_INTERVAL);
+  try {
+    const chunks = api.chat(request, settings.key(), { signal: controller.signal, onSign: silence.note });
+    answer.ending = await receive(answer, chunks);
+    return null;
+  } catch (error) {
+    const failure = controller.signal.aborted ? null : error;
+    answer.ending = failure ? "failed" : "stopped";
+    answer.problem = failure?.message;
+    // After a chunk that made no sense, the server is still working.
+    controller.abort();
+    return failure;
+  } finally {
+    silence.end();
+    clearInterval(saving);
+  }
 }
 
-/** Fills the exchange from its chunks, draws it at most once a frame, and gives the reason that it ended. */
-async function receive(exchange, chunks) {
+/** Adds the chunks to the answer, draws it at most once a frame, and gives the reason that it ended. */
+async function receive(answer, chunks) {
   const start = performance.now();
   let ending = "stop";
   let elapsed, frame;
   for await (const { choices, usage, model: name } of chunks) {
     const { delta, finish_reason: reason } = choices[0] ?? {};
     if (delta?.content || delta?.reasoning_content) {
-      exchange.content += delta.content ?? "";
-      exchange.reasoning += delta.reasoning_content ?? "";
+      answer.content += delta.content ?? "";
+      answer.reasoning += delta.reasoning_content ?? "";
       // A chunk is about one token. The true count comes last.
-      exchange.tokens += 1;
+      answer.tokens = (answer.tokens ?? 0) + 1;
       elapsed = (performance.now() - start) / 1000;
-      exchange.wait ??= elapsed;
+      answer.wait ??= elapsed;
     }
-    if (usage && elapsed) Object.assign(exchange, { tokens: usage.completion_tokens, isCounted: true });
-    const decoding = elapsed - exchange.wait;
-    exchange.tokensPerSecond = decoding > BURST ? (exchange.tokens - 1) / decoding : exchange.tokens / elapsed;
+    if (usage && elapsed) Object.assign(answer, { tokens: usage.completion_tokens, isCounted: true });
+    const decoding = elapsed - answer.wait;
+    answer.tokensPerSecond = decoding > BURST ? (answer.tokens - 1) / decoding : answer.tokens / elapsed;
     ending = reason ?? ending;
     if (name) models.noteAnswerFrom(name);
     frame ??= requestAnimationFrame(() => {
       frame = null;
-      transcript.update(exchange);
+      transcript.update(answer);
     });
   }
   return ending;
 }
 
-/** One button both sends and stops, so that it never loses the focus. */
-function setRunning(controller) {
-  running = controller;
-  byId("send").textContent = running ? "Stop" : "Send";
-  byId("send").classList.toggle("stop", Boolean(running));
-}
-
-function setDraft(text) {
-  message.value = text;
-  fitDraft();
-}
-
-function fitDraft() {
-  // The box keeps its height while the field is measured, or else the conversation would scroll.
-  const box = message.parentElement;
-  box.style.height = `${box.offsetHeight}px`;
-  message.style.height = "auto";
-  message.style.height = `${message.scrollHeight}px`;
-  box.style.height = "";
-}
-
-function showProblem(text) {
-  byId("problem").textContent = text;
-}
-
-function report(failure) {
+/** `messages` is how many the request had, but for the system prompt. */
+function report(failure, messages) {
   if (failure.status === 401) settings.askForKey(failure.message);
+  else if (failure.code === "context_length_exceeded") showProblem(tooLong(failure.message, messages));
   else showProblem(failure.message);
   if (failure.code === "model_not_found") api.modelNames(settings.key()).then(models.offer, () => {});
 }
 
-/** Asks for the models' names, which also tries the key. */
-async function connect() {
-  const names = await api.modelNames(settings.key());
-  models.offer(names);
-  showProblem(names.length ? "" : "This server has no model that can chat.");
+function tooLong(cause, messages) {
+  if (messages > 1) return `The chat is too long for the model: ${cause}. Shorten the message, or start a new chat.`;
+  const remedy = settings.system().trim() ? "Shorten it, or the system prompt." : "Shorten it.";
+  return `The message is too long for the model: ${cause}. ${remedy}`;
 }
 
-byId("composer").addEventListener("submit", (event) => {
-  event.preventDefault();
-  if (running) running.abort();
-  else send();
+/** Asks for the models' names, which also tries the key. */
+async function connect() {
+  const silence = watchSilence();
+  const names = await api.modelNames(settings.key()).finally(silence.end);
+  models.offer(names);
+  if (!names.length) showProblem("This server has no model that can chat.");
+}
+
+function draw() {
+  transcript.show(current, Boolean(running));
+  sidebar.show(current.id);
+  const address = current.messages.size ? `#${current.id}` : "";
+  if (location.hash !== address) history.replaceState(null, "", address || location.pathname + location.search);
+}
+
+function switchTo(conversation) {
+  if (conversation === current) return;
+  current = conversation;
+  settings.showSystem(current.system ?? current.path().at(-1)?.system);
+  composer.show(current.draft);
+  showProblem("");
+  draw();
+  scrollToEnd();
+}
+
+async function followAddress() {
+  const id = location.hash.slice(1);
+  const conversation = await conversations.open(id);
+  switchTo(conversation ?? conversations.blank());
+  if (id && !conversation) showProblem("This browser does not have that conversation.");
+}
+
+function newChat() {
+  stop();
+  if (location.hash) history.pushState(null, "", location.pathname + location.search);
+  switchTo(conversations.blank());
+  panels.revealConversation();
+  composer.focus();
+  announce("New chat.");
+}
+
+function selectVersion({ id }) {
+  current.leaf = id;
+  draw();
+  conversations.noteBranch(current);
+}
+
+async function start() {
+  const conversation = (await conversations.restore()) ?? (await conversations.open(location.hash.slice(1)));
+  const typedMeanwhile = composer.take();
+  switchTo(conversation ?? conversations.blank());
+  composer.putBack(current.draft, typedMeanwhile);
+}
+
+const started = start();
+// The message's box has the focus before storage has been read.
+composer.listen({ send: () => started.then(send), stop });
+await started;
+transcript.listen({ retry, edit, selectVersion });
+settings.onSystemChange(() => (current.system = settings.system()));
+conversations.onChange(() => {
+  if (running && !conversations.has(running.conversation)) stop();
+  if (conversations.has(current)) draw();
+  else switchTo(conversations.blank());
 });
-// The second half of a double click would stop what the first has sent.
-byId("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
-message.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || isComposing(event)) return;
-  event.preventDefault();
-  send();
-});
+byId("new-chat").addEventListener("click", newChat);
+addEventListener("hashchange", followAddress);
 document.addEventListener("keydown", (event) => {
   if (event.key !== "Escape" || isComposing(event)) return;
-  if (running) running.abort();
-  else settings.setOpen(false);
+  if (running) return stop();
+  panels.setOpen("settings", false);
+  panels.revealConversation();
 });
 byId("access").addEventListener("submit", (event) => {
   event.preventDefault();
+  showProblem("");
   connect().then(
-    () => settings.setOpen(false),
+    () => panels.setOpen("settings", false),
     (failure) => settings.askForKey(failure.message),
   );
 });
-message.addEventListener("input", fitDraft);
-addEventListener("resize", fitDraft);
-byId("new-chat").addEventListener("click", newChat);
-transcript.onRetry(retry);
-
-function save() {
-  savedChat.save({ draft: message.value, exchanges: exchanges.map((it) => ({ ending: "stopped", ...it })) });
-}
-addEventListener("pagehide", save);
+addEventListener("pagehide", () => {
+  conversations.saveTab();
+  if (running) conversations.save(running.conversation);
+});
 // A phone may discard a hidden tab with no further event.
-document.addEventListener("visibilitychange", save);
-
-setDraft(saved?.draft ?? message.value);
-transcript.show(exchanges);
+document.addEventListener("visibilitychange", conversations.saveTab);
 connect().catch(report);

@@ -20,14 +20,40 @@ export function announce(text) {
 /** Enter and Escape belong to the input method while it composes. Safari marks the last of them only by its code. */
 export const isComposing = (event) => event.isComposing || event.keyCode === 229;
 
-export function copyOnClick(button, text) {
-  button.addEventListener("click", async () => {
-    const outcome = (await copy(text())) ? "Copied" : "Not copied";
-    button.textContent = outcome;
-    announce(outcome);
-    setTimeout(() => (button.textContent = "Copy"), 1500);
-  });
-  return button;
+/** Enter with no Shift, and not as the input method's. */
+export const isSubmitKey = (event) => event.key === "Enter" && !event.shiftKey && !isComposing(event);
+
+export const fromTemplate = (id) => byId(id).content.firstElementChild.cloneNode(true);
+
+/** Makes these the children of `parent`. Those that are in order already stay put, and so keep the focus. */
+export function arrange(parent, children) {
+  const wanted = new Set(children);
+  for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
+  for (const [index, child] of children.entries()) {
+    if (parent.children[index] !== child) parent.insertBefore(child, parent.children[index] ?? null);
+  }
+}
+
+/** Makes a text area as high as its text. */
+export function fit(field) {
+  // Its parent keeps its height while the field is measured, or else the conversation would scroll.
+  const box = field.parentElement;
+  box.style.height = `${box.offsetHeight}px`;
+  field.style.height = "auto";
+  field.style.height = `${field.scrollHeight}px`;
+  box.style.height = "";
+}
+
+export function showProblem(text) {
+  byId("problem").textContent = text;
+}
+
+/** Copies `text`, and has the button that asked for that say how it went. */
+export async function copyFrom(button, text) {
+  const outcome = (await copy(text)) ? "Copied" : "Not copied";
+  button.textContent = outcome;
+  announce(outcome);
+  setTimeout(() => (button.textContent = "Copy"), 1500);
 }
 
 async function copy(text) {

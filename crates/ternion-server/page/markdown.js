@@ -1,163 +1,88 @@
-// The Markdown that models commonly write, built as nodes. HTML in it stays text, and an image is only a link.
+// Shows Markdown as nodes. HTML in it stays text, and an image is only a link.
 
-import { copyOnClick, element } from "./dom.js";
+import { listing, parseBlocks } from "./blocks.js";
+import { copyFrom } from "./dom.js";
+import { parseInline } from "./inline.js";
+import { node, patch } from "./patch.js";
 
-/** A model that repeats itself can nest quotes or lists without end. */
-const MAX_DEPTH = 8;
+const RIGHT_TO_LEFT = /[\p{sc=Arabic}\p{sc=Hebrew}\p{sc=Syriac}\p{sc=Thaana}\p{sc=Nko}\p{sc=Adlam}]/u;
 
-const FENCE = /^(\s*)(`{3,}|~{3,})([^`]*)$/;
-const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
-const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
-const QUOTE = /^ {0,3}> ?/;
-const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)]) +/;
-const TABLE_RULE = /^(?=.*\|)(?=.*-)[-|: ]+$/;
+/** For each parent, the blocks that it shows and their nodes. */
+const shown = new WeakMap();
 
-// Each span's length is bounded, so that marks that never close take linear time.
-const SPAN = new RegExp(
-  [
-    /\\(?<escaped>[\\`*_~|#[\]])/,
-    /(?<!`)(?<ticks>`+)(?<code>[^`].{0,999}?)(?<!`)\k<ticks>(?!`)/,
-    /!?\[(?<label>[^[\]\n]{1,999})\]\((?<url>https?:\/\/(?:[^\s()]|\([^\s()]*\)){1,2000})\)/,
-    /\*\*(?<strong>\S.{0,999}?)(?<=\S)\*\*(?!\*)/,
-    /~~(?<del>\S.{0,999}?)(?<=\S)~~/,
-    /(?<![\w*])(?<mark>[*_])(?<em>[^\s*_].{0,999}?)(?<=[^\s*_])\k<mark>(?![\w*])/,
-  ]
-    .map((pattern) => pattern.source)
-    .join("|"),
-  "g",
-);
-
-const sources = new WeakMap();
-
-/** Shows `text` in `parent`. Blocks that have not changed keep their nodes, and so the reader's selection. */
 export function showMarkdown(parent, text) {
-  let node = parent.firstChild;
-  for (const { source, build } of blocks(text.split(/\r?\n/), 0)) {
-    if (node && sources.get(node) === source) {
-      node = node.nextSibling;
-    } else {
-      sources.set(parent.insertBefore(build(), node), source);
-    }
-  }
-  while (node?.nextSibling) node.nextSibling.remove();
-  node?.remove();
+  const before = shown.get(parent) ?? { sources: [], nodes: [] };
+  const blocks = parseBlocks(text);
+  const sources = blocks.map((block) => JSON.stringify(block));
+  const nodes = blocks.map((block, at) => (sources[at] === before.sources[at] ? before.nodes[at] : describe(block)));
+  patch(parent, before.nodes, nodes);
+  shown.set(parent, { sources, nodes });
 }
 
-function* blocks(lines, depth) {
-  for (let start = 0; start < lines.length; ) {
-    if (isBlank(lines[start])) {
-      start += 1;
-      continue;
-    }
-    const [end, make] = blockAt(lines, start, depth);
-    const own = lines.slice(start, end);
-    yield { source: own.join("\n"), build: () => make(own, depth) };
-    start = end;
+function describe(block) {
+  switch (block.type) {
+    case "paragraph":
+      return node("p", { dir: "auto" }, spans(block));
+    case "heading":
+      // The page has the first two levels, and answers begin with either of theirs.
+      return node(`h${Math.min(Math.max(block.level + 1, 3), 6)}`, { dir: "auto" }, spans(block));
+    case "rule":
+      return node("hr");
+    case "quote":
+      return container("blockquote", {}, block.children.map(describe));
+    case "list":
+      return list(block);
+    case "table":
+      return table(block);
+    default:
+      return code(block);
   }
 }
 
-/** Where the block that starts here ends, and the function that builds it. */
-function blockAt(lines, start, depth) {
-  const first = lines[start];
-  const until = (isPast) => {
-    let end = start + 1;
-    while (end < lines.length && !isPast(lines[end], end)) end += 1;
-    return end;
+const spans = ({ lines }) => parseInline(lines.map((line) => line.trimEnd()).join("\n"));
+
+/** `dir="auto"` passes over children that have a direction of their own, so a container is given its first letter's. */
+function container(tag, properties, children) {
+  const dir = RIGHT_TO_LEFT.test(firstLetter(children) ?? "") ? "rtl" : "ltr";
+  return node(tag, { ...properties, dir }, children);
+}
+
+function firstLetter(children) {
+  for (const child of children) {
+    if (["code", "figure", "span"].includes(child.tag)) continue;
+    const letter = child.tag ? firstLetter(child.children) : /\p{L}/u.exec(child)?.[0];
+    if (letter) return letter;
+  }
+}
+
+/** An item keeps the number that it was given, unless that only repeats the one before. */
+function list({ items }) {
+  const children = items.map(({ number, children }, at) => {
+    const isGiven = at > 0 && number !== items[at - 1].number;
+    return node("li", isGiven ? { value: number } : {}, children.map(describe));
+  });
+  const start = items[0].number;
+  return start === undefined ? container("ul", {}, children) : container("ol", { start }, children);
+}
+
+/** Cells beyond the head's are shown too. */
+function table({ aligns, rows }) {
+  const cell = (tag, text, align) => node(tag, { dir: "auto", className: align }, parseInline(text, { isCell: true }));
+  const row = (cells, index) => {
+    const columns = [...(cells.length > aligns.length ? cells : aligns).keys()];
+    return node("tr", {}, columns.map((at) => cell(index ? "td" : "th", cells[at] ?? "", aligns[at] ?? "")));
   };
-  const startsTable = (at) => lines[at].includes("|") && TABLE_RULE.test(lines[at + 1] ?? "");
-
-  if (FENCE.test(first)) return [until((line) => closes(first, line)) + 1, code];
-  if (HEADING.test(first)) return [start + 1, heading];
-  if (RULE.test(first)) return [start + 1, () => element("hr")];
-  if (QUOTE.test(first) && depth < MAX_DEPTH) return [until((line) => !QUOTE.test(line)), quote];
-  if (ITEM.test(first) && depth < MAX_DEPTH) {
-    return [until((line) => !isBlank(line) && indent(line) <= indent(first) && !isSibling(first, line)), list];
-  }
-  if (startsTable(start)) return [until((line) => !line.includes("|")), table];
-  const startsBlock = (line) => [FENCE, HEADING, RULE, QUOTE, ITEM].some((pattern) => pattern.test(line));
-  return [until((line, at) => isBlank(line) || startsBlock(line) || startsTable(at)), paragraph];
+  return container("div", { className: "table", tabIndex: 0 }, [node("table", {}, rows.map(row))]);
 }
 
-const isBlank = (line) => !line.trim();
-const indent = (line) => line.search(/\S|$/);
-const outdent = (line, most) => line.slice(Math.min(indent(line), most));
-const nested = (lines, depth) => Array.from(blocks(lines, depth + 1), (block) => block.build());
-
-function closes(opening, line) {
-  const closing = FENCE.exec(line);
-  return closing && isBlank(closing[3]) && closing[2].startsWith(FENCE.exec(opening)[2]);
-}
-
-function isSibling(first, line) {
-  const item = ITEM.exec(line);
-  return item && !RULE.test(line) && indent(line) <= indent(first) + 1 && !item[2] === !ITEM.exec(first)[2];
-}
-
-function code([opening, ...lines]) {
-  if (lines.length && closes(opening, lines.at(-1))) lines.pop();
-  const text = lines.map((line) => outdent(line, indent(opening))).join("\n");
-  const copy = copyOnClick(element("button", { type: "button", className: "quiet" }, ["Copy"]), () => text);
-  return element("figure", { dir: "ltr" }, [
-    element("figcaption", {}, [element("span", {}, [FENCE.exec(opening)[3].trim()]), copy]),
-    element("pre", { tabIndex: 0 }, [element("code", {}, [text])]),
+function code(block) {
+  const copy = node("button", { type: "button", className: "quiet" }, ["Copy"]);
+  return node("figure", { dir: "ltr" }, [
+    node("figcaption", {}, [node("span", {}, [block.info ?? ""]), copy]),
+    node("pre", { tabIndex: 0 }, [node("code", {}, [listing(block)])]),
   ]);
 }
 
-function heading([line]) {
-  const [, marks, text] = HEADING.exec(line);
-  // The page has the first two levels, and answers begin with either of theirs.
-  return element(`h${Math.min(Math.max(marks.length + 1, 3), 6)}`, {}, spans(text));
-}
-
-function quote(lines, depth) {
-  const inner = lines.map((line) => line.replace(QUOTE, ""));
-  return element("blockquote", {}, nested(inner, depth));
-}
-
-function list(lines, depth) {
-  const items = [];
-  let margin;
-  for (const line of lines) {
-    if (!items.length || isSibling(lines[0], line)) {
-      margin = ITEM.exec(line)[0].length;
-      items.push([line.slice(margin)]);
-    } else {
-      items.at(-1).push(outdent(line, margin));
-    }
-  }
-  const children = items.map((item) => element("li", {}, nested(item, depth)));
-  const start = ITEM.exec(lines[0])[2];
-  return start ? element("ol", { start }, children) : element("ul", {}, children);
-}
-
-function table([head, , ...body]) {
-  const row = (tag, line) => {
-    const cells = line.trim().replace(/^\||\|$/g, "").split(/(?<!\\)\|/);
-    return element("tr", {}, cells.map((cell) => element(tag, {}, spans(cell.trim()))));
-  };
-  const rows = [row("th", head), ...body.map((line) => row("td", line))];
-  return element("div", { className: "table", tabIndex: 0 }, [element("table", {}, rows)]);
-}
-
-function paragraph(lines) {
-  return element("p", {}, spans(lines.join("\n")));
-}
-
-function* spans(text, depth = 0) {
-  let end = 0;
-  for (const match of depth < MAX_DEPTH ? text.matchAll(SPAN) : []) {
-    yield text.slice(end, match.index);
-    yield span(match.groups, depth + 1);
-    end = match.index + match[0].length;
-  }
-  yield text.slice(end);
-}
-
-function span(groups, depth) {
-  const { escaped, code, label, url } = groups;
-  if (escaped) return escaped;
-  if (code) return element("code", {}, [code]);
-  if (url) return element("a", { href: url, title: url, target: "_blank", rel: "noreferrer" }, spans(label, depth));
-  const tag = ["strong", "del", "em"].find((name) => groups[name]);
-  return element(tag, {}, spans(groups[tag], depth));
-}
+document.addEventListener("click", ({ target }) => {
+  if (target.matches("figcaption button")) copyFrom(target, target.closest("figure").querySelector("code").textContent);
+});

@@ -1,7 +1,7 @@
 // The model that answers. With several, the header has a list to choose from.
 
 import { byId } from "./dom.js";
-import { savedModel } from "./storage.js";
+import { savedModel, tabModel } from "./storage.js";
 
 const label = byId("model");
 const list = byId("models");
@@ -9,7 +9,7 @@ const list = byId("models");
 export const chosen = () => list.value || undefined;
 
 export function offer(names) {
-  const wanted = chosen() ?? savedModel.load();
+  const wanted = chosen() ?? tabModel.load() ?? savedModel.load();
   list.replaceChildren(...names.map((name) => new Option(name, name, false, name === wanted)));
   label.hidden = names.length > 1;
   list.hidden = !label.hidden;
@@ -22,6 +22,7 @@ export function noteAnswerFrom(name) {
 }
 
 function show() {
+  if (chosen()) tabModel.save(chosen());
   label.textContent = label.title = chosen() ?? "";
   document.title = chosen() ? `${chosen()} · Ternion` : "Ternion";
 }

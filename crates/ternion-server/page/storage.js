@@ -1,8 +1,10 @@
-// What outlasts a reload. Storage may be full or forbidden, and then the page only forgets.
+// The small things that outlast a reload. Storage may be full or forbidden, and then the page only forgets.
+
+/** A proxy may have several servers under one origin. */
+export const SCOPE = `ternion:${location.pathname}`;
 
 function slot(area, name) {
-  // A proxy may have several servers under one origin.
-  const key = `ternion:${location.pathname}:${name}`;
+  const key = `${SCOPE}:${name}`;
   return {
     load() {
       try {
@@ -11,19 +13,25 @@ function slot(area, name) {
         return null;
       }
     },
+    /** Gives false if the browser refuses, which leaves what was there. */
     save(value) {
       try {
-        window[area].removeItem(key);
         window[area].setItem(key, JSON.stringify(value));
+        return true;
       } catch {
-        // Nothing stale is left in its place.
+        return false;
       }
     },
   };
 }
 
+/** What a new tab starts with. */
 export const savedOptions = slot("localStorage", "options");
 export const savedModel = slot("localStorage", "model");
-// Whatever serves this port next can read its local storage, so what is private goes with the tab.
-export const savedKey = slot("sessionStorage", "key");
-export const savedChat = slot("sessionStorage", "chat");
+export const savedKeeping = slot("localStorage", "keeping");
+/** What this tab goes on with, whatever the others change. */
+export const tabOptions = slot("sessionStorage", "options");
+export const tabModel = slot("sessionStorage", "model");
+export const tabChats = slot("sessionStorage", "chat");
+// Whatever serves this port next can read its local storage, so the key goes with the tab.
+export const tabKey = slot("sessionStorage", "key");

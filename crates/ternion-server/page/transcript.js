@@ -1,67 +1,136 @@
-// Draws the conversation, and keeps its end in view unless the reader has scrolled away.
+// Draws a conversation's branch: each question with its answer, and the controls for their versions.
 
-import { byId, copyOnClick } from "./dom.js";
+import { arrange, byId, copyFrom, element, fit, fromTemplate, isComposing, isSubmitKey } from "./dom.js";
 import { showMarkdown } from "./markdown.js";
+import { keepingEndInView } from "./scroll.js";
 
 const NOTICES = {
   length: "The answer was cut off: it reached the most tokens allowed, or the end of the model's context.",
   stopped: "Stopped.",
+  unfinished: "The answer is unfinished.",
 };
-/** In pixels. Scrolling down to within this of the end follows it again. */
-const NEAR_END = 40;
 
-const scroller = byId("scroller");
 const transcript = byId("transcript");
-const latest = byId("latest");
-const articles = new WeakMap();
-let isFollowing = true;
-let lastTop = 0;
+/** By message. Each also knows the `versions` of its message. */
+const views = new WeakMap();
+/** What the controls do: `retry`, `edit` and `selectVersion`. */
+let actions;
 
-/** Shows just these exchanges, and scrolls to their end. */
-export function show(exchanges) {
-  const wanted = new Set(exchanges.map((exchange) => articles.get(exchange) ?? create(exchange)));
-  for (const article of [...transcript.children]) if (!wanted.has(article)) article.remove();
-  for (const article of wanted) if (!article.isConnected) transcript.append(article);
-  setFollowing(true);
-  follow();
+export function listen(listeners) {
+  actions = listeners;
 }
 
-/** Redraws an exchange that has changed. */
-export function update(exchange) {
-  noteScroll();
-  draw(articles.get(exchange), exchange);
-  follow();
+export function show(conversation, isRunning) {
+  const path = conversation.path();
+  const hasSeveralModels = new Set([...conversation.messages.values()].map((it) => it.model).filter(Boolean)).size > 1;
+  keepingEndInView(() => {
+    for (const message of path) {
+      const view = views.get(message) ?? create(message);
+      view.versions = conversation.after(message.parent);
+      drawVersions(view, message);
+      if (message.role === "user") continue;
+      view.part("author").textContent = hasSeveralModels ? (message.model ?? "") : "";
+      drawAnswer(view, message);
+    }
+    transcript.classList.toggle("running", isRunning);
+    arrange(transcript, path.map((message) => views.get(message).article));
+  });
 }
 
-/** What a screen reader should say of an exchange that has ended. */
-export function spoken(exchange) {
-  const article = articles.get(exchange);
-  return `${article.querySelector(".answer").innerText}\n${article.querySelector(".notice").textContent}`;
+/** Redraws an answer that has changed. */
+export function update(answer) {
+  keepingEndInView(() => drawAnswer(views.get(answer), answer));
 }
 
-export function onRetry(retry) {
-  transcript.addEventListener("click", (event) => event.target.matches(".retry") && retry());
+/** What a screen reader should say of an answer that has ended. */
+export function spoken(answer) {
+  const { part } = views.get(answer);
+  return `${part("answer").innerText}\n${part("notice").textContent}`;
 }
 
-function create(exchange) {
-  const article = byId("exchange").content.firstElementChild.cloneNode(true);
-  article.querySelector(".prompt").textContent = exchange.prompt;
-  copyOnClick(article.querySelector(".copy"), () => exchange.content);
-  articles.set(exchange, article);
-  draw(article, exchange);
-  return article;
+/** Puts a field with this text in a question's place. */
+export function edit(question, content) {
+  const { article, part } = views.get(question);
+  const field = part("editor").querySelector("textarea");
+  article.classList.add("editing");
+  field.value = content;
+  fit(field);
+  field.focus();
 }
 
-function draw(article, exchange) {
-  const { content, reasoning, ending, problem } = exchange;
+function create(message) {
+  const article = fromTemplate(message.role === "user" ? "question" : "reply");
   const part = (name) => article.querySelector(`.${name}`);
+  const view = { article, part, versions: [] };
+  views.set(message, view);
+  part("versions").replaceWith(fromTemplate("version-controls"));
+  for (const [name, step] of Object.entries({ previous: -1, next: 1 })) {
+    part(name).addEventListener("click", () => {
+      const version = view.versions[view.versions.indexOf(message) + step];
+      if (!version) return;
+      actions.selectVersion(version);
+      views.get(version).part(name).focus();
+    });
+  }
+  if (message.role === "user") {
+    fillQuestion(view, message);
+  } else {
+    part("copy").addEventListener("click", () => copyFrom(part("copy"), message.content));
+    part("retry").addEventListener("click", () => actions.retry(message));
+  }
+  return view;
+}
+
+function fillQuestion({ article, part }, question) {
+  const images = question.images ?? [];
+  part("prompt").textContent = question.content;
+  part("images").append(...images.map((src, index) => element("img", { src, alt: `Image ${index + 1}` })));
+
+  const field = part("editor").querySelector("textarea");
+  const submit = () => {
+    if ((field.value.trim() || images.length) && actions.edit(question, field.value)) article.classList.remove("editing");
+  };
+  const cancel = () => {
+    article.classList.remove("editing");
+    part("edit").focus();
+  };
+  part("edit").addEventListener("click", () => edit(question, question.content));
+  part("submit").addEventListener("click", submit);
+  part("cancel").addEventListener("click", cancel);
+  field.addEventListener("input", () => fit(field));
+  field.addEventListener("keydown", (event) => {
+    if (isSubmitKey(event)) {
+      event.preventDefault();
+      submit();
+    } else if (event.key === "Escape" && !isComposing(event)) {
+      event.stopPropagation();
+      cancel();
+    }
+  });
+}
+
+function drawVersions({ part, versions }, message) {
+  const index = versions.indexOf(message);
+  part("versions").hidden = versions.length < 2;
+  part("count").textContent = `${index + 1} / ${versions.length}`;
+  // A button that was disabled outright would lose the focus.
+  part("previous").ariaDisabled = index === 0;
+  part("next").ariaDisabled = index === versions.length - 1;
+}
+
+function drawAnswer(view, answer) {
+  const { content, reasoning, ending, problem, tokens } = answer;
+  const { article, part } = view;
+  const state = [content.length, reasoning.length, ending, tokens].join();
+  if (view.state === state) return;
+  view.state = state;
   article.setAttribute("aria-busy", !ending);
   part("thinking").hidden = !reasoning.trim();
   showMarkdown(part("reasoning"), reasoning);
   showMarkdown(part("answer"), content);
   part("notice").textContent = problem ?? NOTICES[ending] ?? (ending && !content ? "The answer is empty." : "");
   part("notice").classList.toggle("problem", Boolean(problem));
-  part("speed").textContent = speed(exchange);
+  part("speed").textContent = speed(answer);
 }
 
 function speed({ tokens, isCounted, tokensPerSecond, wait }) {
@@ -71,29 +140,3 @@ function speed({ tokens, isCounted, tokensPerSecond, wait }) {
   const count = `${tokens} ${tokens === 1 ? "token" : "tokens"}`;
   return `${about}${tokensPerSecond.toFixed(1)} tokens/s · ${about}${count} · first in ${first}`;
 }
-
-function setFollowing(following) {
-  isFollowing = following;
-  latest.hidden = following;
-}
-
-function follow() {
-  if (isFollowing) scroller.scrollTop = scroller.scrollHeight;
-  lastTop = scroller.scrollTop;
-}
-
-/** Any move up is the reader's, however small, unless the text shrank under a view that is still at the end. */
-function noteScroll() {
-  const top = scroller.scrollTop;
-  const below = scroller.scrollHeight - scroller.clientHeight - top;
-  if (top !== lastTop) setFollowing(below < (top < lastTop ? 2 : NEAR_END));
-  lastTop = top;
-}
-
-scroller.addEventListener("scroll", noteScroll);
-new ResizeObserver(follow).observe(scroller);
-latest.addEventListener("click", () => {
-  setFollowing(true);
-  follow();
-  scroller.focus();
-});

@@ -4,26 +4,41 @@ use axum::Router;
 use axum::http::{HeaderName, header};
 use axum::routing::get;
 
-const SCRIPT: &str = "text/javascript; charset=utf-8";
+macro_rules! script {
+    ($name:literal) => {
+        (concat!("/page/", $name), "text/javascript; charset=utf-8", include_str!(concat!("../../page/", $name)))
+    };
+}
 
 /// Each file's path, type and text.
-const FILES: [(&str, &str, &str); 11] = [
+const FILES: &[(&str, &str, &str)] = &[
     ("/", "text/html; charset=utf-8", include_str!("../../page/index.html")),
     ("/page/icon.svg", "image/svg+xml", include_str!("../../page/icon.svg")),
     ("/page/style.css", "text/css; charset=utf-8", include_str!("../../page/style.css")),
-    ("/page/api.js", SCRIPT, include_str!("../../page/api.js")),
-    ("/page/chat.js", SCRIPT, include_str!("../../page/chat.js")),
-    ("/page/dom.js", SCRIPT, include_str!("../../page/dom.js")),
-    ("/page/markdown.js", SCRIPT, include_str!("../../page/markdown.js")),
-    ("/page/models.js", SCRIPT, include_str!("../../page/models.js")),
-    ("/page/settings.js", SCRIPT, include_str!("../../page/settings.js")),
-    ("/page/storage.js", SCRIPT, include_str!("../../page/storage.js")),
-    ("/page/transcript.js", SCRIPT, include_str!("../../page/transcript.js")),
+    script!("api.js"),
+    script!("archive.js"),
+    script!("blocks.js"),
+    script!("chat.js"),
+    script!("composer.js"),
+    script!("conversation.js"),
+    script!("conversations.js"),
+    script!("dom.js"),
+    script!("inline.js"),
+    script!("markdown.js"),
+    script!("models.js"),
+    script!("panels.js"),
+    script!("patch.js"),
+    script!("scroll.js"),
+    script!("settings.js"),
+    script!("sidebar.js"),
+    script!("silence.js"),
+    script!("storage.js"),
+    script!("transcript.js"),
 ];
 
 /// The page may reach only its own origin. With no Trusted Types policy, the browser refuses to parse a string as HTML.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
-    base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; \
+    connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'; trusted-types 'none'";
 
 const HEADERS: [(HeaderName, &str); 5] = [
@@ -37,7 +52,7 @@ const HEADERS: [(HeaderName, &str); 5] = [
 ];
 
 pub fn router<S: Clone + Send + Sync + 'static>() -> Router<S> {
-    FILES.into_iter().fold(Router::new(), |router, (path, kind, text)| {
+    FILES.iter().fold(Router::new(), |router, &(path, kind, text)| {
         router.route(path, get(async move || (HEADERS, [(header::CONTENT_TYPE, kind)], text)))
     })
 }

@@ -1,0 +1,79 @@
+// The conversations that the browser keeps, in IndexedDB.
+//
+// Each message is a record, which only the tab that made it writes, and a name is another. So tabs never overwrite each
+// other. No write waits for a read, since the last one is made as the tab closes.
+
+import { SCOPE } from "./storage.js";
+
+const STORES = ["summaries", "names", "messages"];
+const otherTabs = new BroadcastChannel(SCOPE);
+let database;
+
+const result = (request) =>
+  new Promise((resolve, reject) => {
+    request.onsuccess = () => resolve(request.result);
+    request.onerror = () => reject(request.error);
+  });
+
+export async function open() {
+  const request = indexedDB.open(SCOPE, 1);
+  request.onupgradeneeded = () => {
+    request.result.createObjectStore("summaries", { keyPath: "id" });
+    request.result.createObjectStore("names", { keyPath: "id" });
+    request.result.createObjectStore("messages", { keyPath: ["conversation", "id"] });
+  };
+  database = await result(request);
+}
+
+/** An array sorts after every string. */
+const messagesOf = (id) => IDBKeyRange.bound([id], [id, []]);
+
+async function read(store, range) {
+  return database ? result(database.transaction(store).objectStore(store).getAll(range)) : [];
+}
+
+export async function summaries() {
+  const [all, named] = await Promise.all([read("summaries"), read("names")]);
+  const names = new Map(named.map(({ id, name }) => [id, name]));
+  return all.map((summary) => ({ ...summary, name: names.get(summary.id) }));
+}
+
+export const messages = (id) => read("messages", messagesOf(id));
+
+/** Changes the stores together, and then tells the other tabs the `news`. */
+async function write(news, change) {
+  if (!database) throw new Error("this page may not use its storage");
+  const transaction = database.transaction(STORES, "readwrite");
+  change(Object.fromEntries(STORES.map((name) => [name, transaction.objectStore(name)])));
+  transaction.commit();
+  await new Promise((resolve, reject) => {
+    transaction.oncomplete = resolve;
+    transaction.onabort = () => reject(transaction.error);
+  });
+  otherTabs.postMessage(news);
+}
+
+export function put(summary, messages) {
+  return write({ messages }, (stores) => {
+    stores.summaries.put(summary);
+    for (const message of messages) stores.messages.put(message);
+  });
+}
+
+export const rename = (id, name) => write({}, (stores) => stores.names.put({ id, name }));
+
+export async function remove(ids) {
+  if (!database) return;
+  await write({ removed: ids }, (stores) => {
+    for (const id of ids) {
+      stores.summaries.delete(id);
+      stores.names.delete(id);
+      stores.messages.delete(messagesOf(id));
+    }
+  });
+}
+
+/** `listener` gets the `messages` that another tab has written, and the ids of the conversations that it has `removed`. */
+export function onChange(listener) {
+  otherTabs.onmessage = ({ data }) => listener({ messages: [], removed: [], ...data });
+}
