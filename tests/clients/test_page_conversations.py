@@ -264,3 +264,42 @@ def test_images_come_by_button_paste_or_drop_and_outlast_the_browser(serve, star
         chat.chats.click()
         expect(chat.page.locator(".images img")).to_have_count(3)
         expect(chat.page.locator(".images img").last).to_have_js_property("naturalWidth", 8)
+
+
+def test_a_private_conversation_is_kept_only_when_asked(serve, chat):
+    chat.open(serve(*SHORT).url).field(KEEP).uncheck()
+    chat.button("Settings").click()
+    chat.field("System prompt").fill("A secret")
+    chat.ask("Private")
+    other = chat.other_tab()
+    other.field(KEEP).check()
+    expect(chat.field(KEEP)).to_be_checked()
+    chat.ask("More")
+    expect(chat.page.get_by_text("Not kept")).to_be_visible()
+    other.ask("Public")
+    expect(other.chats).to_have_text(["Public"])
+    assert other.bodies()[0]["messages"] == [{"role": "user", "content": "Public"}]
+    chat.button("Keep").click()
+    expect(other.chats).to_have_text(["Public", "Private"])
+    other.chats.last.click()
+    expect(other.prompts).to_have_text(["Private", "More"])
+    chat.field("System prompt").fill("Revised")
+    expect(other.field("System prompt")).to_have_value("Revised")
+
+
+def test_an_unanswered_message_survives_new_chat_and_a_deleted_chat_stays_deleted(serve, chat):
+    chat.open(serve(*SHORT).url)
+    chat.page.route(CHAT, lambda route: None)
+    chat.send("Waiting")
+    chat.button("New chat").click()
+    expect(chat.message).to_have_value("Waiting")
+    chat.message.press("Enter")
+    expect(chat.chats).to_have_text(["Waiting"])
+    chat.page.goto("about:blank")
+    other = chat.other_tab()
+    other.page.once("dialog", lambda dialog: dialog.accept())
+    other.button("Delete all").click()
+    expect(other.page.get_by_role("status")).to_have_text("Deleted.")
+    chat.page.go_back()
+    expect(chat.page).to_have_title("tales · Ternion")
+    expect(chat.chats).to_have_count(0)

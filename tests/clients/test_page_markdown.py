@@ -34,6 +34,8 @@ COMMONMARK = [
     "    if a:\n\n        *b* = `c`\n\nd",
     '[a *b* [c]](https://d.invalid/e_(f) "g") <https://h.invalid>',
     "$5 and **a** $10, **$HOME** or **$PATH**",
+    "- Price: $$\n- **a** ($$)\n- **b** ($$$)\n\nEcho $$ now\n# c",
+    "Primes:\n- 2\n- 3\n\n**big dog**s",
 ]
 WHOLE = [
     "x**2 + y**2",
@@ -50,6 +52,10 @@ WHOLE = [
     "$$\na\n- b\n+ *c*\n===\n# d \\\\\n> e\n$$",
     "So \\[\n1. \\_a \\\\[2pt]\n- b\n\\]",
     "\\begin{align*}\na &= *b* \\\\\n- c\n\\end{align*}",
+    "$$\na\n\n+ b\n$$",
+    "x = 10\n- 3y\n+ 2",
+    "25\n+ 17\n----\n42",
+    r"grep '\*'",
     "a\n=\nb\n>= c\n>>> d",
     "def f():\n    # a\n    return *b*, `c`, \\*d",
     "f[x](y) &amp; [1]: a ~b~ ****",
@@ -147,13 +153,17 @@ def test_formulas_tex_globs_and_code_lose_no_character(render):
 
 
 def test_tables_and_fences_are_read_as_models_mean_them(render):
-    table, prices, listing = render(
+    table, prices, yaml, link, listing = render(
         "|a|b|\n|-|-|\n|`x || y`|$|z|$|more|",
-        "|a|b|\n|-|-|\n|5$|6$|",
+        "|a|b|\n|-|-|\n|5$|6$|\n|7<br>8|",
+        "- a\n  ```\nb:\n- c\n  ```",
+        "See https://a.invalid/München_(b).",
         "1. a\n   ```\nif b:\n    c\n   ```\n2. d",
     )
     assert ["".join(cell.itertext()) for cell in table.iter("td")] == ["x || y", "$|z|$", "more"]
-    assert [cell.text for cell in prices.iter("td")] == ["5$", "6$"]
+    assert [cell.text for cell in prices.iter("td")] == ["5$", "6$", "7", None]
+    assert [code.text for code in yaml.iter("code")] == ["b:\n- c"]
+    assert link.find("p/a").get("href") == "https://a.invalid/München_(b)"
     assert shown(listing) == expected("1. a\n   ```\n   if b:\n       c\n   ```\n2. d")
 
 

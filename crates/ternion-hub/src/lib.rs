@@ -92,8 +92,11 @@ pub fn locate(purpose: Purpose, checks: Checks, model: &str, progress: &mut dyn 
 fn suggest(model: &str, checks: Checks) -> String {
     let repository = |name| Name::parse(name).map(|name| name.model);
     let cached = list_cache(checks).unwrap_or_default().1;
-    // What the cache has of the same repository is listed already.
-    let others = cached.iter().filter(|it| it.place.is_some() && repository(&it.name) != repository(model));
+    // The error then lists what the cache has of that repository.
+    if cached.iter().any(|it| repository(&it.name) == repository(model)) {
+        return String::new();
+    }
+    let others = cached.iter().filter(|it| it.place.is_some());
     suggestions::offer(model, others.map(|it| it.name.clone()).chain(list_foreign().into_iter().map(|it| it.name)))
 }
 
@@ -169,7 +172,11 @@ pub fn remove_from_cache(checks: Checks, model: &str) -> Result<u64> {
             "{model} belongs to {owner}, whose files Ternion never changes; remove it there"
         )));
     }
-    removal::remove(&Settings::from_environment()?.cache, hub_name(&address::as_name(model), checks)?, checks)
+    let name = address::as_name(model);
+    match removal::remove(&Settings::from_environment()?.cache, hub_name(&name, checks)?, checks) {
+        Err(Error::Name(refusal)) => Err(Error::Name(refusal + &suggest(&name, checks))),
+        other => other,
+    }
 }
 
 fn hub_name(model: &str, checks: Checks) -> Result<Name<'_>> {

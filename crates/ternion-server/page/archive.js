@@ -1,11 +1,13 @@
 // The conversations that the browser keeps, in IndexedDB.
 //
-// Each message is a record, which only the tab that made it writes, and a name is another. So tabs never overwrite each
-// other. No write waits for a read, since the last one is made as the tab closes.
+// Each message is a record, which only the tab that made it writes, and a name or a system prompt is another. So tabs
+// never overwrite each other. No write waits for a read, since the last one is made as the tab closes.
 
 import { SCOPE } from "./storage.js";
 
-const STORES = ["summaries", "names", "messages"];
+/** Each has at most one record for a conversation. Of one that was deleted, only the id stays, in `removed`. */
+const BY_ID = ["summary", "name", "system", "removed"];
+const STORES = [...BY_ID, "messages"];
 const otherTabs = new BroadcastChannel(SCOPE);
 let database;
 
@@ -18,8 +20,7 @@ const result = (request) =>
 export async function open() {
   const request = indexedDB.open(SCOPE, 1);
   request.onupgradeneeded = () => {
-    request.result.createObjectStore("summaries", { keyPath: "id" });
-    request.result.createObjectStore("names", { keyPath: "id" });
+    for (const store of BY_ID) request.result.createObjectStore(store, { keyPath: "id" });
     request.result.createObjectStore("messages", { keyPath: ["conversation", "id"] });
   };
   database = await result(request);
@@ -33,10 +34,13 @@ async function read(store, range) {
 }
 
 export async function summaries() {
-  const [all, named] = await Promise.all([read("summaries"), read("names")]);
-  const names = new Map(named.map(({ id, name }) => [id, name]));
-  return all.map((summary) => ({ ...summary, name: names.get(summary.id) }));
+  const [all, names, systems] = await Promise.all([read("summary"), read("name"), read("system")]);
+  const byId = new Map(all.map((summary) => [summary.id, summary]));
+  for (const record of [...names, ...systems]) Object.assign(byId.get(record.id) ?? {}, record);
+  return byId;
 }
+
+export const wasRemoved = async (id) => (await read("removed", id)).length > 0;
 
 export const messages = (id) => read("messages", messagesOf(id));
 
@@ -55,19 +59,20 @@ async function write(news, change) {
 
 export function put(summary, messages) {
   return write({ messages }, (stores) => {
-    stores.summaries.put(summary);
+    stores.summary.put(summary);
     for (const message of messages) stores.messages.put(message);
   });
 }
 
-export const rename = (id, name) => write({}, (stores) => stores.names.put({ id, name }));
+/** Sets a conversation's `name` or its `system` prompt. */
+export const set = (id, field, value) => write({}, (stores) => stores[field].put({ id, [field]: value }));
 
 export async function remove(ids) {
   if (!database) return;
   await write({ removed: ids }, (stores) => {
     for (const id of ids) {
-      stores.summaries.delete(id);
-      stores.names.delete(id);
+      for (const store of BY_ID) stores[store].delete(id);
+      stores.removed.put({ id });
       stores.messages.delete(messagesOf(id));
     }
   });

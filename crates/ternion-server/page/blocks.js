@@ -7,6 +7,9 @@ const MAX_DEPTH = 16;
 /** In columns. It is also the indentation of code that has no fence. */
 const TAB = 4;
 
+/** How far ahead the end of a displayed formula is looked for. */
+const FORMULA_LINES = 40;
+
 const FENCE = /^(?:(`{3,})([^`]*)|(~{3,})(.*))$/;
 const HEADING = /^(#{1,6})(?:[ \t]|$)/;
 /** A shorter one is more likely the sign between two lines of a formula. */
@@ -15,6 +18,8 @@ const RULE = /^([-*_])(?:[ \t]*\1){2,}[ \t]*$/;
 /** Neither a comparison nor Python's prompt. */
 const QUOTE = /^>(?!=|>> )/;
 const ITEM = /^(?:[-*+]|(\d{1,9})[.)])(?=[ \t]|$)/;
+/** A line of a sum that is set one term below another. */
+const ARITHMETIC = /^(?!.*\p{L}{3})(?!.*:$)(?:.*=|[^\p{L}]*\d[^\p{L}]*$|[-+*] )/u;
 const COLUMN_RULE = /^(:?)-+(:?)$/;
 const CODE_SPANS = new RegExp(CODE.source, "gu");
 const CELL_PARTS = new RegExp(`${CODE.source}|${MATH.source}|\\\\.|(?<pipe>\\|)`, "gu");
@@ -55,6 +60,11 @@ class Parser {
   /** The paragraph, table or code that the next line may continue. */
   leaf = null;
 
+  constructor(lines) {
+    this.lines = lines;
+    for (this.index = 0; this.index < lines.length; this.index += 1) this.read(lines[this.index]);
+  }
+
   read(text) {
     let line = new Line(text);
     // A listing's indentation is judged as a whole, so its lines lose only the marks of quotes for now.
@@ -88,12 +98,17 @@ class Parser {
     return this.isWithinAll && this.leaf?.type === "paragraph";
   }
 
-  /** Models often indent an item's fences and not the code between them, so only the next item ends it early. */
+  /** Whether the line leaves a quote that is open, or starts the next item of a list. */
+  leavesContainer(line) {
+    const sign = ITEM.exec(line.rest)?.[0].at(-1);
+    return this.containers.slice(this.depth).some((it) => it.type === "quote" || it.sign === sign);
+  }
+
+  /** Models often indent an item's fences and not the code between them. Such code goes on to its closing fence. */
   continueFence(line, unquoted) {
     if (this.leaf?.type !== "fence") return false;
-    const left = this.containers.slice(this.depth);
-    const sign = ITEM.exec(line.rest)?.[0].at(-1);
-    if (left.some((container) => container.type === "quote" || container.sign === sign)) return false;
+    if (!this.leaf.isOutdented && this.leavesContainer(line)) return false;
+    this.leaf.isOutdented ||= !this.isWithinAll;
     const [, ticks, info, tildes, tildesInfo] = FENCE.exec(line.rest) ?? [];
     const isClosing = (ticks ?? tildes)?.startsWith(this.leaf.fence) && !(info ?? tildesInfo).trim();
     if (isClosing && line.indent < TAB) this.leaf = null;
@@ -101,15 +116,35 @@ class Parser {
     return true;
   }
 
-  /** Within indented code or a displayed formula, a line's first character is no mark. */
+  /** Within indented code, a displayed formula or a sum, a line's first character is no mark. */
   continueVerbatim(line) {
     if (this.leaf?.type === "indented" && this.isWithinAll && (line.indent >= TAB || !line.rest)) {
       this.leaf.lines.push(line.outdented(TAB).text);
       return true;
     }
-    if (!this.leaf?.formulaEnd || !line.rest || FENCE.test(line.rest)) return false;
-    this.addText(line);
+    if (this.leaf?.type !== "paragraph" || this.leavesContainer(line) || FENCE.test(line.rest)) return false;
+    const end = this.leaf.formulaEnd;
+    const isTerm = /^[-+*] |^-{3,}$/.test(line.rest) && ARITHMETIC.test(this.leaf.lines.at(-1));
+    const isFormula = end && (line.rest || this.comesSoon(end, (next) => FENCE.test(next)));
+    if (!isFormula && !(isTerm && !/\p{L}{3}/u.test(line.rest) && this.isWithinAll)) return false;
+    this.continueParagraph(line);
     return true;
+  }
+
+  /** Whether one of the next lines has `mark`, before any that `isStop`. */
+  comesSoon(mark, isStop) {
+    const next = this.lines.slice(this.index + 1, this.index + 1 + FORMULA_LINES);
+    return Boolean(next.find((line) => line.includes(mark) || isStop(line.trim()))?.includes(mark));
+  }
+
+  /** The line's indentation stays, since it may be code that no blank line set off. */
+  continueParagraph(line) {
+    const before = this.leaf.formulaEnd;
+    const end = formulaEnd(line.rest, before);
+    // Amid other text, two dollars may be a price or a shell's variable.
+    const isOpen = end && (before || /^[$\\]/.test(line.rest) || this.comesSoon(end, (next) => !next));
+    this.leaf.formulaEnd = isOpen ? end : undefined;
+    this.leaf.lines.push(this.leaf.lines.length ? line.text : line.rest);
   }
 
   startLeaf(line, unquoted) {
@@ -171,15 +206,14 @@ class Parser {
     if (!line.rest) {
       this.close();
     } else if (this.leaf?.type === "paragraph") {
-      // Its indentation stays, since it may be code that no blank line set off.
-      this.leaf.lines.push(line.text);
-      this.leaf.formulaEnd = formulaEnd(line.rest, this.leaf.formulaEnd);
+      this.continueParagraph(line);
     } else if (line.indent >= TAB) {
       this.leaf = this.add({ type: "indented", lines: [line.outdented(TAB).text] });
     } else if (this.leaf?.type === "table" && this.isWithinAll && line.rest.includes("|")) {
       this.leaf.rows.push(cells(line.rest, this.leaf.aligns.length));
     } else {
-      this.leaf = this.add({ type: "paragraph", lines: [line.rest], formulaEnd: formulaEnd(line.rest) });
+      this.leaf = this.add({ type: "paragraph", lines: [] });
+      this.continueParagraph(line);
     }
   }
 
@@ -222,9 +256,7 @@ function cells(row, columns = 0) {
 }
 
 export function parseBlocks(text) {
-  const parser = new Parser();
-  for (const line of text.replace(/\r?\n$/, "").split(/\r?\n/)) parser.read(line);
-  return parser.containers[0].children;
+  return new Parser(text.replace(/\r?\n$/, "").split(/\r?\n/)).containers[0].children;
 }
 
 /** The text of a block of code. Its lines all lose the same indentation, so that they keep their structure. */

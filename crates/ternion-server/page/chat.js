@@ -27,10 +27,11 @@ const stop = () => running?.controller.abort();
 
 function send() {
   if (composer.isEmpty() || !canAsk()) return;
-  const { draft } = current;
+  const conversation = current;
   const fields = composer.take();
-  const parent = current.path().at(-1)?.id ?? null;
-  ask(parent, fields, () => composer.putBack(draft, fields));
+  const parent = conversation.path().at(-1)?.id ?? null;
+  // A conversation that is left with no message is not listed, and New chat may have made another meanwhile.
+  ask(parent, fields, () => composer.putBack((parent ? conversation : conversations.blank()).draft, fields));
 }
 
 /** Gives false if it cannot be sent now. */
@@ -53,7 +54,8 @@ function retry(answer) {
  */
 async function ask(parent, fields, takeBack) {
   const conversation = current;
-  const { leaf, updated } = conversation;
+  const { leaf, updated, isPrivate } = conversation;
+  conversation.isPrivate ||= !conversations.isKeeping();
   const question = fields && conversation.add(parent, { role: "user", ...fields });
   const history = conversation.pathTo(question?.id ?? parent);
   const asked = { model: models.chosen(), system: settings.system(), options: settings.options() };
@@ -74,10 +76,11 @@ async function ask(parent, fields, takeBack) {
 
   if (["failed", "stopped"].includes(answer.ending) && !answer.content && !answer.reasoning) {
     for (const message of question ? [question, answer] : [answer]) conversation.remove(message);
-    Object.assign(conversation, { leaf, updated });
+    Object.assign(conversation, { leaf, updated, isPrivate });
     draw();
     takeBack?.();
-    if (failure) report(failure, history.length);
+    if (failure && conversation !== current) showProblem(`Another chat got no answer. ${failure.message}`);
+    else if (failure) report(failure, history.length);
     else announce("Stopped.");
   } else {
     draw();
@@ -161,6 +164,7 @@ async function connect() {
 function draw() {
   transcript.show(current, Boolean(running));
   sidebar.show(current.id);
+  settings.showSystem(conversations.systemOf(current));
   const address = current.messages.size ? `#${current.id}` : "";
   if (location.hash !== address) history.replaceState(null, "", address || location.pathname + location.search);
 }
@@ -168,7 +172,6 @@ function draw() {
 function switchTo(conversation) {
   if (conversation === current) return;
   current = conversation;
-  settings.showSystem(current.system ?? current.path().at(-1)?.system);
   composer.show(current.draft);
   showProblem("");
   draw();
@@ -209,11 +212,13 @@ const started = start();
 composer.listen({ send: () => started.then(send), stop });
 await started;
 transcript.listen({ retry, edit, selectVersion });
-settings.onSystemChange(() => (current.system = settings.system()));
+settings.onSystemChange(() => conversations.setSystem(current, settings.system()));
 conversations.onChange(() => {
   if (running && !conversations.has(running.conversation)) stop();
-  if (conversations.has(current)) draw();
-  else switchTo(conversations.blank());
+  if (conversations.has(current)) return draw();
+  const unsent = composer.take();
+  switchTo(conversations.blank());
+  composer.putBack(current.draft, unsent);
 });
 byId("new-chat").addEventListener("click", newChat);
 addEventListener("hashchange", followAddress);

@@ -14,9 +14,12 @@ export class Conversation {
   unsaved = new Set();
   draft = { content: "", images: [] };
 
-  /** `leaf` is a message of the branch that is shown. `name` and `system` are what the user has set, if anything. */
-  constructor({ id = newId(), name, leaf = null, updated = 0, system } = {}, messages = []) {
-    Object.assign(this, { id, name, leaf, updated, system });
+  /**
+   * `leaf` is a message of the branch that is shown. `name` and `system` are what this tab has set, if anything. It
+   * `isPrivate` once it has grown with keeping switched off, and stays so until the user asks to keep it.
+   */
+  constructor({ id = newId(), leaf = null, updated = 0, name, system, isPrivate = false } = {}, messages = []) {
+    Object.assign(this, { id, leaf, updated, name, system, isPrivate });
     for (const message of messages) this.messages.set(message.id, message);
   }
 

@@ -20,14 +20,15 @@ const tell = () => listeners.forEach((listener) => listener());
 export function setKeeping(keeping) {
   isKeepingHere = keeping;
   savedKeeping.save(keeping);
+  tell();
 }
 
 /** Summaries, from the latest. */
 export function list() {
   const all = new Map(archived);
-  for (const { id, name, summary, messages } of opened.values()) {
+  for (const { id, name, summary, messages, isPrivate } of opened.values()) {
     const updated = Math.max(summary.updated, archived.get(id)?.updated ?? 0);
-    if (messages.size) all.set(id, { ...summary, updated, name: name ?? archived.get(id)?.name });
+    if (messages.size) all.set(id, { ...summary, updated, isPrivate, name: name ?? archived.get(id)?.name });
   }
   return [...all.values()].sort((a, b) => b.updated - a.updated);
 }
@@ -40,10 +41,10 @@ export function blank() {
 }
 
 export async function open(id) {
-  const summary = archived.get(id);
-  if (summary && !opened.has(id)) {
+  if (archived.has(id) && !opened.has(id)) {
+    const { leaf, updated } = archived.get(id);
     const messages = await archive.messages(id);
-    if (!opened.has(id)) opened.set(id, new Conversation({ ...summary, name: undefined }, messages));
+    if (!opened.has(id)) opened.set(id, new Conversation({ id, leaf, updated }, messages));
   }
   return opened.get(id);
 }
@@ -52,28 +53,51 @@ export async function open(id) {
 const asStored = (message) => (message.role === "assistant" ? { ending: "unfinished", ...message } : message);
 const unsavedMessages = ({ unsaved, messages }) => [...unsaved].map((id) => asStored(messages.get(id)));
 
+function reportUnsaved(error) {
+  showProblem(`The browser did not keep this conversation, so export it before you close the tab. ${error.message}`);
+}
+
 /** Writes what is new in a conversation to the archive, unless the user has switched that off. */
 export async function save(conversation) {
-  if (!isKeeping() || !has(conversation)) return tell();
+  conversation.isPrivate ||= !isKeeping();
+  if (conversation.isPrivate || !has(conversation)) return tell();
   const messages = unsavedMessages(conversation);
   try {
     await archive.put(conversation.summary, messages);
     for (const { id, ending } of messages) if (ending !== "unfinished") conversation.unsaved.delete(id);
-    if (conversation.name !== undefined) await archive.rename(conversation.id, conversation.name);
+    if (conversation.name !== undefined) await archive.set(conversation.id, "name", conversation.name);
     conversation.name = undefined;
   } catch (error) {
-    showProblem(`The browser did not keep this conversation, so export it before you close the tab. ${error.message}`);
+    reportUnsaved(error);
   }
   await refresh();
 }
 
-/** Remembers which versions are shown, in a conversation that is kept whole. */
+/** Keeps a private conversation after all. */
+export function keep(id) {
+  opened.get(id).isPrivate = false;
+  return save(opened.get(id));
+}
+
+const isKept = ({ id, isPrivate }) => archived.has(id) && !isPrivate && isKeeping();
+
+/** Remembers which versions are shown. */
 export function noteBranch(conversation) {
-  if (!conversation.unsaved.size) save(conversation);
+  if (isKept(conversation)) save(conversation);
+}
+
+/** What was entered in this tab, or else in another, or else what the last answer was given. */
+export function systemOf(conversation) {
+  return conversation.system ?? archived.get(conversation.id)?.system ?? conversation.path().at(-1)?.system;
+}
+
+export function setSystem(conversation, text) {
+  conversation.system = text;
+  if (isKept(conversation)) archive.set(conversation.id, "system", text).catch(reportUnsaved);
 }
 
 export async function rename(id, name) {
-  if (archived.has(id)) await archive.rename(id, name);
+  if (archived.has(id)) await archive.set(id, "name", name);
   else opened.get(id).name = name;
   await refresh();
 }
@@ -85,15 +109,15 @@ export async function remove(ids) {
 }
 
 async function refresh() {
-  archived = new Map((await archive.summaries()).map((summary) => [summary.id, summary]));
+  archived = await archive.summaries();
   tell();
 }
 
 /** Leaves to the next page in this tab what the archive lacks. */
 export function saveTab() {
   const chats = [...opened.values()].map((conversation) => {
-    const { id, name, leaf, updated, system, draft } = conversation;
-    return { id, name, leaf, updated, system, draft, messages: unsavedMessages(conversation) };
+    const { id, name, leaf, updated, system, isPrivate, draft } = conversation;
+    return { id, name, leaf, updated, system, isPrivate, draft, messages: unsavedMessages(conversation) };
   });
   if (tabChats.save({ version: 2, chats })) return;
   // Session storage holds a few megabytes, which one photograph can exceed.
@@ -102,10 +126,11 @@ export function saveTab() {
   tabChats.save({ version: 2, chats: texts });
 }
 
-/** The first version had one conversation, as a list of prompts with their answers. */
+/** The first version had one conversation, private to its tab, as a list of prompts with their answers. */
 function fromVersion1({ draft, exchanges }) {
   const conversation = blank();
   conversation.draft.content = draft;
+  conversation.isPrivate = exchanges.length > 0;
   for (const { prompt, ...answer } of exchanges) {
     const question = conversation.add(conversation.leaf, { role: "user", content: prompt });
     conversation.add(question.id, { role: "assistant", ...answer });
@@ -120,21 +145,24 @@ export async function restore() {
   await refresh();
   const saved = tabChats.load();
   if (saved?.exchanges) return fromVersion1(saved);
-  for (const { messages, draft, ...fields } of saved?.chats ?? []) {
-    const kept = await archive.messages(fields.id);
-    const conversation = new Conversation(fields, [...messages, ...kept]);
-    // Its beginning is gone if another tab has deleted it meanwhile.
-    if (fields.leaf && conversation.pathTo(fields.leaf)[0]?.parent !== null) continue;
-    for (const message of messages) {
-      if (message.content.length > conversation.messages.get(message.id).content.length) {
-        conversation.messages.set(message.id, message);
-      }
-      conversation.unsaved.add(message.id);
-    }
-    opened.set(conversation.id, Object.assign(conversation, { draft }));
-  }
+  for (const chat of saved?.chats ?? []) if (!(await archive.wasRemoved(chat.id))) await restoreChat(chat);
 }
 
+async function restoreChat({ messages, draft, ...fields }) {
+  const conversation = new Conversation(fields, await archive.messages(fields.id));
+  const size = ({ content, reasoning }) => content.length + reasoning.length;
+  for (const message of messages) {
+    // If this tab is a duplicate, the original may have gone on.
+    const kept = conversation.messages.get(message.id);
+    if (kept && (kept.ending !== "unfinished" || size(kept) > size(message))) continue;
+    conversation.messages.set(message.id, message.ending === "unfinished" ? { ...message, ending: "stopped" } : message);
+    conversation.unsaved.add(message.id);
+  }
+  opened.set(conversation.id, Object.assign(conversation, { draft }));
+  if (conversation.unsaved.size) await save(conversation);
+}
+
+addEventListener("storage", tell);
 archive.onChange(({ messages, removed }) => {
   for (const id of removed) opened.delete(id);
   for (const message of messages) {

@@ -21,7 +21,8 @@ const TOKEN = anyOf(
   /\\(?<escaped>[!-/:-@[-`{-~])/u,
   new RegExp(`!?\\[(?<label>${LABEL})\\]\\((?<target>${ADDRESS})(?: +"[^"\\n]{0,200}")?\\)`, "u"),
   /<(?<bracketed>https?:\/\/[^\s<>]{1,2000})>/u,
-  /\b(?<bare>https?:\/\/(?:[\w~!#$%&*+,./:;=?@'-]|\([\w%,.-]{0,200}\)){1,2000}(?<![.,:;!?'*_~]))/u,
+  /\b(?<bare>https?:\/\/(?:[\w\p{sc=Latin}\p{sc=Greek}\p{sc=Cyrillic}~!#$%&*+,./:;=?@'-]|\([\w%,.-]{0,200}\)){1,2000}(?<![.,:;!?'*_~]))/u,
+  /(?<lineBreak><br ?\/?>)/u,
   /(?<dunder>\b__[a-z\d]\w{0,100}__\b)/u,
   /(?<run>\*+|_+|~+)/u,
 );
@@ -37,7 +38,7 @@ function anyOf(...patterns) {
   return new RegExp(patterns.map((pattern) => pattern.source).join("|"), "gu");
 }
 
-/** In a table's cell, a pipe may be escaped even within code. */
+/** In a table's cell, a pipe may be escaped even within code, and `<br>` is the only way to break a line. */
 export function parseInline(text, { isCell = false, isLabel = false } = {}) {
   // Beside a TeX command or a Windows path, a backslash is more likely meant than an escape.
   const keepsBackslashes = /\\[a-z]/i.test(text);
@@ -45,7 +46,7 @@ export function parseInline(text, { isCell = false, isLabel = false } = {}) {
   const openers = [];
   let end = 0;
   for (const match of text.matchAll(TOKEN)) {
-    const { code, math, escaped, label, target, bracketed, bare, run } = match.groups;
+    const { code, math, escaped, label, target, bracketed, bare, lineBreak, run } = match.groups;
     const address = target ?? bracketed ?? bare;
     nodes.push(text.slice(end, match.index));
     end = match.index + match[0].length;
@@ -54,11 +55,14 @@ export function parseInline(text, { isCell = false, isLabel = false } = {}) {
     } else if (math) {
       nodes.push(node("span", { className: "math", dir: "ltr" }, [math]));
     } else if (escaped) {
-      const isMark = "*_`~#$".includes(escaped) && !keepsBackslashes && !/^\*\.\w/.test(text.slice(end - 1, end + 2));
+      const isPattern = /^\*(?:\.\w|['"])/.test(text.slice(end - 1, end + 2));
+      const isMark = "*_`~#$".includes(escaped) && !keepsBackslashes && !isPattern;
       nodes.push(isMark || (isCell && escaped === "|") ? escaped : match[0]);
     } else if (address && !isLabel) {
       const words = label ? parseInline(label, { isCell, isLabel: true }) : [address];
       nodes.push(node("a", { href: address, title: address, target: "_blank", rel: "noreferrer" }, words));
+    } else if (lineBreak && isCell) {
+      nodes.push(node("br"));
     } else if (run) {
       addRun(nodes, openers, { text, start: match.index, end });
     } else {
@@ -114,6 +118,6 @@ function closes({ mark, start, end, before, after }, count, inner) {
     const isWithinBrackets = inner.lastIndexOf("(") > inner.lastIndexOf(")");
     return AFTER_A_WORD.test(after) && before !== "/" && !isWithinBrackets;
   }
-  const isWordsStart = mark === "*" && /^\p{L}+:?$/u.test(inner) && !/\d/.test(after);
+  const isWordsStart = mark === "*" && /^[\p{L} ]+:?$/u.test(inner) && !/\d/.test(after);
   return isWordsStart || UNSPACED.test(after) || !/[\p{L}\p{N}\p{Ps}]/u.test(after);
 }

@@ -2,7 +2,7 @@
 
 import { byId } from "./dom.js";
 import { setOpen } from "./panels.js";
-import { savedOptions, tabKey, tabOptions } from "./storage.js";
+import { savedKeeping, savedOptions, tabKey, tabOptions } from "./storage.js";
 
 /** What a retry samples with, where it would otherwise give the same answer. */
 const VARIED = { temperature: 0.8, top_k: 40, top_p: 0.95 };
@@ -21,7 +21,8 @@ export const onSystemChange = (listener) => form.elements.system.addEventListene
 
 /** Shows a conversation's own system prompt, or else the one that was last entered. */
 export function showSystem(text) {
-  form.elements.system.value = text ?? entered.system ?? "";
+  const wanted = text ?? entered.system ?? "";
+  if (system() !== wanted) form.elements.system.value = wanted;
 }
 
 /** What is blank is left out, so that the server's default applies. */
@@ -66,6 +67,7 @@ tabOptions.save(entered);
 form.addEventListener("input", ({ target }) => {
   const change = { [target.name]: target[property(target)] };
   tabOptions.save(Object.assign(entered, change));
+  if (target.name === "system" && savedKeeping.load() === false) return;
   // The other fields are as whichever tab changed them last.
   savedOptions.save({ ...savedOptions.load(), ...change });
 });

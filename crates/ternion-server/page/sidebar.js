@@ -18,6 +18,8 @@ export function show(currentId) {
     const link = row.querySelector("a");
     if (link.title !== titleOf(summary)) link.textContent = link.title = titleOf(summary);
     link.ariaCurrent = summary.id === currentId ? "page" : null;
+    row.classList.toggle("private", Boolean(summary.isPrivate));
+    row.querySelector(".keep").hidden = !summary.isPrivate || !conversations.isKeeping();
     return row;
   });
   arrange(byId("chat-list"), shown);
@@ -30,6 +32,10 @@ function create(id) {
   const link = row.querySelector("a");
   link.href = `#${id}`;
   link.addEventListener("click", revealConversation);
+  row.querySelector(".keep").addEventListener("click", () => {
+    link.focus();
+    conversations.keep(id);
+  });
   row.querySelector(".rename").addEventListener("click", () => rename(id, link));
   row.querySelector(".export").addEventListener("click", () => download(id, link.title).catch(reportFailure));
   row.querySelector(".delete").addEventListener("click", () => remove([id], `“${link.title}”`));
@@ -78,4 +84,3 @@ function remove(ids, what) {
 
 byId("delete-all").addEventListener("click", () => remove(conversations.list().map(({ id }) => id), "all conversations"));
 keeping.addEventListener("change", () => conversations.setKeeping(keeping.checked));
-addEventListener("storage", () => (keeping.checked = conversations.isKeeping()));

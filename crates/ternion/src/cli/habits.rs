@@ -42,18 +42,16 @@ const FLAGS: &[(&str, &str)] = &[
     ("--metrics", "leave it out: /metrics is always served"),
     ("-cnv --conversation -i --interactive", "`ternion chat MODEL` holds a conversation"),
     ("-no-cnv --no-conversation", "`ternion run MODEL PROMPT` answers once, and with --raw uses no chat template"),
-    ("-sys --system-prompt", "use --system TEXT"),
+    ("-sys --system-prompt", "`run` and `chat` take --system TEXT, and a server's clients send their own"),
     ("--n-predict --predict", "use -n N"),
+    ("-a", "use --alias NAME on `serve`"),
+    ("-nkvo --no-kv-offload", "leave it out: a layer's cache lies on that layer's device"),
+    ("--no-webui", "leave it out: the chat page is always served, and needs the API key as any client does"),
     ("-s", "use --seed N"),
     ("--chat-template-file", "use --chat-template FILE"),
     ("--keepalive", "use --keep-alive TIME on `serve`"),
-    ("--format", "--json-schema FILE holds an answer to JSON"),
-    ("--think --hidethinking", "a reasoning model thinks by default, and --no-think switches that off"),
-];
-/// Those that other commands have.
-const FLAGS_OF_RUN: &[(&str, &str)] = &[
-    ("-m --model -p --prompt", "give the model and the prompt as plain arguments: ternion run MODEL PROMPT"),
-    ("-f --file", "pipe the file in: ternion run MODEL < FILE"),
+    ("--format", "on `run`, --json-schema FILE holds an answer to JSON"),
+    ("--think --hidethinking", "a reasoning model thinks by default, and on `run` --no-think switches that off"),
 ];
 const COMMANDS: &[(&str, &str)] = &[
     ("ps", "a running `ternion serve` lists its loaded models at /api/ps"),
@@ -70,18 +68,23 @@ pub fn refusal(program: &Command, words: &[String]) -> Option<String> {
     let Some(command) = program.find_subcommand(name) else {
         return advice(COMMANDS, name).map(|advice| format!("Ternion has no command `{name}`; {advice}"));
     };
-    let mut words = words.iter().take_while(|&word| word != "--");
+    let has_model = words.first().is_some_and(|word| !word.starts_with('-'))
+        || words.iter().any(|word| word == "-m" || word == "--model");
+    let mut words = words.iter().take_while(|&word| word != "--").peekable();
     while let Some(word) = words.next() {
         let flag = word.split('=').next()?.replace('_', "-");
         match command.get_arguments().find(|option| is_spelled(option, &flag)) {
             Some(option) if option.is_allow_hyphen_values_set() && !word.contains('=') => _ = words.next(),
             Some(_) => {}
             None => {
-                let of_run = || advice(FLAGS_OF_RUN, &flag).filter(|_| name == "run");
-                if let Some(advice) = advice(FLAGS, &flag).or_else(of_run) {
+                if let Some(advice) = advice(FLAGS, &flag) {
                     return Some(format!("`ternion {name}` has no {flag}; {advice}"));
                 }
             }
+        }
+        // vLLM takes several keys. A second would be taken for a model, and so be logged and sent to the hub.
+        if flag == "--api-key" && has_model && words.peek().is_some_and(|next| !next.starts_with('-')) {
+            return Some("--api-key takes one key, and any model goes before it".into());
         }
     }
     None
@@ -100,7 +103,7 @@ fn is_spelled(option: &Arg, flag: &str) -> bool {
 fn advice_names_only_options_that_exist_and_hides_none() {
     let program = <super::Cli as clap::CommandFactory>::command();
     let exists = |flag: &str| program.get_subcommands().flat_map(Command::get_arguments).any(|it| is_spelled(it, flag));
-    for (_, advice) in [FLAGS, FLAGS_OF_RUN, COMMANDS].concat() {
+    for (_, advice) in [FLAGS, COMMANDS].concat() {
         let mut flags = advice.split([' ', ',', '`']).filter(|word| word.starts_with('-'));
         assert!(flags.all(exists), "{advice}");
     }

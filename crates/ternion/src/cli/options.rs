@@ -139,7 +139,7 @@ pub struct ModelOptions {
     #[arg(long, value_name = "TYPE", default_value = "f16")]
     pub kv_cache: CacheOption,
     /// Context limit per sequence, in tokens [default: the model's, shrunk to fit memory]
-    #[arg(short, long, visible_alias = "max-model-len", value_name = "N", value_parser = context_size)]
+    #[arg(short, long, visible_alias = "max-model-len", alias = "max_model_len", value_name = "N", value_parser = context_size)]
     pub ctx_size: Option<usize>,
     /// Memory budget, such as 8GB or 512MiB, or one for each device, as in 6GB,32GB [default: what the device has free, or a part of it for many requests]
     #[arg(long, value_name = "SIZE", value_parser = byte_counts)]
@@ -394,9 +394,14 @@ pub fn devices(list: &str) -> Result<List<DeviceChoice>, String> {
     names.map(|name| name.parse().map_err(|why| format!("{source}{why}"))).collect()
 }
 
-/// To llama.cpp, 0 is the model's own context.
+/// As in vLLM, `k` is 1,000 and `K` is 1,024. To llama.cpp, 0 is the model's own context.
 fn context_size(text: &str) -> Result<usize, String> {
-    let size = text.parse::<u32>().ok().filter(|&size| size > 0).map(|size| size as usize);
+    let (digits, unit) = [("k", 1000), ("K", 1024), ("", 1)]
+        .into_iter()
+        .find_map(|(suffix, unit)| Some((text.strip_suffix(suffix)?, unit)))
+        .unwrap_or_default();
+    let size = digits.parse::<u32>().ok().and_then(|count| count.checked_mul(unit));
+    let size = size.filter(|&size| size > 0).map(|size| size as usize);
     size.ok_or_else(|| format!("give a count from 1 to {}, or leave it out for the model's own context", u32::MAX))
 }
 

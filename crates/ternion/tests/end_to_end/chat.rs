@@ -15,7 +15,7 @@ fn cached(stderr: &str) -> Vec<usize> {
 #[test]
 fn turns_reuse_the_cache_and_clear_starts_over() {
     let typed =
-        format!("\u{feff}{FOX}\r\n\r\nTell me \\\nmore.\nAnd then?\n/nonsense at all\n/clear\n{FOX}\n/exit\nNever read.\n");
+        format!("\u{feff}{FOX}\r\n\r\nTell me \\\nmore.\nAnd then?\n/nonsense\n/clear\n{FOX}\n/exit\nNever read.\n");
     let ran = ternion(&["chat", "-m", STORY, "-n", "30"], typed.as_bytes());
     let first = ternion(&["generate", "-m", STORY, "-n", "30", "-p", FOX], b"").stdout;
     assert!(ran.status == 0 && ran.stdout.starts_with(&first) && ran.stdout.ends_with(&first), "{}", ran.stdout);
@@ -45,11 +45,17 @@ fn settings_and_the_system_message_act_as_the_options_do() {
          /clear\n/system \"\"\n/set temp 0\n/set seed -1\n/set\n{FOX}\n"
     );
     let ran = ternion(&["chat", STORY, "--logit-bias", "500=3"], typed.as_bytes());
-    let first = generate(&["-n", "20", "--temp", "1.5", "--seed", "3", "--system", "Cats only.", "--logit-bias", "500=3"]);
+    let first =
+        generate(&["-n", "20", "--temp", "1.5", "--seed", "3", "--system", "Cats only.", "--logit-bias", "500=3"]);
     assert_eq!(ran.stdout, first + &generate(&["-n", "20", "--logit-bias", "500=3"]), "{}", ran.stderr);
     assert!(ran.stderr.contains("[temperature 0, logit-bias 500=3, max-tokens 20]"), "{}", ran.stderr);
 
-    for (line, cause) in [("/set top-p 7", "top"), ("/set seed x", "`x`"), ("/set colour red", "the settings are")] {
+    for (line, cause) in [
+        ("/set top-p 7", "top"),
+        ("/set seed x", "`x`"),
+        ("/tmp is full", "not a command"),
+        ("/set colour red", "the settings are"),
+    ] {
         let ran = ternion(&["chat", STORY], format!("{line}\n{FOX}\n").as_bytes());
         assert!(ran.status == 1 && ran.stdout.is_empty() && ran.stderr.contains(cause), "{line}: {}", ran.stderr);
     }
@@ -81,6 +87,7 @@ fn a_saved_conversation_is_whole_goes_on_and_replaces_only_its_own_past() {
     let user = json!({"role": "user", "content": "Hi"});
     for (text, cause) in [
         ("notes".to_owned(), "is not JSON"),
+        (json!({"messages": [{"role": "system", "content": "A persona."}]}).to_string(), "loaded 0 turns"),
         (json!({"messages": [user]}).to_string(), "has no answer"),
         (json!({"messages": [user, user]}).to_string(), "message 2: its `role` must be `assistant`"),
     ] {

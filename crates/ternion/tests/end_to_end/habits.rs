@@ -13,14 +13,16 @@ fn run_answers_its_words_after_any_piped_input() {
         (&["A", "fox?"], "", "A fox?"),
         (&[], "A fox?\r\n", "A fox?\n"),
         (&["Go on."], "\u{feff}A fox\nran.\n", "A fox\nran.\n\nGo on."),
+        (&["-p", "-fa"], "", "-fa"),
         (&["--", "-ngl"], "", "-ngl"),
     ] {
         let ran = ternion(&[&["run", STORY], &options[..], words].concat(), piped.as_bytes());
         let generated = ternion(&[&["generate", "-m", STORY, "-p", prompt], &options[..]].concat(), b"");
         assert_eq!((ran.status, ran.stdout), (0, generated.stdout), "{}", ran.stderr);
     }
+    assert_eq!(ternion(&["run", "-m", STORY, FOX, "-n", "3", "--max-model-len", "1K"], b"").stdout, "Once upon a\n");
     let ran = ternion(&["run", STORY, "--json"], b"");
-    assert!(ran.status == 2 && ran.stderr.contains("need a prompt"), "{}", ran.stderr);
+    assert!(ran.status == 2 && ran.stderr.contains("the prompt is empty"), "{}", ran.stderr);
 }
 
 #[test]
@@ -30,7 +32,7 @@ fn another_engines_flag_gets_one_line_that_says_what_to_do() {
         (&["-v", "serve", "-hf", "a/b"], "owner/name:Q4_K_M"),
         (&["serve", STORY, "--gpu_memory_utilization=0.9"], "--max-memory"),
         (&["chat", "-m", STORY, "-ctk", "q8_0"], "--kv-cache"),
-        (&["run", "-m", STORY], "ternion run MODEL PROMPT"),
+        (&["serve", STORY, "--api-key", "one", "two"], "takes one key"),
         (&["show", STORY], "ternion plan"),
     ] {
         let ran = ternion(words, b"");
@@ -51,7 +53,9 @@ fn a_cached_model_runs_by_its_address_and_is_suggested_for_a_near_name() {
     for address in ["hf.co/Me/Story-BitNet", "https://huggingface.co/Me/Story-BitNet/tree/main"] {
         assert_eq!(run(&["run", address, FOX, "-n", "3"]), "Once upon a\n");
     }
-    for words in [&["run", "story-bitnet", FOX][..], &["chat", "Me/Story-BitNte"], &["rm", "story"]] {
+    for words in
+        [&["run", "story-bitnet", FOX][..], &["chat", "Me/Story-BitNte"], &["rm", "story"], &["rm", "Me/Story"]]
+    {
         assert!(run(words).ends_with("did you mean `Me/Story-BitNet`?\n"), "{}", run(words));
     }
     assert!(!run(&["run", "llama3.2", FOX]).contains("did you mean"));

@@ -48,19 +48,27 @@ impl Chat {
         match command {
             "help" | "?" => terminal::note(format_args!("{HELP}")),
             "clear" | "reset" => self.start_over(Vec::new()),
-            "system" => self.set_system(rest),
+            "system" => self.set_system(rest)?,
             "set" => self.set(rest)?,
             "image" => self.add_image(&path()?)?,
             "save" => self.save(&path()?)?,
             "load" => self.load(&path()?)?,
-            _ => terminal::note(format_args!(
-                "/{command} is not a command; /help lists them, and with a space before it the line goes to the model"
-            )),
+            _ if rest.is_empty() => terminal::note(format_args!("/{command} is not a command; /help lists them")),
+            // It may be a message, whose answer a script would wait for.
+            _ => {
+                let remedy = "/help lists them, and with a space before it the line goes to the model";
+                return Err(Failure::Failed(format!("/{command} is not a command; {remedy}")));
+            }
         }
         Ok(())
     }
 
-    fn set_system(&mut self, text: &str) {
+    fn set_system(&mut self, text: &str) -> Outcome {
+        if text.matches("\"\"\"").count() == 1 {
+            return Err(Failure::Failed(
+                "the quotes are not closed; to go on in the next line, end one with \\".into(),
+            ));
+        }
         if !text.is_empty() {
             let unquoted = ["\"\"\"", "\""]
                 .iter()
@@ -71,6 +79,7 @@ impl Chat {
             Some(system) => terminal::note(format_args!("[system message: {system}]")),
             None => terminal::note(format_args!("[no system message]")),
         }
+        Ok(())
     }
 
     /// Ollama's spellings work too, as in `parameter num_predict 100`.
@@ -81,10 +90,7 @@ impl Chat {
         let refusal = |why: &str| Failure::Failed(format!("cannot set {name}: {why}"));
         match (name.as_str(), value.trim()) {
             ("", _) => {}
-            ("system", text) => {
-                self.set_system(text);
-                return Ok(());
-            }
+            ("system", text) => return self.set_system(text),
             ("think", "" | "on" | "true") => self.thinking = Some(true),
             ("think", "off" | "false") | ("nothink" | "no-think", "") => self.thinking = Some(false),
             ("think", _) => return Err(refusal("give on or off")),
@@ -158,7 +164,8 @@ impl Chat {
 
 /// A terminal quotes or escapes the path of a file that is dropped on it, and no shell is there to expand a `~`.
 fn typed_path(typed: &str) -> PathBuf {
-    let words = shlex::split(typed).filter(|words| words.len() == 1 && !Path::new(typed).exists() && cfg!(unix));
+    let is_quoted = cfg!(unix) && (typed.starts_with(['\'', '"']) || typed.contains('\\'));
+    let words = shlex::split(typed).filter(|words| is_quoted && words.len() == 1 && !Path::new(typed).exists());
     let path = words.as_ref().map_or(typed.trim_matches('"'), |words| &words[0]);
     path.strip_prefix("~/").and_then(|rest| Some(dirs::home_dir()?.join(rest))).unwrap_or_else(|| path.into())
 }

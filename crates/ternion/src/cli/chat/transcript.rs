@@ -26,7 +26,7 @@ fn read_json(path: &Path) -> Outcome<Value> {
 }
 
 fn parse(file: &Value) -> Result<(Option<String>, Vec<Turn>), String> {
-    let messages = file["messages"].as_array().ok_or("it has no list of `messages`")?;
+    let messages = file.get("messages").unwrap_or(file).as_array().ok_or("it has no list of `messages`")?;
     let has_system = messages.first().is_some_and(|first| first["role"] == "system");
     let roles = has_system.then_some("system").into_iter().chain(["user", "assistant"].into_iter().cycle());
     let parsed = messages.iter().zip(roles).enumerate().map(|(index, (message, role))| {
@@ -71,7 +71,12 @@ pub fn write(path: &Path, system: Option<&str>, turns: &[Turn]) -> Outcome {
     let refusal = |why: &dyn Display| Failure::Failed(format!("cannot save {}: {why}", path.display()));
     let is_earlier_state = |file: Value| {
         let has_only_messages = file.as_object().is_some_and(|fields| fields.len() == 1);
-        has_only_messages && parse(&file).is_ok_and(|(_, earlier)| turns.starts_with(&earlier))
+        // With no turn, only the system message tells whose it is.
+        has_only_messages
+            && parse(&file).is_ok_and(|(earlier_system, earlier)| match earlier.is_empty() {
+                true => earlier_system.is_none_or(|earlier| Some(earlier.as_str()) == system),
+                false => turns.starts_with(&earlier),
+            })
     };
     if path.exists() && !(path.is_file() && read_json(path).is_ok_and(is_earlier_state)) {
         return Err(refusal(&"it exists, and holds something else; give another name"));

@@ -48,7 +48,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME", value_parser = host_name)]
     allow_host: Vec<String>,
     /// The name of the one model, as NAME= gives it
-    #[arg(long, visible_alias = "served-model-name", value_name = "NAME")]
+    #[arg(long, visible_alias = "served-model-name", alias = "served_model_name", value_name = "NAME")]
     alias: Option<String>,
     #[command(flatten)]
     template: TemplateOption,
