@@ -87,7 +87,7 @@ fn a_saved_conversation_is_whole_goes_on_and_replaces_only_its_own_past() {
     let user = json!({"role": "user", "content": "Hi"});
     for (text, cause) in [
         ("notes".to_owned(), "is not JSON"),
-        (json!({"messages": [{"role": "system", "content": "A persona."}]}).to_string(), "loaded 0 turns"),
+        (json!({"messages": [{"role": "system", "content": "A persona."}]}).to_string(), "loaded 0 messages"),
         (json!({"messages": [user]}).to_string(), "has no answer"),
         (json!({"messages": [user, user]}).to_string(), "message 2: its `role` must be `assistant`"),
     ] {

@@ -149,13 +149,13 @@ impl Chat {
 
     fn save(&self, path: &Path) -> Outcome {
         transcript::write(path, self.system.as_deref(), &self.turns)?;
-        terminal::note(format_args!("[saved {} turns in {}]", self.turns.len(), path.display()));
+        terminal::note(format_args!("[saved {} messages in {}]", 2 * self.turns.len(), path.display()));
         Ok(())
     }
 
     fn load(&mut self, path: &Path) -> Outcome {
         let (system, turns) = transcript::read(path)?;
-        terminal::note(format_args!("[loaded {} turns from {}]", turns.len(), path.display()));
+        terminal::note(format_args!("[loaded {} messages from {}]", 2 * turns.len(), path.display()));
         self.system = system;
         self.start_over(turns);
         Ok(())
