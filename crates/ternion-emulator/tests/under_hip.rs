@@ -42,9 +42,13 @@ fn launch_threads(threads: usize, body: &str, words: usize) -> Vec<u32> {
     let source = CString::new(format!("extern \"C\" __global__ void example(unsigned* out) {{ {body} }}")).unwrap();
     let [mut program, mut module, mut function, mut buffer] = [null_mut::<c_void>(); 4];
     let mut size = 0usize;
+    // The unpacked HIP 7 cannot find its runtime to ask for the device's target.
+    let target = std::env::var("TERNION_EMULATOR_TARGET").unwrap_or(TARGETS[0].into());
+    let target = CString::new(format!("--offload-arch={target}")).unwrap();
+    let options = [target.as_ptr()];
     hip!(hipInit(0));
     hip!(hiprtcCreateProgram(&raw mut program, source.as_ptr(), c"example".as_ptr(), 0, 0, 0));
-    hip!(hiprtcCompileProgram(program, 0, 0));
+    hip!(hiprtcCompileProgram(program, options.len(), options.as_ptr()));
     hip!(hiprtcGetCodeSize(program, &raw mut size));
     let (mut code, mut output) = (vec![0u8; size], vec![0u32; words]);
     hip!(hiprtcGetCode(program, code.as_mut_ptr()));
