@@ -180,9 +180,11 @@ fn with_latent_attention() {
 #[test]
 fn with_sparse_attention_and_ngrams() {
     assert_same_as_alone("qwen4");
-    // Few tokens would clear its routers and its indexer too with no near tie, so that keeps everything.
+    // Few tokens would clear its routers and its indexer too with no near tie, and its convolutions carry another choice on
+    // to the tokens that follow. So it chooses everything, and every token is compared.
     let copy = copy_of(data("qwen4-exp"));
     set_key(copy.path().join("config.json"), "indexer_budget", json!(CONTEXT));
+    set_key(copy.path().join("config.json"), "num_experts_per_tok", json!(4));
     assert_same_as_alone(copy.path().to_str().unwrap());
 }
 
@@ -215,6 +217,11 @@ fn with_short_convolutions() {
 #[test]
 fn experts() {
     ["qwen3-moe", "mixtral"].into_iter().for_each(assert_same_as_alone);
+}
+
+#[test]
+fn with_sigmoid_routers() {
+    ["glm4-moe", "minimax-m2"].into_iter().for_each(assert_same_as_alone);
 }
 
 #[test]
