@@ -34,7 +34,7 @@ def address(server: subprocess.Popen[str]) -> str:
 def photograph(chromium: str, url: str) -> bytes:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu", "--disable-quic"])
-        page = browser.new_page(viewport={"width": 1000, "height": 640}, device_scale_factor=1.5)
+        page = browser.new_page(viewport={"width": 1280, "height": 680}, device_scale_factor=1.25)
         page.goto(url)
         page.get_by_role("button", name="Settings").click()
         for label, value in SETTINGS.items():
