@@ -208,8 +208,7 @@ async function start() {
 }
 
 const started = start();
-// The message's box has the focus before storage has been read.
-composer.listen({ send: () => started.then(send), stop });
+composer.listen({ send, stop, started });
 await started;
 transcript.listen({ retry, edit, selectVersion });
 settings.onSystemChange(() => conversations.setSystem(current, settings.system()));

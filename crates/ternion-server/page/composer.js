@@ -15,6 +15,7 @@ let draft = { content: message.value, images: [] };
 let isRunning = false;
 let wasPressedAsStop = false;
 let reaction;
+let edits = 0;
 
 export const focus = () => message.focus();
 export const isEmpty = () => !draft.content.trim() && !draft.images.length;
@@ -51,18 +52,24 @@ export function setRunning(running) {
   reaction = setTimeout(() => (button.ariaDisabled = null), REACTION);
 }
 
-export function listen({ send, stop }) {
+/** The box has the focus before the page has `started`. An Enter waits for that, unless the user types on meanwhile. */
+export function listen({ send, stop, started }) {
+  const sendWhenStarted = async () => {
+    const before = edits;
+    await started;
+    if (edits === before) send();
+  };
   button.addEventListener("pointerdown", () => (wasPressedAsStop = isRunning));
   button.addEventListener("click", (event) => {
     // The second half of a double click would stop what the first has sent.
     if (event.detail > 1) return;
     if (isRunning) stop();
-    else if (!button.ariaDisabled && !(event.detail && wasPressedAsStop)) send();
+    else if (!button.ariaDisabled && !(event.detail && wasPressedAsStop)) sendWhenStarted();
   });
   message.addEventListener("keydown", (event) => {
     if (!isSubmitKey(event)) return;
     event.preventDefault();
-    send();
+    sendWhenStarted();
   });
 }
 
@@ -100,6 +107,7 @@ async function readImage(file) {
 
 message.addEventListener("input", () => {
   draft.content = message.value;
+  edits += 1;
   fit(message);
 });
 addEventListener("resize", () => fit(message));

@@ -83,4 +83,5 @@ function remove(ids, what) {
 }
 
 byId("delete-all").addEventListener("click", () => remove(conversations.list().map(({ id }) => id), "all conversations"));
+keeping.checked = conversations.isKeeping();
 keeping.addEventListener("change", () => conversations.setKeeping(keeping.checked));
