@@ -178,6 +178,13 @@ function switchTo(conversation) {
   scrollToEnd();
 }
 
+/** What has been typed so far belongs to no conversation, so it comes along. */
+function switchWithDraft(conversation) {
+  const unsent = composer.take();
+  switchTo(conversation);
+  composer.putBack(current.draft, unsent);
+}
+
 async function followAddress() {
   const id = location.hash.slice(1);
   const conversation = await conversations.open(id);
@@ -202,9 +209,7 @@ function selectVersion({ id }) {
 
 async function start() {
   const conversation = (await conversations.restore()) ?? (await conversations.open(location.hash.slice(1)));
-  const typedMeanwhile = composer.take();
-  switchTo(conversation ?? conversations.blank());
-  composer.putBack(current.draft, typedMeanwhile);
+  switchWithDraft(conversation ?? conversations.blank());
 }
 
 const started = start();
@@ -214,10 +219,8 @@ transcript.listen({ retry, edit, selectVersion });
 settings.onSystemChange(() => conversations.setSystem(current, settings.system()));
 conversations.onChange(() => {
   if (running && !conversations.has(running.conversation)) stop();
-  if (conversations.has(current)) return draw();
-  const unsent = composer.take();
-  switchTo(conversations.blank());
-  composer.putBack(current.draft, unsent);
+  if (conversations.has(current)) draw();
+  else switchWithDraft(conversations.blank());
 });
 byId("new-chat").addEventListener("click", newChat);
 addEventListener("hashchange", followAddress);

@@ -1,5 +1,7 @@
 // Brings a part of the document up to date in place, so that what the reader has selected, scrolled or pressed stays.
 
+import { element } from "./dom.js";
+
 /** The description of an element. Children that are strings are text, and neighbouring ones are joined. */
 export function node(tag, properties = {}, parts = []) {
   const children = [];
@@ -28,8 +30,5 @@ export function patch(parent, before, after) {
 const isAlike = (one, other) => one.tag === other.tag && JSON.stringify(one.properties) === JSON.stringify(other.properties);
 
 function build(wanted) {
-  if (!wanted.tag) return document.createTextNode(wanted);
-  const built = Object.assign(document.createElement(wanted.tag), wanted.properties);
-  for (const child of wanted.children) built.append(build(child));
-  return built;
+  return wanted.tag ? element(wanted.tag, wanted.properties, wanted.children.map(build)) : wanted;
 }

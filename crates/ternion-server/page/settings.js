@@ -1,8 +1,9 @@
 // The settings panel, and the fields of a request that it asks for.
 
+import { isKeeping } from "./conversations.js";
 import { byId } from "./dom.js";
 import { setOpen } from "./panels.js";
-import { savedKeeping, savedOptions, tabKey, tabOptions } from "./storage.js";
+import { savedOptions, tabKey, tabOptions } from "./storage.js";
 
 /** What a retry samples with, where it would otherwise give the same answer. */
 const VARIED = { temperature: 0.8, top_k: 40, top_p: 0.95 };
@@ -67,7 +68,7 @@ tabOptions.save(entered);
 form.addEventListener("input", ({ target }) => {
   const change = { [target.name]: target[property(target)] };
   tabOptions.save(Object.assign(entered, change));
-  if (target.name === "system" && savedKeeping.load() === false) return;
+  if (target.name === "system" && !isKeeping()) return;
   // The other fields are as whichever tab changed them last.
   savedOptions.save({ ...savedOptions.load(), ...change });
 });
