@@ -289,12 +289,12 @@ impl Simd for Avx512 {
         avx512!(dot(sums, pairs, _mm512_set1_epi32(x as i32)))
     }
 
-    /// AMD has four vector units, of which two multiply. Intel has two at this width, which do both.
     #[inline(always)]
     fn follows_streams(self) -> bool {
         self.is_amd
     }
 
+    /// AMD has four vector units, of which two multiply. Intel has two at this width, which do both.
     #[inline(always)]
     fn has_idle_adders(self) -> bool {
         self.is_amd

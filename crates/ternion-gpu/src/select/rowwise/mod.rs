@@ -3,9 +3,9 @@
 mod column;
 mod writer;
 
-use ternion_plan::{BasicOp, DType, RowClass, Rowwise, Sizes, Value};
+use ternion_plan::{DType, RowClass, Rowwise, Sizes, Value};
 
-use self::writer::Writer;
+use self::writer::{Means, Writer};
 use super::{Selector, WARP};
 use crate::launch::{Arg, GRID_AXIS_LIMIT, Launch, args, fields_of};
 use crate::source::{Source, kernel_file};
@@ -30,16 +30,17 @@ impl Selector {
             return None;
         }
         let widths = Vec::from_iter(run.ops.iter().filter_map(Rowwise::takes).map(|out| out.width));
-        let has_means = run.ops.iter().any(|op| matches!(op, BasicOp::RowMean { .. } | BasicOp::RmsNorm { .. }));
+        let has_means = run.ops.iter().any(|op| Means::of(op).is_some());
         let may_share = self.class != RowClass::Many && (self.target.has_clusters() || !has_means);
         let blocks = if may_share && widths.iter().any(|&width| width > NARROW) { BLOCKS } else { 1 };
+        let is_clustered = has_means && blocks > 1;
         let threads = threads(&widths, blocks);
         let hoisted = if self.class == RowClass::Many { 0 } else { (HOISTED_REGISTERS / threads).min(96) };
         let statements = Writer::new(run, threads, blocks, hoisted).write()?;
         let source = Source::new(&[kernel_file!("rowwise.cu")])
             .define("THREADS", threads)
             .define("BLOCKS", blocks)
-            .define("CLUSTERED", u8::from(has_means && blocks > 1))
+            .define("CLUSTERED", u8::from(is_clustered))
             .define("NO_SLOT", format!("{}u", ternion_plan::NO_SLOT))
             .define("STATEMENTS", statements);
 
@@ -51,7 +52,7 @@ impl Selector {
         let args = [values, args![slots, rows: Arg::RowsOf(first)]].concat();
         let grid = move |sizes: &Sizes| [sizes.rows(first).min(GRID_AXIS_LIMIT), blocks];
         let mut launch = Launch::new(source, "rowwise", threads, args, grid);
-        launch.is_clustered = has_means && blocks > 1;
+        launch.is_clustered = is_clustered;
         Some(launch)
     }
 }

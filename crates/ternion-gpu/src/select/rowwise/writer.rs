@@ -43,7 +43,7 @@ pub struct Writer<'a> {
 
 /// The means of the `heads` of `x`, or the gains that normalize them.
 #[derive(Clone, Copy)]
-struct Means {
+pub struct Means {
     x: Value,
     heads: usize,
     /// That of a norm.
@@ -51,7 +51,7 @@ struct Means {
 }
 
 impl Means {
-    fn of(op: &BasicOp) -> Option<Self> {
+    pub fn of(op: &BasicOp) -> Option<Self> {
         if let BasicOp::RowMean { x, out } = *op {
             return Some(Self { x, heads: out.width, eps: None });
         }
