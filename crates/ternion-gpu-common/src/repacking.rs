@@ -4,7 +4,7 @@
 //! packings have the same planes of codes, so a row is a gather of 16-bit halves by a table, whatever its layout. Only
 //! FP8 also has bits to put back.
 
-use ternion_plan::{Affine, DType, Error, Layout, Lent, Loan, Result, Weight};
+use ternion_plan::{Affine, DType, Error, Form, Layout, Lent, Loan, Result, Weight};
 
 use crate::in_parallel;
 use crate::packing::{SLAB_BYTES, code_bytes, padded, row_bytes, scaling, word_place};
@@ -66,6 +66,7 @@ fn place_affine(affine: Affine, cols: usize, places: &mut [u32]) -> usize {
     for (index, scaling) in scalings.chunks_mut(scaling_bytes / 2).take(cols.div_ceil(scaling_cols)).enumerate() {
         let header = index * scaling_cols / affine.span() * span_lines;
         let halves = match affine.record_words() {
+            Some(_) if affine.form == Form::Centred => floats(scales, 2, header),
             Some(words) => floats(DType::U32, words, header),
             None => {
                 let first_factors = header + float_lines + index * scaling_cols / 64 % 4;

@@ -9,7 +9,7 @@ constexpr u32 LOW_BITS = CODE_BITS == 8 ? 8 : CODE_BITS >= 4 ? 4 : CODE_BITS >= 
 constexpr u32 LEVELS[4] = {TABLE};
 constexpr bool TABLED = LEVELS[0] != 0;
 constexpr u32 LARGEST_CODE = TABLED || LATTICE ? 255 : (1 << CODE_BITS) - 1;
-// A code that stands for about zero. In a symmetric table or a lattice, it is exactly that. A table's ninth entry
+// A code that stands for about zero. In a symmetric format other than trits, it is exactly that. A table's ninth entry
 // is that even number, or one more.
 constexpr u32 MIDDLE = LATTICE ? 128 : TABLED ? LEVELS[2] & 254 : 1 << (CODE_BITS - 1);
 // What the weights have been multiplied by, once they are f16.
@@ -34,7 +34,7 @@ struct alignas(SCALING_WORDS == 3 ? 4 : 4 * SCALING_WORDS) Scaling {
     // Those of one of a unit's groups.
     __device__ Terms terms(u32 unit, u32 group) const {
         auto symmetric = [](float scale) { return Terms{scale, scale * -(float)MIDDLE}; };
-        if constexpr (FACTORS == TwoScales) return symmetric(__uint_as_float(unit % 2 ? words[0] & 0xffff0000 : words[0] << 16));
+        if constexpr (FACTORS == TwoScales) return symmetric(unit % 2 ? float_in<SCALE>(words, 1) : float_in<SCALE>(words, 0));
         float scale = float_in<SCALE>(words, 0);
         if constexpr (FACTORS == AboutOne) return {scale, -scale};
         if constexpr (FACTORS == SignedByUnit) return symmetric(scale * (i8)(words[SCALING_WORDS - 1] >> unit % 4 * 8));

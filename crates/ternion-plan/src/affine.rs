@@ -35,6 +35,8 @@ pub enum Form {
     Iq4Nl,
     /// Likewise, but a record is an f32 scale, and then a signed byte for each of four groups, which multiplies it.
     Iq4Xs,
+    /// A code stands for its distance from the middle one. Records are as for [`Self::Mxfp4`], but in f16.
+    Centred,
     /// The codes are those of [`Table::Fp4`]. A record is the bf16 scales of two groups. A row may end after the first, and
     /// then the second is zero.
     Mxfp4,
@@ -119,7 +121,7 @@ impl Affine {
     /// NVIDIA's four-bit floats.
     pub const NVFP4: Self = Self { bits: 4, group: 16, scales: DType::F32, form: Form::Nvfp4 };
     /// All the formats whose form fixes their group.
-    pub const SPECIAL: [Self; 16] = [
+    pub const SPECIAL: [Self; 19] = [
         Self::nested(2),
         Self::nested(3),
         Self::nested(4),
@@ -127,6 +129,9 @@ impl Affine {
         Self::nested(6),
         Self::IQ4_NL,
         Self::IQ4_XS,
+        Self::centred(4),
+        Self::centred(5),
+        Self::centred(8),
         Self::MXFP4,
         Self::NVFP4,
         Self::lattice(Lattice::Iq1S),
@@ -155,6 +160,12 @@ impl Affine {
         Self { bits, group: factors.group(), scales: DType::F16, form: Form::Nested(factors) }
     }
 
+    /// The format of GGUF's `Q4_0`, `Q5_0` or `Q8_0`.
+    #[inline]
+    pub const fn centred(bits: usize) -> Self {
+        Self { bits, group: 32, scales: DType::F16, form: Form::Centred }
+    }
+
     /// The format with a stored scale and zero point for each group.
     pub const fn with_zero_points(bits: usize, group: usize, scales: DType) -> Self {
         Self { bits, group, scales, form: Form::ZeroPoint }
@@ -176,8 +187,14 @@ impl Affine {
         let Self { bits, group, scales, form } = self;
         let is_plain = Self::BITS.contains(&bits) && Self::GROUPS.contains(&group) && DType::FLOATS.contains(&scales);
         let is_known = is_plain && (matches!(form, Form::Plain | Form::ZeroPoint) || self == Self::trits(group));
-        let multiple = if form == Form::Mxfp4 { group } else { self.span() };
+        let multiple = if self.has_paired_scales() { group } else { self.span() };
         (is_known || Self::SPECIAL.contains(&self)) && cols.is_multiple_of(multiple)
+    }
+
+    /// Whether a record is just the scales of two groups, of which a row's last may be missing.
+    #[inline]
+    pub const fn has_paired_scales(self) -> bool {
+        matches!(self.form, Form::Centred | Form::Mxfp4)
     }
 
     /// The groups, or the part of one, in a *unit* of 32 columns.
@@ -197,8 +214,13 @@ impl Affine {
         match self.form {
             Form::Iq4Nl | Form::Iq4Xs => Some(Table::NonLinear),
             Form::Mxfp4 | Form::Nvfp4 => Some(Table::Fp4),
-            Form::Plain | Form::ZeroPoint | Form::Trits | Form::Nested(_) | Form::Lattice(_) => None,
+            Form::Plain | Form::ZeroPoint | Form::Trits | Form::Centred | Form::Nested(_) | Form::Lattice(_) => None,
         }
+    }
+
+    /// The level that stands for zero, in a symmetric format with no lattice.
+    pub fn zero(self) -> u8 {
+        self.table().map_or(1 << (self.bits - 1), Table::zero) - u8::from(self.form == Form::Trits)
     }
 
     /// The words of a record, if it is symmetric.
@@ -206,7 +228,7 @@ impl Affine {
     pub const fn record_words(self) -> Option<usize> {
         match self.form {
             Form::Plain | Form::ZeroPoint | Form::Nested(_) | Form::Iq4Nl => None,
-            Form::Trits | Form::Mxfp4 => Some(1),
+            Form::Trits | Form::Centred | Form::Mxfp4 => Some(1),
             Form::Iq4Xs | Form::Nvfp4 => Some(2),
             Form::Lattice(lattice) => Some(lattice.record_words()),
         }
@@ -220,10 +242,11 @@ impl Affine {
             Form::Plain | Form::ZeroPoint | Form::Nested(_) | Form::Iq4Nl | Form::Lattice(_) => return None,
             Form::Trits => first(),
             Form::Iq4Xs => first() * f32::from(record[4 + group] as i8),
+            Form::Centred => half::f16::from_le_bytes([record[2 * group], record[2 * group + 1]]).into(),
             Form::Mxfp4 => f32::from_le_bytes([0, 0, record[2 * group], record[2 * group + 1]]),
             Form::Nvfp4 => first() * Fp8::decode(record[4 + group]),
         };
-        Some([scale, self.table().map_or(1, Table::zero).into()])
+        Some([scale, self.zero().into()])
     }
 
     /// The columns under one stored scale, or one record.
@@ -232,7 +255,7 @@ impl Affine {
         match self.form {
             Form::Plain | Form::ZeroPoint | Form::Trits | Form::Iq4Nl => self.group,
             Form::Nested(_) => Self::BLOCK,
-            Form::Mxfp4 | Form::Nvfp4 => 64,
+            Form::Centred | Form::Mxfp4 | Form::Nvfp4 => 64,
             Form::Iq4Xs => 128,
             Form::Lattice(_) => Lattice::SPAN,
         }
@@ -275,6 +298,7 @@ impl fmt::Display for Affine {
             Form::Plain => write!(f, "{bits}bit/{group}"),
             Form::Nested(_) => write!(f, "{bits}bit/{group}/{}", Self::BLOCK),
             Form::ZeroPoint => write!(f, "int{bits}/{group}"),
+            Form::Centred => write!(f, "sym{bits}/{group}"),
             Form::Trits => write!(f, "trits/{group}"),
             Form::Iq4Nl | Form::Iq4Xs => write!(f, "iq4/{group}"),
             Form::Mxfp4 => write!(f, "fp4/{group}"),

@@ -42,7 +42,7 @@ fn {{ name }}_chunk(row: u32, index: u32) -> Chunk {
     chunk.scaling.y |= (word_{{ word }} >> (index % 4u * 8u) & 255u) << {{ 8 * word - 4 }}u;
     #     endfor
     #   elif factors == "two_scales"
-    chunk.scaling.x = chunk.scaling.x >> (index % 2u * 16u) << 16u;
+    chunk.scaling.x = chunk.scaling.x >> (index % 2u * 16u);
     #   elif factors == "signed_by_unit"
     chunk.scaling.y = {{ name }}_word(start + args.code_vectors, scaling + 1u) >> (index % 4u * 8u);
     #   elif factors in ["bytes", "nibbles", "signed", "floats"]
@@ -144,7 +144,7 @@ fn scaling_of(chunk: Chunk, run: u32) -> vec2f {
     let factor = 256.0 * unpack2x16float((chunk.scaling.y >> (8u * run) & 255u) << 7u).x;
     return from_bits(chunk.scaling.x) * factor * vec2f(1.0, -{{ table[0] }}.0);
     # elif factors == "two_scales"
-    return from_bits(chunk.scaling.x) * vec2f(1.0, -{{ table[0] }}.0);
+    return {{ scales }}_from_bits(chunk.scaling.x) * vec2f(1.0, -{{ table[0] if table else 2 ** (BITS - 1) }}.0);
     # elif factors == "signed_by_unit"
     return from_bits(chunk.scaling.x) * i8_from_bits(chunk.scaling.y) * vec2f(1.0, -128.0);
     # elif factors == "about_one"

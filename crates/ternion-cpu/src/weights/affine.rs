@@ -2,7 +2,7 @@
 //!
 //! The columns under each stored scale start with a *header*: the scales and the biases, packed as two columns of a
 //! dense matrix, and then any factors, four bytes of a row to a line. A symmetric format has its record there
-//! instead, a word to a line. A *run* of `bits` lines follows for every 32 of
+//! instead, a word to a line, except that two f16 scales are also packed as columns. A *run* of `bits` lines follows for every 32 of
 //! the columns. A run is read in eight *steps*, each of which gives a row four consecutive codes, one in each byte of
 //! its word.
 //!
@@ -11,7 +11,7 @@
 
 use std::array::from_fn;
 
-use bytemuck::cast_slice_mut;
+use bytemuck::{cast, cast_slice, cast_slice_mut};
 use ternion_plan::{Affine, DType, Form};
 
 use super::Encoding;
@@ -93,7 +93,12 @@ pub fn pack_panel(affine: Affine, cols: usize, rows: &[u8], panel: &mut [Line]) 
         for (lane, [_, scales, biases, factors]) in parts.iter().enumerate() {
             let words = factors.as_chunks().0.iter().skip(span * factor_lines.len());
             for (line, &word) in factor_lines.iter_mut().zip(words) {
-                line.0[lane] = u32::from_le_bytes(word);
+                if affine.form == Form::Centred {
+                    let halves: &mut [[u8; 2]] = cast_slice_mut(&mut line.0);
+                    [halves[lane], halves[LANES + lane]] = cast(word);
+                } else {
+                    line.0[lane] = u32::from_le_bytes(word);
+                }
             }
             for (column, numbers) in [scales, biases].into_iter().enumerate().filter(|_| size > 0) {
                 let halves = numbers[span * size..][..size].as_chunks().0;
@@ -171,7 +176,11 @@ pub fn unpack_row(affine: Affine, panel: &[Line], lane: usize, out: &mut [f32]) 
         if affine.form == Form::ZeroPoint {
             numbers[1] *= numbers[0];
         }
-        let record = bytes(header);
+        let mut record = bytes(header);
+        if affine.form == Form::Centred {
+            let halves: &[[u8; 2]] = cast_slice(header);
+            record[0] = cast([halves[lane], halves[LANES + lane]]);
+        }
         let factors = affine.factors().map(|factors| (factors, bytes(&header[1..])));
         for (index, out) in out.chunks_mut(4).enumerate() {
             let run = &runs[index / RUN_STEPS * affine.bits..];

@@ -103,8 +103,8 @@ impl Rig {
                     let [codes, mut factors] =
                         [code_bytes, factor_bytes].map(|len| Vec::from_iter((0..len).map(|_| self.below(256) as u8)));
                     if let Some(words) = affine.record_words() {
-                        // Random bytes would give scales that overflow. Each record of MXFP4 is two of them.
-                        for record in factors.chunks_mut(if affine == Affine::MXFP4 { 2 } else { 4 * words }) {
+                        // Random bytes would give scales that overflow.
+                        for record in factors.chunks_mut(if affine.has_paired_scales() { 2 } else { 4 * words }) {
                             record[..affine.scales.size()].copy_from_slice(&self.numbers(1, affine.scales));
                         }
                         return [codes, factors].concat();

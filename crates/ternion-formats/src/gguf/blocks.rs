@@ -29,9 +29,11 @@ pub fn format(dtype: Type) -> Option<Affine> {
     let plain = |bits, group| Affine::plain(bits, group, DType::F16);
     Some(match dtype {
         Type::F32 | Type::F16 | Type::BF16 | Type::I2_S | Type::I32 | Type::I64 => return None,
-        Type::Q4_0 | Type::Q4_1 => plain(4, 32),
-        Type::Q5_0 | Type::Q5_1 => plain(5, 32),
-        Type::Q8_0 => plain(8, 32),
+        Type::Q4_0 => Affine::centred(4),
+        Type::Q5_0 => Affine::centred(5),
+        Type::Q8_0 => Affine::centred(8),
+        Type::Q4_1 => plain(4, 32),
+        Type::Q5_1 => plain(5, 32),
         Type::Q2_K => Affine::nested(2),
         Type::Q3_K => Affine::nested(3),
         Type::Q4_K => Affine::nested(4),
@@ -111,8 +113,12 @@ impl QuantBlock {
         match dtype {
             Type::F32 | Type::F16 | Type::BF16 | Type::I32 | Type::I64 => {}
             Type::IQ1_S | Type::IQ1_M | Type::IQ2_XXS | Type::IQ2_XS | Type::IQ2_S | Type::IQ3_XXS | Type::IQ3_S => {}
-            Type::Q4_0 | Type::IQ4_NL => {
-                terms[0] = centred(half(0), if dtype == Type::Q4_0 { 8 } else { Table::NonLinear.zero() });
+            Type::Q4_0 => {
+                factors[..2].copy_from_slice(&bytes[..2]);
+                plane::<4, 16, 0>(&bytes[2..], codes);
+            }
+            Type::IQ4_NL => {
+                terms[0] = centred(half(0), Table::NonLinear.zero());
                 plane::<4, 16, 0>(&bytes[2..], codes);
             }
             Type::Q4_1 => {
@@ -120,13 +126,17 @@ impl QuantBlock {
                 plane::<4, 16, 0>(&bytes[4..], codes);
             }
             Type::Q5_0 | Type::Q5_1 => {
-                terms[0] = if dtype == Type::Q5_0 { centred(half(0), 16) } else { pair(half(0), half(2)) };
+                if dtype == Type::Q5_0 {
+                    factors[..2].copy_from_slice(&bytes[..2]);
+                } else {
+                    terms[0] = pair(half(0), half(2));
+                }
                 let (high, low) = bytes[bytes.len() - 20..].split_at(4);
                 plane::<4, 16, 0>(low, codes);
                 plane::<1, 1, 4>(high, codes);
             }
             Type::Q8_0 => {
-                terms[0] = centred(half(0), 128);
+                factors[..2].copy_from_slice(&bytes[..2]);
                 codes.iter_mut().zip(&bytes[2..]).for_each(|(code, signed)| *code = signed ^ 0x80);
             }
             Type::Q2_K => {

@@ -206,7 +206,7 @@ fn with_affine(affine: Affine, source: Source) -> Source {
         Form::ZeroPoint => "ZeroPoint",
         Form::Trits => "AboutOne",
         Form::Iq4Xs => "SignedByUnit",
-        Form::Mxfp4 => "TwoScales",
+        Form::Centred | Form::Mxfp4 => "TwoScales",
         Form::Nested(Factors::Bytes) => "Bytes",
         Form::Nested(Factors::Signed) => "Signed",
         Form::Nested(Factors::Nibbles) => "Nibbles",

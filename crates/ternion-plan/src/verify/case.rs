@@ -220,13 +220,13 @@ impl CaseBuilder {
                     31.0 * lattice.step() * f32::from(lattice.values().into_iter().fold(0, i8::max))
                 }
                 Form::Nvfp4 => 12.0 * Fp8::MAX,
+                Form::Centred => f32::from(affine.zero()),
                 Form::Mxfp4 => 12.0,
                 Form::Iq4Xs => 127.0 * 32.0,
                 Form::Plain | Form::ZeroPoint | Form::Trits | Form::Nested(_) | Form::Iq4Nl => 1.0,
             };
-            // Each record of MXFP4 is two scales.
             let (bytes, count) =
-                if affine == Affine::MXFP4 { (2, cols / affine.group) } else { (4 * words, cols / affine.span()) };
+                if affine.has_paired_scales() { (2, cols / affine.group) } else { (4 * words, cols / affine.span()) };
             factors[bytes * count..].fill(0);
             for record in factors.chunks_mut(bytes).take(count) {
                 let scale =

@@ -11,7 +11,7 @@ pub fn lendable_matrices() -> Graph {
     let affine = Affine::BITS.into_iter().flat_map(plain).chain(Affine::SPECIAL);
     let affine = affine.chain([Affine::with_zero_points(4, 32, DType::F16), Affine::trits(128)]);
     // The last ends within a record.
-    let affine = affine.map(|it| (it, 5 * it.span())).chain([(Affine::MXFP4, 160)]);
+    let affine = affine.map(|it| (it, 5 * it.span())).chain([(Affine::MXFP4, 160), (Affine::centred(4), 160)]);
     let others = DType::FLOATS.map(Layout::Dense).into_iter();
     let others = others.chain([false, true].map(|blocked| Layout::Fp8(Fp8 { blocked, rounds_input: false })));
     let others = others.chain([Layout::Ternary(TernaryScale { value: 1.0, inverted: false })]);

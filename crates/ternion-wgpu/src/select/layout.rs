@@ -16,6 +16,11 @@ pub fn chunk_quads(layout: Layout) -> usize {
     }
 }
 
+/// The runs of columns in a chunk, each of which has one scale.
+pub fn runs(layout: Layout) -> usize {
+    if let Layout::Affine(affine) = layout { affine.unit_groups() } else { 1 }
+}
+
 /// Whether weights are whole numbers, with a scale and a bias.
 pub fn is_coded(layout: Layout) -> bool {
     !matches!(layout, Layout::Dense(_) | Layout::Fp8(_))
@@ -32,7 +37,7 @@ impl Launch {
         let Weight { layout, cols, .. } = weight;
         let launch = self
             .set("QUADS", chunk_quads(layout))
-            .set("RUNS", 1)
+            .set("RUNS", runs(layout))
             .set("lattice", false)
             .set("is_coded", is_coded(layout))
             .word("row_vectors", packing::row_bytes(layout, cols) / 16);
@@ -50,7 +55,7 @@ impl Launch {
             Form::ZeroPoint => "zero_point",
             Form::Trits => "about_one",
             Form::Iq4Xs => "signed_by_unit",
-            Form::Mxfp4 => "two_scales",
+            Form::Centred | Form::Mxfp4 => "two_scales",
             Form::Nested(Factors::Bytes) => "bytes",
             Form::Nested(Factors::Signed) => "signed",
             Form::Nested(Factors::Nibbles) => "nibbles",
@@ -64,7 +69,6 @@ impl Launch {
             .set("LOW_BITS", 1usize << affine.bits.ilog2())
             .set("SCALING_CHUNKS", scaling_cols / 32)
             .set("SCALING_WORDS", scaling_bytes / 4)
-            .set("RUNS", affine.unit_groups())
             .set("scales", affine.scales.to_string())
             .set("factors", factors)
             .set("table", minijinja::Value::from_iter(affine.table().into_iter().flat_map(|table| table.entries())))

@@ -40,7 +40,8 @@ fn special_layouts() -> impl Iterator<Item = Layout> {
 }
 
 /// Those that are not plain either, but whose rows may be any multiple of 32 columns.
-const NARROW_LAYOUTS: [Layout; 3] = [
+const NARROW_LAYOUTS: [Layout; 4] = [
+    Layout::Affine(Affine::centred(4)),
     Layout::Affine(Affine::MXFP4),
     Layout::Affine(Affine::with_zero_points(8, 32, DType::BF16)),
     Layout::Affine(Affine::trits(32)),

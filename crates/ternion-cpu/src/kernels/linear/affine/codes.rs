@@ -18,6 +18,11 @@ pub trait Codes {
     };
 }
 
+/// Whether a record gives each run a scale, and no bias.
+pub const fn has_run_scales(form: Form) -> bool {
+    matches!(form, Form::Iq4Xs | Form::Centred | Form::Mxfp4)
+}
+
 /// Codes that count for themselves. Their group size and the contents of their header are read at run time.
 pub struct Plain<const BITS: usize>;
 
@@ -46,7 +51,7 @@ impl<const INDEX: usize> Codes for Special<INDEX> {
 /// Evaluates an expression with a type bound to the [`Codes`] of a format that needs no [decoder](super::symmetric::decoder).
 macro_rules! with_codes {
     ($affine:expr, $name:ident => $body:expr) => {
-        with_codes!($affine, $name => $body, 0 1 2 3 4 5 6 7)
+        with_codes!($affine, $name => $body, 0 1 2 3 4 5 6 7 8 9 10)
     };
     ($affine:expr, $name:ident => $body:expr, $($index:literal)+) => {{
         const { assert!(matches!(Affine::SPECIAL[[$($index),+].len()].form, ternion_plan::Form::Nvfp4)) };

@@ -1,8 +1,9 @@
 //! The prologue of an affine product: normalizes each token, and quantizes it to int8 a run at a time.
 
 use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
-use ternion_plan::{Affine, Form, Result};
+use ternion_plan::{Affine, Result};
 
+use super::codes::has_run_scales;
 use crate::disjoint::Disjoint;
 use crate::kernels::linear::input::{InputRows, Scaling};
 use crate::kernels::row::row;
@@ -27,7 +28,7 @@ pub struct Run {
     /// What one unit of a code stands for.
     pub step: f32,
     /// For each group that starts in the run, the sum of what all of its codes stand for. The bias multiplies it.
-    /// For MXFP4 and `IQ4_XS` the scale does, so it is times minus the level of zero. Codes cannot hold a NaN, so this carries it.
+    /// Where a format [has no bias](has_run_scales) the scale does, so it is times minus the level of zero. Codes cannot hold a NaN, so this carries it.
     pub totals: [f32; 2],
 }
 
@@ -85,8 +86,8 @@ pub fn quantize_row<S: Simd>(
     let (row, padding) = floats.split_at_mut(source.width);
     source.normalized(s, index, row);
     padding.fill(0.0);
-    let table = affine.table().filter(|_| matches!(affine.form, Form::Iq4Xs | Form::Mxfp4));
-    quantize(s, cast_slice(floats), affine.group, table.map_or(1.0, |table| -f32::from(table.zero())), runs);
+    let totals_gain = if has_run_scales(affine.form) { -f32::from(affine.zero()) } else { 1.0 };
+    quantize(s, cast_slice(floats), affine.group, totals_gain, runs);
 }
 
 /// How far a token moves as it is quantized, as a Euclidean norm.

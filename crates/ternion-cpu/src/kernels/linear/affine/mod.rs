@@ -43,7 +43,7 @@ type Kernel<S> = fn(S, Affine, &Packed<'_>, &[usize], &Input<'_>, usize, &mut Su
 
 pub fn name(affine: Affine) -> String {
     match affine.form {
-        Form::Plain | Form::ZeroPoint | Form::Trits => format!("affine{}", affine.bits),
+        Form::Plain | Form::ZeroPoint | Form::Trits | Form::Centred => format!("affine{}", affine.bits),
         Form::Nested(_) => format!("nested{}", affine.bits),
         Form::Iq4Nl | Form::Iq4Xs | Form::Mxfp4 => "tabled".into(),
         Form::Nvfp4 | Form::Lattice(_) => affine.to_string(),

@@ -52,11 +52,8 @@ pub fn decoder<S: Simd>(affine: Affine) -> Option<Decode<S>> {
         decode_lattice::<S, 5>,
         decode_lattice::<S, 6>,
     ];
-    match affine.form {
-        Form::Plain | Form::ZeroPoint | Form::Trits | Form::Nested(_) | Form::Iq4Nl | Form::Iq4Xs | Form::Mxfp4 => None,
-        Form::Nvfp4 => Some(decode_nvfp4::<S>),
-        Form::Lattice(lattice) => Some(lattices[lattice as usize]),
-    }
+    let decode = if let Form::Lattice(lattice) = affine.form { lattices[lattice as usize] } else { decode_nvfp4::<S> };
+    is_decoded_in_blocks(affine).then_some(decode)
 }
 
 /// The f16 in the low half of each lane.

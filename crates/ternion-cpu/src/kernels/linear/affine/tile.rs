@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytemuck::{Zeroable, cast};
 use ternion_plan::{Affine, DType, Factors, Form};
 
-use super::codes::{Codes, digits};
+use super::codes::{Codes, digits, has_run_scales};
 use super::input::Run;
 use crate::kernels::linear::format::{Bf16, F16, Format};
 use crate::kernels::linear::woven;
@@ -41,11 +41,12 @@ pub fn products<S: Simd, C: Codes, const P: usize, const T: usize>(
         Form::Nested(_) => Affine::nested(C::BITS),
         Form::Iq4Nl => Affine::IQ4_NL,
         Form::Iq4Xs => Affine::IQ4_XS,
+        Form::Centred => Affine::centred(C::BITS),
         Form::Mxfp4 => Affine::MXFP4,
     };
     let is_nested = const { matches!(C::FORM, Form::Nested(_)) };
-    let has_run_scales = const { matches!(C::FORM, Form::Iq4Xs | Form::Mxfp4) };
-    let may_end_early = const { matches!(C::FORM, Form::Mxfp4) };
+    let has_run_scales = const { has_run_scales(C::FORM) };
+    let may_end_early = const { matches!(C::FORM, Form::Centred | Form::Mxfp4) };
     let runs = tokens[0].len();
     let span_runs = affine.span() / RUN_COLUMNS;
     let header_lines = header_lines(affine);
@@ -126,7 +127,7 @@ fn add_biases<S: Simd, const P: usize, const T: usize>(
     }
 }
 
-/// The scales and the biases in one half of a span's `run`. `stored` is what [`read_headers`] gave. A symmetric table's scales serve
+/// The scales and the biases in one half of a span's `run`. `stored` is what [`read_headers`] gave. A symmetric format's scales serve
 /// as its biases, since the input's [totals](Run::totals) have the rest.
 #[inline(always)]
 pub fn group_terms<S: Simd, C: Codes>(
@@ -143,6 +144,7 @@ pub fn group_terms<S: Simd, C: Codes>(
             [stored[0] * of_scale, stored[1] * of_bias]
         }
         Form::Iq4Xs => [raised_bytes(s, cast(header[1]), run as u32) * (stored[0] * s.splat(LOWERING)); 2],
+        Form::Centred => [cast(F16::decode(s, &header[0], run)); 2],
         Form::Mxfp4 => [cast(s.and(s.shift_left(cast(header[0]), 16 - 16 * run as u32), 0xffff_0000)); 2],
     }
 }
