@@ -4,7 +4,7 @@
 # set is_shared_word = kind == "numbers" and element in ["f16", "bf16", "i8"] and not is_native
 # set stored = "atomic<u32>" if is_shared_word else "u16" if element == "bf16" else element
 @group(0) @binding({{ binding }})
-var<storage, {{ "read" if kind == "weights" else "read_write" }}> {{ name }}: array<{{ stored }}>;
+var<storage, {{ "read" if kind == "weights" and not pins_loads else "read_write" }}> {{ name }}: array<{{ stored }}>;
 
 # if kind == "quads"
 // Four elements from `column` on, of the row of `width` at `start`. Those past its end are zero.

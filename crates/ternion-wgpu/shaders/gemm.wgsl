@@ -118,7 +118,8 @@ fn store_results(matrix: u32) {
 # endmacro
 
 fn run() {
-    if !locate(BLOCK) {
+    locate(BLOCK);
+    if !find_expert() {
         return;
     }
     // Lets the compiler drop the tests that every thread passes.

@@ -1,43 +1,42 @@
-// Products without matrix instructions. A team of `2 ^ args.log_lanes` takes four slots, and its threads take their
-// chunks in turn. With `STAGED_QUADS` the workgroup narrows its one input row itself, while its first weights are on
-// their way.
+// Products without matrix instructions. A team of `LANES` takes four slots in each of its `PASSES`, and its threads take their
+// chunks in turn. With `STAGED_QUADS` the workgroup narrows its input rows itself, while its first weights are on their way.
 # include "product"
 # set is_packed = quad_type == "u32"
 # set is_staged = STAGED_QUADS is defined
 // Packed products are signed, so codes that fill a byte are taken less 128.
 # set is_centred = is_packed and layout == "affine" and (BITS == 8 or table or lattice)
 
+const VECTORS = QUADS / VECTOR_QUADS;
+const PASS_SLOTS = 4u * THREADS / LANES;
+const BLOCK = PASSES * PASS_SLOTS;
+
+var<private> sums: array<vec4f, TOKENS>;
+# include "team_totals"
+
 # if is_staged
-#   include "input"
 var<workgroup> quads: array<{{ "vec4u" if is_packed else "vec4f" }}, STAGED_QUADS / VECTOR_QUADS>;
-var<workgroup> steps: array<f32, STAGED_QUADS / QUADS>;
+var<private> factors_of_tokens: vec4f;
 
 // Only Vulkan has packed quads, and it writes no more of a vector than it is asked to.
-fn put_quad(at: u32, quad: vec4f) { quads[transposed(at) / VECTOR_QUADS]{{ "[at % 4u]" if is_packed }} = stored(quad); }
-fn put_step(chunk: u32, step: f32) { steps[chunk] = step; }
-# endif
+#   if narrowing == "chunk"
+#     include "chunk_input"
+var<workgroup> steps: array<vec2f, STAGED_QUADS / QUADS * RUNS>;
+var<private> first_batch: Batch;
 
-const VECTORS = QUADS / VECTOR_QUADS;
+fn source_row(token: u32) -> u32 { return input_row(token); }
+fn put_step(token: u32, run: u32, step: vec2f) { steps[token * args.chunks * RUNS + run] = step; }
+
+fn put_codes(token: u32, vector: u32, half: u32, codes: vec2u) {
+    quads[token * VECTORS * args.stride + vector][2u * half] = codes.x;
+    quads[token * VECTORS * args.stride + vector][2u * half + 1u] = codes.y;
+}
+#   else
+#     include "input"
+fn put_quad(at: u32, quad: vec4f) { quads[transposed(at) / VECTOR_QUADS]{{ "[at % 4u]" if is_packed }} = stored(quad); }
+#   endif
+# endif
 
 alias Chunks = array<Chunk, 4>;
-
-# if route == "summed"
-fn fetch(own_rows: vec4u, of_all: u32) -> Chunks {
-    let rows = own_rows + chosen[pair_of(of_all)] * args.count_0;
-    let index = of_all % args.expert_chunks;
-# else
-fn fetch(rows: vec4u, index: u32) -> Chunks {
-# endif
-    # for it in range(1 if finish == "gate" else SEGMENTS) | reverse
-    #   set odd = 1 if finish == "gate" else it
-    {{ "if segment == " ~ it ~ "u" if it > 0 }} {
-        return Chunks(
-            weights_{{ it }}_chunk(rows.x, index), weights_{{ odd }}_chunk(rows.y, index),
-            weights_{{ it }}_chunk(rows.z, index), weights_{{ odd }}_chunk(rows.w, index),
-        );
-    }
-    # endfor
-}
 
 # if is_packed
 alias Codes = vec4u;
@@ -67,128 +66,153 @@ fn dots_of(codes: Codes, quad: vec4f) -> Dots { return quad * codes; }
 fn total_of(quad: vec4f) -> Total { return total(quad); }
 # endif
 
-// For each token, four sums from each piece of a team that lies in one subgroup.
-const PARTS = 4u * THREADS / min(LEAST_SUBGROUP, LEAST_LANES);
-var<workgroup> parts: array<f32, TOKENS * PARTS>;
+// A team's *steps* are the turns of one pass after another.
+fn turns() -> u32 { return divide_up(args.chunks, LANES); }
+fn first_slot_at(step: u32) -> u32 { return {{ "step / turns() * PASS_SLOTS + " if PASSES > 1 }}thread / LANES * 4u; }
+fn chunk_at(step: u32) -> u32 { return {{ "step % turns()" if PASSES > 1 else "step" }} * LANES + thread % LANES; }
 
-fn hand_in(token: u32, sums: vec4f, piece: u32) {
-    let start = token * PARTS + (thread >> firstTrailingBit(piece)) * 4u;
-    # if MOST_SUBGROUP > 1
-    // Twice over, a thread gives half of its sums away. That leaves it with those of slot `thread % 4`.
-    let is_odd = thread % 2u == 1u;
-    let is_high = thread % 4u >= 2u;
-    let pair = select(sums.xz, sums.yw, is_odd) + subgroupShuffleXor(select(sums.yw, sums.xz, is_odd), 1u);
-    var sum = select(pair.x, pair.y, is_high) + subgroupShuffleXor(select(pair.y, pair.x, is_high), 2u);
-    for (var apart = 4u; apart < MOST_SUBGROUP; apart *= 2u) {
-        if apart < piece {
-            sum += subgroupShuffleXor(sum, apart);
+fn accumulate(chunks: Chunks, index: u32) {
+    for (var run = 0u; run < RUNS; run++) {
+        # for token in range(TOKENS)
+        let input_{{ token }} = {{ token ~ "u" if is_staged else "input_row(" ~ token ~ "u)" }};
+        var dots_{{ token }} = Dots();
+        var total_{{ token }} = Total();
+        # endfor
+        for (var at = 0u; at < VECTORS / RUNS; at++) {
+            let vector = run * (VECTORS / RUNS) + at;
+            # for it in range(VECTOR_QUADS)
+            let codes_{{ it }} = codes_of(chunks, vector * VECTOR_QUADS + {{ it }}u);
+            # endfor
+            # for token in range(TOKENS)
+            let vector_{{ token }} = quads[(input_{{ token }} * VECTORS + vector) * args.stride + index];
+            #   for it in range(VECTOR_QUADS)
+            #     set quad = "vector_" ~ token ~ ("[" ~ it ~ "]" if is_packed else "")
+            dots_{{ token }} += dots_of(codes_{{ it }}, {{ quad }});
+            #     if is_coded and narrowing != "chunk"
+            total_{{ token }} += total_of({{ quad }});
+            #     endif
+            #   endfor
+            # endfor
         }
+        let scalings = transpose(mat4x2f({% for slot in range(4) %}scaling_of(chunks[{{ slot }}], run), {% endfor %}));
+        let biases = scalings[1] {{ "+ 128.0 * scalings[0]" if is_centred }};
+        let share = {{ "shares[pair_of(index)]" if route == "summed" else "1.0" }};
+        # for token in range(TOKENS)
+        #   if narrowing == "chunk"
+        let step_{{ token }} = share * steps[(input_{{ token }} * args.chunks + index) * RUNS + run];
+        #   else
+        let step_{{ token }} = share * vec2f(1.0, f32(total_{{ token }}));
+        #   endif
+        #   if is_coded
+        sums[{{ token }}] += biases * step_{{ token }}.y;
+        #   endif
+        sums[{{ token }}] += scalings[0] * step_{{ token }}.x * vec4f(dots_{{ token }});
+        # endfor
     }
-    if (thread & (piece - 1u)) < 4u {
-        parts[start + thread % 4u] = sum;
+}
+
+fn take(chunks: Chunks, step: u32) {
+    if chunk_at(step) < args.chunks {
+        accumulate(chunks, chunk_at(step));
     }
-    # else
-    for (var slot = 0u; slot < 4u; slot++) {
-        parts[start + slot] = sums[slot];
+    # if PASSES > 1
+    if (step + 1u) % turns() == 0u {
+        hand_in(first_slot_at(step));
     }
     # endif
 }
 
-fn collected(token: u32, slot: u32, pieces: u32) -> f32 {
-    var sum = 0.0;
-    for (var piece = slot / 4u * pieces; piece < (slot / 4u + 1u) * pieces; piece++) {
-        sum += parts[token * PARTS + 4u * piece + slot % 4u];
-    }
-    return sum;
+// What the product of a token and a slot is multiplied by, and then added to. `at` counts the slots of one token after another.
+fn ending_at(at: u32) -> vec2f {
+    let token = at / BLOCK;
+    # if is_staged
+    let pair = select(factors_of_tokens.xy, factors_of_tokens.zw, token >= 2u);
+    let factor = select(pair.x, pair.y, token % 2u == 1u);
+    # else
+    let factor = factors_of_rows[input_row(token)];
+    # endif
+    return vec2f(factor, addend(output_row(token), at % BLOCK));
 }
 
-fn run() {
-    let lanes = 1u << args.log_lanes;
-    let log_block = firstTrailingBit(4u * THREADS) - args.log_lanes;
-    if !locate(1u << log_block) {
-        return;
-    }
-    let slot = (thread >> args.log_lanes) * 4u;
-    let rows = vec4u(matrix_row(slot), matrix_row(slot + 1u), matrix_row(slot + 2u), matrix_row(slot + 3u));
-    var index = thread & (lanes - 1u);
-    var next = fetch(rows, min(index, args.chunks - 1u));
+// Each segment has all of this to itself, since loads in a branch would be waited for where it ends.
+# set paths = 1 if finish == "gate" else SEGMENTS
+# for it in range(paths)
+fn fetch_{{ it }}(step: u32) -> Chunks {
+    let slot = first_slot_at(step);
+    let chunk = min(chunk_at(step), args.chunks - 1u);
+    # if route == "summed"
+    let skipped = chosen[pair_of(chunk)] * args.count_0;
+    let index = chunk % args.expert_chunks;
+    # else
+    let skipped = 0u;
+    let index = chunk;
+    # endif
+    return Chunks(
+        # for at in range(4)
+        weights_{{ at % 2 if finish == "gate" else it }}_chunk(skipped + matrix_row(slot + {{ at }}u), index),
+        # endfor
+    );
+}
+
+// Returns the thread's first ending, which is fetched early so as not to be waited for.
+fn multiply_{{ it }}() -> vec2f {
+    # for step in range(STEPS_AT_ONCE or 1)
+    var chunks_{{ step }} = fetch_{{ it }}({{ step }}u);
+    # endfor
     # if route == "routing"
     if group == tile && tile % args.choices == 0u {
         store_routing(tile / args.choices);
     }
     # endif
-
-    # if TOKENS == 1
-    let early_addend = addend(output_row(0u), thread);
-    # endif
     # if is_staged
-    let factor = narrow_row(input_row(0u));
+    factors_of_tokens = {{ "narrow_rows(first_batch, 0u, BATCH * THREADS)" if narrowing == "chunk" else "vec4f(narrow_row(input_row(0u)))" }};
+    # endif
+    let ending = ending_at(min(thread * SLOTS_PER_COLUMN, TOKENS * BLOCK - 1u));
+    # if is_staged
     workgroupBarrier();
     # endif
-    # for token in range(TOKENS)
-    let input_{{ token }} = {{ "0u" if is_staged else "input_row(" ~ token ~ "u)" }};
-    var sums_{{ token }} = vec4f();
-    # endfor
-
-    for (; index < args.chunks; index += lanes) {
-        let chunks = next;
+    # for step in range(STEPS_AT_ONCE)
+    take(chunks_{{ step }}, {{ step }}u);
+    # else
+    // Written out, a layer's loops would overflow the instruction cache.
+    for (var step = 0u; step < PASSES * turns(); step++) {
+        let chunks = chunks_0;
         // With no branch around it, which would make the compiler wait for it.
-        next = fetch(rows, select(index, index + lanes, index + lanes < args.chunks));
-        for (var run = 0u; run < RUNS; run++) {
-            # for token in range(TOKENS)
-            var dots_{{ token }} = Dots();
-            var total_{{ token }} = Total();
-            # endfor
-            for (var at = 0u; at < VECTORS / RUNS; at++) {
-                let vector = run * (VECTORS / RUNS) + at;
-                # for it in range(VECTOR_QUADS)
-                let codes_{{ it }} = codes_of(chunks, vector * VECTOR_QUADS + {{ it }}u);
-                # endfor
-                # for token in range(TOKENS)
-                let vector_{{ token }} = quads[(input_{{ token }} * VECTORS + vector) * args.stride + index];
-                #   for it in range(VECTOR_QUADS)
-                #     set quad = "vector_" ~ token ~ ("[" ~ it ~ "]" if is_packed else "")
-                dots_{{ token }} += dots_of(codes_{{ it }}, {{ quad }});
-                total_{{ token }} += total_of({{ quad }});
-                #   endfor
-                # endfor
-            }
-            let scalings = transpose(mat4x2f(
-                {% for slot in range(4) %}scaling_of(chunks[{{ slot }}], run), {% endfor %}
-            ));
-            let biases = scalings[1] {{ "+ 128.0 * scalings[0]" if is_centred }};
-            # for token in range(TOKENS)
-            {
-                var part = scalings[0] * vec4f(dots_{{ token }});
-                # if is_coded
-                part += biases * f32(total_{{ token }});
-                # endif
-                # if narrowing == "chunk"
-                part *= steps[input_{{ token }} * args.chunks + index];
-                # endif
-                sums_{{ token }} += part {{ "* shares[pair_of(index)]" if route == "summed" }};
-            }
-            # endfor
-        }
+        chunks_0 = fetch_{{ it }}(min(step + 1u, PASSES * turns() - 1u));
+        take(chunks, step);
     }
+    # endfor
+    # if PASSES == 1
+    hand_in(first_slot_at(0u));
+    # endif
+    return ending;
+}
+# endfor
 
-    let piece = min(lanes, subgroup_size);
-    # for token in range(TOKENS)
-    hand_in({{ token }}u, sums_{{ token }}, piece);
+fn run() {
+    locate(BLOCK);
+    # if is_staged and narrowing == "chunk"
+    // Before the weights, or it would queue behind them.
+    first_batch = batch_at(0u);
+    # endif
+    if !find_expert() {
+        return;
+    }
+    var ending: vec2f;
+    # for it in range(paths) | reverse
+    {{ "if segment == " ~ it ~ "u" if it > 0 }} {
+        ending = multiply_{{ it }}();
+    } {{ "else" if it > 0 }}
     # endfor
     workgroupBarrier();
-    let pieces = lanes >> firstTrailingBit(piece);
-    for (var at = thread * SLOTS_PER_COLUMN; at < TOKENS << log_block; at += THREADS * SLOTS_PER_COLUMN) {
-        let token = at >> log_block;
-        let own = at - (token << log_block);
-        # if not is_staged
-        let factor = factors_of_rows[input_row(token)];
-        # endif
-        # if finish == "gate"
-        let other = collected(token, own + 1u, pieces) * factor;
-        # else
-        let other = {{ "early_addend" if TOKENS == 1 else "addend(output_row(token), own)" }};
-        # endif
-        store(output_row(token), own, collected(token, own, pieces) * factor, other);
+    for (var first = 0u; first < TOKENS * BLOCK; first += THREADS * SLOTS_PER_COLUMN) {
+        let at = first + thread * SLOTS_PER_COLUMN;
+        if at < TOKENS * BLOCK {
+            if first > 0u {
+                ending = ending_at(at);
+            }
+            let other = {{ "collected(at + 1u) * ending.x" if finish == "gate" else "ending.y" }};
+            store(output_row(at / BLOCK), at % BLOCK, collected(at) * ending.x, other);
+        }
     }
 }

@@ -1,9 +1,9 @@
-// A product's input row, normalized and narrowed by a whole workgroup. The includer says where it goes, in `put_quad`
-// and `put_step`. `narrowing` is one of:
+// A product's input row, normalized and narrowed by a whole workgroup. The includer says where it goes, in `put_quad`.
+// `narrowing` is one of:
 // - "none": floats.
 // - "row": 8-bit codes with one scale, as BitNet defines them.
-// - "chunk": 8-bit codes with a step for each chunk.
 // - "half": floats that a power of two has brought within the range of `f16`.
+// - "chunk": see `chunk_input.wgsl`, which stands in for this file.
 # include "int8"
 
 fn inverse_root_of(squares: f32) -> f32 {
@@ -68,18 +68,11 @@ fn narrow_row(row: u32) -> f32 {
         for (var turn = 0u; turn < BATCH; turn++) {
             let at = first + turn * THREADS + thread;
             let quad = batch.weighted[turn];
-            # if narrowing in ["none", "chunk"]
+            # if narrowing == "none"
             squares += dot(batch.raw[turn], batch.raw[turn]);
             # endif
-            # if narrowing == "chunk"
-            let top = from_bits(max(team_max(largest_magnitude_bits(quad), QUADS), bitcast<u32>(1e-30f)));
-            gain = 127.0 / top;
-            if at < count && at % QUADS == 0u {
-                put_step(at / QUADS, top / 127.0);
-            }
-            # endif
             if at < count {
-                put_quad(at, {{ "round" if narrowing in ["row", "chunk"] }}(quad * gain));
+                put_quad(at, {{ "round" if narrowing == "row" }}(quad * gain));
             }
         }
     }

@@ -17,11 +17,12 @@ struct Args {
     // Of the whole launch, of which a dispatch may be only a part.
     groups: u32,
     first_group: u32,
-    # for name, kind in args
+    # for name, kind, _ in args
     {{ name }}: {{ kind }},
     # endfor
 }
-var<immediate> args: Args;
+var<immediate> given_args: Args;
+var<private> args: Args;
 
 # for name, kind, element in buffers
 #   set binding = loop.index0
@@ -50,6 +51,11 @@ fn main(
     @builtin(local_invocation_index) lane: u32,
     # endif
 ) {
+    args = given_args;
+    // The driver folds these, and WGSL need not evaluate what they are used in.
+    # for name, _, fixed in args if fixed is not none
+    args.{{ name }} = {{ fixed }}u;
+    # endfor
     group = args.first_group + place.y * grid.x + place.x;
     # if MOST_SUBGROUP > 1
     // The bounds make it a constant on most GPUs.

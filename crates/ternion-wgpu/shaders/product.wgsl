@@ -22,8 +22,8 @@ var<private> first_row: u32;
 // Its first among the biases of all.
 var<private> first_bias: u32;
 
-// Whether this workgroup has anything to do. Neighbours share a block, which is then read from memory once.
-fn locate(block_slots: u32) -> bool {
+// Neighbours share a block, which is then read from memory once.
+fn locate(block_slots: u32) {
     tile = group % args.tiles;
     first_slot = group / args.tiles * block_slots;
     segment = 0u;
@@ -35,6 +35,10 @@ fn locate(block_slots: u32) -> bool {
         slots = args.count_{{ next }};
     }
     # endfor
+}
+
+// Whether the tile's expert lies in this piece. If not, the workgroup has nothing to do.
+fn find_expert() -> bool {
     # if route in ["none", "summed"]
     first_row = 0u;
     first_bias = 0u;
@@ -86,7 +90,7 @@ fn completed_{{ index }}(column: u32, product: f32) -> f32 {
 fn pair_of(chunk: u32) -> u32 { return tile * args.choices + chunk / args.expert_chunks; }
 # endif
 
-// What a slot's product is added to. It is fetched early, so as not to be waited for.
+// What a slot's product is added to.
 fn addend(row: u32, slot: u32) -> f32 {
     # if route == "summed"
     let column = min(first_slot + slot, slots - 1u);

@@ -75,7 +75,7 @@ impl Features {
             enough_groups: match info.device_type {
                 DeviceType::Cpu => 4,
                 DeviceType::IntegratedGpu => 192,
-                DeviceType::DiscreteGpu | DeviceType::VirtualGpu | DeviceType::Other => 384,
+                DeviceType::DiscreteGpu | DeviceType::VirtualGpu | DeviceType::Other => 512,
             },
             speed: if info.device_type == DeviceType::DiscreteGpu { Speed::DISCRETE } else { Speed::INTEGRATED },
             binding_bytes: limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 31),

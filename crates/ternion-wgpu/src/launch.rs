@@ -6,7 +6,7 @@ use ternion_plan::{DType, Lattice, Rows, Sizes, Value};
 
 use crate::Api;
 use crate::features::{Features, THREADS};
-use crate::shader::{Shader, View};
+use crate::shader::{Field, Shader, View};
 use crate::watchdog::{self, Part, Speed, Work};
 use crate::weights::Piece;
 
@@ -62,6 +62,7 @@ pub struct Launch {
     /// Beyond one pass over the rows that it binds. It is given the number of workgroups.
     work: Arc<dyn Fn(RowSlice, usize) -> Work + Send + Sync>,
     uses_matrices: bool,
+    fixes_words: bool,
 }
 
 impl Launch {
@@ -83,6 +84,7 @@ impl Launch {
             groups,
             work,
             uses_matrices: false,
+            fixes_words: false,
         }
         .set("is_metal", features.api == Api::Metal)
         .set("THREADS", THREADS)
@@ -90,6 +92,7 @@ impl Launch {
         .set("MOST_SUBGROUP", most)
         .set("half", features.half)
         .set("short", features.short)
+        .set("pins_loads", false)
         .per_step("rows", |step| step.rows)
     }
 
@@ -106,6 +109,11 @@ impl Launch {
     /// For `stage.wgsl`: cooperative matrices of a `side`, in so many subgroups.
     pub fn on_matrices(self, features: Features, side: usize, teams: usize) -> Self {
         Self { uses_matrices: true, ..self }.set("THREADS", features.threads_for_subgroups(teams)).set("SIDE", side)
+    }
+
+    /// Compiles the [words](Self::word) that follow into the shader.
+    pub fn fixing_words(self) -> Self {
+        Self { fixes_words: true, ..self }
     }
 
     /// Says that rows are found through the step's sequences, so that all must be bound at once.
@@ -159,22 +167,24 @@ impl Launch {
         self
     }
 
-    fn arg(mut self, name: &'static str, kind: &'static str, arg: Arg) -> Self {
-        self.shader.args.push((name, kind));
+    fn arg(mut self, field: Field, arg: Arg) -> Self {
+        self.shader.args.push(field);
         self.args.push(arg);
         self
     }
 
     pub fn word(self, name: &'static str, word: usize) -> Self {
-        self.arg(name, "u32", Arg::Bits(word.try_into().unwrap_or(u32::MAX)))
+        let word = word.try_into().unwrap_or(u32::MAX);
+        let fixed = self.fixes_words.then_some(word);
+        self.arg(Field { name, kind: "u32", fixed }, Arg::Bits(word))
     }
 
     pub fn float(self, name: &'static str, float: f32) -> Self {
-        self.arg(name, "f32", Arg::Bits(float.to_bits()))
+        self.arg(Field { name, kind: "f32", fixed: None }, Arg::Bits(float.to_bits()))
     }
 
     pub fn per_step(self, name: &'static str, word: impl Fn(RowSlice) -> usize + Send + Sync + 'static) -> Self {
-        self.arg(name, "u32", Arg::PerStep(Arc::new(word)))
+        self.arg(Field { name, kind: "u32", fixed: None }, Arg::PerStep(Arc::new(word)))
     }
 
     pub fn groups(self, groups: impl Fn(RowSlice) -> usize + Send + Sync + 'static) -> Self {

@@ -49,7 +49,7 @@ fn compile(device: &Gpu, shader: &Shader) -> Result<Pipeline> {
         visibility: wgpu::ShaderStages::COMPUTE,
         ty: BindingType::Buffer {
             // Values share buffers, and one dispatch cannot have a buffer in both ways.
-            ty: BufferBindingType::Storage { read_only: view == View::Weights },
+            ty: BufferBindingType::Storage { read_only: view == View::Weights && !shader.pins_loads() },
             has_dynamic_offset: false,
             min_binding_size: wgpu::BufferSize::new(16),
         },

@@ -16,11 +16,11 @@ macro_rules! files {
 }
 
 pub const FILES: &[(&str, &str)] = files!(
-    "add_gumbel" "argmax" "basis" "buffer" "cache" "column_parts" "column_totals" "continuing" "convolution" "draw" "elementwise"
-    "embed" "gemm" "gemv" "group_pairs" "input" "int8" "join_attention" "log_prob" "logits" "mask"
+    "add_gumbel" "argmax" "basis" "buffer" "cache" "chunk_input" "column_parts" "column_totals" "continuing" "convolution"
+    "draw" "elementwise" "embed" "gemm" "gemv" "group_pairs" "input" "int8" "join_attention" "log_prob" "logits" "mask"
     "matrix_attention" "norm" "numbers" "penalize" "plain_attention" "prelude" "prepare_input" "product" "quantize"
-    "read_all" "rope" "rope_append" "rotations" "route" "routing" "sample" "scan" "select" "spans" "split_attention" "stage" "teams"
-    "tiled_attention" "weights"
+    "read_all" "rope" "rope_append" "rotations" "route" "routing" "sample" "scan" "select" "spans" "split_attention" "stage"
+    "team_totals" "teams" "tiled_attention" "weights"
 );
 
 /// How a shader sees a buffer, and so which functions `prelude.wgsl` gives it.
@@ -32,21 +32,34 @@ pub enum View {
     Quads,
     /// An array of this type.
     Array(&'static str),
-    /// A packed matrix, as `vec4u`. It is the only view that cannot be written.
+    /// A packed matrix, as `vec4u`. It is the only view that may be read-only.
     Weights,
 }
 
-/// All that a pipeline depends on. Shapes are not here but among the arguments, so that models need few pipelines.
+/// A field of `args`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Field {
+    pub name: &'static str,
+    pub kind: &'static str,
+    /// Its value, if the pipeline is made for that alone.
+    pub fixed: Option<u32>,
+}
+
+/// All that a pipeline depends on. Shapes are mostly left to the arguments, so that models need few pipelines.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Shader {
     pub file: &'static str,
     pub settings: BTreeMap<&'static str, Value>,
     pub buffers: Vec<(&'static str, View)>,
-    /// The name and the type of each field of `args`.
-    pub args: Vec<(&'static str, &'static str)>,
+    pub args: Vec<Field>,
 }
 
 impl Shader {
+    /// Whether its weights are bound as if they could be written, which keeps their loads where the source has them.
+    pub fn pins_loads(&self) -> bool {
+        self.settings.get("pins_loads").is_some_and(Value::is_true)
+    }
+
     pub fn text(&self) -> Result<String> {
         static TEMPLATES: LazyLock<Result<Environment<'static>, minijinja::Error>> = LazyLock::new(|| {
             let mut templates = Environment::new();
@@ -62,12 +75,13 @@ impl Shader {
             View::Array(element) => pair(name, "array", element),
             View::Weights => pair(name, "weights", "vec4u"),
         });
+        let field = |it: &Field| Value::from_iter([it.name.into(), it.kind.into(), Value::from(it.fixed)]);
         let constants = self.settings.iter().filter(|(name, _)| name.starts_with(char::is_uppercase));
         let mut context = self.settings.clone();
         context.extend([
             ("file", Value::from(self.file)),
             ("buffers", Value::from_iter(buffers)),
-            ("args", Value::from_iter(self.args.iter().map(|&(name, kind)| Value::from_iter([name, kind])))),
+            ("args", Value::from_iter(self.args.iter().map(field))),
             ("constants", Value::from_iter(constants.map(|(&name, it)| Value::from_iter([name.into(), it.clone()])))),
         ]);
         let failure = |why: &minijinja::Error| Error::Device(format!("cannot expand the shader {}: {why}", self.file));

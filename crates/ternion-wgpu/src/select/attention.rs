@@ -16,6 +16,8 @@ const WIDEST_APPENDED_HEAD: usize = 4 * ATTENTION_THREADS;
 const WIDEST_SLICE: usize = 144;
 /// The most stretches that a step's contexts are split into, all together.
 const STRETCHES: usize = 64;
+/// Contexts are split until there are so many workgroups. Each needs many registers, so more would wait for a turn.
+const SPLIT_GROUPS: usize = 256;
 /// A shorter stretch would not pay for joining it.
 const STRETCH_POSITIONS: usize = 32;
 /// In a team of `join_attention.wgsl`.
@@ -88,7 +90,7 @@ impl Launch {
 
 impl Selector {
     fn per_head(self, x: Value, head_dim: usize) -> Launch {
-        self.launch("rope_append", x).word("head_dim", head_dim).per_part(x.width / head_dim, 4 * head_dim)
+        self.hot_launch("rope_append", x).word("head_dim", head_dim).per_part(x.width / head_dim, 4 * head_dim)
     }
 
     pub(super) fn rope(self, x: Value, rotations: Value, head_dim: usize, out: Value) -> Launch {
@@ -114,7 +116,7 @@ impl Selector {
 
     fn attending(self, file: &'static str, attention: &Attention) -> Launch {
         let bias = attention.bias_layout().unwrap_or_default();
-        let launch = self.launch(file, attention.q).value("selected", attention.selection.map(|it| it.groups));
+        let launch = self.hot_launch(file, attention.q).value("selected", attention.selection.map(|it| it.groups));
         let launch = attention
             .selection
             .into_iter()
@@ -199,12 +201,14 @@ impl Selector {
         let (Attention { q, cache, window, out, .. }, heads) = (*attention, attention.heads());
         let takes_tiles = self.takes_tiles(attention);
         let tokens = move |step: RowSlice| if takes_tiles { step.sizes.singles } else { step.rows };
+        let fours = cache.heads * (heads / cache.heads).div_ceil(4);
         let splits = move |step: RowSlice| {
             let longest = step.sizes.longest.min(window.unwrap_or(usize::MAX));
-            longest.div_ceil(STRETCH_POSITIONS).min(STRETCHES / tokens(step).max(1)).max(1)
+            let tokens = tokens(step).max(1);
+            let useful = (SPLIT_GROUPS / (tokens * fours)).max(2);
+            longest.div_ceil(STRETCH_POSITIONS).min(STRETCHES / tokens).min(useful).max(1)
         };
         let room = Room { name: "stretches", bytes: 4 * STRETCHES * heads * (cache.keys.head_dim + 4), row_bytes: 0 };
-        let fours = cache.heads * (heads / cache.heads).div_ceil(4);
         let split = self
             .attending("split_attention", attention)
             .value("out", out)
@@ -218,7 +222,7 @@ impl Selector {
             .walking(attention, 4, splits);
         let joiners = heads * cache.keys.head_dim / 4 * JOIN_LANES;
         let join = self
-            .launch("join_attention", q)
+            .hot_launch("join_attention", q)
             .set("THREADS", ATTENTION_THREADS)
             .set("LANES", JOIN_LANES)
             .set("STRETCHES", STRETCHES)

@@ -4,6 +4,7 @@ mod attention;
 mod basis;
 mod elementwise;
 mod experts;
+mod gemv;
 mod input;
 mod layout;
 mod norm;
@@ -41,6 +42,13 @@ impl Selector {
 
     fn launch(self, file: &'static str, over: Value) -> Launch {
         Launch::new(file, self.features, over)
+    }
+
+    /// For a shader that every layer runs. In decode it lasts a few microseconds, of which fetching its code and dividing by its
+    /// shapes would be a good part. So there its shapes are compiled in.
+    fn hot_launch(self, file: &'static str, over: Value) -> Launch {
+        let launch = self.launch(file, over);
+        if self.class == RowClass::Many { launch } else { launch.fixing_words() }
     }
 
     /// `None` declines the op.

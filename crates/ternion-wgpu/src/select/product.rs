@@ -6,17 +6,12 @@ use ternion_plan::{DType, InputPrecision, Layout, Linear, RowClass, Value};
 
 use super::Selector;
 use super::experts::Grouping;
-use super::layout::{chunk_quads, is_coded};
+use super::layout::chunk_quads;
 use super::share::Share;
-use crate::features::THREADS;
 use crate::launch::{Launch, RowSlice};
 
-/// The most workgroup memory that `gemv.wgsl` keeps a row in. Sizes are rounded up to a third of it.
-const STAGED_BYTES: usize = 18 << 10;
 /// The chunks of weights that a thread of `gemm.wgsl` has registers to fetch ahead.
 const CHUNKS_AHEAD: usize = 4;
-/// In a team of `gemv.wgsl`.
-const LEAST_LANES: usize = 4;
 /// Up to here, a step has too few tokens to fill a GPU with large tiles.
 const FEW_TOKENS: usize = 96;
 
@@ -34,7 +29,7 @@ pub enum Route {
 
 impl Route {
     /// Output rows for each token.
-    fn choices(self) -> usize {
+    pub fn choices(self) -> usize {
         match self {
             Self::None | Self::Summed(_) => 1,
             Self::Indexed(chosen) | Self::Grouped(Grouping { chosen, .. }) => chosen.width,
@@ -47,7 +42,7 @@ impl Route {
     }
 
     /// Gives `launch` a workgroup for each block of `slots` in each tile, in the steps whose tokens are `within` a range.
-    fn tiled(
+    pub fn tiled(
         self,
         launch: Launch,
         share: &Share,
@@ -58,16 +53,17 @@ impl Route {
         let blocks = share.blocks(slots);
         let work = share.work(tokens);
         let joined = self.joined();
-        let tiles = move |step: RowSlice| match self {
-            Self::None | Self::Indexed(_) | Self::Summed(_) => (step.rows * self.choices()).div_ceil(tokens),
-            Self::Grouped(grouping) => grouping.tiles(step.rows),
+        let tiles = move |rows: usize| match self {
+            Self::None | Self::Indexed(_) | Self::Summed(_) => (rows * self.choices()).div_ceil(tokens),
+            Self::Grouped(grouping) => grouping.tiles(rows),
         };
-        let groups = move |step: RowSlice| if within.contains(&step.rows) { blocks * tiles(step) } else { 0 };
-        launch
-            .set("TOKENS", tokens)
-            .per_step("tiles", tiles)
-            .groups(groups)
-            .work(move |step, _| work(joined * tiles(step)))
+        let launch = if *within.end() <= tokens {
+            launch.word("tiles", tiles(*within.end()))
+        } else {
+            launch.per_step("tiles", move |step| tiles(step.rows))
+        };
+        let groups = move |step: RowSlice| if within.contains(&step.rows) { blocks * tiles(step.rows) } else { 0 };
+        launch.set("TOKENS", tokens).groups(groups).work(move |step, _| work(joined * tiles(step.rows)))
     }
 }
 
@@ -82,70 +78,30 @@ impl Selector {
         self.features.matrix_side.filter(|_| fits_f16 && self.class == RowClass::Many)
     }
 
-    /// The input rows in a tile of `gemv.wgsl`.
-    pub(super) fn gemv_tokens(self) -> usize {
-        match self.class {
-            RowClass::One => 1,
-            RowClass::Many if self.features.subgroups.is_some() => 8,
-            RowClass::Few | RowClass::Many => 4,
-        }
-    }
-
     pub(super) fn product(self, linear: &Linear, route: Route) -> Option<Vec<Launch>> {
-        let weight = linear.segments[0].weight;
         let (side, tokens) = match route {
             Route::None => (self.matrix_side(linear), self.gemv_tokens()),
             Route::Indexed(_) | Route::Summed(_) => (None, 1),
             Route::Grouped(grouping) => (grouping.side, grouping.tokens),
         };
         let input = self.input(linear, side.is_some(), route.joined())?;
-        let is_staged = tokens == 1 && self.class != RowClass::Many && input.bytes() <= STAGED_BYTES;
-        let mut launches = Vec::new();
-        if !is_staged {
-            if let Route::Summed(_) = route {
-                return None;
-            }
-            let prepare = self.launch("prepare_input", linear.x).set("route", "none");
-            let rows = input.rows;
-            let prepare = input.rooms(input.sources(input.describe(prepare)), input.quad_type);
-            let threads = if self.class == RowClass::Many { THREADS } else { self.features.wide_threads() };
-            let prepare = prepare.set("THREADS", threads).set("is_coded", is_coded(weight.layout));
-            launches.push(prepare.set("QUADS", chunk_quads(weight.layout)).groups(move |step| step.rows * rows));
+        let is_staged = self.stages(input, tokens);
+        if !is_staged && matches!(route, Route::Summed(_)) {
+            return None;
         }
+        let mut launches = Vec::from_iter((!is_staged).then(|| self.prepare_input(input)));
         for share in self.shares(linear)? {
-            let launch = input.describe(self.launch(if side.is_some() { "gemm" } else { "gemv" }, linear.x));
+            let launch = self.hot_launch(if side.is_some() { "gemm" } else { "gemv" }, linear.x);
+            let launch = input.describe(launch);
             let launch = share.bind(launch, route).word("outputs_per_input", route.choices() / input.rows);
-            let launch = if is_staged {
-                let quads = input.bytes().next_multiple_of(STAGED_BYTES / 3) / input.quad_bytes;
-                input.sources(launch).set("STAGED_QUADS", quads)
-            } else {
-                input.rooms(launch, if input.quad_type == "vec4f" { "vec4f" } else { "vec4u" })
-            };
-            match side {
-                Some(side) => launches.extend(self.gemm(launch, &share, route, side)),
-                None => launches.extend(self.gemv(launch, &share, route, [tokens, input.chunks])),
-            }
+            let element = if input.quad_type == "vec4f" { "vec4f" } else { "vec4u" };
+            let launch = if is_staged { input.sources(launch) } else { input.rooms(launch, element) };
+            launches.extend(match side {
+                Some(side) => self.gemm(launch, &share, route, side),
+                None => self.gemv(launch, &share, route, input, tokens),
+            });
         }
         Some(launches)
-    }
-
-    fn gemv(self, launch: Launch, share: &Share, route: Route, [tokens, chunks]: [usize; 2]) -> Vec<Launch> {
-        let blocks = |lanes: usize| share.blocks(4 * THREADS / lanes);
-        // Teams are wide until there are enough workgroups. Tiles of many tokens fill the GPU by themselves, and
-        // neighbouring teams then share their loads of the input.
-        let (least, enough) = if self.class == RowClass::Many { (8, 0) } else { (16, self.features.enough_groups) };
-        let mut lanes = chunks.next_power_of_two().clamp(LEAST_LANES, THREADS);
-        while lanes > least && blocks(lanes) * route.choices() > enough {
-            lanes /= 2;
-        }
-        let launch = launch.set("LEAST_LANES", LEAST_LANES).word("log_lanes", lanes.ilog2() as usize);
-        let tiled = |tokens, within| route.tiled(launch.clone(), share, tokens, 4 * THREADS / lanes, within);
-        match route {
-            Route::None if self.class == RowClass::Few => vec![tiled(2, 1..=2), tiled(tokens, 3..=usize::MAX)],
-            Route::None | Route::Indexed(_) | Route::Grouped(_) | Route::Summed(_) => {
-                vec![tiled(tokens, 1..=usize::MAX)]
-            }
-        }
     }
 
     fn gemm(self, launch: Launch, share: &Share, route: Route, side: usize) -> Vec<Launch> {
