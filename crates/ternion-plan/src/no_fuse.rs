@@ -33,6 +33,8 @@ pub enum Fusion {
     Sample,
     /// A back end's [`crate::Shortcut`] from hidden states to tokens.
     Head,
+    /// The CPU's products that round their input to bf16: see [`crate::Backend::allow_rounding`].
+    Bf16,
     /// Layer normalization.
     LayerNorm,
     /// RMS normalization, alone or merged into a product.
@@ -44,7 +46,7 @@ pub enum Fusion {
 }
 
 impl Fusion {
-    const NAMED: [(&str, Self); 18] = [
+    const NAMED: [(&str, Self); 19] = [
         ("bitlinear", Self::Bitlinear),
         ("linear", Self::Linear),
         ("quantized_linear", Self::QuantizedLinear),
@@ -59,6 +61,7 @@ impl Fusion {
         ("attention", Self::Attention),
         ("sample", Self::Sample),
         ("head", Self::Head),
+        ("bf16", Self::Bf16),
         ("layer_norm", Self::LayerNorm),
         ("rms_norm", Self::RmsNorm),
         ("layer_norm_vjp", Self::LayerNormVjp),

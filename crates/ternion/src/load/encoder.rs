@@ -4,10 +4,11 @@ use ternion_engine::{Encoder, EncoderBlueprint, Limits, Workload};
 use ternion_formats::Weights;
 use ternion_formats::pipeline::{Pipeline, Task};
 use ternion_models::{Checkpoint, ModelConfig, record_encoder};
-use ternion_plan::Backend;
+use ternion_plan::{Backend, NoFuse};
 use ternion_service::{EncoderService, Framer};
 
 use super::Share;
+use super::steps::rounding;
 use crate::{Device, Error, ModelBuilder, Result};
 
 /// An encoder that has been sized, and has taken no memory yet.
@@ -16,10 +17,12 @@ pub(crate) struct PlannedEncoder {
     framer: Framer,
     vocabulary: usize,
     max_queue: usize,
+    no_fuse: NoFuse,
 }
 
 impl PlannedEncoder {
     pub fn start(self, backend: Box<dyn Backend>) -> Result<EncoderService> {
+        let backend = rounding(backend, self.no_fuse);
         let encoder = Encoder::load(backend, self.blueprint, self.vocabulary).map_err(Error::engine)?;
         EncoderService::start(encoder, self.framer, self.max_queue).map_err(Error::service)
     }
@@ -48,7 +51,13 @@ impl ModelBuilder {
         let framer = Framer::open(text, pipeline.clone()).map_err(Error::service)?;
         let token_id = |spelling: &str| framer.tokenizer().token_id(spelling);
         let blueprint = self.encoder_blueprint(config, pipeline, &**weights, &token_id, backend)?;
-        Ok(PlannedEncoder { blueprint, framer, vocabulary: config.vocab_size, max_queue: self.max_queue })
+        Ok(PlannedEncoder {
+            blueprint,
+            framer,
+            vocabulary: config.vocab_size,
+            max_queue: self.max_queue,
+            no_fuse: self.unfused_ops()?,
+        })
     }
 
     /// The user may ask for longer texts than the model was meant for, as far as its network has positions.

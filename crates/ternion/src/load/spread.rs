@@ -1,8 +1,9 @@
 //! Which devices a model that generates is given: those that were named, or as many as it needs.
 
 use ternion_engine::{Blueprint, DeviceBudget, Engine, Limits, Portion, Speculation, Spill, USEFUL_CONTEXT, megabytes};
-use ternion_plan::{Backend, Plan};
+use ternion_plan::{Backend, NoFuse, Plan};
 
+use super::steps::rounding;
 use super::tower::PlannedTower;
 use crate::routing::{self, SelfCheck};
 use crate::{BackendKind, Device, DeviceChoice, Error, ErrorKind, ModelBuilder, Result};
@@ -12,6 +13,7 @@ pub(crate) struct Planned {
     pub blueprint: Blueprint,
     /// Its devices after the first.
     others: Vec<Box<dyn Backend>>,
+    no_fuse: NoFuse,
     /// What it leaves of the first one's budget.
     pub spare_bytes: u64,
     /// What its draft head lost, or cost it.
@@ -59,7 +61,8 @@ impl Planned {
         if used.len() > 1 {
             tracing::warn!("the model is spread over {}", used.join("; and "));
         }
-        Engine::load_on([first].into_iter().chain(self.others).collect(), self.blueprint).map_err(Error::engine)
+        let backends = [first].into_iter().chain(self.others).map(|backend| rounding(backend, self.no_fuse));
+        Engine::load_on(backends.collect(), self.blueprint).map_err(Error::engine)
     }
 }
 
@@ -97,7 +100,7 @@ impl ModelBuilder {
             let blueprint = Blueprint::spread(plan.clone(), speculation.clone(), &devices, spill, limits);
             let blueprint = blueprint.map_err(Error::engine)?;
             let spare_bytes = devices[0].bytes(limits).map_err(Error::engine)?.saturating_sub(blueprint.memory.total());
-            Ok::<_, Error>(Planned { blueprint, others, spare_bytes, note: None, tower: None })
+            Ok::<_, Error>(Planned { blueprint, others, no_fuse: limits.no_fuse, spare_bytes, note: None, tower: None })
         };
         let (device, cpu) = (Device::of(first), DeviceChoice::from(BackendKind::Cpu));
         let named = if self.assumes_room { self.candidates(&device) } else { self.named_others(&device) }?;

@@ -10,7 +10,7 @@ use ternion_formats::pipeline::{Pipeline, Task};
 use ternion_formats::{Quantizer, Weights};
 use ternion_hub::{Checks, Purpose};
 use ternion_models::{Checkpoint, ModelConfig};
-use ternion_plan::{Backend, Builder, NoFuse, Plan, WeightSource};
+use ternion_plan::{Backend, Builder, Fusion, NoFuse, Plan, WeightSource};
 use ternion_service::Prompter;
 use ternion_text::ChatTemplate;
 
@@ -144,7 +144,7 @@ impl ModelBuilder {
         builder.with_cache_type(self.kv_cache.cache_type()).with_adapters(self.adapter_names().len())
     }
 
-    fn unfused_ops(&self) -> Result<NoFuse> {
+    pub(super) fn unfused_ops(&self) -> Result<NoFuse> {
         let more = match std::env::var_os("TERNION_FUSED_MOE").unwrap_or_default().to_string_lossy().trim() {
             "0" => "moe",
             "1" | "" => "",
@@ -206,4 +206,12 @@ impl ModelBuilder {
             Ok(())
         })
     }
+}
+
+/// Lets `backend` round a product's input to the type of its bf16 weights, as the model's training did.
+pub(super) fn rounding(mut backend: Box<dyn Backend>, no_fuse: NoFuse) -> Box<dyn Backend> {
+    if !no_fuse.contains(Fusion::Bf16) {
+        backend.allow_rounding();
+    }
+    backend
 }

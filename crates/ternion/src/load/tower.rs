@@ -11,6 +11,7 @@ use ternion_service::{Loader, Prompter, Vision};
 use super::drafter::USEFUL_BATCH;
 use super::share::ROOMY_CONTEXT;
 use super::spread::Planned;
+use super::steps::rounding;
 use crate::routing::{self, SelfCheck};
 use crate::{Device, DeviceChoice, Error, ErrorKind, ModelBuilder, Result};
 
@@ -155,8 +156,7 @@ impl ModelBuilder {
             let mut backend = routing::resolve(DeviceChoice::from(&device), &threads, SelfCheck::Run)
                 .map_err(|why| why.to_string())?;
             backend.watch(watch);
-            // Its features are inputs to a model that was trained on ones in bf16.
-            backend.allow_rounding();
+            let backend = rounding(backend, limits.no_fuse);
             let blueprint = EncoderBlueprint::new(plan.clone(), &*backend, limits);
             let encoder =
                 blueprint.and_then(|it| Encoder::load(backend, it, usize::MAX)).map_err(|why| why.to_string())?;

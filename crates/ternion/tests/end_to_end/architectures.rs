@@ -3,7 +3,8 @@
 use std::path::Path;
 
 use serde_json::json;
-use ternion::{ModelBuilder, Quantization};
+use ternion::{BackendKind, ModelBuilder, Quantization};
+use ternion_cpu::{CpuBackend, Isa};
 use ternion_models::Checkpoint;
 use ternion_service::Prompter;
 
@@ -70,13 +71,25 @@ fn assert_scores_as_expected(name: &str) {
     let largest = if name.starts_with("ternary-") { tolerance(name).largest } else { CACHE_ERROR.largest };
     assert!(interpreted.are_within(Errors { largest, ..CACHE_ERROR }), "{name} is wrong before any kernel runs");
     let chunks = [512, 7, 1];
-    for no_fuse in ["", "all"] {
+    for no_fuse in ["bf16", "all"] {
         for (chunk, logprobs) in chunks.iter().zip(score(builder(data(name)).no_fuse(no_fuse), name, &chunks)) {
             let errors = errors(&logprobs, name);
             println!("{name}: {errors:.5?} of {:.5?} in chunks of {chunk}, with `{no_fuse}` unfused", tolerance(name));
             assert!(errors.are_within(tolerance(name)), "{name} differs by too much");
         }
     }
+    if device() == "cpu" {
+        let errors = errors(&score(builder(data(name)).no_fuse(""), name, &[512])[0], name);
+        assert!(errors.are_within(with_rounded_inputs(name)), "{name} differs by {errors:?} with products of bf16");
+    }
+}
+
+#[test]
+fn a_processor_with_bf16_products_takes_them_for_long_steps_alone() {
+    let on_cpu = |no_fuse| score(builder(data("glm4")).device(BackendKind::Cpu).no_fuse(no_fuse), "glm4", &[512, 64]);
+    let [rounded, exact] = ["", "bf16"].map(on_cpu);
+    assert_eq!(rounded[0] != exact[0], CpuBackend::new(Some(1), Some(Isa::Avx512Bf16)).is_ok());
+    assert_eq!(rounded[1], exact[1]);
 }
 
 macro_rules! fixtures {

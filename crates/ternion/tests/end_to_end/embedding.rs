@@ -18,9 +18,13 @@ fn length(vector: impl Iterator<Item = f64>) -> f64 {
 
 /// A score counts as a vector of one number. `key` names one of the fixture's lists of results.
 fn assert_as_expected(got: Vec<Vec<f32>>, name: &str, key: &str) {
+    assert_within(if device() == "cpu" { "attention_drift" } else { "drift" }, got, name, key);
+}
+
+/// `attention_drift` is how far the reference moved with keys and values in f16, and `drift` with its products' inputs rounded too.
+fn assert_within(drift: &str, got: Vec<Vec<f32>>, name: &str, key: &str) {
     let all = json(data("encoders").join(name).join("expected.json"));
-    // How far the reference moved with keys and values in f16, and with its products' inputs rounded too, as a GPU's are.
-    let tolerance = 3.0 * all[if device() == "cpu" { "attention_drift" } else { "drift" }].as_f64().unwrap();
+    let tolerance = 3.0 * all[drift].as_f64().unwrap();
     let expected = all[key].as_array().unwrap();
     assert_eq!(got.len(), expected.len());
     for (index, (got, expected)) in got.iter().zip(expected.iter().map(numbers)).enumerate() {
@@ -40,6 +44,8 @@ fn forms(name: &str, has_gguf: bool) -> Vec<(ModelBuilder, bool)> {
 
 fn assert_embeds(name: &str, has_gguf: bool) {
     let (texts, all) = texts();
+    let rounding = builder(data("encoders").join(name)).no_fuse("").load_embedder().unwrap();
+    assert_within("drift", rounding.embed(&texts).unwrap(), name, "plain");
     for (model, is_folder) in forms(name, has_gguf) {
         let embedder = model.load_embedder().unwrap();
         assert_as_expected(embedder.embed(&texts).unwrap(), name, "plain");

@@ -47,7 +47,7 @@ fn with_codes_the_scores_are_those_of_the_scalar_reference_and_near_the_models()
         let load = |no_fuse| {
             builder(data(name)).kv_cache(KvCache::EightBit).no_fuse(no_fuse).context_size(512).load().unwrap()
         };
-        let mut models = ["", "all"].map(load);
+        let mut models = ["bf16", "all"].map(load);
         let tokens = models[0].score(text).unwrap().tokens;
 
         let Checkpoint { config, weights, .. } = Checkpoint::open(&data(name)).unwrap();

@@ -49,7 +49,7 @@ fn every_kind_of_checkpoint_scores_as_the_reference_does() {
         [("llama3-rope-f16", 0.003), ("llama-biased-f32", 0.003), ("llama-ternary", 0.04), ("bitnet-biased", 0.04)]
     {
         let expected = json(data(name).join("expected.json"));
-        for (no_fuse, chunk) in [("", 512), ("", 7), ("", 1), ("all", 20)] {
+        for (no_fuse, chunk) in [("bf16", 512), ("", 7), ("", 1), ("all", 20)] {
             let mut model = builder(data(name)).no_fuse(no_fuse).load().unwrap();
             let score = model.score_in_chunks(expected["text"].as_str().unwrap(), chunk).unwrap();
             let errors = Errors::between(&score.logprobs, &numbers(&expected["logprobs"]));

@@ -62,8 +62,10 @@ pub fn limits(workload: Workload, context: usize, step_tokens: usize) -> Limits 
     }
 }
 
+/// The CPU rounds no input to bf16 unless a test sets `no_fuse` again, so that it can be held to f32.
 pub fn builder(folder: impl AsRef<Path>) -> ModelBuilder {
-    Model::builder(folder.as_ref().to_str().unwrap()).device(device().parse::<DeviceChoice>().unwrap()).threads(2)
+    let model = Model::builder(folder.as_ref().to_str().unwrap()).no_fuse("bf16");
+    model.device(device().parse::<DeviceChoice>().unwrap()).threads(2)
 }
 
 pub fn data(name: &str) -> PathBuf {
