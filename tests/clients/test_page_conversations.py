@@ -129,6 +129,8 @@ def test_an_edit_adds_a_branch_and_the_export_has_all_and_loads_in_the_terminal(
     chat.button("Edit").first.click()
     editor = chat.field("Edited message").first
     editor.fill("A cat?")
+    chat.page.reload()
+    expect(editor).to_have_value("A cat?")
     editor.press("Enter")
     expect(chat.problem).to_contain_text("busy")
     expect(editor).to_have_value("A cat?")
@@ -141,10 +143,15 @@ def test_an_edit_adds_a_branch_and_the_export_has_all_and_loads_in_the_terminal(
     chat.page.reload()
     expect(chat.prompts).to_have_text([PROMPT, "More."])
 
+    expect(editor).to_be_hidden()
+
+    chat.button("Settings").click()
+    chat.field("System prompt").fill("Revised")
     path = export(chat)
     exported = json.loads(path.read_text())
-    assert exported["messages"][:2] == [*FOX, {"role": "assistant", "content": "Once upon a"}]
-    assert (len(exported["messages"]), len(exported["versions"])) == (4, 6)
+    system = {"role": "system", "content": "Revised"}
+    assert exported["messages"][:3] == [system, *FOX, {"role": "assistant", "content": "Once upon a"}]
+    assert (len(exported["messages"]), len(exported["versions"])) == (5, 6)
     typed = f"/load {path}\n/save {tmp_path / 'again.json'}\n"
     subprocess.run([BINARY, "chat", STORY], input=typed, text=True, check=True)
     assert json.loads((tmp_path / "again.json").read_text())["messages"] == exported["messages"]
@@ -207,6 +214,9 @@ def test_an_answer_goes_on_behind_another_conversation_and_each_has_its_draft(se
     chat.page.go_back()
     expect(chat.answers).to_have_text("Meanwhile")
     expect(chat.message).to_be_empty()
+    # A redraw comes between the click and its event.
+    chat.chats.last.evaluate("(link) => { link.click(); dispatchEvent(new Event('storage')); }")
+    expect(chat.message).to_have_value("A draft")
 
 
 def test_what_the_first_release_stored_still_loads(serve, chat):

@@ -45,6 +45,7 @@ WHOLE = [
     "COUNT(*) and COUNT(*), '*' or '*'",
     "*p = (char*)q; int *a, **b = c**2",
     "rm *.txt foo.* && ls **/*.js src/**/*.ts **/test/** *_test.go test_* */*",
+    "ls *a*/*b* or *old*/*.log*",
     r"find -name \*.txt",
     r"C:\Users\*_old\#1 and \\server\share, ^\d+\.\(a\|b\)$",
     "__init__.py, __name__ == '__main__' and _a_b",

@@ -185,8 +185,9 @@ function switchWithDraft(conversation) {
   composer.putBack(current.draft, unsent);
 }
 
-async function followAddress() {
-  const id = location.hash.slice(1);
+/** A redraw may have put the old address back before the event comes, so only the event knows the new one. */
+async function followAddress({ newURL }) {
+  const id = new URL(newURL).hash.slice(1);
   const conversation = await conversations.open(id);
   switchTo(conversation ?? conversations.blank());
   if (id && !conversation) showProblem("This browser does not have that conversation.");

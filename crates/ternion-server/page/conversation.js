@@ -13,6 +13,8 @@ export class Conversation {
   /** The ids of the messages that only this tab has, as they now are. */
   unsaved = new Set();
   draft = { content: "", images: [] };
+  /** By the id of a question that is being edited: the text so far. */
+  edits = {};
 
   /**
    * `leaf` is a message of the branch that is shown. `name` and `system` are what this tab has set, if anything. It

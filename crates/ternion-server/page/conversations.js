@@ -116,8 +116,8 @@ async function refresh() {
 /** Leaves to the next page in this tab what the archive lacks. */
 export function saveTab() {
   const chats = [...opened.values()].map((conversation) => {
-    const { id, name, leaf, updated, system, isPrivate, draft } = conversation;
-    return { id, name, leaf, updated, system, isPrivate, draft, messages: unsavedMessages(conversation) };
+    const { id, name, leaf, updated, system, isPrivate, draft, edits } = conversation;
+    return { id, name, leaf, updated, system, isPrivate, draft, edits, messages: unsavedMessages(conversation) };
   });
   if (tabChats.save({ version: 2, chats })) return;
   // Session storage holds a few megabytes, which one photograph can exceed.
@@ -148,7 +148,7 @@ export async function restore() {
   for (const chat of saved?.chats ?? []) if (!(await archive.wasRemoved(chat.id))) await restoreChat(chat);
 }
 
-async function restoreChat({ messages, draft, ...fields }) {
+async function restoreChat({ messages, draft, edits, ...fields }) {
   const conversation = new Conversation(fields, await archive.messages(fields.id));
   const size = ({ content, reasoning }) => content.length + reasoning.length;
   for (const message of messages) {
@@ -158,7 +158,7 @@ async function restoreChat({ messages, draft, ...fields }) {
     conversation.messages.set(message.id, message.ending === "unfinished" ? { ...message, ending: "stopped" } : message);
     conversation.unsaved.add(message.id);
   }
-  opened.set(conversation.id, Object.assign(conversation, { draft }));
+  opened.set(conversation.id, Object.assign(conversation, { draft, edits: { ...edits } }));
   if (conversation.unsaved.size) await save(conversation);
 }
 

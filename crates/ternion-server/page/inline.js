@@ -113,7 +113,7 @@ function opens({ start, end, before, after }, previous) {
 function closes({ mark, start, end, before, after }, count, inner) {
   if (/[\s\p{Ps}]/u.test(before)) return false;
   const isGlob = /^[./]/.test(inner) && !(count === 2 && /[\p{L}\p{N}]/u.test(before));
-  if (isGlob) return false;
+  if (isGlob || /\*\/\*/.test(inner)) return false;
   if (end - start === 1) {
     const isWithinBrackets = inner.lastIndexOf("(") > inner.lastIndexOf(")");
     return AFTER_A_WORD.test(after) && before !== "/" && !isWithinBrackets;

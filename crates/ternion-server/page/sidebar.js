@@ -70,7 +70,7 @@ async function download(id, title) {
   const conversation = await conversations.open(id);
   const path = conversation.path();
   const versions = conversation.messages.size > path.length ? [...conversation.messages.values()] : undefined;
-  const text = JSON.stringify({ title, messages: asRequest(path.at(-1).system, path), versions }, null, 2);
+  const text = JSON.stringify({ title, messages: asRequest(conversations.systemOf(conversation), path), versions }, null, 2);
   const href = URL.createObjectURL(new Blob([text], { type: "application/json" }));
   element("a", { href, download: `${title.replace(/\.+$/, "")}.json` }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);

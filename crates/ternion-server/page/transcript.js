@@ -25,7 +25,7 @@ export function show(conversation, isRunning) {
   const hasSeveralModels = new Set([...conversation.messages.values()].map((it) => it.model).filter(Boolean)).size > 1;
   keepingEndInView(() => {
     for (const message of path) {
-      const view = views.get(message) ?? create(message);
+      const view = views.get(message) ?? create(message, conversation.edits);
       view.versions = conversation.after(message.parent);
       drawVersions(view, message);
       if (message.role === "user") continue;
@@ -34,6 +34,10 @@ export function show(conversation, isRunning) {
     }
     transcript.classList.toggle("running", isRunning);
     arrange(transcript, path.map((message) => views.get(message).article));
+    // After a reload, an edit goes on where it was left.
+    for (const question of path.filter((it) => it.id in conversation.edits && !isBeingEdited(it))) {
+      openEditor(question, conversation.edits[question.id]);
+    }
   });
 }
 
@@ -50,18 +54,24 @@ export function spoken(answer) {
 
 /** Puts a field with this text in a question's place. */
 export function edit(question, content) {
-  const { article, part } = views.get(question);
-  const field = part("editor").querySelector("textarea");
-  article.classList.add("editing");
-  field.value = content;
-  fit(field);
-  field.focus();
+  openEditor(question, content).focus();
 }
 
-function create(message) {
+const isBeingEdited = (question) => views.get(question).article.classList.contains("editing");
+
+function openEditor(question, content) {
+  const { article, part, edits } = views.get(question);
+  const field = part("editor").querySelector("textarea");
+  article.classList.add("editing");
+  field.value = edits[question.id] = content;
+  fit(field);
+  return field;
+}
+
+function create(message, edits) {
   const article = fromTemplate(message.role === "user" ? "question" : "reply");
   const part = (name) => article.querySelector(`.${name}`);
-  const view = { article, part, versions: [] };
+  const view = { article, part, edits, versions: [] };
   views.set(message, view);
   part("versions").replaceWith(fromTemplate("version-controls"));
   for (const [name, step] of Object.entries({ previous: -1, next: 1 })) {
@@ -81,23 +91,30 @@ function create(message) {
   return view;
 }
 
-function fillQuestion({ article, part }, question) {
+function fillQuestion({ article, part, edits }, question) {
   const images = question.images ?? [];
   part("prompt").textContent = question.content;
   part("images").append(...images.map((src, index) => element("img", { src, alt: `Image ${index + 1}` })));
 
   const field = part("editor").querySelector("textarea");
+  const close = () => {
+    article.classList.remove("editing");
+    delete edits[question.id];
+  };
   const submit = () => {
-    if ((field.value.trim() || images.length) && actions.edit(question, field.value)) article.classList.remove("editing");
+    if ((field.value.trim() || images.length) && actions.edit(question, field.value)) close();
   };
   const cancel = () => {
-    article.classList.remove("editing");
+    close();
     part("edit").focus();
   };
   part("edit").addEventListener("click", () => edit(question, question.content));
   part("submit").addEventListener("click", submit);
   part("cancel").addEventListener("click", cancel);
-  field.addEventListener("input", () => fit(field));
+  field.addEventListener("input", () => {
+    edits[question.id] = field.value;
+    fit(field);
+  });
   field.addEventListener("keydown", (event) => {
     if (isSubmitKey(event)) {
       event.preventDefault();

@@ -61,7 +61,7 @@ pub struct DeviceOptions {
     #[arg(long, env = DEVICE_VARIABLE, default_value = "auto", value_parser = devices)]
     pub device: List<DeviceChoice>,
     /// CPU threads [default: one for each core]
-    #[arg(short, long, value_name = "N", value_parser = count_up_to(1024))]
+    #[arg(short, long, value_name = "N", value_parser = thread_count)]
     pub threads: Option<usize>,
 }
 
@@ -403,6 +403,12 @@ fn context_size(text: &str) -> Result<usize, String> {
     let size = digits.parse::<u32>().ok().and_then(|count| count.checked_mul(unit));
     let size = size.filter(|&size| size > 0).map(|size| size as usize);
     size.ok_or_else(|| format!("give a count from 1 to {}, or leave it out for the model's own context", u32::MAX))
+}
+
+/// To llama.cpp, -1 and 0 are all cores.
+fn thread_count(text: &str) -> Result<usize, &'static str> {
+    let count = text.parse().ok().filter(|count| (1..=1024).contains(count));
+    count.ok_or("give a count from 1 to 1024, or leave it out for a thread on each core")
 }
 
 fn layer_count(text: &str) -> Result<usize, &'static str> {

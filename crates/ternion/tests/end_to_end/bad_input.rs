@@ -136,7 +136,7 @@ fn wrong_usage_exits_with_two() {
         ("--logit-bias", "7=1,8=-inf, 7 = 2", "token 7 twice"),
         ("--logit-bias", "fox=1", "a token id and a number"),
         ("-n", "0", "--max-tokens"),
-        ("--threads", "0", "--threads"),
+        ("--threads", "0", "leave it out for a thread on each core"),
         ("--device", "tpu", "not a device"),
         ("--no-fuse", "bitlinear,typo", "`typo` is not a fused op"),
         ("--quantize", "3bit", "4bit, 6bit, 8bit"),

@@ -85,6 +85,11 @@ fn a_saved_conversation_is_whole_goes_on_and_replaces_only_its_own_past() {
     assert_eq!(json(&path)["messages"].as_array().unwrap().len(), 1 + 2 * 6);
 
     let user = json!({"role": "user", "content": "Hi"});
+    fs::write(&path, json!([user, {"role": "assistant", "content": "Hello"}]).to_string()).unwrap();
+    let other = room.path().join("other.json");
+    chat(&format!("/system Be kind.\n/load {file}\n/save {}\n", other.display()));
+    assert_eq!(json(other)["messages"][0], json!({"role": "system", "content": "Be kind."}));
+
     for (text, cause) in [
         ("notes".to_owned(), "is not JSON"),
         (json!({"messages": [{"role": "system", "content": "A persona."}]}).to_string(), "loaded 0 messages"),

@@ -156,7 +156,7 @@ impl Chat {
     fn load(&mut self, path: &Path) -> Outcome {
         let (system, turns) = transcript::read(path)?;
         terminal::note(format_args!("[loaded {} messages from {}]", 2 * turns.len(), path.display()));
-        self.system = system;
+        self.system = system.or(self.system.take());
         self.start_over(turns);
         Ok(())
     }
