@@ -5,7 +5,7 @@
 use super::format::{Format, Math};
 use super::input::{Input, SLAB_STEPS};
 use super::output::{MAX_FACTORS, Output, Outputs};
-use super::streams::{for_groups, is_narrow};
+use super::streams::{Breadth, for_groups};
 use super::tile::{self, Streamed};
 use super::unshifted;
 use crate::pool::Pool;
@@ -17,8 +17,10 @@ pub type IsWanted<'a> = dyn Fn(usize, usize) -> bool + Sync + 'a;
 
 /// Uses as many streams as the registers allow, up to four: one alone reads a quarter slower.
 pub fn multiply<S: Simd, F: Format>(s: S, pool: &mut Pool, input: &Input<'_>, outputs: &Outputs<'_>) {
+    let breadth = Breadth::of(&pool.placement(), outputs);
     let stream = match outputs.token_counts().min().unwrap_or(1) {
-        _ if outputs.has_single_tokens() && is_narrow(&pool.placement(), outputs.extents()) => stream::<S, F, 1, 1>,
+        _ if breadth == Breadth::Narrow => stream::<S, F, 1, 1>,
+        _ if breadth == Breadth::Paired => stream_pairs::<S, F>,
         1 => stream::<S, F, 4, 1>,
         2 if S::ROOMY => stream::<S, F, 4, 2>,
         2 => stream::<S, F, 2, 2>,
@@ -71,6 +73,36 @@ fn stream<S: Simd, F: Format, const P: usize, const T: usize>(
     });
 }
 
+/// A gate's two matrices side by side, for one token.
+fn stream_pairs<S: Simd, F: Format>(s: S, pool: &mut Pool, input: &Input<'_>, outputs: &Outputs<'_>) {
+    for_groups::<2>(pool, outputs, |output, groups| {
+        let (token, factors) = (output.tokens.start, output.factors());
+        vectorized!(s, {
+            for panels in groups.panels() {
+                let mut sums = [[Line::ZERO; 4]];
+                sum::<S, F, 4, 1>(
+                    s,
+                    input,
+                    token,
+                    std::array::from_fn(|at| (&factors[at / 2].matrix, panels[at % 2])),
+                    &mut sums,
+                );
+                for (p, &panel) in panels.iter().enumerate() {
+                    // SAFETY: each panel is in one group, and each group in one task.
+                    unsafe {
+                        output.finish::<S, F::Math>(
+                            s,
+                            (token, input.scalings[token]),
+                            panel,
+                            [&sums[0][p], &sums[0][2 + p]],
+                        )
+                    };
+                }
+            }
+        })
+    });
+}
+
 /// Computes and stores `panels` for `T` tokens from `first`.
 ///
 /// # Safety
@@ -85,7 +117,7 @@ unsafe fn pass<S: Simd, F: Format, const P: usize, const T: usize>(
     vectorized!(s, {
         let mut sums = [[[Line::ZERO; P]; T]; MAX_FACTORS];
         for (factor, sums) in output.factors().iter().zip(&mut sums) {
-            sum::<S, F, P, T>(s, input, first, &factor.matrix, panels, sums);
+            sum::<S, F, P, T>(s, input, first, panels.map(|panel| (&factor.matrix, panel)), sums);
         }
         for (t, token) in (first..first + T).enumerate() {
             for (p, &panel) in panels.iter().enumerate() {
@@ -103,20 +135,20 @@ fn sum<S: Simd, F: Format, const P: usize, const T: usize>(
     s: S,
     input: &Input<'_>,
     first: usize,
-    matrix: &Packed<'_>,
-    panels: [usize; P],
+    panels: [(&Packed<'_>, usize); P],
     sums: &mut [[Line; P]; T],
 ) {
     for (sums, scaling) in sums.iter_mut().zip(&input.scalings[first..]) {
         *sums = [Line([scaling.start; _]); P];
     }
-    if const { T == 1 && F::Math::INTEGER } && unshifted::suits::<S>(matrix) {
-        return unshifted::add(s, input, first, panels.map(|panel| matrix.panel(panel)), &mut sums[0]);
+    let matrices = [panels[0].0, panels[P - 1].0];
+    if const { T == 1 && F::Math::INTEGER } && matrices.into_iter().all(unshifted::suits::<S>) {
+        return unshifted::add(s, input, first, panels.map(|(matrix, panel)| matrix.panel(panel)), &mut sums[0]);
     }
-    let run_steps = tile::run_steps(matrix);
-    for (slab, line) in (0..F::lines(matrix)).step_by(SLAB_STEPS / F::STEPS).enumerate() {
+    let run_steps = tile::run_steps(matrices[0]).min(tile::run_steps(matrices[1]));
+    for (slab, line) in (0..F::lines(matrices[0])).step_by(SLAB_STEPS / F::STEPS).enumerate() {
         let tokens = input.slab(slab)[first..].first_chunk().expect("the pass's tokens are in the step");
-        let lines = panels.map(|panel| F::lines_from(matrix, panel, line));
+        let lines = panels.map(|(matrix, panel)| F::lines_from(matrix, panel, line));
         tile::accumulate::<S, F, P, T>(s, lines, tokens, Streamed::Weights, run_steps, sums);
     }
 }

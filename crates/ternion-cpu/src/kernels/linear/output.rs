@@ -258,6 +258,10 @@ impl<'a> Outputs<'a> {
         self.token_counts().all(|count| count == 1)
     }
 
+    pub fn is_gated(&self) -> bool {
+        self.first().factors().len() > 1
+    }
+
     fn crowds(&self) -> usize {
         self.first().picks.map_or(1, |picks| picks.crowds())
     }

@@ -95,9 +95,34 @@ impl<I: Iterator<Item = Extent> + Clone, const P: usize> Tour<'_, I, P> {
     }
 }
 
-/// Whether a product of one token is so small that its panels are better shared out singly. A core reads only so fast.
-pub fn is_narrow(placement: &Placement, extents: impl Iterator<Item = Extent>) -> bool {
-    extents.map(|extent| extent.panels / PANEL_GROUP).sum::<usize>() < FEWEST_GROUPS * placement.threads()
+/// How many panels a product takes at once, when each of its matrices has a single token.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Breadth {
+    /// One, since it is so small that some threads would otherwise have nothing. A core reads only so fast.
+    Narrow,
+    /// Two from each matrix of a gate. Were the matrices read in turn, each stream would keep stopping, and its prefetcher with it.
+    Paired,
+    /// A whole group, as always with several tokens.
+    Whole,
+}
+
+impl Breadth {
+    pub fn of(placement: &Placement, outputs: &Outputs<'_>) -> Self {
+        if outputs.has_single_tokens() {
+            Self::for_one(placement, outputs.extents(), outputs.is_gated())
+        } else {
+            Self::Whole
+        }
+    }
+
+    fn for_one(placement: &Placement, extents: impl Iterator<Item = Extent>, is_gated: bool) -> Self {
+        let panels = if is_gated { PANEL_GROUP / 2 } else { PANEL_GROUP };
+        match extents.map(|extent| extent.panels / panels).sum::<usize>() < FEWEST_GROUPS * placement.threads() {
+            true => Self::Narrow,
+            false if is_gated => Self::Paired,
+            false => Self::Whole,
+        }
+    }
 }
 
 /// Has `work` do each group of each of `outputs`, which are narrowed to their experts.
@@ -119,7 +144,7 @@ pub fn for_groups<const P: usize>(
 
 /// Those of the product that writes `outputs`.
 pub fn leads_of_outputs(placement: &Placement, outputs: &Outputs<'_>) -> Option<Leads> {
-    leads(placement, outputs.extents(), outputs.has_single_tokens(), |matrix| {
+    leads(placement, outputs.extents(), Breadth::of(placement, outputs), |matrix| {
         let output = outputs.nth(matrix);
         [0, 1].map(|index| output.factors().get(index).map(|factor| factor.matrix))
     })
@@ -133,18 +158,21 @@ pub fn leads_of_op(placement: &Placement, weights: &Weights, op: &Op, class: Row
     let factors = if matches!(linear.epilogue, Epilogue::Gate { .. }) { 2 } else { 1 };
     let outputs = Vec::from_iter(matrices.chunks(factors));
     let extents = outputs.iter().map(|factors| Extent { panels: factors[0].shape.panels(), expert: None });
-    leads(placement, extents, class == RowClass::One, |matrix| [0, 1].map(|index| outputs[matrix].get(index).copied()))
+    let breadth =
+        if class == RowClass::One { Breadth::for_one(placement, extents.clone(), factors > 1) } else { Breadth::Whole };
+    leads(placement, extents, breadth, |matrix| [0, 1].map(|index| outputs[matrix].get(index).copied()))
 }
 
 fn leads<'a>(
     placement: &Placement,
     extents: impl Iterator<Item = Extent> + Clone,
-    has_single_tokens: bool,
+    breadth: Breadth,
     factors_of: impl Fn(usize) -> [Option<Packed<'a>>; 2],
 ) -> Option<Leads> {
-    match has_single_tokens && is_narrow(placement, extents.clone()) {
-        true => leads_in_groups_of::<1>(placement, extents, factors_of),
-        false => leads_in_groups_of::<PANEL_GROUP>(placement, extents, factors_of),
+    match breadth {
+        Breadth::Narrow => leads_in_groups_of::<1>(placement, extents, factors_of),
+        Breadth::Paired => leads_in_groups_of::<2>(placement, extents, factors_of),
+        Breadth::Whole => leads_in_groups_of::<PANEL_GROUP>(placement, extents, factors_of),
     }
 }
 

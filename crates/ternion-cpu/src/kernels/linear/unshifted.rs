@@ -5,7 +5,7 @@
 use bytemuck::{Zeroable, cast};
 
 use super::input::{Input, SLAB_STEPS};
-use crate::simd::{LANES, Line, Simd, prefetch_stream};
+use crate::simd::{LANES, Line, Simd, prefetch_streams};
 use crate::weights::{CODE_MASK, Encoding, Packed};
 
 const STEPS: usize = 4;
@@ -27,7 +27,7 @@ pub fn add<S: Simd, const P: usize>(s: S, input: &Input<'_>, token: usize, panel
     for (slab, start) in (0..lines).step_by(SLAB_LINES).enumerate() {
         for (line, x) in (start..lines).zip(input.slab(slab)[token].as_chunks::<STEPS>().0) {
             for p in 0..P {
-                prefetch_stream(&panels[p][line]);
+                prefetch_streams::<S, 1, 1>(s, [&panels[p][line]]);
                 for step in 0..STEPS {
                     runs[p][step] =
                         s.dot(runs[p][step], s.and(cast(panels[p][line]), CODE_MASK << (2 * step)), x[step]);

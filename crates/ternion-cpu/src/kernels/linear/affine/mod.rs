@@ -23,10 +23,10 @@ use self::input::Input;
 use super::format::Float;
 use super::input::{InputRows, Scaling};
 use super::output::{MAX_FACTORS, Output, Outputs};
-use super::streams::{Groups, for_groups, groups_per_task, is_narrow};
+use super::streams::{Breadth, Groups, for_groups, groups_per_task};
 use crate::pool::Pool;
 use crate::simd::{Line, Simd, align_spills, vectorized};
-use crate::weights::{PANEL_GROUP, Packed};
+use crate::weights::PANEL_GROUP;
 use crate::workspace::Workspace;
 
 /// With two panels, the integer and the float sums take 24 of AVX-512's 32 registers.
@@ -38,8 +38,8 @@ const BLOCK_TOKENS: usize = 24 * TILE_TOKENS;
 
 /// By token and then by panel.
 type Sums = [[Line; PANEL_GROUP]; TILE_TOKENS];
-/// Takes a matrix, its panels and the first token.
-type Kernel<S> = fn(S, Affine, &Packed<'_>, &[usize], &Input<'_>, usize, &mut Sums);
+/// Takes panels and the first token.
+type Kernel<S> = fn(S, Affine, &[&[Line]], &Input<'_>, usize, &mut Sums);
 
 pub fn name(affine: Affine) -> String {
     match affine.form {
@@ -62,18 +62,13 @@ pub fn multiply<S: Simd>(
     if let Some(decode) = symmetric::decoder(affine) {
         return block::multiply(s, pool, input, (affine, decode), outputs);
     }
-    if outputs.has_single_tokens() && is_narrow(&pool.placement(), outputs.extents()) {
-        // SAFETY: each panel is in one group, and each group in one task.
-        for_groups::<1>(pool, outputs, |output, groups| unsafe {
-            multiply_block(s, affine, input, output, output.tokens.clone(), groups)
-        });
-        return Ok(());
-    }
     if outputs.token_counts().all(|count| RowClass::of(count) != RowClass::Many) {
-        // SAFETY: each panel is in one group, and each group in one task.
-        for_groups::<PANEL_GROUP>(pool, outputs, |output, groups| unsafe {
-            multiply_block(s, affine, input, output, output.tokens.clone(), groups)
-        });
+        let stream = match Breadth::of(&pool.placement(), outputs) {
+            Breadth::Narrow => stream::<S, 1>,
+            Breadth::Paired => stream::<S, 2>,
+            Breadth::Whole => stream::<S, PANEL_GROUP>,
+        };
+        stream(s, pool, affine, input, outputs);
         return Ok(());
     }
     let (blocks, block_tokens) =
@@ -98,6 +93,21 @@ pub fn multiply<S: Simd>(
     Ok(())
 }
 
+fn stream<S: Simd, const GROUP: usize>(
+    s: S,
+    pool: &mut Pool,
+    affine: Affine,
+    input: &Input<'_>,
+    outputs: &Outputs<'_>,
+) {
+    // SAFETY: each panel is in one group, and each group in one task.
+    for_groups::<GROUP>(pool, outputs, |output, groups| unsafe {
+        multiply_block(s, affine, input, output, output.tokens.clone(), groups)
+    });
+}
+
+/// Groups of two are those of [`Breadth::Paired`].
+///
 /// # Safety
 /// No other thread may be working on the same tokens and panels.
 unsafe fn multiply_block<S: Simd, const GROUP: usize>(
@@ -122,8 +132,14 @@ unsafe fn multiply_block<S: Simd, const GROUP: usize>(
         while !tokens.is_empty() {
             let (first, (count, kernel)) = (tokens.start, next_tile(tokens.len(), GROUP));
             (first..first + count).for_each(|token| output.prefetch(token, panels));
-            for (factor, sums) in output.factors().iter().zip(&mut sums) {
-                kernel(s, affine, &factor.matrix, &panels, input, first, sums);
+            if GROUP == 2 {
+                let lines: [_; 4] = std::array::from_fn(|at| output.factors()[at / 2].matrix.panel(panels[at % 2]));
+                kernel(s, affine, &lines, input, first, &mut sums[0]);
+                [sums[1][0][0], sums[1][0][1]] = [sums[0][0][2], sums[0][0][3]];
+            } else {
+                for (factor, sums) in output.factors().iter().zip(&mut sums) {
+                    kernel(s, affine, &panels.map(|panel| factor.matrix.panel(panel)), input, first, sums);
+                }
             }
             let sums = &sums;
             vectorized!(s, {
@@ -166,8 +182,7 @@ fn next_tile<S: Simd, C: Codes>(left: usize, panels: usize) -> (usize, Kernel<S>
 fn sum<S: Simd, C: Codes, const P: usize, const T: usize>(
     s: S,
     affine: Affine,
-    matrix: &Packed<'_>,
-    panels: &[usize],
+    panels: &[&[Line]],
     input: &Input<'_>,
     first: usize,
     sums: &mut Sums,
@@ -175,8 +190,7 @@ fn sum<S: Simd, C: Codes, const P: usize, const T: usize>(
     let tokens = std::array::from_fn(|t| input.token(first + t));
     vectorized!(s, {
         align_spills();
-        for (pass, panels) in panels.as_chunks::<P>().0.iter().enumerate() {
-            let panels = std::array::from_fn(|p| matrix.panel(panels[p]));
+        for (pass, &panels) in panels.as_chunks::<P>().0.iter().enumerate() {
             let products = tile::products::<S, C, P, T>(s, affine, panels, tokens);
             for t in 0..T {
                 for p in 0..P {
