@@ -66,6 +66,14 @@ pub enum Factors {
     Nibbles,
 }
 
+impl Form {
+    /// Whether a record is just the scales of two groups, of which a row's last may be missing.
+    #[inline]
+    pub const fn has_paired_scales(self) -> bool {
+        matches!(self, Self::Centred | Self::Mxfp4)
+    }
+}
+
 impl Table {
     /// The entry that a weight of zero would have.
     pub const fn zero(self) -> u8 {
@@ -187,14 +195,8 @@ impl Affine {
         let Self { bits, group, scales, form } = self;
         let is_plain = Self::BITS.contains(&bits) && Self::GROUPS.contains(&group) && DType::FLOATS.contains(&scales);
         let is_known = is_plain && (matches!(form, Form::Plain | Form::ZeroPoint) || self == Self::trits(group));
-        let multiple = if self.has_paired_scales() { group } else { self.span() };
+        let multiple = if form.has_paired_scales() { group } else { self.span() };
         (is_known || Self::SPECIAL.contains(&self)) && cols.is_multiple_of(multiple)
-    }
-
-    /// Whether a record is just the scales of two groups, of which a row's last may be missing.
-    #[inline]
-    pub const fn has_paired_scales(self) -> bool {
-        matches!(self.form, Form::Centred | Form::Mxfp4)
     }
 
     /// The groups, or the part of one, in a *unit* of 32 columns.
@@ -220,7 +222,7 @@ impl Affine {
 
     /// The level that stands for zero, in a symmetric format with no lattice.
     pub fn zero(self) -> u8 {
-        self.table().map_or(1 << (self.bits - 1), Table::zero) - u8::from(self.form == Form::Trits)
+        if self.form == Form::Trits { 1 } else { self.table().map_or(1 << (self.bits - 1), Table::zero) }
     }
 
     /// The words of a record, if it is symmetric.

@@ -1,5 +1,6 @@
 // Input rows as 8-bit codes with a step for each chunk. A workgroup narrows `TOKENS` rows at once, and a thread an *octet* of
 // columns in each. The includer says which rows, in `source_row`, and where they go, in `put_codes` and `put_step`.
+# include "input_place"
 
 const CHUNK_OCTETS = QUADS / 2u;
 const RUN_OCTETS = CHUNK_OCTETS / RUNS;
@@ -13,16 +14,8 @@ struct Batch {
 }
 
 fn octet_of_row(row: u32, column: u32) -> Octet {
-    # if route == "summed"
-    let padded = 4u * QUADS * args.expert_chunks;
-    let choice = min(column / padded, args.choices - 1u);
-    let start = (row * args.choices + choice) * args.cols;
-    let own = column - choice * padded;
-    # else
-    let start = row * args.cols;
-    let own = column;
-    # endif
-    return Octet(x_quad(start, own, args.cols), x_quad(start, own + 4u, args.cols));
+    let place = place_in_x(row, column);
+    return Octet(x_quad(place.x, place.y, args.cols), x_quad(place.x, place.y + 4u, args.cols));
 }
 
 fn batch_at(first: u32) -> Batch {

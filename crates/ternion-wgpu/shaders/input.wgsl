@@ -4,6 +4,7 @@
 // - "row": 8-bit codes with one scale, as BitNet defines them.
 // - "half": floats that a power of two has brought within the range of `f16`.
 // - "chunk": see `chunk_input.wgsl`, which stands in for this file.
+# include "input_place"
 # include "int8"
 
 fn inverse_root_of(squares: f32) -> f32 {
@@ -20,13 +21,8 @@ fn batch_at(row: u32, first: u32) -> Batch {
     var batch: Batch;
     for (var turn = 0u; turn < BATCH; turn++) {
         let column = 4u * (first + turn * THREADS + thread);
-        # if route == "summed"
-        let padded = 4u * QUADS * args.expert_chunks;
-        let choice = min(column / padded, args.choices - 1u);
-        batch.raw[turn] = x_quad((row * args.choices + choice) * args.cols, column - choice * padded, args.cols);
-        # else
-        batch.raw[turn] = x_quad(row * args.cols, column, args.cols);
-        # endif
+        let place = place_in_x(row, column);
+        batch.raw[turn] = x_quad(place.x, place.y, args.cols);
         batch.weighted[turn] = batch.raw[turn] {{ "* norm_quad(0u, column, args.cols)" if norm }};
     }
     return batch;

@@ -17,10 +17,10 @@ macro_rules! files {
 
 pub const FILES: &[(&str, &str)] = files!(
     "add_gumbel" "argmax" "basis" "buffer" "cache" "chunk_input" "column_parts" "column_totals" "continuing" "convolution"
-    "draw" "elementwise" "embed" "gemm" "gemv" "group_pairs" "input" "int8" "join_attention" "log_prob" "logits" "mask"
-    "matrix_attention" "norm" "numbers" "penalize" "plain_attention" "prelude" "prepare_input" "product" "quantize"
-    "read_all" "rope" "rope_append" "rotations" "route" "routing" "sample" "scan" "select" "spans" "split_attention" "stage"
-    "team_totals" "teams" "tiled_attention" "weights"
+    "draw" "elementwise" "embed" "gemm" "gemv" "group_pairs" "input" "input_place" "int8" "join_attention" "log_prob"
+    "logits" "mask" "matrix_attention" "norm" "numbers" "penalize" "plain_attention" "prelude" "prepare_input"
+    "product" "quantize" "read_all" "rope" "rope_append" "rotations" "route" "routing" "sample" "scan" "select" "spans"
+    "split_attention" "stage" "team_totals" "teams" "tiled_attention" "weights"
 );
 
 /// How a shader sees a buffer, and so which functions `prelude.wgsl` gives it.

@@ -104,7 +104,7 @@ impl Rig {
                         [code_bytes, factor_bytes].map(|len| Vec::from_iter((0..len).map(|_| self.below(256) as u8)));
                     if let Some(words) = affine.record_words() {
                         // Random bytes would give scales that overflow.
-                        for record in factors.chunks_mut(if affine.has_paired_scales() { 2 } else { 4 * words }) {
+                        for record in factors.chunks_mut(if affine.form.has_paired_scales() { 2 } else { 4 * words }) {
                             record[..affine.scales.size()].copy_from_slice(&self.numbers(1, affine.scales));
                         }
                         return [codes, factors].concat();

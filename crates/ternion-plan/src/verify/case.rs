@@ -225,8 +225,11 @@ impl CaseBuilder {
                 Form::Iq4Xs => 127.0 * 32.0,
                 Form::Plain | Form::ZeroPoint | Form::Trits | Form::Nested(_) | Form::Iq4Nl => 1.0,
             };
-            let (bytes, count) =
-                if affine.has_paired_scales() { (2, cols / affine.group) } else { (4 * words, cols / affine.span()) };
+            let (bytes, count) = if affine.form.has_paired_scales() {
+                (2, cols / affine.group)
+            } else {
+                (4 * words, cols / affine.span())
+            };
             factors[bytes * count..].fill(0);
             for record in factors.chunks_mut(bytes).take(count) {
                 let scale =

@@ -46,7 +46,7 @@ pub fn products<S: Simd, C: Codes, const P: usize, const T: usize>(
     };
     let is_nested = const { matches!(C::FORM, Form::Nested(_)) };
     let has_run_scales = const { has_run_scales(C::FORM) };
-    let may_end_early = const { matches!(C::FORM, Form::Centred | Form::Mxfp4) };
+    let may_end_early = const { C::FORM.has_paired_scales() };
     let runs = tokens[0].len();
     let span_runs = affine.span() / RUN_COLUMNS;
     let header_lines = header_lines(affine);
