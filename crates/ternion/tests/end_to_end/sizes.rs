@@ -50,8 +50,8 @@ fn gguf_types_take_little_more_than_on_disk() {
     for (kind, weights, bytes) in GGUF_TYPES {
         let file = data("gguf-blocks").join(if kind == "Q2_0_G128" { "older.gguf" } else { "types.gguf" });
         let matrix = Checkpoint::open(&file).unwrap().weights.embedding(kind, 3, 512).unwrap();
-        // Digits in base three are kept as two bits, which decode faster.
         let growth = if ["Q4_0", "Q5_0", "Q8_0"].contains(&kind) { 1.0 } else { MOST_GROWTH };
+        // Digits in base three are kept as two bits, which decode faster.
         let most = if kind == "TQ1_0" { 2.25 } else { growth * 8.0 * bytes as f64 / weights as f64 };
         // The second is the width of gpt-oss.
         for cols in if kind == "MXFP4" { &[4096, 2880, 2848][..] } else { &[4096] } {
